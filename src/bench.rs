@@ -1,0 +1,146 @@
+//! Runs one kernel by itself, for the programs in `benches/`.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Instant;
+
+use safetensors::Dtype;
+
+use crate::engine::checkpoint::{Checkpoint, InputFile};
+use crate::engine::io::Span;
+use crate::engine::kernels::cpu::{self, CpuKernels};
+use crate::engine::kernels::cuda::{CudaLane, Gpu};
+use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Encode, Lane, Quantizer, Tiling};
+use crate::engine::options::{Fields, Options};
+use crate::engine::plan::Plan;
+use crate::engine::scheme::FloatType;
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// One matrix, and the kernel that a job with some options would run on it.
+pub struct Case {
+    input: Arc<Vec<u8>>,
+    float: FloatType,
+    quantizer: Quantizer,
+    tiling: Tiling,
+    /// The size of its codes and scales.
+    pub stored_bytes: usize,
+}
+
+impl Case {
+    /// `options` is a job's JSON. `values` are the little-endian bytes of a `dtype` matrix.
+    pub fn new(
+        options: &str,
+        dtype: &str,
+        [rows, cols]: [usize; 2],
+        values: Arc<Vec<u8>>,
+    ) -> Result<Self> {
+        let header = format!(
+            r#"{{"w":{{"dtype":"{dtype}","shape":[{rows},{cols}],"data_offsets":[0,{}]}}}}"#,
+            values.len()
+        );
+        let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &values].concat();
+        let checkpoint =
+            Checkpoint::open(vec![InputFile { path: "w".into(), source: Arc::new(file) }])?;
+        let plan =
+            Plan::new(checkpoint, &Options::from_fields(Fields::from_json(options.as_bytes())?)?)?;
+        let planned = &plan.tensors[0];
+        let (recipe, dtype): (_, Dtype) =
+            (planned.recipe().ok_or("the matrix is not quantized")?, planned.tensor.dtype);
+        let (layout, float) =
+            (&recipe.layout, FloatType::for_reading(dtype).ok_or("not a float type")?);
+        let peak = cpu::widen(float, &values, &mut Vec::new())
+            .iter()
+            .fold(0f32, |peak, value| peak.max(value.abs()));
+        let whole = Span { row: 0, rows: rows as u64, col: 0, cols: cols as u64 };
+        Ok(Self {
+            quantizer: Quantizer::new(layout, recipe.method, CodeFormat::of(layout), peak),
+            tiling: whole.tiling(layout.block[0], layout.block[1]),
+            stored_bytes: planned.output_bytes as usize,
+            input: values,
+            float,
+        })
+    }
+
+    fn call(&self) -> Encode<'_> {
+        Encode { quantizer: &self.quantizer, input: self.float, tiling: self.tiling, preset: None }
+    }
+
+    /// Quantizes on this thread, error statistics included. Returns the squared error.
+    pub fn quantize_on_cpu(&self) -> f64 {
+        std::hint::black_box(CpuKernels::default().encode(&self.call(), &self.input))
+            .errors
+            .squared_error
+    }
+}
+
+/// The first GPU. Its methods return the seconds that one repetition takes.
+pub struct Card {
+    lane: CudaLane,
+    /// The card's name.
+    pub name: String,
+}
+
+impl Card {
+    const REPETITIONS: u32 = 20;
+
+    /// Fails if there is no GPU.
+    pub fn open() -> Result<Self> {
+        let gpu = Gpu::open(0)?;
+        Ok(Self { lane: CudaLane::new(&gpu)?, name: gpu.name()? })
+    }
+
+    fn time(&mut self, mut queue: impl FnMut(&mut CudaLane) -> Result<()>) -> Result<f64> {
+        queue(&mut self.lane)?;
+        self.lane.stream.synchronize()?;
+        let start = Instant::now();
+        (0..Self::REPETITIONS).try_for_each(|_| queue(&mut self.lane))?;
+        self.lane.stream.synchronize()?;
+        Ok(start.elapsed().as_secs_f64() / f64::from(Self::REPETITIONS))
+    }
+
+    /// A copy from pinned host memory to the card.
+    pub fn upload(&mut self, bytes: usize) -> Result<f64> {
+        self.lane.input(bytes)?;
+        self.time(|lane| Ok(lane.input.upload(bytes)?))
+    }
+
+    /// A copy within the card.
+    pub fn copy(&mut self, bytes: usize) -> Result<f64> {
+        self.lane.input(bytes)?;
+        self.lane.output.reserve(bytes)?;
+        self.time(|lane| {
+            Ok(lane
+                .stream
+                .memcpy_dtod(&lane.input.device.slice(..bytes), &mut lane.output.device)?)
+        })
+    }
+
+    /// The quantize kernel, on input that is on the card already.
+    pub fn quantize(&mut self, case: &Case) -> Result<f64> {
+        self.lane.input(case.input.len())?.copy_from_slice(&case.input);
+        self.lane.input.upload(case.input.len())?;
+        self.time(|lane| Ok(lane.launch_encode(&case.call())?))
+    }
+
+    /// The dequantize kernel, back to the case's own type, on codes that are on the card already.
+    pub fn dequantize(&mut self, case: &Case) -> Result<f64> {
+        self.lane.input(case.input.len())?.copy_from_slice(&case.input);
+        let encoded = self.lane.encode(&case.call())?;
+        let lines = encoded.scales.chunks(case.tiling.blocks_per_row());
+        let lines = lines
+            .flat_map(|line| std::iter::repeat_n(line, case.tiling.block_rows))
+            .take(case.tiling.rows);
+        let steps: Vec<f32> = lines.flatten().map(|&stored| case.quantizer.step(stored)).collect();
+        let input = DecodeInput::Codes {
+            format: case.quantizer.format,
+            steps: &steps,
+            zero_points: &encoded.zero_points,
+        };
+        let call =
+            Decode { input, tiling: Tiling { block_rows: 1, ..case.tiling }, output: case.float };
+        self.lane.input(encoded.codes.len())?.copy_from_slice(&encoded.codes);
+        self.lane.decode(&call)?;
+        self.time(|lane| Ok(lane.launch_decode(&call)?))
+    }
+}

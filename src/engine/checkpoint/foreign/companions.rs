@@ -1,0 +1,258 @@
+//! Finds the scales that belong to a tensor of codes, and infers the layout from their shapes.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use safetensors::Dtype;
+use serde_json::Value;
+
+use crate::engine::checkpoint::{Quantized, Storage, Tensor};
+use crate::engine::error::Result;
+use crate::engine::io::{Axis, View};
+use crate::engine::plan::Reason;
+use crate::engine::scheme::{GlobalScale, Layout, Packing, ScaleType, ValueType};
+
+const SCALE_SUFFIXES: [&str; 5] = ["_scale_inv", "_scale", ".scale", "_scales", ".scales"];
+const MODULE_SCALE_NAMES: [&str; 3] = ["scale_weight", "scale", "scales"];
+const ZERO_POINT_SUFFIXES: [&str; 2] = ["_zero_point", ".zero_point"];
+/// Scales for activations, which mean nothing once the weights are decoded.
+const ACTIVATION_ENDINGS: [&str; 6] = [
+    ".input_scale",
+    ".input_global_scale",
+    ".input_zero_point",
+    ".input_scale_ub",
+    ".k_scale",
+    ".v_scale",
+];
+
+#[derive(Default)]
+pub struct Joined {
+    pub fp8: usize,
+    pub integer: usize,
+    pub packed: usize,
+    /// The first tensor that has scales but no layout that fits them.
+    pub undecodable: Option<String>,
+}
+
+pub fn join_all(tensors: &mut Vec<Tensor>, settings: Option<&Value>) -> Result<Joined> {
+    let by_name: HashMap<_, _> =
+        tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
+    let (mut joined, mut consumed, mut decoded) = (Joined::default(), HashSet::new(), Vec::new());
+    for codes in tensors.iter().filter(|tensor| !tensor.is_float() && tensor.elements() > 0) {
+        let Some(family) = Family::of(codes, &by_name) else { continue };
+        let Some(tensor) = family.decode(settings)? else {
+            joined.undecodable.get_or_insert(codes.name.clone());
+            continue;
+        };
+        *match codes.dtype {
+            _ if family.packed => &mut joined.packed,
+            Dtype::F8_E4M3 | Dtype::F8_E5M2 => &mut joined.fp8,
+            _ => &mut joined.integer,
+        } += 1;
+        consumed.extend(family.members().map(|member| member.name.clone()));
+        decoded.push(tensor);
+    }
+    if !decoded.is_empty() {
+        tensors.retain(|tensor| !consumed.contains(&tensor.name));
+        for tensor in tensors.iter_mut() {
+            if ACTIVATION_ENDINGS.iter().any(|ending| tensor.name.ends_with(ending)) {
+                tensor.unwanted = Some(Reason::ActivationScale);
+            }
+        }
+        tensors.extend(decoded);
+        tensors.sort_by(|a, b| (a.file, &a.name).cmp(&(b.file, &b.name)));
+    }
+    Ok(joined)
+}
+
+/// The stored tensors that together make one weight.
+struct Family<'a> {
+    name: &'a str,
+    /// Named as compressed-tensors names codes that share bytes.
+    packed: bool,
+    codes: &'a Tensor,
+    scales: &'a Tensor,
+    zero_points: Option<&'a Tensor>,
+    global: Option<&'a Tensor>,
+    shape: Option<&'a Tensor>,
+}
+
+impl<'a> Family<'a> {
+    fn of(codes: &'a Tensor, by_name: &HashMap<&str, &'a Tensor>) -> Option<Self> {
+        let stem = codes.name.strip_suffix("_packed");
+        let name = stem.unwrap_or(&codes.name);
+        let find = |suffix: &str| by_name.get(format!("{name}{suffix}").as_str()).copied();
+        let in_module = |scale: &&str| {
+            by_name.get(format!("{}{scale}", name.strip_suffix("weight")?).as_str()).copied()
+        };
+        Some(Self {
+            name,
+            packed: stem.is_some(),
+            codes,
+            scales: SCALE_SUFFIXES
+                .into_iter()
+                .find_map(find)
+                .or_else(|| MODULE_SCALE_NAMES.iter().find_map(in_module))?,
+            zero_points: ZERO_POINT_SUFFIXES.into_iter().find_map(find),
+            global: find("_global_scale"),
+            shape: find("_shape"),
+        })
+    }
+
+    fn members(&self) -> impl Iterator<Item = &'a Tensor> {
+        [Some(self.codes), Some(self.scales), self.zero_points, self.global, self.shape]
+            .into_iter()
+            .flatten()
+    }
+
+    fn decode(&self, settings: Option<&Value>) -> Result<Option<Tensor>> {
+        let recorded =
+            match self.shape.filter(|shape| shape.dtype == Dtype::I64 && shape.shape == [2]) {
+                Some(shape) => shape.values()?.0.read_vec(0, 2)?,
+                None => Vec::new(),
+            };
+        let recorded_cols = recorded.as_chunks().0.last().copied().map(u64::from_le_bytes);
+        Ok(self.coding(recorded_cols).and_then(|(value, packing, shape)| {
+            let layout = self.layout(value, packing, &shape, settings)?;
+            let storage = Storage::Quantized(Arc::new(self.views(layout)?));
+            let stored_bytes = self.members().map(|member| member.stored_bytes).sum();
+            let tensor =
+                Tensor::new(self.name.to_owned(), shape, Dtype::BF16, storage, stored_bytes);
+            Some(Tensor { file: self.codes.file, ..tensor })
+        }))
+    }
+
+    /// The type and packing of the codes, and the shape of the weights.
+    fn coding(&self, recorded_cols: Option<u64>) -> Option<(ValueType, Packing, Vec<u64>)> {
+        let offset = |packing| Packing { offset_binary: true, ..packing };
+        let stored = self.codes.shape.clone();
+        match (self.packed, self.codes.dtype, &stored[..]) {
+            (true, Dtype::U8, &[rows, bytes]) => {
+                Some((ValueType::E2M1, Packing::dense(4, 1), vec![rows, bytes * 2]))
+            }
+            (true, Dtype::I32, &[rows, words]) => {
+                let cols = recorded_cols.filter(|&cols| cols <= words * 16)?;
+                let fits =
+                    |value: &ValueType| (cols * u64::from(value.bits())).div_ceil(32) == words;
+                let value =
+                    [ValueType::Q4F, ValueType::Q8F, ValueType::Q2F].into_iter().find(fits)?;
+                Some((value, offset(Packing::dense(value.bits(), 4)), vec![rows, cols]))
+            }
+            (false, Dtype::I8, [_, ..]) => Some((ValueType::Q8F, Packing::BYTES, stored)),
+            (false, Dtype::U8, [_, ..]) if self.zero_points.is_some() => {
+                Some((ValueType::Q8F, offset(Packing::BYTES), stored))
+            }
+            (false, Dtype::F8_E4M3, [_, ..]) => Some((ValueType::E4M3, Packing::BYTES, stored)),
+            (false, Dtype::F8_E5M2, [_, ..]) => Some((ValueType::E5M2, Packing::BYTES, stored)),
+            _ => None,
+        }
+    }
+
+    fn layout(
+        &self,
+        value: ValueType,
+        packing: Packing,
+        shape: &[u64],
+        settings: Option<&Value>,
+    ) -> Option<Layout> {
+        let scale = match self.scales.dtype {
+            Dtype::F32 => ScaleType::F32,
+            Dtype::F16 => ScaleType::F16,
+            Dtype::BF16 => ScaleType::Bf16,
+            Dtype::U8 | Dtype::F8_E8M0 => ScaleType::Ue8m0,
+            Dtype::F8_E4M3 => ScaleType::Ue4m3,
+            _ => return None,
+        };
+        let grid = &self.scales.shape;
+        let block = match (shape, &grid[..]) {
+            _ if self.scales.elements() == 1 => shape.to_vec(),
+            ([rows, rest @ ..], [scales]) if rows == scales => [&[1], rest].concat(),
+            (&[rows, cols], &[down, across])
+                if down < rows && across > 0 && down > 0 && value.minifloat().is_some() =>
+            {
+                let tile = tile_size(settings);
+                let tiled = rows.div_ceil(tile[0]) == down && cols.div_ceil(tile[1]) == across;
+                if tiled {
+                    vec![tile[0].min(rows), tile[1].min(cols)]
+                } else {
+                    even_blocks(shape, grid)?
+                }
+            }
+            _ => even_blocks(shape, grid)?,
+        };
+        let global = self.global.map_or(GlobalScale::None, |_| GlobalScale::Divide);
+        let zero_point = self.zero_points.is_some();
+        let layout =
+            Layout { value, shape: shape.to_vec(), block, scale, global, zero_point, packing };
+        layout.check().is_ok().then_some(layout)
+    }
+
+    fn views(&self, layout: Layout) -> Option<Quantized> {
+        let dense =
+            |tensor: &Tensor| tensor.plain_view().filter(|view| view.is_contiguous()).cloned();
+        let zero_points = match self.zero_points {
+            Some(tensor) => Some(zero_point_view(tensor, dense(tensor)?, &layout)?),
+            None => None,
+        };
+        let global = match self.global {
+            Some(tensor) => Some(
+                dense(tensor).filter(|_| tensor.dtype == Dtype::F32 && tensor.elements() == 1)?,
+            ),
+            None => None,
+        };
+        Some(Quantized {
+            scheme: layout.value.to_string(),
+            codes: View {
+                bits: 8,
+                ..dense(self.codes)?.with_axes(Axis::row_major(&[layout.code_bytes()]))
+            },
+            scales: dense(self.scales)?.with_axes(layout.scale_axes_by_line()),
+            zero_points,
+            global,
+            layout,
+        })
+    }
+}
+
+/// The tile of block-wise FP8, wherever the configuration states it.
+fn tile_size(settings: Option<&Value>) -> [u64; 2] {
+    let stated = settings.and_then(|settings| {
+        let groups =
+            settings["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
+        let mut places = groups
+            .map(|group| &group["weights"]["block_structure"])
+            .chain([&settings["weight_block_size"]]);
+        places.find_map(|size| Some([size[0].as_u64()?, size[1].as_u64()?]))
+    });
+    stated.filter(|tile| !tile.contains(&0)).unwrap_or([128, 128])
+}
+
+fn even_blocks(shape: &[u64], grid: &[u64]) -> Option<Vec<u64>> {
+    let extent =
+        |(&len, &count): (&u64, &u64)| (count > 0 && len % count == 0).then(|| len / count);
+    (shape.len() == grid.len()).then(|| shape.iter().zip(grid).map(extent).collect())?
+}
+
+fn zero_point_view(tensor: &Tensor, view: View, layout: &Layout) -> Option<View> {
+    let (grid, bits) = (layout.grid(), layout.value.bits());
+    if layout.packing.word_bytes == 4 {
+        // compressed-tensors packs them down the rows: word [r, g] holds several rows of group g.
+        let per_word = u64::from(32 / bits);
+        let words = grid[0].div_ceil(per_word);
+        let axes = [(words, grid[1] * per_word), (per_word, 1), (grid[1], per_word)];
+        let axes = axes.map(|(len, stride)| Axis { len, stride }).to_vec();
+        let fits =
+            tensor.dtype == Dtype::I32 && tensor.shape == [words, grid[1]] && layout.block[0] == 1;
+        return fits.then(|| View { bits, ..view.with_axes(axes) });
+    }
+    // The low byte of a wider integer comes first, and is all that an 8-bit zero point needs.
+    let is_integer = matches!(tensor.dtype, Dtype::I8 | Dtype::U8 | Dtype::I32 | Dtype::I64);
+    let width = view.element_bytes() as u64;
+    let axes = layout
+        .scale_axes_by_line()
+        .iter()
+        .map(|axis| Axis { stride: axis.stride * width, ..*axis })
+        .collect();
+    (is_integer && tensor.elements() == layout.blocks())
+        .then(|| View { bits: 8, ..view.with_axes(axes) })
+}

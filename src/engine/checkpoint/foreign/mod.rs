@@ -1,0 +1,73 @@
+//! Recognises weights that another tool quantized, so that codes are never taken for weights.
+
+mod companions;
+
+use safetensors::Dtype;
+use serde_json::Value;
+
+use super::{Quantization, Tensor};
+use crate::engine::error::Result;
+use crate::engine::names::excerpt;
+
+/// Endings of tensor names that give a tool away even without its configuration.
+const TELLTALES: [(&str, &str); 9] = [
+    (".qweight", "GPTQ or AWQ"),
+    (".quant_map", "bitsandbytes"),
+    (".SCB", "bitsandbytes"),
+    (".weight_scale_2", "ModelOpt NVFP4"),
+    (".weight_g_idx", "compressed-tensors with activation ordering"),
+    ("._packed_params", "PyTorch's quantized modules"),
+    (".W_q", "HQQ"),
+    (".trellis", "EXL3"),
+    ("_proj_blocks", "MXFP4 blocks"),
+];
+
+/// Joins codes with their scales wherever the layout is clear, and says what was found.
+pub fn recognize(tensors: &mut Vec<Tensor>, config: Option<&Value>) -> Result<Quantization> {
+    if tensors.iter().any(|tensor| tensor.quantized().is_some()) {
+        return Ok(Quantization::Known("quantd or Burn"));
+    }
+    let settings = config.and_then(|c| c.get("quantization_config").or(c.get("quantization")));
+    let settings = settings.filter(|settings| settings.is_object());
+    let method = settings
+        .map(|settings| settings["quant_method"].as_str().unwrap_or("MLX or an unnamed method"));
+    let telltale =
+        TELLTALES.iter().find(|(ending, _)| tensors.iter().any(|t| t.name.ends_with(ending)));
+    let transformed =
+        settings.is_some_and(|s| s["transform_config"].as_object().is_some_and(|t| !t.is_empty()));
+    match (method, telltale) {
+        (Some(method), _) if !["fp8", "fbgemm_fp8", "compressed-tensors"].contains(&method) => {
+            return Ok(Quantization::Foreign(excerpt(method)));
+        }
+        (_, Some((_, tool))) => return Ok(Quantization::Foreign((*tool).to_owned())),
+        _ if transformed => {
+            return Ok(Quantization::Foreign("compressed-tensors with transforms".into()));
+        }
+        _ => {}
+    }
+
+    let joined = companions::join_all(tensors, settings)?;
+    let is_fp8 = |tensor: &&Tensor| {
+        matches!(
+            tensor.dtype,
+            Dtype::F8_E4M3 | Dtype::F8_E5M2 | Dtype::F8_E4M3FNUZ | Dtype::F8_E5M2FNUZ
+        )
+    };
+    let bare_fp8 = tensors
+        .iter()
+        .filter(is_fp8)
+        .find(|tensor| tensor.shape.len() > 1 && tensor.elements() > 0);
+    Ok(if let Some(name) = joined.undecodable {
+        Quantization::Foreign(format!("a layout that cannot be decoded, as in `{name}`"))
+    } else if let Some(tensor) = bare_fp8 {
+        Quantization::Foreign(format!("FP8 with no scales, as in `{}`", tensor.name))
+    } else if joined.packed > 0 || (joined.integer > 0 && method == Some("compressed-tensors")) {
+        Quantization::Known("compressed-tensors")
+    } else if joined.integer > 0 {
+        Quantization::Foreign("8-bit integers with scales".into())
+    } else if joined.fp8 > 0 {
+        Quantization::Fp8
+    } else {
+        Quantization::None
+    })
+}

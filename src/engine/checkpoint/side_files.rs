@@ -1,0 +1,76 @@
+//! The small files beside the weights: the model's configuration, tokenizer and so on.
+
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::{InputFile, sniff};
+use crate::engine::error::{Fault, Result};
+use crate::engine::io::SourceExt;
+use crate::engine::json;
+
+pub const CONFIG: &str = "config.json";
+/// The largest JSON or text file that is read whole.
+const MAX_TEXT_BYTES: u64 = 64 << 20;
+/// Loaders look for these by exact name.
+const LOADER_NAMES: [&str; 11] = [
+    CONFIG,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+];
+
+fn read_whole(file: &InputFile) -> Result<Vec<u8>> {
+    let size = file.source.size();
+    if size > MAX_TEXT_BYTES {
+        let message =
+            format!("the file has {size} bytes; the limit for its kind is {MAX_TEXT_BYTES}");
+        return Err(Fault::LimitExceeded.because(message).in_file(&file.path));
+    }
+    Ok(file.source.read_up_to(0, size)?)
+}
+
+pub fn read_json<T: DeserializeOwned>(file: &InputFile) -> Result<T> {
+    let bytes = read_whole(file)?;
+    let parsed =
+        sniff::lfs_pointer(&bytes[..bytes.len().min(64)]).map_or_else(|| json::parse(&bytes), Err);
+    parsed.map_err(|error| error.in_file(&file.path))
+}
+
+pub fn config(files: &[InputFile]) -> Result<Option<Value>> {
+    let file = files.iter().find(|file| file.path == CONFIG);
+    file.map(|file| read_json::<Map<_, _>>(file).map(Value::Object)).transpose()
+}
+
+/// Gives the files that loaders read their usual name, encoding and line ends, since loaders
+/// accept no others. Every other file is left as it is.
+pub fn clean(mut files: Vec<InputFile>) -> Result<Vec<InputFile>> {
+    for file in &mut files {
+        let start = file.source.first_bytes()?;
+        if let Some(error) = sniff::lfs_pointer(&start) {
+            return Err(error.in_file(&file.path));
+        }
+        let Some(name) = LOADER_NAMES.iter().find(|name| name.eq_ignore_ascii_case(&file.path))
+        else {
+            continue;
+        };
+        file.path = (*name).to_owned();
+        let marked =
+            matches!(start[..], [0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
+        if !name.ends_with(".model") && (marked || start.contains(&b'\r')) {
+            let bytes = read_whole(file)?;
+            let text = json::decode_text(&bytes).map_err(|error| error.in_file(name))?;
+            file.source = Arc::new(text.replace("\r\n", "\n").into_bytes());
+        }
+    }
+    files.sort_by(|a, b| a.path.cmp(&b.path));
+    Ok(files)
+}

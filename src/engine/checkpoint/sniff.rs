@@ -1,0 +1,83 @@
+//! Identifies a weight file by its content, and names the usual impostors.
+
+use std::sync::Arc;
+
+use super::Weights;
+use crate::engine::error::{Error, Fault, Result};
+use crate::engine::formats::{burnpack, packed, safetensors};
+use crate::engine::io::{Source, SourceExt};
+use crate::engine::names;
+
+const SUPPORTED: &str = "quantd reads safetensors and Burnpack";
+
+pub fn read(source: &Arc<dyn Source>) -> Result<Weights> {
+    let start = source.first_bytes()?;
+    if is_safetensors(&start) {
+        packed::unpack(safetensors::read(source)?)
+    } else if start.starts_with(burnpack::MAGIC) {
+        burnpack::read(source)
+    } else if let Some(error) = impostor(&start) {
+        Err(error)
+    } else {
+        // What is left may be a damaged safetensors file, and that reader says how.
+        safetensors::read(source).and_then(packed::unpack)
+    }
+}
+
+pub fn is_weights(start: &[u8]) -> bool {
+    is_safetensors(start) || start.starts_with(burnpack::MAGIC)
+}
+
+/// A length that fits 32 bits, then a JSON object.
+fn is_safetensors(start: &[u8]) -> bool {
+    matches!(start, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
+}
+
+/// Text without its byte order mark, and without the zero bytes that UTF-16 adds to ASCII.
+fn as_text(start: &[u8]) -> String {
+    let text = String::from_utf8_lossy(start).replace('\0', "");
+    text.trim_start_matches(|c: char| c.is_whitespace() || "\u{feff}\u{fffd}".contains(c))
+        .to_lowercase()
+}
+
+pub fn lfs_pointer(start: &[u8]) -> Option<Error> {
+    as_text(start).starts_with("version https://git-lfs").then(|| {
+        Fault::GitLfsPointer.because(
+            "this is a Git LFS pointer, not the file itself; run `git lfs pull` and upload it again",
+        )
+    })
+}
+
+fn impostor(start: &[u8]) -> Option<Error> {
+    let text = as_text(start);
+    let other_format = match start {
+        [] => return Some(Fault::EmptyFile.because("the file is empty")),
+        _ if ["<!doctype", "<html", "<head", "<body", "<!--"]
+            .iter()
+            .any(|tag| text.starts_with(tag)) =>
+        {
+            return Some(Fault::HtmlPage.because(
+                "this is an HTML page, not a checkpoint; the download probably met a login or error \
+                 page, or used a link to the file's web page (`/blob/` instead of `/resolve/`)",
+            ));
+        }
+        [b'G', b'G', b'U', b'F', ..] => "a GGUF file".to_owned(),
+        [b'P', b'K', 3, 4, ..] => "a zip archive".to_owned(),
+        [0x1f, 0x8b, 8, ..] => "gzip data; unpack it first".to_owned(),
+        [0x89, b'H', b'D', b'F', ..] => "an HDF5 file".to_owned(),
+        [0x80, 2..=5, _, _, rest @ ..] if !rest.starts_with(&[0; 4]) => {
+            "a Python pickle".to_owned()
+        }
+        _ if start
+            .iter()
+            .take(16)
+            .all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) =>
+        {
+            let first_line = String::from_utf8_lossy(start).lines().next().map(names::excerpt);
+            format!("text that starts with {:?}", first_line.unwrap_or_default())
+        }
+        _ => return lfs_pointer(start),
+    };
+    let unknown = || Fault::UnknownFormat.because(format!("this is {other_format}; {SUPPORTED}"));
+    Some(lfs_pointer(start).unwrap_or_else(unknown))
+}

@@ -1,0 +1,177 @@
+//! Sets quantized checkpoints beside their originals: sizes, error, and a size target for each.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::checkpoint::{Checkpoint, Quantization, Tensor};
+use super::error::Result;
+use super::io::Span;
+use super::kernels::ErrorSums;
+use super::kernels::cpu::CpuKernels;
+use super::names;
+use super::report::{Cell, Errors, Sizes, Style, Table};
+use super::run::{FloatReader, Progress};
+
+const CHUNK: u64 = 1 << 19;
+
+/// One model of a comparison. What could not be found or measured is null.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[schema(as = ComparisonRow)]
+pub struct Row {
+    pub name: String,
+    pub job_id: Option<String>,
+    pub original_id: Option<String>,
+    pub quantized_id: Option<String>,
+    pub original_bytes: Option<u64>,
+    pub quantized_bytes: Option<u64>,
+    pub compression_ratio: Option<f64>,
+    pub reduction_percent: Option<f64>,
+    #[serde(flatten)]
+    pub errors: Errors,
+    pub max_bytes: Option<u64>,
+    /// Whether the size target holds and, for a job, its verdict too. Null if there is nothing to
+    /// judge. A target with no quantized side is missed.
+    pub passed: Option<bool>,
+    /// Why a figure is missing or the row fails.
+    pub note: Option<String>,
+}
+
+impl Row {
+    /// Derives the ratios from the sizes, and holds the quantized size against the target.
+    pub fn judged(mut self) -> Self {
+        let sizes = self
+            .original_bytes
+            .zip(self.quantized_bytes)
+            .map(|(before, after)| Sizes::new(before, after, 0));
+        self.compression_ratio = sizes.and_then(|sizes| sizes.compression_ratio);
+        self.reduction_percent = sizes.and_then(|sizes| sizes.reduction_percent);
+        let fits =
+            self.max_bytes.map(|limit| self.quantized_bytes.is_some_and(|bytes| bytes <= limit));
+        self.passed = fits.into_iter().chain(self.passed).min();
+        self
+    }
+
+    /// The sizes of the rows that have both sides, and whether every judged row passed.
+    pub fn total(rows: &[Self]) -> Self {
+        let complete = || rows.iter().filter_map(|row| row.original_bytes.zip(row.quantized_bytes));
+        let total = complete().reduce(|sum, row| (sum.0 + row.0, sum.1 + row.1));
+        let left_out = rows.len() - complete().count();
+        Self {
+            name: "Total".into(),
+            original_bytes: total.map(|total| total.0),
+            quantized_bytes: total.map(|total| total.1),
+            passed: rows.iter().filter_map(|row| row.passed).min(),
+            note: (left_out > 0)
+                .then(|| format!("leaves out the rows with a missing side ({left_out})")),
+            ..Self::default()
+        }
+        .judged()
+    }
+}
+
+pub fn render(rows: &[Row], style: Style) -> String {
+    let headings = match style {
+        Style::Csv => [
+            "name",
+            "original_bytes",
+            "quantized_bytes",
+            "reduction_percent",
+            "sqnr_db",
+            "relative_error",
+            "max_bytes",
+            "passed",
+            "note",
+        ],
+        _ => [
+            "Model",
+            "Original",
+            "Quantized",
+            "Reduction",
+            "SQNR",
+            "Relative error",
+            "Target",
+            "Result",
+            "Note",
+        ],
+    };
+    let cells = |row: &Row| {
+        vec![
+            Cell::text(&row.name),
+            Cell::bytes(row.original_bytes),
+            Cell::bytes(row.quantized_bytes),
+            Cell::fixed(row.reduction_percent, 1, "%"),
+            Cell::fixed(row.errors.sqnr_db, 2, " dB"),
+            Cell::precise(row.errors.relative_error),
+            Cell::bytes(row.max_bytes),
+            Cell::text(row.passed.map_or("N/A", |passed| if passed { "PASS" } else { "FAIL" })),
+            Cell::text(row.note.clone().unwrap_or_default()),
+        ]
+    };
+    let total = Row::total(rows);
+    Table { headings: headings.to_vec(), rows: rows.iter().chain([&total]).map(cells).collect() }
+        .render(style)
+}
+
+/// The error of `quantized` against `original`, or why it cannot be told. An error over only some
+/// of the weights would mislead, so every float tensor has to be matched.
+pub fn measure(
+    original: &Checkpoint,
+    quantized: &Checkpoint,
+    progress: &Progress,
+) -> Result<Result<Errors, String>> {
+    let by_name: HashMap<_, _> =
+        quantized.tensors.iter().map(|tensor| (&tensor.name, tensor)).collect();
+    let weights =
+        original.tensors.iter().filter(|tensor| tensor.is_float() && tensor.unwanted.is_none());
+    let (mut pairs, mut unmatched) = (Vec::new(), Vec::new());
+    for tensor in weights {
+        match by_name
+            .get(&tensor.name)
+            .filter(|other| other.is_float() && other.shape == tensor.shape)
+        {
+            Some(other) => pairs.push((tensor, *other)),
+            None => unmatched.push(&tensor.name),
+        }
+    }
+    if !unmatched.is_empty() || pairs.is_empty() {
+        return Ok(Err(match &quantized.quantization {
+            Quantization::Foreign(tool) => {
+                format!("error not measured: the layout ({tool}) cannot be decoded")
+            }
+            _ if unmatched.is_empty() => {
+                "error not measured: the original has no float tensors".to_owned()
+            }
+            _ => format!(
+                "error not measured: no float tensor of the same name and shape for {}",
+                names::list(&unmatched)
+            ),
+        }));
+    }
+    let mut sums = Vec::with_capacity(pairs.len());
+    for (before, after) in pairs {
+        let tensor_sums = measure_tensor(before, after, progress)?;
+        if tensor_sums.overflowed > 0 {
+            return Ok(Err(format!(
+                "error not measured: `{}` decodes to NaN or infinity",
+                after.name
+            )));
+        }
+        sums.push(tensor_sums);
+    }
+    Ok(Ok(Errors::over(sums.iter())))
+}
+
+fn measure_tensor(original: &Tensor, quantized: &Tensor, progress: &Progress) -> Result<ErrorSums> {
+    let (before, after) = (FloatReader::new(original)?, FloatReader::new(quantized)?);
+    let (kernels, mut sums) = (CpuKernels::default(), ErrorSums::default());
+    let (mut before_buffers, mut after_buffers) = Default::default();
+    for span in Span::flat(original.elements(), CHUNK) {
+        progress.check()?;
+        let range = span.col..span.col + span.cols;
+        let original = before.read_f32(range.clone(), &mut before_buffers)?;
+        sums.merge(&kernels.measure(original, after.read_f32(range, &mut after_buffers)?));
+    }
+    Ok(sums)
+}

@@ -1,0 +1,163 @@
+//! quantd's own layout inside a safetensors file. `docs/formats.md` is its specification.
+//!
+//! A quantized tensor `NAME` is stored as `NAME:codes` and `NAME:scales`, and where it has them
+//! `NAME:zero_points` and `NAME:global_scale`. Nothing is stored under `NAME` itself, so a loader
+//! that does not know the layout misses the tensor instead of reading codes as weights.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use safetensors::Dtype;
+use serde::{Deserialize, Serialize};
+
+use super::safetensors::Array;
+use crate::engine::checkpoint::{Quantized, Storage, Tensor, Weights, check_name_and_shape};
+use crate::engine::error::{Error, Fault, Result};
+use crate::engine::io::{Content, Part, View};
+use crate::engine::names::excerpt;
+use crate::engine::plan::{Action, PlannedTensor};
+use crate::engine::scheme::{FloatType, GlobalScale, Layout};
+
+const VERSION_KEY: &str = "quantd.version";
+const LAYOUTS_KEY: &str = "quantd.layouts";
+const VERSION: &str = "1";
+
+/// What tensors of one scheme and shape have in common.
+#[derive(Serialize, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+struct Kind {
+    scheme: String,
+    dtype: Dtype,
+    shape: Vec<u64>,
+    layout: Layout,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Group {
+    #[serde(flatten)]
+    kind: Kind,
+    tensors: Vec<String>,
+}
+
+/// The arrays that hold a tensor in this layout.
+fn parts(layout: &Layout) -> Vec<(Part, Dtype, Vec<u64>)> {
+    let signed_bytes = layout.packing.bits == 8 && layout.value.minifloat().is_none();
+    let grid = layout.swapped(layout.grid());
+    let mut parts = vec![
+        (Part::Data, if signed_bytes { Dtype::I8 } else { Dtype::U8 }, layout.stored_shape()),
+        (Part::Scales, layout.scale.dtype(), grid.clone()),
+    ];
+    if layout.zero_point {
+        parts.push((Part::ZeroPoints, Dtype::I8, grid));
+    }
+    if layout.global != GlobalScale::None {
+        parts.push((Part::GlobalScale, Dtype::F32, vec![1]));
+    }
+    parts
+}
+
+pub fn part_name(tensor: &str, part: Part) -> String {
+    let suffix = match part {
+        Part::Data => "codes",
+        Part::Scales => "scales",
+        Part::ZeroPoints => "zero_points",
+        Part::GlobalScale => "global_scale",
+    };
+    format!("{tensor}:{suffix}")
+}
+
+pub fn stored_names(tensor: &str, layout: &Layout) -> Vec<String> {
+    parts(layout).into_iter().map(|(part, ..)| part_name(tensor, part)).collect()
+}
+
+pub fn stored_bytes(layout: &Layout) -> u64 {
+    let bytes = |(_, dtype, shape): (Part, Dtype, Vec<u64>)| {
+        shape.iter().product::<u64>() * dtype.bitsize() as u64 / 8
+    };
+    parts(layout).into_iter().map(bytes).sum()
+}
+
+pub fn arrays(index: usize, name: &str, layout: &Layout) -> Vec<Array> {
+    let array = |(part, dtype, shape)| Array {
+        name: part_name(name, part),
+        dtype,
+        shape,
+        content: Content::Tensor(index, part),
+    };
+    parts(layout).into_iter().map(array).collect()
+}
+
+/// The header metadata that describes the quantized ones among `tensors`.
+pub fn metadata(tensors: &[PlannedTensor]) -> Result<BTreeMap<String, String>> {
+    let mut kinds = BTreeMap::<Kind, Vec<String>>::new();
+    for PlannedTensor { tensor, action, .. } in tensors {
+        if let Action::Quantize(recipe) = action {
+            let (scheme, layout) = (recipe.scheme.to_string(), recipe.layout.clone());
+            let kind = Kind { scheme, dtype: tensor.dtype, shape: tensor.shape.clone(), layout };
+            kinds.entry(kind).or_default().push(tensor.name.clone());
+        }
+    }
+    if kinds.is_empty() {
+        return Ok(BTreeMap::new());
+    }
+    let groups: Vec<_> = kinds.into_iter().map(|(kind, tensors)| Group { kind, tensors }).collect();
+    let layouts = serde_json::to_string(&groups).map_err(std::io::Error::from)?;
+    Ok([(VERSION_KEY.into(), VERSION.into()), (LAYOUTS_KEY.into(), layouts)].into())
+}
+
+fn damaged(problem: impl std::fmt::Display) -> Error {
+    Fault::InvalidHeader.because(format!("the quantd layout in this file is damaged: {problem}"))
+}
+
+/// Joins the arrays of each quantized tensor. A file without the layout's metadata is unchanged.
+pub fn unpack(mut weights: Weights) -> Result<Weights> {
+    let Some(version) = weights.metadata.remove(VERSION_KEY) else { return Ok(weights) };
+    if version != VERSION {
+        return Err(Fault::UnsupportedLayout.because(format!(
+            "the file has version {} of quantd's layout, and this quantd reads version {VERSION}",
+            excerpt(&version)
+        )));
+    }
+    let layouts = weights.metadata.remove(LAYOUTS_KEY).unwrap_or_default();
+    let groups: Vec<Group> = serde_json::from_str(&layouts).map_err(damaged)?;
+    let mut arrays: HashMap<_, _> =
+        weights.tensors.drain(..).map(|t| (t.name.clone(), t)).collect();
+    for Group { kind, tensors } in groups {
+        for name in tensors {
+            weights.tensors.push(join(name, &kind, &mut arrays)?);
+        }
+    }
+    weights.tensors.extend(arrays.into_values());
+    Ok(weights)
+}
+
+fn join(name: String, kind: &Kind, arrays: &mut HashMap<String, Tensor>) -> Result<Tensor> {
+    let Kind { scheme, dtype, shape, layout } = kind;
+    if check_name_and_shape(&name, shape)? != check_name_and_shape(&name, &layout.shape)?
+        || FloatType::for_reading(*dtype).is_none()
+    {
+        return Err(damaged(format!("the layout of `{name}` does not suit {dtype} {shape:?}")));
+    }
+    layout.check().map_err(|problem| damaged(format!("`{name}`: {problem}")))?;
+    let mut views = HashMap::<Part, View>::new();
+    for (part, dtype, shape) in parts(layout) {
+        let stored_name = part_name(&name, part);
+        let array = arrays
+            .remove(&stored_name)
+            .filter(|array| array.dtype == dtype && array.shape == shape);
+        views.extend(array.as_ref().and_then(Tensor::plain_view).map(|view| (part, view.clone())));
+        if !views.contains_key(&part) {
+            return Err(damaged(format!("expected `{stored_name}` as {dtype} {shape:?}")));
+        }
+    }
+    let by_line = |view: &View| view.with_axes(layout.scale_axes_by_line());
+    let quantized = Quantized {
+        layout: layout.clone(),
+        scheme: excerpt(scheme),
+        codes: views[&Part::Data].clone(),
+        scales: by_line(&views[&Part::Scales]),
+        zero_points: views.get(&Part::ZeroPoints).map(by_line),
+        global: views.remove(&Part::GlobalScale),
+    };
+    let storage = Storage::Quantized(Arc::new(quantized));
+    Ok(Tensor::new(name, shape.clone(), *dtype, storage, stored_bytes(layout)))
+}

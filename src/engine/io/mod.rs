@@ -1,0 +1,13 @@
+//! Bytes in and out: random-access sources, strided views over them, and ordered output files.
+
+mod pieces;
+mod source;
+mod span;
+mod spool;
+mod view;
+
+pub use pieces::{Content, Destination, FileSink, Part, Piece, PieceWriter, WrittenFile};
+pub use source::{Source, SourceExt, open_file};
+pub use span::Span;
+pub use spool::Spool;
+pub use view::{Axis, View};

@@ -1,0 +1,162 @@
+//! Writes an output file front to back, so that it can be hashed and uploaded as it is made.
+
+use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+
+use super::{Source, SourceExt, Spool};
+
+const COPY_BYTES: u64 = 1 << 20;
+
+/// Where output files go.
+pub trait Destination: Sync {
+    fn create(&self, path: &str) -> io::Result<Box<dyn FileSink + '_>>;
+}
+
+/// One output file. Dropping it before [`FileSink::finish`] discards it.
+pub trait FileSink {
+    fn write(&mut self, bytes: Vec<u8>) -> io::Result<()>;
+
+    fn finish(self: Box<Self>) -> io::Result<()>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WrittenFile {
+    pub path: String,
+    pub bytes: u64,
+    pub sha256: String,
+}
+
+/// The stored arrays that make up one tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Part {
+    /// Codes, or the plain values of a tensor that is not quantized.
+    Data,
+    Scales,
+    ZeroPoints,
+    GlobalScale,
+}
+
+pub enum Content {
+    /// Known when the plan is made: a header, padding or a side file.
+    Fixed(Arc<dyn Source>),
+    /// Computed from the plan's tensor of this index.
+    Tensor(usize, Part),
+}
+
+/// A stretch of an output file.
+pub struct Piece {
+    pub bytes: u64,
+    pub content: Content,
+}
+
+impl Piece {
+    pub fn copy_of(source: Arc<dyn Source>) -> Self {
+        Self { bytes: source.size(), content: Content::Fixed(source) }
+    }
+
+    pub fn literal(bytes: Vec<u8>) -> Self {
+        Self::copy_of(Arc::new(bytes))
+    }
+}
+
+/// Takes the parts of tensors in any order. Bytes that arrive before their turn wait in a spool.
+pub struct PieceWriter<'a> {
+    path: &'a str,
+    remaining: &'a [Piece],
+    /// How much of the first remaining piece has been written.
+    filled: u64,
+    waiting: HashMap<(usize, Part), Vec<Range<u64>>>,
+    spool: Spool,
+    output: HashedSink<'a>,
+}
+
+struct HashedSink<'a> {
+    sink: Box<dyn FileSink + 'a>,
+    hash: Sha256,
+    bytes: u64,
+}
+
+impl<'a> PieceWriter<'a> {
+    pub fn create(
+        destination: &'a dyn Destination,
+        path: &'a str,
+        pieces: &'a [Piece],
+        scratch: &Path,
+    ) -> io::Result<Self> {
+        let output = HashedSink { sink: destination.create(path)?, hash: Sha256::new(), bytes: 0 };
+        let (waiting, spool) = (HashMap::new(), Spool::new(scratch));
+        let mut writer = Self { path, remaining: pieces, filled: 0, waiting, spool, output };
+        writer.advance()?;
+        Ok(writer)
+    }
+
+    /// Appends to one part of one tensor.
+    pub fn write(&mut self, tensor: usize, part: Part, bytes: Vec<u8>) -> io::Result<()> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let current = self.remaining.first().map(|piece| &piece.content);
+        if matches!(current, Some(&Content::Tensor(t, p)) if (t, p) == (tensor, part)) {
+            self.filled += bytes.len() as u64;
+            self.output.write(bytes)?;
+            return self.advance();
+        }
+        let start = self.spool.size();
+        self.spool.append(&bytes)?;
+        self.waiting.entry((tensor, part)).or_default().push(start..self.spool.size());
+        Ok(())
+    }
+
+    /// Writes every piece that is ready, and stops at the first that is not.
+    fn advance(&mut self) -> io::Result<()> {
+        while let Some((piece, later)) = self.remaining.split_first() {
+            match &piece.content {
+                Content::Fixed(source) => {
+                    self.filled += self.output.copy(&**source, 0..piece.bytes)?
+                }
+                &Content::Tensor(tensor, part) => {
+                    for range in self.waiting.remove(&(tensor, part)).unwrap_or_default() {
+                        self.filled += self.output.copy(&self.spool, range)?;
+                    }
+                }
+            }
+            if self.filled != piece.bytes {
+                break;
+            }
+            (self.remaining, self.filled) = (later, 0);
+        }
+        if self.waiting.is_empty() {
+            self.spool.clear();
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> io::Result<WrittenFile> {
+        if !self.remaining.is_empty() || !self.waiting.is_empty() {
+            return Err(io::Error::other(format!("`{}` does not match its plan", self.path)));
+        }
+        let HashedSink { sink, hash, bytes } = self.output;
+        sink.finish()?;
+        Ok(WrittenFile { path: self.path.to_owned(), bytes, sha256: hex::encode(hash.finalize()) })
+    }
+}
+
+impl HashedSink<'_> {
+    fn write(&mut self, bytes: Vec<u8>) -> io::Result<()> {
+        self.hash.update(&bytes);
+        self.bytes += bytes.len() as u64;
+        self.sink.write(bytes)
+    }
+
+    fn copy(&mut self, source: &dyn Source, range: Range<u64>) -> io::Result<u64> {
+        for offset in range.clone().step_by(COPY_BYTES as usize) {
+            self.write(source.read_up_to(offset, COPY_BYTES.min(range.end - offset))?)?;
+        }
+        Ok(range.end - range.start)
+    }
+}

@@ -1,0 +1,71 @@
+//! Where input bytes come from.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+/// An immutable run of bytes that many threads read at once.
+pub trait Source: Send + Sync {
+    fn size(&self) -> u64;
+
+    /// Fills `buffer` from `offset`, or fails.
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
+
+    /// How much of it can be read. Less than its size only where a header stands in for a file.
+    fn readable(&self) -> u64 {
+        self.size()
+    }
+}
+
+pub trait SourceExt: Source {
+    /// Enough of the start to tell what kind of file this is.
+    fn first_bytes(&self) -> io::Result<Vec<u8>> {
+        self.read_up_to(0, self.readable().min(512))
+    }
+
+    /// Reads up to `length` bytes, stopping at the end of the source.
+    fn read_up_to(&self, offset: u64, length: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; length.min(self.size().saturating_sub(offset)) as usize];
+        if !bytes.is_empty() {
+            self.read_at(offset, &mut bytes)?;
+        }
+        Ok(bytes)
+    }
+}
+
+impl<T: Source + ?Sized> SourceExt for T {}
+
+impl Source for Vec<u8> {
+    fn size(&self) -> u64 {
+        self.len() as u64
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        let rest = self.get(offset as usize..).unwrap_or_default();
+        buffer.copy_from_slice(rest.get(..buffer.len()).ok_or(io::ErrorKind::UnexpectedEof)?);
+        Ok(())
+    }
+}
+
+struct LocalFile {
+    file: File,
+    size: u64,
+}
+
+impl Source for LocalFile {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact_at(buffer, offset)
+    }
+}
+
+pub fn open_file(path: &Path) -> io::Result<Arc<dyn Source>> {
+    let file = File::open(path)?;
+    let size = file.metadata()?.len();
+    Ok(Arc::new(LocalFile { file, size }))
+}

@@ -1,0 +1,72 @@
+//! Cuts a matrix of any size into chunks that split no block and no word of packed codes.
+
+use std::ops::Range;
+
+use crate::engine::kernels::Tiling;
+
+/// Whole words of codes at any width.
+const CODE_MULTIPLE: u64 = 32;
+
+/// Whole rows, or part of one row: either way, a contiguous range of a row-major matrix.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub row: u64,
+    pub rows: u64,
+    pub col: u64,
+    pub cols: u64,
+}
+
+impl Span {
+    /// Where a row of `cols` weights in blocks of `block_cols` may be cut.
+    pub fn column_multiple(cols: u64, block_cols: u64) -> u64 {
+        if block_cols >= cols {
+            return CODE_MULTIPLE;
+        }
+        block_cols * (CODE_MULTIPLE >> block_cols.trailing_zeros().min(CODE_MULTIPLE.ilog2()))
+    }
+
+    /// Spans of about `chunk` elements. They are larger only if the multiples leave no choice.
+    pub fn covering(
+        rows: Range<u64>,
+        cols: u64,
+        (row_multiple, column_multiple): (u64, u64),
+        chunk: u64,
+    ) -> impl Iterator<Item = Self> {
+        let row_step = (chunk / (row_multiple * cols)).max(1) * row_multiple;
+        let cut_rows = row_multiple == 1 && cols > chunk;
+        let col_step =
+            if cut_rows { (chunk / column_multiple).max(1) * column_multiple } else { cols };
+        let end = rows.end;
+        rows.step_by(row_step as usize).flat_map(move |row| {
+            (0..cols).step_by(col_step as usize).map(move |col| Self {
+                row,
+                rows: row_step.min(end - row),
+                col,
+                cols: col_step.min(cols - col),
+            })
+        })
+    }
+
+    /// Spans over `elements` values that have no structure to respect.
+    pub fn flat(elements: u64, chunk: u64) -> impl Iterator<Item = Self> {
+        Self::covering(0..elements.min(1), elements.max(1), (1, CODE_MULTIPLE), chunk)
+    }
+
+    /// The position of its first element in a matrix of `width` columns.
+    pub fn start(self, width: u64) -> u64 {
+        self.row * width + self.col
+    }
+
+    pub fn elements(self) -> usize {
+        (self.rows * self.cols) as usize
+    }
+
+    pub fn tiling(self, block_rows: u64, block_cols: u64) -> Tiling {
+        Tiling {
+            rows: self.rows as usize,
+            cols: self.cols as usize,
+            block_rows: block_rows.min(self.rows) as usize,
+            block_cols: block_cols.min(self.cols) as usize,
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! JSON and text as people's editors and Python save them.
+
+use std::borrow::Cow;
+use std::marker::PhantomData;
+
+use serde::de::{Deserialize, DeserializeOwned, Deserializer, MapAccess, Visitor};
+
+use super::error::{Fault, Result};
+
+/// Python writes these bare words, which JSON lacks. They are carried as marked strings.
+const PYTHON_NUMBERS: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
+const MARK: &str = "\u{e000}number:";
+
+/// Decodes UTF-8, or UTF-16 if a byte order mark says so, and drops the mark.
+pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    let invalid =
+        || Fault::InvalidJson.because("the text is neither UTF-8 nor UTF-16; save it as UTF-8");
+    let (unit, rest): (fn([u8; 2]) -> u16, _) = match bytes {
+        [0xff, 0xfe, rest @ ..] => (u16::from_le_bytes, rest),
+        [0xfe, 0xff, rest @ ..] => (u16::from_be_bytes, rest),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => {
+            return str::from_utf8(rest).map(Cow::Borrowed).map_err(|_| invalid());
+        }
+    };
+    let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
+    String::from_utf16(&units).map(Cow::Owned).map_err(|_| invalid())
+}
+
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    serde_json::from_str(&quote_python_numbers(&decode_text(bytes)?))
+        .map_err(|error| Fault::InvalidJson.because(format!("the JSON is not valid: {error}")))
+}
+
+/// Indented JSON with sorted keys, in which Python's numbers are bare words again.
+pub fn to_pretty_bytes(value: &serde_json::Value) -> Vec<u8> {
+    let mut value = value.clone();
+    value.sort_all_objects();
+    let restore = |text: String, word| text.replace(&format!("\"{MARK}{word}\""), word);
+    PYTHON_NUMBERS.into_iter().fold(format!("{value:#}\n"), restore).into_bytes()
+}
+
+fn quote_python_numbers(text: &str) -> String {
+    let mut quoted = String::with_capacity(text.len());
+    let (mut rest, mut in_string, mut escaped) = (text, false, false);
+    while let Some(character) = rest.chars().next() {
+        if !in_string
+            && let Some(word) = PYTHON_NUMBERS.iter().find(|word| rest.starts_with(**word))
+        {
+            quoted.extend(["\"", MARK, word, "\""]);
+            rest = &rest[word.len()..];
+            continue;
+        }
+        in_string ^= character == '"' && !escaped;
+        escaped = character == '\\' && !escaped;
+        quoted.push(character);
+        rest = &rest[character.len_utf8()..];
+    }
+    quoted
+}
+
+/// A map's entries in order. Unlike a map type it keeps repeated keys, so they can be refused.
+pub struct Entries<V>(pub Vec<(String, V)>);
+
+/// No map that the engine reads has a use for more.
+const MAX_ENTRIES: usize = 1_000_000;
+
+impl<'de, V: Deserialize<'de>> Deserialize<'de> for Entries<V> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(EntriesVisitor(PhantomData))
+    }
+}
+
+struct EntriesVisitor<V>(PhantomData<V>);
+
+impl<'de, V: Deserialize<'de>> Visitor<'de> for EntriesVisitor<V> {
+    type Value = Entries<V>;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut entries = Vec::new();
+        while let Some(entry) = map.next_entry()? {
+            if entries.len() == MAX_ENTRIES {
+                return Err(serde::de::Error::custom(format!("more than {MAX_ENTRIES} entries")));
+            }
+            entries.push(entry);
+        }
+        Ok(Entries(entries))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pythons_infinity_survives_a_rewrite_and_strings_are_left_alone() {
+        let value = parse(br#"{"limit": [0.0, Infinity], "a \" NaN": -Infinity}"#).unwrap();
+        let text = String::from_utf8(to_pretty_bytes(&value)).unwrap();
+        let compact: String = text.split_whitespace().collect();
+        assert_eq!(compact, r#"{"a\"NaN":-Infinity,"limit":[0.0,Infinity]}"#);
+    }
+}

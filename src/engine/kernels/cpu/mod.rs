@@ -1,0 +1,116 @@
+//! The CPU kernels: portable 16-lane vectors, dispatched at run time to the best instruction set.
+//!
+//! A function is compiled for that instruction set only if it is inlined into the `dispatch!` that
+//! selects it, hence `#[inline(always)]` on every function and closure that handles vectors.
+
+mod block;
+mod convert;
+mod decode;
+mod encode;
+mod measure;
+mod rounding;
+mod scales;
+mod search;
+mod ternary;
+
+use fearless_simd::{Level, dispatch};
+
+pub use block::Block;
+pub use convert::pack_lines;
+
+use super::{BlockScale, Decode, Decoded, Encode, Encoded, ErrorSums, Lane, Quantizer};
+use crate::engine::error::Result;
+use crate::engine::scheme::FloatType;
+
+/// Kernels work through a chunk in strips of about this many weights, which stay in the L1 cache.
+const STRIP: usize = 2048;
+
+/// The CPU kernels with their scratch memory.
+pub struct CpuKernels {
+    level: Level,
+    scratch: Scratch,
+}
+
+#[derive(Default)]
+struct Scratch {
+    original: Vec<f32>,
+    output: Vec<f32>,
+    codes: Vec<u8>,
+}
+
+impl Default for CpuKernels {
+    fn default() -> Self {
+        Self::at_level(Level::new())
+    }
+}
+
+impl CpuKernels {
+    pub fn at_level(level: Level) -> Self {
+        Self { level, scratch: Scratch::default() }
+    }
+
+    pub fn encode(&mut self, call: &Encode, input: &[u8]) -> Encoded {
+        dispatch!(self.level, simd => encode::encode(simd, call, input, &mut self.scratch))
+    }
+
+    pub fn decode(&mut self, call: &Decode, input: &[u8]) -> Decoded {
+        dispatch!(self.level, simd => decode::decode(simd, call, input, &mut self.scratch))
+    }
+
+    /// Chooses the scale of a block that need not fit in memory.
+    pub fn choose_scale(&self, quantizer: &Quantizer, block: &mut impl Block) -> BlockScale {
+        dispatch!(self.level, simd => scales::choose(simd, quantizer, block))
+    }
+
+    /// The largest magnitude in a block.
+    pub fn peak(&self, block: &mut impl Block) -> f32 {
+        dispatch!(self.level, simd => block::extremes(simd, block).peak())
+    }
+
+    pub fn measure(&self, original: &[f32], output: &[f32]) -> ErrorSums {
+        dispatch!(self.level, simd => measure::measure(simd, original, output))
+    }
+}
+
+/// Reads little-endian floats as F32, in place if they already are.
+pub fn widen<'a>(float: FloatType, bytes: &'a [u8], scratch: &'a mut Vec<f32>) -> &'a [f32] {
+    convert::widen(float, bytes, scratch)
+}
+
+#[derive(Default)]
+pub struct CpuLane {
+    kernels: CpuKernels,
+    /// Whole words, so that F32 input is aligned and needs no copy.
+    input: Vec<u32>,
+}
+
+impl CpuLane {
+    #[cfg(test)]
+    pub fn at_level(level: Level) -> Self {
+        Self { kernels: CpuKernels::at_level(level), input: Vec::new() }
+    }
+}
+
+impl Lane for CpuLane {
+    fn input(&mut self, bytes: usize) -> Result<&mut [u8]> {
+        let words = grown(&mut self.input, bytes.div_ceil(4));
+        Ok(&mut bytemuck::cast_slice_mut(words)[..bytes])
+    }
+
+    fn encode(&mut self, call: &Encode) -> Result<Encoded> {
+        Ok(self.kernels.encode(call, bytemuck::cast_slice(&self.input)))
+    }
+
+    fn decode(&mut self, call: &Decode) -> Result<Decoded> {
+        Ok(self.kernels.decode(call, bytemuck::cast_slice(&self.input)))
+    }
+}
+
+/// The first `len` items of a buffer that only ever grows. Their values are left over.
+#[inline(always)]
+fn grown<T: Copy + Default>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
+    if buffer.len() < len {
+        buffer.resize(len, T::default());
+    }
+    &mut buffer[..len]
+}

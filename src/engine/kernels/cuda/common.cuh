@@ -1,0 +1,121 @@
+// What both kernels share: float conversion, and the error sums.
+//
+// Names in capitals that no file here defines are constants of the scheme, from `program.rs`.
+// Contraction is off, so a fused multiply-add happens only where `fmaf` is written.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+#define DEVICE __device__ __forceinline__
+
+enum class Float { F32, F16, Bf16 };
+enum class Global { None, Multiply, Divide };
+enum class Rule { MinMax, SignedPeak, AbsMean, SharedExponent, Ternary };
+enum class Threshold { Optimal, AbsMax, AbsMean, Percentile, MeanStd, Manual };
+
+SCHEME_CONSTANTS
+
+// A thread works on units of 8 neighbouring weights, whose codes fill whole bytes at any width.
+constexpr int UNIT = 8;
+constexpr u32 FULL_WARP = 0xffffffffu;
+
+struct Unit {
+  float at[UNIT];
+};
+
+template <Float TYPE> DEVICE float widen(u16 bits) {
+  if (TYPE == Float::Bf16) return __uint_as_float(u32(bits) << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+template <Float TYPE> DEVICE u16 narrow(float value) {
+  if (TYPE == Float::Bf16) {
+    u32 bits = __float_as_uint(value);
+    return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  }
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+// Reads `count` floats from element `first` on, and zeros after them. When ALIGNED, `first` is a
+// multiple of UNIT and `count` is UNIT or 0.
+template <Float TYPE> DEVICE Unit load_floats(const u8* __restrict__ input, u32 first, int count) {
+  Unit unit = {};
+  if (!ALIGNED) {
+#pragma unroll
+    for (int i = 0; i < UNIT; i++) {
+      if (i >= count) break;
+      unit.at[i] = TYPE == Float::F32 ? ((const float*)input)[first + i]
+                                      : widen<TYPE>(((const u16*)input)[first + i]);
+    }
+  } else if (TYPE == Float::F32) {
+    const float4* source = (const float4*)((const float*)input + first);
+    float4 a = {}, b = {};
+    if (count > 0) a = __ldg(source), b = __ldg(source + 1);
+    unit = {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  } else {
+    uint4 loaded = {};
+    if (count > 0) loaded = __ldg((const uint4*)((const u16*)input + first));
+    u32 pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      unit.at[2 * i] = widen<TYPE>(u16(pairs[i]));
+      unit.at[2 * i + 1] = TYPE == Float::Bf16 ? __uint_as_float(pairs[i] & 0xffff0000u)
+                                               : widen<TYPE>(u16(pairs[i] >> 16));
+    }
+  }
+  return unit;
+}
+
+// The slots of the totals that a launch returns. Mirrors `Totals` in `lane.rs`.
+enum Total {
+  MAX_ERROR, ABS_ERROR, SQUARED_ERROR, SQUARED_ORIGINAL, SQUARED_OUTPUT, PRODUCT,
+  POSITIVE, NEGATIVE, FLOORED, SATURATED, TOTALS
+};
+
+// One thread's sums. Counts are floats too: a thread sees far fewer than 2^24 weights.
+struct Meter {
+  float sums[TOTALS] = {};
+
+  DEVICE void add(float original, float output) {
+    float error = fabsf(original - output);
+    sums[MAX_ERROR] = fmaxf(sums[MAX_ERROR], error);
+    sums[ABS_ERROR] += error;
+    sums[SQUARED_ERROR] = fmaf(error, error, sums[SQUARED_ERROR]);
+    sums[SQUARED_ORIGINAL] = fmaf(original, original, sums[SQUARED_ORIGINAL]);
+    sums[SQUARED_OUTPUT] = fmaf(output, output, sums[SQUARED_OUTPUT]);
+    sums[PRODUCT] = fmaf(original, output, sums[PRODUCT]);
+    if (output > 0.0f) sums[POSITIVE] += 1.0f;
+    if (output < 0.0f) sums[NEGATIVE] += 1.0f;
+  }
+
+  // Every thread of the thread block has to call this.
+  DEVICE void publish(double* totals) const {
+    __shared__ double by_warp[THREADS / 32][TOTALS];
+#pragma unroll
+    for (int slot = 0; slot < TOTALS; slot++) {
+      double sum = sums[slot];
+      for (int distance = 16; distance > 0; distance /= 2) {
+        double other = __shfl_xor_sync(FULL_WARP, sum, distance);
+        sum = slot == MAX_ERROR ? fmax(sum, other) : sum + other;
+      }
+      if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32][slot] = sum;
+    }
+    __syncthreads();
+    int slot = threadIdx.x;
+    if (slot >= TOTALS) return;
+    double sum = 0.0;
+    for (int warp = 0; warp < THREADS / 32; warp++) {
+      sum = slot == MAX_ERROR ? fmax(sum, by_warp[warp][slot]) : sum + by_warp[warp][slot];
+    }
+    // Doubles that are not negative order as their bits do.
+    if (slot == MAX_ERROR) atomicMax((u64*)totals, u64(__double_as_longlong(sum)));
+    else atomicAdd(totals + slot, sum);
+  }
+};

@@ -1,0 +1,89 @@
+// The dequantize kernel, which also casts plain floats. Mirrors `cpu/decode.rs`.
+
+// Mirrors `DecodeArguments` in `lane.rs`.
+struct Arguments {
+  u32 rows, cols, blocks_per_row, line_bytes;
+};
+
+DEVICE u64 load_codes(const u8* __restrict__ source, int count) {
+  if (ALIGNED && STORED_BITS == 8) return __ldg((const u64*)source);
+  if (ALIGNED && STORED_BITS == 4) return __ldg((const u32*)source);
+  if (ALIGNED && STORED_BITS == 2) return __ldg((const u16*)source);
+  u64 codes = 0;
+  for (int byte = 0; byte * 8 < count * STORED_BITS; byte++) codes |= u64(source[byte]) << (8 * byte);
+  return codes;
+}
+
+// `code` has other codes above its low VALUE_BITS bits.
+DEVICE float code_value(u32 code, float zero_point) {
+  constexpr u32 SIGN = 1u << (VALUE_BITS - 1);
+  if (MANTISSA_BITS == 0) {
+    // As the low mantissa bits of 2^23, an offset-binary code needs no conversion instruction.
+    u32 shifted = (code & (2 * SIGN - 1)) ^ (0x4b000000u | (BIAS > 0 ? 0 : SIGN));
+    return __uint_as_float(shifted) - (8388608.0f + SIGN + zero_point);
+  }
+  u32 magnitude = code & (SIGN - 1);
+  if (MAX_CODE < SIGN - 1 && magnitude > MAX_CODE) return __uint_as_float(0x7fc00000u);
+  u32 bits = magnitude << (23 - MANTISSA_BITS) | ((code << (32 - VALUE_BITS)) & 0x80000000u);
+  return __uint_as_float(bits) * (MIN_NORMAL * 0x1p126f);
+}
+
+DEVICE Unit decode_unit(const Arguments& call, const u8* __restrict__ input,
+                        const float* __restrict__ steps, const signed char* __restrict__ zero_points,
+                        u32 row, u32 col, int count) {
+  u64 codes = load_codes(input + (row * call.line_bytes + col / UNIT * STORED_BITS), count);
+  Unit unit = {};
+  float step = 0.0f, zero_point = 0.0f;
+#pragma unroll
+  for (int i = 0; i < UNIT; i++) {
+    if (i >= count) break;
+    if (i == 0 || GROUP % UNIT != 0) {
+      u32 block = row * call.blocks_per_row + (GROUP == 0 ? 0 : (col + i) / max(GROUP, 1u));
+      step = steps[block];
+      if (ZERO_POINT) zero_point = zero_points[block];
+    }
+    unit.at[i] = code_value(u32(codes >> (i * STORED_BITS)), zero_point) * step;
+  }
+  return unit;
+}
+
+DEVICE void store_floats(u8* __restrict__ output, u32 first, const Unit& unit, int count, Meter& meter) {
+  u16 halves[UNIT];
+#pragma unroll
+  for (int i = 0; i < UNIT; i++) {
+    halves[i] = narrow<OUTPUT>(unit.at[i]);
+    meter.add(unit.at[i], OUTPUT == Float::F32 ? unit.at[i] : widen<OUTPUT>(halves[i]));
+    if (ALIGNED || i >= count) continue;
+    if (OUTPUT == Float::F32) ((float*)output)[first + i] = unit.at[i];
+    else ((u16*)output)[first + i] = halves[i];
+  }
+  if (!ALIGNED) return;
+  if (OUTPUT == Float::F32) {
+    float4* target = (float4*)((float*)output + first);
+    target[0] = {unit.at[0], unit.at[1], unit.at[2], unit.at[3]};
+    target[1] = {unit.at[4], unit.at[5], unit.at[6], unit.at[7]};
+  } else {
+    auto pair = [&](int i) { return halves[i] | u32(halves[i + 1]) << 16; };
+    *(uint4*)((u16*)output + first) = {pair(0), pair(2), pair(4), pair(6)};
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+run(Arguments call, const u8* __restrict__ input, u8* __restrict__ output, const float* __restrict__ steps,
+    const signed char* __restrict__ zero_points, double* totals) {
+  Meter meter;
+  u32 per_row = (call.cols + UNIT - 1) / UNIT;
+  u32 index = blockIdx.x * THREADS + threadIdx.x, threads = gridDim.x * THREADS;
+  u32 row = index / per_row, across = index % per_row;
+  u32 row_step = threads / per_row, across_step = threads % per_row;
+  while (row < call.rows) {
+    u32 col = across * UNIT, first = row * call.cols + col;
+    int count = ALIGNED ? UNIT : min(call.cols - col, u32(UNIT));
+    Unit unit = FROM_CODES ? decode_unit(call, input, steps, zero_points, row, col, count)
+                           : load_floats<INPUT>(input, first, count);
+    store_floats(output, first, unit, count, meter);
+    row += row_step, across += across_step;
+    if (across >= per_row) across -= per_row, row++;
+  }
+  meter.publish(totals);
+}

@@ -1,0 +1,242 @@
+//! One stream on a GPU: upload a chunk, run a kernel, download the result.
+//!
+//! A lane does these in turn. Several lanes on one card overlap them with each other's.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::{CudaStream, DeviceRepr, LaunchConfig, PushKernelArg};
+
+use super::Gpu;
+use super::buffers::Mirrored;
+use super::program::{self, Program, THREADS, UNIT};
+use crate::engine::error::Result;
+use crate::engine::kernels::cpu::CpuKernels;
+use crate::engine::kernels::{
+    Decode, DecodeInput, Decoded, Encode, Encoded, ErrorSums, Lane, Tiling,
+};
+use crate::engine::scheme::ScaleRule;
+
+/// With its scale given, a matrix can be cut anyhow. This keeps every thread block busy.
+const PRESET_BLOCK_COLS: usize = 1024;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct EncodeArguments {
+    /// Rows, columns, block rows, block columns, blocks per row, blocks, and bytes per line.
+    sizes: [u32; 7],
+    global: f32,
+    parameter: f32,
+    /// Stored scale, step, zero point and threshold.
+    preset: [f32; 4],
+}
+
+/// Rows, columns, blocks per row, and bytes per line.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct DecodeArguments([u32; 4]);
+
+// SAFETY: plain 4-byte fields, in the order of `Arguments` in `encode.cu`.
+unsafe impl DeviceRepr for EncodeArguments {}
+// SAFETY: plain 4-byte fields, in the order of `Arguments` in `decode.cu`.
+unsafe impl DeviceRepr for DecodeArguments {}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Totals {
+    max_error: f64,
+    abs_error: f64,
+    squared_error: f64,
+    squared_original: f64,
+    squared_output: f64,
+    product: f64,
+    positive: f64,
+    negative: f64,
+    floored: f64,
+    saturated: f64,
+}
+
+impl Totals {
+    fn errors(&self, count: usize) -> ErrorSums {
+        ErrorSums {
+            count: count as u64,
+            abs_error: self.abs_error,
+            max_error: self.max_error,
+            squared_error: self.squared_error,
+            squared_original: self.squared_original,
+            squared_output: self.squared_output,
+            product: self.product,
+            positive: self.positive as u64,
+            negative: self.negative as u64,
+            ..ErrorSums::default()
+        }
+    }
+}
+
+pub struct CudaLane {
+    gpu: Arc<Gpu>,
+    pub stream: Arc<CudaStream>,
+    pub input: Mirrored,
+    pub output: Mirrored,
+    scales: Mirrored,
+    zero_points: Mirrored,
+    totals: Mirrored,
+    /// Measures again the rare chunk whose error sums did not survive F32.
+    cpu: CpuKernels,
+}
+
+impl CudaLane {
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        let stream = gpu.context.new_stream()?;
+        Ok(Self {
+            gpu: gpu.clone(),
+            input: Mirrored::new(&stream)?,
+            output: Mirrored::new(&stream)?,
+            scales: Mirrored::new(&stream)?,
+            zero_points: Mirrored::new(&stream)?,
+            totals: Mirrored::new(&stream)?,
+            cpu: CpuKernels::default(),
+            stream,
+        })
+    }
+
+    /// Queues the quantize kernel on the uploaded input.
+    pub fn launch_encode(&mut self, call: &Encode) -> Result<()> {
+        let Tiling { rows, cols, block_rows, block_cols } = call.tiling;
+        let (format, blocks) = (call.quantizer.format, call.tiling.blocks());
+        let line_bytes = format.line_bytes(cols);
+        self.output.reserve(rows * line_bytes)?;
+        self.scales.reserve(blocks * size_of::<f32>())?;
+        self.zero_points.reserve(blocks)?;
+        if line_bytes * 8 != cols * format.packing.bits as usize {
+            self.output.clear(rows * line_bytes)?;
+        }
+        let preset = call.preset.unwrap_or_default();
+        let per_row = call.tiling.blocks_per_row();
+        let arguments = EncodeArguments {
+            sizes: [rows, cols, block_rows, block_cols, per_row, blocks, line_bytes]
+                .map(|n| n as u32),
+            global: call.quantizer.global,
+            parameter: match call.quantizer.method.rule {
+                ScaleRule::Ternary(_, parameter) => parameter,
+                _ => 0.0,
+            },
+            preset: [preset.stored, preset.step, preset.zero_point, preset.threshold],
+        };
+        self.launch(&Program::encode(call), &arguments, blocks * program::team_for(call.tiling).0)
+    }
+
+    /// Queues the dequantize kernel on the uploaded input, steps and zero points.
+    pub fn launch_decode(&mut self, call: &Decode) -> Result<()> {
+        let Tiling { rows, cols, .. } = call.tiling;
+        self.output.reserve(rows * cols * call.output.bytes())?;
+        let sizes = [rows, cols, call.tiling.blocks_per_row(), call.input_line_bytes()];
+        let arguments = DecodeArguments(sizes.map(|n| n as u32));
+        self.launch(&Program::decode(call), &arguments, rows * cols.div_ceil(UNIT))
+    }
+
+    fn launch(
+        &mut self,
+        program: &Program,
+        arguments: &impl DeviceRepr,
+        threads: usize,
+    ) -> Result<()> {
+        let kernel = self.gpu.kernel(program)?;
+        self.totals.clear(size_of::<Totals>())?;
+        let config = LaunchConfig {
+            grid_dim: (kernel.resident_blocks.min(threads.div_ceil(THREADS) as u32), 1, 1),
+            block_dim: (THREADS as u32, 1, 1),
+            shared_mem_bytes: 0,
+        };
+        let mut launch = self.stream.launch_builder(&kernel.function);
+        launch.arg(arguments).arg(&self.input.device).arg(&mut self.output.device);
+        launch.arg(&mut self.scales.device).arg(&mut self.zero_points.device);
+        launch.arg(&mut self.totals.device);
+        // SAFETY: both kernels take these arguments in this order. The callers have sized each
+        // buffer for the tiling in `arguments`, which bounds every access.
+        unsafe { launch.launch(config) }?;
+        Ok(())
+    }
+
+    /// Waits for the stream even if queueing failed, so that no copy outlives the call.
+    fn finish(&mut self, queued: Result<()>) -> Result<Totals> {
+        let queued = queued.and_then(|()| self.totals.download(size_of::<Totals>()));
+        self.stream.synchronize()?;
+        queued?;
+        Ok(self.totals.host(1)?[0])
+    }
+
+    fn queue_encode(&mut self, call: &Encode, code_bytes: usize, zero_points: usize) -> Result<()> {
+        self.input.upload(call.tiling.elements() * call.input.bytes())?;
+        self.launch_encode(call)?;
+        self.output.download(code_bytes)?;
+        self.scales.download(call.tiling.blocks() * size_of::<f32>())?;
+        self.zero_points.download(zero_points)
+    }
+
+    fn queue_decode(
+        &mut self,
+        call: &Decode,
+        input_bytes: usize,
+        output_bytes: usize,
+    ) -> Result<()> {
+        self.input.upload(input_bytes)?;
+        if let DecodeInput::Codes { steps, zero_points, .. } = call.input {
+            self.scales.upload_from(steps)?;
+            self.zero_points.upload_from(zero_points)?;
+        }
+        self.launch_decode(call)?;
+        self.output.download(output_bytes)
+    }
+}
+
+impl Lane for CudaLane {
+    fn input(&mut self, bytes: usize) -> Result<&mut [u8]> {
+        self.gpu.context.bind_to_thread()?;
+        self.input.host_mut(bytes)
+    }
+
+    fn encode(&mut self, call: &Encode) -> Result<Encoded> {
+        let mut tiling = call.tiling;
+        if call.preset.is_some() {
+            (tiling.block_rows, tiling.block_cols) = (1, PRESET_BLOCK_COLS);
+        }
+        let call = &Encode { tiling, ..*call };
+        let format = call.quantizer.format;
+        let code_bytes = tiling.rows * format.line_bytes(tiling.cols);
+        let zero_points = if format.zero_point { tiling.blocks() } else { 0 };
+        let queued = self.queue_encode(call, code_bytes, zero_points);
+        let totals = self.finish(queued)?;
+        let mut errors = totals.errors(tiling.elements());
+        if !errors.survived_f32() {
+            errors = self
+                .cpu
+                .encode(call, self.input.host(tiling.elements() * call.input.bytes())?)
+                .errors;
+        }
+        Ok(Encoded {
+            codes: self.output.host(code_bytes)?.to_vec(),
+            scales: self.scales.host(tiling.blocks())?.to_vec(),
+            zero_points: self.zero_points.host(zero_points)?.to_vec(),
+            errors,
+            floored_blocks: totals.floored as u64,
+            saturated_blocks: totals.saturated as u64,
+        })
+    }
+
+    fn decode(&mut self, call: &Decode) -> Result<Decoded> {
+        let input_bytes = call.tiling.rows * call.input_line_bytes();
+        let output_bytes = call.tiling.elements() * call.output.bytes();
+        let queued = self.queue_decode(call, input_bytes, output_bytes);
+        let mut errors = self.finish(queued)?.errors(call.tiling.elements());
+        if !errors.survived_f32() {
+            let on_cpu = self.cpu.decode(call, self.input.host(input_bytes)?);
+            // The devices spell NaN differently, and a cast passes it on.
+            if on_cpu.errors.non_finite > 0 {
+                return Ok(on_cpu);
+            }
+            errors = on_cpu.errors;
+        }
+        Ok(Decoded { values: self.output.host(output_bytes)?.to_vec(), errors })
+    }
+}

@@ -1,0 +1,164 @@
+//! Specialises the CUDA source for one scheme and compiles it with NVRTC.
+
+use std::ffi::CString;
+use std::fmt::{Display, Write};
+
+use cudarc::nvrtc::{result, sys};
+
+use crate::engine::error::{Error, Result};
+use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Encode, Tiling};
+use crate::engine::scheme::{FloatType, Minifloat, Packing, ScaleRule, Threshold, ValueType};
+
+/// Threads in a thread block.
+pub const THREADS: usize = 128;
+/// Weights that a thread loads at once. Mirrors `common.cuh`.
+pub const UNIT: usize = 8;
+
+const COMMON: &str = include_str!("common.cuh");
+const ENCODE: &str = concat!(
+    include_str!("block.cuh"),
+    include_str!("ternary.cuh"),
+    include_str!("scales.cuh"),
+    include_str!("encode.cu")
+);
+const DECODE: &str = include_str!("decode.cu");
+
+/// One specialised kernel. Programs that are equal compile to the same code.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Program {
+    encodes: bool,
+    constants: String,
+}
+
+/// How many threads share a block, and how many units each keeps in registers.
+pub fn team_for(tiling: Tiling) -> (usize, usize) {
+    let units = tiling.block_cols.div_ceil(UNIT) * tiling.block_rows;
+    let (team, held) = match units {
+        ..=8 => (units.div_ceil(2).next_power_of_two(), 2),
+        9..=128 => (units.div_ceil(4).next_power_of_two(), 4),
+        129..=256 => (THREADS, 2),
+        257..=512 => (THREADS, 4),
+        _ => (THREADS, 0),
+    };
+    (team, if tiling.block_rows == 1 { held } else { 0 })
+}
+
+impl Program {
+    pub fn encode(call: &Encode) -> Self {
+        let quantizer = call.quantizer;
+        let Tiling { cols, block_cols, .. } = call.tiling;
+        let aligned = cols.is_multiple_of(UNIT) && block_cols.is_multiple_of(UNIT);
+        let mut program = Self::new(true, call.input, quantizer.format, aligned);
+        let (team, held) = team_for(call.tiling);
+        program.define("int TEAM", team);
+        program.define("int HELD", held);
+        program.define("bool PRESET", call.preset.is_some());
+        let (rule, threshold) = match quantizer.method.rule {
+            ScaleRule::Ternary(threshold, _) => ("Ternary".to_owned(), threshold),
+            other => (format!("{other:?}"), Threshold::Manual),
+        };
+        program.define("Rule RULE", format!("Rule::{rule}"));
+        program.define("Threshold THRESHOLD", format!("Threshold::{threshold:?}"));
+        program.define("Global GLOBAL", format!("Global::{:?}", quantizer.global_mode));
+        program.define("bool ROUND_UP", quantizer.method.round_up);
+        program.define("u32 GRID_DROPPED_BITS", quantizer.grid.dropped_bits);
+        program.define("float GRID_MIN_NORMAL", literal(quantizer.grid.min_normal));
+        program.define("float GRID_FLOOR", literal(quantizer.grid.floor));
+        program.define("float GRID_MAX", literal(quantizer.grid.max));
+        program.define("int CANDIDATES", quantizer.factors.len());
+        let factors: Vec<_> = quantizer.factors.iter().copied().map(literal).collect();
+        program.define("__constant__ float FACTORS[]", format!("{{{}}}", factors.join(", ")));
+        program
+    }
+
+    pub fn decode(call: &Decode) -> Self {
+        let Tiling { cols, block_cols, .. } = call.tiling;
+        let unused =
+            CodeFormat { value: ValueType::Q8S, zero_point: false, packing: Packing::BYTES };
+        let (input, format) = match call.input {
+            DecodeInput::Floats(float) => (float, unused),
+            DecodeInput::Codes { format, .. } => (FloatType::F32, format),
+        };
+        let mut program = Self::new(false, input, format, cols.is_multiple_of(UNIT));
+        program.define("bool FROM_CODES", matches!(call.input, DecodeInput::Codes { .. }));
+        program.define("Float OUTPUT", format!("Float::{:?}", call.output));
+        // Zero stands for a whole row, so that rows of every length share one kernel.
+        program.define("u32 GROUP", if block_cols < cols { block_cols } else { 0 });
+        program
+    }
+
+    fn new(encodes: bool, input: FloatType, format: CodeFormat, aligned: bool) -> Self {
+        let mut program = Self { encodes, constants: String::new() };
+        let integer = Minifloat { mantissa_bits: 0, min_normal: 1.0, max_code: 0 };
+        let float = format.value.minifloat().unwrap_or(integer);
+        program.define("int THREADS", THREADS);
+        program.define("bool ALIGNED", aligned);
+        program.define("Float INPUT", format!("Float::{input:?}"));
+        program.define("int VALUE_BITS", format.value.bits());
+        program.define("int STORED_BITS", format.packing.bits);
+        program.define("int BIAS", format.bias());
+        program.define("bool ZERO_POINT", format.zero_point);
+        program.define("float LOW", literal(format.value.range().0));
+        program.define("float HIGH", literal(format.value.range().1));
+        program.define("int MANTISSA_BITS", float.mantissa_bits);
+        program.define("float MIN_NORMAL", literal(float.min_normal));
+        program.define("u32 MAX_CODE", float.max_code);
+        program
+    }
+
+    fn define(&mut self, declaration: &str, value: impl Display) {
+        // Writing to a string cannot fail.
+        let _ = writeln!(self.constants, "constexpr {declaration} = {value};");
+    }
+
+    /// Compiles to machine code for a card of this compute capability. PTX would need a driver at
+    /// least as new as NVRTC.
+    pub fn compile(&self, (major, minor): (i32, i32)) -> Result<Vec<u8>> {
+        let body = if self.encodes { ENCODE } else { DECODE };
+        let source = COMMON.replace("SCHEME_CONSTANTS", &self.constants) + body;
+        let source = CString::new(source).map_err(failure)?;
+        let target = format!("--gpu-architecture=sm_{major}{minor}");
+        let options = [target.as_str(), "--std=c++17", "--fmad=false"];
+        let program = NvrtcProgram(result::create_program(&source, None).map_err(failure)?);
+        program.compile(&options)
+    }
+}
+
+/// Rust prints the shortest decimal that reads back as the same F32.
+fn literal(value: f32) -> String {
+    format!("{value:e}f")
+}
+
+fn failure(cause: impl Display) -> Error {
+    Error::Device(format!("NVRTC could not compile a kernel: {cause}"))
+}
+
+struct NvrtcProgram(sys::nvrtcProgram);
+
+impl NvrtcProgram {
+    fn compile(&self, options: &[&str]) -> Result<Vec<u8>> {
+        // SAFETY: the handle is live until `self` drops.
+        if let Err(error) = unsafe { result::compile_program(self.0, options) } {
+            // SAFETY: as above.
+            let log = unsafe { result::get_program_log(self.0) }.map_err(failure)?;
+            let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
+            return Err(failure(format!("{error}: {}", log.trim_end_matches('\0'))));
+        }
+        let mut size = 0;
+        // SAFETY: the handle is live and compiled, and `size` is writable.
+        unsafe { sys::nvrtcGetCUBINSize(self.0, &raw mut size) }.result().map_err(failure)?;
+        let mut cubin = vec![0u8; size];
+        // SAFETY: the buffer has the size that NVRTC asked for.
+        unsafe { sys::nvrtcGetCUBIN(self.0, cubin.as_mut_ptr().cast()) }
+            .result()
+            .map_err(failure)?;
+        Ok(cubin)
+    }
+}
+
+impl Drop for NvrtcProgram {
+    fn drop(&mut self) {
+        // SAFETY: the handle came from `create_program`, and is destroyed only here.
+        let _ = unsafe { result::destroy_program(self.0) };
+    }
+}

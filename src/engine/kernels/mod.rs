@@ -1,0 +1,132 @@
+//! One family of kernels, written once for the CPU and once for CUDA, with the same bytes out.
+//!
+//! Every sum that decides an output byte is a sum of integers, so its order cannot matter. That
+//! leaves each backend free to split a block among lanes, threads or passes as it likes. The float
+//! operations around those sums are single IEEE operations, spelled the same on both sides.
+
+pub mod cpu;
+pub mod cuda;
+mod quantizer;
+mod sums;
+
+pub use quantizer::{BlockScale, Quantizer};
+pub use sums::{ErrorSums, ScaleSums};
+
+use super::error::Result;
+use super::scheme::{FloatType, Layout, Packing, ValueType};
+
+/// One thread's share of a device, with buffers that it reuses from chunk to chunk.
+pub trait Lane: Send {
+    /// The buffer to fill with the input of the next call.
+    fn input(&mut self, bytes: usize) -> Result<&mut [u8]>;
+
+    fn encode(&mut self, call: &Encode) -> Result<Encoded>;
+
+    fn decode(&mut self, call: &Decode) -> Result<Decoded>;
+}
+
+/// A row-major matrix cut into blocks, of which the last in each direction may be short.
+#[derive(Clone, Copy, Debug)]
+pub struct Tiling {
+    pub rows: usize,
+    pub cols: usize,
+    pub block_rows: usize,
+    pub block_cols: usize,
+}
+
+impl Tiling {
+    pub fn elements(self) -> usize {
+        self.rows * self.cols
+    }
+
+    pub fn blocks_per_row(self) -> usize {
+        self.cols.div_ceil(self.block_cols)
+    }
+
+    pub fn blocks(self) -> usize {
+        self.rows.div_ceil(self.block_rows) * self.blocks_per_row()
+    }
+}
+
+/// What a kernel needs to know of codes. It always packs along its rows.
+#[derive(Clone, Copy, Debug)]
+pub struct CodeFormat {
+    pub value: ValueType,
+    pub zero_point: bool,
+    pub packing: Packing,
+}
+
+impl CodeFormat {
+    pub fn of(layout: &Layout) -> Self {
+        Self { value: layout.value, zero_point: layout.zero_point, packing: layout.packing }
+    }
+
+    /// The same codes at one to a byte, as a view reads and reorders them.
+    pub fn unpacked(self) -> Self {
+        let offset_binary = self.packing.offset_binary;
+        Self { packing: Packing { offset_binary, ..Packing::BYTES }, ..self }
+    }
+
+    pub fn line_bytes(self, cols: usize) -> usize {
+        self.packing.line_bytes(cols as u64) as usize
+    }
+
+    /// What is added to an integer code to store it.
+    pub fn bias(self) -> i32 {
+        if self.packing.offset_binary { 1 << (self.value.bits() - 1) } else { 0 }
+    }
+
+    /// The integer that a stored code stands for.
+    pub fn integer(self, stored: u8) -> i8 {
+        let unused = 8 - self.value.bits();
+        (((stored ^ self.bias() as u8) << unused) as i8) >> unused
+    }
+}
+
+/// Quantizes a matrix of floats. Codes under 8 bits need blocks that start at multiples of 8.
+pub struct Encode<'a> {
+    pub quantizer: &'a Quantizer,
+    pub input: FloatType,
+    pub tiling: Tiling,
+    /// The scale for the whole matrix, when it is part of one block too large for a chunk.
+    pub preset: Option<BlockScale>,
+}
+
+pub struct Encoded {
+    pub codes: Vec<u8>,
+    /// Each block's scale as stored, before the global scale.
+    pub scales: Vec<f32>,
+    /// Empty without zero points.
+    pub zero_points: Vec<i8>,
+    pub errors: ErrorSums,
+    pub floored_blocks: u64,
+    pub saturated_blocks: u64,
+}
+
+/// Turns codes or floats into floats of another type. Its blocks are one row high.
+pub struct Decode<'a> {
+    pub input: DecodeInput<'a>,
+    pub tiling: Tiling,
+    pub output: FloatType,
+}
+
+#[derive(Clone, Copy)]
+pub enum DecodeInput<'a> {
+    Floats(FloatType),
+    Codes { format: CodeFormat, steps: &'a [f32], zero_points: &'a [i8] },
+}
+
+impl Decode<'_> {
+    pub fn input_line_bytes(&self) -> usize {
+        match self.input {
+            DecodeInput::Floats(float) => self.tiling.cols * float.bytes(),
+            DecodeInput::Codes { format, .. } => format.line_bytes(self.tiling.cols),
+        }
+    }
+}
+
+pub struct Decoded {
+    pub values: Vec<u8>,
+    /// What narrowing to the output type cost.
+    pub errors: ErrorSums,
+}

@@ -1,0 +1,103 @@
+//! Running totals, from which the report derives every figure.
+
+/// Totals over pairs of an original weight and the value that stands in for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ErrorSums {
+    pub count: u64,
+    pub abs_error: f64,
+    pub max_error: f64,
+    pub squared_error: f64,
+    pub squared_original: f64,
+    pub squared_output: f64,
+    pub product: f64,
+    pub positive: u64,
+    pub negative: u64,
+    /// Originals that are NaN or infinite. They add to `count` alone.
+    pub non_finite: u64,
+    /// Finite originals whose output is not finite. They add to `count` alone.
+    pub overflowed: u64,
+}
+
+impl ErrorSums {
+    pub fn add_pair(&mut self, original: f64, output: f64) {
+        self.count += 1;
+        if !original.is_finite() {
+            self.non_finite += 1;
+        } else if !output.is_finite() {
+            self.overflowed += 1;
+        } else {
+            let error = (original - output).abs();
+            self.abs_error += error;
+            self.max_error = self.max_error.max(error);
+            self.squared_error += error * error;
+            self.squared_original += original * original;
+            self.squared_output += output * output;
+            self.product += original * output;
+            self.positive += u64::from(output > 0.0);
+            self.negative += u64::from(output < 0.0);
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.count += other.count;
+        self.abs_error += other.abs_error;
+        self.max_error = self.max_error.max(other.max_error);
+        self.squared_error += other.squared_error;
+        self.squared_original += other.squared_original;
+        self.squared_output += other.squared_output;
+        self.product += other.product;
+        self.positive += other.positive;
+        self.negative += other.negative;
+        self.non_finite += other.non_finite;
+        self.overflowed += other.overflowed;
+    }
+
+    pub fn is_exact(&self) -> bool {
+        self.max_error == 0.0 && self.overflowed == 0
+    }
+
+    /// Whether totals that were summed in F32 can be believed. Squares of extreme values overflow
+    /// or vanish there, and a NaN spoils them; such runs are summed again with [`Self::add_pair`].
+    pub fn survived_f32(&self) -> bool {
+        let all_zero = self.max_error == 0.0 && self.positive + self.negative == 0;
+        (self.squared_error + self.squared_original + self.squared_output).is_finite()
+            && (self.squared_original > 1e-24 || all_zero)
+            && (self.max_error > 1e-15 || self.max_error == 0.0)
+    }
+}
+
+/// Totals over the magnitudes of the steps of a tensor's blocks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ScaleSums {
+    pub count: u64,
+    pub sum: f64,
+    pub min: f32,
+    pub max: f32,
+    /// Blocks of non-zero weights whose scale was too small for its type.
+    pub floored: u64,
+    /// Blocks whose scale was too large for its type.
+    pub saturated: u64,
+}
+
+impl ScaleSums {
+    pub fn of(steps: impl ExactSizeIterator<Item = f32>) -> Self {
+        let mut sums = Self { count: steps.len() as u64, min: f32::INFINITY, ..Self::default() };
+        for step in steps.map(f32::abs) {
+            sums.sum += f64::from(step);
+            sums.min = sums.min.min(step);
+            sums.max = sums.max.max(step);
+        }
+        sums
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        if other.count > 0 {
+            self.min = if self.count == 0 { other.min } else { self.min.min(other.min) };
+        }
+        self.count += other.count;
+        self.sum += other.sum;
+        self.max = self.max.max(other.max);
+        self.floored += other.floored;
+        self.saturated += other.saturated;
+    }
+}

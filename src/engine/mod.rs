@@ -1,0 +1,22 @@
+//! The engine: read a checkpoint, plan each tensor's fate, run the kernels, write and report.
+//!
+//! It knows no HTTP and no SQL. Bytes come from a [`io::Source`] and go to a [`io::Destination`].
+
+pub mod checkpoint;
+pub mod compare;
+pub mod error;
+pub mod formats;
+pub mod io;
+pub mod json;
+pub mod kernels;
+pub mod names;
+pub mod options;
+pub mod plan;
+pub mod report;
+pub mod run;
+pub mod scheme;
+#[cfg(test)]
+mod tests;
+
+/// Within one version, the same input and options give the same output bytes on every device.
+pub const VERSION: &str = "1";

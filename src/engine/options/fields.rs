@@ -1,0 +1,164 @@
+//! Reads named values from a JSON object or a form, in which every value arrives as text.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use serde_json::Value;
+
+use crate::engine::error::{Error, Fault, Result};
+use crate::engine::json::{self, Entries};
+use crate::engine::names::{self, Named};
+
+const MAX_LIST_ITEMS: usize = 1000;
+/// The largest integer that every JSON reader holds exactly.
+const MAX_INTEGER: f64 = 9_007_199_254_740_991.0;
+
+pub fn invalid(key: &str, problem: impl Display) -> Error {
+    Fault::InvalidOption.because(format!("`{key}`: {problem}"))
+}
+
+fn expected(key: &str, what: &str, found: &Value) -> Error {
+    invalid(key, format!("expected {what}, found {}", names::excerpt(&found.to_string())))
+}
+
+/// The values of one object that have not been taken yet.
+pub struct Fields {
+    /// What comes before each key in a message, such as `rules[2].`.
+    prefix: String,
+    values: BTreeMap<String, Value>,
+    known: Vec<&'static str>,
+}
+
+impl Fields {
+    pub fn new(entries: impl IntoIterator<Item = (String, Value)>) -> Result<Self> {
+        Self::with_prefix(String::new(), entries)
+    }
+
+    pub fn from_json(bytes: &[u8]) -> Result<Self> {
+        Self::new(json::parse::<Entries<Value>>(bytes)?.0)
+    }
+
+    /// The fields of the object that is the value of `key`.
+    pub fn nested(key: &str, value: Value) -> Result<Self> {
+        match unwrap_json_text(key, value)? {
+            Value::Object(object) => Self::with_prefix(format!("{key}."), object),
+            other => Err(expected(key, "a JSON object", &other)),
+        }
+    }
+
+    fn with_prefix(
+        prefix: String,
+        entries: impl IntoIterator<Item = (String, Value)>,
+    ) -> Result<Self> {
+        let mut values = BTreeMap::new();
+        for (key, value) in entries {
+            if values.insert(names::normalize(&key), value).is_some() {
+                return Err(invalid(
+                    &format!("{prefix}{}", names::excerpt(&key)),
+                    "was given twice",
+                ));
+            }
+        }
+        Ok(Self { prefix, values, known: Vec::new() })
+    }
+
+    /// Null counts as absent, and so does the empty text that forms send for a blank input.
+    pub fn take<T: FromField>(&mut self, key: &'static str) -> Result<Option<T>> {
+        self.known.push(key);
+        let value = self.values.remove(key).filter(|value| !value.is_null() && *value != "");
+        value.map(|value| T::from_field(&format!("{}{key}", self.prefix), value)).transpose()
+    }
+
+    /// Refuses whatever was not taken.
+    pub fn finish(self) -> Result<()> {
+        match self.values.keys().next() {
+            None => Ok(()),
+            Some(key) => {
+                let within = self.prefix.strip_suffix('.').map(|parent| format!("`{parent}`: "));
+                let message = names::unknown("option", key, &self.known);
+                Err(Fault::InvalidOption.because(within.unwrap_or_default() + &message))
+            }
+        }
+    }
+}
+
+fn unwrap_json_text(key: &str, value: Value) -> Result<Value> {
+    match value {
+        Value::String(text) => json::parse(text.as_bytes()).map_err(|error| invalid(key, error)),
+        other => Ok(other),
+    }
+}
+
+pub trait FromField: Sized {
+    fn from_field(key: &str, value: Value) -> Result<Self>;
+}
+
+impl FromField for String {
+    fn from_field(key: &str, value: Value) -> Result<Self> {
+        match value {
+            Value::String(text) if !text.contains('\0') => Ok(text),
+            other => Err(expected(key, "text", &other)),
+        }
+    }
+}
+
+impl<T: Named> FromField for T {
+    fn from_field(key: &str, value: Value) -> Result<Self> {
+        names::parse(&String::from_field(key, value)?).map_err(|problem| invalid(key, problem))
+    }
+}
+
+impl FromField for bool {
+    fn from_field(key: &str, value: Value) -> Result<Self> {
+        match (value.as_bool(), value.as_str().map(names::normalize).as_deref()) {
+            (Some(true), _) | (_, Some("true" | "1")) => Ok(true),
+            (Some(false), _) | (_, Some("false" | "0")) => Ok(false),
+            _ => Err(expected(key, "true or false", &value)),
+        }
+    }
+}
+
+impl FromField for f64 {
+    fn from_field(key: &str, value: Value) -> Result<Self> {
+        let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
+        number.filter(|n: &f64| n.is_finite()).ok_or_else(|| expected(key, "a number", &value))
+    }
+}
+
+impl FromField for u64 {
+    fn from_field(key: &str, value: Value) -> Result<Self> {
+        match f64::from_field(key, value.clone()) {
+            Ok(number) if number.fract() == 0.0 && (0.0..=MAX_INTEGER).contains(&number) => {
+                Ok(number as u64)
+            }
+            _ => Err(expected(key, "a whole number from 0 to 2^53 - 1", &value)),
+        }
+    }
+}
+
+impl<T: FromField> FromField for Vec<T> {
+    fn from_field(key: &str, value: Value) -> Result<Self> {
+        match unwrap_json_text(key, value)? {
+            Value::Array(items) if items.len() > MAX_LIST_ITEMS => Err(invalid(
+                key,
+                format!("has {} items; the limit is {MAX_LIST_ITEMS}", items.len()),
+            )),
+            Value::Array(items) => (items.into_iter().enumerate())
+                .map(|(index, item)| T::from_field(&format!("{key}[{index}]"), item))
+                .collect(),
+            other => Err(expected(key, "a JSON list", &other)),
+        }
+    }
+}
+
+/// An object whose keys are the user's own, such as file names.
+impl<T: FromField> FromField for BTreeMap<String, T> {
+    fn from_field(key: &str, value: Value) -> Result<Self> {
+        match unwrap_json_text(key, value)? {
+            Value::Object(object) => (object.into_iter())
+                .map(|(name, item)| Ok((name, T::from_field(key, item)?)))
+                .collect(),
+            other => Err(expected(key, "a JSON object", &other)),
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! What a job is asked to do, and the checks that need no checkpoint.
+
+mod custom;
+mod fields;
+mod limits;
+mod rules;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+pub use custom::{Calibration, Custom, Store};
+pub use fields::{Fields, FromField, invalid};
+pub use limits::Limits;
+pub use rules::{Rule, RuleSet, Target};
+
+use super::error::Result;
+use super::names::named_enum;
+use super::scheme::{FloatType, Threshold};
+
+const MAX_GROUP_SIZE: u64 = 65_536;
+
+named_enum! {
+    /// What weights become. `GET /schemes` describes each.
+    pub enum Scheme {
+        Int8 = "int8",
+        Int4 = "int4",
+        Int2 = "int2",
+        Ternary = "ternary",
+        Fp8 = "fp8",
+        Fp8Block = "fp8_block",
+        Nvfp4 = "nvfp4",
+        Mxfp4 = "mxfp4",
+        Mxfp8 = "mxfp8",
+        Custom = "custom",
+        F32 = "f32",
+        F16 = "f16",
+        Bf16 = "bf16",
+    }
+}
+
+impl Scheme {
+    /// The type that this scheme dequantizes or casts to, if it does not quantize.
+    pub fn float(self) -> Option<FloatType> {
+        match self {
+            Self::F32 => Some(FloatType::F32),
+            Self::F16 => Some(FloatType::F16),
+            Self::Bf16 => Some(FloatType::Bf16),
+            _ => None,
+        }
+    }
+
+    pub fn is_integer(self) -> bool {
+        matches!(self, Self::Int8 | Self::Int4 | Self::Int2)
+    }
+}
+
+named_enum! {
+    /// The container and layout of the result.
+    pub enum Format {
+        /// quantd's own layout in a safetensors file, for any model.
+        Safetensors = "safetensors",
+        /// Burn's `.bpk`.
+        Burnpack = "burnpack",
+    }
+}
+
+named_enum! {
+    /// How hard to look for good scales.
+    pub enum Effort {
+        /// The format's usual rounding.
+        Fast = "fast",
+        /// Tries 16 scales for each block. No tensor has more error than with `fast`.
+        Search = "search",
+    }
+}
+
+/// A job's options. All are optional.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Options {
+    pub scheme: Scheme,
+    pub format: Format,
+    pub effort: Effort,
+    /// Weights that share a scale in the integer schemes and ternary: a multiple of 8. By default
+    /// a row for `int8` and `ternary`, and otherwise the largest of 128, 64 and 32 that fits.
+    #[schema(minimum = 8, maximum = 65536)]
+    pub group_size: Option<u64>,
+    /// `false` gives each group of an integer scheme a zero point.
+    pub symmetric: bool,
+    /// Lets symmetric `int4` and `int2` use negative scales, which lowers their error. On by
+    /// default in the `safetensors` format.
+    pub signed_scales: Option<bool>,
+    #[schema(nullable = false)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub threshold: Option<Threshold>,
+    /// The parameter of `threshold`.
+    #[schema(minimum = 0)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub threshold_value: Option<f64>,
+    #[schema(nullable = false)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub custom: Option<Custom>,
+    /// The first rule that matches a tensor's name decides its scheme.
+    pub rules: Vec<Rule>,
+    /// Refuse the job if a matrix cannot take the scheme asked for it.
+    pub strict: bool,
+    pub limits: Limits,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            scheme: Scheme::Int8,
+            format: Format::Safetensors,
+            effort: Effort::Search,
+            group_size: None,
+            symmetric: true,
+            signed_scales: None,
+            threshold: None,
+            threshold_value: None,
+            custom: None,
+            rules: Vec::new(),
+            strict: false,
+            limits: Limits::default(),
+        }
+    }
+}
+
+impl Options {
+    /// Reads the options from what remains of a request, and fills in the defaults.
+    pub fn from_fields(fields: Fields) -> Result<Self> {
+        let options = Self::read(fields)?;
+        options.check_relevance()?;
+        options.check_values()?;
+        options.with_defaults()
+    }
+
+    /// Checks each option by itself, which can be done before all of them have arrived.
+    pub fn read(mut fields: Fields) -> Result<Self> {
+        let default = Self::default();
+        let options = Self {
+            scheme: fields.take("scheme")?.unwrap_or(default.scheme),
+            format: fields.take("format")?.unwrap_or(default.format),
+            effort: fields.take("effort")?.unwrap_or(default.effort),
+            group_size: fields.take("group_size")?,
+            symmetric: fields.take("symmetric")?.unwrap_or(default.symmetric),
+            signed_scales: fields.take("signed_scales")?,
+            threshold: fields.take("threshold")?,
+            threshold_value: fields.take("threshold_value")?,
+            custom: fields.take("custom")?,
+            rules: fields.take("rules")?.unwrap_or_default(),
+            strict: fields.take("strict")?.unwrap_or(default.strict),
+            limits: fields.take("limits")?.unwrap_or_default(),
+        };
+        fields.finish().map(|()| options)
+    }
+
+    pub fn uses(&self, wanted: impl Fn(Scheme) -> bool) -> bool {
+        let named_by_rule =
+            |rule: &Rule| matches!(rule.scheme, Target::Scheme(scheme) if wanted(scheme));
+        wanted(self.scheme) || self.rules.iter().any(named_by_rule)
+    }
+
+    /// An option that would do nothing is a mistake, so it is refused rather than ignored.
+    fn check_relevance(&self) -> Result<()> {
+        use Scheme::{Custom, Int2, Int4, Int8, Ternary};
+        let options: [(&str, bool, &[Scheme]); 6] = [
+            ("group_size", self.group_size.is_some(), &[Int8, Int4, Int2, Ternary]),
+            ("symmetric", !self.symmetric, &[Int8, Int4, Int2]),
+            ("signed_scales", self.signed_scales == Some(true), &[Int4, Int2]),
+            ("threshold", self.threshold.is_some(), &[Ternary]),
+            ("threshold_value", self.threshold_value.is_some(), &[Ternary]),
+            ("custom", self.custom.is_some(), &[Custom]),
+        ];
+        for (key, given, schemes) in options {
+            if given && !self.uses(|scheme| schemes.contains(&scheme)) {
+                let names: Vec<_> = schemes.iter().map(Scheme::to_string).collect();
+                let (names, scheme) = (names.join(", "), self.scheme);
+                return Err(invalid(
+                    key,
+                    format!("applies to {names}, but the scheme is {scheme}"),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_values(&self) -> Result<()> {
+        let signed = self.signed_scales == Some(true);
+        if let Some(size) = self.group_size
+            && (size == 0 || size > MAX_GROUP_SIZE || !size.is_multiple_of(8))
+        {
+            let expected = format!("a multiple of 8 from 8 to {MAX_GROUP_SIZE}");
+            return Err(invalid("group_size", format!("expected {expected}, found {size}")));
+        }
+        if signed && !self.symmetric {
+            return Err(invalid("signed_scales", "cannot be combined with symmetric=false"));
+        }
+        if self.format == Format::Burnpack && (signed || !self.symmetric) {
+            return Err(invalid("format", "burnpack has neither zero points nor signed scales"));
+        }
+        RuleSet::compile(&self.rules).map(drop)
+    }
+
+    fn with_defaults(mut self) -> Result<Self> {
+        let can_be_signed =
+            self.symmetric && self.uses(|s| matches!(s, Scheme::Int4 | Scheme::Int2));
+        self.signed_scales.get_or_insert(can_be_signed && self.format == Format::Safetensors);
+        if self.uses(|scheme| scheme == Scheme::Custom) {
+            self.custom.get_or_insert_default();
+        }
+        if self.uses(|scheme| scheme == Scheme::Ternary) {
+            let rule = *self.threshold.get_or_insert(Threshold::Optimal);
+            self.threshold_value = threshold_parameter(rule, self.threshold_value)?;
+        }
+        Ok(self)
+    }
+}
+
+fn threshold_parameter(rule: Threshold, given: Option<f64>) -> Result<Option<f64>> {
+    let (default, max) = match rule {
+        Threshold::Optimal if given.is_none() => return Ok(None),
+        Threshold::Optimal => {
+            return Err(invalid(
+                "threshold_value",
+                "threshold=optimal takes none; choose another rule",
+            ));
+        }
+        Threshold::AbsMax => (Some(0.7), 1.0),
+        Threshold::AbsMean => (Some(0.7), 100.0),
+        Threshold::Percentile => (Some(50.0), 100.0),
+        Threshold::MeanStd => (Some(1.0), 100.0),
+        Threshold::Manual => (None, 1e38),
+    };
+    match given.or(default) {
+        Some(value) if (0.0..=max).contains(&value) => Ok(Some(value)),
+        Some(value) => Err(invalid(
+            "threshold_value",
+            format!("threshold={rule} takes 0 to {max:?}, found {value:?}"),
+        )),
+        None => Err(invalid("threshold_value", "threshold=manual needs it")),
+    }
+}

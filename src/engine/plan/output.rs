@@ -1,0 +1,111 @@
+//! Lays out the files of the result.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::{Action, OutputFile, PlannedTensor};
+use crate::engine::checkpoint::{CONFIG, Checkpoint, Quantization, Tensor};
+use crate::engine::error::Result;
+use crate::engine::formats::safetensors::{self, Array};
+use crate::engine::formats::{burnpack, packed};
+use crate::engine::io::{Content, Part, Piece};
+use crate::engine::json;
+use crate::engine::options::{Format, Options};
+
+pub fn tensor_bytes(tensor: &Tensor, action: &Action, format: Format) -> u64 {
+    arrays(0, tensor, action, format).iter().map(Array::bytes).sum()
+}
+
+fn arrays(index: usize, tensor: &Tensor, action: &Action, _format: Format) -> Vec<Array> {
+    let dtype = match action {
+        Action::Drop => return Vec::new(),
+        Action::Quantize(recipe) => return packed::arrays(index, &tensor.name, &recipe.layout),
+        Action::Keep => tensor.dtype,
+        Action::Convert(float) => float.dtype(),
+    };
+    let content = Content::Tensor(index, Part::Data);
+    vec![Array { name: tensor.name.clone(), dtype, shape: tensor.shape.clone(), content }]
+}
+
+pub fn lay_out(
+    tensors: &[PlannedTensor],
+    checkpoint: &Checkpoint,
+    options: &Options,
+) -> Result<Vec<OutputFile>> {
+    let mut files = match options.format {
+        Format::Burnpack => {
+            let pieces = burnpack::assemble(tensors, &checkpoint.weight_files)?;
+            vec![OutputFile { path: "model.bpk".into(), pieces, tensors: 0..tensors.len() }]
+        }
+        Format::Safetensors => shards(tensors, checkpoint, options)?,
+    };
+    for file in &checkpoint.side_files {
+        let piece = match &checkpoint.config {
+            Some(config)
+                if file.path == CONFIG && checkpoint.quantization != Quantization::None =>
+            {
+                Piece::literal(json::to_pretty_bytes(&without_quantization(config)))
+            }
+            _ => Piece::copy_of(file.source.clone()),
+        };
+        files.push(side_file(&file.path, piece));
+    }
+    Ok(files)
+}
+
+fn side_file(path: &str, piece: Piece) -> OutputFile {
+    OutputFile { path: path.to_owned(), pieces: vec![piece], tensors: 0..0 }
+}
+
+fn without_quantization(config: &Value) -> Value {
+    let mut config = config.clone();
+    config.as_object_mut().map(|config| config.remove("quantization_config"));
+    config
+}
+
+/// One file for each input file that still has tensors, and an index if that makes several.
+fn shards(
+    tensors: &[PlannedTensor],
+    checkpoint: &Checkpoint,
+    options: &Options,
+) -> Result<Vec<OutputFile>> {
+    let mut ranges = Vec::new();
+    let mut start = 0;
+    for shard in tensors.chunk_by(|a, b| a.tensor.file == b.tensor.file) {
+        if shard.iter().any(|planned| !matches!(planned.action, Action::Drop)) {
+            ranges.push(start..start + shard.len());
+        }
+        start += shard.len();
+    }
+    let (count, mut files, mut weight_map) = (ranges.len(), Vec::new(), BTreeMap::new());
+    for (number, range) in (1..).zip(ranges) {
+        let path = match count {
+            1 => "model.safetensors".to_owned(),
+            _ => format!("model-{number:05}-of-{count:05}.safetensors"),
+        };
+        let arrays: Vec<_> = (range.clone())
+            .flat_map(|index| {
+                arrays(index, &tensors[index].tensor, &tensors[index].action, options.format)
+            })
+            .collect();
+        weight_map.extend(arrays.iter().map(|array| (array.name.clone(), path.clone())));
+        let mut metadata =
+            checkpoint.weight_files[tensors[range.start].tensor.file].metadata.clone();
+        metadata.extend(packed::metadata(&tensors[range.clone()])?);
+        files.push(OutputFile {
+            path,
+            pieces: safetensors::assemble(arrays, &metadata)?,
+            tensors: range,
+        });
+    }
+    if count > 1 {
+        let total_size: u64 = tensors.iter().map(|planned| planned.output_bytes).sum();
+        let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
+        files.push(side_file(
+            "model.safetensors.index.json",
+            Piece::literal(json::to_pretty_bytes(&index)),
+        ));
+    }
+    Ok(files)
+}

@@ -1,0 +1,46 @@
+//! Tells a tensor's role in its model from its name.
+
+use super::Reason;
+
+const EMBEDDINGS: [&str; 5] = ["wte", "wpe", "shared", "token_embd", "relative_attention_bias"];
+const HEADS: [&str; 5] =
+    ["lm_head", "embed_out", "output_layer", "output_projection", "vocab_projector"];
+/// These name a head only at the top of a model: every BERT layer has an `output` too.
+const TOP_LEVEL_HEADS: [&str; 6] = ["output", "head", "classifier", "score", "proj_out", "decoder"];
+
+/// Embeddings and output heads, which fewer than 8 bits damage out of all proportion.
+pub fn sensitive(name: &str) -> Option<Reason> {
+    let name = name.to_lowercase();
+    let module = name.strip_suffix(".weight").unwrap_or(&name);
+    let last = module.rsplit('.').next().unwrap_or(module);
+    let is_head = module.split('.').any(|part| HEADS.contains(&part))
+        || TOP_LEVEL_HEADS.contains(&module)
+        || module.ends_with("predictions.decoder");
+    let is_embedding = module.contains("embed")
+        || EMBEDDINGS.contains(&last)
+        || last.split('_').any(|word| word == "emb");
+    if is_head { Some(Reason::OutputHead) } else { is_embedding.then_some(Reason::Embedding) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn heads_and_embeddings_are_told_from_ordinary_layers() {
+        let cases = [
+            ("wte.weight", Some(Reason::Embedding)),
+            ("model.embed_tokens.weight", Some(Reason::Embedding)),
+            ("Embeddings.Word_Embeddings.weight", Some(Reason::Embedding)),
+            ("tok_emb.weight", Some(Reason::Embedding)),
+            ("lm_head.weight", Some(Reason::OutputHead)),
+            ("output.weight", Some(Reason::OutputHead)),
+            ("encoder.layer.0.output.dense.weight", None),
+            ("layers.0.mlp.shared_expert.up_proj.weight", None),
+            ("ensemble.member.weight", None),
+        ];
+        for (name, role) in cases {
+            assert_eq!(sensitive(name), role, "{name}");
+        }
+    }
+}

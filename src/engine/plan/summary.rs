@@ -1,0 +1,101 @@
+//! A plan as the API shows it.
+
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::{Action, Plan, PlannedTensor};
+use crate::engine::error::Fault;
+use crate::engine::report::{Sizes, Warning};
+
+/// Something that would make the service refuse the job.
+#[derive(Clone, Debug, Serialize, ToSchema)]
+pub struct Blocker {
+    #[schema(value_type = String)]
+    pub code: Fault,
+    pub message: String,
+    pub tensors: Vec<String>,
+}
+
+/// What a job with these options would do.
+#[derive(Serialize, ToSchema)]
+#[schema(as = Plan)]
+pub struct PlanSummary {
+    /// Whether there are no blockers.
+    pub runnable: bool,
+    #[serde(flatten)]
+    pub sizes: Sizes,
+    pub dropped_bytes: u64,
+    pub files: Vec<PlannedFile>,
+    pub tensors: Vec<TensorFate>,
+    pub warnings: Vec<Warning>,
+    pub blockers: Vec<Blocker>,
+}
+
+/// One file of the result.
+#[derive(Serialize, ToSchema)]
+pub struct PlannedFile {
+    pub path: String,
+    pub bytes: u64,
+}
+
+/// What happens to one tensor.
+#[derive(Clone, Debug, Serialize, serde::Deserialize, ToSchema)]
+pub struct TensorFate {
+    pub name: String,
+    pub shape: Vec<u64>,
+    /// The type that it has in the input, or had before it was quantized.
+    pub dtype: String,
+    /// `quantized`, `kept`, `dropped`, `dequantized` or `cast`.
+    pub action: String,
+    /// Why it does not simply take the job's scheme.
+    pub reason: Option<String>,
+    pub scheme: Option<String>,
+    /// The extents of the weights that share a scale.
+    pub block: Option<Vec<u64>>,
+    #[serde(flatten)]
+    pub sizes: Sizes,
+}
+
+impl From<&PlannedTensor> for TensorFate {
+    fn from(planned: &PlannedTensor) -> Self {
+        let tensor = &planned.tensor;
+        let sizes = match planned.action {
+            Action::Drop => Sizes::dropped(tensor.stored_bytes),
+            _ => Sizes::new(tensor.stored_bytes, planned.output_bytes, tensor.elements()),
+        };
+        Self {
+            name: tensor.name.clone(),
+            shape: tensor.shape.clone(),
+            dtype: tensor.dtype.to_string(),
+            action: planned.action_name().to_owned(),
+            reason: planned.reason.map(|reason| reason.to_string()),
+            scheme: planned.scheme_name(),
+            block: planned.recipe().map(|recipe| recipe.layout.block.clone()),
+            sizes,
+        }
+    }
+}
+
+impl Plan {
+    pub fn sizes(&self) -> Sizes {
+        let written = self.tensors.iter().filter(|planned| !matches!(planned.action, Action::Drop));
+        let weights = written.map(|planned| planned.tensor.elements()).sum();
+        Sizes::new(self.original_bytes, self.output_bytes(), weights)
+    }
+
+    pub fn summary(self) -> PlanSummary {
+        PlanSummary {
+            runnable: self.blockers.is_empty(),
+            sizes: self.sizes(),
+            dropped_bytes: self.dropped_bytes,
+            files: self
+                .files
+                .iter()
+                .map(|file| PlannedFile { path: file.path.clone(), bytes: file.bytes() })
+                .collect(),
+            tensors: self.tensors.iter().map(TensorFate::from).collect(),
+            warnings: self.warnings,
+            blockers: self.blockers,
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Holds a result against the job's limits.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::warnings::{self, MAX_NAMED_TENSORS};
+use super::{Errors, Summary, TensorReport};
+use crate::engine::names;
+use crate::engine::options::Limits;
+
+/// One limit, and how the result stands against it.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Check {
+    /// Its key in `limits`.
+    pub name: String,
+    pub limit: f64,
+    /// Null if it has no finite value, as for the noise ratio of an exact result.
+    pub measured: Option<f64>,
+    pub passed: bool,
+    /// Up to 100 of the tensors that miss it, worst first.
+    pub tensors: Vec<String>,
+}
+
+impl Check {
+    fn new(name: &str, limit: f64, measured: Option<f64>, passed: bool) -> Self {
+        Self { name: name.to_owned(), limit, measured, passed, tensors: Vec::new() }
+    }
+
+    fn of_error(name: &str, limit: f64, errors: &Errors) -> Self {
+        let passed = errors.is_exact() || errors.sqnr_db.is_some_and(|decibels| decibels >= limit);
+        Self::new(name, limit, errors.sqnr_db, passed)
+    }
+
+    pub fn describe(&self) -> String {
+        let measured = match self.measured {
+            Some(value) if value.fract() == 0.0 => format!("the result has {value}"),
+            Some(value) => format!("the result has {value:.4}"),
+            None if self.passed => "the result is exact".to_owned(),
+            None => "it could not be measured".to_owned(),
+        };
+        let culprits = if self.tensors.is_empty() {
+            String::new()
+        } else {
+            format!(" ({})", names::list(&self.tensors))
+        };
+        format!("{} is {}, and {measured}{culprits}", self.name, self.limit)
+    }
+}
+
+pub fn against(limits: &Limits, summary: &Summary, tensors: &[TensorReport]) -> Vec<Check> {
+    let (bytes, reduction) = (summary.sizes.output_bytes, summary.sizes.reduction_percent);
+    let worst_tensor = |limit| {
+        let errors =
+            tensors.iter().map(|tensor| &tensor.errors).filter(|errors| errors.sqnr_db.is_some());
+        let worst =
+            errors.max_by(|a, b| a.badness().total_cmp(&b.badness())).unwrap_or(&summary.errors);
+        let missing = warnings::below(tensors, limit).into_iter().take(MAX_NAMED_TENSORS);
+        let tensors = missing.map(|tensor| tensor.fate.name.clone()).collect();
+        Check { tensors, ..Check::of_error("min_tensor_sqnr_db", limit, worst) }
+    };
+    let checks = [
+        limits
+            .max_bytes
+            .map(|limit| Check::new("max_bytes", limit as f64, Some(bytes as f64), bytes <= limit)),
+        (limits.min_reduction_percent).map(|limit| {
+            Check::new("min_reduction_percent", limit, reduction, reduction >= Some(limit))
+        }),
+        limits.min_sqnr_db.map(|limit| Check::of_error("min_sqnr_db", limit, &summary.errors)),
+        limits.min_tensor_sqnr_db.map(worst_tensor),
+    ];
+    checks.into_iter().flatten().collect()
+}

@@ -1,0 +1,101 @@
+//! The definitions of every size and error figure.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::engine::kernels::ErrorSums;
+
+pub fn finite(value: f64) -> Option<f64> {
+    value.is_finite().then_some(value)
+}
+
+/// Size before and after.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Sizes {
+    pub original_bytes: u64,
+    pub output_bytes: u64,
+    /// Negative if the output is the larger.
+    pub saved_bytes: i64,
+    pub compression_ratio: Option<f64>,
+    pub reduction_percent: Option<f64>,
+    /// All output bits, scales and headers included, over the number of weights.
+    pub bits_per_weight: Option<f64>,
+}
+
+impl Sizes {
+    pub fn new(original_bytes: u64, output_bytes: u64, weights: u64) -> Self {
+        let saved_bytes = original_bytes as i64 - output_bytes as i64;
+        Self {
+            original_bytes,
+            output_bytes,
+            saved_bytes,
+            compression_ratio: finite(original_bytes as f64 / output_bytes as f64),
+            reduction_percent: finite(100.0 * saved_bytes as f64 / original_bytes as f64),
+            bits_per_weight: finite(8.0 * output_bytes as f64 / weights as f64),
+        }
+    }
+
+    /// Leaving a tensor out is not compression, so it saves nothing.
+    pub fn dropped(original_bytes: u64) -> Self {
+        Self { original_bytes, ..Self::new(0, 0, 0) }
+    }
+}
+
+/// How far the decoded weights are from the original ones.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Errors {
+    pub mean_abs_error: Option<f64>,
+    pub max_abs_error: Option<f64>,
+    pub rmse: Option<f64>,
+    /// The norm of the error over the norm of the original.
+    pub relative_error: Option<f64>,
+    /// Signal-to-quantization-noise ratio. Null for an exact result, where it is infinite.
+    pub sqnr_db: Option<f64>,
+    pub cosine: Option<f64>,
+}
+
+impl Errors {
+    /// For weights that were copied, and so not looked at.
+    pub const UNCHANGED: Self = Self {
+        mean_abs_error: Some(0.0),
+        max_abs_error: Some(0.0),
+        rmse: Some(0.0),
+        relative_error: Some(0.0),
+        sqnr_db: None,
+        cosine: None,
+    };
+
+    pub fn of(sums: &ErrorSums) -> Self {
+        let count = (sums.count - sums.non_finite) as f64;
+        let norms = sums.squared_original.sqrt() * sums.squared_output.sqrt();
+        Self {
+            mean_abs_error: finite(sums.abs_error / count),
+            max_abs_error: Some(sums.max_error),
+            rmse: finite((sums.squared_error / count).sqrt()),
+            relative_error: finite((sums.squared_error / sums.squared_original).sqrt()),
+            sqnr_db: finite(10.0 * (sums.squared_original / sums.squared_error).log10()),
+            cosine: finite(sums.product / norms)
+                .map(|cosine| if sums.is_exact() { 1.0 } else { cosine.clamp(-1.0, 1.0) }),
+        }
+    }
+
+    /// The errors of many tensors together, less those that are exact.
+    pub fn over<'a>(tensors: impl Iterator<Item = &'a ErrorSums>) -> Self {
+        let mut total = ErrorSums::default();
+        tensors.filter(|sums| !sums.is_exact()).for_each(|sums| total.merge(sums));
+        if total.count == 0 {
+            Self { cosine: Some(1.0), ..Self::UNCHANGED }
+        } else {
+            Self::of(&total)
+        }
+    }
+
+    pub fn is_exact(&self) -> bool {
+        self.max_abs_error == Some(0.0)
+    }
+
+    /// Orders tensors worst first, with exact ones last.
+    pub fn badness(&self) -> f64 {
+        self.sqnr_db.map_or(f64::NEG_INFINITY, |decibels| -decibels)
+    }
+}

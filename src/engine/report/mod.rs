@@ -1,0 +1,99 @@
+//! What a job did to the weights, in figures.
+
+mod checks;
+mod metrics;
+mod render;
+mod table;
+mod warnings;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+pub use checks::Check;
+pub use metrics::{Errors, Sizes};
+pub use table::{Cell, Style, Table};
+pub use warnings::Warning;
+
+use super::kernels::ErrorSums;
+use super::plan::{Action, Plan, PlannedTensor, TensorFate};
+use super::run::Measured;
+
+/// A finished job's figures. What has no finite value is null.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Report {
+    pub summary: Summary,
+    pub warnings: Vec<Warning>,
+    /// One for each of the job's `limits`.
+    pub checks: Vec<Check>,
+    /// In order of file, then of name.
+    pub tensors: Vec<TensorReport>,
+}
+
+/// Sizes are of whole weight files, less what was dropped. Errors are over the tensors that
+/// changed: one that is reproduced exactly, such as a mask, would flatter them.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Summary {
+    #[serde(flatten)]
+    pub sizes: Sizes,
+    pub dropped_bytes: u64,
+    #[serde(flatten)]
+    pub errors: Errors,
+    pub tensor_count: u64,
+    pub quantized_count: u64,
+}
+
+/// One tensor's figures. Shares are of the decoded weights; scales are magnitudes.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct TensorReport {
+    #[serde(flatten)]
+    pub fate: TensorFate,
+    #[serde(flatten)]
+    pub errors: Errors,
+    pub zero_ratio: Option<f64>,
+    pub positive_ratio: Option<f64>,
+    pub negative_ratio: Option<f64>,
+    pub scale_min: Option<f64>,
+    pub scale_mean: Option<f64>,
+    pub scale_max: Option<f64>,
+}
+
+impl Report {
+    pub fn new(plan: &Plan, measured: &[Measured]) -> Self {
+        let tensors: Vec<_> = plan.tensors.iter().zip(measured).map(TensorReport::new).collect();
+        let summary = Summary {
+            sizes: plan.sizes(),
+            dropped_bytes: plan.dropped_bytes,
+            errors: Errors::over(measured.iter().map(|measured| &measured.errors)),
+            tensor_count: tensors.len() as u64,
+            quantized_count: plan.tensors.iter().filter_map(PlannedTensor::recipe).count() as u64,
+        };
+        Self {
+            warnings: [warnings::about(&tensors, measured), plan.warnings.clone()].concat(),
+            checks: checks::against(&plan.limits, &summary, &tensors),
+            summary,
+            tensors,
+        }
+    }
+}
+
+impl TensorReport {
+    fn new((planned, Measured { errors, scales }): (&PlannedTensor, &Measured)) -> Self {
+        let ErrorSums { count, positive, negative, non_finite, .. } = *errors;
+        let share = |part: u64| metrics::finite(part as f64 / count as f64);
+        let scale = |value: f64| (scales.count > 0).then_some(value);
+        Self {
+            fate: planned.into(),
+            errors: match planned.action {
+                Action::Drop => Errors::default(),
+                Action::Keep => Errors::UNCHANGED,
+                _ => Errors::of(errors),
+            },
+            zero_ratio: share(count - positive - negative - non_finite),
+            positive_ratio: share(positive),
+            negative_ratio: share(negative),
+            scale_min: scale(scales.min.into()),
+            scale_mean: scale(scales.sum / scales.count as f64),
+            scale_max: scale(scales.max.into()),
+        }
+    }
+}

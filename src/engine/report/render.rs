@@ -1,0 +1,111 @@
+//! A report for people and spreadsheets, worst tensors first.
+
+use super::{Cell, Report, Style, Table, TensorReport};
+
+const CAVEAT: &str = "Weight error is not model quality: evaluate the model on your own task.";
+
+type Column = (&'static str, fn(&TensorReport) -> Cell);
+
+const COLUMNS: [Column; 24] = [
+    ("name", |t| Cell::text(&t.fate.name)),
+    ("shape", |t| {
+        Cell::text(t.fate.shape.iter().map(u64::to_string).collect::<Vec<_>>().join("x"))
+    }),
+    ("dtype", |t| Cell::text(&t.fate.dtype)),
+    ("action", |t| Cell::text(&t.fate.action)),
+    ("reason", |t| Cell::text(t.fate.reason.clone().unwrap_or_default())),
+    ("scheme", |t| Cell::text(t.fate.scheme.clone().unwrap_or_default())),
+    ("original_bytes", |t| Cell::bytes(Some(t.fate.sizes.original_bytes))),
+    ("output_bytes", |t| Cell::bytes(Some(t.fate.sizes.output_bytes))),
+    ("saved_bytes", |t| Cell::Bytes(t.fate.sizes.saved_bytes)),
+    ("compression_ratio", |t| Cell::fixed(t.fate.sizes.compression_ratio, 2, "x")),
+    ("reduction_percent", |t| Cell::fixed(t.fate.sizes.reduction_percent, 1, "%")),
+    ("bits_per_weight", |t| Cell::fixed(t.fate.sizes.bits_per_weight, 2, "")),
+    ("sqnr_db", |t| Cell::fixed(t.errors.sqnr_db, 2, "")),
+    ("mean_abs_error", |t| Cell::precise(t.errors.mean_abs_error)),
+    ("max_abs_error", |t| Cell::precise(t.errors.max_abs_error)),
+    ("rmse", |t| Cell::precise(t.errors.rmse)),
+    ("relative_error", |t| Cell::precise(t.errors.relative_error)),
+    ("cosine", |t| Cell::fixed(t.errors.cosine, 6, "")),
+    ("zero_ratio", |t| Cell::fixed(t.zero_ratio, 4, "")),
+    ("positive_ratio", |t| Cell::fixed(t.positive_ratio, 4, "")),
+    ("negative_ratio", |t| Cell::fixed(t.negative_ratio, 4, "")),
+    ("scale_min", |t| Cell::precise(t.scale_min)),
+    ("scale_mean", |t| Cell::precise(t.scale_mean)),
+    ("scale_max", |t| Cell::precise(t.scale_max)),
+];
+
+impl Report {
+    pub fn render(&self, style: Style) -> String {
+        let tensors = self.tensor_table().render(style);
+        if style == Style::Csv {
+            return tensors;
+        }
+        let heading = |title: &str| {
+            if style == Style::Markdown {
+                format!("## {title}\n\n")
+            } else {
+                format!("{title}\n\n")
+            }
+        };
+        let list = |items: Vec<String>| {
+            items.iter().map(|item| format!("- {}\n", style.escape(item))).collect::<String>()
+        };
+        let warnings =
+            self.warnings.iter().map(|warning| format!("{}: {}", warning.code, warning.message));
+        let checks = self
+            .checks
+            .iter()
+            .map(|c| format!("{}: {}", if c.passed { "PASS" } else { "FAIL" }, c.describe()));
+        let sections = [
+            ("Warnings", list(warnings.collect())),
+            ("Summary", format!("{}\n{CAVEAT}\n", self.summary_table().render(style))),
+            ("Limits", list(checks.collect())),
+            ("Tensors, worst first", tensors),
+        ];
+        let filled = sections.iter().filter(|(_, body)| !body.is_empty());
+        filled.map(|(title, body)| heading(title) + body).collect::<Vec<_>>().join("\n")
+    }
+
+    fn summary_table(&self) -> Table {
+        let (summary, sizes, errors) = (&self.summary, &self.summary.sizes, &self.summary.errors);
+        let figures = [
+            ("Original size", Cell::bytes(Some(sizes.original_bytes))),
+            ("Output size", Cell::bytes(Some(sizes.output_bytes))),
+            ("Saved", Cell::Bytes(sizes.saved_bytes)),
+            ("Dropped", Cell::bytes(Some(summary.dropped_bytes))),
+            ("Compression ratio", Cell::fixed(sizes.compression_ratio, 2, "x")),
+            ("Reduction", Cell::fixed(sizes.reduction_percent, 1, "%")),
+            ("Bits per weight", Cell::fixed(sizes.bits_per_weight, 2, "")),
+            (
+                "Tensors quantized",
+                Cell::text(format!("{} of {}", summary.quantized_count, summary.tensor_count)),
+            ),
+            (
+                "SQNR",
+                if errors.is_exact() {
+                    Cell::text("exact")
+                } else {
+                    Cell::fixed(errors.sqnr_db, 2, " dB")
+                },
+            ),
+            ("Relative error", Cell::precise(errors.relative_error)),
+            ("Mean absolute error", Cell::precise(errors.mean_abs_error)),
+            ("Max absolute error", Cell::precise(errors.max_abs_error)),
+            ("RMSE", Cell::precise(errors.rmse)),
+            ("Cosine", Cell::fixed(errors.cosine, 6, "")),
+        ];
+        let rows = figures.into_iter().map(|(name, value)| vec![Cell::text(name), value]).collect();
+        Table { headings: vec!["Figure", "Value"], rows }
+    }
+
+    fn tensor_table(&self) -> Table {
+        let mut tensors: Vec<_> = self.tensors.iter().collect();
+        tensors.sort_by(|a, b| b.errors.badness().total_cmp(&a.errors.badness()));
+        let row = |tensor| COLUMNS.iter().map(|(_, cell)| cell(tensor)).collect();
+        Table {
+            headings: COLUMNS.map(|(heading, _)| heading).to_vec(),
+            rows: tensors.into_iter().map(row).collect(),
+        }
+    }
+}

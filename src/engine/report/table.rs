@@ -1,0 +1,145 @@
+//! Tables as aligned text, Markdown and CSV. Users' text stays text in each.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Style {
+    Text,
+    Markdown,
+    Csv,
+}
+
+impl Style {
+    /// Makes text safe to show: no control characters, no markup, and no spreadsheet formula.
+    pub fn escape(self, text: &str) -> String {
+        if self == Self::Csv {
+            let formula = text.trim_start().starts_with(['=', '+', '-', '@'])
+                || text.starts_with(['\t', '\r']);
+            return if formula { format!("'{text}") } else { text.to_owned() };
+        }
+        let characters: Vec<char> = text.chars().collect();
+        let mut escaped = String::with_capacity(text.len());
+        for (index, &character) in characters.iter().enumerate() {
+            let is_word = |at: Option<usize>| {
+                at.and_then(|at| characters.get(at)).is_some_and(|c| c.is_alphanumeric())
+            };
+            match character {
+                _ if character.is_control() => escaped.extend(character.escape_default()),
+                _ if self == Self::Text => escaped.push(character),
+                '_' if is_word(index.checked_sub(1)) && is_word(Some(index + 1)) => {
+                    escaped.push('_')
+                }
+                '<' => escaped.push_str("&lt;"),
+                '>' => escaped.push_str("&gt;"),
+                '&' => escaped.push_str("&amp;"),
+                '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '~' | '$' | '@' => {
+                    escaped.extend(['\\', character])
+                }
+                _ => escaped.push(character),
+            }
+        }
+        escaped
+    }
+}
+
+/// A value, which CSV prints in full and the other styles round for reading.
+pub enum Cell {
+    Text(String),
+    Bytes(i64),
+    /// With this many decimals and this unit.
+    Fixed(f64, usize, &'static str),
+    /// With four significant digits.
+    Precise(f64),
+    Missing,
+}
+
+impl Cell {
+    pub fn text(text: impl Into<String>) -> Self {
+        Self::Text(text.into())
+    }
+
+    pub fn bytes(bytes: Option<u64>) -> Self {
+        bytes.map_or(Self::Missing, |bytes| Self::Bytes(bytes as i64))
+    }
+
+    pub fn fixed(value: Option<f64>, decimals: usize, unit: &'static str) -> Self {
+        value.map_or(Self::Missing, |value| Self::Fixed(value, decimals, unit))
+    }
+
+    pub fn precise(value: Option<f64>) -> Self {
+        value.map_or(Self::Missing, Self::Precise)
+    }
+
+    pub fn render(&self, style: Style) -> String {
+        match (self, style) {
+            (Self::Text(text), _) => style.escape(text),
+            (Self::Bytes(bytes), Style::Csv) => bytes.to_string(),
+            (Self::Fixed(value, ..) | Self::Precise(value), Style::Csv) => format!("{value:?}"),
+            (Self::Bytes(bytes), _) => decimal_bytes(*bytes),
+            (Self::Fixed(value, decimals, unit), _) => format!("{value:.decimals$}{unit}"),
+            (Self::Precise(0.0), _) => "0".to_owned(),
+            (Self::Precise(value), _) if (1e-3..1e4).contains(&value.abs()) => {
+                format!("{value:.*}", (3.0 - value.abs().log10().floor()) as usize)
+            }
+            (Self::Precise(value), _) => format!("{value:.3e}"),
+            (Self::Missing, _) => "N/A".to_owned(),
+        }
+    }
+}
+
+fn decimal_bytes(bytes: i64) -> String {
+    let units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
+    match units.iter().find(|(size, _)| bytes.abs() as f64 >= *size) {
+        Some((size, unit)) => format!("{:.2} {unit}", bytes as f64 / size),
+        None => format!("{bytes} B"),
+    }
+}
+
+pub struct Table {
+    pub headings: Vec<&'static str>,
+    pub rows: Vec<Vec<Cell>>,
+}
+
+impl Table {
+    pub fn render(&self, style: Style) -> String {
+        let headings = self.headings.iter().map(|heading| (*heading).to_owned()).collect();
+        let cells = self.rows.iter().map(|row| row.iter().map(|cell| cell.render(style)).collect());
+        let lines: Vec<Vec<String>> = std::iter::once(headings).chain(cells).collect();
+        let is_text =
+            |column: usize| self.rows.iter().all(|row| matches!(row[column], Cell::Text(_)));
+        let left_aligned: Vec<bool> = (0..self.headings.len()).map(is_text).collect();
+        match style {
+            Style::Text => aligned(&lines, &left_aligned),
+            Style::Markdown => markdown(lines, &left_aligned),
+            Style::Csv => csv(&lines),
+        }
+    }
+}
+
+fn aligned(lines: &[Vec<String>], left_aligned: &[bool]) -> String {
+    let width =
+        |column: usize| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..left_aligned.len()).map(width).collect();
+    let pad =
+        |(column, cell): (usize, &String)| match (left_aligned[column], widths[column].min(120)) {
+            (true, width) => format!("{cell:<width$}"),
+            (false, width) => format!("{cell:>width$}"),
+        };
+    let join = |line: &Vec<String>| line.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ");
+    lines.iter().map(|line| join(line).trim_end().to_owned() + "\n").collect()
+}
+
+fn markdown(mut lines: Vec<Vec<String>>, left_aligned: &[bool]) -> String {
+    lines.insert(
+        1,
+        left_aligned.iter().map(|&left| if left { "---" } else { "--:" }.to_owned()).collect(),
+    );
+    lines.iter().map(|line| format!("| {} |\n", line.join(" | "))).collect()
+}
+
+fn csv(lines: &[Vec<String>]) -> String {
+    let mut bytes = Vec::new();
+    let mut writer = csv::Writer::from_writer(&mut bytes);
+    // The lines are of one length, and a vector takes any write.
+    let _ = lines.iter().try_for_each(|line| writer.write_record(line));
+    drop(writer);
+    String::from_utf8_lossy(&bytes).into_owned()
+}

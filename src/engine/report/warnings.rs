@@ -1,0 +1,73 @@
+//! Plain words about what went badly in a job that still succeeded.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::TensorReport;
+use crate::engine::kernels::ScaleSums;
+use crate::engine::run::Measured;
+
+/// A quarter of the weights' size in error. 4-bit schemes reach about 20 dB, 2-bit ones under 10.
+const WRECKED_BELOW_DB: f64 = 12.0;
+pub const MAX_NAMED_TENSORS: usize = 100;
+
+/// Something to know about a result.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Warning {
+    pub code: String,
+    pub message: String,
+    /// Up to 100 of the tensors concerned.
+    pub tensors: Vec<String>,
+}
+
+impl Warning {
+    pub fn new(code: &str, message: impl Into<String>, mut tensors: Vec<String>) -> Self {
+        tensors.truncate(MAX_NAMED_TENSORS);
+        Self { code: code.to_owned(), message: message.into(), tensors }
+    }
+}
+
+/// The tensors below a signal-to-noise ratio, worst first.
+pub fn below(tensors: &[TensorReport], decibels: f64) -> Vec<&TensorReport> {
+    let mut found: Vec<_> =
+        tensors.iter().filter(|tensor| tensor.errors.badness() > -decibels).collect();
+    found.sort_by(|a, b| b.errors.badness().total_cmp(&a.errors.badness()));
+    found
+}
+
+pub fn about(tensors: &[TensorReport], measured: &[Measured]) -> Vec<Warning> {
+    let mut warnings = Vec::new();
+    let wrecked = below(tensors, WRECKED_BELOW_DB);
+    if let Some(worst) = wrecked.first() {
+        let message = format!(
+            "this scheme destroys the weights of {} tensors: their error is over 25% of their size, and \
+             {:.0}% at worst (`{}`). The model is unlikely to work unless it was trained for this \
+             scheme; int8 and int4 do far less damage",
+            wrecked.len(),
+            100.0 * worst.errors.relative_error.unwrap_or(1.0),
+            worst.fate.name,
+        );
+        let names = wrecked.iter().map(|tensor| tensor.fate.name.clone()).collect();
+        warnings.push(Warning::new("high_error", message, names));
+    }
+    let mut count_blocks = |code, blocks: fn(&ScaleSums) -> u64, problem| {
+        let affected =
+            || tensors.iter().zip(measured).filter(|(_, measured)| blocks(&measured.scales) > 0);
+        let total: u64 = affected().map(|(_, measured)| blocks(&measured.scales)).sum();
+        if total > 0 {
+            let names = affected().map(|(tensor, _)| tensor.fate.name.clone()).collect();
+            warnings.push(Warning::new(code, format!("{total} blocks {problem}"), names));
+        }
+    };
+    count_blocks(
+        "scale_underflow",
+        |s| s.floored,
+        "need a scale below the range of its type, so they lose precision",
+    );
+    count_blocks(
+        "scale_saturation",
+        |s| s.saturated,
+        "need a scale above the range of its type, so their largest weights are clipped",
+    );
+    warnings
+}

@@ -1,0 +1,150 @@
+//! The chunks of a tensor that is quantized.
+
+use std::sync::Arc;
+
+use super::FloatReader;
+use super::writer::{Chunk, Writer};
+use crate::engine::error::{Fault, Result};
+use crate::engine::io::{Part, Span};
+use crate::engine::kernels::cpu::CpuKernels;
+use crate::engine::kernels::{BlockScale, CodeFormat, Encode, Lane, Quantizer, ScaleSums};
+use crate::engine::plan::{Order, Recipe, Tiles};
+use crate::engine::scheme::{GlobalScale, ScaleType};
+
+/// How many tasks share the search for a tensor's largest magnitude.
+const PEAK_TASKS: u64 = 16;
+
+struct TensorEncoder {
+    reader: FloatReader,
+    quantizer: Quantizer,
+    tiles: Tiles,
+    scale_type: ScaleType,
+}
+
+pub fn quantize(writer: &mut Writer, index: usize, recipe: &Recipe) -> Result<()> {
+    let layout = &recipe.layout;
+    let order = Order::of(layout)
+        .ok_or_else(|| Fault::UnsupportedTensor.because("its blocks have no order"))?;
+    let mut reader = FloatReader::new(&writer.shared.work.plan.tensors[index].tensor)?;
+    reader.view.axes = order.input_axes(layout, &reader.view.axes);
+    let packed = CodeFormat::of(layout);
+    let format = if order.packs_directly(layout) { packed } else { packed.unpacked() };
+    let has_global = layout.global != GlobalScale::None;
+    let quantizer = Quantizer::new(
+        layout,
+        recipe.method,
+        format,
+        if has_global { peak(writer, index)? } else { 0.0 },
+    );
+    let global = quantizer.global.to_le_bytes().to_vec();
+
+    let tiles @ Tiles { rows, cols, block_rows, block_cols } = order.tiles();
+    let encoder = Arc::new(TensorEncoder { reader, quantizer, tiles, scale_type: layout.scale });
+    let chunk = writer.shared.chunk;
+    if block_cols == cols && block_rows * cols > chunk {
+        for top in (0..rows).step_by(block_rows as usize) {
+            quantize_large_block(writer, &encoder, top..rows.min(top + block_rows))?;
+        }
+    } else {
+        for span in Span::covering(
+            0..rows,
+            cols,
+            (block_rows, Span::column_multiple(cols, block_cols)),
+            chunk,
+        ) {
+            let encoder = encoder.clone();
+            writer.submit(move |lane| encoder.encode(lane, span, None))?;
+        }
+    }
+    if has_global {
+        writer.push(Chunk { parts: vec![(Part::GlobalScale, global)], ..Chunk::default() });
+    }
+    Ok(())
+}
+
+/// A block larger than a chunk gets its scale from passes over the source, and is then encoded in
+/// chunks. The passes are bound by reading, so the CPU makes them on either device.
+fn quantize_large_block(
+    writer: &mut Writer,
+    encoder: &Arc<TensorEncoder>,
+    rows: std::ops::Range<u64>,
+) -> Result<()> {
+    let (cols, progress, chooser) =
+        (encoder.tiles.cols, writer.shared.work.progress, encoder.clone());
+    let weights = rows.start * cols..rows.end * cols;
+    let choose = move |_: &mut dyn Lane| {
+        chooser.reader.stream(weights, progress, |block| {
+            CpuKernels::default().choose_scale(&chooser.quantizer, block)
+        })
+    };
+    let scale = writer.pool.submit(choose).wait()?;
+    for span in
+        Span::covering(rows, cols, (1, Span::column_multiple(cols, cols)), writer.shared.chunk)
+    {
+        let encoder = encoder.clone();
+        writer.submit(move |lane| encoder.encode(lane, span, Some(scale)))?;
+    }
+    let mut chunk = Chunk::default();
+    let zero_point = encoder.quantizer.format.zero_point.then_some(scale.zero_point as i8);
+    encoder.add_scales(&mut chunk, &[scale.stored], zero_point.as_slice());
+    (chunk.measured.scales.floored, chunk.measured.scales.saturated) =
+        (scale.floored.into(), scale.saturated.into());
+    writer.push(chunk);
+    Ok(())
+}
+
+/// The largest magnitude in one of the plan's tensors.
+fn peak(writer: &Writer, index: usize) -> Result<f32> {
+    let shared = writer.shared;
+    if let Some(&known) = shared.peaks[index].get() {
+        return Ok(known);
+    }
+    let reader = Arc::new(FloatReader::new(&shared.work.plan.tensors[index].tensor)?);
+    let elements = reader.view.elements();
+    let tasks: Vec<_> = Span::flat(elements, shared.chunk.max(elements / PEAK_TASKS))
+        .map(|span| {
+            let (reader, weights) = (reader.clone(), span.col..span.col + span.cols);
+            writer.pool.submit(move |_| {
+                reader.stream(weights, shared.work.progress, |run| CpuKernels::default().peak(run))
+            })
+        })
+        .collect();
+    let peak =
+        tasks.into_iter().try_fold(0f32, |peak, task| task.wait().map(|part| peak.max(part)))?;
+    Ok(*shared.peaks[index].get_or_init(|| peak))
+}
+
+impl TensorEncoder {
+    fn encode(&self, lane: &mut dyn Lane, span: Span, preset: Option<BlockScale>) -> Result<Chunk> {
+        let narrowing = self.reader.load(lane, span.start(self.tiles.cols), span.elements())?;
+        let tiling = span.tiling(self.tiles.block_rows, self.tiles.block_cols);
+        let encoded = lane.encode(&Encode {
+            quantizer: &self.quantizer,
+            input: self.reader.float,
+            tiling,
+            preset,
+        })?;
+        let mut chunk = Chunk {
+            parts: vec![(Part::Data, encoded.codes)],
+            elements: span.elements(),
+            ..Chunk::default()
+        };
+        chunk.measured.errors = narrowing.added_to(encoded.errors);
+        if preset.is_none() {
+            self.add_scales(&mut chunk, &encoded.scales, &encoded.zero_points);
+            chunk.measured.scales.floored = encoded.floored_blocks;
+            chunk.measured.scales.saturated = encoded.saturated_blocks;
+        }
+        Ok(chunk)
+    }
+
+    fn add_scales(&self, chunk: &mut Chunk, scales: &[f32], zero_points: &[i8]) {
+        let bias = self.quantizer.format.bias();
+        let zero_points =
+            zero_points.iter().map(|&zero_point| (i32::from(zero_point) + bias) as u8);
+        chunk.parts.push((Part::Scales, self.scale_type.to_bytes(scales)));
+        chunk.parts.push((Part::ZeroPoints, zero_points.collect()));
+        chunk.measured.scales =
+            ScaleSums::of(scales.iter().map(|&stored| self.quantizer.step(stored)));
+    }
+}

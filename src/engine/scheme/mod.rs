@@ -1,0 +1,11 @@
+//! A scheme as data. A [`Layout`] is all that decoding needs; a [`Method`] says how to pick scales.
+
+mod layout;
+mod method;
+mod scale;
+mod value;
+
+pub use layout::{Layout, Packing};
+pub use method::{CANDIDATES, Method, ScaleRule, Threshold};
+pub use scale::{GlobalScale, ScaleGrid, ScaleType};
+pub use value::{FloatType, Minifloat, ValueType};

@@ -1,0 +1,8 @@
+//! Seeded property tests of the whole engine, from bytes in to bytes out.
+
+mod cases;
+mod devices;
+mod harness;
+mod properties;
+mod reference;
+mod ternary;

@@ -1,0 +1,19 @@
+//! quantd is a quantization service. As a library, it loads the service's results into candle: see
+//! [`load`]. Turn off the default features to leave out the server.
+#![cfg_attr(
+    not(feature = "server"),
+    expect(dead_code, unused_imports, reason = "the server drives most of the engine")
+)]
+
+#[cfg(feature = "bench")]
+#[doc(hidden)]
+pub mod bench;
+mod engine;
+mod load;
+#[cfg(feature = "server")]
+mod server;
+
+pub use load::{LoadError, load};
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub use server::cli::main as run_command_line;

@@ -1,0 +1,104 @@
+//! `/checkpoints`.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::body::RequestBody;
+use super::openapi::{Binary, CheckpointForm};
+use super::query::{Paging, Path, Query};
+use super::{App, download, form};
+use crate::engine::options::Fields;
+use crate::server::error::Result;
+use crate::server::service::{CheckpointInfo, Name};
+
+fn read_name(mut fields: Fields) -> Result<Option<String>> {
+    let name = fields.take::<Name>("name")?;
+    fields.finish()?;
+    Ok(name.map(|name| name.0))
+}
+
+/// Upload a checkpoint.
+///
+/// It serves any number of jobs, and stays until it is deleted.
+#[utoipa::path(post, path = "/checkpoints", tag = "checkpoints",
+    request_body(content((CheckpointForm = "multipart/form-data"))),
+    responses((status = 201, description = "The checkpoint is stored.", body = CheckpointInfo,
+        headers(("Location" = String, description = "The checkpoint's URL.")))))]
+pub async fn create_checkpoint(
+    State(service): App,
+    _: Query<()>,
+    body: RequestBody,
+) -> Result<Response> {
+    let checkpoint = form::with_upload(
+        &service,
+        body,
+        |fields| read_name(fields).map(drop),
+        async |fields, upload| service.create_checkpoint(read_name(fields)?, upload).await,
+    )
+    .await?;
+    let location = format!("/checkpoints/{}", checkpoint.id);
+    Ok((StatusCode::CREATED, [(header::LOCATION, location)], Json(checkpoint)).into_response())
+}
+
+/// One page of checkpoints.
+#[derive(Serialize, ToSchema)]
+pub struct CheckpointList {
+    items: Vec<CheckpointInfo>,
+    /// Null on the last page.
+    next_cursor: Option<String>,
+}
+
+/// List checkpoints, newest first.
+///
+/// The list includes the inputs and results of jobs.
+#[utoipa::path(get, path = "/checkpoints", tag = "checkpoints", params(Paging),
+    responses((status = 200, description = "One page.", body = CheckpointList)))]
+pub async fn list_checkpoints(
+    State(service): App,
+    Query(paging): Query<Paging>,
+) -> Result<Json<CheckpointList>> {
+    let mut items = service.list_checkpoints(&paging.page()).await?;
+    let next_cursor = paging.trim(&mut items, |checkpoint| &checkpoint.id);
+    Ok(Json(CheckpointList { items, next_cursor }))
+}
+
+/// Inspect a checkpoint's files and tensors.
+#[utoipa::path(get, path = "/checkpoints/{id}", tag = "checkpoints", params(("id" = String, Path)),
+    responses((status = 200, description = "The checkpoint.", body = CheckpointInfo)))]
+pub async fn get_checkpoint(
+    State(service): App,
+    Path(id): Path<String>,
+) -> Result<Json<CheckpointInfo>> {
+    service.inspect_checkpoint(&id).await.map(Json)
+}
+
+/// Delete a checkpoint.
+#[utoipa::path(delete, path = "/checkpoints/{id}", tag = "checkpoints", params(("id" = String, Path)),
+    responses(
+        (status = 204, description = "Deleted."),
+        (status = 409, description = "It is the input of an unfinished job, or the result of a job.")))]
+pub async fn delete_checkpoint(State(service): App, Path(id): Path<String>) -> Result<StatusCode> {
+    service.delete_checkpoint(id).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// Download one file of a checkpoint.
+///
+/// The ETag is the file's SHA-256. `Range`, `If-Range` and `If-None-Match` are honoured.
+#[utoipa::path(get, path = "/checkpoints/{id}/files/{*path}", tag = "checkpoints",
+    params(("id" = String, Path), ("path" = String, Path)),
+    responses(
+        (status = 200, description = "The file.", body = Binary, content_type = "application/octet-stream"),
+        (status = 206, description = "The range asked for.", body = Binary, content_type = "application/octet-stream"),
+        (status = 304, description = "The client has this file already."),
+        (status = 416, description = "The range lies outside the file.")))]
+pub async fn download_checkpoint_file(
+    State(service): App,
+    Path((id, path)): Path<(String, String)>,
+    headers: HeaderMap,
+) -> Result<Response> {
+    Ok(download::respond(&service, &service.checkpoint_file(&id, &path).await?, &headers))
+}

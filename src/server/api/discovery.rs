@@ -1,0 +1,100 @@
+//! What the service offers, and whether it is well.
+
+use axum::Json;
+use axum::extract::State;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::App;
+use crate::engine::names::Named;
+use crate::engine::options::{Format, Scheme};
+use crate::server::error::Result;
+use crate::server::service::WorkerInfo;
+
+/// One value of the `scheme` option.
+#[derive(Serialize, ToSchema)]
+pub struct SchemeInfo {
+    name: String,
+    description: &'static str,
+    /// With scales, for a large matrix and the default options. Null where options decide.
+    bits_per_weight: Option<f64>,
+    formats: Vec<String>,
+}
+
+/// Every scheme.
+#[derive(Serialize, ToSchema)]
+pub struct SchemeList {
+    items: Vec<SchemeInfo>,
+}
+
+fn describe(scheme: Scheme) -> SchemeInfo {
+    let (description, bits_per_weight) = match scheme {
+        Scheme::Int8 => (
+            "8-bit integers with a scale for each row. The default, and nearly lossless.",
+            Some(8.0),
+        ),
+        Scheme::Int4 => ("4-bit integers with a scale for each group of up to 128.", Some(4.125)),
+        Scheme::Int2 => (
+            "2-bit integers in groups. It wrecks a model that was not trained for it.",
+            Some(2.125),
+        ),
+        Scheme::Ternary => (
+            "-1, 0 and +1 with a scale for each row. Exact for ternary weights; it wrecks others.",
+            Some(2.0),
+        ),
+        Scheme::Fp8 => ("E4M3 floats with a scale for each row.", Some(8.0)),
+        Scheme::Fp8Block => ("E4M3 floats with a scale for each tile of 128 x 128.", Some(8.0)),
+        Scheme::Nvfp4 => {
+            ("E2M1 floats with an E4M3 scale for each 16, under one global scale.", Some(4.5))
+        }
+        Scheme::Mxfp4 => ("E2M1 floats with a power-of-two scale for each 32.", Some(4.25)),
+        Scheme::Mxfp8 => ("E4M3 floats with a power-of-two scale for each 32.", Some(8.25)),
+        Scheme::Custom => ("Any of Burn's schemes, spelled out in the `custom` option.", None),
+        Scheme::F32 => ("Dequantizes a result, or casts a plain checkpoint, to F32.", Some(32.0)),
+        Scheme::F16 => ("Dequantizes a result, or casts a plain checkpoint, to F16.", Some(16.0)),
+        Scheme::Bf16 => ("Dequantizes a result, or casts a plain checkpoint, to BF16.", Some(16.0)),
+    };
+    let formats = Format::ALL.iter().map(Format::to_string).collect();
+    SchemeInfo { name: scheme.to_string(), description, bits_per_weight, formats }
+}
+
+/// List the schemes.
+#[utoipa::path(get, path = "/schemes", tag = "service", responses((status = 200, description = "Every scheme.", body = SchemeList)))]
+pub async fn list_schemes() -> Json<SchemeList> {
+    Json(SchemeList { items: Scheme::ALL.iter().copied().map(describe).collect() })
+}
+
+/// Every worker.
+#[derive(Serialize, ToSchema)]
+pub struct WorkerList {
+    items: Vec<WorkerInfo>,
+}
+
+/// List the workers, with their devices and jobs.
+#[utoipa::path(get, path = "/workers", tag = "service", responses((status = 200, description = "Every worker.", body = WorkerList)))]
+pub async fn list_workers(State(service): App) -> Json<WorkerList> {
+    Json(WorkerList { items: service.workers().clone() })
+}
+
+/// The answer of a server that is well.
+#[derive(Serialize, ToSchema)]
+pub struct Health {
+    /// Always `ok`.
+    status: &'static str,
+    version: &'static str,
+}
+
+const HEALTHY: Health = Health { status: "ok", version: env!("CARGO_PKG_VERSION") };
+
+/// Check that the process answers.
+#[utoipa::path(get, path = "/healthz", tag = "service", responses((status = 200, description = "Alive.", body = Health)))]
+pub async fn check_health() -> Json<Health> {
+    Json(HEALTHY)
+}
+
+/// Check that the database and the store work.
+#[utoipa::path(get, path = "/readyz", tag = "service",
+    responses((status = 200, description = "Ready.", body = Health), (status = 503, description = "Not ready, and why.")))]
+pub async fn check_readiness(State(service): App) -> Result<Json<Health>> {
+    service.check_ready().await.map(|()| Json(HEALTHY))
+}

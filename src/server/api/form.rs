@@ -1,0 +1,117 @@
+//! Reads a request that is either JSON or a multipart form with files.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use multer::{Field, Multipart};
+use serde_json::Value;
+
+use super::body::{MAX_OPTIONS_BYTES, RequestBody};
+use crate::engine::options::{Fields, invalid};
+use crate::engine::{json, names};
+use crate::server::error::{Error, Refusal, Result};
+use crate::server::service::{Service, Upload};
+
+/// The parser buffers without limit while it looks for the end of a part's headers.
+const MAX_UNPARSED_BYTES: usize = 32 << 20;
+const MAX_FIELDS: usize = 100;
+const UNNAMED_FILE: &str = "model.safetensors";
+
+/// Checks the fields that come before the first file.
+type EarlyCheck = fn(Fields) -> Result<()>;
+
+/// Stores the request's files and passes them to `handle`. Whatever that does not record is gone
+/// before the answer is sent.
+pub async fn with_upload<T>(
+    service: &Arc<Service>,
+    body: RequestBody,
+    check: EarlyCheck,
+    handle: impl AsyncFnOnce(Fields, &Upload) -> Result<T>,
+) -> Result<T> {
+    let mut upload = Upload::new(service);
+    let fields = if body.is_type("multipart/form-data") {
+        read_form(body, &mut upload, check).await
+    } else {
+        body.json_fields().await
+    };
+    let result = match fields {
+        Ok(fields) => handle(fields, &upload).await,
+        Err(error) => Err(error),
+    };
+    upload.staging.discard().await;
+    result
+}
+
+async fn read_form(body: RequestBody, upload: &mut Upload, check: EarlyCheck) -> Result<Fields> {
+    let boundary = multer::parse_boundary(&body.content_type).map_err(malformed)?;
+    upload.admit(body.length.unwrap_or(0))?;
+    let unparsed = AtomicUsize::new(0);
+    let counted = body.map(|bytes| match bytes {
+        Ok(bytes) if unparsed.fetch_add(bytes.len(), Ordering::Relaxed) > MAX_UNPARSED_BYTES => {
+            Err(Refusal::InvalidRequest
+                .because("the multipart body has no part boundary where one belongs"))
+        }
+        other => other,
+    });
+    let mut form = Multipart::new(paced(counted), boundary);
+    let (mut options, mut budget) = (Vec::new(), MAX_OPTIONS_BYTES);
+    while let Some(field) = form.next_field().await.map_err(malformed)? {
+        let name = field.name().unwrap_or_default().to_owned();
+        if names::normalize(&name) != "file" {
+            options.push((name.clone(), read_option(&name, field, &mut budget).await?));
+            if options.len() > MAX_FIELDS {
+                return Err(Refusal::TooLarge
+                    .because(format!("the form has more than {MAX_FIELDS} options")));
+            }
+            continue;
+        }
+        if upload.files.is_empty() {
+            check(Fields::new(options.clone())?)?;
+        }
+        let path =
+            field.file_name().filter(|path| !path.is_empty()).unwrap_or(UNNAMED_FILE).to_owned();
+        let content = field.inspect(|_| unparsed.store(0, Ordering::Relaxed)).map_err(malformed);
+        upload.receive(&path, content).await?;
+    }
+    upload.check_paths()?;
+    Ok(Fields::new(options)?)
+}
+
+/// Pauses before each item, and before the end. The parser takes all that is ready before it parses
+/// any, and calls a short body incomplete if that arrives together with its end.
+fn paced<T: Send>(items: impl Stream<Item = T> + Send + Unpin) -> impl Stream<Item = T> + Send {
+    stream::unfold(items, |mut items| async {
+        let item = items.next().await;
+        tokio::task::yield_now().await;
+        Some((item?, items))
+    })
+}
+
+async fn read_option(name: &str, mut field: Field<'_>, budget: &mut usize) -> Result<Value> {
+    let refuse = |problem: &str| {
+        invalid(
+            &names::excerpt(name),
+            format!("{problem}; a checkpoint goes in a field named `file`"),
+        )
+    };
+    let mut bytes = Vec::new();
+    while let Some(chunk) = field.chunk().await.map_err(malformed)? {
+        *budget =
+            budget.checked_sub(chunk.len()).ok_or_else(|| refuse("the options are over 1 MiB"))?;
+        bytes.extend_from_slice(&chunk);
+    }
+    Ok(json::decode_text(&bytes).map_err(|_| refuse("is not text"))?.into_owned().into())
+}
+
+fn malformed(error: multer::Error) -> Error {
+    let cause = match error {
+        multer::Error::StreamReadFailed(cause) => match cause.downcast::<Error>() {
+            Ok(ours) => return *ours,
+            Err(other) => other.to_string(),
+        },
+        other => other.to_string(),
+    };
+    Refusal::InvalidRequest
+        .because(format!("the multipart body is not valid: {}", names::excerpt(&cause)))
+}

@@ -1,0 +1,167 @@
+//! `/jobs`.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use utoipa::{IntoParams, ToSchema};
+
+use super::body::RequestBody;
+use super::openapi::{Binary, JobForm, JobJson};
+use super::query::{Paging, Parameters, Path, Query, Rendering, Wait, rendered};
+use super::{App, download, form};
+use crate::engine::options::Fields;
+use crate::engine::report::Report;
+use crate::server::error::Result;
+use crate::server::service::{Job, JobRequest, Verdict};
+use crate::server::store::{self, Kind, TaskFilter};
+
+/// Submit a job.
+///
+/// Send the checkpoint's files with the options as a form, or name a stored checkpoint in JSON.
+/// What the headers can reveal is refused here, before anything is queued.
+#[utoipa::path(post, path = "/jobs", tag = "jobs", params(Wait),
+    request_body(content((JobForm = "multipart/form-data"), (JobJson = "application/json"))),
+    responses((status = 202, description = "The job is stored, and will survive a crash.", body = Job,
+        headers(("Location" = String, description = "The job's URL.")))))]
+pub async fn submit_job(
+    State(service): App,
+    Query(wait): Query<Wait>,
+    body: RequestBody,
+) -> Result<Response> {
+    let id = form::with_upload(&service, body, JobRequest::check_so_far, async |fields, upload| {
+        service.submit_job(JobRequest::new(fields, upload)?).await
+    })
+    .await?;
+    let job = service.job(&id, wait.duration()).await?;
+    Ok((StatusCode::ACCEPTED, [(header::LOCATION, format!("/jobs/{id}"))], Json(job))
+        .into_response())
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Filter {
+    /// Only jobs in this state.
+    state: Option<store::State>,
+    /// Only jobs on this checkpoint.
+    checkpoint_id: Option<String>,
+    /// Only jobs with exactly this name.
+    name: Option<String>,
+}
+
+impl Parameters for Filter {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        Ok(Self {
+            state: fields.take("state")?,
+            checkpoint_id: fields.take("checkpoint_id")?,
+            name: fields.take("name")?,
+        })
+    }
+}
+
+/// One page of jobs.
+#[derive(Serialize, ToSchema)]
+pub struct JobList {
+    items: Vec<Job>,
+    /// Null on the last page.
+    next_cursor: Option<String>,
+}
+
+/// List jobs, newest first.
+#[utoipa::path(get, path = "/jobs", tag = "jobs", params(Filter, Paging),
+    responses((status = 200, description = "One page.", body = JobList)))]
+pub async fn list_jobs(
+    State(service): App,
+    Query((filter, paging)): Query<(Filter, Paging)>,
+) -> Result<Json<JobList>> {
+    let Filter { state, checkpoint_id, name } = filter;
+    let mut items =
+        service.list_jobs(&TaskFilter { state, checkpoint_id, name }, &paging.page()).await?;
+    let next_cursor = paging.trim(&mut items, |job| &job.id);
+    Ok(Json(JobList { items, next_cursor }))
+}
+
+/// Read a job, or wait for it.
+#[utoipa::path(get, path = "/jobs/{id}", tag = "jobs", params(("id" = String, Path), Wait),
+    responses((status = 200, description = "The job. A failed one has its `error`.", body = Job)))]
+pub async fn get_job(
+    State(service): App,
+    Path(id): Path<String>,
+    Query(wait): Query<Wait>,
+) -> Result<Json<Job>> {
+    service.job(&id, wait.duration()).await.map(Json)
+}
+
+/// Cancel a queued or running job.
+///
+/// A job that has finished stays as it is.
+#[utoipa::path(post, path = "/jobs/{id}/cancel", tag = "jobs", params(("id" = String, Path)),
+    responses((status = 200, description = "The job, in a final state.", body = Job)))]
+pub async fn cancel_job(State(service): App, Path(id): Path<String>) -> Result<Json<Job>> {
+    service.cancel_job(id).await.map(Json)
+}
+
+/// Delete a finished job.
+///
+/// Its result and the files sent with it go too, unless another job uses them.
+#[utoipa::path(delete, path = "/jobs/{id}", tag = "jobs", params(("id" = String, Path)),
+    responses((status = 204, description = "Deleted."), (status = 409, description = "The job has not finished.")))]
+pub async fn delete_job(State(service): App, Path(id): Path<String>) -> Result<StatusCode> {
+    service.delete_task(Kind::Job, id).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// Read a job's report.
+#[utoipa::path(get, path = "/jobs/{id}/report", tag = "jobs", params(("id" = String, Path), Rendering),
+    responses(
+        (status = 200, description = "Sizes and errors, overall and for each tensor.", content(
+            (Report = "application/json"), (String = "text/plain"), (String = "text/markdown"), (String = "text/csv"))),
+        (status = 409, description = "The job has not succeeded.")))]
+pub async fn get_report(
+    State(service): App,
+    Path(id): Path<String>,
+    Query(rendering): Query<Rendering>,
+) -> Result<Response> {
+    let json = service.job_report(&id).await?;
+    let Some(style) = rendering.style() else {
+        return Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response());
+    };
+    let render = move || serde_json::from_slice::<Report>(&json).map(|report| report.render(style));
+    Ok(rendered(style, tokio::task::spawn_blocking(render).await??))
+}
+
+/// Gate a pipeline on a job.
+///
+/// The answer is 200 only if the job succeeded and each of its `limits` holds, so
+/// `curl --fail-with-body` fails otherwise and prints why.
+#[utoipa::path(get, path = "/jobs/{id}/verdict", tag = "jobs", params(("id" = String, Path), Wait),
+    responses(
+        (status = 200, description = "The job passed.", body = Verdict),
+        (status = 409, description = "`job_not_finished`."),
+        (status = 422, description = "`job_failed`, or `limits_missed` with each miss.")))]
+pub async fn get_verdict(
+    State(service): App,
+    Path(id): Path<String>,
+    Query(wait): Query<Wait>,
+) -> Result<Json<Verdict>> {
+    service.job(&id, wait.duration()).await?.verdict().map(Json)
+}
+
+/// Download one file of a job's result.
+///
+/// The ETag is the file's SHA-256. `Range`, `If-Range` and `If-None-Match` are honoured.
+#[utoipa::path(get, path = "/jobs/{id}/files/{*path}", tag = "jobs", params(("id" = String, Path), ("path" = String, Path)),
+    responses(
+        (status = 200, description = "The file.", body = Binary, content_type = "application/octet-stream"),
+        (status = 206, description = "The range asked for.", body = Binary, content_type = "application/octet-stream"),
+        (status = 304, description = "The client has this file already."),
+        (status = 409, description = "The job has not succeeded."),
+        (status = 416, description = "The range lies outside the file.")))]
+pub async fn download_job_file(
+    State(service): App,
+    Path((id, path)): Path<(String, String)>,
+    headers: HeaderMap,
+) -> Result<Response> {
+    let file = service.checkpoint_file(&service.job_output(&id).await?, &path).await?;
+    Ok(download::respond(&service, &file, &headers))
+}

@@ -1,0 +1,31 @@
+//! `/plans`.
+
+use axum::Json;
+use axum::extract::State;
+
+use super::body::RequestBody;
+use super::openapi::{JobJson, PlanForm};
+use super::query::Query;
+use super::{App, form};
+use crate::engine::plan::PlanSummary;
+use crate::server::error::Result;
+use crate::server::service::JobRequest;
+
+/// Plan a job without running it.
+///
+/// Takes a job's request, and stores nothing. To ask before uploading, send only the start of each
+/// weight file, with its true size in `lengths`.
+#[utoipa::path(post, path = "/plans", tag = "plans",
+    request_body(content((PlanForm = "multipart/form-data"), (JobJson = "application/json"))),
+    responses((status = 200, description = "Each tensor's fate, the output's size, and all blockers.", body = PlanSummary)))]
+pub async fn create_plan(
+    State(service): App,
+    _: Query<()>,
+    body: RequestBody,
+) -> Result<Json<PlanSummary>> {
+    form::with_upload(&service, body, JobRequest::check_so_far, async |mut fields, upload| {
+        let lengths = fields.take("lengths")?.unwrap_or_default();
+        service.plan(JobRequest::new(fields, upload)?, lengths).await.map(Json)
+    })
+    .await
+}

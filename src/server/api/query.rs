@@ -1,0 +1,171 @@
+//! The parameters in a request's URL. As with options, an unknown one is refused.
+
+use std::time::Duration;
+
+use axum::extract::{self, FromRequestParts};
+use axum::http::header;
+use axum::http::request::Parts;
+use axum::response::{IntoResponse, Response};
+use serde::de::DeserializeOwned;
+use utoipa::IntoParams;
+
+use crate::engine::names::named_enum;
+use crate::engine::options::{Fields, invalid};
+use crate::engine::report::Style;
+use crate::server::error::{Error, Refusal, Result};
+use crate::server::store::Page;
+
+const MAX_WAIT_SECONDS: f64 = 3600.0;
+const DEFAULT_PAGE: u64 = 50;
+const MAX_PAGE: u64 = 1000;
+
+/// Path parameters, with failures as problems.
+pub struct Path<T>(pub T);
+
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let path = extract::Path::from_request_parts(parts, state).await;
+        path.map(|path| Self(path.0))
+            .map_err(|rejection| Refusal::InvalidRequest.because(rejection.body_text()))
+    }
+}
+
+/// Parameters that are read from the query string.
+pub trait Parameters: Sized {
+    fn take(fields: &mut Fields) -> Result<Self>;
+}
+
+pub struct Query<T>(pub T);
+
+impl<T: Parameters, S: Send + Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let pairs = extract::Query::<Vec<(String, String)>>::try_from_uri(&parts.uri);
+        let pairs =
+            pairs.map_err(|rejection| Refusal::InvalidRequest.because(rejection.body_text()))?;
+        let mut fields = Fields::new(pairs.0.into_iter().map(|(key, value)| (key, value.into())))?;
+        let parameters = T::take(&mut fields)?;
+        fields.finish().map_err(|error| error.in_file("the URL's query"))?;
+        Ok(Self(parameters))
+    }
+}
+
+impl Parameters for () {
+    fn take(_: &mut Fields) -> Result<Self> {
+        Ok(())
+    }
+}
+
+impl<A: Parameters, B: Parameters> Parameters for (A, B) {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        Ok((A::take(fields)?, B::take(fields)?))
+    }
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Wait {
+    /// Seconds to wait for a final state before answering. More than 3600 counts as 3600.
+    #[param(minimum = 0)]
+    wait: Option<f64>,
+}
+
+impl Parameters for Wait {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        match fields.take::<f64>("wait")? {
+            Some(seconds) if seconds < 0.0 => {
+                Err(invalid("wait", "expected seconds, found a negative number").into())
+            }
+            wait => Ok(Self { wait }),
+        }
+    }
+}
+
+impl Wait {
+    pub fn duration(&self) -> Duration {
+        Duration::from_secs_f64(self.wait.unwrap_or(0.0).abs().min(MAX_WAIT_SECONDS))
+    }
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Paging {
+    /// Items on a page; 50 by default.
+    #[param(minimum = 1, maximum = 1000)]
+    limit: Option<u64>,
+    /// The `next_cursor` of the page before.
+    cursor: Option<String>,
+}
+
+impl Parameters for Paging {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        let paging = Self { limit: fields.take("limit")?, cursor: fields.take("cursor")? };
+        if paging.limit.is_some_and(|limit| !(1..=MAX_PAGE).contains(&limit)) {
+            return Err(invalid("limit", format!("expected 1 to {MAX_PAGE}")).into());
+        }
+        if paging.cursor.as_deref().is_some_and(|cursor| uuid::Uuid::try_parse(cursor).is_err()) {
+            return Err(invalid("cursor", "expected the `next_cursor` of an earlier page").into());
+        }
+        Ok(paging)
+    }
+}
+
+impl Paging {
+    /// One more than the limit, which tells whether there is a next page.
+    pub fn page(&self) -> Page {
+        Page { limit: self.limit.unwrap_or(DEFAULT_PAGE) + 1, before: self.cursor.clone() }
+    }
+
+    /// Trims what [`Self::page`] gave to the limit, and returns the next cursor.
+    pub fn trim<T>(&self, items: &mut Vec<T>, id: fn(&T) -> &String) -> Option<String> {
+        (items.len() as u64 == self.page().limit).then(|| items.pop())?;
+        items.last().map(id).cloned()
+    }
+}
+
+named_enum! {
+    /// The form of a report or a comparison.
+    pub enum ReportFormat {
+        Json = "json",
+        Text = "text",
+        Markdown = "markdown",
+        Csv = "csv",
+    }
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Rendering {
+    /// `json` by default.
+    format: Option<ReportFormat>,
+}
+
+impl Parameters for Rendering {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        Ok(Self { format: fields.take("format")? })
+    }
+}
+
+impl Rendering {
+    /// `None` stands for JSON.
+    pub fn style(&self) -> Option<Style> {
+        match self.format? {
+            ReportFormat::Json => None,
+            ReportFormat::Text => Some(Style::Text),
+            ReportFormat::Markdown => Some(Style::Markdown),
+            ReportFormat::Csv => Some(Style::Csv),
+        }
+    }
+}
+
+pub fn rendered(style: Style, text: String) -> Response {
+    let media_type = match style {
+        Style::Text => "text/plain; charset=utf-8",
+        Style::Markdown => "text/markdown; charset=utf-8",
+        Style::Csv => "text/csv; charset=utf-8",
+    };
+    ([(header::CONTENT_TYPE, media_type)], text).into_response()
+}

@@ -1,0 +1,181 @@
+//! Checkpoints: immutable sets of files.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Service, Upload, timestamp};
+use crate::engine::checkpoint::{Checkpoint, InputFile, Quantization, Tensor};
+use crate::engine::names;
+use crate::server::error::{Refusal, Result};
+use crate::server::store::{CheckpointRow, NewCheckpoint, Page, StoredFile, new_id};
+
+/// An immutable set of files: an upload, or a job's result.
+#[derive(Serialize, ToSchema)]
+#[schema(as = Checkpoint)]
+pub struct CheckpointInfo {
+    pub id: String,
+    pub name: Option<String>,
+    /// `complete`.
+    pub state: String,
+    #[schema(format = DateTime)]
+    pub created_at: String,
+    pub bytes: u64,
+    pub files: Vec<FileInfo>,
+    /// What it is quantized with, if anything. Left out of lists.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantization: Option<String>,
+    /// Left out of lists.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tensors: Option<Vec<TensorInfo>>,
+}
+
+/// One file of a checkpoint.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[schema(as = CheckpointFile)]
+pub struct FileInfo {
+    pub path: String,
+    pub bytes: u64,
+    pub sha256: String,
+}
+
+/// One tensor of a checkpoint.
+#[derive(Serialize, ToSchema)]
+#[schema(as = CheckpointTensor)]
+pub struct TensorInfo {
+    pub name: String,
+    pub shape: Vec<u64>,
+    pub dtype: String,
+    /// What it takes in its file, with any scales.
+    pub bytes: u64,
+    /// Null unless it is quantized.
+    pub scheme: Option<String>,
+}
+
+impl FileInfo {
+    pub fn of(file: &StoredFile) -> Option<Self> {
+        Some(Self { path: file.path.clone(), bytes: file.bytes(), sha256: file.sha256.clone()? })
+    }
+}
+
+impl From<Tensor> for TensorInfo {
+    fn from(tensor: Tensor) -> Self {
+        let scheme = tensor.quantized().map(|quantized| quantized.scheme.clone());
+        Self {
+            dtype: tensor.dtype.to_string(),
+            bytes: tensor.stored_bytes,
+            scheme,
+            name: tensor.name,
+            shape: tensor.shape,
+        }
+    }
+}
+
+impl CheckpointInfo {
+    fn new(row: CheckpointRow, files: &[StoredFile]) -> Self {
+        Self {
+            id: row.id,
+            name: row.name,
+            state: row.state,
+            created_at: timestamp(row.created_at),
+            bytes: files.iter().map(StoredFile::bytes).sum(),
+            files: files.iter().filter_map(FileInfo::of).collect(),
+            quantization: None,
+            tensors: None,
+        }
+    }
+
+    fn with_contents(self, checkpoint: Checkpoint) -> Self {
+        let quantization = match checkpoint.quantization {
+            Quantization::None => None,
+            Quantization::Fp8 => Some("FP8".to_owned()),
+            Quantization::Known(tool) => Some(tool.to_owned()),
+            Quantization::Foreign(tool) => Some(tool),
+        };
+        Self {
+            quantization,
+            tensors: Some(checkpoint.tensors.into_iter().map(Into::into).collect()),
+            ..self
+        }
+    }
+}
+
+impl Service {
+    pub fn input_files(&self, files: &[StoredFile]) -> Vec<InputFile> {
+        files
+            .iter()
+            .map(|file| InputFile {
+                path: file.path.clone(),
+                source: self.blobs.source(&file.parts),
+            })
+            .collect()
+    }
+
+    /// The files of a checkpoint that is ready to be read.
+    pub async fn complete_files(&self, id: &str) -> Result<Vec<StoredFile>> {
+        let files = self.records.files(id).await?;
+        // Read second, so that a deletion between the two is a 404 and not an empty checkpoint.
+        self.records.checkpoint(id).await?;
+        Ok(files)
+    }
+
+    pub async fn open_checkpoint(&self, files: &[StoredFile]) -> Result<Checkpoint> {
+        let files = self.input_files(files);
+        self.read_headers(|| Checkpoint::open(files)).await
+    }
+
+    pub async fn create_checkpoint(
+        self: &Arc<Self>,
+        name: Option<String>,
+        upload: &Upload,
+    ) -> Result<CheckpointInfo> {
+        if upload.files.is_empty() {
+            return Err(
+                Refusal::MissingInput.because("send the checkpoint's files as `file` fields")
+            );
+        }
+        let contents = self.open_checkpoint(&upload.files).await?;
+        let (id, staging) = (new_id(), upload.staging.clone());
+        let checkpoint = NewCheckpoint { id: id.clone(), name, files: upload.files.clone() };
+        self.commit(|service| async move {
+            service.records.insert_checkpoint(&checkpoint).await.map(|()| staging.keep())
+        })
+        .await?;
+        tracing::info!(checkpoint.id = id, "checkpoint stored");
+        let row = self.records.checkpoint(&id).await?;
+        Ok(CheckpointInfo::new(row, &self.records.files(&id).await?).with_contents(contents))
+    }
+
+    pub async fn inspect_checkpoint(&self, id: &str) -> Result<CheckpointInfo> {
+        let files = self.records.files(id).await?;
+        let info = CheckpointInfo::new(self.records.checkpoint(id).await?, &files);
+        Ok(info.with_contents(self.open_checkpoint(&files).await?))
+    }
+
+    pub async fn list_checkpoints(&self, page: &Page) -> Result<Vec<CheckpointInfo>> {
+        let mut listed = Vec::new();
+        for row in self.records.checkpoints(page).await? {
+            let files = self.records.files(&row.id).await?;
+            listed.push(CheckpointInfo::new(row, &files));
+        }
+        Ok(listed)
+    }
+
+    pub async fn checkpoint_file(&self, id: &str, path: &str) -> Result<StoredFile> {
+        let files = self.complete_files(id).await?;
+        files.iter().find(|file| file.path == path).cloned().ok_or_else(|| {
+            let paths: Vec<_> = files.iter().map(|file| &file.path).collect();
+            let (path, paths) = (names::excerpt(path), names::list(&paths));
+            Refusal::NotFound.because(format!("there is no file `{path}`; the files are {paths}"))
+        })
+    }
+
+    pub async fn delete_checkpoint(self: &Arc<Self>, id: String) -> Result<()> {
+        self.commit(|service| async move {
+            service.blobs.delete(service.records.delete_checkpoint(&id).await?).await;
+            Ok(())
+        })
+        .await
+    }
+}

@@ -1,0 +1,263 @@
+//! Jobs: each turns one checkpoint into another, and reports on it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::{FileInfo, Service, Upload, parse_stored, timestamp};
+use crate::engine::error::Result as EngineResult;
+use crate::engine::options::{Fields, FromField, Options, invalid};
+use crate::engine::plan::Plan;
+use crate::engine::report::{Check, Summary, Warning};
+use crate::server::error::{Failure, Refusal, Result};
+use crate::server::store::{
+    Kind, NewCheckpoint, NewTask, Page, State, StoredFile, TaskFilter, TaskRow, new_id,
+};
+
+const MAX_NAME_CHARACTERS: usize = 256;
+
+/// A label of the user's choosing.
+pub struct Name(pub String);
+
+impl FromField for Name {
+    fn from_field(key: &str, value: Value) -> EngineResult<Self> {
+        let name = String::from_field(key, value)?;
+        if name.chars().count() > MAX_NAME_CHARACTERS {
+            return Err(invalid(key, format!("is longer than {MAX_NAME_CHARACTERS} characters")));
+        }
+        Ok(Self(name))
+    }
+}
+
+pub enum Input<'a> {
+    Stored(String),
+    Sent(&'a Upload),
+}
+
+pub struct JobRequest<'a> {
+    pub name: Option<String>,
+    pub input: Input<'a>,
+    pub options: Options,
+}
+
+impl<'a> JobRequest<'a> {
+    pub fn new(mut fields: Fields, upload: &'a Upload) -> Result<Self> {
+        let (name, checkpoint_id) =
+            (fields.take::<Name>("name")?, fields.take::<String>("checkpoint_id")?);
+        let options = Options::from_fields(fields)?;
+        let input = match (checkpoint_id, upload.files.is_empty()) {
+            (Some(id), true) => Input::Stored(id.trim().to_lowercase()),
+            (None, false) => Input::Sent(upload),
+            (Some(_), false) => {
+                return Err(invalid("checkpoint_id", "cannot be combined with `file`").into());
+            }
+            (None, true) => {
+                let message = "send a `file`, as in curl -F file=@model.safetensors, or name a `checkpoint_id`";
+                return Err(Refusal::MissingInput.because(message));
+            }
+        };
+        Ok(Self { name: name.map(|name| name.0), input, options })
+    }
+
+    /// Finds a mistake in the fields that have arrived, before a long upload is waited for.
+    pub fn check_so_far(mut fields: Fields) -> Result<()> {
+        for key in ["name", "checkpoint_id", "lengths"] {
+            fields.take::<String>(key)?;
+        }
+        Ok(Options::read(fields).map(drop)?)
+    }
+}
+
+/// One run of the engine on one checkpoint.
+#[derive(Serialize, ToSchema)]
+pub struct Job {
+    pub id: String,
+    pub name: Option<String>,
+    pub state: State,
+    /// From 0 to 1.
+    pub progress: f64,
+    /// How many times a worker has started it.
+    pub attempt: u64,
+    /// `cpu` or `cuda:N`, once a worker has started it.
+    pub device: Option<String>,
+    /// Within one version, the same input and options give the same bytes.
+    pub engine_version: String,
+    /// The options, with their defaults filled in.
+    #[schema(value_type = HashMap<String, Value>)]
+    pub options: Value,
+    pub checkpoint_id: String,
+    pub output_checkpoint_id: Option<String>,
+    /// The result's files, weights first. Empty until the job succeeds.
+    pub files: Vec<FileInfo>,
+    pub summary: Option<Summary>,
+    pub warnings: Vec<Warning>,
+    /// How the result stands against each of the `limits`.
+    pub checks: Vec<Check>,
+    pub error: Option<Failure>,
+    #[schema(format = DateTime)]
+    pub created_at: String,
+    #[schema(format = DateTime)]
+    pub started_at: Option<String>,
+    #[schema(format = DateTime)]
+    pub finished_at: Option<String>,
+}
+
+/// What a job's row keeps of its result. The whole report is a blob.
+#[derive(Default, Serialize, Deserialize)]
+pub struct JobOutcome {
+    pub files: Vec<FileInfo>,
+    pub summary: Option<Summary>,
+    pub warnings: Vec<Warning>,
+    pub checks: Vec<Check>,
+}
+
+/// The answer for a job that succeeded within its limits.
+#[derive(Serialize, ToSchema)]
+pub struct Verdict {
+    pub job_id: String,
+    /// Always true: anything else is an error response.
+    pub passed: bool,
+    pub checks: Vec<Check>,
+    pub warnings: Vec<Warning>,
+}
+
+impl Job {
+    pub fn from_row(row: TaskRow) -> Result<Self> {
+        let JobOutcome { files, summary, warnings, checks } =
+            parse_stored(row.outcome.as_ref())?.unwrap_or_default();
+        Ok(Self {
+            id: row.id,
+            name: row.name,
+            state: row.state,
+            progress: row.progress,
+            attempt: row.attempt as u64,
+            device: row.device,
+            engine_version: row.engine_version,
+            options: serde_json::from_str(&row.request)?,
+            checkpoint_id: row.checkpoint_id.unwrap_or_default(),
+            output_checkpoint_id: row.output_checkpoint_id,
+            files,
+            summary,
+            warnings,
+            checks,
+            error: parse_stored(row.error.as_ref())?,
+            created_at: timestamp(row.created_at),
+            started_at: row.started_at.map(timestamp),
+            finished_at: row.finished_at.map(timestamp),
+        })
+    }
+
+    /// Refuses a job that has not succeeded. `ended` is the refusal for one that never will.
+    fn require_success(&self, ended: Refusal) -> Result<()> {
+        let (id, state) = (&self.id, self.state);
+        match (state, &self.error) {
+            (State::Succeeded, _) => Ok(()),
+            (State::Queued | State::Running, _) => Err(Refusal::JobNotFinished.because(format!(
+                "job `{id}` is {state}; wait for it with GET /jobs/{id}?wait=60"
+            ))),
+            (_, Some(Failure { code, detail })) => {
+                Err(ended.because(format!("job `{id}` failed with {code}: {detail}")))
+            }
+            (_, None) => Err(ended.because(format!("job `{id}` was {state}"))),
+        }
+    }
+
+    pub fn verdict(self) -> Result<Verdict> {
+        self.require_success(Refusal::JobFailed)?;
+        let missed: Vec<_> =
+            self.checks.iter().filter(|check| !check.passed).map(Check::describe).collect();
+        if !missed.is_empty() {
+            return Err(Refusal::LimitsMissed.because(format!(
+                "job `{}` missed its limits: {}",
+                self.id,
+                missed.join("; ")
+            )));
+        }
+        Ok(Verdict { job_id: self.id, passed: true, checks: self.checks, warnings: self.warnings })
+    }
+}
+
+impl Service {
+    pub(super) async fn files_of(&self, input: &Input<'_>) -> Result<Vec<StoredFile>> {
+        match input {
+            Input::Stored(id) => self.complete_files(id).await,
+            Input::Sent(upload) => Ok(upload.files.clone()),
+        }
+    }
+
+    /// Queues a job, unless its plan has a blocker. Returns its id.
+    pub async fn submit_job(
+        self: &Arc<Self>,
+        JobRequest { name, input, options }: JobRequest<'_>,
+    ) -> Result<String> {
+        let files = self.files_of(&input).await?;
+        let (checkpoint, request) =
+            (self.open_checkpoint(&files).await?, serde_json::to_string(&options)?);
+        self.read_headers(move || Plan::new(checkpoint, &options)?.runnable().map(drop)).await?;
+        let (checkpoint_id, upload, staging) = match input {
+            Input::Stored(id) => (id, None, None),
+            Input::Sent(sent) => {
+                let id = new_id();
+                (
+                    id.clone(),
+                    Some(NewCheckpoint { id, name: name.clone(), files }),
+                    Some(sent.staging.clone()),
+                )
+            }
+        };
+        let (reads, awaits) = ([checkpoint_id.clone()].into(), [].into());
+        let task = NewTask {
+            id: new_id(),
+            kind: Kind::Job,
+            name,
+            request,
+            checkpoint_id: Some(checkpoint_id),
+            upload,
+            reads,
+            awaits,
+        };
+        self.commit(|service| async move {
+            service.records.insert_task(&task).await?;
+            staging.inspect(|staging| staging.keep());
+            tracing::info!(job.id = task.id, "job accepted");
+            Ok(task.id)
+        })
+        .await
+    }
+
+    pub async fn job(&self, id: &str, wait: Duration) -> Result<Job> {
+        Job::from_row(self.wait_for(Kind::Job, id, wait).await?)
+    }
+
+    pub async fn list_jobs(&self, filter: &TaskFilter, page: &Page) -> Result<Vec<Job>> {
+        self.records.jobs(filter, page).await?.into_iter().map(Job::from_row).collect()
+    }
+
+    pub async fn cancel_job(self: &Arc<Self>, id: String) -> Result<Job> {
+        self.commit(|service| async move {
+            service.records.cancel(&id).await?;
+            service.job(&id, Duration::ZERO).await
+        })
+        .await
+    }
+
+    async fn succeeded_job(&self, id: &str) -> Result<TaskRow> {
+        let row = self.records.task(Kind::Job, id).await?;
+        Job::from_row(row.clone())?.require_success(Refusal::NoResult).map(|()| row)
+    }
+
+    /// The report as JSON.
+    pub async fn job_report(&self, id: &str) -> Result<Bytes> {
+        let blob = self.succeeded_job(id).await?.report_blob.unwrap_or_default();
+        Ok(self.blobs.read(&blob).await?)
+    }
+
+    /// The id of the checkpoint that holds the job's result.
+    pub async fn job_output(&self, id: &str) -> Result<String> {
+        Ok(self.succeeded_job(id).await?.output_checkpoint_id.unwrap_or_default())
+    }
+}

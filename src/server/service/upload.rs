@@ -1,0 +1,81 @@
+//! Streams the files of one request into the store.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{Stream, TryStreamExt};
+use sha2::{Digest, Sha256};
+
+use super::{Service, Staging, paths};
+use crate::server::error::{Refusal, Result};
+use crate::server::store::StoredFile;
+
+pub const MAX_FILES: usize = 10_000;
+
+pub struct Upload {
+    pub files: Vec<StoredFile>,
+    pub staging: Arc<Staging>,
+    service: Arc<Service>,
+    received: u64,
+}
+
+impl Upload {
+    pub fn new(service: &Arc<Service>) -> Self {
+        Self {
+            files: Vec::new(),
+            staging: Arc::new(Staging::new(service)),
+            service: service.clone(),
+            received: 0,
+        }
+    }
+
+    /// Refuses early a body whose length is known to be too much.
+    pub fn admit(&self, bytes: u64) -> Result<()> {
+        let limit = self.service.max_upload_bytes;
+        if bytes > limit {
+            return Err(Refusal::TooLarge.because(format!(
+                "the upload is over the limit of {limit} bytes (--max-upload-bytes)"
+            )));
+        }
+        Ok(())
+    }
+
+    pub async fn receive(
+        &mut self,
+        path: &str,
+        content: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<()> {
+        let path = paths::clean(path)?;
+        if self.files.len() == MAX_FILES {
+            return Err(
+                Refusal::TooLarge.because(format!("the upload has more than {MAX_FILES} files"))
+            );
+        }
+        let (blob, mut writer) = self.staging.create();
+        let (mut content, mut hash, start) = (pin!(content), Sha256::new(), self.received);
+        while let Some(bytes) = content.try_next().await? {
+            self.received += bytes.len() as u64;
+            self.admit(self.received)?;
+            hash.update(&bytes);
+            writer.write(bytes).await?;
+        }
+        // Finishing renames the blob into place, so it must not outlive the staging that removes it.
+        let staging = self.staging.clone();
+        self.service
+            .background
+            .spawn(async move { (writer.finish().await, drop(staging)).0 })
+            .await??;
+        self.files.push(StoredFile::in_one_part(
+            path,
+            blob,
+            self.received - start,
+            hex::encode(hash.finalize()),
+        ));
+        Ok(())
+    }
+
+    pub fn check_paths(&self) -> Result<()> {
+        paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))
+    }
+}

@@ -1,0 +1,95 @@
+//! Fills in the rows of one comparison.
+
+use std::sync::Arc;
+
+use crate::engine::checkpoint::Checkpoint;
+use crate::engine::compare::{self, Row};
+use crate::engine::report::Check;
+use crate::engine::run::Progress;
+use crate::server::error::Result;
+use crate::server::service::{Job, RowRequest, Service};
+use crate::server::store::{Completion, Kind, TaskRow};
+
+pub async fn run(
+    service: &Service,
+    task: &TaskRow,
+    progress: &Arc<Progress>,
+) -> Result<Completion> {
+    let requests: Vec<RowRequest> = serde_json::from_str(&task.request)?;
+    progress.expect(requests.len() as u64);
+    let mut rows = Vec::new();
+    for RowRequest { name, job_id, original_id, quantized_id, max_bytes } in requests {
+        let row = Row {
+            name: name.unwrap_or_default(),
+            job_id,
+            original_id,
+            quantized_id,
+            max_bytes,
+            ..Row::default()
+        };
+        let mut row = match row.job_id.clone() {
+            Some(id) => of_job(
+                row,
+                service.records.find_task(Kind::Job, &id).await?.map(Job::from_row).transpose()?,
+            ),
+            None => of_pair(row, service, progress).await?,
+        };
+        if row.name.is_empty() {
+            row.name = format!("row {}", rows.len() + 1);
+        }
+        rows.push(row.judged());
+        progress.advance(1);
+    }
+    Ok(Completion { outcome: Some(serde_json::to_string(&rows)?), ..Completion::default() })
+}
+
+fn of_job(mut row: Row, job: Option<Job>) -> Row {
+    let Some(job) = job else {
+        return Row { passed: Some(false), note: Some("the job was deleted".into()), ..row };
+    };
+    if row.name.is_empty() {
+        row.name = job.name.unwrap_or_default();
+    }
+    (row.original_id, row.quantized_id) = (Some(job.checkpoint_id), job.output_checkpoint_id);
+    row.max_bytes = row.max_bytes.or(job.options["limits"]["max_bytes"].as_u64());
+    let Some(summary) = job.summary else {
+        let note = job.error.map_or("the job was cancelled".into(), |error| {
+            format!("the job failed: {}", error.detail)
+        });
+        return Row { passed: Some(false), note: Some(note), ..row };
+    };
+    let missed: Vec<_> =
+        job.checks.iter().filter(|check| !check.passed).map(Check::describe).collect();
+    Row {
+        original_bytes: Some(summary.sizes.original_bytes),
+        quantized_bytes: Some(summary.sizes.output_bytes),
+        errors: summary.errors,
+        passed: job.checks.iter().map(|check| check.passed).min(),
+        note: (!missed.is_empty()).then(|| missed.join("; ")),
+        ..row
+    }
+}
+
+async fn of_pair(mut row: Row, service: &Service, progress: &Arc<Progress>) -> Result<Row> {
+    let original = open(service, row.original_id.as_deref()).await?;
+    let quantized = open(service, row.quantized_id.as_deref()).await?;
+    row.original_bytes = original.as_ref().map(Checkpoint::wanted_bytes);
+    row.quantized_bytes = quantized.as_ref().map(Checkpoint::weight_bytes);
+    let Some((original, quantized)) = original.zip(quantized) else {
+        let missing = if row.quantized_id.is_none() { "quantized" } else { "original" };
+        return Ok(Row { note: Some(format!("no {missing} checkpoint")), ..row });
+    };
+    let progress = progress.clone();
+    match tokio::task::spawn_blocking(move || compare::measure(&original, &quantized, &progress))
+        .await??
+    {
+        Ok(errors) => row.errors = errors,
+        Err(why) => row.note = Some(why),
+    }
+    Ok(row)
+}
+
+async fn open(service: &Service, id: Option<&str>) -> Result<Option<Checkpoint>> {
+    let Some(id) = id else { return Ok(None) };
+    service.open_checkpoint(&service.complete_files(id).await?).await.map(Some)
+}

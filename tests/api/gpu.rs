@@ -1,0 +1,71 @@
+//! A server on the GPU against one on the CPU.
+
+use safetensors::Dtype;
+use serde_json::{Value, json};
+
+use crate::files::Model;
+use crate::server::Server;
+
+fn every_option_set() -> Vec<Value> {
+    let schemes = [
+        "int8",
+        "int4",
+        "int2",
+        "ternary",
+        "fp8",
+        "fp8_block",
+        "nvfp4",
+        "mxfp4",
+        "mxfp8",
+        "custom",
+    ];
+    let asymmetric =
+        ["int8", "int4", "int2"].map(|scheme| json!({"scheme": scheme, "symmetric": false}));
+    let bases = schemes.map(|scheme| json!({"scheme": scheme})).into_iter().chain(asymmetric);
+    let with_effort = |base: Value| {
+        ["fast", "search"].map(|effort| {
+            let mut options = base.clone();
+            options["effort"] = effort.into();
+            options
+        })
+    };
+    let thresholds = ["absmax", "absmean", "percentile", "mean_std", "manual"];
+    let ternary = thresholds
+        .map(|rule| json!({"scheme": "ternary", "threshold": rule, "threshold_value": 0.5}));
+    bases.flat_map(with_effort).chain(ternary).collect()
+}
+
+fn assert_same_digests(file: &[u8]) {
+    let (gpu, cpu) = (Server::with_flags(&["--device", "cuda"]), Server::start());
+    let uploads = [&gpu, &cpu].map(|server| (server, json!(server.upload(file))));
+    for (options, float) in every_option_set().iter().zip(["f32", "bf16", "f16"].iter().cycle()) {
+        let [on_gpu, on_cpu] = uploads.each_ref().map(|(server, checkpoint)| {
+            let job = server.run_on(checkpoint, options);
+            let plain = server.run_on(&job["output_checkpoint_id"], &json!({"scheme": float}));
+            (job, plain)
+        });
+        assert_eq!(json!([on_gpu.0["device"], on_cpu.0["device"]]), json!(["cuda:0", "cpu"]));
+        assert_eq!(on_gpu.0["files"], on_cpu.0["files"], "{options}");
+        assert_eq!(on_gpu.1["files"], on_cpu.1["files"], "{options} to {float}");
+        let [a, b] = [&on_gpu.0, &on_cpu.0].map(|job| job["summary"]["rmse"].as_f64().unwrap());
+        assert!((a / b - 1.0).abs() < 1e-5, "{options}: {a} against {b}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_digests_match_on_ragged_shapes() {
+    let model = Model::default()
+        .random("odd", &[129, 225])
+        .random_as("conv", Dtype::F16, &[33, 3, 7, 7])
+        .random_as("chunks", Dtype::BF16, &[1301, 4099])
+        .random_as("long_row", Dtype::BF16, &[1, 4_200_001])
+        .random_as("wide", Dtype::F64, &[5, 1024]);
+    assert_same_digests(&model.file());
+}
+
+#[test]
+#[ignore = "needs a GPU, and a safetensors file in QUANTD_TEST_WEIGHTS"]
+fn gpu_digests_match_on_real_weights() {
+    assert_same_digests(&std::fs::read(std::env::var("QUANTD_TEST_WEIGHTS").unwrap()).unwrap());
+}

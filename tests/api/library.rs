@@ -1,0 +1,35 @@
+//! `quantd::load`.
+
+use candle_core::{DType, Device};
+use safetensors::Dtype;
+use serde_json::json;
+
+use crate::files::{Model, f32_values};
+use crate::server::Server;
+
+#[test]
+fn a_candle_program_gets_the_tensors_that_the_service_dequantizes() {
+    let model = Model::default()
+        .random("conv.weight", &[6, 5, 7])
+        .random_as("conv.bias", Dtype::BF16, &[6])
+        .raw("signs", Dtype::I8, &[2], vec![0xff, 1])
+        .raw("nothing", Dtype::F32, &[0], vec![]);
+    let server = Server::start();
+    let path = server.home.path().join("result");
+    for options in [
+        json!({"scheme": "int4", "symmetric": false}),
+        json!({"scheme": "ternary"}),
+        json!({"format": "burnpack"}),
+    ] {
+        let job = server.run(&model.file(), &options);
+        std::fs::write(&path, server.weights(&job)).unwrap();
+        let tensors = quantd::load(&path, &Device::Cpu).unwrap();
+        assert_eq!((tensors.len(), tensors["conv.weight"].dims()), (4, &[6, 5, 7][..]));
+        let values: Vec<f32> = tensors["conv.weight"].flatten_all().unwrap().to_vec1().unwrap();
+        assert_eq!(values, f32_values(&server.dequantize(&job), "conv.weight"));
+        assert_eq!(tensors["conv.bias"].dtype(), DType::BF16);
+        assert_eq!(tensors["signs"].to_vec1::<i16>().unwrap(), [-1, 1]);
+    }
+    std::fs::write(&path, "<html>").unwrap();
+    assert!(quantd::load(&path, &Device::Cpu).unwrap_err().to_string().contains("HTML page"));
+}
