@@ -13,7 +13,7 @@ use crate::engine::kernels::cuda::{CudaLane, Gpu};
 use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Encode, Lane, Quantizer, Tiling};
 use crate::engine::options::{Fields, Options};
 use crate::engine::plan::Plan;
-use crate::engine::scheme::FloatType;
+use crate::engine::scheme::{FloatType, GlobalScale};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -39,7 +39,10 @@ impl Case {
             r#"{{"w":{{"dtype":"{dtype}","shape":[{rows},{cols}],"data_offsets":[0,{}]}}}}"#,
             values.len()
         );
-        let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &values].concat();
+        // Planning reads the header alone, so the rest can stay untouched zeros.
+        let mut file = vec![0; 8 + header.len() + values.len()];
+        file[..8].copy_from_slice(&(header.len() as u64).to_le_bytes());
+        file[8..][..header.len()].copy_from_slice(header.as_bytes());
         let checkpoint =
             Checkpoint::open(vec![InputFile { path: "w".into(), source: Arc::new(file) }])?;
         let plan =
@@ -49,9 +52,13 @@ impl Case {
             (planned.recipe().ok_or("the matrix is not quantized")?, planned.tensor.dtype);
         let (layout, float) =
             (&recipe.layout, FloatType::for_reading(dtype).ok_or("not a float type")?);
-        let peak = cpu::widen(float, &values, &mut Vec::new())
-            .iter()
-            .fold(0f32, |peak, value| peak.max(value.abs()));
+        let mut scratch = Vec::new();
+        let runs = values.chunks(1 << 16).filter(|_| layout.global != GlobalScale::None);
+        let peak = runs.fold(0f32, |peak, run| {
+            cpu::widen(float, run, &mut scratch)
+                .iter()
+                .fold(peak, |peak, value| peak.max(value.abs()))
+        });
         let whole = Span { row: 0, rows: rows as u64, col: 0, cols: cols as u64 };
         Ok(Self {
             quantizer: Quantizer::new(layout, recipe.method, CodeFormat::of(layout), peak),

@@ -22,7 +22,10 @@ pub struct Server {
 
 /// `QUANTD_TEST_BINARY` points the tests at another build, such as one copied to a GPU host.
 pub fn quantd() -> Command {
-    Command::new(std::env::var("QUANTD_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_quantd").into()))
+    let built = option_env!("CARGO_BIN_EXE_quantd").map(String::from);
+    Command::new(
+        std::env::var("QUANTD_TEST_BINARY").ok().or(built).expect("set QUANTD_TEST_BINARY"),
+    )
 }
 
 pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {

@@ -43,7 +43,7 @@ struct Block {
 
   DEVICE Place place(u32 row, u32 unit_in_row) const {
     int remaining = row < rows ? int(cols - unit_in_row * UNIT) : 0;
-    int count = ALIGNED ? (remaining > 0 ? UNIT : 0) : min(remaining, UNIT);
+    int count = FULL_GROUPS ? UNIT : ALIGNED ? (remaining > 0 ? UNIT : 0) : min(remaining, UNIT);
     return {top + row, left + unit_in_row * UNIT, count};
   }
 
@@ -59,7 +59,7 @@ struct Block {
   }
 
   // Visits this thread's units. Weights beyond `count` are zeros, which change no pass.
-  template <typename Visit> DEVICE void for_each_unit(Visit visit) const {
+  template <int IN_FLIGHT = 2, typename Visit> DEVICE void for_each_unit(Visit visit) const {
     if (HELD > 0) {
 #pragma unroll
       for (int index = 0; index < HELD; index++) visit(held[index], held_place(index));
@@ -68,18 +68,19 @@ struct Block {
     u32 per_row = (cols + UNIT - 1) / UNIT, rank = threadIdx.x % TEAM;
     u32 row = rank / per_row, unit = rank % per_row;
     u32 row_step = TEAM / per_row, unit_step = TEAM % per_row;
-    // Two units at a time, so that both loads are in flight together.
+    // Several units at a time, so that their loads overlap.
     while (row < rows) {
-      Place at[2];
+      Place at[IN_FLIGHT];
+      Unit loaded[IN_FLIGHT];
 #pragma unroll
-      for (int i = 0; i < 2; i++) {
+      for (int i = 0; i < IN_FLIGHT; i++) {
         at[i] = place(row, unit);
+        loaded[i] = load(at[i]);
         row += row_step, unit += unit_step;
         if (unit >= per_row) unit -= per_row, row++;
       }
-      Unit first = load(at[0]), second = load(at[1]);
-      visit(first, at[0]);
-      visit(second, at[1]);
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++) visit(loaded[i], at[i]);
     }
   }
 };
@@ -93,7 +94,8 @@ struct Extremes {
 DEVICE Extremes extremes_of(const Block& block) {
   constexpr bool NEEDS_BOTH_ENDS = ZERO_POINT || RULE == Rule::SignedPeak;
   float low = 0.0f, high = 0.0f;
-  block.for_each_unit([&](const Unit& unit, Place) {
+  // This pass comes first, so it is the one that waits for memory.
+  block.for_each_unit<4>([&](const Unit& unit, Place) {
 #pragma unroll
     for (int i = 0; i < UNIT; i++) {
       high = fmaxf(high, NEEDS_BOTH_ENDS ? unit.at[i] : fabsf(unit.at[i]));
@@ -165,12 +167,14 @@ DEVICE Rounded to_integer(float scaled, float low, float high) {
   return {shifted - INTEGER_SHIFT, __float_as_uint(shifted)};
 }
 
+constexpr int DROPPED_BITS = 23 - MANTISSA_BITS;
+
+// The code is shifted left by DROPPED_BITS.
 DEVICE Rounded to_minifloat(float magnitude) {
-  constexpr u32 DROPPED_BITS = 23 - MANTISSA_BITS;
   magnitude = fminf(magnitude, HIGH);
   u32 binade = __float_as_uint(fmaxf(magnitude, MIN_NORMAL)) & 0x7f800000u;
   float value = fmaf(__uint_as_float(binade), float(1 << DROPPED_BITS), magnitude);
   value = fmaf(__uint_as_float(binade), -float(1 << DROPPED_BITS), value);
   // Scaled so that the minifloat's subnormals are F32's, the value's top bits are its code.
-  return {value, __float_as_uint(value * (0x1p-126f / MIN_NORMAL)) >> DROPPED_BITS};
+  return {value, __float_as_uint(value * (0x1p-126f / MIN_NORMAL))};
 }

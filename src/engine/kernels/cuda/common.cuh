@@ -18,8 +18,8 @@ enum class Threshold { Optimal, AbsMax, AbsMean, Percentile, MeanStd, Manual };
 
 SCHEME_CONSTANTS
 
-// A thread works on units of 8 neighbouring weights, whose codes fill whole bytes at any width.
-constexpr int UNIT = 8;
+// A thread works on a UNIT of neighbouring weights, 8 or 4, whose codes fill whole bytes.
+constexpr int UNIT_BYTES = UNIT * STORED_BITS / 8;
 constexpr u32 FULL_WARP = 0xffffffffu;
 
 struct Unit {
@@ -55,16 +55,20 @@ template <Float TYPE> DEVICE Unit load_floats(const u8* __restrict__ input, u32 
                                       : widen<TYPE>(((const u16*)input)[first + i]);
     }
   } else if (TYPE == Float::F32) {
-    const float4* source = (const float4*)((const float*)input + first);
-    float4 a = {}, b = {};
-    if (count > 0) a = __ldg(source), b = __ldg(source + 1);
-    unit = {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+#pragma unroll
+    for (int i = 0; i < UNIT; i += 4) {
+      float4 four = {};
+      if (count > 0) four = __ldg((const float4*)((const float*)input + first + i));
+      unit.at[i] = four.x, unit.at[i + 1] = four.y, unit.at[i + 2] = four.z, unit.at[i + 3] = four.w;
+    }
   } else {
+    const u16* source = (const u16*)input + first;
     uint4 loaded = {};
-    if (count > 0) loaded = __ldg((const uint4*)((const u16*)input + first));
+    if (count > 0 && UNIT == 8) loaded = __ldg((const uint4*)source);
+    if (count > 0 && UNIT == 4) *(uint2*)&loaded = __ldg((const uint2*)source);
     u32 pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
+    for (int i = 0; i < UNIT / 2; i++) {
       unit.at[2 * i] = widen<TYPE>(u16(pairs[i]));
       unit.at[2 * i + 1] = TYPE == Float::Bf16 ? __uint_as_float(pairs[i] & 0xffff0000u)
                                                : widen<TYPE>(u16(pairs[i] >> 16));
@@ -75,7 +79,7 @@ template <Float TYPE> DEVICE Unit load_floats(const u8* __restrict__ input, u32 
 
 // The slots of the totals that a launch returns. Mirrors `Totals` in `lane.rs`.
 enum Total {
-  MAX_ERROR, ABS_ERROR, SQUARED_ERROR, SQUARED_ORIGINAL, SQUARED_OUTPUT, PRODUCT,
+  MAX_ERROR, ABS_ERROR, SQUARED_ERROR, SQUARED_ORIGINAL, SQUARED_OUTPUT,
   POSITIVE, NEGATIVE, FLOORED, SATURATED, TOTALS
 };
 
@@ -90,7 +94,9 @@ struct Meter {
     sums[SQUARED_ERROR] = fmaf(error, error, sums[SQUARED_ERROR]);
     sums[SQUARED_ORIGINAL] = fmaf(original, original, sums[SQUARED_ORIGINAL]);
     sums[SQUARED_OUTPUT] = fmaf(output, output, sums[SQUARED_OUTPUT]);
-    sums[PRODUCT] = fmaf(original, output, sums[PRODUCT]);
+  }
+
+  DEVICE void count_sign(float output) {
     if (output > 0.0f) sums[POSITIVE] += 1.0f;
     if (output < 0.0f) sums[NEGATIVE] += 1.0f;
   }

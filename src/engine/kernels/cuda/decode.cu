@@ -5,10 +5,13 @@ struct Arguments {
   u32 rows, cols, blocks_per_row, line_bytes;
 };
 
+// How many units a thread loads before it stores any, so that their loads overlap.
+constexpr int IN_FLIGHT = 16 / UNIT;
+
 DEVICE u64 load_codes(const u8* __restrict__ source, int count) {
-  if (ALIGNED && STORED_BITS == 8) return __ldg((const u64*)source);
-  if (ALIGNED && STORED_BITS == 4) return __ldg((const u32*)source);
-  if (ALIGNED && STORED_BITS == 2) return __ldg((const u16*)source);
+  if (ALIGNED && UNIT_BYTES == 8) return __ldg((const u64*)source);
+  if (ALIGNED && UNIT_BYTES == 4) return __ldg((const u32*)source);
+  if (ALIGNED && UNIT_BYTES == 2) return __ldg((const u16*)source);
   u64 codes = 0;
   for (int byte = 0; byte * 8 < count * STORED_BITS; byte++) codes |= u64(source[byte]) << (8 * byte);
   return codes;
@@ -31,7 +34,7 @@ DEVICE float code_value(u32 code, float zero_point) {
 DEVICE Unit decode_unit(const Arguments& call, const u8* __restrict__ input,
                         const float* __restrict__ steps, const signed char* __restrict__ zero_points,
                         u32 row, u32 col, int count) {
-  u64 codes = load_codes(input + (row * call.line_bytes + col / UNIT * STORED_BITS), count);
+  u64 codes = load_codes(input + (row * call.line_bytes + col / UNIT * UNIT_BYTES), count);
   Unit unit = {};
   float step = 0.0f, zero_point = 0.0f;
 #pragma unroll
@@ -48,20 +51,20 @@ DEVICE Unit decode_unit(const Arguments& call, const u8* __restrict__ input,
 }
 
 DEVICE void store_floats(u8* __restrict__ output, u32 first, const Unit& unit, int count, Meter& meter) {
-  u16 halves[UNIT];
+  u16 halves[8];
 #pragma unroll
   for (int i = 0; i < UNIT; i++) {
     halves[i] = narrow<OUTPUT>(unit.at[i]);
-    meter.add(unit.at[i], OUTPUT == Float::F32 ? unit.at[i] : widen<OUTPUT>(halves[i]));
+    float output_value = OUTPUT == Float::F32 ? unit.at[i] : widen<OUTPUT>(halves[i]);
+    meter.add(unit.at[i], output_value);
+    meter.count_sign(output_value);
     if (ALIGNED || i >= count) continue;
     if (OUTPUT == Float::F32) ((float*)output)[first + i] = unit.at[i];
     else ((u16*)output)[first + i] = halves[i];
   }
   if (!ALIGNED) return;
   if (OUTPUT == Float::F32) {
-    float4* target = (float4*)((float*)output + first);
-    target[0] = {unit.at[0], unit.at[1], unit.at[2], unit.at[3]};
-    target[1] = {unit.at[4], unit.at[5], unit.at[6], unit.at[7]};
+    *(float4*)((float*)output + first) = {unit.at[0], unit.at[1], unit.at[2], unit.at[3]};
   } else {
     auto pair = [&](int i) { return halves[i] | u32(halves[i + 1]) << 16; };
     *(uint4*)((u16*)output + first) = {pair(0), pair(2), pair(4), pair(6)};
@@ -77,13 +80,24 @@ run(Arguments call, const u8* __restrict__ input, u8* __restrict__ output, const
   u32 row = index / per_row, across = index % per_row;
   u32 row_step = threads / per_row, across_step = threads % per_row;
   while (row < call.rows) {
-    u32 col = across * UNIT, first = row * call.cols + col;
-    int count = ALIGNED ? UNIT : min(call.cols - col, u32(UNIT));
-    Unit unit = FROM_CODES ? decode_unit(call, input, steps, zero_points, row, col, count)
-                           : load_floats<INPUT>(input, first, count);
-    store_floats(output, first, unit, count, meter);
-    row += row_step, across += across_step;
-    if (across >= per_row) across -= per_row, row++;
+    Unit units[IN_FLIGHT];
+    u32 firsts[IN_FLIGHT];
+    int counts[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      // Past the end, the last row is read again and not stored, which spares the loads a branch.
+      u32 line = min(row, call.rows - 1), col = across * UNIT;
+      int count = ALIGNED ? UNIT : min(call.cols - col, u32(UNIT));
+      firsts[i] = line * call.cols + col, counts[i] = row < call.rows ? count : 0;
+      units[i] = FROM_CODES ? decode_unit(call, input, steps, zero_points, line, col, count)
+                            : load_floats<INPUT>(input, firsts[i], count);
+      row += row_step, across += across_step;
+      if (across >= per_row) across -= per_row, row++;
+    }
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      if (counts[i] > 0) store_floats(output, firsts[i], units[i], counts[i], meter);
+    }
   }
   meter.publish(totals);
 }

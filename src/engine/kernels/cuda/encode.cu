@@ -13,28 +13,63 @@ constexpr u32 EACH_CODE = STORED_BITS == 8 ? 0x01010101u : STORED_BITS == 4 ? 0x
 // Signed codes are packed with this added, so that none borrows from its neighbour. Flipping the
 // same bit afterwards gives two's complement.
 constexpr u32 FLIP = MANTISSA_BITS > 0 || BIAS > 0 ? 0 : 1u << (STORED_BITS - 1);
+constexpr int SIGN_BIT = (MANTISSA_BITS > 0 ? VALUE_BITS : STORED_BITS) - 1;
+constexpr u32 SIGNS = EACH_CODE << SIGN_BIT;
 
 // With a correctly rounded reciprocal, one correction gives the correctly rounded quotient
 // (Markstein), as long as nothing underflows.
 template <bool TAME> DEVICE float divide(float weight, float divisor, float reciprocal) {
   if (!TAME) return weight / divisor;
   float estimate = weight * reciprocal;
-  return fmaf(fmaf(-estimate, divisor, weight), reciprocal, estimate);
+  constexpr bool POWER_OF_TWO = GRID_DROPPED_BITS == 23 && GLOBAL == Global::None;
+  return POWER_OF_TWO ? estimate : fmaf(fmaf(-estimate, divisor, weight), reciprocal, estimate);
 }
 
+// What rounding needs of a block's scale.
+struct Rounding {
+  float step, divisor, reciprocal, threshold, low, high;
+  u32 offset;
+};
+
+// The weights from `first` on as one word of codes.
 template <bool TAME>
-DEVICE Rounded round_weight(float weight, const BlockScale& scale, float divisor, float reciprocal) {
-  if (RULE == Rule::Ternary) {
-    float sign = fabsf(weight) > scale.threshold ? copysignf(1.0f, weight) : 0.0f;
-    return {sign, __float_as_uint(sign + INTEGER_SHIFT)};
+DEVICE u32 round_word(const Unit& unit, int first, const Rounding& to, Meter& meter) {
+  u32 word = to.offset * EACH_CODE, top_bits = 0;
+#pragma unroll
+  for (int i = CODES_PER_WORD - 1; i >= 0; i--) {
+    float weight = unit.at[first + i], output;
+    if (MANTISSA_BITS > 0) {
+      Rounded magnitude = to_minifloat(divide<TAME>(fabsf(weight), to.divisor, to.reciprocal));
+      int shift = i * STORED_BITS - DROPPED_BITS;
+      word += shift < 0 ? magnitude.code >> -shift : magnitude.code << shift;
+      top_bits = __funnelshift_l(__float_as_uint(weight), top_bits, STORED_BITS);
+      meter.add(fabsf(weight), magnitude.value * to.step);
+      output = copysignf(magnitude.value * to.step, weight);
+    } else {
+      float sign = fabsf(weight) > to.threshold ? copysignf(1.0f, weight) : 0.0f;
+      Rounded rounded = RULE == Rule::Ternary
+          ? Rounded{sign, __float_as_uint(sign + INTEGER_SHIFT)}
+          : to_integer(divide<TAME>(weight, to.divisor, to.reciprocal), to.low, to.high);
+      word += rounded.code << (i * STORED_BITS);
+      output = rounded.value * to.step;
+      meter.add(weight, output);
+    }
+    // A tiny step can turn a non-zero code into zero, so the codes cannot tell the signs.
+    if (!TAME) meter.count_sign(output);
   }
-  if (MANTISSA_BITS == 0) {
-    float scaled = divide<TAME>(weight, divisor, reciprocal);
-    return to_integer(scaled, LOW - scale.zero_point, HIGH - scale.zero_point);
-  }
-  Rounded magnitude = to_minifloat(divide<TAME>(fabsf(weight), divisor, reciprocal));
-  u32 sign = (__float_as_uint(weight) >> (32 - VALUE_BITS)) & (1u << (VALUE_BITS - 1));
-  return {copysignf(magnitude.value, weight), magnitude.code | sign};
+  return (word ^ (FLIP * EACH_CODE)) | ((top_bits >> (STORED_BITS - 1 - SIGN_BIT)) & SIGNS);
+}
+
+// Counts all at once the codes of a word that differ from the code for zero, and those below it.
+DEVICE void count_signs(u32 word, const Rounding& to, u32& non_zero, u32& negative) {
+  constexpr u32 BELOW_SIGNS = SIGNS - EACH_CODE;
+  u32 codes = word ^ (FLIP * EACH_CODE), zeros = (to.offset + INTEGER_SHIFT_BITS) * EACH_CODE;
+  u32 differ = MANTISSA_BITS > 0 ? word & BELOW_SIGNS : codes ^ zeros;
+  u32 flags = (((differ & BELOW_SIGNS) + BELOW_SIGNS) | differ) & SIGNS;
+  u32 borrows = ~((codes | SIGNS) - (zeros & BELOW_SIGNS));
+  u32 below = MANTISSA_BITS > 0 ? word : (~codes & zeros) | (~differ & borrows);
+  non_zero += __popc(flags);
+  negative += __popc(flags & below);
 }
 
 DEVICE void store_codes(u8* __restrict__ target, u64 codes, int count) {
@@ -47,24 +82,27 @@ DEVICE void store_codes(u8* __restrict__ target, u64 codes, int count) {
   for (int byte = 0; byte * 8 < count * STORED_BITS; byte++) target[byte] = u8(codes >> (8 * byte));
 }
 
+// A TAME step is far from both ends of F32's range.
 template <bool TAME>
 DEVICE void round_block(const Block& block, const BlockScale& scale, u8* __restrict__ codes,
                         u32 line_bytes, Meter& meter) {
-  float divisor = scale.step == 0.0f ? 1.0f : scale.step, reciprocal = 1.0f / divisor;
+  float divisor = !TAME && scale.step == 0.0f ? 1.0f : scale.step;
   u32 offset = MANTISSA_BITS > 0 ? 0 : int(scale.zero_point) + BIAS + FLIP - INTEGER_SHIFT_BITS;
+  Rounding to = {scale.step, divisor, 1.0f / divisor, scale.threshold,
+                 LOW - scale.zero_point, HIGH - scale.zero_point, offset};
+  u32 non_zero = 0, negative = 0;
   block.for_each_unit([&](const Unit& unit, Place at) {
-    u32 words[2] = {offset * EACH_CODE, offset * EACH_CODE};
+    u64 packed = 0;
 #pragma unroll
-    for (int i = 0; i < UNIT; i++) {
-      Rounded rounded = round_weight<TAME>(unit.at[i], scale, divisor, reciprocal);
-      words[i / CODES_PER_WORD] += rounded.code << (i % CODES_PER_WORD * STORED_BITS);
-      meter.add(unit.at[i], rounded.value * scale.step);
+    for (int first = 0; first < UNIT; first += CODES_PER_WORD) {
+      u32 word = round_word<TAME>(unit, first, to, meter);
+      if (TAME) count_signs(word, to, non_zero, negative);
+      packed |= u64(word) << (first * STORED_BITS);
     }
-    u64 packed = u64(words[1] ^ (FLIP * EACH_CODE)) << 32 | (words[0] ^ (FLIP * EACH_CODE));
-    store_codes(codes + (at.row * line_bytes + at.col / UNIT * STORED_BITS +
-                         (ALIGNED ? 0 : at.col % UNIT)),
-                packed, at.count);
+    store_codes(codes + (at.row * line_bytes + at.col * STORED_BITS / 8), packed, at.count);
   });
+  if (RULE == Rule::SignedPeak && scale.step < 0.0f) negative = non_zero - negative;
+  if (TAME) meter.sums[POSITIVE] += non_zero - negative, meter.sums[NEGATIVE] += negative;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -78,16 +116,20 @@ run(Arguments call, const u8* __restrict__ input, u8* __restrict__ codes, float*
     Block block = {input, call.cols, down * call.block_rows, across * call.block_cols};
     block.rows = HELD > 0 ? 1 : min(call.block_rows, call.rows - block.top);
     block.cols = min(call.block_cols, call.cols - block.left);
+    // The usual groups fill their team's registers exactly, so all of this is known at compile time.
+    constexpr u32 GROUP = TEAM * HELD * UNIT;
+    if (FULL_GROUPS) block = {input, GROUP, index, 0, 1, GROUP};
+    u32 line_bytes = FULL_GROUPS ? GROUP * STORED_BITS / 8 : call.line_bytes;
     block.hold();
     BlockScale scale = {call.preset_stored, call.preset_step, call.preset_zero_point,
                         call.preset_threshold};
     if (!PRESET) scale = choose_scale(block, call.global, call.parameter);
 
     float step = fabsf(scale.step);
-    if (RULE == Rule::Ternary || (step > 0x1p-60f && step < 0x1p60f)) {
-      round_block<true>(block, scale, codes, call.line_bytes, meter);
+    if (step > 0x1p-60f && step < 0x1p60f) {
+      round_block<true>(block, scale, codes, line_bytes, meter);
     } else {
-      round_block<false>(block, scale, codes, call.line_bytes, meter);
+      round_block<false>(block, scale, codes, line_bytes, meter);
     }
     if (threadIdx.x % TEAM == 0) {
       scales[index] = scale.stored;

@@ -9,7 +9,7 @@ use cudarc::driver::{CudaStream, DeviceRepr, LaunchConfig, PushKernelArg};
 
 use super::Gpu;
 use super::buffers::Mirrored;
-use super::program::{self, Program, THREADS, UNIT};
+use super::program::{self, Program, THREADS};
 use crate::engine::error::Result;
 use crate::engine::kernels::cpu::CpuKernels;
 use crate::engine::kernels::{
@@ -49,7 +49,6 @@ struct Totals {
     squared_error: f64,
     squared_original: f64,
     squared_output: f64,
-    product: f64,
     positive: f64,
     negative: f64,
     floored: f64,
@@ -57,19 +56,23 @@ struct Totals {
 }
 
 impl Totals {
-    fn errors(&self, count: usize) -> ErrorSums {
-        ErrorSums {
+    /// `None` if they cannot be believed. The product is not summed but derived, which loses its
+    /// digits when the outputs are far smaller than the originals.
+    fn errors(&self, count: usize) -> Option<ErrorSums> {
+        let errors = ErrorSums {
             count: count as u64,
             abs_error: self.abs_error,
             max_error: self.max_error,
             squared_error: self.squared_error,
             squared_original: self.squared_original,
             squared_output: self.squared_output,
-            product: self.product,
+            product: (self.squared_original + self.squared_output - self.squared_error) / 2.0,
             positive: self.positive as u64,
             negative: self.negative as u64,
             ..ErrorSums::default()
-        }
+        };
+        let comparable = self.squared_output * 1e3 >= self.squared_original;
+        (errors.survived_f32() && comparable).then_some(errors)
     }
 }
 
@@ -132,7 +135,11 @@ impl CudaLane {
         self.output.reserve(rows * cols * call.output.bytes())?;
         let sizes = [rows, cols, call.tiling.blocks_per_row(), call.input_line_bytes()];
         let arguments = DecodeArguments(sizes.map(|n| n as u32));
-        self.launch(&Program::decode(call), &arguments, rows * cols.div_ceil(UNIT))
+        self.launch(
+            &Program::decode(call),
+            &arguments,
+            rows * cols.div_ceil(program::decode_unit(call)),
+        )
     }
 
     fn launch(
@@ -207,13 +214,9 @@ impl Lane for CudaLane {
         let zero_points = if format.zero_point { tiling.blocks() } else { 0 };
         let queued = self.queue_encode(call, code_bytes, zero_points);
         let totals = self.finish(queued)?;
-        let mut errors = totals.errors(tiling.elements());
-        if !errors.survived_f32() {
-            errors = self
-                .cpu
-                .encode(call, self.input.host(tiling.elements() * call.input.bytes())?)
-                .errors;
-        }
+        let input = self.input.host(tiling.elements() * call.input.bytes())?;
+        let errors =
+            totals.errors(tiling.elements()).unwrap_or_else(|| self.cpu.encode(call, input).errors);
         Ok(Encoded {
             codes: self.output.host(code_bytes)?.to_vec(),
             scales: self.scales.host(tiling.blocks())?.to_vec(),
@@ -228,15 +231,14 @@ impl Lane for CudaLane {
         let input_bytes = call.tiling.rows * call.input_line_bytes();
         let output_bytes = call.tiling.elements() * call.output.bytes();
         let queued = self.queue_decode(call, input_bytes, output_bytes);
-        let mut errors = self.finish(queued)?.errors(call.tiling.elements());
-        if !errors.survived_f32() {
-            let on_cpu = self.cpu.decode(call, self.input.host(input_bytes)?);
-            // The devices spell NaN differently, and a cast passes it on.
-            if on_cpu.errors.non_finite > 0 {
-                return Ok(on_cpu);
-            }
-            errors = on_cpu.errors;
-        }
+        let errors = match self.finish(queued)?.errors(call.tiling.elements()) {
+            Some(errors) => errors,
+            None => match self.cpu.decode(call, self.input.host(input_bytes)?) {
+                // The devices spell NaN differently, and a cast passes it on.
+                on_cpu if on_cpu.errors.non_finite > 0 => return Ok(on_cpu),
+                on_cpu => on_cpu.errors,
+            },
+        };
         Ok(Decoded { values: self.output.host(output_bytes)?.to_vec(), errors })
     }
 }

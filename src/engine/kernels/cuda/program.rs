@@ -11,8 +11,8 @@ use crate::engine::scheme::{FloatType, Minifloat, Packing, ScaleRule, Threshold,
 
 /// Threads in a thread block.
 pub const THREADS: usize = 128;
-/// Weights that a thread loads at once. Mirrors `common.cuh`.
-pub const UNIT: usize = 8;
+/// Weights that a thread of the quantize kernel loads at once.
+const UNIT: usize = 8;
 
 const COMMON: &str = include_str!("common.cuh");
 const ENCODE: &str = concat!(
@@ -43,6 +43,12 @@ pub fn team_for(tiling: Tiling) -> (usize, usize) {
     (team, if tiling.block_rows == 1 { held } else { 0 })
 }
 
+/// Weights that a thread of the dequantize kernel stores at once: 16 bytes, so that a warp's
+/// stores leave no gaps.
+pub fn decode_unit(call: &Decode) -> usize {
+    16 / call.output.bytes()
+}
+
 impl Program {
     pub fn encode(call: &Encode) -> Self {
         let quantizer = call.quantizer;
@@ -50,8 +56,13 @@ impl Program {
         let aligned = cols.is_multiple_of(UNIT) && block_cols.is_multiple_of(UNIT);
         let mut program = Self::new(true, call.input, quantizer.format, aligned);
         let (team, held) = team_for(call.tiling);
+        program.define("int UNIT", UNIT);
         program.define("int TEAM", team);
         program.define("int HELD", held);
+        let unpadded =
+            quantizer.format.line_bytes(cols) * 8 == cols * quantizer.format.packing.bits as usize;
+        let full = block_cols == team * held * UNIT && cols.is_multiple_of(block_cols) && unpadded;
+        program.define("bool FULL_GROUPS", full);
         program.define("bool PRESET", call.preset.is_some());
         let (rule, threshold) = match quantizer.method.rule {
             ScaleRule::Ternary(threshold, _) => ("Ternary".to_owned(), threshold),
@@ -80,6 +91,7 @@ impl Program {
             DecodeInput::Codes { format, .. } => (FloatType::F32, format),
         };
         let mut program = Self::new(false, input, format, cols.is_multiple_of(UNIT));
+        program.define("int UNIT", decode_unit(call));
         program.define("bool FROM_CODES", matches!(call.input, DecodeInput::Codes { .. }));
         program.define("Float OUTPUT", format!("Float::{:?}", call.output));
         // Zero stands for a whole row, so that rows of every length share one kernel.

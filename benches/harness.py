@@ -1,0 +1,103 @@
+"""A quantd process that is driven with curl, for the benchmarks and the Python tests."""
+
+import json
+import os
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+BINARY = os.environ.get("QUANTD_TEST_BINARY", str(ROOT / "target/release/quantd"))
+GPT2 = "openai-community/gpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def model_folder(name: str) -> Path:
+    """A model's safetensors weights and small files, from the Hugging Face cache."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def form(options: dict[str, Any]) -> list[str]:
+    """curl's arguments for a job's options."""
+    fields = {key: v if isinstance(v, str) else json.dumps(v) for key, v in options.items()}
+    return [part for key, text in fields.items() for part in ("--form-string", f"{key}={text}")]
+
+
+def file_fields(path: Path) -> list[str]:
+    """curl's arguments for one file, or for the files at the top of a folder."""
+    files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
+    return [part for file in files for part in ("-F", f"file=@{file}")]
+
+
+@dataclass
+class Server:
+    url: str
+    pid: int
+
+    def curl(self, route: str, *arguments: str) -> str:
+        command = ["curl", "-sS", "--noproxy", "*", "--fail-with-body", self.url + route]
+        done = subprocess.run([*command, *arguments], capture_output=True, text=True, check=False)
+        if done.returncode != 0:
+            raise RuntimeError(done.stdout or done.stderr)
+        return done.stdout
+
+    def call(self, route: str, *arguments: str) -> Any:
+        return json.loads(self.curl(route, *arguments))
+
+    def upload(self, path: Path) -> str:
+        return str(self.call("/checkpoints", *file_fields(path))["id"])
+
+    def run(self, checkpoint: Path | str, **options: Any) -> Any:
+        """A job that succeeded, on files or on a stored checkpoint's id."""
+        if isinstance(checkpoint, Path):
+            arguments = file_fields(checkpoint) + form(options)
+        else:
+            arguments = form({"checkpoint_id": checkpoint, **options})
+        job = self.call("/jobs?wait=3600", *arguments)
+        if job["state"] != "succeeded":
+            raise RuntimeError(job)
+        return job
+
+    def download(self, job: Any, folder: Path) -> Path:
+        for file in job["files"]:
+            route = f"/jobs/{job['id']}/files/{file['path']}"
+            self.curl(route, "--create-dirs", "-o", str(folder / file["path"]))
+        return folder
+
+    def report(self, job: Any) -> Any:
+        return self.call(f"/jobs/{job['id']}/report")
+
+    def delete(self, job: Any) -> None:
+        self.curl(f"/jobs/{job['id']}", "-X", "DELETE")
+
+    def peak_memory_mib(self) -> float:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+
+@contextmanager
+def serve(*flags: str, device: str = "cpu", data: Path | None = None) -> Iterator[Server]:
+    """A server on a free port, which is killed on the way out."""
+    with tempfile.TemporaryDirectory() as home:
+        log = Path(home, "log")
+        command = [BINARY, "serve", "--listen", "127.0.0.1:0", "--device", device, *flags]
+        with log.open("w") as sink:
+            process = subprocess.Popen([*command, "--data-dir", data or home], stderr=sink)
+        try:
+            while not (listening := re.search(r"listening on (\S+);", log.read_text())):
+                if process.poll() is not None:
+                    raise RuntimeError(log.read_text())
+                time.sleep(0.02)
+            yield Server(listening[1], process.pid)
+        finally:
+            process.kill()
+            process.wait()
