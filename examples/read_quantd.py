@@ -62,7 +62,8 @@ def load(path: str | Path) -> dict[str, torch.Tensor]:
     for group in json.loads(metadata.get("quantd.layouts", "[]")):
         for name in group["tensors"]:
             tensors[name] = decode(name, group["layout"], tensors).reshape(group["shape"])
-    return tensors
+    ties = json.loads(metadata.get("quantd.ties", "{}"))
+    return tensors | {name: tensors[first] for name, first in ties.items()}
 
 
 if __name__ == "__main__":

@@ -36,6 +36,8 @@ CREATE TABLE tasks (
     name TEXT,
     state TEXT NOT NULL,
     request TEXT NOT NULL,
+    -- What a job's source held when it was submitted. A worker makes that its checkpoint.
+    source TEXT,
     checkpoint_id TEXT,
     output_checkpoint_id TEXT,
     -- The fence: a worker's write counts only if it names the current attempt.

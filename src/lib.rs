@@ -9,6 +9,9 @@
 #[doc(hidden)]
 pub mod bench;
 mod engine;
+#[cfg(feature = "fuzz")]
+#[doc(hidden)]
+pub mod fuzz;
 mod load;
 #[cfg(feature = "server")]
 mod server;

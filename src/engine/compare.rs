@@ -123,8 +123,9 @@ pub fn measure(
 ) -> Result<Result<Errors, String>> {
     let by_name: HashMap<_, _> =
         quantized.tensors.iter().map(|tensor| (&tensor.name, tensor)).collect();
-    let weights =
-        original.tensors.iter().filter(|tensor| tensor.is_float() && tensor.unwanted.is_none());
+    let weights = original.tensors.iter().filter(|tensor| {
+        tensor.is_float() && tensor.unwanted.is_none() && tensor.tied_to.is_none()
+    });
     let (mut pairs, mut unmatched) = (Vec::new(), Vec::new());
     for tensor in weights {
         match by_name

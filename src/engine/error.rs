@@ -9,7 +9,7 @@ pub enum Error {
     #[error("{message}")]
     Input { fault: Fault, message: String },
     #[error(transparent)]
-    Io(#[from] std::io::Error),
+    Io(std::io::Error),
     #[error("the compute device failed: {0}")]
     Device(String),
     #[error("the work was cancelled")]
@@ -29,6 +29,8 @@ named_enum! {
         InvalidHeader = "invalid_header",
         DuplicateTensor = "duplicate_tensor",
         InvalidOffsets = "invalid_offsets",
+        InvalidArchive = "invalid_archive",
+        InvalidPickle = "invalid_pickle",
         InvalidJson = "invalid_json",
         LimitExceeded = "limit_exceeded",
         NoWeights = "no_weights",
@@ -38,10 +40,23 @@ named_enum! {
         UnsupportedLayout = "unsupported_layout",
         AlreadyQuantized = "already_quantized",
         UnsupportedTensor = "unsupported_tensor",
+        AdapterOnly = "adapter_only",
+        MissingConfig = "missing_config",
+        UnsupportedArchitecture = "unsupported_architecture",
+        IndivisibleShape = "indivisible_shape",
+        MixedSiblings = "mixed_siblings",
+        SourceUnavailable = "source_unavailable",
         UnmatchedRule = "unmatched_rule",
         StrictFallback = "strict_fallback",
         NonFiniteWeights = "non_finite_weights",
         ValueOverflow = "value_overflow",
+    }
+}
+
+/// A source can only fail with an I/O error, so it wraps in one any fault that is the user's.
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        error.downcast().unwrap_or_else(Self::Io)
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! It knows no HTTP and no SQL. Bytes come from a [`io::Source`] and go to a [`io::Destination`].
 
+pub mod archive;
 pub mod checkpoint;
 pub mod compare;
 pub mod error;

@@ -26,9 +26,36 @@ pub struct ServeConfig {
     #[arg(long, env = "QUANTD_MAX_UPLOAD_BYTES", default_value_t = 1 << 41)]
     pub max_upload_bytes: u64,
 
+    /// Disk space to leave free. Work that would eat into it is refused.
+    #[arg(long, env = "QUANTD_MIN_FREE_BYTES", default_value_t = 32 << 20)]
+    pub min_free_bytes: u64,
+
+    #[command(flatten)]
+    pub sources: SourceConfig,
+
     /// What to log: a level such as `debug`, or a `tracing` filter.
     #[arg(long, env = "QUANTD_LOG", default_value = "info")]
     pub log: String,
+}
+
+/// Where a job's `source` may be. With none of these set, nothing is fetched.
+#[derive(Args)]
+pub struct SourceConfig {
+    /// A directory or s3://bucket/prefix that jobs may read from. Repeat it for more.
+    #[arg(long, env = "QUANTD_SOURCE_ROOT", value_delimiter = ',')]
+    pub source_root: Vec<String>,
+
+    /// The URL of the Hugging Face Hub, or of a mirror, for hf:// sources.
+    #[arg(long, env = "QUANTD_HF_ENDPOINT")]
+    pub hf_endpoint: Option<String>,
+
+    /// The token for private and gated models. Every user of this server can read what it can.
+    #[arg(long, env = "QUANTD_HF_TOKEN", hide_env_values = true)]
+    pub hf_token: Option<String>,
+
+    /// A domain, with its subdomains, to which the Hub may redirect downloads. Repeat it for more.
+    #[arg(long, env = "QUANTD_HF_REDIRECT_DOMAIN", value_delimiter = ',')]
+    pub hf_redirect_domain: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -38,6 +38,11 @@ named_enum! {
         RangeNotSatisfiable = "range_not_satisfiable",
         MissingInput = "missing_input",
         InvalidPath = "invalid_path",
+        MissingParts = "missing_parts",
+        DigestMismatch = "digest_mismatch",
+        SourceNotAllowed = "source_not_allowed",
+        CheckpointOpen = "checkpoint_open",
+        CheckpointComplete = "checkpoint_complete",
         CheckpointInUse = "checkpoint_in_use",
         JobNotFinished = "job_not_finished",
         NoResult = "no_result",
@@ -88,6 +93,9 @@ impl Error {
             }
             Self::Engine(error @ EngineError::Device(_)) => {
                 ("device_error".into(), error.to_string())
+            }
+            Self::Engine(EngineError::Cancelled) => {
+                (Refusal::NotReady.to_string(), "the server is stopping; try again".into())
             }
             _ if self.is_disk_full() => {
                 let detail = "the server's disk is full; nothing stored was lost. Delete old jobs or checkpoints, and try again";

@@ -8,5 +8,6 @@ mod error;
 mod listen;
 mod serve;
 mod service;
+mod sources;
 mod store;
 mod worker;

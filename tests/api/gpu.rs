@@ -65,6 +65,30 @@ fn gpu_digests_match_on_ragged_shapes() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
+fn gpu_digests_match_in_compressed_tensors() {
+    let linear = |model: Model, name| {
+        model.random_as(&format!("model.layers.0.mlp.{name}.weight"), Dtype::BF16, &[384, 640])
+    };
+    let weights = ["gate_proj", "up_proj"].into_iter().fold(Model::default(), linear).file();
+    let config = br#"{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}"#;
+    let folder = [("model.safetensors", &weights[..]), ("config.json", config)];
+    let servers = [Server::with_flags(&["--device", "cuda"]), Server::start()];
+    for mut options in every_option_set() {
+        if options["scheme"] == "ternary" || options["scheme"] == "custom" {
+            continue;
+        }
+        options["format"] = "compressed-tensors".into();
+        let [on_gpu, on_cpu] = servers.each_ref().map(|server| {
+            let job = server.run_folder(&folder, &options);
+            let plain = server.run_on(&job["output_checkpoint_id"], &json!({"scheme": "bf16"}));
+            json!([job["files"], plain["files"]])
+        });
+        assert_eq!(on_gpu, on_cpu, "{options}");
+    }
+}
+
+#[test]
 #[ignore = "needs a GPU, and a safetensors file in QUANTD_TEST_WEIGHTS"]
 fn gpu_digests_match_on_real_weights() {
     assert_same_digests(&std::fs::read(std::env::var("QUANTD_TEST_WEIGHTS").unwrap()).unwrap());

@@ -254,3 +254,15 @@ fn tables_put_the_worst_tensor_first_and_keep_names_as_text() {
     );
     assert!(text.find("spiky") < text.find("=SUM"));
 }
+
+#[test]
+fn ordinary_names_are_not_taken_for_another_tools_layout() {
+    let model = Model::default()
+        .random("exploration.weight", &[32, 256])
+        .raw("rope.weight", Dtype::I64, &[4], vec![1; 32])
+        .random("rope.scale", &[1]);
+    let server = Server::start();
+    let report = server.report(&server.run(&model.file(), &json!({})));
+    let action = |name| tensor(&report, name)["action"].clone();
+    assert_eq!([action("exploration.weight"), action("rope.weight")], ["quantized", "kept"]);
+}

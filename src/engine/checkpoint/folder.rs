@@ -1,41 +1,31 @@
 //! Decides which files of a folder are the weights, which travel with them, and which are ignored.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::Deserialize;
 
 use super::{InputFile, Tensor, side_files, sniff};
 use crate::engine::error::{Fault, Result};
-use crate::engine::io::SourceExt;
+use crate::engine::io::{Source, SourceExt};
 use crate::engine::names;
 
 /// Extensions of weight files that can be read, in order of preference.
-const READABLE: [&[&str]; 2] = [&["safetensors"], &["bpk"]];
-const UNREADABLE: [&str; 13] = [
-    "bin",
-    "pt",
-    "pth",
-    "ckpt",
-    "gguf",
-    "h5",
-    "msgpack",
-    "onnx",
-    "onnx_data",
-    "ot",
-    "tflite",
-    "mlmodel",
-    "pb",
-];
+const READABLE: [&[&str]; 3] = [&["safetensors"], &["bpk"], &PYTORCH];
+const PYTORCH: [&str; 4] = ["bin", "pt", "pth", "ckpt"];
+/// What trainers save beside the weights, under the same extensions.
+const TRAINING_STATE: [&str; 5] = ["optim", "scheduler", "rng_state", "training_args", "scaler"];
+const UNREADABLE: [&str; 9] =
+    ["gguf", "h5", "msgpack", "onnx", "onnx_data", "ot", "tflite", "mlmodel", "pb"];
 /// Names that mark the main copy of the weights when there are several.
-const MAIN_NAMES: [&str; 2] = ["model.safetensors", "model.bpk"];
-const INDEX_SUFFIXES: [&str; 1] = [".safetensors.index.json"];
+const MAIN_NAMES: [&str; 4] = ["model.safetensors", "model.bpk", "pytorch_model.bin", "policy.pth"];
 const LITTER: [&str; 7] =
     [".git", ".gitattributes", ".cache", ".ds_store", "__macosx", "__pycache__", "thumbs.db"];
 
 pub struct Folder {
     pub weights: Vec<InputFile>,
     pub side_files: Vec<InputFile>,
-    pub ignored: Vec<String>,
+    pub ignored: Vec<InputFile>,
     index: Option<Index>,
 }
 
@@ -43,6 +33,8 @@ pub struct Folder {
 struct Index {
     #[serde(skip)]
     path: String,
+    #[serde(skip)]
+    source: Option<Arc<dyn Source>>,
     weight_map: BTreeMap<String, String>,
 }
 
@@ -68,13 +60,21 @@ impl Folder {
         let (copies, side_files): (Vec<_>, Vec<_>) = (others.into_iter())
             .filter(|file| Some(&file.path) != used_index)
             .partition(|file| is_other_copy(&file.path));
-        let ignored = copies.into_iter().chain(litter).map(|file| file.path).collect();
+        let ignored = copies.into_iter().chain(litter).collect();
         Ok(Self { weights, side_files, ignored, index })
+    }
+
+    /// Every file but the ignored ones, which is all that an import has to fetch.
+    pub fn into_needed(self) -> Vec<InputFile> {
+        let index = self
+            .index
+            .and_then(|index| Some(InputFile { path: index.path, source: index.source? }));
+        self.weights.into_iter().chain(self.side_files).chain(index).collect()
     }
 
     /// The index and the shards have to agree in both directions.
     pub fn check_index(&self, tensors: &[Tensor]) -> Result<()> {
-        let Some(Index { path, weight_map }) = &self.index else { return Ok(()) };
+        let Some(Index { path, weight_map, .. }) = &self.index else { return Ok(()) };
         let present: BTreeSet<_> = tensors.iter().flat_map(Tensor::stored_names).collect();
         let absent: Vec<_> = weight_map.keys().filter(|name| !present.contains(*name)).collect();
         let unlisted: Vec<_> =
@@ -148,45 +148,58 @@ fn strip_common_folder(files: &mut [InputFile]) {
     }
 }
 
+/// The index of the preferred copy of the weights, unless a single main file is preferred to it.
 fn read_index(files: &[InputFile]) -> Result<Option<Index>> {
-    let at_root = || files.iter().filter(|file| !file.path.contains('/'));
-    for suffix in INDEX_SUFFIXES {
-        let mut indexes: Vec<_> =
-            at_root().filter(|file| file.path.to_lowercase().ends_with(suffix)).collect();
-        indexes.sort_by_key(|file| !file.path.to_lowercase().starts_with("model."));
-        if let Some(file) = indexes.first() {
-            return Ok(Some(Index { path: file.path.clone(), ..side_files::read_json(file)? }));
-        }
-    }
-    Ok(None)
+    let rank = |file: &InputFile| {
+        let path = file.path.to_lowercase();
+        let weights = path.strip_suffix(".index.json").unwrap_or(&path);
+        let is_main = MAIN_NAMES.contains(&weights);
+        let format = READABLE
+            .iter()
+            .position(|extensions| extensions.contains(&extension(weights).as_str()))?;
+        let is_index = weights != path;
+        ((is_index || is_main) && !path.contains('/')).then_some((format, !is_main, !is_index))
+    };
+    let best =
+        files.iter().filter_map(|file| Some((rank(file)?, file))).min_by_key(|(rank, _)| *rank);
+    let Some(((_, _, false), file)) = best else { return Ok(None) };
+    let (path, source) = (file.path.clone(), Some(file.source.clone()));
+    Ok(Some(Index { path, source, ..side_files::read_json(file)? }))
 }
 
 fn choose_without_index(files: &[InputFile]) -> Result<Vec<String>> {
-    let depth = |path: &&String| path.matches('/').count();
-    for extensions in READABLE {
-        let candidates = || {
-            let paths = files.iter().map(|file| &file.path);
-            paths.filter(|path| extensions.contains(&extension(path).as_str()))
-        };
-        if let Some(main) =
-            candidates().find(|path| MAIN_NAMES.contains(&path.to_lowercase().as_str()))
-        {
-            return Ok(vec![main.clone()]);
-        }
-        let Some(least) = candidates().map(|path| depth(&path)).min() else { continue };
-        let chosen: Vec<_> = candidates().filter(|path| depth(path) == least).cloned().collect();
-        let folders: BTreeSet<_> =
-            chosen.iter().map(|path| path.rsplit_once('/').map(|p| p.0)).collect();
-        if folders.len() > 1 {
-            let message = format!(
-                "there are weights in several folders: {}; send one model",
-                names::list(&chosen)
-            );
-            return Err(Fault::AmbiguousWeights.because(message));
-        }
-        return Ok(chosen);
+    let format = |path: &str| {
+        READABLE.iter().position(|extensions| extensions.contains(&extension(path).as_str()))
+    };
+    let rank = |path: &String| {
+        let lower = path.to_lowercase();
+        let is_training_state = PYTORCH.contains(&extension(path).as_str())
+            && TRAINING_STATE.iter().any(|word| lower.contains(word));
+        Some((
+            is_training_state,
+            path.matches('/').count(),
+            !MAIN_NAMES.contains(&lower.as_str()),
+            format(path)?,
+        ))
+    };
+    let Some(best) = files.iter().filter_map(|file| rank(&file.path)).min() else {
+        return choose_by_content(files);
+    };
+    let chosen: Vec<_> = files
+        .iter()
+        .map(|file| file.path.clone())
+        .filter(|path| rank(path) == Some(best))
+        .collect();
+    let folders: BTreeSet<_> =
+        chosen.iter().map(|path| path.rsplit_once('/').map(|(folder, _)| folder)).collect();
+    if folders.len() > 1 {
+        let message = format!(
+            "there are weights in several folders: {}; send one model",
+            names::list(&chosen)
+        );
+        return Err(Fault::AmbiguousWeights.because(message));
     }
-    choose_by_content(files)
+    Ok(chosen)
 }
 
 fn choose_by_content(files: &[InputFile]) -> Result<Vec<String>> {

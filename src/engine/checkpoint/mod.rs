@@ -13,6 +13,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 pub use decoded::Decoder;
+pub use folder::Folder;
 pub use side_files::CONFIG;
 pub use tensor::{Quantized, Storage, Tensor, check_name_and_shape};
 
@@ -20,6 +21,8 @@ use super::error::{Fault, Result};
 use super::formats::burnpack;
 use super::io::Source;
 use super::names;
+use super::options::invalid;
+use super::report::Warning;
 
 pub const MAX_TENSORS: usize = 500_000;
 
@@ -35,6 +38,10 @@ pub struct Weights {
     pub tensors: Vec<Tensor>,
     pub metadata: BTreeMap<String, String>,
     pub burn_scalars: BTreeMap<String, burnpack::Scalar>,
+    pub is_pickle: bool,
+    /// The state dicts to choose from, if the file holds several and none was chosen.
+    pub state_keys: Vec<String>,
+    pub warnings: Vec<Warning>,
 }
 
 pub struct WeightFile {
@@ -64,35 +71,83 @@ pub struct Checkpoint {
     pub side_files: Vec<InputFile>,
     /// Other copies of the weights, and litter.
     pub ignored_files: Vec<String>,
+    /// The size of the ignored files that hold an optimizer's state.
+    pub optimizer_file_bytes: u64,
     pub config: Option<Value>,
+    /// A fine-tuning adapter with no base model.
+    pub is_adapter: bool,
+    /// See [`Weights::state_keys`].
+    pub state_keys: Vec<String>,
+    pub warnings: Vec<Warning>,
     pub quantization: Quantization,
 }
 
 impl Checkpoint {
     pub fn open(files: Vec<InputFile>) -> Result<Self> {
-        let folder = folder::Folder::sort(files)?;
-        let (mut weight_files, mut tensors) = (Vec::new(), Vec::new());
-        for (index, file) in folder.weights.iter().enumerate() {
-            let mut weights =
-                sniff::read(&file.source).map_err(|error| error.in_file(&file.path))?;
-            weights.tensors.sort_by(|a, b| a.name.cmp(&b.name));
-            tensors
-                .extend(weights.tensors.into_iter().map(|tensor| Tensor { file: index, ..tensor }));
-            if tensors.len() > MAX_TENSORS {
-                let message = format!("the checkpoint has more than {MAX_TENSORS} tensors");
-                return Err(Fault::LimitExceeded.because(message));
-            }
-            let Weights { metadata, burn_scalars, .. } = weights;
-            let (path, bytes) = (file.path.clone(), file.source.size());
-            weight_files.push(WeightFile { path, bytes, metadata, burn_scalars });
+        Self::open_at(files, None)
+    }
+
+    /// `state_key` chooses among the dicts of a PyTorch file.
+    pub fn open_at(files: Vec<InputFile>, state_key: Option<&str>) -> Result<Self> {
+        let mut folder = Folder::sort(files)?;
+        let side_files = side_files::clean(std::mem::take(&mut folder.side_files))?;
+        let is_optimizer = |file: &&InputFile| file.path.to_lowercase().contains("optim");
+        let mut checkpoint = Self {
+            weight_files: Vec::new(),
+            tensors: Vec::new(),
+            config: side_files::config(&side_files)?,
+            side_files,
+            ignored_files: folder.ignored.iter().map(|file| file.path.clone()).collect(),
+            optimizer_file_bytes: folder
+                .ignored
+                .iter()
+                .filter(is_optimizer)
+                .map(|file| file.source.size())
+                .sum(),
+            is_adapter: false,
+            state_keys: Vec::new(),
+            warnings: Vec::new(),
+            quantization: Quantization::None,
+        };
+        for file in &folder.weights {
+            checkpoint.add_weights(file, state_key).map_err(|error| error.in_file(&file.path))?;
         }
-        check_names(&tensors, &weight_files)?;
-        folder.check_index(&tensors)?;
-        let side_files = side_files::clean(folder.side_files)?;
-        let config = side_files::config(&side_files)?;
-        let quantization = foreign::recognize(&mut tensors, config.as_ref())?;
-        let ignored_files = folder.ignored;
-        Ok(Self { weight_files, tensors, side_files, ignored_files, config, quantization })
+        let Self { tensors, weight_files, config, .. } = &mut checkpoint;
+        check_names(tensors, weight_files)?;
+        folder.check_index(tensors)?;
+        checkpoint.quantization = foreign::recognize(tensors, config.as_ref())?;
+        checkpoint.is_adapter = foreign::is_adapter(&checkpoint);
+        Ok(checkpoint)
+    }
+
+    fn add_weights(&mut self, file: &InputFile, state_key: Option<&str>) -> Result<()> {
+        // In a Stable-Baselines3 save, the key that people know the weights by is the file's name.
+        let key_within = state_key
+            .filter(|&key| !(file.path == "policy.pth" && ["policy", "policy.pth"].contains(&key)));
+        let Weights { mut tensors, metadata, burn_scalars, is_pickle, state_keys, warnings } =
+            sniff::read(&file.source, key_within)?;
+        if state_key.is_some() && !is_pickle {
+            return Err(invalid(
+                "state_key",
+                "applies to PyTorch files; use `rules` to drop tensors of this one",
+            ));
+        }
+        if self.tensors.len() + tensors.len() > MAX_TENSORS {
+            return Err(Fault::LimitExceeded
+                .because(format!("the checkpoint has more than {MAX_TENSORS} tensors")));
+        }
+        tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        let index = self.weight_files.len();
+        self.tensors.extend(tensors.into_iter().map(|tensor| Tensor { file: index, ..tensor }));
+        self.weight_files.push(WeightFile {
+            path: file.path.clone(),
+            bytes: file.source.size(),
+            metadata,
+            burn_scalars,
+        });
+        self.state_keys.extend(state_keys);
+        self.warnings.extend(warnings);
+        Ok(())
     }
 
     pub fn weight_bytes(&self) -> u64 {
@@ -112,7 +167,7 @@ fn check_names(tensors: &[Tensor], files: &[WeightFile]) -> Result<()> {
         return Err(Fault::NoWeights.because(format!("{} holds no tensors", names::list(&paths))));
     }
     let mut seen = BTreeMap::new();
-    for tensor in tensors {
+    for tensor in tensors.iter().filter(|tensor| tensor.unwanted.is_none()) {
         let Some(earlier) = seen.insert(&tensor.name, tensor.file) else { continue };
         let (name, first, second) = (&tensor.name, &files[earlier].path, &files[tensor.file].path);
         return Err(Fault::DuplicateTensor.because(if earlier == tensor.file {

@@ -4,18 +4,20 @@ use std::sync::Arc;
 
 use super::Weights;
 use crate::engine::error::{Error, Fault, Result};
-use crate::engine::formats::{burnpack, packed, safetensors};
+use crate::engine::formats::{burnpack, packed, safetensors, torch};
 use crate::engine::io::{Source, SourceExt};
 use crate::engine::names;
 
-const SUPPORTED: &str = "quantd reads safetensors and Burnpack";
+const SUPPORTED: &str = "quantd reads safetensors, Burnpack and files from torch.save";
 
-pub fn read(source: &Arc<dyn Source>) -> Result<Weights> {
+pub fn read(source: &Arc<dyn Source>, state_key: Option<&str>) -> Result<Weights> {
     let start = source.first_bytes()?;
     if is_safetensors(&start) {
         packed::unpack(safetensors::read(source)?)
     } else if start.starts_with(burnpack::MAGIC) {
         burnpack::read(source)
+    } else if is_torch(&start) {
+        torch::read(source, state_key)
     } else if let Some(error) = impostor(&start) {
         Err(error)
     } else {
@@ -25,7 +27,12 @@ pub fn read(source: &Arc<dyn Source>) -> Result<Weights> {
 }
 
 pub fn is_weights(start: &[u8]) -> bool {
-    is_safetensors(start) || start.starts_with(burnpack::MAGIC)
+    is_safetensors(start) || start.starts_with(burnpack::MAGIC) || is_torch(start)
+}
+
+/// Any zip is taken for one, until its directory has been read.
+fn is_torch(start: &[u8]) -> bool {
+    start.starts_with(b"PK\x03\x04") || torch::is_legacy(start)
 }
 
 /// A length that fits 32 bits, then a JSON object.
@@ -62,11 +69,12 @@ fn impostor(start: &[u8]) -> Option<Error> {
             ));
         }
         [b'G', b'G', b'U', b'F', ..] => "a GGUF file".to_owned(),
-        [b'P', b'K', 3, 4, ..] => "a zip archive".to_owned(),
-        [0x1f, 0x8b, 8, ..] => "gzip data; unpack it first".to_owned(),
+        [0x1f, 0x8b, 8, ..] => {
+            "gzip data, which is unpacked only if it is sent by itself".to_owned()
+        }
         [0x89, b'H', b'D', b'F', ..] => "an HDF5 file".to_owned(),
         [0x80, 2..=5, _, _, rest @ ..] if !rest.starts_with(&[0; 4]) => {
-            "a Python pickle".to_owned()
+            "a plain Python pickle".to_owned()
         }
         _ if start
             .iter()

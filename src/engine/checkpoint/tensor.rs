@@ -6,9 +6,10 @@ use safetensors::Dtype;
 
 use super::Decoder;
 use crate::engine::error::{Fault, Result};
-use crate::engine::formats::burnpack;
+use crate::engine::formats::{burnpack, packed};
 use crate::engine::io::{Source, View};
 use crate::engine::names;
+use crate::engine::plan::Reason;
 use crate::engine::scheme::{FloatType, Layout};
 
 const MAX_NAME_BYTES: usize = 1024;
@@ -27,7 +28,9 @@ pub struct Tensor {
     pub file: usize,
     pub stored_bytes: u64,
     /// Why it is no part of the weights, such as being optimizer state.
-    pub unwanted: Option<crate::engine::plan::Reason>,
+    pub unwanted: Option<Reason>,
+    /// The tensor whose storage it shares, and whose `stored_bytes` count for both.
+    pub tied_to: Option<String>,
     pub burn: burnpack::Identity,
 }
 
@@ -92,7 +95,17 @@ impl Tensor {
         stored_bytes: u64,
     ) -> Self {
         let burn = burnpack::Identity::default();
-        Self { name, shape, dtype, storage, file: 0, stored_bytes, unwanted: None, burn }
+        Self {
+            name,
+            shape,
+            dtype,
+            storage,
+            file: 0,
+            stored_bytes,
+            unwanted: None,
+            tied_to: None,
+            burn,
+        }
     }
 
     pub fn elements(&self) -> u64 {
@@ -132,15 +145,12 @@ impl Tensor {
             }
         })
     }
-}
 
-impl Tensor {
     /// The names under which a shard's index lists it.
     pub fn stored_names(&self) -> Vec<String> {
         match self.quantized() {
-            Some(quantized) => {
-                crate::engine::formats::packed::stored_names(&self.name, &quantized.layout)
-            }
+            Some(_) if self.tied_to.is_some() => Vec::new(),
+            Some(quantized) => packed::stored_names(&self.name, &quantized.layout),
             None => vec![self.name.clone()],
         }
     }

@@ -1,8 +1,10 @@
 //! Containers and layouts. A format only says where codes and scales go; it computes nothing.
 
 pub mod burnpack;
+pub mod compressed;
 pub mod packed;
 pub mod safetensors;
+pub mod torch;
 
 use super::error::{Error, Fault};
 

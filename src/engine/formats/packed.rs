@@ -14,12 +14,14 @@ use super::safetensors::Array;
 use crate::engine::checkpoint::{Quantized, Storage, Tensor, Weights, check_name_and_shape};
 use crate::engine::error::{Error, Fault, Result};
 use crate::engine::io::{Content, Part, View};
+use crate::engine::json::Entries;
 use crate::engine::names::excerpt;
 use crate::engine::plan::{Action, PlannedTensor};
 use crate::engine::scheme::{FloatType, GlobalScale, Layout};
 
 const VERSION_KEY: &str = "quantd.version";
 const LAYOUTS_KEY: &str = "quantd.layouts";
+const TIES_KEY: &str = "quantd.ties";
 const VERSION: &str = "1";
 
 /// What tensors of one scheme and shape have in common.
@@ -101,7 +103,16 @@ pub fn metadata(tensors: &[PlannedTensor]) -> Result<BTreeMap<String, String>> {
     }
     let groups: Vec<_> = kinds.into_iter().map(|(kind, tensors)| Group { kind, tensors }).collect();
     let layouts = serde_json::to_string(&groups).map_err(std::io::Error::from)?;
-    Ok([(VERSION_KEY.into(), VERSION.into()), (LAYOUTS_KEY.into(), layouts)].into())
+    let mut metadata =
+        BTreeMap::from([(VERSION_KEY.into(), VERSION.into()), (LAYOUTS_KEY.into(), layouts)]);
+    let tied = tensors.iter().filter(|planned| matches!(planned.action, Action::Tie));
+    let ties: BTreeMap<_, _> =
+        tied.map(|planned| (&planned.tensor.name, &planned.tensor.tied_to)).collect();
+    if !ties.is_empty() {
+        metadata
+            .insert(TIES_KEY.into(), serde_json::to_string(&ties).map_err(std::io::Error::from)?);
+    }
+    Ok(metadata)
 }
 
 fn damaged(problem: impl std::fmt::Display) -> Error {
@@ -126,7 +137,18 @@ pub fn unpack(mut weights: Weights) -> Result<Weights> {
             weights.tensors.push(join(name, &kind, &mut arrays)?);
         }
     }
-    weights.tensors.extend(arrays.into_values());
+    let ties = weights.metadata.remove(TIES_KEY).unwrap_or("{}".into());
+    let Entries::<String>(ties) = serde_json::from_str(&ties).map_err(damaged)?;
+    let by_name: HashMap<_, _> =
+        weights.tensors.iter().map(|tensor| (&tensor.name, tensor)).collect();
+    let tie = |(name, first): (String, String)| {
+        check_name_and_shape(&name, &[])?;
+        let tensor =
+            by_name.get(&first).ok_or_else(|| damaged(format!("`{name}` is tied to nothing")))?;
+        Ok(Tensor { name, tied_to: Some(first), stored_bytes: 0, ..(*tensor).clone() })
+    };
+    let tied = ties.into_iter().map(tie).collect::<Result<Vec<_>>>()?;
+    weights.tensors.extend(tied.into_iter().chain(arrays.into_values()));
     Ok(weights)
 }
 

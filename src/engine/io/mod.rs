@@ -7,7 +7,7 @@ mod spool;
 mod view;
 
 pub use pieces::{Content, Destination, FileSink, Part, Piece, PieceWriter, WrittenFile};
-pub use source::{Source, SourceExt, open_file};
+pub use source::{Source, SourceExt, SourceFailure, SourceReader, open_file};
 pub use span::Span;
 pub use spool::Spool;
 pub use view::{Axis, View};

@@ -6,6 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::engine::error::Error;
+
 /// An immutable run of bytes that many threads read at once.
 pub trait Source: Send + Sync {
     fn size(&self) -> u64;
@@ -68,4 +70,50 @@ pub fn open_file(path: &Path) -> io::Result<Arc<dyn Source>> {
     let file = File::open(path)?;
     let size = file.metadata()?.len();
     Ok(Arc::new(LocalFile { file, size }))
+}
+
+/// Reads a source in order. Wrap it in a `BufReader` unless the reads are large.
+pub struct SourceReader {
+    source: Arc<dyn Source>,
+    range: std::ops::Range<u64>,
+}
+
+impl SourceReader {
+    pub fn new(source: &Arc<dyn Source>) -> Self {
+        Self::of_range(source, 0..source.size())
+    }
+
+    pub fn of_range(source: &Arc<dyn Source>, range: std::ops::Range<u64>) -> Self {
+        Self { source: source.clone(), range: range.start..range.end.min(source.size()) }
+    }
+}
+
+impl io::Read for SourceReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.range.end.saturating_sub(self.range.start).min(buffer.len() as u64);
+        if count > 0 {
+            self.source
+                .read_at(self.range.start, &mut buffer[..count as usize])
+                .map_err(SourceFailure::wrap)?;
+            self.range.start += count;
+        }
+        Ok(count as usize)
+    }
+}
+
+/// Marks an error as the source's own while it passes through a parser, which makes I/O errors of
+/// bad data too.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct SourceFailure(io::Error);
+
+impl SourceFailure {
+    fn wrap(error: io::Error) -> io::Error {
+        io::Error::other(Self(error))
+    }
+
+    /// The source's error, or else whatever `bad_data` makes of the parser's.
+    pub fn sort(error: io::Error, bad_data: impl FnOnce(io::Error) -> Error) -> Error {
+        error.downcast::<Self>().map_or_else(bad_data, |failure| failure.0.into())
+    }
 }

@@ -4,6 +4,7 @@ mod custom;
 mod fields;
 mod limits;
 mod rules;
+mod serving;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -49,6 +50,10 @@ impl Scheme {
         }
     }
 
+    pub fn fits_compressed_tensors(self) -> bool {
+        self.float().is_none() && !matches!(self, Self::Ternary | Self::Custom)
+    }
+
     pub fn is_integer(self) -> bool {
         matches!(self, Self::Int8 | Self::Int4 | Self::Int2)
     }
@@ -59,6 +64,8 @@ named_enum! {
     pub enum Format {
         /// quantd's own layout in a safetensors file, for any model.
         Safetensors = "safetensors",
+        /// A Hugging Face folder that vLLM and transformers load.
+        CompressedTensors = "compressed-tensors",
         /// Burn's `.bpk`.
         Burnpack = "burnpack",
     }
@@ -71,6 +78,16 @@ named_enum! {
         Fast = "fast",
         /// Tries 16 scales for each block. No tensor has more error than with `fast`.
         Search = "search",
+    }
+}
+
+named_enum! {
+    /// Whether a server also quantizes the inputs of each layer.
+    pub enum Activations {
+        /// Only the weights are quantized.
+        None = "none",
+        /// With scales found as it runs.
+        Dynamic = "dynamic",
     }
 }
 
@@ -105,6 +122,17 @@ pub struct Options {
     /// Refuse the job if a matrix cannot take the scheme asked for it.
     pub strict: bool,
     pub limits: Limits,
+    /// Which dict of a PyTorch file holds the weights, as a dotted path. `.` takes every tensor.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state_key: Option<String>,
+    /// For `compressed-tensors`. The default is `dynamic` for `fp8` and `fp8_block`, else `none`.
+    #[schema(nullable = false)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub activations: Option<Activations>,
+    /// For `compressed-tensors`: the number of GPUs that the model will be split among.
+    #[schema(minimum = 1, maximum = 1024)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tensor_parallel: Option<u64>,
 }
 
 impl Default for Options {
@@ -122,6 +150,9 @@ impl Default for Options {
             rules: Vec::new(),
             strict: false,
             limits: Limits::default(),
+            state_key: None,
+            activations: None,
+            tensor_parallel: None,
         }
     }
 }
@@ -132,6 +163,7 @@ impl Options {
         let options = Self::read(fields)?;
         options.check_relevance()?;
         options.check_values()?;
+        options.check_serving()?;
         options.with_defaults()
     }
 
@@ -151,6 +183,9 @@ impl Options {
             rules: fields.take("rules")?.unwrap_or_default(),
             strict: fields.take("strict")?.unwrap_or(default.strict),
             limits: fields.take("limits")?.unwrap_or_default(),
+            state_key: fields.take("state_key")?,
+            activations: fields.take("activations")?,
+            tensor_parallel: fields.take("tensor_parallel")?,
         };
         fields.finish().map(|()| options)
     }

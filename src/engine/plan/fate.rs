@@ -1,5 +1,6 @@
 //! Chooses what happens to each tensor.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use safetensors::Dtype;
@@ -8,59 +9,144 @@ use super::presets::{self, Fit};
 use super::{Action, Plan, PlannedTensor, Reason, output, roles};
 use crate::engine::checkpoint::{Checkpoint, Quantization, Tensor};
 use crate::engine::error::{Fault, Result};
+use crate::engine::formats::compressed::{self, Model, Role};
 use crate::engine::names;
-use crate::engine::options::{Options, RuleSet, Scheme, Target};
-use crate::engine::report::Warning;
+use crate::engine::options::{Format, Options, RuleSet, Scheme, Target};
 use crate::engine::scheme::FloatType;
 
 type Fate = (Action, Option<Reason>);
 
 pub fn decide_all(
     plan: &mut Plan,
-    tensors: Vec<Tensor>,
+    mut tensors: Vec<Tensor>,
     checkpoint: &Checkpoint,
     options: &Options,
 ) -> Result<()> {
+    let no_config = serde_json::Value::Null;
+    let model = (options.format == Format::CompressedTensors)
+        .then(|| Model(checkpoint.config.as_ref().unwrap_or(&no_config)));
+    if let Some(model) = model {
+        tensors = tensors.into_iter().flat_map(|tensor| model.split_experts(tensor)).collect();
+    }
+    let rules = match_rules(plan, &tensors, options)?;
+    let mut planner = Planner { checkpoint, options, model, common_group: None };
+    if model.is_some() {
+        let is_grouped = |(tensor, rule): &(&Tensor, &Option<Target>)| matches!(&planner.decide(tensor, **rule).0, Action::Quantize(recipe) if matches!(recipe.scheme, Scheme::Int4 | Scheme::Int2));
+        let grouped: Vec<_> =
+            tensors.iter().zip(&rules).filter(is_grouped).map(|(tensor, _)| tensor).collect();
+        planner.common_group =
+            Some(compressed::default_group(&grouped, options.tensor_parallel.unwrap_or(1)));
+    }
+    for (tensor, rule) in tensors.into_iter().zip(rules) {
+        let (action, reason) = planner.decide(&tensor, rule);
+        let output_bytes = output::tensor_bytes(&tensor, &action, options.format);
+        plan.tensors.push(PlannedTensor {
+            tensor,
+            action,
+            reason,
+            output_bytes,
+            siblings: Vec::new(),
+        });
+    }
+    match options.format {
+        Format::Safetensors => keep_ties(&mut plan.tensors),
+        Format::CompressedTensors => link_siblings(&mut plan.tensors),
+        Format::Burnpack => {}
+    }
+    Ok(())
+}
+
+/// What the first matching rule says of each tensor.
+fn match_rules(
+    plan: &mut Plan,
+    tensors: &[Tensor],
+    options: &Options,
+) -> Result<Vec<Option<Target>>> {
     let rules = RuleSet::compile(&options.rules)?;
     let (mut matched, mut applied) =
         (vec![false; options.rules.len()], vec![false; options.rules.len()]);
-    let planner = Planner { checkpoint, options };
+    let mut targets = Vec::with_capacity(tensors.len());
     for tensor in tensors {
         let matches = rules.matches(&tensor.name);
         matches.iter().for_each(|&rule| matched[rule] = true);
-        let rule = matches.first().inspect(|&&rule| applied[rule] = true);
-        let (action, reason) =
-            planner.decide(&tensor, rule.map(|&rule| options.rules[rule].scheme));
-        let output_bytes = output::tensor_bytes(&tensor, &action, options.format);
-        plan.tensors.push(PlannedTensor { tensor, action, reason, output_bytes });
+        targets.push(
+            matches
+                .first()
+                .inspect(|&&rule| applied[rule] = true)
+                .map(|&rule| options.rules[rule].scheme),
+        );
     }
     for (index, rule) in options.rules.iter().enumerate() {
         let rule = format!("`rules[{index}]` (`{}`)", names::excerpt(&rule.pattern));
         if !matched[index] {
-            let example = plan.tensors.first().map_or("", |planned| &planned.tensor.name);
+            let example = tensors.first().map_or("", |tensor| &tensor.name);
             let message = format!(
                 "{rule} matches no tensor; a pattern has to match a whole name, such as `{example}`"
             );
             plan.block(Fault::UnmatchedRule, message, Vec::new());
         } else if !applied[index] {
-            let message =
-                format!("{rule} has no effect, since earlier rules take all that it matches");
-            plan.warnings.push(Warning::new("shadowed_rule", message, Vec::new()));
+            plan.warn(
+                "shadowed_rule",
+                format!("{rule} has no effect, since earlier rules take all that it matches"),
+            );
         }
     }
-    Ok(())
+    Ok(targets)
+}
+
+/// Tensors that share their storage and their scheme share their codes too.
+fn keep_ties(tensors: &mut [PlannedTensor]) {
+    let quantized = tensors.iter().filter(|planned| planned.tensor.tied_to.is_none());
+    let layouts: HashMap<_, _> = quantized
+        .filter_map(|p| Some(((p.tensor.file, p.tensor.name.clone()), p.recipe()?.layout.clone())))
+        .collect();
+    for planned in tensors {
+        let first = planned
+            .tensor
+            .tied_to
+            .clone()
+            .and_then(|name| layouts.get(&(planned.tensor.file, name)));
+        if first.is_some() && first == planned.recipe().map(|recipe| &recipe.layout) {
+            (planned.action, planned.reason, planned.output_bytes) =
+                (Action::Tie, Some(Reason::Tied), 0);
+        }
+    }
+}
+
+fn link_siblings(tensors: &mut [PlannedTensor]) {
+    let mut families = HashMap::<_, Vec<usize>>::new();
+    for (index, planned) in
+        tensors.iter().enumerate().filter(|(_, planned)| planned.recipe().is_some())
+    {
+        if let Some(key) = compressed::sibling_key(&planned.tensor.name) {
+            families.entry(key).or_default().push(index);
+        }
+    }
+    for family in families.into_values().collect::<Vec<_>>() {
+        family.iter().for_each(|&index| tensors[index].siblings = family.clone());
+    }
 }
 
 struct Planner<'a> {
     checkpoint: &'a Checkpoint,
     options: &'a Options,
+    /// Present if the output is compressed-tensors, as is the one default group for all layers.
+    model: Option<Model<'a>>,
+    common_group: Option<u64>,
 }
 
 impl Planner<'_> {
     fn decide(&self, tensor: &Tensor, rule: Option<Target>) -> Fate {
         let by_rule = rule.map(|_| Reason::Rule);
+        let is_tied_head = |model: Model| {
+            model.role(tensor) == Role::Untouchable(Reason::TiedHead)
+                && model.setting("tie_word_embeddings") == true
+        };
         let fate = match rule.unwrap_or(Target::Scheme(self.options.scheme)) {
-            _ if tensor.unwanted.is_some() && rule.is_none() => (Action::Drop, tensor.unwanted),
+            _ if tensor.unwanted.is_some() => (Action::Drop, tensor.unwanted),
+            _ if tensor.tied_to.is_some() && self.model.is_some_and(is_tied_head) => {
+                (Action::Drop, Some(Reason::TiedHead))
+            }
             Target::Drop => (Action::Drop, by_rule),
             Target::Keep => (Action::Keep, by_rule),
             Target::Scheme(scheme) => match (not_numbers(tensor), scheme.float()) {
@@ -75,7 +161,12 @@ impl Planner<'_> {
                 if tensor.quantized().is_some()
                     && self.checkpoint.quantization == Quantization::Fp8 =>
             {
-                (Action::Convert(FloatType::Bf16), reason)
+                (
+                    Action::Convert(
+                        FloatType::for_reading(tensor.dtype).unwrap_or(FloatType::Bf16),
+                    ),
+                    reason,
+                )
             }
             fate => fate,
         }
@@ -95,13 +186,29 @@ impl Planner<'_> {
     }
 
     fn quantize(&self, tensor: &Tensor, scheme: Scheme, by_rule: Option<Reason>) -> Fate {
-        match tensor.shape.len() {
-            0 => return (Action::Keep, Some(Reason::Scalar)),
-            1 => return (Action::Keep, Some(Reason::OneDimensional)),
-            _ => {}
+        match (tensor.shape.len(), self.model.map(|model| model.role(tensor))) {
+            (0, _) => return (Action::Keep, Some(Reason::Scalar)),
+            (1, _) => return (Action::Keep, Some(Reason::OneDimensional)),
+            (_, Some(Role::Untouchable(reason))) => return (Action::Keep, Some(reason)),
+            (_, Some(Role::Optional(reason))) if by_rule.is_none() => {
+                return (Action::Keep, Some(reason));
+            }
+            (_, Some(_)) => {
+                let recipe = presets::for_compressed_tensors(
+                    scheme,
+                    tensor,
+                    self.options,
+                    self.common_group,
+                );
+                return (
+                    recipe.map_or(Action::Keep, |recipe| Action::Quantize(Arc::new(recipe))),
+                    by_rule,
+                );
+            }
+            (_, None) => {}
         }
-        let narrow = presets::value_bits(scheme, self.options) < 8;
-        let role = roles::sensitive(&tensor.name).filter(|_| narrow && by_rule.is_none());
+        let sensitive = roles::sensitive(&tensor.name).filter(|_| by_rule.is_none());
+        let role = sensitive.filter(|_| presets::value_bits(scheme, self.options) < 8);
         let fit = match role {
             Some(_) => presets::fit(
                 Scheme::Int8,
@@ -110,9 +217,12 @@ impl Planner<'_> {
             ),
             None => presets::fit(scheme, tensor, self.options),
         };
-        let Some(Fit { recipe, adjusted }) = fit else {
+        let Some(Fit { mut recipe, adjusted }) = fit else {
             return (Action::Keep, Some(Reason::ShapeMismatch));
         };
+        // A head's logits magnify the error of a few columns, which squared error does not see. On
+        // gpt2's, searching int8 scales lowered that error and raised the perplexity.
+        recipe.method.search &= sensitive.is_none() || recipe.scheme != Scheme::Int8;
         let action = Action::Quantize(Arc::new(recipe));
         if output::tensor_bytes(tensor, &action, self.options.format) >= tensor.plain_bytes() {
             return (Action::Keep, Some(Reason::WouldGrow));

@@ -1,22 +1,24 @@
 //! Decides, from headers alone, what happens to each tensor and where every output byte goes.
 
+mod checks;
 mod fate;
 mod order;
 mod output;
 mod presets;
-mod roles;
+pub mod roles;
 mod summary;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 pub use order::{Order, Tiles};
+pub use presets::DEFAULT_GROUPS;
 pub use summary::{Blocker, PlanSummary, TensorFate};
 
-use super::checkpoint::{Checkpoint, Quantization, Tensor};
+use super::checkpoint::{Checkpoint, Tensor};
 use super::error::{Error, Fault, Result};
 use super::io::Piece;
-use super::names::{self, named_enum};
+use super::names::named_enum;
 use super::options::{Limits, Options, Scheme};
 use super::report::Warning;
 use super::scheme::{FloatType, Layout, Method};
@@ -39,6 +41,13 @@ named_enum! {
         NotQuantized = "not_quantized",
         SameType = "same_dtype",
         ActivationScale = "activation_scale",
+        OptimizerState = "optimizer_state",
+        OutsideStateDict = "outside_state_dict",
+        Tied = "tied",
+        TiedHead = "tied_head",
+        Router = "router",
+        VisionTower = "vision_tower",
+        NotLinear = "not_linear",
     }
 }
 
@@ -63,6 +72,8 @@ pub struct Recipe {
 pub enum Action {
     Keep,
     Drop,
+    /// Stored once, under the name of the tensor whose storage it shares.
+    Tie,
     Quantize(Arc<Recipe>),
     /// Dequantize or cast.
     Convert(FloatType),
@@ -73,6 +84,8 @@ pub struct PlannedTensor {
     pub action: Action,
     pub reason: Option<Reason>,
     pub output_bytes: u64,
+    /// The plan's tensors that share its global scale, itself included. Empty if none does.
+    pub siblings: Vec<usize>,
 }
 
 impl PlannedTensor {
@@ -80,6 +93,7 @@ impl PlannedTensor {
         match self.action {
             Action::Keep => "kept",
             Action::Drop => "dropped",
+            Action::Tie => "tied",
             Action::Quantize(_) => "quantized",
             Action::Convert(_) if self.tensor.quantized().is_some() => "dequantized",
             Action::Convert(_) => "cast",
@@ -95,7 +109,7 @@ impl PlannedTensor {
 
     pub fn scheme_name(&self) -> Option<String> {
         match &self.action {
-            Action::Keep | Action::Drop => None,
+            Action::Keep | Action::Drop | Action::Tie => None,
             Action::Quantize(recipe) => Some(recipe.scheme.to_string()),
             Action::Convert(float) => Some(float.dtype().to_string().to_lowercase()),
         }
@@ -124,6 +138,8 @@ pub struct Plan {
     pub original_bytes: u64,
     pub dropped_bytes: u64,
     pub limits: Limits,
+    /// For compressed-tensors, the numbers of GPUs that the result can be split among.
+    pub tensor_parallel_sizes: Option<Vec<u64>>,
     pub warnings: Vec<Warning>,
     /// Everything that stands in the job's way.
     pub blockers: Vec<Blocker>,
@@ -138,7 +154,8 @@ impl Plan {
             original_bytes: checkpoint.weight_bytes(),
             dropped_bytes: 0,
             limits: options.limits.clone(),
-            warnings: Vec::new(),
+            tensor_parallel_sizes: None,
+            warnings: std::mem::take(&mut checkpoint.warnings),
             blockers: Vec::new(),
         };
         let tensors = std::mem::take(&mut checkpoint.tensors);
@@ -146,7 +163,9 @@ impl Plan {
         let dropped = plan.tensors.iter().filter(|planned| matches!(planned.action, Action::Drop));
         plan.dropped_bytes = dropped.map(|planned| planned.tensor.stored_bytes).sum();
         plan.original_bytes = plan.original_bytes.saturating_sub(plan.dropped_bytes);
+        plan.dropped_bytes += checkpoint.optimizer_file_bytes;
         plan.check_input(&checkpoint, options);
+        plan.check_format(checkpoint.config.as_ref(), options);
         plan.check_fates(options);
         match output::lay_out(&plan.tensors, &checkpoint, options) {
             Ok(files) => plan.files = files,
@@ -170,85 +189,24 @@ impl Plan {
         self.files.iter().filter(|file| !file.tensors.is_empty()).map(OutputFile::bytes).sum()
     }
 
-    fn block(&mut self, code: Fault, message: String, tensors: Vec<String>) {
+    /// The size of all the result's files.
+    pub fn file_bytes(&self) -> u64 {
+        self.files.iter().map(OutputFile::bytes).sum()
+    }
+
+    pub fn warn(&mut self, code: &str, message: impl Into<String>) {
+        self.warnings.push(Warning::new(code, message, Vec::new()));
+    }
+
+    pub fn block(&mut self, code: Fault, message: String, tensors: Vec<String>) {
         self.blockers.push(Blocker { code, message, tensors });
     }
 
-    fn names_where(&self, wanted: impl Fn(&PlannedTensor) -> bool) -> Vec<String> {
+    pub fn names_where(&self, wanted: impl Fn(&PlannedTensor) -> bool) -> Vec<String> {
         self.tensors
             .iter()
             .filter(|planned| wanted(planned))
             .map(|p| p.tensor.name.clone())
             .collect()
-    }
-
-    fn check_input(&mut self, checkpoint: &Checkpoint, options: &Options) {
-        let stuck = self.names_where(|planned| {
-            planned.tensor.quantized().is_some()
-                && matches!(planned.action, Action::Keep | Action::Quantize(_))
-        });
-        match &checkpoint.quantization {
-            Quantization::Foreign(tool) => {
-                let message = format!(
-                    "the checkpoint is already quantized ({tool}); start from the original weights"
-                );
-                self.block(Fault::AlreadyQuantized, message, Vec::new());
-            }
-            Quantization::Known(tool) if !stuck.is_empty() => {
-                let message = format!(
-                    "the checkpoint is already quantized (by {tool}), so its quantized tensors can only be \
-                     dropped or dequantized with scheme f32, f16 or bf16; to quantize, start from the original weights"
-                );
-                self.block(Fault::AlreadyQuantized, message, stuck);
-            }
-            _ => {}
-        }
-        if !checkpoint.ignored_files.is_empty() {
-            let files = names::list(&checkpoint.ignored_files);
-            let message = format!("these files are neither read nor copied: {files}");
-            self.warnings.push(Warning::new("ignored_files", message, Vec::new()));
-        }
-        let scalars: Vec<_> =
-            checkpoint.weight_files.iter().flat_map(|file| file.burn_scalars.keys()).collect();
-        if !scalars.is_empty() && options.format != super::options::Format::Burnpack {
-            let message =
-                format!("only format=burnpack keeps the scalars {}", names::list(&scalars));
-            self.warnings.push(Warning::new("scalars_left_out", message, Vec::new()));
-        }
-    }
-
-    fn check_fates(&mut self, options: &Options) {
-        if self.tensors.iter().all(|planned| matches!(planned.action, Action::Drop)) {
-            self.block(Fault::NoWeights, "every tensor would be dropped".into(), Vec::new());
-        }
-        let fallbacks = self.names_where(|planned| planned.reason.is_some_and(Reason::is_fallback));
-        if fallbacks.is_empty() {
-            return;
-        }
-        let message = format!(
-            "{} tensors cannot take the scheme as asked, because it does not fit their shape or would \
-             make them larger: {}",
-            fallbacks.len(),
-            names::list(&fallbacks)
-        );
-        if options.strict {
-            let advice = "`strict` refuses that, so give them a rule or change the scheme";
-            self.block(Fault::StrictFallback, format!("{message}; {advice}"), fallbacks);
-        } else {
-            self.warnings.push(Warning::new("fallback", message, fallbacks));
-        }
-    }
-
-    fn warn_of_size(&mut self, options: &Options) {
-        if options.scheme.float().is_some() || !self.blockers.is_empty() {
-            return;
-        }
-        if self.tensors.iter().all(|planned| planned.recipe().is_none()) {
-            let message = "no tensor is quantized; each one's reason says why";
-            self.warnings.push(Warning::new("nothing_quantized", message, Vec::new()));
-        } else if self.output_bytes() >= self.original_bytes {
-            let message = "the result is no smaller than the original, because its header outweighs the saving";
-            self.warnings.push(Warning::new("not_smaller", message, Vec::new()));
-        }
     }
 }

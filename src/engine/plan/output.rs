@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::{Action, OutputFile, PlannedTensor};
-use crate::engine::checkpoint::{CONFIG, Checkpoint, Quantization, Tensor};
+use crate::engine::checkpoint::{CONFIG, Checkpoint, Tensor};
 use crate::engine::error::Result;
 use crate::engine::formats::safetensors::{self, Array};
-use crate::engine::formats::{burnpack, packed};
+use crate::engine::formats::{burnpack, compressed, packed};
 use crate::engine::io::{Content, Part, Piece};
 use crate::engine::json;
 use crate::engine::options::{Format, Options};
@@ -17,9 +17,12 @@ pub fn tensor_bytes(tensor: &Tensor, action: &Action, format: Format) -> u64 {
     arrays(0, tensor, action, format).iter().map(Array::bytes).sum()
 }
 
-fn arrays(index: usize, tensor: &Tensor, action: &Action, _format: Format) -> Vec<Array> {
+fn arrays(index: usize, tensor: &Tensor, action: &Action, format: Format) -> Vec<Array> {
     let dtype = match action {
-        Action::Drop => return Vec::new(),
+        Action::Drop | Action::Tie => return Vec::new(),
+        Action::Quantize(recipe) if format == Format::CompressedTensors => {
+            return compressed::arrays(index, &tensor.name, &recipe.layout);
+        }
         Action::Quantize(recipe) => return packed::arrays(index, &tensor.name, &recipe.layout),
         Action::Keep => tensor.dtype,
         Action::Convert(float) => float.dtype(),
@@ -38,13 +41,16 @@ pub fn lay_out(
             let pieces = burnpack::assemble(tensors, &checkpoint.weight_files)?;
             vec![OutputFile { path: "model.bpk".into(), pieces, tensors: 0..tensors.len() }]
         }
-        Format::Safetensors => shards(tensors, checkpoint, options)?,
+        Format::Safetensors | Format::CompressedTensors => shards(tensors, checkpoint, options)?,
     };
     for file in &checkpoint.side_files {
         let piece = match &checkpoint.config {
-            Some(config)
-                if file.path == CONFIG && checkpoint.quantization != Quantization::None =>
-            {
+            Some(config) if file.path == CONFIG && options.format == Format::CompressedTensors => {
+                Piece::literal(json::to_pretty_bytes(&compressed::config_file(
+                    config, tensors, options,
+                )))
+            }
+            Some(config) if file.path == CONFIG && config.get("quantization_config").is_some() => {
                 Piece::literal(json::to_pretty_bytes(&without_quantization(config)))
             }
             _ => Piece::copy_of(file.source.clone()),
@@ -92,7 +98,10 @@ fn shards(
         weight_map.extend(arrays.iter().map(|array| (array.name.clone(), path.clone())));
         let mut metadata =
             checkpoint.weight_files[tensors[range.start].tensor.file].metadata.clone();
-        metadata.extend(packed::metadata(&tensors[range.clone()])?);
+        match options.format {
+            Format::CompressedTensors => metadata.extend([("format".into(), "pt".into())]),
+            _ => metadata.extend(packed::metadata(&tensors[range.clone()])?),
+        }
         files.push(OutputFile {
             path,
             pieces: safetensors::assemble(arrays, &metadata)?,

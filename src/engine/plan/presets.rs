@@ -1,5 +1,7 @@
 //! Turns a named scheme into a layout and a method for one tensor in one format.
 
+use safetensors::Dtype;
+
 use super::{Order, Recipe};
 use crate::engine::checkpoint::Tensor;
 use crate::engine::formats::burnpack;
@@ -100,9 +102,45 @@ fn fit_preset(scheme: Scheme, preset: &Preset, tensor: &Tensor, options: &Option
     let method = Method { rule, round_up: false, search: false };
     let recipe = Recipe { scheme, layout, method, per_tensor: false };
     match options.format {
-        Format::Safetensors => Fit { recipe, adjusted: false },
+        Format::Safetensors | Format::CompressedTensors => Fit { recipe, adjusted: false },
         Format::Burnpack => for_burn(recipe, grouping, &tensor.shape),
     }
+}
+
+/// `tensor` is a matrix. A group that does not divide its rows stays as it is, to be refused later.
+pub fn for_compressed_tensors(
+    scheme: Scheme,
+    tensor: &Tensor,
+    options: &Options,
+    default_group: Option<u64>,
+) -> Option<Recipe> {
+    let preset = preset(scheme, options)?;
+    let mut recipe = fit_preset(scheme, &preset, tensor, options).recipe;
+    let Recipe { layout, method, .. } = &mut recipe;
+    method.search = options.effort == Effort::Search;
+    match preset.grouping {
+        Grouping::Default => layout.block[1] = default_group.unwrap_or(DEFAULT_GROUPS[0]),
+        Grouping::Fixed { rows: 1, cols } => layout.block[1] = cols,
+        _ => {}
+    }
+    // Loaders cast these scales to the model's type, so they are chosen in it.
+    if matches!(layout.scale, ScaleType::F32 | ScaleType::Bf16) {
+        layout.scale = match tensor.dtype {
+            Dtype::F16 => ScaleType::F16,
+            Dtype::BF16 => ScaleType::Bf16,
+            _ => ScaleType::F32,
+        };
+    }
+    if scheme == Scheme::Nvfp4 {
+        layout.global = GlobalScale::Divide;
+    }
+    if scheme == Scheme::Int8 {
+        layout.value = ValueType::Q8F;
+    }
+    if scheme.is_integer() && !options.quantizes_activations(scheme) {
+        layout.packing = Packing { offset_binary: true, ..Packing::dense(layout.value.bits(), 4) };
+    }
+    Some(recipe)
 }
 
 fn default_group(cols: u64) -> Option<u64> {

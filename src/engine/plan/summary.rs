@@ -25,6 +25,8 @@ pub struct PlanSummary {
     #[serde(flatten)]
     pub sizes: Sizes,
     pub dropped_bytes: u64,
+    /// For compressed-tensors, the numbers of GPUs that the result can be split among.
+    pub tensor_parallel_sizes: Option<Vec<u64>>,
     pub files: Vec<PlannedFile>,
     pub tensors: Vec<TensorFate>,
     pub warnings: Vec<Warning>,
@@ -45,7 +47,7 @@ pub struct TensorFate {
     pub shape: Vec<u64>,
     /// The type that it has in the input, or had before it was quantized.
     pub dtype: String,
-    /// `quantized`, `kept`, `dropped`, `dequantized` or `cast`.
+    /// `quantized`, `kept`, `dropped`, `tied`, `dequantized` or `cast`.
     pub action: String,
     /// Why it does not simply take the job's scheme.
     pub reason: Option<String>,
@@ -60,7 +62,7 @@ impl From<&PlannedTensor> for TensorFate {
     fn from(planned: &PlannedTensor) -> Self {
         let tensor = &planned.tensor;
         let sizes = match planned.action {
-            Action::Drop => Sizes::dropped(tensor.stored_bytes),
+            Action::Drop | Action::Tie => Sizes::dropped(tensor.stored_bytes),
             _ => Sizes::new(tensor.stored_bytes, planned.output_bytes, tensor.elements()),
         };
         Self {
@@ -78,7 +80,10 @@ impl From<&PlannedTensor> for TensorFate {
 
 impl Plan {
     pub fn sizes(&self) -> Sizes {
-        let written = self.tensors.iter().filter(|planned| !matches!(planned.action, Action::Drop));
+        let written = self
+            .tensors
+            .iter()
+            .filter(|planned| !matches!(planned.action, Action::Drop | Action::Tie));
         let weights = written.map(|planned| planned.tensor.elements()).sum();
         Sizes::new(self.original_bytes, self.output_bytes(), weights)
     }
@@ -94,6 +99,7 @@ impl Plan {
                 .map(|file| PlannedFile { path: file.path.clone(), bytes: file.bytes() })
                 .collect(),
             tensors: self.tensors.iter().map(TensorFate::from).collect(),
+            tensor_parallel_sizes: self.tensor_parallel_sizes,
             warnings: self.warnings,
             blockers: self.blockers,
         }

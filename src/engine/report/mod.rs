@@ -40,6 +40,8 @@ pub struct Summary {
     pub errors: Errors,
     pub tensor_count: u64,
     pub quantized_count: u64,
+    /// For compressed-tensors, the numbers of GPUs that the result can be split among.
+    pub tensor_parallel_sizes: Option<Vec<u64>>,
 }
 
 /// One tensor's figures. Shares are of the decoded weights; scales are magnitudes.
@@ -64,6 +66,7 @@ impl Report {
             sizes: plan.sizes(),
             dropped_bytes: plan.dropped_bytes,
             errors: Errors::over(measured.iter().map(|measured| &measured.errors)),
+            tensor_parallel_sizes: plan.tensor_parallel_sizes.clone(),
             tensor_count: tensors.len() as u64,
             quantized_count: plan.tensors.iter().filter_map(PlannedTensor::recipe).count() as u64,
         };
@@ -84,7 +87,7 @@ impl TensorReport {
         Self {
             fate: planned.into(),
             errors: match planned.action {
-                Action::Drop => Errors::default(),
+                Action::Drop | Action::Tie => Errors::default(),
                 Action::Keep => Errors::UNCHANGED,
                 _ => Errors::of(errors),
             },

@@ -34,7 +34,7 @@ pub fn quantize(writer: &mut Writer, index: usize, recipe: &Recipe) -> Result<()
         layout,
         recipe.method,
         format,
-        if has_global { peak(writer, index)? } else { 0.0 },
+        if has_global { shared_peak(writer, index)? } else { 0.0 },
     );
     let global = quantizer.global.to_le_bytes().to_vec();
 
@@ -91,6 +91,13 @@ fn quantize_large_block(
         (scale.floored.into(), scale.saturated.into());
     writer.push(chunk);
     Ok(())
+}
+
+fn shared_peak(writer: &Writer, index: usize) -> Result<f32> {
+    let siblings = &writer.shared.work.plan.tensors[index].siblings;
+    siblings
+        .iter()
+        .try_fold(peak(writer, index)?, |largest, &sibling| Ok(largest.max(peak(writer, sibling)?)))
 }
 
 /// The largest magnitude in one of the plan's tensors.

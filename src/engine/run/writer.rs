@@ -44,6 +44,8 @@ pub struct Writer<'p, 'a> {
     pub shared: &'a Shared<'a>,
     pub pool: &'p Pool<'a>,
     steps: VecDeque<Step>,
+    /// How many of the steps are with the pool.
+    computing: usize,
     output: PieceWriter<'a>,
     /// The tensor that the oldest step belongs to, with its totals and held-back parts so far.
     tensor: usize,
@@ -63,6 +65,7 @@ pub fn write_file<'a>(
         shared,
         pool,
         steps: VecDeque::new(),
+        computing: 0,
         output: PieceWriter::create(destination, &file.path, &file.pieces, scratch)?,
         tensor: file.tensors.start,
         current: Measured::default(),
@@ -72,7 +75,7 @@ pub fn write_file<'a>(
     for index in file.tensors.clone() {
         let tensor = &plan.tensors[index].tensor;
         match &plan.tensors[index].action {
-            Action::Drop => progress.advance(tensor.elements()),
+            Action::Drop | Action::Tie => progress.advance(tensor.elements()),
             Action::Keep => convert::copy(&mut writer, tensor)?,
             Action::Convert(float) => convert::convert(&mut writer, tensor, *float)?,
             Action::Quantize(recipe) => quantize::quantize(&mut writer, index, recipe)?,
@@ -89,6 +92,7 @@ impl<'a> Writer<'_, 'a> {
         task: impl FnOnce(&mut dyn Lane) -> Result<Chunk> + Send + 'a,
     ) -> Result<()> {
         self.steps.push_back(Step::Computing(self.pool.submit(task)));
+        self.computing += 1;
         self.drain_to(self.shared.lookahead)
     }
 
@@ -97,13 +101,13 @@ impl<'a> Writer<'_, 'a> {
     }
 
     fn drain_to(&mut self, computing: usize) -> Result<()> {
-        let in_flight = |steps: &VecDeque<Step>| {
-            steps.iter().filter(|s| matches!(s, Step::Computing(_))).count()
-        };
-        while computing == 0 || in_flight(&self.steps) > computing {
+        while computing == 0 || self.computing > computing {
             self.shared.work.progress.check()?;
             match self.steps.pop_front() {
-                Some(Step::Computing(pending)) => self.write(pending.wait()?)?,
+                Some(Step::Computing(pending)) => {
+                    self.computing -= 1;
+                    self.write(pending.wait()?)?;
+                }
                 Some(Step::Ready(chunk)) => self.write(*chunk)?,
                 Some(Step::EndOfTensor) => self.end_tensor()?,
                 None => break,

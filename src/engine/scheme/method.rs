@@ -60,7 +60,7 @@ impl Method {
         // their uneven grid, so they look above the rule's scale too.
         let (first, last) = match value {
             _ if self.rule == ScaleRule::AbsMean => (0.8, 2.2),
-            ValueType::Q8F | ValueType::Q8S => return peak_on_a_code(value),
+            ValueType::Q8F | ValueType::Q8S => (0.89, 1.016),
             ValueType::Q4F | ValueType::Q4S if block_len > 256 => (0.45, 1.01),
             ValueType::Q4F | ValueType::Q4S => (0.76, 1.11),
             ValueType::Q2F => (0.33, 1.03),
@@ -72,11 +72,4 @@ impl Method {
         let others = (0..CANDIDATES - 1).map(|index| first + spacing * index as f32);
         std::iter::once(1.0).chain(others).collect()
     }
-}
-
-/// 8-bit scales that each put the peak exactly on a code. A row's peak often meets a huge
-/// activation: letting it round or clip raises gpt2's perplexity by 3%.
-fn peak_on_a_code(value: ValueType) -> Vec<f32> {
-    let others = (0..CANDIDATES - 1).map(|lower| value.half_range() / (127 - lower) as f32);
-    std::iter::once(1.0).chain(others).collect()
 }

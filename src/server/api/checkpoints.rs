@@ -8,9 +8,9 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::body::RequestBody;
-use super::openapi::{Binary, CheckpointForm};
+use super::openapi::{Binary, CheckpointForm, CheckpointJson};
 use super::query::{Paging, Path, Query};
-use super::{App, download, form};
+use super::{App, archive, download, form};
 use crate::engine::options::Fields;
 use crate::server::error::Result;
 use crate::server::service::{CheckpointInfo, Name};
@@ -21,11 +21,12 @@ fn read_name(mut fields: Fields) -> Result<Option<String>> {
     Ok(name.map(|name| name.0))
 }
 
-/// Upload a checkpoint.
+/// Upload a checkpoint, or open an empty one.
 ///
-/// It serves any number of jobs, and stays until it is deleted.
+/// It serves any number of jobs, and stays until it is deleted. A lone tar or zip is unpacked. With
+/// no files it is open: send them with PUT, and then complete it.
 #[utoipa::path(post, path = "/checkpoints", tag = "checkpoints",
-    request_body(content((CheckpointForm = "multipart/form-data"))),
+    request_body(content((CheckpointForm = "multipart/form-data"), (CheckpointJson = "application/json"))),
     responses((status = 201, description = "The checkpoint is stored.", body = CheckpointInfo,
         headers(("Location" = String, description = "The checkpoint's URL.")))))]
 pub async fn create_checkpoint(
@@ -94,6 +95,7 @@ pub async fn delete_checkpoint(State(service): App, Path(id): Path<String>) -> R
         (status = 200, description = "The file.", body = Binary, content_type = "application/octet-stream"),
         (status = 206, description = "The range asked for.", body = Binary, content_type = "application/octet-stream"),
         (status = 304, description = "The client has this file already."),
+        (status = 409, description = "The checkpoint is still open."),
         (status = 416, description = "The range lies outside the file.")))]
 pub async fn download_checkpoint_file(
     State(service): App,
@@ -101,4 +103,16 @@ pub async fn download_checkpoint_file(
     headers: HeaderMap,
 ) -> Result<Response> {
     Ok(download::respond(&service, &service.checkpoint_file(&id, &path).await?, &headers))
+}
+
+/// Download a whole checkpoint as a tar.
+#[utoipa::path(get, path = "/checkpoints/{id}/archive", tag = "checkpoints", params(("id" = String, Path)),
+    responses(
+        (status = 200, description = "The files, with no folder around them.", body = Binary, content_type = "application/x-tar"),
+        (status = 409, description = "The checkpoint is still open.")))]
+pub async fn download_checkpoint_archive(
+    State(service): App,
+    Path(id): Path<String>,
+) -> Result<Response> {
+    archive::respond(&service, &id, &service.complete_files(&id).await?)
 }

@@ -54,7 +54,10 @@ fn describe(scheme: Scheme) -> SchemeInfo {
         Scheme::F16 => ("Dequantizes a result, or casts a plain checkpoint, to F16.", Some(16.0)),
         Scheme::Bf16 => ("Dequantizes a result, or casts a plain checkpoint, to BF16.", Some(16.0)),
     };
-    let formats = Format::ALL.iter().map(Format::to_string).collect();
+    let holds = |&&format: &&Format| {
+        format != Format::CompressedTensors || scheme.fits_compressed_tensors()
+    };
+    let formats = Format::ALL.iter().filter(holds).map(Format::to_string).collect();
     SchemeInfo { name: scheme.to_string(), description, bits_per_weight, formats }
 }
 

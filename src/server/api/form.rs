@@ -74,7 +74,7 @@ async fn read_form(body: RequestBody, upload: &mut Upload, check: EarlyCheck) ->
         let content = field.inspect(|_| unparsed.store(0, Ordering::Relaxed)).map_err(malformed);
         upload.receive(&path, content).await?;
     }
-    upload.check_paths()?;
+    upload.finish().await?;
     Ok(Fields::new(options)?)
 }
 

@@ -10,7 +10,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::body::RequestBody;
 use super::openapi::{Binary, JobForm, JobJson};
 use super::query::{Paging, Parameters, Path, Query, Rendering, Wait, rendered};
-use super::{App, download, form};
+use super::{App, archive, download, form};
 use crate::engine::options::Fields;
 use crate::engine::report::Report;
 use crate::server::error::Result;
@@ -19,7 +19,7 @@ use crate::server::store::{self, Kind, TaskFilter};
 
 /// Submit a job.
 ///
-/// Send the checkpoint's files with the options as a form, or name a stored checkpoint in JSON.
+/// Send the checkpoint's files with the options as a form, or name a stored checkpoint or a source in JSON.
 /// What the headers can reveal is refused here, before anything is queued.
 #[utoipa::path(post, path = "/jobs", tag = "jobs", params(Wait),
     request_body(content((JobForm = "multipart/form-data"), (JobJson = "application/json"))),
@@ -164,4 +164,13 @@ pub async fn download_job_file(
 ) -> Result<Response> {
     let file = service.checkpoint_file(&service.job_output(&id).await?, &path).await?;
     Ok(download::respond(&service, &file, &headers))
+}
+
+/// Download a job's whole result as a tar.
+#[utoipa::path(get, path = "/jobs/{id}/archive", tag = "jobs", params(("id" = String, Path)),
+    responses(
+        (status = 200, description = "The files, with no folder around them.", body = Binary, content_type = "application/x-tar"),
+        (status = 409, description = "The job has not succeeded.")))]
+pub async fn download_job_archive(State(service): App, Path(id): Path<String>) -> Result<Response> {
+    archive::respond(&service, &id, &service.complete_files(&service.job_output(&id).await?).await?)
 }

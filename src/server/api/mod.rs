@@ -1,5 +1,6 @@
 //! The HTTP API. One registration gives each handler both its route and its documentation.
 
+mod archive;
 mod body;
 mod checkpoints;
 mod comparisons;
@@ -12,6 +13,7 @@ mod openapi;
 mod plans;
 mod problem;
 mod query;
+mod uploads;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,9 +44,16 @@ fn routes() -> (Router<Arc<Service>>, OpenApi) {
         .routes(routes!(jobs::get_report))
         .routes(routes!(jobs::get_verdict))
         .routes(routes!(jobs::download_job_file))
+        .routes(routes!(jobs::download_job_archive))
         .routes(routes!(checkpoints::create_checkpoint, checkpoints::list_checkpoints))
         .routes(routes!(checkpoints::get_checkpoint, checkpoints::delete_checkpoint))
-        .routes(routes!(checkpoints::download_checkpoint_file))
+        .routes(routes!(
+            checkpoints::download_checkpoint_file,
+            uploads::upload_file,
+            uploads::remove_file
+        ))
+        .routes(routes!(uploads::complete_checkpoint))
+        .routes(routes!(checkpoints::download_checkpoint_archive))
         .routes(routes!(plans::create_plan))
         .routes(routes!(comparisons::create_comparison))
         .routes(routes!(comparisons::get_comparison, comparisons::delete_comparison))

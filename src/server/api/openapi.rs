@@ -69,12 +69,23 @@ pub struct PlanForm {
     lengths: Option<HashMap<String, u64>>,
 }
 
-/// A stored checkpoint, and a job's options.
+/// An empty checkpoint to open.
+#[derive(ToSchema)]
+#[schema(as = CheckpointRequest)]
+#[expect(dead_code, reason = "only its schema is used")]
+pub struct CheckpointJson {
+    /// A label of up to 256 characters.
+    name: Option<String>,
+}
+
+/// A stored checkpoint or a source, and a job's options.
 #[derive(ToSchema)]
 #[schema(as = JobRequest)]
 #[expect(dead_code, reason = "only its schema is used")]
 pub struct JobJson {
-    checkpoint_id: String,
+    checkpoint_id: Option<String>,
+    /// `hf://org/name@revision`, `s3://bucket/prefix` or an absolute path, where the operator allows.
+    source: Option<String>,
     /// A label of up to 256 characters.
     name: Option<String>,
 }
@@ -117,6 +128,7 @@ fn add_problems(operation: &mut Operation, names_a_resource: bool) {
         ("400", has_input, "The request is malformed."),
         ("404", has_body || names_a_resource, "Something that the request names does not exist."),
         ("408", has_body, "The body paused for too long."),
+        ("409", has_body, "A checkpoint that the request names is still open."),
         ("413", has_body, "The body is over a limit."),
         ("415", has_body, "The body's type is not accepted."),
         ("422", has_input, "A file, an option or a parameter is not valid."),

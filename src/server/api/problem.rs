@@ -36,13 +36,18 @@ fn status_of(error: &Error) -> StatusCode {
             Refusal::NotFound => StatusCode::NOT_FOUND,
             Refusal::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
             Refusal::RequestTimeout => StatusCode::REQUEST_TIMEOUT,
-            Refusal::CheckpointInUse | Refusal::JobNotFinished | Refusal::NoResult => {
-                StatusCode::CONFLICT
-            }
+            Refusal::CheckpointInUse
+            | Refusal::CheckpointOpen
+            | Refusal::CheckpointComplete
+            | Refusal::JobNotFinished
+            | Refusal::NoResult => StatusCode::CONFLICT,
             Refusal::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Refusal::UnsupportedMediaType => StatusCode::UNSUPPORTED_MEDIA_TYPE,
             Refusal::RangeNotSatisfiable => StatusCode::RANGE_NOT_SATISFIABLE,
-            Refusal::MissingInput
+            Refusal::MissingParts
+            | Refusal::DigestMismatch
+            | Refusal::SourceNotAllowed
+            | Refusal::MissingInput
             | Refusal::InvalidPath
             | Refusal::JobFailed
             | Refusal::LimitsMissed => StatusCode::UNPROCESSABLE_ENTITY,
@@ -50,6 +55,7 @@ fn status_of(error: &Error) -> StatusCode {
             Refusal::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
         },
         Error::Engine(EngineError::Input { .. }) => StatusCode::UNPROCESSABLE_ENTITY,
+        Error::Engine(EngineError::Cancelled) => StatusCode::SERVICE_UNAVAILABLE,
         _ if error.is_disk_full() => StatusCode::INSUFFICIENT_STORAGE,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     }

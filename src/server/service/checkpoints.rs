@@ -5,10 +5,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Service, Upload, timestamp};
+use super::{PartInfo, Service, Upload, timestamp};
 use crate::engine::checkpoint::{Checkpoint, InputFile, Quantization, Tensor};
 use crate::engine::names;
-use crate::server::error::{Refusal, Result};
+use crate::server::error::{Refusal, Result, not_found};
 use crate::server::store::{CheckpointRow, NewCheckpoint, Page, StoredFile, new_id};
 
 /// An immutable set of files: an upload, or a job's result.
@@ -17,12 +17,15 @@ use crate::server::store::{CheckpointRow, NewCheckpoint, Page, StoredFile, new_i
 pub struct CheckpointInfo {
     pub id: String,
     pub name: Option<String>,
-    /// `complete`.
+    /// `open` while files are being sent, and then `complete`.
     pub state: String,
     #[schema(format = DateTime)]
     pub created_at: String,
     pub bytes: u64,
     pub files: Vec<FileInfo>,
+    /// While it is open, all that has arrived, so that a client can resume.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parts: Option<Vec<PartInfo>>,
     /// What it is quantized with, if anything. Left out of lists.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quantization: Option<String>,
@@ -75,6 +78,10 @@ impl From<Tensor> for TensorInfo {
 impl CheckpointInfo {
     fn new(row: CheckpointRow, files: &[StoredFile]) -> Self {
         Self {
+            parts: row
+                .require_open()
+                .is_ok()
+                .then(|| files.iter().flat_map(PartInfo::all_of).collect()),
             id: row.id,
             name: row.name,
             state: row.state,
@@ -114,43 +121,53 @@ impl Service {
 
     /// The files of a checkpoint that is ready to be read.
     pub async fn complete_files(&self, id: &str) -> Result<Vec<StoredFile>> {
-        let files = self.records.files(id).await?;
-        // Read second, so that a deletion between the two is a 404 and not an empty checkpoint.
-        self.records.checkpoint(id).await?;
-        Ok(files)
+        self.records.checkpoint(id).await?.require_complete()?;
+        // A complete checkpoint has files until it is deleted.
+        Some(self.records.files(id).await?)
+            .filter(|files| !files.is_empty())
+            .ok_or_else(|| not_found("checkpoint", id))
     }
 
-    pub async fn open_checkpoint(&self, files: &[StoredFile]) -> Result<Checkpoint> {
+    pub async fn open_checkpoint(
+        &self,
+        files: &[StoredFile],
+        state_key: Option<String>,
+    ) -> Result<Checkpoint> {
         let files = self.input_files(files);
-        self.read_headers(|| Checkpoint::open(files)).await
+        self.read_headers(move || Checkpoint::open_at(files, state_key.as_deref())).await
     }
 
+    /// With no files, the checkpoint is open.
     pub async fn create_checkpoint(
         self: &Arc<Self>,
         name: Option<String>,
         upload: &Upload,
     ) -> Result<CheckpointInfo> {
-        if upload.files.is_empty() {
-            return Err(
-                Refusal::MissingInput.because("send the checkpoint's files as `file` fields")
-            );
+        if !upload.files.is_empty() {
+            self.open_checkpoint(&upload.files, None).await?;
         }
-        let contents = self.open_checkpoint(&upload.files).await?;
         let (id, staging) = (new_id(), upload.staging.clone());
         let checkpoint = NewCheckpoint { id: id.clone(), name, files: upload.files.clone() };
         self.commit(|service| async move {
-            service.records.insert_checkpoint(&checkpoint).await.map(|()| staging.keep())
+            service
+                .records
+                .insert_checkpoint(&checkpoint)
+                .await
+                .map(|()| staging.keep(&checkpoint.files))
         })
         .await?;
         tracing::info!(checkpoint.id = id, "checkpoint stored");
-        let row = self.records.checkpoint(&id).await?;
-        Ok(CheckpointInfo::new(row, &self.records.files(&id).await?).with_contents(contents))
+        self.inspect_checkpoint(&id).await
     }
 
     pub async fn inspect_checkpoint(&self, id: &str) -> Result<CheckpointInfo> {
-        let files = self.records.files(id).await?;
-        let info = CheckpointInfo::new(self.records.checkpoint(id).await?, &files);
-        Ok(info.with_contents(self.open_checkpoint(&files).await?))
+        let row = self.records.checkpoint(id).await?;
+        if row.require_open().is_ok() {
+            return Ok(CheckpointInfo::new(row, &self.records.files(id).await?));
+        }
+        let files = self.complete_files(id).await?;
+        Ok(CheckpointInfo::new(row, &files)
+            .with_contents(self.open_checkpoint(&files, None).await?))
     }
 
     pub async fn list_checkpoints(&self, page: &Page) -> Result<Vec<CheckpointInfo>> {

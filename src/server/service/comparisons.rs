@@ -107,6 +107,7 @@ impl Service {
             kind: Kind::Comparison,
             name,
             request: serde_json::to_string(&rows)?,
+            source: None,
             checkpoint_id: None,
             upload: None,
             reads: rows.iter().flat_map(RowRequest::checkpoints).cloned().collect(),

@@ -8,69 +8,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{FileInfo, Service, Upload, parse_stored, timestamp};
-use crate::engine::error::Result as EngineResult;
-use crate::engine::options::{Fields, FromField, Options, invalid};
-use crate::engine::plan::Plan;
+use super::{FileInfo, Service, parse_stored, timestamp};
 use crate::engine::report::{Check, Summary, Warning};
 use crate::server::error::{Failure, Refusal, Result};
-use crate::server::store::{
-    Kind, NewCheckpoint, NewTask, Page, State, StoredFile, TaskFilter, TaskRow, new_id,
-};
-
-const MAX_NAME_CHARACTERS: usize = 256;
-
-/// A label of the user's choosing.
-pub struct Name(pub String);
-
-impl FromField for Name {
-    fn from_field(key: &str, value: Value) -> EngineResult<Self> {
-        let name = String::from_field(key, value)?;
-        if name.chars().count() > MAX_NAME_CHARACTERS {
-            return Err(invalid(key, format!("is longer than {MAX_NAME_CHARACTERS} characters")));
-        }
-        Ok(Self(name))
-    }
-}
-
-pub enum Input<'a> {
-    Stored(String),
-    Sent(&'a Upload),
-}
-
-pub struct JobRequest<'a> {
-    pub name: Option<String>,
-    pub input: Input<'a>,
-    pub options: Options,
-}
-
-impl<'a> JobRequest<'a> {
-    pub fn new(mut fields: Fields, upload: &'a Upload) -> Result<Self> {
-        let (name, checkpoint_id) =
-            (fields.take::<Name>("name")?, fields.take::<String>("checkpoint_id")?);
-        let options = Options::from_fields(fields)?;
-        let input = match (checkpoint_id, upload.files.is_empty()) {
-            (Some(id), true) => Input::Stored(id.trim().to_lowercase()),
-            (None, false) => Input::Sent(upload),
-            (Some(_), false) => {
-                return Err(invalid("checkpoint_id", "cannot be combined with `file`").into());
-            }
-            (None, true) => {
-                let message = "send a `file`, as in curl -F file=@model.safetensors, or name a `checkpoint_id`";
-                return Err(Refusal::MissingInput.because(message));
-            }
-        };
-        Ok(Self { name: name.map(|name| name.0), input, options })
-    }
-
-    /// Finds a mistake in the fields that have arrived, before a long upload is waited for.
-    pub fn check_so_far(mut fields: Fields) -> Result<()> {
-        for key in ["name", "checkpoint_id", "lengths"] {
-            fields.take::<String>(key)?;
-        }
-        Ok(Options::read(fields).map(drop)?)
-    }
-}
+use crate::server::sources::Listing;
+use crate::server::store::{Kind, Page, State, TaskFilter, TaskRow};
 
 /// One run of the engine on one checkpoint.
 #[derive(Serialize, ToSchema)]
@@ -89,7 +31,10 @@ pub struct Job {
     /// The options, with their defaults filled in.
     #[schema(value_type = HashMap<String, Value>)]
     pub options: Value,
-    pub checkpoint_id: String,
+    /// With a Hub revision pinned to its commit.
+    pub source: Option<String>,
+    /// Null until a `source` has been fetched.
+    pub checkpoint_id: Option<String>,
     pub output_checkpoint_id: Option<String>,
     /// The result's files, weights first. Empty until the job succeeds.
     pub files: Vec<FileInfo>,
@@ -138,7 +83,8 @@ impl Job {
             device: row.device,
             engine_version: row.engine_version,
             options: serde_json::from_str(&row.request)?,
-            checkpoint_id: row.checkpoint_id.unwrap_or_default(),
+            source: parse_stored::<Listing>(row.source.as_ref())?.map(|listing| listing.source),
+            checkpoint_id: row.checkpoint_id,
             output_checkpoint_id: row.output_checkpoint_id,
             files,
             summary,
@@ -182,53 +128,6 @@ impl Job {
 }
 
 impl Service {
-    pub(super) async fn files_of(&self, input: &Input<'_>) -> Result<Vec<StoredFile>> {
-        match input {
-            Input::Stored(id) => self.complete_files(id).await,
-            Input::Sent(upload) => Ok(upload.files.clone()),
-        }
-    }
-
-    /// Queues a job, unless its plan has a blocker. Returns its id.
-    pub async fn submit_job(
-        self: &Arc<Self>,
-        JobRequest { name, input, options }: JobRequest<'_>,
-    ) -> Result<String> {
-        let files = self.files_of(&input).await?;
-        let (checkpoint, request) =
-            (self.open_checkpoint(&files).await?, serde_json::to_string(&options)?);
-        self.read_headers(move || Plan::new(checkpoint, &options)?.runnable().map(drop)).await?;
-        let (checkpoint_id, upload, staging) = match input {
-            Input::Stored(id) => (id, None, None),
-            Input::Sent(sent) => {
-                let id = new_id();
-                (
-                    id.clone(),
-                    Some(NewCheckpoint { id, name: name.clone(), files }),
-                    Some(sent.staging.clone()),
-                )
-            }
-        };
-        let (reads, awaits) = ([checkpoint_id.clone()].into(), [].into());
-        let task = NewTask {
-            id: new_id(),
-            kind: Kind::Job,
-            name,
-            request,
-            checkpoint_id: Some(checkpoint_id),
-            upload,
-            reads,
-            awaits,
-        };
-        self.commit(|service| async move {
-            service.records.insert_task(&task).await?;
-            staging.inspect(|staging| staging.keep());
-            tracing::info!(job.id = task.id, "job accepted");
-            Ok(task.id)
-        })
-        .await
-    }
-
     pub async fn job(&self, id: &str, wait: Duration) -> Result<Job> {
         Job::from_row(self.wait_for(Kind::Job, id, wait).await?)
     }

@@ -2,10 +2,13 @@
 
 mod checkpoints;
 mod comparisons;
+mod imports;
 mod jobs;
 mod paths;
 mod plans;
+mod resumable;
 mod staging;
+mod submission;
 mod upload;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -21,12 +24,15 @@ use utoipa::ToSchema;
 
 pub use checkpoints::{CheckpointInfo, FileInfo};
 pub use comparisons::{Comparison, ComparisonRequest, RowRequest};
-pub use jobs::{Job, JobOutcome, JobRequest, Name, Verdict};
+pub use jobs::{Job, JobOutcome, Verdict};
+pub use resumable::{PartInfo, PartRequest};
 pub use staging::Staging;
+pub use submission::{JobRequest, Name};
 pub use upload::Upload;
 
 use super::config::ServeConfig;
 use super::error::{Refusal, Result};
+use super::sources::Sources;
 use super::store::{Blobs, Kind, Records, TaskRow};
 
 /// Headers can take hundreds of megabytes to parse, so only a few are read at once.
@@ -35,7 +41,9 @@ const CONCURRENT_HEADER_READS: usize = 4;
 pub struct Service {
     pub records: Records,
     pub blobs: Blobs,
-    pub max_upload_bytes: u64,
+    sources: Sources,
+    max_upload_bytes: u64,
+    min_free_bytes: u64,
     /// Work that a client's going away must not cut short, and that stopping waits for.
     pub background: TaskTracker,
     pub stopping: CancellationToken,
@@ -73,6 +81,8 @@ impl Service {
         Ok(Arc::new(Self {
             records: Records::open(&database).await?,
             blobs: Blobs::open(&blobs)?,
+            sources: Sources::new(&config.sources)?,
+            min_free_bytes: config.min_free_bytes,
             max_upload_bytes: config.max_upload_bytes,
             background: TaskTracker::new(),
             stopping: CancellationToken::new(),
@@ -110,6 +120,27 @@ impl Service {
         self.blobs
             .check()
             .map_err(|error| not_ready("the data directory cannot be written", &error))
+    }
+
+    /// Admits `more` bytes to an upload that will then have `total`.
+    fn admit(&self, total: u64, more: u64) -> Result<()> {
+        let limit = self.max_upload_bytes;
+        if total > limit {
+            return Err(Refusal::TooLarge.because(format!(
+                "the upload is over the limit of {limit} bytes (--max-upload-bytes)"
+            )));
+        }
+        self.check_space(more)
+    }
+
+    pub fn check_space(&self, needed: u64) -> Result<()> {
+        let free = self.blobs.free_bytes()?.saturating_sub(self.min_free_bytes);
+        if needed > free {
+            return Err(Refusal::DiskFull.because(format!(
+                "this needs {needed} bytes of the server's disk, and {free} are free; delete old jobs or checkpoints, and try again"
+            )));
+        }
+        Ok(())
     }
 
     pub fn workers(&self) -> MutexGuard<'_, Vec<WorkerInfo>> {

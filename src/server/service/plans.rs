@@ -4,29 +4,19 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
+use super::submission::Located;
 use super::{JobRequest, Service};
-use crate::engine::checkpoint::Checkpoint;
-use crate::engine::error::Error as EngineError;
 use crate::engine::io::Source;
 use crate::engine::names;
 use crate::engine::options::invalid;
-use crate::engine::plan::{Plan, PlanSummary};
-use crate::server::error::{Error, Result};
+use crate::engine::plan::PlanSummary;
+use crate::server::error::Result;
 
 /// The start of a file, standing in for the whole.
 struct Prefix {
     path: String,
     start: Arc<dyn Source>,
     size: u64,
-}
-
-/// A read past what was sent.
-#[derive(Debug, thiserror::Error)]
-#[error("planning needs the first {needed} bytes of `{path}`, but {sent} were sent")]
-struct TooShort {
-    path: String,
-    needed: u64,
-    sent: u64,
 }
 
 impl Source for Prefix {
@@ -39,7 +29,11 @@ impl Source for Prefix {
         if needed <= sent {
             return self.start.read_at(offset, buffer);
         }
-        Err(io::Error::other(TooShort { path: self.path.clone(), needed, sent }))
+        let problem = format!(
+            "planning needs the first {needed} bytes of `{}`, but {sent} were sent",
+            self.path
+        );
+        Err(io::Error::other(invalid("lengths", problem)))
     }
 
     fn readable(&self) -> u64 {
@@ -54,7 +48,10 @@ impl Service {
         request: JobRequest<'_>,
         lengths: BTreeMap<String, u64>,
     ) -> Result<PlanSummary> {
-        let mut files = self.input_files(&self.files_of(&request.input).await?);
+        let Located { files, listing } = self.locate(&request.input).await?;
+        let mut files = files.ok_or_else(|| {
+            invalid("source", "an archive cannot be planned before it is fetched")
+        })?;
         for (path, size) in lengths {
             let file =
                 files.iter_mut().find(|file| file.path == path && file.source.size() <= size);
@@ -67,17 +64,7 @@ impl Service {
             let file = file.ok_or_else(problem)?;
             file.source = Arc::new(Prefix { path, start: file.source.clone(), size });
         }
-        let options = request.options;
-        match self
-            .read_headers(move || Ok(Plan::new(Checkpoint::open(files)?, &options)?.summary()))
-            .await
-        {
-            Err(Error::Engine(EngineError::Io(error)))
-                if error.get_ref().is_some_and(|cause| cause.is::<TooShort>()) =>
-            {
-                Err(invalid("lengths", error).into())
-            }
-            other => other,
-        }
+        let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
+        Ok(self.plan_files(files, ignored, request.options).await?.summary())
     }
 }

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use tokio::runtime::Handle;
 
 use super::Service;
-use crate::server::store::{BlobWriter, new_id};
+use crate::server::store::{BlobWriter, StoredFile, new_id};
 
-/// Deletes its blobs when dropped, unless [`Staging::keep`] says that records now name them.
+/// Deletes its blobs when dropped, except those that it is told records now name.
 pub struct Staging {
     service: Arc<Service>,
     runtime: Handle,
@@ -30,7 +30,15 @@ impl Staging {
         &self.runtime
     }
 
-    pub fn keep(&self) {
+    pub fn keep(&self, files: &[StoredFile]) {
+        let named = StoredFile::blobs(files);
+        self.blobs
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .retain(|blob| !named.contains(blob));
+    }
+
+    pub fn keep_all(&self) {
         self.take();
     }
 

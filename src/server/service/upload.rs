@@ -8,9 +8,12 @@ use futures::{Stream, TryStreamExt};
 use sha2::{Digest, Sha256};
 
 use super::{Service, Staging, paths};
+use crate::engine::names::excerpt;
 use crate::server::error::{Refusal, Result};
 use crate::server::store::StoredFile;
 
+/// How often an upload of unknown length looks at the disk.
+const SPACE_CHECK_BYTES: u64 = 8 << 20;
 pub const MAX_FILES: usize = 10_000;
 
 pub struct Upload {
@@ -32,20 +35,14 @@ impl Upload {
 
     /// Refuses early a body whose length is known to be too much.
     pub fn admit(&self, bytes: u64) -> Result<()> {
-        let limit = self.service.max_upload_bytes;
-        if bytes > limit {
-            return Err(Refusal::TooLarge.because(format!(
-                "the upload is over the limit of {limit} bytes (--max-upload-bytes)"
-            )));
-        }
-        Ok(())
+        self.service.admit(bytes, bytes)
     }
 
     pub async fn receive(
         &mut self,
         path: &str,
         content: impl Stream<Item = Result<Bytes>>,
-    ) -> Result<()> {
+    ) -> Result<&StoredFile> {
         let path = paths::clean(path)?;
         if self.files.len() == MAX_FILES {
             return Err(
@@ -55,8 +52,13 @@ impl Upload {
         let (blob, mut writer) = self.staging.create();
         let (mut content, mut hash, start) = (pin!(content), Sha256::new(), self.received);
         while let Some(bytes) = content.try_next().await? {
+            let before = self.received;
             self.received += bytes.len() as u64;
-            self.admit(self.received)?;
+            if self.received > self.service.max_upload_bytes
+                || self.received / SPACE_CHECK_BYTES > before / SPACE_CHECK_BYTES
+            {
+                self.service.admit(self.received, bytes.len() as u64)?;
+            }
             hash.update(&bytes);
             writer.write(bytes).await?;
         }
@@ -72,10 +74,23 @@ impl Upload {
             self.received - start,
             hex::encode(hash.finalize()),
         ));
-        Ok(())
+        Ok(&self.files[self.files.len() - 1])
     }
 
-    pub fn check_paths(&self) -> Result<()> {
-        paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))
+    /// Checks the files as a set, and unpacks a lone archive.
+    pub async fn finish(&mut self) -> Result<()> {
+        paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))?;
+        self.files = self.service.unpack(std::mem::take(&mut self.files), &self.staging).await?;
+        Ok(())
     }
+}
+
+pub fn check_digest(path: &str, expected: &str, found: &str) -> Result<()> {
+    if expected.trim().eq_ignore_ascii_case(found) {
+        return Ok(());
+    }
+    let expected = excerpt(expected);
+    Err(Refusal::DigestMismatch.because(format!(
+        "`{path}` should have the SHA-256 {expected}, but what arrived has {found}; send it again"
+    )))
 }

@@ -118,6 +118,11 @@ impl Blobs {
         Ok(removed)
     }
 
+    pub fn free_bytes(&self) -> io::Result<u64> {
+        let disk = rustix::fs::statvfs(&*self.directory)?;
+        Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
     pub fn check(&self) -> io::Result<()> {
         tempfile::tempfile_in(&self.directory).map(drop)
     }

@@ -1,5 +1,7 @@
 //! Checkpoints, their files, and the parts of those.
 
+use std::collections::HashSet;
+
 use sqlx::FromRow;
 
 use super::{Page, Records, Transaction, now};
@@ -28,6 +30,10 @@ impl StoredFile {
             sha256: Some(sha256.clone()),
             parts: vec![Part { number: 1, blob, bytes, sha256 }],
         }
+    }
+
+    pub fn blobs(files: &[Self]) -> HashSet<String> {
+        files.iter().flat_map(|file| &file.parts).map(|part| part.blob.clone()).collect()
     }
 
     pub fn bytes(&self) -> u64 {

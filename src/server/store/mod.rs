@@ -5,6 +5,7 @@
 
 mod blobs;
 mod checkpoints;
+mod parts;
 mod tasks;
 
 use std::collections::HashSet;

@@ -62,6 +62,7 @@ pub struct TaskRow {
     #[sqlx(try_from = "String")]
     pub state: State,
     pub request: String,
+    pub source: Option<String>,
     pub checkpoint_id: Option<String>,
     pub output_checkpoint_id: Option<String>,
     pub attempt: i64,
@@ -81,7 +82,8 @@ pub struct NewTask {
     pub kind: Kind,
     pub name: Option<String>,
     pub request: String,
-    /// A job's input.
+    /// A job's input is one of these two.
+    pub source: Option<String>,
     pub checkpoint_id: Option<String>,
     /// Files that came with the request, and go when nothing uses them any more.
     pub upload: Option<NewCheckpoint>,
@@ -111,8 +113,8 @@ impl Records {
         if let Some(upload) = &task.upload {
             checkpoints::insert(&mut transaction, upload, false).await?;
         }
-        let query = "INSERT INTO tasks (id, kind, name, state, request, checkpoint_id, engine_version, created_at) \
-                     VALUES ($1, $2, $3, 'queued', $4, $5, $6, $7)";
+        let query = "INSERT INTO tasks (id, kind, name, state, request, checkpoint_id, engine_version, created_at, source) \
+                     VALUES ($1, $2, $3, 'queued', $4, $5, $6, $7, $8)";
         sqlx::query(query)
             .bind(&task.id)
             .bind(task.kind.name())
@@ -121,6 +123,7 @@ impl Records {
             .bind(&task.checkpoint_id)
             .bind(engine::VERSION)
             .bind(now())
+            .bind(&task.source)
             .execute(&mut *transaction)
             .await?;
         for checkpoint_id in &task.reads {
@@ -190,6 +193,28 @@ impl Records {
             .await?
             .rows_affected()
             > 0)
+    }
+
+    /// Makes the files fetched from a job's source its input, if this attempt still holds the job.
+    pub async fn attach_input(&self, task: &TaskRow, input: &NewCheckpoint) -> Result<bool> {
+        let mut transaction = self.begin().await?;
+        let query = sqlx::query(
+            "UPDATE tasks SET checkpoint_id = $1 WHERE id = $2 AND attempt = $3 AND state = 'running'",
+        );
+        if query
+            .bind(&input.id)
+            .bind(&task.id)
+            .bind(task.attempt)
+            .execute(&mut *transaction)
+            .await?
+            .rows_affected()
+            == 0
+        {
+            return Ok(false);
+        }
+        checkpoints::insert(&mut transaction, input, false).await?;
+        checkpoints::hold(&mut transaction, &task.id, &input.id).await?;
+        Ok(transaction.commit().await.map(|()| true)?)
     }
 
     /// Publishes an attempt's end and returns the blobs that this frees, or `None` if the attempt no

@@ -50,7 +50,7 @@ fn of_job(mut row: Row, job: Option<Job>) -> Row {
     if row.name.is_empty() {
         row.name = job.name.unwrap_or_default();
     }
-    (row.original_id, row.quantized_id) = (Some(job.checkpoint_id), job.output_checkpoint_id);
+    (row.original_id, row.quantized_id) = (job.checkpoint_id, job.output_checkpoint_id);
     row.max_bytes = row.max_bytes.or(job.options["limits"]["max_bytes"].as_u64());
     let Some(summary) = job.summary else {
         let note = job.error.map_or("the job was cancelled".into(), |error| {
@@ -91,5 +91,5 @@ async fn of_pair(mut row: Row, service: &Service, progress: &Arc<Progress>) -> R
 
 async fn open(service: &Service, id: Option<&str>) -> Result<Option<Checkpoint>> {
     let Some(id) = id else { return Ok(None) };
-    service.open_checkpoint(&service.complete_files(id).await?).await.map(Some)
+    service.open_checkpoint(&service.complete_files(id).await?, None).await.map(Some)
 }

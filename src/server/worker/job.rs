@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tokio::runtime::Handle;
 
+use crate::engine::error::Error as EngineError;
 use crate::engine::io::{Destination, FileSink};
 use crate::engine::options::Options;
-use crate::engine::plan::Plan;
 use crate::engine::report::Report;
 use crate::engine::run::{Device, Outcome, Progress, Work};
 use crate::server::error::Result;
 use crate::server::service::{FileInfo, JobOutcome, Service, Staging};
+use crate::server::sources::Listing;
 use crate::server::store::{BlobWriter, Completion, NewCheckpoint, StoredFile, TaskRow, new_id};
 
 pub async fn run(
@@ -23,13 +24,19 @@ pub async fn run(
     progress: &Arc<Progress>,
 ) -> Result<Completion> {
     let options: Options = serde_json::from_str(&task.request)?;
-    let files = service.complete_files(task.checkpoint_id.as_deref().unwrap_or_default()).await?;
-    let checkpoint = service.open_checkpoint(&files).await?;
+    let listing: Option<Listing> = task.source.as_deref().map(serde_json::from_str).transpose()?;
+    let files = match (&task.checkpoint_id, &listing) {
+        (None, Some(listing)) => import(service, task, listing, progress).await?,
+        (id, _) => service.complete_files(id.as_deref().unwrap_or_default()).await?,
+    };
+    let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
+    let plan =
+        service.plan_files(service.input_files(&files), ignored, options).await?.runnable()?;
+    service.check_space(plan.file_bytes())?;
     let (service, device, progress, name) =
         (service.clone(), device.clone(), progress.clone(), task.name.clone());
     let destination = BlobDestination { staging: staging.clone(), blobs: Mutex::default() };
     tokio::task::spawn_blocking(move || {
-        let plan = Plan::new(checkpoint, &options)?.runnable()?;
         let work = Work {
             plan: &plan,
             destination: &destination,
@@ -40,6 +47,24 @@ pub async fn run(
         destination.into_completion(outcome, name)
     })
     .await?
+}
+
+/// Once it is recorded, the fetched checkpoint serves later attempts, and other jobs too.
+async fn import(
+    service: &Arc<Service>,
+    task: &TaskRow,
+    listing: &Listing,
+    progress: &Arc<Progress>,
+) -> Result<Vec<StoredFile>> {
+    let staging = Arc::new(Staging::new(service));
+    let files = service.import(listing, &staging, progress).await?;
+    service.open_checkpoint(&files, None).await?;
+    let input = NewCheckpoint { id: new_id(), name: Some(listing.source.clone()), files };
+    if !service.records.attach_input(task, &input).await? {
+        return Err(EngineError::Cancelled.into());
+    }
+    staging.keep(&input.files);
+    Ok(input.files)
 }
 
 struct BlobDestination {

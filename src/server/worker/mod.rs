@@ -155,7 +155,7 @@ impl Worker {
             return self.service.records.requeue(task).await;
         };
         if let Some(freed) = self.service.records.complete(task, completion).await? {
-            staging.keep();
+            staging.keep_all();
             self.service.blobs.delete(freed).await;
             tracing::info!(
                 "{} {}",

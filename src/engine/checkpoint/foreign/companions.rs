@@ -37,8 +37,12 @@ pub struct Joined {
 pub fn join_all(tensors: &mut Vec<Tensor>, settings: Option<&Value>) -> Result<Joined> {
     let by_name: HashMap<_, _> =
         tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
+    let model_dtype = tensors
+        .iter()
+        .find(|t| t.is_float() && t.name.ends_with(".weight"))
+        .map_or(Dtype::BF16, |t| t.dtype);
     let (mut joined, mut consumed, mut decoded) = (Joined::default(), HashSet::new(), Vec::new());
-    for codes in tensors.iter().filter(|tensor| !tensor.is_float() && tensor.elements() > 0) {
+    for codes in tensors.iter().filter(|tensor| may_be_codes(tensor)) {
         let Some(family) = Family::of(codes, &by_name) else { continue };
         let Some(tensor) = family.decode(settings)? else {
             joined.undecodable.get_or_insert(codes.name.clone());
@@ -50,7 +54,7 @@ pub fn join_all(tensors: &mut Vec<Tensor>, settings: Option<&Value>) -> Result<J
             _ => &mut joined.integer,
         } += 1;
         consumed.extend(family.members().map(|member| member.name.clone()));
-        decoded.push(tensor);
+        decoded.push(Tensor { dtype: model_dtype, ..tensor });
     }
     if !decoded.is_empty() {
         tensors.retain(|tensor| !consumed.contains(&tensor.name));
@@ -63,6 +67,12 @@ pub fn join_all(tensors: &mut Vec<Tensor>, settings: Option<&Value>) -> Result<J
         tensors.sort_by(|a, b| (a.file, &a.name).cmp(&(b.file, &b.name)));
     }
     Ok(joined)
+}
+
+/// Indices, masks and counters can have a `scale` beside them too, and are not weights.
+fn may_be_codes(tensor: &Tensor) -> bool {
+    let is_narrow = !tensor.is_float() && !matches!(tensor.dtype, Dtype::I64 | Dtype::BOOL);
+    is_narrow && tensor.shape.len() > 1 && tensor.elements() > 0
 }
 
 /// The stored tensors that together make one weight.

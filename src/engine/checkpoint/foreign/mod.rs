@@ -5,7 +5,7 @@ mod companions;
 use safetensors::Dtype;
 use serde_json::Value;
 
-use super::{Quantization, Tensor};
+use super::{Checkpoint, Quantization, Tensor};
 use crate::engine::error::Result;
 use crate::engine::names::excerpt;
 
@@ -21,6 +21,21 @@ const TELLTALES: [(&str, &str); 9] = [
     (".trellis", "EXL3"),
     ("_proj_blocks", "MXFP4 blocks"),
 ];
+
+/// Whether every matrix is part of a low-rank adapter, or PEFT saved the folder with no model.
+pub fn is_adapter(checkpoint: &Checkpoint) -> bool {
+    let mut matrices = checkpoint.tensors.iter().filter(|tensor| tensor.shape.len() > 1).peekable();
+    let is_lora = |tensor: &Tensor| {
+        let name = tensor.name.to_lowercase();
+        name.contains("lora_") || name.contains("lora.")
+    };
+    let only_lora = matrices.peek().is_some() && matrices.all(is_lora);
+    only_lora
+        || checkpoint
+            .weight_files
+            .iter()
+            .all(|file| file.path.to_lowercase().starts_with("adapter_model."))
+}
 
 /// Joins codes with their scales wherever the layout is clear, and says what was found.
 pub fn recognize(tensors: &mut Vec<Tensor>, config: Option<&Value>) -> Result<Quantization> {

@@ -64,7 +64,12 @@ pub fn read(source: &Arc<dyn Source>) -> Result<Weights> {
         covered = end;
         tensors.push(tensor);
     }
-    Ok(Weights { tensors, metadata: header.metadata, burn_scalars: header.scalars })
+    Ok(Weights {
+        tensors,
+        metadata: header.metadata,
+        burn_scalars: header.scalars,
+        ..Weights::default()
+    })
 }
 
 fn read_tensor(

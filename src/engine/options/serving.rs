@@ -1,0 +1,54 @@
+//! The options that only `format=compressed-tensors` has, and what that format cannot take.
+
+use super::{Activations, Format, Options, Scheme, invalid};
+use crate::engine::error::Result;
+
+const MAX_GPUS: u64 = 1024;
+
+impl Options {
+    pub fn quantizes_activations(&self, scheme: Scheme) -> bool {
+        match scheme {
+            Scheme::Fp8 | Scheme::Fp8Block => self.activations != Some(Activations::None),
+            Scheme::Int8 | Scheme::Mxfp4 | Scheme::Mxfp8 => {
+                self.activations == Some(Activations::Dynamic)
+            }
+            _ => false,
+        }
+    }
+
+    pub(super) fn check_serving(&self) -> Result<()> {
+        if self.format != Format::CompressedTensors {
+            let given = [
+                ("activations", self.activations.is_some()),
+                ("tensor_parallel", self.tensor_parallel.is_some()),
+            ];
+            let misplaced = given.into_iter().find(|(_, given)| *given);
+            return misplaced.map_or(Ok(()), |(key, _)| {
+                Err(invalid(key, "applies to format=compressed-tensors"))
+            });
+        }
+        let dynamic = self.activations == Some(Activations::Dynamic);
+        if !self.scheme.fits_compressed_tensors()
+            || self.uses(|scheme| matches!(scheme, Scheme::Ternary | Scheme::Custom))
+        {
+            Err(invalid(
+                "format",
+                "compressed-tensors holds the int, fp8, nvfp4 and mx schemes; for any other, use format=safetensors",
+            ))
+        } else if self.tensor_parallel.is_some_and(|gpus| !(1..=MAX_GPUS).contains(&gpus)) {
+            Err(invalid("tensor_parallel", format!("expected 1 to {MAX_GPUS} GPUs")))
+        } else if dynamic && !self.uses(|scheme| self.quantizes_activations(scheme)) {
+            Err(invalid("activations", "dynamic applies to int8, fp8, fp8_block, mxfp4 and mxfp8"))
+        } else if dynamic
+            && self.uses(|scheme| scheme == Scheme::Int8)
+            && (self.group_size.is_some() || !self.symmetric)
+        {
+            Err(invalid(
+                "activations",
+                "int8 with dynamic activations is symmetric, with a scale for each row",
+            ))
+        } else {
+            Ok(())
+        }
+    }
+}

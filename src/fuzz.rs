@@ -1,0 +1,64 @@
+//! Feeds arbitrary bytes to the parsers, for the targets in `fuzz/`. Any error is fine, except one
+//! that the service would answer with a 500.
+
+use std::sync::Arc;
+
+use crate::engine::archive::Archive;
+use crate::engine::checkpoint::{Checkpoint, InputFile};
+use crate::engine::error::{Error, Fault, Result};
+use crate::engine::io::Source;
+use crate::engine::options::{Format, Options, Scheme};
+use crate::engine::plan::Plan;
+
+/// Enough of a tensor or a member to exercise its offsets, and little enough to stay quick.
+const READ_LIMIT: u64 = 256;
+const UNPACK_LIMIT: u64 = 4 << 20;
+
+fn expect_no_internal_error(outcome: Result<()>) {
+    assert!(matches!(outcome, Ok(()) | Err(Error::Input { .. })), "{outcome:?}");
+}
+
+/// Opens a weight file of any format, reads both ends of each tensor, and plans jobs on it.
+pub fn weight_file(bytes: &[u8]) {
+    let file = InputFile { path: "input".into(), source: Arc::new(bytes.to_vec()) };
+    let open = || Checkpoint::open(vec![file.clone()]);
+    let read_and_plan = || {
+        for tensor in open()?.tensors.iter().take(16) {
+            let view = tensor.values()?.0;
+            let count = view.elements().min(READ_LIMIT);
+            view.read_vec(0, count as usize)?;
+            view.read_vec(view.elements() - count, count as usize)?;
+        }
+        for (scheme, format) in [
+            (Scheme::Int4, Format::Safetensors),
+            (Scheme::Int8, Format::Burnpack),
+            (Scheme::F16, Format::Safetensors),
+        ] {
+            Plan::new(open()?, &Options { scheme, format, ..Options::default() })?.summary();
+        }
+        Ok(())
+    };
+    expect_no_internal_error(read_and_plan());
+}
+
+/// Unpacks a tar or a zip.
+pub fn archive(bytes: &[u8]) {
+    let source: Arc<dyn Source> = Arc::new(bytes.to_vec());
+    let mut total = 0u64;
+    let mut unpack = || {
+        let Some(archive) = Archive::detect(&source)? else { return Ok(()) };
+        archive.unpack(&source, |mut member| {
+            total = total.saturating_add(member.bytes);
+            if total > UNPACK_LIMIT {
+                return Err(Fault::LimitExceeded.because("the service has a limit here too"));
+            }
+            let mut read = 0;
+            while let Some(chunk) = member.next_chunk()? {
+                read += chunk.len() as u64;
+            }
+            assert_eq!(read, member.bytes);
+            Ok(())
+        })
+    };
+    expect_no_internal_error(unpack());
+}

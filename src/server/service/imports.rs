@@ -1,0 +1,142 @@
+//! Copies files into the store from where they are: an archive, or a source.
+
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+
+use super::upload::MAX_FILES;
+use super::{Service, Staging, paths};
+use crate::engine::archive::Archive;
+use crate::engine::checkpoint::{Folder, InputFile};
+use crate::engine::error::{Fault, Result as EngineResult};
+use crate::engine::io::SourceExt;
+use crate::engine::run::Progress;
+use crate::server::error::{Error, Refusal, Result};
+use crate::server::sources::Listing;
+use crate::server::store::StoredFile;
+
+const FETCH_BYTES: u64 = 16 << 20;
+
+/// The files of a source that a job needs.
+pub struct Needed {
+    pub files: Vec<InputFile>,
+    pub ignored: Vec<String>,
+    /// Its content is not known until it has been fetched.
+    pub is_archive: bool,
+}
+
+impl Service {
+    /// Replaces a lone archive by its files. Returns any other files as they are.
+    pub async fn unpack(
+        self: &Arc<Self>,
+        files: Vec<StoredFile>,
+        staging: &Arc<Staging>,
+    ) -> Result<Vec<StoredFile>> {
+        let [InputFile { path, source }] = &self.input_files(&files)[..] else { return Ok(files) };
+        let (service, staging, path, source) =
+            (self.clone(), staging.clone(), path.clone(), source.clone());
+        let unpack = move || -> Result<_> {
+            let Some(archive) = Archive::detect(&source)? else { return Ok(files) };
+            let (mut unpacked, mut total) = (Vec::new(), 0u64);
+            archive.unpack(&source, |mut member| {
+                total = total.saturating_add(member.bytes);
+                service.admit(total, member.bytes)?;
+                if unpacked.len() == MAX_FILES {
+                    return Err(Refusal::TooLarge
+                        .because(format!("the archive has more than {MAX_FILES} files")));
+                }
+                unpacked.push(service.store_chunks(
+                    &staging,
+                    paths::clean(&member.path)?,
+                    || member.next_chunk(),
+                )?);
+                Ok(())
+            })?;
+            paths::check_distinct(unpacked.iter().map(|file| file.path.as_str()))?;
+            if unpacked.is_empty() {
+                Err(Fault::NoWeights.because("the archive holds no files").into())
+            } else {
+                Ok(unpacked)
+            }
+        };
+        tokio::task::spawn_blocking(unpack).await?.map_err(|error| match error {
+            Error::Engine(error) => error.in_file(&path).into(),
+            other => other,
+        })
+    }
+
+    /// Blocks, so it is for the threads that read archives and sources.
+    fn store_chunks(
+        &self,
+        staging: &Staging,
+        path: String,
+        mut next: impl FnMut() -> EngineResult<Option<Vec<u8>>>,
+    ) -> Result<StoredFile> {
+        let (blob, mut writer) = staging.create();
+        let (mut hash, mut bytes) = (Sha256::new(), 0);
+        while let Some(chunk) = next()? {
+            if self.stopping.is_cancelled() {
+                return Err(crate::engine::error::Error::Cancelled.into());
+            }
+            hash.update(&chunk);
+            bytes += chunk.len() as u64;
+            staging.runtime().block_on(writer.write(chunk.into()))?;
+        }
+        staging.runtime().block_on(writer.finish())?;
+        Ok(StoredFile::in_one_part(path, blob, bytes, hex::encode(hash.finalize())))
+    }
+
+    pub async fn needed_from(&self, listing: &Listing) -> Result<Needed> {
+        let mut files = self.sources.open(listing)?;
+        for file in &mut files {
+            file.path = paths::clean(&file.path)?;
+        }
+        let needed = self.read_headers(move || {
+            if files.len() == 1 && Archive::detect(&files[0].source)?.is_some() {
+                return Ok(Needed { files, ignored: Vec::new(), is_archive: true });
+            }
+            let folder = Folder::sort(files)?;
+            let ignored = folder.ignored.iter().map(|file| file.path.clone()).collect();
+            Ok(Needed { files: folder.into_needed(), ignored, is_archive: false })
+        });
+        let needed = needed.await?;
+        paths::check_distinct(needed.files.iter().map(|file| file.path.as_str()))?;
+        let bytes =
+            needed.files.iter().fold(0u64, |sum, file| sum.saturating_add(file.source.size()));
+        self.admit(bytes, bytes).map(|()| needed)
+    }
+
+    /// Fetches what a job needs of a source, and checks each digest that the source gave.
+    pub async fn import(
+        self: &Arc<Self>,
+        listing: &Listing,
+        staging: &Arc<Staging>,
+        progress: &Arc<Progress>,
+    ) -> Result<Vec<StoredFile>> {
+        let mut stored = Vec::new();
+        for InputFile { path, source } in self.needed_from(listing).await?.files {
+            let (service, staging, progress) = (self.clone(), staging.clone(), progress.clone());
+            let mut offsets = (0..source.size()).step_by(FETCH_BYTES as usize);
+            let next = move || {
+                progress.check()?;
+                Ok(offsets
+                    .next()
+                    .map(|offset| source.read_up_to(offset, FETCH_BYTES))
+                    .transpose()?)
+            };
+            let file =
+                tokio::task::spawn_blocking(move || service.store_chunks(&staging, path, next))
+                    .await??;
+            let listed = listing.files.iter().find(|listed| listed.path == file.path);
+            if let Some(expected) = listed.and_then(|listed| listed.sha256.as_deref()) {
+                super::upload::check_digest(
+                    &file.path,
+                    expected,
+                    file.sha256.as_deref().unwrap_or_default(),
+                )?;
+            }
+            stored.push(file);
+        }
+        self.unpack(stored, staging).await
+    }
+}

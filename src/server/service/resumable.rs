@@ -1,0 +1,191 @@
+//! Checkpoints that are opened empty, filled request by request, and then completed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::Stream;
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+use utoipa::ToSchema;
+
+use super::upload::check_digest;
+use super::{CheckpointInfo, Service, Staging, Upload, paths};
+use crate::engine::io::SourceExt;
+use crate::engine::names::{self, excerpt};
+use crate::server::error::{Refusal, Result};
+use crate::server::store::{Part, StoredFile};
+
+const HASH_BYTES: u64 = 1 << 20;
+
+/// A file, or one numbered part of it, that has been stored.
+#[derive(Serialize, ToSchema)]
+#[schema(as = UploadedPart)]
+pub struct PartInfo {
+    pub path: String,
+    /// Null for a file that was sent whole.
+    pub part: Option<u64>,
+    pub bytes: u64,
+    pub sha256: String,
+}
+
+impl PartInfo {
+    pub fn all_of(file: &StoredFile) -> impl Iterator<Item = Self> {
+        file.parts.iter().map(|Part { number, bytes, sha256, .. }| Self {
+            path: file.path.clone(),
+            part: file.sha256.is_none().then_some(*number),
+            bytes: *bytes,
+            sha256: sha256.clone(),
+        })
+    }
+}
+
+pub struct PartRequest {
+    pub checkpoint_id: String,
+    pub path: String,
+    pub part: Option<u64>,
+    pub sha256: Option<String>,
+    pub length: Option<u64>,
+}
+
+impl Service {
+    /// Stores a file or a part, in place of any that was sent before under its name and number.
+    pub async fn put_part(
+        self: &Arc<Self>,
+        request: PartRequest,
+        content: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<PartInfo> {
+        let PartRequest { checkpoint_id, path, part, sha256, length } = request;
+        self.records.checkpoint(&checkpoint_id).await?.require_open()?;
+        let mut upload = Upload::new(self);
+        upload.admit(length.unwrap_or(0))?;
+        let mut file = upload.receive(&path, content).await?.clone();
+        let info = PartInfo {
+            path: file.path.clone(),
+            part,
+            bytes: file.bytes(),
+            sha256: file.parts[0].sha256.clone(),
+        };
+        if let Some(Err(error)) =
+            sha256.map(|expected| check_digest(&info.path, &expected, &info.sha256))
+        {
+            upload.staging.discard().await;
+            return Err(error);
+        }
+        if let Some(number) = part {
+            (file.sha256, file.parts[0].number) = (None, number);
+        }
+        self.commit(|service| async move {
+            let replaced =
+                service.records.put_part(&checkpoint_id, &file, service.max_upload_bytes).await?;
+            upload.staging.keep(&[file]);
+            service.blobs.delete(replaced).await;
+            Ok(info)
+        })
+        .await
+    }
+
+    pub async fn remove_file(self: &Arc<Self>, checkpoint_id: String, path: String) -> Result<()> {
+        self.commit(|service| async move {
+            service.blobs.delete(service.records.remove_file(&checkpoint_id, &path).await?).await;
+            Ok(())
+        })
+        .await
+    }
+
+    /// Checks the files and seals the checkpoint. If they fail, it stays open for what is missing.
+    ///
+    /// Hashing a large file can outlast a proxy's patience, so this goes on without the client,
+    /// and asking again gives the answer.
+    pub async fn complete_checkpoint(
+        self: &Arc<Self>,
+        id: String,
+        digests: BTreeMap<String, String>,
+    ) -> Result<CheckpointInfo> {
+        self.commit(|service| async move {
+            let staging = Arc::new(Staging::new(&service));
+            let sealed = service.seal(&id, &digests, &staging).await;
+            staging.discard().await;
+            // Of two requests at once, one loses the race and yet has what it asked for.
+            if service.records.checkpoint(&id).await?.require_open().is_ok() {
+                sealed?;
+            }
+            service.inspect_checkpoint(&id).await
+        })
+        .await
+    }
+
+    async fn seal(
+        self: &Arc<Self>,
+        id: &str,
+        digests: &BTreeMap<String, String>,
+        staging: &Arc<Staging>,
+    ) -> Result<()> {
+        self.records.checkpoint(id).await?.require_open()?;
+        let sent = self.records.files(id).await?;
+        check_complete(&sent, digests)?;
+        let mut files = self.unpack(sent.clone(), staging).await?;
+        self.open_checkpoint(&files, None).await?;
+        for file in &mut files {
+            file.sha256 = Some(self.digest(file).await?);
+        }
+        for (file, expected) in
+            sent.iter().filter_map(|file| Some((file, digests.get(&file.path)?)))
+        {
+            let hashed = files
+                .iter()
+                .find(|hashed| hashed.parts[0].blob == file.parts[0].blob)
+                .unwrap_or(file);
+            check_digest(&file.path, expected, &self.digest(hashed).await?)?;
+        }
+        let freed = self.records.seal(id, &sent, &files).await?;
+        staging.keep(&files);
+        self.blobs.delete(freed).await;
+        Ok(())
+    }
+
+    async fn digest(&self, file: &StoredFile) -> Result<String> {
+        if let (Some(known), _) | (None, [Part { sha256: known, .. }]) =
+            (&file.sha256, &file.parts[..])
+        {
+            return Ok(known.clone());
+        }
+        let (source, stopping) = (self.blobs.source(&file.parts), self.stopping.clone());
+        let hash = move || {
+            let mut hash = Sha256::new();
+            for offset in (0..source.size()).step_by(HASH_BYTES as usize) {
+                if stopping.is_cancelled() {
+                    return Err(crate::engine::error::Error::Cancelled.into());
+                }
+                hash.update(source.read_up_to(offset, HASH_BYTES)?);
+            }
+            Ok(hex::encode(hash.finalize()))
+        };
+        tokio::task::spawn_blocking(hash).await?
+    }
+}
+
+fn check_complete(files: &[StoredFile], digests: &BTreeMap<String, String>) -> Result<()> {
+    let absent: Vec<_> =
+        digests.keys().filter(|&path| files.iter().all(|file| file.path != *path)).collect();
+    if files.is_empty() || !absent.is_empty() {
+        let which = if absent.is_empty() {
+            "the checkpoint's files".to_owned()
+        } else {
+            names::list(&absent)
+        };
+        return Err(Refusal::MissingInput
+            .because(format!("send {which} first, with PUT /checkpoints/{{id}}/files/{{path}}")));
+    }
+    for file in files {
+        let last = file.parts.last().map_or(0, |part| part.number);
+        let is_missing =
+            |number: &u64| file.parts.binary_search_by_key(number, |part| part.number).is_err();
+        let missing: Vec<_> = (1..=last).filter(is_missing).take(1000).collect();
+        if !missing.is_empty() {
+            return Err(Refusal::MissingParts
+                .because(format!("`{}` lacks the parts {missing:?}", excerpt(&file.path))));
+        }
+    }
+    paths::check_distinct(files.iter().map(|file| file.path.as_str()))
+}

@@ -1,0 +1,111 @@
+//! Files on the server's own disks, under the directories that the operator allows.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::Context;
+use futures::FutureExt;
+
+use super::{Fetch, ListedFile, MAX_LISTED_FILES, not_allowed, unavailable};
+use crate::engine::names::excerpt;
+use crate::server::error::Result;
+
+/// Deeper than any model, and an end to a loop of links.
+const MAX_DEPTH: usize = 8;
+
+/// Each root both as it was given and with its links resolved.
+#[derive(Clone)]
+pub struct Directories(Vec<(PathBuf, PathBuf)>);
+
+impl Directories {
+    pub fn new(roots: &[&String]) -> anyhow::Result<Self> {
+        let both = |root: &&String| {
+            let path = Path::new(root.strip_prefix("file://").unwrap_or(root));
+            let real =
+                path.canonicalize().with_context(|| format!("cannot use --source-root {root}"))?;
+            Ok((std::path::absolute(path)?, real))
+        };
+        roots.iter().map(both).collect::<anyhow::Result<_>>().map(Self)
+    }
+
+    /// Follows links, as the Hugging Face cache needs, but never out of the roots.
+    fn resolve(&self, path: &Path) -> Result<PathBuf> {
+        let shown = excerpt(&path.to_string_lossy());
+        // Judged by its spelling first, so that the answer tells nothing of files outside.
+        let spelled_inside =
+            self.0.iter().any(|(given, real)| path.starts_with(given) || path.starts_with(real));
+        if !spelled_inside || path.components().any(|part| part == Component::ParentDir) {
+            return Err(not_allowed(&shown, "it is under no --source-root"));
+        }
+        let real = path
+            .canonicalize()
+            .map_err(|error| unavailable(format!("cannot read `{shown}`: {error}")))?;
+        if !self.0.iter().any(|(_, root)| real.starts_with(root)) {
+            return Err(not_allowed(&shown, "it is a link that leaves the --source-root"));
+        }
+        Ok(real)
+    }
+
+    pub fn list(&self, path: &str) -> Result<Vec<ListedFile>> {
+        let path = Path::new(path);
+        let name = if self.resolve(path)?.is_dir() {
+            Default::default()
+        } else {
+            path.file_name().unwrap_or_default()
+        };
+        let (mut files, mut pending, mut seen) =
+            (Vec::new(), vec![(path.to_owned(), PathBuf::from(name))], 0);
+        while let Some((path, relative)) = pending.pop() {
+            let unreadable = |error: io::Error| {
+                unavailable(format!("cannot read `{}`: {error}", path.display()))
+            };
+            let real = self.resolve(&path)?;
+            let metadata = real.metadata().map_err(unreadable)?;
+            if metadata.is_file() {
+                let (path, location) =
+                    (relative.to_string_lossy().into_owned(), real.to_string_lossy().into_owned());
+                files.push(ListedFile { path, bytes: metadata.size(), location, sha256: None });
+            } else if metadata.is_dir() && !relative.ends_with(".git") {
+                for entry in fs::read_dir(&real).map_err(unreadable)? {
+                    let name = entry.map_err(unreadable)?.file_name();
+                    pending.push((real.join(&name), relative.join(name)));
+                    seen += 1;
+                    if seen > 2 * MAX_LISTED_FILES || relative.components().count() >= MAX_DEPTH {
+                        let limits = format!(
+                            "more than {MAX_LISTED_FILES} files or {MAX_DEPTH} levels of folders"
+                        );
+                        return Err(unavailable(format!(
+                            "the source has {limits}; name one model's folder"
+                        ))
+                        .into());
+                    }
+                }
+            }
+        }
+        Ok(files)
+    }
+
+    pub fn fetcher(&self, file: &ListedFile) -> Fetch {
+        let (directories, location, size) =
+            (self.clone(), PathBuf::from(&file.location), file.bytes);
+        // The engine's threads may block, so the read is simply done before the future is returned.
+        Box::new(move |range| {
+            let read = || -> std::result::Result<_, Box<dyn std::error::Error>> {
+                let file = File::open(directories.resolve(&location)?)?;
+                let mut bytes = vec![
+                    0;
+                    if file.metadata()?.size() == size {
+                        (range.end - range.start) as usize
+                    } else {
+                        0
+                    }
+                ];
+                file.read_exact_at(&mut bytes, range.start)?;
+                Ok(bytes.into())
+            };
+            std::future::ready(read().map_err(|error| error.to_string())).boxed()
+        })
+    }
+}

@@ -1,0 +1,168 @@
+//! Checkpoints that the service fetches itself, and only from where its operator allows.
+
+mod buckets;
+mod hub;
+mod local;
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+
+use super::config::SourceConfig;
+use super::error::{Error, Refusal, Result};
+use crate::engine::checkpoint::InputFile;
+use crate::engine::error::{Error as EngineError, Fault};
+use crate::engine::io::Source;
+use crate::engine::names::excerpt;
+
+/// Files that a source may list, the ignored ones included.
+const MAX_LISTED_FILES: usize = 10_000;
+
+pub struct Sources {
+    hub: Option<Arc<hub::Hub>>,
+    directories: local::Directories,
+    buckets: Vec<buckets::Root>,
+}
+
+/// What a source held when it was looked at.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Listing {
+    /// The source, with a Hub revision pinned to its commit.
+    pub source: String,
+    pub files: Vec<ListedFile>,
+    /// The paths of those that need not be fetched.
+    pub ignored: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ListedFile {
+    pub path: String,
+    pub bytes: u64,
+    /// Its URL path, key or local path.
+    pub location: String,
+    pub sha256: Option<String>,
+}
+
+enum Kind<'a> {
+    Hub(&'a Arc<hub::Hub>, &'a str),
+    Bucket(&'a buckets::Root, object_store::path::Path),
+    Local(&'a str),
+}
+
+impl Sources {
+    pub fn new(config: &SourceConfig) -> anyhow::Result<Self> {
+        let (buckets, directories): (Vec<_>, Vec<_>) =
+            config.source_root.iter().partition(|root| root.starts_with("s3://"));
+        Ok(Self {
+            hub: hub::Hub::new(config)?.map(Arc::new),
+            directories: local::Directories::new(&directories)?,
+            buckets: buckets
+                .into_iter()
+                .map(|root| buckets::Root::new(root))
+                .collect::<anyhow::Result<_>>()?,
+        })
+    }
+
+    fn kind<'a>(&'a self, source: &'a str) -> Result<Kind<'a>> {
+        let (scheme, rest) = source.split_once("://").unwrap_or(("file", source));
+        match scheme.to_lowercase().as_str() {
+            "hf" => (self.hub.as_ref().map(|hub| Kind::Hub(hub, rest)))
+                .ok_or_else(|| not_allowed(source, "this server has no --hf-endpoint")),
+            "s3" => {
+                (self.buckets.iter().find_map(|root| Some(Kind::Bucket(root, root.key_of(rest)?))))
+                    .ok_or_else(|| not_allowed(source, "it is under no --source-root"))
+            }
+            "file" => Ok(Kind::Local(rest)),
+            _ => Err(not_allowed(
+                source,
+                "a source is hf://org/name@revision, s3://bucket/prefix or an absolute path",
+            )),
+        }
+    }
+
+    pub async fn list(&self, source: &str) -> Result<Listing> {
+        let unpinned = |files| Listing { source: source.to_owned(), files, ignored: Vec::new() };
+        let listing = match self.kind(source)? {
+            Kind::Hub(hub, name) => hub.list(name).await?,
+            Kind::Bucket(root, key) => unpinned(root.list(&key).await?),
+            Kind::Local(path) => {
+                let (directories, path) = (self.directories.clone(), path.to_owned());
+                unpinned(tokio::task::spawn_blocking(move || directories.list(&path)).await??)
+            }
+        };
+        match listing.files.len() {
+            0 => Err(unavailable(format!("`{}` holds no files", excerpt(source))).into()),
+            1..=MAX_LISTED_FILES => Ok(listing),
+            _ => Err(Refusal::TooLarge.because(format!(
+                "the source has more than {MAX_LISTED_FILES} files; name one model's folder"
+            ))),
+        }
+    }
+
+    /// The listed files, to be read where they are. The operator's settings are checked again.
+    pub fn open(&self, listing: &Listing) -> Result<Vec<InputFile>> {
+        let kind = self.kind(&listing.source)?;
+        let open = |file: &ListedFile| {
+            let fetch = match &kind {
+                Kind::Hub(hub, _) => hub.fetcher(file),
+                Kind::Bucket(root, _) => root.fetcher(file),
+                Kind::Local(_) => self.directories.fetcher(file),
+            };
+            let source = Arc::new(Fetched {
+                bytes: file.bytes,
+                path: file.path.clone(),
+                fetch,
+                runtime: Handle::current(),
+            });
+            InputFile { path: file.path.clone(), source }
+        };
+        Ok(listing.files.iter().map(open).collect())
+    }
+}
+
+fn not_allowed(source: &str, why: &str) -> Error {
+    Refusal::SourceNotAllowed
+        .because(format!("the source `{}` is not allowed: {why}", excerpt(source)))
+}
+
+fn unavailable(message: String) -> EngineError {
+    Fault::SourceUnavailable.because(message)
+}
+
+/// Reads one range of one file, or says why it cannot.
+type Fetch = Box<dyn Fn(Range<u64>) -> BoxFuture<'static, Result<Bytes, String>> + Send + Sync>;
+
+/// A file elsewhere, for the engine's threads to read.
+struct Fetched {
+    path: String,
+    bytes: u64,
+    fetch: Fetch,
+    runtime: Handle,
+}
+
+impl Source for Fetched {
+    fn size(&self) -> u64 {
+        self.bytes
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        let problem =
+            match self.runtime.block_on((self.fetch)(offset..offset + buffer.len() as u64)) {
+                Ok(bytes) if bytes.len() == buffer.len() => {
+                    buffer.copy_from_slice(&bytes);
+                    return Ok(());
+                }
+                Ok(_) => "it has changed since it was listed".to_owned(),
+                Err(problem) => problem,
+            };
+        Err(io::Error::other(unavailable(format!(
+            "cannot read `{}` from the source: {problem}",
+            self.path
+        ))))
+    }
+}

@@ -1,0 +1,127 @@
+//! Changes to a checkpoint that is still open.
+
+use std::collections::HashSet;
+
+use super::checkpoints::insert_file;
+use super::{CheckpointRow, Records, StoredFile, Transaction};
+use crate::engine::names::excerpt;
+use crate::server::error::{Refusal, Result, not_found};
+
+const MAX_FILES: i64 = 10_000;
+const MAX_PARTS: i64 = 100_000;
+
+impl CheckpointRow {
+    pub fn require_open(&self) -> Result<()> {
+        match self.state.as_str() {
+            "open" => Ok(()),
+            _ => Err(Refusal::CheckpointComplete.because(format!(
+                "checkpoint `{}` is complete, and can no longer change",
+                self.id
+            ))),
+        }
+    }
+
+    pub fn require_complete(&self) -> Result<()> {
+        let advice = format!(
+            "checkpoint `{0}` is still open; finish it with POST /checkpoints/{0}/complete",
+            self.id
+        );
+        self.require_open().map_or(Ok(()), |()| Err(Refusal::CheckpointOpen.because(advice)))
+    }
+}
+
+impl Records {
+    async fn begin_on_open(&self, id: &str) -> Result<Transaction> {
+        let mut transaction = self.begin().await?;
+        let query =
+            sqlx::query_as("SELECT id, name, state, created_at FROM checkpoints WHERE id = $1")
+                .bind(id);
+        let row: CheckpointRow = query
+            .fetch_optional(&mut *transaction)
+            .await?
+            .ok_or_else(|| not_found("checkpoint", id))?;
+        row.require_open().map(|()| transaction)
+    }
+
+    /// `file` has one part. With a digest it is whole, and replaces every part of that path. Returns
+    /// the blobs that it replaces.
+    pub async fn put_part(
+        &self,
+        id: &str,
+        file: &StoredFile,
+        max_bytes: u64,
+    ) -> Result<Vec<String>> {
+        let mut transaction = self.begin_on_open(id).await?;
+        let number = file.sha256.is_none().then_some(file.parts[0].number as i64);
+        let replaced = remove_parts(&mut transaction, id, &file.path, number).await?;
+        insert_file(&mut transaction, id, file).await?;
+        let query = "SELECT COUNT(DISTINCT path), COUNT(*), CAST(SUM(bytes) AS BIGINT) FROM parts WHERE checkpoint_id = $1";
+        let (files, parts, bytes): (i64, i64, i64) =
+            sqlx::query_as(query).bind(id).fetch_one(&mut *transaction).await?;
+        if files > MAX_FILES || parts > MAX_PARTS || bytes as u64 > max_bytes {
+            let limits = format!("{MAX_FILES} files, {MAX_PARTS} parts and {max_bytes} bytes");
+            return Err(Refusal::TooLarge.because(format!("a checkpoint holds up to {limits}")));
+        }
+        transaction.commit().await?;
+        Ok(replaced)
+    }
+
+    pub async fn remove_file(&self, id: &str, path: &str) -> Result<Vec<String>> {
+        let mut transaction = self.begin_on_open(id).await?;
+        let blobs = remove_parts(&mut transaction, id, path, None).await?;
+        transaction.commit().await?;
+        if blobs.is_empty() { Err(not_found("file", &excerpt(path))) } else { Ok(blobs) }
+    }
+
+    /// Replaces the files that were `checked` by the `sealed` ones, unless they have changed since.
+    /// Returns the blobs that are now free.
+    pub async fn seal(
+        &self,
+        id: &str,
+        checked: &[StoredFile],
+        sealed: &[StoredFile],
+    ) -> Result<Vec<String>> {
+        let mut transaction = self.begin_on_open(id).await?;
+        sqlx::query("DELETE FROM files WHERE checkpoint_id = $1")
+            .bind(id)
+            .execute(&mut *transaction)
+            .await?;
+        let query = sqlx::query_scalar("DELETE FROM parts WHERE checkpoint_id = $1 RETURNING blob")
+            .bind(id);
+        let current: HashSet<String> =
+            query.fetch_all(&mut *transaction).await?.into_iter().collect();
+        if current != StoredFile::blobs(checked) {
+            return Err(Refusal::CheckpointOpen.because(
+                "a file changed while the checkpoint was being completed; complete it again",
+            ));
+        }
+        for file in sealed {
+            insert_file(&mut transaction, id, file).await?;
+        }
+        sqlx::query("UPDATE checkpoints SET state = 'complete' WHERE id = $1")
+            .bind(id)
+            .execute(&mut *transaction)
+            .await?;
+        transaction.commit().await?;
+        Ok(current.difference(&StoredFile::blobs(sealed)).cloned().collect())
+    }
+}
+
+/// Removes one part, or with no number all of them. A file that was sent whole goes in any case.
+async fn remove_parts(
+    transaction: &mut Transaction,
+    id: &str,
+    path: &str,
+    number: Option<i64>,
+) -> Result<Vec<String>> {
+    let whole =
+        sqlx::query("DELETE FROM files WHERE checkpoint_id = $1 AND path = $2").bind(id).bind(path);
+    let was_whole = whole.execute(&mut **transaction).await?.rows_affected() > 0;
+    let query = "DELETE FROM parts WHERE checkpoint_id = $1 AND path = $2 AND ($3 IS NULL OR number = $3) RETURNING blob";
+    Ok(sqlx::query_scalar(query)
+        .bind(id)
+        .bind(path)
+        .bind(number.filter(|_| !was_whole))
+        .fetch_all(&mut **transaction)
+        .await?)
+}
