@@ -58,6 +58,7 @@ class Server:
 
     def run(self, checkpoint: Path | str, **options: Any) -> Any:
         """A job that succeeded, on files or on a stored checkpoint's id."""
+        options.setdefault("cache", False)
         if isinstance(checkpoint, Path):
             arguments = file_fields(checkpoint) + form(options)
         else:

@@ -31,6 +31,10 @@ named_enum! {
     pub enum Refusal {
         InvalidRequest = "invalid_request",
         RequestTimeout = "request_timeout",
+        MissingKey = "missing_key",
+        InvalidKey = "invalid_key",
+        ForeignHost = "foreign_host",
+        ForeignOrigin = "foreign_origin",
         NotFound = "not_found",
         MethodNotAllowed = "method_not_allowed",
         UnsupportedMediaType = "unsupported_media_type",
@@ -48,6 +52,11 @@ named_enum! {
         NoResult = "no_result",
         JobFailed = "job_failed",
         LimitsMissed = "limits_missed",
+        NoSuchDevice = "no_such_device",
+        WebhookNotAllowed = "webhook_not_allowed",
+        IdempotencyKeyReused = "idempotency_key_reused",
+        StorageQuota = "storage_quota",
+        QueueQuota = "queue_quota",
         DiskFull = "disk_full",
         NotReady = "not_ready",
     }
@@ -101,12 +110,37 @@ impl Error {
                 let detail = "the server's disk is full; nothing stored was lost. Delete old jobs or checkpoints, and try again";
                 (Refusal::DiskFull.to_string(), detail.into())
             }
+            _ if self.is_unavailable() => {
+                let detail = "the server's database or store is not answering; try again";
+                (Refusal::NotReady.to_string(), detail.into())
+            }
             _ => (
                 "internal_error".into(),
                 "an internal error occurred; the server's log has the cause".into(),
             ),
         };
         Failure { code, detail }
+    }
+
+    /// Whether the same work may well succeed later.
+    pub fn is_unavailable(&self) -> bool {
+        // PostgreSQL's classes: connection, transaction state, rollback, resources, operator.
+        const PASSING: [&str; 5] = ["08", "25", "40", "53", "57"];
+        match self {
+            Self::Database(sqlx::Error::Database(error)) => error.code().is_some_and(|code| {
+                code.len() == 5 && PASSING.iter().any(|class| code.starts_with(class))
+            }),
+            Self::Database(error) => matches!(
+                error,
+                sqlx::Error::Io(_)
+                    | sqlx::Error::Tls(_)
+                    | sqlx::Error::PoolTimedOut
+                    | sqlx::Error::PoolClosed
+            ),
+            Self::Engine(EngineError::Io(error)) => error.kind() == io::ErrorKind::HostUnreachable,
+            Self::Refused { refusal, .. } => *refusal == Refusal::NotReady,
+            _ => false,
+        }
     }
 
     pub fn is_disk_full(&self) -> bool {

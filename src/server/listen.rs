@@ -1,5 +1,6 @@
 //! The accept loop. `axum::serve` sets no timer, so it would wait for a request's headers forever.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -8,25 +9,36 @@ use hyper_util::server::conn::auto::Builder;
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio_io_timeout::TimeoutStream;
 use tokio_util::sync::CancellationToken;
 
-const HEADER_TIMEOUT: Duration = Duration::from_secs(60);
-/// How long requests under way may take to finish when the server stops.
-const STOP_GRACE: Duration = Duration::from_secs(5);
+/// More wait to be accepted.
+const MAX_CONNECTIONS: usize = 10_000;
 /// Accepting fails when descriptors run out, which only time can cure.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-pub async fn accept(listener: TcpListener, router: Router, stopping: &CancellationToken) {
+/// Returns once it has been told to `stop` and the requests under way have finished.
+pub async fn accept(
+    listener: TcpListener,
+    router: Router,
+    idle_timeout: Duration,
+    stop: CancellationToken,
+) {
     let mut builder = Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(idle_timeout);
     let builder = builder.http1_only();
-    let connections = GracefulShutdown::new();
-    while let Some(accepted) = stopping.run_until_cancelled(listener.accept()).await {
+    let (connections, slots) = (GracefulShutdown::new(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    let next = async || (slots.clone().acquire_owned().await, listener.accept().await);
+    while let Some((slot, accepted)) = stop.run_until_cancelled(next()).await {
         match accepted.and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream)) {
             Ok(stream) => {
+                let mut stream = TimeoutStream::new(stream);
+                stream.set_write_timeout(Some(idle_timeout));
                 let service = TowerToHyperService::new(router.clone());
-                let connection = builder.serve_connection(TokioIo::new(stream), service);
-                tokio::spawn(connections.watch(connection.into_owned()));
+                let connection = builder.serve_connection(TokioIo::new(Box::pin(stream)), service);
+                let connection = connections.watch(connection.into_owned());
+                tokio::spawn(async move { (connection.await, drop(slot)) });
             }
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");
@@ -35,7 +47,5 @@ pub async fn accept(listener: TcpListener, router: Router, stopping: &Cancellati
         }
     }
     drop(listener);
-    if tokio::time::timeout(STOP_GRACE, connections.shutdown()).await.is_err() {
-        tracing::warn!("closing connections that are still busy");
-    }
+    connections.shutdown().await;
 }

@@ -1,50 +1,125 @@
-//! Starts and stops the whole service.
+//! Starts and stops a process: a server, or only its workers.
 
-use std::fs::{self, File};
-use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use super::config::ServeConfig;
-use super::service::Service;
-use super::{api, listen, worker};
+use super::config::{NodeConfig, ServeConfig, WorkerConfig};
+use super::node::{Node, Shape};
+use super::worker::{self, ChosenDevice, Worker};
+use super::{api, listen, upkeep, webhooks};
+
+/// How long stopped work may take to hand itself back, in case the database does not answer.
+const STOP_TIMEOUT: Duration = Duration::from_secs(4);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn serve(config: ServeConfig) -> anyhow::Result<()> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let devices = worker::open_devices(config.device, config.workers.map(usize::from))?;
-    let shown = config.data_dir.display();
-    let _lock =
-        lock(&config.data_dir).with_context(|| format!("cannot use the data directory {shown}"))?;
-    let listener = TcpListener::bind(&config.listen).await;
-    let listener = listener.with_context(|| format!("cannot listen on {}", config.listen))?;
-    let service =
-        Service::open(&config).await.with_context(|| format!("cannot open the data in {shown}"))?;
-    service.recover().await.context("cannot recover from the last shutdown")?;
-
-    for device in devices {
-        service.background.spawn(worker::Worker::register(service.clone(), device).run());
+    let (signals, shape) = (Signals::catch()?, Shape::of(&config.node)?);
+    let access = config.access;
+    ensure!(
+        !(access.require_keys && access.allow_anonymous),
+        "--require-keys and --allow-anonymous contradict each other"
+    );
+    let devices = worker::open_devices(&config.node, shape != Shape::Cluster)?;
+    let listener = bind(&config.listen).await?;
+    let (node, address) = (Node::open(&config.node).await?, listener.local_addr()?);
+    let is_private = address.ip().is_loopback() || access.require_keys || access.allow_anonymous;
+    ensure!(
+        is_private || node.database.has_keys().await?,
+        "there are no API keys, so anyone who reaches {address} could use the server; make one with \
+         `quantd keys create`, or pass --require-keys or --allow-anonymous"
+    );
+    upkeep::recover(&node).await.context("cannot recover from the last shutdown")?;
+    if let Some(device) = devices.first().filter(|_| shape != Shape::Cluster) {
+        _ = node.only_devices.set(device.classes());
     }
-    tracing::info!("listening on http://{}; the API is described at /docs", listener.local_addr()?);
-    let stop = async {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-        tracing::info!("stopping; running jobs start again with the server");
-        service.stopping.cancel();
-    };
-    tokio::join!(stop, listen::accept(listener, api::router(service.clone()), &service.stopping));
-    service.close().await;
+    if let Some(sender) = webhooks::Sender::new(&node)? {
+        node.background.spawn(sender.run());
+    }
+    start_workers(&node, devices).await;
+    tracing::info!("listening on http://{address}; the API is described at /docs");
+    let (idle_timeout, router) = (access.idle_timeout, api::router(node.clone(), access));
+    node.background.spawn(listen::accept(listener, router, idle_timeout, node.draining.clone()));
+    tokio::join!(
+        upkeep::run(node.clone(), config.retention),
+        run_until_stopped(&node, &config.node, signals)
+    );
     Ok(())
 }
 
-/// Recovery takes every running job and unrecorded file for a leftover, so it has to be alone.
-fn lock(directory: &Path) -> anyhow::Result<File> {
-    fs::create_dir_all(directory)?;
-    let file = File::create(directory.join("quantd.lock"))?;
-    file.try_lock().context("another quantd is using it")?;
-    Ok(file)
+pub async fn work(config: WorkerConfig) -> anyhow::Result<()> {
+    let signals = Signals::catch()?;
+    ensure!(
+        Shape::of(&config.node)? == Shape::Cluster && config.node.queue_url.is_some(),
+        "a worker needs --database-url, --store-url and --queue-url; on one machine, `quantd serve` has its own workers"
+    );
+    ensure!(config.node.workers != Some(0), "with --workers 0 a worker would do nothing");
+    let devices = worker::open_devices(&config.node, false)?;
+    let node = Node::open(&config.node).await?;
+    if let Some(address) = &config.listen {
+        let (listener, router) = (bind(address).await?, api::probes(node.clone()));
+        tracing::info!("listening on http://{}; for probes and metrics", listener.local_addr()?);
+        // It has to answer while jobs drain, or the process would be taken for dead.
+        tokio::spawn(listen::accept(listener, router, PROBE_TIMEOUT, node.stopping.clone()));
+    }
+    start_workers(&node, devices).await;
+    tracing::info!("waiting for jobs");
+    run_until_stopped(&node, &config.node, signals).await;
+    Ok(())
+}
+
+async fn bind(address: &str) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+}
+
+async fn start_workers(node: &Arc<Node>, devices: Vec<ChosenDevice>) {
+    for device in devices {
+        node.background.spawn(Worker::register(node.clone(), device).await.run());
+    }
+}
+
+struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Signals {
+    fn catch() -> std::io::Result<Self> {
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+        })
+    }
+
+    /// Returns whether the signal leaves time to drain.
+    async fn next(&mut self) -> bool {
+        tokio::select! {
+            _ = self.interrupt.recv() => false,
+            _ = self.terminate.recv() => true,
+        }
+    }
+}
+
+async fn run_until_stopped(node: &Arc<Node>, config: &NodeConfig, mut signals: Signals) {
+    let stop = async {
+        node.background.close();
+        if signals.next().await {
+            tracing::info!("finishing what is under way, for up to {:?}", config.drain_timeout);
+            node.draining.cancel();
+            tokio::select! {
+                _ = tokio::time::timeout(config.drain_timeout, node.background.wait()) => {}
+                _ = signals.next() => {}
+            }
+        }
+        tracing::info!("stopping; a job that is still running will start again");
+        node.stopping.cancel();
+        let close = async { (node.background.wait().await, node.database.close().await) };
+        if tokio::time::timeout(STOP_TIMEOUT, close).await.is_err() {
+            tracing::warn!("leaving work that did not stop in time");
+        }
+    };
+    tokio::join!(stop, upkeep::renew_blobs(node.clone()));
 }

@@ -3,8 +3,9 @@
 use reqwest::Method;
 use serde_json::json;
 
+use crate::client::assert_problem;
 use crate::files::{small, with_header};
-use crate::server::{Server, assert_problem};
+use crate::server::Server;
 
 fn entry(name: &str, start: u64, end: u64) -> String {
     format!(r#""{name}":{{"dtype":"F32","shape":[2,2],"data_offsets":[{start},{end}]}}"#)

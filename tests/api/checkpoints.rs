@@ -2,8 +2,9 @@
 
 use serde_json::json;
 
+use crate::client::{assert_problem, body, field_of_each, id, tensor};
 use crate::files::{sha256, small};
-use crate::server::{Server, assert_problem, body, field_of_each, id, tensor};
+use crate::server::Server;
 
 #[test]
 fn an_upload_can_be_inspected_and_outlives_its_jobs() {

@@ -3,8 +3,9 @@
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
+use crate::client::{assert_problem, body, field_of_each, id, succeeded};
 use crate::files::{Model, gaussian, small, with_header};
-use crate::server::{Server, assert_problem, body, field_of_each, id, succeeded};
+use crate::server::Server;
 
 fn compare(server: &Server, rows: Value) -> Value {
     succeeded(body(server.post("/comparisons?wait=60", &json!({"rows": rows})), 202))

@@ -2,8 +2,10 @@
 
 use serde_json::{Value, json};
 
+use crate::backend::quantd;
+use crate::client::tensor;
 use crate::files::Model;
-use crate::server::{Server, quantd, tensor};
+use crate::server::Server;
 
 #[test]
 fn the_committed_openapi_document_is_the_one_served() {

@@ -6,8 +6,9 @@ use std::io::{Read, Write};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
+use crate::client::{assert_problem, body, field_of_each, id, tensor};
 use crate::files::{Model, small};
-use crate::server::{Server, assert_problem, body, field_of_each, id, tensor};
+use crate::server::Server;
 
 type Folder = Vec<(String, Vec<u8>)>;
 

@@ -3,8 +3,9 @@
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
+use crate::client::{assert_problem, body, field_of_each, id};
 use crate::files::{Model, small};
-use crate::server::{Server, assert_problem, body, field_of_each, id};
+use crate::server::Server;
 
 fn verdict(server: &Server, job: &Value) -> reqwest::blocking::Response {
     server.get(&format!("/jobs/{}/verdict", id(job)))

@@ -3,8 +3,10 @@
 use reqwest::Method;
 use serde_json::{Value, json};
 
+use crate::client::{assert_problem, body, field_of_each, id};
 use crate::files::{sha256, slow, small};
-use crate::server::{Server, assert_problem, body, eventually, field_of_each, id};
+use crate::process::eventually;
+use crate::server::Server;
 
 #[test]
 fn one_call_returns_a_finished_job_whose_file_matches_its_digest() {
@@ -54,7 +56,7 @@ fn options_ignore_case_and_hyphens_in_forms_and_json() {
         &json!({"Scheme": " INT4\r\n", "Group-Size": "32", "SYMMETRIC": "False", "effort": ""}),
     );
     let request = format!(
-        "\u{feff}{{\r\n\"checkpoint_id\": {}, \"scheme\": \"int4\", \"group_size\": 32, \"symmetric\": false}}",
+        "\u{feff}{{\r\n\"checkpoint_id\": {}, \"scheme\": \"int4\", \"group_size\": 32, \"symmetric\": false, \"cache\": false}}",
         form["checkpoint_id"]
     );
     let json =
@@ -156,9 +158,7 @@ fn cancelling_a_running_job_frees_the_worker_and_leaves_no_output() {
     assert_problem(server.get(&format!("{path}/report")), 409, "no_result", &["cancelled"]);
     assert_eq!(body(server.post(&format!("/jobs/{}/cancel", id(&next)), &json!({})), 200), next);
     assert_eq!(server.delete(&format!("/jobs/{}", id(&next))).status(), 204);
-    eventually("only the cancelled job's input to remain", || {
-        (server.stored_files() == 1).then_some(())
-    });
+    server.wait_for_files(1);
 }
 
 #[test]

@@ -15,7 +15,7 @@ fn a_candle_program_gets_the_tensors_that_the_service_dequantizes() {
         .raw("signs", Dtype::I8, &[2], vec![0xff, 1])
         .raw("nothing", Dtype::F32, &[0], vec![]);
     let server = Server::start();
-    let path = server.home.path().join("result");
+    let path = server.backend.home.path().join("result");
     for options in [
         json!({"scheme": "int4", "symmetric": false}),
         json!({"scheme": "ternary"}),

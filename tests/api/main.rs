@@ -1,7 +1,11 @@
 //! Drives the real `quantd` binary over HTTP on loopback.
 
+mod access;
+mod backend;
 mod bad_input;
 mod checkpoints;
+mod client;
+mod cluster;
 mod comparisons;
 mod discovery;
 mod durability;
@@ -11,8 +15,13 @@ mod gates;
 mod gpu;
 mod jobs;
 mod library;
+mod notifications;
+mod operations;
 mod plans;
+mod process;
 mod results;
 mod resumable;
+mod reuse;
+mod scheduling;
 mod server;
 mod sources;

@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
+use crate::client::{assert_problem, body, field_of_each, tensor};
 use crate::files::Model;
-use crate::server::{Server, assert_problem, body, field_of_each, tensor};
+use crate::server::Server;
 
 fn model() -> Vec<u8> {
     let model = Model::default().random("a.weight", &[6, 225]).random("a.bias", &[6]);

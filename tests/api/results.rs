@@ -3,8 +3,9 @@
 use safetensors::{Dtype, SafeTensors};
 use serde_json::json;
 
+use crate::client::{assert_problem, field_of_each, id, tensor};
 use crate::files::{Model, f32_values, gaussian, small};
-use crate::server::{Server, assert_problem, field_of_each, id, tensor};
+use crate::server::Server;
 
 #[test]
 fn what_cannot_shrink_passes_through_bit_for_bit_with_its_reason() {

@@ -4,9 +4,11 @@ use reqwest::Method;
 use reqwest::blocking::Response;
 use serde_json::json;
 
+use crate::backend::Backend;
+use crate::client::{assert_problem, body, id};
 use crate::files::{sha256, small};
 use crate::folders::{borrowed, sharded, tar_of};
-use crate::server::{Server, assert_problem, body, id};
+use crate::server::Server;
 
 fn open(server: &Server) -> String {
     id(&body(server.request(Method::POST, "/checkpoints").send().unwrap(), 201))
@@ -134,7 +136,7 @@ fn an_archive_sent_in_parts_is_unpacked_and_its_parts_freed() {
 
 #[test]
 fn work_that_would_fill_the_disk_is_refused_on_admission() {
-    let mut server = Server::start();
+    let mut server = Server::on(Backend::embedded(), &[]);
     let (stored, open) = (server.upload(&small()), open(&server));
     server.crash_and_restart(&["--min-free-bytes", &u64::MAX.to_string()]);
     assert_problem(

@@ -8,12 +8,13 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
 
+use crate::client::{assert_problem, body, field_of_each, id, succeeded};
 use crate::files::{sha256, small};
 use crate::folders::{borrowed, sharded, tar_of};
-use crate::server::{Server, assert_problem, body, field_of_each, id, succeeded};
+use crate::server::Server;
 
 fn submit(server: &Server, source: &str) -> reqwest::blocking::Response {
-    server.post("/jobs?wait=60", &json!({"source": source}))
+    server.post("/jobs?wait=60", &json!({"source": source, "cache": false}))
 }
 
 #[test]

@@ -38,7 +38,7 @@ SCHEMES = {
 # The norm of the difference of the logits, over the norm of the logits. Where the loader also
 # rounds activations to 8 bits, which a dequantized copy does not, that noise comes on top.
 WEIGHTS_ONLY_TOLERANCE = 0.03
-ACTIVATIONS_TOLERANCE = 0.25
+ACTIVATIONS_TOLERANCE = 0.2
 
 
 def logits(folder, tokens):

@@ -208,7 +208,7 @@ impl Planner<'_> {
             (_, None) => {}
         }
         let sensitive = roles::sensitive(&tensor.name).filter(|_| by_rule.is_none());
-        let role = sensitive.filter(|_| presets::value_bits(scheme, self.options) < 8);
+        let mut role = sensitive.filter(|_| presets::value_bits(scheme, self.options) < 8);
         let fit = match role {
             Some(_) => presets::fit(
                 Scheme::Int8,
@@ -220,9 +220,12 @@ impl Planner<'_> {
         let Some(Fit { mut recipe, adjusted }) = fit else {
             return (Action::Keep, Some(Reason::ShapeMismatch));
         };
-        // A head's logits magnify the error of a few columns, which squared error does not see. On
-        // gpt2's, searching int8 scales lowered that error and raised the perplexity.
-        recipe.method.search &= sensitive.is_none() || recipe.scheme != Scheme::Int8;
+        if sensitive.is_some() && recipe.scheme == Scheme::Int8 {
+            let may_regroup = role.is_some() || self.options.group_size.is_none();
+            let regroup = may_regroup && self.options.format == Format::Safetensors;
+            role = role.or(sensitive.filter(|_| regroup));
+            presets::protect(&mut recipe, regroup);
+        }
         let action = Action::Quantize(Arc::new(recipe));
         if output::tensor_bytes(tensor, &action, self.options.format) >= tensor.plain_bytes() {
             return (Action::Keep, Some(Reason::WouldGrow));

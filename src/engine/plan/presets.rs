@@ -143,6 +143,17 @@ pub fn for_compressed_tensors(
     Some(recipe)
 }
 
+/// Adapts int8 to an embedding or a head, whose logits magnify the error of a few columns.
+///
+/// On gpt2, short groups more than halve the harm for an eighth of a bit. Searching scales lowers
+/// squared error there and yet raises the perplexity.
+pub fn protect(Recipe { layout, method, .. }: &mut Recipe, regroup: bool) {
+    method.search = false;
+    if regroup && layout.block[1] > DEFAULT_GROUPS[0] {
+        (layout.block[1], layout.scale) = (DEFAULT_GROUPS[0], ScaleType::Bf16);
+    }
+}
+
 fn default_group(cols: u64) -> Option<u64> {
     DEFAULT_GROUPS.into_iter().find(|&group| cols.is_multiple_of(group))
 }

@@ -48,6 +48,12 @@ impl Progress {
         self.done.load(Ordering::Relaxed) as f64 / total as f64
     }
 
+    /// Begins to count other work. A cancellation stays.
+    pub fn restart(&self) {
+        self.done.store(0, Ordering::Relaxed);
+        self.total.store(0, Ordering::Relaxed);
+    }
+
     pub fn cancel(&self) {
         self.cancelled.store(true, Ordering::Relaxed);
     }

@@ -40,7 +40,7 @@ pub fn respond(service: &Service, id: &str, files: &[StoredFile]) -> Result<Resp
         length += header.len() as u64 + padded;
         members.push(
             stream::iter([Ok(header)])
-                .chain(service.blobs.stream(&file.parts, 0..size))
+                .chain(service.node.blobs.stream(&file.parts, 0..size))
                 .chain(zeros(padded - size)),
         );
     }

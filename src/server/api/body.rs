@@ -2,22 +2,20 @@
 
 use std::error::Error as _;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::task::{Context, Poll};
 
-use axum::body::{Body, BodyDataStream, HttpBody};
+use axum::body::BodyDataStream;
 use axum::extract::{FromRequest, Request};
 use axum::http::header;
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt};
-use tower_http::timeout::TimeoutError;
 
+use super::incoming::TooSlow;
 use crate::engine::options::Fields;
 use crate::server::error::{Error, Refusal, Result};
 
 /// The limit for a JSON body, and for all the options of a form together.
 pub const MAX_OPTIONS_BYTES: usize = 1 << 20;
-const DRAIN_TIME: Duration = Duration::from_secs(30);
 
 pub struct RequestBody {
     pub content_type: String,
@@ -75,50 +73,11 @@ impl Stream for RequestBody {
 }
 
 fn interrupted(error: axum::Error) -> Error {
-    if error.source().is_some_and(<dyn std::error::Error>::is::<TimeoutError>) {
-        Refusal::RequestTimeout.because("the request's body paused for too long")
+    if std::iter::successors(error.source(), |&cause| cause.source())
+        .any(|cause| cause.is::<TooSlow>())
+    {
+        Refusal::RequestTimeout.because(TooSlow.to_string())
     } else {
         Refusal::InvalidRequest.because(format!("the request's body was cut off: {error}"))
-    }
-}
-
-/// Many clients read no answer until they have sent everything, and closing on them would turn a
-/// clear refusal into a broken pipe. So an abandoned body is read for a while, and thrown away.
-pub fn drain_if_abandoned(request: Request) -> Request {
-    if request.body().is_end_stream() {
-        return request;
-    }
-    let awaiting_continue = request.headers().contains_key(header::EXPECT);
-    request.map(|body| {
-        Body::from_stream(Draining { stream: Some(body.into_data_stream()), awaiting_continue })
-    })
-}
-
-struct Draining {
-    /// `None` once it has ended.
-    stream: Option<BodyDataStream>,
-    /// The client sends nothing until the body is first read.
-    awaiting_continue: bool,
-}
-
-impl Stream for Draining {
-    type Item = Result<Bytes, axum::Error>;
-
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.awaiting_continue = false;
-        let Some(stream) = &mut self.stream else { return Poll::Ready(None) };
-        let next = ready!(stream.poll_next_unpin(context));
-        if !matches!(next, Some(Ok(_))) {
-            self.stream = None;
-        }
-        Poll::Ready(next)
-    }
-}
-
-impl Drop for Draining {
-    fn drop(&mut self) {
-        if let Some(stream) = self.stream.take().filter(|_| !self.awaiting_continue) {
-            tokio::spawn(tokio::time::timeout(DRAIN_TIME, stream.try_for_each(async |_| Ok(()))));
-        }
     }
 }

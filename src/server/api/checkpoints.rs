@@ -1,9 +1,8 @@
 //! `/checkpoints`.
 
-use axum::Json;
-use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -30,7 +29,7 @@ fn read_name(mut fields: Fields) -> Result<Option<String>> {
     responses((status = 201, description = "The checkpoint is stored.", body = CheckpointInfo,
         headers(("Location" = String, description = "The checkpoint's URL.")))))]
 pub async fn create_checkpoint(
-    State(service): App,
+    Extension(service): App,
     _: Query<()>,
     body: RequestBody,
 ) -> Result<Response> {
@@ -59,7 +58,7 @@ pub struct CheckpointList {
 #[utoipa::path(get, path = "/checkpoints", tag = "checkpoints", params(Paging),
     responses((status = 200, description = "One page.", body = CheckpointList)))]
 pub async fn list_checkpoints(
-    State(service): App,
+    Extension(service): App,
     Query(paging): Query<Paging>,
 ) -> Result<Json<CheckpointList>> {
     let mut items = service.list_checkpoints(&paging.page()).await?;
@@ -71,7 +70,7 @@ pub async fn list_checkpoints(
 #[utoipa::path(get, path = "/checkpoints/{id}", tag = "checkpoints", params(("id" = String, Path)),
     responses((status = 200, description = "The checkpoint.", body = CheckpointInfo)))]
 pub async fn get_checkpoint(
-    State(service): App,
+    Extension(service): App,
     Path(id): Path<String>,
 ) -> Result<Json<CheckpointInfo>> {
     service.inspect_checkpoint(&id).await.map(Json)
@@ -82,7 +81,10 @@ pub async fn get_checkpoint(
     responses(
         (status = 204, description = "Deleted."),
         (status = 409, description = "It is the input of an unfinished job, or the result of a job.")))]
-pub async fn delete_checkpoint(State(service): App, Path(id): Path<String>) -> Result<StatusCode> {
+pub async fn delete_checkpoint(
+    Extension(service): App,
+    Path(id): Path<String>,
+) -> Result<StatusCode> {
     service.delete_checkpoint(id).await.map(|()| StatusCode::NO_CONTENT)
 }
 
@@ -98,7 +100,7 @@ pub async fn delete_checkpoint(State(service): App, Path(id): Path<String>) -> R
         (status = 409, description = "The checkpoint is still open."),
         (status = 416, description = "The range lies outside the file.")))]
 pub async fn download_checkpoint_file(
-    State(service): App,
+    Extension(service): App,
     Path((id, path)): Path<(String, String)>,
     headers: HeaderMap,
 ) -> Result<Response> {
@@ -111,7 +113,7 @@ pub async fn download_checkpoint_file(
         (status = 200, description = "The files, with no folder around them.", body = Binary, content_type = "application/x-tar"),
         (status = 409, description = "The checkpoint is still open.")))]
 pub async fn download_checkpoint_archive(
-    State(service): App,
+    Extension(service): App,
     Path(id): Path<String>,
 ) -> Result<Response> {
     archive::respond(&service, &id, &service.complete_files(&id).await?)

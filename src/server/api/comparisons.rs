@@ -1,9 +1,8 @@
 //! `/comparisons`.
 
-use axum::Json;
-use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 
 use super::App;
 use super::body::RequestBody;
@@ -35,11 +34,11 @@ fn respond(comparison: Comparison, rendering: &Rendering) -> Result<Response> {
 /// A worker measures the errors, so the answer has its rows only with `wait`. Until then it is
 /// JSON whatever the `format`.
 #[utoipa::path(post, path = "/comparisons", tag = "comparisons", params(Wait, Rendering), request_body = ComparisonRequest,
-    responses((status = 202, description = "The comparison is stored.",
+    responses((status = 429, description = "The quota of queued jobs is used up."), (status = 202, description = "The comparison is stored.",
         content((Comparison = "application/json"), (String = "text/plain"), (String = "text/markdown"), (String = "text/csv")),
         headers(("Location" = String, description = "The comparison's URL.")))))]
 pub async fn create_comparison(
-    State(service): App,
+    Extension(service): App,
     Query((wait, rendering)): Query<(Wait, Rendering)>,
     body: RequestBody,
 ) -> Result<Response> {
@@ -60,7 +59,7 @@ pub async fn create_comparison(
             (Comparison = "application/json"), (String = "text/plain"), (String = "text/markdown"), (String = "text/csv"))),
         (status = 409, description = "A table was asked for, and there is none yet.")))]
 pub async fn get_comparison(
-    State(service): App,
+    Extension(service): App,
     Path(id): Path<String>,
     Query((wait, rendering)): Query<(Wait, Rendering)>,
 ) -> Result<Response> {
@@ -70,6 +69,9 @@ pub async fn get_comparison(
 /// Delete a comparison, stopping it if need be.
 #[utoipa::path(delete, path = "/comparisons/{id}", tag = "comparisons", params(("id" = String, Path)),
     responses((status = 204, description = "Deleted.")))]
-pub async fn delete_comparison(State(service): App, Path(id): Path<String>) -> Result<StatusCode> {
+pub async fn delete_comparison(
+    Extension(service): App,
+    Path(id): Path<String>,
+) -> Result<StatusCode> {
     service.delete_task(Kind::Comparison, id).await.map(|()| StatusCode::NO_CONTENT)
 }

@@ -1,7 +1,6 @@
-//! What the service offers, and whether it is well.
+//! What the service offers.
 
-use axum::Json;
-use axum::extract::State;
+use axum::{Extension, Json};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -75,29 +74,6 @@ pub struct WorkerList {
 
 /// List the workers, with their devices and jobs.
 #[utoipa::path(get, path = "/workers", tag = "service", responses((status = 200, description = "Every worker.", body = WorkerList)))]
-pub async fn list_workers(State(service): App) -> Json<WorkerList> {
-    Json(WorkerList { items: service.workers().clone() })
-}
-
-/// The answer of a server that is well.
-#[derive(Serialize, ToSchema)]
-pub struct Health {
-    /// Always `ok`.
-    status: &'static str,
-    version: &'static str,
-}
-
-const HEALTHY: Health = Health { status: "ok", version: env!("CARGO_PKG_VERSION") };
-
-/// Check that the process answers.
-#[utoipa::path(get, path = "/healthz", tag = "service", responses((status = 200, description = "Alive.", body = Health)))]
-pub async fn check_health() -> Json<Health> {
-    Json(HEALTHY)
-}
-
-/// Check that the database and the store work.
-#[utoipa::path(get, path = "/readyz", tag = "service",
-    responses((status = 200, description = "Ready.", body = Health), (status = 503, description = "Not ready, and why.")))]
-pub async fn check_readiness(State(service): App) -> Result<Json<Health>> {
-    service.check_ready().await.map(|()| Json(HEALTHY))
+pub async fn list_workers(Extension(service): App) -> Result<Json<WorkerList>> {
+    Ok(Json(WorkerList { items: service.workers().await? }))
 }

@@ -39,7 +39,12 @@ pub fn respond(service: &Service, file: &StoredFile, request: &HeaderMap) -> Res
     let content_range = wanted.map(|Range { start, end }| {
         [(header::CONTENT_RANGE, format!("bytes {start}-{}/{size}", end - 1))]
     });
-    (status, headers, content_range, Body::from_stream(service.blobs.stream(&file.parts, range)))
+    (
+        status,
+        headers,
+        content_range,
+        Body::from_stream(service.node.blobs.stream(&file.parts, range)),
+    )
         .into_response()
 }
 

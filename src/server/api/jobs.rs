@@ -1,9 +1,8 @@
 //! `/jobs`.
 
-use axum::Json;
-use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::Serialize;
 use utoipa::{IntoParams, ToSchema};
 
@@ -13,30 +12,47 @@ use super::query::{Paging, Parameters, Path, Query, Rendering, Wait, rendered};
 use super::{App, archive, download, form};
 use crate::engine::options::Fields;
 use crate::engine::report::Report;
-use crate::server::error::Result;
+use crate::server::error::{Refusal, Result};
 use crate::server::service::{Job, JobRequest, Verdict};
 use crate::server::store::{self, Kind, TaskFilter};
+
+const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 
 /// Submit a job.
 ///
 /// Send the checkpoint's files with the options as a form, or name a stored checkpoint or a source in JSON.
 /// What the headers can reveal is refused here, before anything is queued.
-#[utoipa::path(post, path = "/jobs", tag = "jobs", params(Wait),
+#[utoipa::path(post, path = "/jobs", tag = "jobs",
+    params(Wait, ("Idempotency-Key" = Option<String>, Header, nullable = false, min_length = 1, max_length = 255,
+        description = "Repeating a request with its key gives the first job, and no second one.")),
     request_body(content((JobForm = "multipart/form-data"), (JobJson = "application/json"))),
-    responses((status = 202, description = "The job is stored, and will survive a crash.", body = Job,
-        headers(("Location" = String, description = "The job's URL.")))))]
+    responses(
+        (status = 202, description = "The job is stored, and will survive a crash.", body = Job,
+            headers(("Location" = String, description = "The job's URL."))),
+        (status = 429, description = "The quota of queued jobs is used up.")))]
 pub async fn submit_job(
-    State(service): App,
+    Extension(service): App,
     Query(wait): Query<Wait>,
+    headers: HeaderMap,
     body: RequestBody,
 ) -> Result<Response> {
+    let key = idempotency_key(&headers)?;
     let id = form::with_upload(&service, body, JobRequest::check_so_far, async |fields, upload| {
-        service.submit_job(JobRequest::new(fields, upload)?).await
+        service.submit_job(JobRequest::new(fields, upload)?, key).await
     })
     .await?;
     let job = service.job(&id, wait.duration()).await?;
     Ok((StatusCode::ACCEPTED, [(header::LOCATION, format!("/jobs/{id}"))], Json(job))
         .into_response())
+}
+
+fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {
+    let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
+    let key = key.to_str().ok().filter(|key| (1..=MAX_IDEMPOTENCY_KEY_BYTES).contains(&key.len()));
+    let problem = format!(
+        "an Idempotency-Key has 1 to {MAX_IDEMPOTENCY_KEY_BYTES} printable ASCII characters"
+    );
+    key.map(|key| Some(key.to_owned())).ok_or_else(|| Refusal::InvalidRequest.because(problem))
 }
 
 #[derive(IntoParams)]
@@ -72,7 +88,7 @@ pub struct JobList {
 #[utoipa::path(get, path = "/jobs", tag = "jobs", params(Filter, Paging),
     responses((status = 200, description = "One page.", body = JobList)))]
 pub async fn list_jobs(
-    State(service): App,
+    Extension(service): App,
     Query((filter, paging)): Query<(Filter, Paging)>,
 ) -> Result<Json<JobList>> {
     let Filter { state, checkpoint_id, name } = filter;
@@ -86,7 +102,7 @@ pub async fn list_jobs(
 #[utoipa::path(get, path = "/jobs/{id}", tag = "jobs", params(("id" = String, Path), Wait),
     responses((status = 200, description = "The job. A failed one has its `error`.", body = Job)))]
 pub async fn get_job(
-    State(service): App,
+    Extension(service): App,
     Path(id): Path<String>,
     Query(wait): Query<Wait>,
 ) -> Result<Json<Job>> {
@@ -98,7 +114,7 @@ pub async fn get_job(
 /// A job that has finished stays as it is.
 #[utoipa::path(post, path = "/jobs/{id}/cancel", tag = "jobs", params(("id" = String, Path)),
     responses((status = 200, description = "The job, in a final state.", body = Job)))]
-pub async fn cancel_job(State(service): App, Path(id): Path<String>) -> Result<Json<Job>> {
+pub async fn cancel_job(Extension(service): App, Path(id): Path<String>) -> Result<Json<Job>> {
     service.cancel_job(id).await.map(Json)
 }
 
@@ -107,7 +123,7 @@ pub async fn cancel_job(State(service): App, Path(id): Path<String>) -> Result<J
 /// Its result and the files sent with it go too, unless another job uses them.
 #[utoipa::path(delete, path = "/jobs/{id}", tag = "jobs", params(("id" = String, Path)),
     responses((status = 204, description = "Deleted."), (status = 409, description = "The job has not finished.")))]
-pub async fn delete_job(State(service): App, Path(id): Path<String>) -> Result<StatusCode> {
+pub async fn delete_job(Extension(service): App, Path(id): Path<String>) -> Result<StatusCode> {
     service.delete_task(Kind::Job, id).await.map(|()| StatusCode::NO_CONTENT)
 }
 
@@ -118,7 +134,7 @@ pub async fn delete_job(State(service): App, Path(id): Path<String>) -> Result<S
             (Report = "application/json"), (String = "text/plain"), (String = "text/markdown"), (String = "text/csv"))),
         (status = 409, description = "The job has not succeeded.")))]
 pub async fn get_report(
-    State(service): App,
+    Extension(service): App,
     Path(id): Path<String>,
     Query(rendering): Query<Rendering>,
 ) -> Result<Response> {
@@ -140,7 +156,7 @@ pub async fn get_report(
         (status = 409, description = "`job_not_finished`."),
         (status = 422, description = "`job_failed`, or `limits_missed` with each miss.")))]
 pub async fn get_verdict(
-    State(service): App,
+    Extension(service): App,
     Path(id): Path<String>,
     Query(wait): Query<Wait>,
 ) -> Result<Json<Verdict>> {
@@ -158,7 +174,7 @@ pub async fn get_verdict(
         (status = 409, description = "The job has not succeeded."),
         (status = 416, description = "The range lies outside the file.")))]
 pub async fn download_job_file(
-    State(service): App,
+    Extension(service): App,
     Path((id, path)): Path<(String, String)>,
     headers: HeaderMap,
 ) -> Result<Response> {
@@ -171,6 +187,9 @@ pub async fn download_job_file(
     responses(
         (status = 200, description = "The files, with no folder around them.", body = Binary, content_type = "application/x-tar"),
         (status = 409, description = "The job has not succeeded.")))]
-pub async fn download_job_archive(State(service): App, Path(id): Path<String>) -> Result<Response> {
+pub async fn download_job_archive(
+    Extension(service): App,
+    Path(id): Path<String>,
+) -> Result<Response> {
     archive::respond(&service, &id, &service.complete_files(&service.job_output(&id).await?).await?)
 }

@@ -1,46 +1,52 @@
 //! The HTTP API. One registration gives each handler both its route and its documentation.
 
+mod access;
 mod archive;
 mod body;
 mod checkpoints;
 mod comparisons;
 mod discovery;
 mod download;
+mod events;
 mod form;
+mod incoming;
 mod jobs;
 mod middleware;
 mod openapi;
 mod plans;
+mod probes;
 mod problem;
 mod query;
 mod uploads;
+mod webhooks;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::Router;
-use axum::extract::State;
+use axum::extract::Request;
+use axum::middleware::{from_fn_with_state, map_request};
 use axum::response::Redirect;
 use axum::routing::get;
+use axum::{Extension, Router};
 use tower_http::catch_panic::CatchPanicLayer;
-use tower_http::timeout::RequestBodyTimeoutLayer;
 use utoipa::openapi::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
+use super::config::AccessConfig;
+use super::node::Node;
 use super::service::Service;
 
-/// How long a request's body may pause. A whole upload may take any time.
-const BODY_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+/// The service as the caller's tenant has it. Only [`access::admit`] provides one.
+type App = Extension<Arc<Service>>;
+type Routes = OpenApiRouter<Arc<Node>>;
 
-type App = State<Arc<Service>>;
-
-fn routes() -> (Router<Arc<Service>>, OpenApi) {
-    let (router, document) = OpenApiRouter::with_openapi(openapi::base())
+fn guarded_routes() -> Routes {
+    OpenApiRouter::new()
         .routes(routes!(jobs::submit_job, jobs::list_jobs))
         .routes(routes!(jobs::get_job, jobs::delete_job))
         .routes(routes!(jobs::cancel_job))
+        .routes(routes!(events::follow_job))
         .routes(routes!(jobs::get_report))
         .routes(routes!(jobs::get_verdict))
         .routes(routes!(jobs::download_job_file))
@@ -59,29 +65,47 @@ fn routes() -> (Router<Arc<Service>>, OpenApi) {
         .routes(routes!(comparisons::get_comparison, comparisons::delete_comparison))
         .routes(routes!(discovery::list_schemes))
         .routes(routes!(discovery::list_workers))
-        .routes(routes!(discovery::check_health))
-        .routes(routes!(discovery::check_readiness))
-        .split_for_parts();
-    (router, openapi::finish(document))
+        .routes(routes!(webhooks::get_webhook_secret, webhooks::replace_webhook_secret))
+        .routes(routes!(probes::get_metrics))
+}
+
+fn open_routes() -> Routes {
+    OpenApiRouter::new()
+        .routes(routes!(probes::check_health))
+        .routes(routes!(probes::check_readiness))
 }
 
 pub fn document() -> OpenApi {
-    routes().1
+    openapi::document(guarded_routes().into_openapi(), open_routes().into_openapi())
 }
 
-pub fn router(service: Arc<Service>) -> Router {
-    let (router, document) = routes();
+pub fn router(node: Arc<Node>, access: AccessConfig) -> Router {
     // Swagger UI would otherwise send the document's address to an outside validator.
     let docs = SwaggerUi::new("/docs")
-        .url("/openapi.json", document)
+        .url("/openapi.json", document())
         .config(Config::default().validator_url("none"));
-    router
+    let patience = access.idle_timeout;
+    let guard = from_fn_with_state((node.clone(), Arc::new(access)), access::admit);
+    let router = Router::from(guarded_routes())
+        .route_layer(guard)
+        .merge(open_routes())
         .merge(docs)
-        .route("/", get(Redirect::temporary("docs/")))
+        .route("/", get(Redirect::temporary("docs/")));
+    finish(router, node).layer(map_request(move |request: Request| async move {
+        incoming::watch(request, patience)
+    }))
+}
+
+/// All that a worker serves.
+pub fn probes(node: Arc<Node>) -> Router {
+    finish(open_routes().routes(routes!(probes::get_metrics)).into(), node)
+}
+
+fn finish(router: Router<Arc<Node>>, node: Arc<Node>) -> Router {
+    router
         .fallback(problem::no_such_route)
         .method_not_allowed_fallback(problem::no_such_method)
-        .layer(RequestBodyTimeoutLayer::new(BODY_IDLE_TIMEOUT))
         .layer(CatchPanicLayer::custom(problem::panicked))
-        .layer(axum::middleware::from_fn(middleware::observe))
-        .with_state(service)
+        .layer(from_fn_with_state(node.clone(), middleware::observe))
+        .with_state(node)
 }

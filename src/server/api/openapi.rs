@@ -2,33 +2,33 @@
 
 use std::collections::HashMap;
 
-use utoipa::openapi::path::Operation;
-use utoipa::openapi::{Content, Object, OpenApi, Ref, RefOr, Response, Schema};
-use utoipa::{PartialSchema, ToSchema};
+use utoipa::ToSchema;
+use utoipa::openapi::path::{Operation, PathItem};
+use utoipa::openapi::security::{HttpAuthScheme, HttpBuilder, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::{Content, OpenApi, Ref, RefOr, Response, Schema};
 
 use super::problem::{self, Problem};
 use super::query::ReportFormat;
 use crate::engine::options::Options;
+use crate::server::store::Handling;
+
+const API_KEY: &str = "api_key";
 
 #[derive(utoipa::OpenApi)]
 #[openapi(
     info(title = "quantd", description = "Upload a checkpoint, get back a smaller one, and a report that says what it cost.\n\n\
         Names of options and their values ignore case, and `-` equals `_`. In a form, a nested value is JSON text. \
         Errors are RFC 9457 problems with a stable `code`."),
-    components(schemas(Problem, ReportFormat, Options)),
+    components(schemas(Problem, ReportFormat, Options, Handling)),
     tags(
         (name = "jobs", description = "Quantize or dequantize a checkpoint, and read the result."),
         (name = "checkpoints", description = "Immutable sets of files: uploads and results."),
         (name = "plans", description = "Dry runs."),
         (name = "comparisons", description = "Tables of sizes and errors against targets."),
-        (name = "service", description = "Schemes, workers and health."),
+        (name = "service", description = "Schemes, workers, health and metrics."),
     )
 )]
 struct Base;
-
-pub fn base() -> OpenApi {
-    <Base as utoipa::OpenApi>::openapi()
-}
 
 /// The bytes of a file.
 #[derive(ToSchema)]
@@ -90,55 +90,73 @@ pub struct JobJson {
     name: Option<String>,
 }
 
-pub fn finish(mut document: OpenApi) -> OpenApi {
+/// `guarded` has the operations that need a key.
+pub fn document(guarded: OpenApi, open: OpenApi) -> OpenApi {
+    let mut document = <Base as utoipa::OpenApi>::openapi().merge_from(guarded);
     add_options_to_requests(&mut document);
+    let bearer = HttpBuilder::new().scheme(HttpAuthScheme::Bearer);
+    let bearer = bearer
+        .description(Some("From `quantd keys create`. A server that has no keys needs none."));
+    let components = document.components.get_or_insert_default();
+    components.add_security_scheme(API_KEY, SecurityScheme::Http(bearer.build()));
     // axum marks a parameter that may hold slashes with a star, which OpenAPI does not know.
     let paths = std::mem::take(&mut document.paths.paths);
     for (path, mut item) in paths {
-        let operations = [&mut item.get, &mut item.post, &mut item.put, &mut item.delete];
-        operations
-            .into_iter()
-            .flatten()
-            .for_each(|operation| add_problems(operation, path.contains("{id}")));
+        for operation in operations(&mut item) {
+            operation.security = Some(vec![SecurityRequirement::new::<_, _, &str>(API_KEY, [])]);
+            add_problems(operation, path.contains("{id}"));
+        }
         document.paths.paths.insert(path.replace("{*", "{"), item);
     }
+    document.merge(open);
+    document.paths.paths.values_mut().flat_map(operations).for_each(add_problem_bodies);
     document
+}
+
+fn operations(item: &mut PathItem) -> impl Iterator<Item = &mut Operation> {
+    [&mut item.get, &mut item.post, &mut item.put, &mut item.delete].into_iter().flatten()
 }
 
 /// Generators make plainer code from one flat object than from `allOf`.
 fn add_options_to_requests(document: &mut OpenApi) {
-    let (Some(components), RefOr::T(Schema::Object(Object { properties, .. }))) =
-        (&mut document.components, Options::schema())
-    else {
-        return;
-    };
-    components.schemas.remove(&*Options::name());
-    for name in [JobForm::name(), PlanForm::name(), JobJson::name()] {
-        if let Some(RefOr::T(Schema::Object(request))) = components.schemas.get_mut(&*name) {
-            request.properties.extend(properties.clone());
+    let schemas = &mut document.components.get_or_insert_default().schemas;
+    for options in [Options::name(), Handling::name()] {
+        let Some(RefOr::T(Schema::Object(options))) = schemas.remove(&*options) else { continue };
+        for name in [JobForm::name(), PlanForm::name(), JobJson::name()] {
+            if let Some(RefOr::T(Schema::Object(request))) = schemas.get_mut(&*name) {
+                request.properties.extend(options.properties.clone());
+            }
         }
     }
 }
 
-/// Adds the errors that follow from what an operation takes, and gives every error its body.
+/// Adds the errors that follow from what an operation takes.
 fn add_problems(operation: &mut Operation, names_a_resource: bool) {
     let has_body = operation.request_body.is_some();
     let has_input = has_body || operation.parameters.is_some();
     let usual = [
         ("400", has_input, "The request is malformed."),
+        ("401", true, "The API key is missing or not valid."),
+        ("403", true, "The server has no keys, and the Host or Origin is foreign."),
         ("404", has_body || names_a_resource, "Something that the request names does not exist."),
         ("408", has_body, "The body paused for too long."),
         ("409", has_body, "A checkpoint that the request names is still open."),
-        ("413", has_body, "The body is over a limit."),
+        ("413", has_body, "The body is over a limit, or the quota of stored bytes is used up."),
         ("415", has_body, "The body's type is not accepted."),
         ("422", has_input, "A file, an option or a parameter is not valid."),
+        ("503", true, "The database or the store is not answering. Try again."),
         ("507", has_body, "The server's disk is full."),
     ];
     let responses = &mut operation.responses.responses;
     for (status, _, description) in usual.into_iter().filter(|(_, applies, _)| *applies) {
         responses.entry(status.to_owned()).or_insert_with(|| Response::new(description).into());
     }
-    for (_, response) in responses.iter_mut().filter(|(status, _)| status.as_str() >= "400") {
+}
+
+fn add_problem_bodies(operation: &mut Operation) {
+    for (_, response) in
+        operation.responses.responses.iter_mut().filter(|(status, _)| status.as_str() >= "400")
+    {
         if let RefOr::T(response) = response {
             let body = Content::new(Some(Ref::from_schema_name(Problem::name())));
             response.content.insert(problem::MEDIA_TYPE.to_owned(), body.into());

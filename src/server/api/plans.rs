@@ -1,7 +1,6 @@
 //! `/plans`.
 
-use axum::Json;
-use axum::extract::State;
+use axum::{Extension, Json};
 
 use super::body::RequestBody;
 use super::openapi::{JobJson, PlanForm};
@@ -19,7 +18,7 @@ use crate::server::service::JobRequest;
     request_body(content((PlanForm = "multipart/form-data"), (JobJson = "application/json"))),
     responses((status = 200, description = "Each tensor's fate, the output's size, and all blockers.", body = PlanSummary)))]
 pub async fn create_plan(
-    State(service): App,
+    Extension(service): App,
     _: Query<()>,
     body: RequestBody,
 ) -> Result<Json<PlanSummary>> {

@@ -33,6 +33,8 @@ fn status_of(error: &Error) -> StatusCode {
     match error {
         Error::Refused { refusal, .. } => match refusal {
             Refusal::InvalidRequest => StatusCode::BAD_REQUEST,
+            Refusal::MissingKey | Refusal::InvalidKey => StatusCode::UNAUTHORIZED,
+            Refusal::ForeignHost | Refusal::ForeignOrigin => StatusCode::FORBIDDEN,
             Refusal::NotFound => StatusCode::NOT_FOUND,
             Refusal::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
             Refusal::RequestTimeout => StatusCode::REQUEST_TIMEOUT,
@@ -41,12 +43,16 @@ fn status_of(error: &Error) -> StatusCode {
             | Refusal::CheckpointComplete
             | Refusal::JobNotFinished
             | Refusal::NoResult => StatusCode::CONFLICT,
-            Refusal::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Refusal::TooLarge | Refusal::StorageQuota => StatusCode::PAYLOAD_TOO_LARGE,
+            Refusal::QueueQuota => StatusCode::TOO_MANY_REQUESTS,
             Refusal::UnsupportedMediaType => StatusCode::UNSUPPORTED_MEDIA_TYPE,
             Refusal::RangeNotSatisfiable => StatusCode::RANGE_NOT_SATISFIABLE,
             Refusal::MissingParts
             | Refusal::DigestMismatch
             | Refusal::SourceNotAllowed
+            | Refusal::WebhookNotAllowed
+            | Refusal::NoSuchDevice
+            | Refusal::IdempotencyKeyReused
             | Refusal::MissingInput
             | Refusal::InvalidPath
             | Refusal::JobFailed
@@ -57,6 +63,7 @@ fn status_of(error: &Error) -> StatusCode {
         Error::Engine(EngineError::Input { .. }) => StatusCode::UNPROCESSABLE_ENTITY,
         Error::Engine(EngineError::Cancelled) => StatusCode::SERVICE_UNAVAILABLE,
         _ if error.is_disk_full() => StatusCode::INSUFFICIENT_STORAGE,
+        _ if error.is_unavailable() => StatusCode::SERVICE_UNAVAILABLE,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     }
 }
@@ -76,7 +83,12 @@ impl IntoResponse for Error {
         }
         let title = status.canonical_reason().unwrap_or_default();
         let problem = Problem { kind: "about:blank", title, status: status.as_u16(), code, detail };
-        (status, [(header::CONTENT_TYPE, MEDIA_TYPE)], Json(problem)).into_response()
+        let advice = match status.as_u16() {
+            401 => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            429 | 503 => Some([(header::RETRY_AFTER, "5")]),
+            _ => None,
+        };
+        (status, advice, [(header::CONTENT_TYPE, MEDIA_TYPE)], Json(problem)).into_response()
     }
 }
 

@@ -26,6 +26,9 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        if parts.uri.path().contains("%00") {
+            return Err(Refusal::InvalidRequest.because("the URL's path holds a NUL character"));
+        }
         let path = extract::Path::from_request_parts(parts, state).await;
         path.map(|path| Self(path.0))
             .map_err(|rejection| Refusal::InvalidRequest.because(rejection.body_text()))

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
+use axum::{Extension, Json};
 use utoipa::{IntoParams, ToSchema};
 
 use super::App;
@@ -48,7 +47,7 @@ impl Parameters for PartParameters {
         (status = 200, description = "It is stored, and will survive a crash.", body = PartInfo),
         (status = 409, description = "The checkpoint is complete.")))]
 pub async fn upload_file(
-    State(service): App,
+    Extension(service): App,
     Path((checkpoint_id, path)): Path<(String, String)>,
     Query(PartParameters { part, sha256 }): Query<PartParameters>,
     body: RequestBody,
@@ -68,7 +67,7 @@ pub async fn upload_file(
     params(("id" = String, Path), ("path" = String, Path)),
     responses((status = 204, description = "Removed."), (status = 409, description = "The checkpoint is complete.")))]
 pub async fn remove_file(
-    State(service): App,
+    Extension(service): App,
     Path((id, path)): Path<(String, String)>,
 ) -> Result<StatusCode> {
     service.remove_file(id, path).await.map(|()| StatusCode::NO_CONTENT)
@@ -92,7 +91,7 @@ pub struct CompleteRequest {
         (status = 200, description = "The checkpoint, ready for jobs.", body = CheckpointInfo),
         (status = 409, description = "A file changed meanwhile.")))]
 pub async fn complete_checkpoint(
-    State(service): App,
+    Extension(service): App,
     Path(id): Path<String>,
     _: Query<()>,
     body: RequestBody,

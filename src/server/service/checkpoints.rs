@@ -110,20 +110,19 @@ impl CheckpointInfo {
 
 impl Service {
     pub fn input_files(&self, files: &[StoredFile]) -> Vec<InputFile> {
-        files
-            .iter()
-            .map(|file| InputFile {
-                path: file.path.clone(),
-                source: self.blobs.source(&file.parts),
-            })
+        let sources = self.node.blobs.sources(files).into_iter();
+        sources
+            .zip(files)
+            .map(|(source, file)| InputFile { path: file.path.clone(), source })
             .collect()
     }
 
     /// The files of a checkpoint that is ready to be read.
     pub async fn complete_files(&self, id: &str) -> Result<Vec<StoredFile>> {
-        self.records.checkpoint(id).await?.require_complete()?;
+        let checkpoint = self.records.checkpoint(id).await?;
+        checkpoint.require_complete()?;
         // A complete checkpoint has files until it is deleted.
-        Some(self.records.files(id).await?)
+        Some(self.records.files(&checkpoint).await?)
             .filter(|files| !files.is_empty())
             .ok_or_else(|| not_found("checkpoint", id))
     }
@@ -163,7 +162,8 @@ impl Service {
     pub async fn inspect_checkpoint(&self, id: &str) -> Result<CheckpointInfo> {
         let row = self.records.checkpoint(id).await?;
         if row.require_open().is_ok() {
-            return Ok(CheckpointInfo::new(row, &self.records.files(id).await?));
+            let files = self.records.files(&row).await?;
+            return Ok(CheckpointInfo::new(row, &files));
         }
         let files = self.complete_files(id).await?;
         Ok(CheckpointInfo::new(row, &files)
@@ -173,7 +173,7 @@ impl Service {
     pub async fn list_checkpoints(&self, page: &Page) -> Result<Vec<CheckpointInfo>> {
         let mut listed = Vec::new();
         for row in self.records.checkpoints(page).await? {
-            let files = self.records.files(&row.id).await?;
+            let files = self.records.files(&row).await?;
             listed.push(CheckpointInfo::new(row, &files));
         }
         Ok(listed)
@@ -188,9 +188,18 @@ impl Service {
         })
     }
 
+    pub async fn expire_checkpoint(self: &Arc<Self>, id: String, unused_since: i64) -> Result<()> {
+        self.commit(|service| async move {
+            let freed = service.records.expire_checkpoint(&id, unused_since).await?;
+            service.node.blobs.delete(freed).await;
+            Ok(())
+        })
+        .await
+    }
+
     pub async fn delete_checkpoint(self: &Arc<Self>, id: String) -> Result<()> {
         self.commit(|service| async move {
-            service.blobs.delete(service.records.delete_checkpoint(&id).await?).await;
+            service.node.blobs.delete(service.records.delete_checkpoint(&id).await?).await;
             Ok(())
         })
         .await

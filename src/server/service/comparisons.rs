@@ -12,7 +12,7 @@ use crate::engine::compare::Row;
 use crate::engine::error::Result as EngineResult;
 use crate::engine::options::{Fields, FromField, invalid};
 use crate::server::error::{Failure, Result};
-use crate::server::store::{Kind, NewTask, State, new_id};
+use crate::server::store::{Handling, Kind, NewTask, State, new_id};
 
 /// The models to compare.
 #[derive(ToSchema)]
@@ -107,6 +107,9 @@ impl Service {
             kind: Kind::Comparison,
             name,
             request: serde_json::to_string(&rows)?,
+            handling: Handling::default(),
+            idempotency: None,
+            cache_key: None,
             source: None,
             checkpoint_id: None,
             upload: None,
@@ -116,9 +119,9 @@ impl Service {
         for id in &task.reads {
             self.complete_files(id).await?;
         }
-        self.commit(
-            |service| async move { service.records.insert_task(&task).await.map(|()| task.id) },
-        )
+        self.commit(|service| async move {
+            service.records.insert_task(&task).await.inspect(|id| service.node.dispatch(id))
+        })
         .await
     }
 

@@ -72,10 +72,10 @@ impl Service {
         path: String,
         mut next: impl FnMut() -> EngineResult<Option<Vec<u8>>>,
     ) -> Result<StoredFile> {
-        let (blob, mut writer) = staging.create();
+        let (blob, mut writer) = staging.runtime().block_on(staging.create())?;
         let (mut hash, mut bytes) = (Sha256::new(), 0);
         while let Some(chunk) = next()? {
-            if self.stopping.is_cancelled() {
+            if self.node.stopping.is_cancelled() {
                 return Err(crate::engine::error::Error::Cancelled.into());
             }
             hash.update(&chunk);
@@ -87,7 +87,7 @@ impl Service {
     }
 
     pub async fn needed_from(&self, listing: &Listing) -> Result<Needed> {
-        let mut files = self.sources.open(listing)?;
+        let mut files = self.node.sources.open(listing)?;
         for file in &mut files {
             file.path = paths::clean(&file.path)?;
         }
@@ -114,15 +114,15 @@ impl Service {
         progress: &Arc<Progress>,
     ) -> Result<Vec<StoredFile>> {
         let mut stored = Vec::new();
-        for InputFile { path, source } in self.needed_from(listing).await?.files {
+        let files = self.needed_from(listing).await?.files;
+        progress.expect(files.iter().map(|file| file.source.size()).sum());
+        for InputFile { path, source } in files {
             let (service, staging, progress) = (self.clone(), staging.clone(), progress.clone());
             let mut offsets = (0..source.size()).step_by(FETCH_BYTES as usize);
             let next = move || {
                 progress.check()?;
-                Ok(offsets
-                    .next()
-                    .map(|offset| source.read_up_to(offset, FETCH_BYTES))
-                    .transpose()?)
+                let chunk = offsets.next().map(|offset| source.read_up_to(offset, FETCH_BYTES));
+                Ok(chunk.transpose()?.inspect(|chunk| progress.advance(chunk.len() as u64)))
             };
             let file =
                 tokio::task::spawn_blocking(move || service.store_chunks(&staging, path, next))

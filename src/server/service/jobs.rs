@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::{FileInfo, Service, parse_stored, timestamp};
@@ -22,6 +22,12 @@ pub struct Job {
     pub state: State,
     /// From 0 to 1.
     pub progress: f64,
+    /// While it runs, how fast the input is being fetched or quantized.
+    pub bytes_per_second: Option<u64>,
+    /// While it runs, an estimate from that rate.
+    pub seconds_left: Option<u64>,
+    /// Whether it reused the result of an earlier job with the same input and options.
+    pub cached: bool,
     /// How many times a worker has started it.
     pub attempt: u64,
     /// `cpu` or `cuda:N`, once a worker has started it.
@@ -43,12 +49,24 @@ pub struct Job {
     /// How the result stands against each of the `limits`.
     pub checks: Vec<Check>,
     pub error: Option<Failure>,
+    /// Null without a `webhook_url`.
+    pub webhook: Option<Webhook>,
     #[schema(format = DateTime)]
     pub created_at: String,
     #[schema(format = DateTime)]
     pub started_at: Option<String>,
     #[schema(format = DateTime)]
     pub finished_at: Option<String>,
+}
+
+/// The delivery of a job's webhook.
+#[derive(Serialize, ToSchema)]
+pub struct Webhook {
+    /// `pending`, `delivered`, or `failed` once it has been given up.
+    pub state: String,
+    pub attempts: u64,
+    /// Why the last try failed.
+    pub error: Option<String>,
 }
 
 /// What a job's row keeps of its result. The whole report is a blob.
@@ -74,7 +92,16 @@ impl Job {
     pub fn from_row(row: TaskRow) -> Result<Self> {
         let JobOutcome { files, summary, warnings, checks } =
             parse_stored(row.outcome.as_ref())?.unwrap_or_default();
+        let mut options: Map<String, Value> = serde_json::from_str(&row.request)?;
+        options.append(&mut serde_json::from_value(serde_json::to_value(row.handling())?)?);
+        let while_running =
+            |figure: Option<i64>| Some(figure.filter(|_| row.state == State::Running)? as u64);
+        let (attempts, error) = (row.webhook_attempts as u64, row.webhook_error);
         Ok(Self {
+            bytes_per_second: while_running(row.bytes_per_second),
+            seconds_left: while_running(row.seconds_left),
+            cached: row.cached != 0,
+            webhook: row.webhook_state.map(|state| Webhook { state, attempts, error }),
             id: row.id,
             name: row.name,
             state: row.state,
@@ -82,7 +109,7 @@ impl Job {
             attempt: row.attempt as u64,
             device: row.device,
             engine_version: row.engine_version,
-            options: serde_json::from_str(&row.request)?,
+            options: options.into(),
             source: parse_stored::<Listing>(row.source.as_ref())?.map(|listing| listing.source),
             checkpoint_id: row.checkpoint_id,
             output_checkpoint_id: row.output_checkpoint_id,
@@ -139,6 +166,7 @@ impl Service {
     pub async fn cancel_job(self: &Arc<Self>, id: String) -> Result<Job> {
         self.commit(|service| async move {
             service.records.cancel(&id).await?;
+            service.node.dispatch(&id);
             service.job(&id, Duration::ZERO).await
         })
         .await
@@ -152,7 +180,7 @@ impl Service {
     /// The report as JSON.
     pub async fn job_report(&self, id: &str) -> Result<Bytes> {
         let blob = self.succeeded_job(id).await?.report_blob.unwrap_or_default();
-        Ok(self.blobs.read(&blob).await?)
+        Ok(self.node.blobs.read(&blob).await?)
     }
 
     /// The id of the checkpoint that holds the job's result.

@@ -48,7 +48,7 @@ impl Service {
         request: JobRequest<'_>,
         lengths: BTreeMap<String, u64>,
     ) -> Result<PlanSummary> {
-        let Located { files, listing } = self.locate(&request.input).await?;
+        let Located { files, listing, .. } = self.locate(&request.input).await?;
         let mut files = files.ok_or_else(|| {
             invalid("source", "an archive cannot be planned before it is fetched")
         })?;

@@ -76,10 +76,12 @@ impl Service {
             (file.sha256, file.parts[0].number) = (None, number);
         }
         self.commit(|service| async move {
-            let replaced =
-                service.records.put_part(&checkpoint_id, &file, service.max_upload_bytes).await?;
+            let replaced = service
+                .records
+                .put_part(&checkpoint_id, &file, service.node.limits.max_upload_bytes)
+                .await?;
             upload.staging.keep(&[file]);
-            service.blobs.delete(replaced).await;
+            service.node.blobs.delete(replaced).await;
             Ok(info)
         })
         .await
@@ -87,7 +89,11 @@ impl Service {
 
     pub async fn remove_file(self: &Arc<Self>, checkpoint_id: String, path: String) -> Result<()> {
         self.commit(|service| async move {
-            service.blobs.delete(service.records.remove_file(&checkpoint_id, &path).await?).await;
+            service
+                .node
+                .blobs
+                .delete(service.records.remove_file(&checkpoint_id, &path).await?)
+                .await;
             Ok(())
         })
         .await
@@ -121,8 +127,9 @@ impl Service {
         digests: &BTreeMap<String, String>,
         staging: &Arc<Staging>,
     ) -> Result<()> {
-        self.records.checkpoint(id).await?.require_open()?;
-        let sent = self.records.files(id).await?;
+        let checkpoint = self.records.checkpoint(id).await?;
+        checkpoint.require_open()?;
+        let sent = self.records.files(&checkpoint).await?;
         check_complete(&sent, digests)?;
         let mut files = self.unpack(sent.clone(), staging).await?;
         self.open_checkpoint(&files, None).await?;
@@ -140,7 +147,7 @@ impl Service {
         }
         let freed = self.records.seal(id, &sent, &files).await?;
         staging.keep(&files);
-        self.blobs.delete(freed).await;
+        self.node.blobs.delete(freed).await;
         Ok(())
     }
 
@@ -150,7 +157,10 @@ impl Service {
         {
             return Ok(known.clone());
         }
-        let (source, stopping) = (self.blobs.source(&file.parts), self.stopping.clone());
+        let (source, stopping) = (
+            self.node.blobs.sources(std::slice::from_ref(file)).remove(0),
+            self.node.stopping.clone(),
+        );
         let hash = move || {
             let mut hash = Sha256::new();
             for offset in (0..source.size()).step_by(HASH_BYTES as usize) {

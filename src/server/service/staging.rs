@@ -1,29 +1,39 @@
 //! Blobs that no record names yet.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::runtime::Handle;
 
 use super::Service;
+use crate::server::node::Node;
 use crate::server::store::{BlobWriter, StoredFile, new_id};
 
-/// Deletes its blobs when dropped, except those that it is told records now name.
+/// Discards its blobs when dropped, except those that it is told records now name.
 pub struct Staging {
-    service: Arc<Service>,
+    /// The blobs' owner, which this process vouches for until it is dropped.
+    id: String,
+    node: Arc<Node>,
     runtime: Handle,
     blobs: Mutex<Vec<String>>,
 }
 
 impl Staging {
-    pub fn new(service: &Arc<Service>) -> Self {
-        Self { service: service.clone(), runtime: Handle::current(), blobs: Mutex::default() }
+    pub fn new(service: &Service) -> Self {
+        let node = service.node.clone();
+        Self { id: new_id(), node, runtime: Handle::current(), blobs: Mutex::default() }
     }
 
-    pub fn create(&self) -> (String, BlobWriter) {
+    fn blobs(&self) -> MutexGuard<'_, Vec<String>> {
+        self.blobs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub async fn create(&self) -> io::Result<(String, BlobWriter)> {
         let blob = new_id();
-        self.blobs.lock().unwrap_or_else(PoisonError::into_inner).push(blob.clone());
-        let writer = self.service.blobs.create(&blob);
-        (blob, writer)
+        self.node.blob_owners().insert(self.id.clone());
+        self.blobs().push(blob.clone());
+        let writer = self.node.blobs.create(&blob, &self.id).await?;
+        Ok((blob, writer))
     }
 
     pub fn runtime(&self) -> &Handle {
@@ -32,33 +42,26 @@ impl Staging {
 
     pub fn keep(&self, files: &[StoredFile]) {
         let named = StoredFile::blobs(files);
-        self.blobs
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .retain(|blob| !named.contains(blob));
+        self.blobs().retain(|blob| !named.contains(blob));
     }
 
     pub fn keep_all(&self) {
-        self.take();
+        self.blobs().clear();
     }
 
-    /// Deletes the blobs now, so that they are gone before the user hears of the failure.
+    /// Discards the blobs now, so that they are gone before the user hears of the failure.
     pub async fn discard(&self) {
-        self.service.blobs.delete(self.take()).await;
-    }
-
-    fn take(&self) -> Vec<String> {
-        std::mem::take(&mut self.blobs.lock().unwrap_or_else(PoisonError::into_inner))
+        let blobs = std::mem::take(&mut *self.blobs());
+        self.node.blobs.discard(blobs).await;
     }
 }
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        let (blobs, store) = (self.take(), self.service.blobs.clone());
+        self.node.blob_owners().remove(&self.id);
+        let (blobs, store) = (std::mem::take(&mut *self.blobs()), self.node.blobs.clone());
         if !blobs.is_empty() {
-            self.service
-                .background
-                .spawn_on(async move { store.delete(blobs).await }, &self.runtime);
+            self.node.background.spawn_on(async move { store.discard(blobs).await }, &self.runtime);
         }
     }
 }

@@ -1,95 +1,43 @@
-//! Takes a job in: reads its request, plans it, and queues it if nothing stands in its way.
+//! Takes a job in: plans it, and queues it if nothing stands in its way.
 
 use std::sync::Arc;
 
-use serde_json::Value;
-
-use super::{Service, Upload};
+use super::request::Input;
+use super::{JobRequest, Service, cache_key};
 use crate::engine::checkpoint::{Checkpoint, InputFile};
-use crate::engine::error::Result as EngineResult;
-use crate::engine::options::{Fields, FromField, Options, invalid};
+use crate::engine::options::Options;
 use crate::engine::plan::Plan;
 use crate::server::error::{Refusal, Result};
 use crate::server::sources::Listing;
-use crate::server::store::{Kind, NewCheckpoint, NewTask, new_id};
-
-const MAX_NAME_CHARACTERS: usize = 256;
-
-/// A label of the user's choosing.
-pub struct Name(pub String);
-
-impl FromField for Name {
-    fn from_field(key: &str, value: Value) -> EngineResult<Self> {
-        let name = String::from_field(key, value)?;
-        if name.chars().count() > MAX_NAME_CHARACTERS {
-            return Err(invalid(key, format!("is longer than {MAX_NAME_CHARACTERS} characters")));
-        }
-        Ok(Self(name))
-    }
-}
-
-pub enum Input<'a> {
-    Stored(String),
-    Sent(&'a Upload),
-    Source(String),
-}
-
-pub struct JobRequest<'a> {
-    pub name: Option<String>,
-    pub input: Input<'a>,
-    pub options: Options,
-}
-
-impl<'a> JobRequest<'a> {
-    pub fn new(mut fields: Fields, upload: &'a Upload) -> Result<Self> {
-        let name = fields.take::<Name>("name")?.map(|name| name.0);
-        let stored = fields
-            .take::<String>("checkpoint_id")?
-            .map(|id| Input::Stored(id.trim().to_lowercase()));
-        let source =
-            fields.take::<String>("source")?.map(|source| Input::Source(source.trim().to_owned()));
-        let options = Options::from_fields(fields)?;
-        let mut inputs =
-            [stored, source, (!upload.files.is_empty()).then_some(Input::Sent(upload))]
-                .into_iter()
-                .flatten();
-        match (inputs.next(), inputs.next()) {
-            (Some(input), None) => Ok(Self { name, input, options }),
-            (Some(_), Some(_)) => Err(invalid("file", "it, `checkpoint_id` and `source` cannot be combined").into()),
-            (None, _) => Err(Refusal::MissingInput.because("send a `file`, as in curl -F file=@model.safetensors, or name a `checkpoint_id` or a `source`")),
-        }
-    }
-
-    /// Finds a mistake in the fields that have arrived, before a long upload is waited for.
-    pub fn check_so_far(mut fields: Fields) -> Result<()> {
-        for key in ["name", "checkpoint_id", "source", "lengths"] {
-            fields.take::<String>(key)?;
-        }
-        Ok(Options::read(fields).map(drop)?)
-    }
-}
+use crate::server::store::{
+    DeviceClass, Handling, Idempotency, Kind, NewCheckpoint, NewTask, StoredFile, new_id,
+};
 
 /// A job's input, ready to have its headers read.
 pub struct Located {
     /// `None` for an archive at a source, which has to be fetched before it can be read.
     pub files: Option<Vec<InputFile>>,
+    /// An input is one of these two.
+    pub stored: Option<Vec<StoredFile>>,
     pub listing: Option<Listing>,
 }
 
 impl Service {
     pub(super) async fn locate(&self, input: &Input<'_>) -> Result<Located> {
-        let stored = |files: &[_]| Located { files: Some(self.input_files(files)), listing: None };
+        let stored = |files: Vec<_>| Located {
+            files: Some(self.input_files(&files)),
+            stored: Some(files),
+            listing: None,
+        };
         match input {
-            Input::Stored(id) => Ok(stored(&self.complete_files(id).await?)),
-            Input::Sent(upload) => Ok(stored(&upload.files)),
+            Input::Stored(id) => Ok(stored(self.complete_files(id).await?)),
+            Input::Sent(upload) => Ok(stored(upload.files.clone())),
             Input::Source(source) => {
-                let mut listing = self.sources.list(source).await?;
+                let mut listing = self.node.sources.list(source).await?;
                 let needed = self.needed_from(&listing).await?;
                 listing.ignored = needed.ignored;
-                Ok(Located {
-                    files: (!needed.is_archive).then_some(needed.files),
-                    listing: Some(listing),
-                })
+                let files = (!needed.is_archive).then_some(needed.files);
+                Ok(Located { files, stored: None, listing: Some(listing) })
             }
         }
     }
@@ -109,18 +57,50 @@ impl Service {
         .await
     }
 
-    /// Queues a job, unless its plan has a blocker. Returns its id.
+    fn check_handling(&self, Handling { device, webhook_url, .. }: &Handling) -> Result<()> {
+        let lacks = |devices: &Vec<_>| *device != DeviceClass::Auto && !devices.contains(device);
+        if self.node.only_devices.get().is_some_and(lacks) {
+            let message =
+                format!("this server has no worker for `device={device}`; GET /workers says why");
+            return Err(Refusal::NoSuchDevice.because(message));
+        }
+        webhook_url.iter().try_for_each(|url| self.node.webhook_hosts.check(url).map(drop))
+    }
+
+    /// Refuses a job whose plan has a blocker. Returns its source's listing and its cache key.
+    async fn vet(&self, request: &JobRequest<'_>) -> Result<(Option<Listing>, Option<String>)> {
+        self.check_handling(&request.handling)?;
+        let Located { files, stored, listing } = self.locate(&request.input).await?;
+        let key = stored.filter(|_| request.handling.cache);
+        let key = key.map(|stored| cache_key(&stored, &[], &request.options));
+        let is_done = match &key {
+            Some(key) => self.records.has_result(key).await?,
+            None => false,
+        };
+        if let Some(files) = files.filter(|_| !is_done) {
+            let plan = self.plan_files(files, Vec::new(), request.options.clone()).await?;
+            let sent = if let Input::Sent(upload) = request.input { upload.bytes() } else { 0 };
+            let output_bytes = plan.runnable()?.file_bytes();
+            self.records.tenant.check_room(sent + output_bytes)?;
+            self.check_space(output_bytes)?;
+        }
+        Ok((listing, key))
+    }
+
+    /// Returns the job's id.
     pub async fn submit_job(
         self: &Arc<Self>,
-        JobRequest { name, input, options }: JobRequest<'_>,
+        request: JobRequest<'_>,
+        idempotency_key: Option<String>,
     ) -> Result<String> {
-        let (Located { files, listing }, request) =
-            (self.locate(&input).await?, serde_json::to_string(&options)?);
-        if let Some(files) = files {
-            self.check_space(
-                self.plan_files(files, Vec::new(), options).await?.runnable()?.file_bytes(),
-            )?;
+        let idempotency = idempotency_key.map(|key| Idempotency { key, digest: request.digest() });
+        if let Some(repeated) = &idempotency
+            && let Some(id) = self.records.earlier_task(repeated).await?
+        {
+            return Ok(id);
         }
+        let (listing, cache_key) = self.vet(&request).await?;
+        let JobRequest { name, input, options, handling } = request;
         let (checkpoint_id, upload, staging) = match input {
             Input::Stored(id) => (Some(id), None, None),
             Input::Source(_) => (None, None, None),
@@ -130,28 +110,28 @@ impl Service {
                 (Some(upload.id.clone()), Some(upload), Some(sent.staging.clone()))
             }
         };
-        let (source, reads) = (
-            listing.as_ref().map(serde_json::to_string).transpose()?,
-            checkpoint_id.iter().cloned().collect(),
-        );
         let task = NewTask {
             id: new_id(),
             kind: Kind::Job,
             name,
-            request,
-            source,
+            request: serde_json::to_string(&options)?,
+            handling,
+            idempotency,
+            source: listing.as_ref().map(serde_json::to_string).transpose()?,
+            reads: checkpoint_id.iter().cloned().collect(),
             checkpoint_id,
             upload,
-            reads,
+            cache_key,
             awaits: [].into(),
         };
         self.commit(|service| async move {
-            service.records.insert_task(&task).await?;
-            if let Some((staging, upload)) = staging.zip(task.upload) {
+            let id = service.records.insert_task(&task).await?;
+            if let Some((staging, upload)) = staging.zip(task.upload).filter(|_| id == task.id) {
                 staging.keep(&upload.files);
             }
-            tracing::info!(job.id = task.id, "job accepted");
-            Ok(task.id)
+            tracing::info!(job.id = id, "job accepted");
+            service.node.dispatch(&id);
+            Ok(id)
         })
         .await
     }

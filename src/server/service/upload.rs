@@ -33,6 +33,10 @@ impl Upload {
         }
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.files.iter().map(StoredFile::bytes).sum()
+    }
+
     /// Refuses early a body whose length is known to be too much.
     pub fn admit(&self, bytes: u64) -> Result<()> {
         self.service.admit(bytes, bytes)
@@ -49,22 +53,24 @@ impl Upload {
                 Refusal::TooLarge.because(format!("the upload has more than {MAX_FILES} files"))
             );
         }
-        let (blob, mut writer) = self.staging.create();
+        let (blob, mut writer) = self.staging.create().await?;
         let (mut content, mut hash, start) = (pin!(content), Sha256::new(), self.received);
         while let Some(bytes) = content.try_next().await? {
             let before = self.received;
             self.received += bytes.len() as u64;
-            if self.received > self.service.max_upload_bytes
+            if self.received > self.service.node.limits.max_upload_bytes
                 || self.received / SPACE_CHECK_BYTES > before / SPACE_CHECK_BYTES
             {
                 self.service.admit(self.received, bytes.len() as u64)?;
             }
+            self.service.node.metrics.uploaded_bytes.inc_by(bytes.len() as u64);
             hash.update(&bytes);
             writer.write(bytes).await?;
         }
         // Finishing renames the blob into place, so it must not outlive the staging that removes it.
         let staging = self.staging.clone();
         self.service
+            .node
             .background
             .spawn(async move { (writer.finish().await, drop(staging)).0 })
             .await??;

@@ -1,16 +1,16 @@
 //! Prefixes of an S3-compatible store that the operator allows.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::aws::AmazonS3;
 use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 
 use super::{Fetch, ListedFile, MAX_LISTED_FILES, unavailable};
 use crate::server::error::Result;
+use crate::server::store::s3_builder;
 
 pub struct Root {
     bucket: String,
@@ -19,19 +19,11 @@ pub struct Root {
 }
 
 impl Root {
-    /// Takes the endpoint, region and keys from the usual `AWS_*` variables.
     pub fn new(url: &str) -> anyhow::Result<Self> {
         let rest = url.trim_start_matches("s3://");
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        let retry = RetryConfig {
-            max_retries: 3,
-            retry_timeout: Duration::from_secs(60),
-            ..RetryConfig::default()
-        };
-        let builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
-        // With no keys the client would ask the cloud's metadata address for some.
-        let anonymous = builder.get_config_value(&AmazonS3ConfigKey::AccessKeyId).is_none();
-        let store = builder.with_skip_signature(anonymous).build();
+        let (builder, has_keys) = s3_builder(bucket);
+        let store = builder.with_skip_signature(!has_keys).build();
         let store = Arc::new(store.with_context(|| format!("cannot use --source-root {url}"))?);
         Ok(Self { bucket: bucket.to_owned(), prefix: Path::parse(prefix)?, store })
     }

@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
-use sqlx::FromRow;
+use sqlx::{AnyExecutor, FromRow};
 
-use super::{Page, Records, Transaction, now};
+use super::records::Transaction;
+use super::{Page, Records, now};
 use crate::server::error::{Refusal, Result, not_found};
 
 #[derive(FromRow)]
@@ -13,6 +14,7 @@ pub struct CheckpointRow {
     pub name: Option<String>,
     pub state: String,
     pub created_at: i64,
+    pub used_at: i64,
 }
 
 #[derive(Clone)]
@@ -60,37 +62,41 @@ impl Records {
     pub async fn insert_checkpoint(&self, checkpoint: &NewCheckpoint) -> Result<()> {
         let mut transaction = self.begin().await?;
         insert(&mut transaction, checkpoint, true).await?;
-        Ok(transaction.commit().await?)
+        transaction.commit().await
     }
 
     pub async fn checkpoint(&self, id: &str) -> Result<CheckpointRow> {
-        let query =
-            sqlx::query_as("SELECT id, name, state, created_at FROM checkpoints WHERE id = $1");
-        query
-            .bind(id)
-            .fetch_optional(&self.readers)
-            .await?
-            .ok_or_else(|| not_found("checkpoint", id))
+        self.checkpoint_in(&self.database.readers, id).await
+    }
+
+    pub(super) async fn checkpoint_in(
+        &self,
+        sql: impl AnyExecutor<'_>,
+        id: &str,
+    ) -> Result<CheckpointRow> {
+        let query = sqlx::query_as("SELECT * FROM checkpoints WHERE id = $1 AND tenant = $2");
+        let found = query.bind(id).bind(&self.tenant.name).fetch_optional(sql).await?;
+        found.ok_or_else(|| not_found("checkpoint", id))
     }
 
     pub async fn checkpoints(&self, page: &Page) -> Result<Vec<CheckpointRow>> {
-        let query = "SELECT id, name, state, created_at FROM checkpoints WHERE id < $1 ORDER BY id DESC LIMIT $2";
-        Ok(sqlx::query_as(query)
-            .bind(page.upper_bound())
-            .bind(page.limit as i64)
-            .fetch_all(&self.readers)
-            .await?)
+        let query =
+            "SELECT * FROM checkpoints WHERE tenant = $1 AND id < $2 ORDER BY id DESC LIMIT $3";
+        let query = sqlx::query_as(query).bind(&self.tenant.name).bind(page.upper_bound());
+        Ok(query.bind(page.limit as i64).fetch_all(&self.database.readers).await?)
     }
 
     /// In order of path.
-    pub async fn files(&self, checkpoint_id: &str) -> Result<Vec<StoredFile>> {
-        let query = "SELECT p.path, f.sha256, p.number, p.blob, p.bytes, p.sha256 FROM parts p \
+    pub async fn files(&self, checkpoint: &CheckpointRow) -> Result<Vec<StoredFile>> {
+        let query = "SELECT p.path, p.number, f.sha256, p.blob, p.bytes, p.sha256 FROM parts p \
                      LEFT JOIN files f ON f.checkpoint_id = p.checkpoint_id AND f.path = p.path \
-                     WHERE p.checkpoint_id = $1 ORDER BY p.path, p.number";
-        let rows: Vec<(String, Option<String>, i64, String, i64, String)> =
-            sqlx::query_as(query).bind(checkpoint_id).fetch_all(&self.readers).await?;
+                     WHERE p.checkpoint_id = $1";
+        let mut rows: Vec<(String, i64, Option<String>, String, i64, String)> =
+            sqlx::query_as(query).bind(&checkpoint.id).fetch_all(&self.database.readers).await?;
+        // PostgreSQL's order of text depends on its locale.
+        rows.sort();
         let mut files = Vec::<StoredFile>::new();
-        for (path, file_sha256, number, blob, bytes, sha256) in rows {
+        for (path, number, file_sha256, blob, bytes, sha256) in rows {
             let part = Part { number: number as u64, blob, bytes: bytes as u64, sha256 };
             match files.last_mut().filter(|file| file.path == path) {
                 Some(file) => file.parts.push(part),
@@ -103,55 +109,59 @@ impl Records {
     /// Returns the blobs that are now free.
     pub async fn delete_checkpoint(&self, id: &str) -> Result<Vec<String>> {
         let mut transaction = self.begin().await?;
+        self.checkpoint_in(transaction.sql(), id).await?;
         let query = "SELECT t.kind, t.id, t.state FROM task_checkpoints c JOIN tasks t ON t.id = c.task_id \
                      WHERE c.checkpoint_id = $1 AND (t.state IN ('queued', 'running') OR t.output_checkpoint_id = $1) \
                      ORDER BY t.id DESC LIMIT 1";
         let user: Option<(String, String, String)> =
-            sqlx::query_as(query).bind(id).fetch_optional(&mut *transaction).await?;
+            sqlx::query_as(query).bind(id).fetch_optional(transaction.sql()).await?;
         if let Some((kind, task, state)) = user {
             return Err(Refusal::CheckpointInUse.because(match state.as_str() {
                 "succeeded" => format!("checkpoint `{id}` is the result of job `{task}`; delete that job instead"),
                 _ => format!("checkpoint `{id}` is the input of {kind} `{task}`, which is {state}; wait for it or cancel it"),
             }));
         }
-        let blobs =
-            remove(&mut transaction, id).await?.ok_or_else(|| not_found("checkpoint", id))?;
-        transaction.commit().await?;
-        Ok(blobs)
+        let blobs = remove(&mut transaction, id).await?;
+        transaction.commit().await.map(|()| blobs)
+    }
+
+    /// Deletes an upload unless it has been used since `time`. Returns the blobs that are now free.
+    pub async fn expire_checkpoint(&self, id: &str, time: i64) -> Result<Vec<String>> {
+        let mut transaction = self.begin().await?;
+        if self.checkpoint_in(transaction.sql(), id).await?.used_at >= time {
+            return Ok(Vec::new());
+        }
+        let blobs = remove(&mut transaction, id).await?;
+        transaction.commit().await.map(|()| blobs)
     }
 }
 
 pub(super) async fn insert(
-    transaction: &mut Transaction,
+    transaction: &mut Transaction<'_>,
     checkpoint: &NewCheckpoint,
     pinned: bool,
 ) -> Result<()> {
     let state = if checkpoint.files.is_empty() { "open" } else { "complete" };
-    sqlx::query(
-        "INSERT INTO checkpoints (id, name, state, pinned, created_at) VALUES ($1, $2, $3, $4, $5)",
-    )
-    .bind(&checkpoint.id)
-    .bind(&checkpoint.name)
-    .bind(state)
-    .bind(i64::from(pinned))
-    .bind(now())
-    .execute(&mut **transaction)
-    .await?;
+    let query = "INSERT INTO checkpoints (id, tenant, name, state, pinned, created_at, used_at) \
+                 VALUES ($1, $2, $3, $4, $5, $6, $6)";
+    let query = sqlx::query(query).bind(&checkpoint.id).bind(transaction.tenant());
+    let query = query.bind(&checkpoint.name).bind(state).bind(i64::from(pinned)).bind(now());
+    query.execute(transaction.sql()).await?;
     for file in &checkpoint.files {
         insert_file(transaction, &checkpoint.id, file).await?;
     }
-    Ok(())
+    transaction.adopt(&StoredFile::blobs(&checkpoint.files)).await
 }
 
 pub(super) async fn insert_file(
-    transaction: &mut Transaction,
+    transaction: &mut Transaction<'_>,
     checkpoint_id: &str,
     file: &StoredFile,
 ) -> Result<()> {
     if let Some(sha256) = &file.sha256 {
         let query =
             sqlx::query("INSERT INTO files (checkpoint_id, path, sha256) VALUES ($1, $2, $3)");
-        query.bind(checkpoint_id).bind(&file.path).bind(sha256).execute(&mut **transaction).await?;
+        query.bind(checkpoint_id).bind(&file.path).bind(sha256).execute(transaction.sql()).await?;
     }
     for part in &file.parts {
         sqlx::query("INSERT INTO parts (checkpoint_id, path, number, blob, bytes, sha256) VALUES ($1, $2, $3, $4, $5, $6)")
@@ -161,46 +171,71 @@ pub(super) async fn insert_file(
             .bind(&part.blob)
             .bind(part.bytes as i64)
             .bind(&part.sha256)
-            .execute(&mut **transaction)
+            .execute(transaction.sql())
             .await?;
     }
+    transaction.growth += file.bytes() as i64;
     Ok(())
 }
 
-/// Returns its blobs, or `None` if it did not exist.
-async fn remove(transaction: &mut Transaction, id: &str) -> Result<Option<Vec<String>>> {
-    let parts = sqlx::query_scalar("DELETE FROM parts WHERE checkpoint_id = $1 RETURNING blob");
-    let blobs = parts.bind(id).fetch_all(&mut **transaction).await?;
-    let deleted = sqlx::query("DELETE FROM checkpoints WHERE id = $1")
+/// Removes the parts of a checkpoint, or only those with this path and number. Returns their blobs.
+pub(super) async fn remove_parts(
+    transaction: &mut Transaction<'_>,
+    id: &str,
+    path: Option<&str>,
+    number: Option<i64>,
+) -> Result<Vec<String>> {
+    let query = "DELETE FROM parts WHERE checkpoint_id = $1 AND ($2 IS NULL OR path = $2) \
+                 AND ($3 IS NULL OR number = $3) RETURNING blob, bytes";
+    let query = sqlx::query_as::<_, (String, i64)>(query).bind(id).bind(path).bind(number);
+    let (blobs, sizes): (_, Vec<_>) = query.fetch_all(transaction.sql()).await?.into_iter().unzip();
+    transaction.growth -= sizes.iter().sum::<i64>();
+    Ok(blobs)
+}
+
+async fn remove(transaction: &mut Transaction<'_>, id: &str) -> Result<Vec<String>> {
+    let blobs = remove_parts(transaction, id, None, None).await?;
+    sqlx::query("DELETE FROM checkpoints WHERE id = $1")
         .bind(id)
-        .execute(&mut **transaction)
+        .execute(transaction.sql())
         .await?;
-    Ok((deleted.rows_affected() > 0).then_some(blobs))
+    Ok(blobs)
+}
+
+/// Puts off the checkpoint's expiry. Fails unless it is the tenant's own.
+pub(super) async fn mark_used(transaction: &mut Transaction<'_>, id: &str) -> Result<()> {
+    let query = sqlx::query("UPDATE checkpoints SET used_at = $1 WHERE id = $2 AND tenant = $3");
+    let marked = query.bind(now()).bind(id).bind(transaction.tenant()).execute(transaction.sql());
+    if marked.await?.rows_affected() == 0 { Err(not_found("checkpoint", id)) } else { Ok(()) }
 }
 
 pub(super) async fn hold(
-    transaction: &mut Transaction,
+    transaction: &mut Transaction<'_>,
     task_id: &str,
     checkpoint_id: &str,
 ) -> Result<()> {
-    let query = "INSERT INTO task_checkpoints (task_id, checkpoint_id) SELECT $1, id FROM checkpoints WHERE id = $2";
-    let held =
-        sqlx::query(query).bind(task_id).bind(checkpoint_id).execute(&mut **transaction).await?;
-    if held.rows_affected() == 0 { Err(not_found("checkpoint", checkpoint_id)) } else { Ok(()) }
+    mark_used(transaction, checkpoint_id).await?;
+    // A reused result can be its job's input too, as when F32 is cast to F32 again.
+    let query = "INSERT INTO task_checkpoints (task_id, checkpoint_id) VALUES ($1, $2) ON CONFLICT DO NOTHING";
+    sqlx::query(query).bind(task_id).bind(checkpoint_id).execute(transaction.sql()).await?;
+    Ok(())
 }
 
 /// Lets go of a task's checkpoints, and removes those that nothing else keeps. Returns their blobs.
-pub(super) async fn release(transaction: &mut Transaction, task_id: &str) -> Result<Vec<String>> {
+pub(super) async fn release(
+    transaction: &mut Transaction<'_>,
+    task_id: &str,
+) -> Result<Vec<String>> {
     let query = sqlx::query_scalar(
         "DELETE FROM task_checkpoints WHERE task_id = $1 RETURNING checkpoint_id",
     );
-    let released: Vec<String> = query.bind(task_id).fetch_all(&mut **transaction).await?;
+    let released: Vec<String> = query.bind(task_id).fetch_all(transaction.sql()).await?;
     let mut blobs = Vec::new();
     for id in released {
         let query = "SELECT id FROM checkpoints WHERE id = $1 AND pinned = 0 \
                      AND NOT EXISTS (SELECT 1 FROM task_checkpoints WHERE checkpoint_id = $1)";
-        if sqlx::query(query).bind(&id).fetch_optional(&mut **transaction).await?.is_some() {
-            blobs.extend(remove(transaction, &id).await?.unwrap_or_default());
+        if sqlx::query(query).bind(&id).fetch_optional(transaction.sql()).await?.is_some() {
+            blobs.extend(remove(transaction, &id).await?);
         }
     }
     Ok(blobs)

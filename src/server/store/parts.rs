@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 
-use super::checkpoints::insert_file;
-use super::{CheckpointRow, Records, StoredFile, Transaction};
+use super::checkpoints::{insert_file, mark_used, remove_parts};
+use super::records::Transaction;
+use super::{CheckpointRow, Records, StoredFile};
 use crate::engine::names::excerpt;
 use crate::server::error::{Refusal, Result, not_found};
 
@@ -31,16 +32,10 @@ impl CheckpointRow {
 }
 
 impl Records {
-    async fn begin_on_open(&self, id: &str) -> Result<Transaction> {
+    async fn begin_on_open(&self, id: &str) -> Result<Transaction<'_>> {
         let mut transaction = self.begin().await?;
-        let query =
-            sqlx::query_as("SELECT id, name, state, created_at FROM checkpoints WHERE id = $1")
-                .bind(id);
-        let row: CheckpointRow = query
-            .fetch_optional(&mut *transaction)
-            .await?
-            .ok_or_else(|| not_found("checkpoint", id))?;
-        row.require_open().map(|()| transaction)
+        self.checkpoint_in(transaction.sql(), id).await?.require_open()?;
+        mark_used(&mut transaction, id).await.map(|()| transaction)
     }
 
     /// `file` has one part. With a digest it is whole, and replaces every part of that path. Returns
@@ -53,11 +48,12 @@ impl Records {
     ) -> Result<Vec<String>> {
         let mut transaction = self.begin_on_open(id).await?;
         let number = file.sha256.is_none().then_some(file.parts[0].number as i64);
-        let replaced = remove_parts(&mut transaction, id, &file.path, number).await?;
+        let replaced = remove_from_file(&mut transaction, id, &file.path, number).await?;
         insert_file(&mut transaction, id, file).await?;
+        transaction.adopt([&file.parts[0].blob]).await?;
         let query = "SELECT COUNT(DISTINCT path), COUNT(*), CAST(SUM(bytes) AS BIGINT) FROM parts WHERE checkpoint_id = $1";
         let (files, parts, bytes): (i64, i64, i64) =
-            sqlx::query_as(query).bind(id).fetch_one(&mut *transaction).await?;
+            sqlx::query_as(query).bind(id).fetch_one(transaction.sql()).await?;
         if files > MAX_FILES || parts > MAX_PARTS || bytes as u64 > max_bytes {
             let limits = format!("{MAX_FILES} files, {MAX_PARTS} parts and {max_bytes} bytes");
             return Err(Refusal::TooLarge.because(format!("a checkpoint holds up to {limits}")));
@@ -68,7 +64,7 @@ impl Records {
 
     pub async fn remove_file(&self, id: &str, path: &str) -> Result<Vec<String>> {
         let mut transaction = self.begin_on_open(id).await?;
-        let blobs = remove_parts(&mut transaction, id, path, None).await?;
+        let blobs = remove_from_file(&mut transaction, id, path, None).await?;
         transaction.commit().await?;
         if blobs.is_empty() { Err(not_found("file", &excerpt(path))) } else { Ok(blobs) }
     }
@@ -84,12 +80,9 @@ impl Records {
         let mut transaction = self.begin_on_open(id).await?;
         sqlx::query("DELETE FROM files WHERE checkpoint_id = $1")
             .bind(id)
-            .execute(&mut *transaction)
+            .execute(transaction.sql())
             .await?;
-        let query = sqlx::query_scalar("DELETE FROM parts WHERE checkpoint_id = $1 RETURNING blob")
-            .bind(id);
-        let current: HashSet<String> =
-            query.fetch_all(&mut *transaction).await?.into_iter().collect();
+        let current = HashSet::from_iter(remove_parts(&mut transaction, id, None, None).await?);
         if current != StoredFile::blobs(checked) {
             return Err(Refusal::CheckpointOpen.because(
                 "a file changed while the checkpoint was being completed; complete it again",
@@ -98,30 +91,26 @@ impl Records {
         for file in sealed {
             insert_file(&mut transaction, id, file).await?;
         }
+        let sealed = StoredFile::blobs(sealed);
+        transaction.adopt(sealed.difference(&current)).await?;
         sqlx::query("UPDATE checkpoints SET state = 'complete' WHERE id = $1")
             .bind(id)
-            .execute(&mut *transaction)
+            .execute(transaction.sql())
             .await?;
         transaction.commit().await?;
-        Ok(current.difference(&StoredFile::blobs(sealed)).cloned().collect())
+        Ok(current.difference(&sealed).cloned().collect())
     }
 }
 
 /// Removes one part, or with no number all of them. A file that was sent whole goes in any case.
-async fn remove_parts(
-    transaction: &mut Transaction,
+async fn remove_from_file(
+    transaction: &mut Transaction<'_>,
     id: &str,
     path: &str,
     number: Option<i64>,
 ) -> Result<Vec<String>> {
     let whole =
         sqlx::query("DELETE FROM files WHERE checkpoint_id = $1 AND path = $2").bind(id).bind(path);
-    let was_whole = whole.execute(&mut **transaction).await?.rows_affected() > 0;
-    let query = "DELETE FROM parts WHERE checkpoint_id = $1 AND path = $2 AND ($3 IS NULL OR number = $3) RETURNING blob";
-    Ok(sqlx::query_scalar(query)
-        .bind(id)
-        .bind(path)
-        .bind(number.filter(|_| !was_whole))
-        .fetch_all(&mut **transaction)
-        .await?)
+    let was_whole = whole.execute(transaction.sql()).await?.rows_affected() > 0;
+    remove_parts(transaction, id, Some(path), number.filter(|_| !was_whole)).await
 }

@@ -1,179 +1,124 @@
 //! A worker owns one device, and runs one task at a time on it.
 
+mod attempt;
 mod comparison;
 mod devices;
+mod gauge;
 mod job;
 
-use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tracing::Instrument;
 
-pub use devices::open_devices;
+pub use devices::{ChosenDevice, open_devices};
 
-use super::error::{Error, Result};
-use super::service::{Service, Staging, WorkerInfo};
-use super::store::{Completion, Kind, State, TaskRow};
-use crate::engine::error::Error as EngineError;
-use crate::engine::run::{Device, Progress};
-use devices::ChosenDevice;
+use super::node::{Node, Shape};
+use super::queue::Ticket;
+use super::service::WorkerDescription;
+use super::store::{DeviceClass, State, new_id};
+use crate::engine;
 
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
-/// How soon to try the database again after it has failed.
+/// How soon to try a dependency again after it has failed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Worker {
-    service: Arc<Service>,
-    /// Its place in the service's list of workers.
-    index: usize,
-    device_id: String,
-    device: Arc<Mutex<Device>>,
+    node: Arc<Node>,
+    id: String,
+    description: WorkerDescription,
+    classes: Vec<DeviceClass>,
+    devices: Arc<Mutex<ChosenDevice>>,
 }
 
 impl Worker {
-    pub fn register(service: Arc<Service>, ChosenDevice { device, reason }: ChosenDevice) -> Self {
-        let index = service.workers().len();
-        tracing::info!("worker {index} runs on {} ({})", device.id, device.description);
-        service.workers().push(WorkerInfo {
-            id: format!("worker-{index}"),
-            device: device.id.clone(),
-            description: device.description.clone(),
+    pub async fn register(node: Arc<Node>, mut devices: ChosenDevice) -> Self {
+        let (id, classes, reason) = (new_id(), devices.classes(), devices.reason.clone());
+        let main = devices.best_for(DeviceClass::Auto);
+        let (device, description) =
+            main.map(|main| (main.id.clone(), main.description.clone())).unwrap_or_default();
+        tracing::info!("worker {id} runs on {device} ({description})");
+        let description = WorkerDescription {
+            host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            device,
+            description,
             reason,
-            state: "idle".into(),
-            job_id: None,
-        });
-        Self { service, index, device_id: device.id.clone(), device: Arc::new(Mutex::new(device)) }
+            can_run: classes.iter().map(DeviceClass::to_string).collect(),
+            engine_version: engine::VERSION.to_owned(),
+        };
+        let worker =
+            Self { node, id, description, classes, devices: Arc::new(Mutex::new(devices)) };
+        worker.renew().await;
+        worker
+    }
+
+    /// Returns whether it worked.
+    async fn renew(&self) -> bool {
+        let description = serde_json::json!(self.description).to_string();
+        let renewed = self.node.database.renew_worker(&self.id, &description).await;
+        renewed.inspect_err(|error| tracing::warn!(%error, "cannot register the worker")).is_ok()
     }
 
     pub async fn run(self) {
-        let (mut changes, stopping) = (self.service.subscribe(), &self.service.stopping);
-        while !stopping.is_cancelled() {
+        let done = tokio_util::sync::CancellationToken::new();
+        let stay_listed = async {
+            // Nothing watches for silence where there can be no other process.
+            while !(self.renew().await && self.node.shape == Shape::Embedded) {
+                if done.run_until_cancelled(tokio::time::sleep(self.node.beat())).await.is_none() {
+                    break;
+                }
+            }
+        };
+        tokio::join!(stay_listed, async { (self.take_tasks().await, done.cancel()) });
+        _ = self.node.database.remove_worker(&self.id).await;
+    }
+
+    async fn take_tasks(&self) {
+        let mut changes = self.node.subscribe();
+        while !self.node.draining.is_cancelled() {
             changes.mark_unchanged();
-            match self.service.records.claim(&self.device_id).await {
-                Ok(Some(task)) => {
-                    let span =
-                        tracing::info_span!("task", job.id = task.id, attempt = task.attempt);
-                    self.attempt(&task).instrument(span).await;
-                }
-                Ok(None) => _ = stopping.run_until_cancelled(changes.changed()).await,
-                Err(error) => {
-                    tracing::error!(%error, "cannot claim a job");
-                    tokio::time::sleep(RETRY_INTERVAL).await;
-                }
-            }
-        }
-    }
-
-    async fn attempt(&self, task: &TaskRow) {
-        self.show_busy(Some(task));
-        tracing::info!(device = self.device_id, "{} started", task.kind);
-        let (staging, progress) =
-            (Arc::new(Staging::new(&self.service)), Arc::new(Progress::default()));
-        let mut work = pin!(async {
-            match task.kind {
-                Kind::Job => job::run(&self.service, &self.device, task, &staging, &progress).await,
-                Kind::Comparison => comparison::run(&self.service, task, &progress).await,
-            }
-        });
-        // The watch is left to end by itself, since dropping it could cut a database write short.
-        let done = self.service.stopping.child_token();
-        let finish = async { (work.as_mut().await, done.cancel()).0 };
-        let watch = async { (self.watch(task, &progress, &done).await, progress.cancel()).0 };
-        let (result, ()) = tokio::join!(finish, watch);
-        if result.is_err() {
-            staging.discard().await;
-        }
-        self.show_busy(None);
-        self.publish(task, result, &staging).await;
-        self.service.announce_change();
-    }
-
-    /// Records progress until the work is `done`, or until this attempt no longer holds the task.
-    async fn watch(
-        &self,
-        task: &TaskRow,
-        progress: &Progress,
-        done: &tokio_util::sync::CancellationToken,
-    ) {
-        let (records, mut changes) = (&self.service.records, self.service.subscribe());
-        let mut ticks = tokio::time::interval_at(
-            tokio::time::Instant::now() + PROGRESS_INTERVAL,
-            PROGRESS_INTERVAL,
-        );
-        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        loop {
-            let holds = tokio::select! {
-                () = done.cancelled() => return,
-                _ = ticks.tick() => records.record_progress(task, progress.fraction()).await,
-                _ = changes.changed() => {
-                    let current = records.find_task(task.kind, &task.id).await;
-                    current.map(|current| current.is_some_and(|current| current.state == State::Running))
-                }
-            };
-            match holds {
+            match self.take_one().await {
                 Ok(true) => {}
-                Ok(false) => return,
-                Err(error) => tracing::warn!(%error, "cannot record progress"),
+                Ok(false) => self.node.changed(&mut changes).await,
+                Err(error) => {
+                    tracing::warn!("cannot take a job: {error:#}");
+                    self.wait_until_ready().await;
+                }
             }
         }
     }
 
-    /// Tries until the database takes the result, since nothing else would end the task.
-    async fn publish(&self, task: &TaskRow, result: Result<Completion>, staging: &Staging) {
-        let mut completion = match result {
-            Ok(completion) => Some(completion),
-            Err(Error::Engine(EngineError::Cancelled)) => None,
-            Err(error) => Some(failed(&error)),
+    /// Returns whether there was anything in the queue.
+    async fn take_one(&self) -> anyhow::Result<bool> {
+        let database = &self.node.database;
+        let ticket = match &self.node.queue {
+            Some(queue) => queue.next(&self.classes).await?,
+            None => database.next_in_turn(&self.classes).await?.map(Ticket::from_table),
         };
-        while let Err(error) = self.record(task, completion.as_ref(), staging).await {
-            tracing::error!(%error, "cannot record the result");
-            if error.is_disk_full() {
-                staging.discard().await;
-                completion = completion.map(|_| failed(&error));
-            }
-            if self
-                .service
-                .stopping
-                .run_until_cancelled(tokio::time::sleep(RETRY_INTERVAL))
-                .await
-                .is_none()
-            {
-                return;
-            }
+        let Some(ticket) = ticket else { return Ok(false) };
+        let id = ticket.task_id.clone();
+        let mut outcome = Ok(());
+        if let Some(task) = database.claim(&id, &self.id, &self.description.device).await? {
+            let span = tracing::info_span!("task", job.id = task.id, attempt = task.attempt);
+            outcome = attempt::run(self, &task, &ticket).instrument(span).await;
+            self.node.dispatch(&id);
         }
+        match database.state_of(&id).await? {
+            Some(State::Queued) => ticket.put_back(None).await,
+            // Its worker may be dead, which upkeep will notice.
+            Some(State::Running) => ticket.put_back(Some(self.node.beat())).await,
+            _ => ticket.finish().await,
+        }
+        Ok(outcome.map(|()| true)?)
     }
 
-    async fn record(
-        &self,
-        task: &TaskRow,
-        completion: Option<&Completion>,
-        staging: &Staging,
-    ) -> Result<()> {
-        let Some(completion) = completion else {
-            tracing::info!("{} stopped", task.kind);
-            return self.service.records.requeue(task).await;
+    /// Claiming tasks during an outage would only use up their attempts.
+    async fn wait_until_ready(&self) {
+        let wait = async {
+            tokio::time::sleep(RETRY_INTERVAL).await;
+            while self.node.check_ready().await.is_err() {
+                tokio::time::sleep(RETRY_INTERVAL).await;
+            }
         };
-        if let Some(freed) = self.service.records.complete(task, completion).await? {
-            staging.keep_all();
-            self.service.blobs.delete(freed).await;
-            tracing::info!(
-                "{} {}",
-                task.kind,
-                if completion.error.is_none() { State::Succeeded } else { State::Failed }
-            );
-        }
-        Ok(())
+        self.node.draining.run_until_cancelled(wait).await;
     }
-
-    fn show_busy(&self, task: Option<&TaskRow>) {
-        let info = &mut self.service.workers()[self.index];
-        info.state = if task.is_some() { "busy" } else { "idle" }.into();
-        info.job_id = task.map(|task| task.id.clone());
-    }
-}
-
-fn failed(error: &Error) -> Completion {
-    tracing::warn!(%error, "the attempt failed");
-    Completion { error: Some(error.failure()), ..Completion::default() }
 }

@@ -1,0 +1,87 @@
+//! Decides whose request this is.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use reqwest::Url;
+
+use crate::engine::names::excerpt;
+use crate::server::config::AccessConfig;
+use crate::server::error::{Refusal, Result};
+use crate::server::node::Node;
+use crate::server::secrets::hash_api_key;
+use crate::server::service::Service;
+use crate::server::store::{DEFAULT_TENANT, Tenant};
+
+pub async fn admit(
+    State((node, config)): State<(Arc<Node>, Arc<AccessConfig>)>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response> {
+    let tenant = identify(&node, &config, request.headers()).await?;
+    tracing::Span::current().record("tenant", &tenant.name);
+    request.extensions_mut().insert(Service::new(&node, tenant));
+    Ok(next.run(request).await)
+}
+
+fn text(headers: &HeaderMap, name: header::HeaderName) -> Option<String> {
+    Some(String::from_utf8_lossy(headers.get(name)?.as_bytes()).into_owned())
+}
+
+async fn identify(node: &Node, config: &AccessConfig, headers: &HeaderMap) -> Result<Tenant> {
+    let authorization = text(headers, header::AUTHORIZATION).unwrap_or_default();
+    let key =
+        authorization.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    if let Some((_, key)) = key
+        && let Some(tenant) = node.database.tenant_of_key(&hash_api_key(key.trim())).await?
+    {
+        return Ok(tenant);
+    }
+    if config.require_keys || node.database.has_keys().await? {
+        return Err(match key {
+            Some(_) => Refusal::InvalidKey.because("this API key is unknown, or has been revoked"),
+            None => Refusal::MissingKey.because(
+                "send an API key, as in curl -H 'Authorization: Bearer KEY'; the operator makes one with `quantd keys create`",
+            ),
+        });
+    }
+    check_not_foreign(config, headers)?;
+    node.database.tenant(DEFAULT_TENANT).await
+}
+
+/// With no keys, any web page could use the server through its visitor's browser: by posting a form,
+/// which has the page's `Origin`, or by pointing a name of its own here, which is then the `Host`.
+fn check_not_foreign(config: &AccessConfig, headers: &HeaderMap) -> Result<()> {
+    let is_listed = |url: &Url| {
+        let name = url.host_str().unwrap_or_default();
+        config.allowed_host.iter().any(|allowed| allowed.trim().eq_ignore_ascii_case(name))
+    };
+    let is_own = |url: &Url| {
+        let name = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let is_local = |address: IpAddr| address.is_loopback() || config.allow_anonymous;
+        name == "localhost" || name.parse().is_ok_and(is_local) || is_listed(url)
+    };
+    let host = text(headers, header::HOST).unwrap_or_else(|| "localhost".into());
+    if !Url::parse(&format!("http://{host}")).is_ok_and(|url| is_own(&url)) {
+        return Err(Refusal::ForeignHost.because(format!(
+            "a server with no API keys does not answer to `{}`; the operator allows a name with --allowed-host",
+            excerpt(&host)
+        )));
+    }
+    let is_same = |origin: &String| {
+        let same_host =
+            origin.split_once("://").is_some_and(|(_, rest)| rest.eq_ignore_ascii_case(&host));
+        same_host || Url::parse(origin).is_ok_and(|url| is_listed(&url))
+    };
+    match text(headers, header::ORIGIN).filter(|origin| !is_same(origin)) {
+        None => Ok(()),
+        Some(origin) => Err(Refusal::ForeignOrigin.because(format!(
+            "a server with no API keys takes no requests from pages of `{}`",
+            excerpt(&origin)
+        ))),
+    }
+}

@@ -1,0 +1,44 @@
+//! What orchestrators and monitors ask of a process.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::header;
+use axum::response::IntoResponse;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::server::error::Result;
+use crate::server::metrics;
+use crate::server::node::Node;
+
+/// The answer of a server that is well.
+#[derive(Serialize, ToSchema)]
+pub struct Health {
+    /// Always `ok`.
+    status: &'static str,
+    version: &'static str,
+}
+
+const HEALTHY: Health = Health { status: "ok", version: env!("CARGO_PKG_VERSION") };
+
+/// Check that the process answers.
+#[utoipa::path(get, path = "/healthz", tag = "service", responses((status = 200, description = "Alive.", body = Health)))]
+pub async fn check_health() -> Json<Health> {
+    Json(HEALTHY)
+}
+
+/// Check that the database, the store and the queue work.
+#[utoipa::path(get, path = "/readyz", tag = "service",
+    responses((status = 200, description = "Ready.", body = Health), (status = 503, description = "Not ready, and why.")))]
+pub async fn check_readiness(State(node): State<Arc<Node>>) -> Result<Json<Health>> {
+    node.check_ready().await.map(|()| Json(HEALTHY))
+}
+
+/// Read metrics, for Prometheus.
+#[utoipa::path(get, path = "/metrics", tag = "service",
+    responses((status = 200, description = "OpenMetrics text.", body = String, content_type = "application/openmetrics-text")))]
+pub async fn get_metrics(State(node): State<Arc<Node>>) -> Result<impl IntoResponse> {
+    Ok(([(header::CONTENT_TYPE, metrics::MEDIA_TYPE)], node.metrics.render(&node.database).await?))
+}

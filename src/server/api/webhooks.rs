@@ -1,0 +1,31 @@
+//! `/webhooks`.
+
+use axum::{Extension, Json};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::App;
+use crate::server::error::Result;
+
+/// What the tenant's webhooks are signed with.
+#[derive(Serialize, ToSchema)]
+pub struct WebhookSecret {
+    /// As Standard Webhooks libraries take it: `whsec_` and then Base64.
+    secret: String,
+}
+
+/// Read the secret that verifies your webhooks.
+#[utoipa::path(get, path = "/webhooks/secret", tag = "jobs",
+    responses((status = 200, description = "The secret.", body = WebhookSecret)))]
+pub async fn get_webhook_secret(Extension(service): App) -> Result<Json<WebhookSecret>> {
+    Ok(Json(WebhookSecret { secret: service.webhook_secret(false).await? }))
+}
+
+/// Replace the secret that verifies your webhooks.
+///
+/// From now on they are signed with the new one, retries included.
+#[utoipa::path(post, path = "/webhooks/secret", tag = "jobs",
+    responses((status = 200, description = "The new secret.", body = WebhookSecret)))]
+pub async fn replace_webhook_secret(Extension(service): App) -> Result<Json<WebhookSecret>> {
+    Ok(Json(WebhookSecret { secret: service.webhook_secret(true).await? }))
+}

@@ -1,0 +1,107 @@
+//! Chooses and opens the database, the store and the queue.
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+
+use crate::server::config::{DatabaseConfig, NodeConfig};
+use crate::server::queue::JetStream;
+use crate::server::store::{Blobs, Database};
+
+/// How much of the service lies outside this process.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    /// SQLite and the local disk.
+    Embedded,
+    /// PostgreSQL or S3, but not both, so that there can be no second process.
+    Single,
+    /// Both, shared with any number of others.
+    Cluster,
+}
+
+pub struct Backends {
+    pub database: Database,
+    pub blobs: Blobs,
+    pub queue: Option<JetStream>,
+    /// Recovery takes all running work for a leftover, so outside a cluster it has to be alone.
+    pub lock: Option<File>,
+}
+
+impl Shape {
+    pub fn of(config: &NodeConfig) -> anyhow::Result<Self> {
+        let shape = match (&config.database.database_url, &config.store_url) {
+            (None, None) => Self::Embedded,
+            (Some(_), Some(_)) => Self::Cluster,
+            _ => Self::Single,
+        };
+        ensure!(
+            shape == Self::Cluster || config.queue_url.is_none(),
+            "--queue-url needs --database-url and --store-url too: other processes cannot share SQLite or a local disk"
+        );
+        Ok(shape)
+    }
+}
+
+impl Backends {
+    pub async fn open(config: &NodeConfig, shape: Shape) -> anyhow::Result<Self> {
+        let directory = &config.database.data_dir;
+        let in_directory = || format!("cannot use the data directory {}", directory.display());
+        let bucket = config.store_url.as_deref().map(|url| {
+            url.strip_prefix("s3://").filter(|rest| !rest.is_empty()).context(
+                "--store-url takes s3://BUCKET/PREFIX; for a local disk, leave it out and set --data-dir",
+            )
+        });
+        let bucket = bucket.transpose()?;
+        let lock = (shape != Shape::Cluster).then(|| lock(directory));
+        let lock = lock.transpose().with_context(in_directory)?;
+        let mut database = connect(&config.database).await?;
+        database.prepare().await?;
+        let blobs = if let Some(bucket) = bucket {
+            database = database.tracking_blobs();
+            Blobs::in_bucket(bucket, config.store_instance_role, database.clone())?
+        } else {
+            Blobs::on_disk(directory, database.clone()).with_context(in_directory)?
+        };
+        let installation = database.installation().await?;
+        blobs.pair_with(&installation).await?;
+        let queue = match &config.queue_url {
+            Some(url) => Some(JetStream::open(url, installation, config.lease).await?),
+            None => None,
+        };
+        Ok(Self { database, blobs, queue, lock })
+    }
+}
+
+/// Opens the database as it is, with no migration.
+pub async fn connect(config: &DatabaseConfig) -> anyhow::Result<Database> {
+    match config.database_url.as_deref().map(|url| (url, url.split_once("://"))) {
+        Some((url, Some(("postgres" | "postgresql", _)))) => Database::postgres(url).await,
+        Some(_) => bail!(
+            "--database-url takes postgres://...; for SQLite, leave it out and set --data-dir"
+        ),
+        None => {
+            let opened = open_sqlite(&config.data_dir).await;
+            opened.with_context(|| format!("cannot open the data in {}", config.data_dir.display()))
+        }
+    }
+}
+
+async fn open_sqlite(directory: &Path) -> anyhow::Result<Database> {
+    let file = directory.join("quantd.db");
+    let has_blobs =
+        directory.join("blobs").read_dir().is_ok_and(|mut blobs| blobs.next().is_some());
+    ensure!(
+        file.exists() || !has_blobs,
+        "`blobs` holds files, but `quantd.db` is missing; restore it or use an empty directory"
+    );
+    fs::create_dir_all(directory)?;
+    Database::sqlite(&file).await
+}
+
+fn lock(directory: &Path) -> anyhow::Result<File> {
+    fs::create_dir_all(directory)?;
+    let file = File::create(directory.join("quantd.lock"))?;
+    file.try_lock().context("another quantd is using it")?;
+    Ok(file)
+}

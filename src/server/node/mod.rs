@@ -1,0 +1,157 @@
+//! What one process holds for all tenants: its connections, its settings and its signals.
+
+mod backends;
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use backends::{Shape, connect};
+
+use super::config::{LimitConfig, NodeConfig};
+use super::error::{Refusal, Result};
+use super::metrics::Metrics;
+use super::queue::JetStream;
+use super::sources::Sources;
+use super::store::{Blobs, Database, DeviceClass};
+use super::webhooks::AllowedHosts;
+use backends::Backends;
+
+/// Headers can take hundreds of megabytes to parse, so only a few are read at once.
+const CONCURRENT_HEADER_READS: usize = 4;
+/// How often to look at the records when another process may change them, and its hint be lost.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct Node {
+    pub shape: Shape,
+    pub database: Database,
+    pub blobs: Blobs,
+    /// Without one, workers take their tasks straight from the table.
+    pub queue: Option<JetStream>,
+    pub sources: Sources,
+    pub webhook_hosts: AllowedHosts,
+    pub limits: LimitConfig,
+    pub lease: Duration,
+    pub metrics: Metrics,
+    /// What this process's workers can run, if they are the only ones.
+    pub only_devices: OnceLock<Vec<DeviceClass>>,
+    pub header_reads: Arc<Semaphore>,
+    /// Work that a client's going away must not cut short, and that stopping waits for.
+    pub background: TaskTracker,
+    /// Start nothing new.
+    pub draining: CancellationToken,
+    /// Give up what is still running.
+    pub stopping: CancellationToken,
+    /// Fires when any task changes state. It is only a hint to read the records again.
+    changes: watch::Sender<()>,
+    /// The uploads and attempts whose unfinished blobs this process has to keep renewing.
+    blob_owners: Mutex<HashSet<String>>,
+    _lock: Option<std::fs::File>,
+}
+
+impl Node {
+    pub async fn open(config: &NodeConfig) -> anyhow::Result<Arc<Self>> {
+        let (shape, sources) = (Shape::of(config)?, Sources::new(&config.sources)?);
+        let webhook_hosts = AllowedHosts::new(&config.webhook_host)?;
+        let Backends { database, blobs, queue, lock } = Backends::open(config, shape).await?;
+        let changes = watch::Sender::new(());
+        if let Some(queue) = &queue {
+            queue.relay_hints(changes.clone()).await?;
+        }
+        let stopping = CancellationToken::new();
+        Ok(Arc::new(Self {
+            shape,
+            database,
+            blobs,
+            queue,
+            sources,
+            webhook_hosts,
+            limits: config.limits,
+            lease: config.lease,
+            metrics: Metrics::default(),
+            only_devices: OnceLock::new(),
+            header_reads: Arc::new(Semaphore::new(CONCURRENT_HEADER_READS)),
+            background: TaskTracker::new(),
+            draining: stopping.child_token(),
+            stopping,
+            changes,
+            blob_owners: Mutex::default(),
+            _lock: lock,
+        }))
+    }
+
+    /// Names each dependency that does not answer.
+    pub async fn check_ready(&self) -> Result<()> {
+        async fn failed<E: Display>(
+            name: &str,
+            check: impl Future<Output = Result<(), E>>,
+        ) -> Option<&str> {
+            let error = match tokio::time::timeout(CHECK_TIMEOUT, check).await {
+                Ok(checked) => checked.err()?.to_string(),
+                Err(elapsed) => elapsed.to_string(),
+            };
+            tracing::warn!(error, "{name} is not ready");
+            Some(name)
+        }
+        let queue =
+            async { if let Some(queue) = &self.queue { queue.check().await } else { Ok(()) } };
+        let (database, store, queue) = tokio::join!(
+            failed("the database", self.database.ping()),
+            failed("the store", self.blobs.check()),
+            failed("the queue", queue)
+        );
+        match [database, store, queue].into_iter().flatten().collect::<Vec<_>>().join(", ") {
+            names if names.is_empty() => Ok(()),
+            names => Err(Refusal::NotReady.because(format!("not working: {names}"))),
+        }
+    }
+
+    /// How often leases are renewed and looked at.
+    pub fn beat(&self) -> Duration {
+        self.lease / 4
+    }
+
+    pub fn blob_owners(&self) -> MutexGuard<'_, HashSet<String>> {
+        self.blob_owners.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Subscribe before reading the records, or a change between the two would be missed.
+    pub fn subscribe(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    /// Returns when the records are worth reading again, or the process begins to stop.
+    pub async fn changed(&self, changes: &mut watch::Receiver<()>) {
+        tokio::select! {
+            _ = changes.changed() => {}
+            () = self.draining.cancelled() => {}
+            () = tokio::time::sleep(POLL_INTERVAL), if self.shape != Shape::Embedded => {}
+        }
+    }
+
+    pub fn announce_change(&self) {
+        self.changes.send_replace(());
+        self.queue.iter().for_each(JetStream::hint);
+    }
+
+    /// Announces that a task has changed, and queues it or those that waited for it. If that fails,
+    /// upkeep makes it good.
+    pub fn dispatch(self: &Arc<Self>, id: &str) {
+        self.announce_change();
+        let (node, id) = (self.clone(), id.to_owned());
+        self.background.spawn(async move {
+            let Some(queue) = &node.queue else { return };
+            let waiting = node.database.waiting_since(&id).await.unwrap_or_default();
+            if !waiting.is_empty() {
+                queue.publish(&waiting).await;
+                node.announce_change();
+            }
+        });
+    }
+}

@@ -1,0 +1,226 @@
+//! Hands out work through NATS JetStream.
+//!
+//! Each unfinished task has one message, on the subject `STREAM.tasks.DEVICE.PRIORITY.ID`. It stays
+//! unacknowledged while the task runs, so a consumer's lag is the work left, as KEDA needs. A message
+//! only points at a row, which alone decides who may run the task.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use async_nats::jetstream::consumer::{PullConsumer, pull};
+use async_nats::jetstream::stream::{self, DiscardPolicy, RetentionPolicy, Stream};
+use async_nats::jetstream::{self, AckKind, Message};
+use async_nats::{Client, ConnectOptions};
+use futures::{StreamExt, TryStreamExt};
+use percent_encoding::percent_decode_str;
+use reqwest::Url;
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
+
+use super::store::{Database, DeviceClass, Priority, Waiting};
+use crate::engine::names::Named;
+
+const DEFAULT_STREAM: &str = "quantd";
+const PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct JetStream {
+    client: Client,
+    context: jetstream::Context,
+    name: String,
+    installation: String,
+    lease: Duration,
+    /// In the order in which a worker asks them.
+    consumers: Vec<(DeviceClass, PullConsumer)>,
+    hint_wanted: Arc<Notify>,
+}
+
+/// A task that this worker has been offered.
+pub struct Ticket {
+    pub task_id: String,
+    message: Option<Message>,
+}
+
+fn lanes() -> impl Iterator<Item = (DeviceClass, Priority)> {
+    Priority::ALL
+        .iter()
+        .flat_map(|&priority| DeviceClass::ALL.iter().map(move |&device| (device, priority)))
+}
+
+async fn connect(url: &Url) -> anyhow::Result<Client> {
+    let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let options = match (url.username(), url.password()) {
+        ("", _) => ConnectOptions::new(),
+        (token, None) => ConnectOptions::with_token(decoded(token)),
+        (user, Some(password)) => {
+            ConnectOptions::with_user_and_password(decoded(user), decoded(password))
+        }
+    };
+    let address = format!(
+        "{}://{}:{}",
+        url.scheme(),
+        url.host_str().unwrap_or_default(),
+        url.port().unwrap_or(4222)
+    );
+    let options = options.name("quantd").no_echo().ignore_discovered_servers();
+    let options = options.ping_interval(Duration::from_secs(10)).request_timeout(Some(PATIENCE));
+    options.connect(&address).await.with_context(|| format!("cannot connect to NATS at {address}"))
+}
+
+impl JetStream {
+    pub async fn open(url: &str, installation: String, lease: Duration) -> anyhow::Result<Self> {
+        let usage = "--queue-url takes nats://HOST:PORT or tls://HOST:PORT, and then a stream's name of letters, digits and `-`";
+        let url = Url::parse(url).ok().filter(|url| ["nats", "tls"].contains(&url.scheme()));
+        let url = url.context(usage)?;
+        let name = Some(url.path().trim_matches('/')).filter(|name| !name.is_empty());
+        let name = name.unwrap_or(DEFAULT_STREAM).to_owned();
+        ensure!(name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)), usage);
+        let client = connect(&url).await?;
+        let mut context = jetstream::new(client.clone());
+        context.set_timeout(PATIENCE);
+        let (consumers, hint_wanted) = (Vec::new(), Arc::default());
+        let queue = Self { client, context, name, installation, lease, consumers, hint_wanted };
+        let consumers = queue.set_up().await.context("cannot set up the queue in JetStream")?;
+        Ok(Self { consumers, ..queue })
+    }
+
+    /// Creates whatever is missing, also after NATS has lost its data.
+    async fn set_up(&self) -> anyhow::Result<Vec<(DeviceClass, PullConsumer)>> {
+        let Self { name, installation, .. } = self;
+        let config = stream::Config {
+            name: name.clone(),
+            description: Some(installation.clone()),
+            subjects: vec![format!("{name}.tasks.>")],
+            retention: RetentionPolicy::WorkQueue,
+            // A task that is published twice keeps its one message and its place.
+            max_messages_per_subject: 1,
+            discard: DiscardPolicy::New,
+            discard_new_per_subject: true,
+            ..stream::Config::default()
+        };
+        let stream = self.context.get_or_create_stream(config).await?;
+        ensure!(
+            stream.cached_info().config.description.as_ref() == Some(installation),
+            "the stream `{name}` belongs to another database; delete it, or end --queue-url with another name"
+        );
+        let mut consumers = Vec::new();
+        for (device, priority) in lanes() {
+            let config = pull::Config {
+                durable_name: Some(format!("{device}-{priority}")),
+                filter_subject: format!("{name}.tasks.{device}.{priority}.*"),
+                ack_wait: self.lease,
+                max_ack_pending: -1,
+                ..pull::Config::default()
+            };
+            consumers.push((device, stream.create_consumer(config).await?));
+        }
+        Ok(consumers)
+    }
+
+    async fn stream(&self) -> anyhow::Result<Stream> {
+        let stream = self.context.get_stream(&self.name).await?;
+        ensure!(
+            stream.cached_info().state.consumer_count >= lanes().count(),
+            "consumers are missing"
+        );
+        Ok(stream)
+    }
+
+    pub async fn check(&self) -> anyhow::Result<()> {
+        self.stream().await.map(drop)
+    }
+
+    fn subject(&self, Waiting { id, wanted_device, priority }: &Waiting) -> String {
+        format!("{}.tasks.{wanted_device}.{priority}.{id}", self.name)
+    }
+
+    /// Stops at the first failure, which is most often a message that is there already.
+    pub async fn publish(&self, tasks: impl IntoIterator<Item = &Waiting>) {
+        for task in tasks {
+            let publish =
+                async { self.context.publish(self.subject(task), "".into()).await?.await };
+            if !matches!(timeout(PATIENCE, publish).await, Ok(Ok(_))) {
+                return tracing::debug!(job.id = task.id, "not published");
+            }
+        }
+    }
+
+    /// Makes the messages match the table. Returns whether any was missing.
+    pub async fn reconcile(&self, database: &Database) -> anyhow::Result<bool> {
+        let stream = match self.stream().await {
+            Ok(stream) => stream,
+            Err(_) => self.set_up().await.and(self.stream().await)?,
+        };
+        // The table is read last. A row is committed before its message, so none can look stale.
+        let subjects = stream.info_with_subjects(">").await?.map_ok(|(subject, _)| subject);
+        let mut stale: HashSet<String> = subjects.try_collect().await?;
+        let mut missing = database.all_waiting().await?;
+        missing.retain(|task| !stale.remove(&self.subject(task)));
+        self.publish(&missing).await;
+        for subject in stale {
+            stream.purge().filter(subject).await?;
+        }
+        Ok(!missing.is_empty())
+    }
+
+    /// Takes one message, and only when the worker is free, so that none waits behind a long job.
+    pub async fn next(&self, devices: &[DeviceClass]) -> anyhow::Result<Option<Ticket>> {
+        let suits = |device: &DeviceClass| *device == DeviceClass::Auto || devices.contains(device);
+        for (_, consumer) in self.consumers.iter().filter(|(device, _)| suits(device)) {
+            let fetch =
+                async { consumer.fetch().max_messages(1).messages().await?.try_next().await };
+            let fetched = timeout(PATIENCE, fetch).await.context("NATS does not answer")?;
+            if let Some(message) = fetched.map_err(|error| anyhow!(error))? {
+                let task_id = message.subject.rsplit('.').next().unwrap_or_default().to_owned();
+                return Ok(Some(Ticket { task_id, message: Some(message) }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Tells the other processes that some task has changed. Hints in quick succession become one.
+    pub fn hint(&self) {
+        self.hint_wanted.notify_one();
+    }
+
+    /// Sends this process's hints, and passes the others' to `changes`, for as long as it lives.
+    pub async fn relay_hints(&self, changes: watch::Sender<()>) -> anyhow::Result<()> {
+        let (client, wanted) = (self.client.clone(), self.hint_wanted.clone());
+        let subject = format!("{}.changed", self.name);
+        let heard = client.subscribe(subject.clone()).await?;
+        tokio::spawn(heard.for_each(move |_| std::future::ready(changes.send_replace(()))));
+        tokio::spawn(async move {
+            loop {
+                wanted.notified().await;
+                _ = client.publish(subject.clone(), "".into()).await;
+            }
+        });
+        Ok(())
+    }
+}
+
+/// A lost answer costs at most one more delivery, so none of these can fail.
+impl Ticket {
+    pub fn from_table(task_id: String) -> Self {
+        Self { task_id, message: None }
+    }
+
+    async fn answer(&self, kind: AckKind) {
+        if let Some(message) = &self.message {
+            _ = timeout(Duration::from_millis(100), message.ack_with(kind)).await;
+        }
+    }
+
+    pub async fn renew(&self) {
+        self.answer(AckKind::Progress).await;
+    }
+
+    pub async fn finish(self) {
+        self.answer(AckKind::Ack).await;
+    }
+
+    pub async fn put_back(self, delay: Option<Duration>) {
+        self.answer(AckKind::Nak(delay)).await;
+    }
+}

@@ -1,0 +1,103 @@
+//! A request for a job, and the digests by which a repeat of it is known.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::Upload;
+use crate::engine;
+use crate::engine::error::Result as EngineResult;
+use crate::engine::options::{Fields, FromField, Options, invalid};
+use crate::server::error::{Refusal, Result};
+use crate::server::store::{Handling, StoredFile};
+
+const MAX_NAME_CHARACTERS: usize = 256;
+
+/// A label of the user's choosing.
+pub struct Name(pub String);
+
+impl FromField for Name {
+    fn from_field(key: &str, value: Value) -> EngineResult<Self> {
+        let name = String::from_field(key, value)?;
+        if name.chars().count() > MAX_NAME_CHARACTERS {
+            return Err(invalid(key, format!("is longer than {MAX_NAME_CHARACTERS} characters")));
+        }
+        Ok(Self(name))
+    }
+}
+
+pub enum Input<'a> {
+    Stored(String),
+    Sent(&'a Upload),
+    Source(String),
+}
+
+pub struct JobRequest<'a> {
+    pub name: Option<String>,
+    pub input: Input<'a>,
+    pub options: Options,
+    pub handling: Handling,
+}
+
+impl<'a> JobRequest<'a> {
+    pub fn new(mut fields: Fields, upload: &'a Upload) -> Result<Self> {
+        let name = fields.take::<Name>("name")?.map(|name| name.0);
+        let stored = fields
+            .take::<String>("checkpoint_id")?
+            .map(|id| Input::Stored(id.trim().to_lowercase()));
+        let source =
+            fields.take::<String>("source")?.map(|source| Input::Source(source.trim().to_owned()));
+        let handling = read_handling(&mut fields)?;
+        let options = Options::from_fields(fields)?;
+        let mut inputs =
+            [stored, source, (!upload.files.is_empty()).then_some(Input::Sent(upload))]
+                .into_iter()
+                .flatten();
+        match (inputs.next(), inputs.next()) {
+            (Some(input), None) => Ok(Self { name, input, options, handling }),
+            (Some(_), Some(_)) => Err(invalid("file", "it, `checkpoint_id` and `source` cannot be combined").into()),
+            (None, _) => Err(Refusal::MissingInput.because("send a `file`, as in curl -F file=@model.safetensors, or name a `checkpoint_id` or a `source`")),
+        }
+    }
+
+    /// Finds a mistake in the fields that have arrived, before a long upload is waited for.
+    pub fn check_so_far(mut fields: Fields) -> Result<()> {
+        for key in ["name", "checkpoint_id", "source", "lengths"] {
+            fields.take::<String>(key)?;
+        }
+        read_handling(&mut fields)?;
+        Ok(Options::read(fields).map(drop)?)
+    }
+
+    /// The same however the request was spelled, and whatever its multipart boundary.
+    pub(super) fn digest(&self) -> String {
+        let input = match &self.input {
+            Input::Stored(id) | Input::Source(id) => json!(id),
+            Input::Sent(upload) => contents(&upload.files),
+        };
+        hex::encode(Sha256::digest(
+            json!([self.name, input, self.options, self.handling]).to_string(),
+        ))
+    }
+}
+
+fn read_handling(fields: &mut Fields) -> Result<Handling> {
+    let usual = Handling::default();
+    Ok(Handling {
+        device: fields.take("device")?.unwrap_or(usual.device),
+        priority: fields.take("priority")?.unwrap_or(usual.priority),
+        cache: fields.take("cache")?.unwrap_or(usual.cache),
+        webhook_url: fields.take::<String>("webhook_url")?.map(|url| url.trim().to_owned()),
+    })
+}
+
+fn contents(files: &[StoredFile]) -> Value {
+    json!(BTreeMap::from_iter(files.iter().map(|file| (&file.path, &file.sha256))))
+}
+
+/// Covers all that a result and its report depend on. `ignored` are named in a warning.
+pub fn cache_key(files: &[StoredFile], ignored: &[String], options: &Options) -> String {
+    let version = [engine::VERSION, env!("CARGO_PKG_VERSION")];
+    hex::encode(Sha256::digest(json!([version, contents(files), ignored, options]).to_string()))
+}

@@ -1,0 +1,63 @@
+//! The workers, as a tenant may see them.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Service;
+use crate::server::error::Result;
+
+/// What a worker says of itself.
+#[derive(Serialize, Deserialize)]
+pub struct WorkerDescription {
+    pub host: String,
+    pub device: String,
+    pub description: String,
+    pub reason: Option<String>,
+    pub can_run: Vec<String>,
+    pub engine_version: String,
+}
+
+/// One worker of the pool.
+#[derive(Serialize, ToSchema)]
+#[schema(as = Worker)]
+pub struct WorkerInfo {
+    pub id: String,
+    pub host: String,
+    /// `cpu` or `cuda:N`.
+    pub device: String,
+    pub description: String,
+    /// Why it runs on the CPU, if the device was chosen automatically.
+    pub reason: Option<String>,
+    /// The values of a job's `device` that it takes, besides `auto`. Every worker has every scheme.
+    pub can_run: Vec<String>,
+    pub engine_version: String,
+    /// `idle` or `busy`.
+    pub state: String,
+    /// The job or comparison that it is running, if that is the caller's.
+    pub job_id: Option<String>,
+}
+
+impl Service {
+    pub async fn workers(&self) -> Result<Vec<WorkerInfo>> {
+        let rows = self.node.database.workers().await?.into_iter();
+        rows.map(|row| {
+            let WorkerDescription { host, device, description, reason, can_run, engine_version } =
+                serde_json::from_str(&row.description)?;
+            let state = if row.task_id.is_some() { "busy" } else { "idle" }.to_owned();
+            let job_id =
+                row.task_id.filter(|_| row.tenant.as_ref() == Some(&self.records.tenant.name));
+            Ok(WorkerInfo {
+                id: row.id,
+                host,
+                device,
+                description,
+                reason,
+                can_run,
+                engine_version,
+                state,
+                job_id,
+            })
+        })
+        .collect()
+    }
+}

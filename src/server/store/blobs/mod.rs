@@ -1,0 +1,132 @@
+//! Immutable runs of bytes under random names. No user's text is ever part of a stored path.
+
+mod cleanup;
+mod read;
+mod s3;
+mod write;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use futures::StreamExt;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path as Key;
+use object_store::{ObjectStore, ObjectStoreExt};
+
+pub use s3::s3_builder;
+pub use write::BlobWriter;
+
+use super::Database;
+
+/// Under the store's root, the folder of blobs and the file that names their database.
+const BLOBS: &str = "blobs";
+const INSTALLATION: &str = "installation";
+
+#[derive(Clone)]
+pub struct Blobs {
+    store: Arc<dyn ObjectStore>,
+    root: Key,
+    backend: Backend,
+    database: Database,
+}
+
+#[derive(Clone)]
+enum Backend {
+    /// The folder of blobs.
+    Disk(Arc<Path>),
+    Bucket(Arc<object_store::aws::AmazonS3>),
+}
+
+impl Blobs {
+    pub fn on_disk(root: &Path, database: Database) -> io::Result<Self> {
+        let directory = root.join(BLOBS);
+        std::fs::create_dir_all(&directory)?;
+        let store = Arc::new(LocalFileSystem::new_with_prefix(root)?.with_fsync(true));
+        Ok(Self { store, root: Key::default(), backend: Backend::Disk(directory.into()), database })
+    }
+
+    /// `location` is a bucket, with any prefix after a slash.
+    pub fn in_bucket(
+        location: &str,
+        instance_role: bool,
+        database: Database,
+    ) -> anyhow::Result<Self> {
+        let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
+        let store = Arc::new(s3::open_store(bucket, instance_role)?);
+        let backend = Backend::Bucket(store.clone());
+        Ok(Self { store, root: Key::parse(prefix)?, backend, database })
+    }
+
+    /// Makes sure that the store and the database belong together, since clean-up deletes whatever
+    /// the one holds and the other does not name.
+    pub async fn pair_with(&self, installation: &str) -> anyhow::Result<()> {
+        let marker = self.root.clone().join(INSTALLATION);
+        let belongs = match self.store.get(&marker).await {
+            Ok(found) => found.bytes().await?.trim_ascii() == installation.as_bytes(),
+            Err(object_store::Error::NotFound { .. }) => {
+                let agree = match self.database.any_recorded_blob().await? {
+                    Some(blob) => self.store.head(&self.key(&blob)).await.is_ok(),
+                    None => {
+                        !matches!(self.store.list(Some(&self.folder())).next().await, Some(Ok(_)))
+                    }
+                };
+                if agree {
+                    let written = self.store.put(&marker, installation.to_owned().into()).await;
+                    written.context("cannot write to the store")?;
+                }
+                agree
+            }
+            Err(error) => return Err(error).context("cannot read the store"),
+        };
+        ensure!(
+            belongs,
+            "the store and the database do not belong together; give each database a directory or \
+             prefix of its own, and every process of a cluster the same --store-url"
+        );
+        Ok(())
+    }
+
+    fn folder(&self) -> Key {
+        self.root.clone().join(BLOBS)
+    }
+
+    fn key(&self, blob: &str) -> Key {
+        self.folder().join(blob)
+    }
+
+    /// For nameless temporary files.
+    pub fn scratch(&self) -> PathBuf {
+        match &self.backend {
+            Backend::Disk(directory) => directory.to_path_buf(),
+            Backend::Bucket(_) => std::env::temp_dir(),
+        }
+    }
+
+    pub fn free_bytes(&self) -> io::Result<u64> {
+        let Backend::Disk(directory) = &self.backend else { return Ok(u64::MAX) };
+        let disk = rustix::fs::statvfs(&**directory)?;
+        Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
+    pub async fn check(&self) -> io::Result<()> {
+        tempfile::tempfile_in(self.scratch())?;
+        Ok(self.store.head(&self.root.clone().join(INSTALLATION)).await.map(drop)?)
+    }
+}
+
+impl Backend {
+    /// Marks the failures that time may cure.
+    fn error(&self, error: object_store::Error) -> io::Error {
+        match (self, error) {
+            (Self::Bucket(_), error @ object_store::Error::Generic { .. }) => unavailable(error),
+            (_, error) => error.into(),
+        }
+    }
+}
+
+/// An error that `Error::is_unavailable` knows, even after it has passed through the engine.
+fn unavailable(cause: impl ToString) -> io::Error {
+    io::Error::new(io::ErrorKind::HostUnreachable, cause.to_string())
+}

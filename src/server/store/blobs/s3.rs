@@ -1,0 +1,36 @@
+//! Clients for S3-compatible stores.
+
+use std::time::Duration;
+
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::{ClientConfigKey, RetryConfig};
+
+/// Takes the endpoint, region and keys from the usual `AWS_*` variables. Returns whether there were
+/// keys, since without them the client would ask the cloud's metadata address for some.
+pub fn s3_builder(bucket: &str) -> (AmazonS3Builder, bool) {
+    let retry = RetryConfig {
+        max_retries: 5,
+        retry_timeout: Duration::from_secs(60),
+        ..RetryConfig::default()
+    };
+    let builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
+    let setting = |key| builder.get_config_value(&key).filter(|value| !value.is_empty());
+    let has_keys = setting(AmazonS3ConfigKey::AccessKeyId).is_some();
+    let is_plain = [AmazonS3ConfigKey::Endpoint, AmazonS3ConfigKey::S3Endpoint]
+        .into_iter()
+        .any(|key| setting(key).is_some_and(|endpoint| endpoint.starts_with("http://")));
+    // The default of 30 seconds covers a whole request, which a large part on a slow link outlasts.
+    let builder = builder
+        .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "10m")
+        .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::ReadTimeout), "2m");
+    (builder.with_allow_http(is_plain), has_keys)
+}
+
+pub(super) fn open_store(bucket: &str, instance_role: bool) -> anyhow::Result<AmazonS3> {
+    let (builder, has_keys) = s3_builder(bucket);
+    anyhow::ensure!(
+        has_keys || instance_role,
+        "--store-url needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or --store-instance-role"
+    );
+    Ok(builder.build()?)
+}

@@ -1,0 +1,156 @@
+//! Writes one blob, in parts that are sent side by side.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use object_store::aws::AmazonS3;
+use object_store::buffered::BufWriter;
+use object_store::multipart::{MultipartStore, PartId};
+use object_store::path::Path as Key;
+use object_store::{MultipartId, ObjectStoreExt, PutPayload};
+use tokio::io::AsyncWriteExt;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Backend, Blobs, unavailable};
+use crate::server::store::Database;
+
+const DISK_WRITE_BYTES: usize = 4 << 20;
+const WRITES_IN_FLIGHT: usize = 3;
+/// S3 takes 10,000 parts, so a blob that outgrows the small ones goes on with large ones.
+const SMALL_PARTS: usize = 4000;
+const SMALL_PART_BYTES: usize = 16 << 20;
+const LARGE_PART_BYTES: usize = 384 << 20;
+
+/// A blob that appears, synced, on [`BlobWriter::finish`], and not at all if it is dropped first.
+pub enum BlobWriter {
+    Disk(BufWriter),
+    Bucket(BucketWriter),
+}
+
+impl Blobs {
+    /// `owner` has to keep renewing its blobs until a record names them.
+    pub async fn create(&self, blob: &str, owner: &str) -> io::Result<BlobWriter> {
+        if self.database.tracks_blobs {
+            self.database.begin_blob(blob, owner).await.map_err(unavailable)?;
+        }
+        Ok(match &self.backend {
+            Backend::Disk(_) => BlobWriter::Disk(
+                BufWriter::with_capacity(self.store.clone(), self.key(blob), DISK_WRITE_BYTES)
+                    .with_max_concurrency(WRITES_IN_FLIGHT),
+            ),
+            Backend::Bucket(bucket) => BlobWriter::Bucket(BucketWriter {
+                bucket: bucket.clone(),
+                database: self.database.clone(),
+                key: self.key(blob),
+                multipart: None,
+                buffer: Vec::new(),
+                sending: VecDeque::new(),
+                sent: Vec::new(),
+            }),
+        })
+    }
+}
+
+impl BlobWriter {
+    pub async fn write(&mut self, bytes: Bytes) -> io::Result<()> {
+        match self {
+            Self::Disk(writer) => Ok(writer.put(bytes).await?),
+            Self::Bucket(writer) => writer.write(&bytes).await,
+        }
+    }
+
+    pub async fn finish(self) -> io::Result<()> {
+        match self {
+            Self::Disk(mut writer) => writer.shutdown().await,
+            Self::Bucket(writer) => writer.finish().await,
+        }
+    }
+}
+
+/// The object store's own writers keep the upload's id to themselves, and only with that can
+/// another process remove the parts that a dead one left.
+///
+/// Any failure here can be cured by writing the blob again, even "no such upload".
+pub struct BucketWriter {
+    bucket: Arc<AmazonS3>,
+    database: Database,
+    key: Key,
+    multipart: Option<MultipartId>,
+    buffer: Vec<u8>,
+    sending: VecDeque<AbortOnDropHandle<object_store::Result<PartId>>>,
+    sent: Vec<PartId>,
+}
+
+impl BucketWriter {
+    fn parts(&self) -> usize {
+        self.sent.len() + self.sending.len()
+    }
+
+    async fn write(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let full = if self.parts() < SMALL_PARTS { SMALL_PART_BYTES } else { LARGE_PART_BYTES };
+            let (now, later) = bytes.split_at(bytes.len().min(full - self.buffer.len()));
+            self.buffer.extend_from_slice(now);
+            if self.buffer.len() == full {
+                self.send_part().await?;
+                self.buffer.reserve_exact(full);
+            }
+            bytes = later;
+        }
+        Ok(())
+    }
+
+    async fn multipart(&mut self) -> io::Result<MultipartId> {
+        if let Some(id) = &self.multipart {
+            return Ok(id.clone());
+        }
+        let id = self.bucket.create_multipart(&self.key).await.map_err(unavailable)?;
+        let blob = self.key.filename().unwrap_or_default();
+        if !self.database.note_multipart(blob, &id).await.is_ok_and(|noted| noted) {
+            self.bucket.abort_multipart(&self.key, &id).await.map_err(unavailable)?;
+            return Err(unavailable("the upload could not be recorded"));
+        }
+        Ok(self.multipart.insert(id).clone())
+    }
+
+    async fn send_part(&mut self) -> io::Result<()> {
+        self.wait_until_sending(WRITES_IN_FLIGHT - 1).await?;
+        let (id, index) = (self.multipart().await?, self.parts());
+        let (bucket, key) = (self.bucket.clone(), self.key.clone());
+        let part = PutPayload::from(std::mem::take(&mut self.buffer));
+        let send = async move { bucket.put_part(&key, &id, index, part).await };
+        self.sending.push_back(AbortOnDropHandle::new(tokio::spawn(send)));
+        Ok(())
+    }
+
+    async fn wait_until_sending(&mut self, count: usize) -> io::Result<()> {
+        while self.sending.len() > count
+            && let Some(part) = self.sending.pop_front()
+        {
+            self.sent.push(part.await?.map_err(unavailable)?);
+        }
+        Ok(())
+    }
+
+    async fn finish(mut self) -> io::Result<()> {
+        let Some(id) = self.multipart.clone() else {
+            return self
+                .bucket
+                .put(&self.key, self.buffer.into())
+                .await
+                .map(drop)
+                .map_err(unavailable);
+        };
+        if !self.buffer.is_empty() {
+            self.send_part().await?;
+        }
+        self.wait_until_sending(0).await?;
+        self.bucket
+            .complete_multipart(&self.key, &id, self.sent)
+            .await
+            .map(drop)
+            .map_err(unavailable)
+    }
+}

@@ -1,0 +1,48 @@
+//! Finds what is old enough to be deleted.
+
+use sqlx::FromRow;
+
+use super::{Database, Kind};
+use crate::server::error::Result;
+
+/// What one round takes on, so that a large backlog does not hold up other upkeep.
+const BATCH: i64 = 1000;
+
+#[derive(FromRow)]
+pub struct ExpiredTask {
+    pub id: String,
+    pub tenant: String,
+    #[sqlx(try_from = "String")]
+    pub kind: Kind,
+}
+
+#[derive(FromRow)]
+pub struct ExpiredCheckpoint {
+    pub id: String,
+    pub tenant: String,
+}
+
+impl Database {
+    /// A job stays for as long as its webhook is still being tried.
+    pub async fn tasks_finished_before(&self, time: i64) -> Result<Vec<ExpiredTask>> {
+        let query = "SELECT id, tenant, kind FROM tasks WHERE finished_at < $1 \
+                     AND (webhook_state IS NULL OR webhook_state <> 'pending') LIMIT $2";
+        Ok(sqlx::query_as(query).bind(time).bind(BATCH).fetch_all(&self.readers).await?)
+    }
+
+    /// Uploads in this state that no task holds.
+    pub async fn uploads_unused_since(
+        &self,
+        state: &str,
+        time: i64,
+    ) -> Result<Vec<ExpiredCheckpoint>> {
+        let query = "SELECT id, tenant FROM checkpoints c WHERE pinned = 1 AND state = $1 AND used_at < $2 \
+                     AND NOT EXISTS (SELECT 1 FROM task_checkpoints WHERE checkpoint_id = c.id) LIMIT $3";
+        Ok(sqlx::query_as(query)
+            .bind(state)
+            .bind(time)
+            .bind(BATCH)
+            .fetch_all(&self.readers)
+            .await?)
+    }
+}

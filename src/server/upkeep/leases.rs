@@ -1,0 +1,56 @@
+//! Takes work away from processes that have fallen silent.
+
+use std::collections::HashMap;
+
+use crate::server::error::Result;
+use crate::server::node::Node;
+use crate::server::store::Renewal;
+
+/// Looks that make up one lease.
+const PATIENCE: u32 = 4;
+
+/// Counts the looks in a row at which something was not renewed. Counting, and not timing, makes
+/// this immune to hosts' clocks, and to an outage of the database, during which nobody could renew.
+#[derive(Default)]
+struct Silence(HashMap<Renewal, u32>);
+
+impl Silence {
+    fn overdue(&mut self, seen: Vec<Renewal>) -> Vec<Renewal> {
+        let count = |renewal| {
+            let looks = self.0.get(&renewal).map_or(0, |looks| looks + 1);
+            (renewal, looks)
+        };
+        self.0 = seen.into_iter().map(count).collect();
+        self.0
+            .iter()
+            .filter(|(_, looks)| **looks >= PATIENCE)
+            .map(|(renewal, _)| renewal.clone())
+            .collect()
+    }
+}
+
+#[derive(Default)]
+pub struct Leases {
+    tasks: Silence,
+    workers: Silence,
+    blob_owners: Silence,
+}
+
+impl Leases {
+    pub async fn expire(&mut self, node: &Node) -> Result<()> {
+        let database = &node.database;
+        for task in self.tasks.overdue(database.running_tasks().await?) {
+            tracing::warn!(job.id = task.id, "its worker has fallen silent");
+            database.requeue_crashed(&task).await?;
+            node.metrics.expired_leases.inc();
+            node.announce_change();
+        }
+        for worker in self.workers.overdue(database.worker_renewals().await?) {
+            database.remove_worker(&worker.id).await?;
+        }
+        for owner in self.blob_owners.overdue(database.blob_owners().await?) {
+            database.give_up_blobs_of(&owner.id).await?;
+        }
+        Ok(())
+    }
+}

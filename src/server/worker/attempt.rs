@@ -1,0 +1,141 @@
+//! One attempt at a task: runs it, keeps its lease, and publishes how it ended.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::time::MissedTickBehavior;
+use tokio_util::sync::CancellationToken;
+
+use super::gauge::Gauge;
+use super::{RETRY_INTERVAL, Worker, comparison, job};
+use crate::engine::error::Error as EngineError;
+use crate::server::error::{Error, Result};
+use crate::server::queue::Ticket;
+use crate::server::service::{Service, Staging};
+use crate::server::store::{Completion, Kind, State, TaskRow};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+/// An outage that meets this many attempts at one task is taken to have to do with the task.
+const MAX_ATTEMPTS: i64 = 20;
+
+pub struct Attempt<'a> {
+    pub service: Arc<Service>,
+    pub task: &'a TaskRow,
+    pub staging: Arc<Staging>,
+    pub gauge: Gauge,
+}
+
+/// Fails if a dependency did, and the task has been handed back.
+pub async fn run(worker: &Worker, task: &TaskRow, ticket: &Ticket) -> Result<()> {
+    let (node, began) = (&worker.node, Instant::now());
+    let device = task.device.as_deref().unwrap_or_default();
+    tracing::info!(device, "{} started", task.kind);
+    let service = Service::named(node, &task.tenant).await?;
+    let staging = Arc::new(Staging::new(&service));
+    let attempt = Attempt { service, task, staging, gauge: Gauge::default() };
+    // The watch is left to end by itself, since dropping it could cut a database write short.
+    let done = node.stopping.child_token();
+    let work = async {
+        let result = match task.kind {
+            Kind::Job => job::run(&attempt, &worker.devices).await,
+            Kind::Comparison => {
+                comparison::run(&attempt.service, task, &attempt.gauge.progress).await.map(Some)
+            }
+        };
+        let ended = attempt.end(result).await;
+        done.cancel();
+        ended
+    };
+    let watch = async { (attempt.watch(ticket, &done).await, attempt.gauge.progress.cancel()) };
+    let ((outcome, outage), _) = tokio::join!(work, watch);
+    tracing::info!("{} {outcome}", task.kind);
+    node.metrics.count_attempt(device, outcome, began.elapsed());
+    outage.map_or(Ok(()), Err)
+}
+
+impl Attempt<'_> {
+    /// Records progress until the work is `done`, or until this attempt no longer holds the task.
+    async fn watch(&self, ticket: &Ticket, done: &CancellationToken) {
+        let (node, task) = (&self.service.node, self.task);
+        let mut changes = node.subscribe();
+        let first_tick = tokio::time::Instant::now() + PROGRESS_INTERVAL;
+        let mut ticks = tokio::time::interval_at(first_tick, PROGRESS_INTERVAL);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let holds = tokio::select! {
+                () = done.cancelled() => return,
+                _ = ticks.tick() => {
+                    ticket.renew().await;
+                    node.database.record_progress(task, self.gauge.read()).await
+                }
+                _ = changes.changed() => {
+                    node.database.state_of(&task.id).await.map(|state| state == Some(State::Running))
+                }
+            };
+            match holds {
+                Ok(true) => {}
+                Ok(false) => return,
+                Err(error) => tracing::warn!(%error, "cannot record progress"),
+            }
+        }
+    }
+
+    /// Takes `None` for a job that a stored result has ended. Returns a word for how the attempt
+    /// ended, and the outage that it met, if any.
+    async fn end(&self, mut result: Result<Option<Completion>>) -> (&'static str, Option<Error>) {
+        let stopping = &self.service.node.stopping;
+        loop {
+            if result.is_err() {
+                self.staging.discard().await;
+            }
+            // It tries until the database answers, since a finished result is worth the wait.
+            match self.record(&result).await {
+                Ok(outcome) => return (outcome, result.err().filter(Error::is_unavailable)),
+                Err(error) => {
+                    tracing::warn!(%error, "cannot record the result");
+                    let is_refusal = matches!(error, Error::Refused { .. }) || error.is_disk_full();
+                    if is_refusal && result.is_ok() {
+                        result = Err(error);
+                    } else if stopping
+                        .run_until_cancelled(tokio::time::sleep(RETRY_INTERVAL))
+                        .await
+                        .is_none()
+                    {
+                        return ("stopped", None);
+                    }
+                }
+            }
+        }
+    }
+
+    async fn record(&self, result: &Result<Option<Completion>>) -> Result<&'static str> {
+        let error = match result {
+            Ok(None) => return Ok("reused"),
+            Ok(Some(completion)) => return self.publish(completion, "succeeded").await,
+            Err(error) => error,
+        };
+        let is_stopped = matches!(error, Error::Engine(EngineError::Cancelled));
+        if is_stopped || (error.is_unavailable() && self.task.attempt < MAX_ATTEMPTS) {
+            return self.service.node.database.requeue(self.task).await.map(|()| "stopped");
+        }
+        tracing::warn!(%error, "the attempt failed");
+        self.publish(
+            &Completion { error: Some(error.failure()), ..Completion::default() },
+            "failed",
+        )
+        .await
+    }
+
+    async fn publish(
+        &self,
+        completion: &Completion,
+        outcome: &'static str,
+    ) -> Result<&'static str> {
+        let Some(freed) = self.service.records.complete(self.task, completion).await? else {
+            return Ok("superseded");
+        };
+        self.staging.keep_all();
+        self.service.node.blobs.delete(freed).await;
+        Ok(outcome)
+    }
+}
