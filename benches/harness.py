@@ -85,6 +85,11 @@ class Server:
         return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
+def create_key(data: Path) -> str:
+    command = [BINARY, "keys", "create", "--data-dir", str(data)]
+    return subprocess.check_output(command, text=True).strip()
+
+
 @contextmanager
 def serve(*flags: str, device: str = "cpu", data: Path | None = None) -> Iterator[Server]:
     """A server on a free port, which is killed on the way out."""

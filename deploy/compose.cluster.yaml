@@ -66,6 +66,7 @@ services:
       POSTGRES_USER: quantd
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD}
     volumes: [postgres:/var/lib/postgresql/data]
+    stop_signal: SIGINT
     healthcheck:
       <<: *check
       test: [CMD, pg_isready, -h, 127.0.0.1, -U, quantd]

@@ -65,7 +65,7 @@ if [ ! -e $PGDATA/PG_VERSION ]; then
 fi
 exec $as_postgres postgres -h '*' -k /tmp
 SCRIPT
-    import servers 'ENTRYPOINT ["/start"]' 'STOPSIGNAL SIGINT' 'ENV PATH=/usr/lib/postgresql/15/bin:/usr/sbin:/usr/bin'
+    import servers 'ENTRYPOINT ["/start"]' 'ENV PATH=/usr/lib/postgresql/15/bin:/usr/sbin:/usr/bin'
 }
 
 for image in runtime rust cuda servers; do have $image || $image >&2; done

@@ -15,6 +15,8 @@ use super::report::{Cell, Errors, Sizes, Style, Table};
 use super::run::{FloatReader, Progress};
 
 const CHUNK: u64 = 1 << 19;
+/// What measuring one row adds to the progress.
+pub const ROW_PROGRESS: u64 = 1000;
 
 /// One model of a comparison. What could not be found or measured is null.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -22,6 +24,8 @@ const CHUNK: u64 = 1 << 19;
 pub struct Row {
     pub name: String,
     pub job_id: Option<String>,
+    /// The job's scheme.
+    pub scheme: Option<String>,
     pub original_id: Option<String>,
     pub quantized_id: Option<String>,
     pub original_bytes: Option<u64>,
@@ -53,6 +57,26 @@ impl Row {
         self
     }
 
+    /// Fills in the sizes and, if it can be told, the error.
+    pub fn measured(
+        mut self,
+        original: Option<&Checkpoint>,
+        quantized: Option<&Checkpoint>,
+        progress: &Progress,
+    ) -> Result<Self> {
+        self.original_bytes = original.map(Checkpoint::wanted_bytes);
+        self.quantized_bytes = quantized.map(Checkpoint::weight_bytes);
+        let errors = match (original, quantized) {
+            (Some(original), Some(quantized)) => measure(original, quantized, progress)?,
+            (_, None) => Err("no quantized checkpoint".into()),
+            (None, _) => Err("no original checkpoint".into()),
+        };
+        Ok(match errors {
+            Ok(errors) => Self { errors, ..self },
+            Err(why) => Self { note: Some(why), ..self },
+        })
+    }
+
     /// The sizes of the rows that have both sides, and whether every judged row passed.
     pub fn total(rows: &[Self]) -> Self {
         let complete = || rows.iter().filter_map(|row| row.original_bytes.zip(row.quantized_bytes));
@@ -71,10 +95,11 @@ impl Row {
     }
 }
 
-pub fn render(rows: &[Row], style: Style) -> String {
+pub fn table<'a>(rows: impl Iterator<Item = &'a Row>, style: Style) -> Table {
     let headings = match style {
         Style::Csv => [
             "name",
+            "scheme",
             "original_bytes",
             "quantized_bytes",
             "reduction_percent",
@@ -86,6 +111,7 @@ pub fn render(rows: &[Row], style: Style) -> String {
         ],
         _ => [
             "Model",
+            "Scheme",
             "Original",
             "Quantized",
             "Reduction",
@@ -99,6 +125,7 @@ pub fn render(rows: &[Row], style: Style) -> String {
     let cells = |row: &Row| {
         vec![
             Cell::text(&row.name),
+            Cell::text(row.scheme.clone().unwrap_or_default()),
             Cell::bytes(row.original_bytes),
             Cell::bytes(row.quantized_bytes),
             Cell::fixed(row.reduction_percent, 1, "%"),
@@ -109,14 +136,12 @@ pub fn render(rows: &[Row], style: Style) -> String {
             Cell::text(row.note.clone().unwrap_or_default()),
         ]
     };
-    let total = Row::total(rows);
-    Table { headings: headings.to_vec(), rows: rows.iter().chain([&total]).map(cells).collect() }
-        .render(style)
+    Table { headings: headings.to_vec(), rows: rows.map(cells).collect() }
 }
 
 /// The error of `quantized` against `original`, or why it cannot be told. An error over only some
 /// of the weights would mislead, so every float tensor has to be matched.
-pub fn measure(
+fn measure(
     original: &Checkpoint,
     quantized: &Checkpoint,
     progress: &Progress,
@@ -151,8 +176,10 @@ pub fn measure(
         }));
     }
     let mut sums = Vec::with_capacity(pairs.len());
-    for (before, after) in pairs {
+    let count = pairs.len() as u64;
+    for (done, (before, after)) in (0..).zip(pairs) {
         let tensor_sums = measure_tensor(before, after, progress)?;
+        progress.advance((done + 1) * ROW_PROGRESS / count - done * ROW_PROGRESS / count);
         if tensor_sums.overflowed > 0 {
             return Ok(Err(format!(
                 "error not measured: `{}` decodes to NaN or infinity",

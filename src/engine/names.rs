@@ -8,9 +8,11 @@ pub trait Named: Copy + 'static {
 }
 
 /// Declares an enum with a wire name for each value, for serde, OpenAPI and `Display` alike.
+///
+/// A name is matched as `tt`, because utoipa silently ignores a rename that arrives as a `literal`.
 macro_rules! named_enum {
     ($(#[$meta:meta])* pub enum $enum:ident {
-        $($(#[$variant_meta:meta])* $variant:ident = $name:literal,)*
+        $($(#[$variant_meta:meta])* $variant:ident = $name:tt,)*
     }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -169,7 +169,8 @@ pub struct SourceConfig {
     pub hf_redirect_domain: Vec<String>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum DeviceChoice {
     /// The GPUs if there are any, and otherwise the CPU, saying why.
     Auto,

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
+use async_nats::connection::State;
 use async_nats::jetstream::consumer::{PullConsumer, pull};
 use async_nats::jetstream::stream::{self, DiscardPolicy, RetentionPolicy, Stream};
 use async_nats::jetstream::{self, AckKind, Message};
@@ -24,6 +25,7 @@ use crate::engine::names::Named;
 
 const DEFAULT_STREAM: &str = "quantd";
 const PATIENCE: Duration = Duration::from_secs(3);
+const SETTLE_TIME: Duration = Duration::from_millis(500);
 
 pub struct JetStream {
     client: Client,
@@ -146,10 +148,34 @@ impl JetStream {
         }
     }
 
+    /// Whether the stream holds messages that no consumer will deliver, as a crash of NATS can leave.
+    async fn has_lost_track(stream: &Stream) -> anyhow::Result<bool> {
+        let contents = |info: &stream::Info| (info.state.messages, info.state.last_sequence);
+        let before = contents(stream.cached_info());
+        // An acknowledged message leaves its consumer a moment before it leaves the stream.
+        for _ in 0..2 {
+            let lags = stream
+                .consumers()
+                .map_ok(|info| info.num_pending.saturating_add(info.num_ack_pending as u64));
+            if lags.try_collect::<Vec<_>>().await?.into_iter().fold(0, u64::saturating_add)
+                >= before.0
+            {
+                return Ok(false);
+            }
+            tokio::time::sleep(SETTLE_TIME).await;
+        }
+        Ok(contents(&stream.get_info().await?) == before)
+    }
+
     /// Makes the messages match the table. Returns whether any was missing.
     pub async fn reconcile(&self, database: &Database) -> anyhow::Result<bool> {
         let stream = match self.stream().await {
-            Ok(stream) => stream,
+            Ok(stream) if !Self::has_lost_track(&stream).await? => stream,
+            Ok(_) => {
+                tracing::warn!("the queue's consumers have skipped messages; building it again");
+                self.context.delete_stream(&self.name).await?;
+                self.set_up().await.and(self.stream().await)?
+            }
             Err(_) => self.set_up().await.and(self.stream().await)?,
         };
         // The table is read last. A row is committed before its message, so none can look stale.
@@ -159,13 +185,17 @@ impl JetStream {
         missing.retain(|task| !stale.remove(&self.subject(task)));
         self.publish(&missing).await;
         for subject in stale {
-            stream.purge().filter(subject).await?;
+            // Not a purge, after which NATS 2.9 skips the other messages too.
+            if let Ok(message) = stream.get_last_raw_message_by_subject(&subject).await {
+                _ = stream.delete_message(message.sequence).await;
+            }
         }
         Ok(!missing.is_empty())
     }
 
     /// Takes one message, and only when the worker is free, so that none waits behind a long job.
     pub async fn next(&self, devices: &[DeviceClass]) -> anyhow::Result<Option<Ticket>> {
+        ensure!(self.client.connection_state() == State::Connected, "NATS is not connected");
         let suits = |device: &DeviceClass| *device == DeviceClass::Auto || devices.contains(device);
         for (_, consumer) in self.consumers.iter().filter(|(device, _)| suits(device)) {
             let fetch =

@@ -95,6 +95,14 @@ fn the_first_key_closes_the_server_and_revoking_the_last_does_not_open_it() {
         [&before]
     );
 
+    let with_cookie = |method| {
+        server.request(method, "/checkpoints").header("cookie", format!("a=b; quantd_key={key}"))
+    };
+    assert_eq!(
+        [Method::GET, Method::POST].map(|method| with_cookie(method).send().unwrap().status()),
+        [200, 401]
+    );
+
     let listed = server.backend.keys(&["list"]);
     assert!(
         listed.ends_with("active\tlaptop")

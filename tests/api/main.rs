@@ -6,6 +6,7 @@ mod bad_input;
 mod checkpoints;
 mod client;
 mod cluster;
+mod command_line;
 mod comparisons;
 mod discovery;
 mod durability;

@@ -1,9 +1,29 @@
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
-from harness import serve
+from harness import create_key, serve
 
 
 @pytest.fixture(scope="session")
 def server():
     with serve() as running:
         yield running
+
+
+@pytest.fixture
+def keyed(tmp_path):
+    """A server of its own, and the key that it wants."""
+    key = create_key(tmp_path / "data")
+    with serve(data=tmp_path / "data") as running:
+        yield running, key
+
+
+@pytest.fixture
+def small_model(tmp_path):
+    folder = tmp_path / "my modèle"
+    folder.mkdir()
+    draws = np.random.default_rng(0).standard_normal((64, 256), dtype=np.float32)
+    save_file({"fc.weight": draws, "fc.bias": draws[0]}, folder / "model.safetensors")
+    (folder / "read me.txt").write_text("notes")
+    return folder

@@ -188,8 +188,9 @@ def test_every_accepted_job_ends_once_with_the_right_bytes_and_leaves_no_orphan(
             turns.release(JOBS)
         ids = list(submitted)
 
-    jobs = [json.loads(cluster.call(f"/jobs/{id}?wait=55")) for id in ids]
-    for job, case in zip(jobs, cases, strict=True):
+    jobs = []
+    for id, case in zip(ids, cases, strict=True):
+        jobs.append(job := json.loads(cluster.call(f"/jobs/{id}?wait=55")))
         assert job["state"] == "succeeded", job
         result = cluster.call(f"/jobs/{job['id']}/files/model.safetensors")
         assert hashlib.sha256(result).hexdigest() == job["files"][0]["sha256"] == expected[case]

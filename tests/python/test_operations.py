@@ -46,7 +46,8 @@ def test_two_gibibytes_cut_off_and_resumed_give_the_result_of_an_unbroken_upload
         route = f"/checkpoints/{checkpoint}/files/model.safetensors"
         list(pool.map(lambda number: send(server, number), numbers[::2]))
         cut_off = socket.create_connection(("127.0.0.1", int(server.url.rsplit(":", 1)[1])))
-        head = f"PUT {route}?part=2 HTTP/1.1\r\nHost: localhost\r\nContent-Length: {PART_BYTES}\r\n\r\n"
+        head = f"PUT {route}?part=2 HTTP/1.1\r\nHost: localhost\r\n"
+        head += f"Content-Length: {PART_BYTES}\r\n\r\n"
         cut_off.sendall(head.encode() + bytes(PART_BYTES // 2))
     cut_off.close()
 
@@ -118,7 +119,9 @@ def test_an_s3_prefix_under_a_root_is_fetched_and_no_other(tmp_path, monkeypatch
     with serve("--source-root", "s3://models/team") as server:
 
         def fetch(source):
-            return server.call("/jobs?wait=60", "-d", json.dumps({"source": source}))
+            return server.call(
+                "/jobs?wait=60", "-d", json.dumps({"source": source, "cache": False})
+            )
 
         expected = server.run(path)["files"]
         assert fetch("s3://models/team/my modèle/")["files"] == expected

@@ -63,6 +63,17 @@ pub enum Quantization {
     Foreign(String),
 }
 
+impl Quantization {
+    pub fn tool(&self) -> Option<&str> {
+        match self {
+            Self::None => None,
+            Self::Fp8 => Some("FP8"),
+            Self::Known(tool) => Some(tool),
+            Self::Foreign(tool) => Some(tool),
+        }
+    }
+}
+
 pub struct Checkpoint {
     pub weight_files: Vec<WeightFile>,
     /// In order of weight file, then of name.

@@ -58,6 +58,14 @@ pub struct TensorFate {
     pub sizes: Sizes,
 }
 
+impl TensorFate {
+    /// Its scheme or else its action, with any reason, as in `kept (one_dimensional)`.
+    pub fn outcome(&self) -> String {
+        let what = self.scheme.as_ref().unwrap_or(&self.action);
+        self.reason.as_ref().map_or_else(|| what.clone(), |reason| format!("{what} ({reason})"))
+    }
+}
+
 impl From<&PlannedTensor> for TensorFate {
     fn from(planned: &PlannedTensor) -> Self {
         let tensor = &planned.tensor;

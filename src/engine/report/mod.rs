@@ -11,6 +11,7 @@ use utoipa::ToSchema;
 
 pub use checks::Check;
 pub use metrics::{Errors, Sizes};
+pub use render::CAVEAT;
 pub use table::{Cell, Style, Table};
 pub use warnings::Warning;
 

@@ -2,15 +2,13 @@
 
 use super::{Cell, Report, Style, Table, TensorReport};
 
-const CAVEAT: &str = "Weight error is not model quality: evaluate the model on your own task.";
+pub const CAVEAT: &str = "Weight error is not model quality: evaluate the model on your own task.";
 
 type Column = (&'static str, fn(&TensorReport) -> Cell);
 
 const COLUMNS: [Column; 24] = [
     ("name", |t| Cell::text(&t.fate.name)),
-    ("shape", |t| {
-        Cell::text(t.fate.shape.iter().map(u64::to_string).collect::<Vec<_>>().join("x"))
-    }),
+    ("shape", |t| Cell::shape(&t.fate.shape)),
     ("dtype", |t| Cell::text(&t.fate.dtype)),
     ("action", |t| Cell::text(&t.fate.action)),
     ("reason", |t| Cell::text(t.fate.reason.clone().unwrap_or_default())),
@@ -35,12 +33,44 @@ const COLUMNS: [Column; 24] = [
     ("scale_max", |t| Cell::precise(t.scale_max)),
 ];
 
+const BRIEF_ROWS: usize = 10;
+const MAIN_COLUMNS: [Column; 8] = [
+    ("Tensor", |t| Cell::text(&t.fate.name)),
+    ("Shape", |t| Cell::shape(&t.fate.shape)),
+    ("Result", |t| Cell::text(t.fate.outcome())),
+    ("Before", |t| Cell::bytes(Some(t.fate.sizes.original_bytes))),
+    ("After", |t| Cell::bytes(Some(t.fate.sizes.output_bytes))),
+    ("Error", |t| Cell::fixed(t.errors.relative_error.map(|error| 100.0 * error), 2, "%")),
+    ("SQNR", |t| Cell::fixed(t.errors.sqnr_db, 1, " dB")),
+    ("Zeros", |t| Cell::fixed(t.zero_ratio.map(|share| 100.0 * share), 1, "%")),
+];
+
 impl Report {
     pub fn render(&self, style: Style) -> String {
-        let tensors = self.tensor_table().render(style);
+        let tensors = self.tensor_table(&COLUMNS, usize::MAX).render(style);
         if style == Style::Csv {
-            return tensors;
+            tensors
+        } else {
+            self.sections(style, "Tensors, worst first", tensors)
         }
+    }
+
+    /// As much as suits a terminal.
+    pub fn render_brief(&self) -> String {
+        let title = format!(
+            "Tensors, the worst {} of {}",
+            BRIEF_ROWS.min(self.tensors.len()),
+            self.tensors.len()
+        );
+        self.sections(Style::Text, &title, self.main_columns(BRIEF_ROWS).render(Style::Text))
+    }
+
+    /// The worst `count` tensors, with the columns that people look at.
+    pub fn main_columns(&self, count: usize) -> Table {
+        self.tensor_table(&MAIN_COLUMNS, count)
+    }
+
+    fn sections(&self, style: Style, tensors_title: &str, tensors: String) -> String {
         let heading = |title: &str| {
             if style == Style::Markdown {
                 format!("## {title}\n\n")
@@ -61,7 +91,7 @@ impl Report {
             ("Warnings", list(warnings.collect())),
             ("Summary", format!("{}\n{CAVEAT}\n", self.summary_table().render(style))),
             ("Limits", list(checks.collect())),
-            ("Tensors, worst first", tensors),
+            (tensors_title, tensors),
         ];
         let filled = sections.iter().filter(|(_, body)| !body.is_empty());
         filled.map(|(title, body)| heading(title) + body).collect::<Vec<_>>().join("\n")
@@ -99,13 +129,13 @@ impl Report {
         Table { headings: vec!["Figure", "Value"], rows }
     }
 
-    fn tensor_table(&self) -> Table {
+    fn tensor_table(&self, columns: &[Column], count: usize) -> Table {
         let mut tensors: Vec<_> = self.tensors.iter().collect();
         tensors.sort_by(|a, b| b.errors.badness().total_cmp(&a.errors.badness()));
-        let row = |tensor| COLUMNS.iter().map(|(_, cell)| cell(tensor)).collect();
+        let row = |tensor| columns.iter().map(|(_, cell)| cell(tensor)).collect();
         Table {
-            headings: COLUMNS.map(|(heading, _)| heading).to_vec(),
-            rows: tensors.into_iter().map(row).collect(),
+            headings: columns.iter().map(|(heading, _)| *heading).collect(),
+            rows: tensors.into_iter().take(count).map(row).collect(),
         }
     }
 }

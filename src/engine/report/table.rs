@@ -56,6 +56,10 @@ impl Cell {
         Self::Text(text.into())
     }
 
+    pub fn shape(extents: &[u64]) -> Self {
+        Self::Text(extents.iter().map(u64::to_string).collect::<Vec<_>>().join("x"))
+    }
+
     pub fn bytes(bytes: Option<u64>) -> Self {
         bytes.map_or(Self::Missing, |bytes| Self::Bytes(bytes as i64))
     }

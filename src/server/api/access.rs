@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, header};
+use axum::http::{HeaderMap, Method, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use reqwest::Url;
@@ -22,7 +22,7 @@ pub async fn admit(
     mut request: Request,
     next: Next,
 ) -> Result<Response> {
-    let tenant = identify(&node, &config, request.headers()).await?;
+    let tenant = identify(&node, &config, request.headers(), key_of(&request)).await?;
     tracing::Span::current().record("tenant", &tenant.name);
     request.extensions_mut().insert(Service::new(&node, tenant));
     Ok(next.run(request).await)
@@ -32,11 +32,28 @@ fn text(headers: &HeaderMap, name: header::HeaderName) -> Option<String> {
     Some(String::from_utf8_lossy(headers.get(name)?.as_bytes()).into_owned())
 }
 
-async fn identify(node: &Node, config: &AccessConfig, headers: &HeaderMap) -> Result<Tenant> {
-    let authorization = text(headers, header::AUTHORIZATION).unwrap_or_default();
-    let key =
-        authorization.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    if let Some((_, key)) = key
+/// The web page's links carry the key as a cookie. A browser may send that unasked, so it only reads.
+fn key_of(request: &Request) -> Option<String> {
+    let bearer = text(request.headers(), header::AUTHORIZATION).and_then(|authorization| {
+        let (scheme, key) = authorization.split_once(' ')?;
+        scheme.eq_ignore_ascii_case("bearer").then(|| key.to_owned())
+    });
+    bearer.or_else(|| {
+        let cookies =
+            text(request.headers(), header::COOKIE).filter(|_| request.method() == Method::GET)?;
+        cookies
+            .split(';')
+            .find_map(|cookie| Some(cookie.trim().strip_prefix("quantd_key=")?.to_owned()))
+    })
+}
+
+async fn identify(
+    node: &Node,
+    config: &AccessConfig,
+    headers: &HeaderMap,
+    key: Option<String>,
+) -> Result<Tenant> {
+    if let Some(key) = &key
         && let Some(tenant) = node.database.tenant_of_key(&hash_api_key(key.trim())).await?
     {
         return Ok(tenant);

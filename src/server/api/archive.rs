@@ -45,7 +45,7 @@ pub fn respond(service: &Service, id: &str, files: &[StoredFile]) -> Result<Resp
         );
     }
     let headers = [
-        (header::CONTENT_TYPE, "application/x-tar".to_owned()),
+        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
         (header::CONTENT_LENGTH, length.to_string()),
         (header::CONTENT_DISPOSITION, attachment(&format!("{id}.tar"))),
     ];

@@ -4,11 +4,11 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde::Serialize;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 use super::body::RequestBody;
 use super::openapi::{Binary, CheckpointForm, CheckpointJson};
-use super::query::{Paging, Path, Query};
+use super::query::{Paging, Parameters, Path, Query};
 use super::{App, archive, download, form};
 use crate::engine::options::Fields;
 use crate::server::error::Result;
@@ -25,7 +25,7 @@ fn read_name(mut fields: Fields) -> Result<Option<String>> {
 /// It serves any number of jobs, and stays until it is deleted. A lone tar or zip is unpacked. With
 /// no files it is open: send them with PUT, and then complete it.
 #[utoipa::path(post, path = "/checkpoints", tag = "checkpoints",
-    request_body(content((CheckpointForm = "multipart/form-data"), (CheckpointJson = "application/json"))),
+    request_body(content((CheckpointJson = "application/json"), (CheckpointForm = "multipart/form-data"))),
     responses((status = 201, description = "The checkpoint is stored.", body = CheckpointInfo,
         headers(("Location" = String, description = "The checkpoint's URL.")))))]
 pub async fn create_checkpoint(
@@ -44,6 +44,19 @@ pub async fn create_checkpoint(
     Ok((StatusCode::CREATED, [(header::LOCATION, location)], Json(checkpoint)).into_response())
 }
 
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Filter {
+    /// Only checkpoints with exactly this name.
+    name: Option<String>,
+}
+
+impl Parameters for Filter {
+    fn take(fields: &mut Fields) -> Result<Self> {
+        Ok(Self { name: fields.take("name")? })
+    }
+}
+
 /// One page of checkpoints.
 #[derive(Serialize, ToSchema)]
 pub struct CheckpointList {
@@ -55,13 +68,13 @@ pub struct CheckpointList {
 /// List checkpoints, newest first.
 ///
 /// The list includes the inputs and results of jobs.
-#[utoipa::path(get, path = "/checkpoints", tag = "checkpoints", params(Paging),
+#[utoipa::path(get, path = "/checkpoints", tag = "checkpoints", params(Filter, Paging),
     responses((status = 200, description = "One page.", body = CheckpointList)))]
 pub async fn list_checkpoints(
     Extension(service): App,
-    Query(paging): Query<Paging>,
+    Query((filter, paging)): Query<(Filter, Paging)>,
 ) -> Result<Json<CheckpointList>> {
-    let mut items = service.list_checkpoints(&paging.page()).await?;
+    let mut items = service.list_checkpoints(filter.name.as_deref(), &paging.page()).await?;
     let next_cursor = paging.trim(&mut items, |checkpoint| &checkpoint.id);
     Ok(Json(CheckpointList { items, next_cursor }))
 }
@@ -110,7 +123,7 @@ pub async fn download_checkpoint_file(
 /// Download a whole checkpoint as a tar.
 #[utoipa::path(get, path = "/checkpoints/{id}/archive", tag = "checkpoints", params(("id" = String, Path)),
     responses(
-        (status = 200, description = "The files, with no folder around them.", body = Binary, content_type = "application/x-tar"),
+        (status = 200, description = "The files, with no folder around them.", body = Binary, content_type = "application/octet-stream"),
         (status = 409, description = "The checkpoint is still open.")))]
 pub async fn download_checkpoint_archive(
     Extension(service): App,

@@ -7,7 +7,6 @@ use axum::{Extension, Json};
 use super::App;
 use super::body::RequestBody;
 use super::query::{Path, Query, Rendering, Wait, rendered};
-use crate::engine::compare;
 use crate::server::error::{Refusal, Result};
 use crate::server::service::{Comparison, ComparisonRequest};
 use crate::server::store::{self, Kind};
@@ -15,10 +14,10 @@ use crate::server::store::{self, Kind};
 /// A table has no place for a state, and an empty one could pass for a result.
 fn respond(comparison: Comparison, rendering: &Rendering) -> Result<Response> {
     let (id, state) = (&comparison.id, comparison.state);
-    match (rendering.style(), &comparison.error) {
+    match (rendering.format(), &comparison.error) {
         (None, _) => Ok(Json(comparison).into_response()),
-        (Some(style), _) if state == store::State::Succeeded => {
-            Ok(rendered(style, compare::render(&comparison.rows, style)))
+        (Some(format), _) if state == store::State::Succeeded => {
+            Ok(rendered(format, format.comparison(&comparison.rows, comparison.name.as_deref())))
         }
         (_, Some(failure)) => {
             Err(Refusal::NoResult.because(format!("comparison `{id}` failed: {}", failure.detail)))
@@ -35,7 +34,7 @@ fn respond(comparison: Comparison, rendering: &Rendering) -> Result<Response> {
 /// JSON whatever the `format`.
 #[utoipa::path(post, path = "/comparisons", tag = "comparisons", params(Wait, Rendering), request_body = ComparisonRequest,
     responses((status = 429, description = "The quota of queued jobs is used up."), (status = 202, description = "The comparison is stored.",
-        content((Comparison = "application/json"), (String = "text/plain"), (String = "text/markdown"), (String = "text/csv")),
+        content((Comparison = "application/json"), (String = "text/plain"), (String = "text/markdown"), (String = "text/csv"), (String = "text/html")),
         headers(("Location" = String, description = "The comparison's URL.")))))]
 pub async fn create_comparison(
     Extension(service): App,
@@ -56,7 +55,7 @@ pub async fn create_comparison(
 #[utoipa::path(get, path = "/comparisons/{id}", tag = "comparisons", params(("id" = String, Path), Wait, Rendering),
     responses(
         (status = 200, description = "The comparison.", content(
-            (Comparison = "application/json"), (String = "text/plain"), (String = "text/markdown"), (String = "text/csv"))),
+            (Comparison = "application/json"), (String = "text/plain"), (String = "text/markdown"), (String = "text/csv"), (String = "text/html"))),
         (status = 409, description = "A table was asked for, and there is none yet.")))]
 pub async fn get_comparison(
     Extension(service): App,

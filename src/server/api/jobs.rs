@@ -1,5 +1,7 @@
 //! `/jobs`.
 
+use std::time::Duration;
+
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
@@ -13,6 +15,7 @@ use super::{App, archive, download, form};
 use crate::engine::options::Fields;
 use crate::engine::report::Report;
 use crate::server::error::{Refusal, Result};
+use crate::server::rendering::ReportFormat;
 use crate::server::service::{Job, JobRequest, Verdict};
 use crate::server::store::{self, Kind, TaskFilter};
 
@@ -25,7 +28,7 @@ const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 #[utoipa::path(post, path = "/jobs", tag = "jobs",
     params(Wait, ("Idempotency-Key" = Option<String>, Header, nullable = false, min_length = 1, max_length = 255,
         description = "Repeating a request with its key gives the first job, and no second one.")),
-    request_body(content((JobForm = "multipart/form-data"), (JobJson = "application/json"))),
+    request_body(content((JobJson = "application/json"), (JobForm = "multipart/form-data"))),
     responses(
         (status = 202, description = "The job is stored, and will survive a crash.", body = Job,
             headers(("Location" = String, description = "The job's URL."))),
@@ -131,7 +134,7 @@ pub async fn delete_job(Extension(service): App, Path(id): Path<String>) -> Resu
 #[utoipa::path(get, path = "/jobs/{id}/report", tag = "jobs", params(("id" = String, Path), Rendering),
     responses(
         (status = 200, description = "Sizes and errors, overall and for each tensor.", content(
-            (Report = "application/json"), (String = "text/plain"), (String = "text/markdown"), (String = "text/csv"))),
+            (Report = "application/json"), (String = "text/plain"), (String = "text/markdown"), (String = "text/csv"), (String = "text/html"))),
         (status = 409, description = "The job has not succeeded.")))]
 pub async fn get_report(
     Extension(service): App,
@@ -139,11 +142,13 @@ pub async fn get_report(
     Query(rendering): Query<Rendering>,
 ) -> Result<Response> {
     let json = service.job_report(&id).await?;
-    let Some(style) = rendering.style() else {
-        return Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response());
+    let Some(format) = rendering.format() else { return Ok(rendered(ReportFormat::Json, json)) };
+    let Job { name, options, .. } = service.job(&id, Duration::ZERO).await?;
+    let render = move || -> Result<_> {
+        let (report, options) = (serde_json::from_slice(&json)?, serde_json::from_value(options)?);
+        Ok(format.report(&report, name.as_deref(), &options))
     };
-    let render = move || serde_json::from_slice::<Report>(&json).map(|report| report.render(style));
-    Ok(rendered(style, tokio::task::spawn_blocking(render).await??))
+    Ok(rendered(format, tokio::task::spawn_blocking(render).await??))
 }
 
 /// Gate a pipeline on a job.
@@ -185,7 +190,7 @@ pub async fn download_job_file(
 /// Download a job's whole result as a tar.
 #[utoipa::path(get, path = "/jobs/{id}/archive", tag = "jobs", params(("id" = String, Path)),
     responses(
-        (status = 200, description = "The files, with no folder around them.", body = Binary, content_type = "application/x-tar"),
+        (status = 200, description = "The files, with no folder around them.", body = Binary, content_type = "application/octet-stream"),
         (status = 409, description = "The job has not succeeded.")))]
 pub async fn download_job_archive(
     Extension(service): App,

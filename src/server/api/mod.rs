@@ -13,6 +13,7 @@ mod incoming;
 mod jobs;
 mod middleware;
 mod openapi;
+mod page;
 mod plans;
 mod probes;
 mod problem;
@@ -24,8 +25,6 @@ use std::sync::Arc;
 
 use axum::extract::Request;
 use axum::middleware::{from_fn_with_state, map_request};
-use axum::response::Redirect;
-use axum::routing::get;
 use axum::{Extension, Router};
 use tower_http::catch_panic::CatchPanicLayer;
 use utoipa::openapi::OpenApi;
@@ -90,7 +89,7 @@ pub fn router(node: Arc<Node>, access: AccessConfig) -> Router {
         .route_layer(guard)
         .merge(open_routes())
         .merge(docs)
-        .route("/", get(Redirect::temporary("docs/")));
+        .merge(page::routes());
     finish(router, node).layer(map_request(move |request: Request| async move {
         incoming::watch(request, patience)
     }))

@@ -1,18 +1,19 @@
 //! The parts of the OpenAPI document that no single handler owns.
 
-use std::collections::HashMap;
-
 use utoipa::ToSchema;
 use utoipa::openapi::path::{Operation, PathItem};
 use utoipa::openapi::security::{HttpAuthScheme, HttpBuilder, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::{Content, OpenApi, Ref, RefOr, Response, Schema};
+use utoipa::openapi::{Content, ObjectBuilder, OpenApi, Ref, RefOr, Response, Schema, Type};
 
 use super::problem::{self, Problem};
-use super::query::ReportFormat;
 use crate::engine::options::Options;
+use crate::server::rendering::ReportFormat;
 use crate::server::store::Handling;
 
 const API_KEY: &str = "api_key";
+/// A form's field is one text, where generated clients would send a field for each item.
+const NESTED_OPTIONS: [(&str, &str); 3] =
+    [("custom", "a `Custom`"), ("limits", "`Limits`"), ("rules", "a list of `Rule`")];
 
 #[derive(utoipa::OpenApi)]
 #[openapi(
@@ -64,14 +65,14 @@ pub struct PlanForm {
     /// Each file's name is its path in the checkpoint.
     #[schema(inline)]
     file: Vec<Binary>,
-    /// The true size of each file of which only the start is sent.
-    #[schema(nullable = false)]
-    lengths: Option<HashMap<String, u64>>,
+    /// JSON text: by path, the true size of each file of which only the start is sent.
+    #[schema(nullable = false, example = r#"{"model.safetensors": 269060552}"#)]
+    lengths: Option<String>,
 }
 
 /// An empty checkpoint to open.
 #[derive(ToSchema)]
-#[schema(as = CheckpointRequest)]
+#[schema(as = CheckpointRequest, examples(json!({"name": "support-bot"})))]
 #[expect(dead_code, reason = "only its schema is used")]
 pub struct CheckpointJson {
     /// A label of up to 256 characters.
@@ -80,9 +81,14 @@ pub struct CheckpointJson {
 
 /// A stored checkpoint or a source, and a job's options.
 #[derive(ToSchema)]
-#[schema(as = JobRequest)]
+#[schema(as = JobRequest, examples(
+    json!({"checkpoint_id": "019b5a4e-7c1d-7e32-9f6a-3d2c8b1e4a70", "scheme": "int8", "limits": {"min_sqnr_db": 35}}),
+    json!({"source": "hf://org/name@main", "scheme": "int4", "format": "compressed-tensors",
+        "rules": [{"match": "*.layers.0.*", "scheme": "int8"}]}),
+))]
 #[expect(dead_code, reason = "only its schema is used")]
 pub struct JobJson {
+    /// An upload, or another job's `output_checkpoint_id`.
     checkpoint_id: Option<String>,
     /// `hf://org/name@revision`, `s3://bucket/prefix` or an absolute path, where the operator allows.
     source: Option<String>,
@@ -105,6 +111,7 @@ pub fn document(guarded: OpenApi, open: OpenApi) -> OpenApi {
         for operation in operations(&mut item) {
             operation.security = Some(vec![SecurityRequirement::new::<_, _, &str>(API_KEY, [])]);
             add_problems(operation, path.contains("{id}"));
+            add_descriptions(operation, &path);
         }
         document.paths.paths.insert(path.replace("{*", "{"), item);
     }
@@ -126,6 +133,32 @@ fn add_options_to_requests(document: &mut OpenApi) {
             if let Some(RefOr::T(Schema::Object(request))) = schemas.get_mut(&*name) {
                 request.properties.extend(options.properties.clone());
             }
+        }
+    }
+    for name in [JobForm::name(), PlanForm::name()] {
+        let Some(RefOr::T(Schema::Object(form))) = schemas.get_mut(&*name) else { continue };
+        for (key, schema) in NESTED_OPTIONS {
+            let text = ObjectBuilder::new().schema_type(Type::String);
+            form.properties.insert(
+                key.into(),
+                text.description(Some(format!("JSON text of {schema}."))).into(),
+            );
+        }
+    }
+}
+
+/// Says once what recurs in many operations.
+fn add_descriptions(operation: &mut Operation, path: &str) {
+    operation.description = operation.description.take().or(operation.summary.clone());
+    let owner = path.split('/').nth(1).unwrap_or_default().trim_end_matches('s');
+    for parameter in operation.parameters.iter_mut().flatten() {
+        let RefOr::T(parameter) = parameter else { continue };
+        match parameter.name.as_str() {
+            "id" => parameter.description = Some(format!("The {owner}'s id.")),
+            "path" => {
+                parameter.description = Some("The file's path, such as `model.safetensors`.".into())
+            }
+            _ => {}
         }
     }
 }

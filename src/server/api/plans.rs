@@ -15,7 +15,7 @@ use crate::server::service::JobRequest;
 /// Takes a job's request, and stores nothing. To ask before uploading, send only the start of each
 /// weight file, with its true size in `lengths`.
 #[utoipa::path(post, path = "/plans", tag = "plans",
-    request_body(content((PlanForm = "multipart/form-data"), (JobJson = "application/json"))),
+    request_body(content((JobJson = "application/json"), (PlanForm = "multipart/form-data"))),
     responses((status = 200, description = "Each tensor's fate, the output's size, and all blockers.", body = PlanSummary)))]
 pub async fn create_plan(
     Extension(service): App,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::header;
+use axum::http::{HeaderMap, header};
 use axum::response::IntoResponse;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -38,7 +38,14 @@ pub async fn check_readiness(State(node): State<Arc<Node>>) -> Result<Json<Healt
 
 /// Read metrics, for Prometheus.
 #[utoipa::path(get, path = "/metrics", tag = "service",
-    responses((status = 200, description = "OpenMetrics text.", body = String, content_type = "application/openmetrics-text")))]
-pub async fn get_metrics(State(node): State<Arc<Node>>) -> Result<impl IntoResponse> {
-    Ok(([(header::CONTENT_TYPE, metrics::MEDIA_TYPE)], node.metrics.render(&node.database).await?))
+    responses((status = 200, description = "OpenMetrics text, labelled as plain text unless it is asked for by name.",
+        content((String = "text/plain"), (String = "application/openmetrics-text")))))]
+pub async fn get_metrics(
+    State(node): State<Arc<Node>>,
+    headers: HeaderMap,
+) -> Result<impl IntoResponse> {
+    let accepted = headers.get(header::ACCEPT).and_then(|types| types.to_str().ok());
+    let is_scraper = accepted.is_some_and(|types| types.contains("application/openmetrics-text"));
+    let media_type = if is_scraper { metrics::MEDIA_TYPE } else { "text/plain; charset=utf-8" };
+    Ok(([(header::CONTENT_TYPE, media_type)], node.metrics.render(&node.database).await?))
 }

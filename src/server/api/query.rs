@@ -9,10 +9,9 @@ use axum::response::{IntoResponse, Response};
 use serde::de::DeserializeOwned;
 use utoipa::IntoParams;
 
-use crate::engine::names::named_enum;
 use crate::engine::options::{Fields, invalid};
-use crate::engine::report::Style;
 use crate::server::error::{Error, Refusal, Result};
+use crate::server::rendering::ReportFormat;
 use crate::server::store::Page;
 
 const MAX_WAIT_SECONDS: f64 = 3600.0;
@@ -129,16 +128,6 @@ impl Paging {
     }
 }
 
-named_enum! {
-    /// The form of a report or a comparison.
-    pub enum ReportFormat {
-        Json = "json",
-        Text = "text",
-        Markdown = "markdown",
-        Csv = "csv",
-    }
-}
-
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Rendering {
@@ -153,22 +142,12 @@ impl Parameters for Rendering {
 }
 
 impl Rendering {
-    /// `None` stands for JSON.
-    pub fn style(&self) -> Option<Style> {
-        match self.format? {
-            ReportFormat::Json => None,
-            ReportFormat::Text => Some(Style::Text),
-            ReportFormat::Markdown => Some(Style::Markdown),
-            ReportFormat::Csv => Some(Style::Csv),
-        }
+    /// `None` stands for JSON, which is what the service has in any case.
+    pub fn format(&self) -> Option<ReportFormat> {
+        self.format.filter(|&format| format != ReportFormat::Json)
     }
 }
 
-pub fn rendered(style: Style, text: String) -> Response {
-    let media_type = match style {
-        Style::Text => "text/plain; charset=utf-8",
-        Style::Markdown => "text/markdown; charset=utf-8",
-        Style::Csv => "text/csv; charset=utf-8",
-    };
-    ([(header::CONTENT_TYPE, media_type)], text).into_response()
+pub fn rendered(format: ReportFormat, content: impl IntoResponse) -> Response {
+    ([(header::CONTENT_TYPE, format.media_type())], content).into_response()
 }

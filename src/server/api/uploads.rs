@@ -75,6 +75,7 @@ pub async fn remove_file(
 
 /// What the files should be.
 #[derive(ToSchema)]
+#[schema(examples(json!({"sha256": {"config.json": "44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a"}})))]
 pub struct CompleteRequest {
     /// The SHA-256 of any of the whole files, by path.
     #[schema(required = false)]
@@ -86,7 +87,7 @@ pub struct CompleteRequest {
 /// If a shard or a part is missing, the answer lists it and the checkpoint stays open. It is safe
 /// to ask again.
 #[utoipa::path(post, path = "/checkpoints/{id}/complete", tag = "checkpoints", params(("id" = String, Path)),
-    request_body = Option<CompleteRequest>,
+    request_body = CompleteRequest,
     responses(
         (status = 200, description = "The checkpoint, ready for jobs.", body = CheckpointInfo),
         (status = 409, description = "A file changed meanwhile.")))]

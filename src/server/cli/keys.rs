@@ -1,7 +1,5 @@
 //! `quantd keys`. It works on the database, and running servers see each change at once.
 
-use std::io::Write;
-
 use anyhow::ensure;
 use clap::{Args, Subcommand};
 
@@ -78,7 +76,7 @@ pub async fn run(Arguments { database: config, action }: Arguments) -> anyhow::R
     database.prepare().await?;
     let output = act(&database, action).await?;
     database.close().await;
-    Ok(std::io::stdout().write_all(output.as_bytes())?)
+    super::terminal::print(&output)
 }
 
 async fn act(database: &Database, action: Action) -> anyhow::Result<String> {

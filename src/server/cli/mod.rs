@@ -1,21 +1,51 @@
 //! The command line.
 
+mod compare;
+mod describe;
 mod health;
+mod input;
+mod jobs;
 mod keys;
+mod options;
+mod output;
+mod quantize;
+mod remote;
+mod terminal;
 
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use tracing_subscriber::EnvFilter;
 
 use super::config::{DatabaseConfig, LogFormat, NodeConfig, ServeConfig, WorkerConfig};
 use super::{api, node, serve};
 
+const EXIT_CODES: &str = "Exit codes: 0 success, 1 failure, 2 wrong usage, 3 a limit or target was missed, 130 interrupted.";
+
+/// Every other failure ends with 1.
+#[derive(Debug, thiserror::Error)]
+enum Ending {
+    #[error("{0}")]
+    Missed(String),
+    #[error("interrupted")]
+    Interrupted,
+}
+
 /// A quantization service for model checkpoints.
 #[derive(Parser)]
-#[command(name = "quantd", version)]
+#[command(name = "quantd", version, after_help = EXIT_CODES)]
 enum Command {
+    /// Quantize a model, here or on a server, and report on the result.
+    Quantize(Box<quantize::Arguments>),
+    /// Show what `quantize` would do and how large its result would be.
+    Plan(describe::PlanArguments),
+    /// List a checkpoint's tensors.
+    Inspect(describe::InspectArguments),
+    /// Set quantized models beside their originals, or jobs beside each other.
+    Compare(compare::Arguments),
+    /// List a server's jobs, or act on one.
+    Jobs(jobs::Arguments),
     /// Run the HTTP API and its workers.
     Serve(Box<ServeConfig>),
     /// Run only workers, one for each GPU, as part of a cluster.
@@ -28,6 +58,8 @@ enum Command {
     Health(health::Arguments),
     /// Print the OpenAPI document.
     Openapi,
+    /// Print a shell's completions.
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the `quantd` command with this process's arguments.
@@ -41,14 +73,28 @@ pub fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("quantd: {error:#}");
-            ExitCode::FAILURE
+            terminal::note(&format!("quantd: {error:#}"));
+            ExitCode::from(match error.downcast_ref() {
+                Some(Ending::Missed(_)) => 3,
+                Some(Ending::Interrupted) => 130,
+                None => 1,
+            })
         }
     }
 }
 
 async fn run(command: Command) -> anyhow::Result<()> {
     match command {
+        Command::Quantize(arguments) => quantize::run(*arguments).await,
+        Command::Plan(arguments) => describe::plan(arguments).await,
+        Command::Inspect(arguments) => describe::inspect(arguments).await,
+        Command::Compare(arguments) => compare::run(arguments).await,
+        Command::Jobs(arguments) => jobs::run(arguments).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "quantd", &mut script);
+            terminal::print(&String::from_utf8(script)?)
+        }
         Command::Serve(config) => {
             start_logging(&config.node)?;
             serve::serve(*config).await
@@ -59,13 +105,11 @@ async fn run(command: Command) -> anyhow::Result<()> {
         }
         Command::Migrate(config) => {
             node::connect(&config).await?.migrate().await?;
-            Ok(writeln!(std::io::stdout(), "the database is up to date")?)
+            terminal::print("the database is up to date")
         }
         Command::Keys(arguments) => keys::run(arguments).await,
         Command::Health(arguments) => health::run(arguments).await,
-        Command::Openapi => {
-            Ok(writeln!(std::io::stdout(), "{}", api::document().to_pretty_json()?)?)
-        }
+        Command::Openapi => terminal::print(&api::document().to_pretty_json()?),
     }
 }
 

@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{PartInfo, Service, Upload, timestamp};
-use crate::engine::checkpoint::{Checkpoint, InputFile, Quantization, Tensor};
+use crate::engine::checkpoint::{Checkpoint, InputFile, Tensor};
 use crate::engine::names;
 use crate::server::error::{Refusal, Result, not_found};
 use crate::server::store::{CheckpointRow, NewCheckpoint, Page, StoredFile, new_id};
 
 /// An immutable set of files: an upload, or a job's result.
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = Checkpoint)]
 pub struct CheckpointInfo {
     pub id: String,
@@ -44,7 +44,7 @@ pub struct FileInfo {
 }
 
 /// One tensor of a checkpoint.
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = CheckpointTensor)]
 pub struct TensorInfo {
     pub name: String,
@@ -94,14 +94,8 @@ impl CheckpointInfo {
     }
 
     fn with_contents(self, checkpoint: Checkpoint) -> Self {
-        let quantization = match checkpoint.quantization {
-            Quantization::None => None,
-            Quantization::Fp8 => Some("FP8".to_owned()),
-            Quantization::Known(tool) => Some(tool.to_owned()),
-            Quantization::Foreign(tool) => Some(tool),
-        };
         Self {
-            quantization,
+            quantization: checkpoint.quantization.tool().map(str::to_owned),
             tensors: Some(checkpoint.tensors.into_iter().map(Into::into).collect()),
             ..self
         }
@@ -170,9 +164,13 @@ impl Service {
             .with_contents(self.open_checkpoint(&files, None).await?))
     }
 
-    pub async fn list_checkpoints(&self, page: &Page) -> Result<Vec<CheckpointInfo>> {
+    pub async fn list_checkpoints(
+        &self,
+        name: Option<&str>,
+        page: &Page,
+    ) -> Result<Vec<CheckpointInfo>> {
         let mut listed = Vec::new();
-        for row in self.records.checkpoints(page).await? {
+        for row in self.records.checkpoints(name, page).await? {
             let files = self.records.files(&row).await?;
             listed.push(CheckpointInfo::new(row, &files));
         }

@@ -16,7 +16,9 @@ use crate::server::store::{Handling, Kind, NewTask, State, new_id};
 
 /// The models to compare.
 #[derive(ToSchema)]
+#[schema(examples(json!({"rows": [{"job_id": "019b5a4e-8d20-7a11-b3c4-5e6f7a8b9c0d", "max_bytes": 50_000_000}]})))]
 pub struct ComparisonRequest {
+    /// A label of up to 256 characters.
     pub name: Option<String>,
     #[schema(min_items = 1, max_items = 1000)]
     pub rows: Vec<RowRequest>,
@@ -77,7 +79,7 @@ impl ComparisonRequest {
 }
 
 /// Models before and after quantizing, side by side.
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct Comparison {
     pub id: String,
     pub name: Option<String>,

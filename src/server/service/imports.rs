@@ -127,8 +127,7 @@ impl Service {
             let file =
                 tokio::task::spawn_blocking(move || service.store_chunks(&staging, path, next))
                     .await??;
-            let listed = listing.files.iter().find(|listed| listed.path == file.path);
-            if let Some(expected) = listed.and_then(|listed| listed.sha256.as_deref()) {
+            if let Some(expected) = listing.digest_of(&file.path) {
                 super::upload::check_digest(
                     &file.path,
                     expected,

@@ -15,7 +15,7 @@ use crate::server::sources::Listing;
 use crate::server::store::{Kind, Page, State, TaskFilter, TaskRow};
 
 /// One run of the engine on one checkpoint.
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct Job {
     pub id: String,
     pub name: Option<String>,
@@ -60,7 +60,7 @@ pub struct Job {
 }
 
 /// The delivery of a job's webhook.
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct Webhook {
     /// `pending`, `delivered`, or `failed` once it has been given up.
     pub state: String,
@@ -125,7 +125,7 @@ impl Job {
     }
 
     /// Refuses a job that has not succeeded. `ended` is the refusal for one that never will.
-    fn require_success(&self, ended: Refusal) -> Result<()> {
+    pub fn require_success(&self, ended: Refusal) -> Result<()> {
         let (id, state) = (&self.id, self.state);
         match (state, &self.error) {
             (State::Succeeded, _) => Ok(()),

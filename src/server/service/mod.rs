@@ -4,7 +4,7 @@ mod checkpoints;
 mod comparisons;
 mod imports;
 mod jobs;
-mod paths;
+pub mod paths;
 mod plans;
 mod request;
 mod resumable;
@@ -19,13 +19,13 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-pub use checkpoints::{CheckpointInfo, FileInfo};
+pub use checkpoints::{CheckpointInfo, FileInfo, TensorInfo};
 pub use comparisons::{Comparison, ComparisonRequest, RowRequest};
 pub use jobs::{Job, JobOutcome, Verdict};
 pub use request::{JobRequest, Name, cache_key};
 pub use resumable::{PartInfo, PartRequest};
 pub use staging::Staging;
-pub use upload::Upload;
+pub use upload::{Upload, check_digest};
 pub use workers::{WorkerDescription, WorkerInfo};
 
 use super::error::{Refusal, Result};

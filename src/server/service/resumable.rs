@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::Stream;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
@@ -19,7 +19,7 @@ use crate::server::store::{Part, StoredFile};
 const HASH_BYTES: u64 = 1 << 20;
 
 /// A file, or one numbered part of it, that has been stored.
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = UploadedPart)]
 pub struct PartInfo {
     pub path: String,

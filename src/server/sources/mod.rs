@@ -39,6 +39,21 @@ pub struct Listing {
     pub ignored: Vec<String>,
 }
 
+impl Listing {
+    /// `path` may have lost the folder that all files share.
+    pub fn digest_of(&self, path: &str) -> Option<&str> {
+        let within = format!("/{path}");
+        let exact = self.files.iter().find(|file| file.path == path);
+        let nested = || {
+            self.files
+                .iter()
+                .filter(|file| file.path.ends_with(&within))
+                .min_by_key(|file| file.path.len())
+        };
+        exact.or_else(nested)?.sha256.as_deref()
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ListedFile {
     pub path: String,

@@ -79,11 +79,11 @@ impl Records {
         found.ok_or_else(|| not_found("checkpoint", id))
     }
 
-    pub async fn checkpoints(&self, page: &Page) -> Result<Vec<CheckpointRow>> {
-        let query =
-            "SELECT * FROM checkpoints WHERE tenant = $1 AND id < $2 ORDER BY id DESC LIMIT $3";
+    pub async fn checkpoints(&self, name: Option<&str>, page: &Page) -> Result<Vec<CheckpointRow>> {
+        let query = "SELECT * FROM checkpoints WHERE tenant = $1 AND id < $2 AND ($3 IS NULL OR name = $3) \
+                     ORDER BY id DESC LIMIT $4";
         let query = sqlx::query_as(query).bind(&self.tenant.name).bind(page.upper_bound());
-        Ok(query.bind(page.limit as i64).fetch_all(&self.database.readers).await?)
+        Ok(query.bind(name).bind(page.limit as i64).fetch_all(&self.database.readers).await?)
     }
 
     /// In order of path.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::engine::checkpoint::Checkpoint;
-use crate::engine::compare::{self, Row};
+use crate::engine::compare::{ROW_PROGRESS, Row};
 use crate::engine::report::Check;
 use crate::engine::run::Progress;
 use crate::server::error::Result;
@@ -16,7 +16,8 @@ pub async fn run(
     progress: &Arc<Progress>,
 ) -> Result<Completion> {
     let requests: Vec<RowRequest> = serde_json::from_str(&task.request)?;
-    progress.expect(requests.len() as u64);
+    progress
+        .expect(ROW_PROGRESS * requests.iter().filter(|row| row.job_id.is_none()).count() as u64);
     let mut rows = Vec::new();
     for RowRequest { name, job_id, original_id, quantized_id, max_bytes } in requests {
         let row = Row {
@@ -38,7 +39,6 @@ pub async fn run(
             row.name = format!("row {}", rows.len() + 1);
         }
         rows.push(row.judged());
-        progress.advance(1);
     }
     Ok(Completion { outcome: Some(serde_json::to_string(&rows)?), ..Completion::default() })
 }
@@ -51,6 +51,7 @@ fn of_job(mut row: Row, job: Option<Job>) -> Row {
         row.name = job.name.unwrap_or_default();
     }
     (row.original_id, row.quantized_id) = (job.checkpoint_id, job.output_checkpoint_id);
+    row.scheme = job.options["scheme"].as_str().map(str::to_owned);
     row.max_bytes = row.max_bytes.or(job.options["limits"]["max_bytes"].as_u64());
     let Some(summary) = job.summary else {
         let note = job.error.map_or("the job was cancelled".into(), |error| {
@@ -70,23 +71,12 @@ fn of_job(mut row: Row, job: Option<Job>) -> Row {
     }
 }
 
-async fn of_pair(mut row: Row, service: &Service, progress: &Arc<Progress>) -> Result<Row> {
+async fn of_pair(row: Row, service: &Service, progress: &Arc<Progress>) -> Result<Row> {
     let original = open(service, row.original_id.as_deref()).await?;
     let quantized = open(service, row.quantized_id.as_deref()).await?;
-    row.original_bytes = original.as_ref().map(Checkpoint::wanted_bytes);
-    row.quantized_bytes = quantized.as_ref().map(Checkpoint::weight_bytes);
-    let Some((original, quantized)) = original.zip(quantized) else {
-        let missing = if row.quantized_id.is_none() { "quantized" } else { "original" };
-        return Ok(Row { note: Some(format!("no {missing} checkpoint")), ..row });
-    };
     let progress = progress.clone();
-    match tokio::task::spawn_blocking(move || compare::measure(&original, &quantized, &progress))
-        .await??
-    {
-        Ok(errors) => row.errors = errors,
-        Err(why) => row.note = Some(why),
-    }
-    Ok(row)
+    let measure = move || row.measured(original.as_ref(), quantized.as_ref(), &progress);
+    Ok(tokio::task::spawn_blocking(measure).await??)
 }
 
 async fn open(service: &Service, id: Option<&str>) -> Result<Option<Checkpoint>> {

@@ -4,7 +4,7 @@ use anyhow::Context;
 
 use crate::engine::kernels::cuda;
 use crate::engine::run::Device;
-use crate::server::config::{DeviceChoice, NodeConfig};
+use crate::server::config::DeviceChoice;
 use crate::server::store::DeviceClass;
 
 /// What one worker computes on. It has at least one of the two.
@@ -28,9 +28,13 @@ impl ChosenDevice {
 
 /// One for each worker. More workers than GPUs take the cards in turn. With no other process to
 /// leave them to, workers with a GPU also take the jobs that ask for the CPU.
-pub fn open_devices(config: &NodeConfig, is_alone: bool) -> anyhow::Result<Vec<ChosenDevice>> {
-    let workers = config.workers.map(usize::from);
-    let reason = match config.device {
+pub fn open_devices(
+    choice: DeviceChoice,
+    workers: Option<u16>,
+    is_alone: bool,
+) -> anyhow::Result<Vec<ChosenDevice>> {
+    let workers = workers.map(usize::from);
+    let reason = match choice {
         _ if workers == Some(0) => return Ok(Vec::new()),
         DeviceChoice::Cpu => None,
         DeviceChoice::Cuda => {

@@ -7,12 +7,13 @@ mod gauge;
 mod job;
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tracing::Instrument;
 
 pub use devices::{ChosenDevice, open_devices};
 
+use super::error::Result;
 use super::node::{Node, Shape};
 use super::queue::Ticket;
 use super::service::WorkerDescription;
@@ -73,10 +74,10 @@ impl Worker {
     }
 
     async fn take_tasks(&self) {
-        let mut changes = self.node.subscribe();
+        let (mut changes, mut last_message) = (self.node.subscribe(), Instant::now());
         while !self.node.draining.is_cancelled() {
             changes.mark_unchanged();
-            match self.take_one().await {
+            match self.take_one(&mut last_message).await {
                 Ok(true) => {}
                 Ok(false) => self.node.changed(&mut changes).await,
                 Err(error) => {
@@ -87,14 +88,28 @@ impl Worker {
         }
     }
 
+    /// Once the queue has given nothing for a lease, the table is asked too. So no fault or outage
+    /// of the queue can strand a task.
+    async fn next_ticket(&self, last_message: &mut Instant) -> Result<Option<Ticket>> {
+        if let Some(queue) = &self.node.queue {
+            let next = queue.next(&self.classes).await;
+            if let Ok(Some(ticket)) =
+                next.inspect_err(|error| tracing::warn!("cannot ask the queue: {error:#}"))
+            {
+                *last_message = Instant::now();
+                return Ok(Some(ticket));
+            }
+            if last_message.elapsed() < self.node.lease {
+                return Ok(None);
+            }
+        }
+        Ok(self.node.database.next_in_turn(&self.classes).await?.map(Ticket::from_table))
+    }
+
     /// Returns whether there was anything in the queue.
-    async fn take_one(&self) -> anyhow::Result<bool> {
+    async fn take_one(&self, last_message: &mut Instant) -> Result<bool> {
         let database = &self.node.database;
-        let ticket = match &self.node.queue {
-            Some(queue) => queue.next(&self.classes).await?,
-            None => database.next_in_turn(&self.classes).await?.map(Ticket::from_table),
-        };
-        let Some(ticket) = ticket else { return Ok(false) };
+        let Some(ticket) = self.next_ticket(last_message).await? else { return Ok(false) };
         let id = ticket.task_id.clone();
         let mut outcome = Ok(());
         if let Some(task) = database.claim(&id, &self.id, &self.description.device).await? {
@@ -108,14 +123,15 @@ impl Worker {
             Some(State::Running) => ticket.put_back(Some(self.node.beat())).await,
             _ => ticket.finish().await,
         }
-        Ok(outcome.map(|()| true)?)
+        outcome.map(|()| true)
     }
 
     /// Claiming tasks during an outage would only use up their attempts.
     async fn wait_until_ready(&self) {
         let wait = async {
             tokio::time::sleep(RETRY_INTERVAL).await;
-            while self.node.check_ready().await.is_err() {
+            while self.node.database.ping().await.is_err() || self.node.blobs.check().await.is_err()
+            {
                 tokio::time::sleep(RETRY_INTERVAL).await;
             }
         };

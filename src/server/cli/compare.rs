@@ -1,0 +1,106 @@
+//! `quantd compare`.
+
+use anyhow::{bail, ensure};
+use clap::Args;
+use reqwest::Method;
+use serde_json::json;
+
+use super::Ending;
+use super::input::{self, Input};
+use super::remote::{Remote, ServerArguments};
+use super::terminal::{self, Interrupt};
+use crate::engine::compare::{ROW_PROGRESS, Row};
+use crate::engine::names;
+use crate::engine::run::Progress;
+use crate::server::rendering::ReportFormat;
+use crate::server::service::Comparison;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Each original, and then its quantized copy.
+    #[arg(value_name = "ORIGINAL QUANTIZED", value_hint = clap::ValueHint::AnyPath, required_unless_present = "job")]
+    models: Vec<String>,
+
+    /// A job on the server, instead of files. Repeat it for more.
+    #[arg(long, value_name = "ID", conflicts_with = "models")]
+    job: Vec<String>,
+
+    /// The size target: one for all rows, or one for each. A miss exits with 3.
+    #[arg(long, value_name = "NUMBER", value_delimiter = ',')]
+    max_bytes: Vec<u64>,
+
+    /// `text`, `json`, `markdown`, `csv` or `html`.
+    #[arg(long, default_value = "text", value_parser = names::parse::<ReportFormat>)]
+    format: ReportFormat,
+
+    /// The same as --format json.
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+
+    #[command(flatten)]
+    server: ServerArguments,
+}
+
+pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let (interrupt, Arguments { models, job, max_bytes, .. }) = (Interrupt::catch()?, &arguments);
+    ensure!(
+        models.len() % 2 == 0,
+        "name the models in pairs: each original, and then its quantized copy"
+    );
+    let count = job.len() + models.len() / 2;
+    ensure!(
+        max_bytes.len() <= 1 || max_bytes.len() == count,
+        "give one --max-bytes, or one for each of the {count} rows"
+    );
+    let targets = max_bytes.iter().copied().map(Some).cycle().chain(std::iter::repeat(None));
+    let mut rows = Vec::new();
+    if job.is_empty() {
+        for (pair, target) in models.chunks(2).zip(targets) {
+            rows.push(of_pair(&pair[0], &pair[1], target, &interrupt).await?);
+        }
+    } else {
+        let requests =
+            job.iter().zip(targets).map(|(id, target)| json!({"job_id": id, "max_bytes": target}));
+        rows = interrupt.during(of_jobs(&arguments.server.connect()?, requests.collect())).await?;
+    }
+    let format = if arguments.json { ReportFormat::Json } else { arguments.format };
+    terminal::print(&format.comparison(&rows, None))?;
+    let failed: Vec<_> =
+        rows.iter().filter(|row| row.passed == Some(false)).map(|row| &row.name).collect();
+    if !failed.is_empty() {
+        bail!(Ending::Missed(format!("these rows fail: {}", names::list(&failed))));
+    }
+    Ok(())
+}
+
+async fn of_pair(
+    original: &str,
+    quantized: &str,
+    max_bytes: Option<u64>,
+    interrupt: &Interrupt,
+) -> anyhow::Result<Row> {
+    let open = async |name| {
+        let input = Input::open(name, true, &std::env::temp_dir(), interrupt).await?;
+        anyhow::Ok((input.checkpoint(None, interrupt).await?, input))
+    };
+    let ((before, _original), (after, _quantized)) =
+        (open(original).await?, open(quantized).await?);
+    let row = Row { name: input::label(quantized), max_bytes, ..Row::default() };
+    let measure = move |progress: &Progress| {
+        progress.expect(ROW_PROGRESS);
+        Ok(row.measured(Some(&before), Some(&after), progress)?.judged())
+    };
+    interrupt.blocking(terminal::percent_bar("Comparing"), measure).await
+}
+
+async fn of_jobs(remote: &Remote, rows: Vec<serde_json::Value>) -> anyhow::Result<Vec<Row>> {
+    let mut comparison: Comparison = remote.post(&["comparisons"], &json!({"rows": rows})).await?;
+    while !comparison.state.is_final() {
+        comparison = remote.get(&["comparisons", &comparison.id], &[("wait", "30")]).await?;
+    }
+    remote.send(|| remote.request(Method::DELETE, &["comparisons", &comparison.id], &[])).await?;
+    match comparison.error {
+        Some(failure) => bail!("the comparison failed: {}", failure.detail),
+        None => Ok(comparison.rows),
+    }
+}

@@ -1,0 +1,104 @@
+//! `quantd plan` and `quantd inspect`. They read only headers, also from the Hub.
+
+use anyhow::ensure;
+use clap::Args;
+use serde_json::json;
+
+use super::input::Input;
+use super::options::JobOptions;
+use super::terminal::{self, Interrupt};
+use crate::engine::plan::{PlanSummary, TensorFate};
+use crate::engine::report::{Cell, Style, Table};
+use crate::server::service::TensorInfo;
+
+#[derive(Args)]
+pub struct InspectArguments {
+    /// A weight file, a model's folder, a tar or zip of one, or hf://org/name@revision.
+    #[arg(value_hint = clap::ValueHint::AnyPath)]
+    model: String,
+
+    /// Print JSON.
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+pub struct PlanArguments {
+    #[command(flatten)]
+    shown: InspectArguments,
+
+    #[command(flatten)]
+    options: JobOptions,
+}
+
+fn size(bytes: u64) -> String {
+    Cell::bytes(Some(bytes)).render(Style::Text)
+}
+
+pub async fn plan(PlanArguments { shown, options }: PlanArguments) -> anyhow::Result<()> {
+    let interrupt = Interrupt::catch()?;
+    let input = Input::open(&shown.model, false, &std::env::temp_dir(), &interrupt).await?;
+    let plan = input.plan(&options.0, &interrupt).await?.summary();
+    if shown.json { terminal::print_json(&plan) } else { terminal::print(&describe(&plan)) }?;
+    ensure!(plan.runnable, "the job would be refused");
+    Ok(())
+}
+
+/// The totals come last, where a terminal leaves them in sight.
+fn describe(plan: &PlanSummary) -> String {
+    let row = |tensor: &TensorFate| {
+        let sizes = [tensor.sizes.original_bytes, tensor.sizes.output_bytes]
+            .map(|bytes| Cell::bytes(Some(bytes)));
+        [Cell::text(&tensor.name), Cell::shape(&tensor.shape), Cell::text(tensor.outcome())]
+            .into_iter()
+            .chain(sizes)
+            .collect()
+    };
+    let headings = vec!["Tensor", "Shape", "Result", "Before", "After"];
+    let table =
+        Table { headings, rows: plan.tensors.iter().map(row).collect() }.render(Style::Text);
+    let (before, after) = (size(plan.sizes.original_bytes), size(plan.sizes.output_bytes));
+    let bits = Cell::fixed(plan.sizes.bits_per_weight, 2, "").render(Style::Text);
+    let warnings = plan.warnings.iter().map(|warning| format!("Warning: {}", warning.message));
+    let blockers = plan.blockers.iter().map(|blocker| format!("Blocker: {}", blocker.message));
+    let notes: String =
+        warnings.chain(blockers).map(|line| Style::Text.escape(&line) + "\n").collect();
+    format!("{table}\n{before} -> {after}, {bits} bits a weight\n{notes}")
+}
+
+pub async fn inspect(InspectArguments { model, json }: InspectArguments) -> anyhow::Result<()> {
+    let interrupt = Interrupt::catch()?;
+    let input = Input::open(&model, false, &std::env::temp_dir(), &interrupt).await?;
+    let checkpoint = input.checkpoint(None, &interrupt).await?;
+    let (bytes, tool) = (checkpoint.weight_bytes(), checkpoint.quantization.tool());
+    let weights: u64 = checkpoint.tensors.iter().map(|tensor| tensor.elements()).sum();
+    let tensors: Vec<TensorInfo> = checkpoint.tensors.into_iter().map(Into::into).collect();
+    if json {
+        let files: Vec<_> = input
+            .files
+            .iter()
+            .map(|file| json!({"path": file.path, "bytes": file.source.size()}))
+            .collect();
+        return terminal::print_json(
+            &json!({"bytes": input.bytes(), "files": files, "quantization": tool, "tensors": tensors}),
+        );
+    }
+    let row = |tensor: &TensorInfo| {
+        let stored_as = Cell::text(tensor.scheme.as_ref().unwrap_or(&tensor.dtype));
+        vec![
+            Cell::text(&tensor.name),
+            Cell::shape(&tensor.shape),
+            stored_as,
+            Cell::bytes(Some(tensor.bytes)),
+        ]
+    };
+    let table = Table {
+        headings: vec!["Tensor", "Shape", "Type", "Size"],
+        rows: tensors.iter().map(row).collect(),
+    };
+    let tool = tool
+        .map(|tool| format!(", quantized with {}", Style::Text.escape(tool)))
+        .unwrap_or_default();
+    let totals = format!("{} tensors, {weights} weights, {}{tool}", tensors.len(), size(bytes));
+    terminal::print(&format!("{}\n{totals}", table.render(Style::Text)))
+}

@@ -1,0 +1,217 @@
+//! Opens the model that the user names: a file, a folder, an archive, or a model on the Hub.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use sha2::{Digest, Sha256};
+use tempfile::TempDir;
+
+use super::terminal::{self, Interrupt};
+use crate::engine::archive::Archive;
+use crate::engine::checkpoint::{Checkpoint, Folder, InputFile};
+use crate::engine::error::Result as EngineResult;
+use crate::engine::io::{SourceExt, open_file};
+use crate::engine::options::Options;
+use crate::engine::plan::Plan;
+use crate::engine::run::Progress;
+use crate::server::config::SourceConfig;
+use crate::server::service::{check_digest, paths};
+use crate::server::sources::{Listing, Sources};
+
+const HUB: &str = "https://huggingface.co";
+const HUB_STORAGE_DOMAIN: &str = "hf.co";
+const FETCH_BYTES: u64 = 16 << 20;
+
+#[derive(Clone)]
+pub struct Input {
+    pub files: Vec<InputFile>,
+    /// Those of its files that are not among `files`, since no job would read them.
+    pub ignored: Vec<String>,
+    /// What was fetched or unpacked, which lasts as long as this does.
+    _copies: Option<Arc<TempDir>>,
+}
+
+pub fn is_on_hub(name: &str) -> bool {
+    name.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("hf://"))
+}
+
+/// The last part of a model's name.
+pub fn label(name: &str) -> String {
+    let path = std::path::absolute(name).unwrap_or_else(|_| name.into());
+    path.file_name().map_or(name.into(), |last| last.to_string_lossy()).chars().take(200).collect()
+}
+
+/// The user's own files, and the Hub as its other clients are told of it.
+fn sources() -> anyhow::Result<Sources> {
+    let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    Sources::new(&SourceConfig {
+        source_root: vec!["/".into()],
+        hf_endpoint: variable("HF_ENDPOINT").or(Some(HUB.into())),
+        hf_token: variable("HF_TOKEN"),
+        hf_redirect_domain: vec![HUB_STORAGE_DOMAIN.into()],
+    })
+}
+
+/// With `..` resolved, but not a link to a file, since the link's name may be the meaningful one.
+fn absolute(path: &Path) -> std::io::Result<PathBuf> {
+    let (real, path) = (path.canonicalize()?, std::path::absolute(path)?);
+    match path.parent().zip(path.file_name()).filter(|_| real.is_file()) {
+        Some((folder, name)) => Ok(folder.canonicalize()?.join(name)),
+        None => Ok(real),
+    }
+}
+
+async fn list(name: &str) -> anyhow::Result<(Listing, Vec<InputFile>)> {
+    let sources = sources()?;
+    if is_on_hub(name) {
+        let listing = sources.list(name).await?;
+        return Ok((listing.clone(), sources.open(&listing)?));
+    }
+    let path = absolute(Path::new(name)).with_context(|| format!("cannot read `{name}`"))?;
+    let listing = sources.list(&path.to_string_lossy()).await?;
+    let files = listing.files.iter().map(|file| {
+        let source = open_file(Path::new(&file.location));
+        Ok(InputFile {
+            path: file.path.clone(),
+            source: source.with_context(|| format!("cannot read `{}`", file.path))?,
+        })
+    });
+    Ok((listing.clone(), files.collect::<anyhow::Result<_>>()?))
+}
+
+impl Input {
+    /// Reads local files in place. With `whole`, those on the Hub are first fetched and checked.
+    /// Copies go under `scratch`.
+    pub async fn open(
+        name: &str,
+        whole: bool,
+        scratch: &Path,
+        interrupt: &Interrupt,
+    ) -> anyhow::Result<Self> {
+        let (listing, files) = interrupt.during(list(name)).await?;
+        let (fetch, scratch) = (whole && is_on_hub(name), scratch.to_owned());
+        let needed = move |_: &Progress| {
+            let archive =
+                if let [only] = &files[..] { Archive::detect(&only.source)? } else { None };
+            Ok((
+                archive,
+                if archive.is_some() { Self::of(files, None) } else { Self::sorted(files, None)? },
+            ))
+        };
+        let (archive, input) = interrupt.blocking(indicatif::ProgressBar::hidden(), needed).await?;
+        match archive {
+            Some(archive) => {
+                let bar = terminal::bar("Unpacking", input.bytes());
+                interrupt
+                    .blocking(bar, move |progress| input.unpack(archive, &scratch, progress))
+                    .await
+            }
+            None if fetch => {
+                let bar = terminal::bar("Downloading", input.bytes());
+                interrupt
+                    .blocking(bar, move |progress| input.fetch(&listing, &scratch, progress))
+                    .await
+            }
+            None => Ok(input),
+        }
+    }
+
+    fn of(files: Vec<InputFile>, copies: Option<TempDir>) -> Self {
+        Self { files, ignored: Vec::new(), _copies: copies.map(Arc::new) }
+    }
+
+    fn sorted(mut files: Vec<InputFile>, copies: Option<TempDir>) -> anyhow::Result<Self> {
+        for file in &mut files {
+            file.path = paths::clean(&file.path)?;
+        }
+        let folder = Folder::sort(files)?;
+        let ignored = folder.ignored.iter().map(|file| file.path.clone()).collect();
+        let input = Self { ignored, ..Self::of(folder.into_needed(), copies) };
+        paths::check_distinct(input.files.iter().map(|file| file.path.as_str()))?;
+        Ok(input)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.files.iter().map(|file| file.source.size()).sum()
+    }
+
+    fn unpack(self, archive: Archive, scratch: &Path, progress: &Progress) -> anyhow::Result<Self> {
+        let (copies, mut files) = (TempDir::new_in(scratch)?, Vec::new());
+        progress.expect(self.bytes());
+        archive.unpack(&self.files[0].source, |mut member| {
+            let room = rustix::fs::statvfs(scratch)
+                .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))?;
+            ensure!(
+                member.bytes < room,
+                "`{}` needs {} bytes to unpack, and {room} are free",
+                member.path,
+                member.bytes
+            );
+            let (place, path) = (copies.path().join(files.len().to_string()), member.path.clone());
+            copy(&place, progress, || member.next_chunk())?;
+            files.push(InputFile { path, source: open_file(&place)? });
+            Ok(())
+        })?;
+        Self::sorted(files, Some(copies))
+    }
+
+    fn fetch(self, listing: &Listing, scratch: &Path, progress: &Progress) -> anyhow::Result<Self> {
+        let (copies, mut files) = (TempDir::new_in(scratch)?, Vec::new());
+        progress.expect(self.bytes());
+        for InputFile { path, source } in self.files {
+            let place = copies.path().join(files.len().to_string());
+            let mut offsets = (0..source.size()).step_by(FETCH_BYTES as usize);
+            let next = || {
+                Ok(offsets
+                    .next()
+                    .map(|offset| source.read_up_to(offset, FETCH_BYTES))
+                    .transpose()?)
+            };
+            let found = copy(&place, progress, next)?;
+            if let Some(expected) = listing.digest_of(&path) {
+                check_digest(&path, expected, &found)?;
+            }
+            files.push(InputFile { path, source: open_file(&place)? });
+        }
+        Ok(Self { ignored: self.ignored, ..Self::of(files, Some(copies)) })
+    }
+
+    pub async fn checkpoint(
+        &self,
+        state_key: Option<String>,
+        interrupt: &Interrupt,
+    ) -> anyhow::Result<Checkpoint> {
+        let Self { files, ignored, .. } = self.clone();
+        let open =
+            tokio::task::spawn_blocking(move || Checkpoint::open_at(files, state_key.as_deref()));
+        let mut checkpoint = interrupt.during(async { Ok(open.await??) }).await?;
+        checkpoint.ignored_files.extend(ignored);
+        Ok(checkpoint)
+    }
+
+    pub async fn plan(&self, options: &Options, interrupt: &Interrupt) -> anyhow::Result<Plan> {
+        let (checkpoint, options) =
+            (self.checkpoint(options.state_key.clone(), interrupt).await?, options.clone());
+        let plan = tokio::task::spawn_blocking(move || Plan::new(checkpoint, &options));
+        interrupt.during(async { Ok(plan.await??) }).await
+    }
+}
+
+/// Returns the SHA-256 of what it wrote.
+fn copy(
+    place: &Path,
+    progress: &Progress,
+    mut next: impl FnMut() -> EngineResult<Option<Vec<u8>>>,
+) -> anyhow::Result<String> {
+    let (mut file, mut hash) = (File::create(place)?, Sha256::new());
+    while let Some(chunk) = next()? {
+        progress.check()?;
+        file.write_all(&chunk).context("cannot write a temporary copy")?;
+        hash.update(&chunk);
+        progress.advance(chunk.len() as u64);
+    }
+    Ok(hex::encode(hash.finalize()))
+}

@@ -1,0 +1,129 @@
+//! A job's options as flags. They are made from the API's own schema, and read by the server's own
+//! parser, so the two cannot drift apart.
+
+use std::ffi::OsStr;
+
+use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+use crate::engine::options::{Fields, Limits, Options};
+
+const RULE: &str = "rule";
+
+pub struct JobOptions(pub Options);
+
+/// Takes any text, since the server's parser explains mistakes better, but offers its names.
+#[derive(Clone)]
+struct Suggest(Vec<String>);
+
+impl TypedValueParser for Suggest {
+    type Value = String;
+
+    fn parse_ref(
+        &self,
+        command: &Command,
+        flag: Option<&Arg>,
+        text: &OsStr,
+    ) -> Result<String, clap::Error> {
+        StringValueParser::new().parse_ref(command, flag, text)
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        (!self.0.is_empty()).then(|| Box::new(self.0.iter().map(PossibleValue::new)) as Box<_>)
+    }
+}
+
+/// Each property's schema. What a reference points at fills in what the property leaves out.
+fn properties<T: ToSchema>() -> Map<String, Value> {
+    let mut named = Vec::new();
+    T::schemas(&mut named);
+    let mut properties = json!(T::schema())["properties"].as_object().cloned().unwrap_or_default();
+    for property in properties.values_mut() {
+        let reference = property["$ref"].as_str().or(property["oneOf"][0]["$ref"].as_str());
+        let name = reference.and_then(|reference| reference.rsplit('/').next());
+        if let Some((_, target)) = named.iter().find(|(known, _)| Some(known.as_str()) == name) {
+            let target = json!(target);
+            for key in ["description", "enum", "type"] {
+                if property[key].is_null() {
+                    property[key] = target[key].clone();
+                }
+            }
+        }
+    }
+    properties
+}
+
+fn flag(name: &str, schema: &Value) -> Arg {
+    let mut names: Vec<String> = serde_json::from_value(schema["enum"].clone()).unwrap_or_default();
+    let kind = schema["type"].as_str().or(schema["type"][0].as_str()).unwrap_or_default();
+    let help = schema["description"].as_str().unwrap_or_default().replace('\n', " ");
+    let default = schema["default"].as_str().map(|default| format!(" [default: {default}]"));
+    let flag = Arg::new(name.to_owned())
+        .long(name.replace('_', "-"))
+        .help(help + &default.unwrap_or_default());
+    let flag = match kind {
+        "boolean" if name == "strict" => {
+            flag.num_args(0..=1).require_equals(true).default_missing_value("true")
+        }
+        "integer" | "number" => flag.allow_negative_numbers(true),
+        _ => flag,
+    };
+    if kind == "boolean" {
+        names = vec!["true".into(), "false".into()];
+    }
+    let placeholder = match kind {
+        "object" | "array" => "JSON",
+        "integer" | "number" => "NUMBER",
+        _ => "VALUE",
+    };
+    flag.value_name(placeholder).value_parser(Suggest(names))
+}
+
+impl Args for JobOptions {
+    fn augment_args(command: Command) -> Command {
+        let rule = Arg::new(RULE).long(RULE).value_name("GLOB=SCHEME").action(ArgAction::Append);
+        let rule = rule
+            .conflicts_with("rules")
+            .help("One of `rules`, such as 'lm_head.*=keep'. Repeat it for more");
+        let options =
+            properties::<Options>().into_iter().map(|(name, schema)| flag(&name, &schema));
+        let limits = properties::<Limits>().into_iter().map(|(name, schema)| flag(&name, &schema));
+        command.args(options.chain([rule]).map(|flag| flag.help_heading("Quantization"))).args(
+            limits.map(|flag| {
+                flag.conflicts_with("limits").help_heading("Limits, a miss of which exits with 3")
+            }),
+        )
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for JobOptions {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = |properties: Map<String, Value>| -> Map<_, _> {
+            let value =
+                |name: String| Some((name.clone(), json!(matches.get_one::<String>(&name)?)));
+            properties.into_iter().filter_map(|(name, _)| value(name)).collect()
+        };
+        let mut fields = given(properties::<Options>());
+        fields.entry("limits").or_insert(given(properties::<Limits>()).into());
+        let rule = |text: &String| {
+            let (glob, scheme) = text.rsplit_once('=').unwrap_or((text, ""));
+            json!({"match": glob, "scheme": scheme})
+        };
+        if let Some(rules) = matches.get_many::<String>(RULE) {
+            fields.insert("rules".into(), rules.map(rule).collect());
+        }
+        let options = Fields::new(fields).and_then(Options::from_fields);
+        options.map(Self).map_err(|error| clap::Error::raw(ErrorKind::InvalidValue, error))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|options| *self = options)
+    }
+}

@@ -1,0 +1,124 @@
+//! Where a result goes. It is written beside its place under a hidden name, and moved there whole.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use tempfile::TempDir;
+
+use crate::engine::io::{Destination, FileSink};
+use crate::server::service::paths;
+
+const FILE_EXTENSIONS: [&str; 3] = ["safetensors", "bpk", "gguf"];
+
+pub struct Output {
+    place: PathBuf,
+    partial: TempDir,
+}
+
+/// The folder in which the result is put together.
+#[derive(Clone)]
+pub struct Draft(PathBuf);
+
+fn extension(path: &Path) -> Option<String> {
+    Some(path.extension()?.to_string_lossy().to_lowercase())
+}
+
+impl Output {
+    /// Nothing is ever replaced: `place` has to be new, or an empty folder.
+    pub fn prepare(place: &Path) -> anyhow::Result<Self> {
+        let is_empty_folder = place.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+        let shown = place.display();
+        ensure!(
+            is_empty_folder || place.symlink_metadata().is_err(),
+            "`{shown}` exists; remove it, or choose another --output"
+        );
+        let place = std::path::absolute(place)?;
+        let beside = if is_empty_folder {
+            &place
+        } else {
+            place.ancestors().find(|folder| folder.exists()).unwrap_or(&place)
+        };
+        let partial = tempfile::Builder::new().prefix(".quantd-partial-").tempdir_in(beside);
+        let partial = partial.with_context(|| format!("cannot write to `{shown}`"))?;
+        Ok(Self { place, partial })
+    }
+
+    /// On the result's disk, which has room for a model, unlike many a /tmp.
+    pub fn scratch(&self) -> &Path {
+        self.partial.path()
+    }
+
+    pub fn draft(&self) -> Draft {
+        Draft(self.scratch().join("result"))
+    }
+
+    fn is_file(&self) -> bool {
+        !self.place.is_dir()
+            && extension(&self.place).is_some_and(|found| FILE_EXTENSIONS.contains(&found.as_str()))
+    }
+
+    /// Takes each file of the result with its size.
+    pub fn check(&self, files: &[(&str, u64)]) -> anyhow::Result<()> {
+        let is_that_file =
+            matches!(files, [(path, _)] if extension(Path::new(path)) == extension(&self.place));
+        let names =
+            crate::engine::names::list(&files.iter().map(|(path, _)| path).collect::<Vec<_>>());
+        ensure!(
+            !self.is_file() || is_that_file,
+            "the result is {names}; give --output a folder's name"
+        );
+        let disk = rustix::fs::statvfs(self.scratch())?;
+        let (needed, free) = (
+            files.iter().map(|(_, bytes)| bytes).sum::<u64>(),
+            disk.f_bavail.saturating_mul(disk.f_frsize),
+        );
+        ensure!(needed <= free, "the result needs {needed} bytes, and {free} are free");
+        Ok(())
+    }
+
+    pub fn commit(self) -> anyhow::Result<()> {
+        let (Draft(draft), place) = (self.draft(), &self.place);
+        let moves = || -> io::Result<()> {
+            fs::create_dir_all(place.parent().unwrap_or(place))?;
+            if !place.is_dir() && !self.is_file() {
+                return fs::rename(&draft, place);
+            }
+            // An existing folder may be a mount point or the current one, and so has to stay.
+            for entry in draft.read_dir()? {
+                let entry = entry?;
+                fs::rename(
+                    entry.path(),
+                    if place.is_dir() { place.join(entry.file_name()) } else { place.clone() },
+                )?;
+            }
+            Ok(())
+        };
+        moves().with_context(|| format!("cannot move the result to `{}`", place.display()))
+    }
+}
+
+impl Draft {
+    pub fn create_file(&self, path: &str) -> io::Result<File> {
+        let path = self.0.join(paths::clean(path).map_err(io::Error::other)?);
+        fs::create_dir_all(path.parent().unwrap_or(&self.0))?;
+        File::create_new(path)
+    }
+}
+
+impl Destination for Draft {
+    fn create(&self, path: &str) -> io::Result<Box<dyn FileSink + '_>> {
+        Ok(Box::new(self.create_file(path)?))
+    }
+}
+
+impl FileSink for File {
+    fn write(&mut self, bytes: Vec<u8>) -> io::Result<()> {
+        self.write_all(&bytes)
+    }
+
+    fn finish(self: Box<Self>) -> io::Result<()> {
+        self.sync_all()
+    }
+}

@@ -1,0 +1,222 @@
+//! `quantd quantize`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use clap::Args;
+use serde::Serialize;
+use serde_json::json;
+
+use super::Ending;
+use super::input::{self, Input};
+use super::options::JobOptions;
+use super::output::Output;
+use super::remote::Remote;
+use super::terminal::{self, Interrupt};
+use crate::engine::io::WrittenFile;
+use crate::engine::options::Options;
+use crate::engine::plan::Plan;
+use crate::engine::report::{Check, Report};
+use crate::engine::run::{Device, Progress, Work};
+use crate::server::config::DeviceChoice;
+use crate::server::rendering::ReportFormat;
+use crate::server::service::FileInfo;
+use crate::server::store::DeviceClass;
+use crate::server::worker;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A weight file, a model's folder, a tar or zip of one, or hf://org/name@revision.
+    #[arg(value_hint = clap::ValueHint::AnyPath)]
+    model: String,
+
+    /// A new or empty folder for the result. A name such as `small.safetensors` takes a lone file.
+    #[arg(short, long, value_name = "PATH")]
+    output: PathBuf,
+
+    /// Also save the whole report, as .html, .json, .md, .csv or .txt. Repeat it for more.
+    #[arg(long, value_name = "FILE", value_parser = report_file)]
+    report: Vec<(PathBuf, ReportFormat)>,
+
+    /// Print the files and the whole report as JSON.
+    #[arg(long)]
+    json: bool,
+
+    /// Where to compute.
+    #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
+    device: DeviceChoice,
+
+    /// A label for the report and the job [default: the model's name].
+    #[arg(long)]
+    name: Option<String>,
+
+    #[command(flatten)]
+    options: JobOptions,
+
+    /// Have this server do the work. An upload that was cut off goes on where it stopped.
+    #[arg(long, env = "QUANTD_SERVER", value_name = "URL", help_heading = "Server")]
+    server: Option<String>,
+
+    /// The server's API key.
+    #[arg(long, env = "QUANTD_API_KEY", hide_env_values = true, help_heading = "Server")]
+    api_key: Option<String>,
+
+    /// The job's place in the server's queue.
+    #[arg(long, requires = "server", value_parser = ["high", "normal", "low"], ignore_case = true, help_heading = "Server")]
+    priority: Option<String>,
+
+    /// Compute the result even if the server has it already.
+    #[arg(long, requires = "server", help_heading = "Server")]
+    no_cache: bool,
+}
+
+fn report_file(text: &str) -> Result<(PathBuf, ReportFormat), &'static str> {
+    let path = Path::new(text);
+    let format =
+        match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
+            "html" | "htm" => ReportFormat::Html,
+            "json" => ReportFormat::Json,
+            "md" => ReportFormat::Markdown,
+            "csv" => ReportFormat::Csv,
+            "txt" => ReportFormat::Text,
+            _ => return Err("expected a name that ends in .html, .json, .md, .csv or .txt"),
+        };
+    Ok((path.to_owned(), format))
+}
+
+#[derive(Serialize)]
+struct Finished {
+    /// Null unless a server did the work.
+    job_id: Option<String>,
+    device: Option<String>,
+    files: Vec<FileInfo>,
+    #[serde(flatten)]
+    report: Report,
+}
+
+pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let (interrupt, JobOptions(options)) = (Interrupt::catch()?, &arguments.options);
+    let name = arguments.name.clone().unwrap_or_else(|| input::label(&arguments.model));
+    let output = Output::prepare(&arguments.output)?;
+    let finished = match &arguments.server {
+        Some(url) => {
+            on_server(
+                &Remote::new(url, arguments.api_key.as_deref())?,
+                &arguments,
+                &name,
+                &output,
+                &interrupt,
+            )
+            .await?
+        }
+        None => in_process(&arguments, &output, &interrupt).await?,
+    };
+    output.commit()?;
+    for (path, format) in &arguments.report {
+        let text = format.report(&finished.report, Some(&name), options);
+        let written = std::fs::create_dir_all(path.parent().unwrap_or(path))
+            .and_then(|()| std::fs::write(path, text));
+        written.with_context(|| {
+            format!("the result is saved, but `{}` cannot be written", path.display())
+        })?;
+    }
+    if arguments.json {
+        terminal::print_json(&finished)?;
+    } else {
+        terminal::print(&finished.report.render_brief())?;
+        terminal::note(&format!("Wrote {}", arguments.output.display()));
+    }
+    let missed: Vec<_> =
+        finished.report.checks.iter().filter(|check| !check.passed).map(Check::describe).collect();
+    if !missed.is_empty() {
+        bail!(Ending::Missed(format!("the result misses its limits: {}", missed.join("; "))));
+    }
+    Ok(())
+}
+
+async fn checked_plan(
+    input: &Input,
+    options: &Options,
+    output: &Output,
+    interrupt: &Interrupt,
+) -> anyhow::Result<Plan> {
+    let plan = input.plan(options, interrupt).await?.runnable()?;
+    let files: Vec<_> = plan.files.iter().map(|file| (file.path.as_str(), file.bytes())).collect();
+    output.check(&files).map(|()| plan)
+}
+
+async fn in_process(
+    arguments: &Arguments,
+    output: &Output,
+    interrupt: &Interrupt,
+) -> anyhow::Result<Finished> {
+    let mut devices = worker::open_devices(arguments.device, Some(1), false)?.remove(0);
+    let (model, JobOptions(options)) = (&arguments.model, &arguments.options);
+    if input::is_on_hub(model) {
+        // What the headers can reveal is worth knowing before a long download.
+        checked_plan(
+            &Input::open(model, false, output.scratch(), interrupt).await?,
+            options,
+            output,
+            interrupt,
+        )
+        .await?;
+    }
+    let input = Input::open(model, true, output.scratch(), interrupt).await?;
+    let plan = checked_plan(&input, options, output, interrupt).await?;
+    devices
+        .reason
+        .iter()
+        .for_each(|reason| terminal::note(&format!("Using the CPU, since {reason}")));
+    let (draft, scratch) = (output.draft(), output.scratch().to_owned());
+    let compute = move |progress: &Progress| {
+        let device: &mut Device =
+            devices.best_for(DeviceClass::Auto).context("there is no device")?;
+        let outcome =
+            device.run(Work { plan: &plan, destination: &draft, scratch: &scratch, progress })?;
+        let files = outcome.files.into_iter().map(|WrittenFile { path, bytes, sha256 }| FileInfo {
+            path,
+            bytes,
+            sha256,
+        });
+        Ok(Finished {
+            job_id: None,
+            device: Some(device.id.clone()),
+            files: files.collect(),
+            report: outcome.report,
+        })
+    };
+    interrupt.blocking(terminal::bar("Quantizing", input.bytes()), compute).await
+}
+
+async fn on_server(
+    remote: &Remote,
+    arguments: &Arguments,
+    name: &str,
+    output: &Output,
+    interrupt: &Interrupt,
+) -> anyhow::Result<Finished> {
+    let (model, JobOptions(options)) = (&arguments.model, &arguments.options);
+    let mut request = json!(options);
+    (request["name"], request["priority"]) = (json!(name), json!(arguments.priority));
+    (request["cache"], request["device"]) = (json!(!arguments.no_cache), json!(arguments.device));
+    if input::is_on_hub(model) {
+        request["source"] = json!(model);
+    } else {
+        let input = Input::open(model, true, output.scratch(), interrupt).await?;
+        checked_plan(&input, options, output, interrupt).await?;
+        if !input.ignored.is_empty() {
+            terminal::note(&format!("Not sending {}", crate::engine::names::list(&input.ignored)));
+        }
+        request["checkpoint_id"] =
+            json!(interrupt.during(remote.upload(&input::label(model), &input.files)).await?);
+    }
+    let job = interrupt.during(remote.submit(&request)).await?;
+    let job = remote.follow(job, interrupt).await?;
+    let fetch = async {
+        remote.download(&job, output).await?;
+        remote.get(&["jobs", &job.id, "report"], &[]).await
+    };
+    let report = interrupt.during(fetch).await?;
+    Ok(Finished { job_id: Some(job.id), device: job.device, files: job.files, report })
+}

@@ -1,0 +1,172 @@
+//! A client for a quantd server. Every call that it makes is safe to make again.
+
+mod download;
+mod upload;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use clap::Args;
+use reqwest::header::CONTENT_TYPE;
+use reqwest::{Client, Method, RequestBuilder, Response, Url};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::terminal::{self, Interrupt};
+use crate::server::error::Failure;
+use crate::server::service::Job;
+use crate::server::store::{State, new_id};
+
+/// The seconds to wait after each failure in a row: enough for a server to restart.
+const RETRY_SECONDS: [f64; 9] = [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 30.0];
+
+#[derive(Args)]
+#[command(next_help_heading = "Server")]
+pub struct ServerArguments {
+    /// The server's address.
+    #[arg(
+        long,
+        env = "QUANTD_SERVER",
+        value_name = "URL",
+        default_value = "http://127.0.0.1:8080",
+        global = true
+    )]
+    server: String,
+
+    /// The server's API key.
+    #[arg(long, env = "QUANTD_API_KEY", hide_env_values = true, global = true)]
+    api_key: Option<String>,
+}
+
+impl ServerArguments {
+    pub fn connect(&self) -> anyhow::Result<Remote> {
+        Remote::new(&self.server, self.api_key.as_deref())
+    }
+}
+
+pub struct Remote {
+    client: Client,
+    base: Url,
+    key: Option<String>,
+    /// Until then, a refused connection means a wrong address, and not an outage.
+    has_answered: AtomicBool,
+}
+
+impl Remote {
+    pub fn new(url: &str, key: Option<&str>) -> anyhow::Result<Self> {
+        let base = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
+        let base = Url::parse(&base).ok().filter(|base| ["http", "https"].contains(&base.scheme()));
+        let base = base.context("--server takes a URL such as http://127.0.0.1:8080")?;
+        let mut client =
+            Client::builder().user_agent(concat!("quantd/", env!("CARGO_PKG_VERSION")));
+        if base.scheme() == "http" {
+            client = client.tls_certs_only([]);
+        }
+        let client =
+            client.connect_timeout(Duration::from_secs(15)).read_timeout(Duration::from_secs(600));
+        let key = key.map(|key| key.trim().to_owned()).filter(|key| !key.is_empty());
+        Ok(Self { client: client.build()?, base, key, has_answered: false.into() })
+    }
+
+    pub fn request(&self, method: Method, path: &[&str], query: &[(&str, &str)]) -> RequestBuilder {
+        let mut url = self.base.clone();
+        _ = url.path_segments_mut().map(|mut segments| _ = segments.pop_if_empty().extend(path));
+        if !query.is_empty() {
+            url.query_pairs_mut().extend_pairs(query);
+        }
+        self.key.iter().fold(self.client.request(method, url), RequestBuilder::bearer_auth)
+    }
+
+    /// Returns a successful answer, or else the server's own explanation.
+    pub async fn send(&self, request: impl Fn() -> RequestBuilder) -> anyhow::Result<Response> {
+        let mut pauses = RETRY_SECONDS.into_iter();
+        loop {
+            let (error, may_pass) = match request().send().await {
+                Ok(answer) if answer.status().is_success() => {
+                    self.has_answered.store(true, Ordering::Relaxed);
+                    return Ok(answer);
+                }
+                Ok(answer) => {
+                    let may_pass = [408, 502, 503, 504].contains(&answer.status().as_u16());
+                    (refusal(answer).await, may_pass)
+                }
+                Err(error) => {
+                    let error = anyhow!(error.without_url()).context(format!(
+                        "cannot reach {}",
+                        self.base.origin().ascii_serialization()
+                    ));
+                    (error, self.has_answered.load(Ordering::Relaxed))
+                }
+            };
+            let pause = pauses.next().filter(|_| may_pass).ok_or(error)?;
+            tokio::time::sleep(Duration::from_secs_f64(pause)).await;
+        }
+    }
+
+    async fn json<T: DeserializeOwned>(
+        &self,
+        request: impl Fn() -> RequestBuilder,
+    ) -> anyhow::Result<T> {
+        let body = self.send(request).await?.bytes().await?;
+        serde_json::from_slice(&body).context("the answer is not one that a quantd server gives")
+    }
+
+    pub async fn get<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        query: &[(&str, &str)],
+    ) -> anyhow::Result<T> {
+        self.json(|| self.request(Method::GET, path, query)).await
+    }
+
+    fn with_body(&self, path: &[&str], body: &Value) -> RequestBuilder {
+        self.request(Method::POST, path, &[])
+            .header(CONTENT_TYPE, "application/json")
+            .body(body.to_string())
+    }
+
+    pub async fn post<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        body: &Value,
+    ) -> anyhow::Result<T> {
+        self.json(|| self.with_body(path, body)).await
+    }
+
+    pub async fn submit(&self, request: &Value) -> anyhow::Result<Job> {
+        let key = new_id();
+        self.json(|| self.with_body(&["jobs"], request).header("idempotency-key", &key)).await
+    }
+
+    /// Waits for the job's end. An interruption cancels it.
+    pub async fn follow(&self, mut job: Job, interrupt: &Interrupt) -> anyhow::Result<Job> {
+        let (id, bar) = (job.id.clone(), terminal::percent_bar("Queued"));
+        let wait = if bar.is_hidden() { "30" } else { "0.25" };
+        let follow = async {
+            while !job.state.is_final() {
+                bar.set_message(if job.state == State::Queued { "Queued" } else { "Quantizing" });
+                bar.set_position((100.0 * job.progress) as u64);
+                job = self.get(&["jobs", &id], &[("wait", wait)]).await?;
+            }
+            Ok(job)
+        };
+        let followed = interrupt.during(follow).await;
+        if followed.as_ref().is_err_and(|error| error.is::<super::Ending>()) {
+            let cancel = self.with_body(&["jobs", &id, "cancel"], &json!({}));
+            _ = cancel.timeout(Duration::from_secs(5)).send().await;
+        }
+        followed.with_context(|| format!("job {id}"))
+    }
+}
+
+async fn refusal(answer: Response) -> anyhow::Error {
+    let status = answer.status();
+    match serde_json::from_slice(&answer.bytes().await.unwrap_or_default()) {
+        Ok(Failure { code, .. }) if code == "missing_key" => {
+            anyhow!("the server needs a key; set QUANTD_API_KEY or --api-key")
+        }
+        Ok(Failure { code, detail }) => anyhow!("{detail} ({code})"),
+        Err(_) => anyhow!("the server answered {status}"),
+    }
+}

@@ -1,0 +1,97 @@
+//! Output, progress bars and Ctrl-C.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::Ending;
+use crate::engine::report::Style;
+use crate::engine::run::Progress;
+
+const REDRAW: Duration = Duration::from_millis(100);
+
+/// A reader that stops early, such as `head`, is no failure.
+pub fn print(text: &str) -> anyhow::Result<()> {
+    let end = if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
+    match write!(io::stdout(), "{text}{end}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    print(&serde_json::to_string_pretty(value)?)
+}
+
+/// A line on standard error. It may quote names from a file, which must not drive the terminal.
+pub fn note(text: &str) {
+    _ = writeln!(io::stderr(), "{}", Style::Text.escape(text));
+}
+
+/// Drawn only if standard error is a terminal, and erased when it is dropped.
+pub fn bar(activity: &'static str, bytes: u64) -> ProgressBar {
+    styled(
+        activity,
+        bytes,
+        "{msg:<11} {wide_bar} {percent:>3}%  {decimal_bytes_per_sec:>12}  {eta:>3} left",
+    )
+}
+
+pub fn percent_bar(activity: &'static str) -> ProgressBar {
+    styled(activity, 100, "{msg:<11} {wide_bar} {percent:>3}%  {elapsed:>3} so far")
+}
+
+fn styled(activity: &'static str, length: u64, template: &str) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(length)
+        .with_style(style)
+        .with_message(activity)
+        .with_finish(ProgressFinish::AndClear)
+}
+
+/// Turns a signal into an error, so that temporary files are removed on the way out.
+pub struct Interrupt(CancellationToken);
+
+impl Interrupt {
+    pub fn catch() -> io::Result<Self> {
+        let token = CancellationToken::new();
+        for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
+            let (mut signal, token) = (signal(kind)?, token.clone());
+            tokio::spawn(async move { (signal.recv().await, token.cancel()) });
+        }
+        Ok(Self(token))
+    }
+
+    pub async fn during<T>(
+        &self,
+        work: impl Future<Output = anyhow::Result<T>>,
+    ) -> anyhow::Result<T> {
+        self.0.run_until_cancelled(work).await.unwrap_or(Err(Ending::Interrupted.into()))
+    }
+
+    /// Runs `work` on a thread under a progress bar. It is waited for even after a signal, since it
+    /// may be writing files.
+    pub async fn blocking<T: Send + 'static>(
+        &self,
+        bar: ProgressBar,
+        work: impl FnOnce(&Progress) -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let progress = Arc::new(Progress::default());
+        let watched = progress.clone();
+        let mut task = tokio::task::spawn_blocking(move || work(&watched));
+        loop {
+            if let Ok(result) = tokio::time::timeout(REDRAW, &mut task).await {
+                return self.during(async { result? }).await;
+            }
+            bar.set_position((progress.fraction() * bar.length().unwrap_or(0) as f64) as u64);
+            if self.0.is_cancelled() {
+                progress.cancel();
+            }
+        }
+    }
+}

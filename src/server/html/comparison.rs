@@ -1,0 +1,105 @@
+//! A comparison: size against error, and then its table.
+
+use maud::{Markup, html};
+
+use super::charts::share;
+use super::{bytes, caveat, document, percent, table};
+use crate::engine::compare::{self, Row};
+use crate::engine::report::Style;
+
+/// With more, the labels would hide the points. Each still has its name as a tooltip.
+const MAX_LABELS: usize = 16;
+/// The room that a label takes, as shares of the plot.
+const LABEL_WIDTH: f64 = 0.25;
+const LABEL_HEIGHT: f64 = 0.05;
+
+struct Point {
+    label: String,
+    bytes: f64,
+    error: f64,
+}
+
+pub fn comparison(rows: &[Row], name: Option<&str>) -> String {
+    let (title, total) = (name.unwrap_or("Comparison"), Row::total(rows));
+    let failed = rows.iter().filter(|row| row.passed == Some(false)).count();
+    let body = html! {
+        header { h1 { (title) } }
+        @match total.passed {
+            Some(true) => p #verdict.banner.good { strong { "Passed: every target is met" } },
+            Some(false) => p #verdict.banner.bad { strong { "Failed: " (failed) " of " (rows.len()) " rows" } },
+            None => {},
+        }
+        figure.card {
+            figcaption {
+                h2 { "Relative error against size: lower left is better" }
+                span.legend { i.strong {} "unbeaten" }
+                span.legend { i.faint {} "another is smaller and closer" }
+            }
+            (plot(&points(rows)))
+        }
+        (caveat())
+        section.card {
+            (table::sortable(&compare::table(rows.iter(), Style::Text)))
+            @if let Some((before, after)) = total.original_bytes.zip(total.quantized_bytes) {
+                p.note { "In total " (bytes(before)) " → " (bytes(after)) }
+            }
+        }
+    };
+    document(title, body)
+}
+
+fn points(rows: &[Row]) -> Vec<Point> {
+    let one_name = rows.iter().all(|row| row.name == rows[0].name);
+    let point = |row: &Row| {
+        let label = match &row.scheme {
+            Some(scheme) if one_name => scheme.clone(),
+            Some(scheme) if !row.name.contains(scheme) => format!("{} {scheme}", row.name),
+            _ => row.name.clone(),
+        };
+        Some(Point { label, bytes: row.quantized_bytes? as f64, error: row.errors.relative_error? })
+    };
+    let mut points: Vec<_> = rows.iter().filter_map(point).collect();
+    points.sort_by(|a, b| a.error.total_cmp(&b.error));
+    points
+}
+
+/// Errors differ by orders of magnitude, so their axis is logarithmic. Exact results lie on its foot.
+fn plot(points: &[Point]) -> Markup {
+    let Some(largest) = points.iter().map(|point| point.bytes).reduce(f64::max) else {
+        return html! { p.note { "No row has both a size and an error." } };
+    };
+    let exponents =
+        || points.iter().filter(|point| point.error > 0.0).map(|point| point.error.log10());
+    let low = exponents().reduce(f64::min).unwrap_or(-2.0).floor();
+    let high = exponents().fold(low + 1.0, f64::max).ceil();
+    let width = 1.1 * largest;
+    let mut placed = Vec::<(f64, f64)>::new();
+    let mut mark = |point: &Point| {
+        let (x, y) = (point.bytes / width, ((point.error.log10() - low) / (high - low)).max(0.0));
+        // Points come from the bottom up, so a label only ever has to move up.
+        let near = placed.iter().filter(|other| (other.0 - x).abs() < LABEL_WIDTH);
+        let label_y = near.map(|other| other.1 + LABEL_HEIGHT).fold(y, f64::max);
+        placed.push((x, label_y));
+        let is_beaten = points.iter().any(|other| {
+            other.bytes <= point.bytes
+                && other.error <= point.error
+                && (other.bytes, other.error) != (point.bytes, point.error)
+        });
+        let at = |y| format!("left:{};bottom:{}", share(x, 1.0), share(y, 1.0));
+        let detail =
+            format!("{}: {}, {}", point.label, bytes(point.bytes as u64), percent(point.error));
+        html! {
+            i.point.(if is_beaten { "faint" } else { "strong" }) style=(at(y)) title=(detail) {}
+            @if points.len() <= MAX_LABELS {
+                span.tag.flipped[x > 0.6] style=(at(label_y)) { (point.label) @if point.error == 0.0 { " (exact)" } }
+            }
+        }
+    };
+    html! {
+        div.plot.tall {
+            div.axis { @for exponent in (low as i32..=high as i32).rev() { span { (percent(10f64.powi(exponent))) } } }
+            div.scatter style={ "--lines:" (high - low) } { @for point in points { (mark(point)) } }
+            div.ends { @for part in [0.0, 0.5, 1.0] { span { (bytes((part * width) as u64)) } } }
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! A job's report.
+
+use maud::{Markup, html};
+
+use super::groups::{self, Group};
+use super::{bytes, caveat, charts, document, percent, table, text};
+use crate::engine::options::Options;
+use crate::engine::report::{Cell, Report, Summary};
+
+pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String {
+    let title = name.unwrap_or("Quantization report");
+    let written = report
+        .tensors
+        .iter()
+        .filter(|tensor| !["dropped", "tied"].contains(&tensor.fate.action.as_str()));
+    let tensors: Vec<_> = written.map(Group::of).collect();
+    let kinds = groups::by_kind(&tensors);
+    let body = html! {
+        header {
+            h1 { (title) }
+            p.note { (options.scheme) " · " (options.format) " · effort " (options.effort) }
+        }
+        (verdict(report))
+        (headlines(&report.summary))
+        @for warning in &report.warnings {
+            p.banner.warning { strong { (warning.code) } " " (warning.message) }
+        }
+        (caveat())
+        div.grid {
+            (charts::error_by_layer(&groups::by_layer(&tensors)))
+            (charts::error_by_kind(&kinds))
+            (charts::bytes_by_kind(&kinds, report.summary.sizes.output_bytes))
+            (charts::codes_by_kind(&kinds))
+        }
+        section.card {
+            h2 { "Tensors, worst first" }
+            (table::sortable(&report.main_columns(usize::MAX)))
+        }
+    };
+    document(title, body)
+}
+
+fn verdict(Report { checks, warnings, .. }: &Report) -> Markup {
+    let missed = checks.iter().filter(|check| !check.passed).count();
+    let is_wrecked = warnings.iter().any(|warning| warning.code == "high_error");
+    let (class, words) = match (checks.len(), missed) {
+        (all, 1..) => ("bad", format!("Failed: it misses {missed} of its {all} limits")),
+        _ if is_wrecked => ("warning", "Finished, but the weights are badly damaged".to_owned()),
+        (0, _) => ("plain", "Finished, with no limits to meet".to_owned()),
+        _ => ("good", "Passed: it meets its limits".to_owned()),
+    };
+    html! {
+        section #verdict.banner.(class) {
+            strong { (words) }
+            @for check in checks { p { (if check.passed { "✓ " } else { "✗ " }) (check.describe()) } }
+        }
+    }
+}
+
+fn headlines(
+    Summary { sizes, errors, dropped_bytes, tensor_count, quantized_count, .. }: &Summary,
+) -> Markup {
+    let change = sizes.reduction_percent.map(|less| {
+        format!("{:.1}% {}", less.abs(), if less < 0.0 { "larger" } else { "smaller" })
+    });
+    let dropped =
+        (*dropped_bytes > 0).then(|| format!(", besides {} left out", bytes(*dropped_bytes)));
+    let tiles = [
+        (
+            "Size",
+            format!("{} → {}", bytes(sizes.original_bytes), bytes(sizes.output_bytes)),
+            change.into_iter().chain(dropped).collect(),
+        ),
+        (
+            "Bits a weight",
+            text(Cell::fixed(sizes.bits_per_weight, 2, "")),
+            format!("{quantized_count} of {tensor_count} tensors quantized"),
+        ),
+        match (errors.relative_error, errors.sqnr_db) {
+            (Some(error), Some(decibels)) => {
+                ("Relative error", percent(error), format!("{decibels:.1} dB signal to noise"))
+            }
+            _ => (
+                "Relative error",
+                if errors.is_exact() { "None" } else { "N/A" }.to_owned(),
+                String::new(),
+            ),
+        },
+    ];
+    html! {
+        section.tiles { @for (label, value, detail) in tiles { div.card { span.note { (label) } b { (value) } span.note { (detail) } } } }
+    }
+}

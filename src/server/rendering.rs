@@ -1,0 +1,55 @@
+//! Every form of a report or a comparison, for the API and the command line alike.
+
+use super::html;
+use crate::engine::compare::{self, Row};
+use crate::engine::names::named_enum;
+use crate::engine::options::Options;
+use crate::engine::report::{Report, Style};
+
+named_enum! {
+    /// The form of a report or a comparison.
+    pub enum ReportFormat {
+        Json = "json",
+        Text = "text",
+        Markdown = "markdown",
+        Csv = "csv",
+        Html = "html",
+    }
+}
+
+impl ReportFormat {
+    pub fn media_type(self) -> &'static str {
+        match self {
+            Self::Json => "application/json",
+            Self::Text => "text/plain; charset=utf-8",
+            Self::Markdown => "text/markdown; charset=utf-8",
+            Self::Csv => "text/csv; charset=utf-8",
+            Self::Html => "text/html; charset=utf-8",
+        }
+    }
+
+    pub fn report(self, report: &Report, name: Option<&str>, options: &Options) -> String {
+        match self {
+            Self::Json => serde_json::json!(report).to_string(),
+            Self::Text => report.render(Style::Text),
+            Self::Markdown => report.render(Style::Markdown),
+            Self::Csv => report.render(Style::Csv),
+            Self::Html => html::report(report, name, options),
+        }
+    }
+
+    pub fn comparison(self, rows: &[Row], name: Option<&str>) -> String {
+        let total = Row::total(rows);
+        let table = |style| compare::table(rows.iter().chain([&total]), style).render(style);
+        match self {
+            Self::Json => {
+                serde_json::json!({"rows": rows, "totals": total, "passed": total.passed})
+                    .to_string()
+            }
+            Self::Text => table(Style::Text),
+            Self::Markdown => table(Style::Markdown),
+            Self::Csv => table(Style::Csv),
+            Self::Html => html::comparison(rows, name),
+        }
+    }
+}

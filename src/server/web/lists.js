@@ -1,0 +1,106 @@
+// The lists of jobs and workers.
+
+import { authorize, call } from "./api.js";
+import { byId, make, reporting, size, sizeChange } from "./dom.js";
+
+const PAGE = 20;
+const MAX_PAGE = 1000;
+const ticked = new Set();
+/** Rows by job, with what each shows. One that has not changed keeps its focus and selection. */
+let rows = new Map();
+let limit = PAGE;
+
+function link(text, href, properties) {
+  const grant = () => authorize(href);
+  return make("a", { href, onclick: grant, onpointerdown: grant, ...properties }, text);
+}
+
+function action(text, method, path, question) {
+  const onclick = reporting(async () => {
+    if (question && !confirm(question)) return;
+    await call(method, path);
+    await refresh();
+  });
+  return make("button", { onclick }, text);
+}
+
+function standing({ state, checks, warnings }) {
+  if (checks.some(({ passed }) => !passed)) return ["missed limits", "bad"];
+  if (warnings.some(({ code }) => code === "high_error")) return ["damaged", "warning"];
+  return [state, { succeeded: "good", failed: "bad", running: "plain" }[state] ?? ""];
+}
+
+function detail(job) {
+  if (job.state === "running") {
+    const pace = job.seconds_left === null ? "" : `${size(job.bytes_per_second)}/s, ${job.seconds_left} s left`;
+    return [make("progress", { value: job.progress, ariaLabel: "Progress" }), pace];
+  }
+  const noise = job.summary?.sqnr_db ? `, ${job.summary.sqnr_db.toFixed(1)} dB` : "";
+  return [job.options.scheme, job.summary && `: ${sizeChange(job.summary)}${noise}`, job.error && `: ${job.error.detail}`];
+}
+
+function actions({ id, state, files }) {
+  const path = `jobs/${id}`;
+  if (state === "queued" || state === "running") return [action("Cancel", "POST", `${path}/cancel`)];
+  const remove = action("Delete", "DELETE", path, "Delete this job and its result?");
+  if (state !== "succeeded") return [remove];
+  const result = files.length === 1 ? `files/${encodeURIComponent(files[0].path)}` : "archive";
+  return [link("Report", `${path}/report?format=html`, { target: "_blank" }), link("Download", `${path}/${result}`), remove];
+}
+
+function jobRow(job) {
+  const [word, tone] = standing(job);
+  const onchange = ({ target }) => {
+    ticked[target.checked ? "add" : "delete"](job.id);
+    byId("compare").disabled = ticked.size < 2;
+  };
+  const tick = make("input", { type: "checkbox", disabled: job.state !== "succeeded", checked: ticked.has(job.id), onchange });
+  return make("div", { className: "row" },
+    make("label", {}, tick, job.name ?? job.source ?? job.id),
+    make("span", { className: `state ${tone}` }, word),
+    make("span", { className: "detail note" }, ...detail(job)),
+    make("span", { className: "actions" }, ...actions(job)));
+}
+
+function showJobs({ items, next_cursor }) {
+  rows = new Map(items.map((job) => {
+    const [shown, old] = [JSON.stringify(job), rows.get(job.id)];
+    return [job.id, old?.shown === shown ? old : { shown, row: jobRow(job) }];
+  }));
+  const [list, wanted] = [byId("jobs"), new Set([...rows.values()].map(({ row }) => row))];
+  for (const row of [...list.children]) if (!wanted.has(row)) row.remove();
+  [...wanted].forEach((row, index) => list.children[index] === row || list.insertBefore(row, list.children[index]));
+  for (const id of ticked) if (!rows.has(id)) ticked.delete(id);
+  byId("compare").disabled = ticked.size < 2;
+  byId("about-jobs").textContent = items.length ? "" : "None yet";
+  byId("more").hidden = next_cursor === null || limit >= MAX_PAGE;
+}
+
+function showWorkers({ items }) {
+  const row = ({ host, device, description, state, reason }) => make("div", { className: "row" },
+    make("label", {}, `${device} on ${host}`),
+    make("span", { className: `state ${state === "busy" ? "plain" : ""}` }, state),
+    make("span", { className: "detail note" }, description, reason && `, since ${reason}`));
+  const none = make("p", { className: "note" }, "None is running, so jobs wait.");
+  byId("workers").replaceChildren(...(items.length ? items.map(row) : [none]));
+}
+
+/** Resolves to whether any job is unfinished. */
+export async function refresh() {
+  const [jobs, workers] = await Promise.all([call("GET", `jobs?limit=${limit}`), call("GET", "workers")]);
+  showJobs(jobs);
+  showWorkers(workers);
+  return jobs.items.some(({ finished_at }) => finished_at === null);
+}
+
+export function setUpLists() {
+  byId("more").onclick = reporting(() => {
+    limit = Math.min(5 * limit, MAX_PAGE);
+    return refresh();
+  });
+  byId("compare").onclick = reporting(async () => {
+    const { id, state } = await call("POST", "comparisons?wait=50", { rows: [...ticked].map((job_id) => ({ job_id })) });
+    if (state !== "succeeded") throw new Error(`The comparison is ${state}. Try again when a worker is free.`);
+    link("", `comparisons/${id}?format=html`).click();
+  });
+}

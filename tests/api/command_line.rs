@@ -1,0 +1,248 @@
+//! `quantd quantize` and its companions, in process and against a server.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Output, Stdio};
+
+use reqwest::Method;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::backend::quantd;
+use crate::client::{body, field_of_each, id};
+use crate::files::{sha256, slow, small};
+use crate::folders::{borrowed, sharded, tar_of};
+use crate::process::eventually;
+use crate::server::Server;
+
+/// A folder with `m.safetensors`, and a sharded model in `my model`.
+struct Home(TempDir);
+
+impl Home {
+    fn new() -> Self {
+        let home = Self(TempDir::new().unwrap());
+        fs::create_dir(home.0.path().join("my model")).unwrap();
+        sharded().iter().for_each(|(name, bytes)| home.write(&format!("my model/{name}"), bytes));
+        home.write("m.safetensors", &small());
+        home
+    }
+
+    fn write(&self, name: &str, bytes: &[u8]) {
+        fs::write(self.0.path().join(name), bytes).unwrap();
+    }
+
+    fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.0.path().join(name)).unwrap()
+    }
+
+    fn entries(&self) -> usize {
+        self.0.path().read_dir().unwrap().count()
+    }
+
+    fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = quantd();
+        command.args(arguments).current_dir(self.0.path()).env("CUDA_VISIBLE_DEVICES", "");
+        command.env_remove("QUANTD_SERVER").env("HF_ENDPOINT", "http://127.0.0.1:1");
+        command
+    }
+
+    /// What it prints, with its errors if it is meant to fail.
+    #[track_caller]
+    fn run(&self, arguments: &[&str], code: i32) -> String {
+        let Output { status, stdout, stderr } = self.command(arguments).output().unwrap();
+        let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert_eq!(status.code(), Some(code), "{stdout}{stderr}");
+        if code == 0 { stdout } else { stdout + &stderr }
+    }
+
+    #[track_caller]
+    fn json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_str(&self.run(&[arguments, &["--json"]].concat(), 0)).unwrap()
+    }
+
+    fn assert_holds(&self, folder: &str, files: &Value) {
+        for file in files.as_array().unwrap() {
+            assert_eq!(
+                file["sha256"],
+                sha256(&self.read(&format!("{folder}/{}", file["path"].as_str().unwrap())))
+            );
+        }
+    }
+}
+
+#[test]
+fn a_folder_and_its_archive_give_the_servers_files_and_report() {
+    let (home, server) = (Home::new(), Server::start());
+    let options = json!({"scheme": "int4", "format": "compressed-tensors", "symmetric": false,
+        "rules": [{"match": "*.down_proj.*", "scheme": "int8"}]});
+    let job = server.run_folder(&borrowed(&sharded()), &options);
+    home.write("model.tar", &tar_of(&sharded()));
+    let flags = [
+        "--scheme",
+        "INT4",
+        "--format",
+        "compressed_tensors",
+        "--symmetric",
+        "false",
+        "--rule",
+        "*.down_proj.*=int8",
+    ];
+    for (model, output) in [("my model/", "new/out"), ("model.tar", "from-tar")] {
+        let done = home.json(&[&["quantize", model, "-o", output], &flags[..]].concat());
+        assert_eq!(
+            (&done["files"], &done["tensors"]),
+            (&job["files"], &server.report(&job)["tensors"])
+        );
+        home.assert_holds(output, &job["files"]);
+    }
+    assert_eq!(
+        home.json(&[&["plan", "my model"], &flags[..]].concat())["output_bytes"],
+        job["summary"]["output_bytes"]
+    );
+    assert_eq!(home.entries(), 5, "nothing temporary is left");
+}
+
+#[test]
+fn a_lone_result_can_be_a_file_and_a_missed_limit_has_its_own_exit_code() {
+    let home = Home::new();
+    let text = home.run(
+        &[
+            "quantize",
+            "m.safetensors",
+            "-o",
+            "q.safetensors",
+            "--max-bytes",
+            "9",
+            "--report",
+            "r.CSV",
+        ],
+        3,
+    );
+    assert!(
+        text.contains("Compression ratio") && text.contains("misses its limits: max_bytes is 9"),
+        "{text}"
+    );
+    assert!(home.read("r.CSV").starts_with(b"name,shape"));
+    assert_eq!(
+        field_of_each(&home.json(&["inspect", "q.safetensors"])["tensors"], "scheme"),
+        ["null", "int8"]
+    );
+
+    let pair = ["compare", "m.safetensors", "q.safetensors"];
+    let row = &home.json(&pair)["rows"][0];
+    assert!(
+        row["quantized_bytes"] == home.read("q.safetensors").len()
+            && row["sqnr_db"].as_f64() > Some(40.0)
+    );
+    assert!(home.run(&[&pair[..], &["--max-bytes", "9"]].concat(), 3).contains("FAIL"));
+}
+
+#[test]
+fn mistakes_are_named_and_leave_nothing() {
+    let home = Home::new();
+    home.write("cut.safetensors", &small()[..999]);
+    for (arguments, code, words) in [
+        (
+            &["quantize", "m.safetensors", "-o", "out", "--scheme", "nvfp5"][..],
+            2,
+            "did you mean `nvfp4`",
+        ),
+        (&["quantize", "m.safetensors", "-o", "out", "--priority", "low"], 2, "--server"),
+        (&["quantize", "absent", "-o", "out"], 1, "cannot read `absent`"),
+        (&["quantize", "cut.safetensors", "-o", "out"], 1, "truncated"),
+        (&["quantize", "m.safetensors", "-o", "my model"], 1, "exists"),
+        (&["quantize", "m.safetensors", "-o", "m.safetensors"], 1, "exists"),
+        (&["quantize", "my model", "-o", "one.safetensors"], 1, "a folder's name"),
+        (&["quantize", "m.safetensors", "-o", "out", "--device", "cuda"], 1, "cannot be used"),
+        (&["quantize", "m.safetensors", "-o", "out", "--server", "127.0.0.1:1"], 1, "cannot reach"),
+        (&["plan", "m.safetensors", "--strict", "--rule", "x=keep"], 1, "Blocker: "),
+        (&["compare", "m.safetensors"], 1, "in pairs"),
+    ] {
+        let text = home.run(arguments, code);
+        assert!(text.contains(words) && home.entries() == 3, "{arguments:?}: {text}");
+    }
+    assert!(home.run(&["completions", "bash"], 0).contains("nvfp4 mxfp4"));
+}
+
+fn interrupt(command: &mut Command, when: impl Fn() -> bool) {
+    let mut child = command.stderr(Stdio::null()).spawn().unwrap();
+    eventually("the work to begin", || when().then_some(()));
+    Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+}
+
+#[test]
+fn ctrl_c_leaves_no_output_and_cancels_the_servers_job() {
+    let (home, server) = (Home::new(), Server::start());
+    home.write("m.safetensors", &slow());
+    let arguments = ["quantize", "m.safetensors", "-o", "out", "--scheme", "nvfp4"];
+    let is_writing = |folder: &Path| folder.join("result/model.safetensors").exists();
+    interrupt(&mut home.command(&arguments), || {
+        home.0.path().read_dir().unwrap().any(|entry| is_writing(&entry.unwrap().path()))
+    });
+    let state = || server.read("/jobs")["items"][0]["state"].clone();
+    interrupt(home.command(&arguments).args(["--server", &server.url]), || {
+        server.read("/jobs")["items"][0]["progress"].as_f64() > Some(0.0)
+    });
+    assert_eq!((home.entries(), state()), (2, json!("cancelled")));
+}
+
+#[test]
+fn an_upload_resumes_replaces_what_differs_and_serves_later_jobs() {
+    let (home, server) = (Home::new(), Server::start());
+    let key = server.backend.keys(&["create"]);
+    let (client, remote) = (server.with_key(&key), ["--server", &server.url, "--api-key", &key]);
+    let run = |arguments: &[&str]| home.json(&[arguments, &remote].concat());
+    let uploads = || server.log().matches("PUT /checkpoints").count();
+    let first = run(&["quantize", "my model", "-o", "first"]);
+    assert_eq!(first["files"], home.json(&["quantize", "my model", "-o", "local"])["files"]);
+    home.assert_holds("first", &first["files"]);
+    let second = run(&["quantize", "my model", "-o", "second", "--scheme", "int4"]);
+    assert_eq!(uploads(), sharded().len());
+
+    // As if an upload had been cut off: one part is right, and one is from another file.
+    let jobs = [&first, &second].map(|done| done["job_id"].as_str().unwrap());
+    let input =
+        client.read(&format!("/jobs/{}", jobs[0]))["checkpoint_id"].as_str().unwrap().to_owned();
+    let name = &client.read(&format!("/checkpoints/{input}"))["name"];
+    let open = id(&body(client.post("/checkpoints", &json!({"name": name})), 201));
+    for (path, bytes) in [sharded()[0].clone(), (sharded()[1].0.clone(), small())] {
+        body(
+            client
+                .request(Method::PUT, &format!("/checkpoints/{open}/files/{path}?part=1"))
+                .body(bytes)
+                .send()
+                .unwrap(),
+            200,
+        );
+    }
+    let before = uploads();
+    assert_eq!(
+        run(&["quantize", "my model", "-o", "resumed", "--no-cache"])["files"],
+        first["files"]
+    );
+    assert_eq!(uploads() - before, sharded().len() - 1);
+
+    assert_eq!(
+        field_of_each(&run(&["compare", "--job", jobs[0], "--job", jobs[1]])["rows"], "scheme"),
+        ["int8", "int4"]
+    );
+    run(&["jobs", "download", jobs[1], "-o", "again"]);
+    home.assert_holds("again", &second["files"]);
+    home.run(&[&["jobs", "delete", jobs[1]], &remote[..]].concat(), 0);
+    assert_eq!(field_of_each(&run(&["jobs", "--state", "succeeded"]), "name"), ["my model"; 2]);
+    assert!(home.run(&["jobs", "--server", &server.url], 1).contains("QUANTD_API_KEY"));
+}
+
+#[test]
+fn a_download_that_does_not_match_its_digest_is_not_kept() {
+    let (home, server) = (Home::new(), Server::on(crate::backend::Backend::embedded(), &[]));
+    let job = server.run(&small(), &json!({}));
+    let weights = server.weights(&job);
+    let blobs = server.backend.data_dir().join("blobs").read_dir().unwrap();
+    let blob =
+        blobs.map(|blob| blob.unwrap().path()).find(|blob| fs::read(blob).unwrap() == weights);
+    fs::write(blob.unwrap(), vec![0; weights.len()]).unwrap();
+    let text = home.run(&["jobs", "download", &id(&job), "-o", "out", "--server", &server.url], 1);
+    assert!(text.contains("SHA-256") && home.entries() == 2, "{text}");
+}

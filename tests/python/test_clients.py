@@ -1,0 +1,81 @@
+"""Code that generators make from the OpenAPI document, against the real server."""
+
+import hashlib
+import importlib
+import os
+import subprocess
+import sys
+
+from harness import ROOT
+
+DOCUMENT = ROOT / "openapi/openapi.json"
+
+
+def generate(language, folder, *flags):
+    command = ["openapi-generator-cli", "generate", "-i", DOCUMENT, "-g", language, "-o", folder]
+    subprocess.run([*command, *flags], check=True, stdout=subprocess.DEVNULL)
+
+
+def test_the_example_pipeline_runs_on_openapi_python_client(keyed, small_model, tmp_path):
+    command = ["openapi-python-client", "generate", "--fail-on-warning", "--path", DOCUMENT]
+    subprocess.run([*command, "--output-path", tmp_path / "client"], check=True)
+    server, key = keyed
+    settings = {"PYTHONPATH": str(tmp_path / "client"), "QUANTD_SERVER": server.url}
+
+    def pipeline(key):
+        example = [
+            sys.executable,
+            ROOT / "examples/client_pipeline.py",
+            small_model,
+            tmp_path / "out",
+        ]
+        environment = os.environ | settings | {"QUANTD_API_KEY": key}
+        return subprocess.run(example, env=environment, capture_output=True, text=True)
+
+    assert "unknown, or has been revoked" in pipeline("wrong").stderr
+    done = pipeline(key)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert f"-> {(tmp_path / 'out/model.safetensors').stat().st_size} bytes" in done.stdout
+    assert (tmp_path / "out/read me.txt").read_text() == "notes"
+
+
+def test_openapi_generators_python_client_runs_a_job(keyed, small_model, tmp_path, monkeypatch):
+    generate("python", tmp_path / "client", "--package-name", "quantd_generated")
+    monkeypatch.syspath_prepend(tmp_path / "client")
+    api, (server, key) = importlib.import_module("quantd_generated"), keyed
+    client = api.ApiClient(api.Configuration(host=server.url, access_token=key))
+    checkpoints, jobs = api.CheckpointsApi(client), api.JobsApi(client)
+
+    checkpoint = checkpoints.create_checkpoint(api.CheckpointRequest(name="generated"))
+    for path in small_model.iterdir():
+        checkpoints.upload_file(checkpoint.id, path.name, path.read_bytes())
+    assert len(checkpoints.complete_checkpoint(checkpoint.id, api.CompleteRequest()).tensors) == 2
+    request = api.JobRequest(
+        checkpoint_id=checkpoint.id,
+        scheme=api.Scheme.INT4,
+        rules=[api.Rule(match="*.bias", scheme=api.Target.KEEP)],
+        limits=api.Limits(max_bytes=20_000),
+    )
+    assert api.PlansApi(client).create_plan(request).runnable
+    job = jobs.get_job(jobs.submit_job(request, idempotency_key="once").id, wait=60)
+    assert job.state == api.State.SUCCEEDED
+    assert jobs.get_verdict(job.id).passed
+    assert [tensor.scheme for tensor in jobs.get_report(job.id).tensors] == [None, "int4"]
+    for file in job.files:
+        assert hashlib.sha256(jobs.download_job_file(job.id, file.path)).hexdigest() == file.sha256
+    assert [listed.id for listed in jobs.list_jobs(state=api.State.SUCCEEDED).items] == [job.id]
+
+
+def test_the_typescript_client_compiles(tmp_path):
+    generate("typescript-fetch", tmp_path)
+    flags = [
+        "--noEmit",
+        "--strict",
+        "--target",
+        "es2020",
+        "--moduleResolution",
+        "node",
+        "--types",
+        " ",
+    ]
+    subprocess.run(["tsc", *flags, tmp_path / "index.ts"], check=True)

@@ -1,0 +1,138 @@
+"""The web page and the HTML reports, in Chromium."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from safetensors.numpy import save_file
+
+from harness import BINARY
+
+HOSTILE = "</script><!--<img src=x onerror=window.injected=1>'\"&"
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+def browser():
+    """Fails the test on any script error, blocked resource, or request to another host."""
+    problems = []
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        context = chromium.new_context()
+        local = ("http://127.0.0.1:", "file:", "data:")
+        context.on("weberror", lambda error: problems.append(error.error))
+        context.on("request", lambda sent: sent.url.startswith(local) or problems.append(sent.url))
+        context.on("console", lambda line: "Policy" in line.text and problems.append(line.text))
+        yield context
+        chromium.close()
+    assert problems == []
+
+
+def assert_stays_text(page):
+    assert page.locator("img").count() == 0
+    assert page.evaluate("window.injected") is None
+
+
+def quantize(page, scheme):
+    page.get_by_label("Scheme").select_option(scheme)
+    expect(page.locator("#plan")).to_contain_text("Planned size")
+    planned = page.locator("#plan p").first.inner_text().split("→ ")[1].split(",")[0]
+    page.get_by_role("button", name="Quantize").click()
+    row = page.locator("#jobs .row", has_text=f"{scheme}: ")
+    expect(row).to_contain_text(f"→ {planned}")
+    return row
+
+
+def test_a_model_goes_through_the_page_with_a_key_and_names_stay_text(browser, keyed, tmp_path):
+    (server, key), path = keyed, tmp_path / "model.safetensors"
+    draws = np.random.default_rng(0).standard_normal((4200, 2048), dtype=np.float32)
+    save_file({HOSTILE: draws[:8], "large.weight": draws}, path)
+    page = browser.new_page()
+    page.goto(server.url)
+    for attempt, shown in (("wrong", "#trouble"), (key, "#new-job")):
+        page.get_by_label("API key").fill(attempt)
+        page.get_by_role("button", name="Use this key").click()
+        expect(page.locator(shown)).to_be_visible()
+    expect(page.locator("#workers")).to_contain_text("CPU")
+
+    page.locator("#files").set_input_files(path)
+    page.get_by_label("Name").fill(HOSTILE)
+    row = quantize(page, "int4")
+    expect(row.locator("label")).to_have_text(HOSTILE)
+    with page.expect_download() as download:
+        row.get_by_role("link", name="Download").click()
+    job = server.call("/jobs", "-H", f"Authorization: Bearer {key}")["items"][0]
+    assert (
+        hashlib.sha256(download.value.path().read_bytes()).hexdigest() == job["files"][0]["sha256"]
+    )
+
+    with browser.expect_page() as opened:
+        row.get_by_role("link", name="Report").click()
+    report = opened.value
+    expect(report.locator("h1")).to_have_text(HOSTILE)
+    expect(report.locator("#range")).to_have_text("1 to 2 of 2")
+    expect(report.get_by_role("cell", name=HOSTILE, exact=True)).to_be_visible()
+    expect(report.locator("main")).to_contain_text("Weight error is not model quality")
+    assert_stays_text(report)
+
+    page.bring_to_front()
+    expect(quantize(page, "ternary")).to_contain_text("damaged")
+    for tick in page.locator("#jobs input").all():
+        tick.check()
+    assert_stays_text(page)
+    page.get_by_role("button", name="Compare").click()
+    expect(page.locator(".tag")).to_have_text(["int4", "ternary"])
+    assert_stays_text(page)
+
+
+def test_a_dropped_folder_is_planned_and_a_broken_file_is_explained(browser, server, small_model):
+    page = browser.new_page()
+    page.goto(server.url)
+    expect(page.locator("#drop")).to_be_visible()
+    (small_model / "pytorch_model.bin").write_bytes(b"another copy")
+    devtools, data = browser.new_cdp_session(page), {"items": [], "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        event = {"type": kind, "x": 400, "y": 150, "data": data | {"files": [str(small_model)]}}
+        devtools.send("Input.dispatchDragEvent", event)
+    expect(page.locator("#chosen-detail")).to_contain_text("2 files")
+    expect(page.get_by_label("Name")).to_have_value(small_model.name)
+    row = quantize(page, "mxfp8")
+    page.on("dialog", lambda dialog: dialog.accept())
+    row.get_by_role("button", name="Delete").click()
+    expect(row).to_have_count(0)
+
+    page.locator("#files").set_input_files(small_model / "read me.txt")
+    expect(page.locator("#plan .bad")).to_contain_text("read me.txt")
+    expect(page.get_by_role("button", name="Quantize")).to_be_disabled()
+
+
+def test_a_saved_report_of_50000_tensors_draws_one_page_and_sorts(browser, tmp_path):
+    draws = np.random.default_rng(0).standard_normal((50_000, 2, 64), dtype=np.float32)
+    tensors = {f"layers.{n // 10}.part{n % 10}.weight": draws[n] for n in range(len(draws))}
+    save_file(tensors, tmp_path / "model.safetensors")
+    command = [BINARY, "quantize", "model.safetensors", "-o", "out", "--report", "report.html"]
+    done = subprocess.run(
+        [*command, "--json", "--max-bytes", "1"], cwd=tmp_path, capture_output=True
+    )
+    assert done.returncode == 3
+    by_error = sorted(json.loads(done.stdout)["tensors"], key=lambda tensor: tensor["sqnr_db"])
+
+    page = browser.new_page()
+    page.set_viewport_size({"width": 360, "height": 800})
+    page.goto((tmp_path / "report.html").as_uri())
+    first = page.locator("tbody td").first
+    expect(page.locator("#verdict")).to_contain_text("Failed")
+    expect(first).to_have_text(by_error[0]["name"])
+    page.get_by_role("button", name="Error").click()
+    expect(first).to_have_text(by_error[-1]["name"])
+    page.get_by_role("button", name="Next").click()
+    expect(page.locator("#range")).to_have_text("101 to 200 of 50000")
+    assert page.evaluate("document.querySelectorAll('*').length") < 2000
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.get_by_label("Filter").fill("LAYERS.4999.")
+    expect(page.locator("tbody tr")).to_have_count(10)
