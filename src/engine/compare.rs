@@ -99,7 +99,6 @@ pub fn table<'a>(rows: impl Iterator<Item = &'a Row>, style: Style) -> Table {
     let headings = match style {
         Style::Csv => [
             "name",
-            "scheme",
             "original_bytes",
             "quantized_bytes",
             "reduction_percent",
@@ -107,11 +106,11 @@ pub fn table<'a>(rows: impl Iterator<Item = &'a Row>, style: Style) -> Table {
             "relative_error",
             "max_bytes",
             "passed",
+            "scheme",
             "note",
         ],
         _ => [
             "Model",
-            "Scheme",
             "Original",
             "Quantized",
             "Reduction",
@@ -119,13 +118,13 @@ pub fn table<'a>(rows: impl Iterator<Item = &'a Row>, style: Style) -> Table {
             "Relative error",
             "Target",
             "Result",
+            "Scheme",
             "Note",
         ],
     };
     let cells = |row: &Row| {
         vec![
             Cell::text(&row.name),
-            Cell::text(row.scheme.clone().unwrap_or_default()),
             Cell::bytes(row.original_bytes),
             Cell::bytes(row.quantized_bytes),
             Cell::fixed(row.reduction_percent, 1, "%"),
@@ -133,6 +132,7 @@ pub fn table<'a>(rows: impl Iterator<Item = &'a Row>, style: Style) -> Table {
             Cell::precise(row.errors.relative_error),
             Cell::bytes(row.max_bytes),
             Cell::text(row.passed.map_or("N/A", |passed| if passed { "PASS" } else { "FAIL" })),
+            Cell::text(row.scheme.clone().unwrap_or_default()),
             Cell::text(row.note.clone().unwrap_or_default()),
         ]
     };

@@ -21,14 +21,14 @@ struct Home(TempDir);
 impl Home {
     fn new() -> Self {
         let home = Self(TempDir::new().unwrap());
-        fs::create_dir(home.0.path().join("my model")).unwrap();
         sharded().iter().for_each(|(name, bytes)| home.write(&format!("my model/{name}"), bytes));
         home.write("m.safetensors", &small());
         home
     }
 
     fn write(&self, name: &str, bytes: &[u8]) {
-        fs::write(self.0.path().join(name), bytes).unwrap();
+        let path = self.0.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, bytes)).unwrap();
     }
 
     fn read(&self, name: &str) -> Vec<u8> {

@@ -3,8 +3,11 @@
 import hashlib
 import importlib
 import os
+import pkgutil
 import subprocess
 import sys
+
+import pytest
 
 from harness import ROOT
 
@@ -16,11 +19,39 @@ def generate(language, folder, *flags):
     subprocess.run([*command, *flags], check=True, stdout=subprocess.DEVNULL)
 
 
-def test_the_example_pipeline_runs_on_openapi_python_client(keyed, small_model, tmp_path):
+@pytest.fixture(scope="module")
+def python_client(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("generated") / "client"
     command = ["openapi-python-client", "generate", "--fail-on-warning", "--path", DOCUMENT]
-    subprocess.run([*command, "--output-path", tmp_path / "client"], check=True)
+    subprocess.run([*command, "--output-path", folder], check=True)
+    return folder
+
+
+def test_openapi_python_client_imports_whole_and_sends_a_form(
+    python_client, server, small_model, monkeypatch
+):
+    monkeypatch.syspath_prepend(python_client)
+    package = importlib.import_module("quantd_client")
+    for module in pkgutil.walk_packages(package.__path__, "quantd_client."):
+        importlib.import_module(module.name)
+    path = small_model / "model.safetensors"
+    form = package.models.JobForm(
+        file=[package.types.File(path.read_bytes(), path.name)],
+        scheme=package.models.Scheme.INT4,
+        symmetric=False,
+    )
+    job = package.api.jobs.submit_job.sync(client=package.Client(server.url), body=form, wait=60)
+    assert (
+        job.files[0].sha256
+        == server.run(path, scheme="int4", symmetric=False)["files"][0]["sha256"]
+    )
+
+
+def test_the_example_pipeline_runs_on_openapi_python_client(
+    python_client, keyed, small_model, tmp_path
+):
     server, key = keyed
-    settings = {"PYTHONPATH": str(tmp_path / "client"), "QUANTD_SERVER": server.url}
+    settings = {"PYTHONPATH": str(python_client), "QUANTD_SERVER": server.url}
 
     def pipeline(key):
         example = [

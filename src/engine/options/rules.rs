@@ -3,7 +3,8 @@
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use utoipa::ToSchema;
+use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
+use utoipa::{PartialSchema, ToSchema};
 
 use super::{Fields, FromField, Scheme, invalid};
 use crate::engine::error::Result;
@@ -19,7 +20,6 @@ pub struct Rule {
     #[schema(example = "*.lm_head.*")]
     pub pattern: String,
     /// A scheme, `keep` or `drop`.
-    #[schema(value_type = String, example = "keep")]
     pub scheme: Target,
 }
 
@@ -32,6 +32,21 @@ pub enum Target {
     Scheme(Scheme),
 }
 
+impl Target {
+    fn names() -> impl Iterator<Item = &'static str> {
+        Scheme::ALL.iter().map(|scheme| scheme.name()).chain(["keep", "drop"])
+    }
+}
+
+impl PartialSchema for Target {
+    fn schema() -> RefOr<Schema> {
+        let text = ObjectBuilder::new().schema_type(Type::String).enum_values(Some(Self::names()));
+        text.description(Some("What a rule does with the tensors that it matches.")).into()
+    }
+}
+
+impl ToSchema for Target {}
+
 impl FromField for Target {
     fn from_field(key: &str, value: Value) -> Result<Self> {
         let text = String::from_field(key, value)?;
@@ -39,8 +54,7 @@ impl FromField for Target {
             "keep" => Ok(Self::Keep),
             "drop" => Ok(Self::Drop),
             _ => names::parse(&text).map(Self::Scheme).map_err(|_| {
-                let schemes = Scheme::ALL.iter().map(|scheme| scheme.name());
-                let valid: Vec<_> = schemes.chain(["keep", "drop"]).collect();
+                let valid: Vec<_> = Self::names().collect();
                 invalid(key, names::unknown("value", &text, &valid))
             }),
         }

@@ -27,7 +27,6 @@ use axum::extract::Request;
 use axum::middleware::{from_fn_with_state, map_request};
 use axum::{Extension, Router};
 use tower_http::catch_panic::CatchPanicLayer;
-use utoipa::openapi::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 use utoipa_swagger_ui::{Config, SwaggerUi};
@@ -74,14 +73,14 @@ fn open_routes() -> Routes {
         .routes(routes!(probes::check_readiness))
 }
 
-pub fn document() -> OpenApi {
+pub fn document() -> serde_json::Value {
     openapi::document(guarded_routes().into_openapi(), open_routes().into_openapi())
 }
 
 pub fn router(node: Arc<Node>, access: AccessConfig) -> Router {
     // Swagger UI would otherwise send the document's address to an outside validator.
     let docs = SwaggerUi::new("/docs")
-        .url("/openapi.json", document())
+        .external_url_unchecked("/openapi.json", document())
         .config(Config::default().validator_url("none"));
     let patience = access.idle_timeout;
     let guard = from_fn_with_state((node.clone(), Arc::new(access)), access::admit);

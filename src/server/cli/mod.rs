@@ -109,7 +109,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
         }
         Command::Keys(arguments) => keys::run(arguments).await,
         Command::Health(arguments) => health::run(arguments).await,
-        Command::Openapi => terminal::print(&api::document().to_pretty_json()?),
+        Command::Openapi => terminal::print_json(&api::document()),
     }
 }
 

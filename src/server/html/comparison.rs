@@ -73,13 +73,22 @@ fn plot(points: &[Point]) -> Markup {
     let low = exponents().reduce(f64::min).unwrap_or(-2.0).floor();
     let high = exponents().fold(low + 1.0, f64::max).ceil();
     let width = 1.1 * largest;
-    let mut placed = Vec::<(f64, f64)>::new();
+    let place = |point: &Point| {
+        (point.bytes / width, ((point.error.log10() - low) / (high - low)).max(0.0))
+    };
+    let mut labels = Vec::<(f64, f64)>::new();
     let mut mark = |point: &Point| {
-        let (x, y) = (point.bytes / width, ((point.error.log10() - low) / (high - low)).max(0.0));
+        let (x, y) = place(point);
+        let is_in_the_way = |(other_x, other_y): (f64, f64)| {
+            other_x > x && other_x < x + LABEL_WIDTH && (other_y - y).abs() < LABEL_HEIGHT
+        };
+        let flipped = x > 1.0 - LABEL_WIDTH
+            || (x > LABEL_WIDTH && points.iter().map(place).any(is_in_the_way));
         // Points come from the bottom up, so a label only ever has to move up.
-        let near = placed.iter().filter(|other| (other.0 - x).abs() < LABEL_WIDTH);
+        let left = if flipped { x - LABEL_WIDTH } else { x };
+        let near = labels.iter().filter(|other| (other.0 - left).abs() < LABEL_WIDTH);
         let label_y = near.map(|other| other.1 + LABEL_HEIGHT).fold(y, f64::max);
-        placed.push((x, label_y));
+        labels.push((left, label_y));
         let is_beaten = points.iter().any(|other| {
             other.bytes <= point.bytes
                 && other.error <= point.error
@@ -91,7 +100,8 @@ fn plot(points: &[Point]) -> Markup {
         html! {
             i.point.(if is_beaten { "faint" } else { "strong" }) style=(at(y)) title=(detail) {}
             @if points.len() <= MAX_LABELS {
-                span.tag.flipped[x > 0.6] style=(at(label_y)) { (point.label) @if point.error == 0.0 { " (exact)" } }
+                i.leader style={ (at(y)) ";height:" (share(label_y - y, 1.0)) } {}
+                span.tag.flipped[flipped] style=(at(label_y)) { (point.label) @if point.error == 0.0 { " (exact)" } }
             }
         }
     };

@@ -1,9 +1,15 @@
 //! The parts of the OpenAPI document that no single handler owns.
 
+mod bodies;
+mod schemas;
+
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 use utoipa::openapi::path::{Operation, PathItem};
 use utoipa::openapi::security::{HttpAuthScheme, HttpBuilder, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::{Content, ObjectBuilder, OpenApi, Ref, RefOr, Response, Schema, Type};
+use utoipa::openapi::{Content, OpenApi, Ref, RefOr, Response};
+
+pub use bodies::{Binary, CheckpointForm, CheckpointJson, JobForm, JobJson, PlanForm};
 
 use super::problem::{self, Problem};
 use crate::engine::options::Options;
@@ -11,9 +17,6 @@ use crate::server::rendering::ReportFormat;
 use crate::server::store::Handling;
 
 const API_KEY: &str = "api_key";
-/// A form's field is one text, where generated clients would send a field for each item.
-const NESTED_OPTIONS: [(&str, &str); 3] =
-    [("custom", "a `Custom`"), ("limits", "`Limits`"), ("rules", "a list of `Rule`")];
 
 #[derive(utoipa::OpenApi)]
 #[openapi(
@@ -31,75 +34,9 @@ const NESTED_OPTIONS: [(&str, &str); 3] =
 )]
 struct Base;
 
-/// The bytes of a file.
-#[derive(ToSchema)]
-#[schema(value_type = String, format = Binary)]
-pub struct Binary(#[expect(dead_code, reason = "only its schema is used")] Vec<u8>);
-
-/// A checkpoint's files.
-#[derive(ToSchema)]
-#[expect(dead_code, reason = "only its schema is used")]
-pub struct CheckpointForm {
-    /// Each file's name is its path in the checkpoint.
-    #[schema(inline)]
-    file: Vec<Binary>,
-    /// A label of up to 256 characters.
-    name: Option<String>,
-}
-
-/// A checkpoint's files, and a job's options.
-#[derive(ToSchema)]
-#[expect(dead_code, reason = "only its schema is used")]
-pub struct JobForm {
-    /// Each file's name is its path in the checkpoint.
-    #[schema(inline)]
-    file: Vec<Binary>,
-    /// A label of up to 256 characters.
-    name: Option<String>,
-}
-
-/// A checkpoint's files or their headers, and a job's options.
-#[derive(ToSchema)]
-#[expect(dead_code, reason = "only its schema is used")]
-pub struct PlanForm {
-    /// Each file's name is its path in the checkpoint.
-    #[schema(inline)]
-    file: Vec<Binary>,
-    /// JSON text: by path, the true size of each file of which only the start is sent.
-    #[schema(nullable = false, example = r#"{"model.safetensors": 269060552}"#)]
-    lengths: Option<String>,
-}
-
-/// An empty checkpoint to open.
-#[derive(ToSchema)]
-#[schema(as = CheckpointRequest, examples(json!({"name": "support-bot"})))]
-#[expect(dead_code, reason = "only its schema is used")]
-pub struct CheckpointJson {
-    /// A label of up to 256 characters.
-    name: Option<String>,
-}
-
-/// A stored checkpoint or a source, and a job's options.
-#[derive(ToSchema)]
-#[schema(as = JobRequest, examples(
-    json!({"checkpoint_id": "019b5a4e-7c1d-7e32-9f6a-3d2c8b1e4a70", "scheme": "int8", "limits": {"min_sqnr_db": 35}}),
-    json!({"source": "hf://org/name@main", "scheme": "int4", "format": "compressed-tensors",
-        "rules": [{"match": "*.layers.0.*", "scheme": "int8"}]}),
-))]
-#[expect(dead_code, reason = "only its schema is used")]
-pub struct JobJson {
-    /// An upload, or another job's `output_checkpoint_id`.
-    checkpoint_id: Option<String>,
-    /// `hf://org/name@revision`, `s3://bucket/prefix` or an absolute path, where the operator allows.
-    source: Option<String>,
-    /// A label of up to 256 characters.
-    name: Option<String>,
-}
-
 /// `guarded` has the operations that need a key.
-pub fn document(guarded: OpenApi, open: OpenApi) -> OpenApi {
+pub fn document(guarded: OpenApi, open: OpenApi) -> Value {
     let mut document = <Base as utoipa::OpenApi>::openapi().merge_from(guarded);
-    add_options_to_requests(&mut document);
     let bearer = HttpBuilder::new().scheme(HttpAuthScheme::Bearer);
     let bearer = bearer
         .description(Some("From `quantd keys create`. A server that has no keys needs none."));
@@ -117,34 +54,13 @@ pub fn document(guarded: OpenApi, open: OpenApi) -> OpenApi {
     }
     document.merge(open);
     document.paths.paths.values_mut().flat_map(operations).for_each(add_problem_bodies);
+    let mut document = json!(document);
+    schemas::simplify(&mut document);
     document
 }
 
 fn operations(item: &mut PathItem) -> impl Iterator<Item = &mut Operation> {
     [&mut item.get, &mut item.post, &mut item.put, &mut item.delete].into_iter().flatten()
-}
-
-/// Generators make plainer code from one flat object than from `allOf`.
-fn add_options_to_requests(document: &mut OpenApi) {
-    let schemas = &mut document.components.get_or_insert_default().schemas;
-    for options in [Options::name(), Handling::name()] {
-        let Some(RefOr::T(Schema::Object(options))) = schemas.remove(&*options) else { continue };
-        for name in [JobForm::name(), PlanForm::name(), JobJson::name()] {
-            if let Some(RefOr::T(Schema::Object(request))) = schemas.get_mut(&*name) {
-                request.properties.extend(options.properties.clone());
-            }
-        }
-    }
-    for name in [JobForm::name(), PlanForm::name()] {
-        let Some(RefOr::T(Schema::Object(form))) = schemas.get_mut(&*name) else { continue };
-        for (key, schema) in NESTED_OPTIONS {
-            let text = ObjectBuilder::new().schema_type(Type::String);
-            form.properties.insert(
-                key.into(),
-                text.description(Some(format!("JSON text of {schema}."))).into(),
-            );
-        }
-    }
 }
 
 /// Says once what recurs in many operations.

@@ -1,0 +1,68 @@
+//! The shapes of request bodies, which handlers read field by field.
+
+use utoipa::ToSchema;
+
+/// The bytes of a file.
+#[derive(ToSchema)]
+#[schema(value_type = String, format = Binary)]
+pub struct Binary(#[expect(dead_code, reason = "only its schema is used")] Vec<u8>);
+
+/// A checkpoint's files.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "only its schema is used")]
+pub struct CheckpointForm {
+    /// Each file's name is its path in the checkpoint.
+    #[schema(inline)]
+    file: Vec<Binary>,
+    /// A label of up to 256 characters.
+    name: Option<String>,
+}
+
+/// A checkpoint's files, and a job's options.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "only its schema is used")]
+pub struct JobForm {
+    /// Each file's name is its path in the checkpoint.
+    #[schema(inline)]
+    file: Vec<Binary>,
+    /// A label of up to 256 characters.
+    name: Option<String>,
+}
+
+/// A checkpoint's files or their headers, and a job's options.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "only its schema is used")]
+pub struct PlanForm {
+    /// Each file's name is its path in the checkpoint.
+    #[schema(inline)]
+    file: Vec<Binary>,
+    /// JSON text: by path, the true size of each file of which only the start is sent.
+    #[schema(nullable = false, example = r#"{"model.safetensors": 269060552}"#)]
+    lengths: Option<String>,
+}
+
+/// An empty checkpoint to open.
+#[derive(ToSchema)]
+#[schema(as = CheckpointRequest, examples(json!({"name": "support-bot"})))]
+#[expect(dead_code, reason = "only its schema is used")]
+pub struct CheckpointJson {
+    /// A label of up to 256 characters.
+    name: Option<String>,
+}
+
+/// A stored checkpoint or a source, and a job's options.
+#[derive(ToSchema)]
+#[schema(as = JobRequest, examples(
+    json!({"checkpoint_id": "019b5a4e-7c1d-7e32-9f6a-3d2c8b1e4a70", "scheme": "int8", "limits": {"min_sqnr_db": 35}}),
+    json!({"source": "hf://org/name@main", "scheme": "int4", "format": "compressed-tensors",
+        "rules": [{"match": "*.layers.0.*", "scheme": "int8"}]}),
+))]
+#[expect(dead_code, reason = "only its schema is used")]
+pub struct JobJson {
+    /// An upload, or another job's `output_checkpoint_id`.
+    checkpoint_id: Option<String>,
+    /// `hf://org/name@revision`, `s3://bucket/prefix` or an absolute path, where the operator allows.
+    source: Option<String>,
+    /// A label of up to 256 characters.
+    name: Option<String>,
+}
