@@ -35,6 +35,7 @@ rust() {
     debian rust gcc libc6-dev ca-certificates
     mkdir -p "$work/rust/opt/rust" "$work/rust/root/.cargo"
     cp -a "$(rustc --print sysroot)"/{bin,lib} "$work/rust/opt/rust"
+    cp Cargo.lock "$work/rust/opt"
     cargo vendor --locked "$work/rust/opt/vendor" | sed "s|$work/rust||" >"$work/rust/root/.cargo/config.toml"
     import rust 'ENV PATH=/opt/rust/bin:/usr/sbin:/usr/bin'
 }
@@ -68,6 +69,8 @@ SCRIPT
     import servers 'ENTRYPOINT ["/start"]' 'ENV PATH=/usr/lib/postgresql/15/bin:/usr/sbin:/usr/bin'
 }
 
-for image in runtime rust cuda servers; do have $image || $image >&2; done
+# Only the one with the crates can go out of date.
+[ "$(docker run --rm --pull never quantd-stand-in:rust cat /opt/Cargo.lock 2>/dev/null)" = "$(cat Cargo.lock)" ] || rust >&2
+for image in runtime cuda servers; do have $image || $image >&2; done
 echo RUNTIME_IMAGE=quantd-stand-in:runtime RUST_IMAGE=quantd-stand-in:rust CUDA_IMAGE=quantd-stand-in:cuda \
     {POSTGRES,NATS,SEAWEEDFS}_IMAGE=quantd-stand-in:servers
