@@ -33,6 +33,7 @@ pub fn weight_file(bytes: &[u8]) {
             (Scheme::Int4, Format::Safetensors),
             (Scheme::Int8, Format::Burnpack),
             (Scheme::F16, Format::Safetensors),
+            (Scheme::Q4KM, Format::Gguf),
         ] {
             Plan::new(open()?, &Options { scheme, format, ..Options::default() })?.summary();
         }

@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 
 use super::checkpoint::{Checkpoint, Quantization, Tensor};
 use super::error::Result;
+use super::formats::gguf;
 use super::io::Span;
 use super::kernels::ErrorSums;
 use super::kernels::cpu::CpuKernels;
@@ -148,7 +149,11 @@ fn measure(
 ) -> Result<Result<Errors, String>> {
     let by_name: HashMap<_, _> =
         quantized.tensors.iter().map(|tensor| (&tensor.name, tensor)).collect();
-    let weights = original.tensors.iter().filter(|tensor| {
+    // A folder is held against a GGUF file under that file's names, and in its order of rows.
+    let config =
+        original.config.as_ref().filter(|_| quantized.gguf.is_some() && original.gguf.is_none());
+    let converted = config.and_then(|config| gguf::convert_tensors(config, &original.tensors).ok());
+    let weights = converted.as_ref().unwrap_or(&original.tensors).iter().filter(|tensor| {
         tensor.is_float() && tensor.unwanted.is_none() && tensor.tied_to.is_none()
     });
     let (mut pairs, mut unmatched) = (Vec::new(), Vec::new());

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use super::Quantized;
 use crate::engine::io::{Source, Span, View};
+use crate::engine::kernels::blocks::DecodeBlocks;
 use crate::engine::kernels::cpu::CpuKernels;
 use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Tiling};
-use crate::engine::scheme::{FloatType, ScaleType};
+use crate::engine::scheme::{BlockType, FloatType, ScaleType};
 
 /// A quantized tensor ready to decode. As a [`Source`] it is the tensor's F32 values.
 pub struct Decoder {
@@ -121,6 +122,34 @@ impl Source for Decoder {
             now.copy_from_slice(&wanted[..now.len()]);
             (offset, buffer) = (offset + now.len() as u64, later);
         }
+        Ok(())
+    }
+}
+
+/// GGUF's blocks as their F32 values.
+pub struct BlockDecoder {
+    pub kind: BlockType,
+    pub bytes: View,
+}
+
+impl Source for BlockDecoder {
+    fn size(&self) -> u64 {
+        self.bytes.elements() / self.kind.shape().bytes as u64 * self.kind.weights() * 4
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        let (kind, decoded_block) = (self.kind, 4 * self.kind.weights());
+        let (start, end) = (
+            offset / decoded_block * decoded_block,
+            (offset + buffer.len() as u64).next_multiple_of(decoded_block),
+        );
+        let bytes = self
+            .bytes
+            .read_vec(kind.bytes_for(start / 4), kind.bytes_for((end - start) / 4) as usize)?;
+        let values = CpuKernels::default()
+            .decode_blocks(&DecodeBlocks { kind, bytes: &bytes, output: FloatType::F32 })
+            .values;
+        buffer.copy_from_slice(&values[(offset - start) as usize..][..buffer.len()]);
         Ok(())
     }
 }

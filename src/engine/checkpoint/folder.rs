@@ -7,16 +7,17 @@ use serde::Deserialize;
 
 use super::{InputFile, Tensor, side_files, sniff};
 use crate::engine::error::{Fault, Result};
+use crate::engine::formats::gguf;
 use crate::engine::io::{Source, SourceExt};
 use crate::engine::names;
 
 /// Extensions of weight files that can be read, in order of preference.
-const READABLE: [&[&str]; 3] = [&["safetensors"], &["bpk"], &PYTORCH];
+const READABLE: [&[&str]; 4] = [&["safetensors"], &["bpk"], &PYTORCH, &["gguf"]];
 const PYTORCH: [&str; 4] = ["bin", "pt", "pth", "ckpt"];
 /// What trainers save beside the weights, under the same extensions.
 const TRAINING_STATE: [&str; 5] = ["optim", "scheduler", "rng_state", "training_args", "scaler"];
-const UNREADABLE: [&str; 9] =
-    ["gguf", "h5", "msgpack", "onnx", "onnx_data", "ot", "tflite", "mlmodel", "pb"];
+const UNREADABLE: [&str; 8] =
+    ["h5", "msgpack", "onnx", "onnx_data", "ot", "tflite", "mlmodel", "pb"];
 /// Names that mark the main copy of the weights when there are several.
 const MAIN_NAMES: [&str; 4] = ["model.safetensors", "model.bpk", "pytorch_model.bin", "policy.pth"];
 const LITTER: [&str; 7] =
@@ -26,6 +27,7 @@ pub struct Folder {
     pub weights: Vec<InputFile>,
     pub side_files: Vec<InputFile>,
     pub ignored: Vec<InputFile>,
+    pub imatrix: Option<InputFile>,
     index: Option<Index>,
 }
 
@@ -41,6 +43,7 @@ struct Index {
 impl Folder {
     pub fn sort(mut files: Vec<InputFile>) -> Result<Self> {
         files.sort_by(|a, b| a.path.cmp(&b.path));
+        let imatrix = take_imatrix(&mut files)?;
         let alone = files.len() == 1;
         let (litter, mut files): (Vec<_>, Vec<_>) =
             files.into_iter().partition(|file| !alone && is_litter(&file.path));
@@ -61,7 +64,7 @@ impl Folder {
             .filter(|file| Some(&file.path) != used_index)
             .partition(|file| is_other_copy(&file.path));
         let ignored = copies.into_iter().chain(litter).collect();
-        Ok(Self { weights, side_files, ignored, index })
+        Ok(Self { weights, side_files, ignored, imatrix, index })
     }
 
     /// Every file but the ignored ones, which is all that an import has to fetch.
@@ -69,7 +72,7 @@ impl Folder {
         let index = self
             .index
             .and_then(|index| Some(InputFile { path: index.path, source: index.source? }));
-        self.weights.into_iter().chain(self.side_files).chain(index).collect()
+        self.weights.into_iter().chain(self.side_files).chain(index).chain(self.imatrix).collect()
     }
 
     /// The index and the shards have to agree in both directions.
@@ -118,6 +121,21 @@ fn missing_shards<T: AsRef<str>>(evidence: &str, missing: &[T]) -> Result<()> {
     let (count, all) = (missing.len(), all.join(", "));
     Err(Fault::MissingShards
         .because(format!("{evidence} shards that are missing ({count}): {all}")))
+}
+
+fn take_imatrix(files: &mut Vec<InputFile>) -> Result<Option<InputFile>> {
+    let mut found = Vec::new();
+    for index in (0..files.len()).rev() {
+        if files.len() > 1 && !is_litter(&files[index].path) && gguf::is_imatrix(&files[index])? {
+            found.push(files.remove(index));
+        }
+    }
+    if found.len() > 1 {
+        let paths = names::list(&found.iter().map(|file| &file.path).collect::<Vec<_>>());
+        return Err(Fault::InvalidImatrix
+            .because(format!("there are several importance matrices: {paths}; send one")));
+    }
+    Ok(found.pop())
 }
 
 fn is_litter(path: &str) -> bool {

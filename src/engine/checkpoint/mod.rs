@@ -3,7 +3,7 @@
 mod decoded;
 mod folder;
 mod foreign;
-mod side_files;
+pub mod side_files;
 mod sniff;
 mod tensor;
 
@@ -18,12 +18,14 @@ pub use side_files::CONFIG;
 pub use tensor::{Quantized, Storage, Tensor, check_name_and_shape};
 
 use super::error::{Fault, Result};
-use super::formats::burnpack;
+use super::formats::{burnpack, gguf};
 use super::io::Source;
 use super::names;
 use super::options::invalid;
 use super::report::Warning;
 
+/// The name under which an importance matrix joins a checkpoint that it is sent with.
+pub const IMATRIX: &str = "model.imatrix";
 pub const MAX_TENSORS: usize = 500_000;
 
 #[derive(Clone)]
@@ -38,6 +40,9 @@ pub struct Weights {
     pub tensors: Vec<Tensor>,
     pub metadata: BTreeMap<String, String>,
     pub burn_scalars: BTreeMap<String, burnpack::Scalar>,
+    pub gguf: Option<gguf::Metadata>,
+    /// What it is quantized with, if that is something that quantd cannot decode.
+    pub undecodable: Option<String>,
     pub is_pickle: bool,
     /// The state dicts to choose from, if the file holds several and none was chosen.
     pub state_keys: Vec<String>,
@@ -85,6 +90,9 @@ pub struct Checkpoint {
     /// The size of the ignored files that hold an optimizer's state.
     pub optimizer_file_bytes: u64,
     pub config: Option<Value>,
+    /// Of a GGUF file, or of all the parts of one.
+    pub gguf: Option<gguf::Metadata>,
+    pub imatrix: Option<InputFile>,
     /// A fine-tuning adapter with no base model.
     pub is_adapter: bool,
     /// See [`Weights::state_keys`].
@@ -107,6 +115,8 @@ impl Checkpoint {
             weight_files: Vec::new(),
             tensors: Vec::new(),
             config: side_files::config(&side_files)?,
+            gguf: None,
+            imatrix: folder.imatrix.take(),
             side_files,
             ignored_files: folder.ignored.iter().map(|file| file.path.clone()).collect(),
             optimizer_file_bytes: folder
@@ -123,10 +133,14 @@ impl Checkpoint {
         for file in &folder.weights {
             checkpoint.add_weights(file, state_key).map_err(|error| error.in_file(&file.path))?;
         }
-        let Self { tensors, weight_files, config, .. } = &mut checkpoint;
+        let Self { tensors, weight_files, config, gguf, quantization, .. } = &mut checkpoint;
         check_names(tensors, weight_files)?;
         folder.check_index(tensors)?;
-        checkpoint.quantization = foreign::recognize(tensors, config.as_ref())?;
+        if gguf.is_none() {
+            *quantization = foreign::recognize(tensors, config.as_ref())?;
+        } else if *quantization == Quantization::None && tensors.iter().any(Tensor::is_quantized) {
+            *quantization = Quantization::Known("GGUF");
+        }
         checkpoint.is_adapter = foreign::is_adapter(&checkpoint);
         Ok(checkpoint)
     }
@@ -135,8 +149,16 @@ impl Checkpoint {
         // In a Stable-Baselines3 save, the key that people know the weights by is the file's name.
         let key_within = state_key
             .filter(|&key| !(file.path == "policy.pth" && ["policy", "policy.pth"].contains(&key)));
-        let Weights { mut tensors, metadata, burn_scalars, is_pickle, state_keys, warnings } =
-            sniff::read(&file.source, key_within)?;
+        let Weights {
+            mut tensors,
+            metadata,
+            burn_scalars,
+            gguf,
+            undecodable,
+            is_pickle,
+            state_keys,
+            warnings,
+        } = sniff::read(&file.source, key_within)?;
         if state_key.is_some() && !is_pickle {
             return Err(invalid(
                 "state_key",
@@ -156,6 +178,12 @@ impl Checkpoint {
             metadata,
             burn_scalars,
         });
+        if let Some(part) = gguf {
+            self.gguf.get_or_insert_default().0.extend(part.0);
+        }
+        if let Some(tool) = undecodable {
+            self.quantization = Quantization::Foreign(tool);
+        }
         self.state_keys.extend(state_keys);
         self.warnings.extend(warnings);
         Ok(())

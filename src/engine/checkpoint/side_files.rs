@@ -14,10 +14,11 @@ pub const CONFIG: &str = "config.json";
 /// The largest JSON or text file that is read whole.
 const MAX_TEXT_BYTES: u64 = 64 << 20;
 /// Loaders look for these by exact name.
-const LOADER_NAMES: [&str; 11] = [
+const LOADER_NAMES: [&str; 12] = [
     CONFIG,
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "generation_config.json",
     "merges.txt",
     "special_tokens_map.json",
@@ -28,7 +29,7 @@ const LOADER_NAMES: [&str; 11] = [
     "vocab.txt",
 ];
 
-fn read_whole(file: &InputFile) -> Result<Vec<u8>> {
+pub fn read_whole(file: &InputFile) -> Result<Vec<u8>> {
     let size = file.source.size();
     if size > MAX_TEXT_BYTES {
         let message =

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::Weights;
 use crate::engine::error::{Error, Fault, Result};
-use crate::engine::formats::{burnpack, packed, safetensors, torch};
+use crate::engine::formats::{burnpack, gguf, packed, safetensors, torch};
 use crate::engine::io::{Source, SourceExt};
 use crate::engine::names;
 
-const SUPPORTED: &str = "quantd reads safetensors, Burnpack and files from torch.save";
+const SUPPORTED: &str = "quantd reads safetensors, GGUF, Burnpack and files from torch.save";
 
 pub fn read(source: &Arc<dyn Source>, state_key: Option<&str>) -> Result<Weights> {
     let start = source.first_bytes()?;
@@ -16,6 +16,8 @@ pub fn read(source: &Arc<dyn Source>, state_key: Option<&str>) -> Result<Weights
         packed::unpack(safetensors::read(source)?)
     } else if start.starts_with(burnpack::MAGIC) {
         burnpack::read(source)
+    } else if start.starts_with(gguf::MAGIC) {
+        gguf::read(source)
     } else if is_torch(&start) {
         torch::read(source, state_key)
     } else if let Some(error) = impostor(&start) {
@@ -27,7 +29,9 @@ pub fn read(source: &Arc<dyn Source>, state_key: Option<&str>) -> Result<Weights
 }
 
 pub fn is_weights(start: &[u8]) -> bool {
-    is_safetensors(start) || start.starts_with(burnpack::MAGIC) || is_torch(start)
+    is_safetensors(start)
+        || [burnpack::MAGIC, gguf::MAGIC].iter().any(|magic| start.starts_with(magic))
+        || is_torch(start)
 }
 
 /// Any zip is taken for one, until its directory has been read.
@@ -68,7 +72,6 @@ fn impostor(start: &[u8]) -> Option<Error> {
                  page, or used a link to the file's web page (`/blob/` instead of `/resolve/`)",
             ));
         }
-        [b'G', b'G', b'U', b'F', ..] => "a GGUF file".to_owned(),
         [0x1f, 0x8b, 8, ..] => {
             "gzip data, which is unpacked only if it is sent by itself".to_owned()
         }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use safetensors::Dtype;
 
 use super::Decoder;
+use super::decoded::BlockDecoder;
 use crate::engine::error::{Fault, Result};
 use crate::engine::formats::{burnpack, packed};
 use crate::engine::io::{Source, View};
 use crate::engine::names;
 use crate::engine::plan::Reason;
-use crate::engine::scheme::{FloatType, Layout};
+use crate::engine::scheme::{BlockType, FloatType, Layout};
 
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_RANK: usize = 64;
@@ -38,6 +39,8 @@ pub struct Tensor {
 pub enum Storage {
     Plain(View),
     Quantized(Arc<Quantized>),
+    /// The bytes of GGUF's blocks.
+    Blocks(BlockType, View),
 }
 
 pub struct Quantized {
@@ -124,14 +127,27 @@ impl Tensor {
     pub fn plain_view(&self) -> Option<&View> {
         match &self.storage {
             Storage::Plain(view) => Some(view),
-            Storage::Quantized(_) => None,
+            Storage::Quantized(_) | Storage::Blocks(..) => None,
         }
     }
 
     pub fn quantized(&self) -> Option<&Arc<Quantized>> {
         match &self.storage {
-            Storage::Plain(_) => None,
+            Storage::Plain(_) | Storage::Blocks(..) => None,
             Storage::Quantized(quantized) => Some(quantized),
+        }
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.plain_view().is_none()
+    }
+
+    /// The name of what it is quantized with, if anything.
+    pub fn scheme(&self) -> Option<String> {
+        match &self.storage {
+            Storage::Plain(_) => None,
+            Storage::Quantized(quantized) => Some(quantized.scheme.clone()),
+            Storage::Blocks(kind, _) => Some(kind.to_string()),
         }
     }
 
@@ -141,6 +157,10 @@ impl Tensor {
             Storage::Plain(view) => (view.clone(), self.dtype),
             Storage::Quantized(quantized) => {
                 let decoder = Arc::new(Decoder::new(quantized.clone())?);
+                (View::contiguous(decoder, 0, 32, &self.shape), Dtype::F32)
+            }
+            Storage::Blocks(kind, bytes) => {
+                let decoder = Arc::new(BlockDecoder { kind: *kind, bytes: bytes.clone() });
                 (View::contiguous(decoder, 0, 32, &self.shape), Dtype::F32)
             }
         })

@@ -1,9 +1,11 @@
-//! One family of kernels, written once for the CPU and once for CUDA, with the same bytes out.
+//! Kernels, written once for the CPU and once for CUDA, with the same bytes out. GGUF's types are
+//! in [`blocks`], and one family serves every other scheme.
 //!
-//! Every sum that decides an output byte is a sum of integers, so its order cannot matter. That
+//! In that, every sum that decides an output byte is a sum of integers, so its order cannot matter. That
 //! leaves each backend free to split a block among lanes, threads or passes as it likes. The float
 //! operations around those sums are single IEEE operations, spelled the same on both sides.
 
+pub mod blocks;
 pub mod cpu;
 pub mod cuda;
 mod quantizer;
@@ -14,6 +16,7 @@ pub use sums::{ErrorSums, ScaleSums};
 
 use super::error::Result;
 use super::scheme::{FloatType, Layout, Packing, ValueType};
+use blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks};
 
 /// One thread's share of a device, with buffers that it reuses from chunk to chunk.
 pub trait Lane: Send {
@@ -23,6 +26,11 @@ pub trait Lane: Send {
     fn encode(&mut self, call: &Encode) -> Result<Encoded>;
 
     fn decode(&mut self, call: &Decode) -> Result<Decoded>;
+
+    fn encode_blocks(&mut self, call: &EncodeBlocks) -> Result<EncodedBlocks>;
+
+    /// Its input is in the call, and not in the lane's buffer.
+    fn decode_blocks(&mut self, call: &DecodeBlocks) -> Result<Decoded>;
 }
 
 /// A row-major matrix cut into blocks, of which the last in each direction may be short.

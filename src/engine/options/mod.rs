@@ -15,7 +15,8 @@ pub use limits::Limits;
 pub use rules::{Rule, RuleSet, Target};
 
 use super::error::Result;
-use super::names::named_enum;
+use super::formats::gguf;
+use super::names::{Named, named_enum};
 use super::scheme::{FloatType, Threshold};
 
 const MAX_GROUP_SIZE: u64 = 65_536;
@@ -36,6 +37,28 @@ named_enum! {
         F32 = "f32",
         F16 = "f16",
         Bf16 = "bf16",
+        Q8_0 = "q8_0",
+        Q6K = "q6_k",
+        Q5KM = "q5_k_m",
+        Q5KS = "q5_k_s",
+        Q5_1 = "q5_1",
+        Q5_0 = "q5_0",
+        Q4KM = "q4_k_m",
+        Q4KS = "q4_k_s",
+        Q4_1 = "q4_1",
+        Q4_0 = "q4_0",
+        Iq4Nl = "iq4_nl",
+        Iq4Xs = "iq4_xs",
+        Q3KL = "q3_k_l",
+        Q3KM = "q3_k_m",
+        Q3KS = "q3_k_s",
+        Q2K = "q2_k",
+        Q2KS = "q2_k_s",
+        Tq2_0 = "tq2_0",
+        Tq1_0 = "tq1_0",
+        Q5K = "q5_k",
+        Q4K = "q4_k",
+        Q3K = "q3_k",
     }
 }
 
@@ -51,7 +74,21 @@ impl Scheme {
     }
 
     pub fn fits_compressed_tensors(self) -> bool {
-        self.float().is_none() && !matches!(self, Self::Ternary | Self::Custom)
+        self.float().is_none() && !self.is_gguf() && !matches!(self, Self::Ternary | Self::Custom)
+    }
+
+    pub fn is_gguf(self) -> bool {
+        gguf::base_type(self).is_some()
+    }
+
+    /// The formats that hold it, its default first.
+    pub fn formats(self) -> Vec<Format> {
+        let holds = |format: &Format| match format {
+            Format::Gguf => self.is_gguf() || self.float().is_some(),
+            Format::CompressedTensors => self.fits_compressed_tensors(),
+            Format::Safetensors | Format::Burnpack => !self.is_gguf(),
+        };
+        Format::ALL.iter().copied().filter(holds).collect()
     }
 
     pub fn is_integer(self) -> bool {
@@ -68,6 +105,8 @@ named_enum! {
         CompressedTensors = "compressed-tensors",
         /// Burn's `.bpk`.
         Burnpack = "burnpack",
+        /// One file that llama.cpp and Ollama run.
+        Gguf = "gguf",
     }
 }
 
@@ -76,7 +115,7 @@ named_enum! {
     pub enum Effort {
         /// The format's usual rounding.
         Fast = "fast",
-        /// Tries 16 scales for each block. No tensor has more error than with `fast`.
+        /// Tries 16 scales for each block, and keeps the one with the least error.
         Search = "search",
     }
 }
@@ -96,6 +135,7 @@ named_enum! {
 #[serde(default)]
 pub struct Options {
     pub scheme: Scheme,
+    /// `gguf` by default for GGUF's schemes, and otherwise `safetensors`.
     pub format: Format,
     pub effort: Effort,
     /// Weights that share a scale in the integer schemes and ternary: a multiple of 8. By default
@@ -133,6 +173,9 @@ pub struct Options {
     #[schema(minimum = 1, maximum = 1024)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tensor_parallel: Option<u64>,
+    /// For `gguf`: llama.cpp's name for how the tokenizer splits text, where quantd cannot tell.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokenizer_pre: Option<String>,
 }
 
 impl Default for Options {
@@ -153,6 +196,7 @@ impl Default for Options {
             state_key: None,
             activations: None,
             tensor_parallel: None,
+            tokenizer_pre: None,
         }
     }
 }
@@ -163,6 +207,7 @@ impl Options {
         let options = Self::read(fields)?;
         options.check_relevance()?;
         options.check_values()?;
+        options.check_gguf()?;
         options.check_serving()?;
         options.with_defaults()
     }
@@ -170,9 +215,10 @@ impl Options {
     /// Checks each option by itself, which can be done before all of them have arrived.
     pub fn read(mut fields: Fields) -> Result<Self> {
         let default = Self::default();
+        let scheme = fields.take("scheme")?.unwrap_or(default.scheme);
         let options = Self {
-            scheme: fields.take("scheme")?.unwrap_or(default.scheme),
-            format: fields.take("format")?.unwrap_or(default.format),
+            scheme,
+            format: fields.take("format")?.unwrap_or(scheme.formats()[0]),
             effort: fields.take("effort")?.unwrap_or(default.effort),
             group_size: fields.take("group_size")?,
             symmetric: fields.take("symmetric")?.unwrap_or(default.symmetric),
@@ -186,6 +232,7 @@ impl Options {
             state_key: fields.take("state_key")?,
             activations: fields.take("activations")?,
             tensor_parallel: fields.take("tensor_parallel")?,
+            tokenizer_pre: fields.take("tokenizer_pre")?,
         };
         fields.finish().map(|()| options)
     }

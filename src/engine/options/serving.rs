@@ -1,4 +1,4 @@
-//! The options that only `format=compressed-tensors` has, and what that format cannot take.
+//! The options that only compressed-tensors or GGUF has, and what those formats cannot take.
 
 use super::{Activations, Format, Options, Scheme, invalid};
 use crate::engine::error::Result;
@@ -13,6 +13,27 @@ impl Options {
                 self.activations == Some(Activations::Dynamic)
             }
             _ => false,
+        }
+    }
+
+    pub(super) fn check_gguf(&self) -> Result<()> {
+        let is_name =
+            |name: &String| name.len() <= 64 && name.chars().all(|c| c.is_ascii_graphic());
+        match (self.format == Format::Gguf, &self.tokenizer_pre) {
+            (true, _) if self.uses(|scheme| !scheme.formats().contains(&Format::Gguf)) => {
+                Err(invalid(
+                    "format",
+                    "gguf holds its own schemes, such as q8_0 and q4_k_m, and f32, f16 and bf16",
+                ))
+            }
+            (false, _) if self.uses(Scheme::is_gguf) => {
+                Err(invalid("format", "schemes such as q8_0 and q4_k_m need format=gguf"))
+            }
+            (false, Some(_)) => Err(invalid("tokenizer_pre", "applies to format=gguf")),
+            (true, Some(name)) if !is_name(name) => {
+                Err(invalid("tokenizer_pre", "expected a name such as `llama-bpe`"))
+            }
+            _ => Ok(()),
         }
     }
 

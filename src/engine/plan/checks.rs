@@ -7,7 +7,7 @@ use crate::engine::checkpoint::{Checkpoint, Quantization};
 use crate::engine::error::Fault;
 use crate::engine::formats::compressed::{self, Model};
 use crate::engine::names;
-use crate::engine::options::{Format, Options};
+use crate::engine::options::{Effort, Format, Options, Scheme};
 use crate::engine::report::Warning;
 
 impl Plan {
@@ -20,14 +20,14 @@ impl Plan {
                 });
             }
             Format::Safetensors => self.warnings.extend(compressed::suggestion(config, options)),
-            Format::Burnpack => {}
+            Format::Burnpack | Format::Gguf => {}
         }
     }
 
     pub(super) fn check_input(&mut self, checkpoint: &Checkpoint, options: &Options) {
         let stuck = self.names_where(|planned| {
-            planned.tensor.quantized().is_some()
-                && matches!(planned.action, Action::Keep | Action::Quantize(_))
+            planned.tensor.is_quantized()
+                && (planned.is_quantized() || matches!(planned.action, Action::Keep))
         });
         match &checkpoint.quantization {
             Quantization::Foreign(tool) => {
@@ -61,6 +61,21 @@ impl Plan {
             let message = format!("these files are neither read nor copied: {files}");
             self.warn("ignored_files", message);
         }
+        if checkpoint.gguf.is_some() && options.format != Format::Gguf {
+            self.warn(
+                "metadata_left_out",
+                "only format=gguf keeps a GGUF file's settings and vocabulary",
+            );
+        }
+        let is_weighted = options.format == Format::Gguf
+            && options.effort != Effort::Fast
+            && options.uses(Scheme::is_gguf);
+        if let Some(file) = checkpoint.imatrix.as_ref().filter(|_| !is_weighted) {
+            self.warn(
+                "imatrix_unused",
+                format!("`{}` is used only by GGUF's schemes, and not with effort=fast", file.path),
+            );
+        }
         let scalars: Vec<_> =
             checkpoint.weight_files.iter().flat_map(|file| file.burn_scalars.keys()).collect();
         if !scalars.is_empty() && options.format != Format::Burnpack {
@@ -71,7 +86,9 @@ impl Plan {
     }
 
     pub(super) fn check_fates(&mut self, options: &Options) {
-        if self.tensors.iter().all(|planned| matches!(planned.action, Action::Drop)) {
+        if self.blockers.is_empty()
+            && self.tensors.iter().all(|planned| matches!(planned.action, Action::Drop))
+        {
             self.block(Fault::NoWeights, "every tensor would be dropped".into(), Vec::new());
         }
         let fallbacks = self.names_where(|planned| planned.reason.is_some_and(Reason::is_fallback));
@@ -96,7 +113,7 @@ impl Plan {
         if options.scheme.float().is_some() || !self.blockers.is_empty() {
             return;
         }
-        if self.tensors.iter().all(|planned| planned.recipe().is_none()) {
+        if self.tensors.iter().all(|planned| !planned.is_quantized()) {
             let message = "no tensor is quantized; each one's reason says why";
             self.warn("nothing_quantized", message);
         } else if self.output_bytes() >= self.original_bytes {

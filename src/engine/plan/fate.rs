@@ -14,7 +14,7 @@ use crate::engine::names;
 use crate::engine::options::{Format, Options, RuleSet, Scheme, Target};
 use crate::engine::scheme::FloatType;
 
-type Fate = (Action, Option<Reason>);
+pub(super) type Fate = (Action, Option<Reason>);
 
 pub fn decide_all(
     plan: &mut Plan,
@@ -51,13 +51,13 @@ pub fn decide_all(
     match options.format {
         Format::Safetensors => keep_ties(&mut plan.tensors),
         Format::CompressedTensors => link_siblings(&mut plan.tensors),
-        Format::Burnpack => {}
+        Format::Burnpack | Format::Gguf => {}
     }
     Ok(())
 }
 
 /// What the first matching rule says of each tensor.
-fn match_rules(
+pub(super) fn match_rules(
     plan: &mut Plan,
     tensors: &[Tensor],
     options: &Options,
@@ -174,7 +174,7 @@ impl Planner<'_> {
 
     /// Dequantizing restores the quantized tensors and leaves the rest. Casting takes every float.
     fn convert(&self, tensor: &Tensor, float: FloatType, by_rule: Option<Reason>) -> Fate {
-        if tensor.quantized().is_some() {
+        if tensor.is_quantized() {
             (Action::Convert(float), by_rule)
         } else if by_rule.is_none() && self.checkpoint.quantization != Quantization::None {
             (Action::Keep, Some(Reason::NotQuantized))
@@ -234,7 +234,7 @@ impl Planner<'_> {
     }
 }
 
-fn not_numbers(tensor: &Tensor) -> Option<Reason> {
+pub(super) fn not_numbers(tensor: &Tensor) -> Option<Reason> {
     use Dtype::{BOOL, I8, I16, I32, I64, U8, U16, U32, U64};
     match tensor.dtype {
         _ if tensor.elements() == 0 => Some(Reason::Empty),

@@ -2,6 +2,7 @@
 
 mod checks;
 mod fate;
+mod gguf;
 mod order;
 mod output;
 mod presets;
@@ -17,11 +18,12 @@ pub use summary::{Blocker, PlanSummary, TensorFate};
 
 use super::checkpoint::{Checkpoint, Tensor};
 use super::error::{Error, Fault, Result};
+use super::formats::gguf::Importance;
 use super::io::Piece;
 use super::names::named_enum;
-use super::options::{Limits, Options, Scheme};
+use super::options::{Format, Limits, Options, Scheme};
 use super::report::Warning;
-use super::scheme::{FloatType, Layout, Method};
+use super::scheme::{BlockType, FloatType, Layout, Method};
 
 named_enum! {
     /// Why a tensor does not simply take the job's scheme.
@@ -48,6 +50,12 @@ named_enum! {
         Router = "router",
         VisionTower = "vision_tower",
         NotLinear = "not_linear",
+        /// The GGUF mix gives it another type than most.
+        Mix = "mix",
+        /// llama.cpp keeps tensors of this kind in floats.
+        NeedsFloats = "needs_floats",
+        /// The runtime computes it by itself.
+        Derived = "derived",
     }
 }
 
@@ -68,13 +76,22 @@ pub struct Recipe {
     pub per_tensor: bool,
 }
 
-#[derive(Clone, Debug)]
+/// How to quantize one tensor into GGUF's blocks.
+#[derive(Clone)]
+pub struct BlockRecipe {
+    pub kind: BlockType,
+    pub search: bool,
+    pub importance: Option<Importance>,
+}
+
+#[derive(Clone)]
 pub enum Action {
     Keep,
     Drop,
     /// Stored once, under the name of the tensor whose storage it shares.
     Tie,
     Quantize(Arc<Recipe>),
+    Blocks(BlockRecipe),
     /// Dequantize or cast.
     Convert(FloatType),
 }
@@ -94,10 +111,14 @@ impl PlannedTensor {
             Action::Keep => "kept",
             Action::Drop => "dropped",
             Action::Tie => "tied",
-            Action::Quantize(_) => "quantized",
-            Action::Convert(_) if self.tensor.quantized().is_some() => "dequantized",
+            Action::Quantize(_) | Action::Blocks(_) => "quantized",
+            Action::Convert(_) if self.tensor.is_quantized() => "dequantized",
             Action::Convert(_) => "cast",
         }
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        matches!(self.action, Action::Quantize(_) | Action::Blocks(_))
     }
 
     pub fn recipe(&self) -> Option<&Recipe> {
@@ -111,6 +132,7 @@ impl PlannedTensor {
         match &self.action {
             Action::Keep | Action::Drop | Action::Tie => None,
             Action::Quantize(recipe) => Some(recipe.scheme.to_string()),
+            Action::Blocks(recipe) => Some(recipe.kind.to_string()),
             Action::Convert(float) => Some(float.dtype().to_string().to_lowercase()),
         }
     }
@@ -159,7 +181,11 @@ impl Plan {
             blockers: Vec::new(),
         };
         let tensors = std::mem::take(&mut checkpoint.tensors);
-        fate::decide_all(&mut plan, tensors, &checkpoint, options)?;
+        if options.format == Format::Gguf {
+            checkpoint.gguf = gguf::decide_all(&mut plan, tensors, &checkpoint, options)?;
+        } else {
+            fate::decide_all(&mut plan, tensors, &checkpoint, options)?;
+        }
         let dropped = plan.tensors.iter().filter(|planned| matches!(planned.action, Action::Drop));
         plan.dropped_bytes = dropped.map(|planned| planned.tensor.stored_bytes).sum();
         plan.original_bytes = plan.original_bytes.saturating_sub(plan.dropped_bytes);

@@ -8,18 +8,21 @@ use super::{Action, OutputFile, PlannedTensor};
 use crate::engine::checkpoint::{CONFIG, Checkpoint, Tensor};
 use crate::engine::error::Result;
 use crate::engine::formats::safetensors::{self, Array};
-use crate::engine::formats::{burnpack, compressed, packed};
+use crate::engine::formats::{burnpack, compressed, gguf, packed};
 use crate::engine::io::{Content, Part, Piece};
 use crate::engine::json;
 use crate::engine::options::{Format, Options};
 
 pub fn tensor_bytes(tensor: &Tensor, action: &Action, format: Format) -> u64 {
-    arrays(0, tensor, action, format).iter().map(Array::bytes).sum()
+    match action {
+        Action::Blocks(recipe) => recipe.kind.bytes_for(tensor.elements()),
+        _ => arrays(0, tensor, action, format).iter().map(Array::bytes).sum(),
+    }
 }
 
 fn arrays(index: usize, tensor: &Tensor, action: &Action, format: Format) -> Vec<Array> {
     let dtype = match action {
-        Action::Drop | Action::Tie => return Vec::new(),
+        Action::Drop | Action::Tie | Action::Blocks(_) => return Vec::new(),
         Action::Quantize(recipe) if format == Format::CompressedTensors => {
             return compressed::arrays(index, &tensor.name, &recipe.layout);
         }
@@ -37,6 +40,7 @@ pub fn lay_out(
     options: &Options,
 ) -> Result<Vec<OutputFile>> {
     let mut files = match options.format {
+        Format::Gguf => return gguf_files(tensors, checkpoint),
         Format::Burnpack => {
             let pieces = burnpack::assemble(tensors, &checkpoint.weight_files)?;
             vec![OutputFile { path: "model.bpk".into(), pieces, tensors: 0..tensors.len() }]
@@ -58,6 +62,27 @@ pub fn lay_out(
         files.push(side_file(&file.path, piece));
     }
     Ok(files)
+}
+
+/// The file holds what the other side files said, except the licence.
+fn gguf_files(tensors: &[PlannedTensor], checkpoint: &Checkpoint) -> Result<Vec<OutputFile>> {
+    const PATH: &str = "model.gguf";
+    let Some(metadata) = &checkpoint.gguf else { return Ok(Vec::new()) };
+    let weights = OutputFile {
+        path: PATH.into(),
+        pieces: gguf::assemble(tensors, metadata)?,
+        tensors: 0..tensors.len(),
+    };
+    let modelfile =
+        side_file("Modelfile", Piece::literal(gguf::modelfile(PATH, metadata).into_bytes()));
+    let is_legal = |path: &str| {
+        ["licen", "notice", "use_policy"].iter().any(|start| path.to_lowercase().starts_with(start))
+    };
+    let legal = checkpoint.side_files.iter().filter(|file| is_legal(&file.path));
+    Ok([weights, modelfile]
+        .into_iter()
+        .chain(legal.map(|file| side_file(&file.path, Piece::copy_of(file.source.clone()))))
+        .collect())
 }
 
 fn side_file(path: &str, piece: Piece) -> OutputFile {

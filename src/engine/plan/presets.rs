@@ -56,7 +56,7 @@ fn preset(scheme: Scheme, options: &Options) -> Option<Preset> {
         Scheme::Nvfp4 => (E2M1, group(16), Ue4m3, MinMax),
         Scheme::Mxfp4 => (E2M1, group(32), Ue8m0, SharedExponent),
         Scheme::Mxfp8 => (E4M3, group(32), Ue8m0, SharedExponent),
-        Scheme::Custom | Scheme::F32 | Scheme::F16 | Scheme::Bf16 => return None,
+        _ => return None,
     };
     Some(Preset { value, grouping, scale, rule })
 }
@@ -102,8 +102,8 @@ fn fit_preset(scheme: Scheme, preset: &Preset, tensor: &Tensor, options: &Option
     let method = Method { rule, round_up: false, search: false };
     let recipe = Recipe { scheme, layout, method, per_tensor: false };
     match options.format {
-        Format::Safetensors | Format::CompressedTensors => Fit { recipe, adjusted: false },
         Format::Burnpack => for_burn(recipe, grouping, &tensor.shape),
+        _ => Fit { recipe, adjusted: false },
     }
 }
 

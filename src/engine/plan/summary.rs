@@ -80,7 +80,10 @@ impl From<&PlannedTensor> for TensorFate {
             action: planned.action_name().to_owned(),
             reason: planned.reason.map(|reason| reason.to_string()),
             scheme: planned.scheme_name(),
-            block: planned.recipe().map(|recipe| recipe.layout.block.clone()),
+            block: match &planned.action {
+                Action::Blocks(recipe) => Some(vec![1, recipe.kind.shape().group as u64]),
+                _ => planned.recipe().map(|recipe| recipe.layout.block.clone()),
+            },
             sizes,
         }
     }

@@ -69,7 +69,8 @@ impl Report {
             errors: Errors::over(measured.iter().map(|measured| &measured.errors)),
             tensor_parallel_sizes: plan.tensor_parallel_sizes.clone(),
             tensor_count: tensors.len() as u64,
-            quantized_count: plan.tensors.iter().filter_map(PlannedTensor::recipe).count() as u64,
+            quantized_count: plan.tensors.iter().filter(|planned| planned.is_quantized()).count()
+                as u64,
         };
         Self {
             warnings: [warnings::about(&tensors, measured), plan.warnings.clone()].concat(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::writer::{Chunk, Writer};
 use super::{FloatReader, Measured};
-use crate::engine::checkpoint::{Decoder, Tensor};
+use crate::engine::checkpoint::{Decoder, Storage, Tensor};
 use crate::engine::error::Result;
 use crate::engine::io::{Part, Span};
 use crate::engine::kernels::{Decode, DecodeInput, Decoded};
@@ -23,9 +23,14 @@ pub fn copy(writer: &mut Writer, tensor: &Tensor) -> Result<()> {
 }
 
 pub fn convert(writer: &mut Writer, tensor: &Tensor, output: FloatType) -> Result<()> {
-    match tensor.quantized() {
-        Some(stored) => dequantize(writer, Arc::new(Decoder::new(stored.clone())?), output),
-        None => cast(writer, Arc::new(FloatReader::new(tensor)?), output),
+    match &tensor.storage {
+        Storage::Blocks(kind, stored) => {
+            super::blocks::dequantize(writer, tensor, *kind, stored, output)
+        }
+        Storage::Quantized(stored) => {
+            dequantize(writer, Arc::new(Decoder::new(stored.clone())?), output)
+        }
+        Storage::Plain(_) => cast(writer, Arc::new(FloatReader::new(tensor)?), output),
     }
 }
 
@@ -58,7 +63,7 @@ fn cast(writer: &mut Writer, reader: Arc<FloatReader>, output: FloatType) -> Res
     Ok(())
 }
 
-fn chunk_of(Decoded { values, errors }: Decoded, span: Span) -> Chunk {
+pub fn chunk_of(Decoded { values, errors }: Decoded, span: Span) -> Chunk {
     let measured = Measured { errors, ..Measured::default() };
     Chunk { parts: vec![(Part::Data, values)], measured, elements: span.elements() }
 }

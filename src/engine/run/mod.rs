@@ -3,6 +3,7 @@
 //! Each lane of the device is a thread that reads a chunk and computes it. Each output file has a
 //! writer that hands chunks to the lanes a few ahead, and hashes and writes the results in order.
 
+mod blocks;
 mod convert;
 mod floats;
 mod pool;

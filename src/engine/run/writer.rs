@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use super::pool::{Pending, Pool};
 use super::reorder::Reorder;
-use super::{Measured, Work, convert, quantize};
+use super::{Measured, Work, blocks, convert, quantize};
 use crate::engine::error::{Error, Fault, Result};
 use crate::engine::io::{Part, PieceWriter, WrittenFile};
 use crate::engine::kernels::{ErrorSums, Lane};
@@ -78,6 +78,7 @@ pub fn write_file<'a>(
             Action::Drop | Action::Tie => progress.advance(tensor.elements()),
             Action::Keep => convert::copy(&mut writer, tensor)?,
             Action::Convert(float) => convert::convert(&mut writer, tensor, *float)?,
+            Action::Blocks(recipe) => blocks::quantize(&mut writer, tensor, recipe)?,
             Action::Quantize(recipe) => quantize::quantize(&mut writer, index, recipe)?,
         }
         writer.steps.push_back(Step::EndOfTensor);
@@ -157,7 +158,7 @@ impl<'a> Writer<'_, 'a> {
                 errors.overflowed
             )));
         }
-        let is_cast = planned.recipe().is_none() && planned.tensor.quantized().is_none();
+        let is_cast = !planned.is_quantized() && !planned.tensor.is_quantized();
         (errors.non_finite > 0 && !is_cast).then(|| {
             Fault::NonFiniteWeights.because(format!(
                 "tensor `{name}` has {} values that are NaN or infinite; repair the checkpoint, or give the tensor a `keep` rule",

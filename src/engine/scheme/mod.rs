@@ -1,10 +1,12 @@
 //! A scheme as data. A [`Layout`] is all that decoding needs; a [`Method`] says how to pick scales.
 
+mod blocks;
 mod layout;
 mod method;
 mod scale;
 mod value;
 
+pub use blocks::{BlockShape, BlockType, Group, Levels, UNEVEN_LEVELS};
 pub use layout::{Layout, Packing};
 pub use method::{CANDIDATES, Method, ScaleRule, Threshold};
 pub use scale::{GlobalScale, ScaleGrid, ScaleType};

@@ -15,7 +15,7 @@ use crate::server::service::WorkerInfo;
 pub struct SchemeInfo {
     name: String,
     description: &'static str,
-    /// With scales, for a large matrix and the default options. Null where options decide.
+    /// With scales, for a large matrix and the default options. Null where options or the model decide.
     bits_per_weight: Option<f64>,
     formats: Vec<String>,
 }
@@ -52,11 +52,18 @@ fn describe(scheme: Scheme) -> SchemeInfo {
         Scheme::F32 => ("Dequantizes a result, or casts a plain checkpoint, to F32.", Some(32.0)),
         Scheme::F16 => ("Dequantizes a result, or casts a plain checkpoint, to F16.", Some(16.0)),
         Scheme::Bf16 => ("Dequantizes a result, or casts a plain checkpoint, to BF16.", Some(16.0)),
+        Scheme::Q4KM | Scheme::Q4K => {
+            ("GGUF's usual choice: Q4_K, with more bits where they matter most.", None)
+        }
+        Scheme::Tq1_0 | Scheme::Tq2_0 => {
+            ("GGUF's ternary types. Exact for ternary weights; they wreck others.", None)
+        }
+        _ => (
+            "A GGUF mix, with the type for each tensor that llama.cpp chooses under this name.",
+            None,
+        ),
     };
-    let holds = |&&format: &&Format| {
-        format != Format::CompressedTensors || scheme.fits_compressed_tensors()
-    };
-    let formats = Format::ALL.iter().filter(holds).map(Format::to_string).collect();
+    let formats = scheme.formats().iter().map(Format::to_string).collect();
     SchemeInfo { name: scheme.to_string(), description, bits_per_weight, formats }
 }
 

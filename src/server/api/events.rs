@@ -21,7 +21,7 @@ const INTERVAL: Duration = Duration::from_millis(250);
 /// Each event's data is the whole job, so a client that reconnects misses nothing. The events are
 /// `progress` at once and at each change, and then `finished`, after which the stream ends.
 #[utoipa::path(get, path = "/jobs/{id}/events", tag = "jobs", params(("id" = String, Path)),
-    responses((status = 200, description = "The events.", body = String, content_type = "text/event-stream")))]
+    responses((status = 200, description = "The events.", content_type = "text/event-stream")))]
 pub async fn follow_job(
     Extension(service): App,
     Path(id): Path<String>,

@@ -8,6 +8,7 @@ use multer::{Field, Multipart};
 use serde_json::Value;
 
 use super::body::{MAX_OPTIONS_BYTES, RequestBody};
+use crate::engine::checkpoint::IMATRIX;
 use crate::engine::options::{Fields, invalid};
 use crate::engine::{json, names};
 use crate::server::error::{Error, Refusal, Result};
@@ -58,7 +59,8 @@ async fn read_form(body: RequestBody, upload: &mut Upload, check: EarlyCheck) ->
     let (mut options, mut budget) = (Vec::new(), MAX_OPTIONS_BYTES);
     while let Some(field) = form.next_field().await.map_err(malformed)? {
         let name = field.name().unwrap_or_default().to_owned();
-        if names::normalize(&name) != "file" {
+        let is_imatrix = names::normalize(&name) == "imatrix" && field.file_name().is_some();
+        if names::normalize(&name) != "file" && !is_imatrix {
             options.push((name.clone(), read_option(&name, field, &mut budget).await?));
             if options.len() > MAX_FIELDS {
                 return Err(Refusal::TooLarge
@@ -69,8 +71,8 @@ async fn read_form(body: RequestBody, upload: &mut Upload, check: EarlyCheck) ->
         if upload.files.is_empty() {
             check(Fields::new(options.clone())?)?;
         }
-        let path =
-            field.file_name().filter(|path| !path.is_empty()).unwrap_or(UNNAMED_FILE).to_owned();
+        let path = field.file_name().filter(|path| !path.is_empty()).unwrap_or(UNNAMED_FILE);
+        let path = if is_imatrix { IMATRIX } else { path }.to_owned();
         let content = field.inspect(|_| unparsed.store(0, Ordering::Relaxed)).map_err(malformed);
         upload.receive(&path, content).await?;
     }

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::terminal::{self, Interrupt};
 use crate::engine::archive::Archive;
-use crate::engine::checkpoint::{Checkpoint, Folder, InputFile};
+use crate::engine::checkpoint::{Checkpoint, Folder, IMATRIX, InputFile};
 use crate::engine::error::Result as EngineResult;
 use crate::engine::io::{SourceExt, open_file};
 use crate::engine::options::Options;
@@ -132,6 +132,15 @@ impl Input {
         let input = Self { ignored, ..Self::of(folder.into_needed(), copies) };
         paths::check_distinct(input.files.iter().map(|file| file.path.as_str()))?;
         Ok(input)
+    }
+
+    pub fn with_imatrix(mut self, path: Option<&Path>) -> anyhow::Result<Self> {
+        if let Some(path) = path {
+            let source =
+                open_file(path).with_context(|| format!("cannot read `{}`", path.display()))?;
+            self.files.push(InputFile { path: IMATRIX.into(), source });
+        }
+        Ok(self)
     }
 
     pub fn bytes(&self) -> u64 {

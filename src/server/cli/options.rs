@@ -60,7 +60,10 @@ fn flag(name: &str, schema: &Value) -> Arg {
     let mut names: Vec<String> = serde_json::from_value(schema["enum"].clone()).unwrap_or_default();
     let kind = schema["type"].as_str().or(schema["type"][0].as_str()).unwrap_or_default();
     let help = schema["description"].as_str().unwrap_or_default().replace('\n', " ");
-    let default = schema["default"].as_str().map(|default| format!(" [default: {default}]"));
+    let default = schema["default"]
+        .as_str()
+        .filter(|_| name != "format")
+        .map(|default| format!(" [default: {default}]"));
     let flag = Arg::new(name.to_owned())
         .long(name.replace('_', "-"))
         .help(help + &default.unwrap_or_default());

@@ -61,8 +61,11 @@ impl Output {
 
     /// Takes each file of the result with its size.
     pub fn check(&self, files: &[(&str, u64)]) -> anyhow::Result<()> {
-        let is_that_file =
-            matches!(files, [(path, _)] if extension(Path::new(path)) == extension(&self.place));
+        // A GGUF file is whole without the files beside it.
+        let is_that_file = files.first().is_some_and(|(path, _)| {
+            extension(Path::new(path)) == extension(&self.place)
+                && (files.len() == 1 || path.ends_with(".gguf"))
+        });
         let names =
             crate::engine::names::list(&files.iter().map(|(path, _)| path).collect::<Vec<_>>());
         ensure!(
@@ -88,10 +91,11 @@ impl Output {
             // An existing folder may be a mount point or the current one, and so has to stay.
             for entry in draft.read_dir()? {
                 let entry = entry?;
-                fs::rename(
-                    entry.path(),
-                    if place.is_dir() { place.join(entry.file_name()) } else { place.clone() },
-                )?;
+                if place.is_dir() {
+                    fs::rename(entry.path(), place.join(entry.file_name()))?;
+                } else if extension(&entry.path()) == extension(place) {
+                    fs::rename(entry.path(), place)?;
+                }
             }
             Ok(())
         };

@@ -38,6 +38,10 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE", value_parser = report_file)]
     report: Vec<(PathBuf, ReportFormat)>,
 
+    /// An importance matrix from llama.cpp, for GGUF's schemes.
+    #[arg(long, value_name = "FILE")]
+    imatrix: Option<PathBuf>,
+
     /// Print the files and the whole report as JSON.
     #[arg(long)]
     json: bool,
@@ -162,7 +166,9 @@ async fn in_process(
         )
         .await?;
     }
-    let input = Input::open(model, true, output.scratch(), interrupt).await?;
+    let input = Input::open(model, true, output.scratch(), interrupt)
+        .await?
+        .with_imatrix(arguments.imatrix.as_deref())?;
     let plan = checked_plan(&input, options, output, interrupt).await?;
     devices
         .reason
@@ -200,10 +206,12 @@ async fn on_server(
     let mut request = json!(options);
     (request["name"], request["priority"]) = (json!(name), json!(arguments.priority));
     (request["cache"], request["device"]) = (json!(!arguments.no_cache), json!(arguments.device));
-    if input::is_on_hub(model) {
+    if input::is_on_hub(model) && arguments.imatrix.is_none() {
         request["source"] = json!(model);
     } else {
-        let input = Input::open(model, true, output.scratch(), interrupt).await?;
+        let input = Input::open(model, true, output.scratch(), interrupt)
+            .await?
+            .with_imatrix(arguments.imatrix.as_deref())?;
         checked_plan(&input, options, output, interrupt).await?;
         if !input.ignored.is_empty() {
             terminal::note(&format!("Not sending {}", crate::engine::names::list(&input.ignored)));

@@ -64,7 +64,7 @@ impl FileInfo {
 
 impl From<Tensor> for TensorInfo {
     fn from(tensor: Tensor) -> Self {
-        let scheme = tensor.quantized().map(|quantized| quantized.scheme.clone());
+        let scheme = tensor.scheme();
         Self {
             dtype: tensor.dtype.to_string(),
             bytes: tensor.stored_bytes,

@@ -8,6 +8,7 @@ use futures::{Stream, TryStreamExt};
 use sha2::{Digest, Sha256};
 
 use super::{Service, Staging, paths};
+use crate::engine::checkpoint::IMATRIX;
 use crate::engine::names::excerpt;
 use crate::server::error::{Refusal, Result};
 use crate::server::store::StoredFile;
@@ -86,8 +87,10 @@ impl Upload {
     /// Checks the files as a set, and unpacks a lone archive.
     pub async fn finish(&mut self) -> Result<()> {
         paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))?;
-        self.files = self.service.unpack(std::mem::take(&mut self.files), &self.staging).await?;
-        Ok(())
+        let (imatrix, others): (Vec<_>, _) =
+            self.files.drain(..).partition(|file| file.path == IMATRIX);
+        self.files = [self.service.unpack(others, &self.staging).await?, imatrix].concat();
+        paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))
     }
 }
 

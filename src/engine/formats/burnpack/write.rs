@@ -79,7 +79,7 @@ fn stored_form(planned: &PlannedTensor) -> Result<Option<StoredForm>> {
         return Err(refuse("it is over 10 GiB"));
     }
     let plain = match action {
-        Action::Drop | Action::Tie => return Ok(None),
+        Action::Drop | Action::Tie | Action::Blocks(_) => return Ok(None),
         Action::Quantize(recipe) => {
             let layout = &recipe.layout;
             let mut parts =

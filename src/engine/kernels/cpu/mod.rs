@@ -4,6 +4,7 @@
 //! selects it, hence `#[inline(always)]` on every function and closure that handles vectors.
 
 mod block;
+mod blocks;
 mod convert;
 mod decode;
 mod encode;
@@ -18,6 +19,7 @@ use fearless_simd::{Level, dispatch};
 pub use block::Block;
 pub use convert::pack_lines;
 
+use super::blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks};
 use super::{BlockScale, Decode, Decoded, Encode, Encoded, ErrorSums, Lane, Quantizer};
 use crate::engine::error::Result;
 use crate::engine::scheme::FloatType;
@@ -55,6 +57,14 @@ impl CpuKernels {
 
     pub fn decode(&mut self, call: &Decode, input: &[u8]) -> Decoded {
         dispatch!(self.level, simd => decode::decode(simd, call, input, &mut self.scratch))
+    }
+
+    pub fn encode_blocks(&mut self, call: &EncodeBlocks, input: &[u8]) -> EncodedBlocks {
+        dispatch!(self.level, simd => blocks::encode(simd, call, input, &mut self.scratch))
+    }
+
+    pub fn decode_blocks(&mut self, call: &DecodeBlocks) -> Decoded {
+        dispatch!(self.level, simd => blocks::decode(simd, call, &mut self.scratch))
     }
 
     /// Chooses the scale of a block that need not fit in memory.
@@ -103,6 +113,14 @@ impl Lane for CpuLane {
 
     fn decode(&mut self, call: &Decode) -> Result<Decoded> {
         Ok(self.kernels.decode(call, bytemuck::cast_slice(&self.input)))
+    }
+
+    fn encode_blocks(&mut self, call: &EncodeBlocks) -> Result<EncodedBlocks> {
+        Ok(self.kernels.encode_blocks(call, bytemuck::cast_slice(&self.input)))
+    }
+
+    fn decode_blocks(&mut self, call: &DecodeBlocks) -> Result<Decoded> {
+        Ok(self.kernels.decode_blocks(call))
     }
 }
 

@@ -1,4 +1,4 @@
-// What both kernels share: float conversion, and the error sums.
+// What all kernels share: float conversion, and the error sums.
 //
 // Names in capitals that no file here defines are constants of the scheme, from `program.rs`.
 // Contraction is off, so a fused multiply-add happens only where `fmaf` is written.
@@ -14,6 +14,7 @@ typedef long long i64;
 enum class Float { F32, F16, Bf16 };
 enum class Global { None, Multiply, Divide };
 enum class Rule { MinMax, SignedPeak, AbsMean, SharedExponent, Ternary };
+enum class Levels { Signed, Shifted, Uneven, Ternary };
 enum class Threshold { Optimal, AbsMax, AbsMean, Percentile, MeanStd, Manual };
 
 SCHEME_CONSTANTS

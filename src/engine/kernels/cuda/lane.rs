@@ -11,11 +11,12 @@ use super::Gpu;
 use super::buffers::Mirrored;
 use super::program::{self, Program, THREADS};
 use crate::engine::error::Result;
+use crate::engine::kernels::blocks::{self, DecodeBlocks, EncodeBlocks, EncodedBlocks};
 use crate::engine::kernels::cpu::CpuKernels;
 use crate::engine::kernels::{
     Decode, DecodeInput, Decoded, Encode, Encoded, ErrorSums, Lane, Tiling,
 };
-use crate::engine::scheme::ScaleRule;
+use crate::engine::scheme::{Group, ScaleRule};
 
 /// With its scale given, a matrix can be cut anyhow. This keeps every thread block busy.
 const PRESET_BLOCK_COLS: usize = 1024;
@@ -36,6 +37,16 @@ struct EncodeArguments {
 #[derive(Clone, Copy)]
 struct DecodeArguments([u32; 4]);
 
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct BlockArguments {
+    groups: u32,
+    importance_length: u32,
+    emphasis: f32,
+}
+
+// SAFETY: plain 4-byte fields, in the order of `Arguments` in `blocks.cu`.
+unsafe impl DeviceRepr for BlockArguments {}
 // SAFETY: plain 4-byte fields, in the order of `Arguments` in `encode.cu`.
 unsafe impl DeviceRepr for EncodeArguments {}
 // SAFETY: plain 4-byte fields, in the order of `Arguments` in `decode.cu`.
@@ -81,6 +92,7 @@ pub struct CudaLane {
     pub stream: Arc<CudaStream>,
     pub input: Mirrored,
     pub output: Mirrored,
+    /// For GGUF's types, these two hold the groups and the importance.
     scales: Mirrored,
     zero_points: Mirrored,
     totals: Mirrored,
@@ -159,8 +171,8 @@ impl CudaLane {
         launch.arg(arguments).arg(&self.input.device).arg(&mut self.output.device);
         launch.arg(&mut self.scales.device).arg(&mut self.zero_points.device);
         launch.arg(&mut self.totals.device);
-        // SAFETY: both kernels take these arguments in this order. The callers have sized each
-        // buffer for the tiling in `arguments`, which bounds every access.
+        // SAFETY: all kernels take these arguments in this order. The callers have sized each
+        // buffer for the sizes in `arguments`, which bounds every access.
         unsafe { launch.launch(config) }?;
         Ok(())
     }
@@ -179,6 +191,34 @@ impl CudaLane {
         self.output.download(code_bytes)?;
         self.scales.download(call.tiling.blocks() * size_of::<f32>())?;
         self.zero_points.download(zero_points)
+    }
+
+    fn queue_encode_blocks(&mut self, call: &EncodeBlocks, groups: usize) -> Result<()> {
+        self.input.upload(call.count * call.input.bytes())?;
+        self.zero_points.upload_from(call.importance)?;
+        self.output.reserve(call.count)?;
+        self.scales.reserve(groups * size_of::<Group>())?;
+        let importance_length = call.importance.len() as u32;
+        let arguments =
+            BlockArguments { groups: groups as u32, importance_length, emphasis: call.emphasis() };
+        self.launch(&Program::encode_blocks(call), &arguments, groups)?;
+        self.output.download(call.count)?;
+        self.scales.download(groups * size_of::<Group>())
+    }
+
+    fn queue_decode_blocks(
+        &mut self,
+        call: &DecodeBlocks,
+        levels: &[i8],
+        groups: &[Group],
+    ) -> Result<()> {
+        self.input.upload_from(levels)?;
+        self.scales.upload_from(groups)?;
+        self.output.reserve(levels.len() * call.output.bytes())?;
+        let arguments =
+            BlockArguments { groups: groups.len() as u32, importance_length: 0, emphasis: 0.0 };
+        self.launch(&Program::decode_blocks(call), &arguments, levels.len() / 4)?;
+        self.output.download(levels.len() * call.output.bytes())
     }
 
     fn queue_decode(
@@ -224,6 +264,30 @@ impl Lane for CudaLane {
             errors,
             floored_blocks: totals.floored as u64,
             saturated_blocks: totals.saturated as u64,
+        })
+    }
+
+    fn encode_blocks(&mut self, call: &EncodeBlocks) -> Result<EncodedBlocks> {
+        let groups = call.count / call.kind.shape().group;
+        let queued = self.queue_encode_blocks(call, groups);
+        let totals = self.finish(queued)?;
+        let input = self.input.host(call.count * call.input.bytes())?;
+        let errors =
+            totals.errors(call.count).unwrap_or_else(|| self.cpu.encode_blocks(call, input).errors);
+        Ok(call.finish(self.output.host(call.count)?, self.scales.host(groups)?, errors))
+    }
+
+    fn decode_blocks(&mut self, call: &DecodeBlocks) -> Result<Decoded> {
+        self.gpu.context.bind_to_thread()?;
+        let (levels, groups) = blocks::unpack(call.kind, call.bytes);
+        let queued = self.queue_decode_blocks(call, &levels, &groups);
+        let errors = self
+            .finish(queued)?
+            .errors(levels.len())
+            .unwrap_or_else(|| self.cpu.decode_blocks(call).errors);
+        Ok(Decoded {
+            values: self.output.host(levels.len() * call.output.bytes())?.to_vec(),
+            errors,
         })
     }
 

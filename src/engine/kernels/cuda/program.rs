@@ -6,8 +6,11 @@ use std::fmt::{Display, Write};
 use cudarc::nvrtc::{result, sys};
 
 use crate::engine::error::{Error, Result};
+use crate::engine::kernels::blocks::{DecodeBlocks, EncodeBlocks};
 use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Encode, Tiling};
-use crate::engine::scheme::{FloatType, Minifloat, Packing, ScaleRule, Threshold, ValueType};
+use crate::engine::scheme::{
+    BlockType, FloatType, Minifloat, Packing, ScaleRule, Threshold, UNEVEN_LEVELS, ValueType,
+};
 
 /// Threads in a thread block.
 pub const THREADS: usize = 128;
@@ -22,11 +25,12 @@ const ENCODE: &str = concat!(
     include_str!("encode.cu")
 );
 const DECODE: &str = include_str!("decode.cu");
+const BLOCKS: &str = include_str!("blocks.cu");
 
 /// One specialised kernel. Programs that are equal compile to the same code.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Program {
-    encodes: bool,
+    body: &'static str,
     constants: String,
 }
 
@@ -54,7 +58,7 @@ impl Program {
         let quantizer = call.quantizer;
         let Tiling { cols, block_cols, .. } = call.tiling;
         let aligned = cols.is_multiple_of(UNIT) && block_cols.is_multiple_of(UNIT);
-        let mut program = Self::new(true, call.input, quantizer.format, aligned);
+        let mut program = Self::new(ENCODE, call.input, quantizer.format, aligned);
         let (team, held) = team_for(call.tiling);
         program.define("int UNIT", UNIT);
         program.define("int TEAM", team);
@@ -90,7 +94,7 @@ impl Program {
             DecodeInput::Floats(float) => (float, unused),
             DecodeInput::Codes { format, .. } => (FloatType::F32, format),
         };
-        let mut program = Self::new(false, input, format, cols.is_multiple_of(UNIT));
+        let mut program = Self::new(DECODE, input, format, cols.is_multiple_of(UNIT));
         program.define("int UNIT", decode_unit(call));
         program.define("bool FROM_CODES", matches!(call.input, DecodeInput::Codes { .. }));
         program.define("Float OUTPUT", format!("Float::{:?}", call.output));
@@ -99,8 +103,53 @@ impl Program {
         program
     }
 
-    fn new(encodes: bool, input: FloatType, format: CodeFormat, aligned: bool) -> Self {
-        let mut program = Self { encodes, constants: String::new() };
+    pub fn encode_blocks(call: &EncodeBlocks) -> Self {
+        Self::blocks(call.kind, call.input, Some(call.is_plain()), &call.reaches())
+    }
+
+    pub fn decode_blocks(call: &DecodeBlocks) -> Self {
+        Self::blocks(call.kind, call.output, None, &[1.0])
+    }
+
+    /// `is_plain` is `None` for decoding.
+    fn blocks(kind: BlockType, float: FloatType, is_plain: Option<bool>, reaches: &[f32]) -> Self {
+        let (mut program, shape) = (Self { body: BLOCKS, constants: String::new() }, kind.shape());
+        let list = |values: &[f32]| {
+            format!("{{{}}}", values.iter().copied().map(literal).collect::<Vec<_>>().join(", "))
+        };
+        let scale_range = shape.scale_range.unwrap_or((1, 1));
+        for (name, value) in [
+            ("THREADS", THREADS),
+            ("UNIT", UNIT),
+            ("STORED_BITS", 8),
+            ("GROUP", shape.group),
+            ("GROUPS", shape.groups()),
+            ("CANDIDATES", reaches.len()),
+        ] {
+            program.define(&format!("int {name}"), value);
+        }
+        for (name, value) in [
+            ("LOW", shape.range.0),
+            ("HIGH", shape.range.1),
+            ("SCALE_LOW", scale_range.0),
+            ("SCALE_HIGH", scale_range.1),
+        ] {
+            program.define(&format!("float {name}"), literal(value.into()));
+        }
+        program.define("bool ALIGNED", true);
+        program.define("bool ENCODES", is_plain.is_some());
+        program.define("bool PLAIN", is_plain.unwrap_or(true));
+        program.define("bool SCALED", shape.scale_range.is_some());
+        program.define("Float INPUT", format!("Float::{float:?}"));
+        program.define("Levels LEVELS", format!("Levels::{:?}", shape.levels));
+        program.define("__constant__ float REACHES[]", list(reaches));
+        program.constants +=
+            &format!("#define UNEVEN_LEVELS {}\n", list(&UNEVEN_LEVELS.map(f32::from)));
+        program
+    }
+
+    fn new(body: &'static str, input: FloatType, format: CodeFormat, aligned: bool) -> Self {
+        let mut program = Self { body, constants: String::new() };
         let integer = Minifloat { mantissa_bits: 0, min_normal: 1.0, max_code: 0 };
         let float = format.value.minifloat().unwrap_or(integer);
         program.define("int THREADS", THREADS);
@@ -126,8 +175,7 @@ impl Program {
     /// Compiles to machine code for a card of this compute capability. PTX would need a driver at
     /// least as new as NVRTC.
     pub fn compile(&self, (major, minor): (i32, i32)) -> Result<Vec<u8>> {
-        let body = if self.encodes { ENCODE } else { DECODE };
-        let source = COMMON.replace("SCHEME_CONSTANTS", &self.constants) + body;
+        let source = COMMON.replace("SCHEME_CONSTANTS", &self.constants) + self.body;
         let source = CString::new(source).map_err(failure)?;
         let target = format!("--gpu-architecture=sm_{major}{minor}");
         let options = [target.as_str(), "--std=c++17", "--fmad=false"];

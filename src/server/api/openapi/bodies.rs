@@ -22,6 +22,9 @@ pub struct CheckpointForm {
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "only its schema is used")]
 pub struct JobForm {
+    /// An importance matrix from llama.cpp, in either form, for GGUF's schemes.
+    #[schema(inline, nullable = false)]
+    imatrix: Option<Binary>,
     /// Each file's name is its path in the checkpoint.
     #[schema(inline)]
     file: Vec<Binary>,

@@ -1,0 +1,81 @@
+"""quantd's GGUF types beside llama.cpp's on SmolLM2: squared error, and KL divergence.
+
+Usage: python benches/gguf_quality.py [TEXT_FILE [SCHEME...]]
+
+With a text it also runs llama-perplexity. llama.cpp's programs have to be on the PATH.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+from safetensors.torch import load_file
+
+import ggml
+from harness import BINARY, SMOLLM2, model_folder
+
+CHUNKS = "24"
+
+
+def run(*command: str | Path) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
+    return done.stdout + done.stderr
+
+
+def real_weights() -> ggml.Floats:
+    """The matrices of three layers, in rows of whole blocks."""
+    tensors = load_file(model_folder(SMOLLM2) / "model.safetensors")
+    chosen = [t for name, t in tensors.items() if re.search(r"\.(0|14|29)\..*proj", name)]
+    return np.concatenate([tensor.float().numpy().reshape(-1, 256) for tensor in chosen])
+
+
+def squared_errors(weights: ggml.Floats, name: str, scratch: Path) -> tuple[float, float]:
+    """quantd's and llama.cpp's, each over the weights' sum of squares."""
+    source, result = ggml.write_floats(scratch / "in.gguf", {"w.weight": weights}), scratch / name
+    run(BINARY, "quantize", source, "-o", result, "--scheme", name)
+
+    def error(blocks: ggml.Bytes) -> float:
+        decoded = gguf.dequantize(blocks, ggml.type_named(name))
+        return float(np.square(decoded - weights, dtype="f8").sum() / np.square(weights).sum())
+
+    return error(ggml.read(result / "model.gguf")["w.weight"].data), error(
+        ggml.quantize(weights, name)
+    )
+
+
+def divergences(text: Path, schemes: list[str], scratch: Path) -> None:
+    folder, original, logits = model_folder(SMOLLM2), scratch / "f32.gguf", scratch / "logits"
+    run(BINARY, "quantize", folder, "-o", original, "--scheme", "f32", "--format", "gguf")
+    base = ["--kl-divergence-base", str(logits)]
+    run("llama-perplexity", "-m", original, "-f", text, "--chunks", CHUNKS, *base)
+    for scheme in schemes:
+        ours, theirs = scratch / f"quantd-{scheme}.gguf", scratch / f"llama.cpp-{scheme}.gguf"
+        run(BINARY, "quantize", folder, "-o", ours, "--scheme", scheme)
+        run("llama-quantize", original, theirs, scheme)
+        for model in (ours, theirs):
+            output = run("llama-perplexity", "-m", model, "--kl-divergence", *base)
+            (mean, uncertainty), *_ = re.findall(r"Mean +KLD: +(\S+) ± +(\S+)", output)
+            print(
+                f"{model.stem}: KL {mean} ± {uncertainty}, {model.stat().st_size} bytes", flush=True
+            )
+
+
+def main(arguments: list[str]) -> None:
+    weights = real_weights()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in ggml.SEARCHED_TYPES + ggml.LEGACY_TYPES:
+            ours, theirs = squared_errors(weights, name, Path(scratch))
+            print(
+                f"{name}: quantd {ours:.3e}, llama.cpp {theirs:.3e}, {1 - ours / theirs:.1%} less",
+                flush=True,
+            )
+        if arguments:
+            divergences(Path(arguments[0]), arguments[1:] or ["q4_k_m", "q4_0"], Path(scratch))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

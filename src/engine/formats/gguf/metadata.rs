@@ -1,0 +1,110 @@
+//! The keys and values of a GGUF file. A value stays as its stored bytes, so that what quantd does
+//! not understand is written back exactly.
+
+use std::collections::BTreeMap;
+
+const U32: u32 = 4;
+const I32: u32 = 5;
+const F32: u32 = 6;
+const BOOL: u32 = 7;
+pub const STRING: u32 = 8;
+pub const ARRAY: u32 = 9;
+const DEFAULT_ALIGNMENT: u64 = 32;
+
+/// Each value begins with the id of its type.
+#[derive(Clone, Default)]
+pub struct Metadata(pub BTreeMap<String, Vec<u8>>);
+
+/// The size of a value of a type other than a string or an array.
+pub fn fixed_bytes(kind: u32) -> Option<u64> {
+    match kind {
+        0 | 1 | BOOL => Some(1),
+        2 | 3 => Some(2),
+        U32 | I32 | F32 => Some(4),
+        10..=12 => Some(8),
+        _ => None,
+    }
+}
+
+pub trait Encode {
+    const KIND: u32;
+
+    fn encode(&self, out: &mut Vec<u8>);
+}
+
+macro_rules! encode_numbers {
+    ($($number:ty: $kind:expr),*) => {$(
+        impl Encode for $number {
+            const KIND: u32 = $kind;
+
+            fn encode(&self, out: &mut Vec<u8>) {
+                out.extend(self.to_le_bytes());
+            }
+        }
+    )*};
+}
+encode_numbers!(u32: U32, i32: I32, f32: F32, u64: 10);
+
+impl Encode for bool {
+    const KIND: u32 = BOOL;
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.push(u8::from(*self));
+    }
+}
+
+impl Encode for &str {
+    const KIND: u32 = STRING;
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        (self.len() as u64).encode(out);
+        out.extend(self.bytes());
+    }
+}
+
+impl<T: Encode> Encode for Vec<T> {
+    const KIND: u32 = ARRAY;
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        T::KIND.encode(out);
+        (self.len() as u64).encode(out);
+        self.iter().for_each(|item| item.encode(out));
+    }
+}
+
+impl Metadata {
+    pub fn set<T: Encode>(&mut self, key: impl Into<String>, value: T) {
+        let mut bytes = T::KIND.to_le_bytes().to_vec();
+        value.encode(&mut bytes);
+        self.0.insert(key.into(), bytes);
+    }
+
+    fn payload(&self, key: &str, kind: u32) -> Option<&[u8]> {
+        self.0.get(key)?.strip_prefix(&kind.to_le_bytes())
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        str::from_utf8(self.payload(key, STRING)?.get(8..)?).ok()
+    }
+
+    /// Of a list with a number for each layer, the first.
+    pub fn number(&self, key: &str) -> Option<u64> {
+        let first_item =
+            || self.payload(key, ARRAY).filter(|list| matches!(list, [4 | 5, 0, ..]))?.get(12..);
+        let bytes = self.payload(key, U32).or(self.payload(key, I32)).or_else(first_item)?;
+        Some(u32::from_le_bytes(*bytes.first_chunk()?).into())
+    }
+
+    pub fn architecture(&self) -> &str {
+        self.text("general.architecture").unwrap_or_default()
+    }
+
+    /// A number under the architecture's prefix.
+    pub fn setting(&self, key: &str) -> Option<u64> {
+        self.number(&format!("{}.{key}", self.architecture()))
+    }
+
+    pub fn alignment(&self) -> u64 {
+        self.number("general.alignment").unwrap_or(DEFAULT_ALIGNMENT)
+    }
+}

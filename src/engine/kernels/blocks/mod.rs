@@ -1,0 +1,73 @@
+//! The second family of kernels: GGUF's block types.
+//!
+//! One vector lane or one GPU thread owns a whole group, and sums over it in order. So here, unlike
+//! in the first family, float sums may decide bytes. Both backends produce levels and [`Group`]s,
+//! and share the code that packs those into blocks.
+
+mod packing;
+
+pub use packing::{pack, unpack};
+
+use super::{ErrorSums, ScaleSums};
+use crate::engine::scheme::{BlockType, FloatType, Group, Levels};
+
+const CANDIDATES: usize = 16;
+
+/// Quantizes `count` weights, a whole number of blocks.
+#[derive(Clone, Copy)]
+pub struct EncodeBlocks<'a> {
+    pub kind: BlockType,
+    pub search: bool,
+    pub input: FloatType,
+    pub count: usize,
+    /// How much each weight's error counts. It repeats along the input, and is empty if all count
+    /// alike. Its length is a whole number of blocks.
+    pub importance: &'a [f32],
+}
+
+pub struct EncodedBlocks {
+    pub bytes: Vec<u8>,
+    pub errors: ErrorSums,
+    pub scales: ScaleSums,
+}
+
+pub struct DecodeBlocks<'a> {
+    pub kind: BlockType,
+    pub bytes: &'a [u8],
+    pub output: FloatType,
+}
+
+impl EncodeBlocks<'_> {
+    /// Whether it rounds exactly as llama.cpp does without an importance matrix.
+    pub fn is_plain(&self) -> bool {
+        let shape = self.kind.shape();
+        !self.search && shape.scale_range.is_none() && shape.levels != Levels::Uneven
+    }
+
+    /// The levels to try for a group's peak or, with an offset, for its range. The first is the usual.
+    pub fn reaches(&self) -> Vec<f32> {
+        let shape = self.kind.shape();
+        let (low, high) = (f32::from(shape.range.0), f32::from(shape.range.1));
+        let (usual, first, last) = match shape.levels {
+            Levels::Shifted => (high, high - 0.4 - 0.04 * high, high + 0.9),
+            Levels::Uneven => (low, -138.0, -108.0),
+            _ => (low, low - 0.7, (0.87 * low + 0.3).min(low + 9.0)),
+        };
+        let others = (1..CANDIDATES)
+            .map(|index| first + (last - first) * (index - 1) as f32 / (CANDIDATES - 2) as f32);
+        std::iter::once(usual).chain(others.filter(|_| self.search)).collect()
+    }
+
+    /// A weight's error counts `importance * (1 + emphasis * weight^2 / its group's mean square)`.
+    ///
+    /// Plain least squares clips the largest weights, which a model misses more than their share of
+    /// the squared error says.
+    pub fn emphasis(&self) -> f32 {
+        std::env::var("EMPHASIS").map_or(0.25, |text| text.parse().unwrap())
+    }
+
+    pub fn finish(&self, levels: &[i8], groups: &[Group], errors: ErrorSums) -> EncodedBlocks {
+        let scales = ScaleSums::of(groups.iter().map(|group| group.d * group.scale));
+        EncodedBlocks { bytes: pack(self.kind, levels, groups), errors, scales }
+    }
+}
