@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+import ggml
 from harness import serve
 
 CORPUS = Path(__file__).parent / "corpus"
@@ -47,6 +48,15 @@ def main(folder: Path) -> None:
             job = server.run(folder, **options)
             route = f"/jobs/{job['id']}/files/{job['files'][0]['path']}"
             server.curl(route, "-o", str(CORPUS / f"headers/{number}"))
+
+        floats = ggml.write_floats(
+            CORPUS / "headers/floats", {"w.weight": torch.randn(2, 256).numpy()}
+        )
+        for scheme in ("q4_k", "tq1_0"):
+            job = server.run(floats, scheme=scheme)
+            server.curl(
+                f"/jobs/{job['id']}/files/model.gguf", "-o", str(CORPUS / "headers" / scheme)
+            )
 
     for kind in ("zip", "gztar"):
         shutil.make_archive(str(CORPUS / "archives/folder"), kind, folder)

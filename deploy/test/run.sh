@@ -37,7 +37,7 @@ expected=$(digest $url "$job")
 cluster up -d --wait api worker
 key=$(cluster exec -T api quantd keys create)
 one=http://127.0.0.1:18080 two=http://127.0.0.1:18081
-check "a request needs a key" "$(key='' call -s $one/jobs | jq -r .code)" invalid_key
+check "a request needs a key" "$(key='' call -s $one/jobs | jq -r .code)" missing_key
 check "two workers are listed" "$(call $two/workers | jq '.items | length')" 2
 job=$(quantize $two "$(upload $one)")
 call "$one/jobs/$job/report?format=text" | sed -n 1,16p

@@ -219,7 +219,10 @@ impl JetStream {
         let (client, wanted) = (self.client.clone(), self.hint_wanted.clone());
         let subject = format!("{}.changed", self.name);
         let heard = client.subscribe(subject.clone()).await?;
-        tokio::spawn(heard.for_each(move |_| std::future::ready(changes.send_replace(()))));
+        tokio::spawn(heard.for_each(move |_| {
+            changes.send_replace(());
+            std::future::ready(())
+        }));
         tokio::spawn(async move {
             loop {
                 wanted.notified().await;

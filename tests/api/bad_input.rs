@@ -29,7 +29,7 @@ fn bad_files_are_refused_by_name_on_every_route() {
             "unknown_format",
             "Invalid username",
         ),
-        (b"GGUF\x03\0\0\0\0\0\0\0".to_vec(), "unknown_format", "GGUF"),
+        (b"GGUF\x01\0\0\0\0\0\0\0".to_vec(), "invalid_header", "version is 1"),
         (two(entry("a", 0, 16), entry("a", 16, 32), 32), "duplicate_tensor", "`a`"),
         (two(entry("a", 0, 16), entry("b", 8, 24), 24), "invalid_offsets", "overlapping"),
         (two(entry("a", 0, 16), entry("b", 20, 36), 36), "invalid_offsets", "gap of 4"),

@@ -3,8 +3,10 @@
 use serde_json::{Value, json};
 
 use crate::backend::quantd;
+use crate::client::body;
 use crate::client::tensor;
 use crate::files::Model;
+use crate::gguf::Llama;
 use crate::server::Server;
 
 #[test]
@@ -39,6 +41,12 @@ fn every_listed_scheme_runs_and_takes_the_bits_it_claims() {
     let server = Server::start();
     let checkpoint = json!(server.upload(&Model::default().random("w", &[8, 2048]).file()));
     for scheme in server.read("/schemes")["items"].as_array().unwrap() {
+        if scheme["formats"][0] == "gguf" {
+            let plan =
+                Llama::new().send(&server, "/plans", &[], &json!({"scheme": scheme["name"]}));
+            assert_eq!(body(plan, 200)["runnable"], true, "{scheme}");
+            continue;
+        }
         let report = server.report(
             &server.run_on(&checkpoint, &json!({"scheme": scheme["name"], "effort": "fast"})),
         );

@@ -3,7 +3,9 @@
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
+use crate::client::{body, succeeded};
 use crate::files::Model;
+use crate::gguf::Llama;
 use crate::server::Server;
 
 fn every_option_set() -> Vec<Value> {
@@ -85,6 +87,27 @@ fn gpu_digests_match_in_compressed_tensors() {
             json!([job["files"], plain["files"]])
         });
         assert_eq!(on_gpu, on_cpu, "{options}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_digests_match_in_gguf() {
+    let server = Server::with_flags(&["--device", "cuda"]);
+    let schemes = server.read("/schemes");
+    for scheme in
+        schemes["items"].as_array().unwrap().iter().filter(|scheme| scheme["formats"][0] == "gguf")
+    {
+        let [on_gpu, on_cpu] = ["cuda", "cpu"].map(|device| {
+            let options = json!({"scheme": scheme["name"], "device": device, "cache": false});
+            let job =
+                succeeded(body(Llama::new().send(&server, "/jobs?wait=300", &[], &options), 202));
+            assert!(job["device"].as_str().unwrap().starts_with(device));
+            let plain = server
+                .run_on(&job["output_checkpoint_id"], &json!({"scheme": "bf16", "device": device}));
+            json!([job["files"], plain["files"]])
+        });
+        assert_eq!(on_gpu, on_cpu, "{scheme}");
     }
 }
 

@@ -13,6 +13,7 @@ mod durability;
 mod files;
 mod folders;
 mod gates;
+mod gguf;
 mod gpu;
 mod jobs;
 mod library;

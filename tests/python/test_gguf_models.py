@@ -40,9 +40,9 @@ TINY = {
     "llama3": ("llama", False, {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
     "llama2": ("llama", True, {"attention_bias": True}),
     "mistral": ("mistral", True, {}),
-    "qwen2": ("qwen2", False, {"head_dim": 32, "rope_parameters": YARN}),
+    "qwen2": ("qwen2", True, {"head_dim": 32, "rope_parameters": YARN}),
     "qwen3": ("qwen3", False, {}),
-    "gemma3": ("gemma3_text", True, {"query_pre_attn_scalar": 64}),
+    "gemma3": ("gemma3_text", True, {"query_pre_attn_scalar": 64, "num_hidden_layers": 6}),
 }
 
 
@@ -139,6 +139,16 @@ def test_a_sentencepiece_vocabulary_that_is_only_in_tokenizer_json_tokenizes_ali
     text = TEXT + (ROOT / "LICENSE").read_text()[:3000]
     ours = convert(server, source, tmp_path / "out", scheme="q8_0")
     assert tokenize(ours, text, tmp_path) == AutoTokenizer.from_pretrained(source)(text).input_ids
+
+
+def test_qwens_way_of_splitting_is_told_from_the_tokenizer_alone(server, tmp_path):
+    source = save_tiny(tmp_path / "input", "qwen2", False, {"head_dim": 32})
+    # For this model type, transformers puts Qwen's own rules around any vocabulary.
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer.save_pretrained(source)
+    ours = convert(server, source, tmp_path / "out", scheme="q8_0")
+    assert gguf.GGUFReader(ours).fields["tokenizer.ggml.pre"].contents() == "qwen2"
+    assert tokenize(ours, TEXT, tmp_path) == tokenizer(TEXT).input_ids
 
 
 def test_smollm2_answers_and_tokenizes_as_in_transformers(server, tmp_path):

@@ -33,7 +33,7 @@ def test_no_answer_is_a_5xx_or_departs_from_the_document(keyed, small_model, tmp
     }
     settings = "".join(
         f'[[operations]]\ninclude-path-regex = "{paths}"\ninclude-method = "GET"\n'
-        f"parameters = {{ {', '.join(f'{name} = {value!r}' for name, value in values.items())} }}\n"
+        + "".join(f'parameters."path.{name}" = "{value}"\n' for name, value in values.items())
         for paths, values in known.items()
     )
 

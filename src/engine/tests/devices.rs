@@ -65,7 +65,7 @@ fn floats() -> impl Iterator<Item = &'static str> {
     ["f32", "bf16", "f16"].into_iter().cycle()
 }
 
-fn levels() -> Vec<Level> {
+pub fn levels() -> Vec<Level> {
     let mut levels = vec![Level::baseline(), Level::new()];
     #[cfg(target_arch = "x86_64")]
     levels.extend(Level::new().as_avx2().map(Level::Avx2));

@@ -1,5 +1,6 @@
 //! Seeded property tests of the whole engine, from bytes in to bytes out.
 
+mod blocks;
 mod cases;
 mod devices;
 mod harness;

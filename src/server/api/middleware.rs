@@ -28,7 +28,7 @@ pub async fn observe(State(node): State<Arc<Node>>, request: Request, next: Next
     let route = request.extensions().get::<MatchedPath>().cloned();
     let mut response = next.run(request).instrument(span.clone()).await;
 
-    let (status, duration_ms) = (response.status().as_u16(), start.elapsed().as_millis());
+    let (status, duration_ms) = (response.status().as_u16(), start.elapsed().as_millis() as u64);
     let known_method = Some(method.as_str()).filter(|method| METHODS.contains(method));
     let route = route.as_ref().map_or("other", MatchedPath::as_str);
     node.metrics.count_request(known_method.unwrap_or("other"), route, status, start.elapsed());

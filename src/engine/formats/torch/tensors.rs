@@ -45,10 +45,10 @@ fn dtype_named(name: &str) -> Result<Dtype> {
 
 /// The key and element type in a storage's persistent id: ("storage", class, key, device, size).
 pub fn storage_id(pickle: &Pickle, id: Id) -> Option<(&str, Result<Dtype>)> {
-    match pickle.list(id)? {
-        &[_, class, key, _, _] => Some((pickle.text(key)?, dtype_named(pickle.text(class)?))),
+    match *pickle.list(id)? {
+        [_, class, key, _, _] => Some((pickle.text(key)?, dtype_named(pickle.text(class)?))),
         // The oldest files could make one storage a view of another, which is not supported.
-        &[_, class, key, _, _, view] if pickle.list(view).is_none() => {
+        [_, class, key, _, _, view] if pickle.list(view).is_none() => {
             Some((pickle.text(key)?, dtype_named(pickle.text(class)?)))
         }
         _ => None,

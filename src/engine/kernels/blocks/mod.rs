@@ -12,6 +12,11 @@ use super::{ErrorSums, ScaleSums};
 use crate::engine::scheme::{BlockType, FloatType, Group, Levels};
 
 const CANDIDATES: usize = 16;
+/// A weight's error counts `importance * (1 + EMPHASIS * weight^2 / its group's mean square)`.
+///
+/// llama.cpp favours large weights too. With much more than this, Q4_K's plain squared error would
+/// pass llama.cpp's, and on SmolLM2 the KL divergence would not fall.
+pub const EMPHASIS: f32 = 0.25;
 
 /// Quantizes `count` weights, a whole number of blocks.
 #[derive(Clone, Copy)]
@@ -56,14 +61,6 @@ impl EncodeBlocks<'_> {
         let others = (1..CANDIDATES)
             .map(|index| first + (last - first) * (index - 1) as f32 / (CANDIDATES - 2) as f32);
         std::iter::once(usual).chain(others.filter(|_| self.search)).collect()
-    }
-
-    /// A weight's error counts `importance * (1 + emphasis * weight^2 / its group's mean square)`.
-    ///
-    /// Plain least squares clips the largest weights, which a model misses more than their share of
-    /// the squared error says.
-    pub fn emphasis(&self) -> f32 {
-        std::env::var("EMPHASIS").map_or(0.25, |text| text.parse().unwrap())
     }
 
     pub fn finish(&self, levels: &[i8], groups: &[Group], errors: ErrorSums) -> EncodedBlocks {

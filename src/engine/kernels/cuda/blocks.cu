@@ -6,7 +6,6 @@ struct Arguments {
   u32 groups;
   // Zero if there is none.
   u32 importance_length;
-  float emphasis;
 };
 
 struct __align__(16) Group {
@@ -67,10 +66,10 @@ struct Tile {
     }
   }
 
-  DEVICE void weigh(float emphasis, const float* importance) {
+  DEVICE void weigh(const float* importance) {
     float squares = 0.0f;
     EACH squares += values[i] * values[i];
-    float factor = inverse(squares) * (emphasis * GROUP);
+    float factor = inverse(squares) * (EMPHASIS * GROUP);
     EACH weights[i] = values[i] * values[i] * factor + 1.0f;
     if (importance) EACH weights[i] *= __ldg(importance + i);
   }
@@ -193,7 +192,7 @@ DEVICE void encode(const Arguments& arguments, u32 index, const u8* input, u32* 
   }
   tile.find_extremes();
   u32 length = arguments.importance_length;
-  if (!PLAIN) tile.weigh(arguments.emphasis, length ? importance + index * GROUP % length : nullptr);
+  if (!PLAIN) tile.weigh(length ? importance + index * GROUP % length : nullptr);
   Group group = PLAIN ? tile.round_plainly() : tile.search();
   if (!is_live) return;
   groups[index] = group;

@@ -42,7 +42,6 @@ struct DecodeArguments([u32; 4]);
 struct BlockArguments {
     groups: u32,
     importance_length: u32,
-    emphasis: f32,
 }
 
 // SAFETY: plain 4-byte fields, in the order of `Arguments` in `blocks.cu`.
@@ -199,8 +198,7 @@ impl CudaLane {
         self.output.reserve(call.count)?;
         self.scales.reserve(groups * size_of::<Group>())?;
         let importance_length = call.importance.len() as u32;
-        let arguments =
-            BlockArguments { groups: groups as u32, importance_length, emphasis: call.emphasis() };
+        let arguments = BlockArguments { groups: groups as u32, importance_length };
         self.launch(&Program::encode_blocks(call), &arguments, groups)?;
         self.output.download(call.count)?;
         self.scales.download(groups * size_of::<Group>())
@@ -215,8 +213,7 @@ impl CudaLane {
         self.input.upload_from(levels)?;
         self.scales.upload_from(groups)?;
         self.output.reserve(levels.len() * call.output.bytes())?;
-        let arguments =
-            BlockArguments { groups: groups.len() as u32, importance_length: 0, emphasis: 0.0 };
+        let arguments = BlockArguments { groups: groups.len() as u32, importance_length: 0 };
         self.launch(&Program::decode_blocks(call), &arguments, levels.len() / 4)?;
         self.output.download(levels.len() * call.output.bytes())
     }

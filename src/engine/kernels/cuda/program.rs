@@ -6,7 +6,7 @@ use std::fmt::{Display, Write};
 use cudarc::nvrtc::{result, sys};
 
 use crate::engine::error::{Error, Result};
-use crate::engine::kernels::blocks::{DecodeBlocks, EncodeBlocks};
+use crate::engine::kernels::blocks::{DecodeBlocks, EMPHASIS, EncodeBlocks};
 use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Encode, Tiling};
 use crate::engine::scheme::{
     BlockType, FloatType, Minifloat, Packing, ScaleRule, Threshold, UNEVEN_LEVELS, ValueType,
@@ -136,6 +136,7 @@ impl Program {
         ] {
             program.define(&format!("float {name}"), literal(value.into()));
         }
+        program.define("float EMPHASIS", literal(EMPHASIS));
         program.define("bool ALIGNED", true);
         program.define("bool ENCODES", is_plain.is_some());
         program.define("bool PLAIN", is_plain.unwrap_or(true));

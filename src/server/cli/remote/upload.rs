@@ -93,10 +93,7 @@ impl Remote {
             bar.inc(bytes.len() as u64);
             anyhow::Ok(())
         };
-        stream::iter(parts(files))
-            .map(Ok)
-            .try_for_each_concurrent(PARTS_IN_FLIGHT, |part| send(part))
-            .await
+        stream::iter(parts(files)).map(Ok).try_for_each_concurrent(PARTS_IN_FLIGHT, &send).await
     }
 }
 

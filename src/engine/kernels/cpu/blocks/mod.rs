@@ -19,7 +19,7 @@ pub fn encode<S: Simd>(
     input: &[u8],
     scratch: &mut Scratch,
 ) -> EncodedBlocks {
-    let (size, reaches, emphasis) = (call.kind.shape().group, call.reaches(), call.emphasis());
+    let (size, reaches) = (call.kind.shape().group, call.reaches());
     let (mut levels, mut groups) = (vec![0; call.count], vec![Group::default(); call.count / size]);
     let (mut errors, mut tile) = (ErrorSums::default(), Tile::new(simd, call.kind.shape()));
     let (width, step) = (call.input.bytes(), LANES * size);
@@ -35,7 +35,7 @@ pub fn encode<S: Simd>(
             if call.is_plain() {
                 fit::round_plainly(&tile, levels, groups);
             } else {
-                tile.weigh(emphasis, call.importance, index * STRIP + number * step);
+                tile.weigh(call.importance, index * STRIP + number * step);
                 fit::search(&tile, &reaches, levels, groups);
             }
         }

@@ -6,6 +6,7 @@ use fearless_simd::prelude::*;
 use half::f16;
 
 use super::LANES;
+use crate::engine::kernels::blocks::EMPHASIS;
 use crate::engine::scheme::{BlockShape, Levels, UNEVEN_LEVELS};
 
 const MAX_GROUP: usize = 32;
@@ -53,12 +54,12 @@ impl<S: Simd> Tile<S> {
 
     /// `first` is the place of the tile's first value in the run along which `importance` repeats.
     #[inline(always)]
-    pub fn weigh(&mut self, emphasis: f32, importance: &[f32], first: usize) {
+    pub fn weigh(&mut self, importance: &[f32], first: usize) {
         let (size, mut squares) = (self.shape.group, self.splat(0.0));
         for &value in self.values() {
             squares += value * value;
         }
-        let factor = self.inverse(squares) * (emphasis * size as f32);
+        let factor = self.inverse(squares) * (EMPHASIS * size as f32);
         for (weight, &value) in self.weights.iter_mut().zip(&self.values) {
             *weight = value * value * factor + 1.0;
         }
