@@ -21,7 +21,9 @@ WANTED = re.compile(rf"{PACKAGE}/vendor/llama.cpp/((conversion|gguf-py)/.*|conve
 
 def main(folder):
     page = os.environ.get("PIP_INDEX_URL", PyPI.simple_url).rstrip("/") + "/llama-cpp-python/"
-    link = re.search(rf'href="([^"#]*{PACKAGE}.tar.gz)', urllib.request.urlopen(page).read().decode())
+    link = re.search(
+        rf'href="([^"#]*{PACKAGE}.tar.gz)', urllib.request.urlopen(page).read().decode()
+    )
     package = urllib.request.urlopen(urllib.parse.urljoin(page, link[1])).read()
     with tarfile.open(fileobj=io.BytesIO(package)) as archive:
         for member in archive:

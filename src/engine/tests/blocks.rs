@@ -68,7 +68,10 @@ fn assert_same_as_plain_cpu(lane: &mut dyn Lane, kinds: &[BlockType], blocks: us
         let case = format!("{kind} from {dtype}, search {search}, weighted {is_weighted}");
         assert!(expected.1.bytes == found.1.bytes && expected.0 == found.0, "{case}");
         let (expected, found) = (expected.1.errors, found.1.errors);
-        assert!((expected.squared_error / found.squared_error - 1.0).abs() < 1e-4, "{case}");
+        assert!(
+            (expected.squared_error - found.squared_error).abs() <= 1e-4 * expected.squared_error,
+            "{case}"
+        );
         assert_eq!(
             (expected.positive, expected.negative, found.overflowed),
             (found.positive, found.negative, 0),
