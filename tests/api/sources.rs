@@ -166,3 +166,22 @@ fn a_hub_model_is_pinned_checked_and_fetched_only_from_allowed_hosts() {
             && !server.log().contains("hunter2")
     );
 }
+
+#[test]
+fn a_mirror_that_lists_no_sizes_is_asked_for_its_tree() {
+    let (port, _) = mock(|path, head| {
+        let answer = match path.split('?').next().unwrap().rsplit('/').next().unwrap() {
+            "main" => json!({"sha": "abc", "siblings": [{"rfilename": "model.safetensors"}]}),
+            "more" => json!({"sha": "abc", "siblings": [{"rfilename": "unlisted.safetensors"}]}),
+            "abc" => json!([
+                {"path": "model.safetensors", "size": small().len(), "lfs": {"oid": sha256(&small())}},
+            ]),
+            _ => return ranged(head, &small()),
+        };
+        ("200 OK".into(), answer.to_string().into())
+    });
+    let server = Server::with_flags(&["--hf-endpoint", &format!("http://127.0.0.1:{port}")]);
+    let job = succeeded(body(submit(&server, "hf://org/name"), 202));
+    assert_eq!(job["files"], server.run(&small(), &json!({}))["files"]);
+    assert_problem(submit(&server, "hf://org/name@more"), 422, "source_unavailable", &["unlisted"]);
+}

@@ -1,5 +1,6 @@
 //! Models on a Hugging Face Hub.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, RANGE};
 use reqwest::redirect::{Attempt, Policy};
 use reqwest::{Client, Response, StatusCode, Url};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use super::{Fetch, ListedFile, Listing, unavailable};
 use crate::engine::names::excerpt;
@@ -37,13 +39,22 @@ struct Revision {
 #[derive(Deserialize)]
 struct Sibling {
     rfilename: String,
-    size: u64,
+    size: Option<u64>,
+    lfs: Option<LargeFile>,
+}
+
+#[derive(Deserialize)]
+struct TreeEntry {
+    path: String,
+    size: Option<u64>,
     lfs: Option<LargeFile>,
 }
 
 #[derive(Deserialize)]
 struct LargeFile {
     sha256: Option<String>,
+    /// The same digest, as a tree names it.
+    oid: Option<String>,
 }
 
 /// A failed request, and whether it is worth making again.
@@ -113,30 +124,48 @@ impl Hub {
             )
             .into());
         }
-        let mut url = self.url(
-            ["api", "models"]
-                .into_iter()
-                .chain(repository.split('/'))
-                .chain(["revision", revision]),
-        );
-        url.set_query(Some("blobs=true"));
-        let failed = |problem: String| {
-            unavailable(format!("cannot list hf://{repository}@{revision}: {problem}"))
-        };
-        let json = self.get(&url, None).await.map_err(failed)?;
+        self.list_revision(repository, revision).await.map_err(|problem| {
+            unavailable(format!("cannot list hf://{repository}@{revision}: {problem}")).into()
+        })
+    }
+
+    async fn list_revision(&self, repository: &str, revision: &str) -> Result<Listing, String> {
         let Revision { sha, siblings } =
-            serde_json::from_slice(&json).map_err(|error| failed(error.to_string()))?;
-        let file = |Sibling { rfilename, size, lfs }| ListedFile {
-            location: format!("{repository}/resolve/{sha}/{rfilename}"),
-            path: rfilename,
-            bytes: size,
-            sha256: lfs.and_then(|lfs| lfs.sha256),
+            self.ask(repository, ["revision", revision], "blobs=true").await?;
+        // Some mirrors name a revision's files without their sizes, and keep those in its tree.
+        let mut tree = HashMap::new();
+        if siblings.iter().any(|file| file.size.is_none()) {
+            let entries: Vec<TreeEntry> =
+                self.ask(repository, ["tree", &sha], "recursive=true").await?;
+            tree.extend(entries.into_iter().map(|entry| (entry.path, (entry.size, entry.lfs))));
+        }
+        let file = |Sibling { rfilename: path, size, lfs }| {
+            let (size, lfs) = tree.remove(&path).unwrap_or((size, lfs));
+            Ok(ListedFile {
+                location: format!("{repository}/resolve/{sha}/{path}"),
+                bytes: size
+                    .ok_or_else(|| format!("the hub gives no size for `{}`", excerpt(&path)))?,
+                sha256: lfs.and_then(|lfs| lfs.sha256.or(lfs.oid)),
+                path,
+            })
         };
         Ok(Listing {
+            files: siblings.into_iter().map(file).collect::<Result<_, String>>()?,
             source: format!("hf://{repository}@{sha}"),
-            files: siblings.into_iter().map(file).collect(),
             ignored: Vec::new(),
         })
+    }
+
+    async fn ask<T: DeserializeOwned>(
+        &self,
+        repository: &str,
+        about: [&str; 2],
+        query: &str,
+    ) -> Result<T, String> {
+        let mut url =
+            self.url(["api", "models"].into_iter().chain(repository.split('/')).chain(about));
+        url.set_query(Some(query));
+        serde_json::from_slice(&self.get(&url, None).await?).map_err(|error| error.to_string())
     }
 
     pub fn fetcher(self: &Arc<Self>, file: &ListedFile) -> Fetch {
@@ -175,7 +204,7 @@ impl Hub {
                 let hint = if passing {
                     ""
                 } else {
-                    "; check the name, and that the server's --hf-token may read it"
+                    "; check the name, and that the Hub token may read it"
                 };
                 Err(Setback { problem: format!("the hub answered {status}{hint}"), passing })
             }
