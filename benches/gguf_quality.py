@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 import ggml
 from harness import BINARY, SMOLLM2, model_folder
 
-CHUNKS = "24"
+CHUNKS = "8"
 
 
 def run(*command: str | Path) -> str:

@@ -111,7 +111,19 @@ fn the_plan_shows_each_type_and_fallback_and_the_result_can_be_inspected_and_com
 fn what_would_not_run_right_is_refused_on_submit() {
     type Change = fn(&mut Llama);
     let server = Server::start();
-    let cases: [(Change, &str, &str); 10] = [
+    let cases: [(Change, &str, &str); 14] = [
+        (|m| m.config["rope_theta"] = "n/a".into(), "unsupported_architecture", "rope_theta"),
+        (
+            |m| m.config["rope_scaling"] = json!({"type": "yarn", "factor": 2, "beta_fast": 16}),
+            "unsupported_architecture",
+            "beta_fast",
+        ),
+        (|m| m.tokenizer["model"]["vocab"]["b"] = "one".into(), "invalid_json", "vocab"),
+        (
+            |m| m.tokenizer["added_tokens"] = json!([{"id": 5, "content": "ab"}]),
+            "unsupported_tokenizer",
+            "two ids",
+        ),
         (|m| m.config["model_type"] = "phi3".into(), "unsupported_architecture", "phi3"),
         (|m| m.config["hidden_act"] = "relu".into(), "unsupported_architecture", "hidden_act"),
         (
@@ -207,4 +219,14 @@ fn a_gguf_file_cut_anywhere_is_called_truncated() {
             &[],
         );
     }
+}
+
+#[test]
+fn a_stored_head_is_kept_and_a_lost_window_is_warned_of() {
+    let mut llama = Llama::new();
+    llama.tensors.push(("lm_head.weight".into(), vec![8, 256]));
+    (llama.config["model_type"], llama.config["sliding_window"]) = ("mistral".into(), 32.into());
+    let plan = body(llama.send(&Server::start(), "/plans", &[], &json!({"scheme": "q8_0"})), 200);
+    assert_eq!(tensor(&plan, "output.weight")["scheme"], "q8_0");
+    assert!(field_of_each(&plan["warnings"], "code").contains(&"sliding_window_ignored"));
 }

@@ -15,7 +15,7 @@ from tiny_models import tiny_model
 from transformers import AutoTokenizer
 
 import ggml
-from harness import ROOT, SMOLLM2, model_folder
+from harness import BINARY, ROOT, SMOLLM2, model_folder
 
 TEXT = (
     "Hello, wörld! It's 3.14159 or 1234567.\n\n  Привет, мир. 你好，世界。 مرحبا नमस्ते 🙂👍🏽\n"  # noqa: RUF001
@@ -210,3 +210,31 @@ def test_every_mix_chooses_llama_cpps_types_and_keeps_the_metadata(server, deep,
     plain, new, old = (ggml.read(quantize("q4_k", f))["blk.3.ffn_up.weight"].data for f in forms)
     # The old form holds the same sums scaled, which rounds them differently.
     assert (new != old).mean() < 0.01 < 0.1 < (new != plain).mean()
+
+
+def test_gguf_files_are_one_model_only_as_all_parts_of_a_split(deep, tmp_path):
+    def quantize(source, output):
+        command = [BINARY, "quantize", source, "--scheme", "q8_0", "-o", tmp_path / output]
+        return subprocess.run(command, capture_output=True, text=True).stderr
+
+    parts, mixed = tmp_path / "parts", tmp_path / "mixed"
+    parts.mkdir()
+    run("llama-gguf-split", "--split-max-tensors", "100", deep, parts / "m")
+    quantize(deep, "whole.gguf")
+    quantize(parts, "joined.gguf")
+    whole, joined = (ggml.read(tmp_path / name) for name in ("whole.gguf", "joined.gguf"))
+    assert whole.keys() == joined.keys()
+    assert all(np.array_equal(whole[name].data, joined[name].data) for name in whole)
+
+    renamed = shutil.copy(min(parts.iterdir()), tmp_path / "renamed.gguf")
+    assert "send every part" in quantize(renamed, "refused.gguf")
+
+    mixed.mkdir()
+    shutil.copy(deep, mixed)
+    projector = gguf.GGUFWriter(mixed / "mmproj.gguf", "clip")
+    projector.add_tensor("mm.0.weight", np.ones((2, 32), np.float32))
+    projector.write_header_to_file()
+    projector.write_kv_data_to_file()
+    projector.write_tensors_to_file()
+    projector.close()
+    assert "not the parts of one model" in quantize(mixed, "refused.gguf")

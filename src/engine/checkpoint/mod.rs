@@ -136,6 +136,9 @@ impl Checkpoint {
         let Self { tensors, weight_files, config, gguf, quantization, .. } = &mut checkpoint;
         check_names(tensors, weight_files)?;
         folder.check_index(tensors)?;
+        if let Some(metadata) = gguf {
+            check_split(metadata, tensors, weight_files)?;
+        }
         if gguf.is_none() {
             *quantization = foreign::recognize(tensors, config.as_ref())?;
         } else if *quantization == Quantization::None && tensors.iter().any(Tensor::is_quantized) {
@@ -197,6 +200,20 @@ impl Checkpoint {
     pub fn wanted_bytes(&self) -> u64 {
         let unwanted = self.tensors.iter().filter(|tensor| tensor.unwanted.is_some());
         self.weight_bytes().saturating_sub(unwanted.map(|tensor| tensor.stored_bytes).sum())
+    }
+}
+
+/// Several GGUF files are one model only if they say so, and then all of them are needed.
+fn check_split(metadata: &gguf::Metadata, tensors: &[Tensor], files: &[WeightFile]) -> Result<()> {
+    let paths = names::list(&files.iter().map(|file| &file.path).collect::<Vec<_>>());
+    let (found, expected) = (tensors.len() as u64, metadata.number("split.tensors.count"));
+    match expected {
+        Some(expected) if found < expected => Err(Fault::MissingShards.because(format!(
+            "{paths}: this is {found} of a split model's {expected} tensors; send every part"
+        ))),
+        _ if files.len() > 1 && expected != Some(found) => Err(Fault::AmbiguousWeights
+            .because(format!("{paths} are not the parts of one model; send one of them"))),
+        _ => Ok(()),
     }
 }
 

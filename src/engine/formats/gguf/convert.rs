@@ -37,21 +37,30 @@ pub fn convert(
     })?;
     let (settings, mut metadata) = (Settings::new(config)?, Metadata::default());
     settings.describe(&mut metadata)?;
-    let warnings = vocabulary::describe(
+    // The shapes come first, since they bound the vocabulary's size by that of the upload.
+    let tensors = convert_tensors(config, tensors)?;
+    let mut warnings = vocabulary::describe(
         &checkpoint.side_files,
         config,
         &settings,
         tokenizer_pre,
         &mut metadata,
     )?;
-    Ok(Converted { tensors: convert_tensors(config, tensors)?, metadata, warnings })
+    warnings.extend(settings.window_warning());
+    Ok(Converted { tensors, metadata, warnings })
 }
 
 pub fn convert_tensors(config: &Value, tensors: &[Tensor]) -> Result<Vec<Tensor>> {
     let (settings, mut converted, mut unknown) = (Settings::new(config)?, Vec::new(), Vec::new());
+    // A fine-tune may have trained its head apart, and still say that it is tied.
+    let is_head = |name: &str| name == "lm_head.weight";
+    let is_alias = tensors.iter().any(|tensor| {
+        tensor.tied_to.as_deref().is_some_and(|first| is_head(first) || is_head(&tensor.name))
+    });
+    let drops_head = settings.ties_head && (is_alias || settings.architecture.is_gemma);
     for tensor in tensors {
         let unwanted = match tensor.name.as_str() {
-            "lm_head.weight" if settings.ties_head => Some(Reason::TiedHead),
+            name if is_head(name) && drops_head => Some(Reason::TiedHead),
             name if name.ends_with("rotary_emb.inv_freq") => Some(Reason::Derived),
             _ => tensor.unwanted,
         };

@@ -8,12 +8,24 @@ use super::Metadata;
 use super::architectures::{ARCHITECTURES, Architecture};
 use crate::engine::error::{Error, Fault, Result};
 use crate::engine::names::excerpt;
+use crate::engine::report::Warning;
 
 const MAX_SIZE: u64 = 1 << 22;
 const MAX_LAYERS: u64 = 512;
 /// llama.cpp gives every sixth layer of Gemma 3 full attention, whatever the file says.
 const GEMMA_PERIOD: usize = 6;
 const GEMMA_27B_LAYERS: u64 = 62;
+const NUMBERS: [&str; 9] = [
+    "factor",
+    "final_logit_softcapping",
+    "high_freq_factor",
+    "low_freq_factor",
+    "original_max_position_embeddings",
+    "partial_rotary_factor",
+    "rms_norm_eps",
+    "rope_local_base_freq",
+    "rope_theta",
+];
 
 pub struct Settings<'a> {
     pub architecture: &'static Architecture,
@@ -42,7 +54,7 @@ fn size(config: &Value, key: &str, default: Option<u64>, limit: u64) -> Result<u
     let found = if config[key].is_null() { default } else { config[key].as_u64() };
     found
         .filter(|size| (1..=limit).contains(size))
-        .ok_or_else(|| unsupported(format!("`{key}` has to be from 1 to {limit}")))
+        .ok_or_else(|| unsupported(format!("`{key}` has to be a whole number from 1 to {limit}")))
 }
 
 impl<'a> Settings<'a> {
@@ -74,6 +86,7 @@ impl<'a> Settings<'a> {
             vocabulary: required("vocab_size")?,
             ties_head: config["tie_word_embeddings"].as_bool().unwrap_or(architecture.ties_head),
         };
+        settings.check_numbers()?;
         match settings.misread_setting() {
             Some(key) => Err(unsupported(format!(
                 "llama.cpp would ignore this model's `{key}`, and so compute something else"
@@ -82,11 +95,32 @@ impl<'a> Settings<'a> {
         }
     }
 
+    /// These have defaults, which must not stand in for a value that is there but unreadable.
+    fn check_numbers(&self) -> Result<()> {
+        let places = [self.config, self.rope(), &self.all_rope()["sliding_attention"]];
+        let is_bad = |value: &Value| !value.is_null() && value.as_f64().is_none_or(|n| n <= 0.0);
+        match NUMBERS.iter().find(|key| places.iter().any(|place| is_bad(&place[key]))) {
+            Some(key) => Err(unsupported(format!("`{key}` has to be a positive number"))),
+            None => Ok(()),
+        }
+    }
+
     /// A setting that has to have its usual value, since GGUF cannot say otherwise.
     fn misread_setting(&self) -> Option<&'static str> {
         let Self { config, architecture, .. } = *self;
         let activation = if architecture.is_gemma { "hidden_activation" } else { "hidden_act" };
         let is_whole = |share: &Value| share.as_f64().is_none_or(|share| share == 1.0);
+        let yarn = [
+            ("attention_factor", Value::Null),
+            ("beta_fast", 32.0.into()),
+            ("beta_slow", 1.0.into()),
+            ("mscale", Value::Null),
+            ("truncate", true.into()),
+        ]
+        .map(|(key, usual)| {
+            let found = &self.rope()[key];
+            (key, found.is_null() || found.as_f64().map_or(*found == usual, |n| usual == n))
+        });
         let common = [
             (
                 activation,
@@ -131,8 +165,10 @@ impl<'a> Settings<'a> {
             ),
             ("attn_logit_softcapping", config["attn_logit_softcapping"].is_null()),
         ];
-        let mut checks =
-            common.into_iter().chain(gemma.into_iter().filter(|_| architecture.is_gemma));
+        let mut checks = common
+            .into_iter()
+            .chain(yarn)
+            .chain(gemma.into_iter().filter(|_| architecture.is_gemma));
         checks.find(|(_, is_usual)| !is_usual).map(|(key, _)| key)
     }
 
@@ -171,6 +207,18 @@ impl<'a> Settings<'a> {
             (1.0 / ((1.0 - kept) / factor + kept)) as f32
         };
         (self.rope_kind() == "llama3").then(|| (0..self.head_dim / 2).map(divisor).collect())
+    }
+
+    /// llama.cpp's `llama` has no sliding window, which the first Mistral models use.
+    pub fn window_warning(&self) -> Option<Warning> {
+        let window = self.config["sliding_window"].as_u64()?;
+        let context = self.config["max_position_embeddings"].as_u64()?;
+        (self.config["model_type"] == "mistral" && window < context).then(|| {
+            let message = format!(
+                "llama.cpp has no sliding window for this model; keep its context to {window} tokens"
+            );
+            Warning::new("sliding_window_ignored", message, Vec::new())
+        })
     }
 
     pub fn describe(&self, metadata: &mut Metadata) -> Result<()> {
@@ -239,7 +287,6 @@ impl<'a> Settings<'a> {
             sizes.push(("rope.scaling.original_context_length", original));
             floats.extend(
                 [
-                    ("rope.scaling.yarn_attn_factor", "attention_factor"),
                     ("rope.scaling.yarn_beta_fast", "beta_fast"),
                     ("rope.scaling.yarn_beta_slow", "beta_slow"),
                 ]

@@ -90,9 +90,9 @@ impl Special<'_> {
         let generation = Value::Object(read_or_default(self.files, "generation_config.json")?);
         let mut stops =
             [&generation, self.config].map(|config| self.ids(&config["eos_token_id"])).concat();
-        stops.retain(|&id| {
-            Some(id) != self.id_for("eos") && !KNOWN_STOPS.contains(&self.tokens[id].text.as_str())
-        });
+        let eos = self.id_for("eos");
+        stops
+            .retain(|&id| Some(id) != eos && !KNOWN_STOPS.contains(&self.tokens[id].text.as_str()));
         stops.sort_unstable();
         stops.dedup();
         let (mut stops, mut warnings) = (stops.into_iter(), Vec::new());

@@ -1,6 +1,6 @@
 //! A Hugging Face tokenizer's vocabulary, as GGUF holds it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -71,7 +71,11 @@ fn map_or_nothing<'de, D: serde::Deserializer<'de>>(
     json: D,
 ) -> Result<HashMap<String, u64>, D::Error> {
     let raw = Box::<serde_json::value::RawValue>::deserialize(json)?;
-    Ok(serde_json::from_str(raw.get()).unwrap_or_default())
+    if raw.get().starts_with('[') {
+        return Ok(HashMap::new());
+    }
+    serde_json::from_str(raw.get())
+        .map_err(|_| serde::de::Error::custom("`vocab` has to give each token a whole number"))
 }
 
 #[derive(Deserialize)]
@@ -237,7 +241,7 @@ pub fn describe(
             let (pieces, adds_space) = sentencepiece::read(file)?;
             ((0..).zip(pieces).collect(), adds_space)
         }
-        _ if tokenizer.model.merges.is_empty() => {
+        _ if tokenizer.model.merges.is_empty() || tokenizer.model.vocab.is_empty() => {
             return Err(unsupported(
                 "a GGUF model needs a BPE `tokenizer.json` or a SentencePiece `tokenizer.model`; send the whole folder",
             ));
@@ -312,6 +316,12 @@ fn place(
                 )));
             }
         }
+    }
+    // llama.cpp aborts on loading such a vocabulary.
+    let mut seen = HashSet::new();
+    if let Some(token) = tokens.iter().find(|token| !seen.insert(&token.text)) {
+        let text = excerpt(&token.text);
+        return Err(unsupported(format!("the tokenizer's files give `{text}` two ids")));
     }
     Ok((tokens, warnings))
 }
