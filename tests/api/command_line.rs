@@ -148,6 +148,11 @@ fn mistakes_are_named_and_leave_nothing() {
             "did you mean `nvfp4`",
         ),
         (&["quantize", "m.safetensors", "-o", "out", "--priority", "low"], 2, "--server"),
+        (
+            &["quantize", "m.safetensors", "-o", "out", "--report", "my model/config.json"],
+            2,
+            "exists",
+        ),
         (&["quantize", "absent", "-o", "out"], 1, "cannot read `absent`"),
         (&["quantize", "cut.safetensors", "-o", "out"], 1, "truncated"),
         (&["quantize", "m.safetensors", "-o", "my model"], 1, "exists"),

@@ -25,6 +25,14 @@ fn extension(path: &Path) -> Option<String> {
     Some(path.extension()?.to_string_lossy().to_lowercase())
 }
 
+/// Looks again, since a job may run for hours after its output was found to be free.
+fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
+    if to.symlink_metadata().is_ok() {
+        return Err(io::ErrorKind::AlreadyExists.into());
+    }
+    fs::rename(from, to)
+}
+
 impl Output {
     /// Nothing is ever replaced: `place` has to be new, or an empty folder.
     pub fn prepare(place: &Path) -> anyhow::Result<Self> {
@@ -92,9 +100,9 @@ impl Output {
             for entry in draft.read_dir()? {
                 let entry = entry?;
                 if place.is_dir() {
-                    fs::rename(entry.path(), place.join(entry.file_name()))?;
+                    rename_new(&entry.path(), &place.join(entry.file_name()))?;
                 } else if extension(&entry.path()) == extension(place) {
-                    fs::rename(entry.path(), place)?;
+                    rename_new(&entry.path(), place)?;
                 }
             }
             Ok(())

@@ -1,5 +1,6 @@
 //! `quantd quantize`.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
@@ -85,6 +86,9 @@ fn report_file(text: &str) -> Result<(PathBuf, ReportFormat), &'static str> {
             "txt" => ReportFormat::Text,
             _ => return Err("expected a name that ends in .html, .json, .md, .csv or .txt"),
         };
+    if path.symlink_metadata().is_ok() {
+        return Err("the file exists; remove it, or choose another name");
+    }
     Ok((path.to_owned(), format))
 }
 
@@ -119,7 +123,7 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     for (path, format) in &arguments.report {
         let text = format.report(&finished.report, Some(&name), options);
         let written = std::fs::create_dir_all(path.parent().unwrap_or(path))
-            .and_then(|()| std::fs::write(path, text));
+            .and_then(|()| std::fs::File::create_new(path)?.write_all(text.as_bytes()));
         written.with_context(|| {
             format!("the result is saved, but `{}` cannot be written", path.display())
         })?;
