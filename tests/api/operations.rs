@@ -146,3 +146,19 @@ fn migrate_prepares_a_database_and_health_follows_the_server() {
     server.stop("TERM");
     assert!(refusal(&mut health).contains("/readyz"));
 }
+
+#[test]
+fn retention_spares_a_job_that_a_waiting_comparison_needs() {
+    let mut server = Server::start();
+    let [compared, other] = ["int8", "int4"].map(|s| server.run(&small(), &json!({"scheme": s})));
+    server.crash_and_restart(&["--workers", "0"]);
+    let options = json!({"checkpoint_id": compared["checkpoint_id"], "scheme": "fp8"});
+    let queued = body(server.post("/jobs", &options), 202);
+    let rows = json!({"rows": [{"job_id": id(&compared)}, {"job_id": id(&queued)}]});
+    body(server.post("/comparisons", &rows), 202);
+
+    server.crash_and_restart(&["--workers", "0", "--retention", "1s"]);
+    let is_gone = |job| server.get(&format!("/jobs/{}", id(job))).status() == 404;
+    crate::process::eventually("the later job to expire", || is_gone(&other).then_some(()));
+    assert!(!is_gone(&compared));
+}

@@ -74,6 +74,7 @@ fn parts_arrive_in_any_order_across_a_crash_and_are_checked() {
         json!([{"path": "m.safetensors", "bytes": file.len(), "sha256": sha256(&file)}])
     );
     assert_eq!(body(complete(&server, &sha256(&file)), 200), completed);
+    assert_problem(complete(&server, &sha256(b"other")), 422, "digest_mismatch", &[]);
     assert_problem(
         put(&server, &checkpoint, "m.safetensors", b"x"),
         409,

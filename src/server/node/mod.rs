@@ -42,6 +42,8 @@ pub struct Node {
     /// What this process's workers can run, if they are the only ones.
     pub only_devices: OnceLock<Vec<DeviceClass>>,
     pub header_reads: Arc<Semaphore>,
+    /// Apart from those of the store, so that a slow source holds up no other work.
+    pub source_header_reads: Arc<Semaphore>,
     /// Work that a client's going away must not cut short, and that stopping waits for.
     pub background: TaskTracker,
     /// Start nothing new.
@@ -77,6 +79,7 @@ impl Node {
             metrics: Metrics::default(),
             only_devices: OnceLock::new(),
             header_reads: Arc::new(Semaphore::new(CONCURRENT_HEADER_READS)),
+            source_header_reads: Arc::new(Semaphore::new(CONCURRENT_HEADER_READS)),
             background: TaskTracker::new(),
             draining: stopping.child_token(),
             stopping,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{PartInfo, Service, Upload, timestamp};
+use super::{Origin, PartInfo, Service, Upload, timestamp};
 use crate::engine::checkpoint::{Checkpoint, InputFile, Tensor};
 use crate::engine::names;
 use crate::server::error::{Refusal, Result, not_found};
@@ -127,7 +127,8 @@ impl Service {
         state_key: Option<String>,
     ) -> Result<Checkpoint> {
         let files = self.input_files(files);
-        self.read_headers(move || Checkpoint::open_at(files, state_key.as_deref())).await
+        self.read_headers(Origin::Store, move || Checkpoint::open_at(files, state_key.as_deref()))
+            .await
     }
 
     /// With no files, the checkpoint is open.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use super::upload::MAX_FILES;
-use super::{Service, Staging, paths};
+use super::{Origin, Service, Staging, paths};
 use crate::engine::archive::Archive;
 use crate::engine::checkpoint::{Folder, InputFile};
 use crate::engine::error::{Fault, Result as EngineResult};
@@ -91,7 +91,7 @@ impl Service {
         for file in &mut files {
             file.path = paths::clean(&file.path)?;
         }
-        let needed = self.read_headers(move || {
+        let needed = self.read_headers(Origin::Source, move || {
             if files.len() == 1 && Archive::detect(&files[0].source)?.is_some() {
                 return Ok(Needed { files, ignored: Vec::new(), is_archive: true });
             }

@@ -31,12 +31,26 @@ pub use workers::{WorkerDescription, WorkerInfo};
 use super::error::{Refusal, Result};
 use super::node::Node;
 use super::secrets;
+use super::sources::Listing;
 use super::store::{Kind, Records, TaskRow, Tenant};
 
 /// Made for each request and each attempt, and so is its view of the tenant's quotas.
 pub struct Service {
     pub node: Arc<Node>,
     pub records: Records,
+}
+
+/// Where files are read from.
+#[derive(Clone, Copy)]
+pub enum Origin {
+    Store,
+    Source,
+}
+
+impl Origin {
+    fn of(listing: Option<&Listing>) -> Self {
+        listing.map_or(Self::Store, |_| Self::Source)
+    }
 }
 
 impl Service {
@@ -88,9 +102,14 @@ impl Service {
     /// Runs engine code that reads headers.
     async fn read_headers<T: Send + 'static>(
         &self,
+        origin: Origin,
         read: impl FnOnce() -> crate::engine::error::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let permit = self.node.header_reads.clone().acquire_owned().await;
+        let permits = match origin {
+            Origin::Store => &self.node.header_reads,
+            Origin::Source => &self.node.source_header_reads,
+        };
+        let permit = permits.clone().acquire_owned().await;
         Ok(tokio::task::spawn_blocking(move || (read(), drop(permit)).0).await??)
     }
 

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::submission::Located;
-use super::{JobRequest, Service};
+use super::{JobRequest, Origin, Service};
 use crate::engine::io::Source;
 use crate::engine::names;
 use crate::engine::options::invalid;
@@ -64,7 +64,8 @@ impl Service {
             let file = file.ok_or_else(problem)?;
             file.source = Arc::new(Prefix { path, start: file.source.clone(), size });
         }
+        let origin = Origin::of(listing.as_ref());
         let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
-        Ok(self.plan_files(files, ignored, request.options).await?.summary())
+        Ok(self.plan_files(origin, files, ignored, request.options).await?.summary())
     }
 }

@@ -56,7 +56,8 @@ impl Service {
         content: impl Stream<Item = Result<Bytes>>,
     ) -> Result<PartInfo> {
         let PartRequest { checkpoint_id, path, part, sha256, length } = request;
-        self.records.checkpoint(&checkpoint_id).await?.require_open()?;
+        let id = checkpoint_id.clone();
+        self.commit(|service| async move { service.records.keep_open(&id).await }).await?;
         let mut upload = Upload::new(self);
         upload.admit(length.unwrap_or(0))?;
         let mut file = upload.receive(&path, content).await?.clone();
@@ -113,8 +114,14 @@ impl Service {
             let sealed = service.seal(&id, &digests, &staging).await;
             staging.discard().await;
             // Of two requests at once, one loses the race and yet has what it asked for.
-            if service.records.checkpoint(&id).await?.require_open().is_ok() {
+            let checkpoint = service.records.checkpoint(&id).await?;
+            if checkpoint.require_open().is_ok() {
                 sealed?;
+            }
+            for file in service.records.files(&checkpoint).await? {
+                if let Some((expected, found)) = digests.get(&file.path).zip(file.sha256) {
+                    check_digest(&file.path, expected, &found)?;
+                }
             }
             service.inspect_checkpoint(&id).await
         })
@@ -127,9 +134,8 @@ impl Service {
         digests: &BTreeMap<String, String>,
         staging: &Arc<Staging>,
     ) -> Result<()> {
-        let checkpoint = self.records.checkpoint(id).await?;
-        checkpoint.require_open()?;
-        let sent = self.records.files(&checkpoint).await?;
+        self.records.keep_open(id).await?;
+        let sent = self.records.files(&self.records.checkpoint(id).await?).await?;
         check_complete(&sent, digests)?;
         let mut files = self.unpack(sent.clone(), staging).await?;
         self.open_checkpoint(&files, None).await?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::request::Input;
-use super::{JobRequest, Service, cache_key};
+use super::{JobRequest, Origin, Service, cache_key};
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::options::Options;
 use crate::engine::plan::Plan;
@@ -45,11 +45,12 @@ impl Service {
     /// `ignored` are the files of a source that are not among `files`.
     pub async fn plan_files(
         &self,
+        origin: Origin,
         files: Vec<InputFile>,
         ignored: Vec<String>,
         options: Options,
     ) -> Result<Plan> {
-        self.read_headers(move || {
+        self.read_headers(origin, move || {
             let mut checkpoint = Checkpoint::open_at(files, options.state_key.as_deref())?;
             checkpoint.ignored_files.extend(ignored);
             Plan::new(checkpoint, &options)
@@ -78,7 +79,8 @@ impl Service {
             None => false,
         };
         if let Some(files) = files.filter(|_| !is_done) {
-            let plan = self.plan_files(files, Vec::new(), request.options.clone()).await?;
+            let origin = Origin::of(listing.as_ref());
+            let plan = self.plan_files(origin, files, Vec::new(), request.options.clone()).await?;
             let sent = if let Input::Sent(upload) = request.input { upload.bytes() } else { 0 };
             let output_bytes = plan.runnable()?.file_bytes();
             self.records.tenant.check_room(sent + output_bytes)?;

@@ -38,6 +38,11 @@ impl Records {
         mark_used(&mut transaction, id).await.map(|()| transaction)
     }
 
+    /// Fails unless the checkpoint is open, and puts off its being taken for abandoned.
+    pub async fn keep_open(&self, id: &str) -> Result<()> {
+        self.begin_on_open(id).await?.commit().await
+    }
+
     /// `file` has one part. With a digest it is whole, and replaces every part of that path. Returns
     /// the blobs that it replaces.
     pub async fn put_part(

@@ -30,7 +30,14 @@ pub async fn run(worker: &Worker, task: &TaskRow, ticket: &Ticket) -> Result<()>
     let (node, began) = (&worker.node, Instant::now());
     let device = task.device.as_deref().unwrap_or_default();
     tracing::info!(device, "{} started", task.kind);
-    let service = Service::named(node, &task.tenant).await?;
+    // The task is claimed, so giving up here would leave it running with no one at work.
+    let service = loop {
+        match Service::named(node, &task.tenant).await {
+            Ok(service) => break service,
+            Err(error) if node.stopping.is_cancelled() => return Err(error),
+            Err(_) => tokio::time::sleep(RETRY_INTERVAL).await,
+        }
+    };
     let staging = Arc::new(Staging::new(&service));
     let attempt = Attempt { service, task, staging, gauge: Gauge::default() };
     // The watch is left to end by itself, since dropping it could cut a database write short.
@@ -46,8 +53,17 @@ pub async fn run(worker: &Worker, task: &TaskRow, ticket: &Ticket) -> Result<()>
         done.cancel();
         ended
     };
-    let watch = async { (attempt.watch(ticket, &done).await, attempt.gauge.progress.cancel()) };
-    let ((outcome, outage), _) = tokio::join!(work, watch);
+    let watch = async {
+        attempt.watch(ticket, &done).await;
+        attempt.gauge.progress.cancel();
+        // The work may be stuck in a slow read until the process exits, which is no crash.
+        if node.stopping.is_cancelled()
+            && let Err(error) = node.database.requeue(task).await
+        {
+            tracing::warn!(%error, "cannot hand the task back");
+        }
+    };
+    let ((outcome, outage), ()) = tokio::join!(work, watch);
     tracing::info!("{} {outcome}", task.kind);
     node.metrics.count_attempt(device, outcome, began.elapsed());
     outage.map_or(Ok(()), Err)

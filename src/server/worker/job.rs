@@ -14,7 +14,7 @@ use crate::engine::options::Options;
 use crate::engine::report::Report;
 use crate::engine::run::{Outcome, Work};
 use crate::server::error::Result;
-use crate::server::service::{FileInfo, JobOutcome, Staging, cache_key};
+use crate::server::service::{FileInfo, JobOutcome, Origin, Staging, cache_key};
 use crate::server::sources::Listing;
 use crate::server::store::{BlobWriter, Completion, NewCheckpoint, StoredFile, new_id};
 
@@ -38,8 +38,10 @@ pub async fn run(
     if task.handling().cache && service.records.complete_from_cache(task, &key).await? {
         return Ok(None);
     }
-    let plan =
-        service.plan_files(service.input_files(&files), ignored, options).await?.runnable()?;
+    let plan = service
+        .plan_files(Origin::Store, service.input_files(&files), ignored, options)
+        .await?
+        .runnable()?;
     service.check_space(plan.file_bytes())?;
     gauge.begin(plan.tensors.iter().map(|planned| planned.tensor.stored_bytes).sum(), start..1.0);
     let (devices, progress, scratch) =
