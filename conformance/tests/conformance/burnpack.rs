@@ -13,7 +13,13 @@ use crate::server::{Server, assert_problem, field_of_each};
 /// Each tensor's parameter id is its position.
 pub fn write(tensors: &[(String, TensorData)]) -> Writer {
     let tensor = |(id, (name, data)): (u64, &(String, TensorData))| {
-        Tensor::new(name.clone(), data.dtype(), data.shape().clone(), Some(id), data.clone().into_bytes())
+        Tensor::new(
+            name.clone(),
+            data.dtype(),
+            data.shape().clone(),
+            Some(id),
+            data.clone().into_bytes(),
+        )
     };
     Writer::new((0..).zip(tensors).map(tensor).collect())
 }
@@ -37,14 +43,20 @@ fn a_burn_model_keeps_its_ids_metadata_scalars_and_other_tensors() {
         ("empty", TensorData::new(Vec::<f32>::new(), [0, 2])),
     ]
     .map(|(name, data)| (name.to_owned(), data));
-    let writer = write(&tensors).with_metadata("producer", "burn").with_scalar("epoch", Scalar::UInt(3));
+    let writer =
+        write(&tensors).with_metadata("producer", "burn").with_scalar("epoch", Scalar::UInt(3));
     let (server, file) = (Server::start(), writer.into_bytes().unwrap());
 
     let result = server.weights(&server.run(&file, &json!({"format": "burnpack"})));
     let reader = Reader::from_bytes(Bytes::from_bytes_vec(result.clone())).unwrap();
-    assert_eq!((reader.metadata()["producer"].as_str(), reader.scalars()["epoch"]), ("burn", Scalar::UInt(3)));
+    assert_eq!(
+        (reader.metadata()["producer"].as_str(), reader.scalars()["epoch"]),
+        ("burn", Scalar::UInt(3))
+    );
     let read_back = read(result);
-    assert!(matches!(read_back["weight"], (ref data, Some(0)) if matches!(data.dtype(), DType::QFloat(_))));
+    assert!(
+        matches!(read_back["weight"], (ref data, Some(0)) if matches!(data.dtype(), DType::QFloat(_)))
+    );
     for (id, (name, data)) in (0..).zip(tensors).skip(1) {
         assert_eq!(read_back[&name], (data, Some(id)));
     }
@@ -55,13 +67,30 @@ fn a_burn_model_keeps_its_ids_metadata_scalars_and_other_tensors() {
 #[test]
 fn lookup_tiled_and_damaged_data_are_refused_by_name() {
     let file_of = |scheme, bytes| {
-        let tensor = Tensor::new("w".into(), DType::QFloat(scheme), [2, 8], None, Bytes::from_bytes_vec(vec![0; bytes]));
+        let tensor = Tensor::new(
+            "w".into(),
+            DType::QFloat(scheme),
+            [2, 8],
+            None,
+            Bytes::from_bytes_vec(vec![0; bytes]),
+        );
         Writer::new(vec![tensor]).into_bytes().unwrap().to_vec()
     };
     let server = Server::start();
-    let submit = |file: &[u8]| server.post_form("/jobs", &[("m.bpk", file)], &json!({"scheme": "f32"}));
-    assert_problem(submit(&file_of(QuantScheme::default().with_mode(QuantMode::Lookup), 20)), 422, "unsupported_layout", &["`w`", "lookup"]);
-    assert_problem(submit(&file_of(QuantScheme::default(), 19)), 422, "invalid_offsets", &["`w` takes 20 bytes"]);
+    let submit =
+        |file: &[u8]| server.post_form("/jobs", &[("m.bpk", file)], &json!({"scheme": "f32"}));
+    assert_problem(
+        submit(&file_of(QuantScheme::default().with_mode(QuantMode::Lookup), 20)),
+        422,
+        "unsupported_layout",
+        &["`w`", "lookup"],
+    );
+    assert_problem(
+        submit(&file_of(QuantScheme::default(), 19)),
+        422,
+        "invalid_offsets",
+        &["`w` takes 20 bytes"],
+    );
 
     // Burn cannot save a tiled tensor, so one field of a real header is renamed to stand for that.
     let mut tiled = file_of(QuantScheme::default(), 20);

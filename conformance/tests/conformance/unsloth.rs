@@ -39,24 +39,47 @@ fn every_threshold_rule_gives_the_codes_and_scales_of_unsloth_rs() {
     let server = Server::start();
     for (rows, cols) in [(512, 2048), (40, 225), (64, 6), (7, 70_001)] {
         let weights = weights(rows, cols);
-        let checkpoint = json!(server.upload(&Model::default().floats("w", Dtype::F32, &[rows, cols], &weights).file()));
+        let checkpoint = json!(
+            server
+                .upload(&Model::default().floats("w", Dtype::F32, &[rows, cols], &weights).file())
+        );
         let matrix = Tensor::from_vec(weights, (rows, cols), &Device::Cpu).unwrap();
         for (threshold, value, calibration_method) in rules {
-            let (theirs, stats) = quantize_tensor(&matrix, &TernaryConfig { calibration_method, ..Default::default() }).unwrap();
-            let job = server.run_on(&checkpoint, &json!({"scheme": "ternary", "threshold": threshold, "threshold_value": value}));
-            let (file, case) = (server.weights(&job), format!("{threshold} {value} on {rows} x {cols}"));
+            let (theirs, stats) = quantize_tensor(
+                &matrix,
+                &TernaryConfig { calibration_method, ..Default::default() },
+            )
+            .unwrap();
+            let job = server.run_on(
+                &checkpoint,
+                &json!({"scheme": "ternary", "threshold": threshold, "threshold_value": value}),
+            );
+            let (file, case) =
+                (server.weights(&job), format!("{threshold} {value} on {rows} x {cols}"));
             let codes = SafeTensors::deserialize(&file).unwrap().tensor("w:codes").unwrap().data();
             for (row, scale) in f32_values(&file, "w:scales").into_iter().enumerate() {
-                assert!(scale.to_bits().abs_diff(theirs.scales[row].to_bits()) <= 1, "{case}: scale of row {row}");
+                assert!(
+                    scale.to_bits().abs_diff(theirs.scales[row].to_bits()) <= 1,
+                    "{case}: scale of row {row}"
+                );
                 for col in 0..cols {
-                    let code = [0, 1, -2, -1][usize::from(codes[row * cols.div_ceil(4) + col / 4] >> (col % 4 * 2) & 3)];
+                    let code = [0, 1, -2, -1]
+                        [usize::from(codes[row * cols.div_ceil(4) + col / 4] >> (col % 4 * 2) & 3)];
                     assert_eq!(code, theirs.get_dim(row, col), "{case}: row {row}, column {col}");
                 }
             }
             let report = server.report(&job);
-            for (figure, theirs) in [("zero_ratio", stats.sparsity), ("mean_abs_error", stats.mean_error), ("max_abs_error", stats.max_error)] {
-                let (ours, theirs) = (tensor(&report, "w")[figure].as_f64().unwrap(), f64::from(theirs));
-                assert!((ours - theirs).abs() <= 1e-5 * theirs, "{case}: {figure} is {ours}, not {theirs}");
+            for (figure, theirs) in [
+                ("zero_ratio", stats.sparsity),
+                ("mean_abs_error", stats.mean_error),
+                ("max_abs_error", stats.max_error),
+            ] {
+                let (ours, theirs) =
+                    (tensor(&report, "w")[figure].as_f64().unwrap(), f64::from(theirs));
+                assert!(
+                    (ours - theirs).abs() <= 1e-5 * theirs,
+                    "{case}: {figure} is {ours}, not {theirs}"
+                );
             }
         }
     }
