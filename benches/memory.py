@@ -23,7 +23,8 @@ NUMPY_TYPES = {"F16": np.float16, "F32": np.float32}
 
 
 def write_checkpoint(path: Path) -> None:
-    header, sizes = {}, {}
+    header: dict[str, object] = {}
+    sizes: dict[str, int] = {}
     for name, (dtype, shape) in TENSORS.items():
         start = sum(sizes.values())
         sizes[name] = math.prod(shape) * np.dtype(NUMPY_TYPES[dtype]).itemsize

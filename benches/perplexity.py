@@ -23,7 +23,7 @@ def perplexity(folder: Path, windows: torch.Tensor) -> float:
     if loading["missing_keys"]:
         raise RuntimeError(f"missing from {folder}: {loading['missing_keys']}")
     with torch.inference_mode():
-        losses = [float(model(tokens, labels=tokens).loss) for tokens in windows.split(1)]
+        losses = [float(model(tokens, labels=tokens).loss) for tokens in windows[:, None]]
     return math.exp(sum(losses) / len(losses))
 
 

@@ -7,8 +7,9 @@ use burn_backend::{DType, TensorData};
 use burn_pack::{Bytes, Reader, Scalar, Tensor, Writer};
 use serde_json::json;
 
+use crate::client::{assert_problem, field_of_each};
 use crate::files::gaussian;
-use crate::server::{Server, assert_problem, field_of_each};
+use crate::server::Server;
 
 /// Each tensor's parameter id is its position.
 pub fn write(tensors: &[(String, TensorData)]) -> Writer {

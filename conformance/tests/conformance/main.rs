@@ -3,9 +3,13 @@
 mod burn;
 mod burnpack;
 #[expect(dead_code, reason = "shared with the API tests, which use the rest")]
+#[path = "../../../tests/api/client.rs"]
+mod client;
+#[expect(dead_code, reason = "shared with the API tests, which use the rest")]
 #[path = "../../../tests/api/files.rs"]
 mod files;
 #[expect(dead_code, reason = "shared with the API tests, which use the rest")]
-#[path = "../../../tests/api/server.rs"]
+#[path = "../../../tests/api/process.rs"]
+mod process;
 mod server;
 mod unsloth;

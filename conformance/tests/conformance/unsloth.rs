@@ -6,8 +6,9 @@ use serde_json::json;
 use unsloth_rs::kernels::ternary::config::CalibrationMethodConfig as Method;
 use unsloth_rs::kernels::ternary::{TernaryConfig, quantize_tensor};
 
+use crate::client::tensor;
 use crate::files::{Model, f32_values, gaussian};
-use crate::server::{Server, tensor};
+use crate::server::Server;
 
 /// Gaussian rows, then ones that are zero, constant, two-valued, coarse, spiky and tiny.
 fn weights(rows: usize, cols: usize) -> Vec<f32> {
