@@ -6,6 +6,7 @@ use reqwest::blocking::{RequestBuilder, Response};
 use serde_json::{Value, json};
 
 use crate::process::{PATIENCE, eventually};
+use crate::server::http_builder;
 
 #[derive(Clone)]
 pub struct Client {
@@ -23,8 +24,7 @@ fn uncached(options: &Value) -> Value {
 
 impl Client {
     pub fn new(url: &str) -> Self {
-        let http =
-            reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE);
+        let http = http_builder().no_proxy().timeout(PATIENCE);
         Self { url: url.to_owned(), key: None, http: http.build().unwrap() }
     }
 

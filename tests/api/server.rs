@@ -14,6 +14,11 @@ pub struct Server {
     pub backend: Backend,
 }
 
+/// With no root certificates, which a bare machine lacks.
+pub fn http_builder() -> reqwest::blocking::ClientBuilder {
+    reqwest::blocking::Client::builder().tls_certs_only([])
+}
+
 /// `flags` are pairs. They become variables, of which a server and a worker each take their own.
 fn launch(backend: &Backend, flags: &[&str]) -> (Vec<Process>, Client) {
     let variable = |flag: &str| format!("QUANTD{}", flag[1..].to_uppercase().replace('-', "_"));

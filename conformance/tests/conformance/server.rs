@@ -14,6 +14,10 @@ pub struct Server {
     _data: TempDir,
 }
 
+pub fn http_builder() -> reqwest::blocking::ClientBuilder {
+    reqwest::blocking::Client::builder()
+}
+
 impl Server {
     pub fn start() -> Self {
         let binary = std::env::var("QUANTD_TEST_BINARY").expect("set QUANTD_TEST_BINARY");
