@@ -43,7 +43,8 @@ def quantize(page, scheme):
     expect(page.locator("#plan")).to_contain_text("Planned size")
     planned = page.locator("#plan p").first.inner_text().split("→ ")[1].split(",")[0]
     page.get_by_role("button", name="Quantize").click()
-    row = page.locator("#jobs .row", has_text=f"{scheme}: ")
+    name = page.get_by_label("Name").input_value()
+    row = page.locator("#jobs .row", has_text=f"{scheme}: ").filter(has_text=name)
     expect(row).to_contain_text(f"→ {planned}")
     return row
 

@@ -23,8 +23,8 @@ pub struct CheckpointForm {
 #[expect(dead_code, reason = "only its schema is used")]
 pub struct JobForm {
     /// An importance matrix from llama.cpp, in either form, for GGUF's schemes.
-    #[schema(inline, nullable = false)]
-    imatrix: Option<Binary>,
+    #[schema(format = Binary, nullable = false)]
+    imatrix: Option<String>,
     /// Each file's name is its path in the checkpoint.
     #[schema(inline)]
     file: Vec<Binary>,
