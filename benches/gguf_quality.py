@@ -6,7 +6,6 @@ With a text it also runs llama-perplexity. llama.cpp's programs have to be on th
 """
 
 import re
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -16,14 +15,9 @@ import numpy as np
 from safetensors.torch import load_file
 
 import ggml
-from harness import BINARY, SMOLLM2, model_folder
+from harness import BINARY, SMOLLM2, model_folder, run
 
 CHUNKS = "8"
-
-
-def run(*command: str | Path) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
-    return done.stdout + done.stderr
 
 
 def real_weights() -> ggml.Floats:

@@ -1,12 +1,13 @@
 """A quantd process that is driven with curl, for the benchmarks and the Python tests."""
 
 import json
+import math
 import os
 import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,35 @@ def model_folder(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def run(*command: str | Path) -> str:
+    """What a program printed."""
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
+    return done.stdout + done.stderr
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, tuple[str, list[int], Any]]) -> Path:
+    """Takes each tensor's dtype and shape, and a numpy array that is repeated to fill it."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, (dtype, shape, values) in tensors.items():
+        start, end = end, end + math.prod(shape) * values.itemsize
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, shape, values in tensors.values():
+            count = math.prod(shape)
+            file.writelines(values[: count - done].data for done in range(0, count, len(values)))
+    return path
 
 
 def form(options: dict[str, Any]) -> list[str]:
@@ -80,9 +110,21 @@ class Server:
     def delete(self, job: Any) -> None:
         self.curl(f"/jobs/{job['id']}", "-X", "DELETE")
 
+    def timed(self, checkpoint: str, **options: Any) -> float:
+        """The seconds from asking for a job to hearing that it has succeeded."""
+        start = time.perf_counter()
+        job = self.run(checkpoint, **options)
+        taken = time.perf_counter() - start
+        self.delete(job)
+        return taken
+
     def peak_memory_mib(self) -> float:
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) / 1024
+        return memory_mib(self.pid, "VmHWM")
+
+
+def memory_mib(pid: int, key: str) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.split(f"{key}:")[1].split()[0]) / 1024
 
 
 def create_key(data: Path) -> str:

@@ -70,7 +70,13 @@ impl Case {
     }
 
     fn call(&self) -> Encode<'_> {
-        Encode { quantizer: &self.quantizer, input: self.float, tiling: self.tiling, preset: None }
+        Encode {
+            quantizer: &self.quantizer,
+            input: self.float,
+            tiling: self.tiling,
+            preset: None,
+            importance: &[],
+        }
     }
 
     /// Quantizes on this thread, error statistics included. Returns the squared error.

@@ -11,8 +11,9 @@ use super::formats::gguf;
 use super::io::Span;
 use super::kernels::ErrorSums;
 use super::kernels::cpu::CpuKernels;
+use super::model::Settings;
 use super::names;
-use super::report::{Cell, Errors, Sizes, Style, Table};
+use super::report::{Cell, Errors, ModelQuality, Sizes, Style, Table};
 use super::run::{FloatReader, Progress};
 
 const CHUNK: u64 = 1 << 19;
@@ -35,6 +36,10 @@ pub struct Row {
     pub reduction_percent: Option<f64>,
     #[serde(flatten)]
     pub errors: Errors,
+    /// Present for a job that evaluated its model.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model_quality: Option<ModelQuality>,
     pub max_bytes: Option<u64>,
     /// Whether the size target holds and, for a job, its verdict too. Null if there is nothing to
     /// judge. A target with no quantized side is missed.
@@ -137,7 +142,22 @@ pub fn table<'a>(rows: impl Iterator<Item = &'a Row>, style: Style) -> Table {
             Cell::text(row.note.clone().unwrap_or_default()),
         ]
     };
-    Table { headings: headings.to_vec(), rows: rows.map(cells).collect() }
+    let rows: Vec<_> = rows.collect();
+    let mut table =
+        Table { headings: headings.to_vec(), rows: rows.iter().copied().map(cells).collect() };
+    if rows.iter().any(|row| row.model_quality.is_some()) {
+        // People should see it first, and programs may count on the places of the other columns.
+        let (place, heading) = if style == Style::Csv {
+            (headings.len(), "kl_divergence")
+        } else {
+            (1, "KL divergence")
+        };
+        table.headings.insert(place, heading);
+        for (cells, row) in table.rows.iter_mut().zip(rows) {
+            cells.insert(place, Cell::precise(row.model_quality.as_ref().map(|q| q.kl_divergence)));
+        }
+    }
+    table
 }
 
 /// The error of `quantized` against `original`, or why it cannot be told. An error over only some
@@ -152,7 +172,9 @@ fn measure(
     // A folder is held against a GGUF file under that file's names, and in its order of rows.
     let config =
         original.config.as_ref().filter(|_| quantized.gguf.is_some() && original.gguf.is_none());
-    let converted = config.and_then(|config| gguf::convert_tensors(config, &original.tensors).ok());
+    let converted = config.and_then(|config| {
+        gguf::convert_tensors(&Settings::for_gguf(config).ok()?, &original.tensors).ok()
+    });
     let weights = converted.as_ref().unwrap_or(&original.tensors).iter().filter(|tensor| {
         tensor.is_float() && tensor.unwanted.is_none() && tensor.tied_to.is_none()
     });

@@ -54,6 +54,8 @@ named_enum! {
         StrictFallback = "strict_fallback",
         NonFiniteWeights = "non_finite_weights",
         ValueOverflow = "value_overflow",
+        BudgetTooSmall = "budget_too_small",
+        InsufficientMemory = "insufficient_memory",
     }
 }
 

@@ -10,6 +10,7 @@ pub mod formats;
 pub mod io;
 pub mod json;
 pub mod kernels;
+pub mod model;
 pub mod names;
 pub mod options;
 pub mod plan;
@@ -19,5 +20,6 @@ pub mod scheme;
 #[cfg(test)]
 mod tests;
 
-/// Within one version, the same input and options give the same output bytes on every device.
+/// Within one version, the same input and options give the same output bytes on every device. A
+/// calibrated result is the same on every device of one kind.
 pub const VERSION: &str = "1";

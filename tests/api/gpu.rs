@@ -7,6 +7,7 @@ use crate::client::{body, succeeded};
 use crate::files::Model;
 use crate::gguf::Llama;
 use crate::server::Server;
+use crate::{budgets, calibration};
 
 fn every_option_set() -> Vec<Value> {
     let schemes = [
@@ -115,4 +116,25 @@ fn gpu_digests_match_in_gguf() {
 #[ignore = "needs a GPU, and a safetensors file in QUANTD_TEST_WEIGHTS"]
 fn gpu_digests_match_on_real_weights() {
     assert_same_digests(&std::fs::read(std::env::var("QUANTD_TEST_WEIGHTS").unwrap()).unwrap());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_calibrates_evaluates_and_keeps_its_results_apart() {
+    let start = || Server::with_flags(&["--device", "cuda"]);
+    calibration::assert_calibration_helps(&start());
+    calibration::assert_repeats(&start());
+    budgets::assert_calibrated_budget_beats_a_mix(&start());
+
+    let server = start();
+    let checkpoint = calibration::Tiny::new("llama").upload(&server);
+    for device in ["cuda", "cpu"] {
+        let job = server.run_on(&checkpoint, &calibration::calibrated(json!({"device": device, "cache": true})));
+        assert_eq!(job["cached"], false, "{device}");
+    }
+    let [on_gpu, on_cpu] = ["cuda", "cpu"].map(|device| {
+        let options = json!({"scheme": "int4", "evaluate": true, "device": device});
+        calibration::divergence(&server.run_on(&checkpoint, &options))
+    });
+    assert!((on_gpu / on_cpu - 1.0).abs() < 1e-3, "{on_gpu} against {on_cpu}");
 }

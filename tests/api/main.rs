@@ -3,6 +3,8 @@
 mod access;
 mod backend;
 mod bad_input;
+mod budgets;
+mod calibration;
 mod checkpoints;
 mod client;
 mod cluster;

@@ -49,6 +49,7 @@ pub struct Weights {
     pub warnings: Vec<Warning>,
 }
 
+#[derive(Clone)]
 pub struct WeightFile {
     pub path: String,
     pub bytes: u64,
@@ -79,6 +80,7 @@ impl Quantization {
     }
 }
 
+#[derive(Clone)]
 pub struct Checkpoint {
     pub weight_files: Vec<WeightFile>,
     /// In order of weight file, then of name.

@@ -15,6 +15,9 @@ const COPY_BYTES: u64 = 1 << 20;
 /// Where output files go.
 pub trait Destination: Sync {
     fn create(&self, path: &str) -> io::Result<Box<dyn FileSink + '_>>;
+
+    /// Reads back a finished file, as it is stored.
+    fn open(&self, file: &WrittenFile) -> io::Result<Arc<dyn Source>>;
 }
 
 /// One output file. Dropping it before [`FileSink::finish`] discards it.
@@ -41,6 +44,7 @@ pub enum Part {
     GlobalScale,
 }
 
+#[derive(Clone)]
 pub enum Content {
     /// Known when the plan is made: a header, padding or a side file.
     Fixed(Arc<dyn Source>),
@@ -49,6 +53,7 @@ pub enum Content {
 }
 
 /// A stretch of an output file.
+#[derive(Clone)]
 pub struct Piece {
     pub bytes: u64,
     pub content: Content,
@@ -106,9 +111,7 @@ impl<'a> PieceWriter<'a> {
             self.output.write(bytes)?;
             return self.advance();
         }
-        let start = self.spool.size();
-        self.spool.append(&bytes)?;
-        self.waiting.entry((tensor, part)).or_default().push(start..self.spool.size());
+        self.waiting.entry((tensor, part)).or_default().push(self.spool.append(&bytes)?);
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -22,7 +23,8 @@ impl Spool {
         Self { directory: directory.to_owned(), memory: Vec::new(), file: None, size: 0 }
     }
 
-    pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+    /// Returns where the bytes lie.
+    pub fn append(&mut self, bytes: &[u8]) -> io::Result<Range<u64>> {
         if self.file.is_none() && self.memory.len() + bytes.len() > MEMORY_BYTES {
             let file = tempfile::tempfile_in(&self.directory)?;
             file.write_all_at(&std::mem::take(&mut self.memory), 0)?;
@@ -33,7 +35,7 @@ impl Spool {
             None => self.memory.extend_from_slice(bytes),
         }
         self.size += bytes.len() as u64;
-        Ok(())
+        Ok(self.size - bytes.len() as u64..self.size)
     }
 
     pub fn clear(&mut self) {

@@ -1,5 +1,5 @@
 //! Kernels, written once for the CPU and once for CUDA, with the same bytes out. GGUF's types are
-//! in [`blocks`], and one family serves every other scheme.
+//! in [`blocks`], and one family serves every other scheme. [`math`] runs models.
 //!
 //! In that, every sum that decides an output byte is a sum of integers, so its order cannot matter. That
 //! leaves each backend free to split a block among lanes, threads or passes as it likes. The float
@@ -8,6 +8,7 @@
 pub mod blocks;
 pub mod cpu;
 pub mod cuda;
+pub mod math;
 mod quantizer;
 mod sums;
 
@@ -98,6 +99,9 @@ pub struct Encode<'a> {
     pub tiling: Tiling,
     /// The scale for the whole matrix, when it is part of one block too large for a chunk.
     pub preset: Option<BlockScale>,
+    /// How much each column's error counts in the search, or nothing if all count alike. With it,
+    /// errors are summed as floats, and devices may differ in the scales that they choose.
+    pub importance: &'a [f32],
 }
 
 pub struct Encoded {

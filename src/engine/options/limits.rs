@@ -22,6 +22,9 @@ pub struct Limits {
     /// The lowest signal-to-quantization-noise ratio of any one tensor.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_tensor_sqnr_db: Option<f64>,
+    /// The highest mean KL divergence from the original model. It implies `evaluate`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_kl_divergence: Option<f64>,
 }
 
 impl FromField for Limits {
@@ -32,6 +35,7 @@ impl FromField for Limits {
             min_reduction_percent: fields.take("min_reduction_percent")?,
             min_sqnr_db: fields.take("min_sqnr_db")?,
             min_tensor_sqnr_db: fields.take("min_tensor_sqnr_db")?,
+            max_kl_divergence: fields.take("max_kl_divergence")?,
         };
         fields.finish().map(|()| limits)
     }

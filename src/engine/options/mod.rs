@@ -1,134 +1,27 @@
 //! What a job is asked to do, and the checks that need no checkpoint.
 
+mod choices;
 mod custom;
 mod fields;
 mod limits;
+mod model;
 mod rules;
 mod serving;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use choices::{Activations, Effort, Format, Scheme};
 pub use custom::{Calibration, Custom, Store};
 pub use fields::{Fields, FromField, invalid};
 pub use limits::Limits;
+pub use model::{CalibrationText, Text};
 pub use rules::{Rule, RuleSet, Target};
 
 use super::error::Result;
-use super::formats::gguf;
-use super::names::{Named, named_enum};
-use super::scheme::{FloatType, Threshold};
+use super::scheme::Threshold;
 
 const MAX_GROUP_SIZE: u64 = 65_536;
-
-named_enum! {
-    /// What weights become. `GET /schemes` describes each.
-    pub enum Scheme {
-        Int8 = "int8",
-        Int4 = "int4",
-        Int2 = "int2",
-        Ternary = "ternary",
-        Fp8 = "fp8",
-        Fp8Block = "fp8_block",
-        Nvfp4 = "nvfp4",
-        Mxfp4 = "mxfp4",
-        Mxfp8 = "mxfp8",
-        Custom = "custom",
-        F32 = "f32",
-        F16 = "f16",
-        Bf16 = "bf16",
-        Q8_0 = "q8_0",
-        Q6K = "q6_k",
-        Q5KM = "q5_k_m",
-        Q5KS = "q5_k_s",
-        Q5_1 = "q5_1",
-        Q5_0 = "q5_0",
-        Q4KM = "q4_k_m",
-        Q4KS = "q4_k_s",
-        Q4_1 = "q4_1",
-        Q4_0 = "q4_0",
-        Iq4Nl = "iq4_nl",
-        Iq4Xs = "iq4_xs",
-        Q3KL = "q3_k_l",
-        Q3KM = "q3_k_m",
-        Q3KS = "q3_k_s",
-        Q2K = "q2_k",
-        Q2KS = "q2_k_s",
-        Tq2_0 = "tq2_0",
-        Tq1_0 = "tq1_0",
-        Q5K = "q5_k",
-        Q4K = "q4_k",
-        Q3K = "q3_k",
-    }
-}
-
-impl Scheme {
-    /// The type that this scheme dequantizes or casts to, if it does not quantize.
-    pub fn float(self) -> Option<FloatType> {
-        match self {
-            Self::F32 => Some(FloatType::F32),
-            Self::F16 => Some(FloatType::F16),
-            Self::Bf16 => Some(FloatType::Bf16),
-            _ => None,
-        }
-    }
-
-    pub fn fits_compressed_tensors(self) -> bool {
-        self.float().is_none() && !self.is_gguf() && !matches!(self, Self::Ternary | Self::Custom)
-    }
-
-    pub fn is_gguf(self) -> bool {
-        gguf::base_type(self).is_some()
-    }
-
-    /// The formats that hold it, its default first.
-    pub fn formats(self) -> Vec<Format> {
-        let holds = |format: &Format| match format {
-            Format::Gguf => self.is_gguf() || self.float().is_some(),
-            Format::CompressedTensors => self.fits_compressed_tensors(),
-            Format::Safetensors | Format::Burnpack => !self.is_gguf(),
-        };
-        Format::ALL.iter().copied().filter(holds).collect()
-    }
-
-    pub fn is_integer(self) -> bool {
-        matches!(self, Self::Int8 | Self::Int4 | Self::Int2)
-    }
-}
-
-named_enum! {
-    /// The container and layout of the result.
-    pub enum Format {
-        /// quantd's own layout in a safetensors file, for any model.
-        Safetensors = "safetensors",
-        /// A Hugging Face folder that vLLM and transformers load.
-        CompressedTensors = "compressed-tensors",
-        /// Burn's `.bpk`.
-        Burnpack = "burnpack",
-        /// One file that llama.cpp and Ollama run.
-        Gguf = "gguf",
-    }
-}
-
-named_enum! {
-    /// How hard to look for good scales.
-    pub enum Effort {
-        /// The format's usual rounding.
-        Fast = "fast",
-        /// Tries 16 scales for each block, and keeps the one with the least error.
-        Search = "search",
-    }
-}
-
-named_enum! {
-    /// Whether a server also quantizes the inputs of each layer.
-    pub enum Activations {
-        /// Only the weights are quantized.
-        None = "none",
-        /// With scales found as it runs.
-        Dynamic = "dynamic",
-    }
-}
 
 /// A job's options. All are optional.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -176,6 +69,26 @@ pub struct Options {
     /// For `gguf`: llama.cpp's name for how the tokenizer splits text, where quantd cannot tell.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokenizer_pre: Option<String>,
+    /// What `effort=calibrated` runs the model on: `sampled` (text that the model writes), `builtin`,
+    /// or a text of your own. The default is `sampled` up to 2 billion parameters, else `builtin`.
+    #[schema(value_type = Option<String>)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calibration: Option<CalibrationText>,
+    /// How many tokens calibration runs, if the text has them. The default is 16384.
+    #[schema(minimum = 256, maximum = 1048576)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calibration_tokens: Option<u64>,
+    /// Run the original and the result, and report how their predictions differ.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub evaluate: bool,
+    /// A text to evaluate on, in place of the built-in one. Its first 8192 tokens are used.
+    #[schema(value_type = Option<String>)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evaluation_text: Option<Text>,
+    /// The size that the weight files have to fit. Each tensor gets the type, among those of the
+    /// scheme's family, that does the least damage within it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub target_bytes: Option<u64>,
 }
 
 impl Default for Options {
@@ -197,6 +110,11 @@ impl Default for Options {
             activations: None,
             tensor_parallel: None,
             tokenizer_pre: None,
+            calibration: None,
+            calibration_tokens: None,
+            evaluate: false,
+            evaluation_text: None,
+            target_bytes: None,
         }
     }
 }
@@ -209,16 +127,20 @@ impl Options {
         options.check_values()?;
         options.check_gguf()?;
         options.check_serving()?;
+        options.check_model()?;
         options.with_defaults()
     }
 
     /// Checks each option by itself, which can be done before all of them have arrived.
     pub fn read(mut fields: Fields) -> Result<Self> {
         let default = Self::default();
-        let scheme = fields.take("scheme")?.unwrap_or(default.scheme);
+        let (scheme, format) = (fields.take("scheme")?, fields.take("format")?);
+        let target_bytes = fields.take("target_bytes")?;
+        let fits_gguf = target_bytes.is_some() && format == Some(Format::Gguf);
+        let scheme = scheme.unwrap_or(if fits_gguf { Scheme::Q4KM } else { default.scheme });
         let options = Self {
             scheme,
-            format: fields.take("format")?.unwrap_or(scheme.formats()[0]),
+            format: format.unwrap_or(scheme.formats()[0]),
             effort: fields.take("effort")?.unwrap_or(default.effort),
             group_size: fields.take("group_size")?,
             symmetric: fields.take("symmetric")?.unwrap_or(default.symmetric),
@@ -233,6 +155,11 @@ impl Options {
             activations: fields.take("activations")?,
             tensor_parallel: fields.take("tensor_parallel")?,
             tokenizer_pre: fields.take("tokenizer_pre")?,
+            calibration: fields.take("calibration")?,
+            calibration_tokens: fields.take("calibration_tokens")?,
+            evaluate: fields.take("evaluate")?.unwrap_or(default.evaluate),
+            evaluation_text: fields.take("evaluation_text")?,
+            target_bytes,
         };
         fields.finish().map(|()| options)
     }
@@ -240,7 +167,9 @@ impl Options {
     pub fn uses(&self, wanted: impl Fn(Scheme) -> bool) -> bool {
         let named_by_rule =
             |rule: &Rule| matches!(rule.scheme, Target::Scheme(scheme) if wanted(scheme));
-        wanted(self.scheme) || self.rules.iter().any(named_by_rule)
+        wanted(self.scheme)
+            || self.rules.iter().any(named_by_rule)
+            || self.ladder().iter().any(|&scheme| wanted(scheme))
     }
 
     /// An option that would do nothing is a mistake, so it is refused rather than ignored.
@@ -285,6 +214,7 @@ impl Options {
     }
 
     fn with_defaults(mut self) -> Result<Self> {
+        self.evaluate |= self.evaluation_text.is_some() || self.limits.max_kl_divergence.is_some();
         let can_be_signed =
             self.symmetric && self.uses(|s| matches!(s, Scheme::Int4 | Scheme::Int2));
         self.signed_scales.get_or_insert(can_be_signed && self.format == Format::Safetensors);

@@ -1,6 +1,6 @@
 //! The options that only compressed-tensors or GGUF has, and what those formats cannot take.
 
-use super::{Activations, Format, Options, Scheme, invalid};
+use super::{Activations, Effort, Format, Options, Scheme, invalid};
 use crate::engine::error::Result;
 
 const MAX_GPUS: u64 = 1024;
@@ -14,6 +14,10 @@ impl Options {
             }
             _ => false,
         }
+    }
+
+    pub fn takes_imatrix(&self) -> bool {
+        self.effort == Effort::Search && self.uses(Scheme::is_gguf)
     }
 
     pub(super) fn check_gguf(&self) -> Result<()> {

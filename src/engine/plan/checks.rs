@@ -7,7 +7,7 @@ use crate::engine::checkpoint::{Checkpoint, Quantization};
 use crate::engine::error::Fault;
 use crate::engine::formats::compressed::{self, Model};
 use crate::engine::names;
-use crate::engine::options::{Effort, Format, Options, Scheme};
+use crate::engine::options::{Format, Options};
 use crate::engine::report::Warning;
 
 impl Plan {
@@ -67,13 +67,10 @@ impl Plan {
                 "only format=gguf keeps a GGUF file's settings and vocabulary",
             );
         }
-        let is_weighted = options.format == Format::Gguf
-            && options.effort != Effort::Fast
-            && options.uses(Scheme::is_gguf);
-        if let Some(file) = checkpoint.imatrix.as_ref().filter(|_| !is_weighted) {
+        if let Some(file) = checkpoint.imatrix.as_ref().filter(|_| !options.takes_imatrix()) {
             self.warn(
                 "imatrix_unused",
-                format!("`{}` is used only by GGUF's schemes, and not with effort=fast", file.path),
+                format!("`{}` is used only by GGUF's schemes, with effort=search", file.path),
             );
         }
         let scalars: Vec<_> =

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 
 use super::presets::{self, Fit};
-use super::{Action, Plan, PlannedTensor, Reason, output, roles};
+use super::{Action, Plan, PlannedTensor, Reason, Recipe, output, roles};
 use crate::engine::checkpoint::{Checkpoint, Quantization, Tensor};
 use crate::engine::error::{Fault, Result};
 use crate::engine::formats::compressed::{self, Model, Role};
@@ -31,22 +31,17 @@ pub fn decide_all(
     let rules = match_rules(plan, &tensors, options)?;
     let mut planner = Planner { checkpoint, options, model, common_group: None };
     if model.is_some() {
-        let is_grouped = |(tensor, rule): &(&Tensor, &Option<Target>)| matches!(&planner.decide(tensor, **rule).0, Action::Quantize(recipe) if matches!(recipe.scheme, Scheme::Int4 | Scheme::Int2));
+        let narrowest = options.ladder().first().copied().unwrap_or(options.scheme);
+        let is_grouped = |(tensor, rule): &(&Tensor, &Option<Target>)| matches!(&planner.decide(tensor, **rule, narrowest).0, Action::Quantize(recipe) if matches!(recipe.scheme, Scheme::Int4 | Scheme::Int2));
         let grouped: Vec<_> =
             tensors.iter().zip(&rules).filter(is_grouped).map(|(tensor, _)| tensor).collect();
         planner.common_group =
             Some(compressed::default_group(&grouped, options.tensor_parallel.unwrap_or(1)));
     }
     for (tensor, rule) in tensors.into_iter().zip(rules) {
-        let (action, reason) = planner.decide(&tensor, rule);
-        let output_bytes = output::tensor_bytes(&tensor, &action, options.format);
-        plan.tensors.push(PlannedTensor {
-            tensor,
-            action,
-            reason,
-            output_bytes,
-            siblings: Vec::new(),
-        });
+        let fate = planner.decide(&tensor, rule, options.scheme);
+        let choices = if rule.is_none() { planner.choices(&tensor) } else { Vec::new() };
+        plan.tensors.push(PlannedTensor::new(tensor, fate, choices, options.format));
     }
     match options.format {
         Format::Safetensors => keep_ties(&mut plan.tensors),
@@ -109,6 +104,7 @@ fn keep_ties(tensors: &mut [PlannedTensor]) {
         if first.is_some() && first == planned.recipe().map(|recipe| &recipe.layout) {
             (planned.action, planned.reason, planned.output_bytes) =
                 (Action::Tie, Some(Reason::Tied), 0);
+            planned.choices.clear();
         }
     }
 }
@@ -136,13 +132,25 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    fn decide(&self, tensor: &Tensor, rule: Option<Target>) -> Fate {
+    /// Each scheme of the ladder that suits the tensor.
+    fn choices(&self, tensor: &Tensor) -> Vec<Action> {
+        let loads = |recipe: &Recipe| {
+            self.model.is_none() || compressed::can_split(tensor, recipe, self.options)
+        };
+        let fates = self.options.ladder().iter().map(|&scheme| self.decide(tensor, None, scheme).0);
+        let mut choices: Vec<_> = fates.collect();
+        choices.retain(|action| matches!(action, Action::Quantize(recipe) if loads(recipe)));
+        choices.dedup_by_key(|action| action.scheme_name());
+        choices
+    }
+
+    fn decide(&self, tensor: &Tensor, rule: Option<Target>, scheme: Scheme) -> Fate {
         let by_rule = rule.map(|_| Reason::Rule);
         let is_tied_head = |model: Model| {
             model.role(tensor) == Role::Untouchable(Reason::TiedHead)
                 && model.setting("tie_word_embeddings") == true
         };
-        let fate = match rule.unwrap_or(Target::Scheme(self.options.scheme)) {
+        let fate = match rule.unwrap_or(Target::Scheme(scheme)) {
             _ if tensor.unwanted.is_some() => (Action::Drop, tensor.unwanted),
             _ if tensor.tied_to.is_some() && self.model.is_some_and(is_tied_head) => {
                 (Action::Drop, Some(Reason::TiedHead))

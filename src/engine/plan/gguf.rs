@@ -1,14 +1,14 @@
 //! Chooses what happens to each tensor of a GGUF result.
 
 use super::fate::{Fate, match_rules, not_numbers};
-use super::{Action, BlockRecipe, Plan, PlannedTensor, Reason, output};
+use super::{Action, BlockRecipe, Plan, PlannedTensor, Reason};
 use crate::engine::checkpoint::{Checkpoint, Quantization, Tensor};
-use crate::engine::error::{Error, Fault, Result};
+use crate::engine::error::{Fault, Result};
 use crate::engine::formats::gguf::{self, Converted, Imatrix, Metadata, Mixer};
-use crate::engine::names;
+use crate::engine::names::{self, Named};
 use crate::engine::options::{Effort, Options, Target, invalid};
 use crate::engine::report::Warning;
-use crate::engine::scheme::FloatType;
+use crate::engine::scheme::{BlockType, FloatType, Levels};
 
 const QUANTIZATION_VERSION: u32 = 2;
 
@@ -19,33 +19,30 @@ pub fn decide_all(
     checkpoint: &Checkpoint,
     options: &Options,
 ) -> Result<Option<Metadata>> {
-    let is_weighted = options.effort != Effort::Fast && options.uses(|scheme| scheme.is_gguf());
-    let imatrix =
-        checkpoint.imatrix.as_ref().filter(|_| is_weighted).map(Imatrix::read).transpose();
-    let (Converted { mut tensors, mut metadata, warnings }, imatrix) =
-        match as_gguf(tensors, checkpoint, options).and_then(|model| Ok((model, imatrix?))) {
-            Ok(both) => both,
-            Err(Error::Input { fault, message }) => {
-                plan.block(fault, message, Vec::new());
-                return Ok(None);
-            }
-            Err(other) => return Err(other),
-        };
+    let imatrix = checkpoint
+        .imatrix
+        .as_ref()
+        .filter(|_| options.takes_imatrix())
+        .map(Imatrix::read)
+        .transpose();
+    let both = as_gguf(tensors, checkpoint, options).and_then(|model| Ok((model, imatrix?)));
+    let Some((converted, imatrix)) = plan.unless_blocked(both)? else { return Ok(None) };
+    let Converted { mut tensors, mut metadata, warnings } = converted;
     plan.warnings.extend(warnings);
     tensors.sort_by_cached_key(|tensor| (gguf::layer_of(&tensor.name), tensor.name.clone()));
     let rules = match_rules(plan, &tensors, options)?;
-    let mixer = Mixer::new(options.scheme, &metadata, &tensors, imatrix.is_some());
+    let mixer = Mixer::new(
+        options.scheme,
+        &metadata,
+        &tensors,
+        imatrix.is_some() || options.is_calibrated(),
+    );
     let planner = Planner { checkpoint, options, mixer };
     for (tensor, rule) in tensors.iter().zip(rules) {
-        let (action, reason) = planner.decide(tensor, rule);
-        let output_bytes = output::tensor_bytes(tensor, &action, options.format);
-        plan.tensors.push(PlannedTensor {
-            tensor: tensor.clone(),
-            action,
-            reason,
-            output_bytes,
-            siblings: Vec::new(),
-        });
+        let fate = planner.decide(tensor, rule);
+        let is_open = options.target_bytes.is_some() && rule.is_none();
+        let choices = if is_open { choices(tensor, &fate.0) } else { Vec::new() };
+        plan.tensors.push(PlannedTensor::new(tensor.clone(), fate, choices, options.format));
     }
     let dropped = plan.names_where(|planned| {
         matches!(planned.action, Action::Drop) && planned.reason == Some(Reason::Rule)
@@ -65,6 +62,18 @@ pub fn decide_all(
         weigh(plan, &imatrix);
     }
     Ok(Some(metadata))
+}
+
+/// Every type whose blocks divide the tensor's rows, but for the ternary ones, which suit only
+/// models that were trained for them.
+fn choices(tensor: &Tensor, action: &Action) -> Vec<Action> {
+    let Action::Blocks(recipe) = action else { return Vec::new() };
+    let cols = tensor.shape[tensor.shape.len() - 1];
+    let suits = |kind: &&BlockType| {
+        cols.is_multiple_of(kind.weights()) && kind.shape().levels != Levels::Ternary
+    };
+    let kinds = BlockType::ALL.iter().filter(suits);
+    kinds.map(|&kind| Action::Blocks(BlockRecipe { kind, ..recipe.clone() })).collect()
 }
 
 fn as_gguf(tensors: Vec<Tensor>, checkpoint: &Checkpoint, options: &Options) -> Result<Converted> {

@@ -1,8 +1,10 @@
 //! Decides, from headers alone, what happens to each tensor and where every output byte goes.
 
+mod budget;
 mod checks;
 mod fate;
 mod gguf;
+mod model;
 mod order;
 mod output;
 mod presets;
@@ -12,14 +14,19 @@ mod summary;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use budget::Budget;
+pub use model::{Calibrating, PlannedModel};
 pub use order::{Order, Tiles};
 pub use presets::DEFAULT_GROUPS;
 pub use summary::{Blocker, PlanSummary, TensorFate};
+
+use fate::Fate;
 
 use super::checkpoint::{Checkpoint, Tensor};
 use super::error::{Error, Fault, Result};
 use super::formats::gguf::Importance;
 use super::io::Piece;
+use super::model::Model;
 use super::names::named_enum;
 use super::options::{Format, Limits, Options, Scheme};
 use super::report::Warning;
@@ -56,6 +63,8 @@ named_enum! {
         NeedsFloats = "needs_floats",
         /// The runtime computes it by itself.
         Derived = "derived",
+        /// `target_bytes` chooses its type.
+        Budget = "budget",
     }
 }
 
@@ -96,6 +105,7 @@ pub enum Action {
     Convert(FloatType),
 }
 
+#[derive(Clone)]
 pub struct PlannedTensor {
     pub tensor: Tensor,
     pub action: Action,
@@ -103,9 +113,31 @@ pub struct PlannedTensor {
     pub output_bytes: u64,
     /// The plan's tensors that share its global scale, itself included. Empty if none does.
     pub siblings: Vec<usize>,
+    /// The actions that `target_bytes` chooses among. Empty if there is no choice.
+    pub choices: Vec<Action>,
+}
+
+impl Action {
+    pub fn scheme_name(&self) -> Option<String> {
+        match self {
+            Self::Keep | Self::Drop | Self::Tie => None,
+            Self::Quantize(recipe) => Some(recipe.scheme.to_string()),
+            Self::Blocks(recipe) => Some(recipe.kind.to_string()),
+            Self::Convert(float) => Some(float.dtype().to_string().to_lowercase()),
+        }
+    }
 }
 
 impl PlannedTensor {
+    fn new(tensor: Tensor, (action, reason): Fate, choices: Vec<Action>, format: Format) -> Self {
+        let output_bytes = output::tensor_bytes(&tensor, &action, format);
+        Self { tensor, action, reason, output_bytes, siblings: Vec::new(), choices }
+    }
+
+    pub fn is_written(&self) -> bool {
+        !matches!(self.action, Action::Drop | Action::Tie)
+    }
+
     pub fn action_name(&self) -> &'static str {
         match self.action {
             Action::Keep => "kept",
@@ -127,17 +159,9 @@ impl PlannedTensor {
             _ => None,
         }
     }
-
-    pub fn scheme_name(&self) -> Option<String> {
-        match &self.action {
-            Action::Keep | Action::Drop | Action::Tie => None,
-            Action::Quantize(recipe) => Some(recipe.scheme.to_string()),
-            Action::Blocks(recipe) => Some(recipe.kind.to_string()),
-            Action::Convert(float) => Some(float.dtype().to_string().to_lowercase()),
-        }
-    }
 }
 
+#[derive(Clone)]
 pub struct OutputFile {
     pub path: String,
     pub pieces: Vec<Piece>,
@@ -151,6 +175,7 @@ impl OutputFile {
     }
 }
 
+#[derive(Clone)]
 pub struct Plan {
     pub tensors: Vec<PlannedTensor>,
     pub files: Vec<OutputFile>,
@@ -165,6 +190,10 @@ pub struct Plan {
     pub warnings: Vec<Warning>,
     /// Everything that stands in the job's way.
     pub blockers: Vec<Blocker>,
+    /// Present if the job runs the model.
+    pub model: Option<Arc<PlannedModel>>,
+    /// Present until a run has chosen the types. Till then, each tensor is planned at its largest.
+    pub budget: Option<Arc<Budget>>,
 }
 
 impl Plan {
@@ -179,7 +208,10 @@ impl Plan {
             tensor_parallel_sizes: None,
             warnings: std::mem::take(&mut checkpoint.warnings),
             blockers: Vec::new(),
+            model: None,
+            budget: None,
         };
+        let model = options.runs_model().then(|| Model::new(&checkpoint));
         let tensors = std::mem::take(&mut checkpoint.tensors);
         if options.format == Format::Gguf {
             checkpoint.gguf = gguf::decide_all(&mut plan, tensors, &checkpoint, options)?;
@@ -191,15 +223,36 @@ impl Plan {
         plan.original_bytes = plan.original_bytes.saturating_sub(plan.dropped_bytes);
         plan.dropped_bytes += checkpoint.optimizer_file_bytes;
         plan.check_input(&checkpoint, options);
-        plan.check_format(checkpoint.config.as_ref(), options);
-        plan.check_fates(options);
-        match output::lay_out(&plan.tensors, &checkpoint, options) {
-            Ok(files) => plan.files = files,
-            Err(Error::Input { fault, message }) => plan.block(fault, message, Vec::new()),
-            Err(other) => return Err(other),
+        if let Some(model) = model {
+            let planned =
+                model.and_then(|model| PlannedModel::new(model, &mut plan, &checkpoint, options));
+            plan.model = plan.unless_blocked(planned)?.map(Arc::new);
         }
-        plan.warn_of_size(options);
-        Ok(plan)
+        match options.target_bytes {
+            Some(target) if plan.blockers.is_empty() => {
+                Budget::plan(plan, checkpoint, options, target)
+            }
+            _ => plan.settled(&checkpoint, options),
+        }
+    }
+
+    /// Checks the tensors' fates as a whole, and lays out the files.
+    fn settled(mut self, checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
+        self.check_format(checkpoint.config.as_ref(), options);
+        self.check_fates(options);
+        let files = output::lay_out(&self.tensors, checkpoint, options);
+        self.files = self.unless_blocked(files)?.unwrap_or_default();
+        self.warn_of_size(options);
+        Ok(self)
+    }
+
+    /// Turns a fault of the user's into a blocker.
+    fn unless_blocked<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
+        let Err(Error::Input { fault, message }) = result else { return result.map(Some) };
+        if self.blockers.iter().all(|known| known.message != message) {
+            self.block(fault, message, Vec::new());
+        }
+        Ok(None)
     }
 
     /// The plan, or all of its blockers as one error.
@@ -210,14 +263,30 @@ impl Plan {
         Err(first.code.because(messages.join(". Also, ")))
     }
 
-    /// The size of the result's weight files.
-    pub fn output_bytes(&self) -> u64 {
-        self.files.iter().filter(|file| !file.tensors.is_empty()).map(OutputFile::bytes).sum()
+    /// A size, or the budget if that is less.
+    pub fn bounded(&self, bytes: u64) -> u64 {
+        self.budget.as_ref().map_or(bytes, |budget| bytes.min(budget.target))
     }
 
-    /// The size of all the result's files.
+    /// The size of the result's weight files.
+    pub fn output_bytes(&self) -> u64 {
+        let weights = self.files.iter().filter(|file| !file.tensors.is_empty());
+        self.bounded(weights.map(OutputFile::bytes).sum())
+    }
+
+    /// The room that all the result's files take.
     pub fn file_bytes(&self) -> u64 {
-        self.files.iter().map(OutputFile::bytes).sum()
+        let others = self.files.iter().filter(|file| file.tensors.is_empty());
+        self.output_bytes() + others.map(OutputFile::bytes).sum::<u64>()
+    }
+
+    /// The room that a run needs besides: calibrated tensors wait on disk for their turn.
+    pub fn scratch_bytes(&self) -> u64 {
+        self.calibrating().map_or(0, |_| self.output_bytes())
+    }
+
+    pub fn calibrating(&self) -> Option<&Calibrating> {
+        self.model.as_ref()?.calibration.as_ref()
     }
 
     pub fn warn(&mut self, code: &str, message: impl Into<String>) {

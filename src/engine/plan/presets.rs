@@ -72,7 +72,7 @@ pub fn fit(scheme: Scheme, tensor: &Tensor, options: &Options) -> Option<Fit> {
         Some(preset) => fit_preset(scheme, &preset, tensor, options),
         None => fit_custom(options.custom.as_ref()?, tensor)?,
     };
-    fit.recipe.method.search = options.effort == Effort::Search;
+    fit.recipe.method.search = options.effort != Effort::Fast;
     let Recipe { layout, per_tensor, .. } = &fit.recipe;
     layout.check().ok()?;
     let reorderable = layout.shape == tensor.shape;
@@ -117,7 +117,7 @@ pub fn for_compressed_tensors(
     let preset = preset(scheme, options)?;
     let mut recipe = fit_preset(scheme, &preset, tensor, options).recipe;
     let Recipe { layout, method, .. } = &mut recipe;
-    method.search = options.effort == Effort::Search;
+    method.search = options.effort != Effort::Fast;
     match preset.grouping {
         Grouping::Default => layout.block[1] = default_group.unwrap_or(DEFAULT_GROUPS[0]),
         Grouping::Fixed { rows: 1, cols } => layout.block[1] = cols,

@@ -24,7 +24,14 @@ pub struct PlanSummary {
     pub runnable: bool,
     #[serde(flatten)]
     pub sizes: Sizes,
+    /// True with `target_bytes`, since the types are chosen as the job runs.
+    pub sizes_are_upper_bounds: bool,
     pub dropped_bytes: u64,
+    /// What the job would calibrate on: `sampled`, `builtin` or `own`.
+    pub calibration: Option<String>,
+    /// The free memory that running the model needs, on the GPU or else on the host. Null for a
+    /// job that does not run it, whose memory does not grow with the model.
+    pub memory_bytes: Option<u64>,
     /// For compressed-tensors, the numbers of GPUs that the result can be split among.
     pub tensor_parallel_sizes: Option<Vec<u64>>,
     pub files: Vec<PlannedFile>,
@@ -79,7 +86,7 @@ impl From<&PlannedTensor> for TensorFate {
             dtype: tensor.dtype.to_string(),
             action: planned.action_name().to_owned(),
             reason: planned.reason.map(|reason| reason.to_string()),
-            scheme: planned.scheme_name(),
+            scheme: planned.action.scheme_name(),
             block: match &planned.action {
                 Action::Blocks(recipe) => Some(vec![1, recipe.kind.shape().group as u64]),
                 _ => planned.recipe().map(|recipe| recipe.layout.block.clone()),
@@ -91,10 +98,7 @@ impl From<&PlannedTensor> for TensorFate {
 
 impl Plan {
     pub fn sizes(&self) -> Sizes {
-        let written = self
-            .tensors
-            .iter()
-            .filter(|planned| !matches!(planned.action, Action::Drop | Action::Tie));
+        let written = self.tensors.iter().filter(|planned| planned.is_written());
         let weights = written.map(|planned| planned.tensor.elements()).sum();
         Sizes::new(self.original_bytes, self.output_bytes(), weights)
     }
@@ -103,11 +107,17 @@ impl Plan {
         PlanSummary {
             runnable: self.blockers.is_empty(),
             sizes: self.sizes(),
+            sizes_are_upper_bounds: self.budget.is_some(),
             dropped_bytes: self.dropped_bytes,
+            calibration: self.calibrating().map(|calibrating| calibrating.source.name().to_owned()),
+            memory_bytes: self.model.as_ref().map(|model| model.memory_bytes),
             files: self
                 .files
                 .iter()
-                .map(|file| PlannedFile { path: file.path.clone(), bytes: file.bytes() })
+                .map(|file| PlannedFile {
+                    path: file.path.clone(),
+                    bytes: self.bounded(file.bytes()),
+                })
                 .collect(),
             tensors: self.tensors.iter().map(TensorFate::from).collect(),
             tensor_parallel_sizes: self.tensor_parallel_sizes,

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::warnings::{self, MAX_NAMED_TENSORS};
-use super::{Errors, Summary, TensorReport};
+use super::{Errors, ModelQuality, Summary, TensorReport};
 use crate::engine::names;
 use crate::engine::options::Limits;
 
@@ -47,7 +47,12 @@ impl Check {
     }
 }
 
-pub fn against(limits: &Limits, summary: &Summary, tensors: &[TensorReport]) -> Vec<Check> {
+pub fn against(
+    limits: &Limits,
+    summary: &Summary,
+    tensors: &[TensorReport],
+    quality: Option<&ModelQuality>,
+) -> Vec<Check> {
     let (bytes, reduction) = (summary.sizes.output_bytes, summary.sizes.reduction_percent);
     let worst_tensor = |limit| {
         let errors =
@@ -67,6 +72,10 @@ pub fn against(limits: &Limits, summary: &Summary, tensors: &[TensorReport]) -> 
         }),
         limits.min_sqnr_db.map(|limit| Check::of_error("min_sqnr_db", limit, &summary.errors)),
         limits.min_tensor_sqnr_db.map(worst_tensor),
+        limits.max_kl_divergence.map(|limit| {
+            let measured = quality.map(|quality| quality.kl_divergence);
+            Check::new("max_kl_divergence", limit, measured, measured.is_some_and(|kl| kl <= limit))
+        }),
     ];
     checks.into_iter().flatten().collect()
 }

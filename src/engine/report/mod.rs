@@ -2,6 +2,7 @@
 
 mod checks;
 mod metrics;
+mod quality;
 mod render;
 mod table;
 mod warnings;
@@ -11,7 +12,8 @@ use utoipa::ToSchema;
 
 pub use checks::Check;
 pub use metrics::{Errors, Sizes};
-pub use render::CAVEAT;
+pub use quality::{CalibrationUsed, ModelQuality};
+pub use render::caveat;
 pub use table::{Cell, Style, Table};
 pub use warnings::Warning;
 
@@ -23,6 +25,14 @@ use super::run::Measured;
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Report {
     pub summary: Summary,
+    /// Present if the job evaluated the model.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model_quality: Option<ModelQuality>,
+    /// Present with `effort=calibrated`.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub calibration: Option<CalibrationUsed>,
     pub warnings: Vec<Warning>,
     /// One for each of the job's `limits`.
     pub checks: Vec<Check>,
@@ -61,7 +71,7 @@ pub struct TensorReport {
 }
 
 impl Report {
-    pub fn new(plan: &Plan, measured: &[Measured]) -> Self {
+    pub fn new(plan: &Plan, measured: &[Measured], model_quality: Option<ModelQuality>) -> Self {
         let tensors: Vec<_> = plan.tensors.iter().zip(measured).map(TensorReport::new).collect();
         let summary = Summary {
             sizes: plan.sizes(),
@@ -72,9 +82,13 @@ impl Report {
             quantized_count: plan.tensors.iter().filter(|planned| planned.is_quantized()).count()
                 as u64,
         };
+        let diverged = Vec::from_iter(model_quality.as_ref().and_then(ModelQuality::warning));
         Self {
-            warnings: [warnings::about(&tensors, measured), plan.warnings.clone()].concat(),
-            checks: checks::against(&plan.limits, &summary, &tensors),
+            warnings: [diverged, warnings::about(&tensors, measured), plan.warnings.clone()]
+                .concat(),
+            checks: checks::against(&plan.limits, &summary, &tensors, model_quality.as_ref()),
+            model_quality,
+            calibration: None,
             summary,
             tensors,
         }

@@ -1,8 +1,14 @@
 //! A report for people and spreadsheets, worst tensors first.
 
-use super::{Cell, Report, Style, Table, TensorReport};
+use super::{CalibrationUsed, Cell, ModelQuality, Report, Style, Table, TensorReport};
 
-pub const CAVEAT: &str = "Weight error is not model quality: evaluate the model on your own task.";
+pub fn caveat(is_evaluated: bool) -> &'static str {
+    if is_evaluated {
+        "Predictions were compared on one text: evaluate the model on your own task too."
+    } else {
+        "Weight error is not model quality: evaluate the model on your own task."
+    }
+}
 
 type Column = (&'static str, fn(&TensorReport) -> Cell);
 
@@ -46,6 +52,12 @@ const MAIN_COLUMNS: [Column; 8] = [
 ];
 
 impl Report {
+    /// What running the model showed, if it was run.
+    pub fn model_figures(&self) -> Vec<(&'static str, Cell)> {
+        let quality = self.model_quality.iter().flat_map(ModelQuality::figures);
+        quality.chain(self.calibration.iter().map(CalibrationUsed::figure)).collect()
+    }
+
     pub fn render(&self, style: Style) -> String {
         let tensors = self.tensor_table(&COLUMNS, usize::MAX).render(style);
         if style == Style::Csv {
@@ -89,7 +101,14 @@ impl Report {
             .map(|c| format!("{}: {}", if c.passed { "PASS" } else { "FAIL" }, c.describe()));
         let sections = [
             ("Warnings", list(warnings.collect())),
-            ("Summary", format!("{}\n{CAVEAT}\n", self.summary_table().render(style))),
+            (
+                "Summary",
+                format!(
+                    "{}\n{}\n",
+                    self.summary_table().render(style),
+                    caveat(self.model_quality.is_some())
+                ),
+            ),
             ("Limits", list(checks.collect())),
             (tensors_title, tensors),
         ];
@@ -125,7 +144,8 @@ impl Report {
             ("RMSE", Cell::precise(errors.rmse)),
             ("Cosine", Cell::fixed(errors.cosine, 6, "")),
         ];
-        let rows = figures.into_iter().map(|(name, value)| vec![Cell::text(name), value]).collect();
+        let figures = self.model_figures().into_iter().chain(figures);
+        let rows = figures.map(|(name, value)| vec![Cell::text(name), value]).collect();
         Table { headings: vec!["Figure", "Value"], rows }
     }
 

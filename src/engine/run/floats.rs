@@ -45,6 +45,11 @@ impl FloatReader {
         Ok(Some(narrowing))
     }
 
+    /// Fills `out` with floats of the type `self.float`, from position `start` on.
+    pub fn fill(&self, start: u64, out: &mut [u8]) -> Result<()> {
+        self.read(start, out).map(drop)
+    }
+
     pub fn load(&self, lane: &mut dyn Lane, start: u64, count: usize) -> Result<Narrowing> {
         self.read(start, lane.input(count * self.float.bytes())?).map(Narrowing)
     }

@@ -7,7 +7,7 @@ use crate::engine::error::{Error, Result};
 use crate::engine::kernels::Lane;
 
 /// Unoptimised builds give the inlined vector kernels very large frames.
-const STACK_BYTES: usize = 16 << 20;
+pub const STACK_BYTES: usize = 16 << 20;
 
 type Task<'a> = Box<dyn FnOnce(&mut dyn Lane) + Send + 'a>;
 

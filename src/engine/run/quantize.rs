@@ -4,42 +4,28 @@ use std::sync::Arc;
 
 use super::FloatReader;
 use super::writer::{Chunk, Writer};
+use crate::engine::checkpoint::Tensor;
 use crate::engine::error::{Fault, Result};
 use crate::engine::io::{Part, Span};
 use crate::engine::kernels::cpu::CpuKernels;
-use crate::engine::kernels::{BlockScale, CodeFormat, Encode, Lane, Quantizer, ScaleSums};
+use crate::engine::kernels::{BlockScale, CodeFormat, Encode, Encoded, Lane, Quantizer, ScaleSums};
 use crate::engine::plan::{Order, Recipe, Tiles};
 use crate::engine::scheme::{GlobalScale, ScaleType};
 
 /// How many tasks share the search for a tensor's largest magnitude.
 const PEAK_TASKS: u64 = 16;
 
-struct TensorEncoder {
-    reader: FloatReader,
-    quantizer: Quantizer,
-    tiles: Tiles,
+pub struct TensorEncoder {
+    pub reader: FloatReader,
+    pub quantizer: Quantizer,
+    pub tiles: Tiles,
     scale_type: ScaleType,
 }
 
 pub fn quantize(writer: &mut Writer, index: usize, recipe: &Recipe) -> Result<()> {
-    let layout = &recipe.layout;
-    let order = Order::of(layout)
-        .ok_or_else(|| Fault::UnsupportedTensor.because("its blocks have no order"))?;
-    let mut reader = FloatReader::new(&writer.shared.work.plan.tensors[index].tensor)?;
-    reader.view.axes = order.input_axes(layout, &reader.view.axes);
-    let packed = CodeFormat::of(layout);
-    let format = if order.packs_directly(layout) { packed } else { packed.unpacked() };
-    let has_global = layout.global != GlobalScale::None;
-    let quantizer = Quantizer::new(
-        layout,
-        recipe.method,
-        format,
-        if has_global { shared_peak(writer, index)? } else { 0.0 },
-    );
-    let global = quantizer.global.to_le_bytes().to_vec();
-
-    let tiles @ Tiles { rows, cols, block_rows, block_cols } = order.tiles();
-    let encoder = Arc::new(TensorEncoder { reader, quantizer, tiles, scale_type: layout.scale });
+    let tensor = &writer.shared.work.plan.tensors[index].tensor;
+    let encoder = Arc::new(TensorEncoder::new(tensor, recipe, || shared_peak(writer, index))?);
+    let Tiles { rows, cols, block_rows, block_cols } = encoder.tiles;
     let chunk = writer.shared.chunk;
     if block_cols == cols && block_rows * cols > chunk {
         for top in (0..rows).step_by(block_rows as usize) {
@@ -56,9 +42,7 @@ pub fn quantize(writer: &mut Writer, index: usize, recipe: &Recipe) -> Result<()
             writer.submit(move |lane| encoder.encode(lane, span, None))?;
         }
     }
-    if has_global {
-        writer.push(Chunk { parts: vec![(Part::GlobalScale, global)], ..Chunk::default() });
-    }
+    writer.push(encoder.global_scale());
     Ok(())
 }
 
@@ -122,27 +106,65 @@ fn peak(writer: &Writer, index: usize) -> Result<f32> {
 }
 
 impl TensorEncoder {
-    fn encode(&self, lane: &mut dyn Lane, span: Span, preset: Option<BlockScale>) -> Result<Chunk> {
+    /// `peak` gives the largest magnitude that a global scale has to cover.
+    pub fn new(
+        tensor: &Tensor,
+        recipe: &Recipe,
+        peak: impl FnOnce() -> Result<f32>,
+    ) -> Result<Self> {
+        let layout = &recipe.layout;
+        let order = Order::of(layout)
+            .ok_or_else(|| Fault::UnsupportedTensor.because("its blocks have no order"))?;
+        let mut reader = FloatReader::new(tensor)?;
+        reader.view.axes = order.input_axes(layout, &reader.view.axes);
+        let packed = CodeFormat::of(layout);
+        let format = if order.packs_directly(layout) { packed } else { packed.unpacked() };
+        let peak = if layout.global == GlobalScale::None { 0.0 } else { peak()? };
+        let quantizer = Quantizer::new(layout, recipe.method, format, peak);
+        Ok(Self { reader, quantizer, tiles: order.tiles(), scale_type: layout.scale })
+    }
+
+    /// The tensor's last chunk, which is empty if it has no global scale.
+    pub fn global_scale(&self) -> Chunk {
+        let Quantizer { global_mode, global, .. } = self.quantizer;
+        let part = (global_mode != GlobalScale::None).then(|| global.to_le_bytes().to_vec());
+        Chunk {
+            parts: part.map(|bytes| (Part::GlobalScale, bytes)).into_iter().collect(),
+            ..Chunk::default()
+        }
+    }
+
+    pub fn run_kernel(
+        &self,
+        lane: &mut dyn Lane,
+        span: Span,
+        preset: Option<BlockScale>,
+        importance: &[f32],
+    ) -> Result<Encoded> {
         let narrowing = self.reader.load(lane, span.start(self.tiles.cols), span.elements())?;
         let tiling = span.tiling(self.tiles.block_rows, self.tiles.block_cols);
-        let encoded = lane.encode(&Encode {
-            quantizer: &self.quantizer,
-            input: self.reader.float,
-            tiling,
-            preset,
-        })?;
+        let (quantizer, input) = (&self.quantizer, self.reader.float);
+        let encoded = lane.encode(&Encode { quantizer, input, tiling, preset, importance })?;
+        Ok(Encoded { errors: narrowing.added_to(encoded.errors), ..encoded })
+    }
+
+    fn encode(&self, lane: &mut dyn Lane, span: Span, preset: Option<BlockScale>) -> Result<Chunk> {
+        Ok(self.chunk(self.run_kernel(lane, span, preset, &[])?, span, preset.is_none()))
+    }
+
+    pub fn chunk(&self, encoded: Encoded, span: Span, with_scales: bool) -> Chunk {
         let mut chunk = Chunk {
             parts: vec![(Part::Data, encoded.codes)],
             elements: span.elements(),
             ..Chunk::default()
         };
-        chunk.measured.errors = narrowing.added_to(encoded.errors);
-        if preset.is_none() {
+        chunk.measured.errors = encoded.errors;
+        if with_scales {
             self.add_scales(&mut chunk, &encoded.scales, &encoded.zero_points);
             chunk.measured.scales.floored = encoded.floored_blocks;
             chunk.measured.scales.saturated = encoded.saturated_blocks;
         }
-        Ok(chunk)
+        chunk
     }
 
     fn add_scales(&self, chunk: &mut Chunk, scales: &[f32], zero_points: &[i8]) {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::OnceLock;
 
+use super::calibrate::Calibrated;
 use super::pool::{Pending, Pool};
 use super::reorder::Reorder;
 use super::{Measured, Work, blocks, convert, quantize};
@@ -16,13 +17,20 @@ pub struct Shared<'a> {
     pub work: Work<'a>,
     pub chunk: u64,
     lookahead: usize,
+    calibrated: &'a Calibrated,
     /// Each tensor's largest magnitude, once a global scale has needed it.
     pub peaks: Vec<OnceLock<f32>>,
 }
 
 impl<'a> Shared<'a> {
-    pub fn new(work: Work<'a>, chunk: u64, lookahead: usize) -> Self {
-        Self { work, chunk, lookahead, peaks: vec![OnceLock::new(); work.plan.tensors.len()] }
+    pub fn new(work: Work<'a>, calibrated: &'a Calibrated, chunk: u64, lookahead: usize) -> Self {
+        Self {
+            work,
+            chunk,
+            lookahead,
+            calibrated,
+            peaks: vec![OnceLock::new(); work.plan.tensors.len()],
+        }
     }
 }
 
@@ -59,7 +67,7 @@ pub fn write_file<'a>(
     pool: &Pool<'a>,
     file: &'a OutputFile,
 ) -> Result<(WrittenFile, Vec<Measured>)> {
-    let Work { plan, destination, scratch, progress } = shared.work;
+    let Work { plan, destination, scratch, progress, .. } = shared.work;
     progress.check()?;
     let mut writer = Writer {
         shared,
@@ -75,6 +83,7 @@ pub fn write_file<'a>(
     for index in file.tensors.clone() {
         let tensor = &plan.tensors[index].tensor;
         match &plan.tensors[index].action {
+            _ if shared.calibrated.has(index) => shared.calibrated.copy(&mut writer, index)?,
             Action::Drop | Action::Tie => progress.advance(tensor.elements()),
             Action::Keep => convert::copy(&mut writer, tensor)?,
             Action::Convert(float) => convert::convert(&mut writer, tensor, *float)?,
@@ -121,7 +130,7 @@ impl<'a> Writer<'_, 'a> {
         let recipe = self.shared.work.plan.tensors[self.tensor].recipe();
         for (part, bytes) in chunk.parts {
             match recipe.and_then(|recipe| self.reorder.spool_for(&recipe.layout, part)) {
-                Some(spool) => spool.append(&bytes)?,
+                Some(spool) => _ = spool.append(&bytes)?,
                 None => self.output.write(self.tensor, part, bytes)?,
             }
         }
@@ -151,7 +160,7 @@ impl<'a> Writer<'_, 'a> {
     /// A cast passes NaN and infinity on, as masks need. Nothing else may meet or make them.
     fn bad_values(&self, errors: &ErrorSums) -> Option<Error> {
         let planned = &self.shared.work.plan.tensors[self.tensor];
-        let (name, scheme) = (&planned.tensor.name, planned.scheme_name()?);
+        let (name, scheme) = (&planned.tensor.name, planned.action.scheme_name()?);
         if errors.overflowed > 0 {
             return Some(Fault::ValueOverflow.because(format!(
                 "tensor `{name}` has {} values too large for {scheme}; give it a wider scheme or a `keep` rule",

@@ -112,6 +112,9 @@ fn gpu_gives_the_bytes_of_the_cpu() {
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_every_kind_of_kernel() {
     let oldest_and_newest = [(7, 5), (9, 0), (12, 0)].into_iter().cycle();
+    for card in [(7, 5), (12, 0)] {
+        assert!(Program::math().compile(card).unwrap().starts_with(b"\x7fELF"));
+    }
     let floats =
         [FloatType::Bf16, FloatType::F32, FloatType::F32, FloatType::F16].into_iter().cycle();
     for (index, ((case, card), float)) in
@@ -127,8 +130,15 @@ fn nvrtc_compiles_every_kind_of_kernel() {
         let preset = (index % 10 == 0).then(Default::default);
         let codes = DecodeInput::Codes { format, steps: &[], zero_points: &[] };
         let input = if index % 7 == 0 { DecodeInput::Floats(FloatType::F16) } else { codes };
+        let importance = &[1.0][..usize::from(index % 4 == 1)];
         let programs = [
-            Program::encode(&Encode { quantizer: &quantizer, input: float, tiling, preset }),
+            Program::encode(&Encode {
+                quantizer: &quantizer,
+                input: float,
+                tiling,
+                preset,
+                importance,
+            }),
             Program::decode(&Decode { input, tiling, output: float }),
         ];
         for program in programs {

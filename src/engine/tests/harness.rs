@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::error::Result;
-use crate::engine::io::{Destination, FileSink};
+use crate::engine::io::{Destination, FileSink, Source, WrittenFile};
 use crate::engine::kernels::Lane;
 use crate::engine::kernels::cpu::CpuLane;
 use crate::engine::options::{Fields, Options};
@@ -68,6 +68,10 @@ impl Destination for Memory {
     fn create(&self, path: &str) -> io::Result<Box<dyn FileSink + '_>> {
         Ok(Box::new(MemoryFile(self, path.to_owned(), Vec::new())))
     }
+
+    fn open(&self, file: &WrittenFile) -> io::Result<Arc<dyn Source>> {
+        Ok(Arc::new(self.0.lock().unwrap()[&file.path].clone()))
+    }
 }
 
 impl FileSink for MemoryFile<'_> {
@@ -111,6 +115,7 @@ pub fn try_run(device: &mut Device, file: &[u8], options: &Value) -> Result<Ran>
         destination: &memory,
         scratch: &scratch,
         progress: &Progress::default(),
+        notes: None,
     })?;
     let file = memory.0.into_inner().unwrap().remove(&outcome.files[0].path).unwrap();
     assert_eq!(file.len() as u64, plan.output_bytes(), "{options}");

@@ -4,6 +4,7 @@ mod blocks;
 mod cases;
 mod devices;
 mod harness;
+mod math;
 mod properties;
 mod reference;
 mod ternary;

@@ -14,8 +14,8 @@ use super::incoming::TooSlow;
 use crate::engine::options::Fields;
 use crate::server::error::{Error, Refusal, Result};
 
-/// The limit for a JSON body, and for all the options of a form together.
-pub const MAX_OPTIONS_BYTES: usize = 1 << 20;
+/// The limit for a JSON body, and for all the options of a form together, texts included.
+pub const MAX_OPTIONS_BYTES: usize = 4 << 20;
 
 pub struct RequestBody {
     pub content_type: String,

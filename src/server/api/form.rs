@@ -100,7 +100,7 @@ async fn read_option(name: &str, mut field: Field<'_>, budget: &mut usize) -> Re
     let mut bytes = Vec::new();
     while let Some(chunk) = field.chunk().await.map_err(malformed)? {
         *budget =
-            budget.checked_sub(chunk.len()).ok_or_else(|| refuse("the options are over 1 MiB"))?;
+            budget.checked_sub(chunk.len()).ok_or_else(|| refuse("the options are over 4 MiB"))?;
         bytes.extend_from_slice(&chunk);
     }
     Ok(json::decode_text(&bytes).map_err(|_| refuse("is not text"))?.into_owned().into())

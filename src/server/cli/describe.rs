@@ -63,7 +63,11 @@ fn describe(plan: &PlanSummary) -> String {
     let blockers = plan.blockers.iter().map(|blocker| format!("Blocker: {}", blocker.message));
     let notes: String =
         warnings.chain(blockers).map(|line| Style::Text.escape(&line) + "\n").collect();
-    format!("{table}\n{before} -> {after}, {bits} bits a weight\n{notes}")
+    let bound = if plan.sizes_are_upper_bounds { "at most " } else { "" };
+    let memory =
+        plan.memory_bytes.map(|bytes| format!("Running the model needs {}\n", size(bytes)));
+    let memory = memory.unwrap_or_default();
+    format!("{table}\n{before} -> {bound}{after}, {bits} bits a weight\n{memory}{notes}")
 }
 
 pub async fn inspect(InspectArguments { model, json }: InspectArguments) -> anyhow::Result<()> {

@@ -2,6 +2,8 @@
 //! parser, so the two cannot drift apart.
 
 use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
 
 use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
 use clap::error::ErrorKind;
@@ -9,7 +11,9 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::engine::options::{Fields, Limits, Options};
+use crate::engine::json::decode_text;
+use crate::engine::options::{CalibrationText, Fields, FromField, Limits, Options};
+use crate::server::api::MAX_OPTIONS_BYTES;
 
 const RULE: &str = "rule";
 
@@ -68,7 +72,7 @@ fn flag(name: &str, schema: &Value) -> Arg {
         .long(name.replace('_', "-"))
         .help(help + &default.unwrap_or_default());
     let flag = match kind {
-        "boolean" if name == "strict" => {
+        "boolean" if ["strict", "evaluate"].contains(&name) => {
             flag.num_args(0..=1).require_equals(true).default_missing_value("true")
         }
         "integer" | "number" => flag.allow_negative_numbers(true),
@@ -80,9 +84,18 @@ fn flag(name: &str, schema: &Value) -> Arg {
     let placeholder = match kind {
         "object" | "array" => "JSON",
         "integer" | "number" => "NUMBER",
+        _ if name == "calibration" => "sampled|builtin|FILE",
+        _ if name == "evaluation_text" => "FILE",
         _ => "VALUE",
     };
     flag.value_name(placeholder).value_parser(Suggest(names))
+}
+
+fn read_text(path: &str) -> anyhow::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_OPTIONS_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    anyhow::ensure!(bytes.len() <= MAX_OPTIONS_BYTES, "a text may have {MAX_OPTIONS_BYTES} bytes");
+    Ok(decode_text(&bytes)?.into_owned())
 }
 
 impl Args for JobOptions {
@@ -121,6 +134,17 @@ impl FromArgMatches for JobOptions {
         };
         if let Some(rules) = matches.get_many::<String>(RULE) {
             fields.insert("rules".into(), rules.map(rule).collect());
+        }
+        for key in ["calibration", "evaluation_text"] {
+            let is_name = |text: &&str| CalibrationText::from_field(key, json!(text)).is_ok();
+            let path = fields.get(key).and_then(Value::as_str).filter(|text| !is_name(text));
+            if let Some(path) = path {
+                let text = read_text(path).map_err(|error| {
+                    let flag = key.replace('_', "-");
+                    clap::Error::raw(ErrorKind::InvalidValue, format!("--{flag} `{path}`: {error}"))
+                })?;
+                fields.insert(key.into(), text.into());
+            }
         }
         let options = Fields::new(fields).and_then(Options::from_fields);
         options.map(Self).map_err(|error| clap::Error::raw(ErrorKind::InvalidValue, error))

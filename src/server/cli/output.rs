@@ -3,11 +3,12 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use tempfile::TempDir;
 
-use crate::engine::io::{Destination, FileSink};
+use crate::engine::io::{Destination, FileSink, Source, WrittenFile, open_file};
 use crate::server::service::paths;
 
 const FILE_EXTENSIONS: [&str; 3] = ["safetensors", "bpk", "gguf"];
@@ -112,8 +113,12 @@ impl Output {
 }
 
 impl Draft {
+    fn place(&self, path: &str) -> io::Result<PathBuf> {
+        Ok(self.0.join(paths::clean(path).map_err(io::Error::other)?))
+    }
+
     pub fn create_file(&self, path: &str) -> io::Result<File> {
-        let path = self.0.join(paths::clean(path).map_err(io::Error::other)?);
+        let path = self.place(path)?;
         fs::create_dir_all(path.parent().unwrap_or(&self.0))?;
         File::create_new(path)
     }
@@ -122,6 +127,10 @@ impl Draft {
 impl Destination for Draft {
     fn create(&self, path: &str) -> io::Result<Box<dyn FileSink + '_>> {
         Ok(Box::new(self.create_file(path)?))
+    }
+
+    fn open(&self, file: &WrittenFile) -> io::Result<Arc<dyn Source>> {
+        open_file(&self.place(&file.path)?)
     }
 }
 

@@ -149,7 +149,8 @@ async fn checked_plan(
     interrupt: &Interrupt,
 ) -> anyhow::Result<Plan> {
     let plan = input.plan(options, interrupt).await?.runnable()?;
-    let files: Vec<_> = plan.files.iter().map(|file| (file.path.as_str(), file.bytes())).collect();
+    let files: Vec<_> =
+        plan.files.iter().map(|file| (file.path.as_str(), plan.bounded(file.bytes()))).collect();
     output.check(&files).map(|()| plan)
 }
 
@@ -182,8 +183,13 @@ async fn in_process(
     let compute = move |progress: &Progress| {
         let device: &mut Device =
             devices.best_for(DeviceClass::Auto).context("there is no device")?;
-        let outcome =
-            device.run(Work { plan: &plan, destination: &draft, scratch: &scratch, progress })?;
+        let outcome = device.run(Work {
+            plan: &plan,
+            destination: &draft,
+            scratch: &scratch,
+            progress,
+            notes: None,
+        })?;
         let files = outcome.files.into_iter().map(|WrittenFile { path, bytes, sha256 }| FileInfo {
             path,
             bytes,

@@ -19,9 +19,29 @@ struct Point {
     error: f64,
 }
 
+/// What the plot sets against size.
+struct Measure {
+    name: &'static str,
+    of: fn(&Row) -> Option<f64>,
+    show: fn(f64) -> String,
+}
+
+const WEIGHT_ERROR: Measure =
+    Measure { name: "Relative error", of: |row| row.errors.relative_error, show: percent };
+const DIVERGENCE: Measure = Measure {
+    name: "KL divergence",
+    of: |row| Some(row.model_quality.as_ref()?.kl_divergence),
+    show: |divergence| {
+        format!("{divergence:.*}", (1.0 - divergence.log10().floor()).clamp(0.0, 9.0) as usize)
+    },
+};
+
 pub fn comparison(rows: &[Row], name: Option<&str>) -> String {
     let (title, total) = (name.unwrap_or("Comparison"), Row::total(rows));
     let failed = rows.iter().filter(|row| row.passed == Some(false)).count();
+    let mut sized = rows.iter().filter(|row| row.quantized_bytes.is_some()).peekable();
+    let is_evaluated = sized.peek().is_some() && sized.all(|row| row.model_quality.is_some());
+    let measure = if is_evaluated { &DIVERGENCE } else { &WEIGHT_ERROR };
     let body = html! {
         header { h1 { (title) } }
         @match total.passed {
@@ -31,13 +51,13 @@ pub fn comparison(rows: &[Row], name: Option<&str>) -> String {
         }
         figure.card {
             figcaption {
-                h2 { "Relative error against size: lower left is better" }
+                h2 { (measure.name) " against size: lower left is better" }
                 span.legend { i.strong {} "unbeaten" }
                 span.legend { i.faint {} "another is smaller and closer" }
             }
-            (plot(&points(rows)))
+            (plot(&points(rows, measure), measure))
         }
-        (caveat())
+        (caveat(is_evaluated))
         section.card {
             (table::sortable(&compare::table(rows.iter(), Style::Text)))
             @if let Some((before, after)) = total.original_bytes.zip(total.quantized_bytes) {
@@ -48,7 +68,7 @@ pub fn comparison(rows: &[Row], name: Option<&str>) -> String {
     document(title, body)
 }
 
-fn points(rows: &[Row]) -> Vec<Point> {
+fn points(rows: &[Row], measure: &Measure) -> Vec<Point> {
     let one_name = rows.iter().all(|row| row.name == rows[0].name);
     let point = |row: &Row| {
         let label = match &row.scheme {
@@ -56,7 +76,7 @@ fn points(rows: &[Row]) -> Vec<Point> {
             Some(scheme) if !row.name.contains(scheme) => format!("{} {scheme}", row.name),
             _ => row.name.clone(),
         };
-        Some(Point { label, bytes: row.quantized_bytes? as f64, error: row.errors.relative_error? })
+        Some(Point { label, bytes: row.quantized_bytes? as f64, error: (measure.of)(row)? })
     };
     let mut points: Vec<_> = rows.iter().filter_map(point).collect();
     points.sort_by(|a, b| a.error.total_cmp(&b.error));
@@ -64,7 +84,7 @@ fn points(rows: &[Row]) -> Vec<Point> {
 }
 
 /// Errors differ by orders of magnitude, so their axis is logarithmic. Exact results lie on its foot.
-fn plot(points: &[Point]) -> Markup {
+fn plot(points: &[Point], measure: &Measure) -> Markup {
     let Some(largest) = points.iter().map(|point| point.bytes).reduce(f64::max) else {
         return html! { p.note { "No row has both a size and an error." } };
     };
@@ -95,8 +115,12 @@ fn plot(points: &[Point]) -> Markup {
                 && (other.bytes, other.error) != (point.bytes, point.error)
         });
         let at = |y| format!("left:{};bottom:{}", share(x, 1.0), share(y, 1.0));
-        let detail =
-            format!("{}: {}, {}", point.label, bytes(point.bytes as u64), percent(point.error));
+        let detail = format!(
+            "{}: {}, {}",
+            point.label,
+            bytes(point.bytes as u64),
+            (measure.show)(point.error)
+        );
         html! {
             i.point.(if is_beaten { "faint" } else { "strong" }) style=(at(y)) title=(detail) {}
             @if points.len() <= MAX_LABELS {
@@ -107,7 +131,7 @@ fn plot(points: &[Point]) -> Markup {
     };
     html! {
         div.plot.tall {
-            div.axis { @for exponent in (low as i32..=high as i32).rev() { span { (percent(10f64.powi(exponent))) } } }
+            div.axis { @for exponent in (low as i32..=high as i32).rev() { span { ((measure.show)(10f64.powi(exponent))) } } }
             div.scatter style={ "--lines:" (high - low) } { @for point in points { (mark(point)) } }
             div.ends { @for part in [0.0, 0.5, 1.0] { span { (bytes((part * width) as u64)) } } }
         }

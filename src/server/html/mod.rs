@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 pub use comparison::comparison;
 pub use report::report;
 
-use crate::engine::report::{CAVEAT, Cell, Style};
+use crate::engine::report::{Cell, Style};
 
 pub const STYLE: &str = include_str!("style.css");
 const TABLE_SCRIPT: &str = include_str!("table.js");
@@ -43,8 +43,8 @@ fn document(title: &str, body: Markup) -> String {
     page.into_string()
 }
 
-fn caveat() -> Markup {
-    html! { p.note { (CAVEAT) } }
+fn caveat(is_evaluated: bool) -> Markup {
+    html! { p.note { (crate::engine::report::caveat(is_evaluated)) } }
 }
 
 fn text(cell: Cell) -> String {

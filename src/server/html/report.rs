@@ -5,7 +5,7 @@ use maud::{Markup, html};
 use super::groups::{self, Group};
 use super::{bytes, caveat, charts, document, percent, table, text};
 use crate::engine::options::Options;
-use crate::engine::report::{Cell, Report, Summary};
+use crate::engine::report::{Cell, ModelQuality, Report, Summary};
 
 pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String {
     let title = name.unwrap_or("Quantization report");
@@ -18,14 +18,17 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
     let body = html! {
         header {
             h1 { (title) }
-            p.note { (options.scheme) " · " (options.format) " · effort " (options.effort) }
+            p.note { (options.scheme) " · " (options.format) " · effort " (options.effort)
+                @if let Some(used) = &report.calibration { " on " (used.tokens) " tokens of " (used.text) " text" }
+            }
         }
         (verdict(report))
+        @if let Some(quality) = &report.model_quality { (predictions(quality)) }
         (headlines(&report.summary))
         @for warning in &report.warnings {
             p.banner.warning { strong { (warning.code) } " " (warning.message) }
         }
-        (caveat())
+        (caveat(report.model_quality.is_some()))
         div.grid {
             (charts::error_by_layer(&groups::by_layer(&tensors)))
             (charts::error_by_kind(&kinds))
@@ -42,7 +45,9 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
 
 fn verdict(Report { checks, warnings, .. }: &Report) -> Markup {
     let missed = checks.iter().filter(|check| !check.passed).count();
-    let is_wrecked = warnings.iter().any(|warning| warning.code == "high_error");
+    let is_wrecked = warnings
+        .iter()
+        .any(|warning| ["high_error", "high_divergence"].contains(&warning.code.as_str()));
     let (class, words) = match (checks.len(), missed) {
         (all, 1..) => ("bad", format!("Failed: it misses {missed} of its {all} limits")),
         _ if is_wrecked => ("warning", "Finished, but the weights are badly damaged".to_owned()),
@@ -57,6 +62,21 @@ fn verdict(Report { checks, warnings, .. }: &Report) -> Markup {
     }
 }
 
+fn predictions(quality: &ModelQuality) -> Markup {
+    let [divergence, agreement, perplexity, (_, evaluated)] = quality.figures();
+    let details =
+        ["from the original; 0 is no change".into(), "same next token".into(), text(evaluated)];
+    let figures = [divergence, agreement, perplexity].into_iter().zip(details);
+    tiles(figures.map(|((label, value), detail)| (label, text(value), detail)))
+}
+
+/// Each is a label, a value and a detail.
+fn tiles(figures: impl IntoIterator<Item = (&'static str, String, String)>) -> Markup {
+    html! {
+        section.tiles { @for (label, value, detail) in figures { div.card { span.note { (label) } b { (value) } span.note { (detail) } } } }
+    }
+}
+
 fn headlines(
     Summary { sizes, errors, dropped_bytes, tensor_count, quantized_count, .. }: &Summary,
 ) -> Markup {
@@ -65,7 +85,7 @@ fn headlines(
     });
     let dropped =
         (*dropped_bytes > 0).then(|| format!(", besides {} left out", bytes(*dropped_bytes)));
-    let tiles = [
+    tiles([
         (
             "Size",
             format!("{} → {}", bytes(sizes.original_bytes), bytes(sizes.output_bytes)),
@@ -86,8 +106,5 @@ fn headlines(
                 String::new(),
             ),
         },
-    ];
-    html! {
-        section.tiles { @for (label, value, detail) in tiles { div.card { span.note { (label) } b { (value) } span.note { (detail) } } } }
-    }
+    ])
 }

@@ -109,6 +109,7 @@ impl Service {
             kind: Kind::Comparison,
             name,
             request: serde_json::to_string(&rows)?,
+            texts: Vec::new(),
             handling: Handling::default(),
             idempotency: None,
             cache_key: None,

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::{FileInfo, Service, parse_stored, timestamp};
-use crate::engine::report::{Check, Summary, Warning};
+use crate::engine::report::{Check, ModelQuality, Summary, Warning};
 use crate::server::error::{Failure, Refusal, Result};
 use crate::server::sources::Listing;
 use crate::server::store::{Kind, Page, State, TaskFilter, TaskRow};
@@ -34,7 +34,7 @@ pub struct Job {
     pub device: Option<String>,
     /// Within one version, the same input and options give the same bytes.
     pub engine_version: String,
-    /// The options, with their defaults filled in.
+    /// The options, with their defaults filled in. A text of your own is shown as its SHA-256.
     #[schema(value_type = HashMap<String, Value>)]
     pub options: Value,
     /// With a Hub revision pinned to its commit.
@@ -45,6 +45,10 @@ pub struct Job {
     /// The result's files, weights first. Empty until the job succeeds.
     pub files: Vec<FileInfo>,
     pub summary: Option<Summary>,
+    /// Present once a job that evaluates the model has succeeded.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model_quality: Option<ModelQuality>,
     pub warnings: Vec<Warning>,
     /// How the result stands against each of the `limits`.
     pub checks: Vec<Check>,
@@ -74,6 +78,7 @@ pub struct Webhook {
 pub struct JobOutcome {
     pub files: Vec<FileInfo>,
     pub summary: Option<Summary>,
+    pub model_quality: Option<ModelQuality>,
     pub warnings: Vec<Warning>,
     pub checks: Vec<Check>,
 }
@@ -90,7 +95,7 @@ pub struct Verdict {
 
 impl Job {
     pub fn from_row(row: TaskRow) -> Result<Self> {
-        let JobOutcome { files, summary, warnings, checks } =
+        let JobOutcome { files, summary, model_quality, warnings, checks } =
             parse_stored(row.outcome.as_ref())?.unwrap_or_default();
         let mut options: Map<String, Value> = serde_json::from_str(&row.request)?;
         options.append(&mut serde_json::from_value(serde_json::to_value(row.handling())?)?);
@@ -115,6 +120,7 @@ impl Job {
             output_checkpoint_id: row.output_checkpoint_id,
             files,
             summary,
+            model_quality,
             warnings,
             checks,
             error: parse_stored(row.error.as_ref())?,

@@ -22,7 +22,7 @@ use tracing::Instrument;
 pub use checkpoints::{CheckpointInfo, FileInfo, TensorInfo};
 pub use comparisons::{Comparison, ComparisonRequest, RowRequest};
 pub use jobs::{Job, JobOutcome, Verdict};
-pub use request::{JobRequest, Name, cache_key};
+pub use request::{JobRequest, Name, cache_key, notes_digest};
 pub use resumable::{PartInfo, PartRequest};
 pub use staging::Staging;
 pub use upload::{Upload, check_digest};
@@ -81,6 +81,10 @@ impl Service {
 
     pub fn check_space(&self, needed: u64) -> Result<()> {
         self.records.tenant.check_room(needed)?;
+        self.check_disk(needed)
+    }
+
+    pub fn check_disk(&self, needed: u64) -> Result<()> {
         let free = self.node.blobs.free_bytes()?.saturating_sub(self.node.limits.min_free_bytes);
         if needed > free {
             return Err(Refusal::DiskFull.because(format!(

@@ -96,8 +96,34 @@ fn contents(files: &[StoredFile]) -> Value {
     json!(BTreeMap::from_iter(files.iter().map(|file| (&file.path, &file.sha256))))
 }
 
-/// Covers all that a result and its report depend on. `ignored` are named in a warning.
-pub fn cache_key(files: &[StoredFile], ignored: &[String], options: &Options) -> String {
-    let version = [engine::VERSION, env!("CARGO_PKG_VERSION")];
-    hex::encode(Sha256::digest(json!([version, contents(files), ignored, options]).to_string()))
+fn versioned_digest(mut facts: Vec<Value>) -> String {
+    facts.insert(0, json!([engine::VERSION, env!("CARGO_PKG_VERSION")]));
+    hex::encode(Sha256::digest(json!(facts).to_string()))
+}
+
+/// Covers all that a result and its report depend on. `ignored` are named in a warning. A calibrated
+/// result also depends on the kind of `device`.
+pub fn cache_key(
+    files: &[StoredFile],
+    ignored: &[String],
+    options: &Options,
+    device: Option<&str>,
+) -> String {
+    let facts = [contents(files), json!(ignored), json!(options)];
+    versioned_digest(facts.into_iter().chain(device.map(Value::from)).collect())
+}
+
+/// Covers all that calibration's notes depend on, besides their checkpoint.
+pub fn notes_digest(options: &Options, device: &str) -> String {
+    let Options { calibration, state_key, .. } = options;
+    versioned_digest(vec![json!([calibration, options.wanted_tokens(), state_key, device])])
+}
+
+/// Takes the user's texts out of the options, and leaves the digest of each in its place.
+pub(super) fn take_texts(options: &mut Options) -> Vec<(&'static str, String)> {
+    let take = |(name, text): (_, &mut String)| {
+        let digest = format!("sha256:{}", hex::encode(Sha256::digest(&text)));
+        (name, std::mem::replace(text, digest))
+    };
+    options.texts_mut().map(take).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::request::Input;
+use super::request::{Input, take_texts};
 use super::{JobRequest, Origin, Service, cache_key};
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::options::Options;
@@ -68,12 +68,13 @@ impl Service {
         webhook_url.iter().try_for_each(|url| self.node.webhook_hosts.check(url).map(drop))
     }
 
-    /// Refuses a job whose plan has a blocker. Returns its source's listing and its cache key.
-    async fn vet(&self, request: &JobRequest<'_>) -> Result<(Option<Listing>, Option<String>)> {
+    /// Refuses a job whose plan has a blocker, and settles the defaults that depend on the model.
+    /// Returns its source's listing, and its cache key if no worker has to be known for that.
+    async fn vet(&self, request: &mut JobRequest<'_>) -> Result<(Option<Listing>, Option<String>)> {
         self.check_handling(&request.handling)?;
         let Located { files, stored, listing } = self.locate(&request.input).await?;
-        let key = stored.filter(|_| request.handling.cache);
-        let key = key.map(|stored| cache_key(&stored, &[], &request.options));
+        let key = stored.filter(|_| request.handling.cache && !request.options.is_calibrated());
+        let key = key.map(|stored| cache_key(&stored, &[], &request.options, None));
         let is_done = match &key {
             Some(key) => self.records.has_result(key).await?,
             None => false,
@@ -82,9 +83,10 @@ impl Service {
             let origin = Origin::of(listing.as_ref());
             let plan = self.plan_files(origin, files, Vec::new(), request.options.clone()).await?;
             let sent = if let Input::Sent(upload) = request.input { upload.bytes() } else { 0 };
-            let output_bytes = plan.runnable()?.file_bytes();
-            self.records.tenant.check_room(sent + output_bytes)?;
-            self.check_space(output_bytes)?;
+            let plan = plan.runnable()?;
+            self.records.tenant.check_room(sent + plan.file_bytes())?;
+            self.check_disk(plan.file_bytes() + plan.scratch_bytes())?;
+            request.options.calibration = plan.calibrating().map(|planned| planned.source.clone());
         }
         Ok((listing, key))
     }
@@ -92,7 +94,7 @@ impl Service {
     /// Returns the job's id.
     pub async fn submit_job(
         self: &Arc<Self>,
-        request: JobRequest<'_>,
+        mut request: JobRequest<'_>,
         idempotency_key: Option<String>,
     ) -> Result<String> {
         let idempotency = idempotency_key.map(|key| Idempotency { key, digest: request.digest() });
@@ -101,8 +103,9 @@ impl Service {
         {
             return Ok(id);
         }
-        let (listing, cache_key) = self.vet(&request).await?;
-        let JobRequest { name, input, options, handling } = request;
+        let (listing, cache_key) = self.vet(&mut request).await?;
+        let JobRequest { name, input, mut options, handling } = request;
+        let texts = take_texts(&mut options);
         let (checkpoint_id, upload, staging) = match input {
             Input::Stored(id) => (Some(id), None, None),
             Input::Source(_) => (None, None, None),
@@ -117,6 +120,7 @@ impl Service {
             kind: Kind::Job,
             name,
             request: serde_json::to_string(&options)?,
+            texts,
             handling,
             idempotency,
             source: listing.as_ref().map(serde_json::to_string).transpose()?,

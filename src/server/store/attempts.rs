@@ -3,8 +3,8 @@
 use sqlx::FromRow;
 
 use super::{
-    Database, DeviceClass, Kind, NewCheckpoint, Priority, Records, Renewal, State, TaskRow,
-    checkpoints, now, tasks,
+    Database, DeviceClass, Kind, NewCheckpoint, NewNotes, Priority, Records, Renewal, State,
+    TaskRow, calibration, checkpoints, now, tasks,
 };
 use crate::engine;
 use crate::engine::names::Named;
@@ -50,6 +50,7 @@ pub struct Completion {
     pub output: Option<NewCheckpoint>,
     pub report_blob: Option<String>,
     pub cache_key: Option<String>,
+    pub notes: Option<NewNotes>,
 }
 
 impl Database {
@@ -198,6 +199,10 @@ impl Records {
             checkpoints::insert(&mut transaction, output, false).await?;
             checkpoints::hold(&mut transaction, &task.id, &output.id).await?;
         }
+        if let Some(notes) = &completion.notes {
+            notes.store(&mut transaction).await?;
+        }
+        calibration::delete_texts(&mut transaction, &task.id).await?;
         let freed = match task.kind {
             Kind::Comparison => checkpoints::release(&mut transaction, &task.id).await?,
             Kind::Job => Vec::new(),

@@ -7,6 +7,7 @@
 
 mod attempts;
 mod blobs;
+mod calibration;
 mod checkpoints;
 mod database;
 mod expiry;
@@ -21,6 +22,7 @@ mod workers;
 
 pub use attempts::{Completion, Pace, Waiting};
 pub use blobs::{BlobWriter, Blobs, s3_builder};
+pub use calibration::NewNotes;
 pub use checkpoints::{CheckpointRow, NewCheckpoint, Part, StoredFile};
 pub use database::Database;
 pub use keys::{DEFAULT_TENANT, Tenant};

@@ -6,7 +6,8 @@ use sqlx::AnyExecutor;
 
 use super::records::Transaction;
 use super::{
-    Handling, Kind, NewCheckpoint, Page, Records, State, TaskRow, WebhookState, checkpoints, now,
+    Handling, Kind, NewCheckpoint, Page, Records, State, TaskRow, WebhookState, calibration,
+    checkpoints, now,
 };
 use crate::engine;
 use crate::engine::names::Named;
@@ -17,6 +18,8 @@ pub struct NewTask {
     pub kind: Kind,
     pub name: Option<String>,
     pub request: String,
+    /// The texts that were taken out of the request, with their options' names.
+    pub texts: Vec<(&'static str, String)>,
     pub handling: Handling,
     pub idempotency: Option<Idempotency>,
     /// A job's input is one of these two.
@@ -69,7 +72,10 @@ impl Records {
         }
         match &task.cache_key {
             Some(key) if reuse_result(&mut transaction, &task.id, 0, key).await? => {}
-            _ => self.check_queue(&mut transaction).await?,
+            _ => {
+                self.check_queue(&mut transaction).await?;
+                calibration::insert_texts(&mut transaction, &task.id, &task.texts).await?;
+            }
         }
         transaction.commit().await.map(|()| task.id.clone())
     }

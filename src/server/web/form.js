@@ -8,7 +8,8 @@ let schemes = [];
 let model = null;
 let latestPlan = 0;
 
-const options = () => ({ scheme: byId("scheme").value, format: byId("format").value });
+const OPTIONS = ["scheme", "format", "effort", "evaluate"];
+const options = () => Object.fromEntries(OPTIONS.map((name) => [name, byId(name).value]));
 const choices = (names) => names.map((name) => new Option(name));
 
 export async function loadSchemes() {
@@ -81,11 +82,11 @@ function acceptFiles() {
 
 export function setUpForm(onSubmitted) {
   acceptFiles();
+  for (const name of OPTIONS) byId(name).onchange = showPlan;
   byId("scheme").onchange = () => {
     showScheme();
     showPlan();
   };
-  byId("format").onchange = showPlan;
   byId("new-job").onsubmit = reporting(async (event) => {
     event.preventDefault();
     const request = { ...options(), name: byId("name").value };

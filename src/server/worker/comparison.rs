@@ -65,6 +65,7 @@ fn of_job(mut row: Row, job: Option<Job>) -> Row {
         original_bytes: Some(summary.sizes.original_bytes),
         quantized_bytes: Some(summary.sizes.output_bytes),
         errors: summary.errors,
+        model_quality: job.model_quality,
         passed: job.checks.iter().map(|check| check.passed).min(),
         note: (!missed.is_empty()).then(|| missed.join("; ")),
         ..row

@@ -1,22 +1,19 @@
 //! Runs one job: the engine reads blobs and writes blobs.
 
-use std::collections::HashMap;
-use std::io;
 use std::sync::{Arc, Mutex, PoisonError};
-
-use tokio::runtime::Handle;
 
 use super::ChosenDevice;
 use super::attempt::Attempt;
+use super::destination::BlobDestination;
 use crate::engine::error::Error as EngineError;
-use crate::engine::io::{Destination, FileSink};
+use crate::engine::io::WrittenFile;
 use crate::engine::options::Options;
 use crate::engine::report::Report;
-use crate::engine::run::{Outcome, Work};
+use crate::engine::run::{Device, Outcome, Work};
 use crate::server::error::Result;
-use crate::server::service::{FileInfo, JobOutcome, Origin, Staging, cache_key};
+use crate::server::service::{FileInfo, JobOutcome, Origin, Staging, cache_key, notes_digest};
 use crate::server::sources::Listing;
-use crate::server::store::{BlobWriter, Completion, NewCheckpoint, StoredFile, new_id};
+use crate::server::store::{Completion, DeviceClass, NewCheckpoint, NewNotes, new_id};
 
 /// The part of a job's progress that fetching its source stands for.
 const FETCH_SHARE: f64 = 0.5;
@@ -27,45 +24,85 @@ pub async fn run(
     devices: &Arc<Mutex<ChosenDevice>>,
 ) -> Result<Option<Completion>> {
     let Attempt { service, task, staging, gauge } = attempt;
-    let options: Options = serde_json::from_str(&task.request)?;
+    let mut options = stored_options(attempt).await?;
     let listing: Option<Listing> = task.source.as_deref().map(serde_json::from_str).transpose()?;
-    let (files, start) = match (&task.checkpoint_id, &listing) {
-        (None, Some(listing)) => (import(attempt, listing).await?, FETCH_SHARE),
-        (id, _) => (service.complete_files(id.as_deref().unwrap_or_default()).await?, 0.0),
+    let (input_id, files, start) = match (task.checkpoint_id.clone(), &listing) {
+        (None, Some(listing)) => {
+            let NewCheckpoint { id, files, .. } = import(attempt, listing).await?;
+            (id, files, FETCH_SHARE)
+        }
+        (id, _) => {
+            let id = id.unwrap_or_default();
+            (id.clone(), service.complete_files(&id).await?, 0.0)
+        }
     };
-    let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
-    let key = cache_key(&files, &ignored, &options);
+    let (devices, wanted) = (devices.clone(), task.wanted_device);
+    let kind =
+        options.is_calibrated().then(|| on_device(&devices, wanted, |device| Ok(device.kind())));
+    let (kind, ignored) =
+        (kind.transpose()?, listing.map(|listing| listing.ignored).unwrap_or_default());
+    let key = cache_key(&files, &ignored, &options, kind.as_deref());
     if task.handling().cache && service.records.complete_from_cache(task, &key).await? {
         return Ok(None);
     }
-    let plan = service
-        .plan_files(Origin::Store, service.input_files(&files), ignored, options)
-        .await?
-        .runnable()?;
-    service.check_space(plan.file_bytes())?;
+    let inputs = service.input_files(&files);
+    let plan =
+        service.plan_files(Origin::Store, inputs, ignored, options.clone()).await?.runnable()?;
+    service.records.tenant.check_room(plan.file_bytes())?;
+    service.check_disk(plan.file_bytes() + plan.scratch_bytes())?;
+    options.calibration = plan.calibrating().map(|planned| planned.source.clone());
+    let digest = kind.map(|kind| notes_digest(&options, &kind));
+    let notes = match &digest {
+        Some(digest) => service.records.notes(&input_id, digest).await?,
+        None => None,
+    };
+
     gauge.begin(plan.tensors.iter().map(|planned| planned.tensor.stored_bytes).sum(), start..1.0);
-    let (devices, progress, scratch) =
-        (devices.clone(), gauge.progress.clone(), service.node.blobs.scratch());
-    let (name, wanted) = (task.name.clone(), task.wanted_device);
-    let destination = BlobDestination { staging: staging.clone(), blobs: Mutex::default() };
+    let (progress, name, store) =
+        (gauge.progress.clone(), task.name.clone(), service.node.blobs.clone());
+    let destination = BlobDestination::new(staging.clone(), store.clone());
     let compute = move || {
+        let (scratch, notes) = (&store.scratch(), notes.as_ref());
         let work =
-            Work { plan: &plan, destination: &destination, scratch: &scratch, progress: &progress };
-        let mut devices = devices.lock().unwrap_or_else(PoisonError::into_inner);
-        let device = devices.best_for(wanted);
-        let device =
-            device.ok_or_else(|| EngineError::Device(format!("this worker has no {wanted}")))?;
-        let outcome = device.run(work)?;
-        destination.into_completion(outcome, name, key)
+            Work { plan: &plan, destination: &destination, scratch, progress: &progress, notes };
+        let Outcome { files, report, notes } =
+            on_device(&devices, wanted, |device| device.run(work))?;
+        let notes =
+            notes.zip(digest).map(|(notes, digest)| NewNotes::new(input_id, digest, &notes));
+        let completion = completion(&destination, &files, report, name)?;
+        Ok(Completion { cache_key: Some(key), notes: notes.transpose()?, ..completion })
     };
     tokio::task::spawn_blocking(compute).await?.map(Some)
+}
+
+fn on_device<T>(
+    devices: &Mutex<ChosenDevice>,
+    wanted: DeviceClass,
+    work: impl FnOnce(&mut Device) -> Result<T, EngineError>,
+) -> Result<T> {
+    let mut devices = devices.lock().unwrap_or_else(PoisonError::into_inner);
+    let lacking = || EngineError::Device(format!("this worker has no {wanted}"));
+    Ok(work(devices.best_for(wanted).ok_or_else(lacking)?)?)
+}
+
+/// With the user's texts back in their places.
+async fn stored_options(Attempt { service, task, .. }: &Attempt<'_>) -> Result<Options> {
+    let mut options: Options = serde_json::from_str(&task.request)?;
+    if options.texts_mut().next().is_some() {
+        let mut texts = service.records.texts(&task.id).await?;
+        for (name, text) in options.texts_mut() {
+            // They are gone only if another attempt has ended the job.
+            *text = texts.remove(name).ok_or(EngineError::Cancelled)?;
+        }
+    }
+    Ok(options)
 }
 
 /// Once it is recorded, the fetched checkpoint serves later attempts, and other jobs too.
 async fn import(
     Attempt { service, task, gauge, .. }: &Attempt<'_>,
     listing: &Listing,
-) -> Result<Vec<StoredFile>> {
+) -> Result<NewCheckpoint> {
     let staging = Arc::new(Staging::new(service));
     let needed = listing.files.iter().filter(|file| !listing.ignored.contains(&file.path));
     gauge.begin(needed.map(|file| file.bytes).sum(), 0.0..FETCH_SHARE);
@@ -76,75 +113,25 @@ async fn import(
         return Err(EngineError::Cancelled.into());
     }
     staging.keep(&input.files);
-    Ok(input.files)
+    Ok(input)
 }
 
-struct BlobDestination {
-    staging: Arc<Staging>,
-    /// The blob of each output path.
-    blobs: Mutex<HashMap<String, String>>,
-}
-
-impl BlobDestination {
-    fn sink(&self) -> io::Result<(String, Box<BlobSink>)> {
-        let runtime = self.staging.runtime().clone();
-        let (blob, writer) = runtime.block_on(self.staging.create())?;
-        Ok((blob, Box::new(BlobSink { writer, runtime })))
-    }
-
-    fn into_completion(
-        self,
-        Outcome { files, report }: Outcome,
-        name: Option<String>,
-        cache_key: String,
-    ) -> Result<Completion> {
-        let (report_blob, mut sink) = self.sink()?;
-        sink.write(serde_json::to_vec(&report)?)?;
-        sink.finish()?;
-        let mut blobs = self.blobs.into_inner().unwrap_or_else(PoisonError::into_inner);
-        let files: Vec<_> = (files.into_iter())
-            .filter_map(|file| {
-                Some(StoredFile::in_one_part(
-                    file.path.clone(),
-                    blobs.remove(&file.path)?,
-                    file.bytes,
-                    file.sha256,
-                ))
-            })
-            .collect();
-        let Report { summary, warnings, checks, .. } = report;
-        let listed = files.iter().filter_map(FileInfo::of).collect();
-        let outcome = JobOutcome { files: listed, summary: Some(summary), warnings, checks };
-        Ok(Completion {
-            error: None,
-            outcome: Some(serde_json::to_string(&outcome)?),
-            output: Some(NewCheckpoint { id: new_id(), name, files }),
-            report_blob: Some(report_blob),
-            cache_key: Some(cache_key),
-        })
-    }
-}
-
-impl Destination for BlobDestination {
-    fn create(&self, path: &str) -> io::Result<Box<dyn FileSink + '_>> {
-        let (blob, sink) = self.sink()?;
-        self.blobs.lock().unwrap_or_else(PoisonError::into_inner).insert(path.to_owned(), blob);
-        Ok(sink)
-    }
-}
-
-/// Lets the engine's threads write to the asynchronous store.
-struct BlobSink {
-    writer: BlobWriter,
-    runtime: Handle,
-}
-
-impl FileSink for BlobSink {
-    fn write(&mut self, bytes: Vec<u8>) -> io::Result<()> {
-        self.runtime.block_on(self.writer.write(bytes.into()))
-    }
-
-    fn finish(self: Box<Self>) -> io::Result<()> {
-        self.runtime.block_on(self.writer.finish())
-    }
+fn completion(
+    destination: &BlobDestination,
+    files: &[WrittenFile],
+    report: Report,
+    name: Option<String>,
+) -> Result<Completion> {
+    let report_blob = destination.store(serde_json::to_vec(&report)?)?;
+    let files = files.iter().map(|file| destination.stored(file)).collect::<Result<Vec<_>, _>>()?;
+    let Report { summary, model_quality, warnings, checks, .. } = report;
+    let listed = files.iter().filter_map(FileInfo::of).collect();
+    let outcome =
+        JobOutcome { files: listed, summary: Some(summary), model_quality, warnings, checks };
+    Ok(Completion {
+        outcome: Some(serde_json::to_string(&outcome)?),
+        output: Some(NewCheckpoint { id: new_id(), name, files }),
+        report_blob: Some(report_blob),
+        ..Completion::default()
+    })
 }

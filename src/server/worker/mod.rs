@@ -2,6 +2,7 @@
 
 mod attempt;
 mod comparison;
+mod destination;
 mod devices;
 mod gauge;
 mod job;

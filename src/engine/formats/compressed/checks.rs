@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::config::{needs_bf16, tiles_divide_inputs};
-use super::{Model, sibling_key};
+use super::{Model, fusion_key};
 use crate::engine::checkpoint::Tensor;
 use crate::engine::error::Fault;
 use crate::engine::names::{self, excerpt};
 use crate::engine::options::{Activations, Options, Scheme};
-use crate::engine::plan::{Action, DEFAULT_GROUPS, Plan, PlannedTensor, Reason};
+use crate::engine::plan::{Action, DEFAULT_GROUPS, Plan, PlannedTensor, Reason, Recipe};
 use crate::engine::report::Warning;
 
 /// With tensor parallelism these are split along their inputs, and all others along their outputs.
@@ -35,8 +35,15 @@ pub fn default_group(tensors: &[&Tensor], gpus: u64) -> u64 {
 }
 
 fn survives_split(planned: &PlannedTensor, options: &Options, gpus: u64) -> bool {
-    let Some(recipe) = planned.recipe() else { return true };
-    let tensor = &planned.tensor;
+    planned.recipe().is_none_or(|recipe| splits_among(&planned.tensor, recipe, options, gpus))
+}
+
+/// Whether a tensor's blocks suit the number of GPUs that the job names.
+pub fn can_split(tensor: &Tensor, recipe: &Recipe, options: &Options) -> bool {
+    splits_among(tensor, recipe, options, options.tensor_parallel.unwrap_or(1))
+}
+
+fn splits_among(tensor: &Tensor, recipe: &Recipe, options: &Options, gpus: u64) -> bool {
     match recipe.scheme {
         Scheme::Fp8 => true,
         Scheme::Int8 if options.group_size.is_none() => true,
@@ -162,12 +169,7 @@ fn check_siblings(plan: &mut Plan) {
         .iter()
         .filter(|planned| planned.tensor.shape.len() == 2 && planned.tensor.unwanted.is_none())
     {
-        let name = &planned.tensor.name;
-        let experts = name
-            .split_once(".experts.")
-            .filter(|_| name.ends_with(".weight"))
-            .map(|(layer, _)| (layer, usize::MAX));
-        if let Some(key) = experts.or(sibling_key(name)) {
+        if let Some(key) = fusion_key(&planned.tensor.name) {
             families.entry(key).or_default().push(planned);
         }
     }

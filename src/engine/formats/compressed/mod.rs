@@ -9,9 +9,9 @@ mod model;
 
 use safetensors::Dtype;
 
-pub use checks::{check, default_group, suggestion, tensor_parallel_sizes};
+pub use checks::{can_split, check, default_group, suggestion, tensor_parallel_sizes};
 pub use config::config_file;
-pub use model::{Model, Role, sibling_key};
+pub use model::{Model, Role, fusion_key, sibling_key};
 
 use super::safetensors::Array;
 use crate::engine::io::{Content, Part};

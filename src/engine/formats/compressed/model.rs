@@ -156,3 +156,9 @@ pub fn sibling_key(name: &str) -> Option<(&str, usize)> {
     let (parent, last) = name.strip_suffix(".weight")?.rsplit_once('.')?;
     FUSED.iter().position(|set| set.contains(&last)).map(|set| (parent, set))
 }
+
+/// A key that the weights which need one scheme have in common: siblings, or a layer's experts.
+pub fn fusion_key(name: &str) -> Option<(&str, usize)> {
+    let experts = name.split_once(".experts.").filter(|_| name.ends_with(".weight"));
+    experts.map(|(layer, _)| (layer, usize::MAX)).or(sibling_key(name))
+}

@@ -1,20 +1,16 @@
 //! Makes a Hugging Face model look like a float GGUF file. No weight is read: each tensor only gets
 //! another name and, where llama.cpp wants that, another view.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
 use safetensors::Dtype;
-use serde_json::Value;
 
-use super::architectures::{LAYER, OUTSIDE_LAYERS};
-use super::settings::Settings;
 use super::{Metadata, vocabulary};
 use crate::engine::checkpoint::{Checkpoint, Storage, Tensor};
 use crate::engine::error::{Fault, Result};
 use crate::engine::io::{Axis, Source, View};
-use crate::engine::names;
+use crate::engine::model::{HEAD, Settings, is_derived, shares_head};
 use crate::engine::plan::Reason;
 use crate::engine::report::Warning;
 use crate::engine::run::FloatReader;
@@ -35,10 +31,10 @@ pub fn convert(
             "a GGUF model needs `config.json` and the tokenizer's files; send the whole folder",
         )
     })?;
-    let (settings, mut metadata) = (Settings::new(config)?, Metadata::default());
+    let (settings, mut metadata) = (Settings::for_gguf(config)?, Metadata::default());
     settings.describe(&mut metadata)?;
     // The shapes come first, since they bound the vocabulary's size by that of the upload.
-    let tensors = convert_tensors(config, tensors)?;
+    let tensors = convert_tensors(&settings, tensors)?;
     let mut warnings = vocabulary::describe(
         &checkpoint.side_files,
         config,
@@ -50,37 +46,20 @@ pub fn convert(
     Ok(Converted { tensors, metadata, warnings })
 }
 
-pub fn convert_tensors(config: &Value, tensors: &[Tensor]) -> Result<Vec<Tensor>> {
-    let (settings, mut converted, mut unknown) = (Settings::new(config)?, Vec::new(), Vec::new());
-    // A fine-tune may have trained its head apart, and still say that it is tied.
-    let is_head = |name: &str| name == "lm_head.weight";
-    let is_alias = tensors.iter().any(|tensor| {
-        tensor.tied_to.as_deref().is_some_and(|first| is_head(first) || is_head(&tensor.name))
-    });
-    let drops_head = settings.ties_head && (is_alias || settings.architecture.is_gemma);
+pub fn convert_tensors(settings: &Settings, tensors: &[Tensor]) -> Result<Vec<Tensor>> {
+    settings.check_tensors(tensors)?;
+    let drops_head = settings.ties_head && (shares_head(tensors) || settings.architecture.is_gemma);
+    let mut converted = Vec::new();
     for tensor in tensors {
         let unwanted = match tensor.name.as_str() {
-            name if is_head(name) && drops_head => Some(Reason::TiedHead),
-            name if name.ends_with("rotary_emb.inv_freq") => Some(Reason::Derived),
+            HEAD if drops_head => Some(Reason::TiedHead),
+            name if is_derived(name) => Some(Reason::Derived),
             _ => tensor.unwanted,
         };
-        match rename(&settings, &tensor.name) {
-            _ if unwanted.is_some() => converted.push(Tensor { unwanted, ..tensor.clone() }),
-            Some((name, shape)) => converted.push(adapt(&settings, tensor, name, &shape)?),
-            None => unknown.push(&tensor.name),
-        }
-    }
-    let kind = settings.architecture.name;
-    if !unknown.is_empty() {
-        let message = format!("llama.cpp's {kind} has no place for {}", names::list(&unknown));
-        return Err(Fault::UnsupportedArchitecture.because(message));
-    }
-    let present: BTreeSet<_> = tensors.iter().map(|tensor| &tensor.name).collect();
-    let missing: Vec<_> = required(&settings).filter(|name| !present.contains(name)).collect();
-    if !missing.is_empty() {
-        let message =
-            format!("a {kind} model with this `config.json` needs {}", names::list(&missing));
-        return Err(Fault::MissingTensors.because(message));
+        converted.push(match settings.place_of(&tensor.name).filter(|_| unwanted.is_none()) {
+            Some((name, _)) => adapt(settings, tensor, name)?,
+            None => Tensor { unwanted, ..tensor.clone() },
+        });
     }
     converted.extend(settings.rope_factors().map(|factors| {
         let bytes: Arc<dyn Source> = Arc::new(bytemuck::cast_slice(&factors).to_vec());
@@ -98,84 +77,35 @@ pub fn convert_tensors(config: &Value, tensors: &[Tensor]) -> Result<Vec<Tensor>
     Ok(converted)
 }
 
-fn required(settings: &Settings) -> impl Iterator<Item = String> {
-    let outside =
-        OUTSIDE_LAYERS.iter().filter(|(module, _)| *module != "lm_head" || !settings.ties_head);
-    let layer = |layer| {
-        let weights = LAYER
-            .iter()
-            .chain(settings.architecture.norms)
-            .map(|(module, _)| format!("{module}.weight"));
-        let biased = ["q", "k", "v"]
-            .into_iter()
-            .filter(|_| settings.architecture.attention_bias == Some(true));
-        let biases = biased.map(|part| format!("self_attn.{part}_proj.bias"));
-        weights.chain(biases).map(move |name| format!("model.layers.{layer}.{name}"))
-    };
-    outside
-        .map(|(module, _)| format!("{module}.weight"))
-        .chain((0..settings.layers).flat_map(layer))
+/// A tensor of a GGUF file, with its rows in the order that they had before the conversion.
+pub fn restore_rows(settings: &Settings, tensor: &Tensor) -> Result<Tensor> {
+    if !is_interleaved(settings, &tensor.name) {
+        return Ok(tensor.clone());
+    }
+    let (view, dtype) = transpose_heads(tensor, [settings.head_dim / 2, 2])?;
+    Ok(Tensor { dtype, storage: Storage::Plain(view), ..tensor.clone() })
 }
 
-/// GGUF's name for a tensor, and the shape that it has to have.
-fn rename(settings: &Settings, name: &str) -> Option<(String, Vec<u64>)> {
-    let Settings { architecture, hidden, intermediate, head_dim, .. } = *settings;
-    let (module, part) = name.rsplit_once('.')?;
-    let (prefix, names, module) =
-        match module.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) {
-            Some((layer, module)) => {
-                let layer = layer
-                    .parse::<u64>()
-                    .ok()
-                    .filter(|number| *number < settings.layers && number.to_string() == layer)?;
-                (format!("blk.{layer}."), [LAYER, architecture.norms].concat(), module)
-            }
-            None => (String::new(), OUTSIDE_LAYERS.to_vec(), module),
-        };
-    let (_, renamed) = names.into_iter().find(|(known, _)| *known == module)?;
-    let shape = match renamed {
-        "token_embd" | "output" => vec![settings.vocabulary, hidden],
-        "attn_q" => vec![settings.heads * head_dim, hidden],
-        "attn_k" | "attn_v" => vec![settings.key_heads * head_dim, hidden],
-        "attn_output" => vec![hidden, settings.heads * head_dim],
-        "ffn_gate" | "ffn_up" => vec![intermediate, hidden],
-        "ffn_down" => vec![hidden, intermediate],
-        "attn_q_norm" | "attn_k_norm" => vec![head_dim],
-        _ => vec![hidden],
-    };
-    let takes_bias = match architecture.attention_bias {
-        None => !prefix.is_empty() && shape.len() == 2,
-        Some(has_bias) => has_bias && ["attn_q", "attn_k", "attn_v"].contains(&renamed),
-    };
-    match part {
-        "weight" => Some((format!("{prefix}{renamed}.weight"), shape)),
-        "bias" if takes_bias => Some((format!("{prefix}{renamed}.bias"), shape[..1].to_vec())),
-        _ => None,
-    }
+fn is_interleaved(settings: &Settings, name: &str) -> bool {
+    settings.architecture.interleaves_rows
+        && (name.contains(".attn_q.") || name.contains(".attn_k."))
 }
 
-fn adapt(settings: &Settings, tensor: &Tensor, name: String, shape: &[u64]) -> Result<Tensor> {
-    if tensor.shape != shape || !tensor.is_float() {
-        let Tensor { name, shape: found, dtype, .. } = tensor;
-        let message = format!(
-            "`{name}` is {dtype} {found:?}, but `config.json` implies floats of the shape {shape:?}"
-        );
-        return Err(Fault::ShapeMismatch.because(message));
-    }
-    let architecture = settings.architecture;
+/// Takes the rows of each head for a table of this shape, and reads that by columns.
+fn transpose_heads(tensor: &Tensor, [down, across]: [u64; 2]) -> Result<(View, Dtype)> {
+    let (view, dtype) = tensor.values()?;
+    let (row, head) = (view.axes[0].stride, down * across);
+    let rows = [(tensor.shape[0] / head, head * row), (across, row), (down, across * row)];
+    let axes = rows.into_iter().map(|(len, stride)| Axis { len, stride });
+    Ok((view.with_axes(axes.chain(view.axes[1..].iter().copied()).collect()), dtype))
+}
+
+fn adapt(settings: &Settings, tensor: &Tensor, name: String) -> Result<Tensor> {
+    let (architecture, shape) = (settings.architecture, &tensor.shape);
     let (view, dtype) = if architecture.is_gemma && name.ends_with("norm.weight") {
         (View::contiguous(Arc::new(PlusOne(FloatReader::new(tensor)?)), 0, 32, shape), Dtype::F32)
-    } else if architecture.interleaves_rows
-        && (name.contains(".attn_q.") || name.contains(".attn_k."))
-    {
-        let (view, dtype) = tensor.values()?;
-        let (row, half) = (view.axes[0].stride, settings.head_dim / 2);
-        let rows = [(shape[0] / settings.head_dim, 2 * half * row), (half, row), (2, half * row)];
-        let axes = rows
-            .into_iter()
-            .map(|(len, stride)| Axis { len, stride })
-            .chain(view.axes[1..].iter().copied());
-        (view.with_axes(axes.collect()), dtype)
+    } else if is_interleaved(settings, &name) {
+        transpose_heads(tensor, [2, settings.head_dim / 2])?
     } else {
         return Ok(Tensor { name, tied_to: None, ..tensor.clone() });
     };

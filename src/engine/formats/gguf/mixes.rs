@@ -2,6 +2,7 @@
 
 use super::Metadata;
 use crate::engine::checkpoint::Tensor;
+use crate::engine::names::Named;
 use crate::engine::options::Scheme;
 use crate::engine::scheme::BlockType::{self, *};
 
@@ -90,6 +91,12 @@ pub fn file_type(scheme: Scheme) -> u32 {
         Scheme::Bf16 => 32,
         _ => mix(scheme).map_or(0, |(_, id)| id),
     }
+}
+
+/// The `general.file_type` that best describes a file whose weights are mostly of this type.
+pub fn file_type_with(kind: BlockType) -> u32 {
+    let mut mixes = Scheme::ALL.iter().filter_map(|&scheme| mix(scheme));
+    mixes.find(|&(base, _)| base == kind).map_or(0, |(_, id)| id)
 }
 
 /// What a mix's choices depend on.

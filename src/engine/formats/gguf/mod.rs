@@ -1,6 +1,5 @@
 //! GGUF, which llama.cpp and Ollama run.
 
-mod architectures;
 mod convert;
 mod imatrix;
 mod metadata;
@@ -15,10 +14,10 @@ mod write;
 
 use safetensors::Dtype;
 
-pub use convert::{Converted, convert, convert_tensors};
+pub use convert::{Converted, convert, convert_tensors, restore_rows};
 pub use imatrix::{Imatrix, Importance, is_imatrix};
 pub use metadata::Metadata;
-pub use mixes::{Mixer, base_type, file_type, is_quantizable, layer_of};
+pub use mixes::{Mixer, base_type, file_type, file_type_with, is_quantizable, layer_of};
 pub use modelfile::modelfile;
 pub use read::read;
 pub use write::assemble;

@@ -6,11 +6,11 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::settings::Settings;
 use super::special_tokens::Special;
 use super::{Metadata, sentencepiece};
 use crate::engine::checkpoint::{InputFile, side_files};
 use crate::engine::error::{Error, Fault, Result};
+use crate::engine::model::Settings;
 use crate::engine::names::excerpt;
 use crate::engine::options::invalid;
 use crate::engine::report::Warning;

@@ -60,8 +60,7 @@ pub fn contents(pickle: &Pickle) -> Result<Contents> {
 }
 
 impl Walk<'_> {
-    fn visit(&mut self, id: Id, place: Place) -> Result<()> {
-        self.visits += 1;
+    fn check_limits(&self) -> Result<()> {
         let over = [
             (self.visits, MAX_VISITS),
             (self.ancestors.len(), MAX_DEPTH),
@@ -72,6 +71,12 @@ impl Walk<'_> {
                 "the pickle nests deeper than {MAX_DEPTH}, or holds more than {MAX_TENSORS} tensors or {MAX_VISITS} paths"
             )));
         }
+        Ok(())
+    }
+
+    fn visit(&mut self, id: Id, place: Place) -> Result<()> {
+        self.visits += 1;
+        self.check_limits()?;
         if self.ancestors.contains(&id) {
             return Ok(());
         }
@@ -138,7 +143,7 @@ impl Walk<'_> {
             (Some("tensor" | "tensor_v2" | "tensor_v3"), _) if self.path.len() <= MAX_PATH_BYTES => {
                 let Place { holder_len, in_optimizer, .. } = place;
                 self.contents.tensors.push(Found { path: self.path.clone(), holder_len, in_optimizer, arguments });
-                Ok(())
+                self.check_limits()
             }
             (Some("tensor" | "tensor_v2" | "tensor_v3"), _) => Err(self.unsupported("named with more than 1024 bytes")),
             (Some("parameter" | "parameter_with_state"), Some(&[data, ..])) => self.visit(data, place),

@@ -11,6 +11,11 @@ pub trait Block {
 
     /// Shows `visit` every weight once, in runs of any length and order.
     fn for_each_run(&mut self, visit: impl FnMut(&[f32]));
+
+    /// The block, if the errors of its columns do not all count alike.
+    fn weighted(&self) -> Option<&Tile<'_>> {
+        None
+    }
 }
 
 /// A rectangle at the start of a row-major slice.
@@ -19,6 +24,7 @@ pub struct Tile<'a> {
     pub stride: usize,
     pub rows: usize,
     pub cols: usize,
+    pub importance: &'a [f32],
 }
 
 impl Block for Tile<'_> {
@@ -32,6 +38,11 @@ impl Block for Tile<'_> {
         for row in 0..self.rows {
             visit(&self.weights[row * self.stride..][..self.cols]);
         }
+    }
+
+    #[inline(always)]
+    fn weighted(&self) -> Option<&Tile<'_>> {
+        (!self.importance.is_empty()).then_some(self)
     }
 }
 

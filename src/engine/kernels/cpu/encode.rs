@@ -50,8 +50,9 @@ fn encode_strip<S: Simd>(simd: S, call: &Encode, strip: Run, encoded: &mut Encod
     for top in (0..strip_rows).step_by(block_rows) {
         for left in (0..stride).step_by(block_cols) {
             let (rows, cols) = (block_rows.min(strip_rows - top), block_cols.min(stride - left));
-            let mut tile =
-                Tile { weights: &strip.weights[top * stride + left..], stride, rows, cols };
+            let importance = call.importance.get(left..).unwrap_or_default();
+            let weights = &strip.weights[top * stride + left..];
+            let mut tile = Tile { weights, stride, rows, cols, importance };
             let scale = match call.preset {
                 Some(preset) => preset,
                 None => scales::choose(simd, call.quantizer, &mut tile),

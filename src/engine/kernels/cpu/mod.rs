@@ -8,6 +8,7 @@ mod blocks;
 mod convert;
 mod decode;
 mod encode;
+mod math;
 mod measure;
 mod rounding;
 mod scales;
@@ -18,6 +19,7 @@ use fearless_simd::{Level, dispatch};
 
 pub use block::Block;
 pub use convert::pack_lines;
+pub use math::CpuMath;
 
 use super::blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks};
 use super::{BlockScale, Decode, Decoded, Encode, Encoded, ErrorSums, Lane, Quantizer};

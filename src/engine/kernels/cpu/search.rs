@@ -8,7 +8,7 @@
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 
-use super::block::{Block, Extremes};
+use super::block::{Block, Extremes, Tile};
 use super::{rounding, scales};
 use crate::engine::kernels::{BlockScale, Quantizer};
 use crate::engine::scheme::{CANDIDATES, Minifloat};
@@ -55,7 +55,13 @@ pub fn improve<S: Simd>(
         low: f32x16::splat(simd, bound.low) - zero_points,
         high: f32x16::splat(simd, bound.high) - zero_points,
     };
-    let errors = squared_errors(simd, block, &candidates, quantizer.format.value.minifloat());
+    let minifloat = quantizer.format.value.minifloat();
+    if let Some(tile) = block.weighted() {
+        let errors = weighted_errors(simd, tile, &candidates, minifloat).to_array();
+        return tried
+            [(0..CANDIDATES).min_by(|&a, &b| errors[a].total_cmp(&errors[b])).unwrap_or(0)];
+    }
+    let errors = squared_errors(simd, block, &candidates, minifloat);
 
     // Each square is off by up to half a unit, so only a win by a unit per weight is certain.
     let (mut best, mut least) = (0, errors[0].saturating_sub(block.count()));
@@ -129,14 +135,40 @@ fn sum_run<S: Simd>(
 ) -> f32x16<S> {
     let mut sum = f32x16::splat(simd, SUM_BASE);
     for &weight in run {
-        let scaled = candidates.inverse_step * weight;
-        let error = match minifloat {
-            Some(float) => {
-                scaled.abs() - rounding::to_minifloat(scaled.abs(), candidates.high, float).value
-            }
-            None => scaled - rounding::to_integer(scaled, candidates.low, candidates.high).value,
-        } * candidates.units_per_step;
+        let error = candidates.errors(weight, minifloat);
         sum = error.mul_add_precise(error, sum);
     }
     sum
+}
+
+#[inline(always)]
+fn weighted_errors<S: Simd>(
+    simd: S,
+    tile: &Tile,
+    candidates: &Candidates<S>,
+    minifloat: Option<Minifloat>,
+) -> f32x16<S> {
+    let mut sum = f32x16::splat(simd, 0.0);
+    for row in tile.weights.chunks(tile.stride).take(tile.rows) {
+        for (&weight, &importance) in row[..tile.cols].iter().zip(tile.importance) {
+            let error = candidates.errors(weight, minifloat);
+            sum += error * error * importance;
+        }
+    }
+    sum
+}
+
+impl<S: Simd> Candidates<S> {
+    /// In units.
+    #[inline(always)]
+    fn errors(&self, weight: f32, minifloat: Option<Minifloat>) -> f32x16<S> {
+        let scaled = self.inverse_step * weight;
+        let steps = match minifloat {
+            Some(float) => {
+                scaled.abs() - rounding::to_minifloat(scaled.abs(), self.high, float).value
+            }
+            None => scaled - rounding::to_integer(scaled, self.low, self.high).value,
+        };
+        steps * self.units_per_step
+    }
 }

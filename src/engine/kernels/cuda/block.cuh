@@ -37,6 +37,8 @@ struct Place {
 struct Block {
   const u8* __restrict__ input;
   u32 stride, top, left, rows, cols;
+  // Of each column, if WEIGHTED.
+  const float* importance;
   Unit held[HELD > 0 ? HELD : 1];
 
   DEVICE u64 count() const { return u64(rows) * cols; }

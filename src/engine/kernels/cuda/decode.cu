@@ -73,7 +73,7 @@ DEVICE void store_floats(u8* __restrict__ output, u32 first, const Unit& unit, i
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 run(Arguments call, const u8* __restrict__ input, u8* __restrict__ output, const float* __restrict__ steps,
-    const signed char* __restrict__ zero_points, double* totals) {
+    const signed char* __restrict__ zero_points, double* totals, const float*) {
   Meter meter;
   u32 per_row = (call.cols + UNIT - 1) / UNIT;
   u32 index = blockIdx.x * THREADS + threadIdx.x, threads = gridDim.x * THREADS;

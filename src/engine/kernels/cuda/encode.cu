@@ -107,7 +107,7 @@ DEVICE void round_block(const Block& block, const BlockScale& scale, u8* __restr
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 run(Arguments call, const u8* __restrict__ input, u8* __restrict__ codes, float* __restrict__ scales,
-    signed char* __restrict__ zero_points, double* totals) {
+    signed char* __restrict__ zero_points, double* totals, const float* importance) {
   Meter meter;
   u32 index = (blockIdx.x * THREADS + threadIdx.x) / TEAM, teams = gridDim.x * (THREADS / TEAM);
   u32 down = index / call.blocks_per_row, across = index % call.blocks_per_row;
@@ -120,6 +120,7 @@ run(Arguments call, const u8* __restrict__ input, u8* __restrict__ codes, float*
     constexpr u32 GROUP = TEAM * HELD * UNIT;
     if (FULL_GROUPS) block = {input, GROUP, index, 0, 1, GROUP};
     u32 line_bytes = FULL_GROUPS ? GROUP * STORED_BITS / 8 : call.line_bytes;
+    block.importance = importance;
     block.hold();
     BlockScale scale = {call.preset_stored, call.preset_step, call.preset_zero_point,
                         call.preset_threshold};

@@ -91,10 +91,11 @@ pub struct CudaLane {
     pub stream: Arc<CudaStream>,
     pub input: Mirrored,
     pub output: Mirrored,
-    /// For GGUF's types, these two hold the groups and the importance.
+    /// For GGUF's types, this holds the groups.
     scales: Mirrored,
     zero_points: Mirrored,
     totals: Mirrored,
+    importance: Mirrored,
     /// Measures again the rare chunk whose error sums did not survive F32.
     cpu: CpuKernels,
 }
@@ -109,6 +110,7 @@ impl CudaLane {
             scales: Mirrored::new(&stream)?,
             zero_points: Mirrored::new(&stream)?,
             totals: Mirrored::new(&stream)?,
+            importance: Mirrored::new(&stream)?,
             cpu: CpuKernels::default(),
             stream,
         })
@@ -169,7 +171,7 @@ impl CudaLane {
         let mut launch = self.stream.launch_builder(&kernel.function);
         launch.arg(arguments).arg(&self.input.device).arg(&mut self.output.device);
         launch.arg(&mut self.scales.device).arg(&mut self.zero_points.device);
-        launch.arg(&mut self.totals.device);
+        launch.arg(&mut self.totals.device).arg(&self.importance.device);
         // SAFETY: all kernels take these arguments in this order. The callers have sized each
         // buffer for the sizes in `arguments`, which bounds every access.
         unsafe { launch.launch(config) }?;
@@ -186,6 +188,7 @@ impl CudaLane {
 
     fn queue_encode(&mut self, call: &Encode, code_bytes: usize, zero_points: usize) -> Result<()> {
         self.input.upload(call.tiling.elements() * call.input.bytes())?;
+        self.importance.upload_from(call.importance)?;
         self.launch_encode(call)?;
         self.output.download(code_bytes)?;
         self.scales.download(call.tiling.blocks() * size_of::<f32>())?;
@@ -194,7 +197,7 @@ impl CudaLane {
 
     fn queue_encode_blocks(&mut self, call: &EncodeBlocks, groups: usize) -> Result<()> {
         self.input.upload(call.count * call.input.bytes())?;
-        self.zero_points.upload_from(call.importance)?;
+        self.importance.upload_from(call.importance)?;
         self.output.reserve(call.count)?;
         self.scales.reserve(groups * size_of::<Group>())?;
         let importance_length = call.importance.len() as u32;

@@ -1,8 +1,10 @@
 //! The CUDA kernels. The driver and NVRTC are loaded at run time, so building needs neither.
 #![expect(unsafe_code, reason = "the CUDA driver and NVRTC are C libraries")]
 
+mod algebra;
 mod buffers;
 mod lane;
+mod math;
 mod program;
 
 use std::collections::HashMap;
@@ -13,6 +15,7 @@ use cudarc::driver::{CudaContext, CudaFunction, DriverError};
 use cudarc::nvrtc::Ptx;
 
 pub use lane::CudaLane;
+pub use math::CudaMath;
 pub use program::Program;
 
 use crate::engine::error::{Error, Result};

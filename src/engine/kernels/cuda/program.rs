@@ -7,6 +7,7 @@ use cudarc::nvrtc::{result, sys};
 
 use crate::engine::error::{Error, Result};
 use crate::engine::kernels::blocks::{DecodeBlocks, EMPHASIS, EncodeBlocks};
+use crate::engine::kernels::math::{FEEDBACK_COLUMNS, MAX_POSITIONS};
 use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Encode, Tiling};
 use crate::engine::scheme::{
     BlockType, FloatType, Minifloat, Packing, ScaleRule, Threshold, UNEVEN_LEVELS, ValueType,
@@ -17,6 +18,10 @@ pub const THREADS: usize = 128;
 /// Weights that a thread of the quantize kernel loads at once.
 const UNIT: usize = 8;
 
+/// For kernels that see floats alone.
+const NO_CODES: CodeFormat =
+    CodeFormat { value: ValueType::Q8S, zero_point: false, packing: Packing::BYTES };
+
 const COMMON: &str = include_str!("common.cuh");
 const ENCODE: &str = concat!(
     include_str!("block.cuh"),
@@ -25,6 +30,7 @@ const ENCODE: &str = concat!(
     include_str!("encode.cu")
 );
 const DECODE: &str = include_str!("decode.cu");
+const MATH: &str = include_str!("math.cu");
 const BLOCKS: &str = include_str!("blocks.cu");
 
 /// One specialised kernel. Programs that are equal compile to the same code.
@@ -66,7 +72,8 @@ impl Program {
         let unpadded =
             quantizer.format.line_bytes(cols) * 8 == cols * quantizer.format.packing.bits as usize;
         let full = block_cols == team * held * UNIT && cols.is_multiple_of(block_cols) && unpadded;
-        program.define("bool FULL_GROUPS", full);
+        program.define("bool FULL_GROUPS", full && call.importance.is_empty());
+        program.define("bool WEIGHTED", !call.importance.is_empty());
         program.define("bool PRESET", call.preset.is_some());
         let (rule, threshold) = match quantizer.method.rule {
             ScaleRule::Ternary(threshold, _) => ("Ternary".to_owned(), threshold),
@@ -88,10 +95,8 @@ impl Program {
 
     pub fn decode(call: &Decode) -> Self {
         let Tiling { cols, block_cols, .. } = call.tiling;
-        let unused =
-            CodeFormat { value: ValueType::Q8S, zero_point: false, packing: Packing::BYTES };
         let (input, format) = match call.input {
-            DecodeInput::Floats(float) => (float, unused),
+            DecodeInput::Floats(float) => (float, NO_CODES),
             DecodeInput::Codes { format, .. } => (FloatType::F32, format),
         };
         let mut program = Self::new(DECODE, input, format, cols.is_multiple_of(UNIT));
@@ -109,6 +114,14 @@ impl Program {
 
     pub fn decode_blocks(call: &DecodeBlocks) -> Self {
         Self::blocks(call.kind, call.output, None, &[1.0])
+    }
+
+    pub fn math() -> Self {
+        let mut program = Self::new(MATH, FloatType::F32, NO_CODES, false);
+        program.define("int UNIT", UNIT);
+        program.define("int MAX_POSITIONS", MAX_POSITIONS);
+        program.define("int FEEDBACK_COLUMNS", FEEDBACK_COLUMNS);
+        program
     }
 
     /// `is_plain` is `None` for decoding.

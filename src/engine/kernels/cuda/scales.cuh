@@ -42,12 +42,13 @@ struct ErrorBound {
   }
 };
 
+// In whole units or, if WEIGHTED, as the bits of a float that is not negative, which order as it does.
 DEVICE u64 squared_error(const Block& block, const BlockScale& scale, float units_per_weight) {
   constexpr float SUM_BASE = 8388608.0f;
   float inverse_step = 1.0f / scale.step, units_per_step = scale.step * units_per_weight;
-  float low = LOW - scale.zero_point, high = HIGH - scale.zero_point;
+  float low = LOW - scale.zero_point, high = HIGH - scale.zero_point, weighted = 0.0f;
   u64 total = 0;
-  block.for_each_unit([&](const Unit& unit, Place) {
+  block.for_each_unit([&](const Unit& unit, Place at) {
     float sum = SUM_BASE;
 #pragma unroll
     for (int i = 0; i < UNIT; i++) {
@@ -56,10 +57,11 @@ DEVICE u64 squared_error(const Block& block, const BlockScale& scale, float unit
                                       : scaled - to_integer(scaled, low, high).value;
       error *= units_per_step;
       sum = fmaf(error, error, sum);
+      if (WEIGHTED && i < at.count) weighted += error * error * __ldg(block.importance + at.col + i);
     }
     total += __float_as_uint(sum) & 0x7fffff;
   });
-  return team_sum(total);
+  return WEIGHTED ? __float_as_uint(team_sum(weighted)) : team_sum(total);
 }
 
 DEVICE BlockScale improve(const Block& block, Extremes extremes, BlockScale usual, float global) {
@@ -69,7 +71,7 @@ DEVICE BlockScale improve(const Block& block, Extremes extremes, BlockScale usua
   if (!bound.holds_for(usual)) return usual;
   float units_per_weight = 720.0f / bound.error;
   u64 least = squared_error(block, usual, units_per_weight);
-  least -= min(least, block.count());
+  if (!WEIGHTED) least -= min(least, block.count());
   BlockScale best = usual;
 #pragma unroll 1
   for (int index = 1; index < CANDIDATES; index++) {

@@ -1,4 +1,4 @@
-//! The architectures that can be converted. To add one, add a row.
+//! The architectures that can be converted to GGUF and, but for Gemma, run. To add one, add a row.
 
 /// A Hugging Face module's name, and GGUF's for it.
 type Names = &'static [(&'static str, &'static str)];

@@ -1,0 +1,53 @@
+"""llm-compressor, set up to write the layouts that quantd writes."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from compressed_tensors.quantization import (
+    QuantizationScheme,
+    QuantizationStrategy,
+    preset_name_to_scheme,
+)
+from datasets import Dataset
+from llmcompressor import model_free_ptq, oneshot
+from llmcompressor.modifiers.gptq import GPTQModifier
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+
+PRESETS = {"int8": "W8A16", "int4": "W4A16", "fp8": "FP8_DYNAMIC", "nvfp4": "NVFP4A16"}
+# SmolLM2's rows of 576 take groups of 64, which is what quantd picks by itself.
+SMOLLM2_GROUP = 64
+
+
+def peer_scheme(name: str, group_size: int) -> QuantizationScheme:
+    scheme = preset_name_to_scheme(PRESETS[name], ["Linear"])
+    assert scheme.weights is not None
+    if name == "int4":
+        scheme.weights.group_size = group_size
+    if name == "int8":
+        scheme.weights.strategy, scheme.weights.group_size = QuantizationStrategy.CHANNEL, None
+    return scheme
+
+
+def round_plainly(
+    source: Path, folder: Path, name: str, group_size: int = SMOLLM2_GROUP, device: str = "cpu"
+) -> None:
+    ignore = ["lm_head", "model.embed_tokens"]
+    model_free_ptq(source, folder, peer_scheme(name, group_size), ignore=ignore, device=device)
+
+
+def gptq(model: Any, rows: torch.Tensor, folder: Path, group_size: int, **settings: Any) -> None:
+    """int4, calibrated on rows of tokens."""
+    data = Dataset.from_dict({"input_ids": rows, "attention_mask": torch.ones_like(rows)})
+    recipe = GPTQModifier(
+        config_groups={"all": peer_scheme("int4", group_size)}, ignore=["lm_head"]
+    )
+    oneshot(model=model, dataset=data, recipe=recipe, num_calibration_samples=len(rows), **settings)
+    model.save_pretrained(folder)
+
+
+def load(folder: Path) -> Any:
+    """A model in F32, with any quantized weights decoded by transformers."""
+    is_quantized = "quantization_config" in (folder / "config.json").read_text()
+    decoding = {"quantization_config": CompressedTensorsConfig(run_compressed=False)}
+    return AutoModelForCausalLM.from_pretrained(folder, **decoding if is_quantized else {}).float()

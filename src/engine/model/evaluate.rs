@@ -1,0 +1,50 @@
+//! Holds a result's predictions against the original's.
+
+use super::{Runner, Sequences};
+use crate::engine::error::{Fault, Result};
+use crate::engine::kernels::math::{Math, Score};
+use crate::engine::report::ModelQuality;
+
+/// Neighbouring tokens fare alike, so the uncertainty is taken from the means of runs of them.
+const RUN_TOKENS: usize = 64;
+
+/// `source` names the text in the report.
+pub fn evaluate<M: Math>(
+    [original, result]: [Runner<M>; 2],
+    text: &Sequences,
+    source: &str,
+) -> Result<ModelQuality> {
+    let outputs = original.through_layers(text)?.into_iter().zip(result.through_layers(text)?);
+    let (heads, mut scores) = ([original.head()?, result.head()?], Vec::new());
+    for ((before, after), tokens) in outputs.zip(text.tokens.chunks(text.length)) {
+        let logits = [original.logits(&heads[0], &before)?, result.logits(&heads[1], &after)?];
+        // The last token predicts none, so its row is scored against any, and left out.
+        let next = [&tokens[1..], &[0]].concat();
+        scores.extend(&original.math.score([&logits[0], &logits[1]], &next)?[..text.length - 1]);
+    }
+    let divergence = |scores: &[Score]| mean(scores, |score| score.divergence);
+    let perplexity = |model: usize| mean(&scores, |score| score.surprise[model]).exp();
+    let (kl_divergence, perplexities) = (divergence(&scores), [perplexity(0), perplexity(1)]);
+    if !(kl_divergence + perplexities[0] + perplexities[1]).is_finite() {
+        let which = if perplexities[0].is_finite() { "result" } else { "original model" };
+        let message = format!("the {which} computes NaN or infinity on the evaluation text");
+        return Err(Fault::NonFiniteWeights.because(message));
+    }
+    let runs: Vec<_> =
+        scores.chunks_exact(RUN_TOKENS.min(scores.len() / 4)).map(divergence).collect();
+    let spread: f64 = runs.iter().map(|run| (run - kl_divergence).powi(2)).sum();
+    Ok(ModelQuality {
+        kl_divergence: kl_divergence.max(0.0),
+        kl_divergence_standard_error: (spread / (runs.len() * (runs.len() - 1)) as f64).sqrt(),
+        top1_agreement: mean(&scores, |score| score.agreement),
+        original_perplexity: perplexities[0],
+        quantized_perplexity: perplexities[1],
+        text: source.to_owned(),
+        tokens: scores.len() as u64,
+        sequence_length: text.length as u64,
+    })
+}
+
+fn mean(scores: &[Score], figure: impl Fn(&Score) -> f32) -> f64 {
+    scores.iter().map(|score| f64::from(figure(score))).sum::<f64>() / scores.len() as f64
+}

@@ -1,0 +1,197 @@
+//! Turns text into the sequences of tokens that a model is run on.
+
+use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Model, Random};
+use crate::engine::checkpoint::{InputFile, side_files};
+use crate::engine::error::{Error, Fault, Result};
+use crate::engine::names::excerpt;
+use crate::engine::options::invalid;
+
+/// Both were written for quantd, and share no passage.
+const CALIBRATION_TEXT: &str = include_str!("calibration.txt");
+const EVALUATION_TEXT: &str = include_str!("evaluation.txt");
+const CALIBRATION_LENGTH: usize = 256;
+const MAX_EVALUATION_SEQUENCES: usize = 16;
+const MIN_TOKENS: usize = 32;
+/// No more of a text is read for each token that is wanted. Real tokens average about four bytes.
+const BYTES_PER_TOKEN: usize = 8;
+/// How much longer a tokenizer's replacements may make a text.
+const MAX_GROWTH: usize = 64;
+
+/// Sequences of one length, one after the other.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Sequences {
+    pub length: usize,
+    pub tokens: Vec<u32>,
+}
+
+impl Sequences {
+    pub fn count(&self) -> usize {
+        self.tokens.len() / self.length
+    }
+
+    /// All first tokens, then all second ones, and so on.
+    pub fn by_position(&self) -> Vec<u32> {
+        let column = |position| self.tokens[position..].iter().step_by(self.length).copied();
+        (0..self.length).flat_map(column).collect()
+    }
+
+    /// Parts of at most `tokens`, or of one sequence.
+    pub fn parts(&self, tokens: usize) -> impl Iterator<Item = Self> {
+        let parts = self.tokens.chunks((tokens / self.length).max(1) * self.length);
+        parts.map(|tokens| Self { length: self.length, tokens: tokens.to_vec() })
+    }
+
+    /// The starts of the first few sequences.
+    pub fn excerpt(&self, count: usize, length: usize) -> Self {
+        let (length, sequences) = (length.min(self.length), self.tokens.chunks(self.length));
+        Self {
+            length,
+            tokens: sequences.take(count).flat_map(|all| &all[..length]).copied().collect(),
+        }
+    }
+
+    /// Whether more than a tenth of this lies in passages that `other` has too.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        const PASSAGE: usize = 24;
+        let known: HashSet<_> = other.tokens.windows(PASSAGE).collect();
+        let shared = self.tokens.windows(PASSAGE).filter(|passage| known.contains(passage));
+        10 * shared.count() > self.tokens.len()
+    }
+}
+
+impl Model {
+    pub(super) fn calibration_length(&self) -> usize {
+        CALIBRATION_LENGTH.min(self.positions)
+    }
+}
+
+pub struct Tokenizer<'a> {
+    inner: tokenizers::Tokenizer,
+    model: &'a Model,
+    /// What the tokenizer puts before every text.
+    prefix: Vec<u32>,
+}
+
+fn unusable(problem: impl ToString) -> Error {
+    let problem = excerpt(&problem.to_string());
+    Fault::UnsupportedTokenizer.because(format!("`tokenizer.json` cannot be used: {problem}"))
+}
+
+/// The library panics at some damaged files.
+fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(call)).map_err(|_| unusable("it is damaged"))?.map_err(unusable)
+}
+
+/// At most how many times longer these steps of a tokenizer make a text.
+fn growth(steps: &serde_json::Value) -> usize {
+    use serde_json::Value::{Array, Object};
+    let own = ["content", "prepend"].iter().filter_map(|key| steps[key].as_str()).map(str::len);
+    let own = own.max().or(steps["type"].as_str().map(|kind| 1 + usize::from(kind == "ByteLevel")));
+    let inner: Vec<_> = match steps {
+        Array(steps) => steps.iter().collect(),
+        Object(step) => step.values().collect(),
+        _ => Vec::new(),
+    };
+    inner.into_iter().map(growth).fold(own.unwrap_or(1).max(1), usize::saturating_mul)
+}
+
+fn start_of(text: &str, bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes)]
+}
+
+impl<'a> Tokenizer<'a> {
+    pub fn new(files: &[InputFile], model: &'a Model) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Steps {
+            #[serde(default)]
+            normalizer: serde_json::Value,
+            #[serde(default)]
+            pre_tokenizer: serde_json::Value,
+        }
+        let file = files.iter().find(|file| file.path == "tokenizer.json").ok_or_else(|| {
+            let message = "running the model on a text needs its `tokenizer.json`; only calibration=sampled does without";
+            Fault::UnsupportedTokenizer.because(message)
+        })?;
+        let Steps { normalizer, pre_tokenizer } = side_files::read_json(file)?;
+        if growth(&normalizer).saturating_mul(growth(&pre_tokenizer)) > MAX_GROWTH {
+            return Err(unusable(format!("it can make a text over {MAX_GROWTH} times as long")));
+        }
+        let bytes = side_files::read_whole(file)?;
+        let (inner, marked) = guarded(|| {
+            let mut inner = tokenizers::Tokenizer::from_bytes(bytes)?;
+            inner.with_padding(None).with_truncation(None)?;
+            let marked = inner.encode_fast("a", true)?;
+            Ok((inner, marked))
+        })?;
+        let first = marked.get_ids().iter().zip(marked.get_special_tokens_mask()).next();
+        let prefix = first.filter(|(_, is_special)| **is_special == 1).map(|(&id, _)| id);
+        Ok(Self { inner, model, prefix: prefix.into_iter().collect() })
+    }
+
+    fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let tokens = guarded(|| self.inner.encode_fast(text, false))?.get_ids().to_vec();
+        match tokens.iter().chain(&self.prefix).find(|&&id| id as usize >= self.model.vocabulary) {
+            Some(id) => Err(unusable(format!("it gives the token {id}, which the model lacks"))),
+            None => Ok(tokens),
+        }
+    }
+
+    /// As few sequences as hold up to `limit` of these tokens. Less than a token of each is lost.
+    fn cut(&self, key: &str, tokens: &[u32], longest: usize, limit: usize) -> Result<Sequences> {
+        if tokens.len() < MIN_TOKENS {
+            let found = tokens.len();
+            return Err(invalid(
+                key,
+                format!("the text has {found} tokens, and needs {MIN_TOKENS}"),
+            ));
+        }
+        let room = longest - self.prefix.len();
+        let tokens = &tokens[..tokens.len().min(limit * room)];
+        let (count, taken) =
+            (tokens.len().div_ceil(room), tokens.len() / tokens.len().div_ceil(room));
+        let sequences = tokens.chunks_exact(taken).take(count);
+        let tokens = sequences.flat_map(|tokens| [&self.prefix, tokens].concat()).collect();
+        Ok(Sequences { length: self.prefix.len() + taken, tokens })
+    }
+
+    /// The start of the user's text, or else the built-in one.
+    pub fn for_evaluation(&self, text: Option<&str>) -> Result<Sequences> {
+        let (longest, limit) = (self.model.positions, MAX_EVALUATION_SEQUENCES);
+        let text = start_of(text.unwrap_or(EVALUATION_TEXT), 2 * BYTES_PER_TOKEN * longest * limit);
+        self.cut("evaluation_text", &self.encode(text)?, longest, limit)
+    }
+
+    /// Of a text longer than is wanted, passages from all over it.
+    pub fn for_calibration(&self, text: &str, wanted: usize) -> Result<Sequences> {
+        let length = self.model.calibration_length();
+        let (count, mut tokens) = (wanted.div_ceil(length), Vec::new());
+        if text.len() <= wanted * BYTES_PER_TOKEN {
+            return self.cut("calibration", &self.encode(text)?, length, count);
+        }
+        for passage in 0..count {
+            let rest = &text[text.floor_char_boundary(passage * (text.len() / count))..];
+            let passage = self.encode(start_of(rest, length * BYTES_PER_TOKEN))?;
+            tokens.extend(passage.into_iter().take(length - self.prefix.len()));
+        }
+        self.cut("calibration", &tokens, length, count)
+    }
+
+    /// The built-in text again and again, with random tokens in place of more of it each time. They
+    /// wake the inputs that so short a text leaves silent.
+    pub fn builtin_calibration(&self, wanted: usize) -> Result<Sequences> {
+        const RANDOM_SHARES: [f32; 6] = [0.0, 0.05, 0.1, 0.2, 0.3, 0.5];
+        let (text, mut random) = (self.encode(CALIBRATION_TEXT)?, Random::default());
+        let known = self.inner.get_vocab_size(true).min(self.model.vocabulary);
+        let shares = RANDOM_SHARES.iter().cycle().take(wanted);
+        let tokens = shares.flat_map(|share| text.iter().map(move |token| (share, token)));
+        let mix =
+            |(&share, &token)| if random.chance() < share { random.below(known) } else { token };
+        let (tokens, length) = (tokens.take(wanted).map(mix), self.model.calibration_length());
+        self.cut("calibration", &tokens.collect::<Vec<_>>(), length, wanted.div_ceil(length))
+    }
+}

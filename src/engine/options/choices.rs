@@ -1,0 +1,116 @@
+//! The options that are one of a few names.
+
+use crate::engine::formats::gguf;
+use crate::engine::names::{Named, named_enum};
+use crate::engine::scheme::FloatType;
+
+named_enum! {
+    /// What weights become. `GET /schemes` describes each.
+    pub enum Scheme {
+        Int8 = "int8",
+        Int4 = "int4",
+        Int2 = "int2",
+        Ternary = "ternary",
+        Fp8 = "fp8",
+        Fp8Block = "fp8_block",
+        Nvfp4 = "nvfp4",
+        Mxfp4 = "mxfp4",
+        Mxfp8 = "mxfp8",
+        Custom = "custom",
+        F32 = "f32",
+        F16 = "f16",
+        Bf16 = "bf16",
+        Q8_0 = "q8_0",
+        Q6K = "q6_k",
+        Q5KM = "q5_k_m",
+        Q5KS = "q5_k_s",
+        Q5_1 = "q5_1",
+        Q5_0 = "q5_0",
+        Q4KM = "q4_k_m",
+        Q4KS = "q4_k_s",
+        Q4_1 = "q4_1",
+        Q4_0 = "q4_0",
+        Iq4Nl = "iq4_nl",
+        Iq4Xs = "iq4_xs",
+        Q3KL = "q3_k_l",
+        Q3KM = "q3_k_m",
+        Q3KS = "q3_k_s",
+        Q2K = "q2_k",
+        Q2KS = "q2_k_s",
+        Tq2_0 = "tq2_0",
+        Tq1_0 = "tq1_0",
+        Q5K = "q5_k",
+        Q4K = "q4_k",
+        Q3K = "q3_k",
+    }
+}
+
+impl Scheme {
+    /// The type that this scheme dequantizes or casts to, if it does not quantize.
+    pub fn float(self) -> Option<FloatType> {
+        match self {
+            Self::F32 => Some(FloatType::F32),
+            Self::F16 => Some(FloatType::F16),
+            Self::Bf16 => Some(FloatType::Bf16),
+            _ => None,
+        }
+    }
+
+    pub fn fits_compressed_tensors(self) -> bool {
+        self.float().is_none() && !self.is_gguf() && !matches!(self, Self::Ternary | Self::Custom)
+    }
+
+    pub fn is_gguf(self) -> bool {
+        gguf::base_type(self).is_some()
+    }
+
+    /// The formats that hold it, its default first.
+    pub fn formats(self) -> Vec<Format> {
+        let holds = |format: &Format| match format {
+            Format::Gguf => self.is_gguf() || self.float().is_some(),
+            Format::CompressedTensors => self.fits_compressed_tensors(),
+            Format::Safetensors | Format::Burnpack => !self.is_gguf(),
+        };
+        Format::ALL.iter().copied().filter(holds).collect()
+    }
+
+    pub fn is_integer(self) -> bool {
+        matches!(self, Self::Int8 | Self::Int4 | Self::Int2)
+    }
+}
+
+named_enum! {
+    /// The container and layout of the result.
+    pub enum Format {
+        /// quantd's own layout in a safetensors file, for any model.
+        Safetensors = "safetensors",
+        /// A Hugging Face folder that vLLM and transformers load.
+        CompressedTensors = "compressed-tensors",
+        /// Burn's `.bpk`.
+        Burnpack = "burnpack",
+        /// One file that llama.cpp and Ollama run.
+        Gguf = "gguf",
+    }
+}
+
+named_enum! {
+    /// How hard to look for good scales.
+    pub enum Effort {
+        /// The format's usual rounding.
+        Fast = "fast",
+        /// Tries 16 scales for each block, and keeps the one with the least error.
+        Search = "search",
+        /// Runs the model, and rounds each matrix so that its output changes least.
+        Calibrated = "calibrated",
+    }
+}
+
+named_enum! {
+    /// Whether a server also quantizes the inputs of each layer.
+    pub enum Activations {
+        /// Only the weights are quantized.
+        None = "none",
+        /// With scales found as it runs.
+        Dynamic = "dynamic",
+    }
+}

@@ -1,0 +1,140 @@
+//! The options that have the model run, or that choose among schemes.
+
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Effort, Format, FromField, Options, Scheme, invalid};
+use crate::engine::error::Result;
+use crate::engine::names;
+
+const DEFAULT_TOKENS: u64 = 16_384;
+const TOKENS: RangeInclusive<u64> = 256..=1 << 20;
+/// Anything shorter is taken for a misspelt name, or for a file's name in place of its contents.
+const MIN_TEXT_BYTES: usize = 100;
+
+/// A user's text, without a byte order mark and with plain line ends.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Text(pub String);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CalibrationText {
+    Sampled,
+    Builtin,
+    #[serde(untagged)]
+    Own(Text),
+}
+
+impl CalibrationText {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Sampled => "sampled",
+            Self::Builtin => "builtin",
+            Self::Own(_) => "own",
+        }
+    }
+}
+
+impl FromField for Text {
+    fn from_field(key: &str, value: Value) -> Result<Self> {
+        let text =
+            String::from_field(key, value)?.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        if text.len() < MIN_TEXT_BYTES {
+            return Err(invalid(
+                key,
+                format!(
+                    "`{text}` is too short for a text, which has at least {MIN_TEXT_BYTES} bytes; send a file as in curl -F {key}=@text.txt"
+                ),
+            ));
+        }
+        Ok(Self(text))
+    }
+}
+
+impl FromField for CalibrationText {
+    fn from_field(key: &str, value: Value) -> Result<Self> {
+        let word = value.as_str().filter(|text| text.len() < MIN_TEXT_BYTES);
+        match word.map(|word| (names::normalize(word), word)) {
+            None => Text::from_field(key, value).map(Self::Own),
+            Some((name, _)) if name == "sampled" => Ok(Self::Sampled),
+            Some((name, _)) if name == "builtin" || name == "built_in" => Ok(Self::Builtin),
+            Some((_, word)) => Err(invalid(
+                key,
+                format!(
+                    "{}, or a text of at least {MIN_TEXT_BYTES} bytes, as in curl -F {key}=@text.txt",
+                    names::unknown("value", word, &["sampled", "builtin"])
+                ),
+            )),
+        }
+    }
+}
+
+impl Options {
+    pub fn is_calibrated(&self) -> bool {
+        self.effort == Effort::Calibrated
+    }
+
+    pub fn runs_model(&self) -> bool {
+        self.is_calibrated() || self.evaluate
+    }
+
+    pub fn wanted_tokens(&self) -> usize {
+        self.calibration_tokens.unwrap_or(DEFAULT_TOKENS) as usize
+    }
+
+    /// The user's own texts, each with its option's name.
+    pub fn texts_mut(&mut self) -> impl Iterator<Item = (&'static str, &mut String)> {
+        let calibration = match &mut self.calibration {
+            Some(CalibrationText::Own(Text(text))) => Some(("calibration", text)),
+            _ => None,
+        };
+        let evaluation = self.evaluation_text.as_mut().map(|Text(text)| ("evaluation_text", text));
+        calibration.into_iter().chain(evaluation)
+    }
+
+    /// The schemes that `target_bytes` chooses among. GGUF has its block types instead.
+    pub fn ladder(&self) -> &'static [Scheme] {
+        use Scheme::{Fp8, Int2, Int4, Int8, Mxfp4, Mxfp8, Nvfp4};
+        match self.scheme {
+            _ if self.target_bytes.is_none() => &[],
+            // vLLM has no kernel for two bits.
+            Int4 | Int8 if self.format == Format::CompressedTensors => &[Int4, Int8],
+            Int2 | Int4 | Int8 => &[Int2, Int4, Int8],
+            Nvfp4 | Fp8 => &[Nvfp4, Fp8],
+            Mxfp4 | Mxfp8 => &[Mxfp4, Mxfp8],
+            _ => &[],
+        }
+    }
+
+    pub(super) fn check_model(&self) -> Result<()> {
+        let given = [
+            ("calibration", self.calibration.is_some()),
+            ("calibration_tokens", self.calibration_tokens.is_some()),
+        ];
+        if let Some((key, _)) = given.iter().find(|(_, given)| *given && !self.is_calibrated()) {
+            return Err(invalid(key, "applies to effort=calibrated"));
+        }
+        let has_own_rounding = |scheme| matches!(scheme, Scheme::Ternary | Scheme::Custom);
+        let quantizes = self.uses(|scheme| scheme.float().is_none());
+        if self.is_calibrated() && (self.uses(has_own_rounding) || !quantizes) {
+            Err(invalid("effort", "calibrated serves the int, fp8, nvfp4, mx and GGUF schemes"))
+        } else if !TOKENS.contains(&(self.wanted_tokens() as u64)) {
+            Err(invalid(
+                "calibration_tokens",
+                format!("expected {} to {}", TOKENS.start(), TOKENS.end()),
+            ))
+        } else if self.limits.max_kl_divergence.is_some_and(|limit| limit < 0.0) {
+            Err(invalid("limits.max_kl_divergence", "cannot be negative"))
+        } else if self.target_bytes.is_some() && self.ladder().is_empty() && !self.scheme.is_gguf()
+        {
+            Err(invalid(
+                "target_bytes",
+                "chooses among the int schemes, nvfp4 and fp8, the mx schemes, or GGUF's types; name one of a family as the scheme",
+            ))
+        } else {
+            Ok(())
+        }
+    }
+}

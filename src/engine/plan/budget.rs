@@ -1,0 +1,170 @@
+//! Gives each tensor the type that does the least damage within `target_bytes`.
+
+use std::collections::{BTreeMap, BinaryHeap};
+use std::sync::Arc;
+
+use super::{Action, Plan, PlannedTensor, Reason, output};
+use crate::engine::checkpoint::Checkpoint;
+use crate::engine::error::{Fault, Result};
+use crate::engine::formats::{compressed, gguf};
+use crate::engine::options::{Format, Options};
+
+pub struct Budget {
+    pub target: u64,
+    /// The size of the result if every unit takes its first choice.
+    smallest: u64,
+    units: Vec<Unit>,
+    /// All that it takes to finish the plan, once the choices are made.
+    unsettled: Plan,
+    checkpoint: Checkpoint,
+    options: Options,
+}
+
+/// Tensors that take the same choice. Each has the same list of them, smallest first.
+struct Unit {
+    members: Vec<usize>,
+    bytes: Vec<u64>,
+}
+
+/// The tensors that a server fuses, and each other one by itself. llama.cpp fuses none.
+fn families(tensors: &[PlannedTensor], format: Format) -> Vec<Vec<usize>> {
+    let mut families = BTreeMap::<_, Vec<_>>::new();
+    for (index, planned) in tensors.iter().enumerate() {
+        let name = planned.tensor.name.as_str();
+        let binds = format == Format::CompressedTensors && planned.is_quantized();
+        if binds || !planned.choices.is_empty() {
+            let key = compressed::fusion_key(name).filter(|_| format != Format::Gguf);
+            families.entry(key.ok_or(index)).or_default().push(index);
+        }
+    }
+    families.into_values().collect()
+}
+
+impl Unit {
+    /// Leaves the family the choices that all of it has. A member with a rule has only its scheme.
+    fn new(tensors: &mut [PlannedTensor], mut members: Vec<usize>, format: Format) -> Option<Self> {
+        let schemes_of = |&member: &usize| -> Vec<_> {
+            let PlannedTensor { choices, action, .. } = &tensors[member];
+            let fixed = choices.is_empty().then_some(action);
+            choices.iter().chain(fixed).map(Action::scheme_name).collect()
+        };
+        let schemes: Vec<_> = members.iter().map(schemes_of).collect();
+        let is_common =
+            |action: &Action| schemes.iter().all(|own| own.contains(&action.scheme_name()));
+        members.iter().for_each(|&member| tensors[member].choices.retain(is_common));
+        members.retain(|&member| !tensors[member].choices.is_empty());
+        let bytes_of = |choice: usize| -> u64 {
+            let members = members.iter().map(|&member| &tensors[member]);
+            members.map(|p| output::tensor_bytes(&p.tensor, &p.choices[choice], format)).sum()
+        };
+        let count = tensors[*members.first()?].choices.len();
+        let mut sizes: Vec<_> = (0..count).map(|choice| (bytes_of(choice), choice)).collect();
+        sizes.sort_unstable();
+        for &member in &members {
+            let choices = &mut tensors[member].choices;
+            *choices = sizes.iter().map(|&(_, choice)| choices[choice].clone()).collect();
+        }
+        Some(Self { members, bytes: sizes.into_iter().map(|(bytes, _)| bytes).collect() })
+    }
+}
+
+impl Budget {
+    /// The plan to show and to queue. If the budget cannot be met, that is the smallest one.
+    pub(super) fn plan(
+        mut unsettled: Plan,
+        checkpoint: Checkpoint,
+        options: &Options,
+        target: u64,
+    ) -> Result<Plan> {
+        let families = families(&unsettled.tensors, options.format).into_iter();
+        let units =
+            families.filter_map(|family| Unit::new(&mut unsettled.tensors, family, options.format));
+        let (units, options) = (units.collect(), options.clone());
+        let mut budget = Self { target, smallest: 0, units, unsettled, checkpoint, options };
+        let mut smallest = budget.with(&vec![0; budget.units.len()])?;
+        budget.smallest = smallest.output_bytes();
+        if budget.smallest > target {
+            let message = format!(
+                "`target_bytes` is {target}, and the smallest possible result with these options has {} bytes",
+                budget.smallest
+            );
+            smallest.block(Fault::BudgetTooSmall, message, Vec::new());
+        }
+        if !smallest.blockers.is_empty() {
+            return Ok(smallest);
+        }
+        let largest: Vec<_> = budget.units.iter().map(|unit| unit.bytes.len() - 1).collect();
+        let largest = budget.with(&largest)?;
+        Ok(Plan { budget: Some(Arc::new(budget)), ..largest })
+    }
+
+    /// The plan with the least damage that fits. `damages` has a figure for each tensor's choices.
+    pub fn fit(&self, damages: &[Vec<f64>]) -> Result<Plan> {
+        let of_unit = |unit: &Unit| -> Vec<f64> {
+            let total = |choice: usize| unit.members.iter().map(|&m| damages[m][choice]).sum();
+            (0..unit.bytes.len()).map(total).collect()
+        };
+        let damages: Vec<_> = self.units.iter().map(of_unit).collect();
+        // Headers and padding also vary with the types, which only a layout can tell.
+        let mut reserve = 0;
+        loop {
+            let spare = (self.target - self.smallest).checked_sub(reserve);
+            let picks = spare.map_or(vec![0; damages.len()], |spare| self.spend(spare, &damages));
+            let plan = self.with(&picks)?;
+            match plan.output_bytes().saturating_sub(self.target) {
+                0 => return plan.runnable(),
+                excess => reserve = 2 * reserve + excess,
+            }
+        }
+    }
+
+    /// Again and again makes the affordable change that spares the most damage for each byte.
+    fn spend(&self, mut spare: u64, damages: &[Vec<f64>]) -> Vec<usize> {
+        let best_change = |unit: usize, from: usize, spare: u64| {
+            let (bytes, damages) = (&self.units[unit].bytes, &damages[unit]);
+            let better = (from + 1..bytes.len())
+                .filter(|&to| bytes[to] - bytes[from] <= spare && damages[to] < damages[from]);
+            // Floats above zero order as their bits do.
+            let gain = |to: usize| (damages[from] - damages[to]) / (bytes[to] - bytes[from]) as f64;
+            better.map(|to| (gain(to).to_bits(), unit, to)).max()
+        };
+        let mut picks = vec![0; self.units.len()];
+        let mut changes: BinaryHeap<_> =
+            (0..picks.len()).filter_map(|unit| best_change(unit, 0, spare)).collect();
+        while let Some((_, unit, to)) = changes.pop() {
+            let bytes = &self.units[unit].bytes;
+            if let Some(left) = spare.checked_sub(bytes[to] - bytes[picks[unit]]) {
+                (spare, picks[unit]) = (left, to);
+            }
+            changes.extend(best_change(unit, picks[unit], spare));
+        }
+        picks
+    }
+
+    fn with(&self, picks: &[usize]) -> Result<Plan> {
+        let (mut plan, mut checkpoint) = (self.unsettled.clone(), self.checkpoint.clone());
+        let mut weights_by_type = BTreeMap::<_, u64>::new();
+        for (unit, &pick) in self.units.iter().zip(picks) {
+            for &member in &unit.members {
+                let planned = &mut plan.tensors[member];
+                match (&mut planned.action, &planned.choices[pick]) {
+                    // It keeps its importance.
+                    (Action::Blocks(recipe), Action::Blocks(choice)) => {
+                        recipe.kind = choice.kind;
+                        *weights_by_type.entry(choice.kind).or_default() +=
+                            planned.tensor.elements();
+                    }
+                    (action, choice) => *action = choice.clone(),
+                }
+                planned.reason = Some(Reason::Budget);
+                planned.output_bytes =
+                    output::tensor_bytes(&planned.tensor, &planned.action, self.options.format);
+            }
+        }
+        let commonest = weights_by_type.into_iter().max_by_key(|&(_, weights)| weights);
+        if let Some((metadata, (kind, _))) = checkpoint.gguf.as_mut().zip(commonest) {
+            metadata.set("general.file_type", gguf::file_type_with(kind));
+        }
+        plan.settled(&checkpoint, &self.options)
+    }
+}

@@ -1,0 +1,68 @@
+//! What running the model showed.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Cell, Warning};
+
+/// Plain rounding to four bits gives a small model about 0.3.
+const WRECKED_ABOVE: f64 = 1.0;
+
+/// How the stored result's predictions of the next token differ from the original's.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ModelQuality {
+    /// The mean over the tokens, in nats. 0 is no change.
+    pub kl_divergence: f64,
+    /// How far that mean is likely to lie from the mean over more text of the same kind.
+    pub kl_divergence_standard_error: f64,
+    /// The share of the tokens at which both models favour the same next one.
+    pub top1_agreement: f64,
+    pub original_perplexity: f64,
+    pub quantized_perplexity: f64,
+    /// `builtin`, or `own` for an `evaluation_text`.
+    pub text: String,
+    /// How many predictions were compared.
+    pub tokens: u64,
+    /// The text is run in pieces of this many tokens.
+    pub sequence_length: u64,
+}
+
+/// What a job was calibrated on.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct CalibrationUsed {
+    /// `sampled`, `builtin` or `own`.
+    pub text: String,
+    pub tokens: u64,
+    /// Whether an earlier job on the checkpoint spared it some work. The result is the same.
+    pub reused_notes: bool,
+}
+
+impl ModelQuality {
+    pub fn figures(&self) -> [(&'static str, Cell); 4] {
+        let (mean, error) = (self.kl_divergence, self.kl_divergence_standard_error);
+        let decimals = (1.0 - error.log10().floor()).clamp(2.0, 8.0) as usize;
+        let (before, after) = (self.original_perplexity, self.quantized_perplexity);
+        [
+            ("KL divergence", Cell::text(format!("{mean:.decimals$} ± {error:.decimals$}"))),
+            ("Top-1 agreement", Cell::fixed(Some(100.0 * self.top1_agreement), 1, "%")),
+            ("Perplexity", Cell::text(format!("{before:.2} → {after:.2}"))),
+            ("Evaluated on", Cell::text(format!("{} tokens, {} text", self.tokens, self.text))),
+        ]
+    }
+
+    pub(super) fn warning(&self) -> Option<Warning> {
+        let message = format!(
+            "the result behaves very differently from the original: it favours the same token only {:.0}% of the \
+             time. Use more bits, or effort=calibrated",
+            100.0 * self.top1_agreement
+        );
+        (self.kl_divergence > WRECKED_ABOVE)
+            .then(|| Warning::new("high_divergence", message, Vec::new()))
+    }
+}
+
+impl CalibrationUsed {
+    pub fn figure(&self) -> (&'static str, Cell) {
+        ("Calibrated on", Cell::text(format!("{} tokens, {} text", self.tokens, self.text)))
+    }
+}

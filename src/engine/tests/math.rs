@@ -1,0 +1,161 @@
+//! The forward pass against transformers' logits, and the algebra against plain F64.
+
+use std::path::Path;
+
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use safetensors::SafeTensors;
+
+use crate::engine::checkpoint::{Checkpoint, InputFile};
+use crate::engine::io::open_file;
+use crate::engine::kernels::cpu::CpuMath;
+use crate::engine::kernels::cuda::{CudaMath, Gpu};
+use crate::engine::kernels::math::{Grid, Math, Window};
+use crate::engine::model::{Batch, EMBEDDING, Model, Runner, Sequences};
+use crate::engine::run::Progress;
+
+fn assert_close(found: &[f32], expected: &[f32], what: &str) {
+    let scale = expected.iter().fold(0f32, |peak, value| peak.max(value.abs()));
+    assert_eq!(found.len(), expected.len(), "{what}");
+    for (found, expected) in found.iter().zip(expected) {
+        assert!((found - expected).abs() < 1e-4 * scale, "{what}: {found} against {expected}");
+    }
+}
+
+fn check_logits(math: &impl Math) {
+    for family in ["llama", "mistral", "qwen2", "qwen3"] {
+        let folder = Path::new("tests/fixtures/models").join(family);
+        let file = |path: &str| InputFile { path: path.into(), source: open_file(&folder.join(path)).unwrap() };
+        let checkpoint = Checkpoint::open(vec![file("config.json"), file("model.safetensors")]);
+        let (model, progress) = (Model::new(&checkpoint.unwrap()).unwrap(), Progress::default());
+        let reference = std::fs::read(folder.join("logits")).unwrap();
+        let reference = SafeTensors::deserialize(&reference).unwrap();
+        let data = |name| reference.tensor(name).unwrap().data();
+        let text = Sequences { length: 12, tokens: bytemuck::pod_collect_to_vec(data("tokens")) };
+        let expected: Vec<f32> = bytemuck::pod_collect_to_vec(data("logits"));
+
+        let runner = Runner::new(math, &model, &progress).unwrap();
+        let head = runner.head().unwrap();
+        let logits = |batch: &_| math.download(&runner.logits(&head, batch).unwrap()).unwrap();
+        let whole: Vec<_> = runner.through_layers(&text).unwrap().iter().flat_map(logits).collect();
+        assert_close(&whole, &expected, family);
+
+        // Both sequences side by side, a token at a time, as in sampling.
+        let layers = [0, 1].map(|layer| runner.layer(layer).unwrap());
+        let mut caches = [(); 2].map(|()| [(); 2].map(|()| math.zeros(24, model.key_width).unwrap()));
+        let embedding = runner.load(EMBEDDING).unwrap();
+        for (first_position, tokens) in text.by_position().chunks(2).enumerate() {
+            let hidden = math.select_rows(&embedding, tokens).unwrap();
+            let mut batch = Batch { hidden, at: Window { sequences: 2, first_position } };
+            for (layer, cache) in layers.iter().zip(&mut caches) {
+                batch = runner.apply(layer, &batch, Some(cache), &mut |_, _| Ok(())).unwrap();
+            }
+            let rows = expected.chunks(256).skip(first_position).step_by(12);
+            assert_close(&logits(&batch), &rows.collect::<Vec<_>>().concat(), family);
+        }
+    }
+}
+
+fn check_draws_and_scores(math: &impl Math) {
+    const TOKENS: usize = 300;
+    let mut random = StdRng::seed_from_u64(1);
+    let logits = [(); 2].map(|()| (0..TOKENS).map(|_| random.random_range(20.0..26.0)).collect::<Vec<f32>>());
+    let chances = logits.each_ref().map(|logits| {
+        let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
+        logits.iter().map(|&logit| f64::from(logit).exp() / total).collect::<Vec<_>>()
+    });
+    let upload = |model: usize, rows| math.upload(logits[model].repeat(rows), TOKENS).unwrap();
+    let evenly: Vec<_> = (0..1000).map(|draw| (draw as f32 + 0.5) / 1000.0).collect();
+    let drawn = math.draw(&upload(0, 1000), &evenly).unwrap();
+    for (token, chance) in (0..).zip(&chances[0]) {
+        let count = drawn.iter().filter(|&&drawn| drawn == token).count();
+        assert!((count as f64 - 1000.0 * chance).abs() < 1.01, "token {token}");
+    }
+
+    let score = |other| math.score([&upload(0, 1), &upload(other, 1)], &[7]).unwrap()[0];
+    let divergence: f64 = chances[0].iter().zip(&chances[1]).map(|(p, q)| p * (p / q).ln()).sum();
+    let expected = [divergence, -chances[0][7].ln(), -chances[1][7].ln()].map(|value| value as f32);
+    assert_close(&[score(1).divergence, score(1).surprise[0], score(1).surprise[1]], &expected, "scores");
+    assert_eq!([score(0).divergence, score(0).agreement, score(1).agreement], [0.0, 1.0, 0.0]);
+}
+
+/// GPTQ as it was published: after each column, the inverse Hessian corrects those that remain.
+fn round_by_inverse(hessian: &[f64], weights: &[f32], order: &[u32], grid: &Grid) -> Vec<u8> {
+    let (size, mut inverse) = (order.len(), hessian.to_vec());
+    let eliminate = |matrix: &mut [f64], pivot: usize| {
+        let row = matrix[pivot * size..][..size].to_vec();
+        for (i, j) in (0..size * size).map(|at| (at / size, at % size)) {
+            matrix[i * size + j] = match (i == pivot, j == pivot) {
+                (true, true) => -1.0,
+                (true, false) => row[j],
+                (false, true) => row[i],
+                (false, false) => matrix[i * size + j] * row[pivot] - row[i] * row[j],
+            } / row[pivot];
+        }
+    };
+    // Sweeping every pivot leaves the inverse's negative. Only ratios of it are used.
+    (0..size).for_each(|pivot| eliminate(&mut inverse, pivot));
+    let mut weights: Vec<f64> = weights.iter().map(|&weight| weight.into()).collect();
+    let mut indices = vec![0; weights.len()];
+    for col in order.iter().rev().map(|&col| col as usize) {
+        for (row, weights) in weights.chunks_mut(size).enumerate() {
+            let line = grid.lines[row * size.div_ceil(grid.group) + col / grid.group];
+            let distance = |index: &u8| (weights[col] - f64::from(grid.value(*index, line))).abs();
+            let index = (0..grid.levels.len() as u8).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap();
+            let error = (weights[col] - f64::from(grid.value(index, line))) / inverse[col * (size + 1)];
+            weights.iter_mut().zip(&inverse[col * size..]).for_each(|(weight, tie)| *weight -= error * tie);
+            indices[row * size + col] = index;
+        }
+        eliminate(&mut inverse, col);
+    }
+    indices
+}
+
+fn check_feedback(math: &impl Math) {
+    let (rows, cols, tokens, mut random) = (5, 150, 200, StdRng::seed_from_u64(2));
+    let mut draw = |count| (0..count).map(|_| random.random_range(-1.0..1.0)).collect::<Vec<f32>>();
+    let (inputs, weights) = (draw(tokens * cols), draw(rows * cols));
+    let lines = draw(rows * 3).into_iter().map(|value| [0.2f32.copysign(value), value / 10.0]).collect();
+    let grid = Grid { levels: vec![-6.0, -4.0, -2.5, -1.0, 0.0, 1.0, 2.0, 3.5, 5.0], group: 64, lines };
+    let order: Vec<_> = (0..cols as u32).map(|place| place * 7 % cols as u32).collect();
+
+    let mut gram = math.zeros(cols, cols).unwrap();
+    for half in inputs.chunks(tokens / 2 * cols) {
+        math.add_gram(&mut gram, &math.upload(half.to_vec(), cols).unwrap()).unwrap();
+    }
+    let diagonal: Vec<_> = math.diagonal(&gram).unwrap().iter().map(|energy| energy + 1.0).collect();
+    let factor = math.factor(&gram, &order, &diagonal).unwrap().unwrap();
+    let found = math.round(&math.upload(weights.clone(), cols).unwrap(), &factor, &order, &grid);
+
+    let entry = |at: usize| {
+        let products = inputs.chunks(cols).map(|input| f64::from(input[at / cols] * input[at % cols]));
+        products.sum::<f64>() + f64::from(at / cols == at % cols)
+    };
+    let hessian: Vec<_> = (0..cols * cols).map(entry).collect();
+    assert_eq!(found.unwrap(), round_by_inverse(&hessian, &weights, &order, &grid));
+    assert!(math.factor(&gram, &order, &vec![1.0; cols]).unwrap().is_none());
+}
+
+#[test]
+fn each_family_gives_the_logits_of_transformers() {
+    check_logits(&CpuMath);
+}
+
+#[test]
+fn draws_and_scores_follow_the_softmax() {
+    check_draws_and_scores(&CpuMath);
+}
+
+#[test]
+fn feedback_chooses_the_levels_of_gptq() {
+    check_feedback(&CpuMath);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_runs_models_and_rounds_with_feedback() {
+    let math = CudaMath::new(&Gpu::open(0).unwrap()).unwrap();
+    check_logits(&math);
+    check_draws_and_scores(&math);
+    check_feedback(&math);
+}

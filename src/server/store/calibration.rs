@@ -1,0 +1,66 @@
+//! What jobs that run their model keep besides their rows: users' texts, and calibration's notes.
+
+use std::collections::HashMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use super::Records;
+use super::records::Transaction;
+use crate::engine::run::Notes;
+use crate::server::error::Result;
+
+/// Notes, ready to be stored.
+pub struct NewNotes {
+    checkpoint_id: String,
+    digest: String,
+    encoded: String,
+}
+
+impl NewNotes {
+    pub fn new(checkpoint_id: String, digest: String, notes: &Notes) -> Result<Self> {
+        let mut bytes = Vec::new();
+        ciborium::into_writer(notes, &mut bytes).map_err(std::io::Error::other)?;
+        Ok(Self { checkpoint_id, digest, encoded: BASE64_STANDARD.encode(bytes) })
+    }
+
+    pub(super) async fn store(&self, transaction: &mut Transaction<'_>) -> Result<()> {
+        let query = "INSERT INTO calibration_notes (checkpoint_id, digest, notes) VALUES ($1, $2, $3) \
+                     ON CONFLICT (checkpoint_id) DO UPDATE SET digest = $2, notes = $3";
+        let query = sqlx::query(query).bind(&self.checkpoint_id).bind(&self.digest);
+        Ok(query.bind(&self.encoded).execute(transaction.sql()).await.map(drop)?)
+    }
+}
+
+pub(super) async fn insert_texts(
+    transaction: &mut Transaction<'_>,
+    task_id: &str,
+    texts: &[(&str, String)],
+) -> Result<()> {
+    for (name, content) in texts {
+        let query =
+            sqlx::query("INSERT INTO task_texts (task_id, name, content) VALUES ($1, $2, $3)");
+        query.bind(task_id).bind(*name).bind(content).execute(transaction.sql()).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn delete_texts(transaction: &mut Transaction<'_>, task_id: &str) -> Result<()> {
+    let query = sqlx::query("DELETE FROM task_texts WHERE task_id = $1").bind(task_id);
+    Ok(query.execute(transaction.sql()).await.map(drop)?)
+}
+
+impl Records {
+    /// By the names of their options.
+    pub async fn texts(&self, task_id: &str) -> Result<HashMap<String, String>> {
+        let query = sqlx::query_as("SELECT name, content FROM task_texts WHERE task_id = $1");
+        Ok(query.bind(task_id).fetch_all(&self.database.readers).await?.into_iter().collect())
+    }
+
+    pub async fn notes(&self, checkpoint_id: &str, digest: &str) -> Result<Option<Notes>> {
+        let query = "SELECT notes FROM calibration_notes WHERE checkpoint_id = $1 AND digest = $2";
+        let query = sqlx::query_scalar::<_, String>(query).bind(checkpoint_id).bind(digest);
+        let encoded = query.fetch_optional(&self.database.readers).await?;
+        let bytes = encoded.and_then(|encoded| BASE64_STANDARD.decode(encoded).ok());
+        Ok(bytes.and_then(|bytes| ciborium::from_reader(&bytes[..]).ok()))
+    }
+}

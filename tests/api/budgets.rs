@@ -1,0 +1,68 @@
+//! `target_bytes`.
+
+use serde_json::{Value, json};
+
+use crate::calibration::{Tiny, calibrated, divergence, merged, prose};
+use crate::client::{assert_problem, body, tensor};
+use crate::files::Model;
+use crate::server::Server;
+
+fn size(job: &Value) -> u64 {
+    job["summary"]["output_bytes"].as_u64().unwrap()
+}
+
+#[test]
+fn any_model_fits_its_budget_and_more_bytes_do_less_damage() {
+    let server = Server::start();
+    let add = |model: Model, layer: usize| model.random(&format!("fc{layer}.weight"), &[16 + layer, 128]);
+    let checkpoint = json!(server.upload(&(0..12).fold(Model::default(), add).file()));
+    let request = |target: u64| json!({"checkpoint_id": checkpoint, "target_bytes": target});
+    let refused = body(server.post("/plans", &request(1)), 200);
+    let smallest = refused["output_bytes"].as_u64().unwrap();
+    let too_small = server.post("/jobs", &request(smallest - 1));
+    assert_problem(too_small, 422, "budget_too_small", &[&smallest.to_string()]);
+
+    let mut last_error = f64::INFINITY;
+    for target in [smallest, smallest + 4000, smallest + 16_000, 1 << 40] {
+        let plan = body(server.post("/plans", &request(target)), 200);
+        let job = server.run_on(&checkpoint, &json!({"target_bytes": target}));
+        let bound = plan["output_bytes"].as_u64().unwrap();
+        assert!(plan["sizes_are_upper_bounds"] == true && bound <= target);
+        assert!((bound - 2000..=bound).contains(&(server.weights(&job).len() as u64)), "{target}");
+        let error = job["summary"]["rmse"].as_f64().unwrap();
+        assert!(error < last_error, "{target}");
+        last_error = error;
+    }
+    let ternary = server.post("/jobs", &merged(request(smallest), json!({"scheme": "ternary"})));
+    assert_problem(ternary, 422, "invalid_option", &["target_bytes"]);
+}
+
+#[test]
+fn rules_hold_and_fused_siblings_stay_alike() {
+    let server = Server::start();
+    let checkpoint = Tiny::new("qwen3").upload(&server);
+    let rules = json!([{"match": "*.0.self_attn.k_proj.*", "scheme": "int4"}]);
+    let options = json!({"format": "compressed-tensors", "rules": rules, "target_bytes": 1 << 30});
+    let report = server.report(&server.run_on(&checkpoint, &options));
+    for (layer, scheme) in [(0, "int4"), (1, "int8")] {
+        for part in ["q", "k", "v"] {
+            let name = format!("model.layers.{layer}.self_attn.{part}_proj.weight");
+            assert_eq!(tensor(&report, &name)["scheme"], scheme, "{name}");
+        }
+    }
+}
+
+pub fn assert_calibrated_budget_beats_a_mix(server: &Server) {
+    let checkpoint = Tiny::new("mistral").upload(server);
+    let options = calibrated(json!({"format": "gguf", "evaluation_text": prose("budget", 20)}));
+    let uniform = server.run_on(&checkpoint, &merged(options.clone(), json!({"scheme": "q5_1"})));
+    let options = merged(options, json!({"target_bytes": size(&uniform)}));
+    let [fitted, again] = [(); 2].map(|()| server.run_on(&checkpoint, &options));
+    assert!(size(&fitted) <= size(&uniform) && divergence(&fitted) < divergence(&uniform));
+    assert_eq!(fitted["files"], again["files"]);
+}
+
+#[test]
+fn a_calibrated_budget_does_less_damage_than_a_mix_of_its_size() {
+    assert_calibrated_budget_beats_a_mix(&Server::start());
+}

@@ -1,0 +1,74 @@
+"""Writes `tests/fixtures/models`: a tiny model of each family that quantd runs, with its logits.
+
+Usage: python tests/python/make_model_fixtures.py
+"""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tiny_models import tiny_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM
+
+FOLDER = Path(__file__).parent.parent / "fixtures/models"
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 32,
+    "intermediate_size": 96,
+    "head_dim": 8,
+    "max_position_embeddings": 64,
+    "initializer_range": 0.2,
+    "tie_word_embeddings": True,
+}
+SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 16}
+FAMILIES = {
+    "llama": {
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "low_freq_factor": 0.2,
+            "high_freq_factor": 2.0,
+            **SCALED,
+        },
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
+    "mistral": {
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0},
+        "sliding_window": 32,
+        "tie_word_embeddings": False,
+    },
+    "qwen2": {"rope_parameters": {"rope_type": "yarn", **SCALED}},
+    "qwen3": {"head_dim": 24, "rms_norm_eps": 1e-3},
+}
+
+
+@torch.no_grad()
+def write(family):
+    model, folder = tiny_model(family, **SIZES | FAMILIES[family]), FOLDER / family
+    for name, weight in model.named_parameters():
+        if weight.dim() == 1:
+            # Gains far apart make some inputs matter far more than others, as in trained models.
+            weight.copy_(
+                torch.randn_like(weight) * 0.2
+                if "bias" in name
+                else torch.randn_like(weight).exp() / 2
+            )
+    model.save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+    tokens = torch.randint(256, (2, 12))
+    logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(tokens).logits
+    save_file({"tokens": tokens.int(), "logits": logits}, folder / "logits")
+
+
+if __name__ == "__main__":
+    for name in FAMILIES:
+        write(name)
+    # GGUF wants a merge. It takes the place of a byte that UTF-8 never has.
+    alphabet = sorted({*pre_tokenizers.ByteLevel.alphabet(), "th"} - {"ÿ"})
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, [("t", "h")]))
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(False),
+        decoders.ByteLevel(),
+    )
+    tokenizer.save(str(FOLDER / "tokenizer.json"), pretty=False)
