@@ -10,6 +10,7 @@ small enough to take to a host with no network.
 
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ def quality(folder: Path) -> None:
     def outputs(model: Path) -> Any:
         return load(model).model(torch.load(folder / "unseen.pt")).last_hidden_state
 
-    original, text = outputs(folder / "model"), (folder / "seen.txt").read_text()
+    original, text = outputs(folder / "model"), folder / "seen.txt"
     with serve(device="cuda") as server, tempfile.TemporaryDirectory() as scratch:
 
         def error(scheme: str, device: str) -> float:
@@ -67,50 +68,43 @@ def quality(folder: Path) -> None:
             )
 
 
-def speed(folder: Path) -> None:
-    """Both are warm, and go from file to file on tmpfs. quantd also writes its own text."""
+def speed(folder: Path, sequences: int, length: int) -> None:
+    """Both are warm, and go from file to file on tmpfs with the same number of random tokens."""
     shape = RandomLlama(layers=16, hidden=2048, intermediate=8192, keys=512)
     source, rows = (
         shape.write(folder / "model"),
-        torch.randint(shape.vocabulary, (SEQUENCES, LENGTH)),
+        torch.randint(shape.vocabulary, (sequences, length)),
     )
+    tokenizer = numbers_as_words(shape.vocabulary)
+    tokenizer.save_pretrained(source)
+    (folder / "text").write_text(" ".join(map(str, rows.flatten().tolist())))
+    options = CALIBRATED | {"scheme": "int4", "calibration_tokens": rows.numel()}
     with serve(device="cuda", data=folder / "data") as server:
-        # Each is a new checkpoint, so that no job finds the notes of another.
-        _, ours = (
-            server.timed(server.upload(source), scheme="int4", **CALIBRATED) for _ in range(2)
-        )
-        print(
-            f"quantd: {ours:.2f} s, {server.peak_memory_mib():.0f} MiB of host memory", flush=True
-        )
 
-    def peer(model: Path, batch_size: int) -> float:
-        def work() -> None:
-            loaded = AutoModelForCausalLM.from_pretrained(model, device_map="cuda")
-            gptq(
-                loaded,
-                rows,
-                folder / "theirs",
-                128,
-                processor=numbers_as_words(1),
-                batch_size=batch_size,
-            )
+        def timed(text: Path | str) -> float:
+            # A new checkpoint has no notes from an earlier job.
+            return server.timed(server.upload(source), calibration=text, **options)
 
-        return seconds(work)
+        _, ours, sampling = timed(folder / "text"), timed(folder / "text"), timed("sampled")
+        print(f"{rows.numel()} tokens: quantd {ours:.2f} s, or {sampling:.2f} s if it writes them")
+        print(f"  in {server.peak_memory_mib():.0f} MiB of host memory", flush=True)
+
+    def peer(model: Path, batch_size: int) -> None:
+        loaded = AutoModelForCausalLM.from_pretrained(model, device_map="cuda")
+        gptq(loaded, rows, folder / "theirs", 128, processor=tokenizer, batch_size=batch_size)
 
     shape.layers = 1
     peer(shape.write(folder / "warm-up"), 1)
-    for batch_size in (1, 16):
-        theirs = peer(source, batch_size)
-        print(
-            f"GPTQ in batches of {batch_size}: {theirs:.1f} s, {theirs / ours:.1f}x as long",
-            flush=True,
-        )
+    for batch_size, label in ((1, "as it comes"), (16, "in batches of 16")):
+        theirs = seconds(partial(peer, source, batch_size))
+        print(f"  GPTQ {label}: {theirs:.1f} s, {theirs / ours:.1f}x as long", flush=True)
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "speed":
-        with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
-            speed(Path(memory))
+        for sizes in ((SEQUENCES, LENGTH), (128, 512)):
+            with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+                speed(Path(memory), *sizes)
     elif sys.argv[1] == "quality":
         quality(Path(sys.argv[2]))
     else:

@@ -57,9 +57,16 @@ def write_safetensors(path: Path, tensors: Mapping[str, tuple[str, list[int], An
 
 
 def form(options: dict[str, Any]) -> list[str]:
-    """curl's arguments for a job's options."""
-    fields = {key: v if isinstance(v, str) else json.dumps(v) for key, v in options.items()}
-    return [part for key, text in fields.items() for part in ("--form-string", f"{key}={text}")]
+    """curl's arguments for a job's options. A path stands for the text in that file."""
+    arguments = []
+    for key, value in options.items():
+        text = value if isinstance(value, str | Path) else json.dumps(value)
+        arguments += (
+            ["-F", f"{key}=@{text}"]
+            if isinstance(text, Path)
+            else ["--form-string", f"{key}={text}"]
+        )
+    return arguments
 
 
 def file_fields(path: Path) -> list[str]:
@@ -133,11 +140,13 @@ def create_key(data: Path) -> str:
 
 
 @contextmanager
-def serve(*flags: str, device: str = "cpu", data: Path | None = None) -> Iterator[Server]:
+def serve(
+    *flags: str, device: str = "cpu", data: Path | None = None, port: int = 0
+) -> Iterator[Server]:
     """A server on a free port, which is killed on the way out."""
     with tempfile.TemporaryDirectory() as home:
         log = Path(home, "log")
-        command = [BINARY, "serve", "--listen", "127.0.0.1:0", "--device", device, *flags]
+        command = [BINARY, "serve", "--listen", f"127.0.0.1:{port}", "--device", device, *flags]
         with log.open("w") as sink:
             process = subprocess.Popen([*command, "--data-dir", data or home], stderr=sink)
         try:

@@ -2,10 +2,10 @@
 
 Usage: python benches/speed.py cpu|cuda [FOLDER...]
 
-It works in each folder in turn: by default on tmpfs, and then on the disk of the current one. The CPU
-takes SmolLM2, and a GPU 7 GB in 4 shards. Both tools are warm and find their input in the page cache.
-quantd's is stored already, and its time includes the error statistics, the SHA-256 of each file and
-the syncs, none of which the peer makes. Each time is the median of three.
+It works in each folder in turn: by default on tmpfs, and then on the disk of the current one. The
+CPU takes SmolLM2, and a GPU 7 GB in 4 shards. Both tools are warm and find their input in the page
+cache. quantd's is stored already, and its time includes the error statistics, the SHA-256 of each
+file and the syncs, none of which the peer makes. Each time is the median of three.
 """
 
 import os
@@ -13,7 +13,7 @@ import shutil
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -23,6 +23,10 @@ from harness import SMOLLM2, Server, memory_mib, model_folder, seconds, serve
 from random_llama import RandomLlama
 
 SCHEMES = ["int8", "int4", "fp8", "nvfp4"]
+VARIANTS: dict[str, list[dict[str, object]]] = {
+    "cpu": [{"effort": "fast"}, {}],
+    "cuda": [{}, {"max_shard_bytes": 2**28}],
+}
 RUNS = 3
 
 
@@ -86,22 +90,20 @@ def measure(device: str, folder: Path) -> None:
         )
         print(f"upload: {rate / 1e9:.2f} GB/s, {rate / upload_limit:.0%} of its limit")
         checkpoint = server.upload(model)
-        for effort in ["fast", "search"] if device == "cpu" else ["search"]:
-            for scheme in SCHEMES:
-                options = {"scheme": scheme, "effort": effort, "format": "compressed-tensors"}
-                warm = server.run(checkpoint, **options)
-                server.delete(warm)
-                ours = median(server.timed(checkpoint, **options) for _ in range(RUNS))
-                copy = partial(
-                    limits.copying_seconds, weights, folder, warm["summary"]["output_bytes"]
-                )
-                hashed = max(file["bytes"] for file in warm["files"]) / limits.hashing(1)
-                print(
-                    f"{scheme} {effort}: {ours:.3f} s against {theirs[scheme]:.2f} s, "
-                    f"{theirs[scheme] / ours:.1f}x; {median(copy() for _ in range(RUNS)) / ours:.0%} of "
-                    f"the speed of a synced copy, {hashed / ours:.0%} of hashing its largest file",
-                    flush=True,
-                )
+        for variant, scheme in product(VARIANTS[device], SCHEMES):
+            options = {"scheme": scheme, "format": "compressed-tensors", **variant}
+            warm = server.run(checkpoint, **options)
+            server.delete(warm)
+            ours = median(server.timed(checkpoint, **options) for _ in range(RUNS))
+            sizes = [file["bytes"] for file in warm["files"]]
+            copy = median(limits.copying_seconds(weights, folder, sum(sizes)) for _ in range(RUNS))
+            hashing = max(sizes) / limits.hashing(1)
+            print(
+                f"{scheme} {variant}: {ours:.3f} s against {theirs[scheme]:.2f} s, "
+                f"{theirs[scheme] / ours:.1f}x; {copy / ours:.0%} of the speed of a synced copy, "
+                f"{hashing / ours:.0%} of hashing its largest file",
+                flush=True,
+            )
         print(f"peak memory: {server.peak_memory_mib():.0f} MiB against {their_memory:.0f} MiB")
 
 

@@ -42,8 +42,8 @@ rust() {
 
 cuda() {
     debian cuda
-    python3 -m pip install --quiet --target "$work/cuda/opt" nvidia-cuda-nvrtc-cu12
-    echo /opt/nvidia/cuda_nvrtc/lib >"$work/cuda/etc/ld.so.conf.d/cuda.conf"
+    python3 -m pip install --quiet --target "$work/cuda/opt" nvidia-{cuda-nvrtc,cusolver}-cu12
+    (cd "$work/cuda" && printf '/%s\n' opt/nvidia/*/lib >etc/ld.so.conf.d/cuda.conf)
     import cuda
 }
 

@@ -23,3 +23,8 @@ mod tests;
 /// Within one version, the same input and options give the same output bytes on every device. A
 /// calibrated result is the same on every device of one kind.
 pub const VERSION: &str = "1";
+
+/// For data that no panic can leave half changed.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -10,6 +10,7 @@ mod listen;
 mod metrics;
 mod node;
 mod queue;
+mod relay;
 mod rendering;
 mod secrets;
 mod serve;

@@ -1,5 +1,7 @@
 //! Starts and stops a process: a server, or only its workers.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,7 +50,7 @@ pub async fn serve(config: ServeConfig) -> anyhow::Result<()> {
         upkeep::run(node.clone(), config.retention),
         run_until_stopped(&node, &config.node, signals)
     );
-    Ok(())
+    restart_if_asked(&node)
 }
 
 pub async fn work(config: WorkerConfig) -> anyhow::Result<()> {
@@ -69,7 +71,16 @@ pub async fn work(config: WorkerConfig) -> anyhow::Result<()> {
     start_workers(&node, devices).await;
     tracing::info!("waiting for jobs");
     run_until_stopped(&node, &config.node, signals).await;
-    Ok(())
+    restart_if_asked(&node)
+}
+
+/// The process keeps its id, so that a supervisor notices nothing.
+fn restart_if_asked(node: &Node) -> anyhow::Result<()> {
+    if !node.restarting.is_cancelled() {
+        return Ok(());
+    }
+    let mut again = Command::new(std::env::current_exe()?);
+    Err(again.args(std::env::args_os().skip(1)).exec()).context("cannot restart")
 }
 
 async fn bind(address: &str) -> anyhow::Result<TcpListener> {
@@ -107,7 +118,7 @@ impl Signals {
 async fn run_until_stopped(node: &Arc<Node>, config: &NodeConfig, mut signals: Signals) {
     let stop = async {
         node.background.close();
-        if signals.next().await {
+        if node.restarting.run_until_cancelled(signals.next()).await.unwrap_or(true) {
             tracing::info!("finishing what is under way, for up to {:?}", config.drain_timeout);
             node.draining.cancel();
             tokio::select! {

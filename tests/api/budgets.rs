@@ -14,7 +14,8 @@ fn size(job: &Value) -> u64 {
 #[test]
 fn any_model_fits_its_budget_and_more_bytes_do_less_damage() {
     let server = Server::start();
-    let add = |model: Model, layer: usize| model.random(&format!("fc{layer}.weight"), &[16 + layer, 128]);
+    let add =
+        |model: Model, layer: usize| model.random(&format!("fc{layer}.weight"), &[16 + layer, 128]);
     let checkpoint = json!(server.upload(&(0..12).fold(Model::default(), add).file()));
     let request = |target: u64| json!({"checkpoint_id": checkpoint, "target_bytes": target});
     let refused = body(server.post("/plans", &request(1)), 200);

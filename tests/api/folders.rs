@@ -292,3 +292,20 @@ fn a_compressed_tensors_result_decodes_to_the_error_that_was_reported() {
         );
     }
 }
+
+#[test]
+fn smaller_shards_hold_the_same_weights() {
+    let (server, names) = (Server::start(), ["a.weight", "b.weight", "c.weight"]);
+    let file =
+        names.iter().fold(Model::default(), |model, name| model.random(name, &[500, 1024])).file();
+    let whole = server.run(&file, &json!({"effort": "fast"}));
+    let cut = server.run(&file, &json!({"effort": "fast", "max_shard_bytes": 1 << 20}));
+    let shards = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
+    assert_eq!(
+        field_of_each(&cut["files"], "path"),
+        [shards[0], shards[1], "model.safetensors.index.json"]
+    );
+    let pair = json!({"original_id": whole["output_checkpoint_id"], "quantized_id": cut["output_checkpoint_id"]});
+    let comparison = body(server.post("/comparisons?wait=60", &json!({"rows": [pair]})), 202);
+    assert_eq!(comparison["rows"][0]["max_abs_error"], 0.0);
+}

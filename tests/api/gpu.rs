@@ -129,7 +129,10 @@ fn gpu_calibrates_evaluates_and_keeps_its_results_apart() {
     let server = start();
     let checkpoint = calibration::Tiny::new("llama").upload(&server);
     for device in ["cuda", "cpu"] {
-        let job = server.run_on(&checkpoint, &calibration::calibrated(json!({"device": device, "cache": true})));
+        let job = server.run_on(
+            &checkpoint,
+            &calibration::calibrated(json!({"device": device, "cache": true})),
+        );
         assert_eq!(job["cached"], false, "{device}");
     }
     let [on_gpu, on_cpu] = ["cuda", "cpu"].map(|device| {

@@ -66,7 +66,9 @@ if __name__ == "__main__":
         write(name)
     # GGUF wants a merge. It takes the place of a byte that UTF-8 never has.
     alphabet = sorted({*pre_tokenizers.ByteLevel.alphabet(), "th"} - {"ÿ"})
-    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, [("t", "h")]))
+    tokenizer = Tokenizer(
+        models.BPE({letter: index for index, letter in enumerate(alphabet)}, [("t", "h")])
+    )
     tokenizer.pre_tokenizer, tokenizer.decoder = (
         pre_tokenizers.ByteLevel(False),
         decoders.ByteLevel(),

@@ -9,7 +9,7 @@ import sqlite3
 import struct
 import tarfile
 import zipfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -148,7 +148,10 @@ def home(tmp_path_factory):
 @pytest.fixture(scope="module")
 def capped(home):
     flags = ["--max-upload-bytes", str(MAX_UPLOAD), "--source-root", str(home / "sources")]
-    with serve(*flags, data=home / "data") as server:
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+        # The cap counts address space, of which the allocator would reserve 1 GiB at once.
+        patch.setenv("MIMALLOC_ARENA_RESERVE", "32MiB")
+        server = stack.enter_context(serve(*flags, data=home / "data"))
         resource.prlimit(server.pid, resource.RLIMIT_DATA, (2**30, 2**30))
         yield server
         assert server.call("/jobs")["items"] == []

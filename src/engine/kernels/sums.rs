@@ -80,14 +80,27 @@ pub struct ScaleSums {
 }
 
 impl ScaleSums {
-    pub fn of(steps: impl ExactSizeIterator<Item = f32>) -> Self {
-        let mut sums = Self { count: steps.len() as u64, min: f32::INFINITY, ..Self::default() };
-        for step in steps.map(f32::abs) {
-            sums.sum += f64::from(step);
-            sums.min = sums.min.min(step);
-            sums.max = sums.max.max(step);
+    /// `step` multiplies a scale by a positive constant.
+    pub fn of(scales: &[f32], step: impl Fn(f32) -> f32) -> Self {
+        // Separate totals, since one would have to wait for itself at every addition.
+        let (mut sums, mut mins, mut maxes) = ([0f64; 8], [f32::INFINITY; 8], [0f32; 8]);
+        let mut add = |scales: &[f32]| {
+            for (lane, scale) in scales.iter().map(|scale| scale.abs()).enumerate() {
+                sums[lane] += f64::from(scale);
+                mins[lane] = if scale < mins[lane] { scale } else { mins[lane] };
+                maxes[lane] = if scale > maxes[lane] { scale } else { maxes[lane] };
+            }
+        };
+        let (whole, tail) = scales.as_chunks::<8>();
+        whole.iter().for_each(|scales| add(scales));
+        add(tail);
+        Self {
+            count: scales.len() as u64,
+            sum: sums.iter().sum::<f64>() * f64::from(step(1.0)),
+            min: step(mins.into_iter().fold(f32::INFINITY, f32::min)),
+            max: step(maxes.into_iter().fold(0.0, f32::max)),
+            ..Self::default()
         }
-        sums
     }
 
     pub fn merge(&mut self, other: &Self) {

@@ -37,13 +37,20 @@ impl Model {
             + bytes(cache + AT_ONCE * self.vocabulary)
     }
 
+    /// What it takes to round the readers of one input.
+    pub fn rounding_bytes(&self) -> u64 {
+        let widest = self.input_widths().into_iter().max().unwrap_or(0);
+        let largest = self.hidden * widest.max(self.vocabulary);
+        bytes(2 * widest * widest + 3 * largest.min(SLAB_WEIGHTS))
+    }
+
+    /// With one input being rounded meanwhile.
     pub fn survey_bytes(&self, tokens: usize) -> u64 {
         let squares = self.input_widths().map(|width| width * width);
+        // A sum of products may need room for two more of its size.
         let grams = squares.iter().sum::<usize>() + 2 * squares.into_iter().max().unwrap_or(0);
-        let largest = self.hidden * self.intermediate.max(self.query_width).max(self.vocabulary);
-        let rounding = FIXED_BYTES + 3 * bytes(largest.min(SLAB_WEIGHTS));
-        let steps = [self.passing_bytes(BATCH_TOKENS), FIXED_BYTES + self.head_bytes(), rounding];
-        bytes(tokens * self.hidden + grams) + steps.into_iter().max().unwrap_or(0)
+        let step = self.passing_bytes(BATCH_TOKENS).max(FIXED_BYTES + self.head_bytes());
+        bytes(tokens * self.hidden + grams) + step + self.rounding_bytes()
     }
 
     pub fn probing_bytes(&self) -> u64 {

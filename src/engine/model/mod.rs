@@ -21,7 +21,7 @@ pub use forward::Batch;
 pub use forward::Runner;
 pub use memory::SLAB_WEIGHTS;
 pub use settings::{Settings, size, unsupported};
-pub use statistics::Statistics;
+pub use statistics::{Input, Statistics};
 pub use tensors::{EMBEDDING, HEAD, is_derived, shares_head};
 pub use text::{Sequences, Tokenizer};
 

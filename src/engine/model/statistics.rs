@@ -1,21 +1,29 @@
 //! What the inputs of each matrix look like, on the calibration text.
 
-use super::{Runner, Sequences};
+use super::{HEAD, Runner, Sequences};
 use crate::engine::error::{Fault, Result};
 use crate::engine::kernels::math::Math;
 
 /// Tokens that pass a layer at once.
 pub const BATCH_TOKENS: usize = 2048;
-/// A short text shows chance ties between inputs. So each input's energy is raised by a share of
+/// A short text shows chance ties between inputs. So each input's energy is raised by this share of
 /// itself, and of the median's. The mean would not do: one input can outweigh all the others.
-const OWN_DAMPING: f32 = 0.05;
-const COMMON_DAMPING: f32 = 0.05;
+const DAMPING: f32 = 0.05;
+/// A head that is also the embedding is read row by row too, where errors cannot cancel. This share
+/// of the mean energy stands for that use.
+const LOOKUP_DAMPING: f32 = 0.25;
 
-pub fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).ok().map_or(default, |v| v.parse().unwrap())
+/// One input, which one or more matrices read.
+pub struct Input<T> {
+    /// Its place in [`super::Model::readers`].
+    pub number: usize,
+    pub readers: Vec<String>,
+    /// The summed products of each pair of its columns, and of each with itself.
+    gram: T,
+    energies: Vec<f32>,
+    is_lookup: bool,
 }
 
-/// Of one input, which one or more matrices read.
 pub struct Statistics<T> {
     /// The columns, from the quietest to the loudest.
     pub order: Vec<u32>,
@@ -27,28 +35,23 @@ pub struct Statistics<T> {
 }
 
 impl<M: Math> Runner<'_, M> {
-    /// Runs the text, and shows `visit` the statistics of each of [`super::Model::readers`].
+    /// Runs the text, and gives `visit` each input. Another stream of the device may use that.
     pub fn survey(
         &self,
         text: &Sequences,
-        mut visit: impl FnMut(&[String], Statistics<M::Matrix>) -> Result<()>,
+        mut visit: impl FnMut(Input<M::Matrix>) -> Result<()>,
     ) -> Result<()> {
-        let (math, mut readers) = (self.math, self.model.readers().into_iter());
+        let (math, mut inputs) = (self.math, self.model.readers().into_iter().enumerate());
         let mut show = |gram: M::Matrix| {
-            let names = readers.next().unwrap_or_default();
-            let statistics = self.statistics(gram)?.ok_or_else(|| {
-                Fault::NonFiniteWeights.because(format!(
-                    "the model computes NaN or infinity before it reaches `{}`; repair the checkpoint",
-                    names[0]
-                ))
-            })?;
-            visit(&names, statistics)
+            let (number, readers) = inputs.next().unwrap_or_default();
+            let is_lookup = self.model.is_tied && readers == [HEAD];
+            visit(Input { number, readers, energies: math.diagonal(&gram)?, gram, is_lookup })
         };
         let mut batches = self.embed(text, BATCH_TOKENS)?;
         for layer in 0..self.model.layers {
             let grams = self.model.input_widths().map(|width| math.zeros(width, width));
-            let (mut grams, layer) =
-                (grams.into_iter().collect::<Result<Vec<_>>>()?, self.layer(layer)?);
+            let mut grams = grams.into_iter().collect::<Result<Vec<_>>>()?;
+            let layer = self.layer(layer)?;
             for batch in &mut batches {
                 let mut tap = |input: usize, values: &_| math.add_gram(&mut grams[input], values);
                 *batch = self.apply(&layer, batch, None, &mut tap)?;
@@ -64,30 +67,29 @@ impl<M: Math> Runner<'_, M> {
         drop(head);
         show(gram)
     }
+}
 
-    /// `None` if the inputs were not finite.
-    fn statistics(&self, gram: M::Matrix) -> Result<Option<Statistics<M::Matrix>>> {
-        let energies = self.math.diagonal(&gram)?;
-        let total = energies.iter().sum::<f32>();
-        if !total.is_finite() {
-            return Ok(None);
-        }
+impl<T> Input<T> {
+    pub fn statistics(self, math: &impl Math<Matrix = T>) -> Result<Statistics<T>> {
+        let Self { readers, gram, energies, is_lookup, .. } = self;
         let mut order: Vec<_> = (0..energies.len() as u32).collect();
         order.sort_by(|&a, &b| energies[a as usize].total_cmp(&energies[b as usize]));
-        let floor = (total * 1e-9).max(1e-20);
-        let median = energies[order[order.len() / 2] as usize].max(floor);
-        let damp = |energy: &f32| {
-            energy * (1.0 + knob("OWN", OWN_DAMPING)) + median * knob("COMMON", COMMON_DAMPING)
-        };
+        let total = energies.iter().sum::<f32>() + 1e-10;
+        let median = energies[order[order.len() / 2] as usize].max(total * 1e-9);
+        let lookup = if is_lookup { LOOKUP_DAMPING * total / order.len() as f32 } else { 0.0 };
+        let damp = |energy: &f32| energy + DAMPING * (energy + median) + lookup;
         let damped: Vec<_> = energies.iter().map(damp).collect();
-        let Some(factor) = self.math.factor(&gram, &order, &damped)? else { return Ok(None) };
+        let factor = total.is_finite().then(|| math.factor(&gram, &order, &damped)).transpose()?;
+        let factor = factor.flatten().ok_or_else(|| {
+            Fault::NonFiniteWeights.because(format!(
+                "the model computes NaN or infinity before it reaches `{}`; repair the checkpoint",
+                readers[0]
+            ))
+        })?;
         let mut importance = vec![0.0; order.len()];
-        let mix = knob("MIX", 0.0);
-        for (&column, pivot) in order.iter().zip(self.math.diagonal(&factor)?) {
-            importance[column as usize] = (pivot * pivot).powf(1.0 - mix)
-                * damped[column as usize].powf(mix)
-                / total.max(floor);
+        for (&column, pivot) in order.iter().zip(math.diagonal(&factor)?) {
+            importance[column as usize] = pivot * pivot / total;
         }
-        Ok(Some(Statistics { order, factor, importance }))
+        Ok(Statistics { order, factor, importance })
     }
 }

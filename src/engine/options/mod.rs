@@ -22,6 +22,7 @@ use super::error::Result;
 use super::scheme::Threshold;
 
 const MAX_GROUP_SIZE: u64 = 65_536;
+const MIN_SHARD_BYTES: u64 = 1 << 20;
 
 /// A job's options. All are optional.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -89,6 +90,11 @@ pub struct Options {
     /// scheme's family, that does the least damage within it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target_bytes: Option<u64>,
+    /// For `safetensors` and `compressed-tensors`: cuts the result into files of about this size at
+    /// most, which are hashed and written side by side. By default each input file gives one.
+    #[schema(minimum = 1048576)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_shard_bytes: Option<u64>,
 }
 
 impl Default for Options {
@@ -115,6 +121,7 @@ impl Default for Options {
             evaluate: false,
             evaluation_text: None,
             target_bytes: None,
+            max_shard_bytes: None,
         }
     }
 }
@@ -160,6 +167,7 @@ impl Options {
             evaluate: fields.take("evaluate")?.unwrap_or(default.evaluate),
             evaluation_text: fields.take("evaluation_text")?,
             target_bytes,
+            max_shard_bytes: fields.take("max_shard_bytes")?,
         };
         fields.finish().map(|()| options)
     }
@@ -210,7 +218,15 @@ impl Options {
         if self.format == Format::Burnpack && (signed || !self.symmetric) {
             return Err(invalid("format", "burnpack has neither zero points nor signed scales"));
         }
-        RuleSet::compile(&self.rules).map(drop)
+        match self.max_shard_bytes {
+            Some(_) if matches!(self.format, Format::Gguf | Format::Burnpack) => {
+                Err(invalid("max_shard_bytes", format!("a {} result is one file", self.format)))
+            }
+            Some(..MIN_SHARD_BYTES) => {
+                Err(invalid("max_shard_bytes", format!("expected at least {MIN_SHARD_BYTES}")))
+            }
+            _ => RuleSet::compile(&self.rules).map(drop),
+        }
     }
 
     fn with_defaults(mut self) -> Result<Self> {

@@ -1,6 +1,7 @@
 //! Lays out the files of the result.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde_json::{Value, json};
 
@@ -11,7 +12,9 @@ use crate::engine::formats::safetensors::{self, Array};
 use crate::engine::formats::{burnpack, compressed, gguf, packed};
 use crate::engine::io::{Content, Part, Piece};
 use crate::engine::json;
-use crate::engine::options::{Format, Options};
+use crate::engine::options::{Format, Options, invalid};
+
+const MAX_SHARDS: usize = 1000;
 
 pub fn tensor_bytes(tensor: &Tensor, action: &Action, format: Format) -> u64 {
     match action {
@@ -95,19 +98,37 @@ fn without_quantization(config: &Value) -> Value {
     config
 }
 
-/// One file for each input file that still has tensors, and an index if that makes several.
+/// The tensors of each input file, in runs of at most `limit` bytes or of one tensor. A file with
+/// ties stays whole, since a tie names a tensor of its own file.
+fn shard_ranges(tensors: &[PlannedTensor], limit: u64) -> Vec<Range<usize>> {
+    let (mut ranges, mut end) = (Vec::new(), 0);
+    for file in tensors.chunk_by(|a, b| a.tensor.file == b.tensor.file) {
+        let has_ties = file.iter().any(|planned| matches!(planned.action, Action::Tie));
+        let (mut start, mut bytes) = (end, 0);
+        for size in file.iter().map(|planned| planned.output_bytes) {
+            if !has_ties && bytes > 0 && size > 0 && bytes + size > limit {
+                ranges.push(start..end);
+                (start, bytes) = (end, 0);
+            }
+            (end, bytes) = (end + 1, bytes + size);
+        }
+        if file.iter().any(|planned| !matches!(planned.action, Action::Drop)) {
+            ranges.push(start..end);
+        }
+    }
+    ranges
+}
+
+/// The weight files, and an index if there are several.
 fn shards(
     tensors: &[PlannedTensor],
     checkpoint: &Checkpoint,
     options: &Options,
 ) -> Result<Vec<OutputFile>> {
-    let mut ranges = Vec::new();
-    let mut start = 0;
-    for shard in tensors.chunk_by(|a, b| a.tensor.file == b.tensor.file) {
-        if shard.iter().any(|planned| !matches!(planned.action, Action::Drop)) {
-            ranges.push(start..start + shard.len());
-        }
-        start += shard.len();
+    let ranges = shard_ranges(tensors, options.max_shard_bytes.unwrap_or(u64::MAX));
+    if options.max_shard_bytes.is_some() && ranges.len() > MAX_SHARDS {
+        let problem = format!("it makes {} files; the limit is {MAX_SHARDS}", ranges.len());
+        return Err(invalid("max_shard_bytes", problem));
     }
     let (count, mut files, mut weight_map) = (ranges.len(), Vec::new(), BTreeMap::new());
     for (number, range) in (1..).zip(ranges) {

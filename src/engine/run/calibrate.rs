@@ -2,29 +2,36 @@
 //!
 //! That is in the model's order and not the files', so they wait in a spool for the writers.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use rayon::prelude::*;
 
-use super::coder::{Coder, Fit};
+use super::coder::Coder;
+use super::pool::{Pending, Pool};
 use super::writer::{Chunk, Writer};
 use super::{FloatReader, Measured, Work};
 use crate::engine::checkpoint::Tensor;
 use crate::engine::error::Result;
 use crate::engine::io::{Part, SourceExt, Span, Spool};
-use crate::engine::kernels::Lane;
-use crate::engine::kernels::cpu::CpuKernels;
 use crate::engine::kernels::math::Math;
+use crate::engine::lock;
 use crate::engine::model::{SLAB_WEIGHTS, Statistics};
+use crate::engine::plan::{Action, PlannedTensor};
 
+/// How soon a waiting writer notices a cancellation.
+const PATIENCE: Duration = Duration::from_millis(20);
 /// Weights that one task fits, or stores.
 const SPAN_WEIGHTS: u64 = 1 << 19;
 
-/// The finished tensors, by their place in the plan.
+/// Tensors are known by their place in the plan.
 pub struct Calibrated {
-    spool: Spool,
-    tensors: HashMap<usize, Vec<SpooledChunk>>,
+    due: HashSet<usize>,
+    spool: Mutex<Spool>,
+    finished: Mutex<HashMap<usize, Vec<SpooledChunk>>>,
+    arrival: Condvar,
 }
 
 struct SpooledChunk {
@@ -39,9 +46,9 @@ pub fn peak<'a>(tensors: impl Iterator<Item = &'a Tensor>, work: Work) -> Result
     for tensor in tensors {
         let reader = FloatReader::new(tensor)?;
         let spans: Vec<_> = Span::flat(tensor.elements(), SPAN_WEIGHTS).collect();
-        let peaks = spans.into_par_iter().map(|Span { col, cols, .. }| {
-            reader.stream(col..col + cols, work.progress, |run| CpuKernels::default().peak(run))
-        });
+        let peaks = spans
+            .into_par_iter()
+            .map(|span| work.progress.check().and_then(|()| reader.peak(span)));
         largest = largest.max(peaks.try_reduce(|| 0.0, |a, b| Ok(a.max(b)))?);
     }
     Ok(largest)
@@ -53,79 +60,97 @@ pub fn relative(importance: &[f32]) -> Vec<f32> {
     importance.iter().map(|share| share / mean).collect()
 }
 
+fn searches(planned: &PlannedTensor) -> bool {
+    matches!(planned.action, Action::Blocks(_)) || planned.recipe().is_some_and(|r| r.method.search)
+}
+
 impl Calibrated {
-    pub fn new(work: Work) -> Self {
-        Self { spool: Spool::new(work.scratch), tensors: HashMap::new() }
+    /// It expects each of the model's matrices whose scales the plan would search.
+    pub fn new(Work { plan, scratch, .. }: Work) -> Self {
+        let model = plan.model.iter().filter(|model| model.calibration.is_some());
+        let readers = model.flat_map(|model| {
+            model.original.readers().into_iter().flatten().map(|name| model.places[&name])
+        });
+        Self {
+            due: readers.filter(|&index| searches(&plan.tensors[index])).collect(),
+            spool: Spool::new(scratch).into(),
+            finished: Mutex::default(),
+            arrival: Condvar::new(),
+        }
     }
 
-    pub fn has(&self, index: usize) -> bool {
-        self.tensors.contains_key(&index)
+    pub fn expects(&self, index: usize) -> bool {
+        self.due.contains(&index)
     }
 
-    /// Quantizes the plan's tensor of this index, unless the plan does not search its scales.
     pub fn add<M: Math>(
-        &mut self,
-        (math, lanes): (&M, &mut [Box<dyn Lane>]),
+        &self,
+        (math, pool): (&M, &Pool),
         work: Work,
         index: usize,
         statistics: &Statistics<M::Matrix>,
     ) -> Result<()> {
         let (tensors, planned) = (&work.plan.tensors, &work.plan.tensors[index]);
-        if planned.recipe().is_some_and(|recipe| !recipe.method.search) {
-            return Ok(());
-        }
         let others = planned.siblings.iter().filter(|&&sibling| sibling != index);
         let family = others.chain([&index]).map(|&member| &tensors[member].tensor);
-        let Some(coder) = Coder::new(&planned.tensor, &planned.action, || peak(family, work))?
-        else {
-            return Ok(());
-        };
-        let (tiles, importance) = (coder.tiles, relative(&statistics.importance));
+        let coder = Arc::new(Coder::new(&planned.tensor, &planned.action, || peak(family, work))?);
+        let (tiles, importance) = (coder.tiles, Arc::new(relative(&statistics.importance)));
+        let whole_rows = (tiles.block_rows, tiles.cols);
         let spans =
-            Span::covering(0..tiles.rows, tiles.cols, (tiles.block_rows, tiles.cols), SPAN_WEIGHTS);
-        let spans: Vec<_> = spans.collect();
+            Vec::from_iter(Span::covering(0..tiles.rows, tiles.cols, whole_rows, SPAN_WEIGHTS));
+        let mut spooled = Vec::new();
         for slab in spans.chunks((SLAB_WEIGHTS / spans[0].elements()).max(1)) {
             work.progress.check()?;
-            let shares = slab.par_chunks(slab.len().div_ceil(lanes.len()));
-            let fits = shares.zip(&mut *lanes).flat_map_iter(|(spans, lane)| {
-                spans.iter().map(|&span| coder.fit(lane.as_mut(), span, &importance))
-            });
-            let fits: Vec<Fit> = fits.collect::<Result<_>>()?;
-            let grid =
-                coder.grid(fits.iter().map(|fit| &fit.lines[..]).collect::<Vec<_>>().concat());
-            let (first, last) = (slab[0], slab[slab.len() - 1]);
+            let fit = |&span| {
+                let (coder, importance) = (coder.clone(), importance.clone());
+                pool.submit(move |lane| coder.fit(lane, span, &importance))
+            };
+            let (fits, first, last) =
+                (Vec::from_iter(slab.iter().map(fit)), slab[0], slab[slab.len() - 1]);
             let rows = first.row as usize..(last.row + last.rows) as usize;
             let weights = math.load(coder.reader(), rows, tiles.cols as usize)?;
+            let fits = fits.into_iter().map(Pending::wait).collect::<Result<Vec<_>>>()?;
+            let grid = coder.grid(Vec::from_iter(fits.iter().map(|fit| &fit.lines[..])).concat());
             let indices = math.round(&weights, &statistics.factor, &statistics.order, &grid)?;
             let fits = fits.into_par_iter().zip(indices.par_chunks(first.elements()));
             let chunks = fits.map(|(fit, indices)| coder.finish(fit, indices));
             for chunk in chunks.collect::<Result<Vec<_>>>()? {
-                self.hold(index, chunk)?;
+                spooled.push(self.hold(chunk)?);
             }
         }
-        self.hold(index, coder.last_chunk())
-    }
-
-    fn hold(&mut self, index: usize, Chunk { parts, measured, elements }: Chunk) -> Result<()> {
-        let mut spooled = SpooledChunk { parts: Vec::new(), measured, elements };
-        for (part, bytes) in parts {
-            spooled.parts.push((part, self.spool.append(&bytes)?));
-        }
-        self.tensors.entry(index).or_default().push(spooled);
+        spooled.push(self.hold(coder.last_chunk())?);
+        lock(&self.finished).insert(index, spooled);
+        self.arrival.notify_all();
         Ok(())
     }
 
+    fn hold(&self, Chunk { parts, measured, elements }: Chunk) -> Result<SpooledChunk> {
+        let append = |(part, bytes): (Part, Vec<u8>)| Ok((part, lock(&self.spool).append(&bytes)?));
+        Ok(SpooledChunk {
+            parts: parts.into_iter().map(append).collect::<Result<_>>()?,
+            measured,
+            elements,
+        })
+    }
+
+    /// Waits for the tensor, and hands it to the writer.
     pub fn copy<'a>(&'a self, writer: &mut Writer<'_, 'a>, index: usize) -> Result<()> {
-        for &SpooledChunk { ref parts, measured, elements } in &self.tensors[&index] {
-            let read = |(part, at): &(Part, Range<u64>)| {
-                Ok((*part, self.spool.read_up_to(at.start, at.end - at.start)?))
+        writer.drain()?;
+        let mut finished = lock(&self.finished);
+        while !finished.contains_key(&index) {
+            writer.shared.work.progress.check()?;
+            let waited = self.arrival.wait_timeout(finished, PATIENCE);
+            finished = waited.unwrap_or_else(PoisonError::into_inner).0;
+        }
+        let chunks = finished.remove(&index).unwrap_or_default();
+        drop(finished);
+        for SpooledChunk { parts, measured, elements } in chunks {
+            let read = |(part, at): (Part, Range<u64>)| {
+                Ok((part, lock(&self.spool).read_up_to(at.start, at.end - at.start)?))
             };
+            let parts = parts.into_iter().map(read);
             writer.submit(move |_| {
-                Ok(Chunk {
-                    parts: parts.iter().map(read).collect::<Result<_>>()?,
-                    measured,
-                    elements,
-                })
+                Ok(Chunk { parts: parts.collect::<Result<_>>()?, measured, elements })
             })?;
         }
         Ok(())

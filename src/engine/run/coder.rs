@@ -59,12 +59,12 @@ fn block_levels(kind: BlockType) -> Vec<(f32, u8)> {
 }
 
 impl Coder {
-    /// `None` for an action that does not quantize. For `peak`, see [`TensorEncoder::new`].
+    /// For `peak`, see [`TensorEncoder::new`].
     pub fn new(
         tensor: &Tensor,
         action: &Action,
         peak: impl FnOnce() -> Result<f32>,
-    ) -> Result<Option<Self>> {
+    ) -> Result<Self> {
         let (levels, tiles, family) = match action {
             Action::Quantize(recipe) => {
                 let encoder = TensorEncoder::new(tensor, recipe, peak)?;
@@ -80,10 +80,10 @@ impl Coder {
                 };
                 (block_levels(kind), Tiles { rows, cols, block_rows: 1, block_cols }, family)
             }
-            _ => return Ok(None),
+            _ => return Err(std::io::Error::other("only a quantized tensor has a grid").into()),
         };
         let (levels, codes) = levels.into_iter().unzip();
-        Ok(Some(Self { family, tiles, levels, codes }))
+        Ok(Self { family, tiles, levels, codes })
     }
 
     pub fn reader(&self) -> &FloatReader {

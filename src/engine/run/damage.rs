@@ -49,8 +49,7 @@ pub fn damages(work: Work, probed: Option<(&PlannedModel, &Notes)>) -> Result<Ve
         for choice in choices {
             work.progress.check()?;
             let coder = Coder::new(tensor, choice, || peak([tensor].into_iter(), work))?;
-            let sampled = coder.map(|coder| sample(&coder, lane, costs)).transpose()?;
-            let [error, energy] = sampled.unwrap_or_default();
+            let [error, energy] = sample(&coder, lane, costs)?;
             let factor = roles::sensitive(&tensor.name).map_or(1.0, |_| SENSITIVE_FACTOR);
             let factor =
                 if costs.is_empty() { factor / energy.max(f64::MIN_POSITIVE) } else { 1.0 };

@@ -7,7 +7,7 @@ use safetensors::Dtype;
 use super::Progress;
 use crate::engine::checkpoint::Tensor;
 use crate::engine::error::{Fault, Result};
-use crate::engine::io::View;
+use crate::engine::io::{Span, View};
 use crate::engine::kernels::cpu::{self, Block};
 use crate::engine::kernels::{ErrorSums, Lane};
 use crate::engine::scheme::FloatType;
@@ -63,6 +63,26 @@ impl FloatReader {
         bytes.resize((range.end - range.start) as usize * self.float.bytes(), 0);
         self.read(range.start, bytes)?;
         Ok(cpu::widen(self.float, bytes, floats))
+    }
+
+    /// The largest magnitude in a span of the flat tensor. Magnitudes order as their bits do.
+    pub fn peak(&self, span: Span) -> Result<f32> {
+        let (width, end) = (self.float.bytes(), span.col + span.cols);
+        let (mut words, mut top) = (vec![0u32; span.cols.min(STREAM_ELEMENTS) as usize], 0);
+        for start in (span.col..end).step_by(STREAM_ELEMENTS as usize) {
+            let count = STREAM_ELEMENTS.min(end - start) as usize;
+            let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..count * width];
+            self.read(start, bytes)?;
+            top = top.max(if self.float == FloatType::F32 {
+                bytemuck::cast_slice(bytes)
+                    .iter()
+                    .fold(0, |top, bits: &i32| top.max(bits & i32::MAX))
+            } else {
+                let halves = bytemuck::cast_slice(bytes).iter();
+                halves.fold(0, |top: i16, bits: &i16| top.max(bits & i16::MAX)).into()
+            });
+        }
+        Ok(cpu::widen(self.float, &top.to_le_bytes()[..width], &mut Vec::new())[0])
     }
 
     /// Lets `body` make passes over a range of any length, reading it again for each.

@@ -1,10 +1,11 @@
 //! Threads that each own one lane and take tasks from a common queue.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, PoisonError, mpsc};
+use std::sync::{Mutex, mpsc};
 
 use crate::engine::error::{Error, Result};
 use crate::engine::kernels::Lane;
+use crate::engine::lock;
 
 /// Unoptimised builds give the inlined vector kernels very large frames.
 pub const STACK_BYTES: usize = 16 << 20;
@@ -23,7 +24,7 @@ impl<'a> Pool<'a> {
     pub fn run<T>(lanes: &mut [Box<dyn Lane>], body: impl FnOnce(&Self) -> T) -> Result<T> {
         let (tasks, queue) = mpsc::channel::<Task>();
         let queue = Mutex::new(queue);
-        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).recv();
+        let next = || lock(&queue).recv();
         std::thread::scope(|scope| {
             let pool = Self { tasks };
             for lane in lanes {

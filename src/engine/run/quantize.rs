@@ -12,9 +12,6 @@ use crate::engine::kernels::{BlockScale, CodeFormat, Encode, Encoded, Lane, Quan
 use crate::engine::plan::{Order, Recipe, Tiles};
 use crate::engine::scheme::{GlobalScale, ScaleType};
 
-/// How many tasks share the search for a tensor's largest magnitude.
-const PEAK_TASKS: u64 = 16;
-
 pub struct TensorEncoder {
     pub reader: FloatReader,
     pub quantizer: Quantizer,
@@ -22,9 +19,8 @@ pub struct TensorEncoder {
     scale_type: ScaleType,
 }
 
-pub fn quantize(writer: &mut Writer, index: usize, recipe: &Recipe) -> Result<()> {
-    let tensor = &writer.shared.work.plan.tensors[index].tensor;
-    let encoder = Arc::new(TensorEncoder::new(tensor, recipe, || shared_peak(writer, index))?);
+pub fn quantize(writer: &mut Writer, encoder: TensorEncoder) -> Result<()> {
+    let encoder = Arc::new(encoder);
     let Tiles { rows, cols, block_rows, block_cols } = encoder.tiles;
     let chunk = writer.shared.chunk;
     if block_cols == cols && block_rows * cols > chunk {
@@ -75,34 +71,6 @@ fn quantize_large_block(
         (scale.floored.into(), scale.saturated.into());
     writer.push(chunk);
     Ok(())
-}
-
-fn shared_peak(writer: &Writer, index: usize) -> Result<f32> {
-    let siblings = &writer.shared.work.plan.tensors[index].siblings;
-    siblings
-        .iter()
-        .try_fold(peak(writer, index)?, |largest, &sibling| Ok(largest.max(peak(writer, sibling)?)))
-}
-
-/// The largest magnitude in one of the plan's tensors.
-fn peak(writer: &Writer, index: usize) -> Result<f32> {
-    let shared = writer.shared;
-    if let Some(&known) = shared.peaks[index].get() {
-        return Ok(known);
-    }
-    let reader = Arc::new(FloatReader::new(&shared.work.plan.tensors[index].tensor)?);
-    let elements = reader.view.elements();
-    let tasks: Vec<_> = Span::flat(elements, shared.chunk.max(elements / PEAK_TASKS))
-        .map(|span| {
-            let (reader, weights) = (reader.clone(), span.col..span.col + span.cols);
-            writer.pool.submit(move |_| {
-                reader.stream(weights, shared.work.progress, |run| CpuKernels::default().peak(run))
-            })
-        })
-        .collect();
-    let peak =
-        tasks.into_iter().try_fold(0f32, |peak, task| task.wait().map(|part| peak.max(part)))?;
-    Ok(*shared.peaks[index].get_or_init(|| peak))
 }
 
 impl TensorEncoder {
@@ -173,7 +141,6 @@ impl TensorEncoder {
             zero_points.iter().map(|&zero_point| (i32::from(zero_point) + bias) as u8);
         chunk.parts.push((Part::Scales, self.scale_type.to_bytes(scales)));
         chunk.parts.push((Part::ZeroPoints, zero_points.collect()));
-        chunk.measured.scales =
-            ScaleSums::of(scales.iter().map(|&stored| self.quantizer.step(stored)));
+        chunk.measured.scales = ScaleSums::of(scales, |stored| self.quantizer.step(stored));
     }
 }

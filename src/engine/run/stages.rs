@@ -1,17 +1,21 @@
-//! The stages of a job that runs its model or has a budget: sample, choose, calibrate, write, evaluate.
+//! The stages of a job: sample a text, choose the types, calibrate and write, evaluate. Most jobs
+//! only write.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, mpsc};
 
 use serde::{Deserialize, Serialize};
 
 use super::calibrate::Calibrated;
 use super::damage::damages;
-use super::{Device, Outcome, Work};
+use super::pool::Pool;
+use super::{Device, Outcome, Work, files};
 use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile};
-use crate::engine::error::{Fault, Result};
+use crate::engine::error::{Error, Fault, Result};
 use crate::engine::io::WrittenFile;
 use crate::engine::kernels::math::Math;
-use crate::engine::model::{Runner, Sequences, evaluate};
+use crate::engine::lock;
+use crate::engine::model::{Input, Runner, Sequences, evaluate};
 use crate::engine::plan::{Calibrating, Plan, PlannedModel};
 use crate::engine::report::{CalibrationUsed, ModelQuality, Report};
 
@@ -52,7 +56,6 @@ impl<'a, M: Math> Calibration<'a, M> {
         work.progress
             .expect(stages.iter().filter(|(is_due, _)| *is_due).map(|(_, work)| work).sum());
         let runner = Runner::new(math, original, work.progress)?;
-        math.allow_rough_products(true)?;
         let text = match planned.text.as_ref().or(notes.sampled.as_ref()) {
             Some(text) => text.clone(),
             None => notes.sampled.insert(runner.sample(planned.tokens)?).clone(),
@@ -64,8 +67,8 @@ impl<'a, M: Math> Calibration<'a, M> {
     fn probe(&mut self) -> Result<()> {
         let Self { runner, text, notes, .. } = self;
         if notes.importance.is_empty() {
-            runner.survey(text, |_, statistics| {
-                notes.importance.push(statistics.importance);
+            runner.survey(text, |input| {
+                notes.importance.push(input.statistics(runner.math)?.importance);
                 Ok(())
             })?;
         }
@@ -75,27 +78,60 @@ impl<'a, M: Math> Calibration<'a, M> {
         Ok(())
     }
 
+    /// Runs the text, while each of the `helpers` takes an input at a time and rounds its readers.
     fn quantize(
-        mut self,
-        device: &mut Device,
+        self,
+        helpers: &[M],
         work: Work,
-        calibrated: &mut Calibrated,
+        pool: &Pool,
+        calibrated: &Calibrated,
     ) -> Result<Notes> {
-        self.notes.importance.clear();
-        self.runner.survey(&self.text, |names, statistics| {
-            for name in names {
-                let index = self.model.places[name];
-                calibrated.add((self.runner.math, &mut device.lanes), work, index, &statistics)?;
+        let Self { model, runner, text, notes } = self;
+        let spare = runner.math.free_bytes()?.saturating_sub(model.memory_bytes);
+        let helpers =
+            helpers.iter().take(1 + (spare / 2 / model.original.rounding_bytes()) as usize);
+        let (sender, inputs) = mpsc::sync_channel::<Input<M::Matrix>>(0);
+        let (inputs, importance) = (Arc::new(Mutex::new(inputs)), Mutex::new(BTreeMap::new()));
+        let round = |math: &M, input: Input<M::Matrix>| {
+            let (number, places) =
+                (input.number, Vec::from_iter(input.readers.iter().map(|name| model.places[name])));
+            let statistics = input.statistics(math)?;
+            for index in places.into_iter().filter(|&index| calibrated.expects(index)) {
+                calibrated.add((math, pool), work, index, &statistics)?;
             }
-            self.notes.importance.push(statistics.importance);
+            lock(&importance).insert(number, statistics.importance);
             Ok(())
-        })?;
-        Ok(self.notes)
+        };
+        let mut results = std::thread::scope(|scope| {
+            let spawn = |math| {
+                let (inputs, round) = (inputs.clone(), &round);
+                let help = move || {
+                    std::iter::from_fn(|| lock(&inputs).recv().ok())
+                        .try_for_each(|input| round(math, input))
+                };
+                scope.spawn(move || work.progress.cancel_on_failure(help))
+            };
+            let threads = Vec::from_iter(helpers.map(spawn));
+            // So that sending fails once every helper has.
+            drop(inputs);
+            let surveyed =
+                runner.survey(&text, move |input| sender.send(input).or(Err(Error::Cancelled)));
+            let helped =
+                threads.into_iter().map(|thread| thread.join().unwrap_or(Err(Error::Cancelled)));
+            Vec::from_iter(helped.chain([surveyed]))
+        });
+        results.sort_by_key(|result| matches!(result, Err(Error::Cancelled)));
+        results.into_iter().collect::<Result<()>>()?;
+        let importance = std::mem::take(&mut *lock(&importance)).into_values().collect();
+        Ok(Notes { importance, ..notes })
     }
 }
 
-pub fn run<M: Math>(device: &mut Device, math: &M, work: Work) -> Result<Outcome> {
-    let model = work.plan.model.as_deref();
+/// The first of `maths` runs the model.
+pub fn run<M: Math>(device: &mut Device, maths: &[M], work: Work) -> Result<Outcome> {
+    let (math, model) = (&maths[0], work.plan.model.as_deref());
+    work.progress.expect(work.plan.tensors.iter().map(|planned| planned.tensor.elements()).sum());
+    maths.iter().try_for_each(|math| math.allow_rough_products(true))?;
     if let Some(model) = model {
         check_memory(device, model.memory_bytes, math.free_bytes()?)?;
         let evaluated = model.evaluation.as_ref().map_or(0, |(text, _)| text.tokens.len());
@@ -118,11 +154,9 @@ pub fn run<M: Math>(device: &mut Device, math: &M, work: Work) -> Result<Outcome
             tokens: calibration.text.tokens.len() as u64,
             reused_notes: work.notes.is_some(),
         });
-    let mut calibrated = Calibrated::new(work);
-    let notes = calibration.map(|calibration| calibration.quantize(device, work, &mut calibrated));
-    let notes = notes.transpose()?;
-    let (files, measured) = device.write(work, &calibrated)?;
-    drop(calibrated);
+    let (files, measured, notes) = files::write(device, work, |pool, calibrated| {
+        calibration.map(|it| it.quantize(&maths[1..], work, pool, calibrated)).transpose()
+    })?;
     let quality = model.map(|model| measure_quality(math, work, model, &files)).transpose()?;
     let report =
         Report { calibration: used, ..Report::new(work.plan, &measured, quality.flatten()) };

@@ -1,37 +1,25 @@
 //! Produces one output file.
 
 use std::collections::VecDeque;
-use std::sync::OnceLock;
 
 use super::calibrate::Calibrated;
+use super::peaks::Peaks;
 use super::pool::{Pending, Pool};
+use super::quantize::TensorEncoder;
 use super::reorder::Reorder;
 use super::{Measured, Work, blocks, convert, quantize};
 use crate::engine::error::{Error, Fault, Result};
 use crate::engine::io::{Part, PieceWriter, WrittenFile};
 use crate::engine::kernels::{ErrorSums, Lane};
-use crate::engine::plan::{Action, OutputFile};
+use crate::engine::plan::{Action, OutputFile, PlannedTensor};
 
 /// What the writers of one run have in common.
 pub struct Shared<'a> {
     pub work: Work<'a>,
     pub chunk: u64,
-    lookahead: usize,
-    calibrated: &'a Calibrated,
-    /// Each tensor's largest magnitude, once a global scale has needed it.
-    pub peaks: Vec<OnceLock<f32>>,
-}
-
-impl<'a> Shared<'a> {
-    pub fn new(work: Work<'a>, calibrated: &'a Calibrated, chunk: u64, lookahead: usize) -> Self {
-        Self {
-            work,
-            chunk,
-            lookahead,
-            calibrated,
-            peaks: vec![OnceLock::new(); work.plan.tensors.len()],
-        }
-    }
+    pub lookahead: usize,
+    pub calibrated: &'a Calibrated,
+    pub peaks: Peaks,
 }
 
 /// The next bytes of some of a tensor's parts, and what was measured while making them.
@@ -67,7 +55,7 @@ pub fn write_file<'a>(
     pool: &Pool<'a>,
     file: &'a OutputFile,
 ) -> Result<(WrittenFile, Vec<Measured>)> {
-    let Work { plan, destination, scratch, progress, .. } = shared.work;
+    let Work { destination, scratch, progress, .. } = shared.work;
     progress.check()?;
     let mut writer = Writer {
         shared,
@@ -80,23 +68,32 @@ pub fn write_file<'a>(
         reorder: Reorder::new(scratch),
         finished: Vec::with_capacity(file.tensors.len()),
     };
-    for index in file.tensors.clone() {
-        let tensor = &plan.tensors[index].tensor;
-        match &plan.tensors[index].action {
-            _ if shared.calibrated.has(index) => shared.calibrated.copy(&mut writer, index)?,
-            Action::Drop | Action::Tie => progress.advance(tensor.elements()),
-            Action::Keep => convert::copy(&mut writer, tensor)?,
-            Action::Convert(float) => convert::convert(&mut writer, tensor, *float)?,
-            Action::Blocks(recipe) => blocks::quantize(&mut writer, tensor, recipe)?,
-            Action::Quantize(recipe) => quantize::quantize(&mut writer, index, recipe)?,
-        }
-        writer.steps.push_back(Step::EndOfTensor);
-    }
-    writer.drain_to(0)?;
+    std::thread::scope(|scope| {
+        let mut peaks = shared.peaks.ahead(scope, shared, pool, file.tensors.clone());
+        file.tensors.clone().try_for_each(|index| writer.add_tensor(index, &mut peaks))
+    })?;
+    writer.drain()?;
     Ok((writer.output.finish()?, writer.finished))
 }
 
 impl<'a> Writer<'_, 'a> {
+    fn add_tensor(&mut self, index: usize, peak: impl FnOnce() -> Result<f32>) -> Result<()> {
+        let Shared { work, calibrated, .. } = self.shared;
+        let PlannedTensor { tensor, action, .. } = &work.plan.tensors[index];
+        match action {
+            _ if calibrated.expects(index) => calibrated.copy(self, index)?,
+            Action::Drop | Action::Tie => work.progress.advance(tensor.elements()),
+            Action::Keep => convert::copy(self, tensor)?,
+            Action::Convert(float) => convert::convert(self, tensor, *float)?,
+            Action::Blocks(recipe) => blocks::quantize(self, tensor, recipe)?,
+            Action::Quantize(recipe) => {
+                quantize::quantize(self, TensorEncoder::new(tensor, recipe, peak)?)?
+            }
+        }
+        self.steps.push_back(Step::EndOfTensor);
+        Ok(())
+    }
+
     pub fn submit(
         &mut self,
         task: impl FnOnce(&mut dyn Lane) -> Result<Chunk> + Send + 'a,
@@ -108,6 +105,11 @@ impl<'a> Writer<'_, 'a> {
 
     pub fn push(&mut self, chunk: Chunk) {
         self.steps.push_back(Step::Ready(Box::new(chunk)));
+    }
+
+    /// Writes all that has been submitted.
+    pub fn drain(&mut self) -> Result<()> {
+        self.drain_to(0)
     }
 
     fn drain_to(&mut self, computing: usize) -> Result<()> {

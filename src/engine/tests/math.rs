@@ -25,7 +25,10 @@ fn assert_close(found: &[f32], expected: &[f32], what: &str) {
 fn check_logits(math: &impl Math) {
     for family in ["llama", "mistral", "qwen2", "qwen3"] {
         let folder = Path::new("tests/fixtures/models").join(family);
-        let file = |path: &str| InputFile { path: path.into(), source: open_file(&folder.join(path)).unwrap() };
+        let file = |path: &str| InputFile {
+            path: path.into(),
+            source: open_file(&folder.join(path)).unwrap(),
+        };
         let checkpoint = Checkpoint::open(vec![file("config.json"), file("model.safetensors")]);
         let (model, progress) = (Model::new(&checkpoint.unwrap()).unwrap(), Progress::default());
         let reference = std::fs::read(folder.join("logits")).unwrap();
@@ -42,7 +45,8 @@ fn check_logits(math: &impl Math) {
 
         // Both sequences side by side, a token at a time, as in sampling.
         let layers = [0, 1].map(|layer| runner.layer(layer).unwrap());
-        let mut caches = [(); 2].map(|()| [(); 2].map(|()| math.zeros(24, model.key_width).unwrap()));
+        let mut caches =
+            [(); 2].map(|()| [(); 2].map(|()| math.zeros(24, model.key_width).unwrap()));
         let embedding = runner.load(EMBEDDING).unwrap();
         for (first_position, tokens) in text.by_position().chunks(2).enumerate() {
             let hidden = math.select_rows(&embedding, tokens).unwrap();
@@ -59,7 +63,8 @@ fn check_logits(math: &impl Math) {
 fn check_draws_and_scores(math: &impl Math) {
     const TOKENS: usize = 300;
     let mut random = StdRng::seed_from_u64(1);
-    let logits = [(); 2].map(|()| (0..TOKENS).map(|_| random.random_range(20.0..26.0)).collect::<Vec<f32>>());
+    let logits = [(); 2]
+        .map(|()| (0..TOKENS).map(|_| random.random_range(20.0..26.0)).collect::<Vec<f32>>());
     let chances = logits.each_ref().map(|logits| {
         let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
         logits.iter().map(|&logit| f64::from(logit).exp() / total).collect::<Vec<_>>()
@@ -75,7 +80,11 @@ fn check_draws_and_scores(math: &impl Math) {
     let score = |other| math.score([&upload(0, 1), &upload(other, 1)], &[7]).unwrap()[0];
     let divergence: f64 = chances[0].iter().zip(&chances[1]).map(|(p, q)| p * (p / q).ln()).sum();
     let expected = [divergence, -chances[0][7].ln(), -chances[1][7].ln()].map(|value| value as f32);
-    assert_close(&[score(1).divergence, score(1).surprise[0], score(1).surprise[1]], &expected, "scores");
+    assert_close(
+        &[score(1).divergence, score(1).surprise[0], score(1).surprise[1]],
+        &expected,
+        "scores",
+    );
     assert_eq!([score(0).divergence, score(0).agreement, score(1).agreement], [0.0, 1.0, 0.0]);
 }
 
@@ -101,9 +110,15 @@ fn round_by_inverse(hessian: &[f64], weights: &[f32], order: &[u32], grid: &Grid
         for (row, weights) in weights.chunks_mut(size).enumerate() {
             let line = grid.lines[row * size.div_ceil(grid.group) + col / grid.group];
             let distance = |index: &u8| (weights[col] - f64::from(grid.value(*index, line))).abs();
-            let index = (0..grid.levels.len() as u8).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap();
-            let error = (weights[col] - f64::from(grid.value(index, line))) / inverse[col * (size + 1)];
-            weights.iter_mut().zip(&inverse[col * size..]).for_each(|(weight, tie)| *weight -= error * tie);
+            let index = (0..grid.levels.len() as u8)
+                .min_by(|a, b| distance(a).total_cmp(&distance(b)))
+                .unwrap();
+            let error =
+                (weights[col] - f64::from(grid.value(index, line))) / inverse[col * (size + 1)];
+            weights
+                .iter_mut()
+                .zip(&inverse[col * size..])
+                .for_each(|(weight, tie)| *weight -= error * tie);
             indices[row * size + col] = index;
         }
         eliminate(&mut inverse, col);
@@ -115,20 +130,24 @@ fn check_feedback(math: &impl Math) {
     let (rows, cols, tokens, mut random) = (5, 150, 200, StdRng::seed_from_u64(2));
     let mut draw = |count| (0..count).map(|_| random.random_range(-1.0..1.0)).collect::<Vec<f32>>();
     let (inputs, weights) = (draw(tokens * cols), draw(rows * cols));
-    let lines = draw(rows * 3).into_iter().map(|value| [0.2f32.copysign(value), value / 10.0]).collect();
-    let grid = Grid { levels: vec![-6.0, -4.0, -2.5, -1.0, 0.0, 1.0, 2.0, 3.5, 5.0], group: 64, lines };
+    let lines =
+        draw(rows * 3).into_iter().map(|value| [0.2f32.copysign(value), value / 10.0]).collect();
+    let grid =
+        Grid { levels: vec![-6.0, -4.0, -2.5, -1.0, 0.0, 1.0, 2.0, 3.5, 5.0], group: 64, lines };
     let order: Vec<_> = (0..cols as u32).map(|place| place * 7 % cols as u32).collect();
 
     let mut gram = math.zeros(cols, cols).unwrap();
     for half in inputs.chunks(tokens / 2 * cols) {
         math.add_gram(&mut gram, &math.upload(half.to_vec(), cols).unwrap()).unwrap();
     }
-    let diagonal: Vec<_> = math.diagonal(&gram).unwrap().iter().map(|energy| energy + 1.0).collect();
+    let diagonal: Vec<_> =
+        math.diagonal(&gram).unwrap().iter().map(|energy| energy + 1.0).collect();
     let factor = math.factor(&gram, &order, &diagonal).unwrap().unwrap();
     let found = math.round(&math.upload(weights.clone(), cols).unwrap(), &factor, &order, &grid);
 
     let entry = |at: usize| {
-        let products = inputs.chunks(cols).map(|input| f64::from(input[at / cols] * input[at % cols]));
+        let products =
+            inputs.chunks(cols).map(|input| f64::from(input[at / cols] * input[at % cols]));
         products.sum::<f64>() + f64::from(at / cols == at % cols)
     };
     let hessian: Vec<_> = (0..cols * cols).map(entry).collect();
@@ -154,7 +173,7 @@ fn feedback_chooses_the_levels_of_gptq() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_runs_models_and_rounds_with_feedback() {
-    let math = CudaMath::new(&Gpu::open(0).unwrap()).unwrap();
+    let math = CudaMath::streams(&Gpu::open(0).unwrap(), 1).unwrap().remove(0);
     check_logits(&math);
     check_draws_and_scores(&math);
     check_feedback(&math);

@@ -4,7 +4,7 @@ mod backends;
 
 use std::collections::HashSet;
 use std::fmt::Display;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::{Semaphore, watch};
@@ -20,6 +20,7 @@ use super::queue::JetStream;
 use super::sources::Sources;
 use super::store::{Blobs, Database, DeviceClass};
 use super::webhooks::AllowedHosts;
+use crate::engine::lock;
 use backends::Backends;
 
 /// Headers can take hundreds of megabytes to parse, so only a few are read at once.
@@ -50,6 +51,8 @@ pub struct Node {
     pub draining: CancellationToken,
     /// Give up what is still running.
     pub stopping: CancellationToken,
+    /// Cancelled when the process has to drain and then start anew.
+    pub restarting: CancellationToken,
     /// Fires when any task changes state. It is only a hint to read the records again.
     changes: watch::Sender<()>,
     /// The uploads and attempts whose unfinished blobs this process has to keep renewing.
@@ -83,6 +86,7 @@ impl Node {
             background: TaskTracker::new(),
             draining: stopping.child_token(),
             stopping,
+            restarting: CancellationToken::new(),
             changes,
             blob_owners: Mutex::default(),
             _lock: lock,
@@ -121,10 +125,17 @@ impl Node {
     }
 
     pub fn blob_owners(&self) -> MutexGuard<'_, HashSet<String>> {
-        self.blob_owners.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.blob_owners)
     }
 
     /// Subscribe before reading the records, or a change between the two would be missed.
+    /// CUDA takes no more work from a process after some faults, and only a new one can go on.
+    pub fn restart(&self) {
+        tracing::error!("the GPU has failed; restarting the process");
+        self.restarting.cancel();
+        self.draining.cancel();
+    }
+
     pub fn subscribe(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
     }

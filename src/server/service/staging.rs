@@ -1,11 +1,12 @@
 //! Blobs that no record names yet.
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::runtime::Handle;
 
 use super::Service;
+use crate::engine::lock;
 use crate::server::node::Node;
 use crate::server::store::{BlobWriter, StoredFile, new_id};
 
@@ -25,7 +26,7 @@ impl Staging {
     }
 
     fn blobs(&self) -> MutexGuard<'_, Vec<String>> {
-        self.blobs.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.blobs)
     }
 
     pub async fn create(&self) -> io::Result<(String, BlobWriter)> {

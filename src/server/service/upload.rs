@@ -11,6 +11,7 @@ use super::{Service, Staging, paths};
 use crate::engine::checkpoint::IMATRIX;
 use crate::engine::names::excerpt;
 use crate::server::error::{Refusal, Result};
+use crate::server::relay::Relay;
 use crate::server::store::StoredFile;
 
 /// How often an upload of unknown length looks at the disk.
@@ -55,7 +56,11 @@ impl Upload {
             );
         }
         let (blob, mut writer) = self.staging.create().await?;
-        let (mut content, mut hash, start) = (pin!(content), Sha256::new(), self.received);
+        let (mut content, start) = (pin!(content), self.received);
+        let mut hash = Relay::new(Sha256::new(), |hash, pieces| {
+            pieces.iter().for_each(|piece| hash.update(piece));
+            Ok(())
+        });
         while let Some(bytes) = content.try_next().await? {
             let before = self.received;
             self.received += bytes.len() as u64;
@@ -65,21 +70,20 @@ impl Upload {
                 self.service.admit(self.received, bytes.len() as u64)?;
             }
             self.service.node.metrics.uploaded_bytes.inc_by(bytes.len() as u64);
-            hash.update(&bytes);
+            hash.push(bytes.clone()).await?;
             writer.write(bytes).await?;
         }
-        // Finishing renames the blob into place, so it must not outlive the staging that removes it.
+        // A blob that is finished stays, so it must not outlive the staging that removes it.
         let staging = self.staging.clone();
-        self.service
-            .node
-            .background
-            .spawn(async move { (writer.finish().await, drop(staging)).0 })
-            .await??;
+        let finish = async move { (writer.finish().await, drop(staging)).0 };
+        let finishing = self.service.node.background.spawn(finish);
+        let digest = hash.finish(|hash| Ok(hash.finalize())).await?;
+        finishing.await??;
         self.files.push(StoredFile::in_one_part(
             path,
             blob,
             self.received - start,
-            hex::encode(hash.finalize()),
+            hex::encode(digest),
         ));
         Ok(&self.files[self.files.len() - 1])
     }

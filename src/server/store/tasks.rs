@@ -142,9 +142,22 @@ impl Records {
     }
 
     pub async fn jobs(&self, filter: &TaskFilter, page: &Page) -> Result<Vec<TaskRow>> {
-        let query = "SELECT * FROM tasks WHERE tenant = $1 AND kind = 'job' AND id < $2 \
-                     AND ($3 IS NULL OR state = $3) AND ($4 IS NULL OR checkpoint_id = $4) \
-                     AND ($5 IS NULL OR name = $5) ORDER BY id DESC LIMIT $6";
+        // A condition that may be void cannot use an index, so the most telling one is spelled out.
+        macro_rules! listing {
+            ($condition:literal) => {
+                concat!(
+                    "SELECT * FROM tasks WHERE tenant = $1 AND id < $2 AND ",
+                    $condition,
+                    " AND ($3 IS NULL OR state = $3) AND ($4 IS NULL OR checkpoint_id = $4) \
+                     AND ($5 IS NULL OR name = $5) ORDER BY id DESC LIMIT $6"
+                )
+            };
+        }
+        let query = match (filter.state, &filter.checkpoint_id) {
+            (Some(_), _) => listing!("state = $3 AND kind <> 'comparison'"),
+            (_, Some(_)) => listing!("checkpoint_id = $4 AND kind <> 'comparison'"),
+            (None, None) => listing!("kind = 'job'"),
+        };
         Ok(sqlx::query_as(query)
             .bind(&self.tenant.name)
             .bind(page.upper_bound())

@@ -1,12 +1,14 @@
 //! Lets the engine's threads write their files to the asynchronous store.
 
 use std::collections::HashMap;
-use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::io::{self, BufWriter};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use serde::Serialize;
 use tokio::runtime::Handle;
 
 use crate::engine::io::{Destination, FileSink, Source, WrittenFile};
+use crate::engine::lock;
 use crate::server::service::Staging;
 use crate::server::store::{BlobWriter, Blobs, StoredFile};
 
@@ -28,7 +30,7 @@ impl BlobDestination {
     }
 
     fn blobs(&self) -> MutexGuard<'_, HashMap<String, String>> {
-        self.blobs.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.blobs)
     }
 
     fn sink(&self) -> io::Result<(String, Box<BlobSink>)> {
@@ -38,10 +40,11 @@ impl BlobDestination {
     }
 
     /// Writes a blob that is no file, and returns its name.
-    pub fn store(&self, bytes: Vec<u8>) -> io::Result<String> {
-        let (blob, mut sink) = self.sink()?;
-        sink.write(bytes)?;
-        sink.finish().map(|()| blob)
+    pub fn store_json(&self, document: &impl Serialize) -> io::Result<String> {
+        let (blob, sink) = self.sink()?;
+        let mut buffered = BufWriter::with_capacity(1 << 16, sink);
+        serde_json::to_writer(&mut buffered, document)?;
+        buffered.into_inner().map_err(|error| error.into_error())?.finish().map(|()| blob)
     }
 
     pub fn stored(&self, file: &WrittenFile) -> io::Result<StoredFile> {
@@ -70,5 +73,15 @@ impl FileSink for BlobSink {
 
     fn finish(self: Box<Self>) -> io::Result<()> {
         self.runtime.block_on(self.writer.finish())
+    }
+}
+
+impl io::Write for BlobSink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        FileSink::write(self, bytes.to_vec()).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

@@ -1,9 +1,10 @@
 //! Turns the engine's count of work done into progress, a rate and a time left.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use crate::engine::lock;
 use crate::engine::run::Progress;
 use crate::server::store::Pace;
 
@@ -23,13 +24,13 @@ struct Stage {
 
 impl Gauge {
     pub fn begin(&self, bytes: u64, share: Range<f64>) {
-        let mut stage = self.stage.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut stage = lock(&self.stage);
         self.progress.restart();
         *stage = Some(Stage { began: Instant::now(), bytes, share });
     }
 
     pub fn read(&self) -> Pace {
-        let stage = self.stage.lock().unwrap_or_else(PoisonError::into_inner);
+        let stage = lock(&self.stage);
         let fraction = self.progress.fraction();
         let Some(Stage { began, bytes, share }) = &*stage else {
             return Pace { progress: fraction, bytes_per_second: None, seconds_left: None };

@@ -1,16 +1,18 @@
 //! Runs one job: the engine reads blobs and writes blobs.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::ChosenDevice;
 use super::attempt::Attempt;
 use super::destination::BlobDestination;
 use crate::engine::error::Error as EngineError;
 use crate::engine::io::WrittenFile;
+use crate::engine::lock;
 use crate::engine::options::Options;
 use crate::engine::report::Report;
 use crate::engine::run::{Device, Outcome, Work};
 use crate::server::error::Result;
+use crate::server::node::Node;
 use crate::server::service::{FileInfo, JobOutcome, Origin, Staging, cache_key, notes_digest};
 use crate::server::sources::Listing;
 use crate::server::store::{Completion, DeviceClass, NewCheckpoint, NewNotes, new_id};
@@ -58,15 +60,14 @@ pub async fn run(
     };
 
     gauge.begin(plan.tensors.iter().map(|planned| planned.tensor.stored_bytes).sum(), start..1.0);
-    let (progress, name, store) =
-        (gauge.progress.clone(), task.name.clone(), service.node.blobs.clone());
-    let destination = BlobDestination::new(staging.clone(), store.clone());
+    let (progress, name, node) = (gauge.progress.clone(), task.name.clone(), service.node.clone());
+    let destination = BlobDestination::new(staging.clone(), node.blobs.clone());
     let compute = move || {
-        let (scratch, notes) = (&store.scratch(), notes.as_ref());
+        let (scratch, notes) = (&node.blobs.scratch(), notes.as_ref());
         let work =
             Work { plan: &plan, destination: &destination, scratch, progress: &progress, notes };
         let Outcome { files, report, notes } =
-            on_device(&devices, wanted, |device| device.run(work))?;
+            on_device(&devices, wanted, |device| run_on(device, work, &node))?;
         let notes =
             notes.zip(digest).map(|(notes, digest)| NewNotes::new(input_id, digest, &notes));
         let completion = completion(&destination, &files, report, name)?;
@@ -75,12 +76,22 @@ pub async fn run(
     tokio::task::spawn_blocking(compute).await?.map(Some)
 }
 
+fn run_on(device: &mut Device, work: Work, node: &Node) -> Result<Outcome, EngineError> {
+    match device.run(work) {
+        Err(EngineError::Device(cause)) if device.is_lost() => {
+            node.restart();
+            Err(EngineError::Device(format!("{cause}; the worker is restarting, so try again")))
+        }
+        outcome => outcome,
+    }
+}
+
 fn on_device<T>(
     devices: &Mutex<ChosenDevice>,
     wanted: DeviceClass,
     work: impl FnOnce(&mut Device) -> Result<T, EngineError>,
 ) -> Result<T> {
-    let mut devices = devices.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut devices = lock(devices);
     let lacking = || EngineError::Device(format!("this worker has no {wanted}"));
     Ok(work(devices.best_for(wanted).ok_or_else(lacking)?)?)
 }
@@ -122,7 +133,7 @@ fn completion(
     report: Report,
     name: Option<String>,
 ) -> Result<Completion> {
-    let report_blob = destination.store(serde_json::to_vec(&report)?)?;
+    let report_blob = destination.store_json(&report)?;
     let files = files.iter().map(|file| destination.stored(file)).collect::<Result<Vec<_>, _>>()?;
     let Report { summary, model_quality, warnings, checks, .. } = report;
     let listed = files.iter().filter_map(FileInfo::of).collect();

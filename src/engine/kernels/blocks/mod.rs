@@ -64,7 +64,8 @@ impl EncodeBlocks<'_> {
     }
 
     pub fn finish(&self, levels: &[i8], groups: &[Group], errors: ErrorSums) -> EncodedBlocks {
-        let scales = ScaleSums::of(groups.iter().map(|group| group.d * group.scale));
+        let steps: Vec<_> = groups.iter().map(|group| group.d * group.scale).collect();
+        let scales = ScaleSums::of(&steps, |step| step);
         EncodedBlocks { bytes: pack(self.kind, levels, groups), errors, scales }
     }
 }

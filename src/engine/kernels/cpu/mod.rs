@@ -74,11 +74,6 @@ impl CpuKernels {
         dispatch!(self.level, simd => scales::choose(simd, quantizer, block))
     }
 
-    /// The largest magnitude in a block.
-    pub fn peak(&self, block: &mut impl Block) -> f32 {
-        dispatch!(self.level, simd => block::extremes(simd, block).peak())
-    }
-
     pub fn measure(&self, original: &[f32], output: &[f32]) -> ErrorSums {
         dispatch!(self.level, simd => measure::measure(simd, original, output))
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Debug;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cudarc::cublas::sys::{cublasMath_t, cublasOperation_t};
 use cudarc::cublas::{self, CudaBlas, Gemm, GemmConfig};
@@ -13,11 +13,11 @@ use cudarc::driver::{
     CudaFunction, CudaModule, CudaSlice, CudaStream, CudaView, DevicePtr, DeviceRepr, LaunchConfig,
     PushKernelArg,
 };
-use cudarc::nvrtc::Ptx;
 
+use super::Gpu;
 use super::program::THREADS;
-use super::{Gpu, Program};
 use crate::engine::error::{Error, Result};
+use crate::engine::lock;
 
 /// Mirrors `Call` in `math.cu`.
 #[repr(C)]
@@ -47,10 +47,6 @@ pub struct Algebra {
     functions: Mutex<HashMap<&'static str, CudaFunction>>,
 }
 
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 fn reported(error: impl Debug) -> Error {
     Error::Device(format!("a CUDA library reported {error:?}"))
 }
@@ -66,7 +62,8 @@ fn memory_pool(stream: &CudaStream) -> Option<CUmemoryPool> {
 }
 
 impl Algebra {
-    pub fn new(gpu: &Gpu) -> Result<Self> {
+    /// `module` holds the kernels of `math.cu`.
+    pub fn new(gpu: &Gpu, module: Arc<CudaModule>) -> Result<Self> {
         // SAFETY: this only loads NVIDIA's libraries, whose initialisers have no preconditions.
         if !unsafe { cublas::sys::is_culib_present() && cusolver::sys::is_culib_present() } {
             let message = "running a model on a GPU needs cuBLAS and cuSOLVER on the library path; \
@@ -81,11 +78,10 @@ impl Algebra {
             // SAFETY: the pool lives as long as its card, and this attribute is a `u64`.
             unsafe { mem_pool::set_attribute(pool, limit, (&raw mut bytes).cast()) }?;
         }
-        let cubin = Program::math().compile(gpu.context.compute_capability()?)?;
         Ok(Self {
             blas: CudaBlas::new(stream.clone()).map_err(reported)?.into(),
             solver: DnHandle::new(stream.clone()).map_err(reported)?.into(),
-            module: gpu.context.load_module(Ptx::from_binary(cubin))?,
+            module,
             functions: Mutex::default(),
             stream,
         })

@@ -7,12 +7,13 @@ use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, DeviceRepr};
 use rayon::prelude::*;
 
-use super::Gpu;
-use super::algebra::{Algebra, Operand, address, lock};
+use super::algebra::{Algebra, Operand, address};
 use super::buffers::Mirrored;
 use super::program::THREADS;
+use super::{Gpu, Program};
 use crate::engine::error::Result;
 use crate::engine::kernels::math::{FEEDBACK_COLUMNS, Grid, MAX_POSITIONS, Math, Score, Window};
+use crate::engine::lock;
 use crate::engine::run::FloatReader;
 use crate::engine::scheme::FloatType;
 
@@ -48,9 +49,15 @@ impl CudaMatrix {
 }
 
 impl CudaMath {
-    pub fn new(gpu: &Gpu) -> Result<Self> {
-        let algebra = Algebra::new(gpu)?;
-        Ok(Self { staging: Mirrored::new(&algebra.stream)?.into(), algebra })
+    /// A matrix may pass from one to another only after the first has waited for its stream, as
+    /// every download does.
+    pub fn streams(gpu: &Gpu, count: usize) -> Result<Vec<Self>> {
+        let module = gpu.load(&Program::math())?;
+        let stream = |_| {
+            let algebra = Algebra::new(gpu, module.clone())?;
+            Ok(Self { staging: Mirrored::new(&algebra.stream)?.into(), algebra })
+        };
+        (0..count).map(stream).collect()
     }
 
     pub fn release_memory(&self) -> Result<()> {

@@ -8,10 +8,10 @@ mod math;
 mod program;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use cudarc::driver::sys::CUdevice_attribute;
-use cudarc::driver::{CudaContext, CudaFunction, DriverError};
+use cudarc::driver::sys::{CUdevice_attribute, CUresult};
+use cudarc::driver::{CudaContext, CudaFunction, CudaModule, DriverError};
 use cudarc::nvrtc::Ptx;
 
 pub use lane::CudaLane;
@@ -19,13 +19,19 @@ pub use math::CudaMath;
 pub use program::Program;
 
 use crate::engine::error::{Error, Result};
+use crate::engine::lock;
 
 /// Compiled kernels to keep. Real jobs use a handful; `custom` can ask for very many.
 const MAX_CACHED_KERNELS: usize = 512;
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
-        Self::Device(format!("CUDA reported {error}"))
+        Self::Device(match error.0 {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                "the GPU is out of memory; another process may be using it. Try again, or ask for device=cpu".into()
+            }
+            _ => format!("CUDA reported {error}"),
+        })
     }
 }
 
@@ -73,21 +79,30 @@ impl Gpu {
         Ok(self.context.name()?)
     }
 
+    pub fn works(&self) -> bool {
+        // The first look may only bring up an error that an earlier clean-up met.
+        (0..2).any(|_| self.context.synchronize().is_ok())
+    }
+
+    fn load(&self, program: &Program) -> Result<Arc<CudaModule>> {
+        let cubin = program.compile(self.context.compute_capability()?)?;
+        Ok(self.context.load_module(Ptx::from_binary(cubin))?)
+    }
+
     /// Lanes that want the same kernel wait for one compilation; others go on.
     fn kernel(&self, program: &Program) -> Result<Kernel> {
         let slot = {
-            let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut kernels = lock(&self.kernels);
             if kernels.len() > MAX_CACHED_KERNELS {
                 kernels.clear();
             }
             kernels.entry(program.clone()).or_default().clone()
         };
-        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = lock(&slot);
         if let Some(kernel) = &*slot {
             return Ok(kernel.clone());
         }
-        let cubin = program.compile(self.context.compute_capability()?)?;
-        let function = self.context.load_module(Ptx::from_binary(cubin))?.load_function("run")?;
+        let function = self.load(program)?.load_function("run")?;
         let threads = program::THREADS as u32;
         let resident = function.occupancy_max_active_blocks_per_multiprocessor(threads, 0, None)?;
         let kernel = Kernel { function, resident_blocks: resident * self.multiprocessors };

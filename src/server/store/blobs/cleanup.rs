@@ -78,7 +78,7 @@ impl Blobs {
     }
 
     /// Only for when nothing is being written. It lists the directory itself, because the object
-    /// store hides the files of writes that never finished.
+    /// store hides the files of its own unfinished writes.
     pub async fn sweep_disk(&self) -> Result<usize> {
         let Backend::Disk(directory) = &self.backend else { return Ok(0) };
         let (known, mut removed) = (self.database.known_blobs().await?, 0);

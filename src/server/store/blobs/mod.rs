@@ -1,6 +1,7 @@
 //! Immutable runs of bytes under random names. No user's text is ever part of a stored path.
 
 mod cleanup;
+mod disk;
 mod read;
 mod s3;
 mod write;

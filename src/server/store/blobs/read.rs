@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use futures::future::{BoxFuture, Shared};
@@ -16,6 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Backend, Blobs};
 use crate::engine::io::Source;
+use crate::engine::lock;
 use crate::server::store::{Part, StoredFile};
 
 const DISK_READ_BYTES: u64 = 1 << 20;
@@ -23,7 +24,7 @@ const DISK_READ_BYTES: u64 = 1 << 20;
 const BLOCK_BYTES: u64 = 4 << 20;
 const BLOCKS_AHEAD: u64 = 4;
 /// Room for the blocks in use and ahead in each of the files that a job reads at once.
-const CACHED_BLOCKS: usize = 32;
+const CACHED_BLOCKS: usize = 64;
 
 impl Blobs {
     pub async fn read(&self, blob: &str) -> io::Result<Bytes> {
@@ -139,7 +140,7 @@ impl Reader {
 
     /// Reads ahead only after the block before, so that reading a header costs one request.
     fn block(&self, part: &Part, index: u64) -> Block {
-        let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut recent = lock(&self.recent);
         let is_in_order = recent.iter().any(|(blob, at, _)| *at + 1 == index && *blob == part.blob);
         let mut touch = |index: u64| {
             let place = recent.iter().position(|(blob, at, _)| *at == index && *blob == part.blob);

@@ -6,26 +6,25 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use object_store::aws::AmazonS3;
-use object_store::buffered::BufWriter;
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path as Key;
 use object_store::{MultipartId, ObjectStoreExt, PutPayload};
-use tokio::io::AsyncWriteExt;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::disk::DiskFile;
 use super::{Backend, Blobs, unavailable};
+use crate::server::relay::Relay;
 use crate::server::store::Database;
 
-const DISK_WRITE_BYTES: usize = 4 << 20;
 const WRITES_IN_FLIGHT: usize = 3;
 /// S3 takes 10,000 parts, so a blob that outgrows the small ones goes on with large ones.
 const SMALL_PARTS: usize = 4000;
 const SMALL_PART_BYTES: usize = 16 << 20;
 const LARGE_PART_BYTES: usize = 384 << 20;
 
-/// A blob that appears, synced, on [`BlobWriter::finish`], and not at all if it is dropped first.
+/// A blob that is whole and synced after [`BlobWriter::finish`], and gone if it is dropped first.
 pub enum BlobWriter {
-    Disk(BufWriter),
+    Disk(Relay<DiskFile>),
     Bucket(BucketWriter),
 }
 
@@ -36,10 +35,11 @@ impl Blobs {
             self.database.begin_blob(blob, owner).await.map_err(unavailable)?;
         }
         Ok(match &self.backend {
-            Backend::Disk(_) => BlobWriter::Disk(
-                BufWriter::with_capacity(self.store.clone(), self.key(blob), DISK_WRITE_BYTES)
-                    .with_max_concurrency(WRITES_IN_FLIGHT),
-            ),
+            Backend::Disk(directory) => {
+                let path = directory.join(blob);
+                let file = tokio::task::spawn_blocking(|| DiskFile::create(path)).await??;
+                BlobWriter::Disk(Relay::new(file, DiskFile::append))
+            }
             Backend::Bucket(bucket) => BlobWriter::Bucket(BucketWriter {
                 bucket: bucket.clone(),
                 database: self.database.clone(),
@@ -56,14 +56,14 @@ impl Blobs {
 impl BlobWriter {
     pub async fn write(&mut self, bytes: Bytes) -> io::Result<()> {
         match self {
-            Self::Disk(writer) => Ok(writer.put(bytes).await?),
+            Self::Disk(writer) => writer.push(bytes).await,
             Self::Bucket(writer) => writer.write(&bytes).await,
         }
     }
 
     pub async fn finish(self) -> io::Result<()> {
         match self {
-            Self::Disk(mut writer) => writer.shutdown().await,
+            Self::Disk(writer) => writer.finish(DiskFile::finish).await,
             Self::Bucket(writer) => writer.finish().await,
         }
     }

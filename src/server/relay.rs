@@ -1,0 +1,53 @@
+//! Hands a stream of bytes to work that blocks, a batch at a time, while the next batch fills.
+
+use std::io;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::{self, BoxFuture};
+
+/// Large enough that waking a thread costs little beside the work.
+const BATCH_BYTES: usize = 2 << 20;
+const BATCH_PIECES: usize = 1024;
+
+pub struct Relay<S> {
+    /// The state, once the batch before is done with it.
+    state: BoxFuture<'static, io::Result<S>>,
+    consume: fn(&mut S, &[Bytes]) -> io::Result<()>,
+    batch: Vec<Bytes>,
+    bytes: usize,
+}
+
+impl<S: Send + 'static> Relay<S> {
+    pub fn new(state: S, consume: fn(&mut S, &[Bytes]) -> io::Result<()>) -> Self {
+        Self { state: future::ok(state).boxed(), consume, batch: Vec::new(), bytes: 0 }
+    }
+
+    pub async fn push(&mut self, bytes: Bytes) -> io::Result<()> {
+        self.bytes += bytes.len();
+        self.batch.push(bytes);
+        if self.bytes >= BATCH_BYTES || self.batch.len() >= BATCH_PIECES {
+            self.state = self.start_batch(Ok).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn finish<T: Send + 'static>(
+        mut self,
+        last: fn(S) -> io::Result<T>,
+    ) -> io::Result<T> {
+        self.start_batch(last).await?.await
+    }
+
+    async fn start_batch<T: Send + 'static>(
+        &mut self,
+        then: fn(S) -> io::Result<T>,
+    ) -> io::Result<BoxFuture<'static, io::Result<T>>> {
+        let failed = future::err(io::ErrorKind::BrokenPipe.into()).boxed();
+        let mut state = std::mem::replace(&mut self.state, failed).await?;
+        let (batch, consume) = (std::mem::take(&mut self.batch), self.consume);
+        self.bytes = 0;
+        let work = move || consume(&mut state, &batch).and_then(|()| then(state));
+        Ok(tokio::task::spawn_blocking(work).map(|finished| finished?).boxed())
+    }
+}
