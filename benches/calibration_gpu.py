@@ -1,11 +1,11 @@
-"""effort=calibrated on a GPU: its speed beside llm-compressor's GPTQ, and its quality beside the CPU's.
+"""Calibration on a GPU: its speed beside llm-compressor's GPTQ, and its error beside the CPU's.
 
 Usage: python benches/calibration_gpu.py cut WIKITEXT_FOLDER FOLDER    (needs no GPU)
        python benches/calibration_gpu.py quality FOLDER
        python benches/calibration_gpu.py speed
 
-`cut` saves SmolLM2's first four layers, with the embeddings of just the tokens in two texts. That is
-small enough to take to a host with no network.
+`cut` saves SmolLM2's first four layers, with the embeddings of just the tokens in two texts. That
+is small enough to take to a host with no network.
 """
 
 import sys
@@ -37,7 +37,7 @@ def cut(wikitext: Path, folder: Path) -> None:
     texts = [(wikitext / name).read_text()[:100_000] for name in ("valid.txt", "test.txt")]
     seen, unseen = AutoTokenizer.from_pretrained(source)(texts)["input_ids"]
     tokens = torch.tensor(seen[: SEQUENCES * LENGTH] + unseen[: 16 * LENGTH])
-    used, renumbered = tokens.unique(return_inverse=True)
+    used, renumbered = torch.unique(tokens, return_inverse=True)
     model: Any = AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=LAYERS)
     embeddings = model.get_input_embeddings().weight.data[used]
     model.resize_token_embeddings(len(used)).weight.data.copy_(embeddings)
@@ -63,9 +63,7 @@ def quality(folder: Path) -> None:
 
         for scheme in ("int4", "nvfp4"):
             gpu, cpu = error(scheme, "cuda"), error(scheme, "cpu")
-            print(
-                f"{scheme}: squared output error {gpu:.5f} on the GPU, {gpu / cpu - 1:+.1%} on the CPU's"
-            )
+            print(f"{scheme}: output error {gpu:.5f}, {gpu / cpu - 1:+.1%} on the CPU's")
 
 
 def speed(folder: Path, sequences: int, length: int) -> None:

@@ -42,7 +42,10 @@ class RandomLlama:
         folder.mkdir()
         shapes = self.shapes()
         draws = np.random.default_rng(0).standard_normal(2**24 + 1, dtype=np.float32) * 0.02
-        halves, ones = (draws.view(np.uint32) >> 16).astype(np.uint16), np.uint16([0x3F80])
+        halves, ones = (
+            (draws.view(np.uint32) >> 16).astype(np.uint16),
+            np.full(1, 0x3F80, np.uint16),
+        )
         total, before = sum(map(math.prod, shapes.values())), 0
         files: dict[str, str] = {}
         for name, shape in shapes.items():

@@ -141,7 +141,7 @@ fn malformed_requests_are_problems_too() {
         &["curl -F"],
     );
     assert_problem(post("application/json", b"[".repeat(1000)), 422, "invalid_json", &[]);
-    assert_problem(post("application/json", vec![b' '; 5 << 20]), 413, "too_large", &["1048576"]);
+    assert_problem(post("application/json", vec![b' '; 5 << 20]), 413, "too_large", &["4194304"]);
     assert_problem(server.post("/jobs", &json!({})), 422, "missing_input", &["file=@"]);
     assert_problem(
         server.post("/jobs", &json!({"checkpoint_id": "nope"})),

@@ -126,13 +126,19 @@ fn a_text_file_calibrates_alike_however_it_was_saved_and_is_echoed_as_its_digest
     assert_eq!(clean["options"]["calibration"], format!("sha256:{}", sha256(text.as_bytes())));
     assert_eq!(server.report(&clean)["calibration"]["text"], "own");
 
-    let saved = multipart::Part::text(format!("\u{feff}{}", text.replace('\n', "\r\n")))
-        .file_name("My Text.TXT");
-    let form = multipart::Form::new().part("calibration", saved).text("cache", "false");
-    let form = form.text("effort", "calibrated").text("calibration_tokens", "256");
-    let form = form.text("checkpoint_id", checkpoint.as_str().unwrap().to_owned());
-    let sent = server.request(reqwest::Method::POST, "/jobs?wait=300").multipart(form).send();
-    assert_eq!(succeeded(body(sent.unwrap(), 202))["files"], clean["files"]);
+    let send = |text: String| {
+        let form = multipart::Form::new()
+            .part("calibration", multipart::Part::text(text).file_name("My Text.TXT"));
+        let form = form
+            .text("effort", "calibrated")
+            .text("calibration_tokens", "256")
+            .text("cache", "false");
+        let form = form.text("checkpoint_id", checkpoint.as_str().unwrap().to_owned());
+        server.request(reqwest::Method::POST, "/jobs?wait=300").multipart(form).send().unwrap()
+    };
+    let saved = send(format!("\u{feff}{}", text.replace('\n', "\r\n")));
+    assert_eq!(succeeded(body(saved, 202))["files"], clean["files"]);
+    assert_problem(send(String::new()), 422, "invalid_option", &["empty"]);
 }
 
 #[test]

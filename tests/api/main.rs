@@ -23,6 +23,7 @@ mod notifications;
 mod operations;
 mod plans;
 mod process;
+mod releases;
 mod results;
 mod resumable;
 mod reuse;

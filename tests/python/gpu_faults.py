@@ -6,6 +6,7 @@ Usage: pytest tests/python/gpu_faults.py
 import socket
 import subprocess
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -50,7 +51,7 @@ def test_a_full_card_fails_the_job_and_not_the_worker(weights):
         assert failure(server, *calibrated) is None
         hogs = []
         for size in (2**30, 2**25, 2**21):
-            with pytest.raises(torch.OutOfMemoryError):
+            with suppress(torch.OutOfMemoryError):
                 while True:
                     hogs.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
         assert "out of memory" in failure(server, *file_fields(weights))["detail"]

@@ -96,7 +96,7 @@ impl<'a> Settings<'a> {
         let checks = [
             (activation, config[activation].as_str().is_none_or(is_known)),
             ("partial_rotary_factor", is_whole(config) && is_whole(self.rope())),
-            ("head_dim", self.head_dim.is_multiple_of(2)),
+            ("head_dim", self.head_dim.is_multiple_of(2) && self.heads * self.head_dim <= MAX_SIZE),
             ("num_key_value_heads", self.heads.is_multiple_of(self.key_heads)),
         ];
         checks.into_iter().find(|(_, is_usual)| !is_usual).map(|(key, _)| key)

@@ -100,10 +100,6 @@ fn growth(steps: &serde_json::Value) -> usize {
     inner.into_iter().map(growth).fold(own.unwrap_or(1).max(1), usize::saturating_mul)
 }
 
-fn start_of(text: &str, bytes: usize) -> &str {
-    &text[..text.floor_char_boundary(bytes)]
-}
-
 impl<'a> Tokenizer<'a> {
     pub fn new(files: &[InputFile], model: &'a Model) -> Result<Self> {
         #[derive(Deserialize)]
@@ -162,21 +158,24 @@ impl<'a> Tokenizer<'a> {
     /// The start of the user's text, or else the built-in one.
     pub fn for_evaluation(&self, text: Option<&str>) -> Result<Sequences> {
         let (longest, limit) = (self.model.positions, MAX_EVALUATION_SEQUENCES);
-        let text = start_of(text.unwrap_or(EVALUATION_TEXT), 2 * BYTES_PER_TOKEN * longest * limit);
+        let text = text.unwrap_or(EVALUATION_TEXT);
+        let text = &text[..text.floor_char_boundary(2 * BYTES_PER_TOKEN * longest * limit)];
         self.cut("evaluation_text", &self.encode(text)?, longest, limit)
     }
 
     /// Of a text longer than is wanted, passages from all over it.
     pub fn for_calibration(&self, text: &str, wanted: usize) -> Result<Sequences> {
         let length = self.model.calibration_length();
-        let (count, mut tokens) = (wanted.div_ceil(length), Vec::new());
-        if text.len() <= wanted * BYTES_PER_TOKEN {
-            return self.cut("calibration", &self.encode(text)?, length, count);
-        }
-        for passage in 0..count {
-            let rest = &text[text.floor_char_boundary(passage * (text.len() / count))..];
-            let passage = self.encode(start_of(rest, length * BYTES_PER_TOKEN))?;
-            tokens.extend(passage.into_iter().take(length - self.prefix.len()));
+        let (count, passage_bytes) = (wanted.div_ceil(length), length * BYTES_PER_TOKEN);
+        let spacing = passage_bytes.max(text.len() / count);
+        let kept = if spacing > passage_bytes { length - self.prefix.len() } else { usize::MAX };
+        let mut tokens = Vec::new();
+        for start in (0..text.len()).step_by(spacing) {
+            let [start, end] =
+                [start, start + passage_bytes].map(|at| text.floor_char_boundary(at));
+            if tokens.len() < wanted {
+                tokens.extend(self.encode(&text[start..end])?.into_iter().take(kept));
+            }
         }
         self.cut("calibration", &tokens, length, count)
     }

@@ -15,7 +15,7 @@ pub use choices::{Activations, Effort, Format, Scheme};
 pub use custom::{Calibration, Custom, Store};
 pub use fields::{Fields, FromField, invalid};
 pub use limits::Limits;
-pub use model::{CalibrationText, Text};
+pub use model::{CalibrationText, TEXT_OPTIONS, Text};
 pub use rules::{Rule, RuleSet, Target};
 
 use super::error::Result;

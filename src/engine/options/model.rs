@@ -9,6 +9,8 @@ use super::{Effort, Format, FromField, Options, Scheme, invalid};
 use crate::engine::error::Result;
 use crate::engine::names;
 
+/// The options that users fill from a file.
+pub const TEXT_OPTIONS: [&str; 2] = ["calibration", "evaluation_text"];
 const DEFAULT_TOKENS: u64 = 16_384;
 const TOKENS: RangeInclusive<u64> = 256..=1 << 20;
 /// Anything shorter is taken for a misspelt name, or for a file's name in place of its contents.
@@ -39,8 +41,10 @@ impl CalibrationText {
 
 impl FromField for Text {
     fn from_field(key: &str, value: Value) -> Result<Self> {
-        let text =
-            String::from_field(key, value)?.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let text = String::from_field(key, value)?
+            .trim_start_matches('\u{feff}')
+            .replace("\r\n", "\n")
+            .replace('\r', "\n");
         if text.len() < MIN_TEXT_BYTES {
             return Err(invalid(
                 key,

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::body::{MAX_OPTIONS_BYTES, RequestBody};
 use crate::engine::checkpoint::IMATRIX;
-use crate::engine::options::{Fields, invalid};
+use crate::engine::options::{Fields, TEXT_OPTIONS, invalid};
 use crate::engine::{json, names};
 use crate::server::error::{Error, Refusal, Result};
 use crate::server::service::{Service, Upload};
@@ -103,7 +103,13 @@ async fn read_option(name: &str, mut field: Field<'_>, budget: &mut usize) -> Re
             budget.checked_sub(chunk.len()).ok_or_else(|| refuse("the options are over 4 MiB"))?;
         bytes.extend_from_slice(&chunk);
     }
-    Ok(json::decode_text(&bytes).map_err(|_| refuse("is not text"))?.into_owned().into())
+    let text = json::decode_text(&bytes).map_err(|_| refuse("is not text"))?;
+    // A blank field counts as absent, but an empty file is a mistake.
+    let is_file = field.file_name().is_some_and(|file| !file.is_empty());
+    if is_file && text.is_empty() && TEXT_OPTIONS.contains(&names::normalize(name).as_str()) {
+        return Err(invalid(name, "the file is empty").into());
+    }
+    Ok(text.into_owned().into())
 }
 
 fn malformed(error: multer::Error) -> Error {

@@ -39,7 +39,7 @@ enum Command {
     /// Quantize a model, here or on a server, and report on the result.
     Quantize(Box<quantize::Arguments>),
     /// Show what `quantize` would do and how large its result would be.
-    Plan(describe::PlanArguments),
+    Plan(Box<describe::PlanArguments>),
     /// List a checkpoint's tensors.
     Inspect(describe::InspectArguments),
     /// Set quantized models beside their originals, or jobs beside each other.
@@ -86,7 +86,7 @@ pub fn main() -> ExitCode {
 async fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Quantize(arguments) => quantize::run(*arguments).await,
-        Command::Plan(arguments) => describe::plan(arguments).await,
+        Command::Plan(arguments) => describe::plan(*arguments).await,
         Command::Inspect(arguments) => describe::inspect(arguments).await,
         Command::Compare(arguments) => compare::run(arguments).await,
         Command::Jobs(arguments) => jobs::run(arguments).await,

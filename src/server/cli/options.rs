@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use crate::engine::json::decode_text;
-use crate::engine::options::{CalibrationText, Fields, FromField, Limits, Options};
+use crate::engine::options::{CalibrationText, Fields, FromField, Limits, Options, TEXT_OPTIONS};
 use crate::server::api::MAX_OPTIONS_BYTES;
 
 const RULE: &str = "rule";
@@ -95,7 +95,9 @@ fn read_text(path: &str) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_OPTIONS_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     anyhow::ensure!(bytes.len() <= MAX_OPTIONS_BYTES, "a text may have {MAX_OPTIONS_BYTES} bytes");
-    Ok(decode_text(&bytes)?.into_owned())
+    let text = decode_text(&bytes)?.into_owned();
+    anyhow::ensure!(!text.is_empty(), "it is empty");
+    Ok(text)
 }
 
 impl Args for JobOptions {
@@ -135,13 +137,16 @@ impl FromArgMatches for JobOptions {
         if let Some(rules) = matches.get_many::<String>(RULE) {
             fields.insert("rules".into(), rules.map(rule).collect());
         }
-        for key in ["calibration", "evaluation_text"] {
+        for key in TEXT_OPTIONS {
             let is_name = |text: &&str| CalibrationText::from_field(key, json!(text)).is_ok();
             let path = fields.get(key).and_then(Value::as_str).filter(|text| !is_name(text));
             if let Some(path) = path {
                 let text = read_text(path).map_err(|error| {
                     let flag = key.replace('_', "-");
-                    clap::Error::raw(ErrorKind::InvalidValue, format!("--{flag} `{path}`: {error}"))
+                    clap::Error::raw(
+                        ErrorKind::InvalidValue,
+                        format!("--{flag}: cannot read `{path}` as a text file: {error}"),
+                    )
                 })?;
                 fields.insert(key.into(), text.into());
             }
