@@ -1,11 +1,13 @@
 //! Bytes in and out: random-access sources, strided views over them, and ordered output files.
 
+mod hash;
 mod pieces;
 mod source;
 mod span;
 mod spool;
 mod view;
 
+pub use hash::FileHash;
 pub use pieces::{Content, Destination, FileSink, Part, Piece, PieceWriter, WrittenFile};
 pub use source::{Source, SourceExt, SourceFailure, SourceReader, open_file};
 pub use span::Span;

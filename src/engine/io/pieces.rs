@@ -6,9 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use sha2::{Digest, Sha256};
-
-use super::{Source, SourceExt, Spool};
+use super::{FileHash, Source, SourceExt, Spool};
 
 const COPY_BYTES: u64 = 1 << 20;
 
@@ -82,7 +80,7 @@ pub struct PieceWriter<'a> {
 
 struct HashedSink<'a> {
     sink: Box<dyn FileSink + 'a>,
-    hash: Sha256,
+    hash: FileHash,
     bytes: u64,
 }
 
@@ -93,7 +91,8 @@ impl<'a> PieceWriter<'a> {
         pieces: &'a [Piece],
         scratch: &Path,
     ) -> io::Result<Self> {
-        let output = HashedSink { sink: destination.create(path)?, hash: Sha256::new(), bytes: 0 };
+        let output =
+            HashedSink { sink: destination.create(path)?, hash: FileHash::default(), bytes: 0 };
         let (waiting, spool) = (HashMap::new(), Spool::new(scratch));
         let mut writer = Self { path, remaining: pieces, filled: 0, waiting, spool, output };
         writer.advance()?;
@@ -145,7 +144,7 @@ impl<'a> PieceWriter<'a> {
         }
         let HashedSink { sink, hash, bytes } = self.output;
         sink.finish()?;
-        Ok(WrittenFile { path: self.path.to_owned(), bytes, sha256: hex::encode(hash.finalize()) })
+        Ok(WrittenFile { path: self.path.to_owned(), bytes, sha256: hash.into_hex() })
     }
 }
 

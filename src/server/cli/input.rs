@@ -6,14 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use super::terminal::{self, Interrupt};
 use crate::engine::archive::Archive;
 use crate::engine::checkpoint::{Checkpoint, Folder, IMATRIX, InputFile};
 use crate::engine::error::Result as EngineResult;
-use crate::engine::io::{SourceExt, open_file};
+use crate::engine::io::{FileHash, SourceExt, open_file};
 use crate::engine::options::Options;
 use crate::engine::plan::Plan;
 use crate::engine::run::Progress;
@@ -215,12 +214,12 @@ fn copy(
     progress: &Progress,
     mut next: impl FnMut() -> EngineResult<Option<Vec<u8>>>,
 ) -> anyhow::Result<String> {
-    let (mut file, mut hash) = (File::create(place)?, Sha256::new());
+    let (mut file, mut hash) = (File::create(place)?, FileHash::default());
     while let Some(chunk) = next()? {
         progress.check()?;
         file.write_all(&chunk).context("cannot write a temporary copy")?;
         hash.update(&chunk);
         progress.advance(chunk.len() as u64);
     }
-    Ok(hex::encode(hash.finalize()))
+    Ok(hash.into_hex())
 }

@@ -128,7 +128,6 @@ impl Node {
         lock(&self.blob_owners)
     }
 
-    /// Subscribe before reading the records, or a change between the two would be missed.
     /// CUDA takes no more work from a process after some faults, and only a new one can go on.
     pub fn restart(&self) {
         tracing::error!("the GPU has failed; restarting the process");
@@ -136,6 +135,7 @@ impl Node {
         self.draining.cancel();
     }
 
+    /// Subscribe before reading the records, or a change between the two would be missed.
     pub fn subscribe(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
     }

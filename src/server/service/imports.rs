@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use sha2::{Digest, Sha256};
-
 use super::upload::MAX_FILES;
 use super::{Origin, Service, Staging, paths};
 use crate::engine::archive::Archive;
 use crate::engine::checkpoint::{Folder, InputFile};
 use crate::engine::error::{Fault, Result as EngineResult};
-use crate::engine::io::SourceExt;
+use crate::engine::io::{FileHash, SourceExt};
 use crate::engine::run::Progress;
 use crate::server::error::{Error, Refusal, Result};
 use crate::server::sources::Listing;
@@ -73,7 +71,7 @@ impl Service {
         mut next: impl FnMut() -> EngineResult<Option<Vec<u8>>>,
     ) -> Result<StoredFile> {
         let (blob, mut writer) = staging.runtime().block_on(staging.create())?;
-        let (mut hash, mut bytes) = (Sha256::new(), 0);
+        let (mut hash, mut bytes) = (FileHash::default(), 0);
         while let Some(chunk) = next()? {
             if self.node.stopping.is_cancelled() {
                 return Err(crate::engine::error::Error::Cancelled.into());
@@ -83,7 +81,7 @@ impl Service {
             staging.runtime().block_on(writer.write(chunk.into()))?;
         }
         staging.runtime().block_on(writer.finish())?;
-        Ok(StoredFile::in_one_part(path, blob, bytes, hex::encode(hash.finalize())))
+        Ok(StoredFile::in_one_part(path, blob, bytes, hash.into_hex()))
     }
 
     pub async fn needed_from(&self, listing: &Listing) -> Result<Needed> {

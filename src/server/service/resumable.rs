@@ -6,12 +6,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::Stream;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
 use super::upload::check_digest;
 use super::{CheckpointInfo, Service, Staging, Upload, paths};
-use crate::engine::io::SourceExt;
+use crate::engine::io::{FileHash, SourceExt};
 use crate::engine::names::{self, excerpt};
 use crate::server::error::{Refusal, Result};
 use crate::server::store::{Part, StoredFile};
@@ -168,14 +167,14 @@ impl Service {
             self.node.stopping.clone(),
         );
         let hash = move || {
-            let mut hash = Sha256::new();
+            let mut hash = FileHash::default();
             for offset in (0..source.size()).step_by(HASH_BYTES as usize) {
                 if stopping.is_cancelled() {
                     return Err(crate::engine::error::Error::Cancelled.into());
                 }
-                hash.update(source.read_up_to(offset, HASH_BYTES)?);
+                hash.update(&source.read_up_to(offset, HASH_BYTES)?);
             }
-            Ok(hex::encode(hash.finalize()))
+            Ok(hash.into_hex())
         };
         tokio::task::spawn_blocking(hash).await?
     }

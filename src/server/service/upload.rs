@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
-use sha2::{Digest, Sha256};
 
 use super::{Service, Staging, paths};
 use crate::engine::checkpoint::IMATRIX;
+use crate::engine::io::FileHash;
 use crate::engine::names::excerpt;
 use crate::server::error::{Refusal, Result};
 use crate::server::relay::Relay;
@@ -57,7 +57,7 @@ impl Upload {
         }
         let (blob, mut writer) = self.staging.create().await?;
         let (mut content, start) = (pin!(content), self.received);
-        let mut hash = Relay::new(Sha256::new(), |hash, pieces| {
+        let mut hash = Relay::new(FileHash::default(), |hash, pieces| {
             pieces.iter().for_each(|piece| hash.update(piece));
             Ok(())
         });
@@ -77,14 +77,9 @@ impl Upload {
         let staging = self.staging.clone();
         let finish = async move { (writer.finish().await, drop(staging)).0 };
         let finishing = self.service.node.background.spawn(finish);
-        let digest = hash.finish(|hash| Ok(hash.finalize())).await?;
+        let digest = hash.finish(|hash| Ok(hash.into_hex())).await?;
         finishing.await??;
-        self.files.push(StoredFile::in_one_part(
-            path,
-            blob,
-            self.received - start,
-            hex::encode(digest),
-        ));
+        self.files.push(StoredFile::in_one_part(path, blob, self.received - start, digest));
         Ok(&self.files[self.files.len() - 1])
     }
 

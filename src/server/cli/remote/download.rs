@@ -7,9 +7,9 @@ use anyhow::{Context, ensure};
 use indicatif::ProgressBar;
 use reqwest::header::RANGE;
 use reqwest::{Method, StatusCode};
-use sha2::{Digest, Sha256};
 
 use super::Remote;
+use crate::engine::io::FileHash;
 use crate::server::cli::output::Output;
 use crate::server::cli::terminal;
 use crate::server::error::Refusal;
@@ -37,7 +37,7 @@ impl Remote {
         mut file: File,
         bar: &ProgressBar,
     ) -> anyhow::Result<()> {
-        let (mut hash, mut received) = (Sha256::new(), 0);
+        let (mut hash, mut received) = (FileHash::default(), 0);
         while received < info.bytes {
             let (start, path) = (received, ["jobs", id, "files", &info.path]);
             let request =
@@ -56,10 +56,7 @@ impl Remote {
             }
             ensure!(received > start, "the server sent nothing");
         }
-        ensure!(
-            hex::encode(hash.finalize()) == info.sha256,
-            "it was damaged on the way: its SHA-256 differs"
-        );
+        ensure!(hash.into_hex() == info.sha256, "it was damaged on the way: its SHA-256 differs");
         Ok(file.sync_all()?)
     }
 }

@@ -7,11 +7,10 @@ use futures::{StreamExt, TryStreamExt, stream};
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::json;
-use sha2::{Digest, Sha256};
 
 use super::Remote;
 use crate::engine::checkpoint::InputFile;
-use crate::engine::io::SourceExt;
+use crate::engine::io::{FileHash, SourceExt};
 use crate::server::cli::terminal;
 use crate::server::service::CheckpointInfo;
 
@@ -56,12 +55,12 @@ impl Remote {
     /// Returns the checkpoint's id. An earlier upload is found by a name made of the files' paths,
     /// sizes and first parts, and is trusted only as far as its digests match.
     pub async fn upload(&self, label: &str, files: &[InputFile]) -> anyhow::Result<String> {
-        let mut outline = Sha256::new();
+        let mut outline = FileHash::default();
         for part in parts(files).filter(|part| part.number == 1) {
-            outline.update(json!([part.file.path, part.file.source.size()]).to_string());
-            outline.update(part.read().await?);
+            outline.update(json!([part.file.path, part.file.source.size()]).to_string().as_bytes());
+            outline.update(&part.read().await?);
         }
-        let name = format!("{label} ({})", hex::encode(&outline.finalize()[..6]));
+        let name = format!("{label} ({})", &outline.into_hex()[..12]);
         let Listed { items } =
             self.get(&["checkpoints"], &[("name", &name), ("limit", "1")]).await?;
         let checkpoint = match items.into_iter().next() {
@@ -82,9 +81,12 @@ impl Remote {
         let bar = terminal::bar("Uploading", files.iter().map(|file| file.source.size()).sum());
         let send = async |part: Part<'_>| {
             let bytes = part.read().await?;
-            let hashed = bytes.clone();
-            let digest =
-                tokio::task::spawn_blocking(move || hex::encode(Sha256::digest(hashed))).await?;
+            let (hashed, mut hash) = (bytes.clone(), FileHash::default());
+            let digest = tokio::task::spawn_blocking(move || {
+                hash.update(&hashed);
+                hash.into_hex()
+            });
+            let digest = digest.await?;
             if held.get(&(&part.file.path, Some(part.number))) != Some(&&digest) {
                 let path = ["checkpoints", &checkpoint.id, "files", &part.file.path];
                 let query = [("part", &part.number.to_string()[..]), ("sha256", &digest)];
@@ -99,12 +101,12 @@ impl Remote {
 
 async fn holds(checkpoint: &CheckpointInfo, files: &[InputFile]) -> anyhow::Result<bool> {
     let bar = terminal::bar("Checking", checkpoint.bytes);
-    let mut hashes = BTreeMap::<_, Sha256>::new();
+    let mut hashes = BTreeMap::<_, FileHash>::new();
     for part in parts(files) {
         let bytes = part.read().await?;
         hashes.entry(&part.file.path).or_default().update(&bytes);
         bar.inc(bytes.len() as u64);
     }
-    let ours = hashes.into_iter().map(|(path, hash)| (path, hex::encode(hash.finalize())));
+    let ours = hashes.into_iter().map(|(path, hash)| (path, hash.into_hex()));
     Ok(ours.eq(checkpoint.files.iter().map(|file| (&file.path, file.sha256.clone()))))
 }
