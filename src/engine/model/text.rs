@@ -1,7 +1,7 @@
 //! Turns text into the sequences of tokens that a model is run on.
 
 use std::collections::HashSet;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread;
 
 use serde::{Deserialize, Serialize};
 
@@ -82,9 +82,13 @@ fn unusable(problem: impl ToString) -> Error {
     Fault::UnsupportedTokenizer.because(format!("`tokenizer.json` cannot be used: {problem}"))
 }
 
-/// The library panics at some damaged files.
-fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(call)).map_err(|_| unusable("it is damaged"))?.map_err(unusable)
+/// Calls the library on a thread that ends with the call. It panics at some damaged files, and it
+/// keeps the words that each tokenizer has seen for as long as the calling thread lives.
+fn guarded<T: Send>(call: impl FnOnce() -> tokenizers::Result<T> + Send) -> Result<T> {
+    thread::scope(|scope| {
+        let ended = thread::Builder::new().spawn_scoped(scope, call)?.join();
+        ended.map_err(|_| unusable("it is damaged"))?.map_err(unusable)
+    })
 }
 
 /// At most how many times longer these steps of a tokenizer make a text.
