@@ -32,6 +32,8 @@ pub struct Statistics<T> {
     /// The share of the input's energy that an error in each column costs, once the quieter
     /// columns have made up for what they can.
     pub importance: Vec<f32>,
+    /// The same without a tied head's use as the embedding, which a budget weighs by itself.
+    pub product_importance: Vec<f32>,
 }
 
 impl<M: Math> Runner<'_, M> {
@@ -76,20 +78,28 @@ impl<T> Input<T> {
         order.sort_by(|&a, &b| energies[a as usize].total_cmp(&energies[b as usize]));
         let total = energies.iter().sum::<f32>() + 1e-10;
         let median = energies[order[order.len() / 2] as usize].max(total * 1e-9);
-        let lookup = if is_lookup { LOOKUP_DAMPING * total / order.len() as f32 } else { 0.0 };
-        let damp = |energy: &f32| energy + DAMPING * (energy + median) + lookup;
-        let damped: Vec<_> = energies.iter().map(damp).collect();
-        let factor = total.is_finite().then(|| math.factor(&gram, &order, &damped)).transpose()?;
-        let factor = factor.flatten().ok_or_else(|| {
-            Fault::NonFiniteWeights.because(format!(
-                "the model computes NaN or infinity before it reaches `{}`; repair the checkpoint",
-                readers[0]
-            ))
-        })?;
-        let mut importance = vec![0.0; order.len()];
-        for (&column, pivot) in order.iter().zip(math.diagonal(&factor)?) {
-            importance[column as usize] = pivot * pivot / total;
+        let weigh = |lookup: f32| -> Result<(T, Vec<f32>)> {
+            let damp = |energy: &f32| energy + DAMPING * (energy + median) + lookup;
+            let damped: Vec<_> = energies.iter().map(damp).collect();
+            let factor = total.is_finite().then(|| math.factor(&gram, &order, &damped));
+            let factor = factor.transpose()?.flatten().ok_or_else(|| {
+                Fault::NonFiniteWeights.because(format!(
+                    "the model computes NaN or infinity before it reaches `{}`; repair the checkpoint",
+                    readers[0]
+                ))
+            })?;
+            let mut importance = vec![0.0; order.len()];
+            for (&column, pivot) in order.iter().zip(math.diagonal(&factor)?) {
+                importance[column as usize] = pivot * pivot / total;
+            }
+            Ok((factor, importance))
+        };
+        let (mut factor, mut importance) = weigh(0.0)?;
+        let product_importance = importance.clone();
+        if is_lookup {
+            drop(factor);
+            (factor, importance) = weigh(LOOKUP_DAMPING * total / order.len() as f32)?;
         }
-        Ok(Statistics { order, factor, importance })
+        Ok(Statistics { order, factor, importance, product_importance })
     }
 }

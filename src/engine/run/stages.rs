@@ -68,7 +68,7 @@ impl<'a, M: Math> Calibration<'a, M> {
         let Self { runner, text, notes, .. } = self;
         if notes.importance.is_empty() {
             runner.survey(text, |input| {
-                notes.importance.push(input.statistics(runner.math)?.importance);
+                notes.importance.push(input.statistics(runner.math)?.product_importance);
                 Ok(())
             })?;
         }
@@ -99,7 +99,7 @@ impl<'a, M: Math> Calibration<'a, M> {
             for index in places.into_iter().filter(|&index| calibrated.expects(index)) {
                 calibrated.add((math, pool), work, index, &statistics)?;
             }
-            lock(&importance).insert(number, statistics.importance);
+            lock(&importance).insert(number, statistics.product_importance);
             Ok(())
         };
         let mut results = std::thread::scope(|scope| {
