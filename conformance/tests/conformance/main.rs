@@ -12,4 +12,5 @@ mod files;
 #[path = "../../../tests/api/process.rs"]
 mod process;
 mod server;
+#[cfg(feature = "unsloth")]
 mod unsloth;

@@ -1,8 +1,8 @@
 //! Ternary against unsloth-rs: the same codes, and scales within one unit in the last place.
 
-use candle_core::{Device, Tensor};
 use safetensors::{Dtype, SafeTensors};
 use serde_json::json;
+use unsloth_candle::{Device, Tensor};
 use unsloth_rs::kernels::ternary::config::CalibrationMethodConfig as Method;
 use unsloth_rs::kernels::ternary::{TernaryConfig, quantize_tensor};
 
