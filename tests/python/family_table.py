@@ -1,0 +1,397 @@
+"""The settings of a tiny model of each family, spelled as the family's releases spell them.
+
+Widths differ from each other where the family allows, so that a transposed matrix does not fit.
+Patterns of layers are the releases' own, because llama.cpp assumes several of them.
+"""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Family:
+    settings: dict
+    # "split", "stacked" or "transposed", where transformers would save the experts otherwise.
+    experts: str | None = None
+    # Whether the file holds a draft layer for multi-token prediction.
+    draft: bool = False
+    # Whether layers that reuse keys and values still store the projections that they never run.
+    unused_kv: bool = False
+    # Whether config.json holds the settings as given, instead of as transformers rewrites them.
+    verbatim: bool = False
+
+
+def without(settings, *keys):
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
+def changed(family, **settings):
+    """The family with other settings for its language model."""
+    if "text_config" in family.settings:
+        settings = {"text_config": family.settings["text_config"] | settings}
+    return replace(family, settings=family.settings | settings)
+
+
+def wrapped(text, tower, **settings):
+    tied = text.get("tie_word_embeddings", False)
+    return Family(dict(text_config=text, vision_config=tower, tie_word_embeddings=tied, **settings))
+
+
+def yarn(original, **settings):
+    factor = CONTEXT / original
+    return (
+        dict(rope_type="yarn", factor=factor, original_max_position_embeddings=original) | settings
+    )
+
+
+def longrope(original):
+    scaling = dict(
+        type="longrope",
+        short_factor=[1 + pair / 16 for pair in range(12)],
+        long_factor=[1.5 + pair for pair in range(12)],
+    )
+    return dict(original_max_position_embeddings=original, rope_scaling=scaling)
+
+
+CONTEXT = 2048
+VOCABULARY = 384
+SLIDING = "sliding_attention"
+FULL = "full_attention"
+TIED = dict(tie_word_embeddings=True)
+SIZES = dict(
+    vocab_size=VOCABULARY,
+    hidden_size=128,
+    num_hidden_layers=2,
+    bos_token_id=1,
+    eos_token_id=2,
+    pad_token_id=0,
+)
+# Some families have no `head_dim`, and divide the hidden size among the heads.
+NARROW = SIZES | dict(
+    intermediate_size=512,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=CONTEXT,
+    rms_norm_eps=1e-5,
+    rope_theta=50000.0,
+)
+DENSE = NARROW | dict(head_dim=64)
+EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=256)
+LOCAL_EXPERTS = dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size=256)
+SIGMOID_EXPERTS = dict(
+    n_routed_experts=4,
+    n_shared_experts=1,
+    num_experts_per_tok=2,
+    moe_intermediate_size=256,
+    routed_scaling_factor=2.5,
+    norm_topk_prob=True,
+    n_group=1,
+    topk_group=1,
+)
+
+TOWER = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2)
+PATCHES = TOWER | dict(image_size=56, patch_size=14)
+PIXTRAL = PATCHES | dict(model_type="pixtral", head_dim=32)
+QWEN_TOWER = dict(depth=1, hidden_size=64, intermediate_size=128, num_heads=2, out_hidden_size=128)
+QWEN_3_TOWER = QWEN_TOWER | dict(num_position_embeddings=64)
+DEEPSTACK_TOWER = QWEN_3_TOWER | dict(deepstack_visual_indexes=[0])
+
+LLAMA_3_ROPE = dict(
+    rope_type="llama3",
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=256,
+)
+PHI_3 = NARROW | TIED | dict(partial_rotary_factor=0.75)
+GRANITE = dict(
+    embedding_multiplier=12.0,
+    residual_multiplier=0.22,
+    attention_multiplier=0.125,
+    logits_scaling=4.0,
+)
+OLMO_3 = NARROW | dict(
+    num_hidden_layers=4,
+    layer_types=[SLIDING, SLIDING, SLIDING, FULL],
+    sliding_window=16,
+    rope_theta=500000.0,
+    rope_scaling=yarn(256, attention_factor=1.2079441541679836, beta_fast=32.0, beta_slow=1.0),
+)
+MINISTRAL_3 = without(DENSE, "rope_theta") | dict(
+    model_type="ministral3",
+    rope_parameters=yarn(
+        16,
+        rope_theta=50000.0,
+        beta_fast=32.0,
+        beta_slow=1.0,
+        mscale=1.0,
+        mscale_all_dim=1.0,
+        llama_4_scaling_beta=0.1,
+    ),
+)
+MUSE_GLIMMER = DENSE | dict(
+    num_hidden_layers=4,
+    layer_types=[SLIDING, SLIDING, SLIDING, FULL],
+    sliding_window=16,
+    final_logit_softcapping=2.0,
+    output_multiplier=0.6,
+)
+LFM_2 = without(NARROW, "rms_norm_eps") | dict(norm_eps=1e-5, conv_L_cache=3, conv_bias=False)
+
+GEMMA_3 = (DENSE | TIED) | dict(
+    num_hidden_layers=6,
+    sliding_window=16,
+    sliding_window_pattern=6,
+    query_pre_attn_scalar=64,
+    rope_theta=1000000.0,
+    rope_local_base_freq=10000.0,
+    rope_scaling=dict(rope_type="linear", factor=8.0),
+)
+GEMMA_4 = (without(DENSE, "rope_theta") | TIED) | dict(
+    layer_types=[SLIDING, FULL],
+    sliding_window=16,
+    global_head_dim=128,
+    final_logit_softcapping=5.0,
+    vocab_size_per_layer_input=VOCABULARY,
+    hidden_size_per_layer_input=0,
+    rope_parameters={
+        SLIDING: dict(rope_type="default", rope_theta=10000.0),
+        FULL: dict(rope_type="proportional", rope_theta=1000000.0, partial_rotary_factor=0.25),
+    },
+)
+GEMMA_4_SMALL = GEMMA_4 | dict(
+    num_hidden_layers=5,
+    layer_types=[SLIDING, SLIDING, FULL, SLIDING, FULL],
+    intermediate_size=256,
+    hidden_size_per_layer_input=128,
+    num_kv_shared_layers=2,
+    use_double_wide_mlp=True,
+)
+GEMMA_4_LARGE = GEMMA_4 | dict(attention_k_eq_v=True, num_global_key_value_heads=1)
+GEMMA_4_EXPERTS = GEMMA_4_LARGE | dict(
+    enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=256
+)
+GEMMA_4_TOWER = TOWER | dict(num_key_value_heads=2, head_dim=32, position_embedding_size=64)
+
+QWEN_2_VL = NARROW | dict(rope_scaling=dict(type="mrope", mrope_section=[4, 6, 6]))
+QWEN_3_VL = DENSE | dict(
+    rope_scaling=dict(rope_type="default", mrope_interleaved=True, mrope_section=[12, 10, 10])
+)
+QWEN_3_EXPERTS = EXPERTS | dict(norm_topk_prob=True)
+SHARED_EXPERT = EXPERTS | dict(shared_expert_intermediate_size=384)
+DELTA_NET = DENSE | dict(
+    num_hidden_layers=4,
+    full_attention_interval=4,
+    layer_types=["linear_attention"] * 3 + [FULL],
+    linear_conv_kernel_dim=4,
+    linear_key_head_dim=64,
+    linear_value_head_dim=64,
+    linear_num_key_heads=2,
+    linear_num_value_heads=6,
+)
+QWEN_3_5 = without(DELTA_NET, "rope_theta") | dict(
+    rope_parameters=dict(
+        rope_type="default",
+        rope_theta=50000.0,
+        partial_rotary_factor=0.25,
+        mrope_interleaved=True,
+        mrope_section=[3, 3, 2],
+    )
+)
+QWEN_3_5_EXPERTS = without(QWEN_3_5, "intermediate_size") | SHARED_EXPERT
+QWEN_4 = QWEN_3_5_EXPERTS | dict(
+    output_gate_type="sigmoid",
+    hc_count=4,
+    hc_lowrank=32,
+    ple_layer_ids=[2],
+    ple_embed_dim=256,
+    ngram_size=3,
+    heads_per_ngram=2,
+    ngram_vocab_size_base=200,
+    split_ngram_parts=4,
+    indexer_n_heads=2,
+    indexer_kv_heads=1,
+    indexer_head_dim=32,
+    indexer_budget=CONTEXT,
+    indexer_compress_ratio=4,
+)
+
+GLM_4 = (DENSE | SIGMOID_EXPERTS) | dict(
+    first_k_dense_replace=1, partial_rotary_factor=0.5, attention_bias=True, use_qk_norm=True
+)
+LATENT = (NARROW | SIGMOID_EXPERTS) | dict(
+    num_key_value_heads=4,
+    first_k_dense_replace=1,
+    q_lora_rank=256,
+    kv_lora_rank=128,
+    qk_nope_head_dim=32,
+    qk_rope_head_dim=32,
+    v_head_dim=96,
+    # transformers gives the two low-rank norms this epsilon, whatever the configuration says.
+    rms_norm_eps=1e-6,
+)
+DEEPSEEK_3 = LATENT | dict(
+    n_routed_experts=8,
+    num_experts_per_tok=3,
+    n_group=4,
+    topk_group=2,
+    scoring_func="sigmoid",
+    topk_method="noaux_tc",
+    rope_scaling=without(yarn(256), "rope_type")
+    | dict(type="yarn", beta_fast=32.0, beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0),
+)
+MINIMAX = (DENSE | LOCAL_EXPERTS) | dict(
+    rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True
+)
+GPT_OSS = (DENSE | LOCAL_EXPERTS) | dict(
+    layer_types=[SLIDING, FULL],
+    sliding_window=16,
+    swiglu_limit=7.0,
+    rope_scaling=yarn(256, beta_fast=32.0, beta_slow=1.0, truncate=False),
+)
+NEMOTRON = without(DENSE, "rms_norm_eps", "rope_theta") | dict(
+    num_hidden_layers=3,
+    hybrid_override_pattern="M*-",
+    layer_norm_epsilon=1e-5,
+    mamba_num_heads=8,
+    mamba_head_dim=32,
+    n_groups=2,
+    ssm_state_size=32,
+    conv_kernel=4,
+    chunk_size=16,
+)
+NEMOTRON_EXPERTS = (NEMOTRON | SIGMOID_EXPERTS) | dict(
+    hybrid_override_pattern="M*E", moe_shared_expert_intermediate_size=384
+)
+GRANITE_HYBRID = (NARROW | GRANITE | LOCAL_EXPERTS | TIED) | dict(
+    layer_types=["mamba", "attention"],
+    position_embedding_type="nope",
+    shared_intermediate_size=384,
+    mamba_n_heads=8,
+    mamba_d_head=32,
+    mamba_d_state=32,
+    mamba_d_conv=4,
+    mamba_expand=2,
+    mamba_n_groups=1,
+    mamba_chunk_size=16,
+)
+MAMBA_2 = SIZES | dict(num_heads=8, head_dim=32, n_groups=1, state_size=32, chunk_size=16)
+
+FP8 = dict(
+    quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_block_size=[128, 128]
+)
+MXFP4 = dict(
+    quant_method="mxfp4",
+    modules_to_not_convert=[
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ],
+)
+
+# A name is a `model_type`, and after a dash a variant of it.
+FAMILIES = {
+    "llama": Family(DENSE | dict(rope_scaling=LLAMA_3_ROPE)),
+    "mistral": Family(DENSE | dict(sliding_window=16)),
+    "qwen2": Family(NARROW),
+    "qwen3": Family(DENSE | TIED),
+    # The text is longer than the first one's original context, so that takes the long factors.
+    "phi3": Family(PHI_3 | longrope(32)),
+    "phi3-short": Family(PHI_3 | longrope(512)),
+    "gemma3_text": Family(GEMMA_3),
+    "gemma3_text-query_scalar": Family(GEMMA_3 | dict(query_pre_attn_scalar=32)),
+    "gemma3": wrapped(GEMMA_3, PATCHES | dict(vision_use_head=False), mm_tokens_per_image=4),
+    "gemma4": wrapped(GEMMA_4_SMALL, GEMMA_4_TOWER),
+    "gemma4-k_eq_v": wrapped(GEMMA_4_LARGE, GEMMA_4_TOWER),
+    "gemma4-moe": wrapped(GEMMA_4_EXPERTS, GEMMA_4_TOWER),
+    "mistral3": wrapped(DENSE | dict(model_type="mistral", sliding_window=None), PIXTRAL),
+    "ministral3": Family(without(MINISTRAL_3, "model_type")),
+    "mistral3-ministral3": wrapped(MINISTRAL_3 | TIED, PIXTRAL),
+    "qwen3_vl": wrapped(QWEN_3_VL, DEEPSTACK_TOWER),
+    "qwen2_5_vl": wrapped(QWEN_2_VL, QWEN_TOWER | dict(fullatt_block_indexes=[0])),
+    "granite": Family(NARROW | GRANITE | TIED),
+    "smollm3": Family(NARROW | TIED | dict(num_hidden_layers=4, no_rope_layers=[1, 1, 1, 0])),
+    "olmo3": Family(OLMO_3),
+    # The feed-forward's width is two thirds of `block_ff_dim`, rounded up to a multiple of 256.
+    "lfm2": Family(
+        without(LFM_2, "intermediate_size")
+        | dict(block_ff_dim=640, block_auto_adjust_ff_dim=True, layer_types=["conv", FULL])
+    ),
+    "muse_glimmer": wrapped(
+        MUSE_GLIMMER,
+        TOWER | dict(pos_emb_height=4, pos_emb_width=4),
+        out_hidden_size=256,
+        projector_hidden_size=128,
+    ),
+    "qwen3_5": wrapped(QWEN_3_5, QWEN_3_TOWER),
+    "qwen3_5_text": Family(QWEN_3_5 | TIED),
+    "qwen3_moe": Family(DENSE | QWEN_3_EXPERTS),
+    "qwen3_5_moe": replace(wrapped(QWEN_3_5_EXPERTS, QWEN_3_TOWER), experts="stacked"),
+    "qwen3_next": Family(DELTA_NET | SHARED_EXPERT | dict(partial_rotary_factor=0.25)),
+    "qwen3_vl_moe": replace(wrapped(QWEN_3_VL | EXPERTS, DEEPSTACK_TOWER), experts="transposed"),
+    "mixtral": Family(DENSE | LOCAL_EXPERTS),
+    "glm4_moe": Family(GLM_4 | dict(num_nextn_predict_layers=0)),
+    "lfm2_moe": Family(
+        LFM_2
+        | EXPERTS
+        | dict(num_hidden_layers=3, layer_types=["conv", FULL, "conv"], num_dense_layers=1)
+    ),
+    "minimax_m2": Family(MINIMAX),
+    "qwen4_exp": replace(wrapped(QWEN_4, QWEN_3_TOWER), experts="stacked"),
+    "gpt_oss": Family(GPT_OSS),
+    "deepseek_v3": Family(DEEPSEEK_3 | dict(num_nextn_predict_layers=0)),
+    "glm4_moe_lite": Family(LATENT | dict(routed_scaling_factor=1.8, topk_method="noaux_tc")),
+    "nemotron_h": Family(NEMOTRON_EXPERTS),
+    "nemotron_h-dense": Family(NEMOTRON),
+    "nemotron_h-latent": Family(NEMOTRON_EXPERTS | dict(moe_latent_size=384)),
+    "granitemoehybrid": Family(GRANITE_HYBRID),
+    "granitemoehybrid-dense": Family(
+        GRANITE_HYBRID
+        | dict(num_local_experts=0, num_experts_per_tok=0, position_embedding_type="rope")
+    ),
+    "mamba2": Family(MAMBA_2),
+    "mamba2-groups": Family(MAMBA_2 | dict(n_groups=2)),
+}
+
+
+def with_draft(name, **settings):
+    return replace(changed(FAMILIES[name], **settings), draft=True)
+
+
+FAMILIES |= {
+    "gemma4-unused_kv": replace(FAMILIES["gemma4"], unused_kv=True),
+    "qwen3_moe-stacked": replace(FAMILIES["qwen3_moe"], experts="stacked"),
+    "qwen3_moe-dense_layer": changed(
+        FAMILIES["qwen3_moe"], mlp_only_layers=[0], norm_topk_prob=False
+    ),
+    "qwen3_5_moe-split": replace(FAMILIES["qwen3_5_moe"], experts="split"),
+    "qwen3_vl_moe-stacked": replace(FAMILIES["qwen3_vl_moe"], experts="stacked"),
+    "qwen4_exp-split": replace(FAMILIES["qwen4_exp"], experts="split"),
+    # The indexer drops tokens only once the text is longer than its budget.
+    "qwen4_exp-sparse": changed(FAMILIES["qwen4_exp"], indexer_budget=16),
+    "qwen3_5-mtp": with_draft("qwen3_5", mtp_num_hidden_layers=1),
+    "qwen3_5_moe-mtp": with_draft("qwen3_5_moe", mtp_num_hidden_layers=1),
+    # Its release has no setting that tells of the draft layer.
+    "qwen3_next-mtp": with_draft("qwen3_next"),
+    "glm4_moe-mtp": with_draft("glm4_moe", num_nextn_predict_layers=1),
+    "deepseek_v3-mtp": with_draft("deepseek_v3", num_nextn_predict_layers=1),
+    "gpt_oss-mxfp4": changed(FAMILIES["gpt_oss"], quantization_config=MXFP4),
+    "qwen3_moe-fp8": changed(FAMILIES["qwen3_moe"], quantization_config=FP8),
+}
+# Families whose settings transformers renames or moves when it saves them.
+FAMILIES |= {
+    f"{name}-verbatim": replace(FAMILIES[name], verbatim=True)
+    for name in (
+        "deepseek_v3",
+        "gemma3",
+        "gemma4",
+        "granitemoehybrid",
+        "lfm2",
+        "minimax_m2",
+        "nemotron_h",
+        "olmo3",
+        "phi3",
+        "qwen3_moe",
+        "qwen4_exp",
+    )
+}
