@@ -7,10 +7,10 @@ use std::time::Instant;
 use safetensors::Dtype;
 
 use crate::engine::checkpoint::{Checkpoint, InputFile};
-use crate::engine::io::Span;
+use crate::engine::io::{Span, Tiling};
 use crate::engine::kernels::cpu::{self, CpuKernels};
 use crate::engine::kernels::cuda::{CudaLane, Gpu};
-use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Encode, Lane, Quantizer, Tiling};
+use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Encode, Lane, Quantizer};
 use crate::engine::options::{Fields, Options};
 use crate::engine::plan::Plan;
 use crate::engine::scheme::{FloatType, GlobalScale};

@@ -3,10 +3,10 @@
 
 use std::sync::Arc;
 
-use crate::engine::archive::Archive;
+use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::checkpoint::{Checkpoint, InputFile};
-use crate::engine::error::{Error, Fault, Result};
 use crate::engine::io::Source;
+use crate::engine::io::archive::Archive;
 use crate::engine::options::{Format, Options, Scheme};
 use crate::engine::plan::Plan;
 

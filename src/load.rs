@@ -7,8 +7,9 @@ use std::path::Path;
 use candle_core::{DType, Device, Tensor};
 use safetensors::Dtype;
 
-use crate::engine::checkpoint::{self, Checkpoint, InputFile, Quantization};
+use crate::engine::checkpoint::{Checkpoint, InputFile, Quantization};
 use crate::engine::io::open_file;
+use crate::engine::tensor;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -66,7 +67,7 @@ fn load_all(path: &Path, device: &Device) -> Result<HashMap<String, Tensor>, Cau
     wanted.map(|tensor| Ok((tensor.name.clone(), to_candle(tensor, device)?))).collect()
 }
 
-fn to_candle(tensor: &checkpoint::Tensor, device: &Device) -> Result<Tensor, Cause> {
+fn to_candle(tensor: &tensor::Tensor, device: &Device) -> Result<Tensor, Cause> {
     let (view, dtype) = tensor.values()?;
     let bytes = view.read_vec(0, view.elements() as usize)?;
     let (dtype, bytes) = match dtype {

@@ -5,16 +5,16 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::checkpoint::{Checkpoint, Quantization, Tensor};
-use super::error::Result;
-use super::formats::gguf;
+use super::base::error::Result;
+use super::base::{Progress, names};
+use super::checkpoint::{Checkpoint, Quantization};
 use super::io::Span;
 use super::kernels::ErrorSums;
 use super::kernels::cpu::CpuKernels;
 use super::model::Settings;
-use super::names;
 use super::report::{Cell, Errors, ModelQuality, Sizes, Style, Table};
-use super::run::{FloatReader, Progress};
+use super::targets::gguf;
+use super::tensor::{FloatReader, Tensor};
 
 const CHUNK: u64 = 1 << 19;
 /// What measuring one row adds to the progress.

@@ -7,8 +7,8 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::engine::error::Error as EngineError;
-use crate::engine::names::{excerpt, named_enum};
+use crate::engine::base::error::Error as EngineError;
+use crate::engine::base::names::{excerpt, named_enum};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

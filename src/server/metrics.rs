@@ -10,7 +10,7 @@ use prometheus_client::registry::Registry;
 
 use super::error::Result;
 use super::store::{Database, DeviceClass, State};
-use crate::engine::names::Named;
+use crate::engine::base::names::Named;
 
 pub const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 

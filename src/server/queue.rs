@@ -21,7 +21,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 use super::store::{Database, DeviceClass, Priority, Waiting};
-use crate::engine::names::Named;
+use crate::engine::base::names::Named;
 
 const DEFAULT_STREAM: &str = "quantd";
 const PATIENCE: Duration = Duration::from_secs(3);

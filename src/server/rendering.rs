@@ -1,8 +1,8 @@
 //! Every form of a report or a comparison, for the API and the command line alike.
 
 use super::html;
+use crate::engine::base::names::named_enum;
 use crate::engine::compare::{self, Row};
-use crate::engine::names::named_enum;
 use crate::engine::options::Options;
 use crate::engine::report::{Report, Style};
 

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::{InputFile, Tensor, side_files, sniff};
-use crate::engine::error::{Fault, Result};
-use crate::engine::formats::gguf;
+use super::{InputFile, imatrix, side_files, sniff};
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::names;
+use crate::engine::containers::packed;
 use crate::engine::io::{Source, SourceExt};
-use crate::engine::names;
+use crate::engine::tensor::Tensor;
 
 /// Extensions of weight files that can be read, in order of preference.
 const READABLE: [&[&str]; 4] = [&["safetensors"], &["bpk"], &PYTORCH, &["gguf"]];
@@ -78,7 +79,7 @@ impl Folder {
     /// The index and the shards have to agree in both directions.
     pub fn check_index(&self, tensors: &[Tensor]) -> Result<()> {
         let Some(Index { path, weight_map, .. }) = &self.index else { return Ok(()) };
-        let present: BTreeSet<_> = tensors.iter().flat_map(Tensor::stored_names).collect();
+        let present: BTreeSet<_> = tensors.iter().flat_map(packed::stored_names).collect();
         let absent: Vec<_> = weight_map.keys().filter(|name| !present.contains(*name)).collect();
         let unlisted: Vec<_> =
             present.iter().filter(|name| !weight_map.contains_key(*name)).collect();
@@ -126,7 +127,8 @@ fn missing_shards<T: AsRef<str>>(evidence: &str, missing: &[T]) -> Result<()> {
 fn take_imatrix(files: &mut Vec<InputFile>) -> Result<Option<InputFile>> {
     let mut found = Vec::new();
     for index in (0..files.len()).rev() {
-        if files.len() > 1 && !is_litter(&files[index].path) && gguf::is_imatrix(&files[index])? {
+        if files.len() > 1 && !is_litter(&files[index].path) && imatrix::is_imatrix(&files[index])?
+        {
             found.push(files.remove(index));
         }
     }

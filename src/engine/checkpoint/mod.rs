@@ -1,52 +1,33 @@
 //! A set of files understood as a model. Opening one reads headers and small files only.
 
-mod decoded;
 mod folder;
 mod foreign;
+mod imatrix;
 pub mod side_files;
 mod sniff;
-mod tensor;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::Value;
 
-pub use decoded::Decoder;
 pub use folder::Folder;
+pub use imatrix::{Imatrix, Importance};
 pub use side_files::CONFIG;
-pub use tensor::{Quantized, Storage, Tensor, check_name_and_shape};
 
-use super::error::{Fault, Result};
-use super::formats::{burnpack, gguf};
+use super::base::error::{Fault, Result, invalid};
+use super::base::{Warning, names};
+use super::containers::{Weights, burnpack, gguf};
 use super::io::Source;
-use super::names;
-use super::options::invalid;
-use super::report::Warning;
+use super::tensor::{MAX_TENSORS, Tensor};
 
 /// The name under which an importance matrix joins a checkpoint that it is sent with.
 pub const IMATRIX: &str = "model.imatrix";
-pub const MAX_TENSORS: usize = 500_000;
 
 #[derive(Clone)]
 pub struct InputFile {
     pub path: String,
     pub source: Arc<dyn Source>,
-}
-
-/// What a reader finds in one weight file.
-#[derive(Default)]
-pub struct Weights {
-    pub tensors: Vec<Tensor>,
-    pub metadata: BTreeMap<String, String>,
-    pub burn_scalars: BTreeMap<String, burnpack::Scalar>,
-    pub gguf: Option<gguf::Metadata>,
-    /// What it is quantized with, if that is something that quantd cannot decode.
-    pub undecodable: Option<String>,
-    pub is_pickle: bool,
-    /// The state dicts to choose from, if the file holds several and none was chosen.
-    pub state_keys: Vec<String>,
-    pub warnings: Vec<Warning>,
 }
 
 #[derive(Clone)]

@@ -6,9 +6,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::{InputFile, sniff};
-use crate::engine::error::{Fault, Result};
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::json;
 use crate::engine::io::SourceExt;
-use crate::engine::json;
 
 pub const CONFIG: &str = "config.json";
 /// The largest JSON or text file that is read whole.

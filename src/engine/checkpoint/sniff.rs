@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use super::Weights;
-use crate::engine::error::{Error, Fault, Result};
-use crate::engine::formats::{burnpack, gguf, packed, safetensors, torch};
+use crate::engine::base::error::{Error, Fault, Result};
+use crate::engine::base::names;
+use crate::engine::containers::{Weights, burnpack, gguf, packed, safetensors, torch};
 use crate::engine::io::{Source, SourceExt};
-use crate::engine::names;
 
 const SUPPORTED: &str = "quantd reads safetensors, GGUF, Burnpack and files from torch.save";
 

@@ -1,5 +1,6 @@
 //! Bytes in and out: random-access sources, strided views over them, and ordered output files.
 
+pub mod archive;
 mod hash;
 mod pieces;
 mod source;
@@ -10,6 +11,6 @@ mod view;
 pub use hash::FileHash;
 pub use pieces::{Content, Destination, FileSink, Part, Piece, PieceWriter, WrittenFile};
 pub use source::{Source, SourceExt, SourceFailure, SourceReader, open_file};
-pub use span::Span;
+pub use span::{Span, Tiling};
 pub use spool::Spool;
 pub use view::{Axis, View};

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::engine::error::Error;
+use crate::engine::base::error::Error;
 
 /// An immutable run of bytes that many threads read at once.
 pub trait Source: Send + Sync {

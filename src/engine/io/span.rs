@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use crate::engine::kernels::Tiling;
-
 /// Whole words of codes at any width.
 const CODE_MULTIPLE: u64 = 32;
 
@@ -68,5 +66,28 @@ impl Span {
             block_rows: block_rows.min(self.rows) as usize,
             block_cols: block_cols.min(self.cols) as usize,
         }
+    }
+}
+
+/// A row-major matrix cut into blocks, of which the last in each direction may be short.
+#[derive(Clone, Copy, Debug)]
+pub struct Tiling {
+    pub rows: usize,
+    pub cols: usize,
+    pub block_rows: usize,
+    pub block_cols: usize,
+}
+
+impl Tiling {
+    pub fn elements(self) -> usize {
+        self.rows * self.cols
+    }
+
+    pub fn blocks_per_row(self) -> usize {
+        self.cols.div_ceil(self.block_cols)
+    }
+
+    pub fn blocks(self) -> usize {
+        self.rows.div_ceil(self.block_rows) * self.blocks_per_row()
     }
 }

@@ -1,5 +1,5 @@
 //! Kernels, written once for the CPU and once for CUDA, with the same bytes out. GGUF's types are
-//! in [`blocks`], and one family serves every other scheme. [`math`] runs models.
+//! in [`blocks`], and one family serves every other scheme.
 //!
 //! In that, every sum that decides an output byte is a sum of integers, so its order cannot matter. That
 //! leaves each backend free to split a block among lanes, threads or passes as it likes. The float
@@ -8,14 +8,14 @@
 pub mod blocks;
 pub mod cpu;
 pub mod cuda;
-pub mod math;
 mod quantizer;
 mod sums;
 
 pub use quantizer::{BlockScale, Quantizer};
-pub use sums::{ErrorSums, ScaleSums};
+pub use sums::{ErrorSums, Measured, ScaleSums};
 
-use super::error::Result;
+use super::base::error::Result;
+use super::io::Tiling;
 use super::scheme::{FloatType, Layout, Packing, ValueType};
 use blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks};
 
@@ -32,29 +32,6 @@ pub trait Lane: Send {
 
     /// Its input is in the call, and not in the lane's buffer.
     fn decode_blocks(&mut self, call: &DecodeBlocks) -> Result<Decoded>;
-}
-
-/// A row-major matrix cut into blocks, of which the last in each direction may be short.
-#[derive(Clone, Copy, Debug)]
-pub struct Tiling {
-    pub rows: usize,
-    pub cols: usize,
-    pub block_rows: usize,
-    pub block_cols: usize,
-}
-
-impl Tiling {
-    pub fn elements(self) -> usize {
-        self.rows * self.cols
-    }
-
-    pub fn blocks_per_row(self) -> usize {
-        self.cols.div_ceil(self.block_cols)
-    }
-
-    pub fn blocks(self) -> usize {
-        self.rows.div_ceil(self.block_rows) * self.blocks_per_row()
-    }
 }
 
 /// What a kernel needs to know of codes. It always packs along its rows.

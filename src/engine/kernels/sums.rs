@@ -114,3 +114,10 @@ impl ScaleSums {
         self.saturated += other.saturated;
     }
 }
+
+/// What was measured for one tensor.
+#[derive(Clone, Copy, Default)]
+pub struct Measured {
+    pub errors: ErrorSums,
+    pub scales: ScaleSums,
+}

@@ -1,8 +1,8 @@
 //! Holds a result's predictions against the original's.
 
 use super::{Runner, Sequences};
-use crate::engine::error::{Fault, Result};
-use crate::engine::kernels::math::{Math, Score};
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::math::{Math, Score};
 use crate::engine::report::ModelQuality;
 
 /// Neighbouring tokens fare alike, so the uncertainty is taken from the means of runs of them.

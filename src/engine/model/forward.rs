@@ -1,9 +1,10 @@
 //! The forward pass.
 
 use super::{EMBEDDING, HEAD, LINEARS, Model, Sequences, weight_name};
-use crate::engine::error::Result;
-use crate::engine::kernels::math::{Math, Window};
-use crate::engine::run::{FloatReader, Progress};
+use crate::engine::base::Progress;
+use crate::engine::base::error::Result;
+use crate::engine::math::{Math, Window};
+use crate::engine::tensor::FloatReader;
 
 /// A model on a device. It holds none of the weights: callers load what they need.
 pub struct Runner<'a, M: Math> {

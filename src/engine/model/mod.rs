@@ -25,10 +25,11 @@ pub use statistics::{Input, Statistics};
 pub use tensors::{EMBEDDING, HEAD, is_derived, shares_head};
 pub use text::{Sequences, Tokenizer};
 
-use super::checkpoint::{Checkpoint, Tensor};
-use super::error::{Fault, Result};
-use super::kernels::math::MAX_POSITIONS;
-use super::names::excerpt;
+use super::base::error::{Fault, Result};
+use super::base::names::excerpt;
+use super::checkpoint::Checkpoint;
+use super::math::MAX_POSITIONS;
+use super::tensor::Tensor;
 
 /// A layer's matrices, in the order in which they are used.
 const LINEARS: [&str; 7] = [

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 
 use super::forward::Batch;
 use super::{EMBEDDING, HEAD, LINEARS, Model, Runner, Sequences, weight_name};
-use crate::engine::error::Result;
-use crate::engine::kernels::math::Math;
+use crate::engine::base::error::Result;
+use crate::engine::math::Math;
 
 const SEQUENCES: usize = 4;
 const LENGTH: usize = 64;

@@ -5,8 +5,8 @@ use std::f64::consts::TAU;
 use serde_json::Value;
 
 use super::{Settings, unsupported};
-use crate::engine::error::Result;
-use crate::engine::names::excerpt;
+use crate::engine::base::error::Result;
+use crate::engine::base::names::excerpt;
 
 impl Settings<'_> {
     pub fn all_rope(&self) -> &Value {

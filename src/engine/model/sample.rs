@@ -2,8 +2,8 @@
 
 use super::forward::Batch;
 use super::{EMBEDDING, Random, Runner, Sequences};
-use crate::engine::error::Result;
-use crate::engine::kernels::math::{Math, Window};
+use crate::engine::base::error::Result;
+use crate::engine::math::{Math, Window};
 
 /// Sequences that are written side by side.
 pub const AT_ONCE: usize = 64;

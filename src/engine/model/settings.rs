@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::architectures::{ARCHITECTURES, Architecture};
-use crate::engine::error::{Error, Fault, Result};
+use crate::engine::base::error::{Error, Fault, Result};
 
 const MAX_SIZE: u64 = 1 << 22;
 const MAX_LAYERS: u64 = 512;

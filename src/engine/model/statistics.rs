@@ -1,8 +1,8 @@
 //! What the inputs of each matrix look like, on the calibration text.
 
 use super::{HEAD, Runner, Sequences};
-use crate::engine::error::{Fault, Result};
-use crate::engine::kernels::math::Math;
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::math::Math;
 
 /// Tokens that pass a layer at once.
 pub const BATCH_TOKENS: usize = 2048;

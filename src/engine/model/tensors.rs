@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use super::Settings;
 use super::architectures::{LAYER, OUTSIDE_LAYERS};
-use crate::engine::checkpoint::Tensor;
-use crate::engine::error::{Fault, Result};
-use crate::engine::names;
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::names;
+use crate::engine::tensor::Tensor;
 
 pub const EMBEDDING: &str = "model.embed_tokens.weight";
 pub const HEAD: &str = "lm_head.weight";

@@ -6,10 +6,9 @@ use std::thread;
 use serde::{Deserialize, Serialize};
 
 use super::{Model, Random};
+use crate::engine::base::error::{Error, Fault, Result, invalid};
+use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::{InputFile, side_files};
-use crate::engine::error::{Error, Fault, Result};
-use crate::engine::names::excerpt;
-use crate::engine::options::invalid;
 
 /// Both were written for quantd, and share no passage.
 const CALIBRATION_TEXT: &str = include_str!("calibration.txt");

@@ -1,8 +1,7 @@
 //! The options that are one of a few names.
 
-use crate::engine::formats::gguf;
-use crate::engine::names::{Named, named_enum};
-use crate::engine::scheme::FloatType;
+use crate::engine::base::names::{Named, named_enum};
+use crate::engine::scheme::{BlockType, FloatType};
 
 named_enum! {
     /// What weights become. `GET /schemes` describes each.
@@ -61,7 +60,35 @@ impl Scheme {
     }
 
     pub fn is_gguf(self) -> bool {
-        gguf::base_type(self).is_some()
+        self.gguf_mix().is_some()
+    }
+
+    /// For one of GGUF's mixes, the type that most of its tensors take, and its
+    /// `general.file_type`.
+    pub fn gguf_mix(self) -> Option<(BlockType, u32)> {
+        use BlockType::*;
+        Some(match self {
+            Self::Q8_0 => (Q8_0, 7),
+            Self::Q4_0 => (Q4_0, 2),
+            Self::Q4_1 => (Q4_1, 3),
+            Self::Q5_0 => (Q5_0, 8),
+            Self::Q5_1 => (Q5_1, 9),
+            Self::Q2K => (Q2K, 10),
+            Self::Q2KS => (Q2K, 21),
+            Self::Q3KS => (Q3K, 11),
+            Self::Q3KM | Self::Q3K => (Q3K, 12),
+            Self::Q3KL => (Q3K, 13),
+            Self::Q4KS => (Q4K, 14),
+            Self::Q4KM | Self::Q4K => (Q4K, 15),
+            Self::Q5KS => (Q5K, 16),
+            Self::Q5KM | Self::Q5K => (Q5K, 17),
+            Self::Q6K => (Q6K, 18),
+            Self::Iq4Nl => (Iq4Nl, 25),
+            Self::Iq4Xs => (Iq4Xs, 30),
+            Self::Tq1_0 => (Tq1_0, 36),
+            Self::Tq2_0 => (Tq2_0, 37),
+            _ => return None,
+        })
     }
 
     /// The formats that hold it, its default first.

@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{Fields, FromField, invalid};
-use crate::engine::error::Result;
-use crate::engine::names::{self, named_enum};
+use super::{Fields, FromField};
+use crate::engine::base::error::{Result, invalid};
+use crate::engine::base::names::{self, named_enum};
 use crate::engine::scheme::{ScaleType, ValueType};
 
 const MAX_BLOCK_RANK: usize = 5;

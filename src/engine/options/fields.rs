@@ -1,21 +1,16 @@
 //! Reads named values from a JSON object or a form, in which every value arrives as text.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 
 use serde_json::Value;
 
-use crate::engine::error::{Error, Fault, Result};
-use crate::engine::json::{self, Entries};
-use crate::engine::names::{self, Named};
+use crate::engine::base::error::{Error, Fault, Result, invalid};
+use crate::engine::base::json::{self, Entries};
+use crate::engine::base::names::{self, Named};
 
 const MAX_LIST_ITEMS: usize = 1000;
 /// The largest integer that every JSON reader holds exactly.
 const MAX_INTEGER: f64 = 9_007_199_254_740_991.0;
-
-pub fn invalid(key: &str, problem: impl Display) -> Error {
-    Fault::InvalidOption.because(format!("`{key}`: {problem}"))
-}
 
 fn expected(key: &str, what: &str, found: &Value) -> Error {
     invalid(key, format!("expected {what}, found {}", names::excerpt(&found.to_string())))

@@ -5,7 +5,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{Fields, FromField};
-use crate::engine::error::Result;
+use crate::engine::base::error::Result;
 
 /// Bounds on the result. A job that misses one still succeeds; its verdict fails.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -13,12 +13,12 @@ use utoipa::ToSchema;
 
 pub use choices::{Activations, Effort, Format, Scheme};
 pub use custom::{Calibration, Custom, Store};
-pub use fields::{Fields, FromField, invalid};
+pub use fields::{Fields, FromField};
 pub use limits::Limits;
 pub use model::{CalibrationText, TEXT_OPTIONS, Text};
 pub use rules::{Rule, RuleSet, Target};
 
-use super::error::Result;
+use super::base::error::{Result, invalid};
 use super::scheme::Threshold;
 
 const MAX_GROUP_SIZE: u64 = 65_536;

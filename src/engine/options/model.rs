@@ -5,9 +5,9 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Effort, Format, FromField, Options, Scheme, invalid};
-use crate::engine::error::Result;
-use crate::engine::names;
+use super::{Effort, Format, FromField, Options, Scheme};
+use crate::engine::base::error::{Result, invalid};
+use crate::engine::base::names;
 
 /// The options that users fill from a file.
 pub const TEXT_OPTIONS: [&str; 2] = ["calibration", "evaluation_text"];

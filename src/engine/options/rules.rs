@@ -6,9 +6,9 @@ use serde_json::Value;
 use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
 use utoipa::{PartialSchema, ToSchema};
 
-use super::{Fields, FromField, Scheme, invalid};
-use crate::engine::error::Result;
-use crate::engine::names::{self, Named};
+use super::{Fields, FromField, Scheme};
+use crate::engine::base::error::{Result, invalid};
+use crate::engine::base::names::{self, Named};
 
 const MAX_PATTERN_BYTES: usize = 1024;
 

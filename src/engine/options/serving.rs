@@ -1,7 +1,7 @@
 //! The options that only compressed-tensors or GGUF has, and what those formats cannot take.
 
-use super::{Activations, Effort, Format, Options, Scheme, invalid};
-use crate::engine::error::Result;
+use super::{Activations, Effort, Format, Options, Scheme};
+use crate::engine::base::error::{Result, invalid};
 
 const MAX_GPUS: u64 = 1024;
 

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 
-use super::{Action, Plan, PlannedTensor, Reason, output};
+use super::{Action, Plan, PlannedTensor, output};
+use crate::engine::base::Reason;
+use crate::engine::base::error::{Fault, Result};
 use crate::engine::checkpoint::Checkpoint;
-use crate::engine::error::{Fault, Result};
-use crate::engine::formats::{compressed, gguf};
 use crate::engine::options::{Format, Options};
+use crate::engine::targets::{compressed, gguf};
 
 pub struct Budget {
     pub target: u64,

@@ -2,13 +2,12 @@
 
 use serde_json::Value;
 
-use super::{Action, Plan, Reason};
+use super::{Action, Plan};
+use crate::engine::base::error::Fault;
+use crate::engine::base::{Reason, Warning, names};
 use crate::engine::checkpoint::{Checkpoint, Quantization};
-use crate::engine::error::Fault;
-use crate::engine::formats::compressed::{self, Model};
-use crate::engine::names;
 use crate::engine::options::{Format, Options};
-use crate::engine::report::Warning;
+use crate::engine::targets::compressed::{self, Model};
 
 impl Plan {
     pub(super) fn check_format(&mut self, config: Option<&Value>, options: &Options) {

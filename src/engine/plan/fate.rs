@@ -6,13 +6,14 @@ use std::sync::Arc;
 use safetensors::Dtype;
 
 use super::presets::{self, Fit};
-use super::{Action, Plan, PlannedTensor, Reason, Recipe, output, roles};
-use crate::engine::checkpoint::{Checkpoint, Quantization, Tensor};
-use crate::engine::error::{Fault, Result};
-use crate::engine::formats::compressed::{self, Model, Role};
-use crate::engine::names;
+use super::{Action, Plan, PlannedTensor, Recipe, output, roles};
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::{Reason, names};
+use crate::engine::checkpoint::{Checkpoint, Quantization};
 use crate::engine::options::{Format, Options, RuleSet, Scheme, Target};
 use crate::engine::scheme::FloatType;
+use crate::engine::targets::compressed::{self, Model, Role};
+use crate::engine::tensor::Tensor;
 
 pub(super) type Fate = (Action, Option<Reason>);
 

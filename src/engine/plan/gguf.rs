@@ -1,14 +1,16 @@
 //! Chooses what happens to each tensor of a GGUF result.
 
 use super::fate::{Fate, match_rules, not_numbers};
-use super::{Action, BlockRecipe, Plan, PlannedTensor, Reason};
-use crate::engine::checkpoint::{Checkpoint, Quantization, Tensor};
-use crate::engine::error::{Fault, Result};
-use crate::engine::formats::gguf::{self, Converted, Imatrix, Metadata, Mixer};
-use crate::engine::names::{self, Named};
-use crate::engine::options::{Effort, Options, Target, invalid};
-use crate::engine::report::Warning;
+use super::{Action, BlockRecipe, Plan, PlannedTensor};
+use crate::engine::base::error::{Fault, Result, invalid};
+use crate::engine::base::names::{self, Named};
+use crate::engine::base::{Reason, Warning};
+use crate::engine::checkpoint::{Checkpoint, Imatrix, Quantization};
+use crate::engine::containers::gguf::Metadata;
+use crate::engine::options::{Effort, Options, Target};
 use crate::engine::scheme::{BlockType, FloatType, Levels};
+use crate::engine::targets::gguf::{self, Converted, Mixer};
+use crate::engine::tensor::Tensor;
 
 const QUANTIZATION_VERSION: u32 = 2;
 
@@ -140,7 +142,7 @@ impl Planner<'_> {
             Target::Keep => return (Action::Keep, by_rule),
             Target::Scheme(scheme) => scheme,
         };
-        let Some(base) = gguf::base_type(scheme) else {
+        let Some((base, _)) = scheme.gguf_mix() else {
             return cast(tensor, scheme.float().unwrap_or(FloatType::F32), by_rule);
         };
         let cols = tensor.shape[tensor.shape.len() - 1];

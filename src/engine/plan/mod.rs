@@ -22,58 +22,14 @@ pub use summary::{Blocker, PlanSummary, TensorFate};
 
 use fate::Fate;
 
-use super::checkpoint::{Checkpoint, Tensor};
-use super::error::{Error, Fault, Result};
-use super::formats::gguf::Importance;
+use super::base::error::{Error, Fault, Result};
+use super::base::{Reason, Warning};
+use super::checkpoint::{Checkpoint, Importance};
 use super::io::Piece;
 use super::model::Model;
-use super::names::named_enum;
 use super::options::{Format, Limits, Options, Scheme};
-use super::report::Warning;
 use super::scheme::{BlockType, FloatType, Layout, Method};
-
-named_enum! {
-    /// Why a tensor does not simply take the job's scheme.
-    pub enum Reason {
-        Integer = "integer",
-        Boolean = "boolean",
-        UnsupportedType = "unsupported_dtype",
-        Empty = "empty",
-        Scalar = "scalar",
-        OneDimensional = "one_dimensional",
-        WouldGrow = "would_grow",
-        ShapeMismatch = "shape_mismatch",
-        BlockAdjusted = "block_adjusted",
-        Embedding = "embedding",
-        OutputHead = "output_head",
-        Rule = "rule",
-        NotQuantized = "not_quantized",
-        SameType = "same_dtype",
-        ActivationScale = "activation_scale",
-        OptimizerState = "optimizer_state",
-        OutsideStateDict = "outside_state_dict",
-        Tied = "tied",
-        TiedHead = "tied_head",
-        Router = "router",
-        VisionTower = "vision_tower",
-        NotLinear = "not_linear",
-        /// The GGUF mix gives it another type than most.
-        Mix = "mix",
-        /// llama.cpp keeps tensors of this kind in floats.
-        NeedsFloats = "needs_floats",
-        /// The runtime computes it by itself.
-        Derived = "derived",
-        /// `target_bytes` chooses its type.
-        Budget = "budget",
-    }
-}
-
-impl Reason {
-    /// Whether a matrix was denied the scheme asked for it, which `strict` refuses.
-    fn is_fallback(self) -> bool {
-        matches!(self, Self::WouldGrow | Self::ShapeMismatch | Self::BlockAdjusted)
-    }
-}
+use super::tensor::Tensor;
 
 /// How to quantize one tensor.
 #[derive(Clone, Debug)]

@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use serde_json::Value;
 
 use super::{Plan, PlannedTensor};
+use crate::engine::base::error::{Fault, Result, invalid};
+use crate::engine::base::names;
 use crate::engine::checkpoint::Checkpoint;
-use crate::engine::error::{Fault, Result};
-use crate::engine::formats::gguf;
 use crate::engine::model::{EMBEDDING, HEAD, Model, Sequences, Settings, Tokenizer};
-use crate::engine::names;
-use crate::engine::options::{CalibrationText, Format, Options, Text, invalid};
+use crate::engine::options::{CalibrationText, Format, Options, Text};
+use crate::engine::targets::gguf;
 
 /// Sampling needs every layer for every token, which is slow once they do not all fit the device.
 const MAX_SAMPLED_PARAMETERS: u64 = 2_000_000_000;

@@ -6,13 +6,15 @@ use std::ops::Range;
 use serde_json::{Value, json};
 
 use super::{Action, OutputFile, PlannedTensor};
-use crate::engine::checkpoint::{CONFIG, Checkpoint, Tensor};
-use crate::engine::error::Result;
-use crate::engine::formats::safetensors::{self, Array};
-use crate::engine::formats::{burnpack, compressed, gguf, packed};
+use crate::engine::base::error::{Result, invalid};
+use crate::engine::base::json;
+use crate::engine::checkpoint::{CONFIG, Checkpoint};
+use crate::engine::containers::packed;
+use crate::engine::containers::safetensors::{self, Array};
 use crate::engine::io::{Content, Part, Piece};
-use crate::engine::json;
-use crate::engine::options::{Format, Options, invalid};
+use crate::engine::options::{Format, Options};
+use crate::engine::targets::{burnpack, compressed, gguf};
+use crate::engine::tensor::Tensor;
 
 const MAX_SHARDS: usize = 1000;
 
@@ -146,7 +148,7 @@ fn shards(
             checkpoint.weight_files[tensors[range.start].tensor.file].metadata.clone();
         match options.format {
             Format::CompressedTensors => metadata.extend([("format".into(), "pt".into())]),
-            _ => metadata.extend(packed::metadata(&tensors[range.clone()])?),
+            _ => metadata.extend(layout_metadata(&tensors[range.clone()])?),
         }
         files.push(OutputFile {
             path,
@@ -163,4 +165,13 @@ fn shards(
         ));
     }
     Ok(files)
+}
+
+fn layout_metadata(tensors: &[PlannedTensor]) -> Result<BTreeMap<String, String>> {
+    let quantized = tensors.iter().filter_map(|planned| {
+        let recipe = planned.recipe()?;
+        Some((&planned.tensor, recipe.scheme.to_string(), &recipe.layout))
+    });
+    let tied = tensors.iter().filter(|planned| matches!(planned.action, Action::Tie));
+    packed::metadata(quantized, tied.map(|planned| &planned.tensor))
 }

@@ -3,12 +3,13 @@
 use safetensors::Dtype;
 
 use super::{Order, Recipe};
-use crate::engine::checkpoint::Tensor;
-use crate::engine::formats::burnpack;
+use crate::engine::containers::burnpack::MAX_BLOCK_EXTENT;
 use crate::engine::options::{Calibration, Custom, Effort, Format, Options, Scheme, Store};
 use crate::engine::scheme::{
     GlobalScale, Layout, Method, Packing, ScaleRule, ScaleType, Threshold, ValueType,
 };
+use crate::engine::targets::burnpack;
+use crate::engine::tensor::Tensor;
 
 pub const DEFAULT_GROUPS: [u64; 3] = [128, 64, 32];
 
@@ -172,8 +173,7 @@ fn for_burn(mut recipe: Recipe, grouping: Grouping, shape: &[u64]) -> Fit {
     let adjusted = wanted.is_none();
     // Burn's GPU kernels take one scale for each packed word, so runs of whole words come first.
     let per_word = u64::from(32 / recipe.layout.value.bits());
-    let runs = (SHORTEST_RUN.min(cols)..=burnpack::MAX_BLOCK_EXTENT)
-        .filter(|&run| cols.is_multiple_of(run));
+    let runs = (SHORTEST_RUN.min(cols)..=MAX_BLOCK_EXTENT).filter(|&run| cols.is_multiple_of(run));
     let run = runs.max_by_key(|&run| (run.is_multiple_of(per_word), run));
     let block = wanted.or(run.map(|run| trailing(&[run])));
     recipe.per_tensor = block.is_none();

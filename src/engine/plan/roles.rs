@@ -1,6 +1,6 @@
 //! Tells a tensor's role in its model from its name.
 
-use super::Reason;
+use crate::engine::base::Reason;
 
 const EMBEDDINGS: [&str; 5] = ["wte", "wpe", "shared", "token_embd", "relative_attention_bias"];
 const HEADS: [&str; 5] =

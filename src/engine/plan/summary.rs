@@ -4,8 +4,9 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::{Action, Plan, PlannedTensor};
-use crate::engine::error::Fault;
-use crate::engine::report::{Sizes, Warning};
+use crate::engine::base::Warning;
+use crate::engine::base::error::Fault;
+use crate::engine::report::Sizes;
 
 /// Something that would make the service refuse the job.
 #[derive(Clone, Debug, Serialize, ToSchema)]

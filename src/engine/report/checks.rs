@@ -3,9 +3,8 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::warnings::{self, MAX_NAMED_TENSORS};
-use super::{Errors, ModelQuality, Summary, TensorReport};
-use crate::engine::names;
+use super::{Errors, ModelQuality, Summary, TensorReport, warnings};
+use crate::engine::base::{MAX_NAMED_TENSORS, names};
 use crate::engine::options::Limits;
 
 /// One limit, and how the result stands against it.

@@ -15,11 +15,10 @@ pub use metrics::{Errors, Sizes};
 pub use quality::{CalibrationUsed, ModelQuality};
 pub use render::caveat;
 pub use table::{Cell, Style, Table};
-pub use warnings::Warning;
 
-use super::kernels::ErrorSums;
+use super::base::Warning;
+use super::kernels::{ErrorSums, Measured};
 use super::plan::{Action, Plan, PlannedTensor, TensorFate};
-use super::run::Measured;
 
 /// A finished job's figures. What has no finite value is null.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Cell, Warning};
+use super::Cell;
+use crate::engine::base::Warning;
 
 /// Plain rounding to four bits gives a small model about 0.3.
 const WRECKED_ABOVE: f64 = 1.0;

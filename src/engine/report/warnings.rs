@@ -1,31 +1,11 @@
 //! Plain words about what went badly in a job that still succeeded.
 
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
-
 use super::TensorReport;
-use crate::engine::kernels::ScaleSums;
-use crate::engine::run::Measured;
+use crate::engine::base::Warning;
+use crate::engine::kernels::{Measured, ScaleSums};
 
 /// A quarter of the weights' size in error. 4-bit schemes reach about 20 dB, 2-bit ones under 10.
 const WRECKED_BELOW_DB: f64 = 12.0;
-pub const MAX_NAMED_TENSORS: usize = 100;
-
-/// Something to know about a result.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct Warning {
-    pub code: String,
-    pub message: String,
-    /// Up to 100 of the tensors concerned.
-    pub tensors: Vec<String>,
-}
-
-impl Warning {
-    pub fn new(code: &str, message: impl Into<String>, mut tensors: Vec<String>) -> Self {
-        tensors.truncate(MAX_NAMED_TENSORS);
-        Self { code: code.to_owned(), message: message.into(), tensors }
-    }
-}
 
 /// The tensors below a signal-to-noise ratio, worst first.
 pub fn below(tensors: &[TensorReport], decibels: f64) -> Vec<&TensorReport> {

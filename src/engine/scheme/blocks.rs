@@ -6,7 +6,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::engine::names::named_enum;
+use crate::engine::base::names::named_enum;
 
 named_enum! {
     /// One of GGUF's quantized types.

@@ -1,7 +1,7 @@
 //! How a block's scale is chosen.
 
 use super::{ScaleType, ValueType};
-use crate::engine::names::named_enum;
+use crate::engine::base::names::named_enum;
 
 /// How many scales `search` tries for each block: one in each lane of a CPU vector.
 pub const CANDIDATES: usize = 16;

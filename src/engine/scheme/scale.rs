@@ -4,7 +4,7 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::names::named_enum;
+use crate::engine::base::names::named_enum;
 
 /// 2^-127, the value of the lowest UE8M0 code.
 const SMALLEST_POWER: f32 = f32::MIN_POSITIVE / 2.0;

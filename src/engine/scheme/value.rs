@@ -2,7 +2,7 @@
 
 use safetensors::Dtype;
 
-use crate::engine::names::named_enum;
+use crate::engine::base::names::named_enum;
 
 /// The float types that kernels read and write. F64 is narrowed to F32 as it is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

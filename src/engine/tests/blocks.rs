@@ -7,11 +7,11 @@ use safetensors::Dtype;
 
 use super::devices::levels;
 use super::harness::Matrix;
+use crate::engine::base::names::Named;
 use crate::engine::kernels::Lane;
 use crate::engine::kernels::blocks::{DecodeBlocks, EncodeBlocks, pack, unpack};
 use crate::engine::kernels::cpu::CpuLane;
 use crate::engine::kernels::cuda::{CudaLane, Gpu, Program};
-use crate::engine::names::Named;
 use crate::engine::scheme::{BlockType, FloatType};
 
 const FLOATS: [(FloatType, Dtype); 3] =

@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 use super::cases::{Case, cases};
 use super::harness::{self, Ran};
 use crate::engine::io::Span;
+use crate::engine::job::Device;
 use crate::engine::kernels::cuda::{CudaLane, Gpu, Program};
 use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Encode, Lane, Quantizer};
 use crate::engine::plan::Order;
-use crate::engine::run::Device;
 use crate::engine::scheme::FloatType;
 
 /// Every size of team and both alignments.
@@ -47,7 +47,7 @@ fn assert_same_as_cpu(device: &mut Device, case: &Case, float: &str) {
                 Some(found)
             }
             (expected, found) => {
-                let message = |result: Result<Ran, crate::engine::error::Error>| {
+                let message = |result: Result<Ran, crate::engine::base::error::Error>| {
                     result.err().map(|error| error.to_string())
                 };
                 assert_eq!(message(expected), message(found), "{options} after {case}");
@@ -113,7 +113,9 @@ fn gpu_gives_the_bytes_of_the_cpu() {
 fn nvrtc_compiles_every_kind_of_kernel() {
     let oldest_and_newest = [(7, 5), (9, 0), (12, 0)].into_iter().cycle();
     for card in [(7, 5), (12, 0)] {
-        assert!(Program::math().compile(card).unwrap().starts_with(b"\x7fELF"));
+        assert!(
+            crate::engine::math::CudaMath::program().compile(card).unwrap().starts_with(b"\x7fELF")
+        );
     }
     let floats =
         [FloatType::Bf16, FloatType::F32, FloatType::F32, FloatType::F16].into_iter().cycle();

@@ -10,15 +10,16 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
+use crate::engine::base::Progress;
+use crate::engine::base::error::Result;
 use crate::engine::checkpoint::{Checkpoint, InputFile};
-use crate::engine::error::Result;
 use crate::engine::io::{Destination, FileSink, Source, WrittenFile};
+use crate::engine::job::{Device, Work};
 use crate::engine::kernels::Lane;
 use crate::engine::kernels::cpu::CpuLane;
 use crate::engine::options::{Fields, Options};
 use crate::engine::plan::Plan;
 use crate::engine::report::Report;
-use crate::engine::run::{Device, Progress, Work};
 
 pub struct Matrix {
     pub shape: Vec<usize>,

@@ -6,13 +6,12 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use safetensors::SafeTensors;
 
+use crate::engine::base::Progress;
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::io::open_file;
-use crate::engine::kernels::cpu::CpuMath;
-use crate::engine::kernels::cuda::{CudaMath, Gpu};
-use crate::engine::kernels::math::{Grid, Math, Window};
+use crate::engine::kernels::cuda::Gpu;
+use crate::engine::math::{CpuMath, CudaMath, Grid, Math, Window};
 use crate::engine::model::{Batch, EMBEDDING, Model, Runner, Sequences};
-use crate::engine::run::Progress;
 
 fn assert_close(found: &[f32], expected: &[f32], what: &str) {
     let scale = expected.iter().fold(0f32, |peak, value| peak.max(value.abs()));

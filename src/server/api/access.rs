@@ -9,7 +9,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use reqwest::Url;
 
-use crate::engine::names::excerpt;
+use crate::engine::base::names::excerpt;
 use crate::server::config::AccessConfig;
 use crate::server::error::{Refusal, Result};
 use crate::server::node::Node;

@@ -5,7 +5,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::App;
-use crate::engine::names::Named;
+use crate::engine::base::names::Named;
 use crate::engine::options::{Format, Scheme};
 use crate::server::error::Result;
 use crate::server::service::WorkerInfo;

@@ -8,9 +8,10 @@ use multer::{Field, Multipart};
 use serde_json::Value;
 
 use super::body::{MAX_OPTIONS_BYTES, RequestBody};
+use crate::engine::base::error::invalid;
+use crate::engine::base::{json, names};
 use crate::engine::checkpoint::IMATRIX;
-use crate::engine::options::{Fields, TEXT_OPTIONS, invalid};
-use crate::engine::{json, names};
+use crate::engine::options::{Fields, TEXT_OPTIONS};
 use crate::server::error::{Error, Refusal, Result};
 use crate::server::service::{Service, Upload};
 

@@ -9,8 +9,8 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::engine::error::Error as EngineError;
-use crate::engine::names::excerpt;
+use crate::engine::base::error::Error as EngineError;
+use crate::engine::base::names::excerpt;
 use crate::server::error::{Error, Failure, Refusal};
 
 pub const MEDIA_TYPE: &str = "application/problem+json";

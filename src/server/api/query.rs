@@ -9,7 +9,8 @@ use axum::response::{IntoResponse, Response};
 use serde::de::DeserializeOwned;
 use utoipa::IntoParams;
 
-use crate::engine::options::{Fields, invalid};
+use crate::engine::base::error::invalid;
+use crate::engine::options::Fields;
 use crate::server::error::{Error, Refusal, Result};
 use crate::server::rendering::ReportFormat;
 use crate::server::store::Page;

@@ -10,7 +10,8 @@ use super::App;
 use super::body::RequestBody;
 use super::openapi::Binary;
 use super::query::{Parameters, Path, Query};
-use crate::engine::options::{Fields, invalid};
+use crate::engine::base::error::invalid;
+use crate::engine::options::Fields;
 use crate::server::error::{Refusal, Result};
 use crate::server::service::{CheckpointInfo, PartInfo, PartRequest};
 

@@ -9,9 +9,8 @@ use super::Ending;
 use super::input::{self, Input};
 use super::remote::{Remote, ServerArguments};
 use super::terminal::{self, Interrupt};
+use crate::engine::base::{Progress, names};
 use crate::engine::compare::{ROW_PROGRESS, Row};
-use crate::engine::names;
-use crate::engine::run::Progress;
 use crate::server::rendering::ReportFormat;
 use crate::server::service::Comparison;
 

@@ -9,13 +9,13 @@ use anyhow::{Context, ensure};
 use tempfile::TempDir;
 
 use super::terminal::{self, Interrupt};
-use crate::engine::archive::Archive;
+use crate::engine::base::Progress;
+use crate::engine::base::error::Result as EngineResult;
 use crate::engine::checkpoint::{Checkpoint, Folder, IMATRIX, InputFile};
-use crate::engine::error::Result as EngineResult;
+use crate::engine::io::archive::Archive;
 use crate::engine::io::{FileHash, SourceExt, open_file};
 use crate::engine::options::Options;
 use crate::engine::plan::Plan;
-use crate::engine::run::Progress;
 use crate::server::config::SourceConfig;
 use crate::server::service::{check_digest, paths};
 use crate::server::sources::{Listing, Sources};

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::output::Output;
 use super::remote::{Remote, ServerArguments};
 use super::terminal::{self, Interrupt};
-use crate::engine::names;
+use crate::engine::base::names;
 use crate::engine::report::{Cell, Report, Style, Table};
 use crate::server::service::Job;
 use crate::server::store::State;

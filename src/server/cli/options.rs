@@ -11,7 +11,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::engine::json::decode_text;
+use crate::engine::base::json::decode_text;
 use crate::engine::options::{CalibrationText, Fields, FromField, Limits, Options, TEXT_OPTIONS};
 use crate::server::api::MAX_OPTIONS_BYTES;
 

@@ -75,8 +75,9 @@ impl Output {
             extension(Path::new(path)) == extension(&self.place)
                 && (files.len() == 1 || path.ends_with(".gguf"))
         });
-        let names =
-            crate::engine::names::list(&files.iter().map(|(path, _)| path).collect::<Vec<_>>());
+        let names = crate::engine::base::names::list(
+            &files.iter().map(|(path, _)| path).collect::<Vec<_>>(),
+        );
         ensure!(
             !self.is_file() || is_that_file,
             "the result is {names}; give --output a folder's name"

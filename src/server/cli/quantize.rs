@@ -14,11 +14,12 @@ use super::options::JobOptions;
 use super::output::Output;
 use super::remote::Remote;
 use super::terminal::{self, Interrupt};
+use crate::engine::base::Progress;
 use crate::engine::io::WrittenFile;
+use crate::engine::job::{Device, Work};
 use crate::engine::options::Options;
 use crate::engine::plan::Plan;
 use crate::engine::report::{Check, Report};
-use crate::engine::run::{Device, Progress, Work};
 use crate::server::config::DeviceChoice;
 use crate::server::rendering::ReportFormat;
 use crate::server::service::FileInfo;
@@ -224,7 +225,10 @@ async fn on_server(
             .with_imatrix(arguments.imatrix.as_deref())?;
         checked_plan(&input, options, output, interrupt).await?;
         if !input.ignored.is_empty() {
-            terminal::note(&format!("Not sending {}", crate::engine::names::list(&input.ignored)));
+            terminal::note(&format!(
+                "Not sending {}",
+                crate::engine::base::names::list(&input.ignored)
+            ));
         }
         request["checkpoint_id"] =
             json!(interrupt.during(remote.upload(&input::label(model), &input.files)).await?);

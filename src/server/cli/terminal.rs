@@ -9,8 +9,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::Ending;
+use crate::engine::base::Progress;
 use crate::engine::report::Style;
-use crate::engine::run::Progress;
 
 const REDRAW: Duration = Duration::from_millis(100);
 

@@ -20,7 +20,7 @@ use super::queue::JetStream;
 use super::sources::Sources;
 use super::store::{Blobs, Database, DeviceClass};
 use super::webhooks::AllowedHosts;
-use crate::engine::lock;
+use crate::engine::base::lock;
 use backends::Backends;
 
 /// Headers can take hundreds of megabytes to parse, so only a few are read at once.

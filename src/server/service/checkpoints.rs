@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{Origin, PartInfo, Service, Upload, timestamp};
-use crate::engine::checkpoint::{Checkpoint, InputFile, Tensor};
-use crate::engine::names;
+use crate::engine::base::names;
+use crate::engine::checkpoint::{Checkpoint, InputFile};
+use crate::engine::tensor::Tensor;
 use crate::server::error::{Refusal, Result, not_found};
 use crate::server::store::{CheckpointRow, NewCheckpoint, Page, StoredFile, new_id};
 

@@ -8,9 +8,9 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{Name, Service, parse_stored, timestamp};
+use crate::engine::base::error::{Result as EngineResult, invalid};
 use crate::engine::compare::Row;
-use crate::engine::error::Result as EngineResult;
-use crate::engine::options::{Fields, FromField, invalid};
+use crate::engine::options::{Fields, FromField};
 use crate::server::error::{Failure, Result};
 use crate::server::store::{Handling, Kind, NewTask, State, new_id};
 

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::upload::MAX_FILES;
 use super::{Origin, Service, Staging, paths};
-use crate::engine::archive::Archive;
+use crate::engine::base::Progress;
+use crate::engine::base::error::{Fault, Result as EngineResult};
 use crate::engine::checkpoint::{Folder, InputFile};
-use crate::engine::error::{Fault, Result as EngineResult};
+use crate::engine::io::archive::Archive;
 use crate::engine::io::{FileHash, SourceExt};
-use crate::engine::run::Progress;
 use crate::server::error::{Error, Refusal, Result};
 use crate::server::sources::Listing;
 use crate::server::store::StoredFile;
@@ -74,7 +74,7 @@ impl Service {
         let (mut hash, mut bytes) = (FileHash::default(), 0);
         while let Some(chunk) = next()? {
             if self.node.stopping.is_cancelled() {
-                return Err(crate::engine::error::Error::Cancelled.into());
+                return Err(crate::engine::base::error::Error::Cancelled.into());
             }
             hash.update(&chunk);
             bytes += chunk.len() as u64;

@@ -9,7 +9,8 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::{FileInfo, Service, parse_stored, timestamp};
-use crate::engine::report::{Check, ModelQuality, Summary, Warning};
+use crate::engine::base::Warning;
+use crate::engine::report::{Check, ModelQuality, Summary};
 use crate::server::error::{Failure, Refusal, Result};
 use crate::server::sources::Listing;
 use crate::server::store::{Kind, Page, State, TaskFilter, TaskRow};

@@ -107,7 +107,7 @@ impl Service {
     async fn read_headers<T: Send + 'static>(
         &self,
         origin: Origin,
-        read: impl FnOnce() -> crate::engine::error::Result<T> + Send + 'static,
+        read: impl FnOnce() -> crate::engine::base::error::Result<T> + Send + 'static,
     ) -> Result<T> {
         let permits = match origin {
             Origin::Store => &self.node.header_reads,

@@ -1,6 +1,6 @@
 //! The names of the files in a checkpoint.
 
-use crate::engine::names::excerpt;
+use crate::engine::base::names::excerpt;
 use crate::server::error::{Refusal, Result};
 
 const MAX_PATH_BYTES: usize = 1024;

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use super::submission::Located;
 use super::{JobRequest, Origin, Service};
+use crate::engine::base::error::invalid;
+use crate::engine::base::names;
 use crate::engine::io::Source;
-use crate::engine::names;
-use crate::engine::options::invalid;
 use crate::engine::plan::PlanSummary;
 use crate::server::error::Result;
 

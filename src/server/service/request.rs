@@ -7,8 +7,8 @@ use sha2::{Digest, Sha256};
 
 use super::Upload;
 use crate::engine;
-use crate::engine::error::Result as EngineResult;
-use crate::engine::options::{Fields, FromField, Options, invalid};
+use crate::engine::base::error::{Result as EngineResult, invalid};
+use crate::engine::options::{Fields, FromField, Options};
 use crate::server::error::{Refusal, Result};
 use crate::server::store::{Handling, StoredFile};
 

@@ -10,8 +10,8 @@ use utoipa::ToSchema;
 
 use super::upload::check_digest;
 use super::{CheckpointInfo, Service, Staging, Upload, paths};
+use crate::engine::base::names::{self, excerpt};
 use crate::engine::io::{FileHash, SourceExt};
-use crate::engine::names::{self, excerpt};
 use crate::server::error::{Refusal, Result};
 use crate::server::store::{Part, StoredFile};
 
@@ -170,7 +170,7 @@ impl Service {
             let mut hash = FileHash::default();
             for offset in (0..source.size()).step_by(HASH_BYTES as usize) {
                 if stopping.is_cancelled() {
-                    return Err(crate::engine::error::Error::Cancelled.into());
+                    return Err(crate::engine::base::error::Error::Cancelled.into());
                 }
                 hash.update(&source.read_up_to(offset, HASH_BYTES)?);
             }

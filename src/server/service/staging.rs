@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use tokio::runtime::Handle;
 
 use super::Service;
-use crate::engine::lock;
+use crate::engine::base::lock;
 use crate::server::node::Node;
 use crate::server::store::{BlobWriter, StoredFile, new_id};
 

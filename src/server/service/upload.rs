@@ -7,9 +7,9 @@ use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 
 use super::{Service, Staging, paths};
+use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::IMATRIX;
 use crate::engine::io::FileHash;
-use crate::engine::names::excerpt;
 use crate::server::error::{Refusal, Result};
 use crate::server::relay::Relay;
 use crate::server::store::StoredFile;

@@ -15,8 +15,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{Fetch, ListedFile, Listing, unavailable};
-use crate::engine::names::excerpt;
-use crate::engine::options::invalid;
+use crate::engine::base::error::invalid;
+use crate::engine::base::names::excerpt;
 use crate::server::config::SourceConfig;
 use crate::server::error::Result;
 

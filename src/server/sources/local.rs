@@ -9,7 +9,7 @@ use anyhow::Context;
 use futures::FutureExt;
 
 use super::{Fetch, ListedFile, MAX_LISTED_FILES, not_allowed, unavailable};
-use crate::engine::names::excerpt;
+use crate::engine::base::names::excerpt;
 use crate::server::error::Result;
 
 /// Deeper than any model, and an end to a loop of links.

@@ -15,10 +15,10 @@ use tokio::runtime::Handle;
 
 use super::config::SourceConfig;
 use super::error::{Error, Refusal, Result};
+use crate::engine::base::error::{Error as EngineError, Fault};
+use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::InputFile;
-use crate::engine::error::{Error as EngineError, Fault};
 use crate::engine::io::Source;
-use crate::engine::names::excerpt;
 
 /// Files that a source may list, the ignored ones included.
 const MAX_LISTED_FILES: usize = 10_000;

@@ -7,7 +7,7 @@ use super::{
     TaskRow, calibration, checkpoints, now, tasks,
 };
 use crate::engine;
-use crate::engine::names::Named;
+use crate::engine::base::names::Named;
 use crate::server::error::{Failure, Result};
 
 /// A task that has been running at this many deaths is taken for their cause.

@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::Records;
 use super::records::Transaction;
-use crate::engine::run::Notes;
+use crate::engine::job::Notes;
 use crate::server::error::Result;
 
 /// Notes, ready to be stored.

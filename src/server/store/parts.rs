@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::checkpoints::{insert_file, mark_used, remove_parts};
 use super::records::Transaction;
 use super::{CheckpointRow, Records, StoredFile};
-use crate::engine::names::excerpt;
+use crate::engine::base::names::excerpt;
 use crate::server::error::{Refusal, Result, not_found};
 
 const MAX_FILES: i64 = 10_000;

@@ -4,7 +4,7 @@ use serde::Serialize;
 use sqlx::FromRow;
 use utoipa::ToSchema;
 
-use crate::engine::names::{self, Named, named_enum};
+use crate::engine::base::names::{self, Named, named_enum};
 
 named_enum! {
     /// Where a job or a comparison stands. The last three are final.

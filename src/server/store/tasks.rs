@@ -10,7 +10,7 @@ use super::{
     checkpoints, now,
 };
 use crate::engine;
-use crate::engine::names::Named;
+use crate::engine::base::names::Named;
 use crate::server::error::{Refusal, Result, not_found};
 
 pub struct NewTask {

@@ -1,7 +1,7 @@
 //! Webhooks that are owed. A job's own row is the outbox, so none is lost between the two.
 
 use super::{Database, Records, TaskRow, now};
-use crate::engine::names::{Named, named_enum};
+use crate::engine::base::names::{Named, named_enum};
 use crate::server::error::Result;
 
 named_enum! {

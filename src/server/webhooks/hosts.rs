@@ -6,8 +6,8 @@ use anyhow::Context;
 use reqwest::Url;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 
-use crate::engine::names::excerpt;
-use crate::engine::options::invalid;
+use crate::engine::base::error::invalid;
+use crate::engine::base::names::excerpt;
 use crate::server::error::{Refusal, Result};
 
 const MAX_URL_BYTES: usize = 2048;

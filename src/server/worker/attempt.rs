@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::gauge::Gauge;
 use super::{RETRY_INTERVAL, Worker, comparison, job};
-use crate::engine::error::Error as EngineError;
+use crate::engine::base::error::Error as EngineError;
 use crate::server::error::{Error, Result};
 use crate::server::queue::Ticket;
 use crate::server::service::{Service, Staging};

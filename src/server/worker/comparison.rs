@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use crate::engine::base::Progress;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::compare::{ROW_PROGRESS, Row};
 use crate::engine::report::Check;
-use crate::engine::run::Progress;
 use crate::server::error::Result;
 use crate::server::service::{Job, RowRequest, Service};
 use crate::server::store::{Completion, Kind, TaskRow};

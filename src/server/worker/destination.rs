@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use serde::Serialize;
 use tokio::runtime::Handle;
 
+use crate::engine::base::lock;
 use crate::engine::io::{Destination, FileSink, Source, WrittenFile};
-use crate::engine::lock;
 use crate::server::service::Staging;
 use crate::server::store::{BlobWriter, Blobs, StoredFile};
 

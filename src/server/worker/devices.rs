@@ -2,8 +2,8 @@
 
 use anyhow::Context;
 
+use crate::engine::job::Device;
 use crate::engine::kernels::cuda;
-use crate::engine::run::Device;
 use crate::server::config::DeviceChoice;
 use crate::server::store::DeviceClass;
 

@@ -4,8 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use crate::engine::lock;
-use crate::engine::run::Progress;
+use crate::engine::base::{Progress, lock};
 use crate::server::store::Pace;
 
 #[derive(Default)]

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use serde_json::Value;
 
-use crate::engine::checkpoint::{Quantized, Storage, Tensor};
-use crate::engine::error::Result;
+use crate::engine::base::Reason;
+use crate::engine::base::error::Result;
 use crate::engine::io::{Axis, View};
-use crate::engine::plan::Reason;
 use crate::engine::scheme::{GlobalScale, Layout, Packing, ScaleType, ValueType};
+use crate::engine::tensor::{Quantized, Storage, Tensor};
 
 const SCALE_SUFFIXES: [&str; 5] = ["_scale_inv", "_scale", ".scale", "_scales", ".scales"];
 const MODULE_SCALE_NAMES: [&str; 3] = ["scale_weight", "scale", "scales"];

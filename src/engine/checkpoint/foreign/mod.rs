@@ -5,9 +5,10 @@ mod companions;
 use safetensors::Dtype;
 use serde_json::Value;
 
-use super::{Checkpoint, Quantization, Tensor};
-use crate::engine::error::Result;
-use crate::engine::names::excerpt;
+use super::{Checkpoint, Quantization};
+use crate::engine::base::error::Result;
+use crate::engine::base::names::excerpt;
+use crate::engine::tensor::Tensor;
 
 /// Endings of tensor names that give a tool away even without its configuration.
 const TELLTALES: [(&str, &str); 9] = [

@@ -3,9 +3,10 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
 
-use super::block::{LANES, padded};
-use super::{STRIP, Scratch, convert, grown, measure, rounding};
-use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Decoded, ErrorSums, Tiling};
+use super::block::padded;
+use super::{LANES, STRIP, Scratch, convert, grown, measure, rounding};
+use crate::engine::io::Tiling;
+use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Decoded, ErrorSums};
 
 #[inline(always)]
 pub fn decode<S: Simd>(simd: S, call: &Decode, input: &[u8], scratch: &mut Scratch) -> Decoded {

@@ -3,10 +3,11 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
 
-use super::block::{LANES, Tile, padded};
+use super::block::{Tile, padded};
 use super::rounding::{self, Rounded};
-use super::{STRIP, Scratch, convert, grown, measure, scales};
-use crate::engine::kernels::{BlockScale, Encode, Encoded, ErrorSums, Quantizer, Tiling};
+use super::{LANES, STRIP, Scratch, convert, grown, measure, scales};
+use crate::engine::io::Tiling;
+use crate::engine::kernels::{BlockScale, Encode, Encoded, ErrorSums, Quantizer};
 use crate::engine::scheme::ScaleRule;
 
 #[inline(always)]

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
 
-use super::block::LANES;
+use super::LANES;
 use crate::engine::kernels::ErrorSums;
 
 const RUN_VECTORS: usize = 256;

@@ -8,7 +8,6 @@ mod blocks;
 mod convert;
 mod decode;
 mod encode;
-mod math;
 mod measure;
 mod rounding;
 mod scales;
@@ -17,13 +16,12 @@ mod ternary;
 
 use fearless_simd::{Level, dispatch};
 
-pub use block::Block;
+pub use block::{Block, LANES};
 pub use convert::pack_lines;
-pub use math::CpuMath;
 
 use super::blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks};
 use super::{BlockScale, Decode, Decoded, Encode, Encoded, ErrorSums, Lane, Quantizer};
-use crate::engine::error::Result;
+use crate::engine::base::error::Result;
 use crate::engine::scheme::FloatType;
 
 /// Kernels work through a chunk in strips of about this many weights, which stay in the L1 cache.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, CudaStream, PinnedHostSlice};
 
-use crate::engine::error::Result;
+use crate::engine::base::error::Result;
 
 const INITIAL_BYTES: usize = 4096;
 

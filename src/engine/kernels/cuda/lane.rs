@@ -7,15 +7,14 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::{CudaStream, DeviceRepr, LaunchConfig, PushKernelArg};
 
-use super::Gpu;
 use super::buffers::Mirrored;
-use super::program::{self, Program, THREADS};
-use crate::engine::error::Result;
+use super::program::{self, Program};
+use super::{Gpu, THREADS};
+use crate::engine::base::error::Result;
+use crate::engine::io::Tiling;
 use crate::engine::kernels::blocks::{self, DecodeBlocks, EncodeBlocks, EncodedBlocks};
 use crate::engine::kernels::cpu::CpuKernels;
-use crate::engine::kernels::{
-    Decode, DecodeInput, Decoded, Encode, Encoded, ErrorSums, Lane, Tiling,
-};
+use crate::engine::kernels::{Decode, DecodeInput, Decoded, Encode, Encoded, ErrorSums, Lane};
 use crate::engine::scheme::{Group, ScaleRule};
 
 /// With its scale given, a matrix can be cut anyhow. This keeps every thread block busy.

@@ -1,10 +1,8 @@
 //! The CUDA kernels. The driver and NVRTC are loaded at run time, so building needs neither.
 #![expect(unsafe_code, reason = "the CUDA driver and NVRTC are C libraries")]
 
-mod algebra;
 mod buffers;
 mod lane;
-mod math;
 mod program;
 
 use std::collections::HashMap;
@@ -14,12 +12,12 @@ use cudarc::driver::sys::{CUdevice_attribute, CUresult};
 use cudarc::driver::{CudaContext, CudaFunction, CudaModule, DriverError};
 use cudarc::nvrtc::Ptx;
 
+pub use buffers::Mirrored;
 pub use lane::CudaLane;
-pub use math::CudaMath;
-pub use program::Program;
+pub use program::{Program, THREADS};
 
-use crate::engine::error::{Error, Result};
-use crate::engine::lock;
+use crate::engine::base::error::{Error, Result};
+use crate::engine::base::lock;
 
 /// Compiled kernels to keep. Real jobs use a handful; `custom` can ask for very many.
 const MAX_CACHED_KERNELS: usize = 512;
@@ -51,7 +49,7 @@ pub fn device_count() -> Result<usize, String> {
 
 /// One card, with the kernels compiled for it so far.
 pub struct Gpu {
-    context: Arc<CudaContext>,
+    pub context: Arc<CudaContext>,
     multiprocessors: u32,
     kernels: Mutex<HashMap<Program, Arc<Mutex<Option<Kernel>>>>>,
 }
@@ -84,7 +82,7 @@ impl Gpu {
         (0..2).any(|_| self.context.synchronize().is_ok())
     }
 
-    fn load(&self, program: &Program) -> Result<Arc<CudaModule>> {
+    pub fn load(&self, program: &Program) -> Result<Arc<CudaModule>> {
         let cubin = program.compile(self.context.compute_capability()?)?;
         Ok(self.context.load_module(Ptx::from_binary(cubin))?)
     }

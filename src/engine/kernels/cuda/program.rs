@@ -5,10 +5,10 @@ use std::fmt::{Display, Write};
 
 use cudarc::nvrtc::{result, sys};
 
-use crate::engine::error::{Error, Result};
+use crate::engine::base::error::{Error, Result};
+use crate::engine::io::Tiling;
 use crate::engine::kernels::blocks::{DecodeBlocks, EMPHASIS, EncodeBlocks};
-use crate::engine::kernels::math::{FEEDBACK_COLUMNS, MAX_POSITIONS};
-use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Encode, Tiling};
+use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Encode};
 use crate::engine::scheme::{
     BlockType, FloatType, Minifloat, Packing, ScaleRule, Threshold, UNEVEN_LEVELS, ValueType,
 };
@@ -30,7 +30,6 @@ const ENCODE: &str = concat!(
     include_str!("encode.cu")
 );
 const DECODE: &str = include_str!("decode.cu");
-const MATH: &str = include_str!("math.cu");
 const BLOCKS: &str = include_str!("blocks.cu");
 
 /// One specialised kernel. Programs that are equal compile to the same code.
@@ -116,11 +115,10 @@ impl Program {
         Self::blocks(call.kind, call.output, None, &[1.0])
     }
 
-    pub fn math() -> Self {
-        let mut program = Self::new(MATH, FloatType::F32, NO_CODES, false);
+    /// Kernels that see floats alone. They may use what `common.cuh` defines.
+    pub fn of_floats(body: &'static str) -> Self {
+        let mut program = Self::new(body, FloatType::F32, NO_CODES, false);
         program.define("int UNIT", UNIT);
-        program.define("int MAX_POSITIONS", MAX_POSITIONS);
-        program.define("int FEEDBACK_COLUMNS", FEEDBACK_COLUMNS);
         program
     }
 
@@ -181,7 +179,7 @@ impl Program {
         program
     }
 
-    fn define(&mut self, declaration: &str, value: impl Display) {
+    pub fn define(&mut self, declaration: &str, value: impl Display) {
         // Writing to a string cannot fail.
         let _ = writeln!(self.constants, "constexpr {declaration} = {value};");
     }

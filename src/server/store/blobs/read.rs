@@ -15,8 +15,8 @@ use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Backend, Blobs};
+use crate::engine::base::lock;
 use crate::engine::io::Source;
-use crate::engine::lock;
 use crate::server::store::{Part, StoredFile};
 
 const DISK_READ_BYTES: u64 = 1 << 20;

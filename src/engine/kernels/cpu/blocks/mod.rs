@@ -5,8 +5,7 @@ mod tile;
 
 use fearless_simd::prelude::*;
 
-use super::block::LANES;
-use super::{STRIP, Scratch, convert, grown, measure};
+use super::{LANES, STRIP, Scratch, convert, grown, measure};
 use crate::engine::kernels::blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks, unpack};
 use crate::engine::kernels::{Decoded, ErrorSums};
 use crate::engine::scheme::{FloatType, Group};

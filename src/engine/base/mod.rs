@@ -1,0 +1,17 @@
+//! What every other folder needs: errors, names, JSON, warnings and progress.
+
+pub mod error;
+pub mod json;
+pub mod names;
+mod progress;
+mod reason;
+mod warning;
+
+pub use progress::Progress;
+pub use reason::Reason;
+pub use warning::{MAX_NAMED_TENSORS, Warning};
+
+/// For data that no panic can leave half changed.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

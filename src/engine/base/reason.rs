@@ -1,0 +1,46 @@
+//! The reasons that plans and reports give for what happens to a tensor.
+
+use super::names::named_enum;
+
+named_enum! {
+    /// Why a tensor does not simply take the job's scheme.
+    pub enum Reason {
+        Integer = "integer",
+        Boolean = "boolean",
+        UnsupportedType = "unsupported_dtype",
+        Empty = "empty",
+        Scalar = "scalar",
+        OneDimensional = "one_dimensional",
+        WouldGrow = "would_grow",
+        ShapeMismatch = "shape_mismatch",
+        BlockAdjusted = "block_adjusted",
+        Embedding = "embedding",
+        OutputHead = "output_head",
+        Rule = "rule",
+        NotQuantized = "not_quantized",
+        SameType = "same_dtype",
+        ActivationScale = "activation_scale",
+        OptimizerState = "optimizer_state",
+        OutsideStateDict = "outside_state_dict",
+        Tied = "tied",
+        TiedHead = "tied_head",
+        Router = "router",
+        VisionTower = "vision_tower",
+        NotLinear = "not_linear",
+        /// The GGUF mix gives it another type than most.
+        Mix = "mix",
+        /// llama.cpp keeps tensors of this kind in floats.
+        NeedsFloats = "needs_floats",
+        /// The runtime computes it by itself.
+        Derived = "derived",
+        /// `target_bytes` chooses its type.
+        Budget = "budget",
+    }
+}
+
+impl Reason {
+    /// Whether a matrix was denied the scheme asked for it, which `strict` refuses.
+    pub fn is_fallback(self) -> bool {
+        matches!(self, Self::WouldGrow | Self::ShapeMismatch | Self::BlockAdjusted)
+    }
+}

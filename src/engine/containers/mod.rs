@@ -1,0 +1,43 @@
+//! The bytes of weight files: where tensors, codes and scales lie. Nothing is computed here.
+
+pub mod burnpack;
+pub mod gguf;
+pub mod packed;
+pub mod safetensors;
+pub mod torch;
+
+use std::collections::BTreeMap;
+
+use super::base::Warning;
+use super::base::error::{Error, Fault};
+use super::tensor::Tensor;
+
+/// What a reader finds in one weight file.
+#[derive(Default)]
+pub struct Weights {
+    pub tensors: Vec<Tensor>,
+    pub metadata: BTreeMap<String, String>,
+    pub burn_scalars: BTreeMap<String, burnpack::Scalar>,
+    pub gguf: Option<gguf::Metadata>,
+    /// What it is quantized with, if that is something that quantd cannot decode.
+    pub undecodable: Option<String>,
+    pub is_pickle: bool,
+    /// The state dicts to choose from, if the file holds several and none was chosen.
+    pub state_keys: Vec<String>,
+    pub warnings: Vec<Warning>,
+}
+
+fn truncated(actual: u64, expected: u64) -> Error {
+    Fault::TruncatedFile.because(format!(
+        "the file is truncated: it has {actual} bytes but needs {expected}, so {} are missing; \
+         download or copy it again",
+        expected - actual
+    ))
+}
+
+fn header_too_large(bytes: u64, limit: u64) -> Error {
+    Fault::HeaderTooLarge.because(format!(
+        "the header is too large: its length is given as {bytes} bytes, and the limit is \
+         {limit}; the file is damaged or of another format"
+    ))
+}

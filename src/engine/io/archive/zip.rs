@@ -1,0 +1,127 @@
+//! A zip file's directory and members.
+
+use std::io::{self, BufReader, Read};
+use std::ops::Range;
+use std::sync::Arc;
+
+use flate2::bufread::DeflateDecoder;
+use rawzip::{
+    CompressionMethod, ErrorKind, ReaderAt, ZipArchive, ZipArchiveEntryWayfinder, ZipLocator,
+};
+
+use super::{MAX_ENTRIES, Member, damaged, too_many_entries, unsupported_member};
+use crate::engine::base::error::{Error, Fault, Result};
+use crate::engine::io::{Source, SourceReader};
+
+/// Room for one directory record with its longest name, extra field and comment.
+const BUFFER_BYTES: usize = 256 << 10;
+const MAX_NAME_BYTES: usize = 1024;
+
+struct Positioned(Arc<dyn Source>);
+
+impl ReaderAt for Positioned {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        SourceReader::of_range(&self.0, offset..u64::MAX).read(buffer)
+    }
+}
+
+pub struct Zip {
+    archive: ZipArchive<Positioned>,
+    /// Its files, without its folders.
+    pub entries: Vec<Entry>,
+}
+
+pub struct Entry {
+    pub name: Vec<u8>,
+    method: CompressionMethod,
+    position: ZipArchiveEntryWayfinder,
+}
+
+fn invalid(error: rawzip::Error) -> Error {
+    match error.into_kind() {
+        ErrorKind::IO(error) => damaged(error),
+        ErrorKind::MissingEndOfCentralDirectory => Fault::TruncatedFile
+            .because("the file is truncated: the directory at the end of this zip is missing; download or copy it again"),
+        other => damaged(io::Error::other(other.to_string())),
+    }
+}
+
+impl Zip {
+    pub fn open(source: &Arc<dyn Source>) -> Result<Self> {
+        let mut buffer = vec![0; BUFFER_BYTES];
+        let located = ZipLocator::new().locate_in_reader(
+            Positioned(source.clone()),
+            &mut buffer,
+            source.size(),
+        );
+        let archive = located.map_err(|(_, error)| invalid(error))?;
+        let (mut records, mut entries, mut count) = (archive.entries(&mut buffer), Vec::new(), 0);
+        while let Some(record) = records.next_entry().map_err(invalid)? {
+            let name = record.file_path().as_bytes();
+            count += 1;
+            let problem = match () {
+                () if count > MAX_ENTRIES => return Err(too_many_entries()),
+                () if record.is_dir() => continue,
+                () if name.len() > MAX_NAME_BYTES => "has a name of more than 1024 bytes",
+                () if record.flags().is_encrypted() => "is encrypted",
+                () if record.mode().is_symlink() => {
+                    "is a link; make the archive with the files themselves"
+                }
+                () => {
+                    entries.push(Entry {
+                        name: name.to_vec(),
+                        method: record.compression_method(),
+                        position: record.wayfinder(),
+                    });
+                    continue;
+                }
+            };
+            return Err(unsupported_member(name, problem));
+        }
+        Ok(Self { archive, entries })
+    }
+
+    /// Where a member's bytes lie in the file, which they do only if it is not compressed.
+    pub fn stored_range(&self, entry: &Entry) -> Result<Range<u64>> {
+        if entry.method != CompressionMethod::STORE {
+            return Err(unsupported_member(
+                &entry.name,
+                "is compressed, which torch.save never does; load the file and save it again",
+            ));
+        }
+        let (start, end) =
+            self.archive.get_entry(entry.position).map_err(invalid)?.compressed_data_range();
+        if start > end || end > self.archive.get_ref().0.size() {
+            return Err(damaged(io::ErrorKind::UnexpectedEof.into()));
+        }
+        Ok(start..end)
+    }
+
+    pub(super) fn unpack<E: From<Error>>(
+        &self,
+        mut visit: impl FnMut(Member) -> Result<(), E>,
+    ) -> Result<(), E> {
+        for Entry { name, method, position } in &self.entries {
+            let entry = self.archive.get_entry(*position).map_err(invalid)?;
+            let content: Box<dyn Read> = match *method {
+                CompressionMethod::STORE => Box::new(entry.reader()),
+                CompressionMethod::DEFLATE => Box::new(DeflateDecoder::new(
+                    BufReader::with_capacity(BUFFER_BYTES, entry.reader()),
+                )),
+                _ => {
+                    return Err(unsupported_member(
+                        name,
+                        "is compressed with a method other than deflate",
+                    )
+                    .into());
+                }
+            };
+            visit(Member::new(
+                name,
+                position.uncompressed_size_hint(),
+                &mut entry.verifying_reader(content),
+            ))?;
+        }
+        Ok(())
+    }
+}

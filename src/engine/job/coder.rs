@@ -1,0 +1,177 @@
+//! Presents every scheme alike, as a grid of values, so that weights can be rounded outside the
+//! kernels that choose their scales.
+
+use super::quantize::TensorEncoder;
+use super::writer::Chunk;
+use crate::engine::base::error::Result;
+use crate::engine::io::{Part, Span};
+use crate::engine::kernels::blocks::{self, EncodeBlocks};
+use crate::engine::kernels::cpu::{CpuKernels, pack_lines};
+use crate::engine::kernels::{CodeFormat, Lane};
+use crate::engine::math::Grid;
+use crate::engine::plan::{Action, Tiles};
+use crate::engine::scheme::{BlockType, Group, Levels, UNEVEN_LEVELS};
+use crate::engine::tensor::{FloatReader, Tensor};
+
+pub struct Coder {
+    family: Family,
+    pub tiles: Tiles,
+    /// Every level in ascending order, and the code of each.
+    levels: Vec<f32>,
+    codes: Vec<u8>,
+}
+
+enum Family {
+    Scaled(TensorEncoder),
+    Blocks { reader: FloatReader, kind: BlockType, search: bool },
+}
+
+/// The scales of some rows.
+pub struct Fit {
+    span: Span,
+    pub lines: Vec<[f32; 2]>,
+    /// All that is stored of the rows, with codes that are still to be replaced.
+    chunk: Chunk,
+    groups: Vec<Group>,
+}
+
+fn scaled_levels(format: CodeFormat) -> Vec<(f32, u8)> {
+    let Some(float) = format.value.minifloat() else {
+        let (low, high) = format.value.range();
+        let levels = low as i32..=high as i32;
+        return levels.map(|level| (level as f32, (level + format.bias()) as u8)).collect();
+    };
+    let (per_binade, sign) = (1 << float.mantissa_bits, 1 << (format.value.bits() - 1));
+    let magnitude = |code: u32| {
+        let binade = (code / per_binade).max(1) - 1;
+        ((code - binade * per_binade) << binade) as f32 / per_binade as f32 * float.min_normal
+    };
+    let negative = (1..=float.max_code).rev().map(|code| (-magnitude(code), (code | sign) as u8));
+    negative.chain((0..=float.max_code).map(|code| (magnitude(code), code as u8))).collect()
+}
+
+fn block_levels(kind: BlockType) -> Vec<(f32, u8)> {
+    let shape = kind.shape();
+    let exists = |level: &i8| shape.levels != Levels::Uneven || UNEVEN_LEVELS.contains(level);
+    let levels = (shape.range.0..=shape.range.1).filter(exists);
+    levels.map(|level| (level.into(), level as u8)).collect()
+}
+
+impl Coder {
+    /// For `peak`, see [`TensorEncoder::new`].
+    pub fn new(
+        tensor: &Tensor,
+        action: &Action,
+        peak: impl FnOnce() -> Result<f32>,
+    ) -> Result<Self> {
+        let (levels, tiles, family) = match action {
+            Action::Quantize(recipe) => {
+                let encoder = TensorEncoder::new(tensor, recipe, peak)?;
+                (scaled_levels(encoder.quantizer.format), encoder.tiles, Family::Scaled(encoder))
+            }
+            Action::Blocks(recipe) => {
+                let (kind, cols) = (recipe.kind, tensor.shape[tensor.shape.len() - 1]);
+                let (rows, block_cols) = (tensor.elements() / cols, kind.shape().group as u64);
+                let family = Family::Blocks {
+                    reader: FloatReader::new(tensor)?,
+                    kind,
+                    search: recipe.search,
+                };
+                (block_levels(kind), Tiles { rows, cols, block_rows: 1, block_cols }, family)
+            }
+            _ => return Err(std::io::Error::other("only a quantized tensor has a grid").into()),
+        };
+        let (levels, codes) = levels.into_iter().unzip();
+        Ok(Self { family, tiles, levels, codes })
+    }
+
+    pub fn reader(&self) -> &FloatReader {
+        let (Family::Scaled(TensorEncoder { reader, .. }) | Family::Blocks { reader, .. }) =
+            &self.family;
+        reader
+    }
+
+    pub fn grid(&self, lines: Vec<[f32; 2]>) -> Grid {
+        Grid { levels: self.levels.clone(), group: self.tiles.block_cols as usize, lines }
+    }
+
+    /// `importance` has a figure for each of the span's columns, or none.
+    pub fn fit(&self, lane: &mut dyn Lane, span: Span, importance: &[f32]) -> Result<Fit> {
+        match self.family {
+            Family::Scaled(ref encoder) => {
+                let encoded = encoder.run_kernel(lane, span, None, importance)?;
+                let line = |block: usize| {
+                    let step = encoder.quantizer.step(encoded.scales[block]);
+                    [step, step * f32::from(encoded.zero_points.get(block).copied().unwrap_or(0))]
+                };
+                let tiling = span.tiling(self.tiles.block_rows, self.tiles.block_cols);
+                let firsts =
+                    (0..tiling.rows).map(|row| row / tiling.block_rows * tiling.blocks_per_row());
+                let blocks = firsts.flat_map(|first| first..first + tiling.blocks_per_row());
+                let lines = blocks.map(line).collect();
+                Ok(Fit {
+                    span,
+                    lines,
+                    chunk: encoder.chunk(encoded, span, true),
+                    groups: Vec::new(),
+                })
+            }
+            Family::Blocks { ref reader, kind, search } => {
+                let (input, count) = (reader.float, span.elements());
+                reader.load(lane, span.start(self.tiles.cols), count)?;
+                let encoded =
+                    lane.encode_blocks(&EncodeBlocks { kind, search, input, count, importance })?;
+                let (_, groups) = blocks::unpack(kind, &encoded.bytes);
+                let lines = groups.iter().map(|g| [g.d * g.scale, g.dmin * g.min]).collect();
+                let mut chunk =
+                    Chunk { parts: vec![(Part::Data, encoded.bytes)], ..Chunk::default() };
+                (chunk.elements, chunk.measured.scales) = (count, encoded.scales);
+                Ok(Fit { span, lines, chunk, groups })
+            }
+        }
+    }
+
+    /// Stores the levels that were chosen for whole rows, and measures their error.
+    pub fn finish(
+        &self,
+        Fit { span, lines, mut chunk, groups }: Fit,
+        indices: &[u8],
+    ) -> Result<Chunk> {
+        const STRIP: usize = 1 << 15;
+        let (grid, cols, kernels) = (self.grid(lines), span.cols as usize, CpuKernels::default());
+        let (mut buffers, mut values, mut lines) =
+            (Default::default(), Vec::new(), grid.lines.iter());
+        let mut start = span.start(span.cols);
+        chunk.measured.errors = Default::default();
+        for strip in indices.chunks(STRIP.next_multiple_of(cols)) {
+            values.clear();
+            for (group, &line) in
+                strip.chunks(cols).flat_map(|row| row.chunks(grid.group)).zip(&mut lines)
+            {
+                values.extend(group.iter().map(|&index| grid.value(index, line)));
+            }
+            let original =
+                self.reader().read_f32(start..start + strip.len() as u64, &mut buffers)?;
+            chunk.measured.errors.merge(&kernels.measure(original, &values));
+            start += strip.len() as u64;
+        }
+        let codes: Vec<_> = indices.iter().map(|&index| self.codes[usize::from(index)]).collect();
+        let stored = &mut chunk.parts[0].1;
+        match &self.family {
+            Family::Scaled(encoder) => {
+                pack_lines(encoder.quantizer.format.packing, cols, &codes, stored)
+            }
+            Family::Blocks { kind, .. } => {
+                *stored = blocks::pack(*kind, bytemuck::cast_slice(&codes), &groups)
+            }
+        }
+        Ok(chunk)
+    }
+
+    pub fn last_chunk(&self) -> Chunk {
+        match &self.family {
+            Family::Scaled(encoder) => encoder.global_scale(),
+            Family::Blocks { .. } => Chunk::default(),
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The chunks of a tensor that is copied, cast or dequantized.
+
+use std::sync::Arc;
+
+use super::writer::{Chunk, Writer};
+use crate::engine::base::error::Result;
+use crate::engine::io::{Part, Span};
+use crate::engine::kernels::{Decode, DecodeInput, Decoded, Measured};
+use crate::engine::scheme::FloatType;
+use crate::engine::tensor::{Decoder, FloatReader, Storage, Tensor};
+
+pub fn copy(writer: &mut Writer, tensor: &Tensor) -> Result<()> {
+    let view = Arc::new(tensor.values()?.0);
+    for span in Span::flat(view.elements(), writer.shared.chunk) {
+        let view = view.clone();
+        writer.submit(move |_| {
+            let parts = vec![(Part::Data, view.read_vec(span.col, span.elements())?)];
+            Ok(Chunk { parts, elements: span.elements(), ..Chunk::default() })
+        })?;
+    }
+    Ok(())
+}
+
+pub fn convert(writer: &mut Writer, tensor: &Tensor, output: FloatType) -> Result<()> {
+    match &tensor.storage {
+        Storage::Blocks(kind, stored) => {
+            super::blocks::dequantize(writer, tensor, *kind, stored, output)
+        }
+        Storage::Quantized(stored) => {
+            dequantize(writer, Arc::new(Decoder::new(stored.clone())?), output)
+        }
+        Storage::Plain(_) => cast(writer, Arc::new(FloatReader::new(tensor)?), output),
+    }
+}
+
+fn dequantize(writer: &mut Writer, decoder: Arc<Decoder>, output: FloatType) -> Result<()> {
+    let multiples = (1, decoder.column_multiple());
+    for span in
+        Span::covering(0..decoder.lines(), decoder.columns(), multiples, writer.shared.chunk)
+    {
+        let decoder = decoder.clone();
+        writer.submit(move |lane| {
+            let scales = decoder.scales(span)?;
+            decoder.read_codes(span, lane.input(scales.code_bytes())?)?;
+            Ok(chunk_of(lane.decode(&scales.call(output))?, span))
+        })?;
+    }
+    Ok(())
+}
+
+fn cast(writer: &mut Writer, reader: Arc<FloatReader>, output: FloatType) -> Result<()> {
+    for span in Span::flat(reader.view.elements(), writer.shared.chunk) {
+        let reader = reader.clone();
+        writer.submit(move |lane| {
+            let narrowing = reader.load(lane, span.col, span.elements())?;
+            let input = DecodeInput::Floats(reader.float);
+            let Decoded { values, errors } =
+                lane.decode(&Decode { input, tiling: span.tiling(1, span.cols), output })?;
+            Ok(chunk_of(Decoded { values, errors: narrowing.added_to(errors) }, span))
+        })?;
+    }
+    Ok(())
+}
+
+pub fn chunk_of(Decoded { values, errors }: Decoded, span: Span) -> Chunk {
+    let measured = Measured { errors, ..Measured::default() };
+    Chunk { parts: vec![(Part::Data, values)], measured, elements: span.elements() }
+}

@@ -1,0 +1,119 @@
+//! What a worker computes on.
+
+use std::sync::Arc;
+
+use super::pool::STACK_BYTES;
+use super::{Outcome, Work, stages};
+use crate::engine::base::error::Result;
+use crate::engine::kernels::Lane;
+use crate::engine::kernels::cpu::CpuLane;
+use crate::engine::kernels::cuda::{CudaLane, Gpu};
+use crate::engine::math::{CpuMath, CudaMath};
+
+/// Weights in a chunk: small enough for a CPU's cache, and large enough to hide a GPU's launch.
+const CPU_CHUNK: u64 = 1 << 19;
+const GPU_CHUNK: u64 = 1 << 22;
+/// More lanes than these add memory but no speed, since hashing and writing are then the limit.
+const MAX_CPU_LANES: usize = 16;
+const MAX_GPU_LANES: usize = 12;
+/// One runs the model. The others factor and round, which leaves most of a card idle.
+const GPU_STREAMS: usize = 7;
+
+/// A CPU or one GPU, with the buffers that it keeps from job to job.
+pub struct Device {
+    /// `cpu` or `cuda:N`.
+    pub id: String,
+    pub description: String,
+    pub(super) lanes: Vec<Box<dyn Lane>>,
+    pub(super) chunk: u64,
+    gpu: Option<Arc<Gpu>>,
+    /// Made for the first job that runs a model.
+    maths: Vec<CudaMath>,
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+impl Device {
+    /// One of `shares` devices that split the machine's cores.
+    pub fn cpu(shares: usize) -> Self {
+        let threads = cores().div_ceil(shares).min(MAX_CPU_LANES);
+        let lanes = (0..threads).map(|_| Box::new(CpuLane::default()) as Box<dyn Lane>).collect();
+        Self {
+            id: "cpu".into(),
+            description: format!("CPU, {threads} threads"),
+            lanes,
+            chunk: CPU_CHUNK,
+            gpu: None,
+            maths: Vec::new(),
+        }
+    }
+
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        let gpu = Gpu::open(ordinal)?;
+        let lane = |_| Ok(Box::new(CudaLane::new(&gpu)?) as Box<dyn Lane>);
+        let lanes = (0..cores().clamp(3, MAX_GPU_LANES)).map(lane).collect::<Result<_>>()?;
+        Ok(Self {
+            id: format!("cuda:{ordinal}"),
+            description: gpu.name()?,
+            lanes,
+            chunk: GPU_CHUNK,
+            gpu: Some(gpu),
+            maths: Vec::new(),
+        })
+    }
+
+    #[cfg(test)]
+    pub fn of_lanes(lanes: Vec<Box<dyn Lane>>, chunk: u64) -> Self {
+        Self {
+            id: "test".into(),
+            description: String::new(),
+            lanes,
+            chunk,
+            gpu: None,
+            maths: Vec::new(),
+        }
+    }
+
+    /// The same for devices that give the same calibrated results.
+    pub fn kind(&self) -> String {
+        if self.gpu.is_some() {
+            return self.description.clone();
+        }
+        // Matrix products split their sums by the instruction set and the sizes of the caches.
+        let facts = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let keys = ["model", "CPU part", "cache size", "flags", "Features"];
+        let first_core = facts.lines().take_while(|line| !line.is_empty());
+        let telling = first_core.filter(|line| keys.iter().any(|key| line.starts_with(key)));
+        telling.chain([self.description.as_str()]).collect()
+    }
+
+    /// Whether a GPU has had a fault after which CUDA refuses this process all further work.
+    pub fn is_lost(&self) -> bool {
+        self.gpu.as_ref().is_some_and(|gpu| !gpu.works())
+    }
+
+    pub fn run(&mut self, work: Work) -> Result<Outcome> {
+        if work.plan.model.is_some() || work.plan.budget.is_some() {
+            // This fails only if the pool is there already.
+            _ = rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).build_global();
+        }
+        let Some(gpu) = self.gpu.as_ref().filter(|_| work.plan.model.is_some()) else {
+            return stages::run(self, &[CpuMath, CpuMath], work);
+        };
+        if self.maths.is_empty() {
+            self.maths = CudaMath::streams(gpu, GPU_STREAMS)?;
+        }
+        let maths = std::mem::take(&mut self.maths);
+        let outcome = stages::run(self, &maths, work);
+        let released = maths.iter().try_for_each(CudaMath::release_memory);
+        if released.is_ok() {
+            self.maths = maths;
+        } else {
+            // cudarc panics if a handle cannot be destroyed.
+            std::mem::forget(maths);
+        }
+        outcome.and_then(|outcome| released.map(|()| outcome))
+    }
+}

@@ -1,0 +1,145 @@
+//! The chunks of a tensor that is quantized.
+
+use std::sync::Arc;
+
+use super::writer::{Chunk, Writer};
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::io::{Part, Span};
+use crate::engine::kernels::cpu::CpuKernels;
+use crate::engine::kernels::{BlockScale, CodeFormat, Encode, Encoded, Lane, Quantizer, ScaleSums};
+use crate::engine::plan::{Order, Recipe, Tiles};
+use crate::engine::scheme::{GlobalScale, ScaleType};
+use crate::engine::tensor::{FloatReader, Tensor};
+
+pub struct TensorEncoder {
+    pub reader: FloatReader,
+    pub quantizer: Quantizer,
+    pub tiles: Tiles,
+    scale_type: ScaleType,
+}
+
+pub fn quantize(writer: &mut Writer, encoder: TensorEncoder) -> Result<()> {
+    let encoder = Arc::new(encoder);
+    let Tiles { rows, cols, block_rows, block_cols } = encoder.tiles;
+    let chunk = writer.shared.chunk;
+    if block_cols == cols && block_rows * cols > chunk {
+        for top in (0..rows).step_by(block_rows as usize) {
+            quantize_large_block(writer, &encoder, top..rows.min(top + block_rows))?;
+        }
+    } else {
+        for span in Span::covering(
+            0..rows,
+            cols,
+            (block_rows, Span::column_multiple(cols, block_cols)),
+            chunk,
+        ) {
+            let encoder = encoder.clone();
+            writer.submit(move |lane| encoder.encode(lane, span, None))?;
+        }
+    }
+    writer.push(encoder.global_scale());
+    Ok(())
+}
+
+/// A block larger than a chunk gets its scale from passes over the source, and is then encoded in
+/// chunks. The passes are bound by reading, so the CPU makes them on either device.
+fn quantize_large_block(
+    writer: &mut Writer,
+    encoder: &Arc<TensorEncoder>,
+    rows: std::ops::Range<u64>,
+) -> Result<()> {
+    let (cols, progress, chooser) =
+        (encoder.tiles.cols, writer.shared.work.progress, encoder.clone());
+    let weights = rows.start * cols..rows.end * cols;
+    let choose = move |_: &mut dyn Lane| {
+        chooser.reader.stream(weights, progress, |block| {
+            CpuKernels::default().choose_scale(&chooser.quantizer, block)
+        })
+    };
+    let scale = writer.pool.submit(choose).wait()?;
+    for span in
+        Span::covering(rows, cols, (1, Span::column_multiple(cols, cols)), writer.shared.chunk)
+    {
+        let encoder = encoder.clone();
+        writer.submit(move |lane| encoder.encode(lane, span, Some(scale)))?;
+    }
+    let mut chunk = Chunk::default();
+    let zero_point = encoder.quantizer.format.zero_point.then_some(scale.zero_point as i8);
+    encoder.add_scales(&mut chunk, &[scale.stored], zero_point.as_slice());
+    (chunk.measured.scales.floored, chunk.measured.scales.saturated) =
+        (scale.floored.into(), scale.saturated.into());
+    writer.push(chunk);
+    Ok(())
+}
+
+impl TensorEncoder {
+    /// `peak` gives the largest magnitude that a global scale has to cover.
+    pub fn new(
+        tensor: &Tensor,
+        recipe: &Recipe,
+        peak: impl FnOnce() -> Result<f32>,
+    ) -> Result<Self> {
+        let layout = &recipe.layout;
+        let order = Order::of(layout)
+            .ok_or_else(|| Fault::UnsupportedTensor.because("its blocks have no order"))?;
+        let mut reader = FloatReader::new(tensor)?;
+        reader.view.axes = order.input_axes(layout, &reader.view.axes);
+        let packed = CodeFormat::of(layout);
+        let format = if order.packs_directly(layout) { packed } else { packed.unpacked() };
+        let peak = if layout.global == GlobalScale::None { 0.0 } else { peak()? };
+        let quantizer = Quantizer::new(layout, recipe.method, format, peak);
+        Ok(Self { reader, quantizer, tiles: order.tiles(), scale_type: layout.scale })
+    }
+
+    /// The tensor's last chunk, which is empty if it has no global scale.
+    pub fn global_scale(&self) -> Chunk {
+        let Quantizer { global_mode, global, .. } = self.quantizer;
+        let part = (global_mode != GlobalScale::None).then(|| global.to_le_bytes().to_vec());
+        Chunk {
+            parts: part.map(|bytes| (Part::GlobalScale, bytes)).into_iter().collect(),
+            ..Chunk::default()
+        }
+    }
+
+    pub fn run_kernel(
+        &self,
+        lane: &mut dyn Lane,
+        span: Span,
+        preset: Option<BlockScale>,
+        importance: &[f32],
+    ) -> Result<Encoded> {
+        let narrowing = self.reader.load(lane, span.start(self.tiles.cols), span.elements())?;
+        let tiling = span.tiling(self.tiles.block_rows, self.tiles.block_cols);
+        let (quantizer, input) = (&self.quantizer, self.reader.float);
+        let encoded = lane.encode(&Encode { quantizer, input, tiling, preset, importance })?;
+        Ok(Encoded { errors: narrowing.added_to(encoded.errors), ..encoded })
+    }
+
+    fn encode(&self, lane: &mut dyn Lane, span: Span, preset: Option<BlockScale>) -> Result<Chunk> {
+        Ok(self.chunk(self.run_kernel(lane, span, preset, &[])?, span, preset.is_none()))
+    }
+
+    pub fn chunk(&self, encoded: Encoded, span: Span, with_scales: bool) -> Chunk {
+        let mut chunk = Chunk {
+            parts: vec![(Part::Data, encoded.codes)],
+            elements: span.elements(),
+            ..Chunk::default()
+        };
+        chunk.measured.errors = encoded.errors;
+        if with_scales {
+            self.add_scales(&mut chunk, &encoded.scales, &encoded.zero_points);
+            chunk.measured.scales.floored = encoded.floored_blocks;
+            chunk.measured.scales.saturated = encoded.saturated_blocks;
+        }
+        chunk
+    }
+
+    fn add_scales(&self, chunk: &mut Chunk, scales: &[f32], zero_points: &[i8]) {
+        let bias = self.quantizer.format.bias();
+        let zero_points =
+            zero_points.iter().map(|&zero_point| (i32::from(zero_point) + bias) as u8);
+        chunk.parts.push((Part::Scales, self.scale_type.to_bytes(scales)));
+        chunk.parts.push((Part::ZeroPoints, zero_points.collect()));
+        chunk.measured.scales = ScaleSums::of(scales, |stored| self.quantizer.step(stored));
+    }
+}

@@ -1,0 +1,96 @@
+//! Stores codes and scales in an order other than the one in which the kernels make them.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::engine::base::error::Result;
+use crate::engine::io::{Axis, Part, Span, Spool, View};
+use crate::engine::kernels::cpu::pack_lines;
+use crate::engine::plan::Order;
+use crate::engine::scheme::{Layout, Packing};
+
+/// The parts of one tensor that have to be complete before they can be written.
+pub struct Reorder {
+    scratch: PathBuf,
+    held: HashMap<Part, Spool>,
+}
+
+impl Reorder {
+    pub fn new(scratch: &Path) -> Self {
+        Self { scratch: scratch.to_owned(), held: HashMap::new() }
+    }
+
+    /// Where a part waits, unless it can be written as it comes.
+    pub fn spool_for(&mut self, layout: &Layout, part: Part) -> Option<&mut Spool> {
+        let waits = match part {
+            Part::Data => !Order::of(layout)?.packs_directly(layout),
+            Part::Scales => layout.packing.axis != 0,
+            Part::ZeroPoints => layout.zero_point && layout.packing.offset_binary,
+            Part::GlobalScale => false,
+        };
+        waits.then(|| self.held.entry(part).or_insert_with(|| Spool::new(&self.scratch)))
+    }
+
+    pub fn flush(
+        &mut self,
+        layout: &Layout,
+        chunk: u64,
+        mut write: impl FnMut(Part, Vec<u8>) -> Result<()>,
+    ) -> Result<()> {
+        let view =
+            |spool: Spool, bits, axes| View { source: Arc::new(spool), offset: 0, bits, axes };
+        if let Some((spool, order)) = self.held.remove(&Part::Data).zip(Order::of(layout)) {
+            let line = layout.shape[layout.shape.len() - 1 - layout.packing.axis];
+            let codes = view(spool, 8, order.stored_axes(layout));
+            pack(&codes, line, layout.packing, chunk, |bytes| write(Part::Data, bytes))?;
+        }
+        if let Some(mut spool) = self.held.remove(&Part::ZeroPoints) {
+            // compressed-tensors packs them down the rows: a word holds several rows of one group.
+            let (rows, groups) = (layout.shape[0], layout.grid()[1]);
+            let per_word = u64::from(32 / layout.packing.bits);
+            spool.append(&vec![0; ((rows.next_multiple_of(per_word) - rows) * groups) as usize])?;
+            let axes =
+                [(rows.div_ceil(per_word), groups * per_word), (groups, 1), (per_word, groups)];
+            let zero_points =
+                view(spool, 8, axes.map(|(len, stride)| Axis { len, stride }).to_vec());
+            pack(&zero_points, per_word, layout.packing, chunk, |bytes| {
+                write(Part::ZeroPoints, bytes)
+            })?;
+        }
+        if let Some(spool) = self.held.remove(&Part::Scales) {
+            let scales =
+                view(spool, layout.scale.bits(), layout.swapped(Axis::row_major(&layout.grid())));
+            for span in Span::flat(scales.elements(), chunk) {
+                write(Part::Scales, scales.read_vec(span.col, span.elements())?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Packs one-byte codes in lines of `line`.
+fn pack(
+    codes: &View,
+    line: u64,
+    packing: Packing,
+    chunk: u64,
+    mut write: impl FnMut(Vec<u8>) -> Result<()>,
+) -> Result<()> {
+    for span in Span::covering(
+        0..codes.elements() / line,
+        line,
+        (1, Span::column_multiple(line, line)),
+        chunk,
+    ) {
+        let mut packed = vec![0; (span.rows * packing.line_bytes(span.cols)) as usize];
+        pack_lines(
+            packing,
+            span.cols as usize,
+            &codes.read_vec(span.start(line), span.elements())?,
+            &mut packed,
+        );
+        write(packed)?;
+    }
+    Ok(())
+}

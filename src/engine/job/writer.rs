@@ -1,0 +1,180 @@
+//! Produces one output file.
+
+use std::collections::VecDeque;
+
+use super::calibrate::Calibrated;
+use super::peaks::Peaks;
+use super::pool::{Pending, Pool};
+use super::quantize::{self, TensorEncoder};
+use super::reorder::Reorder;
+use super::{Work, blocks, convert};
+use crate::engine::base::error::{Error, Fault, Result};
+use crate::engine::io::{Part, PieceWriter, WrittenFile};
+use crate::engine::kernels::{ErrorSums, Lane, Measured};
+use crate::engine::plan::{Action, OutputFile, PlannedTensor};
+
+/// What the writers of one run have in common.
+pub struct Shared<'a> {
+    pub work: Work<'a>,
+    pub chunk: u64,
+    pub lookahead: usize,
+    pub calibrated: &'a Calibrated,
+    pub peaks: Peaks,
+}
+
+/// The next bytes of some of a tensor's parts, and what was measured while making them.
+#[derive(Default)]
+pub struct Chunk {
+    pub parts: Vec<(Part, Vec<u8>)>,
+    pub measured: Measured,
+    pub elements: usize,
+}
+
+enum Step {
+    Computing(Pending<Chunk>),
+    Ready(Box<Chunk>),
+    EndOfTensor,
+}
+
+pub struct Writer<'p, 'a> {
+    pub shared: &'a Shared<'a>,
+    pub pool: &'p Pool<'a>,
+    steps: VecDeque<Step>,
+    /// How many of the steps are with the pool.
+    computing: usize,
+    output: PieceWriter<'a>,
+    /// The tensor that the oldest step belongs to, with its totals and held-back parts so far.
+    tensor: usize,
+    current: Measured,
+    reorder: Reorder,
+    finished: Vec<Measured>,
+}
+
+pub fn write_file<'a>(
+    shared: &'a Shared<'a>,
+    pool: &Pool<'a>,
+    file: &'a OutputFile,
+) -> Result<(WrittenFile, Vec<Measured>)> {
+    let Work { destination, scratch, progress, .. } = shared.work;
+    progress.check()?;
+    let mut writer = Writer {
+        shared,
+        pool,
+        steps: VecDeque::new(),
+        computing: 0,
+        output: PieceWriter::create(destination, &file.path, &file.pieces, scratch)?,
+        tensor: file.tensors.start,
+        current: Measured::default(),
+        reorder: Reorder::new(scratch),
+        finished: Vec::with_capacity(file.tensors.len()),
+    };
+    std::thread::scope(|scope| {
+        let mut peaks = shared.peaks.ahead(scope, shared, pool, file.tensors.clone());
+        file.tensors.clone().try_for_each(|index| writer.add_tensor(index, &mut peaks))
+    })?;
+    writer.drain()?;
+    Ok((writer.output.finish()?, writer.finished))
+}
+
+impl<'a> Writer<'_, 'a> {
+    fn add_tensor(&mut self, index: usize, peak: impl FnOnce() -> Result<f32>) -> Result<()> {
+        let Shared { work, calibrated, .. } = self.shared;
+        let PlannedTensor { tensor, action, .. } = &work.plan.tensors[index];
+        match action {
+            _ if calibrated.expects(index) => calibrated.copy(self, index)?,
+            Action::Drop | Action::Tie => work.progress.advance(tensor.elements()),
+            Action::Keep => convert::copy(self, tensor)?,
+            Action::Convert(float) => convert::convert(self, tensor, *float)?,
+            Action::Blocks(recipe) => blocks::quantize(self, tensor, recipe)?,
+            Action::Quantize(recipe) => {
+                quantize::quantize(self, TensorEncoder::new(tensor, recipe, peak)?)?
+            }
+        }
+        self.steps.push_back(Step::EndOfTensor);
+        Ok(())
+    }
+
+    pub fn submit(
+        &mut self,
+        task: impl FnOnce(&mut dyn Lane) -> Result<Chunk> + Send + 'a,
+    ) -> Result<()> {
+        self.steps.push_back(Step::Computing(self.pool.submit(task)));
+        self.computing += 1;
+        self.drain_to(self.shared.lookahead)
+    }
+
+    pub fn push(&mut self, chunk: Chunk) {
+        self.steps.push_back(Step::Ready(Box::new(chunk)));
+    }
+
+    /// Writes all that has been submitted.
+    pub fn drain(&mut self) -> Result<()> {
+        self.drain_to(0)
+    }
+
+    fn drain_to(&mut self, computing: usize) -> Result<()> {
+        while computing == 0 || self.computing > computing {
+            self.shared.work.progress.check()?;
+            match self.steps.pop_front() {
+                Some(Step::Computing(pending)) => {
+                    self.computing -= 1;
+                    self.write(pending.wait()?)?;
+                }
+                Some(Step::Ready(chunk)) => self.write(*chunk)?,
+                Some(Step::EndOfTensor) => self.end_tensor()?,
+                None => break,
+            }
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, chunk: Chunk) -> Result<()> {
+        let recipe = self.shared.work.plan.tensors[self.tensor].recipe();
+        for (part, bytes) in chunk.parts {
+            match recipe.and_then(|recipe| self.reorder.spool_for(&recipe.layout, part)) {
+                Some(spool) => _ = spool.append(&bytes)?,
+                None => self.output.write(self.tensor, part, bytes)?,
+            }
+        }
+        self.current.errors.merge(&chunk.measured.errors);
+        self.current.scales.merge(&chunk.measured.scales);
+        self.shared.work.progress.advance(chunk.elements as u64);
+        Ok(())
+    }
+
+    fn end_tensor(&mut self) -> Result<()> {
+        let Work { plan, progress, .. } = self.shared.work;
+        let planned = &plan.tensors[self.tensor];
+        if let Some(error) = self.bad_values(&self.current.errors) {
+            return Err(error.in_file(&plan.input_paths[planned.tensor.file]));
+        }
+        if let Some(recipe) = planned.recipe() {
+            self.reorder.flush(&recipe.layout, self.shared.chunk, |part, bytes| {
+                progress.check()?;
+                Ok(self.output.write(self.tensor, part, bytes)?)
+            })?;
+        }
+        self.finished.push(std::mem::take(&mut self.current));
+        self.tensor += 1;
+        Ok(())
+    }
+
+    /// A cast passes NaN and infinity on, as masks need. Nothing else may meet or make them.
+    fn bad_values(&self, errors: &ErrorSums) -> Option<Error> {
+        let planned = &self.shared.work.plan.tensors[self.tensor];
+        let (name, scheme) = (&planned.tensor.name, planned.action.scheme_name()?);
+        if errors.overflowed > 0 {
+            return Some(Fault::ValueOverflow.because(format!(
+                "tensor `{name}` has {} values too large for {scheme}; give it a wider scheme or a `keep` rule",
+                errors.overflowed
+            )));
+        }
+        let is_cast = !planned.is_quantized() && !planned.tensor.is_quantized();
+        (errors.non_finite > 0 && !is_cast).then(|| {
+            Fault::NonFiniteWeights.because(format!(
+                "tensor `{name}` has {} values that are NaN or infinite; repair the checkpoint, or give the tensor a `keep` rule",
+                errors.non_finite
+            ))
+        })
+    }
+}

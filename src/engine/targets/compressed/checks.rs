@@ -1,0 +1,240 @@
+//! Finds, from headers alone, what would keep a folder from loading or make it load wrong.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
+
+use super::config::{needs_bf16, tiles_divide_inputs};
+use super::{Model, fusion_key};
+use crate::engine::base::error::Fault;
+use crate::engine::base::names::{self, excerpt};
+use crate::engine::base::{Reason, Warning};
+use crate::engine::options::{Activations, Options, Scheme};
+use crate::engine::plan::{Action, DEFAULT_GROUPS, Plan, PlannedTensor, Recipe};
+use crate::engine::tensor::Tensor;
+
+/// With tensor parallelism these are split along their inputs, and all others along their outputs.
+const ROW_PARALLEL: [&str; 8] =
+    ["o_proj", "down_proj", "w2", "wo", "out_proj", "dense", "dense_4h_to_h", "fc2"];
+const GPU_COUNTS: [u64; 5] = [1, 2, 4, 8, 16];
+const OWN_FORMAT: &str = "use format=safetensors, which takes any model";
+
+fn splits_inputs(tensor: &Tensor) -> bool {
+    tensor.name.rsplit('.').nth(1).is_some_and(|module| ROW_PARALLEL.contains(&module))
+}
+
+/// Whether groups of this size divide each GPU's share of a row.
+fn group_fits(tensor: &Tensor, group: u64, gpus: u64) -> bool {
+    tensor.shape[1].is_multiple_of(group * if splits_inputs(tensor) { gpus } else { 1 })
+}
+
+/// The largest default group that suits all of `tensors`, or else the one that suits most.
+pub fn default_group(tensors: &[&Tensor], gpus: u64) -> u64 {
+    let fits = |&group: &u64| tensors.iter().all(|tensor| group_fits(tensor, group, gpus));
+    DEFAULT_GROUPS.into_iter().find(fits).unwrap_or(DEFAULT_GROUPS[DEFAULT_GROUPS.len() - 1])
+}
+
+fn survives_split(planned: &PlannedTensor, options: &Options, gpus: u64) -> bool {
+    planned.recipe().is_none_or(|recipe| splits_among(&planned.tensor, recipe, options, gpus))
+}
+
+/// Whether a tensor's blocks suit the number of GPUs that the job names.
+pub fn can_split(tensor: &Tensor, recipe: &Recipe, options: &Options) -> bool {
+    splits_among(tensor, recipe, options, options.tensor_parallel.unwrap_or(1))
+}
+
+fn splits_among(tensor: &Tensor, recipe: &Recipe, options: &Options, gpus: u64) -> bool {
+    match recipe.scheme {
+        Scheme::Fp8 => true,
+        Scheme::Int8 if options.group_size.is_none() => true,
+        Scheme::Fp8Block => {
+            gpus == 1 || tensor.shape[usize::from(splits_inputs(tensor))].is_multiple_of(128 * gpus)
+        }
+        _ => group_fits(tensor, recipe.layout.block[1], gpus),
+    }
+}
+
+/// Attention heads are split whole. Key and value heads may also be repeated.
+fn heads_split(model: Model, gpus: u64) -> bool {
+    let [heads, shared] = ["num_attention_heads", "num_key_value_heads"]
+        .map(|key| model.setting(key).as_u64().unwrap_or(0));
+    heads.is_multiple_of(gpus) && (shared.is_multiple_of(gpus) || gpus.is_multiple_of(shared))
+}
+
+pub fn tensor_parallel_sizes(
+    tensors: &[PlannedTensor],
+    model: Model,
+    options: &Options,
+) -> Vec<u64> {
+    let counts: BTreeSet<_> = GPU_COUNTS.into_iter().chain(options.tensor_parallel).collect();
+    let splits = |&gpus: &u64| {
+        heads_split(model, gpus)
+            && tensors.iter().all(|planned| survives_split(planned, options, gpus))
+    };
+    counts.into_iter().filter(splits).collect()
+}
+
+/// A hint for a job in quantd's own format whose model a server could load directly.
+pub fn suggestion(config: Option<&Value>, options: &Options) -> Option<Warning> {
+    let suits = Model(config?).is_tested() && options.scheme.fits_compressed_tensors();
+    let message =
+        "vLLM and transformers cannot load this format; for them, use format=compressed-tensors";
+    suits.then(|| Warning::new("compressed_tensors_available", message, Vec::new()))
+}
+
+pub fn check(plan: &mut Plan, config: Option<&Value>, options: &Options) {
+    let Some(model) = config.map(Model) else {
+        let message = format!(
+            "compressed-tensors needs the model's config.json; upload it with the weights, or {OWN_FORMAT}"
+        );
+        return plan.block(Fault::MissingConfig, message, Vec::new());
+    };
+    let kind = excerpt(model.kind());
+    if model.uses_conv1d() {
+        let message = format!(
+            "`{kind}` models keep their weights in Conv1D layers, which would load from compressed-tensors as random weights; {OWN_FORMAT}"
+        );
+        return plan.block(Fault::UnsupportedArchitecture, message, Vec::new());
+    }
+    let fused = plan.names_where(|planned| {
+        planned.tensor.shape.len() == 3 && planned.tensor.name.contains("expert")
+    });
+    if !fused.is_empty() {
+        let message = format!(
+            "the experts of `{kind}` are fused in a way that cannot be split safely ({}); {OWN_FORMAT}",
+            names::list(&fused)
+        );
+        plan.block(Fault::UnsupportedArchitecture, message, fused);
+    }
+    if plan.tensors.iter().all(|planned| planned.recipe().is_none()) {
+        plan.block(
+            Fault::UnsupportedArchitecture,
+            format!("no Linear layer would be quantized; {OWN_FORMAT}"),
+            Vec::new(),
+        );
+    }
+    check_groups(plan, model, options);
+    check_siblings(plan);
+    warn_of_loaders(plan, model, options);
+}
+
+fn check_groups(plan: &mut Plan, model: Model, options: &Options) {
+    let gpus = options.tensor_parallel.unwrap_or(1);
+    if !heads_split(model, gpus) {
+        let heads = model.setting("num_attention_heads");
+        plan.block(
+            Fault::IndivisibleShape,
+            format!("the model's {heads} attention heads cannot be split among {gpus} GPUs"),
+            Vec::new(),
+        );
+    }
+    let misfits = plan.names_where(|planned| !survives_split(planned, options, gpus));
+    if !misfits.is_empty() {
+        let fits_all = |&group: &u64| {
+            plan.tensors.iter().all(|p| p.recipe().is_none() || group_fits(&p.tensor, group, gpus))
+        };
+        let fitting: Vec<_> = [128, 64, 32, 16, 8].into_iter().filter(fits_all).collect();
+        let message = format!(
+            "the scheme's blocks do not divide {} tensors{}: {}. The group sizes that fit every layer are {fitting:?}; \
+             int8 and fp8 need none, and a `keep` rule leaves a layer alone",
+            misfits.len(),
+            if gpus > 1 {
+                format!(" once they are split among {gpus} GPUs")
+            } else {
+                String::new()
+            },
+            names::list(&misfits),
+        );
+        plan.block(Fault::IndivisibleShape, message, misfits);
+    }
+    if !tiles_divide_inputs(&plan.tensors) && options.activations != Some(Activations::None) {
+        let problem = "fp8_block quantizes activations in groups of 128, which do not divide this model's layers";
+        if options.activations.is_some() || options.strict {
+            plan.block(
+                Fault::IndivisibleShape,
+                format!("{problem}; use activations=none or scheme=fp8"),
+                Vec::new(),
+            );
+        } else {
+            plan.warn("weights_only", format!("{problem}, so only the weights are quantized"));
+        }
+    }
+}
+
+/// A server fuses siblings, and all the experts of a layer, into one layer with one scheme.
+fn check_siblings(plan: &mut Plan) {
+    let mut families = BTreeMap::<_, Vec<&PlannedTensor>>::new();
+    for planned in plan
+        .tensors
+        .iter()
+        .filter(|planned| planned.tensor.shape.len() == 2 && planned.tensor.unwanted.is_none())
+    {
+        if let Some(key) = fusion_key(&planned.tensor.name) {
+            families.entry(key).or_default().push(planned);
+        }
+    }
+    let scheme = |planned: &PlannedTensor| planned.recipe().map(|recipe| recipe.scheme);
+    let mixed = families
+        .values()
+        .filter(|family| family.iter().any(|member| scheme(member) != scheme(family[0])));
+    let mixed: Vec<_> = mixed.flatten().map(|planned| planned.tensor.name.clone()).collect();
+    if !mixed.is_empty() {
+        let message = format!(
+            "vLLM fuses these tensors into shared layers, so the rules have to give them one scheme: {}",
+            names::list(&mixed)
+        );
+        plan.block(Fault::MixedSiblings, message, mixed);
+    }
+}
+
+fn warn_of_loaders(plan: &mut Plan, model: Model, options: &Options) {
+    if !model.is_tested() {
+        let message = format!(
+            "the architecture `{}` is not known to load from compressed-tensors; check that your loader reports no missing or unexpected weights",
+            excerpt(model.kind())
+        );
+        plan.warn("untested_architecture", message);
+    }
+    let is_bf16 = ["dtype", "torch_dtype"].iter().any(|key| model.0[key] == "bfloat16");
+    if needs_bf16(&plan.tensors) && !is_bf16 {
+        plan.warn(
+            "dtype_changed",
+            "loaders run NVFP4 and MX weights only in BF16, so config.json now asks for that type",
+        );
+    }
+    if options.signed_scales == Some(true) {
+        plan.warn(
+            "signed_scales",
+            "negative scales give wrong output in vLLM's optional int8-activation Marlin mode",
+        );
+    }
+    let dropped =
+        plan.names_where(|p| matches!(p.action, Action::Drop) && p.reason == Some(Reason::Rule));
+    if !dropped.is_empty() {
+        plan.warnings.push(Warning::new(
+            "dropped_weights",
+            "a loader fills any dropped tensor that the model needs with random values",
+            dropped,
+        ));
+    }
+    if !transformers_loads_experts(&plan.tensors, options) {
+        let message = "serve this folder with vLLM: transformers 5.21 cannot load experts in this scheme or in \
+                       several, and with some, such as nvfp4, it loads them wrong without an error";
+        plan.warn("experts_need_vllm", message);
+    }
+}
+
+fn transformers_loads_experts(tensors: &[PlannedTensor], options: &Options) -> bool {
+    let experts = tensors.iter().filter(|planned| {
+        planned.tensor.name.contains(".experts.") && planned.tensor.shape.len() == 2
+    });
+    let kinds: BTreeSet<_> = experts
+        .map(|planned| planned.recipe().map(|recipe| (recipe.scheme, recipe.layout.zero_point)))
+        .collect();
+    let loads = |&(scheme, zero_point): &(Scheme, bool)| match scheme {
+        Scheme::Nvfp4 | Scheme::Fp8Block | Scheme::Mxfp8 => false,
+        Scheme::Int8 if options.quantizes_activations(scheme) => false,
+        _ => !zero_point,
+    };
+    kinds.len() <= 1 && kinds.iter().flatten().all(loads)
+}

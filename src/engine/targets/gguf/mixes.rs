@@ -1,0 +1,215 @@
+//! Which type each tensor takes under a mix's name. The choices are llama.cpp's.
+
+use crate::engine::base::names::Named;
+use crate::engine::containers::gguf::Metadata;
+use crate::engine::options::Scheme;
+use crate::engine::scheme::BlockType::{self, *};
+use crate::engine::tensor::Tensor;
+
+/// A tensor with one of these in its name is small, or is read by an operation that takes only floats.
+const ALWAYS_FLOAT: [&str; 33] = [
+    "_norm.weight",
+    "ffn_gate_inp.weight",
+    "ffn_gate_tid2eid",
+    "engram_gate",
+    "altup",
+    "laurel",
+    "per_layer_model_proj",
+    "position_embd",
+    "pos_embd",
+    "token_types",
+    "conv1d",
+    "shortconv.conv",
+    "conv2d_spatial",
+    "conv_dw",
+    "indexer.k_proj",
+    "indexer.q_proj",
+    "time_mix_first",
+    "time_mix_w",
+    "time_mix_v0",
+    "time_mix_v1",
+    "time_mix_v2",
+    "time_mix_a",
+    "time_mix_g1",
+    "time_mix_g2",
+    "time_mix_decay_w",
+    "time_mix_lerp",
+    "attn_rel_b",
+    "sam.neck.",
+    "sam.net_",
+    ".rel_pos",
+    ".patch_embd",
+    ".patch_merger",
+    "codebook",
+];
+
+pub fn is_quantizable(tensor: &Tensor) -> bool {
+    let is_matrix = tensor.shape.iter().rev().skip(1).any(|&extent| extent > 1);
+    is_matrix
+        && tensor.name.ends_with("weight")
+        && !ALWAYS_FLOAT.iter().any(|part| tensor.name.contains(part))
+}
+
+pub fn layer_of(name: &str) -> Option<u64> {
+    name.strip_prefix("blk.")?.split('.').next()?.parse().ok()
+}
+
+pub fn file_type(scheme: Scheme) -> u32 {
+    match scheme {
+        Scheme::F16 => 1,
+        Scheme::Bf16 => 32,
+        _ => scheme.gguf_mix().map_or(0, |(_, id)| id),
+    }
+}
+
+/// The `general.file_type` that best describes a file whose weights are mostly of this type.
+pub fn file_type_with(kind: BlockType) -> u32 {
+    let mut mixes = Scheme::ALL.iter().filter_map(|&scheme| scheme.gguf_mix());
+    mixes.find(|&(base, _)| base == kind).map_or(0, |(_, id)| id)
+}
+
+/// What a mix's choices depend on.
+pub struct Mixer<'a> {
+    scheme: Scheme,
+    has_imatrix: bool,
+    is_falcon: bool,
+    /// Eighty layers with shared key heads, where `attn_v` is so small that more bits are nearly free.
+    is_70b: bool,
+    has_head: bool,
+    layers: u64,
+    queries_per_key: u64,
+    experts: u64,
+    /// The tensors that hold values, in order.
+    values: Vec<&'a str>,
+}
+
+fn holds_values(name: &str) -> bool {
+    ["attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight"].iter().any(|part| name.contains(part))
+}
+
+/// The first and the last eighth, and every third in between.
+fn is_favoured(index: u64, count: u64) -> bool {
+    index < count / 8 || index >= 7 * count / 8 || (index - count / 8) % 3 == 2
+}
+
+impl<'a> Mixer<'a> {
+    /// `tensors` are in order of layer, and then of name.
+    pub fn new(
+        scheme: Scheme,
+        metadata: &Metadata,
+        tensors: &'a [Tensor],
+        has_imatrix: bool,
+    ) -> Self {
+        let (layers, heads) = (
+            metadata.setting("block_count").unwrap_or(0),
+            metadata.setting("attention.head_count").unwrap_or(0),
+        );
+        let queries_per_key = heads
+            .checked_div(metadata.setting("attention.head_count_kv").unwrap_or(heads))
+            .unwrap_or(0);
+        let names = || tensors.iter().map(|tensor| tensor.name.as_str());
+        Self {
+            scheme: match scheme {
+                Scheme::Q3K => Scheme::Q3KM,
+                Scheme::Q4K => Scheme::Q4KM,
+                Scheme::Q5K => Scheme::Q5KM,
+                other => other,
+            },
+            has_imatrix,
+            is_falcon: metadata.architecture() == "falcon",
+            is_70b: layers == 80 && queries_per_key > 1,
+            has_head: tensors
+                .iter()
+                .any(|tensor| tensor.name == "output.weight" && tensor.unwanted.is_none()),
+            layers,
+            queries_per_key,
+            experts: metadata.setting("expert_count").unwrap_or(0),
+            values: names().filter(|name| holds_values(name)).collect(),
+        }
+    }
+
+    /// The type that the mix wants for a tensor, whether or not its rows are whole blocks of that.
+    pub fn wanted(&self, base: BlockType, name: &str, cols: u64) -> BlockType {
+        let is_embedding = ["token_embd.weight", "per_layer_token_embd.weight"].contains(&name);
+        match name {
+            _ if name == "output.weight" || (is_embedding && !self.has_head) => {
+                if self.is_falcon || base == Q8_0 || !cols.is_multiple_of(base.weights()) {
+                    Q8_0
+                } else {
+                    Q6K
+                }
+            }
+            _ if is_embedding && matches!(base, Tq1_0 | Tq2_0) => Q4K,
+            _ if holds_values(name) => self.for_values(base, name),
+            _ if name.contains("attn_k.weight") && self.experts == 8 => Q8_0,
+            _ if name.contains("attn_output.weight") => self.for_attention_output(base),
+            _ if name.contains("ffn_down") => self.for_down(base, layer_of(name).unwrap_or(0)),
+            _ => base,
+        }
+    }
+
+    fn for_values(&self, base: BlockType, name: &str) -> BlockType {
+        let index =
+            self.values.partition_point(|&other| (layer_of(other), other) < (layer_of(name), name))
+                as u64;
+        let shares_keys = self.queries_per_key >= 4;
+        let wanted = match self.scheme {
+            _ if self.experts == 8 => Q8_0,
+            Scheme::Q2K | Scheme::Q2KS if shares_keys => Q4K,
+            Scheme::Q2K => Q3K,
+            Scheme::Q3KM if index >= 2 => Q4K,
+            Scheme::Q3KM | Scheme::Q3KL => Q5K,
+            Scheme::Iq4Nl | Scheme::Iq4Xs if shares_keys => Q5K,
+            Scheme::Q4KM | Scheme::Q5KM if is_favoured(index, self.values.len() as u64) => Q6K,
+            Scheme::Q4KS if index < 4 => Q5K,
+            _ => base,
+        };
+        if self.is_70b && matches!(wanted, Q3K | Q4K) { Q5K } else { wanted }
+    }
+
+    fn for_attention_output(&self, base: BlockType) -> BlockType {
+        match self.scheme {
+            Scheme::Q3KL if self.is_falcon => Q4K,
+            _ if self.is_falcon => base,
+            Scheme::Q2KS | Scheme::Q3KL if self.experts == 8 => base,
+            _ if self.experts == 8 && matches!(base, Q2K | Q3K | Q4K | Iq4Nl | Iq4Xs) => Q5K,
+            Scheme::Q2K => Q3K,
+            Scheme::Q3KM => Q4K,
+            Scheme::Q3KL => Q5K,
+            _ => base,
+        }
+    }
+
+    fn for_down(&self, base: BlockType, layer: u64) -> BlockType {
+        let (is_early, is_first) = (layer < self.layers / 8, layer < self.layers / 16);
+        let is_favoured = is_favoured(layer, self.layers);
+        match self.scheme {
+            Scheme::Q2K => Q3K,
+            Scheme::Q2KS if is_early => Q4K,
+            Scheme::Q3KM if is_first => Q5K,
+            Scheme::Q3KM if is_favoured || !self.is_falcon => Q4K,
+            Scheme::Q3KL if self.is_falcon => Q4K,
+            Scheme::Q3KL => Q5K,
+            Scheme::Q4KM if is_favoured && self.is_falcon && !is_first => Q5K,
+            Scheme::Q4KM | Scheme::Q5KM if is_favoured => Q6K,
+            Scheme::Q4KS if is_early && !self.is_falcon => Q5K,
+            Scheme::Iq4Nl | Scheme::Iq4Xs if is_early && !self.has_imatrix => Q5K,
+            Scheme::Q4_0 if is_early && self.has_imatrix => Q4_1,
+            Scheme::Q5_0 if is_early && self.has_imatrix => Q5_1,
+            _ => base,
+        }
+    }
+
+    /// `wanted`, or its stand-in with blocks of 32. `None` if those do not divide the rows either.
+    pub fn fitting(wanted: BlockType, cols: u64) -> Option<BlockType> {
+        let stand_in = match wanted {
+            Q2K | Q3K | Tq1_0 | Tq2_0 => Q4_0,
+            Q4K => Q5_0,
+            Q5K => Q5_1,
+            Q6K => Q8_0,
+            Iq4Xs => Iq4Nl,
+            small => small,
+        };
+        [wanted, stand_in].into_iter().find(|kind| cols.is_multiple_of(kind.weights()))
+    }
+}

@@ -1,0 +1,57 @@
+//! Reads the pieces of a SentencePiece model, which is a protocol buffer.
+
+use prost::Message;
+
+use super::vocabulary::{NORMAL, Token, USER_DEFINED};
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::checkpoint::{InputFile, side_files};
+
+/// Three times the largest in use. Each piece takes up to sixteen times its bytes in memory.
+const MAX_BYTES: u64 = 16 << 20;
+
+#[derive(Message)]
+struct Model {
+    #[prost(message, repeated, tag = "1")]
+    pieces: Vec<Piece>,
+    #[prost(message, optional, tag = "3")]
+    normalizer: Option<Normalizer>,
+}
+
+#[derive(Message)]
+struct Piece {
+    #[prost(string, tag = "1")]
+    text: String,
+    #[prost(float, tag = "2")]
+    score: f32,
+    /// GGUF numbers the kinds of token alike.
+    #[prost(int32, optional, tag = "3")]
+    kind: Option<i32>,
+}
+
+#[derive(Message)]
+struct Normalizer {
+    #[prost(bool, optional, tag = "3")]
+    adds_space: Option<bool>,
+}
+
+/// The pieces, and whether a space is put before the text.
+pub fn read(file: &InputFile) -> Result<(Vec<Token>, bool)> {
+    let model =
+        (file.source.size() <= MAX_BYTES).then(|| side_files::read_whole(file)).transpose()?;
+    let model = model.and_then(|bytes| Model::decode(&bytes[..]).ok());
+    let Model { pieces, normalizer } =
+        model.filter(|model| !model.pieces.is_empty()).ok_or_else(|| {
+            Fault::UnsupportedTokenizer.because(format!(
+                "`{}` is not a SentencePiece model of up to {MAX_BYTES} bytes",
+                file.path
+            ))
+        })?;
+    // As in llama.cpp's converter, a piece is user-defined only if the tokenizer's settings add it.
+    let kind = |kind: Option<i32>| kind.filter(|&kind| kind != USER_DEFINED).unwrap_or(NORMAL);
+    let tokens = pieces.into_iter().map(|piece| Token {
+        text: piece.text,
+        score: piece.score,
+        kind: kind(piece.kind),
+    });
+    Ok((tokens.collect(), normalizer.and_then(|normalizer| normalizer.adds_space).unwrap_or(true)))
+}

@@ -1,0 +1,157 @@
+//! Which tokens begin and end a text, and the chat template.
+
+use serde_json::{Map, Value};
+
+use super::vocabulary::{Token, Tokenizer, read_or_default, steps};
+use crate::engine::base::error::Result;
+use crate::engine::base::{Warning, json};
+use crate::engine::checkpoint::{InputFile, side_files};
+use crate::engine::containers::gguf::Metadata;
+
+/// Hugging Face's name for a role, and GGUF's, misspelling included.
+const ROLES: [(&str, &str); 6] = [
+    ("bos", "bos"),
+    ("eos", "eos"),
+    ("unk", "unknown"),
+    ("sep", "seperator"),
+    ("pad", "padding"),
+    ("mask", "mask"),
+];
+/// llama.cpp stops at these without being told.
+const KNOWN_STOPS: [&str; 7] = [
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+];
+
+pub struct Special<'a> {
+    pub files: &'a [InputFile],
+    pub config: &'a Value,
+    pub tokenizer: &'a Tokenizer,
+    /// `tokenizer_config.json`.
+    pub settings: &'a Value,
+    pub tokens: &'a [Token],
+}
+
+impl Special<'_> {
+    fn id_of(&self, text: &str) -> Option<usize> {
+        self.tokens.iter().rposition(|token| token.text == text)
+    }
+
+    /// The ids in a setting that holds one or several.
+    fn ids(&self, setting: &Value) -> Vec<usize> {
+        let listed = setting.as_array().map_or(std::slice::from_ref(setting), Vec::as_slice);
+        listed
+            .iter()
+            .filter_map(Value::as_u64)
+            .map(|id| id as usize)
+            .filter(|&id| id < self.tokens.len())
+            .collect()
+    }
+
+    /// The token that the tokenizer's template puts at one end of every text. `None` if it has no say.
+    fn appended(&self, role: &str) -> Option<Option<usize>> {
+        let processors = steps(&self.tokenizer.post_processor);
+        let template = processors.iter().find_map(|processor| processor["single"].as_array());
+        let Some(template) = template else { return processors.first().map(|_| None) };
+        let end = if role == "bos" { template.first() } else { template.last() };
+        Some(end.and_then(|end| self.id_of(end["SpecialToken"]["id"].as_str()?)))
+    }
+
+    fn id_for(&self, role: &str) -> Option<usize> {
+        let named = &self.settings[format!("{role}_token")];
+        let named = named.as_str().or(named["content"].as_str()).and_then(|text| self.id_of(text));
+        let appended = self.appended(role).flatten().filter(|_| role == "bos");
+        appended.or(named).or(self.ids(&self.config[format!("{role}_token_id")]).first().copied())
+    }
+
+    pub fn describe(&self, is_bytes: bool, metadata: &mut Metadata) -> Result<Vec<Warning>> {
+        for (role, name) in ROLES {
+            self.id_for(role)
+                .into_iter()
+                .for_each(|id| metadata.set(format!("tokenizer.ggml.{name}_token_id"), id as u32));
+        }
+        for role in ["bos", "eos"] {
+            let by_template = self.appended(role).map(|token| token.is_some());
+            let adds = by_template.or(self.settings[format!("add_{role}_token")].as_bool());
+            metadata.set(
+                format!("tokenizer.ggml.add_{role}_token"),
+                adds.unwrap_or(role == "bos" && !is_bytes),
+            );
+        }
+        if let Some(cleans) = self.settings["clean_up_tokenization_spaces"].as_bool() {
+            metadata.set("tokenizer.ggml.clean_spaces", cleans);
+        }
+        let generation = Value::Object(read_or_default(self.files, "generation_config.json")?);
+        let mut stops =
+            [&generation, self.config].map(|config| self.ids(&config["eos_token_id"])).concat();
+        let eos = self.id_for("eos");
+        stops
+            .retain(|&id| Some(id) != eos && !KNOWN_STOPS.contains(&self.tokens[id].text.as_str()));
+        stops.sort_unstable();
+        stops.dedup();
+        let (mut stops, mut warnings) = (stops.into_iter(), Vec::new());
+        for (role, id) in ["eot", "eom"].into_iter().zip(&mut stops) {
+            metadata.set(format!("tokenizer.ggml.{role}_token_id"), id as u32);
+        }
+        let mut warn = |code, message: &str| warnings.push(Warning::new(code, message, Vec::new()));
+        if stops.len() > 0 {
+            warn(
+                "stop_tokens_left_out",
+                &format!("GGUF has no place for {} of the model's stop tokens", stops.len()),
+            );
+        }
+        if !self.describe_templates(metadata)? {
+            warn(
+                "no_chat_template",
+                "the folder has no chat template, so the model will only continue text",
+            );
+        }
+        Ok(warnings)
+    }
+
+    /// Returns whether there is a default one.
+    fn describe_templates(&self, metadata: &mut Metadata) -> Result<bool> {
+        let apart: Map<_, _> = read_or_default(self.files, "chat_template.json")?;
+        let listed = apart.get("chat_template").unwrap_or(&self.settings["chat_template"]);
+        let named = |entry: &Value| {
+            Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()))
+        };
+        let mut templates: std::collections::BTreeMap<_, _> =
+            listed.as_array().into_iter().flatten().filter_map(named).collect();
+        templates.extend(listed.as_str().map(|text| ("default".to_owned(), text.to_owned())));
+        for file in self.files {
+            let extra = file
+                .path
+                .strip_prefix("additional_chat_templates/")
+                .and_then(|name| name.strip_suffix(".jinja"));
+            if let Some(name) = extra.or((file.path == "chat_template.jinja").then_some("default"))
+            {
+                templates.insert(
+                    name.to_owned(),
+                    json::decode_text(&side_files::read_whole(file)?)?.replace("\r\n", "\n"),
+                );
+            }
+        }
+        let default = templates.remove("default");
+        default.iter().for_each(|text| metadata.set("tokenizer.chat_template", text.as_str()));
+        let names: Vec<_> = templates
+            .keys()
+            .map(|name| name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"))
+            .collect();
+        for (name, text) in names.iter().zip(templates.values()) {
+            metadata.set(format!("tokenizer.chat_template.{name}"), text.as_str());
+        }
+        if !names.is_empty() {
+            metadata.set(
+                "tokenizer.chat_templates",
+                names.iter().map(String::as_str).collect::<Vec<_>>(),
+            );
+        }
+        Ok(default.is_some())
+    }
+}

@@ -1,0 +1,327 @@
+//! A Hugging Face tokenizer's vocabulary, as GGUF holds it.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::sentencepiece;
+use super::special_tokens::Special;
+use crate::engine::base::Warning;
+use crate::engine::base::error::{Error, Fault, Result, invalid};
+use crate::engine::base::names::excerpt;
+use crate::engine::checkpoint::{InputFile, side_files};
+use crate::engine::containers::gguf::Metadata;
+use crate::engine::model::Settings;
+
+pub const NORMAL: i32 = 1;
+const CONTROL: i32 = 3;
+pub const USER_DEFINED: i32 = 4;
+const UNUSED: i32 = 5;
+const BYTE: i32 = 6;
+const ADDED_SCORE: f32 = -1000.0;
+const PADDING_SCORE: f32 = -10_000.0;
+
+/// The patterns by which tokenizers split text, each under llama.cpp's name for it.
+const SPLITS: [(&str, &str); 3] = [
+    (
+        "llama-bpe",
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ),
+    (
+        "qwen2",
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ),
+    (
+        "tekken",
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ),
+];
+
+#[derive(Clone)]
+pub struct Token {
+    pub text: String,
+    pub score: f32,
+    pub kind: i32,
+}
+
+/// `tokenizer.json`.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Tokenizer {
+    added_tokens: Vec<Added>,
+    normalizer: Value,
+    pre_tokenizer: Value,
+    pub post_processor: Value,
+    model: Bpe,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Bpe {
+    byte_fallback: Option<bool>,
+    #[serde(deserialize_with = "map_or_nothing")]
+    vocab: HashMap<String, u64>,
+    merges: Vec<Merge>,
+}
+
+/// A Unigram model's vocabulary is a list. Such a model is read from `tokenizer.model`, or refused.
+fn map_or_nothing<'de, D: serde::Deserializer<'de>>(
+    json: D,
+) -> Result<HashMap<String, u64>, D::Error> {
+    let raw = Box::<serde_json::value::RawValue>::deserialize(json)?;
+    if raw.get().starts_with('[') {
+        return Ok(HashMap::new());
+    }
+    serde_json::from_str(raw.get())
+        .map_err(|_| serde::de::Error::custom("`vocab` has to give each token a whole number"))
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Merge {
+    Joined(String),
+    Pair(String, String),
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Added {
+    id: u64,
+    content: String,
+    special: bool,
+}
+
+fn unsupported(problem: impl Into<String>) -> Error {
+    Fault::UnsupportedTokenizer.because(problem)
+}
+
+pub fn read_or_default<T: DeserializeOwned + Default>(
+    files: &[InputFile],
+    path: &str,
+) -> Result<T> {
+    files
+        .iter()
+        .find(|file| file.path == path)
+        .map_or_else(|| Ok(T::default()), side_files::read_json)
+}
+
+/// A step of a tokenizer, or the steps that a sequence of them holds.
+pub fn steps(step: &Value) -> Vec<&Value> {
+    let list =
+        ["pretokenizers", "normalizers", "processors"].iter().find_map(|key| step[key].as_array());
+    list.map_or_else(
+        || Vec::from_iter(Some(step).filter(|step| !step.is_null())),
+        |list| list.iter().flat_map(steps).collect(),
+    )
+}
+
+impl Tokenizer {
+    /// llama.cpp has these rules built in, under a name, so a tokenizer has to match one exactly.
+    fn split_name(&self) -> Option<&'static str> {
+        steps(&self.normalizer).iter().all(|step| step["type"] == "NFC").then_some(())?;
+        let steps = steps(&self.pre_tokenizer);
+        let (last, before) = steps.split_last()?;
+        (last["type"] == "ByteLevel" && last["add_prefix_space"] != true).then_some(())?;
+        match (before, last["use_regex"] != false) {
+            ([], true) => Some("gpt-2"),
+            ([digits], true)
+                if digits["type"] == "Digits" && digits["individual_digits"] == true =>
+            {
+                Some("smollm")
+            }
+            ([split], false) if split["behavior"] == "Isolated" && split["invert"] != true => {
+                SPLITS
+                    .iter()
+                    .find(|(_, pattern)| split["pattern"]["Regex"] == *pattern)
+                    .map(|(name, _)| *name)
+            }
+            _ => None,
+        }
+    }
+
+    fn adds_space(&self) -> bool {
+        let prepends = |step: &Value| {
+            step["type"] == "Prepend"
+                || (step["type"] == "Metaspace" && step["prepend_scheme"] != "never")
+        };
+        steps(&self.normalizer).into_iter().chain(steps(&self.pre_tokenizer)).any(prepends)
+    }
+
+    /// llama.cpp joins first the pieces whose union scores highest, so earlier merges score higher.
+    fn tokens(&self) -> impl Iterator<Item = (u64, Token)> {
+        let is_pieces = self.model.byte_fallback == Some(true);
+        let union = |merge: &Merge| match merge {
+            Merge::Joined(joined) => joined.replacen(' ', "", 1),
+            Merge::Pair(left, right) => format!("{left}{right}"),
+        };
+        let merges = self.model.merges.iter().enumerate().rev().filter(|_| is_pieces);
+        let ranks: HashMap<_, _> = merges.map(|(rank, merge)| (union(merge), rank)).collect();
+        self.model.vocab.iter().map(move |(text, &id)| {
+            let is_byte =
+                is_pieces && text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
+            let score = -(ranks.get(text).copied().unwrap_or(self.model.merges.len()) as f32);
+            (id, Token { text: text.clone(), score, kind: if is_byte { BYTE } else { NORMAL } })
+        })
+    }
+
+    fn describe_bytes(&self, chosen: Option<&str>, metadata: &mut Metadata) -> Result<()> {
+        let name = chosen.or(self.split_name()).ok_or_else(|| {
+            unsupported(
+                "`tokenizer.json` splits text in a way that quantd does not know by llama.cpp's name, and a wrong one would \
+                 tokenize badly without any error; if you know the name, give it as `tokenizer_pre`",
+            )
+        })?;
+        let spell = |merge: &Merge| match merge {
+            Merge::Joined(joined) => joined.clone(),
+            Merge::Pair(left, right) => {
+                [left, right].map(|part| part.replace(' ', "\u{120}")).join(" ")
+            }
+        };
+        let merges: Vec<_> = self.model.merges.iter().map(spell).collect();
+        metadata.set("tokenizer.ggml.model", "gpt2");
+        metadata.set("tokenizer.ggml.pre", name);
+        metadata
+            .set("tokenizer.ggml.merges", merges.iter().map(String::as_str).collect::<Vec<_>>());
+        Ok(())
+    }
+}
+
+impl Added {
+    fn token(&self) -> Token {
+        let text = &self.content;
+        let between = |(start, end): (&str, &str)| text.starts_with(start) && text.ends_with(end);
+        let looks_special = ["<pad>", "<mask>"].contains(&text.as_str())
+            || [("<|", "|>"), ("<｜", "｜>"), ("<unused", ">")].into_iter().any(between);
+        let (text, kind) = if self.special || looks_special {
+            (text.clone(), CONTROL)
+        } else {
+            (text.replace('▁', " "), USER_DEFINED)
+        };
+        Token { text, score: ADDED_SCORE, kind }
+    }
+}
+
+/// The tokens added by any of the three files that can list them, by id.
+fn added_tokens(
+    files: &[InputFile],
+    tokenizer: &Tokenizer,
+    settings: &Value,
+) -> Result<BTreeMap<u64, Added>> {
+    let listed: BTreeMap<String, u64> = read_or_default(files, "added_tokens.json")?;
+    let listed = listed.into_iter().map(|(content, id)| Added { id, content, special: false });
+    let decoder = settings["added_tokens_decoder"].as_object().into_iter().flatten();
+    let decoder = decoder.filter_map(|(id, token)| {
+        Some(Added { id: id.parse().ok()?, ..Added::deserialize(token).ok()? })
+    });
+    Ok(listed
+        .chain(tokenizer.added_tokens.iter().cloned())
+        .chain(decoder)
+        .map(|added| (added.id, added))
+        .collect())
+}
+
+pub fn describe(
+    files: &[InputFile],
+    config: &Value,
+    model: &Settings,
+    split_name: Option<&str>,
+    metadata: &mut Metadata,
+) -> Result<Vec<Warning>> {
+    let tokenizer: Tokenizer = read_or_default(files, "tokenizer.json")?;
+    let settings = Value::Object(read_or_default(files, "tokenizer_config.json")?);
+    let is_bytes =
+        !tokenizer.model.merges.is_empty() && tokenizer.model.byte_fallback != Some(true);
+    let (known, adds_space): (Vec<_>, _) = match files
+        .iter()
+        .find(|file| file.path == "tokenizer.model")
+    {
+        Some(file) if !is_bytes => {
+            let (pieces, adds_space) = sentencepiece::read(file)?;
+            ((0..).zip(pieces).collect(), adds_space)
+        }
+        _ if tokenizer.model.merges.is_empty() || tokenizer.model.vocab.is_empty() => {
+            return Err(unsupported(
+                "a GGUF model needs a BPE `tokenizer.json` or a SentencePiece `tokenizer.model`; send the whole folder",
+            ));
+        }
+        _ => (tokenizer.tokens().collect(), tokenizer.adds_space()),
+    };
+    let added = added_tokens(files, &tokenizer, &settings)?;
+    let (tokens, mut warnings) = place(known, &added, model)?;
+    if is_bytes {
+        tokenizer.describe_bytes(split_name, metadata)?;
+    } else if split_name.is_some() {
+        return Err(invalid(
+            "tokenizer_pre",
+            "applies to byte-level BPE, and this is a SentencePiece vocabulary",
+        ));
+    } else {
+        metadata.set("tokenizer.ggml.model", "llama");
+        metadata.set("tokenizer.ggml.pre", "default");
+        metadata.set(
+            "tokenizer.ggml.scores",
+            tokens.iter().map(|token| token.score).collect::<Vec<_>>(),
+        );
+    }
+    let adds_space = !is_bytes
+        && !model.architecture.is_gemma
+        && settings["add_prefix_space"].as_bool().unwrap_or(adds_space);
+    metadata.set("tokenizer.ggml.add_space_prefix", adds_space);
+    if steps(&tokenizer.normalizer).iter().any(|step| step["type"] == "NFC") {
+        metadata.set("tokenizer.ggml.normalizer.nfc", true);
+    }
+    metadata.set(
+        "tokenizer.ggml.tokens",
+        tokens.iter().map(|token| token.text.as_str()).collect::<Vec<_>>(),
+    );
+    metadata.set(
+        "tokenizer.ggml.token_type",
+        tokens.iter().map(|token| token.kind).collect::<Vec<_>>(),
+    );
+    warnings.extend(
+        Special { files, config, tokenizer: &tokenizer, settings: &settings, tokens: &tokens }
+            .describe(is_bytes, metadata)?,
+    );
+    Ok(warnings)
+}
+
+/// One token for each row of the embeddings.
+fn place(
+    mut known: Vec<(u64, Token)>,
+    added: &BTreeMap<u64, Added>,
+    model: &Settings,
+) -> Result<(Vec<Token>, Vec<Warning>)> {
+    let rows = model.vocabulary;
+    let padding = |id| Token { text: format!("[PAD{id}]"), score: PADDING_SCORE, kind: UNUSED };
+    let (mut tokens, mut warnings) = ((0..rows).map(padding).collect::<Vec<_>>(), Vec::new());
+    known.sort_by(|a, b| (a.0, &a.1.text).cmp(&(b.0, &b.1.text)));
+    for (id, token) in known.into_iter().chain(added.iter().map(|(&id, added)| (id, added.token())))
+    {
+        let text = excerpt(&token.text);
+        match tokens.get_mut(id as usize) {
+            Some(slot) => *slot = token,
+            // Gemma 3's text models share their tokenizer with those that see images.
+            None if model.architecture.is_gemma && text == "<image_soft_token>" => {
+                warnings.push(Warning::new(
+                    "token_left_out",
+                    format!("the model has no embedding for `{text}`"),
+                    Vec::new(),
+                ));
+            }
+            None => {
+                return Err(unsupported(format!(
+                    "the token `{text}` has the id {id}, but the model has only {rows} embeddings; resize them, or remove the token"
+                )));
+            }
+        }
+    }
+    // llama.cpp aborts on loading such a vocabulary.
+    let mut seen = HashSet::new();
+    if let Some(token) = tokens.iter().find(|token| !seen.insert(&token.text)) {
+        let text = excerpt(&token.text);
+        return Err(unsupported(format!("the tokenizer's files give `{text}` two ids")));
+    }
+    Ok((tokens, warnings))
+}

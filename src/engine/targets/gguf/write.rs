@@ -1,0 +1,52 @@
+//! Lays out a GGUF file. Every size follows from the plan, so the header can go first.
+
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::containers::gguf::{
+    Encode, MAGIC, MAX_NAME_BYTES, MAX_RANK, Metadata, Stored, TYPE_IDS, VERSION,
+};
+use crate::engine::io::{Content, Part, Piece};
+use crate::engine::plan::{Action, PlannedTensor};
+
+pub fn assemble(tensors: &[PlannedTensor], metadata: &Metadata) -> Result<Vec<Piece>> {
+    let (alignment, mut descriptions, mut data) = (metadata.alignment(), Vec::new(), Vec::new());
+    let padding =
+        |bytes: u64| Piece::literal(vec![0; (bytes.next_multiple_of(alignment) - bytes) as usize]);
+    let mut offset = 0u64;
+    for (index, planned) in tensors.iter().enumerate() {
+        let (tensor, bytes) = (&planned.tensor, planned.output_bytes);
+        let stored = match &planned.action {
+            Action::Drop | Action::Tie => continue,
+            Action::Blocks(recipe) => Stored::Blocks(recipe.kind),
+            Action::Convert(float) => Stored::Plain(float.dtype()),
+            Action::Keep | Action::Quantize(_) => Stored::Plain(tensor.dtype),
+        };
+        let fits = tensor.name.len() <= MAX_NAME_BYTES && tensor.shape.len() <= MAX_RANK;
+        let Some((type_id, _)) = TYPE_IDS.iter().find(|(_, known)| fits && *known == stored) else {
+            return Err(Fault::UnsupportedTensor.because(format!(
+                "GGUF cannot hold `{}` ({}): it takes floats and signed integers, {MAX_RANK} dimensions and names of {MAX_NAME_BYTES} bytes",
+                tensor.name, tensor.dtype
+            )));
+        };
+        tensor.name.as_str().encode(&mut descriptions);
+        (tensor.shape.len() as u32).encode(&mut descriptions);
+        tensor.shape.iter().rev().for_each(|extent| extent.encode(&mut descriptions));
+        type_id.encode(&mut descriptions);
+        offset.encode(&mut descriptions);
+        data.extend([Piece { bytes, content: Content::Tensor(index, Part::Data) }, padding(bytes)]);
+        offset += bytes.next_multiple_of(alignment);
+    }
+    let mut header = MAGIC.to_vec();
+    VERSION.encode(&mut header);
+    (data.len() as u64 / 2).encode(&mut header);
+    (metadata.0.len() as u64).encode(&mut header);
+    // Tools that read only the start of a file look for the architecture there.
+    let mut pairs: Vec<_> = metadata.0.iter().collect();
+    pairs.sort_by_key(|(key, _)| !key.starts_with("general."));
+    for (key, value) in pairs {
+        key.as_str().encode(&mut header);
+        header.extend(value);
+    }
+    header.extend(descriptions);
+    let padded = padding(header.len() as u64);
+    Ok([Piece::literal(header), padded].into_iter().chain(data).collect())
+}

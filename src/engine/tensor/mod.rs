@@ -1,0 +1,172 @@
+//! One tensor of a checkpoint, and where its bytes are.
+
+pub mod burn;
+mod decoded;
+mod floats;
+
+use std::sync::Arc;
+
+use safetensors::Dtype;
+
+use self::decoded::BlockDecoder;
+pub use self::decoded::Decoder;
+pub use self::floats::FloatReader;
+use super::base::error::{Fault, Result};
+use super::base::{Reason, names};
+use super::io::{Source, View};
+use super::scheme::{BlockType, FloatType, Layout};
+
+pub const MAX_TENSORS: usize = 500_000;
+const MAX_NAME_BYTES: usize = 1024;
+const MAX_RANK: usize = 64;
+/// Leaves room to count bits and padding in 64 bits.
+const MAX_ELEMENTS: u64 = 1 << 48;
+
+#[derive(Clone)]
+pub struct Tensor {
+    pub name: String,
+    pub shape: Vec<u64>,
+    /// For a quantized tensor, the float type that it was made from, or F32 if that is not known.
+    pub dtype: Dtype,
+    pub storage: Storage,
+    /// The position of its file among the checkpoint's weight files.
+    pub file: usize,
+    pub stored_bytes: u64,
+    /// Why it is no part of the weights, such as being optimizer state.
+    pub unwanted: Option<Reason>,
+    /// The tensor whose storage it shares, and whose `stored_bytes` count for both.
+    pub tied_to: Option<String>,
+    pub burn: burn::Identity,
+}
+
+#[derive(Clone)]
+pub enum Storage {
+    Plain(View),
+    Quantized(Arc<Quantized>),
+    /// The bytes of GGUF's blocks.
+    Blocks(BlockType, View),
+}
+
+pub struct Quantized {
+    pub layout: Layout,
+    /// The name of its scheme, for people.
+    pub scheme: String,
+    /// The stored bytes, which are contiguous.
+    pub codes: View,
+    /// Both read as `[lines, blocks per line]`. Zero points are coded like the weights.
+    pub scales: View,
+    pub zero_points: Option<View>,
+    pub global: Option<View>,
+}
+
+/// Returns the number of elements.
+pub fn check_name_and_shape(name: &str, shape: &[u64]) -> Result<u64> {
+    let over = |what: String| {
+        Fault::LimitExceeded.because(format!("tensor `{}` has {what}", names::excerpt(name)))
+    };
+    if name.len() > MAX_NAME_BYTES {
+        return Err(over(format!("a name of {} bytes; the limit is {MAX_NAME_BYTES}", name.len())));
+    }
+    if shape.len() > MAX_RANK {
+        return Err(over(format!("{} dimensions; the limit is {MAX_RANK}", shape.len())));
+    }
+    // Zero extents are skipped so that no partial product of an empty shape can overflow either.
+    match shape.iter().try_fold(1u64, |product, &len| product.checked_mul(len.max(1))) {
+        Some(..=MAX_ELEMENTS) => Ok(shape.iter().product()),
+        _ => Err(over(format!("the shape {shape:?}; the limit is 2^48 elements"))),
+    }
+}
+
+impl Tensor {
+    /// A row-major tensor at `offset`. Its shape has passed [`check_name_and_shape`].
+    pub fn plain(
+        name: String,
+        shape: Vec<u64>,
+        dtype: Dtype,
+        source: &Arc<dyn Source>,
+        offset: u64,
+    ) -> Self {
+        let stored_bytes = shape.iter().product::<u64>() * dtype.bitsize() as u64 / 8;
+        let view = match dtype.bitsize() as u32 {
+            ..8 => View::contiguous(source.clone(), offset, 8, &[stored_bytes]),
+            bits => View::contiguous(source.clone(), offset, bits, &shape),
+        };
+        Self::new(name, shape, dtype, Storage::Plain(view), stored_bytes)
+    }
+
+    pub fn new(
+        name: String,
+        shape: Vec<u64>,
+        dtype: Dtype,
+        storage: Storage,
+        stored_bytes: u64,
+    ) -> Self {
+        let burn = burn::Identity::default();
+        Self {
+            name,
+            shape,
+            dtype,
+            storage,
+            file: 0,
+            stored_bytes,
+            unwanted: None,
+            tied_to: None,
+            burn,
+        }
+    }
+
+    pub fn elements(&self) -> u64 {
+        self.shape.iter().product()
+    }
+
+    /// Its size as a row-major tensor of `dtype`.
+    pub fn plain_bytes(&self) -> u64 {
+        self.elements() * self.dtype.bitsize() as u64 / 8
+    }
+
+    pub fn is_float(&self) -> bool {
+        FloatType::for_reading(self.dtype).is_some()
+    }
+
+    pub fn plain_view(&self) -> Option<&View> {
+        match &self.storage {
+            Storage::Plain(view) => Some(view),
+            Storage::Quantized(_) | Storage::Blocks(..) => None,
+        }
+    }
+
+    pub fn quantized(&self) -> Option<&Arc<Quantized>> {
+        match &self.storage {
+            Storage::Plain(_) | Storage::Blocks(..) => None,
+            Storage::Quantized(quantized) => Some(quantized),
+        }
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.plain_view().is_none()
+    }
+
+    /// The name of what it is quantized with, if anything.
+    pub fn scheme(&self) -> Option<String> {
+        match &self.storage {
+            Storage::Plain(_) => None,
+            Storage::Quantized(quantized) => Some(quantized.scheme.clone()),
+            Storage::Blocks(kind, _) => Some(kind.to_string()),
+        }
+    }
+
+    /// Its values and their type. A quantized tensor is decoded to F32 as it is read.
+    pub fn values(&self) -> Result<(View, Dtype)> {
+        Ok(match &self.storage {
+            Storage::Plain(view) => (view.clone(), self.dtype),
+            Storage::Quantized(quantized) => {
+                let decoder = Arc::new(Decoder::new(quantized.clone())?);
+                (View::contiguous(decoder, 0, 32, &self.shape), Dtype::F32)
+            }
+            Storage::Blocks(kind, bytes) => {
+                let decoder = Arc::new(BlockDecoder { kind: *kind, bytes: bytes.clone() });
+                (View::contiguous(decoder, 0, 32, &self.shape), Dtype::F32)
+            }
+        })
+    }
+}
