@@ -1,5 +1,6 @@
 """A transformers model's tensors as releases store them. All of it works on the meta device too."""
 
+import functools
 import re
 
 import torch
@@ -8,14 +9,20 @@ from transformers.core_model_loading import revert_weight_conversion
 
 SELECTION_BIASES = ("e_score_correction_bias", "expert_bias")
 FP8_BLOCK = 128
-FP8_MATRIX = re.compile(r"layers\.\d+\..*(_proj|_proj_with_mqa|\.w[123])\.weight")
+FP8_MATRIX = re.compile(r".*model\.layers\..*((?<!eh)_proj|_proj_with_mqa|\.w[123])\.weight")
+MXFP4_STACK = re.compile(r".*\.experts\.(gate_up|down)_proj")
+E4M3_MAX = 448
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+
+
+def is_tied(model):
+    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
 def stored_tensors(model, experts=None):
     """The tensors under their names on disk, without a tied head."""
     state = model.state_dict()
-    if model.config.tie_word_embeddings:
+    if is_tied(model):
         del state["lm_head.weight"]
     stacks = {}
     if experts:
@@ -54,30 +61,47 @@ def layer_tensors(tensors, layer):
     return {found[1]: tensors[name] for name in tensors if (found := inside.fullmatch(name))}
 
 
-def draft_tensors(config, tensors):
-    """A layer for multi-token prediction, which transformers does not build.
+def reversed_block(tensors, layer, prefix):
+    """Tensors with the shapes of a layer's, and its values in reverse."""
+    block = layer_tensors(tensors, layer)
+    return {prefix + name: tensor.flip(0) for name, tensor in block.items()}
 
-    Its block has the shapes of the model's last layer, and that layer's values in reverse.
-    """
-    last = layer_tensors(tensors, config.num_hidden_layers - 1)
-    block = {name: tensor.flip(0) for name, tensor in last.items()}
-    norm = block["input_layernorm.weight"]
-    merge = 0.05 * torch.randn(len(norm), 2 * len(norm), device=norm.device).to(norm.dtype)
-    if config.model_type.startswith("qwen"):
-        prefix = "mtp"
-        draft = {f"layers.0.{name}": tensor for name, tensor in block.items()}
-        draft["fc.weight"] = merge
-        norms = ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"]
+
+def draft_tensors(config, tensors):
+    """A layer for multi-token prediction, which transformers does not build."""
+    hidden = config.hidden_size
+    layers = config.num_hidden_layers
+    merge = 0.05 * torch.randn(hidden, 2 * hidden)
+    norms = {}
+    if config.model_type == "nemotron_h":
+        draft = {"mtp.layers.0.eh_proj.weight": merge}
+        for at, kind in enumerate(config.mtp_layers_block_type):
+            draft |= reversed_block(tensors, config.layer_types.index(kind), f"mtp.layers.{at}.")
+        for name in ("0.enorm", "0.hnorm", "1.final_layernorm"):
+            norms[f"mtp.layers.{name}"] = hidden
+    elif config.model_type == "qwen4_exp_text":
+        draft = reversed_block(tensors, layers - 1, "mtp.layers.0.")
+        draft["mtp.fc_embedding.weight"], draft["mtp.fc_hidden.weight"] = merge.chunk(2, dim=1)
+        for name in tensors:
+            if ".hyper_connection_mixer." in name:
+                draft[name.replace("model.language_model", "mtp")] = tensors[name].flip(0)
+        norms["mtp.pre_fc_norm_embedding"] = hidden
+        norms["mtp.pre_fc_norm_hidden"] = hidden * config.hc_count
+    elif config.model_type.startswith("qwen"):
+        draft = reversed_block(tensors, layers - 1, "mtp.layers.0.") | {"mtp.fc.weight": merge}
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+            norms[f"mtp.{name}"] = hidden
     else:
-        prefix = f"model.layers.{config.num_hidden_layers}"
-        draft = block | {
-            "eh_proj.weight": merge,
-            "embed_tokens.weight": tensors["model.embed_tokens.weight"],
-            "shared_head.head.weight": tensors["lm_head.weight"],
+        prefix = f"model.layers.{layers}."
+        draft = reversed_block(tensors, layers - 1, prefix) | {
+            f"{prefix}eh_proj.weight": merge,
+            f"{prefix}embed_tokens.weight": tensors["model.embed_tokens.weight"],
+            f"{prefix}shared_head.head.weight": tensors["lm_head.weight"],
         }
-        norms = ["enorm", "hnorm", "shared_head.norm"]
-    draft |= {f"{name}.weight": norm.roll(shift) for shift, name in enumerate(norms, 1)}
-    return {f"{prefix}.{name}": tensor for name, tensor in draft.items()}
+        for name in ("enorm", "hnorm", "shared_head.norm"):
+            norms[prefix + name] = hidden
+    draft |= {f"{name}.weight": 1 + 0.2 * torch.randn(size) for name, size in norms.items()}
+    return {name: tensor.to(stored_type(name, tensor)) for name, tensor in draft.items()}
 
 
 def unused_kv_tensors(config, tensors):
@@ -92,17 +116,28 @@ def unused_kv_tensors(config, tensors):
     return unused
 
 
-def block_fp8(name, matrix):
+def block_fp8(matrix):
     """E4M3 codes, and the factor that restores each block of 128 by 128."""
     rows, columns = matrix.shape
     padded = pad(matrix.float(), (0, -columns % FP8_BLOCK, 0, -rows % FP8_BLOCK))
     blocks = padded.unflatten(1, (-1, FP8_BLOCK)).unflatten(0, (-1, FP8_BLOCK))
-    scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+    scales = blocks.abs().amax((1, 3), keepdim=True) / E4M3_MAX
     codes = (blocks / scales).reshape(padded.shape)[:rows, :columns]
-    return {name: codes.to(torch.float8_e4m3fn), f"{name}_scale_inv": scales[:, 0, :, 0]}
+    return {".weight": codes.to(torch.float8_e4m3fn), ".weight_scale_inv": scales[:, 0, :, 0]}
 
 
-def mxfp4(name, stack):
+def static_fp8(matrix):
+    """Mistral's form: E4M3 codes with one factor for them all, and one for the layer's input."""
+    scale = matrix.abs().amax() / E4M3_MAX
+    codes = (matrix.float() / scale).clamp(-E4M3_MAX, E4M3_MAX)
+    return {
+        ".weight": codes.to(torch.float8_e4m3fn),
+        ".weight_scale_inv": scale,
+        ".activation_scale": torch.full_like(scale, 1 / 16),
+    }
+
+
+def mxfp4(stack):
     """[experts, in, out] as `_blocks` [experts, out, in / 32, 16] and `_scales` without the 16.
 
     A byte holds two E2M1 codes, the earlier in its low half. A scale is an exponent plus 127.
@@ -113,19 +148,28 @@ def mxfp4(name, stack):
     nearest = ((groups / exponents.exp2()).abs()[..., None] - levels).abs().argmin(-1)
     codes = (nearest + 8 * (groups < 0)).to(torch.uint8)
     return {
-        f"{name}_blocks": codes[..., 0::2] | codes[..., 1::2] << 4,
-        f"{name}_scales": (exponents[..., 0] + 127).to(torch.uint8),
+        "_blocks": codes[..., 0::2] | codes[..., 1::2] << 4,
+        "_scales": (exponents[..., 0] + 127).to(torch.uint8),
     }
 
 
-def quantized_tensors(tensors, method):
-    """The tensors of a release whose `quant_method` is "fp8" or "mxfp4"."""
+@functools.cache
+def encoded_shapes(encode, shape):
+    return encode(torch.empty(shape, dtype=torch.bfloat16, device="meta"))
+
+
+def quantized_tensors(tensors, quantization):
+    """The tensors of a release that has this `quantization_config`."""
+    if quantization["quant_method"] == "mxfp4":
+        encode, chosen = mxfp4, MXFP4_STACK
+    else:
+        encode, chosen = block_fp8 if quantization["weight_block_size"] else static_fp8, FP8_MATRIX
     result = {}
     for name, tensor in tensors.items():
-        if method == "fp8" and FP8_MATRIX.search(name) and "eh_proj" not in name:
-            result |= block_fp8(name, tensor)
-        elif method == "mxfp4" and name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-            result |= mxfp4(name, tensor)
-        else:
+        if not chosen.fullmatch(name):
             result[name] = tensor
+            continue
+        # Operations on the meta device are slow, and a release may have 45,000 matrices.
+        parts = encoded_shapes(encode, tensor.shape) if tensor.is_meta else encode(tensor)
+        result |= {name.removesuffix(".weight") + end: part for end, part in parts.items()}
     return result

@@ -29,11 +29,11 @@ def model_class(config):
     return AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
 
 
-def build(model_type, settings):
-    """The model as transformers initializes it, in float32."""
+def build(model_type, settings, dtype=torch.float32):
+    """The model as transformers initializes it."""
     settings = copy.deepcopy(without(settings, "quantization_config", "model_type"))
     config = AutoConfig.for_model(model_type, **settings)
-    model = model_class(config).from_config(config, dtype=torch.float32)
+    model = model_class(config).from_config(config, dtype=dtype)
     config.architectures = [type(model).__name__]
     return model
 
@@ -64,7 +64,7 @@ def drawn(model_type, name, initial):
 
 def disturb(model):
     for name, tensor in model.state_dict().items():
-        tied = name == "lm_head.weight" and model.config.tie_word_embeddings
+        tied = name == "lm_head.weight" and disk_layouts.is_tied(model)
         if tensor.is_floating_point() and not tied:
             tensor.copy_(drawn(model.config.model_type, name, tensor))
 
@@ -77,7 +77,7 @@ def release_tensors(model, family):
     if family.unused_kv:
         tensors |= disk_layouts.unused_kv_tensors(text, tensors)
     if quantization := family.settings.get("quantization_config"):
-        tensors = disk_layouts.quantized_tensors(tensors, quantization["quant_method"])
+        tensors = disk_layouts.quantized_tensors(tensors, quantization)
     return tensors
 
 
@@ -100,7 +100,7 @@ def save(model, family, folder):
     tensors = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(config_json(model.config, family))
-    write_tokenizer(folder, VOCABULARY)
+    write_tokenizer(folder, VOCABULARY, model.config.model_type)
     expected = {"tokens": TOKENS.int(), "logits": logits(load(folder))}
     save_file(expected, folder / "logits")
     return folder
@@ -108,7 +108,9 @@ def save(model, family, folder):
 
 def write(name, folder):
     model_type = name.partition("-")[0]
+    torch.manual_seed(0)
     model = build(model_type, FAMILIES[name].settings)
+    # Seeded again, so that the values do not depend on how much transformers draws.
     torch.manual_seed(1)
     disturb(model)
     return save(model, FAMILIES[name], folder)

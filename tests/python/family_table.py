@@ -92,7 +92,7 @@ TOWER = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=1, num_att
 PATCHES = TOWER | dict(image_size=56, patch_size=14)
 PIXTRAL = PATCHES | dict(model_type="pixtral", head_dim=32)
 QWEN_TOWER = dict(depth=1, hidden_size=64, intermediate_size=128, num_heads=2, out_hidden_size=128)
-QWEN_3_TOWER = QWEN_TOWER | dict(num_position_embeddings=64)
+QWEN_3_TOWER = QWEN_TOWER | dict(num_position_embeddings=64, deepstack_visual_indexes=[])
 DEEPSTACK_TOWER = QWEN_3_TOWER | dict(deepstack_visual_indexes=[0])
 
 LLAMA_3_ROPE = dict(
@@ -252,6 +252,7 @@ NEMOTRON = without(DENSE, "rms_norm_eps", "rope_theta") | dict(
     num_hidden_layers=3,
     hybrid_override_pattern="M*-",
     layer_norm_epsilon=1e-5,
+    norm_eps=1e-5,
     mamba_num_heads=8,
     mamba_head_dim=32,
     n_groups=2,
@@ -315,7 +316,8 @@ FAMILIES = {
     # The feed-forward's width is two thirds of `block_ff_dim`, rounded up to a multiple of 256.
     "lfm2": Family(
         without(LFM_2, "intermediate_size")
-        | dict(block_ff_dim=640, block_auto_adjust_ff_dim=True, layer_types=["conv", FULL])
+        | dict(block_dim=128, conv_dim=128, block_ff_dim=640, layer_types=["conv", FULL])
+        | dict(block_auto_adjust_ff_dim=True, block_ffn_dim_multiplier=1.0, block_multiple_of=256)
     ),
     "muse_glimmer": wrapped(
         MUSE_GLIMMER,
@@ -328,7 +330,9 @@ FAMILIES = {
     "qwen3_moe": Family(DENSE | QWEN_3_EXPERTS),
     "qwen3_5_moe": replace(wrapped(QWEN_3_5_EXPERTS, QWEN_3_TOWER), experts="stacked"),
     "qwen3_next": Family(DELTA_NET | SHARED_EXPERT | dict(partial_rotary_factor=0.25)),
-    "qwen3_vl_moe": replace(wrapped(QWEN_3_VL | EXPERTS, DEEPSTACK_TOWER), experts="transposed"),
+    "qwen3_vl_moe": replace(
+        wrapped(QWEN_3_VL | QWEN_3_EXPERTS, DEEPSTACK_TOWER), experts="transposed"
+    ),
     "mixtral": Family(DENSE | LOCAL_EXPERTS),
     "glm4_moe": Family(GLM_4 | dict(num_nextn_predict_layers=0)),
     "lfm2_moe": Family(
@@ -347,7 +351,8 @@ FAMILIES = {
     "granitemoehybrid": Family(GRANITE_HYBRID),
     "granitemoehybrid-dense": Family(
         GRANITE_HYBRID
-        | dict(num_local_experts=0, num_experts_per_tok=0, position_embedding_type="rope")
+        | dict(num_local_experts=0, num_experts_per_tok=0, intermediate_size=384)
+        | dict(position_embedding_type="rope")
     ),
     "mamba2": Family(MAMBA_2),
     "mamba2-groups": Family(MAMBA_2 | dict(n_groups=2)),
@@ -375,23 +380,12 @@ FAMILIES |= {
     "qwen3_next-mtp": with_draft("qwen3_next"),
     "glm4_moe-mtp": with_draft("glm4_moe", num_nextn_predict_layers=1),
     "deepseek_v3-mtp": with_draft("deepseek_v3", num_nextn_predict_layers=1),
+    "qwen4_exp-mtp": with_draft("qwen4_exp", mtp_num_hidden_layers=1),
+    "nemotron_h-mtp": with_draft("nemotron_h", num_nextn_predict_layers=1),
     "gpt_oss-mxfp4": changed(FAMILIES["gpt_oss"], quantization_config=MXFP4),
     "qwen3_moe-fp8": changed(FAMILIES["qwen3_moe"], quantization_config=FP8),
 }
 # Families whose settings transformers renames or moves when it saves them.
-FAMILIES |= {
-    f"{name}-verbatim": replace(FAMILIES[name], verbatim=True)
-    for name in (
-        "deepseek_v3",
-        "gemma3",
-        "gemma4",
-        "granitemoehybrid",
-        "lfm2",
-        "minimax_m2",
-        "nemotron_h",
-        "olmo3",
-        "phi3",
-        "qwen3_moe",
-        "qwen4_exp",
-    )
-}
+RESPELLED = ["deepseek_v3", "gemma3", "gemma4", "granitemoehybrid", "lfm2", "minimax_m2"]
+RESPELLED += ["nemotron_h", "olmo3", "phi3", "qwen3_moe", "qwen4_exp"]
+FAMILIES |= {f"{name}-verbatim": replace(FAMILIES[name], verbatim=True) for name in RESPELLED}

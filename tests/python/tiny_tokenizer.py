@@ -1,10 +1,13 @@
-"""A byte-level BPE of any size, with Qwen's splitter and a ChatML template."""
+"""A BPE of any size with a ChatML template, in a form that llama.cpp's converter takes.
+
+It is byte-level with Qwen's splitter, except for Gemma 4, which has SentencePiece's conventions.
+"""
 
 import itertools
 import json
 import string
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 SPLITTER = (
@@ -17,15 +20,16 @@ TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-# The byte-level alphabet's spelling of a space.
-SPACE = "Ġ"
+# llama.cpp or its converter looks these up by name.
+GLM_SPECIAL = ["[gMASK]", "<|user|>", "<|observation|>"]
+ADDED = {"glm4_moe": GLM_SPECIAL, "glm4_moe_lite": GLM_SPECIAL, "phi3": ["<unk>", "<s>", "</s>"]}
 COMMON = "etaoinsrhl"
 
 
-def merges():
+def merges(space):
     """Endless merges, each of an earlier token and a letter, those common in English first."""
     letters = string.ascii_lowercase
-    common = [(SPACE, letter) for letter in letters] + list(itertools.product(COMMON, repeat=2))
+    common = [(space, letter) for letter in letters] + list(itertools.product(COMMON, repeat=2))
     yield from common
     yield from (pair for pair in itertools.product(letters, repeat=2) if pair not in common)
     for length in itertools.count(2):
@@ -33,12 +37,18 @@ def merges():
             yield from (("".join(stem), letter) for letter in letters)
 
 
-def write_tokenizer(folder, size):
-    tokens = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
-    pairs = list(itertools.islice(merges(), size - len(tokens)))
+def bpe(alphabet, space, size, **options):
+    tokens = SPECIAL + alphabet
+    pairs = list(itertools.islice(merges(space), size - len(tokens)))
     tokens += ["".join(pair) for pair in pairs]
-    tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, pairs))
+    vocabulary = {token: at for at, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, pairs, **options))
     tokenizer.add_special_tokens(SPECIAL)
+    return tokenizer
+
+
+def byte_level(size):
+    tokenizer = bpe(sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġ", size)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(SPLITTER), "isolated"),
@@ -47,9 +57,28 @@ def write_tokenizer(folder, size):
     )
     tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
     tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def byte_fallback(size):
+    alphabet = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "\n", *string.ascii_lowercase]
+    tokenizer = bpe(alphabet, "▁", size, byte_fallback=True)
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    return tokenizer
+
+
+def write_tokenizer(folder, size, model_type):
+    added = ADDED.get(model_type, [])
+    tokenizer = (byte_fallback if model_type == "gemma4" else byte_level)(size - len(added))
+    tokenizer.add_special_tokens(added)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
+        # This is Phi-4's class. For any other, the converter wants Phi-3's SentencePiece file.
+        "tokenizer_class": "GPT2Tokenizer" if model_type == "phi3" else "PreTrainedTokenizerFast",
         "pad_token": SPECIAL[0],
         "bos_token": SPECIAL[1],
         "eos_token": SPECIAL[2],
