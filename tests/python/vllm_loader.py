@@ -38,7 +38,7 @@ from torch.utils._pytree import tree_leaves
 from vllm import _custom_ops, distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader import default_loader
@@ -78,8 +78,9 @@ def choose_kernels_for(capability):
     for owner, name in (
         (compressed_tensors.CompressedTensorsConfig, "get_quant_method"),
         (compressed_tensors.CompressedTensorsLinearMethod, "create_weights"),
-        # It refuses experts without a gate on a CPU.
+        # These refuse experts without a gate on a CPU.
         (FusedMoEConfig, "__post_init__"),
+        (UnquantizedFusedMoEMethod, "__init__"),
     ):
         setattr(owner, name, pretended_card(capability)(getattr(owner, name)))
 
@@ -102,11 +103,14 @@ def address(tensor):
 
 
 def engine_config(folder):
+    model_type = json.loads((folder / "config.json").read_text())["model_type"]
     arguments = EngineArgs(
         str(folder),
         enforce_eager=True,
         use_tqdm_on_load=False,
         max_model_len=128,
+        # An offloaded table of n-grams would lie in pinned memory, which needs the driver.
+        engram_config={"cpu_offload": False} if model_type.startswith("qwen4_exp") else None,
         compilation_config={"custom_ops": ["none"]},
     )
     # vLLM would import each model class in a process of its own, which takes most of a minute.
@@ -116,12 +120,14 @@ def engine_config(folder):
 
 
 def expected_parameters(model):
-    """The bytes of each parameter that has to come from the files, by name."""
+    """The parameters that have to come from the files, by name."""
     expected = {}
     for name, parameter in model.named_parameters():
         owner, _, leaf = name.rpartition(".")
         method = getattr(model.get_submodule(owner), "quant_method", None)
         optional = isinstance(method, BaseKVCacheMethod) and leaf.endswith(("scale", "zero_point"))
+        # NVFP4 experts get scales for their inputs even where the inputs stay in 16 bits.
+        optional |= getattr(method, "use_a16", False) and leaf.endswith("input_global_scale")
         if not optional and leaf not in default_loader._CONFIG_BUILT_PARAMS:
             expected[name] = parameter
     return expected
