@@ -29,7 +29,9 @@ pub fn convert(writer: &mut Writer, tensor: &Tensor, output: FloatType) -> Resul
         Storage::Quantized(stored) => {
             dequantize(writer, Arc::new(Decoder::new(stored.clone())?), output)
         }
-        Storage::Plain(_) => cast(writer, Arc::new(FloatReader::new(tensor)?), output),
+        Storage::Plain(_) | Storage::Decoded(_) => {
+            cast(writer, Arc::new(FloatReader::new(tensor)?), output)
+        }
     }
 }
 

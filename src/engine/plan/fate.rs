@@ -27,7 +27,8 @@ pub fn decide_all(
     let model = (options.format == Format::CompressedTensors)
         .then(|| Model(checkpoint.config.as_ref().unwrap_or(&no_config)));
     if let Some(model) = model {
-        tensors = tensors.into_iter().flat_map(|tensor| model.split_experts(tensor)).collect();
+        let split = tensors.into_iter().map(|tensor| model.split_experts(tensor));
+        tensors = split.collect::<Result<Vec<_>>>()?.concat();
     }
     let rules = match_rules(plan, &tensors, options)?;
     let mut planner = Planner { checkpoint, options, model, common_group: None };
@@ -167,8 +168,7 @@ impl Planner<'_> {
         match fate {
             // FP8 codes are useless without the scales that were joined to them.
             (Action::Keep, reason)
-                if tensor.quantized().is_some()
-                    && self.checkpoint.quantization == Quantization::Fp8 =>
+                if tensor.is_quantized() && self.checkpoint.quantization == Quantization::Fp8 =>
             {
                 (
                     Action::Convert(

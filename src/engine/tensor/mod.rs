@@ -3,6 +3,7 @@
 pub mod burn;
 mod decoded;
 mod floats;
+mod transform;
 
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use safetensors::Dtype;
 use self::decoded::BlockDecoder;
 pub use self::decoded::Decoder;
 pub use self::floats::FloatReader;
+pub use self::transform::{Function, Transform};
 use super::base::error::{Fault, Result};
 use super::base::{Reason, names};
 use super::io::{Source, View};
@@ -45,6 +47,8 @@ pub enum Storage {
     Quantized(Arc<Quantized>),
     /// The bytes of GGUF's blocks.
     Blocks(BlockType, View),
+    /// The F32 values of quantized tensors that have been transformed.
+    Decoded(View),
 }
 
 pub struct Quantized {
@@ -131,13 +135,13 @@ impl Tensor {
     pub fn plain_view(&self) -> Option<&View> {
         match &self.storage {
             Storage::Plain(view) => Some(view),
-            Storage::Quantized(_) | Storage::Blocks(..) => None,
+            Storage::Quantized(_) | Storage::Blocks(..) | Storage::Decoded(_) => None,
         }
     }
 
     pub fn quantized(&self) -> Option<&Arc<Quantized>> {
         match &self.storage {
-            Storage::Plain(_) | Storage::Blocks(..) => None,
+            Storage::Plain(_) | Storage::Blocks(..) | Storage::Decoded(_) => None,
             Storage::Quantized(quantized) => Some(quantized),
         }
     }
@@ -149,7 +153,7 @@ impl Tensor {
     /// The name of what it is quantized with, if anything.
     pub fn scheme(&self) -> Option<String> {
         match &self.storage {
-            Storage::Plain(_) => None,
+            Storage::Plain(_) | Storage::Decoded(_) => None,
             Storage::Quantized(quantized) => Some(quantized.scheme.clone()),
             Storage::Blocks(kind, _) => Some(kind.to_string()),
         }
@@ -159,6 +163,7 @@ impl Tensor {
     pub fn values(&self) -> Result<(View, Dtype)> {
         Ok(match &self.storage {
             Storage::Plain(view) => (view.clone(), self.dtype),
+            Storage::Decoded(view) => (view.clone(), Dtype::F32),
             Storage::Quantized(quantized) => {
                 let decoder = Arc::new(Decoder::new(quantized.clone())?);
                 (View::contiguous(decoder, 0, 32, &self.shape), Dtype::F32)

@@ -3,9 +3,9 @@
 use serde_json::Value;
 
 use crate::engine::base::Reason;
-use crate::engine::io::{Axis, View};
+use crate::engine::base::error::Result;
 use crate::engine::plan::roles;
-use crate::engine::tensor::{Storage, Tensor};
+use crate::engine::tensor::{Tensor, Transform};
 
 /// The values of `model_type` that the tests load in transformers.
 const TESTED: [&str; 8] =
@@ -100,44 +100,34 @@ impl Model<'_> {
 
     /// One matrix for each expert and projection, which is how loaders read them. Any other tensor
     /// comes back as it is.
-    pub fn split_experts(&self, tensor: Tensor) -> Vec<Tensor> {
+    pub fn split_experts(&self, tensor: Tensor) -> Result<Vec<Tensor>> {
         let (hidden, inner) =
             (self.setting("hidden_size").as_u64(), self.setting("moe_intermediate_size").as_u64());
         let fused = tensor
             .name
             .rsplit_once(".experts.")
             .filter(|_| SPLITTABLE_EXPERTS.contains(&self.kind()));
-        let (Some((layer, part)), Some(view), &[experts, rows, cols]) =
+        let (Some((layer, part)), Some(_), &[experts, rows, cols]) =
             (fused, tensor.plain_view(), &tensor.shape[..])
         else {
-            return vec![tensor];
+            return Ok(vec![tensor]);
         };
         let projections: &[&str] = match part {
             _ if tensor.elements() == 0 || !tensor.is_float() || experts > 4096 => {
-                return vec![tensor];
+                return Ok(vec![tensor]);
             }
             "gate_up_proj" if (inner, hidden) == (Some(rows / 2), Some(cols)) && rows % 2 == 0 => {
                 &["gate_proj", "up_proj"]
             }
             "down_proj" if (hidden, inner) == (Some(rows), Some(cols)) => &["down_proj"],
-            _ => return vec![tensor],
+            _ => return Ok(vec![tensor]),
         };
         let height = rows / projections.len() as u64;
         let slice = |expert: u64, (position, projection): (u64, &&str)| {
-            let first = expert * view.axes[0].stride + position * height * view.axes[1].stride;
-            let axes = vec![Axis { len: height, ..view.axes[1] }, view.axes[2]];
-            let view = View {
-                offset: view.offset + first * view.element_bytes() as u64,
-                ..view.with_axes(axes)
-            };
-            let (name, bytes) = (
-                format!("{layer}.experts.{expert}.{projection}.weight"),
-                height * cols * view.element_bytes() as u64,
-            );
-            Tensor {
-                file: tensor.file,
-                ..Tensor::new(name, vec![height, cols], tensor.dtype, Storage::Plain(view), bytes)
-            }
+            let range = position * height..(position + 1) * height;
+            let steps = [Transform::Index(expert), Transform::Slice { axis: 0, range, step: 1 }];
+            let name = format!("{layer}.experts.{expert}.{projection}.weight");
+            Ok(Tensor { name, tied_to: None, ..tensor.transformed(&steps)? })
         };
         (0..experts)
             .flat_map(|expert| {

@@ -1,7 +1,6 @@
 //! Makes a Hugging Face model look like a float GGUF file. No weight is read: each tensor only gets
 //! another name and, where llama.cpp wants that, another view.
 
-use std::io;
 use std::sync::Arc;
 
 use safetensors::Dtype;
@@ -11,9 +10,9 @@ use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::{Reason, Warning};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::containers::gguf::Metadata;
-use crate::engine::io::{Axis, Source, View};
+use crate::engine::io::Source;
 use crate::engine::model::{HEAD, Settings, is_derived, shares_head};
-use crate::engine::tensor::{FloatReader, Storage, Tensor};
+use crate::engine::tensor::{Function, Tensor, Transform};
 
 pub struct Converted {
     pub tensors: Vec<Tensor>,
@@ -82,8 +81,8 @@ pub fn restore_rows(settings: &Settings, tensor: &Tensor) -> Result<Tensor> {
     if !is_interleaved(settings, &tensor.name) {
         return Ok(tensor.clone());
     }
-    let (view, dtype) = transpose_heads(tensor, [settings.head_dim / 2, 2])?;
-    Ok(Tensor { dtype, storage: Storage::Plain(view), ..tensor.clone() })
+    let heads = tensor.shape[0] / settings.head_dim;
+    tensor.transformed(&[Transform::transpose_positions(0, [heads, settings.head_dim / 2, 2])])
 }
 
 fn is_interleaved(settings: &Settings, name: &str) -> bool {
@@ -91,42 +90,12 @@ fn is_interleaved(settings: &Settings, name: &str) -> bool {
         && (name.contains(".attn_q.") || name.contains(".attn_k."))
 }
 
-/// Takes the rows of each head for a table of this shape, and reads that by columns.
-fn transpose_heads(tensor: &Tensor, [down, across]: [u64; 2]) -> Result<(View, Dtype)> {
-    let (view, dtype) = tensor.values()?;
-    let (row, head) = (view.axes[0].stride, down * across);
-    let rows = [(tensor.shape[0] / head, head * row), (across, row), (down, across * row)];
-    let axes = rows.into_iter().map(|(len, stride)| Axis { len, stride });
-    Ok((view.with_axes(axes.chain(view.axes[1..].iter().copied()).collect()), dtype))
-}
-
 fn adapt(settings: &Settings, tensor: &Tensor, name: String) -> Result<Tensor> {
-    let (architecture, shape) = (settings.architecture, &tensor.shape);
-    let (view, dtype) = if architecture.is_gemma && name.ends_with("norm.weight") {
-        (View::contiguous(Arc::new(PlusOne(FloatReader::new(tensor)?)), 0, 32, shape), Dtype::F32)
-    } else if is_interleaved(settings, &name) {
-        transpose_heads(tensor, [2, settings.head_dim / 2])?
+    let step = if settings.architecture.is_gemma && name.ends_with("norm.weight") {
+        Some(Transform::Map(Function::Add(1.0)))
     } else {
-        return Ok(Tensor { name, tied_to: None, ..tensor.clone() });
+        let table = [tensor.shape[0] / settings.head_dim, 2, settings.head_dim / 2];
+        is_interleaved(settings, &name).then(|| Transform::transpose_positions(0, table))
     };
-    Ok(Tensor { name, dtype, storage: Storage::Plain(view), tied_to: None, ..tensor.clone() })
-}
-
-/// A tensor's values plus one, as F32.
-struct PlusOne(FloatReader);
-
-impl Source for PlusOne {
-    fn size(&self) -> u64 {
-        4 * self.0.view.elements()
-    }
-
-    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        let mut buffers = Default::default();
-        let values = self.0.read_f32(offset / 4..(offset + buffer.len() as u64) / 4, &mut buffers);
-        let slots = buffer.as_chunks_mut().0.iter_mut();
-        slots
-            .zip(values.map_err(io::Error::other)?)
-            .for_each(|(slot, value)| *slot = (value + 1.0).to_le_bytes());
-        Ok(())
-    }
+    Ok(Tensor { name, tied_to: None, ..tensor.transformed(step.as_slice())? })
 }
