@@ -203,7 +203,7 @@ QWEN_4 = QWEN_3_5_EXPERTS | dict(
     hc_count=4,
     hc_lowrank=32,
     ple_layer_ids=[2],
-    ple_embed_dim=256,
+    ple_embed_dim=128,
     ngram_size=3,
     heads_per_ngram=2,
     ngram_vocab_size_base=200,
@@ -374,6 +374,8 @@ FAMILIES |= {
     "qwen4_exp-split": replace(FAMILIES["qwen4_exp"], experts="split"),
     # The indexer drops tokens only once the text is longer than its budget.
     "qwen4_exp-sparse": changed(FAMILIES["qwen4_exp"], indexer_budget=16),
+    # llama.cpp takes the n-grams' width for the hidden size, as it is in the releases.
+    "qwen4_exp-wide_ngrams": changed(FAMILIES["qwen4_exp"], ple_embed_dim=256),
     "qwen3_5-mtp": with_draft("qwen3_5", mtp_num_hidden_layers=1),
     "qwen3_5_moe-mtp": with_draft("qwen3_5_moe", mtp_num_hidden_layers=1),
     # Its release has no setting that tells of the draft layer.
