@@ -96,6 +96,21 @@ fn int4() -> Value {
 }
 
 #[test]
+fn a_config_in_utf16_is_read_and_one_in_another_encoding_is_refused() {
+    let server = Server::start();
+    let job = server.run_folder(&borrowed(&sharded()), &int4());
+    let marked = format!("\u{feff}{}", String::from_utf8(config("llama")).unwrap());
+    for byte_order in [u16::to_le_bytes, u16::to_be_bytes] {
+        let saved: Vec<_> = marked.encode_utf16().flat_map(byte_order).collect();
+        let folder = with(sharded(), "config.json", &saved);
+        assert_eq!(server.run_folder(&borrowed(&folder), &int4())["files"], job["files"]);
+    }
+    let latin = with(sharded(), "config.json", b"{\"name\": \"mod\xe8le\"}");
+    let response = server.post_form("/jobs", &borrowed(&latin), &int4());
+    assert_problem(response, 422, "invalid_json", &["config.json", "save it as UTF-8"]);
+}
+
+#[test]
 fn fields_archives_and_untidy_folders_give_the_same_result() {
     let server = Server::start();
     let job = server.run_folder(&borrowed(&sharded()), &int4());

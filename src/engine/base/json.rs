@@ -6,24 +6,20 @@ use std::marker::PhantomData;
 use serde::de::{Deserialize, DeserializeOwned, Deserializer, MapAccess, Visitor};
 
 use super::error::{Fault, Result};
+use super::text;
 
 /// Python writes these bare words, which JSON lacks. They are carried as marked strings.
 const PYTHON_NUMBERS: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
 const MARK: &str = "\u{e000}number:";
 
-/// Decodes UTF-8, or UTF-16 if a byte order mark says so, and drops the mark.
+/// As [`text::decode`], but refuses malformed text.
 pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>> {
-    let invalid =
-        || Fault::InvalidJson.because("the text is neither UTF-8 nor UTF-16; save it as UTF-8");
-    let (unit, rest): (fn([u8; 2]) -> u16, _) = match bytes {
-        [0xff, 0xfe, rest @ ..] => (u16::from_le_bytes, rest),
-        [0xfe, 0xff, rest @ ..] => (u16::from_be_bytes, rest),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => {
-            return str::from_utf8(rest).map(Cow::Borrowed).map_err(|_| invalid());
-        }
-    };
-    let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
-    String::from_utf16(&units).map(Cow::Owned).map_err(|_| invalid())
+    let decoded = text::decode(bytes);
+    if decoded.is_malformed {
+        let message = "the text is neither UTF-8 nor UTF-16; save it as UTF-8";
+        return Err(Fault::InvalidJson.because(message));
+    }
+    Ok(decoded.text)
 }
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

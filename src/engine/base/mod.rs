@@ -5,6 +5,7 @@ pub mod json;
 pub mod names;
 mod progress;
 mod reason;
+pub mod text;
 mod warning;
 
 pub use progress::Progress;

@@ -1,5 +1,7 @@
 //! Enums that users spell out, and help for those who misspell them.
 
+use super::text;
+
 /// An enum whose values have fixed names on the wire.
 pub trait Named: Copy + 'static {
     const ALL: &'static [Self];
@@ -42,9 +44,7 @@ pub(crate) use named_enum;
 
 /// The spelling in which names are compared: case is ignored, and `-` equals `_`.
 pub fn normalize(name: &str) -> String {
-    name.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
-        .to_lowercase()
-        .replace('-', "_")
+    text::decode(name.as_bytes()).text.trim().to_lowercase().replace('-', "_")
 }
 
 /// Finds the value that `text` names, or says which one comes nearest.

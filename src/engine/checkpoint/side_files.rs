@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::{InputFile, sniff};
 use crate::engine::base::error::{Fault, Result};
-use crate::engine::base::json;
+use crate::engine::base::{json, text};
 use crate::engine::io::SourceExt;
 
 pub const CONFIG: &str = "config.json";
@@ -64,9 +64,7 @@ pub fn clean(mut files: Vec<InputFile>) -> Result<Vec<InputFile>> {
             continue;
         };
         file.path = (*name).to_owned();
-        let marked =
-            matches!(start[..], [0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
-        if !name.ends_with(".model") && (marked || start.contains(&b'\r')) {
+        if !name.ends_with(".model") && (text::decode(&start).had_mark || start.contains(&b'\r')) {
             let bytes = read_whole(file)?;
             let text = json::decode_text(&bytes).map_err(|error| error.in_file(name))?;
             file.source = Arc::new(text.replace("\r\n", "\n").into_bytes());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::engine::base::error::{Error, Fault, Result};
-use crate::engine::base::names;
+use crate::engine::base::{names, text};
 use crate::engine::containers::{Weights, burnpack, gguf, packed, safetensors, torch};
 use crate::engine::io::{Source, SourceExt};
 
@@ -43,11 +43,8 @@ fn is_safetensors(start: &[u8]) -> bool {
     matches!(start, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
 }
 
-/// Text without its byte order mark, and without the zero bytes that UTF-16 adds to ASCII.
 fn as_text(start: &[u8]) -> String {
-    let text = String::from_utf8_lossy(start).replace('\0', "");
-    text.trim_start_matches(|c: char| c.is_whitespace() || "\u{feff}\u{fffd}".contains(c))
-        .to_lowercase()
+    text::decode(start).text.trim_start().to_lowercase()
 }
 
 pub fn lfs_pointer(start: &[u8]) -> Option<Error> {

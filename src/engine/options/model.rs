@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Effort, Format, FromField, Options, Scheme};
 use crate::engine::base::error::{Result, invalid};
-use crate::engine::base::names;
+use crate::engine::base::{names, text};
 
 /// The options that users fill from a file.
 pub const TEXT_OPTIONS: [&str; 2] = ["calibration", "evaluation_text"];
@@ -41,10 +41,8 @@ impl CalibrationText {
 
 impl FromField for Text {
     fn from_field(key: &str, value: Value) -> Result<Self> {
-        let text = String::from_field(key, value)?
-            .trim_start_matches('\u{feff}')
-            .replace("\r\n", "\n")
-            .replace('\r', "\n");
+        let given = String::from_field(key, value)?;
+        let text = text::decode(given.as_bytes()).text.replace("\r\n", "\n").replace('\r', "\n");
         if text.len() < MIN_TEXT_BYTES {
             return Err(invalid(
                 key,

@@ -1,27 +1,14 @@
 //! How much more memory this process can take.
 
-use std::fs::read_to_string;
-
-/// For cgroups v2 and v1: the limit, and the key in `memory.stat` of what cannot be reclaimed.
-const CONTROL_GROUPS: [(&str, &str, &str); 2] = [
-    ("/sys/fs/cgroup", "memory.max", "anon"),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
-];
-
-fn figure(path: &str, key: &str) -> Option<u64> {
-    read_to_string(path).ok()?.lines().find_map(|line| {
-        let mut words = line.split_whitespace();
-        words.next().filter(|&first| first == key)?;
-        words.next()?.parse().ok()
-    })
-}
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 /// The least that the machine and the container allow. Unlimited where neither says.
 pub fn available() -> u64 {
-    let machine = figure("/proc/meminfo", "MemAvailable:").map(|kibibytes| kibibytes << 10);
-    let container = CONTROL_GROUPS.iter().filter_map(|(folder, limit, used)| {
-        let limit: u64 = read_to_string(format!("{folder}/{limit}")).ok()?.trim().parse().ok()?;
-        Some(limit.saturating_sub(figure(&format!("{folder}/memory.stat"), used)?))
-    });
-    container.chain(machine).min().unwrap_or(u64::MAX)
+    let ram = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+    let system = System::new_with_specifics(ram).ok();
+    let Some(system) = system.filter(|system| system.total_memory() > 0) else { return u64::MAX };
+    // A cgroup's `free_memory` counts the page cache as used, and reading a model fills that.
+    let container =
+        system.cgroup_limits().map(|group| group.total_memory.saturating_sub(group.rss));
+    system.available_memory().min(container.unwrap_or(u64::MAX))
 }
