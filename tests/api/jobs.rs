@@ -83,6 +83,7 @@ fn downloads_honour_ranges_and_validators() {
         ("bytes=-10", size - 10..size),
         ("bytes=50-", 50..size),
         ("bytes=9-99999999", 9..size),
+        ("bytes=-99999999", 0..size),
     ] {
         let response = get(&[("range", range), ("if-range", &etag)]);
         assert_eq!(response.status(), 206);
@@ -92,9 +93,23 @@ fn downloads_honour_ranges_and_validators() {
         );
         assert_eq!(response.bytes().unwrap(), file[expected]);
     }
-    assert_eq!(get(&[("range", "bytes=0-1"), ("if-range", "\"stale\"")]).bytes().unwrap(), file);
-    assert_eq!(get(&[("if-none-match", &etag)]).status(), 304);
-    assert_problem(get(&[("range", &format!("bytes={size}-"))]), 416, "range_not_satisfiable", &[]);
+    let weak = format!("W/{etag}");
+    for stale in ["\"stale\"", "unquoted", &weak, "Thu, 01 Jan 2026 00:00:00 GMT"] {
+        assert_eq!(get(&[("range", "bytes=0-1"), ("if-range", stale)]).bytes().unwrap(), file);
+    }
+    for ignored in ["bytes=0-1,4-5", "bytes=5-1", "bytes=a-b", "rows=0-1"] {
+        assert_eq!(get(&[("range", ignored)]).bytes().unwrap(), file, "{ignored}");
+    }
+    for (tags, status) in
+        [(&*etag, 304), (&format!("\"stale\", {weak}"), 304), ("*", 304), ("\"stale\"", 200)]
+    {
+        let response = get(&[("if-none-match", tags)]);
+        assert_eq!(response.status(), status, "{tags}");
+        assert_eq!(response.headers()["etag"], etag);
+    }
+    let outside = get(&[("range", &format!("bytes={size}-"))]);
+    assert_eq!(outside.headers()["content-range"], format!("bytes */{size}"));
+    assert_problem(outside, 416, "range_not_satisfiable", &[]);
     assert_eq!(
         server.request(Method::HEAD, &path).send().unwrap().headers()["content-length"],
         size.to_string()

@@ -117,7 +117,7 @@ pub async fn download_checkpoint_file(
     Path((id, path)): Path<(String, String)>,
     headers: HeaderMap,
 ) -> Result<Response> {
-    Ok(download::respond(&service, &service.checkpoint_file(&id, &path).await?, &headers))
+    download::respond(&service, &service.checkpoint_file(&id, &path).await?, &headers)
 }
 
 /// Download a whole checkpoint as a tar.

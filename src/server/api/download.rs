@@ -1,51 +1,49 @@
 //! Serves a stored file, with ranges and validators.
 
-use std::ops::Range;
+use std::io;
 
 use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use headers::{AcceptRanges, ContentLength, ContentRange, ContentType, ETag};
+use headers::{HeaderMapExt, IfNoneMatch, IfRange};
+use http_range_header::{ParsedRanges, parse_range_header};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::server::error::Refusal;
+use crate::server::error::{Refusal, Result};
 use crate::server::service::Service;
 use crate::server::store::StoredFile;
 
-pub fn respond(service: &Service, file: &StoredFile, request: &HeaderMap) -> Response {
-    let (size, etag) =
-        (file.bytes(), format!("\"{}\"", file.sha256.as_deref().unwrap_or_default()));
-    let text = |name| request.get(name).and_then(|value| value.to_str().ok());
-    let is_current =
-        |tag: &str| ["*", etag.as_str()].contains(&tag.trim().trim_start_matches("W/"));
-    if text(header::IF_NONE_MATCH).is_some_and(|tags| tags.split(',').any(is_current)) {
-        return (StatusCode::NOT_MODIFIED, [(header::ETAG, etag)]).into_response();
+pub fn respond(service: &Service, file: &StoredFile, request: &HeaderMap) -> Result<Response> {
+    let size = file.bytes();
+    let quoted = format!("\"{}\"", file.sha256.as_deref().unwrap_or_default());
+    let etag: ETag = quoted.parse().map_err(io::Error::other)?;
+    let mut headers = HeaderMap::new();
+    headers.typed_insert(etag.clone());
+    if request.typed_get::<IfNoneMatch>().is_some_and(|tags| !tags.precondition_passes(&etag)) {
+        return Ok((StatusCode::NOT_MODIFIED, headers).into_response());
     }
-    let unchanged = text(header::IF_RANGE).is_none_or(|tag| tag == etag);
-    let wanted =
-        text(header::RANGE).filter(|_| unchanged).and_then(|range| parse_range(range, size));
-    if wanted.as_ref().is_some_and(Range::is_empty) {
+    let Ok(wanted) = single_range(request, &etag).map(|range| range.validate(size)).transpose()
+    else {
+        headers.typed_insert(ContentRange::unsatisfied_bytes(size));
         let error = Refusal::RangeNotSatisfiable.because(format!("the file has {size} bytes"));
-        return ([(header::CONTENT_RANGE, format!("bytes */{size}"))], error).into_response();
-    }
-    let range = wanted.clone().unwrap_or(0..size);
-    let headers = [
-        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
-        (header::CONTENT_LENGTH, (range.end - range.start).to_string()),
-        (header::CONTENT_DISPOSITION, attachment(&file.path)),
-        (header::ACCEPT_RANGES, "bytes".to_owned()),
-        (header::ETAG, etag),
-    ];
-    let status = if wanted.is_some() { StatusCode::PARTIAL_CONTENT } else { StatusCode::OK };
-    let content_range = wanted.map(|Range { start, end }| {
-        [(header::CONTENT_RANGE, format!("bytes {start}-{}/{size}", end - 1))]
-    });
-    (
-        status,
-        headers,
-        content_range,
-        Body::from_stream(service.node.blobs.stream(&file.parts, range)),
-    )
-        .into_response()
+        return Ok((headers, error).into_response());
+    };
+    let (status, range) = match wanted.unwrap_or_default().pop() {
+        Some(range) => {
+            let range = *range.start()..range.end() + 1;
+            headers
+                .typed_insert(ContentRange::bytes(range.clone(), size).map_err(io::Error::other)?);
+            (StatusCode::PARTIAL_CONTENT, range)
+        }
+        None => (StatusCode::OK, 0..size),
+    };
+    headers.typed_insert(ContentType::octet_stream());
+    headers.typed_insert(ContentLength(range.end - range.start));
+    headers.typed_insert(AcceptRanges::bytes());
+    let disposition = [(header::CONTENT_DISPOSITION, attachment(&file.path))];
+    let body = Body::from_stream(service.node.blobs.stream(&file.parts, range));
+    Ok((status, headers, disposition, body).into_response())
 }
 
 pub fn attachment(path: &str) -> String {
@@ -57,14 +55,11 @@ pub fn attachment(path: &str) -> String {
     )
 }
 
-/// One byte range, empty if it lies outside the file. HTTP lets a server ignore any other form.
-fn parse_range(header: &str, size: u64) -> Option<Range<u64>> {
-    match header.trim().strip_prefix("bytes=")?.split_once('-')? {
-        ("", suffix) => Some(size.saturating_sub(suffix.parse().ok()?)..size),
-        (start, "") => Some(start.parse().ok()?..size),
-        (start, last) => {
-            let (start, last): (u64, u64) = (start.parse().ok()?, last.parse().ok()?);
-            (start <= last).then_some(start..size.min(last.saturating_add(1)))
-        }
-    }
+/// The one byte range that is asked of this version of the file. HTTP lets a server answer any
+/// other `Range` with the whole file.
+fn single_range(request: &HeaderMap, etag: &ETag) -> Option<ParsedRanges> {
+    let condition = request.typed_try_get::<IfRange>().ok()?;
+    let is_current = condition.is_none_or(|condition| !condition.is_modified(Some(etag), None));
+    let ranges = parse_range_header(request.get(header::RANGE)?.to_str().ok()?).ok()?;
+    (is_current && ranges.len() == 1).then_some(ranges)
 }

@@ -184,7 +184,7 @@ pub async fn download_job_file(
     headers: HeaderMap,
 ) -> Result<Response> {
     let file = service.checkpoint_file(&service.job_output(&id).await?, &path).await?;
-    Ok(download::respond(&service, &file, &headers))
+    download::respond(&service, &file, &headers)
 }
 
 /// Download a job's whole result as a tar.
