@@ -68,6 +68,18 @@ fn metrics_count_by_route_and_logs_can_be_json() {
 }
 
 #[test]
+fn a_clients_request_id_is_answered_and_logged_but_a_long_one_is_cut_in_the_log() {
+    let server = Server::start();
+    let long = "7".repeat(2000);
+    for (path, id) in [("/jobs", "nightly-42"), ("/absent", "nightly-43"), ("/jobs", &long)] {
+        let request = server.request(reqwest::Method::GET, path).header("x-request-id", id);
+        assert_eq!(request.send().unwrap().headers()["x-request-id"], id);
+        assert!(server.log().contains(&id[..10]));
+    }
+    assert!(!server.log().contains(&long));
+}
+
+#[test]
 fn idle_trickling_and_unread_connections_are_closed() {
     let server = Server::with_flags(&["--idle-timeout", "2s"]);
     let large = Model::default().raw("ids", Dtype::U8, &[24 << 20], vec![0; 24 << 20]).file();

@@ -3,25 +3,28 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use axum::Extension;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderValue, header};
 use axum::middleware::Next;
 use axum::response::Response;
+use tower_http::request_id::RequestId;
 use tracing::Instrument;
 
+use crate::engine::base::names::excerpt;
 use crate::server::node::Node;
-use crate::server::store::new_id;
 
-const REQUEST_ID: &str = "x-request-id";
-const MAX_REQUEST_ID_BYTES: usize = 128;
 const METHODS: [&str; 5] = ["GET", "HEAD", "POST", "PUT", "DELETE"];
 
-/// Gives the request an id, or keeps the client's, and logs and counts it.
-pub async fn observe(State(node): State<Arc<Node>>, request: Request, next: Next) -> Response {
-    let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok());
-    let id = given
-        .filter(|id| (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()))
-        .map_or_else(new_id, str::to_owned);
+/// Logs the request under its id, and counts it.
+pub async fn observe(
+    State(node): State<Arc<Node>>,
+    Extension(id): Extension<RequestId>,
+    request: Request,
+    next: Next,
+) -> Response {
+    // The id may be the client's, and every line of the request repeats it.
+    let id = excerpt(&String::from_utf8_lossy(id.header_value().as_bytes()));
     let (method, path, start) =
         (request.method().clone(), request.uri().path().to_owned(), Instant::now());
     let span = tracing::info_span!("request", request.id = id, tenant = tracing::field::Empty);
@@ -40,8 +43,5 @@ pub async fn observe(State(node): State<Arc<Node>>, request: Request, next: Next
     });
     let headers = response.headers_mut();
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    if let Ok(id) = id.try_into() {
-        headers.insert(REQUEST_ID, id);
-    }
     response
 }
