@@ -8,6 +8,8 @@
 #[cfg(feature = "bench")]
 #[doc(hidden)]
 pub mod bench;
+#[cfg(feature = "server")]
+mod cli;
 mod engine;
 #[cfg(feature = "fuzz")]
 #[doc(hidden)]
@@ -16,7 +18,7 @@ mod load;
 #[cfg(feature = "server")]
 mod server;
 
-pub use load::{LoadError, load};
 #[cfg(feature = "server")]
 #[doc(hidden)]
-pub use server::cli::main as run_command_line;
+pub use cli::main as run_command_line;
+pub use load::{LoadError, load};

@@ -1,22 +1,21 @@
 //! The service around the engine. Calls go one way: `api`, `worker`, `upkeep` and `webhooks` to
 //! `service`, that to `node`, and that to `store` and `queue`.
 
-mod api;
-pub mod cli;
-mod config;
-mod error;
+pub mod api;
+pub mod config;
+pub mod error;
 mod html;
 mod listen;
 mod metrics;
-mod node;
+pub mod node;
 mod queue;
 mod relay;
-mod rendering;
-mod secrets;
-mod serve;
-mod service;
-mod sources;
-mod store;
+pub mod rendering;
+pub mod secrets;
+pub mod serve;
+pub mod service;
+pub mod sources;
+pub mod store;
 mod upkeep;
 mod webhooks;
-mod worker;
+pub mod worker;

@@ -18,8 +18,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use tracing_subscriber::EnvFilter;
 
-use super::config::{DatabaseConfig, LogFormat, NodeConfig, ServeConfig, WorkerConfig};
-use super::{api, node, serve};
+use crate::server::config::{DatabaseConfig, LogFormat, NodeConfig, ServeConfig, WorkerConfig};
+use crate::server::{api, node, serve};
 
 const EXIT_CODES: &str = "Exit codes: 0 success, 1 failure, 2 wrong usage, 3 a limit or target was missed, 130 interrupted.";
 

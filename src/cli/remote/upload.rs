@@ -9,9 +9,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::Remote;
+use crate::cli::terminal;
 use crate::engine::checkpoint::InputFile;
 use crate::engine::io::{FileHash, SourceExt};
-use crate::server::cli::terminal;
 use crate::server::service::CheckpointInfo;
 
 /// Well under the 100 MB at which proxies commonly cap a request.

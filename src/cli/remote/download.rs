@@ -9,9 +9,9 @@ use reqwest::header::RANGE;
 use reqwest::{Method, StatusCode};
 
 use super::Remote;
+use crate::cli::output::Output;
+use crate::cli::terminal;
 use crate::engine::io::FileHash;
-use crate::server::cli::output::Output;
-use crate::server::cli::terminal;
 use crate::server::error::Refusal;
 use crate::server::service::{FileInfo, Job};
 
