@@ -17,5 +17,6 @@ pub mod service;
 pub mod sources;
 pub mod store;
 mod upkeep;
+mod webhook_hosts;
 mod webhooks;
 pub mod worker;

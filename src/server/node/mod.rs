@@ -19,7 +19,7 @@ use super::metrics::Metrics;
 use super::queue::JetStream;
 use super::sources::Sources;
 use super::store::{Blobs, Database, DeviceClass};
-use super::webhooks::AllowedHosts;
+use super::webhook_hosts::AllowedHosts;
 use crate::engine::base::lock;
 use backends::Backends;
 

@@ -1,18 +1,18 @@
-//! One attempt at a task: runs it, keeps its lease, and publishes how it ended.
+//! One attempt at a task: keeps its lease, and publishes how it ended.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::time::MissedTickBehavior;
 use tokio_util::sync::CancellationToken;
 
+use super::RETRY_INTERVAL;
 use super::gauge::Gauge;
-use super::{RETRY_INTERVAL, Worker, comparison, job};
 use crate::engine::base::error::Error as EngineError;
 use crate::server::error::{Error, Result};
 use crate::server::queue::Ticket;
 use crate::server::service::{Service, Staging};
-use crate::server::store::{Completion, Kind, State, TaskRow};
+use crate::server::store::{Completion, State, TaskRow};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// An outage that meets this many attempts at one task is taken to have to do with the task.
@@ -25,53 +25,9 @@ pub struct Attempt<'a> {
     pub gauge: Gauge,
 }
 
-/// Fails if a dependency did, and the task has been handed back.
-pub async fn run(worker: &Worker, task: &TaskRow, ticket: &Ticket) -> Result<()> {
-    let (node, began) = (&worker.node, Instant::now());
-    let device = task.device.as_deref().unwrap_or_default();
-    tracing::info!(device, "{} started", task.kind);
-    // The task is claimed, so giving up here would leave it running with no one at work.
-    let service = loop {
-        match Service::named(node, &task.tenant).await {
-            Ok(service) => break service,
-            Err(error) if node.stopping.is_cancelled() => return Err(error),
-            Err(_) => tokio::time::sleep(RETRY_INTERVAL).await,
-        }
-    };
-    let staging = Arc::new(Staging::new(&service));
-    let attempt = Attempt { service, task, staging, gauge: Gauge::default() };
-    // The watch is left to end by itself, since dropping it could cut a database write short.
-    let done = node.stopping.child_token();
-    let work = async {
-        let result = match task.kind {
-            Kind::Job => job::run(&attempt, &worker.devices).await,
-            Kind::Comparison => {
-                comparison::run(&attempt.service, task, &attempt.gauge.progress).await.map(Some)
-            }
-        };
-        let ended = attempt.end(result).await;
-        done.cancel();
-        ended
-    };
-    let watch = async {
-        attempt.watch(ticket, &done).await;
-        attempt.gauge.progress.cancel();
-        // The work may be stuck in a slow read until the process exits, which is no crash.
-        if node.stopping.is_cancelled()
-            && let Err(error) = node.database.requeue(task).await
-        {
-            tracing::warn!(%error, "cannot hand the task back");
-        }
-    };
-    let ((outcome, outage), ()) = tokio::join!(work, watch);
-    tracing::info!("{} {outcome}", task.kind);
-    node.metrics.count_attempt(device, outcome, began.elapsed());
-    outage.map_or(Ok(()), Err)
-}
-
 impl Attempt<'_> {
     /// Records progress until the work is `done`, or until this attempt no longer holds the task.
-    async fn watch(&self, ticket: &Ticket, done: &CancellationToken) {
+    pub async fn watch(&self, ticket: &Ticket, done: &CancellationToken) {
         let (node, task) = (&self.service.node, self.task);
         let mut changes = node.subscribe();
         let first_tick = tokio::time::Instant::now() + PROGRESS_INTERVAL;
@@ -98,7 +54,10 @@ impl Attempt<'_> {
 
     /// Takes `None` for a job that a stored result has ended. Returns a word for how the attempt
     /// ended, and the outage that it met, if any.
-    async fn end(&self, mut result: Result<Option<Completion>>) -> (&'static str, Option<Error>) {
+    pub async fn end(
+        &self,
+        mut result: Result<Option<Completion>>,
+    ) -> (&'static str, Option<Error>) {
         let stopping = &self.service.node.stopping;
         loop {
             if result.is_err() {

@@ -6,6 +6,7 @@ mod destination;
 mod devices;
 mod gauge;
 mod job;
+mod task;
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -115,7 +116,7 @@ impl Worker {
         let mut outcome = Ok(());
         if let Some(task) = database.claim(&id, &self.id, &self.description.device).await? {
             let span = tracing::info_span!("task", job.id = task.id, attempt = task.attempt);
-            outcome = attempt::run(self, &task, &ticket).instrument(span).await;
+            outcome = task::run(self, &task, &ticket).instrument(span).await;
             self.node.dispatch(&id);
         }
         match database.state_of(&id).await? {

@@ -1,7 +1,5 @@
 //! Tells clients that their jobs have ended, as Standard Webhooks describes, at least once.
 
-mod hosts;
-
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,13 +8,12 @@ use reqwest::{Client, header, redirect};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-pub use hosts::AllowedHosts;
-
 use super::error::Result;
 use super::node::Node;
 use super::secrets;
 use super::service::{Job, Service};
 use super::store::{TaskRow, WebhookState, now};
+use super::webhook_hosts::NoMetadata;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// The seconds after each failed try. They add up to a little over a day.
@@ -39,7 +36,7 @@ impl Sender {
         let client = Client::builder()
             .user_agent(concat!("quantd/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
-            .dns_resolver(Arc::new(hosts::NoMetadata))
+            .dns_resolver(Arc::new(NoMetadata))
             .timeout(TIMEOUT);
         let slots = Arc::new(Semaphore::new(IN_FLIGHT));
         Ok(Some(Arc::new(Self { node: node.clone(), client: client.build()?, slots })))

@@ -1,0 +1,56 @@
+//! Runs a claimed task, be it a job or a comparison, as one attempt.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::attempt::Attempt;
+use super::gauge::Gauge;
+use super::{RETRY_INTERVAL, Worker, comparison, job};
+use crate::server::error::Result;
+use crate::server::queue::Ticket;
+use crate::server::service::{Service, Staging};
+use crate::server::store::{Kind, TaskRow};
+
+/// Fails if a dependency did, and the task has been handed back.
+pub async fn run(worker: &Worker, task: &TaskRow, ticket: &Ticket) -> Result<()> {
+    let (node, began) = (&worker.node, Instant::now());
+    let device = task.device.as_deref().unwrap_or_default();
+    tracing::info!(device, "{} started", task.kind);
+    // The task is claimed, so giving up here would leave it running with no one at work.
+    let service = loop {
+        match Service::named(node, &task.tenant).await {
+            Ok(service) => break service,
+            Err(error) if node.stopping.is_cancelled() => return Err(error),
+            Err(_) => tokio::time::sleep(RETRY_INTERVAL).await,
+        }
+    };
+    let staging = Arc::new(Staging::new(&service));
+    let attempt = Attempt { service, task, staging, gauge: Gauge::default() };
+    // The watch is left to end by itself, since dropping it could cut a database write short.
+    let done = node.stopping.child_token();
+    let work = async {
+        let result = match task.kind {
+            Kind::Job => job::run(&attempt, &worker.devices).await,
+            Kind::Comparison => {
+                comparison::run(&attempt.service, task, &attempt.gauge.progress).await.map(Some)
+            }
+        };
+        let ended = attempt.end(result).await;
+        done.cancel();
+        ended
+    };
+    let watch = async {
+        attempt.watch(ticket, &done).await;
+        attempt.gauge.progress.cancel();
+        // The work may be stuck in a slow read until the process exits, which is no crash.
+        if node.stopping.is_cancelled()
+            && let Err(error) = node.database.requeue(task).await
+        {
+            tracing::warn!(%error, "cannot hand the task back");
+        }
+    };
+    let ((outcome, outage), ()) = tokio::join!(work, watch);
+    tracing::info!("{} {outcome}", task.kind);
+    node.metrics.count_attempt(device, outcome, began.elapsed());
+    outage.map_or(Ok(()), Err)
+}
