@@ -17,6 +17,7 @@ mod folders;
 mod gates;
 mod gguf;
 mod gpu;
+mod imports;
 mod jobs;
 mod library;
 mod notifications;
