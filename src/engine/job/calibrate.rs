@@ -112,7 +112,7 @@ impl Calibrated {
             let weights = math.load(coder.reader(), rows, tiles.cols as usize)?;
             let fits = fits.into_iter().map(Pending::wait).collect::<Result<Vec<_>>>()?;
             let grid = coder.grid(Vec::from_iter(fits.iter().map(|fit| &fit.lines[..])).concat());
-            let indices = math.round(&weights, &statistics.factor, &statistics.order, &grid)?;
+            let indices = math.gptq(&weights, &statistics.factor, &statistics.order, &grid)?;
             let fits = fits.into_par_iter().zip(indices.par_chunks(first.elements()));
             let chunks = fits.map(|(fit, indices)| coder.finish(fit, indices));
             for chunk in chunks.collect::<Result<Vec<_>>>()? {

@@ -131,7 +131,7 @@ impl<'a, M: Math> Calibration<'a, M> {
 pub fn run<M: Math>(device: &mut Device, maths: &[M], work: Work) -> Result<Outcome> {
     let (math, model) = (&maths[0], work.plan.model.as_deref());
     work.progress.expect(work.plan.tensors.iter().map(|planned| planned.tensor.elements()).sum());
-    maths.iter().try_for_each(|math| math.allow_rough_products(true))?;
+    maths.iter().try_for_each(|math| math.allow_tf32(true))?;
     if let Some(model) = model {
         check_memory(device, model.memory_bytes, math.free_bytes()?)?;
         let evaluated = model.evaluation.as_ref().map_or(0, |(text, _)| text.tokens.len());
@@ -188,7 +188,7 @@ fn measure_quality<M: Math>(
         stored.push(InputFile { path: file.path.clone(), source: work.destination.open(file)? });
     }
     let result = model.result(work.plan, Checkpoint::open(stored)?)?;
-    math.allow_rough_products(false)?;
+    math.allow_tf32(false)?;
     let runner = |model| Runner::new(math, model, work.progress);
     evaluate([runner(&model.original)?, runner(&result)?], text, source).map(Some)
 }

@@ -1,10 +1,14 @@
-//! Dense F32 algebra, to run a model and to round with feedback.
+//! Dense F32 algebra, to run a model and to quantize it with GPTQ.
+//!
+//! The operations are small, so that a model's blocks are composed of them on either device.
 //!
 //! Float sums decide results here, and each backend sums in its own order. So a device repeats its
 //! own results exactly, and another device's only closely.
 
 mod cpu;
 mod cuda;
+mod elementwise;
+mod grid;
 
 use std::ops::Range;
 
@@ -12,25 +16,29 @@ use bytemuck::{Pod, Zeroable};
 
 pub use cpu::CpuMath;
 pub use cuda::CudaMath;
+pub use elementwise::{Binary, Unary};
+pub use grid::Grid;
 
 use super::base::error::Result;
 use super::tensor::FloatReader;
 
 /// The most positions that a sequence may have.
-pub const MAX_POSITIONS: usize = 512;
-/// Columns that are rounded one by one before a matrix product passes their errors on.
-pub const FEEDBACK_COLUMNS: usize = 128;
+pub const MAX_POSITIONS: usize = 2048;
+/// Columns that GPTQ rounds one by one before a matrix product passes their errors on.
+pub const GPTQ_BLOCK: usize = 128;
 
 /// Every matrix is row-major. One of activations has a row for each token: all sequences' first
 /// tokens, then their second ones, and so on. A cache of keys thus grows at its end.
+///
+/// A run is some adjacent columns of a row, such as one head's.
 pub trait Math: Sync {
     type Matrix: Send + Sync;
 
     /// The memory that is left for matrices.
     fn free_bytes(&self) -> Result<u64>;
 
-    /// Lets products trade their last 13 bits for speed, where the device can.
-    fn allow_rough_products(&self, allowed: bool) -> Result<()>;
+    /// Lets products round their inputs to TF32 or BF16 for speed, where the device can.
+    fn allow_tf32(&self, allowed: bool) -> Result<()>;
 
     fn zeros(&self, rows: usize, cols: usize) -> Result<Self::Matrix>;
 
@@ -39,68 +47,125 @@ pub trait Math: Sync {
     /// Some rows of a stored tensor.
     fn load(&self, tensor: &FloatReader, rows: Range<usize>, cols: usize) -> Result<Self::Matrix>;
 
+    fn load_weights(&self, tensor: &FloatReader, cols: usize) -> Result<Self::Matrix>;
+
     fn download(&self, matrix: &Self::Matrix) -> Result<Vec<f32>>;
+
+    fn copy(&self, matrix: &Self::Matrix) -> Result<Self::Matrix>;
+
+    fn look_up(&self, embedding: &Self::Matrix, tokens: &[u32]) -> Result<Self::Matrix>;
 
     fn select_rows(&self, matrix: &Self::Matrix, rows: &[u32]) -> Result<Self::Matrix>;
 
     fn set_rows(&self, matrix: &mut Self::Matrix, first: usize, rows: &Self::Matrix) -> Result<()>;
 
+    /// Adds row `i` of `terms`, times `factors[i]`, to row `rows[i]`. No row is named twice, and
+    /// `terms` may have spare rows.
+    fn add_rows(
+        &self,
+        sums: &mut Self::Matrix,
+        rows: &[u32],
+        factors: &[f32],
+        terms: &Self::Matrix,
+    ) -> Result<()>;
+
+    fn rearrange(&self, matrix: &Self::Matrix, runs: Runs) -> Result<Self::Matrix>;
+
+    /// Cuts the rows of both into `runs` runs, and puts each of the second's after the first's.
+    fn join(&self, parts: [&Self::Matrix; 2], runs: usize) -> Result<Self::Matrix>;
+
     /// `inputs` times the transpose of `weights`.
-    fn multiply(&self, inputs: &Self::Matrix, weights: &Self::Matrix) -> Result<Self::Matrix>;
+    fn matmul(&self, inputs: &Self::Matrix, weights: &Self::Matrix) -> Result<Self::Matrix>;
 
-    /// `other` is as large as `sum`, or is one row that is added to each.
-    fn add(&self, sum: Self::Matrix, other: &Self::Matrix) -> Result<Self::Matrix>;
+    /// Applies `function` to each value, and then combines it with its counterpart in another
+    /// matrix. If that has one row, it serves every row. If it is narrower, each of its columns
+    /// serves a run.
+    fn elementwise(
+        &self,
+        values: Self::Matrix,
+        function: Unary,
+        other: Option<(Binary, &Self::Matrix)>,
+    ) -> Result<Self::Matrix>;
 
-    /// RMS normalization of each run that is as long as the one row of `gains`.
-    fn normalize(
+    /// RMSNorm of each run. The one row of `gains` is repeated to the width of `values`.
+    fn rms_norm(
         &self,
         values: &Self::Matrix,
-        gains: &Self::Matrix,
+        run: usize,
+        gains: Option<&Self::Matrix>,
         epsilon: f32,
     ) -> Result<Self::Matrix>;
 
-    /// Turns each head by its position's row of `turns`: the cosines, then the sines.
-    fn rotate(&self, heads: Self::Matrix, turns: &Self::Matrix, at: Window)
-    -> Result<Self::Matrix>;
-
-    /// Causal attention. The keys and values start at position 0, and may have spare rows.
-    fn attend(
+    /// RoPE. A position's row of `table` holds cosines and then sines. It rotates as many columns
+    /// at the start of each head, pairing their first half with their second.
+    fn rope(
         &self,
-        queries: &Self::Matrix,
-        keys_and_values: [&Self::Matrix; 2],
+        heads: Self::Matrix,
         head_dim: usize,
+        table: &Self::Matrix,
         at: Window,
     ) -> Result<Self::Matrix>;
 
-    /// `silu(gates) * values`.
-    fn gate(&self, gates: Self::Matrix, values: &Self::Matrix) -> Result<Self::Matrix>;
+    /// Causal attention. The keys and values start at position 0, and may have spare rows. A head's
+    /// sink is one more score in its softmax, which has no value.
+    fn attend(
+        &self,
+        inputs: Qkv<&Self::Matrix>,
+        sinks: Option<&Self::Matrix>,
+        attention: Attention,
+        at: Window,
+    ) -> Result<Self::Matrix>;
+
+    /// A depthwise convolution without padding. `taps` has a row for each column of `values`, and
+    /// neighbouring taps read rows that lie `spacing` apart.
+    fn convolve(
+        &self,
+        values: &Self::Matrix,
+        taps: &Self::Matrix,
+        spacing: usize,
+    ) -> Result<Self::Matrix>;
+
+    /// Linear attention with decay, token by token. `state` has a row for each sequence, which
+    /// holds a matrix `S` of keys by values for each head.
+    ///
+    /// `S` is multiplied by the decay and gains `k ⊗ v`, as in Mamba-2. With rates it gains
+    /// `k ⊗ rate (v - Sᵀk)` instead, which is the delta rule. The output is `Sᵀq`. Each head of the
+    /// queries and keys serves adjacent heads of the values.
+    fn scan(
+        &self,
+        inputs: Qkv<&Self::Matrix>,
+        decays: &Self::Matrix,
+        rates: Option<&Self::Matrix>,
+        state: &mut Self::Matrix,
+    ) -> Result<Self::Matrix>;
 
     /// Samples a token from each row, given a number from 0 to 1 for each.
-    fn draw(&self, logits: &Self::Matrix, chances: &[f32]) -> Result<Vec<u32>>;
+    fn sample(&self, logits: &Self::Matrix, chances: &[f32]) -> Result<Vec<u32>>;
 
     /// Compares two models' logits, row by row. `next` are the tokens that really followed.
     fn score(&self, logits: [&Self::Matrix; 2], next: &[u32]) -> Result<Vec<Score>>;
 
-    /// Adds the products of each pair of the inputs' columns.
-    fn add_gram(&self, gram: &mut Self::Matrix, inputs: &Self::Matrix) -> Result<()>;
+    /// Adds `XᵀX`, the products of each pair of the inputs' columns.
+    fn add_hessian(&self, hessian: &mut Self::Matrix, inputs: &Self::Matrix) -> Result<()>;
 
     fn diagonal(&self, square: &Self::Matrix) -> Result<Vec<f32>>;
 
-    /// The lower Cholesky factor of `gram` with its rows and columns in `order`, and `diagonal` in
-    /// place of its own. `None` if that is not positive definite. Above its diagonal lies anything.
-    fn factor(
+    /// The lower Cholesky factor of `hessian` with its rows and columns in `order`, and `diagonal`
+    /// in place of its own. `None` if that is not positive definite. Above its diagonal lies
+    /// anything.
+    fn cholesky(
         &self,
-        gram: &Self::Matrix,
+        hessian: &Self::Matrix,
         order: &[u32],
         diagonal: &[f32],
     ) -> Result<Option<Self::Matrix>>;
 
     /// Rounds the columns from the last in `order` to the first. Each is first moved so as to undo
     /// what the errors so far do to the layer's output. Returns each weight's index in the levels.
-    fn round(
+    fn gptq(
         &self,
         weights: &Self::Matrix,
-        factor: &Self::Matrix,
+        cholesky: &Self::Matrix,
         order: &[u32],
         grid: &Grid,
     ) -> Result<Vec<u8>>;
@@ -113,39 +178,60 @@ pub struct Window {
     pub first_position: usize,
 }
 
-/// How one prediction of a model differs from the original's. Mirrors `Score` in `math.cu`.
+#[derive(Clone, Copy)]
+pub struct Qkv<T> {
+    pub queries: T,
+    pub keys: T,
+    pub values: T,
+}
+
+#[derive(Clone, Copy)]
+pub struct Attention {
+    /// Of the queries and the keys. That of the values may differ. Both are even.
+    pub head_dim: usize,
+    /// What the products of queries and keys are multiplied by.
+    pub scale: f32,
+    /// How many positions a token sees, its own included.
+    pub sliding_window: Option<usize>,
+}
+
+/// A change to every row, made to each run of `run` columns.
+#[derive(Clone, Copy)]
+pub enum Runs {
+    /// Keeps `count` columns from `first` on.
+    Slice {
+        run: usize,
+        first: usize,
+        count: usize,
+    },
+    Repeat {
+        run: usize,
+        times: usize,
+    },
+    /// Adds up `times` neighbouring runs.
+    Sum {
+        run: usize,
+        times: usize,
+    },
+}
+
+impl Runs {
+    pub fn width_after(self, width: usize) -> usize {
+        match self {
+            Self::Slice { run, count, .. } => width / run * count,
+            Self::Repeat { times, .. } => width * times,
+            Self::Sum { times, .. } => width / times,
+        }
+    }
+}
+
+/// How one prediction of a model differs from the original's. Mirrors `Score` in `logits.cu`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Score {
-    pub divergence: f32,
+    pub kl_divergence: f32,
     /// 1 if both favour the same token, else 0.
     pub agreement: f32,
-    /// Each model's negative log-likelihood of the next token.
-    pub surprise: [f32; 2],
-}
-
-/// The values that the weights of a matrix can take: `step * level - offset`.
-pub struct Grid {
-    /// At most 256, in ascending order.
-    pub levels: Vec<f32>,
-    /// Neighbours in a row that share a step and an offset. A row's last group may be short.
-    pub group: usize,
-    /// Each group's step and offset, row by row.
-    pub lines: Vec<[f32; 2]>,
-}
-
-impl Grid {
-    /// The index of the level that comes nearest to `weight`, and the value that it stands for.
-    pub fn nearest(&self, weight: f32, line: [f32; 2]) -> (u8, f32) {
-        let [step, offset] = line;
-        let scaled = if step == 0.0 { 0.0 } else { (weight + offset) / step };
-        let levels = &self.levels;
-        let above = levels.partition_point(|&level| level < scaled).clamp(1, levels.len() - 1);
-        let index = above - usize::from(scaled - levels[above - 1] < levels[above] - scaled);
-        (index as u8, self.value(index as u8, line))
-    }
-
-    pub fn value(&self, index: u8, [step, offset]: [f32; 2]) -> f32 {
-        step * self.levels[usize::from(index)] - offset
-    }
+    /// Of the next token, for each model.
+    pub negative_log_likelihood: [f32; 2],
 }

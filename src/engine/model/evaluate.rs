@@ -22,8 +22,9 @@ pub fn evaluate<M: Math>(
         let next = [&tokens[1..], &[0]].concat();
         scores.extend(&original.math.score([&logits[0], &logits[1]], &next)?[..text.length - 1]);
     }
-    let divergence = |scores: &[Score]| mean(scores, |score| score.divergence);
-    let perplexity = |model: usize| mean(&scores, |score| score.surprise[model]).exp();
+    let divergence = |scores: &[Score]| mean(scores, |score| score.kl_divergence);
+    let perplexity =
+        |model: usize| mean(&scores, |score| score.negative_log_likelihood[model]).exp();
     let (kl_divergence, perplexities) = (divergence(&scores), [perplexity(0), perplexity(1)]);
     if !(kl_divergence + perplexities[0] + perplexities[1]).is_finite() {
         let which = if perplexities[0].is_finite() { "result" } else { "original model" };

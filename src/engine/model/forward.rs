@@ -3,7 +3,7 @@
 use super::{EMBEDDING, HEAD, LINEARS, Model, Sequences, weight_name};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
-use crate::engine::math::{Math, Window};
+use crate::engine::math::{Attention, Binary, Math, Qkv, Unary, Window};
 use crate::engine::tensor::FloatReader;
 
 /// A model on a device. It holds none of the weights: callers load what they need.
@@ -101,18 +101,19 @@ impl<'a, M: Math> Runner<'a, M> {
     ) -> Result<Batch<M::Matrix>> {
         self.progress.check()?;
         let (math, Model { epsilon, head_dim, .. }) = (self.math, self.model);
+        let add = |sum, term: &_| math.elementwise(sum, Unary::Identity, Some((Binary::Add, term)));
         let linear = |linear: usize, input: &M::Matrix| {
-            let output = math.multiply(input, &layer.weights[linear])?;
-            layer.biases[linear].iter().try_fold(output, |output, bias| math.add(output, bias))
+            let output = math.matmul(input, &layer.weights[linear])?;
+            layer.biases[linear].iter().try_fold(output, add)
         };
         let turned = |which: usize, input: &M::Matrix| {
-            let normalize = |heads, gains| math.normalize(&heads, gains, *epsilon);
+            let normalize = |heads, gains| math.rms_norm(&heads, *head_dim, Some(gains), *epsilon);
             let heads =
                 layer.head_norms[which].iter().try_fold(linear(which, input)?, normalize)?;
-            math.rotate(heads, &self.turns, at)
+            math.rope(heads, *head_dim, &self.turns, at)
         };
 
-        let input = math.normalize(hidden, &layer.norms[0], *epsilon)?;
+        let input = math.rms_norm(hidden, self.model.hidden, Some(&layer.norms[0]), *epsilon)?;
         tap(0, &input)?;
         let (queries, keys, values) = (turned(0, &input)?, turned(1, &input)?, linear(2, &input)?);
         let seen = match cache {
@@ -123,15 +124,22 @@ impl<'a, M: Math> Runner<'a, M> {
                 [&*all_keys, &*all_values]
             }
         };
-        let attended = math.attend(&queries, seen, *head_dim, at)?;
+        let scale = (*head_dim as f32).sqrt().recip();
+        let attention = Attention { head_dim: *head_dim, scale, sliding_window: None };
+        let inputs = Qkv { queries: &queries, keys: seen[0], values: seen[1] };
+        let attended = math.attend(inputs, None, attention, at)?;
         tap(1, &attended)?;
-        let hidden = math.add(linear(3, &attended)?, hidden)?;
+        let hidden = add(linear(3, &attended)?, hidden)?;
 
-        let input = math.normalize(&hidden, &layer.norms[1], *epsilon)?;
+        let input = math.rms_norm(&hidden, self.model.hidden, Some(&layer.norms[1]), *epsilon)?;
         tap(2, &input)?;
-        let gated = math.gate(linear(4, &input)?, &linear(5, &input)?)?;
+        let gated = math.elementwise(
+            linear(4, &input)?,
+            Unary::Silu,
+            Some((Binary::Multiply, &linear(5, &input)?)),
+        )?;
         tap(3, &gated)?;
-        Ok(Batch { hidden: math.add(linear(6, &gated)?, &hidden)?, at })
+        Ok(Batch { hidden: add(linear(6, &gated)?, &hidden)?, at })
     }
 
     pub fn step(
@@ -161,11 +169,11 @@ impl<'a, M: Math> Runner<'a, M> {
         batch: &Batch<M::Matrix>,
     ) -> Result<M::Matrix> {
         self.progress.check()?;
-        self.math.normalize(&batch.hidden, &head.norm, self.model.epsilon)
+        self.math.rms_norm(&batch.hidden, self.model.hidden, Some(&head.norm), self.model.epsilon)
     }
 
     pub fn logits(&self, head: &Head<M::Matrix>, batch: &Batch<M::Matrix>) -> Result<M::Matrix> {
-        self.math.multiply(&self.head_input(head, batch)?, &head.weights)
+        self.math.matmul(&self.head_input(head, batch)?, &head.weights)
     }
 
     /// Records that so many tokens have passed one layer.

@@ -48,9 +48,9 @@ impl Model {
     pub fn survey_bytes(&self, tokens: usize) -> u64 {
         let squares = self.input_widths().map(|width| width * width);
         // A sum of products may need room for two more of its size.
-        let grams = squares.iter().sum::<usize>() + 2 * squares.into_iter().max().unwrap_or(0);
+        let hessians = squares.iter().sum::<usize>() + 2 * squares.into_iter().max().unwrap_or(0);
         let step = self.passing_bytes(BATCH_TOKENS).max(FIXED_BYTES + self.head_bytes());
-        bytes(tokens * self.hidden + grams) + step + self.rounding_bytes()
+        bytes(tokens * self.hidden + hessians) + step + self.rounding_bytes()
     }
 
     pub fn probing_bytes(&self) -> u64 {

@@ -28,7 +28,6 @@ pub use text::{Sequences, Tokenizer};
 use super::base::error::{Fault, Result};
 use super::base::names::excerpt;
 use super::checkpoint::Checkpoint;
-use super::math::MAX_POSITIONS;
 use super::tensor::Tensor;
 
 /// A layer's matrices, in the order in which they are used.
@@ -43,6 +42,7 @@ const LINEARS: [&str; 7] = [
 ];
 /// For each of a layer's four inputs, the matrices that read it.
 const READERS: [std::ops::Range<usize>; 4] = [0..3, 3..4, 4..6, 6..7];
+const MAX_POSITIONS: usize = 512;
 const MIN_POSITIONS: u64 = 16;
 const RUNNABLE: &str = "quantd runs only llama, mistral, qwen2 and qwen3 models, sent as a folder with \
                         their `config.json`; effort=calibrated, evaluate and max_kl_divergence need that";

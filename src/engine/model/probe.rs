@@ -51,7 +51,7 @@ impl<M: Math> Runner<'_, M> {
         let expected = self.logits(&head, &clean)?;
         let sensitivity = |logits, error: f64| -> Result<f64> {
             let scores = math.score([&expected, &logits], &tokens)?;
-            let total: f64 = scores.iter().map(|score| f64::from(score.divergence)).sum();
+            let total: f64 = scores.iter().map(|score| f64::from(score.kl_divergence)).sum();
             Ok(if error > 0.0 { total.max(0.0) / scores.len() as f64 / error } else { 0.0 })
         };
         let mut found = BTreeMap::new();

@@ -46,7 +46,7 @@ impl<M: Math> Runner<'_, M> {
                     self.count(sequences);
                 }
                 let chances: Vec<_> = (0..sequences).map(|_| random.chance()).collect();
-                written.push(math.draw(&self.logits(&head, &batch)?, &chances)?);
+                written.push(math.sample(&self.logits(&head, &batch)?, &chances)?);
             }
             for sequence in 0..sequences {
                 text.tokens.extend(written.iter().map(|tokens| tokens[sequence]));

@@ -19,7 +19,7 @@ pub struct Input<T> {
     pub number: usize,
     pub readers: Vec<String>,
     /// The summed products of each pair of its columns, and of each with itself.
-    gram: T,
+    hessian: T,
     energies: Vec<f32>,
     is_lookup: bool,
 }
@@ -27,7 +27,7 @@ pub struct Input<T> {
 pub struct Statistics<T> {
     /// The columns, from the quietest to the loudest.
     pub order: Vec<u32>,
-    /// See [`Math::factor`].
+    /// See [`Math::cholesky`].
     pub factor: T,
     /// The share of the input's energy that an error in each column costs, once the quieter
     /// columns have made up for what they can.
@@ -44,36 +44,37 @@ impl<M: Math> Runner<'_, M> {
         mut visit: impl FnMut(Input<M::Matrix>) -> Result<()>,
     ) -> Result<()> {
         let (math, mut inputs) = (self.math, self.model.readers().into_iter().enumerate());
-        let mut show = |gram: M::Matrix| {
+        let mut show = |hessian: M::Matrix| {
             let (number, readers) = inputs.next().unwrap_or_default();
             let is_lookup = self.model.is_tied && readers == [HEAD];
-            visit(Input { number, readers, energies: math.diagonal(&gram)?, gram, is_lookup })
+            visit(Input { number, readers, energies: math.diagonal(&hessian)?, hessian, is_lookup })
         };
         let mut batches = self.embed(text, BATCH_TOKENS)?;
         for layer in 0..self.model.layers {
-            let grams = self.model.input_widths().map(|width| math.zeros(width, width));
-            let mut grams = grams.into_iter().collect::<Result<Vec<_>>>()?;
+            let hessians = self.model.input_widths().map(|width| math.zeros(width, width));
+            let mut hessians = hessians.into_iter().collect::<Result<Vec<_>>>()?;
             let layer = self.layer(layer)?;
             for batch in &mut batches {
-                let mut tap = |input: usize, values: &_| math.add_gram(&mut grams[input], values);
+                let mut tap =
+                    |input: usize, values: &_| math.add_hessian(&mut hessians[input], values);
                 *batch = self.apply(&layer, batch, None, &mut tap)?;
             }
             drop(layer);
-            grams.into_iter().try_for_each(&mut show)?;
+            hessians.into_iter().try_for_each(&mut show)?;
             self.count(text.tokens.len());
         }
-        let (head, mut gram) = (self.head()?, math.zeros(self.model.hidden, self.model.hidden)?);
+        let (head, mut hessian) = (self.head()?, math.zeros(self.model.hidden, self.model.hidden)?);
         for batch in batches {
-            math.add_gram(&mut gram, &self.head_input(&head, &batch)?)?;
+            math.add_hessian(&mut hessian, &self.head_input(&head, &batch)?)?;
         }
         drop(head);
-        show(gram)
+        show(hessian)
     }
 }
 
 impl<T> Input<T> {
     pub fn statistics(self, math: &impl Math<Matrix = T>) -> Result<Statistics<T>> {
-        let Self { readers, gram, energies, is_lookup, .. } = self;
+        let Self { readers, hessian, energies, is_lookup, .. } = self;
         let mut order: Vec<_> = (0..energies.len() as u32).collect();
         order.sort_by(|&a, &b| energies[a as usize].total_cmp(&energies[b as usize]));
         let total = energies.iter().sum::<f32>() + 1e-10;
@@ -81,7 +82,7 @@ impl<T> Input<T> {
         let weigh = |lookup: f32| -> Result<(T, Vec<f32>)> {
             let damp = |energy: &f32| energy + DAMPING * (energy + median) + lookup;
             let damped: Vec<_> = energies.iter().map(damp).collect();
-            let factor = total.is_finite().then(|| math.factor(&gram, &order, &damped));
+            let factor = total.is_finite().then(|| math.cholesky(&hessian, &order, &damped));
             let factor = factor.transpose()?.flatten().ok_or_else(|| {
                 Fault::NonFiniteWeights.because(format!(
                     "the model computes NaN or infinity before it reaches `{}`; repair the checkpoint",

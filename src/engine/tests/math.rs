@@ -70,7 +70,7 @@ fn check_draws_and_scores(math: &impl Math) {
     });
     let upload = |model: usize, rows| math.upload(logits[model].repeat(rows), TOKENS).unwrap();
     let evenly: Vec<_> = (0..1000).map(|draw| (draw as f32 + 0.5) / 1000.0).collect();
-    let drawn = math.draw(&upload(0, 1000), &evenly).unwrap();
+    let drawn = math.sample(&upload(0, 1000), &evenly).unwrap();
     for (token, chance) in (0..).zip(&chances[0]) {
         let count = drawn.iter().filter(|&&drawn| drawn == token).count();
         assert!((count as f64 - 1000.0 * chance).abs() < 1.01, "token {token}");
@@ -80,11 +80,15 @@ fn check_draws_and_scores(math: &impl Math) {
     let divergence: f64 = chances[0].iter().zip(&chances[1]).map(|(p, q)| p * (p / q).ln()).sum();
     let expected = [divergence, -chances[0][7].ln(), -chances[1][7].ln()].map(|value| value as f32);
     assert_close(
-        &[score(1).divergence, score(1).surprise[0], score(1).surprise[1]],
+        &[
+            score(1).kl_divergence,
+            score(1).negative_log_likelihood[0],
+            score(1).negative_log_likelihood[1],
+        ],
         &expected,
         "scores",
     );
-    assert_eq!([score(0).divergence, score(0).agreement, score(1).agreement], [0.0, 1.0, 0.0]);
+    assert_eq!([score(0).kl_divergence, score(0).agreement, score(1).agreement], [0.0, 1.0, 0.0]);
 }
 
 /// GPTQ as it was published: after each column, the inverse Hessian corrects those that remain.
@@ -135,23 +139,23 @@ fn check_feedback(math: &impl Math) {
         Grid { levels: vec![-6.0, -4.0, -2.5, -1.0, 0.0, 1.0, 2.0, 3.5, 5.0], group: 64, lines };
     let order: Vec<_> = (0..cols as u32).map(|place| place * 7 % cols as u32).collect();
 
-    let mut gram = math.zeros(cols, cols).unwrap();
+    let mut hessian = math.zeros(cols, cols).unwrap();
     for half in inputs.chunks(tokens / 2 * cols) {
-        math.add_gram(&mut gram, &math.upload(half.to_vec(), cols).unwrap()).unwrap();
+        math.add_hessian(&mut hessian, &math.upload(half.to_vec(), cols).unwrap()).unwrap();
     }
     let diagonal: Vec<_> =
-        math.diagonal(&gram).unwrap().iter().map(|energy| energy + 1.0).collect();
-    let factor = math.factor(&gram, &order, &diagonal).unwrap().unwrap();
-    let found = math.round(&math.upload(weights.clone(), cols).unwrap(), &factor, &order, &grid);
+        math.diagonal(&hessian).unwrap().iter().map(|energy| energy + 1.0).collect();
+    let factor = math.cholesky(&hessian, &order, &diagonal).unwrap().unwrap();
+    let found = math.gptq(&math.upload(weights.clone(), cols).unwrap(), &factor, &order, &grid);
 
     let entry = |at: usize| {
         let products =
             inputs.chunks(cols).map(|input| f64::from(input[at / cols] * input[at % cols]));
         products.sum::<f64>() + f64::from(at / cols == at % cols)
     };
-    let hessian: Vec<_> = (0..cols * cols).map(entry).collect();
-    assert_eq!(found.unwrap(), round_by_inverse(&hessian, &weights, &order, &grid));
-    assert!(math.factor(&gram, &order, &vec![1.0; cols]).unwrap().is_none());
+    let exact: Vec<_> = (0..cols * cols).map(entry).collect();
+    assert_eq!(found.unwrap(), round_by_inverse(&exact, &weights, &order, &grid));
+    assert!(math.cholesky(&hessian, &order, &vec![1.0; cols]).unwrap().is_none());
 }
 
 #[test]

@@ -1,15 +1,18 @@
 //! Dense algebra on the CPU. candle makes the matrix products, and plain loops do the rest.
 
-mod feedback;
-mod layers;
+mod gptq;
+mod logits;
 mod memory;
+mod mixers;
+mod rows;
+mod vectors;
 
 use std::ops::Range;
 
 use candle_core::{DType, Device, Storage, Tensor};
 use rayon::prelude::*;
 
-use super::{Grid, Math, Score, Window};
+use super::{Attention, Binary, Grid, Math, Qkv, Runs, Score, Unary, Window};
 use crate::engine::base::error::{Error, Result};
 use crate::engine::tensor::FloatReader;
 
@@ -47,19 +50,25 @@ fn with_values<const N: usize, T>(
     Ok(visit(slices))
 }
 
-/// A matrix of the shape of `first`, whose runs of `run` values `fill` makes from their number.
-fn map_runs(
+/// A matrix of `cols` columns with as many rows as the first input. `fill` makes each row from its
+/// number, the first input's row and all of the second input.
+fn map_rows(
     [first, second]: [&Tensor; 2],
-    run: usize,
+    cols: usize,
     fill: impl Fn(usize, &[f32], &[f32], &mut [f32]) + Sync,
 ) -> Result<Tensor> {
-    let mut output = vec![0.0; first.elem_count()];
+    let (count, width) = first.dims2()?;
+    let mut output = vec![0.0; count * cols];
     with_values([first, second], |[first, second]| {
-        let runs = output.par_chunks_mut(run).zip(first.par_chunks(run)).enumerate();
-        runs.with_min_len(TASK.div_ceil(4 * run))
+        let rows = output.par_chunks_mut(cols).zip(first.par_chunks(width)).enumerate();
+        rows.with_min_len(TASK.div_ceil(4 * cols))
             .for_each(|(number, (output, first))| fill(number, first, second, output));
     })?;
-    matrix(output, first.dim(1)?)
+    matrix(output, cols)
+}
+
+fn or_empty(matrix: Option<&Tensor>) -> Result<Tensor> {
+    Ok(matrix.cloned().map_or_else(|| Tensor::zeros((0, 1), DType::F32, &Device::Cpu), Ok)?)
 }
 
 impl Math for CpuMath {
@@ -69,7 +78,7 @@ impl Math for CpuMath {
         Ok(memory::available())
     }
 
-    fn allow_rough_products(&self, _: bool) -> Result<()> {
+    fn allow_tf32(&self, _: bool) -> Result<()> {
         Ok(())
     }
 
@@ -96,6 +105,18 @@ impl Math for CpuMath {
         with_values([matrix], |[values]| values.to_vec())
     }
 
+    fn load_weights(&self, tensor: &FloatReader, cols: usize) -> Result<Tensor> {
+        self.load(tensor, 0..tensor.view.elements() as usize / cols, cols)
+    }
+
+    fn copy(&self, matrix: &Tensor) -> Result<Tensor> {
+        Ok(matrix.copy()?)
+    }
+
+    fn look_up(&self, embedding: &Tensor, tokens: &[u32]) -> Result<Tensor> {
+        self.select_rows(embedding, tokens)
+    }
+
     fn select_rows(&self, matrix: &Tensor, rows: &[u32]) -> Result<Tensor> {
         Ok(matrix.index_select(&Tensor::new(rows, &Device::Cpu)?, 0)?)
     }
@@ -104,54 +125,124 @@ impl Math for CpuMath {
         Ok(matrix.slice_set(rows, 0, first)?)
     }
 
-    fn multiply(&self, inputs: &Tensor, weights: &Tensor) -> Result<Tensor> {
-        Ok(inputs.matmul(&weights.t()?)?)
+    fn add_rows(
+        &self,
+        sums: &mut Tensor,
+        rows: &[u32],
+        factors: &[f32],
+        terms: &Tensor,
+    ) -> Result<()> {
+        let factors = matrix(factors.to_vec(), 1)?;
+        let terms = terms.narrow(0, 0, rows.len())?.broadcast_mul(&factors)?;
+        let rows = Tensor::from_slice(rows, (rows.len(), 1), &Device::Cpu)?;
+        Ok(sums.scatter_add_set(&rows.broadcast_as(terms.shape())?.contiguous()?, &terms, 0)?)
     }
 
-    fn add(&self, sum: Tensor, other: &Tensor) -> Result<Tensor> {
-        Ok(sum.broadcast_add(other)?)
-    }
-
-    fn normalize(&self, values: &Tensor, gains: &Tensor, epsilon: f32) -> Result<Tensor> {
-        map_runs([values, gains], gains.elem_count(), |_, run, gains, output| {
-            layers::normalize(run, gains, epsilon, output);
+    fn rearrange(&self, matrix: &Tensor, runs: Runs) -> Result<Tensor> {
+        map_rows([matrix, matrix], runs.width_after(matrix.dim(1)?), |_, row, _, output| {
+            rows::rearrange(row, runs, output);
         })
     }
 
-    fn rotate(&self, heads: Tensor, turns: &Tensor, at: Window) -> Result<Tensor> {
-        let head_dim = turns.dim(1)?;
-        map_runs([&heads, turns], heads.dim(1)?, |row, heads, turns, output| {
+    fn join(&self, [first, second]: [&Tensor; 2], runs: usize) -> Result<Tensor> {
+        let rows = first.dim(0)?;
+        let parts = [first.reshape((rows * runs, ()))?, second.reshape((rows * runs, ()))?];
+        Ok(Tensor::cat(&parts, 1)?.reshape((rows, ()))?)
+    }
+
+    fn matmul(&self, inputs: &Tensor, weights: &Tensor) -> Result<Tensor> {
+        Ok(inputs.matmul(&weights.t()?)?)
+    }
+
+    fn elementwise(
+        &self,
+        values: Tensor,
+        function: Unary,
+        other: Option<(Binary, &Tensor)>,
+    ) -> Result<Tensor> {
+        let operand = other.map_or(&values, |(_, operand)| operand);
+        let (count, width) = operand.dims2()?;
+        map_rows([&values, operand], values.dim(1)?, |number, row, operand, output| {
+            rows::elementwise(row, function, output);
+            if let Some((operation, _)) = other {
+                rows::combine(output, operation, &operand[number % count * width..][..width]);
+            }
+        })
+    }
+
+    fn rms_norm(
+        &self,
+        values: &Tensor,
+        run: usize,
+        gains: Option<&Tensor>,
+        epsilon: f32,
+    ) -> Result<Tensor> {
+        map_rows([values, &or_empty(gains)?], values.dim(1)?, |_, row, gains, output| {
+            rows::rms_norm(row, run, epsilon, output);
+            if !gains.is_empty() {
+                let parts = output.chunks_mut(gains.len());
+                parts.for_each(|part| rows::combine(part, Binary::Multiply, gains));
+            }
+        })
+    }
+
+    fn rope(&self, heads: Tensor, head_dim: usize, table: &Tensor, at: Window) -> Result<Tensor> {
+        let width = table.dim(1)?;
+        map_rows([&heads, table], heads.dim(1)?, |row, heads, table, output| {
             let position = at.first_position + row / at.sequences;
-            layers::rotate(heads, &turns[position * head_dim..][..head_dim], output);
+            rows::rope(heads, head_dim, &table[position * width..][..width], output);
         })
     }
 
     fn attend(
         &self,
-        queries: &Tensor,
-        [keys, values]: [&Tensor; 2],
-        head_dim: usize,
+        Qkv { queries, keys, values }: Qkv<&Tensor>,
+        sinks: Option<&Tensor>,
+        attention: Attention,
         at: Window,
     ) -> Result<Tensor> {
-        let (width, key_width) = (queries.dim(1)?, keys.dim(1)?);
-        let output = with_values([queries, keys, values], |[queries, keys, values]| {
-            layers::Attention { queries, keys, values, width, key_width, head_dim, at }.run()
+        let widths = Qkv { queries: queries.dim(1)?, keys: keys.dim(1)?, values: values.dim(1)? };
+        with_values(
+            [queries, keys, values, &or_empty(sinks)?],
+            |[queries, keys, values, sinks]| {
+                let inputs = Qkv { queries, keys, values };
+                let attending = mixers::Attending { inputs, widths, sinks, attention, at };
+                matrix(attending.run(), attending.output_width())
+            },
+        )?
+    }
+
+    fn convolve(&self, values: &Tensor, taps: &Tensor, spacing: usize) -> Result<Tensor> {
+        let cols = values.dim(1)?;
+        with_values([values, taps], |[values, taps]| {
+            matrix(mixers::convolve(values, cols, taps, spacing), cols)
+        })?
+    }
+
+    fn scan(
+        &self,
+        inputs: Qkv<&Tensor>,
+        decays: &Tensor,
+        rates: Option<&Tensor>,
+        state: &mut Tensor,
+    ) -> Result<Tensor> {
+        let (sequences, state_width) = state.dims2()?;
+        let heads = decays.dim(1)?;
+        let mut entries = self.download(state)?;
+        let all = [inputs.queries, inputs.keys, inputs.values, decays, &or_empty(rates)?];
+        let output = with_values(all, |[queries, keys, values, decays, rates]| {
+            let inputs = Qkv { queries, keys, values };
+            mixers::Scanning { inputs, decays, rates, sequences, heads }.run(&mut entries)
         })?;
-        matrix(output, width)
+        *state = matrix(entries, state_width)?;
+        matrix(output, inputs.values.dim(1)?)
     }
 
-    fn gate(&self, gates: Tensor, values: &Tensor) -> Result<Tensor> {
-        let cols = gates.dim(1)?;
-        map_runs([&gates, values], cols, |row, gates, values, output| {
-            layers::gate(gates, &values[row * cols..], output);
-        })
-    }
-
-    fn draw(&self, logits: &Tensor, chances: &[f32]) -> Result<Vec<u32>> {
+    fn sample(&self, logits: &Tensor, chances: &[f32]) -> Result<Vec<u32>> {
         let cols = logits.dim(1)?;
         with_values([logits], |[logits]| {
             let rows = logits.par_chunks(cols).zip(chances);
-            rows.map(|(logits, &chance)| layers::draw(logits, chance)).collect()
+            rows.map(|(logits, &chance)| logits::sample(logits, chance)).collect()
         })
     }
 
@@ -159,13 +250,13 @@ impl Math for CpuMath {
         let cols = logits[0].dim(1)?;
         with_values(logits, |[original, result]| {
             let rows = original.par_chunks(cols).zip(result.par_chunks(cols)).zip(next);
-            rows.map(|((original, result), &next)| layers::score([original, result], next))
+            rows.map(|((original, result), &next)| logits::score([original, result], next))
                 .collect()
         })
     }
 
-    fn add_gram(&self, gram: &mut Tensor, inputs: &Tensor) -> Result<()> {
-        *gram = gram.add(&inputs.t()?.matmul(inputs)?)?;
+    fn add_hessian(&self, hessian: &mut Tensor, inputs: &Tensor) -> Result<()> {
+        *hessian = hessian.add(&inputs.t()?.matmul(inputs)?)?;
         Ok(())
     }
 
@@ -174,17 +265,22 @@ impl Math for CpuMath {
         with_values([square], |[values]| values.iter().step_by(stride).copied().collect())
     }
 
-    fn factor(&self, gram: &Tensor, order: &[u32], diagonal: &[f32]) -> Result<Option<Tensor>> {
-        feedback::factor(gram, order, diagonal)
+    fn cholesky(
+        &self,
+        hessian: &Tensor,
+        order: &[u32],
+        diagonal: &[f32],
+    ) -> Result<Option<Tensor>> {
+        gptq::cholesky(hessian, order, diagonal)
     }
 
-    fn round(
+    fn gptq(
         &self,
         weights: &Tensor,
-        factor: &Tensor,
+        cholesky: &Tensor,
         order: &[u32],
         grid: &Grid,
     ) -> Result<Vec<u8>> {
-        feedback::round(weights, factor, order, grid)
+        gptq::round(weights, cholesky, order, grid)
     }
 }

@@ -1,4 +1,4 @@
-//! One stream on a GPU, with safe ways to call cuBLAS, cuSOLVER and the kernels of `math.cu`.
+//! One stream on a GPU, with safe ways to call cuBLAS, cuSOLVER and quantd's kernels.
 
 use std::collections::HashMap;
 use std::fmt::Debug;
@@ -10,26 +10,14 @@ use cudarc::cusolver::{self, DnHandle};
 use cudarc::driver::result::{device, mem_pool};
 use cudarc::driver::sys::{CUmemPool_attribute, CUmemoryPool};
 use cudarc::driver::{
-    CudaFunction, CudaModule, CudaSlice, CudaStream, CudaView, DevicePtr, DeviceRepr, LaunchConfig,
+    CudaFunction, CudaModule, CudaSlice, CudaStream, CudaView, DevicePtr, LaunchConfig,
     PushKernelArg,
 };
 
+use super::launch::Kernel;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::lock;
 use crate::engine::kernels::cuda::{Gpu, THREADS};
-
-/// Mirrors `Call` in `math.cu`.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-struct Call {
-    threads: u64,
-    sizes: [u64; 5],
-    number: f32,
-    buffers: [u64; 8],
-}
-
-// SAFETY: plain numbers, in the order and with the alignment of `Call` in `math.cu`.
-unsafe impl DeviceRepr for Call {}
 
 /// A row-major matrix within a buffer, or the transpose of one.
 pub struct Operand<'a> {
@@ -61,7 +49,7 @@ fn memory_pool(stream: &CudaStream) -> Option<CUmemoryPool> {
 }
 
 impl Algebra {
-    /// `module` holds the kernels of `math.cu`.
+    /// `module` holds the kernels of this folder.
     pub fn new(gpu: &Gpu, module: Arc<CudaModule>) -> Result<Self> {
         // SAFETY: this only loads NVIDIA's libraries, whose initialisers have no preconditions.
         if !unsafe { cublas::sys::is_culib_present() && cusolver::sys::is_culib_present() } {
@@ -102,31 +90,28 @@ impl Algebra {
         status.result().map_err(reported)
     }
 
-    /// Queues a kernel.
+    /// Queues a kernel. Each argument lies in the low bytes of its word.
     ///
     /// # Safety
-    /// The sizes and buffers are those that the kernel's comment names, and agree with each other.
-    pub unsafe fn launch(
-        &self,
-        (kernel, threads): (&'static str, usize),
-        sizes: &[usize],
-        number: f32,
-        buffers: &[u64],
-    ) -> Result<()> {
+    /// The arguments are those that the kernel declares, and its buffers have the sizes it assumes.
+    pub unsafe fn launch(&self, kernel: Kernel, arguments: &[u64]) -> Result<()> {
+        let Kernel { name, threads, shared_bytes } = kernel;
         let mut functions = lock(&self.functions);
-        if !functions.contains_key(kernel) {
-            functions.insert(kernel, self.module.load_function(kernel)?);
+        if !functions.contains_key(name) {
+            functions.insert(name, self.module.load_function(name)?);
         }
-        let mut call = Call { threads: threads as u64, number, ..Call::default() };
-        call.sizes.iter_mut().zip(sizes).for_each(|(slot, &size)| *slot = size as u64);
-        call.buffers[..buffers.len()].copy_from_slice(buffers);
         let config = LaunchConfig {
             grid_dim: (threads.div_ceil(THREADS) as u32, 1, 1),
             block_dim: (THREADS as u32, 1, 1),
-            shared_mem_bytes: 0,
+            shared_mem_bytes: shared_bytes as u32,
         };
-        // SAFETY: every kernel takes one `Call`, for whose contents the caller vouches.
-        unsafe { self.stream.launch_builder(&functions[kernel]).arg(&call).launch(config) }?;
+        let threads = threads as u64;
+        let mut builder = self.stream.launch_builder(&functions[name]);
+        for argument in [&threads].into_iter().chain(arguments) {
+            builder.arg(argument);
+        }
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { builder.launch(config) }?;
         Ok(())
     }
 
@@ -168,7 +153,7 @@ impl Algebra {
     }
 
     /// Puts a symmetric matrix's Cholesky factor in its lower half. Returns whether it has one.
-    pub fn factor(&self, square: &mut CudaSlice<f32>, size: usize) -> Result<bool> {
+    pub fn cholesky(&self, square: &mut CudaSlice<f32>, size: usize) -> Result<bool> {
         assert_eq!(square.len(), size * size);
         // To a column-major library, that half is the upper one.
         let half = cusolver::sys::cublasFillMode_t::CUBLAS_FILL_MODE_UPPER;

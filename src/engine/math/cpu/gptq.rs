@@ -1,21 +1,22 @@
-//! The Cholesky factor of a layer's input statistics, and the rounding that it steers.
+//! GPTQ's rounding, and the Cholesky factor of the Hessian that steers it.
 //!
-//! With the statistics `L Lᵀ` and errors `e`, a row's output error is the sum over the columns `k`
+//! With the Hessian `L Lᵀ` and errors `e`, a row's output error is the sum over the columns `k`
 //! of `(Σ e[j] L[j][k])²`, for `j` from `k` on. So once the later columns are rounded, the best value
 //! for column `k` is the one nearest to `w[k] + Σ e[j] L[j][k] / L[k][k]`, for `j` after `k`.
+//! That chooses the same levels as the published form, without inverting the Hessian.
 
 use candle_core::{DType, Device, Tensor};
 use rayon::prelude::*;
 
-use super::layers::{add_multiple, dot};
+use super::vectors::{add_multiple, dot};
 use super::{matrix, with_values};
 use crate::engine::base::error::Result;
-use crate::engine::math::{FEEDBACK_COLUMNS, Grid};
+use crate::engine::math::{GPTQ_BLOCK, Grid};
 
 const PANEL_COLUMNS: usize = 64;
 const ROWS_PER_TASK: usize = 64;
 
-pub fn factor(gram: &Tensor, order: &[u32], diagonal: &[f32]) -> Result<Option<Tensor>> {
+pub fn cholesky(hessian: &Tensor, order: &[u32], diagonal: &[f32]) -> Result<Option<Tensor>> {
     let size = order.len();
     let factor = Tensor::zeros((size, size), DType::F32, &Device::Cpu)?;
     for left in (0..size).step_by(PANEL_COLUMNS) {
@@ -25,13 +26,13 @@ pub fn factor(gram: &Tensor, order: &[u32], diagonal: &[f32]) -> Result<Option<T
             let done = factor.narrow(0, left, size - left)?.narrow(1, 0, left)?;
             panel = done.matmul(&done.narrow(0, 0, width)?.t()?)?.flatten_all()?.to_vec1()?;
         }
-        with_values([gram], |[gram]| {
+        with_values([hessian], |[hessian]| {
             panel.par_chunks_mut(width).zip(&order[left..]).for_each(|(entries, &row)| {
                 let row = row as usize;
                 for (entry, col) in entries.iter_mut().zip(&order[left..]) {
                     let col = *col as usize;
                     *entry =
-                        if row == col { diagonal[row] } else { gram[row * size + col] } - *entry;
+                        if row == col { diagonal[row] } else { hessian[row * size + col] } - *entry;
                 }
             });
         })?;
@@ -91,8 +92,8 @@ impl Rows<'_> {
         let Self { weights, lines, grid, order } = *self;
         let (cols, groups) = (order.len(), order.len().div_ceil(grid.group));
         let mut pulls = vec![0.0; weights.len()];
-        for left in (0..cols).step_by(FEEDBACK_COLUMNS).rev() {
-            let width = FEEDBACK_COLUMNS.min(cols - left);
+        for left in (0..cols).step_by(GPTQ_BLOCK).rev() {
+            let width = GPTQ_BLOCK.min(cols - left);
             let mut errors = vec![0.0; weights.len() / cols * width];
             for place in (left..left + width).rev() {
                 let (col, ties) = (order[place] as usize, &lower[place * cols..][left..=place]);

@@ -1,0 +1,133 @@
+//! The operations that mix the tokens of a sequence.
+
+use fearless_simd::{Level, dispatch};
+use rayon::prelude::*;
+
+use super::vectors::{add_multiple, dot, largest};
+use crate::engine::math::{Attention, Qkv, Window};
+
+pub struct Attending<'a> {
+    pub inputs: Qkv<&'a [f32]>,
+    pub widths: Qkv<usize>,
+    /// Empty if there are none.
+    pub sinks: &'a [f32],
+    pub attention: Attention,
+    pub at: Window,
+}
+
+impl Attending<'_> {
+    pub fn output_width(&self) -> usize {
+        self.widths.values * (self.widths.queries / self.widths.keys)
+    }
+
+    /// Goes sequence by sequence, so that its keys and values stay in the cache.
+    pub fn run(&self) -> Vec<f32> {
+        let width = self.output_width();
+        let mut output = vec![0.0; self.inputs.queries.len() / self.widths.queries * width];
+        let mut rows: Vec<_> = output.chunks_mut(width).enumerate().collect();
+        rows.sort_by_key(|(row, _)| row % self.at.sequences);
+        let level = Level::new();
+        rows.into_par_iter().for_each_init(Vec::new, |weights, (row, output)| {
+            dispatch!(level, _simd => self.attend(row, weights, output));
+        });
+        output
+    }
+
+    #[inline(always)]
+    fn attend(&self, row: usize, weights: &mut Vec<f32>, output: &mut [f32]) {
+        let Self { inputs, widths, at, .. } = *self;
+        let Attention { head_dim, scale, sliding_window } = self.attention;
+        let end = at.first_position + row / at.sequences + 1;
+        let seen = end.min(sliding_window.unwrap_or(end));
+        let rows = (end - seen..end).map(|position| position * at.sequences + row % at.sequences);
+        let heads = widths.queries / head_dim;
+        let key_heads: Vec<_> =
+            (0..heads).map(|head| head / (widths.queries / widths.keys)).collect();
+        weights.resize(heads * seen, 0.0);
+        for (position, seen_row) in rows.clone().enumerate() {
+            let queries = inputs.queries[row * widths.queries..].chunks_exact(head_dim);
+            for (head, (key_head, query)) in key_heads.iter().zip(queries).enumerate() {
+                let key = &inputs.keys[seen_row * widths.keys + key_head * head_dim..][..head_dim];
+                weights[head * seen + position] = dot(query, key) * scale;
+            }
+        }
+        for (head, weights) in weights.chunks_mut(seen).enumerate() {
+            let sink = self.sinks.get(head).copied().unwrap_or(f32::NEG_INFINITY);
+            let top = largest(weights).max(sink);
+            weights.iter_mut().for_each(|weight| *weight = (*weight - top).exp());
+            let share = (weights.iter().sum::<f32>() + (sink - top).exp()).recip();
+            weights.iter_mut().for_each(|weight| *weight *= share);
+        }
+        let value_dim = output.len() / heads;
+        for (position, seen_row) in rows.enumerate() {
+            let outputs = output.chunks_exact_mut(value_dim);
+            for (head, (key_head, output)) in key_heads.iter().zip(outputs).enumerate() {
+                let value = &inputs.values[seen_row * widths.values + key_head * value_dim..];
+                add_multiple(output, weights[head * seen + position], &value[..value_dim]);
+            }
+        }
+    }
+}
+
+pub fn convolve(values: &[f32], cols: usize, taps: &[f32], spacing: usize) -> Vec<f32> {
+    let count = taps.len() / cols;
+    let mut output = vec![0.0; values.len() - (count - 1) * spacing * cols];
+    output.par_chunks_mut(cols).enumerate().for_each(|(row, sums)| {
+        for tap in 0..count {
+            let terms = values[(row + tap * spacing) * cols..].iter().zip(taps.chunks(count));
+            sums.iter_mut().zip(terms).for_each(|(sum, (value, taps))| *sum += value * taps[tap]);
+        }
+    });
+    output
+}
+
+pub struct Scanning<'a> {
+    pub inputs: Qkv<&'a [f32]>,
+    pub decays: &'a [f32],
+    /// Empty without the delta rule.
+    pub rates: &'a [f32],
+    pub sequences: usize,
+    pub heads: usize,
+}
+
+impl Scanning<'_> {
+    pub fn run(&self, state: &mut [f32]) -> Vec<f32> {
+        let mut output = vec![0.0; self.inputs.values.len()];
+        let value_dim = output.len() / self.decays.len();
+        let lanes = self.sequences * self.heads;
+        let mut outputs: Vec<_> = (0..lanes).map(|_| Vec::new()).collect();
+        for (slot, values) in output.chunks_mut(value_dim).enumerate() {
+            outputs[slot % lanes].push((slot, values));
+        }
+        let level = Level::new();
+        state.par_chunks_mut(state.len() / lanes).zip(outputs).for_each(|(state, outputs)| {
+            let mut update = vec![0.0; value_dim];
+            for (slot, output) in outputs {
+                dispatch!(level, _simd => self.step(slot, state, &mut update, output));
+            }
+        });
+        output
+    }
+
+    /// A slot is one head of one token.
+    #[inline(always)]
+    fn step(&self, slot: usize, state: &mut [f32], update: &mut [f32], output: &mut [f32]) {
+        let value_dim = output.len();
+        let key_dim = state.len() / value_dim;
+        let sharing = self.decays.len() * key_dim / self.inputs.keys.len();
+        let query = &self.inputs.queries[slot / sharing * key_dim..][..key_dim];
+        let key = &self.inputs.keys[slot / sharing * key_dim..][..key_dim];
+        state.iter_mut().for_each(|entry| *entry *= self.decays[slot]);
+        update.copy_from_slice(&self.inputs.values[slot * value_dim..][..value_dim]);
+        if let Some(rate) = self.rates.get(slot) {
+            for (row, key) in state.chunks(value_dim).zip(key) {
+                add_multiple(update, -key, row);
+            }
+            update.iter_mut().for_each(|entry| *entry *= rate);
+        }
+        for ((row, &key), &query) in state.chunks_mut(value_dim).zip(key).zip(query) {
+            add_multiple(row, key, update);
+            add_multiple(output, query, row);
+        }
+    }
+}

@@ -1,0 +1,33 @@
+// Mirrors `math/elementwise.rs`. `function_code` in `launch.rs` gives these numbers.
+enum class Unary : u32 {
+  Identity, Silu, Gelu, ReluSquared, Sigmoid, Tanh, Softplus, Exp, SignedSqrt, Scale, Shift, AtLeast, AtMost
+};
+
+DEVICE float apply(Unary function, float parameter, float x) {
+  switch (function) {
+    case Unary::Silu: return x / (1.0f + expf(-x));
+    case Unary::Gelu: return 0.5f * x * (1.0f + tanhf(0.7978846f * (x + 0.044715f * x * x * x)));
+    case Unary::ReluSquared: return x < 0.0f ? 0.0f : x * x;
+    case Unary::Sigmoid: return 1.0f / (1.0f + expf(-x));
+    case Unary::Tanh: return tanhf(x);
+    case Unary::Softplus: return x > 20.0f ? x : log1pf(expf(x));
+    case Unary::Exp: return expf(x);
+    case Unary::SignedSqrt: return x == 0.0f || x != x ? x : copysignf(sqrtf(fmaxf(fabsf(x), 1e-6f)), x);
+    case Unary::Scale: return x * parameter;
+    case Unary::Shift: return x + parameter;
+    case Unary::AtLeast: return x < parameter ? parameter : x;
+    case Unary::AtMost: return x > parameter ? parameter : x;
+    default: return x;
+  }
+}
+
+// `other` may be null. Each of its `count` values serves a run, and then they begin again.
+KERNEL(elementwise, float* values, Unary function, float parameter, const float* other, u64 count, u64 run, u32 multiplies) {
+  THREAD_OR_RETURN(index);
+  float value = apply(function, parameter, values[index]);
+  if (other) {
+    float operand = other[count == threads ? index : index / run % count];
+    value = multiplies ? value * operand : value + operand;
+  }
+  values[index] = value;
+}

@@ -1,0 +1,106 @@
+//! How the kernels of this folder are compiled and given their arguments.
+
+use cudarc::driver::CudaSlice;
+
+use super::CudaMatrix;
+use super::algebra::address;
+use crate::engine::kernels::cuda::Program;
+use crate::engine::math::{GPTQ_BLOCK, Unary};
+
+pub fn program() -> Program {
+    let mut program = Program::of_floats(concat!(
+        include_str!("warp.cuh"),
+        include_str!("elementwise.cu"),
+        include_str!("rows.cu"),
+        include_str!("mixers.cu"),
+        include_str!("logits.cu"),
+        include_str!("gptq.cu"),
+    ));
+    program.define("int GPTQ_BLOCK", GPTQ_BLOCK);
+    program
+}
+
+pub struct Kernel {
+    pub name: &'static str,
+    pub threads: usize,
+    /// For each thread block.
+    pub shared_bytes: usize,
+}
+
+impl Kernel {
+    pub fn new(name: &'static str, threads: usize) -> Self {
+        Self { name, threads, shared_bytes: 0 }
+    }
+}
+
+pub trait Argument {
+    fn word(&self) -> u64;
+}
+
+impl Argument for usize {
+    fn word(&self) -> u64 {
+        *self as u64
+    }
+}
+
+impl Argument for bool {
+    fn word(&self) -> u64 {
+        (*self).into()
+    }
+}
+
+impl Argument for f32 {
+    fn word(&self) -> u64 {
+        self.to_bits().into()
+    }
+}
+
+impl<T> Argument for CudaSlice<T> {
+    fn word(&self) -> u64 {
+        address(self)
+    }
+}
+
+impl Argument for CudaMatrix {
+    fn word(&self) -> u64 {
+        address(&self.values)
+    }
+}
+
+impl Argument for Option<&CudaMatrix> {
+    fn word(&self) -> u64 {
+        self.map_or(0, CudaMatrix::word)
+    }
+}
+
+/// A function's number in `elementwise.cu`, and its parameter.
+pub fn function_code(function: Unary) -> (usize, f32) {
+    match function {
+        Unary::Identity => (0, 0.0),
+        Unary::Silu => (1, 0.0),
+        Unary::Gelu => (2, 0.0),
+        Unary::ReluSquared => (3, 0.0),
+        Unary::Sigmoid => (4, 0.0),
+        Unary::Tanh => (5, 0.0),
+        Unary::Softplus => (6, 0.0),
+        Unary::Exp => (7, 0.0),
+        Unary::SignedSqrt => (8, 0.0),
+        Unary::Scale(factor) => (9, factor),
+        Unary::Shift(term) => (10, term),
+        Unary::AtLeast(limit) => (11, limit),
+        Unary::AtMost(limit) => (12, limit),
+    }
+}
+
+/// `launch!(math, kernel; arguments)`, with the arguments in the order of the kernel's declaration.
+macro_rules! launch {
+    ($math:expr, $kernel:expr; $($argument:expr),+ $(,)?) => {{
+        let kernel = $kernel;
+        let arguments = [$($argument.word()),+];
+        // SAFETY: each caller takes the sizes from the buffers that it passes, and asserts whatever
+        // else the kernel relies on.
+        unsafe { $math.algebra.launch(kernel, &arguments) }
+    }};
+}
+
+pub(super) use launch;

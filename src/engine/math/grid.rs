@@ -1,0 +1,27 @@
+//! The values that a scheme lets the weights of a matrix take.
+
+/// Each weight becomes `step * level - offset`.
+pub struct Grid {
+    /// At most 256, in ascending order.
+    pub levels: Vec<f32>,
+    /// Neighbours in a row that share a step and an offset. A row's last group may be short.
+    pub group: usize,
+    /// Each group's step and offset, row by row.
+    pub lines: Vec<[f32; 2]>,
+}
+
+impl Grid {
+    /// The index of the level that comes nearest to `weight`, and the value that it stands for.
+    pub fn nearest(&self, weight: f32, line: [f32; 2]) -> (u8, f32) {
+        let [step, offset] = line;
+        let scaled = if step == 0.0 { 0.0 } else { (weight + offset) / step };
+        let levels = &self.levels;
+        let above = levels.partition_point(|&level| level < scaled).clamp(1, levels.len() - 1);
+        let index = above - usize::from(scaled - levels[above - 1] < levels[above] - scaled);
+        (index as u8, self.value(index as u8, line))
+    }
+
+    pub fn value(&self, index: u8, [step, offset]: [f32; 2]) -> f32 {
+        step * self.levels[usize::from(index)] - offset
+    }
+}
