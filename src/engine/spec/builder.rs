@@ -1,0 +1,239 @@
+//! Builds a [`ModelSpec`]. A family calls it as it would run the model, and it records the calls.
+
+use std::collections::HashMap;
+
+use super::graph::mark_last_uses;
+use super::{
+    Config, Input, Layer, ModelSpec, Op, Place, Purpose, Role, Step, Value, Weight, WeightId,
+};
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::names;
+use crate::engine::math::MAX_POSITIONS;
+use crate::engine::tensor::{Tensor, Transform};
+
+/// Where a checkpoint keeps its language model.
+pub struct Layout {
+    /// What the names of all its tensors but the head begin with.
+    pub stem: String,
+    /// The head's module.
+    pub head: String,
+    pub ties_head: bool,
+    /// Whether the language model is one part of a multimodal one.
+    pub is_wrapped: bool,
+}
+
+/// How the family's norms work, unless one says otherwise.
+#[derive(Clone, Copy, Default)]
+pub struct Norms {
+    pub epsilon: f32,
+    /// Whether each gain is one more than its stored weight.
+    pub adds_one: bool,
+}
+
+/// Names are given from the current layer on, and outside the layers from the stem on.
+pub struct Builder<'a> {
+    pub norms: Norms,
+    pub(super) spec: ModelSpec,
+    tensors: HashMap<&'a str, &'a Tensor>,
+    layout: Layout,
+    prefix: String,
+    layer: Option<usize>,
+    pub(super) expert: Option<usize>,
+    /// Of the current layer.
+    pub(super) steps: Vec<Step>,
+    values: usize,
+    /// The input that each value is, once a calibrated matrix reads it.
+    inputs: HashMap<usize, usize>,
+    missing: Vec<String>,
+    /// What is wrong with the first tensor that does not fit.
+    misfit: Option<String>,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(config: &Config, tensors: &'a [Tensor], layout: Layout) -> Result<Self> {
+        let vocabulary = config.size("vocab_size")?;
+        let first_token = config.get("bos_token_id").as_u64().filter(|&id| id < vocabulary as u64);
+        let context = config.positions("max_position_embeddings")?;
+        let spec = ModelSpec {
+            hidden: config.size("hidden_size")?,
+            vocabulary,
+            max_length: context.unwrap_or(MAX_POSITIONS).min(MAX_POSITIONS),
+            first_token: first_token.map(|id| id as u32),
+            ties_head: layout.ties_head,
+            ..ModelSpec::default()
+        };
+        let wanted = tensors.iter().filter(|tensor| tensor.unwanted.is_none());
+        Ok(Self {
+            norms: Norms::default(),
+            spec,
+            tensors: wanted.map(|tensor| (tensor.name.as_str(), tensor)).collect(),
+            prefix: layout.stem.clone(),
+            layout,
+            layer: None,
+            expert: None,
+            steps: Vec::new(),
+            values: 0,
+            inputs: HashMap::new(),
+            missing: Vec::new(),
+            misfit: None,
+        })
+    }
+
+    pub fn hidden(&self) -> usize {
+        self.spec.hidden
+    }
+
+    /// `None` if the checkpoint has no such tensor.
+    pub fn stored_shape(&self, name: &str) -> Option<&'a [u64]> {
+        self.tensors.get(format!("{}{name}", self.prefix).as_str()).map(|tensor| &tensor.shape[..])
+    }
+
+    /// Declares a weight, which `steps` make of a tensor of this name and shape.
+    pub fn weight(
+        &mut self,
+        role: Role,
+        name: &str,
+        shape: &[usize],
+        steps: Vec<Transform>,
+    ) -> WeightId {
+        let name = format!("{}{name}", self.prefix);
+        let stored: Vec<_> = shape.iter().map(|&extent| extent as u64).collect();
+        match self.tensors.get(name.as_str()) {
+            Some(tensor) if tensor.shape == stored && tensor.is_float() => {}
+            Some(Tensor { dtype, shape, .. }) => {
+                self.misfit.get_or_insert_with(|| format!(
+                    "`{name}` is {dtype} {shape:?}, but `config.json` implies floats of the shape {stored:?}"
+                ));
+            }
+            None => self.missing.push(name.clone()),
+        }
+        self.spec.weights.push(Weight {
+            role,
+            is_bias: false,
+            layer: self.layer,
+            expert: self.expert,
+            shape: steps.iter().fold(stored, |shape, step| step.shape_after(&shape)),
+            place: Place { tensor: name.clone(), steps },
+            input: None,
+            name,
+        });
+        self.spec.weights.len() - 1
+    }
+
+    pub(super) fn value(&mut self, width: usize) -> Value {
+        self.values += 1;
+        Value { id: self.values, width }
+    }
+
+    pub(super) fn push(&mut self, op: Op, width: usize) -> Value {
+        let output = self.value(width);
+        self.steps.push(Step { op, output, last_uses: Vec::new() });
+        output
+    }
+
+    /// Multiplies by a declared matrix.
+    pub fn apply(&mut self, weight: WeightId, input: Value) -> Value {
+        if matches!(self.spec.weights[weight].purpose(), Purpose::Linear | Purpose::Head) {
+            let number = *self.inputs.entry(input.id).or_insert_with(|| {
+                self.spec.inputs.push(Input { width: input.width, readers: Vec::new() });
+                self.spec.inputs.len() - 1
+            });
+            self.spec.inputs[number].readers.push(weight);
+            self.spec.weights[weight].input = Some(number);
+        }
+        self.push(Op::Linear { input, weight }, self.spec.weights[weight].shape[0] as usize)
+    }
+
+    /// The first step of every model.
+    pub fn embed(&mut self, module: &str) -> Value {
+        let shape = [self.spec.vocabulary, self.spec.hidden];
+        let weight = self.weight(Role::Embedding, &format!("{module}.weight"), &shape, Vec::new());
+        self.push(Op::Embed(weight), self.spec.hidden)
+    }
+
+    fn end_layer(&mut self) {
+        self.spec.body.push(Layer { steps: std::mem::take(&mut self.steps) });
+    }
+
+    /// Takes the residual stream through the numbered layers, each of which `layer` builds.
+    pub fn layers(
+        &mut self,
+        count: usize,
+        mut stream: Value,
+        mut layer: impl FnMut(&mut Self, usize, Value) -> Value,
+    ) -> Value {
+        for number in 0..count {
+            self.end_layer();
+            self.prefix = format!("{}layers.{number}.", self.layout.stem);
+            self.layer = Some(number);
+            stream = layer(self, number, stream);
+        }
+        self.end_layer();
+        self.prefix = self.layout.stem.clone();
+        self.layer = None;
+        self.spec.layer_count = count;
+        stream
+    }
+
+    /// The last weight of every model. A stored head is used even if the configuration ties it.
+    pub fn head(&mut self, input: Value) -> Value {
+        self.end_layer();
+        self.prefix.clear();
+        let name = format!("{}.weight", self.layout.head);
+        let is_absent = self.layout.ties_head && self.stored_shape(&name).is_none();
+        let tensor = if is_absent { &self.spec.weights[ModelSpec::EMBEDDING].name } else { &name };
+        let shape = [self.spec.vocabulary, input.width];
+        let weight = self.weight(Role::Head, &tensor.clone(), &shape, Vec::new());
+        self.spec.weights[weight].name = name;
+        self.spec.head_input = input;
+        self.apply(weight, input)
+    }
+
+    /// Refuses a tensor too many, too few, or of another shape than the settings imply.
+    pub fn finish(mut self, family: &str, logits: Value) -> Result<ModelSpec> {
+        if let Some(message) = self.misfit.take() {
+            return Err(Fault::ShapeMismatch.because(message));
+        }
+        // In reverse, so that a tied embedding counts as an embedding.
+        for weight in self.spec.weights.iter().rev() {
+            for name in [&weight.name, &weight.place.tensor] {
+                self.spec.purposes.insert(name.clone(), weight.purpose());
+            }
+        }
+        let mut unknown = Vec::new();
+        for &name in self.tensors.keys() {
+            if self.spec.purpose(name).is_none() {
+                match self.purpose_of_other(name) {
+                    Some(purpose) => drop(self.spec.purposes.insert(name.to_owned(), purpose)),
+                    None => unknown.push(name),
+                }
+            }
+        }
+        if !unknown.is_empty() {
+            unknown.sort_unstable();
+            let message = format!("a {family} model has no place for {}", names::list(&unknown));
+            return Err(Fault::UnsupportedArchitecture.because(message));
+        }
+        if !self.missing.is_empty() {
+            self.missing.dedup();
+            let missing = names::list(&self.missing);
+            let message = format!("a {family} model with this `config.json` needs {missing}");
+            return Err(Fault::MissingTensors.because(message));
+        }
+        let mut spec = ModelSpec { head: Layer { steps: self.steps }, logits, ..self.spec };
+        let layers = spec.body.iter_mut().chain([&mut spec.head]);
+        mark_last_uses(layers.flat_map(|layer| &mut layer.steps));
+        Ok(spec)
+    }
+
+    /// What a tensor that the forward pass does not read is for.
+    fn purpose_of_other(&self, name: &str) -> Option<Purpose> {
+        let is_outside =
+            !name.starts_with(&self.layout.stem) && !name.starts_with(&self.layout.head);
+        if name.ends_with("rotary_emb.inv_freq") {
+            Some(Purpose::Derived)
+        } else {
+            (self.layout.is_wrapped && is_outside).then_some(Purpose::Tower)
+        }
+    }
+}

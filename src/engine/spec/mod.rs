@@ -1,0 +1,76 @@
+//! A model as data: its weights, and the steps that compute its logits from them.
+//!
+//! Everything else follows from this: the shapes that the files must have, which matrices read the
+//! same input, the memory that a run needs, and each format's names.
+
+mod builder;
+mod config;
+mod gguf;
+mod graph;
+mod operations;
+mod rope;
+mod weight;
+
+use std::collections::HashMap;
+
+pub use builder::{Builder, Layout, Norms};
+pub use config::{Config, unsupported};
+pub use gguf::GgufSpec;
+pub use graph::{Input, Layer, Op, Step, Value};
+pub use rope::{Rope, Scaling};
+pub use weight::{Place, Purpose, Role, Weight, WeightId};
+
+#[derive(Default)]
+pub struct ModelSpec {
+    pub hidden: usize,
+    pub vocabulary: usize,
+    pub layer_count: usize,
+    /// The longest sequence that can be run.
+    pub max_length: usize,
+    pub first_token: Option<u32>,
+    /// Whether the configuration says that the embedding serves as the head too.
+    pub ties_head: bool,
+    /// In the order in which they are used.
+    pub weights: Vec<Weight>,
+    pub inputs: Vec<Input>,
+    pub ropes: Vec<Rope>,
+    /// The embedding, each of the numbered layers, and the final norm.
+    pub body: Vec<Layer>,
+    pub head: Layer,
+    /// What the body makes, and the head reads.
+    pub head_input: Value,
+    pub logits: Value,
+    /// What each of the checkpoint's tensors and each weight is for, by name.
+    purposes: HashMap<String, Purpose>,
+}
+
+impl ModelSpec {
+    pub fn purpose(&self, name: &str) -> Option<Purpose> {
+        self.purposes.get(name).copied()
+    }
+
+    /// The token embedding, which every model reads first.
+    pub const EMBEDDING: WeightId = 0;
+
+    pub fn head_weight(&self) -> WeightId {
+        self.weights.len() - 1
+    }
+
+    /// The head's, which is the last.
+    pub fn last_input(&self) -> usize {
+        self.inputs.len() - 1
+    }
+
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.body.iter().chain([&self.head]).flat_map(|layer| &layer.steps)
+    }
+
+    /// How far any layer looks back, if all of them have a sliding window.
+    pub fn widest_window(&self) -> Option<usize> {
+        let windows = self.steps().filter_map(|step| match step.op {
+            Op::Attend { attention, .. } => Some(attention.sliding_window),
+            _ => None,
+        });
+        windows.collect::<Option<Vec<_>>>()?.into_iter().max()
+    }
+}
