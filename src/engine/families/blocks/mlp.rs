@@ -1,0 +1,91 @@
+//! The dense feed-forward network.
+
+use super::{Bias, Block};
+use crate::engine::base::error::Result;
+use crate::engine::math::Unary;
+use crate::engine::spec::{Builder, Config, Role, Value};
+
+#[derive(Clone)]
+pub struct Mlp {
+    pub module: String,
+    pub width: usize,
+    pub activation: Unary,
+    pub projections: Projections,
+    pub bias: Bias,
+}
+
+/// The names of the matrices.
+#[derive(Clone, Copy)]
+pub enum Projections {
+    Gated {
+        gate: &'static str,
+        up: &'static str,
+        down: &'static str,
+    },
+    /// One matrix has the gate's rows, and then the up projection's.
+    Fused {
+        gate_up: &'static str,
+        down: &'static str,
+    },
+}
+
+impl Projections {
+    pub const LLAMA: Self = Self::Gated { gate: "gate_proj", up: "up_proj", down: "down_proj" };
+}
+
+pub fn activation(config: &Config, key: &str) -> Result<Unary> {
+    let known = [
+        ("silu", Unary::Silu),
+        ("swish", Unary::Silu),
+        ("gelu_pytorch_tanh", Unary::Gelu),
+        ("gelu_new", Unary::Gelu),
+        ("relu2", Unary::ReluSquared),
+    ];
+    config.with_default(key, "silu").choice(key, &known)
+}
+
+impl Mlp {
+    pub fn new(module: &str, width: usize, activation: Unary) -> Self {
+        Self {
+            module: module.into(),
+            width,
+            activation,
+            projections: Projections::LLAMA,
+            bias: Bias::None,
+        }
+    }
+
+    /// As in Llama.
+    pub fn read(config: &Config) -> Result<Self> {
+        Ok(Self::new("mlp", config.size("intermediate_size")?, activation(config, "hidden_act")?))
+    }
+
+    fn project(
+        &self,
+        model: &mut Builder,
+        role: Role,
+        name: &str,
+        input: Value,
+        outputs: usize,
+    ) -> Value {
+        self.bias.project(model, role, &format!("{}.{name}", self.module), input, outputs)
+    }
+}
+
+impl Block for Mlp {
+    fn build(&self, model: &mut Builder, input: Value) -> Value {
+        let (inner, down) = match self.projections {
+            Projections::Gated { gate, up, down } => {
+                let gates = self.project(model, Role::Gate, gate, input, self.width);
+                let values = self.project(model, Role::Up, up, input, self.width);
+                (model.gate(self.activation, gates, values), down)
+            }
+            Projections::Fused { gate_up, down } => {
+                let both = self.project(model, Role::GateUp, gate_up, input, 2 * self.width);
+                let [gates, values] = model.split(both, [self.width; 2]);
+                (model.gate(self.activation, gates, values), down)
+            }
+        };
+        self.project(model, Role::Down, down, inner, input.width)
+    }
+}

@@ -1,0 +1,103 @@
+//! The parts that several families are composed of.
+
+mod attention;
+pub mod gguf;
+mod mlp;
+
+pub use attention::{Attention, Bias, QkNorm};
+pub use mlp::{Mlp, Projections, activation};
+
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, Norms, Role, Value};
+
+/// A mixer or a feed-forward network.
+pub trait Block {
+    fn build(&self, model: &mut Builder, input: Value) -> Value;
+}
+
+pub fn plain_norms(config: &Config) -> Result<Norms> {
+    let config = config.with_default("rms_norm_eps", 1e-6);
+    Ok(Norms { epsilon: config.number("rms_norm_eps")? as f32, adds_one: false })
+}
+
+/// For each layer, whether `layer_types` gives it a sliding window.
+pub fn sliding_layers(config: &Config, usual: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
+    let read = |kind: &serde_json::Value| match kind.as_str()? {
+        "sliding_attention" => Some(true),
+        "full_attention" => Some(false),
+        _ => None,
+    };
+    config.by_layer("layer_types", read, usual)
+}
+
+/// `stream + block(norm(stream))`.
+pub fn pre_norm(
+    model: &mut Builder,
+    (role, norm): (Role, &str),
+    block: &dyn Block,
+    stream: Value,
+) -> Value {
+    let input = model.norm(role, norm, stream);
+    let output = block.build(model, input);
+    model.add(output, stream)
+}
+
+/// A layer with Llama's two norms.
+pub fn llama_layer(
+    model: &mut Builder,
+    mixer: &dyn Block,
+    feed_forward: &dyn Block,
+    stream: Value,
+) -> Value {
+    let stream = pre_norm(model, (Role::MixerNorm, "input_layernorm"), mixer, stream);
+    pre_norm(model, (Role::FeedForwardNorm, "post_attention_layernorm"), feed_forward, stream)
+}
+
+/// A block with a norm before it and one after it, as in Gemma.
+pub struct Sandwich {
+    before: (Role, &'static str),
+    after: (Role, &'static str),
+}
+
+impl Sandwich {
+    pub const MIXER: Self = Self {
+        before: (Role::MixerNorm, "input_layernorm"),
+        after: (Role::MixerPostNorm, "post_attention_layernorm"),
+    };
+    pub const FEED_FORWARD: Self = Self {
+        before: (Role::FeedForwardNorm, "pre_feedforward_layernorm"),
+        after: (Role::FeedForwardPostNorm, "post_feedforward_layernorm"),
+    };
+
+    pub fn open(&self, model: &mut Builder, stream: Value) -> Value {
+        model.norm(self.before.0, self.before.1, stream)
+    }
+
+    /// Adds the block's normalized output to the stream.
+    pub fn close(&self, model: &mut Builder, output: Value, stream: Value) -> Value {
+        let output = model.norm(self.after.0, self.after.1, output);
+        model.add(output, stream)
+    }
+
+    pub fn around(&self, model: &mut Builder, block: &dyn Block, stream: Value) -> Value {
+        let input = self.open(model, stream);
+        let output = block.build(model, input);
+        self.close(model, output, stream)
+    }
+}
+
+/// The embedding, the layers, the final norm and the head, under Llama's names. Returns the logits.
+pub fn decoder(
+    config: &Config,
+    model: &mut Builder,
+    layer: impl FnMut(&mut Builder, usize, Value) -> Value,
+) -> Result<Value> {
+    let stream = model.embed("embed_tokens");
+    let stream = model.layers(config.layer_count()?, stream, layer);
+    Ok(norm_and_head(model, "norm", stream))
+}
+
+pub fn norm_and_head(model: &mut Builder, norm: &str, stream: Value) -> Value {
+    let input = model.norm(Role::FinalNorm, norm, stream);
+    model.head(input)
+}

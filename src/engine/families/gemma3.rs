@@ -1,0 +1,109 @@
+//! Gemma 3: norms before and after each block, and five sliding layers to each full one.
+
+use serde_json::json;
+
+use super::Family;
+use super::blocks::{self, Attention, Bias, Mlp, QkNorm, Sandwich, gguf};
+use crate::engine::base::error::Result;
+use crate::engine::math::Unary;
+use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Rope, Scaling, Value};
+
+/// llama.cpp gives every sixth layer full attention, whatever the file says.
+const PERIOD: usize = 6;
+/// llama.cpp knows the one model that scales its queries differently by its number of layers.
+const LAYERS_OF_27B: usize = 62;
+
+pub const FAMILY: Family =
+    Family { model_type: "gemma3_text", wrappers: &[], defaults, build, gguf: Some(describe) };
+
+fn defaults() -> serde_json::Value {
+    json!({
+        "vocab_size": 262_208,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "max_position_embeddings": 131_072,
+        "query_pre_attn_scalar": 256,
+        "rope_theta": 1e6,
+        "sliding_window": 4096,
+        "sliding_window_pattern": PERIOD,
+        "tie_word_embeddings": true,
+    })
+}
+
+struct Blocks {
+    full: Attention,
+    sliding: Attention,
+    slides: Vec<bool>,
+    mlp: Mlp,
+}
+
+impl Blocks {
+    fn read(config: &Config) -> Result<Self> {
+        config.require("use_bidirectional_attention", false)?;
+        config.require("attn_logit_softcapping", serde_json::Value::Null)?;
+        let attention = Attention {
+            scale: config.number("query_pre_attn_scalar")?.sqrt().recip() as f32,
+            bias: Bias::if_set(config, "attention_bias", Bias::All)?,
+            qk_norm: QkNorm::EachHead,
+            ..Attention::read_without_rope(config)?
+        };
+        let rope = |settings| Rope::read(&settings, attention.head_dim).map(Some);
+        let period = config.size("sliding_window_pattern")?;
+        let activation = blocks::activation(config, "hidden_activation")?;
+        Ok(Self {
+            full: Attention { rope: rope(config.full_rope_settings())?, ..attention.clone() },
+            sliding: Attention {
+                rope: rope(config.sliding_rope_settings("rope_local_base_freq"))?,
+                sliding_window: config.positions("sliding_window")?,
+                ..attention
+            },
+            slides: blocks::sliding_layers(config, |layer| (layer + 1) % period != 0)?,
+            mlp: Mlp::new("mlp", config.size("intermediate_size")?, activation),
+        })
+    }
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    let Blocks { full, sliding, slides, mlp } = Blocks::read(config)?;
+    model.norms = Norms { adds_one: true, ..blocks::plain_norms(config)? };
+    let stream = model.embed("embed_tokens");
+    let stream = model.scale(stream, (model.hidden() as f64).sqrt());
+    let stream = model.layers(slides.len(), stream, |model, layer, stream| {
+        let attention = if slides[layer] { &sliding } else { &full };
+        let stream = Sandwich::MIXER.around(model, attention, stream);
+        Sandwich::FEED_FORWARD.around(model, &mlp, stream)
+    });
+    let logits = blocks::norm_and_head(model, "norm", stream);
+    Ok(model.soft_cap(logits, config.optional_number("final_logit_softcapping")?))
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let Blocks { full, sliding, slides, mlp } = Blocks::read(config)?;
+    gguf::assume_activation(&mlp, "hidden_activation", Unary::Gelu)?;
+    GgufSpec::assume(config, "attention_bias", false)?;
+    GgufSpec::assume(config, "sliding_window_pattern", PERIOD)?;
+    if (1..).zip(&slides).any(|(layer, &slides)| slides == (layer % PERIOD == 0)) {
+        return Err(GgufSpec::ignored("layer_types"));
+    }
+    let is_27b = slides.len() == LAYERS_OF_27B;
+    let scalar = if is_27b { spec.model.hidden / full.heads } else { full.head_dim };
+    GgufSpec::assume(config, "query_pre_attn_scalar", scalar)?;
+    let Some(Rope { theta, scaling: Scaling::None, .. }) = sliding.rope else {
+        return Err(GgufSpec::ignored("rope_parameters"));
+    };
+    spec.begin("gemma3");
+    gguf::describe_sizes(config, &full, spec)?;
+    gguf::describe_rope(&config.full_rope_settings(), &full, spec)?;
+    spec.number("rope.freq_base_swa", theta);
+    spec.size("attention.sliding_window", config.size_up_to("sliding_window", u32::MAX as usize)?);
+    if let Some(cap) = config.optional_number("final_logit_softcapping")? {
+        spec.number("final_logit_softcapping", cap);
+    }
+    spec.always_ties_head = true;
+    spec.never_adds_space = true;
+    // The text models share their tokenizer with those that see images.
+    spec.spare_token = Some("<image_soft_token>");
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! Qwen2 and Qwen2.5: Llama, with biases on the queries, the keys and the values.
+
+use serde_json::json;
+
+use super::Family;
+use super::blocks::{self, Attention, Bias, Mlp, gguf};
+use crate::engine::base::error::Result;
+use crate::engine::math::Unary;
+use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+
+pub const FAMILY: Family = Family {
+    model_type: "qwen2",
+    wrappers: &[],
+    defaults: || json!({"sliding_window": 4096, "max_window_layers": 28}),
+    build,
+    gguf: Some(describe),
+};
+
+pub fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    build_with(config, model, &Attention { bias: Bias::Inputs, ..Attention::read(config)? })
+}
+
+/// With `use_sliding_window`, the layers from `max_window_layers` on have one.
+pub fn build_with(config: &Config, model: &mut Builder, attention: &Attention) -> Result<Value> {
+    model.norms = blocks::plain_norms(config)?;
+    let mlp = Mlp::read(config)?;
+    let window = if config.flag("use_sliding_window")? { config.positions("sliding_window")? } else { None };
+    let first = config.optional_size("max_window_layers")?.unwrap_or(0);
+    let slides = blocks::sliding_layers(config, |layer| layer >= first)?;
+    blocks::decoder(config, model, |model, layer, stream| {
+        let attention = attention.with_window(window.filter(|_| slides[layer]));
+        blocks::llama_layer(model, &attention, &mlp, stream)
+    })
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let attention = Attention::read(config)?;
+    if attention.heads * attention.head_dim != spec.model.hidden {
+        return Err(GgufSpec::ignored("head_dim"));
+    }
+    describe_as("qwen2", config, spec)
+}
+
+pub fn describe_as(architecture: &str, config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let attention = Attention::read(config)?;
+    gguf::assume_activation(&Mlp::read(config)?, "hidden_act", Unary::Silu)?;
+    GgufSpec::assume(config, "use_sliding_window", false)?;
+    spec.begin(architecture);
+    gguf::describe_sizes(config, &attention, spec)?;
+    gguf::describe_rope(&config.rope_settings(), &attention, spec)
+}

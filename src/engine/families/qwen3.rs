@@ -1,0 +1,30 @@
+//! Qwen3: Qwen2, with a norm on each query and key head in place of the biases.
+
+use serde_json::json;
+
+use super::blocks::{Attention, Bias, QkNorm};
+use super::{Family, qwen2};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+
+pub const FAMILY: Family = Family {
+    model_type: "qwen3",
+    wrappers: &[],
+    defaults: || json!({"head_dim": 128, "sliding_window": 4096, "max_window_layers": 28}),
+    build,
+    gguf: Some(describe),
+};
+
+pub fn attention(config: &Config) -> Result<Attention> {
+    let bias = Bias::if_set(config, "attention_bias", Bias::All)?;
+    Ok(Attention { bias, qk_norm: QkNorm::EachHead, ..Attention::read(config)? })
+}
+
+pub fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    qwen2::build_with(config, model, &attention(config)?)
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    GgufSpec::assume(config, "attention_bias", false)?;
+    qwen2::describe_as("qwen3", config, spec)
+}

@@ -1,0 +1,63 @@
+//! Finds the language model in a checkpoint that may hold vision and audio towers too.
+
+use serde_json::Value;
+
+use super::FAMILIES;
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Config, Layout};
+use crate::engine::tensor::Tensor;
+
+/// What the language model's tensors may begin with, each with its head's module.
+const STEMS: [(&str, &str); 4] = [
+    ("model.language_model.", "lm_head"),
+    ("language_model.model.", "language_model.lm_head"),
+    ("backbone.", "lm_head"),
+    ("model.", "lm_head"),
+];
+
+pub struct Wrapper {
+    pub model_type: &'static str,
+    /// What transformers assumes. The wrapper's setting decides, and not the language model's.
+    pub ties_head: bool,
+}
+
+/// The wrapper, if there is one, and the language model's settings.
+pub fn unwrap(file: &Value) -> (Option<&'static Wrapper>, Value) {
+    let mut wrappers = FAMILIES
+        .iter()
+        .flat_map(|family| family.wrappers.iter().map(|wrapper| (wrapper, family.model_type)));
+    let Some((wrapper, usual)) =
+        wrappers.find(|(wrapper, _)| file["model_type"] == wrapper.model_type)
+    else {
+        return (None, file.clone());
+    };
+    // Some releases have both models' settings in one object.
+    let mut settings =
+        Some(&file["text_config"]).filter(|text| text.is_object()).unwrap_or(file).clone();
+    if settings["model_type"].is_null() || settings["model_type"] == wrapper.model_type {
+        settings["model_type"] = usual.into();
+    }
+    (Some(wrapper), settings)
+}
+
+pub fn layout(
+    wrapper: Option<&Wrapper>,
+    file: &Value,
+    config: &Config,
+    tensors: &[Tensor],
+) -> Result<Layout> {
+    const TIE: &str = "tie_word_embeddings";
+    let is_used = |(stem, _): &(&str, &str)| {
+        tensors.iter().any(|tensor| tensor.unwanted.is_none() && tensor.name.starts_with(stem))
+    };
+    let (stem, head) = STEMS.into_iter().find(is_used).unwrap_or(STEMS[STEMS.len() - 1]);
+    let ties_head = match wrapper {
+        None => config.flag(config.spelling(&["tie_embedding", TIE]))?,
+        // Before version 5, transformers saved the setting with the language model's.
+        Some(wrapper) => {
+            let stated = file[TIE].as_bool().unwrap_or(wrapper.ties_head);
+            stated || file["text_config"][TIE] == true
+        }
+    };
+    Ok(Layout { stem: stem.into(), head: head.into(), ties_head, is_wrapped: wrapper.is_some() })
+}
