@@ -11,7 +11,6 @@ use super::checkpoint::{Checkpoint, Quantization};
 use super::io::Span;
 use super::kernels::ErrorSums;
 use super::kernels::cpu::CpuKernels;
-use super::model::Settings;
 use super::report::{Cell, Errors, ModelQuality, Sizes, Style, Table};
 use super::targets::gguf;
 use super::tensor::{FloatReader, Tensor};
@@ -170,11 +169,8 @@ fn measure(
     let by_name: HashMap<_, _> =
         quantized.tensors.iter().map(|tensor| (&tensor.name, tensor)).collect();
     // A folder is held against a GGUF file under that file's names, and in its order of rows.
-    let config =
-        original.config.as_ref().filter(|_| quantized.gguf.is_some() && original.gguf.is_none());
-    let converted = config.and_then(|config| {
-        gguf::convert_tensors(&Settings::for_gguf(config).ok()?, &original.tensors).ok()
-    });
+    let is_converted = quantized.gguf.is_some() && original.gguf.is_none();
+    let converted = is_converted.then(|| gguf::tensors_of(original).ok()).flatten();
     let weights = converted.as_ref().unwrap_or(&original.tensors).iter().filter(|tensor| {
         tensor.is_float() && tensor.unwanted.is_none() && tensor.tied_to.is_none()
     });

@@ -1,11 +1,14 @@
-//! The engine: read a checkpoint, plan each tensor's fate, run the kernels, write and report.
+//! The engine: read a checkpoint, plan what happens to each tensor, run the kernels, write and report.
 //!
 //! It knows no HTTP and no SQL. Bytes come from a [`io::Source`] and go to a [`io::Destination`].
 
 pub mod base;
+pub mod calibrate;
 pub mod checkpoint;
 pub mod compare;
 pub mod containers;
+pub mod encode;
+pub mod families;
 pub mod io;
 pub mod job;
 pub mod kernels;
@@ -15,6 +18,7 @@ pub mod options;
 pub mod plan;
 pub mod report;
 pub mod scheme;
+pub mod spec;
 pub mod targets;
 pub mod tensor;
 #[cfg(test)]

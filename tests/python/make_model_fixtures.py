@@ -1,8 +1,9 @@
-"""Writes `tests/fixtures/models`: a tiny model of each family that quantd runs, with its logits.
+"""Writes `tests/fixtures/models`: tiny models of a few families, with their logits.
 
-Usage: python tests/python/make_model_fixtures.py
+Usage: python tests/python/make_model_fixtures.py [FAMILY ...]
 """
 
+import sys
 from pathlib import Path
 
 import torch
@@ -40,6 +41,12 @@ FAMILIES = {
     },
     "qwen2": {"rope_parameters": {"rope_type": "yarn", **SCALED}},
     "qwen3": {"head_dim": 24, "rms_norm_eps": 1e-3},
+    "gemma3_text": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 5,
+        "query_pre_attn_scalar": 12,
+        "final_logit_softcapping": 8.0,
+    },
 }
 
 
@@ -62,7 +69,7 @@ def write(family):
 
 
 if __name__ == "__main__":
-    for name in FAMILIES:
+    for name in sys.argv[1:] or FAMILIES:
         write(name)
     # GGUF wants a merge. It takes the place of a byte that UTF-8 never has.
     alphabet = sorted({*pre_tokenizers.ByteLevel.alphabet(), "th"} - {"ÿ"})

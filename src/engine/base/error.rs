@@ -80,6 +80,14 @@ pub fn invalid(key: &str, problem: impl Display) -> Error {
 }
 
 impl Error {
+    /// The same fault, for an error that is needed more than once.
+    pub fn repeat(&self) -> Self {
+        match self {
+            Self::Input { fault, message } => fault.because(message),
+            other => std::io::Error::other(other.to_string()).into(),
+        }
+    }
+
     /// Names the file that an input error is about.
     pub fn in_file(self, path: &str) -> Self {
         match self {

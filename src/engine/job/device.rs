@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::pool::STACK_BYTES;
 use super::{Outcome, Work, stages};
 use crate::engine::base::error::Result;
+use crate::engine::encode::STACK_BYTES;
 use crate::engine::kernels::Lane;
 use crate::engine::kernels::cpu::CpuLane;
 use crate::engine::kernels::cuda::{CudaLane, Gpu};

@@ -3,13 +3,13 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::calibrate::Calibrated;
 use super::peaks::Peaks;
-use super::pool::Pool;
 use super::writer::{self, Shared};
 use super::{Device, Work};
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::lock;
+use crate::engine::calibrate::Calibrated;
+use crate::engine::encode::Pool;
 use crate::engine::io::WrittenFile;
 use crate::engine::kernels::Measured;
 
@@ -22,7 +22,7 @@ pub fn write<T>(
     work: Work,
     supply: impl FnOnce(&Pool, &Calibrated) -> Result<T>,
 ) -> Result<(Vec<WrittenFile>, Vec<Measured>, T)> {
-    let (plan, calibrated) = (work.plan, &Calibrated::new(work));
+    let (plan, calibrated) = (work.plan, &Calibrated::new(work.plan, work.scratch, work.progress));
     let weight_files = plan.files.iter().filter(|file| !file.tensors.is_empty()).count();
     let writers = weight_files.clamp(1, MAX_WRITERS.min(device.lanes.len()));
     let lookahead = (2 * device.lanes.len()).div_ceil(writers) + 1;

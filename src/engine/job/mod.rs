@@ -1,18 +1,11 @@
 //! Carries out a plan.
 //!
-//! Each lane of the device is a thread that reads a chunk and computes it. Each output file has a
-//! writer that hands chunks to the lanes a few ahead, and hashes and writes the results in order.
+//! Each output file has a writer that hands chunks to the device's lanes a few ahead, and hashes and
+//! writes the results in order.
 
-mod blocks;
-mod calibrate;
-mod coder;
-mod convert;
-mod damage;
 mod device;
 mod files;
 mod peaks;
-mod pool;
-mod quantize;
 mod reorder;
 mod stages;
 mod writer;
@@ -20,9 +13,9 @@ mod writer;
 use std::path::Path;
 
 pub use device::Device;
-pub use stages::Notes;
 
 use super::base::Progress;
+pub use super::calibrate::Notes;
 use super::io::{Destination, WrittenFile};
 use super::plan::Plan;
 use super::report::Report;

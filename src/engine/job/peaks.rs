@@ -7,9 +7,9 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::Scope;
 
-use super::pool::Pool;
 use super::writer::Shared;
 use crate::engine::base::error::{Error, Result};
+use crate::engine::encode::Pool;
 use crate::engine::io::Span;
 use crate::engine::scheme::GlobalScale;
 use crate::engine::tensor::FloatReader;

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use super::calibrate::Calibrated;
+use super::Work;
 use super::peaks::Peaks;
-use super::pool::{Pending, Pool};
-use super::quantize::{self, TensorEncoder};
 use super::reorder::Reorder;
-use super::{Work, blocks, convert};
+use crate::engine::base::Progress;
 use crate::engine::base::error::{Error, Fault, Result};
-use crate::engine::io::{Part, PieceWriter, WrittenFile};
+use crate::engine::calibrate::Calibrated;
+use crate::engine::encode::{Chunk, Pending, Pool, Sink, TensorEncoder, blocks, convert, quantize};
+use crate::engine::io::{PieceWriter, WrittenFile};
 use crate::engine::kernels::{ErrorSums, Lane, Measured};
 use crate::engine::plan::{Action, OutputFile, PlannedTensor};
 
@@ -18,16 +18,8 @@ pub struct Shared<'a> {
     pub work: Work<'a>,
     pub chunk: u64,
     pub lookahead: usize,
-    pub calibrated: &'a Calibrated,
+    pub calibrated: &'a Calibrated<'a>,
     pub peaks: Peaks,
-}
-
-/// The next bytes of some of a tensor's parts, and what was measured while making them.
-#[derive(Default)]
-pub struct Chunk {
-    pub parts: Vec<(Part, Vec<u8>)>,
-    pub measured: Measured,
-    pub elements: usize,
 }
 
 enum Step {
@@ -36,9 +28,9 @@ enum Step {
     EndOfTensor,
 }
 
-pub struct Writer<'p, 'a> {
-    pub shared: &'a Shared<'a>,
-    pub pool: &'p Pool<'a>,
+struct Writer<'p, 'a> {
+    shared: &'a Shared<'a>,
+    pool: &'p Pool<'a>,
     steps: VecDeque<Step>,
     /// How many of the steps are with the pool.
     computing: usize,
@@ -76,25 +68,20 @@ pub fn write_file<'a>(
     Ok((writer.output.finish()?, writer.finished))
 }
 
-impl<'a> Writer<'_, 'a> {
-    fn add_tensor(&mut self, index: usize, peak: impl FnOnce() -> Result<f32>) -> Result<()> {
-        let Shared { work, calibrated, .. } = self.shared;
-        let PlannedTensor { tensor, action, .. } = &work.plan.tensors[index];
-        match action {
-            _ if calibrated.expects(index) => calibrated.copy(self, index)?,
-            Action::Drop | Action::Tie => work.progress.advance(tensor.elements()),
-            Action::Keep => convert::copy(self, tensor)?,
-            Action::Convert(float) => convert::convert(self, tensor, *float)?,
-            Action::Blocks(recipe) => blocks::quantize(self, tensor, recipe)?,
-            Action::Quantize(recipe) => {
-                quantize::quantize(self, TensorEncoder::new(tensor, recipe, peak)?)?
-            }
-        }
-        self.steps.push_back(Step::EndOfTensor);
-        Ok(())
+impl<'a> Sink<'a> for Writer<'_, 'a> {
+    fn chunk_weights(&self) -> u64 {
+        self.shared.chunk
     }
 
-    pub fn submit(
+    fn progress(&self) -> &'a Progress {
+        self.shared.work.progress
+    }
+
+    fn pool(&self) -> &Pool<'a> {
+        self.pool
+    }
+
+    fn submit(
         &mut self,
         task: impl FnOnce(&mut dyn Lane) -> Result<Chunk> + Send + 'a,
     ) -> Result<()> {
@@ -103,12 +90,37 @@ impl<'a> Writer<'_, 'a> {
         self.drain_to(self.shared.lookahead)
     }
 
-    pub fn push(&mut self, chunk: Chunk) {
+    fn push(&mut self, chunk: Chunk) {
         self.steps.push_back(Step::Ready(Box::new(chunk)));
+    }
+}
+
+impl<'a> Writer<'_, 'a> {
+    fn add_tensor(&mut self, index: usize, peak: impl FnOnce() -> Result<f32>) -> Result<()> {
+        let Shared { work, calibrated, .. } = self.shared;
+        let PlannedTensor { tensor, action, .. } = &work.plan.tensors[index];
+        match action {
+            _ if calibrated.expects(index) => self.copy_calibrated(index)?,
+            Action::Drop | Action::Tie => work.progress.advance(tensor.elements()),
+            Action::Keep => convert::copy(self, tensor)?,
+            Action::Convert(float) => convert::convert(self, tensor, *float)?,
+            Action::Blocks(recipe) => blocks::quantize(self, tensor, recipe)?,
+            Action::Quantize(recipe) => quantize(self, TensorEncoder::new(tensor, recipe, peak)?)?,
+        }
+        self.steps.push_back(Step::EndOfTensor);
+        Ok(())
+    }
+
+    fn copy_calibrated(&mut self, index: usize) -> Result<()> {
+        self.drain()?;
+        for chunk in self.shared.calibrated.wait_for(index)? {
+            self.submit(move |_| chunk())?;
+        }
+        Ok(())
     }
 
     /// Writes all that has been submitted.
-    pub fn drain(&mut self) -> Result<()> {
+    fn drain(&mut self) -> Result<()> {
         self.drain_to(0)
     }
 

@@ -33,6 +33,8 @@ pub const GPTQ_BLOCK: usize = 128;
 /// A run is some adjacent columns of a row, such as one head's.
 pub trait Math: Sync {
     type Matrix: Send + Sync;
+    /// The matrix of a linear layer or an embedding, in whichever type the device multiplies best.
+    type Weights: Send + Sync;
 
     /// The memory that is left for matrices.
     fn free_bytes(&self) -> Result<u64>;
@@ -47,13 +49,13 @@ pub trait Math: Sync {
     /// Some rows of a stored tensor.
     fn load(&self, tensor: &FloatReader, rows: Range<usize>, cols: usize) -> Result<Self::Matrix>;
 
-    fn load_weights(&self, tensor: &FloatReader, cols: usize) -> Result<Self::Matrix>;
+    fn load_weights(&self, tensor: &FloatReader, cols: usize) -> Result<Self::Weights>;
 
     fn download(&self, matrix: &Self::Matrix) -> Result<Vec<f32>>;
 
     fn copy(&self, matrix: &Self::Matrix) -> Result<Self::Matrix>;
 
-    fn look_up(&self, embedding: &Self::Matrix, tokens: &[u32]) -> Result<Self::Matrix>;
+    fn look_up(&self, embedding: &Self::Weights, tokens: &[u32]) -> Result<Self::Matrix>;
 
     fn select_rows(&self, matrix: &Self::Matrix, rows: &[u32]) -> Result<Self::Matrix>;
 
@@ -75,7 +77,7 @@ pub trait Math: Sync {
     fn join(&self, parts: [&Self::Matrix; 2], runs: usize) -> Result<Self::Matrix>;
 
     /// `inputs` times the transpose of `weights`.
-    fn matmul(&self, inputs: &Self::Matrix, weights: &Self::Matrix) -> Result<Self::Matrix>;
+    fn matmul(&self, inputs: &Self::Matrix, weights: &Self::Weights) -> Result<Self::Matrix>;
 
     /// Applies `function` to each value, and then combines it with its counterpart in another
     /// matrix. If that has one row, it serves every row. If it is narrower, each of its columns
@@ -183,6 +185,12 @@ pub struct Qkv<T> {
     pub queries: T,
     pub keys: T,
     pub values: T,
+}
+
+impl<T> Qkv<T> {
+    pub fn map<U>(self, mut change: impl FnMut(T) -> U) -> Qkv<U> {
+        Qkv { queries: change(self.queries), keys: change(self.keys), values: change(self.values) }
+    }
 }
 
 #[derive(Clone, Copy)]

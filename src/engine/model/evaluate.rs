@@ -1,21 +1,34 @@
 //! Holds a result's predictions against the original's.
 
-use super::{Runner, Sequences};
+use super::{Batch, Runner, Sequences};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::math::{Math, Score};
-use crate::engine::report::ModelQuality;
 
 /// Neighbouring tokens fare alike, so the uncertainty is taken from the means of runs of them.
 const RUN_TOKENS: usize = 64;
 
-/// `source` names the text in the report.
+/// Means over the predictions that were compared.
+pub struct Evaluation {
+    pub kl_divergence: f64,
+    pub standard_error: f64,
+    pub top1_agreement: f64,
+    /// The original's, and the result's.
+    pub perplexities: [f64; 2],
+    pub predictions: usize,
+}
+
 pub fn evaluate<M: Math>(
     [original, result]: [Runner<M>; 2],
     text: &Sequences,
-    source: &str,
-) -> Result<ModelQuality> {
-    let outputs = original.through_layers(text)?.into_iter().zip(result.through_layers(text)?);
-    let (heads, mut scores) = ([original.head()?, result.head()?], Vec::new());
+) -> Result<Evaluation> {
+    let through_body = |runner: &Runner<M>| {
+        let mut batches = Batch::of_text(text, 1);
+        runner.run_body(&mut batches).map(|()| batches)
+    };
+    let outputs = through_body(&original)?.into_iter().zip(through_body(&result)?);
+    let head = &original.model.spec().head;
+    let heads = [original.load(head)?, result.load(head)?];
+    let mut scores = Vec::new();
     for ((before, after), tokens) in outputs.zip(text.tokens.chunks(text.length)) {
         let logits = [original.logits(&heads[0], &before)?, result.logits(&heads[1], &after)?];
         // The last token predicts none, so its row is scored against any, and left out.
@@ -34,15 +47,12 @@ pub fn evaluate<M: Math>(
     let runs: Vec<_> =
         scores.chunks_exact(RUN_TOKENS.min(scores.len() / 4)).map(divergence).collect();
     let spread: f64 = runs.iter().map(|run| (run - kl_divergence).powi(2)).sum();
-    Ok(ModelQuality {
+    Ok(Evaluation {
         kl_divergence: kl_divergence.max(0.0),
-        kl_divergence_standard_error: (spread / (runs.len() * (runs.len() - 1)) as f64).sqrt(),
+        standard_error: (spread / (runs.len() * (runs.len() - 1)) as f64).sqrt(),
         top1_agreement: mean(&scores, |score| score.agreement),
-        original_perplexity: perplexities[0],
-        quantized_perplexity: perplexities[1],
-        text: source.to_owned(),
-        tokens: scores.len() as u64,
-        sequence_length: text.length as u64,
+        perplexities,
+        predictions: scores.len(),
     })
 }
 

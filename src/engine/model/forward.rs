@@ -1,191 +1,218 @@
-//! The forward pass.
+//! The forward pass: carries out the steps of a spec on a device.
 
-use super::{EMBEDDING, HEAD, LINEARS, Model, Sequences, weight_name};
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::batch::Entry;
+use super::{Batch, Cache, Model};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
-use crate::engine::math::{Attention, Binary, Math, Qkv, Unary, Window};
-use crate::engine::tensor::FloatReader;
+use crate::engine::math::{Math, Qkv, Window};
+use crate::engine::spec::{Layer, Op, Step, Value, WeightId};
+use crate::engine::tensor::{FloatReader, Tensor};
 
 /// A model on a device. It holds none of the weights: callers load what they need.
 pub struct Runner<'a, M: Math> {
     pub math: &'a M,
     pub model: &'a Model,
     pub progress: &'a Progress,
-    turns: M::Matrix,
+    rope_tables: Vec<M::Matrix>,
 }
 
-pub struct Layer<T> {
-    /// Before attention, and after it.
-    norms: [T; 2],
-    /// Of each query head and each key head.
-    head_norms: [Option<T>; 2],
-    pub weights: Vec<T>,
-    biases: Vec<Option<T>>,
+/// A layer with its weights on the device.
+pub struct Loaded<'a, M: Math> {
+    layer: &'a Layer,
+    pub matrices: HashMap<WeightId, M::Weights>,
+    vectors: HashMap<WeightId, Arc<M::Matrix>>,
 }
 
-pub struct Head<T> {
-    norm: T,
-    pub weights: T,
+/// Watches a run.
+pub trait Observer<T> {
+    /// Called with the rows of each of the spec's inputs, by its number.
+    fn input(&mut self, _number: usize, _rows: &T) -> Result<()> {
+        Ok(())
+    }
 }
 
-/// Some sequences on their way through the model.
-pub struct Batch<T> {
-    pub hidden: T,
-    pub at: Window,
-}
-
-/// Is shown each of a layer's four inputs, with its number.
-pub type Tap<'a, T> = &'a mut dyn FnMut(usize, &T) -> Result<()>;
+impl<T> Observer<T> for () {}
 
 impl<'a, M: Math> Runner<'a, M> {
-    pub fn new(math: &'a M, model: &'a Model, progress: &'a Progress) -> Result<Self> {
-        Ok(Self { math, model, progress, turns: math.upload(model.turns.clone(), model.head_dim)? })
+    /// For sequences of `length` tokens.
+    pub fn new(
+        math: &'a M,
+        model: &'a Model,
+        length: usize,
+        progress: &'a Progress,
+    ) -> Result<Self> {
+        let tables =
+            model.spec().ropes.iter().map(|rope| math.upload(rope.table(length), rope.dims));
+        Ok(Self { math, model, progress, rope_tables: tables.collect::<Result<_>>()? })
     }
 
-    pub fn load(&self, name: &str) -> Result<M::Matrix> {
+    pub fn load_matrix(&self, tensor: &Tensor) -> Result<M::Weights> {
         self.progress.check()?;
-        let tensor = &self.model.tensors[name];
-        let cols = tensor.shape[tensor.shape.len() - 1];
-        let rows = (tensor.elements() / cols) as usize;
-        self.math.load(&FloatReader::new(tensor)?, 0..rows, cols as usize)
+        self.math.load_weights(&FloatReader::new(tensor)?, tensor.shape[1] as usize)
     }
 
-    pub fn layer(&self, layer: usize) -> Result<Layer<M::Matrix>> {
-        let named = |part: &str| format!("model.layers.{layer}.{part}");
-        let optional = |part: &str| {
-            self.model
-                .tensors
-                .contains_key(&named(part))
-                .then(|| self.load(&named(part)))
-                .transpose()
-        };
-        let weights = (0..LINEARS.len()).map(|linear| self.load(&weight_name(layer, linear)));
-        Ok(Layer {
-            norms: [
-                self.load(&named("input_layernorm.weight"))?,
-                self.load(&named("post_attention_layernorm.weight"))?,
-            ],
-            head_norms: [
-                optional("self_attn.q_norm.weight")?,
-                optional("self_attn.k_norm.weight")?,
-            ],
-            weights: weights.collect::<Result<_>>()?,
-            biases: LINEARS
-                .iter()
-                .map(|name| optional(&format!("{name}.bias")))
-                .collect::<Result<_>>()?,
-        })
+    fn load_vector(&self, weight: WeightId) -> Result<Arc<M::Matrix>> {
+        let tensor = &self.model.weights[weight];
+        let cols = self.model.spec().weights[weight].columns();
+        let rows = tensor.elements() as usize / cols;
+        self.math.load(&FloatReader::new(tensor)?, 0..rows, cols).map(Arc::new)
     }
 
-    pub fn head(&self) -> Result<Head<M::Matrix>> {
-        Ok(Head { norm: self.load("model.norm.weight")?, weights: self.load(HEAD)? })
-    }
-
-    /// Batches of at most `tokens`, or of one sequence.
-    pub fn embed(&self, text: &Sequences, tokens: usize) -> Result<Vec<Batch<M::Matrix>>> {
-        let embedding = self.load(EMBEDDING)?;
-        let batch = |part: Sequences| {
-            let hidden = self.math.select_rows(&embedding, &part.by_position())?;
-            Ok(Batch { hidden, at: Window { sequences: part.count(), first_position: 0 } })
-        };
-        text.parts(tokens).map(batch).collect()
-    }
-
-    /// Takes a batch through a layer, whose earlier keys and values are in `cache` if it has any.
-    pub fn apply(
-        &self,
-        layer: &Layer<M::Matrix>,
-        &Batch { ref hidden, at }: &Batch<M::Matrix>,
-        cache: Option<&mut [M::Matrix; 2]>,
-        tap: Tap<M::Matrix>,
-    ) -> Result<Batch<M::Matrix>> {
-        self.progress.check()?;
-        let (math, Model { epsilon, head_dim, .. }) = (self.math, self.model);
-        let add = |sum, term: &_| math.elementwise(sum, Unary::Identity, Some((Binary::Add, term)));
-        let linear = |linear: usize, input: &M::Matrix| {
-            let output = math.matmul(input, &layer.weights[linear])?;
-            layer.biases[linear].iter().try_fold(output, add)
-        };
-        let turned = |which: usize, input: &M::Matrix| {
-            let normalize = |heads, gains| math.rms_norm(&heads, *head_dim, Some(gains), *epsilon);
-            let heads =
-                layer.head_norms[which].iter().try_fold(linear(which, input)?, normalize)?;
-            math.rope(heads, *head_dim, &self.turns, at)
-        };
-
-        let input = math.rms_norm(hidden, self.model.hidden, Some(&layer.norms[0]), *epsilon)?;
-        tap(0, &input)?;
-        let (queries, keys, values) = (turned(0, &input)?, turned(1, &input)?, linear(2, &input)?);
-        let seen = match cache {
-            None => [&keys, &values],
-            Some([all_keys, all_values]) => {
-                math.set_rows(all_keys, at.first_position * at.sequences, &keys)?;
-                math.set_rows(all_values, at.first_position * at.sequences, &values)?;
-                [&*all_keys, &*all_values]
+    pub fn load<'l>(&self, layer: &'l Layer) -> Result<Loaded<'l, M>> {
+        let mut loaded = Loaded { layer, matrices: HashMap::new(), vectors: HashMap::new() };
+        for step in &layer.steps {
+            if let Some(weight) = step.op.matrix() {
+                loaded.matrices.insert(weight, self.load_matrix(&self.model.weights[weight])?);
+            } else if let Op::Load(weight) = step.op {
+                loaded.vectors.insert(weight, self.load_vector(weight)?);
             }
-        };
-        let scale = (*head_dim as f32).sqrt().recip();
-        let attention = Attention { head_dim: *head_dim, scale, sliding_window: None };
-        let inputs = Qkv { queries: &queries, keys: seen[0], values: seen[1] };
-        let attended = math.attend(inputs, None, attention, at)?;
-        tap(1, &attended)?;
-        let hidden = add(linear(3, &attended)?, hidden)?;
-
-        let input = math.rms_norm(&hidden, self.model.hidden, Some(&layer.norms[1]), *epsilon)?;
-        tap(2, &input)?;
-        let gated = math.elementwise(
-            linear(4, &input)?,
-            Unary::Silu,
-            Some((Binary::Multiply, &linear(5, &input)?)),
-        )?;
-        tap(3, &gated)?;
-        Ok(Batch { hidden: add(linear(6, &gated)?, &hidden)?, at })
-    }
-
-    pub fn step(
-        &self,
-        layer: &Layer<M::Matrix>,
-        batch: &Batch<M::Matrix>,
-    ) -> Result<Batch<M::Matrix>> {
-        self.apply(layer, batch, None, &mut |_, _| Ok(()))
-    }
-
-    /// Each sequence by itself, after the last layer.
-    pub fn through_layers(&self, text: &Sequences) -> Result<Vec<Batch<M::Matrix>>> {
-        let mut batches = self.embed(text, 1)?;
-        for layer in 0..self.model.layers {
-            let layer = self.layer(layer)?;
-            for batch in &mut batches {
-                *batch = self.step(&layer, batch)?;
-            }
-            self.count(text.tokens.len());
         }
-        Ok(batches)
+        Ok(loaded)
     }
 
-    pub fn head_input(
+    /// Takes the batches through a layer. A cache serves a single batch.
+    pub fn run(
         &self,
-        head: &Head<M::Matrix>,
-        batch: &Batch<M::Matrix>,
-    ) -> Result<M::Matrix> {
-        self.progress.check()?;
-        self.math.rms_norm(&batch.hidden, self.model.hidden, Some(&head.norm), self.model.epsilon)
+        loaded: &Loaded<M>,
+        batches: &mut [Batch<M::Matrix>],
+        mut cache: Option<&mut Cache<M::Matrix>>,
+        observer: &mut dyn Observer<M::Matrix>,
+    ) -> Result<()> {
+        for batch in batches {
+            self.progress.check()?;
+            for step in &loaded.layer.steps {
+                self.show_input(step, batch, observer)?;
+                self.step(loaded, step, batch, cache.as_deref_mut())?;
+            }
+        }
+        Ok(())
     }
 
-    pub fn logits(&self, head: &Head<M::Matrix>, batch: &Batch<M::Matrix>) -> Result<M::Matrix> {
-        self.math.matmul(&self.head_input(head, batch)?, &head.weights)
+    /// Takes the batches through every layer but the head.
+    pub fn run_body(&self, batches: &mut [Batch<M::Matrix>]) -> Result<()> {
+        for layer in &self.model.spec().body {
+            self.run(&self.load(layer)?, batches, None, &mut ())?;
+            self.count(batches.iter().map(|batch| batch.tokens.len()).sum());
+        }
+        Ok(())
+    }
+
+    /// Of a batch that has passed the body.
+    pub fn logits(&self, head: &Loaded<M>, batch: &Batch<M::Matrix>) -> Result<Arc<M::Matrix>> {
+        let mut batches = [batch.clone()];
+        self.run(head, &mut batches, None, &mut ())?;
+        Ok(batches[0].values[&self.model.spec().logits.id].clone())
     }
 
     /// Records that so many tokens have passed one layer.
     pub fn count(&self, tokens: usize) {
-        self.progress.advance(self.model.work(tokens) / self.model.layers as u64);
+        self.progress.advance(self.model.work(tokens) / self.model.spec().body.len() as u64);
     }
-}
 
-impl Model {
-    /// What running `tokens` adds to the progress, in which quantizing a weight counts as one.
-    pub fn work(&self, tokens: usize) -> u64 {
-        const TOKENS_PER_QUANTIZING: u64 = 128;
-        self.parameters * tokens as u64 / TOKENS_PER_QUANTIZING
+    /// An input is shown once, before the first of its readers.
+    fn show_input(
+        &self,
+        step: &Step,
+        batch: &Batch<M::Matrix>,
+        observer: &mut dyn Observer<M::Matrix>,
+    ) -> Result<()> {
+        let spec = self.model.spec();
+        if let Op::Linear { input, weight } = step.op
+            && let Some(number) = spec.weights[weight].input
+            && spec.inputs[number].readers[0] == weight
+        {
+            observer.input(number, batch.get(input))?;
+        }
+        Ok(())
+    }
+
+    fn step(
+        &self,
+        loaded: &Loaded<M>,
+        step: &Step,
+        batch: &mut Batch<M::Matrix>,
+        cache: Option<&mut Cache<M::Matrix>>,
+    ) -> Result<()> {
+        let output = match step.op {
+            Op::Load(weight) => loaded.vectors[&weight].clone(),
+            _ => Arc::new(self.compute(loaded, step, batch, cache)?),
+        };
+        step.last_uses.iter().for_each(|value| drop(batch.values.remove(&value.id)));
+        batch.values.insert(step.output.id, output);
+        Ok(())
+    }
+
+    fn compute(
+        &self,
+        loaded: &Loaded<M>,
+        step: &Step,
+        batch: &mut Batch<M::Matrix>,
+        cache: Option<&mut Cache<M::Matrix>>,
+    ) -> Result<M::Matrix> {
+        let math = self.math;
+        match step.op {
+            Op::Load(_) => unreachable!("`step` shares the loaded vector"),
+            Op::Embed(weight) => math.look_up(&loaded.matrices[&weight], batch.current_tokens()),
+            Op::Linear { input, weight } => {
+                math.matmul(batch.get(input), &loaded.matrices[&weight])
+            }
+            Op::Elementwise { input, function, other } => {
+                let other =
+                    other.map(|(operation, other)| (operation, batch.values[&other.id].clone()));
+                let other = other.as_ref().map(|(operation, other)| (*operation, &**other));
+                math.elementwise(self.take(step, batch, input)?, function, other)
+            }
+            Op::RmsNorm { input, run, gains, epsilon } => {
+                math.rms_norm(batch.get(input), run, gains.map(|gains| batch.get(gains)), epsilon)
+            }
+            Op::Rearrange { input, runs } => math.rearrange(batch.get(input), runs),
+            Op::Rope { input, head_dim, table } => math.rope(
+                self.take(step, batch, input)?,
+                head_dim,
+                &self.rope_tables[table],
+                batch.at,
+            ),
+            Op::Attend { inputs, sinks, attention } => {
+                let mut seen = inputs.map(|input| batch.get(input));
+                if let Some(cache) = cache {
+                    let id = step.output.id;
+                    self.remember(cache, (id, Entry::Keys), inputs.keys, batch)?;
+                    self.remember(cache, (id, Entry::Values), inputs.values, batch)?;
+                    let [keys, values] =
+                        [Entry::Keys, Entry::Values].map(|entry| &cache.entries[&(id, entry)]);
+                    seen = Qkv { keys, values, ..seen };
+                }
+                math.attend(seen, sinks.map(|sinks| batch.get(sinks)), attention, batch.at)
+            }
+        }
+    }
+
+    /// An input for an operation to overwrite. It is copied unless nothing else will read it.
+    fn take(&self, step: &Step, batch: &mut Batch<M::Matrix>, input: Value) -> Result<M::Matrix> {
+        let shared = batch.values[&input.id].clone();
+        if step.last_uses.iter().any(|value| value.id == input.id) {
+            batch.values.remove(&input.id);
+        }
+        Arc::try_unwrap(shared).or_else(|shared| self.math.copy(&shared))
+    }
+
+    /// Appends the batch's rows of a value to those of its earlier positions.
+    fn remember(
+        &self,
+        cache: &mut Cache<M::Matrix>,
+        key: (usize, Entry),
+        value: Value,
+        batch: &Batch<M::Matrix>,
+    ) -> Result<()> {
+        let Window { sequences, first_position } = batch.at;
+        let known = cache.entries.remove(&key);
+        let mut all =
+            known.map_or_else(|| self.math.zeros(cache.length * sequences, value.width), Ok)?;
+        self.math.set_rows(&mut all, first_position * sequences, batch.get(value))?;
+        cache.entries.insert(key, all);
+        Ok(())
     }
 }

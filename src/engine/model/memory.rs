@@ -1,12 +1,16 @@
-//! The memory that each way of running a model needs on its device. Every value there is an F32.
+//! The memory that each way of running a model needs on its device, if every value there is an F32.
 
-use super::probe::PROBE_TOKENS;
+use super::Model;
 use super::sample::AT_ONCE;
-use super::statistics::BATCH_TOKENS;
-use super::{LINEARS, Model};
+use crate::engine::spec::{Layer, Op, Step};
 
+/// Tokens that pass a layer at once in calibration.
+pub const BATCH_TOKENS: usize = 2048;
 /// Weights of one matrix that are rounded at once.
 pub const SLAB_WEIGHTS: usize = 1 << 25;
+/// The text that each matrix is probed with.
+pub const PROBE_SEQUENCES: usize = 4;
+pub const PROBE_LENGTH: usize = 64;
 /// For buffers that do not grow with the model.
 const FIXED_BYTES: u64 = 256 << 20;
 
@@ -14,54 +18,102 @@ fn bytes(values: usize) -> u64 {
     4 * values as u64
 }
 
+/// How many values a batch holds for each token.
+#[derive(Default)]
+struct Widths {
+    /// At most, while it runs.
+    running: usize,
+    /// At most, while it waits for the other batches.
+    waiting: usize,
+}
+
 impl Model {
-    pub(super) fn layer_bytes(&self) -> u64 {
-        bytes(self.hidden * (2 * self.query_width + 2 * self.key_width + 3 * self.intermediate))
+    pub(super) fn layer_bytes(&self, layer: &Layer) -> u64 {
+        let matrices = layer.steps.iter().filter_map(|step| step.op.matrix());
+        4 * matrices.map(|weight| self.weights[weight].elements()).sum::<u64>()
+    }
+
+    fn largest_layer_bytes(&self) -> u64 {
+        self.spec().body.iter().map(|layer| self.layer_bytes(layer)).max().unwrap_or(0)
     }
 
     fn head_bytes(&self) -> u64 {
-        bytes(self.hidden * self.vocabulary)
+        self.layer_bytes(&self.spec().head)
     }
 
-    /// What a layer holds while `tokens` pass it.
-    fn passing_bytes(&self, tokens: usize) -> u64 {
-        let widths =
-            5 * self.hidden + 3 * self.query_width + 3 * self.key_width + 3 * self.intermediate;
-        FIXED_BYTES + self.layer_bytes() + bytes(tokens * widths)
+    fn widths(&self) -> Widths {
+        let (mut widths, mut held) = (Widths::default(), 0);
+        for layer in &self.spec().body {
+            for Step { output, last_uses, .. } in &layer.steps {
+                widths.running = widths.running.max(held + output.width);
+                held =
+                    held + output.width - last_uses.iter().map(|value| value.width).sum::<usize>();
+            }
+            widths.waiting = widths.waiting.max(held);
+        }
+        widths
     }
 
-    pub fn sampling_bytes(&self) -> u64 {
-        let cache = 2 * self.layers * AT_ONCE * self.calibration_length() * self.key_width;
-        self.passing_bytes(AT_ONCE)
+    /// For `tokens` in batches of `batch`, with one layer loaded.
+    fn running_bytes(&self, tokens: usize, batch: usize) -> u64 {
+        let Widths { running, waiting } = self.widths();
+        // Freed memory is not always fit for the next value.
+        FIXED_BYTES + self.largest_layer_bytes() + bytes(tokens * waiting + 2 * batch * running)
+    }
+
+    pub fn sampling_bytes(&self, length: usize) -> u64 {
+        let remembered = |step: &Step| match step.op {
+            Op::Attend { inputs, .. } => length * (inputs.keys.width + inputs.values.width),
+            _ => 0,
+        };
+        let each_sequence =
+            self.spec().steps().map(remembered).sum::<usize>() + self.spec().vocabulary;
+        self.running_bytes(AT_ONCE, AT_ONCE)
             + 2 * self.head_bytes()
-            + bytes(cache + AT_ONCE * self.vocabulary)
+            + bytes(AT_ONCE * each_sequence)
+    }
+
+    fn widest_input(&self) -> usize {
+        self.spec().inputs.iter().map(|input| input.width).max().unwrap_or(0)
     }
 
     /// What it takes to round the readers of one input.
     pub fn rounding_bytes(&self) -> u64 {
-        let widest = self.input_widths().into_iter().max().unwrap_or(0);
-        let largest = self.hidden * widest.max(self.vocabulary);
-        bytes(2 * widest * widest + 3 * largest.min(SLAB_WEIGHTS))
+        let largest = self.spec().weights.iter().map(|weight| weight.elements()).max().unwrap_or(0);
+        bytes(2 * self.widest_input().pow(2) + 3 * SLAB_WEIGHTS.min(largest as usize))
     }
 
     /// With one input being rounded meanwhile.
     pub fn survey_bytes(&self, tokens: usize) -> u64 {
-        let squares = self.input_widths().map(|width| width * width);
+        let spec = self.spec();
+        let mut hessians = vec![0; spec.layer_count + 1];
+        for input in &spec.inputs {
+            let reader = &spec.weights[input.readers[0]];
+            if reader.is_representative() {
+                hessians[reader.layer.unwrap_or(spec.layer_count)] += input.width.pow(2);
+            }
+        }
         // A sum of products may need room for two more of its size.
-        let hessians = squares.iter().sum::<usize>() + 2 * squares.into_iter().max().unwrap_or(0);
-        let step = self.passing_bytes(BATCH_TOKENS).max(FIXED_BYTES + self.head_bytes());
-        bytes(tokens * self.hidden + hessians) + step + self.rounding_bytes()
+        let hessians = hessians.into_iter().max().unwrap_or(0) + 2 * self.widest_input().pow(2);
+        self.running_bytes(tokens, BATCH_TOKENS) + bytes(hessians) + self.rounding_bytes()
+    }
+
+    /// How many kinds of matrix a budget probes.
+    pub fn probes(&self) -> usize {
+        let weights = self.spec().weights.iter();
+        1 + weights.filter(|weight| weight.input.is_some() && weight.is_representative()).count()
     }
 
     pub fn probing_bytes(&self) -> u64 {
-        let held = PROBE_TOKENS * (self.layers * LINEARS.len() * self.hidden + 2 * self.vocabulary);
-        bytes(held)
-            + self.passing_bytes(PROBE_TOKENS)
-            + self.layer_bytes().max(2 * self.head_bytes())
+        let tokens = PROBE_SEQUENCES * PROBE_LENGTH;
+        self.running_bytes(tokens * self.probes(), tokens)
+            + self.largest_layer_bytes().max(self.head_bytes())
+            + bytes(2 * tokens * self.spec().vocabulary)
     }
 
-    pub fn evaluation_bytes(&self, tokens: usize) -> u64 {
-        let heads = FIXED_BYTES + 2 * (self.head_bytes() + bytes(self.positions * self.vocabulary));
-        2 * bytes(tokens * self.hidden) + heads.max(self.passing_bytes(self.positions))
+    pub fn evaluation_bytes(&self, tokens: usize, length: usize) -> u64 {
+        self.running_bytes(2 * tokens, length)
+            + self.head_bytes()
+            + bytes(2 * length * self.spec().vocabulary)
     }
 }

@@ -1,7 +1,8 @@
 //! Has the model write its own calibration text.
 
-use super::forward::Batch;
-use super::{EMBEDDING, Random, Runner, Sequences};
+use super::forward::Loaded;
+use super::random::Random;
+use super::{Batch, Cache, Runner, Sequences};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Math, Window};
 
@@ -12,46 +13,54 @@ pub const AT_ONCE: usize = 64;
 const PROPER_START: usize = 4;
 
 impl<M: Math> Runner<'_, M> {
-    pub fn sample(&self, tokens: usize) -> Result<Sequences> {
-        let (math, model, mut random) = (self.math, self.model, Random::default());
-        let length = model.calibration_length();
-        // Every layer is needed for every token. Those that do not fit are loaded each time.
-        let spare = math.free_bytes()?.saturating_sub(model.sampling_bytes());
-        let resident = model.layers.min((spare / 4 * 3 / model.layer_bytes()) as usize);
-        let resident = (0..resident).map(|layer| self.layer(layer)).collect::<Result<Vec<_>>>()?;
-        let (embedding, head) = (self.load(EMBEDDING)?, self.head()?);
-        let (mut text, count) = (Sequences { length, tokens: Vec::new() }, tokens.div_ceil(length));
+    pub fn sample(&self, tokens: usize, length: usize) -> Result<Sequences> {
+        let spec = self.model.spec();
+        let resident = self.load_resident(length)?;
+        let head = self.load(&spec.head)?;
+        let mut random = Random::default();
+        let mut text = Sequences { length, tokens: Vec::new() };
+        let count = tokens.div_ceil(length);
         for first in (0..count).step_by(AT_ONCE) {
             let sequences = AT_ONCE.min(count - first);
-            let cache = || math.zeros(length * sequences, model.key_width);
-            let caches = (0..model.layers).map(|_| Ok([cache()?, cache()?]));
-            let mut caches = caches.collect::<Result<Vec<_>>>()?;
             let start = |sequence: usize| {
-                let proper = model.first_token.filter(|_| sequence.is_multiple_of(PROPER_START));
-                proper.unwrap_or_else(|| random.below(model.vocabulary))
+                let proper = spec.first_token.filter(|_| sequence.is_multiple_of(PROPER_START));
+                proper.unwrap_or_else(|| random.below(spec.vocabulary))
             };
-            let mut written = vec![(0..sequences).map(start).collect::<Vec<_>>()];
+            let mut written: Vec<_> = (0..sequences).map(start).collect();
+            let mut cache = Cache::new(length);
             for first_position in 0..length - 1 {
-                let hidden = math.select_rows(&embedding, &written[first_position])?;
-                let mut batch = Batch { hidden, at: Window { sequences, first_position } };
-                for (layer, cache) in caches.iter_mut().enumerate() {
-                    let loaded;
-                    let layer = if layer < resident.len() {
-                        &resident[layer]
-                    } else {
-                        loaded = self.layer(layer)?;
-                        &loaded
+                let mut batches =
+                    [Batch::new(written.clone(), Window { sequences, first_position })];
+                for (number, layer) in spec.body.iter().enumerate() {
+                    let layer = match resident.get(number) {
+                        Some(loaded) => loaded,
+                        None => &self.load(layer)?,
                     };
-                    batch = self.apply(layer, &batch, Some(cache), &mut |_, _| Ok(()))?;
+                    self.run(layer, &mut batches, Some(&mut cache), &mut ())?;
                     self.count(sequences);
                 }
                 let chances: Vec<_> = (0..sequences).map(|_| random.chance()).collect();
-                written.push(math.sample(&self.logits(&head, &batch)?, &chances)?);
+                written.extend(self.math.sample(&*self.logits(&head, &batches[0])?, &chances)?);
             }
             for sequence in 0..sequences {
-                text.tokens.extend(written.iter().map(|tokens| tokens[sequence]));
+                text.tokens.extend(written[sequence..].iter().step_by(sequences));
             }
         }
         Ok(text)
+    }
+
+    /// Every layer is needed for every token. These are the first ones, as many as fit and at least
+    /// the embedding. The others are loaded each time.
+    fn load_resident(&self, length: usize) -> Result<Vec<Loaded<'_, M>>> {
+        let needed = self.model.sampling_bytes(length);
+        let mut spare = self.math.free_bytes()?.saturating_sub(needed) / 4 * 3;
+        let body = &self.model.spec().body;
+        let mut resident = vec![self.load(&body[0])?];
+        for layer in &body[1..] {
+            let Some(left) = spare.checked_sub(self.model.layer_bytes(layer)) else { break };
+            spare = left;
+            resident.push(self.load(layer)?);
+        }
+        Ok(resident)
     }
 }

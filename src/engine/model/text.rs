@@ -5,15 +5,16 @@ use std::thread;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Model, Random};
+use super::random::Random;
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::{InputFile, side_files};
+use crate::engine::spec::ModelSpec;
 
 /// Both were written for quantd, and share no passage.
 const CALIBRATION_TEXT: &str = include_str!("calibration.txt");
 const EVALUATION_TEXT: &str = include_str!("evaluation.txt");
-const CALIBRATION_LENGTH: usize = 256;
+const MAX_EVALUATION_TOKENS: usize = 8192;
 const MAX_EVALUATION_SEQUENCES: usize = 16;
 const MIN_TOKENS: usize = 32;
 /// No more of a text is read for each token that is wanted. Real tokens average about four bytes.
@@ -63,15 +64,9 @@ impl Sequences {
     }
 }
 
-impl Model {
-    pub(super) fn calibration_length(&self) -> usize {
-        CALIBRATION_LENGTH.min(self.positions)
-    }
-}
-
 pub struct Tokenizer<'a> {
     inner: tokenizers::Tokenizer,
-    model: &'a Model,
+    model: &'a ModelSpec,
     /// What the tokenizer puts before every text.
     prefix: Vec<u32>,
 }
@@ -104,7 +99,7 @@ fn growth(steps: &serde_json::Value) -> usize {
 }
 
 impl<'a> Tokenizer<'a> {
-    pub fn new(files: &[InputFile], model: &'a Model) -> Result<Self> {
+    pub fn new(files: &[InputFile], model: &'a ModelSpec) -> Result<Self> {
         #[derive(Deserialize)]
         struct Steps {
             #[serde(default)]
@@ -159,16 +154,15 @@ impl<'a> Tokenizer<'a> {
     }
 
     /// The start of the user's text, or else the built-in one.
-    pub fn for_evaluation(&self, text: Option<&str>) -> Result<Sequences> {
-        let (longest, limit) = (self.model.positions, MAX_EVALUATION_SEQUENCES);
+    pub fn for_evaluation(&self, text: Option<&str>, longest: usize) -> Result<Sequences> {
+        let limit = MAX_EVALUATION_SEQUENCES.min(MAX_EVALUATION_TOKENS / longest);
         let text = text.unwrap_or(EVALUATION_TEXT);
         let text = &text[..text.floor_char_boundary(2 * BYTES_PER_TOKEN * longest * limit)];
         self.cut("evaluation_text", &self.encode(text)?, longest, limit)
     }
 
     /// Of a text longer than is wanted, passages from all over it.
-    pub fn for_calibration(&self, text: &str, wanted: usize) -> Result<Sequences> {
-        let length = self.model.calibration_length();
+    pub fn for_calibration(&self, text: &str, wanted: usize, length: usize) -> Result<Sequences> {
         let (count, passage_bytes) = (wanted.div_ceil(length), length * BYTES_PER_TOKEN);
         let spacing = passage_bytes.max(text.len() / count);
         let kept = if spacing > passage_bytes { length - self.prefix.len() } else { usize::MAX };
@@ -185,7 +179,7 @@ impl<'a> Tokenizer<'a> {
 
     /// The built-in text again and again, with random tokens in place of more of it each time. They
     /// wake the inputs that so short a text leaves silent.
-    pub fn builtin_calibration(&self, wanted: usize) -> Result<Sequences> {
+    pub fn builtin_calibration(&self, wanted: usize, length: usize) -> Result<Sequences> {
         const RANDOM_SHARES: [f32; 6] = [0.0, 0.05, 0.1, 0.2, 0.3, 0.5];
         let (text, mut random) = (self.encode(CALIBRATION_TEXT)?, Random::default());
         let known = self.inner.get_vocab_size(true).min(self.model.vocabulary);
@@ -193,7 +187,7 @@ impl<'a> Tokenizer<'a> {
         let tokens = shares.flat_map(|share| text.iter().map(move |token| (share, token)));
         let mix =
             |(&share, &token)| if random.chance() < share { random.below(known) } else { token };
-        let (tokens, length) = (tokens.take(wanted).map(mix), self.model.calibration_length());
+        let tokens = tokens.take(wanted).map(mix);
         self.cut("calibration", &tokens.collect::<Vec<_>>(), length, wanted.div_ceil(length))
     }
 }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use safetensors::Dtype;
 
 use super::presets::{self, Fit};
-use super::{Action, Plan, PlannedTensor, Recipe, output, roles};
+use super::{Action, Plan, PlannedTensor, Recipe, output};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::{Reason, names};
 use crate::engine::checkpoint::{Checkpoint, Quantization};
+use crate::engine::families::unknown;
 use crate::engine::options::{Format, Options, RuleSet, Scheme, Target};
 use crate::engine::scheme::FloatType;
 use crate::engine::targets::compressed::{self, Model, Role};
@@ -216,7 +217,7 @@ impl Planner<'_> {
             }
             (_, None) => {}
         }
-        let sensitive = roles::sensitive(&tensor.name).filter(|_| by_rule.is_none());
+        let sensitive = unknown::sensitive(&tensor.name).filter(|_| by_rule.is_none());
         let mut role = sensitive.filter(|_| presets::value_bits(scheme, self.options) < 8);
         let fit = match role {
             Some(_) => presets::fit(

@@ -18,18 +18,20 @@ const QUANTIZATION_VERSION: u32 = 2;
 pub fn decide_all(
     plan: &mut Plan,
     tensors: Vec<Tensor>,
+    recognized: Result<std::sync::Arc<crate::engine::families::Recognized>>,
     checkpoint: &Checkpoint,
     options: &Options,
-) -> Result<Option<Metadata>> {
+) -> Result<Option<(Metadata, Vec<crate::engine::spec::Place>)>> {
     let imatrix = checkpoint
         .imatrix
         .as_ref()
         .filter(|_| options.takes_imatrix())
         .map(Imatrix::read)
         .transpose();
-    let both = as_gguf(tensors, checkpoint, options).and_then(|model| Ok((model, imatrix?)));
+    let both =
+        as_gguf(tensors, recognized, checkpoint, options).and_then(|model| Ok((model, imatrix?)));
     let Some((converted, imatrix)) = plan.unless_blocked(both)? else { return Ok(None) };
-    let Converted { mut tensors, mut metadata, warnings } = converted;
+    let Converted { mut tensors, mut metadata, warnings, places } = converted;
     plan.warnings.extend(warnings);
     tensors.sort_by_cached_key(|tensor| (gguf::layer_of(&tensor.name), tensor.name.clone()));
     let rules = match_rules(plan, &tensors, options)?;
@@ -63,7 +65,7 @@ pub fn decide_all(
         metadata.set("quantize.imatrix.entries_count", imatrix.0.len() as u32);
         weigh(plan, &imatrix);
     }
-    Ok(Some(metadata))
+    Ok(Some((metadata, places)))
 }
 
 /// Every type whose blocks divide the tensor's rows, but for the ternary ones, which suit only
@@ -78,15 +80,23 @@ fn choices(tensor: &Tensor, action: &Action) -> Vec<Action> {
     kinds.map(|&kind| Action::Blocks(BlockRecipe { kind, ..recipe.clone() })).collect()
 }
 
-fn as_gguf(tensors: Vec<Tensor>, checkpoint: &Checkpoint, options: &Options) -> Result<Converted> {
+fn as_gguf(
+    tensors: Vec<Tensor>,
+    recognized: Result<std::sync::Arc<crate::engine::families::Recognized>>,
+    checkpoint: &Checkpoint,
+    options: &Options,
+) -> Result<Converted> {
     match &checkpoint.gguf {
-        None => gguf::convert(checkpoint, &tensors, options.tokenizer_pre.as_deref()),
+        None => gguf::convert(checkpoint, &recognized, &tensors, options.tokenizer_pre.as_deref()),
         Some(_) if options.tokenizer_pre.is_some() => {
             Err(invalid("tokenizer_pre", "a GGUF file keeps its own tokenizer"))
         }
-        Some(metadata) => {
-            Ok(Converted { tensors, metadata: metadata.clone(), warnings: Vec::new() })
-        }
+        Some(metadata) => Ok(Converted {
+            tensors,
+            metadata: metadata.clone(),
+            warnings: Vec::new(),
+            places: Vec::new(),
+        }),
     }
 }
 

@@ -8,7 +8,7 @@ mod model;
 mod order;
 mod output;
 mod presets;
-pub mod roles;
+mod reader;
 mod summary;
 
 use std::ops::Range;
@@ -18,6 +18,7 @@ pub use budget::Budget;
 pub use model::{Calibrating, PlannedModel};
 pub use order::{Order, Tiles};
 pub use presets::DEFAULT_GROUPS;
+pub use reader::{Columns, Reader};
 pub use summary::{Blocker, PlanSummary, TensorFate};
 
 use fate::Fate;
@@ -25,6 +26,7 @@ use fate::Fate;
 use super::base::error::{Error, Fault, Result};
 use super::base::{Reason, Warning};
 use super::checkpoint::{Checkpoint, Importance};
+use super::families;
 use super::io::Piece;
 use super::model::Model;
 use super::options::{Format, Limits, Options, Scheme};
@@ -167,10 +169,13 @@ impl Plan {
             model: None,
             budget: None,
         };
-        let model = options.runs_model().then(|| Model::new(&checkpoint));
+        let recognize = || families::recognize(&checkpoint).map(Arc::new);
+        let model = options.runs_model().then(|| Model::new(recognize()?, &checkpoint.tensors));
+        let (recognized, mut places) = (recognize(), None);
         let tensors = std::mem::take(&mut checkpoint.tensors);
         if options.format == Format::Gguf {
-            checkpoint.gguf = gguf::decide_all(&mut plan, tensors, &checkpoint, options)?;
+            let converted = gguf::decide_all(&mut plan, tensors, recognized, &checkpoint, options)?;
+            (checkpoint.gguf, places) = converted.unzip();
         } else {
             fate::decide_all(&mut plan, tensors, &checkpoint, options)?;
         }
@@ -180,8 +185,9 @@ impl Plan {
         plan.dropped_bytes += checkpoint.optimizer_file_bytes;
         plan.check_input(&checkpoint, options);
         if let Some(model) = model {
-            let planned =
-                model.and_then(|model| PlannedModel::new(model, &mut plan, &checkpoint, options));
+            let planned = model.and_then(|model| {
+                PlannedModel::new(model, places, &mut plan, &checkpoint, options)
+            });
             plan.model = plan.unless_blocked(planned)?.map(Arc::new);
         }
         match options.target_bytes {

@@ -2,29 +2,35 @@
 
 use std::collections::HashMap;
 
-use serde_json::Value;
-
 use super::{Plan, PlannedTensor};
 use crate::engine::base::error::{Fault, Result, invalid};
 use crate::engine::base::names;
 use crate::engine::checkpoint::Checkpoint;
-use crate::engine::model::{EMBEDDING, HEAD, Model, Sequences, Settings, Tokenizer};
+use crate::engine::model::{Model, Sequences, Tokenizer};
 use crate::engine::options::{CalibrationText, Format, Options, Text};
-use crate::engine::targets::gguf;
+use crate::engine::spec::{ModelSpec, Place, unsupported};
 
 /// Sampling needs every layer for every token, which is slow once they do not all fit the device.
 const MAX_SAMPLED_PARAMETERS: u64 = 2_000_000_000;
+const CALIBRATION_LENGTH: usize = 256;
+const EVALUATION_LENGTH: usize = 512;
+const MIN_LENGTH: usize = 16;
 
 pub struct PlannedModel {
     pub original: Model,
-    /// For each of the model's tensors, the plan's tensor that stores it.
-    pub places: HashMap<String, usize>,
+    /// For each of the model's weights.
+    pub stored: Vec<Stored>,
     pub calibration: Option<Calibrating>,
     /// The text, and the report's name for it.
     pub evaluation: Option<(Sequences, &'static str)>,
     pub memory_bytes: u64,
-    /// The configuration, if the result has GGUF's names and order of rows.
-    gguf_config: Option<Value>,
+}
+
+/// Where the result has a weight.
+pub struct Stored {
+    /// Of its tensor in the plan.
+    pub index: usize,
+    pub place: Place,
 }
 
 pub struct Calibrating {
@@ -32,6 +38,17 @@ pub struct Calibrating {
     /// `None` if the model is to write it.
     pub text: Option<Sequences>,
     pub tokens: usize,
+    /// Of a sequence, at most.
+    pub length: usize,
+}
+
+/// `usual`, or less for a model that never looks so far back.
+fn sequence_length(spec: &ModelSpec, usual: usize) -> Result<usize> {
+    if spec.max_length < MIN_LENGTH {
+        let context = spec.max_length;
+        return Err(unsupported(format!("a context of {context} tokens is too short to run")));
+    }
+    Ok(spec.widest_window().unwrap_or(usual).clamp(MIN_LENGTH, usual).min(spec.max_length))
 }
 
 impl Calibrating {
@@ -44,56 +61,68 @@ impl Calibrating {
         let usual = if is_small { CalibrationText::Sampled } else { CalibrationText::Builtin };
         let (source, wanted) =
             (options.calibration.clone().unwrap_or(usual), options.wanted_tokens());
+        let length = sequence_length(model.spec(), CALIBRATION_LENGTH)?;
         let text = match &source {
             CalibrationText::Sampled => None,
-            CalibrationText::Builtin => Some(tokenizer()?.builtin_calibration(wanted)?),
-            CalibrationText::Own(Text(text)) => Some(tokenizer()?.for_calibration(text, wanted)?),
+            CalibrationText::Builtin => Some(tokenizer()?.builtin_calibration(wanted, length)?),
+            CalibrationText::Own(Text(text)) => {
+                Some(tokenizer()?.for_calibration(text, wanted, length)?)
+            }
         };
-        Ok(Self { tokens: text.as_ref().map_or(wanted, |text| text.tokens.len()), source, text })
+        Ok(Self {
+            tokens: text.as_ref().map_or(wanted, |text| text.tokens.len()),
+            source,
+            text,
+            length,
+        })
     }
 }
 
 impl PlannedModel {
     pub(super) fn new(
         original: Model,
+        places: Option<Vec<Place>>,
         plan: &mut Plan,
         checkpoint: &Checkpoint,
         options: &Options,
     ) -> Result<Self> {
-        let tokenizer = || Tokenizer::new(&checkpoint.side_files, &original);
+        let tokenizer = || Tokenizer::new(&checkpoint.side_files, original.spec());
         let calibration =
             options.is_calibrated().then(|| Calibrating::new(&original, options, tokenizer));
         let own_text = options.evaluation_text.as_ref().map(|Text(text)| text.as_str());
-        let evaluation = options.evaluate.then(|| tokenizer()?.for_evaluation(own_text));
+        let length = sequence_length(original.spec(), EVALUATION_LENGTH)?;
+        let evaluation = options.evaluate.then(|| tokenizer()?.for_evaluation(own_text, length));
         let source = if own_text.is_some() { "own" } else { "builtin" };
         let mut planned = Self {
             calibration: calibration.transpose()?,
             evaluation: evaluation.transpose()?.map(|text| (text, source)),
             original,
-            places: HashMap::new(),
+            stored: Vec::new(),
             memory_bytes: 0,
-            gguf_config: checkpoint.config.clone().filter(|_| options.format == Format::Gguf),
         };
         planned.memory_bytes = planned.memory_needed(options);
         planned.check_texts(plan, options)?;
         // A plan that is blocked may have no tensors.
         if plan.blockers.is_empty() {
-            planned.places = planned.find_places(&plan.tensors)?;
+            let own = || {
+                planned.original.spec().weights.iter().map(|weight| weight.place.clone()).collect()
+            };
+            planned.stored = planned.find_stored(places.unwrap_or_else(own), &plan.tensors)?;
         }
         Ok(planned)
-    }
-
-    fn gguf_settings(&self) -> Result<Option<Settings<'_>>> {
-        self.gguf_config.as_ref().map(Settings::for_gguf).transpose()
     }
 
     fn memory_needed(&self, options: &Options) -> u64 {
         let (model, calibration) = (&self.original, self.calibration.as_ref());
         let needs = [
-            calibration.filter(|plan| plan.text.is_none()).map(|_| model.sampling_bytes()),
+            calibration
+                .filter(|plan| plan.text.is_none())
+                .map(|plan| model.sampling_bytes(plan.length)),
             calibration.map(|plan| model.survey_bytes(plan.tokens)),
             calibration.and(options.target_bytes).map(|_| model.probing_bytes()),
-            self.evaluation.as_ref().map(|(text, _)| model.evaluation_bytes(text.tokens.len())),
+            self.evaluation
+                .as_ref()
+                .map(|(text, _)| model.evaluation_bytes(text.tokens.len(), text.length)),
         ];
         needs.into_iter().flatten().max().unwrap_or(0)
     }
@@ -122,46 +151,33 @@ impl PlannedModel {
         }
     }
 
-    fn find_places(&self, tensors: &[PlannedTensor]) -> Result<HashMap<String, usize>> {
+    /// A format may store either of a tied pair, and leave out the other.
+    fn find_stored(&self, places: Vec<Place>, tensors: &[PlannedTensor]) -> Result<Vec<Stored>> {
         let written = tensors.iter().enumerate().filter(|(_, planned)| planned.is_written());
-        let by_name: HashMap<_, _> =
-            written.map(|(index, p)| (p.tensor.name.as_str(), index)).collect();
-        let settings = self.gguf_settings()?;
-        let find = |name: &str| match &settings {
-            Some(settings) => by_name.get(settings.place_of(name)?.0.as_str()),
-            None => by_name.get(name),
+        let by_name: HashMap<_, _> = written.map(|(index, p)| (&p.tensor.name, index)).collect();
+        let find = |place: &Place| {
+            Some(Stored { index: *by_name.get(&place.tensor)?, place: place.clone() })
         };
-        let (mut places, mut missing) = (HashMap::new(), Vec::new());
-        for name in self.original.tensors.keys() {
-            let is_shared = self.original.is_tied && [EMBEDDING, HEAD].contains(&name.as_str());
-            match find(name).or(find(EMBEDDING).or(find(HEAD)).filter(|_| is_shared)) {
-                Some(&index) => drop(places.insert(name.clone(), index)),
-                None => missing.push(name),
+        let spec = self.original.spec();
+        let pair = [ModelSpec::EMBEDDING, spec.head_weight()];
+        let (mut stored, mut missing) = (Vec::new(), Vec::new());
+        for (id, place) in places.iter().enumerate() {
+            let mut partners = pair.iter().filter(|_| self.original.is_tied && pair.contains(&id));
+            match find(place).or_else(|| partners.find_map(|&id| find(&places[id]))) {
+                Some(found) => stored.push(found),
+                None => missing.push(&spec.weights[id].name),
             }
         }
         if missing.is_empty() {
-            return Ok(places);
+            return Ok(stored);
         }
-        missing.sort();
         let missing = names::list(&missing);
         Err(Fault::MissingTensors
             .because(format!("the model cannot run without {missing}, which the rules drop")))
     }
 
     /// The model that the written files hold.
-    pub fn result(&self, plan: &Plan, stored: Checkpoint) -> Result<Model> {
-        let by_name: HashMap<_, _> = stored.tensors.iter().map(|t| (&t.name, t)).collect();
-        let (mut model, settings) = (self.original.clone(), self.gguf_settings()?);
-        for (name, tensor) in &mut model.tensors {
-            let found = by_name.get(&plan.tensors[self.places[name]].tensor.name);
-            let found = found.filter(|found| found.shape == tensor.shape).ok_or_else(|| {
-                std::io::Error::other(format!("the result does not read back with `{name}`"))
-            })?;
-            *tensor = match &settings {
-                Some(settings) => gguf::restore_rows(settings, found)?,
-                None => (*found).clone(),
-            };
-        }
-        Ok(model)
+    pub fn result(&self, written: &Checkpoint) -> Result<Model> {
+        self.original.with_weights(self.stored.iter().map(|stored| &stored.place), &written.tensors)
     }
 }

@@ -32,11 +32,22 @@ pub struct Report {
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub calibration: Option<CalibrationUsed>,
+    /// How long each stage took, in order. Reports of older releases have none.
+    #[serde(default)]
+    pub stages: Vec<StageTime>,
     pub warnings: Vec<Warning>,
     /// One for each of the job's `limits`.
     pub checks: Vec<Check>,
     /// In order of file, then of name.
     pub tensors: Vec<TensorReport>,
+}
+
+/// The time that one stage of a job took.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct StageTime {
+    /// `sample`, `budget`, `write`, `calibrate` (which writes too) or `evaluate`.
+    pub stage: String,
+    pub seconds: f64,
 }
 
 /// Sizes are of whole weight files, less what was dropped. Errors are over the tensors that
@@ -88,6 +99,7 @@ impl Report {
             checks: checks::against(&plan.limits, &summary, &tensors, model_quality.as_ref()),
             model_quality,
             calibration: None,
+            stages: Vec::new(),
             summary,
             tensors,
         }

@@ -5,6 +5,7 @@ use utoipa::ToSchema;
 
 use super::Cell;
 use crate::engine::base::Warning;
+use crate::engine::model::Evaluation;
 
 /// Plain rounding to four bits gives a small model about 0.3.
 const WRECKED_ABOVE: f64 = 1.0;
@@ -39,6 +40,21 @@ pub struct CalibrationUsed {
 }
 
 impl ModelQuality {
+    /// `text` is the report's name for what was run.
+    pub fn new(evaluation: &Evaluation, text: &str, sequence_length: usize) -> Self {
+        let [original_perplexity, quantized_perplexity] = evaluation.perplexities;
+        Self {
+            kl_divergence: evaluation.kl_divergence,
+            kl_divergence_standard_error: evaluation.standard_error,
+            top1_agreement: evaluation.top1_agreement,
+            original_perplexity,
+            quantized_perplexity,
+            text: text.to_owned(),
+            tokens: evaluation.predictions as u64,
+            sequence_length: sequence_length as u64,
+        }
+    }
+
     pub fn figures(&self) -> [(&'static str, Cell); 4] {
         let (mean, error) = (self.kl_divergence, self.kl_divergence_standard_error);
         let decimals = (1.0 - error.log10().floor()).clamp(2.0, 8.0) as usize;

@@ -1,61 +1,16 @@
-//! The forward pass against transformers' logits, and the algebra against plain F64.
-
-use std::path::Path;
+//! The algebra against plain F64.
 
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use safetensors::SafeTensors;
 
-use crate::engine::base::Progress;
-use crate::engine::checkpoint::{Checkpoint, InputFile};
-use crate::engine::io::open_file;
 use crate::engine::kernels::cuda::Gpu;
-use crate::engine::math::{CpuMath, CudaMath, Grid, Math, Window};
-use crate::engine::model::{Batch, EMBEDDING, Model, Runner, Sequences};
+use crate::engine::math::{CpuMath, CudaMath, Grid, Math};
 
-fn assert_close(found: &[f32], expected: &[f32], what: &str) {
+pub fn assert_close(found: &[f32], expected: &[f32], what: &str) {
     let scale = expected.iter().fold(0f32, |peak, value| peak.max(value.abs()));
     assert_eq!(found.len(), expected.len(), "{what}");
     for (found, expected) in found.iter().zip(expected) {
         assert!((found - expected).abs() < 1e-4 * scale, "{what}: {found} against {expected}");
-    }
-}
-
-fn check_logits(math: &impl Math) {
-    for family in ["llama", "mistral", "qwen2", "qwen3"] {
-        let folder = Path::new("tests/fixtures/models").join(family);
-        let file = |path: &str| InputFile {
-            path: path.into(),
-            source: open_file(&folder.join(path)).unwrap(),
-        };
-        let checkpoint = Checkpoint::open(vec![file("config.json"), file("model.safetensors")]);
-        let (model, progress) = (Model::new(&checkpoint.unwrap()).unwrap(), Progress::default());
-        let reference = std::fs::read(folder.join("logits")).unwrap();
-        let reference = SafeTensors::deserialize(&reference).unwrap();
-        let data = |name| reference.tensor(name).unwrap().data();
-        let text = Sequences { length: 12, tokens: bytemuck::pod_collect_to_vec(data("tokens")) };
-        let expected: Vec<f32> = bytemuck::pod_collect_to_vec(data("logits"));
-
-        let runner = Runner::new(math, &model, &progress).unwrap();
-        let head = runner.head().unwrap();
-        let logits = |batch: &_| math.download(&runner.logits(&head, batch).unwrap()).unwrap();
-        let whole: Vec<_> = runner.through_layers(&text).unwrap().iter().flat_map(logits).collect();
-        assert_close(&whole, &expected, family);
-
-        // Both sequences side by side, a token at a time, as in sampling.
-        let layers = [0, 1].map(|layer| runner.layer(layer).unwrap());
-        let mut caches =
-            [(); 2].map(|()| [(); 2].map(|()| math.zeros(24, model.key_width).unwrap()));
-        let embedding = runner.load(EMBEDDING).unwrap();
-        for (first_position, tokens) in text.by_position().chunks(2).enumerate() {
-            let hidden = math.select_rows(&embedding, tokens).unwrap();
-            let mut batch = Batch { hidden, at: Window { sequences: 2, first_position } };
-            for (layer, cache) in layers.iter().zip(&mut caches) {
-                batch = runner.apply(layer, &batch, Some(cache), &mut |_, _| Ok(())).unwrap();
-            }
-            let rows = expected.chunks(256).skip(first_position).step_by(12);
-            assert_close(&logits(&batch), &rows.collect::<Vec<_>>().concat(), family);
-        }
     }
 }
 
@@ -159,11 +114,6 @@ fn check_feedback(math: &impl Math) {
 }
 
 #[test]
-fn each_family_gives_the_logits_of_transformers() {
-    check_logits(&CpuMath);
-}
-
-#[test]
 fn draws_and_scores_follow_the_softmax() {
     check_draws_and_scores(&CpuMath);
 }
@@ -175,9 +125,8 @@ fn feedback_chooses_the_levels_of_gptq() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_runs_models_and_rounds_with_feedback() {
+fn gpu_samples_scores_and_rounds_as_gptq_does() {
     let math = CudaMath::streams(&Gpu::open(0).unwrap(), 1).unwrap().remove(0);
-    check_logits(&math);
     check_draws_and_scores(&math);
     check_feedback(&math);
 }

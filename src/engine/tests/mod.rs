@@ -3,6 +3,7 @@
 mod blocks;
 mod cases;
 mod devices;
+mod families;
 mod harness;
 mod math;
 mod properties;

@@ -73,6 +73,7 @@ fn or_empty(matrix: Option<&Tensor>) -> Result<Tensor> {
 
 impl Math for CpuMath {
     type Matrix = Tensor;
+    type Weights = Tensor;
 
     fn free_bytes(&self) -> Result<u64> {
         Ok(memory::available())

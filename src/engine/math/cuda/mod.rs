@@ -90,6 +90,7 @@ fn all_below(indices: &[u32], limit: usize) -> bool {
 
 impl Math for CudaMath {
     type Matrix = CudaMatrix;
+    type Weights = CudaMatrix;
 
     fn free_bytes(&self) -> Result<u64> {
         self.release_memory()?;

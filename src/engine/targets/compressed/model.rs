@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::engine::base::Reason;
 use crate::engine::base::error::Result;
-use crate::engine::plan::roles;
+use crate::engine::families::unknown;
 use crate::engine::tensor::{Tensor, Transform};
 
 /// The values of `model_type` that the tests load in transformers.
@@ -81,7 +81,7 @@ impl Model<'_> {
         };
         let parts: Vec<_> = module.split('.').collect();
         let last = parts[parts.len() - 1];
-        match roles::sensitive(&tensor.name) {
+        match unknown::sensitive(&tensor.name) {
             Some(Reason::OutputHead) if self.may_tie_head() => Role::Untouchable(Reason::TiedHead),
             Some(Reason::OutputHead) => Role::Optional(Reason::OutputHead),
             Some(embedding) => Role::Untouchable(embedding),

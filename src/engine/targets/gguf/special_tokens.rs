@@ -7,6 +7,7 @@ use crate::engine::base::error::Result;
 use crate::engine::base::{Warning, json};
 use crate::engine::checkpoint::{InputFile, side_files};
 use crate::engine::containers::gguf::Metadata;
+use crate::engine::spec::Config;
 
 /// Hugging Face's name for a role, and GGUF's, misspelling included.
 const ROLES: [(&str, &str); 6] = [
@@ -30,7 +31,7 @@ const KNOWN_STOPS: [&str; 7] = [
 
 pub struct Special<'a> {
     pub files: &'a [InputFile],
-    pub config: &'a Value,
+    pub config: &'a Config,
     pub tokenizer: &'a Tokenizer,
     /// `tokenizer_config.json`.
     pub settings: &'a Value,
@@ -66,7 +67,9 @@ impl Special<'_> {
         let named = &self.settings[format!("{role}_token")];
         let named = named.as_str().or(named["content"].as_str()).and_then(|text| self.id_of(text));
         let appended = self.appended(role).flatten().filter(|_| role == "bos");
-        appended.or(named).or(self.ids(&self.config[format!("{role}_token_id")]).first().copied())
+        appended
+            .or(named)
+            .or(self.ids(self.config.get(&format!("{role}_token_id"))).first().copied())
     }
 
     pub fn describe(&self, is_bytes: bool, metadata: &mut Metadata) -> Result<Vec<Warning>> {
@@ -87,8 +90,9 @@ impl Special<'_> {
             metadata.set("tokenizer.ggml.clean_spaces", cleans);
         }
         let generation = Value::Object(read_or_default(self.files, "generation_config.json")?);
-        let mut stops =
-            [&generation, self.config].map(|config| self.ids(&config["eos_token_id"])).concat();
+        let mut stops = [&generation["eos_token_id"], self.config.get("eos_token_id")]
+            .map(|ids| self.ids(ids))
+            .concat();
         let eos = self.id_for("eos");
         stops
             .retain(|&id| Some(id) != eos && !KNOWN_STOPS.contains(&self.tokens[id].text.as_str()));

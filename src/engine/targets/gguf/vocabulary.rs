@@ -13,7 +13,7 @@ use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::{InputFile, side_files};
 use crate::engine::containers::gguf::Metadata;
-use crate::engine::model::Settings;
+use crate::engine::spec::{Config, GgufSpec};
 
 pub const NORMAL: i32 = 1;
 const CONTROL: i32 = 3;
@@ -224,8 +224,8 @@ fn added_tokens(
 
 pub fn describe(
     files: &[InputFile],
-    config: &Value,
-    model: &Settings,
+    config: &Config,
+    spec: &GgufSpec,
     split_name: Option<&str>,
     metadata: &mut Metadata,
 ) -> Result<Vec<Warning>> {
@@ -249,7 +249,7 @@ pub fn describe(
         _ => (tokenizer.tokens().collect(), tokenizer.adds_space()),
     };
     let added = added_tokens(files, &tokenizer, &settings)?;
-    let (tokens, mut warnings) = place(known, &added, model)?;
+    let (tokens, mut warnings) = place(known, &added, spec)?;
     if is_bytes {
         tokenizer.describe_bytes(split_name, metadata)?;
     } else if split_name.is_some() {
@@ -266,7 +266,7 @@ pub fn describe(
         );
     }
     let adds_space = !is_bytes
-        && !model.architecture.is_gemma
+        && !spec.never_adds_space
         && settings["add_prefix_space"].as_bool().unwrap_or(adds_space);
     metadata.set("tokenizer.ggml.add_space_prefix", adds_space);
     if steps(&tokenizer.normalizer).iter().any(|step| step["type"] == "NFC") {
@@ -291,9 +291,9 @@ pub fn describe(
 fn place(
     mut known: Vec<(u64, Token)>,
     added: &BTreeMap<u64, Added>,
-    model: &Settings,
+    spec: &GgufSpec,
 ) -> Result<(Vec<Token>, Vec<Warning>)> {
-    let rows = model.vocabulary;
+    let rows = spec.model.vocabulary as u64;
     let padding = |id| Token { text: format!("[PAD{id}]"), score: PADDING_SCORE, kind: UNUSED };
     let (mut tokens, mut warnings) = ((0..rows).map(padding).collect::<Vec<_>>(), Vec::new());
     known.sort_by(|a, b| (a.0, &a.1.text).cmp(&(b.0, &b.1.text)));
@@ -302,8 +302,7 @@ fn place(
         let text = excerpt(&token.text);
         match tokens.get_mut(id as usize) {
             Some(slot) => *slot = token,
-            // Gemma 3's text models share their tokenizer with those that see images.
-            None if model.architecture.is_gemma && text == "<image_soft_token>" => {
+            None if spec.spare_token == Some(&text) => {
                 warnings.push(Warning::new(
                     "token_left_out",
                     format!("the model has no embedding for `{text}`"),

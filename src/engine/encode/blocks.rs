@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::convert::chunk_of;
-use super::writer::{Chunk, Writer};
+use super::{Chunk, Sink};
 use crate::engine::base::error::Result;
 use crate::engine::io::{Part, Span, View};
 use crate::engine::kernels::Measured;
@@ -12,7 +12,7 @@ use crate::engine::plan::BlockRecipe;
 use crate::engine::scheme::{BlockType, FloatType};
 use crate::engine::tensor::{FloatReader, Tensor};
 
-pub fn quantize(writer: &mut Writer, tensor: &Tensor, recipe: &BlockRecipe) -> Result<()> {
+pub fn quantize<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor, recipe: &BlockRecipe) -> Result<()> {
     let (reader, kind, search) = (Arc::new(FloatReader::new(tensor)?), recipe.kind, recipe.search);
     let cols = tensor.shape[tensor.shape.len() - 1];
     // Each matrix of a stack of experts has an importance of its own.
@@ -27,10 +27,10 @@ pub fn quantize(writer: &mut Writer, tensor: &Tensor, recipe: &BlockRecipe) -> R
             matrix * rows..(matrix + 1) * rows,
             cols,
             (1, kind.weights()),
-            writer.shared.chunk,
+            sink.chunk_weights(),
         ) {
             let (reader, importance, count) = (reader.clone(), importance.clone(), span.elements());
-            writer.submit(move |lane| {
+            sink.submit(move |lane| {
                 let narrowing = reader.load(lane, span.start(cols), count)?;
                 let importance = importance
                     .get(span.col as usize..(span.col + span.cols) as usize)
@@ -51,8 +51,8 @@ pub fn quantize(writer: &mut Writer, tensor: &Tensor, recipe: &BlockRecipe) -> R
     Ok(())
 }
 
-pub fn dequantize(
-    writer: &mut Writer,
+pub fn dequantize<'a>(
+    sink: &mut impl Sink<'a>,
     tensor: &Tensor,
     kind: BlockType,
     stored: &View,
@@ -60,10 +60,10 @@ pub fn dequantize(
 ) -> Result<()> {
     let count = tensor.elements();
     for span in
-        Span::covering(0..count.min(1), count.max(1), (1, kind.weights()), writer.shared.chunk)
+        Span::covering(0..count.min(1), count.max(1), (1, kind.weights()), sink.chunk_weights())
     {
         let stored = stored.clone();
-        writer.submit(move |lane| {
+        sink.submit(move |lane| {
             let bytes =
                 stored.read_vec(kind.bytes_for(span.col), kind.bytes_for(span.cols) as usize)?;
             Ok(chunk_of(lane.decode_blocks(&DecodeBlocks { kind, bytes: &bytes, output })?, span))

@@ -1,8 +1,8 @@
 //! Presents every scheme alike, as a grid of values, so that weights can be rounded outside the
 //! kernels that choose their scales.
 
+use super::Chunk;
 use super::quantize::TensorEncoder;
-use super::writer::Chunk;
 use crate::engine::base::error::Result;
 use crate::engine::io::{Part, Span};
 use crate::engine::kernels::blocks::{self, EncodeBlocks};

@@ -1,4 +1,4 @@
-//! Tells a tensor's role in its model from its name.
+//! Tells what a tensor is for from its name alone, for a model of no known family.
 
 use crate::engine::base::Reason;
 

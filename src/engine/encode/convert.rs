@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
-use super::writer::{Chunk, Writer};
+use super::{Chunk, Sink};
 use crate::engine::base::error::Result;
 use crate::engine::io::{Part, Span};
 use crate::engine::kernels::{Decode, DecodeInput, Decoded, Measured};
 use crate::engine::scheme::FloatType;
 use crate::engine::tensor::{Decoder, FloatReader, Storage, Tensor};
 
-pub fn copy(writer: &mut Writer, tensor: &Tensor) -> Result<()> {
+pub fn copy<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor) -> Result<()> {
     let view = Arc::new(tensor.values()?.0);
-    for span in Span::flat(view.elements(), writer.shared.chunk) {
+    for span in Span::flat(view.elements(), sink.chunk_weights()) {
         let view = view.clone();
-        writer.submit(move |_| {
+        sink.submit(move |_| {
             let parts = vec![(Part::Data, view.read_vec(span.col, span.elements())?)];
             Ok(Chunk { parts, elements: span.elements(), ..Chunk::default() })
         })?;
@@ -21,27 +21,31 @@ pub fn copy(writer: &mut Writer, tensor: &Tensor) -> Result<()> {
     Ok(())
 }
 
-pub fn convert(writer: &mut Writer, tensor: &Tensor, output: FloatType) -> Result<()> {
+pub fn convert<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor, output: FloatType) -> Result<()> {
     match &tensor.storage {
         Storage::Blocks(kind, stored) => {
-            super::blocks::dequantize(writer, tensor, *kind, stored, output)
+            super::blocks::dequantize(sink, tensor, *kind, stored, output)
         }
         Storage::Quantized(stored) => {
-            dequantize(writer, Arc::new(Decoder::new(stored.clone())?), output)
+            dequantize(sink, Arc::new(Decoder::new(stored.clone())?), output)
         }
         Storage::Plain(_) | Storage::Decoded(_) => {
-            cast(writer, Arc::new(FloatReader::new(tensor)?), output)
+            cast(sink, Arc::new(FloatReader::new(tensor)?), output)
         }
     }
 }
 
-fn dequantize(writer: &mut Writer, decoder: Arc<Decoder>, output: FloatType) -> Result<()> {
+fn dequantize<'a>(
+    sink: &mut impl Sink<'a>,
+    decoder: Arc<Decoder>,
+    output: FloatType,
+) -> Result<()> {
     let multiples = (1, decoder.column_multiple());
     for span in
-        Span::covering(0..decoder.lines(), decoder.columns(), multiples, writer.shared.chunk)
+        Span::covering(0..decoder.lines(), decoder.columns(), multiples, sink.chunk_weights())
     {
         let decoder = decoder.clone();
-        writer.submit(move |lane| {
+        sink.submit(move |lane| {
             let scales = decoder.scales(span)?;
             decoder.read_codes(span, lane.input(scales.code_bytes())?)?;
             Ok(chunk_of(lane.decode(&scales.call(output))?, span))
@@ -50,10 +54,10 @@ fn dequantize(writer: &mut Writer, decoder: Arc<Decoder>, output: FloatType) -> 
     Ok(())
 }
 
-fn cast(writer: &mut Writer, reader: Arc<FloatReader>, output: FloatType) -> Result<()> {
-    for span in Span::flat(reader.view.elements(), writer.shared.chunk) {
+fn cast<'a>(sink: &mut impl Sink<'a>, reader: Arc<FloatReader>, output: FloatType) -> Result<()> {
+    for span in Span::flat(reader.view.elements(), sink.chunk_weights()) {
         let reader = reader.clone();
-        writer.submit(move |lane| {
+        sink.submit(move |lane| {
             let narrowing = reader.load(lane, span.col, span.elements())?;
             let input = DecodeInput::Floats(reader.float);
             let Decoded { values, errors } =

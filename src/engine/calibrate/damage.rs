@@ -6,14 +6,17 @@ use std::collections::HashMap;
 
 use rayon::prelude::*;
 
-use super::calibrate::{peak, relative};
-use super::coder::Coder;
-use super::{Notes, Work};
+use super::Notes;
+use super::finished::peak;
+use super::gptq::relative;
+use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
+use crate::engine::encode::Coder;
+use crate::engine::families::unknown;
 use crate::engine::io::Span;
 use crate::engine::kernels::cpu::CpuLane;
-use crate::engine::model::EMBEDDING;
-use crate::engine::plan::{PlannedModel, PlannedTensor, roles};
+use crate::engine::plan::{Columns, Plan, PlannedModel, PlannedTensor};
+use crate::engine::spec::ModelSpec;
 
 const SAMPLE_WEIGHTS: u64 = 1 << 16;
 /// A whole number of blocks of any GGUF type.
@@ -21,19 +24,35 @@ const SAMPLE_COLUMNS: u64 = 1 << 14;
 /// Without calibration, how many times the error of an embedding or a head counts.
 const SENSITIVE_FACTOR: f64 = 8.0;
 
-/// For each tensor that the model uses: what a unit of squared error costs in each column.
-fn costs(model: &PlannedModel, notes: &Notes) -> HashMap<usize, Vec<f32>> {
-    let hidden = model.original.hidden;
-    let lookup = (vec![EMBEDDING.to_owned()], &vec![(hidden as f32).recip(); hidden]);
+/// For each tensor that holds a representative matrix: what a unit of squared error costs in each of
+/// its columns.
+fn costs(plan: &Plan, model: &PlannedModel, notes: &Notes) -> HashMap<usize, Vec<f32>> {
+    let spec = model.original.spec();
+    let inputs =
+        spec.inputs.iter().filter(|input| spec.weights[input.readers[0]].is_representative());
+    let lookup = (&[ModelSpec::EMBEDDING][..], &vec![(spec.hidden as f32).recip(); spec.hidden]);
     let mut costs = HashMap::new();
-    for (names, importance) in
-        model.original.readers().into_iter().zip(&notes.importance).chain([lookup])
+    for (readers, importance) in
+        inputs.map(|input| &input.readers[..]).zip(&notes.importance).chain([lookup])
     {
-        for name in names {
-            let sums =
-                costs.entry(model.places[&name]).or_insert_with(|| vec![0.0; importance.len()]);
-            let sensitivity = (notes.sensitivities[&name] as f32).max(1e-20);
-            sums.iter_mut().zip(importance).for_each(|(sum, share)| *sum += sensitivity * share);
+        let mut counted = Vec::new();
+        for &id in readers {
+            let weight = &spec.weights[id];
+            let stored = &model.stored[id];
+            if counted.contains(&stored.index) {
+                continue;
+            }
+            counted.push(stored.index);
+            let shape = &plan.tensors[stored.index].tensor.shape;
+            let mut shares = Columns::of(&stored.place.steps, shape).stored(importance);
+            // The other experts have other inputs, of which only the mean importance is alike.
+            if shares.is_empty() || weight.expert.is_some() {
+                let mean = importance.iter().sum::<f32>() / importance.len() as f32;
+                shares = vec![mean; shape[shape.len() - 1] as usize];
+            }
+            let sums = costs.entry(stored.index).or_insert_with(|| vec![0.0; shares.len()]);
+            let sensitivity = (notes.sensitivities[&weight.name] as f32).max(1e-20);
+            sums.iter_mut().zip(shares).for_each(|(sum, share)| *sum += sensitivity * share);
         }
     }
     costs
@@ -41,23 +60,27 @@ fn costs(model: &PlannedModel, notes: &Notes) -> HashMap<usize, Vec<f32>> {
 
 /// A figure for each choice of each tensor: the KL divergence to expect if the model was probed,
 /// and otherwise the relative squared error times the number of weights.
-pub fn damages(work: Work, probed: Option<(&PlannedModel, &Notes)>) -> Result<Vec<Vec<f64>>> {
-    let costs = probed.map(|(model, notes)| costs(model, notes)).unwrap_or_default();
+pub fn damages(
+    plan: &Plan,
+    probed: Option<(&PlannedModel, &Notes)>,
+    progress: &Progress,
+) -> Result<Vec<Vec<f64>>> {
+    let costs = probed.map(|(model, notes)| costs(plan, model, notes)).unwrap_or_default();
     let of_tensor = |lane: &mut CpuLane, (index, planned): (usize, &PlannedTensor)| {
         let PlannedTensor { tensor, choices, .. } = planned;
         let (costs, mut damages) = (costs.get(&index).map_or(&[][..], Vec::as_slice), Vec::new());
         for choice in choices {
-            work.progress.check()?;
-            let coder = Coder::new(tensor, choice, || peak([tensor].into_iter(), work))?;
+            progress.check()?;
+            let coder = Coder::new(tensor, choice, || peak([tensor].into_iter(), progress))?;
             let [error, energy] = sample(&coder, lane, costs)?;
-            let factor = roles::sensitive(&tensor.name).map_or(1.0, |_| SENSITIVE_FACTOR);
+            let factor = unknown::sensitive(&tensor.name).map_or(1.0, |_| SENSITIVE_FACTOR);
             let factor =
                 if costs.is_empty() { factor / energy.max(f64::MIN_POSITIVE) } else { 1.0 };
             damages.push(error * factor * tensor.elements() as f64);
         }
         Ok(damages)
     };
-    work.plan.tensors.par_iter().enumerate().map_init(CpuLane::default, of_tensor).collect()
+    plan.tensors.par_iter().enumerate().map_init(CpuLane::default, of_tensor).collect()
 }
 
 /// The mean cost of a weight's error, and the mean square of a weight.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::writer::{Chunk, Writer};
+use super::{Chunk, Sink};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::io::{Part, Span};
 use crate::engine::kernels::cpu::CpuKernels;
@@ -18,13 +18,13 @@ pub struct TensorEncoder {
     scale_type: ScaleType,
 }
 
-pub fn quantize(writer: &mut Writer, encoder: TensorEncoder) -> Result<()> {
+pub fn quantize<'a>(sink: &mut impl Sink<'a>, encoder: TensorEncoder) -> Result<()> {
     let encoder = Arc::new(encoder);
     let Tiles { rows, cols, block_rows, block_cols } = encoder.tiles;
-    let chunk = writer.shared.chunk;
+    let chunk = sink.chunk_weights();
     if block_cols == cols && block_rows * cols > chunk {
         for top in (0..rows).step_by(block_rows as usize) {
-            quantize_large_block(writer, &encoder, top..rows.min(top + block_rows))?;
+            quantize_large_block(sink, &encoder, top..rows.min(top + block_rows))?;
         }
     } else {
         for span in Span::covering(
@@ -34,41 +34,40 @@ pub fn quantize(writer: &mut Writer, encoder: TensorEncoder) -> Result<()> {
             chunk,
         ) {
             let encoder = encoder.clone();
-            writer.submit(move |lane| encoder.encode(lane, span, None))?;
+            sink.submit(move |lane| encoder.encode(lane, span, None))?;
         }
     }
-    writer.push(encoder.global_scale());
+    sink.push(encoder.global_scale());
     Ok(())
 }
 
 /// A block larger than a chunk gets its scale from passes over the source, and is then encoded in
 /// chunks. The passes are bound by reading, so the CPU makes them on either device.
-fn quantize_large_block(
-    writer: &mut Writer,
+fn quantize_large_block<'a>(
+    sink: &mut impl Sink<'a>,
     encoder: &Arc<TensorEncoder>,
     rows: std::ops::Range<u64>,
 ) -> Result<()> {
-    let (cols, progress, chooser) =
-        (encoder.tiles.cols, writer.shared.work.progress, encoder.clone());
+    let (cols, progress, chooser) = (encoder.tiles.cols, sink.progress(), encoder.clone());
     let weights = rows.start * cols..rows.end * cols;
     let choose = move |_: &mut dyn Lane| {
         chooser.reader.stream(weights, progress, |block| {
             CpuKernels::default().choose_scale(&chooser.quantizer, block)
         })
     };
-    let scale = writer.pool.submit(choose).wait()?;
+    let scale = sink.pool().submit(choose).wait()?;
     for span in
-        Span::covering(rows, cols, (1, Span::column_multiple(cols, cols)), writer.shared.chunk)
+        Span::covering(rows, cols, (1, Span::column_multiple(cols, cols)), sink.chunk_weights())
     {
         let encoder = encoder.clone();
-        writer.submit(move |lane| encoder.encode(lane, span, Some(scale)))?;
+        sink.submit(move |lane| encoder.encode(lane, span, Some(scale)))?;
     }
     let mut chunk = Chunk::default();
     let zero_point = encoder.quantizer.format.zero_point.then_some(scale.zero_point as i8);
     encoder.add_scales(&mut chunk, &[scale.stored], zero_point.as_slice());
     (chunk.measured.scales.floored, chunk.measured.scales.saturated) =
         (scale.floored.into(), scale.saturated.into());
-    writer.push(chunk);
+    sink.push(chunk);
     Ok(())
 }
 

@@ -1,0 +1,113 @@
+//! Finds how much an error in each kind of matrix harms the model's predictions.
+//!
+//! Each kind in turn is perturbed, and a short text runs on from there. All these runs pass a layer
+//! together, so that it is loaded once.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use safetensors::Dtype;
+
+use crate::engine::base::error::Result;
+use crate::engine::io::Source;
+use crate::engine::math::Math;
+use crate::engine::model::{
+    Batch, Loaded, Model, PROBE_LENGTH, PROBE_SEQUENCES, Runner, Sequences,
+};
+use crate::engine::spec::{Layer, ModelSpec, WeightId};
+use crate::engine::tensor::{FloatReader, Tensor};
+
+const TOKENS: usize = PROBE_SEQUENCES * PROBE_LENGTH;
+/// The step that perturbed weights are rounded to, in their root mean squares. It does about the
+/// harm of four or five bits.
+const STEP: f64 = 0.25;
+
+pub fn work(model: &Model) -> u64 {
+    model.work(TOKENS * model.probes() / 2)
+}
+
+/// For each kind of matrix, by the name of its first: the KL divergence that a unit of
+/// importance-weighted squared error causes.
+pub fn measure<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<BTreeMap<String, f64>> {
+    let spec = runner.model.spec();
+    let text = text.excerpt(PROBE_SEQUENCES, PROBE_LENGTH);
+    // The first batch stays clean, and each later one has met one perturbed kind.
+    let mut batches = Batch::of_text(&text, TOKENS);
+    let mut probes = Vec::new();
+    for layer in &spec.body {
+        let mut loaded = runner.load(layer)?;
+        let clean = batches[0].clone();
+        runner.run(&loaded, &mut batches, None, &mut ())?;
+        for kind in kinds(spec, layer) {
+            let mut batch = [clean.clone()];
+            let originals: Vec<_> =
+                kind.iter().filter_map(|id| loaded.matrices.remove_entry(id)).collect();
+            probes.push((kind[0], perturb(runner, &kind, &mut loaded)?));
+            runner.run(&loaded, &mut batch, None, &mut ())?;
+            loaded.matrices.retain(|id, _| !kind.contains(id));
+            loaded.matrices.extend(originals);
+            batches.extend(batch);
+        }
+        runner.count(TOKENS * batches.len());
+    }
+
+    let mut head = runner.load(&spec.head)?;
+    let expected = runner.logits(&head, &batches[0])?;
+    let mut found = BTreeMap::new();
+    let mut record = |weight: WeightId, error: f64, logits: Arc<M::Matrix>| -> Result<()> {
+        let scores = runner.math.score([&expected, &logits], &batches[0].tokens)?;
+        let total: f64 = scores.iter().map(|score| f64::from(score.kl_divergence)).sum();
+        let sensitivity =
+            if error > 0.0 { total.max(0.0) / scores.len() as f64 / error } else { 0.0 };
+        found.insert(spec.weights[weight].name.clone(), sensitivity);
+        Ok(())
+    };
+    for ((weight, error), batch) in probes.into_iter().zip(&batches[1..]) {
+        record(weight, error, runner.logits(&head, batch)?)?;
+    }
+    head.matrices.clear();
+    let error = perturb(runner, &[spec.head_weight()], &mut head)?;
+    record(spec.head_weight(), error, runner.logits(&head, &batches[0])?)?;
+    Ok(found)
+}
+
+/// The embedding and a layer's calibrated matrices, in order. The parts of one tensor are one kind.
+fn kinds(spec: &ModelSpec, layer: &Layer) -> Vec<Vec<WeightId>> {
+    let mut kinds = Vec::<Vec<WeightId>>::new();
+    let matrices = layer.steps.iter().filter_map(|step| step.op.matrix());
+    for id in matrices.filter(|&id| id == ModelSpec::EMBEDDING || spec.weights[id].input.is_some())
+    {
+        let is_alike =
+            |kind: &&mut Vec<WeightId>| spec.weights[kind[0]].name == spec.weights[id].name;
+        match kinds.iter_mut().find(is_alike) {
+            Some(kind) => kind.push(id),
+            None => kinds.push(vec![id]),
+        }
+    }
+    kinds
+}
+
+/// Loads these weights coarsely rounded. Returns their squared error for each column.
+fn perturb<M: Math>(runner: &Runner<M>, kind: &[WeightId], loaded: &mut Loaded<M>) -> Result<f64> {
+    let mut total = 0.0;
+    for &id in kind {
+        let tensor = &runner.model.weights[id];
+        let mut buffers = Default::default();
+        let values = FloatReader::new(tensor)?.read_f32(0..tensor.elements(), &mut buffers)?;
+        let squares: f64 = values.iter().map(|&value| f64::from(value).powi(2)).sum();
+        let step = ((STEP * (squares / values.len() as f64).sqrt()) as f32).max(1e-30);
+        let mut error = 0.0;
+        let mut bytes = Vec::with_capacity(size_of_val(values));
+        for &value in values {
+            let rounded = (value / step).round_ties_even() * step;
+            error += f64::from(rounded - value).powi(2);
+            bytes.extend(rounded.to_le_bytes());
+        }
+        drop(buffers);
+        let source: Arc<dyn Source> = Arc::new(bytes);
+        let rounded = Tensor::plain(String::new(), tensor.shape.clone(), Dtype::F32, &source, 0);
+        loaded.matrices.insert(id, runner.load_matrix(&rounded)?);
+        total += error / tensor.shape[1] as f64;
+    }
+    Ok(total)
+}

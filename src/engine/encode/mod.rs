@@ -1,0 +1,44 @@
+//! Turns a tensor into chunks of its stored form, on the lanes of a device.
+//!
+//! Each lane is a thread that reads a chunk and computes it. Encoders know nothing of files.
+
+pub mod blocks;
+mod coder;
+pub mod convert;
+mod pool;
+mod quantize;
+
+pub use coder::Coder;
+pub use pool::{Pending, Pool, STACK_BYTES};
+pub use quantize::{TensorEncoder, quantize};
+
+use super::base::Progress;
+use super::base::error::Result;
+use super::io::Part;
+use super::kernels::{Lane, Measured};
+
+/// The next bytes of some of a tensor's parts, and what was measured while making them.
+#[derive(Default)]
+pub struct Chunk {
+    pub parts: Vec<(Part, Vec<u8>)>,
+    pub measured: Measured,
+    pub elements: usize,
+}
+
+/// Takes a tensor's chunks, in order.
+pub trait Sink<'a> {
+    /// How many weights a chunk should have.
+    fn chunk_weights(&self) -> u64;
+
+    fn progress(&self) -> &'a Progress;
+
+    fn pool(&self) -> &Pool<'a>;
+
+    /// The next chunk, which a lane is to make.
+    fn submit(
+        &mut self,
+        task: impl FnOnce(&mut dyn Lane) -> Result<Chunk> + Send + 'a,
+    ) -> Result<()>;
+
+    fn push(&mut self, chunk: Chunk);
+}

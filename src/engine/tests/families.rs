@@ -1,0 +1,92 @@
+//! The forward pass against transformers' logits.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use safetensors::SafeTensors;
+
+use super::math::assert_close;
+use crate::engine::base::Progress;
+use crate::engine::checkpoint::{Checkpoint, InputFile};
+use crate::engine::families;
+use crate::engine::io::open_file;
+use crate::engine::kernels::cuda::Gpu;
+use crate::engine::math::{CpuMath, CudaMath, Math, Window};
+use crate::engine::model::{Batch, Cache, Model, Runner, Sequences};
+
+fn open(folder: &Path) -> Model {
+    let file = |path: &str| InputFile {
+        path: path.into(),
+        source: open_file(&folder.join(path)).unwrap(),
+    };
+    let checkpoint =
+        Checkpoint::open(vec![file("config.json"), file("model.safetensors")]).unwrap();
+    Model::new(Arc::new(families::recognize(&checkpoint).unwrap()), &checkpoint.tensors).unwrap()
+}
+
+fn check_logits(math: &impl Math, folder: &Path) {
+    let (model, progress) = (open(folder), Progress::default());
+    let reference = std::fs::read(folder.join("logits")).unwrap();
+    let reference = SafeTensors::deserialize(&reference).unwrap();
+    let tokens = reference.tensor("tokens").unwrap();
+    let text = Sequences {
+        length: tokens.shape()[1],
+        tokens: bytemuck::pod_collect_to_vec(tokens.data()),
+    };
+    let expected: Vec<f32> =
+        bytemuck::pod_collect_to_vec(reference.tensor("logits").unwrap().data());
+
+    let spec = model.spec();
+    let runner = Runner::new(math, &model, text.length, &progress).unwrap();
+    let head = runner.load(&spec.head).unwrap();
+    let logits = |batch: &_| math.download(&runner.logits(&head, batch).unwrap()).unwrap();
+    let mut batches = Batch::of_text(&text, 1);
+    runner.run_body(&mut batches).unwrap();
+    assert_close(&Vec::from_iter(batches.iter().flat_map(logits)), &expected, "one by one");
+
+    // The sequences side by side: at once as in calibration, and a token at a time as in sampling.
+    let rows = |position| expected.chunks(spec.vocabulary).skip(position).step_by(text.length);
+    let by_position = Vec::from_iter((0..text.length).flat_map(rows)).concat();
+    let mut batches = Batch::of_text(&text, text.tokens.len());
+    runner.run_body(&mut batches).unwrap();
+    assert_close(&logits(&batches[0]), &by_position, "side by side");
+
+    let layers = Vec::from_iter(spec.body.iter().map(|layer| runner.load(layer).unwrap()));
+    let (mut cache, sequences) = (Cache::new(text.length), text.count());
+    let step = |first_position: usize| {
+        let tokens = text.by_position()[..(first_position + 1) * sequences].to_vec();
+        let mut batches = [Batch::new(tokens, Window { sequences, first_position })];
+        for layer in &layers {
+            runner.run(layer, &mut batches, Some(&mut cache), &mut ()).unwrap();
+        }
+        logits(&batches[0])
+    };
+    assert_close(&Vec::from_iter((0..text.length).flat_map(step)), &by_position, "with a cache");
+}
+
+/// Each folder in `parent` is a model with its logits.
+fn check_all(math: &impl Math, parent: impl AsRef<Path>) {
+    let entries = std::fs::read_dir(parent).unwrap().map(|entry| entry.unwrap().path());
+    let folders: Vec<PathBuf> = entries.filter(|path| path.is_dir()).collect();
+    assert!(!folders.is_empty());
+    let fails = |folder: &&PathBuf| {
+        let check = std::panic::AssertUnwindSafe(|| check_logits(math, folder));
+        std::panic::catch_unwind(check).inspect_err(|_| eprintln!("in {folder:?}")).is_err()
+    };
+    assert_eq!(Vec::from_iter(folders.iter().filter(fails)), [&PathBuf::new(); 0]);
+}
+
+fn cuda() -> CudaMath {
+    CudaMath::streams(&Gpu::open(0).unwrap(), 1).unwrap().remove(0)
+}
+
+#[test]
+fn the_fixtures_give_the_logits_of_transformers() {
+    check_all(&CpuMath, "tests/fixtures/models");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_gives_the_fixtures_logits() {
+    check_all(&cuda(), "tests/fixtures/models");
+}
