@@ -16,6 +16,7 @@ pub mod math;
 pub mod model;
 pub mod options;
 pub mod plan;
+pub mod recipe;
 pub mod report;
 pub mod scheme;
 pub mod spec;

@@ -15,7 +15,8 @@ use crate::engine::encode::Coder;
 use crate::engine::families::unknown;
 use crate::engine::io::Span;
 use crate::engine::kernels::cpu::CpuLane;
-use crate::engine::plan::{Columns, Plan, PlannedModel, PlannedTensor};
+use crate::engine::plan::{Columns, Plan, PlannedModel};
+use crate::engine::recipe::PlannedTensor;
 use crate::engine::spec::ModelSpec;
 
 const SAMPLE_WEIGHTS: u64 = 1 << 16;

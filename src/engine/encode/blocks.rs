@@ -8,7 +8,7 @@ use crate::engine::base::error::Result;
 use crate::engine::io::{Part, Span, View};
 use crate::engine::kernels::Measured;
 use crate::engine::kernels::blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks};
-use crate::engine::plan::BlockRecipe;
+use crate::engine::recipe::BlockRecipe;
 use crate::engine::scheme::{BlockType, FloatType};
 use crate::engine::tensor::{FloatReader, Tensor};
 

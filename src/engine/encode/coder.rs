@@ -9,7 +9,7 @@ use crate::engine::kernels::blocks::{self, EncodeBlocks};
 use crate::engine::kernels::cpu::{CpuKernels, pack_lines};
 use crate::engine::kernels::{CodeFormat, Lane};
 use crate::engine::math::Grid;
-use crate::engine::plan::{Action, Tiles};
+use crate::engine::recipe::{Action, Tiles};
 use crate::engine::scheme::{BlockType, Group, Levels, UNEVEN_LEVELS};
 use crate::engine::tensor::{FloatReader, Tensor};
 

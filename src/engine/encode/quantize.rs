@@ -7,7 +7,7 @@ use crate::engine::base::error::{Fault, Result};
 use crate::engine::io::{Part, Span};
 use crate::engine::kernels::cpu::CpuKernels;
 use crate::engine::kernels::{BlockScale, CodeFormat, Encode, Encoded, Lane, Quantizer, ScaleSums};
-use crate::engine::plan::{Order, Recipe, Tiles};
+use crate::engine::recipe::{Order, Recipe, Tiles};
 use crate::engine::scheme::{GlobalScale, ScaleType};
 use crate::engine::tensor::{FloatReader, Tensor};
 

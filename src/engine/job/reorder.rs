@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::engine::base::error::Result;
 use crate::engine::io::{Axis, Part, Span, Spool, View};
 use crate::engine::kernels::cpu::pack_lines;
-use crate::engine::plan::Order;
+use crate::engine::recipe::Order;
 use crate::engine::scheme::{Layout, Packing};
 
 /// The parts of one tensor that have to be complete before they can be written.

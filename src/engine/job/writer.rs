@@ -11,7 +11,7 @@ use crate::engine::calibrate::Calibrated;
 use crate::engine::encode::{Chunk, Pending, Pool, Sink, TensorEncoder, blocks, convert, quantize};
 use crate::engine::io::{PieceWriter, WrittenFile};
 use crate::engine::kernels::{ErrorSums, Lane, Measured};
-use crate::engine::plan::{Action, OutputFile, PlannedTensor};
+use crate::engine::recipe::{Action, OutputFile, PlannedTensor};
 
 /// What the writers of one run have in common.
 pub struct Shared<'a> {

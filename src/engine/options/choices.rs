@@ -1,6 +1,6 @@
 //! The options that are one of a few names.
 
-use crate::engine::base::names::{Named, named_enum};
+use crate::engine::base::names::named_enum;
 use crate::engine::scheme::{BlockType, FloatType};
 
 named_enum! {
@@ -91,32 +91,8 @@ impl Scheme {
         })
     }
 
-    /// The formats that hold it, its default first.
-    pub fn formats(self) -> Vec<Format> {
-        let holds = |format: &Format| match format {
-            Format::Gguf => self.is_gguf() || self.float().is_some(),
-            Format::CompressedTensors => self.fits_compressed_tensors(),
-            Format::Safetensors | Format::Burnpack => !self.is_gguf(),
-        };
-        Format::ALL.iter().copied().filter(holds).collect()
-    }
-
     pub fn is_integer(self) -> bool {
         matches!(self, Self::Int8 | Self::Int4 | Self::Int2)
-    }
-}
-
-named_enum! {
-    /// The container and layout of the result.
-    pub enum Format {
-        /// quantd's own layout in a safetensors file, for any model.
-        Safetensors = "safetensors",
-        /// A Hugging Face folder that vLLM and transformers load.
-        CompressedTensors = "compressed-tensors",
-        /// Burn's `.bpk`.
-        Burnpack = "burnpack",
-        /// One file that llama.cpp and Ollama run.
-        Gguf = "gguf",
     }
 }
 

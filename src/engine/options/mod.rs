@@ -3,20 +3,21 @@
 mod choices;
 mod custom;
 mod fields;
+mod formats;
 mod limits;
 mod model;
 mod rules;
-mod serving;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-pub use choices::{Activations, Effort, Format, Scheme};
+pub use choices::{Activations, Effort, Scheme};
 pub use custom::{Calibration, Custom, Store};
 pub use fields::{Fields, FromField};
+pub use formats::Format;
 pub use limits::Limits;
 pub use model::{CalibrationText, TEXT_OPTIONS, Text};
-pub use rules::{Rule, RuleSet, Target};
+pub use rules::{Rule, RuleSet, Treatment};
 
 use super::base::error::{Result, invalid};
 use super::scheme::Threshold;
@@ -101,7 +102,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             scheme: Scheme::Int8,
-            format: Format::Safetensors,
+            format: Format::default(),
             effort: Effort::Search,
             group_size: None,
             symmetric: true,
@@ -132,8 +133,7 @@ impl Options {
         let options = Self::read(fields)?;
         options.check_relevance()?;
         options.check_values()?;
-        options.check_gguf()?;
-        options.check_serving()?;
+        options.check_format()?;
         options.check_model()?;
         options.with_defaults()
     }
@@ -143,7 +143,7 @@ impl Options {
         let default = Self::default();
         let (scheme, format) = (fields.take("scheme")?, fields.take("format")?);
         let target_bytes = fields.take("target_bytes")?;
-        let fits_gguf = target_bytes.is_some() && format == Some(Format::Gguf);
+        let fits_gguf = target_bytes.is_some() && format.is_some_and(Format::has_block_types);
         let scheme = scheme.unwrap_or(if fits_gguf { Scheme::Q4KM } else { default.scheme });
         let options = Self {
             scheme,
@@ -174,7 +174,7 @@ impl Options {
 
     pub fn uses(&self, wanted: impl Fn(Scheme) -> bool) -> bool {
         let named_by_rule =
-            |rule: &Rule| matches!(rule.scheme, Target::Scheme(scheme) if wanted(scheme));
+            |rule: &Rule| matches!(rule.scheme, Treatment::Scheme(scheme) if wanted(scheme));
         wanted(self.scheme)
             || self.rules.iter().any(named_by_rule)
             || self.ladder().iter().any(|&scheme| wanted(scheme))
@@ -215,25 +215,17 @@ impl Options {
         if signed && !self.symmetric {
             return Err(invalid("signed_scales", "cannot be combined with symmetric=false"));
         }
-        if self.format == Format::Burnpack && (signed || !self.symmetric) {
-            return Err(invalid("format", "burnpack has neither zero points nor signed scales"));
+        if self.max_shard_bytes.is_some_and(|bytes| bytes < MIN_SHARD_BYTES) {
+            return Err(invalid("max_shard_bytes", format!("expected at least {MIN_SHARD_BYTES}")));
         }
-        match self.max_shard_bytes {
-            Some(_) if matches!(self.format, Format::Gguf | Format::Burnpack) => {
-                Err(invalid("max_shard_bytes", format!("a {} result is one file", self.format)))
-            }
-            Some(..MIN_SHARD_BYTES) => {
-                Err(invalid("max_shard_bytes", format!("expected at least {MIN_SHARD_BYTES}")))
-            }
-            _ => RuleSet::compile(&self.rules).map(drop),
-        }
+        RuleSet::compile(&self.rules).map(drop)
     }
 
     fn with_defaults(mut self) -> Result<Self> {
         self.evaluate |= self.evaluation_text.is_some() || self.limits.max_kl_divergence.is_some();
         let can_be_signed =
             self.symmetric && self.uses(|s| matches!(s, Scheme::Int4 | Scheme::Int2));
-        self.signed_scales.get_or_insert(can_be_signed && self.format == Format::Safetensors);
+        self.signed_scales.get_or_insert(can_be_signed && self.format.prefers_signed_scales());
         if self.uses(|scheme| scheme == Scheme::Custom) {
             self.custom.get_or_insert_default();
         }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Effort, Format, FromField, Options, Scheme};
+use super::{Effort, FromField, Options, Scheme};
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::{names, text};
 
@@ -102,7 +102,7 @@ impl Options {
         match self.scheme {
             _ if self.target_bytes.is_none() => &[],
             // vLLM has no kernel for two bits.
-            Int4 | Int8 if self.format == Format::CompressedTensors => &[Int4, Int8],
+            Int4 | Int8 if self.format.is_for_vllm() => &[Int4, Int8],
             Int2 | Int4 | Int8 => &[Int2, Int4, Int8],
             Nvfp4 | Fp8 => &[Nvfp4, Fp8],
             Mxfp4 | Mxfp8 => &[Mxfp4, Mxfp8],

@@ -20,34 +20,39 @@ pub struct Rule {
     #[schema(example = "*.lm_head.*")]
     pub pattern: String,
     /// A scheme, `keep` or `drop`.
-    pub scheme: Target,
+    pub scheme: Treatment,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Target {
+pub enum Treatment {
     Keep,
     Drop,
     #[serde(untagged)]
     Scheme(Scheme),
 }
 
-impl Target {
+impl Treatment {
     fn names() -> impl Iterator<Item = &'static str> {
         Scheme::ALL.iter().map(|scheme| scheme.name()).chain(["keep", "drop"])
     }
 }
 
-impl PartialSchema for Target {
+impl PartialSchema for Treatment {
     fn schema() -> RefOr<Schema> {
         let text = ObjectBuilder::new().schema_type(Type::String).enum_values(Some(Self::names()));
         text.description(Some("What a rule does with the tensors that it matches.")).into()
     }
 }
 
-impl ToSchema for Target {}
+impl ToSchema for Treatment {
+    /// Generated clients know it by this name.
+    fn name() -> std::borrow::Cow<'static, str> {
+        "Target".into()
+    }
+}
 
-impl FromField for Target {
+impl FromField for Treatment {
     fn from_field(key: &str, value: Value) -> Result<Self> {
         let text = String::from_field(key, value)?;
         match names::normalize(&text).as_str() {

@@ -3,21 +3,21 @@
 use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 
-use super::{Action, Plan, PlannedTensor, output};
+use super::Plan;
 use crate::engine::base::Reason;
 use crate::engine::base::error::{Fault, Result};
-use crate::engine::checkpoint::Checkpoint;
-use crate::engine::options::{Format, Options};
-use crate::engine::targets::{compressed, gguf};
+use crate::engine::options::Options;
+use crate::engine::recipe::{Action, PlannedTensor};
+use crate::engine::targets::Target;
 
 pub struct Budget {
-    pub target: u64,
+    pub limit: u64,
     /// The size of the result if every unit takes its first choice.
     smallest: u64,
     units: Vec<Unit>,
     /// All that it takes to finish the plan, once the choices are made.
     unsettled: Plan,
-    checkpoint: Checkpoint,
+    target: Box<dyn Target>,
     options: Options,
 }
 
@@ -27,14 +27,12 @@ struct Unit {
     bytes: Vec<u64>,
 }
 
-/// The tensors that a server fuses, and each other one by itself. llama.cpp fuses none.
-fn families(tensors: &[PlannedTensor], format: Format) -> Vec<Vec<usize>> {
+/// The tensors that a server fuses, and each other one by itself.
+fn families(tensors: &[PlannedTensor], target: &dyn Target) -> Vec<Vec<usize>> {
     let mut families = BTreeMap::<_, Vec<_>>::new();
     for (index, planned) in tensors.iter().enumerate() {
-        let name = planned.tensor.name.as_str();
-        let binds = format == Format::CompressedTensors && planned.is_quantized();
-        if binds || !planned.choices.is_empty() {
-            let key = compressed::fusion_key(name).filter(|_| format != Format::Gguf);
+        let key = target.budget_unit(planned);
+        if key.is_some() || !planned.choices.is_empty() {
             families.entry(key.ok_or(index)).or_default().push(index);
         }
     }
@@ -43,7 +41,11 @@ fn families(tensors: &[PlannedTensor], format: Format) -> Vec<Vec<usize>> {
 
 impl Unit {
     /// Leaves the family the choices that all of it has. A member with a rule has only its scheme.
-    fn new(tensors: &mut [PlannedTensor], mut members: Vec<usize>, format: Format) -> Option<Self> {
+    fn new(
+        tensors: &mut [PlannedTensor],
+        mut members: Vec<usize>,
+        target: &dyn Target,
+    ) -> Option<Self> {
         let schemes_of = |&member: &usize| -> Vec<_> {
             let PlannedTensor { choices, action, .. } = &tensors[member];
             let fixed = choices.is_empty().then_some(action);
@@ -56,7 +58,7 @@ impl Unit {
         members.retain(|&member| !tensors[member].choices.is_empty());
         let bytes_of = |choice: usize| -> u64 {
             let members = members.iter().map(|&member| &tensors[member]);
-            members.map(|p| output::tensor_bytes(&p.tensor, &p.choices[choice], format)).sum()
+            members.map(|p| target.tensor_bytes(&p.tensor, &p.choices[choice])).sum()
         };
         let count = tensors[*members.first()?].choices.len();
         let mut sizes: Vec<_> = (0..count).map(|choice| (bytes_of(choice), choice)).collect();
@@ -73,25 +75,25 @@ impl Budget {
     /// The plan to show and to queue. If the budget cannot be met, that is the smallest one.
     pub(super) fn plan(
         mut unsettled: Plan,
-        checkpoint: Checkpoint,
+        target: Box<dyn Target>,
         options: &Options,
-        target: u64,
+        limit: u64,
     ) -> Result<Plan> {
-        let families = families(&unsettled.tensors, options.format).into_iter();
+        let families = families(&unsettled.tensors, &*target).into_iter();
         let units =
-            families.filter_map(|family| Unit::new(&mut unsettled.tensors, family, options.format));
+            families.filter_map(|family| Unit::new(&mut unsettled.tensors, family, &*target));
         let (units, options) = (units.collect(), options.clone());
-        let mut budget = Self { target, smallest: 0, units, unsettled, checkpoint, options };
+        let mut budget = Self { limit, smallest: 0, units, unsettled, target, options };
         let mut smallest = budget.with(&vec![0; budget.units.len()])?;
         budget.smallest = smallest.output_bytes();
-        if budget.smallest > target {
+        if budget.smallest > limit {
             let message = format!(
-                "`target_bytes` is {target}, and the smallest possible result with these options has {} bytes",
+                "`target_bytes` is {limit}, and the smallest possible result with these options has {} bytes",
                 budget.smallest
             );
-            smallest.block(Fault::BudgetTooSmall, message, Vec::new());
+            smallest.findings.block(Fault::BudgetTooSmall, message, Vec::new());
         }
-        if !smallest.blockers.is_empty() {
+        if smallest.findings.is_blocked() {
             return Ok(smallest);
         }
         let largest: Vec<_> = budget.units.iter().map(|unit| unit.bytes.len() - 1).collect();
@@ -109,10 +111,10 @@ impl Budget {
         // Headers and padding also vary with the types, which only a layout can tell.
         let mut reserve = 0;
         loop {
-            let spare = (self.target - self.smallest).checked_sub(reserve);
+            let spare = (self.limit - self.smallest).checked_sub(reserve);
             let picks = spare.map_or(vec![0; damages.len()], |spare| self.spend(spare, &damages));
             let plan = self.with(&picks)?;
-            match plan.output_bytes().saturating_sub(self.target) {
+            match plan.output_bytes().saturating_sub(self.limit) {
                 0 => return plan.runnable(),
                 excess => reserve = 2 * reserve + excess,
             }
@@ -143,29 +145,19 @@ impl Budget {
     }
 
     fn with(&self, picks: &[usize]) -> Result<Plan> {
-        let (mut plan, mut checkpoint) = (self.unsettled.clone(), self.checkpoint.clone());
-        let mut weights_by_type = BTreeMap::<_, u64>::new();
+        let mut plan = self.unsettled.clone();
         for (unit, &pick) in self.units.iter().zip(picks) {
             for &member in &unit.members {
                 let planned = &mut plan.tensors[member];
                 match (&mut planned.action, &planned.choices[pick]) {
                     // It keeps its importance.
-                    (Action::Blocks(recipe), Action::Blocks(choice)) => {
-                        recipe.kind = choice.kind;
-                        *weights_by_type.entry(choice.kind).or_default() +=
-                            planned.tensor.elements();
-                    }
+                    (Action::Blocks(recipe), Action::Blocks(choice)) => recipe.kind = choice.kind,
                     (action, choice) => *action = choice.clone(),
                 }
                 planned.reason = Some(Reason::Budget);
-                planned.output_bytes =
-                    output::tensor_bytes(&planned.tensor, &planned.action, self.options.format);
+                planned.output_bytes = self.target.tensor_bytes(&planned.tensor, &planned.action);
             }
         }
-        let commonest = weights_by_type.into_iter().max_by_key(|&(_, weights)| weights);
-        if let Some((metadata, (kind, _))) = checkpoint.gguf.as_mut().zip(commonest) {
-            metadata.set("general.file_type", gguf::file_type_with(kind));
-        }
-        plan.settled(&checkpoint, &self.options)
+        plan.settled(&*self.target, &self.options)
     }
 }

@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 
-use super::{Plan, PlannedTensor};
-use crate::engine::base::error::{Fault, Result, invalid};
+use super::Plan;
+use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::names;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::model::{Model, Sequences, Tokenizer};
-use crate::engine::options::{CalibrationText, Format, Options, Text};
+use crate::engine::options::{CalibrationText, Options, Text};
+use crate::engine::recipe::{Findings, PlannedTensor};
 use crate::engine::spec::{ModelSpec, Place, unsupported};
+use crate::engine::targets::{Request, Target};
 
 /// Sampling needs every layer for every token, which is slow once they do not all fit the device.
 const MAX_SAMPLED_PARAMETERS: u64 = 2_000_000_000;
@@ -79,13 +81,15 @@ impl Calibrating {
 }
 
 impl PlannedModel {
+    /// A plan that is blocked may have no target.
     pub(super) fn new(
-        original: Model,
-        places: Option<Vec<Place>>,
+        request: &Request,
+        target: Option<&dyn Target>,
         plan: &mut Plan,
-        checkpoint: &Checkpoint,
-        options: &Options,
     ) -> Result<Self> {
+        let Request { checkpoint, options, recognized } = request;
+        let original =
+            Model::new(recognized.as_ref().map_err(Error::repeat)?.clone(), &checkpoint.tensors)?;
         let tokenizer = || Tokenizer::new(&checkpoint.side_files, original.spec());
         let calibration =
             options.is_calibrated().then(|| Calibrating::new(&original, options, tokenizer));
@@ -101,13 +105,9 @@ impl PlannedModel {
             memory_bytes: 0,
         };
         planned.memory_bytes = planned.memory_needed(options);
-        planned.check_texts(plan, options)?;
-        // A plan that is blocked may have no tensors.
-        if plan.blockers.is_empty() {
-            let own = || {
-                planned.original.spec().weights.iter().map(|weight| weight.place.clone()).collect()
-            };
-            planned.stored = planned.find_stored(places.unwrap_or_else(own), &plan.tensors)?;
+        planned.check_texts(&mut plan.findings, options)?;
+        if let Some(target) = target.filter(|_| !plan.findings.is_blocked()) {
+            planned.stored = planned.find_stored(target, &plan.tensors)?;
         }
         Ok(planned)
     }
@@ -127,20 +127,20 @@ impl PlannedModel {
         needs.into_iter().flatten().max().unwrap_or(0)
     }
 
-    fn check_texts(&self, plan: &mut Plan, options: &Options) -> Result<()> {
+    fn check_texts(&self, findings: &mut Findings, options: &Options) -> Result<()> {
         if let Some(Calibrating { tokens, .. }) = self.calibration
             && tokens < options.wanted_tokens() / 2
         {
             let message = format!(
                 "the calibration text has only {tokens} tokens; more text, or calibration=sampled, is likely to do better"
             );
-            plan.warn("short_calibration_text", message);
+            findings.warn("short_calibration_text", message);
         }
         let Some((evaluated, _)) = &self.evaluation else { return Ok(()) };
         let quantizes_inputs = |scheme| options.quantizes_activations(scheme);
-        if options.format == Format::CompressedTensors && options.uses(quantizes_inputs) {
+        if options.format.is_for_vllm() && options.uses(quantizes_inputs) {
             let message = "model_quality is of the weights alone; a server that also quantizes the activations does somewhat more damage";
-            plan.warn("activations_not_evaluated", message);
+            findings.warn("activations_not_evaluated", message);
         }
         match self.calibration.as_ref().and_then(|calibration| calibration.text.as_ref()) {
             Some(seen) if evaluated.overlaps(seen) => Err(invalid(
@@ -152,13 +152,14 @@ impl PlannedModel {
     }
 
     /// A format may store either of a tied pair, and leave out the other.
-    fn find_stored(&self, places: Vec<Place>, tensors: &[PlannedTensor]) -> Result<Vec<Stored>> {
+    fn find_stored(&self, target: &dyn Target, tensors: &[PlannedTensor]) -> Result<Vec<Stored>> {
         let written = tensors.iter().enumerate().filter(|(_, planned)| planned.is_written());
         let by_name: HashMap<_, _> = written.map(|(index, p)| (&p.tensor.name, index)).collect();
         let find = |place: &Place| {
             Some(Stored { index: *by_name.get(&place.tensor)?, place: place.clone() })
         };
         let spec = self.original.spec();
+        let places = Vec::from_iter((0..spec.weights.len()).map(|id| target.place(spec, id)));
         let pair = [ModelSpec::EMBEDDING, spec.head_weight()];
         let (mut stored, mut missing) = (Vec::new(), Vec::new());
         for (id, place) in places.iter().enumerate() {

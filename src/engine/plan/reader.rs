@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Action, Order, PlannedModel, PlannedTensor};
+use super::PlannedModel;
+use crate::engine::recipe::{Action, Order, PlannedTensor};
 use crate::engine::spec::WeightId;
 use crate::engine::tensor::Transform;
 

@@ -3,19 +3,9 @@
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::{Action, Plan, PlannedTensor};
+use super::{Plan, Sizes};
 use crate::engine::base::Warning;
-use crate::engine::base::error::Fault;
-use crate::engine::report::Sizes;
-
-/// Something that would make the service refuse the job.
-#[derive(Clone, Debug, Serialize, ToSchema)]
-pub struct Blocker {
-    #[schema(value_type = String)]
-    pub code: Fault,
-    pub message: String,
-    pub tensors: Vec<String>,
-}
+use crate::engine::recipe::{Action, Blocker, PlannedTensor};
 
 /// What a job with these options would do.
 #[derive(Serialize, ToSchema)]
@@ -106,7 +96,7 @@ impl Plan {
 
     pub fn summary(self) -> PlanSummary {
         PlanSummary {
-            runnable: self.blockers.is_empty(),
+            runnable: self.findings.blockers.is_empty(),
             sizes: self.sizes(),
             sizes_are_upper_bounds: self.budget.is_some(),
             dropped_bytes: self.dropped_bytes,
@@ -121,9 +111,9 @@ impl Plan {
                 })
                 .collect(),
             tensors: self.tensors.iter().map(TensorFate::from).collect(),
-            tensor_parallel_sizes: self.tensor_parallel_sizes,
-            warnings: self.warnings,
-            blockers: self.blockers,
+            tensor_parallel_sizes: self.findings.tensor_parallel_sizes,
+            warnings: self.findings.warnings,
+            blockers: self.findings.blockers,
         }
     }
 }

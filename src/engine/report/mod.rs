@@ -11,14 +11,16 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use checks::Check;
-pub use metrics::{Errors, Sizes};
+pub use metrics::Errors;
 pub use quality::{CalibrationUsed, ModelQuality};
 pub use render::caveat;
 pub use table::{Cell, Style, Table};
 
 use super::base::Warning;
 use super::kernels::{ErrorSums, Measured};
-use super::plan::{Action, Plan, PlannedTensor, TensorFate};
+pub use super::plan::Sizes;
+use super::plan::{Plan, TensorFate, finite};
+use super::recipe::{Action, PlannedTensor};
 
 /// A finished job's figures. What has no finite value is null.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -87,15 +89,19 @@ impl Report {
             sizes: plan.sizes(),
             dropped_bytes: plan.dropped_bytes,
             errors: Errors::over(measured.iter().map(|measured| &measured.errors)),
-            tensor_parallel_sizes: plan.tensor_parallel_sizes.clone(),
+            tensor_parallel_sizes: plan.findings.tensor_parallel_sizes.clone(),
             tensor_count: tensors.len() as u64,
             quantized_count: plan.tensors.iter().filter(|planned| planned.is_quantized()).count()
                 as u64,
         };
         let diverged = Vec::from_iter(model_quality.as_ref().and_then(ModelQuality::warning));
         Self {
-            warnings: [diverged, warnings::about(&tensors, measured), plan.warnings.clone()]
-                .concat(),
+            warnings: [
+                diverged,
+                warnings::about(&tensors, measured),
+                plan.findings.warnings.clone(),
+            ]
+            .concat(),
             checks: checks::against(&plan.limits, &summary, &tensors, model_quality.as_ref()),
             model_quality,
             calibration: None,
@@ -109,7 +115,7 @@ impl Report {
 impl TensorReport {
     fn new((planned, Measured { errors, scales }): (&PlannedTensor, &Measured)) -> Self {
         let ErrorSums { count, positive, negative, non_finite, .. } = *errors;
-        let share = |part: u64| metrics::finite(part as f64 / count as f64);
+        let share = |part: u64| finite(part as f64 / count as f64);
         let scale = |value: f64| (scales.count > 0).then_some(value);
         Self {
             fate: planned.into(),

@@ -1,5 +1,105 @@
-//! One folder for each output format.
+//! One folder for each output format, behind one trait.
 
-pub mod burnpack;
-pub mod compressed;
+mod any_model;
+mod burnpack;
+mod compressed;
+mod folder;
 pub mod gguf;
+mod safetensors;
+
+use std::sync::Arc;
+
+pub use any_model::not_numbers;
+
+use super::base::error::Result;
+use super::checkpoint::Checkpoint;
+use super::families::Recognized;
+use super::options::{Format, Options, Scheme, Treatment};
+use super::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor};
+use super::spec::{ModelSpec, Place, Purpose, WeightId};
+use super::tensor::Tensor;
+
+/// What a job asks for.
+pub struct Request {
+    pub checkpoint: Checkpoint,
+    pub options: Options,
+    /// Or why the model is of no known family, which only some jobs mind.
+    pub recognized: Result<Arc<Recognized>>,
+}
+
+/// A format, for one request. The planner calls the methods in this order.
+pub trait Target: Send + Sync {
+    /// Is told what the rules say of each tensor, for choices that concern them all.
+    fn prepare(&mut self, _tensors: &[Tensor], _rules: &[Option<Treatment>]) {}
+
+    /// Of a tensor that holds numbers, and that is not dropped.
+    fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision;
+
+    /// Of a tensor that a rule keeps.
+    fn keep(&self, tensor: &Tensor) -> Decision;
+
+    /// What `target_bytes` may choose among, for a tensor that would otherwise get `action`.
+    fn choices(&self, tensor: &Tensor, action: &Action) -> Vec<Action>;
+
+    fn tensor_bytes(&self, tensor: &Tensor, action: &Action) -> u64;
+
+    /// Settles what tensors have in common, such as their codes or a global scale.
+    fn link(&mut self, _tensors: &mut [PlannedTensor], _findings: &mut Findings) {}
+
+    /// A key that the tensors have in common which a budget has to give one scheme.
+    fn budget_unit<'t>(&self, _planned: &'t PlannedTensor) -> Option<(&'t str, usize)> {
+        None
+    }
+
+    /// Where the result has one of the model's weights.
+    fn place(&self, spec: &ModelSpec, weight: WeightId) -> Place {
+        spec.weights[weight].place.clone()
+    }
+
+    /// Finds what would keep the result from loading, or make it load wrong.
+    fn check(&self, _tensors: &[PlannedTensor], _findings: &mut Findings) {}
+
+    fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>>;
+}
+
+/// The request's format, and the tensors in the form in which that stores them.
+pub fn open(
+    request: &Arc<Request>,
+    findings: &mut Findings,
+) -> Result<(Box<dyn Target>, Vec<Tensor>)> {
+    let request = request.clone();
+    match request.options.format {
+        Format::Safetensors => safetensors::open(request, findings),
+        Format::CompressedTensors => compressed::open(request, findings),
+        Format::Burnpack => burnpack::open(request, findings),
+        Format::Gguf => gguf::open(request, findings),
+    }
+}
+
+impl Request {
+    /// `None` for a model of no known family.
+    pub fn purpose(&self, tensor: &Tensor) -> Option<Purpose> {
+        self.recognized.as_ref().ok()?.spec.purpose(&tensor.name)
+    }
+
+    /// Says that the result has no place for a GGUF input's settings.
+    fn warn_of_gguf_metadata(&self, findings: &mut Findings) {
+        if self.checkpoint.gguf.is_some() {
+            let message = "only format=gguf keeps a GGUF file's settings and vocabulary";
+            findings.warn("metadata_left_out", message);
+        }
+    }
+
+    /// Says that the result has no place for a Burnpack input's scalars.
+    fn warn_of_burn_scalars(&self, findings: &mut Findings) {
+        let files = self.checkpoint.weight_files.iter();
+        let scalars: Vec<_> = files.flat_map(|file| file.burn_scalars.keys()).collect();
+        if !scalars.is_empty() {
+            let scalars = super::base::names::list(&scalars);
+            findings.warn(
+                "scalars_left_out",
+                format!("only format=burnpack keeps the scalars {scalars}"),
+            );
+        }
+    }
+}

@@ -9,7 +9,7 @@ use crate::engine::io::Span;
 use crate::engine::job::Device;
 use crate::engine::kernels::cuda::{CudaLane, Gpu, Program};
 use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Encode, Lane, Quantizer};
-use crate::engine::plan::Order;
+use crate::engine::recipe::Order;
 use crate::engine::scheme::FloatType;
 
 /// Every size of team and both alignments.

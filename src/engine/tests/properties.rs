@@ -7,7 +7,7 @@ use serde_json::json;
 use super::cases::{Case, cases};
 use super::harness::{self, Ran};
 use super::reference::{self, Stored};
-use crate::engine::plan::Recipe;
+use crate::engine::recipe::Recipe;
 use crate::engine::scheme::{ScaleRule, ScaleType};
 
 const WIDTHS: [usize; 6] = [7, 16, 33, 64, 225, 256];

@@ -1,116 +1,97 @@
-//! Lays out a Burnpack file.
+//! Burnpack, which Burn loads.
 
-use std::collections::BTreeMap;
+mod write;
 
-use crate::engine::base::error::{Fault, Result};
-use crate::engine::checkpoint::WeightFile;
-use crate::engine::containers::burnpack::types::{
-    BlockScale, BlockSize, DataType, Descriptor, Header, QuantMode, QuantScheme, QuantStore, Upper,
-};
-use crate::engine::containers::burnpack::{
-    ALIGNMENT, MAGIC, MAX_BLOCK_EXTENT, MAX_BLOCK_RANK, MAX_CBOR_BYTES, PREFIX_BYTES, VERSION,
-};
-use crate::engine::io::{Content, Part, Piece};
-use crate::engine::plan::{Action, PlannedTensor, Recipe};
-use crate::engine::scheme::{GlobalScale, Packing, ScaleType};
-use crate::engine::tensor::burn::PlainType;
+use std::sync::Arc;
 
-/// What Burn's reader accepts by default.
-const MAX_TENSORS: usize = 100_000;
-const MAX_TENSOR_BYTES: u64 = 10 << 30;
+use self::write::can_hold_block;
+use super::any_model::AnyModel;
+use super::{Request, Target, folder};
+use crate::engine::base::Reason;
+use crate::engine::base::error::Result;
+use crate::engine::containers::burnpack::MAX_BLOCK_EXTENT;
+use crate::engine::containers::packed;
+use crate::engine::options::{Options, Scheme};
+use crate::engine::recipe::presets::{self, Fit, Grouping, default_group};
+use crate::engine::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor, Recipe};
+use crate::engine::tensor::Tensor;
 
-fn significant(block: &[u64]) -> &[u64] {
-    &block[block.iter().take_while(|&&extent| extent == 1).count()..]
+struct Burnpack(Arc<Request>);
+
+pub fn open(
+    request: Arc<Request>,
+    findings: &mut Findings,
+) -> Result<(Box<dyn Target>, Vec<Tensor>)> {
+    request.warn_of_gguf_metadata(findings);
+    let tensors = request.checkpoint.tensors.clone();
+    Ok((Box::new(Burnpack(request)), tensors))
 }
 
-pub fn can_hold_block(block: &[u64]) -> bool {
-    significant(block).len() <= MAX_BLOCK_RANK
-        && block.iter().all(|&extent| extent <= MAX_BLOCK_EXTENT)
-}
+impl AnyModel for Burnpack {
+    const REGROUPS: bool = false;
 
-/// One file for all of `tensors`, with the metadata of all of `inputs`.
-pub fn assemble(tensors: &[PlannedTensor], inputs: &[WeightFile]) -> Result<Vec<Piece>> {
-    let mut header = Header {
-        tensors: BTreeMap::new(),
-        metadata: inputs.iter().flat_map(|file| file.metadata.clone()).collect(),
-        scalars: inputs.iter().flat_map(|file| file.burn_scalars.clone()).collect(),
-    };
-    let (mut pieces, mut end) = (Vec::new(), 0u64);
-    for (index, planned) in tensors.iter().enumerate() {
-        let Some((dtype, parts)) = stored_form(planned)? else { continue };
-        let start = end.next_multiple_of(ALIGNMENT);
-        pieces.push(Piece::literal(vec![0; (start - end) as usize]));
-        end = start + planned.output_bytes;
-        let piece = |(part, bytes)| Piece { bytes, content: Content::Tensor(index, part) };
-        pieces.extend(parts.into_iter().map(piece));
-        let tensor = &planned.tensor;
-        let descriptor = Descriptor {
-            dtype,
-            shape: tensor.shape.clone(),
-            data_offsets: (start, end),
-            param_id: tensor.burn.param_id,
-            unknown: BTreeMap::new(),
-        };
-        header.tensors.insert(&tensor.name, descriptor);
+    fn request(&self) -> &Request {
+        &self.0
     }
-    let mut cbor = Vec::new();
-    ciborium::into_writer(&header, &mut cbor).map_err(std::io::Error::other)?;
-    if header.tensors.len() > MAX_TENSORS || cbor.len() as u64 > MAX_CBOR_BYTES {
-        return Err(Fault::LimitExceeded.because(format!(
-            "Burnpack holds up to {MAX_TENSORS} tensors and {MAX_CBOR_BYTES} bytes of header; use format=safetensors"
-        )));
+
+    fn fit(&self, scheme: Scheme, tensor: &Tensor, options: &Options) -> Option<Fit> {
+        let adapt = |recipe, grouping| for_burn(recipe, grouping, &tensor.shape);
+        presets::fit(scheme, tensor, options, adapt).filter(|Fit { recipe, .. }| {
+            recipe.per_tensor
+                || (can_hold_block(&recipe.layout.block) && recipe.layout.blocks_divide())
+        })
     }
-    let mut start =
-        [MAGIC, &VERSION.to_le_bytes(), &(cbor.len() as u32).to_le_bytes(), &cbor].concat();
-    start.resize((PREFIX_BYTES + cbor.len() as u64).next_multiple_of(ALIGNMENT) as usize, 0);
-    pieces.insert(0, Piece::literal(start));
-    Ok(pieces)
 }
 
-type StoredForm = (DataType, Vec<(Part, u64)>);
-
-fn stored_form(planned: &PlannedTensor) -> Result<Option<StoredForm>> {
-    let PlannedTensor { tensor, action, output_bytes, .. } = planned;
-    let refuse = |what: &str| {
-        let name = &tensor.name;
-        Fault::UnsupportedTensor
-            .because(format!("Burnpack cannot hold `{name}`: {what}; use format=safetensors"))
-    };
-    if *output_bytes > MAX_TENSOR_BYTES {
-        return Err(refuse("it is over 10 GiB"));
+impl Target for Burnpack {
+    fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {
+        self.0.decide(tensor, scheme, is_by_rule, || self.quantize(tensor, scheme, is_by_rule))
     }
-    let plain = match action {
-        Action::Drop | Action::Tie | Action::Blocks(_) => return Ok(None),
-        Action::Quantize(recipe) => {
-            let layout = &recipe.layout;
-            let mut parts =
-                vec![(Part::Data, layout.code_bytes()), (Part::Scales, layout.scale_bytes())];
-            parts.extend((layout.global != GlobalScale::None).then_some((Part::GlobalScale, 4)));
-            return Ok(Some((DataType::QFloat(scheme_of(recipe)), parts)));
-        }
-        Action::Convert(float) => PlainType::of(float.dtype()),
-        Action::Keep => tensor.burn.dtype.or(PlainType::of(tensor.dtype)),
-    };
-    let plain = plain.ok_or_else(|| refuse(&format!("it has no {} type", tensor.dtype)))?;
-    Ok(Some((DataType::Plain(plain), vec![(Part::Data, *output_bytes)])))
+
+    fn keep(&self, tensor: &Tensor) -> Decision {
+        self.0.keep(tensor, Reason::Rule)
+    }
+
+    fn choices(&self, tensor: &Tensor, _: &Action) -> Vec<Action> {
+        self.0.ladder(self, tensor)
+    }
+
+    fn tensor_bytes(&self, tensor: &Tensor, action: &Action) -> u64 {
+        folder::tensor_bytes(tensor, action, packed::arrays)
+    }
+
+    fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
+        let checkpoint = &self.0.checkpoint;
+        let pieces = write::assemble(tensors, &checkpoint.weight_files)?;
+        let weights = OutputFile { path: "model.bpk".into(), pieces, tensors: 0..tensors.len() };
+        let others =
+            folder::side_files(checkpoint, folder::config_without_quantization(checkpoint));
+        Ok([weights].into_iter().chain(others).collect())
+    }
 }
 
-fn scheme_of(recipe: &Recipe) -> QuantScheme {
-    let layout = &recipe.layout;
-    let store = match layout.packing {
-        Packing { word_bytes: 4, axis, .. } => QuantStore::PackedU32(axis),
-        Packing::BYTES => QuantStore::Native,
-        Packing { axis, .. } => QuantStore::PackedNative(axis),
+/// Burn keeps a tensor's axes, and its blocks must divide them in extents of at most 255. A row or
+/// default group that it cannot express becomes the longest run that it can, or the whole tensor.
+fn for_burn(mut recipe: Recipe, grouping: Grouping, shape: &[u64]) -> Fit {
+    const SHORTEST_RUN: u64 = 16;
+    let cols = shape[shape.len() - 1];
+    let trailing = |extents: &[u64]| [&vec![1; shape.len() - extents.len()], extents].concat();
+    let wanted = match grouping {
+        Grouping::Row => Some(trailing(&shape[1..])).filter(|row| can_hold_block(row)),
+        Grouping::Default => default_group(cols).map(|group| trailing(&[group])),
+        Grouping::Fixed { rows, cols } => Some(trailing(&[rows, cols])),
     };
-    let (tensor, block) = if recipe.per_tensor {
-        (Some(Upper(layout.scale)), None)
-    } else {
-        let extents = significant(&layout.block);
-        let storage =
-            std::array::from_fn(|axis| extents.get(axis).map_or(1, |&extent| extent as u8));
-        let size = BlockSize { storage, len: extents.len() as u8 };
-        let global = (layout.global != GlobalScale::None).then_some(Upper(ScaleType::F32));
-        (global, Some(BlockScale { size, dtype: Upper(layout.scale) }))
-    };
-    QuantScheme { value: Upper(layout.value), store, mode: QuantMode::Symmetric, tensor, block }
+    let adjusted = wanted.is_none();
+    // Burn's GPU kernels take one scale for each packed word, so runs of whole words come first.
+    let per_word = u64::from(32 / recipe.layout.value.bits());
+    let runs = (SHORTEST_RUN.min(cols)..=MAX_BLOCK_EXTENT).filter(|&run| cols.is_multiple_of(run));
+    let run = runs.max_by_key(|&run| (run.is_multiple_of(per_word), run));
+    let block = wanted.or(run.map(|run| trailing(&[run])));
+    recipe.per_tensor = block.is_none();
+    recipe.layout.block = block.unwrap_or_else(|| shape.to_vec());
+    recipe.layout.shape = shape.to_vec();
+    // Burn's own NVFP4 preset packs natively, but only packed words run on its GPU backends.
+    recipe.layout.packing.word_bytes = 4;
+    recipe.method.round_up = true;
+    Fit { recipe, adjusted }
 }

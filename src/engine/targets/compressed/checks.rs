@@ -6,11 +6,13 @@ use serde_json::Value;
 
 use super::config::{needs_bf16, tiles_divide_inputs};
 use super::{Model, fusion_key};
+use crate::engine::base::Warning;
 use crate::engine::base::error::Fault;
 use crate::engine::base::names::{self, excerpt};
-use crate::engine::base::{Reason, Warning};
 use crate::engine::options::{Activations, Options, Scheme};
-use crate::engine::plan::{Action, DEFAULT_GROUPS, Plan, PlannedTensor, Recipe};
+use crate::engine::recipe::presets::DEFAULT_GROUPS;
+use crate::engine::recipe::{Findings, PlannedTensor, Recipe, dropped_by_rule, names_where};
+use crate::engine::targets::Request;
 use crate::engine::tensor::Tensor;
 
 /// With tensor parallelism these are split along their inputs, and all others along their outputs.
@@ -61,11 +63,7 @@ fn heads_split(model: Model, gpus: u64) -> bool {
     heads.is_multiple_of(gpus) && (shared.is_multiple_of(gpus) || gpus.is_multiple_of(shared))
 }
 
-pub fn tensor_parallel_sizes(
-    tensors: &[PlannedTensor],
-    model: Model,
-    options: &Options,
-) -> Vec<u64> {
+fn tensor_parallel_sizes(tensors: &[PlannedTensor], model: Model, options: &Options) -> Vec<u64> {
     let counts: BTreeSet<_> = GPU_COUNTS.into_iter().chain(options.tensor_parallel).collect();
     let splits = |&gpus: &u64| {
         heads_split(model, gpus)
@@ -75,28 +73,35 @@ pub fn tensor_parallel_sizes(
 }
 
 /// A hint for a job in quantd's own format whose model a server could load directly.
-pub fn suggestion(config: Option<&Value>, options: &Options) -> Option<Warning> {
-    let suits = Model(config?).is_tested() && options.scheme.fits_compressed_tensors();
+pub fn suggestion(Request { checkpoint, options, .. }: &Request) -> Option<Warning> {
+    let suits =
+        Model(checkpoint.config.as_ref()?).is_tested() && options.scheme.fits_compressed_tensors();
     let message =
         "vLLM and transformers cannot load this format; for them, use format=compressed-tensors";
     suits.then(|| Warning::new("compressed_tensors_available", message, Vec::new()))
 }
 
-pub fn check(plan: &mut Plan, config: Option<&Value>, options: &Options) {
+pub fn check(
+    tensors: &[PlannedTensor],
+    config: Option<&Value>,
+    options: &Options,
+    findings: &mut Findings,
+) {
     let Some(model) = config.map(Model) else {
         let message = format!(
             "compressed-tensors needs the model's config.json; upload it with the weights, or {OWN_FORMAT}"
         );
-        return plan.block(Fault::MissingConfig, message, Vec::new());
+        return findings.block(Fault::MissingConfig, message, Vec::new());
     };
+    findings.tensor_parallel_sizes = Some(tensor_parallel_sizes(tensors, model, options));
     let kind = excerpt(model.kind());
     if model.uses_conv1d() {
         let message = format!(
             "`{kind}` models keep their weights in Conv1D layers, which would load from compressed-tensors as random weights; {OWN_FORMAT}"
         );
-        return plan.block(Fault::UnsupportedArchitecture, message, Vec::new());
+        return findings.block(Fault::UnsupportedArchitecture, message, Vec::new());
     }
-    let fused = plan.names_where(|planned| {
+    let fused = names_where(tensors, |planned| {
         planned.tensor.shape.len() == 3 && planned.tensor.name.contains("expert")
     });
     if !fused.is_empty() {
@@ -104,34 +109,39 @@ pub fn check(plan: &mut Plan, config: Option<&Value>, options: &Options) {
             "the experts of `{kind}` are fused in a way that cannot be split safely ({}); {OWN_FORMAT}",
             names::list(&fused)
         );
-        plan.block(Fault::UnsupportedArchitecture, message, fused);
+        findings.block(Fault::UnsupportedArchitecture, message, fused);
     }
-    if plan.tensors.iter().all(|planned| planned.recipe().is_none()) {
-        plan.block(
+    if tensors.iter().all(|planned| planned.recipe().is_none()) {
+        findings.block(
             Fault::UnsupportedArchitecture,
             format!("no Linear layer would be quantized; {OWN_FORMAT}"),
             Vec::new(),
         );
     }
-    check_groups(plan, model, options);
-    check_siblings(plan);
-    warn_of_loaders(plan, model, options);
+    check_groups(tensors, model, options, findings);
+    check_siblings(tensors, findings);
+    warn_of_loaders(tensors, model, options, findings);
 }
 
-fn check_groups(plan: &mut Plan, model: Model, options: &Options) {
+fn check_groups(
+    tensors: &[PlannedTensor],
+    model: Model,
+    options: &Options,
+    findings: &mut Findings,
+) {
     let gpus = options.tensor_parallel.unwrap_or(1);
     if !heads_split(model, gpus) {
         let heads = model.setting("num_attention_heads");
-        plan.block(
+        findings.block(
             Fault::IndivisibleShape,
             format!("the model's {heads} attention heads cannot be split among {gpus} GPUs"),
             Vec::new(),
         );
     }
-    let misfits = plan.names_where(|planned| !survives_split(planned, options, gpus));
+    let misfits = names_where(tensors, |planned| !survives_split(planned, options, gpus));
     if !misfits.is_empty() {
         let fits_all = |&group: &u64| {
-            plan.tensors.iter().all(|p| p.recipe().is_none() || group_fits(&p.tensor, group, gpus))
+            tensors.iter().all(|p| p.recipe().is_none() || group_fits(&p.tensor, group, gpus))
         };
         let fitting: Vec<_> = [128, 64, 32, 16, 8].into_iter().filter(fits_all).collect();
         let message = format!(
@@ -145,27 +155,26 @@ fn check_groups(plan: &mut Plan, model: Model, options: &Options) {
             },
             names::list(&misfits),
         );
-        plan.block(Fault::IndivisibleShape, message, misfits);
+        findings.block(Fault::IndivisibleShape, message, misfits);
     }
-    if !tiles_divide_inputs(&plan.tensors) && options.activations != Some(Activations::None) {
+    if !tiles_divide_inputs(tensors) && options.activations != Some(Activations::None) {
         let problem = "fp8_block quantizes activations in groups of 128, which do not divide this model's layers";
         if options.activations.is_some() || options.strict {
-            plan.block(
+            findings.block(
                 Fault::IndivisibleShape,
                 format!("{problem}; use activations=none or scheme=fp8"),
                 Vec::new(),
             );
         } else {
-            plan.warn("weights_only", format!("{problem}, so only the weights are quantized"));
+            findings.warn("weights_only", format!("{problem}, so only the weights are quantized"));
         }
     }
 }
 
 /// A server fuses siblings, and all the experts of a layer, into one layer with one scheme.
-fn check_siblings(plan: &mut Plan) {
+fn check_siblings(tensors: &[PlannedTensor], findings: &mut Findings) {
     let mut families = BTreeMap::<_, Vec<&PlannedTensor>>::new();
-    for planned in plan
-        .tensors
+    for planned in tensors
         .iter()
         .filter(|planned| planned.tensor.shape.len() == 2 && planned.tensor.unwanted.is_none())
     {
@@ -183,44 +192,42 @@ fn check_siblings(plan: &mut Plan) {
             "vLLM fuses these tensors into shared layers, so the rules have to give them one scheme: {}",
             names::list(&mixed)
         );
-        plan.block(Fault::MixedSiblings, message, mixed);
+        findings.block(Fault::MixedSiblings, message, mixed);
     }
 }
 
-fn warn_of_loaders(plan: &mut Plan, model: Model, options: &Options) {
+fn warn_of_loaders(
+    tensors: &[PlannedTensor],
+    model: Model,
+    options: &Options,
+    findings: &mut Findings,
+) {
     if !model.is_tested() {
         let message = format!(
             "the architecture `{}` is not known to load from compressed-tensors; check that your loader reports no missing or unexpected weights",
             excerpt(model.kind())
         );
-        plan.warn("untested_architecture", message);
+        findings.warn("untested_architecture", message);
     }
     let is_bf16 = ["dtype", "torch_dtype"].iter().any(|key| model.0[key] == "bfloat16");
-    if needs_bf16(&plan.tensors) && !is_bf16 {
-        plan.warn(
+    if needs_bf16(tensors) && !is_bf16 {
+        findings.warn(
             "dtype_changed",
             "loaders run NVFP4 and MX weights only in BF16, so config.json now asks for that type",
         );
     }
     if options.signed_scales == Some(true) {
-        plan.warn(
+        findings.warn(
             "signed_scales",
             "negative scales give wrong output in vLLM's optional int8-activation Marlin mode",
         );
     }
-    let dropped =
-        plan.names_where(|p| matches!(p.action, Action::Drop) && p.reason == Some(Reason::Rule));
-    if !dropped.is_empty() {
-        plan.warnings.push(Warning::new(
-            "dropped_weights",
-            "a loader fills any dropped tensor that the model needs with random values",
-            dropped,
-        ));
-    }
-    if !transformers_loads_experts(&plan.tensors, options) {
+    let message = "a loader fills any dropped tensor that the model needs with random values";
+    findings.warn_of("dropped_weights", message, dropped_by_rule(tensors));
+    if !transformers_loads_experts(tensors, options) {
         let message = "serve this folder with vLLM: transformers 5.21 cannot load experts in this scheme or in \
                        several, and with some, such as nvfp4, it loads them wrong without an error";
-        plan.warn("experts_need_vllm", message);
+        findings.warn("experts_need_vllm", message);
     }
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::model::{self, Model, Role};
 use crate::engine::base::Reason;
 use crate::engine::options::{Activations, Options, Scheme};
-use crate::engine::plan::{PlannedTensor, Recipe};
+use crate::engine::recipe::{PlannedTensor, Recipe};
 
 /// Loaders decode these to BF16 whatever the model's type, and then fail if the two differ.
 pub fn needs_bf16(tensors: &[PlannedTensor]) -> bool {

@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{names, vocabulary};
-use crate::engine::base::error::{Error, Fault, Result};
+use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::{Reason, Warning};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::families::{self, Recognized};
 use crate::engine::model::{Model, shares_storage};
 use crate::engine::spec::{GgufSpec, ModelSpec, Place, Purpose, WeightId, unsupported};
+use crate::engine::targets::Request;
 use crate::engine::tensor::{Tensor, Transform};
 
 pub struct Converted {
@@ -22,12 +23,20 @@ pub struct Converted {
     pub places: Vec<Place>,
 }
 
-pub fn convert(
-    checkpoint: &Checkpoint,
-    recognized: &Result<Arc<Recognized>>,
-    tensors: &[Tensor],
-    tokenizer_pre: Option<&str>,
-) -> Result<Converted> {
+/// A GGUF file comes back as it is.
+pub fn convert(Request { checkpoint, options, recognized }: &Request) -> Result<Converted> {
+    let (tensors, tokenizer_pre) = (&checkpoint.tensors, options.tokenizer_pre.as_deref());
+    if let Some(metadata) = checkpoint.gguf.clone() {
+        if tokenizer_pre.is_some() {
+            return Err(invalid("tokenizer_pre", "a GGUF file keeps its own tokenizer"));
+        }
+        return Ok(Converted {
+            tensors: tensors.clone(),
+            metadata,
+            warnings: Vec::new(),
+            places: Vec::new(),
+        });
+    }
     if checkpoint.config.is_none() {
         let message =
             "a GGUF model needs `config.json` and the tokenizer's files; send the whole folder";

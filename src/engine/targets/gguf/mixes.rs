@@ -69,7 +69,7 @@ pub fn file_type_with(kind: BlockType) -> u32 {
 }
 
 /// What a mix's choices depend on.
-pub struct Mixer<'a> {
+pub struct Mixer {
     scheme: Scheme,
     has_imatrix: bool,
     is_falcon: bool,
@@ -80,7 +80,7 @@ pub struct Mixer<'a> {
     queries_per_key: u64,
     experts: u64,
     /// The tensors that hold values, in order.
-    values: Vec<&'a str>,
+    values: Vec<String>,
 }
 
 fn holds_values(name: &str) -> bool {
@@ -92,14 +92,9 @@ fn is_favoured(index: u64, count: u64) -> bool {
     index < count / 8 || index >= 7 * count / 8 || (index - count / 8) % 3 == 2
 }
 
-impl<'a> Mixer<'a> {
+impl Mixer {
     /// `tensors` are in order of layer, and then of name.
-    pub fn new(
-        scheme: Scheme,
-        metadata: &Metadata,
-        tensors: &'a [Tensor],
-        has_imatrix: bool,
-    ) -> Self {
+    pub fn new(scheme: Scheme, metadata: &Metadata, tensors: &[Tensor], has_imatrix: bool) -> Self {
         let (layers, heads) = (
             metadata.setting("block_count").unwrap_or(0),
             metadata.setting("attention.head_count").unwrap_or(0),
@@ -124,7 +119,7 @@ impl<'a> Mixer<'a> {
             layers,
             queries_per_key,
             experts: metadata.setting("expert_count").unwrap_or(0),
-            values: names().filter(|name| holds_values(name)).collect(),
+            values: names().filter(|name| holds_values(name)).map(str::to_owned).collect(),
         }
     }
 
@@ -149,9 +144,10 @@ impl<'a> Mixer<'a> {
     }
 
     fn for_values(&self, base: BlockType, name: &str) -> BlockType {
-        let index =
-            self.values.partition_point(|&other| (layer_of(other), other) < (layer_of(name), name))
-                as u64;
+        let index = self
+            .values
+            .partition_point(|other| (layer_of(other), other.as_str()) < (layer_of(name), name))
+            as u64;
         let shares_keys = self.queries_per_key >= 4;
         let wanted = match self.scheme {
             _ if self.experts == 8 => Q8_0,

@@ -1,6 +1,8 @@
 //! GGUF, which llama.cpp and Ollama run.
 
 mod convert;
+mod decide;
+mod importance;
 mod mixes;
 mod modelfile;
 mod names;
@@ -9,7 +11,128 @@ mod special_tokens;
 mod vocabulary;
 mod write;
 
-pub use convert::{Converted, convert, tensors_of};
-pub use mixes::{Mixer, file_type, file_type_with, is_quantizable, layer_of};
-pub use modelfile::modelfile;
-pub use write::assemble;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use convert::tensors_of;
+
+use self::convert::Converted;
+use self::mixes::{Mixer, file_type, file_type_with, layer_of};
+use super::{Request, Target};
+use crate::engine::base::Reason;
+use crate::engine::base::error::Result;
+use crate::engine::checkpoint::{Imatrix, InputFile};
+use crate::engine::containers::gguf::Metadata;
+use crate::engine::io::Piece;
+use crate::engine::options::Scheme;
+use crate::engine::recipe::{
+    Action, Decision, Findings, OutputFile, PlannedTensor, dropped_by_rule,
+};
+use crate::engine::spec::{ModelSpec, Place, WeightId};
+use crate::engine::tensor::Tensor;
+
+const PATH: &str = "model.gguf";
+const QUANTIZATION_VERSION: u32 = 2;
+
+struct Gguf {
+    request: Arc<Request>,
+    metadata: Metadata,
+    /// Of each of a converted model's weights.
+    places: Vec<Place>,
+    mixer: Mixer,
+    imatrix: Option<Imatrix>,
+}
+
+pub fn open(
+    request: Arc<Request>,
+    findings: &mut Findings,
+) -> Result<(Box<dyn Target>, Vec<Tensor>)> {
+    request.warn_of_burn_scalars(findings);
+    let Request { checkpoint, options, .. } = &*request;
+    let Converted { mut tensors, mut metadata, warnings, places } = convert::convert(&request)?;
+    let imatrix = checkpoint.imatrix.as_ref().filter(|_| options.takes_imatrix());
+    let imatrix = imatrix.map(Imatrix::read).transpose()?;
+    findings.warnings.extend(warnings);
+    tensors.sort_by_cached_key(|tensor| (layer_of(&tensor.name), tensor.name.clone()));
+    let has_importance = imatrix.is_some() || options.is_calibrated();
+    let mixer = Mixer::new(options.scheme, &metadata, &tensors, has_importance);
+    metadata.0.retain(|key, _| !key.starts_with("split.") && !key.starts_with("quantize.imatrix."));
+    metadata.set("general.quantization_version", QUANTIZATION_VERSION);
+    if let Some(imatrix) = &imatrix {
+        metadata.set("quantize.imatrix.entries_count", imatrix.0.len() as u32);
+    }
+    Ok((Box::new(Gguf { request, metadata, places, mixer, imatrix }), tensors))
+}
+
+impl Gguf {
+    /// With a budget, that of the type which it gave to most weights.
+    fn file_type(&self, tensors: &[PlannedTensor]) -> u32 {
+        let mut weights_by_type = BTreeMap::<_, u64>::new();
+        for planned in tensors.iter().filter(|planned| planned.reason == Some(Reason::Budget)) {
+            if let Action::Blocks(recipe) = &planned.action {
+                *weights_by_type.entry(recipe.kind).or_default() += planned.tensor.elements();
+            }
+        }
+        let commonest = weights_by_type.into_iter().max_by_key(|&(_, weights)| weights);
+        commonest.map_or(file_type(self.request.options.scheme), |(kind, _)| file_type_with(kind))
+    }
+}
+
+impl Target for Gguf {
+    fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {
+        self.choose(tensor, Some(scheme), is_by_rule)
+    }
+
+    fn keep(&self, tensor: &Tensor) -> Decision {
+        match super::not_numbers(tensor) {
+            Some(reason) => (Action::Keep, Some(reason)),
+            None => self.choose(tensor, None, true),
+        }
+    }
+
+    fn choices(&self, tensor: &Tensor, action: &Action) -> Vec<Action> {
+        decide::choices(tensor, action)
+    }
+
+    fn tensor_bytes(&self, tensor: &Tensor, action: &Action) -> u64 {
+        match action {
+            Action::Drop | Action::Tie | Action::Quantize(_) => 0,
+            Action::Keep => tensor.plain_bytes(),
+            Action::Convert(float) => tensor.elements() * float.bytes() as u64,
+            Action::Blocks(recipe) => recipe.kind.bytes_for(tensor.elements()),
+        }
+    }
+
+    fn link(&mut self, tensors: &mut [PlannedTensor], findings: &mut Findings) {
+        let message = "llama.cpp will not load a model that lacks a tensor it needs";
+        findings.warn_of("dropped_weights", message, dropped_by_rule(tensors));
+        if let Some(imatrix) = self.imatrix.take() {
+            importance::weigh(tensors, &imatrix, findings);
+        }
+    }
+
+    fn place(&self, _: &ModelSpec, weight: WeightId) -> Place {
+        self.places[weight].clone()
+    }
+
+    /// The file holds what the other side files said, except the licence.
+    fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
+        let mut metadata = self.metadata.clone();
+        metadata.set("general.file_type", self.file_type(tensors));
+        let pieces = write::assemble(tensors, &metadata)?;
+        let modelfile = Piece::literal(modelfile::modelfile(PATH, &metadata).into_bytes());
+        let mut files = vec![
+            OutputFile { path: PATH.into(), pieces, tensors: 0..tensors.len() },
+            OutputFile::side_file("Modelfile", modelfile),
+        ];
+        for InputFile { path, source } in &self.request.checkpoint.side_files {
+            if ["licen", "notice", "use_policy"]
+                .iter()
+                .any(|start| path.to_lowercase().starts_with(start))
+            {
+                files.push(OutputFile::side_file(path, Piece::copy_of(source.clone())));
+            }
+        }
+        Ok(files)
+    }
+}

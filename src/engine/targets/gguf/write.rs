@@ -5,7 +5,7 @@ use crate::engine::containers::gguf::{
     Encode, MAGIC, MAX_NAME_BYTES, MAX_RANK, Metadata, Stored, TYPE_IDS, VERSION,
 };
 use crate::engine::io::{Content, Part, Piece};
-use crate::engine::plan::{Action, PlannedTensor};
+use crate::engine::recipe::{Action, PlannedTensor};
 
 pub fn assemble(tensors: &[PlannedTensor], metadata: &Metadata) -> Result<Vec<Piece>> {
     let (alignment, mut descriptions, mut data) = (metadata.alignment(), Vec::new(), Vec::new());

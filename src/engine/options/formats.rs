@@ -1,9 +1,57 @@
-//! The options that only compressed-tensors or GGUF has, and what those formats cannot take.
+//! The output formats, and which options each of them takes.
 
-use super::{Activations, Effort, Format, Options, Scheme};
+use super::{Activations, Effort, Options, Scheme};
 use crate::engine::base::error::{Result, invalid};
+use crate::engine::base::names::{Named, named_enum};
 
 const MAX_GPUS: u64 = 1024;
+
+named_enum! {
+    /// The container and layout of the result.
+    pub enum Format {
+        /// quantd's own layout in a safetensors file, for any model.
+        Safetensors = "safetensors",
+        /// A Hugging Face folder that vLLM and transformers load.
+        CompressedTensors = "compressed-tensors",
+        /// Burn's `.bpk`.
+        Burnpack = "burnpack",
+        /// One file that llama.cpp and Ollama run.
+        Gguf = "gguf",
+    }
+}
+
+impl Default for Format {
+    fn default() -> Self {
+        Self::Safetensors
+    }
+}
+
+impl Format {
+    pub(super) fn has_block_types(self) -> bool {
+        self == Self::Gguf
+    }
+
+    pub fn is_for_vllm(self) -> bool {
+        self == Self::CompressedTensors
+    }
+
+    /// Some runtimes of the other formats misread negative scales.
+    pub(super) fn prefers_signed_scales(self) -> bool {
+        self == Self::Safetensors
+    }
+}
+
+impl Scheme {
+    /// The formats that hold it, its default first.
+    pub fn formats(self) -> Vec<Format> {
+        let holds = |format: &Format| match format {
+            Format::Gguf => self.is_gguf() || self.float().is_some(),
+            Format::CompressedTensors => self.fits_compressed_tensors(),
+            Format::Safetensors | Format::Burnpack => !self.is_gguf(),
+        };
+        Format::ALL.iter().copied().filter(holds).collect()
+    }
+}
 
 impl Options {
     pub fn quantizes_activations(&self, scheme: Scheme) -> bool {
@@ -20,7 +68,23 @@ impl Options {
         self.effort == Effort::Search && self.uses(Scheme::is_gguf)
     }
 
-    pub(super) fn check_gguf(&self) -> Result<()> {
+    pub(super) fn check_format(&self) -> Result<()> {
+        if self.format == Format::Burnpack && (self.signed_scales == Some(true) || !self.symmetric)
+        {
+            return Err(invalid("format", "burnpack has neither zero points nor signed scales"));
+        }
+        if self.max_shard_bytes.is_some() && matches!(self.format, Format::Gguf | Format::Burnpack)
+        {
+            return Err(invalid(
+                "max_shard_bytes",
+                format!("a {} result is one file", self.format),
+            ));
+        }
+        self.check_gguf()?;
+        self.check_serving()
+    }
+
+    fn check_gguf(&self) -> Result<()> {
         let is_name =
             |name: &String| name.len() <= 64 && name.chars().all(|c| c.is_ascii_graphic());
         match (self.format == Format::Gguf, &self.tokenizer_pre) {
@@ -41,7 +105,7 @@ impl Options {
         }
     }
 
-    pub(super) fn check_serving(&self) -> Result<()> {
+    fn check_serving(&self) -> Result<()> {
         if self.format != Format::CompressedTensors {
             let given = [
                 ("activations", self.activations.is_some()),

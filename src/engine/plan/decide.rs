@@ -1,0 +1,86 @@
+//! Chooses what happens to each tensor: the rules say so first, and then the format.
+
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::{Reason, names};
+use crate::engine::options::{Options, RuleSet, Treatment};
+use crate::engine::recipe::{Action, Decision, Findings, PlannedTensor};
+use crate::engine::targets::{Target, not_numbers};
+use crate::engine::tensor::Tensor;
+
+pub fn decide_all(
+    target: &mut dyn Target,
+    tensors: Vec<Tensor>,
+    options: &Options,
+    findings: &mut Findings,
+) -> Result<Vec<PlannedTensor>> {
+    let rules = match_rules(&tensors, options, findings)?;
+    target.prepare(&tensors, &rules);
+    let plan = |(tensor, rule): (Tensor, Option<Treatment>)| {
+        let (action, reason) = decide(target, &tensor, rule, options);
+        let is_open = options.target_bytes.is_some()
+            && rule.is_none()
+            && tensor.unwanted.is_none()
+            && not_numbers(&tensor).is_none();
+        let choices = if is_open { target.choices(&tensor, &action) } else { Vec::new() };
+        let output_bytes = target.tensor_bytes(&tensor, &action);
+        PlannedTensor { tensor, action, reason, output_bytes, siblings: Vec::new(), choices }
+    };
+    let mut planned: Vec<_> = tensors.into_iter().zip(rules).map(plan).collect();
+    target.link(&mut planned, findings);
+    Ok(planned)
+}
+
+fn decide(
+    target: &dyn Target,
+    tensor: &Tensor,
+    rule: Option<Treatment>,
+    options: &Options,
+) -> Decision {
+    match rule.unwrap_or(Treatment::Scheme(options.scheme)) {
+        _ if tensor.unwanted.is_some() => (Action::Drop, tensor.unwanted),
+        Treatment::Drop => (Action::Drop, Some(Reason::Rule)),
+        Treatment::Keep => target.keep(tensor),
+        Treatment::Scheme(scheme) => match not_numbers(tensor) {
+            Some(reason) => (Action::Keep, Some(reason)),
+            None => target.decide(tensor, scheme, rule.is_some()),
+        },
+    }
+}
+
+/// What the first matching rule says of each tensor.
+fn match_rules(
+    tensors: &[Tensor],
+    options: &Options,
+    findings: &mut Findings,
+) -> Result<Vec<Option<Treatment>>> {
+    let rules = RuleSet::compile(&options.rules)?;
+    let (mut matched, mut applied) =
+        (vec![false; options.rules.len()], vec![false; options.rules.len()]);
+    let mut treatments = Vec::with_capacity(tensors.len());
+    for tensor in tensors {
+        let matches = rules.matches(&tensor.name);
+        matches.iter().for_each(|&rule| matched[rule] = true);
+        treatments.push(
+            matches
+                .first()
+                .inspect(|&&rule| applied[rule] = true)
+                .map(|&rule| options.rules[rule].scheme),
+        );
+    }
+    for (index, rule) in options.rules.iter().enumerate() {
+        let rule = format!("`rules[{index}]` (`{}`)", names::excerpt(&rule.pattern));
+        if !matched[index] {
+            let example = tensors.first().map_or("", |tensor| &tensor.name);
+            let message = format!(
+                "{rule} matches no tensor; a pattern has to match a whole name, such as `{example}`"
+            );
+            findings.block(Fault::UnmatchedRule, message, Vec::new());
+        } else if !applied[index] {
+            findings.warn(
+                "shadowed_rule",
+                format!("{rule} has no effect, since earlier rules take all that it matches"),
+            );
+        }
+    }
+    Ok(treatments)
+}

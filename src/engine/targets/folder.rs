@@ -1,0 +1,122 @@
+//! Lays out a folder of safetensors files, with the files that travel with them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use serde_json::{Value, json};
+
+use super::Request;
+use crate::engine::base::error::{Result, invalid};
+use crate::engine::base::json;
+use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile};
+use crate::engine::containers::safetensors::{self, Array};
+use crate::engine::io::{Content, Part, Piece};
+use crate::engine::recipe::{Action, OutputFile, PlannedTensor};
+use crate::engine::scheme::Layout;
+use crate::engine::tensor::Tensor;
+
+const MAX_SHARDS: usize = 1000;
+
+/// The arrays that stand for a quantized tensor, from its place in the plan and its name.
+pub type Packing = fn(usize, &str, &Layout) -> Vec<Array>;
+
+pub fn tensor_bytes(tensor: &Tensor, action: &Action, packing: Packing) -> u64 {
+    arrays(0, tensor, action, packing).iter().map(Array::bytes).sum()
+}
+
+fn arrays(index: usize, tensor: &Tensor, action: &Action, packing: Packing) -> Vec<Array> {
+    let dtype = match action {
+        Action::Drop | Action::Tie | Action::Blocks(_) => return Vec::new(),
+        Action::Quantize(recipe) => return packing(index, &tensor.name, &recipe.layout),
+        Action::Keep => tensor.dtype,
+        Action::Convert(float) => float.dtype(),
+    };
+    let content = Content::Tensor(index, Part::Data);
+    vec![Array { name: tensor.name.clone(), dtype, shape: tensor.shape.clone(), content }]
+}
+
+/// Copies of the input's, with `config` in place of its configuration if there is one.
+pub fn side_files(
+    checkpoint: &Checkpoint,
+    config: Option<Value>,
+) -> impl Iterator<Item = OutputFile> {
+    checkpoint.side_files.iter().map(move |InputFile { path, source }| {
+        let piece = match &config {
+            Some(config) if path == CONFIG => Piece::literal(json::to_pretty_bytes(config)),
+            _ => Piece::copy_of(source.clone()),
+        };
+        OutputFile::side_file(path, piece)
+    })
+}
+
+/// `None` if the configuration tells of no quantization.
+pub fn config_without_quantization(checkpoint: &Checkpoint) -> Option<Value> {
+    let mut config = checkpoint.config.clone()?;
+    config.as_object_mut()?.remove("quantization_config").map(|_| config)
+}
+
+/// The tensors of each input file, in runs of at most `limit` bytes or of one tensor. A file with
+/// ties stays whole, since a tie names a tensor of its own file.
+fn shard_ranges(tensors: &[PlannedTensor], limit: u64) -> Vec<Range<usize>> {
+    let (mut ranges, mut end) = (Vec::new(), 0);
+    for file in tensors.chunk_by(|a, b| a.tensor.file == b.tensor.file) {
+        let has_ties = file.iter().any(|planned| matches!(planned.action, Action::Tie));
+        let (mut start, mut bytes) = (end, 0);
+        for size in file.iter().map(|planned| planned.output_bytes) {
+            if !has_ties && bytes > 0 && size > 0 && bytes + size > limit {
+                ranges.push(start..end);
+                (start, bytes) = (end, 0);
+            }
+            (end, bytes) = (end + 1, bytes + size);
+        }
+        if file.iter().any(|planned| !matches!(planned.action, Action::Drop)) {
+            ranges.push(start..end);
+        }
+    }
+    ranges
+}
+
+/// The weight files, and an index if there are several. `describe` gives what a file's metadata has
+/// to say of its tensors.
+pub fn shards(
+    tensors: &[PlannedTensor],
+    Request { checkpoint, options, .. }: &Request,
+    packing: Packing,
+    describe: fn(&[PlannedTensor]) -> Result<BTreeMap<String, String>>,
+) -> Result<Vec<OutputFile>> {
+    let ranges = shard_ranges(tensors, options.max_shard_bytes.unwrap_or(u64::MAX));
+    if options.max_shard_bytes.is_some() && ranges.len() > MAX_SHARDS {
+        let problem = format!("it makes {} files; the limit is {MAX_SHARDS}", ranges.len());
+        return Err(invalid("max_shard_bytes", problem));
+    }
+    let (count, mut files, mut weight_map) = (ranges.len(), Vec::new(), BTreeMap::new());
+    for (number, range) in (1..).zip(ranges) {
+        let path = match count {
+            1 => "model.safetensors".to_owned(),
+            _ => format!("model-{number:05}-of-{count:05}.safetensors"),
+        };
+        let arrays: Vec<_> = (range.clone())
+            .flat_map(|index| {
+                arrays(index, &tensors[index].tensor, &tensors[index].action, packing)
+            })
+            .collect();
+        weight_map.extend(arrays.iter().map(|array| (array.name.clone(), path.clone())));
+        let mut metadata =
+            checkpoint.weight_files[tensors[range.start].tensor.file].metadata.clone();
+        metadata.extend(describe(&tensors[range.clone()])?);
+        files.push(OutputFile {
+            path,
+            pieces: safetensors::assemble(arrays, &metadata)?,
+            tensors: range,
+        });
+    }
+    if count > 1 {
+        let total_size: u64 = tensors.iter().map(|planned| planned.output_bytes).sum();
+        let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
+        files.push(OutputFile::side_file(
+            "model.safetensors.index.json",
+            Piece::literal(json::to_pretty_bytes(&index)),
+        ));
+    }
+    Ok(files)
+}

@@ -1,0 +1,83 @@
+//! Chooses the type of each tensor.
+
+use super::Gguf;
+use super::mixes::{Mixer, is_quantizable};
+use crate::engine::base::Reason;
+use crate::engine::base::names::Named;
+use crate::engine::checkpoint::Quantization;
+use crate::engine::options::{Effort, Scheme};
+use crate::engine::recipe::{Action, BlockRecipe, Decision};
+use crate::engine::scheme::{BlockType, FloatType, Levels};
+use crate::engine::tensor::Tensor;
+
+impl Gguf {
+    /// `scheme` is `None` for a tensor that a rule keeps.
+    pub(super) fn choose(
+        &self,
+        tensor: &Tensor,
+        scheme: Option<Scheme>,
+        is_by_rule: bool,
+    ) -> Decision {
+        let by_rule = is_by_rule.then_some(Reason::Rule);
+        let is_fp8 =
+            tensor.is_quantized() && self.request.checkpoint.quantization == Quantization::Fp8;
+        let scheme = match scheme {
+            _ if !is_quantizable(tensor) => return self.in_floats(tensor),
+            None if is_fp8 => return (Action::Convert(FloatType::Bf16), by_rule),
+            None => return (Action::Keep, by_rule),
+            Some(scheme) => scheme,
+        };
+        let Some((base, _)) = scheme.gguf_mix() else {
+            return cast(tensor, scheme.float().unwrap_or(FloatType::F32), by_rule);
+        };
+        let cols = tensor.shape[tensor.shape.len() - 1];
+        let wanted = if is_by_rule { base } else { self.mixer.wanted(base, &tensor.name, cols) };
+        let Some(kind) = Mixer::fitting(wanted, cols) else {
+            return cast(tensor, FloatType::F16, Some(Reason::ShapeMismatch));
+        };
+        let reason = if kind != wanted {
+            Some(Reason::ShapeMismatch)
+        } else {
+            by_rule.or((kind != base).then_some(Reason::Mix))
+        };
+        (
+            Action::Blocks(BlockRecipe {
+                kind,
+                search: self.request.options.effort != Effort::Fast,
+                importance: None,
+            }),
+            reason,
+        )
+    }
+
+    /// llama.cpp's norms and biases have to be F32. A GGUF file already has the types that it needs.
+    fn in_floats(&self, tensor: &Tensor) -> Decision {
+        let reason =
+            Some(if tensor.shape.len() < 2 { Reason::OneDimensional } else { Reason::NeedsFloats });
+        if self.request.checkpoint.gguf.is_some() && !tensor.is_quantized() {
+            (Action::Keep, reason)
+        } else {
+            cast(tensor, FloatType::F32, reason)
+        }
+    }
+}
+
+/// Every type whose blocks divide the tensor's rows, but for the ternary ones, which suit only
+/// models that were trained for them.
+pub fn choices(tensor: &Tensor, action: &Action) -> Vec<Action> {
+    let Action::Blocks(recipe) = action else { return Vec::new() };
+    let cols = tensor.shape[tensor.shape.len() - 1];
+    let suits = |kind: &&BlockType| {
+        cols.is_multiple_of(kind.weights()) && kind.shape().levels != Levels::Ternary
+    };
+    let kinds = BlockType::ALL.iter().filter(suits);
+    kinds.map(|&kind| Action::Blocks(BlockRecipe { kind, ..recipe.clone() })).collect()
+}
+
+fn cast(tensor: &Tensor, float: FloatType, reason: Option<Reason>) -> Decision {
+    if tensor.dtype == float.dtype() && !tensor.is_quantized() {
+        (Action::Keep, reason.or(Some(Reason::SameType)))
+    } else {
+        (Action::Convert(float), reason)
+    }
+}

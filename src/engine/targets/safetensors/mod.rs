@@ -1,0 +1,103 @@
+//! quantd's own layout in safetensors files, which takes any model.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::any_model::AnyModel;
+use super::{Request, Target, compressed, folder};
+use crate::engine::base::Reason;
+use crate::engine::base::error::Result;
+use crate::engine::containers::packed;
+use crate::engine::options::{Options, Scheme};
+use crate::engine::recipe::presets::{self, Fit};
+use crate::engine::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor};
+use crate::engine::tensor::Tensor;
+
+struct Safetensors(Arc<Request>);
+
+pub fn open(
+    request: Arc<Request>,
+    findings: &mut Findings,
+) -> Result<(Box<dyn Target>, Vec<Tensor>)> {
+    request.warn_of_gguf_metadata(findings);
+    request.warn_of_burn_scalars(findings);
+    let tensors = request.checkpoint.tensors.clone();
+    Ok((Box::new(Safetensors(request)), tensors))
+}
+
+impl AnyModel for Safetensors {
+    const REGROUPS: bool = true;
+
+    fn request(&self) -> &Request {
+        &self.0
+    }
+
+    fn fit(&self, scheme: Scheme, tensor: &Tensor, options: &Options) -> Option<Fit> {
+        presets::fit(scheme, tensor, options, |recipe, _| Fit { recipe, adjusted: false })
+    }
+}
+
+impl Target for Safetensors {
+    fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {
+        self.0.decide(tensor, scheme, is_by_rule, || self.quantize(tensor, scheme, is_by_rule))
+    }
+
+    fn keep(&self, tensor: &Tensor) -> Decision {
+        self.0.keep(tensor, Reason::Rule)
+    }
+
+    fn choices(&self, tensor: &Tensor, _: &Action) -> Vec<Action> {
+        self.0.ladder(self, tensor)
+    }
+
+    fn tensor_bytes(&self, tensor: &Tensor, action: &Action) -> u64 {
+        folder::tensor_bytes(tensor, action, packed::arrays)
+    }
+
+    fn link(&mut self, tensors: &mut [PlannedTensor], _: &mut Findings) {
+        keep_ties(tensors);
+    }
+
+    fn check(&self, _: &[PlannedTensor], findings: &mut Findings) {
+        findings.warnings.extend(compressed::suggestion(&self.0));
+    }
+
+    fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
+        let checkpoint = &self.0.checkpoint;
+        let mut files = folder::shards(tensors, &self.0, packed::arrays, layout_metadata)?;
+        files.extend(folder::side_files(
+            checkpoint,
+            folder::config_without_quantization(checkpoint),
+        ));
+        Ok(files)
+    }
+}
+
+/// Tensors that share their storage and their scheme share their codes too.
+fn keep_ties(tensors: &mut [PlannedTensor]) {
+    let quantized = tensors.iter().filter(|planned| planned.tensor.tied_to.is_none());
+    let layouts: HashMap<_, _> = quantized
+        .filter_map(|p| Some(((p.tensor.file, p.tensor.name.clone()), p.recipe()?.layout.clone())))
+        .collect();
+    for planned in tensors {
+        let first = planned
+            .tensor
+            .tied_to
+            .clone()
+            .and_then(|name| layouts.get(&(planned.tensor.file, name)));
+        if first.is_some() && first == planned.recipe().map(|recipe| &recipe.layout) {
+            (planned.action, planned.reason, planned.output_bytes) =
+                (Action::Tie, Some(Reason::Tied), 0);
+            planned.choices.clear();
+        }
+    }
+}
+
+fn layout_metadata(tensors: &[PlannedTensor]) -> Result<BTreeMap<String, String>> {
+    let quantized = tensors.iter().filter_map(|planned| {
+        let recipe = planned.recipe()?;
+        Some((&planned.tensor, recipe.scheme.to_string(), &recipe.layout))
+    });
+    let tied = tensors.iter().filter(|planned| matches!(planned.action, Action::Tie));
+    packed::metadata(quantized, tied.map(|planned| &planned.tensor))
+}
