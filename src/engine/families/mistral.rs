@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::blocks::gguf;
 use super::{Family, llama};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
@@ -19,12 +20,6 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
 }
 
 fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    let context = config.positions("max_position_embeddings")?;
-    if let Some(window) = config.positions("sliding_window")?.filter(|&window| Some(window) < context) {
-        let message = format!(
-            "llama.cpp has no sliding window for this model; keep its context to {window} tokens"
-        );
-        spec.warn("sliding_window_ignored", message);
-    }
+    gguf::warn_of_ignored_window(config, spec)?;
     llama::describe(config, spec)
 }

@@ -69,7 +69,8 @@ impl Config {
         self.rope_within(Value::Object(merged.collect()), "rope_theta")
     }
 
-    fn rope_within(&self, mut given: Value, theta_key: &str) -> Config {
+    /// `given`, with what the model's other settings say of RoPE.
+    pub fn rope_within(&self, mut given: Value, theta_key: &str) -> Config {
         const CONTEXT: &str = "original_max_position_embeddings";
         if self.has(CONTEXT) && given.is_object() {
             given[CONTEXT] = self.get(CONTEXT).clone();
@@ -198,7 +199,7 @@ impl Scaling {
         })
     }
 
-    pub fn read_longrope(settings: &Config, pairs: usize) -> Result<Self> {
+    fn read_longrope(settings: &Config, pairs: usize) -> Result<Self> {
         let divisors = |key| {
             let positive = |entry: &Value| entry.as_f64().filter(|&n| n > 0.0).map(|n| n as f32);
             let found = settings.list(key, positive)?.filter(|found| found.len() == pairs);

@@ -66,3 +66,15 @@ pub fn interleave_heads(head_dim: usize, gguf: &mut GgufSpec) {
 pub fn assume_activation(mlp: &Mlp, key: &str, assumed: Unary) -> Result<()> {
     if mlp.activation == assumed { Ok(()) } else { Err(GgufSpec::ignored(key)) }
 }
+
+/// For an architecture in which llama.cpp has no sliding window.
+pub fn warn_of_ignored_window(config: &Config, gguf: &mut GgufSpec) -> Result<()> {
+    let context = config.positions("max_position_embeddings")?;
+    if let Some(window) = config.positions("sliding_window")?.filter(|&window| Some(window) < context) {
+        let message = format!(
+            "llama.cpp has no sliding window for this model; keep its context to {window} tokens"
+        );
+        gguf.warn("sliding_window_ignored", message);
+    }
+    Ok(())
+}
