@@ -47,6 +47,18 @@ FAMILIES = {
         "query_pre_attn_scalar": 12,
         "final_logit_softcapping": 8.0,
     },
+    "phi3": {
+        "pad_token_id": 0,
+        "eos_token_id": 2,
+        "original_max_position_embeddings": 8,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 500.0,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.1, 1.2],
+            "long_factor": [1.5, 2.5, 3.5],
+        },
+    },
 }
 
 

@@ -26,6 +26,7 @@ families! {
     qwen2,
     qwen3,
     gemma3,
+    phi3,
 }
 
 type Describe = fn(&Config, &mut GgufSpec) -> Result<()>;

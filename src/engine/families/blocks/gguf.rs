@@ -70,7 +70,9 @@ pub fn assume_activation(mlp: &Mlp, key: &str, assumed: Unary) -> Result<()> {
 /// For an architecture in which llama.cpp has no sliding window.
 pub fn warn_of_ignored_window(config: &Config, gguf: &mut GgufSpec) -> Result<()> {
     let context = config.positions("max_position_embeddings")?;
-    if let Some(window) = config.positions("sliding_window")?.filter(|&window| Some(window) < context) {
+    if let Some(window) =
+        config.positions("sliding_window")?.filter(|&window| Some(window) < context)
+    {
         let message = format!(
             "llama.cpp has no sliding window for this model; keep its context to {window} tokens"
         );

@@ -1,0 +1,64 @@
+//! Phi-3 and Phi-4: Llama with fused projections, and LongRoPE on a part of each head.
+
+use serde_json::json;
+
+use super::Family;
+use super::blocks::{self, Attention, Mlp, Projections, gguf};
+use crate::engine::base::error::Result;
+use crate::engine::math::Unary;
+use crate::engine::spec::{Builder, Config, GgufSpec, Rope, Scaling, Value};
+
+pub const FAMILY: Family =
+    Family { model_type: "phi3", wrappers: &[], defaults, build, gguf: Some(describe) };
+
+fn defaults() -> serde_json::Value {
+    json!({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5})
+}
+
+fn attention(config: &Config) -> Result<Attention> {
+    let plain = Attention::read_without_rope(config)?;
+    let mut settings = config.rope_settings();
+    // The first releases had these names for LongRoPE.
+    if ["su", "yarn"].contains(&settings.rope_type()) {
+        let mut renamed = config.get(config.spelling(&["rope_scaling", "rope_parameters"])).clone();
+        renamed["rope_type"] = "longrope".into();
+        settings = config.rope_within(renamed, "rope_theta");
+    }
+    Ok(Attention {
+        rope: Some(Rope::read_partial(&settings, plain.head_dim)?),
+        sliding_window: config.positions("sliding_window")?,
+        is_fused: true,
+        ..plain
+    })
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    model.norms = blocks::plain_norms(config)?;
+    let attention = attention(config)?;
+    let projections = Projections::Fused { gate_up: "gate_up_proj", down: "down_proj" };
+    let mlp = Mlp { projections, ..Mlp::read(config)? };
+    blocks::decoder(config, model, |model, _, stream| blocks::llama_layer(model, &attention, &mlp, stream))
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let attention = attention(config)?;
+    gguf::assume_activation(&Mlp::read(config)?, "hidden_act", Unary::Silu)?;
+    spec.begin("phi3");
+    gguf::describe_sizes(config, &attention, spec)?;
+    gguf::warn_of_ignored_window(config, spec)?;
+    spec.size("attention.sliding_window", attention.sliding_window.unwrap_or(0));
+    let Some(Rope { dims, theta, scaling }) = &attention.rope else { return Ok(()) };
+    spec.size("rope.dimension_count", *dims);
+    spec.number("rope.freq_base", *theta);
+    match scaling {
+        Scaling::None => Ok(()),
+        Scaling::LongRope { short, long, context, gain } => {
+            spec.size("rope.scaling.original_context_length", *context as usize);
+            spec.number("rope.scaling.attn_factor", *gain);
+            spec.table("rope_factors_short.weight", short);
+            spec.table("rope_factors_long.weight", long);
+            Ok(())
+        }
+        _ => Err(GgufSpec::ignored("rope_scaling")),
+    }
+}
