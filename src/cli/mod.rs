@@ -120,7 +120,7 @@ fn start_logging(config: &NodeConfig) -> anyhow::Result<()> {
         .with_writer(std::io::stderr);
     match config.log_format {
         LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
-        LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
     }
     Ok(())
 }

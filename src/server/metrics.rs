@@ -6,11 +6,12 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
-use prometheus_client::registry::Registry;
+use prometheus_client::registry::{Metric, Registry};
 
 use super::error::Result;
 use super::store::{Database, DeviceClass, State};
 use crate::engine::base::names::Named;
+use crate::engine::report::StageTime;
 
 pub const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -21,6 +22,7 @@ pub struct Metrics {
     requests: Family<Labels<3>, Counter>,
     request_seconds: Family<Labels<2>, Histogram>,
     attempt_seconds: Family<Labels<2>, Histogram>,
+    stage_seconds: Family<Labels<1>, Histogram>,
     backlog: Family<Labels<2>, Gauge>,
     workers: Gauge,
     pub uploaded_bytes: Counter,
@@ -28,22 +30,18 @@ pub struct Metrics {
     pub failed_webhooks: Counter,
 }
 
+fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+/// Buckets from a millisecond to 18 hours, since calibrating a large model takes hours.
+fn seconds<const COUNT: usize>() -> Family<Labels<COUNT>, Histogram> {
+    Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 14)))
+}
+
 impl Default for Metrics {
     fn default() -> Self {
-        fn add<M: prometheus_client::registry::Metric + Clone>(
-            registry: &mut Registry,
-            name: &str,
-            help: &str,
-            metric: M,
-        ) -> M {
-            registry.register(name, help, metric.clone());
-            metric
-        }
-        let seconds = || {
-            let histogram: fn() -> Histogram =
-                || Histogram::new(exponential_buckets(0.001, 4.0, 12));
-            Family::new_with_constructor(histogram)
-        };
         let mut registry = Registry::with_prefix("quantd");
         let to = &mut registry;
         Self {
@@ -60,6 +58,7 @@ impl Default for Metrics {
                 "Attempts by this process's workers",
                 seconds(),
             ),
+            stage_seconds: add(to, "stage_seconds", "Stages of this process's jobs", seconds()),
             backlog: add(
                 to,
                 "jobs",
@@ -101,6 +100,12 @@ impl Metrics {
     pub fn count_attempt(&self, device: &str, outcome: &str, took: Duration) {
         let labels = [("device", device.to_owned()), ("outcome", outcome.to_owned())];
         self.attempt_seconds.get_or_create(&labels).observe(took.as_secs_f64());
+    }
+
+    pub fn count_stages(&self, stages: &[StageTime]) {
+        for StageTime { stage, seconds } in stages {
+            self.stage_seconds.get_or_create(&[("stage", stage.clone())]).observe(*seconds);
+        }
     }
 
     pub async fn render(&self, database: &Database) -> Result<String> {

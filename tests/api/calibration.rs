@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use reqwest::blocking::{Response, multipart};
 use serde_json::{Value, json};
 
+use crate::backend::Backend;
 use crate::client::{assert_problem, body, field_of_each, id, succeeded};
 use crate::files::{sha256, small};
 use crate::server::Server;
@@ -171,6 +172,42 @@ fn the_divergence_gates_a_job_and_leads_its_reports() {
             page.find("KL divergence").unwrap() < page.find("Relative error").unwrap(),
             "{path}"
         );
+    }
+}
+
+#[test]
+fn each_stages_seconds_are_in_the_reports_the_metrics_and_the_log() {
+    // In a cluster, the worker has these metrics and the server does not.
+    let server = Server::on(Backend::embedded(), &["--log-format", "json"]);
+    let checkpoint = Tiny::new("llama").upload(&server);
+    let options = calibrated(json!({"evaluation_text": prose("time", 12)}));
+    let job = server.run_on(&checkpoint, &options);
+    let stages = server.report(&job)["stages"].clone();
+    assert_eq!(field_of_each(&stages, "stage"), ["sample", "calibrate", "evaluate"]);
+    let reused = server.run_on(&checkpoint, &merged(options, json!({"cache": true})));
+    assert_eq!(server.report(&reused)["stages"], stages);
+
+    let read = |path: &str| server.get(path).text().unwrap();
+    let pages = ["text", "markdown", "html"]
+        .map(|format| read(&format!("/jobs/{}/report?format={format}", id(&job))));
+    let metrics = read("/metrics");
+    let metric = |kind: &str, stage: &str| -> f64 {
+        let name = format!("quantd_stage_seconds_{kind}{{stage=\"{stage}\"}} ");
+        metrics.lines().find_map(|line| line.strip_prefix(&name)).expect(&metrics).parse().unwrap()
+    };
+    let log: Vec<Value> =
+        server.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    for timed in stages.as_array().unwrap() {
+        let stage = timed["stage"].as_str().unwrap();
+        let seconds = timed["seconds"].as_f64().unwrap();
+        assert!(seconds > 0.0);
+        assert!(
+            pages.iter().all(|page| page.contains(&format!("{stage}: {seconds:.2} s"))),
+            "{timed}"
+        );
+        assert_eq!([metric("count", stage), metric("sum", stage)], [1.0, seconds]);
+        let line = log.iter().find(|line| line["span"]["stage"] == stage).unwrap();
+        assert_eq!(line["spans"][0]["job.id"], job["id"]);
     }
 }
 

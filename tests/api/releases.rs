@@ -37,6 +37,9 @@ fn assert_holds(now: &Value, then: &Value, place: &str) {
 }
 
 fn check_result(server: &Server, job: &Value, folder: &Path) {
+    for format in ["json", "text", "html"] {
+        assert_eq!(server.get(&format!("/jobs/{}/report?format={format}", id(job))).status(), 200);
+    }
     let mut files = Vec::new();
     for file in job["files"].as_array().unwrap() {
         let path = file["path"].as_str().unwrap();

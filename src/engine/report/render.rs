@@ -1,6 +1,6 @@
 //! A report for people and spreadsheets, worst tensors first.
 
-use super::{CalibrationUsed, Cell, ModelQuality, Report, Style, Table, TensorReport};
+use super::{CalibrationUsed, Cell, ModelQuality, Report, StageTime, Style, Table, TensorReport};
 
 pub fn caveat(is_evaluated: bool) -> &'static str {
     if is_evaluated {
@@ -51,6 +51,12 @@ const MAIN_COLUMNS: [Column; 8] = [
     ("Zeros", |t| Cell::fixed(t.zero_ratio.map(|share| 100.0 * share), 1, "%")),
 ];
 
+impl StageTime {
+    pub fn describe(&self) -> String {
+        format!("{}: {:.2} s", self.stage, self.seconds)
+    }
+}
+
 impl Report {
     /// What running the model showed, if it was run.
     pub fn model_figures(&self) -> Vec<(&'static str, Cell)> {
@@ -99,6 +105,7 @@ impl Report {
             .checks
             .iter()
             .map(|c| format!("{}: {}", if c.passed { "PASS" } else { "FAIL" }, c.describe()));
+        let stages = self.stages.iter().map(StageTime::describe);
         let sections = [
             ("Warnings", list(warnings.collect())),
             (
@@ -110,6 +117,7 @@ impl Report {
                 ),
             ),
             ("Limits", list(checks.collect())),
+            ("Time", list(stages.collect())),
             (tensors_title, tensors),
         ];
         let filled = sections.iter().filter(|(_, body)| !body.is_empty());

@@ -5,7 +5,7 @@ use maud::{Markup, html};
 use super::groups::{self, Group};
 use super::{bytes, caveat, charts, document, percent, table, text};
 use crate::engine::options::Options;
-use crate::engine::report::{Cell, ModelQuality, Report, Summary};
+use crate::engine::report::{Cell, ModelQuality, Report, StageTime, Summary};
 
 pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String {
     let title = name.unwrap_or("Quantization report");
@@ -15,12 +15,14 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
         .filter(|tensor| !["dropped", "tied"].contains(&tensor.fate.action.as_str()));
     let tensors: Vec<_> = written.map(Group::of).collect();
     let kinds = groups::by_kind(&tensors);
+    let stages: Vec<_> = report.stages.iter().map(StageTime::describe).collect();
     let body = html! {
         header {
             h1 { (title) }
             p.note { (options.scheme) " · " (options.format) " · effort " (options.effort)
                 @if let Some(used) = &report.calibration { " on " (used.tokens) " tokens of " (used.text) " text" }
             }
+            @if !stages.is_empty() { p #stages.note { "Time · " (stages.join(" · ")) } }
         }
         (verdict(report))
         @if let Some(quality) = &report.model_quality { (predictions(quality)) }

@@ -68,12 +68,15 @@ pub async fn run(
             Work { plan: &plan, destination: &destination, scratch, progress: &progress, notes };
         let Outcome { files, report, notes } =
             on_device(&devices, wanted, |device| run_on(device, work, &node))?;
+        node.metrics.count_stages(&report.stages);
         let notes =
             notes.zip(digest).map(|(notes, digest)| NewNotes::new(input_id, digest, &notes));
         let completion = completion(&destination, &files, report, name)?;
         Ok(Completion { cache_key: Some(key), notes: notes.transpose()?, ..completion })
     };
-    tokio::task::spawn_blocking(compute).await?.map(Some)
+    // The stages' spans belong under the task's, which names the job.
+    let span = tracing::Span::current();
+    tokio::task::spawn_blocking(move || span.in_scope(compute)).await?.map(Some)
 }
 
 fn run_on(device: &mut Device, work: Work, node: &Node) -> Result<Outcome, EngineError> {
