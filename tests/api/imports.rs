@@ -9,6 +9,11 @@ use proc_macro2::{Delimiter, TokenStream, TokenTree};
 const ORDERS: &[(&str, &str)] = &[
     ("crate", "engine load bench fuzz server cli main"),
     (
+        "crate::engine",
+        "base io scheme kernels tensor math containers checkpoint spec families model options \
+         recipe targets plan encode calibrate report job compare",
+    ),
+    (
         "crate::server",
         "config error secrets relay listen html rendering store queue metrics sources \
          webhook_hosts node service webhooks upkeep worker api serve",
@@ -85,8 +90,8 @@ impl Source {
             }
             [] => tokens,
             // A glob, or generic arguments.
-            [_, after @ ..] => {
-                self.paths.insert(prefix.to_owned());
+            [other, after @ ..] => {
+                self.paths.insert(format!("{prefix}::{other}"));
                 after
             }
         }
@@ -150,7 +155,8 @@ fn violations(sources: &[Source], parent: &str, order: &str) -> BTreeSet<String>
             let imported =
                 child(parent, path).and_then(|name| rank(name).or(rank_through_parent(name)));
             // To import the whole parent is to import the later modules too.
-            if path == parent || imported > Some(own_rank) {
+            let is_whole = path.trim_end_matches("::*") == parent;
+            if is_whole || imported > Some(own_rank) {
                 found.insert(format!("{module} imports {path}"));
             }
         }
@@ -164,6 +170,30 @@ fn modules_import_only_those_before_them() {
     let found: Vec<_> =
         ORDERS.iter().flat_map(|(parent, order)| violations(&sources, parent, order)).collect();
     assert!(found.is_empty(), "{found:#?}");
+}
+
+fn names_a_format(source: &Source) -> bool {
+    let mut members = source.paths.iter().filter_map(|path| Some(path.split_once("::Format::")?.1));
+    // A method starts in lower case, and a constant has none.
+    members.any(|name| {
+        name == "*" || (name.starts_with(char::is_uppercase) && name.contains(char::is_lowercase))
+    })
+}
+
+/// What sets a format apart belongs in its `Target`.
+#[test]
+fn at_most_four_files_of_the_engine_name_a_format() {
+    let engine =
+        sources().into_iter().filter(|source| child("crate", &source.module) == Some("engine"));
+    let naming: Vec<_> = engine.filter(names_a_format).map(|source| source.module).collect();
+    assert!((1..=4).contains(&naming.len()), "{naming:#?}");
+
+    let check = |text| names_a_format(&Source::parse("crate::engine::file", text));
+    assert!(
+        ["f == Format::Gguf", "use super::Format::{Gguf};", "use Format::*;"].map(check)
+            == [true; 3]
+    );
+    assert!(!check("use super::Format; Format::ALL; Format::default(); ReportFormat::Json"));
 }
 
 #[test]
