@@ -36,17 +36,6 @@ pub fn is_legacy(start: &[u8]) -> bool {
             .any(|&at| start.get(at..).is_some_and(|rest| rest.starts_with(LEGACY_MAGIC)))
 }
 
-/// The folder in which a PyTorch zip keeps its records, with its slash.
-pub fn record_prefix(zip: &Zip) -> Option<&[u8]> {
-    let prefixes = zip.entries.iter().filter_map(|entry| entry.name.strip_suffix(b"data.pkl"));
-    let has_version = |prefix: &&[u8]| {
-        let is_version =
-            |name: &[u8]| matches!(name.strip_prefix(*prefix), Some(b"version" | b".data/version"));
-        zip.entries.iter().any(|entry| is_version(&entry.name))
-    };
-    prefixes.filter(|prefix| prefix.ends_with(b"/")).take(1).find(has_version)
-}
-
 pub fn read(source: &Arc<dyn Source>, state_key: Option<&str>) -> Result<Weights> {
     let (pickle, storages) =
         if is_legacy(&source.first_bytes()?) { open_legacy(source) } else { open_zip(source) }?;
@@ -108,7 +97,7 @@ fn open_zip(source: &Arc<dyn Source>) -> Result<(Pickle, Storages)> {
     let not_torch = || {
         Fault::UnknownFormat.because("this is a zip archive; send it by itself to have it unpacked")
     };
-    let prefix = record_prefix(&zip).ok_or_else(not_torch)?;
+    let prefix = zip.torch_prefix().ok_or_else(not_torch)?;
     let unsupported = |what: &str| Err(Fault::UnsupportedLayout.because(what));
     let (mut data, mut storages) = (0..0, Storages::new());
     for entry in &zip.entries {

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use super::{Source, SourceExt, SourceFailure};
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::excerpt;
-use crate::engine::containers::torch;
 
 /// Files and folders together.
 const MAX_ENTRIES: usize = 200_000;
@@ -57,7 +56,7 @@ impl Archive {
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => None,
             [0x1f, 0x8b, 8, ..] => Some(Self::GzipTar),
             [b'P', b'K', 3, 4, ..] => {
-                torch::record_prefix(&zip::Zip::open(source)?).is_none().then_some(Self::Zip)
+                zip::Zip::open(source)?.torch_prefix().is_none().then_some(Self::Zip)
             }
             _ => (start.get(257..262) == Some(b"ustar")).then_some(Self::Tar),
         })

@@ -97,6 +97,18 @@ impl Zip {
         Ok(start..end)
     }
 
+    /// The folder in which a PyTorch zip keeps its records, with its slash.
+    pub fn torch_prefix(&self) -> Option<&[u8]> {
+        let prefixes = self.entries.iter().filter_map(|entry| entry.name.strip_suffix(b"data.pkl"));
+        let has_version = |prefix: &&[u8]| {
+            let is_version = |name: &[u8]| {
+                matches!(name.strip_prefix(*prefix), Some(b"version" | b".data/version"))
+            };
+            self.entries.iter().any(|entry| is_version(&entry.name))
+        };
+        prefixes.filter(|prefix| prefix.ends_with(b"/")).take(1).find(has_version)
+    }
+
     pub(super) fn unpack<E: From<Error>>(
         &self,
         mut visit: impl FnMut(Member) -> Result<(), E>,
