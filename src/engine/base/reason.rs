@@ -26,6 +26,12 @@ named_enum! {
         TiedHead = "tied_head",
         Router = "router",
         VisionTower = "vision_tower",
+        /// A layer for multi-token prediction (MTP).
+        DraftLayer = "draft_layer",
+        /// A small matrix that steers a mixer.
+        Sensitive = "sensitive",
+        /// The model never reads it.
+        Unused = "unused",
         NotLinear = "not_linear",
         /// The GGUF mix gives it another type than most.
         Mix = "mix",

@@ -20,13 +20,15 @@ use crate::engine::recipe::PlannedTensor;
 use crate::engine::spec::ModelSpec;
 
 const SAMPLE_WEIGHTS: u64 = 1 << 16;
+/// A model with thousands of experts gets smaller samples, which then add up.
+const ALL_SAMPLES_WEIGHTS: u64 = 1 << 27;
 /// A whole number of blocks of any GGUF type.
 const SAMPLE_COLUMNS: u64 = 1 << 14;
 /// Without calibration, how many times the error of an embedding or a head counts.
 const SENSITIVE_FACTOR: f64 = 8.0;
 
-/// For each tensor that holds a representative matrix: what a unit of squared error costs in each of
-/// its columns.
+/// For each tensor that the model uses: what a unit of squared error costs in each of its columns.
+/// A layer's first expert stands for the others.
 fn costs(plan: &Plan, model: &PlannedModel, notes: &Notes) -> HashMap<usize, Vec<f32>> {
     let spec = model.original.spec();
     let inputs =
@@ -56,6 +58,14 @@ fn costs(plan: &Plan, model: &PlannedModel, notes: &Notes) -> HashMap<usize, Vec
             sums.iter_mut().zip(shares).for_each(|(sum, share)| *sum += sensitivity * share);
         }
     }
+    let mut firsts = HashMap::new();
+    for (weight, stored) in spec.weights.iter().zip(&model.stored) {
+        if weight.expert.is_some() && weight.input.is_some() {
+            let first = *firsts.entry((weight.layer, weight.role)).or_insert(stored.index);
+            let shared = costs[&first].clone();
+            costs.entry(stored.index).or_insert(shared);
+        }
+    }
     costs
 }
 
@@ -67,13 +77,14 @@ pub fn damages(
     progress: &Progress,
 ) -> Result<Vec<Vec<f64>>> {
     let costs = probed.map(|(model, notes)| costs(plan, model, notes)).unwrap_or_default();
+    let sample_weights = SAMPLE_WEIGHTS.min(ALL_SAMPLES_WEIGHTS / plan.tensors.len() as u64);
     let of_tensor = |lane: &mut CpuLane, (index, planned): (usize, &PlannedTensor)| {
         let PlannedTensor { tensor, choices, .. } = planned;
         let (costs, mut damages) = (costs.get(&index).map_or(&[][..], Vec::as_slice), Vec::new());
         for choice in choices {
             progress.check()?;
             let coder = Coder::new(tensor, choice, || peak([tensor].into_iter(), progress))?;
-            let [error, energy] = sample(&coder, lane, costs)?;
+            let [error, energy] = sample(&coder, lane, costs, sample_weights)?;
             let factor = unknown::sensitive(&tensor.name).map_or(1.0, |_| SENSITIVE_FACTOR);
             let factor =
                 if costs.is_empty() { factor / energy.max(f64::MIN_POSITIVE) } else { 1.0 };
@@ -85,11 +96,11 @@ pub fn damages(
 }
 
 /// The mean cost of a weight's error, and the mean square of a weight.
-fn sample(coder: &Coder, lane: &mut CpuLane, costs: &[f32]) -> Result<[f64; 2]> {
+fn sample(coder: &Coder, lane: &mut CpuLane, costs: &[f32], weights: u64) -> Result<[f64; 2]> {
     let (tiles, mut buffers) = (coder.tiles, Default::default());
     let cols = tiles.cols.min(SAMPLE_COLUMNS);
     let (rows, costs) =
-        ((SAMPLE_WEIGHTS / cols).min(tiles.rows), &costs[..costs.len().min(cols as usize)]);
+        ((weights / cols).clamp(1, tiles.rows), &costs[..costs.len().min(cols as usize)]);
     let (importance, mut sums) = (relative(costs), [0.0; 2]);
     for row in (0..rows).map(|sample| sample * tiles.rows / rows) {
         let span = Span { row, rows: 1, col: 0, cols };

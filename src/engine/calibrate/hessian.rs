@@ -1,10 +1,12 @@
 //! The Hessian of each linear layer's squared error: `XᵀX` of its inputs on the calibration text.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use crate::engine::base::error::{Fault, Result};
-use crate::engine::math::Math;
-use crate::engine::model::{BATCH_TOKENS, Batch, Observer, Runner, Sequences};
+use crate::engine::math::{Binary, Math, Unary};
+use crate::engine::model::{BATCH_TOKENS, Batch, Observer, Route, Runner, Sequences};
+use crate::engine::spec::Expert;
 
 /// A short text shows chance ties between inputs. So each input's energy is raised by this share of
 /// itself, and of the median's. The mean would not do: one input can outweigh all the others.
@@ -12,6 +14,12 @@ const DAMPING: f32 = 0.05;
 /// A head that is also the embedding is read row by row too, where errors cannot cancel. This share
 /// of the mean energy stands for that use.
 const LOOKUP_DAMPING: f32 = 0.25;
+/// An expert may get fewer tokens than its matrices have columns, which leaves its Hessians blind
+/// in most directions. So it is also shown this many tokens for each column, whatever their routes.
+/// Together they count as one routed token for each column, and so fade as real ones come.
+const TOP_UP: usize = 2;
+/// An expert with so many routed tokens for each column needs no others.
+const WELL_FED: usize = 16;
 
 /// Of one input, which one or more matrices read.
 pub struct Hessian<T> {
@@ -44,16 +52,33 @@ struct Survey<'a, M: Math, F> {
     /// By the numbers of their inputs.
     open: BTreeMap<usize, M::Matrix>,
     visit: F,
+    /// What each row of the running expert is multiplied by, and those of its current rows.
+    row_scales: Vec<f32>,
+    current_scales: Option<M::Matrix>,
+    /// The Hessians of the layer around the running expert.
+    outer: BTreeMap<usize, M::Matrix>,
+    routed: Routed,
 }
+
+/// For each layer with experts, how many tokens went to each of them.
+pub type Routed = BTreeMap<usize, Vec<u64>>;
 
 /// Runs the text, and gives `visit` each Hessian. Another stream of the device may use that.
 pub fn survey<M: Math>(
     runner: &Runner<M>,
     text: &Sequences,
     visit: impl FnMut(Hessian<M::Matrix>) -> Result<()>,
-) -> Result<()> {
+) -> Result<Routed> {
     let spec = runner.model.spec();
-    let mut survey = Survey { runner, open: BTreeMap::new(), visit };
+    let mut survey = Survey {
+        runner,
+        open: BTreeMap::new(),
+        visit,
+        row_scales: Vec::new(),
+        current_scales: None,
+        outer: BTreeMap::new(),
+        routed: Routed::new(),
+    };
     let mut batches = Batch::of_text(text, BATCH_TOKENS);
     for layer in &spec.body {
         runner.run(&runner.load(layer)?, &mut batches, None, &mut survey)?;
@@ -63,7 +88,8 @@ pub fn survey<M: Math>(
     for batch in batches {
         survey.input(spec.last_input(), batch.get(spec.head_input))?;
     }
-    survey.close_all()
+    survey.close_all()?;
+    Ok(survey.routed)
 }
 
 impl<M: Math, F: FnMut(Hessian<M::Matrix>) -> Result<()>> Survey<'_, M, F> {
@@ -90,8 +116,44 @@ impl<M: Math, F: FnMut(Hessian<M::Matrix>) -> Result<()>> Observer<M::Matrix> fo
         let Runner { math, model, .. } = self.runner;
         let width = model.spec().inputs[number].width;
         let mut sum = self.open.remove(&number).map_or_else(|| math.zeros(width, width), Ok)?;
-        math.add_hessian(&mut sum, rows)?;
+        let scale = |scales| {
+            math.elementwise(math.copy(rows)?, Unary::Identity, Some((Binary::Multiply, scales)))
+        };
+        let scaled = self.current_scales.as_ref().map(scale).transpose()?;
+        math.add_hessian(&mut sum, scaled.as_ref().unwrap_or(rows))?;
         self.open.insert(number, sum);
+        Ok(())
+    }
+
+    /// A routed token's error counts as much as the router weighs the expert's output.
+    fn begin_expert(&mut self, expert: &Expert, route: &Route, tokens: usize) -> Vec<u32> {
+        let weights = &self.runner.model.spec().weights;
+        let matrices = || expert.layer.matrices().map(|id| &weights[id]);
+        let layer = matrices().find_map(|weight| weight.layer).unwrap_or(0);
+        let counts = self.routed.entry(layer).or_default();
+        counts.push(route.rows.len() as u64);
+        let columns = matrices().map(|weight| weight.columns()).max().unwrap_or(1);
+        let more =
+            if route.rows.len() < WELL_FED * columns { tokens.min(TOP_UP * columns) } else { 0 };
+        let squares: f32 = route.weights.iter().map(|weight| weight * weight).sum();
+        let typical = (squares / route.rows.len() as f32).sqrt().max(f32::MIN_POSITIVE);
+        self.row_scales = route.weights.iter().map(|weight| weight / typical).collect();
+        self.row_scales.extend(std::iter::repeat_n((TOP_UP as f32).recip().sqrt(), more));
+        self.outer = std::mem::take(&mut self.open);
+        // Rows go by position and then by sequence. An even step could meet only some sequences.
+        let row = |number: usize| (number * tokens / more + number % (tokens / more)) as u32;
+        (0..more).map(row).collect()
+    }
+
+    fn expert_rows(&mut self, rows: Range<usize>) -> Result<()> {
+        self.current_scales = Some(self.runner.math.upload(self.row_scales[rows].to_vec(), 1)?);
+        Ok(())
+    }
+
+    fn end_expert(&mut self) -> Result<()> {
+        self.current_scales = None;
+        self.close_all()?;
+        self.open = std::mem::take(&mut self.outer);
         Ok(())
     }
 }

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use damage::damages;
 pub use finished::Calibrated;
+pub use hessian::Routed;
 
 use self::hessian::Hessian;
 use super::base::error::{Error, Result};
@@ -93,7 +94,12 @@ impl<'a, M: Math> Calibration<'a, M> {
     }
 
     /// Runs the text, while each of the `helpers` takes an input at a time and rounds its readers.
-    pub fn quantize(self, helpers: &[M], pool: &Pool, calibrated: &Calibrated) -> Result<Notes> {
+    pub fn quantize(
+        self,
+        helpers: &[M],
+        pool: &Pool,
+        calibrated: &Calibrated,
+    ) -> Result<(Notes, Routed)> {
         let Self { model, runner, text, notes } = self;
         let spare = runner.math.free_bytes()?.saturating_sub(model.memory_bytes);
         let helpers =
@@ -111,6 +117,7 @@ impl<'a, M: Math> Calibration<'a, M> {
                 .extend(is_representative.then_some((input, factored.product_importance)));
             Ok(())
         };
+        let mut routed = Routed::new();
         let mut results = std::thread::scope(|scope| {
             let spawn = |math| {
                 let (hessians, round) = (hessians.clone(), &round);
@@ -124,7 +131,7 @@ impl<'a, M: Math> Calibration<'a, M> {
             // So that sending fails once every helper has.
             drop(hessians);
             let send = move |hessian| sender.send(hessian).or(Err(Error::Cancelled));
-            let surveyed = hessian::survey(&runner, &text, send);
+            let surveyed = hessian::survey(&runner, &text, send).map(|found| routed = found);
             let helped =
                 threads.into_iter().map(|thread| thread.join().unwrap_or(Err(Error::Cancelled)));
             Vec::from_iter(helped.chain([surveyed]))
@@ -132,6 +139,6 @@ impl<'a, M: Math> Calibration<'a, M> {
         results.sort_by_key(|result| matches!(result, Err(Error::Cancelled)));
         results.into_iter().collect::<Result<()>>()?;
         let importance = std::mem::take(&mut *lock(&importance)).into_values().collect();
-        Ok(Notes { importance, ..notes })
+        Ok((Notes { importance, ..notes }, routed))
     }
 }

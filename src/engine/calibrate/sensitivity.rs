@@ -71,14 +71,14 @@ pub fn measure<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<BTreeMap
     Ok(found)
 }
 
-/// The embedding and a layer's calibrated matrices, in order. The parts of one tensor are one kind.
+/// The embedding and a layer's calibrated matrices, in order.
 fn kinds(spec: &ModelSpec, layer: &Layer) -> Vec<Vec<WeightId>> {
     let mut kinds = Vec::<Vec<WeightId>>::new();
-    let matrices = layer.steps.iter().filter_map(|step| step.op.matrix());
+    let matrices = [layer].into_iter().chain(layer.inner()).flat_map(Layer::matrices);
     for id in matrices.filter(|&id| id == ModelSpec::EMBEDDING || spec.weights[id].input.is_some())
     {
         let is_alike =
-            |kind: &&mut Vec<WeightId>| spec.weights[kind[0]].name == spec.weights[id].name;
+            |kind: &&mut Vec<WeightId>| spec.weights[kind[0]].is_of_kind(&spec.weights[id]);
         match kinds.iter_mut().find(is_alike) {
             Some(kind) => kind.push(id),
             None => kinds.push(vec![id]),

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::Family;
+use super::{Family, Wrapper};
 use super::blocks::{self, Attention, Bias, Mlp, QkNorm, Sandwich, gguf};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
@@ -14,7 +14,7 @@ const PERIOD: usize = 6;
 const LAYERS_OF_27B: usize = 62;
 
 pub const FAMILY: Family =
-    Family { model_type: "gemma3_text", wrappers: &[], defaults, build, gguf: Some(describe) };
+    Family { model_type: "gemma3_text", wrappers: &[Wrapper { model_type: "gemma3", ties_head: true }], defaults, build, gguf: Some(describe) };
 
 fn defaults() -> serde_json::Value {
     json!({

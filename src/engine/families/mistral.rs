@@ -3,13 +3,13 @@
 use serde_json::json;
 
 use super::blocks::gguf;
-use super::{Family, llama};
+use super::{Family, Wrapper, llama};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "mistral",
-    wrappers: &[],
+    wrappers: &[Wrapper { model_type: "mistral3", ties_head: true }],
     defaults: || json!({"sliding_window": 4096}),
     build,
     gguf: Some(describe),

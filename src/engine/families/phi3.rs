@@ -6,7 +6,7 @@ use super::Family;
 use super::blocks::{self, Attention, Mlp, Projections, gguf};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
-use crate::engine::spec::{Builder, Config, GgufSpec, Rope, Scaling, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Role, Rope, Scaling, Value};
 
 pub const FAMILY: Family =
     Family { model_type: "phi3", wrappers: &[], defaults, build, gguf: Some(describe) };
@@ -20,9 +20,7 @@ fn attention(config: &Config) -> Result<Attention> {
     let mut settings = config.rope_settings();
     // The first releases had these names for LongRoPE.
     if ["su", "yarn"].contains(&settings.rope_type()) {
-        let mut renamed = config.get(config.spelling(&["rope_scaling", "rope_parameters"])).clone();
-        renamed["rope_type"] = "longrope".into();
-        settings = config.rope_within(renamed, "rope_theta");
+        settings = settings.with("rope_type", "longrope");
     }
     Ok(Attention {
         rope: Some(Rope::read_partial(&settings, plain.head_dim)?),
@@ -44,10 +42,11 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let attention = attention(config)?;
     gguf::assume_activation(&Mlp::read(config)?, "hidden_act", Unary::Silu)?;
     spec.begin("phi3");
+    spec.names.push((Role::Gate, "ffn_up"));
     gguf::describe_sizes(config, &attention, spec)?;
     gguf::warn_of_ignored_window(config, spec)?;
     spec.size("attention.sliding_window", attention.sliding_window.unwrap_or(0));
-    let Some(Rope { dims, theta, scaling }) = &attention.rope else { return Ok(()) };
+    let Some(Rope { dims, theta, scaling, .. }) = &attention.rope else { return Ok(()) };
     spec.size("rope.dimension_count", *dims);
     spec.number("rope.freq_base", *theta);
     match scaling {

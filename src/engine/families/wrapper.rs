@@ -37,6 +37,11 @@ pub fn unwrap(file: &Value) -> (Option<&'static Wrapper>, Value) {
     if settings["model_type"].is_null() || settings["model_type"] == wrapper.model_type {
         settings["model_type"] = usual.into();
     }
+    for key in ["bos_token_id", "eos_token_id", "pad_token_id"] {
+        if settings[key].is_null() {
+            settings[key] = file[key].clone();
+        }
+    }
     (Some(wrapper), settings)
 }
 

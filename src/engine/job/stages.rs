@@ -11,7 +11,7 @@ use crate::engine::io::WrittenFile;
 use crate::engine::math::Math;
 use crate::engine::model::{Runner, evaluate};
 use crate::engine::plan::{Plan, PlannedModel};
-use crate::engine::report::{CalibrationUsed, ModelQuality, Report, StageTime};
+use crate::engine::report::{CalibrationUsed, ExpertTokens, ModelQuality, Report, StageTime};
 
 #[derive(Default)]
 struct Stages(Vec<StageTime>);
@@ -56,15 +56,22 @@ pub fn run<M: Math>(device: &mut Device, maths: &[M], work: Work) -> Result<Outc
             text: planned.source.name().to_owned(),
             tokens: calibration.text.tokens.len() as u64,
             reused_notes: work.notes.is_some(),
+            experts: Vec::new(),
         }
     });
     // Calibrated tensors are written as they are made, so that is one stage.
-    let (files, measured, notes) =
+    let (files, measured, learned) =
         stages.time(if used.is_some() { "calibrate" } else { "write" }, || {
             files::write(device, work, |pool, calibrated| {
                 calibration.map(|it| it.quantize(&maths[1..], pool, calibrated)).transpose()
             })
         })?;
+    let (notes, routed) = learned.unzip();
+    let experts = routed
+        .into_iter()
+        .flatten()
+        .map(|(layer, tokens)| ExpertTokens { layer: layer as u64, tokens });
+    let used = used.map(|used| CalibrationUsed { experts: experts.collect(), ..used });
     let quality = model.map(|model| measure_quality(math, work, model, &files, &mut stages));
     let report = Report::new(work.plan, &measured, quality.transpose()?.flatten());
     Ok(Outcome { files, report: Report { calibration: used, stages: stages.0, ..report }, notes })

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Sequences;
-use crate::engine::math::Window;
-use crate::engine::spec::Value;
+use crate::engine::base::error::Result;
+use crate::engine::math::{Math, Window};
+use crate::engine::spec::{Step, Value};
 
 /// Some sequences on their way through the model.
 pub struct Batch<T> {
@@ -19,15 +20,17 @@ pub struct Batch<T> {
 /// What the steps remember of earlier positions, when sequences are run a token at a time.
 pub struct Cache<T> {
     /// How many positions there will be.
-    pub(super) length: usize,
-    /// By the id of the value that each is about.
-    pub(super) entries: HashMap<(usize, Entry), T>,
+    length: usize,
+    /// By the id of the value that each step makes.
+    entries: HashMap<(usize, Entry), T>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Entry {
+enum Entry {
     Keys,
     Values,
+    /// A recurrence's, or the latest rows of a convolution's input.
+    State,
 }
 
 impl<T> Batch<T> {
@@ -51,6 +54,12 @@ impl<T> Batch<T> {
     pub fn get(&self, value: Value) -> &T {
         &self.values[&value.id]
     }
+
+    /// Keeps what a step made, and forgets what no later one reads.
+    pub(super) fn record(&mut self, step: &Step, output: Arc<T>) {
+        step.last_uses.iter().for_each(|value| drop(self.values.remove(&value.id)));
+        self.values.insert(step.output.id, output);
+    }
 }
 
 impl<T> Clone for Batch<T> {
@@ -62,5 +71,33 @@ impl<T> Clone for Batch<T> {
 impl<T> Cache<T> {
     pub fn new(length: usize) -> Self {
         Self { length, entries: HashMap::new() }
+    }
+
+    /// Appends the batch's keys and values to those of its earlier positions, and returns them all.
+    pub(super) fn append(
+        &mut self,
+        math: &impl Math<Matrix = T>,
+        step: &Step,
+        new: [Value; 2],
+        batch: &Batch<T>,
+    ) -> Result<[&T; 2]> {
+        let Window { sequences, first_position } = batch.at;
+        let keys = [Entry::Keys, Entry::Values].map(|entry| (step.output.id, entry));
+        for (key, value) in keys.into_iter().zip(new) {
+            let known = self.entries.remove(&key);
+            let mut all =
+                known.map_or_else(|| math.zeros(self.length * sequences, value.width), Ok)?;
+            math.set_rows(&mut all, first_position * sequences, batch.get(value))?;
+            self.entries.insert(key, all);
+        }
+        Ok(keys.map(|key| &self.entries[&key]))
+    }
+
+    pub(super) fn take_state(&mut self, step: &Step) -> Option<T> {
+        self.entries.remove(&(step.output.id, Entry::State))
+    }
+
+    pub(super) fn keep_state(&mut self, step: &Step, state: T) {
+        self.entries.insert((step.output.id, Entry::State), state);
     }
 }

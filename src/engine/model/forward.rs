@@ -1,14 +1,14 @@
 //! The forward pass: carries out the steps of a spec on a device.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::batch::Entry;
-use super::{Batch, Cache, Model};
+use super::{Batch, Cache, Model, Route, tables};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
-use crate::engine::math::{Math, Qkv, Window};
-use crate::engine::spec::{Layer, Op, Step, Value, WeightId};
+use crate::engine::math::Math;
+use crate::engine::spec::{Expert, Layer, Op, Step, Value, WeightId};
 use crate::engine::tensor::{FloatReader, Tensor};
 
 /// A model on a device. It holds none of the weights: callers load what they need.
@@ -22,7 +22,7 @@ pub struct Runner<'a, M: Math> {
 /// A layer with its weights on the device.
 pub struct Loaded<'a, M: Math> {
     layer: &'a Layer,
-    pub matrices: HashMap<WeightId, M::Weights>,
+    pub matrices: HashMap<WeightId, Arc<M::Weights>>,
     vectors: HashMap<WeightId, Arc<M::Matrix>>,
 }
 
@@ -30,6 +30,20 @@ pub struct Loaded<'a, M: Math> {
 pub trait Observer<T> {
     /// Called with the rows of each of the spec's inputs, by its number.
     fn input(&mut self, _number: usize, _rows: &T) -> Result<()> {
+        Ok(())
+    }
+
+    /// Called before each expert runs. Returns more tokens to show it, whose outputs are discarded.
+    fn begin_expert(&mut self, _expert: &Expert, _route: &Route, _tokens: usize) -> Vec<u32> {
+        Vec::new()
+    }
+
+    /// Says which of the expert's rows the next inputs are of: the routed ones, and then the others.
+    fn expert_rows(&mut self, _rows: Range<usize>) -> Result<()> {
+        Ok(())
+    }
+
+    fn end_expert(&mut self) -> Result<()> {
         Ok(())
     }
 }
@@ -49,9 +63,9 @@ impl<'a, M: Math> Runner<'a, M> {
         Ok(Self { math, model, progress, rope_tables: tables.collect::<Result<_>>()? })
     }
 
-    pub fn load_matrix(&self, tensor: &Tensor) -> Result<M::Weights> {
+    pub fn load_matrix(&self, tensor: &Tensor) -> Result<Arc<M::Weights>> {
         self.progress.check()?;
-        self.math.load_weights(&FloatReader::new(tensor)?, tensor.shape[1] as usize)
+        self.math.load_weights(&FloatReader::new(tensor)?, tensor.shape[1] as usize).map(Arc::new)
     }
 
     fn load_vector(&self, weight: WeightId) -> Result<Arc<M::Matrix>> {
@@ -61,16 +75,46 @@ impl<'a, M: Math> Runner<'a, M> {
         self.math.load(&FloatReader::new(tensor)?, 0..rows, cols).map(Arc::new)
     }
 
+    /// Loads all but the layer's experts, which are loaded one at a time as they are needed.
     pub fn load<'l>(&self, layer: &'l Layer) -> Result<Loaded<'l, M>> {
         let mut loaded = Loaded { layer, matrices: HashMap::new(), vectors: HashMap::new() };
+        self.load_into(&mut loaded, layer, None).map(|()| loaded)
+    }
+
+    pub(super) fn load_with_experts<'l>(&self, layer: &'l Layer) -> Result<Loaded<'l, M>> {
+        let mut loaded = self.load(layer)?;
+        layer.inner().try_for_each(|expert| self.load_into(&mut loaded, expert, None))?;
+        Ok(loaded)
+    }
+
+    /// Shares whatever the layer around the expert has loaded of it.
+    pub(super) fn load_expert<'l>(
+        &self,
+        layer: &'l Layer,
+        around: &Loaded<M>,
+    ) -> Result<Loaded<'l, M>> {
+        let mut loaded = Loaded { layer, matrices: HashMap::new(), vectors: HashMap::new() };
+        self.load_into(&mut loaded, layer, Some(around)).map(|()| loaded)
+    }
+
+    fn load_into(
+        &self,
+        loaded: &mut Loaded<M>,
+        layer: &Layer,
+        shared: Option<&Loaded<M>>,
+    ) -> Result<()> {
         for step in &layer.steps {
             if let Some(weight) = step.op.matrix() {
-                loaded.matrices.insert(weight, self.load_matrix(&self.model.weights[weight])?);
+                let known = shared.and_then(|shared| shared.matrices.get(&weight)).cloned();
+                let matrix =
+                    known.map_or_else(|| self.load_matrix(&self.model.weights[weight]), Ok)?;
+                loaded.matrices.insert(weight, matrix);
             } else if let Op::Load(weight) = step.op {
-                loaded.vectors.insert(weight, self.load_vector(weight)?);
+                let known = shared.and_then(|shared| shared.vectors.get(&weight)).cloned();
+                loaded.vectors.insert(weight, known.map_or_else(|| self.load_vector(weight), Ok)?);
             }
         }
-        Ok(loaded)
+        Ok(())
     }
 
     /// Takes the batches through a layer. A cache serves a single batch.
@@ -81,11 +125,28 @@ impl<'a, M: Math> Runner<'a, M> {
         mut cache: Option<&mut Cache<M::Matrix>>,
         observer: &mut dyn Observer<M::Matrix>,
     ) -> Result<()> {
-        for batch in batches {
-            self.progress.check()?;
-            for step in &loaded.layer.steps {
-                self.show_input(step, batch, observer)?;
-                self.step(loaded, step, batch, cache.as_deref_mut())?;
+        // Experts take all batches at once, so that each is loaded once.
+        let is_plain = |step: &Step| !matches!(step.op, Op::Experts(_));
+        for steps in
+            loaded.layer.steps.chunk_by(|first, second| is_plain(first) && is_plain(second))
+        {
+            if let Op::Experts(mixture) = &steps[0].op {
+                let outputs = self.mix_experts(loaded, mixture, batches, observer)?;
+                for (batch, output) in batches.iter_mut().zip(outputs) {
+                    batch.record(&steps[0], Arc::new(output));
+                }
+                continue;
+            }
+            for batch in batches.iter_mut() {
+                self.progress.check()?;
+                for step in steps {
+                    self.show_input(step, batch, observer)?;
+                    let output = match step.op {
+                        Op::Load(weight) => loaded.vectors[&weight].clone(),
+                        _ => Arc::new(self.compute(loaded, step, batch, cache.as_deref_mut())?),
+                    };
+                    batch.record(step, output);
+                }
             }
         }
         Ok(())
@@ -129,32 +190,16 @@ impl<'a, M: Math> Runner<'a, M> {
         Ok(())
     }
 
-    fn step(
-        &self,
-        loaded: &Loaded<M>,
-        step: &Step,
-        batch: &mut Batch<M::Matrix>,
-        cache: Option<&mut Cache<M::Matrix>>,
-    ) -> Result<()> {
-        let output = match step.op {
-            Op::Load(weight) => loaded.vectors[&weight].clone(),
-            _ => Arc::new(self.compute(loaded, step, batch, cache)?),
-        };
-        step.last_uses.iter().for_each(|value| drop(batch.values.remove(&value.id)));
-        batch.values.insert(step.output.id, output);
-        Ok(())
-    }
-
     fn compute(
         &self,
         loaded: &Loaded<M>,
         step: &Step,
         batch: &mut Batch<M::Matrix>,
-        cache: Option<&mut Cache<M::Matrix>>,
+        mut cache: Option<&mut Cache<M::Matrix>>,
     ) -> Result<M::Matrix> {
         let math = self.math;
         match step.op {
-            Op::Load(_) => unreachable!("`step` shares the loaded vector"),
+            Op::Load(_) | Op::Experts(_) => unreachable!("`run` takes these steps itself"),
             Op::Embed(weight) => math.look_up(&loaded.matrices[&weight], batch.current_tokens()),
             Op::Linear { input, weight } => {
                 math.matmul(batch.get(input), &loaded.matrices[&weight])
@@ -175,17 +220,47 @@ impl<'a, M: Math> Runner<'a, M> {
                 &self.rope_tables[table],
                 batch.at,
             ),
+            Op::Join { parts, runs } => math.join(parts.map(|part| batch.get(part)), runs),
+            Op::ReadRows { ref parts, ref ngrams } => {
+                let rows = tables::read_rows(self.model, parts, ngrams.as_ref(), batch)?;
+                math.upload(rows, step.output.width)
+            }
             Op::Attend { inputs, sinks, attention } => {
                 let mut seen = inputs.map(|input| batch.get(input));
                 if let Some(cache) = cache {
-                    let id = step.output.id;
-                    self.remember(cache, (id, Entry::Keys), inputs.keys, batch)?;
-                    self.remember(cache, (id, Entry::Values), inputs.values, batch)?;
-                    let [keys, values] =
-                        [Entry::Keys, Entry::Values].map(|entry| &cache.entries[&(id, entry)]);
-                    seen = Qkv { keys, values, ..seen };
+                    [seen.keys, seen.values] =
+                        cache.append(math, step, [inputs.keys, inputs.values], batch)?;
                 }
                 math.attend(seen, sinks.map(|sinks| batch.get(sinks)), attention, batch.at)
+            }
+            Op::Convolve { input, taps, dilation } => {
+                let spacing = dilation * batch.at.sequences;
+                let reach = (taps.width - 1) * spacing;
+                let rows = batch.current_tokens().len();
+                let mut padded = math.zeros(reach + rows, input.width)?;
+                math.set_rows(&mut padded, reach, batch.get(input))?;
+                if let Some(cache) = cache.filter(|_| reach > 0) {
+                    if let Some(earlier) = cache.take_state(step) {
+                        math.set_rows(&mut padded, 0, &earlier)?;
+                    }
+                    let latest = Vec::from_iter(rows as u32..(rows + reach) as u32);
+                    cache.keep_state(step, math.select_rows(&padded, &latest)?);
+                }
+                math.convolve(&padded, batch.get(taps), spacing)
+            }
+            Op::Scan { inputs, decays, rates, key_dim } => {
+                let empty = || math.zeros(batch.at.sequences, key_dim * inputs.values.width);
+                let mut state = cache
+                    .as_mut()
+                    .and_then(|cache| cache.take_state(step))
+                    .map_or_else(empty, Ok)?;
+                let (inputs, rates) =
+                    (inputs.map(|input| batch.get(input)), rates.map(|rates| batch.get(rates)));
+                let output = math.scan(inputs, batch.get(decays), rates, &mut state)?;
+                if let Some(cache) = cache {
+                    cache.keep_state(step, state);
+                }
+                Ok(output)
             }
         }
     }
@@ -197,22 +272,5 @@ impl<'a, M: Math> Runner<'a, M> {
             batch.values.remove(&input.id);
         }
         Arc::try_unwrap(shared).or_else(|shared| self.math.copy(&shared))
-    }
-
-    /// Appends the batch's rows of a value to those of its earlier positions.
-    fn remember(
-        &self,
-        cache: &mut Cache<M::Matrix>,
-        key: (usize, Entry),
-        value: Value,
-        batch: &Batch<M::Matrix>,
-    ) -> Result<()> {
-        let Window { sequences, first_position } = batch.at;
-        let known = cache.entries.remove(&key);
-        let mut all =
-            known.map_or_else(|| self.math.zeros(cache.length * sequences, value.width), Ok)?;
-        self.math.set_rows(&mut all, first_position * sequences, batch.get(value))?;
-        cache.entries.insert(key, all);
-        Ok(())
     }
 }

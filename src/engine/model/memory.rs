@@ -28,9 +28,17 @@ struct Widths {
 }
 
 impl Model {
-    pub(super) fn layer_bytes(&self, layer: &Layer) -> u64 {
-        let matrices = layer.steps.iter().filter_map(|step| step.op.matrix());
-        4 * matrices.map(|weight| self.weights[weight].elements()).sum::<u64>()
+    fn own_bytes(&self, layer: &Layer) -> u64 {
+        4 * layer.matrices().map(|weight| self.weights[weight].elements()).sum::<u64>()
+    }
+
+    /// With one expert, which is all that a run loads at a time.
+    fn layer_bytes(&self, layer: &Layer) -> u64 {
+        self.own_bytes(layer) + layer.inner().next().map_or(0, |expert| self.own_bytes(expert))
+    }
+
+    pub(super) fn bytes_with_experts(&self, layer: &Layer) -> u64 {
+        layer.inner().chain([layer]).map(|layer| self.own_bytes(layer)).sum()
     }
 
     fn largest_layer_bytes(&self) -> u64 {
@@ -44,7 +52,13 @@ impl Model {
     fn widths(&self) -> Widths {
         let (mut widths, mut held) = (Widths::default(), 0);
         for layer in &self.spec().body {
-            for Step { output, last_uses, .. } in &layer.steps {
+            for Step { op, output, last_uses } in &layer.steps {
+                if let Op::Experts(mixture) = op {
+                    // All batches' inputs and outputs are copied into one matrix each.
+                    widths.waiting = widths.waiting.max(held + 2 * output.width);
+                    let inner = mixture.experts[0].layer.steps.iter().map(|step| step.output.width);
+                    widths.running = widths.running.max(4 * inner.sum::<usize>());
+                }
                 widths.running = widths.running.max(held + output.width);
                 held =
                     held + output.width - last_uses.iter().map(|value| value.width).sum::<usize>();
@@ -64,6 +78,8 @@ impl Model {
     pub fn sampling_bytes(&self, length: usize) -> u64 {
         let remembered = |step: &Step| match step.op {
             Op::Attend { inputs, .. } => length * (inputs.keys.width + inputs.values.width),
+            Op::Scan { inputs, key_dim, .. } => key_dim * inputs.values.width,
+            Op::Convolve { input, taps, dilation } => taps.width * dilation * input.width,
             _ => 0,
         };
         let each_sequence =
@@ -106,8 +122,10 @@ impl Model {
 
     pub fn probing_bytes(&self) -> u64 {
         let tokens = PROBE_SEQUENCES * PROBE_LENGTH;
+        // One kind of matrix is perturbed in all experts at once, which is at most half of them.
+        let perturbed = self.spec().body.iter().map(|layer| self.bytes_with_experts(layer) / 2);
         self.running_bytes(tokens * self.probes(), tokens)
-            + self.largest_layer_bytes().max(self.head_bytes())
+            + perturbed.chain([self.head_bytes()]).max().unwrap_or(0)
             + bytes(2 * tokens * self.spec().vocabulary)
     }
 

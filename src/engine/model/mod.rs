@@ -2,10 +2,12 @@
 
 mod batch;
 mod evaluate;
+mod experts;
 mod forward;
 mod memory;
 mod random;
 mod sample;
+mod tables;
 mod text;
 
 use std::collections::HashMap;
@@ -13,6 +15,7 @@ use std::sync::Arc;
 
 pub use batch::{Batch, Cache};
 pub use evaluate::{Evaluation, evaluate};
+pub use experts::Route;
 pub use forward::{Loaded, Observer, Runner};
 pub use memory::{BATCH_TOKENS, PROBE_LENGTH, PROBE_SEQUENCES, SLAB_WEIGHTS};
 pub use text::{Sequences, Tokenizer};

@@ -57,9 +57,9 @@ impl<M: Math> Runner<'_, M> {
         let body = &self.model.spec().body;
         let mut resident = vec![self.load(&body[0])?];
         for layer in &body[1..] {
-            let Some(left) = spare.checked_sub(self.model.layer_bytes(layer)) else { break };
+            let Some(left) = spare.checked_sub(self.model.bytes_with_experts(layer)) else { break };
             spare = left;
-            resident.push(self.load(layer)?);
+            resident.push(self.load_with_experts(layer)?);
         }
         Ok(resident)
     }

@@ -20,13 +20,9 @@ named_enum! {
     }
 }
 
-impl Default for Format {
-    fn default() -> Self {
-        Self::Safetensors
-    }
-}
-
 impl Format {
+    pub(super) const DEFAULT: Self = Self::Safetensors;
+
     pub(super) fn has_block_types(self) -> bool {
         self == Self::Gguf
     }

@@ -16,7 +16,7 @@ pub use custom::{Calibration, Custom, Store};
 pub use fields::{Fields, FromField};
 pub use formats::Format;
 pub use limits::Limits;
-pub use model::{CalibrationText, TEXT_OPTIONS, Text};
+pub use model::{CalibrationText, MIN_LENGTH, TEXT_OPTIONS, Text};
 pub use rules::{Rule, RuleSet, Treatment};
 
 use super::base::error::{Result, invalid};
@@ -80,6 +80,10 @@ pub struct Options {
     #[schema(minimum = 256, maximum = 1048576)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calibration_tokens: Option<u64>,
+    /// How many tokens a sequence has in calibration and in evaluation. The defaults are 256 and 512.
+    #[schema(minimum = 16, maximum = 2048)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sequence_length: Option<u64>,
     /// Run the original and the result, and report how their predictions differ.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub evaluate: bool,
@@ -102,7 +106,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             scheme: Scheme::Int8,
-            format: Format::default(),
+            format: Format::DEFAULT,
             effort: Effort::Search,
             group_size: None,
             symmetric: true,
@@ -119,6 +123,7 @@ impl Default for Options {
             tokenizer_pre: None,
             calibration: None,
             calibration_tokens: None,
+            sequence_length: None,
             evaluate: false,
             evaluation_text: None,
             target_bytes: None,
@@ -164,6 +169,7 @@ impl Options {
             tokenizer_pre: fields.take("tokenizer_pre")?,
             calibration: fields.take("calibration")?,
             calibration_tokens: fields.take("calibration_tokens")?,
+            sequence_length: fields.take("sequence_length")?,
             evaluate: fields.take("evaluate")?.unwrap_or(default.evaluate),
             evaluation_text: fields.take("evaluation_text")?,
             target_bytes,

@@ -8,9 +8,12 @@ use serde_json::Value;
 use super::{Effort, FromField, Options, Scheme};
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::{names, text};
+use crate::engine::math::MAX_POSITIONS;
 
 /// The options that users fill from a file.
 pub const TEXT_OPTIONS: [&str; 2] = ["calibration", "evaluation_text"];
+/// The fewest tokens that a sequence may have.
+pub const MIN_LENGTH: usize = 16;
 const DEFAULT_TOKENS: u64 = 16_384;
 const TOKENS: RangeInclusive<u64> = 256..=1 << 20;
 /// Anything shorter is taken for a misspelt name, or for a file's name in place of its contents.
@@ -117,6 +120,21 @@ impl Options {
         ];
         if let Some((key, _)) = given.iter().find(|(_, given)| *given && !self.is_calibrated()) {
             return Err(invalid(key, "applies to effort=calibrated"));
+        }
+        if let Some(length) = self.sequence_length {
+            let evaluates =
+                self.evaluation_text.is_some() || self.limits.max_kl_divergence.is_some();
+            if !self.runs_model() && !evaluates {
+                return Err(invalid(
+                    "sequence_length",
+                    "applies to effort=calibrated and to evaluate",
+                ));
+            } else if !(MIN_LENGTH as u64..=MAX_POSITIONS as u64).contains(&length) {
+                return Err(invalid(
+                    "sequence_length",
+                    format!("expected {MIN_LENGTH} to {MAX_POSITIONS}"),
+                ));
+            }
         }
         let has_own_rounding = |scheme| matches!(scheme, Scheme::Ternary | Scheme::Custom);
         let quantizes = self.uses(|scheme| scheme.float().is_none());

@@ -1,13 +1,13 @@
 //! Plans the running of the model: on which text, in how much memory, and with which tensors.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::Plan;
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::names;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::model::{Model, Sequences, Tokenizer};
-use crate::engine::options::{CalibrationText, Options, Text};
+use crate::engine::options::{CalibrationText, MIN_LENGTH, Options, Text};
 use crate::engine::recipe::{Findings, PlannedTensor};
 use crate::engine::spec::{ModelSpec, Place, unsupported};
 use crate::engine::targets::{Request, Target};
@@ -16,7 +16,6 @@ use crate::engine::targets::{Request, Target};
 const MAX_SAMPLED_PARAMETERS: u64 = 2_000_000_000;
 const CALIBRATION_LENGTH: usize = 256;
 const EVALUATION_LENGTH: usize = 512;
-const MIN_LENGTH: usize = 16;
 
 pub struct PlannedModel {
     pub original: Model,
@@ -44,8 +43,13 @@ pub struct Calibrating {
     pub length: usize,
 }
 
-/// `usual`, or less for a model that never looks so far back.
-fn sequence_length(spec: &ModelSpec, usual: usize) -> Result<usize> {
+/// What the job asks for. Otherwise `usual`, or less for a model whose layers never look so far back.
+fn sequence_length(spec: &ModelSpec, options: &Options, usual: usize) -> Result<usize> {
+    if let Some(asked) = options.sequence_length.map(|asked| asked as usize) {
+        let too_long =
+            || invalid("sequence_length", format!("this model takes at most {}", spec.max_length));
+        return (asked <= spec.max_length).then_some(asked).ok_or_else(too_long);
+    }
     if spec.max_length < MIN_LENGTH {
         let context = spec.max_length;
         return Err(unsupported(format!("a context of {context} tokens is too short to run")));
@@ -63,7 +67,7 @@ impl Calibrating {
         let usual = if is_small { CalibrationText::Sampled } else { CalibrationText::Builtin };
         let (source, wanted) =
             (options.calibration.clone().unwrap_or(usual), options.wanted_tokens());
-        let length = sequence_length(model.spec(), CALIBRATION_LENGTH)?;
+        let length = sequence_length(model.spec(), options, CALIBRATION_LENGTH)?;
         let text = match &source {
             CalibrationText::Sampled => None,
             CalibrationText::Builtin => Some(tokenizer()?.builtin_calibration(wanted, length)?),
@@ -94,7 +98,7 @@ impl PlannedModel {
         let calibration =
             options.is_calibrated().then(|| Calibrating::new(&original, options, tokenizer));
         let own_text = options.evaluation_text.as_ref().map(|Text(text)| text.as_str());
-        let length = sequence_length(original.spec(), EVALUATION_LENGTH)?;
+        let length = sequence_length(original.spec(), options, EVALUATION_LENGTH)?;
         let evaluation = options.evaluate.then(|| tokenizer()?.for_evaluation(own_text, length));
         let source = if own_text.is_some() { "own" } else { "builtin" };
         let mut planned = Self {
@@ -108,6 +112,7 @@ impl PlannedModel {
         planned.check_texts(&mut plan.findings, options)?;
         if let Some(target) = target.filter(|_| !plan.findings.is_blocked()) {
             planned.stored = planned.find_stored(target, &plan.tensors)?;
+            planned.warn_of_uncalibrated(plan);
         }
         Ok(planned)
     }
@@ -149,6 +154,21 @@ impl PlannedModel {
             )),
             _ => Ok(()),
         }
+    }
+
+    fn warn_of_uncalibrated(&self, plan: &mut Plan) {
+        let weights = self.original.spec().weights.iter().zip(&self.stored).enumerate();
+        let mut names = BTreeSet::new();
+        for (id, (weight, stored)) in weights.filter(|_| self.calibration.is_some()) {
+            let planned = &plan.tensors[stored.index];
+            let is_searched = planned.recipe().is_some_and(|recipe| recipe.method.search);
+            if weight.input.is_some() && is_searched && self.reader(id, &plan.tensors).is_none() {
+                names.insert(planned.tensor.name.clone());
+            }
+        }
+        let message = "the scheme's blocks straddle the experts of these stacks, so they are only searched; \
+                       format=compressed-tensors stores each expert by itself";
+        plan.findings.warn_of("not_calibrated", message, names.into_iter().collect());
     }
 
     /// A format may store either of a tied pair, and leave out the other.

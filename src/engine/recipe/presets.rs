@@ -63,15 +63,16 @@ pub fn value_bits(scheme: Scheme, options: &Options) -> u32 {
     preset(scheme, options).map_or(custom, |preset| preset.value).bits()
 }
 
-/// `None` if the scheme does not fit the tensor's shape, which has two axes or more. `adapt` makes a
-/// named scheme's recipe one that the format can hold.
+/// `None` if the scheme does not fit the tensor's shape, which has two axes or more. A named scheme
+/// takes it for a `matrix`, and `adapt` makes that recipe one that the format can hold.
 pub fn fit(
     scheme: Scheme,
     tensor: &Tensor,
+    matrix: [u64; 2],
     options: &Options,
     adapt: impl FnOnce(Recipe, Grouping) -> Fit,
 ) -> Option<Fit> {
-    let mut fit = match named(scheme, matrix_shape(tensor), options) {
+    let mut fit = match named(scheme, matrix, options) {
         Some((recipe, grouping)) => adapt(recipe, grouping),
         None => fit_custom(options.custom.as_ref()?, tensor)?,
     };

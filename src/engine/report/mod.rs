@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 
 pub use checks::Check;
 pub use metrics::Errors;
-pub use quality::{CalibrationUsed, ModelQuality};
+pub use quality::{CalibrationUsed, ExpertTokens, ModelQuality};
 pub use render::caveat;
 pub use table::{Cell, Style, Table};
 

@@ -37,6 +37,17 @@ pub struct CalibrationUsed {
     pub tokens: u64,
     /// Whether an earlier job on the checkpoint spared it some work. The result is the same.
     pub reused_notes: bool,
+    /// Present for a model with experts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub experts: Vec<ExpertTokens>,
+}
+
+/// How many calibration tokens one layer's router sent to each expert. An expert that got few was
+/// also shown tokens that went elsewhere.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ExpertTokens {
+    pub layer: u64,
+    pub tokens: Vec<u64>,
 }
 
 impl ModelQuality {
@@ -80,6 +91,15 @@ impl ModelQuality {
 
 impl CalibrationUsed {
     pub fn figure(&self) -> (&'static str, Cell) {
-        ("Calibrated on", Cell::text(format!("{} tokens, {} text", self.tokens, self.text)))
+        let mut text = format!("{} tokens, {} text", self.tokens, self.text);
+        let mut routed = Vec::from_iter(self.experts.iter().flat_map(|layer| &layer.tokens));
+        routed.sort_unstable();
+        if let Some(fewest) = routed.first() {
+            text += &format!(
+                "; an expert got {} of them at the median, and {fewest} at least",
+                routed[routed.len() / 2]
+            );
+        }
+        ("Calibrated on", Cell::text(text))
     }
 }

@@ -2,9 +2,12 @@
 
 use std::collections::HashMap;
 
+use safetensors::Dtype;
+
 use super::graph::mark_last_uses;
 use super::{
-    Config, Input, Layer, ModelSpec, Op, Place, Purpose, Role, Step, Value, Weight, WeightId,
+    Config, Expert, Experts, Input, Layer, ModelSpec, Op, Place, Purpose, Role, Routing, Step,
+    Value, Weight, WeightId,
 };
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names;
@@ -38,12 +41,14 @@ pub struct Builder<'a> {
     layout: Layout,
     prefix: String,
     layer: Option<usize>,
-    pub(super) expert: Option<usize>,
+    expert: Option<usize>,
     /// Of the current layer.
-    pub(super) steps: Vec<Step>,
+    steps: Vec<Step>,
     values: usize,
     /// The input that each value is, once a calibrated matrix reads it.
     inputs: HashMap<usize, usize>,
+    /// How many numbered layers after the last are for multi-token prediction.
+    pub draft_layers: usize,
     missing: Vec<String>,
     /// What is wrong with the first tensor that does not fit.
     misfit: Option<String>,
@@ -74,6 +79,7 @@ impl<'a> Builder<'a> {
             steps: Vec::new(),
             values: 0,
             inputs: HashMap::new(),
+            draft_layers: 0,
             missing: Vec::new(),
             misfit: None,
         })
@@ -98,11 +104,16 @@ impl<'a> Builder<'a> {
     ) -> WeightId {
         let name = format!("{}{name}", self.prefix);
         let stored: Vec<_> = shape.iter().map(|&extent| extent as u64).collect();
+        let is_integer = role == Role::NgramHash;
+        let has_type = |tensor: &Tensor| {
+            if is_integer { tensor.dtype == Dtype::I64 } else { tensor.is_float() }
+        };
+        let kind = if is_integer { "I64" } else { "floats" };
         match self.tensors.get(name.as_str()) {
-            Some(tensor) if tensor.shape == stored && tensor.is_float() => {}
+            Some(tensor) if tensor.shape == stored && has_type(tensor) => {}
             Some(Tensor { dtype, shape, .. }) => {
                 self.misfit.get_or_insert_with(|| format!(
-                    "`{name}` is {dtype} {shape:?}, but `config.json` implies floats of the shape {stored:?}"
+                    "`{name}` is {dtype} {shape:?}, but `config.json` implies {kind} of the shape {stored:?}"
                 ));
             }
             None => self.missing.push(name.clone()),
@@ -120,7 +131,52 @@ impl<'a> Builder<'a> {
         self.spec.weights.len() - 1
     }
 
-    pub(super) fn value(&mut self, width: usize) -> Value {
+    /// Gives a part of a stack the name that it would have by itself.
+    pub fn rename(&mut self, weight: WeightId, name: &str) {
+        self.spec.weights[weight].name = format!("{}{name}", self.prefix);
+    }
+
+    /// Allows a tensor that the model never reads.
+    pub fn ignore(&mut self, name: &str) {
+        self.spec.purposes.insert(format!("{}{name}", self.prefix), Purpose::Unused);
+    }
+
+    /// For a model that is computed right only up to this length.
+    pub fn limit_length(&mut self, length: usize) {
+        self.spec.max_length = self.spec.max_length.min(length);
+    }
+
+    /// Builds a part whose norms are not the family's usual ones.
+    pub fn with_norms(&mut self, norms: Norms, part: impl FnOnce(&mut Self) -> Value) -> Value {
+        let usual = std::mem::replace(&mut self.norms, norms);
+        let output = part(self);
+        self.norms = usual;
+        output
+    }
+
+    /// A mixture with an expert for each of the router's logits, each of which `expert` builds.
+    pub fn experts(
+        &mut self,
+        routing: Routing,
+        input: Value,
+        mut expert: impl FnMut(&mut Self, usize, Value) -> Value,
+    ) -> Value {
+        let outer = std::mem::take(&mut self.steps);
+        let mut experts = Vec::new();
+        for number in 0..routing.logits.width {
+            self.expert = Some(number);
+            let rows = self.value(input.width);
+            let output = expert(self, number, rows);
+            let mut steps = std::mem::take(&mut self.steps);
+            mark_last_uses(steps.iter_mut());
+            experts.push(Expert { input: rows, layer: Layer { steps }, output });
+        }
+        self.expert = None;
+        self.steps = outer;
+        self.push(Op::Experts(Box::new(Experts { input, routing, experts })), input.width)
+    }
+
+    fn value(&mut self, width: usize) -> Value {
         self.values += 1;
         Value { id: self.values, width }
     }
@@ -230,8 +286,16 @@ impl<'a> Builder<'a> {
     fn purpose_of_other(&self, name: &str) -> Option<Purpose> {
         let is_outside =
             !name.starts_with(&self.layout.stem) && !name.starts_with(&self.layout.head);
+        let numbered =
+            name.strip_prefix(&self.layout.stem).and_then(|name| name.strip_prefix("layers."));
+        let layer = numbered.and_then(|name| name.split('.').next()?.parse().ok());
+        let drafts = self.spec.layer_count..self.spec.layer_count + self.draft_layers;
         if name.ends_with("rotary_emb.inv_freq") {
             Some(Purpose::Derived)
+        } else if name.split('.').any(|part| part == "mtp")
+            || layer.is_some_and(|layer| drafts.contains(&layer))
+        {
+            Some(Purpose::Draft)
         } else {
             (self.layout.is_wrapped && is_outside).then_some(Purpose::Tower)
         }

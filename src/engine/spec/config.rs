@@ -7,7 +7,7 @@ use crate::engine::base::names::excerpt;
 
 /// Of any one extent. Products of a few of them cannot overflow.
 const MAX_SIZE: usize = 1 << 22;
-const MAX_LAYERS: usize = 512;
+pub const MAX_LAYERS: usize = 512;
 const MAX_HEAD_DIM: usize = 4096;
 
 pub fn unsupported(problem: impl std::fmt::Display) -> Error {
@@ -117,10 +117,8 @@ impl Config {
         usual: impl Fn(usize) -> T,
     ) -> Result<Vec<T>> {
         let layers = self.layer_count()?;
-        let mut entries = self.list(key, read)?.unwrap_or_else(|| (0..layers).map(usual).collect());
-        if entries.len() < layers {
-            return Err(unsupported(format!("`{key}` needs an entry for each of {layers} layers")));
-        }
+        let mut entries = self.list(key, read)?.unwrap_or_default();
+        entries.extend((entries.len()..layers).map(usual));
         entries.truncate(layers);
         Ok(entries)
     }
@@ -148,6 +146,13 @@ impl Config {
     pub fn refuse(&self, key: &str) -> Error {
         let found = excerpt(&self.get(key).to_string());
         unsupported(format!("quantd cannot run or convert a model whose `{key}` is {found}"))
+    }
+
+    /// The same settings, but for one.
+    pub fn with(&self, key: &str, value: impl Into<Value>) -> Self {
+        let mut given = self.given.as_object().cloned().unwrap_or_default();
+        given.insert(key.to_owned(), value.into());
+        Self { given: given.into(), defaults: self.defaults.clone() }
     }
 
     /// The same settings, with a default that depends on others.

@@ -60,6 +60,96 @@ pub enum Op {
         sinks: Option<Value>,
         attention: Attention,
     },
+    /// Looks tokens up in a table too large to load, which may be in several parts.
+    ReadRows {
+        parts: Vec<WeightId>,
+        ngrams: Option<Ngrams>,
+    },
+    Join {
+        parts: [Value; 2],
+        runs: usize,
+    },
+    /// Causal: the last tap reads the token itself, and the others every `dilation`th before it.
+    Convolve {
+        input: Value,
+        taps: Value,
+        dilation: usize,
+    },
+    Scan {
+        inputs: Qkv<Value>,
+        decays: Value,
+        rates: Option<Value>,
+        key_dim: usize,
+    },
+    Experts(Box<Experts>),
+}
+
+/// Picks rows by hashing the last two tokens, the last three, and so on, each for several heads.
+pub struct Ngrams {
+    pub longest: usize,
+    /// Integers: one for each token of the longest n-gram, and two for each head.
+    pub multipliers: WeightId,
+    pub sizes: WeightId,
+    pub offsets: WeightId,
+    /// No n-gram reaches back over it. It stands in for what is out of reach.
+    pub end_of_text: u32,
+}
+
+/// A mixture of experts. Each token's output is the weighted sum of its chosen experts'.
+pub struct Experts {
+    pub input: Value,
+    pub routing: Routing,
+    pub experts: Vec<Expert>,
+}
+
+pub struct Expert {
+    /// The rows of the tokens that chose it.
+    pub input: Value,
+    pub layer: Layer,
+    pub output: Value,
+}
+
+pub struct Routing {
+    pub router: Router,
+    pub logits: Value,
+    pub selection_bias: Option<Value>,
+    /// What each expert's weight is multiplied by.
+    pub scales: Option<Value>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Router {
+    pub scoring: Scoring,
+    /// How many experts each token goes to.
+    pub top_k: usize,
+    /// The experts form groups, of which those with the best two scores may be chosen from.
+    pub groups: usize,
+    pub top_groups: usize,
+    /// Whether the chosen experts' weights are divided by their sum.
+    pub normalizes: bool,
+    pub factor: f32,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scoring {
+    Softmax,
+    Sigmoid,
+}
+
+impl Layer {
+    /// Those of its experts.
+    pub fn inner(&self) -> impl Iterator<Item = &Layer> {
+        let experts = self.steps.iter().flat_map(|step| match &step.op {
+            Op::Experts(mixture) => &mixture.experts[..],
+            _ => &[],
+        });
+        experts.map(|expert| &expert.layer)
+    }
+
+    /// Its own, without its experts'.
+    pub fn matrices(&self) -> impl Iterator<Item = WeightId> {
+        self.steps.iter().filter_map(|step| step.op.matrix())
+    }
 }
 
 /// A value that linear layers multiply. Calibration sums one Hessian for each.
@@ -72,7 +162,7 @@ impl Op {
     pub fn inputs(&self) -> Vec<Value> {
         let with = |first: &[Value], more: Option<Value>| [first, more.as_slice()].concat();
         match *self {
-            Self::Load(_) | Self::Embed(_) => Vec::new(),
+            Self::Load(_) | Self::Embed(_) | Self::ReadRows { .. } => Vec::new(),
             Self::Linear { input, .. }
             | Self::Rearrange { input, .. }
             | Self::Rope { input, .. } => vec![input],
@@ -80,6 +170,15 @@ impl Op {
             Self::RmsNorm { input, gains, .. } => with(&[input], gains),
             Self::Attend { inputs: Qkv { queries, keys, values }, sinks, .. } => {
                 with(&[queries, keys, values], sinks)
+            }
+            Self::Join { parts, .. } => parts.to_vec(),
+            Self::Convolve { input, taps, .. } => vec![input, taps],
+            Self::Scan { inputs: Qkv { queries, keys, values }, decays, rates, .. } => {
+                with(&[queries, keys, values, decays], rates)
+            }
+            Self::Experts(ref mixture) => {
+                let Routing { logits, selection_bias, scales, .. } = mixture.routing;
+                with(&with(&[mixture.input, logits], selection_bias), scales)
             }
         }
     }

@@ -14,11 +14,11 @@ mod weight;
 use std::collections::HashMap;
 
 pub use builder::{Builder, Layout, Norms};
-pub use config::{Config, unsupported};
+pub use config::{Config, MAX_LAYERS, unsupported};
 pub use gguf::GgufSpec;
-pub use graph::{Input, Layer, Op, Step, Value};
-pub use rope::{Rope, Scaling};
-pub use weight::{Place, Purpose, Role, Weight, WeightId};
+pub use graph::{Expert, Experts, Input, Layer, Ngrams, Op, Router, Routing, Scoring, Step, Value};
+pub use rope::{Growth, Rope, Scaling};
+pub use weight::{Place, Purpose, Role, Site, StreamsPart, Weight, WeightId};
 
 #[derive(Default)]
 pub struct ModelSpec {
@@ -69,6 +69,7 @@ impl ModelSpec {
     pub fn widest_window(&self) -> Option<usize> {
         let windows = self.steps().filter_map(|step| match step.op {
             Op::Attend { attention, .. } => Some(attention.sliding_window),
+            Op::Scan { .. } => Some(None),
             _ => None,
         });
         windows.collect::<Option<Vec<_>>>()?.into_iter().max()

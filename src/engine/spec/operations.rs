@@ -1,6 +1,6 @@
 //! The operations that blocks are composed of.
 
-use super::{Builder, Op, Role, Rope, Value, WeightId};
+use super::{Builder, Ngrams, Op, Role, Rope, Value, WeightId};
 use crate::engine::math::{Attention, Binary, Qkv, Runs, Unary};
 use crate::engine::tensor::{Function, Transform};
 
@@ -28,6 +28,34 @@ impl Builder<'_> {
         self.add(input, bias)
     }
 
+    pub fn bias(&mut self, role: Role, module: &str, input: Value) -> Value {
+        let bias = self.weight(role, &format!("{module}.bias"), &[input.width], Vec::new());
+        self.add_bias(bias, input)
+    }
+
+    /// A linear layer that is a part of a stored one. That has `runs` runs of rows, each of which is
+    /// cut into parts of these heights.
+    pub fn linear_part(
+        &mut self,
+        role: Role,
+        module: &str,
+        input: Value,
+        (runs, heights): (usize, &[usize]),
+        part: usize,
+    ) -> Value {
+        let run: usize = heights.iter().sum();
+        let first = heights[..part].iter().sum::<usize>() as u64;
+        let [count, height, width] = [runs, heights[part], input.width].map(|size| size as u64);
+        let steps = vec![
+            Transform::Reshape(vec![count, run as u64, width]),
+            Transform::Slice { axis: 1, range: first..first + height, step: 1 },
+            Transform::Reshape(vec![count * height, width]),
+        ];
+        let weight =
+            self.weight(role, &format!("{module}.weight"), &[runs * run, input.width], steps);
+        self.apply(weight, input)
+    }
+
     /// A linear layer that may have a bias.
     pub fn affine(
         &mut self,
@@ -38,17 +66,17 @@ impl Builder<'_> {
         has_bias: bool,
     ) -> Value {
         let output = self.linear(role, module, input, outputs);
-        if !has_bias {
-            return output;
-        }
-        let bias = self.weight(role, &format!("{module}.bias"), &[outputs], Vec::new());
-        self.add_bias(bias, output)
+        if has_bias { self.bias(role, module, output) } else { output }
+    }
+
+    pub fn declare_gains(&mut self, role: Role, module: &str, width: usize) -> WeightId {
+        let steps =
+            Vec::from_iter(self.norms.adds_one.then_some(Transform::Map(Function::Add(1.0))));
+        self.weight(role, &format!("{module}.weight"), &[width], steps)
     }
 
     pub fn gains(&mut self, role: Role, module: &str, width: usize) -> Value {
-        let steps =
-            Vec::from_iter(self.norms.adds_one.then_some(Transform::Map(Function::Add(1.0))));
-        let weight = self.weight(role, &format!("{module}.weight"), &[width], steps);
+        let weight = self.declare_gains(role, module, width);
         self.load(weight)
     }
 
@@ -94,6 +122,10 @@ impl Builder<'_> {
         self.elementwise(input, Unary::Identity, Some((Binary::Add, term)))
     }
 
+    pub fn multiply(&mut self, input: Value, factor: Value) -> Value {
+        self.gate(Unary::Identity, input, factor)
+    }
+
     /// `function(gates) * values`.
     pub fn gate(&mut self, function: Unary, gates: Value, values: Value) -> Value {
         self.elementwise(gates, function, Some((Binary::Multiply, values)))
@@ -119,6 +151,51 @@ impl Builder<'_> {
             end += count;
             self.rearrange(input, Runs::Slice { run, first: end - count, count })
         })
+    }
+
+    pub fn join(&mut self, parts: [Value; 2], runs: usize) -> Value {
+        self.push(Op::Join { parts, runs }, parts[0].width + parts[1].width)
+    }
+
+    /// `times` copies of each row, side by side.
+    pub fn tile(&mut self, input: Value, times: usize) -> Value {
+        self.rearrange(input, Runs::Repeat { run: input.width, times })
+    }
+
+    /// Rows of the declared `parts`: one for each token, or with `ngrams` one for each head.
+    pub fn read_rows(
+        &mut self,
+        parts: Vec<WeightId>,
+        ngrams: Option<Ngrams>,
+        width: usize,
+    ) -> Value {
+        self.push(Op::ReadRows { parts, ngrams }, width)
+    }
+
+    /// A causal depthwise `Conv1d`, without its bias.
+    pub fn convolve(
+        &mut self,
+        role: Role,
+        module: &str,
+        input: Value,
+        taps: usize,
+        dilation: usize,
+    ) -> Value {
+        let matrix = Transform::Reshape(vec![input.width as u64, taps as u64]);
+        let weight =
+            self.weight(role, &format!("{module}.weight"), &[input.width, 1, taps], vec![matrix]);
+        let taps = self.load(weight);
+        self.push(Op::Convolve { input, taps, dilation }, input.width)
+    }
+
+    pub fn scan(
+        &mut self,
+        inputs: Qkv<Value>,
+        key_dim: usize,
+        decays: Value,
+        rates: Option<Value>,
+    ) -> Value {
+        self.push(Op::Scan { inputs, decays, rates, key_dim }, inputs.values.width)
     }
 
     pub fn rope(&mut self, input: Value, head_dim: usize, rope: &Rope) -> Value {

@@ -14,6 +14,14 @@ pub struct Rope {
     pub dims: usize,
     pub theta: f64,
     pub scaling: Scaling,
+    pub growth: Option<Growth>,
+}
+
+/// Llama 4's scale for the queries, which rises with each `context` that lies before a position.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Growth {
+    pub beta: f64,
+    pub context: f64,
 }
 
 /// `context` is the length that the model was first trained on. `gain` multiplies the rotated
@@ -37,6 +45,11 @@ pub enum Scaling {
         beta_slow: f64,
         truncates: bool,
         gain: f64,
+    },
+    /// Only the first `pairs` turn, at the frequencies that they have in the whole head.
+    Proportional {
+        pairs: usize,
+        factor: f64,
     },
     /// A divisor for each pair: `long` for a sequence beyond the context, and else `short`.
     LongRope {
@@ -69,8 +82,7 @@ impl Config {
         self.rope_within(Value::Object(merged.collect()), "rope_theta")
     }
 
-    /// `given`, with what the model's other settings say of RoPE.
-    pub fn rope_within(&self, mut given: Value, theta_key: &str) -> Config {
+    fn rope_within(&self, mut given: Value, theta_key: &str) -> Config {
         const CONTEXT: &str = "original_max_position_embeddings";
         if self.has(CONTEXT) && given.is_object() {
             given[CONTEXT] = self.get(CONTEXT).clone();
@@ -96,6 +108,18 @@ impl Config {
 impl Rope {
     /// For a family that rotates whole heads.
     pub fn read(settings: &Config, head_dim: usize) -> Result<Self> {
+        if settings.rope_type() == "proportional" {
+            let share = settings.optional_number("partial_rotary_factor")?.unwrap_or(1.0);
+            let factor = settings.optional_number("factor")?.unwrap_or(1.0);
+            let scaling =
+                Scaling::Proportional { pairs: (share * head_dim as f64 / 2.0) as usize, factor };
+            return Ok(Self {
+                dims: head_dim,
+                theta: settings.number("rope_theta")?,
+                scaling,
+                growth: None,
+            });
+        }
         settings.require("partial_rotary_factor", 1.0)?;
         Self::read_partial(settings, head_dim)
     }
@@ -107,7 +131,7 @@ impl Rope {
             return Err(settings.refuse("partial_rotary_factor"));
         }
         let scaling = Scaling::read(settings, dims / 2)?;
-        Ok(Self { dims, theta: settings.number("rope_theta")?, scaling })
+        Ok(Self { dims, theta: settings.number("rope_theta")?, scaling, growth: None })
     }
 
     /// What each pair's frequency is divided by, in a sequence of this length.
@@ -117,6 +141,9 @@ impl Rope {
         match self.scaling {
             Scaling::None => pairs.map(|_| 1.0).collect(),
             Scaling::Linear { factor } => pairs.map(|_| factor as f32).collect(),
+            Scaling::Proportional { pairs: turning, factor } => pairs
+                .map(|pair| if pair < turning as f64 { factor as f32 } else { f32::INFINITY })
+                .collect(),
             Scaling::Llama3 { factor, context, low, high } => {
                 let divisor = |pair: f64| {
                     let rotations = context / (TAU * self.theta.powf(2.0 * pair / dims));
@@ -159,7 +186,9 @@ impl Rope {
             self.divisors(length).into_iter().enumerate().map(frequency).collect();
         let mut table = Vec::new();
         for position in (0..length).map(|position| position as f64) {
-            let gain = self.gain();
+            let grown =
+                |Growth { beta, context }| 1.0 + beta * (position / context).floor().ln_1p();
+            let gain = self.gain() * self.growth.map_or(1.0, grown);
             for wave in [f64::cos, f64::sin] {
                 let entry = |frequency: &f64| (gain * wave(position * frequency)) as f32;
                 table.extend(frequencies.iter().map(entry));

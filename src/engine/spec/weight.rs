@@ -45,12 +45,24 @@ impl Weight {
         self.expert.unwrap_or(0) == 0
     }
 
+    /// Whether both are parts of one matrix, or do the same in two experts of a layer.
+    pub fn is_of_kind(&self, other: &Self) -> bool {
+        let are_experts = self.expert.is_some() && other.expert.is_some();
+        self.name == other.name
+            || (are_experts && (self.layer, self.role) == (other.layer, other.role))
+    }
+
     pub fn purpose(&self) -> Purpose {
         use Role::*;
         match self.role {
             _ if self.is_bias || self.shape.len() != 2 => Purpose::NotLinear,
-            Embedding => Purpose::Embedding,
+            Convolution | NgramConvolution => Purpose::NotLinear,
+            Embedding | LayerEmbedding | NgramEmbedding => Purpose::Embedding,
             Head => Purpose::Head,
+            Router | SharedExpertGate => Purpose::Router,
+            DeltaRate | DeltaDecay | LayerInputProjection | Indexer | Streams(..) => {
+                Purpose::Sensitive
+            }
             _ => Purpose::Linear,
         }
     }
@@ -76,13 +88,96 @@ pub enum Role {
     QueryKeyValue,
     QueryNorm,
     KeyNorm,
+    AttentionGate,
     AttentionOutput,
+    Sinks,
+    /// What picks the tokens that sparse attention sees.
+    Indexer,
+    IndexerQueryNorm,
+    IndexerKeyNorm,
+
+    /// The low-rank projections of latent attention.
+    QueryDown,
+    QueryLatentNorm,
+    QueryUp,
+    KeyValueDown,
+    KeyValueLatentNorm,
+    KeyUp,
+    ValueUp,
+
+    /// Of a delta net, a Mamba-2 mixer or a short convolution.
+    MixerInput,
+    Convolution,
+    MixerOutput,
+    DeltaGate,
+    DeltaRate,
+    DeltaDecay,
+    /// `-exp(A_log)`.
+    DecayRates,
+    StepBias,
+    Skip,
+    StateNorm,
 
     Gate,
     Up,
-    /// The gate's rows, and then the up projection's.
-    GateUp,
     Down,
+
+    Router,
+    /// Added to the router's scores to choose the experts, but not to weigh them.
+    SelectionBias,
+    SharedGate,
+    SharedUp,
+    SharedDown,
+    /// How much of the shared expert's output each token takes.
+    SharedExpertGate,
+    /// Into and out of the narrower space that Nemotron's experts may work in.
+    LatentDown,
+    LatentUp,
+
+    /// Gemma 4's experts, which run beside a dense network.
+    RouterNorm,
+    ExpertScales,
+    ExpertsNorm,
+    ExpertsPostNorm,
+    DensePostNorm,
+
+    /// Gemma 4's own input for each layer.
+    LayerEmbedding,
+    LayerInputProjection,
+    LayerInputNorm,
+    LayerInputGate,
+    LayerInputOutput,
+    LayerInputPostNorm,
+    LayerScale,
+
+    /// Qwen4's hashed n-grams.
+    NgramEmbedding,
+    NgramHash,
+    NgramKey,
+    NgramValue,
+    NgramKeyNorm,
+    NgramQueryNorm,
+    NgramConvolutionNorm,
+    NgramConvolution,
+
+    /// Qwen4's parallel residual streams.
+    Streams(Site, StreamsPart),
+}
+
+/// What reads the residual streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Site {
+    Mixer,
+    FeedForward,
+    Head,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum StreamsPart {
+    Norm,
+    Down,
+    Up,
+    Inject,
 }
 
 /// What a tensor is for, as far as that decides how it may be quantized.
@@ -94,10 +189,14 @@ pub enum Purpose {
     Router,
     /// A vector, or a matrix that is no linear layer's.
     NotLinear,
-    /// A matrix of which the name does not tell whether it is a linear layer's.
-    Unknown,
+    /// A small matrix that steers a mixer, whose errors cost far more than its bytes.
+    Sensitive,
     /// Part of a vision or audio tower.
     Tower,
+    /// Part of a layer for multi-token prediction (MTP), which only speculative decoding runs.
+    Draft,
+    /// Stored, but never read.
+    Unused,
     /// Runtimes compute it by themselves.
     Derived,
 }

@@ -93,6 +93,9 @@ pub trait AnyModel: Target {
             _ if is_by_rule => None,
             Some(Purpose::Embedding) => Some(Reason::Embedding),
             Some(Purpose::Head) => Some(Reason::OutputHead),
+            Some(Purpose::Router) => return request.keep(tensor, Reason::Router),
+            Some(Purpose::Sensitive) => return request.keep(tensor, Reason::Sensitive),
+            Some(Purpose::NotLinear) => return request.keep(tensor, Reason::NotLinear),
             Some(Purpose::Linear) => None,
             _ => unknown::sensitive(&tensor.name),
         };

@@ -40,18 +40,25 @@ pub enum Transform {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Function {
     Add(f32),
+    /// `-exp(x)`, which makes a rate of decay of its stored logarithm.
+    NegativeExp,
+    LogOfNegative,
 }
 
 impl Function {
     fn apply(self, value: f32) -> f32 {
         match self {
             Self::Add(term) => value + term,
+            Self::NegativeExp => -value.exp(),
+            Self::LogOfNegative => (-value).ln(),
         }
     }
 
     fn inverse(self) -> Self {
         match self {
             Self::Add(term) => Self::Add(-term),
+            Self::NegativeExp => Self::LogOfNegative,
+            Self::LogOfNegative => Self::NegativeExp,
         }
     }
 }

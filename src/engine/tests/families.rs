@@ -37,6 +37,11 @@ fn check_logits(math: &impl Math, folder: &Path) {
         bytemuck::pod_collect_to_vec(reference.tensor("logits").unwrap().data());
 
     let spec = model.spec();
+    // A job's sequences stop at this length too.
+    let rows = expected.chunks(text.length * spec.vocabulary);
+    let text = text.excerpt(text.count(), spec.max_length);
+    let expected =
+        Vec::from_iter(rows.flat_map(|rows| &rows[..text.length * spec.vocabulary]).copied());
     let runner = Runner::new(math, &model, text.length, &progress).unwrap();
     let head = runner.load(&spec.head).unwrap();
     let logits = |batch: &_| math.download(&runner.logits(&head, batch).unwrap()).unwrap();
@@ -73,7 +78,8 @@ fn check_all(math: &impl Math, parent: impl AsRef<Path>) {
         let check = std::panic::AssertUnwindSafe(|| check_logits(math, folder));
         std::panic::catch_unwind(check).inspect_err(|_| eprintln!("in {folder:?}")).is_err()
     };
-    assert_eq!(Vec::from_iter(folders.iter().filter(fails)), [&PathBuf::new(); 0]);
+    let failed = Vec::from_iter(folders.iter().filter(fails));
+    assert!(failed.is_empty(), "{failed:?}");
 }
 
 fn cuda() -> CudaMath {
@@ -89,4 +95,21 @@ fn the_fixtures_give_the_logits_of_transformers() {
 #[ignore = "needs a GPU"]
 fn gpu_gives_the_fixtures_logits() {
     check_all(&cuda(), "tests/fixtures/models");
+}
+
+/// `tests/python/families.py` writes them.
+fn every_family() -> String {
+    std::env::var("QUANTD_TEST_FAMILIES").unwrap()
+}
+
+#[test]
+#[ignore = "needs a folder of tiny models in QUANTD_TEST_FAMILIES"]
+fn every_family_gives_the_logits_of_transformers() {
+    check_all(&CpuMath, every_family());
+}
+
+#[test]
+#[ignore = "needs a GPU, and a folder of tiny models in QUANTD_TEST_FAMILIES"]
+fn gpu_gives_the_logits_of_every_family() {
+    check_all(&cuda(), every_family());
 }

@@ -115,8 +115,14 @@ pub fn cache_key(
 
 /// Covers all that calibration's notes depend on, besides their checkpoint.
 pub fn notes_digest(options: &Options, device: &str) -> String {
-    let Options { calibration, state_key, .. } = options;
-    versioned_digest(vec![json!([calibration, options.wanted_tokens(), state_key, device])])
+    let Options { calibration, sequence_length, state_key, .. } = options;
+    versioned_digest(vec![json!([
+        calibration,
+        options.wanted_tokens(),
+        sequence_length,
+        state_key,
+        device
+    ])])
 }
 
 /// Takes the user's texts out of the options, and leaves the digest of each in its place.

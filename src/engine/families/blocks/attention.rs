@@ -2,7 +2,7 @@
 
 use super::Block;
 use crate::engine::base::error::Result;
-use crate::engine::math::{self, Qkv};
+use crate::engine::math::{self, Qkv, Unary};
 use crate::engine::spec::{Builder, Config, Role, Rope, Value};
 
 #[derive(Clone)]
@@ -17,6 +17,7 @@ pub struct Attention {
     pub sliding_window: Option<usize>,
     pub bias: Bias,
     pub qk_norm: QkNorm,
+    pub gate: Gate,
     /// Whether one matrix, `qkv_proj`, makes the queries, the keys and the values.
     pub is_fused: bool,
 }
@@ -45,6 +46,20 @@ pub enum Bias {
 pub enum QkNorm {
     None,
     EachHead,
+    /// Over all heads together.
+    Whole,
+    /// Of each head, without gains.
+    Weightless,
+}
+
+/// What makes the gates, whose sigmoid multiplies the output of attention.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Gate {
+    None,
+    /// `q_proj` has each head's query, and then its gate.
+    InQuery,
+    /// `gate_proj`.
+    Separate,
 }
 
 impl Bias {
@@ -93,6 +108,7 @@ impl Attention {
             sliding_window: None,
             bias: Bias::None,
             qk_norm: QkNorm::None,
+            gate: Gate::None,
             is_fused: false,
         })
     }
@@ -136,6 +152,8 @@ impl Attention {
         let heads = match self.qk_norm {
             QkNorm::None => heads,
             QkNorm::EachHead => model.norm_runs(role, &module, heads, self.head_dim),
+            QkNorm::Whole => model.norm(role, &module, heads),
+            QkNorm::Weightless => model.rms_norm(heads, self.head_dim, None, model.norms.epsilon),
         };
         self.rope.iter().fold(heads, |heads, rope| model.rope(heads, self.head_dim, rope))
     }
@@ -153,29 +171,46 @@ impl Attention {
         self.key_heads * self.head_dim
     }
 
-    /// The queries, the keys and the values, ready to attend.
-    pub fn inputs(&self, model: &mut Builder, input: Value) -> Qkv<Value> {
-        let widths = [self.heads * self.head_dim, self.key_width(), self.key_width()];
+    pub fn query_width(&self) -> usize {
+        self.heads * self.head_dim
+    }
+
+    /// The queries, the keys and the values, ready to attend; and the gates, if there are any.
+    pub fn inputs(&self, model: &mut Builder, input: Value) -> (Qkv<Value>, Option<Value>) {
+        let query_width = self.query_width() * if self.gate == Gate::InQuery { 2 } else { 1 };
+        let widths = [query_width, self.key_width(), self.key_width()];
         let [queries, keys, values] = if self.is_fused {
             let all =
                 self.project(model, Role::QueryKeyValue, "qkv_proj", input, widths.iter().sum());
             model.split(all, widths)
         } else {
             [
-                self.project(model, Role::Query, "q_proj", input, self.heads * self.head_dim),
+                self.project(model, Role::Query, "q_proj", input, query_width),
                 self.project(model, Role::Key, "k_proj", input, self.key_width()),
                 self.project(model, Role::Value, "v_proj", input, self.key_width()),
             ]
         };
+        let (queries, gates) = match self.gate {
+            Gate::None => (queries, None),
+            Gate::InQuery => {
+                let [queries, gates] = model.split(queries, [self.head_dim; 2]);
+                (queries, Some(gates))
+            }
+            Gate::Separate => {
+                let module = format!("{}.gate_proj", self.names.module);
+                (queries, Some(model.linear(Role::AttentionGate, &module, input, query_width)))
+            }
+        };
         let queries = self.position(model, Role::QueryNorm, queries);
-        Qkv { queries, keys: self.position(model, Role::KeyNorm, keys), values }
+        (Qkv { queries, keys: self.position(model, Role::KeyNorm, keys), values }, gates)
     }
 }
 
 impl Block for Attention {
     fn build(&self, model: &mut Builder, input: Value) -> Value {
-        let inputs = self.inputs(model, input);
+        let (inputs, gates) = self.inputs(model, input);
         let attended = self.attend(model, inputs, None);
-        self.output(model, attended)
+        let gated = gates.map_or(attended, |gates| model.gate(Unary::Sigmoid, gates, attended));
+        self.output(model, gated)
     }
 }

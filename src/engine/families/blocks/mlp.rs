@@ -12,6 +12,8 @@ pub struct Mlp {
     pub activation: Unary,
     pub projections: Projections,
     pub bias: Bias,
+    /// Whether it is the expert that every token passes.
+    pub is_shared: bool,
 }
 
 /// The names of the matrices.
@@ -27,10 +29,15 @@ pub enum Projections {
         gate_up: &'static str,
         down: &'static str,
     },
+    Ungated {
+        up: &'static str,
+        down: &'static str,
+    },
 }
 
 impl Projections {
     pub const LLAMA: Self = Self::Gated { gate: "gate_proj", up: "up_proj", down: "down_proj" };
+    pub const NUMBERED: Self = Self::Gated { gate: "w1", up: "w3", down: "w2" };
 }
 
 pub fn activation(config: &Config, key: &str) -> Result<Unary> {
@@ -52,7 +59,12 @@ impl Mlp {
             activation,
             projections: Projections::LLAMA,
             bias: Bias::None,
+            is_shared: false,
         }
+    }
+
+    pub fn shared(module: &str, width: usize, activation: Unary) -> Self {
+        Self { is_shared: true, ..Self::new(module, width, activation) }
     }
 
     /// As in Llama.
@@ -74,18 +86,29 @@ impl Mlp {
 
 impl Block for Mlp {
     fn build(&self, model: &mut Builder, input: Value) -> Value {
+        let [gate_role, up_role, down_role] = if self.is_shared {
+            [Role::SharedGate, Role::SharedUp, Role::SharedDown]
+        } else {
+            [Role::Gate, Role::Up, Role::Down]
+        };
         let (inner, down) = match self.projections {
             Projections::Gated { gate, up, down } => {
-                let gates = self.project(model, Role::Gate, gate, input, self.width);
-                let values = self.project(model, Role::Up, up, input, self.width);
+                let gates = self.project(model, gate_role, gate, input, self.width);
+                let values = self.project(model, up_role, up, input, self.width);
                 (model.gate(self.activation, gates, values), down)
             }
             Projections::Fused { gate_up, down } => {
-                let both = self.project(model, Role::GateUp, gate_up, input, 2 * self.width);
-                let [gates, values] = model.split(both, [self.width; 2]);
+                let module = format!("{}.{gate_up}", self.module);
+                let halves = (1, &[self.width; 2][..]);
+                let gates = model.linear_part(gate_role, &module, input, halves, 0);
+                let values = model.linear_part(up_role, &module, input, halves, 1);
                 (model.gate(self.activation, gates, values), down)
             }
+            Projections::Ungated { up, down } => {
+                let values = self.project(model, up_role, up, input, self.width);
+                (model.map(values, self.activation), down)
+            }
         };
-        self.project(model, Role::Down, down, inner, input.width)
+        self.project(model, down_role, down, inner, input.width)
     }
 }

@@ -1,10 +1,18 @@
 //! The parts that several families are composed of.
 
 mod attention;
+mod delta_net;
+mod experts;
 pub mod gguf;
+mod latent_attention;
+mod mamba2;
 mod mlp;
 
-pub use attention::{Attention, Bias, QkNorm};
+pub use attention::{Attention, Bias, Gate, Names, QkNorm};
+pub use delta_net::{DeltaNet, MAX_TAPS};
+pub use experts::{Experts, Mixture};
+pub use latent_attention::LatentAttention;
+pub use mamba2::Mamba2;
 pub use mlp::{Mlp, Projections, activation};
 
 use crate::engine::base::error::Result;
@@ -15,19 +23,30 @@ pub trait Block {
     fn build(&self, model: &mut Builder, input: Value) -> Value;
 }
 
+impl<F: Fn(&mut Builder, Value) -> Value> Block for F {
+    fn build(&self, model: &mut Builder, input: Value) -> Value {
+        self(model, input)
+    }
+}
+
 pub fn plain_norms(config: &Config) -> Result<Norms> {
     let config = config.with_default("rms_norm_eps", 1e-6);
     Ok(Norms { epsilon: config.number("rms_norm_eps")? as f32, adds_one: false })
 }
 
+/// What each layer's word in `layer_types` stands for.
+pub fn layer_types<T: Copy>(
+    config: &Config,
+    known: &[(&str, T)],
+    usual: impl Fn(usize) -> T,
+) -> Result<Vec<T>> {
+    let read = |word: &serde_json::Value| Some(known.iter().find(|(known, _)| word == known)?.1);
+    config.by_layer(config.spelling(&["layers_block_type", "layer_types"]), read, usual)
+}
+
 /// For each layer, whether `layer_types` gives it a sliding window.
 pub fn sliding_layers(config: &Config, usual: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
-    let read = |kind: &serde_json::Value| match kind.as_str()? {
-        "sliding_attention" => Some(true),
-        "full_attention" => Some(false),
-        _ => None,
-    };
-    config.by_layer("layer_types", read, usual)
+    layer_types(config, &[("sliding_attention", true), ("full_attention", false)], usual)
 }
 
 /// `stream + block(norm(stream))`.

@@ -36,10 +36,12 @@ impl AnyModel for Burnpack {
 
     fn fit(&self, scheme: Scheme, tensor: &Tensor, options: &Options) -> Option<Fit> {
         let adapt = |recipe, grouping| for_burn(recipe, grouping, &tensor.shape);
-        presets::fit(scheme, tensor, options, adapt).filter(|Fit { recipe, .. }| {
-            recipe.per_tensor
-                || (can_hold_block(&recipe.layout.block) && recipe.layout.blocks_divide())
-        })
+        presets::fit(scheme, tensor, presets::matrix_shape(tensor), options, adapt).filter(
+            |Fit { recipe, .. }| {
+                recipe.per_tensor
+                    || (can_hold_block(&recipe.layout.block) && recipe.layout.blocks_divide())
+            },
+        )
     }
 }
 

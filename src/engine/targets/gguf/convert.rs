@@ -108,6 +108,8 @@ fn convert_tensors(
             Some(Purpose::Head) if drops_head => Some(Reason::TiedHead),
             Some(Purpose::Derived) => Some(Reason::Derived),
             Some(Purpose::Tower) => Some(Reason::VisionTower),
+            Some(Purpose::Draft) => Some(Reason::DraftLayer),
+            Some(Purpose::Unused) => Some(Reason::Unused),
             _ => continue,
         };
         converted.push(Tensor { unwanted, ..tensor.clone() });

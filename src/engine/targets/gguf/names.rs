@@ -19,8 +19,9 @@ fn usual(role: Role) -> &'static str {
         Role::KeyNorm => "attn_k_norm",
         Role::AttentionOutput => "attn_output",
         Role::Gate => "ffn_gate",
-        Role::Up | Role::GateUp => "ffn_up",
+        Role::Up => "ffn_up",
         Role::Down => "ffn_down",
+        _ => unreachable!("no family that converts has this role"),
     }
 }
 

@@ -11,6 +11,7 @@ use crate::engine::containers::packed;
 use crate::engine::options::{Options, Scheme};
 use crate::engine::recipe::presets::{self, Fit};
 use crate::engine::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor};
+use crate::engine::spec::Purpose;
 use crate::engine::tensor::Tensor;
 
 struct Safetensors(Arc<Request>);
@@ -33,7 +34,14 @@ impl AnyModel for Safetensors {
     }
 
     fn fit(&self, scheme: Scheme, tensor: &Tensor, options: &Options) -> Option<Fit> {
-        presets::fit(scheme, tensor, options, |recipe, _| Fit { recipe, adjusted: false })
+        let matrix = match tensor.shape[..] {
+            // Each row of each expert is a row of its own.
+            [experts, rows, cols] if self.0.purpose(tensor) == Some(Purpose::Linear) => {
+                [experts * rows, cols]
+            }
+            _ => presets::matrix_shape(tensor),
+        };
+        presets::fit(scheme, tensor, matrix, options, |recipe, _| Fit { recipe, adjusted: false })
     }
 }
 
