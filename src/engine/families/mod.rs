@@ -27,6 +27,15 @@ families! {
     qwen3,
     gemma3,
     phi3,
+    gemma4,
+    ministral3,
+    qwen2_5_vl,
+    qwen3_vl,
+    granite,
+    smollm3,
+    olmo3,
+    lfm2,
+    muse_glimmer,
 }
 
 type Describe = fn(&Config, &mut GgufSpec) -> Result<()>;

@@ -1,0 +1,45 @@
+//! Ministral 3: Mistral with YaRN, and queries that grow with their position.
+
+use serde_json::json;
+
+use super::{Family};
+use super::blocks::{self, Attention, Mlp};
+use crate::engine::base::error::Result;
+use crate::engine::math::{Qkv};
+use crate::engine::spec::{Builder, Config, Growth, Rope, Value};
+
+pub const FAMILY: Family = Family { model_type: "ministral3", wrappers: &[], defaults, build, gguf: None };
+
+fn defaults() -> serde_json::Value {
+    json!({
+        "head_dim": 128,
+        "max_position_embeddings": 262_144,
+        "rms_norm_eps": 1e-5,
+    })
+}
+
+/// The attention, and the RoPE of its queries, which scales them too.
+fn attention(config: &Config) -> Result<(Attention, Rope)> {
+    let settings = config.rope_settings();
+    let attention = Attention::read_without_rope(config)?.with_window(config.positions("sliding_window")?);
+    let rope = Rope::read(&settings, attention.head_dim)?;
+    const BETA: &str = "llama_4_scaling_beta";
+    let beta = settings.get(BETA).as_f64().ok_or_else(|| settings.refuse(BETA))?;
+    let growth = Growth { beta, context: settings.number("original_max_position_embeddings")? };
+    Ok((attention, Rope { growth: Some(growth), ..rope }))
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    model.norms = blocks::plain_norms(config)?;
+    let (attention, query_rope) = attention(config)?;
+    let key_rope = Rope { growth: None, ..query_rope.clone() };
+    let mixer = |model: &mut Builder, input| {
+        let (Qkv { queries, keys, values }, _) = attention.inputs(model, input);
+        let queries = model.rope(queries, attention.head_dim, &query_rope);
+        let keys = model.rope(keys, attention.head_dim, &key_rope);
+        let attended = attention.attend(model, Qkv { queries, keys, values }, None);
+        attention.output(model, attended)
+    };
+    let mlp = Mlp::read(config)?;
+    blocks::decoder(config, model, |model, _, stream| blocks::llama_layer(model, &mixer, &mlp, stream))
+}

@@ -1,0 +1,69 @@
+//! Muse Glimmer: gated attention, whose sliding layers have RoPE and whose full ones have none.
+
+use serde_json::json;
+
+use super::{Family, Wrapper};
+use super::blocks::{self, Attention, Bias, Block, Gate, Mlp, QkNorm, Sandwich};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, Norms, Value};
+
+pub const FAMILY: Family = Family { model_type: "muse_glimmer_text", wrappers: &[Wrapper { model_type: "muse_glimmer", ties_head: false }], defaults, build, gguf: None };
+
+fn defaults() -> serde_json::Value {
+    json!({
+        "final_logit_softcapping": 20.0,
+        "head_dim": 128,
+        "output_multiplier": 0.196_116_135_138_184_04,
+        "post_norm_eps": 1e-8,
+        "qk_scale_factor": 3.87,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": 2048,
+    })
+}
+
+/// Each layer's.
+fn attentions(config: &Config) -> Result<Vec<Attention>> {
+    let plain = Attention::read(config)?;
+    let attention = Attention {
+        scale: plain.scale * config.number("qk_scale_factor")? as f32,
+        bias: Bias::if_set(config, "attention_bias", Bias::All)?,
+        qk_norm: QkNorm::Weightless,
+        gate: Gate::Separate,
+        ..plain
+    };
+    let last = config.layer_count()? - 1;
+    let is_local = |layer: usize| !(last - layer).is_multiple_of(4);
+    let theta = attention.rope.as_ref().map(|rope| rope.theta);
+    // transformers looks only at whether a layer's base is zero.
+    let rotates = |base: &serde_json::Value| (base.as_f64()? == 0.0).then_some(false).or((base.as_f64() == theta).then_some(true));
+    let rotates = config.by_layer("layer_rope_theta", rotates, is_local)?;
+    let window = config.positions("sliding_window")?;
+    let of_layer = |(slides, rotates)| Attention {
+        rope: attention.rope.clone().filter(|_| rotates),
+        ..attention.with_window(window.filter(|_| slides))
+    };
+    Ok(blocks::sliding_layers(config, is_local)?.into_iter().zip(rotates).map(of_layer).collect())
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    let plain = blocks::plain_norms(config)?;
+    let after = Norms { epsilon: config.number("post_norm_eps")? as f32, adds_one: true };
+    let attentions = attentions(config)?;
+    let mlp = Mlp::new("mlp", config.size("intermediate_size")?, blocks::activation(config, "hidden_activation")?);
+    let around = |model: &mut Builder, norms: Sandwich, block: &dyn Block, stream| {
+        let input = norms.open(model, stream);
+        let output = block.build(model, input);
+        model.with_norms(after, |model| norms.close(model, output, stream))
+    };
+    let stream = model.embed("embed_tokens");
+    let stream = model.rms_norm(stream, stream.width, None, plain.epsilon);
+    model.norms = Norms { adds_one: true, ..plain };
+    let stream = model.layers(attentions.len(), stream, |model, layer, stream| {
+        let stream = around(model, Sandwich::MIXER, &attentions[layer], stream);
+        around(model, Sandwich::FEED_FORWARD, &mlp, stream)
+    });
+    model.norms = plain;
+    let logits = blocks::norm_and_head(model, "norm", stream);
+    let logits = model.scale(logits, config.number("output_multiplier")?);
+    Ok(model.soft_cap(logits, Some(config.number("final_logit_softcapping")?)))
+}

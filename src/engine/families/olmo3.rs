@@ -1,0 +1,44 @@
+//! OLMo 3: norms only after each block, and three sliding layers to each full one.
+
+use serde_json::json;
+
+use super::{Family};
+use super::blocks::{self, Attention, Bias, Block, Mlp, QkNorm, Sandwich};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, Rope, Value};
+
+pub const FAMILY: Family = Family { model_type: "olmo3", wrappers: &[], defaults, build, gguf: None };
+
+fn defaults() -> serde_json::Value {
+    json!({
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+        "sliding_window": 4096,
+    })
+}
+
+fn attention(config: &Config, slides: bool) -> Result<Attention> {
+    let plain = Attention::read_without_rope(config)?;
+    // transformers gives the sliding layers the default base, whatever `rope_theta` says.
+    let settings = if slides { config.with("rope_theta", 5e5).sliding_rope_settings("rope_theta") } else { config.full_rope_settings() };
+    Ok(Attention {
+        rope: Some(Rope::read(&settings, plain.head_dim)?),
+        sliding_window: config.positions("sliding_window")?.filter(|_| slides),
+        bias: Bias::if_set(config, "attention_bias", Bias::All)?,
+        qk_norm: QkNorm::Whole,
+        ..plain
+    })
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    model.norms = blocks::plain_norms(config)?;
+    let (full, sliding) = (attention(config, false)?, attention(config, true)?);
+    let slides = blocks::sliding_layers(config, |layer| (layer + 1) % 4 != 0)?;
+    let mlp = Mlp::read(config)?;
+    blocks::decoder(config, model, |model, layer, stream| {
+        let attended = if slides[layer] { &sliding } else { &full }.build(model, stream);
+        let stream = Sandwich::MIXER.close(model, attended, stream);
+        let output = mlp.build(model, stream);
+        Sandwich::FEED_FORWARD.close(model, output, stream)
+    })
+}

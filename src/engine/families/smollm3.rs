@@ -1,0 +1,39 @@
+//! SmolLM3: Llama, without position embeddings in every fourth layer.
+
+use serde_json::json;
+
+use super::{Family};
+use super::blocks::{self, Attention, Bias, Mlp};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, Value};
+
+pub const FAMILY: Family = Family { model_type: "smollm3", wrappers: &[], defaults, build, gguf: None };
+
+fn defaults() -> serde_json::Value {
+    json!({
+        "no_rope_layer_interval": 4,
+        "rope_theta": 2e6,
+        "tie_word_embeddings": true,
+    })
+}
+
+/// Despite the setting's name, a 1 marks a layer that has RoPE.
+fn rotating_layers(config: &Config) -> Result<Vec<bool>> {
+    let interval = config.size("no_rope_layer_interval")?;
+    config.by_layer("no_rope_layers", |mark| Some(mark.as_u64()? != 0), |layer| (layer + 1) % interval != 0)
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    model.norms = blocks::plain_norms(config)?;
+    let attention = Attention { bias: Bias::if_set(config, "attention_bias", Bias::All)?, ..Attention::read(config)? };
+    let mlp = Mlp { bias: Bias::if_set(config, "mlp_bias", Bias::All)?, ..Mlp::read(config)? };
+    let rotates = rotating_layers(config)?;
+    let uses_window = config.flag("use_sliding_window")?;
+    let slides = blocks::sliding_layers(config, |layer| uses_window && !rotates[layer])?;
+    let window = config.positions("sliding_window")?;
+    blocks::decoder(config, model, |model, layer, stream| {
+        let rope = attention.rope.clone().filter(|_| rotates[layer]);
+        let attention = Attention { rope, ..attention.with_window(window.filter(|_| slides[layer])) };
+        blocks::llama_layer(model, &attention, &mlp, stream)
+    })
+}
