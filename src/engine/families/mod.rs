@@ -36,6 +36,12 @@ families! {
     olmo3,
     lfm2,
     muse_glimmer,
+    qwen3_5,
+    qwen3_moe,
+    qwen3_5_moe,
+    qwen3_next,
+    qwen3_vl_moe,
+    qwen4_exp,
 }
 
 type Describe = fn(&Config, &mut GgufSpec) -> Result<()>;

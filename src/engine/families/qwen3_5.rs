@@ -1,0 +1,71 @@
+//! Qwen3.5 to Qwen3.8: a gated delta net in three layers of four, and gated attention in the rest.
+
+use serde_json::json;
+
+use super::{Family, Wrapper};
+use super::blocks::{self, Attention, Bias, Block, DeltaNet, Gate, Mlp, QkNorm};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, Norms, Value};
+
+pub const FAMILY: Family = Family { model_type: "qwen3_5_text", wrappers: &[Wrapper { model_type: "qwen3_5", ties_head: false }], defaults, build, gguf: None };
+
+/// Its relatives have the same.
+pub fn defaults() -> serde_json::Value {
+    json!({
+        "full_attention_interval": 4,
+        "head_dim": 256,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_value_head_dim": 128,
+        "partial_rotary_factor": 0.25,
+        "norm_topk_prob": true,
+    })
+}
+
+/// The mixers of this family and its relatives.
+pub struct Mixers {
+    pub attention: Attention,
+    pub delta_net: DeltaNet,
+    /// For each layer, whether it has attention.
+    pub attends: Vec<bool>,
+}
+
+impl Mixers {
+    pub fn read(config: &Config) -> Result<Self> {
+        config.require("attn_output_gate", true)?;
+        let interval = config.size("full_attention_interval")?;
+        let kinds = [("linear_attention", false), ("full_attention", true), ("indexed_attention", true)];
+        Ok(Self {
+            attention: Attention {
+                bias: Bias::if_set(config, "attention_bias", Bias::All)?,
+                qk_norm: QkNorm::EachHead,
+                gate: Gate::InQuery,
+                ..Attention::read_partial(config)?
+            },
+            delta_net: DeltaNet::read(config)?,
+            attends: blocks::layer_types(config, &kinds, |layer| (layer + 1) % interval == 0)?,
+        })
+    }
+
+    pub fn of_layer(&self, layer: usize) -> &dyn Block {
+        if self.attends[layer] { &self.attention } else { &self.delta_net }
+    }
+
+    /// `feed_forward` gives each layer's.
+    pub fn build_model<'a>(&self, config: &Config, model: &mut Builder, feed_forward: impl Fn(usize) -> &'a dyn Block) -> Result<Value> {
+        if !config.is_usual("output_gate_type", "swish") {
+            config.require("output_gate_type", "silu")?;
+        }
+        model.norms = Norms { adds_one: true, ..blocks::plain_norms(config)? };
+        blocks::decoder(config, model, |model, layer, stream| {
+            blocks::llama_layer(model, self.of_layer(layer), feed_forward(layer), stream)
+        })
+    }
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    let mlp = Mlp::read(config)?;
+    Mixers::read(config)?.build_model(config, model, |_| &mlp)
+}

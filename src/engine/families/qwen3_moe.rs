@@ -1,0 +1,45 @@
+//! Qwen3 with experts.
+
+use serde_json::json;
+
+use super::{Family, qwen3};
+use super::blocks::{self, Block, Experts, Mixture, Mlp};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, Value};
+
+pub const FAMILY: Family = Family { model_type: "qwen3_moe", wrappers: &[], defaults: || json!({"sliding_window": 4096}), build, gguf: None };
+
+/// A mixture, but for the layers that the configuration keeps dense.
+pub struct FeedForwards {
+    pub mixture: Mixture,
+    pub dense: Vec<Option<Mlp>>,
+}
+
+impl FeedForwards {
+    pub fn read(config: &Config, mixture: Mixture) -> Result<Self> {
+        let listed = config.list("mlp_only_layers", |layer| Some(layer.as_u64()? as usize))?.unwrap_or_default();
+        let step = config.with_default("decoder_sparse_step", 1).size("decoder_sparse_step")?;
+        let dense = |layer| (listed.contains(&layer) || (layer + 1) % step != 0).then(|| Mlp::read(config)).transpose();
+        Ok(Self { mixture, dense: (0..config.layer_count()?).map(dense).collect::<Result<_>>()? })
+    }
+
+    pub fn of_layer(&self, layer: usize) -> &dyn Block {
+        self.dense[layer].as_ref().map_or(&self.mixture, |mlp| mlp)
+    }
+}
+
+pub fn mixture(config: &Config) -> Result<Mixture> {
+    let mut experts = Experts::read(config, "mlp", "moe_intermediate_size")?;
+    experts.router.normalizes = config.flag("norm_topk_prob")?;
+    Ok(Mixture::new("mlp", experts))
+}
+
+pub fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    model.norms = blocks::plain_norms(config)?;
+    let window = if config.flag("use_sliding_window")? { config.positions("sliding_window")? } else { None };
+    let attention = qwen3::attention(config)?.with_window(window);
+    let feed_forwards = FeedForwards::read(config, mixture(config)?)?;
+    blocks::decoder(config, model, |model, layer, stream| {
+        blocks::llama_layer(model, &attention, feed_forwards.of_layer(layer), stream)
+    })
+}

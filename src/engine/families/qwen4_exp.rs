@@ -1,0 +1,191 @@
+//! Qwen4: Qwen3.5 with experts, several residual streams, hashed n-grams and sparse attention.
+//! 
+//! The indexer of sparse attention keeps every token until a text outgrows its budget. So it is not
+//! run, and sequences stay within that budget.
+
+use serde_json::json;
+
+use super::{Family, Wrapper, qwen3_5, qwen3_5_moe};
+use super::blocks::{self, Block, MAX_TAPS};
+use crate::engine::base::error::Result;
+use crate::engine::math::{Runs, Unary};
+use crate::engine::spec::{Builder, Config, Ngrams, Norms, Role, Site, StreamsPart, Value};
+
+pub const FAMILY: Family = Family { model_type: "qwen4_exp_text", wrappers: &[Wrapper { model_type: "qwen4_exp", ties_head: false }], defaults, build, gguf: None };
+
+fn defaults() -> serde_json::Value {
+    let own = json!({
+        "hc_count": 4,
+        "hc_lowrank": 320,
+        "heads_per_ngram": 8,
+        "ngram_size": 3,
+        "ple_conv_kernel_size": 4,
+        "split_ngram_parts": 512,
+        "partial_rotary_factor": null,
+    });
+    let both = [qwen3_5::defaults(), own];
+    both.iter().filter_map(serde_json::Value::as_object).flat_map(Clone::clone).collect()
+}
+
+const MAX_NGRAM_SIZE: usize = 16;
+const MAX_NGRAM_PARTS: usize = 4096;
+
+/// Parallel residual streams. Each block reads a gated mean of them, and adds to each its own share.
+struct Streams {
+    count: usize,
+    rank: usize,
+}
+
+impl Streams {
+    /// Each stream by itself, with gains of its own.
+    fn norm(model: &mut Builder, role: Role, module: &str, streams: Value) -> Value {
+        let gains = model.gains(role, module, streams.width);
+        model.rms_norm(streams, model.hidden(), Some(gains), model.norms.epsilon)
+    }
+
+    /// Returns the mean, and the normalized streams.
+    fn read(&self, model: &mut Builder, (site, module): (Site, &str), streams: Value) -> (Value, Value) {
+        let role = |part| Role::Streams(site, part);
+        let share = (self.count as f64).recip();
+        let normed = Self::norm(model, role(StreamsPart::Norm), &format!("{module}.hc_norm"), streams);
+        let low = model.linear(role(StreamsPart::Down), &format!("{module}.input_mix_weight_down"), normed, self.rank);
+        let low = model.scale(low, share);
+        let low = model.map(low, Unary::Silu);
+        let gates = model.linear(role(StreamsPart::Up), &format!("{module}.input_mix_weight_up"), low, streams.width);
+        let gated = model.gate(Unary::Sigmoid, gates, normed);
+        let sum = model.rearrange(gated, Runs::Sum { run: model.hidden(), times: self.count });
+        (model.scale(sum, share), normed)
+    }
+
+    fn around(&self, model: &mut Builder, (site, module): (Site, &str), block: &dyn Block, streams: Value) -> Value {
+        let (input, normed) = self.read(model, (site, module), streams);
+        let role = Role::Streams(site, StreamsPart::Inject);
+        let shares = model.linear(role, &format!("{module}.block_inject_weight"), normed, self.count);
+        let functions = [Unary::Scale((self.count as f32).recip()), Unary::Sigmoid, Unary::Scale(2.0)];
+        let shares = functions.into_iter().fold(shares, |shares, function| model.map(shares, function));
+        let output = block.build(model, input);
+        let copies = model.tile(output, self.count);
+        let injected = model.multiply(copies, shares);
+        model.add(injected, streams)
+    }
+}
+
+/// Adds to each stream what a table holds for the latest tokens, as far as its key suits the stream.
+struct NgramEmbedding {
+    /// Counted from 1.
+    layers: Vec<usize>,
+    longest: usize,
+    heads: usize,
+    width: usize,
+    parts: usize,
+    taps: usize,
+    end_of_text: u32,
+}
+
+impl NgramEmbedding {
+    fn read(config: &Config) -> Result<Option<Self>> {
+        let layers = config.list("ple_layer_ids", |layer| Some(layer.as_u64()? as usize))?;
+        let Some(layers) = layers.filter(|layers| !layers.is_empty()) else { return Ok(None) };
+        let config = config.with_default("ple_embed_dim", config.size("hidden_size")?);
+        let longest = config.size_up_to("ngram_size", MAX_NGRAM_SIZE)?;
+        let heads = (longest - 1) * config.size("heads_per_ngram")?;
+        let width = config.size("ple_embed_dim")?;
+        if !width.is_multiple_of(heads) {
+            return Err(config.refuse("ple_embed_dim"));
+        }
+        let ends = config.get("eos_token_id");
+        let end_of_text = ends.as_u64().or(ends[0].as_u64()).ok_or_else(|| config.refuse("eos_token_id"))? as u32;
+        let parts = config.size_up_to("split_ngram_parts", MAX_NGRAM_PARTS / layers.len().min(MAX_NGRAM_PARTS))?;
+        let taps = config.size_up_to("ple_conv_kernel_size", MAX_TAPS)?;
+        Ok(Some(Self { layers, longest, heads, width, parts, taps, end_of_text }))
+    }
+
+    fn look_up(&self, model: &mut Builder) -> Value {
+        let mut integers = |name, count| model.weight(Role::NgramHash, &format!("ple.ple_embedding.{name}"), &[count], Vec::new());
+        let ngrams = Ngrams {
+            longest: self.longest,
+            multipliers: integers("layer_multipliers", self.longest),
+            sizes: integers("ngram_heads_vocab_sizes", self.heads),
+            offsets: integers("ngram_heads_offsets", self.heads),
+            end_of_text: self.end_of_text,
+        };
+        let table = "ple.ple_embedding.ngram_embedding";
+        let mut names = vec![format!("{table}.weight")];
+        if model.stored_shape(&names[0]).is_none() {
+            names = (0..self.parts).map(|part| format!("{table}.shard_{part}.weight")).collect();
+        }
+        // The stored sizes and offsets say which rows there have to be.
+        let declare = |name: &String| {
+            let rows = model.stored_shape(name).and_then(<[u64]>::first).map_or(1, |&rows| rows as usize);
+            model.weight(Role::NgramEmbedding, name, &[rows, self.width / self.heads], Vec::new())
+        };
+        let parts = names.iter().map(declare).collect();
+        model.read_rows(parts, Some(ngrams), self.width)
+    }
+
+    fn add_to(&self, model: &mut Builder, streams: Value) -> Value {
+        let hidden = model.hidden();
+        let embedded = self.look_up(model);
+        let keys = model.linear(Role::NgramKey, "ple.key_proj", embedded, streams.width);
+        let values = model.linear(Role::NgramValue, "ple.value_proj", embedded, hidden);
+        let keys = Streams::norm(model, Role::NgramKeyNorm, "ple.norm_key", keys);
+        let queries = Streams::norm(model, Role::NgramQueryNorm, "ple.norm_query", streams);
+        let products = model.multiply(keys, queries);
+        let scores = model.rearrange(products, Runs::Sum { run: 1, times: hidden });
+        let functions = [Unary::Scale((hidden as f32).sqrt().recip()), Unary::SignedSqrt, Unary::Sigmoid];
+        let shares = functions.into_iter().fold(scores, |scores, function| model.map(scores, function));
+        let copies = model.tile(values, shares.width);
+        let gated = model.multiply(copies, shares);
+        let normed = Streams::norm(model, Role::NgramConvolutionNorm, "ple.norm_conv", gated);
+        let mixed = model.convolve(Role::NgramConvolution, "ple.conv1d", normed, self.taps, self.longest);
+        let mixed = model.map(mixed, Unary::Silu);
+        let output = model.add(mixed, gated);
+        model.add(output, streams)
+    }
+}
+
+/// Its width, and its heads'.
+fn read_indexer(config: &Config) -> Result<(usize, usize)> {
+    let head_dim = config.head_size("indexer_head_dim")?;
+    Ok(((config.size("indexer_n_heads")? + config.size("indexer_kv_heads")?) * head_dim, head_dim))
+}
+
+fn declare_indexer(model: &mut Builder, (width, head_dim): (usize, usize)) {
+    let shape = [width, model.hidden()];
+    model.weight(Role::Indexer, "self_attn.indexer.index_qk_proj.weight", &shape, Vec::new());
+    model.declare_gains(Role::IndexerQueryNorm, "self_attn.indexer.q_layernorm", head_dim);
+    model.declare_gains(Role::IndexerKeyNorm, "self_attn.indexer.k_layernorm", head_dim);
+}
+
+fn mixers(config: &Config) -> Result<qwen3_5::Mixers> {
+    let mut mixers = qwen3_5::Mixers::read(config)?;
+    mixers.delta_net.output_gate = match config.get("output_gate_type").as_str() {
+        Some("sigmoid") => Unary::Sigmoid,
+        _ => blocks::activation(config, config.spelling(&["output_gate_type", "hidden_act"]))?,
+    };
+    Ok(mixers)
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    model.norms = Norms { adds_one: true, ..blocks::plain_norms(config)? };
+    let mixers = mixers(config)?;
+    let mixture = qwen3_5_moe::mixture(config)?;
+    let streams = Streams { count: config.size_up_to("hc_count", 64)?, rank: config.size("hc_lowrank")? };
+    let ngrams = NgramEmbedding::read(config)?;
+    let indexer = read_indexer(config)?;
+    model.limit_length(config.size("indexer_budget")?);
+    let embedded = model.embed("embed_tokens");
+    let copies = model.tile(embedded, streams.count);
+    let last = model.layers(config.layer_count()?, copies, |model, layer, mut all| {
+        if let Some(ngrams) = ngrams.as_ref().filter(|ngrams| ngrams.layers.contains(&(layer + 1))) {
+            all = ngrams.add_to(model, all);
+        }
+        if mixers.attends[layer] {
+            declare_indexer(model, indexer);
+        }
+        let all = streams.around(model, (Site::Mixer, "attn_hyper_connection"), mixers.of_layer(layer), all);
+        streams.around(model, (Site::FeedForward, "mlp_hyper_connection"), &mixture, all)
+    });
+    let (mean, _) = streams.read(model, (Site::Head, "hyper_connection_mixer"), last);
+    Ok(model.head(mean))
+}
