@@ -41,7 +41,14 @@ families! {
     qwen3_5_moe,
     qwen3_next,
     qwen3_vl_moe,
+    mixtral,
+    glm4_moe,
+    lfm2_moe,
+    minimax_m2,
     qwen4_exp,
+    gpt_oss,
+    deepseek_v3,
+    glm4_moe_lite,
 }
 
 type Describe = fn(&Config, &mut GgufSpec) -> Result<()>;

@@ -1,0 +1,45 @@
+//! DeepSeek-V3 and R1: latent attention, and experts after the first layers.
+
+use serde_json::json;
+
+use super::{Family};
+use super::blocks::{self, Block, LatentAttention, Mixture, Mlp};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, Value};
+
+pub const FAMILY: Family = Family { model_type: "deepseek_v3", wrappers: &[], defaults, build, gguf: None };
+
+fn defaults() -> serde_json::Value {
+    json!({
+        "first_k_dense_replace": 3,
+        "n_group": 8,
+        "n_shared_experts": 1,
+        "norm_topk_prob": true,
+        "num_nextn_predict_layers": 1,
+        "q_lora_rank": 1536,
+        "rope_interleave": true,
+        "routed_scaling_factor": 2.5,
+        "topk_group": 4,
+    })
+}
+
+/// For each layer, whether it has no experts.
+pub fn dense_layers(config: &Config) -> Result<Vec<bool>> {
+    config.require("moe_layer_freq", 1)?;
+    let dense = config.optional_size("first_k_dense_replace")?.unwrap_or(0);
+    Ok((0..config.layer_count()?).map(|layer| layer < dense).collect())
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    build_with(config, model, &LatentAttention::read(config)?, &dense_layers(config)?)
+}
+
+pub fn build_with(config: &Config, model: &mut Builder, mixer: &dyn Block, is_dense: &[bool]) -> Result<Value> {
+    model.norms = blocks::plain_norms(config)?;
+    let drafts = config.spelling(&["num_mtp_layers", "num_nextn_predict_layers"]);
+    model.draft_layers = config.optional_size(drafts)?.unwrap_or(0);
+    let (mlp, mixture) = (Mlp::read(config)?, Mixture::with_shared_experts(config)?);
+    blocks::decoder(config, model, |model, layer, stream| {
+        blocks::llama_layer(model, mixer, if is_dense[layer] { &mlp } else { &mixture }, stream)
+    })
+}

@@ -1,0 +1,36 @@
+//! GLM-4.5 to GLM-4.7: RoPE on half of each head, and DeepSeek-V3's experts.
+
+use serde_json::json;
+
+use super::{Family, deepseek_v3};
+use super::blocks::{Attention, Bias, QkNorm};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, Value};
+
+pub const FAMILY: Family = Family { model_type: "glm4_moe", wrappers: &[], defaults, build, gguf: None };
+
+fn defaults() -> serde_json::Value {
+    json!({
+        "first_k_dense_replace": 1,
+        "n_group": 1,
+        "n_shared_experts": 1,
+        "norm_topk_prob": true,
+        "num_nextn_predict_layers": 1,
+        "topk_group": 1,
+        "partial_rotary_factor": 0.5,
+        "rms_norm_eps": 1e-5,
+        "routed_scaling_factor": 1.0,
+    })
+}
+
+fn attention(config: &Config) -> Result<Attention> {
+    Ok(Attention {
+        bias: Bias::if_set(config, "attention_bias", Bias::Inputs)?,
+        qk_norm: if config.flag("use_qk_norm")? { QkNorm::EachHead } else { QkNorm::None },
+        ..Attention::read_partial(config)?
+    })
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    deepseek_v3::build_with(config, model, &attention(config)?, &deepseek_v3::dense_layers(config)?)
+}

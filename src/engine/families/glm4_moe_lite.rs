@@ -1,0 +1,33 @@
+//! GLM-4.7-Flash, which is built as DeepSeek-V3 is.
+
+use serde_json::json;
+
+use super::{Family, deepseek_v3};
+use super::blocks::{LatentAttention};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, Value};
+
+pub const FAMILY: Family = Family { model_type: "glm4_moe_lite", wrappers: &[], defaults, build, gguf: None };
+
+fn defaults() -> serde_json::Value {
+    json!({
+        "n_group": 1,
+        "n_shared_experts": 1,
+        "norm_topk_prob": true,
+        "num_nextn_predict_layers": 1,
+        "topk_group": 1,
+        "q_lora_rank": 768,
+        "rms_norm_eps": 1e-5,
+        "rope_interleave": true,
+        "routed_scaling_factor": 1.8,
+    })
+}
+
+fn dense_layers(config: &Config) -> Result<Vec<bool>> {
+    let is_dense = |kind: &serde_json::Value| ["dense", "sparse"].contains(&kind.as_str()?).then(|| kind == "dense");
+    config.by_layer("mlp_layer_types", is_dense, |layer| layer == 0)
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    deepseek_v3::build_with(config, model, &LatentAttention::read(config)?, &dense_layers(config)?)
+}

@@ -1,0 +1,101 @@
+//! gpt-oss: attention sinks, biases throughout, and experts with a clamped SwiGLU.
+
+use serde_json::json;
+
+use super::{Family};
+use super::blocks::{self, Attention, Bias, Block, Experts};
+use crate::engine::base::error::Result;
+use crate::engine::math::{Unary};
+use crate::engine::spec::{Builder, Config, Role, Value};
+use crate::engine::tensor::{Transform};
+
+pub const FAMILY: Family = Family { model_type: "gpt_oss", wrappers: &[], defaults, build, gguf: None };
+
+fn defaults() -> serde_json::Value {
+    json!({
+        "attention_bias": true,
+        "head_dim": 64,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1.5e5,
+        "sliding_window": 128,
+        "swiglu_alpha": 1.702,
+        "swiglu_limit": 7.0,
+    })
+}
+
+/// The stacks are `[experts, inputs, outputs]`, and the gate's outputs alternate with the up
+/// projection's.
+struct ClampedExperts {
+    experts: Experts,
+    alpha: f32,
+    limit: f32,
+}
+
+impl ClampedExperts {
+    fn project(&self, model: &mut Builder, role: Role, expert: usize, input: Value) -> Value {
+        let (stack, outputs, name) = match role {
+            Role::Down => (&self.experts.stacks[1], model.hidden(), "down_proj"),
+            Role::Gate => (&self.experts.stacks[0], 2 * self.experts.mlp.width, "gate_proj"),
+            _ => (&self.experts.stacks[0], 2 * self.experts.mlp.width, "up_proj"),
+        };
+        let range = u64::from(role == Role::Up)..outputs as u64;
+        let every_other = (role != Role::Down).then_some(Transform::Slice { axis: 0, range, step: 2 });
+        let index = Transform::Index(expert as u64);
+        let count = self.experts.count;
+        let steps = [index.clone(), Transform::Transpose].into_iter().chain(every_other.clone());
+        let weight = model.weight(role, stack, &[count, input.width, outputs], steps.collect());
+        let steps = [index].into_iter().chain(every_other);
+        let bias = model.weight(role, &format!("{stack}_bias"), &[count, outputs], steps.collect());
+        model.rename(weight, &format!("mlp.experts.{expert}.{name}.weight"));
+        model.rename(bias, &format!("mlp.experts.{expert}.{name}.bias"));
+        let output = model.apply(weight, input);
+        model.add_bias(bias, output)
+    }
+
+    fn expert(&self, model: &mut Builder, expert: usize, input: Value) -> Value {
+        let gates = self.project(model, Role::Gate, expert, input);
+        let values = self.project(model, Role::Up, expert, input);
+        let gates = model.map(gates, Unary::AtMost(self.limit));
+        let steep = model.map(gates, Unary::Scale(self.alpha));
+        let gates = model.gate(Unary::Sigmoid, steep, gates);
+        let values = model.map(values, Unary::AtMost(self.limit));
+        let values = model.map(values, Unary::AtLeast(-self.limit));
+        let inner = model.gate(Unary::Shift(1.0), values, gates);
+        self.project(model, Role::Down, expert, inner)
+    }
+}
+
+impl Block for ClampedExperts {
+    fn build(&self, model: &mut Builder, input: Value) -> Value {
+        let logits = model.affine(Role::Router, "mlp.router", input, self.experts.count, true);
+        model.experts(self.experts.routing(logits), input, |model, expert, rows| self.expert(model, expert, rows))
+    }
+}
+
+fn attention(config: &Config) -> Result<Attention> {
+    let usual = json!({"rope_type": "yarn", "factor": 32.0, "truncate": false, "original_max_position_embeddings": 4096});
+    let config = &if config.has("rope_parameters") { config.clone() } else { config.with("rope_parameters", usual) };
+    Ok(Attention { bias: Bias::if_set(config, "attention_bias", Bias::All)?, ..Attention::read(config)? })
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    model.norms = blocks::plain_norms(config)?;
+    let attention = attention(config)?;
+    let window = config.positions("sliding_window")?;
+    let slides = blocks::sliding_layers(config, |layer| layer.is_multiple_of(2))?;
+    let experts = ClampedExperts {
+        experts: Experts::read(config, "mlp", "intermediate_size")?,
+        alpha: config.number("swiglu_alpha")? as f32,
+        limit: config.number("swiglu_limit")? as f32,
+    };
+    blocks::decoder(config, model, |model, layer, stream| {
+        let attention = attention.with_window(window.filter(|_| slides[layer]));
+        let mixer = |model: &mut Builder, input| {
+            let (inputs, _) = attention.inputs(model, input);
+            let sinks = model.vector(Role::Sinks, "self_attn.sinks", attention.heads);
+            let attended = attention.attend(model, inputs, Some(sinks));
+            attention.output(model, attended)
+        };
+        blocks::llama_layer(model, &mixer, &experts, stream)
+    })
+}

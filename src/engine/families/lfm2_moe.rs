@@ -1,0 +1,43 @@
+//! LFM2 with experts, after its first layers.
+
+use serde_json::json;
+
+use super::{Family, lfm2};
+use super::blocks::{Experts, Mixture, Mlp};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, Router, Scoring, Value};
+
+pub const FAMILY: Family = Family { model_type: "lfm2_moe", wrappers: &[], defaults, build, gguf: None };
+
+fn defaults() -> serde_json::Value {
+    json!({
+        "conv_L_cache": 3,
+        "norm_eps": 1e-5,
+        "norm_topk_prob": true,
+        "num_dense_layers": 2,
+        "rope_theta": 1e6,
+        "routed_scaling_factor": 1.0,
+        "tie_word_embeddings": true,
+        "use_expert_bias": true,
+    })
+}
+
+fn mixture(config: &Config) -> Result<Mixture> {
+    let mlp = Mlp { module: "feed_forward.experts".into(), ..lfm2::mlp(config.size("moe_intermediate_size")?) };
+    let mut experts = Experts::new(config, mlp, "num_experts", "num_experts_per_tok")?;
+    experts.router = Router {
+        scoring: Scoring::Sigmoid,
+        normalizes: config.flag("norm_topk_prob")?,
+        factor: config.number("routed_scaling_factor")? as f32,
+        ..experts.router
+    };
+    let selection_bias = config.flag("use_expert_bias")?.then(|| "feed_forward.expert_bias".into());
+    Ok(Mixture { selection_bias, ..Mixture::new("feed_forward", experts) })
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    let mixture = mixture(config)?;
+    let mlp = lfm2::mlp(config.size("intermediate_size")?);
+    let dense_layers = config.optional_size("num_dense_layers")?.unwrap_or(0);
+    lfm2::build_with(config, model, |layer| if layer < dense_layers { &mlp } else { &mixture })
+}

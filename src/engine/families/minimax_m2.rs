@@ -1,0 +1,35 @@
+//! MiniMax-M2: norms over all query and key heads, RoPE on a part of each, and sigmoid-routed experts.
+
+use serde_json::json;
+
+use super::{Family};
+use super::blocks::{self, Attention, Mixture, QkNorm};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, Scoring, Value};
+
+pub const FAMILY: Family = Family { model_type: "minimax_m2", wrappers: &[], defaults: || json!({"head_dim": 128, "rope_theta": 5e6}), build, gguf: None };
+
+fn attention(config: &Config) -> Result<Attention> {
+    config.require("use_qk_norm", true)?;
+    config.require("qk_norm_type", "per_layer")?;
+    config.require("sliding_window", serde_json::Value::Null)?;
+    let head_dim = config.head_size("head_dim")?;
+    let share = config.optional_size("rotary_dim")?.unwrap_or(head_dim) as f64 / head_dim as f64;
+    let attention = Attention::read_partial(&config.with_default("partial_rotary_factor", share))?;
+    Ok(Attention { qk_norm: QkNorm::Whole, ..attention })
+}
+
+fn mixture(config: &Config) -> Result<Mixture> {
+    config.require("scoring_func", "sigmoid")?;
+    config.require("use_routing_bias", true)?;
+    let mut mixture = super::mixtral::mixture(config)?;
+    mixture.experts.router.scoring = Scoring::Sigmoid;
+    mixture.selection_bias = Some("block_sparse_moe.e_score_correction_bias".into());
+    Ok(mixture)
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    model.norms = blocks::plain_norms(config)?;
+    let (attention, mixture) = (attention(config)?, mixture(config)?);
+    blocks::decoder(config, model, |model, _, stream| blocks::llama_layer(model, &attention, &mixture, stream))
+}
