@@ -49,6 +49,9 @@ families! {
     gpt_oss,
     deepseek_v3,
     glm4_moe_lite,
+    nemotron_h,
+    granitemoehybrid,
+    mamba2,
 }
 
 type Describe = fn(&Config, &mut GgufSpec) -> Result<()>;

@@ -1,0 +1,81 @@
+//! Granite 4: Granite with Mamba-2 in most layers, and often with experts beside its dense network.
+
+use serde_json::json;
+
+use super::{Family, granite};
+use super::blocks::{self, Attention, Block, Experts, MAX_TAPS, Mamba2, Mixture, Mlp, Projections};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, Value};
+
+pub const FAMILY: Family = Family { model_type: "granitemoehybrid", wrappers: &[], defaults, build, gguf: None };
+
+fn defaults() -> serde_json::Value {
+    json!({
+        "mamba_conv_bias": true,
+        "mamba_d_conv": 4,
+        "mamba_d_state": 256,
+        "mamba_expand": 2,
+        "mamba_n_groups": 1,
+        "mamba_n_heads": 128,
+        "num_experts_per_tok": 2,
+        "num_local_experts": 8,
+        "shared_intermediate_size": 1024,
+    })
+}
+
+fn mamba(config: &Config) -> Result<Mamba2> {
+    let inner = config.size("mamba_expand")? * config.size("hidden_size")?;
+    let heads = config.divisor_of("mamba_n_heads", inner)?;
+    if !config.is_usual("mamba_d_head", "auto") {
+        config.require("mamba_d_head", inner / heads)?;
+    }
+    Ok(Mamba2 {
+        module: "mamba",
+        heads,
+        head_dim: config.with("mamba_d_head", inner / heads).head_size("mamba_d_head")?,
+        groups: config.divisor_of("mamba_n_groups", heads)?,
+        state_size: config.head_size("mamba_d_state")?,
+        taps: config.size_up_to("mamba_d_conv", MAX_TAPS)?,
+        activation: blocks::activation(config, "hidden_act")?,
+        has_bias: config.flag("mamba_proj_bias")?,
+        has_convolution_bias: config.flag("mamba_conv_bias")?,
+        step_limits: Mamba2::read_step_limits(config)?,
+        norms_groups: false,
+    })
+}
+
+fn attention(config: &Config) -> Result<Attention> {
+    const KEY: &str = "position_embedding_type";
+    let rotates = config.has(KEY) && config.choice(KEY, &[("rope", true), ("nope", false)])?;
+    granite::attention(config, if rotates { Attention::read(config) } else { Attention::read_without_rope(config) }?)
+}
+
+/// For each layer, whether it has attention.
+fn attending_layers(config: &Config) -> Result<Vec<bool>> {
+    let kinds = [("mamba", false), ("linear_attention", false), ("attention", true), ("full_attention", true)];
+    blocks::layer_types(config, &kinds, |_| false)
+}
+
+fn mlp(config: &Config) -> Result<Mlp> {
+    let plain = Mlp::new("shared_mlp", config.size("shared_intermediate_size")?, blocks::activation(config, "hidden_act")?);
+    Ok(Mlp { projections: Projections::Fused { gate_up: "input_linear", down: "output_linear" }, ..plain })
+}
+
+/// With the dense network as its shared expert.
+fn mixture(config: &Config) -> Result<Option<Mixture>> {
+    let Some(count) = config.optional_size("num_local_experts")? else { return Ok(None) };
+    let mut experts = Experts::read(&config.with("num_local_experts", count), "block_sparse_moe", "intermediate_size")?;
+    experts.stacks = ["input_linear", "output_linear"].map(|stack| format!("block_sparse_moe.{stack}.weight"));
+    Ok(Some(Mixture {
+        router: "block_sparse_moe.router.layer".into(),
+        shared: Some(Mlp { is_shared: true, ..mlp(config)? }),
+        ..Mixture::new("block_sparse_moe", experts)
+    }))
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    let (attention, mamba, attends) = (attention(config)?, mamba(config)?, attending_layers(config)?);
+    let (mlp, mixture) = (mlp(config)?, mixture(config)?);
+    let feed_forward = mixture.as_ref().map_or(&mlp as &dyn Block, |mixture| mixture);
+    granite::build_with(config, model, |layer| if attends[layer] { &attention } else { &mamba }, feed_forward)
+}

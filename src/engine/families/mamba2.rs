@@ -1,0 +1,51 @@
+//! Mamba-2, in which every layer is one mixer.
+
+use serde_json::json;
+
+use super::{Family};
+use super::blocks::{self, MAX_TAPS, Mamba2};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, Norms, Role, Value};
+
+pub const FAMILY: Family = Family { model_type: "mamba2", wrappers: &[], defaults, build, gguf: None };
+
+fn defaults() -> serde_json::Value {
+    json!({
+        "conv_kernel": 4,
+        "head_dim": 64,
+        "layer_norm_epsilon": 1e-5,
+        "n_groups": 8,
+        "num_heads": 128,
+        "state_size": 128,
+        "use_conv_bias": true,
+    })
+}
+
+fn mixer(config: &Config) -> Result<Mamba2> {
+    config.require("rms_norm", true)?;
+    let heads = config.size("num_heads")?;
+    Ok(Mamba2 {
+        module: "mixer",
+        heads,
+        head_dim: config.head_size("head_dim")?,
+        groups: config.divisor_of("n_groups", heads)?,
+        state_size: config.head_size("state_size")?,
+        taps: config.size_up_to("conv_kernel", MAX_TAPS)?,
+        activation: blocks::activation(config, "hidden_act")?,
+        has_bias: config.flag("use_bias")?,
+        has_convolution_bias: config.flag("use_conv_bias")?,
+        step_limits: Mamba2::read_step_limits(config)?,
+        // As in transformers. The original code, vLLM and llama.cpp normalize each group.
+        norms_groups: false,
+    })
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    model.norms = Norms { epsilon: config.number("layer_norm_epsilon")? as f32, adds_one: false };
+    let mixer = mixer(config)?;
+    let stream = model.embed("embeddings");
+    let stream = model.layers(config.layer_count()?, stream, |model, _, stream| {
+        blocks::pre_norm(model, (Role::MixerNorm, "norm"), &mixer, stream)
+    });
+    Ok(blocks::norm_and_head(model, "norm_f", stream))
+}

@@ -1,0 +1,138 @@
+//! Nemotron-H and Nemotron 3. Each layer is one block: Mamba-2, attention without position
+//! embeddings, a dense network, or experts.
+
+use serde_json::json;
+
+use super::{Family};
+use super::blocks::{self, Attention, Bias, Block, Experts, MAX_TAPS, Mamba2, Mixture, Mlp, Projections};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Builder, Config, MAX_LAYERS, Norms, Role, Value};
+
+pub const FAMILY: Family = Family { model_type: "nemotron_h", wrappers: &[], defaults, build, gguf: None };
+
+fn defaults() -> serde_json::Value {
+    json!({
+        "conv_kernel": 4,
+        "head_dim": 128,
+        "layer_norm_epsilon": 1e-5,
+        "mlp_hidden_act": "relu2",
+        "n_group": 1,
+        "n_groups": 8,
+        "norm_topk_prob": true,
+        "routed_scaling_factor": 1.0,
+        "ssm_state_size": 128,
+        "time_step_min": 0.001,
+        "topk_group": 1,
+        "use_conv_bias": true,
+    })
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Mamba,
+    Attention,
+    Dense,
+    Experts,
+}
+
+const UNGATED: Projections = Projections::Ungated { up: "up_proj", down: "down_proj" };
+
+/// The layers are listed by words, or by a letter each. The list decides how many there are.
+fn kinds(config: &Config) -> Result<Vec<Kind>> {
+    let kind = |word: &str| match word {
+        "M" | "mamba" | "linear_attention" => Some(Kind::Mamba),
+        "*" | "attention" | "full_attention" => Some(Kind::Attention),
+        "-" | "mlp" => Some(Kind::Dense),
+        "E" | "moe" => Some(Kind::Experts),
+        _ => None,
+    };
+    let key = config.spelling(&["layers_block_type", "layer_types", "hybrid_override_pattern"]);
+    let kinds = match config.get(key).as_str() {
+        Some(letters) => letters.split_inclusive(|_| true).map(kind).collect(),
+        None => config.list(key, |word| kind(word.as_str()?))?,
+    };
+    kinds.filter(|kinds: &Vec<_>| (1..=MAX_LAYERS).contains(&kinds.len())).ok_or_else(|| config.refuse(key))
+}
+
+fn mamba(config: &Config) -> Result<Mamba2> {
+    let heads = config.size("mamba_num_heads")?;
+    let shortest_step = config.number(config.spelling(&["mamba_dt_min", "time_step_min"]))?;
+    Ok(Mamba2 {
+        module: "mixer",
+        heads,
+        head_dim: config.head_size("mamba_head_dim")?,
+        groups: config.divisor_of(config.spelling(&["mamba_n_groups", "n_groups"]), heads)?,
+        state_size: config.head_size("ssm_state_size")?,
+        taps: config.size_up_to(config.spelling(&["mamba_d_conv", "conv_kernel"]), MAX_TAPS)?,
+        activation: blocks::activation(config, "mamba_hidden_act")?,
+        has_bias: config.flag("use_bias")?,
+        has_convolution_bias: config.flag(config.spelling(&["mamba_conv_bias", "use_conv_bias"]))?,
+        step_limits: [shortest_step as f32, f32::INFINITY],
+        norms_groups: true,
+    })
+}
+
+fn attention(config: &Config) -> Result<Attention> {
+    config.require("sliding_window", serde_json::Value::Null)?;
+    let mut attention = Attention::read_without_rope(config)?;
+    attention.names.module = "mixer";
+    Ok(attention)
+}
+
+fn mlp(config: &Config, module: &str, width_key: &str) -> Result<Mlp> {
+    let plain = Mlp::new(module, config.size(width_key)?, blocks::activation(config, "mlp_hidden_act")?);
+    Ok(Mlp { projections: UNGATED, bias: Bias::if_set(config, "mlp_bias", Bias::All)?, ..plain })
+}
+
+/// The routed experts may work in a narrower space than the residual stream.
+struct LatentMixture {
+    mixture: Mixture,
+    latent_width: Option<usize>,
+    has_bias: bool,
+}
+
+impl LatentMixture {
+    fn read(config: &Config) -> Result<Self> {
+        let each = Mlp { bias: Bias::None, ..mlp(config, "mixer.experts", "moe_intermediate_size")? };
+        let count_key = config.spelling(&["num_local_experts", "n_routed_experts"]);
+        let experts = Experts::new(config, each, count_key, "num_experts_per_tok")?.with_grouped_router(config)?;
+        let shared = mlp(config, "mixer.shared_experts", "moe_shared_expert_intermediate_size")?;
+        let mixture = Mixture {
+            selection_bias: Some("mixer.gate.e_score_correction_bias".into()),
+            shared: Some(Mlp { is_shared: true, ..shared }),
+            ..Mixture::new("mixer", experts)
+        };
+        Ok(Self { mixture, latent_width: config.optional_size("moe_latent_size")?, has_bias: config.flag("mlp_bias")? })
+    }
+}
+
+impl Block for LatentMixture {
+    fn build(&self, model: &mut Builder, input: Value) -> Value {
+        let Some(width) = self.latent_width else { return self.mixture.build(model, input) };
+        let routing = self.mixture.route(model, input);
+        let latent = model.affine(Role::LatentDown, "mixer.fc1_latent_proj", input, width, self.has_bias);
+        let routed = self.mixture.experts.mix(model, routing, latent);
+        let routed = model.affine(Role::LatentUp, "mixer.fc2_latent_proj", routed, input.width, self.has_bias);
+        self.mixture.add_shared(model, routed, input)
+    }
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    model.norms = Norms { epsilon: config.number("layer_norm_epsilon")? as f32, adds_one: false };
+    let kinds = kinds(config)?;
+    let config = &config.with("num_hidden_layers", kinds.len());
+    let block = |kind: &Kind| -> Result<Box<dyn Block>> {
+        Ok(match kind {
+            Kind::Mamba => Box::new(mamba(config)?),
+            Kind::Attention => Box::new(attention(config)?),
+            Kind::Dense => Box::new(mlp(config, "mixer", "intermediate_size")?),
+            Kind::Experts => Box::new(LatentMixture::read(config)?),
+        })
+    };
+    let layers = kinds.iter().map(block).collect::<Result<Vec<_>>>()?;
+    let stream = model.embed("embeddings");
+    let stream = model.layers(layers.len(), stream, |model, layer, stream| {
+        blocks::pre_norm(model, (Role::MixerNorm, "norm"), &*layers[layer], stream)
+    });
+    Ok(blocks::norm_and_head(model, "norm_f", stream))
+}
