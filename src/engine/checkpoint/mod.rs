@@ -42,8 +42,8 @@ pub struct WeightFile {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Quantization {
     None,
-    /// FP8 with scales. Models are released that way, so it may be quantized again.
-    Fp8,
+    /// FP8 with scales, or gpt-oss's MXFP4. Models are released that way, so it may be quantized again.
+    Release(&'static str),
     /// A layout that is decoded exactly.
     Known(&'static str),
     /// Another tool's layout. A comparison tries to decode it; a job does not risk that.
@@ -51,11 +51,14 @@ pub enum Quantization {
 }
 
 impl Quantization {
+    pub fn is_release(&self) -> bool {
+        matches!(self, Self::Release(_))
+    }
+
     pub fn tool(&self) -> Option<&str> {
         match self {
             Self::None => None,
-            Self::Fp8 => Some("FP8"),
-            Self::Known(tool) => Some(tool),
+            Self::Release(tool) | Self::Known(tool) => Some(tool),
             Self::Foreign(tool) => Some(tool),
         }
     }

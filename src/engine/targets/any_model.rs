@@ -28,9 +28,9 @@ pub fn not_numbers(tensor: &Tensor) -> Option<Reason> {
 }
 
 impl Request {
-    /// FP8 codes are useless without the scales that were joined to them, so they are decoded.
+    /// A release's codes are useless without the scales that were joined to them, so they are decoded.
     pub(super) fn keep(&self, tensor: &Tensor, reason: Reason) -> Decision {
-        let is_joined = tensor.is_quantized() && self.checkpoint.quantization == Quantization::Fp8;
+        let is_joined = tensor.is_quantized() && self.checkpoint.quantization.is_release();
         let float = FloatType::for_reading(tensor.dtype).unwrap_or(FloatType::Bf16);
         (if is_joined { Action::Convert(float) } else { Action::Keep }, Some(reason))
     }

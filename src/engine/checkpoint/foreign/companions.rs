@@ -10,13 +10,14 @@ use crate::engine::base::Reason;
 use crate::engine::base::error::Result;
 use crate::engine::io::{Axis, View};
 use crate::engine::scheme::{GlobalScale, Layout, Packing, ScaleType, ValueType};
-use crate::engine::tensor::{Quantized, Storage, Tensor};
+use crate::engine::tensor::{Quantized, Storage, Tensor, Transform};
 
 const SCALE_SUFFIXES: [&str; 5] = ["_scale_inv", "_scale", ".scale", "_scales", ".scales"];
 const MODULE_SCALE_NAMES: [&str; 3] = ["scale_weight", "scale", "scales"];
 const ZERO_POINT_SUFFIXES: [&str; 2] = ["_zero_point", ".zero_point"];
 /// Scales for activations, which mean nothing once the weights are decoded.
-const ACTIVATION_ENDINGS: [&str; 6] = [
+const ACTIVATION_ENDINGS: [&str; 7] = [
+    "activation_scale",
     ".input_scale",
     ".input_global_scale",
     ".input_zero_point",
@@ -30,6 +31,7 @@ pub struct Joined {
     pub fp8: usize,
     pub integer: usize,
     pub packed: usize,
+    pub mxfp4: usize,
     /// The first tensor that has scales but no layout that fits them.
     pub undecodable: Option<String>,
 }
@@ -49,7 +51,8 @@ pub fn join_all(tensors: &mut Vec<Tensor>, settings: Option<&Value>) -> Result<J
             continue;
         };
         *match codes.dtype {
-            _ if family.packed => &mut joined.packed,
+            _ if family.form == Form::Packed => &mut joined.packed,
+            _ if family.form == Form::Blocks => &mut joined.mxfp4,
             Dtype::F8_E4M3 | Dtype::F8_E5M2 => &mut joined.fp8,
             _ => &mut joined.integer,
         } += 1;
@@ -75,11 +78,22 @@ fn may_be_codes(tensor: &Tensor) -> bool {
     is_narrow && tensor.shape.len() > 1 && tensor.elements() > 0
 }
 
+/// How the codes are stored, as their name tells.
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    /// One byte each.
+    Bytes,
+    /// compressed-tensors' codes that share bytes.
+    Packed,
+    /// gpt-oss's MXFP4: `[experts, outputs, inputs / 32, 16]` bytes for a stack that is
+    /// `[experts, inputs, outputs]` in floats.
+    Blocks,
+}
+
 /// The stored tensors that together make one weight.
 struct Family<'a> {
     name: &'a str,
-    /// Named as compressed-tensors names codes that share bytes.
-    packed: bool,
+    form: Form,
     codes: &'a Tensor,
     scales: &'a Tensor,
     zero_points: Option<&'a Tensor>,
@@ -89,15 +103,18 @@ struct Family<'a> {
 
 impl<'a> Family<'a> {
     fn of(codes: &'a Tensor, by_name: &HashMap<&str, &'a Tensor>) -> Option<Self> {
-        let stem = codes.name.strip_suffix("_packed");
-        let name = stem.unwrap_or(&codes.name);
+        let (name, form) = match codes.name.rsplit_once('_') {
+            Some((name, "packed")) => (name, Form::Packed),
+            Some((name, "blocks")) if name.ends_with("_proj") => (name, Form::Blocks),
+            _ => (codes.name.as_str(), Form::Bytes),
+        };
         let find = |suffix: &str| by_name.get(format!("{name}{suffix}").as_str()).copied();
         let in_module = |scale: &&str| {
             by_name.get(format!("{}{scale}", name.strip_suffix("weight")?).as_str()).copied()
         };
         Some(Self {
             name,
-            packed: stem.is_some(),
+            form,
             codes,
             scales: SCALE_SUFFIXES
                 .into_iter()
@@ -122,25 +139,32 @@ impl<'a> Family<'a> {
                 None => Vec::new(),
             };
         let recorded_cols = recorded.as_chunks().0.last().copied().map(u64::from_le_bytes);
-        Ok(self.coding(recorded_cols).and_then(|(value, packing, shape)| {
+        let tensor = self.coding(recorded_cols).and_then(|(value, packing, shape)| {
             let layout = self.layout(value, packing, &shape, settings)?;
             let storage = Storage::Quantized(Arc::new(self.views(layout)?));
             let stored_bytes = self.members().map(|member| member.stored_bytes).sum();
             let tensor =
                 Tensor::new(self.name.to_owned(), shape, Dtype::BF16, storage, stored_bytes);
             Some(Tensor { file: self.codes.file, ..tensor })
-        }))
+        });
+        let steps = Vec::from_iter((self.form == Form::Blocks).then_some(Transform::Transpose));
+        tensor.map(|tensor| tensor.transformed(&steps)).transpose()
     }
 
     /// The type and packing of the codes, and the shape of the weights.
     fn coding(&self, recorded_cols: Option<u64>) -> Option<(ValueType, Packing, Vec<u64>)> {
         let offset = |packing| Packing { offset_binary: true, ..packing };
         let stored = self.codes.shape.clone();
-        match (self.packed, self.codes.dtype, &stored[..]) {
-            (true, Dtype::U8, &[rows, bytes]) => {
+        match (self.form, self.codes.dtype, &stored[..]) {
+            (Form::Packed, Dtype::U8, &[rows, bytes]) => {
                 Some((ValueType::E2M1, Packing::dense(4, 1), vec![rows, bytes * 2]))
             }
-            (true, Dtype::I32, &[rows, words]) => {
+            (Form::Blocks, Dtype::U8, &[experts, rows, blocks, 16])
+                if self.scales.shape == [experts, rows, blocks] =>
+            {
+                Some((ValueType::E2M1, Packing::dense(4, 1), vec![experts, rows, blocks * 32]))
+            }
+            (Form::Packed, Dtype::I32, &[rows, words]) => {
                 let cols = recorded_cols.filter(|&cols| cols <= words * 16)?;
                 let fits =
                     |value: &ValueType| (cols * u64::from(value.bits())).div_ceil(32) == words;
@@ -148,12 +172,16 @@ impl<'a> Family<'a> {
                     [ValueType::Q4F, ValueType::Q8F, ValueType::Q2F].into_iter().find(fits)?;
                 Some((value, offset(Packing::dense(value.bits(), 4)), vec![rows, cols]))
             }
-            (false, Dtype::I8, [_, ..]) => Some((ValueType::Q8F, Packing::BYTES, stored)),
-            (false, Dtype::U8, [_, ..]) if self.zero_points.is_some() => {
+            (Form::Bytes, Dtype::I8, [_, ..]) => Some((ValueType::Q8F, Packing::BYTES, stored)),
+            (Form::Bytes, Dtype::U8, [_, ..]) if self.zero_points.is_some() => {
                 Some((ValueType::Q8F, offset(Packing::BYTES), stored))
             }
-            (false, Dtype::F8_E4M3, [_, ..]) => Some((ValueType::E4M3, Packing::BYTES, stored)),
-            (false, Dtype::F8_E5M2, [_, ..]) => Some((ValueType::E5M2, Packing::BYTES, stored)),
+            (Form::Bytes, Dtype::F8_E4M3, [_, ..]) => {
+                Some((ValueType::E4M3, Packing::BYTES, stored))
+            }
+            (Form::Bytes, Dtype::F8_E5M2, [_, ..]) => {
+                Some((ValueType::E5M2, Packing::BYTES, stored))
+            }
             _ => None,
         }
     }
@@ -177,16 +205,8 @@ impl<'a> Family<'a> {
         let block = match (shape, &grid[..]) {
             _ if self.scales.elements() == 1 => shape.to_vec(),
             ([rows, rest @ ..], [scales]) if rows == scales => [&[1], rest].concat(),
-            (&[rows, cols], &[down, across])
-                if down < rows && across > 0 && down > 0 && value.minifloat().is_some() =>
-            {
-                let tile = tile_size(settings);
-                let tiled = rows.div_ceil(tile[0]) == down && cols.div_ceil(tile[1]) == across;
-                if tiled {
-                    vec![tile[0].min(rows), tile[1].min(cols)]
-                } else {
-                    even_blocks(shape, grid)?
-                }
+            _ if value.minifloat().is_some() && self.form != Form::Blocks => {
+                tiles(shape, grid, tile_size(settings)).or_else(|| even_blocks(shape, grid))?
             }
             _ => even_blocks(shape, grid)?,
         };
@@ -235,6 +255,16 @@ fn tile_size(settings: Option<&Value>) -> [u64; 2] {
         places.find_map(|size| Some([size[0].as_u64()?, size[1].as_u64()?]))
     });
     stated.filter(|tile| !tile.contains(&0)).unwrap_or([128, 128])
+}
+
+/// The blocks of a matrix, or of a stack of them, if it has one scale for each tile.
+fn tiles(shape: &[u64], grid: &[u64], tile: [u64; 2]) -> Option<Vec<u64>> {
+    let ((stack, &[rows, cols]), (stacked, &[down, across])) =
+        (shape.split_last_chunk()?, grid.split_last_chunk()?);
+    let is_tiled =
+        down < rows && [rows.div_ceil(tile[0]), cols.div_ceil(tile[1])] == [down, across];
+    (is_tiled && stack == stacked)
+        .then(|| [vec![1; stack.len()], vec![tile[0].min(rows), tile[1].min(cols)]].concat())
 }
 
 fn even_blocks(shape: &[u64], grid: &[u64]) -> Option<Vec<u64>> {

@@ -11,7 +11,7 @@ use crate::engine::base::names::excerpt;
 use crate::engine::tensor::Tensor;
 
 /// Endings of tensor names that give a tool away even without its configuration.
-const TELLTALES: [(&str, &str); 9] = [
+const TELLTALES: [(&str, &str); 8] = [
     (".qweight", "GPTQ or AWQ"),
     (".quant_map", "bitsandbytes"),
     (".SCB", "bitsandbytes"),
@@ -20,8 +20,10 @@ const TELLTALES: [(&str, &str); 9] = [
     ("._packed_params", "PyTorch's quantized modules"),
     (".W_q", "HQQ"),
     (".trellis", "EXL3"),
-    ("_proj_blocks", "MXFP4 blocks"),
 ];
+
+/// The values of `quant_method` whose layouts are known.
+const METHODS: [&str; 4] = ["fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4"];
 
 /// Whether every matrix is part of a low-rank adapter, or PEFT saved the folder with no model.
 pub fn is_adapter(checkpoint: &Checkpoint) -> bool {
@@ -52,7 +54,7 @@ pub fn recognize(tensors: &mut Vec<Tensor>, config: Option<&Value>) -> Result<Qu
     let transformed =
         settings.is_some_and(|s| s["transform_config"].as_object().is_some_and(|t| !t.is_empty()));
     match (method, telltale) {
-        (Some(method), _) if !["fp8", "fbgemm_fp8", "compressed-tensors"].contains(&method) => {
+        (Some(method), _) if !METHODS.contains(&method) => {
             return Ok(Quantization::Foreign(excerpt(method)));
         }
         (_, Some((_, tool))) => return Ok(Quantization::Foreign((*tool).to_owned())),
@@ -73,16 +75,23 @@ pub fn recognize(tensors: &mut Vec<Tensor>, config: Option<&Value>) -> Result<Qu
         .iter()
         .filter(is_fp8)
         .find(|tensor| tensor.shape.len() > 1 && tensor.elements() > 0);
+    let bare_blocks = tensors.iter().find(|tensor| tensor.name.ends_with("_proj_blocks"));
     Ok(if let Some(name) = joined.undecodable {
         Quantization::Foreign(format!("a layout that cannot be decoded, as in `{name}`"))
     } else if let Some(tensor) = bare_fp8 {
         Quantization::Foreign(format!("FP8 with no scales, as in `{}`", tensor.name))
+    } else if let Some(tensor) = bare_blocks {
+        Quantization::Foreign(format!("MXFP4 blocks with no scales, as in `{}`", tensor.name))
+    } else if method == Some("mxfp4") && joined.mxfp4 == 0 {
+        Quantization::Foreign("mxfp4".into())
     } else if joined.packed > 0 || (joined.integer > 0 && method == Some("compressed-tensors")) {
         Quantization::Known("compressed-tensors")
     } else if joined.integer > 0 {
         Quantization::Foreign("8-bit integers with scales".into())
+    } else if joined.mxfp4 > 0 {
+        Quantization::Release("MXFP4")
     } else if joined.fp8 > 0 {
-        Quantization::Fp8
+        Quantization::Release("FP8")
     } else {
         Quantization::None
     })

@@ -4,7 +4,6 @@ use super::Gguf;
 use super::mixes::{Mixer, is_quantizable};
 use crate::engine::base::Reason;
 use crate::engine::base::names::Named;
-use crate::engine::checkpoint::Quantization;
 use crate::engine::options::{Effort, Scheme};
 use crate::engine::recipe::{Action, BlockRecipe, Decision};
 use crate::engine::scheme::{BlockType, FloatType, Levels};
@@ -19,8 +18,7 @@ impl Gguf {
         is_by_rule: bool,
     ) -> Decision {
         let by_rule = is_by_rule.then_some(Reason::Rule);
-        let is_fp8 =
-            tensor.is_quantized() && self.request.checkpoint.quantization == Quantization::Fp8;
+        let is_fp8 = tensor.is_quantized() && self.request.checkpoint.quantization.is_release();
         let scheme = match scheme {
             _ if !is_quantizable(tensor) => return self.in_floats(tensor),
             None if is_fp8 => return (Action::Convert(FloatType::Bf16), by_rule),
