@@ -8,6 +8,7 @@ Each FOLDER/NAME holds a model, and a safetensors file `logits` with `tokens` an
 import copy
 import functools
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -139,7 +140,9 @@ def logits(model, tokens=TOKENS):
 
 @functools.cache
 def family_folder(name):
-    """The family's folder, written once for each process. Copy it before changing it."""
+    """In QUANTD_TEST_FAMILIES, or written once for each process. Copy it before changing it."""
+    if written := os.environ.get("QUANTD_TEST_FAMILIES"):
+        return Path(written, name)
     return write(name, Path(SCRATCH.name, name))
 
 
