@@ -39,6 +39,8 @@ named_enum! {
         NeedsFloats = "needs_floats",
         /// The runtime computes it by itself.
         Derived = "derived",
+        /// GGUF holds its values among the keys.
+        InMetadata = "in_metadata",
         /// `target_bytes` chooses its type.
         Budget = "budget",
     }

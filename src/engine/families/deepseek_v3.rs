@@ -2,12 +2,13 @@
 
 use serde_json::json;
 
-use super::{Family};
-use super::blocks::{self, Block, LatentAttention, Mixture, Mlp};
+use super::Family;
+use super::blocks::{self, Block, LatentAttention, Mixture, Mlp, gguf};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family = Family { model_type: "deepseek_v3", wrappers: &[], defaults, build, gguf: None };
+pub const FAMILY: Family =
+    Family { model_type: "deepseek_v3", wrappers: &[], defaults, build, gguf: describe };
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -34,7 +35,12 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     build_with(config, model, &LatentAttention::read(config)?, &dense_layers(config)?)
 }
 
-pub fn build_with(config: &Config, model: &mut Builder, mixer: &dyn Block, is_dense: &[bool]) -> Result<Value> {
+pub fn build_with(
+    config: &Config,
+    model: &mut Builder,
+    mixer: &dyn Block,
+    is_dense: &[bool],
+) -> Result<Value> {
     model.norms = blocks::plain_norms(config)?;
     let drafts = config.spelling(&["num_mtp_layers", "num_nextn_predict_layers"]);
     model.draft_layers = config.optional_size(drafts)?.unwrap_or(0);
@@ -42,4 +48,28 @@ pub fn build_with(config: &Config, model: &mut Builder, mixer: &dyn Block, is_de
     blocks::decoder(config, model, |model, layer, stream| {
         blocks::llama_layer(model, mixer, if is_dense[layer] { &mlp } else { &mixture }, stream)
     })
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    describe_with(config, &dense_layers(config)?, spec)
+}
+
+pub fn describe_with(config: &Config, is_dense: &[bool], spec: &mut GgufSpec) -> Result<()> {
+    GgufSpec::ensure(config.optional_size("n_shared_experts")?.is_some(), "n_shared_experts")?;
+    spec.begin("deepseek2");
+    spec.size("vocab_size", spec.model.vocabulary);
+    gguf::describe_latent_attention(config, &LatentAttention::read(config)?, spec)?;
+    describe_feed_forwards(config, is_dense, spec)
+}
+
+pub fn describe_feed_forwards(
+    config: &Config,
+    is_dense: &[bool],
+    spec: &mut GgufSpec,
+) -> Result<()> {
+    let leading = is_dense.iter().take_while(|&&is_dense| is_dense).count();
+    GgufSpec::ensure(!is_dense[leading..].contains(&true), "mlp_layer_types")?;
+    spec.size("leading_dense_block_count", leading);
+    gguf::describe_mlp(&Mlp::read(config)?, spec)?;
+    gguf::describe_router(&Mixture::with_shared_experts(config)?, spec)
 }

@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::{Family, Wrapper};
 use super::blocks::{self, Attention, Bias, Mlp, QkNorm, Sandwich, gguf};
+use super::{Family, Wrapper};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Rope, Scaling, Value};
@@ -13,8 +13,13 @@ const PERIOD: usize = 6;
 /// llama.cpp knows the one model that scales its queries differently by its number of layers.
 const LAYERS_OF_27B: usize = 62;
 
-pub const FAMILY: Family =
-    Family { model_type: "gemma3_text", wrappers: &[Wrapper { model_type: "gemma3", ties_head: true }], defaults, build, gguf: Some(describe) };
+pub const FAMILY: Family = Family {
+    model_type: "gemma3_text",
+    wrappers: &[Wrapper { model_type: "gemma3", ties_head: true }],
+    defaults,
+    build,
+    gguf: describe,
+};
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -84,9 +89,6 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::assume_activation(&mlp, "hidden_activation", Unary::Gelu)?;
     GgufSpec::assume(config, "attention_bias", false)?;
     GgufSpec::assume(config, "sliding_window_pattern", PERIOD)?;
-    if (1..).zip(&slides).any(|(layer, &slides)| slides == (layer % PERIOD == 0)) {
-        return Err(GgufSpec::ignored("layer_types"));
-    }
     let is_27b = slides.len() == LAYERS_OF_27B;
     let scalar = if is_27b { spec.model.hidden / full.heads } else { full.head_dim };
     GgufSpec::assume(config, "query_pre_attn_scalar", scalar)?;
@@ -94,10 +96,11 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
         return Err(GgufSpec::ignored("rope_parameters"));
     };
     spec.begin("gemma3");
-    gguf::describe_sizes(config, &full, spec)?;
+    spec.size("feed_forward_length", mlp.width);
+    gguf::describe_attention(config, &full, spec)?;
     gguf::describe_rope(&config.full_rope_settings(), &full, spec)?;
     spec.number("rope.freq_base_swa", theta);
-    spec.size("attention.sliding_window", config.size_up_to("sliding_window", u32::MAX as usize)?);
+    gguf::describe_window(config, &slides, Some(PERIOD), spec)?;
     if let Some(cap) = config.optional_number("final_logit_softcapping")? {
         spec.number("final_logit_softcapping", cap);
     }

@@ -3,13 +3,19 @@
 
 use serde_json::json;
 
+use super::blocks::{self, Attention, Bias, Block, Experts, Mlp, QkNorm, Sandwich, gguf};
 use super::{Family, Wrapper};
-use super::blocks::{self, Attention, Bias, Block, Experts, Mlp, QkNorm, Sandwich};
 use crate::engine::base::error::Result;
-use crate::engine::math::{Qkv, Runs};
-use crate::engine::spec::{Builder, Config, Role, Rope, Routing, Value};
+use crate::engine::math::{Qkv, Runs, Unary};
+use crate::engine::spec::{Builder, Config, GgufSpec, Role, Rope, Routing, Scaling, Value};
 
-pub const FAMILY: Family = Family { model_type: "gemma4_text", wrappers: &[Wrapper { model_type: "gemma4", ties_head: true }], defaults, build, gguf: None };
+pub const FAMILY: Family = Family {
+    model_type: "gemma4_text",
+    wrappers: &[Wrapper { model_type: "gemma4", ties_head: true }],
+    defaults,
+    build,
+    gguf: describe,
+};
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -53,7 +59,8 @@ fn layer_config(config: &Config, layer: usize, slides: bool) -> Result<Config> {
         return Ok(own);
     }
     let mut layers = config.get(KEY).as_object().ok_or_else(|| config.refuse(KEY))?.iter();
-    let own = layers.find(|(number, _)| number.parse() == Ok(layer)).and_then(|(_, own)| own.as_object());
+    let own =
+        layers.find(|(number, _)| number.parse() == Ok(layer)).and_then(|(_, own)| own.as_object());
     own.into_iter().flatten().try_fold(config.clone(), |own, (key, value)| {
         let is_known = ["head_dim", "num_key_value_heads"].contains(&key.as_str());
         is_known.then(|| own.with(key, value.clone())).ok_or_else(|| config.refuse(KEY))
@@ -65,8 +72,16 @@ fn attention(config: &Config, slides: bool) -> Result<Attention> {
         "sliding_attention": {"rope_theta": 1e4},
         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
     });
-    let config = &if config.has("rope_parameters") { config.clone() } else { config.with("rope_parameters", usual) };
-    let settings = if slides { config.sliding_rope_settings("rope_theta") } else { config.full_rope_settings() };
+    let config = &if config.has("rope_parameters") {
+        config.clone()
+    } else {
+        config.with("rope_parameters", usual)
+    };
+    let settings = if slides {
+        config.sliding_rope_settings("rope_theta")
+    } else {
+        config.full_rope_settings()
+    };
     let plain = Attention::read_without_rope(config)?;
     Ok(Attention {
         scale: 1.0,
@@ -90,8 +105,12 @@ fn read_layers(config: &Config) -> Result<Vec<Layer>> {
     let mut layers = Vec::<Layer>::new();
     for (number, &slides) in slides.iter().enumerate() {
         let attention = attention(&layer_config(config, number, slides)?, slides)?;
-        let is_alike = |other: &Layer| other.slides == slides && other.attention.head_dim == attention.head_dim;
-        let source = || layers[..first_shared].iter().rposition(is_alike).ok_or_else(|| config.refuse(SHARED));
+        let is_alike = |other: &Layer| {
+            other.slides == slides && other.attention.head_dim == attention.head_dim
+        };
+        let source = || {
+            layers[..first_shared].iter().rposition(is_alike).ok_or_else(|| config.refuse(SHARED))
+        };
         let source = (number >= first_shared).then(source).transpose()?;
         let widening = if source.is_some() && config.flag("use_double_wide_mlp")? { 2 } else { 1 };
         let mlp = Mlp::new("mlp", widening * config.size("intermediate_size")?, activation);
@@ -114,7 +133,8 @@ impl Layer {
     /// `earlier` holds each earlier layer's inputs to attention, and gains this one's.
     fn attend(&self, model: &mut Builder, input: Value, earlier: &mut Vec<Qkv<Value>>) -> Value {
         let attention = &self.attention;
-        let queries = attention.project(model, Role::Query, "q_proj", input, attention.query_width());
+        let queries =
+            attention.project(model, Role::Query, "q_proj", input, attention.query_width());
         let queries = attention.position(model, Role::QueryNorm, queries);
         let inputs = if let Some(source) = self.source {
             for part in ["k_proj", "v_proj", "k_norm"] {
@@ -123,7 +143,11 @@ impl Layer {
             Qkv { queries, ..earlier[source] }
         } else {
             let keys = attention.project(model, Role::Key, "k_proj", input, attention.key_width());
-            let values = if self.keys_are_values { keys } else { attention.project(model, Role::Value, "v_proj", input, attention.key_width()) };
+            let values = if self.keys_are_values {
+                keys
+            } else {
+                attention.project(model, Role::Value, "v_proj", input, attention.key_width())
+            };
             let values = model.rms_norm(values, attention.head_dim, None, model.norms.epsilon);
             Qkv { queries, keys: attention.position(model, Role::KeyNorm, keys), values }
         };
@@ -141,7 +165,8 @@ impl Layer {
             let normed = model.rms_norm(stream, stream.width, Some(gains), model.norms.epsilon);
             let normed = model.scale(normed, (stream.width as f64).sqrt().recip());
             let logits = model.linear(Role::Router, "router.proj", normed, experts.count);
-            let scales = Some(model.vector(Role::ExpertScales, "router.per_expert_scale", experts.count));
+            let scales =
+                Some(model.vector(Role::ExpertScales, "router.per_expert_scale", experts.count));
             let input = model.norm(Role::ExpertsNorm, "pre_feedforward_layernorm_2", stream);
             let routed = experts.mix(model, Routing { scales, ..experts.routing(logits) }, input);
             let routed = model.norm(Role::ExpertsPostNorm, "post_feedforward_layernorm_2", routed);
@@ -153,22 +178,31 @@ impl Layer {
     fn add_own_input(&self, model: &mut Builder, own: Value, stream: Value) -> Value {
         let gates = model.linear(Role::LayerInputGate, "per_layer_input_gate", stream, own.width);
         let gated = model.gate(self.mlp.activation, gates, own);
-        let output = model.linear(Role::LayerInputOutput, "per_layer_projection", gated, stream.width);
+        let output =
+            model.linear(Role::LayerInputOutput, "per_layer_projection", gated, stream.width);
         let output = model.norm(Role::LayerInputPostNorm, "post_per_layer_input_norm", output);
         model.add(output, stream)
     }
 }
 
 /// Every layer's own input, side by side: half from a table, and half from the embedding.
-fn layer_inputs(config: &Config, model: &mut Builder, embedded: Value, each: usize) -> Result<Value> {
+fn layer_inputs(
+    config: &Config,
+    model: &mut Builder,
+    embedded: Value,
+    each: usize,
+) -> Result<Value> {
     let width = config.layer_count()? * each;
     let shape = [config.size("vocab_size_per_layer_input")?, width];
-    let table = model.weight(Role::LayerEmbedding, "embed_tokens_per_layer.weight", &shape, Vec::new());
+    let table =
+        model.weight(Role::LayerEmbedding, "embed_tokens_per_layer.weight", &shape, Vec::new());
     let rows = model.read_rows(vec![table], None, width);
     let rows = model.scale(rows, (each as f64).sqrt());
-    let projected = model.linear(Role::LayerInputProjection, "per_layer_model_projection", embedded, width);
+    let projected =
+        model.linear(Role::LayerInputProjection, "per_layer_model_projection", embedded, width);
     let projected = model.scale(projected, (embedded.width as f64).sqrt().recip());
-    let projected = model.norm_runs(Role::LayerInputNorm, "per_layer_projection_norm", projected, each);
+    let projected =
+        model.norm_runs(Role::LayerInputNorm, "per_layer_projection_norm", projected, each);
     let sum = model.add(projected, rows);
     Ok(model.scale(sum, 0.5f64.sqrt()))
 }
@@ -189,7 +223,8 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
         let stream = Sandwich::MIXER.close(model, attended, stream);
         let mut stream = layer.feed_forward(model, experts.as_ref(), stream);
         if let Some((inputs, count)) = inputs.zip(each) {
-            let own = model.rearrange(inputs, Runs::Slice { run: inputs.width, first: number * count, count });
+            let own = model
+                .rearrange(inputs, Runs::Slice { run: inputs.width, first: number * count, count });
             stream = layer.add_own_input(model, own, stream);
         }
         let scale = model.vector(Role::LayerScale, "layer_scalar", 1);
@@ -197,4 +232,87 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     });
     let logits = blocks::norm_and_head(model, "norm", stream);
     Ok(model.soft_cap(logits, config.optional_number("final_logit_softcapping")?))
+}
+
+/// llama.cpp has one head size and one RoPE for each kind of layer.
+fn describe_attention(config: &Config, layers: &[Layer], spec: &mut GgufSpec) -> Result<()> {
+    GgufSpec::assume(config, "attention_bias", false)?;
+    let full = &layers[layers.len() - 1].attention;
+    let sliding = layers.iter().find(|layer| layer.slides).map_or(full, |layer| &layer.attention);
+    let first_shared = layers.iter().take_while(|layer| layer.source.is_none()).count();
+    for layer in layers {
+        let head_dim = if layer.slides { sliding } else { full }.head_dim;
+        GgufSpec::ensure(layer.attention.head_dim == head_dim, "per_layer_config")?;
+        // llama.cpp takes the last layer with keys of its own for full, and the one before for sliding.
+        let assumed = first_shared.checked_sub(1 + usize::from(layer.slides));
+        GgufSpec::ensure(
+            layer.source.is_none() || layer.source == assumed,
+            "num_kv_shared_layers",
+        )?;
+        let rope = layer.attention.rope.as_ref().map(|rope| &rope.scaling);
+        let is_known = match rope {
+            Some(Scaling::Proportional { .. } | Scaling::Linear { .. }) => !layer.slides,
+            other => other == Some(&Scaling::None),
+        };
+        GgufSpec::ensure(is_known, "rope_parameters")?;
+    }
+    gguf::describe_attention(config, full, spec)?;
+    gguf::describe_window(
+        config,
+        &Vec::from_iter(layers.iter().map(|layer| layer.slides)),
+        None,
+        spec,
+    )?;
+    spec.layer_sizes(
+        "attention.head_count_kv",
+        layers.iter().map(|layer| layer.attention.key_heads),
+    );
+    spec.size("attention.shared_kv_layers", layers.len() - first_shared);
+    spec.size("attention.key_length_swa", sliding.head_dim);
+    spec.size("attention.value_length_swa", sliding.head_dim);
+    if let (Some(full), Some(sliding)) = (&full.rope, &sliding.rope) {
+        spec.size("rope.dimension_count", full.dims);
+        spec.size("rope.dimension_count_swa", sliding.dims);
+        spec.number("rope.freq_base", full.theta);
+        spec.number("rope.freq_base_swa", sliding.theta);
+        // llama.cpp checks that a tensor's values are finite.
+        let divisors =
+            Vec::from_iter(full.divisors(0).into_iter().map(|divisor| divisor.min(1e30)));
+        spec.table("rope_freqs.weight", &divisors);
+    }
+    Ok(())
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let layers = read_layers(config)?;
+    spec.begin("gemma4");
+    describe_attention(config, &layers, spec)?;
+    gguf::assume_activation(&layers[0].mlp, "hidden_activation", Unary::Gelu)?;
+    spec.layer_sizes("feed_forward_length", layers.iter().map(|layer| layer.mlp.width));
+    if let Some(experts) = read_experts(config)? {
+        gguf::describe_experts(&experts, spec)?;
+        spec.joins_gate_and_up_of_experts = true;
+    }
+    let own_input = config.optional_size("hidden_size_per_layer_input")?;
+    if own_input.is_some() {
+        GgufSpec::assume(config, "vocab_size_per_layer_input", spec.model.vocabulary)?;
+    }
+    spec.size("embedding_length_per_layer_input", own_input.unwrap_or(0));
+    // llama.cpp would otherwise cap the logits at 30.
+    spec.number(
+        "final_logit_softcapping",
+        config.optional_number("final_logit_softcapping")?.unwrap_or(0.0),
+    );
+    spec.never_adds_space = true;
+    spec.joins_pieces_by_merges = true;
+    spec.printed_tokens = &[
+        "<|channel>",
+        "<channel|>",
+        "<|tool_call>",
+        "<tool_call|>",
+        "<|tool_response>",
+        "<tool_response|>",
+        "<|\"|>",
+    ];
+    Ok(())
 }

@@ -2,12 +2,13 @@
 
 use serde_json::json;
 
+use super::blocks::{Attention, Bias, QkNorm, gguf};
 use super::{Family, deepseek_v3};
-use super::blocks::{Attention, Bias, QkNorm};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Role, Value};
 
-pub const FAMILY: Family = Family { model_type: "glm4_moe", wrappers: &[], defaults, build, gguf: None };
+pub const FAMILY: Family =
+    Family { model_type: "glm4_moe", wrappers: &[], defaults, build, gguf: describe };
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -33,4 +34,13 @@ fn attention(config: &Config) -> Result<Attention> {
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     deepseek_v3::build_with(config, model, &attention(config)?, &deepseek_v3::dense_layers(config)?)
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let attention = attention(config)?;
+    spec.begin("glm4moe");
+    spec.names.push((Role::FeedForwardNorm, "post_attention_norm"));
+    gguf::describe_attention(config, &attention, spec)?;
+    gguf::describe_partial_rope(&config.rope_settings(), &attention, spec)?;
+    deepseek_v3::describe_feed_forwards(config, &deepseek_v3::dense_layers(config)?, spec)
 }

@@ -2,12 +2,13 @@
 
 use serde_json::json;
 
+use super::blocks::LatentAttention;
 use super::{Family, deepseek_v3};
-use super::blocks::{LatentAttention};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family = Family { model_type: "glm4_moe_lite", wrappers: &[], defaults, build, gguf: None };
+pub const FAMILY: Family =
+    Family { model_type: "glm4_moe_lite", wrappers: &[], defaults, build, gguf: describe };
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -24,10 +25,16 @@ fn defaults() -> serde_json::Value {
 }
 
 fn dense_layers(config: &Config) -> Result<Vec<bool>> {
-    let is_dense = |kind: &serde_json::Value| ["dense", "sparse"].contains(&kind.as_str()?).then(|| kind == "dense");
+    let is_dense = |kind: &serde_json::Value| {
+        ["dense", "sparse"].contains(&kind.as_str()?).then(|| kind == "dense")
+    };
     config.by_layer("mlp_layer_types", is_dense, |layer| layer == 0)
 }
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     deepseek_v3::build_with(config, model, &LatentAttention::read(config)?, &dense_layers(config)?)
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    deepseek_v3::describe_with(config, &dense_layers(config)?, spec)
 }

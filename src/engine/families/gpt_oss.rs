@@ -2,14 +2,15 @@
 
 use serde_json::json;
 
-use super::{Family};
-use super::blocks::{self, Attention, Bias, Block, Experts};
+use super::Family;
+use super::blocks::{self, Attention, Bias, Block, Experts, gguf};
 use crate::engine::base::error::Result;
-use crate::engine::math::{Unary};
-use crate::engine::spec::{Builder, Config, Role, Value};
-use crate::engine::tensor::{Transform};
+use crate::engine::math::Unary;
+use crate::engine::spec::{Builder, Config, GgufSpec, Role, Rope, Scaling, Value};
+use crate::engine::tensor::Transform;
 
-pub const FAMILY: Family = Family { model_type: "gpt_oss", wrappers: &[], defaults, build, gguf: None };
+pub const FAMILY: Family =
+    Family { model_type: "gpt_oss", wrappers: &[], defaults, build, gguf: describe };
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -39,7 +40,8 @@ impl ClampedExperts {
             _ => (&self.experts.stacks[0], 2 * self.experts.mlp.width, "up_proj"),
         };
         let range = u64::from(role == Role::Up)..outputs as u64;
-        let every_other = (role != Role::Down).then_some(Transform::Slice { axis: 0, range, step: 2 });
+        let every_other =
+            (role != Role::Down).then_some(Transform::Slice { axis: 0, range, step: 2 });
         let index = Transform::Index(expert as u64);
         let count = self.experts.count;
         let steps = [index.clone(), Transform::Transpose].into_iter().chain(every_other.clone());
@@ -68,21 +70,38 @@ impl ClampedExperts {
 impl Block for ClampedExperts {
     fn build(&self, model: &mut Builder, input: Value) -> Value {
         let logits = model.affine(Role::Router, "mlp.router", input, self.experts.count, true);
-        model.experts(self.experts.routing(logits), input, |model, expert, rows| self.expert(model, expert, rows))
+        model.experts(self.experts.routing(logits), input, |model, expert, rows| {
+            self.expert(model, expert, rows)
+        })
+    }
+}
+
+fn with_usual_rope(config: &Config) -> Config {
+    let usual = json!({"rope_type": "yarn", "factor": 32.0, "truncate": false, "original_max_position_embeddings": 4096});
+    if config.has("rope_parameters") {
+        config.clone()
+    } else {
+        config.with("rope_parameters", usual)
     }
 }
 
 fn attention(config: &Config) -> Result<Attention> {
-    let usual = json!({"rope_type": "yarn", "factor": 32.0, "truncate": false, "original_max_position_embeddings": 4096});
-    let config = &if config.has("rope_parameters") { config.clone() } else { config.with("rope_parameters", usual) };
-    Ok(Attention { bias: Bias::if_set(config, "attention_bias", Bias::All)?, ..Attention::read(config)? })
+    let config = &with_usual_rope(config);
+    Ok(Attention {
+        bias: Bias::if_set(config, "attention_bias", Bias::All)?,
+        ..Attention::read(config)?
+    })
+}
+
+fn sliding_layers(config: &Config) -> Result<Vec<bool>> {
+    blocks::sliding_layers(config, |layer| layer.is_multiple_of(2))
 }
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     model.norms = blocks::plain_norms(config)?;
     let attention = attention(config)?;
     let window = config.positions("sliding_window")?;
-    let slides = blocks::sliding_layers(config, |layer| layer.is_multiple_of(2))?;
+    let slides = sliding_layers(config)?;
     let experts = ClampedExperts {
         experts: Experts::read(config, "mlp", "intermediate_size")?,
         alpha: config.number("swiglu_alpha")? as f32,
@@ -98,4 +117,31 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
         };
         blocks::llama_layer(model, &mixer, &experts, stream)
     })
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    GgufSpec::ensure(config.flag("attention_bias")?, "attention_bias")?;
+    GgufSpec::assume(config, "swiglu_alpha", 1.702)?;
+    GgufSpec::assume(config, "swiglu_limit", 7.0)?;
+    let attention = attention(config)?;
+    let experts = Experts::read(config, "mlp", "intermediate_size")?;
+    spec.begin("gpt-oss");
+    spec.needs_head = true;
+    spec.names.push((Role::FeedForwardNorm, "post_attention_norm"));
+    spec.size("feed_forward_length", experts.mlp.width);
+    gguf::describe_experts(&experts, spec)?;
+    gguf::describe_attention(config, &attention, spec)?;
+    gguf::describe_window(config, &sliding_layers(config)?, Some(2), spec)?;
+    if let Some(Rope { scaling: Scaling::Yarn { truncates: false, .. }, .. }) = attention.rope {
+        spec.set("rope.scaling.yarn_truncate", false);
+        spec.warn_of_difference(
+            "llama.cpp rounds the ends of YaRN's ramp to whole pairs although `truncate` is false, as it does for \
+             every gpt-oss file; calibration and model_quality do not",
+        );
+    }
+    gguf::describe_rope(
+        &with_usual_rope(config).rope_settings().with("truncate", true),
+        &attention,
+        spec,
+    )
 }

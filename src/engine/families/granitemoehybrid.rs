@@ -2,12 +2,15 @@
 
 use serde_json::json;
 
-use super::{Family, granite};
-use super::blocks::{self, Attention, Block, Experts, MAX_TAPS, Mamba2, Mixture, Mlp, Projections};
+use super::blocks::{
+    self, Attention, Block, Experts, MAX_TAPS, Mamba2, Mixture, Mlp, Projections, gguf,
+};
+use super::{Family, granite, llama};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family = Family { model_type: "granitemoehybrid", wrappers: &[], defaults, build, gguf: None };
+pub const FAMILY: Family =
+    Family { model_type: "granitemoehybrid", wrappers: &[], defaults, build, gguf: describe };
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -47,25 +50,45 @@ fn mamba(config: &Config) -> Result<Mamba2> {
 fn attention(config: &Config) -> Result<Attention> {
     const KEY: &str = "position_embedding_type";
     let rotates = config.has(KEY) && config.choice(KEY, &[("rope", true), ("nope", false)])?;
-    granite::attention(config, if rotates { Attention::read(config) } else { Attention::read_without_rope(config) }?)
+    granite::attention(
+        config,
+        if rotates { Attention::read(config) } else { Attention::read_without_rope(config) }?,
+    )
 }
 
 /// For each layer, whether it has attention.
 fn attending_layers(config: &Config) -> Result<Vec<bool>> {
-    let kinds = [("mamba", false), ("linear_attention", false), ("attention", true), ("full_attention", true)];
+    let kinds = [
+        ("mamba", false),
+        ("linear_attention", false),
+        ("attention", true),
+        ("full_attention", true),
+    ];
     blocks::layer_types(config, &kinds, |_| false)
 }
 
 fn mlp(config: &Config) -> Result<Mlp> {
-    let plain = Mlp::new("shared_mlp", config.size("shared_intermediate_size")?, blocks::activation(config, "hidden_act")?);
-    Ok(Mlp { projections: Projections::Fused { gate_up: "input_linear", down: "output_linear" }, ..plain })
+    let plain = Mlp::new(
+        "shared_mlp",
+        config.size("shared_intermediate_size")?,
+        blocks::activation(config, "hidden_act")?,
+    );
+    Ok(Mlp {
+        projections: Projections::Fused { gate_up: "input_linear", down: "output_linear" },
+        ..plain
+    })
 }
 
 /// With the dense network as its shared expert.
 fn mixture(config: &Config) -> Result<Option<Mixture>> {
     let Some(count) = config.optional_size("num_local_experts")? else { return Ok(None) };
-    let mut experts = Experts::read(&config.with("num_local_experts", count), "block_sparse_moe", "intermediate_size")?;
-    experts.stacks = ["input_linear", "output_linear"].map(|stack| format!("block_sparse_moe.{stack}.weight"));
+    let mut experts = Experts::read(
+        &config.with("num_local_experts", count),
+        "block_sparse_moe",
+        "intermediate_size",
+    )?;
+    experts.stacks =
+        ["input_linear", "output_linear"].map(|stack| format!("block_sparse_moe.{stack}.weight"));
     Ok(Some(Mixture {
         router: "block_sparse_moe.router.layer".into(),
         shared: Some(Mlp { is_shared: true, ..mlp(config)? }),
@@ -74,8 +97,45 @@ fn mixture(config: &Config) -> Result<Option<Mixture>> {
 }
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
-    let (attention, mamba, attends) = (attention(config)?, mamba(config)?, attending_layers(config)?);
+    let (attention, mamba, attends) =
+        (attention(config)?, mamba(config)?, attending_layers(config)?);
     let (mlp, mixture) = (mlp(config)?, mixture(config)?);
     let feed_forward = mixture.as_ref().map_or(&mlp as &dyn Block, |mixture| mixture);
-    granite::build_with(config, model, |layer| if attends[layer] { &attention } else { &mamba }, feed_forward)
+    granite::build_with(
+        config,
+        model,
+        |layer| if attends[layer] { &attention } else { &mamba },
+        feed_forward,
+    )
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let attention = attention(config)?;
+    let attends = attending_layers(config)?;
+    let has_mamba = attends.contains(&false);
+    let mixture = mixture(config)?;
+    spec.begin(match (has_mamba, &mixture) {
+        (true, _) => "granitehybrid",
+        (false, Some(_)) => "granitemoe",
+        (false, None) => "granite",
+    });
+    let dense = mlp(config)?;
+    gguf::describe_mlp(mixture.as_ref().map_or(&dense, |mixture| &mixture.experts.mlp), spec)?;
+    if let Some(mixture) = &mixture {
+        gguf::describe_experts(&mixture.experts, spec)?;
+        spec.size("expert_shared_feed_forward_length", dense.width);
+    }
+    llama::describe_attention(config, &attention, spec)?;
+    gguf::describe_attending_layers(&attention, &attends, spec);
+    // For these architectures, llama.cpp takes this key for whether there is RoPE.
+    spec.set("rope.scaling.finetuned", attention.rope.is_some());
+    if has_mamba {
+        let keys = gguf::Mamba2Keys {
+            activation: "hidden_act",
+            bias: "mamba_proj_bias",
+            convolution_bias: "mamba_conv_bias",
+        };
+        gguf::describe_mamba2(&mamba(config)?, &keys, spec)?;
+    }
+    granite::describe_multipliers(config, spec)
 }

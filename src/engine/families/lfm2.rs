@@ -2,13 +2,14 @@
 
 use serde_json::json;
 
-use super::{Family};
-use super::blocks::{self, Attention, Block, MAX_TAPS, Mlp, Names, Projections, QkNorm};
+use super::Family;
+use super::blocks::{self, Attention, Block, MAX_TAPS, Mlp, Names, Projections, QkNorm, gguf};
 use crate::engine::base::error::Result;
-use crate::engine::math::{Unary};
-use crate::engine::spec::{Builder, Config, Norms, Role, Value};
+use crate::engine::math::Unary;
+use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Role, Value};
 
-pub const FAMILY: Family = Family { model_type: "lfm2", wrappers: &[], defaults, build, gguf: None };
+pub const FAMILY: Family =
+    Family { model_type: "lfm2", wrappers: &[], defaults, build, gguf: describe };
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -29,7 +30,8 @@ struct ShortConvolution {
 
 impl Block for ShortConvolution {
     fn build(&self, model: &mut Builder, input: Value) -> Value {
-        let projected = model.affine(Role::MixerInput, "conv.in_proj", input, 3 * input.width, self.has_bias);
+        let projected =
+            model.affine(Role::MixerInput, "conv.in_proj", input, 3 * input.width, self.has_bias);
         let [before, after, signal] = model.split(projected, [input.width; 3]);
         let gated = model.multiply(signal, before);
         let mut mixed = model.convolve(Role::Convolution, "conv.conv", gated, self.taps, 1);
@@ -42,7 +44,12 @@ impl Block for ShortConvolution {
 }
 
 pub fn attention(config: &Config) -> Result<Attention> {
-    let names = Names { module: "self_attn", output: "out_proj", query_norm: "q_layernorm", key_norm: "k_layernorm" };
+    let names = Names {
+        module: "self_attn",
+        output: "out_proj",
+        query_norm: "q_layernorm",
+        key_norm: "k_layernorm",
+    };
     Ok(Attention { names, qk_norm: QkNorm::EachHead, ..Attention::read(config)? })
 }
 
@@ -63,7 +70,9 @@ fn feed_forward_width(config: &Config) -> Result<usize> {
         return Ok(stated);
     }
     let narrowed = 2 * stated / 3;
-    let Some(multiplier) = config.optional_number("block_ffn_dim_multiplier")? else { return Ok(narrowed) };
+    let Some(multiplier) = config.optional_number("block_ffn_dim_multiplier")? else {
+        return Ok(narrowed);
+    };
     let scaled = (multiplier * narrowed as f64) as u32 as usize;
     Ok(scaled.next_multiple_of(config.size("block_multiple_of")?))
 }
@@ -74,10 +83,17 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
 }
 
 /// `feed_forward` gives each layer's.
-pub fn build_with<'a>(config: &Config, model: &mut Builder, feed_forward: impl Fn(usize) -> &'a dyn Block) -> Result<Value> {
+pub fn build_with<'a>(
+    config: &Config,
+    model: &mut Builder,
+    feed_forward: impl Fn(usize) -> &'a dyn Block,
+) -> Result<Value> {
     model.norms = Norms { epsilon: config.number("norm_eps")? as f32, adds_one: false };
     let attention = attention(config)?;
-    let convolution = ShortConvolution { taps: config.size_up_to("conv_L_cache", MAX_TAPS)?, has_bias: config.flag("conv_bias")? };
+    let convolution = ShortConvolution {
+        taps: config.size_up_to("conv_L_cache", MAX_TAPS)?,
+        has_bias: config.flag("conv_bias")?,
+    };
     let attends = attending_layers(config)?;
     let stream = model.embed("embed_tokens");
     let stream = model.layers(attends.len(), stream, |model, layer, stream| {
@@ -86,4 +102,27 @@ pub fn build_with<'a>(config: &Config, model: &mut Builder, feed_forward: impl F
         blocks::pre_norm(model, (Role::FeedForwardNorm, "ffn_norm"), feed_forward(layer), stream)
     });
     Ok(blocks::norm_and_head(model, "embedding_norm", stream))
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    spec.begin("lfm2");
+    spec.size("feed_forward_length", feed_forward_width(config)?);
+    describe_mixers(config, spec)
+}
+
+pub fn describe_mixers(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let attention = attention(config)?;
+    GgufSpec::assume(config, "conv_bias", false)?;
+    gguf::assume_square(&attention, spec)?;
+    gguf::describe_attention(config, &attention, spec)?;
+    gguf::describe_attending_layers(&attention, &attending_layers(config)?, spec);
+    spec.size("vocab_size", spec.model.vocabulary);
+    spec.size("shortconv.l_cache", config.size("conv_L_cache")?);
+    spec.names.extend([
+        (Role::FinalNorm, "token_embd_norm"),
+        (Role::MixerInput, "shortconv.in_proj"),
+        (Role::Convolution, "shortconv.conv"),
+        (Role::MixerOutput, "shortconv.out_proj"),
+    ]);
+    gguf::describe_rope(&config.rope_settings(), &attention, spec)
 }

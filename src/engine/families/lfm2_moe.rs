@@ -2,12 +2,13 @@
 
 use serde_json::json;
 
+use super::blocks::{Experts, Mixture, Mlp, gguf};
 use super::{Family, lfm2};
-use super::blocks::{Experts, Mixture, Mlp};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Router, Scoring, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Router, Scoring, Value};
 
-pub const FAMILY: Family = Family { model_type: "lfm2_moe", wrappers: &[], defaults, build, gguf: None };
+pub const FAMILY: Family =
+    Family { model_type: "lfm2_moe", wrappers: &[], defaults, build, gguf: describe };
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -23,7 +24,10 @@ fn defaults() -> serde_json::Value {
 }
 
 fn mixture(config: &Config) -> Result<Mixture> {
-    let mlp = Mlp { module: "feed_forward.experts".into(), ..lfm2::mlp(config.size("moe_intermediate_size")?) };
+    let mlp = Mlp {
+        module: "feed_forward.experts".into(),
+        ..lfm2::mlp(config.size("moe_intermediate_size")?)
+    };
     let mut experts = Experts::new(config, mlp, "num_experts", "num_experts_per_tok")?;
     experts.router = Router {
         scoring: Scoring::Sigmoid,
@@ -40,4 +44,16 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     let mlp = lfm2::mlp(config.size("intermediate_size")?);
     let dense_layers = config.optional_size("num_dense_layers")?.unwrap_or(0);
     lfm2::build_with(config, model, |layer| if layer < dense_layers { &mlp } else { &mixture })
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    GgufSpec::ensure(config.flag("norm_topk_prob")?, "norm_topk_prob")?;
+    GgufSpec::ensure(config.flag("use_expert_bias")?, "use_expert_bias")?;
+    GgufSpec::assume(config, "routed_scaling_factor", 1.0)?;
+    spec.begin("lfm2moe");
+    spec.size("feed_forward_length", config.size("intermediate_size")?);
+    spec.size("leading_dense_block_count", config.optional_size("num_dense_layers")?.unwrap_or(0));
+    spec.size("expert_gating_func", gguf::SIGMOID_GATING);
+    gguf::describe_experts(&mixture(config)?.experts, spec)?;
+    lfm2::describe_mixers(config, spec)
 }

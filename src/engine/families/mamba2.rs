@@ -2,12 +2,13 @@
 
 use serde_json::json;
 
-use super::{Family};
-use super::blocks::{self, MAX_TAPS, Mamba2};
+use super::Family;
+use super::blocks::{self, MAX_TAPS, Mamba2, gguf};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Norms, Role, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Role, Value};
 
-pub const FAMILY: Family = Family { model_type: "mamba2", wrappers: &[], defaults, build, gguf: None };
+pub const FAMILY: Family =
+    Family { model_type: "mamba2", wrappers: &[], defaults, build, gguf: describe };
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -48,4 +49,19 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
         blocks::pre_norm(model, (Role::MixerNorm, "norm"), &mixer, stream)
     });
     Ok(blocks::norm_and_head(model, "norm_f", stream))
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let mixer = mixer(config)?;
+    spec.begin("mamba2");
+    spec.size("context_length", 1 << 20);
+    spec.size("feed_forward_length", 0);
+    // Build 9222 takes the mixer's heads from here, and later ones ignore it.
+    spec.size("attention.head_count", mixer.heads);
+    let keys = gguf::Mamba2Keys {
+        activation: "hidden_act",
+        bias: "use_bias",
+        convolution_bias: "use_conv_bias",
+    };
+    gguf::describe_mamba2(&mixer, &keys, spec)
 }

@@ -2,12 +2,18 @@
 
 use serde_json::json;
 
-use super::{Family};
-use super::blocks::{self, Attention, Mixture, QkNorm};
+use super::Family;
+use super::blocks::{self, Attention, Mixture, QkNorm, gguf};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Scoring, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Scoring, Value};
 
-pub const FAMILY: Family = Family { model_type: "minimax_m2", wrappers: &[], defaults: || json!({"head_dim": 128, "rope_theta": 5e6}), build, gguf: None };
+pub const FAMILY: Family = Family {
+    model_type: "minimax_m2",
+    wrappers: &[],
+    defaults: || json!({"head_dim": 128, "rope_theta": 5e6}),
+    build,
+    gguf: describe,
+};
 
 fn attention(config: &Config) -> Result<Attention> {
     config.require("use_qk_norm", true)?;
@@ -31,5 +37,19 @@ fn mixture(config: &Config) -> Result<Mixture> {
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     model.norms = blocks::plain_norms(config)?;
     let (attention, mixture) = (attention(config)?, mixture(config)?);
-    blocks::decoder(config, model, |model, _, stream| blocks::llama_layer(model, &attention, &mixture, stream))
+    blocks::decoder(config, model, |model, _, stream| {
+        blocks::llama_layer(model, &attention, &mixture, stream)
+    })
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let attention = attention(config)?;
+    let experts = mixture(config)?.experts;
+    spec.begin("minimax-m2");
+    spec.needs_head = true;
+    spec.size("expert_gating_func", gguf::SIGMOID_GATING);
+    gguf::describe_mlp(&experts.mlp, spec)?;
+    gguf::describe_experts(&experts, spec)?;
+    gguf::describe_attention(config, &attention, spec)?;
+    gguf::describe_partial_rope(&config.rope_settings(), &attention, spec)
 }

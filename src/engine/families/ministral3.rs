@@ -2,13 +2,14 @@
 
 use serde_json::json;
 
-use super::{Family};
-use super::blocks::{self, Attention, Mlp};
+use super::blocks::{self, Attention, Mlp, gguf};
+use super::{Family, llama};
 use crate::engine::base::error::Result;
-use crate::engine::math::{Qkv};
-use crate::engine::spec::{Builder, Config, Growth, Rope, Value};
+use crate::engine::math::Qkv;
+use crate::engine::spec::{Builder, Config, GgufSpec, Growth, Rope, Scaling, Value};
 
-pub const FAMILY: Family = Family { model_type: "ministral3", wrappers: &[], defaults, build, gguf: None };
+pub const FAMILY: Family =
+    Family { model_type: "ministral3", wrappers: &[], defaults, build, gguf: describe };
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -21,7 +22,8 @@ fn defaults() -> serde_json::Value {
 /// The attention, and the RoPE of its queries, which scales them too.
 fn attention(config: &Config) -> Result<(Attention, Rope)> {
     let settings = config.rope_settings();
-    let attention = Attention::read_without_rope(config)?.with_window(config.positions("sliding_window")?);
+    let attention =
+        Attention::read_without_rope(config)?.with_window(config.positions("sliding_window")?);
     let rope = Rope::read(&settings, attention.head_dim)?;
     const BETA: &str = "llama_4_scaling_beta";
     let beta = settings.get(BETA).as_f64().ok_or_else(|| settings.refuse(BETA))?;
@@ -41,5 +43,28 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
         attention.output(model, attended)
     };
     let mlp = Mlp::read(config)?;
-    blocks::decoder(config, model, |model, _, stream| blocks::llama_layer(model, &mixer, &mlp, stream))
+    blocks::decoder(config, model, |model, _, stream| {
+        blocks::llama_layer(model, &mixer, &mlp, stream)
+    })
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let (attention, rope) = attention(config)?;
+    let settings = config.rope_settings();
+    spec.begin("mistral3");
+    gguf::describe_mlp(&Mlp::read(config)?, spec)?;
+    llama::describe_heads(config, &attention, spec)?;
+    gguf::warn_of_ignored_window(config, spec)?;
+    if let Scaling::Yarn { factor, .. } = rope.scaling {
+        const KEY: &str = "mscale_all_dim";
+        let overall = Scaling::yarn_temperature(&settings, KEY)?.unwrap_or(1.0);
+        gguf::assume_yarn_gain(&settings, &rope, (1.0 + 0.1 * factor.max(1.0).ln()) / overall)?;
+        GgufSpec::assume(&settings, "truncate", true)?;
+        spec.number("rope.scaling.yarn_log_multiplier", settings.get(KEY).as_f64().unwrap_or(0.0));
+    }
+    if let Some(Growth { beta, context }) = rope.growth {
+        spec.number("attention.temperature_scale", beta);
+        spec.size("rope.scaling.original_context_length", context as usize);
+    }
+    gguf::state_rope(&settings, &rope, spec)
 }

@@ -12,14 +12,14 @@ pub const FAMILY: Family = Family {
     wrappers: &[Wrapper { model_type: "mistral3", ties_head: true }],
     defaults: || json!({"sliding_window": 4096}),
     build,
-    gguf: Some(describe),
+    gguf: describe,
 };
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     llama::build_with_window(config, model, config.positions("sliding_window")?)
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+pub fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::warn_of_ignored_window(config, spec)?;
     llama::describe(config, spec)
 }

@@ -2,12 +2,18 @@
 
 use serde_json::json;
 
-use super::{Family};
-use super::blocks::{self, Attention, Experts, Mixture, Projections};
+use super::blocks::{self, Attention, Experts, Mixture, Projections, gguf};
+use super::{Family, mistral};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family = Family { model_type: "mixtral", wrappers: &[], defaults: || json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6}), build, gguf: None };
+pub const FAMILY: Family = Family {
+    model_type: "mixtral",
+    wrappers: &[],
+    defaults: || json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6}),
+    build,
+    gguf: describe,
+};
 
 pub fn mixture(config: &Config) -> Result<Mixture> {
     let mut experts = Experts::read(config, "block_sparse_moe", "intermediate_size")?;
@@ -19,5 +25,12 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     model.norms = blocks::plain_norms(config)?;
     let attention = Attention::read(config)?.with_window(config.positions("sliding_window")?);
     let mixture = mixture(config)?;
-    blocks::decoder(config, model, |model, _, stream| blocks::llama_layer(model, &attention, &mixture, stream))
+    blocks::decoder(config, model, |model, _, stream| {
+        blocks::llama_layer(model, &attention, &mixture, stream)
+    })
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    mistral::describe(config, spec)?;
+    gguf::describe_experts(&mixture(config)?.experts, spec)
 }

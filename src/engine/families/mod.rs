@@ -2,6 +2,37 @@
 //! and says what llama.cpp has to be told.
 
 mod blocks;
+mod deepseek_v3;
+mod gemma3;
+mod gemma4;
+mod glm4_moe;
+mod glm4_moe_lite;
+mod gpt_oss;
+mod granite;
+mod granitemoehybrid;
+mod lfm2;
+mod lfm2_moe;
+mod llama;
+mod mamba2;
+mod minimax_m2;
+mod ministral3;
+mod mistral;
+mod mixtral;
+mod muse_glimmer;
+mod nemotron_h;
+mod olmo3;
+mod phi3;
+mod qwen2;
+mod qwen2_5_vl;
+mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
+mod qwen3_moe;
+mod qwen3_next;
+mod qwen3_vl;
+mod qwen3_vl_moe;
+mod qwen4_exp;
+mod smollm3;
 pub mod unknown;
 mod wrapper;
 
@@ -13,46 +44,39 @@ use super::base::names::excerpt;
 use super::checkpoint::Checkpoint;
 use super::spec::{self, Builder, Config, GgufSpec, ModelSpec};
 
-macro_rules! families {
-    ($($family:ident,)*) => {
-        $(mod $family;)*
-        pub const FAMILIES: &[&Family] = &[$(&$family::FAMILY),*];
-    };
-}
-
-families! {
-    llama,
-    mistral,
-    qwen2,
-    qwen3,
-    gemma3,
-    phi3,
-    gemma4,
-    ministral3,
-    qwen2_5_vl,
-    qwen3_vl,
-    granite,
-    smollm3,
-    olmo3,
-    lfm2,
-    muse_glimmer,
-    qwen3_5,
-    qwen3_moe,
-    qwen3_5_moe,
-    qwen3_next,
-    qwen3_vl_moe,
-    mixtral,
-    glm4_moe,
-    lfm2_moe,
-    minimax_m2,
-    qwen4_exp,
-    gpt_oss,
-    deepseek_v3,
-    glm4_moe_lite,
-    nemotron_h,
-    granitemoehybrid,
-    mamba2,
-}
+pub const FAMILIES: &[&Family] = &[
+    &llama::FAMILY,
+    &mistral::FAMILY,
+    &qwen2::FAMILY,
+    &qwen3::FAMILY,
+    &gemma3::FAMILY,
+    &phi3::FAMILY,
+    &gemma4::FAMILY,
+    &ministral3::FAMILY,
+    &qwen2_5_vl::FAMILY,
+    &qwen3_vl::FAMILY,
+    &granite::FAMILY,
+    &smollm3::FAMILY,
+    &olmo3::FAMILY,
+    &lfm2::FAMILY,
+    &muse_glimmer::FAMILY,
+    &qwen3_5::FAMILY,
+    &qwen3_moe::FAMILY,
+    &qwen3_5_moe::FAMILY,
+    &qwen3_next::FAMILY,
+    &qwen3_vl_moe::FAMILY,
+    &mixtral::FAMILY,
+    &glm4_moe::FAMILY,
+    &lfm2_moe::FAMILY,
+    &minimax_m2::FAMILY,
+    &qwen4_exp::FAMILY,
+    &gpt_oss::FAMILY,
+    &deepseek_v3::FAMILY,
+    &glm4_moe_lite::FAMILY,
+    &nemotron_h::FAMILY,
+    &granitemoehybrid::FAMILY,
+    &mamba2::FAMILY,
+];
 
 type Describe = fn(&Config, &mut GgufSpec) -> Result<()>;
 
@@ -65,7 +89,8 @@ pub struct Family {
     defaults: fn() -> Value,
     /// Returns the logits.
     build: fn(&Config, &mut Builder) -> Result<spec::Value>,
-    pub gguf: Option<Describe>,
+    /// Says what llama.cpp has to be told.
+    pub gguf: Describe,
 }
 
 /// A checkpoint whose tensors are those that its family and its configuration call for.

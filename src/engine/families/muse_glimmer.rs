@@ -2,12 +2,19 @@
 
 use serde_json::json;
 
+use super::blocks::{self, Attention, Bias, Block, Gate, Mlp, QkNorm, Sandwich, gguf};
 use super::{Family, Wrapper};
-use super::blocks::{self, Attention, Bias, Block, Gate, Mlp, QkNorm, Sandwich};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Norms, Value};
+use crate::engine::math::Unary;
+use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Rope, Scaling, Value};
 
-pub const FAMILY: Family = Family { model_type: "muse_glimmer_text", wrappers: &[Wrapper { model_type: "muse_glimmer", ties_head: false }], defaults, build, gguf: None };
+pub const FAMILY: Family = Family {
+    model_type: "muse_glimmer_text",
+    wrappers: &[Wrapper { model_type: "muse_glimmer", ties_head: false }],
+    defaults,
+    build,
+    gguf: describe,
+};
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -35,7 +42,9 @@ fn attentions(config: &Config) -> Result<Vec<Attention>> {
     let is_local = |layer: usize| !(last - layer).is_multiple_of(4);
     let theta = attention.rope.as_ref().map(|rope| rope.theta);
     // transformers looks only at whether a layer's base is zero.
-    let rotates = |base: &serde_json::Value| (base.as_f64()? == 0.0).then_some(false).or((base.as_f64() == theta).then_some(true));
+    let rotates = |base: &serde_json::Value| {
+        (base.as_f64()? == 0.0).then_some(false).or((base.as_f64() == theta).then_some(true))
+    };
     let rotates = config.by_layer("layer_rope_theta", rotates, is_local)?;
     let window = config.positions("sliding_window")?;
     let of_layer = |(slides, rotates)| Attention {
@@ -45,11 +54,19 @@ fn attentions(config: &Config) -> Result<Vec<Attention>> {
     Ok(blocks::sliding_layers(config, is_local)?.into_iter().zip(rotates).map(of_layer).collect())
 }
 
+fn mlp(config: &Config) -> Result<Mlp> {
+    Ok(Mlp::new(
+        "mlp",
+        config.size("intermediate_size")?,
+        blocks::activation(config, "hidden_activation")?,
+    ))
+}
+
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     let plain = blocks::plain_norms(config)?;
     let after = Norms { epsilon: config.number("post_norm_eps")? as f32, adds_one: true };
     let attentions = attentions(config)?;
-    let mlp = Mlp::new("mlp", config.size("intermediate_size")?, blocks::activation(config, "hidden_activation")?);
+    let mlp = mlp(config)?;
     let around = |model: &mut Builder, norms: Sandwich, block: &dyn Block, stream| {
         let input = norms.open(model, stream);
         let output = block.build(model, input);
@@ -66,4 +83,39 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     let logits = blocks::norm_and_head(model, "norm", stream);
     let logits = model.scale(logits, config.number("output_multiplier")?);
     Ok(model.soft_cap(logits, Some(config.number("final_logit_softcapping")?)))
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let attentions = attentions(config)?;
+    let slides =
+        Vec::from_iter(attentions.iter().map(|attention| attention.sliding_window.is_some()));
+    let rotates_where_it_slides = attentions
+        .iter()
+        .zip(&slides)
+        .all(|(attention, &slides)| attention.rope.is_some() == slides);
+    GgufSpec::ensure(rotates_where_it_slides, "layer_rope_theta")?;
+    GgufSpec::assume(config, "attention_bias", false)?;
+    GgufSpec::assume(config, "post_norm_eps", 1e-8)?;
+    let attention = Attention::read(config)?;
+    let Some(Rope { theta, scaling: Scaling::None, .. }) = attention.rope else {
+        return Err(GgufSpec::ignored("rope_parameters"));
+    };
+    let mlp = mlp(config)?;
+    gguf::assume_activation(&mlp, "hidden_activation", Unary::Silu)?;
+    spec.begin("muse-glimmer");
+    spec.needs_head = true;
+    gguf::describe_attention(config, &attention, spec)?;
+    gguf::describe_window(config, &slides, None, spec)?;
+    gguf::interleave_heads(attention.head_dim, spec);
+    spec.size("feed_forward_length", mlp.width);
+    spec.number("rope.freq_base", theta);
+    spec.number("logit_scale", config.number("output_multiplier")?);
+    spec.number("final_logit_softcapping", config.number("final_logit_softcapping")?);
+    // llama.cpp's norms have gains, and those of the queries carry the scale.
+    let scale = config.number("qk_scale_factor")? as f32;
+    for layer in 0..attentions.len() {
+        spec.table(&format!("blk.{layer}.attn_q_norm.weight"), &vec![scale; attention.head_dim]);
+        spec.table(&format!("blk.{layer}.attn_k_norm.weight"), &vec![1.0; attention.head_dim]);
+    }
+    Ok(())
 }

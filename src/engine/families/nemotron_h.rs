@@ -3,12 +3,16 @@
 
 use serde_json::json;
 
-use super::{Family};
-use super::blocks::{self, Attention, Bias, Block, Experts, MAX_TAPS, Mamba2, Mixture, Mlp, Projections};
+use super::blocks::{
+    self, Attention, Bias, Block, Experts, MAX_TAPS, Mamba2, Mixture, Mlp, Projections, gguf,
+};
+use super::{Family, llama};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, MAX_LAYERS, Norms, Role, Value};
+use crate::engine::math::Unary;
+use crate::engine::spec::{Builder, Config, GgufSpec, MAX_LAYERS, Norms, Role, Value};
 
-pub const FAMILY: Family = Family { model_type: "nemotron_h", wrappers: &[], defaults, build, gguf: None };
+pub const FAMILY: Family =
+    Family { model_type: "nemotron_h", wrappers: &[], defaults, build, gguf: describe };
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -37,6 +41,10 @@ enum Kind {
 
 const UNGATED: Projections = Projections::Ungated { up: "up_proj", down: "down_proj" };
 
+fn kinds_key(config: &Config) -> &'static str {
+    config.spelling(&["layers_block_type", "layer_types", "hybrid_override_pattern"])
+}
+
 /// The layers are listed by words, or by a letter each. The list decides how many there are.
 fn kinds(config: &Config) -> Result<Vec<Kind>> {
     let kind = |word: &str| match word {
@@ -46,12 +54,14 @@ fn kinds(config: &Config) -> Result<Vec<Kind>> {
         "E" | "moe" => Some(Kind::Experts),
         _ => None,
     };
-    let key = config.spelling(&["layers_block_type", "layer_types", "hybrid_override_pattern"]);
+    let key = kinds_key(config);
     let kinds = match config.get(key).as_str() {
         Some(letters) => letters.split_inclusive(|_| true).map(kind).collect(),
         None => config.list(key, |word| kind(word.as_str()?))?,
     };
-    kinds.filter(|kinds: &Vec<_>| (1..=MAX_LAYERS).contains(&kinds.len())).ok_or_else(|| config.refuse(key))
+    kinds
+        .filter(|kinds: &Vec<_>| (1..=MAX_LAYERS).contains(&kinds.len()))
+        .ok_or_else(|| config.refuse(key))
 }
 
 fn mamba(config: &Config) -> Result<Mamba2> {
@@ -66,7 +76,8 @@ fn mamba(config: &Config) -> Result<Mamba2> {
         taps: config.size_up_to(config.spelling(&["mamba_d_conv", "conv_kernel"]), MAX_TAPS)?,
         activation: blocks::activation(config, "mamba_hidden_act")?,
         has_bias: config.flag("use_bias")?,
-        has_convolution_bias: config.flag(config.spelling(&["mamba_conv_bias", "use_conv_bias"]))?,
+        has_convolution_bias: config
+            .flag(config.spelling(&["mamba_conv_bias", "use_conv_bias"]))?,
         step_limits: [shortest_step as f32, f32::INFINITY],
         norms_groups: true,
     })
@@ -80,7 +91,8 @@ fn attention(config: &Config) -> Result<Attention> {
 }
 
 fn mlp(config: &Config, module: &str, width_key: &str) -> Result<Mlp> {
-    let plain = Mlp::new(module, config.size(width_key)?, blocks::activation(config, "mlp_hidden_act")?);
+    let plain =
+        Mlp::new(module, config.size(width_key)?, blocks::activation(config, "mlp_hidden_act")?);
     Ok(Mlp { projections: UNGATED, bias: Bias::if_set(config, "mlp_bias", Bias::All)?, ..plain })
 }
 
@@ -93,16 +105,22 @@ struct LatentMixture {
 
 impl LatentMixture {
     fn read(config: &Config) -> Result<Self> {
-        let each = Mlp { bias: Bias::None, ..mlp(config, "mixer.experts", "moe_intermediate_size")? };
+        let each =
+            Mlp { bias: Bias::None, ..mlp(config, "mixer.experts", "moe_intermediate_size")? };
         let count_key = config.spelling(&["num_local_experts", "n_routed_experts"]);
-        let experts = Experts::new(config, each, count_key, "num_experts_per_tok")?.with_grouped_router(config)?;
+        let experts = Experts::new(config, each, count_key, "num_experts_per_tok")?
+            .with_grouped_router(config)?;
         let shared = mlp(config, "mixer.shared_experts", "moe_shared_expert_intermediate_size")?;
         let mixture = Mixture {
             selection_bias: Some("mixer.gate.e_score_correction_bias".into()),
             shared: Some(Mlp { is_shared: true, ..shared }),
             ..Mixture::new("mixer", experts)
         };
-        Ok(Self { mixture, latent_width: config.optional_size("moe_latent_size")?, has_bias: config.flag("mlp_bias")? })
+        Ok(Self {
+            mixture,
+            latent_width: config.optional_size("moe_latent_size")?,
+            has_bias: config.flag("mlp_bias")?,
+        })
     }
 }
 
@@ -110,9 +128,16 @@ impl Block for LatentMixture {
     fn build(&self, model: &mut Builder, input: Value) -> Value {
         let Some(width) = self.latent_width else { return self.mixture.build(model, input) };
         let routing = self.mixture.route(model, input);
-        let latent = model.affine(Role::LatentDown, "mixer.fc1_latent_proj", input, width, self.has_bias);
+        let latent =
+            model.affine(Role::LatentDown, "mixer.fc1_latent_proj", input, width, self.has_bias);
         let routed = self.mixture.experts.mix(model, routing, latent);
-        let routed = model.affine(Role::LatentUp, "mixer.fc2_latent_proj", routed, input.width, self.has_bias);
+        let routed = model.affine(
+            Role::LatentUp,
+            "mixer.fc2_latent_proj",
+            routed,
+            input.width,
+            self.has_bias,
+        );
         self.mixture.add_shared(model, routed, input)
     }
 }
@@ -135,4 +160,55 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
         blocks::pre_norm(model, (Role::MixerNorm, "norm"), &*layers[layer], stream)
     });
     Ok(blocks::norm_and_head(model, "norm_f", stream))
+}
+
+/// Returns the width of a layer's network, or of each of its experts.
+fn describe_feed_forward(config: &Config, has_experts: bool, spec: &mut GgufSpec) -> Result<usize> {
+    let mlp = if has_experts {
+        let LatentMixture { mixture, latent_width, has_bias } = LatentMixture::read(config)?;
+        GgufSpec::ensure(!has_bias, "mlp_bias")?;
+        gguf::describe_router(&mixture, spec)?;
+        spec.size("expert_shared_count", 1);
+        spec.size(
+            "expert_shared_feed_forward_length",
+            config.size("moe_shared_expert_intermediate_size")?,
+        );
+        if let Some(width) = latent_width {
+            spec.size("moe_latent_size", width);
+        }
+        mixture.experts.mlp
+    } else {
+        mlp(config, "mixer", "intermediate_size")?
+    };
+    gguf::assume_activation(&mlp, "mlp_hidden_act", Unary::ReluSquared)?;
+    Ok(mlp.width)
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let kinds = kinds(config)?;
+    let config = &config.with("num_hidden_layers", kinds.len());
+    let has_experts = kinds.contains(&Kind::Experts);
+    GgufSpec::ensure(!has_experts || !kinds.contains(&Kind::Dense), kinds_key(config))?;
+    spec.begin(if has_experts { "nemotron_h_moe" } else { "nemotron_h" });
+    spec.number("attention.layer_norm_epsilon", config.number("layer_norm_epsilon")?);
+    spec.set("rope.scaling.finetuned", false);
+    let attention = attention(config)?;
+    llama::describe_heads(config, &attention, spec)?;
+    gguf::describe_attending_layers(
+        &attention,
+        &Vec::from_iter(kinds.iter().map(|&kind| kind == Kind::Attention)),
+        spec,
+    );
+    let width = describe_feed_forward(config, has_experts, spec)?;
+    let width_of =
+        |kind: &Kind| if matches!(kind, Kind::Dense | Kind::Experts) { width } else { 0 };
+    spec.sizes("feed_forward_length", kinds.iter().map(width_of));
+    // To the original code and to llama.cpp, `time_step_min` matters only before training.
+    let mixer = Mamba2 { step_limits: Mamba2::read_step_limits(config)?, ..mamba(config)? };
+    let keys = gguf::Mamba2Keys {
+        activation: "mamba_hidden_act",
+        bias: "use_bias",
+        convolution_bias: "use_conv_bias",
+    };
+    gguf::describe_mamba2(&mixer, &keys, spec)
 }

@@ -2,12 +2,15 @@
 
 use serde_json::json;
 
-use super::{Family};
-use super::blocks::{self, Attention, Bias, Block, Mlp, QkNorm, Sandwich};
+use super::Family;
+use super::blocks::{self, Attention, Bias, Block, Mlp, QkNorm, Sandwich, gguf};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Rope, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Rope, Scaling, Value};
 
-pub const FAMILY: Family = Family { model_type: "olmo3", wrappers: &[], defaults, build, gguf: None };
+const PERIOD: usize = 4;
+
+pub const FAMILY: Family =
+    Family { model_type: "olmo3", wrappers: &[], defaults, build, gguf: describe };
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -20,7 +23,11 @@ fn defaults() -> serde_json::Value {
 fn attention(config: &Config, slides: bool) -> Result<Attention> {
     let plain = Attention::read_without_rope(config)?;
     // transformers gives the sliding layers the default base, whatever `rope_theta` says.
-    let settings = if slides { config.with("rope_theta", 5e5).sliding_rope_settings("rope_theta") } else { config.full_rope_settings() };
+    let settings = if slides {
+        config.with("rope_theta", 5e5).sliding_rope_settings("rope_theta")
+    } else {
+        config.full_rope_settings()
+    };
     Ok(Attention {
         rope: Some(Rope::read(&settings, plain.head_dim)?),
         sliding_window: config.positions("sliding_window")?.filter(|_| slides),
@@ -30,10 +37,14 @@ fn attention(config: &Config, slides: bool) -> Result<Attention> {
     })
 }
 
+fn sliding_layers(config: &Config) -> Result<Vec<bool>> {
+    blocks::sliding_layers(config, |layer| (layer + 1) % PERIOD != 0)
+}
+
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     model.norms = blocks::plain_norms(config)?;
     let (full, sliding) = (attention(config, false)?, attention(config, true)?);
-    let slides = blocks::sliding_layers(config, |layer| (layer + 1) % 4 != 0)?;
+    let slides = sliding_layers(config)?;
     let mlp = Mlp::read(config)?;
     blocks::decoder(config, model, |model, layer, stream| {
         let attended = if slides[layer] { &sliding } else { &full }.build(model, stream);
@@ -41,4 +52,21 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
         let output = mlp.build(model, stream);
         Sandwich::FEED_FORWARD.close(model, output, stream)
     })
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let full = attention(config, false)?;
+    let unscaled = full.rope.clone().map(|rope| Rope { scaling: Scaling::None, ..rope });
+    GgufSpec::ensure(
+        attention(config, true)?.rope == unscaled,
+        config.spelling(&["rope_parameters", "rope_theta"]),
+    )?;
+    GgufSpec::assume(config, "attention_bias", false)?;
+    gguf::assume_square(&full, spec)?;
+    spec.begin("olmo2");
+    spec.needs_head = true;
+    gguf::describe_mlp(&Mlp::read(config)?, spec)?;
+    gguf::describe_attention(config, &full, spec)?;
+    gguf::describe_window(config, &sliding_layers(config)?, Some(PERIOD), spec)?;
+    gguf::describe_rope(&config.full_rope_settings(), &full, spec)
 }

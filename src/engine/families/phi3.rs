@@ -5,11 +5,10 @@ use serde_json::json;
 use super::Family;
 use super::blocks::{self, Attention, Mlp, Projections, gguf};
 use crate::engine::base::error::Result;
-use crate::engine::math::Unary;
 use crate::engine::spec::{Builder, Config, GgufSpec, Role, Rope, Scaling, Value};
 
 pub const FAMILY: Family =
-    Family { model_type: "phi3", wrappers: &[], defaults, build, gguf: Some(describe) };
+    Family { model_type: "phi3", wrappers: &[], defaults, build, gguf: describe };
 
 fn defaults() -> serde_json::Value {
     json!({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5})
@@ -35,15 +34,18 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     let attention = attention(config)?;
     let projections = Projections::Fused { gate_up: "gate_up_proj", down: "down_proj" };
     let mlp = Mlp { projections, ..Mlp::read(config)? };
-    blocks::decoder(config, model, |model, _, stream| blocks::llama_layer(model, &attention, &mlp, stream))
+    blocks::decoder(config, model, |model, _, stream| {
+        blocks::llama_layer(model, &attention, &mlp, stream)
+    })
 }
 
 fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let attention = attention(config)?;
-    gguf::assume_activation(&Mlp::read(config)?, "hidden_act", Unary::Silu)?;
+    gguf::assume_square(&attention, spec)?;
     spec.begin("phi3");
     spec.names.push((Role::Gate, "ffn_up"));
-    gguf::describe_sizes(config, &attention, spec)?;
+    gguf::describe_mlp(&Mlp::read(config)?, spec)?;
+    gguf::describe_attention(config, &attention, spec)?;
     gguf::warn_of_ignored_window(config, spec)?;
     spec.size("attention.sliding_window", attention.sliding_window.unwrap_or(0));
     let Some(Rope { dims, theta, scaling, .. }) = &attention.rope else { return Ok(()) };

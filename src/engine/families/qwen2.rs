@@ -5,7 +5,6 @@ use serde_json::json;
 use super::Family;
 use super::blocks::{self, Attention, Bias, Mlp, gguf};
 use crate::engine::base::error::Result;
-use crate::engine::math::Unary;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
 pub const FAMILY: Family = Family {
@@ -13,7 +12,7 @@ pub const FAMILY: Family = Family {
     wrappers: &[],
     defaults: || json!({"sliding_window": 4096, "max_window_layers": 28}),
     build,
-    gguf: Some(describe),
+    gguf: describe,
 };
 
 pub fn build(config: &Config, model: &mut Builder) -> Result<Value> {
@@ -24,7 +23,8 @@ pub fn build(config: &Config, model: &mut Builder) -> Result<Value> {
 pub fn build_with(config: &Config, model: &mut Builder, attention: &Attention) -> Result<Value> {
     model.norms = blocks::plain_norms(config)?;
     let mlp = Mlp::read(config)?;
-    let window = if config.flag("use_sliding_window")? { config.positions("sliding_window")? } else { None };
+    let window =
+        if config.flag("use_sliding_window")? { config.positions("sliding_window")? } else { None };
     let first = config.optional_size("max_window_layers")?.unwrap_or(0);
     let slides = blocks::sliding_layers(config, |layer| layer >= first)?;
     blocks::decoder(config, model, |model, layer, stream| {
@@ -34,18 +34,23 @@ pub fn build_with(config: &Config, model: &mut Builder, attention: &Attention) -
 }
 
 fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    let attention = Attention::read(config)?;
-    if attention.heads * attention.head_dim != spec.model.hidden {
-        return Err(GgufSpec::ignored("head_dim"));
-    }
-    describe_as("qwen2", config, spec)
+    spec.begin("qwen2");
+    describe_layers(config, spec)
 }
 
-pub fn describe_as(architecture: &str, config: &Config, spec: &mut GgufSpec) -> Result<()> {
+pub fn describe_layers(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let attention = Attention::read(config)?;
-    gguf::assume_activation(&Mlp::read(config)?, "hidden_act", Unary::Silu)?;
+    gguf::assume_square(&attention, spec)?;
+    gguf::describe_mlp(&Mlp::read(config)?, spec)?;
+    describe_attention(config, &attention, spec)
+}
+
+pub fn describe_attention(
+    config: &Config,
+    attention: &Attention,
+    spec: &mut GgufSpec,
+) -> Result<()> {
     GgufSpec::assume(config, "use_sliding_window", false)?;
-    spec.begin(architecture);
-    gguf::describe_sizes(config, &attention, spec)?;
-    gguf::describe_rope(&config.rope_settings(), &attention, spec)
+    gguf::describe_attention(config, attention, spec)?;
+    gguf::describe_rope(&config.rope_settings(), attention, spec)
 }

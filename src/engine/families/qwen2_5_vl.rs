@@ -2,9 +2,18 @@
 
 use serde_json::json;
 
+use super::blocks::{Attention, gguf};
 use super::{Family, Wrapper, qwen2};
+use crate::engine::base::error::Result;
+use crate::engine::spec::{Config, GgufSpec};
 
-pub const FAMILY: Family = Family { model_type: "qwen2_5_vl_text", wrappers: &[Wrapper { model_type: "qwen2_5_vl", ties_head: false }], defaults, build: qwen2::build, gguf: None };
+pub const FAMILY: Family = Family {
+    model_type: "qwen2_5_vl_text",
+    wrappers: &[Wrapper { model_type: "qwen2_5_vl", ties_head: false }],
+    defaults,
+    build: qwen2::build,
+    gguf: describe,
+};
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -13,4 +22,11 @@ fn defaults() -> serde_json::Value {
         "rope_theta": 1e6,
         "sliding_window": 4096,
     })
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    spec.begin("qwen2vl");
+    qwen2::describe_layers(config, spec)?;
+    let sections = gguf::Sections::Consecutive([16, 24, 24]);
+    gguf::describe_sections(&config.rope_settings(), &Attention::read(config)?, sections, spec)
 }

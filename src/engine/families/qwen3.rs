@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::blocks::{Attention, Bias, QkNorm};
+use super::blocks::{Attention, Bias, Mlp, QkNorm, gguf};
 use super::{Family, qwen2};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
@@ -12,7 +12,7 @@ pub const FAMILY: Family = Family {
     wrappers: &[],
     defaults: || json!({"head_dim": 128, "sliding_window": 4096, "max_window_layers": 28}),
     build,
-    gguf: Some(describe),
+    gguf: describe,
 };
 
 pub fn attention(config: &Config) -> Result<Attention> {
@@ -25,6 +25,12 @@ pub fn build(config: &Config, model: &mut Builder) -> Result<Value> {
 }
 
 fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    spec.begin("qwen3");
+    gguf::describe_mlp(&Mlp::read(config)?, spec)?;
+    describe_attention(config, spec)
+}
+
+pub fn describe_attention(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     GgufSpec::assume(config, "attention_bias", false)?;
-    qwen2::describe_as("qwen3", config, spec)
+    qwen2::describe_attention(config, &attention(config)?, spec)
 }

@@ -2,12 +2,18 @@
 
 use serde_json::json;
 
+use super::blocks::{self, Attention, Bias, Block, DeltaNet, Gate, Mlp, QkNorm, gguf};
 use super::{Family, Wrapper};
-use super::blocks::{self, Attention, Bias, Block, DeltaNet, Gate, Mlp, QkNorm};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Norms, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Role, Value};
 
-pub const FAMILY: Family = Family { model_type: "qwen3_5_text", wrappers: &[Wrapper { model_type: "qwen3_5", ties_head: false }], defaults, build, gguf: None };
+pub const FAMILY: Family = Family {
+    model_type: "qwen3_5_text",
+    wrappers: &[Wrapper { model_type: "qwen3_5", ties_head: false }],
+    defaults,
+    build,
+    gguf: describe,
+};
 
 /// Its relatives have the same.
 pub fn defaults() -> serde_json::Value {
@@ -36,7 +42,8 @@ impl Mixers {
     pub fn read(config: &Config) -> Result<Self> {
         config.require("attn_output_gate", true)?;
         let interval = config.size("full_attention_interval")?;
-        let kinds = [("linear_attention", false), ("full_attention", true), ("indexed_attention", true)];
+        let kinds =
+            [("linear_attention", false), ("full_attention", true), ("indexed_attention", true)];
         Ok(Self {
             attention: Attention {
                 bias: Bias::if_set(config, "attention_bias", Bias::All)?,
@@ -54,7 +61,12 @@ impl Mixers {
     }
 
     /// `feed_forward` gives each layer's.
-    pub fn build_model<'a>(&self, config: &Config, model: &mut Builder, feed_forward: impl Fn(usize) -> &'a dyn Block) -> Result<Value> {
+    pub fn build_model<'a>(
+        &self,
+        config: &Config,
+        model: &mut Builder,
+        feed_forward: impl Fn(usize) -> &'a dyn Block,
+    ) -> Result<Value> {
         if !config.is_usual("output_gate_type", "swish") {
             config.require("output_gate_type", "silu")?;
         }
@@ -63,9 +75,46 @@ impl Mixers {
             blocks::llama_layer(model, self.of_layer(layer), feed_forward(layer), stream)
         })
     }
+
+    pub fn describe(&self, config: &Config, spec: &mut GgufSpec) -> Result<()> {
+        GgufSpec::assume(config, "attention_bias", false)?;
+        // Older builds of llama.cpp read only the interval.
+        let interval = self.attends.iter().take_while(|&&attends| !attends).count() + 1;
+        let is_periodic =
+            (1..).zip(&self.attends).all(|(layer, &attends)| attends == (layer % interval == 0));
+        GgufSpec::ensure(is_periodic, "layer_types")?;
+        spec.size("full_attention_interval", interval);
+        spec.set(
+            "attention.recurrent_layers",
+            Vec::from_iter(self.attends.iter().map(|attends| !attends)),
+        );
+        spec.names.push((Role::FeedForwardNorm, "post_attention_norm"));
+        let settings = config.rope_settings();
+        gguf::describe_attention(config, &self.attention, spec)?;
+        gguf::describe_partial_rope(&settings, &self.attention, spec)?;
+        gguf::describe_delta_net(&self.delta_net, spec)?;
+        // Qwen3-Next sees no images, and llama.cpp takes its heads as they are stored.
+        if self.delta_net.is_fused {
+            spec.names.push((Role::DeltaRate, "ssm_ba"));
+            return Ok(());
+        }
+        gguf::tile_value_heads(&self.delta_net, spec);
+        gguf::describe_sections(
+            &settings,
+            &self.attention,
+            gguf::Sections::Interleaved([11, 11, 10]),
+            spec,
+        )
+    }
 }
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     let mlp = Mlp::read(config)?;
     Mixers::read(config)?.build_model(config, model, |_| &mlp)
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    spec.begin("qwen35");
+    gguf::describe_mlp(&Mlp::read(config)?, spec)?;
+    Mixers::read(config)?.describe(config, spec)
 }

@@ -1,11 +1,17 @@
 //! Qwen3.5 with experts, and a gated shared one.
 
-use super::{Family, Wrapper, qwen3_5, qwen3_moe};
 use super::blocks::{Mixture, Mlp};
+use super::{Family, Wrapper, qwen3_5, qwen3_moe};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family = Family { model_type: "qwen3_5_moe_text", wrappers: &[Wrapper { model_type: "qwen3_5_moe", ties_head: false }], defaults: qwen3_5::defaults, build, gguf: None };
+pub const FAMILY: Family = Family {
+    model_type: "qwen3_5_moe_text",
+    wrappers: &[Wrapper { model_type: "qwen3_5_moe", ties_head: false }],
+    defaults: qwen3_5::defaults,
+    build,
+    gguf: describe,
+};
 
 pub fn mixture(config: &Config) -> Result<Mixture> {
     let routed = qwen3_moe::mixture(config)?;
@@ -21,4 +27,10 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     config.require("norm_topk_prob", true)?;
     let mixture = mixture(&config.with("norm_topk_prob", true))?;
     qwen3_5::Mixers::read(config)?.build_model(config, model, |_| &mixture)
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    spec.begin("qwen35moe");
+    qwen3_moe::describe_mixture(config, &mixture(&config.with("norm_topk_prob", true))?, spec)?;
+    qwen3_5::Mixers::read(config)?.describe(config, spec)
 }

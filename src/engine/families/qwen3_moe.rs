@@ -2,12 +2,19 @@
 
 use serde_json::json;
 
+use super::blocks::{self, Block, Experts, Mixture, Mlp, gguf};
 use super::{Family, qwen3};
-use super::blocks::{self, Block, Experts, Mixture, Mlp};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Value};
+use crate::engine::math::Unary;
+use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family = Family { model_type: "qwen3_moe", wrappers: &[], defaults: || json!({"sliding_window": 4096}), build, gguf: None };
+pub const FAMILY: Family = Family {
+    model_type: "qwen3_moe",
+    wrappers: &[],
+    defaults: || json!({"sliding_window": 4096}),
+    build,
+    gguf: describe,
+};
 
 /// A mixture, but for the layers that the configuration keeps dense.
 pub struct FeedForwards {
@@ -17,9 +24,15 @@ pub struct FeedForwards {
 
 impl FeedForwards {
     pub fn read(config: &Config, mixture: Mixture) -> Result<Self> {
-        let listed = config.list("mlp_only_layers", |layer| Some(layer.as_u64()? as usize))?.unwrap_or_default();
+        let listed = config
+            .list("mlp_only_layers", |layer| Some(layer.as_u64()? as usize))?
+            .unwrap_or_default();
         let step = config.with_default("decoder_sparse_step", 1).size("decoder_sparse_step")?;
-        let dense = |layer| (listed.contains(&layer) || (layer + 1) % step != 0).then(|| Mlp::read(config)).transpose();
+        let dense = |layer| {
+            (listed.contains(&layer) || (layer + 1) % step != 0)
+                .then(|| Mlp::read(config))
+                .transpose()
+        };
         Ok(Self { mixture, dense: (0..config.layer_count()?).map(dense).collect::<Result<_>>()? })
     }
 
@@ -36,10 +49,39 @@ pub fn mixture(config: &Config) -> Result<Mixture> {
 
 pub fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     model.norms = blocks::plain_norms(config)?;
-    let window = if config.flag("use_sliding_window")? { config.positions("sliding_window")? } else { None };
+    let window =
+        if config.flag("use_sliding_window")? { config.positions("sliding_window")? } else { None };
     let attention = qwen3::attention(config)?.with_window(window);
     let feed_forwards = FeedForwards::read(config, mixture(config)?)?;
     blocks::decoder(config, model, |model, layer, stream| {
         blocks::llama_layer(model, &attention, feed_forwards.of_layer(layer), stream)
     })
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    spec.begin("qwen3moe");
+    describe_layers(config, spec)
+}
+
+pub fn describe_layers(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    assume_no_dense_layers(config)?;
+    describe_mixture(config, &mixture(config)?, spec)?;
+    qwen3::describe_attention(config, spec)
+}
+
+pub fn assume_no_dense_layers(config: &Config) -> Result<()> {
+    GgufSpec::assume(config, "mlp_only_layers", json!([]))?;
+    GgufSpec::assume(config, "decoder_sparse_step", 1)
+}
+
+pub fn describe_mixture(config: &Config, mixture: &Mixture, spec: &mut GgufSpec) -> Result<()> {
+    GgufSpec::ensure(mixture.experts.router.normalizes, "norm_topk_prob")?;
+    gguf::assume_activation(&mixture.experts.mlp, "hidden_act", Unary::Silu)?;
+    if let Some(width) = config.optional_size("intermediate_size")? {
+        spec.size("feed_forward_length", width);
+    }
+    if let Some(shared) = &mixture.shared {
+        spec.size("expert_shared_feed_forward_length", shared.width);
+    }
+    gguf::describe_experts(&mixture.experts, spec)
 }

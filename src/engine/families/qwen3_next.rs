@@ -2,13 +2,31 @@
 
 use super::{Family, qwen3_5, qwen3_5_moe, qwen3_moe};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family = Family { model_type: "qwen3_next", wrappers: &[], defaults: qwen3_5::defaults, build, gguf: None };
+pub const FAMILY: Family = Family {
+    model_type: "qwen3_next",
+    wrappers: &[],
+    defaults: qwen3_5::defaults,
+    build,
+    gguf: describe,
+};
 
-fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+fn mixers(config: &Config) -> Result<qwen3_5::Mixers> {
     let mut mixers = qwen3_5::Mixers::read(config)?;
     mixers.delta_net.is_fused = true;
+    Ok(mixers)
+}
+
+fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    let mixers = mixers(config)?;
     let feed_forwards = qwen3_moe::FeedForwards::read(config, qwen3_5_moe::mixture(config)?)?;
     mixers.build_model(config, model, |layer| feed_forwards.of_layer(layer))
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    spec.begin("qwen3next");
+    qwen3_moe::assume_no_dense_layers(config)?;
+    qwen3_moe::describe_mixture(config, &qwen3_5_moe::mixture(config)?, spec)?;
+    mixers(config)?.describe(config, spec)
 }

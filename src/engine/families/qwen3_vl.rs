@@ -2,13 +2,35 @@
 
 use serde_json::json;
 
+use super::blocks::{Mlp, gguf};
 use super::{Family, Wrapper, qwen3};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family = Family { model_type: "qwen3_vl_text", wrappers: &[Wrapper { model_type: "qwen3_vl", ties_head: false }], defaults: || json!({"head_dim": 128, "rope_theta": 5e5}), build, gguf: None };
+pub const FAMILY: Family = Family {
+    model_type: "qwen3_vl_text",
+    wrappers: &[Wrapper { model_type: "qwen3_vl", ties_head: false }],
+    defaults: || json!({"head_dim": 128, "rope_theta": 5e5}),
+    build,
+    gguf: describe,
+};
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     config.require("use_sliding_window", false)?;
     qwen3::build(config, model)
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    spec.begin("qwen3vl");
+    gguf::describe_mlp(&Mlp::read(config)?, spec)?;
+    qwen3::describe_attention(config, spec)?;
+    describe_image_input(config, spec)
+}
+
+/// What llama.cpp needs to pair the file with a vision tower from elsewhere.
+pub fn describe_image_input(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let tapped = spec.file["vision_config"]["deepstack_visual_indexes"].as_array();
+    spec.size("n_deepstack_layers", tapped.map_or(0, Vec::len));
+    let sections = gguf::Sections::Interleaved([24, 20, 20]);
+    gguf::describe_sections(&config.rope_settings(), &qwen3::attention(config)?, sections, spec)
 }

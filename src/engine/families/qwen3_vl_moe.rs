@@ -2,14 +2,26 @@
 
 use serde_json::json;
 
-use super::{Family, Wrapper, qwen3_moe};
+use super::{Family, Wrapper, qwen3_moe, qwen3_vl};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family = Family { model_type: "qwen3_vl_moe_text", wrappers: &[Wrapper { model_type: "qwen3_vl_moe", ties_head: false }], defaults: || json!({"rope_theta": 5e5}), build, gguf: None };
+pub const FAMILY: Family = Family {
+    model_type: "qwen3_vl_moe_text",
+    wrappers: &[Wrapper { model_type: "qwen3_vl_moe", ties_head: false }],
+    defaults: || json!({"rope_theta": 5e5}),
+    build,
+    gguf: describe,
+};
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     config.require("use_sliding_window", false)?;
     config.require("norm_topk_prob", true)?;
     qwen3_moe::build(&config.with("norm_topk_prob", true), model)
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    spec.begin("qwen3vlmoe");
+    qwen3_moe::describe_layers(&config.with("norm_topk_prob", true), spec)?;
+    qwen3_vl::describe_image_input(config, spec)
 }

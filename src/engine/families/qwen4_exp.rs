@@ -1,17 +1,26 @@
 //! Qwen4: Qwen3.5 with experts, several residual streams, hashed n-grams and sparse attention.
-//! 
+//!
 //! The indexer of sparse attention keeps every token until a text outgrows its budget. So it is not
 //! run, and sequences stay within that budget.
 
 use serde_json::json;
 
-use super::{Family, Wrapper, qwen3_5, qwen3_5_moe};
 use super::blocks::{self, Block, MAX_TAPS};
+use super::{Family, Wrapper, qwen3_5, qwen3_5_moe, qwen3_moe};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Runs, Unary};
-use crate::engine::spec::{Builder, Config, Ngrams, Norms, Role, Site, StreamsPart, Value};
+use crate::engine::spec::{
+    Builder, Config, GgufSpec, Ngrams, Norms, Op, Role, Site, StreamsPart, Value,
+};
+use crate::engine::tensor::Transform;
 
-pub const FAMILY: Family = Family { model_type: "qwen4_exp_text", wrappers: &[Wrapper { model_type: "qwen4_exp", ties_head: false }], defaults, build, gguf: None };
+pub const FAMILY: Family = Family {
+    model_type: "qwen4_exp_text",
+    wrappers: &[Wrapper { model_type: "qwen4_exp", ties_head: false }],
+    defaults,
+    build,
+    gguf: describe,
+};
 
 fn defaults() -> serde_json::Value {
     let own = json!({
@@ -29,6 +38,8 @@ fn defaults() -> serde_json::Value {
 
 const MAX_NGRAM_SIZE: usize = 16;
 const MAX_NGRAM_PARTS: usize = 4096;
+const MAX_GGUF_NGRAM_SIZE: usize = 8;
+const MAX_GGUF_NGRAM_HEADS: usize = 64;
 
 /// Parallel residual streams. Each block reads a gated mean of them, and adds to each its own share.
 struct Streams {
@@ -44,25 +55,50 @@ impl Streams {
     }
 
     /// Returns the mean, and the normalized streams.
-    fn read(&self, model: &mut Builder, (site, module): (Site, &str), streams: Value) -> (Value, Value) {
+    fn read(
+        &self,
+        model: &mut Builder,
+        (site, module): (Site, &str),
+        streams: Value,
+    ) -> (Value, Value) {
         let role = |part| Role::Streams(site, part);
         let share = (self.count as f64).recip();
-        let normed = Self::norm(model, role(StreamsPart::Norm), &format!("{module}.hc_norm"), streams);
-        let low = model.linear(role(StreamsPart::Down), &format!("{module}.input_mix_weight_down"), normed, self.rank);
+        let normed =
+            Self::norm(model, role(StreamsPart::Norm), &format!("{module}.hc_norm"), streams);
+        let low = model.linear(
+            role(StreamsPart::Down),
+            &format!("{module}.input_mix_weight_down"),
+            normed,
+            self.rank,
+        );
         let low = model.scale(low, share);
         let low = model.map(low, Unary::Silu);
-        let gates = model.linear(role(StreamsPart::Up), &format!("{module}.input_mix_weight_up"), low, streams.width);
+        let gates = model.linear(
+            role(StreamsPart::Up),
+            &format!("{module}.input_mix_weight_up"),
+            low,
+            streams.width,
+        );
         let gated = model.gate(Unary::Sigmoid, gates, normed);
         let sum = model.rearrange(gated, Runs::Sum { run: model.hidden(), times: self.count });
         (model.scale(sum, share), normed)
     }
 
-    fn around(&self, model: &mut Builder, (site, module): (Site, &str), block: &dyn Block, streams: Value) -> Value {
+    fn around(
+        &self,
+        model: &mut Builder,
+        (site, module): (Site, &str),
+        block: &dyn Block,
+        streams: Value,
+    ) -> Value {
         let (input, normed) = self.read(model, (site, module), streams);
         let role = Role::Streams(site, StreamsPart::Inject);
-        let shares = model.linear(role, &format!("{module}.block_inject_weight"), normed, self.count);
-        let functions = [Unary::Scale((self.count as f32).recip()), Unary::Sigmoid, Unary::Scale(2.0)];
-        let shares = functions.into_iter().fold(shares, |shares, function| model.map(shares, function));
+        let shares =
+            model.linear(role, &format!("{module}.block_inject_weight"), normed, self.count);
+        let functions =
+            [Unary::Scale((self.count as f32).recip()), Unary::Sigmoid, Unary::Scale(2.0)];
+        let shares =
+            functions.into_iter().fold(shares, |shares, function| model.map(shares, function));
         let output = block.build(model, input);
         let copies = model.tile(output, self.count);
         let injected = model.multiply(copies, shares);
@@ -94,14 +130,23 @@ impl NgramEmbedding {
             return Err(config.refuse("ple_embed_dim"));
         }
         let ends = config.get("eos_token_id");
-        let end_of_text = ends.as_u64().or(ends[0].as_u64()).ok_or_else(|| config.refuse("eos_token_id"))? as u32;
-        let parts = config.size_up_to("split_ngram_parts", MAX_NGRAM_PARTS / layers.len().min(MAX_NGRAM_PARTS))?;
+        let end_of_text =
+            ends.as_u64().or(ends[0].as_u64()).ok_or_else(|| config.refuse("eos_token_id"))? as u32;
+        let parts = config
+            .size_up_to("split_ngram_parts", MAX_NGRAM_PARTS / layers.len().min(MAX_NGRAM_PARTS))?;
         let taps = config.size_up_to("ple_conv_kernel_size", MAX_TAPS)?;
         Ok(Some(Self { layers, longest, heads, width, parts, taps, end_of_text }))
     }
 
     fn look_up(&self, model: &mut Builder) -> Value {
-        let mut integers = |name, count| model.weight(Role::NgramHash, &format!("ple.ple_embedding.{name}"), &[count], Vec::new());
+        let mut integers = |name, count| {
+            model.weight(
+                Role::NgramHash,
+                &format!("ple.ple_embedding.{name}"),
+                &[count],
+                Vec::new(),
+            )
+        };
         let ngrams = Ngrams {
             longest: self.longest,
             multipliers: integers("layer_multipliers", self.longest),
@@ -116,7 +161,8 @@ impl NgramEmbedding {
         }
         // The stored sizes and offsets say which rows there have to be.
         let declare = |name: &String| {
-            let rows = model.stored_shape(name).and_then(<[u64]>::first).map_or(1, |&rows| rows as usize);
+            let rows =
+                model.stored_shape(name).and_then(<[u64]>::first).map_or(1, |&rows| rows as usize);
             model.weight(Role::NgramEmbedding, name, &[rows, self.width / self.heads], Vec::new())
         };
         let parts = names.iter().map(declare).collect();
@@ -132,29 +178,101 @@ impl NgramEmbedding {
         let queries = Streams::norm(model, Role::NgramQueryNorm, "ple.norm_query", streams);
         let products = model.multiply(keys, queries);
         let scores = model.rearrange(products, Runs::Sum { run: 1, times: hidden });
-        let functions = [Unary::Scale((hidden as f32).sqrt().recip()), Unary::SignedSqrt, Unary::Sigmoid];
-        let shares = functions.into_iter().fold(scores, |scores, function| model.map(scores, function));
+        let functions =
+            [Unary::Scale((hidden as f32).sqrt().recip()), Unary::SignedSqrt, Unary::Sigmoid];
+        let shares =
+            functions.into_iter().fold(scores, |scores, function| model.map(scores, function));
         let copies = model.tile(values, shares.width);
         let gated = model.multiply(copies, shares);
         let normed = Streams::norm(model, Role::NgramConvolutionNorm, "ple.norm_conv", gated);
-        let mixed = model.convolve(Role::NgramConvolution, "ple.conv1d", normed, self.taps, self.longest);
+        let mixed =
+            model.convolve(Role::NgramConvolution, "ple.conv1d", normed, self.taps, self.longest);
         let mixed = model.map(mixed, Unary::Silu);
         let output = model.add(mixed, gated);
         model.add(output, streams)
     }
+
+    fn describe(&self, attends: &[bool], spec: &mut GgufSpec) -> Result<()> {
+        // llama.cpp has room for one such embedding, in a layer with a delta net.
+        let layer = self.layers[0].wrapping_sub(1);
+        GgufSpec::ensure(
+            self.layers.len() == 1 && attends.get(layer) == Some(&false),
+            "ple_layer_ids",
+        )?;
+        GgufSpec::ensure(self.width == spec.model.hidden, "ple_embed_dim")?;
+        GgufSpec::ensure(self.longest <= MAX_GGUF_NGRAM_SIZE, "ngram_size")?;
+        GgufSpec::ensure(self.heads <= MAX_GGUF_NGRAM_HEADS, "heads_per_ngram")?;
+        spec.sizes("ple.layers", [layer]);
+        spec.size("ple.ngram_size", self.longest);
+        spec.size("ple.heads_per_ngram", self.heads / (self.longest - 1));
+        spec.size("ple.conv_kernel", self.taps);
+        spec.set("ple.eos_token_id", self.end_of_text);
+        if let Some(id) = spec.file["image_token_id"].as_u64() {
+            spec.set("ple.image_token_id", id as u32);
+        }
+        spec.size("embedding_length_per_layer_input", self.width / self.heads);
+        for ngrams in spec.model.steps().filter_map(|step| match &step.op {
+            Op::ReadRows { ngrams, .. } => ngrams.as_ref(),
+            _ => None,
+        }) {
+            spec.listed.extend([
+                (ngrams.multipliers, "ple.layer_multipliers"),
+                (ngrams.offsets, "ple.head_offsets"),
+                (ngrams.sizes, "ple.head_vocab_sizes"),
+            ]);
+        }
+        Ok(())
+    }
 }
 
-/// Its width, and its heads'.
-fn read_indexer(config: &Config) -> Result<(usize, usize)> {
-    let head_dim = config.head_size("indexer_head_dim")?;
-    Ok(((config.size("indexer_n_heads")? + config.size("indexer_kv_heads")?) * head_dim, head_dim))
+struct Indexer {
+    heads: usize,
+    key_heads: usize,
+    head_dim: usize,
 }
 
-fn declare_indexer(model: &mut Builder, (width, head_dim): (usize, usize)) {
-    let shape = [width, model.hidden()];
-    model.weight(Role::Indexer, "self_attn.indexer.index_qk_proj.weight", &shape, Vec::new());
-    model.declare_gains(Role::IndexerQueryNorm, "self_attn.indexer.q_layernorm", head_dim);
-    model.declare_gains(Role::IndexerKeyNorm, "self_attn.indexer.k_layernorm", head_dim);
+impl Indexer {
+    fn read(config: &Config) -> Result<Self> {
+        Ok(Self {
+            heads: config.size("indexer_n_heads")?,
+            key_heads: config.size("indexer_kv_heads")?,
+            head_dim: config.head_size("indexer_head_dim")?,
+        })
+    }
+
+    /// One matrix has the queries' rows, and then the keys'.
+    fn declare(&self, model: &mut Builder) {
+        let queries = self.heads * self.head_dim;
+        let all = queries + self.key_heads * self.head_dim;
+        for (role, rows) in [(Role::IndexerQuery, 0..queries), (Role::IndexerKey, queries..all)] {
+            let part =
+                Transform::Slice { axis: 0, range: rows.start as u64..rows.end as u64, step: 1 };
+            model.weight(
+                role,
+                "self_attn.indexer.index_qk_proj.weight",
+                &[all, model.hidden()],
+                vec![part],
+            );
+        }
+        model.declare_gains(Role::IndexerQueryNorm, "self_attn.indexer.q_layernorm", self.head_dim);
+        model.declare_gains(Role::IndexerKeyNorm, "self_attn.indexer.k_layernorm", self.head_dim);
+    }
+
+    fn describe(&self, config: &Config, attends: &[bool], spec: &mut GgufSpec) -> Result<()> {
+        const RATIO: &str = "indexer_compress_ratio";
+        let budget = config.size("indexer_budget")?;
+        let ratio = config.divisor_of(RATIO, budget)?;
+        GgufSpec::ensure(ratio > 1, RATIO)?;
+        GgufSpec::ensure(self.key_heads == 1, "indexer_kv_heads")?;
+        spec.size("attention.indexer.head_count", self.heads);
+        spec.size("attention.indexer.key_length", self.head_dim);
+        spec.size("attention.indexer.top_k", budget);
+        spec.sizes(
+            "attention.compress_ratios",
+            attends.iter().map(|&attends| if attends { ratio } else { 0 }),
+        );
+        Ok(())
+    }
 }
 
 fn mixers(config: &Config) -> Result<qwen3_5::Mixers> {
@@ -170,22 +288,42 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     model.norms = Norms { adds_one: true, ..blocks::plain_norms(config)? };
     let mixers = mixers(config)?;
     let mixture = qwen3_5_moe::mixture(config)?;
-    let streams = Streams { count: config.size_up_to("hc_count", 64)?, rank: config.size("hc_lowrank")? };
+    let streams =
+        Streams { count: config.size_up_to("hc_count", 64)?, rank: config.size("hc_lowrank")? };
     let ngrams = NgramEmbedding::read(config)?;
-    let indexer = read_indexer(config)?;
+    let indexer = Indexer::read(config)?;
     model.limit_length(config.size("indexer_budget")?);
     let embedded = model.embed("embed_tokens");
     let copies = model.tile(embedded, streams.count);
     let last = model.layers(config.layer_count()?, copies, |model, layer, mut all| {
-        if let Some(ngrams) = ngrams.as_ref().filter(|ngrams| ngrams.layers.contains(&(layer + 1))) {
+        if let Some(ngrams) = ngrams.as_ref().filter(|ngrams| ngrams.layers.contains(&(layer + 1)))
+        {
             all = ngrams.add_to(model, all);
         }
         if mixers.attends[layer] {
-            declare_indexer(model, indexer);
+            indexer.declare(model);
         }
-        let all = streams.around(model, (Site::Mixer, "attn_hyper_connection"), mixers.of_layer(layer), all);
+        let all = streams.around(
+            model,
+            (Site::Mixer, "attn_hyper_connection"),
+            mixers.of_layer(layer),
+            all,
+        );
         streams.around(model, (Site::FeedForward, "mlp_hyper_connection"), &mixture, all)
     });
     let (mean, _) = streams.read(model, (Site::Head, "hyper_connection_mixer"), last);
     Ok(model.head(mean))
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let mixers = mixers(config)?;
+    GgufSpec::ensure(mixers.delta_net.output_gate == Unary::Sigmoid, "output_gate_type")?;
+    GgufSpec::ensure(config.size("hc_count")? > 1, "hc_count")?;
+    spec.begin("qwen4exp");
+    spec.size("hyper_connection.count", config.size("hc_count")?);
+    spec.size("hyper_connection.low_rank", config.size("hc_lowrank")?);
+    mixers.describe(config, spec)?;
+    qwen3_moe::describe_mixture(config, &qwen3_5_moe::mixture(config)?, spec)?;
+    Indexer::read(config)?.describe(config, &mixers.attends, spec)?;
+    NgramEmbedding::read(config)?.map_or(Ok(()), |ngrams| ngrams.describe(&mixers.attends, spec))
 }

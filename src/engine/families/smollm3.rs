@@ -2,12 +2,13 @@
 
 use serde_json::json;
 
-use super::{Family};
-use super::blocks::{self, Attention, Bias, Mlp};
+use super::blocks::{self, Attention, Bias, Mlp, gguf};
+use super::{Family, llama};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, Value};
+use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family = Family { model_type: "smollm3", wrappers: &[], defaults, build, gguf: None };
+pub const FAMILY: Family =
+    Family { model_type: "smollm3", wrappers: &[], defaults, build, gguf: describe };
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -20,20 +21,50 @@ fn defaults() -> serde_json::Value {
 /// Despite the setting's name, a 1 marks a layer that has RoPE.
 fn rotating_layers(config: &Config) -> Result<Vec<bool>> {
     let interval = config.size("no_rope_layer_interval")?;
-    config.by_layer("no_rope_layers", |mark| Some(mark.as_u64()? != 0), |layer| (layer + 1) % interval != 0)
+    config.by_layer(
+        "no_rope_layers",
+        |mark| Some(mark.as_u64()? != 0),
+        |layer| (layer + 1) % interval != 0,
+    )
+}
+
+fn sliding_layers(config: &Config) -> Result<Vec<bool>> {
+    let rotates = rotating_layers(config)?;
+    let uses_window = config.flag("use_sliding_window")?;
+    blocks::sliding_layers(config, |layer| uses_window && !rotates[layer])
 }
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     model.norms = blocks::plain_norms(config)?;
-    let attention = Attention { bias: Bias::if_set(config, "attention_bias", Bias::All)?, ..Attention::read(config)? };
+    let attention = Attention {
+        bias: Bias::if_set(config, "attention_bias", Bias::All)?,
+        ..Attention::read(config)?
+    };
     let mlp = Mlp { bias: Bias::if_set(config, "mlp_bias", Bias::All)?, ..Mlp::read(config)? };
     let rotates = rotating_layers(config)?;
-    let uses_window = config.flag("use_sliding_window")?;
-    let slides = blocks::sliding_layers(config, |layer| uses_window && !rotates[layer])?;
+    let slides = sliding_layers(config)?;
     let window = config.positions("sliding_window")?;
     blocks::decoder(config, model, |model, layer, stream| {
         let rope = attention.rope.clone().filter(|_| rotates[layer]);
-        let attention = Attention { rope, ..attention.with_window(window.filter(|_| slides[layer])) };
+        let attention =
+            Attention { rope, ..attention.with_window(window.filter(|_| slides[layer])) };
         blocks::llama_layer(model, &attention, &mlp, stream)
     })
+}
+
+fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let is_usual =
+        (1..).zip(rotating_layers(config)?).all(|(layer, rotates)| rotates == (layer % 4 != 0));
+    GgufSpec::ensure(is_usual, config.spelling(&["no_rope_layers", "no_rope_layer_interval"]))?;
+    GgufSpec::ensure(
+        !sliding_layers(config)?.contains(&true) || !config.has("sliding_window"),
+        "sliding_window",
+    )?;
+    GgufSpec::assume(config, "attention_bias", false)?;
+    GgufSpec::assume(config, "mlp_bias", false)?;
+    let attention = Attention::read(config)?;
+    spec.begin("smollm3");
+    gguf::describe_mlp(&Mlp::read(config)?, spec)?;
+    llama::describe_heads(config, &attention, spec)?;
+    gguf::describe_rope(&config.rope_settings(), &attention, spec)
 }

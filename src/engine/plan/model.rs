@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use safetensors::Dtype;
+
 use super::Plan;
 use crate::engine::base::error::{Error, Fault, Result, invalid};
-use crate::engine::base::names;
+use crate::engine::base::{Reason, names};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::model::{Model, Sequences, Tokenizer};
 use crate::engine::options::{CalibrationText, MIN_LENGTH, Options, Text};
@@ -173,7 +175,10 @@ impl PlannedModel {
 
     /// A format may store either of a tied pair, and leave out the other.
     fn find_stored(&self, target: &dyn Target, tensors: &[PlannedTensor]) -> Result<Vec<Stored>> {
-        let written = tensors.iter().enumerate().filter(|(_, planned)| planned.is_written());
+        let is_kept = |planned: &PlannedTensor| {
+            planned.is_written() || planned.reason == Some(Reason::InMetadata)
+        };
+        let written = tensors.iter().enumerate().filter(|(_, planned)| is_kept(planned));
         let by_name: HashMap<_, _> = written.map(|(index, p)| (&p.tensor.name, index)).collect();
         let find = |place: &Place| {
             Some(Stored { index: *by_name.get(&place.tensor)?, place: place.clone() })
@@ -197,8 +202,10 @@ impl PlannedModel {
             .because(format!("the model cannot run without {missing}, which the rules drop")))
     }
 
-    /// The model that the written files hold.
+    /// The model that the written files hold. Integers are never changed, but may be no tensors there.
     pub fn result(&self, written: &Checkpoint) -> Result<Model> {
-        self.original.with_weights(self.stored.iter().map(|stored| &stored.place), &written.tensors)
+        let integers = self.original.weights.iter().filter(|weight| weight.dtype == Dtype::I64);
+        let tensors = Vec::from_iter(integers.chain(&written.tensors).cloned());
+        self.original.with_weights(self.stored.iter().map(|stored| &stored.place), &tensors)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use serde_json::Value;
 
-use super::{Config, ModelSpec, Role, Weight, unsupported};
+use super::{Config, ModelSpec, Op, Role, Weight, WeightId, unsupported};
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::containers::gguf::{Encode, Metadata};
@@ -15,31 +15,49 @@ use crate::engine::tensor::{Tensor, Transform};
 /// A family fills it in once the checkpoint's shapes have been checked.
 pub struct GgufSpec<'a> {
     pub model: &'a ModelSpec,
+    /// All of `config.json`, with a wrapper's own settings.
+    pub file: &'a Value,
     pub metadata: Metadata,
     /// For each weight, what makes llama.cpp's form of it. Each step has an inverse.
     pub transforms: Vec<Vec<Transform>>,
     /// The roles that do not have their usual name.
     pub names: Vec<(Role, &'static str)>,
+    /// Whether each expert's gate and up projections are one matrix.
+    pub joins_gate_and_up_of_experts: bool,
+    /// The lists of integers that are stored under these keys, and not as tensors.
+    pub listed: Vec<(WeightId, &'static str)>,
     /// Tensors that follow from the settings.
     pub tables: Vec<Tensor>,
     /// Whether a stored head is left out whenever the configuration ties it.
     pub always_ties_head: bool,
+    /// Whether llama.cpp wants a head even if that is a copy of the embedding.
+    pub needs_head: bool,
     /// Whether llama.cpp must put no space before a text, whatever the tokenizer's files say.
     pub never_adds_space: bool,
+    /// Whether llama.cpp joins SentencePiece's pieces by the list of merges, and not by scores.
+    pub joins_pieces_by_merges: bool,
+    /// Special tokens that llama.cpp has to print, since its chat parser looks for them.
+    pub printed_tokens: &'static [&'static str],
     /// A token that the tokenizer may have although the embedding has no row for it.
     pub spare_token: Option<&'static str>,
     pub warnings: Vec<Warning>,
 }
 
 impl<'a> GgufSpec<'a> {
-    pub fn new(model: &'a ModelSpec) -> Self {
+    pub fn new(model: &'a ModelSpec, file: &'a Value) -> Self {
         Self {
             model,
+            file,
             metadata: Metadata::default(),
             transforms: vec![Vec::new(); model.weights.len()],
             names: Vec::new(),
+            joins_gate_and_up_of_experts: false,
+            listed: Vec::new(),
             tables: Vec::new(),
             always_ties_head: false,
+            needs_head: false,
+            joins_pieces_by_merges: false,
+            printed_tokens: &[],
             never_adds_space: false,
             spare_token: None,
             warnings: Vec::new(),
@@ -52,6 +70,12 @@ impl<'a> GgufSpec<'a> {
         self.metadata.set("general.type", "model");
         self.size("block_count", self.model.layer_count);
         self.size("embedding_length", self.model.hidden);
+        // llama.cpp has one epsilon for all norms. The first norm has the configuration's.
+        let epsilon = self.model.steps().find_map(|step| match step.op {
+            Op::RmsNorm { epsilon, .. } => Some(epsilon),
+            _ => None,
+        });
+        self.set("attention.layer_norm_rms_epsilon", epsilon.unwrap_or_default());
     }
 
     pub fn set(&mut self, key: &str, value: impl Encode) {
@@ -60,6 +84,20 @@ impl<'a> GgufSpec<'a> {
 
     pub fn size(&mut self, key: &str, size: usize) {
         self.set(key, size as u32);
+    }
+
+    pub fn sizes(&mut self, key: &str, sizes: impl IntoIterator<Item = usize>) {
+        self.set(key, Vec::from_iter(sizes.into_iter().map(|size| size as i32)));
+    }
+
+    /// A size for each layer, or just one if they are all the same.
+    pub fn layer_sizes(&mut self, key: &str, sizes: impl IntoIterator<Item = usize>) {
+        let sizes = Vec::from_iter(sizes);
+        if sizes.iter().all(|&size| size == sizes[0]) {
+            self.size(key, sizes[0]);
+        } else {
+            self.sizes(key, sizes);
+        }
     }
 
     pub fn number(&mut self, key: &str, number: f64) {
@@ -85,6 +123,11 @@ impl<'a> GgufSpec<'a> {
         self.warnings.push(Warning::new(code, message, Vec::new()));
     }
 
+    /// For a released setting that llama.cpp only approximates, and whose models are run that way.
+    pub fn warn_of_difference(&mut self, message: &str) {
+        self.warn("computed_differently", message.to_owned());
+    }
+
     /// For a setting that GGUF has no way to state.
     pub fn ignored(key: &str) -> Error {
         unsupported(format!(
@@ -94,6 +137,11 @@ impl<'a> GgufSpec<'a> {
 
     /// Refuses every value of such a setting but the one that llama.cpp assumes.
     pub fn assume(config: &Config, key: &str, assumed: impl Into<Value>) -> Result<()> {
-        if config.is_usual(key, assumed) { Ok(()) } else { Err(Self::ignored(key)) }
+        Self::ensure(config.is_usual(key, assumed), key)
+    }
+
+    /// Refuses the setting unless what llama.cpp assumes of it holds.
+    pub fn ensure(holds: bool, key: &str) -> Result<()> {
+        if holds { Ok(()) } else { Err(Self::ignored(key)) }
     }
 }

@@ -60,9 +60,8 @@ impl Weight {
             Embedding | LayerEmbedding | NgramEmbedding => Purpose::Embedding,
             Head => Purpose::Head,
             Router | SharedExpertGate => Purpose::Router,
-            DeltaRate | DeltaDecay | LayerInputProjection | Indexer | Streams(..) => {
-                Purpose::Sensitive
-            }
+            DeltaRate | DeltaDecay | LayerInputProjection | IndexerQuery | IndexerKey
+            | Streams(..) => Purpose::Sensitive,
             _ => Purpose::Linear,
         }
     }
@@ -92,7 +91,8 @@ pub enum Role {
     AttentionOutput,
     Sinks,
     /// What picks the tokens that sparse attention sees.
-    Indexer,
+    IndexerQuery,
+    IndexerKey,
     IndexerQueryNorm,
     IndexerKeyNorm,
 

@@ -4,6 +4,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use serde_json::Value;
+
 use super::{names, vocabulary};
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::{Reason, Warning};
@@ -11,7 +13,7 @@ use crate::engine::checkpoint::Checkpoint;
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::families::{self, Recognized};
 use crate::engine::model::{Model, shares_storage};
-use crate::engine::spec::{GgufSpec, ModelSpec, Place, Purpose, WeightId, unsupported};
+use crate::engine::spec::{GgufSpec, ModelSpec, Place, Purpose, WeightId};
 use crate::engine::targets::Request;
 use crate::engine::tensor::{Tensor, Transform};
 
@@ -43,10 +45,16 @@ pub fn convert(Request { checkpoint, options, recognized }: &Request) -> Result<
         return Err(Fault::MissingConfig.because(message));
     }
     let recognized = recognized.as_ref().map_err(Error::repeat)?;
-    let spec = describe(recognized)?;
-    let (tensors, places) =
-        convert_tensors(&spec, &Model::new(recognized.clone(), tensors)?, tensors)?;
+    let spec = describe(recognized, checkpoint)?;
+    let model = Model::new(recognized.clone(), tensors)?;
+    let (tensors, places) = convert_tensors(&spec, &model, tensors)?;
     let mut metadata = spec.metadata.clone();
+    for &(weight, key) in &spec.listed {
+        let list = &model.weights[weight];
+        let bytes = list.values()?.0.read_vec(0, list.elements() as usize)?;
+        let key = format!("{}.{key}", metadata.architecture());
+        metadata.set(key, bytemuck::pod_collect_to_vec::<u8, u64>(&bytes));
+    }
     let mut warnings = vocabulary::describe(
         &checkpoint.side_files,
         &recognized.config,
@@ -55,6 +63,7 @@ pub fn convert(Request { checkpoint, options, recognized }: &Request) -> Result<
         &mut metadata,
     )?;
     warnings.extend(spec.warnings);
+    warnings.extend(warn_of_parts_left_out(&tensors));
     Ok(Converted { tensors, metadata, warnings, places })
 }
 
@@ -62,19 +71,34 @@ pub fn convert(Request { checkpoint, options, recognized }: &Request) -> Result<
 pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
     let recognized = Arc::new(families::recognize(checkpoint)?);
     let model = Model::new(recognized.clone(), &checkpoint.tensors)?;
-    Ok(convert_tensors(&describe(&recognized)?, &model, &checkpoint.tensors)?.0)
+    Ok(convert_tensors(&describe(&recognized, checkpoint)?, &model, &checkpoint.tensors)?.0)
 }
 
-fn describe(Recognized { family, config, spec: model }: &Recognized) -> Result<GgufSpec<'_>> {
-    let describe = family.gguf.ok_or_else(|| {
-        unsupported(format!(
-            "quantd does not convert {} models to GGUF; convert it with llama.cpp, and send the float GGUF",
-            family.model_type
-        ))
-    })?;
-    let mut spec = GgufSpec::new(model);
-    describe(config, &mut spec)?;
+fn describe<'a>(recognized: &'a Recognized, checkpoint: &'a Checkpoint) -> Result<GgufSpec<'a>> {
+    let mut spec =
+        GgufSpec::new(&recognized.spec, checkpoint.config.as_ref().unwrap_or(&Value::Null));
+    (recognized.family.gguf)(&recognized.config, &mut spec)?;
     Ok(spec)
+}
+
+fn warn_of_parts_left_out(tensors: &[Tensor]) -> impl Iterator<Item = Warning> {
+    let parts = [
+        (
+            Reason::VisionTower,
+            "tower_left_out",
+            "the file holds only the language model; for images or audio, llama.cpp needs the tower as a file of its own \
+             (`mmproj`), which its converter makes",
+        ),
+        (
+            Reason::DraftLayer,
+            "draft_layers_left_out",
+            "the layers for multi-token prediction are left out, which changes no output but rules out drafting with them",
+        ),
+    ];
+    let found = parts
+        .into_iter()
+        .filter(|(reason, ..)| tensors.iter().any(|tensor| tensor.unwanted == Some(*reason)));
+    found.map(|(_, code, message)| Warning::new(code, message, Vec::new()))
 }
 
 fn convert_tensors(
@@ -84,24 +108,30 @@ fn convert_tensors(
 ) -> Result<(Vec<Tensor>, Vec<Place>)> {
     let weights = &spec.model.weights;
     let head = &weights[spec.model.head_weight()];
-    let drops_head = spec.model.ties_head
-        && (head.place.tensor != head.name
-            || spec.always_ties_head
-            || shares_storage(&head.name, tensors));
+    let is_copy = head.place.tensor != head.name || shares_storage(&head.name, tensors);
+    let drops_head = spec.model.ties_head && !spec.needs_head && (is_copy || spec.always_ties_head);
     let mut parts = BTreeMap::<_, Vec<_>>::new();
     for (id, weight) in weights.iter().enumerate().take(weights.len() - usize::from(drops_head)) {
-        parts.entry(names::name(weight, spec)).or_default().push(id);
+        if let Some(name) = names::name(weight, spec) {
+            parts.entry(name).or_default().push(id);
+        }
     }
     let mut converted = spec.tables.clone();
-    let mut places = BTreeMap::new();
+    let mut places = Vec::from_iter(weights.iter().map(|weight| weight.place.clone()));
     for (name, ids) in parts {
-        let (tensor, steps) = join(spec, model, &ids)?;
-        let place = |steps| Place { tensor: name.clone(), steps };
-        places.extend(ids.into_iter().zip(steps.into_iter().map(place)));
+        let (mut tensor, ways_back) = join(spec, model, &ids)?;
+        if ids == [spec.model.head_weight()] && head.place.tensor != head.name {
+            tensor.stored_bytes = 0;
+        }
+        for (id, steps) in ids.into_iter().zip(ways_back) {
+            places[id] = Place { tensor: name.clone(), steps };
+        }
         converted.push(Tensor { name, tied_to: None, ..tensor });
     }
-    let mut places: Vec<_> = places.into_values().collect();
-    places.extend(drops_head.then(|| places[ModelSpec::EMBEDDING].clone()));
+    if drops_head {
+        places[spec.model.head_weight()] = places[ModelSpec::EMBEDDING].clone();
+    }
+    let is_listed = |name: &str| spec.listed.iter().any(|&(id, _)| weights[id].name == name);
     for tensor in tensors {
         let unwanted = match spec.model.purpose(&tensor.name) {
             _ if tensor.unwanted.is_some() => tensor.unwanted,
@@ -110,6 +140,7 @@ fn convert_tensors(
             Some(Purpose::Tower) => Some(Reason::VisionTower),
             Some(Purpose::Draft) => Some(Reason::DraftLayer),
             Some(Purpose::Unused) => Some(Reason::Unused),
+            _ if is_listed(&tensor.name) => Some(Reason::InMetadata),
             _ => continue,
         };
         converted.push(Tensor { unwanted, ..tensor.clone() });
@@ -117,10 +148,31 @@ fn convert_tensors(
     Ok((converted, places))
 }
 
-/// One tensor of these weights, and for each the steps that get it back. Experts are stacked, and
-/// other weights follow each other along their first axis.
+/// One tensor of these weights, and for each the steps that get it back. Experts are stacked.
 fn join(spec: &GgufSpec, model: &Model, ids: &[WeightId]) -> Result<(Tensor, Vec<Vec<Transform>>)> {
-    let (mut parts, mut ways_back) = (Vec::new(), Vec::new());
+    let expert = |id: &WeightId| spec.model.weights[*id].expert;
+    if expert(&ids[0]).is_none() {
+        return join_rows(spec, model, ids);
+    }
+    let mut stack = Vec::new();
+    let mut ways_back = Vec::new();
+    for (slot, ids) in (0..).zip(ids.chunk_by(|a, b| expert(a) == expert(b))) {
+        let (part, within) = join_rows(spec, model, ids)?;
+        stack.push(part.transformed(&[Transform::Reshape([&[1], &part.shape[..]].concat())])?);
+        ways_back
+            .extend(within.into_iter().map(|steps| [vec![Transform::Index(slot)], steps].concat()));
+    }
+    Ok((Tensor::concatenate(&stack, 0)?, ways_back))
+}
+
+/// The same, for weights that follow each other along their first axis.
+fn join_rows(
+    spec: &GgufSpec,
+    model: &Model,
+    ids: &[WeightId],
+) -> Result<(Tensor, Vec<Vec<Transform>>)> {
+    let mut parts = Vec::new();
+    let mut ways_back = Vec::new();
     let mut first = 0;
     for &id in ids {
         let mut part = model.weights[id].clone();
@@ -129,10 +181,7 @@ fn join(spec: &GgufSpec, model: &Model, ids: &[WeightId]) -> Result<(Tensor, Vec
             back.extend(step.inverse(&part.shape));
             part = part.transformed(std::slice::from_ref(step))?;
         }
-        if spec.model.weights[id].expert.is_some() {
-            part = part.transformed(&[Transform::Reshape([&[1], &part.shape[..]].concat())])?;
-            back.push(Transform::Index(first));
-        } else if ids.len() > 1 {
+        if ids.len() > 1 {
             back.push(Transform::Slice { axis: 0, range: first..first + part.shape[0], step: 1 });
         }
         first += part.shape[0];

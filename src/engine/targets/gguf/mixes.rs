@@ -81,10 +81,14 @@ pub struct Mixer {
     experts: u64,
     /// The tensors that hold values, in order.
     values: Vec<String>,
+    /// The layers that have an `ffn_down`, in order.
+    layers_with_down: Vec<u64>,
 }
 
 fn holds_values(name: &str) -> bool {
-    ["attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight"].iter().any(|part| name.contains(part))
+    ["attn_v.weight", "attn_qkv.weight", "attn_qkv_gate.weight", "attn_kv_b.weight"]
+        .iter()
+        .any(|part| name.contains(part))
 }
 
 /// The first and the last eighth, and every third in between.
@@ -120,6 +124,10 @@ impl Mixer {
             queries_per_key,
             experts: metadata.setting("expert_count").unwrap_or(0),
             values: names().filter(|name| holds_values(name)).map(str::to_owned).collect(),
+            layers_with_down: names()
+                .filter(|name| name.ends_with(".ffn_down.weight"))
+                .filter_map(layer_of)
+                .collect(),
         }
     }
 
@@ -177,6 +185,12 @@ impl Mixer {
     }
 
     fn for_down(&self, base: BlockType, layer: u64) -> BlockType {
+        // Without experts, llama.cpp counts only the layers that have such a matrix.
+        let layer = if self.experts > 1 {
+            layer
+        } else {
+            self.layers_with_down.partition_point(|&other| other < layer) as u64
+        };
         let (is_early, is_first) = (layer < self.layers / 8, layer < self.layers / 16);
         let is_favoured = is_favoured(layer, self.layers);
         match self.scheme {

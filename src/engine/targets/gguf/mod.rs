@@ -8,6 +8,7 @@ mod modelfile;
 mod names;
 mod sentencepiece;
 mod special_tokens;
+mod splitter;
 mod vocabulary;
 mod write;
 

@@ -1,34 +1,125 @@
 //! llama.cpp's name for each weight.
 
-use crate::engine::spec::{GgufSpec, Role, Weight};
+use crate::engine::spec::{GgufSpec, Role, Site, StreamsPart, Weight};
 
-fn usual(role: Role) -> &'static str {
-    match role {
-        Role::Embedding => "token_embd",
-        Role::FinalNorm => "output_norm",
-        Role::Head => "output",
-        Role::MixerNorm => "attn_norm",
-        Role::MixerPostNorm => "post_attention_norm",
-        Role::FeedForwardNorm => "ffn_norm",
-        Role::FeedForwardPostNorm => "post_ffw_norm",
-        Role::Query => "attn_q",
-        Role::Key => "attn_k",
-        Role::Value => "attn_v",
-        Role::QueryKeyValue => "attn_qkv",
-        Role::QueryNorm => "attn_q_norm",
-        Role::KeyNorm => "attn_k_norm",
-        Role::AttentionOutput => "attn_output",
-        Role::Gate => "ffn_gate",
-        Role::Up => "ffn_up",
-        Role::Down => "ffn_down",
-        _ => unreachable!("no family that converts has this role"),
-    }
+/// The names that do not end in `.weight`, although they are no layer's bias.
+const WHOLE_NAMES: [Role; 6] = [
+    Role::DecayRates,
+    Role::StepBias,
+    Role::Skip,
+    Role::SelectionBias,
+    Role::RouterNorm,
+    Role::ExpertScales,
+];
+
+/// `None` for what is no tensor in GGUF.
+fn usual(role: Role) -> Option<String> {
+    use Role::*;
+    let name = match role {
+        Embedding => "token_embd",
+        FinalNorm => "output_norm",
+        Head => "output",
+        MixerNorm => "attn_norm",
+        MixerPostNorm => "post_attention_norm",
+        FeedForwardNorm => "ffn_norm",
+        FeedForwardPostNorm => "post_ffw_norm",
+        Query => "attn_q",
+        Key => "attn_k",
+        Value => "attn_v",
+        QueryKeyValue => "attn_qkv",
+        QueryNorm => "attn_q_norm",
+        KeyNorm => "attn_k_norm",
+        AttentionGate | DeltaGate => "attn_gate",
+        AttentionOutput => "attn_output",
+        Sinks => "attn_sinks",
+        IndexerQuery => "indexer.q_proj",
+        IndexerKey => "indexer.k_proj",
+        IndexerQueryNorm => "indexer.q_norm",
+        IndexerKeyNorm => "indexer.k_norm",
+        QueryDown => "attn_q_a",
+        QueryLatentNorm => "attn_q_a_norm",
+        QueryUp => "attn_q_b",
+        KeyValueDown => "attn_kv_a_mqa",
+        KeyValueLatentNorm => "attn_kv_a_norm",
+        KeyUp => "attn_k_b",
+        ValueUp => "attn_v_b",
+        MixerInput => "ssm_in",
+        Convolution => "ssm_conv1d",
+        MixerOutput => "ssm_out",
+        DeltaRate => "ssm_beta",
+        DeltaDecay => "ssm_alpha",
+        DecayRates => "ssm_a",
+        StepBias => "ssm_dt.bias",
+        Skip => "ssm_d",
+        StateNorm => "ssm_norm",
+        Gate => "ffn_gate",
+        Up => "ffn_up",
+        Down => "ffn_down",
+        Router => "ffn_gate_inp",
+        SelectionBias => "exp_probs_b.bias",
+        SharedGate => "ffn_gate_shexp",
+        SharedUp => "ffn_up_shexp",
+        SharedDown => "ffn_down_shexp",
+        SharedExpertGate => "ffn_gate_inp_shexp",
+        LatentDown => "ffn_latent_down",
+        LatentUp => "ffn_latent_up",
+        RouterNorm => "ffn_gate_inp.scale",
+        ExpertScales => "ffn_down_exps.scale",
+        ExpertsNorm => "pre_ffw_norm_2",
+        ExpertsPostNorm => "post_ffw_norm_2",
+        DensePostNorm => "post_ffw_norm_1",
+        LayerEmbedding | NgramEmbedding => "per_layer_token_embd",
+        LayerInputProjection => "per_layer_model_proj",
+        LayerInputNorm => "per_layer_proj_norm",
+        LayerInputGate => "inp_gate",
+        LayerInputOutput => "proj",
+        LayerInputPostNorm => "post_norm",
+        LayerScale => "layer_output_scale",
+        NgramKey => "ple_key",
+        NgramValue => "ple_value",
+        NgramKeyNorm => "ple_norm_key",
+        NgramQueryNorm => "ple_norm_query",
+        NgramConvolutionNorm => "ple_norm_conv",
+        NgramConvolution => "ple_conv1d",
+        NgramHash => return None,
+        Streams(site, part) => return Some(of_streams(site, part)),
+    };
+    Some(name.to_owned())
+}
+
+fn of_streams(site: Site, part: StreamsPart) -> String {
+    let site = match site {
+        Site::Mixer => "hc_attn",
+        Site::FeedForward => "hc_ffn",
+        Site::Head => "output_hc",
+    };
+    let part = match part {
+        StreamsPart::Norm => "norm",
+        StreamsPart::Down => "down",
+        StreamsPart::Up => "up",
+        StreamsPart::Inject => "inject",
+    };
+    format!("{site}_{part}")
 }
 
 /// Weights that have the same name are joined into one tensor.
-pub fn name(weight: &Weight, spec: &GgufSpec) -> String {
+pub fn name(weight: &Weight, spec: &GgufSpec) -> Option<String> {
     let own = spec.names.iter().find(|(role, _)| *role == weight.role);
-    let module = own.map_or(usual(weight.role), |(_, name)| name);
-    let layer = weight.layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
-    format!("{layer}{module}.{}", if weight.is_bias { "bias" } else { "weight" })
+    let module = own.map(|(_, name)| (*name).to_owned()).or_else(|| usual(weight.role))?;
+    let module = match (weight.expert, weight.role) {
+        (None, _) => module,
+        (_, Role::Gate | Role::Up) if spec.joins_gate_and_up_of_experts => {
+            "ffn_gate_up_exps".into()
+        }
+        _ => format!("{module}_exps"),
+    };
+    // The table of n-grams counts as the whole model's.
+    let layer = weight.layer.filter(|_| weight.role != Role::NgramEmbedding);
+    let layer = layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
+    let ending = match weight.is_bias {
+        true => ".bias",
+        false if WHOLE_NAMES.contains(&weight.role) => "",
+        false => ".weight",
+    };
+    Some(format!("{layer}{module}{ending}"))
 }

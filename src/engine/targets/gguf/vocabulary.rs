@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::sentencepiece;
 use super::special_tokens::Special;
+use super::splitter::splitter_name;
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::names::excerpt;
@@ -23,21 +24,15 @@ const BYTE: i32 = 6;
 const ADDED_SCORE: f32 = -1000.0;
 const PADDING_SCORE: f32 = -10_000.0;
 
-/// The patterns by which tokenizers split text, each under llama.cpp's name for it.
-const SPLITS: [(&str, &str); 3] = [
-    (
-        "llama-bpe",
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-    ),
-    (
-        "qwen2",
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-    ),
-    (
-        "tekken",
-        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-    ),
-];
+/// llama.cpp's kinds of tokenizer.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Bytes,
+    /// SentencePiece.
+    ScoredPieces,
+    /// SentencePiece's conventions, with BPE's list of merges.
+    MergedPieces,
+}
 
 #[derive(Clone)]
 pub struct Token {
@@ -61,6 +56,7 @@ pub struct Tokenizer {
 #[serde(default)]
 struct Bpe {
     byte_fallback: Option<bool>,
+    ignore_merges: Option<bool>,
     #[serde(deserialize_with = "map_or_nothing")]
     vocab: HashMap<String, u64>,
     merges: Vec<Merge>,
@@ -91,6 +87,8 @@ struct Added {
     id: u64,
     content: String,
     special: bool,
+    /// Whether it swallows the whitespace after it.
+    rstrip: bool,
 }
 
 fn unsupported(problem: impl Into<String>) -> Error {
@@ -118,27 +116,9 @@ pub fn steps(step: &Value) -> Vec<&Value> {
 }
 
 impl Tokenizer {
-    /// llama.cpp has these rules built in, under a name, so a tokenizer has to match one exactly.
     fn split_name(&self) -> Option<&'static str> {
         steps(&self.normalizer).iter().all(|step| step["type"] == "NFC").then_some(())?;
-        let steps = steps(&self.pre_tokenizer);
-        let (last, before) = steps.split_last()?;
-        (last["type"] == "ByteLevel" && last["add_prefix_space"] != true).then_some(())?;
-        match (before, last["use_regex"] != false) {
-            ([], true) => Some("gpt-2"),
-            ([digits], true)
-                if digits["type"] == "Digits" && digits["individual_digits"] == true =>
-            {
-                Some("smollm")
-            }
-            ([split], false) if split["behavior"] == "Isolated" && split["invert"] != true => {
-                SPLITS
-                    .iter()
-                    .find(|(_, pattern)| split["pattern"]["Regex"] == *pattern)
-                    .map(|(name, _)| *name)
-            }
-            _ => None,
-        }
+        splitter_name(&steps(&self.pre_tokenizer), self.model.ignore_merges == Some(true))
     }
 
     fn adds_space(&self) -> bool {
@@ -173,6 +153,25 @@ impl Tokenizer {
                  tokenize badly without any error; if you know the name, give it as `tokenizer_pre`",
             )
         })?;
+        metadata.set("tokenizer.ggml.model", "gpt2");
+        metadata.set("tokenizer.ggml.pre", name);
+        self.describe_merges(metadata);
+        Ok(())
+    }
+
+    fn describe_pieces(&self, kind: Kind, tokens: &[Token], metadata: &mut Metadata) {
+        if kind == Kind::MergedPieces {
+            metadata.set("tokenizer.ggml.model", "gemma4");
+            self.describe_merges(metadata);
+        } else {
+            metadata.set("tokenizer.ggml.model", "llama");
+            metadata.set("tokenizer.ggml.pre", "default");
+        }
+        metadata
+            .set("tokenizer.ggml.scores", Vec::from_iter(tokens.iter().map(|token| token.score)));
+    }
+
+    fn describe_merges(&self, metadata: &mut Metadata) {
         let spell = |merge: &Merge| match merge {
             Merge::Joined(joined) => joined.clone(),
             Merge::Pair(left, right) => {
@@ -180,22 +179,23 @@ impl Tokenizer {
             }
         };
         let merges: Vec<_> = self.model.merges.iter().map(spell).collect();
-        metadata.set("tokenizer.ggml.model", "gpt2");
-        metadata.set("tokenizer.ggml.pre", name);
         metadata
             .set("tokenizer.ggml.merges", merges.iter().map(String::as_str).collect::<Vec<_>>());
-        Ok(())
     }
 }
 
 impl Added {
-    fn token(&self) -> Token {
+    fn token(&self, spec: &GgufSpec) -> Token {
         let text = &self.content;
         let between = |(start, end): (&str, &str)| text.starts_with(start) && text.ends_with(end);
         let looks_special = ["<pad>", "<mask>"].contains(&text.as_str())
             || [("<|", "|>"), ("<｜", "｜>"), ("<unused", ">")].into_iter().any(between);
-        let (text, kind) = if self.special || looks_special {
+        let (text, kind) = if spec.printed_tokens.contains(&text.as_str()) {
+            (text.clone(), USER_DEFINED)
+        } else if self.special || looks_special {
             (text.clone(), CONTROL)
+        } else if spec.joins_pieces_by_merges {
+            (text.clone(), USER_DEFINED)
         } else {
             (text.replace('▁', " "), USER_DEFINED)
         };
@@ -210,7 +210,7 @@ fn added_tokens(
     settings: &Value,
 ) -> Result<BTreeMap<u64, Added>> {
     let listed: BTreeMap<String, u64> = read_or_default(files, "added_tokens.json")?;
-    let listed = listed.into_iter().map(|(content, id)| Added { id, content, special: false });
+    let listed = listed.into_iter().map(|(content, id)| Added { id, content, ..Added::default() });
     let decoder = settings["added_tokens_decoder"].as_object().into_iter().flatten();
     let decoder = decoder.filter_map(|(id, token)| {
         Some(Added { id: id.parse().ok()?, ..Added::deserialize(token).ok()? })
@@ -222,6 +222,34 @@ fn added_tokens(
         .collect())
 }
 
+/// The tokens by id, and whether a space is put before the text.
+fn read_tokens(
+    files: &[InputFile],
+    tokenizer: &Tokenizer,
+    kind: Kind,
+) -> Result<(Vec<(u64, Token)>, bool)> {
+    match files.iter().find(|file| file.path == "tokenizer.model") {
+        Some(file) if kind == Kind::ScoredPieces => {
+            let (pieces, adds_space) = sentencepiece::read(file)?;
+            Ok(((0..).zip(pieces).collect(), adds_space))
+        }
+        _ if tokenizer.model.merges.is_empty() || tokenizer.model.vocab.is_empty() => {
+            Err(unsupported(
+                "a GGUF model needs a BPE `tokenizer.json` or a SentencePiece `tokenizer.model`; send the whole folder",
+            ))
+        }
+        _ => Ok((tokenizer.tokens().collect(), tokenizer.adds_space())),
+    }
+}
+
+/// llama.cpp lets special tokens swallow the whitespace after them only in a model whose name has
+/// "Phi-3" in it. It then looks four tokens up, and fails to load the model without them.
+fn strips_as_phi_3(added: &BTreeMap<u64, Added>, tokens: &[Token]) -> bool {
+    let has = |text: &&str| tokens.iter().any(|token| token.text == *text);
+    added.values().any(|token| token.rstrip)
+        && ["<unk>", "<s>", "</s>", "<|endoftext|>"].iter().all(has)
+}
+
 pub fn describe(
     files: &[InputFile],
     config: &Config,
@@ -231,23 +259,13 @@ pub fn describe(
 ) -> Result<Vec<Warning>> {
     let tokenizer: Tokenizer = read_or_default(files, "tokenizer.json")?;
     let settings = Value::Object(read_or_default(files, "tokenizer_config.json")?);
-    let is_bytes =
-        !tokenizer.model.merges.is_empty() && tokenizer.model.byte_fallback != Some(true);
-    let (known, adds_space): (Vec<_>, _) = match files
-        .iter()
-        .find(|file| file.path == "tokenizer.model")
-    {
-        Some(file) if !is_bytes => {
-            let (pieces, adds_space) = sentencepiece::read(file)?;
-            ((0..).zip(pieces).collect(), adds_space)
-        }
-        _ if tokenizer.model.merges.is_empty() || tokenizer.model.vocab.is_empty() => {
-            return Err(unsupported(
-                "a GGUF model needs a BPE `tokenizer.json` or a SentencePiece `tokenizer.model`; send the whole folder",
-            ));
-        }
-        _ => (tokenizer.tokens().collect(), tokenizer.adds_space()),
+    let kind = match (tokenizer.model.merges.is_empty(), tokenizer.model.byte_fallback) {
+        (false, Some(true)) if spec.joins_pieces_by_merges => Kind::MergedPieces,
+        (true, _) | (_, Some(true)) => Kind::ScoredPieces,
+        _ => Kind::Bytes,
     };
+    let is_bytes = kind == Kind::Bytes;
+    let (known, adds_space) = read_tokens(files, &tokenizer, kind)?;
     let added = added_tokens(files, &tokenizer, &settings)?;
     let (tokens, mut warnings) = place(known, &added, spec)?;
     if is_bytes {
@@ -258,12 +276,10 @@ pub fn describe(
             "applies to byte-level BPE, and this is a SentencePiece vocabulary",
         ));
     } else {
-        metadata.set("tokenizer.ggml.model", "llama");
-        metadata.set("tokenizer.ggml.pre", "default");
-        metadata.set(
-            "tokenizer.ggml.scores",
-            tokens.iter().map(|token| token.score).collect::<Vec<_>>(),
-        );
+        tokenizer.describe_pieces(kind, &tokens, metadata);
+    }
+    if metadata.architecture() == "phi3" && strips_as_phi_3(&added, &tokens) {
+        metadata.set("general.name", "Phi-3");
     }
     let adds_space = !is_bytes
         && !spec.never_adds_space
@@ -297,7 +313,8 @@ fn place(
     let padding = |id| Token { text: format!("[PAD{id}]"), score: PADDING_SCORE, kind: UNUSED };
     let (mut tokens, mut warnings) = ((0..rows).map(padding).collect::<Vec<_>>(), Vec::new());
     known.sort_by(|a, b| (a.0, &a.1.text).cmp(&(b.0, &b.1.text)));
-    for (id, token) in known.into_iter().chain(added.iter().map(|(&id, added)| (id, added.token())))
+    for (id, token) in
+        known.into_iter().chain(added.iter().map(|(&id, added)| (id, added.token(spec))))
     {
         let text = excerpt(&token.text);
         match tokens.get_mut(id as usize) {

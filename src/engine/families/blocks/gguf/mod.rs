@@ -1,0 +1,19 @@
+//! What llama.cpp is told of the blocks that families share.
+
+mod attention;
+mod feed_forward;
+mod recurrent;
+mod rope;
+
+pub use attention::{
+    assume_square, describe_attending_layers, describe_attention, describe_latent_attention,
+    describe_window, interleave_heads, warn_of_ignored_window,
+};
+pub use feed_forward::{
+    SIGMOID_GATING, assume_activation, describe_experts, describe_mlp, describe_router,
+};
+pub use recurrent::{Mamba2Keys, describe_delta_net, describe_mamba2, tile_value_heads};
+pub use rope::{
+    Sections, assume_yarn_gain, assume_yarn_ramp, describe_partial_rope, describe_rope,
+    describe_sections, state_rope,
+};
