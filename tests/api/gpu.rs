@@ -1,5 +1,8 @@
 //! A server on the GPU against one on the CPU.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -140,4 +143,46 @@ fn gpu_calibrates_evaluates_and_keeps_its_results_apart() {
         calibration::divergence(&server.run_on(&checkpoint, &options))
     });
     assert!((on_gpu / on_cpu - 1.0).abs() < 1e-3, "{on_gpu} against {on_cpu}");
+}
+
+/// The two devices round differently, so their results are alike only in quality.
+fn assert_calibrates_as_the_cpu_does(server: &Server, folder: &Path) {
+    let names = ["config.json", "model.safetensors", "tokenizer.json"];
+    let contents = names.map(|name| std::fs::read(folder.join(name)).unwrap());
+    let files = Vec::from_iter(names.into_iter().zip(contents.iter().map(Vec::as_slice)));
+    let run = |device: &str, text: &str| {
+        let options = json!({
+            "scheme": "int4",
+            "effort": "calibrated",
+            "calibration": text,
+            "calibration_tokens": 1024,
+            "sequence_length": 32,
+            "evaluation_text": calibration::prose("family", 40),
+            "device": device,
+        });
+        server.run_folder(&files, &options)
+    };
+    let [on_gpu, on_cpu] = ["cuda", "cpu"].map(|device| run(device, "builtin"));
+    let ratio = |figure: &str| {
+        let [a, b] = [&on_gpu, &on_cpu].map(|job| job["model_quality"][figure].as_f64().unwrap());
+        a / b
+    };
+    let [perplexity, divergence] = ["original_perplexity", "kl_divergence"].map(ratio);
+    println!("{folder:?}: {divergence:.3} times the CPU's divergence");
+    assert!((perplexity - 1.0).abs() < 1e-3, "{perplexity}");
+    assert!((0.67..1.5).contains(&divergence), "{divergence}");
+    assert_eq!(run("cuda", "sampled")["files"], run("cuda", "sampled")["files"]);
+}
+
+#[test]
+#[ignore = "needs a GPU, and a folder of tiny models in QUANTD_TEST_FAMILIES"]
+fn gpu_calibrates_and_evaluates_every_family() {
+    let server = Server::with_flags(&["--device", "cuda"]);
+    let entries = std::fs::read_dir(std::env::var("QUANTD_TEST_FAMILIES").unwrap()).unwrap();
+    let folders = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
+    let (passed, failed): (Vec<_>, Vec<_>) = folders.partition(|folder| {
+        let check = || assert_calibrates_as_the_cpu_does(&server, folder);
+        catch_unwind(AssertUnwindSafe(check)).is_ok()
+    });
+    assert!(!passed.is_empty() && failed.is_empty(), "{failed:?}");
 }

@@ -20,6 +20,7 @@ pub use elementwise::{Binary, Unary};
 pub use grid::Grid;
 
 use super::base::error::Result;
+use super::scheme::FloatType;
 use super::tensor::FloatReader;
 
 /// The most positions that a sequence may have.
@@ -38,6 +39,11 @@ pub trait Math: Sync {
 
     /// The memory that is left for matrices.
     fn free_bytes(&self) -> Result<u64>;
+
+    /// What one of the [`Self::Weights`] takes, if it is read as this type.
+    fn weight_bytes(&self, _stored: FloatType) -> usize {
+        size_of::<f32>()
+    }
 
     /// Lets products round their inputs to TF32 or BF16 for speed, where the device can.
     fn allow_tf32(&self, allowed: bool) -> Result<()>;
@@ -128,7 +134,7 @@ pub trait Math: Sync {
     ) -> Result<Self::Matrix>;
 
     /// Linear attention with decay, token by token. `state` has a row for each sequence, which
-    /// holds a matrix `S` of keys by values for each head.
+    /// holds a matrix `S` of keys by values for each head, in the device's own layout.
     ///
     /// `S` is multiplied by the decay and gains `k ⊗ v`, as in Mamba-2. With rates it gains
     /// `k ⊗ rate (v - Sᵀk)` instead, which is the delta rule. The output is `Sᵀq`. Each head of the

@@ -1,11 +1,12 @@
 //! A mixture of experts: sends each token to its experts, and runs those one after the other.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread;
 
 use rayon::prelude::*;
 
 use super::{BATCH_TOKENS, Batch, Loaded, Observer, Runner};
-use crate::engine::base::error::Result;
+use crate::engine::base::error::{Error, Result};
 use crate::engine::math::{Math, Window};
 use crate::engine::spec::{Expert, Experts, Router, Routing, Scoring};
 
@@ -18,12 +19,21 @@ pub struct Route {
     pub weights: Vec<f32>,
 }
 
+/// An expert that is ready to run.
+struct Running<'a, M: Math> {
+    expert: &'a Expert,
+    weights: Loaded<'a, M>,
+    route: &'a Route,
+    /// The tokens that only the observer wants it to see.
+    more: Vec<u32>,
+}
+
 impl<M: Math> Runner<'_, M> {
     /// Returns each batch's output.
-    pub(super) fn mix_experts(
+    pub(super) fn mix_experts<'m>(
         &self,
         loaded: &Loaded<M>,
-        mixture: &Experts,
+        mixture: &'m Experts,
         batches: &[Batch<M::Matrix>],
         observer: &mut dyn Observer<M::Matrix>,
     ) -> Result<Vec<M::Matrix>> {
@@ -39,31 +49,58 @@ impl<M: Math> Runner<'_, M> {
             first = end;
         }
         let mut outputs = math.zeros(tokens, mixture.input.width)?;
-        for (expert, route) in mixture.experts.iter().zip(&routes) {
-            let rows = [&route.rows[..], &observer.begin_expert(expert, route, tokens)].concat();
-            if rows.is_empty() {
-                continue;
+        let experts = || mixture.experts.iter().zip(&routes);
+        let load = |expert: &'m Expert| self.load_expert(&expert.layer, loaded);
+        // An expert that has tokens is loaded while the one before it runs.
+        let is_ahead = |expert: &Expert, route: &Route| {
+            let is_missing = |weight| !loaded.matrices.contains_key(&weight);
+            !route.rows.is_empty() && expert.layer.matrices().any(is_missing)
+        };
+        let ahead = Vec::from_iter(experts().filter(|(expert, route)| is_ahead(expert, route)));
+        thread::scope(|scope| -> Result<()> {
+            let (sender, arrivals) = mpsc::sync_channel(0);
+            if !ahead.is_empty() {
+                let send = move |(expert, _)| sender.send(load(expert)).ok();
+                scope.spawn(|| ahead.into_iter().try_for_each(send));
             }
-            let weights = self.load_expert(&expert.layer, loaded)?;
-            for first in (0..rows.len()).step_by(4 * BATCH_TOKENS) {
-                let part = first..rows.len().min(first + 4 * BATCH_TOKENS);
-                observer.expert_rows(part.clone())?;
-                let input = math.select_rows(&inputs, &rows[part.clone()])?;
-                let output = self.run_expert(expert, &weights, input, observer)?;
-                let routed = first..part.end.min(route.rows.len());
-                if !routed.is_empty() {
-                    math.add_rows(
-                        &mut outputs,
-                        &rows[routed.clone()],
-                        &route.weights[routed],
-                        &output,
-                    )?;
+            for (expert, route) in experts() {
+                let more = observer.begin_expert(expert, route, tokens);
+                if route.rows.is_empty() && more.is_empty() {
+                    continue;
                 }
+                let weights = match is_ahead(expert, route) {
+                    true => arrivals.recv().unwrap_or(Err(Error::Cancelled))?,
+                    false => load(expert)?,
+                };
+                let running = Running { expert, weights, route, more };
+                self.add_expert(running, &inputs, &mut outputs, observer)?;
             }
-            observer.end_expert()?;
-        }
+            Ok(())
+        })?;
         drop(inputs);
         spans.into_iter().map(|span| math.select_rows(&outputs, &Vec::from_iter(span))).collect()
+    }
+
+    fn add_expert(
+        &self,
+        Running { expert, weights, route, more }: Running<M>,
+        inputs: &M::Matrix,
+        outputs: &mut M::Matrix,
+        observer: &mut dyn Observer<M::Matrix>,
+    ) -> Result<()> {
+        let rows = [&route.rows[..], &more].concat();
+        for first in (0..rows.len()).step_by(4 * BATCH_TOKENS) {
+            let part = first..rows.len().min(first + 4 * BATCH_TOKENS);
+            observer.expert_rows(part.clone())?;
+            let input = self.math.select_rows(inputs, &rows[part.clone()])?;
+            let output = self.run_expert(expert, &weights, input, observer)?;
+            let routed = first..part.end.min(route.rows.len());
+            if !routed.is_empty() {
+                let factors = &route.weights[routed.clone()];
+                self.math.add_rows(outputs, &rows[routed], factors, &output)?;
+            }
+        }
+        observer.end_expert()
     }
 
     fn run_expert(

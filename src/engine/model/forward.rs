@@ -75,7 +75,7 @@ impl<'a, M: Math> Runner<'a, M> {
         self.math.load(&FloatReader::new(tensor)?, 0..rows, cols).map(Arc::new)
     }
 
-    /// Loads all but the layer's experts, which are loaded one at a time as they are needed.
+    /// Loads all but the layer's experts, which are loaded as they are needed.
     pub fn load<'l>(&self, layer: &'l Layer) -> Result<Loaded<'l, M>> {
         let mut loaded = Loaded { layer, matrices: HashMap::new(), vectors: HashMap::new() };
         self.load_into(&mut loaded, layer, None).map(|()| loaded)

@@ -32,12 +32,12 @@ impl Model {
         4 * layer.matrices().map(|weight| self.weights[weight].elements()).sum::<u64>()
     }
 
-    /// With one expert, which is all that a run loads at a time.
+    /// With two experts: one that runs, and one that is loaded meanwhile.
     fn layer_bytes(&self, layer: &Layer) -> u64 {
-        self.own_bytes(layer) + layer.inner().next().map_or(0, |expert| self.own_bytes(expert))
+        self.own_bytes(layer) + layer.inner().next().map_or(0, |expert| 2 * self.own_bytes(expert))
     }
 
-    pub(super) fn bytes_with_experts(&self, layer: &Layer) -> u64 {
+    fn bytes_with_experts(&self, layer: &Layer) -> u64 {
         layer.inner().chain([layer]).map(|layer| self.own_bytes(layer)).sum()
     }
 

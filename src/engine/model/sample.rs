@@ -5,6 +5,8 @@ use super::random::Random;
 use super::{Batch, Cache, Runner, Sequences};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Math, Window};
+use crate::engine::spec::Layer;
+use crate::engine::tensor::FloatReader;
 
 /// Sequences that are written side by side.
 pub const AT_ONCE: usize = 64;
@@ -53,14 +55,22 @@ impl<M: Math> Runner<'_, M> {
     /// the embedding. The others are loaded each time.
     fn load_resident(&self, length: usize) -> Result<Vec<Loaded<'_, M>>> {
         let needed = self.model.sampling_bytes(length);
-        let mut spare = self.math.free_bytes()?.saturating_sub(needed) / 4 * 3;
+        let mut spare = self.math.free_bytes()?.saturating_sub(needed) / 8 * 7;
         let body = &self.model.spec().body;
         let mut resident = vec![self.load(&body[0])?];
         for layer in &body[1..] {
-            let Some(left) = spare.checked_sub(self.model.bytes_with_experts(layer)) else { break };
+            let Some(left) = spare.checked_sub(self.resident_bytes(layer)?) else { break };
             spare = left;
             resident.push(self.load_with_experts(layer)?);
         }
         Ok(resident)
+    }
+
+    fn resident_bytes(&self, layer: &Layer) -> Result<u64> {
+        let bytes = |weight: usize| {
+            let tensor = &self.model.weights[weight];
+            Ok(tensor.elements() * self.math.weight_bytes(FloatReader::new(tensor)?.float) as u64)
+        };
+        layer.inner().chain([layer]).flat_map(Layer::matrices).map(bytes).sum()
     }
 }

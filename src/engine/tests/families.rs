@@ -5,13 +5,12 @@ use std::sync::Arc;
 
 use safetensors::SafeTensors;
 
-use super::math::assert_close;
+use super::math::{assert_close, cuda};
 use crate::engine::base::Progress;
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::families;
 use crate::engine::io::open_file;
-use crate::engine::kernels::cuda::Gpu;
-use crate::engine::math::{CpuMath, CudaMath, Math, Window};
+use crate::engine::math::{CpuMath, Math, Window};
 use crate::engine::model::{Batch, Cache, Model, Runner, Sequences};
 
 fn open(folder: &Path) -> Model {
@@ -69,32 +68,64 @@ fn check_logits(math: &impl Math, folder: &Path) {
     assert_close(&Vec::from_iter((0..text.length).flat_map(step)), &by_position, "with a cache");
 }
 
+/// Calibration's products, whose inputs are rounded, against evaluation's.
+fn check_fast_products(math: &impl Math, folder: &Path) {
+    let (model, progress) = (open(folder), Progress::default());
+    let spec = model.spec();
+    let length = spec.max_length.min(32);
+    let tokens = (0..2 * length).map(|at| (at * 37 % spec.vocabulary) as u32).collect();
+    let text = Sequences { length, tokens };
+    let runner = Runner::new(math, &model, length, &progress).unwrap();
+    let [fast, again, precise] = [true, true, false].map(|allowed| {
+        math.allow_tf32(allowed).unwrap();
+        let mut batches = Batch::of_text(&text, text.tokens.len());
+        runner.run_body(&mut batches).unwrap();
+        let logits = runner.logits(&runner.load(&spec.head).unwrap(), &batches[0]).unwrap();
+        math.download(&logits).unwrap()
+    });
+    assert!(fast == again);
+    let error = |(fast, precise): (&[f32], &[f32])| {
+        let squares: f32 = fast.iter().zip(precise).map(|(a, b)| (a - b).powi(2)).sum();
+        (squares / precise.iter().map(|logit| logit * logit).sum::<f32>()).sqrt()
+    };
+    let rows = fast.chunks(spec.vocabulary).zip(precise.chunks(spec.vocabulary));
+    let mut errors = Vec::from_iter(rows.map(error));
+    errors.sort_by(f32::total_cmp);
+    // Rounding can send a token to another expert, so a few rows may be far off.
+    let median = errors[errors.len() / 2];
+    assert!(1e-5 < median && median < 0.03, "{median}");
+}
+
 /// Each folder in `parent` is a model with its logits.
-fn check_all(math: &impl Math, parent: impl AsRef<Path>) {
+fn check_all(parent: impl AsRef<Path>, check: impl Fn(&Path)) {
     let entries = std::fs::read_dir(parent).unwrap().map(|entry| entry.unwrap().path());
     let folders: Vec<PathBuf> = entries.filter(|path| path.is_dir()).collect();
     assert!(!folders.is_empty());
     let fails = |folder: &&PathBuf| {
-        let check = std::panic::AssertUnwindSafe(|| check_logits(math, folder));
+        let check = std::panic::AssertUnwindSafe(|| check(folder));
         std::panic::catch_unwind(check).inspect_err(|_| eprintln!("in {folder:?}")).is_err()
     };
     let failed = Vec::from_iter(folders.iter().filter(fails));
     assert!(failed.is_empty(), "{failed:?}");
 }
 
-fn cuda() -> CudaMath {
-    CudaMath::streams(&Gpu::open(0).unwrap(), 1).unwrap().remove(0)
+fn check_on_gpu(parent: impl AsRef<Path>) {
+    let math = cuda();
+    check_all(parent, |folder| {
+        check_fast_products(&math, folder);
+        check_logits(&math, folder);
+    });
 }
 
 #[test]
 fn the_fixtures_give_the_logits_of_transformers() {
-    check_all(&CpuMath, "tests/fixtures/models");
+    check_all("tests/fixtures/models", |folder| check_logits(&CpuMath, folder));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_gives_the_fixtures_logits() {
-    check_all(&cuda(), "tests/fixtures/models");
+    check_on_gpu("tests/fixtures/models");
 }
 
 /// `tests/python/families.py` writes them.
@@ -105,11 +136,11 @@ fn every_family() -> String {
 #[test]
 #[ignore = "needs a folder of tiny models in QUANTD_TEST_FAMILIES"]
 fn every_family_gives_the_logits_of_transformers() {
-    check_all(&CpuMath, every_family());
+    check_all(every_family(), |folder| check_logits(&CpuMath, folder));
 }
 
 #[test]
 #[ignore = "needs a GPU, and a folder of tiny models in QUANTD_TEST_FAMILIES"]
 fn gpu_gives_the_logits_of_every_family() {
-    check_all(&cuda(), every_family());
+    check_on_gpu(every_family());
 }

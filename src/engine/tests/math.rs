@@ -4,7 +4,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use crate::engine::kernels::cuda::Gpu;
-use crate::engine::math::{CpuMath, CudaMath, Grid, Math};
+use crate::engine::math::{Attention, CpuMath, CudaMath, Grid, Math, Qkv, Window};
 
 pub fn assert_close(found: &[f32], expected: &[f32], what: &str) {
     let scale = expected.iter().fold(0f32, |peak, value| peak.max(value.abs()));
@@ -12,6 +12,10 @@ pub fn assert_close(found: &[f32], expected: &[f32], what: &str) {
     for (found, expected) in found.iter().zip(expected) {
         assert!((found - expected).abs() < 1e-4 * scale, "{what}: {found} against {expected}");
     }
+}
+
+pub fn cuda() -> CudaMath {
+    CudaMath::streams(&Gpu::open(0).unwrap(), 1).unwrap().remove(0)
 }
 
 fn check_draws_and_scores(math: &impl Math) {
@@ -126,7 +130,82 @@ fn feedback_chooses_the_levels_of_gptq() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_samples_scores_and_rounds_as_gptq_does() {
-    let math = CudaMath::streams(&Gpu::open(0).unwrap(), 1).unwrap().remove(0);
+    let math = cuda();
     check_draws_and_scores(&math);
     check_feedback(&math);
+}
+
+/// The same values on any device, from `low` to `high`.
+fn drawn<M: Math>(
+    math: &M,
+    [rows, cols]: [usize; 2],
+    [low, high]: [f32; 2],
+    seed: u64,
+) -> M::Matrix {
+    let mut random = StdRng::seed_from_u64(seed);
+    math.upload((0..rows * cols).map(|_| random.random_range(low..high)).collect(), cols).unwrap()
+}
+
+/// Two sequences, with four query heads on two key heads and values of another size.
+fn attended(math: &impl Math, first_position: usize, sliding_window: Option<usize>) -> Vec<f32> {
+    const POSITIONS: usize = 1101;
+    let queries = drawn(math, [2 * (POSITIONS - first_position), 4 * 6], [-3.0, 3.0], 1);
+    let keys = drawn(math, [2 * POSITIONS, 2 * 6], [-3.0, 3.0], 2);
+    let values = drawn(math, [2 * POSITIONS, 2 * 70], [-1.0, 1.0], 3);
+    let sinks = sliding_window.map(|_| drawn(math, [1, 4], [0.0, 9.0], 4));
+    let output = math.attend(
+        Qkv { queries: &queries, keys: &keys, values: &values },
+        sinks.as_ref(),
+        Attention { head_dim: 6, scale: 0.4, sliding_window },
+        Window { sequences: 2, first_position },
+    );
+    math.download(&output.unwrap()).unwrap()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_attends_to_long_sequences_as_the_cpu_does() {
+    let math = cuda();
+    for (first, window) in
+        [(0, None), (0, Some(130)), (501, Some(600)), (1100, None), (1100, Some(77))]
+    {
+        let what = format!("from {first} on, with a window of {window:?}");
+        assert_close(&attended(&math, first, window), &attended(&CpuMath, first, window), &what);
+    }
+}
+
+/// The second of two calls, which goes on from the first's state.
+fn scanned(math: &impl Math, key_dim: usize, has_rates: bool) -> Vec<f32> {
+    const ROWS: usize = 3 * 20;
+    let [queries, keys] = [1, 2].map(|seed| drawn(math, [ROWS, 2 * key_dim], [-0.1, 0.1], seed));
+    let values = drawn(math, [ROWS, 4 * 21], [-1.0, 1.0], 3);
+    let decays = drawn(math, [ROWS, 4], [0.9, 1.0], 4);
+    let rates = has_rates.then(|| drawn(math, [ROWS, 4], [0.0, 1.0], 5));
+    let inputs = Qkv { queries: &queries, keys: &keys, values: &values };
+    let mut state = math.zeros(3, key_dim * 4 * 21).unwrap();
+    let [_, second] = [(); 2].map(|()| math.scan(inputs, &decays, rates.as_ref(), &mut state));
+    math.download(&second.unwrap()).unwrap()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_scans_wide_states_as_the_cpu_does() {
+    let math = cuda();
+    for (key_dim, has_rates) in [(128, true), (128, false), (96, true), (7, true), (512, false)] {
+        let expected = scanned(&CpuMath, key_dim, has_rates);
+        assert_close(&scanned(&math, key_dim, has_rates), &expected, &format!("{key_dim} keys"));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_products_pass_nan_on() {
+    let math = cuda();
+    math.allow_tf32(true).unwrap();
+    let mut hessian = math.zeros(2, 2).unwrap();
+    // This is the NaN that a GPU computes.
+    let inputs = math.upload(vec![3.0, f32::from_bits(0x7fff_ffff)], 2).unwrap();
+    math.add_hessian(&mut hessian, &inputs).unwrap();
+    let diagonal = math.diagonal(&hessian).unwrap();
+    assert!(diagonal[0] == 9.0 && diagonal[1].is_nan(), "{diagonal:?}");
 }

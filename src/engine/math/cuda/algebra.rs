@@ -2,32 +2,97 @@
 
 use std::collections::HashMap;
 use std::fmt::Debug;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use cudarc::cublas::sys::{cublasMath_t, cublasOperation_t};
-use cudarc::cublas::{self, CudaBlas, Gemm, GemmConfig};
+use cudarc::cublas::sys::{
+    cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t, cublasOperation_t, cudaDataType,
+};
+use cudarc::cublas::{self, CudaBlas};
 use cudarc::cusolver::{self, DnHandle};
 use cudarc::driver::result::{device, mem_pool};
 use cudarc::driver::sys::{CUmemPool_attribute, CUmemoryPool};
-use cudarc::driver::{
-    CudaFunction, CudaModule, CudaSlice, CudaStream, CudaView, DevicePtr, LaunchConfig,
-    PushKernelArg,
-};
+use cudarc::driver::{CudaFunction, CudaModule, CudaStream, LaunchConfig, PushKernelArg};
 
+use super::buffers::{Allocator, Buffer, CudaMatrix, Element};
 use super::launch::Kernel;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::lock;
 use crate::engine::kernels::cuda::{Gpu, THREADS};
 
-/// A row-major matrix within a buffer, or the transpose of one.
+/// Row-major matrices within a buffer, or their transposes. Distances are in elements.
+#[derive(Clone, Copy)]
 pub struct Operand<'a> {
-    pub values: CudaView<'a, f32>,
-    pub stride: usize,
-    pub is_transposed: bool,
+    buffer: &'a Buffer,
+    element: Element,
+    first: usize,
+    /// From row to row.
+    stride: usize,
+    /// From one matrix of a batch to the next.
+    spacing: usize,
+    is_transposed: bool,
+}
+
+impl<'a> Operand<'a> {
+    pub fn new(buffer: &'a Buffer, element: Element, stride: usize) -> Self {
+        Self { buffer, element, first: 0, stride, spacing: 0, is_transposed: false }
+    }
+
+    pub fn of(matrix: &'a CudaMatrix) -> Self {
+        Self::new(matrix.buffer(), Element::F32, matrix.cols)
+    }
+
+    pub fn starting_at(self, first: usize) -> Self {
+        Self { first, ..self }
+    }
+
+    pub fn spaced(self, spacing: usize) -> Self {
+        Self { spacing, ..self }
+    }
+
+    pub fn transposed(self) -> Self {
+        Self { is_transposed: true, ..self }
+    }
+
+    /// Of `batch` matrices of this shape, which must lie within the buffer.
+    fn address(&self, batch: usize, rows: usize, cols: usize) -> u64 {
+        let (rows, cols) = if self.is_transposed { (cols, rows) } else { (rows, cols) };
+        let end = self.first + (batch - 1) * self.spacing + (rows - 1) * self.stride + cols;
+        assert!(end * self.element.bytes() <= self.buffer.bytes().len());
+        self.buffer.address() + (self.first * self.element.bytes()) as u64
+    }
+
+    fn operation(&self) -> cublasOperation_t {
+        match self.is_transposed {
+            true => cublasOperation_t::CUBLAS_OP_T,
+            false => cublasOperation_t::CUBLAS_OP_N,
+        }
+    }
+
+    fn data_type(&self) -> cudaDataType {
+        match self.element {
+            Element::F32 => cudaDataType::CUDA_R_32F,
+            Element::Bf16 => cudaDataType::CUDA_R_16BF,
+        }
+    }
+}
+
+/// `left * right`, for each matrix of a batch.
+pub struct Product<'a> {
+    pub left: Operand<'a>,
+    pub right: Operand<'a>,
+    pub output: Operand<'a>,
+    /// The rows of `left`, its columns, and those of `right`.
+    pub sizes: [usize; 3],
+    pub batch: usize,
+    /// Whether it is added to what `output` holds.
+    pub adds: bool,
 }
 
 pub struct Algebra {
     pub stream: Arc<CudaStream>,
+    allocator: Arc<Allocator>,
+    allows_tf32: AtomicBool,
     blas: Mutex<CudaBlas>,
     solver: Mutex<DnHandle>,
     module: Arc<CudaModule>,
@@ -36,10 +101,6 @@ pub struct Algebra {
 
 fn reported(error: impl Debug) -> Error {
     Error::Device(format!("a CUDA library reported {error:?}"))
-}
-
-pub fn address<T>(buffer: &CudaSlice<T>) -> u64 {
-    buffer.device_ptr(buffer.stream()).0
 }
 
 /// `None` on a card that has none.
@@ -66,6 +127,8 @@ impl Algebra {
             unsafe { mem_pool::set_attribute(pool, limit, (&raw mut bytes).cast()) }?;
         }
         Ok(Self {
+            allocator: Allocator::new(stream.clone()),
+            allows_tf32: false.into(),
             blas: CudaBlas::new(stream.clone()).map_err(reported)?.into(),
             solver: DnHandle::new(stream.clone()).map_err(reported)?.into(),
             module,
@@ -74,16 +137,27 @@ impl Algebra {
         })
     }
 
+    /// With any contents.
+    pub fn buffer(&self, bytes: usize) -> Result<Buffer> {
+        self.allocator.buffer(bytes)
+    }
+
     /// Gives the memory of freed buffers back to the driver.
     pub fn release_memory(&self) -> Result<()> {
+        self.allocator.drop_spares();
         self.stream.synchronize()?;
         // SAFETY: the pool lives as long as its card, and keeps whatever is in use.
         Ok(memory_pool(&self.stream)
             .map_or(Ok(()), |pool| unsafe { mem_pool::trim_to(pool, 0) })?)
     }
 
+    pub fn allows_tf32(&self) -> bool {
+        self.allows_tf32.load(Ordering::Relaxed)
+    }
+
     pub fn allow_tf32(&self, allowed: bool) -> Result<()> {
         use cublasMath_t::{CUBLAS_DEFAULT_MATH, CUBLAS_TF32_TENSOR_OP_MATH};
+        self.allows_tf32.store(allowed, Ordering::Relaxed);
         let mode = if allowed { CUBLAS_TF32_TENSOR_OP_MATH } else { CUBLAS_DEFAULT_MATH };
         // SAFETY: the handle is live, and the lock keeps other calls away from it.
         let status = unsafe { cublas::sys::cublasSetMathMode(*lock(&self.blas).handle(), mode) };
@@ -115,50 +189,50 @@ impl Algebra {
         Ok(())
     }
 
-    /// Sets the first `cols` columns of `output` to `left * right + kept * output`.
-    pub fn product(
-        &self,
-        [left, right]: [Operand; 2],
-        [rows, inner, cols]: [usize; 3],
-        (output, stride): (&mut CudaSlice<f32>, usize),
-        kept: f32,
-    ) -> Result<()> {
-        let holds = |operand: &Operand, rows: usize, cols: usize| {
-            let (rows, cols) = if operand.is_transposed { (cols, rows) } else { (rows, cols) };
-            (rows - 1) * operand.stride + cols <= operand.values.len()
-        };
-        assert!(holds(&left, rows, inner) && holds(&right, inner, cols));
-        assert!((rows - 1) * stride + cols <= output.len());
-        let operation = |operand: &Operand| match operand.is_transposed {
-            true => cublasOperation_t::CUBLAS_OP_T,
-            false => cublasOperation_t::CUBLAS_OP_N,
-        };
-        // cuBLAS is column-major, so it is asked for the transposed product.
-        let config = GemmConfig {
-            transa: operation(&right),
-            transb: operation(&left),
-            m: cols as i32,
-            n: rows as i32,
-            k: inner as i32,
-            alpha: 1.0,
-            lda: right.stride as i32,
-            ldb: left.stride as i32,
-            beta: kept,
-            ldc: stride as i32,
-        };
+    pub fn multiply(&self, product: Product) -> Result<()> {
+        let Product { left, right, output, sizes: [rows, inner, cols], batch, adds } = product;
+        let factors = [1.0, f32::from(adds)];
+        // cuBLAS is column-major, so it is asked for the transposed product. Its two functions
+        // differ only in the arguments that describe a batch.
+        macro_rules! call {
+            ($function:ident $(, $spacing:ident, $batch:expr)?) => {
+                cublas::result::$function(
+                    *lock(&self.blas).handle(),
+                    right.operation(), left.operation(),
+                    cols as i32, rows as i32, inner as i32,
+                    (&raw const factors[0]).cast(),
+                    right.address(batch, inner, cols) as _, right.data_type(), right.stride as i32,
+                    $(right.$spacing as i64,)?
+                    left.address(batch, rows, inner) as _, left.data_type(), left.stride as i32,
+                    $(left.$spacing as i64,)?
+                    (&raw const factors[1]).cast(),
+                    output.address(batch, rows, cols) as _, output.data_type(), output.stride as i32,
+                    $(output.$spacing as i64, $batch,)?
+                    cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                    cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+                )
+            };
+        }
         self.stream.context().bind_to_thread()?;
-        // SAFETY: each buffer holds its matrix, as asserted above.
-        unsafe { lock(&self.blas).gemm(config, &right.values, &left.values, output) }
-            .map_err(reported)
+        // SAFETY: the handle is live and locked, and `address` asserts that each buffer holds its
+        // matrices.
+        let queued = unsafe {
+            match batch {
+                1 => call!(gemm_ex),
+                _ => call!(gemm_strided_batched_ex, spacing, batch as i32),
+            }
+        };
+        queued.map_err(reported)
     }
 
-    /// Puts a symmetric matrix's Cholesky factor in its lower half. Returns whether it has one.
-    pub fn cholesky(&self, square: &mut CudaSlice<f32>, size: usize) -> Result<bool> {
-        assert_eq!(square.len(), size * size);
+    /// Puts a symmetric matrix's Cholesky factor in its lower half. Returns an `i32` that is zero if
+    /// it has one.
+    pub fn cholesky(&self, square: &mut Buffer, size: usize) -> Result<Buffer> {
+        assert!(square.bytes().len() >= size * size * size_of::<f32>());
         // To a column-major library, that half is the upper one.
         let half = cusolver::sys::cublasFillMode_t::CUBLAS_FILL_MODE_UPPER;
         let (solver, size, mut length) = (lock(&self.solver), size as i32, 0);
-        let (handle, matrix) = (solver.cu(), address(square) as *mut f32);
+        let (handle, matrix) = (solver.cu(), square.address() as *mut f32);
         self.stream.context().bind_to_thread()?;
         // SAFETY: the handle is live, and the matrix has this size.
         let status = unsafe {
@@ -172,14 +246,14 @@ impl Algebra {
             )
         };
         status.result().map_err(reported)?;
-        let workspace = self.stream.alloc_zeros::<f32>(length.max(1) as usize)?;
-        let failed_pivot = self.stream.alloc_zeros::<i32>(1)?;
-        let (work, info) = (address(&workspace) as *mut f32, address(&failed_pivot) as *mut i32);
+        let workspace = self.buffer(length as usize * size_of::<f32>())?;
+        let failed_pivot = self.buffer(size_of::<i32>())?;
+        let (work, info) = (workspace.address() as *mut f32, failed_pivot.address() as *mut i32);
         // SAFETY: as above, and the workspace has the length that cuSOLVER asked for.
         let status = unsafe {
             cusolver::sys::cusolverDnSpotrf(handle, half, size, matrix, size, work, length, info)
         };
         status.result().map_err(reported)?;
-        Ok(self.stream.clone_dtoh(&failed_pivot)? == [0])
+        Ok(failed_pivot)
     }
 }

@@ -1,9 +1,10 @@
 //! How the kernels of this folder are compiled and given their arguments.
 
-use cudarc::driver::CudaSlice;
+use cudarc::driver::{CudaSlice, DevicePtr};
 
-use super::CudaMatrix;
-use super::algebra::address;
+use super::buffers::{Buffer, CudaMatrix};
+use super::mixers::SCAN_HELD;
+use super::products::SPLIT_UNIT;
 use crate::engine::kernels::cuda::Program;
 use crate::engine::math::{GPTQ_BLOCK, Unary};
 
@@ -17,6 +18,8 @@ pub fn program() -> Program {
         include_str!("gptq.cu"),
     ));
     program.define("int GPTQ_BLOCK", GPTQ_BLOCK);
+    program.define("int SCAN_HELD", SCAN_HELD);
+    program.define("int SPLIT_UNIT", SPLIT_UNIT);
     program
 }
 
@@ -57,13 +60,19 @@ impl Argument for f32 {
 
 impl<T> Argument for CudaSlice<T> {
     fn word(&self) -> u64 {
-        address(self)
+        self.device_ptr(self.stream()).0
+    }
+}
+
+impl Argument for Buffer {
+    fn word(&self) -> u64 {
+        self.address()
     }
 }
 
 impl Argument for CudaMatrix {
     fn word(&self) -> u64 {
-        address(&self.values)
+        self.buffer().address()
     }
 }
 

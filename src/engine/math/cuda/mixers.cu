@@ -1,24 +1,21 @@
 // Kernels that mix the tokens of a sequence.
 
-// A warp for each head of each row, with `window` floats of shared memory. `sinks` may be null.
-KERNEL(attend, const float* queries, const float* keys, const float* values, const float* sinks, float* output,
-       u32 sequences, u32 first_position, u32 heads, u32 key_heads, u32 head_dim, u32 value_dim, u32 window, float scale) {
-  extern __shared__ float all_weights[];
-  THREAD_OR_RETURN(index);
-  u32 lane = index % 32;
-  u32 row = index / 32 / heads;
-  u32 head = index / 32 % heads;
-  u32 end = first_position + row / sequences + 1;
-  u32 seen = min(end, window);
+// Attention for one position. A block for each head of each sequence, with `seen` floats of shared memory. `sinks` may be null.
+KERNEL(attend_once, const float* queries, const float* keys, const float* values, const float* sinks, float* output,
+       u32 sequences, u32 first_key, u32 heads, u32 key_heads, u32 head_dim, u32 value_dim, u32 seen, float scale) {
+  extern __shared__ float weights[];
+  __shared__ float2 sums[WARPS][32];
+  u32 lane = threadIdx.x % 32;
+  u32 warp = threadIdx.x / 32;
+  u32 head = blockIdx.x % heads;
   u64 stride = u64(sequences) * key_heads;
-  u64 start = (end - seen) * stride + u64(row % sequences) * key_heads + head / (heads / key_heads);
-  const float2* query = (const float2*)(queries + index / 32 * head_dim);
-  float* weights = all_weights + threadIdx.x / 32 * window;
+  u64 start = first_key * stride + blockIdx.x / (heads / key_heads);
+  const float2* query = (const float2*)(queries + u64(blockIdx.x) * head_dim);
   float top = sinks ? sinks[head] : LOWEST;
   // Eight lanes share a key, so that their loads are neighbours.
-  for (u32 first = 0; first < seen; first += 4) {
-    u32 position = min(first + lane / 8, seen - 1);
-    const float2* key = (const float2*)(keys + (start + position * stride) * head_dim);
+  for (u32 first = 0; first < seen; first += THREADS / 8) {
+    u32 wanted = first + threadIdx.x / 8;
+    const float2* key = (const float2*)(keys + (start + min(wanted, seen - 1) * stride) * head_dim);
     float sum = 0.0f;
 #pragma unroll 4
     for (u32 i = lane % 8; i < head_dim / 2; i += 8) {
@@ -26,27 +23,56 @@ KERNEL(attend, const float* queries, const float* keys, const float* values, con
       float2 b = __ldg(key + i);
       sum = fmaf(a.x, b.x, fmaf(a.y, b.y, sum));
     }
-    for (int distance = 4; distance > 0; distance /= 2) sum += __shfl_xor_sync(FULL_WARP, sum, distance);
-    weights[position] = sum *= scale;
+    sum = across_team(sum, 8) * scale;
+    if (lane % 8 == 0 && wanted < seen) weights[wanted] = sum;
     top = fmaxf(top, sum);
   }
-  top = across_warp(top, Max());
-  __syncwarp();
+  top = across_block(top, Max());
   float total = 0.0f;
-  for (u32 position = lane; position < seen; position += 32) {
+  for (u32 position = threadIdx.x; position < seen; position += THREADS) {
     total += weights[position] = expf(weights[position] - top);
   }
-  total = across_warp(total, Sum()) + (sinks ? expf(sinks[head] - top) : 0.0f);
-  __syncwarp();
-  for (u32 i = lane; i < value_dim / 2; i += 32) {
+  total = across_block(total, Sum()) + (sinks ? expf(sinks[head] - top) : 0.0f);
+  for (u32 first = 0; first < value_dim / 2; first += 32) {
+    u32 pair = min(first + lane, value_dim / 2 - 1);
     float2 sum = {};
 #pragma unroll 8
-    for (u32 position = 0; position < seen; position++) {
-      float2 value = __ldg((const float2*)(values + (start + position * stride) * value_dim) + i);
+    for (u32 position = warp; position < seen; position += WARPS) {
+      float2 value = __ldg((const float2*)(values + (start + position * stride) * value_dim) + pair);
       sum = {fmaf(weights[position], value.x, sum.x), fmaf(weights[position], value.y, sum.y)};
     }
-    ((float2*)(output + index / 32 * value_dim))[i] = {sum.x / total, sum.y / total};
+    sums[warp][lane] = sum;
+    __syncthreads();
+    if (warp == 0 && pair == first + lane) {
+      for (int other = 1; other < WARPS; other++) sum = {sum.x + sums[other][lane].x, sum.y + sums[other][lane].y};
+      ((float2*)(output + u64(blockIdx.x) * value_dim))[pair] = {sum.x / total, sum.y / total};
+    }
+    __syncthreads();
   }
+}
+
+// A warp for each row of scores. Each key head of each sequence has `positions` rows, the first of which has `lead` keys
+// before its own. They are of the query head `member` among the `sharing` of that key head. `sinks` may be null.
+KERNEL(causal_softmax, float* scores, u32 cols, u32 positions, u32 lead, u32 window, float scale,
+       const float* sinks, u32 key_heads, u32 sharing, u32 member) {
+  THREAD_OR_RETURN(index);
+  u32 lane = index % 32;
+  u32 row = index / 32;
+  u32 end = lead + row % positions + 1;
+  u32 first = end - min(end, window);
+  float* own = scores + u64(row) * cols;
+  float sink = sinks ? sinks[row / positions % key_heads * sharing + member] : LOWEST;
+  float top = sink;
+#pragma unroll 4
+  for (u32 i = first + lane; i < end; i += 32) top = fmaxf(top, own[i] * scale);
+  top = across_warp(top, Max());
+  float total = 0.0f;
+#pragma unroll 4
+  for (u32 i = first + lane; i < end; i += 32) total += expf(own[i] * scale - top);
+  float share = 1.0f / (across_warp(total, Sum()) + (sinks ? expf(sink - top) : 0.0f));
+  __syncwarp();
+#pragma unroll 4
+  for (u32 i = lane; i < cols; i += 32) own[i] = first <= i && i < end ? expf(own[i] * scale - top) * share : 0.0f;
 }
 
 KERNEL(convolve, const float* values, u64 cols, const float* taps, u32 count, u64 spacing, float* output) {
@@ -56,28 +82,60 @@ KERNEL(convolve, const float* values, u64 cols, const float* taps, u32 count, u6
   output[index] = sum;
 }
 
-// A thread for each column of each state's matrix. A slot is one head of one token. `rates` may be null.
+// What one thread of `scan` needs of a token.
+struct Token {
+  float query[SCAN_HELD], key[SCAN_HELD], value, decay, rate;
+};
+
+// A team of lanes for each column of each state's matrix, which is stored column by column. A slot is one head of one
+// token. `rates` may be null.
 KERNEL(scan, const float* queries, const float* keys, const float* values, const float* decays, const float* rates,
-       float* states, float* output, u64 slots, u32 sharing, u32 key_dim, u32 value_dim) {
+       float* states, float* output, u32 slots, u32 sharing, u32 key_dim, u32 value_dim, u32 team) {
   THREAD_OR_RETURN(index);
-  u32 column = index % value_dim;
-  float* state = states + index / value_dim * key_dim * value_dim + column;
-  for (u64 slot = index / value_dim; slot < slots; slot += threads / value_dim) {
-    const float* query = queries + slot / sharing * key_dim;
-    const float* key = keys + slot / sharing * key_dim;
-    float decay = decays[slot];
-    float update = values[slot * value_dim + column];
+  u32 member = index % team;
+  u32 column = index / team % value_dim;
+  u32 slot = index / team / value_dim;
+  u32 step = threads / team / value_dim;
+  float* stored = states + index / team * key_dim;
+  auto own = [&](const float* vector, int i) { return member + i * team < key_dim ? vector[member + i * team] : 0.0f; };
+  auto read = [&](u32 at) {
+    Token token;
+    u64 first = u64(at / sharing) * key_dim;
+#pragma unroll
+    for (int i = 0; i < SCAN_HELD; i++) {
+      token.query[i] = own(queries + first, i);
+      token.key[i] = own(keys + first, i);
+    }
+    token.value = values[u64(at) * value_dim + column];
+    token.decay = decays[at];
+    token.rate = rates ? rates[at] : 0.0f;
+    return token;
+  };
+  float state[SCAN_HELD];
+#pragma unroll
+  for (int i = 0; i < SCAN_HELD; i++) state[i] = own(stored, i);
+  // Each token is read a turn ahead, so that the recurrence never waits for memory.
+  for (Token next = read(slot); slot < slots; slot += step) {
+    Token token = next;
+    if (slot + step < slots) next = read(slot + step);
+    float update = token.value;
     if (rates) {
       float known = 0.0f;
-      for (u32 i = 0; i < key_dim; i++) known = fmaf(key[i], state[i * value_dim], known);
-      update = rates[slot] * (update - decay * known);
+#pragma unroll
+      for (int i = 0; i < SCAN_HELD; i++) known = fmaf(token.key[i], state[i], known);
+      update = token.rate * (update - token.decay * across_team(known, team));
     }
     float sum = 0.0f;
-    for (u32 i = 0; i < key_dim; i++) {
-      float entry = fmaf(key[i], update, decay * state[i * value_dim]);
-      state[i * value_dim] = entry;
-      sum = fmaf(query[i], entry, sum);
+#pragma unroll
+    for (int i = 0; i < SCAN_HELD; i++) {
+      state[i] = fmaf(token.key[i], update, token.decay * state[i]);
+      sum = fmaf(token.query[i], state[i], sum);
     }
-    output[slot * value_dim + column] = sum;
+    sum = across_team(sum, team);
+    if (member == 0) output[u64(slot) * value_dim + column] = sum;
+  }
+#pragma unroll
+  for (int i = 0; i < SCAN_HELD; i++) {
+    if (member + i * team < key_dim) stored[member + i * team] = state[i];
   }
 }

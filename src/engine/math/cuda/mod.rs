@@ -2,51 +2,38 @@
 #![expect(unsafe_code, reason = "the CUDA driver, cuBLAS and cuSOLVER are C libraries")]
 
 mod algebra;
+mod buffers;
+mod gptq;
 mod launch;
+mod mixers;
+mod products;
+mod transfer;
 
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use bytemuck::Pod;
-use cudarc::driver::{CudaSlice, DeviceRepr};
-use rayon::prelude::*;
-
-use self::algebra::{Algebra, Operand};
+use self::algebra::Algebra;
+use self::buffers::{CudaMatrix, CudaWeights, Element};
 use self::launch::{Argument, Kernel, function_code, launch};
-use super::{
-    Attention, Binary, GPTQ_BLOCK, Grid, MAX_POSITIONS, Math, Qkv, Runs, Score, Unary, Window,
-};
+use self::mixers::Attending;
+use self::products::Parts;
+use self::transfer::Stage;
+use super::{Attention, Binary, Grid, Math, Qkv, Runs, Score, Unary, Window};
 use crate::engine::base::error::Result;
 use crate::engine::base::lock;
-use crate::engine::kernels::cuda::{Gpu, Mirrored, Program, THREADS};
+use crate::engine::kernels::cuda::{Gpu, Program, THREADS};
 use crate::engine::scheme::FloatType;
 use crate::engine::tensor::FloatReader;
 
 const WARP: usize = 32;
-/// Weights that are uploaded at once, and that one thread reads of them.
-const STAGED: usize = 1 << 24;
-const READ: usize = 1 << 18;
+/// The first compute capability whose tensor cores take BF16.
+const AMPERE: (i32, i32) = (8, 0);
 
 pub struct CudaMath {
     algebra: Algebra,
-    staging: Mutex<Mirrored>,
-}
-
-pub struct CudaMatrix {
-    values: CudaSlice<f32>,
-    rows: usize,
-    cols: usize,
-}
-
-impl CudaMatrix {
-    fn len(&self) -> usize {
-        self.values.len()
-    }
-
-    fn operand(&self, first_row: usize, is_transposed: bool) -> Operand<'_> {
-        let values = self.values.slice(first_row * self.cols..);
-        Operand { values, stride: self.cols, is_transposed }
-    }
+    has_bf16: bool,
+    stages: Mutex<[Stage; 2]>,
+    latest_parts: Mutex<Option<Arc<Parts>>>,
 }
 
 impl CudaMath {
@@ -58,29 +45,23 @@ impl CudaMath {
     /// every download does.
     pub fn streams(gpu: &Gpu, count: usize) -> Result<Vec<Self>> {
         let module = gpu.load(&Self::program())?;
+        let has_bf16 = gpu.context.compute_capability()? >= AMPERE;
         let stream = |_| {
             let algebra = Algebra::new(gpu, module.clone())?;
-            Ok(Self { staging: Mirrored::new(&algebra.stream)?.into(), algebra })
+            let stages = [Stage::new(&algebra.stream)?, Stage::new(&algebra.stream)?].into();
+            Ok(Self { algebra, has_bf16, stages, latest_parts: Mutex::default() })
         };
         (0..count).map(stream).collect()
     }
 
     pub fn release_memory(&self) -> Result<()> {
+        lock(&self.latest_parts).take();
         self.algebra.release_memory()
-    }
-
-    fn send<T: DeviceRepr>(&self, values: &[T]) -> Result<CudaSlice<T>> {
-        Ok(self.algebra.stream.clone_htod(values)?)
-    }
-
-    fn fetch<T: DeviceRepr + Pod, U: Pod>(&self, buffer: &CudaSlice<T>) -> Result<Vec<U>> {
-        Ok(bytemuck::cast_vec(self.algebra.stream.clone_dtoh(buffer)?))
     }
 
     /// A matrix for a kernel to fill.
     fn blank(&self, rows: usize, cols: usize) -> Result<CudaMatrix> {
-        // SAFETY: any bits are an F32, and only the card reads them.
-        Ok(CudaMatrix { values: unsafe { self.algebra.stream.alloc(rows * cols) }?, rows, cols })
+        Ok(CudaMatrix::new(self.algebra.buffer(rows * cols * size_of::<f32>())?, rows, cols))
     }
 }
 
@@ -90,11 +71,15 @@ fn all_below(indices: &[u32], limit: usize) -> bool {
 
 impl Math for CudaMath {
     type Matrix = CudaMatrix;
-    type Weights = CudaMatrix;
+    type Weights = CudaWeights;
 
     fn free_bytes(&self) -> Result<u64> {
         self.release_memory()?;
         Ok(self.algebra.stream.context().mem_get_info()?.0 as u64)
+    }
+
+    fn weight_bytes(&self, stored: FloatType) -> usize {
+        if self.has_bf16 && stored == FloatType::Bf16 { 2 } else { 4 }
     }
 
     fn allow_tf32(&self, allowed: bool) -> Result<()> {
@@ -102,49 +87,47 @@ impl Math for CudaMath {
     }
 
     fn zeros(&self, rows: usize, cols: usize) -> Result<CudaMatrix> {
-        Ok(CudaMatrix { values: self.algebra.stream.alloc_zeros(rows * cols)?, rows, cols })
-    }
-
-    fn upload(&self, values: Vec<f32>, cols: usize) -> Result<CudaMatrix> {
-        Ok(CudaMatrix { values: self.send(&values)?, rows: values.len() / cols, cols })
-    }
-
-    fn load(&self, tensor: &FloatReader, rows: Range<usize>, cols: usize) -> Result<CudaMatrix> {
-        let (mut matrix, mut staging) = (self.blank(rows.len(), cols)?, lock(&self.staging));
-        let (stream, width) = (&self.algebra.stream, tensor.float.bytes());
-        for first in (0..matrix.len()).step_by(STAGED) {
-            let (count, start) = (STAGED.min(matrix.len() - first), rows.start * cols + first);
-            let reads = staging.host_mut(count * width)?.par_chunks_mut(READ * width).enumerate();
-            reads.try_for_each(|(read, bytes)| tensor.fill((start + read * READ) as u64, bytes))?;
-            let queued = if tensor.float == FloatType::F32 {
-                let mut target = matrix.values.slice_mut(first..first + count);
-                Ok(stream.memcpy_htod(staging.host::<f32>(count)?, &mut target)?)
-            } else {
-                let is_bf16 = tensor.float == FloatType::Bf16;
-                staging.upload(count * width).and_then(|()| {
-                    launch!(self, Kernel::new("widen_halves", count); staging.device, is_bf16, matrix, first)
-                })
-            };
-            stream.synchronize()?;
-            queued?;
-        }
+        let mut matrix = self.blank(rows, cols)?;
+        self.algebra.stream.memset_zeros(matrix.buffer_mut().bytes_mut())?;
         Ok(matrix)
     }
 
-    fn load_weights(&self, tensor: &FloatReader, cols: usize) -> Result<CudaMatrix> {
-        self.load(tensor, 0..tensor.view.elements() as usize / cols, cols)
+    fn upload(&self, values: Vec<f32>, cols: usize) -> Result<CudaMatrix> {
+        Ok(CudaMatrix::new(self.send(&values)?, values.len() / cols, cols))
+    }
+
+    fn load(&self, tensor: &FloatReader, rows: Range<usize>, cols: usize) -> Result<CudaMatrix> {
+        let buffer = self.read(tensor, rows.start * cols..rows.end * cols, true)?;
+        Ok(CudaMatrix::new(buffer, rows.len(), cols))
+    }
+
+    fn load_weights(&self, tensor: &FloatReader, cols: usize) -> Result<CudaWeights> {
+        let rows = tensor.view.elements() as usize / cols;
+        let widens = self.weight_bytes(tensor.float) == Element::F32.bytes();
+        let element = if widens { Element::F32 } else { Element::Bf16 };
+        Ok(CudaWeights { buffer: self.read(tensor, 0..rows * cols, widens)?, element, rows, cols })
     }
 
     fn download(&self, matrix: &CudaMatrix) -> Result<Vec<f32>> {
-        self.fetch(&matrix.values)
+        self.fetch(matrix.buffer(), matrix.len())
     }
 
     fn copy(&self, matrix: &CudaMatrix) -> Result<CudaMatrix> {
-        Ok(CudaMatrix { values: matrix.values.try_clone()?, ..*matrix })
+        let mut copy = self.blank(matrix.rows, matrix.cols)?;
+        self.set_rows(&mut copy, 0, matrix).map(|()| copy)
     }
 
-    fn look_up(&self, embedding: &CudaMatrix, tokens: &[u32]) -> Result<CudaMatrix> {
-        self.select_rows(embedding, tokens)
+    fn look_up(&self, embedding: &CudaWeights, tokens: &[u32]) -> Result<CudaMatrix> {
+        assert!(all_below(tokens, embedding.rows));
+        let output = self.blank(tokens.len(), embedding.cols)?;
+        let tokens = self.send(tokens)?;
+        let name = match embedding.element {
+            Element::F32 => "select_rows",
+            Element::Bf16 => "select_bf16_rows",
+        };
+        let kernel = Kernel::new(name, output.len());
+        launch!(self, kernel; embedding.buffer, embedding.cols, tokens, output)?;
+        Ok(output)
     }
 
     fn select_rows(&self, matrix: &CudaMatrix, rows: &[u32]) -> Result<CudaMatrix> {
@@ -156,8 +139,11 @@ impl Math for CudaMath {
     }
 
     fn set_rows(&self, matrix: &mut CudaMatrix, first: usize, rows: &CudaMatrix) -> Result<()> {
-        let mut target = matrix.values.slice_mut(first * matrix.cols..);
-        Ok(self.algebra.stream.memcpy_dtod(&rows.values, &mut target)?)
+        assert!(rows.cols == matrix.cols && first + rows.rows <= matrix.rows);
+        let row_bytes = rows.cols * size_of::<f32>();
+        let source = rows.buffer().bytes().slice(..rows.rows * row_bytes);
+        let mut target = matrix.buffer_mut().bytes_mut().slice_mut(first * row_bytes..);
+        Ok(self.algebra.stream.memcpy_dtod(&source, &mut target)?)
     }
 
     fn add_rows(
@@ -172,7 +158,7 @@ impl Math for CudaMath {
         let kernel = Kernel::new("add_rows", rows.len() * sums.cols);
         let rows = self.send(rows)?;
         let factors = self.send(factors)?;
-        launch!(self, kernel; sums, sums.cols, rows, factors, terms)
+        launch!(self, kernel; sums.buffer_mut(), sums.cols, rows, factors, terms)
     }
 
     fn rearrange(&self, matrix: &CudaMatrix, runs: Runs) -> Result<CudaMatrix> {
@@ -204,17 +190,13 @@ impl Math for CudaMath {
         Ok(output)
     }
 
-    fn matmul(&self, inputs: &CudaMatrix, weights: &CudaMatrix) -> Result<CudaMatrix> {
-        let mut output = self.blank(inputs.rows, weights.rows)?;
-        let operands = [inputs.operand(0, false), weights.operand(0, true)];
-        let sizes = [inputs.rows, inputs.cols, weights.rows];
-        self.algebra.product(operands, sizes, (&mut output.values, weights.rows), 0.0)?;
-        Ok(output)
+    fn matmul(&self, inputs: &CudaMatrix, weights: &CudaWeights) -> Result<CudaMatrix> {
+        self.project(inputs, weights)
     }
 
     fn elementwise(
         &self,
-        values: CudaMatrix,
+        mut values: CudaMatrix,
         function: Unary,
         other: Option<(Binary, &CudaMatrix)>,
     ) -> Result<CudaMatrix> {
@@ -224,7 +206,7 @@ impl Math for CudaMath {
         let count = other.map_or(1, CudaMatrix::len);
         let run = other.map_or(1, |other| values.cols / other.cols);
         let kernel = Kernel::new("elementwise", values.len());
-        launch!(self, kernel; values, code, parameter, other, count, run, multiplies)?;
+        launch!(self, kernel; values.buffer_mut(), code, parameter, other, count, run, multiplies)?;
         Ok(values)
     }
 
@@ -245,7 +227,7 @@ impl Math for CudaMath {
 
     fn rope(
         &self,
-        heads: CudaMatrix,
+        mut heads: CudaMatrix,
         head_dim: usize,
         table: &CudaMatrix,
         at: Window,
@@ -255,34 +237,19 @@ impl Math for CudaMath {
         let pairs = table.cols / 2;
         let per_position = at.sequences * heads.cols / head_dim;
         let kernel = Kernel::new("rope", heads.len() / head_dim * pairs);
-        launch!(self, kernel; heads, head_dim, per_position, at.first_position, table, pairs)?;
+        let buffer = heads.buffer_mut();
+        launch!(self, kernel; buffer, head_dim, per_position, at.first_position, table, pairs)?;
         Ok(heads)
     }
 
     fn attend(
         &self,
-        Qkv { queries, keys, values }: Qkv<&CudaMatrix>,
+        inputs: Qkv<&CudaMatrix>,
         sinks: Option<&CudaMatrix>,
-        Attention { head_dim, scale, sliding_window }: Attention,
-        Window { sequences, first_position }: Window,
+        attention: Attention,
+        at: Window,
     ) -> Result<CudaMatrix> {
-        let heads = queries.cols / head_dim;
-        let key_heads = keys.cols / head_dim;
-        let value_dim = values.cols / key_heads;
-        let positions = first_position + queries.rows.div_ceil(sequences);
-        assert!(positions <= MAX_POSITIONS && positions * sequences <= keys.rows);
-        assert!(keys.rows == values.rows && heads.is_multiple_of(key_heads));
-        assert!(head_dim.is_multiple_of(2) && value_dim.is_multiple_of(2));
-        assert!(sinks.is_none_or(|sinks| sinks.len() == heads));
-        let window = positions.min(sliding_window.unwrap_or(positions));
-        let output = self.blank(queries.rows, heads * value_dim)?;
-        let shared_bytes = THREADS / WARP * window * size_of::<f32>();
-        let kernel = Kernel { name: "attend", threads: queries.rows * heads * WARP, shared_bytes };
-        launch!(
-            self, kernel; queries, keys, values, sinks, output,
-            sequences, first_position, heads, key_heads, head_dim, value_dim, window, scale,
-        )?;
-        Ok(output)
+        Attending::new(inputs, sinks, attention, at).run(self)
     }
 
     fn convolve(
@@ -301,24 +268,12 @@ impl Math for CudaMath {
 
     fn scan(
         &self,
-        Qkv { queries, keys, values }: Qkv<&CudaMatrix>,
+        inputs: Qkv<&CudaMatrix>,
         decays: &CudaMatrix,
         rates: Option<&CudaMatrix>,
         state: &mut CudaMatrix,
     ) -> Result<CudaMatrix> {
-        let value_dim = values.cols / decays.cols;
-        let key_dim = state.cols / values.cols;
-        let sharing = decays.cols * key_dim / keys.cols;
-        assert!(queries.len() == keys.len() && keys.len() * sharing == decays.len() * key_dim);
-        assert!(values.len() == decays.len() * value_dim);
-        assert!(rates.is_none_or(|rates| rates.len() == decays.len()));
-        let output = self.blank(values.rows, values.cols)?;
-        launch!(
-            self, Kernel::new("scan", state.rows * values.cols);
-            queries, keys, values, decays, rates, state, output,
-            decays.len(), sharing, key_dim, value_dim,
-        )?;
-        Ok(output)
+        mixers::scan(self, inputs, decays, rates, state)
     }
 
     fn sample(&self, logits: &CudaMatrix, chances: &[f32]) -> Result<Vec<u32>> {
@@ -327,7 +282,7 @@ impl Math for CudaMath {
         let tokens = self.blank(logits.rows, 1)?;
         let kernel = Kernel::new("sample", logits.rows * THREADS);
         launch!(self, kernel; logits, logits.cols, chances, tokens)?;
-        self.fetch(&tokens.values)
+        self.fetch(tokens.buffer(), logits.rows)
     }
 
     fn score(&self, [original, result]: [&CudaMatrix; 2], next: &[u32]) -> Result<Vec<Score>> {
@@ -336,13 +291,11 @@ impl Math for CudaMath {
         let next = self.send(next)?;
         let scores = self.blank(rows, size_of::<Score>() / 4)?;
         launch!(self, Kernel::new("score", rows * THREADS); original, result, cols, next, scores)?;
-        Ok(bytemuck::cast_slice(&self.download(&scores)?).to_vec())
+        self.fetch(scores.buffer(), rows)
     }
 
     fn add_hessian(&self, hessian: &mut CudaMatrix, inputs: &CudaMatrix) -> Result<()> {
-        let operands = [inputs.operand(0, true), inputs.operand(0, false)];
-        let sizes = [inputs.cols, inputs.rows, inputs.cols];
-        self.algebra.product(operands, sizes, (&mut hessian.values, hessian.cols), 1.0)
+        self.add_gram(hessian, inputs)
     }
 
     fn diagonal(&self, square: &CudaMatrix) -> Result<Vec<f32>> {
@@ -358,13 +311,7 @@ impl Math for CudaMath {
         order: &[u32],
         diagonal: &[f32],
     ) -> Result<Option<CudaMatrix>> {
-        let size = order.len();
-        assert!(hessian.len() == size * size && diagonal.len() == size && all_below(order, size));
-        let order = self.send(order)?;
-        let diagonal = self.send(diagonal)?;
-        let mut factor = self.blank(size, size)?;
-        launch!(self, Kernel::new("reorder", size * size); hessian, size, order, diagonal, factor)?;
-        Ok(self.algebra.cholesky(&mut factor.values, size)?.then_some(factor))
+        gptq::cholesky(self, hessian, order, diagonal)
     }
 
     fn gptq(
@@ -374,27 +321,6 @@ impl Math for CudaMath {
         order: &[u32],
         grid: &Grid,
     ) -> Result<Vec<u8>> {
-        let CudaMatrix { rows, cols, .. } = *weights;
-        assert!(cholesky.len() == cols * cols && order.len() == cols && all_below(order, cols));
-        assert!(grid.lines.len() == rows * cols.div_ceil(grid.group) && grid.levels.len() > 1);
-        let order = self.send(order)?;
-        let levels = self.send(&grid.levels)?;
-        let lines = self.send(grid.lines.as_flattened())?;
-        let mut pulls = self.zeros(rows, cols)?;
-        let errors = self.blank(rows, GPTQ_BLOCK)?;
-        let indices = self.algebra.stream.alloc_zeros::<u8>(rows * cols)?;
-        for left in (0..cols).step_by(GPTQ_BLOCK).rev() {
-            launch!(
-                self, Kernel::new("round_columns", rows * WARP);
-                weights, cols, cholesky, order, left,
-                lines, grid.group, levels, grid.levels.len(), pulls, errors, indices,
-            )?;
-            if left > 0 {
-                let operands = [errors.operand(0, false), cholesky.operand(left, false)];
-                let sizes = [rows, GPTQ_BLOCK.min(cols - left), left];
-                self.algebra.product(operands, sizes, (&mut pulls.values, cols), 1.0)?;
-            }
-        }
-        self.fetch(&indices)
+        gptq::round(self, weights, cholesky, order, grid)
     }
 }

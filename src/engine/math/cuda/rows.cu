@@ -5,6 +5,35 @@ KERNEL(widen_halves, const u16* halves, u32 is_bf16, float* floats, u64 first) {
   floats[first + index] = is_bf16 ? widen<Float::Bf16>(halves[index]) : widen<Float::F16>(halves[index]);
 }
 
+// Each part is what the earlier ones left, rounded to BF16. Parts lie `stride` apart, with room for whole units.
+KERNEL(split_floats, const float* floats, u64 count, u32 parts, u64 stride, u16* output) {
+  static_assert(SPLIT_UNIT == 4, "a unit is loaded as a float4");
+  THREAD_OR_RETURN(index);
+  u64 first = index * SPLIT_UNIT;
+  alignas(16) float rest[SPLIT_UNIT] = {};
+  if (first + SPLIT_UNIT <= count) {
+    *(float4*)rest = *(const float4*)(floats + first);
+  } else {
+#pragma unroll
+    for (int i = 0; i < SPLIT_UNIT; i++) rest[i] = first + i < count ? floats[first + i] : 0.0f;
+  }
+  for (u32 part = 0; part < parts; part++) {
+    alignas(8) u16 halves[SPLIT_UNIT];
+#pragma unroll
+    for (int i = 0; i < SPLIT_UNIT; i++) {
+      // Rounding the bits of a NaN can carry them over into a zero.
+      halves[i] = rest[i] == rest[i] ? narrow<Float::Bf16>(rest[i]) : 0x7fc0;
+      rest[i] -= widen<Float::Bf16>(halves[i]);
+    }
+    *(uint2*)(output + part * stride + first) = *(uint2*)halves;
+  }
+}
+
+KERNEL(select_bf16_rows, const u16* matrix, u64 cols, const u32* rows, float* output) {
+  THREAD_OR_RETURN(index);
+  output[index] = widen<Float::Bf16>(matrix[rows[index / cols] * cols + index % cols]);
+}
+
 KERNEL(select_rows, const float* matrix, u64 cols, const u32* rows, float* output) {
   THREAD_OR_RETURN(index);
   output[index] = matrix[rows[index / cols] * cols + index % cols];
@@ -41,14 +70,16 @@ KERNEL(join, const float* first, u64 first_run, const float* second, u64 second_
 }
 
 // A warp for each run. `gains` may be null.
-KERNEL(rms_norm, const float* values, u32 length, const float* gains, u64 gain_count, float epsilon, float* output) {
+KERNEL(rms_norm, const float* values, u32 length, const float* gains, u64 gain_count, float epsilon, float* __restrict__ output) {
   THREAD_OR_RETURN(index);
   u64 start = index / 32 * length;
   const float* run = values + start;
   float squares = 0.0f;
+#pragma unroll 8
   for (u32 i = index % 32; i < length; i += 32) squares = fmaf(run[i], run[i], squares);
   float factor = 1.0f / sqrtf(across_warp(squares, Sum()) / length + epsilon);
   if (gains) gains += start % gain_count;
+#pragma unroll 8
   for (u32 i = index % 32; i < length; i += 32) output[start + i] = run[i] * factor * (gains ? gains[i] : 1.0f);
 }
 

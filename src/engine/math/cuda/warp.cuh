@@ -23,6 +23,12 @@ template <typename T, typename Combine> DEVICE T across_warp(T value, Combine co
   return value;
 }
 
+// The sum over `team` neighbouring lanes, which is a power of two.
+DEVICE float across_team(float value, u32 team) {
+  for (u32 distance = team / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(FULL_WARP, value, distance);
+  return value;
+}
+
 template <typename T, typename Combine> DEVICE T across_block(T value, Combine combine) {
   __shared__ T by_warp[WARPS];
   value = across_warp(value, combine);

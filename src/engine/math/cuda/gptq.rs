@@ -1,0 +1,60 @@
+//! Factors Hessians and rounds with them. `cpu/gptq.rs` explains the method.
+
+use super::algebra::{Operand, Product};
+use super::buffers::CudaMatrix;
+use super::launch::{Argument, Kernel, launch};
+use super::{CudaMath, WARP, all_below};
+use crate::engine::base::error::Result;
+use crate::engine::math::{GPTQ_BLOCK, Grid, Math};
+
+pub fn cholesky(
+    math: &CudaMath,
+    hessian: &CudaMatrix,
+    order: &[u32],
+    diagonal: &[f32],
+) -> Result<Option<CudaMatrix>> {
+    let size = order.len();
+    assert!(hessian.len() == size * size && diagonal.len() == size && all_below(order, size));
+    let order = math.send(order)?;
+    let diagonal = math.send(diagonal)?;
+    let mut factor = math.blank(size, size)?;
+    launch!(math, Kernel::new("reorder", size * size); hessian, size, order, diagonal, factor)?;
+    let failed_pivot = math.algebra.cholesky(factor.buffer_mut(), size)?;
+    Ok((math.fetch::<i32>(&failed_pivot, 1)? == [0]).then_some(factor))
+}
+
+pub fn round(
+    math: &CudaMath,
+    weights: &CudaMatrix,
+    cholesky: &CudaMatrix,
+    order: &[u32],
+    grid: &Grid,
+) -> Result<Vec<u8>> {
+    let CudaMatrix { rows, cols, .. } = *weights;
+    assert!(cholesky.len() == cols * cols && order.len() == cols && all_below(order, cols));
+    assert!(grid.lines.len() == rows * cols.div_ceil(grid.group) && grid.levels.len() > 1);
+    let order = math.send(order)?;
+    let levels = math.send(&grid.levels)?;
+    let lines = math.send(&grid.lines)?;
+    let pulls = math.zeros(rows, cols)?;
+    let errors = math.blank(rows, GPTQ_BLOCK)?;
+    let indices = math.algebra.buffer(rows * cols)?;
+    for left in (0..cols).step_by(GPTQ_BLOCK).rev() {
+        launch!(
+            math, Kernel::new("round_columns", rows * WARP);
+            weights, cols, cholesky, order, left,
+            lines, grid.group, levels, grid.levels.len(), pulls, errors, indices,
+        )?;
+        if left > 0 {
+            math.algebra.multiply(Product {
+                left: Operand::of(&errors),
+                right: Operand::of(cholesky).starting_at(left * cols),
+                output: Operand::of(&pulls),
+                sizes: [rows, GPTQ_BLOCK.min(cols - left), left],
+                batch: 1,
+                adds: true,
+            })?;
+        }
+    }
+    math.fetch_staged(&indices, rows * cols)
+}

@@ -1,0 +1,90 @@
+//! The products of linear layers and Hessians. Their sums are always of F32.
+
+use std::sync::Arc;
+
+use super::CudaMath;
+use super::algebra::{Operand, Product};
+use super::buffers::{Buffer, CudaMatrix, CudaWeights, Element};
+use super::launch::{Argument, Kernel, launch};
+use crate::engine::base::error::Result;
+use crate::engine::base::lock;
+
+/// So many values of BF16 add up to one of F32 exactly.
+const EXACT_PARTS: usize = 3;
+/// Values that a thread of `split_floats` takes.
+pub const SPLIT_UNIT: usize = 4;
+
+/// A matrix as a sum of matrices of BF16, the largest first.
+pub struct Parts {
+    buffer: Buffer,
+    count: usize,
+    /// From one to the next.
+    stride: usize,
+    cols: usize,
+    version: u64,
+}
+
+impl Parts {
+    fn operand(&self, part: usize) -> Operand<'_> {
+        Operand::new(&self.buffer, Element::Bf16, self.cols).starting_at(part * self.stride)
+    }
+}
+
+impl CudaMath {
+    /// The latest are kept, since an input has several readers and a Hessian.
+    fn parts(&self, matrix: &CudaMatrix) -> Result<Arc<Parts>> {
+        let count = if self.algebra.allows_tf32() { 1 } else { EXACT_PARTS };
+        let version = matrix.version();
+        let mut latest = lock(&self.latest_parts);
+        latest.take_if(|parts| parts.version != version || parts.count != count);
+        if let Some(parts) = &*latest {
+            return Ok(parts.clone());
+        }
+        // Tensor cores want their operands aligned.
+        let stride = matrix.len().next_multiple_of(128);
+        let buffer = self.algebra.buffer(count * stride * Element::Bf16.bytes())?;
+        let kernel = Kernel::new("split_floats", matrix.len().div_ceil(SPLIT_UNIT));
+        launch!(self, kernel; matrix, matrix.len(), count, stride, buffer)?;
+        let parts = Parts { buffer, count, stride, cols: matrix.cols, version };
+        Ok(latest.insert(Arc::new(parts)).clone())
+    }
+
+    pub(super) fn project(&self, inputs: &CudaMatrix, weights: &CudaWeights) -> Result<CudaMatrix> {
+        assert_eq!(inputs.cols, weights.cols);
+        let output = self.blank(inputs.rows, weights.rows)?;
+        let multiply = |left, adds| {
+            self.algebra.multiply(Product {
+                left,
+                right: Operand::new(&weights.buffer, weights.element, weights.cols).transposed(),
+                output: Operand::of(&output),
+                sizes: [inputs.rows, inputs.cols, weights.rows],
+                batch: 1,
+                adds,
+            })
+        };
+        if weights.element == Element::F32 {
+            multiply(Operand::of(inputs), false)?;
+        } else {
+            let parts = self.parts(inputs)?;
+            for part in (0..parts.count).rev() {
+                multiply(parts.operand(part), part + 1 < parts.count)?;
+            }
+        }
+        Ok(output)
+    }
+
+    pub(super) fn add_gram(&self, sum: &mut CudaMatrix, inputs: &CudaMatrix) -> Result<()> {
+        assert!(sum.rows == inputs.cols && sum.cols == inputs.cols);
+        let narrows = self.has_bf16 && self.algebra.allows_tf32();
+        let parts = narrows.then(|| self.parts(inputs)).transpose()?;
+        let operand = parts.as_ref().map_or(Operand::of(inputs), |parts| parts.operand(0));
+        self.algebra.multiply(Product {
+            left: operand.transposed(),
+            right: operand,
+            output: Operand::new(sum.buffer_mut(), Element::F32, inputs.cols),
+            sizes: [inputs.cols, inputs.rows, inputs.cols],
+            batch: 1,
+            adds: true,
+        })
+    }
+}
