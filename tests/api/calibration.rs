@@ -22,7 +22,7 @@ impl Tiny {
         Self(files.into_iter().map(|(folder, name)| (name, read(folder, name))).collect())
     }
 
-    fn with(mut self, file: &'static str, changes: Value) -> Self {
+    pub fn with(mut self, file: &'static str, changes: Value) -> Self {
         let document = serde_json::from_slice(&self.0[file]).unwrap();
         self.0.insert(file, merged(document, changes).to_string().into());
         self

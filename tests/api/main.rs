@@ -12,6 +12,7 @@ mod command_line;
 mod comparisons;
 mod discovery;
 mod durability;
+mod families;
 mod files;
 mod folders;
 mod gates;

@@ -23,6 +23,7 @@ SIZES = {
     "tie_word_embeddings": True,
 }
 SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 16}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 FAMILIES = {
     "llama": {
         "rope_parameters": {
@@ -59,6 +60,36 @@ FAMILIES = {
             "long_factor": [1.5, 2.5, 3.5],
         },
     },
+    "qwen3_next": {
+        **EXPERTS,
+        "num_experts": 4,
+        "shared_expert_intermediate_size": 32,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 32,
+        "sliding_window": 5,
+    },
+    "deepseek_v3": {
+        **EXPERTS,
+        "n_routed_experts": 4,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 4,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+    "mamba2": {"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 4},
 }
 
 
