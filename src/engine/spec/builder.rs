@@ -14,6 +14,8 @@ use crate::engine::base::names;
 use crate::engine::math::MAX_POSITIONS;
 use crate::engine::tensor::{Tensor, Transform};
 
+const MAX_MISSING: usize = 1000;
+
 /// Where a checkpoint keeps its language model.
 pub struct Layout {
     /// What the names of all its tensors but the head begin with.
@@ -110,6 +112,9 @@ impl<'a> Builder<'a> {
         };
         let kind = if is_integer { "I64" } else { "floats" };
         match self.tensors.get(name.as_str()) {
+            _ if shape.contains(&0) => {
+                self.misfit.get_or_insert_with(|| format!("`config.json` leaves `{name}` empty"));
+            }
             Some(tensor) if tensor.shape == stored && has_type(tensor) => {}
             Some(Tensor { dtype, shape, .. }) => {
                 self.misfit.get_or_insert_with(|| format!(
@@ -170,6 +175,10 @@ impl<'a> Builder<'a> {
             let mut steps = std::mem::take(&mut self.steps);
             mark_last_uses(steps.iter_mut());
             experts.push(Expert { input: rows, layer: Layer { steps }, output });
+            // A small file may claim very many. It is refused anyway, so the others are not built.
+            if self.misfit.is_some() || self.missing.len() > MAX_MISSING {
+                break;
+            }
         }
         self.expert = None;
         self.steps = outer;
@@ -265,7 +274,7 @@ impl<'a> Builder<'a> {
                 }
             }
         }
-        if !unknown.is_empty() {
+        if !unknown.is_empty() && self.missing.len() <= MAX_MISSING {
             unknown.sort_unstable();
             let message = format!("a {family} model has no place for {}", names::list(&unknown));
             return Err(Fault::UnsupportedArchitecture.because(message));

@@ -1,6 +1,8 @@
 //! Typed reads of a model's `config.json`, with the defaults that transformers has.
 
-use serde_json::Value;
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
 
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::excerpt;
@@ -17,18 +19,24 @@ pub fn unsupported(problem: impl std::fmt::Display) -> Error {
 /// A default never stands in for a value that is there but unreadable.
 #[derive(Clone)]
 pub struct Config {
-    given: Value,
+    /// Shared, since a file may be large, and each layer may have a variant of it.
+    file: Arc<Value>,
+    changes: Map<String, Value>,
     defaults: Value,
 }
 
 impl Config {
-    pub fn new(given: Value, defaults: Value) -> Self {
-        Self { given, defaults }
+    pub fn new(file: Value, defaults: Value) -> Self {
+        Self { file: Arc::new(file), changes: Map::new(), defaults }
+    }
+
+    fn given(&self, key: &str) -> Option<&Value> {
+        self.changes.get(key).or(self.file.get(key))
     }
 
     /// Null if it is missing, or if the file sets it to null.
     pub fn get(&self, key: &str) -> &Value {
-        self.given.get(key).unwrap_or(&self.defaults[key])
+        self.given(key).unwrap_or(&self.defaults[key])
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -37,7 +45,7 @@ impl Config {
 
     /// Whether the file itself sets it.
     pub fn is_given(&self, key: &str) -> bool {
-        !self.given[key].is_null()
+        self.given(key).is_some_and(|value| !value.is_null())
     }
 
     /// The first of these spellings that the file uses, or else the last.
@@ -150,9 +158,9 @@ impl Config {
 
     /// The same settings, but for one.
     pub fn with(&self, key: &str, value: impl Into<Value>) -> Self {
-        let mut given = self.given.as_object().cloned().unwrap_or_default();
-        given.insert(key.to_owned(), value.into());
-        Self { given: given.into(), defaults: self.defaults.clone() }
+        let mut config = self.clone();
+        config.changes.insert(key.to_owned(), value.into());
+        config
     }
 
     /// The same settings, with a default that depends on others.

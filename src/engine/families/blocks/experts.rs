@@ -6,7 +6,7 @@ use crate::engine::math::Unary;
 use crate::engine::spec::{Builder, Config, Role, Router, Routing, Scoring, Value, unsupported};
 use crate::engine::tensor::Transform;
 
-/// In all layers together. The largest released models have a third as many.
+/// In all layers together. The largest released models have half as many.
 const MAX_EXPERTS: usize = 1 << 16;
 
 #[derive(Clone)]
