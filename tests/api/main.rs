@@ -10,6 +10,7 @@ mod client;
 mod cluster;
 mod command_line;
 mod comparisons;
+mod compressed;
 mod discovery;
 mod durability;
 mod families;

@@ -4,7 +4,8 @@ Usage: python vllm_loader.py [--capability 90] [--traceback] FOLDER...
 
 It runs in the environment of vllm-requirements.txt, and prints one line of JSON for each folder:
 `folder`, `whole`, `error`, the parameters that were not filled to their last value (`unloaded`),
-the stored tensors that nothing read (`unused`), and the quantization `methods` that vLLM chose.
+the stored tensors that nothing read (`unused`), the fused layers whose parts disagree on their
+global scale (`unequal`), and the quantization `methods` that vLLM chose.
 The exit status is 1 unless every folder loads whole. No model is run.
 
 The Humming kernels are not installed, so vLLM chooses among its others, such as Marlin.
@@ -128,6 +129,8 @@ def expected_parameters(model):
         optional = isinstance(method, BaseKVCacheMethod) and leaf.endswith(("scale", "zero_point"))
         # NVFP4 experts get scales for their inputs even where the inputs stay in 16 bits.
         optional |= getattr(method, "use_a16", False) and leaf.endswith("input_global_scale")
+        # No kernel reads the shapes of experts, and gpt-oss's loader takes none.
+        optional |= leaf in ("w13_weight_shape", "w2_weight_shape")
         if not optional and leaf not in default_loader._CONFIG_BUILT_PARAMS:
             expected[name] = parameter
     return expected
@@ -140,6 +143,12 @@ def raw_bytes(parameter):
 def has_gap(parameter):
     marked = raw_bytes(parameter) == UNLOADED
     return len(marked) > 0 and bool(marked.unfold(0, min(4, len(marked)), 4).all(1).any())
+
+
+def has_unequal_scales(name, parameter):
+    """vLLM would apply one part's global scale to the others."""
+    is_fused = name.endswith((".weight_global_scale", ".w13_weight_global_scale"))
+    return is_fused and bool((parameter != parameter[..., :1]).any())
 
 
 def never_served(name, config):
@@ -176,12 +185,14 @@ def load(config):
     return {
         "unloaded": [name for name, parameter in expected.items() if has_gap(parameter)],
         "unused": [name for name in unread if not never_served(name, text)],
+        "unequal": [name for name in expected if has_unequal_scales(name, expected[name])],
         "methods": methods(model),
     }
 
 
 def check(folder, rendezvous, show_traceback):
-    result = {"folder": str(folder), "error": None, "unloaded": [], "unused": [], "methods": []}
+    faults = {"error": None, "unloaded": [], "unused": [], "unequal": []}
+    result = {"folder": str(folder), **faults, "methods": []}
     try:
         config = engine_config(folder)
         with set_current_vllm_config(config), torch.no_grad():
@@ -194,7 +205,7 @@ def check(folder, rendezvous, show_traceback):
         result["error"] = f"{type(error).__name__}: {error}"
         if show_traceback:
             traceback.print_exc()
-    return result | {"whole": not (result["error"] or result["unloaded"] or result["unused"])}
+    return result | {"whole": not any(result[fault] for fault in faults)}
 
 
 def main():

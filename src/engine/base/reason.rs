@@ -37,6 +37,8 @@ named_enum! {
         Mix = "mix",
         /// llama.cpp keeps tensors of this kind in floats.
         NeedsFloats = "needs_floats",
+        /// The runtime loads tensors of this kind only as integers.
+        NeedsIntegers = "needs_integers",
         /// The runtime computes it by itself.
         Derived = "derived",
         /// GGUF holds its values among the keys.

@@ -1,12 +1,46 @@
 //! Tells what a tensor is for from its name alone, for a model of no known family.
 
 use crate::engine::base::Reason;
+use crate::engine::spec::Purpose;
 
 const EMBEDDINGS: [&str; 5] = ["wte", "wpe", "shared", "token_embd", "relative_attention_bias"];
 const HEADS: [&str; 5] =
     ["lm_head", "embed_out", "output_layer", "output_projection", "vocab_projector"];
 /// These name a head only at the top of a model: every BERT layer has an `output` too.
 const TOP_LEVEL_HEADS: [&str; 6] = ["output", "head", "classifier", "score", "proj_out", "decoder"];
+const ROUTERS: [&str; 4] = ["gate", "router", "shared_expert_gate", "wg"];
+const TOWERS: [&str; 9] = [
+    "vision_tower",
+    "vision_model",
+    "visual",
+    "vision_encoder",
+    "vit",
+    "audio_tower",
+    "multi_modal_projector",
+    "mm_projector",
+    "connector",
+];
+
+/// Of a matrix. `None` outside the stack of layers, where one is as likely to be an embedding of
+/// some other name as a linear layer.
+pub fn purpose(name: &str) -> Option<Purpose> {
+    let module = name.strip_suffix(".weight").unwrap_or(name);
+    let parts: Vec<_> = module.split('.').collect();
+    let last = parts[parts.len() - 1];
+    match sensitive(name) {
+        Some(Reason::OutputHead) => Some(Purpose::Head),
+        Some(_) => Some(Purpose::Embedding),
+        None if ROUTERS.contains(&last) || parts.contains(&"router") => Some(Purpose::Router),
+        None if last.contains("norm") => Some(Purpose::NotLinear),
+        None if tower(module).is_some() => Some(Purpose::Tower),
+        None => parts.iter().any(|part| part.parse::<u32>().is_ok()).then_some(Purpose::Linear),
+    }
+}
+
+/// The part of a module's name that puts it in a vision or audio tower.
+pub fn tower(module: &str) -> Option<&str> {
+    module.split('.').find(|part| TOWERS.contains(part))
+}
 
 /// Embeddings and output heads, which fewer than 8 bits damage out of all proportion.
 pub fn sensitive(name: &str) -> Option<Reason> {

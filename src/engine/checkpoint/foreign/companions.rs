@@ -36,7 +36,11 @@ pub struct Joined {
     pub undecodable: Option<String>,
 }
 
-pub fn join_all(tensors: &mut Vec<Tensor>, settings: Option<&Value>) -> Result<Joined> {
+pub fn join_all(
+    tensors: &mut Vec<Tensor>,
+    config: Option<&Value>,
+    settings: Option<&Value>,
+) -> Result<Joined> {
     let by_name: HashMap<_, _> =
         tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
     let model_dtype = tensors
@@ -46,7 +50,7 @@ pub fn join_all(tensors: &mut Vec<Tensor>, settings: Option<&Value>) -> Result<J
     let (mut joined, mut consumed, mut decoded) = (Joined::default(), HashSet::new(), Vec::new());
     for codes in tensors.iter().filter(|tensor| may_be_codes(tensor)) {
         let Some(family) = Family::of(codes, &by_name) else { continue };
-        let Some(tensor) = family.decode(settings)? else {
+        let Some(tensor) = family.decode(config, settings)? else {
             joined.undecodable.get_or_insert(codes.name.clone());
             continue;
         };
@@ -132,14 +136,24 @@ impl<'a> Family<'a> {
             .flatten()
     }
 
-    fn decode(&self, settings: Option<&Value>) -> Result<Option<Tensor>> {
+    /// vLLM's form of gpt-oss's experts has no tensor that records their shape.
+    fn configured_cols(&self, config: Option<&Value>) -> Option<u64> {
+        match self.name.rsplit('.').next()? {
+            "w13_weight" => config?["hidden_size"].as_u64(),
+            "w2_weight" => config?["intermediate_size"].as_u64(),
+            _ => None,
+        }
+    }
+
+    fn decode(&self, config: Option<&Value>, settings: Option<&Value>) -> Result<Option<Tensor>> {
         let recorded =
             match self.shape.filter(|shape| shape.dtype == Dtype::I64 && shape.shape == [2]) {
                 Some(shape) => shape.values()?.0.read_vec(0, 2)?,
                 None => Vec::new(),
             };
         let recorded_cols = recorded.as_chunks().0.last().copied().map(u64::from_le_bytes);
-        let tensor = self.coding(recorded_cols).and_then(|(value, packing, shape)| {
+        let cols = recorded_cols.or_else(|| self.configured_cols(config));
+        let tensor = self.coding(cols).and_then(|(value, packing, shape)| {
             let layout = self.layout(value, packing, &shape, settings)?;
             let storage = Storage::Quantized(Arc::new(self.views(layout)?));
             let stored_bytes = self.members().map(|member| member.stored_bytes).sum();

@@ -64,7 +64,7 @@ pub fn recognize(tensors: &mut Vec<Tensor>, config: Option<&Value>) -> Result<Qu
         _ => {}
     }
 
-    let joined = companions::join_all(tensors, settings)?;
+    let joined = companions::join_all(tensors, config, settings)?;
     let is_fp8 = |tensor: &&Tensor| {
         matches!(
             tensor.dtype,

@@ -2,27 +2,34 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::Value;
-
-use super::config::{needs_bf16, tiles_divide_inputs};
-use super::{Model, fusion_key};
-use crate::engine::base::Warning;
+use super::config::tiles_divide_inputs;
+use super::{Model, fusion_key, loaders, model};
 use crate::engine::base::error::Fault;
 use crate::engine::base::names::{self, excerpt};
 use crate::engine::options::{Activations, Options, Scheme};
 use crate::engine::recipe::presets::DEFAULT_GROUPS;
-use crate::engine::recipe::{Findings, PlannedTensor, Recipe, dropped_by_rule, names_where};
-use crate::engine::targets::Request;
+use crate::engine::recipe::{Findings, PlannedTensor, Recipe, names_where};
 use crate::engine::tensor::Tensor;
 
 /// With tensor parallelism these are split along their inputs, and all others along their outputs.
-const ROW_PARALLEL: [&str; 8] =
-    ["o_proj", "down_proj", "w2", "wo", "out_proj", "dense", "dense_4h_to_h", "fc2"];
+const ROW_PARALLEL: [&str; 10] = [
+    "o_proj",
+    "down_proj",
+    "w2",
+    "wo",
+    "out_proj",
+    "dense",
+    "dense_4h_to_h",
+    "fc2",
+    "output_linear",
+    "w2_weight",
+];
 const GPU_COUNTS: [u64; 5] = [1, 2, 4, 8, 16];
 const OWN_FORMAT: &str = "use format=safetensors, which takes any model";
 
 fn splits_inputs(tensor: &Tensor) -> bool {
-    tensor.name.rsplit('.').nth(1).is_some_and(|module| ROW_PARALLEL.contains(&module))
+    let last = model::module(tensor).and_then(|module| module.rsplit('.').next());
+    last.is_some_and(|last| ROW_PARALLEL.contains(&last))
 }
 
 /// Whether groups of this size divide each GPU's share of a row.
@@ -72,27 +79,13 @@ fn tensor_parallel_sizes(tensors: &[PlannedTensor], model: Model, options: &Opti
     counts.into_iter().filter(splits).collect()
 }
 
-/// A hint for a job in quantd's own format whose model a server could load directly.
-pub fn suggestion(Request { checkpoint, options, .. }: &Request) -> Option<Warning> {
-    let suits =
-        Model(checkpoint.config.as_ref()?).is_tested() && options.scheme.fits_compressed_tensors();
-    let message =
-        "vLLM and transformers cannot load this format; for them, use format=compressed-tensors";
-    suits.then(|| Warning::new("compressed_tensors_available", message, Vec::new()))
-}
-
-pub fn check(
-    tensors: &[PlannedTensor],
-    config: Option<&Value>,
-    options: &Options,
-    findings: &mut Findings,
-) {
-    let Some(model) = config.map(Model) else {
+pub fn check(tensors: &[PlannedTensor], model: Model, options: &Options, findings: &mut Findings) {
+    if model.config.is_null() {
         let message = format!(
             "compressed-tensors needs the model's config.json; upload it with the weights, or {OWN_FORMAT}"
         );
         return findings.block(Fault::MissingConfig, message, Vec::new());
-    };
+    }
     findings.tensor_parallel_sizes = Some(tensor_parallel_sizes(tensors, model, options));
     let kind = excerpt(model.kind());
     if model.uses_conv1d() {
@@ -104,7 +97,7 @@ pub fn check(
     let fused = names_where(tensors, |planned| {
         planned.tensor.shape.len() == 3 && planned.tensor.name.contains("expert")
     });
-    if !fused.is_empty() {
+    if !fused.is_empty() && model.spec().is_none() {
         let message = format!(
             "the experts of `{kind}` are fused in a way that cannot be split safely ({}); {OWN_FORMAT}",
             names::list(&fused)
@@ -120,7 +113,7 @@ pub fn check(
     }
     check_groups(tensors, model, options, findings);
     check_siblings(tensors, findings);
-    warn_of_loaders(tensors, model, options, findings);
+    loaders::check(tensors, model, options, findings);
 }
 
 fn check_groups(
@@ -194,54 +187,4 @@ fn check_siblings(tensors: &[PlannedTensor], findings: &mut Findings) {
         );
         findings.block(Fault::MixedSiblings, message, mixed);
     }
-}
-
-fn warn_of_loaders(
-    tensors: &[PlannedTensor],
-    model: Model,
-    options: &Options,
-    findings: &mut Findings,
-) {
-    if !model.is_tested() {
-        let message = format!(
-            "the architecture `{}` is not known to load from compressed-tensors; check that your loader reports no missing or unexpected weights",
-            excerpt(model.kind())
-        );
-        findings.warn("untested_architecture", message);
-    }
-    let is_bf16 = ["dtype", "torch_dtype"].iter().any(|key| model.0[key] == "bfloat16");
-    if needs_bf16(tensors) && !is_bf16 {
-        findings.warn(
-            "dtype_changed",
-            "loaders run NVFP4 and MX weights only in BF16, so config.json now asks for that type",
-        );
-    }
-    if options.signed_scales == Some(true) {
-        findings.warn(
-            "signed_scales",
-            "negative scales give wrong output in vLLM's optional int8-activation Marlin mode",
-        );
-    }
-    let message = "a loader fills any dropped tensor that the model needs with random values";
-    findings.warn_of("dropped_weights", message, dropped_by_rule(tensors));
-    if !transformers_loads_experts(tensors, options) {
-        let message = "serve this folder with vLLM: transformers 5.21 cannot load experts in this scheme or in \
-                       several, and with some, such as nvfp4, it loads them wrong without an error";
-        findings.warn("experts_need_vllm", message);
-    }
-}
-
-fn transformers_loads_experts(tensors: &[PlannedTensor], options: &Options) -> bool {
-    let experts = tensors.iter().filter(|planned| {
-        planned.tensor.name.contains(".experts.") && planned.tensor.shape.len() == 2
-    });
-    let kinds: BTreeSet<_> = experts
-        .map(|planned| planned.recipe().map(|recipe| (recipe.scheme, recipe.layout.zero_point)))
-        .collect();
-    let loads = |&(scheme, zero_point): &(Scheme, bool)| match scheme {
-        Scheme::Nvfp4 | Scheme::Fp8Block | Scheme::Mxfp8 => false,
-        Scheme::Int8 if options.quantizes_activations(scheme) => false,
-        _ => !zero_point,
-    };
-    kinds.len() <= 1 && kinds.iter().flatten().all(loads)
 }

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use super::model::{self, Model, Role};
-use crate::engine::base::Reason;
+use super::{Model, patterns};
 use crate::engine::options::{Activations, Options, Scheme};
 use crate::engine::recipe::{PlannedTensor, Recipe};
+use crate::engine::tensor::Tensor;
 
 /// Loaders decode these to BF16 whatever the model's type, and then fail if the two differ.
 pub fn needs_bf16(tensors: &[PlannedTensor]) -> bool {
@@ -24,8 +24,19 @@ pub fn tiles_divide_inputs(tensors: &[PlannedTensor]) -> bool {
     tiled.all(|recipe| recipe.layout.columns().is_multiple_of(128))
 }
 
-pub fn config_file(config: &Value, tensors: &[PlannedTensor], options: &Options) -> Value {
-    let mut config = config.clone();
+/// Tells whether loaders quantize the inputs of a scheme's layers.
+pub fn quantizes_activations(
+    tensors: &[PlannedTensor],
+    options: &Options,
+) -> impl Fn(Scheme) -> bool {
+    let tiles_divide = tiles_divide_inputs(tensors);
+    move |scheme| {
+        options.quantizes_activations(scheme) && (scheme != Scheme::Fp8Block || tiles_divide)
+    }
+}
+
+pub fn config_file(model: Model, tensors: &[PlannedTensor], options: &Options) -> Value {
+    let mut config = model.config.clone();
     if needs_bf16(tensors) {
         for key in ["dtype", "torch_dtype"] {
             if config.get(key).is_some() || (key == "dtype" && config.get("torch_dtype").is_none())
@@ -34,52 +45,37 @@ pub fn config_file(config: &Value, tensors: &[PlannedTensor], options: &Options)
             }
         }
     }
-    config["quantization_config"] = quantization_config(Model(&config), tensors, options);
+    config["quantization_config"] = quantization_config(model, tensors, options);
     config
 }
 
 fn quantization_config(model: Model, tensors: &[PlannedTensor], options: &Options) -> Value {
-    let mut by_scheme = BTreeMap::<Scheme, (&Recipe, Vec<&str>)>::new();
-    let mut ignore = BTreeSet::new();
-    for planned in tensors.iter().filter(|planned| planned.tensor.unwanted.is_none()) {
-        let Some(module) = planned.tensor.name.strip_suffix(".weight") else { continue };
-        match planned.recipe() {
-            Some(recipe) => {
-                by_scheme.entry(recipe.scheme).or_insert((recipe, Vec::new())).1.push(module)
-            }
-            None if planned.tensor.shape.len() == 2 => {
-                ignore.extend(ignore_pattern(model, module, model.role(&planned.tensor)))
-            }
-            None => {}
+    let mut by_scheme = BTreeMap::<Scheme, (&Recipe, Vec<&Tensor>)>::new();
+    for planned in tensors {
+        if let Some(recipe) = planned.recipe() {
+            by_scheme.entry(recipe.scheme).or_insert((recipe, Vec::new())).1.push(&planned.tensor);
         }
     }
-    // A tied head is in no file, but it is a Linear layer all the same.
-    if !by_scheme
-        .values()
-        .flat_map(|(_, modules)| modules)
-        .any(|module| module.ends_with("lm_head"))
-    {
-        ignore.insert(pattern(model, "lm_head"));
-    }
     let commonest =
-        by_scheme.iter().max_by_key(|(_, (_, modules))| modules.len()).map(|(&scheme, _)| scheme);
-    let tiles_divide = tiles_divide_inputs(tensors);
-    let mut groups = serde_json::Map::new();
-    // transformers decodes all experts with the first group, whichever one targets them.
+        by_scheme.iter().max_by_key(|(_, (_, members))| members.len()).map(|(&scheme, _)| scheme);
+    let dynamic = quantizes_activations(tensors, options);
+    // transformers decodes all experts with the first group that names experts, or else the first.
     let mut ordered: Vec<_> = by_scheme.iter().collect();
-    ordered.sort_by_key(|(_, (_, modules))| {
-        !modules.iter().any(|module| module.contains(".experts."))
-    });
-    for (&scheme, (recipe, modules)) in ordered {
-        let dynamic =
-            options.quantizes_activations(scheme) && (scheme != Scheme::Fp8Block || tiles_divide);
-        let mut group = group(recipe, dynamic, options);
-        // vLLM's head is no Linear, so only its name reaches it.
+    ordered.sort_by_key(|(_, (_, members))| !members.iter().any(|tensor| model.is_expert(tensor)));
+    let names_experts = by_scheme.len() > 1 && model.spec().is_some();
+    let mut groups = serde_json::Map::new();
+    for (&scheme, (recipe, members)) in ordered {
         let is_common = Some(scheme) == commonest;
-        let named = modules
-            .iter()
-            .filter(|module| !is_common || module.ends_with("lm_head"))
-            .map(|module| pattern(model, module));
+        // vLLM's head is no Linear, so only its name reaches it.
+        let is_named = |tensor: &&&Tensor| {
+            !is_common
+                || tensor.name.ends_with("lm_head.weight")
+                || (names_experts && model.is_expert(tensor))
+        };
+        let named = members.iter().filter(is_named);
+        let named =
+            BTreeSet::from_iter(named.flat_map(|tensor| patterns::of_matrix(model, tensor)));
+        let mut group = group(recipe, dynamic(scheme), options);
         group["targets"] =
             is_common.then(|| "Linear".to_owned()).into_iter().chain(named).collect();
         groups.insert(format!("group_{}", groups.len()), group);
@@ -90,37 +86,9 @@ fn quantization_config(model: Model, tensors: &[PlannedTensor], options: &Option
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.first().filter(|_| formats.len() == 1).unwrap_or(&"mixed-precision"),
-        "ignore": ignore,
+        "ignore": patterns::ignored(model, tensors),
         "config_groups": groups,
     })
-}
-
-/// Loaders rename the outer modules of architectures that are not known here, so those are
-/// matched from the stack of layers inward.
-fn pattern(model: Model, module: &str) -> String {
-    if model.is_tested() {
-        return module.to_owned();
-    }
-    let inner = module.rsplit_once("model.").map_or(module, |(_, inner)| inner);
-    let escape =
-        |c: char| if c.is_alphanumeric() || c == '_' { c.to_string() } else { format!("\\{c}") };
-    format!("re:(.*\\.)?{}$", inner.chars().map(escape).collect::<String>())
-}
-
-fn ignore_pattern(model: Model, module: &str, role: Role) -> Option<String> {
-    match role {
-        // An embedding is no target anyway, but a Linear layer may be named like one.
-        Role::Untouchable(Reason::Embedding) if model.is_tested() => None,
-        Role::Untouchable(Reason::Router) if module.ends_with(".gate") => {
-            Some(r"re:.*\.gate$".to_owned())
-        }
-        _ if model::tower(module).is_some() && role != Role::Linear => {
-            let (_, within) = module.split_once(model::tower(module)?)?;
-            let within = pattern(model, within.trim_start_matches('.')).replace("re:(.*\\.)?", "");
-            Some(format!("re:.*{}\\.(.*\\.)?{within}", model::tower(module)?))
-        }
-        _ => Some(pattern(model, module)),
-    }
 }
 
 fn group(recipe: &Recipe, dynamic: bool, options: &Options) -> Value {

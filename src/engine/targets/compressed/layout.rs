@@ -2,6 +2,7 @@
 
 use safetensors::Dtype;
 
+use super::experts;
 use crate::engine::containers::safetensors::Array;
 use crate::engine::io::{Content, Part};
 use crate::engine::options::{Options, Scheme};
@@ -75,7 +76,8 @@ pub fn arrays(index: usize, name: &str, layout: &Layout) -> Vec<Array> {
     if layout.global != GlobalScale::None {
         arrays.push(array("_global_scale", Dtype::F32, vec![1], part(Part::GlobalScale)));
     }
-    if layout.packing.offset_binary {
+    // vLLM would take the shape of one of gpt-oss's experts for a stack of weights.
+    if layout.packing.offset_binary && !experts::is_interleaved(name) {
         let shape = [rows.to_le_bytes(), cols.to_le_bytes()].concat();
         arrays.push(array(
             "_shape",

@@ -5,29 +5,33 @@
 
 mod checks;
 mod config;
+mod experts;
 mod layout;
+mod loaders;
 mod model;
+mod patterns;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use serde_json::Value;
-
-pub use checks::suggestion;
+pub use loaders::suggestion;
 
 use self::model::{Model, Role, fusion_key, sibling_key};
 use super::{Request, Target, folder, not_numbers};
 use crate::engine::base::Reason;
 use crate::engine::base::error::Result;
 use crate::engine::options::{Scheme, Treatment};
-use crate::engine::recipe::presets::DEFAULT_GROUPS;
+use crate::engine::recipe::presets::{self, DEFAULT_GROUPS};
 use crate::engine::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor};
+use crate::engine::spec::{ModelSpec, Place, WeightId};
 use crate::engine::tensor::Tensor;
 
 struct CompressedTensors {
     request: Arc<Request>,
     /// One for all layers, which servers need.
     default_group: u64,
+    /// Whether stacks of experts are left as they are.
+    keeps_stacks: bool,
 }
 
 pub fn open(
@@ -36,16 +40,19 @@ pub fn open(
 ) -> Result<(Box<dyn Target>, Vec<Tensor>)> {
     request.warn_of_gguf_metadata(findings);
     request.warn_of_burn_scalars(findings);
-    let target = CompressedTensors { request, default_group: DEFAULT_GROUPS[0] };
-    let tensors = target.request.checkpoint.tensors.iter().cloned();
-    let split = tensors.map(|tensor| target.model().split_experts(target.drop_if_tied(tensor)));
-    let tensors = split.collect::<Result<Vec<_>>>()?.concat();
+    let keeps_stacks = experts::stay_stacked(Model::of(&request), &request.options)?;
+    let target = CompressedTensors { request, default_group: DEFAULT_GROUPS[0], keeps_stacks };
+    let stored = target.request.checkpoint.tensors.iter().cloned();
+    let mut tensors = stored.map(|tensor| target.drop_if_tied(tensor)).collect();
+    if !keeps_stacks {
+        tensors = experts::split(target.model(), tensors)?;
+    }
     Ok((Box::new(target), tensors))
 }
 
 impl CompressedTensors {
     fn model(&self) -> Model<'_> {
-        Model(self.request.checkpoint.config.as_ref().unwrap_or(&Value::Null))
+        Model::of(&self.request)
     }
 
     /// Loaders tie a head themselves.
@@ -61,11 +68,25 @@ impl CompressedTensors {
             Role::Untouchable(reason) => self.request.keep(tensor, reason),
             Role::Optional(reason) if !is_by_rule => self.request.keep(tensor, reason),
             Role::Linear | Role::Optional(_) => {
-                let recipe =
-                    layout::recipe(scheme, tensor, &self.request.options, self.default_group);
-                (recipe.map_or(Action::Keep, |recipe| Action::Quantize(Arc::new(recipe))), None)
+                let options = &self.request.options;
+                let replacement = self.integers_instead(tensor, scheme);
+                let scheme = replacement.unwrap_or(scheme);
+                let recipe = layout::recipe(scheme, tensor, options, self.default_group);
+                let action =
+                    recipe.map_or(Action::Keep, |recipe| Action::Quantize(Arc::new(recipe)));
+                (action, replacement.map(|_| Reason::NeedsIntegers))
             }
         }
+    }
+
+    /// vLLM would leave out the biases of gpt-oss's experts with any scheme of floats.
+    fn integers_instead(&self, tensor: &Tensor, scheme: Scheme) -> Option<Scheme> {
+        let is_narrow = presets::value_bits(scheme, &self.request.options) < 8;
+        (experts::is_interleaved(&tensor.name) && !scheme.is_integer()).then_some(if is_narrow {
+            Scheme::Int4
+        } else {
+            Scheme::Int8
+        })
     }
 }
 
@@ -75,15 +96,15 @@ impl Target for CompressedTensors {
         let narrowest = options.ladder().first().copied().unwrap_or(options.scheme);
         let is_grouped = |(tensor, rule): &(&Tensor, &Option<Treatment>)| {
             let treatment = rule.unwrap_or(Treatment::Scheme(narrowest));
-            let Treatment::Scheme(scheme @ (Scheme::Int4 | Scheme::Int2)) = treatment else {
+            let Treatment::Scheme(scheme) = treatment else { return false };
+            let Action::Quantize(recipe) = self.decide(tensor, scheme, rule.is_some()).0 else {
                 return false;
             };
-            tensor.unwanted.is_none()
-                && not_numbers(tensor).is_none()
-                && matches!(self.decide(tensor, scheme, rule.is_some()).0, Action::Quantize(_))
+            matches!(recipe.scheme, Scheme::Int4 | Scheme::Int2)
         };
-        let grouped =
-            Vec::from_iter(tensors.iter().zip(rules).filter(is_grouped).map(|(tensor, _)| tensor));
+        let is_open = |tensor: &Tensor| tensor.unwanted.is_none() && not_numbers(tensor).is_none();
+        let open = tensors.iter().zip(rules).filter(|(tensor, _)| is_open(tensor));
+        let grouped = Vec::from_iter(open.filter(is_grouped).map(|(tensor, _)| tensor));
         self.default_group = checks::default_group(&grouped, options.tensor_parallel.unwrap_or(1));
     }
 
@@ -117,9 +138,13 @@ impl Target for CompressedTensors {
             .filter(|_| planned.is_quantized() || !planned.choices.is_empty())
     }
 
+    fn place(&self, spec: &ModelSpec, weight: WeightId) -> Place {
+        let weight = &spec.weights[weight];
+        if self.keeps_stacks { weight.place.clone() } else { experts::place(self.model(), weight) }
+    }
+
     fn check(&self, tensors: &[PlannedTensor], findings: &mut Findings) {
-        let Request { checkpoint, options, .. } = &*self.request;
-        checks::check(tensors, checkpoint.config.as_ref(), options, findings);
+        checks::check(tensors, self.model(), &self.request.options, findings);
     }
 
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
@@ -127,7 +152,7 @@ impl Target for CompressedTensors {
         let describe = |_: &_| Ok([("format".into(), "pt".into())].into());
         let mut files = folder::shards(tensors, &self.request, layout::arrays, describe)?;
         let config =
-            checkpoint.config.as_ref().map(|config| config::config_file(config, tensors, options));
+            checkpoint.config.as_ref().map(|_| config::config_file(self.model(), tensors, options));
         files.extend(folder::side_files(checkpoint, config));
         Ok(files)
     }

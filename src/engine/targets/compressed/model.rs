@@ -1,31 +1,21 @@
-//! What loaders will make of each tensor, told from its name and the model's configuration.
+//! What loaders will make of each tensor.
 
 use serde_json::Value;
 
+use super::experts;
 use crate::engine::base::Reason;
-use crate::engine::base::error::Result;
-use crate::engine::families::unknown;
-use crate::engine::tensor::{Tensor, Transform};
+use crate::engine::families::{Recognized, unknown};
+use crate::engine::spec::{ModelSpec, Purpose};
+use crate::engine::targets::Request;
+use crate::engine::tensor::Tensor;
 
-/// The values of `model_type` that the tests load in transformers.
-const TESTED: [&str; 8] =
+/// The values of `model_type` whose modules have the same names on disk as in both loaders.
+const PLAIN_NAMES: [&str; 8] =
     ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text"];
 /// These store their matrices transposed, in modules that no loader gives scales to.
 const CONV1D: [&str; 5] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"];
-/// Their fused experts are `[experts, outputs, inputs]`, with the gate's rows first.
-const SPLITTABLE_EXPERTS: [&str; 2] = ["qwen2_moe", "qwen3_moe"];
-const ROUTERS: [&str; 4] = ["gate", "router", "shared_expert_gate", "wg"];
-const TOWERS: [&str; 9] = [
-    "vision_tower",
-    "vision_model",
-    "visual",
-    "vision_encoder",
-    "vit",
-    "audio_tower",
-    "multi_modal_projector",
-    "mm_projector",
-    "connector",
-];
+/// The families whose experts transformers cannot gather from one matrix each.
+const ONLY_STACKED: [&str; 4] = ["qwen3_vl_moe_text", "gemma4_text", "granitemoehybrid", "gpt_oss"];
 /// Servers join each set into one layer, which then has one scheme and one global scale.
 const FUSED: [&[&str]; 7] = [
     &["q_proj", "k_proj", "v_proj"],
@@ -47,109 +37,128 @@ pub enum Role {
 }
 
 #[derive(Clone, Copy)]
-pub struct Model<'a>(pub &'a Value);
+pub struct Model<'a> {
+    /// Null if there is no `config.json`.
+    pub config: &'a Value,
+    known: Option<&'a Recognized>,
+}
 
-impl Model<'_> {
+impl<'a> Model<'a> {
+    pub fn of(request: &'a Request) -> Self {
+        Self {
+            config: request.checkpoint.config.as_ref().unwrap_or(&Value::Null),
+            known: request.recognized.as_deref().ok(),
+        }
+    }
+
     pub fn kind(&self) -> &str {
-        self.0["model_type"].as_str().unwrap_or("unnamed")
+        self.config["model_type"].as_str().unwrap_or("unnamed")
+    }
+
+    /// `None` for a model of no known family.
+    pub fn spec(&self) -> Option<&'a ModelSpec> {
+        self.known.map(|known| &known.spec)
+    }
+
+    pub fn is_of(&self, family: &str) -> bool {
+        self.known.is_some_and(|known| known.family.model_type == family)
+    }
+
+    pub fn has_plain_names(&self) -> bool {
+        PLAIN_NAMES.contains(&self.kind())
     }
 
     pub fn is_tested(&self) -> bool {
-        TESTED.contains(&self.kind())
+        self.known.is_some() || self.has_plain_names()
+    }
+
+    pub fn transformers_needs_stacks(&self) -> bool {
+        ONLY_STACKED
+            .iter()
+            .any(|&family| self.is_of(family) || self.setting("model_type") == family)
+    }
+
+    /// See [`experts::INTERLEAVED`].
+    pub fn interleaves_experts(&self) -> bool {
+        self.is_of("gpt_oss")
     }
 
     pub fn uses_conv1d(&self) -> bool {
-        let parts =
-            self.0.as_object().into_iter().flat_map(|config| config.values()).chain([self.0]);
-        parts.filter_map(|part| part["model_type"].as_str()).any(|kind| CONV1D.contains(&kind))
+        let nested = self.config.as_object().into_iter().flat_map(|config| config.values());
+        let mut kinds = nested.chain([self.config]).filter_map(|part| part["model_type"].as_str());
+        kinds.any(|kind| CONV1D.contains(&kind))
     }
 
     /// A setting of the language model, which a multimodal configuration nests.
     pub fn setting(&self, key: &str) -> &Value {
-        self.0["text_config"].get(key).unwrap_or(&self.0[key])
+        self.config["text_config"].get(key).unwrap_or(&self.config[key])
     }
 
     /// Several architectures tie by default, and their configuration then says nothing.
-    pub fn may_tie_head(&self) -> bool {
-        self.setting("tie_word_embeddings") != false || self.0["tie_word_embeddings"] == true
+    fn may_tie_head(&self) -> bool {
+        const TIE: &str = "tie_word_embeddings";
+        let is_stated = || self.setting(TIE) != false || self.config[TIE] == true;
+        self.spec().map_or_else(is_stated, |spec| spec.ties_head)
+    }
+
+    /// `None` if nothing tells.
+    pub fn purpose(&self, name: &str) -> Option<Purpose> {
+        self.spec().and_then(|spec| spec.purpose(name)).or_else(|| unknown::purpose(name))
+    }
+
+    /// Whether it is one matrix of a routed expert, outside any draft layer.
+    pub fn is_expert(&self, tensor: &Tensor) -> bool {
+        tensor.name.contains(".experts.")
+            && module(tensor).is_some()
+            && self.purpose(&tensor.name) != Some(Purpose::Draft)
     }
 
     pub fn role(&self, tensor: &Tensor) -> Role {
-        let Some(module) = tensor.name.strip_suffix(".weight").filter(|_| tensor.shape.len() == 2)
-        else {
-            return Role::Untouchable(Reason::NotLinear);
+        let is_matrix = module(tensor).is_some();
+        let is_named_linear = || {
+            use Purpose::{Linear, Tower};
+            matches!(unknown::purpose(&tensor.name), None | Some(Linear | Tower))
         };
-        let parts: Vec<_> = module.split('.').collect();
-        let last = parts[parts.len() - 1];
-        match unknown::sensitive(&tensor.name) {
-            Some(Reason::OutputHead) if self.may_tie_head() => Role::Untouchable(Reason::TiedHead),
-            Some(Reason::OutputHead) => Role::Optional(Reason::OutputHead),
-            Some(embedding) => Role::Untouchable(embedding),
-            None if ROUTERS.contains(&last) || parts.contains(&"router") => {
-                Role::Untouchable(Reason::Router)
-            }
-            None if last.contains("norm") => Role::Untouchable(Reason::NotLinear),
-            None if tower(module).is_some() => Role::Optional(Reason::VisionTower),
-            // Outside the stack of layers, a matrix is as likely an embedding of some other name.
-            None if parts.iter().all(|part| part.parse::<u32>().is_err()) => {
-                Role::Optional(Reason::NotLinear)
-            }
-            None => Role::Linear,
+        let side_part = |reason| match is_matrix && is_named_linear() {
+            true => Role::Optional(reason),
+            false => Role::Untouchable(reason),
+        };
+        match self.purpose(&tensor.name) {
+            Some(Purpose::Tower) => side_part(Reason::VisionTower),
+            Some(Purpose::Draft) => side_part(Reason::DraftLayer),
+            _ if !is_matrix => Role::Untouchable(Reason::NotLinear),
+            // vLLM fuses an unused key or value projection with the query projection all the same.
+            Some(Purpose::Linear | Purpose::Unused) => Role::Linear,
+            Some(Purpose::Head) if self.may_tie_head() => Role::Untouchable(Reason::TiedHead),
+            Some(Purpose::Head) => Role::Optional(Reason::OutputHead),
+            Some(Purpose::Embedding) => Role::Untouchable(Reason::Embedding),
+            Some(Purpose::Router) => Role::Untouchable(Reason::Router),
+            Some(Purpose::Sensitive) => Role::Optional(Reason::Sensitive),
+            Some(Purpose::NotLinear | Purpose::Derived) => Role::Untouchable(Reason::NotLinear),
+            None => Role::Optional(Reason::NotLinear),
         }
-    }
-
-    /// One matrix for each expert and projection, which is how loaders read them. Any other tensor
-    /// comes back as it is.
-    pub fn split_experts(&self, tensor: Tensor) -> Result<Vec<Tensor>> {
-        let (hidden, inner) =
-            (self.setting("hidden_size").as_u64(), self.setting("moe_intermediate_size").as_u64());
-        let fused = tensor
-            .name
-            .rsplit_once(".experts.")
-            .filter(|_| SPLITTABLE_EXPERTS.contains(&self.kind()));
-        let (Some((layer, part)), Some(_), &[experts, rows, cols]) =
-            (fused, tensor.plain_view(), &tensor.shape[..])
-        else {
-            return Ok(vec![tensor]);
-        };
-        let projections: &[&str] = match part {
-            _ if tensor.elements() == 0 || !tensor.is_float() || experts > 4096 => {
-                return Ok(vec![tensor]);
-            }
-            "gate_up_proj" if (inner, hidden) == (Some(rows / 2), Some(cols)) && rows % 2 == 0 => {
-                &["gate_proj", "up_proj"]
-            }
-            "down_proj" if (hidden, inner) == (Some(rows), Some(cols)) => &["down_proj"],
-            _ => return Ok(vec![tensor]),
-        };
-        let height = rows / projections.len() as u64;
-        let slice = |expert: u64, (position, projection): (u64, &&str)| {
-            let range = position * height..(position + 1) * height;
-            let steps = [Transform::Index(expert), Transform::Slice { axis: 0, range, step: 1 }];
-            let name = format!("{layer}.experts.{expert}.{projection}.weight");
-            Ok(Tensor { name, tied_to: None, ..tensor.transformed(&steps)? })
-        };
-        (0..experts)
-            .flat_map(|expert| {
-                (0..).zip(projections).map(move |projection| slice(expert, projection))
-            })
-            .collect()
     }
 }
 
-/// The part of a module's name that puts it in a vision or audio tower.
-pub fn tower(module: &str) -> Option<&str> {
-    module.split('.').find(|part| TOWERS.contains(part))
+/// The module of which the tensor is the matrix, if it is one.
+pub fn module(tensor: &Tensor) -> Option<&str> {
+    let interleaved = || experts::is_interleaved(&tensor.name).then_some(tensor.name.as_str());
+    tensor.name.strip_suffix(".weight").or_else(interleaved).filter(|_| tensor.shape.len() == 2)
 }
 
 /// A key that the weights which are fused into one layer have in common.
 pub fn sibling_key(name: &str) -> Option<(&str, usize)> {
     let (parent, last) = name.strip_suffix(".weight")?.rsplit_once('.')?;
+    if parent.ends_with(".ple") && ["key_proj", "value_proj"].contains(&last) {
+        // Qwen4's n-grams. Other models have these names for layers that are not fused.
+        return Some((parent, FUSED.len()));
+    }
     FUSED.iter().position(|set| set.contains(&last)).map(|set| (parent, set))
 }
 
 /// A key that the weights which need one scheme have in common: siblings, or a layer's experts.
 pub fn fusion_key(name: &str) -> Option<(&str, usize)> {
-    let experts = name.split_once(".experts.").filter(|_| name.ends_with(".weight"));
+    let is_weight = name.ends_with(".weight") || experts::is_interleaved(name);
+    let experts = name.split_once(".experts.").filter(|_| is_weight);
     experts.map(|(layer, _)| (layer, usize::MAX)).or(sibling_key(name))
 }

@@ -1,0 +1,203 @@
+//! Which loader reads a result, as the tests find with transformers 5.21 and vLLM 0.35.
+
+use std::collections::BTreeSet;
+
+use super::config::{needs_bf16, quantizes_activations};
+use super::{Model, experts};
+use crate::engine::base::error::Fault;
+use crate::engine::base::names::excerpt;
+use crate::engine::base::{Reason, Warning};
+use crate::engine::options::{Options, Scheme};
+use crate::engine::recipe::{Findings, PlannedTensor, dropped_by_rule, names_where};
+use crate::engine::scheme::ValueType;
+use crate::engine::targets::Request;
+
+/// How a quantized expert is stored and run.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Coding {
+    scheme: Scheme,
+    zero_point: bool,
+    quantizes_activations: bool,
+}
+
+impl Coding {
+    fn suits_transformers(&self) -> bool {
+        match self.scheme {
+            Scheme::Nvfp4 | Scheme::Fp8Block | Scheme::Mxfp8 => false,
+            Scheme::Int8 if self.quantizes_activations => false,
+            _ => !self.zero_point,
+        }
+    }
+
+    fn suits_vllm(&self) -> bool {
+        match self.scheme {
+            Scheme::Fp8 | Scheme::Fp8Block => self.quantizes_activations,
+            Scheme::Int2 => false,
+            _ => true,
+        }
+    }
+
+    /// The only kind to which vLLM adds biases.
+    fn is_packed_integers(&self) -> bool {
+        self.scheme.is_integer() && !self.zero_point && !self.quantizes_activations
+    }
+}
+
+/// What a job in quantd's own format has to know, if its model is one that servers load.
+pub fn suggestion(request: &Request) -> Option<Warning> {
+    let model = Model::of(request);
+    let scheme = request.options.scheme;
+    let is_split = || request.checkpoint.tensors.iter().any(|tensor| model.is_expert(tensor));
+    if scheme.float().is_some() && model.transformers_needs_stacks() && is_split() {
+        let message = "the experts remain one matrix each, which transformers does not read for this \
+                       model, and nor does vLLM for gpt-oss";
+        return Some(Warning::new("experts_stay_split", message, Vec::new()));
+    }
+    let message =
+        "vLLM and transformers cannot load this format; for them, use format=compressed-tensors";
+    (model.is_tested() && scheme.fits_compressed_tensors())
+        .then(|| Warning::new("compressed_tensors_available", message, Vec::new()))
+}
+
+pub fn check(tensors: &[PlannedTensor], model: Model, options: &Options, findings: &mut Findings) {
+    if !model.is_tested() {
+        let message = format!(
+            "the architecture `{}` is not known to load from compressed-tensors; check that your loader reports no missing or unexpected weights",
+            excerpt(model.kind())
+        );
+        findings.warn("untested_architecture", message);
+    }
+    let is_bf16 = ["dtype", "torch_dtype"].iter().any(|key| model.config[key] == "bfloat16");
+    if needs_bf16(tensors) && !is_bf16 {
+        findings.warn(
+            "dtype_changed",
+            "loaders run NVFP4 and MX weights only in BF16, so config.json now asks for that type",
+        );
+    }
+    if options.signed_scales == Some(true) {
+        findings.warn(
+            "signed_scales",
+            "negative scales give wrong output in vLLM's optional int8-activation Marlin mode",
+        );
+    }
+    let message = "a loader fills any dropped tensor that the model needs with random values";
+    findings.warn_of("dropped_weights", message, dropped_by_rule(tensors));
+    let codings = expert_codings(tensors, model, options);
+    if model.interleaves_experts() {
+        check_interleaved(tensors, &codings, options, findings);
+    }
+    check_loaders(tensors, &codings, model, findings);
+}
+
+/// `None` stands for experts that are left in floats.
+type Codings = BTreeSet<Option<Coding>>;
+
+fn expert_codings(tensors: &[PlannedTensor], model: Model, options: &Options) -> Codings {
+    let dynamic = quantizes_activations(tensors, options);
+    let coding = |planned: &PlannedTensor| {
+        planned.recipe().map(|recipe| Coding {
+            scheme: recipe.scheme,
+            zero_point: recipe.layout.zero_point,
+            quantizes_activations: dynamic(recipe.scheme),
+        })
+    };
+    tensors.iter().filter(|planned| model.is_expert(&planned.tensor)).map(coding).collect()
+}
+
+/// Why transformers does not load a result, with the code of the warning.
+fn transformers_objection(
+    tensors: &[PlannedTensor],
+    codings: &Codings,
+    model: Model,
+) -> Option<(&'static str, &'static str)> {
+    let of_experts = |reason| Some(("experts_need_vllm", reason));
+    let of_model = |reason| Some(("needs_vllm", reason));
+    // It takes every tensor that it joins of several for an expert's codes. Only with FP8 does it
+    // let floats through.
+    let is_fp8 = |planned: &PlannedTensor| {
+        planned.recipe().is_none_or(|recipe| recipe.layout.value == ValueType::E4M3)
+    };
+    let joins_floats = tensors.iter().all(is_fp8)
+        || codings.iter().flatten().any(|coding| coding.scheme == Scheme::Fp8);
+    let is_packed_output = |planned: &PlannedTensor| {
+        let layout = planned.recipe().map(|recipe| &recipe.layout);
+        planned.tensor.name.ends_with(".out_proj.weight")
+            && layout.is_some_and(|layout| layout.packing.offset_binary || layout.value.bits() < 8)
+    };
+    if !codings.is_empty() && model.transformers_needs_stacks() {
+        of_experts(
+            "reads this model's experts only as stacks of floats, and runs with random ones otherwise",
+        )
+    } else if codings.len() > 1 || !codings.iter().flatten().all(Coding::suits_transformers) {
+        of_experts(
+            "cannot load experts in this scheme or in several, and with some, such as nvfp4, it loads \
+             them wrong without an error",
+        )
+    } else if codings.contains(&None) && !joins_floats {
+        of_experts("loads experts in floats only beside FP8, and runs with random ones otherwise")
+    } else if model.is_of("qwen4_exp_text") && !joins_floats && tensors.iter().any(is_ngram_shard) {
+        of_model("loads the table of n-grams only beside FP8, and runs with a random one otherwise")
+    } else if model.is_of("mamba2") && tensors.iter().any(is_packed_output) {
+        of_model("fails to load this model's `out_proj` in a scheme that packs its codes")
+    } else {
+        None
+    }
+}
+
+fn is_ngram_shard(planned: &PlannedTensor) -> bool {
+    planned.tensor.name.contains(".ngram_embedding.shard_")
+}
+
+fn check_loaders(
+    tensors: &[PlannedTensor],
+    codings: &Codings,
+    model: Model,
+    findings: &mut Findings,
+) {
+    const OF_VLLM: &str = "vLLM 0.35 cannot load experts in int2, or in FP8 with activations=none";
+    let suits_vllm = codings.iter().flatten().all(Coding::suits_vllm);
+    match transformers_objection(tensors, codings, model) {
+        None if suits_vllm => {}
+        None => {
+            let message = format!("load this folder with transformers: {OF_VLLM}");
+            findings.warn("experts_need_transformers", message);
+        }
+        Some((code, reason)) if suits_vllm => {
+            findings.warn(code, format!("serve this folder with vLLM: transformers 5.21 {reason}"));
+        }
+        Some((_, reason)) => {
+            let message = format!("{OF_VLLM}, and transformers 5.21 {reason}");
+            if model.transformers_needs_stacks() {
+                findings.block(Fault::UnsupportedArchitecture, message, Vec::new());
+            } else {
+                findings.warn("experts_do_not_load", message);
+            }
+        }
+    }
+}
+
+fn check_interleaved(
+    tensors: &[PlannedTensor],
+    codings: &Codings,
+    options: &Options,
+    findings: &mut Findings,
+) {
+    let limit = "vLLM loads gpt-oss's experts with their biases only as symmetric int4 or int8 with \
+                 no quantized activations";
+    if !codings.iter().all(|coding| coding.as_ref().is_some_and(Coding::is_packed_integers)) {
+        let message = format!("{limit}; to leave all of them in floats, `keep` `*.experts.*`");
+        return findings.block(Fault::UnsupportedArchitecture, message, Vec::new());
+    }
+    let replaced = names_where(tensors, |planned| {
+        let is_budgeted = planned.reason == Some(Reason::Budget) && !options.scheme.is_integer();
+        experts::is_interleaved(&planned.tensor.name)
+            && (is_budgeted || planned.reason == Some(Reason::NeedsIntegers))
+    });
+    if options.strict && !replaced.is_empty() {
+        let message = format!("{limit}; `strict` refuses another scheme, so give them a rule");
+        findings.block(Fault::StrictFallback, message, replaced);
+    } else {
+        let message = format!("{limit}, so they take integers of the same width");
+        findings.warn_of("experts_as_integers", message, replaced);
+    }
+}

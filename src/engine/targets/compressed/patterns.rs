@@ -1,0 +1,117 @@
+//! The entries of `targets` and `ignore`, which have to match in both loaders. Each has its own names
+//! for a model's outer modules, and vLLM also renames an entry as it renames the tensors on disk.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::model::{self, Model};
+use crate::engine::families::unknown;
+use crate::engine::recipe::PlannedTensor;
+use crate::engine::spec::Purpose;
+use crate::engine::tensor::Tensor;
+
+const ANY_PARENT: &str = r"(.*\.)?";
+
+fn escape(text: &str) -> String {
+    let escape =
+        |c: char| if c.is_alphanumeric() || c == '_' { c.to_string() } else { format!("\\{c}") };
+    text.chars().map(escape).collect()
+}
+
+/// Matches the start of a name that has this module's, under whatever parents.
+fn regex(model: Model, module: &str) -> String {
+    let inner = module.rsplit_once("model.").map_or(module, |(_, inner)| inner);
+    match inner.strip_prefix("backbone.").unwrap_or(inner).strip_prefix("layers.") {
+        // Towers and draft layers have layers of the same numbers.
+        Some(layer) if model.spec().is_some() => {
+            format!(r"re:.*(model|backbone)\.layers\.{}", escape(layer))
+        }
+        _ => format!("re:{ANY_PARENT}{}", escape(inner)),
+    }
+}
+
+pub fn of_module(model: Model, module: &str) -> String {
+    if model.has_plain_names() { module.to_owned() } else { regex(model, module) + "$" }
+}
+
+/// All the experts of the layer that has this one, since a model may have 50,000 such matrices.
+fn of_experts(model: Model, name: &str) -> Option<String> {
+    let (layer, _) = name.split_once(".experts.")?;
+    Some(regex(model, layer) + r"\.experts\.\d+\.\w+$")
+}
+
+/// What names the layer of which this tensor is the matrix.
+pub fn of_matrix(model: Model, tensor: &Tensor) -> Vec<String> {
+    let Some(module) = model::module(tensor) else { return Vec::new() };
+    if model.spec().is_some() && model.is_expert(tensor) {
+        return Vec::from_iter(of_experts(model, module));
+    }
+    let names = match module.strip_suffix(".q_proj") {
+        // vLLM asks about all three, though a layer may store only one or two.
+        Some(parent) if model.is_of("gemma4_text") => {
+            Vec::from(["q", "k", "v"].map(|part| format!("{parent}.{part}_proj")))
+        }
+        // vLLM asks under a name that it does not give the tensors.
+        _ if model.is_of("granitemoehybrid") => {
+            vec![module.to_owned(), module.replace(".mamba.", ".mixer.")]
+        }
+        _ => vec![module.to_owned()],
+    };
+    names.iter().map(|name| of_module(model, name)).collect()
+}
+
+/// The outermost module of the tower or the draft layer that a known model's tensor is in.
+fn side_part<'t>(model: Model, tensor: &'t Tensor) -> Option<&'t str> {
+    let name = tensor.name.as_str();
+    model.spec()?.purpose(name).filter(|&part| matches!(part, Purpose::Tower | Purpose::Draft))?;
+    let is_stem = |part: &&str| ["model", "language_model", "backbone", "layers"].contains(part);
+    let stem: usize = name.split('.').take_while(is_stem).map(|part| part.len() + 1).sum();
+    Some(&name[..stem + name.get(stem..)?.find('.')?])
+}
+
+pub fn ignored(model: Model, tensors: &[PlannedTensor]) -> BTreeSet<String> {
+    let wanted = || tensors.iter().filter(|planned| planned.tensor.unwanted.is_none());
+    let mut is_kept_whole = BTreeMap::new();
+    for planned in wanted() {
+        if let Some(part) = side_part(model, &planned.tensor) {
+            *is_kept_whole.entry(part).or_insert(true) &= !planned.is_quantized();
+        }
+    }
+    let mut ignore = BTreeSet::new();
+    for (part, _) in is_kept_whole.iter().filter(|(_, is_kept)| **is_kept) {
+        ignore.insert(regex(model, part) + r"(\..*)?$");
+        ignore.insert(format!(r"re:{}\..*", escape(part)));
+    }
+    for PlannedTensor { tensor, .. } in wanted().filter(|planned| !planned.is_quantized()) {
+        if !side_part(model, tensor).is_some_and(|part| is_kept_whole[part]) {
+            ignore.extend(of_kept(model, tensor));
+        }
+    }
+    // A tied head is in no file, but it is a Linear layer all the same.
+    let is_head = |planned: &&PlannedTensor| planned.tensor.name.ends_with("lm_head.weight");
+    if !wanted().filter(is_head).any(PlannedTensor::is_quantized) {
+        ignore.insert(of_module(model, "lm_head"));
+    }
+    ignore
+}
+
+fn of_kept(model: Model, tensor: &Tensor) -> Vec<String> {
+    let purpose = model.purpose(&tensor.name);
+    let Some(module) = model::module(tensor) else {
+        let is_stack = tensor.shape.len() == 3 && purpose == Some(Purpose::Linear);
+        let weights = model.spec().filter(|_| is_stack).map_or(&[][..], |spec| &spec.weights);
+        let first = weights.iter().find(|weight| weight.place.tensor == tensor.name);
+        return Vec::from_iter(first.and_then(|weight| of_experts(model, &weight.name)));
+    };
+    let in_tower =
+        unknown::tower(module).and_then(|tower| Some((tower, module.split_once(tower)?.1)));
+    match (purpose, in_tower) {
+        // An embedding is no target anyway, but a Linear layer may be named like one.
+        (Some(Purpose::Embedding), _) if model.is_tested() => Vec::new(),
+        (Some(Purpose::Router), _) if module.ends_with(".gate") => vec![r"re:.*\.gate$".to_owned()],
+        (_, Some((tower, within))) => {
+            let within = within.rsplit_once("model.").map_or(within, |(_, inner)| inner);
+            vec![format!(r"re:.*{tower}\.{ANY_PARENT}{}$", escape(within.trim_start_matches('.')))]
+        }
+        _ => of_matrix(model, tensor),
+    }
+}

@@ -1,0 +1,28 @@
+"""The jobs that run a model, for every family, with compressed-tensors as the format."""
+
+import pytest
+from families import family_folder
+from results import MODELS
+
+from harness import ROOT
+
+OPTIONS = {
+    "format": "compressed-tensors",
+    "evaluation_text": (ROOT / "LICENSE").read_text()[:600],
+    "sequence_length": 32,
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_calibrated_budget_lies_between_its_two_schemes(server, name):
+    checkpoint = server.upload(family_folder(name))
+    jobs = [server.run(checkpoint, scheme=s, effort="fast", **OPTIONS) for s in ("int4", "int8")]
+    budget = sum(job["summary"]["output_bytes"] for job in jobs) // 2
+    calibration = {"effort": "calibrated", "calibration_tokens": 1024}
+    fitted = server.run(checkpoint, scheme="int4", target_bytes=budget, **calibration, **OPTIONS)
+    assert fitted["summary"]["output_bytes"] <= budget
+    assert "not_calibrated" not in [warning["code"] for warning in fitted["warnings"]]
+    narrow, wide, between = (job["model_quality"]["kl_divergence"] for job in (*jobs, fitted))
+    # A weight that is read from the wrong place would do the same damage in all three.
+    assert wide < narrow / 4
+    assert wide < between < narrow

@@ -1,0 +1,38 @@
+"""Every family's compressed-tensors results in vLLM's loader.
+
+QUANTD_TEST_VLLM_PYTHON names the interpreter of the environment that has vLLM.
+"""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from results import CASES, quantize, warnings
+
+LOADER = Path(__file__).parents[1] / "vllm_loader.py"
+
+
+@pytest.fixture(scope="module")
+def outcomes(request, server, tmp_path_factory):
+    """Each chosen case's warnings and vLLM's verdict. One process loads all, as it starts slowly."""
+    chosen = [item for item in request.session.items if item.module is request.module]
+    cases = [(item.callspec.params["name"], item.callspec.params["scheme"]) for item in chosen]
+    parent = tmp_path_factory.mktemp("results")
+    jobs = [quantize(server, *case) for case in cases]
+    folders = [
+        server.download(job, parent / "-".join(case)) for case, job in zip(cases, jobs, strict=True)
+    ]
+    command = [os.environ["QUANTD_TEST_VLLM_PYTHON"], LOADER, *folders]
+    lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
+    verdicts = map(json.loads, lines.splitlines())
+    return dict(zip(cases, zip(map(warnings, jobs), verdicts, strict=True), strict=True))
+
+
+@pytest.mark.parametrize(("name", "scheme"), CASES)
+def test_a_result_loads_whole_unless_the_job_warns(outcomes, name, scheme):
+    codes, verdict = outcomes[name, scheme]
+    is_warned_of = bool(codes & {"experts_need_transformers", "experts_do_not_load"})
+    assert verdict["whole"] != is_warned_of, verdict
+    assert is_warned_of or any("CompressedTensorsW" in method for method in verdict["methods"])

@@ -1,0 +1,33 @@
+"""Plans for the configurations of released models, whose weights are only headers."""
+
+import json
+import subprocess
+import time
+
+import pytest
+from released_models import RELEASED, released_folder
+
+from harness import BINARY
+
+CALIBRATED = "--effort calibrated --calibration sampled"
+PLANS = {
+    "own": f"--scheme int4 {CALIBRATED}",
+    "int4": f"--format compressed-tensors --scheme int4 {CALIBRATED}",
+    "fp8": "--format compressed-tensors --scheme fp8",
+    "nvfp4": f"--format compressed-tensors --scheme nvfp4 {CALIBRATED}",
+}
+
+
+@pytest.mark.parametrize("kind", PLANS)
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_release_plans_with_no_blocker(name, kind):
+    command = [BINARY, "plan", released_folder(name), "--json", *PLANS[kind].split()]
+    start = time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    print(f"{name}, {kind}: planned in {time.perf_counter() - start:.1f} s")
+    assert done.stdout, done.stderr
+    plan = json.loads(done.stdout)
+    assert plan["blockers"] == []
+    assert "untested_architecture" not in [warning["code"] for warning in plan["warnings"]]
+    # Embeddings that stay in floats are most of Gemma 4 E2B, and over a quarter of others.
+    assert plan["bits_per_weight"] < (13 if kind == "fp8" else 12)
