@@ -67,3 +67,27 @@ pub fn assert_calibrated_budget_beats_a_mix(server: &Server) {
 fn a_calibrated_budget_does_less_damage_than_a_mix_of_its_size() {
     assert_calibrated_budget_beats_a_mix(&Server::start());
 }
+
+#[test]
+fn matrices_that_a_server_fuses_get_one_scheme_in_every_format_but_gguf() {
+    let server = Server::start();
+    let checkpoint = Tiny::new("mistral").upload(&server);
+    for options in [
+        json!({"scheme": "int4", "target_bytes": 45_000}),
+        json!({"scheme": "nvfp4", "format": "burnpack", "target_bytes": 45_000}),
+    ] {
+        let report = server.report(&server.run_on(&checkpoint, &options));
+        for layer in 0..2 {
+            let scheme = |module: &str| {
+                &tensor(&report, &format!("model.layers.{layer}.{module}_proj.weight"))["scheme"]
+            };
+            for (first, second) in [
+                ("self_attn.q", "self_attn.k"),
+                ("self_attn.q", "self_attn.v"),
+                ("mlp.gate", "mlp.up"),
+            ] {
+                assert_eq!(scheme(first), scheme(second), "{options}");
+            }
+        }
+    }
+}

@@ -4,6 +4,7 @@ mod any_model;
 mod burnpack;
 mod compressed;
 mod folder;
+mod fusion;
 pub mod gguf;
 mod safetensors;
 
@@ -47,8 +48,8 @@ pub trait Target: Send + Sync {
     fn link(&mut self, _tensors: &mut [PlannedTensor], _findings: &mut Findings) {}
 
     /// A key that the tensors have in common which a budget has to give one scheme.
-    fn budget_unit<'t>(&self, _planned: &'t PlannedTensor) -> Option<(&'t str, usize)> {
-        None
+    fn budget_unit<'t>(&self, planned: &'t PlannedTensor) -> Option<(&'t str, usize)> {
+        fusion::fusion_key(&planned.tensor.name).filter(|_| !planned.choices.is_empty())
     }
 
     /// Where the result has one of the model's weights.

@@ -6,23 +6,17 @@ use super::Model;
 use crate::engine::base::error::Result;
 use crate::engine::options::{Options, RuleSet, Treatment};
 use crate::engine::spec::{ModelSpec, Place, Role, Weight};
+pub use crate::engine::targets::fusion::{INTERLEAVED, is_interleaved};
 use crate::engine::tensor::{Tensor, Transform};
 
 /// Even where their models are not recognized, their stacks are `[experts, outputs, inputs]`, with
 /// the gate's rows first.
 const SPLITTABLE: [&str; 2] = ["qwen2_moe", "qwen3_moe"];
-/// vLLM reads gpt-oss's quantized experts only under its own names. The first matrix has the gate's
-/// rows and the up projection's in turn.
-pub const INTERLEAVED: [&str; 2] = ["w13_weight", "w2_weight"];
 
 /// One matrix of the result, and how it is cut from its stack.
 struct Part {
     name: String,
     steps: Vec<Transform>,
-}
-
-pub fn is_interleaved(name: &str) -> bool {
-    name.rsplit_once('.').is_some_and(|(_, last)| INTERLEAVED.contains(&last))
 }
 
 fn is_stacked(weight: &Weight) -> bool {

@@ -16,7 +16,8 @@ use std::sync::Arc;
 
 pub use loaders::suggestion;
 
-use self::model::{Model, Role, fusion_key, sibling_key};
+use self::model::{Model, Role};
+use super::fusion::{fusion_key, sibling_key};
 use super::{Request, Target, folder, not_numbers};
 use crate::engine::base::Reason;
 use crate::engine::base::error::Result;

@@ -16,17 +16,6 @@ const PLAIN_NAMES: [&str; 8] =
 const CONV1D: [&str; 5] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"];
 /// The families whose experts transformers cannot gather from one matrix each.
 const ONLY_STACKED: [&str; 4] = ["qwen3_vl_moe_text", "gemma4_text", "granitemoehybrid", "gpt_oss"];
-/// Servers join each set into one layer, which then has one scheme and one global scale.
-const FUSED: [&[&str]; 7] = [
-    &["q_proj", "k_proj", "v_proj"],
-    &["gate_proj", "up_proj"],
-    &["w1", "w3"],
-    &["wq", "wk", "wv"],
-    &["q_a_proj", "kv_a_proj_with_mqa"],
-    &["in_proj_qkv", "in_proj_z"],
-    &["in_proj_b", "in_proj_a"],
-];
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Linear,
@@ -144,21 +133,4 @@ impl<'a> Model<'a> {
 pub fn module(tensor: &Tensor) -> Option<&str> {
     let interleaved = || experts::is_interleaved(&tensor.name).then_some(tensor.name.as_str());
     tensor.name.strip_suffix(".weight").or_else(interleaved).filter(|_| tensor.shape.len() == 2)
-}
-
-/// A key that the weights which are fused into one layer have in common.
-pub fn sibling_key(name: &str) -> Option<(&str, usize)> {
-    let (parent, last) = name.strip_suffix(".weight")?.rsplit_once('.')?;
-    if parent.ends_with(".ple") && ["key_proj", "value_proj"].contains(&last) {
-        // Qwen4's n-grams. Other models have these names for layers that are not fused.
-        return Some((parent, FUSED.len()));
-    }
-    FUSED.iter().position(|set| set.contains(&last)).map(|set| (parent, set))
-}
-
-/// A key that the weights which need one scheme have in common: siblings, or a layer's experts.
-pub fn fusion_key(name: &str) -> Option<(&str, usize)> {
-    let is_weight = name.ends_with(".weight") || experts::is_interleaved(name);
-    let experts = name.split_once(".experts.").filter(|_| is_weight);
-    experts.map(|(layer, _)| (layer, usize::MAX)).or(sibling_key(name))
 }

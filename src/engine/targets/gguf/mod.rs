@@ -112,6 +112,11 @@ impl Target for Gguf {
         }
     }
 
+    /// llama.cpp fuses none.
+    fn budget_unit<'t>(&self, _: &'t PlannedTensor) -> Option<(&'t str, usize)> {
+        None
+    }
+
     fn place(&self, _: &ModelSpec, weight: WeightId) -> Place {
         self.places[weight].clone()
     }
