@@ -97,7 +97,7 @@ fn check_fast_products(math: &impl Math, folder: &Path) {
 }
 
 /// Each folder in `parent` is a model with its logits.
-fn check_all(parent: impl AsRef<Path>, check: impl Fn(&Path)) {
+pub fn check_all(parent: impl AsRef<Path>, check: impl Fn(&Path)) {
     let entries = std::fs::read_dir(parent).unwrap().map(|entry| entry.unwrap().path());
     let folders: Vec<PathBuf> = entries.filter(|path| path.is_dir()).collect();
     assert!(!folders.is_empty());
@@ -129,7 +129,7 @@ fn gpu_gives_the_fixtures_logits() {
 }
 
 /// `tests/python/families.py` writes them.
-fn every_family() -> String {
+pub fn every_family() -> String {
     std::env::var("QUANTD_TEST_FAMILIES").unwrap()
 }
 

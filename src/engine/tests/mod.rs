@@ -8,4 +8,5 @@ mod harness;
 mod math;
 mod properties;
 mod reference;
+mod settings;
 mod ternary;

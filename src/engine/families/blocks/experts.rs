@@ -58,10 +58,14 @@ impl Experts {
         config.require("scoring_func", "sigmoid")?;
         config.require("topk_method", "noaux_tc")?;
         let groups = config.divisor_of("n_group", self.count)?;
+        let top_groups = config.size_up_to("topk_group", groups)?;
+        if self.count / groups * top_groups < self.router.top_k {
+            return Err(unsupported("`topk_group` leaves fewer experts than each token goes to"));
+        }
         self.router = Router {
             scoring: Scoring::Sigmoid,
             groups,
-            top_groups: config.size_up_to("topk_group", groups)?,
+            top_groups,
             normalizes: config.flag("norm_topk_prob")?,
             factor: config.number("routed_scaling_factor")? as f32,
             ..self.router
