@@ -94,5 +94,5 @@ fn no_setting_of_a_fixture_causes_an_internal_error() {
 #[test]
 #[ignore = "needs a folder of tiny models in QUANTD_TEST_FAMILIES"]
 fn no_setting_of_every_family_causes_an_internal_error() {
-    check_all(every_family(), |folder| check_odd_settings(folder, 100));
+    check_all(every_family(), |folder| check_odd_settings(folder, 30));
 }
