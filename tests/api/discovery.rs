@@ -1,4 +1,4 @@
-//! Schemes, workers, health and the API's own description.
+//! Schemes, families, workers, health and the API's own description.
 
 use serde_json::{Value, json};
 
@@ -15,6 +15,32 @@ fn the_committed_openapi_document_is_the_one_served() {
         serde_json::from_str(include_str!("../../openapi/openapi.json")).unwrap();
     let served = Server::start().read("/openapi.json");
     assert!(served == committed, "run `cargo run -- openapi > openapi/openapi.json`");
+}
+
+#[test]
+fn the_manuals_table_of_families_is_the_one_served() {
+    let row = |family: &Value| {
+        let list = |key: &str| {
+            let words = family[key].as_array().unwrap().iter().map(|word| word.as_str().unwrap());
+            Vec::from_iter(words.map(|word| format!("`{word}`"))).join(", ")
+        };
+        let gguf = if family["run_in_llama_cpp"] == true { "Run" } else { "Compared" };
+        let loaded = Some(list("transformers_schemes")).filter(|schemes| !schemes.is_empty());
+        let (loaded, note) =
+            (loaded.unwrap_or("None".into()), family["note"].as_str().unwrap_or(""));
+        format!(
+            "| {} | {loaded} | {} | {gguf} | {note} |\n",
+            list("model_types"),
+            list("vllm_schemes")
+        )
+    };
+    let served = Server::start().read("/families");
+    let table: String = served["items"].as_array().unwrap().iter().map(row).collect();
+    let manual = include_str!("../../docs/families.md");
+    assert!(
+        manual.contains(&format!("|---|\n{table}\n")),
+        "put these rows in docs/families.md:\n{table}"
+    );
 }
 
 #[test]

@@ -2,13 +2,19 @@
 
 use serde_json::json;
 
-use super::Family;
 use super::blocks::{self, Block, LatentAttention, Mixture, Mlp, gguf};
+use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family =
-    Family { model_type: "deepseek_v3", wrappers: &[], defaults, build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "deepseek_v3",
+    wrappers: &[],
+    defaults,
+    build,
+    gguf: describe,
+    tested: Tested::EXPERTS,
+};
 
 fn defaults() -> serde_json::Value {
     json!({

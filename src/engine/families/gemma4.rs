@@ -4,7 +4,7 @@
 use serde_json::json;
 
 use super::blocks::{self, Attention, Bias, Block, Experts, Mlp, QkNorm, Sandwich, gguf};
-use super::{Family, Wrapper};
+use super::{Family, Tested, Wrapper};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Qkv, Runs, Unary};
 use crate::engine::spec::{Builder, Config, GgufSpec, Role, Rope, Routing, Scaling, Value};
@@ -15,6 +15,7 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: describe,
+    tested: Tested::DENSE.noting("With experts, only vLLM loads compressed-tensors"),
 };
 
 fn defaults() -> serde_json::Value {

@@ -3,12 +3,18 @@
 use serde_json::json;
 
 use super::blocks::{Attention, Bias, QkNorm, gguf};
-use super::{Family, deepseek_v3};
+use super::{Family, Tested, deepseek_v3};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Role, Value};
 
-pub const FAMILY: Family =
-    Family { model_type: "glm4_moe", wrappers: &[], defaults, build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "glm4_moe",
+    wrappers: &[],
+    defaults,
+    build,
+    gguf: describe,
+    tested: Tested::EXPERTS,
+};
 
 fn defaults() -> serde_json::Value {
     json!({

@@ -3,12 +3,18 @@
 use serde_json::json;
 
 use super::blocks::LatentAttention;
-use super::{Family, deepseek_v3};
+use super::{Family, Tested, deepseek_v3};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family =
-    Family { model_type: "glm4_moe_lite", wrappers: &[], defaults, build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "glm4_moe_lite",
+    wrappers: &[],
+    defaults,
+    build,
+    gguf: describe,
+    tested: Tested::EXPERTS,
+};
 
 fn defaults() -> serde_json::Value {
     json!({

@@ -2,15 +2,22 @@
 
 use serde_json::json;
 
-use super::Family;
 use super::blocks::{self, Attention, Bias, Block, Experts, gguf};
+use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::spec::{Builder, Config, GgufSpec, Role, Rope, Scaling, Value};
 use crate::engine::tensor::Transform;
 
-pub const FAMILY: Family =
-    Family { model_type: "gpt_oss", wrappers: &[], defaults, build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "gpt_oss",
+    wrappers: &[],
+    defaults,
+    build,
+    gguf: describe,
+    tested: Tested::STACKED_EXPERTS
+        .noting("In compressed-tensors, the experts are always integers"),
+};
 
 fn defaults() -> serde_json::Value {
     json!({

@@ -3,12 +3,18 @@
 use serde_json::json;
 
 use super::blocks::{self, Attention, Bias, Block, Mlp, gguf};
-use super::{Family, llama};
+use super::{Family, Tested, llama};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family =
-    Family { model_type: "granite", wrappers: &[], defaults: || json!({}), build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "granite",
+    wrappers: &[],
+    defaults: || json!({}),
+    build,
+    gguf: describe,
+    tested: Tested::DENSE,
+};
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     let attention = attention(config, Attention::read(config)?)?;

@@ -5,12 +5,18 @@ use serde_json::json;
 use super::blocks::{
     self, Attention, Block, Experts, MAX_TAPS, Mamba2, Mixture, Mlp, Projections, gguf,
 };
-use super::{Family, granite, llama};
+use super::{Family, Tested, granite, llama};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family =
-    Family { model_type: "granitemoehybrid", wrappers: &[], defaults, build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "granitemoehybrid",
+    wrappers: &[],
+    defaults,
+    build,
+    gguf: describe,
+    tested: Tested::STACKED_EXPERTS.noting("Without experts, transformers loads it too"),
+};
 
 fn defaults() -> serde_json::Value {
     json!({

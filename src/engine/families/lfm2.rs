@@ -2,14 +2,20 @@
 
 use serde_json::json;
 
-use super::Family;
 use super::blocks::{self, Attention, Block, MAX_TAPS, Mlp, Names, Projections, QkNorm, gguf};
+use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Role, Value};
 
-pub const FAMILY: Family =
-    Family { model_type: "lfm2", wrappers: &[], defaults, build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "lfm2",
+    wrappers: &[],
+    defaults,
+    build,
+    gguf: describe,
+    tested: Tested::DENSE,
+};
 
 fn defaults() -> serde_json::Value {
     json!({

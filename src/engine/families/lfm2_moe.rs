@@ -3,12 +3,18 @@
 use serde_json::json;
 
 use super::blocks::{Experts, Mixture, Mlp, gguf};
-use super::{Family, lfm2};
+use super::{Family, Tested, lfm2};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Router, Scoring, Value};
 
-pub const FAMILY: Family =
-    Family { model_type: "lfm2_moe", wrappers: &[], defaults, build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "lfm2_moe",
+    wrappers: &[],
+    defaults,
+    build,
+    gguf: describe,
+    tested: Tested::EXPERTS,
+};
 
 fn defaults() -> serde_json::Value {
     json!({

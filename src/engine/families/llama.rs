@@ -2,13 +2,19 @@
 
 use serde_json::json;
 
-use super::Family;
 use super::blocks::{self, Attention, Bias, Mlp, gguf};
+use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Rope, Scaling, Value};
 
-pub const FAMILY: Family =
-    Family { model_type: "llama", wrappers: &[], defaults: || json!({}), build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "llama",
+    wrappers: &[],
+    defaults: || json!({}),
+    build,
+    gguf: describe,
+    tested: Tested::DENSE,
+};
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     build_with_window(config, model, None)

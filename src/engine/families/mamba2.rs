@@ -2,13 +2,19 @@
 
 use serde_json::json;
 
-use super::Family;
 use super::blocks::{self, MAX_TAPS, Mamba2, gguf};
+use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Role, Value};
 
-pub const FAMILY: Family =
-    Family { model_type: "mamba2", wrappers: &[], defaults, build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "mamba2",
+    wrappers: &[],
+    defaults,
+    build,
+    gguf: describe,
+    tested: Tested { in_transformers: &["fp8"], ..Tested::DENSE },
+};
 
 fn defaults() -> serde_json::Value {
     json!({

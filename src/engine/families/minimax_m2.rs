@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::Family;
 use super::blocks::{self, Attention, Mixture, QkNorm, gguf};
+use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Scoring, Value};
 
@@ -13,6 +13,7 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"head_dim": 128, "rope_theta": 5e6}),
     build,
     gguf: describe,
+    tested: Tested::EXPERTS,
 };
 
 fn attention(config: &Config) -> Result<Attention> {

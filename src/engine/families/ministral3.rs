@@ -3,13 +3,19 @@
 use serde_json::json;
 
 use super::blocks::{self, Attention, Mlp, gguf};
-use super::{Family, llama};
+use super::{Family, Tested, llama};
 use crate::engine::base::error::Result;
 use crate::engine::math::Qkv;
 use crate::engine::spec::{Builder, Config, GgufSpec, Growth, Rope, Scaling, Value};
 
-pub const FAMILY: Family =
-    Family { model_type: "ministral3", wrappers: &[], defaults, build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "ministral3",
+    wrappers: &[],
+    defaults,
+    build,
+    gguf: describe,
+    tested: Tested::DENSE,
+};
 
 fn defaults() -> serde_json::Value {
     json!({

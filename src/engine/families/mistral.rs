@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::blocks::gguf;
-use super::{Family, Wrapper, llama};
+use super::{Family, Tested, Wrapper, llama};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
@@ -13,6 +13,7 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"sliding_window": 4096}),
     build,
     gguf: describe,
+    tested: Tested::DENSE,
 };
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::blocks::{self, Attention, Experts, Mixture, Projections, gguf};
-use super::{Family, mistral};
+use super::{Family, Tested, mistral};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
@@ -13,6 +13,7 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6}),
     build,
     gguf: describe,
+    tested: Tested::EXPERTS,
 };
 
 pub fn mixture(config: &Config) -> Result<Mixture> {

@@ -33,11 +33,13 @@ mod qwen3_vl;
 mod qwen3_vl_moe;
 mod qwen4_exp;
 mod smollm3;
+mod tested;
 pub mod unknown;
 mod wrapper;
 
 use serde_json::Value;
 
+pub use self::tested::Tested;
 use self::wrapper::Wrapper;
 use super::base::error::{Fault, Result};
 use super::base::names::excerpt;
@@ -91,6 +93,7 @@ pub struct Family {
     build: fn(&Config, &mut Builder) -> Result<spec::Value>,
     /// Says what llama.cpp has to be told.
     pub gguf: Describe,
+    pub tested: Tested,
 }
 
 /// A checkpoint whose tensors are those that its family and its configuration call for.
@@ -101,11 +104,11 @@ pub struct Recognized {
     pub spec: ModelSpec,
 }
 
-pub fn model_types() -> impl Iterator<Item = &'static str> {
-    let of_family = |family: &&'static Family| {
-        family.wrappers.iter().map(|wrapper| wrapper.model_type).chain([family.model_type])
-    };
-    FAMILIES.iter().flat_map(of_family)
+impl Family {
+    /// Those of its wrappers, and then its own.
+    pub fn model_types(&self) -> impl Iterator<Item = &'static str> {
+        self.wrappers.iter().map(|wrapper| wrapper.model_type).chain([self.model_type])
+    }
 }
 
 /// The error says why the model can be neither run nor converted. It can still be quantized by the
@@ -116,7 +119,7 @@ pub fn recognize(checkpoint: &Checkpoint) -> Result<Recognized> {
             "{what}. effort=calibrated, evaluate, max_kl_divergence and converting to GGUF need a folder whose \
              `config.json` has one of these model types: {}. For GGUF, you can also send a float GGUF that \
              llama.cpp converted",
-            Vec::from_iter(model_types()).join(", ")
+            Vec::from_iter(FAMILIES.iter().flat_map(|family| family.model_types())).join(", ")
         ))
     };
     let file = match (&checkpoint.config, &checkpoint.gguf) {

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::blocks::{self, Attention, Bias, Block, Gate, Mlp, QkNorm, Sandwich, gguf};
-use super::{Family, Wrapper};
+use super::{Family, Tested, Wrapper};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Rope, Scaling, Value};
@@ -14,6 +14,7 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: describe,
+    tested: Tested { in_llama_cpp: false, ..Tested::DENSE },
 };
 
 fn defaults() -> serde_json::Value {

@@ -6,13 +6,19 @@ use serde_json::json;
 use super::blocks::{
     self, Attention, Bias, Block, Experts, MAX_TAPS, Mamba2, Mixture, Mlp, Projections, gguf,
 };
-use super::{Family, llama};
+use super::{Family, Tested, llama};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::spec::{Builder, Config, GgufSpec, MAX_LAYERS, Norms, Role, Value};
 
-pub const FAMILY: Family =
-    Family { model_type: "nemotron_h", wrappers: &[], defaults, build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "nemotron_h",
+    wrappers: &[],
+    defaults,
+    build,
+    gguf: describe,
+    tested: Tested::EXPERTS,
+};
 
 fn defaults() -> serde_json::Value {
     json!({

@@ -2,15 +2,21 @@
 
 use serde_json::json;
 
-use super::Family;
 use super::blocks::{self, Attention, Bias, Block, Mlp, QkNorm, Sandwich, gguf};
+use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Rope, Scaling, Value};
 
 const PERIOD: usize = 4;
 
-pub const FAMILY: Family =
-    Family { model_type: "olmo3", wrappers: &[], defaults, build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "olmo3",
+    wrappers: &[],
+    defaults,
+    build,
+    gguf: describe,
+    tested: Tested::DENSE,
+};
 
 fn defaults() -> serde_json::Value {
     json!({

@@ -2,13 +2,19 @@
 
 use serde_json::json;
 
-use super::Family;
 use super::blocks::{self, Attention, Mlp, Projections, gguf};
+use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Role, Rope, Scaling, Value};
 
-pub const FAMILY: Family =
-    Family { model_type: "phi3", wrappers: &[], defaults, build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "phi3",
+    wrappers: &[],
+    defaults,
+    build,
+    gguf: describe,
+    tested: Tested::DENSE,
+};
 
 fn defaults() -> serde_json::Value {
     json!({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5})

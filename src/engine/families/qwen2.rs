@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::Family;
 use super::blocks::{self, Attention, Bias, Mlp, gguf};
+use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
@@ -13,6 +13,7 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"sliding_window": 4096, "max_window_layers": 28}),
     build,
     gguf: describe,
+    tested: Tested::DENSE,
 };
 
 pub fn build(config: &Config, model: &mut Builder) -> Result<Value> {

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::blocks::{Attention, gguf};
-use super::{Family, Wrapper, qwen2};
+use super::{Family, Tested, Wrapper, qwen2};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Config, GgufSpec};
 
@@ -13,6 +13,7 @@ pub const FAMILY: Family = Family {
     defaults,
     build: qwen2::build,
     gguf: describe,
+    tested: Tested::DENSE,
 };
 
 fn defaults() -> serde_json::Value {

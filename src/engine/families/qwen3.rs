@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::blocks::{Attention, Bias, Mlp, QkNorm, gguf};
-use super::{Family, qwen2};
+use super::{Family, Tested, qwen2};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
@@ -13,6 +13,7 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"head_dim": 128, "sliding_window": 4096, "max_window_layers": 28}),
     build,
     gguf: describe,
+    tested: Tested::DENSE,
 };
 
 pub fn attention(config: &Config) -> Result<Attention> {

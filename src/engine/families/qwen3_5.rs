@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::blocks::{self, Attention, Bias, Block, DeltaNet, Gate, Mlp, QkNorm, gguf};
-use super::{Family, Wrapper};
+use super::{Family, Tested, Wrapper};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Role, Value};
 
@@ -13,6 +13,7 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: describe,
+    tested: Tested::DENSE,
 };
 
 /// Its relatives have the same.

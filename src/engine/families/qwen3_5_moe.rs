@@ -1,7 +1,7 @@
 //! Qwen3.5 with experts, and a gated shared one.
 
 use super::blocks::{Mixture, Mlp};
-use super::{Family, Wrapper, qwen3_5, qwen3_moe};
+use super::{Family, Tested, Wrapper, qwen3_5, qwen3_moe};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
@@ -11,6 +11,7 @@ pub const FAMILY: Family = Family {
     defaults: qwen3_5::defaults,
     build,
     gguf: describe,
+    tested: Tested::EXPERTS,
 };
 
 pub fn mixture(config: &Config) -> Result<Mixture> {

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::blocks::{self, Block, Experts, Mixture, Mlp, gguf};
-use super::{Family, qwen3};
+use super::{Family, Tested, qwen3};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
@@ -14,6 +14,7 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"sliding_window": 4096}),
     build,
     gguf: describe,
+    tested: Tested::EXPERTS,
 };
 
 /// A mixture, but for the layers that the configuration keeps dense.

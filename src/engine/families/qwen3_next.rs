@@ -1,6 +1,6 @@
 //! Qwen3-Next: Qwen3.5 with experts, whose delta net has its projections fused.
 
-use super::{Family, qwen3_5, qwen3_5_moe, qwen3_moe};
+use super::{Family, Tested, qwen3_5, qwen3_5_moe, qwen3_moe};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
@@ -10,6 +10,7 @@ pub const FAMILY: Family = Family {
     defaults: qwen3_5::defaults,
     build,
     gguf: describe,
+    tested: Tested::EXPERTS,
 };
 
 fn mixers(config: &Config) -> Result<qwen3_5::Mixers> {

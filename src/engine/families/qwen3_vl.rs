@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::blocks::{Mlp, gguf};
-use super::{Family, Wrapper, qwen3};
+use super::{Family, Tested, Wrapper, qwen3};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
@@ -13,6 +13,7 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"head_dim": 128, "rope_theta": 5e5}),
     build,
     gguf: describe,
+    tested: Tested::DENSE,
 };
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Family, Wrapper, qwen3_moe, qwen3_vl};
+use super::{Family, Tested, Wrapper, qwen3_moe, qwen3_vl};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
@@ -12,6 +12,7 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"rope_theta": 5e5}),
     build,
     gguf: describe,
+    tested: Tested::STACKED_EXPERTS,
 };
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {

@@ -6,7 +6,7 @@
 use serde_json::json;
 
 use super::blocks::{self, Block, MAX_TAPS};
-use super::{Family, Wrapper, qwen3_5, qwen3_5_moe, qwen3_moe};
+use super::{Family, Tested, Wrapper, qwen3_5, qwen3_5_moe, qwen3_moe};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Runs, Unary};
 use crate::engine::spec::{
@@ -20,6 +20,11 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: describe,
+    tested: Tested {
+        in_transformers: &["fp8"],
+        in_llama_cpp: false,
+        note: Some("Sequences stay within `indexer_budget`, where attention sees every token"),
+    },
 };
 
 fn defaults() -> serde_json::Value {

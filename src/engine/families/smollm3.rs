@@ -3,12 +3,18 @@
 use serde_json::json;
 
 use super::blocks::{self, Attention, Bias, Mlp, gguf};
-use super::{Family, llama};
+use super::{Family, Tested, llama};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
-pub const FAMILY: Family =
-    Family { model_type: "smollm3", wrappers: &[], defaults, build, gguf: describe };
+pub const FAMILY: Family = Family {
+    model_type: "smollm3",
+    wrappers: &[],
+    defaults,
+    build,
+    gguf: describe,
+    tested: Tested::DENSE,
+};
 
 fn defaults() -> serde_json::Value {
     json!({

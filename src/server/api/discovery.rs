@@ -6,6 +6,7 @@ use utoipa::ToSchema;
 
 use super::App;
 use crate::engine::base::names::Named;
+use crate::engine::families::{FAMILIES, Family, Tested};
 use crate::engine::options::{Format, Scheme};
 use crate::server::error::Result;
 use crate::server::service::WorkerInfo;
@@ -71,6 +72,45 @@ fn describe(scheme: Scheme) -> SchemeInfo {
 #[utoipa::path(get, path = "/schemes", tag = "service", responses((status = 200, description = "Every scheme.", body = SchemeList)))]
 pub async fn list_schemes() -> Json<SchemeList> {
     Json(SchemeList { items: Scheme::ALL.iter().copied().map(describe).collect() })
+}
+
+/// A kind of language model that quantd knows. Any other model can still be quantized, but it can be
+/// neither run nor converted to GGUF.
+#[derive(Serialize, ToSchema)]
+pub struct FamilyInfo {
+    /// The values of `model_type` in `config.json`: those of multimodal models, and then that of the
+    /// language model alone.
+    model_types: Vec<&'static str>,
+    /// The options that work for it: `calibrated`, `evaluate`, `target_bytes`, `compressed-tensors`
+    /// and `gguf`.
+    supports: &'static [&'static str],
+    /// The schemes in which transformers loaded a compressed-tensors result, and computed its logits.
+    transformers_schemes: &'static [&'static str],
+    /// The schemes in which vLLM's loader loaded one whole.
+    vllm_schemes: &'static [&'static str],
+    /// Whether llama.cpp ran its GGUF file. If not, that was only compared with llama.cpp's converter's.
+    run_in_llama_cpp: bool,
+    note: Option<&'static str>,
+}
+
+/// Every family.
+#[derive(Serialize, ToSchema)]
+pub struct FamilyList {
+    items: Vec<FamilyInfo>,
+}
+
+/// List the model families, with what works for each and which runtimes were run.
+#[utoipa::path(get, path = "/families", tag = "service", responses((status = 200, description = "Every family.", body = FamilyList)))]
+pub async fn list_families() -> Json<FamilyList> {
+    let describe = |family: &&Family| FamilyInfo {
+        model_types: family.model_types().collect(),
+        supports: &["calibrated", "evaluate", "target_bytes", "compressed-tensors", "gguf"],
+        transformers_schemes: family.tested.in_transformers,
+        vllm_schemes: Tested::SCHEMES,
+        run_in_llama_cpp: family.tested.in_llama_cpp,
+        note: family.tested.note,
+    };
+    Json(FamilyList { items: FAMILIES.iter().map(describe).collect() })
 }
 
 /// Every worker.

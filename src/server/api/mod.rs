@@ -65,6 +65,7 @@ fn guarded_routes() -> Routes {
         .routes(routes!(comparisons::create_comparison))
         .routes(routes!(comparisons::get_comparison, comparisons::delete_comparison))
         .routes(routes!(discovery::list_schemes))
+        .routes(routes!(discovery::list_families))
         .routes(routes!(discovery::list_workers))
         .routes(routes!(webhooks::get_webhook_secret, webhooks::replace_webhook_secret))
         .routes(routes!(probes::get_metrics))

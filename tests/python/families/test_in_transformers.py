@@ -4,12 +4,13 @@ import pytest
 import torch
 from compressed_tensors.quantization import disable_quantization
 from families import load, logits, model_class
-from results import CASES, quantize, warnings
+from results import CASES, MODELS, quantize, warnings
 from transformers import AutoConfig
 
 # The norm of the difference of the logits, over the norm of the logits. Both sides round the
 # decoded weights to BF16, but not always the same way.
 TOLERANCE = 0.02
+NOT_LOADED = {"needs_vllm", "experts_need_vllm", "experts_do_not_load"}
 
 
 def loaded_logits(folder):
@@ -45,8 +46,19 @@ def test_a_result_gives_our_logits_unless_the_job_warns(server, tmp_path, name, 
     packed = server.download(job, tmp_path / "packed")
     plain = server.run(job["output_checkpoint_id"], scheme="bf16")
     plain = server.download(plain, tmp_path / "plain")
-    if warnings(job) & {"needs_vllm", "experts_need_vllm", "experts_do_not_load"}:
+    if warnings(job) & NOT_LOADED:
         with pytest.raises((AssertionError, AttributeError, RuntimeError)):
             assert_gives_our_logits(packed, plain)
     else:
         assert_gives_our_logits(packed, plain)
+
+
+def test_the_list_of_families_names_the_schemes_that_are_not_warned_of(server):
+    for family in server.call("/families")["items"]:
+        name = next(name for name in MODELS if name in family["model_types"])
+        loaded = [
+            scheme
+            for scheme in family["vllm_schemes"]
+            if not warnings(quantize(server, name, scheme)) & NOT_LOADED
+        ]
+        assert loaded == family["transformers_schemes"], name
