@@ -50,10 +50,8 @@ pub fn convert(Request { checkpoint, options, recognized }: &Request) -> Result<
     let (tensors, places) = convert_tensors(&spec, &model, tensors)?;
     let mut metadata = spec.metadata.clone();
     for &(weight, key) in &spec.listed {
-        let list = &model.weights[weight];
-        let bytes = list.values()?.0.read_vec(0, list.elements() as usize)?;
         let key = format!("{}.{key}", metadata.architecture());
-        metadata.set(key, bytemuck::pod_collect_to_vec::<u8, u64>(&bytes));
+        metadata.set(key, integers(&model.weights[weight])?);
     }
     let mut warnings = vocabulary::describe(
         &checkpoint.side_files,
@@ -79,6 +77,16 @@ fn describe<'a>(recognized: &'a Recognized, checkpoint: &'a Checkpoint) -> Resul
         GgufSpec::new(&recognized.spec, checkpoint.config.as_ref().unwrap_or(&Value::Null));
     (recognized.family.gguf)(&recognized.config, &mut spec)?;
     Ok(spec)
+}
+
+/// A plan from headers alone gets zeros, which take as much room.
+fn integers(list: &Tensor) -> Result<Vec<u64>> {
+    let view = list.values()?.0;
+    let count = list.elements() as usize;
+    if view.source.readable() < view.source.size() {
+        return Ok(vec![0; count]);
+    }
+    Ok(bytemuck::pod_collect_to_vec(&view.read_vec(0, count)?))
 }
 
 fn warn_of_parts_left_out(tensors: &[Tensor]) -> impl Iterator<Item = Warning> {
