@@ -1,0 +1,267 @@
+"""Each family's GGUF against transformers' logits, and llama.cpp's converter and quantizer."""
+
+import functools
+import json
+import re
+import shutil
+from pathlib import Path
+
+import families
+import llama_cpp
+import numpy as np
+import pytest
+import torch
+from family_table import FAMILIES, FULL, SLIDING, TIED, changed
+from safetensors.numpy import load_file
+from test_gguf_models import convert, metadata, run
+
+import ggml
+from harness import ROOT, file_fields, form
+
+TEXT = (ROOT / "LICENSE").read_text()[:1500]
+
+# What llama.cpp has no way to be told, by the setting that the refusal names.
+REFUSED = {
+    "gemma3_text-query_scalar": "query_pre_attn_scalar",
+    "qwen3_moe-dense_layer": "mlp_only_layers",
+    "qwen4_exp-wide_ngrams": "ple_embed_dim",
+}
+CONVERTED = [name for name in FAMILIES if name not in REFUSED and "verbatim" not in name]
+# Settings that take another path through the conversion, or through llama.cpp.
+VARIANTS = {
+    "olmo3-tied": changed(FAMILIES["olmo3"], **TIED),
+    "gemma4-uncapped": changed(FAMILIES["gemma4-k_eq_v"], final_logit_softcapping=None),
+    "ministral3-steep": changed(
+        FAMILIES["ministral3"],
+        rope_parameters=FAMILIES["ministral3"].settings["rope_parameters"]
+        | dict(beta_fast=4.0, mscale_all_dim=0.0, llama_4_scaling_beta=0.0)
+        | dict(original_max_position_embeddings=256, factor=8.0),
+    ),
+    "deepseek_v3-whole_queries": changed(FAMILIES["deepseek_v3"], q_lora_rank=None, topk_group=4),
+    "granitemoehybrid-attention": changed(FAMILIES["granitemoehybrid"], layer_types=[FULL] * 2),
+    "granitemoehybrid-plain": changed(FAMILIES["granitemoehybrid-dense"], layer_types=[FULL] * 2),
+    "nemotron_h-deep": changed(
+        FAMILIES["nemotron_h-dense"], num_hidden_layers=9, hybrid_override_pattern="M-M-*-M--"
+    ),
+}
+NEWER_THAN_BUILD_9222 = ("muse_glimmer", "qwen4_exp")
+RUN = [name for name in CONVERTED if not name.startswith(NEWER_THAN_BUILD_9222)] + list(VARIANTS)
+# The converter takes the first for a model with experts, and transposes the second's experts. It
+# keeps the third's in MXFP4, and mistakes the last one's attention layers for Mamba's.
+MISREAD = ["nemotron_h-dense", "qwen3_vl_moe-stacked", "gpt_oss-mxfp4", "granitemoehybrid-dense"]
+COMPARED = [name for name in CONVERTED if name not in MISREAD and "unused" not in name]
+# The keys in which we differ from the converter, each for a family that llama.cpp is run on.
+OTHER_KEYS = {
+    # Joining by merges needs no scores.
+    "gemma4": "scores",
+    # The converter goes by these tokens' names, and we by `eos_token_id`.
+    "glm4": "(eot|eom|unknown)_token_id",
+    # Build 9222 fails on the converter's value.
+    "mamba2": "head_count",
+    # Its language model is Mistral, which we call `llama` wherever it stands.
+    "mistral3": "general.architecture",
+    # llama.cpp does not read these, or assumes the same.
+    "granitemoehybrid": "freq_base",
+    "nemotron_h": "rope.dimension_count",
+    "olmo3": "yarn_attn_factor|freq_base_swa|sliding_window_pattern",
+    "smollm3": "rope_pattern",
+}
+# The other variants differ only in how they are stored or spelled.
+QUANTIZED = [name for name in CONVERTED if "-" not in name] + ["gemma4-moe", "nemotron_h-latent"]
+
+# Of the logits' standard deviation. ggml looks GELU up in a table of F16 values, and leaves the
+# slowest of Qwen3-VL's frequencies unrotated.
+TOLERANCES = {"gemma": 2e-2, "qwen3_vl": 2e-3, "": 1e-4}
+# What llama.cpp computes instead, as a change to the configuration, and the plan's warning of it.
+APPROXIMATED = {
+    "mistral": ({"sliding_window": None}, "sliding_window_ignored"),
+    "gpt_oss": ({"truncate": True}, "computed_differently"),
+    "gpt_oss-mxfp4": ({"truncate": True}, "computed_differently"),
+    "qwen2_5_vl": ({"rms_norm_eps": 0.0}, None),
+    "mamba2-groups": ({}, "computed_differently"),
+}
+
+
+@functools.cache
+def family_folder(name):
+    if name not in VARIANTS:
+        return families.family_folder(name)
+    torch.manual_seed(0)
+    model = families.build(name.partition("-")[0], VARIANTS[name].settings)
+    families.disturb(model)
+    return families.save(model, VARIANTS[name], Path(families.SCRATCH.name, name))
+
+
+def codes(findings):
+    return {finding["code"] for finding in findings}
+
+
+def with_settings(source, folder, settings):
+    """A copy of a model, in which each of the settings is replaced wherever it stands."""
+    shutil.copytree(source, folder)
+    found = set()
+
+    def replaced(part):
+        found.update(part)
+        return part | {key: value for key, value in settings.items() if key in part}
+
+    config = json.loads((folder / "config.json").read_text(), object_hook=replaced)
+    assert found >= settings.keys()
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def normalize_by_group(model):
+    """transformers' Mamba-2 normalizes all channels together, and its authors' code each group."""
+    for layer in model.backbone.layers:
+        norm = layer.mixer.norm
+
+        def forward(states, gate, norm=norm):
+            groups = (states * gate * gate.sigmoid()).unflatten(-1, (model.config.n_groups, -1))
+            scales = (groups.square().mean(-1, keepdim=True) + norm.variance_epsilon).rsqrt()
+            return norm.weight * (groups * scales).flatten(-2)
+
+        norm.forward = forward
+
+
+def expected_logits(name, tmp_path):
+    if name not in APPROXIMATED:
+        return load_file(family_folder(name) / "logits")["logits"]
+    model = families.load(
+        with_settings(family_folder(name), tmp_path / "changed", APPROXIMATED[name][0])
+    )
+    if name == "mamba2-groups":
+        normalize_by_group(model)
+    return families.logits(model).numpy()
+
+
+@pytest.fixture(scope="module")
+def f32(server, tmp_path_factory):
+    """A family's F32 file, and the codes of its job's warnings."""
+
+    @functools.cache
+    def result(name):
+        job = server.run(family_folder(name), format="gguf", scheme="f32")
+        folder = server.download(job, tmp_path_factory.mktemp(name))
+        return folder / "model.gguf", codes(server.report(job)["warnings"])
+
+    return result
+
+
+@pytest.fixture(scope="module")
+def references(tmp_path_factory):
+    """The converter's files. It knows Granite's layers only as the releases spell them."""
+    spelled = {name: name for name in COMPARED} | {"granitemoehybrid": "granitemoehybrid-verbatim"}
+    output = tmp_path_factory.mktemp("references")
+    llama_cpp.convert([family_folder(name) for name in spelled.values()], output)
+    return {name: output / f"{source}.gguf" for name, source in spelled.items()}
+
+
+@pytest.mark.parametrize("name", RUN)
+def test_llama_cpp_computes_transformers_logits(f32, tmp_path, name):
+    path, warnings = f32(name)
+    expected = expected_logits(name, tmp_path)
+    tolerance = next(value for start, value in TOLERANCES.items() if name.startswith(start))
+    found = llama_cpp.logits(path, families.TOKENS)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * expected.std())
+    announced = warnings & {"sliding_window_ignored", "computed_differently"}
+    assert announced == {APPROXIMATED.get(name, ({}, None))[1]} - {None}
+
+
+def keys(path):
+    """Without the architecture's prefix, and without those that only describe the model."""
+    found = metadata(path)
+    prefix = found["general.architecture"][1] + "."
+    descriptive = re.compile(r"general\.(?!architecture|file_type|type|quantization_version)")
+    return {key.removeprefix(prefix): found[key] for key in found if not descriptive.match(key)}
+
+
+@pytest.mark.parametrize("name", COMPARED)
+def test_tensors_and_keys_are_the_converters(f32, references, name):
+    ours, theirs = f32(name)[0], references[name]
+    our_keys = keys(ours)
+    others = [pattern for start, pattern in OTHER_KEYS.items() if name.startswith(start)]
+    for key, value in keys(theirs).items():
+        if not any(re.search(f"({pattern})$", key) for pattern in others):
+            assert our_keys.get(key) == value, key
+    our_tensors, their_tensors = ggml.read(ours), ggml.read(theirs)
+    assert our_tensors.keys() == their_tensors.keys()
+    for tensor, expected in their_tensors.items():
+        found = our_tensors[tensor].data
+        np.testing.assert_allclose(found, expected.data, rtol=1e-5, err_msg=tensor, strict=True)
+
+
+@pytest.mark.parametrize("name", [*(name for name in QUANTIZED if name in RUN), "nemotron_h-deep"])
+def test_q4_k_m_has_llama_quantizes_types_and_runs(server, f32, tmp_path, name):
+    ours = convert(server, family_folder(name), tmp_path, scheme="q4_k_m")
+    theirs = tmp_path / "theirs.gguf"
+    run("llama-quantize", f32(name)[0], theirs, "q4_k_m", "1")
+    types = [{n: t.tensor_type.name for n, t in ggml.read(path).items()} for path in (ours, theirs)]
+    assert types[0] == types[1]
+    expected = load_file(family_folder(name) / "logits")["logits"]
+    errors = [(llama_cpp.logits(path, families.TOKENS) - expected).std() for path in (ours, theirs)]
+    assert errors[0] < 1.5 * errors[1]
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_calibration_and_a_budget_work_and_evaluation_reads_the_file_back(server, name):
+    checkpoint = server.upload(family_folder(name))
+    options = {"format": "gguf", "evaluation_text": TEXT, "sequence_length": 64}
+    exact = server.run(checkpoint, scheme="f32", **options)
+    # The embedding is not calibrated, and its error would drown the others' in so small a model.
+    options["rules"] = [{"match": "token_embd.*", "scheme": "q8_0"}]
+    calibrating = options | {"effort": "calibrated", "calibration_tokens": 2048}
+    searched = server.run(checkpoint, scheme="q4_0", **options)
+    calibrated = server.run(checkpoint, scheme="q4_0", **calibrating)
+    budget = searched["summary"]["output_bytes"] * 6 // 5
+    roomy = server.run(checkpoint, target_bytes=budget, **calibrating)
+    exact, searched, calibrated, budgeted = (
+        job["model_quality"]["kl_divergence"] for job in (exact, searched, calibrated, roomy)
+    )
+    print(f"{name}: {calibrated / searched:.2f} of search's divergence, {budgeted / searched:.2f}")
+    assert exact < 1e-6
+    assert budgeted < calibrated < searched
+    assert roomy["summary"]["output_bytes"] <= budget
+
+
+def test_qwen4s_hash_constants_do_not_stop_a_plan_from_headers(server, f32, tmp_path):
+    source = shutil.copytree(family_folder("qwen4_exp"), tmp_path / "input")
+    weights = (source / "model.safetensors").read_bytes()
+    (source / "model.safetensors").write_bytes(weights[: 8 + int.from_bytes(weights[:8], "little")])
+    options = {"format": "gguf", "scheme": "f32", "lengths": {"model.safetensors": len(weights)}}
+    plan = server.call("/plans", *file_fields(source), *form(options))
+    assert plan["blockers"] == []
+    assert plan["output_bytes"] == f32("qwen4_exp")[0].stat().st_size
+
+
+def test_towers_and_draft_layers_are_left_out_with_a_warning(f32):
+    left_out = {"tower_left_out", "draft_layers_left_out"}
+    assert left_out <= f32("qwen3_5-mtp")[1]
+    assert not left_out & f32("qwen3_5_text")[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        *((name, key, None) for name, key in REFUSED.items()),
+        ("deepseek_v3", "mscale", 0.5),
+        ("deepseek_v3", "rope_interleave", False),
+        ("gemma4", "hidden_activation", "silu"),
+        ("gpt_oss", "layer_types", [FULL, SLIDING]),
+        ("gpt_oss", "swiglu_limit", 5.0),
+        ("granitemoehybrid", "time_step_limit", [0.0, 0.1]),
+        ("lfm2_moe", "routed_scaling_factor", 2.0),
+        ("ministral3", "mscale", 0.5),
+        ("muse_glimmer", "post_norm_eps", 1e-5),
+        ("olmo3", "attention_factor", 1.5),
+        ("qwen3_moe", "norm_topk_prob", False),
+        ("qwen3_vl", "mrope_section", [28, 2, 2]),
+        ("qwen4_exp", "output_gate_type", "silu"),
+        ("smollm3", "no_rope_layers", [1, 0, 1, 0]),
+    ],
+)
+def test_a_setting_that_llama_cpp_would_ignore_is_refused(server, tmp_path, name, key, value):
+    settings = {} if value is None else {key: value}
+    source = with_settings(family_folder(name), tmp_path / "input", settings)
+    with pytest.raises(RuntimeError, match=f"llama.cpp would ignore this model's `{key}`"):
+        server.run(source, scheme="q8_0")
