@@ -16,7 +16,7 @@ LOADER = Path(__file__).parents[1] / "vllm_loader.py"
 
 @pytest.fixture(scope="module")
 def outcomes(request, server, tmp_path_factory):
-    """Each chosen case's warnings and vLLM's verdict. One process loads all, as it starts slowly."""
+    """Each chosen case's warnings and verdict. One process loads them all, as it starts slowly."""
     chosen = [item for item in request.session.items if item.module is request.module]
     cases = [(item.callspec.params["name"], item.callspec.params["scheme"]) for item in chosen]
     parent = tmp_path_factory.mktemp("results")
