@@ -8,7 +8,7 @@ from harness import ROOT
 
 OPTIONS = {
     "format": "compressed-tensors",
-    "evaluation_text": (ROOT / "LICENSE").read_text()[:600],
+    "evaluation_text": (ROOT / "LICENSE").read_text()[:300],
     "sequence_length": 32,
 }
 
@@ -18,7 +18,7 @@ def test_a_calibrated_budget_lies_between_its_two_schemes(server, name):
     checkpoint = server.upload(family_folder(name))
     jobs = [server.run(checkpoint, scheme=s, effort="fast", **OPTIONS) for s in ("int4", "int8")]
     budget = sum(job["summary"]["output_bytes"] for job in jobs) // 2
-    calibration = {"effort": "calibrated", "calibration_tokens": 1024}
+    calibration = {"effort": "calibrated", "calibration": "builtin", "calibration_tokens": 256}
     fitted = server.run(checkpoint, scheme="int4", target_bytes=budget, **calibration, **OPTIONS)
     assert fitted["summary"]["output_bytes"] <= budget
     assert "not_calibrated" not in [warning["code"] for warning in fitted["warnings"]]

@@ -29,5 +29,5 @@ def test_a_release_plans_with_no_blocker(name, kind):
     plan = json.loads(done.stdout)
     assert plan["blockers"] == []
     assert "untested_architecture" not in [warning["code"] for warning in plan["warnings"]]
-    # Embeddings that stay in floats are most of Gemma 4 E2B, and over a quarter of others.
-    assert plan["bits_per_weight"] < (13 if kind == "fp8" else 12)
+    # Most of a small Gemma 4 is embeddings, which compressed-tensors leaves in floats.
+    assert plan["bits_per_weight"] < (13 if name == "gemma4" else 11 if kind == "fp8" else 8.5)
