@@ -8,7 +8,7 @@ from family_table import VOCABULARY
 from test_gguf_models import convert, metadata, tokenize
 from tiny_tokenizer import SPECIAL
 from tiny_tokenizer import SPLITTER as QWEN_2
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers, trainers
 
 WITH_MARKS = " नमस्ते"
 # Splitters whose rules differ cut this differently.
@@ -113,3 +113,12 @@ def test_gemma_4_merges_pieces_and_shows_its_markers(server, tmp_path):
     assert tokenize(ours, text, tmp_path) == expected
     user_defined, control = 4, 3
     assert metadata(ours)["tokenizer.ggml.token_type"][1][:2] == [user_defined, control]
+
+
+def test_phi_3s_special_tokens_swallow_the_whitespace_after_them(server, tmp_path):
+    source = shutil.copytree(family_folder("phi3"), tmp_path / "input")
+    tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
+    tokenizer.add_special_tokens([AddedToken("<|im_end|>", rstrip=True)])
+    tokenizer.save(str(source / "tokenizer.json"))
+    ours = convert(server, source, tmp_path / "out", scheme="q8_0")
+    assert tokenize(ours, "a<|im_end|>\nb", tmp_path) == tokenizer.encode("a<|im_end|>b").ids
