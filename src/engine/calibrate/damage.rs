@@ -81,6 +81,7 @@ pub fn damages(
     let of_tensor = |lane: &mut CpuLane, (index, planned): (usize, &PlannedTensor)| {
         let PlannedTensor { tensor, choices, .. } = planned;
         let (costs, mut damages) = (costs.get(&index).map_or(&[][..], Vec::as_slice), Vec::new());
+        let mut rate = None;
         for choice in choices {
             progress.check()?;
             let coder = Coder::new(tensor, choice, || peak([tensor].into_iter(), progress))?;
@@ -89,10 +90,31 @@ pub fn damages(
             let factor =
                 if costs.is_empty() { factor / energy.max(f64::MIN_POSITIVE) } else { 1.0 };
             damages.push(error * factor * tensor.elements() as f64);
+            let total: f64 = costs.iter().map(|&cost| f64::from(cost)).sum();
+            rate = (!costs.is_empty()).then(|| total / costs.len() as f64 * energy);
         }
-        Ok(damages)
+        Ok(Estimate { damages, rate })
     };
-    plan.tensors.par_iter().enumerate().map_init(CpuLane::default, of_tensor).collect()
+    let estimates = plan.tensors.par_iter().enumerate().map_init(CpuLane::default, of_tensor);
+    Ok(in_one_unit(estimates.collect::<Result<_>>()?))
+}
+
+struct Estimate {
+    damages: Vec<f64>,
+    /// For a probed tensor, the KL divergence that a unit of the relative figure stands for.
+    rate: Option<f64>,
+}
+
+/// A tower or a table that was not probed is taken to matter as much as the median tensor that was.
+fn in_one_unit(estimates: Vec<Estimate>) -> Vec<Vec<f64>> {
+    let mut rates = Vec::from_iter(estimates.iter().filter_map(|estimate| estimate.rate));
+    rates.sort_by(f64::total_cmp);
+    let median = rates.get(rates.len() / 2).copied().unwrap_or(1.0);
+    let convert = |Estimate { damages, rate }| {
+        let factor = if rate.is_some() { 1.0 } else { median };
+        damages.into_iter().map(|damage| damage * factor).collect()
+    };
+    estimates.into_iter().map(convert).collect()
 }
 
 /// The mean cost of a weight's error, and the mean square of a weight.
@@ -115,4 +137,17 @@ fn sample(coder: &Coder, lane: &mut CpuLane, costs: &[f32], weights: u64) -> Res
         }
     }
     Ok(sums.map(|sum| sum / (rows * cols) as f64))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unprobed_tensor_counts_at_the_median_rate() {
+        let estimate = |rate| Estimate { damages: vec![8.0], rate };
+        let found = in_one_unit([Some(4.0), None, Some(0.125), Some(0.25)].map(estimate).into());
+        assert_eq!(found, [[8.0], [2.0], [8.0], [8.0]]);
+        assert_eq!(in_one_unit(vec![estimate(None)]), [[8.0]]);
+    }
 }
