@@ -197,7 +197,9 @@ def test_q4_k_m_has_llama_quantizes_types_and_runs(server, f32, tmp_path, name):
     theirs = tmp_path / "theirs.gguf"
     run("llama-quantize", f32(name)[0], theirs, "q4_k_m", "1")
     types = [{n: t.tensor_type.name for n, t in ggml.read(path).items()} for path in (ours, theirs)]
-    assert types[0] == types[1]
+    # llama-quantize does not spare the small matrices that steer a delta net.
+    kept = {name: "BF16" for name in types[1] if re.search(r"\.ssm_(alpha|beta|ba)\.", name)}
+    assert types[0] == types[1] | kept
     expected = load_file(family_folder(name) / "logits")["logits"]
     errors = [(llama_cpp.logits(path, families.TOKENS) - expected).std() for path in (ours, theirs)]
     assert errors[0] < 1.5 * errors[1]

@@ -15,6 +15,7 @@ PLANS = {
     "int4": f"--format compressed-tensors --scheme int4 {CALIBRATED}",
     "fp8": "--format compressed-tensors --scheme fp8",
     "nvfp4": f"--format compressed-tensors --scheme nvfp4 {CALIBRATED}",
+    "gguf": "--scheme q4_k_m",
 }
 
 

@@ -19,15 +19,19 @@ impl Gguf {
     ) -> Decision {
         let by_rule = is_by_rule.then_some(Reason::Rule);
         let is_fp8 = tensor.is_quantized() && self.request.checkpoint.quantization.is_release();
+        let keep =
+            |reason| (if is_fp8 { Action::Convert(FloatType::Bf16) } else { Action::Keep }, reason);
         let scheme = match scheme {
             _ if !is_quantizable(tensor) => return self.in_floats(tensor),
-            None if is_fp8 => return (Action::Convert(FloatType::Bf16), by_rule),
-            None => return (Action::Keep, by_rule),
+            None => return keep(by_rule),
             Some(scheme) => scheme,
         };
         let Some((base, _)) = scheme.gguf_mix() else {
             return cast(tensor, scheme.float().unwrap_or(FloatType::F32), by_rule);
         };
+        if !is_by_rule && self.sensitive.contains(&tensor.name) {
+            return keep(Some(Reason::Sensitive));
+        }
         let cols = tensor.shape[tensor.shape.len() - 1];
         let wanted = if is_by_rule { base } else { self.mixer.wanted(base, &tensor.name, cols) };
         let Some(kind) = Mixer::fitting(wanted, cols) else {

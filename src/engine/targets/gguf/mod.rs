@@ -12,7 +12,7 @@ mod splitter;
 mod vocabulary;
 mod write;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 pub use convert::tensors_of;
@@ -29,7 +29,7 @@ use crate::engine::options::Scheme;
 use crate::engine::recipe::{
     Action, Decision, Findings, OutputFile, PlannedTensor, dropped_by_rule,
 };
-use crate::engine::spec::{ModelSpec, Place, WeightId};
+use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
 use crate::engine::tensor::Tensor;
 
 const PATH: &str = "model.gguf";
@@ -40,6 +40,8 @@ struct Gguf {
     metadata: Metadata,
     /// Of each of a converted model's weights.
     places: Vec<Place>,
+    /// The names of the small matrices that steer a mixer.
+    sensitive: HashSet<String>,
     mixer: Mixer,
     imatrix: Option<Imatrix>,
 }
@@ -62,7 +64,10 @@ pub fn open(
     if let Some(imatrix) = &imatrix {
         metadata.set("quantize.imatrix.entries_count", imatrix.0.len() as u32);
     }
-    Ok((Box::new(Gguf { request, metadata, places, mixer, imatrix }), tensors))
+    let weights = request.recognized.iter().flat_map(|known| &known.spec.weights).zip(&places);
+    let sensitive = weights.filter(|(weight, _)| weight.purpose() == Purpose::Sensitive);
+    let sensitive = sensitive.map(|(_, place)| place.tensor.clone()).collect();
+    Ok((Box::new(Gguf { request, metadata, places, sensitive, mixer, imatrix }), tensors))
 }
 
 impl Gguf {
