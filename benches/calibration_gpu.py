@@ -15,21 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from harness import SMOLLM2, model_folder, seconds, serve
 from peers import gptq, load
-from random_llama import RandomLlama
+from random_llama import RandomLlama, numbers_as_words
 
 SEQUENCES, LENGTH, LAYERS = 64, 256, 4
 CALIBRATED = {"effort": "calibrated", "format": "compressed-tensors"}
-
-
-def numbers_as_words(count: int) -> Any:
-    tokenizer = Tokenizer(models.WordLevel({str(word): word for word in range(count)}, "0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
 def cut(wikitext: Path, folder: Path) -> None:
@@ -42,7 +35,7 @@ def cut(wikitext: Path, folder: Path) -> None:
     embeddings = model.get_input_embeddings().weight.data[used]
     model.resize_token_embeddings(len(used)).weight.data.copy_(embeddings)
     model.save_pretrained(folder / "model")
-    numbers_as_words(len(used)).save_pretrained(folder / "model")
+    numbers_as_words(len(used), folder / "model")
     (folder / "seen.txt").write_text(" ".join(map(str, renumbered[: SEQUENCES * LENGTH].tolist())))
     torch.save(renumbered[SEQUENCES * LENGTH :].view(-1, LENGTH).clone(), folder / "unseen.pt")
 
@@ -73,8 +66,8 @@ def speed(folder: Path, sequences: int, length: int) -> None:
         shape.write(folder / "model"),
         torch.randint(shape.vocabulary, (sequences, length)),
     )
-    tokenizer = numbers_as_words(shape.vocabulary)
-    tokenizer.save_pretrained(source)
+    numbers_as_words(shape.vocabulary, source)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(source / "tokenizer.json"))
     (folder / "text").write_text(" ".join(map(str, rows.flatten().tolist())))
     options = CALIBRATED | {"scheme": "int4", "calibration_tokens": rows.numel()}
     with serve(device="cuda", data=folder / "data") as server:

@@ -40,7 +40,7 @@ def gptq(model: Any, rows: torch.Tensor, folder: Path, group_size: int, **settin
     """int4, calibrated on rows of tokens."""
     data = Dataset.from_dict({"input_ids": rows, "attention_mask": torch.ones_like(rows)})
     recipe = GPTQModifier(
-        config_groups={"all": peer_scheme("int4", group_size)}, ignore=["lm_head"]
+        config_groups={"all": peer_scheme("int4", group_size)}, ignore=["lm_head", "re:.*mlp.gate$"]
     )
     oneshot(model=model, dataset=data, recipe=recipe, num_calibration_samples=len(rows), **settings)
     model.save_pretrained(folder)
