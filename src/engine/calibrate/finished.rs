@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rayon::prelude::*;
@@ -20,6 +20,8 @@ use crate::engine::tensor::{FloatReader, Tensor};
 
 /// How soon a waiting writer notices a cancellation.
 const PATIENCE: Duration = Duration::from_millis(20);
+/// A file takes one write at a time, so tensors take turns among several.
+const SPOOLS: usize = 4;
 /// Weights that one task fits, stores or searches.
 pub const SPAN_WEIGHTS: u64 = 1 << 19;
 
@@ -31,7 +33,7 @@ pub struct Calibrated<'a> {
     readers: Vec<Vec<Reader>>,
     /// For each tensor that is calibrated, its coder once that has been made.
     coders: HashMap<usize, Mutex<Option<Arc<Coder>>>>,
-    spool: Mutex<Spool>,
+    spools: [Mutex<Spool>; SPOOLS],
     held: Mutex<HashMap<usize, Held>>,
     arrival: Condvar,
 }
@@ -75,7 +77,7 @@ impl<'a> Calibrated<'a> {
             progress,
             readers,
             coders: held.keys().map(|&index| (index, Mutex::default())).collect(),
-            spool: Spool::new(scratch).into(),
+            spools: std::array::from_fn(|_| Spool::new(scratch).into()),
             held: held.into(),
             arrival: Condvar::new(),
         }
@@ -102,9 +104,13 @@ impl<'a> Calibrated<'a> {
         Ok(slot.insert(Arc::new(coder)).clone())
     }
 
+    fn spool(&self, index: usize) -> MutexGuard<'_, Spool> {
+        lock(&self.spools[index % SPOOLS])
+    }
+
     pub(super) fn hold(&self, index: usize, first_row: u64, chunk: Chunk) -> Result<()> {
         let Chunk { parts, measured, elements } = chunk;
-        let append = |(part, bytes): (Part, Vec<u8>)| Ok((part, lock(&self.spool).append(&bytes)?));
+        let append = |(part, bytes): (Part, Vec<u8>)| Ok((part, self.spool(index).append(&bytes)?));
         let parts = parts.into_iter().map(append).collect::<Result<_>>()?;
         let chunk = SpooledChunk { parts, measured, elements };
         lock(&self.held).entry(index).or_default().chunks.insert(first_row, chunk);
@@ -130,12 +136,16 @@ impl<'a> Calibrated<'a> {
                 self.arrival.wait_timeout(held, PATIENCE).unwrap_or_else(PoisonError::into_inner).0;
         }
         let chunks = held.remove(&index).unwrap_or_default().chunks;
-        Ok(chunks.into_values().map(|chunk| move || self.read(chunk)).collect())
+        Ok(chunks.into_values().map(|chunk| move || self.read(index, chunk)).collect())
     }
 
-    fn read(&self, SpooledChunk { parts, measured, elements }: SpooledChunk) -> Result<Chunk> {
+    fn read(
+        &self,
+        index: usize,
+        SpooledChunk { parts, measured, elements }: SpooledChunk,
+    ) -> Result<Chunk> {
         let read = |(part, at): (Part, Range<u64>)| {
-            Ok((part, lock(&self.spool).read_up_to(at.start, at.end - at.start)?))
+            Ok((part, self.spool(index).read_up_to(at.start, at.end - at.start)?))
         };
         Ok(Chunk { parts: parts.into_iter().map(read).collect::<Result<_>>()?, measured, elements })
     }

@@ -17,7 +17,7 @@ const GPU_CHUNK: u64 = 1 << 22;
 const MAX_CPU_LANES: usize = 16;
 const MAX_GPU_LANES: usize = 12;
 /// One runs the model. The others factor and round, which leaves most of a card idle.
-const GPU_STREAMS: usize = 7;
+const GPU_STREAMS: usize = 11;
 
 /// A CPU or one GPU, with the buffers that it keeps from job to job.
 pub struct Device {

@@ -19,6 +19,8 @@ use crate::engine::tensor::FloatReader;
 /// What is copied at once, and what one thread reads of it.
 const STAGED_BYTES: usize = 16 << 20;
 const READ_BYTES: usize = 512 << 10;
+/// So many reads take one thread less time than it would wait for others that are busy.
+const UNSHARED_READS: usize = 8;
 
 /// Page-locked memory. A stream has two, so that the host fills one while the card reads the other.
 pub struct Stage {
@@ -80,6 +82,8 @@ impl CudaMath {
             let start = |read: usize| (range.start + first + read * READ_BYTES / width) as u64;
             self.with_stage(|memory| {
                 let reads = memory.host_mut(count * width)?.par_chunks_mut(READ_BYTES).enumerate();
+                let together = if reads.len() <= UNSHARED_READS { UNSHARED_READS } else { 1 };
+                let reads = reads.with_min_len(together);
                 reads.try_for_each(|(read, bytes)| tensor.fill(start(read), bytes))?;
                 if widens {
                     let is_bf16 = tensor.float == FloatType::Bf16;
