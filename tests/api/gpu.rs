@@ -156,7 +156,7 @@ fn assert_calibrates_as_the_cpu_does(server: &Server, folder: &Path) {
             "effort": "calibrated",
             "calibration": text,
             "calibration_tokens": 1024,
-            "sequence_length": 32,
+            "sequence_length": 16,
             "evaluation_text": calibration::prose("family", 40),
             "device": device,
         });
