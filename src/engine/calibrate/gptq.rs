@@ -52,9 +52,12 @@ pub fn quantize<M: Math>(
         let grid = coder.grid(Vec::from_iter(fits.iter().map(|fit| &fit.lines[..])).concat());
         let indices = if reader.columns == Columns::Transposed {
             let grid = transposed_grid(grid, coder.tiles.cols as usize);
-            transposed(&math.gptq(&weights, &hessian.cholesky, &order, &grid)?, order.len())
+            transposed(
+                &math.gptq(&weights, &hessian.cholesky, &order, &grid, calibrated.progress)?,
+                order.len(),
+            )
         } else {
-            math.gptq(&weights, &hessian.cholesky, &order, &grid)?
+            math.gptq(&weights, &hessian.cholesky, &order, &grid, calibrated.progress)?
         };
         let fits = fits.into_par_iter().zip(indices.par_chunks(slab[0].elements()));
         let chunks = fits.map(|(fit, indices)| coder.finish(fit, indices));

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use crate::engine::base::Progress;
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::math::{Binary, Math, Unary};
 use crate::engine::model::{BATCH_TOKENS, Batch, Observer, Route, Runner, Sequences};
@@ -159,7 +160,7 @@ impl<M: Math, F: FnMut(Hessian<M::Matrix>) -> Result<()>> Observer<M::Matrix> fo
 }
 
 impl<T> Hessian<T> {
-    pub fn factor(self, math: &impl Math<Matrix = T>) -> Result<Factored<T>> {
+    pub fn factor(self, math: &impl Math<Matrix = T>, progress: &Progress) -> Result<Factored<T>> {
         let Self { first_reader, matrix: hessian, energies, is_lookup, .. } = self;
         let mut order: Vec<_> = (0..energies.len() as u32).collect();
         order.sort_by(|&a, &b| energies[a as usize].total_cmp(&energies[b as usize]));
@@ -168,7 +169,8 @@ impl<T> Hessian<T> {
         let weigh = |lookup: f32| -> Result<(T, Vec<f32>)> {
             let damp = |energy: &f32| energy + DAMPING * (energy + median) + lookup;
             let damped: Vec<_> = energies.iter().map(damp).collect();
-            let factor = total.is_finite().then(|| math.cholesky(&hessian, &order, &damped));
+            let factor =
+                total.is_finite().then(|| math.cholesky(&hessian, &order, &damped, progress));
             let factor = factor.transpose()?.flatten().ok_or_else(|| {
                 Fault::NonFiniteWeights.because(format!(
                     "the model computes NaN or infinity before it reaches `{first_reader}`; repair the checkpoint"

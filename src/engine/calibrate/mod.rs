@@ -80,8 +80,10 @@ impl<'a, M: Math> Calibration<'a, M> {
             let mut importance = BTreeMap::new();
             hessian::survey(runner, text, |hessian| {
                 if hessian.is_representative {
-                    importance
-                        .insert(hessian.input, hessian.factor(runner.math)?.product_importance);
+                    importance.insert(
+                        hessian.input,
+                        hessian.factor(runner.math, runner.progress)?.product_importance,
+                    );
                 }
                 Ok(())
             })?;
@@ -109,7 +111,7 @@ impl<'a, M: Math> Calibration<'a, M> {
         let importance = Mutex::new(BTreeMap::new());
         let round = |math: &M, hessian: Hessian<M::Matrix>| {
             let Hessian { input, is_representative, .. } = hessian;
-            let factored = hessian.factor(math)?;
+            let factored = hessian.factor(math, runner.progress)?;
             for reader in calibrated.readers(input) {
                 gptq::quantize(math, pool, calibrated, reader, &factored)?;
             }

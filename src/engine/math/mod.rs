@@ -19,6 +19,7 @@ pub use cuda::CudaMath;
 pub use elementwise::{Binary, Unary};
 pub use grid::Grid;
 
+use super::base::Progress;
 use super::base::error::Result;
 use super::scheme::FloatType;
 use super::tensor::FloatReader;
@@ -47,6 +48,12 @@ pub trait Math: Sync {
 
     /// Lets products round their inputs to TF32 or BF16 for speed, where the device can.
     fn allow_tf32(&self, allowed: bool) -> Result<()>;
+
+    /// Returns once all that was asked is done. Only then may another stream of the device read what
+    /// this one made, or free what this one read.
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
 
     fn zeros(&self, rows: usize, cols: usize) -> Result<Self::Matrix>;
 
@@ -85,6 +92,16 @@ pub trait Math: Sync {
     /// `inputs` times the transpose of `weights`.
     fn matmul(&self, inputs: &Self::Matrix, weights: &Self::Weights) -> Result<Self::Matrix>;
 
+    /// Adds the first factor times the second.
+    fn add_product(&self, sum: &mut Self::Matrix, factors: [&Self::Matrix; 2]) -> Result<()>;
+
+    /// Adds the transpose of the first factor times the second.
+    fn add_transposed_product(
+        &self,
+        sum: &mut Self::Matrix,
+        factors: [&Self::Matrix; 2],
+    ) -> Result<()>;
+
     /// Applies `function` to each value, and then combines it with its counterpart in another
     /// matrix. If that has one row, it serves every row. If it is narrower, each of its columns
     /// serves a run.
@@ -103,6 +120,9 @@ pub trait Math: Sync {
         gains: Option<&Self::Matrix>,
         epsilon: f32,
     ) -> Result<Self::Matrix>;
+
+    /// A column for each run, with the factor that RMSNorm multiplies it by.
+    fn inverse_rms(&self, values: &Self::Matrix, run: usize, epsilon: f32) -> Result<Self::Matrix>;
 
     /// RoPE. A position's row of `table` holds cosines and then sines. It rotates as many columns
     /// at the start of each head, pairing their first half with their second.
@@ -166,7 +186,16 @@ pub trait Math: Sync {
         hessian: &Self::Matrix,
         order: &[u32],
         diagonal: &[f32],
+        progress: &Progress,
     ) -> Result<Option<Self::Matrix>>;
+
+    /// `rows` times the inverse of the matrix that has this Cholesky factor.
+    fn solve(
+        &self,
+        rows: Self::Matrix,
+        cholesky: &Self::Matrix,
+        progress: &Progress,
+    ) -> Result<Self::Matrix>;
 
     /// Rounds the columns from the last in `order` to the first. Each is first moved so as to undo
     /// what the errors so far do to the layer's output. Returns each weight's index in the levels.
@@ -176,6 +205,7 @@ pub trait Math: Sync {
         cholesky: &Self::Matrix,
         order: &[u32],
         grid: &Grid,
+        progress: &Progress,
     ) -> Result<Vec<u8>>;
 }
 

@@ -3,6 +3,8 @@
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
+use crate::engine::base::Progress;
+use crate::engine::base::error::Error;
 use crate::engine::kernels::cuda::Gpu;
 use crate::engine::math::{Attention, CpuMath, CudaMath, Grid, Math, Qkv, Window};
 
@@ -104,8 +106,10 @@ fn check_feedback(math: &impl Math) {
     }
     let diagonal: Vec<_> =
         math.diagonal(&hessian).unwrap().iter().map(|energy| energy + 1.0).collect();
-    let factor = math.cholesky(&hessian, &order, &diagonal).unwrap().unwrap();
-    let found = math.gptq(&math.upload(weights.clone(), cols).unwrap(), &factor, &order, &grid);
+    let progress = &Progress::default();
+    let factor = math.cholesky(&hessian, &order, &diagonal, progress).unwrap().unwrap();
+    let found =
+        math.gptq(&math.upload(weights.clone(), cols).unwrap(), &factor, &order, &grid, progress);
 
     let entry = |at: usize| {
         let products =
@@ -114,7 +118,41 @@ fn check_feedback(math: &impl Math) {
     };
     let exact: Vec<_> = (0..cols * cols).map(entry).collect();
     assert_eq!(found.unwrap(), round_by_inverse(&exact, &weights, &order, &grid));
-    assert!(math.cholesky(&hessian, &order, &vec![1.0; cols]).unwrap().is_none());
+    assert!(math.cholesky(&hessian, &order, &vec![1.0; cols], progress).unwrap().is_none());
+}
+
+/// Regresses outputs on inputs, with the outputs' true weights as the answer.
+fn check_least_squares(math: &impl Math) {
+    let (rows, cols, tokens, progress) = (5, 150, 400, &Progress::default());
+    let inputs = drawn(math, [tokens, cols], [-1.0, 1.0], 1);
+    let weights = drawn(math, [cols, rows], [-1.0, 1.0], 2);
+    let mut outputs = math.zeros(tokens, rows).unwrap();
+    math.add_product(&mut outputs, [&inputs, &weights]).unwrap();
+    let mut hessian = math.zeros(cols, cols).unwrap();
+    math.add_hessian(&mut hessian, &inputs).unwrap();
+    let mut cross = math.zeros(rows, cols).unwrap();
+    math.add_transposed_product(&mut cross, [&outputs, &inputs]).unwrap();
+
+    let order = Vec::from_iter(0..cols as u32);
+    let diagonal = math.diagonal(&hessian).unwrap();
+    let factor = math.cholesky(&hessian, &order, &diagonal, progress).unwrap().unwrap();
+    let found = math.download(&math.solve(cross, &factor, progress).unwrap()).unwrap();
+    let weights = math.download(&weights).unwrap();
+    let expected = (0..rows).flat_map(|row| weights[row..].iter().step_by(rows).copied());
+    assert_close(&found, &Vec::from_iter(expected), "weights");
+
+    progress.cancel();
+    assert!(matches!(math.cholesky(&hessian, &order, &diagonal, progress), Err(Error::Cancelled)));
+    assert!(matches!(math.solve(inputs, &factor, progress), Err(Error::Cancelled)));
+
+    let values = math.upload(vec![3.0, -4.0, 0.0, 0.0], 4).unwrap();
+    let factors = math.download(&math.inverse_rms(&values, 2, 0.25).unwrap()).unwrap();
+    assert_close(&factors, &[12.75f32.sqrt().recip(), 2.0], "inverse RMS");
+}
+
+#[test]
+fn least_squares_find_the_true_weights_and_stop_when_cancelled() {
+    check_least_squares(&CpuMath);
 }
 
 #[test]
@@ -133,6 +171,7 @@ fn gpu_samples_scores_and_rounds_as_gptq_does() {
     let math = cuda();
     check_draws_and_scores(&math);
     check_feedback(&math);
+    check_least_squares(&math);
 }
 
 /// The same values on any device, from `low` to `high`.

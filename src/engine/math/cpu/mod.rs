@@ -1,5 +1,6 @@
 //! Dense algebra on the CPU. candle makes the matrix products, and plain loops do the rest.
 
+mod cholesky;
 mod gptq;
 mod logits;
 mod memory;
@@ -13,6 +14,7 @@ use candle_core::{DType, Device, Storage, Tensor};
 use rayon::prelude::*;
 
 use super::{Attention, Binary, Grid, Math, Qkv, Runs, Score, Unary, Window};
+use crate::engine::base::Progress;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::tensor::FloatReader;
 
@@ -155,6 +157,15 @@ impl Math for CpuMath {
         Ok(inputs.matmul(&weights.t()?)?)
     }
 
+    fn add_product(&self, sum: &mut Tensor, [left, right]: [&Tensor; 2]) -> Result<()> {
+        *sum = sum.add(&left.matmul(right)?)?;
+        Ok(())
+    }
+
+    fn add_transposed_product(&self, sum: &mut Tensor, [left, right]: [&Tensor; 2]) -> Result<()> {
+        self.add_product(sum, [&left.t()?, right])
+    }
+
     fn elementwise(
         &self,
         values: Tensor,
@@ -184,6 +195,13 @@ impl Math for CpuMath {
                 let parts = output.chunks_mut(gains.len());
                 parts.for_each(|part| rows::combine(part, Binary::Multiply, gains));
             }
+        })
+    }
+
+    fn inverse_rms(&self, values: &Tensor, run: usize, epsilon: f32) -> Result<Tensor> {
+        map_rows([values, values], values.dim(1)? / run, |_, row, _, output| {
+            let runs = output.iter_mut().zip(row.chunks(run));
+            runs.for_each(|(factor, run)| *factor = rows::inverse_rms(run, epsilon));
         })
     }
 
@@ -257,8 +275,7 @@ impl Math for CpuMath {
     }
 
     fn add_hessian(&self, hessian: &mut Tensor, inputs: &Tensor) -> Result<()> {
-        *hessian = hessian.add(&inputs.t()?.matmul(inputs)?)?;
-        Ok(())
+        self.add_transposed_product(hessian, [inputs, inputs])
     }
 
     fn diagonal(&self, square: &Tensor) -> Result<Vec<f32>> {
@@ -271,8 +288,13 @@ impl Math for CpuMath {
         hessian: &Tensor,
         order: &[u32],
         diagonal: &[f32],
+        progress: &Progress,
     ) -> Result<Option<Tensor>> {
-        gptq::cholesky(hessian, order, diagonal)
+        cholesky::factor(hessian, order, diagonal, progress)
+    }
+
+    fn solve(&self, rows: Tensor, cholesky: &Tensor, progress: &Progress) -> Result<Tensor> {
+        cholesky::solve(rows, cholesky, progress)
     }
 
     fn gptq(
@@ -281,7 +303,8 @@ impl Math for CpuMath {
         cholesky: &Tensor,
         order: &[u32],
         grid: &Grid,
+        progress: &Progress,
     ) -> Result<Vec<u8>> {
-        gptq::round(weights, cholesky, order, grid)
+        gptq::round(weights, cholesky, order, grid, progress)
     }
 }

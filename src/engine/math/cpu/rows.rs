@@ -45,9 +45,13 @@ pub fn combine(row: &mut [f32], operation: Binary, other: &[f32]) {
     }
 }
 
+pub fn inverse_rms(run: &[f32], epsilon: f32) -> f32 {
+    (dot(run, run) / run.len() as f32 + epsilon).sqrt().recip()
+}
+
 pub fn rms_norm(row: &[f32], run: usize, epsilon: f32, output: &mut [f32]) {
     for (run, output) in row.chunks(run).zip(output.chunks_mut(run)) {
-        let factor = (dot(run, run) / run.len() as f32 + epsilon).sqrt().recip();
+        let factor = inverse_rms(run, epsilon);
         output.iter_mut().zip(run).for_each(|(output, value)| *output = value * factor);
     }
 }

@@ -20,6 +20,10 @@ use crate::engine::base::error::{Error, Result};
 use crate::engine::base::lock;
 use crate::engine::kernels::cuda::{Gpu, THREADS};
 
+/// To a column-major library, that half is the upper one.
+const LOWER_HALF: cusolver::sys::cublasFillMode_t =
+    cusolver::sys::cublasFillMode_t::CUBLAS_FILL_MODE_UPPER;
+
 /// Row-major matrices within a buffer, or their transposes. Distances are in elements.
 #[derive(Clone, Copy)]
 pub struct Operand<'a> {
@@ -229,8 +233,6 @@ impl Algebra {
     /// it has one.
     pub fn cholesky(&self, square: &mut Buffer, size: usize) -> Result<Buffer> {
         assert!(square.bytes().len() >= size * size * size_of::<f32>());
-        // To a column-major library, that half is the upper one.
-        let half = cusolver::sys::cublasFillMode_t::CUBLAS_FILL_MODE_UPPER;
         let (solver, size, mut length) = (lock(&self.solver), size as i32, 0);
         let (handle, matrix) = (solver.cu(), square.address() as *mut f32);
         self.stream.context().bind_to_thread()?;
@@ -238,7 +240,7 @@ impl Algebra {
         let status = unsafe {
             cusolver::sys::cusolverDnSpotrf_bufferSize(
                 handle,
-                half,
+                LOWER_HALF,
                 size,
                 matrix,
                 size,
@@ -251,9 +253,35 @@ impl Algebra {
         let (work, info) = (workspace.address() as *mut f32, failed_pivot.address() as *mut i32);
         // SAFETY: as above, and the workspace has the length that cuSOLVER asked for.
         let status = unsafe {
-            cusolver::sys::cusolverDnSpotrf(handle, half, size, matrix, size, work, length, info)
+            cusolver::sys::cusolverDnSpotrf(
+                handle, LOWER_HALF, size, matrix, size, work, length, info,
+            )
         };
         status.result().map_err(reported)?;
         Ok(failed_pivot)
+    }
+
+    /// Multiplies `rows` by the inverse of the matrix that has this Cholesky factor.
+    pub fn solve(&self, rows: &mut CudaMatrix, factor: &CudaMatrix) -> Result<()> {
+        assert!(factor.rows == rows.cols && factor.cols == rows.cols);
+        let size = rows.cols as i32;
+        let count = rows.rows as i32;
+        let bad_argument = self.buffer(size_of::<i32>())?;
+        self.stream.context().bind_to_thread()?;
+        // SAFETY: the handle is live and locked, and the matrices have these sizes.
+        let status = unsafe {
+            cusolver::sys::cusolverDnSpotrs(
+                lock(&self.solver).cu(),
+                LOWER_HALF,
+                size,
+                count,
+                factor.buffer().address() as *const f32,
+                size,
+                rows.buffer_mut().address() as *mut f32,
+                size,
+                bad_argument.address() as *mut i32,
+            )
+        };
+        status.result().map_err(reported)
     }
 }

@@ -12,7 +12,7 @@ mod transfer;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use self::algebra::Algebra;
+use self::algebra::{Algebra, Operand};
 use self::buffers::{CudaMatrix, CudaWeights, Element};
 use self::launch::{Argument, Kernel, function_code, launch};
 use self::mixers::Attending;
@@ -20,7 +20,7 @@ use self::products::Parts;
 use self::transfer::Stage;
 use super::{Attention, Binary, Grid, Math, Qkv, Runs, Score, Unary, Window};
 use crate::engine::base::error::Result;
-use crate::engine::base::lock;
+use crate::engine::base::{Progress, lock};
 use crate::engine::kernels::cuda::{Gpu, Program, THREADS};
 use crate::engine::scheme::FloatType;
 use crate::engine::tensor::FloatReader;
@@ -41,8 +41,7 @@ impl CudaMath {
         launch::program()
     }
 
-    /// A matrix may pass from one to another only after the first has waited for its stream, as
-    /// every download does.
+    /// [`Math::wait`] says when a matrix may pass from one to another.
     pub fn streams(gpu: &Gpu, count: usize) -> Result<Vec<Self>> {
         let module = gpu.load(&Self::program())?;
         let has_bf16 = gpu.context.compute_capability()? >= AMPERE;
@@ -84,6 +83,10 @@ impl Math for CudaMath {
 
     fn allow_tf32(&self, allowed: bool) -> Result<()> {
         self.algebra.allow_tf32(allowed)
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(self.algebra.stream.synchronize()?)
     }
 
     fn zeros(&self, rows: usize, cols: usize) -> Result<CudaMatrix> {
@@ -194,6 +197,20 @@ impl Math for CudaMath {
         self.project(inputs, weights)
     }
 
+    fn add_product(&self, sum: &mut CudaMatrix, [left, right]: [&CudaMatrix; 2]) -> Result<()> {
+        assert!(left.rows == sum.rows && left.cols == right.rows);
+        self.accumulate(sum, Operand::of(left), right)
+    }
+
+    fn add_transposed_product(
+        &self,
+        sum: &mut CudaMatrix,
+        [left, right]: [&CudaMatrix; 2],
+    ) -> Result<()> {
+        assert!(left.cols == sum.rows && left.rows == right.rows);
+        self.accumulate(sum, Operand::of(left).transposed(), right)
+    }
+
     fn elementwise(
         &self,
         mut values: CudaMatrix,
@@ -222,6 +239,13 @@ impl Math for CudaMath {
         let output = self.blank(values.rows, values.cols)?;
         let kernel = Kernel::new("rms_norm", values.len() / run * WARP);
         launch!(self, kernel; values, run, gains, gain_count, epsilon, output)?;
+        Ok(output)
+    }
+
+    fn inverse_rms(&self, values: &CudaMatrix, run: usize, epsilon: f32) -> Result<CudaMatrix> {
+        assert!(values.cols.is_multiple_of(run));
+        let output = self.blank(values.rows, values.cols / run)?;
+        launch!(self, Kernel::new("inverse_rms", output.len() * WARP); values, run, epsilon, output)?;
         Ok(output)
     }
 
@@ -310,8 +334,20 @@ impl Math for CudaMath {
         hessian: &CudaMatrix,
         order: &[u32],
         diagonal: &[f32],
+        progress: &Progress,
     ) -> Result<Option<CudaMatrix>> {
+        progress.check()?;
         gptq::cholesky(self, hessian, order, diagonal)
+    }
+
+    fn solve(
+        &self,
+        mut rows: CudaMatrix,
+        cholesky: &CudaMatrix,
+        progress: &Progress,
+    ) -> Result<CudaMatrix> {
+        progress.check()?;
+        self.algebra.solve(&mut rows, cholesky).map(|()| rows)
     }
 
     fn gptq(
@@ -320,7 +356,9 @@ impl Math for CudaMath {
         cholesky: &CudaMatrix,
         order: &[u32],
         grid: &Grid,
+        progress: &Progress,
     ) -> Result<Vec<u8>> {
+        progress.check()?;
         gptq::round(self, weights, cholesky, order, grid)
     }
 }

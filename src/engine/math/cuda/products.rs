@@ -73,6 +73,20 @@ impl CudaMath {
         Ok(output)
     }
 
+    /// Adds `left` times `right`.
+    pub(super) fn accumulate(
+        &self,
+        sum: &mut CudaMatrix,
+        left: Operand,
+        right: &CudaMatrix,
+    ) -> Result<()> {
+        assert_eq!(sum.cols, right.cols);
+        let sizes = [sum.rows, right.rows, right.cols];
+        let output = Operand::new(sum.buffer_mut(), Element::F32, right.cols);
+        let right = Operand::of(right);
+        self.algebra.multiply(Product { left, right, output, sizes, batch: 1, adds: true })
+    }
+
     pub(super) fn add_gram(&self, sum: &mut CudaMatrix, inputs: &CudaMatrix) -> Result<()> {
         assert!(sum.rows == inputs.cols && sum.cols == inputs.cols);
         let narrows = self.has_bf16 && self.algebra.allows_tf32();

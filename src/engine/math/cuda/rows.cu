@@ -69,15 +69,27 @@ KERNEL(join, const float* first, u64 first_run, const float* second, u64 second_
   output[index] = within < first_run ? first[run * first_run + within] : second[run * second_run + within - first_run];
 }
 
+// A whole warp calls it.
+DEVICE float norm_factor(const float* run, u32 length, float epsilon) {
+  float squares = 0.0f;
+#pragma unroll 8
+  for (u32 i = threadIdx.x % 32; i < length; i += 32) squares = fmaf(run[i], run[i], squares);
+  return 1.0f / sqrtf(across_warp(squares, Sum()) / length + epsilon);
+}
+
+// A warp for each run.
+KERNEL(inverse_rms, const float* values, u32 length, float epsilon, float* output) {
+  THREAD_OR_RETURN(index);
+  float factor = norm_factor(values + index / 32 * length, length, epsilon);
+  if (index % 32 == 0) output[index / 32] = factor;
+}
+
 // A warp for each run. `gains` may be null.
 KERNEL(rms_norm, const float* values, u32 length, const float* gains, u64 gain_count, float epsilon, float* __restrict__ output) {
   THREAD_OR_RETURN(index);
   u64 start = index / 32 * length;
   const float* run = values + start;
-  float squares = 0.0f;
-#pragma unroll 8
-  for (u32 i = index % 32; i < length; i += 32) squares = fmaf(run[i], run[i], squares);
-  float factor = 1.0f / sqrtf(across_warp(squares, Sum()) / length + epsilon);
+  float factor = norm_factor(run, length, epsilon);
   if (gains) gains += start % gain_count;
 #pragma unroll 8
   for (u32 i = index % 32; i < length; i += 32) output[start + i] = run[i] * factor * (gains ? gains[i] : 1.0f);
