@@ -126,11 +126,10 @@ fn sample(coder: &Coder, lane: &mut CpuLane, costs: &[f32], weights: u64) -> Res
     let (importance, mut sums) = (relative(costs), [0.0; 2]);
     for row in (0..rows).map(|sample| sample * tiles.rows / rows) {
         let span = Span { row, rows: 1, col: 0, cols };
-        let (grid, start) =
-            (coder.grid(coder.fit(lane, span, &importance)?.lines), span.start(tiles.cols));
-        for (col, &weight) in
-            coder.reader().read_f32(start..start + cols, &mut buffers)?.iter().enumerate()
-        {
+        let start = span.start(tiles.cols);
+        let weights = coder.reader().read_f32(start..start + cols, &mut buffers)?;
+        let grid = coder.grid(coder.fit(lane, span, weights, &importance)?.lines);
+        for (col, &weight) in weights.iter().enumerate() {
             let error = f64::from(weight - grid.nearest(weight, grid.lines[col / grid.group]).1);
             sums[0] += error * error * costs.get(col).map_or(1.0, |&cost| cost.into());
             sums[1] += f64::from(weight).powi(2);

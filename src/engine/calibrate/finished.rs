@@ -91,6 +91,10 @@ impl<'a> Calibrated<'a> {
         &self.readers[input]
     }
 
+    pub(super) fn name(&self, index: usize) -> &str {
+        &self.plan.tensors[index].tensor.name
+    }
+
     /// The experts of a stack share one, so that its peak is found once.
     pub(super) fn coder(&self, index: usize) -> Result<Arc<Coder>> {
         let mut slot = lock(&self.coders[&index]);

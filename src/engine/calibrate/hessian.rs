@@ -1,13 +1,8 @@
-//! The Hessian of each linear layer's squared error: `XᵀX` of its inputs on the calibration text.
+//! The Hessian of a linear layer's squared error: `XᵀX` of its inputs on the calibration text.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
-
-use crate::engine::base::Progress;
-use crate::engine::base::error::{Fault, Result};
-use crate::engine::math::{Binary, Math, Unary};
-use crate::engine::model::{BATCH_TOKENS, Batch, Observer, Route, Runner, Sequences};
-use crate::engine::spec::Expert;
+use crate::engine::base::error::{Error, Fault, Result};
+use crate::engine::math::Math;
+use crate::engine::model::Runner;
 
 /// A short text shows chance ties between inputs. So each input's energy is raised by this share of
 /// itself, and of the median's. The mean would not do: one input can outweigh all the others.
@@ -15,23 +10,43 @@ const DAMPING: f32 = 0.05;
 /// A head that is also the embedding is read row by row too, where errors cannot cancel. This share
 /// of the mean energy stands for that use.
 const LOOKUP_DAMPING: f32 = 0.25;
-/// An expert may get fewer tokens than its matrices have columns, which leaves its Hessians blind
-/// in most directions. So it is also shown this many tokens for each column, whatever their routes.
-/// Together they count as one routed token for each column, and so fade as real ones come.
-const TOP_UP: usize = 2;
-/// An expert with so many routed tokens for each column needs no others.
-const WELL_FED: usize = 16;
+/// The same as [`DAMPING`], for a regression. That fits chance too, and the more so the more columns
+/// there are for each token.
+const RIDGE: f32 = 0.075;
+const RIDGE_PER_COLUMN: f32 = 8.0;
 
 /// Of one input, which one or more matrices read.
-pub struct Hessian<T> {
+pub struct Hessian<'a, M: Math> {
+    runner: &'a Runner<'a, M>,
     /// Its number in the spec.
-    pub input: usize,
-    pub is_representative: bool,
-    first_reader: String,
-    matrix: T,
-    /// Its diagonal.
-    energies: Vec<f32>,
-    is_lookup: bool,
+    input: usize,
+    matrix: M::Matrix,
+    energies: Energies,
+}
+
+/// The diagonal of a Hessian.
+pub struct Energies {
+    each: Vec<f32>,
+    /// The columns, from the quietest to the loudest.
+    pub order: Vec<u32>,
+    total: f32,
+}
+
+impl Energies {
+    /// `None` unless all are finite.
+    pub fn new(each: Vec<f32>) -> Option<Self> {
+        let mut order = Vec::from_iter(0..each.len() as u32);
+        order.sort_by(|&a, &b| each[a as usize].total_cmp(&each[b as usize]));
+        let total = each.iter().sum::<f32>() + 1e-10;
+        total.is_finite().then_some(Self { each, order, total })
+    }
+
+    /// Each raised by a `share` of itself and of the median, and by a share `of_mean`.
+    pub fn damped(&self, share: f32, of_mean: f32) -> Vec<f32> {
+        let median = self.each[self.order[self.order.len() / 2] as usize].max(self.total * 1e-9);
+        let constant = of_mean * self.total / self.order.len() as f32;
+        self.each.iter().map(|energy| energy + share * (energy + median) + constant).collect()
+    }
 }
 
 /// A damped Hessian, ready for GPTQ.
@@ -43,151 +58,47 @@ pub struct Factored<T> {
     /// The share of the input's energy that an error in each column costs, once the quieter
     /// columns have made up for what they can.
     pub importance: Vec<f32>,
-    /// The same without a tied head's use as the embedding, which a budget weighs by itself.
-    pub product_importance: Vec<f32>,
 }
 
-/// Sums the Hessians as the text passes.
-struct Survey<'a, M: Math, F> {
-    runner: &'a Runner<'a, M>,
-    /// By the numbers of their inputs.
-    open: BTreeMap<usize, M::Matrix>,
-    visit: F,
-    /// What each row of the running expert is multiplied by, and those of its current rows.
-    row_scales: Vec<f32>,
-    current_scales: Option<M::Matrix>,
-    /// The Hessians of the layer around the running expert.
-    outer: BTreeMap<usize, M::Matrix>,
-    routed: Routed,
-}
-
-/// For each layer with experts, how many tokens went to each of them.
-pub type Routed = BTreeMap<usize, Vec<u64>>;
-
-/// Runs the text, and gives `visit` each Hessian. Another stream of the device may use that.
-pub fn survey<M: Math>(
-    runner: &Runner<M>,
-    text: &Sequences,
-    visit: impl FnMut(Hessian<M::Matrix>) -> Result<()>,
-) -> Result<Routed> {
+fn not_finite<M: Math>(runner: &Runner<M>, input: usize) -> Error {
     let spec = runner.model.spec();
-    let mut survey = Survey {
-        runner,
-        open: BTreeMap::new(),
-        visit,
-        row_scales: Vec::new(),
-        current_scales: None,
-        outer: BTreeMap::new(),
-        routed: Routed::new(),
-    };
-    let mut batches = Batch::of_text(text, BATCH_TOKENS);
-    for layer in &spec.body {
-        runner.run(&runner.load(layer)?, &mut batches, None, &mut survey)?;
-        survey.close_all()?;
-        runner.count(text.tokens.len());
-    }
-    for batch in batches {
-        survey.input(spec.last_input(), batch.get(spec.head_input))?;
-    }
-    survey.close_all()?;
-    Ok(survey.routed)
+    let reader = &spec.weights[spec.inputs[input].readers[0]].name;
+    Fault::NonFiniteWeights.because(format!(
+        "the model computes NaN or infinity before it reaches `{reader}`; repair the checkpoint"
+    ))
 }
 
-impl<M: Math, F: FnMut(Hessian<M::Matrix>) -> Result<()>> Survey<'_, M, F> {
-    fn close_all(&mut self) -> Result<()> {
-        let Runner { math, model, .. } = self.runner;
-        let spec = model.spec();
-        while let Some((input, matrix)) = self.open.pop_first() {
-            let reader = &spec.weights[spec.inputs[input].readers[0]];
-            (self.visit)(Hessian {
-                input,
-                is_representative: reader.is_representative(),
-                first_reader: reader.name.clone(),
-                energies: math.diagonal(&matrix)?,
-                matrix,
-                is_lookup: model.is_tied && input == spec.last_input(),
-            })?;
+impl<'a, M: Math> Hessian<'a, M> {
+    pub fn new(runner: &'a Runner<'a, M>, input: usize, matrix: M::Matrix) -> Result<Self> {
+        let energies = Energies::new(runner.math.diagonal(&matrix)?);
+        let energies = energies.ok_or_else(|| not_finite(runner, input))?;
+        Ok(Self { runner, input, matrix, energies })
+    }
+
+    /// `is_lookup` is for a head that serves as the embedding too.
+    pub fn factor(&self, is_lookup: bool) -> Result<Factored<M::Matrix>> {
+        let Energies { order, total, .. } = &self.energies;
+        let damped = self.energies.damped(DAMPING, if is_lookup { LOOKUP_DAMPING } else { 0.0 });
+        let cholesky = self.cholesky(order, &damped)?;
+        let mut importance = vec![0.0; order.len()];
+        for (&column, pivot) in order.iter().zip(self.runner.math.diagonal(&cholesky)?) {
+            importance[column as usize] = pivot * pivot / total;
         }
-        Ok(())
-    }
-}
-
-impl<M: Math, F: FnMut(Hessian<M::Matrix>) -> Result<()>> Observer<M::Matrix> for Survey<'_, M, F> {
-    fn input(&mut self, number: usize, rows: &M::Matrix) -> Result<()> {
-        let Runner { math, model, .. } = self.runner;
-        let width = model.spec().inputs[number].width;
-        let mut sum = self.open.remove(&number).map_or_else(|| math.zeros(width, width), Ok)?;
-        let scale = |scales| {
-            math.elementwise(math.copy(rows)?, Unary::Identity, Some((Binary::Multiply, scales)))
-        };
-        let scaled = self.current_scales.as_ref().map(scale).transpose()?;
-        math.add_hessian(&mut sum, scaled.as_ref().unwrap_or(rows))?;
-        self.open.insert(number, sum);
-        Ok(())
+        Ok(Factored { order: order.clone(), cholesky, importance })
     }
 
-    /// A routed token's error counts as much as the router weighs the expert's output.
-    fn begin_expert(&mut self, expert: &Expert, route: &Route, tokens: usize) -> Vec<u32> {
-        let weights = &self.runner.model.spec().weights;
-        let matrices = || expert.layer.matrices().map(|id| &weights[id]);
-        let layer = matrices().find_map(|weight| weight.layer).unwrap_or(0);
-        let counts = self.routed.entry(layer).or_default();
-        counts.push(route.rows.len() as u64);
-        let columns = matrices().map(|weight| weight.columns()).max().unwrap_or(1);
-        let more =
-            if route.rows.len() < WELL_FED * columns { tokens.min(TOP_UP * columns) } else { 0 };
-        let squares: f32 = route.weights.iter().map(|weight| weight * weight).sum();
-        let typical = (squares / route.rows.len() as f32).sqrt().max(f32::MIN_POSITIVE);
-        self.row_scales = route.weights.iter().map(|weight| weight / typical).collect();
-        self.row_scales.extend(std::iter::repeat_n((TOP_UP as f32).recip().sqrt(), more));
-        self.outer = std::mem::take(&mut self.open);
-        // Rows go by position and then by sequence. An even step could meet only some sequences.
-        let row = |number: usize| (number * tokens / more + number % (tokens / more)) as u32;
-        (0..more).map(row).collect()
+    /// Ridge regression: the matrix that best makes `Y` of the inputs, given `YᵀX` over `tokens`.
+    pub fn regress(&self, products: M::Matrix, tokens: usize) -> Result<M::Matrix> {
+        let columns = self.energies.order.len();
+        let ridge = RIDGE + RIDGE_PER_COLUMN * columns as f32 / tokens as f32;
+        let order = Vec::from_iter(0..columns as u32);
+        let cholesky = self.cholesky(&order, &self.energies.damped(ridge, 0.0))?;
+        self.runner.math.solve(products, &cholesky, self.runner.progress)
     }
 
-    fn expert_rows(&mut self, rows: Range<usize>) -> Result<()> {
-        self.current_scales = Some(self.runner.math.upload(self.row_scales[rows].to_vec(), 1)?);
-        Ok(())
-    }
-
-    fn end_expert(&mut self) -> Result<()> {
-        self.current_scales = None;
-        self.close_all()?;
-        self.open = std::mem::take(&mut self.outer);
-        Ok(())
-    }
-}
-
-impl<T> Hessian<T> {
-    pub fn factor(self, math: &impl Math<Matrix = T>, progress: &Progress) -> Result<Factored<T>> {
-        let Self { first_reader, matrix: hessian, energies, is_lookup, .. } = self;
-        let mut order: Vec<_> = (0..energies.len() as u32).collect();
-        order.sort_by(|&a, &b| energies[a as usize].total_cmp(&energies[b as usize]));
-        let total = energies.iter().sum::<f32>() + 1e-10;
-        let median = energies[order[order.len() / 2] as usize].max(total * 1e-9);
-        let weigh = |lookup: f32| -> Result<(T, Vec<f32>)> {
-            let damp = |energy: &f32| energy + DAMPING * (energy + median) + lookup;
-            let damped: Vec<_> = energies.iter().map(damp).collect();
-            let factor =
-                total.is_finite().then(|| math.cholesky(&hessian, &order, &damped, progress));
-            let factor = factor.transpose()?.flatten().ok_or_else(|| {
-                Fault::NonFiniteWeights.because(format!(
-                    "the model computes NaN or infinity before it reaches `{first_reader}`; repair the checkpoint"
-                ))
-            })?;
-            let mut importance = vec![0.0; order.len()];
-            for (&column, pivot) in order.iter().zip(math.diagonal(&factor)?) {
-                importance[column as usize] = pivot * pivot / total;
-            }
-            Ok((factor, importance))
-        };
-        let (mut factor, mut importance) = weigh(0.0)?;
-        let product_importance = importance.clone();
-        if is_lookup {
-            drop(factor);
-            (factor, importance) = weigh(LOOKUP_DAMPING * total / order.len() as f32)?;
-        }
-        Ok(Factored { order, cholesky: factor, importance, product_importance })
+    fn cholesky(&self, order: &[u32], diagonal: &[f32]) -> Result<M::Matrix> {
+        let factor =
+            self.runner.math.cholesky(&self.matrix, order, diagonal, self.runner.progress)?;
+        factor.ok_or_else(|| not_finite(self.runner, self.input))
     }
 }

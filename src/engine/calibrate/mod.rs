@@ -1,27 +1,37 @@
 //! Runs a text through the model, and uses what it shows to round the weights and choose their types.
 
 mod damage;
+mod experts;
 mod finished;
 mod gptq;
+mod helpers;
 mod hessian;
+mod importance;
 mod sensitivity;
+mod sequential;
+mod stops;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, mpsc};
 
 use serde::{Deserialize, Serialize};
 
 pub use damage::damages;
 pub use finished::Calibrated;
-pub use hessian::Routed;
 
-use self::hessian::Hessian;
-use super::base::error::{Error, Result};
-use super::base::{Progress, lock};
+use self::gptq::Rounding;
+use self::sequential::{Activations, Pass};
+use super::base::Progress;
+use super::base::error::Result;
 use super::encode::Pool;
 use super::math::Math;
-use super::model::{Runner, Sequences};
+use super::model::{BATCH_TOKENS, Batch, Runner, Sequences};
 use super::plan::{Calibrating, PlannedModel};
+
+/// Quantizing the layers takes about as long as running the text so many times.
+const QUANTIZING_RUNS: usize = 4;
+
+/// For each layer with experts, how many tokens went to each of them.
+pub type Routed = BTreeMap<usize, Vec<u64>>;
 
 /// What calibration learns of a model, whatever the scheme. With the notes of an earlier job on the
 /// same checkpoint, text and device, a job gives the same bytes sooner.
@@ -50,7 +60,7 @@ impl Notes {
             (planned.text.is_none() && self.sampled.is_none(), pass),
             (has_budget && self.importance.is_empty(), pass),
             (has_budget && self.sensitivities.is_empty(), sensitivity::work(&model.original)),
-            (true, pass),
+            (true, QUANTIZING_RUNS as u64 * pass),
         ];
         stages.iter().filter(|(is_due, _)| *is_due).map(|(_, work)| work).sum()
     }
@@ -77,17 +87,7 @@ impl<'a, M: Math> Calibration<'a, M> {
     pub fn probe(&mut self) -> Result<()> {
         let Self { runner, text, notes, .. } = self;
         if notes.importance.is_empty() {
-            let mut importance = BTreeMap::new();
-            hessian::survey(runner, text, |hessian| {
-                if hessian.is_representative {
-                    importance.insert(
-                        hessian.input,
-                        hessian.factor(runner.math, runner.progress)?.product_importance,
-                    );
-                }
-                Ok(())
-            })?;
-            notes.importance = importance.into_values().collect();
+            notes.importance = importance::survey(runner, text)?;
         }
         if notes.sensitivities.is_empty() {
             notes.sensitivities = sensitivity::measure(runner, text)?;
@@ -95,7 +95,7 @@ impl<'a, M: Math> Calibration<'a, M> {
         Ok(())
     }
 
-    /// Runs the text, while each of the `helpers` takes an input at a time and rounds its readers.
+    /// Quantizes layer after layer. The `helpers` round the parts of a matrix, or take an expert each.
     pub fn quantize(
         self,
         helpers: &[M],
@@ -104,43 +104,31 @@ impl<'a, M: Math> Calibration<'a, M> {
     ) -> Result<(Notes, Routed)> {
         let Self { model, runner, text, notes } = self;
         let spare = runner.math.free_bytes()?.saturating_sub(model.memory_bytes);
-        let helpers =
-            helpers.iter().take(1 + (spare / 2 / model.original.rounding_bytes()) as usize);
-        let (sender, hessians) = mpsc::sync_channel::<Hessian<M::Matrix>>(0);
-        let hessians = Arc::new(Mutex::new(hessians));
-        let importance = Mutex::new(BTreeMap::new());
-        let round = |math: &M, hessian: Hessian<M::Matrix>| {
-            let Hessian { input, is_representative, .. } = hessian;
-            let factored = hessian.factor(math, runner.progress)?;
-            for reader in calibrated.readers(input) {
-                gptq::quantize(math, pool, calibrated, reader, &factored)?;
-            }
-            lock(&importance)
-                .extend(is_representative.then_some((input, factored.product_importance)));
-            Ok(())
+        let fitting = 1 + (spare / 4 / model.original.rounding_bytes()) as usize;
+        let pass = Pass {
+            runner: &runner,
+            rounding: &Rounding { pool, calibrated },
+            helpers: &helpers[..fitting.min(helpers.len())],
+            spare_bytes: spare / 2,
+        };
+        let tokens = text.tokens.len();
+        let batches = || Batch::of_text(&text, BATCH_TOKENS);
+        let mut activations = Activations {
+            original: batches(),
+            quantized: batches(),
+            tokens,
+            token_weights: Vec::new(),
         };
         let mut routed = Routed::new();
-        let mut results = std::thread::scope(|scope| {
-            let spawn = |math| {
-                let (hessians, round) = (hessians.clone(), &round);
-                let help = move || {
-                    std::iter::from_fn(|| lock(&hessians).recv().ok())
-                        .try_for_each(|hessian| round(math, hessian))
-                };
-                scope.spawn(move || runner.progress.cancel_on_failure(help))
-            };
-            let threads = Vec::from_iter(helpers.map(spawn));
-            // So that sending fails once every helper has.
-            drop(hessians);
-            let send = move |hessian| sender.send(hessian).or(Err(Error::Cancelled));
-            let surveyed = hessian::survey(&runner, &text, send).map(|found| routed = found);
-            let helped =
-                threads.into_iter().map(|thread| thread.join().unwrap_or(Err(Error::Cancelled)));
-            Vec::from_iter(helped.chain([surveyed]))
-        });
-        results.sort_by_key(|result| matches!(result, Err(Error::Cancelled)));
-        results.into_iter().collect::<Result<()>>()?;
-        let importance = std::mem::take(&mut *lock(&importance)).into_values().collect();
-        Ok((Notes { importance, ..notes }, routed))
+        for (number, layer) in model.original.spec().body.iter().enumerate() {
+            let counts = pass.layer(layer, &mut activations)?;
+            if !counts.is_empty() {
+                // The body begins with the embedding.
+                routed.insert(number - 1, counts);
+            }
+            runner.count(QUANTIZING_RUNS * tokens);
+        }
+        pass.head(activations)?;
+        Ok((notes, routed))
     }
 }

@@ -6,10 +6,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use safetensors::Dtype;
-
 use crate::engine::base::error::Result;
-use crate::engine::io::Source;
+use crate::engine::io::Floats;
 use crate::engine::math::Math;
 use crate::engine::model::{
     Batch, Loaded, Model, PROBE_LENGTH, PROBE_SEQUENCES, Runner, Sequences,
@@ -37,13 +35,13 @@ pub fn measure<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<BTreeMap
     for layer in &spec.body {
         let mut loaded = runner.load(layer)?;
         let clean = batches[0].clone();
-        runner.run(&loaded, &mut batches, None, &mut ())?;
+        runner.run(&loaded, &mut batches, None)?;
         for kind in kinds(spec, layer) {
             let mut batch = [clean.clone()];
             let originals: Vec<_> =
                 kind.iter().filter_map(|id| loaded.matrices.remove_entry(id)).collect();
             probes.push((kind[0], perturb(runner, &kind, &mut loaded)?));
-            runner.run(&loaded, &mut batch, None, &mut ())?;
+            runner.run(&loaded, &mut batch, None)?;
             loaded.matrices.retain(|id, _| !kind.contains(id));
             loaded.matrices.extend(originals);
             batches.extend(batch);
@@ -96,16 +94,13 @@ fn perturb<M: Math>(runner: &Runner<M>, kind: &[WeightId], loaded: &mut Loaded<M
         let values = FloatReader::new(tensor)?.read_f32(0..tensor.elements(), &mut buffers)?;
         let squares: f64 = values.iter().map(|&value| f64::from(value).powi(2)).sum();
         let step = ((STEP * (squares / values.len() as f64).sqrt()) as f32).max(1e-30);
-        let mut error = 0.0;
-        let mut bytes = Vec::with_capacity(size_of_val(values));
-        for &value in values {
-            let rounded = (value / step).round_ties_even() * step;
-            error += f64::from(rounded - value).powi(2);
-            bytes.extend(rounded.to_le_bytes());
-        }
+        let rounded =
+            Vec::from_iter(values.iter().map(|value| (value / step).round_ties_even() * step));
+        let errors =
+            rounded.iter().zip(values).map(|(rounded, value)| f64::from(rounded - value).powi(2));
+        let error: f64 = errors.sum();
         drop(buffers);
-        let source: Arc<dyn Source> = Arc::new(bytes);
-        let rounded = Tensor::plain(String::new(), tensor.shape.clone(), Dtype::F32, &source, 0);
+        let rounded = Tensor::of_floats(tensor.shape.clone(), Floats(rounded));
         loaded.matrices.insert(id, runner.load_matrix(&rounded)?);
         total += error / tensor.shape[1] as f64;
     }

@@ -7,10 +7,10 @@ use crate::engine::base::error::Result;
 use crate::engine::io::{Part, Span};
 use crate::engine::kernels::blocks::{self, EncodeBlocks};
 use crate::engine::kernels::cpu::{CpuKernels, pack_lines};
-use crate::engine::kernels::{CodeFormat, Lane};
+use crate::engine::kernels::{CodeFormat, Encode, Lane};
 use crate::engine::math::Grid;
 use crate::engine::recipe::{Action, Tiles};
-use crate::engine::scheme::{BlockType, Group, Levels, UNEVEN_LEVELS};
+use crate::engine::scheme::{BlockType, FloatType, Group, Levels, UNEVEN_LEVELS};
 use crate::engine::tensor::{FloatReader, Tensor};
 
 pub struct Coder {
@@ -95,16 +95,32 @@ impl Coder {
         Grid { levels: self.levels.clone(), group: self.tiles.block_cols as usize, lines }
     }
 
-    /// `importance` has a figure for each of the span's columns, or none.
-    pub fn fit(&self, lane: &mut dyn Lane, span: Span, importance: &[f32]) -> Result<Fit> {
+    /// Chooses scales for `weights`, which stand in for the span's own. `importance` has a figure
+    /// for each of its columns, or none.
+    pub fn fit(
+        &self,
+        lane: &mut dyn Lane,
+        span: Span,
+        weights: &[f32],
+        importance: &[f32],
+    ) -> Result<Fit> {
+        let input = FloatType::F32;
+        let slots = lane.input(size_of_val(weights))?;
         match self.family {
             Family::Scaled(ref encoder) => {
-                let encoded = encoder.run_kernel(lane, span, None, importance)?;
+                // The global scale was made for the original weights.
+                let reach = encoder.reach.unwrap_or(f32::INFINITY);
+                for (slot, weight) in slots.as_chunks_mut().0.iter_mut().zip(weights) {
+                    *slot = weight.min(reach).max(-reach).to_le_bytes();
+                }
+                let tiling = span.tiling(self.tiles.block_rows, self.tiles.block_cols);
+                let quantizer = &encoder.quantizer;
+                let encoded =
+                    lane.encode(&Encode { quantizer, input, tiling, preset: None, importance })?;
                 let line = |block: usize| {
                     let step = encoder.quantizer.step(encoded.scales[block]);
                     [step, step * f32::from(encoded.zero_points.get(block).copied().unwrap_or(0))]
                 };
-                let tiling = span.tiling(self.tiles.block_rows, self.tiles.block_cols);
                 let firsts =
                     (0..tiling.rows).map(|row| row / tiling.block_rows * tiling.blocks_per_row());
                 let blocks = firsts.flat_map(|first| first..first + tiling.blocks_per_row());
@@ -116,9 +132,9 @@ impl Coder {
                     groups: Vec::new(),
                 })
             }
-            Family::Blocks { ref reader, kind, search } => {
-                let (input, count) = (reader.float, span.elements());
-                reader.load(lane, span.start(self.tiles.cols), count)?;
+            Family::Blocks { kind, search, .. } => {
+                slots.copy_from_slice(bytemuck::cast_slice(weights));
+                let count = span.elements();
                 let encoded =
                     lane.encode_blocks(&EncodeBlocks { kind, search, input, count, importance })?;
                 let (_, groups) = blocks::unpack(kind, &encoded.bytes);
@@ -131,28 +147,24 @@ impl Coder {
         }
     }
 
-    /// Stores the levels that were chosen for whole rows, and measures their error.
+    /// Stores the levels that were chosen for whole rows, and measures their error. `values` gets
+    /// what they stand for.
     pub fn finish(
         &self,
         Fit { span, lines, mut chunk, groups }: Fit,
         indices: &[u8],
+        values: &mut [f32],
     ) -> Result<Chunk> {
         const STRIP: usize = 1 << 15;
         let (grid, cols, kernels) = (self.grid(lines), span.cols as usize, CpuKernels::default());
-        let (mut buffers, mut values, mut lines) =
-            (Default::default(), Vec::new(), grid.lines.iter());
+        grid.decode(indices, cols, values);
+        let mut buffers = Default::default();
         let mut start = span.start(span.cols);
         chunk.measured.errors = Default::default();
-        for strip in indices.chunks(STRIP.next_multiple_of(cols)) {
-            values.clear();
-            for (group, &line) in
-                strip.chunks(cols).flat_map(|row| row.chunks(grid.group)).zip(&mut lines)
-            {
-                values.extend(group.iter().map(|&index| grid.value(index, line)));
-            }
+        for strip in values.chunks(STRIP.next_multiple_of(cols)) {
             let original =
                 self.reader().read_f32(start..start + strip.len() as u64, &mut buffers)?;
-            chunk.measured.errors.merge(&kernels.measure(original, &values));
+            chunk.measured.errors.merge(&kernels.measure(original, strip));
             start += strip.len() as u64;
         }
         let codes: Vec<_> = indices.iter().map(|&index| self.codes[usize::from(index)]).collect();

@@ -8,7 +8,7 @@ pub mod convert;
 mod pool;
 mod quantize;
 
-pub use coder::Coder;
+pub use coder::{Coder, Fit};
 pub use pool::{Pending, Pool, STACK_BYTES};
 pub use quantize::{TensorEncoder, quantize};
 

@@ -15,6 +15,8 @@ pub struct TensorEncoder {
     pub reader: FloatReader,
     pub quantizer: Quantizer,
     pub tiles: Tiles,
+    /// The largest magnitude that the global scale covers, if there is one.
+    pub reach: Option<f32>,
     scale_type: ScaleType,
 }
 
@@ -85,9 +87,9 @@ impl TensorEncoder {
         reader.view.axes = order.input_axes(layout, &reader.view.axes);
         let packed = CodeFormat::of(layout);
         let format = if order.packs_directly(layout) { packed } else { packed.unpacked() };
-        let peak = if layout.global == GlobalScale::None { 0.0 } else { peak()? };
-        let quantizer = Quantizer::new(layout, recipe.method, format, peak);
-        Ok(Self { reader, quantizer, tiles: order.tiles(), scale_type: layout.scale })
+        let reach = (layout.global != GlobalScale::None).then(peak).transpose()?;
+        let quantizer = Quantizer::new(layout, recipe.method, format, reach.unwrap_or(0.0));
+        Ok(Self { reader, quantizer, tiles: order.tiles(), reach, scale_type: layout.scale })
     }
 
     /// The tensor's last chunk, which is empty if it has no global scale.
@@ -100,22 +102,13 @@ impl TensorEncoder {
         }
     }
 
-    pub fn run_kernel(
-        &self,
-        lane: &mut dyn Lane,
-        span: Span,
-        preset: Option<BlockScale>,
-        importance: &[f32],
-    ) -> Result<Encoded> {
+    fn encode(&self, lane: &mut dyn Lane, span: Span, preset: Option<BlockScale>) -> Result<Chunk> {
         let narrowing = self.reader.load(lane, span.start(self.tiles.cols), span.elements())?;
         let tiling = span.tiling(self.tiles.block_rows, self.tiles.block_cols);
         let (quantizer, input) = (&self.quantizer, self.reader.float);
-        let encoded = lane.encode(&Encode { quantizer, input, tiling, preset, importance })?;
-        Ok(Encoded { errors: narrowing.added_to(encoded.errors), ..encoded })
-    }
-
-    fn encode(&self, lane: &mut dyn Lane, span: Span, preset: Option<BlockScale>) -> Result<Chunk> {
-        Ok(self.chunk(self.run_kernel(lane, span, preset, &[])?, span, preset.is_none()))
+        let encoded = lane.encode(&Encode { quantizer, input, tiling, preset, importance: &[] })?;
+        let encoded = Encoded { errors: narrowing.added_to(encoded.errors), ..encoded };
+        Ok(self.chunk(encoded, span, preset.is_none()))
     }
 
     pub fn chunk(&self, encoded: Encoded, span: Span, with_scales: bool) -> Chunk {

@@ -10,7 +10,7 @@ mod view;
 
 pub use hash::FileHash;
 pub use pieces::{Content, Destination, FileSink, Part, Piece, PieceWriter, WrittenFile};
-pub use source::{Source, SourceExt, SourceFailure, SourceReader, open_file};
+pub use source::{Floats, Source, SourceExt, SourceFailure, SourceReader, open_file};
 pub use span::{Span, Tiling};
 pub use spool::Spool;
 pub use view::{Axis, View};

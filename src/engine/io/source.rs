@@ -45,10 +45,27 @@ impl Source for Vec<u8> {
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        let rest = self.get(offset as usize..).unwrap_or_default();
-        buffer.copy_from_slice(rest.get(..buffer.len()).ok_or(io::ErrorKind::UnexpectedEof)?);
-        Ok(())
+        read_from(self, offset, buffer)
     }
+}
+
+/// F32 values in memory.
+pub struct Floats(pub Vec<f32>);
+
+impl Source for Floats {
+    fn size(&self) -> u64 {
+        size_of_val(&self.0[..]) as u64
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        read_from(bytemuck::cast_slice(&self.0), offset, buffer)
+    }
+}
+
+fn read_from(bytes: &[u8], offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+    let rest = bytes.get(offset as usize..).unwrap_or_default();
+    buffer.copy_from_slice(rest.get(..buffer.len()).ok_or(io::ErrorKind::UnexpectedEof)?);
+    Ok(())
 }
 
 struct LocalFile {

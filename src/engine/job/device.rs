@@ -16,8 +16,9 @@ const GPU_CHUNK: u64 = 1 << 22;
 /// More lanes than these add memory but no speed, since hashing and writing are then the limit.
 const MAX_CPU_LANES: usize = 16;
 const MAX_GPU_LANES: usize = 12;
-/// One runs the model. The others factor and round, which leaves most of a card idle.
+/// One runs the model. The others round, which leaves most of a card idle.
 const GPU_STREAMS: usize = 11;
+const CPU_STREAMS: usize = 3;
 
 /// A CPU or one GPU, with the buffers that it keeps from job to job.
 pub struct Device {
@@ -100,7 +101,7 @@ impl Device {
             _ = rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).build_global();
         }
         let Some(gpu) = self.gpu.as_ref().filter(|_| work.plan.model.is_some()) else {
-            return stages::run(self, &[CpuMath, CpuMath], work);
+            return stages::run(self, &[CpuMath; CPU_STREAMS], work);
         };
         if self.maths.is_empty() {
             self.maths = CudaMath::streams(gpu, GPU_STREAMS)?;

@@ -21,6 +21,20 @@ impl Grid {
         (index as u8, self.value(index as u8, line))
     }
 
+    /// Fills `values` with what the indices of a matrix of `cols` columns stand for.
+    pub fn decode(&self, indices: &[u8], cols: usize, values: &mut [f32]) {
+        let rows = values.chunks_mut(cols).zip(indices.chunks(cols));
+        let groups = rows.flat_map(|(values, indices)| {
+            values.chunks_mut(self.group).zip(indices.chunks(self.group))
+        });
+        for ((values, indices), &line) in groups.zip(&self.lines) {
+            values
+                .iter_mut()
+                .zip(indices)
+                .for_each(|(value, &index)| *value = self.value(index, line));
+        }
+    }
+
     pub fn value(&self, index: u8, [step, offset]: [f32; 2]) -> f32 {
         step * self.levels[usize::from(index)] - offset
     }

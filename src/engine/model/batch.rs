@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Sequences;
 use crate::engine::base::error::Result;
 use crate::engine::math::{Math, Window};
-use crate::engine::spec::{Step, Value};
+use crate::engine::spec::{Expert, Step, Value};
 
 /// Some sequences on their way through the model.
 pub struct Batch<T> {
@@ -38,6 +38,13 @@ impl<T> Batch<T> {
         Self { tokens, at, values: HashMap::new() }
     }
 
+    /// The rows that an expert takes. It looks at neither tokens nor positions.
+    pub fn of_expert(expert: &Expert, rows: T) -> Self {
+        let mut batch = Self::new(Vec::new(), Window { sequences: 1, first_position: 0 });
+        batch.values.insert(expert.input.id, Arc::new(rows));
+        batch
+    }
+
     /// Batches of at most `tokens`, or of one sequence.
     pub fn of_text(text: &Sequences, tokens: usize) -> Vec<Self> {
         let batch = |part: Sequences| {
@@ -51,12 +58,16 @@ impl<T> Batch<T> {
         &self.tokens[self.at.first_position * self.at.sequences..]
     }
 
+    pub fn rows(batches: &[Self]) -> usize {
+        batches.iter().map(|batch| batch.current_tokens().len()).sum()
+    }
+
     pub fn get(&self, value: Value) -> &T {
         &self.values[&value.id]
     }
 
     /// Keeps what a step made, and forgets what no later one reads.
-    pub(super) fn record(&mut self, step: &Step, output: Arc<T>) {
+    pub fn record(&mut self, step: &Step, output: Arc<T>) {
         step.last_uses.iter().for_each(|value| drop(self.values.remove(&value.id)));
         self.values.insert(step.output.id, output);
     }

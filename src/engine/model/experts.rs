@@ -1,14 +1,17 @@
 //! A mixture of experts: sends each token to its experts, and runs those one after the other.
 
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::thread;
 
 use rayon::prelude::*;
 
-use super::{BATCH_TOKENS, Batch, Loaded, Observer, Runner};
+use super::{BATCH_TOKENS, Batch, Loaded, Runner};
 use crate::engine::base::error::{Error, Result};
-use crate::engine::math::{Math, Window};
-use crate::engine::spec::{Expert, Experts, Router, Routing, Scoring};
+use crate::engine::math::Math;
+use crate::engine::spec::{Expert, Experts, Router, Routing, Scoring, Value};
+
+/// Rows that pass an expert at once.
+pub const EXPERT_ROWS: usize = 4 * BATCH_TOKENS;
 
 /// The tokens that go to one expert.
 #[derive(Clone, Default)]
@@ -19,13 +22,11 @@ pub struct Route {
     pub weights: Vec<f32>,
 }
 
-/// An expert that is ready to run.
-struct Running<'a, M: Math> {
-    expert: &'a Expert,
-    weights: Loaded<'a, M>,
-    route: &'a Route,
-    /// The tokens that only the observer wants it to see.
-    more: Vec<u32>,
+impl Route {
+    /// Its rows and their weights, as many at a time as pass an expert.
+    pub fn parts(&self) -> impl Iterator<Item = (&[u32], &[f32])> {
+        self.rows.chunks(EXPERT_ROWS).zip(self.weights.chunks(EXPERT_ROWS))
+    }
 }
 
 impl<M: Math> Runner<'_, M> {
@@ -35,28 +36,18 @@ impl<M: Math> Runner<'_, M> {
         loaded: &Loaded<M>,
         mixture: &'m Experts,
         batches: &[Batch<M::Matrix>],
-        observer: &mut dyn Observer<M::Matrix>,
     ) -> Result<Vec<M::Matrix>> {
-        let math = self.math;
         let routes = self.route(&mixture.routing, batches)?;
-        let tokens = batches.iter().map(|batch| batch.current_tokens().len()).sum();
-        let mut inputs = math.zeros(tokens, mixture.input.width)?;
-        let (mut spans, mut first) = (Vec::new(), 0);
-        for batch in batches {
-            math.set_rows(&mut inputs, first as usize, batch.get(mixture.input))?;
-            let end = first + batch.current_tokens().len() as u32;
-            spans.push(first..end);
-            first = end;
-        }
-        let mut outputs = math.zeros(tokens, mixture.input.width)?;
-        let experts = || mixture.experts.iter().zip(&routes);
+        let inputs = self.join_batches(batches, mixture.input)?;
+        let mut outputs = self.math.zeros(Batch::rows(batches), mixture.input.width)?;
+        let experts =
+            || mixture.experts.iter().zip(&routes).filter(|(_, route)| !route.rows.is_empty());
         let load = |expert: &'m Expert| self.load_expert(&expert.layer, loaded);
-        // An expert that has tokens is loaded while the one before it runs.
-        let is_ahead = |expert: &Expert, route: &Route| {
-            let is_missing = |weight| !loaded.matrices.contains_key(&weight);
-            !route.rows.is_empty() && expert.layer.matrices().any(is_missing)
+        // An expert is loaded while the one before it runs.
+        let is_ahead = |expert: &Expert| {
+            expert.layer.matrices().any(|weight| !loaded.matrices.contains_key(&weight))
         };
-        let ahead = Vec::from_iter(experts().filter(|(expert, route)| is_ahead(expert, route)));
+        let ahead = Vec::from_iter(experts().filter(|(expert, _)| is_ahead(expert)));
         thread::scope(|scope| -> Result<()> {
             let (sender, arrivals) = mpsc::sync_channel(0);
             if !ahead.is_empty() {
@@ -64,60 +55,49 @@ impl<M: Math> Runner<'_, M> {
                 scope.spawn(|| ahead.into_iter().try_for_each(send));
             }
             for (expert, route) in experts() {
-                let more = observer.begin_expert(expert, route, tokens);
-                if route.rows.is_empty() && more.is_empty() {
-                    continue;
-                }
-                let weights = match is_ahead(expert, route) {
+                let weights = match is_ahead(expert) {
                     true => arrivals.recv().unwrap_or(Err(Error::Cancelled))?,
                     false => load(expert)?,
                 };
-                let running = Running { expert, weights, route, more };
-                self.add_expert(running, &inputs, &mut outputs, observer)?;
+                for (rows, shares) in route.parts() {
+                    let mut batch =
+                        [Batch::of_expert(expert, self.math.select_rows(&inputs, rows)?)];
+                    self.run(&weights, &mut batch, None)?;
+                    self.math.add_rows(&mut outputs, rows, shares, batch[0].get(expert.output))?;
+                }
             }
             Ok(())
         })?;
         drop(inputs);
-        spans.into_iter().map(|span| math.select_rows(&outputs, &Vec::from_iter(span))).collect()
+        self.split_batches(&outputs, batches)
     }
 
-    fn add_expert(
-        &self,
-        Running { expert, weights, route, more }: Running<M>,
-        inputs: &M::Matrix,
-        outputs: &mut M::Matrix,
-        observer: &mut dyn Observer<M::Matrix>,
-    ) -> Result<()> {
-        let rows = [&route.rows[..], &more].concat();
-        for first in (0..rows.len()).step_by(4 * BATCH_TOKENS) {
-            let part = first..rows.len().min(first + 4 * BATCH_TOKENS);
-            observer.expert_rows(part.clone())?;
-            let input = self.math.select_rows(inputs, &rows[part.clone()])?;
-            let output = self.run_expert(expert, &weights, input, observer)?;
-            let routed = first..part.end.min(route.rows.len());
-            if !routed.is_empty() {
-                let factors = &route.weights[routed.clone()];
-                self.math.add_rows(outputs, &rows[routed], factors, &output)?;
-            }
+    /// One matrix of a value's rows in all batches.
+    pub fn join_batches(&self, batches: &[Batch<M::Matrix>], value: Value) -> Result<M::Matrix> {
+        let mut joined = self.math.zeros(Batch::rows(batches), value.width)?;
+        let mut first = 0;
+        for batch in batches {
+            self.math.set_rows(&mut joined, first, batch.get(value))?;
+            first += batch.current_tokens().len();
         }
-        observer.end_expert()
+        Ok(joined)
     }
 
-    fn run_expert(
+    /// Undoes [`Self::join_batches`].
+    pub fn split_batches(
         &self,
-        expert: &Expert,
-        weights: &Loaded<M>,
-        input: M::Matrix,
-        observer: &mut dyn Observer<M::Matrix>,
-    ) -> Result<Arc<M::Matrix>> {
-        // An expert looks at neither tokens nor positions.
-        let mut batches = [Batch::new(Vec::new(), Window { sequences: 1, first_position: 0 })];
-        batches[0].values.insert(expert.input.id, Arc::new(input));
-        self.run(weights, &mut batches, None, observer)?;
-        Ok(batches[0].values[&expert.output.id].clone())
+        joined: &M::Matrix,
+        batches: &[Batch<M::Matrix>],
+    ) -> Result<Vec<M::Matrix>> {
+        let mut rows = 0..;
+        let part = |batch: &Batch<M::Matrix>| {
+            let rows = Vec::from_iter(rows.by_ref().take(batch.current_tokens().len()));
+            self.math.select_rows(joined, &rows)
+        };
+        batches.iter().map(part).collect()
     }
 
-    fn route(&self, routing: &Routing, batches: &[Batch<M::Matrix>]) -> Result<Vec<Route>> {
+    pub fn route(&self, routing: &Routing, batches: &[Batch<M::Matrix>]) -> Result<Vec<Route>> {
         let count = routing.logits.width;
         let vector = |value: Option<_>, usual| match value {
             Some(value) => self.math.download(batches[0].get(value)),

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Batch, Cache, Model, Route, tables};
+use super::{Batch, Cache, Model, tables};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
 use crate::engine::math::Math;
-use crate::engine::spec::{Expert, Layer, Op, Step, Value, WeightId};
+use crate::engine::spec::{Layer, Op, Step, Value, WeightId};
 use crate::engine::tensor::{FloatReader, Tensor};
 
 /// A model on a device. It holds none of the weights: callers load what they need.
@@ -21,34 +21,16 @@ pub struct Runner<'a, M: Math> {
 
 /// A layer with its weights on the device.
 pub struct Loaded<'a, M: Math> {
-    layer: &'a Layer,
+    pub layer: &'a Layer,
     pub matrices: HashMap<WeightId, Arc<M::Weights>>,
     vectors: HashMap<WeightId, Arc<M::Matrix>>,
 }
 
-/// Watches a run.
-pub trait Observer<T> {
-    /// Called with the rows of each of the spec's inputs, by its number.
-    fn input(&mut self, _number: usize, _rows: &T) -> Result<()> {
-        Ok(())
-    }
-
-    /// Called before each expert runs. Returns more tokens to show it, whose outputs are discarded.
-    fn begin_expert(&mut self, _expert: &Expert, _route: &Route, _tokens: usize) -> Vec<u32> {
-        Vec::new()
-    }
-
-    /// Says which of the expert's rows the next inputs are of: the routed ones, and then the others.
-    fn expert_rows(&mut self, _rows: Range<usize>) -> Result<()> {
-        Ok(())
-    }
-
-    fn end_expert(&mut self) -> Result<()> {
-        Ok(())
+impl<M: Math> Clone for Loaded<'_, M> {
+    fn clone(&self) -> Self {
+        Self { layer: self.layer, matrices: self.matrices.clone(), vectors: self.vectors.clone() }
     }
 }
-
-impl<T> Observer<T> for () {}
 
 impl<'a, M: Math> Runner<'a, M> {
     /// For sequences of `length` tokens.
@@ -61,6 +43,11 @@ impl<'a, M: Math> Runner<'a, M> {
         let tables =
             model.spec().ropes.iter().map(|rope| math.upload(rope.table(length), rope.dims));
         Ok(Self { math, model, progress, rope_tables: tables.collect::<Result<_>>()? })
+    }
+
+    /// The same on another stream of the device. It runs only experts, which know no positions.
+    pub fn for_experts(&self, math: &'a M) -> Self {
+        Self { math, model: self.model, progress: self.progress, rope_tables: Vec::new() }
     }
 
     pub fn load_matrix(&self, tensor: &Tensor) -> Result<Arc<M::Weights>> {
@@ -122,25 +109,43 @@ impl<'a, M: Math> Runner<'a, M> {
         &self,
         loaded: &Loaded<M>,
         batches: &mut [Batch<M::Matrix>],
+        cache: Option<&mut Cache<M::Matrix>>,
+    ) -> Result<()> {
+        self.run_steps(loaded, 0..loaded.layer.steps.len(), batches, cache)
+    }
+
+    /// Takes one batch through some of a layer's steps.
+    pub fn advance(
+        &self,
+        loaded: &Loaded<M>,
+        steps: Range<usize>,
+        batch: &mut Batch<M::Matrix>,
+    ) -> Result<()> {
+        self.run_steps(loaded, steps, std::slice::from_mut(batch), None)
+    }
+
+    pub fn run_steps(
+        &self,
+        loaded: &Loaded<M>,
+        steps: Range<usize>,
+        batches: &mut [Batch<M::Matrix>],
         mut cache: Option<&mut Cache<M::Matrix>>,
-        observer: &mut dyn Observer<M::Matrix>,
     ) -> Result<()> {
         // Experts take all batches at once, so that each is loaded once.
         let is_plain = |step: &Step| !matches!(step.op, Op::Experts(_));
         for steps in
-            loaded.layer.steps.chunk_by(|first, second| is_plain(first) && is_plain(second))
+            loaded.layer.steps[steps].chunk_by(|first, second| is_plain(first) && is_plain(second))
         {
             if let Op::Experts(mixture) = &steps[0].op {
-                let outputs = self.mix_experts(loaded, mixture, batches, observer)?;
+                let outputs = self.mix_experts(loaded, mixture, batches)?;
                 for (batch, output) in batches.iter_mut().zip(outputs) {
                     batch.record(&steps[0], Arc::new(output));
                 }
                 continue;
             }
             for batch in batches.iter_mut() {
-                self.progress.check()?;
                 for step in steps {
-                    self.show_input(step, batch, observer)?;
+                    self.progress.check()?;
                     let output = match step.op {
                         Op::Load(weight) => loaded.vectors[&weight].clone(),
                         _ => Arc::new(self.compute(loaded, step, batch, cache.as_deref_mut())?),
@@ -155,8 +160,8 @@ impl<'a, M: Math> Runner<'a, M> {
     /// Takes the batches through every layer but the head.
     pub fn run_body(&self, batches: &mut [Batch<M::Matrix>]) -> Result<()> {
         for layer in &self.model.spec().body {
-            self.run(&self.load(layer)?, batches, None, &mut ())?;
-            self.count(batches.iter().map(|batch| batch.tokens.len()).sum());
+            self.run(&self.load(layer)?, batches, None)?;
+            self.count(Batch::rows(batches));
         }
         Ok(())
     }
@@ -164,30 +169,13 @@ impl<'a, M: Math> Runner<'a, M> {
     /// Of a batch that has passed the body.
     pub fn logits(&self, head: &Loaded<M>, batch: &Batch<M::Matrix>) -> Result<Arc<M::Matrix>> {
         let mut batches = [batch.clone()];
-        self.run(head, &mut batches, None, &mut ())?;
+        self.run(head, &mut batches, None)?;
         Ok(batches[0].values[&self.model.spec().logits.id].clone())
     }
 
     /// Records that so many tokens have passed one layer.
     pub fn count(&self, tokens: usize) {
         self.progress.advance(self.model.work(tokens) / self.model.spec().body.len() as u64);
-    }
-
-    /// An input is shown once, before the first of its readers.
-    fn show_input(
-        &self,
-        step: &Step,
-        batch: &Batch<M::Matrix>,
-        observer: &mut dyn Observer<M::Matrix>,
-    ) -> Result<()> {
-        let spec = self.model.spec();
-        if let Op::Linear { input, weight } = step.op
-            && let Some(number) = spec.weights[weight].input
-            && spec.inputs[number].readers[0] == weight
-        {
-            observer.input(number, batch.get(input))?;
-        }
-        Ok(())
     }
 
     fn compute(

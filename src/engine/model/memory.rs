@@ -1,16 +1,20 @@
 //! The memory that each way of running a model needs on its device, if every value there is an F32.
 
 use super::Model;
+use super::experts::EXPERT_ROWS;
 use super::sample::AT_ONCE;
-use crate::engine::spec::{Layer, Op, Step};
+use crate::engine::spec::{Expert, Layer, Op, Step};
 
 /// Tokens that pass a layer at once in calibration.
 pub const BATCH_TOKENS: usize = 2048;
-/// Weights of one matrix that are rounded at once.
-pub const SLAB_WEIGHTS: usize = 1 << 25;
+/// A matrix is rounded in slabs of about so many weights, whose rows are a multiple of `SLAB_ROWS`.
+pub const SLAB_WEIGHTS: usize = 1 << 23;
+pub const SLAB_ROWS: usize = 1024;
 /// The text that each matrix is probed with.
 pub const PROBE_SEQUENCES: usize = 4;
 pub const PROBE_LENGTH: usize = 64;
+/// Square matrices of an input's width that are held at once: two sums and two factors.
+const SQUARES: usize = 4;
 /// For buffers that do not grow with the model.
 const FIXED_BYTES: u64 = 256 << 20;
 
@@ -57,7 +61,8 @@ impl Model {
                     // All batches' inputs and outputs are copied into one matrix each.
                     widths.waiting = widths.waiting.max(held + 2 * output.width);
                     let inner = mixture.experts[0].layer.steps.iter().map(|step| step.output.width);
-                    widths.running = widths.running.max(4 * inner.sum::<usize>());
+                    widths.running =
+                        widths.running.max(EXPERT_ROWS / BATCH_TOKENS * inner.sum::<usize>());
                 }
                 widths.running = widths.running.max(held + output.width);
                 held =
@@ -93,25 +98,31 @@ impl Model {
         self.spec().inputs.iter().map(|input| input.width).max().unwrap_or(0)
     }
 
-    /// What it takes to round the readers of one input.
+    /// What it takes to round one slab.
     pub fn rounding_bytes(&self) -> u64 {
         let largest = self.spec().weights.iter().map(|weight| weight.elements()).max().unwrap_or(0);
-        bytes(2 * self.widest_input().pow(2) + 3 * SLAB_WEIGHTS.min(largest as usize))
+        let slab = SLAB_WEIGHTS.max(SLAB_ROWS * self.widest_input());
+        bytes(5 * slab.min(largest as usize))
     }
 
-    /// With one input being rounded meanwhile.
-    pub fn survey_bytes(&self, tokens: usize) -> u64 {
-        let spec = self.spec();
-        let mut hessians = vec![0; spec.layer_count + 1];
-        for input in &spec.inputs {
-            let reader = &spec.weights[input.readers[0]];
-            if reader.is_representative() {
-                hessians[reader.layer.unwrap_or(spec.layer_count)] += input.width.pow(2);
-            }
-        }
-        // A sum of products may need room for two more of its size.
-        let hessians = hessians.into_iter().max().unwrap_or(0) + 2 * self.widest_input().pow(2);
-        self.running_bytes(tokens, BATCH_TOKENS) + bytes(hessians) + self.rounding_bytes()
+    /// What it takes to calibrate an expert on `rows` tokens.
+    pub fn expert_bytes(&self, expert: &Expert, rows: usize) -> u64 {
+        let widths = || expert.layer.steps.iter().map(|step| step.output.width);
+        let running = 2 * rows.min(EXPERT_ROWS) * widths().sum::<usize>();
+        let sums = SQUARES * widths().max().unwrap_or(0).pow(2);
+        2 * self.own_bytes(&expert.layer)
+            + bytes(3 * rows * expert.input.width + running + sums)
+            + self.rounding_bytes()
+    }
+
+    /// The original model and the quantized one run side by side, and one slab is rounded.
+    pub fn calibration_bytes(&self, tokens: usize) -> u64 {
+        let layers = || self.spec().body[1..].iter();
+        let twice = layers().map(|layer| 2 * self.layer_bytes(layer)).max().unwrap_or(0);
+        self.running_bytes(2 * tokens, 2 * BATCH_TOKENS)
+            + twice.saturating_sub(self.largest_layer_bytes())
+            + bytes(SQUARES * self.widest_input().pow(2))
+            + self.rounding_bytes()
     }
 
     /// How many kinds of matrix a budget probes.

@@ -16,8 +16,8 @@ use std::sync::Arc;
 pub use batch::{Batch, Cache};
 pub use evaluate::{Evaluation, evaluate};
 pub use experts::Route;
-pub use forward::{Loaded, Observer, Runner};
-pub use memory::{BATCH_TOKENS, PROBE_LENGTH, PROBE_SEQUENCES, SLAB_WEIGHTS};
+pub use forward::{Loaded, Runner};
+pub use memory::{BATCH_TOKENS, PROBE_LENGTH, PROBE_SEQUENCES, SLAB_ROWS, SLAB_WEIGHTS};
 pub use text::{Sequences, Tokenizer};
 
 use super::base::error::Result;

@@ -38,7 +38,7 @@ impl<M: Math> Runner<'_, M> {
                         Some(loaded) => loaded,
                         None => &self.load(layer)?,
                     };
-                    self.run(layer, &mut batches, Some(&mut cache), &mut ())?;
+                    self.run(layer, &mut batches, Some(&mut cache))?;
                     self.count(sequences);
                 }
                 let chances: Vec<_> = (0..sequences).map(|_| random.chance()).collect();

@@ -125,7 +125,7 @@ impl PlannedModel {
             calibration
                 .filter(|plan| plan.text.is_none())
                 .map(|plan| model.sampling_bytes(plan.length)),
-            calibration.map(|plan| model.survey_bytes(plan.tokens)),
+            calibration.map(|plan| model.calibration_bytes(plan.tokens)),
             calibration.and(options.target_bytes).map(|_| model.probing_bytes()),
             self.evaluation
                 .as_ref()

@@ -1,21 +1,78 @@
 //! Which rows of the planned tensors multiply each of the model's inputs.
 
-use std::collections::HashSet;
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::PlannedModel;
+use crate::engine::base::error::Result;
+use crate::engine::io::{Floats, Source};
 use crate::engine::recipe::{Action, Order, PlannedTensor};
 use crate::engine::spec::WeightId;
-use crate::engine::tensor::Transform;
+use crate::engine::tensor::{FloatReader, Tensor, Transform};
 
-/// A whole tensor, or one expert of a stack.
+/// A whole tensor, or one expert of a stack. However it is stored, calibration sees it as a matrix
+/// of outputs by inputs.
 pub struct Reader {
     /// Its place in the plan.
     pub tensor: usize,
     /// Counted through all axes but the last.
     pub rows: Range<u64>,
     pub columns: Columns,
+    shape: Vec<u64>,
+    /// The weights that it holds, each with the steps that take it out.
+    weights: Vec<(WeightId, Vec<Transform>)>,
+}
+
+impl Reader {
+    /// Its weights, if it had these stored values.
+    pub fn weights_of(&self, values: Vec<f32>) -> Result<Vec<(WeightId, Tensor)>> {
+        let whole = Tensor::of_floats(self.shape.clone(), Floats(values));
+        self.weights.iter().map(|(id, steps)| Ok((*id, whole.transformed(steps)?))).collect()
+    }
+
+    /// For each of its weights, which of the reader's outputs each row makes.
+    pub fn outputs(&self) -> Result<Vec<(WeightId, Vec<u32>)>> {
+        let [.., height, cols] = self.shape[..] else { unreachable!("a reader is a matrix") };
+        let numbers = OutputNumbers {
+            elements: self.shape.iter().product(),
+            cols,
+            transposed_height: (self.columns == Columns::Transposed).then_some(height),
+        };
+        let whole = Tensor::of_floats(self.shape.clone(), numbers);
+        let of_weight = |(id, steps): &(WeightId, Vec<Transform>)| {
+            let first_column = Transform::Slice { axis: 1, range: 0..1, step: 1 };
+            let column = whole.transformed(steps)?.transformed(&[first_column])?;
+            let mut buffers = Default::default();
+            let numbers =
+                FloatReader::new(&column)?.read_f32(0..column.elements(), &mut buffers)?;
+            Ok((*id, numbers.iter().map(|number| number.to_bits()).collect()))
+        };
+        self.weights.iter().map(of_weight).collect()
+    }
+}
+
+/// In place of each of a reader's stored values, the number of the output that it adds to.
+struct OutputNumbers {
+    elements: u64,
+    cols: u64,
+    transposed_height: Option<u64>,
+}
+
+impl Source for OutputNumbers {
+    fn size(&self) -> u64 {
+        4 * self.elements
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        for (at, slot) in (offset / 4..).zip(buffer.as_chunks_mut().0) {
+            let (row, col) = (at / self.cols, at % self.cols);
+            let output =
+                self.transposed_height.map_or(row, |height| row / height * self.cols + col);
+            *slot = (output as u32).to_le_bytes();
+        }
+        Ok(())
+    }
 }
 
 /// How a stored matrix's columns relate to the input's.
@@ -44,33 +101,61 @@ impl Columns {
         Self::Same
     }
 
-    pub fn of_input(&self, column: u32) -> u32 {
+    /// A figure for each stored column, from one for each of the input's. Empty if transposed.
+    pub fn stored(&self, figures: &[f32]) -> Vec<f32> {
         match self {
-            Self::Permuted(stored) => stored[column as usize],
-            Self::Same | Self::Transposed => column,
+            Self::Transposed => Vec::new(),
+            _ => self.as_stored(figures.to_vec(), figures.len()),
         }
     }
 
-    /// A figure for each stored column, from one for each of the input's. Empty if transposed.
-    pub fn stored(&self, figures: &[f32]) -> Vec<f32> {
-        if *self == Self::Transposed {
-            return Vec::new();
+    /// Rearranges a stored matrix to have a row for each output, and a column for each of `inputs`.
+    pub fn by_output<T: Copy>(&self, stored: Vec<T>, inputs: usize) -> Vec<T> {
+        match self {
+            Self::Same => stored,
+            Self::Permuted(order) => {
+                let rows = stored.chunks(inputs);
+                rows.flat_map(|row| order.iter().map(|&col| row[col as usize])).collect()
+            }
+            Self::Transposed => transposed(&stored, stored.len() / inputs),
         }
-        let mut stored = figures.to_vec();
-        (0..)
-            .zip(figures)
-            .for_each(|(column, &figure)| stored[self.of_input(column) as usize] = figure);
-        stored
     }
+
+    /// Undoes [`Self::by_output`].
+    pub fn as_stored<T: Copy>(&self, matrix: Vec<T>, inputs: usize) -> Vec<T> {
+        match self {
+            Self::Same => matrix,
+            Self::Permuted(order) => {
+                let mut stored = matrix.clone();
+                for (stored, row) in stored.chunks_mut(inputs).zip(matrix.chunks(inputs)) {
+                    order.iter().zip(row).for_each(|(&col, &value)| stored[col as usize] = value);
+                }
+                stored
+            }
+            Self::Transposed => transposed(&matrix, inputs),
+        }
+    }
+}
+
+fn transposed<T: Copy>(matrix: &[T], cols: usize) -> Vec<T> {
+    (0..cols).flat_map(|col| matrix[col..].iter().step_by(cols).copied()).collect()
 }
 
 impl PlannedModel {
     /// For each of the spec's inputs, its readers whose scales the plan would search.
     pub fn readers(&self, tensors: &[PlannedTensor]) -> Vec<Vec<Reader>> {
-        let mut seen = HashSet::new();
-        let mut of_input = |weights: &[WeightId]| {
-            let readers = weights.iter().filter_map(|&weight| self.reader(weight, tensors));
-            readers.filter(|reader| seen.insert((reader.tensor, reader.rows.start))).collect()
+        let of_input = |weights: &[WeightId]| {
+            let mut readers = Vec::<Reader>::new();
+            for reader in weights.iter().filter_map(|&weight| self.reader(weight, tensors)) {
+                let is_same = |known: &&mut Reader| {
+                    known.tensor == reader.tensor && known.rows == reader.rows
+                };
+                match readers.iter_mut().find(is_same) {
+                    Some(known) => known.weights.extend(reader.weights),
+                    None => readers.push(reader),
+                }
+            }
+            readers
         };
         self.original.spec().inputs.iter().map(|input| of_input(&input.readers)).collect()
     }
@@ -90,14 +175,18 @@ impl PlannedModel {
             }
             _ => return None,
         }
-        let rows = match stored.place.steps.first() {
-            Some(Transform::Index(slot)) => slot * height..(slot + 1) * height,
-            _ => 0..tensor.elements() / cols,
+        let (rows, shape, steps) = match &stored.place.steps[..] {
+            [Transform::Index(slot), steps @ ..] => {
+                (slot * height..(slot + 1) * height, &tensor.shape[1..], steps)
+            }
+            steps => (0..tensor.elements() / cols, &tensor.shape[..], steps),
         };
         Some(Reader {
             tensor: stored.index,
             rows,
             columns: Columns::of(&stored.place.steps, &tensor.shape),
+            shape: shape.to_vec(),
+            weights: vec![(weight, steps.to_vec())],
         })
     }
 }

@@ -98,6 +98,12 @@ impl Tensor {
         Self::new(name, shape, dtype, Storage::Plain(view), stored_bytes)
     }
 
+    /// A nameless tensor of the F32 values that fill `source`.
+    pub fn of_floats(shape: Vec<u64>, source: impl Source + 'static) -> Self {
+        let source: Arc<dyn Source> = Arc::new(source);
+        Self::plain(String::new(), shape, Dtype::F32, &source, 0)
+    }
+
     pub fn new(
         name: String,
         shape: Vec<u64>,

@@ -61,7 +61,7 @@ fn check_logits(math: &impl Math, folder: &Path) {
         let tokens = text.by_position()[..(first_position + 1) * sequences].to_vec();
         let mut batches = [Batch::new(tokens, Window { sequences, first_position })];
         for layer in &layers {
-            runner.run(layer, &mut batches, Some(&mut cache), &mut ()).unwrap();
+            runner.run(layer, &mut batches, Some(&mut cache)).unwrap();
         }
         logits(&batches[0])
     };

@@ -22,6 +22,7 @@ use crate::engine::tensor::FloatReader;
 const TASK: usize = 1 << 16;
 
 /// It works on the threads of the current rayon pool.
+#[derive(Clone, Copy)]
 pub struct CpuMath;
 
 impl From<candle_core::Error> for Error {

@@ -1,0 +1,93 @@
+//! What an error in each column of a matrix costs in the original model, which a budget needs
+//! before any type is chosen.
+
+use super::hessian::Hessian;
+use super::stops::{self, Stop};
+use crate::engine::base::error::Result;
+use crate::engine::math::Math;
+use crate::engine::model::{BATCH_TOKENS, Batch, Runner, Sequences};
+use crate::engine::spec::{Layer, Value};
+
+/// For each input of a representative weight, in order.
+pub fn survey<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<Vec<Vec<f32>>> {
+    let spec = runner.model.spec();
+    let mut batches = Batch::of_text(text, BATCH_TOKENS);
+    let mut found = Vec::new();
+    for layer in &spec.body {
+        survey_layer(runner, layer, &mut batches, &mut found)?;
+        runner.count(text.tokens.len());
+    }
+    let mut sum = Sum::new(runner.math, spec.last_input(), spec.head_input, 0)?;
+    batches.iter().try_for_each(|batch| sum.add(runner.math, batch))?;
+    found.push(sum.importance(runner)?);
+    found.sort_by_key(|(input, _)| *input);
+    Ok(found.into_iter().map(|(_, importance)| importance).collect())
+}
+
+/// The Hessian of one input, while the batches pass.
+struct Sum<T> {
+    input: usize,
+    value: Value,
+    step: usize,
+    matrix: T,
+}
+
+impl<T> Sum<T> {
+    fn new(math: &impl Math<Matrix = T>, input: usize, value: Value, step: usize) -> Result<Self> {
+        Ok(Self { input, value, step, matrix: math.zeros(value.width, value.width)? })
+    }
+
+    fn add(&mut self, math: &impl Math<Matrix = T>, batch: &Batch<T>) -> Result<()> {
+        math.add_hessian(&mut self.matrix, batch.get(self.value))
+    }
+
+    fn importance(self, runner: &Runner<impl Math<Matrix = T>>) -> Result<(usize, Vec<f32>)> {
+        let hessian = Hessian::new(runner, self.input, self.matrix)?;
+        Ok((self.input, hessian.factor(false)?.importance))
+    }
+}
+
+fn survey_layer<M: Math>(
+    runner: &Runner<M>,
+    layer: &Layer,
+    batches: &mut [Batch<M::Matrix>],
+    found: &mut Vec<(usize, Vec<f32>)>,
+) -> Result<()> {
+    let (math, loaded) = (runner.math, runner.load(layer)?);
+    let mut sums = Vec::new();
+    let mut first = 0;
+    // `None` stands for the layer's end.
+    for stop in stops::of(runner.model.spec(), layer).into_iter().map(Some).chain([None]) {
+        let (end, mixture) = match stop {
+            Some(Stop::Input(input)) => {
+                sums.push(Sum::new(math, input.number, input.value, input.step)?);
+                continue;
+            }
+            Some(Stop::Experts { step, mixture }) => (step, Some(mixture)),
+            None => (layer.steps.len(), None),
+        };
+        for batch in batches.iter_mut() {
+            let mut next = first;
+            for sum in &mut sums {
+                runner.advance(&loaded, next..sum.step, batch)?;
+                sum.add(math, batch)?;
+                next = sum.step;
+            }
+            runner.advance(&loaded, next..end, batch)?;
+        }
+        for sum in sums.drain(..) {
+            found.push(sum.importance(runner)?);
+        }
+        let Some(mixture) = mixture else { break };
+        // The first expert stands for all, so it is shown every token.
+        let expert = &mixture.experts[0];
+        let copy =
+            |batch: &Batch<_>| Ok(Batch::of_expert(expert, math.copy(batch.get(mixture.input))?));
+        let mut shown = batches.iter().map(copy).collect::<Result<Vec<_>>>()?;
+        survey_layer(runner, &expert.layer, &mut shown, found)?;
+        drop(shown);
+        first = end + 1;
+        runner.run_steps(&loaded, end..first, batches, None)?;
+    }
+    Ok(())
+}

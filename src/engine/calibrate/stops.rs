@@ -1,0 +1,83 @@
+//! Where in a layer calibration stops, and what each matrix there is to reproduce.
+
+use crate::engine::math::{Binary, Unary};
+use crate::engine::spec::{Experts, Layer, ModelSpec, Op, Step, Value};
+
+pub enum Stop<'a> {
+    Input(Input),
+    Experts { step: usize, mixture: &'a Experts },
+}
+
+/// One of the spec's inputs.
+pub struct Input {
+    pub number: usize,
+    pub value: Value,
+    /// The first step that reads it.
+    pub step: usize,
+    /// Present if a single matrix reads it.
+    pub output: Option<Output>,
+}
+
+/// A matrix's product, followed through the sums that it goes into.
+pub struct Output {
+    pub value: Value,
+    /// The step after the one that makes it.
+    pub end: usize,
+    /// What the product has been multiplied by on the way.
+    pub factor: f32,
+    /// Whether it is the residual stream, or goes into a norm of its whole row.
+    pub is_normalized: bool,
+}
+
+pub fn of<'a>(spec: &ModelSpec, layer: &'a Layer) -> Vec<Stop<'a>> {
+    let stop = |(step, Step { op, .. }): (usize, &'a Step)| match *op {
+        Op::Experts(ref mixture) => Some(Stop::Experts { step, mixture }),
+        Op::Linear { input: value, weight } => {
+            let number = spec.weights[weight].input?;
+            let readers = &spec.inputs[number].readers;
+            let output = (readers.len() == 1).then(|| follow(spec, &layer.steps, step));
+            (readers[0] == weight).then_some(Stop::Input(Input { number, value, step, output }))
+        }
+        _ => None,
+    };
+    layer.steps.iter().enumerate().filter_map(stop).collect()
+}
+
+/// Goes on while a single step reads the value, and only scales it or adds to it. It never passes a
+/// matrix that is still to be calibrated.
+fn follow(spec: &ModelSpec, steps: &[Step], first: usize) -> Output {
+    let value = steps[first].output;
+    let mut output = Output { value, end: first + 1, factor: 1.0, is_normalized: false };
+    let is_bias = |term: Value| {
+        steps.iter().any(|step| step.output.id == term.id && matches!(step.op, Op::Load(_)))
+    };
+    for (number, step) in steps.iter().enumerate().skip(first + 1) {
+        let is_followed = |value: &Value| value.id == output.value.id;
+        match step.op {
+            Op::Experts(_) => break,
+            Op::Linear { weight, .. } if spec.weights[weight].input.is_some() => break,
+            _ if !step.op.inputs().iter().any(is_followed) => continue,
+            _ if !step.last_uses.iter().any(is_followed) => break,
+            Op::Elementwise { function: Unary::Scale(factor), other: None, .. }
+                if factor != 0.0 =>
+            {
+                output.factor *= factor;
+            }
+            Op::Elementwise {
+                input,
+                function: Unary::Identity,
+                other: Some((Binary::Add, term)),
+            } if input.width == term.width => {
+                output.is_normalized |= !is_bias(term);
+            }
+            Op::RmsNorm { input, run, .. } => {
+                output.is_normalized |= run == input.width;
+                break;
+            }
+            _ => break,
+        }
+        output.value = step.output;
+        output.end = number + 1;
+    }
+    output
+}
