@@ -10,6 +10,7 @@ mod options;
 mod output;
 mod quantize;
 mod remote;
+mod resume;
 mod terminal;
 
 use std::io::IsTerminal;

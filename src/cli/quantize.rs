@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use clap::Args;
 use serde::Serialize;
 use serde_json::json;
@@ -13,9 +13,10 @@ use super::input::{self, Input};
 use super::options::JobOptions;
 use super::output::Output;
 use super::remote::Remote;
+use super::resume::LayerFolder;
 use super::terminal::{self, Interrupt};
 use crate::engine::base::Progress;
-use crate::engine::io::WrittenFile;
+use crate::engine::io::{LayerStore, WrittenFile};
 use crate::engine::job::{Device, Work};
 use crate::engine::options::Options;
 use crate::engine::plan::Plan;
@@ -43,6 +44,11 @@ pub struct Arguments {
     /// An importance matrix from llama.cpp, for GGUF's schemes.
     #[arg(long, value_name = "FILE")]
     imatrix: Option<PathBuf>,
+
+    /// Keep a calibration's finished layers in this folder. If it is stopped, the same command goes
+    /// on from there. A server does this by itself.
+    #[arg(long, value_name = "FOLDER", conflicts_with = "server")]
+    resume: Option<PathBuf>,
 
     /// Print the files and the whole report as JSON.
     #[arg(long)]
@@ -101,13 +107,19 @@ struct Finished {
     files: Vec<FileInfo>,
     #[serde(flatten)]
     report: Report,
+    #[serde(skip)]
+    layers: Option<LayerFolder>,
 }
 
 pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     let (interrupt, JobOptions(options)) = (Interrupt::catch()?, &arguments.options);
     let name = arguments.name.clone().unwrap_or_else(|| input::label(&arguments.model));
+    ensure!(
+        arguments.resume.is_none() || options.is_calibrated(),
+        "--resume applies to a job that is calibrated"
+    );
     let output = Output::prepare(&arguments.output)?;
-    let finished = match &arguments.server {
+    let mut finished = match &arguments.server {
         Some(url) => {
             on_server(
                 &Remote::new(url, arguments.api_key.as_deref())?,
@@ -129,6 +141,7 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
             format!("the result is saved, but `{}` cannot be written", path.display())
         })?;
     }
+    finished.layers.take().map(LayerFolder::remove).transpose()?;
     if arguments.json {
         terminal::print_json(&finished)?;
     } else {
@@ -181,15 +194,22 @@ async fn in_process(
         .iter()
         .for_each(|reason| terminal::note(&format!("Using the CPU, since {reason}")));
     let (draft, scratch) = (output.draft(), output.scratch().to_owned());
+    let bar = terminal::bar("Quantizing", input.bytes());
+    let (resume, options) = (arguments.resume.clone(), options.clone());
     let compute = move |progress: &Progress| {
         let device: &mut Device =
             devices.best_for(DeviceClass::Auto).context("there is no device")?;
+        let open = |parent: PathBuf| {
+            LayerFolder::open(&parent, &input, &options, &device.kind(), progress)
+        };
+        let layers = resume.map(open).transpose()?;
         let outcome = device.run(Work {
             plan: &plan,
             destination: &draft,
             scratch: &scratch,
             progress,
             notes: None,
+            layers: layers.as_ref().map(|folder| folder as &dyn LayerStore),
         })?;
         let files = outcome.files.into_iter().map(|WrittenFile { path, bytes, sha256 }| FileInfo {
             path,
@@ -201,9 +221,10 @@ async fn in_process(
             device: Some(device.id.clone()),
             files: files.collect(),
             report: outcome.report,
+            layers,
         })
     };
-    interrupt.blocking(terminal::bar("Quantizing", input.bytes()), compute).await
+    interrupt.blocking(bar, compute).await
 }
 
 async fn on_server(
@@ -240,5 +261,11 @@ async fn on_server(
         remote.get(&["jobs", &job.id, "report"], &[]).await
     };
     let report = interrupt.during(fetch).await?;
-    Ok(Finished { job_id: Some(job.id), device: job.device, files: job.files, report })
+    Ok(Finished {
+        job_id: Some(job.id),
+        device: job.device,
+        files: job.files,
+        report,
+        layers: None,
+    })
 }

@@ -3,13 +3,16 @@
 //! They are made in the model's order and not the files', so they wait in a spool.
 
 use std::collections::{BTreeMap, HashMap};
+use std::io::{self, BufRead, Write};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
+use super::resume::{read_item, write_item};
 use crate::engine::base::error::Result;
 use crate::engine::base::{Progress, lock};
 use crate::engine::encode::{Chunk, Coder};
@@ -36,6 +39,21 @@ pub struct Calibrated<'a> {
     spools: [Mutex<Spool>; SPOOLS],
     held: Mutex<HashMap<usize, Held>>,
     arrival: Condvar,
+    /// What has happened since the layers were last saved.
+    unsaved: Mutex<Vec<Event>>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Event {
+    /// In a saved file, the bytes of the chunk's parts follow it.
+    Held {
+        tensor: usize,
+        first_row: u64,
+        chunk: SpooledChunk,
+    },
+    ReaderFinished {
+        tensor: usize,
+    },
 }
 
 #[derive(Default)]
@@ -45,6 +63,7 @@ struct Held {
     readers_left: usize,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 struct SpooledChunk {
     parts: Vec<(Part, Range<u64>)>,
     measured: Measured,
@@ -80,6 +99,7 @@ impl<'a> Calibrated<'a> {
             spools: std::array::from_fn(|_| Spool::new(scratch).into()),
             held: held.into(),
             arrival: Condvar::new(),
+            unsaved: Mutex::default(),
         }
     }
 
@@ -117,6 +137,7 @@ impl<'a> Calibrated<'a> {
         let append = |(part, bytes): (Part, Vec<u8>)| Ok((part, self.spool(index).append(&bytes)?));
         let parts = parts.into_iter().map(append).collect::<Result<_>>()?;
         let chunk = SpooledChunk { parts, measured, elements };
+        lock(&self.unsaved).push(Event::Held { tensor: index, first_row, chunk: chunk.clone() });
         lock(&self.held).entry(index).or_default().chunks.insert(first_row, chunk);
         Ok(())
     }
@@ -126,8 +147,60 @@ impl<'a> Calibrated<'a> {
         if reader.rows.end == coder.tiles.rows {
             self.hold(reader.tensor, reader.rows.end, coder.last_chunk())?;
         }
-        lock(&self.held).entry(reader.tensor).or_default().readers_left -= 1;
+        self.count_finished(reader.tensor);
+        Ok(())
+    }
+
+    fn count_finished(&self, tensor: usize) {
+        lock(&self.unsaved).push(Event::ReaderFinished { tensor });
+        lock(&self.held).entry(tensor).or_default().readers_left -= 1;
         self.arrival.notify_all();
+    }
+
+    pub(super) fn unsaved_bytes(&self) -> u64 {
+        let bytes = |event: &Event| match event {
+            Event::Held { chunk, .. } => chunk.parts.iter().map(|(_, at)| at.end - at.start).sum(),
+            Event::ReaderFinished { .. } => 0,
+        };
+        lock(&self.unsaved).iter().map(bytes).sum()
+    }
+
+    /// Writes all that has been finished since the last call.
+    pub(super) fn save(&self, file: &mut dyn Write) -> Result<()> {
+        for event in std::mem::take(&mut *lock(&self.unsaved)) {
+            self.progress.check()?;
+            write_item(file, &event)?;
+            if let Event::Held { tensor, chunk, .. } = event {
+                self.read(tensor, chunk)?
+                    .parts
+                    .iter()
+                    .try_for_each(|(_, bytes)| file.write_all(bytes))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes what [`Self::save`] wrote in an earlier attempt.
+    pub(super) fn restore(&self, file: &mut dyn BufRead) -> Result<()> {
+        while !file.fill_buf()?.is_empty() {
+            self.progress.check()?;
+            match read_item(file)? {
+                Event::ReaderFinished { tensor } => self.count_finished(tensor),
+                Event::Held {
+                    tensor,
+                    first_row,
+                    chunk: SpooledChunk { parts, measured, elements },
+                } => {
+                    let read = |(part, at): (Part, Range<u64>)| {
+                        let mut bytes = vec![0; (at.end - at.start) as usize];
+                        file.read_exact(&mut bytes).map(|()| (part, bytes))
+                    };
+                    let parts = parts.into_iter().map(read).collect::<io::Result<_>>()?;
+                    self.hold(tensor, first_row, Chunk { parts, measured, elements })?;
+                }
+            }
+        }
+        lock(&self.unsaved).clear();
         Ok(())
     }
 

@@ -7,6 +7,7 @@ mod gptq;
 mod helpers;
 mod hessian;
 mod importance;
+mod resume;
 mod sensitivity;
 mod sequential;
 mod stops;
@@ -19,10 +20,12 @@ pub use damage::damages;
 pub use finished::Calibrated;
 
 use self::gptq::Rounding;
+use self::resume::{Saved, Saver, State};
 use self::sequential::{Activations, Pass};
 use super::base::Progress;
 use super::base::error::Result;
 use super::encode::Pool;
+use super::io::LayerStore;
 use super::math::Math;
 use super::model::{BATCH_TOKENS, Batch, Runner, Sequences};
 use super::plan::{Calibrating, PlannedModel};
@@ -44,22 +47,42 @@ pub struct Notes {
     pub sensitivities: BTreeMap<String, f64>,
 }
 
+/// What a calibration starts from.
+pub struct Start<'a> {
+    notes: Notes,
+    saved: Option<Saved>,
+    saver: Saver<'a>,
+}
+
 /// A calibration that has its text.
 pub struct Calibration<'a, M: Math> {
     pub model: &'a PlannedModel,
     runner: Runner<'a, M>,
     pub text: Sequences,
     pub notes: Notes,
+    saved: Option<Saved>,
+    saver: Saver<'a>,
 }
 
-impl Notes {
-    /// What a calibration that starts with these notes adds to the progress.
-    pub fn work_left(&self, model: &PlannedModel, planned: &Calibrating, has_budget: bool) -> u64 {
+impl<'a> Start<'a> {
+    /// `notes` are an earlier job's. The `store` may have an earlier attempt at this one.
+    pub fn new(notes: Option<&Notes>, store: Option<&'a dyn LayerStore>) -> Result<Self> {
+        let saved = store.map(Saved::open).transpose()?.flatten();
+        let notes = saved.as_ref().map(|saved| &saved.state.notes).or(notes);
+        Ok(Self { notes: notes.cloned().unwrap_or_default(), saved, saver: Saver::new(store) })
+    }
+
+    pub fn samples(&self, planned: &Calibrating) -> bool {
+        planned.text.is_none() && self.notes.sampled.is_none()
+    }
+
+    /// What the calibration adds to the progress.
+    pub fn work(&self, model: &PlannedModel, planned: &Calibrating, has_budget: bool) -> u64 {
         let pass = model.original.work(planned.tokens);
         let stages = [
-            (planned.text.is_none() && self.sampled.is_none(), pass),
-            (has_budget && self.importance.is_empty(), pass),
-            (has_budget && self.sensitivities.is_empty(), sensitivity::work(&model.original)),
+            (self.samples(planned), pass),
+            (has_budget && self.notes.importance.is_empty(), pass),
+            (has_budget && self.notes.sensitivities.is_empty(), sensitivity::work(&model.original)),
             (true, QUANTIZING_RUNS as u64 * pass),
         ];
         stages.iter().filter(|(is_due, _)| *is_due).map(|(_, work)| work).sum()
@@ -72,7 +95,7 @@ impl<'a, M: Math> Calibration<'a, M> {
         math: &'a M,
         model: &'a PlannedModel,
         planned: &Calibrating,
-        mut notes: Notes,
+        Start { mut notes, saved, saver }: Start<'a>,
         progress: &'a Progress,
     ) -> Result<Self> {
         let runner = Runner::new(math, &model.original, planned.length, progress)?;
@@ -80,7 +103,13 @@ impl<'a, M: Math> Calibration<'a, M> {
             Some(text) => text.clone(),
             None => notes.sampled.insert(runner.sample(planned.tokens, planned.length)?).clone(),
         };
-        Ok(Self { model, runner, text, notes })
+        Ok(Self { model, runner, text, notes, saved, saver })
+    }
+
+    /// How many of the numbered layers an earlier attempt finished.
+    pub fn resumed_layers(&self) -> Option<u64> {
+        let finished = self.saved.as_ref()?.state.next - 1;
+        Some(finished.min(self.model.original.spec().layer_count) as u64)
     }
 
     /// Completes the notes with what choosing types needs.
@@ -102,7 +131,7 @@ impl<'a, M: Math> Calibration<'a, M> {
         pool: &Pool,
         calibrated: &Calibrated,
     ) -> Result<(Notes, Routed)> {
-        let Self { model, runner, text, notes } = self;
+        let Self { model, runner, text, notes, saved, mut saver } = self;
         let spare = runner.math.free_bytes()?.saturating_sub(model.memory_bytes);
         let fitting = 1 + (spare / 4 / model.original.rounding_bytes()) as usize;
         let pass = Pass {
@@ -119,16 +148,22 @@ impl<'a, M: Math> Calibration<'a, M> {
             tokens,
             token_weights: Vec::new(),
         };
-        let mut routed = Routed::new();
-        for (number, layer) in model.original.spec().body.iter().enumerate() {
+        let mut state = match saved {
+            Some(saved) => saved.restore(&runner, &mut activations, calibrated)?,
+            None => State::new(notes),
+        };
+        runner.count(QUANTIZING_RUNS * tokens * state.next);
+        while let Some(layer) = model.original.spec().body.get(state.next) {
             let counts = pass.layer(layer, &mut activations)?;
             if !counts.is_empty() {
                 // The body begins with the embedding.
-                routed.insert(number - 1, counts);
+                state.routed.insert(state.next - 1, counts);
             }
+            state.next += 1;
             runner.count(QUANTIZING_RUNS * tokens);
+            saver.save_if_due(runner.math, &mut state, &activations, calibrated)?;
         }
         pass.head(activations)?;
-        Ok((notes, routed))
+        Ok((state.notes, state.routed))
     }
 }

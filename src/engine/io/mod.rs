@@ -2,6 +2,7 @@
 
 pub mod archive;
 mod hash;
+mod layers;
 mod pieces;
 mod source;
 mod span;
@@ -9,6 +10,7 @@ mod spool;
 mod view;
 
 pub use hash::FileHash;
+pub use layers::{Fill, LayerStore};
 pub use pieces::{Content, Destination, FileSink, Part, Piece, PieceWriter, WrittenFile};
 pub use source::{Floats, Source, SourceExt, SourceFailure, SourceReader, open_file};
 pub use span::{Span, Tiling};

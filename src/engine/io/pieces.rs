@@ -6,6 +6,8 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::{FileHash, Source, SourceExt, Spool};
 
 const COPY_BYTES: u64 = 1 << 20;
@@ -33,7 +35,7 @@ pub struct WrittenFile {
 }
 
 /// The stored arrays that make up one tensor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Part {
     /// Codes, or the plain values of a tensor that is not quantized.
     Data,

@@ -16,7 +16,7 @@ pub use device::Device;
 
 use super::base::Progress;
 pub use super::calibrate::Notes;
-use super::io::{Destination, WrittenFile};
+use super::io::{Destination, LayerStore, WrittenFile};
 use super::plan::Plan;
 use super::report::Report;
 
@@ -36,4 +36,6 @@ pub struct Work<'a> {
     pub scratch: &'a Path,
     pub progress: &'a Progress,
     pub notes: Option<&'a Notes>,
+    /// Lets a calibration be resumed.
+    pub layers: Option<&'a dyn LayerStore>,
 }

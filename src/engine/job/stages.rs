@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::{Device, Outcome, Work, files};
 use crate::engine::base::error::{Fault, Result};
-use crate::engine::calibrate::{Calibration, damages};
+use crate::engine::calibrate::{Calibration, Start, damages};
 use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile};
 use crate::engine::io::WrittenFile;
 use crate::engine::math::Math;
@@ -56,6 +56,7 @@ pub fn run<M: Math>(device: &mut Device, maths: &[M], work: Work) -> Result<Outc
             text: planned.source.name().to_owned(),
             tokens: calibration.text.tokens.len() as u64,
             reused_notes: work.notes.is_some(),
+            resumed_layers: calibration.resumed_layers(),
             experts: Vec::new(),
         }
     });
@@ -85,10 +86,10 @@ fn begin_calibration<'a, M: Math>(
     let Some((model, planned)) = work.plan.model.as_deref().zip(work.plan.calibrating()) else {
         return Ok(None);
     };
-    let notes = work.notes.cloned().unwrap_or_default();
-    work.progress.expect(notes.work_left(model, planned, work.plan.budget.is_some()));
-    let samples = planned.text.is_none() && notes.sampled.is_none();
-    let begin = || Calibration::begin(math, model, planned, notes, work.progress);
+    let start = Start::new(work.notes, work.layers)?;
+    work.progress.expect(start.work(model, planned, work.plan.budget.is_some()));
+    let samples = start.samples(planned);
+    let begin = || Calibration::begin(math, model, planned, start, work.progress);
     if samples { stages.time("sample", begin) } else { begin() }.map(Some)
 }
 

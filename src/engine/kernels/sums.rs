@@ -1,7 +1,9 @@
 //! Running totals, from which the report derives every figure.
 
+use serde::{Deserialize, Serialize};
+
 /// Totals over pairs of an original weight and the value that stands in for it.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ErrorSums {
     pub count: u64,
     pub abs_error: f64,
@@ -67,7 +69,7 @@ impl ErrorSums {
 }
 
 /// Totals over the magnitudes of the steps of a tensor's blocks.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct ScaleSums {
     pub count: u64,
     pub sum: f64,
@@ -116,7 +118,7 @@ impl ScaleSums {
 }
 
 /// What was measured for one tensor.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Measured {
     pub errors: ErrorSums,
     pub scales: ScaleSums,

@@ -55,6 +55,8 @@ pub trait Math: Sync {
         Ok(())
     }
 
+    fn elements(&self, matrix: &Self::Matrix) -> usize;
+
     fn zeros(&self, rows: usize, cols: usize) -> Result<Self::Matrix>;
 
     fn upload(&self, values: Vec<f32>, cols: usize) -> Result<Self::Matrix>;

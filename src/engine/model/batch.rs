@@ -41,7 +41,7 @@ impl<T> Batch<T> {
     /// The rows that an expert takes. It looks at neither tokens nor positions.
     pub fn of_expert(expert: &Expert, rows: T) -> Self {
         let mut batch = Self::new(Vec::new(), Window { sequences: 1, first_position: 0 });
-        batch.values.insert(expert.input.id, Arc::new(rows));
+        batch.set(expert.input, rows);
         batch
     }
 
@@ -64,6 +64,19 @@ impl<T> Batch<T> {
 
     pub fn get(&self, value: Value) -> &T {
         &self.values[&value.id]
+    }
+
+    pub fn set(&mut self, value: Value, matrix: T) {
+        self.values.insert(value.id, Arc::new(matrix));
+    }
+
+    /// Of the values that it holds.
+    pub fn ids(&self) -> impl Iterator<Item = usize> {
+        self.values.keys().copied()
+    }
+
+    pub fn by_id(&self, id: usize) -> &T {
+        &self.values[&id]
     }
 
     /// Keeps what a step made, and forgets what no later one reads.

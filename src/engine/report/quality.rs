@@ -37,6 +37,9 @@ pub struct CalibrationUsed {
     pub tokens: u64,
     /// Whether an earlier job on the checkpoint spared it some work. The result is the same.
     pub reused_notes: bool,
+    /// Present if an attempt that was stopped had finished so many layers. The result is the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumed_layers: Option<u64>,
     /// Present for a model with experts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub experts: Vec<ExpertTokens>,

@@ -64,8 +64,14 @@ pub async fn run(
     let destination = BlobDestination::new(staging.clone(), node.blobs.clone());
     let compute = move || {
         let (scratch, notes) = (&node.blobs.scratch(), notes.as_ref());
-        let work =
-            Work { plan: &plan, destination: &destination, scratch, progress: &progress, notes };
+        let work = Work {
+            plan: &plan,
+            destination: &destination,
+            scratch,
+            progress: &progress,
+            notes,
+            layers: None,
+        };
         let Outcome { files, report, notes } =
             on_device(&devices, wanted, |device| run_on(device, work, &node))?;
         node.metrics.count_stages(&report.stages);

@@ -86,6 +86,10 @@ impl Math for CpuMath {
         Ok(())
     }
 
+    fn elements(&self, matrix: &Tensor) -> usize {
+        matrix.elem_count()
+    }
+
     fn zeros(&self, rows: usize, cols: usize) -> Result<Tensor> {
         Ok(Tensor::zeros((rows, cols), DType::F32, &Device::Cpu)?)
     }

@@ -89,6 +89,10 @@ impl Math for CudaMath {
         Ok(self.algebra.stream.synchronize()?)
     }
 
+    fn elements(&self, matrix: &CudaMatrix) -> usize {
+        matrix.len()
+    }
+
     fn zeros(&self, rows: usize, cols: usize) -> Result<CudaMatrix> {
         let mut matrix = self.blank(rows, cols)?;
         self.algebra.stream.memset_zeros(matrix.buffer_mut().bytes_mut())?;

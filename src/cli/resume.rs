@@ -1,0 +1,78 @@
+//! The folder in which `--resume` keeps a calibration's finished layers.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Context;
+use tempfile::NamedTempFile;
+
+use super::input::Input;
+use super::terminal;
+use crate::engine::base::Progress;
+use crate::engine::base::error::{Error, Result};
+use crate::engine::io::{FileHash, Fill, LayerStore, Source, SourceExt, open_file};
+use crate::engine::options::Options;
+use crate::server::service::cache_key;
+use crate::server::store::StoredFile;
+
+const HASHED_BYTES: u64 = 16 << 20;
+
+/// Its name is a digest of all that the result depends on, so no other job takes it for its own.
+pub struct LayerFolder(PathBuf);
+
+impl LayerFolder {
+    /// `device` is its kind.
+    pub fn open(
+        parent: &Path,
+        input: &Input,
+        options: &Options,
+        device: &str,
+        progress: &Progress,
+    ) -> anyhow::Result<Self> {
+        let mut files = Vec::new();
+        for file in &input.files {
+            let mut hash = FileHash::default();
+            for offset in (0..file.source.size()).step_by(HASHED_BYTES as usize) {
+                progress.check()?;
+                hash.update(&file.source.read_up_to(offset, HASHED_BYTES)?);
+            }
+            let sha256 = Some(hash.into_hex());
+            files.push(StoredFile { path: file.path.clone(), sha256, parts: Vec::new() });
+        }
+        let folder =
+            parent.join(format!("quantd-{}", cache_key(&files, &[], options, Some(device))));
+        let made = std::fs::create_dir_all(&folder);
+        made.with_context(|| format!("cannot write to `{}`", parent.display()))?;
+        Ok(Self(folder))
+    }
+
+    pub fn remove(self) -> anyhow::Result<()> {
+        let failed =
+            || format!("the result is saved, but `{}` cannot be removed", self.0.display());
+        std::fs::remove_dir_all(&self.0).with_context(failed)
+    }
+}
+
+impl LayerStore for LayerFolder {
+    fn open(&self, name: &str) -> Result<Option<Arc<dyn Source>>> {
+        match open_file(&self.0.join(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            opened => Ok(Some(opened?)),
+        }
+    }
+
+    fn put(&self, name: &str, _: u64, fill: Fill) -> Result<()> {
+        let mut file = NamedTempFile::new_in(&self.0)?;
+        let written = fill(&mut file).and_then(|()| {
+            file.as_file().sync_all()?;
+            Ok(file.persist(self.0.join(name)).map(drop).map_err(io::Error::from)?)
+        });
+        if let Err(Error::Io(error)) = &written {
+            terminal::note(&format!(
+                "Cannot save the finished layers, so going on without: {error}"
+            ));
+        }
+        written
+    }
+}

@@ -1,0 +1,51 @@
+//! Where a long job keeps its finished layers, so that a later attempt can go on from there.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::sync::Arc;
+
+use flate2::{CrcReader, CrcWriter};
+
+use super::{Source, SourceExt, SourceReader};
+use crate::engine::base::error::Result;
+
+const BUFFER_BYTES: usize = 1 << 20;
+const CHECKSUM_BYTES: u64 = 4;
+
+/// Writes the contents of a file.
+pub type Fill<'a> = &'a mut dyn FnMut(&mut dyn Write) -> Result<()>;
+
+/// Files that outlive an attempt. They belong to one input, set of options and kind of device.
+pub trait LayerStore: Sync {
+    fn open(&self, name: &str) -> Result<Option<Arc<dyn Source>>>;
+
+    /// Stores a file of about `bytes`, whole or not at all, in place of any that has its name.
+    fn put(&self, name: &str, bytes: u64, fill: Fill) -> Result<()>;
+}
+
+/// Each file ends with the CRC-32 of the rest, since a damaged layer would make a wrong model.
+impl dyn LayerStore + '_ {
+    pub fn put_checked(&self, name: &str, bytes: u64, fill: Fill) -> Result<()> {
+        self.put(name, bytes, &mut |file| {
+            let mut file = CrcWriter::new(io::BufWriter::with_capacity(BUFFER_BYTES, file));
+            fill(&mut file)?;
+            let checksum = file.crc().sum();
+            file.write_all(&checksum.to_le_bytes())?;
+            Ok(file.flush()?)
+        })
+    }
+
+    /// `None` if the file is missing or damaged.
+    pub fn open_checked(&self, name: &str) -> Result<Option<Box<dyn BufRead>>> {
+        let Some(source) = self.open(name)? else { return Ok(None) };
+        let end = source.size().saturating_sub(CHECKSUM_BYTES);
+        let contents =
+            || BufReader::with_capacity(BUFFER_BYTES, SourceReader::of_range(&source, 0..end));
+        let mut summed = CrcReader::new(contents());
+        io::copy(&mut summed, &mut io::sink())?;
+        if source.read_up_to(end, CHECKSUM_BYTES)? != summed.crc().sum().to_le_bytes() {
+            tracing::warn!(file = name, "a saved layer is damaged, so the job starts afresh");
+            return Ok(None);
+        }
+        Ok(Some(Box::new(contents())))
+    }
+}
