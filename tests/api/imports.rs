@@ -18,7 +18,7 @@ const ORDERS: &[(&str, &str)] = &[
         "config error secrets relay listen html rendering store queue metrics sources \
          webhook_hosts node service webhooks upkeep worker api serve",
     ),
-    ("crate::server::worker", "devices gauge destination attempt job comparison task"),
+    ("crate::server::worker", "devices gauge destination layers attempt job comparison task"),
 ];
 
 /// A file, and every path that it imports or spells out, made absolute where it is the crate's.

@@ -13,12 +13,11 @@ use serde::{Deserialize, Serialize};
 use super::sequential::Activations;
 use super::{Calibrated, Notes, Routed};
 use crate::engine::base::error::{Error, Result};
-use crate::engine::io::LayerStore;
+use crate::engine::io::{LayerStore, STATE};
 use crate::engine::math::Math;
 use crate::engine::model::Runner;
 use crate::engine::spec::Value;
 
-const STATE: &str = "state";
 /// A save is due once the work that it would keep took as long as a store this slow would need.
 /// With a store ten times as fast, saving thus adds a tenth to a job's time.
 const SLOW_BYTES_PER_SECOND: f64 = 50e6;

@@ -8,6 +8,8 @@ use flate2::{CrcReader, CrcWriter};
 use super::{Source, SourceExt, SourceReader};
 use crate::engine::base::error::Result;
 
+/// The file that says how far the job has come. It is replaced last.
+pub const STATE: &str = "state";
 const BUFFER_BYTES: usize = 1 << 20;
 const CHECKSUM_BYTES: u64 = 4;
 

@@ -10,7 +10,7 @@ mod spool;
 mod view;
 
 pub use hash::FileHash;
-pub use layers::{Fill, LayerStore};
+pub use layers::{Fill, LayerStore, STATE};
 pub use pieces::{Content, Destination, FileSink, Part, Piece, PieceWriter, WrittenFile};
 pub use source::{Floats, Source, SourceExt, SourceFailure, SourceReader, open_file};
 pub use span::{Span, Tiling};

@@ -4,7 +4,7 @@ use sqlx::FromRow;
 
 use super::{
     Database, DeviceClass, Kind, NewCheckpoint, NewNotes, Priority, Records, Renewal, State,
-    TaskRow, calibration, checkpoints, now, tasks,
+    TaskRow, calibration, checkpoints, layers, now, tasks,
 };
 use crate::engine;
 use crate::engine::base::names::Named;
@@ -205,7 +205,7 @@ impl Records {
         calibration::delete_texts(&mut transaction, &task.id).await?;
         let freed = match task.kind {
             Kind::Comparison => checkpoints::release(&mut transaction, &task.id).await?,
-            Kind::Job => Vec::new(),
+            Kind::Job => layers::release(&mut transaction, &task.id, None).await?,
         };
         transaction.commit().await.map(|()| Some(freed))
     }

@@ -37,6 +37,7 @@ impl Database {
             return Ok(Some(pending));
         }
         let query = "SELECT blob FROM parts WHERE blob = $1 \
+                     UNION SELECT blob FROM saved_layers WHERE blob = $1 \
                      UNION SELECT report_blob FROM tasks WHERE report_blob = $1";
         let named = sqlx::query(query).bind(&blob).fetch_optional(&self.readers).await?;
         Ok(named.is_none().then_some(PendingBlob { blob, multipart_id: None }))
@@ -55,6 +56,7 @@ impl Database {
     /// Those that are recorded or being written. One statement, so that none is missed in between.
     pub(super) async fn known_blobs(&self) -> Result<HashSet<String>> {
         let query = "SELECT blob FROM parts UNION SELECT blob FROM pending_blobs \
+                     UNION SELECT blob FROM saved_layers \
                      UNION SELECT report_blob FROM tasks WHERE report_blob IS NOT NULL";
         Ok(sqlx::query_scalar(query).fetch_all(&self.readers).await?.into_iter().collect())
     }

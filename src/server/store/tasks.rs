@@ -7,7 +7,7 @@ use sqlx::AnyExecutor;
 use super::records::Transaction;
 use super::{
     Handling, Kind, NewCheckpoint, Page, Records, State, TaskRow, WebhookState, calibration,
-    checkpoints, now,
+    checkpoints, layers, now,
 };
 use crate::engine;
 use crate::engine::base::names::Named;
@@ -190,6 +190,7 @@ impl Records {
             return Err(Refusal::JobNotFinished.because(message));
         }
         let mut blobs = checkpoints::release(&mut transaction, id).await?;
+        blobs.extend(layers::release(&mut transaction, id, None).await?);
         sqlx::query("DELETE FROM tasks WHERE id = $1").bind(id).execute(transaction.sql()).await?;
         let sharer = sqlx::query("SELECT id FROM tasks WHERE report_blob = $1 LIMIT 1");
         if sharer.bind(&task.report_blob).fetch_optional(transaction.sql()).await?.is_none() {

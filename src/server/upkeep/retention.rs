@@ -1,4 +1,4 @@
-//! Deletes abandoned uploads, and whatever has outlived the operator's retention.
+//! Deletes abandoned uploads and layers, and whatever has outlived the operator's retention.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +12,10 @@ use crate::server::store::now;
 pub async fn expire(node: &Arc<Node>, config: RetentionConfig) -> Result<()> {
     let ago = |age: Duration| now() - age.as_millis() as i64;
     expire_uploads(node, "open", ago(config.abandon_after)).await?;
+    for (id, tenant) in node.database.ended_with_layers().await? {
+        let freed = Service::named(node, &tenant).await?.records.release_layers(&id).await?;
+        node.blobs.delete(freed).await;
+    }
     let Some(time) = config.retention.map(ago) else { return Ok(()) };
     for task in node.database.tasks_finished_before(time).await? {
         let service = Service::named(node, &task.tenant).await?;

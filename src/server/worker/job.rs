@@ -2,14 +2,18 @@
 
 use std::sync::{Arc, Mutex};
 
+use tokio::runtime::Handle;
+
 use super::ChosenDevice;
 use super::attempt::Attempt;
 use super::destination::BlobDestination;
+use super::layers::BlobLayers;
 use crate::engine::base::error::Error as EngineError;
 use crate::engine::base::lock;
 use crate::engine::io::WrittenFile;
 use crate::engine::job::{Device, Outcome, Work};
 use crate::engine::options::Options;
+use crate::engine::plan::Plan;
 use crate::engine::report::Report;
 use crate::server::error::Result;
 use crate::server::node::Node;
@@ -50,8 +54,7 @@ pub async fn run(
     let inputs = service.input_files(&files);
     let plan =
         service.plan_files(Origin::Store, inputs, ignored, options.clone()).await?.runnable()?;
-    service.records.tenant.check_room(plan.file_bytes())?;
-    service.check_disk(plan.file_bytes() + plan.scratch_bytes())?;
+    let layers = reserve_room(attempt, &plan, &key).await?;
     options.calibration = plan.calibrating().map(|planned| planned.source.clone());
     let digest = kind.map(|kind| notes_digest(&options, &kind));
     let notes = match &digest {
@@ -70,7 +73,7 @@ pub async fn run(
             scratch,
             progress: &progress,
             notes,
-            layers: None,
+            layers: Some(&layers),
         };
         let Outcome { files, report, notes } =
             on_device(&devices, wanted, |device| run_on(device, work, &node))?;
@@ -83,6 +86,31 @@ pub async fn run(
     // The stages' spans belong under the task's, which names the job.
     let span = tracing::Span::current();
     tokio::task::spawn_blocking(move || span.in_scope(compute)).await?.map(Some)
+}
+
+/// Refuses a job whose result would not fit. Returns the store for its finished layers.
+async fn reserve_room(
+    Attempt { service, task, .. }: &Attempt<'_>,
+    plan: &Plan,
+    key: &str,
+) -> Result<BlobLayers> {
+    let saved = match plan.calibrating() {
+        Some(_) => service.records.saved_layers(&task.id).await?,
+        None => Vec::new(),
+    };
+    // The result takes their place in the quota.
+    let saved_bytes = saved.iter().map(|file| file.bytes as u64).sum();
+    service.records.tenant.check_room(plan.file_bytes().saturating_sub(saved_bytes))?;
+    let reserved_bytes = plan.file_bytes() + plan.scratch_bytes();
+    service.check_disk(reserved_bytes)?;
+    Ok(BlobLayers {
+        service: service.clone(),
+        task: (*task).clone(),
+        digest: key.to_owned(),
+        saved,
+        reserved_bytes,
+        runtime: Handle::current(),
+    })
 }
 
 fn run_on(device: &mut Device, work: Work, node: &Node) -> Result<Outcome, EngineError> {

@@ -6,6 +6,7 @@ mod destination;
 mod devices;
 mod gauge;
 mod job;
+mod layers;
 mod task;
 
 use std::sync::{Arc, Mutex};

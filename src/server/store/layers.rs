@@ -1,0 +1,83 @@
+//! The finished layers of calibrations that are still to end.
+
+use sqlx::FromRow;
+
+use super::records::Transaction;
+use super::{Database, Records, TaskRow};
+use crate::engine::io::STATE;
+use crate::server::error::Result;
+
+/// One file of a job's [`crate::engine::io::LayerStore`].
+#[derive(FromRow)]
+pub struct SavedLayer {
+    pub name: String,
+    pub digest: String,
+    pub blob: String,
+    pub bytes: i64,
+}
+
+/// Removes a task's files, or only that of this name and those of another digest. Returns the blobs
+/// that are now free.
+pub(super) async fn release(
+    transaction: &mut Transaction<'_>,
+    task_id: &str,
+    replacement: Option<&SavedLayer>,
+) -> Result<Vec<String>> {
+    let query =
+        "DELETE FROM saved_layers WHERE task_id = $1 AND (name = $2 OR digest <> $3) RETURNING *";
+    let (name, digest) = replacement.map_or(("", ""), |file| (&file.name, &file.digest));
+    let query = sqlx::query_as(query).bind(task_id).bind(name).bind(digest);
+    let removed: Vec<SavedLayer> = query.fetch_all(transaction.sql()).await?;
+    transaction.growth -= removed.iter().map(|file| file.bytes).sum::<i64>();
+    Ok(removed.into_iter().map(|file| file.blob).collect())
+}
+
+impl Records {
+    pub async fn saved_layers(&self, task_id: &str) -> Result<Vec<SavedLayer>> {
+        let query = sqlx::query_as("SELECT * FROM saved_layers WHERE task_id = $1");
+        Ok(query.bind(task_id).fetch_all(&self.database.readers).await?)
+    }
+
+    /// Returns the blobs that this frees, or `None` if the attempt no longer holds the task. A job
+    /// with a new state has got past its crashes so far, so they no longer count.
+    pub async fn save_layer(
+        &self,
+        task: &TaskRow,
+        file: &SavedLayer,
+    ) -> Result<Option<Vec<String>>> {
+        let mut transaction = self.begin().await?;
+        let query = "UPDATE tasks SET crashes = crashes * $3 \
+                     WHERE id = $1 AND attempt = $2 AND state = 'running'";
+        let query = sqlx::query(query)
+            .bind(&task.id)
+            .bind(task.attempt)
+            .bind(i64::from(file.name != STATE));
+        if query.execute(transaction.sql()).await?.rows_affected() == 0 {
+            return Ok(None);
+        }
+        let freed = release(&mut transaction, &task.id, Some(file)).await?;
+        let query = "INSERT INTO saved_layers (task_id, name, digest, blob, bytes) VALUES ($1, $2, $3, $4, $5)";
+        let query = sqlx::query(query).bind(&task.id).bind(&file.name).bind(&file.digest);
+        query.bind(&file.blob).bind(file.bytes).execute(transaction.sql()).await?;
+        transaction.adopt([&file.blob]).await?;
+        transaction.growth += file.bytes;
+        transaction.commit().await.map(|()| Some(freed))
+    }
+
+    /// For a job that has ended. Returns the blobs that are now free.
+    pub async fn release_layers(&self, task_id: &str) -> Result<Vec<String>> {
+        let mut transaction = self.begin().await?;
+        let freed = release(&mut transaction, task_id, None).await?;
+        transaction.commit().await.map(|()| freed)
+    }
+}
+
+impl Database {
+    /// The id and the tenant of each job that has ended and still has layers. No attempt ended it:
+    /// it was cancelled, given a stored result, or failed for its crashes.
+    pub async fn ended_with_layers(&self) -> Result<Vec<(String, String)>> {
+        let query = "SELECT id, tenant FROM tasks WHERE id IN (SELECT task_id FROM saved_layers) \
+                     AND state NOT IN ('queued', 'running')";
+        Ok(sqlx::query_as(query).fetch_all(&self.readers).await?)
+    }
+}
