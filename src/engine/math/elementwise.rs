@@ -1,5 +1,7 @@
 //! The functions that are applied to each value by itself. `elementwise.cu` mirrors them.
 
+const ROOT_OF_2_OVER_PI: f32 = 0.797_884_6;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Unary {
     Identity,
@@ -29,7 +31,6 @@ impl Unary {
     /// Every function passes NaN on, so that a broken model is noticed.
     #[inline(always)]
     pub(super) fn apply(self, x: f32) -> f32 {
-        const ROOT_OF_2_OVER_PI: f32 = 0.797_884_6;
         match self {
             Self::Identity => x,
             Self::Silu => x / (1.0 + (-x).exp()),
@@ -50,6 +51,29 @@ impl Unary {
             Self::AtLeast(limit) if x < limit => limit,
             Self::AtMost(limit) if x > limit => limit,
             Self::AtLeast(_) | Self::AtMost(_) => x,
+        }
+    }
+
+    pub(super) fn derivative(self, x: f32) -> f32 {
+        let sigmoid = || Self::Sigmoid.apply(x);
+        match self {
+            Self::Identity | Self::Shift(_) => 1.0,
+            Self::Silu => sigmoid() * (1.0 + x * (1.0 - sigmoid())),
+            Self::Gelu => {
+                let tanh = (ROOT_OF_2_OVER_PI * (x + 0.044_715 * x * x * x)).tanh();
+                let inner = ROOT_OF_2_OVER_PI * (1.0 + 0.134_145 * x * x);
+                0.5 * (1.0 + tanh + x * (1.0 - tanh * tanh) * inner)
+            }
+            Self::ReluSquared => 2.0 * x.max(0.0),
+            Self::Sigmoid => sigmoid() * (1.0 - sigmoid()),
+            Self::Tanh => 1.0 - x.tanh().powi(2),
+            Self::Softplus => sigmoid(),
+            Self::Exp => x.exp(),
+            Self::SignedSqrt if x.abs() < 1e-6 => 0.0,
+            Self::SignedSqrt => 0.5 / x.abs().sqrt(),
+            Self::Scale(factor) => factor,
+            Self::AtLeast(limit) => f32::from(x >= limit),
+            Self::AtMost(limit) => f32::from(x <= limit),
         }
     }
 }

@@ -8,6 +8,7 @@
 mod cpu;
 mod cuda;
 mod elementwise;
+mod gradients;
 mod grid;
 
 use std::ops::Range;
@@ -17,6 +18,7 @@ use bytemuck::{Pod, Zeroable};
 pub use cpu::CpuMath;
 pub use cuda::CudaMath;
 pub use elementwise::{Binary, Unary};
+pub use gradients::Gradients;
 pub use grid::Grid;
 
 use super::base::Progress;

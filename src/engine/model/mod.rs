@@ -1,5 +1,6 @@
 //! Runs a language model, one layer at a time.
 
+mod backward;
 mod batch;
 mod evaluate;
 mod experts;
@@ -13,6 +14,7 @@ mod text;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+pub use backward::{Backward, Pending, approximated};
 pub use batch::{Batch, Cache};
 pub use evaluate::{Evaluation, evaluate};
 pub use experts::Route;

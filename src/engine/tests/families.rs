@@ -13,7 +13,7 @@ use crate::engine::io::open_file;
 use crate::engine::math::{CpuMath, Math, Window};
 use crate::engine::model::{Batch, Cache, Model, Runner, Sequences};
 
-fn open(folder: &Path) -> Model {
+pub fn open(folder: &Path) -> Model {
     let file = |path: &str| InputFile {
         path: path.into(),
         source: open_file(&folder.join(path)).unwrap(),

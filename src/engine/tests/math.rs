@@ -12,7 +12,7 @@ pub fn assert_close(found: &[f32], expected: &[f32], what: &str) {
     let scale = expected.iter().fold(0f32, |peak, value| peak.max(value.abs()));
     assert_eq!(found.len(), expected.len(), "{what}");
     for (found, expected) in found.iter().zip(expected) {
-        assert!((found - expected).abs() < 1e-4 * scale, "{what}: {found} against {expected}");
+        assert!((found - expected).abs() <= 1e-4 * scale, "{what}: {found} against {expected}");
     }
 }
 
@@ -175,7 +175,7 @@ fn gpu_samples_scores_and_rounds_as_gptq_does() {
 }
 
 /// The same values on any device, from `low` to `high`.
-fn drawn<M: Math>(
+pub fn drawn<M: Math>(
     math: &M,
     [rows, cols]: [usize; 2],
     [low, high]: [f32; 2],

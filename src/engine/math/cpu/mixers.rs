@@ -3,7 +3,7 @@
 use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 
-use super::vectors::{add_multiple, dot, largest};
+use super::vectors::{add_multiple, dot, softmax};
 use crate::engine::math::{Attention, Qkv, Window};
 
 pub struct Attending<'a> {
@@ -52,11 +52,7 @@ impl Attending<'_> {
             }
         }
         for (head, weights) in weights.chunks_mut(seen).enumerate() {
-            let sink = self.sinks.get(head).copied().unwrap_or(f32::NEG_INFINITY);
-            let top = largest(weights).max(sink);
-            weights.iter_mut().for_each(|weight| *weight = (*weight - top).exp());
-            let share = (weights.iter().sum::<f32>() + (sink - top).exp()).recip();
-            weights.iter_mut().for_each(|weight| *weight *= share);
+            softmax(weights, self.sinks.get(head).copied().unwrap_or(f32::NEG_INFINITY));
         }
         let value_dim = output.len() / heads;
         for (position, seen_row) in rows.enumerate() {

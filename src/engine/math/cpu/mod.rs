@@ -2,6 +2,7 @@
 
 mod cholesky;
 mod gptq;
+mod gradients;
 mod logits;
 mod memory;
 mod mixers;

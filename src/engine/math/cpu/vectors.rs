@@ -25,3 +25,12 @@ pub fn add_multiple(sums: &mut [f32], factor: f32, values: &[f32]) {
 pub fn largest(values: &[f32]) -> f32 {
     values.iter().copied().fold(f32::NEG_INFINITY, f32::max)
 }
+
+/// `sink` is one more score, whose share is left out.
+#[inline(always)]
+pub fn softmax(scores: &mut [f32], sink: f32) {
+    let top = largest(scores).max(sink);
+    scores.iter_mut().for_each(|score| *score = (*score - top).exp());
+    let share = (scores.iter().sum::<f32>() + (sink - top).exp()).recip();
+    scores.iter_mut().for_each(|score| *score *= share);
+}

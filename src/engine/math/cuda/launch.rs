@@ -3,8 +3,8 @@
 use cudarc::driver::{CudaSlice, DevicePtr};
 
 use super::buffers::{Buffer, CudaMatrix};
-use super::mixers::SCAN_HELD;
 use super::products::SPLIT_UNIT;
+use super::scan::SCAN_HELD;
 use crate::engine::kernels::cuda::Program;
 use crate::engine::math::{GPTQ_BLOCK, Unary};
 
@@ -16,6 +16,7 @@ pub fn program() -> Program {
         include_str!("mixers.cu"),
         include_str!("logits.cu"),
         include_str!("gptq.cu"),
+        include_str!("gradients.cu"),
     ));
     program.define("int GPTQ_BLOCK", GPTQ_BLOCK);
     program.define("int SCAN_HELD", SCAN_HELD);

@@ -2,20 +2,22 @@
 #![expect(unsafe_code, reason = "the CUDA driver, cuBLAS and cuSOLVER are C libraries")]
 
 mod algebra;
+mod attention;
 mod buffers;
 mod gptq;
+mod gradients;
 mod launch;
-mod mixers;
 mod products;
+mod scan;
 mod transfer;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use self::algebra::{Algebra, Operand};
+use self::attention::Attending;
 use self::buffers::{CudaMatrix, CudaWeights, Element};
 use self::launch::{Argument, Kernel, function_code, launch};
-use self::mixers::Attending;
 use self::products::Parts;
 use self::transfer::Stage;
 use super::{Attention, Binary, Grid, Math, Qkv, Runs, Score, Unary, Window};
@@ -198,7 +200,8 @@ impl Math for CudaMath {
     }
 
     fn matmul(&self, inputs: &CudaMatrix, weights: &CudaWeights) -> Result<CudaMatrix> {
-        self.project(inputs, weights)
+        assert_eq!(inputs.cols, weights.cols);
+        self.project(inputs, weights, Operand::transposed, weights.rows)
     }
 
     fn add_product(&self, sum: &mut CudaMatrix, [left, right]: [&CudaMatrix; 2]) -> Result<()> {
@@ -301,7 +304,7 @@ impl Math for CudaMath {
         rates: Option<&CudaMatrix>,
         state: &mut CudaMatrix,
     ) -> Result<CudaMatrix> {
-        mixers::scan(self, inputs, decays, rates, state)
+        scan::scan(self, inputs, decays, rates, state)
     }
 
     fn sample(&self, logits: &CudaMatrix, chances: &[f32]) -> Result<Vec<u32>> {

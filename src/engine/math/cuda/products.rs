@@ -49,15 +49,21 @@ impl CudaMath {
         Ok(latest.insert(Arc::new(parts)).clone())
     }
 
-    pub(super) fn project(&self, inputs: &CudaMatrix, weights: &CudaWeights) -> Result<CudaMatrix> {
-        assert_eq!(inputs.cols, weights.cols);
-        let output = self.blank(inputs.rows, weights.rows)?;
+    /// `inputs` times the weights, which have `cols` columns once they are turned by `orient`.
+    pub(super) fn project<'a>(
+        &self,
+        inputs: &CudaMatrix,
+        weights: &'a CudaWeights,
+        orient: fn(Operand<'a>) -> Operand<'a>,
+        cols: usize,
+    ) -> Result<CudaMatrix> {
+        let output = self.blank(inputs.rows, cols)?;
         let multiply = |left, adds| {
             self.algebra.multiply(Product {
                 left,
-                right: Operand::new(&weights.buffer, weights.element, weights.cols).transposed(),
+                right: orient(Operand::new(&weights.buffer, weights.element, weights.cols)),
                 output: Operand::of(&output),
-                sizes: [inputs.rows, inputs.cols, weights.rows],
+                sizes: [inputs.rows, inputs.cols, cols],
                 batch: 1,
                 adds,
             })

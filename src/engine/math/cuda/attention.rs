@@ -1,0 +1,202 @@
+//! Attention, and its gradients.
+
+use std::ops::Range;
+
+use super::algebra::{Operand, Product};
+use super::buffers::{CudaMatrix, Element};
+use super::launch::{Argument, Kernel, launch};
+use super::{CudaMath, WARP};
+use crate::engine::base::error::Result;
+use crate::engine::kernels::cuda::THREADS;
+use crate::engine::math::{Attention, MAX_POSITIONS, Math, Qkv, Window};
+
+/// Of attention, at once. Fewer positions waste less on the scores that the mask hides.
+const MAX_SCORES: usize = 1 << 24;
+const MAX_QUERY_POSITIONS: usize = 512;
+
+/// One call of attention.
+pub struct Attending<'a> {
+    inputs: Qkv<&'a CudaMatrix>,
+    sinks: Option<&'a CudaMatrix>,
+    at: Window,
+    heads: usize,
+    key_heads: usize,
+    head_dim: usize,
+    value_dim: usize,
+    window: usize,
+    scale: f32,
+}
+
+impl<'a> Attending<'a> {
+    pub fn new(
+        inputs: Qkv<&'a CudaMatrix>,
+        sinks: Option<&'a CudaMatrix>,
+        Attention { head_dim, scale, sliding_window }: Attention,
+        at: Window,
+    ) -> Self {
+        let Qkv { queries, keys, values } = inputs;
+        let heads = queries.cols / head_dim;
+        let key_heads = keys.cols / head_dim;
+        let value_dim = values.cols / key_heads;
+        let positions = at.first_position + queries.rows / at.sequences;
+        assert!(positions <= MAX_POSITIONS && positions * at.sequences <= keys.rows);
+        assert!(queries.rows.is_multiple_of(at.sequences));
+        assert!(keys.rows == values.rows && heads.is_multiple_of(key_heads));
+        assert!(head_dim.is_multiple_of(2) && value_dim.is_multiple_of(2));
+        assert!(sinks.is_none_or(|sinks| sinks.len() == heads));
+        let window = positions.min(sliding_window.unwrap_or(positions));
+        Self { inputs, sinks, at, heads, key_heads, head_dim, value_dim, window, scale }
+    }
+
+    pub fn run(&self, math: &CudaMath) -> Result<CudaMatrix> {
+        let Self { sinks, heads, key_heads, head_dim, value_dim, window, scale, .. } = *self;
+        let Qkv { queries, keys, values } = self.inputs;
+        let Window { sequences, first_position } = self.at;
+        let output = math.blank(queries.rows, heads * value_dim)?;
+        let count = queries.rows / sequences;
+        if count == 1 {
+            let shared_bytes = window * size_of::<f32>();
+            launch!(
+                math, Kernel { name: "attend_once", threads: sequences * heads * THREADS, shared_bytes };
+                queries, keys, values, sinks, output,
+                sequences, first_position + 1 - window, heads, key_heads, head_dim, value_dim, window, scale,
+            )?;
+            return Ok(output);
+        }
+        for part in self.parts(math) {
+            let part = part?;
+            for member in 0..heads / key_heads {
+                self.weigh(math, &part, member)?;
+                math.algebra.multiply(Product {
+                    left: part.each(&part.weights),
+                    right: self.heads_of(values, part.first_key, 0),
+                    output: self.heads_of(&output, part.queries.start, member * value_dim),
+                    sizes: [part.queries.len(), part.seen, value_dim],
+                    batch: sequences * key_heads,
+                    adds: false,
+                })?;
+            }
+        }
+        Ok(output)
+    }
+
+    /// Of the inputs, from the `gradient` of the output.
+    pub fn gradients(&self, math: &CudaMath, gradient: &CudaMatrix) -> Result<Qkv<CudaMatrix>> {
+        let Self { inputs, heads, key_heads, head_dim, value_dim, scale, .. } = *self;
+        assert!(gradient.rows == inputs.queries.rows && gradient.cols == heads * value_dim);
+        let zeros = |like: &CudaMatrix| math.zeros(like.rows, like.cols);
+        let found = Qkv {
+            queries: zeros(inputs.queries)?,
+            keys: zeros(inputs.keys)?,
+            values: zeros(inputs.values)?,
+        };
+        let batch = self.at.sequences * key_heads;
+        for part in self.parts(math) {
+            let part = part?;
+            let Part { first_key, seen, ref weights, .. } = part;
+            let (first, count) = (part.queries.start, part.queries.len());
+            let of_scores = math.blank(weights.rows, weights.cols)?;
+            let of_keys = |matrix| self.heads_of(matrix, first_key, 0);
+            for member in 0..heads / key_heads {
+                let of_output = self.heads_of(gradient, first, member * value_dim);
+                let of_queries = |matrix| self.heads_of(matrix, first, member * head_dim);
+                let multiply = |left, right, output, sizes, adds| {
+                    math.algebra.multiply(Product { left, right, output, sizes, batch, adds })
+                };
+                self.weigh(math, &part, member)?;
+                let scores = part.each(&of_scores);
+                multiply(
+                    part.each(weights).transposed(),
+                    of_output,
+                    of_keys(&found.values),
+                    [seen, count, value_dim],
+                    true,
+                )?;
+                multiply(
+                    of_output,
+                    of_keys(inputs.values).transposed(),
+                    scores,
+                    [count, value_dim, seen],
+                    false,
+                )?;
+                let kernel = Kernel::new("softmax_gradient", weights.rows * WARP);
+                launch!(math, kernel; of_scores, weights, weights.cols, seen, scale)?;
+                multiply(
+                    scores,
+                    of_keys(inputs.keys),
+                    of_queries(&found.queries),
+                    [count, seen, head_dim],
+                    false,
+                )?;
+                multiply(
+                    scores.transposed(),
+                    of_queries(inputs.queries),
+                    of_keys(&found.keys),
+                    [seen, count, head_dim],
+                    true,
+                )?;
+            }
+        }
+        Ok(found)
+    }
+
+    fn parts(&self, math: &CudaMath) -> impl Iterator<Item = Result<Part>> {
+        let Window { sequences, first_position } = self.at;
+        let count = self.inputs.queries.rows / sequences;
+        let batch = sequences * self.key_heads;
+        let step = (MAX_SCORES / (batch * (first_position + count))).clamp(1, MAX_QUERY_POSITIONS);
+        (0..count).step_by(step).map(move |first| {
+            let queries = first..count.min(first + step);
+            let first_key = (first_position + first + 1).saturating_sub(self.window);
+            let seen = first_position + queries.end - first_key;
+            // Tensor cores want their rows aligned.
+            let weights = math.blank(batch * queries.len(), seen.next_multiple_of(4))?;
+            Ok(Part { queries, first_key, seen, weights })
+        })
+    }
+
+    /// A matrix for each key head of each sequence, with a row for each position from `first` on. Its
+    /// columns begin `within` those of that head.
+    fn heads_of<'m>(&self, matrix: &'m CudaMatrix, first: usize, within: usize) -> Operand<'m> {
+        let stride = self.at.sequences * matrix.cols;
+        Operand::new(matrix.buffer(), Element::F32, stride)
+            .starting_at(first * stride + within)
+            .spaced(matrix.cols / self.key_heads)
+    }
+
+    /// Fills in the part's weights, for one of the query heads that share each key head.
+    fn weigh(&self, math: &CudaMath, part: &Part, member: usize) -> Result<()> {
+        let Self { sinks, key_heads, head_dim, window, scale, .. } = *self;
+        let Part { ref queries, first_key, seen, ref weights } = *part;
+        math.algebra.multiply(Product {
+            left: self.heads_of(self.inputs.queries, queries.start, member * head_dim),
+            right: self.heads_of(self.inputs.keys, first_key, 0).transposed(),
+            output: part.each(weights),
+            sizes: [queries.len(), head_dim, seen],
+            batch: self.at.sequences * key_heads,
+            adds: false,
+        })?;
+        let lead = seen - queries.len();
+        let sharing = self.heads / key_heads;
+        launch!(
+            math, Kernel::new("causal_softmax", weights.rows * WARP);
+            weights, weights.cols, queries.len(), lead, window, scale, sinks, key_heads, sharing, member,
+        )
+    }
+}
+
+/// Some of the queries' positions, and the keys that they see.
+struct Part {
+    queries: Range<usize>,
+    first_key: usize,
+    seen: usize,
+    /// For each key head of each sequence, a row for each query.
+    weights: CudaMatrix,
+}
+
+impl Part {
+    /// A matrix like its weights, as one for each key head of each sequence.
+    fn each<'m>(&self, matrix: &'m CudaMatrix) -> Operand<'m> {
+        Operand::of(matrix).spaced(self.queries.len() * matrix.cols)
+    }
+}

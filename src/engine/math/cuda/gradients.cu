@@ -1,0 +1,51 @@
+// The kernels of the backward pass. `math/gradients.rs` says what they compute.
+
+// A block for each row.
+KERNEL(loss_gradient, const float* rows, u32 count, const u32* labels, float* output) {
+  const float* logits = rows + u64(blockIdx.x) * count;
+  float top = largest(logits, count);
+  float total = 0.0f;
+  EACH_LOGIT total += expf(logits[i] - top);
+  float share = 1.0f / across_block(total, Sum());
+  u32 label = labels[blockIdx.x];
+  EACH_LOGIT output[u64(blockIdx.x) * count + i] = expf(logits[i] - top) * share - (i == label ? 1.0f : 0.0f);
+}
+
+// Mirrors `Unary::derivative`.
+DEVICE float derivative(Unary function, float parameter, float x) {
+  float sigmoid = apply(Unary::Sigmoid, 0.0f, x);
+  switch (function) {
+    case Unary::Silu: return sigmoid * (1.0f + x * (1.0f - sigmoid));
+    case Unary::Gelu: {
+      float bounded = tanhf(0.7978846f * (x + 0.044715f * x * x * x));
+      return 0.5f * (1.0f + bounded + x * (1.0f - bounded * bounded) * 0.7978846f * (1.0f + 0.134145f * x * x));
+    }
+    case Unary::ReluSquared: return 2.0f * fmaxf(x, 0.0f);
+    case Unary::Sigmoid: return sigmoid * (1.0f - sigmoid);
+    case Unary::Tanh: return 1.0f - tanhf(x) * tanhf(x);
+    case Unary::Softplus: return sigmoid;
+    case Unary::Exp: return expf(x);
+    case Unary::SignedSqrt: return fabsf(x) < 1e-6f ? 0.0f : 0.5f / sqrtf(fabsf(x));
+    case Unary::Scale: return parameter;
+    case Unary::AtLeast: return x >= parameter ? 1.0f : 0.0f;
+    case Unary::AtMost: return x <= parameter ? 1.0f : 0.0f;
+    default: return 1.0f;
+  }
+}
+
+KERNEL(function_gradient, float* gradient, const float* values, Unary function, float parameter) {
+  THREAD_OR_RETURN(index);
+  gradient[index] *= derivative(function, parameter, values[index]);
+}
+
+// A warp for each row of attention's weights, of whose `cols` the first `seen` are in use. It turns the gradient of the
+// weights into that of the products of queries and keys.
+KERNEL(softmax_gradient, float* gradient, const float* weights, u32 cols, u32 seen, float scale) {
+  THREAD_OR_RETURN(index);
+  float* own = gradient + index / 32 * cols;
+  const float* shares = weights + index / 32 * cols;
+  float mean = 0.0f;
+  for (u32 i = index % 32; i < seen; i += 32) mean = fmaf(shares[i], own[i], mean);
+  mean = across_warp(mean, Sum());
+  for (u32 i = index % 32; i < seen; i += 32) own[i] = shares[i] * (own[i] - mean) * scale;
+}

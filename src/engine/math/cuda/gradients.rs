@@ -1,0 +1,50 @@
+//! The backward pass's own operations, on a GPU.
+
+use super::attention::Attending;
+use super::buffers::{CudaMatrix, CudaWeights};
+use super::launch::{Argument, Kernel, function_code, launch};
+use super::{CudaMath, all_below};
+use crate::engine::base::error::Result;
+use crate::engine::kernels::cuda::THREADS;
+use crate::engine::math::{Attention, Gradients, Qkv, Unary, Window};
+
+impl Gradients for CudaMath {
+    fn loss_gradient(&self, logits: &CudaMatrix, labels: &[u32]) -> Result<CudaMatrix> {
+        assert!(labels.len() == logits.rows && all_below(labels, logits.cols));
+        let labels = self.send(labels)?;
+        let output = self.blank(logits.rows, logits.cols)?;
+        let kernel = Kernel::new("loss_gradient", logits.rows * THREADS);
+        launch!(self, kernel; logits, logits.cols, labels, output)?;
+        Ok(output)
+    }
+
+    fn matmul_gradient(&self, gradient: &CudaMatrix, weights: &CudaWeights) -> Result<CudaMatrix> {
+        assert_eq!(gradient.cols, weights.rows);
+        self.project(gradient, weights, std::convert::identity, weights.cols)
+    }
+
+    fn function_gradient(
+        &self,
+        mut gradient: CudaMatrix,
+        values: &CudaMatrix,
+        function: Unary,
+    ) -> Result<CudaMatrix> {
+        assert_eq!(gradient.len(), values.len());
+        let (code, parameter) = function_code(function);
+        let kernel = Kernel::new("function_gradient", values.len());
+        launch!(self, kernel; gradient.buffer_mut(), values, code, parameter)?;
+        Ok(gradient)
+    }
+
+    fn attention_gradients(
+        &self,
+        gradient: &CudaMatrix,
+        inputs: Qkv<&CudaMatrix>,
+        sinks: Option<&CudaMatrix>,
+        attention: Attention,
+        sequences: usize,
+    ) -> Result<Qkv<CudaMatrix>> {
+        let at = Window { sequences, first_position: 0 };
+        Attending::new(inputs, sinks, attention, at).gradients(self, gradient)
+    }
+}

@@ -1,0 +1,35 @@
+//! The operations of a backward pass that the forward ones cannot make.
+
+use super::{Attention, Math, Qkv, Unary};
+use crate::engine::base::error::Result;
+
+/// A gradient is that of the loss, and has the shape of the matrix that it is with respect to.
+pub trait Gradients: Math {
+    /// Of the cross-entropy between each row's softmax and its label.
+    fn loss_gradient(&self, logits: &Self::Matrix, labels: &[u32]) -> Result<Self::Matrix>;
+
+    /// Of the inputs of [`Math::matmul`], from that of its output: `gradient` times `weights`.
+    fn matmul_gradient(
+        &self,
+        gradient: &Self::Matrix,
+        weights: &Self::Weights,
+    ) -> Result<Self::Matrix>;
+
+    /// Of `values`, from that of what `function` makes of them.
+    fn function_gradient(
+        &self,
+        gradient: Self::Matrix,
+        values: &Self::Matrix,
+        function: Unary,
+    ) -> Result<Self::Matrix>;
+
+    /// Of the inputs of [`Math::attend`] for whole `sequences`, from that of its output.
+    fn attention_gradients(
+        &self,
+        gradient: &Self::Matrix,
+        inputs: Qkv<&Self::Matrix>,
+        sinks: Option<&Self::Matrix>,
+        attention: Attention,
+        sequences: usize,
+    ) -> Result<Qkv<Self::Matrix>>;
+}

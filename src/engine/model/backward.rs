@@ -1,0 +1,279 @@
+//! The backward pass, a layer at a time. It finds the gradients of activations, and of no weight.
+//!
+//! Two steps are approximated. A recurrence passes its gradient straight to its values, and a mixture
+//! of experts passes none on, which leaves what the residual stream carries past it.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{Batch, Loaded, Runner};
+use crate::engine::base::error::Result;
+use crate::engine::math::{Binary, Gradients, Runs, Unary};
+use crate::engine::spec::{Layer, Op, Step, Value, WeightId};
+
+/// The gradient of each value that a later step has read, by its id.
+pub type Pending<T> = HashMap<usize, T>;
+
+pub struct Backward<'a, M: Gradients> {
+    runner: &'a Runner<'a, M>,
+    /// RoPE's tables, with the opposite angles.
+    rope_tables: Vec<M::Matrix>,
+    /// The values that are the same for all tokens.
+    constants: HashSet<usize>,
+}
+
+/// Where the steps of one batch put their gradients.
+struct Sums<'a, M: Gradients> {
+    backward: &'a Backward<'a, M>,
+    pending: &'a mut Pending<M::Matrix>,
+}
+
+impl<M: Gradients> Sums<'_, M> {
+    fn add(&mut self, value: Value, gradient: impl FnOnce() -> Result<M::Matrix>) -> Result<()> {
+        if self.backward.constants.contains(&value.id) {
+            return Ok(());
+        }
+        let mut sum = gradient()?;
+        if let Some(earlier) = self.pending.remove(&value.id) {
+            sum = self.backward.combine(sum, Binary::Add, &earlier)?;
+        }
+        self.pending.insert(value.id, sum);
+        Ok(())
+    }
+}
+
+impl<'a, M: Gradients> Backward<'a, M> {
+    /// For sequences of `length` tokens.
+    pub fn new(runner: &'a Runner<'a, M>, length: usize) -> Result<Self> {
+        let spec = runner.model.spec();
+        let tables = spec.ropes.iter().map(|rope| {
+            let mut table = rope.table(length);
+            let sines = table.chunks_mut(rope.dims / 2).skip(1).step_by(2);
+            sines.flatten().for_each(|sine| *sine = -*sine);
+            runner.math.upload(table, rope.dims)
+        });
+        let mut constants = HashSet::new();
+        for Step { op, output, .. } in spec.steps() {
+            let reads_tokens = matches!(op, Op::Embed(_) | Op::ReadRows { .. });
+            if !reads_tokens && op.inputs().iter().all(|input| constants.contains(&input.id)) {
+                constants.insert(output.id);
+            }
+        }
+        Ok(Self { runner, rope_tables: tables.collect::<Result<_>>()?, constants })
+    }
+
+    /// Runs the body. Returns for each batch what [`Self::replay`] needs: the values that pass from
+    /// layer to layer, and the outputs of experts.
+    pub fn record(&self, mut batches: Vec<Batch<M::Matrix>>) -> Result<Vec<Batch<M::Matrix>>> {
+        let mut tapes = batches.clone();
+        for layer in &self.runner.model.spec().body {
+            let loaded = self.runner.load(layer)?;
+            let mut first = 0;
+            for steps in layer.steps.split_inclusive(|step| matches!(step.op, Op::Experts(_))) {
+                self.runner.run_steps(&loaded, first..first + steps.len(), &mut batches, None)?;
+                first += steps.len();
+                for (tape, batch) in tapes.iter_mut().zip(&batches) {
+                    tape.values.extend(batch.values.clone());
+                }
+            }
+            self.runner.count(Batch::rows(&batches));
+        }
+        Ok(tapes)
+    }
+
+    /// The tape, with all the values that a layer makes.
+    pub fn replay(&self, loaded: &Loaded<M>, tape: &Batch<M::Matrix>) -> Result<Batch<M::Matrix>> {
+        let (mut all, mut running) = (tape.clone(), tape.clone());
+        for (number, Step { output, .. }) in loaded.layer.steps.iter().enumerate() {
+            if !tape.values.contains_key(&output.id) {
+                self.runner.advance(loaded, number..number + 1, &mut running)?;
+                all.values.insert(output.id, running.values[&output.id].clone());
+            }
+        }
+        Ok(all)
+    }
+
+    /// Takes the gradients from the end of a layer to its start. `visit` is shown the gradient at the
+    /// output of each matrix.
+    pub fn propagate(
+        &self,
+        loaded: &Loaded<M>,
+        values: &Batch<M::Matrix>,
+        pending: &mut Pending<M::Matrix>,
+        mut visit: impl FnMut(WeightId, &M::Matrix) -> Result<()>,
+    ) -> Result<()> {
+        let mut sums = Sums { backward: self, pending };
+        for step in loaded.layer.steps.iter().rev() {
+            self.runner.progress.check()?;
+            let Some(gradient) = sums.pending.remove(&step.output.id) else { continue };
+            if let Op::Linear { weight, .. } = step.op {
+                visit(weight, &gradient)?;
+            }
+            self.step(loaded, step, values, gradient, &mut sums)?;
+        }
+        Ok(())
+    }
+
+    fn step(
+        &self,
+        loaded: &Loaded<M>,
+        step: &Step,
+        values: &Batch<M::Matrix>,
+        gradient: M::Matrix,
+        sums: &mut Sums<M>,
+    ) -> Result<()> {
+        let math = self.runner.math;
+        match step.op {
+            Op::Load(_) | Op::Embed(_) | Op::ReadRows { .. } | Op::Experts(_) => Ok(()),
+            Op::Scan { inputs, .. } => sums.add(inputs.values, || Ok(gradient)),
+            Op::Linear { input, weight } => {
+                sums.add(input, || math.matmul_gradient(&gradient, &loaded.matrices[&weight]))
+            }
+            Op::Elementwise { input, function, other } => {
+                self.elementwise((input, function, other), values, gradient, sums)
+            }
+            Op::RmsNorm { input, run, gains, epsilon } => sums.add(input, || {
+                let times = gains.map_or(1, |gains| input.width / gains.width);
+                let gains = gains.map(|gains| {
+                    math.rearrange(values.get(gains), Runs::Repeat { run: gains.width, times })
+                });
+                let gradient = match gains.transpose()? {
+                    Some(gains) => self.combine(gradient, Binary::Multiply, &gains)?,
+                    None => gradient,
+                };
+                self.rms_norm(gradient, values.get(input), run, epsilon)
+            }),
+            Op::Rearrange { input, runs } => {
+                sums.add(input, || self.rearrange(gradient, input, runs, values))
+            }
+            Op::Rope { input, head_dim, table } => sums
+                .add(input, || math.rope(gradient, head_dim, &self.rope_tables[table], values.at)),
+            Op::Join { parts, runs } => {
+                let run = step.output.width / runs;
+                for (part, first) in parts.into_iter().zip([0, parts[0].width / runs]) {
+                    let slice = Runs::Slice { run, first, count: part.width / runs };
+                    sums.add(part, || math.rearrange(&gradient, slice))?;
+                }
+                Ok(())
+            }
+            Op::Attend { inputs, sinks, attention } => {
+                let (seen, sinks) =
+                    (inputs.map(|input| values.get(input)), sinks.map(|sinks| values.get(sinks)));
+                let found = math.attention_gradients(
+                    &gradient,
+                    seen,
+                    sinks,
+                    attention,
+                    values.at.sequences,
+                )?;
+                sums.add(inputs.queries, || Ok(found.queries))?;
+                sums.add(inputs.keys, || Ok(found.keys))?;
+                sums.add(inputs.values, || Ok(found.values))
+            }
+            Op::Convolve { input, taps, dilation } => sums.add(input, || {
+                let spacing = dilation * values.at.sequences;
+                let rows = values.current_tokens().len() + (taps.width - 1) * spacing;
+                let mut padded = math.zeros(rows, input.width)?;
+                math.set_rows(&mut padded, 0, &gradient)?;
+                let mut reversed = math.download(values.get(taps))?;
+                reversed.chunks_mut(taps.width).for_each(<[f32]>::reverse);
+                math.convolve(&padded, &math.upload(reversed, taps.width)?, spacing)
+            }),
+        }
+    }
+
+    fn combine(
+        &self,
+        matrix: M::Matrix,
+        operation: Binary,
+        other: &M::Matrix,
+    ) -> Result<M::Matrix> {
+        self.runner.math.elementwise(matrix, Unary::Identity, Some((operation, other)))
+    }
+
+    fn elementwise(
+        &self,
+        (input, function, other): (Value, Unary, Option<(Binary, Value)>),
+        values: &Batch<M::Matrix>,
+        mut gradient: M::Matrix,
+        sums: &mut Sums<M>,
+    ) -> Result<()> {
+        let math = self.runner.math;
+        if let Some((operation, other)) = other {
+            sums.add(other, || {
+                let terms = match operation {
+                    Binary::Add => math.copy(&gradient)?,
+                    Binary::Multiply => {
+                        let inputs = math.copy(values.get(input))?;
+                        math.elementwise(inputs, function, Some((Binary::Multiply, &gradient)))?
+                    }
+                };
+                match input.width / other.width {
+                    1 => Ok(terms),
+                    times => math.rearrange(&terms, Runs::Sum { run: 1, times }),
+                }
+            })?;
+            if operation == Binary::Multiply {
+                gradient = self.combine(gradient, operation, values.get(other))?;
+            }
+        }
+        sums.add(input, || match function {
+            Unary::Identity => Ok(gradient),
+            _ => math.function_gradient(gradient, values.get(input), function),
+        })
+    }
+
+    /// With `n` as the normalized run, a gradient `g` becomes `(g - n mean(g n)) / rms`.
+    fn rms_norm(
+        &self,
+        gradient: M::Matrix,
+        input: &M::Matrix,
+        run: usize,
+        epsilon: f32,
+    ) -> Result<M::Matrix> {
+        let math = self.runner.math;
+        let normalized = math.rms_norm(input, run, None, epsilon)?;
+        let products = self.combine(math.copy(&gradient)?, Binary::Multiply, &normalized)?;
+        let totals = math.rearrange(&products, Runs::Sum { run: 1, times: run })?;
+        let mean = Unary::Scale(-(run as f32).recip());
+        let along = math.elementwise(normalized, mean, Some((Binary::Multiply, &totals)))?;
+        let across = self.combine(gradient, Binary::Add, &along)?;
+        self.combine(across, Binary::Multiply, &math.inverse_rms(input, run, epsilon)?)
+    }
+
+    fn rearrange(
+        &self,
+        mut gradient: M::Matrix,
+        input: Value,
+        runs: Runs,
+        values: &Batch<M::Matrix>,
+    ) -> Result<M::Matrix> {
+        let math = self.runner.math;
+        match runs {
+            Runs::Repeat { run, times } => math.rearrange(&gradient, Runs::Sum { run, times }),
+            Runs::Sum { run, times } => math.rearrange(&gradient, Runs::Repeat { run, times }),
+            Runs::Slice { run, first, count } => {
+                let runs = input.width / run;
+                let zeros = |count| math.zeros(values.current_tokens().len(), runs * count);
+                if first > 0 {
+                    gradient = math.join([&zeros(first)?, &gradient], runs)?;
+                }
+                if first + count < run {
+                    gradient = math.join([&gradient, &zeros(run - first - count)?], runs)?;
+                }
+                Ok(gradient)
+            }
+        }
+    }
+}
+
+/// The kinds of block among these layers whose gradients are approximated.
+pub fn approximated(layers: &[Layer]) -> Vec<&'static str> {
+    let has = |is_kind: fn(&Op) -> bool| {
+        layers.iter().flat_map(|layer| &layer.steps).any(|step| is_kind(&step.op))
+    };
+    let kinds = [
+        ("mixtures of experts", has(|op| matches!(op, Op::Experts(_)))),
+        ("recurrences", has(|op| matches!(op, Op::Scan { .. }))),
+    ];
+    kinds.into_iter().filter_map(|(name, is_there)| is_there.then_some(name)).collect()
+}
