@@ -3,6 +3,7 @@
 mod damage;
 mod experts;
 mod finished;
+mod fisher;
 mod gptq;
 mod helpers;
 mod hessian;
@@ -10,15 +11,19 @@ mod importance;
 mod resume;
 mod sensitivity;
 mod sequential;
+mod slab;
 mod stops;
+mod yaqa;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 pub use damage::damages;
 pub use finished::Calibrated;
 
+use self::fisher::Fisher;
 use self::gptq::Rounding;
 use self::resume::{Saved, Saver, State};
 use self::sequential::{Activations, Pass};
@@ -26,7 +31,7 @@ use super::base::Progress;
 use super::base::error::Result;
 use super::encode::Pool;
 use super::io::LayerStore;
-use super::math::Math;
+use super::math::Gradients;
 use super::model::{BATCH_TOKENS, Batch, Runner, Sequences};
 use super::plan::{Calibrating, PlannedModel};
 
@@ -55,11 +60,12 @@ pub struct Start<'a> {
 }
 
 /// A calibration that has its text.
-pub struct Calibration<'a, M: Math> {
+pub struct Calibration<'a, M: Gradients> {
     pub model: &'a PlannedModel,
     runner: Runner<'a, M>,
     pub text: Sequences,
     pub notes: Notes,
+    fisher: Option<Fisher>,
     saved: Option<Saved>,
     saver: Saver<'a>,
 }
@@ -83,13 +89,14 @@ impl<'a> Start<'a> {
             (self.samples(planned), pass),
             (has_budget && self.notes.importance.is_empty(), pass),
             (has_budget && self.notes.sensitivities.is_empty(), sensitivity::work(&model.original)),
+            (planned.uses_gradients, fisher::RUNS as u64 * pass),
             (true, QUANTIZING_RUNS as u64 * pass),
         ];
         stages.iter().filter(|(is_due, _)| *is_due).map(|(_, work)| work).sum()
     }
 }
 
-impl<'a, M: Math> Calibration<'a, M> {
+impl<'a, M: Gradients> Calibration<'a, M> {
     /// Has the model write the text, unless the plan or the notes have one.
     pub fn begin(
         math: &'a M,
@@ -103,7 +110,7 @@ impl<'a, M: Math> Calibration<'a, M> {
             Some(text) => text.clone(),
             None => notes.sampled.insert(runner.sample(planned.tokens, planned.length)?).clone(),
         };
-        Ok(Self { model, runner, text, notes, saved, saver })
+        Ok(Self { model, runner, text, notes, fisher: None, saved, saver })
     }
 
     /// How many of the numbered layers an earlier attempt finished.
@@ -124,6 +131,15 @@ impl<'a, M: Math> Calibration<'a, M> {
         Ok(())
     }
 
+    /// Runs the backward pass, for the layers that are still to be quantized.
+    pub fn measure_fisher(&mut self, scratch: &Path) -> Result<()> {
+        let first_layer = self.saved.as_ref().map_or(0, |saved| saved.state.next);
+        let spare = self.runner.math.free_bytes()?.saturating_sub(self.model.memory_bytes);
+        self.fisher =
+            Some(Fisher::measure(&self.runner, &self.text, first_layer, spare / 2, scratch)?);
+        Ok(())
+    }
+
     /// Quantizes layer after layer. The `helpers` round the parts of a matrix, or take an expert each.
     pub fn quantize(
         self,
@@ -131,12 +147,12 @@ impl<'a, M: Math> Calibration<'a, M> {
         pool: &Pool,
         calibrated: &Calibrated,
     ) -> Result<(Notes, Routed)> {
-        let Self { model, runner, text, notes, saved, mut saver } = self;
+        let Self { model, runner, text, notes, fisher, saved, mut saver } = self;
         let spare = runner.math.free_bytes()?.saturating_sub(model.memory_bytes);
         let fitting = 1 + (spare / 4 / model.original.rounding_bytes()) as usize;
         let pass = Pass {
             runner: &runner,
-            rounding: &Rounding { pool, calibrated },
+            rounding: &Rounding { pool, calibrated, fisher: fisher.as_ref() },
             helpers: &helpers[..fitting.min(helpers.len())],
             spare_bytes: spare / 2,
         };

@@ -12,8 +12,9 @@
 use std::sync::Arc;
 
 use super::experts;
-use super::gptq::{Rounding, Shift};
+use super::gptq::Rounding;
 use super::hessian::Hessian;
+use super::slab::Shift;
 use super::stops::{self, Input, Stop};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Binary, Math, Unary};
@@ -80,8 +81,7 @@ impl<T> Sums<T> {
         [wanted, got]: [&T; 2],
         weights: Option<&T>,
     ) -> Result<()> {
-        let mut misses =
-            math.elementwise(math.copy(got)?, Unary::Scale(-1.0), Some((Binary::Add, wanted)))?;
+        let mut misses = math.subtract(wanted, math.copy(got)?)?;
         let mut weighted = None;
         if let Some(weights) = weights {
             let weigh =

@@ -1,5 +1,5 @@
-//! The stages of a job: sample a text, choose the types, calibrate and write, evaluate. Most jobs
-//! only write.
+//! The stages of a job: sample a text, choose the types, find the gradients, calibrate and write,
+//! evaluate. Most jobs only write.
 
 use std::time::Instant;
 
@@ -8,7 +8,7 @@ use crate::engine::base::error::{Fault, Result};
 use crate::engine::calibrate::{Calibration, Start, damages};
 use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile};
 use crate::engine::io::WrittenFile;
-use crate::engine::math::Math;
+use crate::engine::math::{Gradients, Math};
 use crate::engine::model::{Runner, evaluate};
 use crate::engine::plan::{Plan, PlannedModel};
 use crate::engine::report::{CalibrationUsed, ExpertTokens, ModelQuality, Report, StageTime};
@@ -30,7 +30,7 @@ impl Stages {
 }
 
 /// The first of `maths` runs the model.
-pub fn run<M: Math>(device: &mut Device, maths: &[M], work: Work) -> Result<Outcome> {
+pub fn run<M: Gradients>(device: &mut Device, maths: &[M], work: Work) -> Result<Outcome> {
     let math = &maths[0];
     let model = work.plan.model.as_deref();
     let mut stages = Stages::default();
@@ -51,6 +51,10 @@ pub fn run<M: Math>(device: &mut Device, maths: &[M], work: Work) -> Result<Outc
         })?);
     }
     let work = Work { plan: fitted.as_ref().unwrap_or(work.plan), ..work };
+    if work.plan.calibrating().is_some_and(|planned| planned.uses_gradients) {
+        let measure = |calibration: &mut Calibration<M>| calibration.measure_fisher(work.scratch);
+        stages.time("gradients", || calibration.iter_mut().try_for_each(measure))?;
+    }
     let used = work.plan.calibrating().zip(calibration.as_ref()).map(|(planned, calibration)| {
         CalibrationUsed {
             text: planned.source.name().to_owned(),
@@ -78,7 +82,7 @@ pub fn run<M: Math>(device: &mut Device, maths: &[M], work: Work) -> Result<Outc
     Ok(Outcome { files, report: Report { calibration: used, stages: stages.0, ..report }, notes })
 }
 
-fn begin_calibration<'a, M: Math>(
+fn begin_calibration<'a, M: Gradients>(
     math: &'a M,
     work: Work<'a>,
     stages: &mut Stages,

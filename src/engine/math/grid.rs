@@ -21,6 +21,13 @@ impl Grid {
         (index as u8, self.value(index as u8, line))
     }
 
+    /// The grid of some rows of a matrix of `cols` columns.
+    pub fn of_rows(&self, rows: &[u32], cols: usize) -> Self {
+        let groups = cols.div_ceil(self.group);
+        let lines = rows.iter().flat_map(|&row| &self.lines[row as usize * groups..][..groups]);
+        Self { levels: self.levels.clone(), group: self.group, lines: lines.copied().collect() }
+    }
+
     /// Fills `values` with what the indices of a matrix of `cols` columns stand for.
     pub fn decode(&self, indices: &[u8], cols: usize, values: &mut [f32]) {
         let rows = values.chunks_mut(cols).zip(indices.chunks(cols));

@@ -116,6 +116,10 @@ pub trait Math: Sync {
         other: Option<(Binary, &Self::Matrix)>,
     ) -> Result<Self::Matrix>;
 
+    fn subtract(&self, from: &Self::Matrix, term: Self::Matrix) -> Result<Self::Matrix> {
+        self.elementwise(term, Unary::Scale(-1.0), Some((Binary::Add, from)))
+    }
+
     /// RMSNorm of each run. The one row of `gains` is repeated to the width of `values`.
     fn rms_norm(
         &self,

@@ -10,6 +10,8 @@ pub const BATCH_TOKENS: usize = 2048;
 /// A matrix is rounded in slabs of about so many weights, whose rows are a multiple of `SLAB_ROWS`.
 pub const SLAB_WEIGHTS: usize = 1 << 23;
 pub const SLAB_ROWS: usize = 1024;
+/// Rows of a matrix whose errors are weighed together.
+pub const FISHER_BLOCK: usize = SLAB_ROWS;
 /// The text that each matrix is probed with.
 pub const PROBE_SEQUENCES: usize = 4;
 pub const PROBE_LENGTH: usize = 64;
@@ -123,6 +125,28 @@ impl Model {
             + twice.saturating_sub(self.largest_layer_bytes())
             + bytes(SQUARES * self.widest_input().pow(2))
             + self.rounding_bytes()
+    }
+
+    /// What one batch keeps of all layers for the backward pass, with its gradients.
+    pub fn tape_bytes(&self) -> u64 {
+        bytes(BATCH_TOKENS * (self.spec().body.len() + 2) * self.widths().waiting)
+    }
+
+    /// With one batch's tape, all values of one layer, and the Fisher information of every matrix.
+    pub fn backward_bytes(&self) -> u64 {
+        let spec = self.spec();
+        let widths =
+            |layer: &Layer| layer.steps.iter().map(|step| step.output.width).sum::<usize>();
+        let widest = spec.body.iter().chain([&spec.head]).map(widths).max().unwrap_or(0);
+        let weighed = spec.weights.iter().filter(|weight| {
+            weight.input.is_some() && weight.layer.is_some() && weight.expert.is_none()
+        });
+        let blocks = weighed
+            .map(|weight| weight.shape[0] as usize)
+            .map(|rows| rows * rows.min(FISHER_BLOCK));
+        self.running_bytes(0, BATCH_TOKENS)
+            + self.tape_bytes()
+            + bytes(3 * BATCH_TOKENS * widest + blocks.sum::<usize>())
     }
 
     /// How many kinds of matrix a budget probes.

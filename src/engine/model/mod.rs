@@ -19,7 +19,10 @@ pub use batch::{Batch, Cache};
 pub use evaluate::{Evaluation, evaluate};
 pub use experts::Route;
 pub use forward::{Loaded, Runner};
-pub use memory::{BATCH_TOKENS, PROBE_LENGTH, PROBE_SEQUENCES, SLAB_ROWS, SLAB_WEIGHTS};
+pub use memory::{
+    BATCH_TOKENS, FISHER_BLOCK, PROBE_LENGTH, PROBE_SEQUENCES, SLAB_ROWS, SLAB_WEIGHTS,
+};
+pub use random::Random;
 pub use text::{Sequences, Tokenizer};
 
 use super::base::error::Result;

@@ -5,6 +5,11 @@
 pub struct Random(u64);
 
 impl Random {
+    /// Far along from the numbers that sampled the text.
+    pub fn for_labels() -> Self {
+        Self(1 << 63)
+    }
+
     /// From 0 up to, but never reaching, 1.
     pub fn chance(&mut self) -> f32 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);

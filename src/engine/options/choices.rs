@@ -103,8 +103,10 @@ named_enum! {
         Fast = "fast",
         /// Tries 16 scales for each block, and keeps the one with the least error.
         Search = "search",
-        /// Runs the model, and rounds each matrix so that its output changes least.
+        /// Runs the model, and rounds each matrix so that it gives the original model's output.
         Calibrated = "calibrated",
+        /// Calibrates on more text, and with a backward pass that shows which errors matter.
+        Best = "best",
     }
 }
 

@@ -15,6 +15,7 @@ pub const TEXT_OPTIONS: [&str; 2] = ["calibration", "evaluation_text"];
 /// The fewest tokens that a sequence may have.
 pub const MIN_LENGTH: usize = 16;
 const DEFAULT_TOKENS: u64 = 16_384;
+const BEST_TOKENS: u64 = 131_072;
 const TOKENS: RangeInclusive<u64> = 256..=1 << 20;
 /// Anything shorter is taken for a misspelt name, or for a file's name in place of its contents.
 const MIN_TEXT_BYTES: usize = 100;
@@ -78,7 +79,7 @@ impl FromField for CalibrationText {
 
 impl Options {
     pub fn is_calibrated(&self) -> bool {
-        self.effort == Effort::Calibrated
+        matches!(self.effort, Effort::Calibrated | Effort::Best)
     }
 
     pub fn runs_model(&self) -> bool {
@@ -86,7 +87,8 @@ impl Options {
     }
 
     pub fn wanted_tokens(&self) -> usize {
-        self.calibration_tokens.unwrap_or(DEFAULT_TOKENS) as usize
+        let usual = if self.effort == Effort::Best { BEST_TOKENS } else { DEFAULT_TOKENS };
+        self.calibration_tokens.unwrap_or(usual) as usize
     }
 
     /// The user's own texts, each with its option's name.
@@ -119,7 +121,7 @@ impl Options {
             ("calibration_tokens", self.calibration_tokens.is_some()),
         ];
         if let Some((key, _)) = given.iter().find(|(_, given)| *given && !self.is_calibrated()) {
-            return Err(invalid(key, "applies to effort=calibrated"));
+            return Err(invalid(key, "applies to effort=calibrated and best"));
         }
         if let Some(length) = self.sequence_length {
             let evaluates =
@@ -127,7 +129,7 @@ impl Options {
             if !self.runs_model() && !evaluates {
                 return Err(invalid(
                     "sequence_length",
-                    "applies to effort=calibrated and to evaluate",
+                    "applies to effort=calibrated and best, and to evaluate",
                 ));
             } else if !(MIN_LENGTH as u64..=MAX_POSITIONS as u64).contains(&length) {
                 return Err(invalid(
@@ -139,7 +141,10 @@ impl Options {
         let has_own_rounding = |scheme| matches!(scheme, Scheme::Ternary | Scheme::Custom);
         let quantizes = self.uses(|scheme| scheme.float().is_none());
         if self.is_calibrated() && (self.uses(has_own_rounding) || !quantizes) {
-            Err(invalid("effort", "calibrated serves the int, fp8, nvfp4, mx and GGUF schemes"))
+            Err(invalid(
+                "effort",
+                format!("{} serves the int, fp8, nvfp4, mx and GGUF schemes", self.effort),
+            ))
         } else if !TOKENS.contains(&(self.wanted_tokens() as u64)) {
             Err(invalid(
                 "calibration_tokens",

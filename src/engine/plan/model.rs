@@ -8,8 +8,8 @@ use super::Plan;
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::{Reason, names};
 use crate::engine::checkpoint::Checkpoint;
-use crate::engine::model::{Model, Sequences, Tokenizer};
-use crate::engine::options::{CalibrationText, MIN_LENGTH, Options, Text};
+use crate::engine::model::{Model, Sequences, Tokenizer, approximated};
+use crate::engine::options::{CalibrationText, Effort, MIN_LENGTH, Options, Text};
 use crate::engine::recipe::{Findings, PlannedTensor};
 use crate::engine::spec::{ModelSpec, Place, unsupported};
 use crate::engine::targets::{Request, Target};
@@ -43,6 +43,8 @@ pub struct Calibrating {
     pub tokens: usize,
     /// Of a sequence, at most.
     pub length: usize,
+    /// Whether a backward pass comes first.
+    pub uses_gradients: bool,
 }
 
 /// What the job asks for. Otherwise `usual`, or less for a model whose layers never look so far back.
@@ -66,7 +68,12 @@ impl Calibrating {
         tokenizer: impl FnOnce() -> Result<Tokenizer<'a>>,
     ) -> Result<Self> {
         let is_small = model.parameters <= MAX_SAMPLED_PARAMETERS;
-        let usual = if is_small { CalibrationText::Sampled } else { CalibrationText::Builtin };
+        let uses_gradients = options.effort == Effort::Best;
+        let usual = if is_small || uses_gradients {
+            CalibrationText::Sampled
+        } else {
+            CalibrationText::Builtin
+        };
         let (source, wanted) =
             (options.calibration.clone().unwrap_or(usual), options.wanted_tokens());
         let length = sequence_length(model.spec(), options, CALIBRATION_LENGTH)?;
@@ -82,6 +89,7 @@ impl Calibrating {
             source,
             text,
             length,
+            uses_gradients,
         })
     }
 }
@@ -112,6 +120,7 @@ impl PlannedModel {
         };
         planned.memory_bytes = planned.memory_needed(options);
         planned.check_texts(&mut plan.findings, options)?;
+        planned.warn_of_approximations(&mut plan.findings);
         if let Some(target) = target.filter(|_| !plan.findings.is_blocked()) {
             planned.stored = planned.find_stored(target, &plan.tensors)?;
             planned.warn_of_uncalibrated(plan);
@@ -126,6 +135,7 @@ impl PlannedModel {
                 .filter(|plan| plan.text.is_none())
                 .map(|plan| model.sampling_bytes(plan.length)),
             calibration.map(|plan| model.calibration_bytes(plan.tokens)),
+            calibration.filter(|plan| plan.uses_gradients).map(|_| model.backward_bytes()),
             calibration.and(options.target_bytes).map(|_| model.probing_bytes()),
             self.evaluation
                 .as_ref()
@@ -155,6 +165,16 @@ impl PlannedModel {
                 "calibration sees the same passages, which would flatter the result; use another text",
             )),
             _ => Ok(()),
+        }
+    }
+
+    fn warn_of_approximations(&self, findings: &mut Findings) {
+        let blocks = approximated(&self.original.spec().body).join(" and ");
+        if self.calibration.as_ref().is_some_and(|plan| plan.uses_gradients) && !blocks.is_empty() {
+            let message = format!(
+                "the backward pass only approximates {blocks}, so effort=best gains less on this model than on others"
+            );
+            findings.warn("approximate_gradients", message);
         }
     }
 

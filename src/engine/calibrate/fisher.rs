@@ -1,0 +1,109 @@
+//! How errors in a matrix's outputs add up in the model's predictions: the Fisher information `GᵀG`,
+//! where `G` is the loss's gradient at those outputs, with labels drawn from the model itself.
+//!
+//! It only weighs errors, so a part of it serves: we keep square blocks along its diagonal.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::Path;
+
+use crate::engine::base::error::Result;
+use crate::engine::io::{Source, Spool};
+use crate::engine::math::{Gradients, Runs};
+use crate::engine::model::{
+    BATCH_TOKENS, Backward, Batch, FISHER_BLOCK, Pending, Random, Runner, Sequences,
+};
+use crate::engine::spec::WeightId;
+
+/// It takes about as long as running the text so many times.
+pub const RUNS: usize = 4;
+
+pub struct Fisher {
+    spool: Spool,
+    /// For each block of [`FISHER_BLOCK`] rows of a weight, where it lies in the spool.
+    blocks: BTreeMap<WeightId, Vec<Range<u64>>>,
+}
+
+/// The blocks of each weight, while the text passes.
+struct Sums<'a, M: Gradients> {
+    runner: &'a Runner<'a, M>,
+    blocks: BTreeMap<(WeightId, usize), M::Matrix>,
+}
+
+impl<M: Gradients> Sums<'_, M> {
+    fn add(&mut self, id: WeightId, gradient: &M::Matrix) -> Result<()> {
+        let math = self.runner.math;
+        let weight = &self.runner.model.spec().weights[id];
+        let run = weight.shape[0] as usize;
+        for first in (0..run).step_by(FISHER_BLOCK).filter(|_| weight.input.is_some()) {
+            let count = FISHER_BLOCK.min(run - first);
+            let mut sum =
+                self.blocks.remove(&(id, first)).map_or_else(|| math.zeros(count, count), Ok)?;
+            math.add_hessian(
+                &mut sum,
+                &math.rearrange(gradient, Runs::Slice { run, first, count })?,
+            )?;
+            self.blocks.insert((id, first), sum);
+        }
+        Ok(())
+    }
+}
+
+impl Fisher {
+    /// For the body's layers from `first_layer` on. With more `spare_bytes`, more batches pass a layer
+    /// each time that it is loaded, to the same result.
+    pub fn measure<M: Gradients>(
+        runner: &Runner<M>,
+        text: &Sequences,
+        first_layer: usize,
+        spare_bytes: u64,
+        scratch: &Path,
+    ) -> Result<Self> {
+        let (math, spec) = (runner.math, runner.model.spec());
+        let backward = Backward::new(runner, text.length)?;
+        let mut sums = Sums { runner, blocks: BTreeMap::new() };
+        let mut random = Random::for_labels();
+        let at_once = 1 + (spare_bytes / runner.model.tape_bytes()) as usize;
+        for batches in Batch::of_text(text, BATCH_TOKENS).chunks(at_once) {
+            let tapes = backward.record(batches.to_vec())?;
+            let head = runner.load(&spec.head)?;
+            let mut gradients = Vec::new();
+            for tape in &tapes {
+                let values = backward.replay(&head, tape)?;
+                let logits = values.get(spec.logits);
+                let chances = Vec::from_iter(tape.tokens.iter().map(|_| random.chance()));
+                let gradient = math.loss_gradient(logits, &math.sample(logits, &chances)?)?;
+                let mut pending = Pending::from([(spec.logits.id, gradient)]);
+                backward.propagate(&head, &values, &mut pending, |_, _| Ok(()))?;
+                gradients.push(pending);
+            }
+            drop(head);
+            for layer in spec.body[first_layer.max(1)..].iter().rev() {
+                let loaded = runner.load(layer)?;
+                for (tape, pending) in tapes.iter().zip(&mut gradients) {
+                    let values = backward.replay(&loaded, tape)?;
+                    backward.propagate(&loaded, &values, pending, |id, gradient| {
+                        sums.add(id, gradient)
+                    })?;
+                }
+                runner.count((RUNS - 1) * Batch::rows(&tapes));
+            }
+        }
+        let mut fisher = Self { spool: Spool::new(scratch), blocks: BTreeMap::new() };
+        for ((weight, _), block) in sums.blocks {
+            runner.progress.check()?;
+            let place = fisher.spool.append(bytemuck::cast_slice(&math.download(&block)?))?;
+            fisher.blocks.entry(weight).or_default().push(place);
+        }
+        Ok(fisher)
+    }
+
+    /// `None` if no gradient reached the weight.
+    pub fn block(&self, weight: WeightId, number: usize) -> Result<Option<Vec<f32>>> {
+        let Some(places) = self.blocks.get(&weight) else { return Ok(None) };
+        let Range { start, end } = places[number];
+        let mut block = vec![0f32; (end - start) as usize / size_of::<f32>()];
+        self.spool.read_at(start, bytemuck::cast_slice_mut(&mut block))?;
+        Ok(Some(block))
+    }
+}

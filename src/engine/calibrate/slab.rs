@@ -1,0 +1,115 @@
+//! The part of a stored tensor that is rounded at once, seen as a matrix of outputs by inputs.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::finished::SPAN_WEIGHTS;
+use crate::engine::base::error::Result;
+use crate::engine::encode::{Coder, Fit};
+use crate::engine::io::Span;
+use crate::engine::math::{Grid, Math};
+use crate::engine::model::{SLAB_ROWS, SLAB_WEIGHTS};
+use crate::engine::plan::{Columns, Reader};
+use crate::engine::spec::WeightId;
+
+/// How the matrix that is rounded differs from the original `W`.
+pub enum Shift<T> {
+    None,
+    /// It is `W + W S`.
+    OfInputs(T),
+    /// It is `W + S`, for the one weight that reads the input.
+    Added(T),
+}
+
+/// Whole rows of a reader that are rounded at once.
+pub struct Slab<'a> {
+    pub reader: &'a Reader,
+    pub coder: Arc<Coder>,
+    /// As they are stored.
+    pub rows: Range<u64>,
+    pub inputs: usize,
+}
+
+impl<'a> Slab<'a> {
+    /// A transposed matrix needs all of its `inputs` rows.
+    pub fn all(reader: &'a Reader, coder: Arc<Coder>, inputs: usize) -> impl Iterator<Item = Self> {
+        let height = match reader.columns {
+            Columns::Transposed => inputs,
+            _ => ((SLAB_WEIGHTS / inputs / SLAB_ROWS).max(1) * SLAB_ROWS)
+                .next_multiple_of(coder.tiles.block_rows as usize),
+        };
+        reader.rows.clone().step_by(height).map(move |first| {
+            let rows = first..reader.rows.end.min(first + height as u64);
+            Self { reader, coder: coder.clone(), rows, inputs }
+        })
+    }
+
+    pub fn spans(&self) -> Vec<Span> {
+        let tiles = self.coder.tiles;
+        let multiples = (tiles.block_rows, tiles.cols);
+        Span::covering(self.rows.clone(), tiles.cols, multiples, SPAN_WEIGHTS).collect()
+    }
+
+    fn elements(&self) -> Range<u64> {
+        self.rows.start * self.coder.tiles.cols..self.rows.end * self.coder.tiles.cols
+    }
+
+    /// Which of the reader's outputs it makes.
+    pub fn outputs(&self) -> Range<u32> {
+        let before = self.reader.rows.start * self.coder.tiles.cols;
+        let output = |element: u64| ((element - before) / self.inputs as u64) as u32;
+        output(self.elements().start)..output(self.elements().end)
+    }
+
+    /// For each row of each of the reader's weights, its place among the slab's outputs.
+    pub fn rows_of_weights(&self) -> Result<Vec<(WeightId, Vec<Option<u32>>)>> {
+        let own = self.outputs();
+        let place = |output| own.contains(&output).then(|| output - own.start);
+        let weights = self.reader.outputs()?.into_iter();
+        Ok(weights.map(|(id, outputs)| (id, outputs.into_iter().map(place).collect())).collect())
+    }
+
+    /// With a row for each output.
+    pub fn shifted<M: Math>(&self, math: &M, shift: &Shift<M::Matrix>) -> Result<M::Matrix> {
+        let source = self.coder.reader();
+        let mut matrix = if self.reader.columns == Columns::Same {
+            math.load(source, self.rows.start as usize..self.rows.end as usize, self.inputs)?
+        } else {
+            let stored = source.read_f32(self.elements(), &mut Default::default())?.to_vec();
+            math.upload(self.reader.columns.by_output(stored, self.inputs), self.inputs)?
+        };
+        match shift {
+            Shift::None => {}
+            Shift::OfInputs(shift) => {
+                let original = math.copy(&matrix)?;
+                math.add_product(&mut matrix, [&original, shift])?;
+            }
+            Shift::Added(shift) => {
+                let places = (0..).zip(self.rows_of_weights()?.remove(0).1);
+                let (rows, places): (Vec<u32>, Vec<u32>) =
+                    places.filter_map(|(row, place)| Some((row, place?))).unzip();
+                if !rows.is_empty() {
+                    let terms = math.select_rows(shift, &rows)?;
+                    math.add_rows(&mut matrix, &places, &vec![1.0; rows.len()], &terms)?;
+                }
+            }
+        }
+        Ok(matrix)
+    }
+
+    /// Where the stored groups are no runs of the inputs, each weight gets a line of its own.
+    pub fn grid(&self, fits: &[Fit]) -> Grid {
+        let grid = self.coder.grid(fits.iter().flat_map(|fit| &fit.lines).copied().collect());
+        if self.reader.columns == Columns::Same {
+            return grid;
+        }
+        let cols = self.coder.tiles.cols as usize;
+        let rows = grid.lines.chunks(cols.div_ceil(grid.group));
+        let each = rows.flat_map(|lines| (0..cols).map(|col| lines[col / grid.group])).collect();
+        Grid {
+            lines: self.reader.columns.by_output(each, self.inputs),
+            group: 1,
+            levels: grid.levels,
+        }
+    }
+}
