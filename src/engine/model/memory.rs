@@ -1,8 +1,9 @@
 //! The memory that each way of running a model needs on its device, if every value there is an F32.
 
+use std::ops::RangeInclusive;
+
 use super::Model;
 use super::experts::EXPERT_ROWS;
-use super::sample::AT_ONCE;
 use crate::engine::spec::{Expert, Layer, Op, Step};
 
 /// Tokens that pass a layer at once in calibration.
@@ -17,6 +18,9 @@ pub const PROBE_SEQUENCES: usize = 4;
 pub const PROBE_LENGTH: usize = 64;
 /// Square matrices of an input's width that are held at once: two sums and two factors.
 const SQUARES: usize = 4;
+/// Sampling takes as many sequences at once as fit in these bytes, within these bounds.
+const SAMPLING_BYTES: u64 = 3 << 30;
+const SAMPLED_AT_ONCE: RangeInclusive<usize> = 64..=512;
 /// For buffers that do not grow with the model.
 const FIXED_BYTES: u64 = 256 << 20;
 
@@ -82,18 +86,29 @@ impl Model {
         FIXED_BYTES + self.largest_layer_bytes() + bytes(tokens * waiting + 2 * batch * running)
     }
 
-    pub fn sampling_bytes(&self, length: usize) -> u64 {
+    /// What sampling keeps of one sequence.
+    fn sequence_bytes(&self, length: usize) -> u64 {
         let remembered = |step: &Step| match step.op {
             Op::Attend { inputs, .. } => length * (inputs.keys.width + inputs.values.width),
             Op::Scan { inputs, key_dim, .. } => key_dim * inputs.values.width,
             Op::Convolve { input, taps, dilation } => taps.width * dilation * input.width,
             _ => 0,
         };
-        let each_sequence =
-            self.spec().steps().map(remembered).sum::<usize>() + self.spec().vocabulary;
-        self.running_bytes(AT_ONCE, AT_ONCE)
+        bytes(self.spec().steps().map(remembered).sum::<usize>() + self.spec().vocabulary)
+    }
+
+    /// How many sequences are written side by side. A step takes a GPU hardly longer for more of them.
+    /// The text depends on this, so the memory that happens to be free has no say.
+    pub fn sampled_at_once(&self, tokens: usize, length: usize) -> usize {
+        let fitting = (SAMPLING_BYTES / self.sequence_bytes(length)) as usize;
+        fitting.clamp(*SAMPLED_AT_ONCE.start(), *SAMPLED_AT_ONCE.end()).min(tokens.div_ceil(length))
+    }
+
+    pub fn sampling_bytes(&self, tokens: usize, length: usize) -> u64 {
+        let at_once = self.sampled_at_once(tokens, length);
+        self.running_bytes(at_once, at_once)
             + 2 * self.head_bytes()
-            + bytes(AT_ONCE * each_sequence)
+            + at_once as u64 * self.sequence_bytes(length)
     }
 
     fn widest_input(&self) -> usize {

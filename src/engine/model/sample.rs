@@ -8,8 +8,6 @@ use crate::engine::math::{Math, Window};
 use crate::engine::spec::Layer;
 use crate::engine::tensor::FloatReader;
 
-/// Sequences that are written side by side.
-pub const AT_ONCE: usize = 64;
 /// One sequence in so many starts as a document does. The rest start with a random token, which
 /// leads the model to more kinds of text than it would choose.
 const PROPER_START: usize = 4;
@@ -17,13 +15,14 @@ const PROPER_START: usize = 4;
 impl<M: Math> Runner<'_, M> {
     pub fn sample(&self, tokens: usize, length: usize) -> Result<Sequences> {
         let spec = self.model.spec();
-        let resident = self.load_resident(length)?;
+        let resident = self.load_resident(tokens, length)?;
         let head = self.load(&spec.head)?;
         let mut random = Random::default();
         let mut text = Sequences { length, tokens: Vec::new() };
         let count = tokens.div_ceil(length);
-        for first in (0..count).step_by(AT_ONCE) {
-            let sequences = AT_ONCE.min(count - first);
+        let at_once = self.model.sampled_at_once(tokens, length);
+        for first in (0..count).step_by(at_once) {
+            let sequences = at_once.min(count - first);
             let start = |sequence: usize| {
                 let proper = spec.first_token.filter(|_| sequence.is_multiple_of(PROPER_START));
                 proper.unwrap_or_else(|| random.below(spec.vocabulary))
@@ -53,8 +52,8 @@ impl<M: Math> Runner<'_, M> {
 
     /// Every layer is needed for every token. These are the first ones, as many as fit and at least
     /// the embedding. The others are loaded each time.
-    fn load_resident(&self, length: usize) -> Result<Vec<Loaded<'_, M>>> {
-        let needed = self.model.sampling_bytes(length);
+    fn load_resident(&self, tokens: usize, length: usize) -> Result<Vec<Loaded<'_, M>>> {
+        let needed = self.model.sampling_bytes(tokens, length);
         let mut spare = self.math.free_bytes()?.saturating_sub(needed) / 8 * 7;
         let body = &self.model.spec().body;
         let mut resident = vec![self.load(&body[0])?];

@@ -133,7 +133,7 @@ impl PlannedModel {
         let needs = [
             calibration
                 .filter(|plan| plan.text.is_none())
-                .map(|plan| model.sampling_bytes(plan.length)),
+                .map(|plan| model.sampling_bytes(plan.tokens, plan.length)),
             calibration.map(|plan| model.calibration_bytes(plan.tokens)),
             calibration.filter(|plan| plan.uses_gradients).map(|_| model.backward_bytes()),
             calibration.and(options.target_bytes).map(|_| model.probing_bytes()),
