@@ -11,7 +11,7 @@ use crate::files::{sha256, small};
 use crate::server::Server;
 
 /// A folder of `tests/fixtures/models`, whose tokens are bytes.
-pub struct Tiny(BTreeMap<&'static str, Vec<u8>>);
+pub struct Tiny(pub BTreeMap<&'static str, Vec<u8>>);
 
 impl Tiny {
     pub fn new(family: &str) -> Self {

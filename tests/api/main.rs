@@ -29,6 +29,7 @@ mod process;
 mod releases;
 mod results;
 mod resumable;
+mod resuming;
 mod reuse;
 mod scheduling;
 mod server;
