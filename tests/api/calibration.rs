@@ -93,6 +93,41 @@ fn calibration_lowers_the_divergence_and_reports_the_error_of_what_it_stored() {
     assert_calibration_helps(&Server::start());
 }
 
+pub fn assert_best_helps(server: &Server) {
+    let cases = [
+        ("llama", json!({"scheme": "q4_0"})),
+        ("phi3", json!({"scheme": "int4", "format": "compressed-tensors"})),
+    ];
+    for (family, options) in cases {
+        let checkpoint = Tiny::new(family).upload(server);
+        let text = json!({"calibration": "builtin", "calibration_tokens": 2048, "evaluation_text": prose("best", 40)});
+        let options = merged(options, text);
+        let [usual, best] = ["calibrated", "best"].map(|effort| {
+            server.run_on(&checkpoint, &merged(options.clone(), json!({"effort": effort})))
+        });
+        let (before, after) = (divergence(&usual), divergence(&best));
+        assert!(after < 0.9 * before, "{family}: {after} against {before}");
+        assert_eq!(
+            field_of_each(&server.report(&best)["stages"], "stage"),
+            ["gradients", "calibrate", "evaluate"]
+        );
+    }
+}
+
+#[test]
+fn the_best_effort_does_less_damage_and_says_where_it_approximates() {
+    let server = Server::start();
+    assert_best_helps(&server);
+    for (family, approximates) in [("qwen3", false), ("qwen3_next", true)] {
+        let job = server
+            .run_on(&Tiny::new(family).upload(&server), &calibrated(json!({"effort": "best"})));
+        assert_eq!(
+            field_of_each(&job["warnings"], "code").contains(&"approximate_gradients"),
+            approximates
+        );
+    }
+}
+
 pub fn assert_repeats(server: &Server) {
     let (tiny, options) = (Tiny::new("qwen3"), calibrated(json!({"scheme": "int4"})));
     let checkpoint = tiny.upload(server);

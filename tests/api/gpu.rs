@@ -126,6 +126,7 @@ fn gpu_digests_match_on_real_weights() {
 fn gpu_calibrates_evaluates_and_keeps_its_results_apart() {
     let start = || Server::with_flags(&["--device", "cuda"]);
     calibration::assert_calibration_helps(&start());
+    calibration::assert_best_helps(&start());
     calibration::assert_repeats(&start());
     budgets::assert_calibrated_budget_beats_a_mix(&start());
 
@@ -150,10 +151,10 @@ fn assert_calibrates_as_the_cpu_does(server: &Server, folder: &Path) {
     let names = ["config.json", "model.safetensors", "tokenizer.json"];
     let contents = names.map(|name| std::fs::read(folder.join(name)).unwrap());
     let files = Vec::from_iter(names.into_iter().zip(contents.iter().map(Vec::as_slice)));
-    let run = |device: &str, text: &str| {
+    let run = |device: &str, effort: &str, text: &str| {
         let options = json!({
             "scheme": "int4",
-            "effort": "calibrated",
+            "effort": effort,
             "calibration": text,
             "calibration_tokens": 1024,
             "sequence_length": 16,
@@ -162,7 +163,7 @@ fn assert_calibrates_as_the_cpu_does(server: &Server, folder: &Path) {
         });
         server.run_folder(&files, &options)
     };
-    let [on_gpu, on_cpu] = ["cuda", "cpu"].map(|device| run(device, "builtin"));
+    let [on_gpu, on_cpu] = ["cuda", "cpu"].map(|device| run(device, "best", "builtin"));
     let ratio = |figure: &str| {
         let [a, b] = [&on_gpu, &on_cpu].map(|job| job["model_quality"][figure].as_f64().unwrap());
         a / b
@@ -171,7 +172,8 @@ fn assert_calibrates_as_the_cpu_does(server: &Server, folder: &Path) {
     println!("{folder:?}: {divergence:.3} times the CPU's divergence");
     assert!((perplexity - 1.0).abs() < 1e-3, "{perplexity}");
     assert!((0.67..1.5).contains(&divergence), "{divergence}");
-    assert_eq!(run("cuda", "sampled")["files"], run("cuda", "sampled")["files"]);
+    let [first, second] = [(); 2].map(|()| run("cuda", "calibrated", "sampled"));
+    assert_eq!(first["files"], second["files"]);
 }
 
 #[test]

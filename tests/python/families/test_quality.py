@@ -67,3 +67,6 @@ def test_calibration_gains_much_on_a_trained_model(server, name):
     calibrated = server.run(checkpoint, effort="calibrated", **options)
     print(f"{name}: {divergence(calibrated) / divergence(searched):.2f} of search's divergence")
     assert divergence(calibrated) <= 0.7 * divergence(searched)
+    best = server.run(checkpoint, effort="best", calibration_tokens=16384, **options)
+    print(f"{name}: best has {divergence(best) / divergence(calibrated):.2f} of that")
+    assert divergence(best) <= 1.05 * divergence(calibrated)
