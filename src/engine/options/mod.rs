@@ -71,12 +71,14 @@ pub struct Options {
     /// For `gguf`: llama.cpp's name for how the tokenizer splits text, where quantd cannot tell.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokenizer_pre: Option<String>,
-    /// What `effort=calibrated` runs the model on: `sampled` (text that the model writes), `builtin`,
-    /// or a text of your own. The default is `sampled` up to 2 billion parameters, else `builtin`.
+    /// What calibration runs the model on: `sampled` (text that the model writes), `builtin`, or a
+    /// text of your own. The default is `sampled`, but `builtin` for `effort=calibrated` on a model of
+    /// over 2 billion parameters.
     #[schema(value_type = Option<String>)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calibration: Option<CalibrationText>,
-    /// How many tokens calibration runs, if the text has them. The default is 16384.
+    /// How many tokens calibration runs, if the text has them. The default is 16384, and 131072
+    /// with `effort=best`.
     #[schema(minimum = 256, maximum = 1048576)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calibration_tokens: Option<u64>,

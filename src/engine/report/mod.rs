@@ -30,7 +30,7 @@ pub struct Report {
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model_quality: Option<ModelQuality>,
-    /// Present with `effort=calibrated`.
+    /// Present if the job was calibrated.
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub calibration: Option<CalibrationUsed>,
@@ -47,7 +47,7 @@ pub struct Report {
 /// The time that one stage of a job took.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct StageTime {
-    /// `sample`, `budget`, `write`, `calibrate` (which writes too) or `evaluate`.
+    /// `sample`, `budget`, `gradients`, `write`, `calibrate` (which writes too) or `evaluate`.
     pub stage: String,
     pub seconds: f64,
 }

@@ -81,8 +81,8 @@ pub struct FamilyInfo {
     /// The values of `model_type` in `config.json`: those of multimodal models, and then that of the
     /// language model alone.
     model_types: Vec<&'static str>,
-    /// The options that work for it: `calibrated`, `evaluate`, `target_bytes`, `compressed-tensors`
-    /// and `gguf`.
+    /// The options that work for it: `calibrated`, `best`, `evaluate`, `target_bytes`,
+    /// `compressed-tensors` and `gguf`.
     supports: &'static [&'static str],
     /// The schemes in which transformers loaded a compressed-tensors result, and computed its logits.
     transformers_schemes: &'static [&'static str],
@@ -104,7 +104,7 @@ pub struct FamilyList {
 pub async fn list_families() -> Json<FamilyList> {
     let describe = |family: &&Family| FamilyInfo {
         model_types: family.model_types().collect(),
-        supports: &["calibrated", "evaluate", "target_bytes", "compressed-tensors", "gguf"],
+        supports: &["calibrated", "best", "evaluate", "target_bytes", "compressed-tensors", "gguf"],
         transformers_schemes: family.tested.in_transformers,
         vllm_schemes: Tested::SCHEMES,
         run_in_llama_cpp: family.tested.in_llama_cpp,
