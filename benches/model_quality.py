@@ -4,32 +4,25 @@ Usage: python benches/model_quality.py WIKITEXT_FOLDER WORK_FOLDER [CASE...]
 
 The peers calibrate on `valid.txt`, and quantd on no text at all. transformers and llama-perplexity
 do the measuring, on `test.txt`, on Python's argparse module and on Python's language reference.
-Whatever the work folder holds already is not made again.
+quantd's results are made afresh. The peers' are kept in the work folder, with their figures.
 """
 
-import argparse
 import json
 import re
 import sys
+import tempfile
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from pydoc_data.topics import topics
 from statistics import mean
 from typing import Any
 
-import torch
-from transformers import AutoTokenizer
-
 from harness import BINARY, SMOLLM2, Server, model_folder, run, serve
+from judge import WINDOWS, Judge, describe, texts, windows
 from peers import SMOLLM2_GROUP, gptq, load, round_plainly
 
-WINDOW, WINDOWS, CALIBRATION_WINDOWS = 512, 8, 128
+CALIBRATION_WINDOWS = 128
 MIXES = ["q4_k_m", "q4_0"]
-
-
-def windows(text: str, count: int) -> torch.Tensor:
-    tokens = AutoTokenizer.from_pretrained(model_folder(SMOLLM2))(text[: 8 * count * WINDOW])
-    return torch.tensor(tokens["input_ids"][: count * WINDOW]).view(count, WINDOW)
 
 
 class Bench:
@@ -37,40 +30,16 @@ class Bench:
         self.valid, self.work, self.server = wikitext / "valid.txt", work, server
         self.source = model_folder(SMOLLM2)
         self.checkpoint = server.upload(self.source)
-        self.texts = {
-            "wiki": (wikitext / "test.txt").read_text(),
-            "code": Path(argparse.__file__).read_text()[3000:],
-            "technical": topics["specialnames"],
-        }
+        self.texts = texts(wikitext)
+
+    @cached_property
+    def by_transformers(self) -> Judge:
+        return Judge(self.source, self.texts)
 
     def made(self, name: str, make: Callable[[Path], object]) -> Path:
         if not (self.work / name).exists():
             make(self.work / name)
         return self.work / name
-
-    def ours(self, name: str, **options: Any) -> Path:
-        def make(folder: Path) -> None:
-            self.server.download(self.server.run(self.checkpoint, **options), folder)
-
-        return self.made(f"quantd-{name}", make)
-
-    @torch.inference_mode()
-    def by_transformers(self, folder: Path) -> list[float]:
-        def predict(model: Any, text: str) -> torch.Tensor:
-            rows = windows(text, WINDOWS)
-            return torch.cat([model(row[None]).logits[0].log_softmax(-1) for row in rows])
-
-        def original(name: str) -> torch.Tensor:
-            def make(path: Path) -> None:
-                torch.save(predict(load(self.source), self.texts[name]), path)
-
-            return torch.Tensor(torch.load(self.made(f"{name}.pt", make)))
-
-        model, found = load(folder), []
-        for name, text in self.texts.items():
-            before = original(name)
-            found.append(float((before.exp() * (before - predict(model, text))).sum(-1).mean()))
-        return found
 
     def float_gguf(self) -> Path:
         options = ["--scheme", "f32", "--format", "gguf"]
@@ -78,7 +47,7 @@ class Bench:
             "f32.gguf", lambda to: run(BINARY, "quantize", self.source, "-o", to, *options)
         )
 
-    def by_llama_cpp(self, model: Path) -> list[float]:
+    def by_llama_cpp(self, model: Path) -> dict[str, float]:
         def divergence(name: str) -> float:
             def make(logits: Path) -> None:
                 text = self.made(f"{name}.txt", lambda path: path.write_text(self.texts[name]))
@@ -89,24 +58,24 @@ class Bench:
             output = run("llama-perplexity", "-m", model, "--kl-divergence", *base)
             return float(re.findall(r"Mean +KLD: +(\S+)", output)[0])
 
-        return [divergence(name) for name in self.texts]
+        return {name: divergence(name) for name in self.texts}
 
-    def show(self, result: Path) -> float:
+    def measure(self, result: Path) -> dict[str, float]:
         model = next(result.glob("model.[gs]*")) if result.is_dir() else result
+        print(f"{result.name}: {model.stat().st_size} bytes", flush=True)
+        is_gguf = model.suffix == ".gguf"
+        return self.by_llama_cpp(model) if is_gguf else self.by_transformers(load(result))
 
+    def ours(self, **options: Any) -> dict[str, float]:
+        job = self.server.run(self.checkpoint, **options)
+        with tempfile.TemporaryDirectory() as folder:
+            return self.measure(self.server.download(job, Path(folder, "quantd")))
+
+    def theirs(self, result: Path) -> dict[str, float]:
         def measure(path: Path) -> None:
-            is_gguf = model.suffix == ".gguf"
-            path.write_text(
-                json.dumps(self.by_llama_cpp(model) if is_gguf else self.by_transformers(result))
-            )
+            path.write_text(json.dumps(self.measure(result)))
 
-        found: list[float] = json.loads(self.made(f"{result.name}.json", measure).read_text())
-        each = ", ".join(f"{name} {kl:.4f}" for name, kl in zip(self.texts, found, strict=True))
-        print(
-            f"{result.name}: {model.stat().st_size} bytes, KL {mean(found):.4f} ({each})",
-            flush=True,
-        )
-        return mean(found)
+        return dict(json.loads(self.made(f"{result.name}.json", measure).read_text()))
 
     def llama_quantize(self, mix: str) -> Path:
         def measure(path: Path) -> None:
@@ -123,7 +92,7 @@ class Bench:
             return [self.llama_quantize(case)]
 
         def calibrate(folder: Path) -> None:
-            rows = windows(self.valid.read_text(), CALIBRATION_WINDOWS)
+            rows = windows(self.source, self.valid.read_text(), CALIBRATION_WINDOWS)
             gptq(load(self.source), rows, folder, SMOLLM2_GROUP)
 
         plain = self.made(f"llm-compressor-{case}", lambda to: round_plainly(self.source, to, case))
@@ -131,16 +100,17 @@ class Bench:
 
     def compare(self, case: str) -> None:
         options: dict[str, Any] = {"scheme": case, "effort": "calibrated"}
+        rivals = self.peers("q4_k_m" if case == "target_bytes" else case)
         if case == "target_bytes":
-            rivals = [self.ours("q4_k_m", **options | {"scheme": "q4_k_m"})]
-            options |= {"scheme": "q4_k_m", case: self.llama_quantize("q4_k_m").stat().st_size}
-        else:
-            rivals = self.peers(case)
-            options |= {} if case in MIXES else {"format": "compressed-tensors"}
-        theirs = [self.show(rival) for rival in rivals]
-        ours = self.show(self.ours(case, **options))
-        for rival, divergence in zip(rivals, theirs, strict=True):
-            print(f"  {ours / divergence:.2f}x that of {rival.name}", flush=True)
+            options |= {"scheme": "q4_k_m", case: rivals[0].stat().st_size}
+        elif case not in MIXES:
+            options["format"] = "compressed-tensors"
+        ours = self.ours(**options)
+        print(f"{case}: {describe(ours)}", flush=True)
+        for rival in rivals:
+            theirs = self.theirs(rival)
+            ratio = mean(ours.values()) / mean(theirs.values())
+            print(f"  {ratio:.2f}x that of {rival.name}, {describe(theirs)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """The size of SmolLM2 in each usual scheme, and its KL divergence as `evaluate=true` reports it.
 
-Usage: python benches/schemes.py
+Usage: python benches/schemes.py [cpu|cuda]
 """
 
+import sys
 from typing import Any
 
 from harness import SMOLLM2, model_folder, serve
@@ -16,7 +17,7 @@ def divergence(job: Any) -> str:
 
 
 if __name__ == "__main__":
-    with serve() as server:
+    with serve(device=sys.argv[1] if sys.argv[1:] else "cpu") as server:
         checkpoint = server.upload(model_folder(SMOLLM2))
         for scheme in PRECISE + COARSE:
             options: dict[str, Any] = {"scheme": scheme, "evaluate": True}
