@@ -72,8 +72,11 @@ def test_a_calibrated_gguf_with_a_budget_runs_in_llama_cpp(server, tmp_path, tin
 
     def perplexity(name, **options):
         result = server.download(server.run(tiny, format="gguf", **options), tmp_path / name)
-        output = run("llama-perplexity", "-m", result / "model.gguf", "-f", text, "-c", "32")
-        return float(output.split("PPL = ")[1].split()[0])
+        command = ["llama-perplexity", "-m", result / "model.gguf", "-f", text, "-c", "32"]
+        # It sometimes exits before its logging thread has printed the last line.
+        outputs = (run(*command) for _ in range(10))
+        whole = next(output for output in outputs if "PPL = " in output)
+        return float(whole.split("PPL = ")[1].split()[0])
 
     fitted = perplexity("fitted", effort="calibrated", target_bytes=40_000)
     assert fitted == pytest.approx(perplexity("floats", scheme="f32"), rel=0.05)
