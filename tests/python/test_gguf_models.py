@@ -169,6 +169,7 @@ def deep(server, tmp_path_factory):
     return reference(save_tiny(folder / "input", "llama", True, sizes), folder / "bf16.gguf")
 
 
+@pytest.mark.slow
 def test_every_mix_chooses_llama_cpps_types_and_keeps_the_metadata(server, deep, tmp_path):
     (tmp_path / "text").write_text((ROOT / "LICENSE").read_text())
     flags = ["-f", tmp_path / "text", "-c", "128", "--chunks", "2", "--no-ppl"]

@@ -28,6 +28,7 @@ def write_weights(path, rows):
         file.writelines((draws * (1 + index)).tobytes() for index in range(rows // 256))
 
 
+@pytest.mark.slow
 def test_two_gibibytes_cut_off_and_resumed_give_the_result_of_an_unbroken_upload(tmp_path):
     path, data = tmp_path / "model.safetensors", tmp_path / "data"
     write_weights(path, 2**17)
