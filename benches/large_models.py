@@ -1,7 +1,7 @@
 """Calibrated int4 of large random models on a GPU, from file to file on tmpfs.
 
 Usage: python benches/large_models.py experts    (beside llm-compressor's GPTQ on the same tokens)
-       python benches/large_models.py memory     (with 16 GiB of the card free)
+       python benches/large_models.py memory     (with 16 or 24 GiB of the card free)
 """
 
 import shutil
@@ -33,7 +33,8 @@ DENSE = RandomLlama(layers=32, vocabulary=128256, shards=4)
 # Sequences and their length: quantd's default, and a long text.
 TEXTS = [(64, 256), (128, 2048)]
 PEER_BATCH_TOKENS = 1 << 16
-FREE_BYTES = 16 << 30
+# For each of the texts.
+FREE_GIB = [16, 24]
 
 
 @dataclass
@@ -118,15 +119,16 @@ def experts(folder: Path) -> None:
 
 
 def memory(folder: Path) -> None:
-    held = torch.empty(torch.cuda.mem_get_info()[0] - FREE_BYTES, dtype=torch.uint8, device="cuda")
-    print(f"{torch.cuda.mem_get_info()[0] / 2**30:.2f} GiB are free", flush=True)
     for name, shape in (("experts", EXPERTS), ("dense", DENSE)):
-        print(name, flush=True)
         with serve(device="cuda", data=folder / f"{name}-data") as server:
             checkpoint = server.upload(write_model(shape, folder / name))
-            for sizes in TEXTS:
+            for sizes, free_gib in zip(TEXTS, FREE_GIB, strict=True):
+                surplus = torch.cuda.mem_get_info()[0] - (free_gib << 30)
+                held = torch.empty(surplus, dtype=torch.uint8, device="cuda")
+                print(f"{name}, with {free_gib} GiB free", flush=True)
                 time_quantd(server, checkpoint, write_text(shape, folder, *sizes), runs=1)
-    del held
+                del held
+                torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":
