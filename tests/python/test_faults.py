@@ -161,6 +161,7 @@ def undisturbed_digests(files, folder):
     return digests
 
 
+@pytest.mark.slow
 def test_every_accepted_job_ends_once_with_the_right_bytes_and_leaves_no_orphan(cluster, tmp_path):
     # The large one takes several parts in S3.
     files = {"small": model(64), "large": model(1280)}

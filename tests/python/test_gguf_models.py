@@ -118,6 +118,7 @@ def assert_matches_reference(ours, theirs):
 
 
 @pytest.mark.parametrize("case", TINY)
+@pytest.mark.slow
 def test_each_family_matches_the_reference_converter_and_runs(server, tmp_path, case):
     source = save_tiny(tmp_path / "input", *TINY[case])
     ours = convert(server, source, tmp_path / "bf16", scheme="bf16")
