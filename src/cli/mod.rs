@@ -10,6 +10,7 @@ mod options;
 mod output;
 mod quantize;
 mod remote;
+mod render_chats;
 mod resume;
 mod terminal;
 
@@ -19,6 +20,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use tracing_subscriber::EnvFilter;
 
+use crate::engine::chat;
 use crate::server::config::{DatabaseConfig, LogFormat, NodeConfig, ServeConfig, WorkerConfig};
 use crate::server::{api, node, serve};
 
@@ -65,6 +67,9 @@ enum Command {
 
 /// Runs the `quantd` command with this process's arguments.
 pub fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|first| first == chat::process::SUBCOMMAND) {
+        return render_chats::run();
+    }
     let command = Command::parse();
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(run(command));

@@ -4,6 +4,7 @@
 
 pub mod base;
 pub mod calibrate;
+pub mod chat;
 pub mod checkpoint;
 pub mod compare;
 pub mod containers;

@@ -10,7 +10,7 @@ const ORDERS: &[(&str, &str)] = &[
     ("crate", "engine load bench fuzz server cli main"),
     (
         "crate::engine",
-        "base io scheme kernels tensor math containers checkpoint spec families model options \
+        "base io scheme kernels tensor math containers checkpoint chat spec families model options \
          recipe targets plan encode calibrate report job compare",
     ),
     (

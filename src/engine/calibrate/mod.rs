@@ -108,7 +108,10 @@ impl<'a, M: Gradients> Calibration<'a, M> {
         let runner = Runner::new(math, &model.original, planned.length, progress)?;
         let text = match planned.text.as_ref().or(notes.sampled.as_ref()) {
             Some(text) => text.clone(),
-            None => notes.sampled.insert(runner.sample(planned.tokens, planned.length)?).clone(),
+            None => {
+                let text = runner.sample(planned.tokens, planned.length, planned.turns.as_ref())?;
+                notes.sampled.insert(text).clone()
+            }
         };
         Ok(Self { model, runner, text, notes, fisher: None, saved, saver })
     }

@@ -5,6 +5,7 @@ mod foreign;
 mod imatrix;
 pub mod side_files;
 mod sniff;
+pub mod tokenizer;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -46,9 +46,26 @@ pub fn read_json<T: DeserializeOwned>(file: &InputFile) -> Result<T> {
     parsed.map_err(|error| error.in_file(&file.path))
 }
 
+/// With plain line ends.
+pub fn read_text(file: &InputFile) -> Result<String> {
+    let bytes = read_whole(file)?;
+    let text = json::decode_text(&bytes).map_err(|error| error.in_file(&file.path))?;
+    Ok(text.replace("\r\n", "\n"))
+}
+
+pub fn find<'f>(files: &'f [InputFile], path: &str) -> Option<&'f InputFile> {
+    files.iter().find(|file| file.path == path)
+}
+
+pub fn read_or_default<T: DeserializeOwned + Default>(
+    files: &[InputFile],
+    path: &str,
+) -> Result<T> {
+    find(files, path).map_or_else(|| Ok(T::default()), read_json)
+}
+
 pub fn config(files: &[InputFile]) -> Result<Option<Value>> {
-    let file = files.iter().find(|file| file.path == CONFIG);
-    file.map(|file| read_json::<Map<_, _>>(file).map(Value::Object)).transpose()
+    find(files, CONFIG).map(|file| read_json::<Map<_, _>>(file).map(Value::Object)).transpose()
 }
 
 /// Gives the files that loaders read their usual name, encoding and line ends, since loaders
@@ -65,9 +82,7 @@ pub fn clean(mut files: Vec<InputFile>) -> Result<Vec<InputFile>> {
         };
         file.path = (*name).to_owned();
         if !name.ends_with(".model") && (text::decode(&start).had_mark || start.contains(&b'\r')) {
-            let bytes = read_whole(file)?;
-            let text = json::decode_text(&bytes).map_err(|error| error.in_file(name))?;
-            file.source = Arc::new(text.replace("\r\n", "\n").into_bytes());
+            file.source = Arc::new(read_text(file)?.into_bytes());
         }
     }
     files.sort_by(|a, b| a.path.cmp(&b.path));

@@ -10,6 +10,7 @@ mod random;
 mod sample;
 mod tables;
 mod text;
+mod turns;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -24,6 +25,7 @@ pub use memory::{
 };
 pub use random::Random;
 pub use text::{Sequences, Tokenizer};
+pub use turns::Turns;
 
 use super::base::error::Result;
 use super::families::Recognized;

@@ -2,18 +2,18 @@
 
 use super::forward::Loaded;
 use super::random::Random;
-use super::{Batch, Cache, Runner, Sequences};
+use super::{Batch, Cache, Runner, Sequences, Turns};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Math, Window};
 use crate::engine::spec::Layer;
 use crate::engine::tensor::FloatReader;
 
-/// One sequence in so many starts as a document does. The rest start with a random token, which
-/// leads the model to more kinds of text than it would choose.
+/// One sequence in so many starts as a document does, and for a chat model the next is a conversation.
+/// The rest start with a random token, which leads the model to more kinds of text than it would choose.
 const PROPER_START: usize = 4;
 
 impl<M: Math> Runner<'_, M> {
-    pub fn sample(&self, tokens: usize, length: usize) -> Result<Sequences> {
+    pub fn sample(&self, tokens: usize, length: usize, turns: Option<&Turns>) -> Result<Sequences> {
         let spec = self.model.spec();
         let resident = self.load_resident(tokens, length)?;
         let head = self.load(&spec.head)?;
@@ -28,6 +28,12 @@ impl<M: Math> Runner<'_, M> {
                 proper.unwrap_or_else(|| random.below(spec.vocabulary))
             };
             let mut written: Vec<_> = (0..sequences).map(start).collect();
+            let chats = (1..sequences).step_by(PROPER_START);
+            let mut chats = Vec::from_iter(chats.filter_map(|at| Some((at, turns?.begin()))));
+            let mut follow_template = |latest: &mut [u32]| {
+                chats.iter_mut().for_each(|(at, chat)| latest[*at] = chat.next(latest[*at]));
+            };
+            follow_template(&mut written);
             let mut cache = Cache::new(length);
             for first_position in 0..length - 1 {
                 let mut batches =
@@ -42,6 +48,7 @@ impl<M: Math> Runner<'_, M> {
                 }
                 let chances: Vec<_> = (0..sequences).map(|_| random.chance()).collect();
                 written.extend(self.math.sample(&*self.logits(&head, &batches[0])?, &chances)?);
+                follow_template(&mut written[(first_position + 1) * sequences..]);
             }
             for sequence in 0..sequences {
                 text.tokens.extend(written[sequence..].iter().step_by(sequences));

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::random::Random;
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::names::excerpt;
-use crate::engine::checkpoint::{InputFile, side_files};
+use crate::engine::checkpoint::{InputFile, side_files, tokenizer};
 use crate::engine::spec::ModelSpec;
 
 /// Both were written for quantd, and share no passage.
@@ -107,7 +107,7 @@ impl<'a> Tokenizer<'a> {
             #[serde(default)]
             pre_tokenizer: serde_json::Value,
         }
-        let file = files.iter().find(|file| file.path == "tokenizer.json").ok_or_else(|| {
+        let file = &tokenizer::definition(files)?.ok_or_else(|| {
             let message = "running the model on a text needs its `tokenizer.json`; only calibration=sampled does without";
             Fault::UnsupportedTokenizer.because(message)
         })?;
@@ -127,7 +127,7 @@ impl<'a> Tokenizer<'a> {
         Ok(Self { inner, model, prefix: prefix.into_iter().collect() })
     }
 
-    fn encode(&self, text: &str) -> Result<Vec<u32>> {
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         let tokens = guarded(|| self.inner.encode_fast(text, false))?.get_ids().to_vec();
         match tokens.iter().chain(&self.prefix).find(|&&id| id as usize >= self.model.vocabulary) {
             Some(id) => Err(unusable(format!("it gives the token {id}, which the model lacks"))),

@@ -91,7 +91,12 @@ pub trait FromField: Sized {
 impl FromField for String {
     fn from_field(key: &str, value: Value) -> Result<Self> {
         match value {
-            Value::String(text) if !text.contains('\0') => Ok(text),
+            Value::String(text) => match text.find('\0') {
+                Some(at) => {
+                    Err(invalid(key, format!("has a NUL at byte {at}; expected text, in UTF-8")))
+                }
+                None => Ok(text),
+            },
             other => Err(expected(key, "text", &other)),
         }
     }

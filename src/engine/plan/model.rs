@@ -7,8 +7,9 @@ use safetensors::Dtype;
 use super::Plan;
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::{Reason, names};
-use crate::engine::checkpoint::Checkpoint;
-use crate::engine::model::{Model, Sequences, Tokenizer, approximated};
+use crate::engine::chat::{Template, records};
+use crate::engine::checkpoint::{Checkpoint, InputFile};
+use crate::engine::model::{Model, Sequences, Tokenizer, Turns, approximated};
 use crate::engine::options::{CalibrationText, Effort, MIN_LENGTH, Options, Text};
 use crate::engine::recipe::{Findings, PlannedTensor};
 use crate::engine::spec::{ModelSpec, Place, unsupported};
@@ -40,6 +41,8 @@ pub struct Calibrating {
     pub source: CalibrationText,
     /// `None` if the model is to write it.
     pub text: Option<Sequences>,
+    /// Present if it is to write conversations too.
+    pub turns: Option<Turns>,
     pub tokens: usize,
     /// Of a sequence, at most.
     pub length: usize,
@@ -62,11 +65,13 @@ fn sequence_length(spec: &ModelSpec, options: &Options, usual: usize) -> Result<
 }
 
 impl Calibrating {
-    fn new<'a>(
+    fn new(
         model: &Model,
         options: &Options,
-        tokenizer: impl FnOnce() -> Result<Tokenizer<'a>>,
+        files: &[InputFile],
+        findings: &mut Findings,
     ) -> Result<Self> {
+        let tokenizer = || Tokenizer::new(files, model.spec());
         let is_small = model.parameters <= MAX_SAMPLED_PARAMETERS;
         let uses_gradients = options.effort == Effort::Best;
         let usual = if is_small || uses_gradients {
@@ -81,13 +86,27 @@ impl Calibrating {
             CalibrationText::Sampled => None,
             CalibrationText::Builtin => Some(tokenizer()?.builtin_calibration(wanted, length)?),
             CalibrationText::Own(Text(text)) => {
-                Some(tokenizer()?.for_calibration(text, wanted, length)?)
+                let text = records::plain_text("calibration", text, files)?;
+                Some(tokenizer()?.for_calibration(&text, wanted, length)?)
             }
+        };
+        let turns = || {
+            let turns = |template| Turns::new(&template, &tokenizer()?, length);
+            Template::of(files)?.map(turns).transpose()
+        };
+        let turns = match text.is_none().then(turns).unwrap_or(Ok(None)) {
+            Err(Error::Input { message, .. }) => {
+                let message = format!("the sampled text has no conversations, since {message}");
+                findings.warn("no_sampled_chats", message);
+                None
+            }
+            turns => turns?,
         };
         Ok(Self {
             tokens: text.as_ref().map_or(wanted, |text| text.tokens.len()),
             source,
             text,
+            turns,
             length,
             uses_gradients,
         })
@@ -104,12 +123,16 @@ impl PlannedModel {
         let Request { checkpoint, options, recognized } = request;
         let original =
             Model::new(recognized.as_ref().map_err(Error::repeat)?.clone(), &checkpoint.tensors)?;
-        let tokenizer = || Tokenizer::new(&checkpoint.side_files, original.spec());
-        let calibration =
-            options.is_calibrated().then(|| Calibrating::new(&original, options, tokenizer));
+        let files = &checkpoint.side_files;
+        let calibration = (options.is_calibrated())
+            .then(|| Calibrating::new(&original, options, files, &mut plan.findings));
         let own_text = options.evaluation_text.as_ref().map(|Text(text)| text.as_str());
         let length = sequence_length(original.spec(), options, EVALUATION_LENGTH)?;
-        let evaluation = options.evaluate.then(|| tokenizer()?.for_evaluation(own_text, length));
+        let evaluation = options.evaluate.then(|| {
+            let text = own_text.map(|text| records::plain_text("evaluation_text", text, files));
+            Tokenizer::new(files, original.spec())?
+                .for_evaluation(text.transpose()?.as_deref(), length)
+        });
         let source = if own_text.is_some() { "own" } else { "builtin" };
         let mut planned = Self {
             calibration: calibration.transpose()?,

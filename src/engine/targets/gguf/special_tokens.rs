@@ -1,11 +1,12 @@
 //! Which tokens begin and end a text, and the chat template.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::vocabulary::{Token, Tokenizer, read_or_default, steps};
+use super::vocabulary::{Token, Tokenizer, steps};
+use crate::engine::base::Warning;
 use crate::engine::base::error::Result;
-use crate::engine::base::{Warning, json};
-use crate::engine::checkpoint::{InputFile, side_files};
+use crate::engine::checkpoint::side_files::read_or_default;
+use crate::engine::checkpoint::{InputFile, tokenizer};
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::spec::Config;
 
@@ -65,7 +66,7 @@ impl Special<'_> {
 
     fn id_for(&self, role: &str) -> Option<usize> {
         let named = &self.settings[format!("{role}_token")];
-        let named = named.as_str().or(named["content"].as_str()).and_then(|text| self.id_of(text));
+        let named = tokenizer::token_text(named).and_then(|text| self.id_of(text));
         let appended = self.appended(role).flatten().filter(|_| role == "bos");
         appended
             .or(named)
@@ -120,27 +121,7 @@ impl Special<'_> {
 
     /// Returns whether there is a default one.
     fn describe_templates(&self, metadata: &mut Metadata) -> Result<bool> {
-        let apart: Map<_, _> = read_or_default(self.files, "chat_template.json")?;
-        let listed = apart.get("chat_template").unwrap_or(&self.settings["chat_template"]);
-        let named = |entry: &Value| {
-            Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()))
-        };
-        let mut templates: std::collections::BTreeMap<_, _> =
-            listed.as_array().into_iter().flatten().filter_map(named).collect();
-        templates.extend(listed.as_str().map(|text| ("default".to_owned(), text.to_owned())));
-        for file in self.files {
-            let extra = file
-                .path
-                .strip_prefix("additional_chat_templates/")
-                .and_then(|name| name.strip_suffix(".jinja"));
-            if let Some(name) = extra.or((file.path == "chat_template.jinja").then_some("default"))
-            {
-                templates.insert(
-                    name.to_owned(),
-                    json::decode_text(&side_files::read_whole(file)?)?.replace("\r\n", "\n"),
-                );
-            }
-        }
+        let mut templates = tokenizer::chat_templates(self.files, self.settings)?;
         let default = templates.remove("default");
         default.iter().for_each(|text| metadata.set("tokenizer.chat_template", text.as_str()));
         let names: Vec<_> = templates

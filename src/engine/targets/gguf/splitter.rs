@@ -3,6 +3,8 @@
 
 use serde_json::Value;
 
+use crate::engine::checkpoint::tokenizer::QWEN_2_PATTERN;
+
 const LLAMA_3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// Each name with the patterns that it applies in turn.
@@ -14,12 +16,7 @@ const PATTERNS: [(&str, &[&str]); 7] = [
             r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s",
         ],
     ),
-    (
-        "qwen2",
-        &[
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-        ],
-    ),
+    ("qwen2", &[QWEN_2_PATTERN]),
     (
         "qwen35",
         &[

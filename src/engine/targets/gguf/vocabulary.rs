@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::sentencepiece;
@@ -12,7 +11,8 @@ use super::splitter::splitter_name;
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::names::excerpt;
-use crate::engine::checkpoint::{InputFile, side_files};
+use crate::engine::checkpoint::side_files::{self, read_or_default};
+use crate::engine::checkpoint::{InputFile, tokenizer};
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::spec::{Config, GgufSpec};
 
@@ -93,16 +93,6 @@ struct Added {
 
 fn unsupported(problem: impl Into<String>) -> Error {
     Fault::UnsupportedTokenizer.because(problem)
-}
-
-pub fn read_or_default<T: DeserializeOwned + Default>(
-    files: &[InputFile],
-    path: &str,
-) -> Result<T> {
-    files
-        .iter()
-        .find(|file| file.path == path)
-        .map_or_else(|| Ok(T::default()), side_files::read_json)
 }
 
 /// A step of a tokenizer, or the steps that a sequence of them holds.
@@ -257,8 +247,10 @@ pub fn describe(
     split_name: Option<&str>,
     metadata: &mut Metadata,
 ) -> Result<Vec<Warning>> {
-    let tokenizer: Tokenizer = read_or_default(files, "tokenizer.json")?;
-    let settings = Value::Object(read_or_default(files, "tokenizer_config.json")?);
+    let settings = tokenizer::settings(files)?;
+    let definition = tokenizer::definition(files)?;
+    let tokenizer: Tokenizer =
+        definition.as_ref().map(side_files::read_json).transpose()?.unwrap_or_default();
     let kind = match (tokenizer.model.merges.is_empty(), tokenizer.model.byte_fallback) {
         (false, Some(true)) if spec.joins_pieces_by_merges => Kind::MergedPieces,
         (true, _) | (_, Some(true)) => Kind::ScoredPieces,

@@ -1,0 +1,81 @@
+//! A model's chat template, which makes the text of a conversation.
+
+mod jinja;
+pub mod process;
+pub mod records;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
+
+pub use self::jinja::TODAY;
+use super::base::error::{Error, Fault, Result};
+use super::base::names::excerpt;
+use super::checkpoint::{InputFile, tokenizer};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Template {
+    pub jinja: String,
+    /// The special tokens by their variables' names, such as `bos_token`.
+    pub tokens: BTreeMap<String, String>,
+}
+
+/// The arguments of transformers' `apply_chat_template`. Raw JSON keeps the order of its keys, which
+/// shows in a prompt.
+#[derive(Serialize, Deserialize)]
+pub struct Chat {
+    pub messages: Box<RawValue>,
+    pub tools: Option<Box<RawValue>>,
+    pub add_generation_prompt: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub enable_thinking: Option<bool>,
+}
+
+/// A chat's text, or why the template refuses it.
+pub type Rendered = std::result::Result<String, String>;
+
+impl Chat {
+    pub fn new(messages: &Value, add_generation_prompt: bool) -> Self {
+        let messages = to_raw_value(messages).expect("it is JSON");
+        Self { messages, tools: None, add_generation_prompt, enable_thinking: None }
+    }
+}
+
+pub fn unusable(problem: &str) -> Error {
+    Fault::UnsupportedTokenizer
+        .because(format!("the chat template cannot be used: {}", excerpt(problem)))
+}
+
+impl Template {
+    /// The default one, if the folder has any.
+    pub fn of(files: &[InputFile]) -> Result<Option<Self>> {
+        let settings = tokenizer::settings(files)?;
+        let named = |(key, token): (&String, &Value)| {
+            let text = tokenizer::token_text(token).filter(|_| key.ends_with("_token"))?;
+            Some((key.clone(), text.to_owned()))
+        };
+        let tokens = settings.as_object().into_iter().flatten().filter_map(named).collect();
+        let jinja = tokenizer::chat_templates(files, &settings)?.remove("default");
+        Ok(jinja.map(|jinja| Self { jinja, tokens }))
+    }
+
+    /// For a tokenizer that puts the token before every text by itself.
+    pub fn without_bos<'t>(&self, text: &'t str) -> &'t str {
+        self.tokens.get("bos_token").and_then(|bos| text.strip_prefix(bos)).unwrap_or(text)
+    }
+}
+
+/// The text before, between and after these marks. `None` unless each is there once, and in order.
+pub fn around<'t>(mut text: &'t str, marks: &[&str]) -> Option<Vec<&'t str>> {
+    let mut parts = Vec::new();
+    for mark in marks {
+        let (before, after) = text.split_once(mark)?;
+        parts.push(before);
+        text = after;
+    }
+    parts.push(text);
+    let has_more = |part: &&str| marks.iter().any(|mark| part.contains(mark));
+    (!parts.iter().any(has_more)).then_some(parts)
+}

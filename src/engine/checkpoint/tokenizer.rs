@@ -1,0 +1,123 @@
+//! What transformers makes of a folder's tokenizer files.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
+
+use super::InputFile;
+use super::side_files::{find, read_or_default, read_text};
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::names::excerpt;
+
+pub const TOKENIZER: &str = "tokenizer.json";
+pub const QWEN_2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+/// `tokenizer_config.json`, and what only the older `special_tokens_map.json` says.
+pub fn settings(files: &[InputFile]) -> Result<Value> {
+    let mut settings: Map<_, _> = read_or_default(files, "special_tokens_map.json")?;
+    settings.extend(read_or_default::<Map<_, _>>(files, "tokenizer_config.json")?);
+    Ok(settings.into())
+}
+
+/// A setting names a token by its text, or by an object that holds the text.
+pub fn token_text(setting: &Value) -> Option<&str> {
+    setting.as_str().or(setting["content"].as_str())
+}
+
+/// By name. The usual one is `default`.
+pub fn chat_templates(files: &[InputFile], settings: &Value) -> Result<BTreeMap<String, String>> {
+    let apart: Map<_, _> = read_or_default(files, "chat_template.json")?;
+    let listed = apart.get("chat_template").unwrap_or(&settings["chat_template"]);
+    let named = |entry: &Value| {
+        Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()))
+    };
+    let mut templates: BTreeMap<_, _> =
+        listed.as_array().into_iter().flatten().filter_map(named).collect();
+    templates.extend(listed.as_str().map(|text| ("default".to_owned(), text.to_owned())));
+    for file in files {
+        let extra = file
+            .path
+            .strip_prefix("additional_chat_templates/")
+            .and_then(|name| name.strip_suffix(".jinja"));
+        if let Some(name) = extra.or((file.path == "chat_template.jinja").then_some("default")) {
+            templates.insert(name.to_owned(), read_text(file)?);
+        }
+    }
+    Ok(templates)
+}
+
+/// The folder's `tokenizer.json`, or one that stands for its `vocab.json` and `merges.txt`.
+pub fn definition(files: &[InputFile]) -> Result<Option<InputFile>> {
+    if let Some(file) = find(files, TOKENIZER) {
+        return Ok(Some(file.clone()));
+    }
+    let Some(merges) = find(files, "vocab.json").and(find(files, "merges.txt")) else {
+        return Ok(None);
+    };
+    let settings = settings(files)?;
+    let vocabulary: BTreeMap<String, u64> = read_or_default(files, "vocab.json")?;
+    let merges = read_text(merges)?;
+    let is_merge = |line: &&str| !line.is_empty() && !line.starts_with("#version");
+    let merges = Vec::from_iter(merges.lines().filter(is_merge));
+    let (normalizer, pre_tokenizer) = steps_of_class(&settings)?;
+    let definition = json!({
+        "added_tokens": added_tokens(files, &settings, &vocabulary)?,
+        "normalizer": normalizer,
+        "pre_tokenizer": pre_tokenizer,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
+    });
+    let source = Arc::new(definition.to_string().into_bytes());
+    Ok(Some(InputFile { path: "vocab.json".into(), source }))
+}
+
+/// The normalizer and the pre-tokenizer, which such a tokenizer has in its class and in no file.
+fn steps_of_class(settings: &Value) -> Result<(Value, Value)> {
+    let bytes = |splits: bool| {
+        let adds_space = settings["add_prefix_space"] == true;
+        json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": true, "use_regex": splits})
+    };
+    let class = settings["tokenizer_class"].as_str().unwrap_or("none");
+    match class.trim_end_matches("Fast") {
+        "GPT2Tokenizer" => Ok((Value::Null, bytes(true))),
+        "Qwen2Tokenizer" => {
+            let pattern = json!({"Regex": QWEN_2_PATTERN});
+            let split =
+                json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false});
+            let steps = json!({"type": "Sequence", "pretokenizers": [split, bytes(false)]});
+            Ok((json!({"type": "NFC"}), steps))
+        }
+        _ => Err(Fault::UnsupportedTokenizer.because(format!(
+            "`vocab.json` and `merges.txt` do not say how text is split, and quantd knows that for the \
+             `tokenizer_class` GPT2Tokenizer and Qwen2Tokenizer, not for `{}`; load the tokenizer in \
+             transformers and save it again, which writes `{TOKENIZER}`",
+            excerpt(class)
+        ))),
+    }
+}
+
+/// In order of id. A token that the settings give a role counts as added.
+fn added_tokens(
+    files: &[InputFile],
+    settings: &Value,
+    vocabulary: &BTreeMap<String, u64>,
+) -> Result<Vec<Value>> {
+    let listed: BTreeMap<String, u64> = read_or_default(files, "added_tokens.json")?;
+    let mut added = BTreeMap::from_iter(listed.iter().map(|(text, &id)| (id, (&text[..], false))));
+    for (id, token) in settings["added_tokens_decoder"].as_object().into_iter().flatten() {
+        let token = token_text(token).map(|text| (text, token["special"] == true));
+        added.extend(id.parse().ok().zip(token));
+    }
+    let roles =
+        settings.as_object().into_iter().flatten().filter(|(key, _)| key.contains("_token"));
+    let named =
+        roles.flat_map(|(_, role)| role.as_array().map_or(std::slice::from_ref(role), |all| all));
+    for text in named.filter_map(token_text) {
+        added.extend(listed.get(text).or(vocabulary.get(text)).map(|&id| (id, (text, true))));
+    }
+    let describe = |(id, (text, is_special)): (u64, (&str, bool))| {
+        json!({"id": id, "content": text, "special": is_special, "normalized": !is_special,
+            "single_word": false, "lstrip": false, "rstrip": false})
+    };
+    Ok(added.into_iter().map(describe).collect())
+}
