@@ -43,7 +43,8 @@ pub fn quantize<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor, recipe: &BlockRec
                         count,
                         importance,
                     })?;
-                let measured = Measured { errors: narrowing.added_to(errors), scales };
+                let measured =
+                    Measured { errors: narrowing.added_to(errors), scales, ..Measured::default() };
                 Ok(Chunk { parts: vec![(Part::Data, bytes)], measured, elements: count })
             })?;
         }

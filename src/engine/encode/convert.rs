@@ -5,17 +5,20 @@ use std::sync::Arc;
 use super::{Chunk, Sink};
 use crate::engine::base::error::Result;
 use crate::engine::io::{Part, Span};
-use crate::engine::kernels::{Decode, DecodeInput, Decoded, Measured};
+use crate::engine::kernels::{Decode, DecodeInput, Decoded, Measured, NonFinite};
 use crate::engine::scheme::FloatType;
 use crate::engine::tensor::{Decoder, FloatReader, Storage, Tensor};
 
 pub fn copy<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor) -> Result<()> {
-    let view = Arc::new(tensor.values()?.0);
+    let (view, dtype) = tensor.values()?;
+    let view = Arc::new(view);
     for span in Span::flat(view.elements(), sink.chunk_weights()) {
         let view = view.clone();
         sink.submit(move |_| {
-            let parts = vec![(Part::Data, view.read_vec(span.col, span.elements())?)];
-            Ok(Chunk { parts, elements: span.elements(), ..Chunk::default() })
+            let bytes = view.read_vec(span.col, span.elements())?;
+            let measured =
+                Measured { passed_on: NonFinite::count(dtype, &bytes), ..Measured::default() };
+            Ok(Chunk { parts: vec![(Part::Data, bytes)], measured, elements: span.elements() })
         })?;
     }
     Ok(())
@@ -62,7 +65,11 @@ fn cast<'a>(sink: &mut impl Sink<'a>, reader: Arc<FloatReader>, output: FloatTyp
             let input = DecodeInput::Floats(reader.float);
             let Decoded { values, errors } =
                 lane.decode(&Decode { input, tiling: span.tiling(1, span.cols), output })?;
-            Ok(chunk_of(Decoded { values, errors: narrowing.added_to(errors) }, span))
+            let passed_on =
+                (errors.non_finite > 0).then(|| NonFinite::count(output.dtype(), &values));
+            let mut chunk = chunk_of(Decoded { values, errors: narrowing.added_to(errors) }, span);
+            chunk.measured.passed_on = passed_on.unwrap_or_default();
+            Ok(chunk)
         })?;
     }
     Ok(())

@@ -8,6 +8,7 @@ mod files;
 mod peaks;
 mod reorder;
 mod stages;
+mod values;
 mod writer;
 
 use std::path::Path;

@@ -2,15 +2,15 @@
 
 use std::collections::VecDeque;
 
-use super::Work;
 use super::peaks::Peaks;
 use super::reorder::Reorder;
+use super::{Work, values};
 use crate::engine::base::Progress;
-use crate::engine::base::error::{Error, Fault, Result};
+use crate::engine::base::error::Result;
 use crate::engine::calibrate::Calibrated;
 use crate::engine::encode::{Chunk, Pending, Pool, Sink, TensorEncoder, blocks, convert, quantize};
 use crate::engine::io::{PieceWriter, WrittenFile};
-use crate::engine::kernels::{ErrorSums, Lane, Measured};
+use crate::engine::kernels::{Lane, Measured};
 use crate::engine::recipe::{Action, OutputFile, PlannedTensor};
 
 /// What the writers of one run have in common.
@@ -150,6 +150,7 @@ impl<'a> Writer<'_, 'a> {
         }
         self.current.errors.merge(&chunk.measured.errors);
         self.current.scales.merge(&chunk.measured.scales);
+        self.current.passed_on.merge(&chunk.measured.passed_on);
         self.shared.work.progress.advance(chunk.elements as u64);
         Ok(())
     }
@@ -157,9 +158,8 @@ impl<'a> Writer<'_, 'a> {
     fn end_tensor(&mut self) -> Result<()> {
         let Work { plan, progress, .. } = self.shared.work;
         let planned = &plan.tensors[self.tensor];
-        if let Some(error) = self.bad_values(&self.current.errors) {
-            return Err(error.in_file(&plan.input_paths[planned.tensor.file]));
-        }
+        values::check(planned, &self.current, plan.has_config)
+            .map_err(|error| error.in_file(&plan.input_paths[planned.tensor.file]))?;
         if let Some(recipe) = planned.recipe() {
             self.reorder.flush(&recipe.layout, self.shared.chunk, |part, bytes| {
                 progress.check()?;
@@ -169,24 +169,5 @@ impl<'a> Writer<'_, 'a> {
         self.finished.push(std::mem::take(&mut self.current));
         self.tensor += 1;
         Ok(())
-    }
-
-    /// A cast passes NaN and infinity on, as masks need. Nothing else may meet or make them.
-    fn bad_values(&self, errors: &ErrorSums) -> Option<Error> {
-        let planned = &self.shared.work.plan.tensors[self.tensor];
-        let (name, scheme) = (&planned.tensor.name, planned.action.scheme_name()?);
-        if errors.overflowed > 0 {
-            return Some(Fault::ValueOverflow.because(format!(
-                "tensor `{name}` has {} values too large for {scheme}; give it a wider scheme or a `keep` rule",
-                errors.overflowed
-            )));
-        }
-        let is_cast = !planned.is_quantized() && !planned.tensor.is_quantized();
-        (errors.non_finite > 0 && !is_cast).then(|| {
-            Fault::NonFiniteWeights.because(format!(
-                "tensor `{name}` has {} values that are NaN or infinite; repair the checkpoint, or give the tensor a `keep` rule",
-                errors.non_finite
-            ))
-        })
     }
 }

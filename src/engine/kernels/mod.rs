@@ -12,7 +12,7 @@ mod quantizer;
 mod sums;
 
 pub use quantizer::{BlockScale, Quantizer};
-pub use sums::{ErrorSums, Measured, ScaleSums};
+pub use sums::{ErrorSums, Measured, NonFinite, ScaleSums};
 
 use super::base::error::Result;
 use super::io::Tiling;

@@ -1,5 +1,7 @@
 //! Running totals, from which the report derives every figure.
 
+use half::{bf16, f16};
+use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
 /// Totals over pairs of an original weight and the value that stands in for it.
@@ -122,4 +124,60 @@ impl ScaleSums {
 pub struct Measured {
     pub errors: ErrorSums,
     pub scales: ScaleSums,
+    /// Among values that are copied or cast.
+    pub passed_on: NonFinite,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct NonFinite {
+    pub nan: u64,
+    pub infinite: u64,
+}
+
+impl NonFinite {
+    /// Of little-endian values. It finds none in a type other than the usual floats.
+    pub fn count(dtype: Dtype, bytes: &[u8]) -> Self {
+        match dtype {
+            Dtype::F16 => Self::among(
+                bytes,
+                |bits| f16::from_le_bytes(bits).is_finite(),
+                |bits| f16::from_le_bytes(bits).is_nan(),
+            ),
+            Dtype::BF16 => Self::among(
+                bytes,
+                |bits| bf16::from_le_bytes(bits).is_finite(),
+                |bits| bf16::from_le_bytes(bits).is_nan(),
+            ),
+            Dtype::F32 => Self::among(
+                bytes,
+                |bits| f32::from_le_bytes(bits).is_finite(),
+                |bits| f32::from_le_bytes(bits).is_nan(),
+            ),
+            Dtype::F64 => Self::among(
+                bytes,
+                |bits| f64::from_le_bytes(bits).is_finite(),
+                |bits| f64::from_le_bytes(bits).is_nan(),
+            ),
+            _ => Self::default(),
+        }
+    }
+
+    fn among<const SIZE: usize>(
+        bytes: &[u8],
+        is_finite: impl Fn([u8; SIZE]) -> bool,
+        is_nan: impl Fn([u8; SIZE]) -> bool,
+    ) -> Self {
+        let values = bytes.as_chunks().0.iter().copied();
+        // Without an early end, this loop is vectorized.
+        if values.clone().fold(true, |all, value| all & is_finite(value)) {
+            return Self::default();
+        }
+        let nan = values.clone().filter(|&value| is_nan(value)).count() as u64;
+        Self { nan, infinite: values.filter(|&value| !is_finite(value)).count() as u64 - nan }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.nan += other.nan;
+        self.infinite += other.infinite;
+    }
 }

@@ -113,7 +113,7 @@ impl Report {
 }
 
 impl TensorReport {
-    fn new((planned, Measured { errors, scales }): (&PlannedTensor, &Measured)) -> Self {
+    fn new((planned, Measured { errors, scales, .. }): (&PlannedTensor, &Measured)) -> Self {
         let ErrorSums { count, positive, negative, non_finite, .. } = *errors;
         let share = |part: u64| finite(part as f64 / count as f64);
         let scale = |value: f64| (scales.count > 0).then_some(value);

@@ -1,7 +1,7 @@
 //! Plain words about what went badly in a job that still succeeded.
 
 use super::TensorReport;
-use crate::engine::base::Warning;
+use crate::engine::base::{Warning, names};
 use crate::engine::kernels::{Measured, ScaleSums};
 
 /// A quarter of the weights' size in error. 4-bit schemes reach about 20 dB, 2-bit ones under 10.
@@ -29,6 +29,13 @@ pub fn about(tensors: &[TensorReport], measured: &[Measured]) -> Vec<Warning> {
         );
         let names = wrecked.iter().map(|tensor| tensor.fate.name.clone()).collect();
         warnings.push(Warning::new("high_error", message, names));
+    }
+    let with_nan = tensors.iter().zip(measured).filter(|(_, measured)| measured.passed_on.nan > 0);
+    let with_nan = Vec::from_iter(with_nan.map(|(tensor, _)| tensor.fate.name.clone()));
+    if !with_nan.is_empty() {
+        let message =
+            format!("these tensors hold NaN, which is carried over: {}", names::list(&with_nan));
+        warnings.push(Warning::new("nan_kept", message, with_nan));
     }
     let mut count_blocks = |code, blocks: fn(&ScaleSums) -> u64, problem| {
         let affected =
