@@ -64,7 +64,9 @@ fn load_all(path: &Path, device: &Device) -> Result<HashMap<String, Tensor>, Cau
         return Err(format!("it was quantized by another tool ({tool})").into());
     }
     let wanted = checkpoint.tensors.iter().filter(|tensor| tensor.unwanted.is_none());
-    wanted.map(|tensor| Ok((tensor.name.clone(), to_candle(tensor, device)?))).collect()
+    wanted
+        .map(|tensor| Ok((tensor.name_in_file().to_owned(), to_candle(tensor, device)?)))
+        .collect()
 }
 
 fn to_candle(tensor: &tensor::Tensor, device: &Device) -> Result<Tensor, Cause> {

@@ -37,6 +37,11 @@ fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
 impl Output {
     /// Nothing is ever replaced: `place` has to be new, or an empty folder.
     pub fn prepare(place: &Path) -> anyhow::Result<Self> {
+        ensure!(
+            !place.to_string_lossy().contains("://"),
+            "--output takes a local path, and `{}` is an address; write to a folder, and upload that",
+            place.display()
+        );
         let is_empty_folder = place.read_dir().is_ok_and(|mut entries| entries.next().is_none());
         let shown = place.display();
         ensure!(

@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 use super::base::error::Result;
 use super::base::{Progress, names};
 use super::checkpoint::{Checkpoint, Quantization};
+use super::families;
 use super::io::Span;
 use super::kernels::ErrorSums;
 use super::kernels::cpu::CpuKernels;
@@ -166,8 +167,14 @@ fn measure(
     quantized: &Checkpoint,
     progress: &Progress,
 ) -> Result<Result<Errors, String>> {
-    let by_name: HashMap<_, _> =
+    let mut by_name: HashMap<_, _> =
         quantized.tensors.iter().map(|tensor| (&tensor.name, tensor)).collect();
+    // Of a tied pair, a result has the embedding where its original may have only the head.
+    let embedding = families::embedding_stored_as_head(original);
+    by_name.extend(
+        embedding
+            .and_then(|(head, name)| Some((&original.tensors[head].name, *by_name.get(&name)?))),
+    );
     // A folder is held against a GGUF file under that file's names, and in its order of rows.
     let is_converted = quantized.gguf.is_some() && original.gguf.is_none();
     let converted = is_converted.then(|| gguf::tensors_of(original).ok()).flatten();

@@ -43,6 +43,8 @@ named_enum! {
         AlreadyQuantized = "already_quantized",
         UnsupportedTensor = "unsupported_tensor",
         AdapterOnly = "adapter_only",
+        UnsupportedAdapter = "unsupported_adapter",
+        AdapterMismatch = "adapter_mismatch",
         MissingConfig = "missing_config",
         UnsupportedArchitecture = "unsupported_architecture",
         UnsupportedTokenizer = "unsupported_tokenizer",

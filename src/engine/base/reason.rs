@@ -22,6 +22,8 @@ named_enum! {
         ActivationScale = "activation_scale",
         OptimizerState = "optimizer_state",
         OutsideStateDict = "outside_state_dict",
+        /// It is part of an adapter, or an adapter replaces it.
+        Merged = "merged",
         Tied = "tied",
         TiedHead = "tied_head",
         Router = "router",

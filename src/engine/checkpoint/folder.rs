@@ -5,29 +5,35 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::{InputFile, imatrix, side_files, sniff};
+use super::kinds::{self, ADAPTER_WEIGHTS, is_litter, is_training_state, preference};
+use super::{InputFile, imatrix, root, side_files, sniff};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names;
 use crate::engine::containers::packed;
 use crate::engine::io::{Source, SourceExt};
 use crate::engine::tensor::Tensor;
 
-/// Extensions of weight files that can be read, in order of preference.
-const READABLE: [&[&str]; 4] = [&["safetensors"], &["bpk"], &PYTORCH, &["gguf"]];
-const PYTORCH: [&str; 4] = ["bin", "pt", "pth", "ckpt"];
-/// What trainers save beside the weights, under the same extensions.
-const TRAINING_STATE: [&str; 5] = ["optim", "scheduler", "rng_state", "training_args", "scaler"];
-const UNREADABLE: [&str; 8] =
-    ["h5", "msgpack", "onnx", "onnx_data", "ot", "tflite", "mlmodel", "pb"];
+/// The folder under which an adapter's files join a checkpoint that they are sent with.
+pub const ADAPTER_FOLDER: &str = "model.adapter/";
+
 /// Names that mark the main copy of the weights when there are several.
-const MAIN_NAMES: [&str; 4] = ["model.safetensors", "model.bpk", "pytorch_model.bin", "policy.pth"];
-const LITTER: [&str; 7] =
-    [".git", ".gitattributes", ".cache", ".ds_store", "__macosx", "__pycache__", "thumbs.db"];
+const MAIN_NAMES: [&str; 6] = [
+    "model.safetensors",
+    "model.bpk",
+    "pytorch_model.bin",
+    "policy.pth",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin",
+];
 
 pub struct Folder {
     pub weights: Vec<InputFile>,
     pub side_files: Vec<InputFile>,
     pub ignored: Vec<InputFile>,
+    /// An adapter's weights that lie beside the model's.
+    pub adapter: Vec<InputFile>,
+    /// The files of an adapter that was sent apart from the model.
+    pub attached_adapter: Vec<InputFile>,
     pub imatrix: Option<InputFile>,
     index: Option<Index>,
 }
@@ -45,27 +51,42 @@ impl Folder {
     pub fn sort(mut files: Vec<InputFile>) -> Result<Self> {
         files.sort_by(|a, b| a.path.cmp(&b.path));
         let imatrix = take_imatrix(&mut files)?;
+        let (mut attached, files): (Vec<_>, Vec<_>) =
+            files.into_iter().partition(|file| file.path.starts_with(ADAPTER_FOLDER));
+        attached.iter_mut().for_each(|file| file.path.replace_range(..ADAPTER_FOLDER.len(), ""));
+        let mut folder = Self { imatrix, ..Self::of_one_model(files)? };
+        if !attached.is_empty() {
+            let mut adapter = Self::of_one_model(attached)?;
+            folder.ignored.append(&mut adapter.ignored);
+            folder.attached_adapter = adapter.into_needed();
+        }
+        Ok(folder)
+    }
+
+    fn of_one_model(files: Vec<InputFile>) -> Result<Self> {
         let alone = files.len() == 1;
-        let (litter, mut files): (Vec<_>, Vec<_>) =
+        let (mut ignored, mut files): (Vec<_>, Vec<_>) =
             files.into_iter().partition(|file| !alone && is_litter(&file.path));
-        strip_common_folder(&mut files);
-        let index = read_index(&files)?;
-        let chosen = match &index {
-            Some(index) => index.shards(&files)?,
-            None if alone => vec![files[0].path.clone()],
-            None => choose_without_index(&files)?,
+        ignored.extend(root::enter(&mut files)?);
+        let adapter = take_adapter(&mut files);
+        let named = named_by_config(&files);
+        let index = read_index(&files, &named)?;
+        let chosen = match (&index, named) {
+            (Some(index), _) => index.shards(&files)?,
+            (None, Some(named)) => vec![named],
+            (None, None) if alone => vec![files[0].path.clone()],
+            (None, None) => choose_without_index(&files)?,
         };
         if index.is_none() {
             check_numbering(&chosen)?;
         }
-        let (weights, others): (Vec<_>, Vec<_>) =
+        let (weights, mut others): (Vec<_>, Vec<_>) =
             files.into_iter().partition(|file| chosen.contains(&file.path));
-        let used_index = index.as_ref().map(|index| &index.path);
-        let (copies, side_files): (Vec<_>, Vec<_>) = (others.into_iter())
-            .filter(|file| Some(&file.path) != used_index)
-            .partition(|file| is_other_copy(&file.path));
-        let ignored = copies.into_iter().chain(litter).collect();
-        Ok(Self { weights, side_files, ignored, imatrix, index })
+        others.retain(|file| index.as_ref().is_none_or(|index| index.path != file.path));
+        let (copies, side_files) = kinds::split_off_copies(others, &weights);
+        let ignored = copies.into_iter().chain(ignored).collect();
+        let attached_adapter = Vec::new();
+        Ok(Self { weights, side_files, ignored, adapter, attached_adapter, imatrix: None, index })
     }
 
     /// Every file but the ignored ones, which is all that an import has to fetch.
@@ -73,7 +94,9 @@ impl Folder {
         let index = self
             .index
             .and_then(|index| Some(InputFile { path: index.path, source: index.source? }));
-        self.weights.into_iter().chain(self.side_files).chain(index).chain(self.imatrix).collect()
+        let attached = self.attached_adapter.into_iter().map(InputFile::of_adapter).collect();
+        let files = [self.weights, self.side_files, self.adapter, attached].concat();
+        files.into_iter().chain(index).chain(self.imatrix).collect()
     }
 
     /// The index and the shards have to agree in both directions.
@@ -140,67 +163,55 @@ fn take_imatrix(files: &mut Vec<InputFile>) -> Result<Option<InputFile>> {
     Ok(found.pop())
 }
 
-fn is_litter(path: &str) -> bool {
-    path.to_lowercase().split('/').any(|part| LITTER.contains(&part) || part.starts_with("._"))
+/// An adapter's weights, unless they are the only ones.
+fn take_adapter(files: &mut Vec<InputFile>) -> Vec<InputFile> {
+    let is_adapter =
+        |path: &str| ADAPTER_WEIGHTS.iter().any(|name| name.eq_ignore_ascii_case(path));
+    let is_base = |InputFile { path, .. }: &InputFile| {
+        preference(path).is_some()
+            && !path.contains('/')
+            && !is_adapter(path)
+            && !is_training_state(path)
+    };
+    let best = ADAPTER_WEIGHTS
+        .iter()
+        .find_map(|name| files.iter().position(|file| name.eq_ignore_ascii_case(&file.path)));
+    let beside = best.filter(|_| files.iter().any(is_base));
+    Vec::from_iter(beside.map(|position| files.remove(position)))
 }
 
-fn extension(path: &str) -> String {
-    path.rsplit_once('.').map(|(_, extension)| extension.to_lowercase()).unwrap_or_default()
+/// The file that `config.json` tells transformers to load in place of the usual ones. A damaged
+/// configuration is refused later.
+fn named_by_config(files: &[InputFile]) -> Option<String> {
+    let config = side_files::config(files).ok()??;
+    let named = config[side_files::WEIGHTS_KEY].as_str()?;
+    Some(side_files::find(files, named)?.path.clone())
 }
 
-/// Weights that were not chosen, and their indexes. sentence-transformers keeps further layers in
-/// numbered folders such as `2_Dense`, and those belong to the model.
-fn is_other_copy(path: &str) -> bool {
-    let extension = extension(path);
-    let known = READABLE.into_iter().flatten().chain(&UNREADABLE).any(|&known| known == extension);
-    let in_module = path.starts_with(|c: char| c.is_ascii_digit()) && path.contains('/');
-    (known || path.to_lowercase().ends_with(".index.json")) && !in_module
-}
-
-/// An archive or a dropped folder usually wraps the model in one folder of its own.
-fn strip_common_folder(files: &mut [InputFile]) {
-    while let Some((folder, _)) = files.first().and_then(|file| file.path.split_once('/')) {
-        let prefix = format!("{folder}/");
-        if !files.iter().all(|file| file.path.starts_with(&prefix)) {
-            return;
-        }
-        files.iter_mut().for_each(|file| file.path.replace_range(..prefix.len(), ""));
-    }
-}
-
-/// The index of the preferred copy of the weights, unless a single main file is preferred to it.
-fn read_index(files: &[InputFile]) -> Result<Option<Index>> {
+/// The index of the preferred copy of the weights. As in transformers, a single file wins over an
+/// index of the same format, which is what an earlier save in shards leaves behind.
+fn read_index(files: &[InputFile], named: &Option<String>) -> Result<Option<Index>> {
     let rank = |file: &InputFile| {
         let path = file.path.to_lowercase();
         let weights = path.strip_suffix(".index.json").unwrap_or(&path);
         let is_main = MAIN_NAMES.contains(&weights);
-        let format = READABLE
-            .iter()
-            .position(|extensions| extensions.contains(&extension(weights).as_str()))?;
         let is_index = weights != path;
-        ((is_index || is_main) && !path.contains('/')).then_some((format, !is_main, !is_index))
+        let is_named = named.as_ref() == Some(&file.path);
+        let is_candidate = is_named || ((is_index || is_main) && !path.contains('/'));
+        is_candidate.then_some((!is_named, preference(weights)?, !is_main, is_index))
     };
     let best =
         files.iter().filter_map(|file| Some((rank(file)?, file))).min_by_key(|(rank, _)| *rank);
-    let Some(((_, _, false), file)) = best else { return Ok(None) };
+    let Some(((.., true), file)) = best else { return Ok(None) };
     let (path, source) = (file.path.clone(), Some(file.source.clone()));
     Ok(Some(Index { path, source, ..side_files::read_json(file)? }))
 }
 
 fn choose_without_index(files: &[InputFile]) -> Result<Vec<String>> {
-    let format = |path: &str| {
-        READABLE.iter().position(|extensions| extensions.contains(&extension(path).as_str()))
-    };
     let rank = |path: &String| {
-        let lower = path.to_lowercase();
-        let is_training_state = PYTORCH.contains(&extension(path).as_str())
-            && TRAINING_STATE.iter().any(|word| lower.contains(word));
-        Some((
-            is_training_state,
-            path.matches('/').count(),
-            !MAIN_NAMES.contains(&lower.as_str()),
-            format(path)?,
-        ))
+        let is_main = MAIN_NAMES.contains(&path.to_lowercase().as_str());
+        let depth = path.matches('/').count();
+        Some((is_training_state(path), depth, !is_main, preference(path)?, kinds::is_variant(path)))
     };
     let Some(best) = files.iter().filter_map(|file| rank(&file.path)).min() else {
         return choose_by_content(files);

@@ -1,23 +1,29 @@
 //! A set of files understood as a model. Opening one reads headers and small files only.
 
+mod adapter;
 mod folder;
 mod foreign;
+pub mod guard;
 mod imatrix;
+mod kinds;
+mod root;
 pub mod side_files;
 mod sniff;
 pub mod tokenizer;
+mod wrappers;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::Value;
 
-pub use folder::Folder;
+pub use adapter::base_of_lone_adapter;
+pub use folder::{ADAPTER_FOLDER, Folder};
 pub use imatrix::{Imatrix, Importance};
-pub use side_files::CONFIG;
+pub use side_files::{ADAPTER_CONFIG, CONFIG};
 
-use super::base::error::{Fault, Result, invalid};
-use super::base::{Warning, names};
+use super::base::error::{Error, Fault, Result, invalid};
+use super::base::{Warning, json, names};
 use super::containers::{Weights, burnpack, gguf};
 use super::io::Source;
 use super::tensor::{MAX_TENSORS, Tensor};
@@ -29,6 +35,13 @@ pub const IMATRIX: &str = "model.imatrix";
 pub struct InputFile {
     pub path: String,
     pub source: Arc<dyn Source>,
+}
+
+impl InputFile {
+    /// One of an adapter's files, as it joins those of the base model.
+    pub fn of_adapter(self) -> Self {
+        Self { path: format!("{ADAPTER_FOLDER}{}", self.path), ..self }
+    }
 }
 
 #[derive(Clone)]
@@ -82,6 +95,8 @@ pub struct Checkpoint {
     pub imatrix: Option<InputFile>,
     /// A fine-tuning adapter with no base model.
     pub is_adapter: bool,
+    /// Why its adapter cannot be merged. It can be stored and inspected all the same.
+    pub unmergeable: Option<(Fault, String)>,
     /// See [`Weights::state_keys`].
     pub state_keys: Vec<String>,
     pub warnings: Vec<Warning>,
@@ -96,6 +111,8 @@ impl Checkpoint {
     /// `state_key` chooses among the dicts of a PyTorch file.
     pub fn open_at(files: Vec<InputFile>, state_key: Option<&str>) -> Result<Self> {
         let mut folder = Folder::sort(files)?;
+        let weight_bytes = folder.weights.iter().map(|file| file.source.size()).sum();
+        folder.ignored.extend(side_files::take_strays(&mut folder.side_files, weight_bytes)?);
         let side_files = side_files::clean(std::mem::take(&mut folder.side_files))?;
         let is_optimizer = |file: &&InputFile| file.path.to_lowercase().contains("optim");
         let mut checkpoint = Self {
@@ -113,6 +130,7 @@ impl Checkpoint {
                 .map(|file| file.source.size())
                 .sum(),
             is_adapter: false,
+            unmergeable: None,
             state_keys: Vec::new(),
             warnings: Vec::new(),
             quantization: Quantization::None,
@@ -120,9 +138,47 @@ impl Checkpoint {
         for file in &folder.weights {
             checkpoint.add_weights(file, state_key).map_err(|error| error.in_file(&file.path))?;
         }
-        let Self { tensors, weight_files, config, gguf, quantization, .. } = &mut checkpoint;
-        check_names(tensors, weight_files)?;
-        folder.check_index(tensors)?;
+        check_names(&checkpoint.tensors, &checkpoint.weight_files)?;
+        folder.check_index(&checkpoint.tensors)?;
+        guard::remove(&mut checkpoint)?;
+        checkpoint.forget_leftover_quantization();
+        checkpoint.decode()?;
+        checkpoint.is_adapter = foreign::is_adapter(&checkpoint);
+        checkpoint.warnings.extend(match checkpoint.config {
+            Some(_) => wrappers::take_off(&mut checkpoint.tensors),
+            None => wrappers::warn_of(&checkpoint.tensors),
+        });
+        check_names(&checkpoint.tensors, &checkpoint.weight_files)?;
+        match adapter::merge(&mut checkpoint, &folder) {
+            Err(Error::Input { fault, message }) => checkpoint.unmergeable = Some((fault, message)),
+            merged => merged?,
+        }
+        Ok(checkpoint)
+    }
+
+    /// Changes the configuration, and the file that holds it.
+    fn change_config(&mut self, change: impl FnOnce(&mut Value)) {
+        let Some(config) = &mut self.config else { return };
+        change(config);
+        for file in self.side_files.iter_mut().filter(|file| file.path == CONFIG) {
+            file.source = Arc::new(json::to_pretty_bytes(config));
+        }
+    }
+
+    fn forget_leftover_quantization(&mut self) {
+        let Some(method) = foreign::leftover_method(self) else { return };
+        self.change_config(|config| {
+            config.as_object_mut().and_then(|config| config.remove("quantization_config"));
+        });
+        let message = format!(
+            "`config.json` speaks of {method}, but all the weights are floats, so its `quantization_config` is left out"
+        );
+        self.warnings.push(Warning::new("leftover_quantization_config", message, Vec::new()));
+    }
+
+    /// Finds out whether the weights are quantized, and joins any codes with their scales.
+    fn decode(&mut self) -> Result<()> {
+        let Self { tensors, weight_files, config, gguf, quantization, .. } = self;
         if let Some(metadata) = gguf {
             check_split(metadata, tensors, weight_files)?;
         }
@@ -131,8 +187,7 @@ impl Checkpoint {
         } else if *quantization == Quantization::None && tensors.iter().any(Tensor::is_quantized) {
             *quantization = Quantization::Known("GGUF");
         }
-        checkpoint.is_adapter = foreign::is_adapter(&checkpoint);
-        Ok(checkpoint)
+        Ok(())
     }
 
     fn add_weights(&mut self, file: &InputFile, state_key: Option<&str>) -> Result<()> {

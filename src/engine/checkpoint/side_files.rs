@@ -5,17 +5,24 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{InputFile, sniff};
+use super::{InputFile, kinds, sniff};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::{json, text};
 use crate::engine::io::SourceExt;
 
 pub const CONFIG: &str = "config.json";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// The setting with which `config.json` names the file that transformers is to load.
+pub const WEIGHTS_KEY: &str = "transformers_weights";
+/// The extensions of the files that a loader may read.
+const LOADER_EXTENSIONS: [&str; 8] =
+    ["jinja", "json", "model", "py", "spm", "tiktoken", "txt", "vocab"];
 /// The largest JSON or text file that is read whole.
 const MAX_TEXT_BYTES: u64 = 64 << 20;
 /// Loaders look for these by exact name.
-const LOADER_NAMES: [&str; 12] = [
+const LOADER_NAMES: [&str; 13] = [
     CONFIG,
+    ADAPTER_CONFIG,
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -66,6 +73,21 @@ pub fn read_or_default<T: DeserializeOwned + Default>(
 
 pub fn config(files: &[InputFile]) -> Result<Option<Value>> {
     find(files, CONFIG).map(|file| read_json::<Map<_, _>>(file).map(Value::Object)).transpose()
+}
+
+/// Takes out what only a file's content shows to be no part of the model: a pointer to a file that no
+/// loader reads, and a large copy of the weights under an unusual name.
+pub fn take_strays(files: &mut Vec<InputFile>, weight_bytes: u64) -> Result<Vec<InputFile>> {
+    let mut strays = Vec::new();
+    for file in std::mem::take(files) {
+        let is_read = kinds::is_in_module(&file.path)
+            || LOADER_EXTENSIONS.contains(&kinds::extension(&file.path).as_str());
+        let start = if is_read { Vec::new() } else { file.source.first_bytes()? };
+        let is_copy = sniff::is_weights(&start) && file.source.size() > weight_bytes / 4;
+        if is_copy || sniff::lfs_pointer(&start).is_some() { &mut strays } else { &mut *files }
+            .push(file);
+    }
+    Ok(strays)
 }
 
 /// Gives the files that loaders read their usual name, encoding and line ends, since loaders

@@ -111,6 +111,31 @@ impl Family {
     }
 }
 
+/// As [`recognize`], once a tied embedding has its own name.
+pub fn settle(checkpoint: &mut Checkpoint) -> Result<Recognized> {
+    if let Some((head, name)) = embedding_stored_as_head(checkpoint) {
+        checkpoint.tensors[head].rename(|_| name.clone());
+    }
+    recognize(checkpoint)
+}
+
+/// Of a tied pair, safetensors' `save_model` keeps the head. Returns its position, and the name that
+/// the model needs it under.
+pub fn embedding_stored_as_head(checkpoint: &Checkpoint) -> Option<(usize, String)> {
+    let tensors = &checkpoint.tensors;
+    let head = tensors.iter().position(|tensor| tensor.name.ends_with("lm_head.weight"))?;
+    let (stem, _) = wrapper::stem(tensors);
+    let names =
+        ["embed_tokens", "embeddings", "embedding"].map(|module| format!("{stem}{module}.weight"));
+    tensors.iter().all(|tensor| !names.contains(&tensor.name)).then_some(())?;
+    let completes = |name: &String| {
+        let mut renamed = checkpoint.clone();
+        renamed.tensors[head].name.clone_from(name);
+        recognize(&renamed).is_ok()
+    };
+    names.into_iter().find(completes).map(|name| (head, name))
+}
+
 /// The error says why the model can be neither run nor converted. It can still be quantized by the
 /// rules of [`unknown`].
 pub fn recognize(checkpoint: &Checkpoint) -> Result<Recognized> {

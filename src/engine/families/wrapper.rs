@@ -8,9 +8,10 @@ use crate::engine::spec::{Config, Layout};
 use crate::engine::tensor::Tensor;
 
 /// What the language model's tensors may begin with, each with its head's module.
-const STEMS: [(&str, &str); 4] = [
+const STEMS: [(&str, &str); 5] = [
     ("model.language_model.", "lm_head"),
     ("language_model.model.", "language_model.lm_head"),
+    ("language_model.", "lm_head"),
     ("backbone.", "lm_head"),
     ("model.", "lm_head"),
 ];
@@ -45,6 +46,15 @@ pub fn unwrap(file: &Value) -> (Option<&'static Wrapper>, Value) {
     (Some(wrapper), settings)
 }
 
+/// One of [`STEMS`], or none for a base model that was saved by itself.
+pub fn stem(tensors: &[Tensor]) -> (&'static str, &'static str) {
+    let is_used = |start: &str| {
+        tensors.iter().any(|tensor| tensor.unwanted.is_none() && tensor.name.starts_with(start))
+    };
+    let otherwise = || (if is_used("layers.") { "" } else { "model." }, "lm_head");
+    STEMS.into_iter().find(|(stem, _)| is_used(stem)).unwrap_or_else(otherwise)
+}
+
 pub fn layout(
     wrapper: Option<&Wrapper>,
     file: &Value,
@@ -52,10 +62,7 @@ pub fn layout(
     tensors: &[Tensor],
 ) -> Result<Layout> {
     const TIE: &str = "tie_word_embeddings";
-    let is_used = |(stem, _): &(&str, &str)| {
-        tensors.iter().any(|tensor| tensor.unwanted.is_none() && tensor.name.starts_with(stem))
-    };
-    let (stem, head) = STEMS.into_iter().find(is_used).unwrap_or(STEMS[STEMS.len() - 1]);
+    let (stem, head) = stem(tensors);
     let ties_head = match wrapper {
         None => config.flag(config.spelling(&["tie_embedding", TIE]))?,
         // Before version 5, transformers saved the setting with the language model's.

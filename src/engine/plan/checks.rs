@@ -30,8 +30,11 @@ impl Plan {
             _ => {}
         }
         if checkpoint.is_adapter {
-            let message = "this is a LoRA or other adapter without its base model; merge the two (PEFT's `merge_and_unload`), and upload that";
+            let message = "this is a LoRA or other adapter without its base model; send the base as the input and this as `adapter`, and quantd merges the two";
             self.findings.block(Fault::AdapterOnly, message.into(), Vec::new());
+        }
+        if let Some((fault, message)) = &checkpoint.unmergeable {
+            self.findings.block(*fault, message.clone(), Vec::new());
         }
         if !checkpoint.state_keys.is_empty() {
             let keys = names::list(&checkpoint.state_keys);

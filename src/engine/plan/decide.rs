@@ -58,7 +58,9 @@ fn match_rules(
         (vec![false; options.rules.len()], vec![false; options.rules.len()]);
     let mut treatments = Vec::with_capacity(tensors.len());
     for tensor in tensors {
-        let matches = rules.matches(&tensor.name);
+        let mut matches = rules.matches(&tensor.name);
+        matches.extend(tensor.stored_name.iter().flat_map(|name| rules.matches(name)));
+        matches.sort_unstable();
         matches.iter().for_each(|&rule| matched[rule] = true);
         treatments.push(
             matches

@@ -29,6 +29,8 @@ pub struct Plan {
     pub files: Vec<OutputFile>,
     /// The path of each input weight file, for messages.
     pub input_paths: Vec<String>,
+    /// Whether the input has a model's settings, and is more than a file of tensors.
+    pub has_config: bool,
     /// The input's weight files, less `dropped_bytes`.
     pub original_bytes: u64,
     pub dropped_bytes: u64,
@@ -41,8 +43,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(checkpoint: Checkpoint, options: &Options) -> Result<Self> {
-        let recognized = families::recognize(&checkpoint).map(Arc::new);
+    pub fn new(mut checkpoint: Checkpoint, options: &Options) -> Result<Self> {
+        let recognized = families::settle(&mut checkpoint).map(Arc::new);
         let request = Arc::new(Request { checkpoint, options: options.clone(), recognized });
         let checkpoint = &request.checkpoint;
         let mut findings =
@@ -59,6 +61,7 @@ impl Plan {
             tensors,
             files: Vec::new(),
             input_paths: checkpoint.weight_files.iter().map(|file| file.path.clone()).collect(),
+            has_config: checkpoint.config.is_some() || checkpoint.gguf.is_some(),
             original_bytes: checkpoint.weight_bytes().saturating_sub(dropped_bytes),
             dropped_bytes: dropped_bytes + checkpoint.optimizer_file_bytes,
             limits: options.limits.clone(),

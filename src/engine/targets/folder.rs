@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::Request;
 use crate::engine::base::error::{Result, invalid};
@@ -38,11 +38,11 @@ fn arrays(index: usize, tensor: &Tensor, action: &Action, packing: Packing) -> V
 /// Copies of the input's, with `config` in place of its configuration if there is one.
 pub fn side_files(
     checkpoint: &Checkpoint,
-    config: Option<Value>,
+    config: Option<Vec<u8>>,
 ) -> impl Iterator<Item = OutputFile> {
     checkpoint.side_files.iter().map(move |InputFile { path, source }| {
         let piece = match &config {
-            Some(config) if path == CONFIG => Piece::literal(json::to_pretty_bytes(config)),
+            Some(config) if path == CONFIG => Piece::literal(config.clone()),
             _ => Piece::copy_of(source.clone()),
         };
         OutputFile::side_file(path, piece)
@@ -50,9 +50,9 @@ pub fn side_files(
 }
 
 /// `None` if the configuration tells of no quantization.
-pub fn config_without_quantization(checkpoint: &Checkpoint) -> Option<Value> {
+pub fn config_without_quantization(checkpoint: &Checkpoint) -> Option<Vec<u8>> {
     let mut config = checkpoint.config.clone()?;
-    config.as_object_mut()?.remove("quantization_config").map(|_| config)
+    config.as_object_mut()?.remove("quantization_config").map(|_| json::to_pretty_bytes(&config))
 }
 
 /// The tensors of each input file, in runs of at most `limit` bytes or of one tensor. A file with

@@ -3,6 +3,7 @@
 pub mod burn;
 mod decoded;
 mod floats;
+mod low_rank;
 mod transform;
 
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use safetensors::Dtype;
 use self::decoded::BlockDecoder;
 pub use self::decoded::Decoder;
 pub use self::floats::FloatReader;
+pub use self::low_rank::{LowRank, Magnitudes};
 pub use self::transform::{Function, Transform};
 use super::base::error::{Fault, Result};
 use super::base::{Reason, names};
@@ -27,6 +29,8 @@ const MAX_ELEMENTS: u64 = 1 << 48;
 #[derive(Clone)]
 pub struct Tensor {
     pub name: String,
+    /// Its name in its file, if that is another.
+    pub stored_name: Option<Box<str>>,
     pub shape: Vec<u64>,
     /// For a quantized tensor, the float type that it was made from, or F32 if that is not known.
     pub dtype: Dtype,
@@ -114,6 +118,7 @@ impl Tensor {
         let burn = burn::Identity::default();
         Self {
             name,
+            stored_name: None,
             shape,
             dtype,
             storage,
@@ -123,6 +128,17 @@ impl Tensor {
             tied_to: None,
             burn,
         }
+    }
+
+    /// Changes its name, and alike that of the tensor which it is tied to.
+    pub fn rename(&mut self, change: impl Fn(&str) -> String) {
+        self.tied_to = self.tied_to.as_deref().map(&change);
+        let name = change(&self.name);
+        self.stored_name.get_or_insert(std::mem::replace(&mut self.name, name).into());
+    }
+
+    pub fn name_in_file(&self) -> &str {
+        self.stored_name.as_deref().unwrap_or(&self.name)
     }
 
     pub fn elements(&self) -> u64 {

@@ -9,6 +9,8 @@ use safetensors::Dtype;
 use super::{FloatReader, Storage, Tensor};
 use crate::engine::base::error::Result;
 use crate::engine::io::{Axis, Source, View};
+use crate::engine::kernels::cpu::narrow;
+use crate::engine::scheme::FloatType;
 
 /// Scattered runs are fetched with one read if that wastes no more than this factor.
 const MAX_READ_WASTE: u64 = 4;
@@ -141,7 +143,11 @@ impl Tensor {
     fn after(self, step: &Transform) -> Result<Self> {
         let shape = step.shape_after(&self.shape);
         if let Transform::Map(function) = *step {
-            let source = Arc::new(Mapped { reader: FloatReader::new(&self)?, function });
+            let source = Arc::new(Mapped {
+                reader: FloatReader::new(&self)?,
+                function,
+                output: FloatType::F32,
+            });
             let storage = Storage::Plain(View::contiguous(source, 0, 32, &shape));
             return Ok(Self { dtype: Dtype::F32, storage, ..self });
         }
@@ -153,6 +159,20 @@ impl Tensor {
             shape,
             ..self
         })
+    }
+
+    /// In the float type of `other`, as loading it into that tensor would leave it.
+    pub fn cast_like(&self, other: &Self) -> Result<Self> {
+        let output =
+            FloatType::for_reading(other.dtype).filter(|float| float.dtype() != self.dtype);
+        let Some(output) = output else { return Ok(self.clone()) };
+        let source = Arc::new(Mapped {
+            reader: FloatReader::new(self)?,
+            function: Function::Add(-0.0),
+            output,
+        });
+        let view = View::contiguous(source, 0, 8 * output.bytes() as u32, &self.shape);
+        Ok(Self { dtype: output.dtype(), storage: Storage::Plain(view), ..self.clone() })
     }
 
     /// Float tensors, at least one, whose shapes differ along `axis` alone, joined along it. The
@@ -182,27 +202,28 @@ impl Tensor {
 }
 
 /// A view of decoded values still counts as quantized.
-fn storage_like(original: &Tensor, view: View) -> Storage {
+pub(super) fn storage_like(original: &Tensor, view: View) -> Storage {
     if original.is_quantized() { Storage::Decoded(view) } else { Storage::Plain(view) }
 }
 
 struct Mapped {
     reader: FloatReader,
     function: Function,
+    output: FloatType,
 }
 
 impl Source for Mapped {
     fn size(&self) -> u64 {
-        4 * self.reader.view.elements()
+        self.output.bytes() as u64 * self.reader.view.elements()
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         let mut buffers = Default::default();
-        let range = offset / 4..(offset + buffer.len() as u64) / 4;
+        let size = self.output.bytes() as u64;
+        let range = offset / size..(offset + buffer.len() as u64) / size;
         let values = self.reader.read_f32(range, &mut buffers).map_err(io::Error::other)?;
-        for (slot, &value) in buffer.as_chunks_mut().0.iter_mut().zip(values) {
-            *slot = self.function.apply(value).to_le_bytes();
-        }
+        let mapped = Vec::from_iter(values.iter().map(|&value| self.function.apply(value)));
+        narrow(self.output, &mapped, buffer);
         Ok(())
     }
 }

@@ -25,6 +25,32 @@ const TELLTALES: [(&str, &str); 8] = [
 /// The values of `quant_method` whose layouts are known.
 const METHODS: [&str; 4] = ["fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4"];
 
+/// The values of `quant_method` that always store integers.
+const PACKING_METHODS: [&str; 9] = [
+    "aqlm",
+    "auto-round",
+    "awq",
+    "bitsandbytes",
+    "bitsandbytes_4bit",
+    "eetq",
+    "gptq",
+    "hqq",
+    "mxfp4",
+];
+
+/// The method that the configuration still speaks of, though the weights have been merged or decoded
+/// to floats since.
+pub fn leftover_method(checkpoint: &Checkpoint) -> Option<String> {
+    let settings = checkpoint.config.as_ref()?.get("quantization_config")?;
+    let of_bitsandbytes = || settings.get("load_in_4bit").map(|_| "bitsandbytes");
+    let method = settings["quant_method"].as_str().or_else(of_bitsandbytes)?;
+    let is_plain = |tensor: &Tensor| {
+        (tensor.is_float() && !tensor.is_quantized()) || tensor.dtype == Dtype::I64
+    };
+    (PACKING_METHODS.contains(&method) && checkpoint.tensors.iter().all(is_plain))
+        .then(|| method.to_owned())
+}
+
 /// Whether every matrix is part of a low-rank adapter, or PEFT saved the folder with no model.
 pub fn is_adapter(checkpoint: &Checkpoint) -> bool {
     let mut matrices = checkpoint.tensors.iter().filter(|tensor| tensor.shape.len() > 1).peekable();

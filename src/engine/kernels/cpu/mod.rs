@@ -8,6 +8,7 @@ mod blocks;
 mod convert;
 mod decode;
 mod encode;
+mod low_rank;
 mod measure;
 mod rounding;
 mod scales;
@@ -17,7 +18,7 @@ mod ternary;
 use fearless_simd::{Level, dispatch};
 
 pub use block::{Block, LANES};
-pub use convert::pack_lines;
+pub use convert::{narrow, pack_lines};
 
 use super::blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks};
 use super::{BlockScale, Decode, Decoded, Encode, Encoded, ErrorSums, Lane, Quantizer};
@@ -70,6 +71,11 @@ impl CpuKernels {
     /// Chooses the scale of a block that need not fit in memory.
     pub fn choose_scale(&self, quantizer: &Quantizer, block: &mut impl Block) -> BlockScale {
         dispatch!(self.level, simd => scales::choose(simd, quantizer, block))
+    }
+
+    /// Adds `scale * left * right` to rows of `cols` values, to the same bits on every CPU.
+    pub fn add_low_rank(&self, values: &mut [f32], cols: usize, scale: f32, factors: [&[f32]; 2]) {
+        dispatch!(self.level, _simd => low_rank::add(values, cols, scale, factors))
     }
 
     pub fn measure(&self, original: &[f32], output: &[f32]) -> ErrorSums {

@@ -19,8 +19,8 @@ pub use loaders::suggestion;
 use self::model::{Model, Role};
 use super::fusion::{fusion_key, sibling_key};
 use super::{Request, Target, folder, not_numbers};
-use crate::engine::base::Reason;
 use crate::engine::base::error::Result;
+use crate::engine::base::{Reason, json};
 use crate::engine::options::{Scheme, Treatment};
 use crate::engine::recipe::presets::{self, DEFAULT_GROUPS};
 use crate::engine::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor};
@@ -154,7 +154,7 @@ impl Target for CompressedTensors {
         let mut files = folder::shards(tensors, &self.request, layout::arrays, describe)?;
         let config =
             checkpoint.config.as_ref().map(|_| config::config_file(self.model(), tensors, options));
-        files.extend(folder::side_files(checkpoint, config));
+        files.extend(folder::side_files(checkpoint, config.as_ref().map(json::to_pretty_bytes)));
         Ok(files)
     }
 }

@@ -67,9 +67,10 @@ pub fn convert(Request { checkpoint, options, recognized }: &Request) -> Result<
 
 /// A folder's tensors as a GGUF file would have them.
 pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
-    let recognized = Arc::new(families::recognize(checkpoint)?);
+    let mut checkpoint = checkpoint.clone();
+    let recognized = Arc::new(families::settle(&mut checkpoint)?);
     let model = Model::new(recognized.clone(), &checkpoint.tensors)?;
-    Ok(convert_tensors(&describe(&recognized, checkpoint)?, &model, &checkpoint.tensors)?.0)
+    Ok(convert_tensors(&describe(&recognized, &checkpoint)?, &model, &checkpoint.tensors)?.0)
 }
 
 fn describe<'a>(recognized: &'a Recognized, checkpoint: &'a Checkpoint) -> Result<GgufSpec<'a>> {

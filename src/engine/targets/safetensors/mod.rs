@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::any_model::AnyModel;
 use super::{Request, Target, compressed, folder};
-use crate::engine::base::Reason;
 use crate::engine::base::error::Result;
+use crate::engine::base::{Reason, json};
+use crate::engine::checkpoint::{CONFIG, Checkpoint, guard, side_files};
 use crate::engine::containers::packed;
 use crate::engine::options::{Options, Scheme};
 use crate::engine::recipe::presets::{self, Fit};
@@ -73,12 +74,24 @@ impl Target for Safetensors {
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
         let checkpoint = &self.0.checkpoint;
         let mut files = folder::shards(tensors, &self.0, packed::arrays, layout_metadata)?;
-        files.extend(folder::side_files(
-            checkpoint,
-            folder::config_without_quantization(checkpoint),
-        ));
+        files.extend(folder::side_files(checkpoint, config_file(checkpoint, tensors)?));
         Ok(files)
     }
+}
+
+/// `None` if the input's serves as it is.
+fn config_file(checkpoint: &Checkpoint, tensors: &[PlannedTensor]) -> Result<Option<Vec<u8>>> {
+    let plain = folder::config_without_quantization(checkpoint);
+    let names_model =
+        |key: &&str| checkpoint.config.as_ref().is_some_and(|config| config.get(key).is_some());
+    let is_for_transformers = ["model_type", "architectures"].iter().any(names_model);
+    let needs_guard = is_for_transformers && tensors.iter().any(PlannedTensor::is_quantized);
+    let Some(file) = side_files::find(&checkpoint.side_files, CONFIG).filter(|_| needs_guard)
+    else {
+        return Ok(plain);
+    };
+    let plain = plain.map_or_else(|| side_files::read_whole(file), Ok)?;
+    Ok(Some(guard::guarded(&json::decode_text(&plain)?).into_bytes()))
 }
 
 /// Tensors that share their storage and their scheme share their codes too.

@@ -1,0 +1,55 @@
+//! Takes off what training wrapped around a model, which shows in its tensors' names.
+
+use std::collections::BTreeSet;
+
+use crate::engine::base::{Warning, names};
+use crate::engine::tensor::Tensor;
+
+/// Of `torch.compile`, FSDP and activation checkpointing. They may wrap any module.
+const ANYWHERE: [&str; 3] = ["_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module."];
+/// Of DDP, Lightning and PEFT. They wrap the whole model.
+const AROUND: [&str; 3] = ["module.", "_forward_module.", "base_model.model."];
+
+/// The wrapper that all the names begin with.
+fn outermost(tensors: &[&mut Tensor]) -> Option<&'static str> {
+    let all_have = |prefix: &&str| tensors.iter().all(|tensor| tensor.name.starts_with(prefix));
+    // A training script's own attribute, around a model that has one of the same name.
+    let is_doubled = tensors.iter().any(|tensor| tensor.name.starts_with("model.model."));
+    AROUND.into_iter().chain(is_doubled.then_some("model.")).find(all_have)
+}
+
+/// Returns a warning if there were any.
+pub fn take_off(tensors: &mut [Tensor]) -> Option<Warning> {
+    let mut wanted = Vec::from_iter(tensors.iter_mut().filter(|tensor| tensor.unwanted.is_none()));
+    let mut found = BTreeSet::new();
+    for wrapper in ANYWHERE {
+        for tensor in wanted.iter_mut().filter(|tensor| tensor.name.contains(wrapper)) {
+            tensor.rename(|name| name.replace(wrapper, ""));
+            found.insert(wrapper);
+        }
+    }
+    while let Some(wrapper) = outermost(&wanted).filter(|_| !wanted.is_empty()) {
+        for tensor in &mut wanted {
+            tensor.rename(|name| name.strip_prefix(wrapper).unwrap_or(name).to_owned());
+        }
+        found.insert(wrapper);
+    }
+    let listed = names::list(&Vec::from_iter(&found));
+    let message =
+        format!("training left {listed} in the tensors' names, and the result's are without");
+    (!found.is_empty()).then(|| Warning::new("wrappers_removed", message, Vec::new()))
+}
+
+/// For weights without a configuration, whose names only their owner's code can judge.
+pub fn warn_of(tensors: &[Tensor]) -> Option<Warning> {
+    let is_used = |wrapper: &&str| tensors.iter().any(|tensor| tensor.name.contains(wrapper));
+    let message = |wrapper| {
+        format!(
+            "the tensors' names have `{wrapper}` from training, and keep it since there is no `config.json`"
+        )
+    };
+    ANYWHERE
+        .into_iter()
+        .find(is_used)
+        .map(|wrapper| Warning::new("wrapped_names", message(wrapper), Vec::new()))
+}
