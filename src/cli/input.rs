@@ -30,7 +30,7 @@ pub struct Input {
     /// Those of its files that are not among `files`, since no job would read them.
     pub ignored: Vec<String>,
     /// What was fetched or unpacked, which lasts as long as this does.
-    _copies: Option<Arc<TempDir>>,
+    copies: Vec<Arc<TempDir>>,
 }
 
 pub fn is_on_hub(name: &str) -> bool {
@@ -119,7 +119,7 @@ impl Input {
     }
 
     fn of(files: Vec<InputFile>, copies: Option<TempDir>) -> Self {
-        Self { files, ignored: Vec::new(), _copies: copies.map(Arc::new) }
+        Self { files, ignored: Vec::new(), copies: copies.map(Arc::new).into_iter().collect() }
     }
 
     fn sorted(mut files: Vec<InputFile>, copies: Option<TempDir>) -> anyhow::Result<Self> {
@@ -140,6 +140,13 @@ impl Input {
             self.files.push(InputFile { path: IMATRIX.into(), source });
         }
         Ok(self)
+    }
+
+    pub fn with_adapter(mut self, adapter: Self) -> Self {
+        self.files.extend(adapter.files.into_iter().map(InputFile::of_adapter));
+        self.ignored.extend(adapter.ignored);
+        self.copies.extend(adapter.copies);
+        self
     }
 
     pub fn bytes(&self) -> u64 {

@@ -6,6 +6,7 @@ mod health;
 mod input;
 mod jobs;
 mod keys;
+mod model;
 mod options;
 mod output;
 mod quantize;

@@ -10,12 +10,13 @@ use serde_json::json;
 
 use super::Ending;
 use super::input::{self, Input};
+use super::model::{Model, named_base};
 use super::options::JobOptions;
 use super::output::Output;
 use super::remote::Remote;
 use super::resume::LayerFolder;
 use super::terminal::{self, Interrupt};
-use crate::engine::base::Progress;
+use crate::engine::base::{Progress, names};
 use crate::engine::io::{LayerStore, WrittenFile};
 use crate::engine::job::{Device, Work};
 use crate::engine::options::Options;
@@ -29,9 +30,8 @@ use crate::server::worker;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// A weight file, a model's folder, a tar or zip of one, or hf://org/name@revision.
-    #[arg(value_hint = clap::ValueHint::AnyPath)]
-    model: String,
+    #[command(flatten)]
+    input: Model,
 
     /// A new or empty folder for the result. A name such as `small.safetensors` takes a lone file.
     #[arg(short, long, value_name = "PATH")]
@@ -113,7 +113,7 @@ struct Finished {
 
 pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     let (interrupt, JobOptions(options)) = (Interrupt::catch()?, &arguments.options);
-    let name = arguments.name.clone().unwrap_or_else(|| input::label(&arguments.model));
+    let name = arguments.name.clone().unwrap_or_else(|| input::label(&arguments.input.model));
     ensure!(
         arguments.resume.is_none() || options.is_calibrated(),
         "--resume applies to a job that is calibrated"
@@ -174,20 +174,14 @@ async fn in_process(
     interrupt: &Interrupt,
 ) -> anyhow::Result<Finished> {
     let mut devices = worker::open_devices(arguments.device, Some(1), false)?.remove(0);
-    let (model, JobOptions(options)) = (&arguments.model, &arguments.options);
-    if input::is_on_hub(model) {
+    let (model, JobOptions(options)) = (&arguments.input, &arguments.options);
+    if input::is_on_hub(&model.model) {
         // What the headers can reveal is worth knowing before a long download.
-        checked_plan(
-            &Input::open(model, false, output.scratch(), interrupt).await?,
-            options,
-            output,
-            interrupt,
-        )
-        .await?;
+        let headers = model.open(false, output.scratch(), interrupt).await?;
+        checked_plan(&headers, options, output, interrupt).await?;
     }
-    let input = Input::open(model, true, output.scratch(), interrupt)
-        .await?
-        .with_imatrix(arguments.imatrix.as_deref())?;
+    let input = model.open(true, output.scratch(), interrupt).await?;
+    let input = input.with_imatrix(arguments.imatrix.as_deref())?;
     let plan = checked_plan(&input, options, output, interrupt).await?;
     devices
         .reason
@@ -234,25 +228,33 @@ async fn on_server(
     output: &Output,
     interrupt: &Interrupt,
 ) -> anyhow::Result<Finished> {
-    let (model, JobOptions(options)) = (&arguments.model, &arguments.options);
+    let (Model { model, adapter }, JobOptions(options)) = (&arguments.input, &arguments.options);
     let mut request = json!(options);
     (request["name"], request["priority"]) = (json!(name), json!(arguments.priority));
     (request["cache"], request["device"]) = (json!(!arguments.no_cache), json!(arguments.device));
+    let open = async |name: &str| Input::open(name, true, output.scratch(), interrupt).await;
+    let upload = async |name: &str, input: &Input| {
+        if !input.ignored.is_empty() {
+            terminal::note(&format!("Not sending {}", names::list(&input.ignored)));
+        }
+        interrupt.during(remote.upload(&input::label(name), &input.files)).await
+    };
+    match adapter {
+        Some(adapter) if input::is_on_hub(adapter) => request["adapter_source"] = json!(adapter),
+        Some(adapter) => {
+            request["adapter_id"] = json!(upload(adapter, &open(adapter).await?).await?)
+        }
+        None => {}
+    }
     if input::is_on_hub(model) && arguments.imatrix.is_none() {
         request["source"] = json!(model);
     } else {
-        let input = Input::open(model, true, output.scratch(), interrupt)
-            .await?
-            .with_imatrix(arguments.imatrix.as_deref())?;
-        checked_plan(&input, options, output, interrupt).await?;
-        if !input.ignored.is_empty() {
-            terminal::note(&format!(
-                "Not sending {}",
-                crate::engine::base::names::list(&input.ignored)
-            ));
+        let input = open(model).await?.with_imatrix(arguments.imatrix.as_deref())?;
+        // Only the server has both a base and its adapter.
+        if adapter.is_none() && named_base(input.files.clone()).await?.is_none() {
+            checked_plan(&input, options, output, interrupt).await?;
         }
-        request["checkpoint_id"] =
-            json!(interrupt.during(remote.upload(&input::label(model), &input.files)).await?);
+        request["checkpoint_id"] = json!(upload(model, &input).await?);
     }
     let job = interrupt.during(remote.submit(&request)).await?;
     let job = remote.follow(job, interrupt).await?;

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::body::{MAX_OPTIONS_BYTES, RequestBody};
 use crate::engine::base::error::invalid;
 use crate::engine::base::{json, names};
-use crate::engine::checkpoint::IMATRIX;
+use crate::engine::checkpoint::{ADAPTER_FOLDER, IMATRIX};
 use crate::engine::options::{Fields, TEXT_OPTIONS};
 use crate::server::error::{Error, Refusal, Result};
 use crate::server::service::{Service, Upload};
@@ -60,25 +60,33 @@ async fn read_form(body: RequestBody, upload: &mut Upload, check: EarlyCheck) ->
     let (mut options, mut budget) = (Vec::new(), MAX_OPTIONS_BYTES);
     while let Some(field) = form.next_field().await.map_err(malformed)? {
         let name = field.name().unwrap_or_default().to_owned();
-        let is_imatrix = names::normalize(&name) == "imatrix" && field.file_name().is_some();
-        if names::normalize(&name) != "file" && !is_imatrix {
+        let Some(path) = path_of(&field) else {
             options.push((name.clone(), read_option(&name, field, &mut budget).await?));
             if options.len() > MAX_FIELDS {
                 return Err(Refusal::TooLarge
                     .because(format!("the form has more than {MAX_FIELDS} options")));
             }
             continue;
-        }
+        };
         if upload.files.is_empty() {
             check(Fields::new(options.clone())?)?;
         }
-        let path = field.file_name().filter(|path| !path.is_empty()).unwrap_or(UNNAMED_FILE);
-        let path = if is_imatrix { IMATRIX } else { path }.to_owned();
         let content = field.inspect(|_| unparsed.store(0, Ordering::Relaxed)).map_err(malformed);
         upload.receive(&path, content).await?;
     }
     upload.finish().await?;
     Ok(Fields::new(options)?)
+}
+
+/// Where a field's file goes in the upload. `None` for an option.
+fn path_of(field: &Field) -> Option<String> {
+    let given = field.file_name().filter(|path| !path.is_empty());
+    match names::normalize(field.name().unwrap_or_default()).as_str() {
+        "file" => Some(given.unwrap_or(UNNAMED_FILE).to_owned()),
+        "imatrix" => field.file_name().map(|_| IMATRIX.to_owned()),
+        "adapter" => given.map(|path| format!("{ADAPTER_FOLDER}{path}")),
+        _ => None,
+    }
 }
 
 /// Pauses before each item, and before the end. The parser takes all that is ready before it parses

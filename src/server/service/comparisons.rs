@@ -115,7 +115,7 @@ impl Service {
             cache_key: None,
             source: None,
             checkpoint_id: None,
-            upload: None,
+            uploads: Vec::new(),
             reads: rows.iter().flat_map(RowRequest::checkpoints).cloned().collect(),
             awaits: rows.iter().filter_map(|row| row.job_id.clone()).collect(),
         };

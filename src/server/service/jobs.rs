@@ -42,6 +42,10 @@ pub struct Job {
     pub source: Option<String>,
     /// Null until a `source` has been fetched.
     pub checkpoint_id: Option<String>,
+    /// The checkpoint of the adapter that is merged into it, if one was sent apart from it.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adapter_id: Option<String>,
     pub output_checkpoint_id: Option<String>,
     /// The result's files, weights first. Empty until the job succeeds.
     pub files: Vec<FileInfo>,
@@ -100,6 +104,7 @@ impl Job {
             parse_stored(row.outcome.as_ref())?.unwrap_or_default();
         let mut options: Map<String, Value> = serde_json::from_str(&row.request)?;
         options.append(&mut serde_json::from_value(serde_json::to_value(row.handling())?)?);
+        let adapter_id = options.remove("adapter_id").map(serde_json::from_value).transpose()?;
         let while_running =
             |figure: Option<i64>| Some(figure.filter(|_| row.state == State::Running)? as u64);
         let (attempts, error) = (row.webhook_attempts as u64, row.webhook_error);
@@ -118,6 +123,7 @@ impl Job {
             options: options.into(),
             source: parse_stored::<Listing>(row.source.as_ref())?.map(|listing| listing.source),
             checkpoint_id: row.checkpoint_id,
+            adapter_id,
             output_checkpoint_id: row.output_checkpoint_id,
             files,
             summary,

@@ -1,5 +1,6 @@
 //! What the service does for one tenant, apart from HTTP and SQL.
 
+mod adapters;
 mod checkpoints;
 mod comparisons;
 mod imports;
@@ -19,6 +20,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::Instrument;
 
+pub use adapters::{StoredRequest, attached};
 pub use checkpoints::{CheckpointInfo, FileInfo, TensorInfo};
 pub use comparisons::{Comparison, ComparisonRequest, RowRequest};
 pub use jobs::{Job, JobOutcome, Verdict};

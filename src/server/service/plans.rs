@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
+use super::adapters::attached;
 use super::submission::Located;
 use super::{JobRequest, Origin, Service};
 use crate::engine::base::error::invalid;
@@ -44,11 +45,11 @@ impl Source for Prefix {
 impl Service {
     /// `lengths` gives the true size of each file that was cut short.
     pub async fn plan(
-        &self,
-        request: JobRequest<'_>,
+        self: &Arc<Self>,
+        mut request: JobRequest<'_>,
         lengths: BTreeMap<String, u64>,
     ) -> Result<PlanSummary> {
-        let Located { files, listing, .. } = self.locate(&request.input).await?;
+        let Located { files, listing, .. } = self.locate_base(&mut request).await?;
         let mut files = files.ok_or_else(|| {
             invalid("source", "an archive cannot be planned before it is fetched")
         })?;
@@ -64,6 +65,7 @@ impl Service {
             let file = file.ok_or_else(problem)?;
             file.source = Arc::new(Prefix { path, start: file.source.clone(), size });
         }
+        files.extend(self.input_files(&attached(self.adapter_files(&mut request).await?)));
         let origin = Origin::of(listing.as_ref());
         let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
         Ok(self.plan_files(origin, files, ignored, request.options).await?.summary())

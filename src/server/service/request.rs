@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::Upload;
+use super::{Upload, adapters};
 use crate::engine;
 use crate::engine::base::error::{Result as EngineResult, invalid};
 use crate::engine::options::{Fields, FromField, Options};
@@ -13,6 +13,8 @@ use crate::server::error::{Refusal, Result};
 use crate::server::store::{Handling, StoredFile};
 
 const MAX_NAME_CHARACTERS: usize = 256;
+const INPUT_KEYS: [&str; 3] = ["file", "checkpoint_id", "source"];
+const ADAPTER_KEYS: [&str; 3] = ["adapter", "adapter_id", "adapter_source"];
 
 /// A label of the user's choosing.
 pub struct Name(pub String);
@@ -27,43 +29,79 @@ impl FromField for Name {
     }
 }
 
-pub enum Input<'a> {
+pub enum Input {
     Stored(String),
-    Sent(&'a Upload),
+    Sent(Vec<StoredFile>),
     Source(String),
+}
+
+impl Input {
+    /// `keys` are the fields for files, for a stored checkpoint and for a source.
+    fn read(
+        fields: &mut Fields,
+        keys: [&'static str; 3],
+        sent: Vec<StoredFile>,
+    ) -> Result<Option<Self>> {
+        let [files, id, source] = keys;
+        let given = [
+            fields.take::<String>(id)?.map(|id| Self::Stored(id.trim().to_lowercase())),
+            fields.take::<String>(source)?.map(|source| Self::Source(source.trim().to_owned())),
+            (!sent.is_empty()).then_some(Self::Sent(sent)),
+        ];
+        let mut given = given.into_iter().flatten();
+        match (given.next(), given.next()) {
+            (input, None) => Ok(input),
+            _ => {
+                Err(invalid(files, format!("it, `{id}` and `{source}` cannot be combined")).into())
+            }
+        }
+    }
+
+    fn identity(&self) -> Value {
+        match self {
+            Self::Stored(id) | Self::Source(id) => json!(id),
+            Self::Sent(files) => contents(files),
+        }
+    }
+
+    pub(super) fn sent_bytes(&self) -> u64 {
+        match self {
+            Self::Sent(files) => files.iter().map(StoredFile::bytes).sum(),
+            Self::Stored(_) | Self::Source(_) => 0,
+        }
+    }
 }
 
 pub struct JobRequest<'a> {
     pub name: Option<String>,
-    pub input: Input<'a>,
+    pub input: Input,
+    pub adapter: Option<Input>,
     pub options: Options,
     pub handling: Handling,
+    pub upload: &'a Upload,
 }
 
 impl<'a> JobRequest<'a> {
     pub fn new(mut fields: Fields, upload: &'a Upload) -> Result<Self> {
         let name = fields.take::<Name>("name")?.map(|name| name.0);
-        let stored = fields
-            .take::<String>("checkpoint_id")?
-            .map(|id| Input::Stored(id.trim().to_lowercase()));
-        let source =
-            fields.take::<String>("source")?.map(|source| Input::Source(source.trim().to_owned()));
+        let [model, adapter] = adapters::detached(upload.files.clone());
+        let input = Input::read(&mut fields, INPUT_KEYS, model)?;
+        let adapter = Input::read(&mut fields, ADAPTER_KEYS, adapter)?;
+        if fields.take::<String>(ADAPTER_KEYS[0])?.is_some() {
+            let problem = "takes files, as in curl -F adapter=@adapter_model.safetensors; a name goes in `adapter_id` or `adapter_source`";
+            return Err(invalid(ADAPTER_KEYS[0], problem).into());
+        }
         let handling = read_handling(&mut fields)?;
         let options = Options::from_fields(fields)?;
-        let mut inputs =
-            [stored, source, (!upload.files.is_empty()).then_some(Input::Sent(upload))]
-                .into_iter()
-                .flatten();
-        match (inputs.next(), inputs.next()) {
-            (Some(input), None) => Ok(Self { name, input, options, handling }),
-            (Some(_), Some(_)) => Err(invalid("file", "it, `checkpoint_id` and `source` cannot be combined").into()),
-            (None, _) => Err(Refusal::MissingInput.because("send a `file`, as in curl -F file=@model.safetensors, or name a `checkpoint_id` or a `source`")),
-        }
+        let input = input.ok_or_else(|| {
+            Refusal::MissingInput.because("send a `file`, as in curl -F file=@model.safetensors, or name a `checkpoint_id` or a `source`")
+        })?;
+        Ok(Self { name, input, adapter, options, handling, upload })
     }
 
     /// Finds a mistake in the fields that have arrived, before a long upload is waited for.
     pub fn check_so_far(mut fields: Fields) -> Result<()> {
-        for key in ["name", "checkpoint_id", "source", "lengths"] {
+        for key in ["name", "checkpoint_id", "source", "lengths"].into_iter().chain(ADAPTER_KEYS) {
             fields.take::<String>(key)?;
         }
         read_handling(&mut fields)?;
@@ -72,13 +110,11 @@ impl<'a> JobRequest<'a> {
 
     /// The same however the request was spelled, and whatever its multipart boundary.
     pub(super) fn digest(&self) -> String {
-        let input = match &self.input {
-            Input::Stored(id) | Input::Source(id) => json!(id),
-            Input::Sent(upload) => contents(&upload.files),
-        };
-        hex::encode(Sha256::digest(
-            json!([self.name, input, self.options, self.handling]).to_string(),
-        ))
+        let facts =
+            [json!(self.name), self.input.identity(), json!(self.options), json!(self.handling)];
+        let facts =
+            Value::from_iter(facts.into_iter().chain(self.adapter.as_ref().map(Input::identity)));
+        hex::encode(Sha256::digest(facts.to_string()))
     }
 }
 
@@ -114,13 +150,14 @@ pub fn cache_key(
 }
 
 /// Covers all that calibration's notes depend on, besides their checkpoint.
-pub fn notes_digest(options: &Options, device: &str) -> String {
+pub fn notes_digest(options: &Options, adapter: &[StoredFile], device: &str) -> String {
     let Options { calibration, sequence_length, state_key, .. } = options;
     versioned_digest(vec![json!([
         calibration,
         options.wanted_tokens(),
         sequence_length,
         state_key,
+        contents(adapter),
         device
     ])])
 }

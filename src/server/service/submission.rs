@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::adapters::{StoredRequest, attached};
 use super::request::{Input, take_texts};
 use super::{JobRequest, Origin, Service, cache_key};
 use crate::engine::checkpoint::{Checkpoint, InputFile};
@@ -23,7 +24,7 @@ pub struct Located {
 }
 
 impl Service {
-    pub(super) async fn locate(&self, input: &Input<'_>) -> Result<Located> {
+    pub(super) async fn locate(&self, input: &Input) -> Result<Located> {
         let stored = |files: Vec<_>| Located {
             files: Some(self.input_files(&files)),
             stored: Some(files),
@@ -31,7 +32,7 @@ impl Service {
         };
         match input {
             Input::Stored(id) => Ok(stored(self.complete_files(id).await?)),
-            Input::Sent(upload) => Ok(stored(upload.files.clone())),
+            Input::Sent(files) => Ok(stored(files.clone())),
             Input::Source(source) => {
                 let mut listing = self.node.sources.list(source).await?;
                 let needed = self.needed_from(&listing).await?;
@@ -70,9 +71,15 @@ impl Service {
 
     /// Refuses a job whose plan has a blocker, and settles the defaults that depend on the model.
     /// Returns its source's listing, and its cache key if no worker has to be known for that.
-    async fn vet(&self, request: &mut JobRequest<'_>) -> Result<(Option<Listing>, Option<String>)> {
+    async fn vet(
+        self: &Arc<Self>,
+        request: &mut JobRequest<'_>,
+    ) -> Result<(Option<Listing>, Option<String>)> {
         self.check_handling(&request.handling)?;
-        let Located { files, stored, listing } = self.locate(&request.input).await?;
+        let Located { files, stored, listing } = self.locate_base(request).await?;
+        let adapter = attached(self.adapter_files(request).await?);
+        let stored = stored.map(|stored| [stored, adapter.clone()].concat());
+        let files = files.map(|files| [files, self.input_files(&adapter)].concat());
         let key = stored.filter(|_| request.handling.cache && !request.options.is_calibrated());
         let key = key.map(|stored| cache_key(&stored, &[], &request.options, None));
         let is_done = match &key {
@@ -82,7 +89,8 @@ impl Service {
         if let Some(files) = files.filter(|_| !is_done) {
             let origin = Origin::of(listing.as_ref());
             let plan = self.plan_files(origin, files, Vec::new(), request.options.clone()).await?;
-            let sent = if let Input::Sent(upload) = request.input { upload.bytes() } else { 0 };
+            let sent =
+                request.adapter.iter().chain([&request.input]).map(Input::sent_bytes).sum::<u64>();
             let plan = plan.runnable()?;
             self.records.tenant.check_room(sent + plan.file_bytes())?;
             self.check_disk(plan.file_bytes() + plan.scratch_bytes())?;
@@ -104,36 +112,40 @@ impl Service {
             return Ok(id);
         }
         let (listing, cache_key) = self.vet(&mut request).await?;
-        let JobRequest { name, input, mut options, handling } = request;
+        let JobRequest { name, input, adapter, mut options, handling, upload } = request;
         let texts = take_texts(&mut options);
-        let (checkpoint_id, upload, staging) = match input {
-            Input::Stored(id) => (Some(id), None, None),
-            Input::Source(_) => (None, None, None),
-            Input::Sent(sent) => {
-                let upload =
-                    NewCheckpoint { id: new_id(), name: name.clone(), files: sent.files.clone() };
-                (Some(upload.id.clone()), Some(upload), Some(sent.staging.clone()))
+        let mut uploads = Vec::new();
+        let mut id_of = |input| match input {
+            Input::Stored(id) => Some(id),
+            Input::Source(_) => None,
+            Input::Sent(files) => {
+                let id = new_id();
+                uploads.push(NewCheckpoint { id: id.clone(), name: name.clone(), files });
+                Some(id)
             }
         };
+        let (checkpoint_id, adapter_id) = (id_of(input), adapter.and_then(id_of));
+        let reads = checkpoint_id.iter().chain(&adapter_id).cloned().collect();
+        let staging = upload.staging.clone();
         let task = NewTask {
             id: new_id(),
             kind: Kind::Job,
             name,
-            request: serde_json::to_string(&options)?,
+            request: serde_json::to_string(&StoredRequest { options, adapter_id })?,
             texts,
             handling,
             idempotency,
             source: listing.as_ref().map(serde_json::to_string).transpose()?,
-            reads: checkpoint_id.iter().cloned().collect(),
+            reads,
             checkpoint_id,
-            upload,
+            uploads,
             cache_key,
             awaits: [].into(),
         };
         self.commit(|service| async move {
             let id = service.records.insert_task(&task).await?;
-            if let Some((staging, upload)) = staging.zip(task.upload).filter(|_| id == task.id) {
-                staging.keep(&upload.files);
+            if id == task.id {
+                task.uploads.iter().for_each(|upload| staging.keep(&upload.files));
             }
             tracing::info!(job.id = id, "job accepted");
             service.node.dispatch(&id);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 
-use super::{Service, Staging, paths};
+use super::{Service, Staging, adapters, paths};
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::IMATRIX;
 use crate::engine::io::FileHash;
@@ -33,10 +33,6 @@ impl Upload {
             service: service.clone(),
             received: 0,
         }
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.files.iter().map(StoredFile::bytes).sum()
     }
 
     /// Refuses early a body whose length is known to be too much.
@@ -88,7 +84,10 @@ impl Upload {
         paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))?;
         let (imatrix, others): (Vec<_>, _) =
             self.files.drain(..).partition(|file| file.path == IMATRIX);
-        self.files = [self.service.unpack(others, &self.staging).await?, imatrix].concat();
+        let [model, adapter] = adapters::detached(others);
+        let model = self.service.unpack(model, &self.staging).await?;
+        let adapter = self.service.unpack(adapter, &self.staging).await?;
+        self.files = [model, adapters::attached(adapter), imatrix].concat();
         paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))
     }
 }

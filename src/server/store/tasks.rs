@@ -26,7 +26,7 @@ pub struct NewTask {
     pub source: Option<String>,
     pub checkpoint_id: Option<String>,
     /// Files that came with the request, and go when nothing uses them any more.
-    pub upload: Option<NewCheckpoint>,
+    pub uploads: Vec<NewCheckpoint>,
     /// The job succeeds at once if a result is stored under this key.
     pub cache_key: Option<String>,
     pub reads: BTreeSet<String>,
@@ -55,7 +55,7 @@ impl Records {
         {
             return Ok(earlier);
         }
-        if let Some(upload) = &task.upload {
+        for upload in &task.uploads {
             checkpoints::insert(&mut transaction, upload, false).await?;
         }
         insert_row(&mut transaction, task).await?;

@@ -8,7 +8,7 @@ const PARALLEL_PARTS = 3;
 const TRIES = 6;
 const MAX_HEADER_BYTES = 100e6;
 const SAFETENSORS = /\.safetensors$/i;
-const IMATRIX = /imatrix/i;
+const USED_BESIDE = /imatrix|adapter_model\./i;
 const LITTER = /(^|\/)(\.git|\.cache)\//;
 const OTHER_WEIGHTS = /\.(bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|onnx_data|ot|tflite)$/i;
 // sentence-transformers keeps further layers in folders such as `2_Dense`.
@@ -53,8 +53,8 @@ export class Model {
   #sent = new Set();
 
   constructor(files, onProgress) {
-    this.hasHeaders = files.some(({ path }) => SAFETENSORS.test(path) && !IN_MODULE.test(path));
-    const isCopy = (path) => this.hasHeaders && OTHER_WEIGHTS.test(path) && !IN_MODULE.test(path) && !IMATRIX.test(path);
+    this.hasHeaders = files.some(({ path }) => SAFETENSORS.test(path) && !IN_MODULE.test(path) && !USED_BESIDE.test(path));
+    const isCopy = (path) => this.hasHeaders && OTHER_WEIGHTS.test(path) && !IN_MODULE.test(path) && !USED_BESIDE.test(path);
     this.files = files.filter(({ path }) => !LITTER.test(path) && !isCopy(path));
     this.leftOut = files.filter(({ path }) => isCopy(path)).map(({ path }) => path);
     this.bytes = this.files.reduce((sum, { file }) => sum + file.size, 0);
@@ -67,7 +67,7 @@ export class Model {
     if (!this.hasHeaders) return call("POST", "plans", { ...options, checkpoint_id: await this.upload() });
     const [form, lengths] = [new FormData(), {}];
     for (const { path, file } of this.files) {
-      const isWeights = SAFETENSORS.test(path) || (OTHER_WEIGHTS.test(path) && !IMATRIX.test(path));
+      const isWeights = SAFETENSORS.test(path) || (OTHER_WEIGHTS.test(path) && !USED_BESIDE.test(path));
       form.append("file", isWeights ? await headerOf(file) : file, path);
       if (isWeights) lengths[path] = file.size;
     }

@@ -12,12 +12,13 @@ use crate::engine::base::error::Error as EngineError;
 use crate::engine::base::lock;
 use crate::engine::io::WrittenFile;
 use crate::engine::job::{Device, Outcome, Work};
-use crate::engine::options::Options;
 use crate::engine::plan::Plan;
 use crate::engine::report::Report;
 use crate::server::error::Result;
 use crate::server::node::Node;
-use crate::server::service::{FileInfo, JobOutcome, Origin, Staging, cache_key, notes_digest};
+use crate::server::service::{
+    FileInfo, JobOutcome, Origin, Staging, StoredRequest, attached, cache_key, notes_digest,
+};
 use crate::server::sources::Listing;
 use crate::server::store::{Completion, DeviceClass, NewCheckpoint, NewNotes, new_id};
 
@@ -30,7 +31,7 @@ pub async fn run(
     devices: &Arc<Mutex<ChosenDevice>>,
 ) -> Result<Option<Completion>> {
     let Attempt { service, task, staging, gauge } = attempt;
-    let mut options = stored_options(attempt).await?;
+    let StoredRequest { mut options, adapter_id } = stored_request(attempt).await?;
     let listing: Option<Listing> = task.source.as_deref().map(serde_json::from_str).transpose()?;
     let (input_id, files, start) = match (task.checkpoint_id.clone(), &listing) {
         (None, Some(listing)) => {
@@ -42,6 +43,11 @@ pub async fn run(
             (id.clone(), service.complete_files(&id).await?, 0.0)
         }
     };
+    let adapter = match &adapter_id {
+        Some(id) => attached(service.complete_files(id).await?),
+        None => Vec::new(),
+    };
+    let files = [files, adapter.clone()].concat();
     let (devices, wanted) = (devices.clone(), task.wanted_device);
     let kind =
         options.is_calibrated().then(|| on_device(&devices, wanted, |device| Ok(device.kind())));
@@ -56,7 +62,7 @@ pub async fn run(
         service.plan_files(Origin::Store, inputs, ignored, options.clone()).await?.runnable()?;
     let layers = reserve_room(attempt, &plan, &key).await?;
     options.calibration = plan.calibrating().map(|planned| planned.source.clone());
-    let digest = kind.map(|kind| notes_digest(&options, &kind));
+    let digest = kind.map(|kind| notes_digest(&options, &adapter, &kind));
     let notes = match &digest {
         Some(digest) => service.records.notes(&input_id, digest).await?,
         None => None,
@@ -134,8 +140,9 @@ fn on_device<T>(
 }
 
 /// With the user's texts back in their places.
-async fn stored_options(Attempt { service, task, .. }: &Attempt<'_>) -> Result<Options> {
-    let mut options: Options = serde_json::from_str(&task.request)?;
+async fn stored_request(Attempt { service, task, .. }: &Attempt<'_>) -> Result<StoredRequest> {
+    let mut request: StoredRequest = serde_json::from_str(&task.request)?;
+    let options = &mut request.options;
     if options.texts_mut().next().is_some() {
         let mut texts = service.records.texts(&task.id).await?;
         for (name, text) in options.texts_mut() {
@@ -143,7 +150,7 @@ async fn stored_options(Attempt { service, task, .. }: &Attempt<'_>) -> Result<O
             *text = texts.remove(name).ok_or(EngineError::Cancelled)?;
         }
     }
-    Ok(options)
+    Ok(request)
 }
 
 /// Once it is recorded, the fetched checkpoint serves later attempts, and other jobs too.

@@ -25,6 +25,13 @@ pub struct JobForm {
     /// An importance matrix from llama.cpp, in either form, for GGUF's schemes.
     #[schema(format = Binary, nullable = false)]
     imatrix: Option<String>,
+    /// The files of a LoRA or a DoRA to merge into the model, or one archive of them.
+    #[schema(inline, nullable = false)]
+    adapter: Option<Vec<Binary>>,
+    /// A stored LoRA or DoRA to merge into the model.
+    adapter_id: Option<String>,
+    /// Where to fetch such an adapter from, in the form of a `source`.
+    adapter_source: Option<String>,
     /// Each file's name is its path in the checkpoint.
     #[schema(inline)]
     file: Vec<Binary>,
@@ -42,6 +49,13 @@ pub struct PlanForm {
     /// JSON text: by path, the true size of each file of which only the start is sent.
     #[schema(nullable = false, example = r#"{"model.safetensors": 269060552}"#)]
     lengths: Option<String>,
+    /// The files of a LoRA or a DoRA to merge into the model, or one archive of them.
+    #[schema(inline, nullable = false)]
+    adapter: Option<Vec<Binary>>,
+    /// A stored LoRA or DoRA to merge into the model.
+    adapter_id: Option<String>,
+    /// Where to fetch such an adapter from, in the form of a `source`.
+    adapter_source: Option<String>,
 }
 
 /// An empty checkpoint to open.
@@ -66,6 +80,10 @@ pub struct JobJson {
     checkpoint_id: Option<String>,
     /// `hf://org/name@revision`, `s3://bucket/prefix` or an absolute path, where the operator allows.
     source: Option<String>,
+    /// A stored LoRA or DoRA to merge into the model.
+    adapter_id: Option<String>,
+    /// Where to fetch such an adapter from, in the form of a `source`.
+    adapter_source: Option<String>,
     /// A label of up to 256 characters.
     name: Option<String>,
 }
