@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use serde_json::value::{RawValue, to_raw_value};
+use serde_json::value::RawValue;
 
 pub use self::jinja::TODAY;
 use super::base::error::{Error, Fault, Result};
@@ -38,8 +38,13 @@ pub type Rendered = std::result::Result<String, String>;
 
 impl Chat {
     pub fn new(messages: &Value, add_generation_prompt: bool) -> Self {
-        let messages = to_raw_value(messages).expect("it is JSON");
-        Self { messages, tools: None, add_generation_prompt, enable_thinking: None }
+        Self { add_generation_prompt, ..Self::of_json(messages.to_string()) }
+    }
+
+    /// `messages` has to be JSON.
+    pub fn of_json(messages: String) -> Self {
+        let messages = RawValue::from_string(messages).expect("it is JSON");
+        Self { messages, tools: None, add_generation_prompt: false, enable_thinking: None }
     }
 }
 

@@ -21,7 +21,8 @@ impl Template {
         let request = serde_json::to_vec(&(self, chats)).map_err(io::Error::other)?;
         // This names the running program even after an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
-        command.arg(SUBCOMMAND).env_clear();
+        // The allocator would at once reserve all the memory that the child may have.
+        command.arg(SUBCOMMAND).env_clear().env("MIMALLOC_ARENA_RESERVE", "32MiB");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut child = command.spawn()?;
         let (mut input, output) =

@@ -87,6 +87,23 @@ impl Metadata {
         str::from_utf8(self.payload(key, STRING)?.get(8..)?).ok()
     }
 
+    /// The items of a list of strings. One that is not UTF-8 counts as empty.
+    pub fn texts(&self, key: &str) -> impl Iterator<Item = &str> {
+        let list =
+            self.payload(key, ARRAY).and_then(|list| list.strip_prefix(&STRING.to_le_bytes()));
+        let mut rest = list.and_then(|list| list.get(8..)).unwrap_or_default();
+        std::iter::from_fn(move || {
+            let (length, after) = rest.split_first_chunk()?;
+            let text;
+            (text, rest) = after.split_at_checked(u64::from_le_bytes(*length) as usize)?;
+            Some(str::from_utf8(text).unwrap_or_default())
+        })
+    }
+
+    pub fn flag(&self, key: &str) -> Option<bool> {
+        Some(self.payload(key, BOOL)? != [0])
+    }
+
     /// Of a list with a number for each layer, the first.
     pub fn number(&self, key: &str) -> Option<u64> {
         let first_item =

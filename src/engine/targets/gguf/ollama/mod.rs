@@ -1,0 +1,108 @@
+//! A Modelfile, for `ollama create`. Ollama's templates are Go's and not Jinja's, so one is derived
+//! from what the model's own makes of some chats.
+
+mod chat_format;
+mod go;
+mod probes;
+
+use self::chat_format::{ChatFormat, PLAIN};
+use self::go::Tags;
+use self::probes::{Mode, Piece};
+use crate::engine::base::error::{Error, Result};
+use crate::engine::chat::Template;
+use crate::engine::containers::gguf::Metadata;
+use crate::engine::options::Runtime;
+use crate::engine::recipe::Findings;
+
+const THINKING_TAGS: [[&str; 2]; 3] =
+    [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<seed:think>", "</seed:think>"]];
+const WITH_TOOLS: Mode = Mode { has_tools: true, ..PLAIN };
+
+pub fn modelfile(weights: &str, metadata: &Metadata, findings: &mut Findings) -> Result<String> {
+    let start = format!("FROM ./{weights}\n");
+    let Some(template) = template(metadata) else { return Ok(start) };
+    let adds_bos = metadata.flag("tokenizer.ggml.add_bos_token") == Some(true);
+    let mut format = match ChatFormat::learn(&template, adds_bos) {
+        Err(Error::Input { message, .. }) => {
+            findings.object(&[Runtime::Ollama], &message);
+            findings.warn(
+                "no_ollama_template",
+                format!("the Modelfile has no TEMPLATE, since {message}"),
+            );
+            return Ok(start);
+        }
+        learned => learned?,
+    };
+    let thinking =
+        THINKING_TAGS.into_iter().find(|tags| tags.iter().all(|tag| template.jinja.contains(tag)));
+    let parser = parser(&format, thinking.is_some());
+    if format.tools.is_some() && parser.is_none() && tool_call_tag(&format).is_none() {
+        format.forget_tools();
+    }
+    if !format.differences.is_empty() {
+        let kinds = Vec::from_iter(format.differences.iter().copied()).join("; ");
+        let message = format!(
+            "in Ollama, prompts will differ from those of the model's template for: {kinds}"
+        );
+        findings.warn("ollama_template_differs", message);
+    }
+    let go = format.go_template(&Tags { thinking, tool_call: tool_call_tag(&format) });
+    let parser = parser.map(|name| format!("PARSER {name}\n")).unwrap_or_default();
+    let stop = stop(&format).map(|tag| format!("PARAMETER stop \"{tag}\"\n")).unwrap_or_default();
+    Ok(format!("{start}TEMPLATE \"\"\"{go}\"\"\"\n{parser}{stop}"))
+}
+
+fn template(metadata: &Metadata) -> Option<Template> {
+    let token = |role: &str| {
+        let id = metadata.number(&format!("tokenizer.ggml.{role}_token_id"))?;
+        Some((
+            format!("{role}_token"),
+            metadata.texts("tokenizer.ggml.tokens").nth(id as usize)?.to_owned(),
+        ))
+    };
+    let jinja = metadata.text("tokenizer.chat_template")?.to_owned();
+    Some(Template { jinja, tokens: ["bos", "eos"].into_iter().filter_map(token).collect() })
+}
+
+/// The marker that a text begins with, if it is safe to write as it is.
+fn leading_tag(text: &str) -> Option<&str> {
+    let text = text.trim_start();
+    let tag = &text[..=text.find(['>', ']']).filter(|_| text.starts_with(['<', '[']))?];
+    tag.chars().all(|c| c.is_alphanumeric() || "<>[]|/_:｜▁".contains(c)).then_some(tag)
+}
+
+/// What ends an answer.
+fn stop(format: &ChatFormat) -> Option<&str> {
+    leading_tag(format.gap(Piece::Answer, Piece::User, PLAIN)?)
+}
+
+/// What begins a call whose arguments are JSON, which Ollama then finds by itself.
+fn tool_call_tag(format: &ChatFormat) -> Option<&str> {
+    let call =
+        format.gap(Piece::User, Piece::Call, WITH_TOOLS).filter(|_| format.has_json_arguments())?;
+    let prompt = format.gap(Piece::User, Piece::End, WITH_TOOLS)?;
+    let differing =
+        call.char_indices().zip(prompt.chars()).find(|((_, ours), theirs)| ours != theirs);
+    let shared = call.get(..differing.map_or(prompt.len(), |((at, _), _)| at))?;
+    // The prompt may end in a tag that begins as this one does.
+    let open = shared.rfind(['<', '[']).filter(|&at| !shared[at..].contains(['>', ']']));
+    let written = &call[open.unwrap_or(shared.len())..];
+    let written = THINKING_TAGS
+        .iter()
+        .find_map(|[_, close]| call.rsplit_once(close))
+        .map_or(written, |(_, after)| after);
+    leading_tag(written).or(written.trim_start().starts_with('{').then_some("{"))
+}
+
+/// Which of Ollama's own parsers reads calls whose arguments are keys and values.
+fn parser(format: &ChatFormat, can_think: bool) -> Option<&'static str> {
+    let key = format.gap(Piece::Call, Piece::Key, WITH_TOOLS)?;
+    let begins_thinking =
+        format.gap(Piece::User, Piece::End, PLAIN)?.trim_end().ends_with("<think>");
+    match (key.contains("<parameter="), key.contains("<arg_key>")) {
+        (true, _) if begins_thinking => Some("qwen3.5"),
+        (true, _) if !can_think => Some("qwen3-coder"),
+        (_, true) if begins_thinking => Some("glm-4.7"),
+        _ => None,
+    }
+}
