@@ -5,9 +5,10 @@ use clap::Args;
 use serde_json::json;
 
 use super::input::Input;
+use super::model::Model;
 use super::options::JobOptions;
 use super::terminal::{self, Interrupt};
-use crate::engine::plan::{PlanSummary, TensorFate};
+use crate::engine::plan::{PlanSummary, RuntimeFit, TensorFate};
 use crate::engine::report::{Cell, Style, Table};
 use crate::server::service::TensorInfo;
 
@@ -25,7 +26,11 @@ pub struct InspectArguments {
 #[derive(Args)]
 pub struct PlanArguments {
     #[command(flatten)]
-    shown: InspectArguments,
+    model: Model,
+
+    /// Print JSON.
+    #[arg(long)]
+    json: bool,
 
     #[command(flatten)]
     options: JobOptions,
@@ -35,11 +40,11 @@ fn size(bytes: u64) -> String {
     Cell::bytes(Some(bytes)).render(Style::Text)
 }
 
-pub async fn plan(PlanArguments { shown, options }: PlanArguments) -> anyhow::Result<()> {
+pub async fn plan(PlanArguments { model, json, options }: PlanArguments) -> anyhow::Result<()> {
     let interrupt = Interrupt::catch()?;
-    let input = Input::open(&shown.model, false, &std::env::temp_dir(), &interrupt).await?;
+    let input = model.open(false, &std::env::temp_dir(), &interrupt).await?;
     let plan = input.plan(&options.0, &interrupt).await?.summary();
-    if shown.json { terminal::print_json(&plan) } else { terminal::print(&describe(&plan)) }?;
+    if json { terminal::print_json(&plan) } else { terminal::print(&describe(&plan)) }?;
     ensure!(plan.runnable, "the job would be refused");
     Ok(())
 }
@@ -67,7 +72,10 @@ fn describe(plan: &PlanSummary) -> String {
     let memory =
         plan.memory_bytes.map(|bytes| format!("Running the model needs {}\n", size(bytes)));
     let memory = memory.unwrap_or_default();
-    format!("{table}\n{before} -> {bound}{after}, {bits} bits a weight\n{memory}{notes}")
+    let loading =
+        plan.runnable.then(|| format!("Loads in: {}\n", RuntimeFit::loading(&plan.runtimes)));
+    let loading = loading.unwrap_or_default();
+    format!("{table}\n{before} -> {bound}{after}, {bits} bits a weight\n{loading}{memory}{notes}")
 }
 
 pub async fn inspect(InspectArguments { model, json }: InspectArguments) -> anyhow::Result<()> {

@@ -47,6 +47,7 @@ named_enum! {
         AdapterMismatch = "adapter_mismatch",
         MissingConfig = "missing_config",
         UnsupportedArchitecture = "unsupported_architecture",
+        UnsupportedRuntime = "unsupported_runtime",
         UnsupportedTokenizer = "unsupported_tokenizer",
         MissingTensors = "missing_tensors",
         ShapeMismatch = "shape_mismatch",

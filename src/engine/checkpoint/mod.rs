@@ -19,6 +19,7 @@ use serde_json::Value;
 
 pub use adapter::base_of_lone_adapter;
 pub use folder::{ADAPTER_FOLDER, Folder};
+pub use foreign::has_only_floats;
 pub use imatrix::{Imatrix, Importance};
 pub use side_files::{ADAPTER_CONFIG, CONFIG};
 
@@ -153,7 +154,15 @@ impl Checkpoint {
             Err(Error::Input { fault, message }) => checkpoint.unmergeable = Some((fault, message)),
             merged => merged?,
         }
+        checkpoint.sort_renamed();
         Ok(checkpoint)
+    }
+
+    /// Restores the tensors' order, if names have changed.
+    pub fn sort_renamed(&mut self) {
+        if self.tensors.iter().any(|tensor| tensor.stored_name.is_some()) {
+            self.tensors.sort_by(|a, b| (a.file, &a.name).cmp(&(b.file, &b.name)));
+        }
     }
 
     /// Changes the configuration, and the file that holds it.

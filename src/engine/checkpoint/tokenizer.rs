@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
 use super::InputFile;
-use super::side_files::{find, read_or_default, read_text};
+use super::side_files::{find, read_or_default, read_text, read_whole};
 use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::json::{self, Entries};
 use crate::engine::base::names::excerpt;
 
 pub const TOKENIZER: &str = "tokenizer.json";
@@ -120,4 +123,45 @@ fn added_tokens(
             "single_word": false, "lstrip": false, "rstrip": false})
     };
     Ok(added.into_iter().map(describe).collect())
+}
+
+/// Refuses a tokenizer with far fewer tokens than the model has embeddings. Those are padded, but by
+/// a few in a hundred at most.
+pub fn check_coverage(tokens: u64, embeddings: u64) -> Result<()> {
+    const PADDING: u64 = 256;
+    if tokens + PADDING.max(embeddings / 8) >= embeddings {
+        return Ok(());
+    }
+    Err(Fault::UnsupportedTokenizer.because(format!(
+        "the tokenizer has {tokens} tokens, and the model {embeddings} embeddings; is it another model's, or cut short?"
+    )))
+}
+
+/// For a result that carries `tokenizer.json` as it is. Only added tokens may lack an embedding, as
+/// some released models' do.
+pub fn check_fit(files: &[InputFile], embeddings: u64) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Sizes {
+        #[serde(default)]
+        added_tokens: Vec<IgnoredAny>,
+        model: Vocabulary,
+    }
+    #[derive(Deserialize)]
+    struct Vocabulary {
+        vocab: Entries<IgnoredAny>,
+    }
+    let Some(file) =
+        find(files, TOKENIZER).filter(|file| file.source.readable() == file.source.size())
+    else {
+        return Ok(());
+    };
+    // Another kind of tokenizer is its loader's to judge.
+    let Ok(Sizes { added_tokens, model }) = json::parse(&read_whole(file)?) else { return Ok(()) };
+    let tokens = model.vocab.0.len() as u64;
+    if tokens > embeddings {
+        return Err(Fault::UnsupportedTokenizer.because(format!(
+            "`{TOKENIZER}` has {tokens} tokens, and the model only {embeddings} embeddings; is it another model's?"
+        )));
+    }
+    check_coverage(tokens + added_tokens.len() as u64, embeddings)
 }

@@ -67,9 +67,16 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
         gguf::assume_yarn_gain(&settings, &rope, (1.0 + 0.1 * factor.max(1.0).ln()) / overall)?;
         GgufSpec::assume(&settings, "truncate", true)?;
         spec.number("rope.scaling.yarn_log_multiplier", settings.get(KEY).as_f64().unwrap_or(0.0));
+        // Ollama reads these under their own names, and without them overstates the attention's scores.
+        for key in ["mscale", KEY, "beta_fast", "beta_slow"] {
+            if let Some(value) = settings.get(key).as_f64() {
+                spec.number(&format!("rope.scaling.{key}"), value);
+            }
+        }
     }
     if let Some(Growth { beta, context }) = rope.growth {
         spec.number("attention.temperature_scale", beta);
+        spec.number("rope.scaling_beta", beta);
         spec.size("rope.scaling.original_context_length", context as usize);
     }
     gguf::state_rope(&settings, &rope, spec)

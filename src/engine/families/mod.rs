@@ -115,6 +115,7 @@ impl Family {
 pub fn settle(checkpoint: &mut Checkpoint) -> Result<Recognized> {
     if let Some((head, name)) = embedding_stored_as_head(checkpoint) {
         checkpoint.tensors[head].rename(|_| name.clone());
+        checkpoint.sort_renamed();
     }
     recognize(checkpoint)
 }

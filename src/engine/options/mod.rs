@@ -7,6 +7,7 @@ mod formats;
 mod limits;
 mod model;
 mod rules;
+mod runtimes;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -18,6 +19,7 @@ pub use formats::Format;
 pub use limits::Limits;
 pub use model::{CalibrationText, MIN_LENGTH, TEXT_OPTIONS, Text};
 pub use rules::{Rule, RuleSet, Treatment};
+pub use runtimes::Runtime;
 
 use super::base::error::{Result, invalid};
 use super::scheme::Threshold;
@@ -29,6 +31,9 @@ const MIN_SHARD_BYTES: u64 = 1 << 20;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Options {
+    #[schema(nullable = false)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<Runtime>,
     pub scheme: Scheme,
     /// `gguf` by default for GGUF's schemes, and otherwise `safetensors`.
     pub format: Format,
@@ -107,6 +112,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
+            runtime: None,
             scheme: Scheme::Int8,
             format: Format::DEFAULT,
             effort: Effort::Search,
@@ -151,8 +157,12 @@ impl Options {
         let (scheme, format) = (fields.take("scheme")?, fields.take("format")?);
         let target_bytes = fields.take("target_bytes")?;
         let fits_gguf = target_bytes.is_some() && format.is_some_and(Format::has_block_types);
-        let scheme = scheme.unwrap_or(if fits_gguf { Scheme::Q4KM } else { default.scheme });
+        let runtime: Option<Runtime> = fields.take("runtime")?;
+        let usual = if fits_gguf { Scheme::Q4KM } else { default.scheme };
+        let scheme = scheme.or(runtime.map(Runtime::usual_scheme)).unwrap_or(usual);
+        let format = format.or(runtime.and_then(|runtime| runtime.format_for(scheme)));
         let options = Self {
+            runtime,
             scheme,
             format: format.unwrap_or(scheme.formats()[0]),
             effort: fields.take("effort")?.unwrap_or(default.effort),

@@ -3,7 +3,7 @@
 use super::Plan;
 use crate::engine::base::error::Fault;
 use crate::engine::base::{Reason, Warning, names};
-use crate::engine::checkpoint::{Checkpoint, Quantization};
+use crate::engine::checkpoint::{Checkpoint, Quantization, has_only_floats};
 use crate::engine::options::Options;
 use crate::engine::recipe::{Action, names_where};
 
@@ -15,9 +15,13 @@ impl Plan {
         });
         match &checkpoint.quantization {
             Quantization::Foreign(tool) => {
-                let message = format!(
-                    "the checkpoint is already quantized ({tool}); start from the original weights"
-                );
+                let advice = match has_only_floats(&checkpoint.tensors) {
+                    true => {
+                        "but its tensors are all floats; if they are plain weights, take `quantization_config` out of `config.json`"
+                    }
+                    false => "so start from the original weights",
+                };
+                let message = format!("the checkpoint is already quantized ({tool}), {advice}");
                 self.findings.block(Fault::AlreadyQuantized, message, Vec::new());
             }
             Quantization::Known(tool) if !stuck.is_empty() => {

@@ -1,5 +1,7 @@
 //! Chooses what happens to each tensor: the rules say so first, and then the format.
 
+use std::collections::BTreeSet;
+
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::{Reason, names};
 use crate::engine::options::{Options, RuleSet, Treatment};
@@ -13,7 +15,7 @@ pub fn decide_all(
     options: &Options,
     findings: &mut Findings,
 ) -> Result<Vec<PlannedTensor>> {
-    let rules = match_rules(&tensors, options, findings)?;
+    let rules = match_rules(target, &tensors, options, findings)?;
     target.prepare(&tensors, &rules);
     let plan = |(tensor, rule): (Tensor, Option<Treatment>)| {
         let (action, reason) = decide(target, &tensor, rule, options);
@@ -49,6 +51,7 @@ fn decide(
 
 /// What the first matching rule says of each tensor.
 fn match_rules(
+    target: &dyn Target,
     tensors: &[Tensor],
     options: &Options,
     findings: &mut Findings,
@@ -57,10 +60,20 @@ fn match_rules(
     let (mut matched, mut applied) =
         (vec![false; options.rules.len()], vec![false; options.rules.len()]);
     let mut treatments = Vec::with_capacity(tensors.len());
+    let matching = |tensor: &Tensor| {
+        let names = [tensor.name.as_str()].into_iter().chain(tensor.stored_name.as_deref());
+        BTreeSet::from_iter(names.flat_map(|name| rules.matches(name)))
+    };
+    let mut reaching = BTreeSet::new();
+    if !options.rules.is_empty() && tensors.iter().any(|tensor| target.stands_apart(tensor)) {
+        reaching.extend(
+            tensors.iter().filter(|tensor| !target.stands_apart(tensor)).flat_map(matching),
+        );
+        reaching.retain(|&rule| matches!(options.rules[rule].scheme, Treatment::Scheme(_)));
+    }
     for tensor in tensors {
-        let mut matches = rules.matches(&tensor.name);
-        matches.extend(tensor.stored_name.iter().flat_map(|name| rules.matches(name)));
-        matches.sort_unstable();
+        let mut matches = matching(tensor);
+        matches.retain(|rule| !(reaching.contains(rule) && target.stands_apart(tensor)));
         matches.iter().for_each(|&rule| matched[rule] = true);
         treatments.push(
             matches

@@ -5,6 +5,7 @@ mod checks;
 mod decide;
 mod model;
 mod reader;
+mod runtimes;
 mod sizes;
 mod summary;
 
@@ -13,6 +14,7 @@ use std::sync::Arc;
 pub use budget::Budget;
 pub use model::{Calibrating, PlannedModel};
 pub use reader::{Columns, Reader};
+pub use runtimes::RuntimeFit;
 pub use sizes::{Sizes, finite};
 pub use summary::{PlanSummary, TensorFate};
 
@@ -85,7 +87,9 @@ impl Plan {
 
     /// Checks the tensors' actions as a whole, and lays out the files.
     fn settled(mut self, target: &dyn Target, options: &Options) -> Result<Self> {
+        self.object_to_format(options);
         target.check(&self.tensors, &mut self.findings);
+        self.check_runtime(options);
         self.check_actions(options);
         self.files =
             self.findings.unless_blocked(target.lay_out(&self.tensors))?.unwrap_or_default();

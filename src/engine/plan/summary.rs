@@ -3,7 +3,7 @@
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::{Plan, Sizes};
+use super::{Plan, RuntimeFit, Sizes};
 use crate::engine::base::Warning;
 use crate::engine::recipe::{Action, Blocker, PlannedTensor};
 
@@ -25,6 +25,8 @@ pub struct PlanSummary {
     pub memory_bytes: Option<u64>,
     /// For compressed-tensors, the numbers of GPUs that the result can be split among.
     pub tensor_parallel_sizes: Option<Vec<u64>>,
+    /// For each runtime, whether it loads the result.
+    pub runtimes: Vec<RuntimeFit>,
     pub files: Vec<PlannedFile>,
     pub tensors: Vec<TensorFate>,
     pub warnings: Vec<Warning>,
@@ -102,6 +104,7 @@ impl Plan {
             dropped_bytes: self.dropped_bytes,
             calibration: self.calibrating().map(|calibrating| calibrating.source.name().to_owned()),
             memory_bytes: self.model.as_ref().map(|model| model.memory_bytes),
+            runtimes: self.runtimes(),
             files: self
                 .files
                 .iter()

@@ -1,10 +1,13 @@
 //! What planning has to tell the user.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Fault, Result};
+use crate::engine::options::Runtime;
 
 /// Something that would make the service refuse the job.
 #[derive(Clone, Debug, Serialize, ToSchema)]
@@ -20,6 +23,8 @@ pub struct Findings {
     pub warnings: Vec<Warning>,
     /// Everything that stands in the job's way.
     pub blockers: Vec<Blocker>,
+    /// The first reason why each runtime would not load the result right.
+    pub objections: BTreeMap<Runtime, String>,
     /// For compressed-tensors, the numbers of GPUs that the result can be split among.
     pub tensor_parallel_sizes: Option<Vec<u64>>,
 }
@@ -33,6 +38,12 @@ impl Findings {
     pub fn warn_of(&mut self, code: &str, message: impl Into<String>, tensors: Vec<String>) {
         if !tensors.is_empty() {
             self.warnings.push(Warning::new(code, message, tensors));
+        }
+    }
+
+    pub fn object(&mut self, runtimes: &[Runtime], reason: &str) {
+        for &runtime in runtimes {
+            self.objections.entry(runtime).or_insert_with(|| reason.to_owned());
         }
     }
 

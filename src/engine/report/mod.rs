@@ -19,7 +19,7 @@ pub use table::{Cell, Style, Table};
 use super::base::Warning;
 use super::kernels::{ErrorSums, Measured};
 pub use super::plan::Sizes;
-use super::plan::{Plan, TensorFate, finite};
+use super::plan::{Plan, RuntimeFit, TensorFate, finite};
 use super::recipe::{Action, PlannedTensor};
 
 /// A finished job's figures. What has no finite value is null.
@@ -37,6 +37,9 @@ pub struct Report {
     /// How long each stage took, in order. Reports of older releases have none.
     #[serde(default)]
     pub stages: Vec<StageTime>,
+    /// For each runtime, whether it loads the result. Reports of older releases have none.
+    #[serde(default)]
+    pub runtimes: Vec<RuntimeFit>,
     pub warnings: Vec<Warning>,
     /// One for each of the job's `limits`.
     pub checks: Vec<Check>,
@@ -106,6 +109,7 @@ impl Report {
             model_quality,
             calibration: None,
             stages: Vec::new(),
+            runtimes: plan.runtimes(),
             summary,
             tensors,
         }

@@ -1,6 +1,7 @@
 //! A report for people and spreadsheets, worst tensors first.
 
 use super::{CalibrationUsed, Cell, ModelQuality, Report, StageTime, Style, Table, TensorReport};
+use crate::engine::plan::RuntimeFit;
 
 pub fn caveat(is_evaluated: bool) -> &'static str {
     if is_evaluated {
@@ -64,6 +65,12 @@ impl Report {
         quality.chain(self.calibration.iter().map(CalibrationUsed::figure)).collect()
     }
 
+    /// `None` for a report of an older release.
+    pub fn loads_in(&self) -> Option<String> {
+        (!self.runtimes.is_empty())
+            .then(|| format!("Loads in: {}", RuntimeFit::loading(&self.runtimes)))
+    }
+
     pub fn render(&self, style: Style) -> String {
         let tensors = self.tensor_table(&COLUMNS, usize::MAX).render(style);
         if style == Style::Csv {
@@ -116,6 +123,7 @@ impl Report {
                     caveat(self.model_quality.is_some())
                 ),
             ),
+            ("Runtimes", list(Vec::from_iter(self.loads_in()))),
             ("Limits", list(checks.collect())),
             ("Time", list(stages.collect())),
             (tensors_title, tensors),

@@ -35,3 +35,9 @@ pub fn fusion_key(name: &str) -> Option<(&str, usize)> {
     let experts = name.split_once(".experts.").filter(|_| is_weight);
     experts.map(|(layer, _)| (layer, usize::MAX)).or(sibling_key(name))
 }
+
+/// Whether another matrix comes after this one in a fused layer.
+pub fn is_followed_when_fused(name: &str) -> bool {
+    let last = name.strip_suffix(".weight").and_then(|module| module.rsplit('.').next());
+    last.is_some_and(|last| FUSED.iter().any(|set| set[..set.len() - 1].contains(&last)))
+}

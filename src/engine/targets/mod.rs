@@ -12,10 +12,10 @@ use std::sync::Arc;
 
 pub use any_model::not_numbers;
 
-use super::base::error::Result;
-use super::checkpoint::Checkpoint;
+use super::base::error::{Error, Result};
+use super::checkpoint::{Checkpoint, tokenizer};
 use super::families::Recognized;
-use super::options::{Format, Options, Scheme, Treatment};
+use super::options::{Format, Options, Runtime, Scheme, Treatment};
 use super::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor};
 use super::spec::{ModelSpec, Place, Purpose, WeightId};
 use super::tensor::Tensor;
@@ -30,6 +30,11 @@ pub struct Request {
 
 /// A format, for one request. The planner calls the methods in this order.
 pub trait Target: Send + Sync {
+    /// Whether a rule gives the tensor a scheme only if it matches no other kind of tensor.
+    fn stands_apart(&self, _tensor: &Tensor) -> bool {
+        false
+    }
+
     /// Is told what the rules say of each tensor, for choices that concern them all.
     fn prepare(&mut self, _tensors: &[Tensor], _rules: &[Option<Treatment>]) {}
 
@@ -81,6 +86,19 @@ impl Request {
     /// `None` for a model of no known family.
     pub fn purpose(&self, tensor: &Tensor) -> Option<Purpose> {
         self.recognized.as_ref().ok()?.spec.purpose(&tensor.name)
+    }
+
+    /// For a result that carries the tokenizer's files as they are.
+    fn check_tokenizer(&self, findings: &mut Findings) -> Result<()> {
+        let Ok(known) = &self.recognized else { return Ok(()) };
+        match tokenizer::check_fit(&self.checkpoint.side_files, known.spec.vocabulary as u64) {
+            Err(Error::Input { message, .. }) => {
+                findings.object(&[Runtime::Vllm, Runtime::Transformers], &message);
+                findings.warn("tokenizer_mismatch", message);
+                Ok(())
+            }
+            checked => checked,
+        }
     }
 
     /// Says that the result has no place for a GGUF input's settings.

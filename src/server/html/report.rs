@@ -22,6 +22,7 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
             p.note { (options.scheme) " · " (options.format) " · effort " (options.effort)
                 @if let Some(used) = &report.calibration { " on " (used.tokens) " tokens of " (used.text) " text" }
             }
+            @if let Some(loading) = report.loads_in() { p #runtimes.note { (loading) } }
             @if !stages.is_empty() { p #stages.note { "Time · " (stages.join(" · ")) } }
         }
         (verdict(report))

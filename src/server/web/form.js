@@ -28,10 +28,15 @@ function showScheme() {
   if (formats.includes(format)) byId("format").value = format;
 }
 
+function loadsIn({ runtimes }) {
+  const names = runtimes.filter(({ loads }) => loads).map(({ runtime }) => runtime);
+  return names.length ? `. Loads in ${names.join(", ")}` : "";
+}
+
 function describe(plan) {
   const bits = plan.bits_per_weight === null ? "" : `, ${plan.bits_per_weight.toFixed(2)} bits a weight`;
   return [
-    ...(plan.runnable ? [banner("plain", make("strong", {}, "Planned size "), sizeChange(plan) + bits)] : []),
+    ...(plan.runnable ? [banner("plain", make("strong", {}, "Planned size "), sizeChange(plan) + bits + loadsIn(plan))] : []),
     ...plan.blockers.map(({ message }) => banner("bad", message)),
     ...plan.warnings.map(({ message }) => banner("warning", message)),
   ];

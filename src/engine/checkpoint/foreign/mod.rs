@@ -25,18 +25,15 @@ const TELLTALES: [(&str, &str); 8] = [
 /// The values of `quant_method` whose layouts are known.
 const METHODS: [&str; 4] = ["fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4"];
 
-/// The values of `quant_method` that always store integers.
-const PACKING_METHODS: [&str; 9] = [
-    "aqlm",
-    "auto-round",
-    "awq",
-    "bitsandbytes",
-    "bitsandbytes_4bit",
-    "eetq",
-    "gptq",
-    "hqq",
-    "mxfp4",
-];
+/// The values of `quant_method` with which transformers takes floats too, and which always store
+/// integers otherwise.
+const ALSO_OF_FLOATS: [&str; 5] = ["bitsandbytes", "bitsandbytes_4bit", "eetq", "hqq", "mxfp4"];
+
+pub fn has_only_floats(tensors: &[Tensor]) -> bool {
+    tensors
+        .iter()
+        .all(|tensor| (tensor.is_float() && !tensor.is_quantized()) || tensor.dtype == Dtype::I64)
+}
 
 /// The method that the configuration still speaks of, though the weights have been merged or decoded
 /// to floats since.
@@ -44,10 +41,7 @@ pub fn leftover_method(checkpoint: &Checkpoint) -> Option<String> {
     let settings = checkpoint.config.as_ref()?.get("quantization_config")?;
     let of_bitsandbytes = || settings.get("load_in_4bit").map(|_| "bitsandbytes");
     let method = settings["quant_method"].as_str().or_else(of_bitsandbytes)?;
-    let is_plain = |tensor: &Tensor| {
-        (tensor.is_float() && !tensor.is_quantized()) || tensor.dtype == Dtype::I64
-    };
-    (PACKING_METHODS.contains(&method) && checkpoint.tensors.iter().all(is_plain))
+    (ALSO_OF_FLOATS.contains(&method) && has_only_floats(&checkpoint.tensors))
         .then(|| method.to_owned())
 }
 

@@ -105,6 +105,15 @@ pub fn check(tensors: &[PlannedTensor], model: Model, options: &Options, finding
         );
         findings.block(Fault::UnsupportedArchitecture, message, fused);
     }
+    let stacks = names_where(tensors, |planned| {
+        model.spec().is_none()
+            && planned.tensor.shape.len() == 3
+            && planned.tensor.name.contains("moe.")
+    });
+    let message = format!(
+        "the experts of `{kind}` are stacked, and so stay in floats; to quantize them, {OWN_FORMAT}"
+    );
+    findings.warn_of("experts_kept", message, stacks);
     if tensors.iter().all(|planned| planned.recipe().is_none()) {
         findings.block(
             Fault::UnsupportedArchitecture,

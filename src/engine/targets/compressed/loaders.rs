@@ -3,14 +3,17 @@
 use std::collections::BTreeSet;
 
 use super::config::{needs_bf16, quantizes_activations};
-use super::{Model, experts};
+use super::others::Loading;
+use super::{Model, Role, experts};
+use crate::engine::base::Reason;
 use crate::engine::base::error::Fault;
 use crate::engine::base::names::excerpt;
-use crate::engine::base::{Reason, Warning};
-use crate::engine::options::{Options, Scheme};
+use crate::engine::options::{Options, Runtime, Scheme};
 use crate::engine::recipe::{Findings, PlannedTensor, dropped_by_rule, names_where};
 use crate::engine::scheme::ValueType;
+use crate::engine::spec::Purpose;
 use crate::engine::targets::Request;
+use crate::engine::targets::fusion::is_followed_when_fused;
 
 /// How a quantized expert is stored and run.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -43,30 +46,125 @@ impl Coding {
     }
 }
 
-/// What a job in quantd's own format has to know, if its model is one that servers load.
-pub fn suggestion(request: &Request) -> Option<Warning> {
+const BOTH: [Runtime; 2] = [Runtime::Vllm, Runtime::Transformers];
+
+/// What a job in quantd's own format has to know of these two loaders.
+pub fn check_own_layout(request: &Request, tensors: &[PlannedTensor], findings: &mut Findings) {
     let model = Model::of(request);
-    let scheme = request.options.scheme;
+    let Options { scheme, runtime, .. } = request.options;
+    if tensors.iter().any(PlannedTensor::is_quantized) {
+        findings.object(&BOTH, "it does not read quantd's own layout; use format=compressed-tensors and one of its schemes");
+    } else if model.config["model_type"].is_null() {
+        findings.object(&BOTH, "there is no `config.json` with a `model_type`");
+    }
+    object_to_model(tensors, model, findings);
     let is_split = || request.checkpoint.tensors.iter().any(|tensor| model.is_expert(tensor));
     if scheme.float().is_some() && model.transformers_needs_stacks() && is_split() {
         let message = "the experts remain one matrix each, which transformers does not read for this \
                        model, and nor does vLLM for gpt-oss";
-        return Some(Warning::new("experts_stay_split", message, Vec::new()));
+        findings.object(
+            if model.setting("model_type") == "gpt_oss" { &BOTH } else { &BOTH[1..] },
+            message,
+        );
+        findings.warn("experts_stay_split", message);
+    } else if model.is_tested() && scheme.fits_compressed_tensors() && runtime.is_none() {
+        let message = "vLLM and transformers cannot load this format; for them, use format=compressed-tensors";
+        findings.warn("compressed_tensors_available", message);
     }
-    let message =
-        "vLLM and transformers cannot load this format; for them, use format=compressed-tensors";
-    (model.is_tested() && scheme.fits_compressed_tensors())
-        .then(|| Warning::new("compressed_tensors_available", message, Vec::new()))
+}
+
+/// What holds whatever the scheme.
+fn object_to_model(tensors: &[PlannedTensor], model: Model, findings: &mut Findings) {
+    let kind = excerpt(model.kind());
+    if !model.is_tested() {
+        findings
+            .object(&[Runtime::Vllm], &format!("no `{kind}` model has been tried in its loader"));
+    }
+    if let Some(why) = model.why_incomplete() {
+        findings.object(&[Runtime::Vllm], why);
+    }
+    if tensors.iter().any(|planned| planned.tensor.name.starts_with("layers.")) {
+        let reason = "the tensors' names lack the `model.` that its text generation needs; save the model with its head's class";
+        findings.object(&[Runtime::Vllm], reason);
+    }
+    let is_needed =
+        |name: &String| !matches!(model.purpose(name), Some(Purpose::Draft | Purpose::Derived));
+    if let Some(name) = dropped_by_rule(tensors).into_iter().find(is_needed) {
+        findings.object(
+            &BOTH,
+            &format!("a rule drops `{}`, which would be left random", excerpt(&name)),
+        );
+    }
+}
+
+fn check_architecture(tensors: &[PlannedTensor], model: Model, findings: &mut Findings) {
+    let kind = excerpt(model.kind());
+    let schemes = tensors.iter().filter(|planned| model.role(&planned.tensor) == Role::Linear);
+    let schemes =
+        BTreeSet::from_iter(schemes.map(|planned| planned.recipe().map(|recipe| recipe.scheme)));
+    let problem = match model.in_transformers() {
+        Loading::RightIfUniform if schemes.len() > 1 => {
+            "renames its layers, so all of them need one scheme; leave out the rules and `target_bytes`"
+        }
+        Loading::RightInFp8 if schemes.iter().flatten().any(|&scheme| scheme != Scheme::Fp8) => {
+            "loads it only with scheme=fp8; for any other, use runtime=pytorch"
+        }
+        Loading::Never => "fails to load it in this format; use runtime=pytorch",
+        Loading::Untested => {
+            let message = format!(
+                "the architecture `{kind}` is not known to load from compressed-tensors; check that your loader reports no missing or unexpected weights"
+            );
+            findings.object(&BOTH, &format!("no `{kind}` model has been tried in it; use runtime=pytorch, or leave out `runtime` and check the result"));
+            return findings.warn("untested_architecture", message);
+        }
+        _ => return,
+    };
+    let message = format!("this is a `{kind}` model, and transformers {problem}");
+    findings.block(Fault::UnsupportedArchitecture, message, Vec::new());
+}
+
+/// vLLM joins the tiles of fused matrices, which it can do only where each ends with a whole one.
+fn object_to_tiles(tensors: &[PlannedTensor], findings: &mut Findings) {
+    let is_tiled = |planned: &&PlannedTensor| {
+        planned.recipe().is_some_and(|recipe| recipe.scheme == Scheme::Fp8Block)
+    };
+    for PlannedTensor { tensor, .. } in tensors.iter().filter(is_tiled) {
+        let name = excerpt(&tensor.name);
+        let reason = if name.ends_with("lm_head.weight") {
+            "it cannot load a head in fp8_block".to_owned()
+        } else if is_followed_when_fused(&tensor.name) && !tensor.shape[0].is_multiple_of(128) {
+            format!(
+                "in fp8_block it needs the rows of `{name}` to be a multiple of 128; use scheme=fp8"
+            )
+        } else {
+            continue;
+        };
+        findings.object(&[Runtime::Vllm], &reason);
+    }
+}
+
+/// What only a rule quantizes, and loaders then often fail on.
+fn object_to_optional(tensors: &[PlannedTensor], model: Model, findings: &mut Findings) {
+    for PlannedTensor { tensor, .. } in tensors.iter().filter(|planned| planned.is_quantized()) {
+        let doubting = match model.role(tensor) {
+            Role::Optional(Reason::OutputHead) if model.is_of("mamba2") => &BOTH[..1],
+            Role::Optional(Reason::Sensitive | Reason::DraftLayer) => &BOTH[..1],
+            Role::Optional(Reason::VisionTower | Reason::NotLinear) => &BOTH,
+            _ => continue,
+        };
+        let name = excerpt(&tensor.name);
+        findings.object(
+            doubting,
+            &format!("a rule quantizes `{name}`, which it is not known to load that way"),
+        );
+    }
 }
 
 pub fn check(tensors: &[PlannedTensor], model: Model, options: &Options, findings: &mut Findings) {
-    if !model.is_tested() {
-        let message = format!(
-            "the architecture `{}` is not known to load from compressed-tensors; check that your loader reports no missing or unexpected weights",
-            excerpt(model.kind())
-        );
-        findings.warn("untested_architecture", message);
-    }
+    check_architecture(tensors, model, findings);
+    object_to_model(tensors, model, findings);
+    object_to_tiles(tensors, findings);
+    object_to_optional(tensors, model, findings);
     let is_bf16 = ["dtype", "torch_dtype"].iter().any(|key| model.config[key] == "bfloat16");
     if needs_bf16(tensors) && !is_bf16 {
         findings.warn(
@@ -156,7 +254,14 @@ fn check_loaders(
 ) {
     const OF_VLLM: &str = "vLLM 0.35 cannot load experts in int2, or in FP8 with activations=none";
     let suits_vllm = codings.iter().flatten().all(Coding::suits_vllm);
-    match transformers_objection(tensors, codings, model) {
+    let objection = transformers_objection(tensors, codings, model);
+    if let Some((_, reason)) = objection {
+        findings.object(&[Runtime::Transformers], &format!("it {reason}"));
+    }
+    if !suits_vllm {
+        findings.object(&[Runtime::Vllm], OF_VLLM);
+    }
+    match objection {
         None if suits_vllm => {}
         None => {
             let message = format!("load this folder with transformers: {OF_VLLM}");

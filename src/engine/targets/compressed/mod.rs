@@ -9,22 +9,24 @@ mod experts;
 mod layout;
 mod loaders;
 mod model;
+mod others;
 mod patterns;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use loaders::suggestion;
+pub use loaders::check_own_layout;
 
 use self::model::{Model, Role};
 use super::fusion::{fusion_key, sibling_key};
 use super::{Request, Target, folder, not_numbers};
 use crate::engine::base::error::Result;
 use crate::engine::base::{Reason, json};
+use crate::engine::checkpoint::side_files;
 use crate::engine::options::{Scheme, Treatment};
 use crate::engine::recipe::presets::{self, DEFAULT_GROUPS};
 use crate::engine::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor};
-use crate::engine::spec::{ModelSpec, Place, WeightId};
+use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
 use crate::engine::tensor::Tensor;
 
 struct CompressedTensors {
@@ -41,6 +43,7 @@ pub fn open(
 ) -> Result<(Box<dyn Target>, Vec<Tensor>)> {
     request.warn_of_gguf_metadata(findings);
     request.warn_of_burn_scalars(findings);
+    request.check_tokenizer(findings)?;
     let keeps_stacks = experts::stay_stacked(Model::of(&request), &request.options)?;
     let target = CompressedTensors { request, default_group: DEFAULT_GROUPS[0], keeps_stacks };
     let stored = target.request.checkpoint.tensors.iter().cloned();
@@ -92,6 +95,11 @@ impl CompressedTensors {
 }
 
 impl Target for CompressedTensors {
+    /// Towers and draft layers reuse the language model's names, and loaders often fail on them.
+    fn stands_apart(&self, tensor: &Tensor) -> bool {
+        matches!(self.model().purpose(&tensor.name), Some(Purpose::Tower | Purpose::Draft))
+    }
+
     fn prepare(&mut self, tensors: &[Tensor], rules: &[Option<Treatment>]) {
         let options = &self.request.options;
         let narrowest = options.ladder().first().copied().unwrap_or(options.scheme);
@@ -152,8 +160,13 @@ impl Target for CompressedTensors {
         let Request { checkpoint, options, .. } = &*self.request;
         let describe = |_: &_| Ok([("format".into(), "pt".into())].into());
         let mut files = folder::shards(tensors, &self.request, layout::arrays, describe)?;
-        let config =
+        let mut config =
             checkpoint.config.as_ref().map(|_| config::config_file(self.model(), tensors, options));
+        // sentence-transformers goes past the hook that would decode the weights on first use.
+        let has_modules = side_files::find(&checkpoint.side_files, "modules.json").is_some();
+        if let Some(config) = config.as_mut().filter(|_| has_modules) {
+            config["quantization_config"]["dequantize"] = true.into();
+        }
         files.extend(folder::side_files(checkpoint, config.as_ref().map(json::to_pretty_bytes)));
         Ok(files)
     }

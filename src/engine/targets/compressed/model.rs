@@ -3,15 +3,16 @@
 use serde_json::Value;
 
 use super::experts;
+use super::others::{self, Loading};
 use crate::engine::base::Reason;
+use crate::engine::base::error::Error;
 use crate::engine::families::{Recognized, unknown};
 use crate::engine::spec::{ModelSpec, Purpose};
 use crate::engine::targets::Request;
 use crate::engine::tensor::Tensor;
 
-/// The values of `model_type` whose modules have the same names on disk as in both loaders.
-const PLAIN_NAMES: [&str; 8] =
-    ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text"];
+/// The language models of no known family that vLLM's loader has been tried with.
+const ALSO_IN_VLLM: [&str; 2] = ["gemma", "gemma2"];
 /// These store their matrices transposed, in modules that no loader gives scales to.
 const CONV1D: [&str; 5] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"];
 /// The families whose experts transformers cannot gather from one matrix each.
@@ -30,6 +31,8 @@ pub struct Model<'a> {
     /// Null if there is no `config.json`.
     pub config: &'a Value,
     known: Option<&'a Recognized>,
+    /// Why it is of no known family.
+    refusal: Option<&'a str>,
 }
 
 impl<'a> Model<'a> {
@@ -37,6 +40,10 @@ impl<'a> Model<'a> {
         Self {
             config: request.checkpoint.config.as_ref().unwrap_or(&Value::Null),
             known: request.recognized.as_deref().ok(),
+            refusal: match &request.recognized {
+                Err(Error::Input { message, .. }) => Some(message),
+                _ => None,
+            },
         }
     }
 
@@ -53,12 +60,23 @@ impl<'a> Model<'a> {
         self.known.is_some_and(|known| known.family.model_type == family)
     }
 
-    pub fn has_plain_names(&self) -> bool {
-        PLAIN_NAMES.contains(&self.kind())
+    /// Whether it is a language model that both loaders have been tried with.
+    pub fn is_tested(&self) -> bool {
+        self.known.is_some() || ALSO_IN_VLLM.contains(&self.kind()) || self.is_of_known_type()
     }
 
-    pub fn is_tested(&self) -> bool {
-        self.known.is_some() || self.has_plain_names()
+    /// Also true of such a model with another head, or with none.
+    fn is_of_known_type(&self) -> bool {
+        ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text"].contains(&self.kind())
+    }
+
+    /// Why a model whose type is a known family's is not one of that family.
+    pub fn why_incomplete(&self) -> Option<&'a str> {
+        self.refusal.filter(|_| self.is_of_known_type())
+    }
+
+    pub fn in_transformers(&self) -> Loading {
+        if self.is_tested() { Loading::Right } else { others::loading(self.kind()) }
     }
 
     pub fn transformers_needs_stacks(&self) -> bool {
@@ -92,7 +110,10 @@ impl<'a> Model<'a> {
 
     /// `None` if nothing tells.
     pub fn purpose(&self, name: &str) -> Option<Purpose> {
-        self.spec().and_then(|spec| spec.purpose(name)).or_else(|| unknown::purpose(name))
+        let within = name.split_once('.').filter(|_| others::is_vision_only(self.kind()));
+        let within = within.filter(|(outer, _)| unknown::tower(outer).is_some());
+        let by_name = || unknown::purpose(within.map_or(name, |(_, within)| within));
+        self.spec().and_then(|spec| spec.purpose(name)).or_else(by_name)
     }
 
     /// Whether it is one matrix of a routed expert, outside any draft layer.

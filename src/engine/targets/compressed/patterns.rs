@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::model::{self, Model};
+use super::others;
 use crate::engine::families::unknown;
 use crate::engine::recipe::PlannedTensor;
 use crate::engine::spec::Purpose;
@@ -23,20 +24,27 @@ fn regex(model: Model, module: &str) -> String {
     match inner.strip_prefix("backbone.").unwrap_or(inner).strip_prefix("layers.") {
         // Towers and draft layers have layers of the same numbers.
         Some(layer) if model.spec().is_some() => {
-            format!(r"re:.*(model|backbone)\.layers\.{}", escape(layer))
+            format!(r"re:(.*(model|backbone)\.)?layers\.{}", escape(layer))
         }
-        _ => format!("re:{ANY_PARENT}{}", escape(inner)),
+        _ => {
+            let within = inner
+                .split_once('.')
+                .filter(|(outer, _)| others::is_base_prefix(model.kind(), outer));
+            format!("re:{ANY_PARENT}{}", escape(within.map_or(inner, |(_, within)| within)))
+        }
     }
 }
 
 pub fn of_module(model: Model, module: &str) -> String {
-    if model.has_plain_names() { module.to_owned() } else { regex(model, module) + "$" }
+    regex(model, module) + "$"
 }
 
 /// All the experts of the layer that has this one, since a model may have 50,000 such matrices.
 fn of_experts(model: Model, name: &str) -> Option<String> {
     let (layer, _) = name.split_once(".experts.")?;
-    Some(regex(model, layer) + r"\.experts\.\d+\.\w+$")
+    // vLLM asks about MiniMax's under the second name.
+    let layer = regex(model, layer).replace("block_sparse_moe", "(block_sparse_moe|mlp)");
+    Some(layer + r"\.experts\.\d+\.\w+$")
 }
 
 /// What names the layer of which this tensor is the matrix.
@@ -87,11 +95,25 @@ pub fn ignored(model: Model, tensors: &[PlannedTensor]) -> BTreeSet<String> {
         }
     }
     // A tied head is in no file, but it is a Linear layer all the same.
+    if model.spec().is_none() {
+        ignore.insert(outside_layers(model, tensors));
+    }
     let is_head = |planned: &&PlannedTensor| planned.tensor.name.ends_with("lm_head.weight");
     if !wanted().filter(is_head).any(PlannedTensor::is_quantized) {
         ignore.insert(of_module(model, "lm_head"));
     }
     ignore
+}
+
+/// Every module that is in no numbered layer and is not quantized, whatever its name.
+fn outside_layers(model: Model, tensors: &[PlannedTensor]) -> String {
+    let quantized = tensors.iter().filter(|planned| planned.is_quantized());
+    let modules = quantized.filter_map(|planned| model::module(&planned.tensor));
+    let outside =
+        modules.filter(|module| module.split('.').all(|part| part.parse::<u32>().is_err()));
+    let but =
+        outside.map(|module| format!("(?!{})", of_module(model, module).trim_start_matches("re:")));
+    format!(r"re:(?!{ANY_PARENT}\d+(\.|$)){}.*", String::from_iter(but))
 }
 
 fn of_kept(model: Model, tensor: &Tensor) -> Vec<String> {

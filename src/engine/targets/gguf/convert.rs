@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{names, vocabulary};
+use super::{names, pooling, vocabulary};
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::{Reason, Warning};
 use crate::engine::checkpoint::Checkpoint;
@@ -53,6 +53,7 @@ pub fn convert(Request { checkpoint, options, recognized }: &Request) -> Result<
         let key = format!("{}.{key}", metadata.architecture());
         metadata.set(key, integers(&model.weights[weight])?);
     }
+    pooling::describe(&checkpoint.side_files, &mut metadata)?;
     let mut warnings = vocabulary::describe(
         &checkpoint.side_files,
         &recognized.config,

@@ -4,8 +4,10 @@ mod convert;
 mod decide;
 mod importance;
 mod mixes;
-mod modelfile;
 mod names;
+mod ollama;
+mod pooling;
+mod runtimes;
 mod sentencepiece;
 mod special_tokens;
 mod splitter;
@@ -44,6 +46,7 @@ struct Gguf {
     sensitive: HashSet<String>,
     mixer: Mixer,
     imatrix: Option<Imatrix>,
+    modelfile: String,
 }
 
 pub fn open(
@@ -67,7 +70,11 @@ pub fn open(
     let weights = request.recognized.iter().flat_map(|known| &known.spec.weights).zip(&places);
     let sensitive = weights.filter(|(weight, _)| weight.purpose() == Purpose::Sensitive);
     let sensitive = sensitive.map(|(_, place)| place.tensor.clone()).collect();
-    Ok((Box::new(Gguf { request, metadata, places, sensitive, mixer, imatrix }), tensors))
+    let modelfile = ollama::modelfile(PATH, &metadata, findings)?;
+    Ok((
+        Box::new(Gguf { request, metadata, places, sensitive, mixer, imatrix, modelfile }),
+        tensors,
+    ))
 }
 
 impl Gguf {
@@ -126,12 +133,16 @@ impl Target for Gguf {
         self.places[weight].clone()
     }
 
+    fn check(&self, tensors: &[PlannedTensor], findings: &mut Findings) {
+        runtimes::check(&self.request, &self.metadata, tensors, findings);
+    }
+
     /// The file holds what the other side files said, except the licence.
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
         let mut metadata = self.metadata.clone();
         metadata.set("general.file_type", self.file_type(tensors));
         let pieces = write::assemble(tensors, &metadata)?;
-        let modelfile = Piece::literal(modelfile::modelfile(PATH, &metadata).into_bytes());
+        let modelfile = Piece::literal(self.modelfile.clone().into_bytes());
         let mut files = vec![
             OutputFile { path: PATH.into(), pieces, tensors: 0..tensors.len() },
             OutputFile::side_file("Modelfile", modelfile),

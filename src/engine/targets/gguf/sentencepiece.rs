@@ -13,6 +13,9 @@ const MAX_BYTES: u64 = 16 << 20;
 struct Model {
     #[prost(message, repeated, tag = "1")]
     pieces: Vec<Piece>,
+    /// It comes after the pieces, so a file that was cut between two of them lacks it.
+    #[prost(bytes = "vec", optional, tag = "2")]
+    trainer: Option<Vec<u8>>,
     #[prost(message, optional, tag = "3")]
     normalizer: Option<Normalizer>,
 }
@@ -39,10 +42,11 @@ pub fn read(file: &InputFile) -> Result<(Vec<Token>, bool)> {
     let model =
         (file.source.size() <= MAX_BYTES).then(|| side_files::read_whole(file)).transpose()?;
     let model = model.and_then(|bytes| Model::decode(&bytes[..]).ok());
-    let Model { pieces, normalizer } =
-        model.filter(|model| !model.pieces.is_empty()).ok_or_else(|| {
+    let Model { pieces, normalizer, .. } = model
+        .filter(|model| !model.pieces.is_empty() && model.trainer.is_some())
+        .ok_or_else(|| {
             Fault::UnsupportedTokenizer.because(format!(
-                "`{}` is not a SentencePiece model of up to {MAX_BYTES} bytes",
+                "`{}` is not a whole SentencePiece model of up to {MAX_BYTES} bytes",
                 file.path
             ))
         })?;

@@ -104,6 +104,14 @@ impl Special<'_> {
             metadata.set(format!("tokenizer.ggml.{role}_token_id"), id as u32);
         }
         let mut warn = |code, message: &str| warnings.push(Warning::new(code, message, Vec::new()));
+        let stated = self.settings["add_bos_token"].as_bool();
+        if stated.zip(self.appended("bos")).is_some_and(|(stated, token)| stated != token.is_some())
+        {
+            warn(
+                "bos_setting_ignored",
+                "`add_bos_token` in `tokenizer_config.json` contradicts `tokenizer.json`, which wins, as in transformers",
+            );
+        }
         if stops.len() > 0 {
             warn(
                 "stop_tokens_left_out",

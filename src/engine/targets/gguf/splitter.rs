@@ -3,6 +3,7 @@
 
 use serde_json::Value;
 
+use crate::engine::base::names;
 use crate::engine::checkpoint::tokenizer::QWEN_2_PATTERN;
 
 const LLAMA_3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -45,6 +46,36 @@ const PATTERNS: [(&str, &[&str]); 7] = [
     ),
 ];
 
+/// All that llama.cpp had in December 2026.
+const NAMES: &str = "\
+    a.x-4.0 afmoe bailingmoe bailingmoe2 bloom chameleon chatglm-bpe codeshell cohere2moe \
+    command-r dbrx deepseek-coder deepseek-llm deepseek-r1-qwen deepseek-v3 default domyn-edge \
+    domyn-small exaone exaone-moe exaone4 f2llmv2 falcon falcon-h1 falcon3 flint gemma4 gigachat \
+    glm4 glm5 gpt-2 gpt-4o gpt3-finnish granite-docling granite-embed-multi-311m \
+    granite-embed-multi-97m grok-2 hunyuan hunyuan-dense hy_v4 inkling2 jais jais-2 jina-de \
+    jina-es jina-v1-en jina-v2-code jina-v2-de jina-v2-es jina-v5-nano joyai-llm k2-horizon \
+    kanana2 kimi-k2 kormo laguna lfm2 llada-moe llama-bpe llama-v3 llama3 llama4 megrez mellum \
+    mellum2 midm-2.0 minerva-7b minicpm5 minimax-m2 mmbert modern-bert mpt nemotron-3.5-embed olmo \
+    phi-2 pixtral poro-chat qwen2 qwen35 refact roberta-bpe sarvam-moe seed-coder smaug-bpe smollm \
+    solar-open soprano spark2_5 stablelm2 starcoder superbpe talkie tekken tekken-num3 tiny_aya \
+    trillion ufakzeka viking whitespace youtu zonos3";
+
+pub fn is_known(name: &str) -> bool {
+    NAMES.split(' ').any(|known| known == name)
+}
+
+/// The known name that an unknown one is most likely a slip for.
+pub fn meant_by(name: &str) -> Option<&'static str> {
+    let nearest = names::nearest(name, NAMES.split(' ')).filter(|_| !is_known(name))?;
+    let distance = strsim::osa_distance(&names::normalize(name), &names::normalize(nearest));
+    (distance <= 1).then_some(nearest)
+}
+
+/// Whether llama.cpp takes a word that is in the vocabulary for one token, whatever the tokenizer says.
+pub fn forces_whole_words(name: &str) -> bool {
+    ["llama-bpe", "lfm2", "tekken"].contains(&name)
+}
+
 /// `steps` are a byte-level tokenizer's pre-tokenizers. With `ignores_merges`, a word that is in the
 /// vocabulary is one token, whatever the merges would make of it.
 pub fn splitter_name(steps: &[&Value], ignores_merges: bool) -> Option<&'static str> {
@@ -58,9 +89,10 @@ pub fn splitter_name(steps: &[&Value], ignores_merges: bool) -> Option<&'static 
         (_, true) => None,
         (splits, false) => {
             let found: Vec<_> = splits.iter().map(|split| pattern(split)).collect::<Option<_>>()?;
-            // The vocabularies that come from OpenAI's cl100k, as Phi-4's, OLMo's and Granite's do.
-            if found == [LLAMA_3] && splits[0]["invert"] == true && !ignores_merges {
-                return Some("dbrx");
+            // Both are `llama-bpe` with the merges followed. The first is for the vocabularies that
+            // come from OpenAI's cl100k, as Phi-4's, OLMo's and Granite's do.
+            if found == [LLAMA_3] && !ignores_merges {
+                return Some(if splits[0]["invert"] == true { "dbrx" } else { "smaug-bpe" });
             }
             PATTERNS.iter().find(|(_, patterns)| found == *patterns).map(|(name, _)| *name)
         }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::sentencepiece;
 use super::special_tokens::Special;
-use super::splitter::splitter_name;
+use super::splitter::{self, splitter_name};
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::names::excerpt;
@@ -136,7 +136,17 @@ impl Tokenizer {
         })
     }
 
-    fn describe_bytes(&self, chosen: Option<&str>, metadata: &mut Metadata) -> Result<()> {
+    fn describe_bytes(
+        &self,
+        chosen: Option<&str>,
+        metadata: &mut Metadata,
+    ) -> Result<Option<Warning>> {
+        if let Some((name, meant)) = chosen.zip(chosen.and_then(splitter::meant_by)) {
+            return Err(invalid(
+                "tokenizer_pre",
+                format!("llama.cpp has no `{name}`; did you mean `{meant}`?"),
+            ));
+        }
         let name = chosen.or(self.split_name()).ok_or_else(|| {
             unsupported(
                 "`tokenizer.json` splits text in a way that quantd does not know by llama.cpp's name, and a wrong one would \
@@ -146,7 +156,11 @@ impl Tokenizer {
         metadata.set("tokenizer.ggml.model", "gpt2");
         metadata.set("tokenizer.ggml.pre", name);
         self.describe_merges(metadata);
-        Ok(())
+        let differs = splitter::forces_whole_words(name) && self.model.ignore_merges != Some(true);
+        let message = format!(
+            "with `{name}`, llama.cpp takes every word of the vocabulary as one token, where this tokenizer follows its merges; a few words may be split otherwise"
+        );
+        Ok(differs.then(|| Warning::new("merges_ignored", message, Vec::new())))
     }
 
     fn describe_pieces(&self, kind: Kind, tokens: &[Token], metadata: &mut Metadata) {
@@ -261,7 +275,7 @@ pub fn describe(
     let added = added_tokens(files, &tokenizer, &settings)?;
     let (tokens, mut warnings) = place(known, &added, spec)?;
     if is_bytes {
-        tokenizer.describe_bytes(split_name, metadata)?;
+        warnings.extend(tokenizer.describe_bytes(split_name, metadata)?);
     } else if split_name.is_some() {
         return Err(invalid(
             "tokenizer_pre",
@@ -305,6 +319,7 @@ fn place(
     let padding = |id| Token { text: format!("[PAD{id}]"), score: PADDING_SCORE, kind: UNUSED };
     let (mut tokens, mut warnings) = ((0..rows).map(padding).collect::<Vec<_>>(), Vec::new());
     known.sort_by(|a, b| (a.0, &a.1.text).cmp(&(b.0, &b.1.text)));
+    let count = (known.len() + added.len()) as u64;
     for (id, token) in
         known.into_iter().chain(added.iter().map(|(&id, added)| (id, added.token(spec))))
     {
@@ -325,6 +340,7 @@ fn place(
             }
         }
     }
+    tokenizer::check_coverage(count, rows)?;
     // llama.cpp aborts on loading such a vocabulary.
     let mut seen = HashSet::new();
     if let Some(token) = tokens.iter().find(|token| !seen.insert(&token.text)) {

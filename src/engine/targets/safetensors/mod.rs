@@ -23,6 +23,7 @@ pub fn open(
 ) -> Result<(Box<dyn Target>, Vec<Tensor>)> {
     request.warn_of_gguf_metadata(findings);
     request.warn_of_burn_scalars(findings);
+    request.check_tokenizer(findings)?;
     let tensors = request.checkpoint.tensors.clone();
     Ok((Box::new(Safetensors(request)), tensors))
 }
@@ -67,8 +68,8 @@ impl Target for Safetensors {
         keep_ties(tensors);
     }
 
-    fn check(&self, _: &[PlannedTensor], findings: &mut Findings) {
-        findings.warnings.extend(compressed::suggestion(&self.0));
+    fn check(&self, tensors: &[PlannedTensor], findings: &mut Findings) {
+        compressed::check_own_layout(&self.0, tensors, findings);
     }
 
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {

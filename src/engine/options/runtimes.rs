@@ -1,0 +1,47 @@
+//! Where a result is to run, which chooses the format and the scheme that a job does not name.
+
+use super::{Format, Scheme};
+use crate::engine::base::names::named_enum;
+
+named_enum! {
+    /// What is to load the result. It chooses the format and the default scheme, and a job whose
+    /// result it would reject or misread is refused.
+    pub enum Runtime {
+        Vllm = "vllm",
+        Transformers = "transformers",
+        LlamaCpp = "llama.cpp",
+        Ollama = "ollama",
+        Mlx = "mlx",
+        Burn = "burn",
+        /// Through `quantd::load`.
+        Candle = "candle",
+        /// Through `examples/read_quantd.py`.
+        Pytorch = "pytorch",
+    }
+}
+
+impl Runtime {
+    /// Those that it reads, the best first. vLLM and transformers take quantd's own only if it holds
+    /// plain floats.
+    pub fn formats(self) -> &'static [Format] {
+        use Format::{Burnpack, CompressedTensors, Gguf, Safetensors};
+        match self {
+            Self::Vllm | Self::Transformers => &[CompressedTensors, Safetensors],
+            Self::LlamaCpp | Self::Ollama => &[Gguf],
+            Self::Mlx => &[],
+            Self::Burn => &[Burnpack],
+            Self::Candle => &[Safetensors, Gguf, CompressedTensors, Burnpack],
+            Self::Pytorch => &[Safetensors],
+        }
+    }
+
+    /// `int8` has kernels on every card, and harms no model much.
+    pub(super) fn usual_scheme(self) -> Scheme {
+        if matches!(self, Self::LlamaCpp | Self::Ollama) { Scheme::Q4KM } else { Scheme::Int8 }
+    }
+
+    /// `None` if none of its formats holds the scheme.
+    pub(super) fn format_for(self, scheme: Scheme) -> Option<Format> {
+        self.formats().iter().copied().find(|format| scheme.formats().contains(format))
+    }
+}
