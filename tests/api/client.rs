@@ -8,6 +8,9 @@ use serde_json::{Value, json};
 use crate::process::{PATIENCE, eventually};
 use crate::server::http_builder;
 
+/// Each file's name and bytes.
+pub type Files<'a> = &'a [(&'a str, &'a [u8])];
+
 #[derive(Clone)]
 pub struct Client {
     pub url: String,
@@ -65,9 +68,17 @@ impl Client {
 
     /// Sends the files and then the options, nested ones as JSON text, as `curl -F` would.
     pub fn post_form(&self, path: &str, files: &[(&str, &[u8])], options: &Value) -> Response {
+        self.post_fields(path, &[("file", files)], options)
+    }
+
+    /// The same, with files under several fields' names.
+    pub fn post_fields(&self, path: &str, fields: &[(&str, Files)], options: &Value) -> Response {
         let mut form = Form::new().percent_encode_noop();
-        for (name, bytes) in files {
-            form = form.part("file", Part::bytes(bytes.to_vec()).file_name(name.to_string()));
+        for (field, files) in fields {
+            for (name, bytes) in *files {
+                let part = Part::bytes(bytes.to_vec()).file_name(name.to_string());
+                form = form.part(field.to_string(), part);
+            }
         }
         for (key, value) in options.as_object().unwrap() {
             form = form

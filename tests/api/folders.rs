@@ -10,7 +10,7 @@ use crate::client::{assert_problem, body, field_of_each, id, tensor};
 use crate::files::{Model, small};
 use crate::server::Server;
 
-type Folder = Vec<(String, Vec<u8>)>;
+pub type Folder = Vec<(String, Vec<u8>)>;
 
 const LAYER: &str = "model.layers.0";
 

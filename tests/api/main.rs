@@ -1,6 +1,7 @@
 //! Drives the real `quantd` binary over HTTP on loopback.
 
 mod access;
+mod adapters;
 mod backend;
 mod bad_input;
 mod budgets;
@@ -31,6 +32,8 @@ mod results;
 mod resumable;
 mod resuming;
 mod reuse;
+mod runtimes;
 mod scheduling;
 mod server;
 mod sources;
+mod texts;
