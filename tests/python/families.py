@@ -15,6 +15,7 @@ from pathlib import Path
 
 import disk_layouts
 import torch
+from compressed_tensors.quantization import disable_quantization
 from family_table import FAMILIES, VOCABULARY, without
 from safetensors.torch import save_file
 from tiny_tokenizer import write_tokenizer
@@ -23,6 +24,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 TOKENS = torch.randint(VOCABULARY, (2, 40), generator=torch.Generator().manual_seed(0))
 # Hashed n-grams start afresh after the end of a text.
 TOKENS[1, 25] = 2
+# The norm of the difference of the logits, over the norm of the logits. Both sides round the
+# decoded weights to BF16, but not always the same way.
+TOLERANCE = 0.02
 SCRATCH = tempfile.TemporaryDirectory(prefix="quantd-families-")
 
 
@@ -136,6 +140,32 @@ def load(folder):
 def logits(model, tokens=TOKENS):
     with torch.no_grad():
         return model(input_ids=torch.as_tensor(tokens).long(), use_cache=False).logits.contiguous()
+
+
+def loaded_logits(folder):
+    """In float32 and with plain activations, where only the weights can make a difference."""
+    config = AutoConfig.from_pretrained(folder)
+    model, found = model_class(config).from_pretrained(
+        folder,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    draft = f"model.layers.{config.get_text_config().num_hidden_layers}."
+    found["unexpected_keys"] = [key for key in found["unexpected_keys"] if draft not in key]
+    # The first pass, which is as a user would run it, also decodes the weights.
+    assert logits(model, [[5, 6]]).isfinite().all()
+    model.apply(disable_quantization)
+    return logits(torch.nn.Module.float(model)), found
+
+
+def assert_gives_our_logits(packed, plain):
+    found, loading = loaded_logits(packed)
+    assert not any(loading.values()), loading
+    expected = logits(load(plain))
+    distance = float((found - expected).norm() / expected.norm())
+    print(f"logits differ by {distance:.5f}")
+    assert distance <= TOLERANCE
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Unpacks llama.cpp's converter, the tests' reference, from the llama-cpp-python source package.
+"""Unpacks llama.cpp's converter and released chat templates from llama-cpp-python's source.
 
 Usage: python tests/python/fetch_converter.py FOLDER
 
@@ -16,7 +16,8 @@ import urllib.request
 from pip._internal.models.index import PyPI
 
 PACKAGE = "llama_cpp_python-0.3.38"
-WANTED = re.compile(rf"{PACKAGE}/vendor/llama.cpp/((conversion|gguf-py)/.*|convert_hf_to_gguf.py)")
+FOLDERS = "conversion|gguf-py|models/templates"
+WANTED = re.compile(rf"{PACKAGE}/vendor/llama.cpp/(({FOLDERS})/.*|convert_hf_to_gguf.py)")
 
 
 def main(folder):

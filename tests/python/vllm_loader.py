@@ -8,7 +8,7 @@ the stored tensors that nothing read (`unused`), the fused layers whose parts di
 global scale (`unequal`), and the quantization `methods` that vLLM chose.
 The exit status is 1 unless every folder loads whole. No model is run.
 
-The Humming kernels are not installed, so vLLM chooses among its others, such as Marlin.
+The Humming kernels, which vLLM comes with, are not installed. It is told that it may choose them.
 """
 
 import argparse
@@ -70,7 +70,10 @@ def pretended_card(capability):
         cutlass_group_gemm_supported=lambda _: 90 <= capability < 110,
         cutlass_scaled_mm_supports_fp4=lambda _: capability >= 100,
     )
-    with platform, kernels:
+    humming = patch(
+        "vllm.model_executor.kernels.linear.mixed_precision.humming.has_humming", lambda: True
+    )
+    with platform, kernels, humming:
         yield
 
 

@@ -1,0 +1,168 @@
+"""What is said to load does, over a seeded sample of families, schemes, rules and prefixes.
+
+QUANTD_TEST_SEED and QUANTD_TEST_CASES choose another sample.
+"""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+from pathlib import Path
+
+import llama_cpp
+import pytest
+import torch
+from families import assert_gives_our_logits, family_folder
+from family_table import FAMILIES
+from local import RefusedError, loading, quantize
+from ollama import serve_ollama
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+
+SEED = int(os.environ.get("QUANTD_TEST_SEED", "0"))
+COUNT = int(os.environ.get("QUANTD_TEST_CASES", "40"))
+SCHEMES = [
+    "int8",
+    "int8 --activations dynamic",
+    "int4",
+    "int4 --symmetric false",
+    "int2",
+    "fp8",
+    "fp8 --activations none",
+    "fp8_block",
+    "nvfp4",
+    "mxfp4",
+    "mxfp8",
+]
+RULES = [
+    None,
+    "*layers.0.*=int8",
+    "*layers.0.*=keep",
+    "*layers.1.*=fp8",
+    "*mlp*=int8",
+    "*lm_head*=int8",
+    "*=int4",
+]
+PREFIXES = {
+    "": lambda name: name,
+    "compiled": lambda name: f"_orig_mod.{name}",
+    "bare": lambda name: name.removeprefix("model."),
+}
+MIXES = ["q8_0", "q4_k_m", "q4_0", "iq4_xs", "q3_k_m", "f16", "bf16"]
+# Each is shorter than the tiny models' sliding windows, which are one token wider in Ollama.
+TEXTS = ["q7", "7,1;4.9!2", "the sea is near", "x", "an old hotel", "(5+5)%3", "it rains"]
+
+
+def sample(*choices):
+    draw = random.Random(SEED)
+    return list(dict.fromkeys(tuple(map(draw.choice, choices)) for _ in range(COUNT)))
+
+
+KNOWN_FAULTS = [
+    ("gemma3", "int4", "*layers.0.*=int8", ""),
+    ("nemotron_h", "int4", "*layers.0.*=int8", ""),
+    ("qwen3", "int4", "*mlp*=int8", "bare"),
+    ("llama", "fp8_block", "*lm_head*=fp8_block", ""),
+    ("qwen3_moe", "fp8_block --activations none", None, ""),
+    ("mamba2", "int8", None, ""),
+    ("minimax_m2", "fp8_block", "*layers.1.*=fp8", ""),
+    ("mistral3", "int4", "*=int4", ""),
+    ("qwen4_exp", "fp8_block", "*layers.1.*=fp8", ""),
+]
+CASES = KNOWN_FAULTS + sample(list(FAMILIES), SCHEMES, RULES, ["", "", "compiled", "bare"])
+
+
+def renamed(name, prefix, folder):
+    shutil.copytree(family_folder(name), folder)
+    (folder / "model.safetensors.index.json").unlink(missing_ok=True)
+    tensors = {}
+    for file in list(folder.glob("*.safetensors")):
+        tensors |= load_file(file)
+        file.unlink()
+    # Only a model of one part has a base model that is saved so.
+    is_one_part = (
+        "model.norm.weight" in tensors and "vision" not in (folder / "config.json").read_text()
+    )
+    change = PREFIXES[prefix if prefix != "bare" or is_one_part else ""]
+    save_file(
+        {change(key): tensor for key, tensor in tensors.items()}, folder / "model.safetensors"
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """The folder of each case that is not refused, and the runtimes that are said to load it."""
+    made = {}
+    for case in CASES:
+        name, scheme, rule, prefix = case
+        home = tmp_path_factory.mktemp(name)
+        flags = ["--format", "compressed-tensors", "--effort", "fast", "--scheme", *scheme.split()]
+        flags += ["--rule", rule] if rule else []
+        try:
+            report = quantize(renamed(name, prefix, home / "input"), home / "packed", *flags)
+        except RefusedError:
+            continue
+        made[case] = home / "packed", loading(report)
+    assert len(made) > len(CASES) / 2
+    return made
+
+
+def said_to_load(results, runtime):
+    chosen = {case: folder for case, (folder, loads) in results.items() if runtime in loads}
+    assert len(chosen) > len(results) / 2
+    return chosen
+
+
+def test_transformers_gives_our_logits(results):
+    failures = {}
+    for case, packed in said_to_load(results, "transformers").items():
+        quantize(packed, packed.with_name("plain"), "--scheme", "bf16")
+        try:
+            assert_gives_our_logits(packed, packed.with_name("plain"))
+        except Exception as error:
+            failures[case] = repr(error)[:200]
+    assert not failures, "\n".join(map(str, failures.items()))
+
+
+def test_vllm_loads_every_weight(results):
+    chosen = said_to_load(results, "vllm")
+    loader = Path(__file__).parents[1] / "vllm_loader.py"
+    command = [os.environ["QUANTD_TEST_VLLM_PYTHON"], loader, *chosen.values()]
+    lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
+    verdicts = zip(chosen, map(json.loads, lines.splitlines()), strict=True)
+    failures = [f"{case}: {verdict}"[:500] for case, verdict in verdicts if not verdict["whole"]]
+    assert not failures, "\n".join(failures)
+
+
+@pytest.fixture(scope="module")
+def ollama():
+    with serve_ollama() as running:
+        yield running
+
+
+def first_of_each_type():
+    draw = random.Random(SEED)
+    names = [name for name in FAMILIES if "-" not in name or name.endswith(("-latent", "-moe"))]
+    return [(name, draw.choice(MIXES)) for name in names]
+
+
+@pytest.mark.parametrize(("name", "mix"), first_of_each_type())
+def test_ollama_predicts_as_llama_cpp_does_or_fails_as_it_is_said_to(ollama, tmp_path, name, mix):
+    report = quantize(family_folder(name), tmp_path / "out", "--format", "gguf", "--scheme", mix)
+    ollama.create("tried", tmp_path / "out")
+    if "ollama" not in loading(report):
+        with pytest.raises(RuntimeError, match="load"):
+            ollama.likeliest("tried", TEXTS[0])
+        return
+    answers = ((text, ollama.likeliest("tried", text)) for text in TEXTS[1:] + TEXTS[:1])
+    text, found = next(answer for answer in answers if answer[1])
+    tokens = Tokenizer.from_file(str(family_folder(name) / "tokenizer.json")).encode(text).ids
+    # Ollama begins every text of this family with the BOS token, as the releases' tokenizers do.
+    tokens = [1] * name.startswith("gemma4") + tokens
+    quantize(tmp_path / "out/model.gguf", tmp_path / "plain", "--format", "gguf", "--scheme", "f32")
+    logits = torch.from_numpy(llama_cpp.logits(tmp_path / "plain/model.gguf", [tokens]))
+    expected = logits[0, -1].log_softmax(-1).topk(len(found)).values
+    # Its kernels round the activations to 8 bits.
+    assert float((torch.tensor(found) - expected).abs().mean()) < 0.03
