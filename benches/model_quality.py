@@ -1,45 +1,86 @@
-"""The KL divergence of SmolLM2 after effort=calibrated, beside llm-compressor and llama-quantize.
+"""The damage and the time of calibration, beside AutoRound, llm-compressor and llama-quantize.
 
-Usage: python benches/model_quality.py WIKITEXT_FOLDER WORK_FOLDER [CASE...]
+Usage: python benches/model_quality.py [OPTIONS] WIKITEXT_FOLDER WORK_FOLDER [SCHEME...]
 
-The peers calibrate on `valid.txt`, and quantd on no text at all. transformers and llama-perplexity
-do the measuring, on `test.txt`, on Python's argparse module and on Python's language reference.
-quantd's results are made afresh. The peers' are kept in the work folder, with their figures.
+For each seed, every tool calibrates on the same part of `valid.txt`. transformers and
+llama-perplexity do the measuring, on `test.txt`, on Python's argparse module and on Python's
+language reference. quantd's results are made afresh. The peers' figures are kept in the work
+folder.
 """
 
+import argparse
 import json
 import re
-import sys
 import tempfile
+import time
 from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from harness import BINARY, SMOLLM2, Server, model_folder, run, serve
-from judge import WINDOWS, Judge, describe, texts, windows
-from peers import SMOLLM2_GROUP, gptq, load, round_plainly
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-CALIBRATION_WINDOWS = 128
-MIXES = ["q4_k_m", "q4_0"]
+from harness import BINARY, SMOLLM2, Server, model_folder, run, seconds, serve
+from judge import WINDOW, WINDOWS, Judge, texts, windows
+from peers import auto_round, gptq_at_its_best, load
+
+MIXES = ["q4_k_m", "q4_0", "q3_k_m"]
+
+
+@dataclass
+class Outcome:
+    seconds: float
+    divergences: dict[str, float]
+
+
+def overall(outcomes: list[Outcome]) -> float:
+    return mean(mean(outcome.divergences.values()) for outcome in outcomes)
+
+
+def describe(outcomes: list[Outcome]) -> str:
+    """Each text's mean over the seeds, with half of their range."""
+    by_text = {
+        name: [outcome.divergences[name] for outcome in outcomes]
+        for name in outcomes[0].divergences
+    }
+    each = (
+        f"{name} {mean(kl):.4f} ± {(max(kl) - min(kl)) / 2:.4f}" for name, kl in by_text.items()
+    )
+    taken = mean(outcome.seconds for outcome in outcomes)
+    return f"{taken:.1f} s, KL {overall(outcomes):.4f} ({', '.join(each)})"
 
 
 class Bench:
-    def __init__(self, wikitext: Path, work: Path, server: Server) -> None:
-        self.valid, self.work, self.server = wikitext / "valid.txt", work, server
-        self.source = model_folder(SMOLLM2)
-        self.checkpoint = server.upload(self.source)
-        self.texts = texts(wikitext)
+    def __init__(self, settings: argparse.Namespace, server: Server) -> None:
+        self.settings, self.server = settings, server
+        self.source: Path = settings.model or model_folder(SMOLLM2)
+        self.tokenizer = AutoTokenizer.from_pretrained(self.source)
+        self.texts = texts(settings.wikitext)
 
     @cached_property
     def by_transformers(self) -> Judge:
-        return Judge(self.source, self.texts)
+        return Judge(self.source, self.texts, self.settings.device)
 
     def made(self, name: str, make: Callable[[Path], object]) -> Path:
-        if not (self.work / name).exists():
-            make(self.work / name)
-        return self.work / name
+        path: Path = self.settings.work / name
+        if not path.exists():
+            make(path)
+        return path
+
+    def rows(self, seed: int) -> torch.Tensor:
+        """Each seed starts in another place of the text, which goes round."""
+        text = (self.settings.wikitext / "valid.txt").read_text()
+        start = seed * len(text) // self.settings.seeds
+        return windows(self.source, text[start:] + text[:start], self.settings.tokens // WINDOW)
+
+    def text(self, seed: int) -> Path:
+        def write(path: Path) -> None:
+            path.write_text(self.tokenizer.decode(self.rows(seed).flatten()))
+
+        return self.made(f"calibration-{self.settings.tokens}-{seed}.txt", write)
 
     def float_gguf(self) -> Path:
         options = ["--scheme", "f32", "--format", "gguf"]
@@ -60,62 +101,95 @@ class Bench:
 
         return {name: divergence(name) for name in self.texts}
 
-    def measure(self, result: Path) -> dict[str, float]:
-        model = next(result.glob("model.[gs]*")) if result.is_dir() else result
-        print(f"{result.name}: {model.stat().st_size} bytes", flush=True)
-        is_gguf = model.suffix == ".gguf"
-        return self.by_llama_cpp(model) if is_gguf else self.by_transformers(load(result))
-
-    def ours(self, **options: Any) -> dict[str, float]:
-        job = self.server.run(self.checkpoint, **options)
+    def quantd(self, scheme: str, effort: str, seed: int) -> Outcome:
+        """A new checkpoint has no notes of an earlier job."""
+        checkpoint, text = self.server.upload(self.source), self.text(seed)
+        options: dict[str, Any] = {"scheme": scheme, "effort": effort, "calibration": text}
+        options["runtime"] = "llama.cpp" if scheme in MIXES else "transformers"
+        options["calibration_tokens"] = self.settings.tokens
+        start = time.perf_counter()
+        job = self.server.run(checkpoint, **options)
+        taken = time.perf_counter() - start
         with tempfile.TemporaryDirectory() as folder:
-            return self.measure(self.server.download(job, Path(folder, "quantd")))
+            result = self.server.download(job, Path(folder))
+            if scheme in MIXES:
+                return Outcome(taken, self.by_llama_cpp(result / "model.gguf"))
+            return Outcome(taken, self.by_transformers(load(result)))
 
-    def theirs(self, result: Path) -> dict[str, float]:
+    def original(self) -> Any:
+        return AutoModelForCausalLM.from_pretrained(self.source).to(self.settings.device)
+
+    def autoround(self, scheme: str, seed: int, _: Path) -> Outcome:
+        model, rows, start = self.original(), self.rows(seed), time.perf_counter()
+        settings = {"iters": self.settings.steps, "device_map": self.settings.device}
+        model = auto_round(model, self.tokenizer, rows, scheme, **settings)
+        return Outcome(time.perf_counter() - start, self.by_transformers(model.float()))
+
+    def llm_compressor(self, scheme: str, seed: int, folder: Path) -> Outcome:
+        model, rows = self.original(), self.rows(seed)
+        taken = seconds(lambda: gptq_at_its_best(model, rows, folder, scheme))
+        return Outcome(taken, self.by_transformers(load(folder)))
+
+    def llama_quantize(self, mix: str, seed: int, folder: Path) -> Outcome:
+        """The time leaves out the importance matrix, which all mixes share."""
+
         def measure(path: Path) -> None:
-            path.write_text(json.dumps(self.measure(result)))
+            run(
+                "llama-imatrix",
+                "-m",
+                self.float_gguf(),
+                "-f",
+                self.text(seed),
+                "--no-ppl",
+                "-o",
+                path,
+            )
 
-        return dict(json.loads(self.made(f"{result.name}.json", measure).read_text()))
+        importance = self.made(f"imatrix-{self.settings.tokens}-{seed}.gguf", measure)
+        files = [self.float_gguf(), folder / "model.gguf"]
+        taken = seconds(lambda: run("llama-quantize", "--imatrix", importance, *files, mix))
+        return Outcome(taken, self.by_llama_cpp(files[1]))
 
-    def llama_quantize(self, mix: str) -> Path:
+    def kept(self, peer: Callable[[str, int, Path], Outcome], scheme: str, seed: int) -> Outcome:
         def measure(path: Path) -> None:
-            text = ["-f", str(self.valid), "--chunks", str(CALIBRATION_WINDOWS), "--no-ppl"]
-            run("llama-imatrix", "-m", self.float_gguf(), *text, "-o", path)
+            with tempfile.TemporaryDirectory() as folder:
+                path.write_text(json.dumps(asdict(peer(scheme, seed, Path(folder)))))
 
-        command = ["llama-quantize", "--imatrix", str(self.made("imatrix.gguf", measure))]
-        return self.made(
-            f"llama.cpp-{mix}.gguf", lambda to: run(*command, self.float_gguf(), to, mix)
-        )
+        name = f"{peer.__name__}-{scheme}-{self.settings.tokens}-{seed}.json"
+        return Outcome(**json.loads(self.made(name, measure).read_text()))
 
-    def peers(self, case: str) -> list[Path]:
-        if case in MIXES:
-            return [self.llama_quantize(case)]
+    def compare(self, scheme: str) -> None:
+        seeds = range(self.settings.seeds)
+        peers = [self.llama_quantize] if scheme in MIXES else [self.autoround, self.llm_compressor]
+        theirs = {}
+        for peer in peers:
+            theirs[peer.__name__] = [self.kept(peer, scheme, seed) for seed in seeds]
+            print(f"{scheme}, {peer.__name__}: {describe(theirs[peer.__name__])}", flush=True)
+        strongest = min(theirs, key=lambda name: overall(theirs[name]))
+        for effort in self.settings.efforts:
+            ours = [self.quantd(scheme, effort, seed) for seed in seeds]
+            ratio = overall(ours) / overall(theirs[strongest])
+            print(f"{scheme}, {effort}: {describe(ours)}, {ratio:.2f}x {strongest}'s", flush=True)
 
-        def calibrate(folder: Path) -> None:
-            rows = windows(self.source, self.valid.read_text(), CALIBRATION_WINDOWS)
-            gptq(load(self.source), rows, folder, SMOLLM2_GROUP)
 
-        plain = self.made(f"llm-compressor-{case}", lambda to: round_plainly(self.source, to, case))
-        return [plain, self.made("llm-compressor-gptq", calibrate)] if case == "int4" else [plain]
-
-    def compare(self, case: str) -> None:
-        options: dict[str, Any] = {"scheme": case, "effort": "calibrated"}
-        rivals = self.peers("q4_k_m" if case == "target_bytes" else case)
-        if case == "target_bytes":
-            options |= {"scheme": "q4_k_m", case: rivals[0].stat().st_size}
-        elif case not in MIXES:
-            options["format"] = "compressed-tensors"
-        ours = self.ours(**options)
-        print(f"{case}: {describe(ours)}", flush=True)
-        for rival in rivals:
-            theirs = self.theirs(rival)
-            ratio = mean(ours.values()) / mean(theirs.values())
-            print(f"  {ratio:.2f}x that of {rival.name}, {describe(theirs)}", flush=True)
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("wikitext", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("schemes", nargs="*", default=["int4", "nvfp4", *MIXES])
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--model", type=Path, help="a folder, in place of SmolLM2")
+    parser.add_argument("--tokens", type=int, default=131_072)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=200, help="AutoRound's, for each layer")
+    parser.add_argument("--efforts", type=lambda text: text.split(","), default="calibrated,best")
+    return parser.parse_args()
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).mkdir(exist_ok=True)
-    with serve() as running:
-        bench = Bench(Path(sys.argv[1]), Path(sys.argv[2]), running)
-        for chosen in sys.argv[3:] or ["int4", "nvfp4", *MIXES, "target_bytes"]:
+    given = arguments()
+    given.work.mkdir(exist_ok=True)
+    with serve(device=given.device) as running:
+        bench = Bench(given, running)
+        for chosen in given.schemes:
             bench.compare(chosen)

@@ -1,4 +1,4 @@
-"""llm-compressor, set up to write the layouts that quantd writes."""
+"""llm-compressor and AutoRound, set up to write the layouts that quantd writes."""
 
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,36 @@ def gptq(model: Any, rows: torch.Tensor, folder: Path, group_size: int, **settin
     )
     oneshot(model=model, dataset=data, recipe=recipe, num_calibration_samples=len(rows), **settings)
     model.save_pretrained(folder)
+
+
+def gptq_at_its_best(model: Any, rows: torch.Tensor, folder: Path, name: str) -> None:
+    """With the scales searched by importance, which did better than AWQ before GPTQ."""
+    scheme = peer_scheme(name, SMOLLM2_GROUP)
+    assert scheme.weights is not None
+    scheme.weights.observer = "nvfp4_expanded_imatrix" if name == "nvfp4" else "imatrix_mse"
+    recipe = GPTQModifier(config_groups={"all": scheme}, ignore=["lm_head"])
+    data = Dataset.from_dict({"input_ids": rows, "attention_mask": torch.ones_like(rows)})
+    oneshot(model=model, dataset=data, recipe=recipe, num_calibration_samples=len(rows))
+    model.save_pretrained(folder)
+
+
+def auto_round(model: Any, tokenizer: Any, rows: torch.Tensor, name: str, **settings: Any) -> Any:
+    """The model with its weights rounded in place, and its activations left alone."""
+    from auto_round import AutoRound
+
+    layout = {"scheme": "W4A16", "group_size": SMOLLM2_GROUP}
+    tuner = AutoRound(
+        model,
+        tokenizer=tokenizer,
+        dataset=list(rows.split(1)),
+        nsamples=len(rows),
+        seqlen=rows.shape[1],
+        enable_alg_ext=True,
+        low_cpu_mem_usage=False,
+        **{"scheme": "NVFP4", "act_bits": 16} if name == "nvfp4" else layout,
+        **settings,
+    )
+    return tuner.quantize()[0]
 
 
 def load(folder: Path) -> Any:

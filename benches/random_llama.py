@@ -95,7 +95,8 @@ class RandomLlama:
             held = {name: shape for name, shape in shapes.items() if files[name] == file}
             runs = {name: ("BF16", s, halves if len(s) > 1 else ones) for name, s in held.items()}
             write_safetensors(folder / file, runs)
-        bpe = {"type": "BPE", "vocab": {"a": 0, "aa": 1}, "merges": ["a a"]}
+        unused = {f"<{token}>": token for token in range(2, self.vocabulary)}
+        bpe = {"type": "BPE", "vocab": {"a": 0, "aa": 1} | unused, "merges": ["a a"]}
         documents: dict[str, object] = {
             "config.json": self.config(),
             "tokenizer.json": {"pre_tokenizer": {"type": "ByteLevel"}, "model": bpe},
