@@ -65,6 +65,14 @@ fn a_bad_record_is_named() {
         let options = calibrated(json!({"calibration": format!("{good}\n{second}")}));
         assert_problem(tiny.send(&server, "/jobs", &options), 422, "invalid_option", &[words]);
     }
+    let plan = |text: String| {
+        body(
+            Tiny::new("llama").send(&server, "/plans", &calibrated(json!({"calibration": text}))),
+            200,
+        )
+    };
+    assert_eq!(plan(format!("# A title\n{good}\n{good}"))["runnable"], false);
+    assert_eq!(plan(merged(good, chat).to_string())["runnable"], true);
 }
 
 #[test]

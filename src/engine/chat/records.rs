@@ -63,7 +63,19 @@ fn parse(text: &str) -> Option<serde_json::Result<Vec<Record>>> {
 
 /// What the model is to read of the option `key`. Its chats go through the template among `files`.
 pub fn plain_text<'t>(key: &str, text: &'t str, files: &[InputFile]) -> Result<Cow<'t, str>> {
-    let Some(records) = parse(text) else { return Ok(text.into()) };
+    let Some(records) = parse(text) else {
+        let is_record = |line: &&str| {
+            let record = line.starts_with('{').then(|| serde_json::from_str::<Record>(line).ok());
+            record.flatten().is_some_and(|record| record.text.is_some() || record.chat().is_some())
+        };
+        if 2 * text.lines().filter(is_record).count() > text.lines().count() {
+            return Err(invalid(
+                key,
+                "most of its lines are JSON records, but not the first; take that out",
+            ));
+        }
+        return Ok(text.into());
+    };
     let records = records.map_err(|error| {
         invalid(key, format!("it begins as JSON Lines, but: {}", excerpt(&error.to_string())))
     })?;
@@ -74,7 +86,8 @@ pub fn plain_text<'t>(key: &str, text: &'t str, files: &[InputFile]) -> Result<C
     let mut plain = String::new();
     for (number, record) in (1..).zip(&records) {
         let refuse = |problem: &str| invalid(key, format!("record {number} {problem}"));
-        if record.messages.is_none() && record.conversations.is_none() {
+        let is_chat = record.messages.is_some() || record.conversations.is_some();
+        if !is_chat || (template.is_none() && record.text.is_some()) {
             let lacks = || refuse("has none of `text`, `messages` and `conversations`");
             plain.extend([record.text.as_deref().ok_or_else(lacks)?, "\n\n"]);
         } else if let Some((template, chat)) = template.as_ref().zip(rendered.next()) {
