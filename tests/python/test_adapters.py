@@ -9,7 +9,7 @@ import torch
 from local import RefusedError, distance, edit_json, loaded, output, quantize, saved, warnings
 from safetensors.torch import load_file, save_file
 from tiny_tokenizer import write_tokenizer
-from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 LINEAR = ["q_proj", "v_proj", "down_proj"]
 PATTERNS = {"rank_pattern": {"q_proj": 2, r"1\.mlp\..*": 12}, "alpha_pattern": {r"0\..*v_proj": 3}}
@@ -26,6 +26,7 @@ KINDS = {
     "embedding_dora": ("llama", {}, {"target_modules": ["embed_tokens"], "use_dora": True}),
     "tied": ("qwen3", {"tie_word_embeddings": True}, {}),
     "conv1d": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+    "conv1d_unmarked": ("gpt2", {}, {"target_modules": ["c_proj"]}),
     "conv1d_dora": (
         "gpt2",
         {},
@@ -67,6 +68,10 @@ def test_merged_weights_are_pefts(tmp_path, kind):
     family, settings, adapter = KINDS[kind]
     tuned = trained(base(tmp_path / "base", family, **settings), **adapter)
     tuned.save_pretrained(tmp_path / "adapter")
+    if kind == "conv1d_unmarked":
+        edit_json(tmp_path / "adapter/adapter_config.json", fan_in_fan_out=False)
+    for stray in ("adapter_model_epoch1", "value_head"):
+        save_file({"fc.weight": torch.ones(2, 2)}, tmp_path / f"adapter/{stray}.safetensors")
     flags = ["--scheme", "bf16", "--adapter", tmp_path / "adapter"]
     assert "adapter_merged" in warnings(quantize(tmp_path / "base", tmp_path / "out", *flags))
     assert_merged(tmp_path / "out", tuned)
@@ -97,12 +102,14 @@ def test_added_tokens_come_with_their_embeddings_and_tokenizer(tmp_path, is_tied
     tuned = trained(model, modules_to_save=saved_whole or None)
     tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
     write_tokenizer(tmp_path / "adapter", 352, "llama")
+    (tmp_path / "base/special_tokens_map.json").write_text('{"eos_token": "<|endoftext|>"}')
     for scheme in ("bf16", "q8_0"):
         flags = ["--scheme", scheme, "--adapter", tmp_path / "adapter"]
         quantize(tmp_path / "base", tmp_path / scheme, *flags)
     assert_merged(tmp_path / "bf16", tuned)
     ours, theirs = (tmp_path / name / "tokenizer.json" for name in ("bf16", "adapter"))
     assert ours.read_text() == theirs.read_text()
+    assert AutoTokenizer.from_pretrained(tmp_path / "bf16").eos_token == "<|im_end|>"
 
 
 @pytest.mark.parametrize(
@@ -116,8 +123,12 @@ def test_added_tokens_come_with_their_embeddings_and_tokenizer(tmp_path, is_tied
     ],
     ids=str,
 )
-def test_a_tied_model_computes_what_was_trained(tmp_path, settings, stays_tied):
+@pytest.mark.parametrize("stored_as", ["model.embed_tokens", "lm_head"])
+def test_a_tied_model_computes_what_was_trained(tmp_path, settings, stays_tied, stored_as):
     tuned = trained(saved(tmp_path / "base", tie_word_embeddings=True), **settings)
+    weights = load_file(tmp_path / "base/model.safetensors")
+    weights[f"{stored_as}.weight"] = weights.pop("model.embed_tokens.weight")
+    save_file(weights, tmp_path / "base/model.safetensors")
     tuned.save_pretrained(tmp_path / "adapter")
     flags = ["--scheme", "f32", "--adapter", tmp_path / "adapter"]
     quantize(tmp_path / "base", tmp_path / "out", *flags)
@@ -152,6 +163,24 @@ def test_other_kinds_are_refused_by_name(tmp_path, config, cause):
     model = saved(tmp_path / "base").float()
     peft.get_peft_model(model, config).save_pretrained(tmp_path / "base")
     with pytest.raises(RefusedError, match=cause):
+        quantize(tmp_path / "base", tmp_path / "out")
+
+
+def test_the_state_dict_of_another_kind_is_refused_too(tmp_path):
+    config = peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[])
+    weights = peft.get_peft_model(saved(tmp_path / "base"), config).state_dict()
+    save_file(weights, tmp_path / "base/model.safetensors")
+    config.save_pretrained(tmp_path / "base")
+    with pytest.raises(RefusedError, match="IA3"):
+        quantize(tmp_path / "base", tmp_path / "out")
+
+
+def test_a_resized_embedding_without_its_head_is_refused(tmp_path):
+    model = saved(tmp_path / "base")
+    model.resize_token_embeddings(352, mean_resizing=False)
+    tuned = trained(model, modules_to_save=["embed_tokens"])
+    tuned.save_pretrained(tmp_path / "base", save_embedding_layers=False)
+    with pytest.raises(RefusedError, match="352 embeddings and a head of 320 rows"):
         quantize(tmp_path / "base", tmp_path / "out")
 
 

@@ -23,8 +23,7 @@ const UNREADABLE: [&str; 14] = [
     "pdparams",
     "tflite",
 ];
-/// In order of preference.
-pub const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 /// What trainers save beside the weights, under the same extensions.
 const TRAINING_STATE: [&str; 5] = ["optim", "scheduler", "rng_state", "training_args", "scaler"];
 /// How the other files and folders that trainers leave begin.
@@ -59,6 +58,10 @@ pub fn is_training_state(path: &str) -> bool {
     let lower = path.to_lowercase();
     PYTORCH.contains(&extension(path).as_str())
         && TRAINING_STATE.iter().any(|word| lower.contains(word))
+}
+
+pub fn is_adapter(path: &str) -> bool {
+    ADAPTER_WEIGHTS.contains(&path.to_lowercase().as_str())
 }
 
 pub fn is_variant(path: &str) -> bool {

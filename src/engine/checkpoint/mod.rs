@@ -145,10 +145,12 @@ impl Checkpoint {
         checkpoint.forget_leftover_quantization();
         checkpoint.decode()?;
         checkpoint.is_adapter = foreign::is_adapter(&checkpoint);
-        checkpoint.warnings.extend(match checkpoint.config {
-            Some(_) => wrappers::take_off(&mut checkpoint.tensors),
-            None => wrappers::warn_of(&checkpoint.tensors),
-        });
+        let has_own_code = checkpoint.has_own_code();
+        let warning = match checkpoint.is_for_transformers() {
+            true => wrappers::take_off(&mut checkpoint.tensors, has_own_code),
+            false => wrappers::warn_of(&checkpoint.tensors),
+        };
+        checkpoint.warnings.extend(warning);
         check_names(&checkpoint.tensors, &checkpoint.weight_files)?;
         match adapter::merge(&mut checkpoint, &folder) {
             Err(Error::Input { fault, message }) => checkpoint.unmergeable = Some((fault, message)),
@@ -156,6 +158,18 @@ impl Checkpoint {
         }
         checkpoint.sort_renamed();
         Ok(checkpoint)
+    }
+
+    pub fn is_for_transformers(&self) -> bool {
+        self.has_setting("model_type") || self.has_setting("architectures")
+    }
+
+    fn has_own_code(&self) -> bool {
+        self.has_setting("auto_map")
+    }
+
+    fn has_setting(&self, key: &str) -> bool {
+        self.config.as_ref().is_some_and(|config| config.get(key).is_some())
     }
 
     /// Restores the tensors' order, if names have changed.
@@ -252,6 +266,14 @@ impl Checkpoint {
         let unwanted = self.tensors.iter().filter(|tensor| tensor.unwanted.is_some());
         self.weight_bytes().saturating_sub(unwanted.map(|tensor| tensor.stored_bytes).sum())
     }
+}
+
+/// Whether the model, or a part of it, stores its matrices transposed as GPT-2 does.
+pub fn uses_conv1d(config: &Value) -> bool {
+    const CONV1D: [&str; 5] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"];
+    let nested = config.as_object().into_iter().flat_map(|config| config.values());
+    let mut kinds = nested.chain([config]).filter_map(|part| part["model_type"].as_str());
+    kinds.any(|kind| CONV1D.contains(&kind))
 }
 
 /// Several GGUF files are one model only if they say so, and then all of them are needed.

@@ -11,15 +11,16 @@ const ANYWHERE: [&str; 3] = ["_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint
 const AROUND: [&str; 3] = ["module.", "_forward_module.", "base_model.model."];
 
 /// The wrapper that all the names begin with.
-fn outermost(tensors: &[&mut Tensor]) -> Option<&'static str> {
+fn outermost(tensors: &[&mut Tensor], has_own_code: bool) -> Option<&'static str> {
     let all_have = |prefix: &&str| tensors.iter().all(|tensor| tensor.name.starts_with(prefix));
     // A training script's own attribute, around a model that has one of the same name.
-    let is_doubled = tensors.iter().any(|tensor| tensor.name.starts_with("model.model."));
+    let is_doubled =
+        !has_own_code && tensors.iter().any(|tensor| tensor.name.starts_with("model.model."));
     AROUND.into_iter().chain(is_doubled.then_some("model.")).find(all_have)
 }
 
-/// Returns a warning if there were any.
-pub fn take_off(tensors: &mut [Tensor]) -> Option<Warning> {
+/// Returns a warning if there were any. A model that `has_own_code` may nest its modules as it likes.
+pub fn take_off(tensors: &mut [Tensor], has_own_code: bool) -> Option<Warning> {
     let mut wanted = Vec::from_iter(tensors.iter_mut().filter(|tensor| tensor.unwanted.is_none()));
     let mut found = BTreeSet::new();
     for wrapper in ANYWHERE {
@@ -28,7 +29,7 @@ pub fn take_off(tensors: &mut [Tensor]) -> Option<Warning> {
             found.insert(wrapper);
         }
     }
-    while let Some(wrapper) = outermost(&wanted).filter(|_| !wanted.is_empty()) {
+    while let Some(wrapper) = outermost(&wanted, has_own_code).filter(|_| !wanted.is_empty()) {
         for tensor in &mut wanted {
             tensor.rename(|name| name.strip_prefix(wrapper).unwrap_or(name).to_owned());
         }
@@ -40,12 +41,12 @@ pub fn take_off(tensors: &mut [Tensor]) -> Option<Warning> {
     (!found.is_empty()).then(|| Warning::new("wrappers_removed", message, Vec::new()))
 }
 
-/// For weights without a configuration, whose names only their owner's code can judge.
+/// For weights that are not for transformers, whose names only their owner's code can judge.
 pub fn warn_of(tensors: &[Tensor]) -> Option<Warning> {
     let is_used = |wrapper: &&str| tensors.iter().any(|tensor| tensor.name.contains(wrapper));
     let message = |wrapper| {
         format!(
-            "the tensors' names have `{wrapper}` from training, and keep it since there is no `config.json`"
+            "the tensors' names have `{wrapper}` from training, and keep it since no `config.json` has a `model_type`"
         )
     };
     ANYWHERE

@@ -15,6 +15,7 @@ use crate::engine::kernels::cpu::{CpuKernels, narrow};
 const BLOCK_WEIGHTS: u64 = 1 << 18;
 /// Each read holds the right factor whole.
 const MAX_RIGHT_WEIGHTS: u64 = 1 << 26;
+const MAX_RANK: u64 = 1 << 14;
 
 /// `scale * left * right`, for a tensor seen as a matrix with a row for each entry of its first axis.
 pub struct LowRank {
@@ -42,9 +43,10 @@ struct Merged {
 impl Tensor {
     /// In its own type, as PEFT's `merge_and_unload` leaves it. The caller vouches for the shapes.
     pub fn with_low_rank(&self, update: LowRank) -> Result<Self> {
-        if update.right.elements() > MAX_RIGHT_WEIGHTS {
+        let rank = update.left.elements() / self.shape[0];
+        if update.right.elements() > MAX_RIGHT_WEIGHTS || rank > MAX_RANK {
             return Err(Fault::LimitExceeded.because(format!(
-                "the adapter of `{}` has a factor of over {MAX_RIGHT_WEIGHTS} weights",
+                "the adapter of `{}` has a rank over {MAX_RANK}, or a factor of over {MAX_RIGHT_WEIGHTS} weights",
                 self.name
             )));
         }

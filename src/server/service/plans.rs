@@ -9,6 +9,7 @@ use super::submission::Located;
 use super::{JobRequest, Origin, Service};
 use crate::engine::base::error::invalid;
 use crate::engine::base::names;
+use crate::engine::checkpoint::{ADAPTER_FOLDER, InputFile};
 use crate::engine::io::Source;
 use crate::engine::plan::PlanSummary;
 use crate::server::error::Result;
@@ -53,9 +54,12 @@ impl Service {
         let mut files = files.ok_or_else(|| {
             invalid("source", "an archive cannot be planned before it is fetched")
         })?;
+        files.extend(self.input_files(&attached(self.adapter_files(&mut request).await?)));
         for (path, size) in lengths {
-            let file =
-                files.iter_mut().find(|file| file.path == path && file.source.size() <= size);
+            let is_it = |file: &&mut InputFile| {
+                file.path.trim_start_matches(ADAPTER_FOLDER) == path && file.source.size() <= size
+            };
+            let file = files.iter_mut().find(is_it);
             let problem = || {
                 invalid(
                     "lengths",
@@ -65,7 +69,6 @@ impl Service {
             let file = file.ok_or_else(problem)?;
             file.source = Arc::new(Prefix { path, start: file.source.clone(), size });
         }
-        files.extend(self.input_files(&attached(self.adapter_files(&mut request).await?)));
         let origin = Origin::of(listing.as_ref());
         let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
         Ok(self.plan_files(origin, files, ignored, request.options).await?.summary())

@@ -12,7 +12,9 @@ use self::names::BaseNames;
 use self::parts::Parts;
 use self::settings::Settings;
 use super::side_files::{self, ADAPTER_CONFIG};
-use super::{Checkpoint, Folder, InputFile, Quantization, kinds, sniff, tokenizer, wrappers};
+use super::{
+    Checkpoint, Folder, InputFile, Quantization, kinds, sniff, tokenizer, uses_conv1d, wrappers,
+};
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::excerpt;
@@ -48,9 +50,7 @@ pub fn base_of_lone_adapter(files: &[InputFile]) -> Result<Option<String>> {
         return Ok(None);
     }
     let folder = Folder::sort(files.to_vec())?;
-    let is_adapter =
-        |file: &InputFile| kinds::ADAPTER_WEIGHTS.contains(&file.path.to_lowercase().as_str());
-    if !folder.weights.iter().all(is_adapter) {
+    if !folder.weights.iter().all(|file| kinds::is_adapter(&file.path)) {
         return Ok(None);
     }
     let settings: Value =
@@ -83,21 +83,25 @@ pub fn merge(checkpoint: &mut Checkpoint, folder: &Folder) -> Result<()> {
     let find = |name: &str| {
         names.find(name).ok_or_else(|| mismatch(format!("the base has no `{}`", excerpt(name))))
     };
+    let is_conv1d = checkpoint.config.as_ref().is_some_and(uses_conv1d);
     let mut changed = Vec::new();
     for (name, tensor) in &parts.whole {
-        changed.push(find(name)?);
-        replace(checkpoint, find(name)?, tensor)?;
+        let lacking = || unsupported(format!("it adds `{}`, which the base lacks", excerpt(name)));
+        let position = names.find(name).ok_or_else(lacking)?;
+        replace(checkpoint, position, tensor)?;
+        changed.push(position);
     }
     for (module, factors) in &parts.factors {
         changed.push(find(&format!("{module}.weight"))?);
         let weight = &mut checkpoint.tensors[changed[changed.len() - 1]];
-        let update = factors.update(module, weight, &settings)?;
+        let update = factors.update(module, weight, &settings, is_conv1d)?;
         let scale = update.scale;
         *weight = weight.with_low_rank(update)?;
         if let Some(term) = &factors.bias {
             add_to_bias(&mut checkpoint.tensors[find(&format!("{module}.bias"))?], term, scale)?;
         }
     }
+    ties::check_vocabulary(&checkpoint.tensors)?;
     changed.sort_unstable();
     changed.dedup();
     let changed = Vec::from_iter(changed.into_iter().map(|at| checkpoint.tensors[at].name.clone()));
@@ -118,16 +122,17 @@ fn take_adapter(
 ) -> Result<Option<(Vec<Tensor>, Settings)>> {
     let is_config = |file: &mut InputFile| file.path == ADAPTER_CONFIG;
     let mut config = checkpoint.side_files.extract_if(.., is_config).last();
-    // Without either configuration, names such as `lora_A` are some other library's.
-    let is_within = (config.is_some() || checkpoint.config.is_some())
-        && checkpoint.tensors.iter().any(parts::is_low_rank);
+    // In other libraries' models, and in one with code of its own, such names may be the true ones.
+    let is_of_peft =
+        config.is_some() || (checkpoint.is_for_transformers() && !checkpoint.has_own_code());
+    let is_within = is_of_peft && checkpoint.tensors.iter().any(parts::is_wrapped);
     let tensors = match (is_within, &folder.adapter[..], &folder.attached_adapter[..]) {
         (false, [], []) => {
             checkpoint.ignored_files.extend(config.map(|file| file.path));
             return Ok(None);
         }
         (true, [], []) => {
-            wrappers::take_off(&mut checkpoint.tensors);
+            wrappers::take_off(&mut checkpoint.tensors, false);
             parts::split_state_dict(&mut checkpoint.tensors)
         }
         (false, beside, []) => read_tensors(beside)?,
@@ -136,7 +141,11 @@ fn take_adapter(
             let files = side_files::clean(adapter.side_files)?;
             config = side_files::find(&files, ADAPTER_CONFIG).cloned();
             adopt_tokenizer(&mut checkpoint.side_files, files)?;
-            read_tensors(&adapter.weights)?
+            read_tensors(if adapter.adapter.is_empty() {
+                &adapter.weights
+            } else {
+                &adapter.adapter
+            })?
         }
         _ => {
             let message = "there are two adapters, of which one is in the model's folder; take one of them out";
@@ -156,7 +165,7 @@ fn read_tensors(files: &[InputFile]) -> Result<Vec<Tensor>> {
     for InputFile { path, source } in files {
         tensors.extend(sniff::read(source, None).map_err(|error| error.in_file(path))?.tensors);
     }
-    wrappers::take_off(&mut tensors);
+    wrappers::take_off(&mut tensors, true);
     Ok(tensors)
 }
 
@@ -164,9 +173,14 @@ fn adopt_tokenizer(base: &mut Vec<InputFile>, mut adapter: Vec<InputFile>) -> Re
     adapter.retain(|file| TOKENIZER_FILES.contains(&file.path.as_str()));
     let has_template =
         !tokenizer::chat_templates(&adapter, &tokenizer::settings(&adapter)?)?.is_empty();
-    base.retain(|file| {
-        side_files::find(&adapter, &file.path).is_none()
-            && !(has_template && file.path.starts_with("chat_template."))
+    let has = |name: &str| side_files::find(&adapter, name).is_some();
+    let is_whole = has("tokenizer_config.json")
+        && ["tokenizer.json", "tokenizer.model", "vocab.json"].into_iter().any(has);
+    // What a whole tokenizer lacks of these, it has in its other files.
+    let overriding = ["added_tokens.json", "special_tokens_map.json", "tokenizer.json"];
+    base.retain(|InputFile { path, .. }| {
+        let is_stale = is_whole && overriding.contains(&path.as_str());
+        !(has(path) || is_stale || (has_template && path.starts_with("chat_template.")))
     });
     base.extend(adapter);
     base.sort_by(|a, b| a.path.cmp(&b.path));

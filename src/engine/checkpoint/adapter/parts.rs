@@ -38,8 +38,13 @@ pub struct Parts {
     pub whole: BTreeMap<String, Tensor>,
 }
 
-pub fn is_low_rank(tensor: &Tensor) -> bool {
-    tensor.unwanted.is_none() && LOW_RANK.is_match(&tensor.name)
+/// Whether it comes from a module that has an adapter of any kind around it.
+pub fn is_wrapped(tensor: &Tensor) -> bool {
+    tensor.unwanted.is_none() && (tensor.name.contains(OF_BASE[0]) || is_low_rank(tensor))
+}
+
+fn is_low_rank(tensor: &Tensor) -> bool {
+    tensor.name.contains(".lora_") && LOW_RANK.is_match(&tensor.name)
 }
 
 fn name_in_base(name: &str) -> String {
@@ -105,7 +110,13 @@ fn as_matrix(tensor: &Tensor) -> Option<[u64; 2]> {
 
 impl Factors {
     /// The update of `base`, which is the weight of `module`.
-    pub fn update(&self, module: &str, base: &Tensor, settings: &Settings) -> Result<LowRank> {
+    pub fn update(
+        &self,
+        module: &str,
+        base: &Tensor,
+        settings: &Settings,
+        has_conv1d: bool,
+    ) -> Result<LowRank> {
         let (a, b) = (self.a.as_ref().zip(self.b.as_ref()))
             .ok_or_else(|| mismatch(format!("`{module}` has only one of its two factors")))?;
         let misfit = || {
@@ -119,9 +130,11 @@ impl Factors {
         else {
             return Err(misfit());
         };
-        // An embedding has a row for each input, and so has GPT-2's Conv1D.
-        let is_transposed = self.is_embedding
-            || (settings.fan_in_fan_out == Some(true) && shape == [inputs, outputs]);
+        // An embedding has a row for each input, and so has GPT-2's Conv1D. PEFT saves
+        // `fan_in_fan_out` as it was for the last module alone.
+        let is_head = module.ends_with("lm_head");
+        let may_be_conv1d = (has_conv1d || settings.fan_in_fan_out == Some(true)) && !is_head;
+        let is_transposed = self.is_embedding || (may_be_conv1d && shape == [inputs, outputs]);
         let expected = if is_transposed { [inputs, outputs] } else { [outputs, inputs] };
         if rank != rank_of_b || shape != expected {
             return Err(misfit());

@@ -3,7 +3,8 @@
 //! A LoRA or a trained copy of one of the two leaves the other as it was, so the merged model needs
 //! both. PEFT's own merge would change the shared weight, and so give another model than was trained.
 
-use super::{BaseNames, Parts, Settings};
+use super::{BaseNames, Parts, Settings, mismatch};
+use crate::engine::base::error::Result;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::tensor::Tensor;
 
@@ -11,20 +12,47 @@ const TIE: &str = "tie_word_embeddings";
 const HEAD: &str = "lm_head.weight";
 const EMBEDDINGS: [&str; 3] = ["embed_tokens.weight", "wte.weight", "backbone.embeddings.weight"];
 
+fn position(tensors: &[Tensor], endings: &[&str]) -> Option<usize> {
+    let is_it = |tensor: &Tensor| {
+        tensor.unwanted.is_none() && endings.iter().any(|end| tensor.name.ends_with(end))
+    };
+    tensors.iter().position(is_it)
+}
+
+/// A pair that is stored as its head is the embedding, whatever becomes of the head.
+fn name_embedding(tensors: &mut [Tensor]) -> Option<()> {
+    let head = position(tensors, &[HEAD]).filter(|_| position(tensors, &EMBEDDINGS).is_none())?;
+    let may_be_embedding = |tensor: &&Tensor| tensor.shape == tensors[head].shape;
+    (tensors.iter().filter(may_be_embedding).count() == 1).then_some(())?;
+    let name = tensors.iter().find_map(|tensor| {
+        let stem = tensor.name.split_once("layers.0.").map(|(stem, _)| (stem, "embed_tokens"));
+        Some(match stem.or(tensor.name.split_once("h.0.").map(|(stem, _)| (stem, "wte")))? {
+            ("backbone.", _) => EMBEDDINGS[2].to_owned(),
+            (stem, module) => format!("{stem}{module}.weight"),
+        })
+    })?;
+    tensors[head].rename(|_| name.clone());
+    Some(())
+}
+
+/// PEFT may save a resized embedding without the head, whose new rows are then lost.
+pub fn check_vocabulary(tensors: &[Tensor]) -> Result<()> {
+    let rows = |endings: &[&str]| tensors[position(tensors, endings)?].shape.first();
+    match (rows(&EMBEDDINGS), rows(&[HEAD])) {
+        (Some(embedding), Some(head)) if embedding != head => Err(mismatch(format!(
+            "it leaves {embedding} embeddings and a head of {head} rows; save it with both in `modules_to_save`"
+        ))),
+        _ => Ok(()),
+    }
+}
+
 /// Gives the head weights of its own, or takes its parts out of the adapter. Returns whether it was
 /// untied.
 pub fn settle(checkpoint: &mut Checkpoint, parts: &mut Parts, settings: &Settings) -> bool {
-    let position = |endings: &[&str]| {
-        let is_it = |tensor: &Tensor| {
-            tensor.unwanted.is_none() && endings.iter().any(|end| tensor.name.ends_with(end))
-        };
-        checkpoint.tensors.iter().position(is_it)
-    };
-    let (Some(config), Some(embedding), head) =
-        (&checkpoint.config, position(&EMBEDDINGS), position(&[HEAD]))
-    else {
-        return false;
-    };
+    name_embedding(&mut checkpoint.tensors);
+    let [embedding, head] =
+        [&EMBEDDINGS[..], &[HEAD]].map(|endings| position(&checkpoint.tensors, endings));
+    let (Some(config), Some(embedding)) = (&checkpoint.config, embedding) else { return false };
     let is_stated = |value: bool| config[TIE] == value || config["text_config"][TIE] == value;
     let is_head = |name: &str| name.trim_end_matches(".weight").ends_with("lm_head");
     let has_head = settings.task_type.as_deref() == Some("CAUSAL_LM")
