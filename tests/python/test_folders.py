@@ -330,3 +330,20 @@ def test_stacked_experts_that_stay_in_floats_are_warned_of(tmp_path):
     saved(tmp_path / "input", "granitemoe", num_local_experts=2, head_dim=32)
     report = quantize(tmp_path / "input", tmp_path / "out", "--format", "compressed-tensors")
     assert "experts_kept" in warnings(report)
+
+
+@pytest.mark.parametrize("config", [{"depth": 1}, {"model_type": "own", "auto_map": {}}], ids=str)
+def test_a_model_with_code_of_its_own_keeps_its_names(tmp_path, config):
+    names = ["model.model.0.lora_A", "model.model.0.lora_B", "model.model.0.weight"]
+    (tmp_path / "input").mkdir()
+    (tmp_path / "input/config.json").write_text(json.dumps(config))
+    save_file({name: torch.ones(4, 64) for name in names}, tmp_path / "input" / WEIGHTS)
+    report = quantize(tmp_path / "input", tmp_path / "out")
+    assert [tensor["name"] for tensor in report["tensors"]] == names
+
+
+def test_what_belongs_to_the_model_above_its_weights_is_carried_over(folder, tmp_path):
+    into(folder, "model")
+    for file in folder.glob("model/tokenizer*"):
+        file.rename(folder / file.name)
+    assert "tokenizer.json" in digests(quantize(folder, tmp_path / "out"))

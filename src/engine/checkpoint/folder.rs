@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::kinds::{self, ADAPTER_WEIGHTS, is_litter, is_training_state, preference};
-use super::{InputFile, imatrix, root, side_files, sniff};
+use super::kinds::{self, is_litter, is_training_state, preference};
+use super::{CONFIG, InputFile, imatrix, root, side_files, sniff};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names;
 use crate::engine::containers::packed;
@@ -68,7 +68,8 @@ impl Folder {
         let (mut ignored, mut files): (Vec<_>, Vec<_>) =
             files.into_iter().partition(|file| !alone && is_litter(&file.path));
         ignored.extend(root::enter(&mut files)?);
-        let adapter = take_adapter(&mut files);
+        let mut adapter = take_adapter(&mut files);
+        ignored.extend(adapter.drain(adapter.len().min(1)..));
         let named = named_by_config(&files);
         let index = read_index(&files, &named)?;
         let chosen = match (&index, named) {
@@ -163,21 +164,25 @@ fn take_imatrix(files: &mut Vec<InputFile>) -> Result<Option<InputFile>> {
     Ok(found.pop())
 }
 
-/// An adapter's weights, unless they are the only ones.
+/// An adapter's weight files, the best first, unless there are no others that are a model.
 fn take_adapter(files: &mut Vec<InputFile>) -> Vec<InputFile> {
-    let is_adapter =
-        |path: &str| ADAPTER_WEIGHTS.iter().any(|name| name.eq_ignore_ascii_case(path));
-    let is_base = |InputFile { path, .. }: &InputFile| {
-        preference(path).is_some()
+    let has_config = files.iter().any(|file| file.path.eq_ignore_ascii_case(CONFIG));
+    let is_base = |file: &InputFile| {
+        let path = file.path.to_lowercase();
+        let weights = path.strip_suffix(".index.json").unwrap_or(&path);
+        let is_extra = path.starts_with("adapter_model") || path.starts_with("value_head");
+        let is_weights = preference(weights).is_some() && !is_training_state(weights);
+        (has_config || MAIN_NAMES.contains(&weights))
+            && is_weights
+            && !is_extra
             && !path.contains('/')
-            && !is_adapter(path)
-            && !is_training_state(path)
     };
-    let best = ADAPTER_WEIGHTS
-        .iter()
-        .find_map(|name| files.iter().position(|file| name.eq_ignore_ascii_case(&file.path)));
-    let beside = best.filter(|_| files.iter().any(is_base));
-    Vec::from_iter(beside.map(|position| files.remove(position)))
+    if !files.iter().any(is_base) {
+        return Vec::new();
+    }
+    let mut adapter = Vec::from_iter(files.extract_if(.., |file| kinds::is_adapter(&file.path)));
+    adapter.sort_by_key(|file| preference(&file.path));
+    adapter
 }
 
 /// The file that `config.json` tells transformers to load in place of the usual ones. A damaged
@@ -209,7 +214,7 @@ fn read_index(files: &[InputFile], named: &Option<String>) -> Result<Option<Inde
 
 fn choose_without_index(files: &[InputFile]) -> Result<Vec<String>> {
     let rank = |path: &String| {
-        let is_main = MAIN_NAMES.contains(&path.to_lowercase().as_str());
+        let is_main = MAIN_NAMES.contains(&path.to_lowercase().as_str()) || kinds::is_adapter(path);
         let depth = path.matches('/').count();
         Some((is_training_state(path), depth, !is_main, preference(path)?, kinds::is_variant(path)))
     };

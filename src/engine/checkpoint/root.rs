@@ -7,6 +7,10 @@ use super::{ADAPTER_CONFIG, CONFIG, InputFile, side_files};
 use crate::engine::base::error::Result;
 
 const SNAPSHOTS: &str = "snapshots/";
+const SETTINGS: [&str; 2] = [CONFIG, ADAPTER_CONFIG];
+const TOKENIZERS: [&str; 2] = ["tokenizer.json", "tokenizer_config.json"];
+/// These make the folders within parts of one model.
+const LISTS: [&str; 2] = ["modules.json", "model_index.json"];
 
 /// Makes the paths start in the model's folder. Returns the files that lie outside it.
 pub fn enter(files: &mut Vec<InputFile>) -> Result<Vec<InputFile>> {
@@ -37,7 +41,7 @@ fn main_snapshot(files: &[InputFile]) -> Result<Option<String>> {
     Ok(folder.filter(|folder| files.iter().any(|file| file.path.starts_with(folder))))
 }
 
-/// The one folder that has the weights nearest the top, if the model's settings are there too.
+/// The one folder that has the weights nearest the top, if the rest of the model is there too.
 fn only_model(files: &[InputFile]) -> Option<String> {
     let paths = files.iter().map(|file| file.path.as_str());
     let weights = paths.filter(|path| preference(path).is_some() && !is_training_state(path));
@@ -46,11 +50,11 @@ fn only_model(files: &[InputFile]) -> Option<String> {
     let mut nearest = folders.into_iter();
     let (depth, folder) = nearest.next()?;
     let is_only = depth > 0 && nearest.next().is_none_or(|(next, _)| next > depth);
-    let has_settings = |folder: &str| {
-        [CONFIG, ADAPTER_CONFIG]
-            .iter()
-            .any(|name| side_files::find(files, &format!("{folder}{name}")).is_some())
+    let has = |folder: &str, names: &[&str]| {
+        names.iter().any(|name| side_files::find(files, &format!("{folder}{name}")).is_some())
     };
-    let is_model = folder.starts_with(SNAPSHOTS) || (has_settings(folder) && !has_settings(""));
+    let is_whole = has(folder, &SETTINGS) && (has(folder, &TOKENIZERS) || !has("", &TOKENIZERS));
+    let is_model =
+        folder.starts_with(SNAPSHOTS) || (is_whole && !has("", &SETTINGS) && !has("", &LISTS));
     (is_only && is_model).then(|| folder.to_owned())
 }

@@ -6,6 +6,7 @@ use super::config::tiles_divide_inputs;
 use super::{Model, loaders, model};
 use crate::engine::base::error::Fault;
 use crate::engine::base::names::{self, excerpt};
+use crate::engine::checkpoint::uses_conv1d;
 use crate::engine::options::{Activations, Options, Scheme};
 use crate::engine::recipe::presets::DEFAULT_GROUPS;
 use crate::engine::recipe::{Findings, PlannedTensor, Recipe, names_where};
@@ -89,7 +90,7 @@ pub fn check(tensors: &[PlannedTensor], model: Model, options: &Options, finding
     }
     findings.tensor_parallel_sizes = Some(tensor_parallel_sizes(tensors, model, options));
     let kind = excerpt(model.kind());
-    if model.uses_conv1d() {
+    if uses_conv1d(model.config) {
         let message = format!(
             "`{kind}` models keep their weights in Conv1D layers, which would load from compressed-tensors as random weights; {OWN_FORMAT}"
         );

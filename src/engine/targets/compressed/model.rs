@@ -13,8 +13,6 @@ use crate::engine::tensor::Tensor;
 
 /// The language models of no known family that vLLM's loader has been tried with.
 const ALSO_IN_VLLM: [&str; 2] = ["gemma", "gemma2"];
-/// These store their matrices transposed, in modules that no loader gives scales to.
-const CONV1D: [&str; 5] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"];
 /// The families whose experts transformers cannot gather from one matrix each.
 const ONLY_STACKED: [&str; 4] = ["qwen3_vl_moe_text", "gemma4_text", "granitemoehybrid", "gpt_oss"];
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,12 +86,6 @@ impl<'a> Model<'a> {
     /// See [`experts::INTERLEAVED`].
     pub fn interleaves_experts(&self) -> bool {
         self.is_of("gpt_oss")
-    }
-
-    pub fn uses_conv1d(&self) -> bool {
-        let nested = self.config.as_object().into_iter().flat_map(|config| config.values());
-        let mut kinds = nested.chain([self.config]).filter_map(|part| part["model_type"].as_str());
-        kinds.any(|kind| CONV1D.contains(&kind))
     }
 
     /// A setting of the language model, which a multimodal configuration nests.

@@ -83,10 +83,8 @@ impl Target for Safetensors {
 /// `None` if the input's serves as it is.
 fn config_file(checkpoint: &Checkpoint, tensors: &[PlannedTensor]) -> Result<Option<Vec<u8>>> {
     let plain = folder::config_without_quantization(checkpoint);
-    let names_model =
-        |key: &&str| checkpoint.config.as_ref().is_some_and(|config| config.get(key).is_some());
-    let is_for_transformers = ["model_type", "architectures"].iter().any(names_model);
-    let needs_guard = is_for_transformers && tensors.iter().any(PlannedTensor::is_quantized);
+    let needs_guard =
+        checkpoint.is_for_transformers() && tensors.iter().any(PlannedTensor::is_quantized);
     let Some(file) = side_files::find(&checkpoint.side_files, CONFIG).filter(|_| needs_guard)
     else {
         return Ok(plain);
