@@ -65,7 +65,7 @@ def auto_round(model: Any, tokenizer: Any, rows: torch.Tensor, name: str, **sett
     tuner = AutoRound(
         model,
         tokenizer=tokenizer,
-        dataset=list(rows.split(1)),
+        dataset=[row[None] for row in rows],
         nsamples=len(rows),
         seqlen=rows.shape[1],
         enable_alg_ext=True,
