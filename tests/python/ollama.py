@@ -20,8 +20,10 @@ class Ollama:
 
     def call(self, route, **request):
         url = f"http://{self.environment['OLLAMA_HOST']}/api/{route}"
+        body = json.dumps(request).encode() if request else None
         try:
-            with DIRECT.open(url, json.dumps(request).encode() if request else None) as answer:
+            # If its runner crashes on start, Ollama never answers.
+            with DIRECT.open(url, body, timeout=120) as answer:
                 return json.load(answer)
         except urllib.error.HTTPError as error:
             raise RuntimeError(error.read().decode()) from error
