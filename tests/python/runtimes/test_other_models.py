@@ -42,6 +42,18 @@ def test_a_tiny_model_gives_our_outputs_or_is_refused(tmp_path, kind):
         assert distance(*(outputs(kind, model) for model in results)) < 0.01
 
 
+@pytest.mark.parametrize("kind", ["bart", "marian", "whisper"])
+def test_an_encoder_runs_before_the_whole_model_as_generate_has_it(tmp_path, kind):
+    original = other_model(kind)
+    original.save_pretrained(tmp_path / "input")
+    quantize(tmp_path / "input", tmp_path / "out", "--runtime", "transformers")
+    given = OTHERS[kind][2][original.main_input_name]
+    given = given.bfloat16() if given.is_floating_point() else given
+    with torch.no_grad():
+        models = (loaded(model_class(kind), tmp_path / "out"), original)
+        assert distance(*(model.get_encoder()(given)[0].float() for model in models)) < 0.05
+
+
 def in_int8(name, tmp_path):
     quantize(model_folder(name), tmp_path / "out", "--runtime", "transformers")
     return str(model_folder(name)), str(tmp_path / "out")

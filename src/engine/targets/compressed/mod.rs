@@ -162,9 +162,12 @@ impl Target for CompressedTensors {
         let mut files = folder::shards(tensors, &self.request, layout::arrays, describe)?;
         let mut config =
             checkpoint.config.as_ref().map(|_| config::config_file(self.model(), tensors, options));
-        // sentence-transformers goes past the hook that would decode the weights on first use.
+        // transformers decodes the weights when the whole model is first called. sentence-transformers
+        // goes past that hook, and so does `generate` where it begins with an encoder.
         let has_modules = side_files::find(&checkpoint.side_files, "modules.json").is_some();
-        if let Some(config) = config.as_mut().filter(|_| has_modules) {
+        if let Some(config) = &mut config
+            && (has_modules || config["is_encoder_decoder"] == true)
+        {
             config["quantization_config"]["dequantize"] = true.into();
         }
         files.extend(folder::side_files(checkpoint, config.as_ref().map(json::to_pretty_bytes)));
