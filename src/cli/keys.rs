@@ -63,13 +63,8 @@ fn tenant_name(text: &str) -> Result<String, String> {
 }
 
 pub async fn run(Arguments { database: config, action }: Arguments) -> anyhow::Result<()> {
-    let exists = config.database_url.is_some() || config.data_dir.join("quantd.db").exists();
-    ensure!(
-        exists || matches!(action, Action::Create { .. }),
-        "there is no database in {}; set --data-dir or --database-url as for the server",
-        config.data_dir.display()
-    );
-    if !exists {
+    if let Err(absence) = config.require_existing() {
+        ensure!(matches!(action, Action::Create { .. }), absence);
         eprintln!("Starting a new database in {}.", config.data_dir.display());
     }
     let database = node::connect(&config).await?;

@@ -14,6 +14,7 @@ mod remote;
 mod render_chats;
 mod resume;
 mod terminal;
+mod verify;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -22,7 +23,9 @@ use clap::{CommandFactory, Parser};
 use tracing_subscriber::EnvFilter;
 
 use crate::engine::chat;
-use crate::server::config::{DatabaseConfig, LogFormat, NodeConfig, ServeConfig, WorkerConfig};
+use crate::server::config::{
+    DatabaseConfig, LogFormat, NodeConfig, ServeConfig, StorageConfig, WorkerConfig,
+};
 use crate::server::{api, node, serve};
 
 const EXIT_CODES: &str = "Exit codes: 0 success, 1 failure, 2 wrong usage, 3 a limit or target was missed, 130 interrupted.";
@@ -56,6 +59,8 @@ enum Command {
     Worker(Box<WorkerConfig>),
     /// Bring the database up to this version.
     Migrate(DatabaseConfig),
+    /// Check every stored file, and list those that are damaged and the results made from them.
+    Verify(StorageConfig),
     /// Manage API keys and their tenants' quotas.
     Keys(keys::Arguments),
     /// Succeed if the server or worker on this host is ready.
@@ -114,6 +119,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
             node::connect(&config).await?.migrate().await?;
             terminal::print("the database is up to date")
         }
+        Command::Verify(config) => verify::run(config).await,
         Command::Keys(arguments) => keys::run(arguments).await,
         Command::Health(arguments) => health::run(arguments).await,
         Command::Openapi => terminal::print_json(&api::document()),

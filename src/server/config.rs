@@ -46,9 +46,20 @@ pub struct DatabaseConfig {
     pub database_url: Option<String>,
 }
 
-/// What a server and a worker both take.
+impl DatabaseConfig {
+    /// For a command that would otherwise start a new database in a mistyped place.
+    pub fn require_existing(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            self.database_url.is_some() || self.data_dir.join("quantd.db").exists(),
+            "there is no database in {}; set --data-dir or --database-url as for the server",
+            self.data_dir.display()
+        );
+        Ok(())
+    }
+}
+
 #[derive(Args)]
-pub struct NodeConfig {
+pub struct StorageConfig {
     #[command(flatten)]
     pub database: DatabaseConfig,
 
@@ -59,6 +70,13 @@ pub struct NodeConfig {
     /// Ask the cloud for the store's credentials: web identity, a task's role or the instance's.
     #[arg(long, env = "QUANTD_STORE_INSTANCE_ROLE")]
     pub store_instance_role: bool,
+}
+
+/// What a server and a worker both take.
+#[derive(Args)]
+pub struct NodeConfig {
+    #[command(flatten)]
+    pub storage: StorageConfig,
 
     /// Hand out work through NATS JetStream: nats://USER:PASSWORD@HOST:PORT/STREAM.
     #[arg(long, env = "QUANTD_QUEUE_URL", hide_env_values = true)]

@@ -57,6 +57,7 @@ named_enum! {
         IdempotencyKeyReused = "idempotency_key_reused",
         StorageQuota = "storage_quota",
         QueueQuota = "queue_quota",
+        DamagedData = "damaged_data",
         DiskFull = "disk_full",
         NotReady = "not_ready",
     }

@@ -65,7 +65,11 @@ impl Remote {
             self.get(&["checkpoints"], &[("name", &name), ("limit", "1")]).await?;
         let checkpoint = match items.into_iter().next() {
             Some(open) if open.parts.is_some() => open,
-            Some(complete) if holds(&complete, files).await? => return Ok(complete.id),
+            Some(complete)
+                if complete.damaged_files.is_empty() && holds(&complete, files).await? =>
+            {
+                return Ok(complete.id);
+            }
             _ => self.post(&["checkpoints"], &json!({"name": name})).await?,
         };
         self.fill(&checkpoint, files).await?;

@@ -24,8 +24,10 @@ pub async fn admit(
 ) -> Result<Response> {
     let tenant = identify(&node, &config, request.headers(), key_of(&request)).await?;
     tracing::Span::current().record("tenant", &tenant.name);
-    request.extensions_mut().insert(Service::new(&node, tenant));
-    Ok(next.run(request).await)
+    let service = Service::new(&node, tenant);
+    request.extensions_mut().insert(service.clone());
+    let response = next.run(request).await;
+    service.reader.check_undamaged().map(|()| response)
 }
 
 fn text(headers: &HeaderMap, name: header::HeaderName) -> Option<String> {

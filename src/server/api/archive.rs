@@ -2,13 +2,12 @@
 
 use std::io;
 
-use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 
-use super::download::attachment;
+use super::download::{attachment, refuse_damaged, started};
 use crate::server::error::Result;
 use crate::server::service::Service;
 use crate::server::store::StoredFile;
@@ -32,7 +31,8 @@ fn zeros(count: u64) -> stream::Once<std::future::Ready<io::Result<Bytes>>> {
     stream::once(std::future::ready(Ok(vec![0; count as usize].into())))
 }
 
-pub fn respond(service: &Service, id: &str, files: &[StoredFile]) -> Result<Response> {
+pub async fn respond(service: &Service, id: &str, files: &[StoredFile]) -> Result<Response> {
+    refuse_damaged(files)?;
     let (mut members, mut length) = (Vec::new(), 2 * BLOCK_BYTES);
     for file in files {
         let (header, size) = (header_blocks(file)?, file.bytes());
@@ -40,7 +40,7 @@ pub fn respond(service: &Service, id: &str, files: &[StoredFile]) -> Result<Resp
         length += header.len() as u64 + padded;
         members.push(
             stream::iter([Ok(header)])
-                .chain(service.node.blobs.stream(&file.parts, 0..size))
+                .chain(service.reader.stream(file, 0..size))
                 .chain(zeros(padded - size)),
         );
     }
@@ -49,6 +49,6 @@ pub fn respond(service: &Service, id: &str, files: &[StoredFile]) -> Result<Resp
         (header::CONTENT_LENGTH, length.to_string()),
         (header::CONTENT_DISPOSITION, attachment(&format!("{id}.tar"))),
     ];
-    Ok((headers, Body::from_stream(stream::iter(members).flatten().chain(zeros(2 * BLOCK_BYTES))))
-        .into_response())
+    let body = started(stream::iter(members).flatten().chain(zeros(2 * BLOCK_BYTES))).await?;
+    Ok((headers, body).into_response())
 }

@@ -117,7 +117,7 @@ pub async fn download_checkpoint_file(
     Path((id, path)): Path<(String, String)>,
     headers: HeaderMap,
 ) -> Result<Response> {
-    download::respond(&service, &service.checkpoint_file(&id, &path).await?, &headers)
+    download::respond(&service, &service.checkpoint_file(&id, &path).await?, &headers).await
 }
 
 /// Download a whole checkpoint as a tar.
@@ -129,5 +129,5 @@ pub async fn download_checkpoint_archive(
     Extension(service): App,
     Path(id): Path<String>,
 ) -> Result<Response> {
-    archive::respond(&service, &id, &service.complete_files(&id).await?)
+    archive::respond(&service, &id, &service.checked_files(&id).await?).await
 }

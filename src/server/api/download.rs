@@ -5,6 +5,8 @@ use std::io;
 use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use headers::{AcceptRanges, ContentLength, ContentRange, ContentType, ETag};
 use headers::{HeaderMapExt, IfNoneMatch, IfRange};
 use http_range_header::{ParsedRanges, parse_range_header};
@@ -12,10 +14,18 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::server::error::{Refusal, Result};
 use crate::server::service::Service;
-use crate::server::store::StoredFile;
+use crate::server::store::{StoredFile, damage_message};
 
-pub fn respond(service: &Service, file: &StoredFile, request: &HeaderMap) -> Result<Response> {
+/// Read before the status is sent.
+const FIRST_BYTES: usize = 512 << 10;
+
+pub async fn respond(
+    service: &Service,
+    file: &StoredFile,
+    request: &HeaderMap,
+) -> Result<Response> {
     let size = file.bytes();
+    refuse_damaged([file])?;
     let quoted = format!("\"{}\"", file.sha256.as_deref().unwrap_or_default());
     let etag: ETag = quoted.parse().map_err(io::Error::other)?;
     let mut headers = HeaderMap::new();
@@ -42,8 +52,28 @@ pub fn respond(service: &Service, file: &StoredFile, request: &HeaderMap) -> Res
     headers.typed_insert(ContentLength(range.end - range.start));
     headers.typed_insert(AcceptRanges::bytes());
     let disposition = [(header::CONTENT_DISPOSITION, attachment(&file.path))];
-    let body = Body::from_stream(service.node.blobs.stream(&file.parts, range));
+    let body = started(service.reader.stream(file, range)).await?;
     Ok((status, headers, disposition, body).into_response())
+}
+
+/// Damage that is met once a body has begun can only cut that short. The next try gets the cause here.
+pub fn refuse_damaged<'a>(files: impl IntoIterator<Item = &'a StoredFile>) -> Result<()> {
+    let damaged = files.into_iter().find(|file| file.is_damaged());
+    damaged.map_or(Ok(()), |file| Err(Refusal::DamagedData.because(damage_message(&file.path))))
+}
+
+/// A body whose start has been read, so that a failure there still gets its own status.
+pub async fn started(
+    pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+) -> Result<Body> {
+    let (mut rest, mut first, mut bytes) = (pieces.fuse().boxed(), Vec::new(), 0);
+    while bytes < FIRST_BYTES
+        && let Some(piece) = rest.try_next().await?
+    {
+        bytes += piece.len();
+        first.push(Ok(piece));
+    }
+    Ok(Body::from_stream(stream::iter(first).chain(rest)))
 }
 
 pub fn attachment(path: &str) -> String {

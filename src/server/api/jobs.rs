@@ -12,6 +12,7 @@ use super::body::RequestBody;
 use super::openapi::{Binary, JobForm, JobJson};
 use super::query::{Paging, Parameters, Path, Query, Rendering, Wait, rendered};
 use super::{App, archive, download, form};
+use crate::engine::io::SourceExt;
 use crate::engine::options::Fields;
 use crate::engine::report::Report;
 use crate::server::error::{Refusal, Result};
@@ -141,10 +142,15 @@ pub async fn get_report(
     Path(id): Path<String>,
     Query(rendering): Query<Rendering>,
 ) -> Result<Response> {
-    let json = service.job_report(&id).await?;
-    let Some(format) = rendering.format() else { return Ok(rendered(ReportFormat::Json, json)) };
+    let file = service.job_report(&id).await?;
+    let Some(format) = rendering.format() else {
+        let body = download::started(service.reader.stream(&file, 0..file.bytes())).await?;
+        return Ok(rendered(ReportFormat::Json, ([(header::CONTENT_LENGTH, file.bytes())], body)));
+    };
+    let source = service.reader.sources(&[file]).remove(0);
     let Job { name, options, .. } = service.job(&id, Duration::ZERO).await?;
     let render = move || -> Result<_> {
+        let json = source.read_up_to(0, source.size())?;
         let (report, options) = (serde_json::from_slice(&json)?, serde_json::from_value(options)?);
         Ok(format.report(&report, name.as_deref(), &options))
     };
@@ -184,7 +190,7 @@ pub async fn download_job_file(
     headers: HeaderMap,
 ) -> Result<Response> {
     let file = service.checkpoint_file(&service.job_output(&id).await?, &path).await?;
-    download::respond(&service, &file, &headers)
+    download::respond(&service, &file, &headers).await
 }
 
 /// Download a job's whole result as a tar.
@@ -196,5 +202,6 @@ pub async fn download_job_archive(
     Extension(service): App,
     Path(id): Path<String>,
 ) -> Result<Response> {
-    archive::respond(&service, &id, &service.complete_files(&service.job_output(&id).await?).await?)
+    let files = service.checked_files(&service.job_output(&id).await?).await?;
+    archive::respond(&service, &id, &files).await
 }

@@ -45,6 +45,7 @@ fn status_of(error: &Error) -> StatusCode {
             | Refusal::CheckpointComplete
             | Refusal::JobNotFinished
             | Refusal::NoResult => StatusCode::CONFLICT,
+            Refusal::DamagedData => StatusCode::GONE,
             Refusal::TooLarge | Refusal::StorageQuota => StatusCode::PAYLOAD_TOO_LARGE,
             Refusal::QueueQuota => StatusCode::TOO_MANY_REQUESTS,
             Refusal::UnsupportedMediaType => StatusCode::UNSUPPORTED_MEDIA_TYPE,

@@ -40,7 +40,8 @@ impl Parameters for PartParameters {
 
 /// Send one file, or one part of it, to an open checkpoint.
 ///
-/// The body is the bytes themselves, as `curl -T` sends them. Sending again replaces.
+/// The body is the bytes themselves, as `curl -T` sends them. Sending again replaces. A complete
+/// checkpoint takes only a whole copy of one of its `damaged_files`.
 #[utoipa::path(put, path = "/checkpoints/{id}/files/{*path}", tag = "checkpoints",
     params(("id" = String, Path), ("path" = String, Path), PartParameters),
     request_body(content = Binary, content_type = "application/octet-stream"),

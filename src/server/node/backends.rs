@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 
-use crate::server::config::{DatabaseConfig, NodeConfig};
+use crate::server::config::{DatabaseConfig, NodeConfig, StorageConfig};
 use crate::server::queue::JetStream;
 use crate::server::store::{Blobs, Database};
 
@@ -30,7 +30,7 @@ pub struct Backends {
 
 impl Shape {
     pub fn of(config: &NodeConfig) -> anyhow::Result<Self> {
-        let shape = match (&config.database.database_url, &config.store_url) {
+        let shape = match (&config.storage.database.database_url, &config.storage.store_url) {
             (None, None) => Self::Embedded,
             (Some(_), Some(_)) => Self::Cluster,
             _ => Self::Single,
@@ -45,32 +45,40 @@ impl Shape {
 
 impl Backends {
     pub async fn open(config: &NodeConfig, shape: Shape) -> anyhow::Result<Self> {
-        let directory = &config.database.data_dir;
-        let in_directory = || format!("cannot use the data directory {}", directory.display());
-        let bucket = config.store_url.as_deref().map(|url| {
-            url.strip_prefix("s3://").filter(|rest| !rest.is_empty()).context(
-                "--store-url takes s3://BUCKET/PREFIX; for a local disk, leave it out and set --data-dir",
-            )
-        });
-        let bucket = bucket.transpose()?;
+        let directory = &config.storage.database.data_dir;
         let lock = (shape != Shape::Cluster).then(|| lock(directory));
-        let lock = lock.transpose().with_context(in_directory)?;
-        let mut database = connect(&config.database).await?;
-        database.prepare().await?;
-        let blobs = if let Some(bucket) = bucket {
-            database = database.tracking_blobs();
-            Blobs::in_bucket(bucket, config.store_instance_role, database.clone())?
-        } else {
-            Blobs::on_disk(directory, database.clone()).with_context(in_directory)?
-        };
+        let lock = lock.transpose().with_context(|| unusable(directory))?;
+        let (database, blobs) = open_storage(&config.storage).await?;
         let installation = database.installation().await?;
-        blobs.pair_with(&installation).await?;
         let queue = match &config.queue_url {
             Some(url) => Some(JetStream::open(url, installation, config.lease).await?),
             None => None,
         };
         Ok(Self { database, blobs, queue, lock })
     }
+}
+
+fn unusable(directory: &Path) -> String {
+    format!("cannot use the data directory {}", directory.display())
+}
+
+pub async fn open_storage(config: &StorageConfig) -> anyhow::Result<(Database, Blobs)> {
+    let bucket = config.store_url.as_deref().map(|url| {
+        url.strip_prefix("s3://").filter(|rest| !rest.is_empty()).context(
+            "--store-url takes s3://BUCKET/PREFIX; for a local disk, leave it out and set --data-dir",
+        )
+    });
+    let (bucket, directory) = (bucket.transpose()?, &config.database.data_dir);
+    let mut database = connect(&config.database).await?;
+    database.prepare().await?;
+    let blobs = if let Some(bucket) = bucket {
+        database = database.tracking_blobs();
+        Blobs::in_bucket(bucket, config.store_instance_role, database.clone())?
+    } else {
+        Blobs::on_disk(directory, database.clone()).with_context(|| unusable(directory))?
+    };
+    blobs.pair_with(&database.installation().await?).await?;
+    Ok((database, blobs))
 }
 
 /// Opens the database as it is, with no migration.

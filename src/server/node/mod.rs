@@ -11,7 +11,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use backends::{Shape, connect};
+pub use backends::{Shape, connect, open_storage};
 
 use super::config::{LimitConfig, NodeConfig};
 use super::error::{Refusal, Result};

@@ -10,7 +10,7 @@ use crate::engine::base::names;
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::tensor::Tensor;
 use crate::server::error::{Refusal, Result, not_found};
-use crate::server::store::{CheckpointRow, NewCheckpoint, Page, StoredFile, new_id};
+use crate::server::store::{CheckpointRow, NewCheckpoint, Page, StoredFile, ToRead, new_id};
 
 /// An immutable set of files: an upload, or a job's result.
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -27,10 +27,13 @@ pub struct CheckpointInfo {
     /// While it is open, all that has arrived, so that a client can resume.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub parts: Option<Vec<PartInfo>>,
+    /// The paths of files that were found damaged in the store. Uploading one again repairs it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub damaged_files: Vec<String>,
     /// What it is quantized with, if anything. Left out of lists.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quantization: Option<String>,
-    /// Left out of lists.
+    /// Left out of lists, and while a file is damaged.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tensors: Option<Vec<TensorInfo>>,
 }
@@ -89,6 +92,11 @@ impl CheckpointInfo {
             created_at: timestamp(row.created_at),
             bytes: files.iter().map(StoredFile::bytes).sum(),
             files: files.iter().filter_map(FileInfo::of).collect(),
+            damaged_files: files
+                .iter()
+                .filter(|file| file.is_damaged())
+                .map(|file| file.path.clone())
+                .collect(),
             quantization: None,
             tensors: None,
         }
@@ -105,7 +113,7 @@ impl CheckpointInfo {
 
 impl Service {
     pub fn input_files(&self, files: &[StoredFile]) -> Vec<InputFile> {
-        let sources = self.node.blobs.sources(files).into_iter();
+        let sources = self.reader.sources(files).into_iter();
         sources
             .zip(files)
             .map(|(source, file)| InputFile { path: file.path.clone(), source })
@@ -114,10 +122,14 @@ impl Service {
 
     /// The files of a checkpoint that is ready to be read.
     pub async fn complete_files(&self, id: &str) -> Result<Vec<StoredFile>> {
+        self.files_of_complete(id, ToRead::All).await
+    }
+
+    async fn files_of_complete(&self, id: &str, to_read: ToRead<'_>) -> Result<Vec<StoredFile>> {
         let checkpoint = self.records.checkpoint(id).await?;
         checkpoint.require_complete()?;
         // A complete checkpoint has files until it is deleted.
-        Some(self.records.files(&checkpoint).await?)
+        Some(self.records.files(&checkpoint, to_read).await?)
             .filter(|files| !files.is_empty())
             .ok_or_else(|| not_found("checkpoint", id))
     }
@@ -158,12 +170,15 @@ impl Service {
     pub async fn inspect_checkpoint(&self, id: &str) -> Result<CheckpointInfo> {
         let row = self.records.checkpoint(id).await?;
         if row.require_open().is_ok() {
-            let files = self.records.files(&row).await?;
+            let files = self.records.files(&row, ToRead::Nothing).await?;
             return Ok(CheckpointInfo::new(row, &files));
         }
         let files = self.complete_files(id).await?;
-        Ok(CheckpointInfo::new(row, &files)
-            .with_contents(self.open_checkpoint(&files, None).await?))
+        let info = CheckpointInfo::new(row, &files);
+        if !info.damaged_files.is_empty() {
+            return Ok(info);
+        }
+        Ok(info.with_contents(self.open_checkpoint(&files, None).await?))
     }
 
     pub async fn list_checkpoints(
@@ -173,19 +188,25 @@ impl Service {
     ) -> Result<Vec<CheckpointInfo>> {
         let mut listed = Vec::new();
         for row in self.records.checkpoints(name, page).await? {
-            let files = self.records.files(&row).await?;
+            let files = self.records.files(&row, ToRead::Nothing).await?;
             listed.push(CheckpointInfo::new(row, &files));
         }
         Ok(listed)
     }
 
-    pub async fn checkpoint_file(&self, id: &str, path: &str) -> Result<StoredFile> {
-        let files = self.complete_files(id).await?;
-        files.iter().find(|file| file.path == path).cloned().ok_or_else(|| {
+    /// The files of a complete checkpoint, of which every read will be checked.
+    pub async fn checked_files(self: &Arc<Self>, id: &str) -> Result<Vec<StoredFile>> {
+        self.with_checksums(self.complete_files(id).await?).await
+    }
+
+    pub async fn checkpoint_file(self: &Arc<Self>, id: &str, path: &str) -> Result<StoredFile> {
+        let files = self.files_of_complete(id, ToRead::File(path)).await?;
+        let file = files.iter().find(|file| file.path == path).cloned().ok_or_else(|| {
             let paths: Vec<_> = files.iter().map(|file| &file.path).collect();
             let (path, paths) = (names::excerpt(path), names::list(&paths));
             Refusal::NotFound.because(format!("there is no file `{path}`; the files are {paths}"))
-        })
+        })?;
+        Ok(self.with_checksums(vec![file]).await?.remove(0))
     }
 
     pub async fn expire_checkpoint(self: &Arc<Self>, id: String, unused_since: i64) -> Result<()> {

@@ -70,18 +70,17 @@ impl Service {
         path: String,
         mut next: impl FnMut() -> EngineResult<Option<Vec<u8>>>,
     ) -> Result<StoredFile> {
-        let (blob, mut writer) = staging.runtime().block_on(staging.create())?;
-        let (mut hash, mut bytes) = (FileHash::default(), 0);
+        let mut writer = staging.runtime().block_on(staging.create())?;
+        let mut hash = FileHash::default();
         while let Some(chunk) = next()? {
             if self.node.stopping.is_cancelled() {
                 return Err(crate::engine::base::error::Error::Cancelled.into());
             }
             hash.update(&chunk);
-            bytes += chunk.len() as u64;
             staging.runtime().block_on(writer.write(chunk.into()))?;
         }
-        staging.runtime().block_on(writer.finish())?;
-        Ok(StoredFile::in_one_part(path, blob, bytes, hash.into_hex()))
+        let blob = staging.runtime().block_on(writer.finish())?;
+        Ok(StoredFile::in_one_part(path, blob, hash.into_hex()))
     }
 
     pub async fn needed_from(&self, listing: &Listing) -> Result<Needed> {

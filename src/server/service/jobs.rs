@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
@@ -13,7 +12,7 @@ use crate::engine::base::Warning;
 use crate::engine::report::{Check, ModelQuality, Summary};
 use crate::server::error::{Failure, Refusal, Result};
 use crate::server::sources::Listing;
-use crate::server::store::{Kind, Page, State, TaskFilter, TaskRow};
+use crate::server::store::{Kind, Page, State, StoredFile, TaskFilter, TaskRow};
 
 /// One run of the engine on one checkpoint.
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -100,8 +99,13 @@ pub struct Verdict {
 
 impl Job {
     pub fn from_row(row: TaskRow) -> Result<Self> {
-        let JobOutcome { files, summary, model_quality, warnings, checks } =
+        let JobOutcome { files, summary, model_quality, mut warnings, checks } =
             parse_stored(row.outcome.as_ref())?.unwrap_or_default();
+        if row.input_damaged != 0 {
+            let message = "an earlier release made this result without checking its input, which \
+                           has since been found damaged; upload the input and submit the job again";
+            warnings.insert(0, Warning::new("input_damaged", message, Vec::new()));
+        }
         let mut options: Map<String, Value> = serde_json::from_str(&row.request)?;
         options.append(&mut serde_json::from_value(serde_json::to_value(row.handling())?)?);
         let adapter_id = options.remove("adapter_id").map(serde_json::from_value).transpose()?;
@@ -191,9 +195,8 @@ impl Service {
     }
 
     /// The report as JSON.
-    pub async fn job_report(&self, id: &str) -> Result<Bytes> {
-        let blob = self.succeeded_job(id).await?.report_blob.unwrap_or_default();
-        Ok(self.node.blobs.read(&blob).await?)
+    pub async fn job_report(&self, id: &str) -> Result<StoredFile> {
+        Ok(self.reader.report(&self.succeeded_job(id).await?).await?)
     }
 
     /// The id of the checkpoint that holds the job's result.

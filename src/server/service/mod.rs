@@ -4,6 +4,7 @@ mod adapters;
 mod checkpoints;
 mod comparisons;
 mod imports;
+mod integrity;
 mod jobs;
 pub mod paths;
 mod plans;
@@ -34,12 +35,13 @@ use super::error::{Refusal, Result};
 use super::node::Node;
 use super::secrets;
 use super::sources::Listing;
-use super::store::{Kind, Records, TaskRow, Tenant};
+use super::store::{BlobReader, Kind, Records, TaskRow, Tenant};
 
 /// Made for each request and each attempt, and so is its view of the tenant's quotas.
 pub struct Service {
     pub node: Arc<Node>,
     pub records: Records,
+    pub reader: BlobReader,
 }
 
 /// Where files are read from.
@@ -62,7 +64,8 @@ impl Service {
             max_queued_jobs: tenant.max_queued_jobs.or(Some(node.limits.max_queued_jobs)),
             ..tenant
         };
-        Arc::new(Self { node: node.clone(), records: Records::new(node.database.clone(), tenant) })
+        let records = Records::new(node.database.clone(), tenant);
+        Arc::new(Self { node: node.clone(), records, reader: node.blobs.reader() })
     }
 
     pub async fn named(node: &Arc<Node>, tenant: &str) -> Result<Arc<Self>> {

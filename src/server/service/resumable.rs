@@ -13,7 +13,7 @@ use super::{CheckpointInfo, Service, Staging, Upload, paths};
 use crate::engine::base::names::{self, excerpt};
 use crate::engine::io::{FileHash, SourceExt};
 use crate::server::error::{Refusal, Result};
-use crate::server::store::{Part, StoredFile};
+use crate::server::store::{Part, StoredFile, ToRead, changed_meanwhile};
 
 const HASH_BYTES: u64 = 1 << 20;
 
@@ -30,10 +30,12 @@ pub struct PartInfo {
 
 impl PartInfo {
     pub fn all_of(file: &StoredFile) -> impl Iterator<Item = Self> {
-        file.parts.iter().map(|Part { number, bytes, sha256, .. }| Self {
+        // A client that resumes sends whatever is not listed.
+        let whole = file.parts.iter().filter(|part| !part.blob.is_damaged);
+        whole.map(|Part { number, blob, sha256 }| Self {
             path: file.path.clone(),
             part: file.sha256.is_none().then_some(*number),
-            bytes: *bytes,
+            bytes: blob.bytes,
             sha256: sha256.clone(),
         })
     }
@@ -49,6 +51,7 @@ pub struct PartRequest {
 
 impl Service {
     /// Stores a file or a part, in place of any that was sent before under its name and number.
+    /// A complete checkpoint takes only a good copy of a damaged file.
     pub async fn put_part(
         self: &Arc<Self>,
         request: PartRequest,
@@ -56,7 +59,16 @@ impl Service {
     ) -> Result<PartInfo> {
         let PartRequest { checkpoint_id, path, part, sha256, length } = request;
         let id = checkpoint_id.clone();
-        self.commit(|service| async move { service.records.keep_open(&id).await }).await?;
+        let opened = self.commit(|service| async move { service.records.keep_open(&id).await });
+        let repaired = match opened.await {
+            Ok(()) => None,
+            Err(error) => {
+                let mut damaged = self.records.damaged_files().await?.into_iter();
+                let found =
+                    damaged.find(|file| file.checkpoint_id == checkpoint_id && file.path == path);
+                Some(found.filter(|_| part.is_none()).ok_or(error)?.sha256)
+            }
+        };
         let mut upload = Upload::new(self);
         upload.admit(length.unwrap_or(0))?;
         let mut file = upload.receive(&path, content).await?.clone();
@@ -66,11 +78,14 @@ impl Service {
             bytes: file.bytes(),
             sha256: file.parts[0].sha256.clone(),
         };
-        if let Some(Err(error)) =
-            sha256.map(|expected| check_digest(&info.path, &expected, &info.sha256))
-        {
+        let check = |expected: &String| check_digest(&info.path, expected, &info.sha256);
+        let checked = sha256.iter().chain(&repaired).try_for_each(check);
+        if checked.is_ok() && repaired.is_some() {
+            self.repair_from(&upload.files).await?;
+        }
+        if checked.is_err() || repaired.is_some() {
             upload.staging.discard().await;
-            return Err(error);
+            return checked.map(|()| info);
         }
         if let Some(number) = part {
             (file.sha256, file.parts[0].number) = (None, number);
@@ -114,10 +129,12 @@ impl Service {
             staging.discard().await;
             // Of two requests at once, one loses the race and yet has what it asked for.
             let checkpoint = service.records.checkpoint(&id).await?;
-            if checkpoint.require_open().is_ok() {
-                sealed?;
+            match sealed {
+                Ok(files) => service.repair_from(&files).await?,
+                Err(error) if checkpoint.require_open().is_ok() => return Err(error),
+                Err(_) => {}
             }
-            for file in service.records.files(&checkpoint).await? {
+            for file in service.records.files(&checkpoint, ToRead::Nothing).await? {
                 if let Some((expected, found)) = digests.get(&file.path).zip(file.sha256) {
                     check_digest(&file.path, expected, &found)?;
                 }
@@ -132,11 +149,34 @@ impl Service {
         id: &str,
         digests: &BTreeMap<String, String>,
         staging: &Arc<Staging>,
-    ) -> Result<()> {
+    ) -> Result<Vec<StoredFile>> {
         self.records.keep_open(id).await?;
-        let sent = self.records.files(&self.records.checkpoint(id).await?).await?;
-        check_complete(&sent, digests)?;
-        let mut files = self.unpack(sent.clone(), staging).await?;
+        let checkpoint = self.records.checkpoint(id).await?;
+        let sent = self.records.files(&checkpoint, ToRead::All).await?;
+        let files = match self.check_sent(&sent, digests, staging).await {
+            Ok(files) => files,
+            Err(error) => {
+                // A part that is sent again is deleted under its readers.
+                let now = self.records.files(&checkpoint, ToRead::Nothing).await?;
+                let is_same = StoredFile::blobs(&now) == StoredFile::blobs(&sent);
+                return Err(if is_same { error } else { changed_meanwhile() });
+            }
+        };
+        let freed = self.records.seal(id, &sent, &files).await?;
+        staging.keep(&files);
+        self.node.blobs.delete(freed).await;
+        Ok(files)
+    }
+
+    /// Returns the files that the complete checkpoint will have.
+    async fn check_sent(
+        self: &Arc<Self>,
+        sent: &[StoredFile],
+        digests: &BTreeMap<String, String>,
+        staging: &Arc<Staging>,
+    ) -> Result<Vec<StoredFile>> {
+        check_complete(sent, digests)?;
+        let mut files = self.unpack(self.with_checksums(sent.to_vec()).await?, staging).await?;
         self.open_checkpoint(&files, None).await?;
         for file in &mut files {
             file.sha256 = Some(self.digest(file).await?);
@@ -146,14 +186,11 @@ impl Service {
         {
             let hashed = files
                 .iter()
-                .find(|hashed| hashed.parts[0].blob == file.parts[0].blob)
+                .find(|hashed| hashed.parts[0].blob.name == file.parts[0].blob.name)
                 .unwrap_or(file);
             check_digest(&file.path, expected, &self.digest(hashed).await?)?;
         }
-        let freed = self.records.seal(id, &sent, &files).await?;
-        staging.keep(&files);
-        self.node.blobs.delete(freed).await;
-        Ok(())
+        Ok(files)
     }
 
     async fn digest(&self, file: &StoredFile) -> Result<String> {
@@ -162,10 +199,8 @@ impl Service {
         {
             return Ok(known.clone());
         }
-        let (source, stopping) = (
-            self.node.blobs.sources(std::slice::from_ref(file)).remove(0),
-            self.node.stopping.clone(),
-        );
+        let (source, stopping) =
+            (self.reader.sources(std::slice::from_ref(file)).remove(0), self.node.stopping.clone());
         let hash = move || {
             let mut hash = FileHash::default();
             for offset in (0..source.size()).step_by(HASH_BYTES as usize) {

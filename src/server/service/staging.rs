@@ -29,12 +29,11 @@ impl Staging {
         lock(&self.blobs)
     }
 
-    pub async fn create(&self) -> io::Result<(String, BlobWriter)> {
+    pub async fn create(&self) -> io::Result<BlobWriter> {
         let blob = new_id();
         self.node.blob_owners().insert(self.id.clone());
         self.blobs().push(blob.clone());
-        let writer = self.node.blobs.create(&blob, &self.id).await?;
-        Ok((blob, writer))
+        self.node.blobs.create(&blob, &self.id).await
     }
 
     pub fn runtime(&self) -> &Handle {

@@ -51,8 +51,8 @@ impl Upload {
                 Refusal::TooLarge.because(format!("the upload has more than {MAX_FILES} files"))
             );
         }
-        let (blob, mut writer) = self.staging.create().await?;
-        let (mut content, start) = (pin!(content), self.received);
+        let mut writer = self.staging.create().await?;
+        let mut content = pin!(content);
         let mut hash = Relay::new(FileHash::default(), |hash, pieces| {
             pieces.iter().for_each(|piece| hash.update(piece));
             Ok(())
@@ -74,8 +74,7 @@ impl Upload {
         let finish = async move { (writer.finish().await, drop(staging)).0 };
         let finishing = self.service.node.background.spawn(finish);
         let digest = hash.finish(|hash| Ok(hash.into_hex())).await?;
-        finishing.await??;
-        self.files.push(StoredFile::in_one_part(path, blob, self.received - start, digest));
+        self.files.push(StoredFile::in_one_part(path, finishing.await??, digest));
         Ok(&self.files[self.files.len() - 1])
     }
 
@@ -88,7 +87,8 @@ impl Upload {
         let model = self.service.unpack(model, &self.staging).await?;
         let adapter = self.service.unpack(adapter, &self.staging).await?;
         self.files = [model, adapters::attached(adapter), imatrix].concat();
-        paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))
+        paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))?;
+        self.service.repair_from(&self.files).await
     }
 }
 

@@ -3,7 +3,7 @@
 use sqlx::FromRow;
 
 use super::{
-    Database, DeviceClass, Kind, NewCheckpoint, NewNotes, Priority, Records, Renewal, State,
+    Blob, Database, DeviceClass, Kind, NewCheckpoint, NewNotes, Priority, Records, Renewal, State,
     TaskRow, calibration, checkpoints, layers, now, tasks,
 };
 use crate::engine;
@@ -48,7 +48,7 @@ pub struct Completion {
     pub error: Option<Failure>,
     pub outcome: Option<String>,
     pub output: Option<NewCheckpoint>,
-    pub report_blob: Option<String>,
+    pub report: Option<Blob>,
     pub cache_key: Option<String>,
     pub notes: Option<NewNotes>,
 }
@@ -178,23 +178,27 @@ impl Records {
         let state = if completion.error.is_none() { State::Succeeded } else { State::Failed };
         let query = "UPDATE tasks SET state = $1, progress = CASE WHEN $1 = 'succeeded' THEN 1 ELSE progress END, \
                      outcome = $2, error = $3, output_checkpoint_id = $4, report_blob = $5, cache_key = $6, \
-                     finished_at = $7 WHERE id = $8 AND attempt = $9 AND state = 'running'";
+                     report_bytes = $10, report_checksums = $11, finished_at = $7 \
+                     WHERE id = $8 AND attempt = $9 AND state = 'running'";
+        let report = completion.report.as_ref();
         let updated = sqlx::query(query)
             .bind(state.name())
             .bind(&completion.outcome)
             .bind(completion.error.as_ref().map(serde_json::to_string).transpose()?)
             .bind(completion.output.as_ref().map(|output| &output.id))
-            .bind(&completion.report_blob)
+            .bind(report.map(|report| &report.name))
             .bind(&completion.cache_key)
             .bind(now())
             .bind(&task.id)
             .bind(task.attempt)
+            .bind(report.map(|report| report.bytes as i64))
+            .bind(report.and_then(Blob::encoded_checksums))
             .execute(transaction.sql())
             .await?;
         if updated.rows_affected() == 0 {
             return Ok(None);
         }
-        transaction.adopt(&completion.report_blob).await?;
+        transaction.adopt(report.map(|report| &report.name)).await?;
         if let Some(output) = &completion.output {
             checkpoints::insert(&mut transaction, output, false).await?;
             checkpoints::hold(&mut transaction, &task.id, &output.id).await?;

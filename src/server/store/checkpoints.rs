@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use sqlx::{AnyExecutor, FromRow};
 
 use super::records::Transaction;
-use super::{Page, Records, now};
-use crate::server::error::{Refusal, Result, not_found};
+use super::{Blob, Page, Records, now};
+use crate::server::error::{Error, Refusal, Result, not_found};
 
 #[derive(FromRow)]
 pub struct CheckpointRow {
@@ -26,29 +26,48 @@ pub struct StoredFile {
 }
 
 impl StoredFile {
-    pub fn in_one_part(path: String, blob: String, bytes: u64, sha256: String) -> Self {
-        Self {
-            path,
-            sha256: Some(sha256.clone()),
-            parts: vec![Part { number: 1, blob, bytes, sha256 }],
-        }
+    pub fn in_one_part(path: String, blob: Blob, sha256: String) -> Self {
+        Self { path, sha256: Some(sha256.clone()), parts: vec![Part { number: 1, blob, sha256 }] }
     }
 
     pub fn blobs(files: &[Self]) -> HashSet<String> {
-        files.iter().flat_map(|file| &file.parts).map(|part| part.blob.clone()).collect()
+        files.iter().flat_map(|file| &file.parts).map(|part| part.blob.name.clone()).collect()
     }
 
     pub fn bytes(&self) -> u64 {
-        self.parts.iter().map(|part| part.bytes).sum()
+        self.parts.iter().map(|part| part.blob.bytes).sum()
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.parts.iter().any(|part| part.blob.is_damaged)
     }
 }
 
 #[derive(Clone)]
 pub struct Part {
     pub number: u64,
-    pub blob: String,
-    pub bytes: u64,
+    pub blob: Blob,
     pub sha256: String,
+}
+
+#[derive(FromRow)]
+struct PartRow {
+    path: String,
+    number: i64,
+    file_sha256: Option<String>,
+    blob: String,
+    bytes: i64,
+    sha256: String,
+    checksums: Option<String>,
+    damaged_at: Option<i64>,
+}
+
+/// Whose checksums to load. They take 80 kB for each gigabyte.
+#[derive(Clone, Copy)]
+pub enum ToRead<'a> {
+    All,
+    File(&'a str),
+    Nothing,
 }
 
 pub struct NewCheckpoint {
@@ -69,6 +88,13 @@ impl Records {
         self.checkpoint_in(&self.database.readers, id).await
     }
 
+    pub async fn find_checkpoint(&self, id: &str) -> Result<Option<CheckpointRow>> {
+        match self.checkpoint(id).await {
+            Err(Error::Refused { refusal: Refusal::NotFound, .. }) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
     pub(super) async fn checkpoint_in(
         &self,
         sql: impl AnyExecutor<'_>,
@@ -86,21 +112,37 @@ impl Records {
         Ok(query.bind(name).bind(page.limit as i64).fetch_all(&self.database.readers).await?)
     }
 
-    /// In order of path.
-    pub async fn files(&self, checkpoint: &CheckpointRow) -> Result<Vec<StoredFile>> {
-        let query = "SELECT p.path, p.number, f.sha256, p.blob, p.bytes, p.sha256 FROM parts p \
+    /// In order of path. Reading any but the files `to_read` fails.
+    pub async fn files(
+        &self,
+        checkpoint: &CheckpointRow,
+        to_read: ToRead<'_>,
+    ) -> Result<Vec<StoredFile>> {
+        let query = "SELECT p.path, p.number, f.sha256 AS file_sha256, p.blob, p.bytes, p.sha256, p.damaged_at, \
+                     CASE WHEN $2 IS NULL OR p.path = $2 THEN p.checksums ELSE '' END AS checksums FROM parts p \
                      LEFT JOIN files f ON f.checkpoint_id = p.checkpoint_id AND f.path = p.path \
                      WHERE p.checkpoint_id = $1";
-        let mut rows: Vec<(String, i64, Option<String>, String, i64, String)> =
-            sqlx::query_as(query).bind(&checkpoint.id).fetch_all(&self.database.readers).await?;
+        let only = match to_read {
+            ToRead::All => None,
+            ToRead::File(path) => Some(path),
+            ToRead::Nothing => Some(""),
+        };
+        let query = sqlx::query_as(query).bind(&checkpoint.id).bind(only);
+        let mut rows: Vec<PartRow> = query.fetch_all(&self.database.readers).await?;
         // PostgreSQL's order of text depends on its locale.
-        rows.sort();
+        rows.sort_by(|a, b| (&a.path, a.number).cmp(&(&b.path, b.number)));
         let mut files = Vec::<StoredFile>::new();
-        for (path, number, file_sha256, blob, bytes, sha256) in rows {
-            let part = Part { number: number as u64, blob, bytes: bytes as u64, sha256 };
-            match files.last_mut().filter(|file| file.path == path) {
+        for row in rows {
+            let mut blob = Blob::recorded(row.blob, row.bytes, row.checksums.as_deref());
+            blob.is_damaged = row.damaged_at.is_some();
+            let part = Part { number: row.number as u64, blob, sha256: row.sha256 };
+            match files.last_mut().filter(|file| file.path == row.path) {
                 Some(file) => file.parts.push(part),
-                None => files.push(StoredFile { path, sha256: file_sha256, parts: vec![part] }),
+                None => files.push(StoredFile {
+                    path: row.path,
+                    sha256: row.file_sha256,
+                    parts: vec![part],
+                }),
             }
         }
         Ok(files)
@@ -164,13 +206,14 @@ pub(super) async fn insert_file(
         query.bind(checkpoint_id).bind(&file.path).bind(sha256).execute(transaction.sql()).await?;
     }
     for part in &file.parts {
-        sqlx::query("INSERT INTO parts (checkpoint_id, path, number, blob, bytes, sha256) VALUES ($1, $2, $3, $4, $5, $6)")
+        sqlx::query("INSERT INTO parts (checkpoint_id, path, number, blob, bytes, sha256, checksums) VALUES ($1, $2, $3, $4, $5, $6, $7)")
             .bind(checkpoint_id)
             .bind(&file.path)
             .bind(part.number as i64)
-            .bind(&part.blob)
-            .bind(part.bytes as i64)
+            .bind(&part.blob.name)
+            .bind(part.blob.bytes as i64)
             .bind(&part.sha256)
+.bind(part.blob.encoded_checksums())
             .execute(transaction.sql())
             .await?;
     }

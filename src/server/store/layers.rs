@@ -3,7 +3,7 @@
 use sqlx::FromRow;
 
 use super::records::Transaction;
-use super::{Database, Records, TaskRow};
+use super::{Blob, Database, Records, TaskRow};
 use crate::engine::io::STATE;
 use crate::server::error::Result;
 
@@ -12,8 +12,20 @@ use crate::server::error::Result;
 pub struct SavedLayer {
     pub name: String,
     pub digest: String,
-    pub blob: String,
-    pub bytes: i64,
+    blob: String,
+    bytes: i64,
+    checksums: Option<String>,
+}
+
+impl SavedLayer {
+    pub fn new(name: String, digest: String, blob: Blob) -> Self {
+        let checksums = blob.encoded_checksums();
+        Self { name, digest, blob: blob.name, bytes: blob.bytes as i64, checksums }
+    }
+
+    pub fn blob(&self) -> Blob {
+        Blob::recorded(self.blob.clone(), self.bytes, self.checksums.as_deref())
+    }
 }
 
 /// Removes a task's files, or only that of this name and those of another digest. Returns the blobs
@@ -56,15 +68,20 @@ impl Records {
             return Ok(None);
         }
         let freed = release(&mut transaction, &task.id, Some(file)).await?;
-        let query = "INSERT INTO saved_layers (task_id, name, digest, blob, bytes) VALUES ($1, $2, $3, $4, $5)";
+        let query = "INSERT INTO saved_layers (task_id, name, digest, blob, bytes, checksums) VALUES ($1, $2, $3, $4, $5, $6)";
         let query = sqlx::query(query).bind(&task.id).bind(&file.name).bind(&file.digest);
-        query.bind(&file.blob).bind(file.bytes).execute(transaction.sql()).await?;
+        query
+            .bind(&file.blob)
+            .bind(file.bytes)
+            .bind(&file.checksums)
+            .execute(transaction.sql())
+            .await?;
         transaction.adopt([&file.blob]).await?;
         transaction.growth += file.bytes;
         transaction.commit().await.map(|()| Some(freed))
     }
 
-    /// For a job that has ended. Returns the blobs that are now free.
+    /// For a job that has ended, or whose layers are damaged. Returns the blobs that are now free.
     pub async fn release_layers(&self, task_id: &str) -> Result<Vec<String>> {
         let mut transaction = self.begin().await?;
         let freed = release(&mut transaction, task_id, None).await?;

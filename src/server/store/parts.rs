@@ -6,10 +6,15 @@ use super::checkpoints::{insert_file, mark_used, remove_parts};
 use super::records::Transaction;
 use super::{CheckpointRow, Records, StoredFile};
 use crate::engine::base::names::excerpt;
-use crate::server::error::{Refusal, Result, not_found};
+use crate::server::error::{Error, Refusal, Result, not_found};
 
 const MAX_FILES: i64 = 10_000;
 const MAX_PARTS: i64 = 100_000;
+
+pub fn changed_meanwhile() -> Error {
+    Refusal::CheckpointOpen
+        .because("a file changed while the checkpoint was being completed; complete it again")
+}
 
 impl CheckpointRow {
     pub fn require_open(&self) -> Result<()> {
@@ -55,7 +60,7 @@ impl Records {
         let number = file.sha256.is_none().then_some(file.parts[0].number as i64);
         let replaced = remove_from_file(&mut transaction, id, &file.path, number).await?;
         insert_file(&mut transaction, id, file).await?;
-        transaction.adopt([&file.parts[0].blob]).await?;
+        transaction.adopt([&file.parts[0].blob.name]).await?;
         let query = "SELECT COUNT(DISTINCT path), COUNT(*), CAST(SUM(bytes) AS BIGINT) FROM parts WHERE checkpoint_id = $1";
         let (files, parts, bytes): (i64, i64, i64) =
             sqlx::query_as(query).bind(id).fetch_one(transaction.sql()).await?;
@@ -89,9 +94,7 @@ impl Records {
             .await?;
         let current = HashSet::from_iter(remove_parts(&mut transaction, id, None, None).await?);
         if current != StoredFile::blobs(checked) {
-            return Err(Refusal::CheckpointOpen.because(
-                "a file changed while the checkpoint was being completed; complete it again",
-            ));
+            return Err(changed_meanwhile());
         }
         for file in sealed {
             insert_file(&mut transaction, id, file).await?;

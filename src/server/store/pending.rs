@@ -36,11 +36,15 @@ impl Database {
         if let Some(pending) = query.bind(&blob).fetch_all(&self.writer).await?.pop() {
             return Ok(Some(pending));
         }
+        let is_named = self.names_blob(&blob).await?;
+        Ok((!is_named).then_some(PendingBlob { blob, multipart_id: None }))
+    }
+
+    pub(super) async fn names_blob(&self, blob: &str) -> Result<bool> {
         let query = "SELECT blob FROM parts WHERE blob = $1 \
                      UNION SELECT blob FROM saved_layers WHERE blob = $1 \
                      UNION SELECT report_blob FROM tasks WHERE report_blob = $1";
-        let named = sqlx::query(query).bind(&blob).fetch_optional(&self.readers).await?;
-        Ok(named.is_none().then_some(PendingBlob { blob, multipart_id: None }))
+        Ok(sqlx::query(query).bind(blob).fetch_optional(&self.readers).await?.is_some())
     }
 
     pub(super) async fn given_up_blobs(&self) -> Result<Vec<PendingBlob>> {

@@ -239,17 +239,25 @@ pub(super) async fn reuse_result(
     let query = sqlx::query_as("SELECT * FROM tasks WHERE cache_key = $1 AND tenant = $2 LIMIT 1");
     let stored =
         query.bind(key).bind(transaction.tenant()).fetch_optional(transaction.sql()).await?;
-    let Some(TaskRow { outcome, output_checkpoint_id: Some(output), report_blob, device, .. }) =
-        stored
+    let Some(TaskRow {
+        outcome,
+        output_checkpoint_id: Some(output),
+        report_blob,
+        report_bytes,
+        report_checksums,
+        device,
+        ..
+    }) = stored
     else {
         return Ok(false);
     };
     let query = "UPDATE tasks SET state = 'succeeded', progress = 1, cached = 1, cache_key = $1, outcome = $2, \
-                 output_checkpoint_id = $3, report_blob = $4, device = $5, \
+                 output_checkpoint_id = $3, report_blob = $4, device = $5, report_bytes = $9, report_checksums = $10, \
                  started_at = COALESCE(started_at, $6), finished_at = $6 \
                  WHERE id = $7 AND attempt = $8 AND state IN ('queued', 'running')";
     let query = sqlx::query(query).bind(key).bind(outcome).bind(&output).bind(report_blob);
     let query = query.bind(device).bind(now()).bind(id).bind(attempt);
+    let query = query.bind(report_bytes).bind(report_checksums);
     if query.execute(transaction.sql()).await?.rows_affected() == 0 {
         return Ok(false);
     }

@@ -11,7 +11,7 @@ use crate::server::service::{Job, RowRequest, Service};
 use crate::server::store::{Completion, Kind, TaskRow};
 
 pub async fn run(
-    service: &Service,
+    service: &Arc<Service>,
     task: &TaskRow,
     progress: &Arc<Progress>,
 ) -> Result<Completion> {
@@ -72,7 +72,7 @@ fn of_job(mut row: Row, job: Option<Job>) -> Row {
     }
 }
 
-async fn of_pair(row: Row, service: &Service, progress: &Arc<Progress>) -> Result<Row> {
+async fn of_pair(row: Row, service: &Arc<Service>, progress: &Arc<Progress>) -> Result<Row> {
     let original = open(service, row.original_id.as_deref()).await?;
     let quantized = open(service, row.quantized_id.as_deref()).await?;
     let progress = progress.clone();
@@ -80,7 +80,7 @@ async fn of_pair(row: Row, service: &Service, progress: &Arc<Progress>) -> Resul
     Ok(tokio::task::spawn_blocking(measure).await??)
 }
 
-async fn open(service: &Service, id: Option<&str>) -> Result<Option<Checkpoint>> {
+async fn open(service: &Arc<Service>, id: Option<&str>) -> Result<Option<Checkpoint>> {
     let Some(id) = id else { return Ok(None) };
-    service.open_checkpoint(&service.complete_files(id).await?, None).await.map(Some)
+    service.open_checkpoint(&service.checked_files(id).await?, None).await.map(Some)
 }

@@ -40,11 +40,11 @@ pub async fn run(
         }
         (id, _) => {
             let id = id.unwrap_or_default();
-            (id.clone(), service.complete_files(&id).await?, 0.0)
+            (id.clone(), service.checked_files(&id).await?, 0.0)
         }
     };
     let adapter = match &adapter_id {
-        Some(id) => attached(service.complete_files(id).await?),
+        Some(id) => attached(service.checked_files(id).await?),
         None => Vec::new(),
     };
     let files = [files, adapter.clone()].concat();
@@ -70,7 +70,8 @@ pub async fn run(
 
     gauge.begin(plan.tensors.iter().map(|planned| planned.tensor.stored_bytes).sum(), start..1.0);
     let (progress, name, node) = (gauge.progress.clone(), task.name.clone(), service.node.clone());
-    let destination = BlobDestination::new(staging.clone(), node.blobs.clone());
+    let destination = BlobDestination::new(staging.clone(), service.reader.clone());
+    let saves = layers.reader.clone();
     let compute = move || {
         let (scratch, notes) = (&node.blobs.scratch(), notes.as_ref());
         let work = Work {
@@ -91,7 +92,13 @@ pub async fn run(
     };
     // The stages' spans belong under the task's, which names the job.
     let span = tracing::Span::current();
-    tokio::task::spawn_blocking(move || span.in_scope(compute)).await?.map(Some)
+    let completion = tokio::task::spawn_blocking(move || span.in_scope(compute)).await?;
+    if saves.check_undamaged().is_err() {
+        // The next attempt starts from the first layer.
+        service.node.blobs.delete(service.records.release_layers(&task.id).await?).await;
+        return Err(EngineError::Cancelled.into());
+    }
+    completion.map(Some)
 }
 
 /// Refuses a job whose result would not fit. Returns the store for its finished layers.
@@ -105,7 +112,7 @@ async fn reserve_room(
         None => Vec::new(),
     };
     // The result takes their place in the quota.
-    let saved_bytes = saved.iter().map(|file| file.bytes as u64).sum();
+    let saved_bytes = saved.iter().map(|file| file.blob().bytes).sum();
     service.records.tenant.check_room(plan.file_bytes().saturating_sub(saved_bytes))?;
     let reserved_bytes = plan.file_bytes() + plan.scratch_bytes();
     service.check_disk(reserved_bytes)?;
@@ -114,6 +121,7 @@ async fn reserve_room(
         task: (*task).clone(),
         digest: key.to_owned(),
         saved,
+        reader: service.node.blobs.reader(),
         reserved_bytes,
         runtime: Handle::current(),
     })
@@ -177,7 +185,7 @@ fn completion(
     report: Report,
     name: Option<String>,
 ) -> Result<Completion> {
-    let report_blob = destination.store_json(&report)?;
+    let stored_report = destination.store_json(&report)?;
     let files = files.iter().map(|file| destination.stored(file)).collect::<Result<Vec<_>, _>>()?;
     let Report { summary, model_quality, warnings, checks, .. } = report;
     let listed = files.iter().filter_map(FileInfo::of).collect();
@@ -186,7 +194,7 @@ fn completion(
     Ok(Completion {
         outcome: Some(serde_json::to_string(&outcome)?),
         output: Some(NewCheckpoint { id: new_id(), name, files }),
-        report_blob: Some(report_blob),
+        report: Some(stored_report),
         ..Completion::default()
     })
 }

@@ -1,15 +1,16 @@
 //! Keeps a calibration's finished layers in blobs that outlive the attempt.
 
-use std::io::{self, Write};
+use std::io;
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
 
+use super::destination::BlobSink;
 use crate::engine::base::error::{Error as EngineError, Result as EngineResult};
 use crate::engine::io::{Fill, LayerStore, Source};
 use crate::server::error::Result;
 use crate::server::service::{Service, Staging};
-use crate::server::store::{BlobWriter, SavedLayer, StoredFile, TaskRow};
+use crate::server::store::{BlobReader, SavedLayer, StoredFile, TaskRow};
 
 pub struct BlobLayers {
     pub service: Arc<Service>,
@@ -18,36 +19,11 @@ pub struct BlobLayers {
     pub digest: String,
     /// What earlier attempts saved.
     pub saved: Vec<SavedLayer>,
+    /// Apart from the job's, since damage to what was saved costs only time.
+    pub reader: BlobReader,
     /// Of the disk, which saving has to leave for the job itself.
     pub reserved_bytes: u64,
     pub runtime: Handle,
-}
-
-struct Counted<'a> {
-    writer: BlobWriter,
-    bytes: usize,
-    runtime: &'a Handle,
-}
-
-impl Write for Counted<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.runtime.block_on(self.writer.write(bytes.to_vec().into()))?;
-        self.bytes += bytes.len();
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-fn as_file(saved: &SavedLayer) -> StoredFile {
-    StoredFile::in_one_part(
-        saved.name.clone(),
-        saved.blob.clone(),
-        saved.bytes as u64,
-        String::new(),
-    )
 }
 
 impl BlobLayers {
@@ -64,21 +40,19 @@ impl BlobLayers {
 
 impl LayerStore for BlobLayers {
     fn open(&self, name: &str) -> EngineResult<Option<Arc<dyn Source>>> {
-        let _in_runtime = self.runtime.enter();
         let saved = self.saved.iter().find(|file| file.name == name && file.digest == self.digest);
-        Ok(saved.map(|saved| self.service.node.blobs.sources(&[as_file(saved)]).remove(0)))
+        let file =
+            saved.map(|saved| StoredFile::in_one_part(name.into(), saved.blob(), String::new()));
+        Ok(self.reader.sources(file.as_slice()).pop())
     }
 
     fn put(&self, name: &str, bytes: u64, fill: Fill) -> EngineResult<()> {
         let runtime = &self.runtime;
         self.service.check_disk(self.reserved_bytes + bytes).map_err(io::Error::other)?;
         let staging = runtime.block_on(async { Staging::new(&self.service) });
-        let (blob, writer) = runtime.block_on(staging.create())?;
-        let mut counted = Counted { writer, bytes: 0, runtime };
-        fill(&mut counted)?;
-        runtime.block_on(counted.writer.finish())?;
-        let bytes = counted.bytes as i64;
-        let file = SavedLayer { name: name.to_owned(), digest: self.digest.clone(), blob, bytes };
+        let mut sink = BlobSink::new(&staging)?;
+        fill(&mut sink)?;
+        let file = SavedLayer::new(name.to_owned(), self.digest.clone(), sink.finish()?);
         let holds = runtime.block_on(self.record(&file, &staging)).map_err(io::Error::other)?;
         if holds { Ok(()) } else { Err(EngineError::Cancelled) }
     }

@@ -35,7 +35,7 @@ pub async fn run(worker: &Worker, task: &TaskRow, ticket: &Ticket) -> Result<()>
                 comparison::run(&attempt.service, task, &attempt.gauge.progress).await.map(Some)
             }
         };
-        let ended = attempt.end(result).await;
+        let ended = attempt.end(attempt.service.reader.check_undamaged().and(result)).await;
         done.cancel();
         ended
     };

@@ -90,6 +90,7 @@ fn add_problems(operation: &mut Operation, names_a_resource: bool) {
         ("404", has_body || names_a_resource, "Something that the request names does not exist."),
         ("408", has_body, "The body paused for too long."),
         ("409", has_body, "A checkpoint that the request names is still open."),
+        ("410", has_body || names_a_resource, "Stored bytes that the request needs are damaged."),
         ("413", has_body, "The body is over a limit, or the quota of stored bytes is used up."),
         ("415", has_body, "The body's type is not accepted."),
         ("422", has_input, "A file, an option or a parameter is not valid."),

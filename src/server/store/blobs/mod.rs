@@ -1,9 +1,11 @@
 //! Immutable runs of bytes under random names. No user's text is ever part of a stored path.
 
+mod checksums;
 mod cleanup;
 mod disk;
 mod read;
 mod s3;
+mod source;
 mod write;
 
 use std::io;
@@ -16,6 +18,8 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path as Key;
 use object_store::{ObjectStore, ObjectStoreExt};
 
+pub use checksums::Checksums;
+pub use read::{BlobReader, damage_message};
 pub use s3::s3_builder;
 pub use write::BlobWriter;
 
@@ -24,6 +28,28 @@ use super::Database;
 /// Under the store's root, the folder of blobs and the file that names their database.
 const BLOBS: &str = "blobs";
 const INSTALLATION: &str = "installation";
+
+/// What a record says of a blob.
+#[derive(Clone)]
+pub struct Blob {
+    pub name: String,
+    pub bytes: u64,
+    /// `None` for one that an earlier release stored.
+    pub checksums: Option<Checksums>,
+    /// Whether an earlier read found it damaged.
+    pub is_damaged: bool,
+}
+
+impl Blob {
+    pub(super) fn recorded(name: String, bytes: i64, checksums: Option<&str>) -> Self {
+        let checksums = checksums.map(Checksums::decode);
+        Self { name, bytes: bytes as u64, checksums, is_damaged: false }
+    }
+
+    pub(super) fn encoded_checksums(&self) -> Option<String> {
+        self.checksums.as_ref().map(Checksums::encode)
+    }
+}
 
 #[derive(Clone)]
 pub struct Blobs {

@@ -1,82 +1,199 @@
-//! Reads files that are stored as parts: in order for downloads, and anywhere for the engine.
+//! Reads blobs, and hands on no byte before its checksum has matched.
 
-use std::collections::VecDeque;
 use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Mutex};
+use std::path::Path;
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use futures::future::{BoxFuture, Shared};
-use futures::{FutureExt, Stream, StreamExt, stream};
+use futures::future::BoxFuture;
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use object_store::ObjectStoreExt;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Backend, Blobs};
-use crate::engine::base::lock;
-use crate::engine::io::Source;
-use crate::server::store::{Part, StoredFile};
+use super::checksums::{Checksummer, Checksums, covering};
+use super::{Backend, Blob, Blobs};
+use crate::engine::base::names::excerpt;
+use crate::engine::io::FileHash;
+use crate::server::error::{Refusal, Result};
+use crate::server::relay::Relay;
+use crate::server::store::{Part, StoredFile, TaskRow};
 
 const DISK_READ_BYTES: u64 = 1 << 20;
 /// A bucket is read in blocks of this size, several at once, to hide the time that a request takes.
-const BLOCK_BYTES: u64 = 4 << 20;
-const BLOCKS_AHEAD: u64 = 4;
-/// Room for the blocks in use and ahead in each of the files that a job reads at once.
-const CACHED_BLOCKS: usize = 64;
+pub(super) const BUCKET_READ_BYTES: u64 = 4 << 20;
+pub(super) const BUCKET_READS_AHEAD: u64 = 4;
+
+/// The reads of one request or one attempt. It remembers damage, because a parser may take a failed
+/// read for a bad file, or do without the file.
+#[derive(Clone)]
+pub struct BlobReader {
+    pub(super) blobs: Blobs,
+    pub(super) runtime: Handle,
+    damage: Arc<OnceLock<String>>,
+}
+
+/// Stands for the path of a report. No file's path begins with a slash.
+const REPORT: &str = "/report";
+
+pub fn damage_message(path: &str) -> String {
+    if path == REPORT {
+        return "the report is damaged in the server's store; submit the job again".into();
+    }
+    format!(
+        "`{}` is damaged in the server's store; upload the file again, which repairs it, or submit \
+         again the job that made it",
+        excerpt(path)
+    )
+}
+
+/// Fills `buffer` with whole blocks. The file is opened for each read, since a checkpoint can have
+/// more parts than a process has descriptors.
+pub(super) fn read_disk(folder: &Path, blob: &Blob, at: u64, buffer: &mut [u8]) -> io::Result<()> {
+    File::open(folder.join(&blob.name))?.read_exact_at(buffer, at)?;
+    check(blob, at, buffer)
+}
+
+fn check(blob: &Blob, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    let matches = blob.checksums.as_ref().is_none_or(|sums| sums.matches(offset, bytes));
+    if matches && !blob.is_damaged { Ok(()) } else { Err(ErrorKind::InvalidData.into()) }
+}
 
 impl Blobs {
-    pub async fn read(&self, blob: &str) -> io::Result<Bytes> {
-        let read = async { self.store.get(&self.key(blob)).await?.bytes().await };
-        read.await.map_err(|error| self.backend.error(error))
+    pub fn reader(&self) -> BlobReader {
+        BlobReader { blobs: self.clone(), runtime: Handle::current(), damage: Arc::default() }
+    }
+
+    /// The size of a stream's reads, and how many it has under way.
+    fn pace(&self) -> (u64, u64) {
+        match self.backend {
+            Backend::Disk(_) => (DISK_READ_BYTES, 2),
+            Backend::Bucket(_) => (BUCKET_READ_BYTES, BUCKET_READS_AHEAD),
+        }
+    }
+
+    async fn size(&self, blob: &str) -> io::Result<u64> {
+        let found = self.store.head(&self.key(blob)).await;
+        found.map(|object| object.size).map_err(|error| self.backend.error(error))
+    }
+
+    async fn read_blocks(&self, blob: &Blob, range: Range<u64>) -> io::Result<Bytes> {
+        let length = (range.end - range.start) as usize;
+        if let Backend::Disk(folder) = &self.backend {
+            let (folder, blob) = (folder.clone(), blob.clone());
+            let read = move || {
+                let mut bytes = vec![0; length];
+                read_disk(&folder, &blob, range.start, &mut bytes).map(|()| bytes.into())
+            };
+            return tokio::task::spawn_blocking(read).await?;
+        }
+        match self.store.get_range(&self.key(&blob.name), range.clone()).await {
+            Ok(bytes) if bytes.len() == length => check(blob, range.start, &bytes).map(|()| bytes),
+            // A range beyond the end of an object fails as an outage does.
+            Err(error) if self.size(&blob.name).await? == blob.bytes => {
+                Err(self.backend.error(error))
+            }
+            _ => Err(ErrorKind::UnexpectedEof.into()),
+        }
+    }
+}
+
+impl BlobReader {
+    /// Fails if any read has met damage.
+    pub fn check_undamaged(&self) -> Result<()> {
+        self.damage.get().map_or(Ok(()), |message| Err(Refusal::DamagedData.because(message)))
+    }
+
+    /// Records the failure of a read if it means damage, and not an outage or a deletion.
+    pub(super) async fn judge(&self, path: &str, blob: &Blob, error: io::Error) -> io::Error {
+        let database = &self.blobs.database;
+        let is_damage = match error.kind() {
+            ErrorKind::InvalidData | ErrorKind::UnexpectedEof => true,
+            ErrorKind::NotFound => database.names_blob(&blob.name).await.unwrap_or(false),
+            _ => error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error()),
+        };
+        if !is_damage {
+            return error;
+        }
+        tracing::error!(%error, blob = blob.name, path, "stored bytes are damaged");
+        if let Err(error) = database.mark_damaged(&blob.name).await {
+            tracing::warn!(%error, blob = blob.name, "cannot record the damage");
+        }
+        io::Error::other(self.damage.get_or_init(|| damage_message(path)).clone())
     }
 
     /// Starts at once, and stops if it is dropped.
-    fn read_range(&self, blob: &str, range: Range<u64>) -> BoxFuture<'static, io::Result<Bytes>> {
-        let (store, key, backend) = (self.store.clone(), self.key(blob), self.backend.clone());
-        let read =
-            async move { store.get_range(&key, range).await.map_err(|error| backend.error(error)) };
-        AbortOnDropHandle::new(tokio::spawn(read)).map(|finished| finished?).boxed()
+    pub(super) fn read(
+        &self,
+        path: &str,
+        blob: &Blob,
+        range: Range<u64>,
+    ) -> BoxFuture<'static, io::Result<Bytes>> {
+        let (reader, path, blob) = (self.clone(), path.to_owned(), blob.clone());
+        let read = async move {
+            let blocks = covering(&range, blob.bytes);
+            let within = (range.start - blocks.start) as usize..(range.end - blocks.start) as usize;
+            match reader.blobs.read_blocks(&blob, blocks).await {
+                Ok(bytes) => Ok(bytes.slice(within)),
+                Err(error) => Err(reader.judge(&path, &blob, error).await),
+            }
+        };
+        AbortOnDropHandle::new(self.runtime.spawn(read)).map(|finished| finished?).boxed()
     }
 
-    /// A range of the file that `parts` make up.
     pub fn stream(
         &self,
-        parts: &[Part],
+        file: &StoredFile,
         range: Range<u64>,
     ) -> impl Stream<Item = io::Result<Bytes>> + use<> {
-        let (step, ahead) = match self.backend {
-            Backend::Disk(_) => (DISK_READ_BYTES, 2),
-            Backend::Bucket(_) => (BLOCK_BYTES, BLOCKS_AHEAD as usize),
-        };
+        let (step, ahead) = self.blobs.pace();
         let overlaps: Vec<_> =
-            overlaps(parts, range).map(|(part, range)| (part.blob.clone(), range)).collect();
+            overlaps(&file.parts, range).map(|(part, range)| (part.blob.clone(), range)).collect();
         let reads = overlaps.into_iter().flat_map(move |(blob, Range { start, end })| {
-            (start..end)
-                .step_by(step as usize)
-                .map(move |at| (blob.clone(), at..end.min(at + step)))
+            let starts = (start..end).step_by(step as usize);
+            starts.map(move |at| (blob.clone(), at..end.min(at + step)))
         });
-        let blobs = self.clone();
-        stream::iter(reads).map(move |(blob, range)| blobs.read_range(&blob, range)).buffered(ahead)
+        let (reader, path) = (self.clone(), file.path.clone());
+        let read = move |(blob, range)| reader.read(&path, &blob, range);
+        stream::iter(reads).map(read).buffered(ahead as usize)
     }
 
-    /// The files of one checkpoint for the engine, which must read them on threads that may block.
-    pub fn sources(&self, files: &[StoredFile]) -> Vec<Arc<dyn Source>> {
-        let reader = Arc::new(Reader {
-            blobs: self.clone(),
-            runtime: Handle::current(),
-            recent: Mutex::default(),
+    /// A job's report as a file. An earlier release recorded no size.
+    pub async fn report(&self, job: &TaskRow) -> io::Result<StoredFile> {
+        let (name, bytes) = (job.report_blob.clone().unwrap_or_default(), job.report_bytes);
+        let mut blob = Blob::recorded(name, bytes.unwrap_or(0), job.report_checksums.as_deref());
+        if bytes.is_none() {
+            match self.blobs.size(&blob.name).await {
+                Ok(bytes) => blob.bytes = bytes,
+                Err(error) => return Err(self.judge(REPORT, &blob, error).await),
+            }
+        }
+        Ok(StoredFile::in_one_part(REPORT.to_owned(), blob, String::new()))
+    }
+
+    /// Reads a whole part, and checks it against its SHA-256. Returns its checksums.
+    pub async fn verify(&self, path: &str, part: &Part) -> io::Result<Checksums> {
+        let alone = StoredFile::in_one_part(path.to_owned(), part.blob.clone(), String::new());
+        let mut pieces = pin!(self.stream(&alone, 0..part.blob.bytes));
+        let mut sums = Relay::new(<(FileHash, Checksummer)>::default(), |sums, pieces| {
+            for piece in pieces {
+                sums.0.update(piece);
+                sums.1.update(piece);
+            }
+            Ok(())
         });
-        let source = |file: &StoredFile| {
-            let ends = file.parts.iter().scan(0, |end, part| {
-                *end += part.bytes;
-                Some((*end, part.clone()))
-            });
-            Arc::new(PartedFile { reader: reader.clone(), parts: ends.collect() })
-                as Arc<dyn Source>
-        };
-        files.iter().map(source).collect()
+        while let Some(piece) = pieces.try_next().await? {
+            sums.push(piece).await?;
+        }
+        let (hash, checksummer) = sums.finish(Ok).await?;
+        if hash.into_hex() != part.sha256 {
+            return Err(self.judge(path, &part.blob, ErrorKind::InvalidData.into()).await);
+        }
+        Ok(checksummer.finish())
     }
 }
 
@@ -84,87 +201,9 @@ impl Blobs {
 fn overlaps(parts: &[Part], range: Range<u64>) -> impl Iterator<Item = (&Part, Range<u64>)> {
     let mut start = 0;
     parts.iter().filter_map(move |part| {
-        let within =
-            range.start.saturating_sub(start)..range.end.saturating_sub(start).min(part.bytes);
-        start += part.bytes;
+        let bytes = part.blob.bytes;
+        let within = range.start.saturating_sub(start)..range.end.saturating_sub(start).min(bytes);
+        start += bytes;
         (!within.is_empty()).then_some((part, within))
     })
-}
-
-struct PartedFile {
-    reader: Arc<Reader>,
-    /// Each with where it ends in the file.
-    parts: Vec<(u64, Part)>,
-}
-
-impl Source for PartedFile {
-    fn size(&self) -> u64 {
-        self.parts.last().map_or(0, |(end, _)| *end)
-    }
-
-    fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
-        while !buffer.is_empty() {
-            let index = self.parts.partition_point(|(end, _)| *end <= offset);
-            let (end, part) = self.parts.get(index).ok_or(io::ErrorKind::UnexpectedEof)?;
-            let wanted = buffer.len().min((end - offset) as usize);
-            let read =
-                self.reader.read(part, offset - (end - part.bytes), &mut buffer[..wanted])?;
-            (offset, buffer) = (offset + read as u64, &mut buffer[read..]);
-        }
-        Ok(())
-    }
-}
-
-type Block = Shared<BoxFuture<'static, Result<Bytes, Arc<io::Error>>>>;
-
-struct Reader {
-    blobs: Blobs,
-    runtime: Handle,
-    /// Blocks by blob and index, the most recently used last.
-    recent: Mutex<VecDeque<(String, u64, Block)>>,
-}
-
-impl Reader {
-    /// Fills at least the start of `buffer`, and returns how much.
-    fn read(&self, part: &Part, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
-        if let Backend::Disk(directory) = &self.blobs.backend {
-            // Opened for each read, since a checkpoint can have more parts than a process has descriptors.
-            File::open(directory.join(&part.blob))?.read_exact_at(buffer, offset)?;
-            return Ok(buffer.len());
-        }
-        let block = self.runtime.block_on(async { self.block(part, offset / BLOCK_BYTES).await });
-        let block = block.map_err(|error| io::Error::new(error.kind(), error))?;
-        let rest = block.get((offset % BLOCK_BYTES) as usize..).filter(|rest| !rest.is_empty());
-        io::Read::read(&mut rest.ok_or(io::ErrorKind::UnexpectedEof)?, buffer)
-    }
-
-    /// Reads ahead only after the block before, so that reading a header costs one request.
-    fn block(&self, part: &Part, index: u64) -> Block {
-        let mut recent = lock(&self.recent);
-        let is_in_order = recent.iter().any(|(blob, at, _)| *at + 1 == index && *blob == part.blob);
-        let mut touch = |index: u64| {
-            let place = recent.iter().position(|(blob, at, _)| *at == index && *blob == part.blob);
-            let entry = place.and_then(|place| recent.remove(place)).unwrap_or_else(|| {
-                let range = index * BLOCK_BYTES..part.bytes.min((index + 1) * BLOCK_BYTES);
-                let read = self.blobs.read_range(&part.blob, range);
-                (
-                    part.blob.clone(),
-                    index,
-                    read.map(|bytes| bytes.map_err(Arc::new)).boxed().shared(),
-                )
-            });
-            let block = entry.2.clone();
-            if recent.len() == CACHED_BLOCKS {
-                recent.pop_front();
-            }
-            recent.push_back(entry);
-            block
-        };
-        let wanted = touch(index);
-        if is_in_order {
-            let end = part.bytes.div_ceil(BLOCK_BYTES).min(index + 1 + BLOCKS_AHEAD);
-            (index + 1..end).for_each(|ahead| drop(touch(ahead)));
-        }
-        wanted
-    }
 }

@@ -11,8 +11,9 @@ use object_store::path::Path as Key;
 use object_store::{MultipartId, ObjectStoreExt, PutPayload};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::checksums::Checksummer;
 use super::disk::DiskFile;
-use super::{Backend, Blobs, unavailable};
+use super::{Backend, Blob, Blobs, unavailable};
 use crate::server::relay::Relay;
 use crate::server::store::Database;
 
@@ -23,7 +24,13 @@ const SMALL_PART_BYTES: usize = 16 << 20;
 const LARGE_PART_BYTES: usize = 384 << 20;
 
 /// A blob that is whole and synced after [`BlobWriter::finish`], and gone if it is dropped first.
-pub enum BlobWriter {
+pub struct BlobWriter {
+    name: String,
+    checksummer: Checksummer,
+    sink: Sink,
+}
+
+enum Sink {
     Disk(Relay<DiskFile>),
     Bucket(BucketWriter),
 }
@@ -34,13 +41,13 @@ impl Blobs {
         if self.database.tracks_blobs {
             self.database.begin_blob(blob, owner).await.map_err(unavailable)?;
         }
-        Ok(match &self.backend {
+        let sink = match &self.backend {
             Backend::Disk(directory) => {
                 let path = directory.join(blob);
                 let file = tokio::task::spawn_blocking(|| DiskFile::create(path)).await??;
-                BlobWriter::Disk(Relay::new(file, DiskFile::append))
+                Sink::Disk(Relay::new(file, DiskFile::append))
             }
-            Backend::Bucket(bucket) => BlobWriter::Bucket(BucketWriter {
+            Backend::Bucket(bucket) => Sink::Bucket(BucketWriter {
                 bucket: bucket.clone(),
                 database: self.database.clone(),
                 key: self.key(blob),
@@ -49,23 +56,28 @@ impl Blobs {
                 sending: VecDeque::new(),
                 sent: Vec::new(),
             }),
-        })
+        };
+        Ok(BlobWriter { name: blob.to_owned(), checksummer: Checksummer::default(), sink })
     }
 }
 
 impl BlobWriter {
     pub async fn write(&mut self, bytes: Bytes) -> io::Result<()> {
-        match self {
-            Self::Disk(writer) => writer.push(bytes).await,
-            Self::Bucket(writer) => writer.write(&bytes).await,
+        self.checksummer.update(&bytes);
+        match &mut self.sink {
+            Sink::Disk(writer) => writer.push(bytes).await,
+            Sink::Bucket(writer) => writer.write(&bytes).await,
         }
     }
 
-    pub async fn finish(self) -> io::Result<()> {
-        match self {
-            Self::Disk(writer) => writer.finish(DiskFile::finish).await,
-            Self::Bucket(writer) => writer.finish().await,
+    pub async fn finish(self) -> io::Result<Blob> {
+        let Self { name, checksummer, sink } = self;
+        match sink {
+            Sink::Disk(writer) => writer.finish(DiskFile::finish).await?,
+            Sink::Bucket(writer) => writer.finish().await?,
         }
+        let bytes = checksummer.bytes;
+        Ok(Blob { name, bytes, checksums: Some(checksummer.finish()), is_damaged: false })
     }
 }
 
@@ -73,7 +85,7 @@ impl BlobWriter {
 /// another process remove the parts that a dead one left.
 ///
 /// Any failure here can be cured by writing the blob again, even "no such upload".
-pub struct BucketWriter {
+struct BucketWriter {
     bucket: Arc<AmazonS3>,
     database: Database,
     key: Key,

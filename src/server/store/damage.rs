@@ -1,0 +1,73 @@
+//! What is known of damaged blobs, and their replacement.
+
+use sqlx::FromRow;
+
+use super::{Blob, Checksums, Database, Records, TaskRow, now};
+use crate::server::error::Result;
+
+/// A whole file with at least one damaged part.
+#[derive(FromRow)]
+pub struct DamagedFile {
+    pub checkpoint_id: String,
+    pub path: String,
+    pub sha256: String,
+}
+
+impl Database {
+    /// Takes a result with this blob out of the cache, and marks those that an earlier release made
+    /// from it. The blob may have been whole then, but nothing can show that.
+    pub(super) async fn mark_damaged(&self, blob: &str) -> Result<()> {
+        let uncache = "UPDATE tasks SET cache_key = NULL WHERE report_blob = $1 \
+                       OR output_checkpoint_id = (SELECT checkpoint_id FROM parts WHERE blob = $1)";
+        let suspect = "UPDATE tasks SET input_damaged = 1, cache_key = NULL WHERE output_checkpoint_id IN \
+                       (SELECT output_checkpoint_id FROM tasks WHERE cached = 0 AND report_checksums IS NULL \
+                       AND checkpoint_id = (SELECT checkpoint_id FROM parts WHERE blob = $1))";
+        for query in [uncache, suspect] {
+            sqlx::query(query).bind(blob).execute(&self.writer).await?;
+        }
+        let query = "UPDATE parts SET damaged_at = $1 WHERE blob = $2 AND damaged_at IS NULL";
+        Ok(sqlx::query(query).bind(now()).bind(blob).execute(&self.writer).await.map(drop)?)
+    }
+
+    /// For a part that has matched its SHA-256.
+    pub async fn mark_whole(&self, blob: &str, checksums: &Checksums) -> Result<()> {
+        let query = "UPDATE parts SET checksums = $1, damaged_at = NULL WHERE blob = $2";
+        let query = sqlx::query(query).bind(checksums.encode()).bind(blob);
+        Ok(query.execute(&self.writer).await.map(drop)?)
+    }
+
+    /// The id and the tenant of every checkpoint, oldest first.
+    pub async fn all_checkpoints(&self) -> Result<Vec<(String, String)>> {
+        let query = sqlx::query_as("SELECT id, tenant FROM checkpoints ORDER BY id");
+        Ok(query.fetch_all(&self.readers).await?)
+    }
+
+    /// The first job with a result whose id comes after this one.
+    pub async fn next_result(&self, after: &str) -> Result<Option<TaskRow>> {
+        let query =
+            "SELECT * FROM tasks WHERE id > $1 AND report_blob IS NOT NULL ORDER BY id LIMIT 1";
+        Ok(sqlx::query_as(query).bind(after).fetch_optional(&self.readers).await?)
+    }
+}
+
+impl Records {
+    pub async fn damaged_files(&self) -> Result<Vec<DamagedFile>> {
+        let query = "SELECT DISTINCT f.checkpoint_id, f.path, f.sha256 FROM parts p \
+                     JOIN files f ON f.checkpoint_id = p.checkpoint_id AND f.path = p.path \
+                     WHERE p.damaged_at IS NOT NULL \
+                     AND (SELECT tenant FROM checkpoints WHERE id = p.checkpoint_id) = $1";
+        Ok(sqlx::query_as(query).bind(&self.tenant.name).fetch_all(&self.database.readers).await?)
+    }
+
+    /// Gives a part a new copy of its bytes. Returns false if the part is gone.
+    pub async fn replace_blob(&self, damaged: &str, copy: &Blob) -> Result<bool> {
+        let mut transaction = self.begin().await?;
+        let query = "UPDATE parts SET blob = $1, checksums = $2, damaged_at = NULL WHERE blob = $3";
+        let query = sqlx::query(query).bind(&copy.name).bind(copy.encoded_checksums());
+        if query.bind(damaged).execute(transaction.sql()).await?.rows_affected() == 0 {
+            return Ok(false);
+        }
+        transaction.adopt([&copy.name]).await?;
+        transaction.commit().await.map(|()| true)
+    }
+}
