@@ -10,3 +10,18 @@ ALTER TABLE parts ADD COLUMN damaged_at BIGINT;
 CREATE INDEX damaged_parts ON parts (checkpoint_id) WHERE damaged_at IS NOT NULL;
 -- An earlier release made the result, with no check, from an input that was later found damaged.
 ALTER TABLE tasks ADD COLUMN input_damaged BIGINT NOT NULL DEFAULT 0;
+
+-- Rises each time that a worker takes one of the tenant's tasks. The lowest goes next.
+ALTER TABLE tenants ADD COLUMN last_turn BIGINT NOT NULL DEFAULT 0;
+CREATE INDEX tasks_of_tenant_in_turn ON tasks (state, tenant, priority, id);
+
+-- What each row has added to its tenant's stored bytes. An earlier release's rows added nothing.
+ALTER TABLE tasks ADD COLUMN charged_bytes BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE task_texts ADD COLUMN charged_bytes BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE calibration_notes ADD COLUMN charged_bytes BIGINT NOT NULL DEFAULT 0;
+-- A part counts as 1 KiB at the least, and so does a checkpoint that was opened empty. This is what
+-- that added.
+ALTER TABLE parts ADD COLUMN padding_bytes BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE checkpoints ADD COLUMN padding_bytes BIGINT NOT NULL DEFAULT 0;
+
+DELETE FROM task_texts WHERE task_id IN (SELECT id FROM tasks WHERE finished_at IS NOT NULL);

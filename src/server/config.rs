@@ -78,7 +78,7 @@ pub struct NodeConfig {
     #[command(flatten)]
     pub storage: StorageConfig,
 
-    /// Hand out work through NATS JetStream: nats://USER:PASSWORD@HOST:PORT/STREAM.
+    /// Announce work through NATS JetStream: nats://USER:PASSWORD@HOST:PORT/STREAM.
     #[arg(long, env = "QUANTD_QUEUE_URL", hide_env_values = true)]
     pub queue_url: Option<String>,
 

@@ -1,18 +1,18 @@
-//! Hands out work through NATS JetStream.
+//! Tells workers of changes, and an autoscaler of the work that is left, through NATS JetStream.
 //!
-//! Each unfinished task has one message, on the subject `STREAM.tasks.DEVICE.PRIORITY.ID`. It stays
-//! unacknowledged while the task runs, so a consumer's lag is the work left, as KEDA needs. A message
-//! only points at a row, which alone decides who may run the task.
+//! Each unfinished task has one message, on the subject `STREAM.tasks.DEVICE.PRIORITY.ID`, so a
+//! consumer's lag is the work left, as KEDA needs. Nothing consumes them: only the table knows whose
+//! turn it is, so workers take their tasks from there, and replicas delete the messages of those that
+//! have ended.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
-use async_nats::connection::State;
-use async_nats::jetstream::consumer::{PullConsumer, pull};
+use anyhow::{Context, ensure};
+use async_nats::jetstream;
+use async_nats::jetstream::consumer::pull;
 use async_nats::jetstream::stream::{self, DiscardPolicy, RetentionPolicy, Stream};
-use async_nats::jetstream::{self, AckKind, Message};
 use async_nats::{Client, ConnectOptions};
 use futures::{StreamExt, TryStreamExt};
 use percent_encoding::percent_decode_str;
@@ -33,15 +33,7 @@ pub struct JetStream {
     name: String,
     installation: String,
     lease: Duration,
-    /// In the order in which a worker asks them.
-    consumers: Vec<(DeviceClass, PullConsumer)>,
     hint_wanted: Arc<Notify>,
-}
-
-/// A task that this worker has been offered.
-pub struct Ticket {
-    pub task_id: String,
-    message: Option<Message>,
 }
 
 fn lanes() -> impl Iterator<Item = (DeviceClass, Priority)> {
@@ -81,14 +73,14 @@ impl JetStream {
         let client = connect(&url).await?;
         let mut context = jetstream::new(client.clone());
         context.set_timeout(PATIENCE);
-        let (consumers, hint_wanted) = (Vec::new(), Arc::default());
-        let queue = Self { client, context, name, installation, lease, consumers, hint_wanted };
-        let consumers = queue.set_up().await.context("cannot set up the queue in JetStream")?;
-        Ok(Self { consumers, ..queue })
+        let queue =
+            Self { client, context, name, installation, lease, hint_wanted: Arc::default() };
+        queue.set_up().await.context("cannot set up the queue in JetStream")?;
+        Ok(queue)
     }
 
     /// Creates whatever is missing, also after NATS has lost its data.
-    async fn set_up(&self) -> anyhow::Result<Vec<(DeviceClass, PullConsumer)>> {
+    async fn set_up(&self) -> anyhow::Result<()> {
         let Self { name, installation, .. } = self;
         let config = stream::Config {
             name: name.clone(),
@@ -106,7 +98,6 @@ impl JetStream {
             stream.cached_info().config.description.as_ref() == Some(installation),
             "the stream `{name}` belongs to another database; delete it, or end --queue-url with another name"
         );
-        let mut consumers = Vec::new();
         for (device, priority) in lanes() {
             let config = pull::Config {
                 durable_name: Some(format!("{device}-{priority}")),
@@ -115,9 +106,9 @@ impl JetStream {
                 max_ack_pending: -1,
                 ..pull::Config::default()
             };
-            consumers.push((device, stream.create_consumer(config).await?));
+            stream.create_consumer(config).await?;
         }
-        Ok(consumers)
+        Ok(())
     }
 
     async fn stream(&self) -> anyhow::Result<Stream> {
@@ -148,7 +139,7 @@ impl JetStream {
         }
     }
 
-    /// Whether the stream holds messages that no consumer will deliver, as a crash of NATS can leave.
+    /// Whether the stream holds messages that no consumer counts, as a crash of NATS can leave.
     async fn has_lost_track(stream: &Stream) -> anyhow::Result<bool> {
         let contents = |info: &stream::Info| (info.state.messages, info.state.last_sequence);
         let before = contents(stream.cached_info());
@@ -193,22 +184,6 @@ impl JetStream {
         Ok(!missing.is_empty())
     }
 
-    /// Takes one message, and only when the worker is free, so that none waits behind a long job.
-    pub async fn next(&self, devices: &[DeviceClass]) -> anyhow::Result<Option<Ticket>> {
-        ensure!(self.client.connection_state() == State::Connected, "NATS is not connected");
-        let suits = |device: &DeviceClass| *device == DeviceClass::Auto || devices.contains(device);
-        for (_, consumer) in self.consumers.iter().filter(|(device, _)| suits(device)) {
-            let fetch =
-                async { consumer.fetch().max_messages(1).messages().await?.try_next().await };
-            let fetched = timeout(PATIENCE, fetch).await.context("NATS does not answer")?;
-            if let Some(message) = fetched.map_err(|error| anyhow!(error))? {
-                let task_id = message.subject.rsplit('.').next().unwrap_or_default().to_owned();
-                return Ok(Some(Ticket { task_id, message: Some(message) }));
-            }
-        }
-        Ok(None)
-    }
-
     /// Tells the other processes that some task has changed. Hints in quick succession become one.
     pub fn hint(&self) {
         self.hint_wanted.notify_one();
@@ -230,30 +205,5 @@ impl JetStream {
             }
         });
         Ok(())
-    }
-}
-
-/// A lost answer costs at most one more delivery, so none of these can fail.
-impl Ticket {
-    pub fn from_table(task_id: String) -> Self {
-        Self { task_id, message: None }
-    }
-
-    async fn answer(&self, kind: AckKind) {
-        if let Some(message) = &self.message {
-            _ = timeout(Duration::from_millis(100), message.ack_with(kind)).await;
-        }
-    }
-
-    pub async fn renew(&self) {
-        self.answer(AckKind::Progress).await;
-    }
-
-    pub async fn finish(self) {
-        self.answer(AckKind::Ack).await;
-    }
-
-    pub async fn put_back(self, delay: Option<Duration>) {
-        self.answer(AckKind::Nak(delay)).await;
     }
 }

@@ -51,6 +51,7 @@ def main(folder):
         queued = server.call("/jobs", *form({"checkpoint_id": model, "scheme": "fp8", **extra}))
     with closing(sqlite3.connect(folder / "data/quantd.db")) as database:
         database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    (folder / "data/quantd.reserve").unlink()
     (folder / "answers.json").write_text(json.dumps({"queued": queued["id"], "answers": answers}))
 
 

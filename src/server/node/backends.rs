@@ -7,7 +7,7 @@ use anyhow::{Context, bail, ensure};
 
 use crate::server::config::{DatabaseConfig, NodeConfig, StorageConfig};
 use crate::server::queue::JetStream;
-use crate::server::store::{Blobs, Database};
+use crate::server::store::{Blobs, Database, Reserve};
 
 /// How much of the service lies outside this process.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,6 +24,8 @@ pub struct Backends {
     pub database: Database,
     pub blobs: Blobs,
     pub queue: Option<JetStream>,
+    /// For SQLite alone.
+    pub reserve: Option<Reserve>,
     /// Recovery takes all running work for a leftover, so outside a cluster it has to be alone.
     pub lock: Option<File>,
 }
@@ -48,13 +50,16 @@ impl Backends {
         let directory = &config.storage.database.data_dir;
         let lock = (shape != Shape::Cluster).then(|| lock(directory));
         let lock = lock.transpose().with_context(|| unusable(directory))?;
+        let reserve =
+            config.storage.database.database_url.is_none().then(|| Reserve::open(directory));
+        let reserve = reserve.transpose().with_context(|| unusable(directory))?;
         let (database, blobs) = open_storage(&config.storage).await?;
         let installation = database.installation().await?;
         let queue = match &config.queue_url {
             Some(url) => Some(JetStream::open(url, installation, config.lease).await?),
             None => None,
         };
-        Ok(Self { database, blobs, queue, lock })
+        Ok(Self { database, blobs, queue, reserve, lock })
     }
 }
 

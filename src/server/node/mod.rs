@@ -18,7 +18,7 @@ use super::error::{Refusal, Result};
 use super::metrics::Metrics;
 use super::queue::JetStream;
 use super::sources::Sources;
-use super::store::{Blobs, Database, DeviceClass};
+use super::store::{Blobs, Database, DeviceClass, Reserve};
 use super::webhook_hosts::AllowedHosts;
 use crate::engine::base::lock;
 use backends::Backends;
@@ -33,8 +33,8 @@ pub struct Node {
     pub shape: Shape,
     pub database: Database,
     pub blobs: Blobs,
-    /// Without one, workers take their tasks straight from the table.
     pub queue: Option<JetStream>,
+    reserve: Option<Reserve>,
     pub sources: Sources,
     pub webhook_hosts: AllowedHosts,
     pub limits: LimitConfig,
@@ -64,7 +64,8 @@ impl Node {
     pub async fn open(config: &NodeConfig) -> anyhow::Result<Arc<Self>> {
         let (shape, sources) = (Shape::of(config)?, Sources::new(&config.sources)?);
         let webhook_hosts = AllowedHosts::new(&config.webhook_host)?;
-        let Backends { database, blobs, queue, lock } = Backends::open(config, shape).await?;
+        let Backends { database, blobs, queue, reserve, lock } =
+            Backends::open(config, shape).await?;
         let changes = watch::Sender::new(());
         if let Some(queue) = &queue {
             queue.relay_hints(changes.clone()).await?;
@@ -75,6 +76,7 @@ impl Node {
             database,
             blobs,
             queue,
+            reserve,
             sources,
             webhook_hosts,
             limits: config.limits,
@@ -108,14 +110,29 @@ impl Node {
         }
         let queue =
             async { if let Some(queue) = &self.queue { queue.check().await } else { Ok(()) } };
-        let (database, store, queue) = tokio::join!(
+        let disk = async { self.reserve.iter().try_for_each(Reserve::check) };
+        let (database, store, queue, disk) = tokio::join!(
             failed("the database", self.database.ping()),
             failed("the store", self.blobs.check()),
-            failed("the queue", queue)
+            failed("the queue", queue),
+            failed("the disk, which is full", disk)
         );
-        match [database, store, queue].into_iter().flatten().collect::<Vec<_>>().join(", ") {
+        match [database, store, queue, disk].into_iter().flatten().collect::<Vec<_>>().join(", ") {
             names if names.is_empty() => Ok(()),
             names => Err(Refusal::NotReady.because(format!("not working: {names}"))),
+        }
+    }
+
+    /// Comes before a write that frees space, or that ends a job.
+    pub fn make_room(&self) {
+        if let Err(error) = self.reserve.iter().try_for_each(Reserve::make_room) {
+            tracing::warn!(%error, "cannot free the reserve of disk space");
+        }
+    }
+
+    pub fn refill_reserve(&self) {
+        if let Err(error) = self.reserve.iter().try_for_each(Reserve::refill) {
+            tracing::debug!(%error, "cannot reserve disk space");
         }
     }
 

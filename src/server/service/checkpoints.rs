@@ -210,19 +210,13 @@ impl Service {
     }
 
     pub async fn expire_checkpoint(self: &Arc<Self>, id: String, unused_since: i64) -> Result<()> {
-        self.commit(|service| async move {
-            let freed = service.records.expire_checkpoint(&id, unused_since).await?;
-            service.node.blobs.delete(freed).await;
-            Ok(())
-        })
+        self.delete(
+            |service| async move { service.records.expire_checkpoint(&id, unused_since).await },
+        )
         .await
     }
 
     pub async fn delete_checkpoint(self: &Arc<Self>, id: String) -> Result<()> {
-        self.commit(|service| async move {
-            service.node.blobs.delete(service.records.delete_checkpoint(&id).await?).await;
-            Ok(())
-        })
-        .await
+        self.delete(|service| async move { service.records.delete_checkpoint(&id).await }).await
     }
 }

@@ -20,6 +20,10 @@ pub struct Job {
     pub id: String,
     pub name: Option<String>,
     pub state: State,
+    /// While it is queued, its place among all tenants' jobs as they now stand. 1 is next.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queue_position: Option<u64>,
     /// From 0 to 1.
     pub progress: f64,
     /// While it runs, how fast the input is being fetched or quantized.
@@ -120,6 +124,7 @@ impl Job {
             id: row.id,
             name: row.name,
             state: row.state,
+            queue_position: None,
             progress: row.progress,
             attempt: row.attempt as u64,
             device: row.device,
@@ -173,14 +178,29 @@ impl Job {
 
 impl Service {
     pub async fn job(&self, id: &str, wait: Duration) -> Result<Job> {
-        Job::from_row(self.wait_for(Kind::Job, id, wait).await?)
+        let row = self.wait_for(Kind::Job, id, wait).await?;
+        Ok(self.jobs_of(vec![row]).await?.remove(0))
     }
 
     pub async fn list_jobs(&self, filter: &TaskFilter, page: &Page) -> Result<Vec<Job>> {
-        self.records.jobs(filter, page).await?.into_iter().map(Job::from_row).collect()
+        self.jobs_of(self.records.jobs(filter, page).await?).await
+    }
+
+    async fn jobs_of(&self, rows: Vec<TaskRow>) -> Result<Vec<Job>> {
+        let mut jobs = rows.into_iter().map(Job::from_row).collect::<Result<Vec<_>>>()?;
+        let queued = || jobs.iter().filter(|job| job.state == State::Queued).map(|job| &job.id);
+        if let Some((first, last)) = queued().min().zip(queued().max()) {
+            let positions = self.records.queue_positions(first, last).await?;
+            for job in jobs.iter_mut().filter(|job| job.state == State::Queued) {
+                // One that has left the queue since its row was read was next.
+                job.queue_position = Some(positions.get(&job.id).copied().unwrap_or(1));
+            }
+        }
+        Ok(jobs)
     }
 
     pub async fn cancel_job(self: &Arc<Self>, id: String) -> Result<Job> {
+        self.node.make_room();
         self.commit(|service| async move {
             service.records.cancel(&id).await?;
             service.node.dispatch(&id);

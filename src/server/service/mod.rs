@@ -108,6 +108,20 @@ impl Service {
         self.node.background.spawn(change(self.clone()).in_current_span()).await?
     }
 
+    /// Runs a deletion, also on a full disk, and then deletes the blobs that it returns.
+    async fn delete<F>(self: &Arc<Self>, change: impl FnOnce(Arc<Self>) -> F) -> Result<()>
+    where
+        F: Future<Output = Result<Vec<String>>> + Send + 'static,
+    {
+        self.node.make_room();
+        let deletion = change(self.clone());
+        self.commit(|service| async move {
+            service.node.blobs.delete(deletion.await?).await;
+            Ok(())
+        })
+        .await
+    }
+
     /// Runs engine code that reads headers.
     async fn read_headers<T: Send + 'static>(
         &self,
@@ -139,11 +153,8 @@ impl Service {
     }
 
     pub async fn delete_task(self: &Arc<Self>, kind: Kind, id: String) -> Result<()> {
-        self.commit(|service| async move {
-            let freed = service.records.delete_task(kind, &id).await?;
-            service.node.announce_change();
-            service.node.blobs.delete(freed).await;
-            Ok(())
+        self.delete(|service| async move {
+            service.records.delete_task(kind, &id).await.inspect(|_| service.node.announce_change())
         })
         .await
     }

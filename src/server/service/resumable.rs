@@ -103,14 +103,9 @@ impl Service {
     }
 
     pub async fn remove_file(self: &Arc<Self>, checkpoint_id: String, path: String) -> Result<()> {
-        self.commit(|service| async move {
-            service
-                .node
-                .blobs
-                .delete(service.records.remove_file(&checkpoint_id, &path).await?)
-                .await;
-            Ok(())
-        })
+        self.delete(
+            |service| async move { service.records.remove_file(&checkpoint_id, &path).await },
+        )
         .await
     }
 

@@ -6,7 +6,6 @@ use super::{
     Blob, Database, DeviceClass, Kind, NewCheckpoint, NewNotes, Priority, Records, Renewal, State,
     TaskRow, calibration, checkpoints, layers, now, tasks,
 };
-use crate::engine;
 use crate::engine::base::names::Named;
 use crate::server::error::{Failure, Result};
 
@@ -54,17 +53,6 @@ pub struct Completion {
 }
 
 impl Database {
-    /// The id of the queued task whose turn it is on these devices.
-    pub async fn next_in_turn(&self, devices: &[DeviceClass]) -> Result<Option<String>> {
-        let query = ready!(
-            "SELECT id FROM tasks t WHERE state = 'queued' AND wanted_device IN ('auto', $1, $2)",
-            "ORDER BY priority, id LIMIT 1"
-        );
-        let name = |device: DeviceClass| devices.contains(&device).then(|| device.name());
-        let query = sqlx::query_scalar(query).bind(name(DeviceClass::Cuda));
-        Ok(query.bind(name(DeviceClass::Cpu)).fetch_optional(&self.readers).await?)
-    }
-
     /// Every task that a message should stand for, oldest first.
     pub async fn all_waiting(&self) -> Result<Vec<Waiting>> {
         let query = ready!(
@@ -88,18 +76,6 @@ impl Database {
         let query = sqlx::query_scalar::<_, String>("SELECT state FROM tasks WHERE id = $1");
         let state = query.bind(id).fetch_optional(&self.readers).await?;
         Ok(state.and_then(|state| state.try_into().ok()))
-    }
-
-    /// Starts a new attempt at a task, if it is queued.
-    pub async fn claim(&self, id: &str, worker_id: &str, device: &str) -> Result<Option<TaskRow>> {
-        let query = "UPDATE tasks SET state = 'running', attempt = attempt + 1, progress = 0, \
-                     bytes_per_second = NULL, seconds_left = NULL, worker_id = $1, \
-                     device = CASE WHEN wanted_device = 'cpu' THEN 'cpu' ELSE $2 END, \
-                     engine_version = $3, started_at = $4, renewed_at = $4 \
-                     WHERE id = $5 AND state = 'queued' RETURNING *";
-        let query = sqlx::query_as(query).bind(worker_id).bind(device).bind(engine::VERSION);
-        // Reading every row is what makes SQLite finish the statement, and so commit it.
-        Ok(query.bind(now()).bind(id).fetch_all(&self.writer).await?.pop())
     }
 
     /// Renews the attempt's lease. Returns whether it still holds the task.
@@ -164,6 +140,9 @@ impl Records {
     pub async fn complete_from_cache(&self, task: &TaskRow, key: &str) -> Result<bool> {
         let mut transaction = self.begin().await?;
         let reused = tasks::reuse_result(&mut transaction, &task.id, task.attempt, key).await?;
+        if reused {
+            calibration::delete_texts(&mut transaction, &task.id).await?;
+        }
         transaction.commit().await.map(|()| reused)
     }
 
@@ -178,9 +157,11 @@ impl Records {
         let state = if completion.error.is_none() { State::Succeeded } else { State::Failed };
         let query = "UPDATE tasks SET state = $1, progress = CASE WHEN $1 = 'succeeded' THEN 1 ELSE progress END, \
                      outcome = $2, error = $3, output_checkpoint_id = $4, report_blob = $5, cache_key = $6, \
-                     report_bytes = $10, report_checksums = $11, finished_at = $7 \
+                     report_bytes = $10, report_checksums = $11, finished_at = $7, \
+                     charged_bytes = charged_bytes + $12 \
                      WHERE id = $8 AND attempt = $9 AND state = 'running'";
         let report = completion.report.as_ref();
+        let outcome_bytes = completion.outcome.as_ref().map_or(0, |outcome| outcome.len() as i64);
         let updated = sqlx::query(query)
             .bind(state.name())
             .bind(&completion.outcome)
@@ -193,24 +174,26 @@ impl Records {
             .bind(task.attempt)
             .bind(report.map(|report| report.bytes as i64))
             .bind(report.and_then(Blob::encoded_checksums))
+            .bind(outcome_bytes)
             .execute(transaction.sql())
             .await?;
         if updated.rows_affected() == 0 {
             return Ok(None);
         }
+        transaction.growth += outcome_bytes + report.map_or(0, |report| report.bytes as i64);
         transaction.adopt(report.map(|report| &report.name)).await?;
         if let Some(output) = &completion.output {
             checkpoints::insert(&mut transaction, output, false).await?;
             checkpoints::hold(&mut transaction, &task.id, &output.id).await?;
-        }
-        if let Some(notes) = &completion.notes {
-            notes.store(&mut transaction).await?;
         }
         calibration::delete_texts(&mut transaction, &task.id).await?;
         let freed = match task.kind {
             Kind::Comparison => checkpoints::release(&mut transaction, &task.id).await?,
             Kind::Job => layers::release(&mut transaction, &task.id, None).await?,
         };
+        if let Some(notes) = &completion.notes {
+            notes.store_if_there_is_room(&mut transaction).await?;
+        }
         transaction.commit().await.map(|()| Some(freed))
     }
 }

@@ -23,12 +23,29 @@ impl NewNotes {
         Ok(Self { checkpoint_id, digest, encoded: BASE64_STANDARD.encode(bytes) })
     }
 
-    pub(super) async fn store(&self, transaction: &mut Transaction<'_>) -> Result<()> {
-        let query = "INSERT INTO calibration_notes (checkpoint_id, digest, notes) VALUES ($1, $2, $3) \
-                     ON CONFLICT (checkpoint_id) DO UPDATE SET digest = $2, notes = $3";
-        let query = sqlx::query(query).bind(&self.checkpoint_id).bind(&self.digest);
-        Ok(query.bind(&self.encoded).execute(transaction.sql()).await.map(drop)?)
+    /// Notes only save time, so they are no reason to fail a job.
+    pub(super) async fn store_if_there_is_room(
+        &self,
+        transaction: &mut Transaction<'_>,
+    ) -> Result<()> {
+        delete_notes(transaction, &self.checkpoint_id).await?;
+        let bytes = self.encoded.len() as i64;
+        if transaction.has_room(bytes).await? {
+            let query = "INSERT INTO calibration_notes (checkpoint_id, digest, notes, charged_bytes) VALUES ($1, $2, $3, $4)";
+            let query = sqlx::query(query).bind(&self.checkpoint_id).bind(&self.digest);
+            query.bind(&self.encoded).bind(bytes).execute(transaction.sql()).await?;
+            transaction.growth += bytes;
+        }
+        Ok(())
     }
+}
+
+pub(super) async fn delete_notes(
+    transaction: &mut Transaction<'_>,
+    checkpoint_id: &str,
+) -> Result<()> {
+    let query = "DELETE FROM calibration_notes WHERE checkpoint_id = $1 RETURNING charged_bytes";
+    transaction.delete_charged(query, checkpoint_id).await
 }
 
 pub(super) async fn insert_texts(
@@ -37,16 +54,17 @@ pub(super) async fn insert_texts(
     texts: &[(&str, String)],
 ) -> Result<()> {
     for (name, content) in texts {
-        let query =
-            sqlx::query("INSERT INTO task_texts (task_id, name, content) VALUES ($1, $2, $3)");
-        query.bind(task_id).bind(*name).bind(content).execute(transaction.sql()).await?;
+        let query = "INSERT INTO task_texts (task_id, name, content, charged_bytes) VALUES ($1, $2, $3, $4)";
+        let query = sqlx::query(query).bind(task_id).bind(*name).bind(content);
+        query.bind(content.len() as i64).execute(transaction.sql()).await?;
+        transaction.growth += content.len() as i64;
     }
     Ok(())
 }
 
 pub(super) async fn delete_texts(transaction: &mut Transaction<'_>, task_id: &str) -> Result<()> {
-    let query = sqlx::query("DELETE FROM task_texts WHERE task_id = $1").bind(task_id);
-    Ok(query.execute(transaction.sql()).await.map(drop)?)
+    let query = "DELETE FROM task_texts WHERE task_id = $1 RETURNING charged_bytes";
+    transaction.delete_charged(query, task_id).await
 }
 
 impl Records {

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use sqlx::{AnyExecutor, FromRow};
 
 use super::records::Transaction;
-use super::{Blob, Page, Records, now};
+use super::{Blob, Page, ROW_BYTES, Records, calibration, now};
 use crate::server::error::{Error, Refusal, Result, not_found};
 
 #[derive(FromRow)]
@@ -183,12 +183,14 @@ pub(super) async fn insert(
     checkpoint: &NewCheckpoint,
     pinned: bool,
 ) -> Result<()> {
-    let state = if checkpoint.files.is_empty() { "open" } else { "complete" };
-    let query = "INSERT INTO checkpoints (id, tenant, name, state, pinned, created_at, used_at) \
-                 VALUES ($1, $2, $3, $4, $5, $6, $6)";
+    let (state, padding) =
+        if checkpoint.files.is_empty() { ("open", ROW_BYTES) } else { ("complete", 0) };
+    let query = "INSERT INTO checkpoints (id, tenant, name, state, pinned, created_at, used_at, padding_bytes) \
+                 VALUES ($1, $2, $3, $4, $5, $6, $6, $7)";
     let query = sqlx::query(query).bind(&checkpoint.id).bind(transaction.tenant());
     let query = query.bind(&checkpoint.name).bind(state).bind(i64::from(pinned)).bind(now());
-    query.execute(transaction.sql()).await?;
+    query.bind(padding).execute(transaction.sql()).await?;
+    transaction.growth += padding;
     for file in &checkpoint.files {
         insert_file(transaction, &checkpoint.id, file).await?;
     }
@@ -206,7 +208,9 @@ pub(super) async fn insert_file(
         query.bind(checkpoint_id).bind(&file.path).bind(sha256).execute(transaction.sql()).await?;
     }
     for part in &file.parts {
-        sqlx::query("INSERT INTO parts (checkpoint_id, path, number, blob, bytes, sha256, checksums) VALUES ($1, $2, $3, $4, $5, $6, $7)")
+        let padding = (ROW_BYTES - part.blob.bytes as i64).max(0);
+        transaction.growth += part.blob.bytes as i64 + padding;
+        sqlx::query("INSERT INTO parts (checkpoint_id, path, number, blob, bytes, sha256, checksums, padding_bytes) VALUES ($1, $2, $3, $4, $5, $6, $7, $8)")
             .bind(checkpoint_id)
             .bind(&file.path)
             .bind(part.number as i64)
@@ -214,10 +218,10 @@ pub(super) async fn insert_file(
             .bind(part.blob.bytes as i64)
             .bind(&part.sha256)
 .bind(part.blob.encoded_checksums())
+.bind(padding)
             .execute(transaction.sql())
             .await?;
     }
-    transaction.growth += file.bytes() as i64;
     Ok(())
 }
 
@@ -229,7 +233,7 @@ pub(super) async fn remove_parts(
     number: Option<i64>,
 ) -> Result<Vec<String>> {
     let query = "DELETE FROM parts WHERE checkpoint_id = $1 AND ($2 IS NULL OR path = $2) \
-                 AND ($3 IS NULL OR number = $3) RETURNING blob, bytes";
+                 AND ($3 IS NULL OR number = $3) RETURNING blob, bytes + padding_bytes";
     let query = sqlx::query_as::<_, (String, i64)>(query).bind(id).bind(path).bind(number);
     let (blobs, sizes): (_, Vec<_>) = query.fetch_all(transaction.sql()).await?.into_iter().unzip();
     transaction.growth -= sizes.iter().sum::<i64>();
@@ -238,9 +242,9 @@ pub(super) async fn remove_parts(
 
 async fn remove(transaction: &mut Transaction<'_>, id: &str) -> Result<Vec<String>> {
     let blobs = remove_parts(transaction, id, None, None).await?;
-    sqlx::query("DELETE FROM checkpoints WHERE id = $1")
-        .bind(id)
-        .execute(transaction.sql())
+    calibration::delete_notes(transaction, id).await?;
+    transaction
+        .delete_charged("DELETE FROM checkpoints WHERE id = $1 RETURNING padding_bytes", id)
         .await?;
     Ok(blobs)
 }

@@ -1,15 +1,19 @@
 //! Connections to SQLite or PostgreSQL, which run the same statements and the same migrations.
 
+use std::collections::HashMap;
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Context;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use sqlx::any::AnyPoolOptions;
 use sqlx::migrate::{Migrate, Migrator};
-use sqlx::{AnyPool, Executor};
+use sqlx::{Any, AnyPool, Executor, Transaction};
+use tokio::sync::OwnedMutexGuard;
 
 use super::new_id;
+use crate::engine::base::lock;
 use crate::server::error::Result;
 
 static MIGRATOR: Migrator = sqlx::migrate!();
@@ -31,6 +35,7 @@ pub struct Database {
     pub(super) is_postgres: bool,
     /// Whether blobs have a row in `pending_blobs` while they are written.
     pub(super) tracks_blobs: bool,
+    tenants_writing: Arc<Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>>,
 }
 
 fn pool(connections: u32, settings: &'static str) -> AnyPoolOptions {
@@ -48,19 +53,43 @@ impl Database {
         let pool = |connections| pool(connections, SQLITE_SETTINGS).test_before_acquire(false);
         let writer = pool(1).connect(&url).await?;
         let readers = pool(CONNECTIONS).connect(&url).await?;
-        Ok(Self { readers, writer, is_postgres: false, tracks_blobs: false })
+        Ok(Self {
+            readers,
+            writer,
+            is_postgres: false,
+            tracks_blobs: false,
+            tenants_writing: Arc::default(),
+        })
     }
 
     pub async fn postgres(url: &str) -> anyhow::Result<Self> {
         let pool = || pool(CONNECTIONS, POSTGRES_SETTINGS).acquire_timeout(POSTGRES_PATIENCE);
         let writer = pool().connect(url).await.context("cannot connect to PostgreSQL")?;
         let readers = pool().connect_lazy(url)?;
-        Ok(Self { readers, writer, is_postgres: true, tracks_blobs: true })
+        Ok(Self {
+            readers,
+            writer,
+            is_postgres: true,
+            tracks_blobs: true,
+            tenants_writing: Arc::default(),
+        })
     }
 
     /// For a store that cannot simply be swept of partial files on start.
     pub fn tracking_blobs(self) -> Self {
         Self { tracks_blobs: true, ..self }
+    }
+
+    /// A tenant's transactions wait for each other here, so that no other tenant's waits behind them
+    /// all for a connection.
+    pub(super) async fn turn_to_write(&self, tenant: &str) -> OwnedMutexGuard<()> {
+        let turn = lock(&self.tenants_writing).entry(tenant.to_owned()).or_default().clone();
+        turn.lock_owned().await
+    }
+
+    pub(super) async fn begin(&self) -> Result<Transaction<'static, Any>> {
+        let statement = if self.is_postgres { "BEGIN" } else { "BEGIN IMMEDIATE" };
+        Ok(self.writer.begin_with(statement).await?)
     }
 
     pub async fn migrate(&self) -> anyhow::Result<()> {

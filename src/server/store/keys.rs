@@ -19,7 +19,7 @@ pub struct Tenant {
 
 impl Tenant {
     pub fn check_room(&self, needed: u64) -> Result<()> {
-        let stored = self.stored_bytes as u64;
+        let stored = self.stored_bytes.max(0) as u64;
         match self.max_stored_bytes {
             Some(quota) if needed > (quota as u64).saturating_sub(stored) => {
                 Err(Refusal::StorageQuota.because(format!(

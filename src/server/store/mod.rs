@@ -17,8 +17,10 @@ mod layers;
 mod parts;
 mod pending;
 mod records;
+mod reserve;
 mod rows;
 mod tasks;
+mod turns;
 mod webhooks;
 mod workers;
 
@@ -31,9 +33,13 @@ pub use keys::{DEFAULT_TENANT, Tenant};
 pub use layers::SavedLayer;
 pub use parts::changed_meanwhile;
 pub use records::Records;
+pub use reserve::Reserve;
 pub use rows::{DeviceClass, Handling, Kind, Priority, State, TaskRow};
 pub use tasks::{Idempotency, NewTask, TaskFilter};
 pub use webhooks::WebhookState;
+
+/// What a row counts as against the quota, at the least.
+const ROW_BYTES: i64 = 1024;
 
 pub fn new_id() -> String {
     uuid::Uuid::now_v7().to_string()

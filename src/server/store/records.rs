@@ -1,9 +1,15 @@
 //! One tenant's records, and the transactions that change them.
 
+use std::time::Duration;
+
 use sqlx::{Any, AnyConnection};
+use tokio::sync::OwnedMutexGuard;
 
 use super::{Database, Tenant};
 use crate::server::error::{Refusal, Result};
+
+/// During an outage each transaction would otherwise wait for all those before it to give up.
+const WRITE_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Records {
     pub(super) database: Database,
@@ -16,6 +22,7 @@ pub(super) struct Transaction<'a> {
     records: &'a Records,
     /// What it has added to the tenant's stored bytes.
     pub growth: i64,
+    _turn: OwnedMutexGuard<()>,
 }
 
 impl Records {
@@ -24,16 +31,15 @@ impl Records {
     }
 
     pub(super) async fn begin(&self) -> Result<Transaction<'_>> {
-        let writer = &self.database.writer;
-        let inner = if self.database.is_postgres {
-            let mut inner = writer.begin().await?;
+        let turn =
+            tokio::time::timeout(WRITE_PATIENCE, self.database.turn_to_write(&self.tenant.name));
+        let _turn = turn.await.map_err(|_| sqlx::Error::PoolTimedOut)?;
+        let mut inner = self.database.begin().await?;
+        if self.database.is_postgres {
             let lock = sqlx::query("SELECT name FROM tenants WHERE name = $1 FOR UPDATE");
             lock.bind(&self.tenant.name).execute(&mut *inner).await?;
-            inner
-        } else {
-            writer.begin_with("BEGIN IMMEDIATE").await?
-        };
-        Ok(Transaction { inner, records: self, growth: 0 })
+        }
+        Ok(Transaction { inner, records: self, growth: 0, _turn })
     }
 }
 
@@ -61,6 +67,22 @@ impl<'a> Transaction<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Runs a statement on `id` that returns what each deleted row had added to the stored bytes.
+    pub async fn delete_charged(&mut self, statement: &'static str, id: &str) -> Result<()> {
+        let charged: Vec<i64> =
+            sqlx::query_scalar(statement).bind(id).fetch_all(self.sql()).await?;
+        self.growth -= charged.iter().sum::<i64>();
+        Ok(())
+    }
+
+    /// Whether the quota allows it to grow by so much more.
+    pub async fn has_room(&mut self, bytes: i64) -> Result<bool> {
+        let query = sqlx::query_scalar("SELECT stored_bytes FROM tenants WHERE name = $1");
+        let stored_bytes = query.bind(self.tenant()).fetch_one(self.sql()).await?;
+        let tenant = Tenant { stored_bytes, ..self.records.tenant.clone() };
+        Ok(tenant.check_room((self.growth + bytes).max(0) as u64).is_ok())
     }
 
     pub async fn commit(mut self) -> Result<()> {

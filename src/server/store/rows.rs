@@ -41,7 +41,7 @@ named_enum! {
 }
 
 named_enum! {
-    /// A free worker takes the oldest job of the highest priority. The default is `normal`.
+    /// Orders a tenant's own jobs: the oldest of the highest priority is next. The default is `normal`.
     pub enum Priority {
         High = "high",
         Normal = "normal",

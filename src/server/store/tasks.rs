@@ -6,8 +6,8 @@ use sqlx::AnyExecutor;
 
 use super::records::Transaction;
 use super::{
-    Handling, Kind, NewCheckpoint, Page, Records, State, TaskRow, WebhookState, calibration,
-    checkpoints, layers, now,
+    Handling, Kind, NewCheckpoint, Page, ROW_BYTES, Records, State, TaskRow, WebhookState,
+    calibration, checkpoints, layers, now,
 };
 use crate::engine;
 use crate::engine::base::names::Named;
@@ -171,10 +171,14 @@ impl Records {
 
     /// Leaves a finished job as it is.
     pub async fn cancel(&self, id: &str) -> Result<()> {
+        let mut transaction = self.begin().await?;
         let query = "UPDATE tasks SET state = 'cancelled', finished_at = $1 \
                      WHERE id = $2 AND tenant = $3 AND kind = 'job' AND state IN ('queued', 'running')";
         let query = sqlx::query(query).bind(now()).bind(id).bind(&self.tenant.name);
-        Ok(query.execute(&self.database.writer).await.map(drop)?)
+        if query.execute(transaction.sql()).await?.rows_affected() > 0 {
+            calibration::delete_texts(&mut transaction, id).await?;
+        }
+        transaction.commit().await
     }
 
     /// Returns the blobs that are now free.
@@ -191,10 +195,14 @@ impl Records {
         }
         let mut blobs = checkpoints::release(&mut transaction, id).await?;
         blobs.extend(layers::release(&mut transaction, id, None).await?);
-        sqlx::query("DELETE FROM tasks WHERE id = $1").bind(id).execute(transaction.sql()).await?;
+        calibration::delete_texts(&mut transaction, id).await?;
+        transaction
+            .delete_charged("DELETE FROM tasks WHERE id = $1 RETURNING charged_bytes", id)
+            .await?;
         let sharer = sqlx::query("SELECT id FROM tasks WHERE report_blob = $1 LIMIT 1");
         if sharer.bind(&task.report_blob).fetch_optional(transaction.sql()).await?.is_none() {
             blobs.extend(task.report_blob);
+            transaction.growth -= task.report_bytes.unwrap_or(0);
         }
         transaction.commit().await.map(|()| blobs)
     }
@@ -203,9 +211,12 @@ impl Records {
 async fn insert_row(transaction: &mut Transaction<'_>, task: &NewTask) -> Result<()> {
     let query = "INSERT INTO tasks (id, tenant, kind, name, state, request, source, checkpoint_id, \
                  wanted_device, priority, use_cache, webhook_url, webhook_state, idempotency_key, \
-                 request_digest, engine_version, created_at) \
-                 VALUES ($1, $2, $3, $4, 'queued', $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)";
+                 request_digest, engine_version, created_at, charged_bytes) \
+                 VALUES ($1, $2, $3, $4, 'queued', $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17)";
     let Handling { device, priority, cache, webhook_url } = &task.handling;
+    let bytes =
+        ROW_BYTES + (task.request.len() + task.source.as_ref().map_or(0, String::len)) as i64;
+    transaction.growth += bytes;
     sqlx::query(query)
         .bind(&task.id)
         .bind(transaction.tenant())
@@ -223,6 +234,7 @@ async fn insert_row(transaction: &mut Transaction<'_>, task: &NewTask) -> Result
         .bind(task.idempotency.as_ref().map(|request| &request.digest))
         .bind(engine::VERSION)
         .bind(now())
+        .bind(bytes)
         .execute(transaction.sql())
         .await?;
     Ok(())

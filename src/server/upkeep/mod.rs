@@ -21,6 +21,7 @@ pub async fn recover(node: &Node) -> Result<()> {
         return Ok(());
     }
     let (database, files) = (&node.database, node.blobs.sweep_disk().await?);
+    node.refill_reserve();
     let running = database.running_tasks().await?;
     for task in &running {
         database.requeue_crashed(task).await?;

@@ -10,6 +10,7 @@ use crate::server::service::Service;
 use crate::server::store::now;
 
 pub async fn expire(node: &Arc<Node>, config: RetentionConfig) -> Result<()> {
+    node.refill_reserve();
     let ago = |age: Duration| now() - age.as_millis() as i64;
     expire_uploads(node, "open", ago(config.abandon_after)).await?;
     for (id, tenant) in node.database.ended_with_layers().await? {

@@ -10,7 +10,6 @@ use super::RETRY_INTERVAL;
 use super::gauge::Gauge;
 use crate::engine::base::error::Error as EngineError;
 use crate::server::error::{Error, Result};
-use crate::server::queue::Ticket;
 use crate::server::service::{Service, Staging};
 use crate::server::store::{Completion, State, TaskRow};
 
@@ -27,7 +26,7 @@ pub struct Attempt<'a> {
 
 impl Attempt<'_> {
     /// Records progress until the work is `done`, or until this attempt no longer holds the task.
-    pub async fn watch(&self, ticket: &Ticket, done: &CancellationToken) {
+    pub async fn watch(&self, done: &CancellationToken) {
         let (node, task) = (&self.service.node, self.task);
         let mut changes = node.subscribe();
         let first_tick = tokio::time::Instant::now() + PROGRESS_INTERVAL;
@@ -36,10 +35,7 @@ impl Attempt<'_> {
         loop {
             let holds = tokio::select! {
                 () = done.cancelled() => return,
-                _ = ticks.tick() => {
-                    ticket.renew().await;
-                    node.database.record_progress(task, self.gauge.read()).await
-                }
+                _ = ticks.tick() => node.database.record_progress(task, self.gauge.read()).await,
                 _ = changes.changed() => {
                     node.database.state_of(&task.id).await.map(|state| state == Some(State::Running))
                 }
@@ -68,6 +64,7 @@ impl Attempt<'_> {
                 Ok(outcome) => return (outcome, result.err().filter(Error::is_unavailable)),
                 Err(error) => {
                     tracing::warn!(%error, "cannot record the result");
+                    self.service.node.make_room();
                     let is_refusal = matches!(error, Error::Refused { .. }) || error.is_disk_full();
                     if is_refusal && result.is_ok() {
                         result = Err(error);

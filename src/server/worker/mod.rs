@@ -10,7 +10,7 @@ mod layers;
 mod task;
 
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tracing::Instrument;
 
@@ -18,9 +18,8 @@ pub use devices::{ChosenDevice, open_devices};
 
 use super::error::Result;
 use super::node::{Node, Shape};
-use super::queue::Ticket;
 use super::service::WorkerDescription;
-use super::store::{DeviceClass, State, new_id};
+use super::store::{DeviceClass, new_id};
 use crate::engine;
 
 /// How soon to try a dependency again after it has failed.
@@ -77,10 +76,10 @@ impl Worker {
     }
 
     async fn take_tasks(&self) {
-        let (mut changes, mut last_message) = (self.node.subscribe(), Instant::now());
+        let mut changes = self.node.subscribe();
         while !self.node.draining.is_cancelled() {
             changes.mark_unchanged();
-            match self.take_one(&mut last_message).await {
+            match self.take_one().await {
                 Ok(true) => {}
                 Ok(false) => self.node.changed(&mut changes).await,
                 Err(error) => {
@@ -91,41 +90,17 @@ impl Worker {
         }
     }
 
-    /// Once the queue has given nothing for a lease, the table is asked too. So no fault or outage
-    /// of the queue can strand a task.
-    async fn next_ticket(&self, last_message: &mut Instant) -> Result<Option<Ticket>> {
-        if let Some(queue) = &self.node.queue {
-            let next = queue.next(&self.classes).await;
-            if let Ok(Some(ticket)) =
-                next.inspect_err(|error| tracing::warn!("cannot ask the queue: {error:#}"))
-            {
-                *last_message = Instant::now();
-                return Ok(Some(ticket));
-            }
-            if last_message.elapsed() < self.node.lease {
-                return Ok(None);
-            }
-        }
-        Ok(self.node.database.next_in_turn(&self.classes).await?.map(Ticket::from_table))
-    }
-
     /// Returns whether there was anything in the queue.
-    async fn take_one(&self, last_message: &mut Instant) -> Result<bool> {
+    async fn take_one(&self) -> Result<bool> {
         let database = &self.node.database;
-        let Some(ticket) = self.next_ticket(last_message).await? else { return Ok(false) };
-        let id = ticket.task_id.clone();
-        let mut outcome = Ok(());
-        if let Some(task) = database.claim(&id, &self.id, &self.description.device).await? {
-            let span = tracing::info_span!("task", job.id = task.id, attempt = task.attempt);
-            outcome = task::run(self, &task, &ticket).instrument(span).await;
-            self.node.dispatch(&id);
-        }
-        match database.state_of(&id).await? {
-            Some(State::Queued) => ticket.put_back(None).await,
-            // Its worker may be dead, which upkeep will notice.
-            Some(State::Running) => ticket.put_back(Some(self.node.beat())).await,
-            _ => ticket.finish().await,
-        }
+        let Some(id) = database.next_in_turn(&self.classes).await? else { return Ok(false) };
+        // Another worker may be quicker.
+        let Some(task) = database.claim(&id, &self.id, &self.description.device).await? else {
+            return Ok(true);
+        };
+        let span = tracing::info_span!("task", job.id = task.id, attempt = task.attempt);
+        let outcome = task::run(self, &task).instrument(span).await;
+        self.node.dispatch(&id);
         outcome.map(|()| true)
     }
 

@@ -7,12 +7,11 @@ use super::attempt::Attempt;
 use super::gauge::Gauge;
 use super::{RETRY_INTERVAL, Worker, comparison, job};
 use crate::server::error::Result;
-use crate::server::queue::Ticket;
 use crate::server::service::{Service, Staging};
 use crate::server::store::{Kind, TaskRow};
 
 /// Fails if a dependency did, and the task has been handed back.
-pub async fn run(worker: &Worker, task: &TaskRow, ticket: &Ticket) -> Result<()> {
+pub async fn run(worker: &Worker, task: &TaskRow) -> Result<()> {
     let (node, began) = (&worker.node, Instant::now());
     let device = task.device.as_deref().unwrap_or_default();
     tracing::info!(device, "{} started", task.kind);
@@ -40,7 +39,7 @@ pub async fn run(worker: &Worker, task: &TaskRow, ticket: &Ticket) -> Result<()>
         ended
     };
     let watch = async {
-        attempt.watch(ticket, &done).await;
+        attempt.watch(&done).await;
         attempt.gauge.progress.cancel();
         // The work may be stuck in a slow read until the process exits, which is no crash.
         if node.stopping.is_cancelled()
