@@ -7,6 +7,7 @@ use clap::{Args, ValueEnum};
 
 /// The largest quota that every JSON reader holds exactly.
 pub const MAX_QUOTA: i64 = (1 << 53) - 1;
+const MIN_MEMORY_BYTES: u64 = 16 << 20;
 const MAX_DURATION: Duration = Duration::from_secs(36_500 * 86_400);
 
 #[derive(Args)]
@@ -126,6 +127,11 @@ pub struct LimitConfig {
     /// Disk space to leave free. Work that would eat into it is refused.
     #[arg(long, env = "QUANTD_MIN_FREE_BYTES", default_value_t = 32 << 20)]
     pub min_free_bytes: u64,
+
+    /// The memory that requests share. Past it they wait, and then get 503 [default: a third of the
+    /// container's or the machine's].
+    #[arg(long, env = "QUANTD_MAX_MEMORY_BYTES", value_parser = clap::value_parser!(u64).range(MIN_MEMORY_BYTES..))]
+    pub max_memory_bytes: Option<u64>,
 
     /// The bytes that each tenant may store [default: no limit].
     #[arg(long, env = "QUANTD_MAX_STORED_BYTES", value_parser = clap::value_parser!(i64).range(0..=MAX_QUOTA))]

@@ -59,6 +59,7 @@ named_enum! {
         QueueQuota = "queue_quota",
         DamagedData = "damaged_data",
         DiskFull = "disk_full",
+        Overloaded = "overloaded",
         NotReady = "not_ready",
     }
 }

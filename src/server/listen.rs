@@ -13,8 +13,8 @@ use tokio::sync::Semaphore;
 use tokio_io_timeout::TimeoutStream;
 use tokio_util::sync::CancellationToken;
 
-/// More wait to be accepted.
-const MAX_CONNECTIONS: usize = 10_000;
+use super::admission::CONNECTION_BYTES;
+
 /// Accepting fails when descriptors run out, which only time can cure.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -23,12 +23,14 @@ pub async fn accept(
     listener: TcpListener,
     router: Router,
     idle_timeout: Duration,
+    max_connections: usize,
     stop: CancellationToken,
 ) {
     let mut builder = Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(idle_timeout);
+    builder.http1().max_buf_size(CONNECTION_BYTES as usize);
     let builder = builder.http1_only();
-    let (connections, slots) = (GracefulShutdown::new(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    let (connections, slots) = (GracefulShutdown::new(), Arc::new(Semaphore::new(max_connections)));
     let next = async || (slots.clone().acquire_owned().await, listener.accept().await);
     while let Some((slot, accepted)) = stop.run_until_cancelled(next()).await {
         match accepted.and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream)) {

@@ -1,6 +1,7 @@
 //! The service around the engine. Calls go one way: `api`, `worker`, `upkeep` and `webhooks` to
 //! `service`, that to `node`, and that to `store` and `queue`.
 
+mod admission;
 pub mod api;
 pub mod config;
 pub mod error;

@@ -19,6 +19,8 @@ pub struct Relay<S> {
 }
 
 impl<S: Send + 'static> Relay<S> {
+    pub const MEMORY_BYTES: u64 = 2 * BATCH_BYTES as u64;
+
     pub fn new(state: S, consume: fn(&mut S, &[Bytes]) -> io::Result<()>) -> Self {
         Self { state: future::ok(state).boxed(), consume, batch: Vec::new(), bytes: 0 }
     }

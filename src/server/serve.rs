@@ -45,7 +45,8 @@ pub async fn serve(config: ServeConfig) -> anyhow::Result<()> {
     start_workers(&node, devices).await;
     tracing::info!("listening on http://{address}; the API is described at /docs");
     let (idle_timeout, router) = (access.idle_timeout, api::router(node.clone(), access));
-    node.background.spawn(listen::accept(listener, router, idle_timeout, node.draining.clone()));
+    let (connections, stop) = (node.admission.max_connections, node.draining.clone());
+    node.background.spawn(listen::accept(listener, router, idle_timeout, connections, stop));
     tokio::join!(
         upkeep::run(node.clone(), config.retention),
         run_until_stopped(&node, &config.node, signals)
@@ -66,7 +67,8 @@ pub async fn work(config: WorkerConfig) -> anyhow::Result<()> {
         let (listener, router) = (bind(address).await?, api::probes(node.clone()));
         tracing::info!("listening on http://{}; for probes and metrics", listener.local_addr()?);
         // It has to answer while jobs drain, or the process would be taken for dead.
-        tokio::spawn(listen::accept(listener, router, PROBE_TIMEOUT, node.stopping.clone()));
+        let (connections, stop) = (node.admission.max_connections, node.stopping.clone());
+        tokio::spawn(listen::accept(listener, router, PROBE_TIMEOUT, connections, stop));
     }
     start_workers(&node, devices).await;
     tracing::info!("waiting for jobs");

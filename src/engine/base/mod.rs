@@ -1,10 +1,12 @@
-//! What every other folder needs: errors, names, JSON, warnings and progress.
+//! What every other folder needs: errors, names, JSON, warnings, progress and memory.
 
 pub mod error;
 pub mod json;
+pub mod memory;
 pub mod names;
 mod progress;
 mod reason;
+pub mod supervisor;
 pub mod text;
 mod warning;
 

@@ -24,11 +24,13 @@ pub use imatrix::{Imatrix, Importance};
 pub use side_files::{ADAPTER_CONFIG, CONFIG};
 
 use super::base::error::{Error, Fault, Result, invalid};
-use super::base::{Warning, json, names};
+use super::base::{Warning, json, names, supervisor};
 use super::containers::{Weights, burnpack, gguf};
 use super::io::Source;
 use super::tensor::{MAX_TENSORS, Tensor};
 
+/// What a tensor takes in a plan and in its summary.
+const PLANNED_TENSOR_BYTES: u64 = 1536;
 /// The name under which an importance matrix joins a checkpoint that it is sent with.
 pub const IMATRIX: &str = "model.imatrix";
 
@@ -139,6 +141,7 @@ impl Checkpoint {
         for file in &folder.weights {
             checkpoint.add_weights(file, state_key).map_err(|error| error.in_file(&file.path))?;
         }
+        supervisor::claim(checkpoint.tensors.len() as u64 * PLANNED_TENSOR_BYTES)?;
         check_names(&checkpoint.tensors, &checkpoint.weight_files)?;
         folder.check_index(&checkpoint.tensors)?;
         guard::remove(&mut checkpoint)?;

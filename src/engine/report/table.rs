@@ -104,46 +104,57 @@ pub struct Table {
 
 impl Table {
     pub fn render(&self, style: Style) -> String {
-        let headings = self.headings.iter().map(|heading| (*heading).to_owned()).collect();
-        let cells = self.rows.iter().map(|row| row.iter().map(|cell| cell.render(style)).collect());
-        let lines: Vec<Vec<String>> = std::iter::once(headings).chain(cells).collect();
-        let is_text =
-            |column: usize| self.rows.iter().all(|row| matches!(row[column], Cell::Text(_)));
-        let left_aligned: Vec<bool> = (0..self.headings.len()).map(is_text).collect();
         match style {
-            Style::Text => aligned(&lines, &left_aligned),
-            Style::Markdown => markdown(lines, &left_aligned),
-            Style::Csv => csv(&lines),
+            Style::Text => self.aligned(),
+            Style::Markdown => self.markdown(),
+            Style::Csv => self.csv(),
         }
     }
-}
 
-fn aligned(lines: &[Vec<String>], left_aligned: &[bool]) -> String {
-    let width =
-        |column: usize| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<usize> = (0..left_aligned.len()).map(width).collect();
-    let pad =
-        |(column, cell): (usize, &String)| match (left_aligned[column], widths[column].min(120)) {
+    /// The headings and then the rows. Each is made when it is needed, since all would be large.
+    fn lines(&self, style: Style) -> impl Iterator<Item = Vec<String>> {
+        let headings = self.headings.iter().map(|heading| (*heading).to_owned()).collect();
+        let line = move |row: &Vec<Cell>| row.iter().map(|cell| cell.render(style)).collect();
+        std::iter::once(headings).chain(self.rows.iter().map(line))
+    }
+
+    fn left_aligned(&self) -> Vec<bool> {
+        let is_text =
+            |column: usize| self.rows.iter().all(|row| matches!(row[column], Cell::Text(_)));
+        (0..self.headings.len()).map(is_text).collect()
+    }
+
+    fn aligned(&self) -> String {
+        let (left_aligned, mut widths) = (self.left_aligned(), vec![0; self.headings.len()]);
+        for line in self.lines(Style::Text) {
+            for (width, cell) in widths.iter_mut().zip(line) {
+                *width = cell.chars().count().max(*width);
+            }
+        }
+        let pad = |(column, cell): (usize, &String)| match (
+            left_aligned[column],
+            widths[column].min(120),
+        ) {
             (true, width) => format!("{cell:<width$}"),
             (false, width) => format!("{cell:>width$}"),
         };
-    let join = |line: &Vec<String>| line.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ");
-    lines.iter().map(|line| join(line).trim_end().to_owned() + "\n").collect()
-}
+        let join =
+            |line: Vec<String>| line.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ");
+        self.lines(Style::Text).map(|line| join(line).trim_end().to_owned() + "\n").collect()
+    }
 
-fn markdown(mut lines: Vec<Vec<String>>, left_aligned: &[bool]) -> String {
-    lines.insert(
-        1,
-        left_aligned.iter().map(|&left| if left { "---" } else { "--:" }.to_owned()).collect(),
-    );
-    lines.iter().map(|line| format!("| {} |\n", line.join(" | "))).collect()
-}
+    fn markdown(&self) -> String {
+        let rule = |left: bool| if left { "---" } else { "--:" }.to_owned();
+        let mut lines = self.lines(Style::Markdown);
+        let start =
+            lines.next().into_iter().chain([self.left_aligned().into_iter().map(rule).collect()]);
+        start.chain(lines).map(|line| format!("| {} |\n", line.join(" | "))).collect()
+    }
 
-fn csv(lines: &[Vec<String>]) -> String {
-    let mut bytes = Vec::new();
-    let mut writer = csv::Writer::from_writer(&mut bytes);
-    // The lines are of one length, and a vector takes any write.
-    let _ = lines.iter().try_for_each(|line| writer.write_record(line));
-    drop(writer);
-    String::from_utf8_lossy(&bytes).into_owned()
+    fn csv(&self) -> String {
+        let mut writer = csv::Writer::from_writer(Vec::new());
+        // The lines are of one length and are text, and a vector takes any write.
+        let _ = self.lines(Style::Csv).try_for_each(|line| writer.write_record(line));
+        String::from_utf8(writer.into_inner().unwrap_or_default()).unwrap_or_default()
+    }
 }

@@ -24,7 +24,7 @@ pub async fn admit(
 ) -> Result<Response> {
     let tenant = identify(&node, &config, request.headers(), key_of(&request)).await?;
     tracing::Span::current().record("tenant", &tenant.name);
-    let service = Service::new(&node, tenant);
+    let service = Service::for_request(&node, tenant);
     request.extensions_mut().insert(service.clone());
     let response = next.run(request).await;
     service.reader.check_undamaged().map(|()| response)

@@ -49,6 +49,8 @@ pub async fn respond(service: &Service, id: &str, files: &[StoredFile]) -> Resul
         (header::CONTENT_LENGTH, length.to_string()),
         (header::CONTENT_DISPOSITION, attachment(&format!("{id}.tar"))),
     ];
-    let body = started(stream::iter(members).flatten().chain(zeros(2 * BLOCK_BYTES))).await?;
+    let body =
+        started(service, length, stream::iter(members).flatten().chain(zeros(2 * BLOCK_BYTES)))
+            .await?;
     Ok((headers, body).into_response())
 }

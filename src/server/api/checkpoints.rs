@@ -74,9 +74,9 @@ pub async fn list_checkpoints(
     Extension(service): App,
     Query((filter, paging)): Query<(Filter, Paging)>,
 ) -> Result<Json<CheckpointList>> {
-    let mut items = service.list_checkpoints(filter.name.as_deref(), &paging.page()).await?;
-    let next_cursor = paging.trim(&mut items, |checkpoint| &checkpoint.id);
-    Ok(Json(CheckpointList { items, next_cursor }))
+    let listed = service.list_checkpoints(filter.name.as_deref(), &paging.page()).await?;
+    let next_cursor = listed.next_cursor(|checkpoint| &checkpoint.id);
+    Ok(Json(CheckpointList { items: listed.items, next_cursor }))
 }
 
 /// Inspect a checkpoint's files and tensors.

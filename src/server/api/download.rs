@@ -52,7 +52,8 @@ pub async fn respond(
     headers.typed_insert(ContentLength(range.end - range.start));
     headers.typed_insert(AcceptRanges::bytes());
     let disposition = [(header::CONTENT_DISPOSITION, attachment(&file.path))];
-    let body = started(service.reader.stream(file, range)).await?;
+    let body =
+        started(service, range.end - range.start, service.reader.stream(file, range)).await?;
     Ok((status, headers, disposition, body).into_response())
 }
 
@@ -64,8 +65,11 @@ pub fn refuse_damaged<'a>(files: impl IntoIterator<Item = &'a StoredFile>) -> Re
 
 /// A body whose start has been read, so that a failure there still gets its own status.
 pub async fn started(
+    service: &Service,
+    length: u64,
     pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
 ) -> Result<Body> {
+    service.claim_transfer(service.node.blobs.reading_memory(length)).await?;
     let (mut rest, mut first, mut bytes) = (pieces.fuse().boxed(), Vec::new(), 0);
     while bytes < FIRST_BYTES
         && let Some(piece) = rest.try_next().await?

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use multer::{Field, Multipart};
 use serde_json::Value;
@@ -16,7 +17,7 @@ use crate::server::error::{Error, Refusal, Result};
 use crate::server::service::{Service, Upload};
 
 /// The parser buffers without limit while it looks for the end of a part's headers.
-const MAX_UNPARSED_BYTES: usize = 32 << 20;
+const MAX_UNPARSED_BYTES: usize = 1 << 20;
 const MAX_FIELDS: usize = 100;
 const UNNAMED_FILE: &str = "model.safetensors";
 
@@ -58,10 +59,16 @@ async fn read_form(body: RequestBody, upload: &mut Upload, check: EarlyCheck) ->
     });
     let mut form = Multipart::new(paced(counted), boundary);
     let (mut options, mut budget) = (Vec::new(), MAX_OPTIONS_BYTES);
+    let parsed = |_: &_| unparsed.store(0, Ordering::Relaxed);
     while let Some(field) = form.next_field().await.map_err(malformed)? {
+        unparsed.store(0, Ordering::Relaxed);
         let name = field.name().unwrap_or_default().to_owned();
         let Some(path) = path_of(&field) else {
-            options.push((name.clone(), read_option(&name, field, &mut budget).await?));
+            let is_file = field.file_name().is_some_and(|file| !file.is_empty());
+            options.push((
+                name.clone(),
+                read_option(&name, field.inspect(parsed), is_file, &mut budget).await?,
+            ));
             if options.len() > MAX_FIELDS {
                 return Err(Refusal::TooLarge
                     .because(format!("the form has more than {MAX_FIELDS} options")));
@@ -71,7 +78,7 @@ async fn read_form(body: RequestBody, upload: &mut Upload, check: EarlyCheck) ->
         if upload.files.is_empty() {
             check(Fields::new(options.clone())?)?;
         }
-        let content = field.inspect(|_| unparsed.store(0, Ordering::Relaxed)).map_err(malformed);
+        let content = field.inspect(parsed).map_err(malformed);
         upload.receive(&path, content).await?;
     }
     upload.finish().await?;
@@ -99,7 +106,12 @@ fn paced<T: Send>(items: impl Stream<Item = T> + Send + Unpin) -> impl Stream<It
     })
 }
 
-async fn read_option(name: &str, mut field: Field<'_>, budget: &mut usize) -> Result<Value> {
+async fn read_option(
+    name: &str,
+    mut field: impl Stream<Item = multer::Result<Bytes>> + Unpin,
+    is_file: bool,
+    budget: &mut usize,
+) -> Result<Value> {
     let refuse = |problem: &str| {
         invalid(
             &names::excerpt(name),
@@ -107,14 +119,13 @@ async fn read_option(name: &str, mut field: Field<'_>, budget: &mut usize) -> Re
         )
     };
     let mut bytes = Vec::new();
-    while let Some(chunk) = field.chunk().await.map_err(malformed)? {
+    while let Some(chunk) = field.try_next().await.map_err(malformed)? {
         *budget =
             budget.checked_sub(chunk.len()).ok_or_else(|| refuse("the options are over 4 MiB"))?;
         bytes.extend_from_slice(&chunk);
     }
     let text = json::decode_text(&bytes).map_err(|_| refuse("is not text"))?;
     // A blank field counts as absent, but an empty file is a mistake.
-    let is_file = field.file_name().is_some_and(|file| !file.is_empty());
     if is_file && text.is_empty() && TEXT_OPTIONS.contains(&names::normalize(name).as_str()) {
         return Err(invalid(name, "the file is empty").into());
     }

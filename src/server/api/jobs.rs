@@ -12,9 +12,11 @@ use super::body::RequestBody;
 use super::openapi::{Binary, JobForm, JobJson};
 use super::query::{Paging, Parameters, Path, Query, Rendering, Wait, rendered};
 use super::{App, archive, download, form};
+use crate::engine::base::supervisor;
 use crate::engine::io::SourceExt;
 use crate::engine::options::Fields;
 use crate::engine::report::Report;
+use crate::server::admission::Work;
 use crate::server::error::{Refusal, Result};
 use crate::server::rendering::ReportFormat;
 use crate::server::service::{Job, JobRequest, Verdict};
@@ -96,10 +98,9 @@ pub async fn list_jobs(
     Query((filter, paging)): Query<(Filter, Paging)>,
 ) -> Result<Json<JobList>> {
     let Filter { state, checkpoint_id, name } = filter;
-    let mut items =
+    let listed =
         service.list_jobs(&TaskFilter { state, checkpoint_id, name }, &paging.page()).await?;
-    let next_cursor = paging.trim(&mut items, |job| &job.id);
-    Ok(Json(JobList { items, next_cursor }))
+    Ok(Json(JobList { next_cursor: listed.next_cursor(|job| &job.id), items: listed.items }))
 }
 
 /// Read a job, or wait for it.
@@ -144,17 +145,19 @@ pub async fn get_report(
 ) -> Result<Response> {
     let file = service.job_report(&id).await?;
     let Some(format) = rendering.format() else {
-        let body = download::started(service.reader.stream(&file, 0..file.bytes())).await?;
+        let pieces = service.reader.stream(&file, 0..file.bytes());
+        let body = download::started(&service, file.bytes(), pieces).await?;
         return Ok(rendered(ReportFormat::Json, ([(header::CONTENT_LENGTH, file.bytes())], body)));
     };
     let source = service.reader.sources(&[file]).remove(0);
     let Job { name, options, .. } = service.job(&id, Duration::ZERO).await?;
     let render = move || -> Result<_> {
-        let json = source.read_up_to(0, source.size())?;
-        let (report, options) = (serde_json::from_slice(&json)?, serde_json::from_value(options)?);
+        let report = serde_json::from_slice(&source.read_up_to(0, source.size())?)?;
+        let options = serde_json::from_value(options)?;
+        supervisor::check()?;
         Ok(format.report(&report, name.as_deref(), &options))
     };
-    Ok(rendered(format, tokio::task::spawn_blocking(render).await??))
+    Ok(rendered(format, service.compute(Work::Report, render).await?))
 }
 
 /// Gate a pipeline on a job.

@@ -3,6 +3,7 @@
 mod access;
 mod archive;
 mod body;
+mod budget;
 mod checkpoints;
 mod comparisons;
 mod discovery;
@@ -24,7 +25,7 @@ mod webhooks;
 use std::sync::Arc;
 
 use axum::extract::Request;
-use axum::middleware::{from_fn_with_state, map_request};
+use axum::middleware::{from_fn, from_fn_with_state, map_request};
 use axum::{Extension, Router};
 use tower_http::catch_panic::CatchPanicLayer;
 use tower_http::request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetRequestIdLayer};
@@ -89,6 +90,7 @@ pub fn router(node: Arc<Node>, access: AccessConfig) -> Router {
     let patience = access.idle_timeout;
     let guard = from_fn_with_state((node.clone(), Arc::new(access)), access::admit);
     let router = Router::from(guarded_routes())
+        .route_layer(from_fn(budget::admit))
         .route_layer(guard)
         .merge(open_routes())
         .merge(docs)

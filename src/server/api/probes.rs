@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 
 use crate::server::error::Result;
 use crate::server::metrics;
-use crate::server::node::Node;
+use crate::server::node::{Node, check_progress};
 
 /// The answer of a server that is well.
 #[derive(Serialize, ToSchema)]
@@ -23,10 +23,11 @@ pub struct Health {
 
 const HEALTHY: Health = Health { status: "ok", version: env!("CARGO_PKG_VERSION") };
 
-/// Check that the process answers.
-#[utoipa::path(get, path = "/healthz", tag = "service", responses((status = 200, description = "Alive.", body = Health)))]
-pub async fn check_health() -> Json<Health> {
-    Json(HEALTHY)
+/// Check that the process makes progress.
+#[utoipa::path(get, path = "/healthz", tag = "service",
+    responses((status = 200, description = "Alive.", body = Health), (status = 503, description = "Stuck; restart it.")))]
+pub async fn check_health() -> Result<Json<Health>> {
+    check_progress().await.map(|()| Json(HEALTHY))
 }
 
 /// Check that the database, the store and the queue work.

@@ -60,7 +60,7 @@ fn status_of(error: &Error) -> StatusCode {
             | Refusal::InvalidPath
             | Refusal::JobFailed
             | Refusal::LimitsMissed => StatusCode::UNPROCESSABLE_ENTITY,
-            Refusal::NotReady => StatusCode::SERVICE_UNAVAILABLE,
+            Refusal::NotReady | Refusal::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
             Refusal::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
         },
         Error::Engine(EngineError::Input { .. }) => StatusCode::UNPROCESSABLE_ENTITY,
@@ -81,7 +81,9 @@ impl IntoResponse for Error {
             other => other,
         };
         let (status, Failure { code, detail }) = (status_of(&error), error.failure());
-        if status.is_server_error() {
+        if matches!(error, Self::Refused { refusal: Refusal::Overloaded, .. }) {
+            tracing::warn!(%error, "the request was turned away");
+        } else if status.is_server_error() {
             tracing::error!(%error, "the request failed");
         }
         let title = status.canonical_reason().unwrap_or_default();

@@ -96,7 +96,7 @@ impl Wait {
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Paging {
-    /// Items on a page; 50 by default.
+    /// The most items on a page; 50 by default. A page of very large items has fewer.
     #[param(minimum = 1, maximum = 1000)]
     limit: Option<u64>,
     /// The `next_cursor` of the page before.
@@ -117,15 +117,8 @@ impl Parameters for Paging {
 }
 
 impl Paging {
-    /// One more than the limit, which tells whether there is a next page.
-    pub fn page(&self) -> Page {
-        Page { limit: self.limit.unwrap_or(DEFAULT_PAGE) + 1, before: self.cursor.clone() }
-    }
-
-    /// Trims what [`Self::page`] gave to the limit, and returns the next cursor.
-    pub fn trim<T>(&self, items: &mut Vec<T>, id: fn(&T) -> &String) -> Option<String> {
-        (items.len() as u64 == self.page().limit).then(|| items.pop())?;
-        items.last().map(id).cloned()
+    pub fn page(self) -> Page {
+        Page { limit: self.limit.unwrap_or(DEFAULT_PAGE), before: self.cursor }
     }
 }
 

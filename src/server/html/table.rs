@@ -20,9 +20,10 @@ fn data(cell: &Cell) -> Value {
 }
 
 pub fn sortable(Table { headings, rows }: &Table) -> Markup {
-    let all = Value::from_iter(rows.iter().map(|row| Value::from_iter(row.iter().map(data))));
+    let all =
+        Vec::from_iter(rows.iter().map(|row| Value::from_iter(row.iter().map(data)).to_string()));
     // With no `<` in it, no name can end the script element or open a comment.
-    let all = all.to_string().replace('<', "\\u003c");
+    let all = format!("[{}]", all.join(",")).replace('<', "\\u003c");
     let is_figure =
         |column: usize| rows.first().is_some_and(|row| !matches!(row[column], Cell::Text(_)));
     html! {

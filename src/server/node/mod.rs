@@ -7,12 +7,13 @@ use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use backends::{Shape, connect, open_storage};
 
+use super::admission::Admission;
 use super::config::{LimitConfig, NodeConfig};
 use super::error::{Refusal, Result};
 use super::metrics::Metrics;
@@ -20,11 +21,11 @@ use super::queue::JetStream;
 use super::sources::Sources;
 use super::store::{Blobs, Database, DeviceClass, Reserve};
 use super::webhook_hosts::AllowedHosts;
-use crate::engine::base::lock;
+use crate::engine::base::{lock, memory};
 use backends::Backends;
 
-/// Headers can take hundreds of megabytes to parse, so only a few are read at once.
-const CONCURRENT_HEADER_READS: usize = 4;
+/// The rest of the memory is for jobs, connections and one request that overdraws.
+const MEMORY_SHARES: u64 = 3;
 /// How often to look at the records when another process may change them, and its hint be lost.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
@@ -42,9 +43,7 @@ pub struct Node {
     pub metrics: Metrics,
     /// What this process's workers can run, if they are the only ones.
     pub only_devices: OnceLock<Vec<DeviceClass>>,
-    pub header_reads: Arc<Semaphore>,
-    /// Apart from those of the store, so that a slow source holds up no other work.
-    pub source_header_reads: Arc<Semaphore>,
+    pub admission: Arc<Admission>,
     /// Work that a client's going away must not cut short, and that stopping waits for.
     pub background: TaskTracker,
     /// Start nothing new.
@@ -60,6 +59,12 @@ pub struct Node {
     _lock: Option<std::fs::File>,
 }
 
+/// Fails if the threads that read and write files are all stuck.
+pub async fn check_progress() -> Result<()> {
+    let ran = tokio::time::timeout(CHECK_TIMEOUT, tokio::task::spawn_blocking(|| ())).await;
+    Ok(ran.map_err(|_| Refusal::NotReady.because("no thread is free to read or write a file"))??)
+}
+
 impl Node {
     pub async fn open(config: &NodeConfig) -> anyhow::Result<Arc<Self>> {
         let (shape, sources) = (Shape::of(config)?, Sources::new(&config.sources)?);
@@ -70,6 +75,8 @@ impl Node {
         if let Some(queue) = &queue {
             queue.relay_hints(changes.clone()).await?;
         }
+        let memory_bytes =
+            config.limits.max_memory_bytes.unwrap_or(memory::total() / MEMORY_SHARES);
         let stopping = CancellationToken::new();
         Ok(Arc::new(Self {
             shape,
@@ -83,8 +90,7 @@ impl Node {
             lease: config.lease,
             metrics: Metrics::default(),
             only_devices: OnceLock::new(),
-            header_reads: Arc::new(Semaphore::new(CONCURRENT_HEADER_READS)),
-            source_header_reads: Arc::new(Semaphore::new(CONCURRENT_HEADER_READS)),
+            admission: Arc::new(Admission::new(memory_bytes)),
             background: TaskTracker::new(),
             draining: stopping.child_token(),
             stopping,
@@ -183,6 +189,23 @@ impl Node {
                 queue.publish(&waiting).await;
                 node.announce_change();
             }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_whose_threads_are_all_stuck_is_not_healthy() {
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        builder.enable_time().max_blocking_threads(1).build().unwrap().block_on(async {
+            let (release, released) = std::sync::mpsc::channel::<()>();
+            tokio::task::spawn_blocking(move || released.recv());
+            assert!(check_progress().await.is_err());
+            drop(release);
+            check_progress().await.unwrap();
         });
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::request::Input;
 use super::submission::Located;
-use super::{JobRequest, Origin, Service};
+use super::{JobRequest, Service, header_work};
 use crate::engine::base::error::{Error as EngineError, Fault};
 use crate::engine::checkpoint::{ADAPTER_FOLDER, base_of_lone_adapter};
 use crate::engine::options::Options;
@@ -44,9 +44,8 @@ impl Service {
         let Some(files) = located.files.clone().filter(|_| request.adapter.is_none()) else {
             return Ok(located);
         };
-        let origin = Origin::of(located.listing.as_ref());
-        let Some(base) = self.read_headers(origin, move || base_of_lone_adapter(&files)).await?
-        else {
+        let work = header_work(located.listing.as_ref());
+        let Some(base) = self.compute(work, move || base_of_lone_adapter(&files)).await? else {
             return Ok(located);
         };
         request.adapter = Some(std::mem::replace(&mut request.input, Input::Source(base)));

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Origin, PartInfo, Service, Upload, timestamp};
+use super::{PartInfo, Service, Upload, timestamp};
 use crate::engine::base::names;
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::tensor::Tensor;
+use crate::server::admission::Work;
 use crate::server::error::{Refusal, Result, not_found};
-use crate::server::store::{CheckpointRow, NewCheckpoint, Page, StoredFile, ToRead, new_id};
+use crate::server::store::{
+    CheckpointRow, Listed, NewCheckpoint, Page, StoredFile, ToRead, new_id,
+};
 
 /// An immutable set of files: an upload, or a job's result.
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -140,7 +143,7 @@ impl Service {
         state_key: Option<String>,
     ) -> Result<Checkpoint> {
         let files = self.input_files(files);
-        self.read_headers(Origin::Store, move || Checkpoint::open_at(files, state_key.as_deref()))
+        self.compute(Work::StoredHeaders, move || Checkpoint::open_at(files, state_key.as_deref()))
             .await
     }
 
@@ -185,11 +188,17 @@ impl Service {
         &self,
         name: Option<&str>,
         page: &Page,
-    ) -> Result<Vec<CheckpointInfo>> {
-        let mut listed = Vec::new();
+    ) -> Result<Listed<CheckpointInfo>> {
+        /// A file's digest, size and punctuation.
+        const FILE_BYTES: usize = 128;
+        self.claim_parsing(Page::MEMORY_BYTES).await?;
+        let mut listed = Listed::default();
         for row in self.records.checkpoints(name, page).await? {
             let files = self.records.files(&row, ToRead::Nothing).await?;
-            listed.push(CheckpointInfo::new(row, &files));
+            let bytes = files.iter().map(|file| file.parts.len() * (file.path.len() + FILE_BYTES));
+            if !listed.push(CheckpointInfo::new(row, &files), bytes.sum(), page) {
+                break;
+            }
         }
         Ok(listed)
     }

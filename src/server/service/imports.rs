@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use super::upload::MAX_FILES;
-use super::{Origin, Service, Staging, paths};
-use crate::engine::base::Progress;
+use super::{Service, Staging, paths};
 use crate::engine::base::error::{Fault, Result as EngineResult};
+use crate::engine::base::{Progress, supervisor};
 use crate::engine::checkpoint::{Folder, InputFile};
 use crate::engine::io::archive::Archive;
 use crate::engine::io::{FileHash, SourceExt};
+use crate::server::admission::Work;
 use crate::server::error::{Error, Refusal, Result};
 use crate::server::sources::Listing;
 use crate::server::store::StoredFile;
@@ -35,6 +36,7 @@ impl Service {
             (self.clone(), staging.clone(), path.clone(), source.clone());
         let unpack = move || -> Result<_> {
             let Some(archive) = Archive::detect(&source)? else { return Ok(files) };
+            staging.runtime().block_on(service.claim_copying())?;
             let (mut unpacked, mut total) = (Vec::new(), 0u64);
             archive.unpack(&source, |mut member| {
                 total = total.saturating_add(member.bytes);
@@ -57,10 +59,14 @@ impl Service {
                 Ok(unpacked)
             }
         };
-        tokio::task::spawn_blocking(unpack).await?.map_err(|error| match error {
+        self.compute(Work::WholeFiles, unpack).await.map_err(|error| match error {
             Error::Engine(error) => error.in_file(&path).into(),
             other => other,
         })
+    }
+
+    async fn claim_copying(&self) -> Result<()> {
+        self.claim_transfer(FETCH_BYTES + self.node.blobs.writing_memory(u64::MAX)).await
     }
 
     /// Blocks, so it is for the threads that read archives and sources.
@@ -73,9 +79,7 @@ impl Service {
         let mut writer = staging.runtime().block_on(staging.create())?;
         let mut hash = FileHash::default();
         while let Some(chunk) = next()? {
-            if self.node.stopping.is_cancelled() {
-                return Err(crate::engine::base::error::Error::Cancelled.into());
-            }
+            supervisor::check()?;
             hash.update(&chunk);
             staging.runtime().block_on(writer.write(chunk.into()))?;
         }
@@ -88,7 +92,7 @@ impl Service {
         for file in &mut files {
             file.path = paths::clean(&file.path)?;
         }
-        let needed = self.read_headers(Origin::Source, move || {
+        let needed = self.compute(Work::SourceHeaders, move || -> Result<_> {
             if files.len() == 1 && Archive::detect(&files[0].source)?.is_some() {
                 return Ok(Needed { files, ignored: Vec::new(), is_archive: true });
             }
@@ -112,6 +116,7 @@ impl Service {
     ) -> Result<Vec<StoredFile>> {
         let mut stored = Vec::new();
         let files = self.needed_from(listing).await?.files;
+        self.claim_copying().await?;
         progress.expect(files.iter().map(|file| file.source.size()).sum());
         for InputFile { path, source } in files {
             let (service, staging, progress) = (self.clone(), staging.clone(), progress.clone());
@@ -121,9 +126,9 @@ impl Service {
                 let chunk = offsets.next().map(|offset| source.read_up_to(offset, FETCH_BYTES));
                 Ok(chunk.transpose()?.inspect(|chunk| progress.advance(chunk.len() as u64)))
             };
-            let file =
-                tokio::task::spawn_blocking(move || service.store_chunks(&staging, path, next))
-                    .await??;
+            let file = self
+                .compute(Work::WholeFiles, move || service.store_chunks(&staging, path, next))
+                .await?;
             if let Some(expected) = listing.digest_of(&file.path) {
                 super::upload::check_digest(
                     &file.path,

@@ -21,6 +21,7 @@ impl Service {
         if !files.iter().flat_map(|file| &file.parts).any(is_unchecked) {
             return Ok(files);
         }
+        self.claim_transfer(self.node.blobs.reading_memory(u64::MAX)).await?;
         self.commit(|service| async move {
             for StoredFile { path, parts, .. } in &mut files {
                 for part in parts.iter_mut().filter(|part| is_unchecked(part)) {

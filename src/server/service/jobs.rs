@@ -12,7 +12,7 @@ use crate::engine::base::Warning;
 use crate::engine::report::{Check, ModelQuality, Summary};
 use crate::server::error::{Failure, Refusal, Result};
 use crate::server::sources::Listing;
-use crate::server::store::{Kind, Page, State, StoredFile, TaskFilter, TaskRow};
+use crate::server::store::{Kind, Listed, Page, State, StoredFile, TaskFilter, TaskRow};
 
 /// One run of the engine on one checkpoint.
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -182,8 +182,11 @@ impl Service {
         Ok(self.jobs_of(vec![row]).await?.remove(0))
     }
 
-    pub async fn list_jobs(&self, filter: &TaskFilter, page: &Page) -> Result<Vec<Job>> {
-        self.jobs_of(self.records.jobs(filter, page).await?).await
+    pub async fn list_jobs(&self, filter: &TaskFilter, page: &Page) -> Result<Listed<Job>> {
+        self.claim_parsing(Page::MEMORY_BYTES).await?;
+        let mut rows = self.records.jobs(filter, page).await?;
+        let jobs = self.jobs_of(std::mem::take(&mut rows.items)).await?;
+        Ok(rows.with_items(jobs))
     }
 
     async fn jobs_of(&self, rows: Vec<TaskRow>) -> Result<Vec<Job>> {

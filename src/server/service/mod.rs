@@ -3,6 +3,7 @@
 mod adapters;
 mod checkpoints;
 mod comparisons;
+mod compute;
 mod imports;
 mod integrity;
 mod jobs;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 pub use adapters::{StoredRequest, attached};
@@ -31,6 +33,7 @@ pub use staging::Staging;
 pub use upload::{Upload, check_digest};
 pub use workers::{WorkerDescription, WorkerInfo};
 
+use super::admission::{Ticket, Work};
 use super::error::{Refusal, Result};
 use super::node::Node;
 use super::secrets;
@@ -42,34 +45,35 @@ pub struct Service {
     pub node: Arc<Node>,
     pub records: Records,
     pub reader: BlobReader,
+    /// A request has one.
+    pub ticket: Option<Arc<Ticket>>,
+    /// Stops what [`Self::compute`] runs.
+    pub stop: CancellationToken,
 }
 
-/// Where files are read from.
-#[derive(Clone, Copy)]
-pub enum Origin {
-    Store,
-    Source,
-}
-
-impl Origin {
-    fn of(listing: Option<&Listing>) -> Self {
-        listing.map_or(Self::Store, |_| Self::Source)
-    }
+fn header_work(listing: Option<&Listing>) -> Work {
+    listing.map_or(Work::StoredHeaders, |_| Work::SourceHeaders)
 }
 
 impl Service {
-    pub fn new(node: &Arc<Node>, tenant: Tenant) -> Arc<Self> {
+    fn new(node: &Arc<Node>, tenant: Tenant, ticket: Option<Arc<Ticket>>) -> Arc<Self> {
         let tenant = Tenant {
             max_stored_bytes: tenant.max_stored_bytes.or(node.limits.max_stored_bytes),
             max_queued_jobs: tenant.max_queued_jobs.or(Some(node.limits.max_queued_jobs)),
             ..tenant
         };
         let records = Records::new(node.database.clone(), tenant);
-        Arc::new(Self { node: node.clone(), records, reader: node.blobs.reader() })
+        let (reader, stop) = (node.blobs.reader(), node.stopping.child_token());
+        Arc::new(Self { node: node.clone(), records, reader, ticket, stop })
+    }
+
+    pub fn for_request(node: &Arc<Node>, tenant: Tenant) -> Arc<Self> {
+        let ticket = Ticket::new(node.admission.clone(), tenant.name.clone());
+        Self::new(node, tenant, Some(Arc::new(ticket)))
     }
 
     pub async fn named(node: &Arc<Node>, tenant: &str) -> Result<Arc<Self>> {
-        Ok(Self::new(node, node.database.tenant(tenant).await?))
+        Ok(Self::new(node, node.database.tenant(tenant).await?, None))
     }
 
     /// Admits `more` bytes to an upload that will then have `total`.
@@ -122,22 +126,9 @@ impl Service {
         .await
     }
 
-    /// Runs engine code that reads headers.
-    async fn read_headers<T: Send + 'static>(
-        &self,
-        origin: Origin,
-        read: impl FnOnce() -> crate::engine::base::error::Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let permits = match origin {
-            Origin::Store => &self.node.header_reads,
-            Origin::Source => &self.node.source_header_reads,
-        };
-        let permit = permits.clone().acquire_owned().await;
-        Ok(tokio::task::spawn_blocking(move || (read(), drop(permit)).0).await??)
-    }
-
     /// The task once it is in a final state, or as it stands after `wait`.
     async fn wait_for(&self, kind: Kind, id: &str, wait: Duration) -> Result<TaskRow> {
+        self.ticket.iter().for_each(|ticket| ticket.release_all());
         let (deadline, mut changes) = (Instant::now() + wait, self.node.subscribe());
         loop {
             let task = self.records.task(kind, id).await;
@@ -148,6 +139,7 @@ impl Service {
             if !may_change || Instant::now() >= deadline || self.node.draining.is_cancelled() {
                 return task;
             }
+            drop(task);
             _ = tokio::time::timeout_at(deadline, self.node.changed(&mut changes)).await;
         }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::adapters::attached;
 use super::submission::Located;
-use super::{JobRequest, Origin, Service};
+use super::{JobRequest, Service, header_work};
 use crate::engine::base::error::invalid;
 use crate::engine::base::names;
 use crate::engine::checkpoint::{ADAPTER_FOLDER, InputFile};
@@ -69,8 +69,8 @@ impl Service {
             let file = file.ok_or_else(problem)?;
             file.source = Arc::new(Prefix { path, start: file.source.clone(), size });
         }
-        let origin = Origin::of(listing.as_ref());
+        let work = header_work(listing.as_ref());
         let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
-        Ok(self.plan_files(origin, files, ignored, request.options).await?.summary())
+        Ok(self.plan_files(work, files, ignored, request.options).await?.summary())
     }
 }

@@ -12,6 +12,7 @@ use super::upload::check_digest;
 use super::{CheckpointInfo, Service, Staging, Upload, paths};
 use crate::engine::base::names::{self, excerpt};
 use crate::engine::io::{FileHash, SourceExt};
+use crate::server::admission::Work;
 use crate::server::error::{Refusal, Result};
 use crate::server::store::{Part, StoredFile, ToRead, changed_meanwhile};
 
@@ -194,19 +195,16 @@ impl Service {
         {
             return Ok(known.clone());
         }
-        let (source, stopping) =
-            (self.reader.sources(std::slice::from_ref(file)).remove(0), self.node.stopping.clone());
-        let hash = move || {
+        let source = self.reader.sources(std::slice::from_ref(file)).remove(0);
+        self.claim_transfer(self.node.blobs.reading_memory(file.bytes())).await?;
+        self.compute(Work::WholeFiles, move || -> Result<_> {
             let mut hash = FileHash::default();
             for offset in (0..source.size()).step_by(HASH_BYTES as usize) {
-                if stopping.is_cancelled() {
-                    return Err(crate::engine::base::error::Error::Cancelled.into());
-                }
                 hash.update(&source.read_up_to(offset, HASH_BYTES)?);
             }
             Ok(hash.into_hex())
-        };
-        tokio::task::spawn_blocking(hash).await?
+        })
+        .await
     }
 }
 

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use super::adapters::{StoredRequest, attached};
 use super::request::{Input, take_texts};
-use super::{JobRequest, Origin, Service, cache_key};
+use super::{JobRequest, Service, cache_key, header_work};
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::options::Options;
 use crate::engine::plan::Plan;
+use crate::server::admission::Work;
 use crate::server::error::{Refusal, Result};
 use crate::server::sources::Listing;
 use crate::server::store::{
@@ -46,12 +47,12 @@ impl Service {
     /// `ignored` are the files of a source that are not among `files`.
     pub async fn plan_files(
         &self,
-        origin: Origin,
+        work: Work,
         files: Vec<InputFile>,
         ignored: Vec<String>,
         options: Options,
     ) -> Result<Plan> {
-        self.read_headers(origin, move || {
+        self.compute(work, move || {
             let mut checkpoint = Checkpoint::open_at(files, options.state_key.as_deref())?;
             checkpoint.ignored_files.extend(ignored);
             Plan::new(checkpoint, &options)
@@ -87,8 +88,8 @@ impl Service {
             None => false,
         };
         if let Some(files) = files.filter(|_| !is_done) {
-            let origin = Origin::of(listing.as_ref());
-            let plan = self.plan_files(origin, files, Vec::new(), request.options.clone()).await?;
+            let work = header_work(listing.as_ref());
+            let plan = self.plan_files(work, files, Vec::new(), request.options.clone()).await?;
             let sent =
                 request.adapter.iter().chain([&request.input]).map(Input::sent_bytes).sum::<u64>();
             let plan = plan.runnable()?;

@@ -66,6 +66,7 @@ impl Upload {
                 self.service.admit(self.received, bytes.len() as u64)?;
             }
             self.service.node.metrics.uploaded_bytes.inc_by(bytes.len() as u64);
+            self.service.ticket.iter().for_each(|ticket| ticket.count_received(bytes.len() as u64));
             hash.push(bytes.clone()).await?;
             writer.write(bytes).await?;
         }

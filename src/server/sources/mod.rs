@@ -17,6 +17,7 @@ use super::config::SourceConfig;
 use super::error::{Error, Refusal, Result};
 use crate::engine::base::error::{Error as EngineError, Fault};
 use crate::engine::base::names::excerpt;
+use crate::engine::base::supervisor;
 use crate::engine::checkpoint::InputFile;
 use crate::engine::io::Source;
 
@@ -166,6 +167,7 @@ impl Source for Fetched {
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        supervisor::claim_for_read(buffer.len())?;
         let problem =
             match self.runtime.block_on((self.fetch)(offset..offset + buffer.len() as u64)) {
                 Ok(bytes) if bytes.len() == buffer.len() => {

@@ -109,7 +109,7 @@ impl Records {
         let query = "SELECT * FROM checkpoints WHERE tenant = $1 AND id < $2 AND ($3 IS NULL OR name = $3) \
                      ORDER BY id DESC LIMIT $4";
         let query = sqlx::query_as(query).bind(&self.tenant.name).bind(page.upper_bound());
-        Ok(query.bind(name).bind(page.limit as i64).fetch_all(&self.database.readers).await?)
+        Ok(query.bind(name).bind(page.rows()).fetch_all(&self.database.readers).await?)
     }
 
     /// In order of path. Reading any but the files `to_read` fails.

@@ -14,6 +14,7 @@ mod database;
 mod expiry;
 mod keys;
 mod layers;
+mod pages;
 mod parts;
 mod pending;
 mod records;
@@ -31,6 +32,7 @@ pub use checkpoints::{CheckpointRow, NewCheckpoint, Part, StoredFile, ToRead};
 pub use database::Database;
 pub use keys::{DEFAULT_TENANT, Tenant};
 pub use layers::SavedLayer;
+pub use pages::{Listed, Page};
 pub use parts::changed_meanwhile;
 pub use records::Records;
 pub use reserve::Reserve;
@@ -47,20 +49,6 @@ pub fn new_id() -> String {
 
 pub fn now() -> i64 {
     jiff::Timestamp::now().as_millisecond()
-}
-
-/// Which page of a list to read, newest first.
-pub struct Page {
-    pub limit: u64,
-    /// Only ids below this one.
-    pub before: Option<String>,
-}
-
-impl Page {
-    /// Sorts after every id.
-    fn upper_bound(&self) -> &str {
-        self.before.as_deref().unwrap_or("z")
-    }
 }
 
 /// A sign of life: what was renewed, and a value that changes each time.

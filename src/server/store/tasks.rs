@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use futures::TryStreamExt;
 use sqlx::AnyExecutor;
 
 use super::records::Transaction;
 use super::{
-    Handling, Kind, NewCheckpoint, Page, ROW_BYTES, Records, State, TaskRow, WebhookState,
+    Handling, Kind, Listed, NewCheckpoint, Page, ROW_BYTES, Records, State, TaskRow, WebhookState,
     calibration, checkpoints, layers, now,
 };
 use crate::engine;
@@ -141,7 +142,7 @@ impl Records {
         self.find_task(kind, id).await?.ok_or_else(|| not_found(kind.name(), id))
     }
 
-    pub async fn jobs(&self, filter: &TaskFilter, page: &Page) -> Result<Vec<TaskRow>> {
+    pub async fn jobs(&self, filter: &TaskFilter, page: &Page) -> Result<Listed<TaskRow>> {
         // A condition that may be void cannot use an index, so the most telling one is spelled out.
         macro_rules! listing {
             ($condition:literal) => {
@@ -158,15 +159,23 @@ impl Records {
             (_, Some(_)) => listing!("checkpoint_id = $4 AND kind <> 'comparison'"),
             (None, None) => listing!("kind = 'job'"),
         };
-        Ok(sqlx::query_as(query)
+        let mut rows = sqlx::query_as::<_, TaskRow>(query)
             .bind(&self.tenant.name)
             .bind(page.upper_bound())
             .bind(filter.state.map(State::name))
             .bind(&filter.checkpoint_id)
             .bind(&filter.name)
-            .bind(page.limit as i64)
-            .fetch_all(&self.database.readers)
-            .await?)
+            .bind(page.rows())
+            .fetch(&self.database.readers);
+        let mut listed = Listed::default();
+        while let Some(row) = rows.try_next().await? {
+            let texts = [&row.source, &row.outcome].into_iter().flatten().chain([&row.request]);
+            let bytes = texts.map(String::len).sum();
+            if !listed.push(row, bytes, page) {
+                break;
+            }
+        }
+        Ok(listed)
     }
 
     /// Leaves a finished job as it is.

@@ -14,10 +14,11 @@ use crate::engine::io::WrittenFile;
 use crate::engine::job::{Device, Outcome, Work};
 use crate::engine::plan::Plan;
 use crate::engine::report::Report;
+use crate::server::admission;
 use crate::server::error::Result;
 use crate::server::node::Node;
 use crate::server::service::{
-    FileInfo, JobOutcome, Origin, Staging, StoredRequest, attached, cache_key, notes_digest,
+    FileInfo, JobOutcome, Staging, StoredRequest, attached, cache_key, notes_digest,
 };
 use crate::server::sources::Listing;
 use crate::server::store::{Completion, DeviceClass, NewCheckpoint, NewNotes, new_id};
@@ -58,8 +59,10 @@ pub async fn run(
         return Ok(None);
     }
     let inputs = service.input_files(&files);
-    let plan =
-        service.plan_files(Origin::Store, inputs, ignored, options.clone()).await?.runnable()?;
+    let plan = service
+        .plan_files(admission::Work::StoredHeaders, inputs, ignored, options.clone())
+        .await?
+        .runnable()?;
     let layers = reserve_room(attempt, &plan, &key).await?;
     options.calibration = plan.calibrating().map(|planned| planned.source.clone());
     let digest = kind.map(|kind| notes_digest(&options, &adapter, &kind));

@@ -41,6 +41,7 @@ pub async fn run(worker: &Worker, task: &TaskRow) -> Result<()> {
     let watch = async {
         attempt.watch(&done).await;
         attempt.gauge.progress.cancel();
+        attempt.service.stop.cancel();
         // The work may be stuck in a slow read until the process exits, which is no crash.
         if node.stopping.is_cancelled()
             && let Err(error) = node.database.requeue(task).await

@@ -4,7 +4,6 @@ mod cholesky;
 mod gptq;
 mod gradients;
 mod logits;
-mod memory;
 mod mixers;
 mod rows;
 mod vectors;
@@ -15,8 +14,8 @@ use candle_core::{DType, Device, Storage, Tensor};
 use rayon::prelude::*;
 
 use super::{Attention, Binary, Grid, Math, Qkv, Runs, Score, Unary, Window};
-use crate::engine::base::Progress;
 use crate::engine::base::error::{Error, Result};
+use crate::engine::base::{Progress, memory};
 use crate::engine::tensor::FloatReader;
 
 /// Values that one task converts or combines.

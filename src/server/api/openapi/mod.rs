@@ -94,7 +94,7 @@ fn add_problems(operation: &mut Operation, names_a_resource: bool) {
         ("413", has_body, "The body is over a limit, or the quota of stored bytes is used up."),
         ("415", has_body, "The body's type is not accepted."),
         ("422", has_input, "A file, an option or a parameter is not valid."),
-        ("503", true, "The database or the store is not answering. Try again."),
+        ("503", true, "The server is busy, or its database or store is not answering. Try again."),
         ("507", has_body, "The server's disk is full."),
     ];
     let responses = &mut operation.responses.responses;

@@ -76,6 +76,12 @@ impl Blobs {
         }
     }
 
+    /// What a stream of so many bytes holds: its reads, and a piece that is being sent.
+    pub fn reading_memory(&self, bytes: u64) -> u64 {
+        let (step, ahead) = self.pace();
+        bytes.min(step * (ahead + 2))
+    }
+
     async fn size(&self, blob: &str) -> io::Result<u64> {
         let found = self.store.head(&self.key(blob)).await;
         found.map(|object| object.size).map_err(|error| self.backend.error(error))

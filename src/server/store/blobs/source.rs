@@ -11,7 +11,7 @@ use futures::future::{BoxFuture, Shared};
 use super::checksums::CHECKED_BYTES;
 use super::read::{BUCKET_READ_BYTES, BUCKET_READS_AHEAD, read_disk};
 use super::{Backend, Blob, BlobReader};
-use crate::engine::base::lock;
+use crate::engine::base::{lock, supervisor};
 use crate::engine::io::Source;
 use crate::server::store::StoredFile;
 
@@ -58,6 +58,7 @@ impl Source for PartedFile {
     }
 
     fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
+        supervisor::claim_for_read(buffer.len())?;
         while !buffer.is_empty() {
             let index = self.parts.partition_point(|(end, _)| *end <= offset);
             let (end, blob) = self.parts.get(index).ok_or(io::ErrorKind::UnexpectedEof)?;

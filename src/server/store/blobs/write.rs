@@ -36,6 +36,14 @@ enum Sink {
 }
 
 impl Blobs {
+    /// What a writer of so many bytes holds.
+    pub fn writing_memory(&self, bytes: u64) -> u64 {
+        bytes.min(match self.backend {
+            Backend::Disk(_) => Relay::<DiskFile>::MEMORY_BYTES,
+            Backend::Bucket(_) => ((WRITES_IN_FLIGHT + 1) * SMALL_PART_BYTES) as u64,
+        })
+    }
+
     /// `owner` has to keep renewing its blobs until a record names them.
     pub async fn create(&self, blob: &str, owner: &str) -> io::Result<BlobWriter> {
         if self.database.tracks_blobs {

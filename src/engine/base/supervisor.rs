@@ -1,0 +1,34 @@
+//! Lets whoever started a thread count the memory that its parsers are about to take, and stop them.
+//! It belongs to the thread, so that it need not be handed to every reader of a file.
+
+use std::cell::OnceCell;
+
+use super::error::Result;
+
+/// What a byte of a header may take once it is parsed.
+const PARSED_BYTES: u64 = 8;
+
+type Supervisor = Box<dyn Fn(u64) -> Result<()>>;
+
+thread_local! {
+    static SUPERVISOR: OnceCell<Supervisor> = const { OnceCell::new() };
+}
+
+/// `grant` is asked for each claim that this thread makes. It may wait, or fail.
+pub fn install(grant: impl Fn(u64) -> Result<()> + 'static) {
+    SUPERVISOR.with(|supervisor| _ = supervisor.set(Box::new(grant)));
+}
+
+pub fn claim(bytes: u64) -> Result<()> {
+    SUPERVISOR.with(|supervisor| supervisor.get().map_or(Ok(()), |grant| grant(bytes)))
+}
+
+/// Fails if the work is no longer wanted.
+pub fn check() -> Result<()> {
+    claim(0)
+}
+
+/// For a source that is about to be read.
+pub fn claim_for_read(bytes: usize) -> std::io::Result<()> {
+    claim(bytes as u64 * PARSED_BYTES).map_err(std::io::Error::other)
+}

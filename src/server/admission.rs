@@ -1,0 +1,185 @@
+//! The memory that requests share, and their turns at work that takes a core.
+//!
+//! Half of the memory is for transfers, whose buffers are known beforehand. The other half is for
+//! parsing, which claims as it goes. Those who hold some of that and wait for more could wait for
+//! each other, so one at a time may overdraw it. That also lets through what is larger than the whole.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::error::{Refusal, Result};
+use crate::engine::base::lock;
+
+/// Memory is counted in these. A request's first one comes with its connection.
+const UNIT_BYTES: u64 = 64 << 10;
+/// What an open connection may buffer.
+pub const CONNECTION_BYTES: u64 = 128 << 10;
+const MAX_CONNECTIONS: u64 = 10_000;
+const PATIENCE: Duration = Duration::from_secs(10);
+/// A request waits a second longer for each so many bytes that it would have to send again.
+const BYTES_PER_SECOND_WAITED: u64 = 8 << 20;
+
+/// Work that takes a thread. Each kind has turns of its own, so that a slow one holds up no other.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Work {
+    StoredHeaders,
+    SourceHeaders,
+    Report,
+    /// Unpacking, hashing or fetching, which read much and keep nothing.
+    WholeFiles,
+}
+
+/// The turns for each kind of work, in the same order.
+const TURNS: [u64; 4] = [4, 4, 2, 16];
+
+/// First come, first served, but no tenant gets more than three quarters.
+struct Pool {
+    all: Arc<Semaphore>,
+    share: u32,
+    tenants: Mutex<HashMap<String, Arc<Semaphore>>>,
+}
+
+pub struct Held {
+    _permits: [Option<OwnedSemaphorePermit>; 2],
+}
+
+impl Pool {
+    fn new(size: u64) -> Self {
+        let size = size.min(u32::MAX.into());
+        let (all, share) = (Arc::new(Semaphore::new(size as usize)), (size * 3 / 4).max(1) as u32);
+        Self { all, share, tenants: Mutex::default() }
+    }
+
+    /// For more than a share, this waits forever.
+    async fn take(&self, tenant: &str, count: u64) -> Held {
+        let Some(count) = u32::try_from(count).ok().filter(|&count| count <= self.share) else {
+            return std::future::pending().await;
+        };
+        let new_share = || Arc::new(Semaphore::new(self.share as usize));
+        let share = lock(&self.tenants).entry(tenant.to_owned()).or_insert_with(new_share).clone();
+        let of_share = share.acquire_many_owned(count).await.ok();
+        Held { _permits: [of_share, self.all.clone().acquire_many_owned(count).await.ok()] }
+    }
+}
+
+pub struct Admission {
+    transfers: Pool,
+    parsing: Pool,
+    overdraft: Pool,
+    turns: [Pool; 4],
+    /// More wait to be accepted.
+    pub max_connections: usize,
+}
+
+impl Admission {
+    pub fn new(memory_bytes: u64) -> Self {
+        Self {
+            transfers: Pool::new(memory_bytes / UNIT_BYTES / 2),
+            parsing: Pool::new(memory_bytes / UNIT_BYTES / 2),
+            overdraft: Pool::new(1),
+            turns: TURNS.map(Pool::new),
+            max_connections: (memory_bytes / CONNECTION_BYTES).min(MAX_CONNECTIONS) as usize,
+        }
+    }
+}
+
+/// What one request holds of the pools, until it is released or dropped.
+pub struct Ticket {
+    admission: Arc<Admission>,
+    tenant: String,
+    transfer: Mutex<Claims>,
+    parsing: Mutex<Claims>,
+    received_bytes: AtomicU64,
+}
+
+#[derive(Default)]
+struct Claims {
+    held: Vec<Held>,
+    granted_units: u64,
+    wanted_bytes: u64,
+}
+
+impl Claims {
+    fn missing_units(&self) -> u64 {
+        (self.wanted_bytes / UNIT_BYTES).saturating_sub(self.granted_units)
+    }
+
+    fn grant(&mut self, held: Held, units: u64) {
+        self.held.push(held);
+        self.granted_units = self.granted_units.saturating_add(units);
+    }
+}
+
+impl Ticket {
+    pub fn new(admission: Arc<Admission>, tenant: String) -> Self {
+        let (transfer, parsing, received_bytes) = Default::default();
+        Self { admission, tenant, transfer, parsing, received_bytes }
+    }
+
+    async fn wait_for<T>(&self, what: &str, taken: impl Future<Output = T>) -> Result<T> {
+        let earned = self.received_bytes.load(Ordering::Relaxed) / BYTES_PER_SECOND_WAITED;
+        tokio::time::timeout(PATIENCE + Duration::from_secs(earned), taken).await.map_err(|_| {
+            Refusal::Overloaded.because(format!("the server has no {what} free; try again shortly"))
+        })
+    }
+
+    pub fn count_received(&self, bytes: u64) {
+        self.received_bytes.fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    pub async fn turn(&self, work: Work) -> Result<Held> {
+        let turn = self.admission.turns[work as usize].take(&self.tenant, 1);
+        self.wait_for("thread for such work", turn).await
+    }
+
+    /// Makes sure of so many bytes of buffers in all.
+    pub async fn claim_transfer(&self, bytes: u64) -> Result<()> {
+        let pool = &self.admission.transfers;
+        let units = {
+            let mut claims = lock(&self.transfer);
+            claims.wanted_bytes = bytes.min(u64::from(pool.share) * UNIT_BYTES);
+            claims.missing_units()
+        };
+        if units > 0 {
+            let held = self.wait_for(MEMORY, pool.take(&self.tenant, units)).await?;
+            lock(&self.transfer).grant(held, units);
+        }
+        Ok(())
+    }
+
+    /// Adds so many bytes to what it has claimed for parsing.
+    pub async fn claim_parsing(&self, bytes: u64) -> Result<()> {
+        let units = {
+            let mut claims = lock(&self.parsing);
+            claims.wanted_bytes = claims.wanted_bytes.saturating_add(bytes);
+            claims.missing_units()
+        };
+        if units > 0 {
+            let taken = async {
+                tokio::select! {
+                    biased;
+                    held = self.admission.parsing.take(&self.tenant, units) => (held, units),
+                    held = self.admission.overdraft.take(&self.tenant, 1) => (held, u64::MAX),
+                }
+            };
+            let (held, units) = self.wait_for(MEMORY, taken).await?;
+            lock(&self.parsing).grant(held, units);
+        }
+        Ok(())
+    }
+
+    pub fn release_parsing(&self) {
+        *lock(&self.parsing) = Claims::default();
+    }
+
+    pub fn release_all(&self) {
+        self.release_parsing();
+        *lock(&self.transfer) = Claims::default();
+    }
+}
+
+const MEMORY: &str = "memory (--max-memory-bytes)";
