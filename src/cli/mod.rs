@@ -1,6 +1,7 @@
 //! The command line.
 
 mod compare;
+mod contained;
 mod describe;
 mod health;
 mod input;
@@ -11,7 +12,6 @@ mod options;
 mod output;
 mod quantize;
 mod remote;
-mod render_chats;
 mod resume;
 mod terminal;
 mod verify;
@@ -22,7 +22,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use tracing_subscriber::EnvFilter;
 
-use crate::engine::chat;
+use crate::engine::base::contained::SUBCOMMAND;
 use crate::server::config::{
     DatabaseConfig, LogFormat, NodeConfig, ServeConfig, StorageConfig, WorkerConfig,
 };
@@ -73,8 +73,9 @@ enum Command {
 
 /// Runs the `quantd` command with this process's arguments.
 pub fn main() -> ExitCode {
-    if std::env::args_os().nth(1).is_some_and(|first| first == chat::process::SUBCOMMAND) {
-        return render_chats::run();
+    if std::env::args_os().nth(1).is_some_and(|first| first == SUBCOMMAND) {
+        let served = contained::run(&Vec::from_iter(std::env::args().skip(2)));
+        return served.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let command = Command::parse();
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {

@@ -6,11 +6,18 @@ use std::marker::PhantomData;
 use serde::de::{Deserialize, DeserializeOwned, Deserializer, MapAccess, Visitor};
 
 use super::error::{Fault, Result};
-use super::text;
+use super::{supervisor, text};
 
 /// Python writes these bare words, which JSON lacks. They are carried as marked strings.
 const PYTHON_NUMBERS: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
 const MARK: &str = "\u{e000}number:";
+
+/// Over twice what the largest `tokenizer.json` has: Gemma's, with 262,144 tokens and their merges.
+const MAX_FILE_NODES: u64 = 6_000_000;
+/// What a value takes in memory, with the room that its list has to spare.
+const NODE_BYTES: u64 = 64;
+/// The smallest map has room for eleven entries.
+const OBJECT_NODES: u64 = 10;
 
 /// As [`text::decode`], but refuses malformed text.
 pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>> {
@@ -22,8 +29,20 @@ pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>> {
     Ok(decoded.text)
 }
 
+/// For a file.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    serde_json::from_str(&quote_python_numbers(&decode_text(bytes)?))
+    parse_up_to(MAX_FILE_NODES, bytes)
+}
+
+pub fn parse_up_to<T: DeserializeOwned>(max_nodes: u64, bytes: &[u8]) -> Result<T> {
+    let (text, nodes) = prepare(&decode_text(bytes)?);
+    if nodes > max_nodes {
+        return Err(Fault::LimitExceeded.because(format!(
+            "the JSON has more than {max_nodes} keys and values, where an object counts as {OBJECT_NODES}"
+        )));
+    }
+    supervisor::claim(nodes * NODE_BYTES)?;
+    serde_json::from_str(&text)
         .map_err(|error| Fault::InvalidJson.because(format!("the JSON is not valid: {error}")))
 }
 
@@ -35,8 +54,9 @@ pub fn to_pretty_bytes(value: &serde_json::Value) -> Vec<u8> {
     PYTHON_NUMBERS.into_iter().fold(format!("{value:#}\n"), restore).into_bytes()
 }
 
-fn quote_python_numbers(text: &str) -> String {
-    let mut quoted = String::with_capacity(text.len());
+/// Quotes Python's numbers, and counts the nodes.
+fn prepare(text: &str) -> (String, u64) {
+    let (mut quoted, mut nodes) = (String::with_capacity(text.len()), 0);
     let (mut rest, mut in_string, mut escaped) = (text, false, false);
     while let Some(character) = rest.chars().next() {
         if !in_string
@@ -46,12 +66,18 @@ fn quote_python_numbers(text: &str) -> String {
             rest = &rest[word.len()..];
             continue;
         }
+        nodes += match character {
+            ',' | ':' if !in_string => 1,
+            '[' if !in_string => 2,
+            '{' if !in_string => OBJECT_NODES,
+            _ => 0,
+        };
         in_string ^= character == '"' && !escaped;
         escaped = character == '\\' && !escaped;
         quoted.push(character);
         rest = &rest[character.len_utf8()..];
     }
-    quoted
+    (quoted, nodes)
 }
 
 /// A map's entries in order. Unlike a map type it keeps repeated keys, so they can be refused.

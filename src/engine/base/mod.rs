@@ -1,5 +1,6 @@
 //! What every other folder needs: errors, names, JSON, warnings, progress and memory.
 
+pub mod contained;
 pub mod error;
 pub mod json;
 pub mod memory;

@@ -2,6 +2,7 @@
 
 mod backward;
 mod batch;
+pub mod encoder;
 mod evaluate;
 mod experts;
 mod forward;

@@ -1,10 +1,10 @@
 //! Turns text into the sequences of tokens that a model is run on.
 
 use std::collections::HashSet;
-use std::thread;
 
 use serde::{Deserialize, Serialize};
 
+use super::encoder::{self, Encoded};
 use super::random::Random;
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::names::excerpt;
@@ -65,24 +65,13 @@ impl Sequences {
 }
 
 pub struct Tokenizer<'a> {
-    inner: tokenizers::Tokenizer,
+    definition: String,
     model: &'a ModelSpec,
-    /// What the tokenizer puts before every text.
-    prefix: Vec<u32>,
 }
 
 fn unusable(problem: impl ToString) -> Error {
     let problem = excerpt(&problem.to_string());
     Fault::UnsupportedTokenizer.because(format!("`tokenizer.json` cannot be used: {problem}"))
-}
-
-/// Calls the library on a thread that ends with the call. It panics at some damaged files, and it
-/// keeps the words that each tokenizer has seen for as long as the calling thread lives.
-fn guarded<T: Send>(call: impl FnOnce() -> tokenizers::Result<T> + Send) -> Result<T> {
-    thread::scope(|scope| {
-        let ended = thread::Builder::new().spawn_scoped(scope, call)?.join();
-        ended.map_err(|_| unusable("it is damaged"))?.map_err(unusable)
-    })
 }
 
 /// At most how many times longer these steps of a tokenizer make a text.
@@ -115,42 +104,16 @@ impl<'a> Tokenizer<'a> {
         if growth(&normalizer).saturating_mul(growth(&pre_tokenizer)) > MAX_GROWTH {
             return Err(unusable(format!("it can make a text over {MAX_GROWTH} times as long")));
         }
-        let bytes = side_files::read_whole(file)?;
-        let (inner, marked) = guarded(|| {
-            let mut inner = tokenizers::Tokenizer::from_bytes(bytes)?;
-            inner.with_padding(None).with_truncation(None)?;
-            let marked = inner.encode_fast("a", true)?;
-            Ok((inner, marked))
-        })?;
-        let first = marked.get_ids().iter().zip(marked.get_special_tokens_mask()).next();
-        let prefix = first.filter(|(_, is_special)| **is_special == 1).map(|(&id, _)| id);
-        Ok(Self { inner, model, prefix: prefix.into_iter().collect() })
+        Ok(Self { definition: side_files::read_text(file)?, model })
     }
 
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let tokens = guarded(|| self.inner.encode_fast(text, false))?.get_ids().to_vec();
-        match tokens.iter().chain(&self.prefix).find(|&&id| id as usize >= self.model.vocabulary) {
+    pub fn encode(&self, texts: &[&str]) -> Result<Encoded> {
+        let encoded = encoder::encode(&self.definition, texts)?.map_err(unusable)?;
+        let mut tokens = encoded.texts.iter().flatten().chain(&encoded.prefix);
+        match tokens.find(|&&id| id as usize >= self.model.vocabulary) {
             Some(id) => Err(unusable(format!("it gives the token {id}, which the model lacks"))),
-            None => Ok(tokens),
+            None => Ok(encoded),
         }
-    }
-
-    /// As few sequences as hold up to `limit` of these tokens. Less than a token of each is lost.
-    fn cut(&self, key: &str, tokens: &[u32], longest: usize, limit: usize) -> Result<Sequences> {
-        if tokens.len() < MIN_TOKENS {
-            let found = tokens.len();
-            return Err(invalid(
-                key,
-                format!("the text has {found} tokens, and needs {MIN_TOKENS}"),
-            ));
-        }
-        let room = longest - self.prefix.len();
-        let tokens = &tokens[..tokens.len().min(limit * room)];
-        let (count, taken) =
-            (tokens.len().div_ceil(room), tokens.len() / tokens.len().div_ceil(room));
-        let sequences = tokens.chunks_exact(taken).take(count);
-        let tokens = sequences.flat_map(|tokens| [&self.prefix, tokens].concat()).collect();
-        Ok(Sequences { length: self.prefix.len() + taken, tokens })
     }
 
     /// The start of the user's text, or else the built-in one.
@@ -158,36 +121,63 @@ impl<'a> Tokenizer<'a> {
         let limit = MAX_EVALUATION_SEQUENCES.min(MAX_EVALUATION_TOKENS / longest);
         let text = text.unwrap_or(EVALUATION_TEXT);
         let text = &text[..text.floor_char_boundary(2 * BYTES_PER_TOKEN * longest * limit)];
-        self.cut("evaluation_text", &self.encode(text)?, longest, limit)
+        let Encoded { texts, prefix, .. } = self.encode(&[text])?;
+        cut("evaluation_text", prefix, &texts[0], longest, limit)
     }
 
     /// Of a text longer than is wanted, passages from all over it.
     pub fn for_calibration(&self, text: &str, wanted: usize, length: usize) -> Result<Sequences> {
         let (count, passage_bytes) = (wanted.div_ceil(length), length * BYTES_PER_TOKEN);
         let spacing = passage_bytes.max(text.len() / count);
-        let kept = if spacing > passage_bytes { length - self.prefix.len() } else { usize::MAX };
+        let passage = |start: usize| {
+            &text[text.floor_char_boundary(start)..text.floor_char_boundary(start + passage_bytes)]
+        };
+        let passages = Vec::from_iter((0..text.len()).step_by(spacing).map(passage));
+        let Encoded { texts, prefix, .. } = self.encode(&passages)?;
+        let kept =
+            if spacing > passage_bytes { length - prefix.as_slice().len() } else { usize::MAX };
         let mut tokens = Vec::new();
-        for start in (0..text.len()).step_by(spacing) {
-            let [start, end] =
-                [start, start + passage_bytes].map(|at| text.floor_char_boundary(at));
+        for passage in texts {
             if tokens.len() < wanted {
-                tokens.extend(self.encode(&text[start..end])?.into_iter().take(kept));
+                tokens.extend(passage.into_iter().take(kept));
             }
         }
-        self.cut("calibration", &tokens, length, count)
+        cut("calibration", prefix, &tokens, length, count)
     }
 
     /// The built-in text again and again, with random tokens in place of more of it each time. They
     /// wake the inputs that so short a text leaves silent.
     pub fn builtin_calibration(&self, wanted: usize, length: usize) -> Result<Sequences> {
         const RANDOM_SHARES: [f32; 6] = [0.0, 0.05, 0.1, 0.2, 0.3, 0.5];
-        let (text, mut random) = (self.encode(CALIBRATION_TEXT)?, Random::default());
-        let known = self.inner.get_vocab_size(true).min(self.model.vocabulary);
+        let Encoded { texts, prefix, vocabulary } = self.encode(&[CALIBRATION_TEXT])?;
+        let (text, mut random) = (&texts[0], Random::default());
+        let known = vocabulary.min(self.model.vocabulary);
         let shares = RANDOM_SHARES.iter().cycle().take(wanted);
         let tokens = shares.flat_map(|share| text.iter().map(move |token| (share, token)));
         let mix =
             |(&share, &token)| if random.chance() < share { random.below(known) } else { token };
         let tokens = tokens.take(wanted).map(mix);
-        self.cut("calibration", &tokens.collect::<Vec<_>>(), length, wanted.div_ceil(length))
+        cut("calibration", prefix, &tokens.collect::<Vec<_>>(), length, wanted.div_ceil(length))
     }
+}
+
+/// As few sequences as hold up to `limit` of these tokens. Less than a token of each is lost.
+fn cut(
+    key: &str,
+    prefix: Option<u32>,
+    tokens: &[u32],
+    longest: usize,
+    limit: usize,
+) -> Result<Sequences> {
+    if tokens.len() < MIN_TOKENS {
+        let found = tokens.len();
+        return Err(invalid(key, format!("the text has {found} tokens, and needs {MIN_TOKENS}")));
+    }
+    let prefix = prefix.as_slice();
+    let room = longest - prefix.len();
+    let tokens = &tokens[..tokens.len().min(limit * room)];
+    let (count, taken) = (tokens.len().div_ceil(room), tokens.len() / tokens.len().div_ceil(room));
+    let sequences = tokens.chunks_exact(taken).take(count);
+    let tokens = sequences.flat_map(|tokens| [prefix, tokens].concat()).collect();
+    Ok(Sequences { length: prefix.len() + taken, tokens })
 }

@@ -37,14 +37,14 @@ impl Turns {
         let text = template.render(&[Chat::new(&messages.collect(), true)])?.remove(0);
         let text = text.map_err(|problem| unusable(&problem))?;
         let parts = around(&text, &marks).ok_or_else(|| unusable("it leaves out messages"))?;
-        let encode = |part: &str| match tokenizer.encode(part)? {
-            tokens if tokens.is_empty() => Err(unusable("it does not mark where turns begin")),
-            tokens => Ok(tokens),
-        };
-        let mut opening = encode(parts[0])?;
+        let encoded = tokenizer.encode(&[parts[0], parts[3], parts[2]])?.texts;
+        let marked =
+            encoded.try_into().ok().filter(|all: &[Vec<_>; 3]| !all.iter().any(Vec::is_empty));
+        let [mut opening, to_answer, to_question] =
+            marked.ok_or_else(|| unusable("it does not mark where turns begin"))?;
         // A long system prompt would be all that such sequences hold.
         opening.drain(1..opening.len().saturating_sub(length / 4).max(1));
-        Ok(Self { opening, to_answer: encode(parts[3])?, to_question: encode(parts[2])? })
+        Ok(Self { opening, to_answer, to_question })
     }
 
     pub fn begin(&self) -> Conversation<'_> {

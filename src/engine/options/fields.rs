@@ -9,6 +9,8 @@ use crate::engine::base::json::{self, Entries};
 use crate::engine::base::names::{self, Named};
 
 const MAX_LIST_ITEMS: usize = 1000;
+/// Room for 1,000 rules, or for the lengths of 10,000 files.
+const MAX_NODES: u64 = 100_000;
 /// The largest integer that every JSON reader holds exactly.
 const MAX_INTEGER: f64 = 9_007_199_254_740_991.0;
 
@@ -30,7 +32,7 @@ impl Fields {
     }
 
     pub fn from_json(bytes: &[u8]) -> Result<Self> {
-        Self::new(json::parse::<Entries<Value>>(bytes)?.0)
+        Self::new(json::parse_up_to::<Entries<Value>>(MAX_NODES, bytes)?.0)
     }
 
     /// The fields of the object that is the value of `key`.
@@ -79,7 +81,9 @@ impl Fields {
 
 fn unwrap_json_text(key: &str, value: Value) -> Result<Value> {
     match value {
-        Value::String(text) => json::parse(text.as_bytes()).map_err(|error| invalid(key, error)),
+        Value::String(text) => {
+            json::parse_up_to(MAX_NODES, text.as_bytes()).map_err(|error| invalid(key, error))
+        }
         other => Ok(other),
     }
 }

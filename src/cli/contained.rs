@@ -1,0 +1,30 @@
+//! The child process in which users' chat templates and tokenizers run.
+
+use anyhow::bail;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::engine::chat::process;
+use crate::engine::model::encoder;
+
+fn limit(resource: Resource, most: u64) -> std::io::Result<()> {
+    let most = Some(getrlimit(resource).maximum.map_or(most, |allowed| allowed.min(most)));
+    Ok(setrlimit(resource, Rlimit { current: most, maximum: most })?)
+}
+
+pub fn run(arguments: &[String]) -> anyhow::Result<()> {
+    let [task, memory_bytes, cpu_seconds] = arguments else {
+        bail!("expected a task and two limits")
+    };
+    limit(Resource::Cpu, cpu_seconds.parse()?)?;
+    limit(Resource::Core, 0)?;
+    if cfg!(target_os = "linux") {
+        limit(Resource::Data, memory_bytes.parse()?)?;
+        // If a container runs out of memory, this process goes first. Not every sandbox has the file.
+        _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+    }
+    match task.as_str() {
+        process::TASK => Ok(process::serve()?),
+        encoder::TASK => Ok(encoder::serve()?),
+        _ => bail!("unknown task"),
+    }
+}
