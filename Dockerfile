@@ -28,7 +28,7 @@ FROM ${CUDA_IMAGE} AS gpu
 COPY --from=build /out /
 # An image without one of the libraries fails here, and not on its first start.
 RUN install -d -o 10001 -g 10001 /data && ldconfig \
-    && for library in nvrtc.so.12 cublas.so.12 cusolver.so.11; do ldconfig -p | grep "lib$library" || exit; done
+    && for library in nvrtc cublas cusolver; do ldconfig -p | grep "lib$library\.so\.1[123]" || exit; done
 USER 10001:10001
 ENV QUANTD_LISTEN=0.0.0.0:8080 QUANTD_DATA_DIR=/data QUANTD_DEVICE=cuda
 EXPOSE 8080

@@ -25,3 +25,7 @@ ALTER TABLE parts ADD COLUMN padding_bytes BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE checkpoints ADD COLUMN padding_bytes BIGINT NOT NULL DEFAULT 0;
 
 DELETE FROM task_texts WHERE task_id IN (SELECT id FROM tasks WHERE finished_at IS NOT NULL);
+
+-- A replaced secret still signs webhooks for a while, beside the new one.
+ALTER TABLE tenants ADD COLUMN old_webhook_secret TEXT;
+ALTER TABLE tenants ADD COLUMN webhook_secret_replaced_at BIGINT NOT NULL DEFAULT 0;

@@ -48,6 +48,7 @@ fn sources() -> anyhow::Result<Sources> {
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
     Sources::new(&SourceConfig {
         source_root: vec!["/".into()],
+        source_instance_role: false,
         hf_endpoint: variable("HF_ENDPOINT").or(Some(HUB.into())),
         hf_token: variable("HF_TOKEN"),
         hf_redirect_domain: vec![HUB_STORAGE_DOMAIN.into()],

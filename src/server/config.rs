@@ -180,6 +180,10 @@ pub struct SourceConfig {
     #[arg(long, env = "QUANTD_SOURCE_ROOT", value_delimiter = ',')]
     pub source_root: Vec<String>,
 
+    /// Ask the cloud for the credentials of s3:// sources: web identity, a task's role or the instance's.
+    #[arg(long, env = "QUANTD_SOURCE_INSTANCE_ROLE")]
+    pub source_instance_role: bool,
+
     /// The URL of the Hugging Face Hub, or of a mirror, for hf:// sources.
     #[arg(long, env = "QUANTD_HF_ENDPOINT")]
     pub hf_endpoint: Option<String>,

@@ -12,6 +12,7 @@ pub mod node;
 mod queue;
 mod relay;
 pub mod rendering;
+mod retry_after;
 pub mod secrets;
 pub mod serve;
 pub mod service;

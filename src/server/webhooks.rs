@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
-use reqwest::{Client, header, redirect};
+use anyhow::anyhow;
+use reqwest::{Client, Response, StatusCode, header, redirect};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
 use super::error::Result;
 use super::node::Node;
+use super::retry_after::retry_after;
 use super::secrets;
 use super::service::{Job, Service};
 use super::store::{TaskRow, WebhookState, now};
@@ -17,7 +18,9 @@ use super::webhook_hosts::NoMetadata;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// The seconds after each failed try. They add up to a little over a day.
-const RETRY_SECONDS: [i64; 10] = [1, 5, 30, 120, 600, 1800, 7200, 18_000, 28_800, 36_000];
+const RETRY_SECONDS: [u64; 10] = [1, 5, 30, 120, 600, 1800, 7200, 18_000, 28_800, 36_000];
+/// The longest `Retry-After` that is heeded, and how long a replaced secret still signs.
+const DAY: Duration = Duration::from_secs(86_400);
 const IN_FLIGHT: usize = 64;
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -65,8 +68,18 @@ impl Sender {
     }
 
     async fn attempt(&self, job: TaskRow) {
-        let (id, retry) = (job.id.clone(), RETRY_SECONDS.get(job.webhook_attempts as usize));
-        let error = self.send(job).await.err().map(|error| error.to_string());
+        let (id, planned) = (job.id.clone(), RETRY_SECONDS.get(job.webhook_attempts as usize));
+        let mut retry = planned.map(|&seconds| Duration::from_secs(seconds));
+        let error = match self.send(job).await {
+            Ok(answer) if answer.status().is_success() => None,
+            Ok(answer) => {
+                let asked = retry_after(answer.headers()).unwrap_or_default().min(DAY);
+                let wants_more = answer.status() != StatusCode::GONE;
+                retry = retry.filter(|_| wants_more).map(|planned| planned.max(asked));
+                Some(format!("the receiver answered {}", answer.status()))
+            }
+            Err(error) => Some(error.to_string()),
+        };
         let state = match (&error, retry) {
             (None, _) => WebhookState::Delivered,
             (Some(_), Some(_)) => WebhookState::Pending,
@@ -74,35 +87,41 @@ impl Sender {
         };
         tracing::info!(job.id = id, error, "webhook {state}");
         self.node.metrics.failed_webhooks.inc_by(error.is_some().into());
-        let due_at = now() + retry.map_or(0, |seconds| seconds * 1000);
+        let due_at = now() + retry.map_or(0, |delay| delay.as_millis() as i64);
         if let Err(error) = self.node.database.record_webhook(&id, state, due_at, error).await {
             tracing::warn!(%error, job.id = id, "cannot record a webhook");
         }
     }
 
     /// The error is shown to the job's owner.
-    async fn send(&self, row: TaskRow) -> anyhow::Result<()> {
+    async fn send(&self, row: TaskRow) -> anyhow::Result<Response> {
         let url = self.node.webhook_hosts.check(row.webhook_url.as_deref().unwrap_or_default())?;
-        let secret =
-            async { Service::named(&self.node, &row.tenant).await?.webhook_secret(false).await };
-        let secret = secret.await.map_err(|error| anyhow!(error.failure().detail))?;
+        let secrets =
+            self.secrets(&row.tenant).await.map_err(|error| anyhow!(error.failure().detail))?;
         // Without the state of its own delivery, every try has the same body.
         let job = Job { webhook: None, ..Job::from_row(row)? };
         let event = json!({"type": format!("job.{}", job.state), "timestamp": job.finished_at, "data": job});
         let (id, timestamp, body) = (format!("msg_{}", job.id), now() / 1000, event.to_string());
+        let sign = |secret: &String| secrets::sign_webhook(secret, &id, timestamp, &body);
+        let signatures = secrets.iter().map(sign).collect::<anyhow::Result<Vec<_>>>()?;
         let request = self.client.post(url).header(header::CONTENT_TYPE, "application/json");
         let request = request
-            .header("webhook-signature", secrets::sign_webhook(&secret, &id, timestamp, &body)?)
+            .header("webhook-signature", signatures.join(" "))
             .header("webhook-id", id)
             .header("webhook-timestamp", timestamp);
-        let answer = request.body(body).send().await.map_err(|error| {
+        request.body(body).send().await.map_err(|error| {
             anyhow!(if error.is_timeout() {
                 "the receiver did not answer in time"
             } else {
                 "cannot reach the receiver"
             })
-        })?;
-        ensure!(answer.status().is_success(), "the receiver answered {}", answer.status());
-        Ok(())
+        })
+    }
+
+    async fn secrets(&self, tenant: &str) -> Result<Vec<String>> {
+        let service = Service::named(&self.node, tenant).await?;
+        let current = service.webhook_secret(false).await?;
+        let old = service.records.old_webhook_secret(now() - DAY.as_millis() as i64).await?;
+        Ok([current].into_iter().chain(old).collect())
     }
 }

@@ -15,7 +15,7 @@ const ORDERS: &[(&str, &str)] = &[
     ),
     (
         "crate::server",
-        "config error admission secrets relay listen html rendering store queue metrics sources \
+        "config error admission retry_after secrets relay listen html rendering store queue metrics sources \
          webhook_hosts node service webhooks upkeep worker api serve",
     ),
     ("crate::server::worker", "devices gauge destination layers attempt job comparison task"),

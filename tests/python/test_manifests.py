@@ -36,3 +36,12 @@ def test_every_consumer_of_the_queue_can_wake_a_worker(resources):
         for device in schemas["DeviceClass"]["enum"]
         for priority in schemas["Priority"]["enum"]
     )
+
+
+def test_each_scaler_adds_up_its_triggers_and_has_a_fallback(resources):
+    scalers = [resource["spec"] for resource in resources if resource["kind"] == "ScaledObject"]
+    assert len(scalers) == 2
+    for scaler in scalers:
+        modifiers = scaler["advanced"]["scalingModifiers"]
+        assert modifiers["formula"].split(" + ") == [each["name"] for each in scaler["triggers"]]
+        assert (modifiers["target"], scaler["fallback"]["replicas"]) == ("1", 1)

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use super::{Outcome, Work, stages};
-use crate::engine::base::error::Result;
+use crate::engine::base::error::{Error, Result};
 use crate::engine::encode::STACK_BYTES;
-use crate::engine::kernels::Lane;
+use crate::engine::io::Span;
 use crate::engine::kernels::cpu::CpuLane;
 use crate::engine::kernels::cuda::{CudaLane, Gpu};
+use crate::engine::kernels::{Decode, DecodeInput, Lane};
 use crate::engine::math::{CpuMath, CudaMath};
+use crate::engine::scheme::FloatType;
 
 /// Weights in a chunk: small enough for a CPU's cache, and large enough to hide a GPU's launch.
 const CPU_CHUNK: u64 = 1 << 19;
@@ -36,6 +38,22 @@ fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
+/// Compiles and runs one small kernel, so that a card on which none can run takes no job.
+fn prove(lane: &mut dyn Lane) -> Result<()> {
+    let values: [f32; 64] = std::array::from_fn(|index| index as f32 - 0.5);
+    lane.input(size_of_val(&values))?.copy_from_slice(bytemuck::cast_slice(&values));
+    let tiling = Span { row: 0, rows: 1, col: 0, cols: 64 }.tiling(1, 64);
+    let call =
+        Decode { input: DecodeInput::Floats(FloatType::F32), tiling, output: FloatType::Bf16 };
+    if lane.decode(&call)?.values
+        == bytemuck::cast_slice::<_, u8>(&values.map(half::bf16::from_f32))
+    {
+        Ok(())
+    } else {
+        Err(Error::Device("a trial kernel gave wrong values".into()))
+    }
+}
+
 impl Device {
     /// One of `shares` devices that split the machine's cores.
     pub fn cpu(shares: usize) -> Self {
@@ -54,7 +72,9 @@ impl Device {
     pub fn cuda(ordinal: usize) -> Result<Self> {
         let gpu = Gpu::open(ordinal)?;
         let lane = |_| Ok(Box::new(CudaLane::new(&gpu)?) as Box<dyn Lane>);
-        let lanes = (0..cores().clamp(3, MAX_GPU_LANES)).map(lane).collect::<Result<_>>()?;
+        let mut lanes: Vec<_> =
+            (0..cores().clamp(3, MAX_GPU_LANES)).map(lane).collect::<Result<_>>()?;
+        prove(&mut *lanes[0])?;
         Ok(Self {
             id: format!("cuda:{ordinal}"),
             description: gpu.name()?,
@@ -116,5 +136,15 @@ impl Device {
             std::mem::forget(maths);
         }
         outcome.and_then(|outcome| released.map(|()| outcome))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_trial_kernel_expects_what_the_cpu_computes() {
+        prove(&mut CpuLane::default()).unwrap();
     }
 }

@@ -149,3 +149,10 @@ fn nvrtc_compiles_every_kind_of_kernel() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_ptx_for_a_card_that_it_does_not_know() {
+    let ptx = crate::engine::math::CudaMath::program().compile((99, 0)).unwrap();
+    assert!(ptx.ends_with(&[0]) && String::from_utf8(ptx).unwrap().contains(".target sm_1"));
+}

@@ -48,7 +48,7 @@ pub async fn with_upload<T>(
 
 async fn read_form(body: RequestBody, upload: &mut Upload, check: EarlyCheck) -> Result<Fields> {
     let boundary = multer::parse_boundary(&body.content_type).map_err(malformed)?;
-    upload.admit(body.length.unwrap_or(0))?;
+    upload.admit(body.length)?;
     let unparsed = AtomicUsize::new(0);
     let counted = body.map(|bytes| match bytes {
         Ok(bytes) if unparsed.fetch_add(bytes.len(), Ordering::Relaxed) > MAX_UNPARSED_BYTES => {

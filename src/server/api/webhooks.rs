@@ -23,7 +23,8 @@ pub async fn get_webhook_secret(Extension(service): App) -> Result<Json<WebhookS
 
 /// Replace the secret that verifies your webhooks.
 ///
-/// From now on they are signed with the new one, retries included.
+/// From now on they are signed with the new one, retries included. For a day they also carry the
+/// old one's signature, so that receivers can change over. Replace it twice to end that at once.
 #[utoipa::path(post, path = "/webhooks/secret", tag = "jobs",
     responses((status = 200, description = "The new secret.", body = WebhookSecret)))]
 pub async fn replace_webhook_secret(Extension(service): App) -> Result<Json<WebhookSecret>> {

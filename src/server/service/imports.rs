@@ -48,6 +48,7 @@ impl Service {
                 unpacked.push(service.store_chunks(
                     &staging,
                     paths::clean(&member.path)?,
+                    member.bytes,
                     || member.next_chunk(),
                 )?);
                 Ok(())
@@ -74,9 +75,10 @@ impl Service {
         &self,
         staging: &Staging,
         path: String,
+        bytes: u64,
         mut next: impl FnMut() -> EngineResult<Option<Vec<u8>>>,
     ) -> Result<StoredFile> {
-        let mut writer = staging.runtime().block_on(staging.create())?;
+        let mut writer = staging.runtime().block_on(staging.create(Some(bytes)))?;
         let mut hash = FileHash::default();
         while let Some(chunk) = next()? {
             supervisor::check()?;
@@ -120,6 +122,7 @@ impl Service {
         progress.expect(files.iter().map(|file| file.source.size()).sum());
         for InputFile { path, source } in files {
             let (service, staging, progress) = (self.clone(), staging.clone(), progress.clone());
+            let bytes = source.size();
             let mut offsets = (0..source.size()).step_by(FETCH_BYTES as usize);
             let next = move || {
                 progress.check()?;
@@ -127,7 +130,9 @@ impl Service {
                 Ok(chunk.transpose()?.inspect(|chunk| progress.advance(chunk.len() as u64)))
             };
             let file = self
-                .compute(Work::WholeFiles, move || service.store_chunks(&staging, path, next))
+                .compute(Work::WholeFiles, move || {
+                    service.store_chunks(&staging, path, bytes, next)
+                })
                 .await?;
             if let Some(expected) = listing.digest_of(&file.path) {
                 super::upload::check_digest(

@@ -67,7 +67,7 @@ impl Service {
         self.check_disk(part.blob.bytes)?;
         let (staging, damaged) = (Staging::new(self), part.blob.name.clone());
         let (mut writer, mut pieces) =
-            (staging.create().await?, pin!(self.reader.stream(source, range)));
+            (staging.create(Some(part.blob.bytes)).await?, pin!(self.reader.stream(source, range)));
         while let Some(piece) = pieces.try_next().await? {
             writer.write(piece).await?;
         }

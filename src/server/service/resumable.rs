@@ -71,7 +71,7 @@ impl Service {
             }
         };
         let mut upload = Upload::new(self);
-        upload.admit(length.unwrap_or(0))?;
+        upload.admit(length)?;
         let mut file = upload.receive(&path, content).await?.clone();
         let info = PartInfo {
             path: file.path.clone(),

@@ -29,11 +29,12 @@ impl Staging {
         lock(&self.blobs)
     }
 
-    pub async fn create(&self) -> io::Result<BlobWriter> {
+    /// `at_most` bounds the blob's size, where that is known.
+    pub async fn create(&self, at_most: Option<u64>) -> io::Result<BlobWriter> {
         let blob = new_id();
         self.node.blob_owners().insert(self.id.clone());
         self.blobs().push(blob.clone());
-        self.node.blobs.create(&blob, &self.id).await
+        self.node.blobs.create(&blob, &self.id, at_most).await
     }
 
     pub fn runtime(&self) -> &Handle {

@@ -23,6 +23,8 @@ pub struct Upload {
     pub staging: Arc<Staging>,
     service: Arc<Service>,
     received: u64,
+    /// Of the request's body.
+    length: Option<u64>,
 }
 
 impl Upload {
@@ -32,12 +34,14 @@ impl Upload {
             staging: Arc::new(Staging::new(service)),
             service: service.clone(),
             received: 0,
+            length: None,
         }
     }
 
     /// Refuses early a body whose length is known to be too much.
-    pub fn admit(&self, bytes: u64) -> Result<()> {
-        self.service.admit(bytes, bytes)
+    pub fn admit(&mut self, length: Option<u64>) -> Result<()> {
+        self.length = length;
+        self.service.admit(length.unwrap_or(0), length.unwrap_or(0))
     }
 
     pub async fn receive(
@@ -51,7 +55,7 @@ impl Upload {
                 Refusal::TooLarge.because(format!("the upload has more than {MAX_FILES} files"))
             );
         }
-        let mut writer = self.staging.create().await?;
+        let mut writer = self.staging.create(self.length).await?;
         let mut content = pin!(content);
         let mut hash = Relay::new(FileHash::default(), |hash, pieces| {
             pieces.iter().for_each(|piece| hash.update(piece));

@@ -19,11 +19,11 @@ pub struct Root {
 }
 
 impl Root {
-    pub fn new(url: &str) -> anyhow::Result<Self> {
+    pub fn new(url: &str, instance_role: bool) -> anyhow::Result<Self> {
         let rest = url.trim_start_matches("s3://");
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         let (builder, has_keys) = s3_builder(bucket);
-        let store = builder.with_skip_signature(!has_keys).build();
+        let store = builder.with_skip_signature(!has_keys && !instance_role).build();
         let store = Arc::new(store.with_context(|| format!("cannot use --source-root {url}"))?);
         Ok(Self { bucket: bucket.to_owned(), prefix: Path::parse(prefix)?, store })
     }

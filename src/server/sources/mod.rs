@@ -2,11 +2,14 @@
 
 mod buckets;
 mod hub;
+mod hub_client;
+mod hub_file;
 mod local;
 
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
@@ -23,9 +26,11 @@ use crate::engine::io::Source;
 
 /// Files that a source may list, the ignored ones included.
 const MAX_LISTED_FILES: usize = 10_000;
+/// How often a read that waits, as for a rate limit, looks whether it is still wanted.
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Sources {
-    hub: Option<Arc<hub::Hub>>,
+    hub: Option<hub::Hub>,
     directories: local::Directories,
     buckets: Vec<buckets::Root>,
 }
@@ -65,7 +70,7 @@ pub struct ListedFile {
 }
 
 enum Kind<'a> {
-    Hub(&'a Arc<hub::Hub>, &'a str),
+    Hub(&'a hub::Hub, &'a str),
     Bucket(&'a buckets::Root, object_store::path::Path),
     Local(&'a str),
 }
@@ -75,11 +80,11 @@ impl Sources {
         let (buckets, directories): (Vec<_>, Vec<_>) =
             config.source_root.iter().partition(|root| root.starts_with("s3://"));
         Ok(Self {
-            hub: hub::Hub::new(config)?.map(Arc::new),
+            hub: hub::Hub::new(config)?,
             directories: local::Directories::new(&directories)?,
             buckets: buckets
                 .into_iter()
-                .map(|root| buckets::Root::new(root))
+                .map(|root| buckets::Root::new(root, config.source_instance_role))
                 .collect::<anyhow::Result<_>>()?,
         })
     }
@@ -168,15 +173,24 @@ impl Source for Fetched {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         supervisor::claim_for_read(buffer.len())?;
-        let problem =
-            match self.runtime.block_on((self.fetch)(offset..offset + buffer.len() as u64)) {
-                Ok(bytes) if bytes.len() == buffer.len() => {
-                    buffer.copy_from_slice(&bytes);
-                    return Ok(());
-                }
-                Ok(_) => "it has changed since it was listed".to_owned(),
-                Err(problem) => problem,
-            };
+        let mut fetch = (self.fetch)(offset..offset + buffer.len() as u64);
+        let fetched = loop {
+            match self
+                .runtime
+                .block_on(async { tokio::time::timeout(CHECK_INTERVAL, &mut fetch).await })
+            {
+                Ok(fetched) => break fetched,
+                Err(_) => supervisor::check().map_err(io::Error::other)?,
+            }
+        };
+        let problem = match fetched {
+            Ok(bytes) if bytes.len() == buffer.len() => {
+                buffer.copy_from_slice(&bytes);
+                return Ok(());
+            }
+            Ok(_) => "it has changed since it was listed".to_owned(),
+            Err(problem) => problem,
+        };
         Err(io::Error::other(unavailable(format!(
             "cannot read `{}` from the source: {problem}",
             self.path

@@ -45,10 +45,21 @@ impl Database {
 impl Records {
     /// The tenant's secret. It becomes `fresh` if there is none, or if it is to be replaced.
     pub async fn webhook_secret(&self, fresh: &str, replace: bool) -> Result<String> {
-        let query = "UPDATE tenants SET webhook_secret = COALESCE($1, webhook_secret, $2) \
+        let query = "UPDATE tenants SET webhook_secret = COALESCE($1, webhook_secret, $2), \
+                     old_webhook_secret = CASE WHEN $1 IS NULL THEN old_webhook_secret ELSE webhook_secret END, \
+                     webhook_secret_replaced_at = CASE WHEN $1 IS NULL THEN webhook_secret_replaced_at ELSE $4 END \
                      WHERE name = $3 RETURNING webhook_secret";
         let query = sqlx::query_scalar(query).bind(replace.then_some(fresh)).bind(fresh);
-        let secret = query.bind(&self.tenant.name).fetch_all(&self.database.writer).await?.pop();
+        let secret =
+            query.bind(&self.tenant.name).bind(now()).fetch_all(&self.database.writer).await?.pop();
         Ok(secret.ok_or(sqlx::Error::RowNotFound)?)
+    }
+
+    /// The secret before, if it was replaced after `time`.
+    pub async fn old_webhook_secret(&self, time: i64) -> Result<Option<String>> {
+        let query = "SELECT old_webhook_secret FROM tenants WHERE name = $1 \
+                     AND old_webhook_secret IS NOT NULL AND webhook_secret_replaced_at > $2";
+        let query = sqlx::query_scalar(query).bind(&self.tenant.name).bind(time);
+        Ok(query.fetch_optional(&self.database.readers).await?)
     }
 }

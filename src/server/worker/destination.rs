@@ -15,6 +15,8 @@ use crate::server::store::{Blob, BlobReader, BlobWriter, StoredFile};
 pub struct BlobDestination {
     staging: Arc<Staging>,
     reader: BlobReader,
+    /// Of all the files together.
+    planned_bytes: u64,
     /// The blob of each finished path.
     blobs: Mutex<HashMap<String, Blob>>,
 }
@@ -32,9 +34,9 @@ struct OutputFile<'a> {
 }
 
 impl BlobSink {
-    pub fn new(staging: &Staging) -> io::Result<Self> {
+    pub fn new(staging: &Staging, at_most: Option<u64>) -> io::Result<Self> {
         let runtime = staging.runtime().clone();
-        Ok(Self { writer: runtime.block_on(staging.create())?, runtime })
+        Ok(Self { writer: runtime.block_on(staging.create(at_most))?, runtime })
     }
 
     fn push(&mut self, bytes: Vec<u8>) -> io::Result<()> {
@@ -57,13 +59,13 @@ impl Write for BlobSink {
 }
 
 impl BlobDestination {
-    pub fn new(staging: Arc<Staging>, reader: BlobReader) -> Self {
-        Self { staging, reader, blobs: Mutex::default() }
+    pub fn new(staging: Arc<Staging>, reader: BlobReader, planned_bytes: u64) -> Self {
+        Self { staging, reader, planned_bytes, blobs: Mutex::default() }
     }
 
     /// Writes a blob that is no file.
     pub fn store_json(&self, document: &impl Serialize) -> io::Result<Blob> {
-        let mut buffered = BufWriter::with_capacity(1 << 16, BlobSink::new(&self.staging)?);
+        let mut buffered = BufWriter::with_capacity(1 << 16, BlobSink::new(&self.staging, None)?);
         serde_json::to_writer(&mut buffered, document)?;
         buffered.into_inner().map_err(|error| error.into_error())?.finish()
     }
@@ -76,7 +78,7 @@ impl BlobDestination {
 
 impl Destination for BlobDestination {
     fn create(&self, path: &str) -> io::Result<Box<dyn FileSink + '_>> {
-        let sink = BlobSink::new(&self.staging)?;
+        let sink = BlobSink::new(&self.staging, Some(self.planned_bytes))?;
         Ok(Box::new(OutputFile { sink, path: path.to_owned(), destination: self }))
     }
 

@@ -73,7 +73,8 @@ pub async fn run(
 
     gauge.begin(plan.tensors.iter().map(|planned| planned.tensor.stored_bytes).sum(), start..1.0);
     let (progress, name, node) = (gauge.progress.clone(), task.name.clone(), service.node.clone());
-    let destination = BlobDestination::new(staging.clone(), service.reader.clone());
+    let destination =
+        BlobDestination::new(staging.clone(), service.reader.clone(), plan.file_bytes());
     let saves = layers.reader.clone();
     let compute = move || {
         let (scratch, notes) = (&node.blobs.scratch(), notes.as_ref());

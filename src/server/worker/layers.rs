@@ -50,7 +50,7 @@ impl LayerStore for BlobLayers {
         let runtime = &self.runtime;
         self.service.check_disk(self.reserved_bytes + bytes).map_err(io::Error::other)?;
         let staging = runtime.block_on(async { Staging::new(&self.service) });
-        let mut sink = BlobSink::new(&staging)?;
+        let mut sink = BlobSink::new(&staging, Some(bytes))?;
         fill(&mut sink)?;
         let file = SavedLayer::new(name.to_owned(), self.digest.clone(), sink.finish()?);
         let holds = runtime.block_on(self.record(&file, &staging)).map_err(io::Error::other)?;

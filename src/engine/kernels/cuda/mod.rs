@@ -42,7 +42,7 @@ pub fn device_count() -> Result<usize, String> {
     let count = CudaContext::device_count().map_err(|error| format!("CUDA reported {error}"))?;
     // SAFETY: as above, for NVRTC.
     if !unsafe { cudarc::nvrtc::sys::is_culib_present() } {
-        return Err("NVRTC (libnvrtc.so or libnvrtc.so.12) is not on the library path".into());
+        return Err("NVRTC (libnvrtc.so, .so.13 or .so.12) is not on the library path".into());
     }
     usize::try_from(count).ok().filter(|&count| count > 0).ok_or("the driver sees no GPU".into())
 }
@@ -83,8 +83,8 @@ impl Gpu {
     }
 
     pub fn load(&self, program: &Program) -> Result<Arc<CudaModule>> {
-        let cubin = program.compile(self.context.compute_capability()?)?;
-        Ok(self.context.load_module(Ptx::from_binary(cubin))?)
+        let image = program.compile(self.context.compute_capability()?)?;
+        Ok(self.context.load_module(Ptx::from_binary(image))?)
     }
 
     /// Lanes that want the same kernel wait for one compilation; others go on.

@@ -184,15 +184,19 @@ impl Program {
         let _ = writeln!(self.constants, "constexpr {declaration} = {value};");
     }
 
-    /// Compiles to machine code for a card of this compute capability. PTX would need a driver at
-    /// least as new as NVRTC.
+    /// Compiles to machine code for a card of this compute capability, since PTX needs a driver at
+    /// least as new as NVRTC. Only a card that NVRTC does not know gets PTX, for an older one.
     pub fn compile(&self, (major, minor): (i32, i32)) -> Result<Vec<u8>> {
         let source = COMMON.replace("SCHEME_CONSTANTS", &self.constants) + self.body;
         let source = CString::new(source).map_err(failure)?;
-        let target = format!("--gpu-architecture=sm_{major}{minor}");
-        let options = [target.as_str(), "--std=c++17", "--fmad=false"];
+        let card = 10 * major + minor;
+        let nearest = known_architectures()?.into_iter().filter(|&known| known <= card).max();
+        let nearest = nearest.ok_or_else(|| failure(format!("it is too new for sm_{card}")))?;
+        let kind = if nearest == card { "sm" } else { "compute" };
+        let target = format!("--gpu-architecture={kind}_{nearest}");
         let program = NvrtcProgram(result::create_program(&source, None).map_err(failure)?);
-        program.compile(&options)
+        program.compile(&[target.as_str(), "--std=c++17", "--fmad=false"])?;
+        if nearest == card { program.cubin() } else { program.ptx() }
     }
 }
 
@@ -205,10 +209,20 @@ fn failure(cause: impl Display) -> Error {
     Error::Device(format!("NVRTC could not compile a kernel: {cause}"))
 }
 
+fn known_architectures() -> Result<Vec<i32>> {
+    let mut count = 0;
+    // SAFETY: `count` is writable.
+    unsafe { sys::nvrtcGetNumSupportedArchs(&raw mut count) }.result().map_err(failure)?;
+    let mut known = vec![0; count as usize];
+    // SAFETY: the buffer has the length that NVRTC asked for.
+    unsafe { sys::nvrtcGetSupportedArchs(known.as_mut_ptr()) }.result().map_err(failure)?;
+    Ok(known)
+}
+
 struct NvrtcProgram(sys::nvrtcProgram);
 
 impl NvrtcProgram {
-    fn compile(&self, options: &[&str]) -> Result<Vec<u8>> {
+    fn compile(&self, options: &[&str]) -> Result<()> {
         // SAFETY: the handle is live until `self` drops.
         if let Err(error) = unsafe { result::compile_program(self.0, options) } {
             // SAFETY: as above.
@@ -216,6 +230,17 @@ impl NvrtcProgram {
             let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
             return Err(failure(format!("{error}: {}", log.trim_end_matches('\0'))));
         }
+        Ok(())
+    }
+
+    /// It ends with a NUL, as the driver needs.
+    fn ptx(&self) -> Result<Vec<u8>> {
+        // SAFETY: the handle is live and compiled.
+        let text = unsafe { result::get_ptx(self.0) }.map_err(failure)?;
+        Ok(bytemuck::cast_slice(&text).to_vec())
+    }
+
+    fn cubin(&self) -> Result<Vec<u8>> {
         let mut size = 0;
         // SAFETY: the handle is live and compiled, and `size` is writable.
         unsafe { sys::nvrtcGetCUBINSize(self.0, &raw mut size) }.result().map_err(failure)?;

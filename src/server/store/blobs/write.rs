@@ -18,7 +18,8 @@ use crate::server::relay::Relay;
 use crate::server::store::Database;
 
 const WRITES_IN_FLIGHT: usize = 3;
-/// S3 takes 10,000 parts, so a blob that outgrows the small ones goes on with large ones.
+const MAX_PARTS: u64 = 10_000;
+/// A blob of unknown size goes on with large parts after so many.
 const SMALL_PARTS: usize = 4000;
 const SMALL_PART_BYTES: usize = 16 << 20;
 const LARGE_PART_BYTES: usize = 384 << 20;
@@ -44,8 +45,13 @@ impl Blobs {
         })
     }
 
-    /// `owner` has to keep renewing its blobs until a record names them.
-    pub async fn create(&self, blob: &str, owner: &str) -> io::Result<BlobWriter> {
+    /// `owner` has to keep renewing its blobs until a record names them. `at_most` bounds the size.
+    pub async fn create(
+        &self,
+        blob: &str,
+        owner: &str,
+        at_most: Option<u64>,
+    ) -> io::Result<BlobWriter> {
         if self.database.tracks_blobs {
             self.database.begin_blob(blob, owner).await.map_err(unavailable)?;
         }
@@ -59,6 +65,7 @@ impl Blobs {
                 bucket: bucket.clone(),
                 database: self.database.clone(),
                 key: self.key(blob),
+                at_most,
                 multipart: None,
                 buffer: Vec::new(),
                 sending: VecDeque::new(),
@@ -97,10 +104,20 @@ struct BucketWriter {
     bucket: Arc<AmazonS3>,
     database: Database,
     key: Key,
+    at_most: Option<u64>,
     multipart: Option<MultipartId>,
     buffer: Vec<u8>,
     sending: VecDeque<AbortOnDropHandle<object_store::Result<PartId>>>,
     sent: Vec<PartId>,
+}
+
+/// Cloudflare R2 takes only parts of one size.
+fn part_bytes(at_most: Option<u64>, index: usize) -> usize {
+    match at_most {
+        Some(bytes) => SMALL_PART_BYTES.max(bytes.div_ceil(MAX_PARTS) as usize),
+        None if index < SMALL_PARTS => SMALL_PART_BYTES,
+        None => LARGE_PART_BYTES,
+    }
 }
 
 impl BucketWriter {
@@ -110,7 +127,7 @@ impl BucketWriter {
 
     async fn write(&mut self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
-            let full = if self.parts() < SMALL_PARTS { SMALL_PART_BYTES } else { LARGE_PART_BYTES };
+            let full = part_bytes(self.at_most, self.parts());
             let (now, later) = bytes.split_at(bytes.len().min(full - self.buffer.len()));
             self.buffer.extend_from_slice(now);
             if self.buffer.len() == full {
@@ -172,5 +189,19 @@ impl BucketWriter {
             .await
             .map(drop)
             .map_err(unavailable)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_blob_of_known_size_has_equal_parts_and_few_enough() {
+        for (bytes, expected) in
+            [(1 << 20, 16 << 20), (100 << 30, 16 << 20), (1 << 40, 109_951_163)]
+        {
+            assert_eq!([0, 4000, 9999].map(|index| part_bytes(Some(bytes), index)), [expected; 3]);
+        }
     }
 }

@@ -1,0 +1,194 @@
+//! Requests to a Hugging Face Hub, which are repeated while it fails or limits their rate.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, LINK, RANGE};
+use reqwest::redirect::{Attempt, Policy};
+use reqwest::{Client, Response, StatusCode, Url};
+use serde::de::DeserializeOwned;
+
+use crate::engine::base::names::excerpt;
+use crate::server::config::SourceConfig;
+use crate::server::retry_after::{rest_of_window, retry_after};
+
+const MAX_LISTING_BYTES: usize = 16 << 20;
+const MAX_REDIRECTS: usize = 5;
+const RETRY_DELAYS: [Duration; 3] =
+    [Duration::from_millis(200), Duration::from_secs(1), Duration::from_secs(4)];
+/// Three of the Hub's windows.
+const MAX_RATE_LIMIT_WAIT: Duration = Duration::from_secs(900);
+
+pub struct HubClient {
+    endpoint: Url,
+    client: Client,
+}
+
+/// A failed request.
+pub struct Setback {
+    problem: String,
+    remedy: Remedy,
+}
+
+enum Remedy {
+    None,
+    Retry,
+    /// Wait out a rate limit, for this long if the Hub says.
+    Wait(Option<Duration>),
+}
+
+impl From<reqwest::Error> for Setback {
+    fn from(error: reqwest::Error) -> Self {
+        let remedy = if error.is_redirect() { Remedy::None } else { Remedy::Retry };
+        let error = error.without_url();
+        let causes =
+            std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+        Self { problem: causes.last().map(ToString::to_string).unwrap_or_default(), remedy }
+    }
+}
+
+impl From<&Response> for Setback {
+    fn from(response: &Response) -> Self {
+        let (status, headers) = (response.status(), response.headers());
+        let (remedy, hint) = match status {
+            StatusCode::TOO_MANY_REQUESTS => {
+                let wait = rest_of_window(headers).max(retry_after(headers));
+                (Remedy::Wait(wait), "; its rate limit is higher with a Hub token")
+            }
+            _ if status.is_server_error() => (Remedy::Retry, ""),
+            _ => (Remedy::None, "; check the name, and that the Hub token may read it"),
+        };
+        let message =
+            headers.get("x-error-message").map(|text| String::from_utf8_lossy(text.as_bytes()));
+        let message = message.map(|text| format!(" ({})", excerpt(&text))).unwrap_or_default();
+        Self { problem: format!("the hub answered {status}{message}{hint}"), remedy }
+    }
+}
+
+/// What is left of the tries at one request.
+#[derive(Default)]
+pub struct Retries {
+    failures: usize,
+    waited: Duration,
+}
+
+impl Retries {
+    /// Returns when it is time for the next try, or gives up.
+    pub async fn pause(&mut self, Setback { problem, remedy }: Setback) -> Result<(), String> {
+        let delay = match remedy {
+            Remedy::None => None,
+            Remedy::Retry => {
+                self.failures += 1;
+                RETRY_DELAYS.get(self.failures - 1).copied()
+            }
+            Remedy::Wait(asked) => {
+                let delay = asked.unwrap_or(self.waited.min(Duration::from_secs(60)));
+                // The Hub rounds down to whole seconds.
+                let delay = delay.saturating_add(Duration::from_secs(1));
+                self.waited = self.waited.saturating_add(delay);
+                tracing::warn!("the hub limits the rate of requests for {delay:?}");
+                (self.waited <= MAX_RATE_LIMIT_WAIT).then_some(delay)
+            }
+        };
+        tokio::time::sleep(delay.ok_or(problem)?).await;
+        Ok(())
+    }
+}
+
+impl HubClient {
+    pub fn new(config: &SourceConfig) -> anyhow::Result<Option<Self>> {
+        let Some(endpoint) = &config.hf_endpoint else { return Ok(None) };
+        let endpoint =
+            Url::parse(endpoint).ok().filter(Url::has_host).context("--hf-endpoint is no URL")?;
+        let mut headers = HeaderMap::new();
+        if let Some(token) = &config.hf_token {
+            let mut value = HeaderValue::try_from(format!("Bearer {}", token.trim()))
+                .context("--hf-token is not valid")?;
+            value.set_sensitive(true);
+            // The client drops this header when a redirect leaves the endpoint's host.
+            headers.insert(AUTHORIZATION, value);
+        }
+        let client = Client::builder()
+            .user_agent(concat!("quantd/", env!("CARGO_PKG_VERSION")))
+            .default_headers(headers)
+            .redirect(redirect_policy(endpoint.clone(), config.hf_redirect_domain.clone()))
+            .connect_timeout(Duration::from_secs(15))
+            .read_timeout(Duration::from_secs(120));
+        Ok(Some(Self { client: client.build()?, endpoint }))
+    }
+
+    pub fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Url {
+        let mut url = self.endpoint.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().extend(segments);
+        }
+        url
+    }
+
+    /// `range` is that header's value.
+    pub async fn get(&self, url: &Url, range: Option<String>) -> Result<Response, Setback> {
+        let request = self.client.get(url.clone());
+        let response =
+            range.into_iter().fold(request, |request, range| request.header(RANGE, range));
+        match response.send().await? {
+            response if matches!(response.status().as_u16(), 200 | 206) => Ok(response),
+            response => Err(Setback::from(&response)),
+        }
+    }
+
+    /// A page of a listing, and the URL of the next.
+    pub async fn get_page<T: DeserializeOwned>(
+        &self,
+        url: &Url,
+    ) -> Result<(T, Option<Url>), String> {
+        let mut retries = Retries::default();
+        let (json, next) = loop {
+            match self.get_page_once(url).await {
+                Ok(page) => break page,
+                Err(setback) => retries.pause(setback).await?,
+            }
+        };
+        Ok((serde_json::from_slice(&json).map_err(|error| error.to_string())?, next))
+    }
+
+    async fn get_page_once(&self, url: &Url) -> Result<(Vec<u8>, Option<Url>), Setback> {
+        let (mut response, mut json) = (self.get(url, None).await?, Vec::new());
+        while json.len() < MAX_LISTING_BYTES
+            && let Some(chunk) = response.chunk().await?
+        {
+            json.extend_from_slice(&chunk);
+        }
+        // Only the query is taken: a mirror's link may name the Hub itself, which nobody has allowed.
+        let next = next_link(response.headers()).and_then(|link| url.join(link).ok()).map(|link| {
+            let mut next = url.clone();
+            next.set_query(link.query());
+            next
+        });
+        Ok((json, next))
+    }
+}
+
+fn next_link(headers: &HeaderMap) -> Option<&str> {
+    let links =
+        headers.get(LINK)?.to_str().ok()?.split('<').filter_map(|link| link.split_once('>'));
+    links.filter(|(_, relation)| relation.contains("next")).map(|(url, _)| url).next()
+}
+
+/// The Hub sends large files from other hosts. Only those that the operator named are followed.
+fn redirect_policy(endpoint: Url, domains: Vec<String>) -> Policy {
+    Policy::custom(move |attempt: Attempt| {
+        let (url, host) = (attempt.url(), attempt.url().host_str().unwrap_or_default().to_owned());
+        let named =
+            domains.iter().any(|domain| host == *domain || host.ends_with(&format!(".{domain}")));
+        let as_secure = url.scheme() == "https" || url.scheme() == endpoint.scheme();
+        if attempt.previous().len() > MAX_REDIRECTS {
+            attempt.error("the hub redirects in circles")
+        } else if url.origin() == endpoint.origin() || (named && as_secure) {
+            attempt.follow()
+        } else {
+            attempt.error(format!(
+                "the hub redirects to {host}, which is no --hf-redirect-domain of this server"
+            ))
+        }
+    })
+}
