@@ -1,21 +1,28 @@
 """Writes small valid files for the fuzzers to start from.
 
 Usage: PYTHONPATH=benches python fuzz/make_corpus.py
+
+With QUANTD_TEST_FAMILIES, it also takes the configuration of each tiny model in that folder.
 """
 
+import json
+import os
 import shutil
+import struct
 import tarfile
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import sentencepiece
 import torch
 from safetensors.torch import save_file
 
 import ggml
-from harness import serve
+from harness import ROOT, serve
 
 CORPUS = Path(__file__).parent / "corpus"
+MODELS = ROOT / "tests/fixtures/models"
 CUSTOM = {
     "value": "q4s",
     "block": [2, 4],
@@ -35,9 +42,40 @@ JOBS: list[dict[str, Any]] = [
 ]
 
 
+def write_side_files(folder: Path) -> None:
+    for config in MODELS.glob("*/config.json"):
+        shutil.copy(config, CORPUS / "config" / config.parent.name)
+    for number, config in enumerate(
+        Path(os.environ.get("QUANTD_TEST_FAMILIES", folder)).glob("*/config.json")
+    ):
+        shutil.copy(config, CORPUS / f"config/{number}")
+
+    tokenizer = json.loads((MODELS / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] = dict(list(tokenizer["model"]["vocab"].items())[:20]) | {"ab": 20}
+    tokenizer["added_tokens"] = [{"id": 21, "content": "<s>", "special": True}]
+    for falls_back, merge in ((False, "a b"), (True, ["a", "b"])):
+        tokenizer["model"] |= {"byte_fallback": falls_back, "merges": [merge]}
+        (CORPUS / f"tokenizer/{falls_back}").write_text(json.dumps(tokenizer))
+    with (CORPUS / "sentencepiece/model").open("wb") as model:
+        sentencepiece.SentencePieceTrainer.train(
+            input=ROOT / "LICENSE",
+            model_writer=model,
+            vocab_size=100,
+            normalization_rule_name="identity",
+        )
+
+    sums = torch.rand(1, 32).numpy()
+    ggml.write_floats(CORPUS / "imatrix/gguf", {"w.weight.in_sum2": sums})
+    (CORPUS / "imatrix/legacy").write_bytes(
+        struct.pack("<II1sII", 1, 1, b"w", 1, 32) + sums.tobytes()
+    )
+    for name in ("floats", "q4_k", "tq1_0"):
+        (CORPUS / "gguf" / name).write_bytes((CORPUS / "headers" / name).read_bytes()[4:])
+
+
 def main(folder: Path) -> None:
-    for target in ("headers", "archives", "pickle"):
-        (CORPUS / target).mkdir(parents=True, exist_ok=True)
+    for target in (CORPUS.parent / "src/bin").iterdir():
+        (CORPUS / target.stem).mkdir(parents=True, exist_ok=True)
     save_file(
         {"l.0.weight": torch.randn(2, 32), "n": torch.tensor(1)}, folder / "model.safetensors"
     )
@@ -57,6 +95,8 @@ def main(folder: Path) -> None:
             server.curl(
                 f"/jobs/{job['id']}/files/model.gguf", "-o", str(CORPUS / "headers" / scheme)
             )
+
+    write_side_files(folder)
 
     for kind in ("zip", "gztar"):
         shutil.make_archive(str(CORPUS / "archives/folder"), kind, folder)

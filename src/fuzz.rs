@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use crate::engine::base::error::{Error, Fault, Result};
-use crate::engine::checkpoint::{Checkpoint, InputFile};
+use crate::engine::checkpoint::{Checkpoint, IMATRIX, Imatrix, InputFile};
 use crate::engine::io::Source;
 use crate::engine::io::archive::Archive;
 use crate::engine::options::{Format, Options, Scheme};
@@ -20,7 +20,7 @@ fn expect_no_internal_error(outcome: Result<()>) {
 
 /// Opens a weight file of any format, reads both ends of each tensor, and plans jobs on it.
 pub fn weight_file(bytes: &[u8]) {
-    let file = InputFile { path: "input".into(), source: Arc::new(bytes.to_vec()) };
+    let file = file("input", bytes);
     let open = || Checkpoint::open(vec![file.clone()]);
     let read_and_plan = || {
         for tensor in open()?.tensors.iter().take(16) {
@@ -62,4 +62,31 @@ pub fn archive(bytes: &[u8]) {
         })
     };
     expect_no_internal_error(unpack());
+}
+
+fn file(path: &str, bytes: &[u8]) -> InputFile {
+    InputFile { path: path.into(), source: Arc::new(bytes.to_vec()) }
+}
+
+/// Reads an importance matrix in either of its forms, and the start of each entry.
+pub fn imatrix(bytes: &[u8]) {
+    let read = || {
+        for entry in Imatrix::read(&file(IMATRIX, bytes))?.0.values().take(16) {
+            entry.row(0, entry.values().min(READ_LIMIT))?;
+        }
+        Ok(())
+    };
+    expect_no_internal_error(read());
+}
+
+/// Plans jobs on a model's folder. None of them runs the tokenizer, which has a process of its own.
+pub fn folder(files: &[(&str, &[u8])]) {
+    let files = Vec::from_iter(files.iter().map(|(path, bytes)| file(path, bytes)));
+    for options in [
+        Options { scheme: Scheme::Q4KM, format: Format::Gguf, ..Options::default() },
+        Options { format: Format::CompressedTensors, ..Options::default() },
+    ] {
+        let plan = Checkpoint::open(files.clone()).and_then(|model| Plan::new(model, &options));
+        expect_no_internal_error(plan.map(|plan| drop(plan.summary())));
+    }
 }
