@@ -28,13 +28,15 @@ const BYTES_PER_SECOND_WAITED: u64 = 8 << 20;
 pub enum Work {
     StoredHeaders,
     SourceHeaders,
+    /// These may wait minutes for a rate limit.
+    HubHeaders,
     Report,
     /// Unpacking, hashing or fetching, which read much and keep nothing.
     WholeFiles,
 }
 
 /// The turns for each kind of work, in the same order.
-const TURNS: [u64; 4] = [4, 4, 2, 16];
+const TURNS: [u64; 5] = [4, 4, 4, 2, 16];
 
 /// First come, first served, but no tenant gets more than three quarters.
 struct Pool {
@@ -70,7 +72,7 @@ pub struct Admission {
     transfers: Pool,
     parsing: Pool,
     overdraft: Pool,
-    turns: [Pool; 4],
+    turns: [Pool; 5],
     /// More wait to be accepted.
     pub max_connections: usize,
 }
@@ -136,15 +138,13 @@ impl Ticket {
         self.wait_for("thread for such work", turn).await
     }
 
-    /// Makes sure of so many bytes of buffers in all.
+    /// Makes sure of so many bytes of buffers in all. A smaller claim is given up before the wait, or
+    /// those who hold one could wait for each other.
     pub async fn claim_transfer(&self, bytes: u64) -> Result<()> {
         let pool = &self.admission.transfers;
-        let units = {
-            let mut claims = lock(&self.transfer);
-            claims.wanted_bytes = bytes.min(u64::from(pool.share) * UNIT_BYTES);
-            claims.missing_units()
-        };
-        if units > 0 {
+        let units = (bytes / UNIT_BYTES).min(pool.share.into());
+        if units > lock(&self.transfer).granted_units {
+            *lock(&self.transfer) = Claims::default();
             let held = self.wait_for(MEMORY, pool.take(&self.tenant, units)).await?;
             lock(&self.transfer).grant(held, units);
         }
@@ -183,3 +183,20 @@ impl Ticket {
 }
 
 const MEMORY: &str = "memory (--max-memory-bytes)";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn transfers_that_all_want_more_do_not_wait_for_each_other() {
+        let admission = Arc::new(Admission::new(16 * UNIT_BYTES));
+        let tickets = ["a", "b"].map(|tenant| Ticket::new(admission.clone(), tenant.into()));
+        for ticket in &tickets {
+            ticket.claim_transfer(4 * UNIT_BYTES).await.unwrap();
+        }
+        let growing =
+            tickets.map(|ticket| async move { ticket.claim_transfer(6 * UNIT_BYTES).await });
+        futures::future::try_join_all(growing).await.unwrap();
+    }
+}

@@ -36,7 +36,7 @@ pub fn run<T: DeserializeOwned>(
     request: &impl Serialize,
     limits: Limits,
 ) -> Result<Answer<T>> {
-    supervisor::claim(limits.memory_bytes)?;
+    supervisor::claim_for_child(limits.memory_bytes)?;
     let request = serde_json::to_vec(request).map_err(io::Error::other)?;
     let mut child = start(task, limits)?;
     let (mut input, output) = child.stdin.take().zip(child.stdout.take()).expect("both are pipes");

@@ -1,7 +1,7 @@
 //! Lets whoever started a thread count the memory that its parsers are about to take, and stop them.
 //! It belongs to the thread, so that it need not be handed to every reader of a file.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 
 use super::error::Result;
 
@@ -12,6 +12,7 @@ type Supervisor = Box<dyn Fn(u64) -> Result<()>>;
 
 thread_local! {
     static SUPERVISOR: OnceCell<Supervisor> = const { OnceCell::new() };
+    static LARGEST_CHILD: Cell<u64> = const { Cell::new(0) };
 }
 
 /// `grant` is asked for each claim that this thread makes. It may wait, or fail.
@@ -21,6 +22,12 @@ pub fn install(grant: impl Fn(u64) -> Result<()> + 'static) {
 
 pub fn claim(bytes: u64) -> Result<()> {
     SUPERVISOR.with(|supervisor| supervisor.get().map_or(Ok(()), |grant| grant(bytes)))
+}
+
+/// A thread runs its child processes one after another, so they share one claim.
+pub fn claim_for_child(bytes: u64) -> Result<()> {
+    let claimed = LARGEST_CHILD.replace(LARGEST_CHILD.get().max(bytes));
+    claim(bytes.saturating_sub(claimed))
 }
 
 /// Fails if the work is no longer wanted.

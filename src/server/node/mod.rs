@@ -2,12 +2,12 @@
 
 mod backends;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::Duration;
 
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -19,7 +19,7 @@ use super::error::{Refusal, Result};
 use super::metrics::Metrics;
 use super::queue::JetStream;
 use super::sources::Sources;
-use super::store::{Blobs, Database, DeviceClass, Reserve};
+use super::store::{Blobs, Checksums, Database, DeviceClass, Reserve};
 use super::webhook_hosts::AllowedHosts;
 use crate::engine::base::{lock, memory};
 use backends::Backends;
@@ -56,6 +56,8 @@ pub struct Node {
     changes: watch::Sender<()>,
     /// The uploads and attempts whose unfinished blobs this process has to keep renewing.
     blob_owners: Mutex<HashSet<String>>,
+    /// The blobs that are being checked against their SHA-256.
+    checks: Mutex<HashMap<String, Weak<OnceCell<Checksums>>>>,
     _lock: Option<std::fs::File>,
 }
 
@@ -97,6 +99,7 @@ impl Node {
             restarting: CancellationToken::new(),
             changes,
             blob_owners: Mutex::default(),
+            checks: Mutex::default(),
             _lock: lock,
         }))
     }
@@ -149,6 +152,14 @@ impl Node {
 
     pub fn blob_owners(&self) -> MutexGuard<'_, HashSet<String>> {
         lock(&self.blob_owners)
+    }
+
+    pub fn check_of(&self, blob: &str) -> Arc<OnceCell<Checksums>> {
+        let mut checks = lock(&self.checks);
+        checks.retain(|_, check| check.strong_count() > 0);
+        let check = checks.get(blob).and_then(Weak::upgrade).unwrap_or_default();
+        checks.insert(blob.to_owned(), Arc::downgrade(&check));
+        check
     }
 
     /// CUDA takes no more work from a process after some faults, and only a new one can go on.

@@ -10,7 +10,7 @@ use super::{JobRequest, Service, header_work};
 use crate::engine::base::error::{Error as EngineError, Fault};
 use crate::engine::checkpoint::{ADAPTER_FOLDER, base_of_lone_adapter};
 use crate::engine::options::Options;
-use crate::server::error::{Error, Result};
+use crate::server::error::{Error, Refusal, Result};
 use crate::server::store::StoredFile;
 
 /// What a job's row keeps of its request.
@@ -54,7 +54,11 @@ impl Service {
                 "this is an adapter, and the base model that it names cannot be had: {error}. Send the \
                  base as the input and this as `adapter`, and quantd merges the two"
             );
-            let is_users = matches!(error, Error::Refused { .. } | Error::Engine(EngineError::Input { .. }));
+            let is_users = match error {
+                Error::Refused { refusal: Refusal::Overloaded | Refusal::NotReady, .. } => false,
+                Error::Refused { .. } | Error::Engine(EngineError::Input { .. }) => true,
+                _ => false,
+            };
             if is_users { Fault::AdapterOnly.because(message).into() } else { error }
         })
     }

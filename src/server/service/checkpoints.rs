@@ -153,8 +153,9 @@ impl Service {
         name: Option<String>,
         upload: &Upload,
     ) -> Result<CheckpointInfo> {
+        let mut contents = None;
         if !upload.files.is_empty() {
-            self.open_checkpoint(&upload.files, None).await?;
+            contents = Some(self.open_checkpoint(&upload.files, None).await?);
         }
         let (id, staging) = (new_id(), upload.staging.clone());
         let checkpoint = NewCheckpoint { id: id.clone(), name, files: upload.files.clone() };
@@ -167,7 +168,11 @@ impl Service {
         })
         .await?;
         tracing::info!(checkpoint.id = id, "checkpoint stored");
-        self.inspect_checkpoint(&id).await
+        // Opening it again could find the server overloaded, and the client would never learn the id.
+        let row = self.records.checkpoint(&id).await?;
+        let files = self.records.files(&row, ToRead::Nothing).await?;
+        let info = CheckpointInfo::new(row, &files);
+        Ok(contents.into_iter().fold(info, CheckpointInfo::with_contents))
     }
 
     pub async fn inspect_checkpoint(&self, id: &str) -> Result<CheckpointInfo> {

@@ -66,8 +66,10 @@ fn supervise(ticket: Option<Arc<Ticket>>, stop: CancellationToken) -> Rc<RefCell
         };
         let claimed = Handle::current().block_on(stop.run_until_cancelled(claim));
         claimed.unwrap_or(Err(EngineError::Cancelled.into())).map_err(|error| {
+            if matches!(kept.borrow_mut().get_or_insert(error), Error::Engine(_)) {
+                tracing::info!("stopping work that is no longer wanted");
+            }
             stop.cancel();
-            kept.borrow_mut().get_or_insert(error);
             EngineError::Cancelled
         })
     });

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::upload::MAX_FILES;
-use super::{Service, Staging, paths};
+use super::{Service, Staging, header_work, paths};
 use crate::engine::base::error::{Fault, Result as EngineResult};
 use crate::engine::base::{Progress, supervisor};
 use crate::engine::checkpoint::{Folder, InputFile};
@@ -15,6 +15,8 @@ use crate::server::sources::Listing;
 use crate::server::store::StoredFile;
 
 const FETCH_BYTES: u64 = 16 << 20;
+/// A piece of a member, and the buffers of the archive's reader.
+const UNPACKING_BYTES: u64 = 4 << 20;
 
 /// The files of a source that a job needs.
 pub struct Needed {
@@ -32,11 +34,16 @@ impl Service {
         staging: &Arc<Staging>,
     ) -> Result<Vec<StoredFile>> {
         let [InputFile { path, source }] = &self.input_files(&files)[..] else { return Ok(files) };
-        let (service, staging, path, source) =
-            (self.clone(), staging.clone(), path.clone(), source.clone());
+        let in_file = |error| match error {
+            Error::Engine(error) => error.in_file(path).into(),
+            other => other,
+        };
+        let probed = source.clone();
+        let detected = self.compute(Work::StoredHeaders, move || Archive::detect(&probed)).await;
+        let Some(archive) = detected.map_err(in_file)? else { return Ok(files) };
+        self.claim_copying(UNPACKING_BYTES).await?;
+        let (service, staging, source) = (self.clone(), staging.clone(), source.clone());
         let unpack = move || -> Result<_> {
-            let Some(archive) = Archive::detect(&source)? else { return Ok(files) };
-            staging.runtime().block_on(service.claim_copying())?;
             let (mut unpacked, mut total) = (Vec::new(), 0u64);
             archive.unpack(&source, |mut member| {
                 total = total.saturating_add(member.bytes);
@@ -60,14 +67,11 @@ impl Service {
                 Ok(unpacked)
             }
         };
-        self.compute(Work::WholeFiles, unpack).await.map_err(|error| match error {
-            Error::Engine(error) => error.in_file(&path).into(),
-            other => other,
-        })
+        self.compute(Work::WholeFiles, unpack).await.map_err(in_file)
     }
 
-    async fn claim_copying(&self) -> Result<()> {
-        self.claim_transfer(FETCH_BYTES + self.node.blobs.writing_memory(u64::MAX)).await
+    async fn claim_copying(&self, reading_bytes: u64) -> Result<()> {
+        self.claim_transfer(reading_bytes + self.node.blobs.writing_memory(u64::MAX)).await
     }
 
     /// Blocks, so it is for the threads that read archives and sources.
@@ -94,7 +98,7 @@ impl Service {
         for file in &mut files {
             file.path = paths::clean(&file.path)?;
         }
-        let needed = self.compute(Work::SourceHeaders, move || -> Result<_> {
+        let needed = self.compute(header_work(Some(listing)), move || -> Result<_> {
             if files.len() == 1 && Archive::detect(&files[0].source)?.is_some() {
                 return Ok(Needed { files, ignored: Vec::new(), is_archive: true });
             }
@@ -118,7 +122,7 @@ impl Service {
     ) -> Result<Vec<StoredFile>> {
         let mut stored = Vec::new();
         let files = self.needed_from(listing).await?.files;
-        self.claim_copying().await?;
+        self.claim_copying(FETCH_BYTES).await?;
         progress.expect(files.iter().map(|file| file.source.size()).sum());
         for InputFile { path, source } in files {
             let (service, staging, progress) = (self.clone(), staging.clone(), progress.clone());

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 
 use super::{Service, Staging};
+use crate::engine::base::error::Error as EngineError;
 use crate::server::error::Result;
-use crate::server::store::{Part, StoredFile, ToRead};
+use crate::server::store::{Checksums, Part, StoredFile, ToRead};
 
 impl Service {
     /// Gives checksums to the parts that an earlier release stored, once they have matched their
@@ -22,17 +23,33 @@ impl Service {
             return Ok(files);
         }
         self.claim_transfer(self.node.blobs.reading_memory(u64::MAX)).await?;
-        self.commit(|service| async move {
+        let checking = self.commit(|service| async move {
             for StoredFile { path, parts, .. } in &mut files {
                 for part in parts.iter_mut().filter(|part| is_unchecked(part)) {
-                    let checksums = service.reader.verify(path, part).await?;
-                    service.node.database.mark_whole(&part.blob.name, &checksums).await?;
-                    part.blob.checksums = Some(checksums);
+                    let check = service.check_once(path, part);
+                    let checked = service.node.stopping.run_until_cancelled(check).await;
+                    part.blob.checksums = Some(checked.ok_or(EngineError::Cancelled)??);
                 }
             }
             Ok(files)
-        })
-        .await
+        });
+        self.stop.run_until_cancelled(checking).await.ok_or(EngineError::Cancelled)?
+    }
+
+    /// Those who ask at the same time, such as a client that keeps trying, share one read.
+    async fn check_once(&self, path: &str, part: &Part) -> Result<Checksums> {
+        let check = || async {
+            let checksums = self.reader.verify(path, part).await?;
+            self.node.database.mark_whole(&part.blob.name, &checksums).await.map(|()| checksums)
+        };
+        self.node.check_of(&part.blob.name).get_or_try_init(check).await.cloned()
+    }
+
+    /// For an upload with another purpose, which a failed repair must not fail.
+    pub(super) async fn try_repair_from(self: &Arc<Self>, whole: &[StoredFile]) {
+        if let Err(error) = self.repair_from(whole).await {
+            tracing::warn!(%error, "cannot repair a damaged file");
+        }
     }
 
     /// Repairs each of the tenant's damaged files that has the SHA-256 of one of these.

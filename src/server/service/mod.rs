@@ -52,7 +52,11 @@ pub struct Service {
 }
 
 fn header_work(listing: Option<&Listing>) -> Work {
-    listing.map_or(Work::StoredHeaders, |_| Work::SourceHeaders)
+    match listing {
+        None => Work::StoredHeaders,
+        Some(listing) if listing.is_on_hub() => Work::HubHeaders,
+        Some(_) => Work::SourceHeaders,
+    }
 }
 
 impl Service {
@@ -63,8 +67,22 @@ impl Service {
             ..tenant
         };
         let records = Records::new(node.database.clone(), tenant);
-        let (reader, stop) = (node.blobs.reader(), node.stopping.child_token());
+        let reader =
+            if ticket.is_some() { node.blobs.reader_for_request() } else { node.blobs.reader() };
+        let stop = node.stopping.child_token();
         Arc::new(Self { node: node.clone(), records, reader, ticket, stop })
+    }
+
+    /// For bytes that will take the place of as many others.
+    fn without_storage_quota(&self) -> Arc<Self> {
+        let tenant = Tenant { max_stored_bytes: None, ..self.records.tenant.clone() };
+        Arc::new(Self {
+            node: self.node.clone(),
+            records: Records::new(self.node.database.clone(), tenant),
+            reader: self.reader.clone(),
+            ticket: self.ticket.clone(),
+            stop: self.stop.clone(),
+        })
     }
 
     pub fn for_request(node: &Arc<Node>, tenant: Tenant) -> Arc<Self> {

@@ -70,7 +70,8 @@ impl Service {
                 Some(found.filter(|_| part.is_none()).ok_or(error)?.sha256)
             }
         };
-        let mut upload = Upload::new(self);
+        let service = if repaired.is_some() { self.without_storage_quota() } else { self.clone() };
+        let mut upload = Upload::new(&service);
         upload.admit(length)?;
         let mut file = upload.receive(&path, content).await?.clone();
         let info = PartInfo {
@@ -126,7 +127,7 @@ impl Service {
             // Of two requests at once, one loses the race and yet has what it asked for.
             let checkpoint = service.records.checkpoint(&id).await?;
             match sealed {
-                Ok(files) => service.repair_from(&files).await?,
+                Ok(files) => service.try_repair_from(&files).await,
                 Err(error) if checkpoint.require_open().is_ok() => return Err(error),
                 Err(_) => {}
             }

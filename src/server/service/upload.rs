@@ -93,7 +93,8 @@ impl Upload {
         let adapter = self.service.unpack(adapter, &self.staging).await?;
         self.files = [model, adapters::attached(adapter), imatrix].concat();
         paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))?;
-        self.service.repair_from(&self.files).await
+        self.service.try_repair_from(&self.files).await;
+        Ok(())
     }
 }
 

@@ -37,6 +37,12 @@ enum Remedy {
     Wait(Option<Duration>),
 }
 
+impl Setback {
+    pub fn cut_short() -> Self {
+        Self { problem: "the hub sends less of it than it listed".into(), remedy: Remedy::Retry }
+    }
+}
+
 impl From<reqwest::Error> for Setback {
     fn from(error: reqwest::Error) -> Self {
         let remedy = if error.is_redirect() { Remedy::None } else { Remedy::Retry };
@@ -111,6 +117,8 @@ impl HubClient {
         let client = Client::builder()
             .user_agent(concat!("quantd/", env!("CARGO_PKG_VERSION")))
             .default_headers(headers)
+            // Over HTTP/2, the answers that wait to be read would stall the others.
+            .http1_only()
             .redirect(redirect_policy(endpoint.clone(), config.hf_redirect_domain.clone()))
             .connect_timeout(Duration::from_secs(15))
             .read_timeout(Duration::from_secs(120));

@@ -33,7 +33,6 @@ impl HubFile {
         Self { client, url, size, start: None, last_end: None, download: None }
     }
 
-    /// Gives fewer bytes if the file has become shorter.
     pub async fn read(&mut self, range: Range<u64>) -> Result<Bytes, String> {
         if range.end > START_BYTES {
             // A read that goes on from the last one is taken to be followed by more.
@@ -45,10 +44,7 @@ impl HubFile {
             Some(start) => start,
             None => self.fetch(0..START_BYTES.min(self.size), START_BYTES.min(self.size)).await?,
         };
-        let within = |offset: u64| start.len().min(offset as usize);
-        let wanted = start.slice(within(range.start)..within(range.end));
-        self.start = Some(start);
-        Ok(wanted)
+        Ok(self.start.insert(start).slice(range.start as usize..range.end as usize))
     }
 
     /// A new request asks for all up to `end`.
@@ -81,8 +77,8 @@ impl HubFile {
         };
         while download.left.start < range.end {
             if download.unread.is_empty() {
-                let Some(chunk) = download.response.chunk().await? else { return Ok(()) };
-                download.unread = chunk;
+                download.unread =
+                    download.response.chunk().await?.ok_or_else(Setback::cut_short)?;
             }
             let Download { unread, left, .. } = &mut download;
             let within =

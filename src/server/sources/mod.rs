@@ -46,6 +46,10 @@ pub struct Listing {
 }
 
 impl Listing {
+    pub fn is_on_hub(&self) -> bool {
+        self.source.starts_with("hf://")
+    }
+
     /// `path` may have lost the folder that all files share.
     pub fn digest_of(&self, path: &str) -> Option<&str> {
         let within = format!("/{path}");

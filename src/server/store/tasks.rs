@@ -117,9 +117,7 @@ impl Records {
     }
 
     pub async fn has_result(&self, cache_key: &str) -> Result<bool> {
-        let query =
-            sqlx::query("SELECT id FROM tasks WHERE cache_key = $1 AND tenant = $2 LIMIT 1");
-        let query = query.bind(cache_key).bind(&self.tenant.name);
+        let query = sqlx::query(STORED_RESULT).bind(cache_key).bind(&self.tenant.name);
         Ok(query.fetch_optional(&self.database.readers).await?.is_some())
     }
 
@@ -249,6 +247,10 @@ async fn insert_row(transaction: &mut Transaction<'_>, task: &NewTask) -> Result
     Ok(())
 }
 
+/// Damage takes a result's key away, but a job that is reusing it at that moment gets the key again.
+const STORED_RESULT: &str = "SELECT * FROM tasks t WHERE cache_key = $1 AND tenant = $2 AND NOT EXISTS \
+     (SELECT 1 FROM parts WHERE checkpoint_id = t.output_checkpoint_id AND damaged_at IS NOT NULL) LIMIT 1";
+
 /// Ends a job with the tenant's stored result under `key`, if there is one and the job is still at
 /// this attempt. Returns whether it did.
 pub(super) async fn reuse_result(
@@ -257,7 +259,7 @@ pub(super) async fn reuse_result(
     attempt: i64,
     key: &str,
 ) -> Result<bool> {
-    let query = sqlx::query_as("SELECT * FROM tasks WHERE cache_key = $1 AND tenant = $2 LIMIT 1");
+    let query = sqlx::query_as(STORED_RESULT);
     let stored =
         query.bind(key).bind(transaction.tenant()).fetch_optional(transaction.sql()).await?;
     let Some(TaskRow {

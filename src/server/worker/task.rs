@@ -34,7 +34,9 @@ pub async fn run(worker: &Worker, task: &TaskRow) -> Result<()> {
                 comparison::run(&attempt.service, task, &attempt.gauge.progress).await.map(Some)
             }
         };
-        let ended = attempt.end(attempt.service.reader.check_undamaged().and(result)).await;
+        let reader = &attempt.service.reader;
+        let reads = reader.check_undamaged().and(reader.check_none_replaced());
+        let ended = attempt.end(reads.and(result)).await;
         done.cancel();
         ended
     };

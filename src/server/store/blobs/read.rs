@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -27,6 +28,10 @@ const DISK_READ_BYTES: u64 = 1 << 20;
 /// A bucket is read in blocks of this size, several at once, to hide the time that a request takes.
 pub(super) const BUCKET_READ_BYTES: u64 = 4 << 20;
 pub(super) const BUCKET_READS_AHEAD: u64 = 4;
+/// Room for the blocks in use and ahead in each of the files that a job reads at once.
+const JOB_CACHED_BLOCKS: usize = 64;
+/// A request reads one file at a time.
+const REQUEST_CACHED_BLOCKS: usize = BUCKET_READS_AHEAD as usize + 2;
 
 /// The reads of one request or one attempt. It remembers damage, because a parser may take a failed
 /// read for a bad file, or do without the file.
@@ -34,7 +39,9 @@ pub(super) const BUCKET_READS_AHEAD: u64 = 4;
 pub struct BlobReader {
     pub(super) blobs: Blobs,
     pub(super) runtime: Handle,
+    pub(super) cached_blocks: usize,
     damage: Arc<OnceLock<String>>,
+    has_lost_blob: Arc<AtomicBool>,
 }
 
 /// Stands for the path of a report. No file's path begins with a slash.
@@ -65,7 +72,17 @@ fn check(blob: &Blob, offset: u64, bytes: &[u8]) -> io::Result<()> {
 
 impl Blobs {
     pub fn reader(&self) -> BlobReader {
-        BlobReader { blobs: self.clone(), runtime: Handle::current(), damage: Arc::default() }
+        BlobReader {
+            blobs: self.clone(),
+            runtime: Handle::current(),
+            cached_blocks: JOB_CACHED_BLOCKS,
+            damage: Arc::default(),
+            has_lost_blob: Arc::default(),
+        }
+    }
+
+    pub fn reader_for_request(&self) -> BlobReader {
+        BlobReader { cached_blocks: REQUEST_CACHED_BLOCKS, ..self.reader() }
     }
 
     /// The size of a stream's reads, and how many it has under way.
@@ -114,6 +131,14 @@ impl BlobReader {
         self.damage.get().map_or(Ok(()), |message| Err(Refusal::DamagedData.because(message)))
     }
 
+    /// Fails if a blob was deleted under a read. A task holds its files, so for it that means a repair.
+    pub fn check_none_replaced(&self) -> Result<()> {
+        if self.has_lost_blob.load(Ordering::Relaxed) {
+            return Err(Refusal::NotReady.because("a file was replaced while it was being read"));
+        }
+        Ok(())
+    }
+
     /// Records the failure of a read if it means damage, and not an outage or a deletion.
     pub(super) async fn judge(&self, path: &str, blob: &Blob, error: io::Error) -> io::Error {
         let database = &self.blobs.database;
@@ -123,6 +148,7 @@ impl BlobReader {
             _ => error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error()),
         };
         if !is_damage {
+            self.has_lost_blob.fetch_or(error.kind() == ErrorKind::NotFound, Ordering::Relaxed);
             return error;
         }
         tracing::error!(%error, blob = blob.name, path, "stored bytes are damaged");

@@ -15,9 +15,6 @@ use crate::engine::base::{lock, supervisor};
 use crate::engine::io::Source;
 use crate::server::store::StoredFile;
 
-/// Room for the blocks in use and ahead in each of the files that a job reads at once.
-const CACHED_BLOCKS: usize = 64;
-
 type Block = Shared<BoxFuture<'static, Result<Bytes, Arc<io::Error>>>>;
 /// Blocks by blob and index, the most recently used last.
 type Recent<B> = Mutex<VecDeque<(String, u64, B)>>;
@@ -75,14 +72,14 @@ fn take<B>(recent: &mut VecDeque<(String, u64, B)>, blob: &Blob, index: u64) -> 
     Some(recent.remove(place)?.2)
 }
 
-fn keep<B>(recent: &mut VecDeque<(String, u64, B)>, blob: &Blob, index: u64, block: B) {
-    if recent.len() == CACHED_BLOCKS {
-        recent.pop_front();
-    }
-    recent.push_back((blob.name.clone(), index, block));
-}
-
 impl PartedFile {
+    fn keep<B>(&self, recent: &mut VecDeque<(String, u64, B)>, blob: &Blob, index: u64, block: B) {
+        if recent.len() == self.reader.cached_blocks {
+            recent.pop_front();
+        }
+        recent.push_back((blob.name.clone(), index, block));
+    }
+
     /// Fills at least the start of `buffer`, and returns how much.
     fn read_start(&self, blob: &Blob, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
         let runtime = &self.reader.runtime;
@@ -109,7 +106,7 @@ impl PartedFile {
                 read(offset - within, &mut block).map(|()| block.into())?
             }
         };
-        keep(&mut lock(&self.cache.from_disk), blob, index, block.clone());
+        self.keep(&mut lock(&self.cache.from_disk), blob, index, block.clone());
         (&block[within as usize..]).read(buffer)
     }
 
@@ -124,7 +121,7 @@ impl PartedFile {
                 let read = self.reader.read(&self.path, blob, range);
                 read.map(|bytes| bytes.map_err(Arc::new)).boxed().shared()
             });
-            keep(&mut recent, blob, index, block.clone());
+            self.keep(&mut recent, blob, index, block.clone());
             block
         };
         let wanted = touch(index);
