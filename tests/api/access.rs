@@ -4,8 +4,11 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use crate::backend::{Backend, refusal};
-use crate::client::{Client, assert_problem, body, field_of_each, id};
+use crate::calibration::{Tiny, calibrated, prose};
+use crate::client::{Client, assert_problem, body, field_of_each, id, succeeded};
 use crate::files::{slow, small};
+use crate::resumable::{open, put};
+use crate::resuming::stored_bytes;
 use crate::server::Server;
 
 const OPEN_ROUTES: [&str; 2] = ["/healthz", "/readyz"];
@@ -197,4 +200,41 @@ fn queued_jobs_count_against_a_quota_and_a_result_over_quota_fails_its_job() {
     let errors = jobs.map(|job| server.wait(&job)["error"]["code"].clone());
     assert_eq!(errors, [Value::Null, json!("storage_quota")]);
     assert_eq!(server.stored_files(), 3);
+}
+
+#[test]
+fn texts_rows_reports_and_notes_count_against_the_quota_and_are_given_back() {
+    let mut server = Server::with_flags(&["--max-stored-bytes", "1000000", "--workers", "0"]);
+    let checkpoint = Tiny::new("llama").upload(&server);
+    let before = stored_bytes(&server);
+    let request =
+        calibrated(json!({"checkpoint_id": checkpoint, "calibration": prose("ships", 30_000)}));
+    let first = format!("/jobs/{}", id(&body(server.post("/jobs", &request), 202)));
+    assert_problem(server.post("/jobs", &request), 413, "storage_quota", &[]);
+    server.post(&format!("{first}/cancel"), &json!({}));
+    assert!((1024..4096).contains(&(stored_bytes(&server) - before)));
+    server.delete(&first);
+    assert_eq!(stored_bytes(&server), before);
+
+    server.crash_and_restart(&[]);
+    let jobs = [(); 2].map(|()| succeeded(body(server.post("/jobs?wait=300", &request), 202)));
+    let report = server.get(&format!("/jobs/{}/report", id(&jobs[1]))).bytes().unwrap().len();
+    let files =
+        jobs[0]["files"].as_array().unwrap().iter().map(|file| file["bytes"].as_u64().unwrap());
+    assert!(stored_bytes(&server) > before + files.sum::<u64>() + report as u64);
+    jobs.iter().for_each(|job| _ = server.delete(&format!("/jobs/{}", id(job))));
+    assert!(stored_bytes(&server) > before, "the notes stay with the checkpoint");
+    server.delete(&format!("/checkpoints/{}", checkpoint.as_str().unwrap()));
+    assert_eq!(stored_bytes(&server), 0);
+}
+
+#[test]
+fn empty_checkpoints_and_parts_count_as_a_kibibyte_each() {
+    let server = Server::with_flags(&["--max-stored-bytes", "3000"]);
+    let checkpoint = open(&server);
+    body(put(&server, &checkpoint, "a", b""), 200);
+    assert_problem(put(&server, &checkpoint, "b", b""), 413, "storage_quota", &[]);
+    assert_problem(server.post("/checkpoints", &json!({})), 413, "storage_quota", &[]);
+    server.delete(&format!("/checkpoints/{checkpoint}"));
+    assert_eq!(stored_bytes(&server), 0);
 }

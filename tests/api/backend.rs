@@ -6,9 +6,12 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use futures::StreamExt;
-use object_store::ObjectStore;
 use object_store::aws::AmazonS3Builder;
-use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use object_store::local::LocalFileSystem;
+use object_store::path::Path as Key;
+use object_store::{ObjectStore, ObjectStoreExt};
+use sqlx::sqlite::SqliteConnectOptions;
+use sqlx::{AssertSqlSafe, Connection, PgConnection, SqliteConnection};
 use tempfile::TempDir;
 
 pub struct Backend {
@@ -86,14 +89,58 @@ impl Backend {
         String::from_utf8(output.stdout).unwrap().trim().to_owned()
     }
 
-    pub fn stored_files(&self) -> usize {
+    /// The store, and its folder of blobs.
+    /// Runs statements on an embedded server's database.
+    pub fn execute(&self, statements: String) {
+        block_on(async {
+            let file = SqliteConnectOptions::new().filename(self.data_dir().join("quantd.db"));
+            let mut connection = SqliteConnection::connect_with(&file).await.unwrap();
+            sqlx::raw_sql(AssertSqlSafe(statements)).execute(&mut connection).await.unwrap();
+        });
+    }
+
+    fn store(&self) -> (Box<dyn ObjectStore>, Key) {
         let Some(name) = &self.cluster else {
-            return std::fs::read_dir(self.data_dir().join("blobs")).unwrap().count();
+            return (
+                Box::new(LocalFileSystem::new_with_prefix(self.data_dir()).unwrap()),
+                "blobs".into(),
+            );
         };
         let store = AmazonS3Builder::from_env().with_bucket_name(setting("QUANTD_TEST_BUCKET"));
         let store = store.with_access_key_id(setting("AWS_ACCESS_KEY_ID")).with_allow_http(true);
-        let (store, blobs) = (store.build().unwrap(), format!("{name}/blobs").into());
+        (Box::new(store.build().unwrap()), format!("{name}/blobs").into())
+    }
+
+    pub fn stored_files(&self) -> usize {
+        if self.cluster.is_none() {
+            return std::fs::read_dir(self.data_dir().join("blobs")).unwrap().count();
+        }
+        let (store, blobs) = self.store();
         block_on(store.list(Some(&blobs)).map(Result::unwrap).count())
+    }
+
+    /// Replaces the oldest blob that has this content, or with `None` removes it.
+    pub fn damage(&self, content: &[u8], replacement: Option<Vec<u8>>) {
+        let (store, blobs) = self.store();
+        block_on(async {
+            let mut all: Vec<_> = store.list(Some(&blobs)).map(Result::unwrap).collect().await;
+            all.sort_by(|a, b| a.location.cmp(&b.location));
+            for blob in all.iter().filter(|blob| blob.size == content.len() as u64) {
+                if store.get(&blob.location).await.unwrap().bytes().await.unwrap() == content {
+                    return match replacement {
+                        Some(bytes) => drop(store.put(&blob.location, bytes.into()).await.unwrap()),
+                        None => store.delete(&blob.location).await.unwrap(),
+                    };
+                }
+            }
+            panic!("no blob has this content");
+        });
+    }
+
+    pub fn flip(&self, content: &[u8], offset: usize) {
+        let mut flipped = content.to_vec();
+        flipped[offset] ^= 0x10;
+        self.damage(content, Some(flipped));
     }
 }
 

@@ -243,11 +243,12 @@ fn an_upload_resumes_replaces_what_differs_and_serves_later_jobs() {
 fn a_download_that_does_not_match_its_digest_is_not_kept() {
     let (home, server) = (Home::new(), Server::on(crate::backend::Backend::embedded(), &[]));
     let job = server.run(&small(), &json!({}));
-    let weights = server.weights(&job);
-    let blobs = server.backend.data_dir().join("blobs").read_dir().unwrap();
-    let blob =
-        blobs.map(|blob| blob.unwrap().path()).find(|blob| fs::read(blob).unwrap() == weights);
-    fs::write(blob.unwrap(), vec![0; weights.len()]).unwrap();
+    // The server would not send changed bytes, so it is the digest that changes.
+    let (digest, other) = (job["files"][0]["sha256"].as_str().unwrap(), "0".repeat(64));
+    server.backend.execute(format!(
+        "UPDATE files SET sha256 = '{other}' WHERE sha256 = '{digest}'; \
+         UPDATE tasks SET outcome = replace(outcome, '{digest}', '{other}')"
+    ));
     let text = home.run(&["jobs", "download", &id(&job), "-o", "out", "--server", &server.url], 1);
     assert!(text.contains("SHA-256") && home.entries() == 2, "{text}");
 }

@@ -2,6 +2,7 @@
 
 mod access;
 mod adapters;
+mod admission;
 mod backend;
 mod bad_input;
 mod budgets;
@@ -12,6 +13,8 @@ mod cluster;
 mod command_line;
 mod comparisons;
 mod compressed;
+mod containment;
+mod damage;
 mod discovery;
 mod durability;
 mod families;
@@ -20,6 +23,7 @@ mod folders;
 mod gates;
 mod gguf;
 mod gpu;
+mod hub;
 mod imports;
 mod jobs;
 mod library;

@@ -45,7 +45,7 @@ fn receiver(statuses: &'static [u16]) -> (String, Receiver<(HeaderMap, String)>)
     let answer = async move |headers: HeaderMap, body: String| {
         sender.send((headers, body)).unwrap();
         let status = statuses.lock().unwrap().next().copied().unwrap_or(204);
-        (StatusCode::from_u16(status).unwrap(), [("location", "/elsewhere")])
+        (StatusCode::from_u16(status).unwrap(), [("location", "/elsewhere"), ("retry-after", "3")])
     };
     listener.set_nonblocking(true).unwrap();
     let serve = async move {
@@ -104,4 +104,33 @@ fn webhooks_go_only_to_allowed_hosts_and_also_tell_of_a_cancellation() {
     let job = server.submit(&small(), &json!({"webhook_url": format!("http://{host}/")}));
     server.post(&format!("{job}/cancel"), &json!({}));
     assert!(received.recv_timeout(PATIENCE).unwrap().1.contains(r#""type":"job.cancelled""#));
+}
+
+#[test]
+fn a_receiver_can_put_off_the_next_try_and_can_end_them() {
+    let (host, received) = receiver(&[503, 410]);
+    let server = Server::with_flags(&["--webhook-host", &host]);
+    let job = server.submit(&small(), &json!({"webhook_url": format!("http://{host}/")}));
+    let [first, second] = [(); 2].map(|()| {
+        let (headers, _) = received.recv_timeout(PATIENCE).unwrap();
+        headers["webhook-timestamp"].to_str().unwrap().parse::<u64>().unwrap()
+    });
+    assert!(second >= first + 3);
+    let ended =
+        json!({"state": "failed", "attempts": 2, "error": "the receiver answered 410 Gone"});
+    eventually("the delivery to end", || (server.read(&job)["webhook"] == ended).then_some(()));
+}
+
+#[test]
+fn a_replaced_secret_still_verifies_until_it_is_replaced_again() {
+    let (host, received) = receiver(&[]);
+    let server = Server::with_flags(&["--webhook-host", &host]);
+    let replace = |()| verifier(server.post("/webhooks/secret", &json!({})).json().unwrap());
+    let secrets = [(); 3].map(replace);
+    server.submit(&small(), &json!({"webhook_url": format!("http://{host}/")}));
+    let (headers, event) = received.recv_timeout(PATIENCE).unwrap();
+    assert_eq!(
+        secrets.map(|secret| secret.verify(event.as_bytes(), &headers).is_ok()),
+        [false, true, true]
+    );
 }

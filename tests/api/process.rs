@@ -42,6 +42,13 @@ impl Process {
         fs::read_to_string(self.log.path()).unwrap()
     }
 
+    pub fn children(&self) -> usize {
+        let parent = format!("\nPPid:\t{}\n", self.child.id());
+        let status = |process: fs::DirEntry| fs::read_to_string(process.path().join("status")).ok();
+        let statuses = fs::read_dir("/proc").unwrap().flatten().filter_map(status);
+        statuses.filter(|status| status.contains(&parent)).count()
+    }
+
     pub fn signal(&self, name: &str) {
         let kill = format!("kill -{name} {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());

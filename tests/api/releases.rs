@@ -10,7 +10,7 @@ use crate::client::{body, id, succeeded};
 use crate::files::sha256;
 use crate::server::Server;
 
-fn copy_folder(from: &Path, to: &Path) {
+pub fn copy_folder(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
         if entry.path().is_dir() {

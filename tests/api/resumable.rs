@@ -10,11 +10,11 @@ use crate::files::{sha256, small};
 use crate::folders::{borrowed, sharded, tar_of};
 use crate::server::Server;
 
-fn open(server: &Server) -> String {
+pub fn open(server: &Server) -> String {
     id(&body(server.request(Method::POST, "/checkpoints").send().unwrap(), 201))
 }
 
-fn put(server: &Server, checkpoint: &str, path: &str, bytes: &[u8]) -> Response {
+pub fn put(server: &Server, checkpoint: &str, path: &str, bytes: &[u8]) -> Response {
     server
         .request(Method::PUT, &format!("/checkpoints/{checkpoint}/files/{path}"))
         .body(bytes.to_vec())
@@ -156,4 +156,24 @@ fn work_that_would_fill_the_disk_is_refused_on_admission() {
         server.get(&format!("/checkpoints/{stored}/files/model.safetensors")).bytes().unwrap(),
         small()
     );
+}
+
+#[test]
+fn completing_while_a_part_is_sent_again_never_says_that_the_checkpoint_is_gone() {
+    let (server, file) = (Server::start(), crate::files::slow());
+    let (start, end) = file.split_at(file.len() - 100);
+    for round in 0..10 {
+        let checkpoint = open(&server);
+        body(put(&server, &checkpoint, "m?part=1", start), 200);
+        body(put(&server, &checkpoint, "m?part=2", end), 200);
+        let complete = || server.post(&format!("/checkpoints/{checkpoint}/complete"), &json!({}));
+        let status = std::thread::scope(|scope| {
+            let completing = scope.spawn(complete);
+            std::thread::sleep(std::time::Duration::from_millis(round));
+            put(&server, &checkpoint, "m?part=2", end);
+            completing.join().unwrap().status().as_u16()
+        });
+        assert!([200, 409].contains(&status), "{status}");
+        assert_eq!(body(complete(), 200)["files"][0]["sha256"], sha256(&file));
+    }
 }

@@ -58,7 +58,7 @@ fn wait_for_save(server: &Server, layers: u64) -> u64 {
     eventually("a save", || saves(server).pop().filter(|&saved| saved >= layers))
 }
 
-fn stored_bytes(server: &Server) -> u64 {
+pub fn stored_bytes(server: &Server) -> u64 {
     let shown = server.backend.keys(&["quota", "default"]);
     shown.lines().next().unwrap().trim_start_matches("stored_bytes: ").parse().unwrap()
 }
@@ -67,9 +67,8 @@ fn stored_bytes(server: &Server) -> u64 {
 fn a_job_that_is_killed_three_times_goes_on_and_gives_the_same_bytes() {
     let mut server = Server::start();
     let (checkpoint, options) = (deep().upload(&server), options(json!({})));
-    let before = stored_bytes(&server);
     let undisturbed = server.run_on(&checkpoint, &options);
-    let result_bytes = stored_bytes(&server) - before;
+    let after_one = stored_bytes(&server);
     let files = server.stored_files();
 
     server.crash_and_restart(&[]);
@@ -84,9 +83,33 @@ fn a_job_that_is_killed_three_times_goes_on_and_gives_the_same_bytes() {
     assert_eq!(resumed["files"], undisturbed["files"]);
     assert_eq!(resumed["summary"], undisturbed["summary"]);
     assert!(server.report(&resumed)["calibration"]["resumed_layers"].as_u64().unwrap() >= saved);
-    assert_eq!(stored_bytes(&server), before + 2 * result_bytes);
     // The result's files, and its report.
     server.wait_for_files(files + resumed["files"].as_array().unwrap().len() + 1);
+    server.delete(&job);
+    assert_eq!(stored_bytes(&server), after_one);
+}
+
+#[test]
+fn damaged_saves_are_dropped_and_the_job_starts_again() {
+    let mut server = Server::on(Backend::embedded(), &[]);
+    let (checkpoint, options) = (deep().upload(&server), options(json!({})));
+    let undisturbed = server.run_on(&checkpoint, &options);
+    let folder = server.backend.data_dir().join("blobs");
+    let blobs =
+        || Vec::from_iter(std::fs::read_dir(&folder).unwrap().map(|blob| blob.unwrap().path()));
+    let before = blobs();
+    server.crash_and_restart(&[]);
+    let job = submit(&server, &checkpoint, &options);
+    wait_for_save(&server, 2);
+    server.crash_and_restart(&["--workers", "0"]);
+    for save in blobs().into_iter().filter(|blob| !before.contains(blob)) {
+        let mut bytes = std::fs::read(&save).unwrap();
+        *bytes.last_mut().unwrap() ^= 1;
+        std::fs::write(save, bytes).unwrap();
+    }
+    server.crash_and_restart(&[]);
+    assert_eq!(succeeded(server.wait(&job))["files"], undisturbed["files"]);
+    assert!(server.log().contains("stored bytes are damaged"));
 }
 
 #[test]
@@ -99,6 +122,7 @@ fn saved_layers_count_against_the_quota_and_go_with_a_cancelled_job() {
     assert!(stored_bytes(&server) > bytes);
     body(server.post(&format!("{job}/cancel"), &json!({})), 200);
     server.wait_for_files(files);
+    server.delete(&job);
     assert_eq!(stored_bytes(&server), bytes);
 }
 

@@ -60,3 +60,31 @@ fn a_job_that_outlasts_the_drain_is_handed_back() {
     server.crash_and_restart(&["--workers", "0"]);
     assert_eq!(server.read(&running)["state"], "queued");
 }
+
+#[test]
+fn tenants_take_turns_whatever_their_priorities_and_each_job_shows_its_place() {
+    let mut server = Server::with_flags(&["--workers", "0"]);
+    let keys = ["busy", "other"].map(|name| server.backend.keys(&["create", "--tenant", name]));
+    // This gives `busy` the last turn.
+    server.crash_and_restart(&[]);
+    server.with_key(&keys[0]).run(&small(), &json!({}));
+    server.crash_and_restart(&["--workers", "0"]);
+
+    let requests = [(0, "normal"), (0, "high"), (0, "high"), (0, "high"), (1, "low"), (1, "low")];
+    let jobs = requests.map(|(tenant, priority)| {
+        let options = json!({"priority": priority, "cache": false});
+        (&keys[tenant], server.with_key(&keys[tenant]).submit(&small(), &options))
+    });
+    let positions =
+        jobs.each_ref().map(|(key, job)| server.with_key(key).read(job)["queue_position"].clone());
+    assert_eq!(positions, [6, 2, 4, 5, 1, 3]);
+    let listed = server.with_key(&keys[0]).read("/jobs?state=queued");
+    assert_eq!([0, 1, 2, 3].map(|index| &listed["items"][index]["queue_position"]), [5, 4, 2, 6]);
+
+    server.crash_and_restart(&[]);
+    let jobs = jobs.map(|(key, job)| succeeded(server.with_key(key).wait(&job)));
+    assert!(
+        [4, 1, 5, 2, 3, 0].map(|index| jobs[index]["output_checkpoint_id"].as_str()).is_sorted()
+    );
+    assert!(jobs.iter().all(|job| job.get("queue_position").is_none()));
+}

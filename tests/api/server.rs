@@ -63,6 +63,11 @@ impl Server {
         self.processes.iter().map(Process::log).collect()
     }
 
+    /// The child processes of the process that serves requests.
+    pub fn children(&self) -> usize {
+        self.processes[0].children()
+    }
+
     pub fn stored_files(&self) -> usize {
         self.backend.stored_files()
     }

@@ -13,7 +13,7 @@ use crate::files::{sha256, small};
 use crate::folders::{borrowed, sharded, tar_of};
 use crate::server::Server;
 
-fn submit(server: &Server, source: &str) -> reqwest::blocking::Response {
+pub fn submit(server: &Server, source: &str) -> reqwest::blocking::Response {
     server.post("/jobs?wait=60", &json!({"source": source, "cache": false}))
 }
 
@@ -54,7 +54,7 @@ fn only_paths_under_a_root_are_read() {
 }
 
 /// Answers each request on a free loopback port, and keeps its head in lower case.
-fn mock(
+pub fn mock(
     answer: impl Fn(&str, &str) -> (String, Vec<u8>) + Send + 'static,
 ) -> (u16, Arc<Mutex<Vec<String>>>) {
     let (listener, heads) =
@@ -79,7 +79,7 @@ fn mock(
     (port, heads)
 }
 
-fn ranged(head: &str, file: &[u8]) -> (String, Vec<u8>) {
+pub fn ranged(head: &str, file: &[u8]) -> (String, Vec<u8>) {
     let (first, last) = head
         .split_once("range: bytes=")
         .unwrap()

@@ -3,6 +3,7 @@
 Usage: python tests/python/services.py COMMAND...
 
 It runs the command with variables that point at them. Their programs have to be on the PATH.
+With QUANTD_TEST_PGBOUNCER set, PostgreSQL is reached through PgBouncer.
 """
 
 import os
@@ -88,6 +89,30 @@ def postgres(home, port):
     )
 
 
+def pgbouncer(home, port, postgres_port):
+    settings = {
+        "listen_addr": "127.0.0.1",
+        "listen_port": port,
+        "unix_socket_dir": "",
+        "auth_type": "any",
+        "pool_mode": "session",
+        "default_pool_size": 100,
+        "max_client_conn": 1000,
+        "server_idle_timeout": 2,
+        "ignore_startup_parameters": "extra_float_digits",
+    }
+    lines = ["[databases]", f"* = host=127.0.0.1 port={postgres_port} user=quantd", "[pgbouncer]"]
+    lines += [f"{key} = {value}" for key, value in settings.items()]
+    (home / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
+    return Daemon(
+        home / "pgbouncer.log",
+        ["pgbouncer", home / "pgbouncer.ini"],
+        lambda: socket.create_connection(("127.0.0.1", port)),
+        user="postgres" if os.geteuid() == 0 else None,
+        cwd=home,
+    )
+
+
 def nats(home, port, password):
     command = ["nats-server", "-js", "-sd", home / "nats", "-a", "127.0.0.1", "-p", port]
 
@@ -133,9 +158,11 @@ def s3_client(settings):
 @contextmanager
 def services():
     """Yields the daemons by name, and the variables that point at them."""
-    (postgres_port, nats_port, *s3_ports), password = free_ports(10), secrets.token_hex(8)
+    postgres_port, pooler_port, nats_port, *s3_ports = free_ports(11)
+    password, is_pooled = secrets.token_hex(8), "QUANTD_TEST_PGBOUNCER" in os.environ
+    database_port = pooler_port if is_pooled else postgres_port
     settings = {
-        "QUANTD_TEST_POSTGRES": f"postgres://quantd@127.0.0.1:{postgres_port}",
+        "QUANTD_TEST_POSTGRES": f"postgres://quantd@127.0.0.1:{database_port}",
         "QUANTD_TEST_NATS": f"nats://quantd:{password}@127.0.0.1:{nats_port}",
         "QUANTD_TEST_BUCKET": BUCKET,
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{s3_ports[0]}",
@@ -150,6 +177,8 @@ def services():
             "nats": nats(home, nats_port, password),
             "s3": seaweedfs(home, s3_ports, settings),
         }
+        if is_pooled:
+            daemons["pgbouncer"] = pgbouncer(home, pooler_port, postgres_port)
         for name, daemon in daemons.items():
             stack.callback(daemon.start().stop, signal.SIGKILL if name == "s3" else None)
         yield daemons, settings

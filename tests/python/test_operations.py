@@ -102,6 +102,29 @@ def test_a_full_disk_gives_a_clear_error_and_loses_nothing(small_disk, tmp_path)
         assert server.run(job["checkpoint_id"])["files"] == job["files"]
 
 
+def test_a_disk_that_something_else_fills_is_freed_through_the_api(small_disk, tmp_path):
+    def fill():
+        with (small_disk / "filler").open("ab") as filler:
+            subprocess.run(["cat", "/dev/zero"], stdout=filler, check=False)
+
+    write_weights(tmp_path / "weights", 256)
+    with serve("--min-free-bytes", "0", data=small_disk) as server:
+        first, second = (server.run(tmp_path / "weights") for _ in range(2))
+        fill()
+        server.delete(first)
+    fill()
+    with serve("--min-free-bytes", "0", data=small_disk) as server:
+        fill()
+        server.delete(second)
+        assert os.listdir(small_disk / "blobs") == []
+        server.run(tmp_path / "weights")
+
+        os.truncate(small_disk / "quantd.reserve", 0)
+        fill()
+        with pytest.raises(RuntimeError, match="the disk, which is full"):
+            server.call("/readyz")
+
+
 def test_an_s3_prefix_under_a_root_is_fetched_and_no_other(tmp_path, monkeypatch):
     store = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
     store.start()
