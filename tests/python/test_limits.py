@@ -216,7 +216,8 @@ def test_a_part_too_many_is_refused(capped, home):
     checkpoint = capped.call("/checkpoints", "-X", "POST")["id"]
     rows = ((checkpoint, f"f{n // 10_000}", 1 + n % 10_000, f"b{n}") for n in range(100_000))
     with closing(sqlite3.connect(home / "data/quantd.db")) as database, database:
-        database.executemany("INSERT INTO parts VALUES (?, ?, ?, ?, 0, '')", rows)
+        columns = "checkpoint_id, path, number, blob, bytes, sha256"
+        database.executemany(f"INSERT INTO parts ({columns}) VALUES (?, ?, ?, ?, 0, '')", rows)
     route = f"/checkpoints/{checkpoint}/files/m?part=1"
     assert_refused(capped, "100000", route, "-X", "PUT", "-d", "x")
 
