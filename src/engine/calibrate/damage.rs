@@ -14,6 +14,7 @@ use crate::engine::base::error::Result;
 use crate::engine::encode::Coder;
 use crate::engine::families::unknown;
 use crate::engine::io::Span;
+use crate::engine::kernels::Lane;
 use crate::engine::kernels::cpu::CpuLane;
 use crate::engine::plan::{Columns, Plan, PlannedModel};
 use crate::engine::recipe::PlannedTensor;
@@ -128,7 +129,8 @@ fn sample(coder: &Coder, lane: &mut CpuLane, costs: &[f32], weights: u64) -> Res
         let span = Span { row, rows: 1, col: 0, cols };
         let start = span.start(tiles.cols);
         let weights = coder.reader().read_f32(start..start + cols, &mut buffers)?;
-        let grid = coder.grid(coder.fit(lane, span, weights, &importance)?.lines);
+        lane.input(size_of_val(weights))?.copy_from_slice(bytemuck::cast_slice(weights));
+        let grid = coder.grid(coder.fit(lane, span, &importance)?.lines);
         for (col, &weight) in weights.iter().enumerate() {
             let error = f64::from(weight - grid.nearest(weight, grid.lines[col / grid.group]).1);
             sums[0] += error * error * costs.get(col).map_or(1.0, |&cost| cost.into());

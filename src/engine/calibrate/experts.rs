@@ -3,7 +3,7 @@
 use super::helpers::in_order;
 use super::sequential::{Activations, Pass};
 use crate::engine::base::error::Result;
-use crate::engine::math::Math;
+use crate::engine::math::Quantizing;
 use crate::engine::model::{Batch, Route};
 use crate::engine::spec::{Expert, Experts, ModelSpec};
 
@@ -32,7 +32,7 @@ fn shown(spec: &ModelSpec, expert: &Expert, route: &Route, tokens: usize) -> Rou
 
 /// `sides` are the original model's batches and the quantized one's. Returns each batch's output
 /// from the quantized experts.
-pub fn calibrate<M: Math>(
+pub fn calibrate<M: Quantizing>(
     pass: &Pass<M>,
     mixture: &Experts,
     routes: &[Route],

@@ -1,7 +1,7 @@
 //! The Hessian of a linear layer's squared error: `XᵀX` of its inputs on the calibration text.
 
 use crate::engine::base::error::{Error, Fault, Result};
-use crate::engine::math::Math;
+use crate::engine::math::Quantizing;
 use crate::engine::model::Runner;
 
 /// A short text shows chance ties between inputs. So each input's energy is raised by this share of
@@ -16,7 +16,7 @@ const RIDGE: f32 = 0.075;
 const RIDGE_PER_COLUMN: f32 = 8.0;
 
 /// Of one input, which one or more matrices read.
-pub struct Hessian<'a, M: Math> {
+pub struct Hessian<'a, M: Quantizing> {
     runner: &'a Runner<'a, M>,
     /// Its number in the spec.
     input: usize,
@@ -53,14 +53,14 @@ impl Energies {
 pub struct Factored<T> {
     /// The columns, from the quietest to the loudest.
     pub order: Vec<u32>,
-    /// See [`Math::cholesky`].
+    /// See [`Quantizing::cholesky`].
     pub cholesky: T,
     /// The share of the input's energy that an error in each column costs, once the quieter
     /// columns have made up for what they can.
     pub importance: Vec<f32>,
 }
 
-fn not_finite<M: Math>(runner: &Runner<M>, input: usize) -> Error {
+fn not_finite<M: Quantizing>(runner: &Runner<M>, input: usize) -> Error {
     let spec = runner.model.spec();
     let reader = &spec.weights[spec.inputs[input].readers[0]].name;
     Fault::NonFiniteWeights.because(format!(
@@ -68,7 +68,7 @@ fn not_finite<M: Math>(runner: &Runner<M>, input: usize) -> Error {
     ))
 }
 
-impl<'a, M: Math> Hessian<'a, M> {
+impl<'a, M: Quantizing> Hessian<'a, M> {
     pub fn new(runner: &'a Runner<'a, M>, input: usize, matrix: M::Matrix) -> Result<Self> {
         let energies = Energies::new(runner.math.diagonal(&matrix)?);
         let energies = energies.ok_or_else(|| not_finite(runner, input))?;

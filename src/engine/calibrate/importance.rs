@@ -4,14 +4,14 @@
 use super::hessian::Hessian;
 use super::stops::{self, Stop};
 use crate::engine::base::error::Result;
-use crate::engine::math::Math;
-use crate::engine::model::{BATCH_TOKENS, Batch, Runner, Sequences};
+use crate::engine::math::Quantizing;
+use crate::engine::model::{Batch, Runner, Sequences, batch_tokens};
 use crate::engine::spec::{Layer, Value};
 
 /// For each input of a representative weight, in order.
-pub fn survey<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<Vec<Vec<f32>>> {
+pub fn survey<M: Quantizing>(runner: &Runner<M>, text: &Sequences) -> Result<Vec<Vec<f32>>> {
     let spec = runner.model.spec();
-    let mut batches = Batch::of_text(text, BATCH_TOKENS);
+    let mut batches = Batch::of_text(text, batch_tokens(text.tokens.len()));
     let mut found = Vec::new();
     for layer in &spec.body {
         survey_layer(runner, layer, &mut batches, &mut found)?;
@@ -33,21 +33,26 @@ struct Sum<T> {
 }
 
 impl<T> Sum<T> {
-    fn new(math: &impl Math<Matrix = T>, input: usize, value: Value, step: usize) -> Result<Self> {
+    fn new(
+        math: &impl Quantizing<Matrix = T>,
+        input: usize,
+        value: Value,
+        step: usize,
+    ) -> Result<Self> {
         Ok(Self { input, value, step, matrix: math.zeros(value.width, value.width)? })
     }
 
-    fn add(&mut self, math: &impl Math<Matrix = T>, batch: &Batch<T>) -> Result<()> {
+    fn add(&mut self, math: &impl Quantizing<Matrix = T>, batch: &Batch<T>) -> Result<()> {
         math.add_hessian(&mut self.matrix, batch.get(self.value))
     }
 
-    fn importance(self, runner: &Runner<impl Math<Matrix = T>>) -> Result<(usize, Vec<f32>)> {
+    fn importance(self, runner: &Runner<impl Quantizing<Matrix = T>>) -> Result<(usize, Vec<f32>)> {
         let hessian = Hessian::new(runner, self.input, self.matrix)?;
         Ok((self.input, hessian.factor(false)?.importance))
     }
 }
 
-fn survey_layer<M: Math>(
+fn survey_layer<M: Quantizing>(
     runner: &Runner<M>,
     layer: &Layer,
     batches: &mut [Batch<M::Matrix>],

@@ -29,10 +29,9 @@ use self::resume::{Saved, Saver, State};
 use self::sequential::{Activations, Pass};
 use super::base::Progress;
 use super::base::error::Result;
-use super::encode::Pool;
 use super::io::LayerStore;
 use super::math::Gradients;
-use super::model::{BATCH_TOKENS, Batch, Runner, Sequences};
+use super::model::{Batch, Runner, Sequences, batch_tokens};
 use super::plan::{Calibrating, PlannedModel};
 
 /// Quantizing the layers takes about as long as running the text so many times.
@@ -137,30 +136,26 @@ impl<'a, M: Gradients> Calibration<'a, M> {
     /// Runs the backward pass, for the layers that are still to be quantized.
     pub fn measure_fisher(&mut self, scratch: &Path) -> Result<()> {
         let first_layer = self.saved.as_ref().map_or(0, |saved| saved.state.next);
-        let spare = self.runner.math.free_bytes()?.saturating_sub(self.model.memory_bytes);
+        let spare =
+            self.runner.math.free_bytes()?.saturating_sub(self.model.original.backward_bytes());
         self.fisher =
             Some(Fisher::measure(&self.runner, &self.text, first_layer, spare / 2, scratch)?);
         Ok(())
     }
 
     /// Quantizes layer after layer. The `helpers` round the parts of a matrix, or take an expert each.
-    pub fn quantize(
-        self,
-        helpers: &[M],
-        pool: &Pool,
-        calibrated: &Calibrated,
-    ) -> Result<(Notes, Routed)> {
+    pub fn quantize(self, helpers: &[M], calibrated: &Calibrated) -> Result<(Notes, Routed)> {
         let Self { model, runner, text, notes, fisher, saved, mut saver } = self;
         let spare = runner.math.free_bytes()?.saturating_sub(model.memory_bytes);
         let fitting = 1 + (spare / 4 / model.original.rounding_bytes()) as usize;
         let pass = Pass {
             runner: &runner,
-            rounding: &Rounding { pool, calibrated, fisher: fisher.as_ref() },
+            rounding: &Rounding { calibrated, fisher: fisher.as_ref() },
             helpers: &helpers[..fitting.min(helpers.len())],
             spare_bytes: spare / 2,
         };
         let tokens = text.tokens.len();
-        let batches = || Batch::of_text(&text, BATCH_TOKENS);
+        let batches = || Batch::of_text(&text, batch_tokens(tokens));
         let mut activations = Activations {
             original: batches(),
             quantized: batches(),

@@ -17,7 +17,7 @@ use super::hessian::Hessian;
 use super::slab::Shift;
 use super::stops::{self, Input, Stop};
 use crate::engine::base::error::Result;
-use crate::engine::math::{Binary, Math, Unary};
+use crate::engine::math::{Math, Observed, Quantizing, Sums, Unary};
 use crate::engine::model::{Batch, Loaded, Runner};
 use crate::engine::spec::{Layer, Step};
 
@@ -33,9 +33,9 @@ pub struct Activations<T> {
     pub token_weights: Vec<T>,
 }
 
-pub struct Pass<'a, 'p, M: Math> {
+pub struct Pass<'a, M: Math> {
     pub runner: &'a Runner<'a, M>,
-    pub rounding: &'a Rounding<'a, 'p>,
+    pub rounding: &'a Rounding<'a>,
     pub helpers: &'a [M],
     /// Memory in which values may wait. Without it they are computed again, to the same result.
     pub spare_bytes: u64,
@@ -62,40 +62,7 @@ impl<M: Math> Side<'_, M> {
     }
 }
 
-/// `X'ᵀX'` and `MᵀX'`.
-struct Sums<T> {
-    hessian: T,
-    products: T,
-}
-
-impl<T> Sums<T> {
-    fn new(math: &impl Math<Matrix = T>, inputs: usize, compared: usize) -> Result<Self> {
-        Ok(Self { hessian: math.zeros(inputs, inputs)?, products: math.zeros(compared, inputs)? })
-    }
-
-    /// `M` is `wanted - got`. Each row of it and of `inputs` is multiplied by its entry in `weights`.
-    fn add(
-        &mut self,
-        math: &impl Math<Matrix = T>,
-        inputs: &T,
-        [wanted, got]: [&T; 2],
-        weights: Option<&T>,
-    ) -> Result<()> {
-        let mut misses = math.subtract(wanted, math.copy(got)?)?;
-        let mut weighted = None;
-        if let Some(weights) = weights {
-            let weigh =
-                |rows| math.elementwise(rows, Unary::Identity, Some((Binary::Multiply, weights)));
-            misses = weigh(misses)?;
-            weighted = Some(weigh(math.copy(inputs)?)?);
-        }
-        let inputs = weighted.as_ref().unwrap_or(inputs);
-        math.add_hessian(&mut self.hessian, inputs)?;
-        math.add_transposed_product(&mut self.products, [&misses, inputs])
-    }
-}
-
-impl<M: Math> Pass<'_, '_, M> {
+impl<M: Quantizing> Pass<'_, M> {
     /// Takes the activations through a layer. Returns how many tokens went to each of its experts.
     pub fn layer(
         &self,
@@ -177,8 +144,13 @@ impl<M: Math> Pass<'_, '_, M> {
             let norms = || math.inverse_rms(wanted.get(compared), compared.width, NORM_EPSILON);
             let norms = (is_normalized && token_weights.is_empty()).then(norms).transpose()?;
             let weights = token_weights.get(number).or(norms.as_ref());
-            let outputs = [wanted.get(compared), got.get(compared)];
-            sums.add(math, before.get(input.value), outputs, weights)?;
+            let observed = Observed {
+                inputs: before.get(input.value),
+                wanted: wanted.get(compared),
+                got: got.get(compared),
+                weights,
+            };
+            math.add_observed(&mut sums, observed)?;
             if original_waits {
                 original.batches[number] = wanted;
             }
@@ -211,7 +183,7 @@ impl<M: Math> Pass<'_, '_, M> {
         let factored = hessian.factor(false)?;
         drop(hessian);
         for (weight, rounded) in self.rounding.readers(self, input.number, &factored, &shift)? {
-            quantized.weights.matrices.insert(weight, runner.load_matrix(&rounded)?);
+            quantized.weights.matrices.insert(weight, Arc::new(rounded));
         }
         let steps = &quantized.weights.layer.steps;
         match &input.output {
@@ -229,7 +201,8 @@ impl<M: Math> Pass<'_, '_, M> {
         let mut sums = Sums::new(math, value.width, value.width)?;
         for (wanted, got) in activations.original.into_iter().zip(activations.quantized) {
             self.runner.progress.check()?;
-            sums.add(math, got.get(value), [wanted.get(value), got.get(value)], None)?;
+            let (wanted, got) = (wanted.get(value), got.get(value));
+            math.add_observed(&mut sums, Observed { inputs: got, wanted, got, weights: None })?;
         }
         let hessian = Hessian::new(self.runner, number, sums.hessian)?;
         // A shift would change the embedding too.

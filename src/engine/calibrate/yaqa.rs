@@ -10,7 +10,7 @@ use super::fisher::Fisher;
 use super::hessian::{Energies, Factored};
 use crate::engine::base::Progress;
 use crate::engine::base::error::{Fault, Result};
-use crate::engine::math::{Grid, Math};
+use crate::engine::math::{Grid, Quantizing, Rounded};
 use crate::engine::model::FISHER_BLOCK;
 use crate::engine::spec::WeightId;
 
@@ -30,7 +30,7 @@ pub struct Block {
 impl Block {
     /// `outputs` has, for each of a reader's weights, which row of the slab each of its rows is.
     pub fn all(
-        math: &impl Math,
+        math: &impl Quantizing,
         fisher: &Fisher,
         outputs: &[(WeightId, Vec<Option<u32>>)],
         progress: &Progress,
@@ -59,7 +59,7 @@ impl Block {
     /// With `F = L Lᵀ`, a group `B` best answers the errors of the later rows `A` with
     /// `L[B, B]⁻ᵀ L[A, B]ᵀ E[A]`.
     fn new(
-        math: &impl Math,
+        math: &impl Quantizing,
         rows: Vec<u32>,
         fisher: Vec<f32>,
         progress: &Progress,
@@ -104,17 +104,18 @@ impl Block {
     }
 }
 
-/// As [`Math::gptq`], for a `target` whose every row is in one of the `blocks`.
-pub fn round<M: Math>(
+/// As [`Quantizing::gptq`], for a `target` whose every row is in one of the `blocks`.
+pub fn round<M: Quantizing>(
     math: &M,
     target: &M::Matrix,
     blocks: &[Block],
     hessian: &Factored<M::Matrix>,
     grid: &Grid,
     progress: &Progress,
-) -> Result<Vec<u8>> {
+) -> Result<Rounded<M::Matrix>> {
     let cols = hessian.order.len();
     let mut indices = vec![0; math.elements(target)];
+    let mut values = math.zeros(indices.len() / cols, cols)?;
     let moved = blocks.iter().map(|block| math.select_rows(target, &block.rows));
     let mut moved = moved.collect::<Result<Vec<_>>>()?;
     for number in (0..GROUPS).rev() {
@@ -132,26 +133,24 @@ pub fn round<M: Math>(
             if !group.is_empty() {
                 let places = Vec::from_iter(group.start as u32..group.end as u32);
                 math.set_rows(&mut wanted, first, &math.select_rows(moved, &places)?)?;
-                parts.push((block, moved, first));
+                parts.push((block, moved));
                 first += group.len();
             }
         }
         let grid = grid.of_rows(&rows, cols);
         let found = math.gptq(&wanted, &hessian.cholesky, &hessian.order, &grid, progress)?;
-        let mut values = vec![0.0; found.len()];
-        grid.decode(&found, cols, &mut values);
-        for (&row, found) in rows.iter().zip(found.chunks(cols)) {
+        math.add_rows(&mut values, &rows, &vec![1.0; rows.len()], &found.values)?;
+        for (&row, found) in rows.iter().zip(found.indices.chunks(cols)) {
             indices[row as usize * cols..][..cols].copy_from_slice(found);
         }
-        for (block, moved, first) in parts {
+        for (block, moved) in parts {
             let group = block.group(number);
-            let rounded =
-                math.upload(values[first * cols..][..group.len() * cols].to_vec(), cols)?;
+            let rounded = math.select_rows(&values, &block.rows[group.clone()])?;
             let aimed = math.select_rows(target, &block.rows[group.clone()])?;
             let errors = math.subtract(&aimed, rounded)?;
             let shares = block.shares[group.start * block.len()..group.end * block.len()].to_vec();
             math.add_transposed_product(moved, [&math.upload(shares, block.len())?, &errors])?;
         }
     }
-    Ok(indices)
+    Ok(Rounded { indices, values })
 }

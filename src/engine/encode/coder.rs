@@ -95,24 +95,20 @@ impl Coder {
         Grid { levels: self.levels.clone(), group: self.tiles.block_cols as usize, lines }
     }
 
-    /// Chooses scales for `weights`, which stand in for the span's own. `importance` has a figure
-    /// for each of its columns, or none.
-    pub fn fit(
-        &self,
-        lane: &mut dyn Lane,
-        span: Span,
-        weights: &[f32],
-        importance: &[f32],
-    ) -> Result<Fit> {
+    /// The largest magnitude that the global scale covers, if there is one.
+    pub fn reach(&self) -> Option<f32> {
+        match &self.family {
+            Family::Scaled(encoder) => encoder.reach,
+            Family::Blocks { .. } => None,
+        }
+    }
+
+    /// Chooses scales for the F32 weights in the lane's input, which stand in for the span's own and
+    /// are within [`Self::reach`]. `importance` has a figure for each of its columns, or none.
+    pub fn fit(&self, lane: &mut dyn Lane, span: Span, importance: &[f32]) -> Result<Fit> {
         let input = FloatType::F32;
-        let slots = lane.input(size_of_val(weights))?;
         match self.family {
             Family::Scaled(ref encoder) => {
-                // The global scale was made for the original weights.
-                let reach = encoder.reach.unwrap_or(f32::INFINITY);
-                for (slot, weight) in slots.as_chunks_mut().0.iter_mut().zip(weights) {
-                    *slot = weight.min(reach).max(-reach).to_le_bytes();
-                }
                 let tiling = span.tiling(self.tiles.block_rows, self.tiles.block_cols);
                 let quantizer = &encoder.quantizer;
                 let encoded =
@@ -133,7 +129,6 @@ impl Coder {
                 })
             }
             Family::Blocks { kind, search, .. } => {
-                slots.copy_from_slice(bytemuck::cast_slice(weights));
                 let count = span.elements();
                 let encoded =
                     lane.encode_blocks(&EncodeBlocks { kind, search, input, count, importance })?;
@@ -147,25 +142,24 @@ impl Coder {
         }
     }
 
-    /// Stores the levels that were chosen for whole rows, and measures their error. `values` gets
-    /// what they stand for.
+    /// Stores the levels that were chosen for whole rows, and measures their error.
     pub fn finish(
         &self,
         Fit { span, lines, mut chunk, groups }: Fit,
         indices: &[u8],
-        values: &mut [f32],
     ) -> Result<Chunk> {
         const STRIP: usize = 1 << 15;
         let (grid, cols, kernels) = (self.grid(lines), span.cols as usize, CpuKernels::default());
-        grid.decode(indices, cols, values);
-        let mut buffers = Default::default();
-        let mut start = span.start(span.cols);
+        let (mut buffers, mut values) = (Default::default(), Vec::new());
+        let height = STRIP.div_ceil(cols);
         chunk.measured.errors = Default::default();
-        for strip in values.chunks(STRIP.next_multiple_of(cols)) {
+        for (row, strip) in (0..).step_by(height).zip(indices.chunks(height * cols)) {
+            values.resize(strip.len(), 0.0);
+            grid.decode(row, strip, cols, &mut values);
+            let start = span.start(span.cols) + (row * cols) as u64;
             let original =
                 self.reader().read_f32(start..start + strip.len() as u64, &mut buffers)?;
-            chunk.measured.errors.merge(&kernels.measure(original, strip));
-            start += strip.len() as u64;
+            chunk.measured.errors.merge(&kernels.measure(original, &values));
         }
         let codes: Vec<_> = indices.iter().map(|&index| self.codes[usize::from(index)]).collect();
         let stored = &mut chunk.parts[0].1;

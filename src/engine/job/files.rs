@@ -16,11 +16,11 @@ use crate::engine::kernels::Measured;
 /// One file is hashed by one thread.
 const MAX_WRITERS: usize = 8;
 
-/// Meanwhile `supply` makes the calibrated tensors, with the same lanes.
+/// Meanwhile `supply` makes the calibrated tensors.
 pub fn write<T>(
     device: &mut Device,
     work: Work,
-    supply: impl FnOnce(&Pool, &Calibrated) -> Result<T>,
+    supply: impl FnOnce(&Calibrated) -> Result<T>,
 ) -> Result<(Vec<WrittenFile>, Vec<Measured>, T)> {
     let (plan, calibrated) = (work.plan, &Calibrated::new(work.plan, work.scratch, work.progress));
     let weight_files = plan.files.iter().filter(|file| !file.tensors.is_empty()).count();
@@ -39,7 +39,7 @@ pub fn write<T>(
         };
         std::thread::scope(|scope| {
             (0..writers).for_each(|_| drop(scope.spawn(write_files)));
-            work.progress.cancel_on_failure(|| supply(pool, calibrated))
+            work.progress.cancel_on_failure(|| supply(calibrated))
         })
     })?;
 

@@ -67,8 +67,8 @@ pub fn run<M: Gradients>(device: &mut Device, maths: &[M], work: Work) -> Result
     // Calibrated tensors are written as they are made, so that is one stage.
     let (files, measured, learned) =
         stages.time(if used.is_some() { "calibrate" } else { "write" }, || {
-            files::write(device, work, |pool, calibrated| {
-                calibration.map(|it| it.quantize(&maths[1..], pool, calibrated)).transpose()
+            files::write(device, work, |calibrated| {
+                calibration.map(|it| it.quantize(&maths[1..], calibrated)).transpose()
             })
         })?;
     let (notes, routed) = learned.unzip();

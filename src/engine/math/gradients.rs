@@ -1,14 +1,14 @@
 //! The operations of a backward pass that the forward ones cannot make.
 
-use super::{Attention, Math, Qkv, Unary};
+use super::{Attention, Qkv, Quantizing, Unary};
 use crate::engine::base::error::Result;
 
 /// A gradient is that of the loss, and has the shape of the matrix that it is with respect to.
-pub trait Gradients: Math {
+pub trait Gradients: Quantizing {
     /// Of the cross-entropy between each row's softmax and its label.
     fn loss_gradient(&self, logits: &Self::Matrix, labels: &[u32]) -> Result<Self::Matrix>;
 
-    /// Of the inputs of [`Math::matmul`], from that of its output: `gradient` times `weights`.
+    /// Of the inputs of [`super::Math::matmul`], from that of its output: `gradient` times `weights`.
     fn matmul_gradient(
         &self,
         gradient: &Self::Matrix,
@@ -23,7 +23,7 @@ pub trait Gradients: Math {
         function: Unary,
     ) -> Result<Self::Matrix>;
 
-    /// Of the inputs of [`Math::attend`] for whole `sequences`, from that of its output.
+    /// Of the inputs of [`super::Math::attend`] for whole `sequences`, from that of its output.
     fn attention_gradients(
         &self,
         gradient: &Self::Matrix,

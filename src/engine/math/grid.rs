@@ -28,13 +28,14 @@ impl Grid {
         Self { levels: self.levels.clone(), group: self.group, lines: lines.copied().collect() }
     }
 
-    /// Fills `values` with what the indices of a matrix of `cols` columns stand for.
-    pub fn decode(&self, indices: &[u8], cols: usize, values: &mut [f32]) {
+    /// Fills `values` with what the indices of some rows of a matrix of `cols` columns stand for.
+    pub fn decode(&self, first_row: usize, indices: &[u8], cols: usize, values: &mut [f32]) {
+        let lines = &self.lines[first_row * cols.div_ceil(self.group)..];
         let rows = values.chunks_mut(cols).zip(indices.chunks(cols));
         let groups = rows.flat_map(|(values, indices)| {
             values.chunks_mut(self.group).zip(indices.chunks(self.group))
         });
-        for ((values, indices), &line) in groups.zip(&self.lines) {
+        for ((values, indices), &line) in groups.zip(lines) {
             values
                 .iter_mut()
                 .zip(indices)

@@ -10,6 +10,7 @@ mod cuda;
 mod elementwise;
 mod gradients;
 mod grid;
+mod quantizing;
 
 use std::ops::Range;
 
@@ -20,16 +21,14 @@ pub use cuda::CudaMath;
 pub use elementwise::{Binary, Unary};
 pub use gradients::Gradients;
 pub use grid::Grid;
+pub use quantizing::{GPTQ_BLOCK, Observed, Quantizing, Rounded, Sums};
 
-use super::base::Progress;
 use super::base::error::Result;
 use super::scheme::FloatType;
 use super::tensor::FloatReader;
 
 /// The most positions that a sequence may have.
 pub const MAX_POSITIONS: usize = 2048;
-/// Columns that GPTQ rounds one by one before a matrix product passes their errors on.
-pub const GPTQ_BLOCK: usize = 128;
 
 /// Every matrix is row-major. One of activations has a row for each token: all sequences' first
 /// tokens, then their second ones, and so on. A cache of keys thus grows at its end.
@@ -180,41 +179,6 @@ pub trait Math: Sync {
 
     /// Compares two models' logits, row by row. `next` are the tokens that really followed.
     fn score(&self, logits: [&Self::Matrix; 2], next: &[u32]) -> Result<Vec<Score>>;
-
-    /// Adds `XᵀX`, the products of each pair of the inputs' columns.
-    fn add_hessian(&self, hessian: &mut Self::Matrix, inputs: &Self::Matrix) -> Result<()>;
-
-    fn diagonal(&self, square: &Self::Matrix) -> Result<Vec<f32>>;
-
-    /// The lower Cholesky factor of `hessian` with its rows and columns in `order`, and `diagonal`
-    /// in place of its own. `None` if that is not positive definite. Above its diagonal lies
-    /// anything.
-    fn cholesky(
-        &self,
-        hessian: &Self::Matrix,
-        order: &[u32],
-        diagonal: &[f32],
-        progress: &Progress,
-    ) -> Result<Option<Self::Matrix>>;
-
-    /// `rows` times the inverse of the matrix that has this Cholesky factor.
-    fn solve(
-        &self,
-        rows: Self::Matrix,
-        cholesky: &Self::Matrix,
-        progress: &Progress,
-    ) -> Result<Self::Matrix>;
-
-    /// Rounds the columns from the last in `order` to the first. Each is first moved so as to undo
-    /// what the errors so far do to the layer's output. Returns each weight's index in the levels.
-    fn gptq(
-        &self,
-        weights: &Self::Matrix,
-        cholesky: &Self::Matrix,
-        order: &[u32],
-        grid: &Grid,
-        progress: &Progress,
-    ) -> Result<Vec<u8>>;
 }
 
 /// Which tokens the rows of a matrix stand for.

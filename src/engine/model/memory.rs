@@ -6,7 +6,7 @@ use super::Model;
 use super::experts::EXPERT_ROWS;
 use crate::engine::spec::{Expert, Layer, Op, Step};
 
-/// Tokens that pass a layer at once in calibration.
+/// Tokens that pass a layer at once, unless [`batch_tokens`] has more.
 pub const BATCH_TOKENS: usize = 2048;
 /// A matrix is rounded in slabs of about so many weights, whose rows are a multiple of `SLAB_ROWS`.
 pub const SLAB_WEIGHTS: usize = 1 << 23;
@@ -23,6 +23,12 @@ const SAMPLING_BYTES: u64 = 3 << 30;
 const SAMPLED_AT_ONCE: RangeInclusive<usize> = 64..=512;
 /// For buffers that do not grow with the model.
 const FIXED_BYTES: u64 = 256 << 20;
+
+/// A GPU does better on larger batches, and beside a long text their memory counts for little. Sums
+/// depend on this, so the memory that happens to be free has no say.
+pub fn batch_tokens(text_tokens: usize) -> usize {
+    (text_tokens / 16).clamp(BATCH_TOKENS, 4 * BATCH_TOKENS)
+}
 
 fn bytes(values: usize) -> u64 {
     4 * values as u64
@@ -136,7 +142,7 @@ impl Model {
     pub fn calibration_bytes(&self, tokens: usize) -> u64 {
         let layers = || self.spec().body[1..].iter();
         let twice = layers().map(|layer| 2 * self.layer_bytes(layer)).max().unwrap_or(0);
-        self.running_bytes(2 * tokens, 2 * BATCH_TOKENS)
+        self.running_bytes(2 * tokens, 2 * batch_tokens(tokens))
             + twice.saturating_sub(self.largest_layer_bytes())
             + bytes(SQUARES * self.widest_input().pow(2))
             + self.rounding_bytes()

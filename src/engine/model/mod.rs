@@ -23,6 +23,7 @@ pub use experts::Route;
 pub use forward::{Loaded, Runner};
 pub use memory::{
     BATCH_TOKENS, FISHER_BLOCK, PROBE_LENGTH, PROBE_SEQUENCES, SLAB_ROWS, SLAB_WEIGHTS,
+    batch_tokens,
 };
 pub use random::Random;
 pub use text::{Sequences, Tokenizer};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::PlannedModel;
 use crate::engine::base::error::Result;
-use crate::engine::io::{Floats, Source};
+use crate::engine::io::Source;
 use crate::engine::recipe::{Action, Order, PlannedTensor};
 use crate::engine::spec::WeightId;
 use crate::engine::tensor::{FloatReader, Tensor, Transform};
@@ -25,10 +25,9 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Its weights, if it had these stored values.
-    pub fn weights_of(&self, values: Vec<f32>) -> Result<Vec<(WeightId, Tensor)>> {
-        let whole = Tensor::of_floats(self.shape.clone(), Floats(values));
-        self.weights.iter().map(|(id, steps)| Ok((*id, whole.transformed(steps)?))).collect()
+    /// How many rows it has as a matrix with so many inputs.
+    pub fn height(&self, inputs: usize) -> usize {
+        self.shape.iter().product::<u64>() as usize / inputs
     }
 
     /// For each of its weights, which of the reader's outputs each row makes.

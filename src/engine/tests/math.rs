@@ -6,7 +6,9 @@ use rand::{Rng, SeedableRng};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Error;
 use crate::engine::kernels::cuda::Gpu;
-use crate::engine::math::{Attention, CpuMath, CudaMath, Grid, Math, Qkv, Window};
+use crate::engine::math::{
+    Attention, CpuMath, CudaMath, Grid, Math, Observed, Qkv, Quantizing, Sums, Window,
+};
 
 pub fn assert_close(found: &[f32], expected: &[f32], what: &str) {
     let scale = expected.iter().fold(0f32, |peak, value| peak.max(value.abs()));
@@ -90,7 +92,7 @@ fn round_by_inverse(hessian: &[f64], weights: &[f32], order: &[u32], grid: &Grid
     indices
 }
 
-fn check_feedback(math: &impl Math) {
+fn check_feedback(math: &impl Quantizing) {
     let (rows, cols, tokens, mut random) = (5, 150, 200, StdRng::seed_from_u64(2));
     let mut draw = |count| (0..count).map(|_| random.random_range(-1.0..1.0)).collect::<Vec<f32>>();
     let (inputs, weights) = (draw(tokens * cols), draw(rows * cols));
@@ -117,12 +119,18 @@ fn check_feedback(math: &impl Math) {
         products.sum::<f64>() + f64::from(at / cols == at % cols)
     };
     let exact: Vec<_> = (0..cols * cols).map(entry).collect();
-    assert_eq!(found.unwrap(), round_by_inverse(&exact, &weights, &order, &grid));
+    let found = found.unwrap();
+    assert_eq!(found.indices, round_by_inverse(&exact, &weights, &order, &grid));
+    let value = |(at, &index): (usize, &u8)| {
+        grid.value(index, grid.lines[at / cols * 3 + at % cols / grid.group])
+    };
+    let values = Vec::from_iter(found.indices.iter().enumerate().map(value));
+    assert_eq!(math.download(&found.values).unwrap(), values);
     assert!(math.cholesky(&hessian, &order, &vec![1.0; cols], progress).unwrap().is_none());
 }
 
 /// Regresses outputs on inputs, with the outputs' true weights as the answer.
-fn check_least_squares(math: &impl Math) {
+fn check_least_squares(math: &impl Quantizing) {
     let (rows, cols, tokens, progress) = (5, 150, 400, &Progress::default());
     let inputs = drawn(math, [tokens, cols], [-1.0, 1.0], 1);
     let weights = drawn(math, [cols, rows], [-1.0, 1.0], 2);
@@ -148,6 +156,52 @@ fn check_least_squares(math: &impl Math) {
     let values = math.upload(vec![3.0, -4.0, 0.0, 0.0], 4).unwrap();
     let factors = math.download(&math.inverse_rms(&values, 2, 0.25).unwrap()).unwrap();
     assert_close(&factors, &[12.75f32.sqrt().recip(), 2.0], "inverse RMS");
+}
+
+/// The rows are longer than one strip of a GPU's Hessian, and no multiple of what a thread loads.
+fn check_sums(math: &impl Quantizing, tolerance: f64) {
+    let (tokens, cols, compared) = (9, 2051, 3);
+    let inputs = drawn(math, [tokens, cols], [0.5, 1.0], 1);
+    let wanted = drawn(math, [tokens, compared], [2.0, 3.0], 2);
+    let got = drawn(math, [tokens, compared], [0.0, 1.0], 3);
+    let weights = drawn(math, [tokens, 1], [0.1, 3.0], 4);
+    let mut sums = Sums::new(math, cols, compared).unwrap();
+    for weights in [Some(&weights), None] {
+        let observed = Observed { inputs: &inputs, wanted: &wanted, got: &got, weights };
+        math.add_observed(&mut sums, observed).unwrap();
+    }
+
+    let exact = |matrix| Vec::from_iter(math.download(matrix).unwrap().into_iter().map(f64::from));
+    let [inputs, wanted, got, weights, hessian, products] =
+        [&inputs, &wanted, &got, &weights, &sums.hessian, &sums.products].map(exact);
+    let check = |found: f64, left: &dyn Fn(usize) -> f64, col: usize| {
+        let term = |at: usize| left(at) * inputs[at * cols + col] * (weights[at].powi(2) + 1.0);
+        let expected: f64 = (0..tokens).map(term).sum();
+        assert!((found / expected - 1.0).abs() < tolerance, "{found} against {expected}");
+    };
+    for col in 0..cols {
+        for row in [col, col.max(2047), cols - 1] {
+            check(hessian[row * cols + col], &|at| inputs[at * cols + row], col);
+        }
+        for row in 0..compared {
+            let miss = |at: usize| wanted[at * compared + row] - got[at * compared + row];
+            check(products[row * cols + col], &miss, col);
+        }
+    }
+}
+
+#[test]
+fn a_regression_sums_each_token_with_its_weight() {
+    check_sums(&CpuMath, 1e-5);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_sums_a_regression_in_f32_and_in_bf16() {
+    let math = cuda();
+    check_sums(&math, 1e-5);
+    math.allow_tf32(true).unwrap();
+    check_sums(&math, 1e-2);
 }
 
 #[test]

@@ -33,8 +33,8 @@ pub fn factor(
                 let row = row as usize;
                 for (entry, col) in entries.iter_mut().zip(&order[left..]) {
                     let col = *col as usize;
-                    *entry =
-                        if row == col { diagonal[row] } else { hessian[row * size + col] } - *entry;
+                    let lower = row.max(col) * size + row.min(col);
+                    *entry = if row == col { diagonal[row] } else { hessian[lower] } - *entry;
                 }
             });
         })?;

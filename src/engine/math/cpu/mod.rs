@@ -5,6 +5,7 @@ mod gptq;
 mod gradients;
 mod logits;
 mod mixers;
+mod quantizing;
 mod rows;
 mod vectors;
 
@@ -13,9 +14,9 @@ use std::ops::Range;
 use candle_core::{DType, Device, Storage, Tensor};
 use rayon::prelude::*;
 
-use super::{Attention, Binary, Grid, Math, Qkv, Runs, Score, Unary, Window};
+use super::{Attention, Binary, Math, Qkv, Runs, Score, Unary, Window};
 use crate::engine::base::error::{Error, Result};
-use crate::engine::base::{Progress, memory};
+use crate::engine::base::memory;
 use crate::engine::tensor::FloatReader;
 
 /// Values that one task converts or combines.
@@ -277,39 +278,5 @@ impl Math for CpuMath {
             rows.map(|((original, result), &next)| logits::score([original, result], next))
                 .collect()
         })
-    }
-
-    fn add_hessian(&self, hessian: &mut Tensor, inputs: &Tensor) -> Result<()> {
-        self.add_transposed_product(hessian, [inputs, inputs])
-    }
-
-    fn diagonal(&self, square: &Tensor) -> Result<Vec<f32>> {
-        let stride = square.dim(1)? + 1;
-        with_values([square], |[values]| values.iter().step_by(stride).copied().collect())
-    }
-
-    fn cholesky(
-        &self,
-        hessian: &Tensor,
-        order: &[u32],
-        diagonal: &[f32],
-        progress: &Progress,
-    ) -> Result<Option<Tensor>> {
-        cholesky::factor(hessian, order, diagonal, progress)
-    }
-
-    fn solve(&self, rows: Tensor, cholesky: &Tensor, progress: &Progress) -> Result<Tensor> {
-        cholesky::solve(rows, cholesky, progress)
-    }
-
-    fn gptq(
-        &self,
-        weights: &Tensor,
-        cholesky: &Tensor,
-        order: &[u32],
-        grid: &Grid,
-        progress: &Progress,
-    ) -> Result<Vec<u8>> {
-        gptq::round(weights, cholesky, order, grid, progress)
     }
 }

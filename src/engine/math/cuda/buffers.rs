@@ -120,6 +120,10 @@ impl CudaMatrix {
         &self.buffer
     }
 
+    pub(super) fn into_buffer(self) -> Buffer {
+        self.buffer
+    }
+
     /// Whatever changes values that have been read goes through this.
     pub(super) fn buffer_mut(&mut self) -> &mut Buffer {
         self.version = new_version();

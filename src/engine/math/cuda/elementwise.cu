@@ -22,12 +22,18 @@ DEVICE float apply(Unary function, float parameter, float x) {
 }
 
 // `other` may be null. Each of its `count` values serves a run, and then they begin again.
-KERNEL(elementwise, float* values, Unary function, float parameter, const float* other, u64 count, u64 run, u32 multiplies) {
+KERNEL(elementwise, float* values, u64 length, Unary function, float parameter, const float* other, u64 count, u64 run,
+       u32 multiplies) {
   THREAD_OR_RETURN(index);
-  float value = apply(function, parameter, values[index]);
-  if (other) {
-    float operand = other[count == threads ? index : index / run % count];
-    value = multiplies ? value * operand : value + operand;
+  u64 first = index * VALUES_PER_THREAD;
+  Values own = load_values(values, first, length), operands = {};
+  if (other && count == length) operands = load_values(other, first, length);
+#pragma unroll
+  for (int i = 0; i < VALUES_PER_THREAD; i++) {
+    own.at[i] = apply(function, parameter, own.at[i]);
+    if (!other) continue;
+    float operand = count == length ? operands.at[i] : other[(first + i) / run % count];
+    own.at[i] = multiplies ? own.at[i] * operand : own.at[i] + operand;
   }
-  values[index] = value;
+  store_values(values, first, length, own);
 }

@@ -9,7 +9,7 @@ KERNEL(reorder, const float* hessian, u64 size, const u32* order, const float* d
   THREAD_OR_RETURN(index);
   u64 row = order[index / size];
   u64 col = order[index % size];
-  output[index] = row == col ? diagonal[row] : hessian[row * size + col];
+  output[index] = row == col ? diagonal[row] : hessian[max(row, col) * size + min(row, col)];
 }
 
 // Mirrors `Grid::nearest`.
@@ -25,7 +25,8 @@ DEVICE u32 nearest_level(const float* levels, u32 count, float scaled) {
 
 // A warp for each row rounds the block of columns that starts at the place `left` in `order`.
 KERNEL(round_columns, const float* weights, u32 cols, const float* factor, const u32* order, u32 left,
-       const float2* lines, u32 group, const float* levels, u32 level_count, const float* all_pulls, float* errors, u8* indices) {
+       const float2* lines, u32 group, const float* levels, u32 level_count, const float* all_pulls, float* errors,
+       u8* indices, float* values) {
   constexpr int HELD = GPTQ_BLOCK / 32;
   THREAD_OR_RETURN(index);
   u32 lane = index % 32;
@@ -58,6 +59,7 @@ KERNEL(round_columns, const float* weights, u32 cols, const float* factor, const
     if (first + lane < cols) {
       errors[row * GPTQ_BLOCK + 32 * i + lane] = error;
       indices[row * cols + col] = level;
+      values[row * cols + col] = line.x * levels[level] - line.y;
     }
   }
 }

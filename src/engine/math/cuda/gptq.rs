@@ -5,7 +5,7 @@ use super::buffers::CudaMatrix;
 use super::launch::{Argument, Kernel, launch};
 use super::{CudaMath, WARP, all_below};
 use crate::engine::base::error::Result;
-use crate::engine::math::{GPTQ_BLOCK, Grid, Math};
+use crate::engine::math::{GPTQ_BLOCK, Grid, Math, Rounded};
 
 pub fn cholesky(
     math: &CudaMath,
@@ -29,7 +29,7 @@ pub fn round(
     cholesky: &CudaMatrix,
     order: &[u32],
     grid: &Grid,
-) -> Result<Vec<u8>> {
+) -> Result<Rounded<CudaMatrix>> {
     let CudaMatrix { rows, cols, .. } = *weights;
     assert!(cholesky.len() == cols * cols && order.len() == cols && all_below(order, cols));
     assert!(grid.lines.len() == rows * cols.div_ceil(grid.group) && grid.levels.len() > 1);
@@ -39,11 +39,12 @@ pub fn round(
     let pulls = math.zeros(rows, cols)?;
     let errors = math.blank(rows, GPTQ_BLOCK)?;
     let indices = math.algebra.buffer(rows * cols)?;
+    let values = math.blank(rows, cols)?;
     for left in (0..cols).step_by(GPTQ_BLOCK).rev() {
         launch!(
             math, Kernel::new("round_columns", rows * WARP);
             weights, cols, cholesky, order, left,
-            lines, grid.group, levels, grid.levels.len(), pulls, errors, indices,
+            lines, grid.group, levels, grid.levels.len(), pulls, errors, indices, values,
         )?;
         if left > 0 {
             math.algebra.multiply(Product {
@@ -56,5 +57,5 @@ pub fn round(
             })?;
         }
     }
-    math.fetch_staged(&indices, rows * cols)
+    Ok(Rounded { indices: math.fetch_staged(&indices, rows * cols)?, values })
 }

@@ -2,8 +2,8 @@
 
 use cudarc::driver::{CudaSlice, DevicePtr};
 
+use super::VALUES_PER_THREAD;
 use super::buffers::{Buffer, CudaMatrix};
-use super::products::SPLIT_UNIT;
 use super::scan::SCAN_HELD;
 use crate::engine::kernels::cuda::Program;
 use crate::engine::math::{GPTQ_BLOCK, Unary};
@@ -20,7 +20,7 @@ pub fn program() -> Program {
     ));
     program.define("int GPTQ_BLOCK", GPTQ_BLOCK);
     program.define("int SCAN_HELD", SCAN_HELD);
-    program.define("int SPLIT_UNIT", SPLIT_UNIT);
+    program.define("int VALUES_PER_THREAD", VALUES_PER_THREAD);
     program
 }
 

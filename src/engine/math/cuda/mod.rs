@@ -8,6 +8,7 @@ mod gptq;
 mod gradients;
 mod launch;
 mod products;
+mod quantizing;
 mod scan;
 mod transfer;
 
@@ -20,14 +21,16 @@ use self::buffers::{CudaMatrix, CudaWeights, Element};
 use self::launch::{Argument, Kernel, function_code, launch};
 use self::products::Parts;
 use self::transfer::Stage;
-use super::{Attention, Binary, Grid, Math, Qkv, Runs, Score, Unary, Window};
+use super::{Attention, Binary, Math, Qkv, Runs, Score, Unary, Window};
 use crate::engine::base::error::Result;
-use crate::engine::base::{Progress, lock};
-use crate::engine::kernels::cuda::{Gpu, Program, THREADS};
+use crate::engine::base::lock;
+use crate::engine::kernels::cuda::{CudaLane, Gpu, Program, THREADS};
 use crate::engine::scheme::FloatType;
 use crate::engine::tensor::FloatReader;
 
 const WARP: usize = 32;
+/// In the kernels that are bound by memory, which need several loads in flight.
+const VALUES_PER_THREAD: usize = 4;
 /// The first compute capability whose tensor cores take BF16.
 const AMPERE: (i32, i32) = (8, 0);
 
@@ -36,6 +39,7 @@ pub struct CudaMath {
     has_bf16: bool,
     stages: Mutex<[Stage; 2]>,
     latest_parts: Mutex<Option<Arc<Parts>>>,
+    lane: Mutex<CudaLane>,
 }
 
 impl CudaMath {
@@ -44,13 +48,14 @@ impl CudaMath {
     }
 
     /// [`Math::wait`] says when a matrix may pass from one to another.
-    pub fn streams(gpu: &Gpu, count: usize) -> Result<Vec<Self>> {
+    pub fn streams(gpu: &Arc<Gpu>, count: usize) -> Result<Vec<Self>> {
         let module = gpu.load(&Self::program())?;
         let has_bf16 = gpu.context.compute_capability()? >= AMPERE;
         let stream = |_| {
             let algebra = Algebra::new(gpu, module.clone())?;
             let stages = [Stage::new(&algebra.stream)?, Stage::new(&algebra.stream)?].into();
-            Ok(Self { algebra, has_bf16, stages, latest_parts: Mutex::default() })
+            let lane = CudaLane::new(gpu)?.into();
+            Ok(Self { algebra, has_bf16, stages, latest_parts: Mutex::default(), lane })
         };
         (0..count).map(stream).collect()
     }
@@ -229,8 +234,10 @@ impl Math for CudaMath {
         let other = other.map(|(_, other)| other);
         let count = other.map_or(1, CudaMatrix::len);
         let run = other.map_or(1, |other| values.cols / other.cols);
-        let kernel = Kernel::new("elementwise", values.len());
-        launch!(self, kernel; values.buffer_mut(), code, parameter, other, count, run, multiplies)?;
+        let length = values.len();
+        let kernel = Kernel::new("elementwise", length.div_ceil(VALUES_PER_THREAD));
+        let buffer = values.buffer_mut();
+        launch!(self, kernel; buffer, length, code, parameter, other, count, run, multiplies)?;
         Ok(values)
     }
 
@@ -323,49 +330,5 @@ impl Math for CudaMath {
         let scores = self.blank(rows, size_of::<Score>() / 4)?;
         launch!(self, Kernel::new("score", rows * THREADS); original, result, cols, next, scores)?;
         self.fetch(scores.buffer(), rows)
-    }
-
-    fn add_hessian(&self, hessian: &mut CudaMatrix, inputs: &CudaMatrix) -> Result<()> {
-        self.add_gram(hessian, inputs)
-    }
-
-    fn diagonal(&self, square: &CudaMatrix) -> Result<Vec<f32>> {
-        assert_eq!(square.rows, square.cols);
-        let output = self.blank(1, square.cols)?;
-        launch!(self, Kernel::new("diagonal", square.cols); square, output)?;
-        self.download(&output)
-    }
-
-    fn cholesky(
-        &self,
-        hessian: &CudaMatrix,
-        order: &[u32],
-        diagonal: &[f32],
-        progress: &Progress,
-    ) -> Result<Option<CudaMatrix>> {
-        progress.check()?;
-        gptq::cholesky(self, hessian, order, diagonal)
-    }
-
-    fn solve(
-        &self,
-        mut rows: CudaMatrix,
-        cholesky: &CudaMatrix,
-        progress: &Progress,
-    ) -> Result<CudaMatrix> {
-        progress.check()?;
-        self.algebra.solve(&mut rows, cholesky).map(|()| rows)
-    }
-
-    fn gptq(
-        &self,
-        weights: &CudaMatrix,
-        cholesky: &CudaMatrix,
-        order: &[u32],
-        grid: &Grid,
-        progress: &Progress,
-    ) -> Result<Vec<u8>> {
-        progress.check()?;
-        gptq::round(self, weights, cholesky, order, grid)
     }
 }

@@ -1,18 +1,16 @@
-//! The products of linear layers and Hessians. Their sums are always of F32.
+//! The products of linear layers. Their sums are always of F32.
 
 use std::sync::Arc;
 
-use super::CudaMath;
 use super::algebra::{Operand, Product};
 use super::buffers::{Buffer, CudaMatrix, CudaWeights, Element};
 use super::launch::{Argument, Kernel, launch};
+use super::{CudaMath, VALUES_PER_THREAD};
 use crate::engine::base::error::Result;
 use crate::engine::base::lock;
 
 /// So many values of BF16 add up to one of F32 exactly.
 const EXACT_PARTS: usize = 3;
-/// Values that a thread of `split_floats` takes.
-pub const SPLIT_UNIT: usize = 4;
 
 /// A matrix as a sum of matrices of BF16, the largest first.
 pub struct Parts {
@@ -31,7 +29,7 @@ impl Parts {
 }
 
 impl CudaMath {
-    /// The latest are kept, since an input has several readers and a Hessian.
+    /// The latest are kept, since an input has several readers.
     fn parts(&self, matrix: &CudaMatrix) -> Result<Arc<Parts>> {
         let count = if self.algebra.allows_tf32() { 1 } else { EXACT_PARTS };
         let version = matrix.version();
@@ -43,7 +41,7 @@ impl CudaMath {
         // Tensor cores want their operands aligned.
         let stride = matrix.len().next_multiple_of(128);
         let buffer = self.algebra.buffer(count * stride * Element::Bf16.bytes())?;
-        let kernel = Kernel::new("split_floats", matrix.len().div_ceil(SPLIT_UNIT));
+        let kernel = Kernel::new("split_floats", matrix.len().div_ceil(VALUES_PER_THREAD));
         launch!(self, kernel; matrix, matrix.len(), count, stride, buffer)?;
         let parts = Parts { buffer, count, stride, cols: matrix.cols, version };
         Ok(latest.insert(Arc::new(parts)).clone())
@@ -91,20 +89,5 @@ impl CudaMath {
         let output = Operand::new(sum.buffer_mut(), Element::F32, right.cols);
         let right = Operand::of(right);
         self.algebra.multiply(Product { left, right, output, sizes, batch: 1, adds: true })
-    }
-
-    pub(super) fn add_gram(&self, sum: &mut CudaMatrix, inputs: &CudaMatrix) -> Result<()> {
-        assert!(sum.rows == inputs.cols && sum.cols == inputs.cols);
-        let narrows = self.has_bf16 && self.algebra.allows_tf32();
-        let parts = narrows.then(|| self.parts(inputs)).transpose()?;
-        let operand = parts.as_ref().map_or(Operand::of(inputs), |parts| parts.operand(0));
-        self.algebra.multiply(Product {
-            left: operand.transposed(),
-            right: operand,
-            output: Operand::new(sum.buffer_mut(), Element::F32, inputs.cols),
-            sizes: [inputs.cols, inputs.rows, inputs.cols],
-            batch: 1,
-            adds: true,
-        })
     }
 }

@@ -5,28 +5,43 @@ KERNEL(widen_halves, const u16* halves, u32 is_bf16, float* floats, u64 first) {
   floats[first + index] = is_bf16 ? widen<Float::Bf16>(halves[index]) : widen<Float::F16>(halves[index]);
 }
 
-// Each part is what the earlier ones left, rounded to BF16. Parts lie `stride` apart, with room for whole units.
-KERNEL(split_floats, const float* floats, u64 count, u32 parts, u64 stride, u16* output) {
-  static_assert(SPLIT_UNIT == 4, "a unit is loaded as a float4");
+// Stores values as BF16, and returns what that left of them. `output` has room for all of them.
+DEVICE Values store_bf16(u16* output, Values values) {
+  struct alignas(8) Halves {
+    u16 at[VALUES_PER_THREAD];
+  } halves;
+#pragma unroll
+  for (int i = 0; i < VALUES_PER_THREAD; i++) {
+    // Rounding the bits of a NaN can carry them over into a zero.
+    halves.at[i] = values.at[i] == values.at[i] ? narrow<Float::Bf16>(values.at[i]) : 0x7fc0;
+    values.at[i] -= widen<Float::Bf16>(halves.at[i]);
+  }
+  *(Halves*)output = halves;
+  return values;
+}
+
+// Each part is what the earlier ones left, rounded to BF16. Parts lie `stride` apart.
+KERNEL(split_floats, const float* floats, u64 length, u32 parts, u64 stride, u16* output) {
   THREAD_OR_RETURN(index);
-  u64 first = index * SPLIT_UNIT;
-  alignas(16) float rest[SPLIT_UNIT] = {};
-  if (first + SPLIT_UNIT <= count) {
-    *(float4*)rest = *(const float4*)(floats + first);
-  } else {
+  u64 first = index * VALUES_PER_THREAD;
+  Values rest = load_values(floats, first, length);
+  for (u32 part = 0; part < parts; part++) rest = store_bf16(output + part * stride + first, rest);
+}
+
+// Subtracts `terms`, multiplies each row by its weight, and rounds to BF16. Both may be null.
+KERNEL(narrow_rows, const float* floats, u64 length, u64 cols, const float* terms, const float* weights, u16* output) {
+  THREAD_OR_RETURN(index);
+  u64 first = index * VALUES_PER_THREAD;
+  u64 row = first / cols;
+  u64 next_row = (row + 1) * cols;
+  Values values = load_values(floats, first, length), less = {};
+  if (terms) less = load_values(terms, first, length);
 #pragma unroll
-    for (int i = 0; i < SPLIT_UNIT; i++) rest[i] = first + i < count ? floats[first + i] : 0.0f;
+  for (int i = 0; i < VALUES_PER_THREAD; i++) {
+    if (first + i == next_row && next_row < length) row++, next_row += cols;
+    values.at[i] = (values.at[i] - less.at[i]) * (weights ? weights[row] : 1.0f);
   }
-  for (u32 part = 0; part < parts; part++) {
-    alignas(8) u16 halves[SPLIT_UNIT];
-#pragma unroll
-    for (int i = 0; i < SPLIT_UNIT; i++) {
-      // Rounding the bits of a NaN can carry them over into a zero.
-      halves[i] = rest[i] == rest[i] ? narrow<Float::Bf16>(rest[i]) : 0x7fc0;
-      rest[i] -= widen<Float::Bf16>(halves[i]);
-    }
-    *(uint2*)(output + part * stride + first) = *(uint2*)halves;
-  }
+  store_bf16(output + first, values);
 }
 
 KERNEL(select_bf16_rows, const u16* matrix, u64 cols, const u32* rows, float* output) {

@@ -9,6 +9,31 @@
 constexpr int WARPS = THREADS / 32;
 constexpr float LOWEST = -3.4028235e38f;
 
+// Neighbours that are loaded and stored at once.
+struct alignas(16) Values {
+  float at[VALUES_PER_THREAD];
+};
+
+// Those from `first` on, which is a multiple of their number, with zeros past `length`.
+DEVICE Values load_values(const float* floats, u64 first, u64 length) {
+  if (first + VALUES_PER_THREAD <= length) return *(const Values*)(floats + first);
+  Values values;
+#pragma unroll
+  for (int i = 0; i < VALUES_PER_THREAD; i++) values.at[i] = first + i < length ? floats[first + i] : 0.0f;
+  return values;
+}
+
+DEVICE void store_values(float* floats, u64 first, u64 length, const Values& values) {
+  if (first + VALUES_PER_THREAD <= length) {
+    *(Values*)(floats + first) = values;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < VALUES_PER_THREAD; i++) {
+    if (first + i < length) floats[first + i] = values.at[i];
+  }
+}
+
 struct Sum {
   template <typename T> DEVICE T operator()(T a, T b) const { return a + b; }
 };
