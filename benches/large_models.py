@@ -1,12 +1,15 @@
 """Calibrated int4 of large random models on a GPU, from file to file on tmpfs.
 
 Usage: python benches/large_models.py experts    (beside llm-compressor's GPTQ on the same tokens)
-       python benches/large_models.py memory     (with 16 or 24 GiB of the card free)
+       python benches/large_models.py memory     (with 16 GiB of the card free)
+       python benches/large_models.py long       (262,144 tokens, with all of it or 24 GiB free)
 """
 
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -30,11 +33,11 @@ EXPERTS = RandomLlama(
     shards=2,
 )
 DENSE = RandomLlama(layers=32, vocabulary=128256, shards=4)
+# This has 7.4 billion parameters.
+SMALLER_VOCABULARY = replace(DENSE, vocabulary=49152)
 # Sequences and their length: quantd's default, and a long text.
 TEXTS = [(64, 256), (128, 2048)]
 PEER_BATCH_TOKENS = 1 << 16
-# For each of the texts.
-FREE_GIB = [16, 24]
 
 
 @dataclass
@@ -118,19 +121,39 @@ def experts(folder: Path) -> None:
             )
 
 
+@contextmanager
+def leaving_free(gib: int) -> Iterator[None]:
+    held = torch.empty(torch.cuda.mem_get_info()[0] - (gib << 30), dtype=torch.uint8, device="cuda")
+    print(f"with {gib} GiB free", flush=True)
+    yield
+    del held
+    torch.cuda.empty_cache()
+
+
 def memory(folder: Path) -> None:
     for name, shape in (("experts", EXPERTS), ("dense", DENSE)):
-        with serve(device="cuda", data=folder / f"{name}-data") as server:
+        with serve(device="cuda", data=folder / f"{name}-data") as server, leaving_free(16):
             checkpoint = server.upload(write_model(shape, folder / name))
-            for sizes, free_gib in zip(TEXTS, FREE_GIB, strict=True):
-                surplus = torch.cuda.mem_get_info()[0] - (free_gib << 30)
-                held = torch.empty(surplus, dtype=torch.uint8, device="cuda")
-                print(f"{name}, with {free_gib} GiB free", flush=True)
-                time_quantd(server, checkpoint, write_text(shape, folder, *sizes), runs=1)
-                del held
-                torch.cuda.empty_cache()
+            print(name, flush=True)
+            time_quantd(server, checkpoint, write_text(shape, folder, *TEXTS[0]), runs=1)
+
+
+def long(folder: Path) -> None:
+    text = write_text(SMALLER_VOCABULARY, folder, 1024, 256)
+    with serve(device="cuda", data=folder / "data") as server:
+        checkpoint = server.upload(write_model(SMALLER_VOCABULARY, folder / "model"))
+
+        def time_efforts() -> None:
+            for effort in ("calibrated", "best"):
+                print(effort, flush=True)
+                options = text.options | {"effort": effort}
+                time_quantd(server, checkpoint, replace(text, options=options), runs=1)
+
+        time_efforts()
+        with leaving_free(24):
+            time_efforts()
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
-        {"experts": experts, "memory": memory}[sys.argv[1]](Path(scratch))
+        {"experts": experts, "memory": memory, "long": long}[sys.argv[1]](Path(scratch))

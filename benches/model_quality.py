@@ -2,10 +2,10 @@
 
 Usage: python benches/model_quality.py [OPTIONS] WIKITEXT_FOLDER WORK_FOLDER [SCHEME...]
 
-For each seed, every tool calibrates on the same part of `valid.txt`. transformers and
-llama-perplexity do the measuring, on `test.txt`, on Python's argparse module and on Python's
-language reference. quantd's results are made afresh. The peers' figures are kept in the work
-folder.
+For each seed, every tool calibrates on the same text: what the model writes through transformers,
+or a part of `valid.txt`. transformers and llama-perplexity do the measuring, on `test.txt`, on
+Python's argparse module and on Python's language reference. quantd's results are made afresh. The
+peers' figures are kept in the work folder.
 """
 
 import argparse
@@ -40,6 +40,10 @@ def overall(outcomes: list[Outcome]) -> float:
     return mean(mean(outcome.divergences.values()) for outcome in outcomes)
 
 
+def duration(outcomes: list[Outcome]) -> float:
+    return mean(outcome.seconds for outcome in outcomes)
+
+
 def describe(outcomes: list[Outcome]) -> str:
     """Each text's mean over the seeds, with half of their range."""
     by_text = {
@@ -49,8 +53,7 @@ def describe(outcomes: list[Outcome]) -> str:
     each = (
         f"{name} {mean(kl):.4f} ± {(max(kl) - min(kl)) / 2:.4f}" for name, kl in by_text.items()
     )
-    taken = mean(outcome.seconds for outcome in outcomes)
-    return f"{taken:.1f} s, KL {overall(outcomes):.4f} ({', '.join(each)})"
+    return f"{duration(outcomes):.1f} s, KL {overall(outcomes):.4f} ({', '.join(each)})"
 
 
 class Bench:
@@ -70,17 +73,43 @@ class Bench:
             make(path)
         return path
 
-    def rows(self, seed: int) -> torch.Tensor:
+    @torch.inference_mode()
+    def sampled(self, seed: int) -> str:
+        """One sequence in four starts as a document does, and the others with a random token."""
+        torch.manual_seed(seed)
+        model, count = self.original(), self.settings.tokens // WINDOW
+        # Read again, a text may have fewer tokens than were sampled.
+        written = [torch.randint(len(self.tokenizer), (count + 1 + count // 8, 1)).to(model.device)]
+        written[0][::4] = self.tokenizer.bos_token_id
+        cache = None
+        while len(written) < WINDOW:
+            output = model(written[-1], past_key_values=cache)
+            cache = output.past_key_values
+            written.append(torch.multinomial(output.logits[:, -1].float().softmax(-1), 1))
+        return str(self.tokenizer.decode(torch.cat(written, 1).flatten()))
+
+    def wikitext(self, seed: int) -> str:
         """Each seed starts in another place of the text, which goes round."""
-        text = (self.settings.wikitext / "valid.txt").read_text()
+        text: str = (self.settings.wikitext / "valid.txt").read_text()
         start = seed * len(text) // self.settings.seeds
-        return windows(self.source, text[start:] + text[:start], self.settings.tokens // WINDOW)
+        return text[start:] + text[:start]
+
+    def label(self, seed: int) -> str:
+        return f"{self.settings.text}-{self.settings.tokens}-{seed}"
+
+    def cut(self, text: str) -> torch.Tensor:
+        return windows(self.source, text, self.settings.tokens // WINDOW)
 
     def text(self, seed: int) -> Path:
         def write(path: Path) -> None:
-            path.write_text(self.tokenizer.decode(self.rows(seed).flatten()))
+            whole = self.sampled(seed) if self.settings.text == "sampled" else self.wikitext(seed)
+            # The spare text keeps the last row whole if tokens merge when they are read again.
+            path.write_text(self.tokenizer.decode(self.cut(whole).flatten()) + whole[:1000])
 
-        return self.made(f"calibration-{self.settings.tokens}-{seed}.txt", write)
+        return self.made(f"{self.label(seed)}.txt", write)
+
+    def rows(self, seed: int) -> torch.Tensor:
+        return self.cut(self.text(seed).read_text())
 
     def float_gguf(self) -> Path:
         options = ["--scheme", "f32", "--format", "gguf"]
@@ -101,12 +130,16 @@ class Bench:
 
         return {name: divergence(name) for name in self.texts}
 
-    def quantd(self, scheme: str, effort: str, seed: int) -> Outcome:
+    def quantd(self, scheme: str, seed: int, **options: Any) -> Outcome:
         """A new checkpoint has no notes of an earlier job."""
-        checkpoint, text = self.server.upload(self.source), self.text(seed)
-        options: dict[str, Any] = {"scheme": scheme, "effort": effort, "calibration": text}
-        options["runtime"] = "llama.cpp" if scheme in MIXES else "transformers"
-        options["calibration_tokens"] = self.settings.tokens
+        checkpoint = self.server.upload(self.source)
+        options |= {
+            "scheme": scheme,
+            "format": "gguf" if scheme in MIXES else "compressed-tensors",
+            "calibration": self.text(seed),
+            "calibration_tokens": self.settings.tokens,
+            "sequence_length": WINDOW,
+        }
         start = time.perf_counter()
         job = self.server.run(checkpoint, **options)
         taken = time.perf_counter() - start
@@ -134,18 +167,10 @@ class Bench:
         """The time leaves out the importance matrix, which all mixes share."""
 
         def measure(path: Path) -> None:
-            run(
-                "llama-imatrix",
-                "-m",
-                self.float_gguf(),
-                "-f",
-                self.text(seed),
-                "--no-ppl",
-                "-o",
-                path,
-            )
+            source = ["-m", str(self.float_gguf()), "-f", str(self.text(seed))]
+            run("llama-imatrix", *source, "--no-ppl", "--parse-special", "-o", path)
 
-        importance = self.made(f"imatrix-{self.settings.tokens}-{seed}.gguf", measure)
+        importance = self.made(f"imatrix-{self.label(seed)}.gguf", measure)
         files = [self.float_gguf(), folder / "model.gguf"]
         taken = seconds(lambda: run("llama-quantize", "--imatrix", importance, *files, mix))
         return Outcome(taken, self.by_llama_cpp(files[1]))
@@ -155,7 +180,7 @@ class Bench:
             with tempfile.TemporaryDirectory() as folder:
                 path.write_text(json.dumps(asdict(peer(scheme, seed, Path(folder)))))
 
-        name = f"{peer.__name__}-{scheme}-{self.settings.tokens}-{seed}.json"
+        name = f"{peer.__name__}-{scheme}-{self.label(seed)}.json"
         return Outcome(**json.loads(self.made(name, measure).read_text()))
 
     def compare(self, scheme: str) -> None:
@@ -166,10 +191,16 @@ class Bench:
             theirs[peer.__name__] = [self.kept(peer, scheme, seed) for seed in seeds]
             print(f"{scheme}, {peer.__name__}: {describe(theirs[peer.__name__])}", flush=True)
         strongest = min(theirs, key=lambda name: overall(theirs[name]))
-        for effort in self.settings.efforts:
-            ours = [self.quantd(scheme, effort, seed) for seed in seeds]
-            ratio = overall(ours) / overall(theirs[strongest])
-            print(f"{scheme}, {effort}: {describe(ours)}, {ratio:.2f}x {strongest}'s", flush=True)
+        ways = {effort: {"effort": effort} for effort in self.settings.efforts}
+        if scheme == "int4":
+            # AutoRound's scales are always signed.
+            ways |= {f"{name}, signed": way | {"signed_scales": True} for name, way in ways.items()}
+        for name, options in ways.items():
+            ours = [self.quantd(scheme, seed, **options) for seed in seeds]
+            damage = overall(ours) / overall(theirs[strongest])
+            speed = duration(theirs[strongest]) / duration(ours)
+            ratios = f"{damage:.2f}x the KL of {strongest} at {speed:.1f}x its speed"
+            print(f"{scheme}, {name}: {describe(ours)}, {ratios}", flush=True)
 
 
 def arguments() -> argparse.Namespace:
@@ -179,6 +210,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("schemes", nargs="*", default=["int4", "nvfp4", *MIXES])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--model", type=Path, help="a folder, in place of SmolLM2")
+    parser.add_argument("--text", choices=["sampled", "wikitext"], default="sampled")
     parser.add_argument("--tokens", type=int, default=131_072)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=200, help="AutoRound's, for each layer")
@@ -191,5 +223,7 @@ if __name__ == "__main__":
     given.work.mkdir(exist_ok=True)
     with serve(device=given.device) as running:
         bench = Bench(given, running)
+        # This compiles the kernels. The peers' imports are not timed either.
+        running.run(bench.source, effort="best", calibration="builtin", calibration_tokens=256)
         for chosen in given.schemes:
             bench.compare(chosen)

@@ -61,7 +61,11 @@ def auto_round(model: Any, tokenizer: Any, rows: torch.Tensor, name: str, **sett
     """The model with its weights rounded in place, and its activations left alone."""
     from auto_round import AutoRound
 
-    layout = {"scheme": "W4A16", "group_size": SMOLLM2_GROUP}
+    layouts: dict[str, dict[str, Any]] = {
+        "int4": {"scheme": "W4A16", "group_size": SMOLLM2_GROUP},
+        # With the scheme's own type for activations, it would set their bits back to 4.
+        "nvfp4": {"scheme": "NVFP4", "act_bits": 16, "act_data_type": "float"},
+    }
     tuner = AutoRound(
         model,
         tokenizer=tokenizer,
@@ -70,7 +74,7 @@ def auto_round(model: Any, tokenizer: Any, rows: torch.Tensor, name: str, **sett
         seqlen=rows.shape[1],
         enable_alg_ext=True,
         low_cpu_mem_usage=False,
-        **{"scheme": "NVFP4", "act_bits": 16} if name == "nvfp4" else layout,
+        **layouts[name],
         **settings,
     )
     return tuner.quantize()[0]
