@@ -91,3 +91,21 @@ fn matrices_that_a_server_fuses_get_one_scheme_in_every_format_but_gguf() {
         }
     }
 }
+
+#[test]
+fn a_budget_with_gradients_beats_a_mix_and_leaves_other_efforts_their_own_bytes() {
+    let server = Server::start();
+    let [checkpoint, untouched] = [(); 2].map(|()| Tiny::new("mistral").upload(&server));
+    let text = json!({"calibration": "builtin", "evaluation_text": prose("budget", 20)});
+    let usual = calibrated(merged(text, json!({"format": "gguf", "cache": false})));
+    let best = merged(usual.clone(), json!({"effort": "best"}));
+    let uniform = server.run_on(&checkpoint, &merged(best.clone(), json!({"scheme": "q5_1"})));
+    let [usual, best] = [usual, best].map(|it| merged(it, json!({"target_bytes": size(&uniform)})));
+    let [fitted, again] = [(); 2].map(|()| server.run_on(&checkpoint, &best));
+    assert!(size(&fitted) <= size(&uniform) && divergence(&fitted) < divergence(&uniform));
+    assert_eq!(fitted["files"], again["files"]);
+
+    let [after, alone] = [&checkpoint, &untouched].map(|input| server.run_on(input, &usual));
+    assert_eq!(server.report(&after)["calibration"]["reused_notes"], true);
+    assert_eq!(after["files"], alone["files"]);
+}

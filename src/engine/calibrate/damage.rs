@@ -32,13 +32,11 @@ const SENSITIVE_FACTOR: f64 = 8.0;
 /// A layer's first expert stands for the others.
 fn costs(plan: &Plan, model: &PlannedModel, notes: &Notes) -> HashMap<usize, Vec<f32>> {
     let spec = model.original.spec();
-    let inputs =
-        spec.inputs.iter().filter(|input| spec.weights[input.readers[0]].is_representative());
+    let uses_gradients = model.calibration.as_ref().is_some_and(|planned| planned.uses_gradients);
+    let inputs = notes.surveyed(spec).map(|(readers, input)| (readers, &input.importance));
     let lookup = (&[ModelSpec::EMBEDDING][..], &vec![(spec.hidden as f32).recip(); spec.hidden]);
     let mut costs = HashMap::new();
-    for (readers, importance) in
-        inputs.map(|input| &input.readers[..]).zip(&notes.importance).chain([lookup])
-    {
+    for (readers, importance) in inputs.chain([lookup]) {
         let mut counted = Vec::new();
         for &id in readers {
             let weight = &spec.weights[id];
@@ -55,7 +53,7 @@ fn costs(plan: &Plan, model: &PlannedModel, notes: &Notes) -> HashMap<usize, Vec
                 shares = vec![mean; shape[shape.len() - 1] as usize];
             }
             let sums = costs.entry(stored.index).or_insert_with(|| vec![0.0; shares.len()]);
-            let sensitivity = (notes.sensitivities[&weight.name] as f32).max(1e-20);
+            let sensitivity = (notes.sensitivity(&weight.name, uses_gradients) as f32).max(1e-20);
             sums.iter_mut().zip(shares).for_each(|(sum, share)| *sum += sensitivity * share);
         }
     }

@@ -47,6 +47,19 @@ impl Energies {
         let constant = of_mean * self.total / self.order.len() as f32;
         self.each.iter().map(|energy| energy + share * (energy + median) + constant).collect()
     }
+
+    /// `cholesky` is the factor of their matrix, in their order.
+    pub fn factored<M: Quantizing>(
+        &self,
+        math: &M,
+        cholesky: M::Matrix,
+    ) -> Result<Factored<M::Matrix>> {
+        let mut importance = vec![0.0; self.order.len()];
+        for (&column, pivot) in self.order.iter().zip(math.diagonal(&cholesky)?) {
+            importance[column as usize] = pivot * pivot / self.total;
+        }
+        Ok(Factored { order: self.order.clone(), cholesky, importance })
+    }
 }
 
 /// A damped Hessian, ready for GPTQ.
@@ -77,14 +90,13 @@ impl<'a, M: Quantizing> Hessian<'a, M> {
 
     /// `is_lookup` is for a head that serves as the embedding too.
     pub fn factor(&self, is_lookup: bool) -> Result<Factored<M::Matrix>> {
-        let Energies { order, total, .. } = &self.energies;
         let damped = self.energies.damped(DAMPING, if is_lookup { LOOKUP_DAMPING } else { 0.0 });
-        let cholesky = self.cholesky(order, &damped)?;
-        let mut importance = vec![0.0; order.len()];
-        for (&column, pivot) in order.iter().zip(self.runner.math.diagonal(&cholesky)?) {
-            importance[column as usize] = pivot * pivot / total;
-        }
-        Ok(Factored { order: order.clone(), cholesky, importance })
+        self.energies.factored(self.runner.math, self.cholesky(&self.energies.order, &damped)?)
+    }
+
+    /// The sum of the squares of all inputs.
+    pub fn energy(&self) -> f32 {
+        self.energies.total
     }
 
     /// Ridge regression: the matrix that best makes `Y` of the inputs, given `YᵀX` over `tokens`.

@@ -1,6 +1,8 @@
 //! What an error in each column of a matrix costs in the original model, which a budget needs
 //! before any type is chosen.
 
+use serde::{Deserialize, Serialize};
+
 use super::hessian::Hessian;
 use super::stops::{self, Stop};
 use crate::engine::base::error::Result;
@@ -8,8 +10,17 @@ use crate::engine::math::Quantizing;
 use crate::engine::model::{Batch, Runner, Sequences, batch_tokens};
 use crate::engine::spec::{Layer, Value};
 
+/// What the survey found of one input.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Surveyed {
+    /// The sum of the squares of all its values.
+    pub energy: f32,
+    /// The share of that which an error in each column costs.
+    pub importance: Vec<f32>,
+}
+
 /// For each input of a representative weight, in order.
-pub fn survey<M: Quantizing>(runner: &Runner<M>, text: &Sequences) -> Result<Vec<Vec<f32>>> {
+pub fn survey<M: Quantizing>(runner: &Runner<M>, text: &Sequences) -> Result<Vec<Surveyed>> {
     let spec = runner.model.spec();
     let mut batches = Batch::of_text(text, batch_tokens(text.tokens.len()));
     let mut found = Vec::new();
@@ -21,7 +32,7 @@ pub fn survey<M: Quantizing>(runner: &Runner<M>, text: &Sequences) -> Result<Vec
     batches.iter().try_for_each(|batch| sum.add(runner.math, batch))?;
     found.push(sum.importance(runner)?);
     found.sort_by_key(|(input, _)| *input);
-    Ok(found.into_iter().map(|(_, importance)| importance).collect())
+    Ok(found.into_iter().map(|(_, surveyed)| surveyed).collect())
 }
 
 /// The Hessian of one input, while the batches pass.
@@ -46,9 +57,10 @@ impl<T> Sum<T> {
         math.add_hessian(&mut self.matrix, batch.get(self.value))
     }
 
-    fn importance(self, runner: &Runner<impl Quantizing<Matrix = T>>) -> Result<(usize, Vec<f32>)> {
+    fn importance(self, runner: &Runner<impl Quantizing<Matrix = T>>) -> Result<(usize, Surveyed)> {
         let hessian = Hessian::new(runner, self.input, self.matrix)?;
-        Ok((self.input, hessian.factor(false)?.importance))
+        let importance = hessian.factor(false)?.importance;
+        Ok((self.input, Surveyed { energy: hessian.energy(), importance }))
     }
 }
 
@@ -56,7 +68,7 @@ fn survey_layer<M: Quantizing>(
     runner: &Runner<M>,
     layer: &Layer,
     batches: &mut [Batch<M::Matrix>],
-    found: &mut Vec<(usize, Vec<f32>)>,
+    found: &mut Vec<(usize, Surveyed)>,
 ) -> Result<()> {
     let (math, loaded) = (runner.math, runner.load(layer)?);
     let mut sums = Vec::new();

@@ -25,6 +25,7 @@ pub use finished::Calibrated;
 
 use self::fisher::Fisher;
 use self::gptq::Rounding;
+use self::importance::Surveyed;
 use self::resume::{Saved, Saver, State};
 use self::sequential::{Activations, Pass};
 use super::base::Progress;
@@ -33,6 +34,7 @@ use super::io::LayerStore;
 use super::math::Gradients;
 use super::model::{Batch, Runner, Sequences, batch_tokens};
 use super::plan::{Calibrating, PlannedModel};
+use super::spec::{ModelSpec, WeightId};
 
 /// Quantizing the layers takes about as long as running the text so many times.
 const QUANTIZING_RUNS: usize = 4;
@@ -46,9 +48,28 @@ pub type Routed = BTreeMap<usize, Vec<u64>>;
 pub struct Notes {
     pub sampled: Option<Sequences>,
     /// For each input of a representative weight. Empty until they have been surveyed.
-    pub importance: Vec<Vec<f32>>,
+    inputs: Vec<Surveyed>,
     /// By the name of each representative weight. Empty until a budget has probed the model.
-    pub sensitivities: BTreeMap<String, f64>,
+    sensitivities: BTreeMap<String, f64>,
+    /// Takes the place of some of those after a backward pass. `None` until a budget has had one.
+    by_gradients: Option<BTreeMap<String, f64>>,
+}
+
+impl Notes {
+    /// The readers of each input that was surveyed.
+    fn surveyed<'a>(
+        &'a self,
+        spec: &'a ModelSpec,
+    ) -> impl Iterator<Item = (&'a [WeightId], &'a Surveyed)> {
+        let readers = spec.inputs.iter().map(|input| &input.readers[..]);
+        readers.filter(|readers| spec.weights[readers[0]].is_representative()).zip(&self.inputs)
+    }
+
+    /// A job that has no backward pass never uses an earlier job's.
+    fn sensitivity(&self, weight: &str, uses_gradients: bool) -> f64 {
+        let refined = self.by_gradients.as_ref().filter(|_| uses_gradients);
+        *refined.and_then(|refined| refined.get(weight)).unwrap_or(&self.sensitivities[weight])
+    }
 }
 
 /// What a calibration starts from.
@@ -86,7 +107,7 @@ impl<'a> Start<'a> {
         let pass = model.original.work(planned.tokens);
         let stages = [
             (self.samples(planned), pass),
-            (has_budget && self.notes.importance.is_empty(), pass),
+            (has_budget && self.notes.inputs.is_empty(), pass),
             (has_budget && self.notes.sensitivities.is_empty(), sensitivity::work(&model.original)),
             (planned.uses_gradients, fisher::RUNS as u64 * pass),
             (true, QUANTIZING_RUNS as u64 * pass),
@@ -123,12 +144,16 @@ impl<'a, M: Gradients> Calibration<'a, M> {
 
     /// Completes the notes with what choosing types needs.
     pub fn probe(&mut self) -> Result<()> {
-        let Self { runner, text, notes, .. } = self;
-        if notes.importance.is_empty() {
-            notes.importance = importance::survey(runner, text)?;
+        let Self { runner, text, notes, fisher, .. } = self;
+        if notes.inputs.is_empty() {
+            notes.inputs = importance::survey(runner, text)?;
         }
         if notes.sensitivities.is_empty() {
             notes.sensitivities = sensitivity::measure(runner, text)?;
+        }
+        // An attempt that resumes has gradients for only some layers, but its notes have these.
+        if let Some(fisher) = fisher.as_ref().filter(|_| notes.by_gradients.is_none()) {
+            notes.by_gradients = Some(sensitivity::by_gradients(runner, fisher, notes)?);
         }
         Ok(())
     }

@@ -6,9 +6,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::fisher::Fisher;
+use super::{Notes, yaqa};
 use crate::engine::base::error::Result;
 use crate::engine::io::Floats;
-use crate::engine::math::Math;
+use crate::engine::math::{Math, Quantizing};
 use crate::engine::model::{
     Batch, Loaded, Model, PROBE_LENGTH, PROBE_SEQUENCES, Runner, Sequences,
 };
@@ -69,6 +71,38 @@ pub fn measure<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<BTreeMap
     Ok(found)
 }
 
+/// The same for the matrices that a gradient has reached: the Fisher information of their rows times
+/// the energy of their input. That rests on the whole text, and knows what YAQA will make up for.
+pub fn by_gradients<M: Quantizing>(
+    runner: &Runner<M>,
+    fisher: &Fisher,
+    notes: &Notes,
+) -> Result<BTreeMap<String, f64>> {
+    let spec = runner.model.spec();
+    let mut found = BTreeMap::new();
+    for (readers, input) in notes.surveyed(spec) {
+        for &id in readers {
+            let weight = &spec.weights[id];
+            let rows = weight.shape[0] as usize;
+            let cost = yaqa::mean_row_cost(runner.math, fisher, id, rows, runner.progress)?;
+            found.extend(cost.map(|cost| (weight.name.clone(), cost * f64::from(input.energy))));
+        }
+    }
+    Ok(in_probed_units(found, &notes.sensitivities))
+}
+
+/// Scales figures so that their median ratio to the probed ones is 1. They have to compete with
+/// those of the embedding, the head and the experts, which are only probed.
+fn in_probed_units(
+    mut figures: BTreeMap<String, f64>,
+    probed: &BTreeMap<String, f64>,
+) -> BTreeMap<String, f64> {
+    let mut ratios = Vec::from_iter(figures.iter().map(|(name, figure)| probed[name] / figure));
+    ratios.sort_by(f64::total_cmp);
+    figures.values_mut().for_each(|figure| *figure *= ratios[ratios.len() / 2]);
+    figures
+}
+
 /// The embedding and a layer's calibrated matrices, in order.
 fn kinds(spec: &ModelSpec, layer: &Layer) -> Vec<Vec<WeightId>> {
     let mut kinds = Vec::<Vec<WeightId>>::new();
@@ -105,4 +139,20 @@ fn perturb<M: Math>(runner: &Runner<M>, kind: &[WeightId], loaded: &mut Loaded<M
         total += error / tensor.shape[1] as f64;
     }
     Ok(total)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_from_gradients_keep_their_proportions_and_take_the_probes_scale() {
+        let named = |figures: &[f64]| {
+            BTreeMap::from_iter(
+                ["a", "b", "c", "head"].map(String::from).into_iter().zip(figures.to_vec()),
+            )
+        };
+        let found = in_probed_units(named(&[8.0, 16.0, 32.0]), &named(&[2.0, 0.0, 64.0, 5.0]));
+        assert_eq!(found, named(&[2.0, 4.0, 8.0]));
+    }
 }

@@ -19,6 +19,46 @@ const GROUPS: usize = 32;
 /// See [`Energies::damped`].
 const DAMPING: f32 = 0.075;
 
+/// Of one block of the Fisher information. Its importance is the share of the block's energy that an
+/// error in each row costs.
+fn factor<M: Quantizing>(
+    math: &M,
+    fisher: Vec<f32>,
+    size: usize,
+    progress: &Progress,
+) -> Result<Factored<M::Matrix>> {
+    let not_finite = || {
+        Fault::NonFiniteWeights
+            .because("the model's gradients are NaN or infinite; repair the checkpoint")
+    };
+    let energies = Energies::new(fisher.iter().step_by(size + 1).copied().collect());
+    let energies = energies.ok_or_else(not_finite)?;
+    let damped = energies.damped(DAMPING, 0.0);
+    let cholesky =
+        math.cholesky(&math.upload(fisher, size)?, &energies.order, &damped, progress)?;
+    energies.factored(math, cholesky.ok_or_else(not_finite)?)
+}
+
+/// The mean Fisher information of a weight's `rows`, once the quieter ones have made up for what they
+/// can. `None` if no gradient reached the weight.
+pub fn mean_row_cost(
+    math: &impl Quantizing,
+    fisher: &Fisher,
+    weight: WeightId,
+    rows: usize,
+    progress: &Progress,
+) -> Result<Option<f64>> {
+    let mut total = 0.0;
+    for (number, first) in (0..rows).step_by(FISHER_BLOCK).enumerate() {
+        let Some(block) = fisher.block(weight, number)? else { return Ok(None) };
+        let size = FISHER_BLOCK.min(rows - first);
+        let energy: f64 = block.iter().step_by(size + 1).map(|&entry| f64::from(entry)).sum();
+        let share: f32 = factor(math, block, size, progress)?.importance.iter().sum();
+        total += energy * f64::from(share);
+    }
+    Ok((total > 0.0).then_some(total / rows as f64))
+}
+
 /// Rows of a slab that one block of the Fisher information ties together.
 pub struct Block {
     /// From the quietest to the loudest. The last group is rounded first.
@@ -65,16 +105,8 @@ impl Block {
         progress: &Progress,
     ) -> Result<Self> {
         let size = rows.len();
-        let not_finite = || {
-            Fault::NonFiniteWeights
-                .because("the model's gradients are NaN or infinite; repair the checkpoint")
-        };
-        let energies = Energies::new(fisher.iter().step_by(size + 1).copied().collect());
-        let energies = energies.ok_or_else(not_finite)?;
-        let damped = energies.damped(DAMPING, 0.0);
-        let factor =
-            math.cholesky(&math.upload(fisher, size)?, &energies.order, &damped, progress)?;
-        let lower = math.download(&factor.ok_or_else(not_finite)?)?;
+        let Factored { order, cholesky, .. } = factor(math, fisher, size, progress)?;
+        let lower = math.download(&cholesky)?;
         let height = size.div_ceil(GROUPS);
         let mut shares = vec![0.0; size * size];
         for (row, shares) in shares.chunks_mut(size).enumerate() {
@@ -90,7 +122,7 @@ impl Block {
                     .for_each(|(other, tie)| *other -= share * tie);
             }
         }
-        Ok(Self { rows: energies.order.iter().map(|&at| rows[at as usize]).collect(), shares })
+        Ok(Self { rows: order.iter().map(|&at| rows[at as usize]).collect(), shares })
     }
 
     pub fn len(&self) -> usize {

@@ -1,4 +1,4 @@
-//! The stages of a job: sample a text, choose the types, find the gradients, calibrate and write,
+//! The stages of a job: sample a text, find the gradients, choose the types, calibrate and write,
 //! evaluate. Most jobs only write.
 
 use std::time::Instant;
@@ -42,6 +42,10 @@ pub fn run<M: Gradients>(device: &mut Device, maths: &[M], work: Work) -> Result
         work.progress.expect(2 * model.original.work(evaluated));
     }
     let mut calibration = begin_calibration(math, work, &mut stages)?;
+    if work.plan.calibrating().is_some_and(|planned| planned.uses_gradients) {
+        let measure = |calibration: &mut Calibration<M>| calibration.measure_fisher(work.scratch);
+        stages.time("gradients", || calibration.iter_mut().try_for_each(measure))?;
+    }
     let mut fitted = None;
     if let Some(budget) = &work.plan.budget {
         fitted = Some(stages.time("budget", || {
@@ -51,10 +55,6 @@ pub fn run<M: Gradients>(device: &mut Device, maths: &[M], work: Work) -> Result
         })?);
     }
     let work = Work { plan: fitted.as_ref().unwrap_or(work.plan), ..work };
-    if work.plan.calibrating().is_some_and(|planned| planned.uses_gradients) {
-        let measure = |calibration: &mut Calibration<M>| calibration.measure_fisher(work.scratch);
-        stages.time("gradients", || calibration.iter_mut().try_for_each(measure))?;
-    }
     let used = work.plan.calibrating().zip(calibration.as_ref()).map(|(planned, calibration)| {
         CalibrationUsed {
             text: planned.source.name().to_owned(),
