@@ -100,7 +100,7 @@ pub fn assert_best_helps(server: &Server) {
     ];
     for (family, options) in cases {
         let checkpoint = Tiny::new(family).upload(server);
-        let text = json!({"calibration": "builtin", "calibration_tokens": 2048, "evaluation_text": prose("best", 40)});
+        let text = json!({"calibration": "builtin", "calibration_tokens": 4096, "evaluation_text": prose("best", 40)});
         let options = merged(options, text);
         let [usual, best] = ["calibrated", "best"].map(|effort| {
             server.run_on(&checkpoint, &merged(options.clone(), json!({"effort": effort})))

@@ -7,7 +7,7 @@ use crate::engine::base::Progress;
 use crate::engine::base::error::Error;
 use crate::engine::kernels::cuda::Gpu;
 use crate::engine::math::{
-    Attention, CpuMath, CudaMath, Grid, Math, Observed, Qkv, Quantizing, Sums, Window,
+    Attention, CpuMath, CudaMath, Grid, Math, Observed, Qkv, Quantizing, Runs, Sums, Window,
 };
 
 pub fn assert_close(found: &[f32], expected: &[f32], what: &str) {
@@ -287,6 +287,29 @@ fn gpu_scans_wide_states_as_the_cpu_does() {
     for (key_dim, has_rates) in [(128, true), (128, false), (96, true), (7, true), (512, false)] {
         let expected = scanned(&CpuMath, key_dim, has_rates);
         assert_close(&scanned(&math, key_dim, has_rates), &expected, &format!("{key_dim} keys"));
+    }
+}
+
+fn normalized_and_summed(math: &impl Math, run: usize) -> [Vec<f32>; 3] {
+    let values = drawn(math, [3, 3 * run], [-1.0, 2.0], 1);
+    let gains = drawn(math, [1, run], [0.5, 2.0], 2);
+    let found = [
+        math.rms_norm(&values, run, Some(&gains), 1e-6),
+        math.inverse_rms(&values, run, 1e-6),
+        math.rearrange(&values, Runs::Sum { run: 1, times: run }),
+    ];
+    found.map(|matrix| math.download(&matrix.unwrap()).unwrap())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_sums_short_and_long_runs_as_the_cpu_does() {
+    let math = cuda();
+    for run in [5, 70, 1001] {
+        let expected = normalized_and_summed(&CpuMath, run);
+        for (found, expected) in normalized_and_summed(&math, run).iter().zip(&expected) {
+            assert_close(found, expected, &format!("runs of {run}"));
+        }
     }
 }
 

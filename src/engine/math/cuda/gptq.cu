@@ -23,41 +23,51 @@ DEVICE u32 nearest_level(const float* levels, u32 count, float scaled) {
   return above - (scaled - levels[above - 1] < levels[above] - scaled);
 }
 
-// A warp for each row rounds the block of columns that starts at the place `left` in `order`.
+// A warp for each row rounds the block of columns that starts at the place `left` in `order`, a tile of 32 at a time.
+// Each column waits for the one before it, so nothing is read from global memory between them.
 KERNEL(round_columns, const float* weights, u32 cols, const float* factor, const u32* order, u32 left,
-       const float2* lines, u32 group, const float* levels, u32 level_count, const float* all_pulls, float* errors,
+       const float2* lines, u32 group, const float* all_levels, u32 level_count, const float* all_pulls, float* errors,
        u8* indices, float* values) {
-  constexpr int HELD = GPTQ_BLOCK / 32;
+  constexpr int TILES = GPTQ_BLOCK / 32;
+  __shared__ float levels[256];
+  for (u32 i = threadIdx.x; i < level_count; i += THREADS) levels[i] = all_levels[i];
+  __syncthreads();
   THREAD_OR_RETURN(index);
   u32 lane = index % 32;
   u64 row = index / 32;
-  float pulls[HELD];
+  auto place_in = [&](int tile) { return min(left + 32 * tile + lane, cols - 1); };
+  float pulls[TILES];
 #pragma unroll
-  for (int i = 0; i < HELD; i++) pulls[i] = all_pulls[row * cols + min(left + 32 * i + lane, cols - 1)];
+  for (int tile = 0; tile < TILES; tile++) pulls[tile] = all_pulls[row * cols + place_in(tile)];
 #pragma unroll
-  for (int i = HELD - 1; i >= 0; i--) {
-    u32 first = left + 32 * i;
+  for (int tile = TILES - 1; tile >= 0; tile--) {
+    u32 first = left + 32 * tile;
     if (first >= cols) continue;
-    u32 place = min(first + lane, cols - 1), col = order[place], level = 0;
-    float weight = weights[row * cols + col], error = 0.0f;
+    auto tie = [&](int turn, u32 place) { return __ldg(factor + u64(min(first + turn, cols - 1)) * cols + place); };
+    u32 place = place_in(tile), col = order[place], level = 0;
+    float weight = weights[row * cols + col], error = 0.0f, ties[32];
     float2 line = lines[row * ((cols + group - 1) / group) + col / group];
-    float per_pivot = 1.0f / factor[u64(place) * (cols + 1)], per_step = line.x == 0.0f ? 0.0f : 1.0f / line.x;
-    for (int turn = min(31u, cols - 1 - first); turn >= 0; turn--) {
-      const float* ties = factor + u64(first + turn) * cols;
-      float tied[HELD];
+    float per_pivot = 1.0f / tie(lane, place), per_step = line.x == 0.0f ? 0.0f : 1.0f / line.x;
 #pragma unroll
-      for (int j = 0; j <= i; j++) tied[j] = __ldg(ties + min(left + 32 * j + lane, cols - 1));
-      if (lane == turn) {
-        level = nearest_level(levels, level_count, (weight + pulls[i] * per_pivot + line.y) * per_step);
+    for (int turn = 0; turn < 32; turn++) ties[turn] = tie(turn, place);
+#pragma unroll
+    for (int turn = 31; turn >= 0; turn--) {
+      if (lane == turn && first + lane < cols) {
+        level = nearest_level(levels, level_count, (weight + pulls[tile] * per_pivot + line.y) * per_step);
         error = weight - (line.x * levels[level] - line.y);
       }
       // Lanes that have had their turn add what lies above the diagonal, and never look again.
-      float passed = __shfl_sync(FULL_WARP, error, turn);
+      pulls[tile] = fmaf(__shfl_sync(FULL_WARP, error, turn), ties[turn], pulls[tile]);
+    }
 #pragma unroll
-      for (int j = 0; j <= i; j++) pulls[j] = fmaf(passed, tied[j], pulls[j]);
+    for (int later = 0; later < tile; later++) {
+#pragma unroll
+      for (int turn = 31; turn >= 0; turn--) {
+        pulls[later] = fmaf(__shfl_sync(FULL_WARP, error, turn), tie(turn, place_in(later)), pulls[later]);
+      }
     }
     if (first + lane < cols) {
-      errors[row * GPTQ_BLOCK + 32 * i + lane] = error;
+      errors[row * GPTQ_BLOCK + 32 * tile + lane] = error;
       indices[row * cols + col] = level;
       values[row * cols + col] = line.x * levels[level] - line.y;
     }

@@ -32,7 +32,10 @@ pub fn round(
 ) -> Result<Rounded<CudaMatrix>> {
     let CudaMatrix { rows, cols, .. } = *weights;
     assert!(cholesky.len() == cols * cols && order.len() == cols && all_below(order, cols));
-    assert!(grid.lines.len() == rows * cols.div_ceil(grid.group) && grid.levels.len() > 1);
+    assert!(
+        grid.lines.len() == rows * cols.div_ceil(grid.group)
+            && (2..=256).contains(&grid.levels.len())
+    );
     let order = math.send(order)?;
     let levels = math.send(&grid.levels)?;
     let lines = math.send(&grid.lines)?;

@@ -75,6 +75,11 @@ fn all_below(indices: &[u32], limit: usize) -> bool {
     indices.iter().all(|&index| (index as usize) < limit)
 }
 
+/// How many threads share a run of values that is to be summed.
+fn team_for(run: usize) -> usize {
+    if run < 4 * THREADS { WARP } else { THREADS }
+}
+
 impl Math for CudaMath {
     type Matrix = CudaMatrix;
     type Weights = CudaWeights;
@@ -187,6 +192,11 @@ impl Math for CudaMath {
                 assert!(matrix.cols.is_multiple_of(run));
                 launch!(self, kernel("repeat_runs"); matrix, run, times, output)
             }
+            Runs::Sum { run: 1, times } if times >= WARP => {
+                assert!(matrix.cols.is_multiple_of(times));
+                let team = team_for(times);
+                launch!(self, Kernel::new("sum_values", output.len() * team); matrix, times, team, output)
+            }
             Runs::Sum { run, times } => {
                 assert!(matrix.cols.is_multiple_of(run * times));
                 launch!(self, kernel("sum_runs"); matrix, run, times, output)
@@ -251,15 +261,16 @@ impl Math for CudaMath {
         let gain_count = gains.map_or(run, CudaMatrix::len);
         assert!(gain_count.is_multiple_of(run) && values.cols.is_multiple_of(gain_count));
         let output = self.blank(values.rows, values.cols)?;
-        let kernel = Kernel::new("rms_norm", values.len() / run * WARP);
-        launch!(self, kernel; values, run, gains, gain_count, epsilon, output)?;
+        let kernel = Kernel::new("rms_norm", values.len() / run * team_for(run));
+        launch!(self, kernel; values, run, team_for(run), gains, gain_count, epsilon, output)?;
         Ok(output)
     }
 
     fn inverse_rms(&self, values: &CudaMatrix, run: usize, epsilon: f32) -> Result<CudaMatrix> {
         assert!(values.cols.is_multiple_of(run));
         let output = self.blank(values.rows, values.cols / run)?;
-        launch!(self, Kernel::new("inverse_rms", output.len() * WARP); values, run, epsilon, output)?;
+        let kernel = Kernel::new("inverse_rms", output.len() * team_for(run));
+        launch!(self, kernel; values, run, team_for(run), epsilon, output)?;
         Ok(output)
     }
 

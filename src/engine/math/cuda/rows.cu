@@ -77,6 +77,17 @@ KERNEL(sum_runs, const float* matrix, u64 run, u64 times, float* output) {
   output[index] = sum;
 }
 
+// A team for each run, whose values it adds up.
+KERNEL(sum_values, const float* matrix, u32 length, u32 team, float* output) {
+  THREAD_OR_RETURN(index);
+  const float* run = matrix + index / team * length;
+  float sum = 0.0f;
+#pragma unroll 8
+  for (u32 i = index % team; i < length; i += team) sum += run[i];
+  sum = across_warp_or_block(sum, team);
+  if (index % team == 0) output[index / team] = sum;
+}
+
 KERNEL(join, const float* first, u64 first_run, const float* second, u64 second_run, float* output) {
   THREAD_OR_RETURN(index);
   u64 run = index / (first_run + second_run);
@@ -84,30 +95,31 @@ KERNEL(join, const float* first, u64 first_run, const float* second, u64 second_
   output[index] = within < first_run ? first[run * first_run + within] : second[run * second_run + within - first_run];
 }
 
-// A whole warp calls it.
-DEVICE float norm_factor(const float* run, u32 length, float epsilon) {
+// A whole team calls it.
+DEVICE float norm_factor(const float* run, u32 length, u32 team, float epsilon) {
   float squares = 0.0f;
 #pragma unroll 8
-  for (u32 i = threadIdx.x % 32; i < length; i += 32) squares = fmaf(run[i], run[i], squares);
-  return 1.0f / sqrtf(across_warp(squares, Sum()) / length + epsilon);
+  for (u32 i = threadIdx.x % team; i < length; i += team) squares = fmaf(run[i], run[i], squares);
+  return 1.0f / sqrtf(across_warp_or_block(squares, team) / length + epsilon);
 }
 
-// A warp for each run.
-KERNEL(inverse_rms, const float* values, u32 length, float epsilon, float* output) {
+// A team for each run.
+KERNEL(inverse_rms, const float* values, u32 length, u32 team, float epsilon, float* output) {
   THREAD_OR_RETURN(index);
-  float factor = norm_factor(values + index / 32 * length, length, epsilon);
-  if (index % 32 == 0) output[index / 32] = factor;
+  float factor = norm_factor(values + index / team * length, length, team, epsilon);
+  if (index % team == 0) output[index / team] = factor;
 }
 
-// A warp for each run. `gains` may be null.
-KERNEL(rms_norm, const float* values, u32 length, const float* gains, u64 gain_count, float epsilon, float* __restrict__ output) {
+// A team for each run. `gains` may be null.
+KERNEL(rms_norm, const float* values, u32 length, u32 team, const float* gains, u64 gain_count, float epsilon,
+       float* __restrict__ output) {
   THREAD_OR_RETURN(index);
-  u64 start = index / 32 * length;
+  u64 start = index / team * length;
   const float* run = values + start;
-  float factor = norm_factor(run, length, epsilon);
+  float factor = norm_factor(run, length, team, epsilon);
   if (gains) gains += start % gain_count;
 #pragma unroll 8
-  for (u32 i = index % 32; i < length; i += 32) output[start + i] = run[i] * factor * (gains ? gains[i] : 1.0f);
+  for (u32 i = index % team; i < length; i += team) output[start + i] = run[i] * factor * (gains ? __ldg(gains + i) : 1.0f);
 }
 
 // A thread for each pair that is rotated.

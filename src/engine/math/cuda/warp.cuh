@@ -64,3 +64,8 @@ template <typename T, typename Combine> DEVICE T across_block(T value, Combine c
   for (int warp = 1; warp < WARPS; warp++) value = combine(value, by_warp[warp]);
   return value;
 }
+
+// The sum over a `team` that is one or the other.
+DEVICE float across_warp_or_block(float value, u32 team) {
+  return team == THREADS ? across_block(value, Sum()) : across_warp(value, Sum());
+}
