@@ -1,6 +1,6 @@
 """The time and the KL divergence of each way to calibrate a model, with no text given.
 
-Usage: python benches/efforts.py cpu|cuda MODEL_FOLDER TEXTS_FOLDER [SCHEME:EFFORT:TOKENS...]
+Usage: python benches/efforts.py cpu|cuda MODEL_FOLDER TEXTS_FOLDER [SCHEME:EFFORT:TOKENS:TEXT...]
 
 `judge.py` writes the texts. Each job has a new checkpoint, and so samples its own text.
 """
@@ -17,17 +17,22 @@ from harness import Server, serve
 from judge import Judge, describe
 
 CASES = [
-    "int4:calibrated:16384",
-    "int4:calibrated:131072",
-    "int4:best:131072",
-    "nvfp4:calibrated:16384",
-    "nvfp4:best:131072",
+    "int4:calibrated:16384:sampled",
+    "int4:calibrated:16384:builtin",
+    "int4:calibrated:131072:sampled",
+    "int4:best:131072:sampled",
+    "int4:best:524288:sampled",
 ]
 
 
 def measure(server: Server, judge: Judge, source: Path, case: str) -> None:
-    scheme, effort, tokens = case.split(":")
-    options = {"scheme": scheme, "effort": effort, "calibration_tokens": tokens}
+    scheme, effort, tokens, text = case.split(":")
+    options = {
+        "scheme": scheme,
+        "effort": effort,
+        "calibration_tokens": tokens,
+        "calibration": text,
+    }
     checkpoint = server.upload(source)
     start = time.perf_counter()
     job = server.run(checkpoint, format="compressed-tensors", **options)
@@ -46,5 +51,7 @@ if __name__ == "__main__":
     texts = {path.stem: path.read_text() for path in sorted(Path(sys.argv[3]).glob("*.txt"))}
     judging = Judge(model, texts, device)
     with serve(device=device) as running:
+        # This compiles the kernels.
+        running.run(model, scheme="int4", effort="best", calibration_tokens=256, sequence_length=16)
         for chosen in sys.argv[4:] or CASES:
             measure(running, judging, model, chosen)

@@ -79,6 +79,7 @@ def file_fields(path: Path) -> list[str]:
 class Server:
     url: str
     pid: int
+    log: Path
 
     def curl(self, route: str, *arguments: str) -> str:
         command = ["curl", "-sS", "--noproxy", "*", "--fail-with-body", self.url + route]
@@ -154,7 +155,7 @@ def serve(
                 if process.poll() is not None:
                     raise RuntimeError(log.read_text())
                 time.sleep(0.02)
-            yield Server(listening[1], process.pid)
+            yield Server(listening[1], process.pid, log)
         finally:
             process.kill()
             process.wait()

@@ -147,7 +147,7 @@ class Bench:
             result = self.server.download(job, Path(folder))
             if scheme in MIXES:
                 return Outcome(taken, self.by_llama_cpp(result / "model.gguf"))
-            return Outcome(taken, self.by_transformers(load(result)))
+            return Outcome(taken, self.by_transformers(load(result, self.settings.device)))
 
     def original(self) -> Any:
         return AutoModelForCausalLM.from_pretrained(self.source).to(self.settings.device)
@@ -161,7 +161,7 @@ class Bench:
     def llm_compressor(self, scheme: str, seed: int, folder: Path) -> Outcome:
         model, rows = self.original(), self.rows(seed)
         taken = seconds(lambda: gptq_at_its_best(model, rows, folder, scheme))
-        return Outcome(taken, self.by_transformers(load(folder)))
+        return Outcome(taken, self.by_transformers(load(folder, self.settings.device)))
 
     def llama_quantize(self, mix: str, seed: int, folder: Path) -> Outcome:
         """The time leaves out the importance matrix, which all mixes share."""

@@ -74,14 +74,17 @@ def auto_round(model: Any, tokenizer: Any, rows: torch.Tensor, name: str, **sett
         seqlen=rows.shape[1],
         enable_alg_ext=True,
         low_cpu_mem_usage=False,
+        # On so small a model, compiling takes longer than it saves.
+        enable_torch_compile=False,
         **layouts[name],
         **settings,
     )
     return tuner.quantize()[0]
 
 
-def load(folder: Path) -> Any:
+def load(folder: Path, device: str = "cpu") -> Any:
     """A model in F32, with any quantized weights decoded by transformers."""
     is_quantized = "quantization_config" in (folder / "config.json").read_text()
     decoding = {"quantization_config": CompressedTensorsConfig(run_compressed=False)}
-    return AutoModelForCausalLM.from_pretrained(folder, **decoding if is_quantized else {}).float()
+    settings = decoding if is_quantized else {}
+    return AutoModelForCausalLM.from_pretrained(folder, device_map=device, **settings).float()
