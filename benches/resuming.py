@@ -1,7 +1,7 @@
 """Kills a calibration of SmolLM2 at three random moments, and bounds the layers that it repeats.
 
 Usage: python benches/resuming.py [TOKENS]
-       python tests/python/services.py python benches/resuming.py [TOKENS]    (on a cluster's services)
+       python tests/python/services.py python benches/resuming.py [TOKENS]    (as in a cluster)
 """
 
 import os
