@@ -149,6 +149,7 @@ impl Card {
             format: case.quantizer.format,
             steps: &steps,
             zero_points: &encoded.zero_points,
+            minimums: &encoded.minimums,
         };
         let call =
             Decode { input, tiling: Tiling { block_rows: 1, ..case.tiling }, output: case.float };

@@ -13,7 +13,7 @@ use super::io::Span;
 use super::kernels::ErrorSums;
 use super::kernels::cpu::CpuKernels;
 use super::report::{Cell, Errors, ModelQuality, Sizes, Style, Table};
-use super::targets::gguf;
+use super::targets::{gguf, mlx};
 use super::tensor::{FloatReader, Tensor};
 
 const CHUNK: u64 = 1 << 19;
@@ -175,9 +175,12 @@ fn measure(
         embedding
             .and_then(|(head, name)| Some((&original.tensors[head].name, *by_name.get(&name)?))),
     );
-    // A folder is held against a GGUF file under that file's names, and in its order of rows.
-    let is_converted = quantized.gguf.is_some() && original.gguf.is_none();
-    let converted = is_converted.then(|| gguf::tensors_of(original).ok()).flatten();
+    // A folder is held against a GGUF or MLX model under that one's names, and in its shapes.
+    let converted = match quantized {
+        _ if quantized.gguf.is_some() && original.gguf.is_none() => gguf::tensors_of(original).ok(),
+        _ if quantized.quantization == Quantization::MLX => mlx::tensors_of(original).ok(),
+        _ => None,
+    };
     let weights = converted.as_ref().unwrap_or(&original.tensors).iter().filter(|tensor| {
         tensor.is_float() && tensor.unwanted.is_none() && tensor.tied_to.is_none()
     });

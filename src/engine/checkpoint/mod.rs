@@ -68,6 +68,8 @@ pub enum Quantization {
 }
 
 impl Quantization {
+    pub const MLX: Self = Self::Known("MLX");
+
     pub fn is_release(&self) -> bool {
         matches!(self, Self::Release(_))
     }

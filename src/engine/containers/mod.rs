@@ -2,6 +2,7 @@
 
 pub mod burnpack;
 pub mod gguf;
+pub mod mlx;
 pub mod packed;
 pub mod safetensors;
 pub mod torch;

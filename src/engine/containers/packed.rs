@@ -63,6 +63,7 @@ pub fn part_name(tensor: &str, part: Part) -> String {
         Part::Scales => "scales",
         Part::ZeroPoints => "zero_points",
         Part::GlobalScale => "global_scale",
+        Part::Minimums => "minimums",
     };
     format!("{tensor}:{suffix}")
 }
@@ -84,7 +85,7 @@ pub fn stored_bytes(layout: &Layout) -> u64 {
     parts(layout).into_iter().map(bytes).sum()
 }
 
-pub fn arrays(index: usize, name: &str, layout: &Layout) -> Vec<Array> {
+pub fn arrays(index: usize, Tensor { name, .. }: &Tensor, layout: &Layout) -> Vec<Array> {
     let array = |(part, dtype, shape)| Array {
         name: part_name(name, part),
         dtype,
@@ -188,6 +189,7 @@ fn join(name: String, kind: &Kind, arrays: &mut HashMap<String, Tensor>) -> Resu
         codes: views[&Part::Data].clone(),
         scales: by_line(&views[&Part::Scales]),
         zero_points: views.get(&Part::ZeroPoints).map(by_line),
+        minimums: None,
         global: views.remove(&Part::GlobalScale),
     };
     let storage = Storage::Quantized(Arc::new(quantized));

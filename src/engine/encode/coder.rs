@@ -38,8 +38,11 @@ pub struct Fit {
 fn scaled_levels(format: CodeFormat) -> Vec<(f32, u8)> {
     let Some(float) = format.value.minifloat() else {
         let (low, high) = format.value.range();
+        let origin = if format.minimum { low } else { 0.0 };
         let levels = low as i32..=high as i32;
-        return levels.map(|level| (level as f32, (level + format.bias()) as u8)).collect();
+        return levels
+            .map(|level| (level as f32 - origin, (level + format.bias()) as u8))
+            .collect();
     };
     let (per_binade, sign) = (1 << float.mantissa_bits, 1 << (format.value.bits() - 1));
     let magnitude = |code: u32| {
@@ -115,7 +118,9 @@ impl Coder {
                     lane.encode(&Encode { quantizer, input, tiling, preset: None, importance })?;
                 let line = |block: usize| {
                     let step = encoder.quantizer.step(encoded.scales[block]);
-                    [step, step * f32::from(encoded.zero_points.get(block).copied().unwrap_or(0))]
+                    let zero_point = encoded.zero_points.get(block).copied().unwrap_or(0);
+                    let minimum = encoded.minimums.get(block).copied().unwrap_or(0.0);
+                    [step, step * f32::from(zero_point) - minimum]
                 };
                 let firsts =
                     (0..tiling.rows).map(|row| row / tiling.block_rows * tiling.blocks_per_row());

@@ -66,7 +66,8 @@ fn quantize_large_block<'a>(
     }
     let mut chunk = Chunk::default();
     let zero_point = encoder.quantizer.format.zero_point.then_some(scale.zero_point as i8);
-    encoder.add_scales(&mut chunk, &[scale.stored], zero_point.as_slice());
+    let minimum = encoder.quantizer.format.minimum.then_some(scale.minimum);
+    encoder.add_scales(&mut chunk, &[scale.stored], zero_point.as_slice(), minimum.as_slice());
     (chunk.measured.scales.floored, chunk.measured.scales.saturated) =
         (scale.floored.into(), scale.saturated.into());
     sink.push(chunk);
@@ -119,19 +120,20 @@ impl TensorEncoder {
         };
         chunk.measured.errors = encoded.errors;
         if with_scales {
-            self.add_scales(&mut chunk, &encoded.scales, &encoded.zero_points);
+            self.add_scales(&mut chunk, &encoded.scales, &encoded.zero_points, &encoded.minimums);
             chunk.measured.scales.floored = encoded.floored_blocks;
             chunk.measured.scales.saturated = encoded.saturated_blocks;
         }
         chunk
     }
 
-    fn add_scales(&self, chunk: &mut Chunk, scales: &[f32], zero_points: &[i8]) {
+    fn add_scales(&self, chunk: &mut Chunk, scales: &[f32], zero_points: &[i8], minimums: &[f32]) {
         let bias = self.quantizer.format.bias();
         let zero_points =
             zero_points.iter().map(|&zero_point| (i32::from(zero_point) + bias) as u8);
         chunk.parts.push((Part::Scales, self.scale_type.to_bytes(scales)));
         chunk.parts.push((Part::ZeroPoints, zero_points.collect()));
+        chunk.parts.push((Part::Minimums, self.scale_type.to_bytes(minimums)));
         chunk.measured.scales = ScaleSums::of(scales, |stored| self.quantizer.step(stored));
     }
 }

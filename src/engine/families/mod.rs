@@ -142,7 +142,7 @@ pub fn embedding_stored_as_head(checkpoint: &Checkpoint) -> Option<(usize, Strin
 pub fn recognize(checkpoint: &Checkpoint) -> Result<Recognized> {
     let refuse = |what: &str| {
         Fault::UnsupportedArchitecture.because(format!(
-            "{what}. effort=calibrated, evaluate, max_kl_divergence and converting to GGUF need a folder whose \
+            "{what}. effort=calibrated, evaluate, max_kl_divergence and converting to GGUF or MLX need a folder whose \
              `config.json` has one of these model types: {}. For GGUF, you can also send a float GGUF that \
              llama.cpp converted",
             Vec::from_iter(FAMILIES.iter().flat_map(|family| family.model_types())).join(", ")

@@ -42,6 +42,7 @@ pub enum Part {
     Scales,
     ZeroPoints,
     GlobalScale,
+    Minimums,
 }
 
 #[derive(Clone)]

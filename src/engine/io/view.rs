@@ -30,6 +30,11 @@ impl Axis {
         axes.reverse();
         axes
     }
+
+    /// Reads a row-major matrix column by column.
+    pub fn transposed([rows, cols]: [u64; 2]) -> Vec<Self> {
+        vec![Self { len: cols, stride: 1 }, Self { len: rows, stride: cols }]
+    }
 }
 
 #[derive(Clone)]

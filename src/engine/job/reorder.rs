@@ -27,7 +27,7 @@ impl Reorder {
             Part::Data => !Order::of(layout)?.packs_directly(layout),
             Part::Scales => layout.packing.axis != 0,
             Part::ZeroPoints => layout.zero_point && layout.packing.offset_binary,
-            Part::GlobalScale => false,
+            Part::GlobalScale | Part::Minimums => false,
         };
         waits.then(|| self.held.entry(part).or_insert_with(|| Spool::new(&self.scratch)))
     }
@@ -45,18 +45,19 @@ impl Reorder {
             let codes = view(spool, 8, order.stored_axes(layout));
             pack(&codes, line, layout.packing, chunk, |bytes| write(Part::Data, bytes))?;
         }
-        if let Some(mut spool) = self.held.remove(&Part::ZeroPoints) {
+        if let Some(spool) = self.held.remove(&Part::ZeroPoints) {
             // compressed-tensors packs them down the rows: a word holds several rows of one group.
             let (rows, groups) = (layout.shape[0], layout.grid()[1]);
-            let per_word = u64::from(32 / layout.packing.bits);
-            spool.append(&vec![0; ((rows.next_multiple_of(per_word) - rows) * groups) as usize])?;
-            let axes =
-                [(rows.div_ceil(per_word), groups * per_word), (groups, 1), (per_word, groups)];
-            let zero_points =
-                view(spool, 8, axes.map(|(len, stride)| Axis { len, stride }).to_vec());
-            pack(&zero_points, per_word, layout.packing, chunk, |bytes| {
-                write(Part::ZeroPoints, bytes)
+            let mut packed = Spool::new(&self.scratch);
+            let by_group = view(spool, 8, Axis::transposed([rows, groups]));
+            pack(&by_group, rows, layout.packing, chunk, |bytes| {
+                Ok(packed.append(&bytes).map(drop)?)
             })?;
+            let words = layout.packing.line_bytes(rows) / 4;
+            let by_word = view(packed, 32, Axis::transposed([groups, words]));
+            for span in Span::flat(by_word.elements(), chunk) {
+                write(Part::ZeroPoints, by_word.read_vec(span.col, span.elements())?)?;
+            }
         }
         if let Some(spool) = self.held.remove(&Part::Scales) {
             let scales =

@@ -39,12 +39,14 @@ pub trait Lane: Send {
 pub struct CodeFormat {
     pub value: ValueType,
     pub zero_point: bool,
+    pub minimum: bool,
     pub packing: Packing,
 }
 
 impl CodeFormat {
     pub fn of(layout: &Layout) -> Self {
-        Self { value: layout.value, zero_point: layout.zero_point, packing: layout.packing }
+        let &Layout { value, zero_point, minimum, packing, .. } = layout;
+        Self { value, zero_point, minimum, packing }
     }
 
     /// The same codes at one to a byte, as a view reads and reorders them.
@@ -87,6 +89,8 @@ pub struct Encoded {
     pub scales: Vec<f32>,
     /// Empty without zero points.
     pub zero_points: Vec<i8>,
+    /// Empty without minimums.
+    pub minimums: Vec<f32>,
     pub errors: ErrorSums,
     pub floored_blocks: u64,
     pub saturated_blocks: u64,
@@ -102,7 +106,7 @@ pub struct Decode<'a> {
 #[derive(Clone, Copy)]
 pub enum DecodeInput<'a> {
     Floats(FloatType),
-    Codes { format: CodeFormat, steps: &'a [f32], zero_points: &'a [i8] },
+    Codes { format: CodeFormat, steps: &'a [f32], zero_points: &'a [i8], minimums: &'a [f32] },
 }
 
 impl Decode<'_> {

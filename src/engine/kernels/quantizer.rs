@@ -18,19 +18,21 @@ impl Quantizer {
     /// `peak` is the largest magnitude that the global scale has to cover, if there is one.
     pub fn new(layout: &Layout, method: Method, format: CodeFormat, peak: f32) -> Self {
         let (low, high) = layout.value.range();
-        let reach = if layout.zero_point { high - low } else { -low };
+        let reach = if layout.zero_point || layout.minimum { high - low } else { -low };
         Self {
             format,
             method,
             grid: layout.scale.grid().finite_up_to(reach),
             global_mode: layout.global,
             global: layout.global.fit(peak / layout.value.half_range(), layout.scale),
-            factors: method.search_factors(
-                layout.value,
-                layout.scale,
-                layout.block.iter().product(),
-            ),
+            factors: method.search_factors(layout),
         }
+    }
+
+    /// How many scales are tried for each block.
+    #[inline(always)]
+    pub fn candidates(&self) -> usize {
+        self.factors.len().pow(if self.format.minimum { 2 } else { 1 })
     }
 
     #[inline(always)]
@@ -48,6 +50,8 @@ pub struct BlockScale {
     pub zero_point: f32,
     /// Ternary only.
     pub threshold: f32,
+    /// Added to every value. With one, the zero point is the lowest code.
+    pub minimum: f32,
     pub floored: bool,
     pub saturated: bool,
 }

@@ -41,10 +41,17 @@ named_enum! {
         Q5K = "q5_k",
         Q4K = "q4_k",
         Q3K = "q3_k",
+        Int6 = "int6",
+        Int5 = "int5",
+        Int3 = "int3",
     }
 }
 
 impl Scheme {
+    /// From the narrowest to the widest.
+    pub const INTEGERS: [Self; 6] =
+        [Self::Int2, Self::Int3, Self::Int4, Self::Int5, Self::Int6, Self::Int8];
+
     /// The type that this scheme dequantizes or casts to, if it does not quantize.
     pub fn float(self) -> Option<FloatType> {
         match self {
@@ -57,6 +64,11 @@ impl Scheme {
 
     pub fn fits_compressed_tensors(self) -> bool {
         self.float().is_none() && !self.is_gguf() && !matches!(self, Self::Ternary | Self::Custom)
+    }
+
+    pub fn fits_mlx(self) -> bool {
+        let is_minifloat = matches!(self, Self::Nvfp4 | Self::Mxfp4 | Self::Mxfp8);
+        self.is_integer() || is_minifloat || self.float().is_some()
     }
 
     pub fn is_gguf(self) -> bool {
@@ -92,7 +104,17 @@ impl Scheme {
     }
 
     pub fn is_integer(self) -> bool {
-        matches!(self, Self::Int8 | Self::Int4 | Self::Int2)
+        Self::INTEGERS.contains(&self)
+    }
+
+    /// Integers under 8 bits have a scale for each group of a row, and may have signed scales.
+    pub fn is_narrow_integer(self) -> bool {
+        self.is_integer() && self != Self::Int8
+    }
+
+    /// Integers whose codes cross the borders of bytes, which not every loader takes.
+    pub fn straddles_bytes(self) -> bool {
+        matches!(self, Self::Int3 | Self::Int5 | Self::Int6)
     }
 }
 

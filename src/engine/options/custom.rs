@@ -149,7 +149,9 @@ impl Custom {
         } else if self.store == Store::Native && self.packed_axis != 0 {
             Some("the native store has no packed axis; use `store` packed_u32")
         } else if self.store == Store::PackedNative && narrow_integer {
-            Some("4-bit and 2-bit integers have no native packing; use `store` packed_u32")
+            Some("integers under 8 bits have no native packing; use `store` packed_u32")
+        } else if self.value.straddles_bytes() && self.packed_axis != 0 {
+            Some("integers of 3, 5 and 6 bits are packed along the last axis only")
         } else {
             None
         }

@@ -3,6 +3,7 @@
 use super::{Activations, Effort, Options, Scheme};
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::names::{Named, named_enum};
+use crate::engine::containers::mlx;
 
 const MAX_GPUS: u64 = 1024;
 
@@ -17,6 +18,8 @@ named_enum! {
         Burnpack = "burnpack",
         /// One file that llama.cpp and Ollama run.
         Gguf = "gguf",
+        /// A folder that mlx-lm and LM Studio load.
+        Mlx = "mlx",
     }
 }
 
@@ -43,7 +46,9 @@ impl Scheme {
         let holds = |format: &Format| match format {
             Format::Gguf => self.is_gguf() || self.float().is_some(),
             Format::CompressedTensors => self.fits_compressed_tensors(),
-            Format::Safetensors | Format::Burnpack => !self.is_gguf(),
+            Format::Mlx => self.fits_mlx(),
+            Format::Safetensors => !self.is_gguf(),
+            Format::Burnpack => !self.is_gguf() && !self.straddles_bytes(),
         };
         Format::ALL.iter().copied().filter(holds).collect()
     }
@@ -69,6 +74,10 @@ impl Options {
         {
             return Err(invalid("format", "burnpack has neither zero points nor signed scales"));
         }
+        let straddles = self.custom.as_ref().is_some_and(|custom| custom.value.straddles_bytes());
+        if self.format == Format::Burnpack && (straddles || self.uses(Scheme::straddles_bytes)) {
+            return Err(invalid("format", "burnpack has no integers of 3, 5 or 6 bits"));
+        }
         if self.max_shard_bytes.is_some() && matches!(self.format, Format::Gguf | Format::Burnpack)
         {
             return Err(invalid(
@@ -77,6 +86,7 @@ impl Options {
             ));
         }
         self.check_gguf()?;
+        self.check_mlx()?;
         self.check_serving()
     }
 
@@ -98,6 +108,20 @@ impl Options {
                 Err(invalid("tokenizer_pre", "expected a name such as `llama-bpe`"))
             }
             _ => Ok(()),
+        }
+    }
+
+    fn check_mlx(&self) -> Result<()> {
+        if self.format != Format::Mlx {
+            Ok(())
+        } else if self.uses(|scheme| !scheme.fits_mlx()) {
+            Err(invalid("format", "mlx holds the int, nvfp4 and mx schemes, and f32, f16 and bf16"))
+        } else if self.group_size.is_some_and(|size| !mlx::GROUPS.contains(&size)) {
+            Err(invalid("group_size", "mlx has groups of 32, 64 and 128"))
+        } else if self.signed_scales == Some(true) {
+            Err(invalid("signed_scales", "in mlx each group has a bias, so a sign gains nothing"))
+        } else {
+            Ok(())
         }
     }
 

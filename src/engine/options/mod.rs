@@ -39,12 +39,14 @@ pub struct Options {
     pub format: Format,
     pub effort: Effort,
     /// Weights that share a scale in the integer schemes and ternary: a multiple of 8. By default
-    /// a row for `int8` and `ternary`, and otherwise the largest of 128, 64 and 32 that fits.
+    /// a row for `int8` and `ternary`, and otherwise the largest of 128, 64 and 32 that fits. In `mlx`
+    /// it is 32, 64 or 128, and by default 64.
     #[schema(minimum = 8, maximum = 65536)]
     pub group_size: Option<u64>,
-    /// `false` gives each group of an integer scheme a zero point.
+    /// `false` gives each group of an integer scheme a zero point. In `mlx` each has a bias, whatever
+    /// this says.
     pub symmetric: bool,
-    /// Lets symmetric `int4` and `int2` use negative scales, which lowers their error. On by
+    /// Lets symmetric integers under 8 bits use negative scales, which lowers their error. On by
     /// default in the `safetensors` format.
     pub signed_scales: Option<bool>,
     #[schema(nullable = false)]
@@ -102,7 +104,7 @@ pub struct Options {
     /// scheme's family, that does the least damage within it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target_bytes: Option<u64>,
-    /// For `safetensors` and `compressed-tensors`: cuts the result into files of about this size at
+    /// For `safetensors`, `compressed-tensors` and `mlx`: cuts the result into files of about this size at
     /// most, which are hashed and written side by side. By default each input file gives one.
     #[schema(minimum = 1048576)]
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -200,11 +202,13 @@ impl Options {
 
     /// An option that would do nothing is a mistake, so it is refused rather than ignored.
     fn check_relevance(&self) -> Result<()> {
-        use Scheme::{Custom, Int2, Int4, Int8, Ternary};
+        use Scheme::{Custom, Ternary};
+        let integers = &Scheme::INTEGERS;
+        let grouped = [&integers[..], &[Ternary]].concat();
         let options: [(&str, bool, &[Scheme]); 6] = [
-            ("group_size", self.group_size.is_some(), &[Int8, Int4, Int2, Ternary]),
-            ("symmetric", !self.symmetric, &[Int8, Int4, Int2]),
-            ("signed_scales", self.signed_scales == Some(true), &[Int4, Int2]),
+            ("group_size", self.group_size.is_some(), &grouped),
+            ("symmetric", !self.symmetric, integers),
+            ("signed_scales", self.signed_scales == Some(true), &integers[..integers.len() - 1]),
             ("threshold", self.threshold.is_some(), &[Ternary]),
             ("threshold_value", self.threshold_value.is_some(), &[Ternary]),
             ("custom", self.custom.is_some(), &[Custom]),
@@ -241,8 +245,7 @@ impl Options {
 
     fn with_defaults(mut self) -> Result<Self> {
         self.evaluate |= self.evaluation_text.is_some() || self.limits.max_kl_divergence.is_some();
-        let can_be_signed =
-            self.symmetric && self.uses(|s| matches!(s, Scheme::Int4 | Scheme::Int2));
+        let can_be_signed = self.symmetric && self.uses(Scheme::is_narrow_integer);
         self.signed_scales.get_or_insert(can_be_signed && self.format.prefers_signed_scales());
         if self.uses(|scheme| scheme == Scheme::Custom) {
             self.custom.get_or_insert_default();

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Effort, FromField, Options, Scheme};
+use super::{Effort, Format, FromField, Options, Scheme};
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::{names, text};
 use crate::engine::math::MAX_POSITIONS;
@@ -103,10 +103,15 @@ impl Options {
 
     /// The schemes that `target_bytes` chooses among. GGUF has its block types instead.
     pub fn ladder(&self) -> &'static [Scheme] {
-        use Scheme::{Fp8, Int2, Int4, Int8, Mxfp4, Mxfp8, Nvfp4};
+        use Scheme::{Fp8, Int2, Int3, Int4, Int5, Int6, Int8, Mxfp4, Mxfp8, Nvfp4};
         match self.scheme {
             _ if self.target_bytes.is_none() => &[],
-            // vLLM has no kernel for two bits.
+            scheme if scheme.is_integer() && self.format == Format::Mlx => &Scheme::INTEGERS,
+            Nvfp4 if self.format == Format::Mlx => &[Nvfp4, Mxfp8],
+            // vLLM cannot load experts in two bits.
+            Int3 | Int5 | Int6 if self.format.is_for_vllm() => &Scheme::INTEGERS[1..],
+            // Few kernels take these widths, so a job gets them only if it names one.
+            Int3 | Int5 | Int6 => &Scheme::INTEGERS,
             Int4 | Int8 if self.format.is_for_vllm() => &[Int4, Int8],
             Int2 | Int4 | Int8 => &[Int2, Int4, Int8],
             Nvfp4 | Fp8 => &[Nvfp4, Fp8],

@@ -24,20 +24,24 @@ impl Runtime {
     /// Those that it reads, the best first. vLLM and transformers take quantd's own only if it holds
     /// plain floats.
     pub fn formats(self) -> &'static [Format] {
-        use Format::{Burnpack, CompressedTensors, Gguf, Safetensors};
+        use Format::{Burnpack, CompressedTensors, Gguf, Mlx, Safetensors};
         match self {
             Self::Vllm | Self::Transformers => &[CompressedTensors, Safetensors],
             Self::LlamaCpp | Self::Ollama => &[Gguf],
-            Self::Mlx => &[],
+            Self::Mlx => &[Mlx],
             Self::Burn => &[Burnpack],
-            Self::Candle => &[Safetensors, Gguf, CompressedTensors, Burnpack],
+            Self::Candle => &[Safetensors, Gguf, CompressedTensors, Burnpack, Mlx],
             Self::Pytorch => &[Safetensors],
         }
     }
 
     /// `int8` has kernels on every card, and harms no model much.
     pub(super) fn usual_scheme(self) -> Scheme {
-        if matches!(self, Self::LlamaCpp | Self::Ollama) { Scheme::Q4KM } else { Scheme::Int8 }
+        match self {
+            Self::LlamaCpp | Self::Ollama => Scheme::Q4KM,
+            Self::Mlx => Scheme::Int4,
+            _ => Scheme::Int8,
+        }
     }
 
     /// `None` if none of its formats holds the scheme.

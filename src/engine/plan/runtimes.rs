@@ -42,12 +42,10 @@ impl Plan {
     /// Comes before the format's own objections, which matter only to those that read it.
     pub(super) fn object_to_format(&mut self, Options { format, .. }: &Options) {
         for &runtime in Runtime::ALL.iter().filter(|runtime| !runtime.formats().contains(format)) {
-            let reason = match runtime.formats().first() {
-                Some(own) => format!(
-                    "it does not read format={format}; use format={own} and one of its schemes"
-                ),
-                None => "quantd does not write its format".to_owned(),
-            };
+            let own = runtime.formats()[0];
+            let reason = format!(
+                "it does not read format={format}; use format={own} and one of its schemes"
+            );
             self.findings.object(&[runtime], &reason);
         }
         if let Some(planned) = self.tensors.iter().find(|planned| !suits_candle(planned)) {

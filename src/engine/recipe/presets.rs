@@ -45,7 +45,10 @@ fn preset(scheme: Scheme, options: &Options) -> Option<Preset> {
     let ternary = Ternary(threshold, options.threshold_value.unwrap_or(0.0) as f32);
     let (value, grouping, scale, rule) = match scheme {
         Scheme::Int8 => (if options.symmetric { Q8S } else { Q8F }, asked(Row), F32, MinMax),
+        Scheme::Int6 => (Q6F, asked(Default), Bf16, peak),
+        Scheme::Int5 => (Q5F, asked(Default), Bf16, peak),
         Scheme::Int4 => (Q4F, asked(Default), Bf16, peak),
+        Scheme::Int3 => (Q3F, asked(Default), Bf16, peak),
         Scheme::Int2 => (Q2F, asked(Default), Bf16, peak),
         Scheme::Ternary => (Q2S, asked(Row), F32, ternary),
         Scheme::Fp8 => (E4M3, Row, F32, MinMax),
@@ -103,6 +106,7 @@ pub fn named(scheme: Scheme, shape: [u64; 2], options: &Options) -> Option<(Reci
         scale,
         global: if scheme == Scheme::Nvfp4 { GlobalScale::Multiply } else { GlobalScale::None },
         zero_point: scheme.is_integer() && !options.symmetric,
+        minimum: false,
         packing: Packing::dense(value.bits(), 1),
     };
     let method = Method { rule, round_up: false, search: options.effort != Effort::Fast };
@@ -137,6 +141,7 @@ fn fit_custom(custom: &Custom, tensor: &Tensor) -> Option<Fit> {
         scale: custom.scale_type,
         global: if custom.global_scale { GlobalScale::Multiply } else { GlobalScale::None },
         zero_point: false,
+        minimum: false,
         packing: Packing { axis: custom.packed_axis as usize, ..packing },
     };
     let rule = match custom.calibration {

@@ -46,6 +46,10 @@ pub struct Layout {
     pub scale: ScaleType,
     pub global: GlobalScale,
     pub zero_point: bool,
+    /// Each block has a float of the scales' type, as in MLX, and a weight is `code * step + minimum`
+    /// with codes from zero up. quantd's own files never have one.
+    #[serde(skip)]
+    pub minimum: bool,
     pub packing: Packing,
 }
 
@@ -65,6 +69,9 @@ impl Layout {
         }
         if axis >= rank {
             return Err(format!("packed axis {axis} does not exist in the shape {shape:?}"));
+        }
+        if axis != 0 && self.value.straddles_bytes() {
+            return Err(format!("{} codes are packed along the last axis only", self.value));
         }
         if ![self.value.bits(), 8].contains(&bits) || ![1, 4].contains(&word_bytes) {
             return Err(format!("{} codes cannot take {bits} bits each", self.value));

@@ -1,6 +1,6 @@
 //! How a block's scale is chosen.
 
-use super::{ScaleType, ValueType};
+use super::{Layout, ScaleType, ValueType};
 use crate::engine::base::names::named_enum;
 
 /// How many scales `search` tries for each block: one in each lane of a CPU vector.
@@ -49,11 +49,17 @@ pub struct Method {
 
 impl Method {
     /// The multiples of the rule's scale that `search` tries. The first is always 1.
-    pub fn search_factors(&self, value: ValueType, scale: ScaleType, block_len: u64) -> Vec<f32> {
+    /// With a minimum they are multiples of each end of the block's span, and every pair is tried.
+    pub fn search_factors(&self, layout: &Layout) -> Vec<f32> {
+        let (value, block_len) = (layout.value, layout.block.iter().product::<u64>());
         if !self.search || matches!(self.rule, ScaleRule::Ternary(..)) {
             return vec![1.0];
         }
-        if scale == ScaleType::Ue8m0 {
+        if layout.minimum {
+            let clip = 0.64 / (1 << value.bits()) as f32;
+            return (0..CANDIDATES.isqrt()).map(|index| 1.0 - clip * index as f32).collect();
+        }
+        if layout.scale == ScaleType::Ue8m0 {
             return vec![1.0, 0.5, 2.0];
         }
         // Fewer codes and longer blocks both favour clipping more. Minifloats gain by shifting
@@ -61,8 +67,11 @@ impl Method {
         let (first, last) = match value {
             _ if self.rule == ScaleRule::AbsMean => (0.8, 2.2),
             ValueType::Q8F | ValueType::Q8S => (0.89, 1.016),
+            ValueType::Q6F => (0.94, 1.1),
+            ValueType::Q5F => (0.88, 1.1),
             ValueType::Q4F | ValueType::Q4S if block_len > 256 => (0.45, 1.01),
             ValueType::Q4F | ValueType::Q4S => (0.76, 1.11),
+            ValueType::Q3F => (0.58, 1.03),
             ValueType::Q2F => (0.33, 1.03),
             ValueType::Q2S => (0.22, 0.92),
             ValueType::E4M3 | ValueType::E5M2 => (0.97, 1.88),

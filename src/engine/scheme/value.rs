@@ -48,6 +48,9 @@ named_enum! {
         E4M3 = "e4m3",
         E5M2 = "e5m2",
         E2M1 = "e2m1",
+        Q6F = "q6f",
+        Q5F = "q5f",
+        Q3F = "q3f",
     }
 }
 
@@ -64,9 +67,23 @@ impl ValueType {
     pub fn bits(self) -> u32 {
         match self {
             Self::Q8F | Self::Q8S | Self::E4M3 | Self::E5M2 => 8,
+            Self::Q6F => 6,
+            Self::Q5F => 5,
             Self::Q4F | Self::Q4S | Self::E2M1 => 4,
+            Self::Q3F => 3,
             Self::Q2F | Self::Q2S => 2,
         }
+    }
+
+    /// Whether packed codes cross the borders of bytes.
+    pub fn straddles_bytes(self) -> bool {
+        !self.bits().is_power_of_two()
+    }
+
+    /// The integers of this width, with their full range.
+    pub fn integer_of(bits: u64) -> Option<Self> {
+        let integers = [Self::Q2F, Self::Q3F, Self::Q4F, Self::Q5F, Self::Q6F, Self::Q8F];
+        integers.into_iter().find(|value| u64::from(value.bits()) == bits)
     }
 
     /// The lowest and highest value of a code.
@@ -74,8 +91,11 @@ impl ValueType {
         match self {
             Self::Q8F => (-128.0, 127.0),
             Self::Q8S => (-127.0, 127.0),
+            Self::Q6F => (-32.0, 31.0),
+            Self::Q5F => (-16.0, 15.0),
             Self::Q4F => (-8.0, 7.0),
             Self::Q4S => (-7.0, 7.0),
+            Self::Q3F => (-4.0, 3.0),
             Self::Q2F => (-2.0, 1.0),
             Self::Q2S => (-1.0, 1.0),
             Self::E4M3 => (-448.0, 448.0),

@@ -156,6 +156,12 @@ impl Config {
         unsupported(format!("quantd cannot run or convert a model whose `{key}` is {found}"))
     }
 
+    /// All the settings as one object, with the defaults of those that the file leaves out.
+    pub fn with_defaults(&self) -> Value {
+        let parts = [self.defaults.as_object(), self.file.as_object(), Some(&self.changes)];
+        Value::Object(parts.into_iter().flatten().flat_map(Clone::clone).collect())
+    }
+
     /// The same settings, but for one.
     pub fn with(&self, key: &str, value: impl Into<Value>) -> Self {
         let mut config = self.clone();

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::Request;
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::json;
-use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile};
+use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile, Quantization};
 use crate::engine::containers::safetensors::{self, Array};
 use crate::engine::io::{Content, Part, Piece};
 use crate::engine::recipe::{Action, OutputFile, PlannedTensor};
@@ -17,8 +17,8 @@ use crate::engine::tensor::Tensor;
 
 const MAX_SHARDS: usize = 1000;
 
-/// The arrays that stand for a quantized tensor, from its place in the plan and its name.
-pub type Packing = fn(usize, &str, &Layout) -> Vec<Array>;
+/// The arrays that stand for a quantized tensor, which has this place in the plan.
+pub type Packing = fn(usize, &Tensor, &Layout) -> Vec<Array>;
 
 pub fn tensor_bytes(tensor: &Tensor, action: &Action, packing: Packing) -> u64 {
     arrays(0, tensor, action, packing).iter().map(Array::bytes).sum()
@@ -27,7 +27,7 @@ pub fn tensor_bytes(tensor: &Tensor, action: &Action, packing: Packing) -> u64 {
 fn arrays(index: usize, tensor: &Tensor, action: &Action, packing: Packing) -> Vec<Array> {
     let dtype = match action {
         Action::Drop | Action::Tie | Action::Blocks(_) => return Vec::new(),
-        Action::Quantize(recipe) => return packing(index, &tensor.name, &recipe.layout),
+        Action::Quantize(recipe) => return packing(index, tensor, &recipe.layout),
         Action::Keep => tensor.dtype,
         Action::Convert(float) => float.dtype(),
     };
@@ -52,7 +52,10 @@ pub fn side_files(
 /// `None` if the configuration tells of no quantization.
 pub fn config_without_quantization(checkpoint: &Checkpoint) -> Option<Vec<u8>> {
     let mut config = checkpoint.config.clone()?;
-    config.as_object_mut()?.remove("quantization_config").map(|_| json::to_pretty_bytes(&config))
+    let settings = config.as_object_mut()?;
+    let is_mlx = checkpoint.quantization == Quantization::MLX;
+    let own = is_mlx.then(|| settings.remove("quantization")).flatten();
+    settings.remove("quantization_config").or(own).map(|_| json::to_pretty_bytes(&config))
 }
 
 /// The tensors of each input file, in runs of at most `limit` bytes or of one tensor. A file with

@@ -3,9 +3,11 @@
 mod any_model;
 mod burnpack;
 mod compressed;
+mod conversion;
 mod folder;
 mod fusion;
 pub mod gguf;
+pub mod mlx;
 mod safetensors;
 
 use std::sync::Arc;
@@ -79,6 +81,7 @@ pub fn open(
         Format::CompressedTensors => compressed::open(request, findings),
         Format::Burnpack => burnpack::open(request, findings),
         Format::Gguf => gguf::open(request, findings),
+        Format::Mlx => mlx::open(request, findings),
     }
 }
 
@@ -93,7 +96,7 @@ impl Request {
         let Ok(known) = &self.recognized else { return Ok(()) };
         match tokenizer::check_fit(&self.checkpoint.side_files, known.spec.vocabulary as u64) {
             Err(Error::Input { message, .. }) => {
-                findings.object(&[Runtime::Vllm, Runtime::Transformers], &message);
+                findings.object(&[Runtime::Vllm, Runtime::Transformers, Runtime::Mlx], &message);
                 findings.warn("tokenizer_mismatch", message);
                 Ok(())
             }

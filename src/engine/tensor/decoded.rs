@@ -22,13 +22,14 @@ pub struct SpanScales {
     tiling: Tiling,
     steps: Vec<f32>,
     zero_points: Vec<i8>,
+    minimums: Vec<f32>,
 }
 
 impl SpanScales {
     pub fn call(&self, output: FloatType) -> Decode<'_> {
-        let (format, steps, zero_points) = (self.format, &self.steps, &self.zero_points);
+        let Self { format, steps, zero_points, minimums, .. } = self;
         Decode {
-            input: DecodeInput::Codes { format, steps, zero_points },
+            input: DecodeInput::Codes { format: *format, steps, zero_points, minimums },
             tiling: self.tiling,
             output,
         }
@@ -72,13 +73,15 @@ impl Decoder {
             *step = layout.global.apply(*step, self.global);
         }
         let packed = CodeFormat::of(layout);
-        let zero_points = match &self.stored.zero_points {
-            Some(view) => view.read_vec(first, tiling.blocks())?,
-            None => Vec::new(),
+        let read = |part: &Option<View>| match part {
+            Some(view) => view.read_vec(first, tiling.blocks()),
+            None => Ok(Vec::new()),
         };
-        let zero_points = zero_points.into_iter().map(|code| packed.integer(code)).collect();
+        let minimums = layout.scale.values_of(&read(&self.stored.minimums)?);
+        let zero_points =
+            read(&self.stored.zero_points)?.into_iter().map(|code| packed.integer(code)).collect();
         let format = if layout.packing.axis == 0 { packed } else { packed.unpacked() };
-        Ok(SpanScales { format, tiling, steps, zero_points })
+        Ok(SpanScales { format, tiling, steps, zero_points, minimums })
     }
 
     pub fn read_codes(&self, span: Span, out: &mut [u8]) -> io::Result<()> {

@@ -61,9 +61,10 @@ pub struct Quantized {
     pub scheme: String,
     /// The stored bytes, which are contiguous.
     pub codes: View,
-    /// Both read as `[lines, blocks per line]`. Zero points are coded like the weights.
+    /// These read as `[lines, blocks per line]`. Zero points are coded like the weights.
     pub scales: View,
     pub zero_points: Option<View>,
+    pub minimums: Option<View>,
     pub global: Option<View>,
 }
 

@@ -46,6 +46,9 @@ fn preset(rng: &mut StdRng, widths: &[usize]) -> (Value, Vec<usize>) {
             "int4",
             "int4",
             "int2",
+            "int3",
+            "int5",
+            "int6",
             "ternary",
             "ternary",
             "fp8",
@@ -88,7 +91,7 @@ fn custom(rng: &mut StdRng) -> (Value, Vec<usize>) {
         shape[pick(rng, &[0, rank - 1])] += 1;
     }
     let custom = json!({
-        "value": pick(rng, &["q8f", "q8s", "q4f", "q4s", "q2f", "q2s", "e4m3", "e5m2", "e2m1"]),
+        "value": pick(rng, &["q8f", "q8s", "q4f", "q4s", "q2f", "q2s", "q3f", "q5f", "e4m3", "e5m2", "e2m1"]),
         "block": pick(rng, &[json!("tensor"), json!("row"), json!(extents), json!(extents), json!(extents[rank - 1..])]),
         "scale_type": pick(rng, &["f32", "f16", "bf16", "ue8m0", "ue4m3"]),
         "global_scale": rng.random_ratio(1, 3),

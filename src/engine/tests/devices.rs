@@ -130,7 +130,7 @@ fn nvrtc_compiles_every_kind_of_kernel() {
         let tiling = Span { row: 0, rows: tiles.rows, col: 0, cols: tiles.cols }
             .tiling(tiles.block_rows, tiles.block_cols);
         let preset = (index % 10 == 0).then(Default::default);
-        let codes = DecodeInput::Codes { format, steps: &[], zero_points: &[] };
+        let codes = DecodeInput::Codes { format, steps: &[], zero_points: &[], minimums: &[] };
         let input = if index % 7 == 0 { DecodeInput::Floats(FloatType::F16) } else { codes };
         let importance = &[1.0][..usize::from(index % 4 == 1)];
         let programs = [

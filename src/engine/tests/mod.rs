@@ -7,6 +7,7 @@ mod families;
 mod gradients;
 mod harness;
 mod math;
+mod minimums;
 mod properties;
 mod reference;
 mod settings;

@@ -8,6 +8,7 @@ use super::App;
 use crate::engine::base::names::Named;
 use crate::engine::families::{FAMILIES, Family, Tested};
 use crate::engine::options::{Format, Scheme};
+use crate::engine::targets::mlx;
 use crate::server::error::Result;
 use crate::server::service::WorkerInfo;
 
@@ -34,6 +35,9 @@ fn describe(scheme: Scheme) -> SchemeInfo {
             Some(8.0),
         ),
         Scheme::Int4 => ("4-bit integers with a scale for each group of up to 128.", Some(4.125)),
+        Scheme::Int6 => ("6-bit integers with a scale for each group of up to 128.", Some(6.125)),
+        Scheme::Int5 => ("5-bit integers with a scale for each group of up to 128.", Some(5.125)),
+        Scheme::Int3 => ("3-bit integers in groups. It needs calibration.", Some(3.125)),
         Scheme::Int2 => (
             "2-bit integers in groups. It wrecks a model that was not trained for it.",
             Some(2.125),
@@ -75,15 +79,15 @@ pub async fn list_schemes() -> Json<SchemeList> {
 }
 
 /// A kind of language model that quantd knows. Any other model can still be quantized, but it can be
-/// neither run nor converted to GGUF.
+/// neither run nor converted to GGUF or MLX.
 #[derive(Serialize, ToSchema)]
 pub struct FamilyInfo {
     /// The values of `model_type` in `config.json`: those of multimodal models, and then that of the
     /// language model alone.
     model_types: Vec<&'static str>,
     /// The options that work for it: `calibrated`, `best`, `evaluate`, `target_bytes`,
-    /// `compressed-tensors` and `gguf`.
-    supports: &'static [&'static str],
+    /// `compressed-tensors`, `gguf` and `mlx`.
+    supports: Vec<&'static str>,
     /// The schemes in which transformers loaded a compressed-tensors result, and computed its logits.
     transformers_schemes: &'static [&'static str],
     /// The schemes in which vLLM's loader loaded one whole.
@@ -104,7 +108,10 @@ pub struct FamilyList {
 pub async fn list_families() -> Json<FamilyList> {
     let describe = |family: &&Family| FamilyInfo {
         model_types: family.model_types().collect(),
-        supports: &["calibrated", "best", "evaluate", "target_bytes", "compressed-tensors", "gguf"],
+        supports: ["calibrated", "best", "evaluate", "target_bytes", "compressed-tensors", "gguf"]
+            .into_iter()
+            .chain(mlx::knows(family.model_type).then_some("mlx"))
+            .collect(),
         transformers_schemes: family.tested.in_transformers,
         vllm_schemes: Tested::SCHEMES,
         run_in_llama_cpp: family.tested.in_llama_cpp,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use serde_json::Value;
 
+use super::zero_points;
 use crate::engine::base::Reason;
 use crate::engine::base::error::Result;
 use crate::engine::io::{Axis, View};
@@ -153,7 +154,7 @@ impl<'a> Family<'a> {
             };
         let recorded_cols = recorded.as_chunks().0.last().copied().map(u64::from_le_bytes);
         let cols = recorded_cols.or_else(|| self.configured_cols(config));
-        let tensor = self.coding(cols).and_then(|(value, packing, shape)| {
+        let tensor = self.coding(cols, settings).and_then(|(value, packing, shape)| {
             let layout = self.layout(value, packing, &shape, settings)?;
             let storage = Storage::Quantized(Arc::new(self.views(layout)?));
             let stored_bytes = self.members().map(|member| member.stored_bytes).sum();
@@ -166,7 +167,11 @@ impl<'a> Family<'a> {
     }
 
     /// The type and packing of the codes, and the shape of the weights.
-    fn coding(&self, recorded_cols: Option<u64>) -> Option<(ValueType, Packing, Vec<u64>)> {
+    fn coding(
+        &self,
+        recorded_cols: Option<u64>,
+        settings: Option<&Value>,
+    ) -> Option<(ValueType, Packing, Vec<u64>)> {
         let offset = |packing| Packing { offset_binary: true, ..packing };
         let stored = self.codes.shape.clone();
         match (self.form, self.codes.dtype, &stored[..]) {
@@ -180,10 +185,7 @@ impl<'a> Family<'a> {
             }
             (Form::Packed, Dtype::I32, &[rows, words]) => {
                 let cols = recorded_cols.filter(|&cols| cols <= words * 16)?;
-                let fits =
-                    |value: &ValueType| (cols * u64::from(value.bits())).div_ceil(32) == words;
-                let value =
-                    [ValueType::Q4F, ValueType::Q8F, ValueType::Q2F].into_iter().find(fits)?;
+                let value = packed_integers(cols, words, settings)?;
                 Some((value, offset(Packing::dense(value.bits(), 4)), vec![rows, cols]))
             }
             (Form::Bytes, Dtype::I8, [_, ..]) => Some((ValueType::Q8F, Packing::BYTES, stored)),
@@ -226,8 +228,16 @@ impl<'a> Family<'a> {
         };
         let global = self.global.map_or(GlobalScale::None, |_| GlobalScale::Divide);
         let zero_point = self.zero_points.is_some();
-        let layout =
-            Layout { value, shape: shape.to_vec(), block, scale, global, zero_point, packing };
+        let layout = Layout {
+            value,
+            shape: shape.to_vec(),
+            block,
+            scale,
+            global,
+            zero_point,
+            minimum: false,
+            packing,
+        };
         layout.check().is_ok().then_some(layout)
     }
 
@@ -235,7 +245,7 @@ impl<'a> Family<'a> {
         let dense =
             |tensor: &Tensor| tensor.plain_view().filter(|view| view.is_contiguous()).cloned();
         let zero_points = match self.zero_points {
-            Some(tensor) => Some(zero_point_view(tensor, dense(tensor)?, &layout)?),
+            Some(tensor) => Some(zero_points::view(tensor, dense(tensor)?, &layout)?),
             None => None,
         };
         let global = match self.global {
@@ -252,22 +262,35 @@ impl<'a> Family<'a> {
             },
             scales: dense(self.scales)?.with_axes(layout.scale_axes_by_line()),
             zero_points,
+            minimums: None,
             global,
             layout,
         })
     }
 }
 
+/// The `weights` of each of compressed-tensors' groups.
+fn stated_weights(settings: Option<&Value>) -> impl Iterator<Item = &Value> {
+    let groups = settings.and_then(|settings| settings["config_groups"].as_object());
+    groups.into_iter().flat_map(|groups| groups.values()).map(|group| &group["weights"])
+}
+
+/// The integers of which `cols` fill `words`. Of a short row several may, and the settings then
+/// have to state just one of them.
+fn packed_integers(cols: u64, words: u64, settings: Option<&Value>) -> Option<ValueType> {
+    let mut widths = Vec::from_iter((1..=8).filter(|bits| (cols * bits).div_ceil(32) == words));
+    if widths.len() > 1 {
+        widths.retain(|&bits| stated_weights(settings).any(|weights| weights["num_bits"] == bits));
+    }
+    let &[bits] = &widths[..] else { return None };
+    ValueType::integer_of(bits)
+}
+
 /// The tile of block-wise FP8, wherever the configuration states it.
 fn tile_size(settings: Option<&Value>) -> [u64; 2] {
-    let stated = settings.and_then(|settings| {
-        let groups =
-            settings["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
-        let mut places = groups
-            .map(|group| &group["weights"]["block_structure"])
-            .chain([&settings["weight_block_size"]]);
-        places.find_map(|size| Some([size[0].as_u64()?, size[1].as_u64()?]))
-    });
+    let in_groups = stated_weights(settings).map(|weights| &weights["block_structure"]);
+    let mut places = in_groups.chain(settings.map(|settings| &settings["weight_block_size"]));
+    let stated = places.find_map(|size| Some([size[0].as_u64()?, size[1].as_u64()?]));
     stated.filter(|tile| !tile.contains(&0)).unwrap_or([128, 128])
 }
 
@@ -285,28 +308,4 @@ fn even_blocks(shape: &[u64], grid: &[u64]) -> Option<Vec<u64>> {
     let extent =
         |(&len, &count): (&u64, &u64)| (count > 0 && len % count == 0).then(|| len / count);
     (shape.len() == grid.len()).then(|| shape.iter().zip(grid).map(extent).collect())?
-}
-
-fn zero_point_view(tensor: &Tensor, view: View, layout: &Layout) -> Option<View> {
-    let (grid, bits) = (layout.grid(), layout.value.bits());
-    if layout.packing.word_bytes == 4 {
-        // compressed-tensors packs them down the rows: word [r, g] holds several rows of group g.
-        let per_word = u64::from(32 / bits);
-        let words = grid[0].div_ceil(per_word);
-        let axes = [(words, grid[1] * per_word), (per_word, 1), (grid[1], per_word)];
-        let axes = axes.map(|(len, stride)| Axis { len, stride }).to_vec();
-        let fits =
-            tensor.dtype == Dtype::I32 && tensor.shape == [words, grid[1]] && layout.block[0] == 1;
-        return fits.then(|| View { bits, ..view.with_axes(axes) });
-    }
-    // The low byte of a wider integer comes first, and is all that an 8-bit zero point needs.
-    let is_integer = matches!(tensor.dtype, Dtype::I8 | Dtype::U8 | Dtype::I32 | Dtype::I64);
-    let width = view.element_bytes() as u64;
-    let axes = layout
-        .scale_axes_by_line()
-        .iter()
-        .map(|axis| Axis { stride: axis.stride * width, ..*axis })
-        .collect();
-    (is_integer && tensor.elements() == layout.blocks())
-        .then(|| View { bits: 8, ..view.with_axes(axes) })
 }

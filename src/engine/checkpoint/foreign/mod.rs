@@ -1,6 +1,8 @@
 //! Recognises weights that another tool quantized, so that codes are never taken for weights.
 
 mod companions;
+mod mlx;
+mod zero_points;
 
 use safetensors::Dtype;
 use serde_json::Value;
@@ -65,10 +67,13 @@ pub fn recognize(tensors: &mut Vec<Tensor>, config: Option<&Value>) -> Result<Qu
     if tensors.iter().any(|tensor| tensor.quantized().is_some()) {
         return Ok(Quantization::Known("quantd or Burn"));
     }
+    if let Some(found) = config.and_then(|config| mlx::join_all(tensors, config)) {
+        return Ok(found);
+    }
     let settings = config.and_then(|c| c.get("quantization_config").or(c.get("quantization")));
     let settings = settings.filter(|settings| settings.is_object());
-    let method = settings
-        .map(|settings| settings["quant_method"].as_str().unwrap_or("MLX or an unnamed method"));
+    let method =
+        settings.map(|settings| settings["quant_method"].as_str().unwrap_or("an unnamed method"));
     let telltale =
         TELLTALES.iter().find(|(ending, _)| tensors.iter().any(|t| t.name.ends_with(ending)));
     let transformed =

@@ -115,6 +115,7 @@ fn read_tensor(
         codes: view(0, 8, code_bytes),
         scales: view(code_bytes, layout.scale.bits(), 0).with_axes(layout.scale_axes_by_line()),
         zero_points: None,
+        minimums: None,
         global,
         layout,
     };
@@ -161,7 +162,8 @@ fn layout_of(scheme: QuantScheme, shape: &[u64]) -> Result<Layout, String> {
             return Err(format!("has a global scale in {other}; Burn stores only F32"));
         }
     };
-    let layout = Layout { value, shape, block, scale, global, zero_point: false, packing };
+    let layout =
+        Layout { value, shape, block, scale, global, zero_point: false, minimum: false, packing };
     layout
         .check()
         .map(|()| layout.clone())

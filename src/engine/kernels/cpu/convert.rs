@@ -60,9 +60,27 @@ pub fn pack_lines(packing: Packing, cols: usize, codes: &[u8], packed: &mut [u8]
                 (u32::from_le_bytes(four) & 0x0303_0303).wrapping_mul(0x0104_1040).to_le_bytes()[3]
             }),
             4 => pack(codes, packed, |[low, high]: [u8; 2]| (low & 0xf) | (high << 4)),
+            3 => pack_straddling::<3>(codes, packed),
+            5 => pack_straddling::<5>(codes, packed),
+            6 => pack_straddling::<6>(codes, packed),
             _ => packed[..codes.len()].copy_from_slice(codes),
         }
     }
+}
+
+/// Eight codes fill `BITS` bytes.
+#[inline(always)]
+fn pack_straddling<const BITS: usize>(codes: &[u8], packed: &mut [u8]) {
+    let join = |codes: &[u8]| {
+        let append = |word: u64, &code: &u8| word << BITS | u64::from(code) & ((1 << BITS) - 1);
+        codes.iter().rev().fold(0, append).to_le_bytes()
+    };
+    let (whole, tail) = codes.as_chunks::<8>();
+    for (bytes, eight) in packed.as_chunks_mut::<BITS>().0.iter_mut().zip(whole) {
+        bytes.copy_from_slice(&join(eight)[..BITS]);
+    }
+    let tail_bytes = (tail.len() * BITS).div_ceil(8);
+    packed[whole.len() * BITS..][..tail_bytes].copy_from_slice(&join(tail)[..tail_bytes]);
 }
 
 #[inline(always)]
@@ -86,8 +104,21 @@ pub fn unpack<'a>(bits: u32, packed: &'a [u8], scratch: &'a mut Vec<u8>) -> &'a 
     match bits {
         2 => spread::<4>(packed, scratch),
         4 => spread::<2>(packed, scratch),
+        3 => spread_straddling::<3>(packed, scratch),
+        5 => spread_straddling::<5>(packed, scratch),
+        6 => spread_straddling::<6>(packed, scratch),
         _ => packed,
     }
+}
+
+#[inline(always)]
+fn spread_straddling<'a, const BITS: usize>(packed: &[u8], scratch: &'a mut Vec<u8>) -> &'a [u8] {
+    let codes = grown(scratch, packed.len().div_ceil(BITS) * 8);
+    for (eight, bytes) in codes.as_chunks_mut::<8>().0.iter_mut().zip(packed.chunks(BITS)) {
+        let word = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+        *eight = std::array::from_fn(|i| (word >> (i * BITS)) as u8);
+    }
+    codes
 }
 
 #[inline(always)]

@@ -20,15 +20,21 @@ pub fn decode<S: Simd>(simd: S, call: &Decode, input: &[u8], scratch: &mut Scrat
     {
         let exact = match call.input {
             DecodeInput::Floats(float) => convert::widen(float, bytes, &mut scratch.original),
-            DecodeInput::Codes { format, steps, zero_points } => {
+            DecodeInput::Codes { format, steps, zero_points, minimums } => {
+                let usual_zero_point =
+                    if format.minimum { format.value.range().0 as i8 } else { 0 };
                 let exact = grown(&mut scratch.original, bytes.len() / line_bytes * cols);
                 for (packed, line) in bytes.chunks(line_bytes).zip(exact.chunks_mut(cols)) {
                     let codes =
                         &convert::unpack(format.packing.bits, packed, &mut scratch.codes)[..cols];
                     for (codes, group) in codes.chunks(block_cols).zip(line.chunks_mut(block_cols))
                     {
-                        let zero_point = zero_points.get(block).copied().unwrap_or(0);
+                        let zero_point =
+                            zero_points.get(block).copied().unwrap_or(usual_zero_point);
                         decode_group(simd, format, steps[block], zero_point, codes, group);
+                        if let Some(minimum) = minimums.get(block) {
+                            group.iter_mut().for_each(|value| *value += minimum);
+                        }
                         block += 1;
                     }
                 }

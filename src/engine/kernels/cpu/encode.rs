@@ -19,6 +19,7 @@ pub fn encode<S: Simd>(simd: S, call: &Encode, input: &[u8], scratch: &mut Scrat
         codes: vec![0; rows * line_bytes],
         scales: Vec::with_capacity(call.tiling.blocks()),
         zero_points: Vec::new(),
+        minimums: Vec::new(),
         errors: ErrorSums::default(),
         floored_blocks: 0,
         saturated_blocks: 0,
@@ -71,6 +72,9 @@ fn encode_strip<S: Simd>(simd: S, call: &Encode, strip: Run, encoded: &mut Encod
             if call.quantizer.format.zero_point {
                 encoded.zero_points.push(scale.zero_point as i8);
             }
+            if call.quantizer.format.minimum {
+                encoded.minimums.push(scale.minimum);
+            }
             encoded.floored_blocks += u64::from(scale.floored);
             encoded.saturated_blocks += u64::from(scale.saturated);
         }
@@ -90,54 +94,56 @@ fn round_line<S: Simd>(simd: S, quantizer: &Quantizer, scale: &BlockScale, line:
         let sign_bit = 1 << (format.value.bits() - 1);
         line.round_with(
             simd,
-            scale.step,
             #[inline(always)]
             |weights| {
                 let Rounded { value, code } =
                     rounding::to_minifloat((weights / divisor).abs(), high, float);
                 let sign = (weights.bitcast::<i32x16<S>>() >> 31) & sign_bit;
-                Rounded { value: value.copysign(weights), code: code | sign }
+                Rounded { value: value.copysign(weights) * scale.step, code: code | sign }
             },
         );
     } else if matches!(quantizer.method.rule, ScaleRule::Ternary(..)) {
         line.round_with(
             simd,
-            scale.step,
             #[inline(always)]
             |weights| {
                 let sign = weights.simd_lt(-scale.threshold).to_vector()
                     - weights.simd_gt(scale.threshold).to_vector();
-                Rounded { value: sign.to_float(), code: sign + code_offset }
+                Rounded {
+                    value: sign.to_float::<f32x16<S>>() * scale.step,
+                    code: sign + code_offset,
+                }
             },
         );
     } else {
         line.round_with(
             simd,
-            scale.step,
             #[inline(always)]
             |weights| {
-                let Rounded { value, code } = rounding::to_integer(weights / divisor, low, high);
-                Rounded { value, code: code + code_offset }
+                let scaled = (weights - scale.minimum) / divisor;
+                let Rounded { value, code } = rounding::to_integer(scaled, low, high);
+                Rounded { value: value * scale.step + scale.minimum, code: code + code_offset }
             },
         );
     }
 }
 
 impl Run<'_> {
+    /// `round` gives each weight's code, and the value that it decodes to.
     #[inline(always)]
-    fn round_with<S: Simd>(self, simd: S, step: f32, round: impl Fn(f32x16<S>) -> Rounded<S>) {
+    fn round_with<S: Simd>(self, simd: S, round: impl Fn(f32x16<S>) -> Rounded<S>) {
         let (weights, weights_tail) = self.weights.as_chunks::<LANES>();
         let (codes, codes_tail) = self.codes.as_chunks_mut::<LANES>();
         let (output, output_tail) = self.output.as_chunks_mut::<LANES>();
         for ((weights, codes), output) in weights.iter().zip(codes).zip(output) {
             let rounded = round(f32x16::load_array_ref(simd, weights));
             *codes = low_bytes(rounded.code);
-            (rounded.value * step).store_array(output);
+            rounded.value.store_array(output);
         }
         if !weights_tail.is_empty() {
             let rounded = round(f32x16::load_array(simd, padded(weights_tail)));
             codes_tail.copy_from_slice(&low_bytes(rounded.code)[..weights_tail.len()]);
-            output_tail.copy_from_slice(&(rounded.value * step).as_slice()[..weights_tail.len()]);
+            output_tail.copy_from_slice(&rounded.value.as_slice()[..weights_tail.len()]);
         }
     }
 }

@@ -15,6 +15,10 @@ pub fn choose<S: Simd>(simd: S, quantizer: &Quantizer, block: &mut impl Block) -
         // The error sums find the weight, and the job fails.
         return BlockScale { stored: 1.0, step: 1.0, ..BlockScale::default() };
     }
+    if quantizer.format.minimum {
+        let usual = spanning(quantizer, extremes, [1.0; 2]);
+        return search::improve(simd, quantizer, block, extremes, usual);
+    }
     let value = quantizer.format.value;
     let (low, high) = value.range();
     let step = match quantizer.method.rule {
@@ -42,10 +46,43 @@ pub fn choose<S: Simd>(simd: S, quantizer: &Quantizer, block: &mut impl Block) -
         saturated: wanted * 0.999 > quantizer.grid.max,
         ..with_scale(quantizer, rounded, negative, extremes)
     };
-    if quantizer.factors.len() == 1 || usual.floored || usual.saturated {
-        return usual;
-    }
     search::improve(simd, quantizer, block, extremes, usual)
+}
+
+/// One of the scales that the search tries besides the usual one.
+#[inline(always)]
+pub fn candidate(
+    quantizer: &Quantizer,
+    index: usize,
+    extremes: Extremes,
+    usual: &BlockScale,
+) -> BlockScale {
+    let factors = &quantizer.factors;
+    if quantizer.format.minimum {
+        let shares = [factors[index % factors.len()], factors[index / factors.len()]];
+        return spanning(quantizer, extremes, shares);
+    }
+    let rounded = quantizer.grid.round(usual.stored.abs() * factors[index], false);
+    with_scale(quantizer, rounded, usual.stored < 0.0, extremes)
+}
+
+/// The minimum and the scale whose codes reach these shares of the lowest and the highest weight.
+#[inline(always)]
+fn spanning(quantizer: &Quantizer, extremes: Extremes, [down, up]: [f32; 2]) -> BlockScale {
+    let (low, high) = quantizer.format.value.range();
+    let grid = &quantizer.grid;
+    let depth = grid.round(extremes.min.abs() * down, false);
+    let wanted = extremes.max.abs() * up / (high - low) + depth / (high - low);
+    let step = grid.round(wanted, false).max(grid.floor);
+    BlockScale {
+        stored: step,
+        step,
+        zero_point: low,
+        minimum: 0.0 - depth,
+        floored: extremes.peak() > 0.0 && wanted < grid.floor,
+        saturated: wanted.max(-extremes.min) * 0.999 > grid.max,
+        ..BlockScale::default()
+    }
 }
 
 /// The power of two at or below the float with these bits.
@@ -56,7 +93,7 @@ fn binade(bits: u32) -> f32 {
 
 /// Completes a rounded scale with its sign, and with the zero point that centres the weights.
 #[inline(always)]
-pub fn with_scale(
+fn with_scale(
     quantizer: &Quantizer,
     rounded: f32,
     negative: bool,

@@ -21,6 +21,8 @@ const RUN: usize = 16;
 /// The candidates, field by field.
 struct Candidates<S: Simd> {
     inverse_step: f32x16<S>,
+    /// Where a weight of zero lies, in steps above the minimum.
+    origin: f32x16<S>,
     /// Turns an error in steps into an error in units.
     units_per_step: f32x16<S>,
     low: f32x16<S>,
@@ -36,13 +38,12 @@ pub fn improve<S: Simd>(
     usual: BlockScale,
 ) -> BlockScale {
     let bound = ErrorBound::new(quantizer, extremes);
-    if !bound.holds_for(&usual) {
+    if quantizer.candidates() == 1 || usual.floored || usual.saturated || !bound.holds_for(&usual) {
         return usual;
     }
     let mut tried = [usual; CANDIDATES];
-    for (slot, factor) in tried.iter_mut().zip(&quantizer.factors).skip(1) {
-        let rounded = quantizer.grid.round(usual.stored.abs() * factor, false);
-        let candidate = scales::with_scale(quantizer, rounded, usual.stored < 0.0, extremes);
+    for (index, slot) in tried[..quantizer.candidates()].iter_mut().enumerate().skip(1) {
+        let candidate = scales::candidate(quantizer, index, extremes, &usual);
         if bound.holds_for(&candidate) {
             *slot = candidate;
         }
@@ -51,6 +52,7 @@ pub fn improve<S: Simd>(
     let zero_points = f32x16::from_fn(simd, |lane| tried[lane].zero_point);
     let candidates = Candidates {
         inverse_step: f32x16::splat(simd, 1.0) / steps,
+        origin: f32x16::from_fn(simd, |lane| -tried[lane].minimum) / steps,
         units_per_step: steps * (UNITS_PER_BOUND / bound.error),
         low: f32x16::splat(simd, bound.low) - zero_points,
         high: f32x16::splat(simd, bound.high) - zero_points,
@@ -76,8 +78,8 @@ pub fn improve<S: Simd>(
 /// The largest error that a candidate may give any weight.
 struct ErrorBound {
     error: f32,
-    /// Zero is always a code, so no error passes the peak. 8-bit codes need finer units than that
-    /// bound gives, so they take an eighth of it, and candidates have to be checked against it.
+    /// The codes always span zero, so no error passes the peak. Codes of over 4 bits need finer units than
+    /// that bound gives, so they take an eighth of it, and candidates have to be checked against it.
     tight: bool,
     span: Extremes,
     low: f32,
@@ -87,10 +89,10 @@ struct ErrorBound {
 impl ErrorBound {
     #[inline(always)]
     fn new(quantizer: &Quantizer, extremes: Extremes) -> Self {
-        let (peak, tight) = (extremes.peak(), quantizer.format.value.bits() == 8);
+        let (peak, tight) = (extremes.peak(), quantizer.format.value.bits() > 4);
         let (low, high) = quantizer.format.value.range();
-        let span =
-            if quantizer.format.zero_point { extremes } else { Extremes { min: -peak, max: peak } };
+        let is_shifted = quantizer.format.zero_point || quantizer.format.minimum;
+        let span = if is_shifted { extremes } else { Extremes { min: -peak, max: peak } };
         Self { error: if tight { peak * 0.125 } else { peak }, tight, span, low, high }
     }
 
@@ -98,8 +100,8 @@ impl ErrorBound {
     fn holds_for(&self, scale: &BlockScale) -> bool {
         let step = scale.step.abs();
         let invertible = step > 1e-30 && step < 1e30 && self.error > step * 1e-3;
-        let clipped_above = self.span.max - (self.high - scale.zero_point) * step;
-        let clipped_below = (self.low - scale.zero_point) * step - self.span.min;
+        let clipped_above = self.span.max - scale.minimum - (self.high - scale.zero_point) * step;
+        let clipped_below = (self.low - scale.zero_point) * step + scale.minimum - self.span.min;
         invertible && (!self.tight || step.max(clipped_above).max(clipped_below) <= self.error)
     }
 }
@@ -162,7 +164,7 @@ impl<S: Simd> Candidates<S> {
     /// In units.
     #[inline(always)]
     fn errors(&self, weight: f32, minifloat: Option<Minifloat>) -> f32x16<S> {
-        let scaled = self.inverse_step * weight;
+        let scaled = self.inverse_step.mul_add_precise(weight, self.origin);
         let steps = match minifloat {
             Some(float) => {
                 scaled.abs() - rounding::to_minifloat(scaled.abs(), self.high, float).value

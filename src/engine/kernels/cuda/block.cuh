@@ -94,7 +94,7 @@ struct Extremes {
 };
 
 DEVICE Extremes extremes_of(const Block& block) {
-  constexpr bool NEEDS_BOTH_ENDS = ZERO_POINT || RULE == Rule::SignedPeak;
+  constexpr bool NEEDS_BOTH_ENDS = ZERO_POINT || MINIMUM || RULE == Rule::SignedPeak;
   float low = 0.0f, high = 0.0f;
   // This pass comes first, so it is the one that waits for memory.
   block.for_each_unit<4>([&](const Unit& unit, Place) {

@@ -226,8 +226,8 @@ DEVICE void decode(u32 index, const char4* levels, u8* output, const Group* grou
 
 // INPUT is the float type on either side.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    run(Arguments arguments, const u8* input, u8* output, Group* groups, const void*, double* totals,
-        const float* importance) {
+    run(Arguments arguments, const u8* input, u8* output, Group* groups, const void*, const void*,
+        double* totals, const float* importance) {
   Meter meter;
   u32 count = ENCODES ? arguments.groups : arguments.groups * (GROUP / 4);
   for (u32 first = blockIdx.x * THREADS; first < count; first += gridDim.x * THREADS) {

@@ -19,7 +19,9 @@ enum class Threshold { Optimal, AbsMax, AbsMean, Percentile, MeanStd, Manual };
 
 SCHEME_CONSTANTS
 
-// A thread works on a UNIT of neighbouring weights, 8 or 4, whose codes fill whole bytes.
+// A thread works on a UNIT of neighbouring weights, 8 or 4. Unless codes straddle bytes, those of a
+// unit fill 1, 2, 4 or 8 of them.
+constexpr bool STRADDLES = 8 % STORED_BITS != 0;
 constexpr int UNIT_BYTES = UNIT * STORED_BITS / 8;
 constexpr u32 FULL_WARP = 0xffffffffu;
 

@@ -8,13 +8,16 @@ struct Arguments {
 // How many units a thread loads before it stores any, so that their loads overlap.
 constexpr int IN_FLIGHT = 16 / UNIT;
 
-DEVICE u64 load_codes(const u8* __restrict__ source, int count) {
-  if (ALIGNED && UNIT_BYTES == 8) return __ldg((const u64*)source);
-  if (ALIGNED && UNIT_BYTES == 4) return __ldg((const u32*)source);
-  if (ALIGNED && UNIT_BYTES == 2) return __ldg((const u16*)source);
+// `count` codes from the column `col` on, which is a multiple of UNIT.
+DEVICE u64 load_codes(const u8* __restrict__ line, u32 col, int count) {
+  const u8* source = line + (STRADDLES ? col * STORED_BITS / 8 : col / UNIT * UNIT_BYTES);
+  if (ALIGNED && !STRADDLES && UNIT_BYTES == 8) return __ldg((const u64*)source);
+  if (ALIGNED && !STRADDLES && UNIT_BYTES == 4) return __ldg((const u32*)source);
+  if (ALIGNED && !STRADDLES && UNIT_BYTES == 2) return __ldg((const u16*)source);
+  int skipped = STRADDLES ? col * STORED_BITS % 8 : 0;
   u64 codes = 0;
-  for (int byte = 0; byte * 8 < count * STORED_BITS; byte++) codes |= u64(source[byte]) << (8 * byte);
-  return codes;
+  for (int byte = 0; byte * 8 < skipped + count * STORED_BITS; byte++) codes |= u64(source[byte]) << (8 * byte);
+  return codes >> skipped;
 }
 
 // `code` has other codes above its low VALUE_BITS bits.
@@ -33,10 +36,10 @@ DEVICE float code_value(u32 code, float zero_point) {
 
 DEVICE Unit decode_unit(const Arguments& call, const u8* __restrict__ input,
                         const float* __restrict__ steps, const signed char* __restrict__ zero_points,
-                        u32 row, u32 col, int count) {
-  u64 codes = load_codes(input + (row * call.line_bytes + col / UNIT * UNIT_BYTES), count);
+                        const float* __restrict__ minimums, u32 row, u32 col, int count) {
+  u64 codes = load_codes(input + row * call.line_bytes, col, count);
   Unit unit = {};
-  float step = 0.0f, zero_point = 0.0f;
+  float step = 0.0f, zero_point = MINIMUM ? LOW : 0.0f, minimum = 0.0f;
 #pragma unroll
   for (int i = 0; i < UNIT; i++) {
     if (i >= count) break;
@@ -44,8 +47,10 @@ DEVICE Unit decode_unit(const Arguments& call, const u8* __restrict__ input,
       u32 block = row * call.blocks_per_row + (GROUP == 0 ? 0 : (col + i) / max(GROUP, 1u));
       step = steps[block];
       if (ZERO_POINT) zero_point = zero_points[block];
+      if (MINIMUM) minimum = minimums[block];
     }
     unit.at[i] = code_value(u32(codes >> (i * STORED_BITS)), zero_point) * step;
+    if (MINIMUM) unit.at[i] += minimum;
   }
   return unit;
 }
@@ -73,7 +78,8 @@ DEVICE void store_floats(u8* __restrict__ output, u32 first, const Unit& unit, i
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 run(Arguments call, const u8* __restrict__ input, u8* __restrict__ output, const float* __restrict__ steps,
-    const signed char* __restrict__ zero_points, double* totals, const float*) {
+    const signed char* __restrict__ zero_points, const float* __restrict__ minimums, double* totals,
+    const float*) {
   Meter meter;
   u32 per_row = (call.cols + UNIT - 1) / UNIT;
   u32 index = blockIdx.x * THREADS + threadIdx.x, threads = gridDim.x * THREADS;
@@ -89,7 +95,7 @@ run(Arguments call, const u8* __restrict__ input, u8* __restrict__ output, const
       u32 line = min(row, call.rows - 1), col = across * UNIT;
       int count = ALIGNED ? UNIT : min(call.cols - col, u32(UNIT));
       firsts[i] = line * call.cols + col, counts[i] = row < call.rows ? count : 0;
-      units[i] = FROM_CODES ? decode_unit(call, input, steps, zero_points, line, col, count)
+      units[i] = FROM_CODES ? decode_unit(call, input, steps, zero_points, minimums, line, col, count)
                             : load_floats<INPUT>(input, firsts[i], count);
       row += row_step, across += across_step;
       if (across >= per_row) across -= per_row, row++;

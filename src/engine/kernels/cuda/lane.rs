@@ -27,8 +27,8 @@ struct EncodeArguments {
     sizes: [u32; 7],
     global: f32,
     parameter: f32,
-    /// Stored scale, step, zero point and threshold.
-    preset: [f32; 4],
+    /// Stored scale, step, zero point, threshold and minimum.
+    preset: [f32; 5],
 }
 
 /// Rows, columns, blocks per row, and bytes per line.
@@ -93,6 +93,7 @@ pub struct CudaLane {
     /// For GGUF's types, this holds the groups.
     scales: Mirrored,
     zero_points: Mirrored,
+    minimums: Mirrored,
     totals: Mirrored,
     importance: Mirrored,
     /// Measures again the rare chunk whose error sums did not survive F32.
@@ -108,6 +109,7 @@ impl CudaLane {
             output: Mirrored::new(&stream)?,
             scales: Mirrored::new(&stream)?,
             zero_points: Mirrored::new(&stream)?,
+            minimums: Mirrored::new(&stream)?,
             totals: Mirrored::new(&stream)?,
             importance: Mirrored::new(&stream)?,
             cpu: CpuKernels::default(),
@@ -123,6 +125,7 @@ impl CudaLane {
         self.output.reserve(rows * line_bytes)?;
         self.scales.reserve(blocks * size_of::<f32>())?;
         self.zero_points.reserve(blocks)?;
+        self.minimums.reserve(usize::from(format.minimum) * blocks * size_of::<f32>())?;
         if line_bytes * 8 != cols * format.packing.bits as usize {
             self.output.clear(rows * line_bytes)?;
         }
@@ -136,12 +139,18 @@ impl CudaLane {
                 ScaleRule::Ternary(_, parameter) => parameter,
                 _ => 0.0,
             },
-            preset: [preset.stored, preset.step, preset.zero_point, preset.threshold],
+            preset: [
+                preset.stored,
+                preset.step,
+                preset.zero_point,
+                preset.threshold,
+                preset.minimum,
+            ],
         };
         self.launch(&Program::encode(call), &arguments, blocks * program::team_for(call.tiling).0)
     }
 
-    /// Queues the dequantize kernel on the uploaded input, steps and zero points.
+    /// Queues the dequantize kernel on the uploaded input and scales.
     pub fn launch_decode(&mut self, call: &Decode) -> Result<()> {
         let Tiling { rows, cols, .. } = call.tiling;
         self.output.reserve(rows * cols * call.output.bytes())?;
@@ -170,6 +179,7 @@ impl CudaLane {
         let mut launch = self.stream.launch_builder(&kernel.function);
         launch.arg(arguments).arg(&self.input.device).arg(&mut self.output.device);
         launch.arg(&mut self.scales.device).arg(&mut self.zero_points.device);
+        launch.arg(&mut self.minimums.device);
         launch.arg(&mut self.totals.device).arg(&self.importance.device);
         // SAFETY: all kernels take these arguments in this order. The callers have sized each
         // buffer for the sizes in `arguments`, which bounds every access.
@@ -191,6 +201,9 @@ impl CudaLane {
         self.launch_encode(call)?;
         self.output.download(code_bytes)?;
         self.scales.download(call.tiling.blocks() * size_of::<f32>())?;
+        if call.quantizer.format.minimum {
+            self.minimums.download(call.tiling.blocks() * size_of::<f32>())?;
+        }
         self.zero_points.download(zero_points)
     }
 
@@ -227,9 +240,10 @@ impl CudaLane {
         output_bytes: usize,
     ) -> Result<()> {
         self.input.upload(input_bytes)?;
-        if let DecodeInput::Codes { steps, zero_points, .. } = call.input {
+        if let DecodeInput::Codes { steps, zero_points, minimums, .. } = call.input {
             self.scales.upload_from(steps)?;
             self.zero_points.upload_from(zero_points)?;
+            self.minimums.upload_from(minimums)?;
         }
         self.launch_decode(call)?;
         self.output.download(output_bytes)
@@ -251,6 +265,7 @@ impl Lane for CudaLane {
         let format = call.quantizer.format;
         let code_bytes = tiling.rows * format.line_bytes(tiling.cols);
         let zero_points = if format.zero_point { tiling.blocks() } else { 0 };
+        let minimums = if format.minimum { tiling.blocks() } else { 0 };
         let queued = self.queue_encode(call, code_bytes, zero_points);
         let totals = self.finish(queued)?;
         let input = self.input.host(tiling.elements() * call.input.bytes())?;
@@ -260,6 +275,7 @@ impl Lane for CudaLane {
             codes: self.output.host(code_bytes)?.to_vec(),
             scales: self.scales.host(tiling.blocks())?.to_vec(),
             zero_points: self.zero_points.host(zero_points)?.to_vec(),
+            minimums: self.minimums.host(minimums)?.to_vec(),
             errors,
             floored_blocks: totals.floored as u64,
             saturated_blocks: totals.saturated as u64,

@@ -19,8 +19,12 @@ pub const THREADS: usize = 128;
 const UNIT: usize = 8;
 
 /// For kernels that see floats alone.
-const NO_CODES: CodeFormat =
-    CodeFormat { value: ValueType::Q8S, zero_point: false, packing: Packing::BYTES };
+const NO_CODES: CodeFormat = CodeFormat {
+    value: ValueType::Q8S,
+    zero_point: false,
+    minimum: false,
+    packing: Packing::BYTES,
+};
 
 const COMMON: &str = include_str!("common.cuh");
 const ENCODE: &str = concat!(
@@ -86,7 +90,7 @@ impl Program {
         program.define("float GRID_MIN_NORMAL", literal(quantizer.grid.min_normal));
         program.define("float GRID_FLOOR", literal(quantizer.grid.floor));
         program.define("float GRID_MAX", literal(quantizer.grid.max));
-        program.define("int CANDIDATES", quantizer.factors.len());
+        program.define("int CANDIDATES", quantizer.candidates());
         let factors: Vec<_> = quantizer.factors.iter().copied().map(literal).collect();
         program.define("__constant__ float FACTORS[]", format!("{{{}}}", factors.join(", ")));
         program
@@ -171,6 +175,7 @@ impl Program {
         program.define("int STORED_BITS", format.packing.bits);
         program.define("int BIAS", format.bias());
         program.define("bool ZERO_POINT", format.zero_point);
+        program.define("bool MINIMUM", format.minimum);
         program.define("float LOW", literal(format.value.range().0));
         program.define("float HIGH", literal(format.value.range().1));
         program.define("int MANTISSA_BITS", float.mantissa_bits);

@@ -1,7 +1,7 @@
 // Chooses a block's scale. Mirrors `cpu/scales.rs` and `cpu/search.rs`, which explain the steps.
 
 struct BlockScale {
-  float stored, step, zero_point, threshold;
+  float stored, step, zero_point, threshold, minimum;
   bool floored, saturated;
 };
 
@@ -29,6 +29,21 @@ DEVICE BlockScale with_scale(float rounded, bool negative, Extremes extremes, fl
   return scale;
 }
 
+DEVICE BlockScale spanning(Extremes extremes, float down, float up) {
+  float depth = round_scale(fabsf(extremes.min) * down, false);
+  float wanted = fabsf(extremes.max) * up / (HIGH - LOW) + depth / (HIGH - LOW);
+  float step = fmaxf(round_scale(wanted, false), GRID_FLOOR);
+  bool floored = extremes.peak() > 0.0f && wanted < GRID_FLOOR;
+  return {step, step, LOW, 0.0f, 0.0f - depth, floored, fmaxf(wanted, -extremes.min) * 0.999f > GRID_MAX};
+}
+
+DEVICE BlockScale candidate_at(int index, Extremes extremes, const BlockScale& usual, float global) {
+  constexpr int COUNT = sizeof(FACTORS) / sizeof(float);
+  if (MINIMUM) return spanning(extremes, FACTORS[index % COUNT], FACTORS[index / COUNT]);
+  float rounded = round_scale(fabsf(usual.stored) * FACTORS[index], false);
+  return with_scale(rounded, usual.stored < 0.0f, extremes, global);
+}
+
 struct ErrorBound {
   float error;
   Extremes span;
@@ -36,9 +51,9 @@ struct ErrorBound {
   DEVICE bool holds_for(const BlockScale& scale) const {
     float step = fabsf(scale.step);
     bool invertible = step > 1e-30f && step < 1e30f && error > step * 1e-3f;
-    float clipped_above = span.max - (HIGH - scale.zero_point) * step;
-    float clipped_below = (LOW - scale.zero_point) * step - span.min;
-    return invertible && (VALUE_BITS < 8 || fmaxf(fmaxf(step, clipped_above), clipped_below) <= error);
+    float clipped_above = span.max - scale.minimum - (HIGH - scale.zero_point) * step;
+    float clipped_below = (LOW - scale.zero_point) * step + scale.minimum - span.min;
+    return invertible && (VALUE_BITS <= 4 || fmaxf(fmaxf(step, clipped_above), clipped_below) <= error);
   }
 };
 
@@ -47,12 +62,15 @@ DEVICE u64 squared_error(const Block& block, const BlockScale& scale, float unit
   constexpr float SUM_BASE = 8388608.0f;
   float inverse_step = 1.0f / scale.step, units_per_step = scale.step * units_per_weight;
   float low = LOW - scale.zero_point, high = HIGH - scale.zero_point, weighted = 0.0f;
+  float origin = -scale.minimum / scale.step;
   u64 total = 0;
   block.for_each_unit([&](const Unit& unit, Place at) {
+    // With a minimum no code need be zero, so the zeros beyond the block would have an error.
+    if (MINIMUM && at.count <= 0) return;
     float sum = SUM_BASE;
 #pragma unroll
     for (int i = 0; i < UNIT; i++) {
-      float scaled = inverse_step * unit.at[i];
+      float scaled = MINIMUM ? fmaf(inverse_step, unit.at[i], origin) : inverse_step * unit.at[i];
       float error = MANTISSA_BITS > 0 ? fabsf(scaled) - to_minifloat(fabsf(scaled)).value
                                       : scaled - to_integer(scaled, low, high).value;
       error *= units_per_step;
@@ -66,17 +84,16 @@ DEVICE u64 squared_error(const Block& block, const BlockScale& scale, float unit
 
 DEVICE BlockScale improve(const Block& block, Extremes extremes, BlockScale usual, float global) {
   float peak = extremes.peak();
-  ErrorBound bound = {VALUE_BITS == 8 ? peak * 0.125f : peak,
-                      ZERO_POINT ? extremes : Extremes{-peak, peak}};
-  if (!bound.holds_for(usual)) return usual;
+  ErrorBound bound = {VALUE_BITS > 4 ? peak * 0.125f : peak,
+                      ZERO_POINT || MINIMUM ? extremes : Extremes{-peak, peak}};
+  if (CANDIDATES == 1 || usual.floored || usual.saturated || !bound.holds_for(usual)) return usual;
   float units_per_weight = 720.0f / bound.error;
   u64 least = squared_error(block, usual, units_per_weight);
   if (!WEIGHTED) least -= min(least, block.count());
   BlockScale best = usual;
 #pragma unroll 1
   for (int index = 1; index < CANDIDATES; index++) {
-    float rounded = round_scale(fabsf(usual.stored) * FACTORS[index], false);
-    BlockScale candidate = with_scale(rounded, usual.stored < 0.0f, extremes, global);
+    BlockScale candidate = candidate_at(index, extremes, usual, global);
     if (!bound.holds_for(candidate)) continue;
     u64 error = squared_error(block, candidate, units_per_weight);
     if (error < least) best = candidate, least = error;
@@ -105,6 +122,7 @@ DEVICE BlockScale choose_scale(const Block& block, float global, float parameter
   Extremes extremes = extremes_of(block);
   float peak = extremes.peak();
   if (!isfinite(peak)) return {1.0f, 1.0f};
+  if (MINIMUM) return improve(block, extremes, spanning(extremes, 1.0f, 1.0f), global);
   if (RULE == Rule::Ternary) {
     float norm = normalizer(peak);
     Tally kept = tally(block, ternary_threshold(block, peak, norm, parameter), norm);
@@ -118,6 +136,5 @@ DEVICE BlockScale choose_scale(const Block& block, float global, float parameter
   BlockScale usual = with_scale(rounded, negative, extremes, global);
   usual.floored = peak > 0.0f && (rounded == 0.0f || wanted < GRID_FLOOR);
   usual.saturated = wanted * 0.999f > GRID_MAX;
-  if (CANDIDATES == 1 || usual.floored || usual.saturated) return usual;
   return improve(block, extremes, usual, global);
 }

@@ -46,7 +46,7 @@ pub fn recipe(
 }
 
 /// The arrays that stand for `MODULE.weight`.
-pub fn arrays(index: usize, name: &str, layout: &Layout) -> Vec<Array> {
+pub fn arrays(index: usize, Tensor { name, .. }: &Tensor, layout: &Layout) -> Vec<Array> {
     let (rows, cols, grid) = (layout.shape[0], layout.shape[1], layout.grid());
     let array = |suffix: &str, dtype, shape, content| Array {
         name: format!("{name}{suffix}"),
@@ -70,7 +70,7 @@ pub fn arrays(index: usize, name: &str, layout: &Layout) -> Vec<Array> {
         array("_scale", layout.scale.dtype(), grid.clone(), part(Part::Scales)),
     ];
     if layout.zero_point {
-        let words = rows.div_ceil(u64::from(32 / layout.value.bits()));
+        let words = layout.packing.line_bytes(rows) / 4;
         arrays.push(array("_zero_point", Dtype::I32, vec![words, grid[1]], part(Part::ZeroPoints)));
     }
     if layout.global != GlobalScale::None {

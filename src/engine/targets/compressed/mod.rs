@@ -109,7 +109,7 @@ impl Target for CompressedTensors {
             let Action::Quantize(recipe) = self.decide(tensor, scheme, rule.is_some()).0 else {
                 return false;
             };
-            matches!(recipe.scheme, Scheme::Int4 | Scheme::Int2)
+            recipe.scheme.is_narrow_integer()
         };
         let is_open = |tensor: &Tensor| tensor.unwanted.is_none() && not_numbers(tensor).is_none();
         let open = tensors.iter().zip(rules).filter(|(tensor, _)| is_open(tensor));

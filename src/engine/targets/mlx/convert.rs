@@ -1,0 +1,118 @@
+//! Gives a model's weights the names and shapes of mlx-lm's modules.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::families::{self, Family};
+use crate::engine::base::error::Result;
+use crate::engine::checkpoint::Checkpoint;
+use crate::engine::families::settle;
+use crate::engine::model::Model;
+use crate::engine::spec::{ModelSpec, Op, Place, Role, Weight};
+use crate::engine::targets::conversion::Conversion;
+use crate::engine::tensor::{Function, Tensor, Transform};
+
+/// A folder's tensors as an MLX model would have them.
+pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
+    let mut checkpoint = checkpoint.clone();
+    let recognized = Arc::new(settle(&mut checkpoint)?);
+    let family = families::find(recognized.family.model_type)?;
+    let model = Model::new(recognized, &checkpoint.tensors)?;
+    Ok(convert(family, &model, &checkpoint.tensors)?.0)
+}
+
+/// The tensors in the order of their files, and the place of each weight.
+pub fn convert(
+    family: &Family,
+    model: &Model,
+    stored: &[Tensor],
+) -> Result<(Vec<Tensor>, Vec<Place>)> {
+    let spec = model.spec();
+    let forms = Vec::from_iter(spec.weights.iter().map(|weight| own_form(family, spec, weight)));
+    let (names, transforms): (Vec<_>, Vec<_>) = forms.iter().cloned().map(Option::unzip).unzip();
+    let transforms = Vec::from_iter(transforms.into_iter().map(Option::unwrap_or_default));
+    let drops_head = family.drops_head(model);
+    let (mut tensors, mut places) =
+        Conversion { model, names, transforms: &transforms, drops_head }.convert(stored)?;
+    let mut waiting: HashMap<_, _> = stored.iter().map(|tensor| (&tensor.name, tensor)).collect();
+    let as_stored = places.iter_mut().zip(&forms).filter(|(_, form)| form.is_none());
+    for (place, _) in as_stored {
+        let name = renamed(family, spec, &place.tensor);
+        if let Some(tensor) = waiting.remove(&place.tensor) {
+            let stored_name = Some(tensor.name_in_file().into());
+            tensors.push(Tensor {
+                name: name.clone(),
+                stored_name,
+                tied_to: None,
+                ..tensor.clone()
+            });
+        }
+        place.tensor = name;
+    }
+    tensors.sort_by(|a, b| (a.file, &a.name).cmp(&(b.file, &b.name)));
+    Ok((tensors, places))
+}
+
+/// The name with mlx-lm's stem in place of the checkpoint's, which is all before the embedding's module.
+fn renamed(family: &Family, spec: &ModelSpec, name: &str) -> String {
+    let module = spec.weights[ModelSpec::EMBEDDING].name.trim_end_matches(".weight");
+    let stem = &module[..module.rfind('.').map_or(0, |dot| dot + 1)];
+    format!("{}{}", family.stem, name.strip_prefix(stem).unwrap_or(name))
+}
+
+/// A weight's name in mlx-lm, and what gives it the shape that it has there. `None` if mlx-lm takes
+/// its tensor as that is stored.
+fn own_form(
+    family: &Family,
+    spec: &ModelSpec,
+    weight: &Weight,
+) -> Option<(String, Vec<Transform>)> {
+    let name = renamed(family, spec, &weight.name);
+    let kind = if weight.is_bias { "bias" } else { "weight" };
+    let layer = || format!("{}layers.{}.", family.stem, weight.layer.unwrap_or_default());
+    let projection = |[gate, up, down]: [&'static str; 3]| match weight.role {
+        Role::Gate => gate,
+        Role::Up => up,
+        _ => down,
+    };
+    let by_head = || {
+        let heads = heads(spec);
+        Transform::Reshape(vec![heads, weight.shape[0] / heads, weight.shape[1]])
+    };
+    Some(match weight.role {
+        _ if weight.expert.is_some() => {
+            let (module, _) = name.rsplit_once("experts.")?;
+            (
+                format!("{module}{}.{}.{kind}", family.stack, projection(family.projections)),
+                Vec::new(),
+            )
+        }
+        Role::Head => (family.head_name(), Vec::new()),
+        Role::Gate | Role::Up | Role::Down => {
+            let (module, projection) = (family.dense_module?, projection(family.projections));
+            (format!("{}{module}.{projection}.{kind}", layer()), Vec::new())
+        }
+        Role::KeyUp => {
+            (layer() + "self_attn.embed_q.weight", vec![by_head(), Transform::Transpose])
+        }
+        Role::ValueUp => (layer() + "self_attn.unembed_out.weight", vec![by_head()]),
+        Role::Convolution if !weight.is_bias => {
+            (name, vec![Transform::Reshape([&weight.shape[..], &[1]].concat())])
+        }
+        _ if family.has_whole_gains
+            && weight.place.steps == [Transform::Map(Function::Add(1.0))] =>
+        {
+            (name, Vec::new())
+        }
+        _ => return None,
+    })
+}
+
+/// Of latent attention, which has as many in every layer.
+fn heads(spec: &ModelSpec) -> u64 {
+    let count = spec.steps().find_map(|step| match &step.op {
+        Op::Attend { inputs, attention, .. } => Some(inputs.queries.width / attention.head_dim),
+        _ => None,
+    });
+    count.unwrap_or(1) as u64
+}

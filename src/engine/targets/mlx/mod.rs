@@ -1,0 +1,200 @@
+//! MLX: a folder that mlx-lm and LM Studio load. It holds the language model alone.
+
+mod convert;
+mod families;
+mod rope;
+mod settings;
+mod special;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use safetensors::Dtype;
+use serde_json::{Value, json};
+
+pub use convert::tensors_of;
+pub use families::knows;
+
+use self::settings::MlxConfig;
+use super::conversion::warn_of_parts_left_out;
+use super::{Request, Target, folder};
+use crate::engine::base::error::{Error, Result};
+use crate::engine::base::{Reason, json};
+use crate::engine::containers::mlx::{self, GROUPS, Settings};
+use crate::engine::containers::safetensors::Array;
+use crate::engine::io::Content;
+use crate::engine::model::Model;
+use crate::engine::options::{Runtime, Scheme};
+use crate::engine::recipe::{
+    Action, Decision, Findings, OutputFile, PlannedTensor, Recipe, dropped_by_rule, presets,
+};
+use crate::engine::scheme::{FloatType, Layout};
+use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
+use crate::engine::tensor::Tensor;
+
+struct Mlx {
+    request: Arc<Request>,
+    config: Value,
+    /// Of each of the model's weights.
+    places: Vec<Place>,
+    purposes: HashMap<String, Purpose>,
+    /// What the model computes in. A scale of a wider type would widen every activation after it.
+    float: FloatType,
+}
+
+pub fn open(
+    request: Arc<Request>,
+    findings: &mut Findings,
+) -> Result<(Box<dyn Target>, Vec<Tensor>)> {
+    request.check_tokenizer(findings)?;
+    let Request { checkpoint, recognized, .. } = &*request;
+    let recognized = recognized.as_ref().map_err(Error::repeat)?;
+    let family = families::find(recognized.family.model_type)?;
+    let model = Model::new(recognized.clone(), &checkpoint.tensors)?;
+    let config = MlxConfig::new(family, recognized, &model, checkpoint)?;
+    let (tensors, places) = convert::convert(family, &model, &checkpoint.tensors)?;
+    findings.warnings.extend(config.warnings);
+    findings.warnings.extend(warn_of_parts_left_out(&tensors, "convert the original with mlx-vlm"));
+    // In reverse, so that a tied embedding counts as an embedding.
+    let weights = places.iter().zip(&recognized.spec.weights).rev();
+    let purposes =
+        weights.map(|(place, weight)| (place.tensor.clone(), weight.purpose())).collect();
+    let float = FloatType::for_reading(model.weights[ModelSpec::EMBEDDING].dtype);
+    let (config, float) = (config.file, float.unwrap_or(FloatType::F32));
+    Ok((Box::new(Mlx { request, config, places, purposes, float }), tensors))
+}
+
+impl Mlx {
+    fn quantize(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {
+        let table = match self.purposes[&tensor.name] {
+            Purpose::Router => return self.keep_for(tensor, Reason::Router),
+            Purpose::Sensitive if !is_by_rule => return self.keep_for(tensor, Reason::Sensitive),
+            Purpose::NotLinear => return self.keep_for(tensor, Reason::NotLinear),
+            Purpose::Embedding => Some(Reason::Embedding),
+            Purpose::Head => Some(Reason::OutputHead),
+            _ => None,
+        };
+        let widened =
+            table.filter(|_| !is_by_rule && matches!(scheme, Scheme::Int2 | Scheme::Int3));
+        match self.recipe(tensor, widened.map_or(scheme, |_| Scheme::Int4)) {
+            Some(recipe) => (Action::Quantize(Arc::new(recipe)), widened),
+            None => self.keep_for(tensor, Reason::ShapeMismatch),
+        }
+    }
+
+    /// `None` if no group that the job allows divides the rows.
+    fn recipe(&self, tensor: &Tensor, scheme: Scheme) -> Option<Recipe> {
+        let options = &self.request.options;
+        let cols = tensor.shape[tensor.shape.len() - 1];
+        let (recipe, _) = presets::named(scheme, [tensor.elements() / cols, cols], options)?;
+        let mut settings = Settings::of(&recipe.layout);
+        if scheme.is_integer() {
+            let usual = || GROUPS.into_iter().find(|&group| cols.is_multiple_of(group));
+            settings.group_size = options.group_size.or_else(usual)?;
+        }
+        let layout = settings.layout(&tensor.shape, mlx::scale_type(self.float.dtype()))?;
+        Some(Recipe { layout, ..recipe })
+    }
+
+    /// mlx-lm gives a norm's output the wider of its two types, so a gain has to have the model's.
+    fn keep_for(&self, tensor: &Tensor, reason: Reason) -> Decision {
+        let is_gain = tensor.shape.len() == 1 && tensor.name.ends_with(".weight");
+        let is_misfit =
+            tensor.dtype == Dtype::F64 || (is_gain && tensor.dtype != self.float.dtype());
+        match is_misfit {
+            true => (Action::Convert(self.float), Some(reason)),
+            false => self.request.keep(tensor, reason),
+        }
+    }
+
+    /// The settings of most weights, and an entry for each layer that has others.
+    fn quantization(tensors: &[PlannedTensor]) -> Option<Value> {
+        let quantized =
+            tensors.iter().filter_map(|p| Some((&p.tensor, Settings::of(&p.recipe()?.layout))));
+        let mut weights = BTreeMap::<_, u64>::new();
+        for (tensor, settings) in quantized.clone() {
+            *weights.entry(settings).or_default() += tensor.elements();
+        }
+        let (usual, _) = weights.into_iter().max_by_key(|&(_, count)| count)?;
+        let mut entries = json!(usual);
+        for (tensor, settings) in quantized.filter(|&(_, settings)| settings != usual) {
+            entries[module(tensor)] = json!(settings);
+        }
+        Some(entries)
+    }
+}
+
+fn module(tensor: &Tensor) -> &str {
+    tensor.name.trim_end_matches(".weight")
+}
+
+fn arrays(index: usize, tensor: &Tensor, layout: &Layout) -> Vec<Array> {
+    let array = |(part, name, dtype, shape)| Array {
+        name: format!("{}.{name}", module(tensor)),
+        dtype,
+        shape,
+        content: Content::Tensor(index, part),
+    };
+    mlx::parts(layout, &tensor.shape).into_iter().map(array).collect()
+}
+
+impl Target for Mlx {
+    fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {
+        match scheme.float() {
+            Some(float) if float.dtype() != tensor.dtype || tensor.is_quantized() => {
+                (Action::Convert(float), is_by_rule.then_some(Reason::Rule))
+            }
+            Some(_) => (Action::Keep, Some(Reason::SameType)),
+            None if tensor.shape.len() < 2 => self.keep_for(tensor, Reason::OneDimensional),
+            None => {
+                let (action, reason) = self.quantize(tensor, scheme, is_by_rule);
+                (action, reason.or(is_by_rule.then_some(Reason::Rule)))
+            }
+        }
+    }
+
+    fn keep(&self, tensor: &Tensor) -> Decision {
+        self.keep_for(tensor, Reason::Rule)
+    }
+
+    fn choices(&self, tensor: &Tensor, _: &Action) -> Vec<Action> {
+        self.request.ladder(self, tensor)
+    }
+
+    fn tensor_bytes(&self, tensor: &Tensor, action: &Action) -> u64 {
+        folder::tensor_bytes(tensor, action, arrays)
+    }
+
+    /// mlx-lm fuses none.
+    fn budget_unit<'t>(&self, _: &'t PlannedTensor) -> Option<(&'t str, usize)> {
+        None
+    }
+
+    fn place(&self, _: &ModelSpec, weight: WeightId) -> Place {
+        self.places[weight].clone()
+    }
+
+    fn check(&self, tensors: &[PlannedTensor], findings: &mut Findings) {
+        let message = "mlx-lm will not load a model that lacks a tensor";
+        let dropped = dropped_by_rule(tensors);
+        if !dropped.is_empty() {
+            findings.object(&[Runtime::Mlx], message);
+        }
+        findings.warn_of("dropped_weights", message, dropped);
+    }
+
+    fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
+        let describe = |_: &_| Ok([("format".into(), "mlx".into())].into());
+        let mut files = folder::shards(tensors, &self.request, arrays, describe)?;
+        let mut config = self.config.clone();
+        if let Some(entries) = Self::quantization(tensors) {
+            config["quantization_config"] = entries.clone();
+            config["quantization"] = entries;
+        }
+        files.extend(folder::side_files(
+            &self.request.checkpoint,
+            Some(json::to_pretty_bytes(&config)),
+        ));
+        Ok(files)
+    }
+}

@@ -1,0 +1,200 @@
+//! The result's `config.json`.
+//!
+//! mlx-lm has defaults and spellings of its own, and says nothing of a setting that it does not read.
+//! So everything is stated as it reads it, and a model that it would compute wrongly is refused.
+
+use serde_json::{Value, json};
+
+use super::families::{Family, Head, Windows};
+use crate::engine::base::Warning;
+use crate::engine::base::error::{Error, Result};
+use crate::engine::checkpoint::Checkpoint;
+use crate::engine::families::Recognized;
+use crate::engine::model::Model;
+use crate::engine::spec::{Config, Layer, ModelSpec, Op, Role, Rope, unsupported};
+
+pub struct MlxConfig<'a> {
+    pub file: Value,
+    pub warnings: Vec<Warning>,
+    pub(super) family: &'a Family,
+    pub(super) config: &'a Config,
+    pub(super) spec: &'a ModelSpec,
+    /// For each numbered layer. `None` if it has no attention.
+    pub(super) layers: Vec<Option<Attending<'a>>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Attending<'a> {
+    pub head_dim: usize,
+    pub key_heads: usize,
+    pub window: Option<usize>,
+    pub rope: Option<&'a Rope>,
+}
+
+impl<'a> Attending<'a> {
+    fn of(spec: &'a ModelSpec, layer: &Layer) -> Option<Self> {
+        let rope = layer.steps.iter().find_map(|step| match step.op {
+            Op::Rope { table, .. } => Some(&spec.ropes[table]),
+            _ => None,
+        });
+        layer.steps.iter().find_map(|step| match &step.op {
+            Op::Attend { inputs, attention, .. } => Some(Self {
+                head_dim: attention.head_dim,
+                key_heads: inputs.keys.width / attention.head_dim,
+                window: attention.sliding_window,
+                rope,
+            }),
+            _ => None,
+        })
+    }
+}
+
+pub(super) fn ignored(key: &str) -> Error {
+    unsupported(format!("mlx-lm would ignore this model's `{key}`, and so compute something else"))
+}
+
+pub(super) fn ensure(holds: bool, key: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(ignored(key)) }
+}
+
+impl<'a> MlxConfig<'a> {
+    pub fn new(
+        family: &'a Family,
+        Recognized { config, spec, .. }: &'a Recognized,
+        model: &Model,
+        checkpoint: &Checkpoint,
+    ) -> Result<Self> {
+        let layers = spec.body[1..=spec.layer_count].iter().map(|layer| Attending::of(spec, layer));
+        let (file, layers) = (config.with_defaults(), layers.collect());
+        let mut this = Self { file, warnings: Vec::new(), family, config, spec, layers };
+        this.unwrap(checkpoint.config.as_ref().unwrap_or(&Value::Null));
+        ensure(family.head != Head::Tied || model.is_tied, "tie_word_embeddings")?;
+        this.file["tie_word_embeddings"] = json!(family.drops_head(model));
+        for &(key, activation) in family.activations {
+            ensure(
+                config.is_usual(key, activation)
+                    || (activation == "silu" && config.is_usual(key, "swish")),
+                key,
+            )?;
+        }
+        this.describe_attention()?;
+        this.describe_windows()?;
+        this.describe_rope()?;
+        this.describe_experts();
+        (family.finish)(&mut this)?;
+        Ok(this)
+    }
+
+    /// Leaves the settings of a plain language model, with those that a wrapper has for it.
+    fn unwrap(&mut self, outer: &Value) {
+        if outer["model_type"] != self.family.model_type || outer["text_config"].is_object() {
+            self.remove(&["architectures", "auto_map", "vision_config", "audio_config"]);
+        }
+        self.remove(&["quantization", "quantization_config"]);
+        self.file["model_type"] = json!(self.family.model_type);
+        for key in ["eos_token_id", "dtype", "torch_dtype"] {
+            if !outer[key].is_null() {
+                self.file[key] = outer[key].clone();
+            }
+        }
+    }
+
+    fn describe_attention(&mut self) -> Result<()> {
+        let Some(&first) = self.layers.iter().flatten().next() else { return Ok(()) };
+        let context = self.spec.max_length;
+        self.fill(json!({
+            "num_key_value_heads": first.key_heads,
+            "max_position_embeddings": context,
+            "rms_norm_eps": 1e-6,
+        }));
+        let has_bias = self.has_bias(&[Role::Query, Role::QueryDown, Role::KeyValueDown]);
+        ensure(
+            self.family.attention_bias.is_none_or(|assumed| assumed == has_bias),
+            "attention_bias",
+        )?;
+        self.file["attention_bias"] = json!(has_bias);
+        self.file["mlp_bias"] = json!(self.has_bias(&[Role::Down, Role::SharedDown]));
+        if self.spec.weights.iter().any(|weight| weight.role == Role::KeyUp) {
+            return Ok(());
+        }
+        self.fill(json!({"head_dim": first.head_dim}));
+        let derived = self.spec.hidden / self.config.size("num_attention_heads")?;
+        ensure(self.family.reads_head_dim || first.head_dim == derived, "head_dim")
+    }
+
+    fn describe_windows(&mut self) -> Result<()> {
+        let window = self.layers.iter().flatten().find_map(|layer| layer.window);
+        let slides = self.by_layer(|layer| layer.is_some_and(|layer| layer.window.is_some()));
+        if self.family.windows == Windows::Ignored {
+            self.remove(&["layer_types"]);
+            let context = self.file["max_position_embeddings"].as_u64().unwrap_or(u64::MAX);
+            if let Some(window) = window.filter(|&window| (window as u64) < context) {
+                self.warn_of_difference(&format!(
+                    "mlx-lm has no sliding window for this family, so it computes something else beyond {window} tokens"
+                ));
+            }
+            return Ok(());
+        }
+        let needs_window = self.family.windows == Windows::Alternating;
+        ensure(slides.contains(&false) && (window.is_some() || !needs_window), "layer_types")?;
+        let word = |&slides| if slides { "sliding_attention" } else { "full_attention" };
+        self.file["layer_types"] = slides.iter().map(word).collect();
+        if let Some(window) = window {
+            self.file["sliding_window"] = json!(window);
+        }
+        Ok(())
+    }
+
+    fn describe_experts(&mut self) {
+        let experts = self.spec.steps().find_map(|step| match &step.op {
+            Op::Experts(experts) => Some(experts),
+            _ => None,
+        });
+        if let Some(experts) = experts {
+            self.file[self.family.expert_count] = json!(experts.experts.len());
+            self.file["norm_topk_prob"] = json!(experts.routing.router.normalizes);
+        }
+    }
+
+    /// The RoPE of the layers with a sliding window, or of the others, and the size of their heads.
+    pub(super) fn rope(&self, slides: bool) -> Option<(&'a Rope, usize)> {
+        let mut layers =
+            self.layers.iter().flatten().filter(|layer| layer.window.is_some() == slides);
+        layers.find_map(|layer| Some((layer.rope?, layer.head_dim)))
+    }
+
+    pub(super) fn by_layer<T>(&self, figure: impl Fn(Option<Attending>) -> T) -> Vec<T> {
+        self.layers.iter().copied().map(figure).collect()
+    }
+
+    pub(super) fn has_bias(&self, roles: &[Role]) -> bool {
+        self.spec.weights.iter().any(|weight| weight.is_bias && roles.contains(&weight.role))
+    }
+
+    /// Sets those of an object's keys that the file leaves out, or sets to null.
+    pub(super) fn fill(&mut self, defaults: Value) {
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            if self.file[key].is_null() {
+                self.file[key] = value.clone();
+            }
+        }
+    }
+
+    pub(super) fn remove(&mut self, keys: &[&str]) {
+        if let Some(file) = self.file.as_object_mut() {
+            file.retain(|key, _| !keys.contains(&key.as_str()));
+        }
+    }
+
+    /// Refuses every value of a setting but the one that mlx-lm assumes.
+    pub(super) fn assume(&self, key: &str, assumed: impl Into<Value>) -> Result<()> {
+        ensure(self.config.is_usual(key, assumed), key)
+    }
+
+    /// For a released setting that mlx-lm only approximates, and whose models are run that way.
+    pub(super) fn warn_of_difference(&mut self, message: &str) {
+        if self.warnings.iter().all(|known| known.message != message) {
+            self.warnings.push(Warning::new("computed_differently", message, Vec::new()));
+        }
+    }
+}
