@@ -111,14 +111,14 @@ def save(model, family, folder):
     return folder
 
 
-def write(name, folder):
-    model_type = name.partition("-")[0]
+def write(name, folder, family=None):
+    model_type, family = name.partition("-")[0], family or FAMILIES[name]
     torch.manual_seed(0)
-    model = build(model_type, FAMILIES[name].settings)
+    model = build(model_type, family.settings)
     # Seeded again, so that the values do not depend on how much transformers draws.
     torch.manual_seed(1)
     disturb(model)
-    return save(model, FAMILIES[name], folder)
+    return save(model, family, folder)
 
 
 def load(folder):

@@ -1,0 +1,39 @@
+"""Each family's variants in mlx-lm, and every setting that changes what transformers computes."""
+
+import json
+import shutil
+
+import families
+import pytest
+from mlx_models import MODELS, assert_converts, distance, logits, tiny_model
+from setting_changes import changed_configs, changed_model
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if "-" in name])
+def test_each_variant_gives_the_logits_of_transformers(server, tmp_path, name):
+    assert_converts(server, name, tmp_path)
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if "-" not in name])
+def test_each_setting_is_followed_refused_or_warned_of(server, tmp_path, name):
+    folder = shutil.copytree(tiny_model(name, tmp_path), tmp_path / "model")
+    model = families.load(folder)
+    usual = families.logits(model)
+    followed, wrong = 0, []
+    for key, config in changed_configs(json.loads((folder / "config.json").read_text())):
+        (folder / "config.json").write_text(json.dumps(config))
+        expected = changed_model(folder, model.state_dict(), families.logits)
+        if expected is None or not distance(expected.numpy(), usual) > 1e-3:
+            continue
+        try:
+            job = server.run(folder, format="mlx", scheme="f32")
+        except RuntimeError as refusal:
+            assert "`config.json`" in str(refusal)  # noqa: PT017
+            continue
+        if any(warning["code"] == "computed_differently" for warning in job["warnings"]):
+            continue
+        followed += 1
+        off = distance(logits(server.download(job, tmp_path / "result")), expected)
+        wrong += [] if off < 3e-4 else [f"{key}: off by {off}"]
+    assert not wrong
+    assert followed or name == "phi3"

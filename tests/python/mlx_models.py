@@ -1,0 +1,63 @@
+"""What mlx-lm computes from a folder, and the tiny models that it has a family for."""
+
+import json
+from pathlib import Path
+
+import families
+import mlx.core as mx
+import numpy as np
+from families import TOKENS, family_folder
+from family_table import FAMILIES, changed
+from mlx_lm.utils import load_model
+
+# mlx-lm's Mixtral has no `head_dim`, and the other two are what it approximates in the releases.
+AS_IN_MLX = {
+    "mixtral": {"head_dim": 32},
+    "mistral": {"sliding_window": None},
+    "gpt_oss": {"rope_scaling": FAMILIES["gpt_oss"].settings["rope_scaling"] | {"truncate": True}},
+}
+MODELS = [name for name in FAMILIES if not name.startswith(("qwen4_exp", "phi3-short"))]
+
+
+def tiny_model(name, scratch):
+    model_type = name.partition("-")[0]
+    if model_type not in AS_IN_MLX:
+        return family_folder(name)
+    return families.write(name, scratch / name, changed(FAMILIES[name], **AS_IN_MLX[model_type]))
+
+
+def logits(folder, tokens=TOKENS):
+    """In float32, where only the weights and the settings can make a difference."""
+    model, _ = load_model(Path(folder))
+    model.set_dtype(mx.float32)
+    return np.array(model(mx.array(np.asarray(tokens))))
+
+
+def distance(found, expected):
+    return float(np.linalg.norm(found - np.asarray(expected)) / np.linalg.norm(expected))
+
+
+def quantization(folder):
+    return json.loads((folder / "config.json").read_text()).get("quantization")
+
+
+def assert_gives_our_logits(server, job, scratch, tokens=TOKENS):
+    """mlx-lm's kernels on the codes, against its plain layers on what quantd decodes them to."""
+    packed = server.download(job, scratch / "packed")
+    plain = server.download(server.run(job["output_checkpoint_id"], scheme="f32"), scratch / "plain")
+    assert quantization(packed)
+    assert not quantization(plain)
+    found = logits(packed, tokens)
+    assert distance(found, logits(plain, tokens)) < 1e-4
+    return found
+
+
+def assert_converts(server, name, scratch):
+    source = tiny_model(name, scratch)
+    expected = families.logits(families.load(source))
+    floats = server.download(server.run(source, format="mlx", scheme="f32"), scratch / "floats")
+    # transformers decodes a quantized release to BF16.
+    is_release = "quantization_config" in FAMILIES[name].settings
+    assert distance(logits(floats), expected) < (0.02 if is_release else 2e-4)
+    found = assert_gives_our_logits(server, server.run(source, runtime="mlx", scheme="int8"), scratch)
+    assert distance(found, expected) < 0.2
