@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from stable_baselines3 import PPO, SAC
 from torch import nn
 
-import read_quantd
+import quantd
 
 KEEP = [{"match": "*", "scheme": "keep"}]
 
@@ -73,7 +73,7 @@ def test_a_strided_tensor_is_quantized_like_its_copy_and_a_tie_is_stored_once(se
     results = [
         server.download(job, tmp_path / job["id"]) / "model.safetensors" for job in (views, copies)
     ]
-    assert_same(*(read_quantd.load(result) for result in results))
+    assert_same(*(quantd.state_dict(result) for result in results))
     assert views["summary"]["quantized_count"] == copies["summary"]["quantized_count"] - 1
     plain = [server.run(job["output_checkpoint_id"], scheme="f32") for job in (views, copies)]
     assert plain[0]["files"] == plain[1]["files"]

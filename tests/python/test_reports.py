@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import read_quantd
+import quantd
 from harness import GPT2, MINILM, SMOLLM2, model_folder
 
 
@@ -49,7 +49,7 @@ def test_the_report_on_a_real_model_agrees_with_numpy(server, tmp_path, model, s
     source = model_folder(model) / "model.safetensors"
     job = server.run(source, scheme=scheme)
     result = server.download(job, tmp_path) / "model.safetensors"
-    report, original, decoded = server.report(job), load_file(source), read_quantd.load(result)
+    report, original, decoded = server.report(job), load_file(source), quantd.state_dict(result)
     stored = load_file(result)
     server.delete(job)
     assert decoded.keys() == original.keys() == {tensor["name"] for tensor in report["tensors"]}
@@ -106,6 +106,6 @@ def test_the_example_reader_decodes_as_the_service_does(server, tmp_path, option
     job = server.run(tmp_path / "input", **options)
     plain = server.run(job["output_checkpoint_id"], scheme="f32")
     assert job["summary"]["quantized_count"] == 1
-    ours = read_quantd.load(server.download(job, tmp_path / "job") / "model.safetensors")
+    ours = quantd.state_dict(server.download(job, tmp_path / "job") / "model.safetensors")
     theirs = load_file(server.download(plain, tmp_path / "plain") / "model.safetensors")
     assert torch.equal(ours["w"], theirs["w"])

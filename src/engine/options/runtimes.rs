@@ -15,7 +15,7 @@ named_enum! {
         Burn = "burn",
         /// Through `quantd::load`.
         Candle = "candle",
-        /// Through `examples/read_quantd.py`.
+        /// Through the Python package `quantd`.
         Pytorch = "pytorch",
     }
 }

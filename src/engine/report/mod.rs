@@ -50,7 +50,7 @@ pub struct Report {
 /// The time that one stage of a job took.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct StageTime {
-    /// `sample`, `budget`, `gradients`, `write`, `calibrate` (which writes too) or `evaluate`.
+    /// `sample`, `gradients`, `budget`, `write`, `calibrate` (which writes too) or `evaluate`.
     pub stage: String,
     pub seconds: f64,
 }
@@ -97,12 +97,15 @@ impl Report {
             quantized_count: plan.tensors.iter().filter(|planned| planned.is_quantized()).count()
                 as u64,
         };
-        let diverged = Vec::from_iter(model_quality.as_ref().and_then(ModelQuality::warning));
+        let diverged = model_quality.as_ref().and_then(ModelQuality::warning);
+        let is_unknown = model_quality.is_none() && !summary.errors.is_exact();
+        let unchecked = warnings::not_evaluated(&plan.tensors).filter(|_| is_unknown);
         Self {
             warnings: [
-                diverged,
+                Vec::from_iter(diverged),
                 warnings::about(&tensors, measured),
                 plan.findings.warnings.clone(),
+                Vec::from_iter(unchecked),
             ]
             .concat(),
             checks: checks::against(&plan.limits, &summary, &tensors, model_quality.as_ref()),

@@ -3,6 +3,7 @@
 use super::TensorReport;
 use crate::engine::base::{Warning, names};
 use crate::engine::kernels::{Measured, ScaleSums};
+use crate::engine::recipe::{Action, PlannedTensor};
 
 /// A quarter of the weights' size in error. 4-bit schemes reach about 20 dB, 2-bit ones under 10.
 const WRECKED_BELOW_DB: f64 = 12.0;
@@ -13,6 +14,18 @@ pub fn below(tensors: &[TensorReport], decibels: f64) -> Vec<&TensorReport> {
         tensors.iter().filter(|tensor| tensor.errors.badness() > -decibels).collect();
     found.sort_by(|a, b| b.errors.badness().total_cmp(&a.errors.badness()));
     found
+}
+
+/// `None` unless some weights have under 8 bits.
+pub fn not_evaluated(tensors: &[PlannedTensor]) -> Option<Warning> {
+    let is_narrow = |planned: &PlannedTensor| match &planned.action {
+        Action::Quantize(recipe) => recipe.layout.value.bits() < 8,
+        Action::Blocks(recipe) => (recipe.kind.shape().bytes as u64) < recipe.kind.weights(),
+        _ => false,
+    };
+    let message = "under 8 bits, a small error in the weights can still change a model's answers, so check them: \
+                   with evaluate=true for a language model, or with the Python package's `measure_drift` on inputs of your own";
+    tensors.iter().any(is_narrow).then(|| Warning::new("not_evaluated", message, Vec::new()))
 }
 
 pub fn about(tensors: &[TensorReport], measured: &[Measured]) -> Vec<Warning> {

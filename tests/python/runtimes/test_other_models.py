@@ -10,7 +10,7 @@ from local import RefusedError, distance, loaded, loading, quantize
 from other_models import OTHERS, model_class, other_model, outputs
 
 from harness import MINILM, model_folder
-from read_quantd import load
+from quantd import state_dict
 
 MIXES = {
     "int8": ["--scheme", "int8"],
@@ -107,7 +107,7 @@ def test_t5_is_refused_with_two_ways_that_work(tmp_path):
     quantize(folder, tmp_path / "fp8", "--runtime", "transformers", "--scheme", "fp8")
     quantize(folder, tmp_path / "own", "--runtime", "pytorch")
     own = model_class.from_config(transformers.AutoConfig.from_pretrained(tmp_path / "own")).eval()
-    own.load_state_dict(load(tmp_path / "own/model.safetensors"), strict=False)
+    own.load_state_dict(state_dict(tmp_path / "own/model.safetensors"), strict=False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     asked = tokenizer("translate English to German: The house is old.", return_tensors="pt")
     for model in (loaded(model_class, folder), loaded(model_class, tmp_path / "fp8"), own):
