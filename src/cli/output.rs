@@ -75,10 +75,10 @@ impl Output {
 
     /// Takes each file of the result with its size.
     pub fn check(&self, files: &[(&str, u64)]) -> anyhow::Result<()> {
-        // A GGUF file is whole without the files beside it.
+        // A GGUF file is whole without the files beside it, unless it is split.
         let is_that_file = files.first().is_some_and(|(path, _)| {
             extension(Path::new(path)) == extension(&self.place)
-                && (files.len() == 1 || path.ends_with(".gguf"))
+                && (files.len() == 1 || *path == "model.gguf")
         });
         let names = crate::engine::base::names::list(
             &files.iter().map(|(path, _)| path).collect::<Vec<_>>(),

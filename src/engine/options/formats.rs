@@ -78,8 +78,7 @@ impl Options {
         if self.format == Format::Burnpack && (straddles || self.uses(Scheme::straddles_bytes)) {
             return Err(invalid("format", "burnpack has no integers of 3, 5 or 6 bits"));
         }
-        if self.max_shard_bytes.is_some() && matches!(self.format, Format::Gguf | Format::Burnpack)
-        {
+        if self.max_shard_bytes.is_some() && self.format == Format::Burnpack {
             return Err(invalid(
                 "max_shard_bytes",
                 format!("a {} result is one file", self.format),

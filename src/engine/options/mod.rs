@@ -104,8 +104,9 @@ pub struct Options {
     /// scheme's family, that does the least damage within it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target_bytes: Option<u64>,
-    /// For `safetensors`, `compressed-tensors` and `mlx`: cuts the result into files of about this size at
-    /// most, which are hashed and written side by side. By default each input file gives one.
+    /// For every format but `burnpack`: cuts the result into files of about this size at
+    /// most, which are hashed and written side by side. By default each input file gives one, and
+    /// GGUF is one file.
     #[schema(minimum = 1048576)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_shard_bytes: Option<u64>,

@@ -1,12 +1,11 @@
 //! Lays out a folder of safetensors files, with the files that travel with them.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use serde_json::json;
 
-use super::Request;
-use crate::engine::base::error::{Result, invalid};
+use super::{Request, shards};
+use crate::engine::base::error::Result;
 use crate::engine::base::json;
 use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile, Quantization};
 use crate::engine::containers::safetensors::{self, Array};
@@ -14,8 +13,6 @@ use crate::engine::io::{Content, Part, Piece};
 use crate::engine::recipe::{Action, OutputFile, PlannedTensor};
 use crate::engine::scheme::Layout;
 use crate::engine::tensor::Tensor;
-
-const MAX_SHARDS: usize = 1000;
 
 /// The arrays that stand for a quantized tensor, which has this place in the plan.
 pub type Packing = fn(usize, &Tensor, &Layout) -> Vec<Array>;
@@ -58,27 +55,6 @@ pub fn config_without_quantization(checkpoint: &Checkpoint) -> Option<Vec<u8>> {
     settings.remove("quantization_config").or(own).map(|_| json::to_pretty_bytes(&config))
 }
 
-/// The tensors of each input file, in runs of at most `limit` bytes or of one tensor. A file with
-/// ties stays whole, since a tie names a tensor of its own file.
-fn shard_ranges(tensors: &[PlannedTensor], limit: u64) -> Vec<Range<usize>> {
-    let (mut ranges, mut end) = (Vec::new(), 0);
-    for file in tensors.chunk_by(|a, b| a.tensor.file == b.tensor.file) {
-        let has_ties = file.iter().any(|planned| matches!(planned.action, Action::Tie));
-        let (mut start, mut bytes) = (end, 0);
-        for size in file.iter().map(|planned| planned.output_bytes) {
-            if !has_ties && bytes > 0 && size > 0 && bytes + size > limit {
-                ranges.push(start..end);
-                (start, bytes) = (end, 0);
-            }
-            (end, bytes) = (end + 1, bytes + size);
-        }
-        if file.iter().any(|planned| !matches!(planned.action, Action::Drop)) {
-            ranges.push(start..end);
-        }
-    }
-    ranges
-}
-
 /// The weight files, and an index if there are several. `describe` gives what a file's metadata has
 /// to say of its tensors.
 pub fn shards(
@@ -87,17 +63,10 @@ pub fn shards(
     packing: Packing,
     describe: fn(&[PlannedTensor]) -> Result<BTreeMap<String, String>>,
 ) -> Result<Vec<OutputFile>> {
-    let ranges = shard_ranges(tensors, options.max_shard_bytes.unwrap_or(u64::MAX));
-    if options.max_shard_bytes.is_some() && ranges.len() > MAX_SHARDS {
-        let problem = format!("it makes {} files; the limit is {MAX_SHARDS}", ranges.len());
-        return Err(invalid("max_shard_bytes", problem));
-    }
+    let ranges = shards::ranges(tensors.chunk_by(|a, b| a.tensor.file == b.tensor.file), options)?;
     let (count, mut files, mut weight_map) = (ranges.len(), Vec::new(), BTreeMap::new());
     for (number, range) in (1..).zip(ranges) {
-        let path = match count {
-            1 => "model.safetensors".to_owned(),
-            _ => format!("model-{number:05}-of-{count:05}.safetensors"),
-        };
+        let path = shards::path(number, count, "safetensors");
         let arrays: Vec<_> = (range.clone())
             .flat_map(|index| {
                 arrays(index, &tensors[index].tensor, &tensors[index].action, packing)

@@ -9,6 +9,7 @@ mod fusion;
 pub mod gguf;
 pub mod mlx;
 mod safetensors;
+mod shards;
 
 use std::sync::Arc;
 

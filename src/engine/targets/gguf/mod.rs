@@ -21,7 +21,7 @@ pub use convert::tensors_of;
 
 use self::convert::Converted;
 use self::mixes::{Mixer, file_type, file_type_with, layer_of};
-use super::{Request, Target};
+use super::{Request, Target, shards};
 use crate::engine::base::Reason;
 use crate::engine::base::error::Result;
 use crate::engine::checkpoint::{Imatrix, InputFile};
@@ -141,12 +141,14 @@ impl Target for Gguf {
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
         let mut metadata = self.metadata.clone();
         metadata.set("general.file_type", self.file_type(tensors));
-        let pieces = write::assemble(tensors, &metadata)?;
-        let modelfile = Piece::literal(self.modelfile.clone().into_bytes());
-        let mut files = vec![
-            OutputFile { path: PATH.into(), pieces, tensors: 0..tensors.len() },
-            OutputFile::side_file("Modelfile", modelfile),
-        ];
+        let ranges = shards::ranges([tensors], &self.request.options)?;
+        let mut files = write::files(tensors, ranges, &metadata)?;
+        if files.len() == 1 {
+            files.push(OutputFile::side_file(
+                "Modelfile",
+                Piece::literal(self.modelfile.clone().into_bytes()),
+            ));
+        }
         for InputFile { path, source } in &self.request.checkpoint.side_files {
             if ["licen", "notice", "use_policy"]
                 .iter()

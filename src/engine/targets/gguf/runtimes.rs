@@ -5,7 +5,7 @@ use crate::engine::base::names::excerpt;
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::options::Runtime;
 use crate::engine::recipe::{Findings, PlannedTensor, dropped_by_rule};
-use crate::engine::targets::Request;
+use crate::engine::targets::{Request, shards};
 
 const BOTH: [Runtime; 2] = [Runtime::LlamaCpp, Runtime::Ollama];
 const HEAD: &str = "output.weight";
@@ -35,6 +35,12 @@ pub fn check(
             "release 0.24 is not known to load this kind of `{architecture}` model; to try it or a newer one, use format=gguf without `runtime`"
         );
         findings.object(&[Runtime::Ollama], &reason);
+    }
+    if shards::ranges([tensors], &request.options).is_ok_and(|ranges| ranges.len() > 1) {
+        findings.object(
+            &[Runtime::Ollama],
+            "it is not known to load a split file; leave out `max_shard_bytes`",
+        );
     }
     let ties_head = known.is_some_and(|known| known.spec.ties_head);
     if let Some(name) = dropped_by_rule(tensors).iter().find(|&name| !(ties_head && name == HEAD)) {

@@ -1,18 +1,48 @@
 //! Lays out a GGUF file. Every size follows from the plan, so the header can go first.
 
+use std::ops::Range;
+
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::containers::gguf::{
     Encode, MAGIC, MAX_NAME_BYTES, MAX_RANK, Metadata, Stored, TYPE_IDS, VERSION,
 };
 use crate::engine::io::{Content, Part, Piece};
-use crate::engine::recipe::{Action, PlannedTensor};
+use crate::engine::recipe::{Action, OutputFile, PlannedTensor};
+use crate::engine::targets::shards;
 
-pub fn assemble(tensors: &[PlannedTensor], metadata: &Metadata) -> Result<Vec<Piece>> {
+/// One file for each range. Of several, the first has the model's metadata, as llama.cpp splits them.
+pub fn files(
+    tensors: &[PlannedTensor],
+    ranges: Vec<Range<usize>>,
+    metadata: &Metadata,
+) -> Result<Vec<OutputFile>> {
+    let (count, written) =
+        (ranges.len(), tensors.iter().filter(|planned| planned.is_written()).count());
+    let file = |(number, range): (usize, Range<usize>)| {
+        let pairs = metadata.0.iter().filter(|(key, _)| number == 0 || *key == "general.alignment");
+        let mut metadata =
+            Metadata(pairs.map(|(key, value)| (key.clone(), value.clone())).collect());
+        if count > 1 {
+            metadata.set("split.no", number as u16);
+            metadata.set("split.count", count as u16);
+            metadata.set("split.tensors.count", written as i32);
+        }
+        let pieces = assemble(tensors, range.clone(), &metadata)?;
+        Ok(OutputFile { path: shards::path(number + 1, count, "gguf"), pieces, tensors: range })
+    };
+    ranges.into_iter().enumerate().map(file).collect()
+}
+
+fn assemble(
+    tensors: &[PlannedTensor],
+    range: Range<usize>,
+    metadata: &Metadata,
+) -> Result<Vec<Piece>> {
     let (alignment, mut descriptions, mut data) = (metadata.alignment(), Vec::new(), Vec::new());
     let padding =
         |bytes: u64| Piece::literal(vec![0; (bytes.next_multiple_of(alignment) - bytes) as usize]);
     let mut offset = 0u64;
-    for (index, planned) in tensors.iter().enumerate() {
+    for (index, planned) in range.clone().zip(&tensors[range]) {
         let (tensor, bytes) = (&planned.tensor, planned.output_bytes);
         let stored = match &planned.action {
             Action::Drop | Action::Tie => continue,
