@@ -100,15 +100,19 @@ pub fn assert_best_helps(server: &Server) {
     ];
     for (family, options) in cases {
         let checkpoint = Tiny::new(family).upload(server);
-        let text = json!({"calibration": "builtin", "calibration_tokens": 4096, "evaluation_text": prose("best", 40)});
+        let text = json!({"calibration": "builtin", "evaluation_text": prose("best", 40)});
         let options = merged(options, text);
+        // In so small a model chance moves one job's divergence by a fifth, so three are added up.
         let [usual, best] = ["calibrated", "best"].map(|effort| {
-            server.run_on(&checkpoint, &merged(options.clone(), json!({"effort": effort})))
+            [1536, 2048, 3072].map(|tokens| {
+                let choice = json!({"effort": effort, "calibration_tokens": tokens});
+                server.run_on(&checkpoint, &merged(options.clone(), choice))
+            })
         });
-        let (before, after) = (divergence(&usual), divergence(&best));
+        let [before, after] = [&usual, &best].map(|jobs| jobs.iter().map(divergence).sum::<f64>());
         assert!(after < 0.9 * before, "{family}: {after} against {before}");
         assert_eq!(
-            field_of_each(&server.report(&best)["stages"], "stage"),
+            field_of_each(&server.report(&best[0])["stages"], "stage"),
             ["gradients", "calibrate", "evaluate"]
         );
     }

@@ -17,13 +17,14 @@ fn a_plan_from_the_header_alone_has_the_size_of_the_job() {
     let header = &file[..8 + u64::from_le_bytes(file[..8].try_into().unwrap()) as usize];
     let checkpoint = json!(server.upload(&file));
     let schemes = server.read("/schemes");
-    // GGUF takes whole models, and has tests of its own.
+    // The other formats take whole models, and have tests of their own.
     for (scheme, format) in schemes["items"]
         .as_array()
         .unwrap()
         .iter()
-        .filter(|scheme| scheme["formats"] != json!(["gguf"]))
-        .flat_map(|scheme| ["safetensors", "burnpack"].map(|format| (&scheme["name"], format)))
+        .flat_map(|scheme| ["safetensors", "burnpack"].map(|format| (scheme, format)))
+        .filter(|(scheme, format)| scheme["formats"].as_array().unwrap().contains(&json!(format)))
+        .map(|(scheme, format)| (&scheme["name"], format))
     {
         let options = json!({"scheme": scheme, "format": format, "rules": [{"match": "optimizer.*", "scheme": "drop"}]});
         let with = |key: &str, value: Value| {

@@ -44,7 +44,9 @@ def quantization(folder):
 def assert_gives_our_logits(server, job, scratch, tokens=TOKENS):
     """mlx-lm's kernels on the codes, against its plain layers on what quantd decodes them to."""
     packed = server.download(job, scratch / "packed")
-    plain = server.download(server.run(job["output_checkpoint_id"], scheme="f32"), scratch / "plain")
+    plain = server.download(
+        server.run(job["output_checkpoint_id"], scheme="f32"), scratch / "plain"
+    )
     assert quantization(packed)
     assert not quantization(plain)
     found = logits(packed, tokens)
@@ -59,5 +61,7 @@ def assert_converts(server, name, scratch):
     # transformers decodes a quantized release to BF16.
     is_release = "quantization_config" in FAMILIES[name].settings
     assert distance(logits(floats), expected) < (0.02 if is_release else 2e-4)
-    found = assert_gives_our_logits(server, server.run(source, runtime="mlx", scheme="int8"), scratch)
+    found = assert_gives_our_logits(
+        server, server.run(source, runtime="mlx", scheme="int8"), scratch
+    )
     assert distance(found, expected) < 0.2

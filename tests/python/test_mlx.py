@@ -11,7 +11,9 @@ from transformers import AutoTokenizer
 
 from harness import SMOLLM2, model_folder
 
-MODES = {f"int{bits}": {"group_size": 64, "bits": bits, "mode": "affine"} for bits in (2, 3, 4, 5, 6, 8)}
+MODES = {
+    f"int{bits}": {"group_size": 64, "bits": bits, "mode": "affine"} for bits in (2, 3, 4, 5, 6, 8)
+}
 MODES |= {
     "mxfp4": {"group_size": 32, "bits": 4, "mode": "mxfp4"},
     "mxfp8": {"group_size": 32, "bits": 8, "mode": "mxfp8"},
@@ -42,7 +44,9 @@ def test_each_family_gives_the_logits_of_transformers(server, tmp_path, name):
 def test_layers_take_their_own_modes(server, tmp_path):
     schemes = {"q_proj": "int3", "k_proj": "mxfp8", "v_proj": "keep", "up_proj": "nvfp4"}
     rules = [{"match": f"*.{name}.weight", "scheme": scheme} for name, scheme in schemes.items()]
-    job = server.run(family_folder("qwen3_moe"), format="mlx", scheme="int5", group_size=32, rules=rules)
+    job = server.run(
+        family_folder("qwen3_moe"), format="mlx", scheme="int5", group_size=32, rules=rules
+    )
     assert_gives_our_logits(server, job, tmp_path)
     entries = quantization(tmp_path / "packed")
     assert entries["model.layers.0.mlp.switch_mlp.up_proj"] == MODES["nvfp4"]
@@ -72,7 +76,10 @@ def test_a_result_of_mlx_lm_is_decoded_and_has_more_error(server, tmp_path, sche
     assert distance(logits(plain), logits(theirs)) < 1e-4
     ours = server.run(source, format="mlx", scheme=scheme, rules=[{"match": "*", "scheme": scheme}])
     expected = logits(source)
-    errors = [distance(logits(each), expected) for each in (server.download(ours, tmp_path / "ours"), theirs)]
+    errors = [
+        distance(logits(each), expected)
+        for each in (server.download(ours, tmp_path / "ours"), theirs)
+    ]
     assert np.argmin(errors) == 0
 
 

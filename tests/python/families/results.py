@@ -21,6 +21,10 @@ OTHER_SCHEMES = {
     "w8a8": {"scheme": "int8", "activations": "dynamic"},
     "int4_asymmetric": {"scheme": "int4", "symmetric": False},
     "int2": {"scheme": "int2"},
+    "int3": {"scheme": "int3"},
+    "int5": {"scheme": "int5"},
+    "int6": {"scheme": "int6"},
+    "int5_asymmetric": {"scheme": "int5", "symmetric": False},
     "fp8_weights": {"scheme": "fp8", "activations": "none"},
     "fp8_block": {"scheme": "fp8_block"},
     "mxfp4": {"scheme": "mxfp4"},
@@ -36,7 +40,13 @@ OPTIONS["fp8_kept_experts"] = KEPT_EXPERTS | {"scheme": "fp8"}
 CASES = [(name, scheme) for name in MODELS for scheme in SCHEMES]
 CASES += [("qwen3_moe", scheme) for scheme in OTHER_SCHEMES]
 CASES += [(name, "kept_experts") for name in [*ONLY_STACKED, "mixtral"]]
-CASES += [("gpt_oss", "int8"), ("mixtral", "fp8_kept_experts")]
+CASES += [
+    ("gpt_oss", "int8"),
+    ("gpt_oss", "int5"),
+    ("llama", "int3"),
+    ("llama", "int5_asymmetric"),
+    ("mixtral", "fp8_kept_experts"),
+]
 
 
 def quantize(server, name, scheme):
