@@ -1,7 +1,6 @@
 """Calibrated int4 of large random models on a GPU, from file to file on tmpfs.
 
 Usage: python benches/large_models.py experts    (beside llm-compressor's GPTQ on the same tokens)
-       python benches/large_models.py memory     (with 16 GiB of the card free)
        python benches/large_models.py long       (262,144 tokens, with all of it or 24 GiB free)
 """
 
@@ -21,7 +20,7 @@ import torch
 from harness import Server, seconds, serve
 from random_llama import RandomLlama, numbers_as_words
 
-# Qwen3-30B-A3B's first four layers, in shards of about its size, and Llama 3 8B.
+# Qwen3-30B-A3B's first four layers, in shards of about its size.
 EXPERTS = RandomLlama(
     layers=4,
     hidden=2048,
@@ -32,9 +31,8 @@ EXPERTS = RandomLlama(
     vocabulary=151936,
     shards=2,
 )
-DENSE = RandomLlama(layers=32, vocabulary=128256, shards=4)
-# This has 7.4 billion parameters.
-SMALLER_VOCABULARY = replace(DENSE, vocabulary=49152)
+# Llama 3 8B's layers, which with this vocabulary make 7.4 billion parameters.
+DENSE = RandomLlama(layers=32, vocabulary=49152, shards=4)
 # Sequences and their length: quantd's default, and a long text.
 TEXTS = [(64, 256), (128, 2048)]
 PEER_BATCH_TOKENS = 1 << 16
@@ -130,18 +128,10 @@ def leaving_free(gib: int) -> Iterator[None]:
     torch.cuda.empty_cache()
 
 
-def memory(folder: Path) -> None:
-    for name, shape in (("experts", EXPERTS), ("dense", DENSE)):
-        with serve(device="cuda", data=folder / f"{name}-data") as server, leaving_free(16):
-            checkpoint = server.upload(write_model(shape, folder / name))
-            print(name, flush=True)
-            time_quantd(server, checkpoint, write_text(shape, folder, *TEXTS[0]), runs=1)
-
-
 def long(folder: Path) -> None:
-    text = write_text(SMALLER_VOCABULARY, folder, 1024, 256)
+    text = write_text(DENSE, folder, 1024, 256)
     with serve(device="cuda", data=folder / "data") as server:
-        checkpoint = server.upload(write_model(SMALLER_VOCABULARY, folder / "model"))
+        checkpoint = server.upload(write_model(DENSE, folder / "model"))
 
         def time_efforts() -> None:
             for effort in ("calibrated", "best"):
@@ -156,4 +146,4 @@ def long(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
-        {"experts": experts, "memory": memory, "long": long}[sys.argv[1]](Path(scratch))
+        {"experts": experts, "long": long}[sys.argv[1]](Path(scratch))

@@ -35,7 +35,7 @@ impl Coding {
     fn suits_vllm(&self) -> bool {
         match self.scheme {
             Scheme::Fp8 | Scheme::Fp8Block => self.quantizes_activations,
-            Scheme::Int2 => false,
+            Scheme::Int2 | Scheme::Int3 | Scheme::Int5 | Scheme::Int6 => false,
             _ => true,
         }
     }
@@ -252,7 +252,7 @@ fn check_loaders(
     model: Model,
     findings: &mut Findings,
 ) {
-    const OF_VLLM: &str = "vLLM 0.35 cannot load experts in int2, or in FP8 with activations=none";
+    const OF_VLLM: &str = "vLLM 0.35 cannot load experts in int2, int3, int5 or int6, or in FP8 with activations=none";
     let suits_vllm = codings.iter().flatten().all(Coding::suits_vllm);
     let objection = transformers_objection(tensors, codings, model);
     if let Some((_, reason)) = objection {

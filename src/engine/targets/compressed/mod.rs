@@ -25,7 +25,7 @@ use crate::engine::base::{Reason, json};
 use crate::engine::checkpoint::side_files;
 use crate::engine::options::{Scheme, Treatment};
 use crate::engine::recipe::presets::{self, DEFAULT_GROUPS};
-use crate::engine::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor};
+use crate::engine::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor, Recipe};
 use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
 use crate::engine::tensor::Tensor;
 
@@ -128,9 +128,11 @@ impl Target for CompressedTensors {
 
     fn choices(&self, tensor: &Tensor, _: &Action) -> Vec<Action> {
         let mut choices = self.request.ladder(self, tensor);
-        choices.retain(|action| {
-            matches!(action, Action::Quantize(recipe) if checks::can_split(tensor, recipe, &self.request.options))
-        });
+        let is_served = |recipe: &Recipe| {
+            checks::can_split(tensor, recipe, &self.request.options)
+                && !(recipe.scheme.straddles_bytes() && self.model().is_expert(tensor))
+        };
+        choices.retain(|action| matches!(action, Action::Quantize(recipe) if is_served(recipe)));
         choices
     }
 

@@ -49,6 +49,9 @@ pub fn convert(
         }
         place.tensor = name;
     }
+    if drops_head {
+        places[spec.head_weight()] = places[ModelSpec::EMBEDDING].clone();
+    }
     tensors.sort_by(|a, b| (a.file, &a.name).cmp(&(b.file, &b.name)));
     Ok((tensors, places))
 }

@@ -201,10 +201,7 @@ const FAMILIES: &[(&str, Family)] = &[
         "glm4_moe",
         Family { scales_rope: false, finish: special::glm4_moe, ..like_deepseek("glm4_moe") },
     ),
-    (
-        "glm4_moe_lite",
-        Family { finish: special::latent_attention, ..like_deepseek("glm4_moe_lite") },
-    ),
+    ("glm4_moe_lite", Family { finish: special::glm4_moe_lite, ..like_deepseek("glm4_moe_lite") }),
     (
         "nemotron_h",
         Family {

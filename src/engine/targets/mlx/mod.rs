@@ -32,6 +32,9 @@ use crate::engine::scheme::{FloatType, Layout};
 use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
 use crate::engine::tensor::Tensor;
 
+/// The vectors that choose experts or set rates of decay, which mlx-lm never narrows either.
+const PRECISE: [&str; 3] = [".e_score_correction_bias", ".expert_bias", ".A_log"];
+
 struct Mlx {
     request: Arc<Request>,
     config: Value,
@@ -140,7 +143,10 @@ fn arrays(index: usize, tensor: &Tensor, layout: &Layout) -> Vec<Array> {
 
 impl Target for Mlx {
     fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {
+        let needs_precision = tensor.dtype == Dtype::F32
+            && PRECISE.iter().any(|ending| tensor.name.ends_with(ending));
         match scheme.float() {
+            Some(_) if needs_precision && !is_by_rule => (Action::Keep, Some(Reason::Sensitive)),
             Some(float) if float.dtype() != tensor.dtype || tensor.is_quantized() => {
                 (Action::Convert(float), is_by_rule.then_some(Reason::Rule))
             }

@@ -208,10 +208,23 @@ pub fn glm4_moe(mlx: &mut MlxConfig) -> Result<()> {
     mlx.file["moe_layer_freq"] = json!(1);
     mlx.file["n_shared_experts"] = json!(mlx.config.optional_size("n_shared_experts")?);
     mlx.fill(json!({"use_qk_norm": false}));
-    Ok(())
+    check_grouped_router(mlx)
 }
 
-pub fn latent_attention(mlx: &mut MlxConfig) -> Result<()> {
+/// mlx-lm's does not normalize the weight of a single expert.
+fn check_grouped_router(mlx: &MlxConfig) -> Result<()> {
+    let is_single = mlx.file["num_experts_per_tok"] == 1;
+    ensure(!is_single || mlx.file["norm_topk_prob"] != true, "norm_topk_prob")
+}
+
+/// mlx-lm gives the two low-rank norms the others' epsilon, and not their own 1e-6. The release's
+/// 1e-5 makes no difference.
+pub fn glm4_moe_lite(mlx: &mut MlxConfig) -> Result<()> {
+    ensure(mlx.config.number("rms_norm_eps")? <= 1e-5, "rms_norm_eps")?;
+    latent_attention(mlx)
+}
+
+fn latent_attention(mlx: &mut MlxConfig) -> Result<()> {
     ensure(mlx.config.flag("rope_interleave")?, "rope_interleave")?;
     mlx.file["q_lora_rank"] = json!(mlx.config.optional_size("q_lora_rank")?);
     mlx.remove(&["partial_rotary_factor"]);
@@ -249,7 +262,7 @@ pub fn nemotron_h(mlx: &mut MlxConfig) -> Result<()> {
     mlx.fill(json!({"intermediate_size": 0, "n_shared_experts": 1, "use_bias": false}));
     fill_without_attention(mlx);
     describe_step_limits(mlx);
-    Ok(())
+    check_grouped_router(mlx)
 }
 
 pub fn mamba2(mlx: &mut MlxConfig) -> Result<()> {
