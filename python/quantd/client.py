@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,14 @@ def checked(response: httpx.Response) -> httpx.Response:
         problem = json.loads(response.read())
         raise QuantdError(problem["code"], problem["detail"])
     return response.raise_for_status()
+
+
+def unused(folder: Location) -> Path:
+    """A result must neither replace the original nor mix with the shards of an earlier one."""
+    path = Path(folder).resolve()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise FileExistsError(f"{path} exists; remove it, or choose another folder")
+    return path
 
 
 class Client:
@@ -90,26 +99,33 @@ class Client:
         return job
 
     def download(self, job: Job, folder: Location) -> Path:
-        """Each file gets its name only once its SHA-256 has been checked."""
-        root = Path(folder).resolve()
-        for file in job.fields["files"]:
-            target = (root / file["path"]).resolve()
-            if not target.is_relative_to(root):
-                raise QuantdError("invalid_path", f"{file['path']} lies outside {root}")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            partial, digest = target.with_name(f"{target.name}.partial"), hashlib.sha256()
-            route = f"/jobs/{job.id}/files/{quote(file['path'])}"
-            with self._http.stream("GET", route) as response, partial.open("wb") as sink:
-                for chunk in checked(response).iter_bytes():
-                    digest.update(chunk)
-                    sink.write(chunk)
-            if digest.hexdigest() != file["sha256"]:
-                raise QuantdError("digest_mismatch", f"{file['path']} was damaged on the way")
-            partial.replace(target)
+        """Waits for the job. The folder, new or empty, gets no file until all are whole."""
+        root, job = unused(folder), self.wait(job)
+        root.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=root if root.exists() else root.parent) as draft:
+            for file in job.fields["files"]:
+                self._fetch(job, file, Path(draft))
+            root.mkdir(exist_ok=True)
+            for entry in Path(draft).iterdir():
+                entry.rename(root / entry.name)
         return root
 
+    def _fetch(self, job: Job, file: dict[str, Any], folder: Path) -> None:
+        target, digest = (folder / file["path"]).resolve(), hashlib.sha256()
+        if not target.is_relative_to(folder):
+            raise QuantdError("invalid_path", f"{file['path']} lies outside the result")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        route = f"/jobs/{job.id}/files/{quote(file['path'])}"
+        with self._http.stream("GET", route) as response, target.open("wb") as sink:
+            for chunk in checked(response).iter_bytes():
+                digest.update(chunk)
+                sink.write(chunk)
+        if digest.hexdigest() != file["sha256"]:
+            raise QuantdError("digest_mismatch", f"{file['path']} was damaged on the way")
+
     def quantize(self, model: Location, folder: Location, **options: Any) -> Job:
-        """Submits a job, waits for it and saves its result in the folder."""
+        """Submits a job, waits for it and saves its result in a new or empty folder."""
+        unused(folder)
         job = self.wait(self.submit(model, **options))
         self.download(job, folder)
         return job

@@ -8,7 +8,8 @@ import mlx.core as mx
 import numpy as np
 from families import TOKENS, family_folder
 from family_table import FAMILIES, changed
-from mlx_lm.utils import load_model
+from mlx_lm.utils import load, load_model
+from transformers import AutoTokenizer
 
 # mlx-lm's Mixtral has no `head_dim`, and the other two are what it approximates in the releases.
 AS_IN_MLX = {
@@ -65,3 +66,9 @@ def assert_converts(server, name, scratch):
         server, server.run(source, runtime="mlx", scheme="int8"), scratch
     )
     assert distance(found, expected) < 0.2
+    # This is what users call. It has transformers read the configuration too, for the tokenizer.
+    tokenizers = [
+        load(str(scratch / "packed"), lazy=True)[1],
+        AutoTokenizer.from_pretrained(source),
+    ]
+    assert len({tuple(each.encode("Two cats, 3 dogs.")) for each in tokenizers}) == 1

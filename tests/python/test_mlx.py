@@ -1,5 +1,8 @@
 """`format=mlx` in mlx-lm, and mlx-lm's own results in quantd."""
 
+import json
+import shutil
+
 import mlx_models
 import numpy as np
 import pytest
@@ -81,6 +84,19 @@ def test_a_result_of_mlx_lm_is_decoded_and_has_more_error(server, tmp_path, sche
         for each in (server.download(ours, tmp_path / "ours"), theirs)
     ]
     assert np.argmin(errors) == 0
+
+
+def test_phi3s_linear_rope_is_refused_and_dynamic_rope_is_warned_of(server, tmp_path):
+    def run(name, kind):
+        folder = shutil.copytree(family_folder(name), tmp_path / name)
+        config = json.loads((folder / "config.json").read_text())
+        config["rope_scaling"] = {"rope_type": kind, "factor": 2.0}
+        (folder / "config.json").write_text(json.dumps(config))
+        return server.run(folder, format="mlx")
+
+    assert "dynamic RoPE" in str(run("llama", "dynamic")["warnings"])
+    with pytest.raises(RuntimeError, match="rope_scaling"):
+        run("phi3", "linear")
 
 
 def test_a_family_that_mlx_lacks_is_refused(server):

@@ -159,6 +159,20 @@ def test_refusals_failures_and_missed_limits_are_raised(client, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_download_waits_for_its_job_and_replaces_nothing(client, tmp_path):
+    source = saved(small_network(), tmp_path)
+    job = client.submit(source, cache=False)
+    assert quantd.state_dict(client.download(job, tmp_path / "out"))
+    for folder in (tmp_path, tmp_path / "out", source):
+        with pytest.raises(FileExistsError):
+            client.quantize(source, folder, scheme="int4")
+    assert sorted(path.name for path in tmp_path.rglob("*")) == [
+        "model.pt",
+        "model.safetensors",
+        "out",
+    ]
+
+
 def test_it_installs_and_runs_outside_the_checkout(keyed, tmp_path):
     server, key = keyed
     pip = [

@@ -62,7 +62,8 @@ pub fn open(
     let weights = places.iter().zip(&recognized.spec.weights).rev();
     let purposes =
         weights.map(|(place, weight)| (place.tensor.clone(), weight.purpose())).collect();
-    let float = FloatType::for_reading(model.weights[ModelSpec::EMBEDDING].dtype);
+    let stored = FloatType::for_reading(model.weights[ModelSpec::EMBEDDING].dtype);
+    let float = request.options.scheme.float().or(stored);
     let (config, float) = (config.file, float.unwrap_or(FloatType::F32));
     Ok((Box::new(Mlx { request, config, places, purposes, float }), tensors))
 }
@@ -197,10 +198,10 @@ impl Target for Mlx {
             config["quantization_config"] = entries.clone();
             config["quantization"] = entries;
         }
-        files.extend(folder::side_files(
-            &self.request.checkpoint,
-            Some(json::to_pretty_bytes(&config)),
-        ));
+        let others =
+            folder::side_files(&self.request.checkpoint, Some(json::to_pretty_bytes(&config)));
+        // mlx-lm would take ModelOpt's account of the input for one of the result.
+        files.extend(others.filter(|file| file.path != "hf_quant_config.json"));
         Ok(files)
     }
 }

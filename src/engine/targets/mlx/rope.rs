@@ -16,6 +16,9 @@ impl MlxConfig<'_> {
         if rope.scaling != Scaling::None && !self.family.scales_rope {
             return Err(ignored(self.config.spelling(&["rope_scaling", "rope_parameters"])));
         }
+        if self.config.rope_settings().rope_type() == "dynamic" {
+            self.warn_of_difference("the result has no dynamic RoPE, so it computes something else beyond the trained context");
+        }
         self.file["rope_theta"] = json!(rope.theta);
         self.file["rope_scaling"] = self.scaling(rope, head_dim)?;
         // Half a column more, so that rounding the product down gives the count back.

@@ -111,10 +111,8 @@ pub fn muse_glimmer(mlx: &mut MlxConfig) -> Result<()> {
 }
 
 pub fn phi3(mlx: &mut MlxConfig) -> Result<()> {
-    let is_read = |scaling: &Scaling| {
-        matches!(scaling, Scaling::None | Scaling::Linear { .. } | Scaling::LongRope { .. })
-    };
-    ensure(mlx.spec.ropes.iter().all(|rope| is_read(&rope.scaling)), "rope_scaling")
+    let is_read = |rope: &Rope| matches!(rope.scaling, Scaling::None | Scaling::LongRope { .. });
+    ensure(mlx.spec.ropes.iter().all(is_read), "rope_scaling")
 }
 
 pub fn olmo3(mlx: &mut MlxConfig) -> Result<()> {
@@ -206,7 +204,8 @@ pub fn glm4_moe(mlx: &mut MlxConfig) -> Result<()> {
     ensure(dense.iter().copied().eq(0..dense.len()), "mlp_layer_types")?;
     mlx.file["first_k_dense_replace"] = json!(dense.len());
     mlx.file["moe_layer_freq"] = json!(1);
-    mlx.file["n_shared_experts"] = json!(mlx.config.optional_size("n_shared_experts")?);
+    // mlx-lm wants null for none, and transformers, which loads the tokenizer for it, a number.
+    ensure(mlx.config.optional_size("n_shared_experts")?.is_some(), "n_shared_experts")?;
     mlx.fill(json!({"use_qk_norm": false}));
     check_grouped_router(mlx)
 }
