@@ -80,10 +80,14 @@ impl Mlx {
         };
         let widened =
             table.filter(|_| !is_by_rule && matches!(scheme, Scheme::Int2 | Scheme::Int3));
-        match self.recipe(tensor, widened.map_or(scheme, |_| Scheme::Int4)) {
-            Some(recipe) => (Action::Quantize(Arc::new(recipe)), widened),
-            None => self.keep_for(tensor, Reason::ShapeMismatch),
+        let Some(mut recipe) = self.recipe(tensor, widened.map_or(scheme, |_| Scheme::Int4)) else {
+            return self.keep_for(tensor, Reason::ShapeMismatch);
+        };
+        // Logits magnify the few columns that a search would clip, unless calibration weighs them.
+        if table.is_some() && recipe.layout.minimum && !self.request.options.is_calibrated() {
+            presets::protect(&mut recipe, false);
         }
+        (Action::Quantize(Arc::new(recipe)), widened)
     }
 
     /// `None` if no group that the job allows divides the rows.
