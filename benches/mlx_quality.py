@@ -8,6 +8,7 @@ MLX decodes each result, and transformers does the measuring.
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -20,13 +21,14 @@ from judge import Judge, describe, texts
 
 
 def measure(judge: Judge, source: Path, result: Path) -> str:
-    arrays = mx.load(str(result / "model.safetensors"))
+    arrays: Any = mx.load(str(result / "model.safetensors"))
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     for name, parameter in model.named_parameters():
         module = name.removesuffix(".weight")
         if f"{module}.scales" in arrays:
-            parts = (arrays[f"{module}.{part}"].astype(mx.float32) for part in ("scales", "biases"))
-            values = mx.dequantize(arrays[name], *parts, group_size=64, bits=4)
+            scales = arrays[f"{module}.scales"].astype(mx.float32)
+            biases = arrays[f"{module}.biases"].astype(mx.float32)
+            values = mx.dequantize(arrays[name], scales, biases, group_size=64, bits=4)
             parameter.data = torch.from_numpy(np.array(values))
     megabytes = sum(array.nbytes for array in arrays.values()) / 1e6
     return f"{megabytes:.2f} MB, {describe(judge(model))}"

@@ -24,7 +24,7 @@ def unpack(lines: Tensor, bits: int, count: int) -> Tensor:
     starts = torch.arange(count, device=lines.device) * bits
     low = lines[..., starts // 8].short()
     high = lines[..., (starts + bits - 1) // 8].short()
-    return (((high << 8 | low) >> (starts % 8).short()) & (2**bits - 1)).to(torch.uint8)
+    return (((high << 8 | low) >> (starts % 8).short()) & ((1 << bits) - 1)).to(torch.uint8)
 
 
 def code_values(codes: Tensor, value: str) -> Tensor:
