@@ -2,14 +2,18 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import families
 import mlx.core as mx
 import numpy as np
 from families import TOKENS, family_folder
 from family_table import FAMILIES, changed
-from mlx_lm.utils import load, load_model
 from transformers import AutoTokenizer
+
+# Importing it lowers the process's limit on open files for good, and other tests need more.
+with mock.patch("resource.setrlimit"):
+    import mlx_lm
 
 # mlx-lm's Mixtral has no `head_dim`, and the other two are what it approximates in the releases.
 AS_IN_MLX = {
@@ -29,7 +33,7 @@ def tiny_model(name, scratch):
 
 def logits(folder, tokens=TOKENS):
     """In float32, where only the weights and the settings can make a difference."""
-    model, _ = load_model(Path(folder))
+    model, _ = mlx_lm.utils.load_model(Path(folder))
     model.set_dtype(mx.float32)
     return np.array(model(mx.array(np.asarray(tokens))))
 
@@ -68,7 +72,7 @@ def assert_converts(server, name, scratch):
     assert distance(found, expected) < 0.2
     # This is what users call. It has transformers read the configuration too, for the tokenizer.
     tokenizers = [
-        load(str(scratch / "packed"), lazy=True)[1],
+        mlx_lm.load(str(scratch / "packed"), lazy=True)[1],
         AutoTokenizer.from_pretrained(source),
     ]
     assert len({tuple(each.encode("Two cats, 3 dogs.")) for each in tokenizers}) == 1

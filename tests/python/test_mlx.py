@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from families import family_folder
-from mlx_lm import convert
 from mlx_models import MODELS, assert_gives_our_logits, distance, logits, quantization
 from transformers import AutoTokenizer
 
@@ -74,7 +73,7 @@ def test_a_calibrated_budget_reports_the_divergence_that_mlx_computes(server, tm
 def test_a_result_of_mlx_lm_is_decoded_and_has_more_error(server, tmp_path, scheme):
     source, theirs = family_folder("qwen3"), tmp_path / "theirs"
     mode = {f"q_{key}": value for key, value in MODES[scheme].items()}
-    convert(str(source), str(theirs), quantize=True, **mode)
+    mlx_models.mlx_lm.convert(str(source), str(theirs), quantize=True, **mode)
     plain = server.download(server.run(theirs, scheme="f32"), tmp_path / "plain")
     assert distance(logits(plain), logits(theirs)) < 1e-4
     ours = server.run(source, format="mlx", scheme=scheme, rules=[{"match": "*", "scheme": scheme}])
