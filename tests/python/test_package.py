@@ -125,6 +125,11 @@ def test_a_tied_head_shares_the_embeddings_codes(client, tmp_path):
 )
 def test_an_agents_zip_comes_out_as_a_policy(client, tmp_path, algorithm, task, settings, share):
     agent = algorithm("MlpPolicy", task, seed=0, **settings)
+    if algorithm is DQN:
+        # Untrained, it always takes the same action. Now the two are worth each other's opposite.
+        last = agent.q_net.q_net[-1].weight.data
+        last[0] -= last[0].mean()
+        last[1] = -last[0]
     agent.save(tmp_path / "agent")
     client.quantize(tmp_path / "agent.zip", tmp_path / "out")
     policy = quantd.load_policy(tmp_path / "out")

@@ -105,11 +105,11 @@ def test_each_family_loads_in_every_scheme_that_has_no_warning(
     for name, options in SCHEMES.items():
         job = server.run(checkpoint, format="compressed-tensors", **options)
         assert "untested_architecture" not in codes(job)
-        if "experts_need_vllm" not in codes(job):
+        if not {"experts_need_vllm", "experts_do_not_load"} & set(codes(job)):
             print(name)
             assert_loads(server, job, tmp_path, TOKENS)
             loaded.append(name)
-    assert len(loaded) == (8 if family == "qwen3_moe" else len(SCHEMES))
+    assert len(loaded) == (10 if family == "qwen3_moe" else len(SCHEMES))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -152,7 +152,8 @@ def test_a_vision_tower_is_kept_and_the_folder_loads(server, tmp_path):
     config = LlavaConfig(vision_config=vision, text_config=tiny_model("llama").config)
     LlavaForConditionalGeneration(config).bfloat16().save_pretrained(tmp_path / "input")
     job = server.run(tmp_path / "input", format="compressed-tensors", scheme="int4")
-    assert (job["summary"]["quantized_count"], codes(job)) == (14, ["untested_architecture"])
+    assert job["summary"]["quantized_count"] == 14
+    assert codes(job) == ["untested_architecture", "not_evaluated"]
     folder = server.download(job, tmp_path / "out")
     _, loading = LlavaForConditionalGeneration.from_pretrained(folder, output_loading_info=True)
     assert not any(loading.values())
