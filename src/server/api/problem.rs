@@ -18,7 +18,7 @@ pub const MEDIA_TYPE: &str = "application/problem+json";
 /// An error, in the form of RFC 9457.
 #[derive(Serialize, ToSchema)]
 #[schema(examples(json!({"type": "about:blank", "title": "Unprocessable Entity", "status": 422, "code": "invalid_option",
-    "detail": "`scheme`: unknown value `int3`; did you mean `int8`?"})))]
+    "detail": "`scheme`: unknown value `itn8`; did you mean `int8`?"})))]
 pub struct Problem {
     /// Always `about:blank`; `code` tells problems apart.
     #[serde(rename = "type")]

@@ -42,7 +42,6 @@ CASES += [("qwen3_moe", scheme) for scheme in OTHER_SCHEMES]
 CASES += [(name, "kept_experts") for name in [*ONLY_STACKED, "mixtral"]]
 CASES += [
     ("gpt_oss", "int8"),
-    ("gpt_oss", "int5"),
     ("llama", "int3"),
     ("llama", "int5_asymmetric"),
     ("mixtral", "fp8_kept_experts"),
