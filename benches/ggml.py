@@ -14,6 +14,7 @@ Bytes = NDArray[np.uint8]
 
 LEGACY_TYPES = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1"]
 SEARCHED_TYPES = ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
+CODEBOOK_TYPES = ["iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
 TERNARY_TYPES = ["tq1_0", "tq2_0"]
 
 
@@ -32,8 +33,16 @@ def quantize(weights: Floats, name: str) -> Bytes:
     blocks = np.empty(gguf.quant_shape_to_byte_shape(weights.shape, kind), np.uint8)
     pointers = [ctypes.c_void_p(array.ctypes.data) for array in (weights, blocks)]
     sizes = [ctypes.c_int64(size) for size in (0, *weights.shape)]
-    library().ggml_quantize_chunk(int(kind), *pointers, *sizes, None)
+    even = np.ones(weights.shape[1], np.float32)
+    needs_importance = library().ggml_quantize_requires_imatrix(int(kind)) & 0xFF
+    importance = ctypes.c_void_p(even.ctypes.data) if needs_importance else None
+    library().ggml_quantize_chunk(int(kind), *pointers, *sizes, importance)
     return blocks
+
+
+def scheme_of(name: str) -> str:
+    """The scheme that stands for a type in a rule."""
+    return "mxfp4_moe" if name == "mxfp4" else name
 
 
 def write_floats(path: Path, tensors: dict[str, Floats]) -> Path:

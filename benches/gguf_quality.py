@@ -30,7 +30,7 @@ def real_weights() -> ggml.Floats:
 def squared_errors(weights: ggml.Floats, name: str, scratch: Path) -> tuple[float, float]:
     """quantd's and llama.cpp's, each over the weights' sum of squares."""
     source, result = ggml.write_floats(scratch / "in.gguf", {"w.weight": weights}), scratch / name
-    run(BINARY, "quantize", source, "-o", result, "--scheme", name)
+    run(BINARY, "quantize", source, "-o", result, "--scheme", name, "--rule", f"*={name}")
 
     def error(blocks: ggml.Bytes) -> float:
         decoded = gguf.dequantize(blocks, ggml.type_named(name))
@@ -61,7 +61,7 @@ def divergences(text: Path, schemes: list[str], scratch: Path) -> None:
 def main(arguments: list[str]) -> None:
     weights = real_weights()
     with tempfile.TemporaryDirectory() as scratch:
-        for name in ggml.SEARCHED_TYPES + ggml.LEGACY_TYPES:
+        for name in ggml.SEARCHED_TYPES + ggml.LEGACY_TYPES + ggml.CODEBOOK_TYPES:
             ours, theirs = squared_errors(weights, name, Path(scratch))
             print(
                 f"{name}: quantd {ours:.3e}, llama.cpp {theirs:.3e}, {1 - ours / theirs:.1%} less",

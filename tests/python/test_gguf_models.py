@@ -188,8 +188,10 @@ def test_every_mix_chooses_llama_cpps_types_and_keeps_the_metadata(server, deep,
     schemes = [
         item["name"] for item in server.call("/schemes")["items"] if item["formats"] == ["gguf"]
     ]
-    cases = [(scheme, None) for scheme in schemes if scheme != "q2_k_s"]
-    cases += [(scheme, tmp_path / "imatrix.gguf") for scheme in ("q2_k_s", "q4_0", "iq4_xs")]
+    # llama-quantize refuses these without an importance matrix.
+    needy = ["q2_k_s", "iq3_xs", "iq3_xxs", *(name for name in schemes if name.startswith("iq2"))]
+    cases = [(scheme, None) for scheme in schemes if scheme not in needy]
+    cases += [(scheme, tmp_path / "imatrix.gguf") for scheme in (*needy, "q4_0", "iq4_xs")]
 
     def quantize(scheme, imatrix):
         extra = ["-F", f"imatrix=@{imatrix}"] if imatrix else []

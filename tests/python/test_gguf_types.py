@@ -11,7 +11,8 @@ from safetensors.numpy import load_file
 import ggml
 from gguf_quality import real_weights, squared_errors
 
-TYPES = ggml.LEGACY_TYPES + ggml.SEARCHED_TYPES + ggml.TERNARY_TYPES
+SEARCHED = ggml.SEARCHED_TYPES + ggml.CODEBOOK_TYPES
+TYPES = [*ggml.LEGACY_TYPES, *SEARCHED, *ggml.TERNARY_TYPES, "mxfp4"]
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,9 @@ def weights(real):
     return np.vstack([real[::97], *awkward, *ties]).astype(np.float32)
 
 
-def quantize(server, tmp_path, tensors, **options):
+def quantize(server, tmp_path, tensors, scheme, **options):
+    scheme = ggml.scheme_of(scheme)
+    options |= {"scheme": scheme, "rules": [{"match": "*", "scheme": scheme}]}
     job = server.run(ggml.write_floats(tmp_path / "in.gguf", tensors), **options)
     return job, ggml.read(server.download(job, tmp_path / job["id"]) / "model.gguf")
 
@@ -53,9 +56,10 @@ def test_fast_gives_llama_cpps_bytes(server, tmp_path, weights, name):
     np.testing.assert_array_equal(result["w.weight"].data, ggml.quantize(weights, name))
 
 
-@pytest.mark.parametrize("name", ggml.SEARCHED_TYPES)
+@pytest.mark.parametrize("name", SEARCHED)
 def test_search_has_no_more_squared_error_than_llama_cpp(real, tmp_path, name):
-    ours, theirs = squared_errors(np.ascontiguousarray(real[::8]), name, tmp_path)
+    step = 64 if name in ggml.CODEBOOK_TYPES else 8
+    ours, theirs = squared_errors(np.ascontiguousarray(real[::step]), name, tmp_path)
     assert ours <= theirs
 
 
@@ -83,8 +87,8 @@ def test_each_expert_is_weighted_by_its_own_row_of_an_imatrix(server, tmp_path, 
 
 
 def test_a_type_that_quantd_lacks_is_listed_and_refused_by_name(server, tmp_path, real):
-    writer, kind = gguf.GGUFWriter(tmp_path / "in.gguf", "test"), ggml.type_named("mxfp4")
-    writer.add_tensor("w.weight", gguf.quantize(real[:4], kind), raw_dtype=kind)
+    writer, kind = gguf.GGUFWriter(tmp_path / "in.gguf", "test"), ggml.type_named("iq1_s")
+    writer.add_tensor("w.weight", ggml.quantize(real[:4], "iq1_s"), raw_dtype=kind)
     for step in (
         writer.write_header_to_file,
         writer.write_kv_data_to_file,
@@ -92,6 +96,6 @@ def test_a_type_that_quantd_lacks_is_listed_and_refused_by_name(server, tmp_path
     ):
         step()
     checkpoint = server.upload(tmp_path / "in.gguf")
-    assert "GGUF type 39" in server.call(f"/checkpoints/{checkpoint}")["quantization"]
+    assert "GGUF type 19" in server.call(f"/checkpoints/{checkpoint}")["quantization"]
     with pytest.raises(RuntimeError, match="already_quantized"):
         server.call("/jobs", "-d", json.dumps({"checkpoint_id": checkpoint, "scheme": "f32"}))

@@ -47,6 +47,8 @@ named_enum! {
         InMetadata = "in_metadata",
         /// `target_bytes` chooses its type.
         Budget = "budget",
+        /// It was released in MXFP4, which is exact and no larger than the mix's type.
+        CarriedOver = "carried_over",
     }
 }
 

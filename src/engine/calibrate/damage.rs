@@ -128,9 +128,9 @@ fn sample(coder: &Coder, lane: &mut CpuLane, costs: &[f32], weights: u64) -> Res
         let start = span.start(tiles.cols);
         let weights = coder.reader().read_f32(start..start + cols, &mut buffers)?;
         lane.input(size_of_val(weights))?.copy_from_slice(bytemuck::cast_slice(weights));
-        let grid = coder.grid(coder.fit(lane, span, &importance)?.lines);
-        for (col, &weight) in weights.iter().enumerate() {
-            let error = f64::from(weight - grid.nearest(weight, grid.lines[col / grid.group]).1);
+        let rounded = coder.rounded(coder.fit(lane, span, &importance)?, weights);
+        for (col, (&weight, value)) in weights.iter().zip(rounded).enumerate() {
+            let error = f64::from(weight - value);
             sums[0] += error * error * costs.get(col).map_or(1.0, |&cost| cost.into());
             sums[1] += f64::from(weight).powi(2);
         }

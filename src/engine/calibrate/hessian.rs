@@ -3,6 +3,7 @@
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::math::Quantizing;
 use crate::engine::model::Runner;
+use crate::engine::scheme::VECTOR;
 
 /// A short text shows chance ties between inputs. So each input's energy is raised by this share of
 /// itself, and of the median's. The mean would not do: one input can outweigh all the others.
@@ -30,6 +31,7 @@ pub struct Energies {
     /// The columns, from the quietest to the loudest.
     pub order: Vec<u32>,
     total: f32,
+    median: f32,
 }
 
 impl Energies {
@@ -38,14 +40,14 @@ impl Energies {
         let mut order = Vec::from_iter(0..each.len() as u32);
         order.sort_by(|&a, &b| each[a as usize].total_cmp(&each[b as usize]));
         let total = each.iter().sum::<f32>() + 1e-10;
-        total.is_finite().then_some(Self { each, order, total })
+        let median = each[order[order.len() / 2] as usize].max(total * 1e-9);
+        total.is_finite().then_some(Self { each, order, total, median })
     }
 
     /// Each raised by a `share` of itself and of the median, and by a share `of_mean`.
     pub fn damped(&self, share: f32, of_mean: f32) -> Vec<f32> {
-        let median = self.each[self.order[self.order.len() / 2] as usize].max(self.total * 1e-9);
         let constant = of_mean * self.total / self.order.len() as f32;
-        self.each.iter().map(|energy| energy + share * (energy + median) + constant).collect()
+        self.each.iter().map(|energy| energy + share * (energy + self.median) + constant).collect()
     }
 
     /// `cholesky` is the factor of their matrix, in their order.
@@ -86,6 +88,14 @@ impl<'a, M: Quantizing> Hessian<'a, M> {
         let energies = Energies::new(runner.math.diagonal(&matrix)?);
         let energies = energies.ok_or_else(|| not_finite(runner, input))?;
         Ok(Self { runner, input, matrix, energies })
+    }
+
+    /// Has the columns rounded in the order of their vectors' energies, as a codebook needs.
+    pub fn keep_vectors_whole(&mut self) {
+        let Energies { each, order, .. } = &mut self.energies;
+        let sums = Vec::from_iter(each.chunks(VECTOR).map(|vector| vector.iter().sum::<f32>()));
+        let vector = |&col: &u32| sums[col as usize / VECTOR];
+        order.sort_by(|a, b| vector(a).total_cmp(&vector(b)).then(a.cmp(b)));
     }
 
     /// `is_lookup` is for a head that serves as the embedding too.

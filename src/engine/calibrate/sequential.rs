@@ -163,6 +163,15 @@ impl<M: Quantizing> Pass<'_, M> {
         Ok(sums)
     }
 
+    /// All readers of an input share one factor, and so the order that any of them needs.
+    fn hessian(&self, input: usize, matrix: M::Matrix) -> Result<Hessian<'_, M>> {
+        let mut hessian = Hessian::new(self.runner, input, matrix)?;
+        if self.rounding.calibrated.readers(input).iter().any(|reader| reader.has_codebook) {
+            hessian.keep_vectors_whole();
+        }
+        Ok(hessian)
+    }
+
     /// Rounds an input's readers, and puts the result in the quantized model.
     fn quantize(
         &self,
@@ -172,7 +181,7 @@ impl<M: Quantizing> Pass<'_, M> {
         quantized: &mut Side<M>,
     ) -> Result<()> {
         let (runner, math) = (self.runner, self.runner.math);
-        let hessian = Hessian::new(runner, input.number, hessian)?;
+        let hessian = self.hessian(input.number, hessian)?;
         let found = hessian.regress(products, tokens)?;
         let shift = match &input.output {
             Some(output) => {
@@ -204,7 +213,7 @@ impl<M: Quantizing> Pass<'_, M> {
             let (wanted, got) = (wanted.get(value), got.get(value));
             math.add_observed(&mut sums, Observed { inputs: got, wanted, got, weights: None })?;
         }
-        let hessian = Hessian::new(self.runner, number, sums.hessian)?;
+        let hessian = self.hessian(number, sums.hessian)?;
         // A shift would change the embedding too.
         let shift = match model.is_tied {
             true => Shift::None,

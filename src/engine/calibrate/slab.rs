@@ -106,10 +106,6 @@ impl<'a> Slab<'a> {
         let cols = self.coder.tiles.cols as usize;
         let rows = grid.lines.chunks(cols.div_ceil(grid.group));
         let each = rows.flat_map(|lines| (0..cols).map(|col| lines[col / grid.group])).collect();
-        Grid {
-            lines: self.reader.columns.by_output(each, self.inputs),
-            group: 1,
-            levels: grid.levels,
-        }
+        Grid { lines: self.reader.columns.by_output(each, self.inputs), group: 1, ..grid }
     }
 }

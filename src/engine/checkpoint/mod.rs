@@ -27,6 +27,7 @@ use super::base::error::{Error, Fault, Result, invalid};
 use super::base::{Warning, json, names, supervisor};
 use super::containers::{Weights, burnpack, gguf};
 use super::io::Source;
+use super::scheme::BlockType;
 use super::tensor::{MAX_TENSORS, Tensor};
 
 /// What a tensor takes in a plan and in its summary.
@@ -213,7 +214,11 @@ impl Checkpoint {
         if gguf.is_none() {
             *quantization = foreign::recognize(tensors, config.as_ref())?;
         } else if *quantization == Quantization::None && tensors.iter().any(Tensor::is_quantized) {
-            *quantization = Quantization::Known("GGUF");
+            let mut types = tensors.iter().filter_map(Tensor::scheme);
+            *quantization = match types.all(|name| name == BlockType::Mxfp4.to_string()) {
+                true => Quantization::Release("MXFP4"),
+                false => Quantization::Known("GGUF"),
+            };
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use crate::engine::kernels::cpu::{CpuKernels, pack_lines};
 use crate::engine::kernels::{CodeFormat, Encode, Lane};
 use crate::engine::math::Grid;
 use crate::engine::recipe::{Action, Tiles};
-use crate::engine::scheme::{BlockType, FloatType, Group, Levels, UNEVEN_LEVELS};
+use crate::engine::scheme::{BlockType, FloatType, Group};
 use crate::engine::tensor::{FloatReader, Tensor};
 
 pub struct Coder {
@@ -54,10 +54,7 @@ fn scaled_levels(format: CodeFormat) -> Vec<(f32, u8)> {
 }
 
 fn block_levels(kind: BlockType) -> Vec<(f32, u8)> {
-    let shape = kind.shape();
-    let exists = |level: &i8| shape.levels != Levels::Uneven || UNEVEN_LEVELS.contains(level);
-    let levels = (shape.range.0..=shape.range.1).filter(exists);
-    levels.map(|level| (level.into(), level as u8)).collect()
+    kind.levels().into_iter().map(|level| (level.into(), level as u8)).collect()
 }
 
 impl Coder {
@@ -95,7 +92,26 @@ impl Coder {
     }
 
     pub fn grid(&self, lines: Vec<[f32; 2]>) -> Grid {
-        Grid { levels: self.levels.clone(), group: self.tiles.block_cols as usize, lines }
+        let codebook = match self.family {
+            Family::Blocks { kind, .. } => kind.codebook(),
+            Family::Scaled(_) => None,
+        };
+        Grid { levels: self.levels.clone(), group: self.tiles.block_cols as usize, lines, codebook }
+    }
+
+    /// The `weights` of one row that `fit` was made for, as they are rounded without calibration.
+    pub fn rounded(&self, fit: Fit, weights: &[f32]) -> Vec<f32> {
+        let grid = self.grid(fit.lines);
+        let line = |col: usize| grid.lines[col / grid.group];
+        match self.family {
+            Family::Blocks { kind, .. } if grid.codebook.is_some() => {
+                let (levels, _) = blocks::unpack(kind, &fit.chunk.parts[0].1);
+                (0..).zip(levels).map(|(col, level)| line(col)[0] * f32::from(level)).collect()
+            }
+            _ => {
+                (0..).zip(weights).map(|(col, &weight)| grid.nearest(weight, line(col)).1).collect()
+            }
+        }
     }
 
     /// The largest magnitude that the global scale covers, if there is one.

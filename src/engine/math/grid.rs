@@ -1,5 +1,7 @@
 //! The values that a scheme lets the weights of a matrix take.
 
+use crate::engine::scheme::Codebook;
+
 /// Each weight becomes `step * level - offset`.
 pub struct Grid {
     /// At most 256, in ascending order.
@@ -8,6 +10,8 @@ pub struct Grid {
     pub group: usize,
     /// Each group's step and offset, row by row.
     pub lines: Vec<[f32; 2]>,
+    /// With it, a vector's levels have to be among its entries, and there are no offsets.
+    pub codebook: Option<&'static Codebook>,
 }
 
 impl Grid {
@@ -25,7 +29,7 @@ impl Grid {
     pub fn of_rows(&self, rows: &[u32], cols: usize) -> Self {
         let groups = cols.div_ceil(self.group);
         let lines = rows.iter().flat_map(|&row| &self.lines[row as usize * groups..][..groups]);
-        Self { levels: self.levels.clone(), group: self.group, lines: lines.copied().collect() }
+        Self { levels: self.levels.clone(), lines: lines.copied().collect(), ..*self }
     }
 
     /// Fills `values` with what the indices of some rows of a matrix of `cols` columns stand for.

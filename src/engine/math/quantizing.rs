@@ -52,7 +52,8 @@ pub trait Quantizing: Math {
     ) -> Result<Vec<T>>;
 
     /// Rounds the columns from the last in `order` to the first. Each is first moved so as to undo
-    /// what the errors so far do to the layer's output.
+    /// what the errors so far do to the layer's output. For a grid with a codebook, `order` leaves
+    /// each vector as it is.
     fn gptq(
         &self,
         weights: &Self::Matrix,

@@ -44,6 +44,15 @@ named_enum! {
         Int6 = "int6",
         Int5 = "int5",
         Int3 = "int3",
+        Iq3M = "iq3_m",
+        Iq3S = "iq3_s",
+        Iq3Xs = "iq3_xs",
+        Iq3Xxs = "iq3_xxs",
+        Iq2M = "iq2_m",
+        Iq2Xs = "iq2_xs",
+        Iq2S = "iq2_s",
+        Iq2Xxs = "iq2_xxs",
+        Mxfp4Moe = "mxfp4_moe",
     }
 }
 
@@ -99,6 +108,15 @@ impl Scheme {
             Self::Iq4Xs => (Iq4Xs, 30),
             Self::Tq1_0 => (Tq1_0, 36),
             Self::Tq2_0 => (Tq2_0, 37),
+            Self::Iq3M => (Iq3S, 27),
+            Self::Iq3S => (Iq3S, 26),
+            Self::Iq3Xs => (Iq3S, 22),
+            Self::Iq3Xxs => (Iq3Xxs, 23),
+            Self::Iq2M => (Iq2S, 29),
+            Self::Iq2S => (Iq2Xs, 28),
+            Self::Iq2Xs => (Iq2Xs, 20),
+            Self::Iq2Xxs => (Iq2Xxs, 19),
+            Self::Mxfp4Moe => (Mxfp4, 38),
             _ => return None,
         })
     }

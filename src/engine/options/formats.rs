@@ -96,7 +96,7 @@ impl Options {
             (true, _) if self.uses(|scheme| !scheme.formats().contains(&Format::Gguf)) => {
                 Err(invalid(
                     "format",
-                    "gguf holds its own schemes, such as q8_0 and q4_k_m, and f32, f16 and bf16",
+                    "gguf holds its own schemes, such as q8_0, q4_k_m and mxfp4_moe, and f32, f16 and bf16",
                 ))
             }
             (false, _) if self.uses(Scheme::is_gguf) => {

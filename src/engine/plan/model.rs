@@ -11,7 +11,7 @@ use crate::engine::chat::{Template, records};
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::model::{Model, Sequences, Tokenizer, Turns, approximated};
 use crate::engine::options::{CalibrationText, Effort, MIN_LENGTH, Options, Text};
-use crate::engine::recipe::{Findings, PlannedTensor};
+use crate::engine::recipe::{Action, Findings, PlannedTensor};
 use crate::engine::spec::{ModelSpec, Place, unsupported};
 use crate::engine::targets::{Request, Target};
 
@@ -206,13 +206,16 @@ impl PlannedModel {
         let mut names = BTreeSet::new();
         for (id, (weight, stored)) in weights.filter(|_| self.calibration.is_some()) {
             let planned = &plan.tensors[stored.index];
-            let is_searched = planned.recipe().is_some_and(|recipe| recipe.method.search);
+            let is_searched = match &planned.action {
+                Action::Blocks(recipe) => recipe.kind.codebook().is_some(),
+                _ => planned.recipe().is_some_and(|recipe| recipe.method.search),
+            };
             if weight.input.is_some() && is_searched && self.reader(id, &plan.tensors).is_none() {
                 names.insert(planned.tensor.name.clone());
             }
         }
-        let message = "the scheme's blocks straddle the experts of these stacks, so they are only searched; \
-                       format=compressed-tensors stores each expert by itself";
+        let message = "these tensors are only searched, since the scheme's blocks straddle the experts of a stack, \
+                       which format=compressed-tensors stores apart, or a codebook's vectors do not follow the inputs";
         plan.findings.warn_of("not_calibrated", message, names.into_iter().collect());
     }
 

@@ -8,6 +8,7 @@ use super::PlannedModel;
 use crate::engine::base::error::Result;
 use crate::engine::io::Source;
 use crate::engine::recipe::{Action, Order, PlannedTensor};
+use crate::engine::scheme::{BlockType, VECTOR};
 use crate::engine::spec::WeightId;
 use crate::engine::tensor::{FloatReader, Tensor, Transform};
 
@@ -19,6 +20,7 @@ pub struct Reader {
     /// Counted through all axes but the last.
     pub rows: Range<u64>,
     pub columns: Columns,
+    pub has_codebook: bool,
     shape: Vec<u64>,
     /// The weights that it holds, each with the steps that take it out.
     weights: Vec<(WeightId, Vec<Transform>)>,
@@ -100,6 +102,19 @@ impl Columns {
         Self::Same
     }
 
+    /// Whether each stored vector is one of the input's.
+    fn keeps_vectors_whole(&self) -> bool {
+        let is_whole = |vector: &[u32]| {
+            let first = vector[0] - vector[0] % VECTOR as u32;
+            vector.iter().copied().eq(first..first + VECTOR as u32)
+        };
+        match self {
+            Self::Same => true,
+            Self::Permuted(order) => order.chunks(VECTOR).all(is_whole),
+            Self::Transposed => false,
+        }
+    }
+
     /// A figure for each stored column, from one for each of the input's. Empty if transposed.
     pub fn stored(&self, figures: &[f32]) -> Vec<f32> {
         match self {
@@ -159,14 +174,22 @@ impl PlannedModel {
         self.original.spec().inputs.iter().map(|input| of_input(&input.readers)).collect()
     }
 
-    /// `None` if the weight is not searched, or if its blocks straddle the matrices of a stack.
+    /// `None` if the weight is not searched, if its blocks straddle the matrices of a stack, or if
+    /// its codebook's vectors are none of the input's.
     pub(super) fn reader(&self, weight: WeightId, tensors: &[PlannedTensor]) -> Option<Reader> {
         let stored = &self.stored[weight];
         let PlannedTensor { tensor, action, .. } = &tensors[stored.index];
         let cols = tensor.shape[tensor.shape.len() - 1];
         let height = tensor.shape[tensor.shape.len() - 2];
+        let columns = Columns::of(&stored.place.steps, &tensor.shape);
+        let has_codebook =
+            matches!(action, Action::Blocks(recipe) if recipe.kind.codebook().is_some());
         match action {
-            Action::Blocks(_) => {}
+            // It has no error to make up for.
+            Action::Blocks(recipe) if recipe.kind == BlockType::Mxfp4 && tensor.is_mxfp4() => {
+                return None;
+            }
+            Action::Blocks(_) if !has_codebook || columns.keeps_vectors_whole() => {}
             Action::Quantize(recipe) if recipe.method.search => {
                 let Order::Tiles(tiles) = Order::of(&recipe.layout)? else { return None };
                 let is_aligned = tiles.rows == height || height.is_multiple_of(tiles.block_rows);
@@ -183,7 +206,8 @@ impl PlannedModel {
         Some(Reader {
             tensor: stored.index,
             rows,
-            columns: Columns::of(&stored.place.steps, &tensor.shape),
+            columns,
+            has_codebook,
             shape: shape.to_vec(),
             weights: vec![(weight, steps.to_vec())],
         })

@@ -2,7 +2,8 @@
 //!
 //! A block is cut into groups of 16 or 32 weights. Whatever the type, a weight is
 //! `d * scale * level - dmin * min`, where `d` and `dmin` are F16 and belong to the block, `scale`
-//! and `min` are small integers and belong to the group, and `level` is the weight's own.
+//! and `min` are small numbers and belong to the group, and `level` is the weight's own. MXFP4's `d`
+//! is a power of two instead.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -25,12 +26,21 @@ named_enum! {
         Iq4Xs = "iq4_xs",
         Tq1_0 = "tq1_0",
         Tq2_0 = "tq2_0",
+        Iq2Xxs = "iq2_xxs",
+        Iq2Xs = "iq2_xs",
+        Iq2S = "iq2_s",
+        Iq3Xxs = "iq3_xxs",
+        Iq3S = "iq3_s",
+        Mxfp4 = "mxfp4",
     }
 }
 
 /// The sixteen levels of the IQ4 types.
 pub const UNEVEN_LEVELS: [i8; 16] =
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
+/// Twice those of an E2M1 float, which makes them integers.
+pub const E2M1_MAGNITUDES: [i8; 8] = [0, 1, 2, 3, 4, 6, 8, 12];
 
 /// How a type's levels lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +52,10 @@ pub enum Levels {
     Uneven,
     /// -1, 0 and 1, with one step for all groups of a block.
     Ternary,
+    /// Neighbours take their magnitudes together, from [`BlockType::codebook`].
+    Codebook,
+    /// [`E2M1_MAGNITUDES`] with either sign.
+    E2m1,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +66,8 @@ pub struct BlockShape {
     pub levels: Levels,
     /// The lowest and the highest level.
     pub range: (i8, i8),
-    /// The range of `scale` and `min`, if groups have their own. If not, both are 1.
+    /// The range of `scale` and `min`, if groups have their own. If not, both are 1. With a
+    /// codebook it is that of the scale's code.
     pub scale_range: Option<(i8, i8)>,
 }
 
@@ -84,12 +99,30 @@ impl BlockType {
             Self::Iq4Xs => (256, 136, 32, Uneven, (-127, 113), Some((-32, 31))),
             Self::Tq1_0 => (256, 54, 32, Ternary, (-1, 1), None),
             Self::Tq2_0 => (256, 66, 32, Ternary, (-1, 1), None),
+            Self::Iq2Xxs => (256, 66, 32, Codebook, (-43, 43), Some((0, 15))),
+            Self::Iq2Xs => (256, 74, 16, Codebook, (-43, 43), Some((0, 15))),
+            Self::Iq2S => (256, 82, 16, Codebook, (-43, 43), Some((0, 15))),
+            Self::Iq3Xxs => (256, 98, 32, Codebook, (-62, 62), Some((0, 15))),
+            Self::Iq3S => (256, 110, 32, Codebook, (-15, 15), Some((0, 15))),
+            Self::Mxfp4 => (32, 17, 32, E2m1, (-12, 12), None),
         };
         BlockShape { weights, bytes, group, levels, range, scale_range }
     }
 
     pub fn weights(self) -> u64 {
         self.shape().weights as u64
+    }
+
+    /// Every level, in ascending order.
+    pub fn levels(self) -> Vec<i8> {
+        let shape = self.shape();
+        let exists = |level: &i8| match (shape.levels, self.codebook()) {
+            (_, Some(book)) => book.magnitudes.contains(&level.abs()),
+            (Levels::E2m1, _) => E2M1_MAGNITUDES.contains(&level.abs()),
+            (Levels::Uneven, _) => UNEVEN_LEVELS.contains(level),
+            _ => true,
+        };
+        (shape.range.0..=shape.range.1).filter(exists).collect()
     }
 
     /// `weights` is a whole number of blocks.

@@ -173,6 +173,12 @@ impl Tensor {
         self.plain_view().is_none()
     }
 
+    /// Of a release that may be quantized again, whether it was MXFP4. Its size tells that even after
+    /// a transform, since the only other kind is FP8.
+    pub fn is_mxfp4(&self) -> bool {
+        self.is_quantized() && self.stored_bytes == BlockType::Mxfp4.bytes_for(self.elements())
+    }
+
     /// The name of what it is quantized with, if anything.
     pub fn scheme(&self) -> Option<String> {
         match &self.storage {

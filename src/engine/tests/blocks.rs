@@ -90,8 +90,9 @@ fn instruction_sets_change_no_byte_of_any_block_type() {
 #[test]
 fn any_block_packs_back_to_its_own_bytes() {
     let mut rng = StdRng::seed_from_u64(4);
-    // Not every byte is a number in base 3, and a scale must not be NaN.
-    for &kind in BlockType::ALL.iter().filter(|&&kind| kind != BlockType::Tq1_0) {
+    // Not every byte is a number in base 3, E2M1 has two zeros, and a scale must not be NaN.
+    let ambiguous = [BlockType::Tq1_0, BlockType::Mxfp4];
+    for &kind in BlockType::ALL.iter().filter(|kind| !ambiguous.contains(kind)) {
         let bytes: Vec<u8> = (0..50 * kind.shape().bytes)
             .map(|index| rng.random::<u8>() & [0xff, 0xfb][index % 2])
             .collect();

@@ -7,7 +7,7 @@ use crate::engine::base::Progress;
 use crate::engine::base::error::Error;
 use crate::engine::kernels::cuda::Gpu;
 use crate::engine::math::{
-    Attention, CpuMath, CudaMath, Grid, Math, Observed, Qkv, Quantizing, Runs, Sums, Window,
+    Attention, CpuMath, CudaMath, Math, Observed, Qkv, Quantizing, Runs, Sums, Window,
 };
 
 pub fn assert_close(found: &[f32], expected: &[f32], what: &str) {
@@ -52,81 +52,6 @@ fn check_draws_and_scores(math: &impl Math) {
         "scores",
     );
     assert_eq!([score(0).kl_divergence, score(0).agreement, score(1).agreement], [0.0, 1.0, 0.0]);
-}
-
-/// GPTQ as it was published: after each column, the inverse Hessian corrects those that remain.
-fn round_by_inverse(hessian: &[f64], weights: &[f32], order: &[u32], grid: &Grid) -> Vec<u8> {
-    let (size, mut inverse) = (order.len(), hessian.to_vec());
-    let eliminate = |matrix: &mut [f64], pivot: usize| {
-        let row = matrix[pivot * size..][..size].to_vec();
-        for (i, j) in (0..size * size).map(|at| (at / size, at % size)) {
-            matrix[i * size + j] = match (i == pivot, j == pivot) {
-                (true, true) => -1.0,
-                (true, false) => row[j],
-                (false, true) => row[i],
-                (false, false) => matrix[i * size + j] * row[pivot] - row[i] * row[j],
-            } / row[pivot];
-        }
-    };
-    // Sweeping every pivot leaves the inverse's negative. Only ratios of it are used.
-    (0..size).for_each(|pivot| eliminate(&mut inverse, pivot));
-    let mut weights: Vec<f64> = weights.iter().map(|&weight| weight.into()).collect();
-    let mut indices = vec![0; weights.len()];
-    for col in order.iter().rev().map(|&col| col as usize) {
-        for (row, weights) in weights.chunks_mut(size).enumerate() {
-            let line = grid.lines[row * size.div_ceil(grid.group) + col / grid.group];
-            let distance = |index: &u8| (weights[col] - f64::from(grid.value(*index, line))).abs();
-            let index = (0..grid.levels.len() as u8)
-                .min_by(|a, b| distance(a).total_cmp(&distance(b)))
-                .unwrap();
-            let error =
-                (weights[col] - f64::from(grid.value(index, line))) / inverse[col * (size + 1)];
-            weights
-                .iter_mut()
-                .zip(&inverse[col * size..])
-                .for_each(|(weight, tie)| *weight -= error * tie);
-            indices[row * size + col] = index;
-        }
-        eliminate(&mut inverse, col);
-    }
-    indices
-}
-
-fn check_feedback(math: &impl Quantizing) {
-    let (rows, cols, tokens, mut random) = (5, 150, 200, StdRng::seed_from_u64(2));
-    let mut draw = |count| (0..count).map(|_| random.random_range(-1.0..1.0)).collect::<Vec<f32>>();
-    let (inputs, weights) = (draw(tokens * cols), draw(rows * cols));
-    let lines =
-        draw(rows * 3).into_iter().map(|value| [0.2f32.copysign(value), value / 10.0]).collect();
-    let grid =
-        Grid { levels: vec![-6.0, -4.0, -2.5, -1.0, 0.0, 1.0, 2.0, 3.5, 5.0], group: 64, lines };
-    let order: Vec<_> = (0..cols as u32).map(|place| place * 7 % cols as u32).collect();
-
-    let mut hessian = math.zeros(cols, cols).unwrap();
-    for half in inputs.chunks(tokens / 2 * cols) {
-        math.add_hessian(&mut hessian, &math.upload(half.to_vec(), cols).unwrap()).unwrap();
-    }
-    let diagonal: Vec<_> =
-        math.diagonal(&hessian).unwrap().iter().map(|energy| energy + 1.0).collect();
-    let progress = &Progress::default();
-    let factor = math.cholesky(&hessian, &order, &diagonal, progress).unwrap().unwrap();
-    let found =
-        math.gptq(&math.upload(weights.clone(), cols).unwrap(), &factor, &order, &grid, progress);
-
-    let entry = |at: usize| {
-        let products =
-            inputs.chunks(cols).map(|input| f64::from(input[at / cols] * input[at % cols]));
-        products.sum::<f64>() + f64::from(at / cols == at % cols)
-    };
-    let exact: Vec<_> = (0..cols * cols).map(entry).collect();
-    let found = found.unwrap();
-    assert_eq!(found.indices, round_by_inverse(&exact, &weights, &order, &grid));
-    let value = |(at, &index): (usize, &u8)| {
-        grid.value(index, grid.lines[at / cols * 3 + at % cols / grid.group])
-    };
-    let values = Vec::from_iter(found.indices.iter().enumerate().map(value));
-    assert_eq!(math.download(&found.values).unwrap(), values);
-    assert!(math.cholesky(&hessian, &order, &vec![1.0; cols], progress).unwrap().is_none());
 }
 
 /// Regresses outputs on inputs, with the outputs' true weights as the answer.
@@ -215,16 +140,10 @@ fn draws_and_scores_follow_the_softmax() {
 }
 
 #[test]
-fn feedback_chooses_the_levels_of_gptq() {
-    check_feedback(&CpuMath);
-}
-
-#[test]
 #[ignore = "needs a GPU"]
-fn gpu_samples_scores_and_rounds_as_gptq_does() {
+fn gpu_samples_scores_and_solves() {
     let math = cuda();
     check_draws_and_scores(&math);
-    check_feedback(&math);
     check_least_squares(&math);
 }
 

@@ -4,6 +4,7 @@ mod blocks;
 mod cases;
 mod devices;
 mod families;
+mod feedback;
 mod gradients;
 mod harness;
 mod math;

@@ -63,6 +63,13 @@ fn describe(scheme: Scheme) -> SchemeInfo {
         Scheme::Tq1_0 | Scheme::Tq2_0 => {
             ("GGUF's ternary types. Exact for ternary weights; they wreck others.", None)
         }
+        Scheme::Mxfp4Moe => {
+            ("GGUF's MXFP4 for experts, and Q8_0 for the rest. Exact for gpt-oss's experts.", None)
+        }
+        _ if scheme.gguf_mix().is_some_and(|(base, _)| base.codebook().is_some()) => (
+            "A GGUF mix of 2 or 3 bits with a codebook, as llama.cpp chooses it. It needs calibration.",
+            None,
+        ),
         _ => (
             "A GGUF mix, with the type for each tensor that llama.cpp chooses under this name.",
             None,

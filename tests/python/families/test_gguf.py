@@ -226,6 +226,20 @@ def test_calibration_and_a_budget_work_and_evaluation_reads_the_file_back(server
     assert roomy["summary"]["output_bytes"] <= budget
 
 
+@pytest.mark.parametrize("scheme", ["mxfp4_moe", "q8_0"])
+def test_gpt_osss_mxfp4_experts_are_carried_over_exactly(server, tmp_path, scheme):
+    def experts(**options):
+        job = server.run(family_folder("gpt_oss-mxfp4"), format="gguf", **options)
+        tensors = ggml.read(server.download(job, tmp_path / job["id"]) / "model.gguf")
+        return {name: tensor for name, tensor in tensors.items() if name.endswith("_exps.weight")}
+
+    expected, found = experts(scheme="f32"), experts(scheme=scheme)
+    assert {tensor.tensor_type.name for tensor in found.values()} == {"MXFP4"}
+    for name, tensor in found.items():
+        values = gguf.dequantize(tensor.data, tensor.tensor_type)
+        np.testing.assert_array_equal(values, expected[name].data)
+
+
 def test_qwen4s_hash_constants_do_not_stop_a_plan_from_headers(server, f32, tmp_path):
     source = shutil.copytree(family_folder("qwen4_exp"), tmp_path / "input")
     weights = (source / "model.safetensors").read_bytes()

@@ -49,7 +49,7 @@ PREFIXES = {
     "compiled": lambda name: f"_orig_mod.{name}",
     "bare": lambda name: name.removeprefix("model."),
 }
-MIXES = ["q8_0", "q4_k_m", "q4_0", "iq4_xs", "q3_k_m", "f16", "bf16"]
+MIXES = ["q8_0", "q4_k_m", "q4_0", "iq4_xs", "q3_k_m", "iq3_m", "f16", "bf16"]
 # Each is shorter than the tiny models' sliding windows, which are one token wider in Ollama.
 TEXTS = ["q7", "7,1;4.9!2", "the sea is near", "x", "an old hotel", "(5+5)%3", "it rains"]
 

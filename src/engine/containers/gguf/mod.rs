@@ -22,7 +22,7 @@ pub enum Stored {
     Blocks(BlockType),
 }
 
-pub const TYPE_IDS: [(u32, Stored); 22] = {
+pub const TYPE_IDS: [(u32, Stored); 28] = {
     use BlockType::*;
     use Stored::*;
     [
@@ -38,7 +38,12 @@ pub const TYPE_IDS: [(u32, Stored); 22] = {
         (12, Blocks(Q4K)),
         (13, Blocks(Q5K)),
         (14, Blocks(Q6K)),
+        (16, Blocks(Iq2Xxs)),
+        (17, Blocks(Iq2Xs)),
+        (18, Blocks(Iq3Xxs)),
         (20, Blocks(Iq4Nl)),
+        (21, Blocks(Iq3S)),
+        (22, Blocks(Iq2S)),
         (23, Blocks(Iq4Xs)),
         (24, Plain(Dtype::I8)),
         (25, Plain(Dtype::I16)),
@@ -48,5 +53,6 @@ pub const TYPE_IDS: [(u32, Stored); 22] = {
         (30, Plain(Dtype::BF16)),
         (34, Blocks(Tq1_0)),
         (35, Blocks(Tq2_0)),
+        (39, Blocks(Mxfp4)),
     ]
 };

@@ -5,6 +5,9 @@
 //! and share the code that packs those into blocks.
 
 mod packing;
+mod vectors;
+
+use std::ops::RangeInclusive;
 
 pub use packing::{pack, unpack};
 
@@ -17,6 +20,11 @@ const CANDIDATES: usize = 16;
 /// llama.cpp favours large weights too. With much more than this, Q4_K's plain squared error would
 /// pass llama.cpp's, and on SmolLM2 the KL divergence would not fall.
 pub const EMPHASIS: f32 = 0.25;
+
+/// The bits of a cost that give way to an entry's number, so that one minimum finds both.
+pub const ENTRY_MASK: u32 = 1023;
+/// The smallest `d` of MXFP4, 2⁻¹²⁸.
+pub const LEAST_POWER: f32 = f32::MIN_POSITIVE / 4.0;
 
 /// Quantizes `count` weights, a whole number of blocks.
 #[derive(Clone, Copy)]
@@ -46,12 +54,22 @@ impl EncodeBlocks<'_> {
     /// Whether it rounds exactly as llama.cpp does without an importance matrix.
     pub fn is_plain(&self) -> bool {
         let shape = self.kind.shape();
-        !self.search && shape.scale_range.is_none() && shape.levels != Levels::Uneven
+        let is_even = !matches!(shape.levels, Levels::Uneven | Levels::E2m1);
+        !self.search && shape.scale_range.is_none() && is_even
+    }
+
+    /// With a codebook, the codes to try for a group's scale, counted from the first guess.
+    pub fn scale_changes(&self) -> RangeInclusive<i8> {
+        if self.search { -4..=3 } else { -1..=-1 }
     }
 
     /// The levels to try for a group's peak or, with an offset, for its range. The first is the usual.
+    /// For MXFP4 they are those of the power of two at or below the peak.
     pub fn reaches(&self) -> Vec<f32> {
         let shape = self.kind.shape();
+        if shape.levels == Levels::E2m1 {
+            return if self.search { vec![8.0, 4.0, 16.0] } else { vec![8.0] };
+        }
         let (low, high) = (f32::from(shape.range.0), f32::from(shape.range.1));
         let (usual, first, last) = match shape.levels {
             Levels::Shifted => (high, high - 0.4 - 0.04 * high, high + 0.9),

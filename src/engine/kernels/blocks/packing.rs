@@ -2,14 +2,18 @@
 //!
 //! A level is stored as a code: its place among the type's levels, counted from the lowest. Scales
 //! are stored likewise, and mins follow them in the same list. Q8_0's levels and Q6_K's scales are
-//! two's complement instead.
+//! two's complement instead, and MXFP4's levels are a sign and a magnitude. The types with a
+//! codebook are in `vectors.rs`.
 
 use half::f16;
 
-use crate::engine::scheme::{BlockType, Group, Levels, UNEVEN_LEVELS};
+use super::vectors;
+use crate::engine::scheme::{BlockType, E2M1_MAGNITUDES, Group, Levels, UNEVEN_LEVELS};
 
 const MAX_WEIGHTS: usize = 256;
 const MAX_SCALES: usize = 32;
+/// MXFP4 stores the exponent of `d` plus this, in one byte.
+const EXPONENT_BIAS: i32 = 128;
 
 /// `bits` bits of every value, from bit `shift` up, stored from byte `at` on. The first `run` values
 /// take the lowest bits of `run` bytes, the next `run` values the bits above, and so on until those
@@ -49,6 +53,8 @@ const fn bit_layout(kind: BlockType) -> BitLayout {
         Q6K => (208, None, &[[0, 4, 0, 64], [128, 2, 4, 32]], &[[192, 8, 0, 16]]),
         Iq4Xs => (0, None, &[[8, 4, 0, 16]], &[[2, 2, 4, 1], [4, 4, 0, 1]]),
         Tq2_0 => (64, None, &[[0, 2, 0, 32]], &[]),
+        Mxfp4 => (0, None, &[[1, 4, 0, 16]], &[]),
+        Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S => (0, None, &[], &[]),
     };
     BitLayout { d, dmin, codes, scales }
 }
@@ -179,12 +185,19 @@ fn stored_dmin(kind: BlockType, dmin: f32) -> f32 {
 
 #[inline(always)]
 fn pack_block(kind: BlockType, levels: &[i8], groups: &[Group], block: &mut [u8]) {
+    if let Some(book) = kind.codebook() {
+        return vectors::pack_block(kind, book, levels, groups, block);
+    }
     let (layout, (level_origin, scale_origin)) = (bit_layout(kind), origins(kind));
     let (codes, scales) =
         (&mut [0; MAX_WEIGHTS][..levels.len()], &mut [0; MAX_SCALES][..scale_count(kind)]);
     for (code, &level) in codes.iter_mut().zip(levels) {
         *code = match kind.shape().levels {
             Levels::Uneven => UNEVEN_LEVELS.iter().map(|&other| u8::from(other < level)).sum(),
+            Levels::E2m1 => {
+                let below = E2M1_MAGNITUDES.iter().map(|&other| u8::from(other < level.abs()));
+                below.sum::<u8>() | u8::from(level < 0) << 3
+            }
             _ => level.wrapping_sub(level_origin) as u8,
         };
     }
@@ -200,7 +213,12 @@ fn pack_block(kind: BlockType, levels: &[i8], groups: &[Group], block: &mut [u8]
         BlockType::Tq1_0 => store_base_3(codes, block),
         _ => {}
     }
-    block[layout.d..][..2].copy_from_slice(&f16::from_f32(groups[0].d).to_le_bytes());
+    if kind == BlockType::Mxfp4 {
+        block[layout.d] =
+            (f64::from(groups[0].d).log2().round() as i32).saturating_add(EXPONENT_BIAS) as u8;
+    } else {
+        block[layout.d..][..2].copy_from_slice(&f16::from_f32(groups[0].d).to_le_bytes());
+    }
     if let Some(at) = layout.dmin {
         block[at..][..2]
             .copy_from_slice(&f16::from_f32(stored_dmin(kind, groups[0].dmin)).to_le_bytes());
@@ -209,6 +227,9 @@ fn pack_block(kind: BlockType, levels: &[i8], groups: &[Group], block: &mut [u8]
 
 #[inline(always)]
 fn unpack_block(kind: BlockType, levels: &mut [i8], groups: &mut [Group], block: &[u8]) {
+    if let Some(book) = kind.codebook() {
+        return vectors::unpack_block(kind, book, levels, groups, block);
+    }
     let (layout, (level_origin, scale_origin)) = (bit_layout(kind), origins(kind));
     let (codes, scales) =
         (&mut [0; MAX_WEIGHTS][..levels.len()], &mut [0; MAX_SCALES][..scale_count(kind)]);
@@ -222,12 +243,19 @@ fn unpack_block(kind: BlockType, levels: &mut [i8], groups: &mut [Group], block:
     for (level, &code) in levels.iter_mut().zip(&*codes) {
         *level = match kind.shape().levels {
             Levels::Uneven => UNEVEN_LEVELS[usize::from(code & 15)],
+            Levels::E2m1 => {
+                E2M1_MAGNITUDES[usize::from(code & 7)] * if code & 8 == 0 { 1 } else { -1 }
+            }
             _ => (code as i8).wrapping_add(level_origin),
         };
     }
     let half = |at: usize| f16::from_le_bytes([block[at], block[at + 1]]).to_f32();
-    let (d, dmin, count) =
-        (half(layout.d), layout.dmin.map_or(0.0, |at| stored_dmin(kind, half(at))), groups.len());
+    let d = match kind {
+        BlockType::Mxfp4 => 2f64.powi(i32::from(block[layout.d]) - EXPONENT_BIAS) as f32,
+        _ => half(layout.d),
+    };
+    let dmin = layout.dmin.map_or(0.0, |at| stored_dmin(kind, half(at)));
+    let count = groups.len();
     let scale = |index: usize| {
         scales.get(index).map_or(1.0, |&code| f32::from((code as i8).wrapping_add(scale_origin)))
     };
@@ -239,7 +267,11 @@ fn unpack_block(kind: BlockType, levels: &mut [i8], groups: &mut [Group], block:
 /// Runs `$body` with `$kind` as a constant, so that each type gets loops of fixed lengths.
 macro_rules! for_this_type {
     ($kind:ident, $body:block) => {
-        for_this_type!($kind, $body, Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q4K Q5K Q6K Iq4Nl Iq4Xs Tq1_0 Tq2_0)
+        for_this_type!(
+            $kind, $body,
+            Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q4K Q5K Q6K Iq4Nl Iq4Xs Tq1_0 Tq2_0
+            Iq2Xxs Iq2Xs Iq2S Iq3Xxs Iq3S Mxfp4
+        )
     };
     ($kind:ident, $body:block, $($name:ident)*) => {
         match $kind { $(BlockType::$name => { let $kind = BlockType::$name; $body })* }

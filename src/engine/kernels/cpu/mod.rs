@@ -23,7 +23,7 @@ pub use convert::{narrow, pack_lines};
 use super::blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks};
 use super::{BlockScale, Decode, Decoded, Encode, Encoded, ErrorSums, Lane, Quantizer};
 use crate::engine::base::error::Result;
-use crate::engine::scheme::FloatType;
+use crate::engine::scheme::{Codebook, FloatType, VECTOR};
 
 /// Kernels work through a chunk in strips of about this many weights, which stay in the L1 cache.
 const STRIP: usize = 2048;
@@ -66,6 +66,17 @@ impl CpuKernels {
 
     pub fn decode_blocks(&mut self, call: &DecodeBlocks) -> Decoded {
         dispatch!(self.level, simd => blocks::decode(simd, call, &mut self.scratch))
+    }
+
+    /// The levels nearest to each vector at its step, where each place's squared error has a weight.
+    pub fn round_vectors(
+        &self,
+        book: &Codebook,
+        vectors: &[[f32; VECTOR]],
+        steps: &[f32],
+        weights: [f32; VECTOR],
+    ) -> Vec<[i8; VECTOR]> {
+        dispatch!(self.level, simd => blocks::Searcher::new(simd, book).round(vectors, steps, weights))
     }
 
     /// Chooses the scale of a block that need not fit in memory.

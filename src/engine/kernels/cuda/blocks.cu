@@ -26,13 +26,18 @@ DEVICE float round_within(float value, float low, float high) {
   return fminf(fmaxf(value, low), high) + ROUNDER - ROUNDER;
 }
 
-DEVICE float nearest_level(float value) {
-  if (LEVELS != Levels::Uneven) return round_within(value, LOW, HIGH);
-  constexpr float levels[] = UNEVEN_LEVELS;
+template <int COUNT> DEVICE float nearest_of(const float (&levels)[COUNT], float value) {
   float level = levels[0];
 #pragma unroll
-  for (int i = 1; i < 16; i++) level = value > (levels[i - 1] + levels[i]) / 2.0f ? levels[i] : level;
+  for (int i = 1; i < COUNT; i++) level = value > (levels[i - 1] + levels[i]) / 2.0f ? levels[i] : level;
   return level;
+}
+
+DEVICE float nearest_level(float value) {
+  constexpr float uneven[] = UNEVEN_LEVELS, e2m1[] = E2M1_MAGNITUDES;
+  if (LEVELS == Levels::Uneven) return nearest_of(uneven, value);
+  if (LEVELS == Levels::E2m1) return copysignf(nearest_of(e2m1, fabsf(value)), value);
+  return round_within(value, LOW, HIGH);
 }
 
 template <bool SUMS> DEVICE float across_block(float value) {
@@ -150,6 +155,22 @@ struct Tile {
     return best;
   }
 
+  DEVICE Group power_of_two() const {
+    float power = __uint_as_float(__float_as_uint(peak) & 0x7f800000);
+    Group best = {fmaxf(power / REACHES[0], LEAST_POWER), 0.0f, 1.0f, 1.0f};
+    float least = error(best);
+#pragma unroll 1
+    for (int index = 1; index < CANDIDATES; index++) {
+      Group tried = {fmaxf(power / REACHES[index], LEAST_POWER), 0.0f, 1.0f, 1.0f};
+      float found = error(tried);
+      if (found < least) best = tried, least = found;
+    }
+    return best;
+  }
+
+  // In `codebook.cu`, which only the types that have one are compiled with.
+  DEVICE Group search_codebook();
+
   DEVICE float ternary_step() const {
     float step = 0.0f;
     for (int round = 0; round <= TERNARY_ROUNDS; round++) {
@@ -166,9 +187,12 @@ struct Tile {
   }
 
   DEVICE Group search() {
+    if constexpr (LEVELS == Levels::Codebook && ENCODES) return search_codebook();
     Group group;
     if (LEVELS == Levels::Ternary) {
       group = unscaled(ternary_step(), 0.0f);
+    } else if (LEVELS == Levels::E2m1) {
+      group = power_of_two();
     } else {
       Line line = best_line();
       group = SCALED ? scaled(line) : unscaled(line.step + 0.0f, line.base + 0.0f);

@@ -14,7 +14,7 @@ typedef long long i64;
 enum class Float { F32, F16, Bf16 };
 enum class Global { None, Multiply, Divide };
 enum class Rule { MinMax, SignedPeak, AbsMean, SharedExponent, Ternary };
-enum class Levels { Signed, Shifted, Uneven, Ternary };
+enum class Levels { Signed, Shifted, Uneven, Ternary, Codebook, E2m1 };
 enum class Threshold { Optimal, AbsMax, AbsMean, Percentile, MeanStd, Manual };
 
 SCHEME_CONSTANTS

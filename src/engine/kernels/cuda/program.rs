@@ -7,10 +7,13 @@ use cudarc::nvrtc::{result, sys};
 
 use crate::engine::base::error::{Error, Result};
 use crate::engine::io::Tiling;
-use crate::engine::kernels::blocks::{DecodeBlocks, EMPHASIS, EncodeBlocks};
+use crate::engine::kernels::blocks::{
+    DecodeBlocks, EMPHASIS, ENTRY_MASK, EncodeBlocks, LEAST_POWER,
+};
 use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Encode};
 use crate::engine::scheme::{
-    BlockType, FloatType, Minifloat, Packing, ScaleRule, Threshold, UNEVEN_LEVELS, ValueType,
+    BlockType, Codebook, E2M1_MAGNITUDES, FloatType, Minifloat, Packing, ScaleRule, Threshold,
+    UNEVEN_LEVELS, VECTOR, ValueType,
 };
 
 /// Threads in a thread block.
@@ -35,12 +38,15 @@ const ENCODE: &str = concat!(
 );
 const DECODE: &str = include_str!("decode.cu");
 const BLOCKS: &str = include_str!("blocks.cu");
+const CODEBOOK: &str = concat!(include_str!("blocks.cu"), include_str!("codebook.cu"));
 
 /// One specialised kernel. Programs that are equal compile to the same code.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Program {
     body: &'static str,
     constants: String,
+    /// The type whose codebook it searches. That is long, so it is spelled out only to compile.
+    codebook: Option<BlockType>,
 }
 
 /// How many threads share a block, and how many units each keeps in registers.
@@ -91,8 +97,7 @@ impl Program {
         program.define("float GRID_FLOOR", literal(quantizer.grid.floor));
         program.define("float GRID_MAX", literal(quantizer.grid.max));
         program.define("int CANDIDATES", quantizer.candidates());
-        let factors: Vec<_> = quantizer.factors.iter().copied().map(literal).collect();
-        program.define("__constant__ float FACTORS[]", format!("{{{}}}", factors.join(", ")));
+        program.define("__constant__ float FACTORS[]", list(&quantizer.factors));
         program
     }
 
@@ -112,7 +117,26 @@ impl Program {
     }
 
     pub fn encode_blocks(call: &EncodeBlocks) -> Self {
-        Self::blocks(call.kind, call.input, Some(call.is_plain()), &call.reaches())
+        let program = Self::blocks(call.kind, call.input, Some(call.is_plain()), &call.reaches());
+        match call.kind.codebook() {
+            Some(book) => program.with_codebook(book, call),
+            None => program,
+        }
+    }
+
+    fn with_codebook(self, book: &Codebook, call: &EncodeBlocks) -> Self {
+        let mut program = Self { body: CODEBOOK, codebook: Some(call.kind), ..self };
+        program.define("int VECTOR", VECTOR);
+        program.define("int WIDTH", book.width);
+        program.define("int MAGNITUDE_COUNT", book.magnitudes.len());
+        program.define("int FIRST_CHANGE", call.scale_changes().start());
+        program.define("int LAST_CHANGE", call.scale_changes().end());
+        program.define("u32 ENTRY_MASK", ENTRY_MASK);
+        program.define("bool EVEN_SIGNS", book.has_even_signs);
+        program.define("float SCALE_UNIT", literal(book.scale_unit));
+        program.define("__constant__ float GUESS[]", list(&book.guess));
+        program.define("__constant__ float MAGNITUDES[]", list(book.magnitudes));
+        program
     }
 
     pub fn decode_blocks(call: &DecodeBlocks) -> Self {
@@ -128,10 +152,8 @@ impl Program {
 
     /// `is_plain` is `None` for decoding.
     fn blocks(kind: BlockType, float: FloatType, is_plain: Option<bool>, reaches: &[f32]) -> Self {
-        let (mut program, shape) = (Self { body: BLOCKS, constants: String::new() }, kind.shape());
-        let list = |values: &[f32]| {
-            format!("{{{}}}", values.iter().copied().map(literal).collect::<Vec<_>>().join(", "))
-        };
+        let mut program = Self { body: BLOCKS, constants: String::new(), codebook: None };
+        let shape = kind.shape();
         let scale_range = shape.scale_range.unwrap_or((1, 1));
         for (name, value) in [
             ("THREADS", THREADS),
@@ -152,6 +174,7 @@ impl Program {
             program.define(&format!("float {name}"), literal(value.into()));
         }
         program.define("float EMPHASIS", literal(EMPHASIS));
+        program.define("float LEAST_POWER", literal(LEAST_POWER));
         program.define("bool ALIGNED", true);
         program.define("bool ENCODES", is_plain.is_some());
         program.define("bool PLAIN", is_plain.unwrap_or(true));
@@ -159,13 +182,13 @@ impl Program {
         program.define("Float INPUT", format!("Float::{float:?}"));
         program.define("Levels LEVELS", format!("Levels::{:?}", shape.levels));
         program.define("__constant__ float REACHES[]", list(reaches));
-        program.constants +=
-            &format!("#define UNEVEN_LEVELS {}\n", list(&UNEVEN_LEVELS.map(f32::from)));
+        program.constants += &format!("#define UNEVEN_LEVELS {}\n", list(&UNEVEN_LEVELS));
+        program.constants += &format!("#define E2M1_MAGNITUDES {}\n", list(&E2M1_MAGNITUDES));
         program
     }
 
     fn new(body: &'static str, input: FloatType, format: CodeFormat, aligned: bool) -> Self {
-        let mut program = Self { body, constants: String::new() };
+        let mut program = Self { body, constants: String::new(), codebook: None };
         let integer = Minifloat { mantissa_bits: 0, min_normal: 1.0, max_code: 0 };
         let float = format.value.minifloat().unwrap_or(integer);
         program.define("int THREADS", THREADS);
@@ -192,7 +215,8 @@ impl Program {
     /// Compiles to machine code for a card of this compute capability, since PTX needs a driver at
     /// least as new as NVRTC. Only a card that NVRTC does not know gets PTX, for an older one.
     pub fn compile(&self, (major, minor): (i32, i32)) -> Result<Vec<u8>> {
-        let source = COMMON.replace("SCHEME_CONSTANTS", &self.constants) + self.body;
+        let entries = self.codebook.and_then(BlockType::codebook).map(entries).unwrap_or_default();
+        let source = COMMON.replace("SCHEME_CONSTANTS", &self.constants) + &entries + self.body;
         let source = CString::new(source).map_err(failure)?;
         let card = 10 * major + minor;
         let nearest = known_architectures()?.into_iter().filter(|&known| known <= card).max();
@@ -208,6 +232,22 @@ impl Program {
 /// Rust prints the shortest decimal that reads back as the same F32.
 fn literal(value: f32) -> String {
     format!("{value:e}f")
+}
+
+fn list(values: &[impl Copy + Into<f32>]) -> String {
+    let literals = Vec::from_iter(values.iter().map(|&value| literal(value.into())));
+    format!("{{{}}}", literals.join(", "))
+}
+
+/// As a table, and as a macro that calls another with each one's number and digits.
+fn entries(book: &Codebook) -> String {
+    let digits = Vec::from_iter(book.entries.iter().map(|digits| format!("{digits}u")));
+    let calls = digits.iter().enumerate().map(|(entry, digits)| format!("F({entry}u, {digits})"));
+    format!(
+        "__device__ const u32 ENTRIES[] = {{{}}};\n#define EACH_ENTRY(F) {}\n",
+        digits.join(", "),
+        Vec::from_iter(calls).join(" ")
+    )
 }
 
 fn failure(cause: impl Display) -> Error {

@@ -4,6 +4,13 @@
 //! of `(Σ e[j] L[j][k])²`, for `j` from `k` on. So once the later columns are rounded, the best value
 //! for column `k` is the one nearest to `w[k] + Σ e[j] L[j][k] / L[k][k]`, for `j` after `k`.
 //! That chooses the same levels as the published form, without inverting the Hessian.
+//!
+//! A codebook rounds a vector's columns at once, as block LDLQ does (Tseng et al., 2024). The same
+//! rule gives the values that would cost nothing, and a miss of those in column `j` is weighed by
+//! `Σ L[j][k]²` over the vector's own columns. What misses within a vector do to each other is left out.
+
+use std::array::from_fn;
+use std::ops::Range;
 
 use candle_core::Tensor;
 use rayon::prelude::*;
@@ -12,7 +19,9 @@ use super::vectors::add_multiple;
 use super::{matrix, with_values};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
+use crate::engine::kernels::cpu::CpuKernels;
 use crate::engine::math::{GPTQ_BLOCK, Grid};
+use crate::engine::scheme::{Codebook, VECTOR};
 
 const ROWS_PER_TASK: usize = 64;
 
@@ -30,7 +39,8 @@ pub fn round(
         let tasks = tasks.zip(indices.par_chunks_mut(ROWS_PER_TASK * cols));
         tasks.zip(grid.lines.par_chunks(ROWS_PER_TASK * groups)).try_for_each(
             |((weights, indices), lines)| {
-                Rows { weights, lines, grid, order, progress }.round(factor, lower, indices)
+                let pulls = vec![0.0; weights.len()];
+                Rows { weights, lines, grid, order, lower, pulls, indices }.round(factor, progress)
             },
         )
     })??;
@@ -42,39 +52,88 @@ struct Rows<'a> {
     lines: &'a [[f32; 2]],
     grid: &'a Grid,
     order: &'a [u32],
-    progress: &'a Progress,
+    /// The values of the factor.
+    lower: &'a [f32],
+    /// For each place `k` of each row, `Σ e[j] L[j][k]` over the columns that are rounded.
+    pulls: Vec<f32>,
+    indices: &'a mut [u8],
 }
 
 impl Rows<'_> {
-    /// `lower` are the values of `factor`.
-    fn round(&self, factor: &Tensor, lower: &[f32], indices: &mut [u8]) -> Result<()> {
-        let Self { weights, lines, grid, order, progress } = *self;
-        let (cols, groups) = (order.len(), order.len().div_ceil(grid.group));
-        let mut pulls = vec![0.0; weights.len()];
+    fn round(mut self, factor: &Tensor, progress: &Progress) -> Result<()> {
+        let cols = self.order.len();
         for left in (0..cols).step_by(GPTQ_BLOCK).rev() {
             progress.check()?;
             let width = GPTQ_BLOCK.min(cols - left);
-            let mut errors = vec![0.0; weights.len() / cols * width];
-            for place in (left..left + width).rev() {
-                let (col, ties) = (order[place] as usize, &lower[place * cols..][left..=place]);
-                for (row, pulls) in pulls.chunks_mut(cols).enumerate() {
-                    let weight = weights[row * cols + col];
-                    let wanted = weight + pulls[place] / ties[place - left];
-                    let (index, value) =
-                        grid.nearest(wanted, lines[row * groups + col / grid.group]);
-                    indices[row * cols + col] = index;
-                    errors[row * width + place - left] = weight - value;
-                    add_multiple(&mut pulls[left..place], weight - value, ties);
-                }
+            let mut errors = vec![0.0; self.weights.len() / cols * width];
+            match self.grid.codebook {
+                Some(book) => self.round_vectors(book, left..left + width, &mut errors),
+                None => self.round_columns(left..left + width, &mut errors),
             }
             if left > 0 {
                 let ties = factor.narrow(0, left, width)?.narrow(1, 0, left)?;
                 with_values([&matrix(errors, width)?.matmul(&ties)?], |[more]| {
-                    let rows = pulls.chunks_mut(cols).zip(more.chunks(left));
+                    let rows = self.pulls.chunks_mut(cols).zip(more.chunks(left));
                     rows.for_each(|(pulls, more)| add_multiple(pulls, 1.0, more));
                 })?;
             }
         }
         Ok(())
+    }
+
+    fn line(&self, row: usize, col: usize) -> [f32; 2] {
+        self.lines[row * self.order.len().div_ceil(self.grid.group) + col / self.grid.group]
+    }
+
+    /// `errors` has a column for each of the `places`.
+    fn round_columns(&mut self, places: Range<usize>, errors: &mut [f32]) {
+        let (cols, left) = (self.order.len(), places.start);
+        for place in places.clone().rev() {
+            let col = self.order[place] as usize;
+            let ties = &self.lower[place * cols..][left..=place];
+            for (row, errors) in errors.chunks_mut(places.len()).enumerate() {
+                let (weight, line) = (self.weights[row * cols + col], self.line(row, col));
+                let pulls = &mut self.pulls[row * cols..];
+                let (index, value) =
+                    self.grid.nearest(weight + pulls[place] / ties[place - left], line);
+                self.indices[row * cols + col] = index;
+                errors[place - left] = weight - value;
+                add_multiple(&mut pulls[left..place], weight - value, ties);
+            }
+        }
+    }
+
+    fn round_vectors(&mut self, book: &Codebook, places: Range<usize>, errors: &mut [f32]) {
+        let (cols, left, kernels) = (self.order.len(), places.start, CpuKernels::default());
+        let rows = 0..self.weights.len() / cols;
+        for first in places.clone().step_by(VECTOR).rev() {
+            let col = self.order[first] as usize;
+            let lower = self.lower;
+            let own_ties = |at: usize| &lower[(first + at) * cols + first..][..=at];
+            let costless = |row: usize| {
+                let mut pulls: [f32; VECTOR] = from_fn(|at| self.pulls[row * cols + first + at]);
+                let mut values = [0.0; VECTOR];
+                for at in (0..VECTOR).rev() {
+                    let shift = pulls[at] / own_ties(at)[at];
+                    values[at] = self.weights[row * cols + col + at] + shift;
+                    add_multiple(&mut pulls[..at], -shift, own_ties(at));
+                }
+                values
+            };
+            let wanted = Vec::from_iter(rows.clone().map(costless));
+            let steps = Vec::from_iter(rows.clone().map(|row| self.line(row, col)[0]));
+            let costs = from_fn(|at| own_ties(at).iter().map(|tie| tie * tie).sum());
+            let found = kernels.round_vectors(book, &wanted, &steps, costs);
+            for (row, errors) in errors.chunks_mut(places.len()).enumerate() {
+                for (at, level) in found[row].map(f32::from).into_iter().enumerate() {
+                    let index = self.grid.levels.partition_point(|&other| other < level);
+                    let error = self.weights[row * cols + col + at] - steps[row] * level;
+                    self.indices[row * cols + col + at] = index as u8;
+                    errors[first - left + at] = error;
+                    let ties = &lower[(first + at) * cols + left..];
+                    add_multiple(&mut self.pulls[row * cols..][left..first], error, ties);
+                }
+            }
+        }
     }
 }

@@ -6,6 +6,7 @@ use super::launch::{Argument, Kernel, launch};
 use super::{CudaMath, WARP, all_below};
 use crate::engine::base::error::Result;
 use crate::engine::math::{GPTQ_BLOCK, Grid, Math, Rounded};
+use crate::engine::scheme::VECTOR;
 
 pub fn cholesky(
     math: &CudaMath,
@@ -36,6 +37,12 @@ pub fn round(
         grid.lines.len() == rows * cols.div_ceil(grid.group)
             && (2..=256).contains(&grid.levels.len())
     );
+    if let Some(book) = grid.codebook {
+        assert!(grid.levels.len() == 2 * book.magnitudes.len() && cols.is_multiple_of(grid.group));
+        assert!(cols.is_multiple_of(VECTOR));
+        assert!(order.iter().step_by(VECTOR).all(|&col| (col as usize).is_multiple_of(VECTOR)));
+    }
+    let entries = grid.codebook.map(|book| math.send(&book.entries)).transpose()?;
     let order = math.send(order)?;
     let levels = math.send(&grid.levels)?;
     let lines = math.send(&grid.lines)?;
@@ -44,11 +51,19 @@ pub fn round(
     let indices = math.algebra.buffer(rows * cols)?;
     let values = math.blank(rows, cols)?;
     for left in (0..cols).step_by(GPTQ_BLOCK).rev() {
-        launch!(
-            math, Kernel::new("round_columns", rows * WARP);
-            weights, cols, cholesky, order, left,
-            lines, grid.group, levels, grid.levels.len(), pulls, errors, indices, values,
-        )?;
+        match grid.codebook.zip(entries.as_ref()) {
+            None => launch!(
+                math, Kernel::new("round_columns", rows * WARP);
+                weights, cols, cholesky, order, left,
+                lines, grid.group, levels, grid.levels.len(), pulls, errors, indices, values,
+            ),
+            Some((book, entries)) => launch!(
+                math, Kernel::new("round_vectors", rows * WARP);
+                weights, cols, cholesky, order, left,
+                lines, grid.group, levels, grid.levels.len(), pulls, errors, indices, values,
+                entries, book.entries.len(), book.width, book.has_even_signs,
+            ),
+        }?;
         if left > 0 {
             math.algebra.multiply(Product {
                 left: Operand::of(&errors),

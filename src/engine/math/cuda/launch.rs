@@ -5,8 +5,10 @@ use cudarc::driver::{CudaSlice, DevicePtr};
 use super::VALUES_PER_THREAD;
 use super::buffers::{Buffer, CudaMatrix};
 use super::scan::SCAN_HELD;
+use crate::engine::kernels::blocks::ENTRY_MASK;
 use crate::engine::kernels::cuda::Program;
 use crate::engine::math::{GPTQ_BLOCK, Unary};
+use crate::engine::scheme::VECTOR;
 
 pub fn program() -> Program {
     let mut program = Program::of_floats(concat!(
@@ -19,6 +21,8 @@ pub fn program() -> Program {
         include_str!("gradients.cu"),
     ));
     program.define("int GPTQ_BLOCK", GPTQ_BLOCK);
+    program.define("int VECTOR", VECTOR);
+    program.define("u32 ENTRY_MASK", ENTRY_MASK);
     program.define("int SCAN_HELD", SCAN_HELD);
     program.define("int VALUES_PER_THREAD", VALUES_PER_THREAD);
     program

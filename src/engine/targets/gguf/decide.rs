@@ -18,9 +18,13 @@ impl Gguf {
         is_by_rule: bool,
     ) -> Decision {
         let by_rule = is_by_rule.then_some(Reason::Rule);
-        let is_fp8 = tensor.is_quantized() && self.request.checkpoint.quantization.is_release();
-        let keep =
-            |reason| (if is_fp8 { Action::Convert(FloatType::Bf16) } else { Action::Keep }, reason);
+        let is_release = tensor.is_quantized() && self.request.checkpoint.quantization.is_release();
+        let is_mxfp4 = is_release && tensor.is_mxfp4();
+        let keep = |reason| match is_release {
+            true if is_mxfp4 => (self.in_blocks(BlockType::Mxfp4), reason),
+            true => (Action::Convert(FloatType::Bf16), reason),
+            false => (Action::Keep, reason),
+        };
         let scheme = match scheme {
             _ if !is_quantizable(tensor) => return self.in_floats(tensor),
             None => return keep(by_rule),
@@ -33,23 +37,30 @@ impl Gguf {
             return keep(Some(Reason::Sensitive));
         }
         let cols = tensor.shape[tensor.shape.len() - 1];
-        let wanted = if is_by_rule { base } else { self.mixer.wanted(base, &tensor.name, cols) };
+        let wanted = match scheme {
+            _ if !is_by_rule => self.mixer.wanted(base, tensor),
+            // The mix of this name is mostly of another type than the one of this name.
+            Scheme::Iq2S => BlockType::Iq2S,
+            _ => base,
+        };
         let Some(kind) = Mixer::fitting(wanted, cols) else {
             return cast(tensor, FloatType::F16, Some(Reason::ShapeMismatch));
         };
+        let bytes = |kind: BlockType| kind.bytes_for(tensor.elements());
+        if is_mxfp4 && !is_by_rule && bytes(BlockType::Mxfp4) <= bytes(kind) {
+            return keep(Some(Reason::CarriedOver));
+        }
         let reason = if kind != wanted {
             Some(Reason::ShapeMismatch)
         } else {
             by_rule.or((kind != base).then_some(Reason::Mix))
         };
-        (
-            Action::Blocks(BlockRecipe {
-                kind,
-                search: self.request.options.effort != Effort::Fast,
-                importance: None,
-            }),
-            reason,
-        )
+        (self.in_blocks(kind), reason)
+    }
+
+    fn in_blocks(&self, kind: BlockType) -> Action {
+        let search = self.request.options.effort != Effort::Fast;
+        Action::Blocks(BlockRecipe { kind, search, importance: None })
     }
 
     /// llama.cpp's norms and biases have to be F32. A GGUF file already has the types that it needs.
@@ -64,13 +75,18 @@ impl Gguf {
     }
 }
 
-/// Every type whose blocks divide the tensor's rows, but for the ternary ones, which suit only
-/// models that were trained for them.
+/// Every type whose blocks divide the tensor's rows, but for the ternary ones and MXFP4, which suit
+/// only weights that were trained for them.
 pub fn choices(tensor: &Tensor, action: &Action) -> Vec<Action> {
     let Action::Blocks(recipe) = action else { return Vec::new() };
     let cols = tensor.shape[tensor.shape.len() - 1];
     let suits = |kind: &&BlockType| {
-        cols.is_multiple_of(kind.weights()) && kind.shape().levels != Levels::Ternary
+        cols.is_multiple_of(kind.weights())
+            && match kind.shape().levels {
+                Levels::Ternary => false,
+                Levels::E2m1 => tensor.is_mxfp4(),
+                _ => true,
+            }
     };
     let kinds = BlockType::ALL.iter().filter(suits);
     kinds.map(|&kind| Action::Blocks(BlockRecipe { kind, ..recipe.clone() })).collect()

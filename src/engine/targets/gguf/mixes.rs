@@ -81,14 +81,19 @@ pub struct Mixer {
     experts: u64,
     /// The tensors that hold values, in order.
     values: Vec<String>,
-    /// The layers that have an `ffn_down`, in order.
-    layers_with_down: Vec<u64>,
+    /// The down projections, in order.
+    downs: Vec<String>,
 }
 
 fn holds_values(name: &str) -> bool {
     ["attn_v.weight", "attn_qkv.weight", "attn_qkv_gate.weight", "attn_kv_b.weight"]
         .iter()
         .any(|part| name.contains(part))
+}
+
+/// `names` are in order of layer, and then of name.
+fn place_among(names: &[String], name: &str) -> u64 {
+    names.partition_point(|other| (layer_of(other), other.as_str()) < (layer_of(name), name)) as u64
 }
 
 /// The first and the last eighth, and every third in between.
@@ -124,38 +129,79 @@ impl Mixer {
             queries_per_key,
             experts: metadata.setting("expert_count").unwrap_or(0),
             values: names().filter(|name| holds_values(name)).map(str::to_owned).collect(),
-            layers_with_down: names()
-                .filter(|name| name.ends_with(".ffn_down.weight"))
-                .filter_map(layer_of)
+            downs: names()
+                .filter(|name| name.contains(".ffn_down") && name.ends_with(".weight"))
+                .map(str::to_owned)
                 .collect(),
         }
     }
 
     /// The type that the mix wants for a tensor, whether or not its rows are whole blocks of that.
-    pub fn wanted(&self, base: BlockType, name: &str, cols: u64) -> BlockType {
+    pub fn wanted(&self, base: BlockType, tensor: &Tensor) -> BlockType {
+        let (name, cols) = (tensor.name.as_str(), tensor.shape[tensor.shape.len() - 1]);
+        let is_two_bit_codebook = matches!(base, Iq2Xxs | Iq2Xs | Iq2S);
+        let steers_attention = name.contains("attn_q.weight") || name.contains("attn_k.weight");
         let is_embedding = ["token_embd.weight", "per_layer_token_embd.weight"].contains(&name);
         match name {
+            _ if base == Mxfp4 && matches!(tensor.shape[..], [.., (2..), _, _]) => Mxfp4,
+            _ if base == Mxfp4 => Q8_0,
             _ if name == "output.weight" || (is_embedding && !self.has_head) => {
                 if self.is_falcon || base == Q8_0 || !cols.is_multiple_of(base.weights()) {
                     Q8_0
+                } else if is_two_bit_codebook || base == Iq3Xxs {
+                    Q5K
                 } else {
                     Q6K
                 }
             }
             _ if is_embedding && matches!(base, Tq1_0 | Tq2_0) => Q4K,
+            _ if is_embedding && base == Iq3Xxs => Iq3S,
+            _ if is_two_bit_codebook => self.for_two_bit_codebook(base, name, is_embedding),
             _ if holds_values(name) => self.for_values(base, name),
             _ if name.contains("attn_k.weight") && self.experts == 8 => Q8_0,
+            _ if steers_attention && self.scheme == Scheme::Iq3Xs => Iq3Xxs,
+            _ if steers_attention && self.scheme == Scheme::Iq3Xxs => Iq2S,
             _ if name.contains("attn_output.weight") => self.for_attention_output(base),
             _ if name.contains("ffn_down") => self.for_down(base, layer_of(name).unwrap_or(0)),
+            _ if self.scheme == Scheme::Iq3Xs && self.is_inner_gate_or_up(name) => Iq3Xxs,
             _ => base,
         }
     }
 
+    fn for_two_bit_codebook(&self, base: BlockType, name: &str, is_embedding: bool) -> BlockType {
+        let is_upper = matches!(self.scheme, Scheme::Iq2S | Scheme::Iq2M);
+        let larger = if is_upper { Iq3S } else { Q2K };
+        let is_output = name.contains("attn_output.weight");
+        // Here llama.cpp counts matrices, of which a layer with a shared expert has two.
+        let is_early = || place_among(&self.downs, name) < self.layers / 8;
+        match name {
+            _ if holds_values(name) && (self.queries_per_key >= 4 || self.experts >= 4) => Q4K,
+            _ if holds_values(name) || is_embedding => larger,
+            _ if name.contains("attn_k.weight") && self.experts == 8 => Q4K,
+            _ if name.contains("ffn_down") && is_early() => larger,
+            _ if is_output && self.experts == 8 => Q5K,
+            _ if is_output && is_upper => larger,
+            _ => base,
+        }
+    }
+
+    /// In neither the first eighth of the layers nor the last.
+    fn is_inner_gate_or_up(&self, name: &str) -> bool {
+        let layer = self.counted_layer(layer_of(name).unwrap_or(0));
+        (name.contains("ffn_gate") || name.contains("ffn_up"))
+            && (self.layers / 8..7 * self.layers / 8).contains(&layer)
+    }
+
+    /// Without experts, llama.cpp counts only the layers that have a feed-forward.
+    fn counted_layer(&self, layer: u64) -> u64 {
+        if self.experts > 1 {
+            return layer;
+        }
+        self.downs.partition_point(|other| layer_of(other) < Some(layer)) as u64
+    }
+
     fn for_values(&self, base: BlockType, name: &str) -> BlockType {
-        let index = self
-            .values
-            .partition_point(|other| (layer_of(other), other.as_str()) < (layer_of(name), name))
-            as u64;
+        let index = place_among(&self.values, name);
         let shares_keys = self.queries_per_key >= 4;
         let wanted = match self.scheme {
             _ if self.experts == 8 => Q8_0,
@@ -166,6 +212,9 @@ impl Mixer {
             Scheme::Iq4Nl | Scheme::Iq4Xs if shares_keys => Q5K,
             Scheme::Q4KM | Scheme::Q5KM if is_favoured(index, self.values.len() as u64) => Q6K,
             Scheme::Q4KS if index < 4 => Q5K,
+            Scheme::Iq3Xxs | Scheme::Iq3Xs | Scheme::Iq3S if shares_keys => Q4K,
+            Scheme::Iq3Xxs if !self.has_imatrix => Iq3S,
+            Scheme::Iq3M => Q4K,
             _ => base,
         };
         if self.is_70b && matches!(wanted, Q3K | Q4K) { Q5K } else { wanted }
@@ -176,26 +225,29 @@ impl Mixer {
             Scheme::Q3KL if self.is_falcon => Q4K,
             _ if self.is_falcon => base,
             Scheme::Q2KS | Scheme::Q3KL if self.experts == 8 => base,
-            _ if self.experts == 8 && matches!(base, Q2K | Q3K | Q4K | Iq4Nl | Iq4Xs) => Q5K,
+            _ if self.experts == 8
+                && matches!(base, Q2K | Q3K | Q4K | Iq4Nl | Iq4Xs | Iq3Xxs | Iq3S) =>
+            {
+                Q5K
+            }
             Scheme::Q2K => Q3K,
-            Scheme::Q3KM => Q4K,
+            Scheme::Iq3Xxs => Iq3S,
+            Scheme::Q3KM | Scheme::Iq3M => Q4K,
             Scheme::Q3KL => Q5K,
             _ => base,
         }
     }
 
     fn for_down(&self, base: BlockType, layer: u64) -> BlockType {
-        // Without experts, llama.cpp counts only the layers that have such a matrix.
-        let layer = if self.experts > 1 {
-            layer
-        } else {
-            self.layers_with_down.partition_point(|&other| other < layer) as u64
-        };
+        let layer = self.counted_layer(layer);
         let (is_early, is_first) = (layer < self.layers / 8, layer < self.layers / 16);
         let is_favoured = is_favoured(layer, self.layers);
         match self.scheme {
             Scheme::Q2K => Q3K,
             Scheme::Q2KS if is_early => Q4K,
+            Scheme::Iq3Xxs if !self.has_imatrix && is_early => Q4K,
+            Scheme::Iq3Xxs if !self.has_imatrix => Q3K,
+            Scheme::Iq3M if is_early || (self.experts == 8 && is_favoured) => Q4K,
             Scheme::Q3KM if is_first => Q5K,
             Scheme::Q3KM if is_favoured || !self.is_falcon => Q4K,
             Scheme::Q3KL if self.is_falcon => Q4K,
@@ -217,7 +269,7 @@ impl Mixer {
             Q4K => Q5_0,
             Q5K => Q5_1,
             Q6K => Q8_0,
-            Iq4Xs => Iq4Nl,
+            Iq4Xs | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S => Iq4Nl,
             small => small,
         };
         [wanted, stand_in].into_iter().find(|kind| cols.is_multiple_of(kind.weights()))

@@ -77,6 +77,10 @@ pub fn open(
     ))
 }
 
+fn has_codebook(scheme: Scheme) -> bool {
+    scheme.gguf_mix().is_some_and(|(base, _)| base.codebook().is_some())
+}
+
 impl Gguf {
     /// With a budget, that of the type which it gave to most weights.
     fn file_type(&self, tensors: &[PlannedTensor]) -> u32 {
@@ -121,6 +125,9 @@ impl Target for Gguf {
         findings.warn_of("dropped_weights", message, dropped_by_rule(tensors));
         if let Some(imatrix) = self.imatrix.take() {
             importance::weigh(tensors, &imatrix, findings);
+        } else if !self.request.options.is_calibrated() && self.request.options.uses(has_codebook) {
+            let message = "the iq2 and iq3 types do much more damage without effort=calibrated or an importance matrix";
+            findings.warn("no_importance", message);
         }
     }
 

@@ -1,9 +1,10 @@
 //! Chooses the steps and offsets of a tile's groups.
 
-use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, u32x16};
 
 use super::tile::Tile;
+use crate::engine::kernels::blocks::LEAST_POWER;
 use crate::engine::scheme::{Group, Levels};
 
 const TERNARY_ROUNDS: usize = 4;
@@ -27,7 +28,7 @@ struct Line<S: Simd> {
     gain: f32x16<S>,
 }
 
-fn larger_magnitude(first: f32, second: f32) -> f32 {
+pub fn larger_magnitude(first: f32, second: f32) -> f32 {
     if second.abs() > first.abs() { second } else { first }
 }
 
@@ -94,6 +95,7 @@ pub fn round_plainly<S: Simd>(tile: &Tile<S>, levels: &mut [i8], groups: &mut [G
 pub fn search<S: Simd>(tile: &Tile<S>, reaches: &[f32], levels: &mut [i8], groups: &mut [Group]) {
     let choice = match (tile.shape.levels, tile.shape.scale_range) {
         (Levels::Ternary, _) => Choice::unscaled(tile, ternary_step(tile), tile.splat(0.0)),
+        (Levels::E2m1, _) => power_of_two(tile, reaches),
         (_, None) => {
             let line = best_line(tile, reaches);
             Choice::unscaled(tile, line.step + 0.0, line.base + 0.0)
@@ -107,6 +109,29 @@ pub fn search<S: Simd>(tile: &Tile<S>, reaches: &[f32], levels: &mut [i8], group
         |value| tile.nearest_level((value + offset) * inverse),
     );
     choice.store(groups);
+}
+
+/// Weights that are MXFP4 already have no error with the first reach, and so keep their values.
+#[inline(always)]
+fn power_of_two<S: Simd>(tile: &Tile<S>, reaches: &[f32]) -> Choice<S> {
+    let [peak, ..] = tile.extremes();
+    let power: f32x16<S> = (peak.bitcast::<u32x16<S>>() & f32::INFINITY.to_bits()).bitcast();
+    let one = tile.splat(1.0);
+    let mut best = Choice {
+        d: (power / reaches[0]).max(LEAST_POWER),
+        dmin: tile.splat(0.0),
+        scale: one,
+        min: one,
+    };
+    let mut least = best.error(tile);
+    for &reach in &reaches[1..] {
+        let tried = Choice { d: (power / reach).max(LEAST_POWER), ..best };
+        let error = tried.error(tile);
+        let wins = error.simd_lt(least);
+        best.d = wins.select(tried.d, best.d);
+        least = wins.select(error, least);
+    }
+    best
 }
 
 /// Rounds with each reach in turn, and fits a line to the levels that this gives.

@@ -1,5 +1,6 @@
 //! GGUF's block types on the CPU. Sixteen groups are worked on at once, one in each lane.
 
+mod codebook;
 mod fit;
 mod tile;
 
@@ -9,6 +10,7 @@ use super::{LANES, STRIP, Scratch, convert, grown, measure};
 use crate::engine::kernels::blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks, unpack};
 use crate::engine::kernels::{Decoded, ErrorSums};
 use crate::engine::scheme::{FloatType, Group};
+pub use codebook::Searcher;
 use tile::Tile;
 
 #[inline(always)]
@@ -22,6 +24,7 @@ pub fn encode<S: Simd>(
     let (mut levels, mut groups) = (vec![0; call.count], vec![Group::default(); call.count / size]);
     let (mut errors, mut tile) = (ErrorSums::default(), Tile::new(simd, call.kind.shape()));
     let (width, step) = (call.input.bytes(), LANES * size);
+    let mut searcher = call.kind.codebook().map(|book| Searcher::new(simd, book));
     for (index, (levels, groups)) in
         levels.chunks_mut(STRIP).zip(groups.chunks_mut(STRIP / size)).enumerate()
     {
@@ -35,7 +38,10 @@ pub fn encode<S: Simd>(
                 fit::round_plainly(&tile, levels, groups);
             } else {
                 tile.weigh(call.importance, index * STRIP + number * step);
-                fit::search(&tile, &reaches, levels, groups);
+                match &mut searcher {
+                    Some(searcher) => searcher.search(&tile, call.scale_changes(), levels, groups),
+                    None => fit::search(&tile, &reaches, levels, groups),
+                }
             }
         }
         let output = expand(levels, groups, &mut scratch.output);

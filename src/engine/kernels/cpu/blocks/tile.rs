@@ -7,9 +7,9 @@ use half::f16;
 
 use super::LANES;
 use crate::engine::kernels::blocks::EMPHASIS;
-use crate::engine::scheme::{BlockShape, Levels, UNEVEN_LEVELS};
+use crate::engine::scheme::{BlockShape, E2M1_MAGNITUDES, Levels, UNEVEN_LEVELS};
 
-const MAX_GROUP: usize = 32;
+pub const MAX_GROUP: usize = 32;
 /// Adding and subtracting it rounds to an integer, with ties to even.
 const ROUNDER: f32 = 12_582_912.0;
 
@@ -36,6 +36,11 @@ impl<S: Simd> Tile<S> {
     #[inline(always)]
     pub fn values(&self) -> &[f32x16<S>] {
         &self.values[..self.shape.group]
+    }
+
+    #[inline(always)]
+    pub fn weights(&self) -> &[f32x16<S>] {
+        &self.weights[..self.shape.group]
     }
 
     /// Each value with its weight.
@@ -85,11 +90,18 @@ impl<S: Simd> Tile<S> {
 
     #[inline(always)]
     pub fn nearest_level(&self, value: f32x16<S>) -> f32x16<S> {
-        if self.shape.levels != Levels::Uneven {
-            return self.round_within(value, self.shape.range);
+        match self.shape.levels {
+            Levels::Uneven => self.nearest_of(&UNEVEN_LEVELS, value),
+            Levels::E2m1 => self.nearest_of(&E2M1_MAGNITUDES, value.abs()).copysign(value),
+            _ => self.round_within(value, self.shape.range),
         }
-        let mut level = self.splat(UNEVEN_LEVELS[0].into());
-        for pair in UNEVEN_LEVELS.windows(2) {
+    }
+
+    /// The lower of two that are as near.
+    #[inline(always)]
+    fn nearest_of(&self, levels: &[i8], value: f32x16<S>) -> f32x16<S> {
+        let mut level = self.splat(levels[0].into());
+        for pair in levels.windows(2) {
             let (below, above) = (f32::from(pair[0]), f32::from(pair[1]));
             level = value.simd_gt((below + above) / 2.0).select(self.splat(above), level);
         }
