@@ -105,12 +105,14 @@ impl<'a> Start<'a> {
     /// What the calibration adds to the progress.
     pub fn work(&self, model: &PlannedModel, planned: &Calibrating, has_budget: bool) -> u64 {
         let pass = model.original.work(planned.tokens);
+        let has_budget = has_budget && planned.rounds_weights;
         let stages = [
             (self.samples(planned), pass),
+            (planned.measures_activations, pass),
             (has_budget && self.notes.inputs.is_empty(), pass),
             (has_budget && self.notes.sensitivities.is_empty(), sensitivity::work(&model.original)),
             (planned.uses_gradients, fisher::RUNS as u64 * pass),
-            (true, QUANTIZING_RUNS as u64 * pass),
+            (planned.rounds_weights, QUANTIZING_RUNS as u64 * pass),
         ];
         stages.iter().filter(|(is_due, _)| *is_due).map(|(_, work)| work).sum()
     }

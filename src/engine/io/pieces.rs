@@ -51,6 +51,8 @@ pub enum Content {
     Fixed(Arc<dyn Source>),
     /// Computed from the plan's tensor of this index.
     Tensor(usize, Part),
+    /// The scale of the plan's served activations of this index. A run fixes it before it writes.
+    ActivationScale(usize),
 }
 
 /// A stretch of an output file.
@@ -124,6 +126,7 @@ impl<'a> PieceWriter<'a> {
                 Content::Fixed(source) => {
                     self.filled += self.output.copy(&**source, 0..piece.bytes)?
                 }
+                Content::ActivationScale(_) => {}
                 &Content::Tensor(tensor, part) => {
                     for range in self.waiting.remove(&(tensor, part)).unwrap_or_default() {
                         self.filled += self.output.copy(&self.spool, range)?;

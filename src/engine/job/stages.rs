@@ -1,6 +1,7 @@
-//! The stages of a job: sample a text, find the gradients, choose the types, calibrate and write,
-//! evaluate. Most jobs only write.
+//! The stages of a job: sample a text, measure the activations, find the gradients, choose the types,
+//! calibrate and write, evaluate. Most jobs only write.
 
+use std::borrow::Cow;
 use std::time::Instant;
 
 use super::{Device, Outcome, Work, files};
@@ -9,8 +10,8 @@ use crate::engine::calibrate::{Calibration, Start, damages};
 use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile};
 use crate::engine::io::WrittenFile;
 use crate::engine::math::{Gradients, Math};
-use crate::engine::model::{Runner, evaluate};
-use crate::engine::plan::{Plan, PlannedModel};
+use crate::engine::model::{Runner, activation_peaks, evaluate};
+use crate::engine::plan::{Calibrating, Plan, PlannedModel};
 use crate::engine::report::{CalibrationUsed, ExpertTokens, ModelQuality, Report, StageTime};
 
 #[derive(Default)]
@@ -42,19 +43,6 @@ pub fn run<M: Gradients>(device: &mut Device, maths: &[M], work: Work) -> Result
         work.progress.expect(2 * model.original.work(evaluated));
     }
     let mut calibration = begin_calibration(math, work, &mut stages)?;
-    if work.plan.calibrating().is_some_and(|planned| planned.uses_gradients) {
-        let measure = |calibration: &mut Calibration<M>| calibration.measure_fisher(work.scratch);
-        stages.time("gradients", || calibration.iter_mut().try_for_each(measure))?;
-    }
-    let mut fitted = None;
-    if let Some(budget) = &work.plan.budget {
-        fitted = Some(stages.time("budget", || {
-            calibration.iter_mut().try_for_each(Calibration::probe)?;
-            let probed = calibration.as_ref().map(|probed| (probed.model, &probed.notes));
-            budget.fit(&damages(work.plan, probed, work.progress)?)
-        })?);
-    }
-    let work = Work { plan: fitted.as_ref().unwrap_or(work.plan), ..work };
     let used = work.plan.calibrating().zip(calibration.as_ref()).map(|(planned, calibration)| {
         CalibrationUsed {
             text: planned.source.name().to_owned(),
@@ -64,9 +52,12 @@ pub fn run<M: Gradients>(device: &mut Device, maths: &[M], work: Work) -> Result
             experts: Vec::new(),
         }
     });
+    let plan = settle(math, work, calibration.as_mut(), &mut stages)?;
+    let work = Work { plan: &plan, ..work };
+    let only_measured = calibration.take_if(|it| it.model.rounding().is_none()).map(|it| it.notes);
     // Calibrated tensors are written as they are made, so that is one stage.
     let (files, measured, learned) =
-        stages.time(if used.is_some() { "calibrate" } else { "write" }, || {
+        stages.time(if calibration.is_some() { "calibrate" } else { "write" }, || {
             files::write(device, work, |calibrated| {
                 calibration.map(|it| it.quantize(&maths[1..], calibrated)).transpose()
             })
@@ -79,7 +70,40 @@ pub fn run<M: Gradients>(device: &mut Device, maths: &[M], work: Work) -> Result
     let used = used.map(|used| CalibrationUsed { experts: experts.collect(), ..used });
     let quality = model.map(|model| measure_quality(math, work, model, &files, &mut stages));
     let report = Report::new(work.plan, &measured, quality.transpose()?.flatten());
+    let notes = notes.or(only_measured);
     Ok(Outcome { files, report: Report { calibration: used, stages: stages.0, ..report }, notes })
+}
+
+/// Settles all that the plan left open: the scales of activations, and a budget's types.
+fn settle<'a, M: Gradients>(
+    math: &M,
+    work: Work<'a>,
+    calibration: Option<&mut Calibration<M>>,
+    stages: &mut Stages,
+) -> Result<Cow<'a, Plan>> {
+    let asks = |wanted: fn(&Calibrating) -> bool| work.plan.calibrating().is_some_and(wanted);
+    let peaks = calibration.as_ref().filter(|_| asks(|it| it.measures_activations)).map(|it| {
+        stages.time("activations", || {
+            activation_peaks(math, &it.model.original, &it.text, work.progress)
+        })
+    });
+    let peaks = peaks.transpose()?;
+    let mut calibration = calibration.filter(|_| asks(|it| it.rounds_weights));
+    if let Some(calibration) = calibration.as_mut().filter(|_| asks(|it| it.uses_gradients)) {
+        stages.time("gradients", || calibration.measure_fisher(work.scratch))?;
+    }
+    let mut plan = Cow::Borrowed(work.plan);
+    if let Some(budget) = &work.plan.budget {
+        plan = Cow::Owned(stages.time("budget", || {
+            calibration.iter_mut().try_for_each(|it| it.probe())?;
+            let probed = calibration.as_ref().map(|probed| (probed.model, &probed.notes));
+            budget.fit(&damages(work.plan, probed, work.progress)?)
+        })?);
+    }
+    if let Some(peaks) = peaks {
+        plan.to_mut().fix_activation_scales(&peaks);
+    }
+    Ok(plan)
 }
 
 fn begin_calibration<'a, M: Gradients>(
@@ -124,10 +148,16 @@ fn measure_quality<M: Math>(
             written
                 .push(InputFile { path: file.path.clone(), source: work.destination.open(file)? });
         }
-        let result = model.result(&Checkpoint::open(written)?)?;
+        let written = Checkpoint::open(written)?;
+        let (result, formats) = (model.result(&written)?, work.plan.activation_formats(&written)?);
+        let round = |activation, values: &M::Matrix| {
+            formats.get(&activation).map(|&it| math.round_activations(values, it)).transpose()
+        };
         math.allow_tf32(false)?;
         let runner = |model| Runner::new(math, model, text.length, work.progress);
-        evaluate([runner(&model.original)?, runner(&result)?], text)
+        let mut served = runner(&result)?;
+        served.hook = Some(&round);
+        evaluate([runner(&model.original)?, served], text)
     })?;
     Ok(Some(ModelQuality::new(&evaluation, source, text.length)))
 }

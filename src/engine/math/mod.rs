@@ -5,6 +5,7 @@
 //! Float sums decide results here, and each backend sums in its own order. So a device repeats its
 //! own results exactly, and another device's only closely.
 
+mod activations;
 mod cpu;
 mod cuda;
 mod elementwise;
@@ -16,6 +17,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
+pub use activations::{ActivationFormat, ActivationScale};
 pub use cpu::CpuMath;
 pub use cuda::CudaMath;
 pub use elementwise::{Binary, Unary};
@@ -130,6 +132,16 @@ pub trait Math: Sync {
 
     /// A column for each run, with the factor that RMSNorm multiplies it by.
     fn inverse_rms(&self, values: &Self::Matrix, run: usize, epsilon: f32) -> Result<Self::Matrix>;
+
+    /// The largest magnitude, or NaN if any value is.
+    fn peak(&self, values: &Self::Matrix) -> Result<f32>;
+
+    /// The values that a server gets back from its codes for these.
+    fn round_activations(
+        &self,
+        values: &Self::Matrix,
+        format: ActivationFormat,
+    ) -> Result<Self::Matrix>;
 
     /// RoPE. A position's row of `table` holds cosines and then sines. It rotates as many columns
     /// at the start of each head, pairing their first half with their second.

@@ -8,14 +8,18 @@ use super::{Batch, Cache, Model, tables};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
 use crate::engine::math::Math;
-use crate::engine::spec::{Layer, Op, Step, Value, WeightId};
+use crate::engine::spec::{Activation, Layer, Op, Step, Value, WeightId};
 use crate::engine::tensor::{FloatReader, Tensor};
+
+/// Is shown an activation before it is used, and may give another in its place.
+pub type Hook<'a, T> = dyn Fn(Activation, &T) -> Result<Option<T>> + Sync + 'a;
 
 /// A model on a device. It holds none of the weights: callers load what they need.
 pub struct Runner<'a, M: Math> {
     pub math: &'a M,
     pub model: &'a Model,
     pub progress: &'a Progress,
+    pub hook: Option<&'a Hook<'a, M::Matrix>>,
     rope_tables: Vec<M::Matrix>,
 }
 
@@ -42,12 +46,12 @@ impl<'a, M: Math> Runner<'a, M> {
     ) -> Result<Self> {
         let tables =
             model.spec().ropes.iter().map(|rope| math.upload(rope.table(length), rope.dims));
-        Ok(Self { math, model, progress, rope_tables: tables.collect::<Result<_>>()? })
+        Ok(Self { math, model, progress, hook: None, rope_tables: tables.collect::<Result<_>>()? })
     }
 
     /// The same on another stream of the device. It runs only experts, which know no positions.
     pub fn for_experts(&self, math: &'a M) -> Self {
-        Self { math, model: self.model, progress: self.progress, rope_tables: Vec::new() }
+        Self { math, rope_tables: Vec::new(), ..*self }
     }
 
     pub fn load_matrix(&self, tensor: &Tensor) -> Result<Arc<M::Weights>> {
@@ -190,7 +194,11 @@ impl<'a, M: Math> Runner<'a, M> {
             Op::Load(_) | Op::Experts(_) => unreachable!("`run` takes these steps itself"),
             Op::Embed(weight) => math.look_up(&loaded.matrices[&weight], batch.current_tokens()),
             Op::Linear { input, weight } => {
-                math.matmul(batch.get(input), &loaded.matrices[&weight])
+                let replaced = self.hooked(Activation::InputOf(weight), batch.get(input))?;
+                math.matmul(
+                    replaced.as_ref().unwrap_or(batch.get(input)),
+                    &loaded.matrices[&weight],
+                )
             }
             Op::Elementwise { input, function, other } => {
                 let other =
@@ -219,6 +227,10 @@ impl<'a, M: Math> Runner<'a, M> {
                     [seen.keys, seen.values] =
                         cache.append(math, step, [inputs.keys, inputs.values], batch)?;
                 }
+                let keys = self.hooked(Activation::Keys(step.output.id), seen.keys)?;
+                let values = self.hooked(Activation::Values(step.output.id), seen.values)?;
+                seen.keys = keys.as_ref().unwrap_or(seen.keys);
+                seen.values = values.as_ref().unwrap_or(seen.values);
                 math.attend(seen, sinks.map(|sinks| batch.get(sinks)), attention, batch.at)
             }
             Op::Convolve { input, taps, dilation } => {
@@ -251,6 +263,10 @@ impl<'a, M: Math> Runner<'a, M> {
                 Ok(output)
             }
         }
+    }
+
+    fn hooked(&self, activation: Activation, values: &M::Matrix) -> Result<Option<M::Matrix>> {
+        self.hook.map_or(Ok(None), |hook| hook(activation, values))
     }
 
     /// An input for an operation to overwrite. It is copied unless nothing else will read it.

@@ -185,6 +185,10 @@ impl Model {
             + bytes(2 * tokens * self.spec().vocabulary)
     }
 
+    pub fn measuring_bytes(&self, tokens: usize) -> u64 {
+        self.running_bytes(tokens, batch_tokens(tokens))
+    }
+
     pub fn evaluation_bytes(&self, tokens: usize, length: usize) -> u64 {
         self.running_bytes(2 * tokens, length)
             + self.head_bytes()

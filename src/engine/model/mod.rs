@@ -1,5 +1,6 @@
 //! Runs a language model, one layer at a time.
 
+mod activations;
 mod backward;
 mod batch;
 pub mod encoder;
@@ -16,6 +17,7 @@ mod turns;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+pub use activations::{Peaks, activation_peaks};
 pub use backward::{Backward, Pending, approximated};
 pub use batch::{Batch, Cache};
 pub use evaluate::{Evaluation, evaluate};

@@ -155,7 +155,17 @@ named_enum! {
     pub enum Activations {
         /// Only the weights are quantized.
         None = "none",
-        /// With scales found as it runs.
+        /// With scales found as it runs. `nvfp4` also takes one for each layer from calibration.
         Dynamic = "dynamic",
+        /// As `dynamic`, but each `fp8` layer has one scale, from calibration.
+        Static = "static",
+    }
+}
+
+named_enum! {
+    /// The type in which a server caches keys and values.
+    pub enum KvCache {
+        /// With a scale for each layer's keys and one for its values, from calibration.
+        Fp8 = "fp8",
     }
 }

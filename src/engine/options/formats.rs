@@ -58,11 +58,22 @@ impl Options {
     pub fn quantizes_activations(&self, scheme: Scheme) -> bool {
         match scheme {
             Scheme::Fp8 | Scheme::Fp8Block => self.activations != Some(Activations::None),
-            Scheme::Int8 | Scheme::Mxfp4 | Scheme::Mxfp8 => {
-                self.activations == Some(Activations::Dynamic)
+            Scheme::Int8 | Scheme::Nvfp4 | Scheme::Mxfp4 | Scheme::Mxfp8 => {
+                self.asks_for_activations()
             }
             _ => false,
         }
+    }
+
+    fn asks_for_activations(&self) -> bool {
+        matches!(self.activations, Some(Activations::Dynamic | Activations::Static))
+    }
+
+    /// Whether the result holds scales for activations, which only running a text can give.
+    pub fn stores_activation_scales(&self) -> bool {
+        self.kv_cache.is_some()
+            || self.activations == Some(Activations::Static)
+            || (self.asks_for_activations() && self.uses(|scheme| scheme == Scheme::Nvfp4))
     }
 
     pub fn takes_imatrix(&self) -> bool {
@@ -128,6 +139,7 @@ impl Options {
         if self.format != Format::CompressedTensors {
             let given = [
                 ("activations", self.activations.is_some()),
+                ("kv_cache", self.kv_cache.is_some()),
                 ("tensor_parallel", self.tensor_parallel.is_some()),
             ];
             let misplaced = given.into_iter().find(|(_, given)| *given);
@@ -135,7 +147,7 @@ impl Options {
                 Err(invalid(key, "applies to format=compressed-tensors"))
             });
         }
-        let dynamic = self.activations == Some(Activations::Dynamic);
+        let dynamic = self.asks_for_activations();
         if !self.scheme.fits_compressed_tensors()
             || self.uses(|scheme| matches!(scheme, Scheme::Ternary | Scheme::Custom))
         {
@@ -145,8 +157,15 @@ impl Options {
             ))
         } else if self.tensor_parallel.is_some_and(|gpus| !(1..=MAX_GPUS).contains(&gpus)) {
             Err(invalid("tensor_parallel", format!("expected 1 to {MAX_GPUS} GPUs")))
+        } else if self.activations == Some(Activations::Static)
+            && !self.uses(|it| it == Scheme::Fp8)
+        {
+            Err(invalid("activations", "static applies to fp8"))
         } else if dynamic && !self.uses(|scheme| self.quantizes_activations(scheme)) {
-            Err(invalid("activations", "dynamic applies to int8, fp8, fp8_block, mxfp4 and mxfp8"))
+            Err(invalid(
+                "activations",
+                "dynamic applies to int8, fp8, fp8_block, nvfp4, mxfp4 and mxfp8",
+            ))
         } else if dynamic
             && self.uses(|scheme| scheme == Scheme::Int8)
             && (self.group_size.is_some() || !self.symmetric)

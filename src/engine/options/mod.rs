@@ -12,7 +12,7 @@ mod runtimes;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-pub use choices::{Activations, Effort, Scheme};
+pub use choices::{Activations, Effort, KvCache, Scheme};
 pub use custom::{Calibration, Custom, Store};
 pub use fields::{Fields, FromField};
 pub use formats::Format;
@@ -71,6 +71,10 @@ pub struct Options {
     #[schema(nullable = false)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub activations: Option<Activations>,
+    /// For `compressed-tensors`: has the server cache keys and values in this type.
+    #[schema(nullable = false)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kv_cache: Option<KvCache>,
     /// For `compressed-tensors`: the number of GPUs that the model will be split among.
     #[schema(minimum = 1, maximum = 1024)]
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -130,6 +134,7 @@ impl Default for Options {
             limits: Limits::default(),
             state_key: None,
             activations: None,
+            kv_cache: None,
             tensor_parallel: None,
             tokenizer_pre: None,
             calibration: None,
@@ -180,6 +185,7 @@ impl Options {
             limits: fields.take("limits")?.unwrap_or_default(),
             state_key: fields.take("state_key")?,
             activations: fields.take("activations")?,
+            kv_cache: fields.take("kv_cache")?,
             tensor_parallel: fields.take("tensor_parallel")?,
             tokenizer_pre: fields.take("tokenizer_pre")?,
             calibration: fields.take("calibration")?,

@@ -82,8 +82,12 @@ impl Options {
         matches!(self.effort, Effort::Calibrated | Effort::Best)
     }
 
+    pub fn needs_calibration_text(&self) -> bool {
+        self.is_calibrated() || self.stores_activation_scales()
+    }
+
     pub fn runs_model(&self) -> bool {
-        self.is_calibrated() || self.evaluate
+        self.needs_calibration_text() || self.evaluate
     }
 
     pub fn wanted_tokens(&self) -> usize {
@@ -125,8 +129,13 @@ impl Options {
             ("calibration", self.calibration.is_some()),
             ("calibration_tokens", self.calibration_tokens.is_some()),
         ];
-        if let Some((key, _)) = given.iter().find(|(_, given)| *given && !self.is_calibrated()) {
-            return Err(invalid(key, "applies to effort=calibrated and best"));
+        if let Some((key, _)) =
+            given.iter().find(|(_, given)| *given && !self.needs_calibration_text())
+        {
+            return Err(invalid(
+                key,
+                "applies to effort=calibrated and best, and to scales for activations",
+            ));
         }
         if let Some(length) = self.sequence_length {
             let evaluates =

@@ -6,6 +6,7 @@ mod decide;
 mod model;
 mod reader;
 mod runtimes;
+mod serving;
 mod sizes;
 mod summary;
 
@@ -22,13 +23,14 @@ use super::base::error::Result;
 use super::checkpoint::Checkpoint;
 use super::families;
 use super::options::{Limits, Options};
-use super::recipe::{Action, Findings, OutputFile, PlannedTensor};
+use super::recipe::{Action, Findings, OutputFile, PlannedTensor, Served};
 use super::targets::{self, Request, Target};
 
 #[derive(Clone)]
 pub struct Plan {
     pub tensors: Vec<PlannedTensor>,
     pub files: Vec<OutputFile>,
+    pub served: Vec<Served>,
     /// The path of each input weight file, for messages.
     pub input_paths: Vec<String>,
     /// Whether the input has a model's settings, and is more than a file of tensors.
@@ -62,6 +64,7 @@ impl Plan {
         let mut plan = Self {
             tensors,
             files: Vec::new(),
+            served: Vec::new(),
             input_paths: checkpoint.weight_files.iter().map(|file| file.path.clone()).collect(),
             has_config: checkpoint.config.is_some() || checkpoint.gguf.is_some(),
             original_bytes: checkpoint.weight_bytes().saturating_sub(dropped_bytes),
@@ -91,6 +94,7 @@ impl Plan {
         target.check(&self.tensors, &mut self.findings);
         self.check_runtime(options);
         self.check_actions(options);
+        self.served = target.served(&self.tensors);
         self.files =
             self.findings.unless_blocked(target.lay_out(&self.tensors))?.unwrap_or_default();
         self.warn_of_size(options);
@@ -124,7 +128,7 @@ impl Plan {
 
     /// The room that a run needs besides: calibrated tensors wait on disk for their turn.
     pub fn scratch_bytes(&self) -> u64 {
-        self.calibrating().map_or(0, |_| self.output_bytes())
+        self.calibrating().filter(|it| it.rounds_weights).map_or(0, |_| self.output_bytes())
     }
 
     pub fn calibrating(&self) -> Option<&Calibrating> {

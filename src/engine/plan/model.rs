@@ -46,6 +46,9 @@ pub struct Calibrating {
     pub tokens: usize,
     /// Of a sequence, at most.
     pub length: usize,
+    /// Otherwise the text only gives activations their scales.
+    pub rounds_weights: bool,
+    pub measures_activations: bool,
     /// Whether a backward pass comes first.
     pub uses_gradients: bool,
 }
@@ -108,6 +111,8 @@ impl Calibrating {
             text,
             turns,
             length,
+            rounds_weights: options.is_calibrated(),
+            measures_activations: options.stores_activation_scales(),
             uses_gradients,
         })
     }
@@ -124,7 +129,7 @@ impl PlannedModel {
         let original =
             Model::new(recognized.as_ref().map_err(Error::repeat)?.clone(), &checkpoint.tensors)?;
         let files = &checkpoint.side_files;
-        let calibration = (options.is_calibrated())
+        let calibration = (options.needs_calibration_text())
             .then(|| Calibrating::new(&original, options, files, &mut plan.findings));
         let own_text = options.evaluation_text.as_ref().map(|Text(text)| text.as_str());
         let length = sequence_length(original.spec(), options, EVALUATION_LENGTH)?;
@@ -151,15 +156,21 @@ impl PlannedModel {
         Ok(planned)
     }
 
+    /// The calibration, if it rounds the weights.
+    pub fn rounding(&self) -> Option<&Calibrating> {
+        self.calibration.as_ref().filter(|planned| planned.rounds_weights)
+    }
+
     fn memory_needed(&self, options: &Options) -> u64 {
         let (model, calibration) = (&self.original, self.calibration.as_ref());
         let needs = [
             calibration
                 .filter(|plan| plan.text.is_none())
                 .map(|plan| model.sampling_bytes(plan.tokens, plan.length)),
-            calibration.map(|plan| model.calibration_bytes(plan.tokens)),
+            calibration.map(|plan| model.measuring_bytes(plan.tokens)),
+            self.rounding().map(|plan| model.calibration_bytes(plan.tokens)),
             calibration.filter(|plan| plan.uses_gradients).map(|_| model.backward_bytes()),
-            calibration.and(options.target_bytes).map(|_| model.probing_bytes()),
+            self.rounding().and(options.target_bytes).map(|_| model.probing_bytes()),
             self.evaluation
                 .as_ref()
                 .map(|(text, _)| model.evaluation_bytes(text.tokens.len(), text.length)),
@@ -177,11 +188,6 @@ impl PlannedModel {
             findings.warn("short_calibration_text", message);
         }
         let Some((evaluated, _)) = &self.evaluation else { return Ok(()) };
-        let quantizes_inputs = |scheme| options.quantizes_activations(scheme);
-        if options.format.is_for_vllm() && options.uses(quantizes_inputs) {
-            let message = "model_quality is of the weights alone; a server that also quantizes the activations does somewhat more damage";
-            findings.warn("activations_not_evaluated", message);
-        }
         match self.calibration.as_ref().and_then(|calibration| calibration.text.as_ref()) {
             Some(seen) if evaluated.overlaps(seen) => Err(invalid(
                 "evaluation_text",
@@ -204,7 +210,7 @@ impl PlannedModel {
     fn warn_of_uncalibrated(&self, plan: &mut Plan) {
         let weights = self.original.spec().weights.iter().zip(&self.stored).enumerate();
         let mut names = BTreeSet::new();
-        for (id, (weight, stored)) in weights.filter(|_| self.calibration.is_some()) {
+        for (id, (weight, stored)) in weights.filter(|_| self.rounding().is_some()) {
             let planned = &plan.tensors[stored.index];
             let is_searched = match &planned.action {
                 Action::Blocks(recipe) => recipe.kind.codebook().is_some(),

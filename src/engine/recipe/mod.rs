@@ -3,12 +3,14 @@
 mod findings;
 mod order;
 pub mod presets;
+mod serving;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 pub use findings::{Blocker, Findings};
 pub use order::{Order, Tiles};
+pub use serving::{Served, StoredScale};
 
 use super::base::Reason;
 use super::checkpoint::Importance;

@@ -50,7 +50,7 @@ pub struct Report {
 /// The time that one stage of a job took.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct StageTime {
-    /// `sample`, `gradients`, `budget`, `write`, `calibrate` (which writes too) or `evaluate`.
+    /// `sample`, `activations`, `gradients`, `budget`, `write`, `calibrate` (which writes too) or `evaluate`.
     pub stage: String,
     pub seconds: f64,
 }

@@ -12,6 +12,15 @@ pub struct Value {
     pub width: usize,
 }
 
+/// An operand that a server may hold in few bits.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Activation {
+    InputOf(WeightId),
+    /// Of the step of attention whose output has this id.
+    Keys(usize),
+    Values(usize),
+}
+
 /// Steps whose weights are loaded together.
 #[derive(Default)]
 pub struct Layer {

@@ -16,7 +16,9 @@ use std::collections::HashMap;
 pub use builder::{Builder, Layout, Norms};
 pub use config::{Config, MAX_LAYERS, unsupported};
 pub use gguf::GgufSpec;
-pub use graph::{Expert, Experts, Input, Layer, Ngrams, Op, Router, Routing, Scoring, Step, Value};
+pub use graph::{
+    Activation, Expert, Experts, Input, Layer, Ngrams, Op, Router, Routing, Scoring, Step, Value,
+};
 pub use rope::{Growth, Rope, Scaling};
 pub use weight::{Place, Purpose, Role, Site, StreamsPart, Weight, WeightId};
 

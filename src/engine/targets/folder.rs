@@ -1,7 +1,9 @@
 //! Lays out a folder of safetensors files, with the files that travel with them.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
+use ::safetensors::Dtype;
 use serde_json::json;
 
 use super::{Request, shards};
@@ -10,7 +12,7 @@ use crate::engine::base::json;
 use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile, Quantization};
 use crate::engine::containers::safetensors::{self, Array};
 use crate::engine::io::{Content, Part, Piece};
-use crate::engine::recipe::{Action, OutputFile, PlannedTensor};
+use crate::engine::recipe::{Action, OutputFile, PlannedTensor, Served};
 use crate::engine::scheme::Layout;
 use crate::engine::tensor::Tensor;
 
@@ -30,6 +32,19 @@ fn arrays(index: usize, tensor: &Tensor, action: &Action, packing: Packing) -> V
     };
     let content = Content::Tensor(index, Part::Data);
     vec![Array { name: tensor.name.clone(), dtype, shape: tensor.shape.clone(), content }]
+}
+
+fn scale_arrays(served: &[Served], tensors: &Range<usize>) -> impl Iterator<Item = Array> {
+    served.iter().enumerate().flat_map(move |(index, served)| {
+        served.scales.iter().filter(|scale| tensors.contains(&scale.beside)).map(move |scale| {
+            Array {
+                name: scale.name.clone(),
+                dtype: Dtype::F32,
+                shape: vec![1],
+                content: Content::ActivationScale(index),
+            }
+        })
+    })
 }
 
 /// Copies of the input's, with `config` in place of its configuration if there is one.
@@ -56,22 +71,26 @@ pub fn config_without_quantization(checkpoint: &Checkpoint) -> Option<Vec<u8>> {
 }
 
 /// The weight files, and an index if there are several. `describe` gives what a file's metadata has
-/// to say of its tensors.
+/// to say of its tensors. The scales of `served` activations go with their layers.
 pub fn shards(
     tensors: &[PlannedTensor],
     Request { checkpoint, options, .. }: &Request,
     packing: Packing,
+    served: &[Served],
     describe: fn(&[PlannedTensor]) -> Result<BTreeMap<String, String>>,
 ) -> Result<Vec<OutputFile>> {
     let ranges = shards::ranges(tensors.chunk_by(|a, b| a.tensor.file == b.tensor.file), options)?;
     let (count, mut files, mut weight_map) = (ranges.len(), Vec::new(), BTreeMap::new());
+    let mut total_size = 0;
     for (number, range) in (1..).zip(ranges) {
         let path = shards::path(number, count, "safetensors");
         let arrays: Vec<_> = (range.clone())
             .flat_map(|index| {
                 arrays(index, &tensors[index].tensor, &tensors[index].action, packing)
             })
+            .chain(scale_arrays(served, &range))
             .collect();
+        total_size += arrays.iter().map(Array::bytes).sum::<u64>();
         weight_map.extend(arrays.iter().map(|array| (array.name.clone(), path.clone())));
         let mut metadata =
             checkpoint.weight_files[tensors[range.start].tensor.file].metadata.clone();
@@ -83,7 +102,6 @@ pub fn shards(
         });
     }
     if count > 1 {
-        let total_size: u64 = tensors.iter().map(|planned| planned.output_bytes).sum();
         let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
         files.push(OutputFile::side_file(
             "model.safetensors.index.json",

@@ -19,7 +19,7 @@ use super::base::error::{Error, Result};
 use super::checkpoint::{Checkpoint, tokenizer};
 use super::families::Recognized;
 use super::options::{Format, Options, Runtime, Scheme, Treatment};
-use super::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor};
+use super::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor, Served};
 use super::spec::{ModelSpec, Place, Purpose, WeightId};
 use super::tensor::Tensor;
 
@@ -63,6 +63,11 @@ pub trait Target: Send + Sync {
     /// Where the result has one of the model's weights.
     fn place(&self, spec: &ModelSpec, weight: WeightId) -> Place {
         spec.weights[weight].place.clone()
+    }
+
+    /// The activations that the result tells a server to round.
+    fn served(&self, _tensors: &[PlannedTensor]) -> Vec<Served> {
+        Vec::new()
     }
 
     /// Finds what would keep the result from loading, or make it load wrong.

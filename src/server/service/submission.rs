@@ -81,7 +81,8 @@ impl Service {
         let adapter = attached(self.adapter_files(request).await?);
         let stored = stored.map(|stored| [stored, adapter.clone()].concat());
         let files = files.map(|files| [files, self.input_files(&adapter)].concat());
-        let key = stored.filter(|_| request.handling.cache && !request.options.is_calibrated());
+        let key =
+            stored.filter(|_| request.handling.cache && !request.options.needs_calibration_text());
         let key = key.map(|stored| cache_key(&stored, &[], &request.options, None));
         let is_done = match &key {
             Some(key) => self.records.has_result(key).await?,

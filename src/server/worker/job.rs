@@ -50,8 +50,9 @@ pub async fn run(
     };
     let files = [files, adapter.clone()].concat();
     let (devices, wanted) = (devices.clone(), task.wanted_device);
-    let kind =
-        options.is_calibrated().then(|| on_device(&devices, wanted, |device| Ok(device.kind())));
+    let kind = options
+        .needs_calibration_text()
+        .then(|| on_device(&devices, wanted, |device| Ok(device.kind())));
     let (kind, ignored) =
         (kind.transpose()?, listing.map(|listing| listing.ignored).unwrap_or_default());
     let key = cache_key(&files, &ignored, &options, kind.as_deref());

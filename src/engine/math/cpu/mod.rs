@@ -14,7 +14,9 @@ use std::ops::Range;
 use candle_core::{DType, Device, Storage, Tensor};
 use rayon::prelude::*;
 
-use super::{Attention, Binary, Math, Qkv, Runs, Score, Unary, Window};
+use super::{
+    ActivationFormat, Attention, Binary, Math, Qkv, Runs, Score, Unary, Window, activations,
+};
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::memory;
 use crate::engine::tensor::FloatReader;
@@ -209,6 +211,14 @@ impl Math for CpuMath {
             let runs = output.iter_mut().zip(row.chunks(run));
             runs.for_each(|(factor, run)| *factor = rows::inverse_rms(run, epsilon));
         })
+    }
+
+    fn peak(&self, values: &Tensor) -> Result<f32> {
+        with_values([values], |[values]| activations::peak(values))
+    }
+
+    fn round_activations(&self, values: &Tensor, format: ActivationFormat) -> Result<Tensor> {
+        map_rows([values, values], values.dim(1)?, |_, row, _, output| format.round(row, output))
     }
 
     fn rope(&self, heads: Tensor, head_dim: usize, table: &Tensor, at: Window) -> Result<Tensor> {

@@ -15,6 +15,7 @@ pub fn program() -> Program {
         include_str!("warp.cuh"),
         include_str!("elementwise.cu"),
         include_str!("rows.cu"),
+        include_str!("activations.cu"),
         include_str!("mixers.cu"),
         include_str!("logits.cu"),
         include_str!("gptq.cu"),

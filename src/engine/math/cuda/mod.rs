@@ -21,7 +21,10 @@ use self::buffers::{CudaMatrix, CudaWeights, Element};
 use self::launch::{Argument, Kernel, function_code, launch};
 use self::products::Parts;
 use self::transfer::Stage;
-use super::{Attention, Binary, Math, Qkv, Runs, Score, Unary, Window};
+use super::{
+    ActivationFormat, ActivationScale, Attention, Binary, Math, Qkv, Runs, Score, Unary, Window,
+    activations,
+};
 use crate::engine::base::error::Result;
 use crate::engine::base::lock;
 use crate::engine::kernels::cuda::{CudaLane, Gpu, Program, THREADS};
@@ -271,6 +274,33 @@ impl Math for CudaMath {
         let output = self.blank(values.rows, values.cols / run)?;
         let kernel = Kernel::new("inverse_rms", output.len() * team_for(run));
         launch!(self, kernel; values, run, team_for(run), epsilon, output)?;
+        Ok(output)
+    }
+
+    fn peak(&self, values: &CudaMatrix) -> Result<f32> {
+        let output = self.blank(values.rows, 1)?;
+        launch!(self, Kernel::new("row_peaks", values.rows * WARP); values, values.cols, output)?;
+        Ok(activations::peak(&self.download(&output)?))
+    }
+
+    fn round_activations(
+        &self,
+        values: &CudaMatrix,
+        format: ActivationFormat,
+    ) -> Result<CudaMatrix> {
+        let run = format.run.unwrap_or(values.cols);
+        assert!(values.cols.is_multiple_of(run));
+        let (scale, stored): (usize, f32) = match format.scale {
+            ActivationScale::Peak => (0, 0.0),
+            ActivationScale::PowerOfTwo => (1, 0.0),
+            ActivationScale::Fixed(step) => (2, step),
+            ActivationScale::E4m3(global) => (3, global),
+        };
+        let (low, high) = format.value.range();
+        let [least, relative] = activations::spacing(format.value);
+        let output = self.blank(values.rows, values.cols)?;
+        let kernel = Kernel::new("round_activations", values.len() / run * WARP);
+        launch!(self, kernel; values, run, scale, stored, low, high, least, relative, output)?;
         Ok(output)
     }
 

@@ -4,9 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
+use super::serving::{STATIC_FP8, input_formats};
 use super::{Model, patterns};
-use crate::engine::options::{Activations, Options, Scheme};
+use crate::engine::math::{ActivationFormat, ActivationScale};
+use crate::engine::options::{Options, Scheme};
 use crate::engine::recipe::{PlannedTensor, Recipe};
+use crate::engine::scheme::ValueType;
 use crate::engine::tensor::Tensor;
 
 /// Loaders decode these to BF16 whatever the model's type, and then fail if the two differ.
@@ -24,17 +27,6 @@ pub fn tiles_divide_inputs(tensors: &[PlannedTensor]) -> bool {
     tiled.all(|recipe| recipe.layout.columns().is_multiple_of(128))
 }
 
-/// Tells whether loaders quantize the inputs of a scheme's layers.
-pub fn quantizes_activations(
-    tensors: &[PlannedTensor],
-    options: &Options,
-) -> impl Fn(Scheme) -> bool {
-    let tiles_divide = tiles_divide_inputs(tensors);
-    move |scheme| {
-        options.quantizes_activations(scheme) && (scheme != Scheme::Fp8Block || tiles_divide)
-    }
-}
-
 pub fn config_file(model: Model, tensors: &[PlannedTensor], options: &Options) -> Value {
     let mut config = model.config.clone();
     if needs_bf16(tensors) {
@@ -50,21 +42,25 @@ pub fn config_file(model: Model, tensors: &[PlannedTensor], options: &Options) -
 }
 
 fn quantization_config(model: Model, tensors: &[PlannedTensor], options: &Options) -> Value {
-    let mut by_scheme = BTreeMap::<Scheme, (&Recipe, Vec<&Tensor>)>::new();
+    let inputs_of = input_formats(tensors, model, options);
+    // Experts in FP8 have dynamic activations even where the other layers' are static.
+    let mut by_scheme = BTreeMap::<(Scheme, bool), (Value, Vec<&Tensor>)>::new();
     for planned in tensors {
         if let Some(recipe) = planned.recipe() {
-            by_scheme.entry(recipe.scheme).or_insert((recipe, Vec::new())).1.push(&planned.tensor);
+            let inputs = inputs_of(planned);
+            let entry = by_scheme.entry((recipe.scheme, inputs == Some(STATIC_FP8)));
+            let empty = || (group(recipe, inputs, options), Vec::new());
+            entry.or_insert_with(empty).1.push(&planned.tensor);
         }
     }
     let commonest =
         by_scheme.iter().max_by_key(|(_, (_, members))| members.len()).map(|(&scheme, _)| scheme);
-    let dynamic = quantizes_activations(tensors, options);
     // transformers decodes all experts with the first group that names experts, or else the first.
     let mut ordered: Vec<_> = by_scheme.iter().collect();
     ordered.sort_by_key(|(_, (_, members))| !members.iter().any(|tensor| model.is_expert(tensor)));
     let names_experts = by_scheme.len() > 1 && model.spec().is_some();
     let mut groups = serde_json::Map::new();
-    for (&scheme, (recipe, members)) in ordered {
+    for (&scheme, (group, members)) in ordered {
         let is_common = Some(scheme) == commonest;
         // vLLM's head is no Linear, so only its name reaches it.
         let is_named = |tensor: &&&Tensor| {
@@ -75,62 +71,75 @@ fn quantization_config(model: Model, tensors: &[PlannedTensor], options: &Option
         let named = members.iter().filter(is_named);
         let named =
             BTreeSet::from_iter(named.flat_map(|tensor| patterns::of_matrix(model, tensor)));
-        let mut group = group(recipe, dynamic(scheme), options);
+        let mut group = group.clone();
         group["targets"] =
             is_common.then(|| "Linear".to_owned()).into_iter().chain(named).collect();
         groups.insert(format!("group_{}", groups.len()), group);
     }
     let formats: BTreeSet<_> =
         groups.values().filter_map(|group| group["format"].as_str()).collect();
-    json!({
+    let mut config = json!({
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.first().filter(|_| formats.len() == 1).unwrap_or(&"mixed-precision"),
         "ignore": patterns::ignored(model, tensors),
         "config_groups": groups,
-    })
+    });
+    if options.kv_cache.is_some() {
+        config["kv_cache_scheme"] = activations(STATIC_FP8);
+    }
+    config
 }
 
-fn group(recipe: &Recipe, dynamic: bool, options: &Options) -> Value {
+fn group(recipe: &Recipe, inputs: Option<ActivationFormat>, options: &Options) -> Value {
     let Recipe { scheme, layout, .. } = recipe;
-    let (bits, size) = (layout.value.bits(), layout.block[1]);
-    let grouped = |strategy: &str| json!({"strategy": strategy, "group_size": size});
-    let microscaled = |strategy: &str, dtype: &str| json!({"strategy": strategy, "group_size": size, "scale_dtype": dtype});
-    let (channel, token) = (json!({"strategy": "channel"}), json!({"strategy": "token"}));
-    let (format, weights, activations) = match scheme {
-        Scheme::Int8 if options.activations == Some(Activations::Dynamic) => {
-            ("int-quantized", channel, token)
-        }
-        Scheme::Int8 if options.group_size.is_none() => ("pack-quantized", channel, token),
-        Scheme::Fp8 => ("float-quantized", channel, token),
+    let grouped = json!({"strategy": "group", "group_size": layout.block[1]});
+    let channel = json!({"strategy": "channel"});
+    let (format, weights) = match scheme {
+        Scheme::Int8 if inputs.is_some() => ("int-quantized", channel),
+        Scheme::Int8 if options.group_size.is_none() => ("pack-quantized", channel),
+        Scheme::Fp8 => ("float-quantized", channel),
         Scheme::Fp8Block => {
-            let tiles = json!({"strategy": "block", "block_structure": [128, 128]});
-            ("float-quantized", tiles, json!({"strategy": "group", "group_size": 128}))
+            ("float-quantized", json!({"strategy": "block", "block_structure": [128, 128]}))
         }
-        Scheme::Nvfp4 => {
-            ("nvfp4-pack-quantized", microscaled("tensor_group", "torch.float8_e4m3fn"), token)
-        }
-        Scheme::Mxfp4 => (
-            "mxfp4-pack-quantized",
-            microscaled("group", "torch.uint8"),
-            microscaled("group", "torch.uint8"),
-        ),
-        Scheme::Mxfp8 => (
-            "mxfp8-quantized",
-            microscaled("group", "torch.uint8"),
-            microscaled("group", "torch.uint8"),
-        ),
-        _ => ("pack-quantized", grouped("group"), token),
+        Scheme::Nvfp4 => ("nvfp4-pack-quantized", nvfp4_groups()),
+        Scheme::Mxfp4 => ("mxfp4-pack-quantized", mx_groups()),
+        Scheme::Mxfp8 => ("mxfp8-quantized", mx_groups()),
+        _ => ("pack-quantized", grouped),
     };
-    let typed = |mut arguments: Value, symmetric: bool, dynamic: bool| {
-        arguments["type"] = if scheme.is_integer() { "int" } else { "float" }.into();
-        (arguments["num_bits"], arguments["symmetric"], arguments["dynamic"]) =
-            (bits.into(), symmetric.into(), dynamic.into());
-        arguments
-    };
-    let mut group = json!({"format": format, "weights": typed(weights, !layout.zero_point, false)});
-    if dynamic {
-        group["input_activations"] = typed(activations, true, true);
+    let weights = typed(weights, layout.value, !layout.zero_point, false.into());
+    let mut group = json!({"format": format, "weights": weights});
+    if let Some(inputs) = inputs {
+        group["input_activations"] = activations(inputs);
     }
     group
+}
+
+fn nvfp4_groups() -> Value {
+    json!({"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"})
+}
+
+fn mx_groups() -> Value {
+    json!({"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"})
+}
+
+fn activations(ActivationFormat { value, run, scale }: ActivationFormat) -> Value {
+    let (arguments, dynamic) = match (scale, run) {
+        (ActivationScale::Fixed(_), _) => (json!({"strategy": "tensor"}), json!(false)),
+        (ActivationScale::E4m3(_), _) => (nvfp4_groups(), json!("local")),
+        (ActivationScale::PowerOfTwo, _) => (mx_groups(), json!(true)),
+        (ActivationScale::Peak, None) => (json!({"strategy": "token"}), json!(true)),
+        (ActivationScale::Peak, Some(size)) => {
+            (json!({"strategy": "group", "group_size": size}), json!(true))
+        }
+    };
+    typed(arguments, value, true, dynamic)
+}
+
+fn typed(mut arguments: Value, value: ValueType, symmetric: bool, dynamic: Value) -> Value {
+    arguments["type"] = if value.minifloat().is_some() { "float" } else { "int" }.into();
+    arguments["num_bits"] = value.bits().into();
+    arguments["symmetric"] = symmetric.into();
+    arguments["dynamic"] = dynamic;
+    arguments
 }

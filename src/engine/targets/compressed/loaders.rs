@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::config::{needs_bf16, quantizes_activations};
+use super::config::needs_bf16;
 use super::others::Loading;
+use super::serving::input_formats;
 use super::{Model, Role, experts};
 use crate::engine::base::Reason;
 use crate::engine::base::error::Fault;
@@ -191,12 +192,12 @@ pub fn check(tensors: &[PlannedTensor], model: Model, options: &Options, finding
 type Codings = BTreeSet<Option<Coding>>;
 
 fn expert_codings(tensors: &[PlannedTensor], model: Model, options: &Options) -> Codings {
-    let dynamic = quantizes_activations(tensors, options);
+    let inputs_of = input_formats(tensors, model, options);
     let coding = |planned: &PlannedTensor| {
         planned.recipe().map(|recipe| Coding {
             scheme: recipe.scheme,
             zero_point: recipe.layout.zero_point,
-            quantizes_activations: dynamic(recipe.scheme),
+            quantizes_activations: inputs_of(planned).is_some(),
         })
     };
     tensors.iter().filter(|planned| model.is_expert(&planned.tensor)).map(coding).collect()

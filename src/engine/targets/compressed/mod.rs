@@ -11,6 +11,7 @@ mod loaders;
 mod model;
 mod others;
 mod patterns;
+mod serving;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,7 +26,9 @@ use crate::engine::base::{Reason, json};
 use crate::engine::checkpoint::side_files;
 use crate::engine::options::{Scheme, Treatment};
 use crate::engine::recipe::presets::{self, DEFAULT_GROUPS};
-use crate::engine::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor, Recipe};
+use crate::engine::recipe::{
+    Action, Decision, Findings, OutputFile, PlannedTensor, Recipe, Served,
+};
 use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
 use crate::engine::tensor::Tensor;
 
@@ -154,14 +157,20 @@ impl Target for CompressedTensors {
         if self.keeps_stacks { weight.place.clone() } else { experts::place(self.model(), weight) }
     }
 
+    fn served(&self, tensors: &[PlannedTensor]) -> Vec<Served> {
+        self.served_activations(tensors)
+    }
+
     fn check(&self, tensors: &[PlannedTensor], findings: &mut Findings) {
+        self.check_serving(tensors, findings);
         checks::check(tensors, self.model(), &self.request.options, findings);
     }
 
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
         let Request { checkpoint, options, .. } = &*self.request;
         let describe = |_: &_| Ok([("format".into(), "pt".into())].into());
-        let mut files = folder::shards(tensors, &self.request, layout::arrays, describe)?;
+        let served = self.served(tensors);
+        let mut files = folder::shards(tensors, &self.request, layout::arrays, &served, describe)?;
         let mut config =
             checkpoint.config.as_ref().map(|_| config::config_file(self.model(), tensors, options));
         // transformers decodes the weights when the whole model is first called. sentence-transformers

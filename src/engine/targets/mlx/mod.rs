@@ -196,7 +196,7 @@ impl Target for Mlx {
 
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
         let describe = |_: &_| Ok([("format".into(), "mlx".into())].into());
-        let mut files = folder::shards(tensors, &self.request, arrays, describe)?;
+        let mut files = folder::shards(tensors, &self.request, arrays, &[], describe)?;
         let mut config = self.config.clone();
         if let Some(entries) = Self::quantization(tensors) {
             config["quantization_config"] = entries.clone();

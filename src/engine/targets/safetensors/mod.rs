@@ -74,7 +74,7 @@ impl Target for Safetensors {
 
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
         let checkpoint = &self.0.checkpoint;
-        let mut files = folder::shards(tensors, &self.0, packed::arrays, layout_metadata)?;
+        let mut files = folder::shards(tensors, &self.0, packed::arrays, &[], layout_metadata)?;
         files.extend(folder::side_files(checkpoint, config_file(checkpoint, tensors)?));
         Ok(files)
     }

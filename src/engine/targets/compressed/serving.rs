@@ -1,0 +1,157 @@
+//! Which activations a server rounds, and where their scales are stored.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::config::tiles_divide_inputs;
+use super::{CompressedTensors, Model, model};
+use crate::engine::base::error::Fault;
+use crate::engine::base::names;
+use crate::engine::math::{ActivationFormat, ActivationScale};
+use crate::engine::options::{Activations, Options, Scheme};
+use crate::engine::recipe::{Findings, PlannedTensor, Served, StoredScale, names_where};
+use crate::engine::scheme::ValueType;
+use crate::engine::spec::{Activation, ModelSpec, Op, Role};
+use crate::engine::targets::Target;
+use crate::engine::targets::fusion::sibling_key;
+
+/// One scale for all values, which is known once a text has been run.
+pub const STATIC_FP8: ActivationFormat =
+    ActivationFormat { value: ValueType::E4M3, run: None, scale: ActivationScale::Fixed(1.0) };
+
+/// Tells how loaders round the inputs of a tensor's layer.
+pub fn input_formats(
+    tensors: &[PlannedTensor],
+    model: Model,
+    options: &Options,
+) -> impl Fn(&PlannedTensor) -> Option<ActivationFormat> {
+    let tiles_divide = tiles_divide_inputs(tensors);
+    move |planned| {
+        let recipe = planned.recipe().filter(|it| options.quantizes_activations(it.scheme))?;
+        let (run, scale) = match recipe.scheme {
+            Scheme::Fp8 if is_static(options) && !model.is_expert(&planned.tensor) => {
+                return Some(STATIC_FP8);
+            }
+            Scheme::Fp8Block if !tiles_divide => return None,
+            Scheme::Fp8Block => (Some(128), ActivationScale::Peak),
+            Scheme::Mxfp4 | Scheme::Mxfp8 => (Some(32), ActivationScale::PowerOfTwo),
+            Scheme::Nvfp4 => (Some(16), ActivationScale::E4m3(1.0)),
+            _ => (None, ActivationScale::Peak),
+        };
+        Some(ActivationFormat { value: recipe.layout.value, run, scale })
+    }
+}
+
+fn is_static(options: &Options) -> bool {
+    options.activations == Some(Activations::Static)
+}
+
+fn scale_name(format: ActivationFormat) -> Option<&'static str> {
+    match format.scale {
+        ActivationScale::Fixed(_) => Some("input_scale"),
+        ActivationScale::E4m3(_) => Some("input_global_scale"),
+        ActivationScale::Peak | ActivationScale::PowerOfTwo => None,
+    }
+}
+
+/// A key that the layers which share a scale have in common. A layer's experts do, since the few
+/// tokens that reach one of them say little of how large its inputs can get.
+fn sharing_key(name: &str) -> (&str, Option<usize>) {
+    let siblings = sibling_key(name);
+    let experts = name.split_once(".experts.").map(|(layer, _)| layer);
+    (experts.or(siblings.map(|(parent, _)| parent)).unwrap_or(name), siblings.map(|(_, set)| set))
+}
+
+impl CompressedTensors {
+    /// Only a model of a known family is ever run.
+    pub(super) fn served_activations(&self, tensors: &[PlannedTensor]) -> Vec<Served> {
+        let Some(spec) = self.model().spec() else { return Vec::new() };
+        let mut served = self.served_inputs(spec, tensors);
+        if self.request.options.kv_cache.is_some() {
+            served.extend(served_cache(spec, tensors));
+        }
+        served
+    }
+
+    fn served_inputs(&self, spec: &ModelSpec, tensors: &[PlannedTensor]) -> Vec<Served> {
+        let mut inputs = HashMap::<_, Vec<_>>::new();
+        for id in 0..spec.weights.len() {
+            inputs.entry(self.place(spec, id).tensor).or_default().push(Activation::InputOf(id));
+        }
+        let format_of = input_formats(tensors, self.model(), &self.request.options);
+        let mut by_key = BTreeMap::new();
+        for (beside, planned) in tensors.iter().enumerate() {
+            let Some(format) = format_of(planned) else { continue };
+            let empty = Served { activations: Vec::new(), format, scales: Vec::new() };
+            let served = by_key.entry(sharing_key(&planned.tensor.name)).or_insert(empty);
+            served.activations.extend(inputs.remove(&planned.tensor.name).unwrap_or_default());
+            if let Some((module, scale)) = model::module(&planned.tensor).zip(scale_name(format)) {
+                served.scales.push(StoredScale { name: format!("{module}.{scale}"), beside });
+            }
+        }
+        by_key.into_values().collect()
+    }
+
+    pub(super) fn check_serving(&self, tensors: &[PlannedTensor], findings: &mut Findings) {
+        let (model, options) = (self.model(), &self.request.options);
+        let served = self.served_activations(tensors);
+        let unreached = served.iter().filter(|served| served.activations.is_empty());
+        let unreached = unreached.flat_map(|served| &served.scales);
+        let unreached = Vec::from_iter(unreached.map(|it| tensors[it.beside].tensor.name.clone()));
+        if !unreached.is_empty() {
+            let message = format!(
+                "no text passes {}, so their inputs can get no scales; give them another scheme, or keep them",
+                names::list(&unreached)
+            );
+            findings.block(Fault::InvalidOption, message, unreached);
+        }
+        let experts = names_where(tensors, |planned| {
+            let is_fp8 = planned.recipe().is_some_and(|recipe| recipe.scheme == Scheme::Fp8);
+            is_static(options) && is_fp8 && model.is_expert(&planned.tensor)
+        });
+        let message = "vLLM takes no static scales for experts that have a scale for each row, so their activations are dynamic";
+        findings.warn_of("experts_stay_dynamic", message, experts);
+        if let Some(problem) =
+            model.spec().filter(|_| options.kv_cache.is_some()).and_then(no_cache)
+        {
+            findings.block(Fault::InvalidOption, format!("`kv_cache`: {problem}"), Vec::new());
+        }
+    }
+}
+
+/// Why a model has no keys and values to scale.
+fn no_cache(spec: &ModelSpec) -> Option<&'static str> {
+    let has = |role| spec.weights.iter().any(|weight| weight.role == role);
+    if has(Role::KeyUp) {
+        Some(
+            "with latent attention a server caches no keys and values, but a latent that takes no stored scale",
+        )
+    } else if !has(Role::AttentionOutput) {
+        Some("this model has no attention, and so no such cache")
+    } else {
+        None
+    }
+}
+
+/// The scales belong to the module that holds the output projection.
+fn served_cache(spec: &ModelSpec, tensors: &[PlannedTensor]) -> Vec<Served> {
+    let steps = spec.steps().filter(|step| matches!(step.op, Op::Attend { .. }));
+    let outputs = spec.weights.iter().filter(|it| it.role == Role::AttentionOutput && !it.is_bias);
+    let mut served = Vec::new();
+    for (step, output) in steps.zip(outputs) {
+        let module = output.name.rsplitn(3, '.').last().unwrap_or_default();
+        let beside = tensors.iter().position(|planned| planned.tensor.name == output.name);
+        let id = step.output.id;
+        for (activation, scale) in
+            [(Activation::Keys(id), "k_scale"), (Activation::Values(id), "v_scale")]
+        {
+            let scale =
+                StoredScale { name: format!("{module}.{scale}"), beside: beside.unwrap_or(0) };
+            served.push(Served {
+                activations: vec![activation],
+                format: STATIC_FP8,
+                scales: vec![scale],
+            });
+        }
+    }
+    served
+}
