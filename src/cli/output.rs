@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use tempfile::TempDir;
 
+use crate::engine::checkpoint::is_projector;
 use crate::engine::io::{Destination, FileSink, Source, WrittenFile, open_file};
 use crate::server::service::paths;
 
@@ -73,10 +74,17 @@ impl Output {
             && extension(&self.place).is_some_and(|found| FILE_EXTENSIONS.contains(&found.as_str()))
     }
 
+    /// Where the projector goes that belongs to a single file: `gemma-mmproj.gguf`, for `gemma.gguf`.
+    fn beside(&self, projector: &Path) -> PathBuf {
+        let mut name = self.place.file_stem().unwrap_or_default().to_owned();
+        name.extend(["-".as_ref(), projector.file_name().unwrap_or_default()]);
+        self.place.with_file_name(name)
+    }
+
     /// Takes each file of the result with its size.
     pub fn check(&self, files: &[(&str, u64)]) -> anyhow::Result<()> {
         // A GGUF file is whole without the files beside it, unless it is split.
-        let is_that_file = files.first().is_some_and(|(path, _)| {
+        let is_that_file = files.iter().any(|(path, _)| {
             extension(Path::new(path)) == extension(&self.place)
                 && (files.len() == 1 || *path == "model.gguf")
         });
@@ -87,6 +95,10 @@ impl Output {
             !self.is_file() || is_that_file,
             "the result is {names}; give --output a folder's name"
         );
+        for (path, _) in files.iter().filter(|(path, _)| self.is_file() && is_projector(path)) {
+            let beside = self.beside(Path::new(path));
+            ensure!(beside.symlink_metadata().is_err(), "`{}` exists; remove it, or choose another --output", beside.display());
+        }
         let disk = rustix::fs::statvfs(self.scratch())?;
         let (needed, free) = (
             files.iter().map(|(_, bytes)| bytes).sum::<u64>(),
@@ -108,6 +120,8 @@ impl Output {
                 let entry = entry?;
                 if place.is_dir() {
                     rename_new(&entry.path(), &place.join(entry.file_name()))?;
+                } else if is_projector(&entry.file_name().to_string_lossy()) {
+                    rename_new(&entry.path(), &self.beside(&entry.path()))?;
                 } else if extension(&entry.path()) == extension(place) {
                     rename_new(&entry.path(), place)?;
                 }

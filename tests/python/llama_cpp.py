@@ -92,12 +92,26 @@ def write_logits(path, tokens, output):
     np.save(output, [decode(llama, model, sequence) for sequence in np.load(tokens)])
 
 
-def write_conversions(output, *folders):
+def converter():
     source = os.environ["QUANTD_TEST_LLAMA_SOURCE"]
     sys.path[:0] = [source, f"{source}/gguf-py"]
     import conversion
     import gguf
 
+    return conversion, gguf
+
+
+def write_projectors(output, *folders):
+    conversion, gguf = converter()
+    for folder in map(Path, folders):
+        settings = conversion.ModelBase.load_hparams(folder, is_mistral_format=False)
+        name = conversion.get_model_architecture(settings, conversion.ModelType.MMPROJ)
+        model = conversion.get_model_class(name, mmproj=True)
+        model(folder, gguf.LlamaFileType.MOSTLY_BF16, Path(output, f"{folder.name}.gguf")).write()
+
+
+def write_conversions(output, *folders):
+    conversion, gguf = converter()
     # It knows a splitter only by a hash of the ids that a released vocabulary gives a text.
     conversion.TextModel.get_vocab_base_pre = lambda *_: "qwen2"
     for folder in map(Path, folders):
@@ -130,6 +144,11 @@ def logits(path, tokens):
 def convert(folders, output):
     """Writes OUTPUT/NAME.gguf in F32, without draft layers, for models with a tiny tokenizer."""
     in_own_process(write_conversions, output, *folders)
+
+
+def convert_towers(folders, output):
+    """Writes each model's `mmproj` file as OUTPUT/NAME.gguf, in BF16."""
+    in_own_process(write_projectors, output, *folders)
 
 
 if __name__ == "__main__":

@@ -241,4 +241,9 @@ def test_gguf_files_are_one_model_only_as_all_parts_of_a_split(deep, tmp_path):
     projector.write_kv_data_to_file()
     projector.write_tensors_to_file()
     projector.close()
+    quantize(mixed, "seeing.gguf")
+    assert ggml.read(tmp_path / "seeing.gguf").keys() == whole.keys()
+    assert (tmp_path / "seeing-mmproj.gguf").read_bytes() == (mixed / "mmproj.gguf").read_bytes()
+
+    (mixed / "mmproj.gguf").rename(mixed / "other.gguf")
     assert "not the parts of one model" in quantize(mixed, "refused.gguf")

@@ -23,6 +23,7 @@ TEMPLATE = (
 # llama.cpp or its converter looks these up by name.
 GLM_SPECIAL = ["[gMASK]", "<|user|>", "<|observation|>"]
 ADDED = {"glm4_moe": GLM_SPECIAL, "glm4_moe_lite": GLM_SPECIAL, "phi3": ["<unk>", "<s>", "</s>"]}
+ADDED["mistral3"] = ["[IMG_BREAK]", "[IMG_END]"]
 COMMON = "etaoinsrhl"
 
 

@@ -216,7 +216,8 @@ fn choose_without_index(files: &[InputFile]) -> Result<Vec<String>> {
     let rank = |path: &String| {
         let is_main = MAIN_NAMES.contains(&path.to_lowercase().as_str()) || kinds::is_adapter(path);
         let depth = path.matches('/').count();
-        Some((is_training_state(path), depth, !is_main, preference(path)?, kinds::is_variant(path)))
+        let is_extra = is_training_state(path) || kinds::is_projector(path);
+        Some((is_extra, depth, !is_main, preference(path)?, kinds::is_variant(path)))
     };
     let Some(best) = files.iter().filter_map(|file| rank(&file.path)).min() else {
         return choose_by_content(files);

@@ -64,6 +64,12 @@ pub fn is_adapter(path: &str) -> bool {
     ADAPTER_WEIGHTS.contains(&path.to_lowercase().as_str())
 }
 
+/// The towers that llama.cpp loads beside a GGUF model.
+pub fn is_projector(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or(path);
+    extension(name) == "gguf" && name.to_lowercase().contains("mmproj")
+}
+
 pub fn is_variant(path: &str) -> bool {
     let mut tags =
         path.split('.').skip(1).map(|part| part.split_once('-').map_or(part, |(tag, _)| tag));
@@ -94,8 +100,9 @@ pub fn split_off_copies(
         files.iter().filter(|file| is_weights_or_index(&file.path)).filter_map(folder);
     let with_weights = BTreeSet::from_iter(weights.iter().filter_map(folder));
     let with_copies = &BTreeSet::from_iter(with_copies) - &with_weights;
+    let is_gguf = weights.iter().all(|file| extension(&file.path) == "gguf");
     files.into_iter().partition(|file| {
-        is_weights_or_index(&file.path)
+        (is_weights_or_index(&file.path) && !(is_gguf && is_projector(&file.path)))
             || TRAINING_LOGS.iter().any(|start| file.path.starts_with(start))
             || folder(file).is_some_and(|folder| with_copies.contains(&folder))
     })

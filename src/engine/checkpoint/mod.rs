@@ -21,6 +21,7 @@ pub use adapter::base_of_lone_adapter;
 pub use folder::{ADAPTER_FOLDER, Folder};
 pub use foreign::has_only_floats;
 pub use imatrix::{Imatrix, Importance};
+pub use kinds::is_projector;
 pub use side_files::{ADAPTER_CONFIG, CONFIG};
 
 use super::base::error::{Error, Fault, Result, invalid};

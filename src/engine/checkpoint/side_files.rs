@@ -81,6 +81,7 @@ pub fn take_strays(files: &mut Vec<InputFile>, weight_bytes: u64) -> Result<Vec<
     let mut strays = Vec::new();
     for file in std::mem::take(files) {
         let is_read = kinds::is_in_module(&file.path)
+            || kinds::is_projector(&file.path)
             || LOADER_EXTENSIONS.contains(&kinds::extension(&file.path).as_str());
         let start = if is_read { Vec::new() } else { file.source.first_bytes()? };
         let is_copy = sniff::is_weights(&start) && file.source.size() > weight_bytes / 4;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use serde_json::Value;
 
-use super::{Config, ModelSpec, Op, Role, Weight, WeightId, unsupported};
+use super::{Config, ModelSpec, Role, Weight, WeightId, unsupported};
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::containers::gguf::{Encode, Metadata};
@@ -70,12 +70,8 @@ impl<'a> GgufSpec<'a> {
         self.metadata.set("general.type", "model");
         self.size("block_count", self.model.layer_count);
         self.size("embedding_length", self.model.hidden);
-        // llama.cpp has one epsilon for all norms. The first norm has the configuration's.
-        let epsilon = self.model.steps().find_map(|step| match step.op {
-            Op::RmsNorm { epsilon, .. } => Some(epsilon),
-            _ => None,
-        });
-        self.set("attention.layer_norm_rms_epsilon", epsilon.unwrap_or_default());
+        // llama.cpp has one epsilon for all norms.
+        self.set("attention.layer_norm_rms_epsilon", self.model.epsilon());
     }
 
     pub fn set(&mut self, key: &str, value: impl Encode) {

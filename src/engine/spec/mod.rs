@@ -67,6 +67,15 @@ impl ModelSpec {
         self.body.iter().chain([&self.head]).flat_map(|layer| &layer.steps)
     }
 
+    /// That of the first norm, which has the configuration's.
+    pub fn epsilon(&self) -> f32 {
+        let epsilon = self.steps().find_map(|step| match step.op {
+            Op::RmsNorm { epsilon, .. } => Some(epsilon),
+            _ => None,
+        });
+        epsilon.unwrap_or_default()
+    }
+
     /// How far any layer looks back, if all of them have a sliding window.
     pub fn widest_window(&self) -> Option<usize> {
         let windows = self.steps().filter_map(|step| match step.op {

@@ -110,15 +110,8 @@ impl Conversion<'_> {
     }
 }
 
-/// `advice` says what it takes to use images or audio.
-pub fn warn_of_parts_left_out(tensors: &[Tensor], advice: &str) -> Vec<Warning> {
-    let tower = format!("the result holds only the language model; for images or audio, {advice}");
-    let drafts = "the layers for multi-token prediction are left out, which changes no output but rules out drafting with them";
-    let parts = [
-        (Reason::VisionTower, "tower_left_out", tower.as_str()),
-        (Reason::DraftLayer, "draft_layers_left_out", drafts),
-    ];
-    let is_left_out = |reason| tensors.iter().any(|tensor| tensor.unwanted == Some(reason));
-    let found = parts.into_iter().filter(|&(reason, ..)| is_left_out(reason));
-    found.map(|(_, code, message)| Warning::new(code, message, Vec::new())).collect()
+pub fn warn_of_drafts_left_out(tensors: &[Tensor]) -> Option<Warning> {
+    let message = "the layers for multi-token prediction are left out, which changes no output but rules out drafting with them";
+    let has_drafts = tensors.iter().any(|tensor| tensor.unwanted == Some(Reason::DraftLayer));
+    has_drafts.then(|| Warning::new("draft_layers_left_out", message, Vec::new()))
 }

@@ -45,6 +45,8 @@ pub enum Function {
     /// `-exp(x)`, which makes a rate of decay of its stored logarithm.
     NegativeExp,
     LogOfNegative,
+    /// `ln(1 + exp(x))`.
+    Softplus,
 }
 
 impl Function {
@@ -53,14 +55,16 @@ impl Function {
             Self::Add(term) => value + term,
             Self::NegativeExp => -value.exp(),
             Self::LogOfNegative => (-value).ln(),
+            Self::Softplus => value.max(0.0) + (-value.abs()).exp().ln_1p(),
         }
     }
 
-    fn inverse(self) -> Self {
+    fn inverse(self) -> Option<Self> {
         match self {
-            Self::Add(term) => Self::Add(-term),
-            Self::NegativeExp => Self::LogOfNegative,
-            Self::LogOfNegative => Self::NegativeExp,
+            Self::Add(term) => Some(Self::Add(-term)),
+            Self::NegativeExp => Some(Self::LogOfNegative),
+            Self::LogOfNegative => Some(Self::NegativeExp),
+            Self::Softplus => None,
         }
     }
 }
@@ -92,10 +96,10 @@ impl Transform {
         after
     }
 
-    /// What undoes this transform of a tensor of `shape`. `None` if it leaves values out.
+    /// What undoes this transform of a tensor of `shape`. `None` if it loses values, or their precision.
     pub fn inverse(&self, shape: &[u64]) -> Option<Self> {
         match self {
-            Self::Map(function) => Some(Self::Map(function.inverse())),
+            Self::Map(function) => function.inverse().map(Self::Map),
             Self::Reshape(_) => Some(Self::Reshape(shape.to_vec())),
             Self::Transpose => Some(Self::Transpose),
             Self::Index(_) | Self::Slice { .. } => None,

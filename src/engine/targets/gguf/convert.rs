@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::projector::{self, Projector};
 use super::{names, pooling, vocabulary};
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::{Reason, Warning};
@@ -14,7 +15,7 @@ use crate::engine::families::{self, Recognized};
 use crate::engine::model::Model;
 use crate::engine::spec::{GgufSpec, Place};
 use crate::engine::targets::Request;
-use crate::engine::targets::conversion::{Conversion, warn_of_parts_left_out};
+use crate::engine::targets::conversion::{Conversion, warn_of_drafts_left_out};
 use crate::engine::tensor::Tensor;
 
 pub struct Converted {
@@ -23,6 +24,7 @@ pub struct Converted {
     pub warnings: Vec<Warning>,
     /// Of each of the model's weights.
     pub places: Vec<Place>,
+    pub projector: Option<Projector>,
 }
 
 /// A GGUF file comes back as it is.
@@ -37,6 +39,7 @@ pub fn convert(Request { checkpoint, options, recognized }: &Request) -> Result<
             metadata,
             warnings: Vec::new(),
             places: Vec::new(),
+            projector: None,
         });
     }
     if checkpoint.config.is_none() {
@@ -47,7 +50,7 @@ pub fn convert(Request { checkpoint, options, recognized }: &Request) -> Result<
     let recognized = recognized.as_ref().map_err(Error::repeat)?;
     let spec = describe(recognized, checkpoint)?;
     let model = Model::new(recognized.clone(), tensors)?;
-    let (tensors, places) = convert_tensors(&spec, &model, tensors)?;
+    let (mut tensors, places) = convert_tensors(&spec, &model, tensors)?;
     let mut metadata = spec.metadata.clone();
     for &(weight, key) in &spec.listed {
         let key = format!("{}.{key}", metadata.architecture());
@@ -62,10 +65,9 @@ pub fn convert(Request { checkpoint, options, recognized }: &Request) -> Result<
         &mut metadata,
     )?;
     warnings.extend(spec.warnings);
-    let advice =
-        "llama.cpp needs the tower as a file of its own (`mmproj`), which its converter makes";
-    warnings.extend(warn_of_parts_left_out(&tensors, advice));
-    Ok(Converted { tensors, metadata, warnings, places })
+    let projector = projector::take(checkpoint, &model, &mut tensors, &mut warnings)?;
+    warnings.extend(warn_of_drafts_left_out(&tensors));
+    Ok(Converted { tensors, metadata, warnings, places, projector })
 }
 
 /// A folder's tensors as a GGUF file would have them.

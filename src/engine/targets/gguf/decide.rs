@@ -1,9 +1,10 @@
 //! Chooses the type of each tensor.
 
-use super::Gguf;
+use super::{Gguf, projector};
 use super::mixes::{Mixer, is_quantizable};
 use crate::engine::base::Reason;
 use crate::engine::base::names::Named;
+use crate::engine::containers::gguf::Metadata;
 use crate::engine::options::{Effort, Scheme};
 use crate::engine::recipe::{Action, BlockRecipe, Decision};
 use crate::engine::scheme::{BlockType, FloatType, Levels};
@@ -18,6 +19,9 @@ impl Gguf {
         is_by_rule: bool,
     ) -> Decision {
         let by_rule = is_by_rule.then_some(Reason::Rule);
+        if let Some(metadata) = self.projector.as_ref().filter(|_| projector::holds(&tensor.name)) {
+            return self.in_tower(metadata, tensor, scheme, by_rule);
+        }
         let is_release = tensor.is_quantized() && self.request.checkpoint.quantization.is_release();
         let is_mxfp4 = is_release && tensor.is_mxfp4();
         let keep = |reason| match is_release {
@@ -56,6 +60,14 @@ impl Gguf {
             by_rule.or((kind != base).then_some(Reason::Mix))
         };
         (self.in_blocks(kind), reason)
+    }
+
+    fn in_tower(&self, metadata: &Metadata, tensor: &Tensor, scheme: Option<Scheme>, by_rule: Option<Reason>) -> Decision {
+        if let Some(kind) = by_rule.and(scheme).and_then(|it| projector::block_type(metadata, tensor, it)) {
+            return (self.in_blocks(kind), by_rule);
+        }
+        let wanted = scheme.map_or(FloatType::for_reading(tensor.dtype), Scheme::float);
+        cast(tensor, projector::float_type(metadata, tensor, wanted), by_rule.or(Some(Reason::VisionTower)))
     }
 
     fn in_blocks(&self, kind: BlockType) -> Action {

@@ -7,6 +7,7 @@ mod mixes;
 mod names;
 mod ollama;
 mod pooling;
+mod projector;
 mod runtimes;
 mod sentencepiece;
 mod special_tokens;
@@ -24,7 +25,7 @@ use self::mixes::{Mixer, file_type, file_type_with, layer_of};
 use super::{Request, Target, shards};
 use crate::engine::base::Reason;
 use crate::engine::base::error::Result;
-use crate::engine::checkpoint::{Imatrix, InputFile};
+use crate::engine::checkpoint::{Imatrix, InputFile, is_projector};
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::io::Piece;
 use crate::engine::options::Scheme;
@@ -47,6 +48,9 @@ struct Gguf {
     mixer: Mixer,
     imatrix: Option<Imatrix>,
     modelfile: String,
+    /// The metadata of the towers' file, if there is one. Its tensors are the plan's last.
+    projector: Option<Metadata>,
+    language_tensors: usize,
 }
 
 pub fn open(
@@ -55,7 +59,7 @@ pub fn open(
 ) -> Result<(Box<dyn Target>, Vec<Tensor>)> {
     request.warn_of_burn_scalars(findings);
     let Request { checkpoint, options, .. } = &*request;
-    let Converted { mut tensors, mut metadata, warnings, places } = convert::convert(&request)?;
+    let Converted { mut tensors, mut metadata, warnings, places, projector } = convert::convert(&request)?;
     let imatrix = checkpoint.imatrix.as_ref().filter(|_| options.takes_imatrix());
     let imatrix = imatrix.map(Imatrix::read).transpose()?;
     findings.warnings.extend(warnings);
@@ -71,10 +75,13 @@ pub fn open(
     let sensitive = weights.filter(|(weight, _)| weight.purpose() == Purpose::Sensitive);
     let sensitive = sensitive.map(|(_, place)| place.tensor.clone()).collect();
     let modelfile = ollama::modelfile(PATH, &metadata, findings)?;
-    Ok((
-        Box::new(Gguf { request, metadata, places, sensitive, mixer, imatrix, modelfile }),
-        tensors,
-    ))
+    let language_tensors = tensors.len();
+    let projector = projector.map(|projector| {
+        tensors.extend(projector.tensors);
+        projector.metadata
+    });
+    let target = Gguf { request, metadata, places, sensitive, mixer, imatrix, modelfile, projector, language_tensors };
+    Ok((Box::new(target), tensors))
 }
 
 fn has_codebook(scheme: Scheme) -> bool {
@@ -96,6 +103,11 @@ impl Gguf {
 }
 
 impl Target for Gguf {
+    /// Towers reuse the language model's names.
+    fn stands_apart(&self, tensor: &Tensor) -> bool {
+        self.projector.is_some() && projector::holds(&tensor.name)
+    }
+
     fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {
         self.choose(tensor, Some(scheme), is_by_rule)
     }
@@ -121,6 +133,8 @@ impl Target for Gguf {
     }
 
     fn link(&mut self, tensors: &mut [PlannedTensor], findings: &mut Findings) {
+        let (tensors, towers) = tensors.split_at_mut(self.language_tensors);
+        projector::drop_whole(towers, findings);
         let message = "llama.cpp will not load a model that lacks a tensor it needs";
         findings.warn_of("dropped_weights", message, dropped_by_rule(tensors));
         if let Some(imatrix) = self.imatrix.take() {
@@ -141,26 +155,30 @@ impl Target for Gguf {
     }
 
     fn check(&self, tensors: &[PlannedTensor], findings: &mut Findings) {
-        runtimes::check(&self.request, &self.metadata, tensors, findings);
+        runtimes::check(&self.request, &self.metadata, &tensors[..self.language_tensors], findings);
     }
 
-    /// The file holds what the other side files said, except the licence.
+    /// The file holds what the other side files said, except the licence and a projector.
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
         let mut metadata = self.metadata.clone();
         metadata.set("general.file_type", self.file_type(tensors));
-        let ranges = shards::ranges([tensors], &self.request.options)?;
-        let mut files = write::files(tensors, ranges, &metadata)?;
+        let (language, towers) = tensors.split_at(self.language_tensors);
+        let ranges = shards::ranges([language], &self.request.options)?;
+        let mut files = write::files(language, ranges, &metadata)?;
         if files.len() == 1 {
             files.push(OutputFile::side_file(
                 "Modelfile",
                 Piece::literal(self.modelfile.clone().into_bytes()),
             ));
         }
+        if let Some(metadata) = self.projector.as_ref().filter(|_| towers[0].is_written()) {
+            let (metadata, range) = (projector::describe(metadata, towers), language.len()..tensors.len());
+            let pieces = write::assemble(tensors, range.clone(), &metadata)?;
+            files.push(OutputFile { path: projector::PATH.into(), pieces, tensors: range });
+        }
         for InputFile { path, source } in &self.request.checkpoint.side_files {
-            if ["licen", "notice", "use_policy"]
-                .iter()
-                .any(|start| path.to_lowercase().starts_with(start))
-            {
+            let starts = |start: &&str| path.to_lowercase().starts_with(start);
+            if ["licen", "notice", "use_policy"].iter().any(starts) || is_projector(path) {
                 files.push(OutputFile::side_file(path, Piece::copy_of(source.clone())));
             }
         }

@@ -33,7 +33,7 @@ pub fn files(
     ranges.into_iter().enumerate().map(file).collect()
 }
 
-fn assemble(
+pub fn assemble(
     tensors: &[PlannedTensor],
     range: Range<usize>,
     metadata: &Metadata,

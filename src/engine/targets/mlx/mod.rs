@@ -16,7 +16,7 @@ pub use convert::tensors_of;
 pub use families::knows;
 
 use self::settings::MlxConfig;
-use super::conversion::warn_of_parts_left_out;
+use super::conversion::warn_of_drafts_left_out;
 use super::{Request, Target, folder};
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::{Reason, json};
@@ -57,7 +57,11 @@ pub fn open(
     let config = MlxConfig::new(family, recognized, &model, checkpoint)?;
     let (tensors, places) = convert::convert(family, &model, &checkpoint.tensors)?;
     findings.warnings.extend(config.warnings);
-    findings.warnings.extend(warn_of_parts_left_out(&tensors, "convert the original with mlx-vlm"));
+    if tensors.iter().any(|tensor| tensor.unwanted == Some(Reason::VisionTower)) {
+        let message = "the result holds only the language model; for images or audio, convert the original with mlx-vlm";
+        findings.warn("tower_left_out", message);
+    }
+    findings.warnings.extend(warn_of_drafts_left_out(&tensors));
     // In reverse, so that a tied embedding counts as an embedding.
     let weights = places.iter().zip(&recognized.spec.weights).rev();
     let purposes =
