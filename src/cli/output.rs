@@ -97,7 +97,11 @@ impl Output {
         );
         for (path, _) in files.iter().filter(|(path, _)| self.is_file() && is_projector(path)) {
             let beside = self.beside(Path::new(path));
-            ensure!(beside.symlink_metadata().is_err(), "`{}` exists; remove it, or choose another --output", beside.display());
+            ensure!(
+                beside.symlink_metadata().is_err(),
+                "`{}` exists; remove it, or choose another --output",
+                beside.display()
+            );
         }
         let disk = rustix::fs::statvfs(self.scratch())?;
         let (needed, free) = (

@@ -41,10 +41,11 @@ use serde_json::Value;
 
 pub use self::tested::Tested;
 use self::wrapper::Wrapper;
-use super::base::error::{Fault, Result};
+use super::base::error::{Error, Fault, Result};
 use super::base::names::excerpt;
 use super::checkpoint::Checkpoint;
 use super::spec::{self, Builder, Config, GgufSpec, ModelSpec};
+use super::tensor::Tensor;
 
 pub const FAMILIES: &[&Family] = &[
     &llama::FAMILY,
@@ -140,19 +141,29 @@ pub fn embedding_stored_as_head(checkpoint: &Checkpoint) -> Option<(usize, Strin
 /// The error says why the model can be neither run nor converted. It can still be quantized by the
 /// rules of [`unknown`].
 pub fn recognize(checkpoint: &Checkpoint) -> Result<Recognized> {
-    let refuse = |what: &str| {
-        Fault::UnsupportedArchitecture.because(format!(
-            "{what}. effort=calibrated, evaluate, max_kl_divergence and converting to GGUF or MLX need a folder whose \
-             `config.json` has one of these model types: {}. For GGUF, you can also send a float GGUF that \
-             llama.cpp converted",
-            Vec::from_iter(FAMILIES.iter().flat_map(|family| family.model_types())).join(", ")
-        ))
-    };
-    let file = match (&checkpoint.config, &checkpoint.gguf) {
-        (_, Some(_)) => return Err(refuse("this is a GGUF file")),
-        (None, _) => return Err(refuse("this checkpoint has no `config.json`")),
-        (Some(config), None) => config,
-    };
+    match (&checkpoint.config, &checkpoint.gguf) {
+        (_, Some(_)) => Err(refuse("this is a GGUF file, and the result is none")),
+        (None, _) => Err(refuse("this checkpoint has no `config.json`")),
+        (Some(config), None) => build(config, &checkpoint.tensors, false),
+    }
+}
+
+/// The model that the settings describe, whose weights lie under another runtime's names. `optional`
+/// are the tensors that it has although no setting says so.
+pub fn sketch(settings: &Value, optional: &[Tensor]) -> Result<Recognized> {
+    build(settings, optional, true)
+}
+
+fn refuse(what: &str) -> Error {
+    Fault::UnsupportedArchitecture.because(format!(
+        "{what}. effort=calibrated, evaluate, max_kl_divergence and converting to GGUF or MLX need a folder whose \
+         `config.json` has one of these model types: {}. For GGUF, you can also send a float GGUF that \
+         llama.cpp converted",
+        Vec::from_iter(FAMILIES.iter().flat_map(|family| family.model_types())).join(", ")
+    ))
+}
+
+fn build(file: &Value, tensors: &[Tensor], is_sketch: bool) -> Result<Recognized> {
     let (wrapper, settings) = wrapper::unwrap(file);
     let kind = &settings["model_type"];
     let family = FAMILIES.iter().find(|family| kind == family.model_type);
@@ -163,8 +174,9 @@ pub fn recognize(checkpoint: &Checkpoint) -> Result<Recognized> {
     if (family.defaults)().get("per_layer_config").is_none() {
         config.require("per_layer_config", serde_json::json!({}))?;
     }
-    let layout = wrapper::layout(wrapper, file, &config, &checkpoint.tensors)?;
-    let mut builder = Builder::new(&config, &checkpoint.tensors, layout)?;
+    let layout = wrapper::layout(wrapper, file, &config, tensors)?;
+    let mut builder = Builder::new(&config, tensors, layout)?;
+    builder.is_sketch = is_sketch;
     let logits = (family.build)(&config, &mut builder)?;
     Ok(Recognized { family, spec: builder.finish(family.model_type, logits)?, config })
 }

@@ -58,6 +58,14 @@ impl Model {
         Ok(Self { recognized, weights, parameters, is_tied })
     }
 
+    /// One that can be converted, to see where its weights would go, but not read.
+    pub fn of_shapes(recognized: Arc<Recognized>) -> Self {
+        let spec = &recognized.spec;
+        let empty = |weight: &Weight| Tensor::of_floats(weight.shape.clone(), Vec::new());
+        let (weights, is_tied) = (spec.weights.iter().map(empty).collect(), spec.ties_head);
+        Self { recognized, weights, parameters: 0, is_tied }
+    }
+
     pub fn spec(&self) -> &ModelSpec {
         &self.recognized.spec
     }

@@ -51,6 +51,8 @@ pub struct Builder<'a> {
     inputs: HashMap<usize, usize>,
     /// How many numbered layers after the last are for multi-token prediction.
     pub draft_layers: usize,
+    /// Whether the weights are stored elsewhere, so that none is missed.
+    pub is_sketch: bool,
     missing: Vec<String>,
     /// What is wrong with the first tensor that does not fit.
     misfit: Option<String>,
@@ -82,6 +84,7 @@ impl<'a> Builder<'a> {
             values: 0,
             inputs: HashMap::new(),
             draft_layers: 0,
+            is_sketch: false,
             missing: Vec::new(),
             misfit: None,
         })
@@ -121,6 +124,7 @@ impl<'a> Builder<'a> {
                     "`{name}` is {dtype} {shape:?}, but `config.json` implies {kind} of the shape {stored:?}"
                 ));
             }
+            None if self.is_sketch => {}
             None => self.missing.push(name.clone()),
         }
         self.spec.weights.push(Weight {

@@ -51,6 +51,20 @@ impl ModelSpec {
         self.purposes.get(name).copied()
     }
 
+    /// For a checkpoint that has the weights in these places, under names of its own.
+    pub fn relocate(&mut self, places: Vec<Place>) {
+        self.purposes.clear();
+        let head = self.head_weight();
+        if places[head].tensor != places[Self::EMBEDDING].tensor {
+            self.weights[head].name.clone_from(&places[head].tensor);
+        }
+        // In reverse, so that a tied embedding counts as an embedding.
+        for (weight, place) in self.weights.iter_mut().zip(places).rev() {
+            self.purposes.insert(place.tensor.clone(), weight.purpose());
+            weight.place = place;
+        }
+    }
+
     /// The token embedding, which every model reads first.
     pub const EMBEDDING: WeightId = 0;
 

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import families
+import gguf
 import llama_cpp
 import numpy as np
 import pytest

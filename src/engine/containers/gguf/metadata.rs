@@ -9,6 +9,7 @@ const F32: u32 = 6;
 const BOOL: u32 = 7;
 pub const STRING: u32 = 8;
 pub const ARRAY: u32 = 9;
+const F64: u32 = 12;
 const DEFAULT_ALIGNMENT: u64 = 32;
 
 /// Each value begins with the id of its type.
@@ -110,6 +111,26 @@ impl Metadata {
             || self.payload(key, ARRAY).filter(|list| matches!(list, [4 | 5, 0, ..]))?.get(12..);
         let bytes = self.payload(key, U32).or(self.payload(key, I32)).or_else(first_item)?;
         Some(u32::from_le_bytes(*bytes.first_chunk()?).into())
+    }
+
+    /// A number or a flag, or a list of them.
+    pub fn numbers(&self, key: &str) -> Option<Vec<f64>> {
+        let list = self.payload(key, ARRAY);
+        let (kind, rest) = list.or(self.0.get(key).map(Vec::as_slice))?.split_first_chunk()?;
+        let kind = u32::from_le_bytes(*kind);
+        let items = rest
+            .get(if list.is_some() { 8 } else { 0 }..)?
+            .chunks_exact(fixed_bytes(kind)? as usize);
+        let number = |item: &[u8]| {
+            let bits = item.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+            match kind {
+                F32 => f32::from_bits(bits as u32).into(),
+                F64 => f64::from_bits(bits),
+                I32 => (bits as i32).into(),
+                _ => bits as f64,
+            }
+        };
+        Some(items.map(number).collect())
     }
 
     pub fn architecture(&self) -> &str {

@@ -34,11 +34,12 @@ pub fn convert(Request { checkpoint, options, recognized }: &Request) -> Result<
         if tokenizer_pre.is_some() {
             return Err(invalid("tokenizer_pre", "a GGUF file keeps its own tokenizer"));
         }
+        let weights = recognized.iter().flat_map(|known| &known.spec.weights);
         return Ok(Converted {
             tensors: tensors.clone(),
             metadata,
             warnings: Vec::new(),
-            places: Vec::new(),
+            places: weights.map(|weight| weight.place.clone()).collect(),
             projector: None,
         });
     }
@@ -95,7 +96,7 @@ fn integers(list: &Tensor) -> Result<Vec<u64>> {
     Ok(bytemuck::pod_collect_to_vec(&view.read_vec(0, count)?))
 }
 
-fn convert_tensors(
+pub(super) fn convert_tensors(
     spec: &GgufSpec,
     model: &Model,
     tensors: &[Tensor],

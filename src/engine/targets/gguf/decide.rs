@@ -1,7 +1,7 @@
 //! Chooses the type of each tensor.
 
-use super::{Gguf, projector};
 use super::mixes::{Mixer, is_quantizable};
+use super::{Gguf, projector};
 use crate::engine::base::Reason;
 use crate::engine::base::names::Named;
 use crate::engine::containers::gguf::Metadata;
@@ -62,12 +62,24 @@ impl Gguf {
         (self.in_blocks(kind), reason)
     }
 
-    fn in_tower(&self, metadata: &Metadata, tensor: &Tensor, scheme: Option<Scheme>, by_rule: Option<Reason>) -> Decision {
-        if let Some(kind) = by_rule.and(scheme).and_then(|it| projector::block_type(metadata, tensor, it)) {
+    fn in_tower(
+        &self,
+        metadata: &Metadata,
+        tensor: &Tensor,
+        scheme: Option<Scheme>,
+        by_rule: Option<Reason>,
+    ) -> Decision {
+        if let Some(kind) =
+            by_rule.and(scheme).and_then(|it| projector::block_type(metadata, tensor, it))
+        {
             return (self.in_blocks(kind), by_rule);
         }
         let wanted = scheme.map_or(FloatType::for_reading(tensor.dtype), Scheme::float);
-        cast(tensor, projector::float_type(metadata, tensor, wanted), by_rule.or(Some(Reason::VisionTower)))
+        cast(
+            tensor,
+            projector::float_type(metadata, tensor, wanted),
+            by_rule.or(Some(Reason::VisionTower)),
+        )
     }
 
     fn in_blocks(&self, kind: BlockType) -> Action {

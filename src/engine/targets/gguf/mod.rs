@@ -8,6 +8,7 @@ mod names;
 mod ollama;
 mod pooling;
 mod projector;
+mod reading;
 mod runtimes;
 mod sentencepiece;
 mod special_tokens;
@@ -19,6 +20,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 pub use convert::tensors_of;
+pub use reading::recognize;
 
 use self::convert::Converted;
 use self::mixes::{Mixer, file_type, file_type_with, layer_of};
@@ -59,7 +61,8 @@ pub fn open(
 ) -> Result<(Box<dyn Target>, Vec<Tensor>)> {
     request.warn_of_burn_scalars(findings);
     let Request { checkpoint, options, .. } = &*request;
-    let Converted { mut tensors, mut metadata, warnings, places, projector } = convert::convert(&request)?;
+    let Converted { mut tensors, mut metadata, warnings, places, projector } =
+        convert::convert(&request)?;
     let imatrix = checkpoint.imatrix.as_ref().filter(|_| options.takes_imatrix());
     let imatrix = imatrix.map(Imatrix::read).transpose()?;
     findings.warnings.extend(warnings);
@@ -80,7 +83,17 @@ pub fn open(
         tensors.extend(projector.tensors);
         projector.metadata
     });
-    let target = Gguf { request, metadata, places, sensitive, mixer, imatrix, modelfile, projector, language_tensors };
+    let target = Gguf {
+        request,
+        metadata,
+        places,
+        sensitive,
+        mixer,
+        imatrix,
+        modelfile,
+        projector,
+        language_tensors,
+    };
     Ok((Box::new(target), tensors))
 }
 
@@ -172,7 +185,8 @@ impl Target for Gguf {
             ));
         }
         if let Some(metadata) = self.projector.as_ref().filter(|_| towers[0].is_written()) {
-            let (metadata, range) = (projector::describe(metadata, towers), language.len()..tensors.len());
+            let (metadata, range) =
+                (projector::describe(metadata, towers), language.len()..tensors.len());
             let pieces = write::assemble(tensors, range.clone(), &metadata)?;
             files.push(OutputFile { path: projector::PATH.into(), pieces, tensors: range });
         }

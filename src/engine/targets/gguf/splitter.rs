@@ -1,7 +1,7 @@
 //! llama.cpp has the rules by which tokenizers split text built in, each under a name. A wrong name
 //! gives no error, only bad tokens, so a tokenizer has to match one exactly.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::engine::base::names;
 use crate::engine::checkpoint::tokenizer::QWEN_2_PATTERN;
@@ -97,6 +97,30 @@ pub fn splitter_name(steps: &[&Value], ignores_merges: bool) -> Option<&'static 
             PATTERNS.iter().find(|(_, patterns)| found == *patterns).map(|(name, _)| *name)
         }
     }
+}
+
+/// The pre-tokenizers that a name stands for, and whether a word in the vocabulary is one token.
+pub fn steps_of(name: &str) -> Option<(Vec<Value>, bool)> {
+    let name = match name {
+        "llama3" | "llama-v3" | "falcon3" | "pixtral" => "llama-bpe",
+        "deepseek-r1-qwen" => "qwen2",
+        "minimax-m2" => "gpt-4o",
+        other => other,
+    };
+    let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits});
+    let patterns: &[&str] = match name {
+        "gpt-2" => return Some((vec![bytes(true)], false)),
+        "smollm" => {
+            return Some((
+                vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],
+                false,
+            ));
+        }
+        "dbrx" | "smaug-bpe" | "glm4" => &[LLAMA_3],
+        _ => PATTERNS.iter().find(|(known, _)| *known == name)?.1,
+    };
+    let split = |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+    Some((patterns.iter().map(split).chain([bytes(false)]).collect(), forces_whole_words(name)))
 }
 
 /// The pattern whose matches a step makes pieces of their own, with line breaks escaped.

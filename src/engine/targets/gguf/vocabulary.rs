@@ -17,7 +17,7 @@ use crate::engine::containers::gguf::Metadata;
 use crate::engine::spec::{Config, GgufSpec};
 
 pub const NORMAL: i32 = 1;
-const CONTROL: i32 = 3;
+pub const CONTROL: i32 = 3;
 pub const USER_DEFINED: i32 = 4;
 const UNUSED: i32 = 5;
 const BYTE: i32 = 6;

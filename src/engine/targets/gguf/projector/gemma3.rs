@@ -37,7 +37,8 @@ pub fn convert(towers: &mut Towers) -> Result<()> {
     towers.describe_vision(&vision)?;
     towers.set("projector_type", "gemma3");
     towers.set("use_gelu", true);
-    let tokens = towers.file.with_default("mm_tokens_per_image", 256).size("mm_tokens_per_image")?;
+    let tokens =
+        towers.file.with_default("mm_tokens_per_image", 256).size("mm_tokens_per_image")?;
     let pooling = vision.image_size / vision.patch_size / tokens.isqrt();
     GgufSpec::ensure(pooling > 0, "mm_tokens_per_image")?;
     if pooling != USUAL_POOLING {
@@ -49,5 +50,9 @@ pub fn convert(towers: &mut Towers) -> Result<()> {
     towers.ignore("vision_tower.head.");
     towers.carry("multi_modal_projector.mm_input_projection_weight", GEMMA_3_PROJECTION)?;
     towers.module("multi_modal_projector.mm_soft_emb_norm", "mm.soft_emb_norm")?;
-    towers.transform("mm.soft_emb_norm.weight", &[vision.hidden], &[Transform::Map(Function::Add(1.0))])
+    towers.transform(
+        "mm.soft_emb_norm.weight",
+        &[vision.hidden],
+        &[Transform::Map(Function::Add(1.0))],
+    )
 }

@@ -82,7 +82,8 @@ fn convert_vision(towers: &mut Towers) -> Result<()> {
 
     towers.layers("vision_tower.encoder.layers", "v", vision.layers, VISION_LAYER)?;
     towers.module("embed_vision.embedding_projection", "mm.input_projection")?;
-    towers.carry("vision_tower.patch_embedder.position_embedding_table", "v.position_embd.weight")?;
+    towers
+        .carry("vision_tower.patch_embedder.position_embedding_table", "v.position_embd.weight")?;
     if config.flag("standardize")? {
         towers.carry("vision_tower.std_bias", "v.std_bias")?;
         towers.carry("vision_tower.std_scale", "v.std_scale")?;
@@ -105,7 +106,8 @@ fn convert_audio(towers: &mut Towers) -> Result<()> {
     });
     let config = towers.config("audio_config", defaults);
     let (hidden, layers) = (config.size("hidden_size")?, config.layer_count()?);
-    let (heads, kernel) = (config.divisor_of("num_attention_heads", hidden)?, config.size("conv_kernel_size")?);
+    let (heads, kernel) =
+        (config.divisor_of("num_attention_heads", hidden)?, config.size("conv_kernel_size")?);
     towers.set("has_audio_encoder", true);
     towers.set("audio.projector_type", "gemma4a");
     towers.size("audio.projection_dim", towers.language.spec().hidden);
@@ -121,7 +123,11 @@ fn convert_audio(towers: &mut Towers) -> Result<()> {
     towers.module("embed_audio.embedding_projection", "mm.a.input_projection")?;
     for layer in 0..layers {
         let matrix = Transform::Reshape(vec![hidden as u64, kernel as u64]);
-        towers.transform(&format!("a.blk.{layer}.conv_dw.weight"), &[hidden, 1, kernel], &[matrix])?;
+        towers.transform(
+            &format!("a.blk.{layer}.conv_dw.weight"),
+            &[hidden, 1, kernel],
+            &[matrix],
+        )?;
         let scale = towers.take(&format!("audio_tower.layers.{layer}.self_attn.per_dim_scale"))?;
         let scale = scale.transformed(&[Transform::Map(Function::Softplus)])?;
         towers.put(&format!("a.blk.{layer}.per_dim_scale.weight"), scale);

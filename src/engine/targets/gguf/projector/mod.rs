@@ -77,7 +77,9 @@ fn convert(
         "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" => qwen3_vl::convert,
         other => {
             let other = excerpt(other);
-            return Err(unsupported(format!("quantd does not convert the tower of a {other} model")));
+            return Err(unsupported(format!(
+                "quantd does not convert the tower of a {other} model"
+            )));
         }
     };
     let mut towers = Towers::new(checkpoint, model, tensors)?;

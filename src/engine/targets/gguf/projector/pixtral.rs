@@ -51,10 +51,15 @@ pub fn convert(towers: &mut Towers) -> Result<()> {
     // llama.cpp rotates neighbouring rows, and not the halves of a head.
     let head_dim = vision.hidden / vision.heads;
     GgufSpec::ensure(head_dim.is_multiple_of(2), "num_attention_heads")?;
-    let interleave = [Transform::transpose_positions(0, [vision.heads as u64, 2, head_dim as u64 / 2])];
+    let interleave =
+        [Transform::transpose_positions(0, [vision.heads as u64, 2, head_dim as u64 / 2])];
     for layer in 0..vision.layers {
         for part in ["q", "k"] {
-            towers.transform(&format!("v.blk.{layer}.attn_{part}.weight"), &[vision.hidden; 2], &interleave)?;
+            towers.transform(
+                &format!("v.blk.{layer}.attn_{part}.weight"),
+                &[vision.hidden; 2],
+                &interleave,
+            )?;
         }
     }
     let row = image_break(towers)?;
@@ -65,7 +70,8 @@ pub fn convert(towers: &mut Towers) -> Result<()> {
 /// Its embedding, which llama.cpp's tower puts between the rows by itself.
 fn image_break(towers: &Towers) -> Result<Tensor> {
     let definition = tokenizer::definition(towers.side_files)?;
-    let added: Added = definition.as_ref().map(side_files::read_json).transpose()?.unwrap_or_default();
+    let added: Added =
+        definition.as_ref().map(side_files::read_json).transpose()?.unwrap_or_default();
     let token = added.added_tokens.iter().find(|token| token["content"] == IMAGE_BREAK);
     let id = token.and_then(|token| token["id"].as_u64());
     let id = id.filter(|&id| id < towers.language.spec().vocabulary as u64).ok_or_else(|| {

@@ -42,20 +42,26 @@ pub fn convert(towers: &mut Towers) -> Result<()> {
 
     towers.modules("visual.", "", ENDS)?;
     towers.layers("visual.blocks", "v", vision.layers, LAYER)?;
-    let in_tower = |layer: &serde_json::Value| layer.as_u64().filter(|&it| it < vision.layers as u64);
+    let in_tower =
+        |layer: &serde_json::Value| layer.as_u64().filter(|&it| it < vision.layers as u64);
     let mut tapped = config.list("deepstack_visual_indexes", in_tower)?.unwrap_or_default();
     // Qwen3.5 has kept the setting, but not the mergers.
     tapped.retain(|_| towers.has("visual.deepstack_merger_list."));
     GgufSpec::ensure(tapped.is_sorted_by(|a, b| a < b), "deepstack_visual_indexes")?;
     for (merger, layer) in tapped.iter().enumerate() {
-        towers.modules(&format!("visual.deepstack_merger_list.{merger}."), &format!("v.deepstack.{layer}."), DEEPSTACK)?;
+        towers.modules(
+            &format!("visual.deepstack_merger_list.{merger}."),
+            &format!("v.deepstack.{layer}."),
+            DEEPSTACK,
+        )?;
     }
     let is_tapped = (0..vision.layers as u64).map(|layer| tapped.contains(&layer));
     towers.set("vision.is_deepstack_layers", Vec::from_iter(is_tapped));
 
     // llama.cpp has no convolution over time, and adds one for each of a patch's two frames.
     let (hidden, patch) = (vision.hidden, vision.patch_size);
-    let both = towers.take_shaped("visual.patch_embed.proj.weight", &[hidden, 3, 2, patch, patch])?;
+    let both =
+        towers.take_shaped("visual.patch_embed.proj.weight", &[hidden, 3, 2, patch, patch])?;
     for (frame, name) in (0..).zip(["v.patch_embd.weight", "v.patch_embd.weight.1"]) {
         let steps = [
             Transform::Slice { axis: 2, range: frame..frame + 1, step: 1 },

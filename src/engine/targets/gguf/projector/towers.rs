@@ -54,8 +54,10 @@ impl Vision {
             patch_size: config.size("patch_size")?,
             hidden,
             intermediate: config.size("intermediate_size")?,
-            layers: config.size_up_to(config.spelling(&["depth", "num_hidden_layers"]), MAX_LAYERS)?,
-            heads: config.divisor_of(config.spelling(&["num_heads", "num_attention_heads"]), hidden)?,
+            layers: config
+                .size_up_to(config.spelling(&["depth", "num_hidden_layers"]), MAX_LAYERS)?,
+            heads: config
+                .divisor_of(config.spelling(&["num_heads", "num_attention_heads"]), hidden)?,
             epsilon,
         })
     }
@@ -121,7 +123,10 @@ impl<'a> Towers<'a> {
             let message = format!(
                 "`preprocessor_config.json` has to be there, and to give three numbers as `{key}`"
             );
-            self.set(&format!("vision.{key}"), channels.ok_or(Fault::MissingConfig.because(message))?);
+            self.set(
+                &format!("vision.{key}"),
+                channels.ok_or(Fault::MissingConfig.because(message))?,
+            );
         }
         Ok(())
     }
@@ -132,7 +137,9 @@ impl<'a> Towers<'a> {
 
     pub fn take(&mut self, name: &str) -> Result<Tensor> {
         let found = self.stored.remove(name).filter(Tensor::is_float);
-        found.ok_or_else(|| Fault::MissingTensors.because(format!("the tower needs floats as `{name}`")))
+        found.ok_or_else(|| {
+            Fault::MissingTensors.because(format!("the tower needs floats as `{name}`"))
+        })
     }
 
     /// Takes a tensor that is about to be rearranged.
@@ -155,7 +162,8 @@ impl<'a> Towers<'a> {
     /// A module's weight, and its bias and its bounds if it has any.
     pub fn module(&mut self, from: &str, to: &str) -> Result<()> {
         let wrapped = format!("{from}.linear.weight");
-        let weight = if self.stored.contains_key(&wrapped) { wrapped } else { format!("{from}.weight") };
+        let weight =
+            if self.stored.contains_key(&wrapped) { wrapped } else { format!("{from}.weight") };
         self.carry(&weight, &format!("{to}.weight"))?;
         for part in ["bias"].into_iter().chain(BOUNDS) {
             if self.stored.contains_key(&format!("{from}.{part}")) {
@@ -170,14 +178,17 @@ impl<'a> Towers<'a> {
     /// `from` and `to` begin each name.
     pub fn modules(&mut self, from: &str, to: &str, modules: &Modules) -> Result<()> {
         let mut modules = modules.iter();
-        modules.try_for_each(|(own, new)| self.module(&format!("{from}{own}"), &format!("{to}{new}")))
+        modules
+            .try_for_each(|(own, new)| self.module(&format!("{from}{own}"), &format!("{to}{new}")))
     }
 
     pub fn layers(&mut self, from: &str, to: &str, count: usize, modules: &Modules) -> Result<()> {
         let within = self.stored.keys().filter_map(|name| name.strip_prefix(from));
         let stored = BTreeSet::from_iter(within.filter_map(|name| name.split('.').nth(1))).len();
         if stored != count {
-            return Err(unsupported(format!("it gives `{from}` {count} layers, and {stored} are stored")));
+            return Err(unsupported(format!(
+                "it gives `{from}` {count} layers, and {stored} are stored"
+            )));
         }
         (0..count).try_for_each(|layer| {
             self.modules(&format!("{from}.{layer}."), &format!("{to}.blk.{layer}."), modules)
@@ -206,10 +217,12 @@ impl<'a> Towers<'a> {
     pub fn finish(mut self) -> Result<(Projector, Vec<Tensor>)> {
         if !self.stored.is_empty() {
             let unknown = names::list(&Vec::from_iter(self.stored.keys()));
-            return Err(Fault::UnsupportedArchitecture.because(format!("llama.cpp has no place for {unknown}")));
+            return Err(Fault::UnsupportedArchitecture
+                .because(format!("llama.cpp has no place for {unknown}")));
         }
         let size = |key| self.metadata.number(key).unwrap_or(0) as usize;
-        let (hidden, intermediate) = (size("clip.vision.embedding_length"), size("clip.vision.feed_forward_length"));
+        let (hidden, intermediate) =
+            (size("clip.vision.embedding_length"), size("clip.vision.feed_forward_length"));
         self.transform("v.blk.0.ffn_up.weight", &[intermediate, hidden], &[])?;
         Ok((Projector { tensors: self.converted, metadata: self.metadata }, self.unused))
     }
@@ -217,5 +230,6 @@ impl<'a> Towers<'a> {
 
 fn misfit(tensor: &Tensor, shape: &[usize]) -> Error {
     let (name, found) = (tensor.name_in_file(), &tensor.shape);
-    Fault::ShapeMismatch.because(format!("`{name}` has the shape {found:?}, but `config.json` implies {shape:?}"))
+    Fault::ShapeMismatch
+        .because(format!("`{name}` has the shape {found:?}, but `config.json` implies {shape:?}"))
 }

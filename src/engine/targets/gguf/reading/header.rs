@@ -1,0 +1,148 @@
+//! Reads a GGUF file's settings, and notes which ones, so that none is passed over in silence.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::names::excerpt;
+use crate::engine::containers::gguf::Metadata;
+use crate::engine::tensor::{FloatReader, Tensor};
+
+/// These change nothing that is computed from text, or only repeat what the shapes say.
+const HARMLESS: [&str; 14] = [
+    "attention.key_length",
+    "attention.layer_norm_epsilon",
+    "attention.sliding_window_pattern",
+    "attention.value_length",
+    "embedding_length_out",
+    "expert_shared_count",
+    "expert_shared_feed_forward_length",
+    "n_deepstack_layers",
+    "pooling_type",
+    "rope.freq_base_swa",
+    "rope.scaling.finetuned",
+    "rope.scaling.yarn_truncate",
+    "attention.rope_pattern",
+    "vocab_size",
+];
+/// Of a table that follows from the settings, such as RoPE's divisors.
+const MAX_TABLE_VALUES: u64 = 4096;
+
+pub struct Header<'a> {
+    pub metadata: &'a Metadata,
+    pub tensors: &'a [Tensor],
+    by_name: HashMap<&'a str, &'a Tensor>,
+    read: RefCell<HashSet<String>>,
+}
+
+fn is_close(a: f64, b: f64) -> bool {
+    (a - b).abs() <= 1e-5 * a.abs()
+}
+
+impl<'a> Header<'a> {
+    pub fn new(metadata: &'a Metadata, tensors: &'a [Tensor]) -> Self {
+        let by_name = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
+        Self { metadata, tensors, by_name, read: RefCell::default() }
+    }
+
+    /// Settings are named without the architecture's prefix.
+    fn key(&self, setting: &str) -> String {
+        self.read.borrow_mut().insert(setting.to_owned());
+        format!("{}.{setting}", self.metadata.architecture())
+    }
+
+    /// Empty if the file lacks the setting.
+    pub fn numbers(&self, setting: &str) -> Vec<f64> {
+        self.metadata.numbers(&self.key(setting)).unwrap_or_default()
+    }
+
+    /// Of a list with a number for each layer, the largest.
+    pub fn number(&self, setting: &str) -> Option<f64> {
+        self.numbers(setting).into_iter().reduce(f64::max)
+    }
+
+    pub fn size(&self, setting: &str) -> Option<u64> {
+        self.number(setting).map(|size| u64::from(size as u32))
+    }
+
+    /// A size for each of `layers`, although the file may have one for all.
+    pub fn by_layer(&self, setting: &str, layers: usize) -> Vec<u64> {
+        let sizes =
+            self.numbers(setting).into_iter().chain([0.0]).map(|size| u64::from(size as u32));
+        let sizes = Vec::from_iter(sizes);
+        (0..layers)
+            .map(|layer| if sizes.len() > layers { sizes[layer] } else { sizes[0] })
+            .collect()
+    }
+
+    pub fn text(&self, setting: &str) -> Option<&'a str> {
+        self.metadata.text(&self.key(setting))
+    }
+
+    pub fn draft_layers(&self) -> u64 {
+        self.size("nextn_predict_layers").unwrap_or(0)
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&'a Tensor> {
+        self.by_name.get(name).copied()
+    }
+
+    pub fn has_ending(&self, ending: &str) -> bool {
+        self.tensors.iter().any(|tensor| tensor.name.ends_with(ending))
+    }
+
+    /// Whether any layer has it.
+    pub fn has_module(&self, module: &str) -> bool {
+        self.has_ending(&format!(".{module}.weight"))
+    }
+
+    /// The values of a small table. A plan from headers alone gets ones, which take as much room.
+    pub fn floats(&self, name: &str) -> Result<Option<Vec<f32>>> {
+        let is_table = |tensor: &&Tensor| {
+            tensor.is_float() && (1..=MAX_TABLE_VALUES).contains(&tensor.elements())
+        };
+        let Some(table) = self.tensor(name).filter(is_table) else { return Ok(None) };
+        Ok(Some(values(table)?.unwrap_or_else(|| vec![1.0; table.elements() as usize])))
+    }
+
+    /// The stored table has as many values as `expected`.
+    pub fn check_table(&self, expected: &Tensor) -> Result<()> {
+        let found = self.tensor(&expected.name).map(values).transpose()?.flatten();
+        let mut pairs = found.into_iter().flatten().zip(values(expected)?.unwrap_or_default());
+        if pairs.all(|(found, expected)| is_close(found.into(), expected.into())) {
+            return Ok(());
+        }
+        Err(Fault::UnsupportedArchitecture
+            .because(format!("`{}` has unusual values", expected.name)))
+    }
+
+    /// Each setting that was not read has to be as it is in our own file of this model.
+    pub fn check_unread(&self, own: &Metadata) -> Result<()> {
+        let prefix = format!("{}.", self.metadata.architecture());
+        for key in self.metadata.0.keys() {
+            let Some(setting) = key.strip_prefix(&prefix) else { continue };
+            let own_key = format!("{}.{setting}", own.architecture());
+            let agrees = match (self.metadata.numbers(key), own.numbers(&own_key)) {
+                (Some(found), Some(own)) => {
+                    found.iter().zip(own.iter().cycle()).all(|(&a, &b)| is_close(a, b))
+                }
+                _ => HARMLESS.contains(&setting) || self.metadata.0.get(key) == own.0.get(&own_key),
+            };
+            if !agrees && !self.read.borrow().contains(setting) {
+                let message =
+                    format!("quantd does not know what its `{}` would change", excerpt(key));
+                return Err(Fault::UnsupportedArchitecture.because(message));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `None` if only the file's header is here.
+fn values(table: &Tensor) -> Result<Option<Vec<f32>>> {
+    let reader = FloatReader::new(table)?;
+    if reader.view.source.readable() < reader.view.source.size() {
+        return Ok(None);
+    }
+    Ok(Some(reader.read_f32(0..table.elements(), &mut Default::default())?.to_vec()))
+}

@@ -1,0 +1,79 @@
+"""Float GGUF files, run as the folders are that they were made of."""
+
+import gguf
+import pytest
+from test_gguf import COMPARED, CONVERTED, TEXT, VARIANTS, f32, family_folder, references  # noqa: F401
+
+import ggml
+
+# Its n-grams' hashes are metadata.
+OURS = [name for name in [*CONVERTED, *VARIANTS] if not name.startswith("qwen4")]
+THEIRS = [name for name in COMPARED if name in OURS]
+EVALUATE = dict(scheme="q8_0", evaluate=True, evaluation_text=TEXT, sequence_length=48)
+
+
+def quality(server, source):
+    return server.report(server.run(source, **EVALUATE))["model_quality"]
+
+
+def assert_alike(found, expected):
+    assert found["tokens"] == expected["tokens"]
+    assert found["original_perplexity"] == pytest.approx(expected["original_perplexity"], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_our_file_has_the_folders_perplexity(server, f32, name):  # noqa: F811
+    assert_alike(quality(server, f32(name)[0]), quality(server, family_folder(name)))
+
+
+@pytest.mark.parametrize("name", THEIRS)
+def test_the_converters_file_has_the_folders_perplexity(server, references, tmp_path, name):  # noqa: F811
+    # The converter was told a splitter's name that is not this tokenizer's.
+    (tmp_path / "model.gguf").symlink_to(references[name])
+    (tmp_path / "tokenizer.json").symlink_to(family_folder(name) / "tokenizer.json")
+    assert_alike(quality(server, tmp_path), quality(server, family_folder(name)))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", "deepseek_v3", "gemma4-moe"])
+def test_calibrating_a_file_does_as_well_as_calibrating_its_folder(server, f32, name):  # noqa: F811
+    def divergence(source, effort):
+        job = server.run(source, **EVALUATE | dict(scheme="q4_0", effort=effort))
+        return server.report(job)["model_quality"]["kl_divergence"]
+
+    found = divergence(f32(name)[0], "calibrated")
+    assert found == pytest.approx(divergence(family_folder(name), "calibrated"), rel=0.1)
+    assert found < divergence(f32(name)[0], "search")
+
+
+def rewritten(source, path, settings, tensors):
+    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(path, "llama")
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    for key, value in settings.items():
+        writer.add_float32(key, value)
+    for name, tensor in ggml.read(source).items():
+        if tensors.get(name, name):
+            writer.add_tensor(tensors.get(name, name), tensor.data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("settings", "tensors", "cause"),
+    [
+        ({"llama.attention.clamp_kqv": 8.0}, {}, "`llama.attention.clamp_kqv`"),
+        ({}, {"blk.1.ffn_up.weight": None}, "lacks `blk.1.ffn_up.weight`"),
+        ({}, {"output.weight": "blk.0.attn_q_norm.weight"}, "no place for `blk.0.attn_q_norm"),
+    ],
+)
+def test_a_file_of_another_model_is_not_run_but_still_quantized(
+    server, f32, tmp_path, settings, tensors, cause  # noqa: F811
+):
+    path = rewritten(f32("mistral")[0], tmp_path / "model.gguf", settings, tensors)
+    with pytest.raises(RuntimeError, match=cause):
+        server.run(path, **EVALUATE)
+    assert server.run(path, scheme="q8_0")["status"] == "succeeded"
