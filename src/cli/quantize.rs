@@ -203,6 +203,7 @@ async fn in_process(
             scratch: &scratch,
             progress,
             notes: None,
+            shared: None,
             layers: layers.as_ref().map(|folder| folder as &dyn LayerStore),
         })?;
         let files = outcome.files.into_iter().map(|WrittenFile { path, bytes, sha256 }| FileInfo {

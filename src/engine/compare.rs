@@ -5,13 +5,15 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::base::error::Result;
+use super::base::error::{Error, Result};
 use super::base::{Progress, names};
 use super::checkpoint::{Checkpoint, Quantization};
 use super::families;
 use super::io::Span;
+use super::job::Pair;
 use super::kernels::ErrorSums;
 use super::kernels::cpu::CpuKernels;
+use super::options::Options;
 use super::report::{Cell, Errors, ModelQuality, Sizes, Style, Table};
 use super::targets::{gguf, mlx};
 use super::tensor::{FloatReader, Tensor};
@@ -36,7 +38,7 @@ pub struct Row {
     pub reduction_percent: Option<f64>,
     #[serde(flatten)]
     pub errors: Errors,
-    /// Present for a job that evaluated its model.
+    /// Present if the comparison, or the row's job, evaluated the model.
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model_quality: Option<ModelQuality>,
@@ -83,6 +85,31 @@ impl Row {
         })
     }
 
+    /// Runs both models on the text that `options` name. A pair that cannot be run gets a note.
+    pub fn evaluated(
+        mut self,
+        [original, quantized]: [&Checkpoint; 2],
+        options: &Options,
+        evaluate: impl FnOnce(&Pair) -> Result<ModelQuality>,
+    ) -> Result<Self> {
+        match Pair::new(original, quantized, options).and_then(|pair| evaluate(&pair)) {
+            Ok(quality) => self.model_quality = Some(quality),
+            Err(Error::Input { message, .. }) => {
+                return Ok(self.noting(format!("not evaluated: {message}")));
+            }
+            Err(error) => return Err(error),
+        }
+        let caveat = "evaluated without the rounding of activations and the cache";
+        Ok(if rounds_activations(quantized) { self.noting(caveat.into()) } else { self })
+    }
+
+    pub fn noting(self, note: String) -> Self {
+        Self {
+            note: Some(self.note.map_or(note.clone(), |earlier| format!("{earlier}; {note}"))),
+            ..self
+        }
+    }
+
     /// The sizes of the rows that have both sides, and whether every judged row passed.
     pub fn total(rows: &[Self]) -> Self {
         let complete = || rows.iter().filter_map(|row| row.original_bytes.zip(row.quantized_bytes));
@@ -99,6 +126,16 @@ impl Row {
         }
         .judged()
     }
+}
+
+/// Whether a compressed-tensors model has its server quantize more than the weights.
+fn rounds_activations(checkpoint: &Checkpoint) -> bool {
+    let Some(config) = &checkpoint.config else { return false };
+    let config = &config["quantization_config"];
+    let mut groups =
+        config["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
+    config["kv_cache_scheme"].is_object()
+        || groups.any(|group| group["input_activations"].is_object())
 }
 
 pub fn table<'a>(rows: impl Iterator<Item = &'a Row>, style: Style) -> Table {

@@ -113,6 +113,9 @@ pub struct NodeConfig {
     #[command(flatten, next_help_heading = "Addresses that it may contact")]
     pub sources: SourceConfig,
 
+    #[command(flatten)]
+    pub destinations: DestinationConfig,
+
     /// A HOST or HOST:PORT to which jobs may send webhooks. Repeat it for more.
     #[arg(long, env = "QUANTD_WEBHOOK_HOST", value_delimiter = ',')]
     pub webhook_host: Vec<String>,
@@ -174,7 +177,7 @@ pub struct RetentionConfig {
 }
 
 /// Where a job's `source` may be. With none of these set, nothing is fetched.
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct SourceConfig {
     /// A directory or s3://bucket/prefix that jobs may read from. Repeat it for more.
     #[arg(long, env = "QUANTD_SOURCE_ROOT", value_delimiter = ',')]
@@ -184,7 +187,7 @@ pub struct SourceConfig {
     #[arg(long, env = "QUANTD_SOURCE_INSTANCE_ROLE")]
     pub source_instance_role: bool,
 
-    /// The URL of the Hugging Face Hub, or of a mirror, for hf:// sources.
+    /// The URL of the Hugging Face Hub, or of a mirror, for hf:// sources and destinations.
     #[arg(long, env = "QUANTD_HF_ENDPOINT")]
     pub hf_endpoint: Option<String>,
 
@@ -192,9 +195,34 @@ pub struct SourceConfig {
     #[arg(long, env = "QUANTD_HF_TOKEN", hide_env_values = true)]
     pub hf_token: Option<String>,
 
-    /// A domain, with its subdomains, to which the Hub may redirect downloads. Repeat it for more.
+    /// A domain, with its subdomains, to which the Hub may send downloads and uploads. Repeat it for more.
     #[arg(long, env = "QUANTD_HF_REDIRECT_DOMAIN", value_delimiter = ',')]
     pub hf_redirect_domain: Vec<String>,
+}
+
+/// Where a job's `destination` may be. With none of these set, nothing is published.
+#[derive(Args, Default)]
+pub struct DestinationConfig {
+    /// A directory, s3://bucket/prefix or hf://org that results may be published under. Repeat it for
+    /// more. With TENANT= before it, it is for that tenant alone, and so are the next three.
+    #[arg(long, env = "QUANTD_DESTINATION_ROOT", value_delimiter = ',')]
+    pub destination_root: Vec<String>,
+
+    /// The ID:SECRET with which to publish to s3:// [default: the AWS_* variables].
+    #[arg(long, env = "QUANTD_DESTINATION_S3_KEY", hide_env_values = true, value_delimiter = ',')]
+    pub destination_s3_key: Vec<String>,
+
+    /// The token with which to publish to hf://.
+    #[arg(long, env = "QUANTD_HF_WRITE_TOKEN", hide_env_values = true, value_delimiter = ',')]
+    pub hf_write_token: Vec<String>,
+
+    /// The URL of the Ollama server that ollama:// stands for.
+    #[arg(long, env = "QUANTD_OLLAMA_URL", hide_env_values = true, value_delimiter = ',')]
+    pub ollama_url: Vec<String>,
+
+    /// Ask the cloud for the credentials of s3:// destinations: web identity, a task's role or the instance's.
+    #[arg(long, env = "QUANTD_DESTINATION_INSTANCE_ROLE")]
+    pub destination_instance_role: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, serde::Serialize)]

@@ -1,5 +1,5 @@
-//! The service around the engine. Calls go one way: `api`, `worker`, `upkeep` and `webhooks` to
-//! `service`, that to `node`, and that to `store` and `queue`.
+//! The service around the engine. Calls go one way: `api`, `worker`, `upkeep`, `publisher` and `webhooks` to
+//! `service`, that to `node`, and that to `store`, `queue`, `sources` and `publish`.
 
 mod admission;
 pub mod api;
@@ -9,6 +9,8 @@ mod html;
 mod listen;
 mod metrics;
 pub mod node;
+pub mod publish;
+mod publisher;
 mod queue;
 mod relay;
 pub mod rendering;

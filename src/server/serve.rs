@@ -12,7 +12,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use super::config::{NodeConfig, ServeConfig, WorkerConfig};
 use super::node::{Node, Shape};
 use super::worker::{self, ChosenDevice, Worker};
-use super::{api, listen, upkeep, webhooks};
+use super::{api, listen, publisher, upkeep, webhooks};
 
 /// How long stopped work may take to hand itself back, in case the database does not answer.
 const STOP_TIMEOUT: Duration = Duration::from_secs(4);
@@ -42,6 +42,7 @@ pub async fn serve(config: ServeConfig) -> anyhow::Result<()> {
     if let Some(sender) = webhooks::Sender::new(&node)? {
         node.background.spawn(sender.run());
     }
+    node.background.spawn(publisher::run(node.clone()));
     start_workers(&node, devices).await;
     tracing::info!("listening on http://{address}; the API is described at /docs");
     let (idle_timeout, router) = (access.idle_timeout, api::router(node.clone(), access));

@@ -96,10 +96,10 @@ impl Sender {
     /// The error is shown to the job's owner.
     async fn send(&self, row: TaskRow) -> anyhow::Result<Response> {
         let url = self.node.webhook_hosts.check(row.webhook_url.as_deref().unwrap_or_default())?;
-        let secrets =
-            self.secrets(&row.tenant).await.map_err(|error| anyhow!(error.failure().detail))?;
+        let (job, secrets) =
+            self.look_up(row).await.map_err(|error| anyhow!(error.failure().detail))?;
         // Without the state of its own delivery, every try has the same body.
-        let job = Job { webhook: None, ..Job::from_row(row)? };
+        let job = Job { webhook: None, ..job };
         let event = json!({"type": format!("job.{}", job.state), "timestamp": job.finished_at, "data": job});
         let (id, timestamp, body) = (format!("msg_{}", job.id), now() / 1000, event.to_string());
         let sign = |secret: &String| secrets::sign_webhook(secret, &id, timestamp, &body);
@@ -118,10 +118,11 @@ impl Sender {
         })
     }
 
-    async fn secrets(&self, tenant: &str) -> Result<Vec<String>> {
-        let service = Service::named(&self.node, tenant).await?;
+    /// The job, and the secrets that sign for its tenant.
+    async fn look_up(&self, row: TaskRow) -> Result<(Job, Vec<String>)> {
+        let service = Service::named(&self.node, &row.tenant).await?;
         let current = service.webhook_secret(false).await?;
         let old = service.records.old_webhook_secret(now() - DAY.as_millis() as i64).await?;
-        Ok([current].into_iter().chain(old).collect())
+        Ok((service.job_of(row).await?, [current].into_iter().chain(old).collect()))
     }
 }

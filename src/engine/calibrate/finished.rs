@@ -12,11 +12,11 @@ use std::time::Duration;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::resume::{read_item, write_item};
 use crate::engine::base::error::Result;
 use crate::engine::base::{Progress, lock};
 use crate::engine::encode::{Chunk, Coder};
 use crate::engine::io::{Part, SourceExt, Span, Spool};
+use crate::engine::io::{read_item, write_item};
 use crate::engine::kernels::Measured;
 use crate::engine::plan::{Plan, Reader};
 use crate::engine::tensor::{FloatReader, Tensor};

@@ -102,8 +102,19 @@ impl<'a> Start<'a> {
         planned.text.is_none() && self.notes.sampled.is_none()
     }
 
-    /// What the calibration adds to the progress.
-    pub fn work(&self, model: &PlannedModel, planned: &Calibrating, has_budget: bool) -> u64 {
+    /// Takes the text that another job has sampled.
+    pub fn adopt(&mut self, sampled: Sequences) {
+        self.notes.sampled = Some(sampled);
+    }
+
+    /// What the calibration adds to the progress, if it quantizes the model so many times.
+    pub fn work(
+        &self,
+        model: &PlannedModel,
+        planned: &Calibrating,
+        has_budget: bool,
+        rounds: u64,
+    ) -> u64 {
         let pass = model.original.work(planned.tokens);
         let has_budget = has_budget && planned.rounds_weights;
         let stages = [
@@ -112,7 +123,7 @@ impl<'a> Start<'a> {
             (has_budget && self.notes.inputs.is_empty(), pass),
             (has_budget && self.notes.sensitivities.is_empty(), sensitivity::work(&model.original)),
             (planned.uses_gradients, fisher::RUNS as u64 * pass),
-            (planned.rounds_weights, QUANTIZING_RUNS as u64 * pass),
+            (planned.rounds_weights, rounds * QUANTIZING_RUNS as u64 * pass),
         ];
         stages.iter().filter(|(is_due, _)| *is_due).map(|(_, work)| work).sum()
     }
@@ -171,27 +182,27 @@ impl<'a, M: Gradients> Calibration<'a, M> {
     }
 
     /// Quantizes layer after layer. The `helpers` round the parts of a matrix, or take an expert each.
-    pub fn quantize(self, helpers: &[M], calibrated: &Calibrated) -> Result<(Notes, Routed)> {
-        let Self { model, runner, text, notes, fisher, saved, mut saver } = self;
+    pub fn quantize(&mut self, helpers: &[M], calibrated: &Calibrated) -> Result<Routed> {
+        let Self { model, runner, text, notes, fisher, saved, saver } = self;
         let spare = runner.math.free_bytes()?.saturating_sub(model.memory_bytes);
         let fitting = 1 + (spare / 4 / model.original.rounding_bytes()) as usize;
         let pass = Pass {
-            runner: &runner,
+            runner,
             rounding: &Rounding { calibrated, fisher: fisher.as_ref() },
             helpers: &helpers[..fitting.min(helpers.len())],
             spare_bytes: spare / 2,
         };
         let tokens = text.tokens.len();
-        let batches = || Batch::of_text(&text, batch_tokens(tokens));
+        let batches = || Batch::of_text(text, batch_tokens(tokens));
         let mut activations = Activations {
             original: batches(),
             quantized: batches(),
             tokens,
             token_weights: Vec::new(),
         };
-        let mut state = match saved {
-            Some(saved) => saved.restore(&runner, &mut activations, calibrated)?,
-            None => State::new(notes),
+        let mut state = match saved.take() {
+            Some(saved) => saved.restore(runner, &mut activations, calibrated)?,
+            None => State::new(notes.clone()),
         };
         runner.count(QUANTIZING_RUNS * tokens * state.next);
         while let Some(layer) = model.original.spec().body.get(state.next) {
@@ -205,6 +216,6 @@ impl<'a, M: Gradients> Calibration<'a, M> {
             saver.save_if_due(runner.math, &mut state, &activations, calibrated)?;
         }
         pass.head(activations)?;
-        Ok((state.notes, state.routed))
+        Ok(state.routed)
     }
 }

@@ -4,19 +4,17 @@
 //! Then `state` is replaced: it names those files, and has the activations. So whenever a process
 //! dies, the store describes some moment between two layers.
 
-use std::io::{self, BufRead, Write};
+use std::io::{BufRead, Write};
 use std::time::{Duration, Instant};
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::sequential::Activations;
 use super::{Calibrated, Notes, Routed};
 use crate::engine::base::error::{Error, Result};
-use crate::engine::io::{LayerStore, STATE};
+use crate::engine::io::{LayerStore, STATE, read_item, write_item};
 use crate::engine::math::Math;
 use crate::engine::model::Runner;
-use crate::engine::spec::Value;
 
 /// A save is due once the work that it would keep took as long as a store this slow would need.
 /// With a store ten times as fast, saving thus adds a tenth to a job's time.
@@ -41,19 +39,6 @@ impl State {
     pub fn new(notes: Notes) -> Self {
         Self { notes, ..Self::default() }
     }
-}
-
-pub(super) fn write_item(file: &mut dyn Write, item: &impl Serialize) -> io::Result<()> {
-    let mut bytes = Vec::new();
-    ciborium::into_writer(item, &mut bytes).map_err(io::Error::other)?;
-    file.write_all(&bytes)
-}
-
-pub(super) fn read_item<T: DeserializeOwned>(file: &mut dyn BufRead) -> io::Result<T> {
-    ciborium::from_reader(file).map_err(|error| match error {
-        ciborium::de::Error::Io(error) => error,
-        other => io::Error::other(other),
-    })
 }
 
 fn file_name(next_layer: usize) -> String {
@@ -90,17 +75,12 @@ impl Saved {
             for (id, lengths) in &self.state.values {
                 let mut floats = vec![0f32; lengths[number]];
                 self.activations.read_exact(bytemuck::cast_slice_mut(&mut floats))?;
-                let value = value_of(runner, *id);
+                let value = runner.value(*id);
                 batch.set(value, runner.math.upload(floats, value.width)?);
             }
         }
         Ok(self.state)
     }
-}
-
-fn value_of<M: Math>(runner: &Runner<M>, id: usize) -> Value {
-    let mut made = runner.model.spec().steps().map(|step| step.output);
-    made.find(|value| value.id == id).expect("a step made it")
 }
 
 pub struct Saver<'a> {

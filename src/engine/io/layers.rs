@@ -4,6 +4,8 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::sync::Arc;
 
 use flate2::{CrcReader, CrcWriter};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::{Source, SourceExt, SourceReader};
 use crate::engine::base::error::Result;
@@ -50,4 +52,18 @@ impl dyn LayerStore + '_ {
         }
         Ok(Some(Box::new(contents())))
     }
+}
+
+/// As CBOR.
+pub fn write_item(file: &mut dyn Write, item: &impl Serialize) -> io::Result<()> {
+    let mut bytes = Vec::new();
+    ciborium::into_writer(item, &mut bytes).map_err(io::Error::other)?;
+    file.write_all(&bytes)
+}
+
+pub fn read_item<T: DeserializeOwned>(file: &mut dyn BufRead) -> io::Result<T> {
+    ciborium::from_reader(file).map_err(|error| match error {
+        ciborium::de::Error::Io(error) => error,
+        other => io::Error::other(other),
+    })
 }

@@ -4,14 +4,16 @@ pub mod archive;
 mod hash;
 mod layers;
 mod pieces;
+mod scratch;
 mod source;
 mod span;
 mod spool;
 mod view;
 
 pub use hash::FileHash;
-pub use layers::{Fill, LayerStore, STATE};
+pub use layers::{Fill, LayerStore, STATE, read_item, write_item};
 pub use pieces::{Content, Destination, FileSink, Part, Piece, PieceWriter, WrittenFile};
+pub use scratch::Scratch;
 pub use source::{Floats, Source, SourceExt, SourceFailure, SourceReader, open_file};
 pub use span::{Span, Tiling};
 pub use spool::Spool;

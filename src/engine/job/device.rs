@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Outcome, Work, stages};
+use super::{Outcome, Pair, Work, stages};
+use crate::engine::base::Progress;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::encode::STACK_BYTES;
 use crate::engine::io::Span;
@@ -10,6 +11,7 @@ use crate::engine::kernels::cpu::CpuLane;
 use crate::engine::kernels::cuda::{CudaLane, Gpu};
 use crate::engine::kernels::{Decode, DecodeInput, Lane};
 use crate::engine::math::{CpuMath, CudaMath};
+use crate::engine::report::ModelQuality;
 use crate::engine::scheme::FloatType;
 
 /// Weights in a chunk: small enough for a CPU's cache, and large enough to hide a GPU's launch.
@@ -117,17 +119,34 @@ impl Device {
 
     pub fn run(&mut self, work: Work) -> Result<Outcome> {
         if work.plan.model.is_some() || work.plan.budget.is_some() {
-            // This fails only if the pool is there already.
-            _ = rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).build_global();
+            start_threads();
         }
-        let Some(gpu) = self.gpu.as_ref().filter(|_| work.plan.model.is_some()) else {
-            return stages::run(self, &[CpuMath; CPU_STREAMS], work);
-        };
+        match self.gpu.clone().filter(|_| work.plan.model.is_some()) {
+            Some(gpu) => self.with_streams(&gpu, |device, maths| stages::run(device, maths, work)),
+            None => stages::run(self, &[CpuMath; CPU_STREAMS], work),
+        }
+    }
+
+    pub fn evaluate(&mut self, pair: &Pair, progress: &Progress) -> Result<ModelQuality> {
+        start_threads();
+        match self.gpu.clone() {
+            Some(gpu) => {
+                self.with_streams(&gpu, |device, maths| pair.evaluate(device, &maths[0], progress))
+            }
+            None => pair.evaluate(self, &CpuMath, progress),
+        }
+    }
+
+    fn with_streams<T>(
+        &mut self,
+        gpu: &Arc<Gpu>,
+        work: impl FnOnce(&mut Self, &[CudaMath]) -> Result<T>,
+    ) -> Result<T> {
         if self.maths.is_empty() {
             self.maths = CudaMath::streams(gpu, GPU_STREAMS)?;
         }
         let maths = std::mem::take(&mut self.maths);
-        let outcome = stages::run(self, &maths, work);
+        let outcome = work(self, &maths);
         let released = maths.iter().try_for_each(CudaMath::release_memory);
         if released.is_ok() {
             self.maths = maths;
@@ -137,6 +156,11 @@ impl Device {
         }
         outcome.and_then(|outcome| released.map(|()| outcome))
     }
+}
+
+fn start_threads() {
+    // This fails only if the pool is there already.
+    _ = rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).build_global();
 }
 
 #[cfg(test)]

@@ -6,7 +6,10 @@
 mod device;
 mod files;
 mod peaks;
+mod quality;
 mod reorder;
+mod shared;
+mod smallest;
 mod stages;
 mod values;
 mod writer;
@@ -14,6 +17,8 @@ mod writer;
 use std::path::Path;
 
 pub use device::Device;
+pub use quality::Pair;
+pub use shared::is_sampled_text;
 
 use super::base::Progress;
 pub use super::calibrate::Notes;
@@ -39,4 +44,7 @@ pub struct Work<'a> {
     pub notes: Option<&'a Notes>,
     /// Lets a calibration be resumed.
     pub layers: Option<&'a dyn LayerStore>,
+    /// Where the jobs of a batch leave for each other what they would all compute. It belongs to one
+    /// input and one kind of device.
+    pub shared: Option<&'a dyn LayerStore>,
 }

@@ -4,165 +4,182 @@
 use std::borrow::Cow;
 use std::time::Instant;
 
+use super::quality::{self, check_memory};
+use super::shared::Shared;
+use super::smallest::{Search, USUAL_TRIALS};
 use super::{Device, Outcome, Work, files};
-use crate::engine::base::error::{Fault, Result};
-use crate::engine::calibrate::{Calibration, Start, damages};
-use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile};
-use crate::engine::io::WrittenFile;
-use crate::engine::math::{Gradients, Math};
-use crate::engine::model::{Runner, activation_peaks, evaluate};
-use crate::engine::plan::{Calibrating, Plan, PlannedModel};
+use crate::engine::base::error::Result;
+use crate::engine::calibrate::{Calibration, Routed, Start, damages};
+use crate::engine::io::{Destination, Scratch, WrittenFile};
+use crate::engine::math::Gradients;
+use crate::engine::model::{Evaluation, HiddenStates, Peaks, activation_peaks};
+use crate::engine::plan::{Calibrating, Mixes, Plan};
 use crate::engine::report::{CalibrationUsed, ExpertTokens, ModelQuality, Report, StageTime};
 
 #[derive(Default)]
 struct Stages(Vec<StageTime>);
 
 impl Stages {
-    /// Runs a stage in a span of its own, and notes how long it took.
+    /// Runs a stage in a span of its own, and adds to the time that it has taken.
     fn time<T>(&mut self, stage: &str, body: impl FnOnce() -> Result<T>) -> Result<T> {
         let _entered = tracing::info_span!("stage", stage).entered();
         let start = Instant::now();
         let result = body()?;
         let seconds = start.elapsed().as_secs_f64();
         tracing::info!(seconds, "stage finished");
-        self.0.push(StageTime { stage: stage.to_owned(), seconds });
+        match self.0.iter_mut().find(|earlier| earlier.stage == stage) {
+            Some(earlier) => earlier.seconds += seconds,
+            None => self.0.push(StageTime { stage: stage.to_owned(), seconds }),
+        }
         Ok(result)
     }
 }
 
-/// The first of `maths` runs the model.
+struct Job<'a, M: Gradients> {
+    device: &'a mut Device,
+    /// The first runs the model.
+    maths: &'a [M],
+    work: Work<'a>,
+    stages: Stages,
+    calibration: Option<Calibration<'a, M>>,
+    /// Of the activations that get a fixed scale.
+    peaks: Option<Peaks>,
+    /// The original's on the evaluation text, once it has been run.
+    expected: Option<HiddenStates>,
+}
+
+/// One set of result files.
+struct Made {
+    files: Vec<WrittenFile>,
+    report: Report,
+    evaluation: Option<Evaluation>,
+    routed: Routed,
+}
+
 pub fn run<M: Gradients>(device: &mut Device, maths: &[M], work: Work) -> Result<Outcome> {
-    let math = &maths[0];
-    let model = work.plan.model.as_deref();
-    let mut stages = Stages::default();
-    work.progress.expect(work.plan.tensors.iter().map(|planned| planned.tensor.elements()).sum());
+    let Work { plan, progress, .. } = work;
+    let rounds = plan.searched_limit().map_or(1, |_| USUAL_TRIALS + 1);
+    progress.expect(rounds * plan.tensors.iter().map(|it| it.tensor.elements()).sum::<u64>());
     maths.iter().try_for_each(|math| math.allow_tf32(true))?;
-    if let Some(model) = model {
-        check_memory(device, model.memory_bytes, math.free_bytes()?)?;
+    if let Some(model) = &plan.model {
+        check_memory(device, model.memory_bytes, maths[0].free_bytes()?)?;
         let evaluated = model.evaluation.as_ref().map_or(0, |(text, _)| text.tokens.len());
-        work.progress.expect(2 * model.original.work(evaluated));
+        progress.expect((1 + rounds) * model.original.work(evaluated));
     }
-    let mut calibration = begin_calibration(math, work, &mut stages)?;
-    let used = work.plan.calibrating().zip(calibration.as_ref()).map(|(planned, calibration)| {
-        CalibrationUsed {
+    // Saved layers would belong to one of a search's mixes.
+    let work = Work { layers: work.layers.filter(|_| rounds == 1), ..work };
+    let stages = Stages::default();
+    let mut job =
+        Job { device, maths, work, stages, calibration: None, peaks: None, expected: None };
+    let used = job.begin_calibration(rounds)?;
+    let (chosen, sizes_tried) = match (job.measure()?, plan.searched_limit()) {
+        (None, _) => (Cow::Borrowed(plan), Vec::new()),
+        (Some(mixes), None) => (Cow::Owned(mixes.fit(mixes.budget.limit)?), Vec::new()),
+        (Some(mixes), Some(limit)) => {
+            let search = job.search(&mixes, limit)?;
+            (Cow::Owned(mixes.fit(search.chosen())?), search.sizes_tried())
+        }
+    };
+    let Made { files, report, routed, .. } = job.make(chosen, work.destination)?;
+    let experts =
+        routed.into_iter().map(|(layer, tokens)| ExpertTokens { layer: layer as u64, tokens });
+    let calibration = used.map(|used| CalibrationUsed { experts: experts.collect(), ..used });
+    let report = Report { calibration, sizes_tried, stages: job.stages.0, ..report };
+    Ok(Outcome { files, report, notes: job.calibration.map(|calibration| calibration.notes) })
+}
+
+impl<'a, M: Gradients> Job<'a, M> {
+    /// The model will be quantized so many `rounds`.
+    fn begin_calibration(&mut self, rounds: u64) -> Result<Option<CalibrationUsed>> {
+        let Work { plan, progress, notes, layers, shared, .. } = self.work;
+        let Some((model, planned)) = plan.model.as_deref().zip(plan.calibrating()) else {
+            return Ok(None);
+        };
+        let (mut start, shared) = (Start::new(notes, layers)?, Shared(shared));
+        let offered = if planned.text.is_none() { shared.sampled_text(planned)? } else { None };
+        let was_offered = offered.is_some();
+        offered.into_iter().for_each(|text| start.adopt(text));
+        progress.expect(start.work(model, planned, plan.budget.is_some(), rounds));
+        let (samples, math) = (start.samples(planned), &self.maths[0]);
+        let begin = || Calibration::begin(math, model, planned, start, progress);
+        let calibration = if samples { self.stages.time("sample", begin) } else { begin() }?;
+        if planned.text.is_none() && !was_offered {
+            shared.offer_sampled_text(planned, &calibration.text)?;
+        }
+        let used = CalibrationUsed {
             text: planned.source.name().to_owned(),
             tokens: calibration.text.tokens.len() as u64,
-            reused_notes: work.notes.is_some(),
+            reused_notes: notes.is_some() || was_offered,
             resumed_layers: calibration.resumed_layers(),
             experts: Vec::new(),
-        }
-    });
-    let plan = settle(math, work, calibration.as_mut(), &mut stages)?;
-    let work = Work { plan: &plan, ..work };
-    let only_measured = calibration.take_if(|it| it.model.rounding().is_none()).map(|it| it.notes);
-    // Calibrated tensors are written as they are made, so that is one stage.
-    let (files, measured, learned) =
-        stages.time(if calibration.is_some() { "calibrate" } else { "write" }, || {
-            files::write(device, work, |calibrated| {
-                calibration.map(|it| it.quantize(&maths[1..], calibrated)).transpose()
-            })
-        })?;
-    let (notes, routed) = learned.unzip();
-    let experts = routed
-        .into_iter()
-        .flatten()
-        .map(|(layer, tokens)| ExpertTokens { layer: layer as u64, tokens });
-    let used = used.map(|used| CalibrationUsed { experts: experts.collect(), ..used });
-    let quality = model.map(|model| measure_quality(math, work, model, &files, &mut stages));
-    let report = Report::new(work.plan, &measured, quality.transpose()?.flatten());
-    let notes = notes.or(only_measured);
-    Ok(Outcome { files, report: Report { calibration: used, stages: stages.0, ..report }, notes })
-}
-
-/// Settles all that the plan left open: the scales of activations, and a budget's types.
-fn settle<'a, M: Gradients>(
-    math: &M,
-    work: Work<'a>,
-    calibration: Option<&mut Calibration<M>>,
-    stages: &mut Stages,
-) -> Result<Cow<'a, Plan>> {
-    let asks = |wanted: fn(&Calibrating) -> bool| work.plan.calibrating().is_some_and(wanted);
-    let peaks = calibration.as_ref().filter(|_| asks(|it| it.measures_activations)).map(|it| {
-        stages.time("activations", || {
-            activation_peaks(math, &it.model.original, &it.text, work.progress)
-        })
-    });
-    let peaks = peaks.transpose()?;
-    let mut calibration = calibration.filter(|_| asks(|it| it.rounds_weights));
-    if let Some(calibration) = calibration.as_mut().filter(|_| asks(|it| it.uses_gradients)) {
-        stages.time("gradients", || calibration.measure_fisher(work.scratch))?;
+        };
+        self.calibration = Some(calibration);
+        Ok(Some(used))
     }
-    let mut plan = Cow::Borrowed(work.plan);
-    if let Some(budget) = &work.plan.budget {
-        plan = Cow::Owned(stages.time("budget", || {
+
+    /// Learns all that does not depend on the types. Returns what a budget can choose from.
+    fn measure(&mut self) -> Result<Option<Mixes<'a>>> {
+        let Work { plan, progress, scratch, .. } = self.work;
+        let asks = |wanted: fn(&Calibrating) -> bool| plan.calibrating().is_some_and(wanted);
+        if let Some(it) = self.calibration.as_ref().filter(|_| asks(|it| it.measures_activations)) {
+            let peaks = || activation_peaks(&self.maths[0], &it.model.original, &it.text, progress);
+            self.peaks = Some(self.stages.time("activations", peaks)?);
+        }
+        let mut calibration = self.calibration.as_mut().filter(|_| asks(|it| it.rounds_weights));
+        if let Some(calibration) = calibration.as_mut().filter(|_| asks(|it| it.uses_gradients)) {
+            self.stages.time("gradients", || calibration.measure_fisher(scratch))?;
+        }
+        let Some(budget) = &plan.budget else { return Ok(None) };
+        self.stages.time("budget", || {
             calibration.iter_mut().try_for_each(|it| it.probe())?;
             let probed = calibration.as_ref().map(|probed| (probed.model, &probed.notes));
-            budget.fit(&damages(work.plan, probed, work.progress)?)
-        })?);
+            Ok(Some(budget.mixes(&damages(plan, probed, progress)?)))
+        })
     }
-    if let Some(peaks) = peaks {
-        plan.to_mut().fix_activation_scales(&peaks);
-    }
-    Ok(plan)
-}
 
-fn begin_calibration<'a, M: Gradients>(
-    math: &'a M,
-    work: Work<'a>,
-    stages: &mut Stages,
-) -> Result<Option<Calibration<'a, M>>> {
-    let Some((model, planned)) = work.plan.model.as_deref().zip(work.plan.calibrating()) else {
-        return Ok(None);
-    };
-    let start = Start::new(work.notes, work.layers)?;
-    work.progress.expect(start.work(model, planned, work.plan.budget.is_some()));
-    let samples = start.samples(planned);
-    let begin = || Calibration::begin(math, model, planned, start, work.progress);
-    if samples { stages.time("sample", begin) } else { begin() }.map(Some)
-}
-
-fn check_memory(device: &Device, needed: u64, free: u64) -> Result<()> {
-    if needed <= free {
-        return Ok(());
-    }
-    Err(Fault::InsufficientMemory.because(format!(
-        "running this model needs {} MiB on {}, and {} MiB are free; use a larger worker, or effort=search without evaluate",
-        needed.div_ceil(1 << 20),
-        device.id,
-        free >> 20
-    )))
-}
-
-/// `None` unless the job asks for it.
-fn measure_quality<M: Math>(
-    math: &M,
-    work: Work,
-    model: &PlannedModel,
-    files: &[WrittenFile],
-    stages: &mut Stages,
-) -> Result<Option<ModelQuality>> {
-    let Some((text, source)) = &model.evaluation else { return Ok(None) };
-    let evaluation = stages.time("evaluate", || {
-        let mut written = Vec::new();
-        for file in files.iter().filter(|file| describes_weights(work.plan, &file.path)) {
-            written
-                .push(InputFile { path: file.path.clone(), source: work.destination.open(file)? });
+    /// Makes and evaluates mixes until it has the smallest that holds the limit.
+    fn search(&mut self, mixes: &Mixes, limit: f64) -> Result<Search> {
+        let mut search = Search::new(mixes.budget.smallest..=self.work.plan.output_bytes(), limit);
+        while let Some(size) = search.next(|size| mixes.damage(size)) {
+            let plan = mixes.fit(size)?;
+            let bytes = plan.output_bytes();
+            let halves = match search.measured_before(bytes) {
+                Some(halves) => halves,
+                None => {
+                    let made = self.make(Cow::Owned(plan), &Scratch::new(self.work.scratch))?;
+                    made.evaluation.expect("a limit on KL divergence implies `evaluate`").halves
+                }
+            };
+            search.record(size, bytes, halves);
         }
-        let written = Checkpoint::open(written)?;
-        let (result, formats) = (model.result(&written)?, work.plan.activation_formats(&written)?);
-        let round = |activation, values: &M::Matrix| {
-            formats.get(&activation).map(|&it| math.round_activations(values, it)).transpose()
-        };
-        math.allow_tf32(false)?;
-        let runner = |model| Runner::new(math, model, text.length, work.progress);
-        let mut served = runner(&result)?;
-        served.hook = Some(&round);
-        evaluate([runner(&model.original)?, served], text)
-    })?;
-    Ok(Some(ModelQuality::new(&evaluation, source, text.length)))
-}
+        Ok(search)
+    }
 
-fn describes_weights(plan: &Plan, path: &str) -> bool {
-    let holds_weights = plan.files.iter().any(|file| file.path == path && !file.tensors.is_empty());
-    holds_weights || path == CONFIG || path.ends_with(".index.json")
+    /// Writes a plan whose types are settled, and evaluates the files if the job asks for that.
+    fn make(&mut self, mut plan: Cow<Plan>, destination: &dyn Destination) -> Result<Made> {
+        let Self { device, maths, stages, calibration, expected, .. } = self;
+        if let Some(peaks) = &self.peaks {
+            plan.to_mut().fix_activation_scales(peaks);
+        }
+        let work = Work { plan: &plan, destination, ..self.work };
+        let calibration = calibration.as_mut().filter(|it| it.model.rounding().is_some());
+        maths[0].allow_tf32(true)?;
+        // Calibrated tensors are written as they are made, so that is one stage.
+        let (files, measured, routed) =
+            stages.time(if calibration.is_some() { "calibrate" } else { "write" }, || {
+                files::write(device, work, |calibrated| {
+                    calibration.map(|it| it.quantize(&maths[1..], calibrated)).transpose()
+                })
+            })?;
+        let (mut evaluation, mut quality) = (None, None);
+        if let Some(model) = &plan.model
+            && let Some((text, source)) = &model.evaluation
+        {
+            let evaluate = || quality::of_written(&maths[0], work, model, text, &files, expected);
+            let found = evaluation.insert(stages.time("evaluate", evaluate)?);
+            quality = Some(ModelQuality::new(found, source, text.length));
+        }
+        let report = Report::new(&plan, &measured, quality);
+        Ok(Made { files, report, evaluation, routed: routed.unwrap_or_default() })
+    }
 }

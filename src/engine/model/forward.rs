@@ -177,6 +177,12 @@ impl<'a, M: Math> Runner<'a, M> {
         Ok(batches[0].values[&self.model.spec().logits.id].clone())
     }
 
+    /// The value that has this id.
+    pub fn value(&self, id: usize) -> Value {
+        let mut made = self.model.spec().steps().map(|step| step.output);
+        made.find(|value| value.id == id).expect("a step made it")
+    }
+
     /// Records that so many tokens have passed one layer.
     pub fn count(&self, tokens: usize) {
         self.progress.advance(self.model.work(tokens) / self.model.spec().body.len() as u64);

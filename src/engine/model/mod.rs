@@ -20,7 +20,7 @@ use std::sync::Arc;
 pub use activations::{Peaks, activation_peaks};
 pub use backward::{Backward, Pending, approximated};
 pub use batch::{Batch, Cache};
-pub use evaluate::{Evaluation, evaluate};
+pub use evaluate::{Evaluation, HiddenStates, evaluate};
 pub use experts::Route;
 pub use forward::{Loaded, Runner};
 pub use memory::{
@@ -64,6 +64,10 @@ impl Model {
         let empty = |weight: &Weight| Tensor::of_floats(weight.shape.clone(), Vec::new());
         let (weights, is_tied) = (spec.weights.iter().map(empty).collect(), spec.ties_head);
         Self { recognized, weights, parameters: 0, is_tied }
+    }
+
+    pub fn model_type(&self) -> &'static str {
+        self.recognized.family.model_type
     }
 
     pub fn spec(&self) -> &ModelSpec {

@@ -19,6 +19,7 @@ fn expected(key: &str, what: &str, found: &Value) -> Error {
 }
 
 /// The values of one object that have not been taken yet.
+#[derive(Clone, Default)]
 pub struct Fields {
     /// What comes before each key in a message, such as `rules[2].`.
     prefix: String,
@@ -66,6 +67,17 @@ impl Fields {
         value.map(|value| T::from_field(&format!("{}{key}", self.prefix), value)).transpose()
     }
 
+    /// These values, with those of `other` in place of any that have the same names.
+    pub fn overridden_by(mut self, other: Self) -> Self {
+        self.values.extend(other.values);
+        self
+    }
+
+    /// About the memory that a copy takes.
+    pub fn bytes(&self) -> u64 {
+        self.values.values().map(|value| value.to_string().len() as u64).sum()
+    }
+
     /// Refuses whatever was not taken.
     pub fn finish(self) -> Result<()> {
         match self.values.keys().next() {
@@ -90,6 +102,12 @@ fn unwrap_json_text(key: &str, value: Value) -> Result<Value> {
 
 pub trait FromField: Sized {
     fn from_field(key: &str, value: Value) -> Result<Self>;
+}
+
+impl FromField for Fields {
+    fn from_field(key: &str, value: Value) -> Result<Self> {
+        Self::nested(key, value)
+    }
 }
 
 impl FromField for String {

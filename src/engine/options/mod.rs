@@ -108,6 +108,10 @@ pub struct Options {
     /// scheme's family, that does the least damage within it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target_bytes: Option<u64>,
+    /// Try mixes of the scheme's family, and keep the smallest that holds `limits.max_kl_divergence`.
+    /// It takes about six times as long. `target_bytes` is then the largest size to try.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub smallest: bool,
     /// For every format but `burnpack`: cuts the result into files of about this size at
     /// most, which are hashed and written side by side. By default each input file gives one, and
     /// GGUF is one file.
@@ -143,6 +147,7 @@ impl Default for Options {
             evaluate: false,
             evaluation_text: None,
             target_bytes: None,
+            smallest: false,
             max_shard_bytes: None,
         }
     }
@@ -164,7 +169,9 @@ impl Options {
         let default = Self::default();
         let (scheme, format) = (fields.take("scheme")?, fields.take("format")?);
         let target_bytes = fields.take("target_bytes")?;
-        let fits_gguf = target_bytes.is_some() && format.is_some_and(Format::has_block_types);
+        let smallest = fields.take("smallest")?.unwrap_or(default.smallest);
+        let fits_gguf =
+            (target_bytes.is_some() || smallest) && format.is_some_and(Format::has_block_types);
         let runtime: Option<Runtime> = fields.take("runtime")?;
         let usual = if fits_gguf { Scheme::Q4KM } else { default.scheme };
         let scheme = scheme.or(runtime.map(Runtime::usual_scheme)).unwrap_or(usual);
@@ -194,6 +201,7 @@ impl Options {
             evaluate: fields.take("evaluate")?.unwrap_or(default.evaluate),
             evaluation_text: fields.take("evaluation_text")?,
             target_bytes,
+            smallest,
             max_shard_bytes: fields.take("max_shard_bytes")?,
         };
         fields.finish().map(|()| options)

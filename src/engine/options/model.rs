@@ -105,11 +105,16 @@ impl Options {
         calibration.into_iter().chain(evaluation)
     }
 
-    /// The schemes that `target_bytes` chooses among. GGUF has its block types instead.
+    /// The size within which types are chosen for each tensor. `None` if the scheme gives them.
+    pub fn budget(&self) -> Option<u64> {
+        self.target_bytes.or(self.smallest.then_some(u64::MAX))
+    }
+
+    /// The schemes that a budget chooses among. GGUF has its block types instead.
     pub fn ladder(&self) -> &'static [Scheme] {
         use Scheme::{Fp8, Int2, Int3, Int4, Int5, Int6, Int8, Mxfp4, Mxfp8, Nvfp4};
         match self.scheme {
-            _ if self.target_bytes.is_none() => &[],
+            _ if self.budget().is_none() => &[],
             scheme if scheme.is_integer() && self.format == Format::Mlx => &Scheme::INTEGERS,
             Nvfp4 if self.format == Format::Mlx => &[Nvfp4, Mxfp8],
             // vLLM cannot load experts in two bits.
@@ -166,10 +171,14 @@ impl Options {
             ))
         } else if self.limits.max_kl_divergence.is_some_and(|limit| limit < 0.0) {
             Err(invalid("limits.max_kl_divergence", "cannot be negative"))
-        } else if self.target_bytes.is_some() && self.ladder().is_empty() && !self.scheme.is_gguf()
-        {
+        } else if self.smallest && self.limits.max_kl_divergence.is_none() {
             Err(invalid(
-                "target_bytes",
+                "smallest",
+                r#"needs a limit to hold, such as limits={"max_kl_divergence": 0.05}"#,
+            ))
+        } else if self.budget().is_some() && self.ladder().is_empty() && !self.scheme.is_gguf() {
+            Err(invalid(
+                if self.smallest { "smallest" } else { "target_bytes" },
                 "chooses among the int schemes, nvfp4 and fp8, the mx schemes, or GGUF's types; name one of a family as the scheme",
             ))
         } else {

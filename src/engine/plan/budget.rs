@@ -1,4 +1,4 @@
-//! Gives each tensor the type that does the least damage within `target_bytes`.
+//! Gives each tensor the type that does the least damage within a size.
 
 use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::engine::targets::Target;
 pub struct Budget {
     pub limit: u64,
     /// The size of the result if every unit takes its first choice.
-    smallest: u64,
+    pub smallest: u64,
     units: Vec<Unit>,
     /// All that it takes to finish the plan, once the choices are made.
     unsettled: Plan,
@@ -101,24 +101,17 @@ impl Budget {
         Ok(Plan { budget: Some(Arc::new(budget)), ..largest })
     }
 
-    /// The plan with the least damage that fits. `damages` has a figure for each tensor's choices.
-    pub fn fit(&self, damages: &[Vec<f64>]) -> Result<Plan> {
+    pub(super) fn searches(&self) -> bool {
+        self.options.smallest
+    }
+
+    /// `damages` has a figure for each tensor's choices.
+    pub fn mixes(&self, damages: &[Vec<f64>]) -> Mixes<'_> {
         let of_unit = |unit: &Unit| -> Vec<f64> {
             let total = |choice: usize| unit.members.iter().map(|&m| damages[m][choice]).sum();
             (0..unit.bytes.len()).map(total).collect()
         };
-        let damages: Vec<_> = self.units.iter().map(of_unit).collect();
-        // Headers and padding also vary with the types, which only a layout can tell.
-        let mut reserve = 0;
-        loop {
-            let spare = (self.limit - self.smallest).checked_sub(reserve);
-            let picks = spare.map_or(vec![0; damages.len()], |spare| self.spend(spare, &damages));
-            let plan = self.with(&picks)?;
-            match plan.output_bytes().saturating_sub(self.limit) {
-                0 => return plan.runnable(),
-                excess => reserve = 2 * reserve + excess,
-            }
-        }
+        Mixes { budget: self, damages: self.units.iter().map(of_unit).collect() }
     }
 
     /// Again and again makes the affordable change that spares the most damage for each byte.
@@ -159,5 +152,36 @@ impl Budget {
             }
         }
         plan.settled(&*self.target, &self.options)
+    }
+}
+
+/// The best mix of types for each size, from `smallest` bytes up.
+pub struct Mixes<'b> {
+    pub budget: &'b Budget,
+    /// For each unit's choices.
+    damages: Vec<Vec<f64>>,
+}
+
+impl Mixes<'_> {
+    /// The plan with the least damage that fits.
+    pub fn fit(&self, limit: u64) -> Result<Plan> {
+        let Self { budget, damages } = self;
+        // Headers and padding also vary with the types, which only a layout can tell.
+        let mut reserve = 0;
+        loop {
+            let spare = (limit - budget.smallest).checked_sub(reserve);
+            let picks = spare.map_or(vec![0; damages.len()], |spare| budget.spend(spare, damages));
+            let plan = budget.with(&picks)?;
+            match plan.output_bytes().saturating_sub(limit) {
+                0 => return plan.runnable(),
+                excess => reserve = 2 * reserve + excess,
+            }
+        }
+    }
+
+    /// The estimated damage of that plan.
+    pub fn damage(&self, limit: u64) -> f64 {
+        let picks = self.budget.spend(limit - self.budget.smallest, &self.damages);
+        picks.into_iter().zip(&self.damages).map(|(pick, damages)| damages[pick]).sum()
     }
 }

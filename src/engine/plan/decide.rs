@@ -19,7 +19,7 @@ pub fn decide_all(
     target.prepare(&tensors, &rules);
     let plan = |(tensor, rule): (Tensor, Option<Treatment>)| {
         let (action, reason) = decide(target, &tensor, rule, options);
-        let is_open = options.target_bytes.is_some()
+        let is_open = options.budget().is_some()
             && rule.is_none()
             && tensor.unwanted.is_none()
             && not_numbers(&tensor).is_none();

@@ -12,8 +12,8 @@ mod summary;
 
 use std::sync::Arc;
 
-pub use budget::Budget;
-pub use model::{Calibrating, PlannedModel};
+pub use budget::{Budget, Mixes};
+pub use model::{Calibrating, PlannedModel, evaluation_text};
 pub use reader::{Columns, Reader};
 pub use runtimes::RuntimeFit;
 pub use sizes::{Sizes, finite};
@@ -85,7 +85,7 @@ impl Plan {
             let planned = PlannedModel::new(&request, target.as_deref(), &mut plan);
             plan.model = plan.findings.unless_blocked(planned)?.map(Arc::new);
         }
-        match (target, options.target_bytes) {
+        match (target, options.budget()) {
             (None, _) => Ok(plan),
             (Some(target), Some(limit)) if !plan.findings.is_blocked() => {
                 Budget::plan(plan, target, options, limit)
@@ -132,9 +132,15 @@ impl Plan {
         self.output_bytes() + others.map(OutputFile::bytes).sum::<u64>()
     }
 
-    /// The room that a run needs besides: calibrated tensors wait on disk for their turn.
+    /// The room that a run needs besides: calibrated tensors wait on disk for their turn. The trials of
+    /// `smallest` take the room of the result, and are gone before that is written.
     pub fn scratch_bytes(&self) -> u64 {
         self.calibrating().filter(|it| it.rounds_weights).map_or(0, |_| self.output_bytes())
+    }
+
+    /// The KL divergence that the smallest mix has to hold, if the job is to search for that.
+    pub fn searched_limit(&self) -> Option<f64> {
+        self.budget.as_ref().filter(|budget| budget.searches()).and(self.limits.max_kl_divergence)
     }
 
     pub fn calibrating(&self) -> Option<&Calibrating> {

@@ -67,6 +67,20 @@ fn sequence_length(spec: &ModelSpec, options: &Options, usual: usize) -> Result<
     Ok(spec.widest_window().unwrap_or(usual).clamp(MIN_LENGTH, usual).min(spec.max_length))
 }
 
+/// The tokens to evaluate on, and the report's name for them. `files` have the tokenizer.
+pub fn evaluation_text(
+    spec: &ModelSpec,
+    files: &[InputFile],
+    options: &Options,
+) -> Result<(Sequences, &'static str)> {
+    let length = sequence_length(spec, options, EVALUATION_LENGTH)?;
+    let own = options.evaluation_text.as_ref();
+    let own =
+        own.map(|Text(text)| records::plain_text("evaluation_text", text, files)).transpose()?;
+    let text = Tokenizer::new(files, spec)?.for_evaluation(own.as_deref(), length)?;
+    Ok((text, if own.is_some() { "own" } else { "builtin" }))
+}
+
 impl Calibrating {
     fn new(
         model: &Model,
@@ -131,17 +145,10 @@ impl PlannedModel {
         let files = &checkpoint.side_files;
         let calibration = (options.needs_calibration_text())
             .then(|| Calibrating::new(&original, options, files, &mut plan.findings));
-        let own_text = options.evaluation_text.as_ref().map(|Text(text)| text.as_str());
-        let length = sequence_length(original.spec(), options, EVALUATION_LENGTH)?;
-        let evaluation = options.evaluate.then(|| {
-            let text = own_text.map(|text| records::plain_text("evaluation_text", text, files));
-            Tokenizer::new(files, original.spec())?
-                .for_evaluation(text.transpose()?.as_deref(), length)
-        });
-        let source = if own_text.is_some() { "own" } else { "builtin" };
+        let evaluation = options.evaluate.then(|| evaluation_text(original.spec(), files, options));
         let mut planned = Self {
             calibration: calibration.transpose()?,
-            evaluation: evaluation.transpose()?.map(|text| (text, source)),
+            evaluation: evaluation.transpose()?,
             original,
             stored: Vec::new(),
             memory_bytes: 0,
@@ -170,7 +177,7 @@ impl PlannedModel {
             calibration.map(|plan| model.measuring_bytes(plan.tokens)),
             self.rounding().map(|plan| model.calibration_bytes(plan.tokens)),
             calibration.filter(|plan| plan.uses_gradients).map(|_| model.backward_bytes()),
-            self.rounding().and(options.target_bytes).map(|_| model.probing_bytes()),
+            self.rounding().and(options.budget()).map(|_| model.probing_bytes()),
             self.evaluation
                 .as_ref()
                 .map(|(text, _)| model.evaluation_bytes(text.tokens.len(), text.length)),

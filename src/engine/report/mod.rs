@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 
 pub use checks::Check;
 pub use metrics::Errors;
-pub use quality::{CalibrationUsed, ExpertTokens, ModelQuality};
+pub use quality::{CalibrationUsed, ExpertTokens, ModelQuality, SizeTried};
 pub use render::caveat;
 pub use table::{Cell, Style, Table};
 
@@ -34,6 +34,9 @@ pub struct Report {
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub calibration: Option<CalibrationUsed>,
+    /// Present if the job searched for the `smallest` mix. From the smallest up.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sizes_tried: Vec<SizeTried>,
     /// How long each stage took, in order. Reports of older releases have none.
     #[serde(default)]
     pub stages: Vec<StageTime>,
@@ -111,6 +114,7 @@ impl Report {
             checks: checks::against(&plan.limits, &summary, &tensors, model_quality.as_ref()),
             model_quality,
             calibration: None,
+            sizes_tried: Vec::new(),
             stages: Vec::new(),
             runtimes: plan.runtimes(),
             summary,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Cell;
+use super::{Cell, Style};
 use crate::engine::base::Warning;
 use crate::engine::model::Evaluation;
 
@@ -51,6 +51,35 @@ pub struct CalibrationUsed {
 pub struct ExpertTokens {
     pub layer: u64,
     pub tokens: Vec<u64>,
+}
+
+/// One mix that `smallest` made and evaluated. The evaluation text is dealt into two halves, in
+/// passages of 64 tokens.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct SizeTried {
+    pub output_bytes: u64,
+    /// On the half that steers the search.
+    pub kl_divergence: f64,
+    /// On the other half. It is looked at only for a mix that the search has settled on.
+    pub held_out_kl_divergence: Option<f64>,
+    /// Whether this mix is the result.
+    pub chosen: bool,
+}
+
+impl SizeTried {
+    pub fn describe(&self) -> String {
+        let text = |cell: Cell| cell.render(Style::Text);
+        let held_out = self.held_out_kl_divergence;
+        let held_out =
+            held_out.map(|it| format!(", and {} on held-out text", text(Cell::Precise(it))));
+        format!(
+            "{}: KL divergence {}{}{}",
+            text(Cell::bytes(Some(self.output_bytes))),
+            text(Cell::Precise(self.kl_divergence)),
+            held_out.unwrap_or_default(),
+            if self.chosen { " (chosen)" } else { "" }
+        )
+    }
 }
 
 impl ModelQuality {

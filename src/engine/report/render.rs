@@ -1,6 +1,8 @@
 //! A report for people and spreadsheets, worst tensors first.
 
-use super::{CalibrationUsed, Cell, ModelQuality, Report, StageTime, Style, Table, TensorReport};
+use super::{
+    CalibrationUsed, Cell, ModelQuality, Report, SizeTried, StageTime, Style, Table, TensorReport,
+};
 use crate::engine::plan::RuntimeFit;
 
 pub fn caveat(is_evaluated: bool) -> &'static str {
@@ -125,6 +127,7 @@ impl Report {
             ),
             ("Runtimes", list(Vec::from_iter(self.loads_in()))),
             ("Limits", list(checks.collect())),
+            ("Sizes tried", list(self.sizes_tried.iter().map(SizeTried::describe).collect())),
             ("Time", list(stages.collect())),
             (tensors_title, tensors),
         ];
@@ -132,7 +135,7 @@ impl Report {
         filled.map(|(title, body)| heading(title) + body).collect::<Vec<_>>().join("\n")
     }
 
-    fn summary_table(&self) -> Table {
+    pub fn summary_table(&self) -> Table {
         let (summary, sizes, errors) = (&self.summary, &self.summary.sizes, &self.summary.errors);
         let figures = [
             ("Original size", Cell::bytes(Some(sizes.original_bytes))),

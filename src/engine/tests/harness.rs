@@ -118,6 +118,7 @@ pub fn try_run(device: &mut Device, file: &[u8], options: &Value) -> Result<Ran>
         progress: &Progress::default(),
         notes: None,
         layers: None,
+        shared: None,
     })?;
     let file = memory.0.into_inner().unwrap().remove(&outcome.files[0].path).unwrap();
     assert_eq!(file.len() as u64, plan.output_bytes(), "{options}");

@@ -22,6 +22,9 @@ fn respond(comparison: Comparison, rendering: &Rendering) -> Result<Response> {
         (_, Some(failure)) => {
             Err(Refusal::NoResult.because(format!("comparison `{id}` failed: {}", failure.detail)))
         }
+        _ if state.is_final() => {
+            Err(Refusal::NoResult.because(format!("comparison `{id}` was {state}")))
+        }
         _ => Err(Refusal::JobNotFinished.because(format!(
             "comparison `{id}` is {state}; wait for it with GET /comparisons/{id}?wait=60"
         ))),

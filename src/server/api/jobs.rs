@@ -52,7 +52,7 @@ pub async fn submit_job(
         .into_response())
 }
 
-fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {
+pub fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {
     let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
     let key = key.to_str().ok().filter(|key| (1..=MAX_IDEMPOTENCY_KEY_BYTES).contains(&key.len()));
     let problem = format!(
@@ -116,7 +116,7 @@ pub async fn get_job(
 
 /// Cancel a queued or running job.
 ///
-/// A job that has finished stays as it is.
+/// A job that has finished stays as it is, but any publishing that is still to be done is given up.
 #[utoipa::path(post, path = "/jobs/{id}/cancel", tag = "jobs", params(("id" = String, Path)),
     responses((status = 200, description = "The job, in a final state.", body = Job)))]
 pub async fn cancel_job(Extension(service): App, Path(id): Path<String>) -> Result<Json<Job>> {
@@ -162,13 +162,13 @@ pub async fn get_report(
 
 /// Gate a pipeline on a job.
 ///
-/// The answer is 200 only if the job succeeded and each of its `limits` holds, so
+/// The answer is 200 only if the job succeeded, each of its `limits` holds and it has been published, so
 /// `curl --fail-with-body` fails otherwise and prints why.
 #[utoipa::path(get, path = "/jobs/{id}/verdict", tag = "jobs", params(("id" = String, Path), Wait),
     responses(
         (status = 200, description = "The job passed.", body = Verdict),
         (status = 409, description = "`job_not_finished`."),
-        (status = 422, description = "`job_failed`, or `limits_missed` with each miss.")))]
+        (status = 422, description = "`job_failed`, `limits_missed` with each miss, or `not_published`.")))]
 pub async fn get_verdict(
     Extension(service): App,
     Path(id): Path<String>,

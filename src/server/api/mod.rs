@@ -2,6 +2,7 @@
 
 mod access;
 mod archive;
+mod batches;
 mod body;
 mod budget;
 mod checkpoints;
@@ -53,6 +54,9 @@ fn guarded_routes() -> Routes {
         .routes(routes!(jobs::get_verdict))
         .routes(routes!(jobs::download_job_file))
         .routes(routes!(jobs::download_job_archive))
+        .routes(routes!(batches::submit_batch))
+        .routes(routes!(batches::get_batch, batches::delete_batch))
+        .routes(routes!(batches::cancel_batch))
         .routes(routes!(checkpoints::create_checkpoint, checkpoints::list_checkpoints))
         .routes(routes!(checkpoints::get_checkpoint, checkpoints::delete_checkpoint))
         .routes(routes!(

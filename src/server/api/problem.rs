@@ -53,6 +53,8 @@ fn status_of(error: &Error) -> StatusCode {
             Refusal::MissingParts
             | Refusal::DigestMismatch
             | Refusal::SourceNotAllowed
+            | Refusal::DestinationNotAllowed
+            | Refusal::NotPublished
             | Refusal::WebhookNotAllowed
             | Refusal::NoSuchDevice
             | Refusal::IdempotencyKeyReused

@@ -71,7 +71,7 @@ impl<A: Parameters, B: Parameters> Parameters for (A, B) {
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Wait {
-    /// Seconds to wait for a final state before answering. More than 3600 counts as 3600.
+    /// Seconds to wait for a final state, also of any publishing, before answering. More than 3600 counts as 3600.
     #[param(minimum = 0)]
     wait: Option<f64>,
 }

@@ -23,6 +23,9 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
                 @if let Some(used) = &report.calibration { " on " (used.tokens) " tokens of " (used.text) " text" }
             }
             @if let Some(loading) = report.loads_in() { p #runtimes.note { (loading) } }
+            @if !report.sizes_tried.is_empty() {
+                p #sizes-tried.note { "Sizes tried" @for size in &report.sizes_tried { br; (size.describe()) } }
+            }
             @if !stages.is_empty() { p #stages.note { "Time · " (stages.join(" · ")) } }
         }
         (verdict(report))

@@ -17,6 +17,7 @@ use super::admission::Admission;
 use super::config::{LimitConfig, NodeConfig};
 use super::error::{Refusal, Result};
 use super::metrics::Metrics;
+use super::publish::Destinations;
 use super::queue::JetStream;
 use super::sources::Sources;
 use super::store::{Blobs, Checksums, Database, DeviceClass, Reserve};
@@ -37,6 +38,7 @@ pub struct Node {
     pub queue: Option<JetStream>,
     reserve: Option<Reserve>,
     pub sources: Sources,
+    pub destinations: Destinations,
     pub webhook_hosts: AllowedHosts,
     pub limits: LimitConfig,
     pub lease: Duration,
@@ -70,6 +72,7 @@ pub async fn check_progress() -> Result<()> {
 impl Node {
     pub async fn open(config: &NodeConfig) -> anyhow::Result<Arc<Self>> {
         let (shape, sources) = (Shape::of(config)?, Sources::new(&config.sources)?);
+        let destinations = Destinations::new(&config.destinations, &config.sources)?;
         let webhook_hosts = AllowedHosts::new(&config.webhook_host)?;
         let Backends { database, blobs, queue, reserve, lock } =
             Backends::open(config, shape).await?;
@@ -87,6 +90,7 @@ impl Node {
             queue,
             reserve,
             sources,
+            destinations,
             webhook_hosts,
             limits: config.limits,
             lease: config.lease,

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::request::Input;
+use super::request::{Input, Inputs};
 use super::submission::Located;
-use super::{JobRequest, Service, header_work};
+use super::{Publishing, Service, header_work};
 use crate::engine::base::error::{Error as EngineError, Fault};
 use crate::engine::checkpoint::{ADAPTER_FOLDER, base_of_lone_adapter};
 use crate::engine::options::Options;
@@ -20,6 +20,8 @@ pub struct StoredRequest {
     pub options: Options,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapter_id: Option<String>,
+    #[serde(flatten)]
+    pub publishing: Publishing,
 }
 
 /// An adapter's files, as they join those of the base model.
@@ -39,17 +41,17 @@ pub(super) fn detached(files: Vec<StoredFile>) -> [Vec<StoredFile>; 2] {
 impl Service {
     /// The request's model. If that is an adapter by itself, it becomes the request's adapter, and
     /// the base that it names becomes the model.
-    pub(super) async fn locate_base(&self, request: &mut JobRequest<'_>) -> Result<Located> {
-        let located = self.locate(&request.input).await?;
-        let Some(files) = located.files.clone().filter(|_| request.adapter.is_none()) else {
+    pub(super) async fn locate_base(&self, inputs: &mut Inputs<'_>) -> Result<Located> {
+        let located = self.locate(&inputs.input).await?;
+        let Some(files) = located.files.clone().filter(|_| inputs.adapter.is_none()) else {
             return Ok(located);
         };
         let work = header_work(located.listing.as_ref());
         let Some(base) = self.compute(work, move || base_of_lone_adapter(&files)).await? else {
             return Ok(located);
         };
-        request.adapter = Some(std::mem::replace(&mut request.input, Input::Source(base)));
-        self.locate(&request.input).await.map_err(|error: Error| {
+        inputs.adapter = Some(std::mem::replace(&mut inputs.input, Input::Source(base)));
+        self.locate(&inputs.input).await.map_err(|error: Error| {
             let message = format!(
                 "this is an adapter, and the base model that it names cannot be had: {error}. Send the \
                  base as the input and this as `adapter`, and quantd merges the two"
@@ -66,18 +68,18 @@ impl Service {
     /// Fetches an adapter that is at a source. It is small, so the request waits for that.
     pub(super) async fn adapter_files(
         self: &Arc<Self>,
-        request: &mut JobRequest<'_>,
+        inputs: &mut Inputs<'_>,
     ) -> Result<Vec<StoredFile>> {
-        let files = match &request.adapter {
+        let files = match &inputs.adapter {
             None => return Ok(Vec::new()),
             Some(Input::Stored(id)) => return self.complete_files(id).await,
             Some(Input::Sent(files)) => files.clone(),
             Some(Input::Source(source)) => {
                 let listing = self.node.sources.list(source).await?;
-                self.import(&listing, &request.upload.staging, &Arc::default()).await?
+                self.import(&listing, &inputs.upload.staging, &Arc::default()).await?
             }
         };
-        request.adapter = Some(Input::Sent(files.clone()));
+        inputs.adapter = Some(Input::Sent(files.clone()));
         Ok(files)
     }
 }

@@ -10,9 +10,9 @@ use utoipa::ToSchema;
 use super::{Name, Service, parse_stored, timestamp};
 use crate::engine::base::error::{Result as EngineResult, invalid};
 use crate::engine::compare::Row;
-use crate::engine::options::{Fields, FromField};
+use crate::engine::options::{Fields, FromField, Text};
 use crate::server::error::{Failure, Result};
-use crate::server::store::{Handling, Kind, NewTask, State, new_id};
+use crate::server::store::{Kind, NewTask, State, TaskRow};
 
 /// The models to compare.
 #[derive(ToSchema)]
@@ -22,10 +22,16 @@ pub struct ComparisonRequest {
     pub name: Option<String>,
     #[schema(min_items = 1, max_items = 1000)]
     pub rows: Vec<RowRequest>,
+    /// Run both models of each row, whatever tool made them, and report how their predictions differ.
+    #[schema(required = false)]
+    pub evaluate: bool,
+    /// A text to evaluate on, in place of the built-in one. It implies `evaluate`.
+    #[schema(value_type = Option<String>)]
+    pub evaluation_text: Option<Text>,
 }
 
 /// A job, or a pair of checkpoints of which one may be left out.
-#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[schema(as = ComparisonRowRequest)]
 pub struct RowRequest {
     pub name: Option<String>,
@@ -35,6 +41,10 @@ pub struct RowRequest {
     pub quantized_id: Option<String>,
     /// The size target. For a job it defaults to the job's own `max_bytes`.
     pub max_bytes: Option<u64>,
+    /// The comparison's, which is stored as a list of its rows.
+    #[schema(ignore)]
+    #[serde(default)]
+    pub evaluate: bool,
 }
 
 impl FromField for RowRequest {
@@ -46,6 +56,7 @@ impl FromField for RowRequest {
             original_id: fields.take("original_id")?,
             quantized_id: fields.take("quantized_id")?,
             max_bytes: fields.take("max_bytes")?,
+            evaluate: false,
         };
         fields.finish()?;
         let checkpoint = row.checkpoints().next();
@@ -70,11 +81,13 @@ impl RowRequest {
 impl ComparisonRequest {
     pub fn new(mut fields: Fields) -> Result<Self> {
         let (name, rows) = (fields.take::<Name>("name")?, fields.take::<Vec<RowRequest>>("rows")?);
+        let (evaluate, evaluation_text) =
+            (fields.take("evaluate")?.unwrap_or_default(), fields.take("evaluation_text")?);
         fields.finish()?;
         let rows = rows
             .filter(|rows| !rows.is_empty())
             .ok_or_else(|| invalid("rows", "needs at least one row"))?;
-        Ok(Self { name: name.map(|name| name.0), rows })
+        Ok(Self { name: name.map(|name| name.0), rows, evaluate, evaluation_text })
     }
 }
 
@@ -99,40 +112,11 @@ pub struct Comparison {
     pub finished_at: Option<String>,
 }
 
-impl Service {
-    pub async fn submit_comparison(
-        self: &Arc<Self>,
-        ComparisonRequest { name, rows }: ComparisonRequest,
-    ) -> Result<String> {
-        let task = NewTask {
-            id: new_id(),
-            kind: Kind::Comparison,
-            name,
-            request: serde_json::to_string(&rows)?,
-            texts: Vec::new(),
-            handling: Handling::default(),
-            idempotency: None,
-            cache_key: None,
-            source: None,
-            checkpoint_id: None,
-            uploads: Vec::new(),
-            reads: rows.iter().flat_map(RowRequest::checkpoints).cloned().collect(),
-            awaits: rows.iter().filter_map(|row| row.job_id.clone()).collect(),
-        };
-        for id in &task.reads {
-            self.complete_files(id).await?;
-        }
-        self.commit(|service| async move {
-            service.records.insert_task(&task).await.inspect(|id| service.node.dispatch(id))
-        })
-        .await
-    }
-
-    pub async fn comparison(&self, id: &str, wait: Duration) -> Result<Comparison> {
-        let task = self.wait_for(Kind::Comparison, id, wait).await?;
+impl Comparison {
+    pub(super) fn from_row(task: TaskRow) -> Result<Self> {
         let rows: Option<Vec<Row>> = parse_stored(task.outcome.as_ref())?;
         let totals = rows.as_deref().map(Row::total);
-        Ok(Comparison {
+        Ok(Self {
             id: task.id,
             name: task.name,
             state: task.state,
@@ -144,5 +128,29 @@ impl Service {
             created_at: timestamp(task.created_at),
             finished_at: task.finished_at.map(timestamp),
         })
+    }
+}
+
+impl Service {
+    pub async fn submit_comparison(self: &Arc<Self>, request: ComparisonRequest) -> Result<String> {
+        let ComparisonRequest { name, mut rows, evaluate, evaluation_text } = request;
+        rows.iter_mut().for_each(|row| row.evaluate = evaluate || evaluation_text.is_some());
+        let task = NewTask {
+            texts: Vec::from_iter(evaluation_text.map(|Text(text)| ("evaluation_text", text))),
+            reads: rows.iter().flat_map(RowRequest::checkpoints).cloned().collect(),
+            awaits: rows.iter().filter_map(|row| row.job_id.clone()).collect(),
+            ..NewTask::new(Kind::Comparison, name, serde_json::to_string(&rows)?)
+        };
+        for id in &task.reads {
+            self.complete_files(id).await?;
+        }
+        self.commit(|service| async move {
+            service.records.insert_tasks(&[task]).await.inspect(|id| service.node.dispatch(id))
+        })
+        .await
+    }
+
+    pub async fn comparison(&self, id: &str, wait: Duration) -> Result<Comparison> {
+        Comparison::from_row(self.wait_for(Kind::Comparison, id, wait).await?)
     }
 }

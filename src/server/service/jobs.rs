@@ -7,12 +7,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::{FileInfo, Service, parse_stored, timestamp};
+use super::{FileInfo, Publication, Service, parse_stored, timestamp};
 use crate::engine::base::Warning;
 use crate::engine::report::{Check, ModelQuality, Summary};
 use crate::server::error::{Failure, Refusal, Result};
 use crate::server::sources::Listing;
-use crate::server::store::{Kind, Listed, Page, State, StoredFile, TaskFilter, TaskRow};
+use crate::server::store::{
+    Kind, Listed, Page, PublicationState, State, StoredFile, TaskFilter, TaskRow,
+};
 
 /// One run of the engine on one checkpoint.
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -50,6 +52,10 @@ pub struct Job {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapter_id: Option<String>,
     pub output_checkpoint_id: Option<String>,
+    /// The batch that it belongs to, if any.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch_id: Option<String>,
     /// The result's files, weights first. Empty until the job succeeds.
     pub files: Vec<FileInfo>,
     pub summary: Option<Summary>,
@@ -61,6 +67,9 @@ pub struct Job {
     /// How the result stands against each of the `limits`.
     pub checks: Vec<Check>,
     pub error: Option<Failure>,
+    /// Present if it has a `destination`: one for each place.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub publications: Vec<Publication>,
     /// Null without a `webhook_url`.
     pub webhook: Option<Webhook>,
     #[schema(format = DateTime)]
@@ -102,6 +111,7 @@ pub struct Verdict {
 }
 
 impl Job {
+    /// Without its publications and its place in the queue.
     pub fn from_row(row: TaskRow) -> Result<Self> {
         let JobOutcome { files, summary, model_quality, mut warnings, checks } =
             parse_stored(row.outcome.as_ref())?.unwrap_or_default();
@@ -134,6 +144,8 @@ impl Job {
             checkpoint_id: row.checkpoint_id,
             adapter_id,
             output_checkpoint_id: row.output_checkpoint_id,
+            batch_id: row.batch_id,
+            publications: Vec::new(),
             files,
             summary,
             model_quality,
@@ -161,7 +173,13 @@ impl Job {
         }
     }
 
-    pub fn verdict(self) -> Result<Verdict> {
+    /// Whether it has ended, and its publishing too.
+    pub fn is_settled(&self) -> bool {
+        self.state.is_final() && self.publications.iter().all(|one| one.state.is_final())
+    }
+
+    /// Refuses a job that has not succeeded within its limits.
+    pub fn require_passed(&self) -> Result<()> {
         self.require_success(Refusal::JobFailed)?;
         let missed: Vec<_> =
             self.checks.iter().filter(|check| !check.passed).map(Check::describe).collect();
@@ -172,6 +190,32 @@ impl Job {
                 missed.join("; ")
             )));
         }
+        Ok(())
+    }
+
+    /// Refuses a job whose result is not at all its destinations.
+    pub fn require_published(&self) -> Result<()> {
+        let unpublished =
+            self.publications.iter().filter(|one| one.state != PublicationState::Published);
+        let Some(Publication { destination, state, error, .. }) =
+            unpublished.max_by_key(|one| one.state.is_final())
+        else {
+            return Ok(());
+        };
+        let (id, cause) =
+            (&self.id, error.as_ref().map(|error| format!(": {error}")).unwrap_or_default());
+        Err(if state.is_final() {
+            Refusal::NotPublished
+                .because(format!("job `{id}` was not published to {destination}{cause}"))
+        } else {
+            Refusal::JobNotFinished
+                .because(format!("job `{id}` is still being published to {destination}{cause}"))
+        })
+    }
+
+    pub fn verdict(self) -> Result<Verdict> {
+        self.require_passed()?;
+        self.require_published()?;
         Ok(Verdict { job_id: self.id, passed: true, checks: self.checks, warnings: self.warnings })
     }
 }
@@ -189,8 +233,26 @@ impl Service {
         Ok(rows.with_items(jobs))
     }
 
-    async fn jobs_of(&self, rows: Vec<TaskRow>) -> Result<Vec<Job>> {
-        let mut jobs = rows.into_iter().map(Job::from_row).collect::<Result<Vec<_>>>()?;
+    /// With its publications.
+    pub async fn job_of(&self, row: TaskRow) -> Result<Job> {
+        let mut job = Job::from_row(row)?;
+        if job.options["destination"].is_string() {
+            job.publications = self
+                .records
+                .publications(&job.id)
+                .await?
+                .into_iter()
+                .map(Publication::from)
+                .collect();
+        }
+        Ok(job)
+    }
+
+    pub(super) async fn jobs_of(&self, rows: Vec<TaskRow>) -> Result<Vec<Job>> {
+        let mut jobs = Vec::new();
+        for row in rows {
+            jobs.push(self.job_of(row).await?);
+        }
         let queued = || jobs.iter().filter(|job| job.state == State::Queued).map(|job| &job.id);
         if let Some((first, last)) = queued().min().zip(queued().max()) {
             let positions = self.records.queue_positions(first, last).await?;
@@ -203,13 +265,8 @@ impl Service {
     }
 
     pub async fn cancel_job(self: &Arc<Self>, id: String) -> Result<Job> {
-        self.node.make_room();
-        self.commit(|service| async move {
-            service.records.cancel(&id).await?;
-            service.node.dispatch(&id);
-            service.job(&id, Duration::ZERO).await
-        })
-        .await
+        self.cancel(vec![(Kind::Job, id.clone())]).await?;
+        self.job(&id, Duration::ZERO).await
     }
 
     async fn succeeded_job(&self, id: &str) -> Result<TaskRow> {

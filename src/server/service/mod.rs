@@ -1,14 +1,17 @@
 //! What the service does for one tenant, apart from HTTP and SQL.
 
 mod adapters;
+mod batches;
 mod checkpoints;
 mod comparisons;
 mod compute;
 mod imports;
 mod integrity;
 mod jobs;
+mod naming;
 pub mod paths;
 mod plans;
+mod publications;
 mod request;
 mod resumable;
 mod staging;
@@ -24,10 +27,12 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 pub use adapters::{StoredRequest, attached};
+pub use batches::{Batch, MAX_BATCH_JOBS, check_batch_so_far, labels};
 pub use checkpoints::{CheckpointInfo, FileInfo, TensorInfo};
 pub use comparisons::{Comparison, ComparisonRequest, RowRequest};
 pub use jobs::{Job, JobOutcome, Verdict};
-pub use request::{JobRequest, Name, cache_key, notes_digest};
+pub use publications::{Publication, Publishing};
+pub use request::{JobRequest, Name, cache_key, notes_digest, sharing_digest, take_texts};
 pub use resumable::{PartInfo, PartRequest};
 pub use staging::Staging;
 pub use upload::{Upload, check_digest};
@@ -144,13 +149,17 @@ impl Service {
         .await
     }
 
-    /// The task once it is in a final state, or as it stands after `wait`.
+    /// The task once it and its publishing are in a final state, or as it stands after `wait`.
     async fn wait_for(&self, kind: Kind, id: &str, wait: Duration) -> Result<TaskRow> {
         self.ticket.iter().for_each(|ticket| ticket.release_all());
         let (deadline, mut changes) = (Instant::now() + wait, self.node.subscribe());
         loop {
             let task = self.records.task(kind, id).await;
             let may_change = match &task {
+                Ok(task) if task.state.is_final() && !wait.is_zero() => {
+                    let publications = self.records.publications(id).await;
+                    !publications.is_ok_and(|all| all.iter().all(|one| one.state.is_final()))
+                }
                 Ok(task) => !task.state.is_final(),
                 Err(error) => error.is_unavailable(),
             };
@@ -160,6 +169,16 @@ impl Service {
             drop(task);
             _ = tokio::time::timeout_at(deadline, self.node.changed(&mut changes)).await;
         }
+    }
+
+    async fn cancel(self: &Arc<Self>, tasks: Vec<(Kind, String)>) -> Result<()> {
+        self.node.make_room();
+        self.commit(|service| async move {
+            service.records.cancel(&tasks).await?;
+            tasks.iter().for_each(|(_, id)| service.node.dispatch(id));
+            Ok(())
+        })
+        .await
     }
 
     pub async fn delete_task(self: &Arc<Self>, kind: Kind, id: String) -> Result<()> {

@@ -47,14 +47,15 @@ impl Service {
     /// `lengths` gives the true size of each file that was cut short.
     pub async fn plan(
         self: &Arc<Self>,
-        mut request: JobRequest<'_>,
+        JobRequest { mut inputs, order }: JobRequest<'_>,
         lengths: BTreeMap<String, u64>,
     ) -> Result<PlanSummary> {
-        let Located { files, listing, .. } = self.locate_base(&mut request).await?;
+        self.check_destinations(&order.publishing)?;
+        let Located { files, listing, .. } = self.locate_base(&mut inputs).await?;
         let mut files = files.ok_or_else(|| {
             invalid("source", "an archive cannot be planned before it is fetched")
         })?;
-        files.extend(self.input_files(&attached(self.adapter_files(&mut request).await?)));
+        files.extend(self.input_files(&attached(self.adapter_files(&mut inputs).await?)));
         for (path, size) in lengths {
             let is_it = |file: &&mut InputFile| {
                 file.path.trim_start_matches(ADAPTER_FOLDER) == path && file.source.size() <= size
@@ -71,6 +72,11 @@ impl Service {
         }
         let work = header_work(listing.as_ref());
         let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
-        Ok(self.plan_files(work, files, ignored, request.options).await?.summary())
+        let mut plan = self.plan_files(work, files, ignored, order.options).await?;
+        if !plan.findings.is_blocked() {
+            let suited = order.publishing.check_plan(&plan);
+            plan.findings.unless_blocked(suited)?;
+        }
+        Ok(plan.summary())
     }
 }

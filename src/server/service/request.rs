@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{Upload, adapters};
+use super::{Publishing, Upload, adapters};
 use crate::engine;
 use crate::engine::base::error::{Result as EngineResult, invalid};
 use crate::engine::options::{Fields, FromField, Options};
 use crate::server::error::{Refusal, Result};
 use crate::server::store::{Handling, StoredFile};
 
-const MAX_NAME_CHARACTERS: usize = 256;
+pub(super) const MAX_NAME_CHARACTERS: usize = 256;
 const INPUT_KEYS: [&str; 3] = ["file", "checkpoint_id", "source"];
 const ADAPTER_KEYS: [&str; 3] = ["adapter", "adapter_id", "adapter_source"];
 
@@ -63,27 +63,35 @@ impl Input {
             Self::Sent(files) => contents(files),
         }
     }
-
-    pub(super) fn sent_bytes(&self) -> u64 {
-        match self {
-            Self::Sent(files) => files.iter().map(StoredFile::bytes).sum(),
-            Self::Stored(_) | Self::Source(_) => 0,
-        }
-    }
 }
 
-pub struct JobRequest<'a> {
-    pub name: Option<String>,
+/// What a job, or all the jobs of a batch, start from.
+pub struct Inputs<'a> {
     pub input: Input,
     pub adapter: Option<Input>,
-    pub options: Options,
-    pub handling: Handling,
     pub upload: &'a Upload,
 }
 
-impl<'a> JobRequest<'a> {
-    pub fn new(mut fields: Fields, upload: &'a Upload) -> Result<Self> {
-        let name = fields.take::<Name>("name")?.map(|name| name.0);
+/// What one job is to do with them.
+pub struct Order {
+    pub name: Option<String>,
+    pub options: Options,
+    pub handling: Handling,
+    pub publishing: Publishing,
+}
+
+pub struct JobRequest<'a> {
+    pub inputs: Inputs<'a>,
+    pub order: Order,
+}
+
+impl<'a> Inputs<'a> {
+    /// Has `read_rest` take the other fields, so that a mistake in those is named before a missing input.
+    pub(super) fn with<T>(
+        mut fields: Fields,
+        upload: &'a Upload,
+        read_rest: impl FnOnce(Fields) -> Result<T>,
+    ) -> Result<(Self, T)> {
         let [model, adapter] = adapters::detached(upload.files.clone());
         let input = Input::read(&mut fields, INPUT_KEYS, model)?;
         let adapter = Input::read(&mut fields, ADAPTER_KEYS, adapter)?;
@@ -91,12 +99,39 @@ impl<'a> JobRequest<'a> {
             let problem = "takes files, as in curl -F adapter=@adapter_model.safetensors; a name goes in `adapter_id` or `adapter_source`";
             return Err(invalid(ADAPTER_KEYS[0], problem).into());
         }
-        let handling = read_handling(&mut fields)?;
-        let options = Options::from_fields(fields)?;
+        let rest = read_rest(fields)?;
         let input = input.ok_or_else(|| {
             Refusal::MissingInput.because("send a `file`, as in curl -F file=@model.safetensors, or name a `checkpoint_id` or a `source`")
         })?;
-        Ok(Self { name, input, adapter, options, handling, upload })
+        Ok((Self { input, adapter, upload }, rest))
+    }
+
+    /// The same however the request was spelled, and whatever its multipart boundary.
+    pub(super) fn digest(&self, order: &Order) -> String {
+        let Order { name, options, handling, publishing } = order;
+        let facts = [json!(name), self.input.identity(), json!(options), json!(handling)];
+        let optional = [
+            self.adapter.as_ref().map(Input::identity),
+            publishing.destination.as_ref().map(|_| json!(publishing)),
+        ];
+        let facts = Value::from_iter(facts.into_iter().chain(optional.into_iter().flatten()));
+        hex::encode(Sha256::digest(facts.to_string()))
+    }
+}
+
+impl Order {
+    pub(super) fn new(mut fields: Fields) -> Result<Self> {
+        let name = fields.take::<Name>("name")?.map(|name| name.0);
+        let (handling, publishing) = (read_handling(&mut fields)?, Publishing::read(&mut fields)?);
+        Ok(Self { name, options: Options::from_fields(fields)?, handling, publishing })
+    }
+}
+
+impl<'a> JobRequest<'a> {
+    pub fn new(fields: Fields, upload: &'a Upload) -> Result<Self> {
+        let (inputs, order) = Inputs::with(fields, upload, Order::new)?;
+        order.publishing.check_relevance()?;
+        Ok(Self { inputs, order })
     }
 
     /// Finds a mistake in the fields that have arrived, before a long upload is waited for.
@@ -105,16 +140,8 @@ impl<'a> JobRequest<'a> {
             fields.take::<String>(key)?;
         }
         read_handling(&mut fields)?;
+        Publishing::read(&mut fields)?;
         Ok(Options::read(fields).map(drop)?)
-    }
-
-    /// The same however the request was spelled, and whatever its multipart boundary.
-    pub(super) fn digest(&self) -> String {
-        let facts =
-            [json!(self.name), self.input.identity(), json!(self.options), json!(self.handling)];
-        let facts =
-            Value::from_iter(facts.into_iter().chain(self.adapter.as_ref().map(Input::identity)));
-        hex::encode(Sha256::digest(facts.to_string()))
     }
 }
 
@@ -162,8 +189,13 @@ pub fn notes_digest(options: &Options, adapter: &[StoredFile], device: &str) -> 
     ])])
 }
 
+/// Covers all that the files which a batch's jobs share depend on, besides their input and their names.
+pub fn sharing_digest(options: &Options, device: &str) -> String {
+    versioned_digest(vec![json!([options.state_key, device])])
+}
+
 /// Takes the user's texts out of the options, and leaves the digest of each in its place.
-pub(super) fn take_texts(options: &mut Options) -> Vec<(&'static str, String)> {
+pub fn take_texts(options: &mut Options) -> Vec<(&'static str, String)> {
     let take = |(name, text): (_, &mut String)| {
         let digest = format!("sha256:{}", hex::encode(Sha256::digest(&text)));
         (name, std::mem::replace(text, digest))

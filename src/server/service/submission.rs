@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::adapters::{StoredRequest, attached};
-use super::request::{Input, take_texts};
-use super::{JobRequest, Service, cache_key, header_work};
+use super::request::{Input, Inputs, Order, take_texts};
+use super::{JobRequest, Publishing, Service, Staging, cache_key, header_work, naming};
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::options::Options;
 use crate::engine::plan::Plan;
@@ -22,6 +22,16 @@ pub struct Located {
     /// An input is one of these two.
     pub stored: Option<Vec<StoredFile>>,
     pub listing: Option<Listing>,
+}
+
+/// A request's model and adapter together, with the ids that they have or will get.
+pub struct Gathered {
+    pub located: Located,
+    /// The model's.
+    pub name: Option<String>,
+    checkpoint_id: Option<String>,
+    adapter_id: Option<String>,
+    uploads: Vec<NewCheckpoint>,
 }
 
 impl Service {
@@ -70,89 +80,159 @@ impl Service {
         webhook_url.iter().try_for_each(|url| self.node.webhook_hosts.check(url).map(drop))
     }
 
-    /// Refuses a job whose plan has a blocker, and settles the defaults that depend on the model.
-    /// Returns its source's listing, and its cache key if no worker has to be known for that.
-    async fn vet(
-        self: &Arc<Self>,
-        request: &mut JobRequest<'_>,
-    ) -> Result<(Option<Listing>, Option<String>)> {
-        self.check_handling(&request.handling)?;
-        let Located { files, stored, listing } = self.locate_base(request).await?;
-        let adapter = attached(self.adapter_files(request).await?);
-        let stored = stored.map(|stored| [stored, adapter.clone()].concat());
-        let files = files.map(|files| [files, self.input_files(&adapter)].concat());
-        let key =
-            stored.filter(|_| request.handling.cache && !request.options.needs_calibration_text());
-        let key = key.map(|stored| cache_key(&stored, &[], &request.options, None));
-        let is_done = match &key {
-            Some(key) => self.records.has_result(key).await?,
-            None => false,
+    pub(super) fn check_destinations(&self, publishing: &Publishing) -> Result<()> {
+        let check =
+            |address| self.node.destinations.place(&self.records.tenant.name, address).map(drop);
+        publishing.addresses()?.iter().try_for_each(check)
+    }
+
+    /// Finds the inputs. An adapter that is at a source is fetched.
+    pub(super) async fn gather(self: &Arc<Self>, inputs: &mut Inputs<'_>) -> Result<Gathered> {
+        let Located { files, stored, listing } = self.locate_base(inputs).await?;
+        let name = match &inputs.input {
+            Input::Stored(id) => self.records.checkpoint(id).await?.name,
+            Input::Source(source) => Some(source.clone()),
+            Input::Sent(_) => None,
         };
-        if let Some(files) = files.filter(|_| !is_done) {
+        let name = match (name, files.clone()) {
+            (None, Some(files)) => {
+                self.compute(Work::StoredHeaders, move || Result::<_>::Ok(naming::of_files(&files)))
+                    .await?
+            }
+            (name, _) => name.map(|name| naming::of_label(&name)),
+        };
+        let adapter = attached(self.adapter_files(inputs).await?);
+        let located = Located {
+            stored: stored.map(|stored| [stored, adapter.clone()].concat()),
+            files: files.map(|files| [files, self.input_files(&adapter)].concat()),
+            listing,
+        };
+        let mut gathered =
+            Gathered { located, name, checkpoint_id: None, adapter_id: None, uploads: Vec::new() };
+        gathered.checkpoint_id = gathered.id_of(&inputs.input);
+        gathered.adapter_id = inputs.adapter.as_ref().and_then(|adapter| gathered.id_of(adapter));
+        Ok(gathered)
+    }
+
+    pub(super) fn check_order(&self, order: &Order) -> Result<()> {
+        self.check_handling(&order.handling)?;
+        self.check_destinations(&order.publishing)
+    }
+
+    /// Refuses a job whose plan has a blocker, and settles the defaults that depend on the model.
+    /// Returns its cache key if no worker has to be known for that.
+    pub(super) async fn vet(
+        &self,
+        gathered: &Gathered,
+        order: &mut Order,
+    ) -> Result<Option<String>> {
+        let Located { files, stored, listing } = &gathered.located;
+        let Order { options, handling, publishing, .. } = order;
+        let key = stored.as_ref().filter(|_| handling.cache && !options.needs_calibration_text());
+        let key = key.map(|stored| cache_key(stored, &[], options, None));
+        let needs_plan = match &key {
+            Some(key) => publishing.goes_to_ollama()? || !self.records.has_result(key).await?,
+            None => true,
+        };
+        if let Some(files) = files.clone().filter(|_| needs_plan) {
             let work = header_work(listing.as_ref());
-            let plan = self.plan_files(work, files, Vec::new(), request.options.clone()).await?;
+            let plan =
+                self.plan_files(work, files, Vec::new(), options.clone()).await?.runnable()?;
+            publishing.check_plan(&plan)?;
             let sent =
-                request.adapter.iter().chain([&request.input]).map(Input::sent_bytes).sum::<u64>();
-            let plan = plan.runnable()?;
-            self.records.tenant.check_room(sent + plan.file_bytes())?;
+                gathered.uploads.iter().flat_map(|upload| &upload.files).map(StoredFile::bytes);
+            self.records.tenant.check_room(sent.sum::<u64>() + plan.file_bytes())?;
             self.check_disk(plan.file_bytes() + plan.scratch_bytes())?;
-            request.options.calibration = plan.calibrating().map(|planned| planned.source.clone());
+            options.calibration = plan.calibrating().map(|planned| planned.source.clone());
         }
-        Ok((listing, key))
+        Ok(key)
+    }
+
+    /// The task that an idempotency key has made before, for the same request.
+    pub(super) async fn earlier(
+        &self,
+        idempotency: Option<&Idempotency>,
+    ) -> Result<Option<String>> {
+        let Some(idempotency) = idempotency else { return Ok(None) };
+        self.records.earlier_task(idempotency).await
     }
 
     /// Returns the job's id.
     pub async fn submit_job(
         self: &Arc<Self>,
-        mut request: JobRequest<'_>,
+        JobRequest { mut inputs, mut order }: JobRequest<'_>,
         idempotency_key: Option<String>,
     ) -> Result<String> {
-        let idempotency = idempotency_key.map(|key| Idempotency { key, digest: request.digest() });
-        if let Some(repeated) = &idempotency
-            && let Some(id) = self.records.earlier_task(repeated).await?
-        {
+        let idempotency =
+            idempotency_key.map(|key| Idempotency { key, digest: inputs.digest(&order) });
+        if let Some(id) = self.earlier(idempotency.as_ref()).await? {
             return Ok(id);
         }
-        let (listing, cache_key) = self.vet(&mut request).await?;
-        let JobRequest { name, input, adapter, mut options, handling, upload } = request;
-        let texts = take_texts(&mut options);
-        let mut uploads = Vec::new();
-        let mut id_of = |input| match input {
-            Input::Stored(id) => Some(id),
-            Input::Source(_) => None,
-            Input::Sent(files) => {
-                let id = new_id();
-                uploads.push(NewCheckpoint { id: id.clone(), name: name.clone(), files });
-                Some(id)
-            }
-        };
-        let (checkpoint_id, adapter_id) = (id_of(input), adapter.and_then(id_of));
-        let reads = checkpoint_id.iter().chain(&adapter_id).cloned().collect();
-        let staging = upload.staging.clone();
-        let task = NewTask {
-            id: new_id(),
-            kind: Kind::Job,
-            name,
-            request: serde_json::to_string(&StoredRequest { options, adapter_id })?,
-            texts,
-            handling,
-            idempotency,
-            source: listing.as_ref().map(serde_json::to_string).transpose()?,
-            reads,
-            checkpoint_id,
-            uploads,
-            cache_key,
-            awaits: [].into(),
-        };
+        self.check_order(&order)?;
+        let mut gathered = self.gather(&mut inputs).await?;
+        let cache_key = self.vet(&gathered, &mut order).await?;
+        order.name = order.name.or(gathered.name.clone());
+        let task = NewTask { idempotency, cache_key, ..gathered.task(order)? };
+        self.queue(vec![task], inputs.upload.staging.clone()).await
+    }
+
+    /// Returns the last task's id, or that of the task which its idempotency key has made meanwhile.
+    pub(super) async fn queue(
+        self: &Arc<Self>,
+        tasks: Vec<NewTask>,
+        staging: Arc<Staging>,
+    ) -> Result<String> {
         self.commit(|service| async move {
-            let id = service.records.insert_task(&task).await?;
-            if id == task.id {
+            let id = service.records.insert_tasks(&tasks).await?;
+            for task in tasks.iter().filter(|_| tasks.iter().any(|task| task.id == id)) {
                 task.uploads.iter().for_each(|upload| staging.keep(&upload.files));
+                tracing::info!(job.id = task.id, "{} accepted", task.kind);
+                service.node.dispatch(&task.id);
             }
-            tracing::info!(job.id = id, "job accepted");
-            service.node.dispatch(&id);
             Ok(id)
         })
         .await
+    }
+}
+
+impl Gathered {
+    fn id_of(&mut self, input: &Input) -> Option<String> {
+        match input {
+            Input::Stored(id) => Some(id.clone()),
+            Input::Source(_) => None,
+            Input::Sent(files) => {
+                let id = new_id();
+                self.uploads.push(NewCheckpoint {
+                    id: id.clone(),
+                    name: None,
+                    files: files.clone(),
+                });
+                Some(id)
+            }
+        }
+    }
+
+    /// The first task that is made brings the uploads, and gives them its name.
+    pub fn task(
+        &mut self,
+        Order { name, mut options, handling, publishing }: Order,
+    ) -> Result<NewTask> {
+        let texts = take_texts(&mut options);
+        let destinations = publishing.addresses()?.iter().map(ToString::to_string).collect();
+        let request = StoredRequest { options, adapter_id: self.adapter_id.clone(), publishing };
+        Ok(NewTask {
+            texts,
+            handling,
+            source: self.located.listing.as_ref().map(serde_json::to_string).transpose()?,
+            reads: self.checkpoint_id.iter().chain(&self.adapter_id).cloned().collect(),
+            checkpoint_id: self.checkpoint_id.clone(),
+            uploads: self
+                .uploads
+                .drain(..)
+                .map(|upload| NewCheckpoint { name: name.clone(), ..upload })
+                .collect(),
+            destinations,
+            ..NewTask::new(Kind::Job, name, serde_json::to_string(&request)?)
+        })
     }
 }

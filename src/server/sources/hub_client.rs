@@ -182,16 +182,21 @@ fn next_link(headers: &HeaderMap) -> Option<&str> {
     links.filter(|(_, relation)| relation.contains("next")).map(|(url, _)| url).next()
 }
 
-/// The Hub sends large files from other hosts. Only those that the operator named are followed.
+/// The Hub keeps large files on other hosts. Only those that the operator named are contacted.
+pub fn may_follow(endpoint: &Url, domains: &[String], url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default();
+    let named =
+        domains.iter().any(|domain| host == domain || host.ends_with(&format!(".{domain}")));
+    let as_secure = url.scheme() == "https" || url.scheme() == endpoint.scheme();
+    url.origin() == endpoint.origin() || (named && as_secure)
+}
+
 fn redirect_policy(endpoint: Url, domains: Vec<String>) -> Policy {
     Policy::custom(move |attempt: Attempt| {
         let (url, host) = (attempt.url(), attempt.url().host_str().unwrap_or_default().to_owned());
-        let named =
-            domains.iter().any(|domain| host == *domain || host.ends_with(&format!(".{domain}")));
-        let as_secure = url.scheme() == "https" || url.scheme() == endpoint.scheme();
         if attempt.previous().len() > MAX_REDIRECTS {
             attempt.error("the hub redirects in circles")
-        } else if url.origin() == endpoint.origin() || (named && as_secure) {
+        } else if may_follow(&endpoint, &domains, url) {
             attempt.follow()
         } else {
             attempt.error(format!(

@@ -16,6 +16,8 @@ use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
+pub use hub_client::may_follow;
+
 use super::config::SourceConfig;
 use super::error::{Error, Refusal, Result};
 use crate::engine::base::error::{Error as EngineError, Fault};

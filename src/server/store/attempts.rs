@@ -4,7 +4,7 @@ use sqlx::FromRow;
 
 use super::{
     Blob, Database, DeviceClass, Kind, NewCheckpoint, NewNotes, Priority, Records, Renewal, State,
-    TaskRow, calibration, checkpoints, layers, now, tasks,
+    TaskRow, batches, calibration, checkpoints, layers, now, tasks,
 };
 use crate::engine::base::names::Named;
 use crate::server::error::{Failure, Result};
@@ -133,6 +133,9 @@ impl Records {
         }
         checkpoints::insert(&mut transaction, input, false).await?;
         checkpoints::hold(&mut transaction, &task.id, &input.id).await?;
+        if let Some(batch_id) = &task.batch_id {
+            batches::share_input(&mut transaction, batch_id, &input.id).await?;
+        }
         transaction.commit().await.map(|()| true)
     }
 
@@ -187,10 +190,10 @@ impl Records {
             checkpoints::hold(&mut transaction, &task.id, &output.id).await?;
         }
         calibration::delete_texts(&mut transaction, &task.id).await?;
-        let freed = match task.kind {
-            Kind::Comparison => checkpoints::release(&mut transaction, &task.id).await?,
-            Kind::Job => layers::release(&mut transaction, &task.id, None).await?,
-        };
+        let mut freed = layers::release(&mut transaction, &task.id, None).await?;
+        if task.kind == Kind::Comparison {
+            freed.extend(checkpoints::release(&mut transaction, &task.id).await?);
+        }
         if let Some(notes) = &completion.notes {
             notes.store_if_there_is_room(&mut transaction).await?;
         }

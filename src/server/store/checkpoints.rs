@@ -152,8 +152,11 @@ impl Records {
     pub async fn delete_checkpoint(&self, id: &str) -> Result<Vec<String>> {
         let mut transaction = self.begin().await?;
         self.checkpoint_in(transaction.sql(), id).await?;
-        let query = "SELECT t.kind, t.id, t.state FROM task_checkpoints c JOIN tasks t ON t.id = c.task_id \
-                     WHERE c.checkpoint_id = $1 AND (t.state IN ('queued', 'running') OR t.output_checkpoint_id = $1) \
+        // Publishing reads the input, for the model card.
+        let query = "SELECT t.kind, t.id, CASE WHEN t.output_checkpoint_id <> $1 THEN 'being published' ELSE t.state END \
+                     FROM task_checkpoints c JOIN tasks t ON t.id = c.task_id \
+                     WHERE c.checkpoint_id = $1 AND (t.state IN ('queued', 'running') OR t.output_checkpoint_id = $1 \
+                     OR EXISTS (SELECT 1 FROM publications p WHERE p.task_id = t.id AND p.finished_at IS NULL)) \
                      ORDER BY t.id DESC LIMIT 1";
         let user: Option<(String, String, String)> =
             sqlx::query_as(query).bind(id).fetch_optional(transaction.sql()).await?;

@@ -23,10 +23,11 @@ pub struct ExpiredCheckpoint {
 }
 
 impl Database {
-    /// A job stays for as long as its webhook is still being tried, or a comparison needs it.
+    /// A job stays for as long as its webhook or its publishing is still being tried, or a comparison needs it.
     pub async fn tasks_finished_before(&self, time: i64) -> Result<Vec<ExpiredTask>> {
         let query = "SELECT id, tenant, kind FROM tasks WHERE finished_at < $1 \
                      AND (webhook_state IS NULL OR webhook_state <> 'pending') \
+                     AND NOT EXISTS (SELECT 1 FROM publications p WHERE p.task_id = tasks.id AND p.finished_at IS NULL) \
                      AND NOT EXISTS (SELECT 1 FROM task_waits w JOIN tasks c ON c.id = w.task_id \
                      WHERE w.awaited_id = tasks.id AND c.state IN ('queued', 'running')) LIMIT $2";
         Ok(sqlx::query_as(query).bind(time).bind(BATCH).fetch_all(&self.readers).await?)

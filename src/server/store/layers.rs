@@ -23,6 +23,24 @@ impl SavedLayer {
         Self { name, digest, blob: blob.name, bytes: blob.bytes as i64, checksums }
     }
 
+    pub(super) async fn insert(
+        &self,
+        transaction: &mut Transaction<'_>,
+        task_id: &str,
+    ) -> Result<()> {
+        let query = "INSERT INTO saved_layers (task_id, name, digest, blob, bytes, checksums) VALUES ($1, $2, $3, $4, $5, $6)";
+        let query = sqlx::query(query).bind(task_id).bind(&self.name).bind(&self.digest);
+        query
+            .bind(&self.blob)
+            .bind(self.bytes)
+            .bind(&self.checksums)
+            .execute(transaction.sql())
+            .await?;
+        transaction.adopt([&self.blob]).await?;
+        transaction.growth += self.bytes;
+        Ok(())
+    }
+
     pub fn blob(&self) -> Blob {
         Blob::recorded(self.blob.clone(), self.bytes, self.checksums.as_deref())
     }
@@ -68,16 +86,7 @@ impl Records {
             return Ok(None);
         }
         let freed = release(&mut transaction, &task.id, Some(file)).await?;
-        let query = "INSERT INTO saved_layers (task_id, name, digest, blob, bytes, checksums) VALUES ($1, $2, $3, $4, $5, $6)";
-        let query = sqlx::query(query).bind(&task.id).bind(&file.name).bind(&file.digest);
-        query
-            .bind(&file.blob)
-            .bind(file.bytes)
-            .bind(&file.checksums)
-            .execute(transaction.sql())
-            .await?;
-        transaction.adopt([&file.blob]).await?;
-        transaction.growth += file.bytes;
+        file.insert(&mut transaction, &task.id).await?;
         transaction.commit().await.map(|()| Some(freed))
     }
 

@@ -6,6 +6,7 @@
 //! that record is gone. A crash can therefore leave only blobs that no record names.
 
 mod attempts;
+mod batches;
 mod blobs;
 mod calibration;
 mod checkpoints;
@@ -17,6 +18,7 @@ mod layers;
 mod pages;
 mod parts;
 mod pending;
+mod publications;
 mod records;
 mod reserve;
 mod rows;
@@ -26,7 +28,9 @@ mod webhooks;
 mod workers;
 
 pub use attempts::{Completion, Pace, Waiting};
-pub use blobs::{Blob, BlobReader, BlobWriter, Blobs, Checksums, damage_message, s3_builder};
+pub use blobs::{
+    Blob, BlobReader, BlobWriter, Blobs, Checksums, DiskFile, damage_message, s3_builder,
+};
 pub use calibration::NewNotes;
 pub use checkpoints::{CheckpointRow, NewCheckpoint, Part, StoredFile, ToRead};
 pub use database::Database;
@@ -34,9 +38,10 @@ pub use keys::{DEFAULT_TENANT, Tenant};
 pub use layers::SavedLayer;
 pub use pages::{Listed, Page};
 pub use parts::changed_meanwhile;
+pub use publications::PublicationRow;
 pub use records::Records;
 pub use reserve::Reserve;
-pub use rows::{DeviceClass, Handling, Kind, Priority, State, TaskRow};
+pub use rows::{DeviceClass, Handling, Kind, Priority, PublicationState, State, TaskRow};
 pub use tasks::{Idempotency, NewTask, TaskFilter};
 pub use webhooks::WebhookState;
 

@@ -49,6 +49,26 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// How far a result is on its way to one destination. The last three are final.
+    pub enum PublicationState {
+        /// The job has not ended, or another result is being written to the same place.
+        Pending = "pending",
+        /// It is being written, or will be tried again.
+        Publishing = "publishing",
+        Published = "published",
+        Failed = "failed",
+        /// The job failed, missed its limits or was cancelled.
+        Skipped = "skipped",
+    }
+}
+
+impl PublicationState {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Pending | Self::Publishing)
+    }
+}
+
 macro_rules! stored_by_name {
     ($($enum:ty),*) => {$(
         impl TryFrom<String> for $enum {
@@ -60,7 +80,7 @@ macro_rules! stored_by_name {
         }
     )*};
 }
-stored_by_name!(State, Kind, DeviceClass);
+stored_by_name!(State, Kind, DeviceClass, PublicationState);
 
 impl Priority {
     /// As stored, with room for more between them.
@@ -83,7 +103,7 @@ impl TryFrom<i64> for Priority {
 }
 
 /// The options that decide when and where a job runs, and not what it makes.
-#[derive(Serialize, ToSchema)]
+#[derive(Clone, Serialize, ToSchema)]
 pub struct Handling {
     #[schema(required = false)]
     pub device: DeviceClass,
@@ -117,6 +137,7 @@ pub struct TaskRow {
     #[sqlx(try_from = "String")]
     pub state: State,
     pub request: String,
+    pub batch_id: Option<String>,
     pub source: Option<String>,
     pub checkpoint_id: Option<String>,
     pub output_checkpoint_id: Option<String>,

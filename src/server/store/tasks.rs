@@ -8,7 +8,7 @@ use sqlx::AnyExecutor;
 use super::records::Transaction;
 use super::{
     Handling, Kind, Listed, NewCheckpoint, Page, ROW_BYTES, Records, State, TaskRow, WebhookState,
-    calibration, checkpoints, layers, now,
+    calibration, checkpoints, layers, new_id, now, publications,
 };
 use crate::engine;
 use crate::engine::base::names::Named;
@@ -32,6 +32,31 @@ pub struct NewTask {
     pub cache_key: Option<String>,
     pub reads: BTreeSet<String>,
     pub awaits: BTreeSet<String>,
+    pub batch_id: Option<String>,
+    pub destinations: Vec<String>,
+}
+
+impl NewTask {
+    /// One that needs nothing, and waits for nothing.
+    pub fn new(kind: Kind, name: Option<String>, request: String) -> Self {
+        Self {
+            id: new_id(),
+            kind,
+            name,
+            request,
+            texts: Vec::new(),
+            handling: Handling::default(),
+            idempotency: None,
+            source: None,
+            checkpoint_id: None,
+            uploads: Vec::new(),
+            cache_key: None,
+            reads: BTreeSet::new(),
+            awaits: BTreeSet::new(),
+            batch_id: None,
+            destinations: Vec::new(),
+        }
+    }
 }
 
 /// The client's name for a request, and a digest of what it asked for.
@@ -48,20 +73,30 @@ pub struct TaskFilter {
 }
 
 impl Records {
-    /// Returns the task's id, or else that of an earlier one with its idempotency key.
-    pub async fn insert_task(&self, task: &NewTask) -> Result<String> {
+    /// Stores all of them or none. Returns the last one's id, or else that of an earlier task with the
+    /// same idempotency key.
+    pub async fn insert_tasks(&self, tasks: &[NewTask]) -> Result<String> {
         let mut transaction = self.begin().await?;
-        if let Some(request) = &task.idempotency
-            && let Some(earlier) = self.earlier_in(transaction.sql(), request).await?
-        {
-            return Ok(earlier);
+        for request in tasks.iter().filter_map(|task| task.idempotency.as_ref()) {
+            if let Some(earlier) = self.earlier_in(transaction.sql(), request).await? {
+                return Ok(earlier);
+            }
         }
+        for task in tasks {
+            self.insert_task(&mut transaction, task).await?;
+        }
+        transaction.commit().await?;
+        Ok(tasks.last().map(|task| task.id.clone()).unwrap_or_default())
+    }
+
+    async fn insert_task(&self, transaction: &mut Transaction<'_>, task: &NewTask) -> Result<()> {
         for upload in &task.uploads {
-            checkpoints::insert(&mut transaction, upload, false).await?;
+            checkpoints::insert(transaction, upload, false).await?;
         }
-        insert_row(&mut transaction, task).await?;
+        insert_row(transaction, task).await?;
+        publications::insert(transaction, &task.id, &task.destinations).await?;
         for checkpoint_id in &task.reads {
-            checkpoints::hold(&mut transaction, &task.id, checkpoint_id).await?;
+            checkpoints::hold(transaction, &task.id, checkpoint_id).await?;
         }
         for job_id in &task.awaits {
             let query = "INSERT INTO task_waits (task_id, awaited_id) \
@@ -72,13 +107,12 @@ impl Records {
             }
         }
         match &task.cache_key {
-            Some(key) if reuse_result(&mut transaction, &task.id, 0, key).await? => {}
+            Some(key) if reuse_result(transaction, &task.id, 0, key).await? => Ok(()),
             _ => {
-                self.check_queue(&mut transaction).await?;
-                calibration::insert_texts(&mut transaction, &task.id, &task.texts).await?;
+                self.check_queue(transaction).await?;
+                calibration::insert_texts(transaction, &task.id, &task.texts).await
             }
         }
-        transaction.commit().await.map(|()| task.id.clone())
     }
 
     /// The task that the same request made before.
@@ -95,9 +129,10 @@ impl Records {
             "SELECT id, request_digest FROM tasks WHERE tenant = $1 AND idempotency_key = $2";
         let query = sqlx::query_as::<_, (String, String)>(query).bind(&self.tenant.name).bind(key);
         match query.fetch_optional(sql).await? {
-            Some((id, earlier)) if earlier != *digest => Err(Refusal::IdempotencyKeyReused.because(
-                format!("this Idempotency-Key made job `{id}` from other files or options; use a new key"),
-            )),
+            Some((id, earlier)) if earlier != *digest => Err(Refusal::IdempotencyKeyReused
+                .because(format!(
+                    "this Idempotency-Key made `{id}` from other files or options; use a new key"
+                ))),
             found => Ok(found.map(|(id, _)| id)),
         }
     }
@@ -176,14 +211,18 @@ impl Records {
         Ok(listed)
     }
 
-    /// Leaves a finished job as it is.
-    pub async fn cancel(&self, id: &str) -> Result<()> {
+    /// Also stops their publishing. Leaves what has finished as it is.
+    pub async fn cancel(&self, tasks: &[(Kind, String)]) -> Result<()> {
         let mut transaction = self.begin().await?;
-        let query = "UPDATE tasks SET state = 'cancelled', finished_at = $1 \
-                     WHERE id = $2 AND tenant = $3 AND kind = 'job' AND state IN ('queued', 'running')";
-        let query = sqlx::query(query).bind(now()).bind(id).bind(&self.tenant.name);
-        if query.execute(transaction.sql()).await?.rows_affected() > 0 {
-            calibration::delete_texts(&mut transaction, id).await?;
+        for (kind, id) in tasks {
+            let query = "UPDATE tasks SET state = 'cancelled', finished_at = $1 \
+                         WHERE id = $2 AND tenant = $3 AND kind = $4 AND state IN ('queued', 'running')";
+            let query =
+                sqlx::query(query).bind(now()).bind(id).bind(&self.tenant.name).bind(kind.name());
+            if query.execute(transaction.sql()).await?.rows_affected() > 0 {
+                calibration::delete_texts(&mut transaction, id).await?;
+            }
+            publications::cancel(&mut transaction, id).await?;
         }
         transaction.commit().await
     }
@@ -218,8 +257,8 @@ impl Records {
 async fn insert_row(transaction: &mut Transaction<'_>, task: &NewTask) -> Result<()> {
     let query = "INSERT INTO tasks (id, tenant, kind, name, state, request, source, checkpoint_id, \
                  wanted_device, priority, use_cache, webhook_url, webhook_state, idempotency_key, \
-                 request_digest, engine_version, created_at, charged_bytes) \
-                 VALUES ($1, $2, $3, $4, 'queued', $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17)";
+                 request_digest, engine_version, created_at, charged_bytes, batch_id) \
+                 VALUES ($1, $2, $3, $4, 'queued', $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18)";
     let Handling { device, priority, cache, webhook_url } = &task.handling;
     let bytes =
         ROW_BYTES + (task.request.len() + task.source.as_ref().map_or(0, String::len)) as i64;
@@ -242,6 +281,7 @@ async fn insert_row(transaction: &mut Transaction<'_>, task: &NewTask) -> Result
         .bind(engine::VERSION)
         .bind(now())
         .bind(bytes)
+        .bind(&task.batch_id)
         .execute(transaction.sql())
         .await?;
     Ok(())

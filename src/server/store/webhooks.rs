@@ -14,8 +14,10 @@ named_enum! {
 }
 
 impl Database {
+    /// A job's webhook waits until its publishing has ended, so that it can tell of that too.
     pub async fn due_webhooks(&self, limit: usize) -> Result<Vec<TaskRow>> {
         let query = "SELECT * FROM tasks WHERE webhook_state = 'pending' AND finished_at IS NOT NULL \
+                     AND NOT EXISTS (SELECT 1 FROM publications p WHERE p.task_id = tasks.id AND p.finished_at IS NULL) \
                      AND webhook_due_at <= $1 ORDER BY webhook_due_at LIMIT $2";
         Ok(sqlx::query_as(query).bind(now()).bind(limit as i64).fetch_all(&self.readers).await?)
     }

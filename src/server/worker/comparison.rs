@@ -1,25 +1,29 @@
 //! Fills in the rows of one comparison.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use super::attempt::Attempt;
+use super::devices::{ChosenDevice, on_device};
 use crate::engine::base::Progress;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::compare::{ROW_PROGRESS, Row};
+use crate::engine::job::Pair;
+use crate::engine::options::{Options, Text};
 use crate::engine::report::Check;
 use crate::server::error::Result;
-use crate::server::service::{Job, RowRequest, Service};
-use crate::server::store::{Completion, Kind, TaskRow};
+use crate::server::service::{Job, RowRequest, Service, attached};
+use crate::server::store::{Completion, Kind};
 
-pub async fn run(
-    service: &Arc<Service>,
-    task: &TaskRow,
-    progress: &Arc<Progress>,
-) -> Result<Completion> {
+pub async fn run(attempt: &Attempt<'_>, devices: &Arc<Mutex<ChosenDevice>>) -> Result<Completion> {
+    let Attempt { service, task, gauge, .. } = attempt;
     let requests: Vec<RowRequest> = serde_json::from_str(&task.request)?;
-    progress
-        .expect(ROW_PROGRESS * requests.iter().filter(|row| row.job_id.is_none()).count() as u64);
+    let pairs = requests.iter().filter(|row| row.job_id.is_none());
+    gauge.progress.expect(ROW_PROGRESS * pairs.count() as u64);
+    let evaluation_text =
+        service.records.texts(&task.id).await?.remove("evaluation_text").map(Text);
+    let options = Arc::new(Options { evaluation_text, ..Options::default() });
     let mut rows = Vec::new();
-    for RowRequest { name, job_id, original_id, quantized_id, max_bytes } in requests {
+    for RowRequest { name, job_id, original_id, quantized_id, max_bytes, evaluate } in requests {
         let row = Row {
             name: name.unwrap_or_default(),
             job_id,
@@ -28,13 +32,26 @@ pub async fn run(
             max_bytes,
             ..Row::default()
         };
-        let mut row = match row.job_id.clone() {
-            Some(id) => of_job(
-                row,
-                service.records.find_task(Kind::Job, &id).await?.map(Job::from_row).transpose()?,
-            ),
-            None => of_pair(row, service, progress).await?,
+        let (mut row, adapter_id) = match &row.job_id {
+            Some(id) => {
+                let job = service
+                    .records
+                    .find_task(Kind::Job, id)
+                    .await?
+                    .map(Job::from_row)
+                    .transpose()?;
+                let adapter_id = job.as_ref().and_then(|job| job.adapter_id.clone());
+                (of_job(row, job), adapter_id)
+            }
+            None => (of_pair(row, service, &gauge.progress).await?, None),
         };
+        // A job's own figure serves if it is of the same text, since it has the rounding of activations too.
+        row.model_quality.take_if(|own| {
+            evaluate && (own.text != "builtin" || options.evaluation_text.is_some())
+        });
+        if evaluate && row.model_quality.is_none() {
+            row = evaluated(row, adapter_id, options.clone(), attempt, devices.clone()).await?;
+        }
         if row.name.is_empty() {
             row.name = format!("row {}", rows.len() + 1);
         }
@@ -73,14 +90,53 @@ fn of_job(mut row: Row, job: Option<Job>) -> Row {
 }
 
 async fn of_pair(row: Row, service: &Arc<Service>, progress: &Arc<Progress>) -> Result<Row> {
-    let original = open(service, row.original_id.as_deref()).await?;
-    let quantized = open(service, row.quantized_id.as_deref()).await?;
+    let original = open(service, row.original_id.as_deref(), None).await?;
+    let quantized = open(service, row.quantized_id.as_deref(), None).await?;
     let progress = progress.clone();
     let measure = move || row.measured(original.as_ref(), quantized.as_ref(), &progress);
     Ok(tokio::task::spawn_blocking(measure).await??)
 }
 
-async fn open(service: &Arc<Service>, id: Option<&str>) -> Result<Option<Checkpoint>> {
+/// The original of a job that had an adapter is its input with that merged in.
+async fn evaluated(
+    row: Row,
+    adapter_id: Option<String>,
+    options: Arc<Options>,
+    Attempt { service, task, gauge, .. }: &Attempt<'_>,
+    devices: Arc<Mutex<ChosenDevice>>,
+) -> Result<Row> {
+    let Some((original_id, quantized_id)) = row.original_id.as_ref().zip(row.quantized_id.as_ref())
+    else {
+        return Ok(row);
+    };
+    for id in [original_id, quantized_id].into_iter().chain(&adapter_id) {
+        if service.records.find_checkpoint(id).await?.is_none() {
+            return Ok(row.noting(format!("not evaluated: checkpoint `{id}` was deleted")));
+        }
+    }
+    let original = open(service, Some(original_id), adapter_id.as_deref()).await?;
+    let Some((original, quantized)) = original.zip(open(service, Some(quantized_id), None).await?)
+    else {
+        return Ok(row);
+    };
+    let (node, wanted, progress) =
+        (service.node.clone(), task.wanted_device, gauge.progress.clone());
+    let run = move |pair: &Pair| {
+        on_device(&devices, &node, wanted, |device| device.evaluate(pair, &progress))
+    };
+    Ok(tokio::task::spawn_blocking(move || row.evaluated([&original, &quantized], &options, run))
+        .await??)
+}
+
+async fn open(
+    service: &Arc<Service>,
+    id: Option<&str>,
+    adapter_id: Option<&str>,
+) -> Result<Option<Checkpoint>> {
     let Some(id) = id else { return Ok(None) };
-    service.open_checkpoint(&service.checked_files(id).await?, None).await.map(Some)
+    let mut files = service.checked_files(id).await?;
+    if let Some(id) = adapter_id {
+        files.extend(attached(service.checked_files(id).await?));
+    }
+    service.open_checkpoint(&files, None).await.map(Some)
 }

@@ -2,9 +2,12 @@
 
 use anyhow::Context;
 
+use crate::engine::base::error::Error as EngineError;
+use crate::engine::base::lock;
 use crate::engine::job::Device;
 use crate::engine::kernels::cuda;
 use crate::server::config::DeviceChoice;
+use crate::server::node::Node;
 use crate::server::store::DeviceClass;
 
 /// What one worker computes on. It has at least one of the two.
@@ -60,4 +63,23 @@ fn open_gpus(workers: Option<usize>, with_cpu: bool) -> anyhow::Result<Vec<Chose
         Ok(ChosenDevice { gpu: Some(gpu), cpu, reason: None })
     };
     (0..workers).map(open).collect()
+}
+
+/// Blocks. A GPU that is lost restarts the process.
+pub(super) fn on_device<T>(
+    devices: &Mutex<ChosenDevice>,
+    node: &Node,
+    wanted: DeviceClass,
+    work: impl FnOnce(&mut Device) -> Result<T, EngineError>,
+) -> Result<T, EngineError> {
+    let mut devices = lock(devices);
+    let lacking = || EngineError::Device(format!("this worker has no {wanted}"));
+    let device = devices.best_for(wanted).ok_or_else(lacking)?;
+    match work(device) {
+        Err(EngineError::Device(cause)) if device.is_lost() => {
+            node.restart();
+            Err(EngineError::Device(format!("{cause}; the worker is restarting, so try again")))
+        }
+        outcome => outcome,
+    }
 }

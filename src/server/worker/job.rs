@@ -4,24 +4,24 @@ use std::sync::{Arc, Mutex};
 
 use tokio::runtime::Handle;
 
-use super::ChosenDevice;
 use super::attempt::Attempt;
+use super::batch::{BatchFiles, release_followers};
 use super::destination::BlobDestination;
+use super::devices::{ChosenDevice, on_device};
 use super::layers::BlobLayers;
 use crate::engine::base::error::Error as EngineError;
-use crate::engine::base::lock;
-use crate::engine::io::WrittenFile;
-use crate::engine::job::{Device, Outcome, Work};
+use crate::engine::io::{LayerStore, WrittenFile};
+use crate::engine::job::{Outcome, Work};
+use crate::engine::options::CalibrationText;
 use crate::engine::plan::Plan;
 use crate::engine::report::Report;
 use crate::server::admission;
 use crate::server::error::Result;
-use crate::server::node::Node;
 use crate::server::service::{
-    FileInfo, JobOutcome, Staging, StoredRequest, attached, cache_key, notes_digest,
+    FileInfo, JobOutcome, Staging, StoredRequest, attached, cache_key, notes_digest, sharing_digest,
 };
 use crate::server::sources::Listing;
-use crate::server::store::{Completion, DeviceClass, NewCheckpoint, NewNotes, new_id};
+use crate::server::store::{Completion, NewCheckpoint, NewNotes, new_id};
 
 /// The part of a job's progress that fetching its source stands for.
 const FETCH_SHARE: f64 = 0.5;
@@ -32,7 +32,7 @@ pub async fn run(
     devices: &Arc<Mutex<ChosenDevice>>,
 ) -> Result<Option<Completion>> {
     let Attempt { service, task, staging, gauge } = attempt;
-    let StoredRequest { mut options, adapter_id } = stored_request(attempt).await?;
+    let StoredRequest { mut options, adapter_id, .. } = stored_request(attempt).await?;
     let listing: Option<Listing> = task.source.as_deref().map(serde_json::from_str).transpose()?;
     let (input_id, files, start) = match (task.checkpoint_id.clone(), &listing) {
         (None, Some(listing)) => {
@@ -51,10 +51,18 @@ pub async fn run(
     let files = [files, adapter.clone()].concat();
     let (devices, wanted) = (devices.clone(), task.wanted_device);
     let kind = options
-        .needs_calibration_text()
-        .then(|| on_device(&devices, wanted, |device| Ok(device.kind())));
-    let (kind, ignored) =
-        (kind.transpose()?, listing.map(|listing| listing.ignored).unwrap_or_default());
+        .runs_model()
+        .then(|| on_device(&devices, &service.node, wanted, |device| Ok(device.kind())));
+    let kind = kind.transpose()?;
+    let shared = task.batch_id.clone().zip(kind.as_deref()).map(|(batch_id, kind)| BatchFiles {
+        service: service.clone(),
+        batch_id,
+        job_id: task.id.clone(),
+        digest: sharing_digest(&options, kind),
+        runtime: Handle::current(),
+    });
+    let kind = kind.filter(|_| options.needs_calibration_text());
+    let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
     let key = cache_key(&files, &ignored, &options, kind.as_deref());
     if task.handling().cache && service.records.complete_from_cache(task, &key).await? {
         return Ok(None);
@@ -66,6 +74,9 @@ pub async fn run(
         .runnable()?;
     let layers = reserve_room(attempt, &plan, &key).await?;
     options.calibration = plan.calibrating().map(|planned| planned.source.clone());
+    if task.batch_id.is_some() && options.calibration != Some(CalibrationText::Sampled) {
+        release_followers(service, &task.id).await?;
+    }
     let digest = kind.map(|kind| notes_digest(&options, &adapter, &kind));
     let notes = match &digest {
         Some(digest) => service.records.notes(&input_id, digest).await?,
@@ -86,9 +97,10 @@ pub async fn run(
             progress: &progress,
             notes,
             layers: Some(&layers),
+            shared: shared.as_ref().map(|files| files as &dyn LayerStore),
         };
         let Outcome { files, report, notes } =
-            on_device(&devices, wanted, |device| run_on(device, work, &node))?;
+            on_device(&devices, &node, wanted, |device| device.run(work))?;
         node.metrics.count_stages(&report.stages);
         let notes =
             notes.zip(digest).map(|(notes, digest)| NewNotes::new(input_id, digest, &notes));
@@ -130,26 +142,6 @@ async fn reserve_room(
         reserved_bytes,
         runtime: Handle::current(),
     })
-}
-
-fn run_on(device: &mut Device, work: Work, node: &Node) -> Result<Outcome, EngineError> {
-    match device.run(work) {
-        Err(EngineError::Device(cause)) if device.is_lost() => {
-            node.restart();
-            Err(EngineError::Device(format!("{cause}; the worker is restarting, so try again")))
-        }
-        outcome => outcome,
-    }
-}
-
-fn on_device<T>(
-    devices: &Mutex<ChosenDevice>,
-    wanted: DeviceClass,
-    work: impl FnOnce(&mut Device) -> Result<T, EngineError>,
-) -> Result<T> {
-    let mut devices = lock(devices);
-    let lacking = || EngineError::Device(format!("this worker has no {wanted}"));
-    Ok(work(devices.best_for(wanted).ok_or_else(lacking)?)?)
 }
 
 /// With the user's texts back in their places.

@@ -1,6 +1,7 @@
 //! A worker owns one device, and runs one task at a time on it.
 
 mod attempt;
+mod batch;
 mod comparison;
 mod destination;
 mod devices;

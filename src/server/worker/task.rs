@@ -30,9 +30,7 @@ pub async fn run(worker: &Worker, task: &TaskRow) -> Result<()> {
     let work = async {
         let result = match task.kind {
             Kind::Job => job::run(&attempt, &worker.devices).await,
-            Kind::Comparison => {
-                comparison::run(&attempt.service, task, &attempt.gauge.progress).await.map(Some)
-            }
+            Kind::Comparison => comparison::run(&attempt, &worker.devices).await.map(Some),
         };
         let reader = &attempt.service.reader;
         let reads = reader.check_undamaged().and(reader.check_none_replaced());

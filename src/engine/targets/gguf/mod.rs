@@ -20,6 +20,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 pub use convert::tensors_of;
+pub use ollama::Modelfile;
 pub use reading::recognize;
 
 use self::convert::Converted;

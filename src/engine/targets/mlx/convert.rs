@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::families::{self, Family};
-use crate::engine::base::error::Result;
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::names;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::families::settle;
 use crate::engine::model::Model;
@@ -19,6 +20,27 @@ pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
     let family = families::find(recognized.family.model_type)?;
     let model = Model::new(recognized, &checkpoint.tensors)?;
     Ok(convert(family, &model, &checkpoint.tensors)?.0)
+}
+
+/// The `model` of the `original`, with the weights of an MLX checkpoint.
+pub fn model_of(original: &Checkpoint, model: &Model, converted: &Checkpoint) -> Result<Model> {
+    if original.gguf.is_some() {
+        let message = "an MLX model can be run only beside the folder that it was made from";
+        return Err(Fault::UnsupportedArchitecture.because(message));
+    }
+    let family = families::find(model.model_type())?;
+    let (expected, places) = convert(family, model, &original.tensors)?;
+    let found: HashMap<_, _> = converted.tensors.iter().map(|it| (&it.name, &it.shape)).collect();
+    let is_lacking = |tensor: &&Tensor| {
+        found.get(&tensor.name) != Some(&&tensor.shape)
+            && places.iter().any(|place| place.tensor == tensor.name)
+    };
+    let lacking = Vec::from_iter(expected.iter().filter(is_lacking).map(|tensor| &tensor.name));
+    if !lacking.is_empty() {
+        let message = format!("it lacks {} in the original's shapes", names::list(&lacking));
+        return Err(Fault::MissingTensors.because(message));
+    }
+    model.with_weights(places.iter(), &converted.tensors)
 }
 
 /// The tensors in the order of their files, and the place of each weight.

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-pub use convert::tensors_of;
+pub use convert::{model_of, tensors_of};
 pub use families::knows;
 
 use self::settings::MlxConfig;

@@ -87,3 +87,30 @@ pub struct JobJson {
     /// A label of up to 256 characters.
     name: Option<String>,
 }
+
+/// A stored checkpoint or a source, the options for all jobs, and those of each.
+#[derive(ToSchema)]
+#[schema(as = BatchRequest, examples(json!({"checkpoint_id": "019b5a4e-7c1d-7e32-9f6a-3d2c8b1e4a70",
+    "jobs": [{"scheme": "int8"}, {"scheme": "int4"}]})))]
+#[expect(dead_code, reason = "only its schema is used")]
+pub struct BatchJson {
+    #[schema(min_items = 1, max_items = 32)]
+    jobs: Vec<BatchJob>,
+}
+
+/// The options of one job of a batch.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "only its schema is used")]
+pub struct BatchJob {
+    /// A label of up to 256 characters. By default, the batch's and the scheme.
+    name: Option<String>,
+}
+
+/// A checkpoint's files, the options for all jobs, and those of each.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "only its schema is used")]
+pub struct BatchForm {
+    /// JSON text of a list of 1 to 32 `BatchJob`.
+    #[schema(example = r#"[{"scheme": "q8_0"}, {"scheme": "q4_k_m"}]"#)]
+    jobs: String,
+}

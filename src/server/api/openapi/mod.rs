@@ -9,11 +9,14 @@ use utoipa::openapi::path::{Operation, PathItem};
 use utoipa::openapi::security::{HttpAuthScheme, HttpBuilder, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, OpenApi, Ref, RefOr, Response};
 
-pub use bodies::{Binary, CheckpointForm, CheckpointJson, JobForm, JobJson, PlanForm};
+pub use bodies::{
+    BatchForm, BatchJson, Binary, CheckpointForm, CheckpointJson, JobForm, JobJson, PlanForm,
+};
 
 use super::problem::{self, Problem};
 use crate::engine::options::Options;
 use crate::server::rendering::ReportFormat;
+use crate::server::service::Publishing;
 use crate::server::store::Handling;
 
 const API_KEY: &str = "api_key";
@@ -23,9 +26,10 @@ const API_KEY: &str = "api_key";
     info(title = "quantd", description = "Upload a checkpoint, get back a smaller one, and a report that says what it cost.\n\n\
         Names of options and their values ignore case, and `-` equals `_`. In a form, a nested value is JSON text. \
         Errors are RFC 9457 problems with a stable `code`."),
-    components(schemas(Problem, ReportFormat, Options, Handling)),
+    components(schemas(Problem, ReportFormat, Options, Handling, Publishing)),
     tags(
         (name = "jobs", description = "Quantize or dequantize a checkpoint, and read the result."),
+        (name = "batches", description = "Several jobs on one input, which end in a comparison."),
         (name = "checkpoints", description = "Immutable sets of files: uploads and results."),
         (name = "plans", description = "Dry runs."),
         (name = "comparisons", description = "Tables of sizes and errors against targets."),
@@ -66,7 +70,8 @@ fn operations(item: &mut PathItem) -> impl Iterator<Item = &mut Operation> {
 /// Says once what recurs in many operations.
 fn add_descriptions(operation: &mut Operation, path: &str) {
     operation.description = operation.description.take().or(operation.summary.clone());
-    let owner = path.split('/').nth(1).unwrap_or_default().trim_end_matches('s');
+    let owners = path.split('/').nth(1).unwrap_or_default();
+    let owner = owners.strip_suffix("es").unwrap_or(owners.trim_end_matches('s'));
     for parameter in operation.parameters.iter_mut().flatten() {
         let RefOr::T(parameter) = parameter else { continue };
         match parameter.name.as_str() {

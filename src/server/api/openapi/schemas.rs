@@ -2,17 +2,19 @@
 
 use serde_json::{Map, Value, json};
 
-const REQUESTS: [&str; 3] = ["JobRequest", "JobForm", "PlanForm"];
-const FORMS: [&str; 2] = ["JobForm", "PlanForm"];
+const REQUESTS: [&str; 4] = ["JobRequest", "JobForm", "PlanForm", "BatchJob"];
+const FORMS: [&str; 3] = ["JobForm", "PlanForm", "BatchForm"];
+/// A batch takes all that a job takes.
+const BATCHES: [[&str; 2]; 2] = [["BatchRequest", "JobRequest"], ["BatchForm", "JobForm"]];
 /// A form's field is one text, where generated clients would send a field for each item.
 const NESTED_OPTIONS: [(&str, &str); 3] =
     [("custom", "a `Custom`"), ("limits", "`Limits`"), ("rules", "a list of `Rule`")];
 /// These only ever appear as part of another.
-const PARTS: [&str; 5] = ["Options", "Handling", "Sizes", "Errors", "WholeBlock"];
+const PARTS: [&str; 6] = ["Options", "Handling", "Publishing", "Sizes", "Errors", "WholeBlock"];
 
 pub fn simplify(document: &mut Value) {
     document["components"]["schemas"].as_object_mut().into_iter().for_each(simplify_named);
-    for path in ["/jobs", "/plans", "/checkpoints"] {
+    for path in ["/jobs", "/batches", "/plans", "/checkpoints"] {
         // Every route takes this header. With two bodies and no optional parameter, the module that
         // openapi-python-client writes cannot be imported.
         let request_id = json!({"name": "X-Request-Id", "in": "header", "required": false,
@@ -24,11 +26,12 @@ pub fn simplify(document: &mut Value) {
 }
 
 fn simplify_named(schemas: &mut Map<String, Value>) {
-    for name in REQUESTS {
-        let parts = ["Options", "Handling"].map(|part| json!({"$ref": part}));
-        let own = schemas[name].clone();
-        schemas[name]["allOf"] = parts.into_iter().chain([own]).collect();
-    }
+    let mut include = |name: &str, parts: &[&str]| {
+        let parts = parts.iter().map(|part| json!({"$ref": part}));
+        schemas[name]["allOf"] = parts.chain([schemas[name].clone()]).collect();
+    };
+    REQUESTS.iter().for_each(|name| include(name, &["Options", "Handling", "Publishing"]));
+    BATCHES.iter().for_each(|[batch, job]| include(batch, &[job]));
     let original = schemas.clone();
     for schema in schemas.values_mut() {
         flatten(schema, &original);

@@ -52,6 +52,29 @@ pub fn modelfile(weights: &str, metadata: &Metadata, findings: &mut Findings) ->
     Ok(format!("{start}TEMPLATE \"\"\"{go}\"\"\"\n{parser}{stop}"))
 }
 
+/// What a Modelfile says, as Ollama's API takes it.
+#[derive(Debug, Default, PartialEq)]
+pub struct Modelfile<'a> {
+    pub weights: &'a str,
+    pub template: Option<&'a str>,
+    pub parser: Option<&'a str>,
+    pub stop: Option<&'a str>,
+}
+
+impl<'a> Modelfile<'a> {
+    /// Reads only what [`modelfile`] writes.
+    pub fn read(text: &'a str) -> Option<Self> {
+        let (weights, rest) = text.strip_prefix("FROM ./")?.split_once('\n')?;
+        let template =
+            rest.strip_prefix("TEMPLATE \"\"\"").and_then(|it| it.rsplit_once("\"\"\"\n"));
+        let (template, rest) =
+            template.map_or((None, rest), |(template, rest)| (Some(template), rest));
+        let line = |start: &str| rest.lines().find_map(|line| line.strip_prefix(start));
+        let stop = line("PARAMETER stop ").map(|quoted| quoted.trim_matches('"'));
+        Some(Self { weights, template, parser: line("PARSER "), stop })
+    }
+}
+
 fn template(metadata: &Metadata) -> Option<Template> {
     let token = |role: &str| {
         let id = metadata.number(&format!("tokenizer.ggml.{role}_token_id"))?;

@@ -1,0 +1,269 @@
+//! A repository on a Hugging Face Hub. Large files are sent by Git LFS's batch protocol, and then one
+//! commit makes all the files appear.
+
+use std::collections::HashMap;
+
+use anyhow::Context;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures::{StreamExt, TryStreamExt, stream};
+use reqwest::header::{ACCEPT, CONTENT_TYPE, ETAG};
+use reqwest::{RequestBuilder, StatusCode, Url};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::http::{Server, with_file};
+use super::package::{Contents, MANIFEST, MAX_MANIFEST_BYTES};
+use super::{Attempt, Package, PackagedFile, Setback};
+use crate::engine::base::names::excerpt;
+use crate::server::config::SourceConfig;
+use crate::server::error::Error;
+use crate::server::sources::{Sources, may_follow};
+
+const LFS_TYPE: &str = "application/vnd.git-lfs+json";
+const FILES_IN_A_REQUEST: usize = 256;
+const SAMPLE_BYTES: u64 = 512;
+const PARTS_IN_FLIGHT: usize = 8;
+/// Of the files that travel within the commit.
+const MAX_INLINE_BYTES: u64 = 128 << 20;
+
+pub struct Repository {
+    hub: Server,
+    /// Reads the repository, with the same token.
+    reader: Sources,
+    storage_domains: Vec<String>,
+    token: String,
+    owner: String,
+    name: String,
+}
+
+#[derive(Deserialize)]
+struct Modes {
+    files: Vec<Mode>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Mode {
+    path: String,
+    upload_mode: String,
+}
+
+#[derive(Deserialize)]
+struct Batch {
+    objects: [Object; 1],
+}
+
+#[derive(Deserialize)]
+struct Object {
+    /// Absent if the Hub has the content already.
+    actions: Option<Actions>,
+    error: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Actions {
+    upload: Action,
+    verify: Option<Action>,
+}
+
+#[derive(Deserialize)]
+struct Action {
+    href: String,
+    /// For an upload in parts: `chunk_size`, and each part's URL under its number.
+    header: Option<HashMap<String, Value>>,
+}
+
+fn as_lfs(request: RequestBuilder, body: &Value) -> RequestBuilder {
+    request.header(ACCEPT, LFS_TYPE).header(CONTENT_TYPE, LFS_TYPE).body(body.to_string())
+}
+
+impl Repository {
+    pub fn new(
+        config: &SourceConfig,
+        token: &str,
+        owner: &str,
+        name: &str,
+    ) -> anyhow::Result<Self> {
+        let endpoint = config.hf_endpoint.as_deref().context("this server has no --hf-endpoint")?;
+        Ok(Self {
+            hub: Server::new("the hub", Url::parse(endpoint)?)?,
+            reader: Sources::new(&SourceConfig {
+                hf_token: Some(token.to_owned()),
+                ..config.clone()
+            })?,
+            storage_domains: config.hf_redirect_domain.clone(),
+            token: token.to_owned(),
+            owner: owner.to_owned(),
+            name: name.to_owned(),
+        })
+    }
+
+    fn id(&self) -> String {
+        format!("{}/{}", self.owner, self.name)
+    }
+
+    /// Only the endpoint itself is shown the token.
+    fn post(&self, url: Url) -> RequestBuilder {
+        let is_endpoint = url.origin() == self.hub.base.origin();
+        let request = self.hub.client.post(url);
+        if is_endpoint { request.bearer_auth(&self.token) } else { request }
+    }
+
+    fn api(&self, action: &str) -> RequestBuilder {
+        self.post(self.hub.url(&format!("api/models/{}/{action}/main", self.id())))
+    }
+
+    /// A URL that the Hub gave, if the operator allows its host.
+    fn allowed(&self, given: &str) -> Result<Url, Setback> {
+        let url = Url::parse(given).map_err(|error| self.hub.unexpected(error))?;
+        if may_follow(&self.hub.base, &self.storage_domains, &url) {
+            return Ok(url);
+        }
+        let host = excerpt(url.host_str().unwrap_or_default());
+        Err(Setback::lasting(format!(
+            "the hub takes uploads at {host}, which is no --hf-redirect-domain of this server"
+        )))
+    }
+
+    pub async fn publish(&self, package: &Package, attempt: &Attempt<'_>) -> Result<(), Setback> {
+        let create = json!({"organization": self.owner, "name": self.name, "private": true});
+        let create = self.post(self.hub.url("api/repos/create")).json(&create);
+        // A token may be good for a repository that it could not have made.
+        let created = self.hub.send(create, &[StatusCode::CONFLICT, StatusCode::FORBIDDEN]).await?;
+        let (parent, contents) = self.head().await.map_err(|error| match created.status() {
+            StatusCode::FORBIDDEN => {
+                Setback::lasting("the hub does not let the token make this repository")
+            }
+            _ => Setback::passing(error),
+        })?;
+        let Some(displaced) = package.displaced(&contents, attempt)? else { return Ok(()) };
+
+        // With its parent named, the commit fails if another has come in between.
+        let header = json!({"summary": "Publish a model quantized by quantd", "description": "", "parentCommit": parent});
+        let mut lines = vec![("header", header)];
+        let deleted = displaced.iter().filter(|path| package.find(path).is_none());
+        lines.extend(deleted.map(|path| ("deletedFile", json!({"path": path}))));
+        let mut inline_bytes = 0;
+        for files in package.files.chunks(FILES_IN_A_REQUEST) {
+            let large = self.large_among(files).await?;
+            for file @ PackagedFile { path, sha256, .. } in files {
+                if large.contains(path) && file.bytes() > 0 {
+                    self.upload(file).await?;
+                    lines.push(("lfsFile", json!({"path": path, "algo": "sha256", "oid": sha256, "size": file.bytes()})));
+                    continue;
+                }
+                inline_bytes += file.bytes();
+                if inline_bytes > MAX_INLINE_BYTES {
+                    return Err(self.hub.unexpected(format!(
+                        "it wants over {MAX_INLINE_BYTES} bytes within the commit"
+                    )));
+                }
+                let content = BASE64_STANDARD.encode(file.read(0..file.bytes()).await?);
+                lines.push((
+                    "file",
+                    json!({"path": path, "encoding": "base64", "content": content}),
+                ));
+            }
+        }
+        let lines = lines
+            .into_iter()
+            .map(|(key, value)| format!("{}\n", json!({"key": key, "value": value})));
+        let commit = self.api("commit").header(CONTENT_TYPE, "application/x-ndjson");
+        self.hub.send(commit.body(String::from_iter(lines)), &[]).await.map(drop)
+    }
+
+    /// The commit that `main` is at, and its files.
+    async fn head(&self) -> Result<(String, Contents), Error> {
+        let listing = self.reader.list(&format!("hf://{}", self.id())).await?;
+        let mut manifest = None;
+        if let Some(file) =
+            self.reader.open(&listing)?.into_iter().find(|file| file.path == MANIFEST)
+        {
+            let file = PackagedFile { path: file.path, sha256: String::new(), source: file.source };
+            manifest = Some(file.read(0..MAX_MANIFEST_BYTES).await?.into());
+        }
+        let commit = listing.source.rsplit('@').next().unwrap_or_default().to_owned();
+        let files = listing.files.into_iter().map(|file| (file.path, file.bytes)).collect();
+        Ok((commit, Contents { files, manifest }))
+    }
+
+    /// The paths of those that the Hub keeps in LFS.
+    async fn large_among(&self, files: &[PackagedFile]) -> Result<Vec<String>, Setback> {
+        let mut described = Vec::new();
+        for file in files {
+            let sample = BASE64_STANDARD.encode(file.read(0..SAMPLE_BYTES).await?);
+            described.push(json!({"path": file.path, "size": file.bytes(), "sample": sample}));
+        }
+        let request = self.api("preupload").json(&json!({"files": described}));
+        let Modes { files } = self.hub.json(self.hub.send(request, &[]).await?).await?;
+        Ok(files
+            .into_iter()
+            .filter(|file| file.upload_mode == "lfs")
+            .map(|file| file.path)
+            .collect())
+    }
+
+    /// Each file is asked about when its turn comes, since the URLs expire.
+    async fn upload(&self, file: &PackagedFile) -> Result<(), Setback> {
+        let object = json!({"oid": file.sha256, "size": file.bytes()});
+        let batch = json!({"operation": "upload", "transfers": ["basic", "multipart"], "objects": [object],
+            "hash_algo": "sha256", "ref": {"name": "main"}});
+        let request = as_lfs(
+            self.post(self.hub.url(&format!("{}.git/info/lfs/objects/batch", self.id()))),
+            &batch,
+        );
+        let Batch { objects: [Object { actions, error }] } =
+            self.hub.json(self.hub.send(request, &[]).await?).await?;
+        if let Some(error) = error {
+            let cause = excerpt(error["message"].as_str().unwrap_or_default());
+            return Err(Setback::lasting(format!("the hub refuses `{}`: {cause}", file.path)));
+        }
+        let Some(Actions { upload, verify }) = actions else { return Ok(()) };
+        let (url, header) = (self.allowed(&upload.href)?, upload.header.unwrap_or_default());
+        if header.contains_key("chunk_size") {
+            let parts = self.upload_parts(file, &header).await?;
+            self.hub
+                .send(
+                    as_lfs(self.hub.client.post(url), &json!({"oid": file.sha256, "parts": parts})),
+                    &[],
+                )
+                .await?;
+        } else {
+            self.hub.send(with_file(self.hub.client.put(url), file, 0..file.bytes()), &[]).await?;
+        }
+        if let Some(verify) = verify {
+            self.hub.send(self.post(self.allowed(&verify.href)?).json(&object), &[]).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns each part's number and ETag.
+    async fn upload_parts(
+        &self,
+        file: &PackagedFile,
+        header: &HashMap<String, Value>,
+    ) -> Result<Vec<Value>, Setback> {
+        let step = &header["chunk_size"];
+        let step = step.as_u64().or_else(|| step.as_str()?.parse().ok()).unwrap_or(0);
+        let numbered =
+            header.iter().filter_map(|(key, url)| Some((key.parse::<u64>().ok()?, url.as_str()?)));
+        let mut numbered = Vec::from_iter(numbered);
+        numbered.sort_unstable();
+        if step == 0 || numbered.len() as u64 != file.bytes().div_ceil(step) {
+            return Err(self.hub.unexpected("the parts of an upload do not add up to the file"));
+        }
+        let urls = numbered
+            .into_iter()
+            .map(|(_, url)| self.allowed(url))
+            .collect::<Result<Vec<_>, _>>()?;
+        let send = |(index, url): (u64, Url)| async move {
+            let range = index * step..file.bytes().min((index + 1) * step);
+            let answer =
+                self.hub.send(with_file(self.hub.client.put(url), file, range), &[]).await?;
+            let tag = answer.headers().get(ETAG).and_then(|tag| tag.to_str().ok());
+            let tag = tag.ok_or_else(|| self.hub.unexpected("a part has no ETag"))?;
+            Ok(json!({"partNumber": index + 1, "etag": tag}))
+        };
+        stream::iter((0..).zip(urls)).map(send).buffered(PARTS_IN_FLIGHT).try_collect().await
+    }
+}

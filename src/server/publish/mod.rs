@@ -1,0 +1,88 @@
+//! Publishes results: to a directory, a bucket, a Hugging Face Hub or an Ollama server.
+//!
+//! Publishing can be repeated. A place that already holds this very result counts as done, and what an
+//! earlier attempt left unfinished is taken up or removed.
+
+mod address;
+mod allowed;
+mod bucket;
+mod card;
+mod directory;
+mod folder;
+mod http;
+mod hub;
+mod ollama;
+mod package;
+
+use std::io;
+
+use futures::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+
+pub use address::{Address, is_hub_id};
+pub use allowed::Destinations;
+pub use card::{Card, Origin};
+pub use package::{Package, PackagedFile};
+
+/// A place, with the means to write there.
+pub enum Place {
+    Directory(directory::Directory),
+    Bucket(bucket::Bucket),
+    Hub(hub::Repository),
+    Ollama(ollama::Model),
+}
+
+/// What an attempt has begun at a place that it found free.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Footprint {
+    /// The key and the id of a multipart upload that may still be open.
+    open_upload: Option<(String, String)>,
+}
+
+/// One try at publishing.
+pub struct Attempt<'a> {
+    pub overwrite: bool,
+    pub earlier: Option<Footprint>,
+    /// Keeps a footprint for the next attempt. It fails if this one has been superseded.
+    pub record: &'a (dyn Fn(Footprint) -> BoxFuture<'a, io::Result<()>> + Sync),
+}
+
+/// Why an attempt failed, in words for the job's owner.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Setback {
+    pub message: String,
+    pub may_pass: bool,
+}
+
+impl Setback {
+    pub fn lasting(message: impl ToString) -> Self {
+        Self { message: message.to_string(), may_pass: false }
+    }
+
+    pub fn passing(message: impl ToString) -> Self {
+        Self { message: message.to_string(), may_pass: true }
+    }
+}
+
+impl From<io::Error> for Setback {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::{
+            InvalidFilename, IsADirectory, NotADirectory, PermissionDenied, ReadOnlyFilesystem,
+        };
+        let lasting =
+            [InvalidFilename, IsADirectory, NotADirectory, PermissionDenied, ReadOnlyFilesystem];
+        Self { may_pass: !lasting.contains(&error.kind()), message: error.to_string() }
+    }
+}
+
+impl Place {
+    pub async fn publish(&self, package: &Package, attempt: &Attempt<'_>) -> Result<(), Setback> {
+        match self {
+            Self::Directory(directory) => folder::publish(directory, package, attempt).await,
+            Self::Bucket(bucket) => folder::publish(bucket, package, attempt).await,
+            Self::Hub(repository) => repository.publish(package, attempt).await,
+            Self::Ollama(model) => model.publish(package, attempt).await,
+        }
+    }
+}

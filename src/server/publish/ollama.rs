@@ -1,0 +1,75 @@
+//! A model on an Ollama server: its weights are sent as a blob, and then the model is made of that.
+
+use reqwest::{StatusCode, Url};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::http::{Server, with_file};
+use super::{Address, Attempt, Package, PackagedFile, Setback};
+use crate::engine::base::text;
+use crate::engine::targets::gguf::Modelfile;
+
+const MAX_TEXT_BYTES: u64 = 1 << 20;
+
+pub struct Model {
+    ollama: Server,
+    name: String,
+}
+
+#[derive(Deserialize)]
+struct Shown {
+    /// It names the blob of the weights.
+    modelfile: String,
+}
+
+async fn read_text(file: &PackagedFile) -> Result<String, Setback> {
+    Ok(text::decode(&file.read(0..MAX_TEXT_BYTES).await?).text.into_owned())
+}
+
+impl Model {
+    pub fn new(url: Url, address: &Address) -> anyhow::Result<Self> {
+        let name = address.to_string().trim_start_matches("ollama://").to_owned();
+        Ok(Self { ollama: Server::new("Ollama", url)?, name })
+    }
+
+    pub async fn publish(&self, package: &Package, attempt: &Attempt<'_>) -> Result<(), Setback> {
+        let unsuited = || Setback::lasting("the result has no Modelfile, so Ollama cannot run it");
+        let modelfile = read_text(package.find("Modelfile").ok_or_else(unsuited)?).await?;
+        let Modelfile { weights, template, parser, stop } =
+            Modelfile::read(&modelfile).ok_or_else(unsuited)?;
+        let weights = package.find(weights).ok_or_else(unsuited)?;
+        let (ollama, absent) = (&self.ollama, StatusCode::NOT_FOUND);
+
+        let show = ollama.client.post(ollama.url("api/show")).json(&json!({"model": self.name}));
+        let shown = ollama.send(show, &[absent]).await?;
+        if shown.status() != absent && !attempt.overwrite {
+            let is_this_result =
+                ollama.json::<Shown>(shown).await?.modelfile.contains(&weights.sha256);
+            let taken = "Ollama has another model of this name; choose another destination, or ask to overwrite it";
+            return is_this_result.then_some(()).ok_or_else(|| Setback::lasting(taken));
+        }
+        let digest = format!("sha256:{}", weights.sha256);
+        let blob = ollama.url(&format!("api/blobs/{digest}"));
+        if ollama.send(ollama.client.head(blob.clone()), &[absent]).await?.status() == absent {
+            ollama
+                .send(with_file(ollama.client.post(blob), weights, 0..weights.bytes()), &[])
+                .await?;
+        }
+        let mut licences = Vec::new();
+        for file in
+            package.files.iter().filter(|file| file.path.to_lowercase().starts_with("licen"))
+        {
+            licences.push(read_text(file).await?);
+        }
+        let create = json!({
+            "model": self.name,
+            "files": {&weights.path: digest},
+            "template": template,
+            "parser": parser,
+            "parameters": stop.map(|stop| json!({"stop": [stop]})),
+            "license": licences,
+            "stream": false,
+        });
+        ollama.send(ollama.client.post(ollama.url("api/create")).json(&create), &[]).await.map(drop)
+    }
+}

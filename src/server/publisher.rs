@@ -1,0 +1,126 @@
+//! Publishes the results that are due, and tries again after a failure or a crash.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use tokio::sync::Semaphore;
+use tracing::Instrument;
+
+use super::error::{Error, Result};
+use super::node::Node;
+use super::publish::{Address, Attempt, Footprint, Setback};
+use super::service::{Job, Service};
+use super::store::{Kind, PublicationRow, PublicationState, now};
+
+/// The seconds after each failed attempt. They add up to about three quarters of an hour.
+const RETRY_SECONDS: [u64; 7] = [1, 5, 15, 60, 180, 600, 1800];
+const IN_FLIGHT: usize = 4;
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+fn after(delay: Duration) -> i64 {
+    now() + delay.as_millis() as i64
+}
+
+pub async fn run(node: Arc<Node>) {
+    let (slots, mut changes) = (Arc::new(Semaphore::new(IN_FLIGHT)), node.subscribe());
+    while !node.draining.is_cancelled() {
+        changes.mark_unchanged();
+        if let Err(error) = start_due(&node, &slots).await {
+            tracing::warn!(%error, "cannot look for results to publish");
+        }
+        _ = tokio::time::timeout(POLL_INTERVAL, node.changed(&mut changes)).await;
+    }
+}
+
+async fn start_due(node: &Arc<Node>, slots: &Arc<Semaphore>) -> Result<()> {
+    for due in node.database.due_publications(slots.available_permits()).await? {
+        let service = Service::named(node, &due.tenant).await?;
+        let Some(job) = service.records.find_task(Kind::Job, &due.task_id).await? else { continue };
+        if let Err(why) = Job::from_row(job)?.require_passed() {
+            node.database.skip_publication(&due, &why.failure().detail).await?;
+            node.announce_change();
+        } else if let Ok(slot) = slots.clone().try_acquire_owned()
+            && let Some(claimed) = node.database.claim_publication(&due, after(node.lease)).await?
+        {
+            let span =
+                tracing::info_span!("publish", job.id = due.task_id, destination = due.destination);
+            let work = async move {
+                attempt(&service, &claimed).await;
+                drop(slot);
+                service.node.announce_change();
+            };
+            node.background.spawn(work.instrument(span));
+        }
+    }
+    Ok(())
+}
+
+/// If its end cannot be recorded, the lease runs out, and the next attempt finds what this one did.
+async fn attempt(service: &Arc<Service>, row: &PublicationRow) {
+    use PublicationState::{Failed, Published, Publishing};
+    let node = &service.node;
+    let keep_lease = async {
+        loop {
+            tokio::time::sleep(node.beat()).await;
+            let renewed = node.database.renew_publication(row, after(node.lease), None).await;
+            if renewed.is_ok_and(|holds| !holds) {
+                return;
+            }
+        }
+    };
+    let outcome = tokio::select! {
+        outcome = publish(service, row) => Some(outcome),
+        () = node.stopping.cancelled() => None,
+        () = keep_lease => return,
+    };
+    let retry =
+        RETRY_SECONDS.get(row.attempts as usize - 1).map(|&seconds| Duration::from_secs(seconds));
+    let (state, delay, error) = match (outcome, retry) {
+        (None, _) => (Publishing, Duration::ZERO, row.error.clone()),
+        (Some(Ok(())), _) => (Published, Duration::ZERO, None),
+        (Some(Err(Setback { message, may_pass: true })), Some(delay)) => {
+            (Publishing, delay, Some(message))
+        }
+        (Some(Err(Setback { message, .. })), _) => (Failed, Duration::ZERO, Some(message)),
+    };
+    tracing::info!(error, "{state}");
+    if let Err(error) = node.database.end_publication_attempt(row, state, after(delay), error).await
+    {
+        tracing::warn!(%error, "cannot record an attempt at publishing");
+    }
+}
+
+async fn publish(service: &Arc<Service>, row: &PublicationRow) -> Result<(), Setback> {
+    let node = &service.node;
+    if row.attempts as usize > 2 * RETRY_SECONDS.len() {
+        return Err(Setback::lasting("the server stopped again and again while publishing this"));
+    }
+    let address = Address::parse(&row.destination).map_err(Error::from)?;
+    // The operator may have changed the settings since the job was accepted.
+    let place = node.destinations.place(&row.tenant, &address)?;
+    let (package, overwrite) = service.package(&row.task_id, &address).await?;
+    let record = |footprint: Footprint| {
+        let record = async move {
+            let footprint = Some(serde_json::to_string(&footprint)?);
+            match node.database.renew_publication(row, after(node.lease), footprint).await {
+                Ok(true) => Ok(()),
+                _ => Err(io::Error::other("the server lost touch with its database")),
+            }
+        };
+        record.boxed()
+    };
+    let earlier =
+        row.footprint.as_deref().map(serde_json::from_str).transpose().map_err(Error::from)?;
+    let published = place.publish(&package, &Attempt { overwrite, earlier, record: &record }).await;
+    service.reader.check_undamaged()?;
+    published
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        tracing::warn!(%error, "cannot publish");
+        Self { message: error.failure().detail, may_pass: error.is_unavailable() }
+    }
+}

@@ -1,0 +1,34 @@
+//! The name of a model, for a job that was given none.
+
+use super::request::MAX_NAME_CHARACTERS;
+use crate::engine::checkpoint::{InputFile, side_files};
+
+pub fn shortened(name: &str) -> String {
+    name.chars().filter(|c| !c.is_control()).take(MAX_NAME_CHARACTERS).collect()
+}
+
+fn last_part(path: &str) -> &str {
+    path.trim_end_matches('/').rsplit('/').next().unwrap_or(path)
+}
+
+/// Of a checkpoint's name, which may be the source that it was fetched from.
+pub fn of_label(label: &str) -> String {
+    shortened(match label.split_once("://") {
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("hf") => {
+            last_part(rest.split('@').next().unwrap_or(rest))
+        }
+        None if !label.starts_with('/') => label,
+        _ => last_part(label),
+    })
+}
+
+/// The folder that holds them, what their configuration calls the model, or the largest file.
+pub fn of_files(files: &[InputFile]) -> Option<String> {
+    let largest = &files.iter().max_by_key(|file| file.source.size())?.path;
+    // The plan says what is wrong with a configuration.
+    let config = side_files::config(files).ok().flatten().unwrap_or_default();
+    let configured = ["_name_or_path", "model_type"].map(|key| config[key].as_str().map(last_part));
+    let folder = largest.split_once('/').map(|(folder, _)| folder);
+    let mut names = [folder].into_iter().chain(configured).flatten().chain([largest.as_str()]);
+    names.find(|name| name.contains(char::is_alphanumeric)).map(shortened)
+}

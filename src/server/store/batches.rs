@@ -1,0 +1,50 @@
+//! What the jobs of a batch have in common.
+
+use super::records::Transaction;
+use super::{Records, SavedLayer, TaskRow, checkpoints};
+use crate::server::error::Result;
+
+/// Gives the input that one job has fetched to the others of its batch.
+pub(super) async fn share_input(
+    transaction: &mut Transaction<'_>,
+    batch_id: &str,
+    checkpoint_id: &str,
+) -> Result<()> {
+    let query = "UPDATE tasks SET checkpoint_id = $1 \
+                 WHERE batch_id = $2 AND kind = 'job' AND state = 'queued' AND checkpoint_id IS NULL RETURNING id";
+    let query = sqlx::query_scalar::<_, String>(query).bind(checkpoint_id).bind(batch_id);
+    for id in query.fetch_all(transaction.sql()).await? {
+        checkpoints::hold(transaction, &id, checkpoint_id).await?;
+    }
+    Ok(())
+}
+
+impl Records {
+    /// In the order in which they were asked for.
+    pub async fn jobs_of_batch(&self, id: &str) -> Result<Vec<TaskRow>> {
+        let query =
+            "SELECT * FROM tasks WHERE batch_id = $1 AND tenant = $2 AND kind = 'job' ORDER BY id";
+        let query = sqlx::query_as(query).bind(id).bind(&self.tenant.name);
+        Ok(query.fetch_all(&self.database.readers).await?)
+    }
+
+    /// Lets the jobs start that waited for this one to fetch or to sample. Returns their ids.
+    pub async fn release_followers(&self, job_id: &str) -> Result<Vec<String>> {
+        let query = "DELETE FROM task_waits WHERE awaited_id = $1 \
+                     AND EXISTS (SELECT 1 FROM tasks WHERE id = task_id AND kind = 'job') RETURNING task_id";
+        Ok(sqlx::query_scalar(query).bind(job_id).fetch_all(&self.database.writer).await?)
+    }
+
+    /// Keeps a file until the batch ends. Returns false if it has ended, or has such a file already.
+    pub async fn share_file(&self, batch_id: &str, file: &SavedLayer) -> Result<bool> {
+        let mut transaction = self.begin().await?;
+        let query = "SELECT id FROM tasks WHERE id = $1 AND state = 'queued' \
+                     AND NOT EXISTS (SELECT 1 FROM saved_layers WHERE task_id = $1 AND name = $2)";
+        let query = sqlx::query(query).bind(batch_id).bind(&file.name);
+        if query.fetch_optional(transaction.sql()).await?.is_none() {
+            return Ok(false);
+        }
+        file.insert(&mut transaction, batch_id).await?;
+        transaction.commit().await.map(|()| true)
+    }
+}

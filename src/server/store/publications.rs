@@ -1,0 +1,126 @@
+//! Where results are to be published, and how far that has come. Every write of a publisher names its
+//! attempt, so a superseded one changes nothing.
+
+use sqlx::FromRow;
+
+use super::records::Transaction;
+use super::{Database, PublicationState, Records, now};
+use crate::engine::base::names::Named;
+use crate::server::error::Result;
+
+#[derive(Clone, FromRow)]
+pub struct PublicationRow {
+    pub task_id: String,
+    pub tenant: String,
+    pub number: i64,
+    pub destination: String,
+    #[sqlx(try_from = "String")]
+    pub state: PublicationState,
+    pub attempts: i64,
+    pub footprint: Option<String>,
+    pub error: Option<String>,
+    pub finished_at: Option<i64>,
+}
+
+pub(super) async fn insert(
+    transaction: &mut Transaction<'_>,
+    task_id: &str,
+    destinations: &[String],
+) -> Result<()> {
+    for (number, destination) in (0i64..).zip(destinations) {
+        let query = "INSERT INTO publications (task_id, number, destination, state) VALUES ($1, $2, $3, 'pending')";
+        sqlx::query(query)
+            .bind(task_id)
+            .bind(number)
+            .bind(destination)
+            .execute(transaction.sql())
+            .await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn cancel(transaction: &mut Transaction<'_>, task_id: &str) -> Result<()> {
+    let query = "UPDATE publications SET state = 'skipped', error = 'it was cancelled', finished_at = $1 \
+                 WHERE task_id IN (SELECT id FROM tasks WHERE id = $2 AND tenant = $3) AND finished_at IS NULL";
+    let query = sqlx::query(query).bind(now()).bind(task_id).bind(transaction.tenant());
+    Ok(query.execute(transaction.sql()).await.map(drop)?)
+}
+
+impl Records {
+    /// In the order in which they were asked for.
+    pub async fn publications(&self, task_id: &str) -> Result<Vec<PublicationRow>> {
+        let query = "SELECT p.*, t.tenant FROM publications p JOIN tasks t ON t.id = p.task_id \
+                     WHERE t.id = $1 AND t.tenant = $2 ORDER BY p.number";
+        let query = sqlx::query_as(query).bind(task_id).bind(&self.tenant.name);
+        Ok(query.fetch_all(&self.database.readers).await?)
+    }
+}
+
+impl Database {
+    /// Those whose jobs have ended, and whose places no other result is being written to.
+    pub async fn due_publications(&self, limit: usize) -> Result<Vec<PublicationRow>> {
+        let query = "SELECT p.*, t.tenant FROM publications p JOIN tasks t ON t.id = p.task_id \
+                     WHERE p.state IN ('pending', 'publishing') AND p.due_at <= $1 AND t.finished_at IS NOT NULL \
+                     AND (p.state = 'publishing' OR NOT EXISTS (SELECT 1 FROM publications o \
+                     WHERE o.destination = p.destination AND o.state = 'publishing')) \
+                     ORDER BY t.finished_at, p.number LIMIT $2";
+        Ok(sqlx::query_as(query).bind(now()).bind(limit as i64).fetch_all(&self.readers).await?)
+    }
+
+    pub async fn skip_publication(&self, row: &PublicationRow, why: &str) -> Result<()> {
+        let query = "UPDATE publications SET state = 'skipped', error = $1, finished_at = $2 \
+                     WHERE task_id = $3 AND number = $4 AND state = 'pending'";
+        let query = sqlx::query(query).bind(why).bind(now()).bind(&row.task_id).bind(row.number);
+        Ok(query.execute(&self.writer).await.map(drop)?)
+    }
+
+    /// Starts the next attempt, with a lease until `due_at`. `None` if another process was quicker.
+    pub async fn claim_publication(
+        &self,
+        row: &PublicationRow,
+        due_at: i64,
+    ) -> Result<Option<PublicationRow>> {
+        let query = "UPDATE publications SET state = 'publishing', attempts = $1 + 1, due_at = $2 \
+                     WHERE task_id = $3 AND number = $4 AND attempts = $1 AND due_at <= $5 AND finished_at IS NULL \
+                     RETURNING footprint";
+        let query = sqlx::query_scalar(query).bind(row.attempts).bind(due_at).bind(&row.task_id);
+        let claimed =
+            |footprint| PublicationRow { attempts: row.attempts + 1, footprint, ..row.clone() };
+        match query.bind(row.number).bind(now()).fetch_all(&self.writer).await {
+            Err(sqlx::Error::Database(error)) if error.is_unique_violation() => Ok(None),
+            found => Ok(found?.pop().map(claimed)),
+        }
+    }
+
+    /// Returns whether the attempt still holds it.
+    pub async fn renew_publication(
+        &self,
+        row: &PublicationRow,
+        due_at: i64,
+        footprint: Option<String>,
+    ) -> Result<bool> {
+        let query = "UPDATE publications SET due_at = $1, footprint = COALESCE($2, footprint) \
+                     WHERE task_id = $3 AND number = $4 AND attempts = $5 AND state = 'publishing'";
+        let query =
+            sqlx::query(query).bind(due_at).bind(footprint).bind(&row.task_id).bind(row.number);
+        Ok(query.bind(row.attempts).execute(&self.writer).await?.rows_affected() > 0)
+    }
+
+    pub async fn end_publication_attempt(
+        &self,
+        row: &PublicationRow,
+        state: PublicationState,
+        due_at: i64,
+        error: Option<String>,
+    ) -> Result<()> {
+        let query = "UPDATE publications SET state = $1, due_at = $2, error = $3, finished_at = $4 \
+                     WHERE task_id = $5 AND number = $6 AND attempts = $7 AND state = 'publishing'";
+        let query = sqlx::query(query)
+            .bind(state.name())
+            .bind(due_at)
+            .bind(error)
+            .bind(state.is_final().then(now));
+        let query = query.bind(&row.task_id).bind(row.number).bind(row.attempts);
+        Ok(query.execute(&self.writer).await.map(drop)?)
+    }
+}

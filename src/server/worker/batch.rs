@@ -1,0 +1,74 @@
+//! Keeps what the jobs of a batch share in blobs, which go when the batch ends.
+
+use std::io;
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+
+use super::destination::BlobSink;
+use crate::engine::base::error::Result as EngineResult;
+use crate::engine::io::{Fill, LayerStore, Source};
+use crate::engine::job::is_sampled_text;
+use crate::server::error::Result;
+use crate::server::service::{Service, Staging};
+use crate::server::store::{SavedLayer, StoredFile};
+
+pub struct BatchFiles {
+    pub service: Arc<Service>,
+    pub batch_id: String,
+    pub job_id: String,
+    /// See [`crate::server::service::sharing_digest`].
+    pub digest: String,
+    pub runtime: Handle,
+}
+
+/// Starts the jobs that waited for this one to fetch their input or to sample their text.
+pub async fn release_followers(service: &Service, job_id: &str) -> Result<()> {
+    let followers = service.records.release_followers(job_id).await?;
+    followers.iter().for_each(|id| service.node.dispatch(id));
+    Ok(())
+}
+
+impl BatchFiles {
+    /// Workers of different kinds keep theirs side by side.
+    fn full_name(&self, name: &str) -> String {
+        format!("{name}-{}", self.digest)
+    }
+
+    async fn record(&self, file: &SavedLayer, staging: &Staging) -> Result<()> {
+        if self.service.records.share_file(&self.batch_id, file).await? {
+            staging.keep_all();
+        }
+        if is_sampled_text(&file.name) {
+            release_followers(&self.service, &self.job_id).await?;
+        }
+        Ok(())
+    }
+}
+
+impl LayerStore for BatchFiles {
+    fn open(&self, name: &str) -> EngineResult<Option<Arc<dyn Source>>> {
+        self.runtime.block_on(async {
+            let all = self
+                .service
+                .records
+                .saved_layers(&self.batch_id)
+                .await
+                .map_err(io::Error::other)?;
+            let found = all.iter().find(|file| file.name == self.full_name(name));
+            let file =
+                found.map(|file| StoredFile::in_one_part(name.into(), file.blob(), String::new()));
+            // Not the job's reader, since damage to what is shared costs only time.
+            Ok(self.service.node.blobs.reader().sources(file.as_slice()).pop())
+        })
+    }
+
+    fn put(&self, name: &str, bytes: u64, fill: Fill) -> EngineResult<()> {
+        self.service.check_disk(bytes).map_err(io::Error::other)?;
+        let staging = self.runtime.block_on(async { Staging::new(&self.service) });
+        let mut sink = BlobSink::new(&staging, Some(bytes))?;
+        fill(&mut sink)?;
+        let file = SavedLayer::new(self.full_name(name), self.digest.clone(), sink.finish()?);
+        Ok(self.runtime.block_on(self.record(&file, &staging)).map_err(io::Error::other)?)
+    }
+}
