@@ -1,18 +1,23 @@
 //! `quantd compare`.
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::Args;
 use reqwest::Method;
 use serde_json::json;
 
 use super::Ending;
 use super::input::{self, Input};
+use super::options;
 use super::remote::{Remote, ServerArguments};
 use super::terminal::{self, Interrupt};
 use crate::engine::base::{Progress, names};
 use crate::engine::compare::{ROW_PROGRESS, Row};
+use crate::engine::options::{FromField, Options, Text};
+use crate::server::config::DeviceChoice;
 use crate::server::rendering::ReportFormat;
 use crate::server::service::Comparison;
+use crate::server::store::DeviceClass;
+use crate::server::worker;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -28,6 +33,18 @@ pub struct Arguments {
     #[arg(long, value_name = "NUMBER", value_delimiter = ',')]
     max_bytes: Vec<u64>,
 
+    /// Run both models of each row, and report how their predictions differ.
+    #[arg(long)]
+    evaluate: bool,
+
+    /// A text to evaluate on, in place of the built-in one. It implies --evaluate.
+    #[arg(long, value_name = "FILE", value_parser = text_file)]
+    evaluation_text: Option<Text>,
+
+    /// Where to run models that are files.
+    #[arg(long, value_enum, ignore_case = true, default_value = "auto", conflicts_with = "job")]
+    device: DeviceChoice,
+
     /// `text`, `json`, `markdown`, `csv` or `html`.
     #[arg(long, default_value = "text", value_parser = names::parse::<ReportFormat>)]
     format: ReportFormat,
@@ -38,6 +55,10 @@ pub struct Arguments {
 
     #[command(flatten)]
     server: ServerArguments,
+}
+
+fn text_file(path: &str) -> anyhow::Result<Text> {
+    Ok(Text::from_field("evaluation_text", options::read_text(path)?.into())?)
 }
 
 pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
@@ -55,12 +76,18 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     let mut rows = Vec::new();
     if job.is_empty() {
         for (pair, target) in models.chunks(2).zip(targets) {
-            rows.push(of_pair(&pair[0], &pair[1], target, &interrupt).await?);
+            rows.push(of_pair(&pair[0], &pair[1], target, &arguments, &interrupt).await?);
         }
     } else {
         let requests =
             job.iter().zip(targets).map(|(id, target)| json!({"job_id": id, "max_bytes": target}));
-        rows = interrupt.during(of_jobs(&arguments.server.connect()?, requests.collect())).await?;
+        let Arguments { evaluate, evaluation_text, .. } = &arguments;
+        let mut request = json!({"rows": Vec::from_iter(requests)});
+        if *evaluate || evaluation_text.is_some() {
+            (request["evaluate"], request["evaluation_text"]) =
+                (true.into(), json!(evaluation_text));
+        }
+        rows = interrupt.during(of_jobs(&arguments.server.connect()?, &request)).await?;
     }
     let format = if arguments.json { ReportFormat::Json } else { arguments.format };
     terminal::print(&format.comparison(&rows, None))?;
@@ -76,6 +103,7 @@ async fn of_pair(
     original: &str,
     quantized: &str,
     max_bytes: Option<u64>,
+    arguments: &Arguments,
     interrupt: &Interrupt,
 ) -> anyhow::Result<Row> {
     let open = async |name| {
@@ -85,15 +113,23 @@ async fn of_pair(
     let ((before, _original), (after, _quantized)) =
         (open(original).await?, open(quantized).await?);
     let row = Row { name: input::label(quantized), max_bytes, ..Row::default() };
+    let options =
+        Options { evaluation_text: arguments.evaluation_text.clone(), ..Options::default() };
+    let evaluates = arguments.evaluate || options.evaluation_text.is_some();
+    let devices =
+        evaluates.then(|| worker::open_devices(arguments.device, Some(1), false)).transpose()?;
     let measure = move |progress: &Progress| {
         progress.expect(ROW_PROGRESS);
-        Ok(row.measured(Some(&before), Some(&after), progress)?.judged())
+        let row = row.measured(Some(&before), Some(&after), progress)?.judged();
+        let Some(mut devices) = devices else { return Ok(row) };
+        let device = devices[0].best_for(DeviceClass::Auto).context("there is no device")?;
+        Ok(row.evaluated([&before, &after], &options, |pair| device.evaluate(pair, progress))?)
     };
     interrupt.blocking(terminal::percent_bar("Comparing"), measure).await
 }
 
-async fn of_jobs(remote: &Remote, rows: Vec<serde_json::Value>) -> anyhow::Result<Vec<Row>> {
-    let mut comparison: Comparison = remote.post(&["comparisons"], &json!({"rows": rows})).await?;
+async fn of_jobs(remote: &Remote, request: &serde_json::Value) -> anyhow::Result<Vec<Row>> {
+    let mut comparison: Comparison = remote.post(&["comparisons"], request).await?;
     while !comparison.state.is_final() {
         comparison = remote.get(&["comparisons", &comparison.id], &[("wait", "30")]).await?;
     }

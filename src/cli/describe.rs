@@ -41,9 +41,10 @@ fn size(bytes: u64) -> String {
 }
 
 pub async fn plan(PlanArguments { model, json, options }: PlanArguments) -> anyhow::Result<()> {
+    let [options] = &options.0[..] else { anyhow::bail!("a plan is of one --scheme") };
     let interrupt = Interrupt::catch()?;
     let input = model.open(false, &std::env::temp_dir(), &interrupt).await?;
-    let plan = input.plan(&options.0, &interrupt).await?.summary();
+    let plan = input.plan(options, &interrupt).await?.summary();
     if json { terminal::print_json(&plan) } else { terminal::print(&describe(&plan)) }?;
     ensure!(plan.runnable, "the job would be refused");
     Ok(())

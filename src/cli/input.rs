@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::terminal::{self, Interrupt};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result as EngineResult;
-use crate::engine::checkpoint::{Checkpoint, Folder, IMATRIX, InputFile};
+use crate::engine::checkpoint::{ADAPTER_FOLDER, Checkpoint, Folder, IMATRIX, InputFile};
 use crate::engine::io::archive::Archive;
 use crate::engine::io::{FileHash, SourceExt, open_file};
 use crate::engine::options::Options;
@@ -43,16 +43,19 @@ pub fn label(name: &str) -> String {
     path.file_name().map_or(name.into(), |last| last.to_string_lossy()).chars().take(200).collect()
 }
 
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
 /// The user's own files, and the Hub as its other clients are told of it.
-fn sources() -> anyhow::Result<Sources> {
-    let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-    Sources::new(&SourceConfig {
+pub fn source_config() -> SourceConfig {
+    SourceConfig {
         source_root: vec!["/".into()],
         source_instance_role: false,
         hf_endpoint: variable("HF_ENDPOINT").or(Some(HUB.into())),
         hf_token: variable("HF_TOKEN"),
         hf_redirect_domain: vec![HUB_STORAGE_DOMAIN.into()],
-    })
+    }
 }
 
 /// With `..` resolved, but not a link to a file, since the link's name may be the meaningful one.
@@ -65,7 +68,7 @@ fn absolute(path: &Path) -> std::io::Result<PathBuf> {
 }
 
 async fn list(name: &str) -> anyhow::Result<(Listing, Vec<InputFile>)> {
-    let sources = sources()?;
+    let sources = Sources::new(&source_config())?;
     if is_on_hub(name) {
         let listing = sources.list(name).await?;
         return Ok((listing.clone(), sources.open(&listing)?));
@@ -148,6 +151,14 @@ impl Input {
         self.ignored.extend(adapter.ignored);
         self.copies.extend(adapter.copies);
         self
+    }
+
+    /// Under their own paths.
+    pub fn adapter_files(&self) -> Vec<InputFile> {
+        let own = |file: &InputFile| {
+            Some(InputFile { path: file.path.strip_prefix(ADAPTER_FOLDER)?.into(), ..file.clone() })
+        };
+        self.files.iter().filter_map(own).collect()
     }
 
     pub fn bytes(&self) -> u64 {

@@ -12,7 +12,7 @@ use super::remote::{Remote, ServerArguments};
 use super::terminal::{self, Interrupt};
 use crate::engine::base::names;
 use crate::engine::report::{Cell, Report, Style, Table};
-use crate::server::service::Job;
+use crate::server::service::{Job, Publication};
 use crate::server::store::State;
 
 #[derive(Args)]
@@ -89,13 +89,17 @@ async fn act(
         Some(Action::Download { id, output }) => {
             let (output, job) = (Output::prepare(output)?, remote.get(&["jobs", id], &[]).await?);
             remote.download(&job, &output).await?;
-            output.commit().map(|()| job)?
+            output.commit().map(|_| job)?
         }
     };
     if *json {
         return terminal::print_json(&job);
     }
     terminal::print(&table(std::slice::from_ref(&job)))?;
+    for Publication { destination, state, error, .. } in &job.publications {
+        let cause = error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
+        terminal::print(&Style::Text.escape(&format!("{destination}: {state}{cause}")))?;
+    }
     if let Some(failure) = &job.error {
         terminal::print(&format!("\n{}: {}", failure.code, Style::Text.escape(&failure.detail)))?;
     } else if job.state == State::Succeeded && matches!(action, Some(Action::Show { .. })) {
@@ -123,9 +127,11 @@ fn table(jobs: &[Job]) -> String {
         let figures = [
             Cell::bytes(summary.map(|summary| summary.sizes.output_bytes)),
             Cell::fixed(summary.and_then(|summary| summary.errors.sqnr_db), 1, " dB"),
+            Cell::precise(job.model_quality.as_ref().map(|quality| quality.kl_divergence)),
         ];
         texts.into_iter().map(Cell::text).chain(figures).collect()
     };
-    let headings = vec!["Id", "Name", "Scheme", "State", "Created", "Size", "SQNR"];
+    let headings =
+        vec!["Id", "Name", "Scheme", "State", "Created", "Size", "SQNR", "KL divergence"];
     Table { headings, rows: jobs.iter().map(row).collect() }.render(Style::Text)
 }

@@ -10,6 +10,7 @@ mod keys;
 mod model;
 mod options;
 mod output;
+mod publish;
 mod quantize;
 mod remote;
 mod resume;

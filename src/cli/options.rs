@@ -14,10 +14,12 @@ use utoipa::ToSchema;
 use crate::engine::base::json::decode_text;
 use crate::engine::options::{CalibrationText, Fields, FromField, Limits, Options, TEXT_OPTIONS};
 use crate::server::api::MAX_OPTIONS_BYTES;
+use crate::server::service::MAX_BATCH_JOBS;
 
 const RULE: &str = "rule";
 
-pub struct JobOptions(pub Options);
+/// One for each scheme that `--scheme` lists.
+pub struct JobOptions(pub Vec<Options>);
 
 /// Takes any text, since the server's parser explains mistakes better, but offers its names.
 #[derive(Clone)]
@@ -68,6 +70,11 @@ fn flag(name: &str, schema: &Value) -> Arg {
         .as_str()
         .filter(|_| name != "format")
         .map(|default| format!(" [default: {default}]"));
+    let help = if name == "scheme" {
+        help + " Name several, as in q8_0,q4_k_m, to make and compare them all."
+    } else {
+        help
+    };
     let flag = Arg::new(name.to_owned())
         .long(name.replace('_', "-"))
         .help(help + &default.unwrap_or_default());
@@ -91,7 +98,7 @@ fn flag(name: &str, schema: &Value) -> Arg {
     flag.value_name(placeholder).value_parser(Suggest(names))
 }
 
-fn read_text(path: &str) -> anyhow::Result<String> {
+pub fn read_text(path: &str) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_OPTIONS_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     anyhow::ensure!(bytes.len() <= MAX_OPTIONS_BYTES, "a text may have {MAX_OPTIONS_BYTES} bytes");
@@ -151,7 +158,21 @@ impl FromArgMatches for JobOptions {
                 fields.insert(key.into(), text.into());
             }
         }
-        let options = Fields::new(fields).and_then(Options::from_fields);
+        let listed = fields.remove("scheme").unwrap_or_default();
+        let schemes = listed.as_str().unwrap_or_default().split(',').map(str::trim);
+        if schemes.clone().count() > MAX_BATCH_JOBS
+            || (listed.to_string().contains(',') && schemes.clone().any(str::is_empty))
+        {
+            let problem = format!(
+                "--scheme takes up to {MAX_BATCH_JOBS} names, with a comma between each two"
+            );
+            return Err(clap::Error::raw(ErrorKind::InvalidValue, problem));
+        }
+        let with_scheme = |scheme| {
+            let fields = fields.clone().into_iter().chain([("scheme".to_owned(), json!(scheme))]);
+            Fields::new(fields).and_then(Options::from_fields)
+        };
+        let options = schemes.map(with_scheme).collect::<Result<_, _>>();
         options.map(Self).map_err(|error| clap::Error::raw(ErrorKind::InvalidValue, error))
     }
 

@@ -1,7 +1,7 @@
 //! Where a result goes. It is written beside its place under a hidden name, and moved there whole.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use crate::engine::checkpoint::is_projector;
 use crate::engine::io::{Destination, FileSink, Source, WrittenFile, open_file};
 use crate::server::service::paths;
+use crate::server::store::DiskFile;
 
 const FILE_EXTENSIONS: [&str; 3] = ["safetensors", "bpk", "gguf"];
 
@@ -27,6 +28,11 @@ fn extension(path: &Path) -> Option<String> {
     Some(path.extension()?.to_string_lossy().to_lowercase())
 }
 
+fn names_a_file(place: &Path) -> bool {
+    !place.is_dir()
+        && extension(place).is_some_and(|found| FILE_EXTENSIONS.contains(&found.as_str()))
+}
+
 /// Looks again, since a job may run for hours after its output was found to be free.
 fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
     if to.symlink_metadata().is_ok() {
@@ -36,6 +42,16 @@ fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 impl Output {
+    /// The place for one of several results: `out/q8_0` for `out`, and `a-q8_0.gguf` for `a.gguf`.
+    pub fn labelled(place: &Path, label: &str) -> PathBuf {
+        if !names_a_file(place) {
+            return place.join(label);
+        }
+        let mut name = place.file_stem().unwrap_or_default().to_owned();
+        name.extend([format!("-{label}.").as_ref(), place.extension().unwrap_or_default()]);
+        place.with_file_name(name)
+    }
+
     /// Nothing is ever replaced: `place` has to be new, or an empty folder.
     pub fn prepare(place: &Path) -> anyhow::Result<Self> {
         ensure!(
@@ -70,8 +86,7 @@ impl Output {
     }
 
     fn is_file(&self) -> bool {
-        !self.place.is_dir()
-            && extension(&self.place).is_some_and(|found| FILE_EXTENSIONS.contains(&found.as_str()))
+        names_a_file(&self.place)
     }
 
     /// Where the projector goes that belongs to a single file: `gemma-mmproj.gguf`, for `gemma.gguf`.
@@ -112,7 +127,8 @@ impl Output {
         Ok(())
     }
 
-    pub fn commit(self) -> anyhow::Result<()> {
+    /// Returns where the result now is.
+    pub fn commit(self) -> anyhow::Result<PathBuf> {
         let (Draft(draft), place) = (self.draft(), &self.place);
         let moves = || -> io::Result<()> {
             fs::create_dir_all(place.parent().unwrap_or(place))?;
@@ -132,7 +148,8 @@ impl Output {
             }
             Ok(())
         };
-        moves().with_context(|| format!("cannot move the result to `{}`", place.display()))
+        moves().with_context(|| format!("cannot move the result to `{}`", place.display()))?;
+        Ok(self.place)
     }
 }
 
@@ -141,10 +158,14 @@ impl Draft {
         Ok(self.0.join(paths::clean(path).map_err(io::Error::other)?))
     }
 
-    pub fn create_file(&self, path: &str) -> io::Result<File> {
+    pub fn create_file(&self, path: &str) -> io::Result<DiskFile> {
         let path = self.place(path)?;
         fs::create_dir_all(path.parent().unwrap_or(&self.0))?;
-        File::create_new(path)
+        DiskFile::create(path)
+    }
+
+    pub fn open_file(&self, path: &str) -> io::Result<Arc<dyn Source>> {
+        open_file(&self.place(path)?)
     }
 }
 
@@ -154,16 +175,16 @@ impl Destination for Draft {
     }
 
     fn open(&self, file: &WrittenFile) -> io::Result<Arc<dyn Source>> {
-        open_file(&self.place(&file.path)?)
+        self.open_file(&file.path)
     }
 }
 
-impl FileSink for File {
+impl FileSink for DiskFile {
     fn write(&mut self, bytes: Vec<u8>) -> io::Result<()> {
-        self.write_all(&bytes)
+        self.append(&[bytes.into()])
     }
 
     fn finish(self: Box<Self>) -> io::Result<()> {
-        self.sync_all()
+        DiskFile::finish(*self)
     }
 }

@@ -14,7 +14,7 @@ use super::job::Pair;
 use super::kernels::ErrorSums;
 use super::kernels::cpu::CpuKernels;
 use super::options::Options;
-use super::report::{Cell, Errors, ModelQuality, Sizes, Style, Table};
+use super::report::{Cell, Check, Errors, ModelQuality, Sizes, Style, Summary, Table};
 use super::targets::{gguf, mlx};
 use super::tensor::{FloatReader, Tensor};
 
@@ -63,6 +63,26 @@ impl Row {
             self.max_bytes.map(|limit| self.quantized_bytes.is_some_and(|bytes| bytes <= limit));
         self.passed = fits.into_iter().chain(self.passed).min();
         self
+    }
+
+    /// Takes over what a job has found.
+    pub fn of_result(
+        self,
+        summary: &Summary,
+        model_quality: Option<ModelQuality>,
+        checks: &[Check],
+    ) -> Self {
+        let missed: Vec<_> =
+            checks.iter().filter(|check| !check.passed).map(Check::describe).collect();
+        Self {
+            original_bytes: Some(summary.sizes.original_bytes),
+            quantized_bytes: Some(summary.sizes.output_bytes),
+            errors: summary.errors,
+            model_quality,
+            passed: checks.iter().map(|check| check.passed).min(),
+            note: (!missed.is_empty()).then(|| missed.join("; ")),
+            ..self
+        }
     }
 
     /// Fills in the sizes and, if it can be told, the error.

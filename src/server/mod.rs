@@ -12,7 +12,7 @@ pub mod node;
 pub mod publish;
 mod publisher;
 mod queue;
-mod relay;
+pub mod relay;
 pub mod rendering;
 mod retry_after;
 pub mod secrets;

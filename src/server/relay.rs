@@ -6,6 +6,8 @@ use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::{self, BoxFuture};
 
+use crate::engine::io::FileHash;
+
 /// Large enough that waking a thread costs little beside the work.
 const BATCH_BYTES: usize = 2 << 20;
 const BATCH_PIECES: usize = 1024;
@@ -16,6 +18,20 @@ pub struct Relay<S> {
     consume: fn(&mut S, &[Bytes]) -> io::Result<()>,
     batch: Vec<Bytes>,
     bytes: usize,
+}
+
+impl Relay<FileHash> {
+    pub fn hashing() -> Self {
+        Self::hashing_on(FileHash::default())
+    }
+
+    /// Goes on with a hash that has begun.
+    pub fn hashing_on(hash: FileHash) -> Self {
+        Self::new(hash, |hash, pieces| {
+            pieces.iter().for_each(|piece| hash.update(piece));
+            Ok(())
+        })
+    }
 }
 
 impl<S: Send + 'static> Relay<S> {
@@ -31,6 +47,13 @@ impl<S: Send + 'static> Relay<S> {
         if self.bytes >= BATCH_BYTES || self.batch.len() >= BATCH_PIECES {
             self.state = self.start_batch(Ok).await?;
         }
+        Ok(())
+    }
+
+    /// As one batch, however large.
+    pub async fn push_all(&mut self, pieces: Vec<Bytes>) -> io::Result<()> {
+        self.batch.extend(pieces);
+        self.state = self.start_batch(Ok).await?;
         Ok(())
     }
 

@@ -134,18 +134,33 @@ impl Remote {
         self.json(|| self.with_body(path, body)).await
     }
 
-    pub async fn submit(&self, request: &Value) -> anyhow::Result<Job> {
+    /// `route` is `jobs` or `batches`.
+    pub async fn submit<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        request: &Value,
+    ) -> anyhow::Result<T> {
         let key = new_id();
-        self.json(|| self.with_body(&["jobs"], request).header("idempotency-key", &key)).await
+        self.json(|| self.with_body(&[route], request).header("idempotency-key", &key)).await
     }
 
-    /// Waits for the job's end. An interruption cancels it.
-    pub async fn follow(&self, mut job: Job, interrupt: &Interrupt) -> anyhow::Result<Job> {
+    /// Waits for the end of the job and of its publishing. An interruption cancels its `owner`, which
+    /// is the path of the job itself or of its batch.
+    pub async fn follow(
+        &self,
+        mut job: Job,
+        owner: [&str; 2],
+        interrupt: &Interrupt,
+    ) -> anyhow::Result<Job> {
         let (id, bar) = (job.id.clone(), terminal::percent_bar("Queued"));
         let wait = if bar.is_hidden() { "30" } else { "0.25" };
         let follow = async {
-            while !job.state.is_final() {
-                bar.set_message(if job.state == State::Queued { "Queued" } else { "Quantizing" });
+            while !job.is_settled() {
+                bar.set_message(match job.state {
+                    State::Queued => "Queued",
+                    State::Running => "Quantizing",
+                    _ => "Publishing",
+                });
                 bar.set_position((100.0 * job.progress) as u64);
                 job = self.get(&["jobs", &id], &[("wait", wait)]).await?;
             }
@@ -153,7 +168,7 @@ impl Remote {
         };
         let followed = interrupt.during(follow).await;
         if followed.as_ref().is_err_and(|error| error.is::<super::Ending>()) {
-            let cancel = self.with_body(&["jobs", &id, "cancel"], &json!({}));
+            let cancel = self.with_body(&[owner[0], owner[1], "cancel"], &json!({}));
             _ = cancel.timeout(Duration::from_secs(5)).send().await;
         }
         followed.with_context(|| format!("job {id}"))

@@ -12,12 +12,14 @@ use super::Remote;
 use crate::cli::terminal;
 use crate::engine::checkpoint::InputFile;
 use crate::engine::io::{FileHash, SourceExt};
+use crate::server::relay::Relay;
 use crate::server::service::CheckpointInfo;
 
 /// Well under the 100 MB at which proxies commonly cap a request.
 const PART_BYTES: u64 = 32 << 20;
+const OUTLINE_BYTES: u64 = 4 << 20;
 const MAX_PARTS: u64 = 10_000;
-const PARTS_IN_FLIGHT: usize = 4;
+const PARTS_IN_FLIGHT: usize = 12;
 
 #[derive(Deserialize)]
 struct Listed {
@@ -53,12 +55,12 @@ impl Part<'_> {
 
 impl Remote {
     /// Returns the checkpoint's id. An earlier upload is found by a name made of the files' paths,
-    /// sizes and first parts, and is trusted only as far as its digests match.
+    /// sizes and first bytes, and is trusted only as far as its digests match.
     pub async fn upload(&self, label: &str, files: &[InputFile]) -> anyhow::Result<String> {
         let mut outline = FileHash::default();
         for part in parts(files).filter(|part| part.number == 1) {
             outline.update(json!([part.file.path, part.file.source.size()]).to_string().as_bytes());
-            outline.update(&part.read().await?);
+            outline.update(&Part { length: OUTLINE_BYTES, ..part }.read().await?);
         }
         let name = format!("{label} ({})", &outline.into_hex()[..12]);
         let Listed { items } =
@@ -99,18 +101,28 @@ impl Remote {
             bar.inc(bytes.len() as u64);
             anyhow::Ok(())
         };
-        stream::iter(parts(files)).map(Ok).try_for_each_concurrent(PARTS_IN_FLIGHT, &send).await
+        // The files advance together, since the server hashes each in order as its parts arrive.
+        let mut parts = Vec::from_iter(parts(files));
+        parts.sort_by_key(|part| part.number);
+        stream::iter(parts).map(Ok).try_for_each_concurrent(PARTS_IN_FLIGHT, &send).await
     }
 }
 
 async fn holds(checkpoint: &CheckpointInfo, files: &[InputFile]) -> anyhow::Result<bool> {
     let bar = terminal::bar("Checking", checkpoint.bytes);
-    let mut hashes = BTreeMap::<_, FileHash>::new();
-    for part in parts(files) {
-        let bytes = part.read().await?;
-        hashes.entry(&part.file.path).or_default().update(&bytes);
-        bar.inc(bytes.len() as u64);
-    }
-    let ours = hashes.into_iter().map(|(path, hash)| (path, hash.into_hex()));
-    Ok(ours.eq(checkpoint.files.iter().map(|file| (&file.path, file.sha256.clone()))))
+    let digest = async |file: &InputFile| {
+        let mut hash = Relay::hashing();
+        for part in parts(std::slice::from_ref(file)) {
+            let bytes = part.read().await?;
+            bar.inc(bytes.len() as u64);
+            hash.push(bytes).await?;
+        }
+        anyhow::Ok((file.path.clone(), hash.finish(|hash| Ok(hash.into_hex())).await?))
+    };
+    let ours: BTreeMap<_, _> = stream::iter(files)
+        .map(&digest)
+        .buffer_unordered(PARTS_IN_FLIGHT / 2)
+        .try_collect()
+        .await?;
+    Ok(ours.iter().eq(checkpoint.files.iter().map(|file| (&file.path, &file.sha256))))
 }

@@ -42,7 +42,7 @@ pub async fn with_upload<T>(
         Ok(fields) => handle(fields, &upload).await,
         Err(error) => Err(error),
     };
-    upload.staging.discard().await;
+    upload.discard().await;
     result
 }
 
@@ -75,7 +75,7 @@ async fn read_form(body: RequestBody, upload: &mut Upload, check: EarlyCheck) ->
             }
             continue;
         };
-        if upload.files.is_empty() {
+        if !upload.has_begun() {
             check(Fields::new(options.clone())?)?;
         }
         let content = field.inspect(parsed).map_err(malformed);

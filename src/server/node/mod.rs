@@ -19,6 +19,7 @@ use super::error::{Refusal, Result};
 use super::metrics::Metrics;
 use super::publish::Destinations;
 use super::queue::JetStream;
+use super::service::Digests;
 use super::sources::Sources;
 use super::store::{Blobs, Checksums, Database, DeviceClass, Reserve};
 use super::webhook_hosts::AllowedHosts;
@@ -43,6 +44,7 @@ pub struct Node {
     pub limits: LimitConfig,
     pub lease: Duration,
     pub metrics: Metrics,
+    pub digests: Digests,
     /// What this process's workers can run, if they are the only ones.
     pub only_devices: OnceLock<Vec<DeviceClass>>,
     pub admission: Arc<Admission>,
@@ -95,6 +97,7 @@ impl Node {
             limits: config.limits,
             lease: config.lease,
             metrics: Metrics::default(),
+            digests: Digests::default(),
             only_devices: OnceLock::new(),
             admission: Arc::new(Admission::new(memory_bytes)),
             background: TaskTracker::new(),

@@ -92,12 +92,10 @@ fn read_orders(common: &Fields, jobs: Vec<Fields>) -> Result<(Vec<Order>, Vec<St
     let (labels, mut places) =
         (labels(&Vec::from_iter(orders.iter().map(|order| order.options.scheme))), Vec::new());
     for ((order, label), has_own_place) in orders.iter_mut().zip(&labels).zip(has_own_place) {
-        let mut addresses = order.publishing.addresses()?;
-        for address in addresses.iter_mut().filter(|_| !has_own_place) {
-            *address = address.labelled(label)?;
+        if !has_own_place {
+            order.publishing = order.publishing.clone().labelled(label)?;
         }
-        order.publishing = order.publishing.clone().with_addresses(&addresses)?;
-        places.extend(addresses);
+        places.extend(order.publishing.addresses()?);
     }
     check_distinct(&places)?;
     Ok((orders, labels))

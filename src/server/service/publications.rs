@@ -91,7 +91,13 @@ impl Publishing {
         listed.take(MAX_DESTINATIONS + 1).map(Address::parse).collect()
     }
 
-    pub fn with_addresses(self, addresses: &[Address]) -> EngineResult<Self> {
+    /// For one of several results.
+    pub fn labelled(self, label: &str) -> EngineResult<Self> {
+        let addresses = self.addresses()?.into_iter().map(|address| address.labelled(label));
+        self.with_addresses(&addresses.collect::<EngineResult<Vec<_>>>()?)
+    }
+
+    fn with_addresses(self, addresses: &[Address]) -> EngineResult<Self> {
         if addresses.len() > MAX_DESTINATIONS {
             return Err(invalid(
                 "destination",

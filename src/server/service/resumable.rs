@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::Stream;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::upload::check_digest;
 use super::{CheckpointInfo, Service, Staging, Upload, paths};
 use crate::engine::base::names::{self, excerpt};
-use crate::engine::io::{FileHash, SourceExt};
-use crate::server::admission::Work;
 use crate::server::error::{Refusal, Result};
+use crate::server::relay::Relay;
 use crate::server::store::{Part, StoredFile, ToRead, changed_meanwhile};
 
-const HASH_BYTES: u64 = 1 << 20;
+/// Of the files that are hashed when a checkpoint is completed.
+const FILES_AT_ONCE: usize = 4;
 
 /// A file, or one numbered part of it, that has been stored.
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -73,7 +73,7 @@ impl Service {
         let service = if repaired.is_some() { self.without_storage_quota() } else { self.clone() };
         let mut upload = Upload::new(&service);
         upload.admit(length)?;
-        let mut file = upload.receive(&path, content).await?.clone();
+        let mut file = upload.receive_alone(&path, content).await?;
         let info = PartInfo {
             path: file.path.clone(),
             part,
@@ -97,6 +97,9 @@ impl Service {
                 .records
                 .put_part(&checkpoint_id, &file, service.node.limits.max_upload_bytes)
                 .await?;
+            if part.is_some() {
+                service.hash_ahead(&checkpoint_id, file.path.clone(), file.parts[0].clone());
+            }
             upload.staging.keep(&[file]);
             service.node.blobs.delete(replaced).await;
             Ok(info)
@@ -150,7 +153,7 @@ impl Service {
         self.records.keep_open(id).await?;
         let checkpoint = self.records.checkpoint(id).await?;
         let sent = self.records.files(&checkpoint, ToRead::All).await?;
-        let files = match self.check_sent(&sent, digests, staging).await {
+        let files = match self.check_sent(id, &sent, digests, staging).await {
             Ok(files) => files,
             Err(error) => {
                 // A part that is sent again is deleted under its readers.
@@ -168,6 +171,7 @@ impl Service {
     /// Returns the files that the complete checkpoint will have.
     async fn check_sent(
         self: &Arc<Self>,
+        id: &str,
         sent: &[StoredFile],
         digests: &BTreeMap<String, String>,
         staging: &Arc<Staging>,
@@ -175,9 +179,16 @@ impl Service {
         check_complete(sent, digests)?;
         let mut files = self.unpack(self.with_checksums(sent.to_vec()).await?, staging).await?;
         self.open_checkpoint(&files, None).await?;
-        for file in &mut files {
-            file.sha256 = Some(self.digest(file).await?);
-        }
+        let reading = |file: &StoredFile| {
+            self.node.blobs.reading_memory(file.bytes()) + Relay::<()>::MEMORY_BYTES
+        };
+        self.claim_transfer(
+            files.iter().map(reading).max().unwrap_or(0) * files.len().min(FILES_AT_ONCE) as u64,
+        )
+        .await?;
+        let found = Vec::from_iter(files.iter().map(|file| self.digest(id, file)));
+        let found: Vec<_> = stream::iter(found).buffered(FILES_AT_ONCE).try_collect().await?;
+        files.iter_mut().zip(found).for_each(|(file, digest)| file.sha256 = Some(digest));
         for (file, expected) in
             sent.iter().filter_map(|file| Some((file, digests.get(&file.path)?)))
         {
@@ -185,27 +196,9 @@ impl Service {
                 .iter()
                 .find(|hashed| hashed.parts[0].blob.name == file.parts[0].blob.name)
                 .unwrap_or(file);
-            check_digest(&file.path, expected, &self.digest(hashed).await?)?;
+            check_digest(&file.path, expected, &self.digest(id, hashed).await?)?;
         }
         Ok(files)
-    }
-
-    async fn digest(&self, file: &StoredFile) -> Result<String> {
-        if let (Some(known), _) | (None, [Part { sha256: known, .. }]) =
-            (&file.sha256, &file.parts[..])
-        {
-            return Ok(known.clone());
-        }
-        let source = self.reader.sources(std::slice::from_ref(file)).remove(0);
-        self.claim_transfer(self.node.blobs.reading_memory(file.bytes())).await?;
-        self.compute(Work::WholeFiles, move || -> Result<_> {
-            let mut hash = FileHash::default();
-            for offset in (0..source.size()).step_by(HASH_BYTES as usize) {
-                hash.update(&source.read_up_to(offset, HASH_BYTES)?);
-            }
-            Ok(hash.into_hex())
-        })
-        .await
     }
 }
 

@@ -1,26 +1,31 @@
 //! Streams the files of one request into the store.
 
+use std::collections::VecDeque;
 use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
+use tokio::task::JoinHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Service, Staging, adapters, paths};
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::IMATRIX;
-use crate::engine::io::FileHash;
 use crate::server::error::{Refusal, Result};
 use crate::server::relay::Relay;
-use crate::server::store::StoredFile;
+use crate::server::store::{BlobWriter, Follower, StoredFile};
 
 /// How often an upload of unknown length looks at the disk.
 const SPACE_CHECK_BYTES: u64 = 8 << 20;
 pub const MAX_FILES: usize = 10_000;
+const MAX_FINISHING: usize = 7;
 
 pub struct Upload {
     pub files: Vec<StoredFile>,
     pub staging: Arc<Staging>,
+    /// The files that have arrived, and are still being hashed or synced.
+    finishing: VecDeque<JoinHandle<Result<StoredFile>>>,
     service: Arc<Service>,
     received: u64,
     /// Of the request's body.
@@ -31,6 +36,7 @@ impl Upload {
     pub fn new(service: &Arc<Service>) -> Self {
         Self {
             files: Vec::new(),
+            finishing: VecDeque::new(),
             staging: Arc::new(Staging::new(service)),
             service: service.clone(),
             received: 0,
@@ -44,23 +50,52 @@ impl Upload {
         self.service.admit(length.unwrap_or(0), length.unwrap_or(0))
     }
 
+    /// For a request that has no other file.
+    pub async fn receive_alone(
+        &mut self,
+        path: &str,
+        content: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<StoredFile> {
+        let (path, writer) = (paths::clean(path)?, self.staging.create(self.length).await?);
+        self.store(path, writer, None, content).await?.await?
+    }
+
+    /// Returns once the bytes have arrived. Where they can be read back at once, the hash takes them
+    /// from there, and may end while the next files arrive.
     pub async fn receive(
         &mut self,
         path: &str,
         content: impl Stream<Item = Result<Bytes>>,
-    ) -> Result<&StoredFile> {
+    ) -> Result<()> {
         let path = paths::clean(path)?;
-        if self.files.len() == MAX_FILES {
+        if self.files.len() + self.finishing.len() == MAX_FILES {
             return Err(
                 Refusal::TooLarge.because(format!("the upload has more than {MAX_FILES} files"))
             );
         }
-        let mut writer = self.staging.create(self.length).await?;
+        let writer = self.staging.create(self.length).await?;
+        let follower = writer.follower();
+        let finishing = if follower.is_some() { MAX_FINISHING } else { 0 };
+        let file = self.store(path, writer, follower, content).await?;
+        self.finishing.push_back(file);
+        self.wait_until_finishing(finishing).await
+    }
+
+    pub fn has_begun(&self) -> bool {
+        !(self.files.is_empty() && self.finishing.is_empty())
+    }
+
+    async fn store(
+        &mut self,
+        path: String,
+        mut writer: BlobWriter,
+        follower: Option<Follower>,
+        content: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<JoinHandle<Result<StoredFile>>> {
         let mut content = pin!(content);
-        let mut hash = Relay::new(FileHash::default(), |hash, pieces| {
-            pieces.iter().for_each(|piece| hash.update(piece));
-            Ok(())
-        });
+        let following =
+            follower.map(|follower| AbortOnDropHandle::new(tokio::spawn(follower.digest())));
+        let mut hash = Relay::hashing();
         while let Some(bytes) = content.try_next().await? {
             let before = self.received;
             self.received += bytes.len() as u64;
@@ -71,20 +106,41 @@ impl Upload {
             }
             self.service.node.metrics.uploaded_bytes.inc_by(bytes.len() as u64);
             self.service.ticket.iter().for_each(|ticket| ticket.count_received(bytes.len() as u64));
-            hash.push(bytes.clone()).await?;
+            if following.is_none() {
+                hash.push(bytes.clone()).await?;
+            }
             writer.write(bytes).await?;
         }
         // A blob that is finished stays, so it must not outlive the staging that removes it.
         let staging = self.staging.clone();
-        let finish = async move { (writer.finish().await, drop(staging)).0 };
-        let finishing = self.service.node.background.spawn(finish);
-        let digest = hash.finish(|hash| Ok(hash.into_hex())).await?;
-        self.files.push(StoredFile::in_one_part(path, finishing.await??, digest));
-        Ok(&self.files[self.files.len() - 1])
+        Ok(self.service.node.background.spawn(async move {
+            let blob = (writer.finish().await, drop(staging)).0?;
+            let digest = match following {
+                Some(following) => following.await??,
+                None => hash.finish(|hash| Ok(hash.into_hex())).await?,
+            };
+            Ok(StoredFile::in_one_part(path, blob, digest))
+        }))
+    }
+
+    async fn wait_until_finishing(&mut self, count: usize) -> Result<()> {
+        while self.finishing.len() > count
+            && let Some(file) = self.finishing.pop_front()
+        {
+            self.files.push(file.await??);
+        }
+        Ok(())
+    }
+
+    /// Removes the files that no record names.
+    pub async fn discard(&mut self) {
+        while self.wait_until_finishing(0).await.is_err() {}
+        self.staging.discard().await;
     }
 
     /// Checks the files as a set, and unpacks a lone archive.
     pub async fn finish(&mut self) -> Result<()> {
+        self.wait_until_finishing(0).await?;
         paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))?;
         let (imatrix, others): (Vec<_>, _) =
             self.files.drain(..).partition(|file| file.path == IMATRIX);

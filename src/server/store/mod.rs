@@ -29,7 +29,7 @@ mod workers;
 
 pub use attempts::{Completion, Pace, Waiting};
 pub use blobs::{
-    Blob, BlobReader, BlobWriter, Blobs, Checksums, DiskFile, damage_message, s3_builder,
+    Blob, BlobReader, BlobWriter, Blobs, Checksums, DiskFile, Follower, damage_message, s3_builder,
 };
 pub use calibration::NewNotes;
 pub use checkpoints::{CheckpointRow, NewCheckpoint, Part, StoredFile, ToRead};

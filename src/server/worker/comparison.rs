@@ -9,7 +9,6 @@ use crate::engine::checkpoint::Checkpoint;
 use crate::engine::compare::{ROW_PROGRESS, Row};
 use crate::engine::job::Pair;
 use crate::engine::options::{Options, Text};
-use crate::engine::report::Check;
 use crate::server::error::Result;
 use crate::server::service::{Job, RowRequest, Service, attached};
 use crate::server::store::{Completion, Kind};
@@ -76,17 +75,7 @@ fn of_job(mut row: Row, job: Option<Job>) -> Row {
         });
         return Row { passed: Some(false), note: Some(note), ..row };
     };
-    let missed: Vec<_> =
-        job.checks.iter().filter(|check| !check.passed).map(Check::describe).collect();
-    Row {
-        original_bytes: Some(summary.sizes.original_bytes),
-        quantized_bytes: Some(summary.sizes.output_bytes),
-        errors: summary.errors,
-        model_quality: job.model_quality,
-        passed: job.checks.iter().map(|check| check.passed).min(),
-        note: (!missed.is_empty()).then(|| missed.join("; ")),
-        ..row
-    }
+    row.of_result(&summary, job.model_quality, &job.checks)
 }
 
 async fn of_pair(row: Row, service: &Arc<Service>, progress: &Arc<Progress>) -> Result<Row> {

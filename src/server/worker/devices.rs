@@ -1,5 +1,7 @@
 //! Chooses the devices of the pool.
 
+use std::sync::Mutex;
+
 use anyhow::Context;
 
 use crate::engine::base::error::Error as EngineError;

@@ -2,30 +2,75 @@
 
 use std::fs::{self, File};
 use std::io::{self, IoSlice, Write};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use bytes::Bytes;
+use tokio::sync::watch;
+
+use crate::engine::io::FileHash;
 
 /// The disk is set to work on so many bytes while more are made, so that the last sync is short.
 const SYNC_BYTES: usize = 16 << 20;
+/// A follower reads so much at a time, and gives its thread back after a stride.
+const FOLLOW_BYTES: usize = 512 << 10;
+const STRIDE_BYTES: u64 = 64 << 20;
 
 /// It is removed if it is dropped unfinished.
 pub struct DiskFile {
-    file: File,
+    file: Arc<File>,
     unfinished: Option<PathBuf>,
     unsynced: usize,
     syncing: Option<JoinHandle<io::Result<()>>>,
+    written: watch::Sender<u64>,
+}
+
+/// Reads a file while it is being written, at its own pace.
+#[derive(Clone)]
+pub struct Follower {
+    file: Arc<File>,
+    written: watch::Receiver<u64>,
+}
+
+impl Follower {
+    /// The file's SHA-256, once its writer is gone.
+    pub async fn digest(self) -> io::Result<String> {
+        let Self { file, mut written } = self;
+        let (mut state, mut hashed) = ((FileHash::default(), vec![0; FOLLOW_BYTES]), 0);
+        loop {
+            let has_more = written.wait_for(|&written| written > hashed).await.is_ok();
+            if !has_more {
+                return Ok(state.0.into_hex());
+            }
+            let (file, end) = (file.clone(), (hashed + STRIDE_BYTES).min(*written.borrow()));
+            let catch_up = move || {
+                for start in (hashed..end).step_by(FOLLOW_BYTES) {
+                    let piece = &mut state.1[..FOLLOW_BYTES.min((end - start) as usize)];
+                    file.read_exact_at(piece, start)?;
+                    state.0.update(piece);
+                }
+                io::Result::Ok(state)
+            };
+            (state, hashed) = (tokio::task::spawn_blocking(catch_up).await??, end);
+        }
+    }
 }
 
 impl DiskFile {
     pub fn create(path: PathBuf) -> io::Result<Self> {
         Ok(Self {
-            file: File::create_new(&path)?,
+            file: Arc::new(File::create_new(&path)?),
             unfinished: Some(path),
             unsynced: 0,
             syncing: None,
+            written: watch::Sender::new(0),
         })
+    }
+
+    pub fn follower(&self) -> Follower {
+        Follower { file: self.file.clone(), written: self.written.subscribe() }
     }
 
     pub fn append(&mut self, pieces: &[Bytes]) -> io::Result<()> {
@@ -36,11 +81,12 @@ impl DiskFile {
             let written = self.file.write_vectored(rest)?;
             IoSlice::advance_slices(&mut rest, written);
             self.unsynced += written;
+            self.written.send_modify(|total| *total += written as u64);
         }
         if self.unsynced >= SYNC_BYTES && self.syncing.as_ref().is_none_or(JoinHandle::is_finished)
         {
             self.end_sync()?;
-            let file = self.file.try_clone()?;
+            let file = self.file.clone();
             self.syncing = Some(thread::Builder::new().spawn(move || file.sync_data())?);
             self.unsynced = 0;
         }

@@ -19,7 +19,7 @@ use object_store::path::Path as Key;
 use object_store::{ObjectStore, ObjectStoreExt};
 
 pub use checksums::Checksums;
-pub use disk::DiskFile;
+pub use disk::{DiskFile, Follower};
 pub use read::{BlobReader, damage_message};
 pub use s3::s3_builder;
 pub use write::BlobWriter;

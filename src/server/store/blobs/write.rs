@@ -12,7 +12,7 @@ use object_store::{MultipartId, ObjectStoreExt, PutPayload};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::checksums::Checksummer;
-use super::disk::DiskFile;
+use super::disk::{DiskFile, Follower};
 use super::{Backend, Blob, Blobs, unavailable};
 use crate::server::relay::Relay;
 use crate::server::store::Database;
@@ -32,7 +32,7 @@ pub struct BlobWriter {
 }
 
 enum Sink {
-    Disk(Relay<DiskFile>),
+    Disk(Relay<DiskFile>, Follower),
     Bucket(BucketWriter),
 }
 
@@ -59,7 +59,8 @@ impl Blobs {
             Backend::Disk(directory) => {
                 let path = directory.join(blob);
                 let file = tokio::task::spawn_blocking(|| DiskFile::create(path)).await??;
-                Sink::Disk(Relay::new(file, DiskFile::append))
+                let follower = file.follower();
+                Sink::Disk(Relay::new(file, DiskFile::append), follower)
             }
             Backend::Bucket(bucket) => Sink::Bucket(BucketWriter {
                 bucket: bucket.clone(),
@@ -77,10 +78,18 @@ impl Blobs {
 }
 
 impl BlobWriter {
+    /// `None` for a blob that cannot be read until it is finished.
+    pub fn follower(&self) -> Option<Follower> {
+        match &self.sink {
+            Sink::Disk(_, follower) => Some(follower.clone()),
+            Sink::Bucket(_) => None,
+        }
+    }
+
     pub async fn write(&mut self, bytes: Bytes) -> io::Result<()> {
         self.checksummer.update(&bytes);
         match &mut self.sink {
-            Sink::Disk(writer) => writer.push(bytes).await,
+            Sink::Disk(writer, _) => writer.push(bytes).await,
             Sink::Bucket(writer) => writer.write(&bytes).await,
         }
     }
@@ -88,7 +97,7 @@ impl BlobWriter {
     pub async fn finish(self) -> io::Result<Blob> {
         let Self { name, checksummer, sink } = self;
         match sink {
-            Sink::Disk(writer) => writer.finish(DiskFile::finish).await?,
+            Sink::Disk(writer, _) => writer.finish(DiskFile::finish).await?,
             Sink::Bucket(writer) => writer.finish().await?,
         }
         let bytes = checksummer.bytes;

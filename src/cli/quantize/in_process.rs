@@ -1,0 +1,156 @@
+//! Makes the results in this process, one after the other.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Context;
+
+use super::{Arguments, Finished, Wanted};
+use crate::cli::input::{self, Input};
+use crate::cli::publish::Publisher;
+use crate::cli::resume::LayerFolder;
+use crate::cli::terminal::{self, Interrupt};
+use crate::engine::base::{Progress, lock};
+use crate::engine::io::{LayerStore, Scratch, WrittenFile};
+use crate::engine::job::Work;
+use crate::engine::plan::Plan;
+use crate::server::publish::{Origin, PackagedFile};
+use crate::server::service::FileInfo;
+use crate::server::store::DeviceClass;
+use crate::server::worker::{self, ChosenDevice};
+
+/// What all the results are made with.
+#[derive(Clone)]
+struct Workshop {
+    devices: Arc<Mutex<ChosenDevice>>,
+    input: Input,
+    resume: Option<PathBuf>,
+    /// Present if there are several results.
+    shared: Option<Arc<Scratch>>,
+}
+
+pub(super) async fn run(
+    arguments: &Arguments,
+    all: Vec<Wanted>,
+    interrupt: &Interrupt,
+) -> anyhow::Result<Vec<Finished>> {
+    let publishers = all.iter().map(|wanted| Publisher::new(&wanted.target.publishing));
+    let publishers = publishers.collect::<anyhow::Result<Vec<_>>>()?;
+    let devices = worker::open_devices(arguments.device, Some(1), false)?.remove(0);
+    // The last result's folder outlasts the others.
+    let (model, scratch) = (&arguments.input, all[all.len() - 1].target.scratch().to_owned());
+    if input::is_on_hub(&model.model) {
+        // What the headers can reveal is worth knowing before a long download.
+        checked_plans(&all, &model.open(false, &scratch, interrupt).await?, interrupt).await?;
+    }
+    let input =
+        model.open(true, &scratch, interrupt).await?.with_imatrix(arguments.imatrix.as_deref())?;
+    let plans = checked_plans(&all, &input, interrupt).await?;
+    devices
+        .reason
+        .iter()
+        .for_each(|reason| terminal::note(&format!("Using the CPU, since {reason}")));
+    let workshop = Workshop {
+        devices: Arc::new(Mutex::new(devices)),
+        input,
+        resume: arguments.resume.clone(),
+        shared: (all.len() > 1).then(|| Arc::new(Scratch::new(&scratch))),
+    };
+    let mut results = Vec::new();
+    for ((wanted, plan), publisher) in all.into_iter().zip(plans).zip(publishers) {
+        let finished = workshop.clone().make(&wanted, plan, interrupt).await?;
+        if wanted.target.is_published() && finished.report.checks.iter().all(|check| check.passed) {
+            let published =
+                workshop.publish(&publisher, &wanted, &finished, &model.model, interrupt).await;
+            if published.is_err() {
+                wanted.target.keep()?;
+            }
+            published?;
+        } else {
+            wanted.target.keep()?;
+        }
+        results.push(finished);
+    }
+    Ok(results)
+}
+
+async fn checked_plans(
+    all: &[Wanted],
+    input: &Input,
+    interrupt: &Interrupt,
+) -> anyhow::Result<Vec<Plan>> {
+    let mut plans = Vec::new();
+    for wanted in all {
+        plans.push(wanted.checked_plan(input, interrupt).await?);
+    }
+    Ok(plans)
+}
+
+impl Workshop {
+    async fn make(
+        self,
+        wanted: &Wanted,
+        plan: Plan,
+        interrupt: &Interrupt,
+    ) -> anyhow::Result<Finished> {
+        let (draft, scratch) = (wanted.target.output.draft(), wanted.target.scratch().to_owned());
+        let (bar, options) =
+            (terminal::bar("Quantizing", self.input.bytes()), wanted.options.clone());
+        let compute = move |progress: &Progress| {
+            let mut devices = lock(&self.devices);
+            let device = devices.best_for(DeviceClass::Auto).context("there is no device")?;
+            let open = |parent: &PathBuf| {
+                LayerFolder::open(parent, &self.input, &options, &device.kind(), progress)
+            };
+            let layers = self.resume.as_ref().map(open).transpose()?;
+            let outcome = device.run(Work {
+                plan: &plan,
+                destination: &draft,
+                scratch: &scratch,
+                progress,
+                notes: None,
+                layers: layers.as_ref().map(|folder| folder as &dyn LayerStore),
+                shared: self.shared.as_deref().map(|files| files as &dyn LayerStore),
+            })?;
+            let files = outcome
+                .files
+                .into_iter()
+                .map(|WrittenFile { path, bytes, sha256 }| FileInfo { path, bytes, sha256 });
+            Ok(Finished {
+                job_id: None,
+                device: Some(device.id.clone()),
+                files: files.collect(),
+                report: outcome.report,
+                layers,
+            })
+        };
+        interrupt.blocking(bar, compute).await
+    }
+
+    /// `source` is the model as the user named it.
+    async fn publish(
+        &self,
+        publisher: &Publisher,
+        Wanted { name, options, target }: &Wanted,
+        Finished { files, report, .. }: &Finished,
+        source: &str,
+        interrupt: &Interrupt,
+    ) -> anyhow::Result<()> {
+        let model = self.input.checkpoint(options.state_key.clone(), interrupt).await?;
+        let origin = Origin::of(
+            &model,
+            &self.input.adapter_files(),
+            target.publishing.base_model.as_deref(),
+            source,
+        )?;
+        let packaged = |FileInfo { path, sha256, .. }: &FileInfo| {
+            anyhow::Ok(PackagedFile {
+                path: path.clone(),
+                sha256: sha256.clone(),
+                source: target.output.draft().open_file(path)?,
+            })
+        };
+        let files = files.iter().map(packaged).collect::<anyhow::Result<Vec<_>>>()?;
+        interrupt.during(publisher.publish(name, &origin, options, report, &files)).await
+    }
+}

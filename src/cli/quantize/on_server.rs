@@ -1,0 +1,109 @@
+//! Has a server make the results, and publish them or hand them back.
+
+use serde_json::{Value, json};
+
+use super::{Arguments, Finished, Wanted};
+use crate::cli::input::{self, Input};
+use crate::cli::model::{Model, named_base};
+use crate::cli::remote::Remote;
+use crate::cli::terminal::{self, Interrupt};
+use crate::engine::base::names;
+use crate::engine::options::TEXT_OPTIONS;
+use crate::server::error::Refusal;
+use crate::server::service::{Batch, Job};
+
+pub(super) async fn run(
+    remote: &Remote,
+    arguments: &Arguments,
+    all: Vec<Wanted>,
+    interrupt: &Interrupt,
+) -> anyhow::Result<Vec<Finished>> {
+    let mut request = send_inputs(remote, arguments, &all, interrupt).await?;
+    (request["name"], request["priority"]) = (json!(arguments.name()), json!(arguments.priority));
+    (request["cache"], request["device"]) = (json!(!arguments.no_cache), json!(arguments.device));
+    let (jobs, owner) = if let [only] = &all[..] {
+        let job: Job =
+            interrupt.during(remote.submit("jobs", &merged([request, own_options(only)]))).await?;
+        let id = job.id.clone();
+        (vec![job], ("jobs", id))
+    } else {
+        let mut jobs = Vec::from_iter(all.iter().map(own_options));
+        // A text is sent once, since all the options together have a limit.
+        for key in TEXT_OPTIONS {
+            jobs.iter_mut()
+                .filter_map(|job| job.as_object_mut()?.remove(key))
+                .for_each(|text| request[key] = text);
+        }
+        request["jobs"] = jobs.into();
+        let Batch { id, jobs, .. } = interrupt.during(remote.submit("batches", &request)).await?;
+        (jobs, ("batches", id))
+    };
+    let mut results = Vec::new();
+    for (job, Wanted { target, .. }) in jobs.into_iter().zip(all) {
+        let job = remote.follow(job, [owner.0, &owner.1], interrupt).await?;
+        job.require_success(Refusal::NoResult)?;
+        let report = interrupt.during(remote.get(&["jobs", &job.id, "report"], &[])).await?;
+        if !target.is_published() {
+            interrupt.during(remote.download(&job, &target.output)).await?;
+            target.keep()?;
+        } else if job.require_passed().is_ok() {
+            job.require_published()?;
+            job.publications
+                .iter()
+                .for_each(|it| terminal::note(&format!("Published {}", it.destination)));
+        }
+        results.push(Finished {
+            job_id: Some(job.id),
+            device: job.device,
+            files: job.files,
+            report,
+            layers: None,
+        });
+    }
+    Ok(results)
+}
+
+fn merged(objects: [Value; 2]) -> Value {
+    Value::Object(objects.iter().filter_map(Value::as_object).flat_map(Clone::clone).collect())
+}
+
+fn own_options(wanted: &Wanted) -> Value {
+    merged([json!(wanted.options), json!(wanted.target.publishing)])
+}
+
+/// Uploads what the server cannot fetch. Returns the fields of a request that name the inputs.
+async fn send_inputs(
+    remote: &Remote,
+    arguments: &Arguments,
+    all: &[Wanted],
+    interrupt: &Interrupt,
+) -> anyhow::Result<Value> {
+    let (Model { model, adapter }, mut request) = (&arguments.input, json!({}));
+    let open = async |name: &str| Input::open(name, true, all[0].target.scratch(), interrupt).await;
+    let upload = async |name: &str, input: &Input| {
+        if !input.ignored.is_empty() {
+            terminal::note(&format!("Not sending {}", names::list(&input.ignored)));
+        }
+        interrupt.during(remote.upload(&input::label(name), &input.files)).await
+    };
+    match adapter {
+        Some(adapter) if input::is_on_hub(adapter) => request["adapter_source"] = json!(adapter),
+        Some(adapter) => {
+            request["adapter_id"] = json!(upload(adapter, &open(adapter).await?).await?)
+        }
+        None => {}
+    }
+    if input::is_on_hub(model) && arguments.imatrix.is_none() {
+        request["source"] = json!(model);
+        return Ok(request);
+    }
+    let input = open(model).await?.with_imatrix(arguments.imatrix.as_deref())?;
+    // Only the server has both a base and its adapter.
+    if adapter.is_none() && named_base(input.files.clone()).await?.is_none() {
+        for wanted in all {
+            wanted.checked_plan(&input, interrupt).await?;
+        }
+    }
+    request["checkpoint_id"] = json!(upload(model, &input).await?);
+    Ok(request)
+}
