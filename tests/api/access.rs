@@ -40,11 +40,19 @@ fn every_route_refuses_no_key_and_hides_another_tenants_data() {
         owner.post("/comparisons?wait=60", &json!({"rows": [{"job_id": job["id"]}]})),
         202,
     ));
+    let request = json!({"checkpoint_id": checkpoint, "jobs": [{}]});
+    let batch = body(owner.post("/batches?wait=60", &request), 202);
     let running = owner.submit(&slow(), &json!({"scheme": "nvfp4"}));
     owner.wait_until_running(&running, 1);
     let secret = owner.read("/webhooks/secret")["secret"].as_str().unwrap().to_owned();
-    let ids =
-        [id(&job), running["/jobs/".len()..].to_owned(), checkpoint.clone(), open, comparison];
+    let ids = [
+        id(&job),
+        running["/jobs/".len()..].to_owned(),
+        checkpoint.clone(),
+        open,
+        comparison,
+        id(&batch),
+    ];
     assert_eq!(owner.read("/workers")["items"][0]["job_id"], ids[1]);
     assert_eq!(other.read("/workers")["items"][0]["job_id"], Value::Null);
 
@@ -72,6 +80,7 @@ fn every_route_refuses_no_key_and_hides_another_tenants_data() {
     }
     for (path, request) in [
         ("/jobs", json!({"checkpoint_id": checkpoint})),
+        ("/batches", request),
         ("/plans", json!({"checkpoint_id": job["output_checkpoint_id"]})),
         ("/comparisons", json!({"rows": [{"job_id": job["id"]}]})),
         ("/comparisons", json!({"rows": [{"original_id": checkpoint}]})),
@@ -84,6 +93,7 @@ fn every_route_refuses_no_key_and_hides_another_tenants_data() {
     );
     assert_eq!(owner.wait(&running)["state"], "succeeded");
     assert_eq!(owner.read(&format!("/jobs/{}", id(&job))), job);
+    assert_eq!(owner.read(&format!("/batches/{}", id(&batch))), batch);
     assert_eq!(owner.read("/webhooks/secret")["secret"], secret);
 }
 

@@ -109,3 +109,35 @@ fn a_budget_with_gradients_beats_a_mix_and_leaves_other_efforts_their_own_bytes(
     assert_eq!(server.report(&after)["calibration"]["reused_notes"], true);
     assert_eq!(after["files"], alone["files"]);
 }
+
+#[test]
+fn the_smallest_mix_holds_its_limit_on_text_that_did_not_choose_it() {
+    let server = Server::start();
+    let checkpoint = Tiny::new("llama").upload(&server);
+    let run = |options| {
+        server.run_on(
+            &checkpoint,
+            &merged(json!({"evaluation_text": prose("evaluation", 12)}), options),
+        )
+    };
+    let [small, large] = ["int4", "int8"].map(|scheme| run(json!({"scheme": scheme})));
+    let limit = divergence(&small) / 4.0;
+    let found = run(json!({"smallest": true, "limits": {"max_kl_divergence": limit}}));
+    assert!(
+        size(&small) < size(&found) && size(&found) < size(&large) && divergence(&found) <= limit
+    );
+
+    let tried = server.report(&found)["sizes_tried"].as_array().unwrap().clone();
+    let chosen = tried.iter().position(|size| size["chosen"] == true).unwrap();
+    assert!(tried.len() > 1 && tried[chosen]["output_bytes"] == size(&found), "{tried:?}");
+    assert!(tried[chosen]["held_out_kl_divergence"].as_f64().unwrap() <= limit);
+    let fitted = run(json!({"target_bytes": size(&found) * 9 / 10}));
+    assert!(divergence(&fitted) > limit);
+
+    let bounded = run(
+        json!({"smallest": true, "target_bytes": size(&small), "limits": {"max_kl_divergence": 0}}),
+    );
+    assert!(size(&bounded) <= size(&small) && bounded["checks"][0]["passed"] == false);
+    let unlimited = server.post("/jobs", &json!({"checkpoint_id": checkpoint, "smallest": true}));
+    assert_problem(unlimited, 422, "invalid_option", &["max_kl_divergence"]);
+}

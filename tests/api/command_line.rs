@@ -252,3 +252,38 @@ fn a_download_that_does_not_match_its_digest_is_not_kept() {
     let text = home.run(&["jobs", "download", &id(&job), "-o", "out", "--server", &server.url], 1);
     assert!(text.contains("SHA-256") && home.entries() == 2, "{text}");
 }
+
+#[test]
+fn several_schemes_are_made_compared_and_published_here_or_on_a_server() {
+    let home = Home::new();
+    let root = home.0.path().to_str().unwrap();
+    let server = Server::with_flags(&["--destination-root", root]);
+    for (place, flags) in [("here", &[][..]), ("there", &["--server", &server.url])] {
+        let command = |output: &str| {
+            [&["quantize", "my model", "--scheme", "int8, fp8", "-o", output], flags]
+                .concat()
+                .join("\n")
+        };
+        let json = |output: &str| home.json(&Vec::from_iter(command(output).lines()));
+        let (saved, published) = (json(place), json(&format!("file://{root}/{place}-published")));
+        assert_eq!(field_of_each(&saved["rows"], "scheme"), ["int8", "fp8"]);
+        for (index, scheme) in ["int8", "fp8"].into_iter().enumerate() {
+            home.assert_holds(&format!("{place}/{scheme}"), &saved["results"][index]["files"]);
+            let folder = home.0.path().join(format!("{place}-published/{scheme}"));
+            crate::publishing::assert_holds(&folder, &published["results"][index]);
+        }
+    }
+    let table =
+        home.run(&["quantize", "m.safetensors", "--scheme", "int8,int4", "-o", "a.safetensors"], 0);
+    assert!(
+        table.contains("Reduction")
+            && home.read("a-int4.safetensors").len() < home.read("a-int8.safetensors").len()
+    );
+    assert!(
+        home.run(&["quantize", "m.safetensors", "--scheme", "int8,", "-o", "b"], 2)
+            .contains("comma")
+    );
+    assert!(
+        home.run(&["quantize", "m.safetensors", "--overwrite", "-o", "b"], 1).contains("published")
+    );
+}

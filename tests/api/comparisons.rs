@@ -3,6 +3,7 @@
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
+use crate::calibration::{Tiny, divergence, prose};
 use crate::client::{assert_problem, body, field_of_each, id, succeeded};
 use crate::files::{Model, gaussian, small, with_header};
 use crate::server::Server;
@@ -170,5 +171,43 @@ fn a_comparison_waits_for_its_jobs_and_fails_the_rows_that_miss() {
         422,
         "invalid_option",
         &["rows"],
+    );
+}
+
+#[test]
+fn evaluating_a_pair_gives_what_the_job_that_made_it_measured() {
+    let (server, text) = (Server::start(), prose("evaluation", 8));
+    let original = Tiny::new("qwen2").upload(&server);
+    let formats = [
+        ("q4_0", "gguf"),
+        ("int4", "mlx"),
+        ("int4", "compressed-tensors"),
+        ("int4", "safetensors"),
+    ];
+    let run = |(scheme, format)| {
+        server.run_on(
+            &original,
+            &json!({"scheme": scheme, "format": format, "evaluation_text": text}),
+        )
+    };
+    let jobs = formats.map(run);
+    let pair = |quantized: &Value| json!({"original_id": original, "quantized_id": quantized});
+    let mut rows = Vec::from_iter(jobs.iter().map(|job| pair(&job["output_checkpoint_id"])));
+    let unevaluated = server.run_on(&original, &json!({"scheme": "q4_0"}));
+    rows.extend([json!({"job_id": unevaluated["id"]}), pair(&json!(server.upload(&small())))]);
+    let comparison = body(
+        server.post("/comparisons?wait=300", &json!({"rows": rows, "evaluation_text": text})),
+        202,
+    );
+    let rows = comparison["rows"].as_array().unwrap();
+    for (row, job) in rows.iter().zip(jobs.iter().chain([&jobs[0]])) {
+        assert!(
+            row["note"].is_null() && (divergence(row) / divergence(job) - 1.0).abs() < 1e-3,
+            "{row}"
+        );
+    }
+    assert!(
+        rows[5]["note"].as_str().unwrap().contains("not evaluated: ")
+            && rows[5].get("model_quality").is_none()
     );
 }

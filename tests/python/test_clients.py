@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from harness import ROOT
+from harness import ROOT, serve
 
 DOCUMENT = ROOT / "openapi/openapi.json"
 
@@ -45,6 +45,23 @@ def test_openapi_python_client_imports_whole_and_sends_a_form(
         job.files[0].sha256
         == server.run(path, scheme="int4", symmetric=False)["files"][0]["sha256"]
     )
+
+
+def test_openapi_python_client_publishes_a_batch(python_client, small_model, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(python_client)
+    models = importlib.import_module("quantd_client.models")
+    submit = importlib.import_module("quantd_client.api.batches.submit_batch")
+    with serve("--destination-root", str(tmp_path)) as server:
+        request = models.BatchRequest(
+            checkpoint_id=server.upload(small_model),
+            jobs=[models.BatchJob(scheme=models.Scheme.INT4), models.BatchJob()],
+            destination=f"{tmp_path}/out",
+        )
+        client = importlib.import_module("quantd_client").Client(server.url)
+        batch = submit.sync(client=client, body=request, wait=60)
+    assert [row.scheme for row in batch.comparison.rows] == ["int4", "int8"]
+    assert batch.jobs[0].publications[0].state == models.PublicationState.PUBLISHED
+    assert (tmp_path / "out/int4/read me.txt").read_text() == "notes"
 
 
 def test_the_example_pipeline_runs_on_openapi_python_client(
@@ -95,6 +112,12 @@ def test_openapi_generators_python_client_runs_a_job(keyed, small_model, tmp_pat
     for file in job.files:
         assert hashlib.sha256(jobs.download_job_file(job.id, file.path)).hexdigest() == file.sha256
     assert [listed.id for listed in jobs.list_jobs(state=api.State.SUCCEEDED).items] == [job.id]
+
+    batches, each = api.BatchesApi(client), [api.BatchJob(scheme=api.Scheme.FP8), api.BatchJob()]
+    batch = batches.submit_batch(api.BatchRequest(checkpoint_id=checkpoint.id, jobs=each))
+    assert batches.get_batch(batch.id, wait=60).passed
+    assert batches.cancel_batch(batch.id).state == api.State.SUCCEEDED
+    batches.delete_batch(batch.id)
 
 
 def test_the_typescript_client_compiles(tmp_path):

@@ -26,7 +26,9 @@ def test_no_answer_is_a_5xx_or_departs_from_the_document(keyed, small_model, tmp
     job = create("/jobs?wait=60", *file_fields(small_model))
     checkpoint = create("/checkpoints", *file_fields(small_model))
     comparison = create("/comparisons?wait=60", "-d", json.dumps({"rows": [{"job_id": job}]}))
+    request = json.dumps({"checkpoint_id": checkpoint, "jobs": [{}, {"scheme": "int4"}]})
     known = {
+        "^/batches/": {"id": create("/batches?wait=60", "-d", request)},
         "^/jobs/": {"id": job, "path": "model.safetensors"},
         "^/checkpoints/": {"id": checkpoint, "path": "model.safetensors"},
         "^/comparisons/": {"id": comparison},

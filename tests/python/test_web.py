@@ -7,10 +7,11 @@ import subprocess
 
 import numpy as np
 import pytest
+from local import saved
 from playwright.sync_api import expect, sync_playwright
 from safetensors.numpy import save_file
 
-from harness import BINARY
+from harness import BINARY, serve
 
 HOSTILE = "</script><!--<img src=x onerror=window.injected=1>'\"&"
 
@@ -110,6 +111,44 @@ def test_a_dropped_folder_is_planned_and_a_broken_file_is_explained(browser, ser
     page.locator("#files").set_input_files(small_model / "read me.txt")
     expect(page.locator("#plan .bad")).to_contain_text("read me.txt")
     expect(page.get_by_role("button", name="Quantize")).to_be_disabled()
+
+
+def test_a_runtime_an_adapter_a_target_and_a_destination_make_a_batch(browser, tmp_path):
+    width = saved(tmp_path / "model").config.hidden_size
+    name, draws = (
+        "base_model.model.model.layers.0.self_attn.o_proj",
+        np.full(width, 0.01, "float32"),
+    )
+    factors = {f"{name}.lora_A.weight": draws[None], f"{name}.lora_B.weight": draws[:, None]}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}')
+    with serve("--destination-root", str(tmp_path)) as server:
+        page = browser.new_page()
+        page.goto(server.url)
+        page.get_by_label("llama.cpp").check()
+        expect(page.get_by_label("Scheme")).to_have_value("q4_k_m")
+        page.get_by_label("vLLM").check()
+        assert "q4_k_m" not in page.locator("#scheme option").all_inner_texts()
+        page.locator("#folder").set_input_files(tmp_path / "model")
+        page.locator("#adapter").set_input_files(list(tmp_path.glob("adapter_*")))
+        for scheme in ("int4", "nvfp4"):
+            page.get_by_label("Also make").select_option(scheme)
+        page.get_by_role("button", name="Remove int4").click()
+        page.get_by_label("Target").select_option("a quality")
+        page.get_by_label("Publish to").fill(f"{tmp_path}/{HOSTILE}")
+        expect(page.locator("#plan .plain")).to_contain_text(["int8: Planned", "nvfp4: Planned"])
+        page.get_by_role("button", name="Quantize").click()
+        rows = page.locator("#jobs .row")
+        expect(rows).to_contain_text(
+            [f"Published to {tmp_path}/{HOSTILE}/{s}" for s in ("nvfp4", "int8")]
+        )
+        expect(rows.first).to_contain_text(", KL ")
+        assert_stays_text(page)
+        job = server.call("/jobs")["items"][0]
+    assert (job["name"], job["options"]["smallest"]) == ("model (nvfp4)", True)
+    assert job["adapter_id"]
+    page.set_viewport_size({"width": 360, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def test_a_saved_report_of_50000_tensors_draws_one_page_and_sorts(browser, tmp_path):

@@ -82,8 +82,8 @@ pub fn evaluate<M: Math>(
         }
     }
     let outputs = before.into_iter().zip(through_body(&result, text)?);
-    let head = |runner: &Runner<M>| runner.load(&runner.model.spec().head);
-    let heads = [head(&original)?, head(&result)?];
+    let heads =
+        [original.load(&original.model.spec().head)?, result.load(&result.model.spec().head)?];
     let mut scores = Vec::new();
     for ((before, after), tokens) in outputs.zip(text.tokens.chunks(text.length)) {
         let logits = [original.logits(&heads[0], &before)?, result.logits(&heads[1], &after)?];

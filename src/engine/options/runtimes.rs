@@ -36,7 +36,7 @@ impl Runtime {
     }
 
     /// `int8` has kernels on every card, and harms no model much.
-    pub(super) fn usual_scheme(self) -> Scheme {
+    pub fn usual_scheme(self) -> Scheme {
         match self {
             Self::LlamaCpp | Self::Ollama => Scheme::Q4KM,
             Self::Mlx => Scheme::Int4,

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use super::App;
 use crate::engine::base::names::Named;
 use crate::engine::families::{FAMILIES, Family, Tested};
-use crate::engine::options::{Format, Scheme};
+use crate::engine::options::{Format, Runtime, Scheme};
 use crate::engine::targets::mlx;
 use crate::server::error::Result;
 use crate::server::service::WorkerInfo;
@@ -20,6 +20,10 @@ pub struct SchemeInfo {
     /// With scales, for a large matrix and the default options. Null where options or the model decide.
     bits_per_weight: Option<f64>,
     formats: Vec<String>,
+    /// Those that read it in their own format. A plan says whether they load a particular result.
+    runtimes: Vec<Runtime>,
+    /// Those for which it is the default.
+    default_for: Vec<Runtime>,
 }
 
 /// Every scheme.
@@ -76,7 +80,18 @@ fn describe(scheme: Scheme) -> SchemeInfo {
         ),
     };
     let formats = scheme.formats().iter().map(Format::to_string).collect();
-    SchemeInfo { name: scheme.to_string(), description, bits_per_weight, formats }
+    let all = Runtime::ALL.iter().copied();
+    let reads = |runtime: &Runtime| {
+        *runtime == Runtime::Candle || scheme.formats().contains(&runtime.formats()[0])
+    };
+    SchemeInfo {
+        name: scheme.to_string(),
+        description,
+        bits_per_weight,
+        formats,
+        runtimes: all.clone().filter(reads).collect(),
+        default_for: all.filter(|runtime| runtime.usual_scheme() == scheme).collect(),
+    }
 }
 
 /// List the schemes.

@@ -10,11 +10,12 @@ const POLICY: &str =
     "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'";
 const CSS: &str = "text/css; charset=utf-8";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 9] = [
+const FILES: [(&str, &str, &str); 10] = [
     ("/", "text/html; charset=utf-8", include_str!("../web/index.html")),
     ("/web/style.css", CSS, STYLE),
     ("/web/page.css", CSS, include_str!("../web/page.css")),
     ("/web/api.js", SCRIPT, include_str!("../web/api.js")),
+    ("/web/choices.js", SCRIPT, include_str!("../web/choices.js")),
     ("/web/dom.js", SCRIPT, include_str!("../web/dom.js")),
     ("/web/form.js", SCRIPT, include_str!("../web/form.js")),
     ("/web/lists.js", SCRIPT, include_str!("../web/lists.js")),

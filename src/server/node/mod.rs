@@ -19,9 +19,8 @@ use super::error::{Refusal, Result};
 use super::metrics::Metrics;
 use super::publish::Destinations;
 use super::queue::JetStream;
-use super::service::Digests;
 use super::sources::Sources;
-use super::store::{Blobs, Checksums, Database, DeviceClass, Reserve};
+use super::store::{Blobs, Checksums, Database, DeviceClass, Digests, Reserve};
 use super::webhook_hosts::AllowedHosts;
 use crate::engine::base::{lock, memory};
 use backends::Backends;
@@ -44,7 +43,7 @@ pub struct Node {
     pub limits: LimitConfig,
     pub lease: Duration,
     pub metrics: Metrics,
-    pub digests: Digests,
+    pub digests: Arc<Digests>,
     /// What this process's workers can run, if they are the only ones.
     pub only_devices: OnceLock<Vec<DeviceClass>>,
     pub admission: Arc<Admission>,
@@ -97,7 +96,7 @@ impl Node {
             limits: config.limits,
             lease: config.lease,
             metrics: Metrics::default(),
-            digests: Digests::default(),
+            digests: Arc::default(),
             only_devices: OnceLock::new(),
             admission: Arc::new(Admission::new(memory_bytes)),
             background: TaskTracker::new(),

@@ -98,7 +98,12 @@ impl Service {
                 .put_part(&checkpoint_id, &file, service.node.limits.max_upload_bytes)
                 .await?;
             if part.is_some() {
-                service.hash_ahead(&checkpoint_id, file.path.clone(), file.parts[0].clone());
+                service.node.digests.hash_ahead(
+                    service.node.blobs.reader_for_request(),
+                    &checkpoint_id,
+                    file.path.clone(),
+                    file.parts[0].clone(),
+                );
             }
             upload.staging.keep(&[file]);
             service.node.blobs.delete(replaced).await;
@@ -186,7 +191,9 @@ impl Service {
             files.iter().map(reading).max().unwrap_or(0) * files.len().min(FILES_AT_ONCE) as u64,
         )
         .await?;
-        let found = Vec::from_iter(files.iter().map(|file| self.digest(id, file)));
+        let found = Vec::from_iter(
+            files.iter().map(|file| self.node.digests.digest(&self.reader, id, file)),
+        );
         let found: Vec<_> = stream::iter(found).buffered(FILES_AT_ONCE).try_collect().await?;
         files.iter_mut().zip(found).for_each(|(file, digest)| file.sha256 = Some(digest));
         for (file, expected) in
@@ -196,7 +203,11 @@ impl Service {
                 .iter()
                 .find(|hashed| hashed.parts[0].blob.name == file.parts[0].blob.name)
                 .unwrap_or(file);
-            check_digest(&file.path, expected, &self.digest(id, hashed).await?)?;
+            check_digest(
+                &file.path,
+                expected,
+                &self.node.digests.digest(&self.reader, id, hashed).await?,
+            )?;
         }
         Ok(files)
     }

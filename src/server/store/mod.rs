@@ -12,6 +12,7 @@ mod calibration;
 mod checkpoints;
 mod damage;
 mod database;
+mod digests;
 mod expiry;
 mod keys;
 mod layers;
@@ -34,6 +35,7 @@ pub use blobs::{
 pub use calibration::NewNotes;
 pub use checkpoints::{CheckpointRow, NewCheckpoint, Part, StoredFile, ToRead};
 pub use database::Database;
+pub use digests::Digests;
 pub use keys::{DEFAULT_TENANT, Tenant};
 pub use layers::SavedLayer;
 pub use pages::{Listed, Page};

@@ -10,6 +10,9 @@ export function make(tag, properties, ...children) {
 
 export const banner = (tone, ...children) => make("p", { className: `banner ${tone}` }, ...children);
 
+/** A choice that a click takes back. */
+export const chip = (text, onclick) => make("button", { type: "button", ariaLabel: `Remove ${text}`, onclick }, `${text} ×`);
+
 export function size(bytes) {
   const units = [[1e12, "TB"], [1e9, "GB"], [1e6, "MB"], [1e3, "kB"]];
   const [scale, unit] = units.find(([least]) => bytes >= least) ?? [];

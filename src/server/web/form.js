@@ -1,66 +1,67 @@
-// The form for a new job.
+// The form for a new job, or for a batch of them.
 
 import { call } from "./api.js";
-import { banner, byId, make, reporting, size, sizeChange } from "./dom.js";
+import { jobOptions, setUpChoices } from "./choices.js";
+import { banner, byId, chip, make, reporting, size, sizeChange } from "./dom.js";
 import { Model, filesUnder } from "./model.js";
 
-let schemes = [];
 let model = null;
+let adapter = null;
 let latestPlan = 0;
 
-const OPTIONS = ["scheme", "format", "effort", "evaluate"];
-const options = () => Object.fromEntries(OPTIONS.map((name) => [name, byId(name).value]));
-const choices = (names) => names.map((name) => new Option(name));
-
-export async function loadSchemes() {
-  if (schemes.length) return;
-  // `custom` needs options that only the API and the command line take.
-  schemes = (await call("GET", "schemes")).items.filter(({ name }) => name !== "custom");
-  byId("scheme").replaceChildren(...choices(schemes.map(({ name }) => name)));
-  showScheme();
-}
-
-function showScheme() {
-  const { scheme, format } = options();
-  const { description, formats } = schemes.find(({ name }) => name === scheme);
-  byId("about-scheme").textContent = description;
-  byId("format").replaceChildren(...choices(formats));
-  if (formats.includes(format)) byId("format").value = format;
-}
+const showSent = (share) => Object.assign(byId("sent"), { hidden: share === null, value: share ?? 0 });
+const adapterField = async () => (adapter ? { adapter_id: await adapter.upload() } : {});
 
 function loadsIn({ runtimes }) {
   const names = runtimes.filter(({ loads }) => loads).map(({ runtime }) => runtime);
   return names.length ? `. Loads in ${names.join(", ")}` : "";
 }
 
-function describe(plan) {
+/** `label` tells one of several plans from the others. */
+function describe(plan, label) {
   const bits = plan.bits_per_weight === null ? "" : `, ${plan.bits_per_weight.toFixed(2)} bits a weight`;
+  const title = () => make("strong", {}, `${label}Planned size${plan.sizes_are_upper_bounds ? ", at most" : ""} `);
   return [
-    ...(plan.runnable ? [banner("plain", make("strong", {}, "Planned size "), sizeChange(plan) + bits + loadsIn(plan))] : []),
-    ...plan.blockers.map(({ message }) => banner("bad", message)),
-    ...plan.warnings.map(({ message }) => banner("warning", message)),
+    ...(plan.runnable ? [banner("plain", title(), sizeChange(plan) + bits + loadsIn(plan))] : []),
+    ...plan.blockers.map(({ message }) => banner("bad", label, message)),
+    ...plan.warnings.map(({ message }) => banner("warning", label, message)),
   ];
 }
 
-async function showPlan() {
+async function showPlans() {
   if (!model) return;
-  const turn = ++latestPlan;
+  const [turn, jobs] = [++latestPlan, jobOptions()];
   byId("submit").disabled = true;
   byId("plan").replaceChildren(make("p", { className: "note" }, model.hasHeaders ? "Planning…" : "Uploading, to plan it…"));
-  const plan = await model.plan(options()).catch((error) => ({ blockers: [error], warnings: [], bits_per_weight: null }));
+  const plan = async (options) => model.plan({ ...options, ...publishing(), ...(await adapterField()) });
+  const refusal = (error) => ({ blockers: [error], warnings: [], bits_per_weight: null });
+  const plans = [];
+  for (const options of jobs) plans.push(await plan(options).catch(refusal));
   if (turn !== latestPlan) return;
-  byId("plan").replaceChildren(...describe(plan));
-  byId("submit").disabled = !plan.runnable;
+  byId("plan").replaceChildren(...plans.flatMap((plan, index) => describe(plan, jobs.length > 1 ? `${jobs[index].scheme}: ` : "")));
+  byId("submit").disabled = !plans.every(({ runnable }) => runnable);
+}
+
+function publishing() {
+  const destination = byId("destination").value.trim();
+  return destination ? { destination, overwrite: byId("overwrite").value } : {};
 }
 
 function choose(files) {
   if (!files.length) throw new Error("There are no files in that.");
-  model = new Model(files, (share) => Object.assign(byId("sent"), { hidden: share === null, value: share ?? 0 }));
+  model = new Model(files, showSent);
   const count = model.files.length === 1 ? "1 file" : `${model.files.length} files`;
   const leftOut = model.leftOut.length ? `. Other copies of the weights are left out: ${model.leftOut.join(", ")}` : "";
   byId("chosen").textContent = byId("name").value = model.name;
   byId("chosen-detail").textContent = `${count}, ${size(model.bytes)}${leftOut}`;
-  return showPlan();
+  return showPlans();
+}
+
+function chooseAdapter(files) {
+  adapter = files.length ? new Model(files, showSent) : null;
+  const shown = adapter ? [chip(`Merges ${adapter.name}, ${size(adapter.bytes)}`, () => chooseAdapter([]))] : [];
+  byId("chosen-adapter").replaceChildren(...shown);
+  return showPlans();
 }
 
 function acceptFiles() {
@@ -70,7 +71,7 @@ function acceptFiles() {
     input.onchange = reporting(() => {
       const files = [...input.files].map((file) => ({ file, path: file.webkitRelativePath || file.name }));
       input.value = "";
-      return choose(files);
+      return input.id === "adapter" ? chooseAdapter(files) : choose(files);
     });
   }
   document.ondragover = (event) => {
@@ -87,17 +88,17 @@ function acceptFiles() {
 
 export function setUpForm(onSubmitted) {
   acceptFiles();
-  for (const name of OPTIONS) byId(name).onchange = showPlan;
-  byId("scheme").onchange = () => {
-    showScheme();
-    showPlan();
-  };
+  setUpChoices(showPlans);
+  byId("destination").oninput = ({ target }) => (byId("overwrite-field").hidden = !target.value.trim());
+  // Planning on every change would disable the button under the click that leaves the field.
+  byId("destination").onchange = () => byId("submit").disabled && showPlans();
   byId("new-job").onsubmit = reporting(async (event) => {
     event.preventDefault();
-    const request = { ...options(), name: byId("name").value };
+    const [jobs, common] = [jobOptions(), { name: byId("name").value, ...publishing() }];
     byId("submit").disabled = true;
     try {
-      await call("POST", "jobs", { ...request, checkpoint_id: await model.upload() });
+      Object.assign(common, { checkpoint_id: await model.upload() }, await adapterField());
+      await (jobs.length > 1 ? call("POST", "batches", { ...common, jobs }) : call("POST", "jobs", { ...common, ...jobs[0] }));
     } finally {
       byId("submit").disabled = false;
     }

@@ -24,7 +24,8 @@ function action(text, method, path, question) {
   return make("button", { onclick }, text);
 }
 
-function standing({ state, checks, warnings }) {
+function standing({ state, checks, warnings, publications = [] }) {
+  if (publications.some((publication) => publication.state === "failed")) return ["not published", "bad"];
   if (checks.some(({ passed }) => !passed)) return ["missed limits", "bad"];
   if (warnings.some(({ code }) => code === "high_error")) return ["damaged", "warning"];
   return [state, { succeeded: "good", failed: "bad", running: "plain" }[state] ?? ""];
@@ -36,7 +37,8 @@ function detail(job) {
     return [make("progress", { value: job.progress, ariaLabel: "Progress" }), pace];
   }
   const noise = job.summary?.sqnr_db ? `, ${job.summary.sqnr_db.toFixed(1)} dB` : "";
-  return [job.options.scheme, job.summary && `: ${sizeChange(job.summary)}${noise}`, job.error && `: ${job.error.detail}`];
+  const quality = job.model_quality ? `, KL ${job.model_quality.kl_divergence.toPrecision(2)}` : noise;
+  return [job.options.scheme, job.summary && `: ${sizeChange(job.summary)}${quality}`, job.error && `: ${job.error.detail}`];
 }
 
 function actions({ id, state, files }) {
@@ -46,6 +48,11 @@ function actions({ id, state, files }) {
   if (state !== "succeeded") return [remove];
   const result = files.length === 1 ? `files/${encodeURIComponent(files[0].path)}` : "archive";
   return [link("Report", `${path}/report?format=html`, { target: "_blank" }), link("Download", `${path}/${result}`), remove];
+}
+
+function publication({ destination, state, error }) {
+  const words = { pending: "Will be published to", publishing: "Publishing to", published: "Published to" }[state] ?? "Not published to";
+  return make("span", { className: "publication note" }, `${words} ${destination}`, error && `: ${error}`);
 }
 
 function jobRow(job) {
@@ -59,7 +66,8 @@ function jobRow(job) {
     make("label", {}, tick, job.name ?? job.source ?? job.id),
     make("span", { className: `state ${tone}` }, word),
     make("span", { className: "detail note" }, ...detail(job)),
-    make("span", { className: "actions" }, ...actions(job)));
+    make("span", { className: "actions" }, ...actions(job)),
+    ...(job.publications ?? []).map(publication));
 }
 
 function showJobs({ items, next_cursor }) {
@@ -85,12 +93,12 @@ function showWorkers({ items }) {
   byId("workers").replaceChildren(...(items.length ? items.map(row) : [none]));
 }
 
-/** Resolves to whether any job is unfinished. */
+/** Resolves to whether any job, or its publishing, is unfinished. */
 export async function refresh() {
   const [jobs, workers] = await Promise.all([call("GET", `jobs?limit=${limit}`), call("GET", "workers")]);
   showJobs(jobs);
   showWorkers(workers);
-  return jobs.items.some(({ finished_at }) => finished_at === null);
+  return jobs.items.flatMap((job) => [job, ...(job.publications ?? [])]).some(({ finished_at }) => finished_at === null);
 }
 
 export function setUpLists() {

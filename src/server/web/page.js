@@ -1,8 +1,9 @@
 // Starts the page, keeps it up to date, and asks for a key if the server wants one.
 
 import { hasKey, setKey } from "./api.js";
+import { loadSchemes } from "./choices.js";
 import { byId } from "./dom.js";
-import { loadSchemes, setUpForm } from "./form.js";
+import { setUpForm } from "./form.js";
 import { refresh, setUpLists } from "./lists.js";
 
 const BUSY_POLL_MS = 500;

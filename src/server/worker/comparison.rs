@@ -94,13 +94,14 @@ async fn evaluated(
     Attempt { service, task, gauge, .. }: &Attempt<'_>,
     devices: Arc<Mutex<ChosenDevice>>,
 ) -> Result<Row> {
-    let Some((original_id, quantized_id)) = row.original_id.as_ref().zip(row.quantized_id.as_ref())
+    let Some((original_id, quantized_id)) = &row.original_id.clone().zip(row.quantized_id.clone())
     else {
         return Ok(row);
     };
     for id in [original_id, quantized_id].into_iter().chain(&adapter_id) {
         if service.records.find_checkpoint(id).await?.is_none() {
-            return Ok(row.noting(format!("not evaluated: checkpoint `{id}` was deleted")));
+            let note = format!("not evaluated: checkpoint `{id}` was deleted");
+            return Ok(row.noting(note));
         }
     }
     let original = open(service, Some(original_id), adapter_id.as_deref()).await?;

@@ -33,7 +33,9 @@ SEEING = {
     "gemma4-standardized": with_towers("gemma4-k_eq_v", {"standardize": True}),
     # The converter takes a tower of fewer layers for another model's.
     "mistral3": with_towers("mistral3", {"num_hidden_layers": 3}),
-    "mistral3-ministral3": with_towers("mistral3-ministral3", {"num_hidden_layers": 3, "hidden_act": "silu"}),
+    "mistral3-ministral3": with_towers(
+        "mistral3-ministral3", {"num_hidden_layers": 3, "hidden_act": "silu"}
+    ),
     "qwen3_vl": with_towers("qwen3_vl", {"depth": 3, "deepstack_visual_indexes": [1, 2]}),
     "qwen3_vl_moe": FAMILIES["qwen3_vl_moe"],
     "qwen3_5": FAMILIES["qwen3_5"],
@@ -102,7 +104,9 @@ def test_what_llama_cpp_says_depends_on_the_image(result, tmp_path, name):
     assert answers[0] == answers[1] != answers[2]
 
 
-def test_a_rule_quantizes_the_tower_or_leaves_it_out_and_others_pass_it_by(server, folders, tmp_path):
+def test_a_rule_quantizes_the_tower_or_leaves_it_out_and_others_pass_it_by(
+    server, folders, tmp_path
+):
     def types(*rules):
         rules = [{"match": pattern, "scheme": scheme} for pattern, scheme in rules]
         job = server.run(folders["gemma3"], scheme="q4_0", rules=rules, evaluate=True)

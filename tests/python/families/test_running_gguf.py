@@ -71,7 +71,12 @@ def rewritten(source, path, settings, tensors):
     ],
 )
 def test_a_file_of_another_model_is_not_run_but_still_quantized(
-    server, f32, tmp_path, settings, tensors, cause  # noqa: F811
+    server,
+    f32,
+    tmp_path,
+    settings,
+    tensors,
+    cause,  # noqa: F811
 ):
     path = rewritten(f32("mistral")[0], tmp_path / "model.gguf", settings, tensors)
     with pytest.raises(RuntimeError, match=cause):

@@ -9,12 +9,10 @@ use std::sync::{Arc, Mutex};
 use futures::TryStreamExt;
 use tokio::sync::Semaphore;
 
-use super::Service;
+use super::{BlobReader, Part, StoredFile};
 use crate::engine::base::lock;
 use crate::engine::io::FileHash;
-use crate::server::error::Result;
 use crate::server::relay::Relay;
-use crate::server::store::{BlobReader, Part, StoredFile};
 
 const MAX_FILES: usize = 64;
 /// A part that is further ahead than this is left until its checkpoint is completed.
@@ -61,6 +59,59 @@ impl Digests {
         all.push_back(([checkpoint_id.into(), path.into()], begun.clone()));
         begun
     }
+
+    /// Hashes the part in the background, once those before it have been.
+    pub fn hash_ahead(
+        self: &Arc<Self>,
+        reader: BlobReader,
+        checkpoint_id: &str,
+        path: String,
+        part: Part,
+    ) {
+        let (digests, begun) = (self.clone(), self.of(checkpoint_id, &path));
+        let mut arrived = lock(&begun.arrived);
+        arrived.insert(part.number, part);
+        if arrived.len() > MAX_PARTS_AHEAD {
+            arrived.pop_last();
+        }
+        drop(arrived);
+        tokio::spawn(async move {
+            let mut prefix = begun.prefix.lock().await;
+            let _turn = digests.turns.acquire().await;
+            let next =
+                |prefix: &Prefix| lock(&begun.arrived).remove(&(prefix.blobs.len() as u64 + 1));
+            while let Some(part) = next(&prefix) {
+                *prefix = std::mem::take(&mut *prefix)
+                    .extended(&reader, &path, &part)
+                    .await
+                    .unwrap_or_default();
+            }
+        });
+    }
+
+    pub async fn digest(
+        &self,
+        reader: &BlobReader,
+        checkpoint_id: &str,
+        file: &StoredFile,
+    ) -> io::Result<String> {
+        if let (Some(known), _) | (None, [Part { sha256: known, .. }]) =
+            (&file.sha256, &file.parts[..])
+        {
+            return Ok(known.clone());
+        }
+        let begun = self.of(checkpoint_id, &file.path);
+        let mut prefix = std::mem::take(&mut *begun.prefix.lock().await);
+        // A part that was sent again is another blob.
+        if !file.parts.iter().map(|part| &part.blob.name).take(prefix.blobs.len()).eq(&prefix.blobs)
+        {
+            prefix = Prefix::default();
+        }
+        for part in &file.parts[prefix.blobs.len()..] {
+            prefix = prefix.extended(reader, &file.path, part).await?;
+        }
+        Ok(prefix.hash.into_hex())
+    }
 }
 
 impl Prefix {
@@ -74,49 +125,5 @@ impl Prefix {
         }
         blobs.push(part.blob.name.clone());
         Ok(Self { blobs, hash: hash.finish(Ok).await? })
-    }
-}
-
-impl Service {
-    /// Hashes the part in the background, once those before it have been.
-    pub(super) fn hash_ahead(&self, checkpoint_id: &str, path: String, part: Part) {
-        let (node, begun) = (self.node.clone(), self.node.digests.of(checkpoint_id, &path));
-        let mut arrived = lock(&begun.arrived);
-        arrived.insert(part.number, part);
-        if arrived.len() > MAX_PARTS_AHEAD {
-            arrived.pop_last();
-        }
-        drop(arrived);
-        tokio::spawn(async move {
-            let (mut prefix, reader) = (begun.prefix.lock().await, node.blobs.reader_for_request());
-            let _turn = node.digests.turns.acquire().await;
-            let next =
-                |prefix: &Prefix| lock(&begun.arrived).remove(&(prefix.blobs.len() as u64 + 1));
-            while let Some(part) = next(&prefix) {
-                *prefix = std::mem::take(&mut *prefix)
-                    .extended(&reader, &path, &part)
-                    .await
-                    .unwrap_or_default();
-            }
-        });
-    }
-
-    pub(super) async fn digest(&self, checkpoint_id: &str, file: &StoredFile) -> Result<String> {
-        if let (Some(known), _) | (None, [Part { sha256: known, .. }]) =
-            (&file.sha256, &file.parts[..])
-        {
-            return Ok(known.clone());
-        }
-        let begun = self.node.digests.of(checkpoint_id, &file.path);
-        let mut prefix = std::mem::take(&mut *begun.prefix.lock().await);
-        // A part that was sent again is another blob.
-        if !file.parts.iter().map(|part| &part.blob.name).take(prefix.blobs.len()).eq(&prefix.blobs)
-        {
-            prefix = Prefix::default();
-        }
-        for part in &file.parts[prefix.blobs.len()..] {
-            prefix = prefix.extended(&self.reader, &file.path, part).await?;
-        }
-        Ok(prefix.hash.into_hex())
     }
 }

@@ -1,0 +1,188 @@
+//! `destination`, with directories. The Python tests have S3, the Hub and Ollama.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::calibration::{Tiny, merged, prose};
+use crate::client::{assert_problem, body, field_of_each, id, succeeded};
+use crate::files::{sha256, small};
+use crate::server::Server;
+
+const MANIFEST: &str = "quantd-manifest.json";
+
+fn serve(flags: &[&str]) -> (TempDir, Server) {
+    let root = TempDir::new().unwrap();
+    let server = Server::with_flags(
+        &[&["--destination-root", root.path().to_str().unwrap()], flags].concat(),
+    );
+    (root, server)
+}
+
+fn names(folder: &Path) -> Vec<String> {
+    let entries =
+        folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let mut names = Vec::from_iter(entries);
+    names.sort();
+    names
+}
+
+/// The folder has the job's files, and all that its manifest lists.
+#[track_caller]
+pub fn assert_holds(folder: &Path, job: &Value) {
+    let manifest: Value =
+        serde_json::from_slice(&fs::read(folder.join(MANIFEST)).unwrap()).unwrap();
+    let result = job["files"].as_array().unwrap().iter().filter(|file| file["path"] != "README.md");
+    for file in result.chain(manifest["files"].as_array().unwrap()) {
+        let found = fs::read(folder.join(file["path"].as_str().unwrap())).unwrap();
+        assert_eq!(file["sha256"], sha256(&found), "{file}");
+    }
+}
+
+fn state(job: &Value) -> &str {
+    job["publications"][0]["state"].as_str().unwrap()
+}
+
+#[test]
+fn a_result_is_published_with_a_card_in_which_users_text_stays_text() {
+    let ((root, server), mut model) = (serve(&[]), Tiny::new("qwen2"));
+    let original = "\u{feff}---\r\nlicense: mit\r\nbase_model:\r\n- their/parent\r\n---\r\n# Theirs\r\nBe kind.\r\n";
+    model.0.extend([("README.md", original.into()), ("LICENSE", "terms".into())]);
+    let (place, secret) = (root.path().join("team/bot"), prose("private", 8));
+    let request = json!({"scheme": "q8_0", "evaluation_text": secret, "destination": place, "base_model": "org/bot",
+        "name": "<img src=x> [a](b)\n---", "rules": [{"match": "{*ffn_up*,|<b>}", "scheme": "keep"}]});
+    let job = succeeded(body(model.send(&server, "/jobs?wait=300", &request), 202));
+    assert_eq!(state(&job), "published", "{job}");
+    assert_eq!(server.read(&format!("/jobs/{}/verdict", id(&job)))["passed"], true);
+    assert_eq!(names(&place), ["LICENSE", "Modelfile", "README.md", "model.gguf", MANIFEST]);
+    assert_holds(&place, &job);
+
+    let card = fs::read_to_string(place.join("README.md")).unwrap();
+    let metadata = "---\nlicense: mit\nbase_model: \"org/bot\"\nbase_model_relation: \"quantized\"\nlibrary_name: \"gguf\"\n";
+    assert!(card.starts_with(metadata) && card.ends_with("# Theirs\nBe kind.\n"), "{card}");
+    for wanted in [
+        "| scheme | q8_0 |",
+        "| KL divergence | 0.",
+        "| Output size |",
+        "    llama-server --model model.gguf\n",
+        "&lt;img",
+    ] {
+        assert!(card.contains(wanted), "no {wanted} in {card}");
+    }
+    for unwanted in ["<img", "<b>", "[a]", "private", root.path().to_str().unwrap()] {
+        assert!(!card.contains(unwanted), "{unwanted} in {card}");
+    }
+}
+
+#[test]
+fn nothing_is_replaced_unasked() {
+    let (root, server) = serve(&[]);
+    let place = root.path().join("model");
+    let publish =
+        |options: Value| server.run(&small(), &merged(json!({"destination": place}), options));
+    let first = publish(json!({}));
+    assert_eq!(state(&publish(json!({}))), "published", "the same result is there already");
+
+    let refused = publish(json!({"scheme": "int4"}));
+    assert_eq!((state(&refused), &refused["publications"][0]["attempts"]), ("failed", &json!(1)));
+    let verdict = server.get(&format!("/jobs/{}/verdict", id(&refused)));
+    assert_problem(verdict, 422, "not_published", &["already holds", "model.safetensors"]);
+    assert_holds(&place, &first);
+
+    fs::write(place.join("notes.txt"), "mine").unwrap();
+    fs::write(place.join("config.json"), "{}").unwrap();
+    assert_holds(&place, &publish(json!({"format": "burnpack", "overwrite": true})));
+    assert_eq!(names(&place), ["README.md", "model.bpk", "notes.txt", MANIFEST]);
+}
+
+#[test]
+fn a_job_that_misses_its_limits_or_is_cancelled_is_not_published() {
+    let (root, mut server) = serve(&[]);
+    let request = json!({"destination": root.path().join("a"), "limits": {"max_bytes": 1}});
+    let missed = server.run(&small(), &request);
+    assert_eq!(state(&missed), "skipped");
+    assert!(missed["publications"][0]["error"].as_str().unwrap().contains("max_bytes"));
+
+    server.crash_and_restart(&[
+        "--destination-root",
+        root.path().to_str().unwrap(),
+        "--workers",
+        "0",
+    ]);
+    let [cancelled, later] = ["b", "c"]
+        .map(|name| server.submit(&small(), &json!({"destination": root.path().join(name)})));
+    assert_eq!(state(&server.read(&cancelled)), "pending");
+    assert_eq!(
+        state(&body(server.post(&format!("{cancelled}/cancel"), &json!({})), 200)),
+        "skipped"
+    );
+
+    // The operator's settings count as they are when the result is ready.
+    server.crash_and_restart(&[]);
+    assert!(
+        server.wait(&later)["publications"][0]["error"]
+            .as_str()
+            .unwrap()
+            .contains("--destination-root")
+    );
+    assert!(names(root.path()).is_empty());
+}
+
+#[test]
+fn each_tenant_publishes_only_where_the_operator_allows() {
+    let (home, outside) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let [ours, common] = ["ours", "common"].map(|name| home.path().join(name));
+    [&ours, &common].map(fs::create_dir).into_iter().for_each(Result::unwrap);
+    symlink(outside.path(), common.join("link")).unwrap();
+    let roots =
+        format!("Owner={},{},owner=hf://org,s3://bucket/a", ours.display(), common.display());
+    let server = Server::with_flags(&[
+        "--destination-root",
+        &roots,
+        "--ollama-url",
+        "owner=http://127.0.0.1:1",
+    ]);
+    let (owner, other) = (server.tenant("owner"), server.tenant("other"));
+    assert_eq!(state(&owner.run(&small(), &json!({"destination": ours.join("m")}))), "published");
+
+    let elsewhere =
+        [ours.join("n"), home.path().join("common2")].map(|path| path.display().to_string());
+    for destination in [&elsewhere[0], &elsewhere[1], "hf://org/m", "s3://bucket/ab", "ollama://m"]
+    {
+        let answer =
+            other.post_form("/jobs", &[("m", &small())], &json!({"destination": destination}));
+        assert_problem(answer, 422, "destination_not_allowed", &["is not allowed"]);
+    }
+    for (request, code, cause) in [
+        (json!({"destination": "hf://org/m"}), "destination_not_allowed", "--hf-write-token"),
+        (json!({"destination": "ollama://m"}), "invalid_option", "format=gguf"),
+        (json!({"destination": common.join("../x")}), "invalid_option", ".."),
+        (json!({"overwrite": true}), "invalid_option", "has a `destination`"),
+    ] {
+        assert_problem(owner.post_form("/jobs", &[("m", &small())], &request), 422, code, &[cause]);
+    }
+    let escaping = other.run(&small(), &json!({"destination": common.join("link/m")}));
+    assert_eq!(state(&escaping), "failed");
+    assert!(names(outside.path()).is_empty());
+}
+
+#[test]
+fn each_result_of_a_batch_gets_a_place_of_its_own() {
+    let (root, server) = serve(&[]);
+    let place = |name: &str| root.path().join(name).display().to_string();
+    let jobs = json!([{}, {"scheme": "int4"}, {"scheme": "fp8", "destination": place("own")}]);
+    let request = json!({"destination": format!("{}, {}", place("a"), place("b")), "jobs": jobs});
+    let batch = body(server.post_form("/batches?wait=300", &[("m", &small())], &request), 202);
+    assert_eq!(batch["passed"], true, "{batch}");
+    assert_eq!(
+        field_of_each(&batch["jobs"][1]["publications"], "destination"),
+        [place("a/int4"), place("b/int4")]
+    );
+    for (name, job) in [("a/int8", 0), ("b/int8", 0), ("a/int4", 1), ("b/int4", 1), ("own", 2)] {
+        assert_holds(Path::new(&place(name)), &batch["jobs"][job]);
+    }
+    assert_eq!(names(&root.path().join("a")), ["int4", "int8"]);
+}
