@@ -34,6 +34,12 @@ MIXES = ["q4_k_m", "q4_0", "q3_k_m"]
 class Outcome:
     seconds: float
     divergences: dict[str, float]
+    # Of a GGUF file.
+    megabytes: float | None = None
+
+
+def is_gguf(scheme: str) -> bool:
+    return scheme.startswith(("q", "iq"))
 
 
 def overall(outcomes: list[Outcome]) -> float:
@@ -53,7 +59,8 @@ def describe(outcomes: list[Outcome]) -> str:
     each = (
         f"{name} {mean(kl):.4f} ± {(max(kl) - min(kl)) / 2:.4f}" for name, kl in by_text.items()
     )
-    return f"{duration(outcomes):.1f} s, KL {overall(outcomes):.4f} ({', '.join(each)})"
+    size = f"{outcomes[0].megabytes:.1f} MB, " if outcomes[0].megabytes else ""
+    return f"{size}{duration(outcomes):.1f} s, KL {overall(outcomes):.4f} ({', '.join(each)})"
 
 
 class Bench:
@@ -135,7 +142,7 @@ class Bench:
         checkpoint = self.server.upload(self.source)
         options |= {
             "scheme": scheme,
-            "format": "gguf" if scheme in MIXES else "compressed-tensors",
+            "format": "gguf" if is_gguf(scheme) else "compressed-tensors",
             "calibration": self.text(seed),
             "calibration_tokens": self.settings.tokens,
             "sequence_length": WINDOW,
@@ -145,8 +152,10 @@ class Bench:
         taken = time.perf_counter() - start
         with tempfile.TemporaryDirectory() as folder:
             result = self.server.download(job, Path(folder))
-            if scheme in MIXES:
-                return Outcome(taken, self.by_llama_cpp(result / "model.gguf"))
+            if is_gguf(scheme):
+                return Outcome(
+                    taken, self.by_llama_cpp(result / "model.gguf"), job["files"][0]["bytes"] / 1e6
+                )
             return Outcome(taken, self.by_transformers(load(result, self.settings.device)))
 
     def original(self) -> Any:
@@ -173,7 +182,7 @@ class Bench:
         importance = self.made(f"imatrix-{self.label(seed)}.gguf", measure)
         files = [self.float_gguf(), folder / "model.gguf"]
         taken = seconds(lambda: run("llama-quantize", "--imatrix", importance, *files, mix))
-        return Outcome(taken, self.by_llama_cpp(files[1]))
+        return Outcome(taken, self.by_llama_cpp(files[1]), files[1].stat().st_size / 1e6)
 
     def kept(self, peer: Callable[[str, int, Path], Outcome], scheme: str, seed: int) -> Outcome:
         def measure(path: Path) -> None:
@@ -185,7 +194,7 @@ class Bench:
 
     def compare(self, scheme: str) -> None:
         seeds = range(self.settings.seeds)
-        peers = [self.llama_quantize] if scheme in MIXES else [self.autoround, self.llm_compressor]
+        peers = [self.llama_quantize] if is_gguf(scheme) else [self.autoround, self.llm_compressor]
         theirs = {}
         for peer in peers:
             theirs[peer.__name__] = [self.kept(peer, scheme, seed) for seed in seeds]

@@ -6,6 +6,7 @@ use std::path::Path;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
+use crate::calibration::{Tiny, divergence, merged, prose};
 use crate::client::{body, succeeded};
 use crate::files::Model;
 use crate::gguf::Llama;
@@ -113,6 +114,36 @@ fn gpu_digests_match_in_gguf() {
         });
         assert_eq!(on_gpu, on_cpu, "{scheme}");
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_writes_mlx_and_serving_scales_and_judges_pairs_as_the_cpu_does() {
+    let server = Server::with_flags(&["--device", "cuda"]);
+    let original = Tiny::new("qwen2").upload(&server);
+    let on_both = |options: Value| {
+        ["cuda", "cpu"].map(|device| {
+            server.run_on(&original, &merged(options.clone(), json!({"device": device})))
+        })
+    };
+    for scheme in ["int2", "int3", "int4", "int5", "int6", "int8", "mxfp4", "mxfp8", "nvfp4"] {
+        let [on_gpu, on_cpu] = on_both(json!({"scheme": scheme, "format": "mlx"}));
+        assert_eq!(on_gpu["files"], on_cpu["files"], "{scheme}");
+    }
+    let text = json!({"evaluation_text": prose("evaluation", 12), "calibration": "builtin", "calibration_tokens": 512});
+    for options in [
+        json!({"runtime": "mlx", "effort": "calibrated"}),
+        json!({"runtime": "vllm", "scheme": "fp8", "activations": "static", "kv_cache": "fp8"}),
+        json!({"runtime": "vllm", "scheme": "nvfp4", "activations": "dynamic"}),
+    ] {
+        let [on_gpu, on_cpu] = on_both(merged(options.clone(), text.clone()));
+        assert!((divergence(&on_gpu) / divergence(&on_cpu) - 1.0).abs() < 0.25, "{options}");
+    }
+    let [_, on_cpu] = on_both(json!({"scheme": "q4_0", "evaluate": true}));
+    let row = json!({"original_id": original, "quantized_id": on_cpu["output_checkpoint_id"]});
+    let comparison =
+        body(server.post("/comparisons?wait=60", &json!({"rows": [row], "evaluate": true})), 202);
+    assert!((divergence(&comparison["rows"][0]) / divergence(&on_cpu) - 1.0).abs() < 0.01);
 }
 
 #[test]

@@ -123,13 +123,14 @@ def engine_config(folder):
         return arguments.create_engine_config()
 
 
-def expected_parameters(model):
+def expected_parameters(model, has_cache_scales):
     """The parameters that have to come from the files, by name."""
     expected = {}
     for name, parameter in model.named_parameters():
         owner, _, leaf = name.rpartition(".")
         method = getattr(model.get_submodule(owner), "quant_method", None)
         optional = isinstance(method, BaseKVCacheMethod) and leaf.endswith(("scale", "zero_point"))
+        optional &= not (has_cache_scales and leaf in ("k_scale", "v_scale"))
         # NVFP4 experts get scales for their inputs even where the inputs stay in 16 bits.
         optional |= getattr(method, "use_a16", False) and leaf.endswith("input_global_scale")
         # No kernel reads the shapes of experts, and gpt-oss's loader takes none.
@@ -175,7 +176,9 @@ def load(config):
     """vLLM's own check passes a parameter of which any part was loaded. This one does not."""
     with set_default_torch_dtype(config.model_config.dtype):
         model = initialize_model(config)
-    expected = expected_parameters(model)
+    expected = expected_parameters(
+        model, bool(getattr(config.quant_config, "kv_cache_scheme", None))
+    )
     for parameter in expected.values():
         raw_bytes(parameter).fill_(UNLOADED)
     loader = default_loader.DefaultModelLoader(config.load_config)

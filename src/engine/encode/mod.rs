@@ -10,7 +10,7 @@ mod quantize;
 
 pub use coder::{Coder, Fit};
 pub use pool::{Pending, Pool, STACK_BYTES};
-pub use quantize::{TensorEncoder, quantize};
+pub use quantize::{KeptSpan, TensorEncoder, quantize};
 
 use super::base::Progress;
 use super::base::error::Result;

@@ -6,10 +6,11 @@ use super::{Chunk, Sink};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::io::{Part, Span};
 use crate::engine::kernels::cpu::CpuKernels;
+use crate::engine::kernels::cuda::{Kept, Shelf};
 use crate::engine::kernels::{BlockScale, CodeFormat, Encode, Encoded, Lane, Quantizer, ScaleSums};
 use crate::engine::recipe::{Order, Recipe, Tiles};
 use crate::engine::scheme::{GlobalScale, ScaleType};
-use crate::engine::tensor::{FloatReader, Tensor};
+use crate::engine::tensor::{FloatReader, Narrowing, Tensor};
 
 pub struct TensorEncoder {
     pub reader: FloatReader,
@@ -20,23 +21,26 @@ pub struct TensorEncoder {
     scale_type: ScaleType,
 }
 
-pub fn quantize<'a>(sink: &mut impl Sink<'a>, encoder: TensorEncoder) -> Result<()> {
+/// A span's weights, which wait on the card.
+pub struct KeptSpan(Kept, Narrowing);
+
+/// `kept` has an entry for each of the encoder's spans, or none at all.
+pub fn quantize<'a>(
+    sink: &mut impl Sink<'a>,
+    encoder: TensorEncoder,
+    kept: Vec<Option<KeptSpan>>,
+) -> Result<()> {
     let encoder = Arc::new(encoder);
-    let Tiles { rows, cols, block_rows, block_cols } = encoder.tiles;
-    let chunk = sink.chunk_weights();
-    if block_cols == cols && block_rows * cols > chunk {
-        for top in (0..rows).step_by(block_rows as usize) {
-            quantize_large_block(sink, &encoder, top..rows.min(top + block_rows))?;
+    if let Some(spans) = encoder.spans(sink.chunk_weights()) {
+        let mut kept = kept.into_iter();
+        for span in spans {
+            let (encoder, kept) = (encoder.clone(), kept.next().flatten());
+            sink.submit(move |lane| encoder.encode(lane, span, None, kept))?;
         }
     } else {
-        for span in Span::covering(
-            0..rows,
-            cols,
-            (block_rows, Span::column_multiple(cols, block_cols)),
-            chunk,
-        ) {
-            let encoder = encoder.clone();
-            sink.submit(move |lane| encoder.encode(lane, span, None))?;
+        let Tiles { rows, block_rows, .. } = encoder.tiles;
+        for top in (0..rows).step_by(block_rows as usize) {
+            quantize_large_block(sink, &encoder, top..rows.min(top + block_rows))?;
         }
     }
     sink.push(encoder.global_scale());
@@ -62,7 +66,7 @@ fn quantize_large_block<'a>(
         Span::covering(rows, cols, (1, Span::column_multiple(cols, cols)), sink.chunk_weights())
     {
         let encoder = encoder.clone();
-        sink.submit(move |lane| encoder.encode(lane, span, Some(scale)))?;
+        sink.submit(move |lane| encoder.encode(lane, span, Some(scale), None))?;
     }
     let mut chunk = Chunk::default();
     let zero_point = encoder.quantizer.format.zero_point.then_some(scale.zero_point as i8);
@@ -103,11 +107,53 @@ impl TensorEncoder {
         }
     }
 
-    fn encode(&self, lane: &mut dyn Lane, span: Span, preset: Option<BlockScale>) -> Result<Chunk> {
-        let narrowing = self.reader.load(lane, span.start(self.tiles.cols), span.elements())?;
+    /// The pieces in which it is encoded. `None` if a block is larger than a chunk.
+    pub fn spans(&self, chunk: u64) -> Option<impl Iterator<Item = Span> + use<>> {
+        let Tiles { rows, cols, block_rows, block_cols } = self.tiles;
+        let multiples = (block_rows, Span::column_multiple(cols, block_cols));
+        (block_cols != cols || block_rows * cols <= chunk)
+            .then(|| Span::covering(0..rows, cols, multiples, chunk))
+    }
+
+    /// The largest magnitude in a span, and its weights if the lane can keep them.
+    pub fn survey(
+        &self,
+        lane: &mut dyn Lane,
+        span: Span,
+        shelf: &Arc<Shelf>,
+    ) -> Result<(f32, Option<KeptSpan>)> {
+        let (start, count) = (span.start(self.tiles.cols), span.elements());
+        let Some(lane) = lane.keeper() else {
+            return Ok((
+                self.reader.peak(Span { row: 0, rows: 1, col: start, cols: count as u64 })?,
+                None,
+            ));
+        };
+        let (narrowing, bytes) =
+            (self.reader.load(lane, start, count)?, count * self.reader.float.bytes());
+        let peak = self.reader.peak_of(lane.input(bytes)?);
+        Ok((peak, lane.keep(bytes, shelf)?.map(|kept| KeptSpan(kept, narrowing))))
+    }
+
+    fn encode(
+        &self,
+        lane: &mut dyn Lane,
+        span: Span,
+        preset: Option<BlockScale>,
+        kept: Option<KeptSpan>,
+    ) -> Result<Chunk> {
         let tiling = span.tiling(self.tiles.block_rows, self.tiles.block_cols);
         let (quantizer, input) = (&self.quantizer, self.reader.float);
-        let encoded = lane.encode(&Encode { quantizer, input, tiling, preset, importance: &[] })?;
+        let call = Encode { quantizer, input, tiling, preset, importance: &[] };
+        let (narrowing, encoded) = match kept.zip(lane.keeper()) {
+            Some((KeptSpan(mut kept, narrowing), lane)) => {
+                (narrowing, lane.encode_from(&call, Some(&mut kept))?)
+            }
+            None => (
+                self.reader.load(lane, span.start(self.tiles.cols), span.elements())?,
+                lane.encode(&call)?,
+            ),
+        };
         let encoded = Encoded { errors: narrowing.added_to(encoded.errors), ..encoded };
         Ok(self.chunk(encoded, span, preset.is_none()))
     }

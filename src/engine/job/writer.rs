@@ -97,7 +97,7 @@ impl<'a> Sink<'a> for Writer<'_, 'a> {
 
 impl<'a> Writer<'_, 'a> {
     fn add_tensor(&mut self, index: usize, peak: impl FnOnce() -> Result<f32>) -> Result<()> {
-        let Shared { work, calibrated, .. } = self.shared;
+        let Shared { work, calibrated, peaks, .. } = self.shared;
         let PlannedTensor { tensor, action, .. } = &work.plan.tensors[index];
         match action {
             _ if calibrated.expects(index) => self.copy_calibrated(index)?,
@@ -105,7 +105,10 @@ impl<'a> Writer<'_, 'a> {
             Action::Keep => convert::copy(self, tensor)?,
             Action::Convert(float) => convert::convert(self, tensor, *float)?,
             Action::Blocks(recipe) => blocks::quantize(self, tensor, recipe)?,
-            Action::Quantize(recipe) => quantize(self, TensorEncoder::new(tensor, recipe, peak)?)?,
+            Action::Quantize(recipe) => {
+                let encoder = TensorEncoder::new(tensor, recipe, peak)?;
+                quantize(self, encoder, peaks.take_kept(index))?;
+            }
         }
         self.steps.push_back(Step::EndOfTensor);
         Ok(())

@@ -26,6 +26,11 @@ pub trait Lane: Send {
 
     fn encode(&mut self, call: &Encode) -> Result<Encoded>;
 
+    /// Present if the lane can keep its input for a later call.
+    fn keeper(&mut self) -> Option<&mut cuda::CudaLane> {
+        None
+    }
+
     fn decode(&mut self, call: &Decode) -> Result<Decoded>;
 
     fn encode_blocks(&mut self, call: &EncodeBlocks) -> Result<EncodedBlocks>;

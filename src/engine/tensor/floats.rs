@@ -65,24 +65,28 @@ impl FloatReader {
         Ok(cpu::widen(self.float, bytes, floats))
     }
 
-    /// The largest magnitude in a span of the flat tensor. Magnitudes order as their bits do.
+    /// The largest magnitude in a span of the flat tensor.
     pub fn peak(&self, span: Span) -> Result<f32> {
         let (width, end) = (self.float.bytes(), span.col + span.cols);
-        let (mut words, mut top) = (vec![0u32; span.cols.min(STREAM_ELEMENTS) as usize], 0);
+        let (mut words, mut peak) = (vec![0u32; span.cols.min(STREAM_ELEMENTS) as usize], 0f32);
         for start in (span.col..end).step_by(STREAM_ELEMENTS as usize) {
             let count = STREAM_ELEMENTS.min(end - start) as usize;
             let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..count * width];
             self.read(start, bytes)?;
-            top = top.max(if self.float == FloatType::F32 {
-                bytemuck::cast_slice(bytes)
-                    .iter()
-                    .fold(0, |top, bits: &i32| top.max(bits & i32::MAX))
-            } else {
-                let halves = bytemuck::cast_slice(bytes).iter();
-                halves.fold(0, |top: i16, bits: &i16| top.max(bits & i16::MAX)).into()
-            });
+            peak = std::cmp::max_by(peak, self.peak_of(bytes), f32::total_cmp);
         }
-        Ok(cpu::widen(self.float, &top.to_le_bytes()[..width], &mut Vec::new())[0])
+        Ok(peak)
+    }
+
+    /// Of floats that it has read. Magnitudes order as their bits do.
+    pub fn peak_of(&self, bytes: &[u8]) -> f32 {
+        let top = if self.float == FloatType::F32 {
+            bytemuck::cast_slice(bytes).iter().fold(0, |top, bits: &i32| top.max(bits & i32::MAX))
+        } else {
+            let halves = bytemuck::cast_slice(bytes).iter();
+            halves.fold(0, |top: i16, bits: &i16| top.max(bits & i16::MAX)).into()
+        };
+        cpu::widen(self.float, &top.to_le_bytes()[..self.float.bytes()], &mut Vec::new())[0]
     }
 
     /// Lets `body` make passes over a range of any length, reading it again for each.

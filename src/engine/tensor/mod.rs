@@ -12,7 +12,7 @@ use safetensors::Dtype;
 
 use self::decoded::BlockDecoder;
 pub use self::decoded::Decoder;
-pub use self::floats::FloatReader;
+pub use self::floats::{FloatReader, Narrowing};
 pub use self::low_rank::{LowRank, Magnitudes};
 pub use self::transform::{Function, Transform};
 use super::base::error::{Fault, Result};

@@ -7,8 +7,10 @@ use crate::engine::base::Progress;
 use crate::engine::base::error::Error;
 use crate::engine::kernels::cuda::Gpu;
 use crate::engine::math::{
-    Attention, CpuMath, CudaMath, Math, Observed, Qkv, Quantizing, Runs, Sums, Window,
+    ActivationFormat, ActivationScale, Attention, CpuMath, CudaMath, Math, Observed, Qkv,
+    Quantizing, Runs, Sums, Window,
 };
+use crate::engine::scheme::ValueType;
 
 pub fn assert_close(found: &[f32], expected: &[f32], what: &str) {
     let scale = expected.iter().fold(0f32, |peak, value| peak.max(value.abs()));
@@ -243,4 +245,67 @@ fn gpu_products_pass_nan_on() {
     math.add_hessian(&mut hessian, &inputs).unwrap();
     let diagonal = math.diagonal(&hessian).unwrap();
     assert!(diagonal[0] == 9.0 && diagonal[1].is_nan(), "{diagonal:?}");
+}
+
+/// Every level of a type that is not negative, written out.
+fn magnitudes(value: ValueType) -> Vec<f64> {
+    let e4m3 =
+        |code: i32| f64::from(code % 8 + 8 * (code / 8).min(1)) * 2f64.powi((code / 8).max(1) - 10);
+    match value {
+        ValueType::E4M3 => (0..127).map(e4m3).collect(),
+        _ => vec![0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0],
+    }
+}
+
+fn check_activations(math: &impl Math) {
+    use ActivationScale::{E4m3, Fixed, Peak, PowerOfTwo};
+    const COLS: usize = 1184;
+    let matrix = drawn(math, [3, COLS], [-9.0, 7.0], 5);
+    let values = math.download(&matrix).unwrap();
+    assert_eq!(
+        math.peak(&matrix).unwrap(),
+        values.iter().fold(0.0, |peak, value| value.abs().max(peak))
+    );
+    assert!(math.peak(&math.upload(vec![1.0, f32::NAN, 2.0], 3).unwrap()).unwrap().is_nan());
+    let nearest = |levels: &[f64], wanted: f64| {
+        let distance = |level: &&f64| (*level - wanted.abs()).abs();
+        levels.iter().min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap().copysign(wanted)
+    };
+    let e4m3 = magnitudes(ValueType::E4M3);
+    for (value, run, scale) in [
+        (ValueType::E4M3, None, Fixed(0.013)),
+        (ValueType::E4M3, None, Peak),
+        (ValueType::E4M3, Some(32), PowerOfTwo),
+        (ValueType::E2M1, Some(32), PowerOfTwo),
+        (ValueType::E2M1, Some(16), E4m3(300.0)),
+    ] {
+        let (format, levels) = (ActivationFormat { value, run, scale }, magnitudes(value));
+        let top = levels[levels.len() - 1];
+        let round = |run: &[f32]| {
+            let peak = run.iter().fold(0.0, |peak, &value| f64::from(value).abs().max(peak));
+            let step = match scale {
+                Fixed(step) => step.into(),
+                Peak => peak / top,
+                PowerOfTwo => ((peak * 8.0 / 7.0).log2().floor() - top.log2().floor()).exp2(),
+                E4m3(global) => nearest(&e4m3, peak / top * f64::from(global)) / f64::from(global),
+            };
+            Vec::from_iter(
+                run.iter().map(|&value| (nearest(&levels, f64::from(value) / step) * step) as f32),
+            )
+        };
+        let expected = Vec::from_iter(values.chunks(run.unwrap_or(COLS)).flat_map(round));
+        let found = math.download(&math.round_activations(&matrix, format).unwrap()).unwrap();
+        assert_close(&found, &expected, &format!("{format:?}"));
+    }
+}
+
+#[test]
+fn activations_go_to_the_nearest_level() {
+    check_activations(&CpuMath);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_rounds_activations_to_the_nearest_level() {
+    check_activations(&cuda());
 }

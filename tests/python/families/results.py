@@ -37,6 +37,14 @@ KEPT_EXPERTS = {
 }
 OPTIONS = SCHEMES | OTHER_SCHEMES | {"kept_experts": KEPT_EXPERTS}
 OPTIONS["fp8_kept_experts"] = KEPT_EXPERTS | {"scheme": "fp8"}
+# Their scales come from a text.
+SERVED = {
+    "w4a4": {"scheme": "nvfp4", "activations": "dynamic"},
+    "static": {"scheme": "fp8", "activations": "static", "kv_cache": "fp8"},
+}
+OPTIONS |= {name: options | {"calibration_tokens": 256} for name, options in SERVED.items()}
+SERVED_MODELS = ["llama", "qwen3", "qwen3_moe", "mixtral", "gemma3", "phi3", "qwen3_5", "lfm2"]
+SERVED_CASES = [(name, scheme) for name in SERVED_MODELS for scheme in SERVED]
 CASES = [(name, scheme) for name in MODELS for scheme in SCHEMES]
 CASES += [("qwen3_moe", scheme) for scheme in OTHER_SCHEMES]
 CASES += [(name, "kept_experts") for name in [*ONLY_STACKED, "mixtral"]]

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from results import CASES, quantize, warnings
+from results import CASES, SERVED_CASES, quantize, warnings
 
 LOADER = Path(__file__).parents[1] / "vllm_loader.py"
 
@@ -24,13 +24,18 @@ def outcomes(request, server, tmp_path_factory):
     folders = [
         server.download(job, parent / "-".join(case)) for case, job in zip(cases, jobs, strict=True)
     ]
-    command = [os.environ["QUANTD_TEST_VLLM_PYTHON"], LOADER, *folders]
-    lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
-    verdicts = map(json.loads, lines.splitlines())
+    by_folder = {}
+    # Only Blackwell has kernels for 4-bit activations.
+    for capability, is_w4a4 in (("90", False), ("100", True)):
+        if some := [folder for folder in folders if folder.name.endswith("w4a4") == is_w4a4]:
+            command = [os.environ["QUANTD_TEST_VLLM_PYTHON"], LOADER, "--capability", capability]
+            lines = subprocess.run([*command, *some], stdout=subprocess.PIPE, text=True).stdout
+            by_folder |= {line["folder"]: line for line in map(json.loads, lines.splitlines())}
+    verdicts = [by_folder[str(folder)] for folder in folders]
     return dict(zip(cases, zip(map(warnings, jobs), verdicts, strict=True), strict=True))
 
 
-@pytest.mark.parametrize(("name", "scheme"), CASES)
+@pytest.mark.parametrize(("name", "scheme"), CASES + SERVED_CASES)
 def test_a_result_loads_whole_unless_the_job_warns(outcomes, name, scheme):
     codes, verdict = outcomes[name, scheme]
     is_warned_of = bool(codes & {"experts_need_transformers", "experts_do_not_load"})

@@ -9,7 +9,7 @@ use cudarc::driver::{CudaStream, DeviceRepr, LaunchConfig, PushKernelArg};
 
 use super::buffers::Mirrored;
 use super::program::{self, Program};
-use super::{Gpu, THREADS};
+use super::{Gpu, Kept, Shelf, THREADS};
 use crate::engine::base::error::Result;
 use crate::engine::io::Tiling;
 use crate::engine::kernels::blocks::{self, DecodeBlocks, EncodeBlocks, EncodedBlocks};
@@ -117,6 +117,54 @@ impl CudaLane {
         })
     }
 
+    /// Copies the start of the lane's input to the card. `None` if there is no room for it.
+    pub fn keep(&mut self, bytes: usize, shelf: &Arc<Shelf>) -> Result<Option<Kept>> {
+        let Some(mut kept) = shelf.take(&self.stream, bytes) else { return Ok(None) };
+        let queued = self.stream.memcpy_htod(self.input.host::<u8>(bytes)?, kept.buffer());
+        self.stream.synchronize().and(queued)?;
+        Ok(Some(kept))
+    }
+
+    /// Takes its input from `kept`, or else from the lane's buffer.
+    pub fn encode_from(&mut self, call: &Encode, kept: Option<&mut Kept>) -> Result<Encoded> {
+        let mut tiling = call.tiling;
+        if call.preset.is_some() {
+            (tiling.block_rows, tiling.block_cols) = (1, PRESET_BLOCK_COLS);
+        }
+        let call = &Encode { tiling, ..*call };
+        let format = call.quantizer.format;
+        let code_bytes = tiling.rows * format.line_bytes(tiling.cols);
+        let zero_points = if format.zero_point { tiling.blocks() } else { 0 };
+        let minimums = if format.minimum { tiling.blocks() } else { 0 };
+        let (input_bytes, is_kept) = (tiling.elements() * call.input.bytes(), kept.is_some());
+        let queued = self.queue_input(input_bytes, kept);
+        let queued = queued.and_then(|()| self.queue_encode(call, code_bytes, zero_points));
+        let totals = self.finish(queued)?;
+        if is_kept && totals.errors(tiling.elements()).is_none() {
+            self.input.download(input_bytes)?;
+            self.stream.synchronize()?;
+        }
+        let input = self.input.host(input_bytes)?;
+        let errors =
+            totals.errors(tiling.elements()).unwrap_or_else(|| self.cpu.encode(call, input).errors);
+        Ok(Encoded {
+            codes: self.output.host(code_bytes)?.to_vec(),
+            scales: self.scales.host(tiling.blocks())?.to_vec(),
+            zero_points: self.zero_points.host(zero_points)?.to_vec(),
+            minimums: self.minimums.host(minimums)?.to_vec(),
+            errors,
+            floored_blocks: totals.floored as u64,
+            saturated_blocks: totals.saturated as u64,
+        })
+    }
+
+    fn queue_input(&mut self, bytes: usize, kept: Option<&mut Kept>) -> Result<()> {
+        let Some(kept) = kept else { return self.input.upload(bytes) };
+        self.gpu.context.bind_to_thread()?;
+        self.input.reserve(bytes)?;
+        Ok(self.stream.memcpy_dtod(&kept.buffer().slice(..bytes), &mut self.input.device)?)
+    }
+
     /// Queues the quantize kernel on the uploaded input.
     pub fn launch_encode(&mut self, call: &Encode) -> Result<()> {
         let Tiling { rows, cols, block_rows, block_cols } = call.tiling;
@@ -196,7 +244,6 @@ impl CudaLane {
     }
 
     fn queue_encode(&mut self, call: &Encode, code_bytes: usize, zero_points: usize) -> Result<()> {
-        self.input.upload(call.tiling.elements() * call.input.bytes())?;
         self.importance.upload_from(call.importance)?;
         self.launch_encode(call)?;
         self.output.download(code_bytes)?;
@@ -257,29 +304,11 @@ impl Lane for CudaLane {
     }
 
     fn encode(&mut self, call: &Encode) -> Result<Encoded> {
-        let mut tiling = call.tiling;
-        if call.preset.is_some() {
-            (tiling.block_rows, tiling.block_cols) = (1, PRESET_BLOCK_COLS);
-        }
-        let call = &Encode { tiling, ..*call };
-        let format = call.quantizer.format;
-        let code_bytes = tiling.rows * format.line_bytes(tiling.cols);
-        let zero_points = if format.zero_point { tiling.blocks() } else { 0 };
-        let minimums = if format.minimum { tiling.blocks() } else { 0 };
-        let queued = self.queue_encode(call, code_bytes, zero_points);
-        let totals = self.finish(queued)?;
-        let input = self.input.host(tiling.elements() * call.input.bytes())?;
-        let errors =
-            totals.errors(tiling.elements()).unwrap_or_else(|| self.cpu.encode(call, input).errors);
-        Ok(Encoded {
-            codes: self.output.host(code_bytes)?.to_vec(),
-            scales: self.scales.host(tiling.blocks())?.to_vec(),
-            zero_points: self.zero_points.host(zero_points)?.to_vec(),
-            minimums: self.minimums.host(minimums)?.to_vec(),
-            errors,
-            floored_blocks: totals.floored as u64,
-            saturated_blocks: totals.saturated as u64,
-        })
+        self.encode_from(call, None)
+    }
+
+    fn keeper(&mut self) -> Option<&mut Self> {
+        Some(self)
     }
 
     fn encode_blocks(&mut self, call: &EncodeBlocks) -> Result<EncodedBlocks> {

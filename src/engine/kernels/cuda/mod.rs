@@ -2,6 +2,7 @@
 #![expect(unsafe_code, reason = "the CUDA driver and NVRTC are C libraries")]
 
 mod buffers;
+mod kept;
 mod lane;
 mod program;
 
@@ -13,6 +14,7 @@ use cudarc::driver::{CudaContext, CudaFunction, CudaModule, DriverError};
 use cudarc::nvrtc::Ptx;
 
 pub use buffers::Mirrored;
+pub use kept::{Kept, Shelf};
 pub use lane::CudaLane;
 pub use program::{Program, THREADS};
 

@@ -1,0 +1,51 @@
+//! Chunks that stay on the card between two passes over a tensor, so that they are read only once.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::{CudaSlice, CudaStream};
+
+use crate::engine::base::lock;
+
+/// Enough for several writers that are each a few of a 7B model's largest matrices ahead.
+const MAX_BYTES: usize = 3 << 30;
+
+/// The memory that one job has for such chunks. It is used again and again, since allocating is slow.
+#[derive(Default)]
+pub struct Shelf {
+    spares: Mutex<Vec<CudaSlice<u8>>>,
+    allocated_bytes: AtomicUsize,
+}
+
+/// No stream may be using it when it is dropped.
+pub struct Kept {
+    /// Present until it is dropped.
+    buffer: Option<CudaSlice<u8>>,
+    shelf: Arc<Shelf>,
+}
+
+impl Shelf {
+    /// `None` if the shelf or the card is full.
+    pub(super) fn take(self: &Arc<Self>, stream: &Arc<CudaStream>, bytes: usize) -> Option<Kept> {
+        let spare = lock(&self.spares).extract_if(.., |spare| spare.len() >= bytes).next();
+        let allocate = || {
+            let bytes = bytes.next_power_of_two();
+            let has_room =
+                self.allocated_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes <= MAX_BYTES;
+            has_room.then(|| stream.alloc_zeros(bytes).ok()).flatten()
+        };
+        Some(Kept { buffer: Some(spare.or_else(allocate)?), shelf: self.clone() })
+    }
+}
+
+impl Kept {
+    pub(super) fn buffer(&mut self) -> &mut CudaSlice<u8> {
+        self.buffer.as_mut().expect("it has not been dropped")
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        lock(&self.shelf.spares).extend(self.buffer.take());
+    }
+}
