@@ -16,9 +16,9 @@ const ORDERS: &[(&str, &str)] = &[
     (
         "crate::server",
         "config error admission retry_after secrets relay listen html rendering store queue metrics sources \
-         webhook_hosts node service webhooks upkeep worker api serve",
+         webhook_hosts publish node service webhooks publisher upkeep worker api serve",
     ),
-    ("crate::server::worker", "devices gauge destination layers attempt job comparison task"),
+    ("crate::server::worker", "devices gauge destination layers batch attempt job comparison task"),
 ];
 
 /// A file, and every path that it imports or spells out, made absolute where it is the crate's.

@@ -21,8 +21,7 @@ pub use summary::{PlanSummary, TensorFate};
 
 use super::base::error::Result;
 use super::checkpoint::Checkpoint;
-use super::families;
-use super::options::{Format, Limits, Options};
+use super::options::{Limits, Options};
 use super::recipe::{Action, Findings, OutputFile, PlannedTensor, Served};
 use super::targets::{self, Request, Target};
 
@@ -48,13 +47,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(mut checkpoint: Checkpoint, options: &Options) -> Result<Self> {
-        // Only a job that runs a GGUF file has to understand it.
-        let runs_gguf = options.runs_model() && options.format == Format::Gguf;
-        let recognized = match checkpoint.gguf.clone().filter(|_| runs_gguf) {
-            Some(metadata) => targets::gguf::recognize(&mut checkpoint, &metadata),
-            None => families::settle(&mut checkpoint),
-        };
-        let recognized = recognized.map(Arc::new);
+        let recognized = targets::recognize(&mut checkpoint, options).map(Arc::new);
         let request = Arc::new(Request { checkpoint, options: options.clone(), recognized });
         let checkpoint = &request.checkpoint;
         let mut findings =

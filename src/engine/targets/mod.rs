@@ -17,7 +17,7 @@ pub use any_model::not_numbers;
 
 use super::base::error::{Error, Result};
 use super::checkpoint::{Checkpoint, tokenizer};
-use super::families::Recognized;
+use super::families::{self, Recognized};
 use super::options::{Format, Options, Runtime, Scheme, Treatment};
 use super::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor, Served};
 use super::spec::{ModelSpec, Place, Purpose, WeightId};
@@ -74,6 +74,15 @@ pub trait Target: Send + Sync {
     fn check(&self, _tensors: &[PlannedTensor], _findings: &mut Findings) {}
 
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>>;
+}
+
+/// The checkpoint's model. Only a job that runs a GGUF file has to understand that.
+pub fn recognize(checkpoint: &mut Checkpoint, options: &Options) -> Result<Recognized> {
+    let runs_gguf = options.runs_model() && options.format == Format::Gguf;
+    match checkpoint.gguf.clone().filter(|_| runs_gguf) {
+        Some(metadata) => gguf::recognize(checkpoint, &metadata),
+        None => families::settle(checkpoint),
+    }
 }
 
 /// The request's format, and the tensors in the form in which that stores them.

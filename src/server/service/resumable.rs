@@ -83,7 +83,7 @@ impl Service {
         let check = |expected: &String| check_digest(&info.path, expected, &info.sha256);
         let checked = sha256.iter().chain(&repaired).try_for_each(check);
         if checked.is_ok() && repaired.is_some() {
-            self.repair_from(&upload.files).await?;
+            self.repair_from(std::slice::from_ref(&file)).await?;
         }
         if checked.is_err() || repaired.is_some() {
             upload.staging.discard().await;
