@@ -8,7 +8,12 @@ CREATE TABLE publications (
     task_id TEXT NOT NULL REFERENCES tasks (id) ON DELETE CASCADE,
     number BIGINT NOT NULL,
     destination TEXT NOT NULL,
+    -- The same for destinations that are one place, and only for those.
+    place TEXT NOT NULL,
     state TEXT NOT NULL,
+    -- While an attempt runs, only it or its lease's end may free the place. Cancelling just asks it to.
+    is_running BIGINT NOT NULL DEFAULT 0,
+    is_cancelled BIGINT NOT NULL DEFAULT 0,
     -- The fence: a publisher's write counts only if it names the current attempt.
     attempts BIGINT NOT NULL DEFAULT 0,
     -- When the next attempt may start. A publisher that lives keeps putting it off.
@@ -21,4 +26,4 @@ CREATE TABLE publications (
 );
 CREATE INDEX publications_by_state ON publications (state, due_at);
 -- Two results are never written to one place at a time.
-CREATE UNIQUE INDEX publications_under_way ON publications (destination) WHERE state = 'publishing';
+CREATE UNIQUE INDEX publications_under_way ON publications (place) WHERE state = 'publishing';

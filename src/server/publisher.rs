@@ -12,11 +12,13 @@ use super::error::{Error, Result};
 use super::node::Node;
 use super::publish::{Address, Attempt, Footprint, Setback};
 use super::service::{Job, Service};
-use super::store::{Kind, PublicationRow, PublicationState, now};
+use super::store::{CANCELLED, Kind, PublicationRow, PublicationState, now};
 
 /// The seconds after each failed attempt. They add up to about three quarters of an hour.
 const RETRY_SECONDS: [u64; 7] = [1, 5, 15, 60, 180, 600, 1800];
 const IN_FLIGHT: usize = 4;
+/// More than can be started, since those that are only to be skipped need not wait for a turn.
+const LOOKED_AT: usize = 64;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 fn after(delay: Duration) -> i64 {
@@ -35,11 +37,12 @@ pub async fn run(node: Arc<Node>) {
 }
 
 async fn start_due(node: &Arc<Node>, slots: &Arc<Semaphore>) -> Result<()> {
-    for due in node.database.due_publications(slots.available_permits()).await? {
+    for due in node.database.due_publications(LOOKED_AT).await? {
         let service = Service::named(node, &due.tenant).await?;
         let Some(job) = service.records.find_task(Kind::Job, &due.task_id).await? else { continue };
-        if let Err(why) = Job::from_row(job)?.require_passed() {
-            node.database.skip_publication(&due, &why.failure().detail).await?;
+        let unfit = Job::from_row(job)?.require_passed().err().map(|why| why.failure().detail);
+        if let Some(why) = unfit.or((due.is_cancelled != 0).then(|| CANCELLED.to_owned())) {
+            node.database.skip_publication(&due, &why).await?;
             node.announce_change();
         } else if let Ok(slot) = slots.clone().try_acquire_owned()
             && let Some(claimed) = node.database.claim_publication(&due, after(node.lease)).await?
@@ -63,7 +66,7 @@ async fn attempt(service: &Arc<Service>, row: &PublicationRow) {
     let node = &service.node;
     let keep_lease = async {
         loop {
-            tokio::time::sleep(node.beat()).await;
+            tokio::time::sleep(node.beat().min(POLL_INTERVAL)).await;
             let renewed = node.database.renew_publication(row, after(node.lease), None).await;
             if renewed.is_ok_and(|holds| !holds) {
                 return;
@@ -73,7 +76,8 @@ async fn attempt(service: &Arc<Service>, row: &PublicationRow) {
     let outcome = tokio::select! {
         outcome = publish(service, row) => Some(outcome),
         () = node.stopping.cancelled() => None,
-        () = keep_lease => return,
+        // If it was cancelled, and not superseded, the row is then due, and is skipped.
+        () = keep_lease => None,
     };
     let retry =
         RETRY_SECONDS.get(row.attempts as usize - 1).map(|&seconds| Duration::from_secs(seconds));
@@ -106,7 +110,7 @@ async fn publish(service: &Arc<Service>, row: &PublicationRow) -> Result<(), Set
             let footprint = Some(serde_json::to_string(&footprint)?);
             match node.database.renew_publication(row, after(node.lease), footprint).await {
                 Ok(true) => Ok(()),
-                _ => Err(io::Error::other("the server lost touch with its database")),
+                _ => Err(io::Error::other("the attempt was cancelled, or has lost its lease")),
             }
         };
         record.boxed()

@@ -10,6 +10,7 @@ use tempfile::TempDir;
 use crate::calibration::{Tiny, merged, prose};
 use crate::client::{assert_problem, body, field_of_each, id, succeeded};
 use crate::files::{sha256, small};
+use crate::process::eventually;
 use crate::server::Server;
 
 const MANIFEST: &str = "quantd-manifest.json";
@@ -84,7 +85,13 @@ fn nothing_is_replaced_unasked() {
     let publish =
         |options: Value| server.run(&small(), &merged(json!({"destination": place}), options));
     let first = publish(json!({}));
-    assert_eq!(state(&publish(json!({}))), "published", "the same result is there already");
+    fs::write(place.join("model.safetensors"), vec![0; server.weights(&first).len()]).unwrap();
+    assert_eq!(
+        state(&publish(json!({}))),
+        "failed",
+        "a manifest does not vouch for the files beside it"
+    );
+    assert_holds(&place, &publish(json!({"overwrite": true})));
 
     let refused = publish(json!({"scheme": "int4"}));
     assert_eq!((state(&refused), &refused["publications"][0]["attempts"]), ("failed", &json!(1)));
@@ -160,6 +167,11 @@ fn each_tenant_publishes_only_where_the_operator_allows() {
         (json!({"destination": "hf://org/m"}), "destination_not_allowed", "--hf-write-token"),
         (json!({"destination": "ollama://m"}), "invalid_option", "format=gguf"),
         (json!({"destination": common.join("../x")}), "invalid_option", ".."),
+        (
+            json!({"destination": format!("{0}/a/b,{0}/a", common.display())}),
+            "invalid_option",
+            "overlaps",
+        ),
         (json!({"overwrite": true}), "invalid_option", "has a `destination`"),
     ] {
         assert_problem(owner.post_form("/jobs", &[("m", &small())], &request), 422, code, &[cause]);
@@ -185,4 +197,36 @@ fn each_result_of_a_batch_gets_a_place_of_its_own() {
         assert_holds(Path::new(&place(name)), &batch["jobs"][job]);
     }
     assert_eq!(names(&root.path().join("a")), ["int4", "int8"]);
+}
+
+#[test]
+fn a_directory_takes_one_result_at_a_time_and_its_job_stays_until_that_ends() {
+    let (root, server) = serve(&[]);
+    let place = root.path().join("model");
+    fs::create_dir(&place).unwrap();
+    let held = fs::File::open(&place).unwrap();
+    held.lock().unwrap();
+    let [cancelled, queued] = ["int8", "int4"].map(|scheme| {
+        let path = server.submit(&small(), &json!({"scheme": scheme, "destination": place}));
+        eventually("the job to end", || {
+            server.read(&path)["finished_at"].is_string().then_some(())
+        });
+        path
+    });
+    let error = || server.read(&cancelled)["publications"][0]["error"].as_str().map(str::to_owned);
+    assert!(eventually("an attempt to fail", error).contains("another result"));
+    assert_eq!(state(&server.read(&queued)), "pending");
+    assert_problem(server.delete(&cancelled), 409, "job_not_finished", &["being published"]);
+    assert_problem(
+        server.get(&format!("{cancelled}/verdict")),
+        409,
+        "job_not_finished",
+        &["another result"],
+    );
+
+    server.post(&format!("{cancelled}/cancel"), &json!({}));
+    assert_eq!(state(&server.wait(&cancelled)), "skipped");
+    drop(held);
+    assert_holds(&place, &server.wait(&queued));
+    assert_eq!(server.delete(&cancelled).status(), 204);
 }

@@ -17,7 +17,7 @@ from peers import load
 
 MODELS = ROOT / "tests/fixtures/models"
 LICENCE = " ".join((ROOT / "LICENSE").read_text().split())
-CALIBRATION, EVALUATION, LENGTH = LICENCE[:1024], LICENCE[3000:7096], 64
+CALIBRATION, EVALUATION, LENGTH = LICENCE[:1200], LICENCE[3000:7096], 64
 CASES = {
     "FP8": {"scheme": "fp8", "activations": "static"},
     "NVFP4": {"scheme": "nvfp4", "activations": "dynamic"},
@@ -26,8 +26,9 @@ CASES = {
 
 
 def rows(text):
+    """The 16 sequences that quantd takes from the start of a text."""
     tokens = Tokenizer.from_file(str(MODELS / "tokenizer.json")).encode(text).ids
-    return torch.tensor(tokens).view(-1, LENGTH)
+    return torch.tensor(tokens[: 16 * LENGTH]).view(-1, LENGTH)
 
 
 @pytest.fixture(
@@ -38,7 +39,7 @@ def made(request, server, tmp_path):
     family, preset = request.param
     original = shutil.copytree(MODELS / family, tmp_path / "model")
     shutil.copy(MODELS / "tokenizer.json", original)
-    texts = {"calibration": CALIBRATION, "evaluation_text": EVALUATION, "sequence_length": LENGTH}
+    texts = {"calibration": CALIBRATION, "evaluation_text": EVALUATION, "sequence_length": LENGTH, "calibration_tokens": 16 * LENGTH}
     job = server.run(original, format="compressed-tensors", **texts, **CASES[preset])
     return preset, original, server.download(job, tmp_path / "result"), job
 
@@ -76,7 +77,7 @@ def test_the_scales_are_llm_compressors(made):
 @torch.inference_mode()
 def test_the_reported_divergence_is_that_of_compressed_tensors_simulation(made):
     _, original, result, job = made
-    tokens = rows(EVALUATION)[:16]
+    tokens = rows(EVALUATION)
     assert job["model_quality"]["tokens"] == len(tokens) * (LENGTH - 1)
     before, after = (
         load(model)(tokens).logits[:, :-1].log_softmax(-1) for model in (original, result)

@@ -136,6 +136,11 @@ impl Workshop {
         source: &str,
         interrupt: &Interrupt,
     ) -> anyhow::Result<()> {
+        target
+            .publishing
+            .warning(files)
+            .iter()
+            .for_each(|warning| terminal::note(&warning.message));
         let model = self.input.checkpoint(options.state_key.clone(), interrupt).await?;
         let origin = Origin::of(
             &model,

@@ -1,8 +1,9 @@
 //! Has a server make the results, and publish them or hand them back.
 
+use anyhow::ensure;
 use serde_json::{Value, json};
 
-use super::{Arguments, Finished, Wanted};
+use super::{Arguments, Finished, Target, Wanted};
 use crate::cli::input::{self, Input};
 use crate::cli::model::{Model, named_base};
 use crate::cli::remote::Remote;
@@ -38,29 +39,43 @@ pub(super) async fn run(
         let Batch { id, jobs, .. } = interrupt.during(remote.submit("batches", &request)).await?;
         (jobs, ("batches", id))
     };
-    let mut results = Vec::new();
+    let (mut results, mut failures) = (Vec::new(), Vec::new());
     for (job, Wanted { target, .. }) in jobs.into_iter().zip(all) {
         let job = remote.follow(job, [owner.0, &owner.1], interrupt).await?;
-        job.require_success(Refusal::NoResult)?;
-        let report = interrupt.during(remote.get(&["jobs", &job.id, "report"], &[])).await?;
-        if !target.is_published() {
-            interrupt.during(remote.download(&job, &target.output)).await?;
-            target.keep()?;
-        } else if job.require_passed().is_ok() {
-            job.require_published()?;
-            job.publications
-                .iter()
-                .for_each(|it| terminal::note(&format!("Published {}", it.destination)));
+        // A job that has failed is no reason to leave the others' results on the server.
+        match interrupt.during(async { Ok(collect(remote, job, target).await) }).await? {
+            Ok(finished) => results.push(finished),
+            Err(failure) => failures.push(format!("{failure:#}")),
         }
-        results.push(Finished {
-            job_id: Some(job.id),
-            device: job.device,
-            files: job.files,
-            report,
-            layers: None,
-        });
     }
+    ensure!(failures.is_empty(), failures.join("; "));
     Ok(results)
+}
+
+async fn collect(remote: &Remote, job: Job, target: Target) -> anyhow::Result<Finished> {
+    job.require_success(Refusal::NoResult)?;
+    let report = remote.get(&["jobs", &job.id, "report"], &[]).await?;
+    if !target.is_published() {
+        remote.download(&job, &target.output).await?;
+        target.keep()?;
+    } else if job.require_passed().is_ok() {
+        job.require_published()?;
+        target
+            .publishing
+            .warning(&job.files)
+            .iter()
+            .for_each(|warning| terminal::note(&warning.message));
+        job.publications
+            .iter()
+            .for_each(|it| terminal::note(&format!("Published {}", it.destination)));
+    }
+    Ok(Finished {
+        job_id: Some(job.id),
+        device: job.device,
+        files: job.files,
+        report,
+        layers: None,
+    })
 }
 
 fn merged(objects: [Value; 2]) -> Value {

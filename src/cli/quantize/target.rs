@@ -18,6 +18,7 @@ pub struct Target {
     pub output: Output,
     /// It has no destination if the result stays on this machine.
     pub publishing: Publishing,
+    is_written_here: bool,
     /// As the user knows it.
     shown: Option<PathBuf>,
 }
@@ -47,8 +48,9 @@ impl Target {
             (None, Some(label)) => Output::labelled(given, label),
             (None, None) => given.clone(),
         };
+        let is_written_here = destination.is_none() || arguments.server.is_none();
         let shown = (!json).then(|| place.clone());
-        Ok(Self { output: Output::prepare(&place)?, publishing, shown })
+        Ok(Self { output: Output::prepare(&place)?, publishing, is_written_here, shown })
     }
 
     pub fn is_published(&self) -> bool {
@@ -61,6 +63,9 @@ impl Target {
 
     pub fn check(&self, plan: &Plan) -> anyhow::Result<()> {
         self.publishing.check_plan(plan)?;
+        if !self.is_written_here {
+            return Ok(());
+        }
         let files = plan.files.iter().map(|file| (file.path.as_str(), plan.bounded(file.bytes())));
         self.output.check(&Vec::from_iter(files))
     }

@@ -87,6 +87,12 @@ impl Address {
         }
     }
 
+    /// Whether it is this place, or a folder within it.
+    pub fn holds(&self, other: &Self) -> bool {
+        let is_folder = matches!(self, Self::Directory(_) | Self::Bucket { .. });
+        self == other || (is_folder && other.to_string().starts_with(&format!("{self}/")))
+    }
+
     /// The place for one of several results.
     pub fn labelled(&self, label: &str) -> Result<Self> {
         let joint = match self {

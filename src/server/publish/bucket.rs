@@ -123,6 +123,6 @@ impl Folder for Bucket {
             stream::iter(0..file.bytes().div_ceil(step)).map(send).buffered(PARTS_IN_FLIGHT);
         store.complete_multipart(key, id, parts.try_collect().await?).await?;
         upload.id = None;
-        Ok((attempt.record)(Footprint::default()).await?)
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! A directory on the server's own disks.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -49,9 +49,24 @@ impl Directory {
         changed.try_for_each(|above| File::open(above)?.sync_all())
     }
 
+    /// Makes the directory, and keeps other publishers out of it until the file is dropped.
+    pub(super) async fn lock(&self) -> Result<File, Setback> {
+        let lock = |directory: Self| {
+            directory.make(&directory.path)?;
+            let opened = File::open(&directory.path)?;
+            match opened.try_lock() {
+                Err(TryLockError::WouldBlock) => {
+                    Err(io::Error::other("another result is being written there"))
+                }
+                // NFS has no such lock for a directory. The database's then has to do.
+                _ => Ok(opened),
+            }
+        };
+        self.blocking(lock).await
+    }
+
     /// Follows no link within it.
     fn list(&self, removes_unfinished: bool) -> io::Result<Contents> {
-        self.make(&self.path)?;
         let (mut contents, mut folders) =
             (Contents { files: Vec::new(), manifest: None }, vec![String::new()]);
         while let Some(folder) = folders.pop().filter(|_| contents.files.len() <= MAX_FILES) {

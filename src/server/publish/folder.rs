@@ -27,6 +27,8 @@ pub async fn publish(
         folder.delete(path).await?;
     }
     for file in &package.files {
+        // This stops an attempt that has lost its lease.
+        (attempt.record)(Footprint::default()).await?;
         folder.put(file, attempt).await?;
     }
     Ok(())

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::http::{Server, with_file};
 use super::package::{Contents, MANIFEST, MAX_MANIFEST_BYTES};
-use super::{Attempt, Package, PackagedFile, Setback};
+use super::{Attempt, Footprint, Package, PackagedFile, Setback};
 use crate::engine::base::names::excerpt;
 use crate::server::config::SourceConfig;
 use crate::server::error::Error;
@@ -168,6 +168,7 @@ impl Repository {
         let lines = lines
             .into_iter()
             .map(|(key, value)| format!("{}\n", json!({"key": key, "value": value})));
+        (attempt.record)(Footprint::default()).await?;
         let commit = self.api("commit").header(CONTENT_TYPE, "application/x-ndjson");
         self.hub.send(commit.body(String::from_iter(lines)), &[]).await.map(drop)
     }

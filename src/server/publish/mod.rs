@@ -1,7 +1,7 @@
 //! Publishes results: to a directory, a bucket, a Hugging Face Hub or an Ollama server.
 //!
-//! Publishing can be repeated. A place that already holds this very result counts as done, and what an
-//! earlier attempt left unfinished is taken up or removed.
+//! Publishing can be repeated. An attempt knows whether an earlier one had begun, and takes up or removes
+//! what that left unfinished.
 
 mod address;
 mod allowed;
@@ -77,9 +77,22 @@ impl From<io::Error> for Setback {
 }
 
 impl Place {
+    /// The same for addresses that are one place. Links can still hide that of directories, which
+    /// have a lock besides.
+    pub fn key(&self, address: &Address) -> String {
+        match self {
+            Self::Directory(_) | Self::Bucket(_) => address.to_string(),
+            Self::Hub(_) => address.to_string().to_lowercase(),
+            Self::Ollama(model) => model.key(),
+        }
+    }
+
     pub async fn publish(&self, package: &Package, attempt: &Attempt<'_>) -> Result<(), Setback> {
         match self {
-            Self::Directory(directory) => folder::publish(directory, package, attempt).await,
+            Self::Directory(directory) => {
+                let _lock = directory.lock().await?;
+                folder::publish(directory, package, attempt).await
+            }
             Self::Bucket(bucket) => folder::publish(bucket, package, attempt).await,
             Self::Hub(repository) => repository.publish(package, attempt).await,
             Self::Ollama(model) => model.publish(package, attempt).await,

@@ -3,6 +3,7 @@
 use reqwest::{StatusCode, Url};
 use serde::Deserialize;
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
 use super::http::{Server, with_file};
 use super::{Address, Attempt, Package, PackagedFile, Setback};
@@ -30,6 +31,15 @@ impl Model {
     pub fn new(url: Url, address: &Address) -> anyhow::Result<Self> {
         let name = address.to_string().trim_start_matches("ollama://").to_owned();
         Ok(Self { ollama: Server::new("Ollama", url)?, name })
+    }
+
+    /// The server's URL may hold a password, so it is hashed.
+    pub fn key(&self) -> String {
+        format!(
+            "{} at {}",
+            self.name.to_lowercase(),
+            hex::encode(Sha256::digest(self.ollama.base.as_str()))
+        )
     }
 
     pub async fn publish(&self, package: &Package, attempt: &Attempt<'_>) -> Result<(), Setback> {

@@ -120,8 +120,8 @@ impl Package {
         self.files.iter().find(|file| file.path == path)
     }
 
-    /// The files that have to go from a place, those that name others first. `None` if the place holds
-    /// this package already.
+    /// The files that have to go from a place, those that name others first. `None` if an earlier
+    /// attempt has published the package there.
     pub fn displaced(
         &self,
         contents: &Contents,
@@ -137,7 +137,9 @@ impl Package {
         };
         let is_same_manifest =
             contents.manifest.as_ref().map(|manifest| *manifest == self.manifest);
-        if is_same_manifest == Some(true)
+        // Only an attempt that wrote the files knows more of them than their sizes.
+        if attempt.earlier.is_some()
+            && is_same_manifest == Some(true)
             && contents.files.iter().filter(is_alike).count() == self.files.len()
         {
             return Ok(None);

@@ -124,7 +124,7 @@ impl Service {
         }
         orders.iter().try_for_each(|order| self.check_order(order))?;
         let mut gathered = self.gather(&mut inputs).await?;
-        let (id, name) = (new_id(), name.or(gathered.name.clone()));
+        let (id, name) = (new_id(), gathered.named(name));
 
         let (mut tasks, mut samplers) = (Vec::<NewTask>::new(), HashMap::new());
         for (index, (mut order, label)) in orders.into_iter().zip(labels).enumerate() {
@@ -138,7 +138,7 @@ impl Service {
                 (options.wanted_tokens(), options.sequence_length, handling.device.to_string())
             });
             let mut task =
-                NewTask { cache_key, batch_id: Some(id.clone()), ..gathered.task(order)? };
+                NewTask { cache_key, batch_id: Some(id.clone()), ..gathered.task(self, order)? };
             // The others wait while the first fetches the source, and while one samples the text they want.
             let fetcher =
                 tasks.first().filter(|first| first.source.is_some()).map(|first| first.id.clone());

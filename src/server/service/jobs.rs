@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::{FileInfo, Publication, Service, parse_stored, timestamp};
+use super::{FileInfo, Publication, Publishing, Service, parse_stored, timestamp};
 use crate::engine::base::Warning;
 use crate::engine::report::{Check, ModelQuality, Summary};
 use crate::server::error::{Failure, Refusal, Result};
@@ -237,6 +237,7 @@ impl Service {
     pub async fn job_of(&self, row: TaskRow) -> Result<Job> {
         let mut job = Job::from_row(row)?;
         if job.options["destination"].is_string() {
+            job.warnings.extend(Publishing::deserialize(&job.options)?.warning(&job.files));
             job.publications = self
                 .records
                 .publications(&job.id)

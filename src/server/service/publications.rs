@@ -5,9 +5,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Job, Service, StoredRequest, timestamp};
+use super::{FileInfo, Job, Service, StoredRequest, timestamp};
+use crate::engine::base::Warning;
 use crate::engine::base::error::{Result as EngineResult, invalid};
 use crate::engine::base::names::excerpt;
+use crate::engine::checkpoint::is_projector;
 use crate::engine::io::SourceExt;
 use crate::engine::options::{Fields, Runtime};
 use crate::engine::plan::Plan;
@@ -119,18 +121,33 @@ impl Publishing {
         }
     }
 
+    /// Present if one of the result's files will not reach one of its destinations.
+    pub fn warning(&self, files: &[FileInfo]) -> Option<Warning> {
+        let is_lost =
+            self.goes_to_ollama().ok()? && files.iter().any(|file| is_projector(&file.path));
+        let message = "Ollama gets the language model alone, which takes neither images nor audio";
+        is_lost.then(|| Warning::new("projector_not_published", message, Vec::new()))
+    }
+
     pub fn goes_to_ollama(&self) -> EngineResult<bool> {
         Ok(self.addresses()?.iter().any(|address| matches!(address, Address::Ollama { .. })))
     }
 }
 
 pub(super) fn check_distinct(addresses: &[Address]) -> EngineResult<()> {
-    match (1..addresses.len()).find(|&index| addresses[..index].contains(&addresses[index])) {
-        Some(index) => {
-            Err(invalid("destination", format!("`{}` is named twice", addresses[index])))
+    for (index, address) in addresses.iter().enumerate() {
+        if let Some(other) =
+            addresses[..index].iter().find(|other| other.holds(address) || address.holds(other))
+        {
+            let problem = if other == address {
+                "is named twice".into()
+            } else {
+                format!("overlaps `{other}`")
+            };
+            return Err(invalid("destination", format!("`{address}` {problem}")));
         }
-        None => Ok(()),
     }
+    Ok(())
 }
 
 impl Service {

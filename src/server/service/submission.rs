@@ -10,9 +10,11 @@ use crate::engine::options::Options;
 use crate::engine::plan::Plan;
 use crate::server::admission::Work;
 use crate::server::error::{Refusal, Result};
+use crate::server::publish::Address;
 use crate::server::sources::Listing;
 use crate::server::store::{
-    DeviceClass, Handling, Idempotency, Kind, NewCheckpoint, NewTask, StoredFile, new_id,
+    DeviceClass, Handling, Idempotency, Kind, NewCheckpoint, NewPublication, NewTask, StoredFile,
+    new_id,
 };
 
 /// A job's input, ready to have its headers read.
@@ -28,7 +30,7 @@ pub struct Located {
 pub struct Gathered {
     pub located: Located,
     /// The model's.
-    pub name: Option<String>,
+    name: Option<String>,
     checkpoint_id: Option<String>,
     adapter_id: Option<String>,
     uploads: Vec<NewCheckpoint>,
@@ -80,10 +82,16 @@ impl Service {
         webhook_url.iter().try_for_each(|url| self.node.webhook_hosts.check(url).map(drop))
     }
 
-    pub(super) fn check_destinations(&self, publishing: &Publishing) -> Result<()> {
-        let check =
-            |address| self.node.destinations.place(&self.records.tenant.name, address).map(drop);
-        publishing.addresses()?.iter().try_for_each(check)
+    /// Refuses a destination that the tenant may not use.
+    pub(super) fn check_destinations(
+        &self,
+        publishing: &Publishing,
+    ) -> Result<Vec<NewPublication>> {
+        let check = |address: &Address| {
+            let place = self.node.destinations.place(&self.records.tenant.name, address)?;
+            Ok(NewPublication { destination: address.to_string(), place: place.key(address) })
+        };
+        publishing.addresses()?.iter().map(check).collect()
     }
 
     /// Finds the inputs. An adapter that is at a source is fetched.
@@ -116,7 +124,7 @@ impl Service {
 
     pub(super) fn check_order(&self, order: &Order) -> Result<()> {
         self.check_handling(&order.handling)?;
-        self.check_destinations(&order.publishing)
+        self.check_destinations(&order.publishing).map(drop)
     }
 
     /// Refuses a job whose plan has a blocker, and settles the defaults that depend on the model.
@@ -171,8 +179,8 @@ impl Service {
         self.check_order(&order)?;
         let mut gathered = self.gather(&mut inputs).await?;
         let cache_key = self.vet(&gathered, &mut order).await?;
-        order.name = order.name.or(gathered.name.clone());
-        let task = NewTask { idempotency, cache_key, ..gathered.task(order)? };
+        order.name = gathered.named(order.name);
+        let task = NewTask { idempotency, cache_key, ..gathered.task(self, order)? };
         self.queue(vec![task], inputs.upload.staging.clone()).await
     }
 
@@ -212,13 +220,21 @@ impl Gathered {
         }
     }
 
-    /// The first task that is made brings the uploads, and gives them its name.
+    /// Gives the uploads the request's name, or else the model's, and returns that.
+    pub fn named(&mut self, given: Option<String>) -> Option<String> {
+        let name = given.or(self.name.take());
+        self.uploads.iter_mut().for_each(|upload| upload.name.clone_from(&name));
+        name
+    }
+
+    /// The first task that is made brings the uploads.
     pub fn task(
         &mut self,
+        service: &Service,
         Order { name, mut options, handling, publishing }: Order,
     ) -> Result<NewTask> {
         let texts = take_texts(&mut options);
-        let destinations = publishing.addresses()?.iter().map(ToString::to_string).collect();
+        let destinations = service.check_destinations(&publishing)?;
         let request = StoredRequest { options, adapter_id: self.adapter_id.clone(), publishing };
         Ok(NewTask {
             texts,
@@ -226,11 +242,7 @@ impl Gathered {
             source: self.located.listing.as_ref().map(serde_json::to_string).transpose()?,
             reads: self.checkpoint_id.iter().chain(&self.adapter_id).cloned().collect(),
             checkpoint_id: self.checkpoint_id.clone(),
-            uploads: self
-                .uploads
-                .drain(..)
-                .map(|upload| NewCheckpoint { name: name.clone(), ..upload })
-                .collect(),
+            uploads: std::mem::take(&mut self.uploads),
             destinations,
             ..NewTask::new(Kind::Job, name, serde_json::to_string(&request)?)
         })

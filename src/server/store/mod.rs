@@ -40,7 +40,7 @@ pub use keys::{DEFAULT_TENANT, Tenant};
 pub use layers::SavedLayer;
 pub use pages::{Listed, Page};
 pub use parts::changed_meanwhile;
-pub use publications::PublicationRow;
+pub use publications::{CANCELLED, NewPublication, PublicationRow};
 pub use records::Records;
 pub use reserve::Reserve;
 pub use rows::{DeviceClass, Handling, Kind, Priority, PublicationState, State, TaskRow};

@@ -8,6 +8,13 @@ use super::{Database, PublicationState, Records, now};
 use crate::engine::base::names::Named;
 use crate::server::error::Result;
 
+pub const CANCELLED: &str = "it was cancelled";
+
+pub struct NewPublication {
+    pub destination: String,
+    pub place: String,
+}
+
 #[derive(Clone, FromRow)]
 pub struct PublicationRow {
     pub task_id: String,
@@ -17,6 +24,7 @@ pub struct PublicationRow {
     #[sqlx(try_from = "String")]
     pub state: PublicationState,
     pub attempts: i64,
+    pub is_cancelled: i64,
     pub footprint: Option<String>,
     pub error: Option<String>,
     pub finished_at: Option<i64>,
@@ -25,14 +33,15 @@ pub struct PublicationRow {
 pub(super) async fn insert(
     transaction: &mut Transaction<'_>,
     task_id: &str,
-    destinations: &[String],
+    destinations: &[NewPublication],
 ) -> Result<()> {
-    for (number, destination) in (0i64..).zip(destinations) {
-        let query = "INSERT INTO publications (task_id, number, destination, state) VALUES ($1, $2, $3, 'pending')";
+    for (number, NewPublication { destination, place }) in (0i64..).zip(destinations) {
+        let query = "INSERT INTO publications (task_id, number, destination, place, state) VALUES ($1, $2, $3, $4, 'pending')";
         sqlx::query(query)
             .bind(task_id)
             .bind(number)
             .bind(destination)
+            .bind(place)
             .execute(transaction.sql())
             .await?;
     }
@@ -40,10 +49,23 @@ pub(super) async fn insert(
 }
 
 pub(super) async fn cancel(transaction: &mut Transaction<'_>, task_id: &str) -> Result<()> {
-    let query = "UPDATE publications SET state = 'skipped', error = 'it was cancelled', finished_at = $1 \
+    let query = "UPDATE publications SET is_cancelled = 1, error = $4, \
+                 state = CASE WHEN is_running = 0 THEN 'skipped' ELSE state END, \
+                 finished_at = CASE WHEN is_running = 0 THEN $1 END \
                  WHERE task_id IN (SELECT id FROM tasks WHERE id = $2 AND tenant = $3) AND finished_at IS NULL";
-    let query = sqlx::query(query).bind(now()).bind(task_id).bind(transaction.tenant());
+    let query =
+        sqlx::query(query).bind(now()).bind(task_id).bind(transaction.tenant()).bind(CANCELLED);
     Ok(query.execute(transaction.sql()).await.map(drop)?)
+}
+
+pub(super) async fn has_unfinished(
+    transaction: &mut Transaction<'_>,
+    task_id: &str,
+) -> Result<bool> {
+    let query = sqlx::query(
+        "SELECT number FROM publications WHERE task_id = $1 AND finished_at IS NULL LIMIT 1",
+    );
+    Ok(query.bind(task_id).fetch_optional(transaction.sql()).await?.is_some())
 }
 
 impl Records {
@@ -62,15 +84,20 @@ impl Database {
         let query = "SELECT p.*, t.tenant FROM publications p JOIN tasks t ON t.id = p.task_id \
                      WHERE p.state IN ('pending', 'publishing') AND p.due_at <= $1 AND t.finished_at IS NOT NULL \
                      AND (p.state = 'publishing' OR NOT EXISTS (SELECT 1 FROM publications o \
-                     WHERE o.destination = p.destination AND o.state = 'publishing')) \
+                     WHERE o.place = p.place AND o.state = 'publishing')) \
                      ORDER BY t.finished_at, p.number LIMIT $2";
         Ok(sqlx::query_as(query).bind(now()).bind(limit as i64).fetch_all(&self.readers).await?)
     }
 
     pub async fn skip_publication(&self, row: &PublicationRow, why: &str) -> Result<()> {
         let query = "UPDATE publications SET state = 'skipped', error = $1, finished_at = $2 \
-                     WHERE task_id = $3 AND number = $4 AND state = 'pending'";
-        let query = sqlx::query(query).bind(why).bind(now()).bind(&row.task_id).bind(row.number);
+                     WHERE task_id = $3 AND number = $4 AND attempts = $5 AND finished_at IS NULL";
+        let query = sqlx::query(query)
+            .bind(why)
+            .bind(now())
+            .bind(&row.task_id)
+            .bind(row.number)
+            .bind(row.attempts);
         Ok(query.execute(&self.writer).await.map(drop)?)
     }
 
@@ -80,7 +107,7 @@ impl Database {
         row: &PublicationRow,
         due_at: i64,
     ) -> Result<Option<PublicationRow>> {
-        let query = "UPDATE publications SET state = 'publishing', attempts = $1 + 1, due_at = $2 \
+        let query = "UPDATE publications SET state = 'publishing', is_running = 1, attempts = $1 + 1, due_at = $2 \
                      WHERE task_id = $3 AND number = $4 AND attempts = $1 AND due_at <= $5 AND finished_at IS NULL \
                      RETURNING footprint";
         let query = sqlx::query_scalar(query).bind(row.attempts).bind(due_at).bind(&row.task_id);
@@ -100,7 +127,7 @@ impl Database {
         footprint: Option<String>,
     ) -> Result<bool> {
         let query = "UPDATE publications SET due_at = $1, footprint = COALESCE($2, footprint) \
-                     WHERE task_id = $3 AND number = $4 AND attempts = $5 AND state = 'publishing'";
+                     WHERE task_id = $3 AND number = $4 AND attempts = $5 AND state = 'publishing' AND is_cancelled = 0";
         let query =
             sqlx::query(query).bind(due_at).bind(footprint).bind(&row.task_id).bind(row.number);
         Ok(query.bind(row.attempts).execute(&self.writer).await?.rows_affected() > 0)
@@ -113,7 +140,7 @@ impl Database {
         due_at: i64,
         error: Option<String>,
     ) -> Result<()> {
-        let query = "UPDATE publications SET state = $1, due_at = $2, error = $3, finished_at = $4 \
+        let query = "UPDATE publications SET state = $1, is_running = 0, due_at = $2 * (1 - is_cancelled), error = $3, finished_at = $4 \
                      WHERE task_id = $5 AND number = $6 AND attempts = $7 AND state = 'publishing'";
         let query = sqlx::query(query)
             .bind(state.name())

@@ -7,8 +7,8 @@ use sqlx::AnyExecutor;
 
 use super::records::Transaction;
 use super::{
-    Handling, Kind, Listed, NewCheckpoint, Page, ROW_BYTES, Records, State, TaskRow, WebhookState,
-    calibration, checkpoints, layers, new_id, now, publications,
+    Handling, Kind, Listed, NewCheckpoint, NewPublication, Page, ROW_BYTES, Records, State,
+    TaskRow, WebhookState, calibration, checkpoints, layers, new_id, now, publications,
 };
 use crate::engine;
 use crate::engine::base::names::Named;
@@ -33,7 +33,7 @@ pub struct NewTask {
     pub reads: BTreeSet<String>,
     pub awaits: BTreeSet<String>,
     pub batch_id: Option<String>,
-    pub destinations: Vec<String>,
+    pub destinations: Vec<NewPublication>,
 }
 
 impl NewTask {
@@ -236,6 +236,14 @@ impl Records {
             let message = format!(
                 "job `{id}` is {}; cancel it first with POST /jobs/{id}/cancel",
                 task.state
+            );
+            return Err(Refusal::JobNotFinished.because(message));
+        }
+        if task.state == State::Succeeded
+            && publications::has_unfinished(&mut transaction, id).await?
+        {
+            let message = format!(
+                "job `{id}` is being published; wait for that, or stop it with POST /jobs/{id}/cancel"
             );
             return Err(Refusal::JobNotFinished.because(message));
         }
