@@ -10,7 +10,7 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig, PreTrainedTokenizerFast
 
 from harness import ROOT
 from peers import load
@@ -39,7 +39,12 @@ def made(request, server, tmp_path):
     family, preset = request.param
     original = shutil.copytree(MODELS / family, tmp_path / "model")
     shutil.copy(MODELS / "tokenizer.json", original)
-    texts = {"calibration": CALIBRATION, "evaluation_text": EVALUATION, "sequence_length": LENGTH, "calibration_tokens": 16 * LENGTH}
+    texts = {
+        "calibration": CALIBRATION,
+        "evaluation_text": EVALUATION,
+        "sequence_length": LENGTH,
+        "calibration_tokens": 16 * LENGTH,
+    }
     job = server.run(original, format="compressed-tensors", **texts, **CASES[preset])
     return preset, original, server.download(job, tmp_path / "result"), job
 
@@ -79,9 +84,13 @@ def test_the_reported_divergence_is_that_of_compressed_tensors_simulation(made):
     _, original, result, job = made
     tokens = rows(EVALUATION)
     assert job["model_quality"]["tokens"] == len(tokens) * (LENGTH - 1)
-    before, after = (
-        load(model)(tokens).logits[:, :-1].log_softmax(-1) for model in (original, result)
-    )
+    # In BF16, the simulation would round the scales and the weights once more.
+    decoding = {
+        "dtype": torch.float32,
+        "quantization_config": CompressedTensorsConfig(dequantize=True),
+    }
+    models = [load(original), AutoModelForCausalLM.from_pretrained(result, **decoding)]
+    before, after = (model(tokens).logits[:, :-1].log_softmax(-1) for model in models)
     simulated = float((before.exp() * (before - after)).sum(-1).mean())
     print(f"{job['model_quality']['kl_divergence']:.6f} against {simulated:.6f}")
     assert job["model_quality"]["kl_divergence"] == pytest.approx(simulated, rel=0.1)

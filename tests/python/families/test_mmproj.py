@@ -19,6 +19,9 @@ import ggml
 PREPROCESSOR = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.5, 0.25, 0.2], "image_seq_length": 4}
 AUDIO = dict(hidden_size=64, num_hidden_layers=1, num_attention_heads=2, output_proj_dims=96)
 
+# llama.cpp cannot add the tower's features to a model's last layer.
+DEEPER = FAMILIES["qwen3_vl"].settings["text_config"] | {"num_hidden_layers": 3}
+
 
 def with_towers(name, vision=(), **others):
     settings = FAMILIES[name].settings
@@ -36,7 +39,9 @@ SEEING = {
     "mistral3-ministral3": with_towers(
         "mistral3-ministral3", {"num_hidden_layers": 3, "hidden_act": "silu"}
     ),
-    "qwen3_vl": with_towers("qwen3_vl", {"depth": 3, "deepstack_visual_indexes": [1, 2]}),
+    "qwen3_vl": with_towers(
+        "qwen3_vl", {"depth": 3, "deepstack_visual_indexes": [1, 2]}, text_config=DEEPER
+    ),
     "qwen3_vl_moe": FAMILIES["qwen3_vl_moe"],
     "qwen3_5": FAMILIES["qwen3_5"],
     "qwen3_5_moe": FAMILIES["qwen3_5_moe"],
@@ -80,6 +85,9 @@ def test_tensors_and_keys_are_the_converters(result, references, name):
     ours, theirs = result(name) / "mmproj.gguf", references / f"{name}.gguf"
     assert keys(ours) == keys(theirs)
     our_tensors, their_tensors = ggml.read(ours), ggml.read(theirs)
+    if name.startswith("mistral3"):
+        # llama.cpp reads this row of the embeddings, which the converter leaves out by mistake.
+        assert our_tensors.pop("v.token_embd.img_break").data.ndim == 1
     assert our_tensors.keys() == their_tensors.keys()
     for tensor, expected in their_tensors.items():
         found = our_tensors[tensor]
@@ -91,7 +99,9 @@ def test_tensors_and_keys_are_the_converters(result, references, name):
 
 def answer(folder, image):
     files = ["-m", folder / "model.gguf", "--mmproj", folder / "mmproj.gguf", "--image", image]
-    return run("llama-mtmd-cli", *files, "-p", "what", "-n", "24", "--temp", "0", "-c", "4096")
+    # A random model's likeliest token seldom changes, but one that is drawn from all of them does.
+    drawing = ["--seed", "1", "--temp", "1", "--top-k", "0", "--top-p", "1", "--min-p", "0"]
+    return run("llama-mtmd-cli", *files, *drawing, "-p", "what", "-n", "64", "-c", "2048")
 
 
 @pytest.mark.parametrize("name", SEEING)

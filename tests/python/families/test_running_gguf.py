@@ -1,13 +1,21 @@
 """Float GGUF files, run as the folders are that they were made of."""
 
+# The fixtures are those of test_gguf.
+# ruff: noqa: F401, F811
+import shutil
+
 import gguf
 import pytest
-from test_gguf import COMPARED, CONVERTED, TEXT, VARIANTS, f32, family_folder, references  # noqa: F401
+from test_gguf import COMPARED, CONVERTED, TEXT, VARIANTS, f32, family_folder, references
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
 import ggml
 
-# Its n-grams' hashes are metadata.
-OURS = [name for name in [*CONVERTED, *VARIANTS] if not name.startswith("qwen4")]
+# Qwen4's n-grams' hashes are metadata. Mistral's file has no sliding window, and so is another model.
+OURS = [
+    name for name in [*CONVERTED, *VARIANTS] if not name.startswith("qwen4") and name != "mistral"
+]
 THEIRS = [name for name in COMPARED if name in OURS]
 EVALUATE = dict(scheme="q8_0", evaluate=True, evaluation_text=TEXT, sequence_length=48)
 
@@ -22,12 +30,20 @@ def assert_alike(found, expected):
 
 
 @pytest.mark.parametrize("name", OURS)
-def test_our_file_has_the_folders_perplexity(server, f32, name):  # noqa: F811
-    assert_alike(quality(server, f32(name)[0]), quality(server, family_folder(name)))
+def test_our_file_has_the_folders_perplexity(server, f32, tmp_path, name):
+    folder = family_folder(name)
+    if name.startswith("gemma4"):
+        # Its GGUF file begins each text with this token, as the released tokenizers do.
+        folder = shutil.copytree(folder, tmp_path / "folder")
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        first = [(tokenizer.id_to_token(1), 1)]
+        tokenizer.post_processor = TemplateProcessing(f"{first[0][0]} $A", special_tokens=first)
+        tokenizer.save(str(folder / "tokenizer.json"))
+    assert_alike(quality(server, f32(name)[0]), quality(server, folder))
 
 
 @pytest.mark.parametrize("name", THEIRS)
-def test_the_converters_file_has_the_folders_perplexity(server, references, tmp_path, name):  # noqa: F811
+def test_the_converters_file_has_the_folders_perplexity(server, references, tmp_path, name):
     # The converter was told a splitter's name that is not this tokenizer's.
     (tmp_path / "model.gguf").symlink_to(references[name])
     (tmp_path / "tokenizer.json").symlink_to(family_folder(name) / "tokenizer.json")
@@ -35,7 +51,7 @@ def test_the_converters_file_has_the_folders_perplexity(server, references, tmp_
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", "deepseek_v3", "gemma4-moe"])
-def test_calibrating_a_file_does_as_well_as_calibrating_its_folder(server, f32, name):  # noqa: F811
+def test_calibrating_a_file_does_as_well_as_calibrating_its_folder(server, f32, name):
     def divergence(source, effort):
         job = server.run(source, **EVALUATE | dict(scheme="q4_0", effort=effort))
         return server.report(job)["model_quality"]["kl_divergence"]
@@ -71,14 +87,9 @@ def rewritten(source, path, settings, tensors):
     ],
 )
 def test_a_file_of_another_model_is_not_run_but_still_quantized(
-    server,
-    f32,
-    tmp_path,
-    settings,
-    tensors,
-    cause,  # noqa: F811
+    server, f32, tmp_path, settings, tensors, cause
 ):
     path = rewritten(f32("mistral")[0], tmp_path / "model.gguf", settings, tensors)
     with pytest.raises(RuntimeError, match=cause):
         server.run(path, **EVALUATE)
-    assert server.run(path, scheme="q8_0")["status"] == "succeeded"
+    assert server.run(path, scheme="q8_0")["state"] == "succeeded"

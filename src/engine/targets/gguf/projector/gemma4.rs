@@ -79,6 +79,7 @@ fn convert_vision(towers: &mut Towers) -> Result<()> {
     GgufSpec::assume(&config, "head_dim", vision.hidden / vision.heads)?;
     towers.describe_vision(&vision)?;
     towers.set("vision.projector_type", "gemma4v");
+    towers.set("use_gelu", true);
 
     towers.layers("vision_tower.encoder.layers", "v", vision.layers, VISION_LAYER)?;
     towers.module("embed_vision.embedding_projection", "mm.input_projection")?;

@@ -126,9 +126,9 @@ impl<'a> Header<'a> {
                 (Some(found), Some(own)) => {
                     found.iter().zip(own.iter().cycle()).all(|(&a, &b)| is_close(a, b))
                 }
-                _ => HARMLESS.contains(&setting) || self.metadata.0.get(key) == own.0.get(&own_key),
+                _ => self.metadata.0.get(key) == own.0.get(&own_key),
             };
-            if !agrees && !self.read.borrow().contains(setting) {
+            if !agrees && !HARMLESS.contains(&setting) && !self.read.borrow().contains(setting) {
                 let message =
                     format!("quantd does not know what its `{}` would change", excerpt(key));
                 return Err(Fault::UnsupportedArchitecture.because(message));
