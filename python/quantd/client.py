@@ -56,6 +56,12 @@ def unused(folder: Location) -> Path:
     return path
 
 
+def is_settled(job: Job) -> bool:
+    """Whether the job has ended, and any publishing too."""
+    publications = job.fields.get("publications", [])
+    return job.state in FINAL_STATES and all(each["finished_at"] for each in publications)
+
+
 class Client:
     """By default, QUANTD_SERVER and QUANTD_API_KEY say where the server is and who is asking."""
 
@@ -92,7 +98,7 @@ class Client:
 
     def wait(self, job: Job) -> Job:
         """The job once it has succeeded within its `limits`. Otherwise this raises the reason."""
-        while job.state not in FINAL_STATES:
+        while not is_settled(job):
             answer = self._http.get(f"/jobs/{job.id}", params={"wait": POLL_SECONDS})
             job = Job.of(checked(answer).json())
         checked(self._http.get(f"/jobs/{job.id}/verdict"))

@@ -4,6 +4,7 @@ use candle_core::{DType, Device};
 use safetensors::Dtype;
 use serde_json::json;
 
+use crate::calibration::Tiny;
 use crate::files::{Model, f32_values};
 use crate::server::Server;
 
@@ -32,4 +33,22 @@ fn a_candle_program_gets_the_tensors_that_the_service_dequantizes() {
     }
     std::fs::write(&path, "<html>").unwrap();
     assert!(quantd::load(&path, &Device::Cpu).unwrap_err().to_string().contains("HTML page"));
+}
+
+#[test]
+fn an_mlx_folder_loads_as_the_service_dequantizes_it() {
+    let server = Server::start();
+    let job = server.run_on(&Tiny::new("qwen2").upload(&server), &json!({"runtime": "mlx"}));
+    let (folder, name) =
+        (server.backend.home.path().join("result"), "model.layers.0.mlp.up_proj.weight");
+    std::fs::create_dir(&folder).unwrap();
+    for path in ["config.json", "model.safetensors"] {
+        std::fs::write(folder.join(path), server.download(&job, path)).unwrap();
+    }
+    let values: Vec<f32> = quantd::load(&folder, &Device::Cpu).unwrap()[name]
+        .flatten_all()
+        .unwrap()
+        .to_vec1()
+        .unwrap();
+    assert_eq!(values, f32_values(&server.dequantize(&job), name));
 }

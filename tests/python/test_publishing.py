@@ -1,4 +1,4 @@
-"""Publishing to a stand-in for the Hub and to a real S3 store, also with a replica killed on the way."""
+"""Publishing to a stand-in for the Hub and to a real S3 store, also through a crash."""
 
 import json
 import os

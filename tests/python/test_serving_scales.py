@@ -1,4 +1,4 @@
-"""The scales of activations against llm-compressor's, and the reported KL against its simulation."""
+"""The scales of activations against llm-compressor, and the KL against its simulation."""
 
 import shutil
 
@@ -89,7 +89,7 @@ def test_the_reported_divergence_is_that_of_compressed_tensors_simulation(made):
         "dtype": torch.float32,
         "quantization_config": CompressedTensorsConfig(dequantize=True),
     }
-    models = [load(original), AutoModelForCausalLM.from_pretrained(result, **decoding)]
+    models = [load(original), AutoModelForCausalLM.from_pretrained(result, **decoding).float()]
     before, after = (model(tokens).logits[:, :-1].log_softmax(-1) for model in models)
     simulated = float((before.exp() * (before - after)).sum(-1).mean())
     print(f"{job['model_quality']['kl_divergence']:.6f} against {simulated:.6f}")

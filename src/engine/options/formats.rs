@@ -18,7 +18,7 @@ named_enum! {
         Burnpack = "burnpack",
         /// One file that llama.cpp and Ollama run.
         Gguf = "gguf",
-        /// A folder that mlx-lm and LM Studio load.
+        /// A folder that mlx-lm loads.
         Mlx = "mlx",
     }
 }

@@ -50,7 +50,7 @@ impl Origin {
         let readme = readme.map(side_files::read_whole).transpose()?.unwrap_or_default();
         let named = base_of_lone_adapter(adapter)?.as_deref().and_then(hub_id);
         Ok(Self {
-            readme: text::decode(&readme).text.replace("\r\n", "\n"),
+            readme: text::decode(&readme).text.replace("\r\n", "\n").replace('\r', "\n"),
             base_model: given.map(str::to_owned).or_else(|| hub_id(source)).or(named),
             has_adapter: !adapter.is_empty(),
         })
@@ -59,8 +59,9 @@ impl Origin {
 
 /// A card's YAML metadata, and its text.
 fn split(readme: &str) -> (&str, &str) {
-    let Some(rest) = readme.trim_start().strip_prefix("---").filter(|rest| rest.starts_with('\n'))
-    else {
+    let rest =
+        readme.trim_start().strip_prefix("---").map(|rest| rest.trim_start_matches([' ', '\t']));
+    let Some(rest) = rest.filter(|rest| rest.starts_with('\n')) else {
         return ("", readme);
     };
     match rest.split_once("\n---") {
@@ -205,6 +206,7 @@ mod tests {
         for (readme, metadata, text) in [
             ("---\nlicense: mit\n---\n# A\n---\n", "license: mit", "# A\n---"),
             ("\n---\n{}\n---\nB", "", "B"),
+            ("--- \nlicense: mit \n--- \nE", "license: mit", "E"),
             ("---\n---\nC", "", "C"),
             ("# D\n---\ne: f\n---", "", "# D\n---\ne: f\n---"),
             ("---\nnever closed", "", "---\nnever closed"),

@@ -12,7 +12,7 @@ from tokenizers.processors import TemplateProcessing
 
 import ggml
 
-# Qwen4's n-grams' hashes are metadata. Mistral's file has no sliding window, and so is another model.
+# Qwen4's n-grams' hashes are metadata, and Mistral's file has no sliding window.
 OURS = [
     name for name in [*CONVERTED, *VARIANTS] if not name.startswith("qwen4") and name != "mistral"
 ]

@@ -1,4 +1,4 @@
-//! MLX: a folder that mlx-lm and LM Studio load. It holds the language model alone.
+//! MLX: a folder that mlx-lm loads. It holds the language model alone.
 
 mod convert;
 mod families;
