@@ -42,6 +42,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.layers.quantization.utils import nvfp4_utils
 from vllm.model_executor.model_loader import default_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
@@ -73,7 +74,8 @@ def pretended_card(capability):
     humming = patch(
         "vllm.model_executor.kernels.linear.mixed_precision.humming.has_humming", lambda: True
     )
-    with platform, kernels, humming:
+    fp4 = patch.object(nvfp4_utils, "cutlass_scaled_mm_supports_fp4", lambda _: capability >= 100)
+    with platform, kernels, humming, fp4:
         yield
 
 

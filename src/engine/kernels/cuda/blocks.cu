@@ -168,8 +168,10 @@ struct Tile {
     return best;
   }
 
+#ifdef EACH_ENTRY
   // In `codebook.cu`, which only the types that have one are compiled with.
   DEVICE Group search_codebook();
+#endif
 
   DEVICE float ternary_step() const {
     float step = 0.0f;
@@ -187,7 +189,9 @@ struct Tile {
   }
 
   DEVICE Group search() {
-    if constexpr (LEVELS == Levels::Codebook && ENCODES) return search_codebook();
+#ifdef EACH_ENTRY
+    return search_codebook();
+#endif
     Group group;
     if (LEVELS == Levels::Ternary) {
       group = unscaled(ternary_step(), 0.0f);

@@ -92,7 +92,7 @@ KERNEL(round_vectors, const float* weights, u32 cols, const float* factor, const
   for (int first = count - VECTOR; first >= 0; first -= VECTOR) {
     __syncwarp();
     u32 col = order[left + first];
-    float step = lines[row * (cols / group) + col / group].x;
+    float step = lines[row * ((cols + group - 1) / group) + col / group].x;
     float own[VECTOR], wanted[VECTOR], costs[VECTOR];
 #pragma unroll
     for (int at = 0; at < VECTOR; at++) own[at] = weights[row * cols + col + at], wanted[at] = pulls[first + at];
