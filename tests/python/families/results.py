@@ -43,8 +43,9 @@ SERVED = {
     "static": {"scheme": "fp8", "activations": "static", "kv_cache": "fp8"},
 }
 OPTIONS |= {name: options | {"calibration_tokens": 256} for name, options in SERVED.items()}
-SERVED_MODELS = ["llama", "qwen3", "qwen3_moe", "mixtral", "gemma3", "phi3", "qwen3_5", "lfm2"]
-SERVED_CASES = [(name, scheme) for name in SERVED_MODELS for scheme in SERVED]
+SERVED_MODELS = ["llama", "qwen3", "qwen3_moe", "mixtral", "gemma3", "phi3", "qwen3_5"]
+SERVED_MODELS += ["qwen3_moe-dense_layer", "granitemoehybrid-dense"]
+SERVED_CASES = [(name, scheme) for name in SERVED_MODELS for scheme in SERVED] + [("lfm2", "w4a4")]
 CASES = [(name, scheme) for name in MODELS for scheme in SCHEMES]
 CASES += [("qwen3_moe", scheme) for scheme in OTHER_SCHEMES]
 CASES += [(name, "kept_experts") for name in [*ONLY_STACKED, "mixtral"]]

@@ -2,9 +2,9 @@
 
 import pytest
 from families import family_folder
-from results import MODELS
+from results import MODELS, SERVED
 
-from harness import ROOT
+from harness import ROOT, form
 
 OPTIONS = {
     "format": "compressed-tensors",
@@ -26,3 +26,21 @@ def test_a_calibrated_budget_lies_between_its_two_schemes(server, name):
     # A weight that is read from the wrong place would do the same damage in all three.
     assert wide < narrow / 4
     assert wide < between < narrow
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme"),
+    [
+        ("deepseek_v3", "static"),
+        ("mamba2", "static"),
+        ("lfm2", "static"),
+        ("lfm2_moe", "static"),
+        ("qwen4_exp", "static"),
+        ("granitemoehybrid", "w4a4"),
+    ],
+)
+def test_scales_that_no_server_would_load_are_refused(server, name, scheme):
+    checkpoint = server.upload(family_folder(name))
+    options = SERVED[scheme] | {"format": "compressed-tensors", "checkpoint_id": checkpoint}
+    (blocker,) = server.call("/plans", *form(options))["blockers"]
+    assert ("`kv_cache`" if scheme == "static" else "activations=none") in blocker["message"]

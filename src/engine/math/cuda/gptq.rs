@@ -38,7 +38,9 @@ pub fn round(
             && (2..=256).contains(&grid.levels.len())
     );
     if let Some(book) = grid.codebook {
-        assert!(grid.levels.len() == 2 * book.magnitudes.len() && grid.group.is_multiple_of(VECTOR));
+        assert!(
+            grid.levels.len() == 2 * book.magnitudes.len() && grid.group.is_multiple_of(VECTOR)
+        );
         assert!(cols.is_multiple_of(VECTOR));
         assert!(order.iter().step_by(VECTOR).all(|&col| (col as usize).is_multiple_of(VECTOR)));
     }

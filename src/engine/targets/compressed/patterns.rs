@@ -62,6 +62,10 @@ pub fn of_matrix(model: Model, tensor: &Tensor) -> Vec<String> {
         _ if model.is_of("granitemoehybrid") => {
             vec![module.to_owned(), module.replace(".mamba.", ".mixer.")]
         }
+        // vLLM asks about a dense layer among those with experts by its fused name.
+        _ if model.is_of("qwen3_moe") && module.ends_with(".gate_proj") => {
+            vec![module.to_owned(), module.replace(".gate_proj", ".gate_up_proj")]
+        }
         _ => vec![module.to_owned()],
     };
     names.iter().map(|name| of_module(model, name)).collect()

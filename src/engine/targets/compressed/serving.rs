@@ -110,16 +110,24 @@ impl CompressedTensors {
         });
         let message = "vLLM takes no static scales for experts that have a scale for each row, so their activations are dynamic";
         findings.warn_of("experts_stay_dynamic", message, experts);
-        if let Some(problem) =
-            model.spec().filter(|_| options.kv_cache.is_some()).and_then(no_cache)
-        {
+        if let Some(problem) = options.kv_cache.and_then(|_| no_cache(model)) {
             findings.block(Fault::InvalidOption, format!("`kv_cache`: {problem}"), Vec::new());
+        }
+        let unloadable = names_where(tensors, |planned| {
+            let is_w4a4 = planned.recipe().is_some_and(|recipe| recipe.scheme == Scheme::Nvfp4)
+                && options.quantizes_activations(Scheme::Nvfp4);
+            is_w4a4 && model.is_of("granitemoehybrid") && model.is_expert(&planned.tensor)
+        });
+        if !unloadable.is_empty() {
+            let message = "vLLM 0.35 cannot load the scales of the inputs of Granite's experts; use activations=none, or keep the experts";
+            findings.block(Fault::InvalidOption, message.to_owned(), unloadable);
         }
     }
 }
 
-/// Why a model has no keys and values to scale.
-fn no_cache(spec: &ModelSpec) -> Option<&'static str> {
+/// Why a model's keys and values can get no scales.
+fn no_cache(model: Model) -> Option<&'static str> {
+    let spec = model.spec()?;
     let has = |role| spec.weights.iter().any(|weight| weight.role == role);
     if has(Role::KeyUp) {
         Some(
@@ -127,6 +135,8 @@ fn no_cache(spec: &ModelSpec) -> Option<&'static str> {
         )
     } else if !has(Role::AttentionOutput) {
         Some("this model has no attention, and so no such cache")
+    } else if ["lfm2", "lfm2_moe", "qwen4_exp_text"].iter().any(|family| model.is_of(family)) {
+        Some("vLLM 0.35 cannot load stored scales for this family's cache; leave the option out")
     } else {
         None
     }
