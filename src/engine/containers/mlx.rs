@@ -70,15 +70,6 @@ impl Settings {
     }
 }
 
-/// The type of the scales and biases of a model in this type.
-pub fn scale_type(dtype: Dtype) -> ScaleType {
-    match dtype {
-        Dtype::F16 => ScaleType::F16,
-        Dtype::BF16 => ScaleType::Bf16,
-        _ => ScaleType::F32,
-    }
-}
-
 /// The arrays that hold a tensor of this shape, each with the last part of its name.
 pub fn parts(layout: &Layout, shape: &[u64]) -> Vec<(Part, &'static str, Dtype, Vec<u64>)> {
     let ending_in = |last: u64| [&shape[..shape.len() - 1], &[last]].concat();

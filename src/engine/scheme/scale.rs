@@ -102,6 +102,15 @@ impl ScaleGrid {
 }
 
 impl ScaleType {
+    /// The type of a model's floats, to which its loaders cast the scales.
+    pub fn of_float(dtype: Dtype) -> Self {
+        match dtype {
+            Dtype::F16 => Self::F16,
+            Dtype::BF16 => Self::Bf16,
+            _ => Self::F32,
+        }
+    }
+
     pub fn dtype(self) -> Dtype {
         match self {
             Self::F32 => Dtype::F32,

@@ -11,6 +11,7 @@ use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::Quantization;
 use crate::engine::containers::mlx::{self, Settings};
 use crate::engine::io::{Axis, Part, View};
+use crate::engine::scheme::ScaleType;
 use crate::engine::tensor::{Quantized, Storage, Tensor};
 
 /// `None` if the configuration is not MLX's.
@@ -42,7 +43,7 @@ fn join(module: &str, settings: Settings, by_name: &HashMap<&str, &Tensor>) -> O
     let (codes, scales) = (find("weight")?, find("scales")?);
     let (groups, rows) = scales.shape.split_last()?;
     let shape = [rows, &[groups.checked_mul(settings.group_size)?]].concat();
-    let layout = settings.layout(&shape, mlx::scale_type(scales.dtype))?;
+    let layout = settings.layout(&shape, ScaleType::of_float(scales.dtype))?;
     if find("global_scale").is_some() || find("biases").is_some() != layout.minimum {
         return None;
     }

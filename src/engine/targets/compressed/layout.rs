@@ -27,11 +27,7 @@ pub fn recipe(
     }
     // Loaders cast these scales to the model's type, so they are chosen in it.
     if matches!(layout.scale, ScaleType::F32 | ScaleType::Bf16) {
-        layout.scale = match tensor.dtype {
-            Dtype::F16 => ScaleType::F16,
-            Dtype::BF16 => ScaleType::Bf16,
-            _ => ScaleType::F32,
-        };
+        layout.scale = ScaleType::of_float(tensor.dtype);
     }
     if scheme == Scheme::Nvfp4 {
         layout.global = GlobalScale::Divide;

@@ -28,7 +28,7 @@ use crate::engine::options::{Runtime, Scheme};
 use crate::engine::recipe::{
     Action, Decision, Findings, OutputFile, PlannedTensor, Recipe, dropped_by_rule, presets,
 };
-use crate::engine::scheme::{FloatType, Layout};
+use crate::engine::scheme::{FloatType, Layout, ScaleType};
 use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
 use crate::engine::tensor::Tensor;
 
@@ -104,7 +104,7 @@ impl Mlx {
             let usual = || GROUPS.into_iter().find(|&group| cols.is_multiple_of(group));
             settings.group_size = options.group_size.or_else(usual)?;
         }
-        let layout = settings.layout(&tensor.shape, mlx::scale_type(self.float.dtype()))?;
+        let layout = settings.layout(&tensor.shape, ScaleType::of_float(self.float.dtype()))?;
         Some(Recipe { layout, ..recipe })
     }
 

@@ -20,18 +20,18 @@ pub struct MlxConfig<'a> {
     pub(super) config: &'a Config,
     pub(super) spec: &'a ModelSpec,
     /// For each numbered layer. `None` if it has no attention.
-    pub(super) layers: Vec<Option<Attending<'a>>>,
+    pub(super) layers: Vec<Option<LayerAttention<'a>>>,
 }
 
 #[derive(Clone, Copy)]
-pub struct Attending<'a> {
+pub struct LayerAttention<'a> {
     pub head_dim: usize,
     pub key_heads: usize,
     pub window: Option<usize>,
     pub rope: Option<&'a Rope>,
 }
 
-impl<'a> Attending<'a> {
+impl<'a> LayerAttention<'a> {
     fn of(spec: &'a ModelSpec, layer: &Layer) -> Option<Self> {
         let rope = layer.steps.iter().find_map(|step| match step.op {
             Op::Rope { table, .. } => Some(&spec.ropes[table]),
@@ -64,10 +64,11 @@ impl<'a> MlxConfig<'a> {
         model: &Model,
         checkpoint: &Checkpoint,
     ) -> Result<Self> {
-        let layers = spec.body[1..=spec.layer_count].iter().map(|layer| Attending::of(spec, layer));
+        let layers =
+            spec.body[1..=spec.layer_count].iter().map(|layer| LayerAttention::of(spec, layer));
         let (file, layers) = (config.with_defaults(), layers.collect());
         let mut this = Self { file, warnings: Vec::new(), family, config, spec, layers };
-        this.unwrap(checkpoint.config.as_ref().unwrap_or(&Value::Null));
+        this.flatten(checkpoint.config.as_ref().unwrap_or(&Value::Null));
         ensure(family.head != Head::Tied || model.is_tied, "tie_word_embeddings")?;
         this.file["tie_word_embeddings"] = json!(family.drops_head(model));
         for &(key, activation) in family.activations {
@@ -86,7 +87,7 @@ impl<'a> MlxConfig<'a> {
     }
 
     /// Leaves the settings of a plain language model, with those that a wrapper has for it.
-    fn unwrap(&mut self, outer: &Value) {
+    fn flatten(&mut self, outer: &Value) {
         if outer["model_type"] != self.family.model_type || outer["text_config"].is_object() {
             self.remove(&["architectures", "auto_map", "vision_config", "audio_config"]);
         }
@@ -163,7 +164,7 @@ impl<'a> MlxConfig<'a> {
         layers.find_map(|layer| Some((layer.rope?, layer.head_dim)))
     }
 
-    pub(super) fn by_layer<T>(&self, figure: impl Fn(Option<Attending>) -> T) -> Vec<T> {
+    pub(super) fn by_layer<T>(&self, figure: impl Fn(Option<LayerAttention>) -> T) -> Vec<T> {
         self.layers.iter().copied().map(figure).collect()
     }
 
