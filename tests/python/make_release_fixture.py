@@ -29,18 +29,19 @@ CALIBRATED = {"effort": "calibrated", "calibration": ROOT / "LICENSE", "calibrat
 
 def main(folder):
     with serve(data=folder / "data") as server:
-        calibrates = "calibration_tokens" in server.curl("/openapi.json")
-        extra = CALIBRATED if calibrates else {}
         model = server.call("/checkpoints", *(f"-Ffile=@{file}" for file in FILES))["id"]
         unfinished = server.call("/checkpoints", "-X", "POST")["id"]
         server.curl(f"/checkpoints/{unfinished}/files/config.json?part=2", "-T", str(FILES[0]))
-        requests = JOBS | ({"calibrated": extra | {"evaluate": True}} if calibrates else {})
+        requests = JOBS | {"calibrated": CALIBRATED | {"evaluate": True}}
         jobs = {name: server.run(model, name=name, **options) for name, options in requests.items()}
         for name, job in jobs.items():
             server.download(job, folder / "results" / name)
         rows = json.dumps({"rows": [{"job_id": job["id"]} for job in jobs.values()]})
         comparison = server.call("/comparisons?wait=60", "-d", rows)["id"]
+        both = {"checkpoint_id": model, "jobs": [{"scheme": "int8"}, {"scheme": "q8_0"}]}
+        batch = server.call("/batches?wait=60", *form(both))["id"]
         routes = [
+            f"/batches/{batch}",
             f"/checkpoints/{model}",
             f"/checkpoints/{unfinished}",
             f"/comparisons/{comparison}",
@@ -48,7 +49,8 @@ def main(folder):
         routes += [f"/jobs/{job['id']}{end}" for job in jobs.values() for end in ("", "/report")]
         answers = {route: server.call(route) for route in routes}
     with serve("--workers", "0", data=folder / "data") as server:
-        queued = server.call("/jobs", *form({"checkpoint_id": model, "scheme": "fp8", **extra}))
+        options = {"checkpoint_id": model, "scheme": "fp8"} | CALIBRATED
+        queued = server.call("/jobs", *form(options))
     with closing(sqlite3.connect(folder / "data/quantd.db")) as database:
         database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     (folder / "data/quantd.reserve").unlink()
