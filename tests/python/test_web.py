@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import subprocess
 
@@ -114,12 +115,12 @@ def test_a_dropped_folder_is_planned_and_a_broken_file_is_explained(browser, ser
 
 
 def test_a_runtime_an_adapter_a_target_and_a_destination_make_a_batch(browser, tmp_path):
-    width = saved(tmp_path / "model").config.hidden_size
-    name, draws = (
-        "base_model.model.model.layers.0.self_attn.o_proj",
-        np.full(width, 0.01, "float32"),
-    )
-    factors = {f"{name}.lora_A.weight": draws[None], f"{name}.lora_B.weight": draws[:, None]}
+    name = "model.layers.0.self_attn.o_proj"
+    rows, cols = saved(tmp_path / "model").get_submodule(name).weight.shape
+    factors = {
+        f"base_model.model.{name}.lora_{half}.weight": np.full(shape, 0.01, "float32")
+        for half, shape in {"A": (1, cols), "B": (rows, 1)}.items()
+    }
     save_file(factors, tmp_path / "adapter_model.safetensors")
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}')
     with serve("--destination-root", str(tmp_path)) as server:
@@ -142,9 +143,13 @@ def test_a_runtime_an_adapter_a_target_and_a_destination_make_a_batch(browser, t
         expect(rows).to_contain_text(
             [f"Published to {tmp_path}/{HOSTILE}/{s}" for s in ("nvfp4", "int8")]
         )
-        expect(rows.first).to_contain_text(", KL ")
+        expect(rows.first).to_contain_text(re.compile("a mix: .*, KL "))
         assert_stays_text(page)
         job = server.call("/jobs")["items"][0]
+        server.call(f"/batches/{job['batch_id']}?wait=60")
+        with page.expect_popup() as opened:
+            rows.first.get_by_role("link", name="Comparison").click()
+        expect(opened.value.locator("body")).to_contain_text("model (int8)")
     assert (job["name"], job["options"]["smallest"]) == ("model (nvfp4)", True)
     assert job["adapter_id"]
     page.set_viewport_size({"width": 360, "height": 800})

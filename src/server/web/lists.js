@@ -38,16 +38,19 @@ function detail(job) {
   }
   const noise = job.summary?.sqnr_db ? `, ${job.summary.sqnr_db.toFixed(1)} dB` : "";
   const quality = job.model_quality ? `, KL ${job.model_quality.kl_divergence.toPrecision(2)}` : noise;
-  return [job.options.scheme, job.summary && `: ${sizeChange(job.summary)}${quality}`, job.error && `: ${job.error.detail}`];
+  const scheme = job.options.smallest || job.options.target_bytes ? "a mix" : job.options.scheme;
+  return [scheme, job.summary && `: ${sizeChange(job.summary)}${quality}`, job.error && `: ${job.error.detail}`];
 }
 
-function actions({ id, state, files }) {
+function actions({ id, state, files, batch_id }) {
   const path = `jobs/${id}`;
   if (state === "queued" || state === "running") return [action("Cancel", "POST", `${path}/cancel`)];
   const remove = action("Delete", "DELETE", path, "Delete this job and its result?");
   if (state !== "succeeded") return [remove];
   const result = files.length === 1 ? `files/${encodeURIComponent(files[0].path)}` : "archive";
-  return [link("Report", `${path}/report?format=html`, { target: "_blank" }), link("Download", `${path}/${result}`), remove];
+  const page = (text, route) => link(text, `${route}?format=html`, { target: "_blank" });
+  const comparison = batch_id ? [page("Comparison", `comparisons/${batch_id}`)] : [];
+  return [...comparison, page("Report", `${path}/report`), link("Download", `${path}/${result}`), remove];
 }
 
 function publication({ destination, state, error }) {

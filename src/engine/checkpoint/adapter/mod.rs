@@ -109,7 +109,7 @@ pub fn merge(checkpoint: &mut Checkpoint, folder: &Folder) -> Result<()> {
         tensor.tied_to.take_if(|first| changed.contains(first));
     }
     let untied = if is_untied { ", and the head is no longer tied to the embedding" } else { "" };
-    let message = format!("an adapter is merged into {} tensors{untied}", changed.len());
+    let message = format!("an adapter is merged into {} of the tensors{untied}", changed.len());
     checkpoint.warnings.push(Warning::new("adapter_merged", message, changed));
     Ok(())
 }
