@@ -34,6 +34,7 @@ def write(source: Path, folder: Path) -> Path:
     config = json.loads((source / "config.json").read_text())
     config |= {"hidden_size": 768, "num_attention_heads": 12, "num_key_value_heads": 4}
     config["rms_norm_eps"] *= share
+    config["torch_dtype"] = "float32"
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
