@@ -295,10 +295,16 @@ def test_quantds_own_layout_never_runs_with_random_weights(clean, folder, tmp_pa
     assert distance(output(plain), output(clean[1])) < SOUND
 
 
-@pytest.mark.parametrize("address", ["s3://bucket/model", "hf://org/model"])
-def test_an_address_is_no_output(folder, tmp_path, monkeypatch, address):
+@pytest.mark.parametrize(
+    ("address", "credential"),
+    [("s3://bucket/model", "AWS_ACCESS_KEY_ID"), ("hf://org/model", "HF_TOKEN")],
+)
+def test_an_address_without_credentials_does_not_become_a_folder(
+    folder, tmp_path, monkeypatch, address, credential
+):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(RefusedError, match="takes a local path"):
+    monkeypatch.delenv(credential, raising=False)
+    with pytest.raises(RefusedError, match=f"needs {credential}"):
         quantize(folder, address)
     assert [path.name for path in tmp_path.iterdir()] == ["input"]
 
