@@ -48,6 +48,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability, PlatformEnum
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends import cpu_attn
 
 # Every parameter is filled with this byte before loading. Four in a row are taken for a gap, which
 # weights make by chance once in 2**32 places.
@@ -89,6 +90,9 @@ def choose_kernels_for(capability):
         (UnquantizedFusedMoEMethod, "__init__"),
     ):
         setattr(owner, name, pretended_card(capability)(getattr(owner, name)))
+    # No attention is computed, so it does not matter that an FP8 cache on a CPU needs AVX-512.
+    cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = staticmethod(lambda _: True)
+    cpu_attn._get_attn_isa = lambda *_, **__: "vec"
 
 
 class Reads(TorchDispatchMode):

@@ -101,7 +101,8 @@ def answer(folder, image):
     files = ["-m", folder / "model.gguf", "--mmproj", folder / "mmproj.gguf", "--image", image]
     # A random model's likeliest token seldom changes, but one that is drawn from all of them does.
     drawing = ["--seed", "1", "--temp", "1", "--top-k", "0", "--top-p", "1", "--min-p", "0"]
-    return run("llama-mtmd-cli", *files, *drawing, "-p", "what", "-n", "64", "-c", "2048")
+    # It prints from another thread, and on a busy machine may exit before the last tokens are out.
+    return run("llama-mtmd-cli", *files, *drawing, "-p", "what", "-n", "512", "-c", "2048")[:64]
 
 
 @pytest.mark.parametrize("name", SEEING)
