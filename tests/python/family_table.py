@@ -334,6 +334,10 @@ FAMILIES = {
         wrapped(QWEN_3_VL | QWEN_3_EXPERTS, DEEPSTACK_TOWER), experts="transposed"
     ),
     "mixtral": Family(DENSE | LOCAL_EXPERTS),
+    "granitemoe": Family(NARROW | GRANITE | LOCAL_EXPERTS | TIED),
+    "granitemoeshared": Family(
+        NARROW | GRANITE | LOCAL_EXPERTS | dict(shared_intermediate_size=384)
+    ),
     "glm4_moe": Family(GLM_4 | dict(num_nextn_predict_layers=0)),
     "lfm2_moe": Family(
         LFM_2

@@ -334,6 +334,7 @@ def test_llama_cpp_ignores_merges_only_if_the_tokenizer_does(folder, tmp_path, i
 
 def test_stacked_experts_that_stay_in_floats_are_warned_of(tmp_path):
     saved(tmp_path / "input", "granitemoe", num_local_experts=2, head_dim=32)
+    edit_json(tmp_path / "input/config.json", model_type="unknown_moe")
     report = quantize(tmp_path / "input", tmp_path / "out", "--format", "compressed-tensors")
     assert "experts_kept" in warnings(report)
 

@@ -2,10 +2,9 @@
 
 use serde_json::json;
 
-use super::blocks::{
-    self, Attention, Block, Experts, MAX_TAPS, Mamba2, Mixture, Mlp, Projections, gguf,
-};
-use super::{Family, Tested, granite, llama};
+use super::blocks::{self, Attention, Block, MAX_TAPS, Mamba2, Mixture, gguf};
+use super::granitemoeshared::shared_mlp;
+use super::{Family, Tested, granite, granitemoe, llama};
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, GgufSpec, Value};
 
@@ -73,39 +72,17 @@ fn attending_layers(config: &Config) -> Result<Vec<bool>> {
     blocks::layer_types(config, &kinds, |_| false)
 }
 
-fn mlp(config: &Config) -> Result<Mlp> {
-    let plain = Mlp::new(
-        "shared_mlp",
-        config.size("shared_intermediate_size")?,
-        blocks::activation(config, "hidden_act")?,
-    );
-    Ok(Mlp {
-        projections: Projections::Fused { gate_up: "input_linear", down: "output_linear" },
-        ..plain
-    })
-}
-
 /// With the dense network as its shared expert.
 fn mixture(config: &Config) -> Result<Option<Mixture>> {
     let Some(count) = config.optional_size("num_local_experts")? else { return Ok(None) };
-    let mut experts = Experts::read(
-        &config.with("num_local_experts", count),
-        "block_sparse_moe",
-        "intermediate_size",
-    )?;
-    experts.stacks =
-        ["input_linear", "output_linear"].map(|stack| format!("block_sparse_moe.{stack}.weight"));
-    Ok(Some(Mixture {
-        router: "block_sparse_moe.router.layer".into(),
-        shared: Some(Mlp { is_shared: true, ..mlp(config)? }),
-        ..Mixture::new("block_sparse_moe", experts)
-    }))
+    granitemoe::mixture(&config.with("num_local_experts", count), Some(shared_mlp(config)?))
+        .map(Some)
 }
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     let (attention, mamba, attends) =
         (attention(config)?, mamba(config)?, attending_layers(config)?);
-    let (mlp, mixture) = (mlp(config)?, mixture(config)?);
+    let (mlp, mixture) = (shared_mlp(config)?, mixture(config)?);
     let feed_forward = mixture.as_ref().map_or(&mlp as &dyn Block, |mixture| mixture);
     granite::build_with(
         config,
@@ -125,11 +102,9 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
         (false, Some(_)) => "granitemoe",
         (false, None) => "granite",
     });
-    let dense = mlp(config)?;
-    gguf::describe_mlp(mixture.as_ref().map_or(&dense, |mixture| &mixture.experts.mlp), spec)?;
-    if let Some(mixture) = &mixture {
-        gguf::describe_experts(&mixture.experts, spec)?;
-        spec.size("expert_shared_feed_forward_length", dense.width);
+    match &mixture {
+        Some(mixture) => granitemoe::describe_mixture(mixture, spec)?,
+        None => gguf::describe_mlp(&shared_mlp(config)?, spec)?,
     }
     llama::describe_attention(config, &attention, spec)?;
     gguf::describe_attending_layers(&attention, &attends, spec);

@@ -9,7 +9,9 @@ mod glm4_moe;
 mod glm4_moe_lite;
 mod gpt_oss;
 mod granite;
+mod granitemoe;
 mod granitemoehybrid;
+mod granitemoeshared;
 mod lfm2;
 mod lfm2_moe;
 mod llama;
@@ -69,6 +71,8 @@ pub const FAMILIES: &[&Family] = &[
     &qwen3_next::FAMILY,
     &qwen3_vl_moe::FAMILY,
     &mixtral::FAMILY,
+    &granitemoe::FAMILY,
+    &granitemoeshared::FAMILY,
     &glm4_moe::FAMILY,
     &lfm2_moe::FAMILY,
     &minimax_m2::FAMILY,

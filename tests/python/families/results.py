@@ -31,6 +31,7 @@ OTHER_SCHEMES = {
     "mxfp8": {"scheme": "mxfp8"},
 }
 ONLY_STACKED = ["gemma4-moe", "gpt_oss", "granitemoehybrid", "qwen3_vl_moe"]
+ONLY_STACKED += ["granitemoe", "granitemoeshared"]
 KEPT_EXPERTS = {
     "scheme": "int4",
     "rules": [{"match": "*{.experts.,block_sparse_moe.}*", "scheme": "keep"}],
@@ -51,6 +52,7 @@ CASES += [("qwen3_moe", scheme) for scheme in OTHER_SCHEMES]
 CASES += [(name, "kept_experts") for name in [*ONLY_STACKED, "mixtral"]]
 CASES += [
     ("gpt_oss", "int8"),
+    ("granitemoe", "int8"),
     ("llama", "int3"),
     ("llama", "int5_asymmetric"),
     ("mixtral", "fp8_kept_experts"),

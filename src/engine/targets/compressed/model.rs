@@ -14,7 +14,14 @@ use crate::engine::tensor::Tensor;
 /// The language models of no known family that vLLM's loader has been tried with.
 const ALSO_IN_VLLM: [&str; 2] = ["gemma", "gemma2"];
 /// The families whose experts transformers cannot gather from one matrix each.
-const ONLY_STACKED: [&str; 4] = ["qwen3_vl_moe_text", "gemma4_text", "granitemoehybrid", "gpt_oss"];
+const ONLY_STACKED: [&str; 6] = [
+    "qwen3_vl_moe_text",
+    "gemma4_text",
+    "granitemoe",
+    "granitemoeshared",
+    "granitemoehybrid",
+    "gpt_oss",
+];
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Linear,

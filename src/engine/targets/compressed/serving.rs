@@ -116,7 +116,7 @@ impl CompressedTensors {
         let unloadable = names_where(tensors, |planned| {
             let is_w4a4 = planned.recipe().is_some_and(|recipe| recipe.scheme == Scheme::Nvfp4)
                 && options.quantizes_activations(Scheme::Nvfp4);
-            is_w4a4 && model.is_of("granitemoehybrid") && model.is_expert(&planned.tensor)
+            is_w4a4 && model.kind().starts_with("granitemoe") && model.is_expert(&planned.tensor)
         });
         if !unloadable.is_empty() {
             let message = "vLLM 0.35 cannot load the scales of the inputs of Granite's experts; use activations=none, or keep the experts";

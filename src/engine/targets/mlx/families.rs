@@ -173,6 +173,23 @@ const FAMILIES: &[(&str, Family)] = &[
         Family { reads_head_dim: false, finish: special::granite, ..like_llama("granite") },
     ),
     (
+        "granitemoe",
+        Family {
+            reads_head_dim: false,
+            scales_rope: true,
+            finish: special::granite,
+            ..like_mixtral("granitemoe")
+        },
+    ),
+    (
+        "granitemoeshared",
+        Family {
+            reads_head_dim: false,
+            finish: special::granite_shared,
+            ..like_mixtral("granitemoehybrid")
+        },
+    ),
+    (
         "granitemoehybrid",
         Family {
             reads_head_dim: false,

@@ -138,6 +138,17 @@ pub fn granite(mlx: &mut MlxConfig) -> Result<()> {
     Ok(())
 }
 
+/// mlx-lm has no such model, but its hybrid is one if every layer attends.
+pub fn granite_shared(mlx: &mut MlxConfig) -> Result<()> {
+    if outputs(mlx, Role::SharedDown).is_some() {
+        mlx.file["layer_types"] = json!(mlx.by_layer(|_| "attention"));
+        mlx.file["position_embedding_type"] = json!("rope");
+    } else {
+        mlx.file["model_type"] = json!("granitemoe");
+    }
+    granite(mlx)
+}
+
 pub fn granite_hybrid(mlx: &mut MlxConfig) -> Result<()> {
     let config = mlx.config;
     let inner = config.size("mamba_expand")? * mlx.spec.hidden;

@@ -36,7 +36,7 @@ const ARCHITECTURES: [(&str, &str, Particulars); 29] = [
     ("gpt-oss", "gpt_oss", gpt_oss),
     ("deepseek2", "deepseek_v3", deepseek),
     ("granite", "granite", granite),
-    ("granitemoe", "granitemoehybrid", granite),
+    ("granitemoe", "granitemoe", granite),
     ("granitehybrid", "granitemoehybrid", granite),
     ("nemotron_h", "nemotron_h", nemotron),
     ("nemotron_h_moe", "nemotron_h", nemotron),
@@ -318,6 +318,9 @@ fn granite(header: &Header, sizes: &Sizes) -> Result<Value> {
         return Ok(settings);
     }
     let experts = header.size("expert_count").unwrap_or(0);
+    if header.metadata.architecture() == "granitemoe" && !header.has_module("ffn_up_shexp") {
+        return Ok(merged(settings, json!({"num_local_experts": experts})));
+    }
     let width =
         if experts > 0 { "expert_shared_feed_forward_length" } else { "feed_forward_length" };
     let inner = header.size("ssm.inner_size").unwrap_or(sizes.hidden);
