@@ -38,6 +38,22 @@ fn the_report_counts_each_experts_tokens_and_what_steers_a_layer_is_kept() {
     }
 }
 
+/// vLLM has no kernel for experts in int8 with a scale for each row.
+#[test]
+fn experts_in_int8_have_groups_and_other_layers_a_scale_for_each_row() {
+    let server = Server::start();
+    let checkpoint = Tiny::new("qwen3_next").upload(&server);
+    let job = server.run_on(&checkpoint, &json!({"runtime": "vllm"}));
+    let config: Value = serde_json::from_slice(&server.download(&job, "config.json")).unwrap();
+    let groups = config["quantization_config"]["config_groups"].as_object().unwrap();
+    let mut found = Vec::from_iter(groups.values().map(|group| {
+        let has_experts = group["targets"].to_string().contains("experts");
+        (group["weights"]["strategy"].as_str().unwrap(), has_experts)
+    }));
+    found.sort_unstable();
+    assert_eq!(found, [("channel", false), ("group", true)], "{groups:?}");
+}
+
 /// gpt-oss stores its experts stacked and transposed. With all else kept, any gain is theirs.
 #[test]
 fn stacked_experts_are_calibrated_and_take_part_in_a_budget() {

@@ -34,9 +34,9 @@ impl Format {
         self == Self::CompressedTensors
     }
 
-    /// Some runtimes of the other formats misread negative scales.
-    pub(super) fn prefers_signed_scales(self) -> bool {
-        self == Self::Safetensors
+    /// Burnpack cannot hold negative scales, MLX gains nothing by them, and GGUF's types have their own.
+    pub(super) fn takes_signed_scales(self) -> bool {
+        matches!(self, Self::Safetensors | Self::CompressedTensors)
     }
 }
 

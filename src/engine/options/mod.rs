@@ -47,7 +47,7 @@ pub struct Options {
     /// this says.
     pub symmetric: bool,
     /// Lets symmetric integers under 8 bits use negative scales, which lowers their error. On by
-    /// default in the `safetensors` format.
+    /// default in the `safetensors` and `compressed-tensors` formats.
     pub signed_scales: Option<bool>,
     #[schema(nullable = false)]
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -261,7 +261,7 @@ impl Options {
     fn with_defaults(mut self) -> Result<Self> {
         self.evaluate |= self.evaluation_text.is_some() || self.limits.max_kl_divergence.is_some();
         let can_be_signed = self.symmetric && self.uses(Scheme::is_narrow_integer);
-        self.signed_scales.get_or_insert(can_be_signed && self.format.prefers_signed_scales());
+        self.signed_scales.get_or_insert(can_be_signed && self.format.takes_signed_scales());
         if self.uses(|scheme| scheme == Scheme::Custom) {
             self.custom.get_or_insert_default();
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::config::tiles_divide_inputs;
-use super::{Model, loaders, model};
+use super::{Model, layout, loaders, model};
 use crate::engine::base::error::Fault;
 use crate::engine::base::names::{self, excerpt};
 use crate::engine::checkpoint::uses_conv1d;
@@ -39,10 +39,15 @@ fn group_fits(tensor: &Tensor, group: u64, gpus: u64) -> bool {
     tensor.shape[1].is_multiple_of(group * if splits_inputs(tensor) { gpus } else { 1 })
 }
 
+/// The largest default group that suits all of `tensors`.
+pub fn fitting_group(tensors: &[&Tensor], gpus: u64) -> Option<u64> {
+    let fits = |&group: &u64| tensors.iter().all(|tensor| group_fits(tensor, group, gpus));
+    DEFAULT_GROUPS.into_iter().find(fits)
+}
+
 /// The largest default group that suits all of `tensors`, or else the one that suits most.
 pub fn default_group(tensors: &[&Tensor], gpus: u64) -> u64 {
-    let fits = |&group: &u64| tensors.iter().all(|tensor| group_fits(tensor, group, gpus));
-    DEFAULT_GROUPS.into_iter().find(fits).unwrap_or(DEFAULT_GROUPS[DEFAULT_GROUPS.len() - 1])
+    fitting_group(tensors, gpus).unwrap_or(DEFAULT_GROUPS[DEFAULT_GROUPS.len() - 1])
 }
 
 fn survives_split(planned: &PlannedTensor, options: &Options, gpus: u64) -> bool {
@@ -57,7 +62,11 @@ pub fn can_split(tensor: &Tensor, recipe: &Recipe, options: &Options) -> bool {
 fn splits_among(tensor: &Tensor, recipe: &Recipe, options: &Options, gpus: u64) -> bool {
     match recipe.scheme {
         Scheme::Fp8 => true,
-        Scheme::Int8 if options.group_size.is_none() => true,
+        Scheme::Int8
+            if layout::has_row_scales(recipe, tensor.name.contains(".experts."), options) =>
+        {
+            true
+        }
         Scheme::Fp8Block => {
             gpus == 1 || tensor.shape[usize::from(splits_inputs(tensor))].is_multiple_of(128 * gpus)
         }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::serving::{STATIC_FP8, input_formats};
-use super::{Model, patterns};
+use super::{Model, layout, patterns};
 use crate::engine::math::{ActivationFormat, ActivationScale};
 use crate::engine::options::{Options, Scheme};
 use crate::engine::recipe::{PlannedTensor, Recipe};
@@ -44,12 +44,16 @@ pub fn config_file(model: Model, tensors: &[PlannedTensor], options: &Options) -
 fn quantization_config(model: Model, tensors: &[PlannedTensor], options: &Options) -> Value {
     let inputs_of = input_formats(tensors, model, options);
     // Experts in FP8 have dynamic activations even where the other layers' are static.
-    let mut by_scheme = BTreeMap::<(Scheme, bool), (Value, Vec<&Tensor>)>::new();
+    // Experts in int8 have groups even where the other layers have a scale for each row.
+    let mut by_scheme = BTreeMap::<(Scheme, bool, bool), (Value, Vec<&Tensor>)>::new();
     for planned in tensors {
         if let Some(recipe) = planned.recipe() {
             let inputs = inputs_of(planned);
-            let entry = by_scheme.entry((recipe.scheme, inputs == Some(STATIC_FP8)));
-            let empty = || (group(recipe, inputs, options), Vec::new());
+            let by_row = recipe.scheme == Scheme::Int8
+                && (inputs.is_some()
+                    || layout::has_row_scales(recipe, model.is_expert(&planned.tensor), options));
+            let entry = by_scheme.entry((recipe.scheme, inputs == Some(STATIC_FP8), by_row));
+            let empty = || (group(recipe, inputs, by_row), Vec::new());
             entry.or_insert_with(empty).1.push(&planned.tensor);
         }
     }
@@ -91,13 +95,13 @@ fn quantization_config(model: Model, tensors: &[PlannedTensor], options: &Option
     config
 }
 
-fn group(recipe: &Recipe, inputs: Option<ActivationFormat>, options: &Options) -> Value {
+fn group(recipe: &Recipe, inputs: Option<ActivationFormat>, by_row: bool) -> Value {
     let Recipe { scheme, layout, .. } = recipe;
     let grouped = json!({"strategy": "group", "group_size": layout.block[1]});
     let channel = json!({"strategy": "channel"});
     let (format, weights) = match scheme {
         Scheme::Int8 if inputs.is_some() => ("int-quantized", channel),
-        Scheme::Int8 if options.group_size.is_none() => ("pack-quantized", channel),
+        Scheme::Int8 if by_row => ("pack-quantized", channel),
         Scheme::Fp8 => ("float-quantized", channel),
         Scheme::Fp8Block => {
             ("float-quantized", json!({"strategy": "block", "block_structure": [128, 128]}))

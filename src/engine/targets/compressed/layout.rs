@@ -41,6 +41,13 @@ pub fn recipe(
     Some(recipe)
 }
 
+/// Whether an int8 matrix has a scale for each row. An expert's one group may happen to be as long.
+pub fn has_row_scales(recipe: &Recipe, is_expert: bool, options: &Options) -> bool {
+    let block = recipe.layout.block[1];
+    let is_group = is_expert && presets::DEFAULT_GROUPS.contains(&block);
+    options.group_size.is_none() && block == recipe.layout.columns() && !is_group
+}
+
 /// The arrays that stand for `MODULE.weight`.
 pub fn arrays(index: usize, Tensor { name, .. }: &Tensor, layout: &Layout) -> Vec<Array> {
     let (rows, cols, grid) = (layout.shape[0], layout.shape[1], layout.grid());

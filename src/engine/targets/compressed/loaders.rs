@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use super::config::needs_bf16;
 use super::others::Loading;
 use super::serving::input_formats;
-use super::{Model, Role, experts};
+use super::{Model, Role, experts, layout};
 use crate::engine::base::Reason;
 use crate::engine::base::error::Fault;
 use crate::engine::base::names::excerpt;
 use crate::engine::options::{Options, Runtime, Scheme};
-use crate::engine::recipe::{Findings, PlannedTensor, dropped_by_rule, names_where};
+use crate::engine::recipe::{Findings, PlannedTensor, Recipe, dropped_by_rule, names_where};
 use crate::engine::scheme::ValueType;
 use crate::engine::spec::Purpose;
 use crate::engine::targets::Request;
@@ -161,22 +161,36 @@ fn object_to_optional(tensors: &[PlannedTensor], model: Model, findings: &mut Fi
     }
 }
 
+/// Experts in int8 keep a scale for each row only where no group is safe.
+fn object_to_row_scales(
+    tensors: &[PlannedTensor],
+    model: Model,
+    options: &Options,
+    findings: &mut Findings,
+) {
+    let has_rows = |recipe: &Recipe| {
+        recipe.scheme == Scheme::Int8 && layout::has_row_scales(recipe, true, options)
+    };
+    let mut experts = tensors.iter().filter(|planned| model.is_expert(&planned.tensor));
+    if !options.quantizes_activations(Scheme::Int8)
+        && experts.any(|it| it.recipe().is_some_and(has_rows))
+    {
+        let reason = "it starts with experts in int8 only if they have groups, and none that it runs right fits their rows";
+        findings.object(&[Runtime::Vllm], reason);
+    }
+}
+
 pub fn check(tensors: &[PlannedTensor], model: Model, options: &Options, findings: &mut Findings) {
     check_architecture(tensors, model, findings);
     object_to_model(tensors, model, findings);
     object_to_tiles(tensors, findings);
     object_to_optional(tensors, model, findings);
+    object_to_row_scales(tensors, model, options, findings);
     let is_bf16 = ["dtype", "torch_dtype"].iter().any(|key| model.config[key] == "bfloat16");
     if needs_bf16(tensors) && !is_bf16 {
         findings.warn(
             "dtype_changed",
             "loaders run NVFP4 and MX weights only in BF16, so config.json now asks for that type",
-        );
-    }
-    if options.signed_scales == Some(true) {
-        findings.warn(
-            "signed_scales",
-            "negative scales give wrong output in vLLM's optional int8-activation Marlin mode",
         );
     }
     let message = "a loader fills any dropped tensor that the model needs with random values";

@@ -36,6 +36,8 @@ struct CompressedTensors {
     request: Arc<Request>,
     /// One for all layers, which servers need.
     default_group: u64,
+    /// That of experts in int8, for which vLLM has no kernel with a scale for each row.
+    expert_group: Option<u64>,
     /// Whether stacks of experts are left as they are.
     keeps_stacks: bool,
 }
@@ -48,7 +50,12 @@ pub fn open(
     request.warn_of_burn_scalars(findings);
     request.check_tokenizer(findings)?;
     let keeps_stacks = experts::stay_stacked(Model::of(&request), &request.options)?;
-    let target = CompressedTensors { request, default_group: DEFAULT_GROUPS[0], keeps_stacks };
+    let target = CompressedTensors {
+        request,
+        default_group: DEFAULT_GROUPS[0],
+        expert_group: None,
+        keeps_stacks,
+    };
     let stored = target.request.checkpoint.tensors.iter().cloned();
     let mut tensors = stored.map(|tensor| target.drop_if_tied(tensor)).collect();
     if !keeps_stacks {
@@ -78,7 +85,13 @@ impl CompressedTensors {
                 let options = &self.request.options;
                 let replacement = self.integers_instead(tensor, scheme);
                 let scheme = replacement.unwrap_or(scheme);
-                let recipe = layout::recipe(scheme, tensor, options, self.default_group);
+                let mut recipe = layout::recipe(scheme, tensor, options, self.default_group);
+                if let (Some(recipe), Some(group)) = (&mut recipe, self.expert_group)
+                    && scheme == Scheme::Int8
+                    && self.model().is_expert(tensor)
+                {
+                    recipe.layout.block[1] = group;
+                }
                 let action =
                     recipe.map_or(Action::Keep, |recipe| Action::Quantize(Arc::new(recipe)));
                 (action, replacement.map(|_| Reason::NeedsIntegers))
@@ -117,7 +130,15 @@ impl Target for CompressedTensors {
         let is_open = |tensor: &Tensor| tensor.unwanted.is_none() && not_numbers(tensor).is_none();
         let open = tensors.iter().zip(rules).filter(|(tensor, _)| is_open(tensor));
         let grouped = Vec::from_iter(open.filter(is_grouped).map(|(tensor, _)| tensor));
-        self.default_group = checks::default_group(&grouped, options.tensor_parallel.unwrap_or(1));
+        let gpus = options.tensor_parallel.unwrap_or(1);
+        self.default_group = checks::default_group(&grouped, gpus);
+        let model = self.model();
+        let experts = Vec::from_iter(tensors.iter().filter(|tensor| model.is_expert(tensor)));
+        let has_rows = options.group_size.is_none() && !options.quantizes_activations(Scheme::Int8);
+        // With shorter groups, vLLM 0.35 runs gpt-oss's experts in a kernel that leaves out their biases.
+        let is_served = |&group: &u64| group == DEFAULT_GROUPS[0] || !model.interleaves_experts();
+        self.expert_group =
+            checks::fitting_group(&experts, gpus).filter(|it| has_rows && is_served(it));
     }
 
     fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {
