@@ -35,6 +35,8 @@ named_enum! {
         /// The model never reads it.
         Unused = "unused",
         NotLinear = "not_linear",
+        /// It holds a normalizer's figures, a scale for each channel or the like, and no weights.
+        Statistics = "statistics",
         /// The GGUF mix gives it another type than most.
         Mix = "mix",
         /// llama.cpp keeps tensors of this kind in floats.

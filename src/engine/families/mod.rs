@@ -35,12 +35,14 @@ mod qwen3_vl;
 mod qwen3_vl_moe;
 mod qwen4_exp;
 mod smollm3;
+mod statistics;
 mod tested;
 pub mod unknown;
 mod wrapper;
 
 use serde_json::Value;
 
+pub use self::statistics::holds_statistics;
 pub use self::tested::Tested;
 use self::wrapper::Wrapper;
 use super::base::error::{Error, Fault, Result};

@@ -76,6 +76,11 @@ impl Options {
             || (self.asks_for_activations() && self.uses(|scheme| scheme == Scheme::Nvfp4))
     }
 
+    /// A GGUF input can be run only by a job that writes GGUF.
+    pub fn writes_gguf(&self) -> bool {
+        self.format == Format::Gguf
+    }
+
     pub fn takes_imatrix(&self) -> bool {
         self.effort == Effort::Search && self.uses(Scheme::is_gguf)
     }

@@ -69,7 +69,12 @@ fn match_rules(
         reaching.extend(
             tensors.iter().filter(|tensor| !target.stands_apart(tensor)).flat_map(matching),
         );
-        reaching.retain(|&rule| matches!(options.rules[rule].scheme, Treatment::Scheme(_)));
+        reaching.retain(|&rule| match options.rules[rule].scheme {
+            Treatment::Scheme(scheme) => {
+                scheme.float().is_none() || target.stands_apart_from_casts()
+            }
+            _ => false,
+        });
     }
     for tensor in tensors {
         let mut matches = matching(tensor);

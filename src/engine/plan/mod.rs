@@ -46,9 +46,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(mut checkpoint: Checkpoint, options: &Options) -> Result<Self> {
-        let recognized = targets::recognize(&mut checkpoint, options).map(Arc::new);
-        let request = Arc::new(Request { checkpoint, options: options.clone(), recognized });
+    pub fn new(checkpoint: Checkpoint, options: &Options) -> Result<Self> {
+        let request = Arc::new(Request::new(checkpoint, options));
         let checkpoint = &request.checkpoint;
         let mut findings =
             Findings { warnings: checkpoint.warnings.clone(), ..Findings::default() };

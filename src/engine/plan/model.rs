@@ -139,7 +139,7 @@ impl PlannedModel {
         target: Option<&dyn Target>,
         plan: &mut Plan,
     ) -> Result<Self> {
-        let Request { checkpoint, options, recognized } = request;
+        let Request { checkpoint, options, recognized, .. } = request;
         let original =
             Model::new(recognized.as_ref().map_err(Error::repeat)?.clone(), &checkpoint.tensors)?;
         let files = &checkpoint.side_files;

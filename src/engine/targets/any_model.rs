@@ -7,7 +7,7 @@ use safetensors::Dtype;
 use super::{Request, Target};
 use crate::engine::base::Reason;
 use crate::engine::checkpoint::Quantization;
-use crate::engine::families::unknown;
+use crate::engine::families::{holds_statistics, unknown};
 use crate::engine::options::{Options, Scheme};
 use crate::engine::recipe::presets::{self, Fit};
 use crate::engine::recipe::{Action, Decision};
@@ -64,6 +64,15 @@ impl Request {
         }
     }
 
+    /// A known family tells what each of its tensors is for, and names decide the rest.
+    pub(super) fn holds_statistics(&self, tensor: &Tensor) -> bool {
+        let bias =
+            tensor.name.strip_suffix("weight").and_then(|module| self.bias_shapes.get(module));
+        matches!(self.purpose(tensor), None | Some(Purpose::Tower))
+            && tensor.shape.len() > 1
+            && holds_statistics(&tensor.name, &tensor.shape, bias.map(Vec::as_slice))
+    }
+
     /// Each scheme of the ladder that suits the tensor.
     pub(super) fn ladder(&self, target: &dyn Target, tensor: &Tensor) -> Vec<Action> {
         let decisions =
@@ -97,6 +106,9 @@ pub trait AnyModel: Target {
             Some(Purpose::Sensitive) => return request.keep(tensor, Reason::Sensitive),
             Some(Purpose::NotLinear) => return request.keep(tensor, Reason::NotLinear),
             Some(Purpose::Linear) => None,
+            _ if request.holds_statistics(tensor) => {
+                return request.keep(tensor, Reason::Statistics);
+            }
             _ => unknown::sensitive(&tensor.name),
         };
         let mut reason = sensitive.filter(|_| presets::value_bits(scheme, options) < 8);

@@ -11,6 +11,7 @@ pub mod mlx;
 mod safetensors;
 mod shards;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use any_model::not_numbers;
@@ -29,6 +30,8 @@ pub struct Request {
     pub options: Options,
     /// Or why the model is of no known family, which only some jobs mind.
     pub recognized: Result<Arc<Recognized>>,
+    /// Of each tensor `bias` that has several axes, by what comes before that word in its name.
+    bias_shapes: HashMap<String, Vec<u64>>,
 }
 
 /// A format, for one request. The planner calls the methods in this order.
@@ -36,6 +39,11 @@ pub trait Target: Send + Sync {
     /// Whether a rule gives the tensor a scheme only if it matches no other kind of tensor.
     fn stands_apart(&self, _tensor: &Tensor) -> bool {
         false
+    }
+
+    /// Whether that holds for a rule that names a float type too.
+    fn stands_apart_from_casts(&self) -> bool {
+        true
     }
 
     /// Is told what the rules say of each tensor, for choices that concern them all.
@@ -77,8 +85,8 @@ pub trait Target: Send + Sync {
 }
 
 /// The checkpoint's model. Only a job that runs a GGUF file has to understand that.
-pub fn recognize(checkpoint: &mut Checkpoint, options: &Options) -> Result<Recognized> {
-    let runs_gguf = options.runs_model() && options.format == Format::Gguf;
+fn recognize(checkpoint: &mut Checkpoint, options: &Options) -> Result<Recognized> {
+    let runs_gguf = options.runs_model() && options.writes_gguf();
     match checkpoint.gguf.clone().filter(|_| runs_gguf) {
         Some(metadata) => gguf::recognize(checkpoint, &metadata),
         None => families::settle(checkpoint),
@@ -101,6 +109,16 @@ pub fn open(
 }
 
 impl Request {
+    pub fn new(mut checkpoint: Checkpoint, options: &Options) -> Self {
+        let recognized = recognize(&mut checkpoint, options).map(Arc::new);
+        let bias = |tensor: &Tensor| {
+            let module = tensor.name.strip_suffix("bias").filter(|_| tensor.shape.len() > 1)?;
+            Some((module.to_owned(), tensor.shape.clone()))
+        };
+        let bias_shapes = checkpoint.tensors.iter().filter_map(bias).collect();
+        Self { checkpoint, options: options.clone(), recognized, bias_shapes }
+    }
+
     /// `None` for a model of no known family.
     pub fn purpose(&self, tensor: &Tensor) -> Option<Purpose> {
         self.recognized.as_ref().ok()?.spec.purpose(&tensor.name)

@@ -46,6 +46,14 @@ impl AnyModel for Burnpack {
 }
 
 impl Target for Burnpack {
+    fn stands_apart(&self, tensor: &Tensor) -> bool {
+        self.request().holds_statistics(tensor)
+    }
+
+    fn stands_apart_from_casts(&self) -> bool {
+        false
+    }
+
     fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {
         self.0.decide(tensor, scheme, is_by_rule, || self.quantize(tensor, scheme, is_by_rule))
     }

@@ -28,7 +28,7 @@ pub struct Converted {
 }
 
 /// A GGUF file comes back as it is.
-pub fn convert(Request { checkpoint, options, recognized }: &Request) -> Result<Converted> {
+pub fn convert(Request { checkpoint, options, recognized, .. }: &Request) -> Result<Converted> {
     let (tensors, tokenizer_pre) = (&checkpoint.tensors, options.tokenizer_pre.as_deref());
     if let Some(metadata) = checkpoint.gguf.clone() {
         if tokenizer_pre.is_some() {
