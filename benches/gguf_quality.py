@@ -15,7 +15,7 @@ import numpy as np
 from safetensors.torch import load_file
 
 import ggml
-from harness import BINARY, SMOLLM2, model_folder, run
+from harness import BINARY, PLAIN, SMOLLM2, model_folder, run
 
 CHUNKS = "8"
 
@@ -30,7 +30,7 @@ def real_weights() -> ggml.Floats:
 def squared_errors(weights: ggml.Floats, name: str, scratch: Path) -> tuple[float, float]:
     """quantd's and llama.cpp's, each over the weights' sum of squares."""
     source, result = ggml.write_floats(scratch / "in.gguf", {"w.weight": weights}), scratch / name
-    run(BINARY, "quantize", source, "-o", result, "--scheme", name, "--rule", f"*={name}")
+    run(BINARY, "quantize", source, "-o", result, "--scheme", name, *PLAIN, "--rule", f"*={name}")
 
     def error(blocks: ggml.Bytes) -> float:
         decoded = gguf.dequantize(blocks, ggml.type_named(name))
@@ -48,7 +48,7 @@ def divergences(text: Path, schemes: list[str], scratch: Path) -> None:
     run("llama-perplexity", "-m", original, "-f", text, "--chunks", CHUNKS, *base)
     for scheme in schemes:
         ours, theirs = scratch / f"quantd-{scheme}.gguf", scratch / f"llama.cpp-{scheme}.gguf"
-        run(BINARY, "quantize", folder, "-o", ours, "--scheme", scheme)
+        run(BINARY, "quantize", folder, "-o", ours, "--scheme", scheme, *PLAIN)
         run("llama-quantize", original, theirs, scheme)
         for model in (ours, theirs):
             output = run("llama-perplexity", "-m", model, "--kl-divergence", *base)

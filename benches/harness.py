@@ -16,8 +16,10 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = os.environ.get("QUANTD_TEST_BINARY", str(ROOT / "target/release/quantd"))
 GPT2 = "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PLAIN = ("--effort", "search")
 
 
 def model_folder(name: str) -> Path:
@@ -95,7 +97,8 @@ class Server:
         return str(self.call("/checkpoints", *file_fields(path))["id"])
 
     def run(self, checkpoint: Path | str, **options: Any) -> Any:
-        """A job that succeeded, on files or on a stored checkpoint's id."""
+        """A job that succeeded, on files or a checkpoint's id. By default it rounds plainly."""
+        options.setdefault("effort", "search")
         options.setdefault("cache", False)
         if isinstance(checkpoint, Path):
             arguments = file_fields(checkpoint) + form(options)

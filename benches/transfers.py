@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import limits
-from harness import BINARY, Server, file_fields, run, seconds, serve
+from harness import BINARY, PLAIN, Server, file_fields, run, seconds, serve
 from random_llama import RandomLlama
 
 RUNS = 3
@@ -58,7 +58,7 @@ def file_to_file(server: Server, model: Path) -> float:
     output = model.with_name("result")
     shutil.rmtree(output, ignore_errors=True)
     options = ["--scheme", "int4", "--format", "compressed-tensors", "--server", server.url]
-    return seconds(lambda: run(BINARY, "quantize", model, "-o", output, *options))
+    return seconds(lambda: run(BINARY, "quantize", model, "-o", output, *PLAIN, *options))
 
 
 def main(device: str, layers: int, folder: Path) -> None:

@@ -45,8 +45,11 @@ impl Case {
         file[8..][..header.len()].copy_from_slice(header.as_bytes());
         let checkpoint =
             Checkpoint::open(vec![InputFile { path: "w".into(), source: Arc::new(file) }])?;
-        let plan =
-            Plan::new(checkpoint, &Options::from_fields(Fields::from_json(options.as_bytes())?)?)?;
+        let plan = Plan::new(
+            checkpoint,
+            &Options::from_fields(Fields::from_json(options.as_bytes())?)?,
+            Default::default(),
+        )?;
         let planned = &plan.tensors[0];
         let (recipe, dtype): (_, Dtype) =
             (planned.recipe().ok_or("the matrix is not quantized")?, planned.tensor.dtype);

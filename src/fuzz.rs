@@ -35,7 +35,12 @@ pub fn weight_file(bytes: &[u8]) {
             (Scheme::F16, Format::Safetensors),
             (Scheme::Q4KM, Format::Gguf),
         ] {
-            Plan::new(open()?, &Options { scheme, format, ..Options::default() })?.summary();
+            Plan::new(
+                open()?,
+                &Options { scheme, format, ..Options::default() },
+                Default::default(),
+            )?
+            .summary();
         }
         Ok(())
     };
@@ -86,7 +91,8 @@ pub fn folder(files: &[(&str, &[u8])]) {
         Options { scheme: Scheme::Q4KM, format: Format::Gguf, ..Options::default() },
         Options { format: Format::CompressedTensors, ..Options::default() },
     ] {
-        let plan = Checkpoint::open(files.clone()).and_then(|model| Plan::new(model, &options));
+        let plan = Checkpoint::open(files.clone())
+            .and_then(|model| Plan::new(model, &options, Default::default()));
         expect_no_internal_error(plan.map(|plan| drop(plan.summary())));
     }
 }

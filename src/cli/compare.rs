@@ -112,7 +112,12 @@ async fn of_pair(
     };
     let ((before, _original), (after, _quantized)) =
         (open(original).await?, open(quantized).await?);
-    let row = Row { name: input::label(quantized), max_bytes, ..Row::default() };
+    let row = Row {
+        name: input::label(quantized),
+        original_path: Some(original.to_owned()),
+        max_bytes,
+        ..Row::default()
+    };
     let options =
         Options { evaluation_text: arguments.evaluation_text.clone(), ..Options::default() };
     let evaluates = arguments.evaluate || options.evaluation_text.is_some();

@@ -5,11 +5,14 @@ use clap::Args;
 use serde_json::json;
 
 use super::input::Input;
+use super::meter::duration;
 use super::model::Model;
 use super::options::JobOptions;
 use super::terminal::{self, Interrupt};
-use crate::engine::plan::{PlanSummary, RuntimeFit, TensorFate};
+use crate::engine::kernels::cuda;
+use crate::engine::plan::{Hardware, PlanSummary, Processor, RuntimeFit, TensorFate};
 use crate::engine::report::{Cell, Style, Table};
+use crate::server::config::DeviceChoice;
 use crate::server::service::TensorInfo;
 
 #[derive(Args)]
@@ -32,6 +35,10 @@ pub struct PlanArguments {
     #[arg(long)]
     json: bool,
 
+    /// What the job would run on, which decides its tokens and its time.
+    #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
+    device: DeviceChoice,
+
     #[command(flatten)]
     options: JobOptions,
 }
@@ -40,11 +47,18 @@ fn size(bytes: u64) -> String {
     Cell::bytes(Some(bytes)).render(Style::Text)
 }
 
-pub async fn plan(PlanArguments { model, json, options }: PlanArguments) -> anyhow::Result<()> {
+pub async fn plan(
+    PlanArguments { model, json, device, options }: PlanArguments,
+) -> anyhow::Result<()> {
     let [options] = &options.0[..] else { anyhow::bail!("a plan is of one --scheme") };
     let interrupt = Interrupt::catch()?;
     let input = model.open(false, &std::env::temp_dir(), &interrupt).await?;
-    let plan = input.plan(options, &interrupt).await?.summary();
+    let processor = match device {
+        DeviceChoice::Cuda => Processor::Gpu,
+        DeviceChoice::Auto if cuda::device_count().is_ok() => Processor::Gpu,
+        _ => Processor::this_cpu(),
+    };
+    let plan = input.plan(options, Hardware::any(processor), &interrupt).await?.summary();
     if json { terminal::print_json(&plan) } else { terminal::print(&describe(&plan)) }?;
     ensure!(plan.runnable, "the job would be refused");
     Ok(())
@@ -76,7 +90,18 @@ fn describe(plan: &PlanSummary) -> String {
     let loading =
         plan.runnable.then(|| format!("Loads in: {}\n", RuntimeFit::loading(&plan.runtimes)));
     let loading = loading.unwrap_or_default();
-    format!("{table}\n{before} -> {bound}{after}, {bits} bits a weight\n{loading}{memory}{notes}")
+    let text = plan.calibration.as_ref().zip(plan.calibration_tokens);
+    let text = text
+        .map(|(text, tokens)| format!(" on {tokens} tokens of {text} text"))
+        .unwrap_or_default();
+    let (effort, time, device) =
+        (plan.effort, duration(plan.estimated_seconds), &plan.estimated_for);
+    let time = plan.runnable.then(|| format!("Effort {effort}{text}: about {time} on {device}\n"));
+    let adapter = plan.adapter.as_ref().map(|words| format!("Adapter: {words}\n"));
+    let facts = String::from_iter([adapter, time].into_iter().flatten());
+    format!(
+        "{table}\n{before} -> {bound}{after}, {bits} bits a weight\n{loading}{facts}{memory}{notes}"
+    )
 }
 
 pub async fn inspect(InspectArguments { model, json }: InspectArguments) -> anyhow::Result<()> {

@@ -15,7 +15,7 @@ use crate::engine::checkpoint::{ADAPTER_FOLDER, Checkpoint, Folder, IMATRIX, Inp
 use crate::engine::io::archive::Archive;
 use crate::engine::io::{FileHash, SourceExt, open_file};
 use crate::engine::options::Options;
-use crate::engine::plan::Plan;
+use crate::engine::plan::{Hardware, Plan};
 use crate::server::config::SourceConfig;
 use crate::server::service::{check_digest, paths};
 use crate::server::sources::{Listing, Sources};
@@ -219,10 +219,15 @@ impl Input {
         Ok(checkpoint)
     }
 
-    pub async fn plan(&self, options: &Options, interrupt: &Interrupt) -> anyhow::Result<Plan> {
+    pub async fn plan(
+        &self,
+        options: &Options,
+        hardware: Hardware,
+        interrupt: &Interrupt,
+    ) -> anyhow::Result<Plan> {
         let (checkpoint, options) =
             (self.checkpoint(options.state_key.clone(), interrupt).await?, options.clone());
-        let plan = tokio::task::spawn_blocking(move || Plan::new(checkpoint, &options));
+        let plan = tokio::task::spawn_blocking(move || Plan::new(checkpoint, &options, hardware));
         interrupt.during(async { Ok(plan.await??) }).await
     }
 }

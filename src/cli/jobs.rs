@@ -10,8 +10,8 @@ use serde_json::json;
 use super::output::Output;
 use super::remote::{Remote, ServerArguments};
 use super::terminal::{self, Interrupt};
-use crate::engine::base::names;
-use crate::engine::report::{Cell, Report, Style, Table};
+use crate::engine::base::names::{self, Named};
+use crate::engine::report::{Cell, Grade, Report, Style, Table};
 use crate::server::service::{Job, Publication};
 use crate::server::store::State;
 
@@ -112,15 +112,21 @@ async fn act(
 fn table(jobs: &[Job]) -> String {
     let row = |job: &Job| {
         let state = match job.state {
-            State::Running => format!("running, {:.0}%", 100.0 * job.progress),
-            _ if job.checks.iter().any(|check| !check.passed) => "missed limits".to_owned(),
+            State::Running => {
+                let stage = job.stage.map(|stage| format!(" ({stage})")).unwrap_or_default();
+                format!("running{stage}, {:.0}%", 100.0 * job.progress)
+            }
+            _ if job.checks.iter().any(|check| !check.passed && check.is_of_a_limit()) => {
+                "missed limits".to_owned()
+            }
             state => state.to_string(),
         };
         let texts = [
-            &job.id,
+            job.id.as_str(),
             job.name.as_deref().unwrap_or_default(),
             job.options["scheme"].as_str().unwrap_or_default(),
             &state,
+            job.model_quality.as_ref().and_then(|it| it.grade).map_or("", Grade::name),
             &job.created_at,
         ];
         let summary = job.summary.as_ref();
@@ -132,6 +138,6 @@ fn table(jobs: &[Job]) -> String {
         texts.into_iter().map(Cell::text).chain(figures).collect()
     };
     let headings =
-        vec!["Id", "Name", "Scheme", "State", "Created", "Size", "SQNR", "KL divergence"];
+        vec!["Id", "Name", "Scheme", "State", "Grade", "Created", "Size", "SQNR", "KL divergence"];
     Table { headings, rows: jobs.iter().map(row).collect() }.render(Style::Text)
 }

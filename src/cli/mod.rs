@@ -7,6 +7,7 @@ mod health;
 mod input;
 mod jobs;
 mod keys;
+mod meter;
 mod model;
 mod options;
 mod output;

@@ -85,7 +85,7 @@ impl Output {
         Draft(self.scratch().join("result"))
     }
 
-    fn is_file(&self) -> bool {
+    pub fn is_file(&self) -> bool {
         names_a_file(&self.place)
     }
 
@@ -176,6 +176,10 @@ impl Destination for Draft {
 
     fn open(&self, file: &WrittenFile) -> io::Result<Arc<dyn Source>> {
         self.open_file(&file.path)
+    }
+
+    fn remove(&self, file: &WrittenFile) -> io::Result<()> {
+        fs::remove_file(self.place(&file.path)?)
     }
 }
 

@@ -22,12 +22,11 @@ const HASHED_BYTES: u64 = 16 << 20;
 pub struct LayerFolder(PathBuf);
 
 impl LayerFolder {
-    /// `device` is its kind.
     pub fn open(
         parent: &Path,
         input: &Input,
         options: &Options,
-        device: &str,
+        calibration_key: &str,
         progress: &Progress,
     ) -> anyhow::Result<Self> {
         let mut files = Vec::new();
@@ -40,8 +39,8 @@ impl LayerFolder {
             let sha256 = Some(hash.into_hex());
             files.push(StoredFile { path: file.path.clone(), sha256, parts: Vec::new() });
         }
-        let folder =
-            parent.join(format!("quantd-{}", cache_key(&files, &[], options, Some(device))));
+        let folder = parent
+            .join(format!("quantd-{}", cache_key(&files, &[], options, Some(calibration_key))));
         let made = std::fs::create_dir_all(&folder);
         made.with_context(|| format!("cannot write to `{}`", parent.display()))?;
         Ok(Self(folder))

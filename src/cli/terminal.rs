@@ -9,7 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::Ending;
-use crate::engine::base::Progress;
+use crate::engine::base::{Outlook, Progress};
 use crate::engine::report::Style;
 
 const REDRAW: Duration = Duration::from_millis(100);
@@ -45,6 +45,11 @@ pub fn percent_bar(activity: &'static str) -> ProgressBar {
     styled(activity, 100, "{msg:<11} {wide_bar} {percent:>3}%  {elapsed:>3} so far")
 }
 
+/// Its prefix names the stage, and its message says how the job stands.
+pub fn job_bar() -> ProgressBar {
+    styled("", 100, "{prefix} {wide_bar} {msg}")
+}
+
 fn styled(activity: &'static str, length: u64, template: &str) -> ProgressBar {
     let style =
         ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
@@ -74,11 +79,21 @@ impl Interrupt {
         self.0.run_until_cancelled(work).await.unwrap_or(Err(Ending::Interrupted.into()))
     }
 
-    /// Runs `work` on a thread under a progress bar. It is waited for even after a signal, since it
-    /// may be writing files.
+    /// Runs `work` on a thread under a progress bar.
     pub async fn blocking<T: Send + 'static>(
         &self,
         bar: ProgressBar,
+        work: impl FnOnce(&Progress) -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let length = bar.length().unwrap_or(0) as f64;
+        self.watching(|outlook| bar.set_position((outlook.fraction * length) as u64), work).await
+    }
+
+    /// Runs `work` on a thread, and has `show` told how it stands. It is waited for even after a signal,
+    /// since it may be writing files.
+    pub async fn watching<T: Send + 'static>(
+        &self,
+        mut show: impl FnMut(Outlook),
         work: impl FnOnce(&Progress) -> anyhow::Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
         let progress = Arc::new(Progress::default());
@@ -88,7 +103,7 @@ impl Interrupt {
             if let Ok(result) = tokio::time::timeout(REDRAW, &mut task).await {
                 return self.during(async { result? }).await;
             }
-            bar.set_position((progress.fraction() * bar.length().unwrap_or(0) as f64) as u64);
+            show(progress.outlook());
             if self.0.is_cancelled() {
                 progress.cancel();
             }

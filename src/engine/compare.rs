@@ -1,12 +1,12 @@
 //! Sets quantized checkpoints beside their originals: sizes, error, and a size target for each.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::base::error::{Error, Result};
-use super::base::{Progress, names};
+use super::base::{Progress, Warning, names};
 use super::checkpoint::{Checkpoint, Quantization};
 use super::families;
 use super::io::Span;
@@ -14,7 +14,7 @@ use super::job::Pair;
 use super::kernels::ErrorSums;
 use super::kernels::cpu::CpuKernels;
 use super::options::Options;
-use super::report::{Cell, Check, Errors, ModelQuality, Sizes, Style, Summary, Table};
+use super::report::{Cell, Check, Errors, Grade, ModelQuality, Sizes, Style, Summary, Table};
 use super::targets::{gguf, mlx};
 use super::tensor::{FloatReader, Tensor};
 
@@ -48,6 +48,12 @@ pub struct Row {
     pub passed: Option<bool>,
     /// Why a figure is missing or the row fails.
     pub note: Option<String>,
+    /// Those of the row's job, without their lists of tensors.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<Warning>,
+    /// Tells the originals apart where they have no ids.
+    #[serde(skip)]
+    pub original_path: Option<String>,
 }
 
 impl Row {
@@ -71,6 +77,7 @@ impl Row {
         summary: &Summary,
         model_quality: Option<ModelQuality>,
         checks: &[Check],
+        warnings: &[Warning],
     ) -> Self {
         let missed: Vec<_> =
             checks.iter().filter(|check| !check.passed).map(Check::describe).collect();
@@ -81,6 +88,10 @@ impl Row {
             model_quality,
             passed: checks.iter().map(|check| check.passed).min(),
             note: (!missed.is_empty()).then(|| missed.join("; ")),
+            warnings: warnings
+                .iter()
+                .map(|it| Warning::new(&it.code, &it.message, Vec::new()))
+                .collect(),
             ..self
         }
     }
@@ -128,6 +139,36 @@ impl Row {
             note: Some(self.note.map_or(note.clone(), |earlier| format!("{earlier}; {note}"))),
             ..self
         }
+    }
+
+    pub fn grade(&self) -> Option<Grade> {
+        self.model_quality.as_ref()?.grade
+    }
+
+    /// Whether some rows have the same original. Their user will keep one, so people are shown no total.
+    pub fn are_alternatives(rows: &[Self]) -> bool {
+        let mut seen = HashSet::new();
+        let sized = rows.iter().filter(|row| row.quantized_bytes.is_some());
+        let originals =
+            sized.filter_map(|row| row.original_id.as_ref().or(row.original_path.as_ref()));
+        !originals.into_iter().all(|original| seen.insert(original))
+    }
+
+    /// A line for each warning, after the names of the rows that have it.
+    pub fn warning_lines(rows: &[Self]) -> Vec<String> {
+        let mut lines = Vec::<(&Warning, Vec<&str>)>::new();
+        for (row, warning) in
+            rows.iter().flat_map(|row| row.warnings.iter().map(move |it| (row, it)))
+        {
+            match lines.iter_mut().find(|(known, _)| known.message == warning.message) {
+                Some((_, names)) => names.push(&row.name),
+                None => lines.push((warning, vec![&row.name])),
+            }
+        }
+        let line = |(Warning { code, message, .. }, names): (&Warning, Vec<&str>)| {
+            format!("{}: {code}: {message}", names.join(", "))
+        };
+        lines.into_iter().map(line).collect()
     }
 
     /// The sizes of the rows that have both sides, and whether every judged row passed.
@@ -204,14 +245,17 @@ pub fn table<'a>(rows: impl Iterator<Item = &'a Row>, style: Style) -> Table {
         Table { headings: headings.to_vec(), rows: rows.iter().copied().map(cells).collect() };
     if rows.iter().any(|row| row.model_quality.is_some()) {
         // People should see it first, and programs may count on the places of the other columns.
-        let (place, heading) = if style == Style::Csv {
-            (headings.len(), "kl_divergence")
+        let (place, added) = if style == Style::Csv {
+            (headings.len(), ["kl_divergence", "grade"])
         } else {
-            (1, "KL divergence")
+            (1, ["Grade", "KL divergence"])
         };
-        table.headings.insert(place, heading);
+        table.headings.splice(place..place, added);
         for (cells, row) in table.rows.iter_mut().zip(rows) {
-            cells.insert(place, Cell::precise(row.model_quality.as_ref().map(|q| q.kl_divergence)));
+            let grade = Cell::text(row.grade().map(|it| it.to_string()).unwrap_or_default());
+            let divergence = Cell::precise(row.model_quality.as_ref().map(|it| it.kl_divergence));
+            let added = if style == Style::Csv { [divergence, grade] } else { [grade, divergence] };
+            cells.splice(place..place, added);
         }
     }
     table

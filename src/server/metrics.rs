@@ -104,7 +104,7 @@ impl Metrics {
 
     pub fn count_stages(&self, stages: &[StageTime]) {
         for StageTime { stage, seconds } in stages {
-            self.stage_seconds.get_or_create(&[("stage", stage.clone())]).observe(*seconds);
+            self.stage_seconds.get_or_create(&[("stage", stage.to_string())]).observe(*seconds);
         }
     }
 

@@ -40,14 +40,26 @@ impl ReportFormat {
 
     pub fn comparison(self, rows: &[Row], name: Option<&str>) -> String {
         let total = Row::total(rows);
-        let table = |style| compare::table(rows.iter().chain([&total]), style).render(style);
+        let table = |style| {
+            let total = (style == Style::Csv || !Row::are_alternatives(rows)).then_some(&total);
+            compare::table(rows.iter().chain(total), style).render(style)
+        };
+        let with_warnings = |style: Style| {
+            let lines = Row::warning_lines(rows).into_iter();
+            let list = String::from_iter(lines.map(|line| format!("- {}\n", style.escape(&line))));
+            if list.is_empty() {
+                table(style)
+            } else {
+                format!("{}\nWarnings\n\n{list}", table(style))
+            }
+        };
         match self {
             Self::Json => {
                 serde_json::json!({"rows": rows, "totals": total, "passed": total.passed})
                     .to_string()
             }
-            Self::Text => table(Style::Text),
-            Self::Markdown => table(Style::Markdown),
+            Self::Text => with_warnings(Style::Text),
+            Self::Markdown => with_warnings(Style::Markdown),
             Self::Csv => table(Style::Csv),
             Self::Html => html::comparison(rows, name),
         }

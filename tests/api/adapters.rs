@@ -82,7 +82,7 @@ fn every_way_to_send_an_adapter_gives_the_plain_sum() {
         assert_eq!(job["files"], first["files"], "{options}");
     }
     let plan = server.post("/plans", &json!({"source": path("adapter")}));
-    assert!(field_of_each(&body(plan, 200)["warnings"], "code").contains(&"adapter_merged"));
+    assert!(body(plan, 200)["adapter"].as_str().unwrap().contains("is merged into"));
     let (name, weights) = &adapter[1];
     let start = [(&adapter[0].0[..], &adapter[0].1[..]), (name, &weights[..1000])];
     let options = json!({"checkpoint_id": base_id, "lengths": {name: weights.len()}});

@@ -113,7 +113,7 @@ pub fn assert_best_helps(server: &Server) {
         assert!(after < 0.9 * before, "{family}: {after} against {before}");
         assert_eq!(
             field_of_each(&server.report(&best[0])["stages"], "stage"),
-            ["gradients", "calibrate", "evaluate"]
+            ["gradients", "calibrate", "evaluate", "baseline"]
         );
     }
 }
@@ -222,7 +222,7 @@ fn each_stages_seconds_are_in_the_reports_the_metrics_and_the_log() {
     let options = calibrated(json!({"evaluation_text": prose("time", 12)}));
     let job = server.run_on(&checkpoint, &options);
     let stages = server.report(&job)["stages"].clone();
-    assert_eq!(field_of_each(&stages, "stage"), ["sample", "calibrate", "evaluate"]);
+    assert_eq!(field_of_each(&stages, "stage"), ["sample", "calibrate", "evaluate", "baseline"]);
     let reused = server.run_on(&checkpoint, &merged(options, json!({"cache": true})));
     assert_eq!(server.report(&reused)["stages"], stages);
 
@@ -292,7 +292,7 @@ fn what_cannot_be_run_is_refused_on_submit() {
     }
 
     let options = [
-        (json!({"calibration": "sampled"}), "effort=calibrated"),
+        (json!({"effort": "search", "calibration": "sampled"}), "effort=calibrated"),
         (calibrated(json!({"calibration": "sampeld"})), "did you mean `sampled`"),
         (calibrated(json!({"calibration_tokens": (1 << 20) + 1})), "1048576"),
         (calibrated(json!({"scheme": "ternary"})), "calibrated serves"),

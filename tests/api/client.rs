@@ -19,9 +19,11 @@ pub struct Client {
 }
 
 /// Tests compare the results of jobs, which would prove nothing if one had reused the other's.
-fn uncached(options: &Value) -> Value {
+/// Most of them are about something other than calibration, and round plainly unless they name an effort.
+fn with_usual_options(options: &Value) -> Value {
     let mut options = options.clone();
     options.as_object_mut().unwrap().entry("cache").or_insert(false.into());
+    options.as_object_mut().unwrap().entry("effort").or_insert("search".into());
     options
 }
 
@@ -98,7 +100,11 @@ impl Client {
     /// The job in its final state, whichever that is.
     pub fn finish(&self, file: &[u8], options: &Value) -> Value {
         body(
-            self.post_form("/jobs?wait=300", &[("model.safetensors", file)], &uncached(options)),
+            self.post_form(
+                "/jobs?wait=300",
+                &[("model.safetensors", file)],
+                &with_usual_options(options),
+            ),
             202,
         )
     }
@@ -108,11 +114,11 @@ impl Client {
     }
 
     pub fn run_folder(&self, files: &[(&str, &[u8])], options: &Value) -> Value {
-        succeeded(body(self.post_form("/jobs?wait=300", files, &uncached(options)), 202))
+        succeeded(body(self.post_form("/jobs?wait=300", files, &with_usual_options(options)), 202))
     }
 
     pub fn run_on(&self, checkpoint_id: &Value, options: &Value) -> Value {
-        let mut request = uncached(options);
+        let mut request = with_usual_options(options);
         request["checkpoint_id"] = checkpoint_id.clone();
         succeeded(body(self.post("/jobs?wait=300", &request), 202))
     }

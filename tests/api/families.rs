@@ -7,7 +7,7 @@ use crate::client::{assert_problem, body, field_of_each, tensor};
 use crate::server::Server;
 
 fn evaluated(options: Value) -> Value {
-    merged(options, json!({"evaluation_text": prose("experts", 12)}))
+    merged(options, json!({"evaluation_text": prose("experts", 60)}))
 }
 
 #[test]

@@ -16,6 +16,7 @@ mod comparisons;
 mod compressed;
 mod containment;
 mod damage;
+mod defaults;
 mod discovery;
 mod durability;
 mod families;

@@ -15,7 +15,8 @@ fn what_cannot_shrink_passes_through_bit_for_bit_with_its_reason() {
         .floats("scalar", Dtype::F16, &[], &[1.5])
         .floats("empty", Dtype::F32, &[0, 4], &[])
         .floats("one_dimensional", Dtype::F32, &[3], &[f32::NAN, -0.0, f32::INFINITY])
-        .random_as("would_grow", Dtype::BF16, &[51, 1])
+        .random_as("would_grow", Dtype::BF16, &[51, 2])
+        .random("statistics", &[1, 256])
         .random_as("conv", Dtype::F64, &[5, 3, 3, 3]);
     model.metadata = Some([("format".into(), "pt".into()), ("née".into(), "\"x\"".into())].into());
     let (server, input) = (Server::start(), model.file());
@@ -24,7 +25,9 @@ fn what_cannot_shrink_passes_through_bit_for_bit_with_its_reason() {
     for file in [server.weights(&job), server.dequantize(&job)] {
         let (before, after) =
             (SafeTensors::deserialize(&input).unwrap(), SafeTensors::deserialize(&file).unwrap());
-        for name in ["integer", "boolean", "scalar", "empty", "one_dimensional", "would_grow"] {
+        for name in
+            ["integer", "boolean", "scalar", "empty", "one_dimensional", "would_grow", "statistics"]
+        {
             assert_eq!(before.tensor(name).unwrap(), after.tensor(name).unwrap());
             assert_eq!(
                 json!([tensor(&report, name)["action"], tensor(&report, name)["reason"]]),
@@ -228,7 +231,7 @@ fn tables_put_the_worst_tensor_first_and_keep_names_as_text() {
     let model = Model::default()
         .random("=SUM(A1),\"x\"", &[4, 128])
         .random("<b>|\u{1b}[2J", &[4])
-        .floats("spiky", Dtype::F32, &[1, 512], &spiky);
+        .floats("spiky", Dtype::F32, &[2, 256], &spiky);
     let server = Server::start();
     let job = server.run(&model.file(), &json!({}));
     let render =

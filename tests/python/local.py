@@ -7,7 +7,7 @@ import torch
 from tiny_models import tiny_model
 from tiny_tokenizer import write_tokenizer
 
-from harness import BINARY
+from harness import BINARY, PLAIN
 
 TOKENS = torch.arange(24).mul(13).unsqueeze(0)
 
@@ -17,7 +17,8 @@ class RefusedError(Exception):
 
 
 def quantize(model, output, *flags):
-    """The files and the report of a job that succeeds."""
+    """The files and the report of a job that succeeds. By default it rounds plainly."""
+    flags += () if "--effort" in flags else PLAIN
     command = [BINARY, "quantize", model, "-o", output, "--device", "cpu", "--json", *flags]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:

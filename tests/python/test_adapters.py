@@ -6,7 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
-from local import RefusedError, distance, edit_json, loaded, output, quantize, saved, warnings
+from local import RefusedError, distance, edit_json, loaded, output, quantize, saved
 from safetensors.torch import load_file, save_file
 from tiny_tokenizer import write_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
@@ -73,7 +73,7 @@ def test_merged_weights_are_pefts(tmp_path, kind):
     for stray in ("adapter_model_epoch1", "value_head"):
         save_file({"fc.weight": torch.ones(2, 2)}, tmp_path / f"adapter/{stray}.safetensors")
     flags = ["--scheme", "bf16", "--adapter", tmp_path / "adapter"]
-    assert "adapter_merged" in warnings(quantize(tmp_path / "base", tmp_path / "out", *flags))
+    assert "is merged" in quantize(tmp_path / "base", tmp_path / "out", *flags)["adapter"]
     assert_merged(tmp_path / "out", tuned)
 
 

@@ -5,15 +5,17 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Context;
 
+use super::series::Series;
 use super::{Arguments, Finished, Wanted};
 use crate::cli::input::{self, Input};
+use crate::cli::meter::{self, Meter};
 use crate::cli::publish::Publisher;
 use crate::cli::resume::LayerFolder;
 use crate::cli::terminal::{self, Interrupt};
-use crate::engine::base::{Progress, lock};
+use crate::engine::base::{Outlook, Progress, lock};
 use crate::engine::io::{LayerStore, Scratch, WrittenFile};
 use crate::engine::job::Work;
-use crate::engine::plan::Plan;
+use crate::engine::plan::{Hardware, Plan};
 use crate::server::publish::{Origin, PackagedFile};
 use crate::server::service::FileInfo;
 use crate::server::store::DeviceClass;
@@ -36,16 +38,18 @@ pub(super) async fn run(
 ) -> anyhow::Result<Vec<Finished>> {
     let publishers = all.iter().map(|wanted| Publisher::new(&wanted.target.publishing));
     let publishers = publishers.collect::<anyhow::Result<Vec<_>>>()?;
-    let devices = worker::open_devices(arguments.device, Some(1), false)?.remove(0);
+    let mut devices = worker::open_devices(arguments.device, Some(1), false)?.remove(0);
+    let hardware = devices.best_for(DeviceClass::Auto).context("there is no device")?.hardware()?;
     // The last result's folder outlasts the others.
     let (model, scratch) = (&arguments.input, all[all.len() - 1].target.scratch().to_owned());
     if input::is_on_hub(&model.model) {
         // What the headers can reveal is worth knowing before a long download.
-        checked_plans(&all, &model.open(false, &scratch, interrupt).await?, interrupt).await?;
+        checked_plans(&all, &model.open(false, &scratch, interrupt).await?, hardware, interrupt)
+            .await?;
     }
     let input =
         model.open(true, &scratch, interrupt).await?.with_imatrix(arguments.imatrix.as_deref())?;
-    let plans = checked_plans(&all, &input, interrupt).await?;
+    let plans = checked_plans(&all, &input, hardware, interrupt).await?;
     devices
         .reason
         .iter()
@@ -56,9 +60,21 @@ pub(super) async fn run(
         resume: arguments.resume.clone(),
         shared: (all.len() > 1).then(|| Arc::new(Scratch::new(&scratch))),
     };
+    let (series, mut meter, count) = (Series::new(&plans), Meter::new(), plans.len());
     let mut results = Vec::new();
     for ((wanted, plan), publisher) in all.into_iter().zip(plans).zip(publishers) {
-        let finished = workshop.clone().make(&wanted, plan, interrupt).await?;
+        let (number, scheme) = (results.len(), wanted.options.scheme);
+        let which = if count > 1 {
+            format!(" ({scheme}, {} of {count})", number + 1)
+        } else {
+            String::new()
+        };
+        let show = |own: Outlook| {
+            let activity = own.stage.map_or("Starting", meter::activity);
+            meter.show(format!("{activity}{which}"), series.outlook(number, own));
+        };
+        let finished = workshop.clone().make(&wanted, plan, show, interrupt).await?;
+        meter.clear();
         if wanted.target.is_published() && finished.report.checks.iter().all(|check| check.passed) {
             let published =
                 workshop.publish(&publisher, &wanted, &finished, &model.model, interrupt).await;
@@ -77,11 +93,12 @@ pub(super) async fn run(
 async fn checked_plans(
     all: &[Wanted],
     input: &Input,
+    hardware: Hardware,
     interrupt: &Interrupt,
 ) -> anyhow::Result<Vec<Plan>> {
     let mut plans = Vec::new();
     for wanted in all {
-        plans.push(wanted.checked_plan(input, interrupt).await?);
+        plans.push(wanted.checked_plan(input, hardware, interrupt).await?);
     }
     Ok(plans)
 }
@@ -91,18 +108,19 @@ impl Workshop {
         self,
         wanted: &Wanted,
         plan: Plan,
+        show: impl FnMut(Outlook),
         interrupt: &Interrupt,
     ) -> anyhow::Result<Finished> {
         let (draft, scratch) = (wanted.target.output.draft(), wanted.target.scratch().to_owned());
-        let (bar, options) =
-            (terminal::bar("Quantizing", self.input.bytes()), wanted.options.clone());
+        let options = wanted.options.clone();
         let compute = move |progress: &Progress| {
             let mut devices = lock(&self.devices);
             let device = devices.best_for(DeviceClass::Auto).context("there is no device")?;
-            let open = |parent: &PathBuf| {
-                LayerFolder::open(parent, &self.input, &options, &device.kind(), progress)
+            let open = |(parent, key): (&PathBuf, String)| {
+                LayerFolder::open(parent, &self.input, &options, &key, progress)
             };
-            let layers = self.resume.as_ref().map(open).transpose()?;
+            let key = plan.calibration_key(&device.kind());
+            let layers = self.resume.as_ref().zip(key).map(open).transpose()?;
             let outcome = device.run(Work {
                 plan: &plan,
                 destination: &draft,
@@ -124,7 +142,7 @@ impl Workshop {
                 layers,
             })
         };
-        interrupt.blocking(bar, compute).await
+        interrupt.watching(show, compute).await
     }
 
     /// `source` is the model as the user named it.

@@ -2,6 +2,7 @@
 
 mod in_process;
 mod on_server;
+mod series;
 mod target;
 
 use std::io::Write;
@@ -22,8 +23,8 @@ use super::resume::LayerFolder;
 use super::terminal::{self, Interrupt};
 use crate::engine::compare::Row;
 use crate::engine::options::Options;
-use crate::engine::plan::Plan;
-use crate::engine::report::{Check, Report};
+use crate::engine::plan::{Hardware, Plan};
+use crate::engine::report::{Check, Location, Report, code_block, command};
 use crate::server::config::DeviceChoice;
 use crate::server::rendering::ReportFormat;
 use crate::server::service::{FileInfo, labels};
@@ -128,6 +129,27 @@ struct Finished {
     layers: Option<LayerFolder>,
 }
 
+impl Finished {
+    /// Has the report's command name the place where the result now is.
+    fn locate(&mut self, options: &Options, location: &Location) {
+        let paths = Vec::from_iter(self.files.iter().map(|file| file.path.as_str()));
+        self.report.command = command(options.runtime, &self.report.runtimes, &paths, location);
+    }
+
+    fn row(&self, name: String, options: &Options) -> Row {
+        let Report { summary, model_quality, checks, warnings, .. } = &self.report;
+        let row = Row {
+            name,
+            job_id: self.job_id.clone(),
+            scheme: Some(options.scheme.to_string()),
+            // All results have the one original.
+            original_path: Some(String::new()),
+            ..Row::default()
+        };
+        row.of_result(summary, model_quality.clone(), checks, warnings).judged()
+    }
+}
+
 impl Arguments {
     fn name(&self) -> String {
         self.name.clone().unwrap_or_else(|| input::label(&self.input.model))
@@ -151,8 +173,13 @@ impl Arguments {
 }
 
 impl Wanted {
-    async fn checked_plan(&self, input: &Input, interrupt: &Interrupt) -> anyhow::Result<Plan> {
-        let plan = input.plan(&self.options, interrupt).await?.runnable()?;
+    async fn checked_plan(
+        &self,
+        input: &Input,
+        hardware: Hardware,
+        interrupt: &Interrupt,
+    ) -> anyhow::Result<Plan> {
+        let plan = input.plan(&self.options, hardware, interrupt).await?.runnable()?;
         self.target.check(&plan).map(|()| plan)
     }
 }
@@ -164,6 +191,8 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
         "--resume applies to a job that is calibrated, and does not search for the --smallest mix"
     );
     let wanted = arguments.wanted()?;
+    let (names, locations): (Vec<_>, Vec<_>) =
+        wanted.iter().map(|it| (it.name.clone(), it.target.location())).unzip();
     let mut finished = match &arguments.server {
         Some(url) => {
             let remote = Remote::new(url, arguments.api_key.as_deref())?;
@@ -171,18 +200,13 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
         }
         None => in_process::run(&arguments, wanted, &interrupt).await?,
     };
-    let row = |(finished, options): (&Finished, &Options)| {
-        let Report { summary, model_quality, checks, .. } = &finished.report;
-        let scheme = options.scheme.to_string();
-        let row = Row {
-            name: arguments.name(),
-            job_id: finished.job_id.clone(),
-            scheme: Some(scheme),
-            ..Row::default()
-        };
-        row.of_result(summary, model_quality.clone(), checks).judged()
-    };
-    let rows = Vec::from_iter(finished.iter().zip(options).map(row));
+    let mut rows = Vec::new();
+    for (((finished, options), name), location) in
+        finished.iter_mut().zip(options).zip(names).zip(locations)
+    {
+        location.inspect(|location| finished.locate(options, location));
+        rows.push(finished.row(name, options));
+    }
     for (path, format) in &arguments.report {
         let text = match &finished[..] {
             [only] => format.report(&only.report, Some(&arguments.name()), &options[0]),
@@ -199,7 +223,12 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
         ([only], true) => terminal::print_json(only)?,
         ([only], false) => terminal::print(&only.report.render_brief())?,
         (all, true) => terminal::print_json(&json!({"results": all, "rows": rows}))?,
-        (_, false) => terminal::print(&ReportFormat::Text.comparison(&rows, None))?,
+        (all, false) => {
+            let commands = all.iter().filter_map(|it| it.report.command.as_deref());
+            let commands = String::from_iter(commands.map(code_block));
+            let heading = if commands.is_empty() { "" } else { "\nRun them\n\n" };
+            terminal::print(&(ReportFormat::Text.comparison(&rows, None) + heading + &commands))?
+        }
     }
     let checks = finished.iter().flat_map(|finished| &finished.report.checks);
     let missed: Vec<_> = checks.filter(|check| !check.passed).map(Check::describe).collect();

@@ -10,6 +10,7 @@ use crate::cli::remote::Remote;
 use crate::cli::terminal::{self, Interrupt};
 use crate::engine::base::names;
 use crate::engine::options::TEXT_OPTIONS;
+use crate::engine::plan::Hardware;
 use crate::server::error::Refusal;
 use crate::server::service::{Batch, Job};
 
@@ -116,7 +117,7 @@ async fn send_inputs(
     // Only the server has both a base and its adapter.
     if adapter.is_none() && named_base(input.files.clone()).await?.is_none() {
         for wanted in all {
-            wanted.checked_plan(&input, interrupt).await?;
+            wanted.checked_plan(&input, Hardware::default(), interrupt).await?;
         }
     }
     request["checkpoint_id"] = json!(upload(model, &input).await?);

@@ -10,6 +10,7 @@ use crate::cli::output::Output;
 use crate::cli::terminal;
 use crate::engine::options::Fields;
 use crate::engine::plan::Plan;
+use crate::engine::report::Location;
 use crate::server::service::Publishing;
 use crate::server::store::new_id;
 
@@ -20,7 +21,8 @@ pub struct Target {
     pub publishing: Publishing,
     is_written_here: bool,
     /// As the user knows it.
-    shown: Option<PathBuf>,
+    place: PathBuf,
+    is_announced: bool,
 }
 
 impl Target {
@@ -49,12 +51,23 @@ impl Target {
             (None, None) => given.clone(),
         };
         let is_written_here = destination.is_none() || arguments.server.is_none();
-        let shown = (!json).then(|| place.clone());
-        Ok(Self { output: Output::prepare(&place)?, publishing, is_written_here, shown })
+        Ok(Self {
+            output: Output::prepare(&place)?,
+            publishing,
+            is_written_here,
+            place,
+            is_announced: !json,
+        })
     }
 
     pub fn is_published(&self) -> bool {
         self.publishing.destination.is_some()
+    }
+
+    /// `None` for a result that is published, whose card says how to run it.
+    pub fn location(&self) -> Option<Location> {
+        let kind = if self.output.is_file() { Location::File } else { Location::Folder };
+        (!self.is_published()).then(|| kind(self.place.to_string_lossy().into_owned()))
     }
 
     pub fn scratch(&self) -> &Path {
@@ -74,12 +87,10 @@ impl Target {
     pub fn keep(self) -> anyhow::Result<()> {
         let is_published = self.is_published();
         let place = self.output.commit()?;
-        match self.shown {
-            _ if is_published => {
-                terminal::note(&format!("The result is kept in {}", place.display()))
-            }
-            Some(shown) => terminal::note(&format!("Wrote {}", shown.display())),
-            None => {}
+        if is_published {
+            terminal::note(&format!("The result is kept in {}", place.display()));
+        } else if self.is_announced {
+            terminal::note(&format!("Wrote {}", self.place.display()));
         }
         Ok(())
     }

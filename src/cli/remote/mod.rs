@@ -13,7 +13,9 @@ use reqwest::{Client, Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::terminal::{self, Interrupt};
+use super::meter::{self, Meter};
+use super::terminal::Interrupt;
+use crate::engine::base::Outlook;
 use crate::server::error::Failure;
 use crate::server::service::Job;
 use crate::server::store::{State, new_id};
@@ -152,16 +154,18 @@ impl Remote {
         owner: [&str; 2],
         interrupt: &Interrupt,
     ) -> anyhow::Result<Job> {
-        let (id, bar) = (job.id.clone(), terminal::percent_bar("Queued"));
-        let wait = if bar.is_hidden() { "30" } else { "0.25" };
+        let (id, mut meter) = (job.id.clone(), Meter::new());
+        let wait = if meter.is_drawn() { "0.25" } else { "5" };
         let follow = async {
             while !job.is_settled() {
-                bar.set_message(match job.state {
+                let Job { state, stage, progress: fraction, seconds_left, .. } = job;
+                let activity = match state {
                     State::Queued => "Queued",
-                    State::Running => "Quantizing",
+                    State::Running => stage.map_or("Planning", meter::activity),
                     _ => "Publishing",
-                });
-                bar.set_position((100.0 * job.progress) as u64);
+                };
+                let seconds_left = seconds_left.map(|seconds| seconds as f64);
+                meter.show(activity.to_owned(), Outlook { stage, fraction, seconds_left });
                 job = self.get(&["jobs", &id], &[("wait", wait)]).await?;
             }
             Ok(job)

@@ -7,12 +7,14 @@ pub mod memory;
 pub mod names;
 mod progress;
 mod reason;
+mod schedule;
 pub mod supervisor;
 pub mod text;
 mod warning;
 
 pub use progress::Progress;
 pub use reason::Reason;
+pub use schedule::{Outlook, Stage};
 pub use warning::{MAX_NAMED_TENSORS, Warning};
 
 /// For data that no panic can leave half changed.

@@ -1,28 +1,48 @@
 //! The count of work done, which other threads watch.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Instant;
 
 use super::error::{Error, Result};
+use super::lock;
+use super::schedule::{Outlook, Schedule, Stage};
 
 /// How far a run has come, and the switch that stops it.
 #[derive(Default)]
 pub struct Progress {
+    /// The count is of the current stage, in units of that stage's own choosing.
     done: AtomicU64,
     total: AtomicU64,
     cancelled: AtomicBool,
+    schedule: Mutex<Schedule>,
 }
 
 impl Progress {
-    pub fn fraction(&self) -> f64 {
+    fn stage_fraction(&self) -> f64 {
         let total = self.total.load(Ordering::Relaxed).max(1);
         (self.done.load(Ordering::Relaxed) as f64 / total as f64).min(1.0)
     }
 
-    /// Begins to count other work. A cancellation stays.
-    pub fn restart(&self) {
+    pub fn outlook(&self) -> Outlook {
+        let schedule = lock(&self.schedule);
+        schedule.outlook(self.stage_fraction(), Instant::now())
+    }
+
+    /// Starts on other work, which has these stages and their estimated seconds. A cancellation stays.
+    pub fn schedule(&self, stages: Vec<(Stage, f64)>) {
+        let mut schedule = lock(&self.schedule);
+        *schedule = Schedule::new(stages);
         self.done.store(0, Ordering::Relaxed);
-        self.total.store(0, Ordering::Relaxed);
+    }
+
+    /// Begins a stage that will count so much `work`.
+    pub fn begin(&self, stage: Stage, work: u64) {
+        let mut schedule = lock(&self.schedule);
+        schedule.begin(stage, Instant::now());
+        self.done.store(0, Ordering::Relaxed);
+        self.total.store(work, Ordering::Relaxed);
     }
 
     pub fn cancel(&self) {
@@ -42,6 +62,11 @@ impl Progress {
 
     pub fn expect(&self, amount: u64) {
         self.total.fetch_add(amount, Ordering::Relaxed);
+    }
+
+    /// Takes work that an earlier attempt has done out of the count.
+    pub fn skip(&self, amount: u64) {
+        self.total.fetch_sub(amount, Ordering::Relaxed);
     }
 
     pub fn advance(&self, amount: u64) {

@@ -1,9 +1,14 @@
 //! Calibrates each expert as a small layer of its own, on the tokens that the quantized model sends it.
+//!
+//! An expert makes up for its own miss, and for what it can of the residual stream's drift. The experts
+//! go in a few waves. Those of one wave run side by side and share the drift, and the next wave gets
+//! what they have left of it.
 
 use super::helpers::in_order;
 use super::sequential::{Activations, Pass};
+use super::weighing::{StreamInfo, TokenInfo};
 use crate::engine::base::error::Result;
-use crate::engine::math::Quantizing;
+use crate::engine::math::{Binary, Quantizing, Unary};
 use crate::engine::model::{Batch, Route};
 use crate::engine::spec::{Expert, Experts, ModelSpec};
 
@@ -13,74 +18,142 @@ use crate::engine::spec::{Expert, Experts, ModelSpec};
 const TOP_UP: usize = 2;
 /// An expert with so many routed tokens for each column needs no others.
 const WELL_FED: usize = 16;
+const WAVES: usize = 4;
+/// An expert with a smaller weight for a token can do nothing for it.
+const LEAST_ROUTING_WEIGHT: f32 = 1e-6;
 
-/// The routed tokens and then the others. A routed token's error counts as much as the router weighs
-/// the expert's output.
-fn shown(spec: &ModelSpec, expert: &Expert, route: &Route, tokens: usize) -> Route {
-    let columns = expert.layer.matrices().map(|id| spec.weights[id].columns()).max().unwrap_or(1);
-    let more = if route.rows.len() < WELL_FED * columns { tokens.min(TOP_UP * columns) } else { 0 };
-    // Rows go by position and then by sequence. An even step could meet only some sequences.
-    let row = |number: usize| (number * tokens / more + number % (tokens / more)) as u32;
-    let squares: f32 = route.weights.iter().map(|weight| weight * weight).sum();
-    let typical = (squares / route.rows.len() as f32).sqrt().max(f32::MIN_POSITIVE);
-    let weights = route.weights.iter().map(|weight| weight / typical);
-    Route {
-        rows: route.rows.iter().copied().chain((0..more).map(row)).collect(),
-        weights: weights.chain(std::iter::repeat_n((TOP_UP as f32).recip().sqrt(), more)).collect(),
+/// All tokens at a mixture of experts, with a row for each.
+pub struct Mixed<T> {
+    /// The mixture's input in the original model, and in the quantized one.
+    pub inputs: [T; 2],
+    pub emphasis: Vec<f32>,
+    /// The root mean square of the stream that the output is added to, in the units of that output.
+    pub stream_sizes: Vec<f32>,
+    /// What that stream would lack of the original's if the experts had no error, in the same units.
+    pub drift: T,
+}
+
+/// One expert, with the tokens that it is calibrated on.
+struct Task<'a> {
+    expert: &'a Expert,
+    route: &'a Route,
+    /// The routed tokens, and then the others.
+    shown: Route,
+    /// The root mean square of the routed tokens' weights.
+    typical_weight: f32,
+}
+
+impl<'a> Task<'a> {
+    fn new(spec: &ModelSpec, expert: &'a Expert, route: &'a Route, tokens: usize) -> Self {
+        let columns = expert.layer.matrices().map(|id| spec.weights[id].columns()).max();
+        let columns = columns.unwrap_or(1);
+        let is_well_fed = route.rows.len() >= WELL_FED * columns;
+        let more = if is_well_fed { 0 } else { tokens.min(TOP_UP * columns) };
+        // Rows go by position and then by sequence. An even step could meet only some sequences.
+        let row = |number: usize| (number * tokens / more + number % (tokens / more)) as u32;
+        let squares: f32 = route.weights.iter().map(|weight| weight * weight).sum();
+        let typical_weight =
+            if squares > 0.0 { (squares / route.rows.len() as f32).sqrt() } else { 1.0 };
+        let others = std::iter::repeat_n(typical_weight / (TOP_UP as f32).sqrt(), more);
+        let shown = Route {
+            rows: route.rows.iter().copied().chain((0..more).map(row)).collect(),
+            weights: route.weights.iter().copied().chain(others).collect(),
+        };
+        Self { expert, route, shown, typical_weight }
+    }
+
+    /// A token's error counts as much as the router weighs the expert's output. `sharers` says for
+    /// each token how many experts of this wave it goes to.
+    fn activations<M: Quantizing>(
+        &self,
+        math: &M,
+        mixed: &Mixed<M::Matrix>,
+        sharers: &[u16],
+    ) -> Result<Activations<M::Matrix>> {
+        let batches = |inputs| {
+            let batch =
+                |(rows, _)| Ok(Batch::of_expert(self.expert, math.select_rows(inputs, rows)?));
+            self.shown.parts().map(batch).collect::<Result<_>>()
+        };
+        let mut routed_left = self.route.rows.len();
+        let info = |(rows, weights): (&[u32], &[f32])| {
+            let each = |figure: &dyn Fn(usize, f32) -> f32| {
+                let tokens = rows.iter().zip(weights);
+                Vec::from_iter(tokens.map(|(&row, &weight)| figure(row as usize, weight)))
+            };
+            let mut shares = each(&|row, weight| match weight.abs() < LEAST_ROUTING_WEIGHT {
+                true => 0.0,
+                false => (weight * f32::from(sharers[row])).recip(),
+            });
+            shares[routed_left.min(rows.len())..].fill(0.0);
+            routed_left = routed_left.saturating_sub(rows.len());
+            let (drift, shares) = (math.select_rows(&mixed.drift, rows)?, math.upload(shares, 1)?);
+            let stream = StreamInfo {
+                emphasis: each(&|row, _| mixed.emphasis[row]),
+                sizes: each(&|row, weight| mixed.stream_sizes[row] / weight.abs()),
+                drift: math.elementwise(
+                    drift,
+                    Unary::Identity,
+                    Some((Binary::Multiply, &shares)),
+                )?,
+            };
+            let emphasis = each(&|row, weight| mixed.emphasis[row] * weight / self.typical_weight);
+            Ok(TokenInfo { emphasis, stream: Some(stream) })
+        };
+        Ok(Activations {
+            original: batches(&mixed.inputs[0])?,
+            quantized: batches(&mixed.inputs[1])?,
+            tokens: self.shown.parts().map(info).collect::<Result<_>>()?,
+        })
     }
 }
 
-/// `sides` are the original model's batches and the quantized one's. Returns each batch's output
-/// from the quantized experts.
+/// Returns the quantized experts' output for all tokens.
 pub fn calibrate<M: Quantizing>(
     pass: &Pass<M>,
     mixture: &Experts,
     routes: &[Route],
-    sides: [&[Batch<M::Matrix>]; 2],
-) -> Result<Vec<M::Matrix>> {
+    mut mixed: Mixed<M::Matrix>,
+) -> Result<M::Matrix> {
     let (runner, math) = (pass.runner, pass.runner.math);
-    let tokens = Batch::rows(sides[0]);
-    let original = runner.join_batches(sides[0], mixture.input)?;
-    let quantized = runner.join_batches(sides[1], mixture.input)?;
-    let mut outputs = math.zeros(tokens, mixture.input.width)?;
-    let spec = runner.model.spec();
+    let (spec, tokens) = (runner.model.spec(), mixed.emphasis.len());
     let experts = mixture.experts.iter().zip(routes);
-    let tasks = Vec::from_iter(
-        experts.map(|(expert, route)| (expert, route, shown(spec, expert, route, tokens))),
-    );
-    let most_rows = tasks.iter().map(|(_, _, shown)| shown.rows.len()).max().unwrap_or(0);
+    let tasks =
+        Vec::from_iter(experts.map(|(expert, route)| Task::new(spec, expert, route, tokens)));
+    let most_rows = tasks.iter().map(|task| task.shown.rows.len()).max().unwrap_or(0);
     let each_bytes = 2 * runner.model.expert_bytes(&mixture.experts[0], most_rows);
     let fitting = (pass.spare_bytes / each_bytes) as usize;
-    in_order(
-        math,
-        &pass.helpers[..fitting.min(pass.helpers.len())],
-        &tasks,
-        |math, (expert, _, shown)| {
-            let batches = |inputs| {
-                let batch =
-                    |(rows, _)| Ok(Batch::of_expert(expert, math.select_rows(inputs, rows)?));
-                shown.parts().map(batch).collect::<Result<_>>()
-            };
-            let weights = shown.parts().map(|(_, weights)| math.upload(weights.to_vec(), 1));
-            let mut activations = Activations {
-                original: batches(&original)?,
-                quantized: batches(&quantized)?,
-                tokens: shown.rows.len(),
-                token_weights: weights.collect::<Result<_>>()?,
-            };
-            let runner = &runner.for_experts(math);
-            let spare_bytes = if fitting == 0 { 0 } else { each_bytes / 2 };
-            let alone = Pass { runner, rounding: pass.rounding, helpers: &[], spare_bytes };
-            alone.layer(&expert.layer, &mut activations)?;
-            Ok(activations.quantized)
-        },
-        |(expert, route, _), batches| {
-            for ((rows, shares), batch) in route.parts().zip(&batches) {
-                math.add_rows(&mut outputs, rows, shares, batch.get(expert.output))?;
-            }
-            math.wait()
-        },
-    )?;
-    drop([original, quantized]);
-    runner.split_batches(&outputs, sides[1])
+    let mut outputs = math.zeros(tokens, mixture.input.width)?;
+    for wave in tasks.chunks(tasks.len().div_ceil(WAVES)) {
+        let mut sharers = vec![0; tokens];
+        wave.iter().flat_map(|task| &task.route.rows).for_each(|&row| sharers[row as usize] += 1);
+        let mut drift_left = math.copy(&mixed.drift)?;
+        in_order(
+            math,
+            &pass.helpers[..fitting.min(pass.helpers.len())],
+            wave,
+            |math, task| {
+                let mut activations = task.activations(math, &mixed, &sharers)?;
+                let runner = &runner.for_experts(math);
+                let spare_bytes = if fitting == 0 { 0 } else { each_bytes / 2 };
+                let alone = Pass { runner, helpers: &[], spare_bytes, ..*pass };
+                alone.layer(&task.expert.layer, &mut activations)?;
+                Ok([activations.original, activations.quantized])
+            },
+            |Task { expert, route, .. }, [original, quantized]| {
+                for (number, (rows, weights)) in route.parts().enumerate() {
+                    let [wanted, got] =
+                        [&original, &quantized].map(|it| it[number].get(expert.output));
+                    let negated = Vec::from_iter(weights.iter().map(|weight| -weight));
+                    math.add_rows(&mut outputs, rows, weights, got)?;
+                    math.add_rows(&mut drift_left, rows, weights, wanted)?;
+                    math.add_rows(&mut drift_left, rows, &negated, got)?;
+                }
+                runner.count(&expert.layer, route.rows.len());
+                math.wait()
+            },
+        )?;
+        mixed.drift = drift_left;
+    }
+    Ok(outputs)
 }

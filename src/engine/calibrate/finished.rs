@@ -84,8 +84,14 @@ pub fn peak<'a>(tensors: impl Iterator<Item = &'a Tensor>, progress: &Progress) 
 }
 
 impl<'a> Calibrated<'a> {
-    pub fn new(plan: &'a Plan, scratch: &Path, progress: &'a Progress) -> Self {
-        let model = plan.model.as_ref().filter(|model| model.rounding().is_some());
+    /// Unless the run `is_calibrated`, it expects no tensor.
+    pub fn new(
+        plan: &'a Plan,
+        is_calibrated: bool,
+        scratch: &Path,
+        progress: &'a Progress,
+    ) -> Self {
+        let model = plan.model.as_ref().filter(|_| is_calibrated);
         let readers = model.map(|model| model.readers(&plan.tensors)).unwrap_or_default();
         let mut held = HashMap::<_, Held>::new();
         for reader in readers.iter().flatten() {

@@ -86,7 +86,7 @@ impl Fisher {
                         sums.add(id, gradient)
                     })?;
                 }
-                runner.count((RUNS - 1) * Batch::rows(&tapes));
+                runner.count(layer, (RUNS - 1) * Batch::rows(&tapes));
             }
         }
         let mut fisher = Self { spool: Spool::new(scratch), blocks: BTreeMap::new() };

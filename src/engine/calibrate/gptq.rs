@@ -48,7 +48,11 @@ impl Rounding<'_> {
         }
         let is_head = input == pass.runner.model.spec().last_input();
         let (mut weights, mut gathered) = (Vec::new(), None);
-        let round = |math: &M, slab: &Slab| self.round(math, slab, hessian, shift);
+        let round = |math: &M, slab: &Slab| {
+            self.calibrated.progress.check()?;
+            let target = slab.shifted(math, shift, pass.safeguards.checks_shifts)?;
+            self.round(math, slab, target, hessian)
+        };
         in_order(math, pass.helpers, &slabs, round, |slab, values| {
             let Slab { reader, coder, .. } = slab;
             if !is_head {
@@ -77,13 +81,11 @@ impl Rounding<'_> {
         &self,
         math: &M,
         slab: &Slab,
+        target: M::Matrix,
         hessian: &Factored<M::Matrix>,
-        shift: &Shift<M::Matrix>,
     ) -> Result<M::Matrix> {
         let Slab { reader, ref coder, inputs, .. } = *slab;
         let progress = self.calibrated.progress;
-        progress.check()?;
-        let target = slab.shifted(math, shift)?;
         self.check_finite(math, slab, &target)?;
         let fits = fit(math, slab, &target, &hessian.importance)?;
         let grid = slab.grid(&fits);

@@ -90,6 +90,12 @@ impl<'a, M: Quantizing> Hessian<'a, M> {
         Ok(Self { runner, input, matrix, energies })
     }
 
+    /// The Hessian of these inputs too.
+    pub fn with_more(mut self, inputs: &M::Matrix) -> Result<Self> {
+        self.runner.math.add_hessian(&mut self.matrix, inputs)?;
+        Self::new(self.runner, self.input, self.matrix)
+    }
+
     /// Has the columns rounded in the order of their vectors' energies, as a codebook needs.
     pub fn keep_vectors_whole(&mut self) {
         let Energies { each, order, .. } = &mut self.energies;
@@ -112,7 +118,7 @@ impl<'a, M: Quantizing> Hessian<'a, M> {
     /// Ridge regression: the matrix that best makes `Y` of the inputs, given `YᵀX` over `tokens`.
     pub fn regress(&self, products: M::Matrix, tokens: usize) -> Result<M::Matrix> {
         let columns = self.energies.order.len();
-        let ridge = RIDGE + RIDGE_PER_COLUMN * columns as f32 / tokens as f32;
+        let ridge = RIDGE + RIDGE_PER_COLUMN * columns as f32 / tokens.max(1) as f32;
         let order = Vec::from_iter(0..columns as u32);
         let cholesky = self.cholesky(&order, &self.energies.damped(ridge, 0.0))?;
         self.runner.math.solve(products, &cholesky, self.runner.progress)

@@ -26,7 +26,7 @@ pub fn survey<M: Quantizing>(runner: &Runner<M>, text: &Sequences) -> Result<Vec
     let mut found = Vec::new();
     for layer in &spec.body {
         survey_layer(runner, layer, &mut batches, &mut found)?;
-        runner.count(text.tokens.len());
+        runner.count(layer, text.tokens.len());
     }
     let mut sum = Sum::new(runner.math, spec.last_input(), spec.head_input, 0)?;
     batches.iter().try_for_each(|batch| sum.add(runner.math, batch))?;
@@ -80,7 +80,7 @@ fn survey_layer<M: Quantizing>(
                 sums.push(Sum::new(math, input.number, input.value, input.step)?);
                 continue;
             }
-            Some(Stop::Experts { step, mixture }) => (step, Some(mixture)),
+            Some(Stop::Experts { step, mixture, .. }) => (step, Some(mixture)),
             None => (layer.steps.len(), None),
         };
         for batch in batches.iter_mut() {

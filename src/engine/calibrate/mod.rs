@@ -3,16 +3,19 @@
 mod damage;
 mod experts;
 mod finished;
+mod first_tokens;
 mod fisher;
 mod gptq;
 mod helpers;
 mod hessian;
 mod importance;
+mod regression;
 mod resume;
 mod sensitivity;
 mod sequential;
 mod slab;
 mod stops;
+mod weighing;
 mod yaqa;
 
 use std::collections::BTreeMap;
@@ -28,16 +31,16 @@ use self::gptq::Rounding;
 use self::importance::Surveyed;
 use self::resume::{Saved, Saver, State};
 use self::sequential::{Activations, Pass};
+use self::weighing::TokenInfo;
 use super::base::Progress;
 use super::base::error::Result;
 use super::io::LayerStore;
 use super::math::Gradients;
-use super::model::{Batch, Runner, Sequences, batch_tokens};
+use super::model::{
+    Batch, FIRST_TOKENS_AT_ONCE, Random, Route, Runner, Sequences, batch_tokens, first_token_count,
+};
 use super::plan::{Calibrating, PlannedModel};
 use super::spec::{ModelSpec, WeightId};
-
-/// Quantizing the layers takes about as long as running the text so many times.
-const QUANTIZING_RUNS: usize = 4;
 
 /// For each layer with experts, how many tokens went to each of them.
 pub type Routed = BTreeMap<usize, Vec<u64>>;
@@ -82,6 +85,7 @@ pub struct Start<'a> {
 /// A calibration that has its text.
 pub struct Calibration<'a, M: Gradients> {
     pub model: &'a PlannedModel,
+    planned: &'a Calibrating,
     runner: Runner<'a, M>,
     pub text: Sequences,
     pub notes: Notes,
@@ -106,27 +110,6 @@ impl<'a> Start<'a> {
     pub fn adopt(&mut self, sampled: Sequences) {
         self.notes.sampled = Some(sampled);
     }
-
-    /// What the calibration adds to the progress, if it quantizes the model so many times.
-    pub fn work(
-        &self,
-        model: &PlannedModel,
-        planned: &Calibrating,
-        has_budget: bool,
-        rounds: u64,
-    ) -> u64 {
-        let pass = model.original.work(planned.tokens);
-        let has_budget = has_budget && planned.rounds_weights;
-        let stages = [
-            (self.samples(planned), pass),
-            (planned.measures_activations, pass),
-            (has_budget && self.notes.inputs.is_empty(), pass),
-            (has_budget && self.notes.sensitivities.is_empty(), sensitivity::work(&model.original)),
-            (planned.uses_gradients, fisher::RUNS as u64 * pass),
-            (planned.rounds_weights, rounds * QUANTIZING_RUNS as u64 * pass),
-        ];
-        stages.iter().filter(|(is_due, _)| *is_due).map(|(_, work)| work).sum()
-    }
 }
 
 impl<'a, M: Gradients> Calibration<'a, M> {
@@ -134,7 +117,7 @@ impl<'a, M: Gradients> Calibration<'a, M> {
     pub fn begin(
         math: &'a M,
         model: &'a PlannedModel,
-        planned: &Calibrating,
+        planned: &'a Calibrating,
         Start { mut notes, saved, saver }: Start<'a>,
         progress: &'a Progress,
     ) -> Result<Self> {
@@ -142,17 +125,36 @@ impl<'a, M: Gradients> Calibration<'a, M> {
         let text = match planned.text.as_ref().or(notes.sampled.as_ref()) {
             Some(text) => text.clone(),
             None => {
-                let text = runner.sample(planned.tokens, planned.length, planned.turns.as_ref())?;
+                let text = runner.sample(planned.sampling(), Random::default())?;
                 notes.sampled.insert(text).clone()
             }
         };
-        Ok(Self { model, runner, text, notes, fisher: None, saved, saver })
+        Ok(Self { model, planned, runner, text, notes, fisher: None, saved, saver })
     }
 
     /// How many of the numbered layers an earlier attempt finished.
     pub fn resumed_layers(&self) -> Option<u64> {
         let finished = self.saved.as_ref()?.state.next - 1;
         Some(finished.min(self.model.original.spec().layer_count) as u64)
+    }
+
+    /// What running the text once adds to the progress.
+    pub fn pass_work(&self) -> u64 {
+        self.model.original.work(self.text.tokens.len())
+    }
+
+    pub fn quantizing_work(&self) -> u64 {
+        self.pass_work() + self.model.original.work(first_token_count(self.text.tokens.len()))
+    }
+
+    pub fn fisher_work(&self) -> u64 {
+        fisher::RUNS as u64 * self.pass_work()
+    }
+
+    pub fn probing_work(&self) -> u64 {
+        u64::from(self.notes.inputs.is_empty()) * self.pass_work()
+            + u64::from(self.notes.sensitivities.is_empty())
+                * sensitivity::work(&self.model.original)
     }
 
     /// Completes the notes with what choosing types needs.
@@ -181,40 +183,59 @@ impl<'a, M: Gradients> Calibration<'a, M> {
         Ok(())
     }
 
+    /// The text's batches, and then those of the first tokens. Also returns how many are the text's.
+    fn activations(&self) -> (Activations<M::Matrix>, usize) {
+        let (text, planned) = (&self.text, self.planned);
+        let mut batches = Batch::of_text(text, batch_tokens(text.tokens.len()));
+        let of_text = batches.len();
+        if planned.safeguards.weighs_tokens {
+            let vocabulary = self.model.original.spec().vocabulary;
+            let first = first_tokens::choose(text, vocabulary, planned.prefix);
+            batches.extend(Batch::of_text(&first, FIRST_TOKENS_AT_ONCE));
+        }
+        let info = |(number, batch): (usize, &Batch<_>)| {
+            let emphasis = if number < of_text { 1.0 } else { first_tokens::EMPHASIS };
+            TokenInfo { emphasis: vec![emphasis; batch.tokens.len()], stream: None }
+        };
+        let tokens = batches.iter().enumerate().map(info).collect();
+        (Activations { original: batches.clone(), quantized: batches, tokens }, of_text)
+    }
+
     /// Quantizes layer after layer. The `helpers` round the parts of a matrix, or take an expert each.
     pub fn quantize(&mut self, helpers: &[M], calibrated: &Calibrated) -> Result<Routed> {
-        let Self { model, runner, text, notes, fisher, saved, saver } = self;
+        let (mut activations, batches_of_text) = self.activations();
+        let Self { model, planned, runner, text, notes, fisher, saved, saver } = self;
         let spare = runner.math.free_bytes()?.saturating_sub(model.memory_bytes);
         let fitting = 1 + (spare / 4 / model.original.rounding_bytes()) as usize;
         let pass = Pass {
             runner,
             rounding: &Rounding { calibrated, fisher: fisher.as_ref() },
+            safeguards: planned.safeguards,
             helpers: &helpers[..fitting.min(helpers.len())],
             spare_bytes: spare / 2,
-        };
-        let tokens = text.tokens.len();
-        let batches = || Batch::of_text(text, batch_tokens(tokens));
-        let mut activations = Activations {
-            original: batches(),
-            quantized: batches(),
-            tokens,
-            token_weights: Vec::new(),
         };
         let mut state = match saved.take() {
             Some(saved) => saved.restore(runner, &mut activations, calibrated)?,
             None => State::new(notes.clone()),
         };
-        runner.count(QUANTIZING_RUNS * tokens * state.next);
-        while let Some(layer) = model.original.spec().body.get(state.next) {
-            let counts = pass.layer(layer, &mut activations)?;
-            if !counts.is_empty() {
+        let (body, tokens) = (&model.original.spec().body, text.tokens.len());
+        let finished = body[..state.next].iter().map(|layer| model.original.layer_work(layer));
+        runner.progress.skip((tokens + first_token_count(tokens)) as u64 * finished.sum::<u64>());
+        while let Some(layer) = body.get(state.next) {
+            let routes = pass.layer(layer, &mut activations)?;
+            if !routes.is_empty() {
+                let of_text =
+                    |route: &Route| route.rows.partition_point(|&row| row < tokens as u32);
                 // The body begins with the embedding.
-                state.routed.insert(state.next - 1, counts);
+                state
+                    .routed
+                    .insert(state.next - 1, routes.iter().map(|it| of_text(it) as u64).collect());
             }
             state.next += 1;
-            runner.count(QUANTIZING_RUNS * tokens);
             saver.save_if_due(runner.math, &mut state, &activations, calibrated)?;
         }
+        // No token attends to what the head makes of the first one.
+        activations.tokens.truncate(batches_of_text);
         pass.head(activations)?;
         Ok(state.routed)
     }

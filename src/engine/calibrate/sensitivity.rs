@@ -48,7 +48,7 @@ pub fn measure<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<BTreeMap
             loaded.matrices.extend(originals);
             batches.extend(batch);
         }
-        runner.count(TOKENS * batches.len());
+        runner.count(layer, TOKENS * batches.len());
     }
 
     let mut head = runner.load(&spec.head)?;

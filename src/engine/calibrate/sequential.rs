@@ -5,37 +5,41 @@
 //! model as it is quantized so far. Its output then misses the original's by `M = (X - X')Wᵀ`. We
 //! regress `M` on `X'`, add the result to `W`, and round that with the Hessian of `X'`.
 //!
-//! Two things are added to the papers' method. Where the output goes into the residual stream, `M`
-//! is taken after that sum, so the matrix also undoes what it can of the drift so far. And each token
-//! is weighed as the next norm will weigh it, or the few with huge activations would decide everything.
+//! Three things are added to the papers' method. Where the output goes into the residual stream, `M`
+//! is taken after that sum, so the matrix also undoes what it can of the drift so far. Tokens are
+//! weighed, as [`super::weighing`] says. And [`super::regression`] checks each shift on other tokens.
 
 use std::sync::Arc;
 
-use super::experts;
+use super::experts::{self, Mixed};
 use super::gptq::Rounding;
 use super::hessian::Hessian;
+use super::regression::Regression;
 use super::slab::Shift;
-use super::stops::{self, Input, Stop};
+use super::stops::{self, Input, Output, Stop};
+use super::weighing::{Floor, TokenInfo, Weigher, row_sizes};
 use crate::engine::base::error::Result;
-use crate::engine::math::{Math, Observed, Quantizing, Sums, Unary};
-use crate::engine::model::{Batch, Loaded, Runner};
-use crate::engine::spec::{Layer, Step};
-
-/// Keeps the weight of a token whose row is all zeros finite.
-const NORM_EPSILON: f32 = 1e-6;
+use crate::engine::math::{Binary, Math, Quantizing, Unary};
+use crate::engine::model::{Batch, Loaded, Route, Runner};
+use crate::engine::plan::Safeguards;
+use crate::engine::spec::{Experts, Layer, Step, Weight};
 
 /// The same tokens in both models, between two layers.
 pub struct Activations<T> {
     pub original: Vec<Batch<T>>,
     pub quantized: Vec<Batch<T>>,
-    pub tokens: usize,
-    /// For each batch, a column with the weight of each token. Empty if all count alike.
-    pub token_weights: Vec<T>,
+    /// One for each batch.
+    pub tokens: Vec<TokenInfo<T>>,
+}
+
+fn rows<T>(tokens: &[TokenInfo<T>]) -> usize {
+    tokens.iter().map(|batch| batch.emphasis.len()).sum()
 }
 
 pub struct Pass<'a, M: Math> {
     pub runner: &'a Runner<'a, M>,
     pub rounding: &'a Rounding<'a>,
+    pub safeguards: Safeguards,
     pub helpers: &'a [M],
     /// Memory in which values may wait. Without it they are computed again, to the same result.
     pub spare_bytes: u64,
@@ -63,13 +67,13 @@ impl<M: Math> Side<'_, M> {
 }
 
 impl<M: Quantizing> Pass<'_, M> {
-    /// Takes the activations through a layer. Returns how many tokens went to each of its experts.
+    /// Takes the activations through a layer. Returns the tokens that went to each of its experts.
     pub fn layer(
         &self,
         layer: &Layer,
         activations: &mut Activations<M::Matrix>,
-    ) -> Result<Vec<u64>> {
-        let Activations { original, quantized, tokens, token_weights } = activations;
+    ) -> Result<Vec<Route>> {
+        let Activations { original, quantized, tokens } = activations;
         let runner = self.runner;
         let weights = runner.load(layer)?;
         let mut original = Side { weights: weights.clone(), batches: original, next: 0 };
@@ -78,35 +82,72 @@ impl<M: Quantizing> Pass<'_, M> {
         for stop in stops::of(runner.model.spec(), layer) {
             match stop {
                 Stop::Input(input) if self.rounding.calibrated.readers(input.number).is_empty() => {
+                    tokens.iter().for_each(|batch| self.count(&input, batch));
                 }
                 Stop::Input(input) => {
-                    let sums = self.compare(
-                        &input,
-                        &mut original,
-                        &mut quantized,
-                        *tokens,
-                        token_weights,
-                    )?;
-                    self.quantize(&input, sums, *tokens, &mut quantized)?;
+                    let regression = self.compare(&input, &mut original, &mut quantized, tokens)?;
+                    self.quantize(&input, regression, rows(tokens), &mut quantized)?;
                 }
-                Stop::Experts { step, mixture } => {
+                Stop::Experts { step, mixture, output } => {
                     original.advance_to(runner, step)?;
                     quantized.advance_to(runner, step)?;
                     let routes = runner.route(&mixture.routing, quantized.batches)?;
-                    routed.extend(routes.iter().map(|route| route.rows.len() as u64));
-                    let sides = [&*original.batches, &*quantized.batches];
-                    let outputs = experts::calibrate(self, mixture, &routes, sides)?;
+                    let mixed = self.mix(mixture, &output, &mut original, &quantized, tokens)?;
+                    let outputs = experts::calibrate(self, mixture, &routes, mixed)?;
+                    let outputs = runner.split_batches(&outputs, quantized.batches)?;
                     for (batch, output) in quantized.batches.iter_mut().zip(outputs) {
                         batch.record(&layer.steps[step], Arc::new(output));
                     }
                     quantized.next = step + 1;
-                    original.advance_to(runner, step + 1)?;
+                    routed.extend(routes);
                 }
             }
         }
         original.advance_to(runner, layer.steps.len())?;
         quantized.advance_to(runner, layer.steps.len())?;
         Ok(routed)
+    }
+
+    /// Gathers what experts are calibrated on. Both sides wait before the mixture, and this takes the
+    /// original past it.
+    fn mix(
+        &self,
+        mixture: &Experts,
+        output: &Output,
+        original: &mut Side<M>,
+        quantized: &Side<M>,
+        tokens: &[TokenInfo<M::Matrix>],
+    ) -> Result<Mixed<M::Matrix>> {
+        let (runner, math) = (self.runner, self.runner.math);
+        let join = |side: &Side<M>| runner.join_batches(side.batches, mixture.input);
+        let inputs = [join(original)?, join(quantized)?];
+        let step = &quantized.weights.layer.steps[quantized.next];
+        original.advance_to(runner, quantized.next + 1)?;
+        let mut drift = math.zeros(rows(tokens), output.value.width)?;
+        let (mut stream_sizes, mut weigher) = (Vec::new(), Weigher::default());
+        let floor = if output.is_normalized { Floor::None } else { Floor::Typical };
+        for (number, batch) in quantized.batches.iter().enumerate() {
+            let mut got = batch.clone();
+            got.record(step, Arc::new(math.copy(original.batches[number].get(step.output))?));
+            runner.advance(&quantized.weights, original.next..output.end, &mut got)?;
+            let wanted = original.peek(runner, number, output.end)?;
+            let wanted = wanted.get(output.value);
+            let misses = math.subtract(wanted, math.copy(got.get(output.value))?)?;
+            let misses = math.elementwise(misses, Unary::Scale(output.factor.recip()), None)?;
+            math.set_rows(&mut drift, stream_sizes.len(), &misses)?;
+            let sizes = weigher.scales(&row_sizes(math, wanted, output.value.width)?, floor);
+            stream_sizes.extend(sizes.into_iter().map(|size| size / output.factor.abs()));
+        }
+        let emphasis = tokens.iter().flat_map(|batch| &batch.emphasis).copied().collect();
+        Ok(Mixed { inputs, emphasis, stream_sizes, drift })
+    }
+
+    /// Records that a batch has passed an input's readers. An expert is counted as a whole.
+    fn count(&self, input: &Input, batch: &TokenInfo<M::Matrix>) {
+        let spec = self.runner.model.spec();
+        let readers = spec.inputs[input.number].readers.iter().map(|&id| &spec.weights[id]);
+        let weights: u64 = readers.filter(|it| it.expert.is_none()).map(Weight::elements).sum();
+        self.runner.progress.advance(weights * batch.emphasis.len() as u64);
     }
 
     /// Whether `tokens` of both models fit in memory after these first steps of a layer.
@@ -123,9 +164,8 @@ impl<M: Quantizing> Pass<'_, M> {
         input: &Input,
         original: &mut Side<M>,
         quantized: &mut Side<M>,
-        tokens: usize,
-        token_weights: &[M::Matrix],
-    ) -> Result<Sums<M::Matrix>> {
+        tokens: &[TokenInfo<M::Matrix>],
+    ) -> Result<Regression<'_, M>> {
         let (runner, math) = (self.runner, self.runner.math);
         let (end, compared) = input
             .output
@@ -133,24 +173,37 @@ impl<M: Quantizing> Pass<'_, M> {
             .map_or((input.step, input.value), |output| (output.end, output.value));
         let is_normalized = input.output.as_ref().is_some_and(|output| output.is_normalized);
         let steps = &original.weights.layer.steps;
-        let original_waits = self.can_wait_after(&steps[..end], tokens);
-        let quantized_waits = self.can_wait_after(&steps[..input.step], tokens);
-        let mut sums = Sums::new(math, input.value.width, compared.width)?;
-        for number in 0..original.batches.len() {
+        let is_layers_output = end == steps.len();
+        let original_waits = self.can_wait_after(&steps[..end], rows(tokens));
+        let quantized_waits = self.can_wait_after(&steps[..input.step], rows(tokens));
+        let mut regression =
+            Regression::new(runner, input.number, compared.width, rows(tokens), tokens.len())?;
+        let mut weigher = Weigher::default();
+        for (number, info @ TokenInfo { emphasis, stream }) in tokens.iter().enumerate() {
             let wanted = original.peek(runner, number, end)?;
             let before = quantized.peek(runner, number, input.step)?;
             let mut got = before.clone();
             runner.advance(&quantized.weights, input.step..end, &mut got)?;
-            let norms = || math.inverse_rms(wanted.get(compared), compared.width, NORM_EPSILON);
-            let norms = (is_normalized && token_weights.is_empty()).then(norms).transpose()?;
-            let weights = token_weights.get(number).or(norms.as_ref());
-            let observed = Observed {
-                inputs: before.get(input.value),
-                wanted: wanted.get(compared),
-                got: got.get(compared),
-                weights,
+            let mut misses = math.subtract(wanted.get(compared), math.copy(got.get(compared))?)?;
+            let stream = stream.as_ref().filter(|_| is_layers_output);
+            let weights = if self.safeguards.weighs_tokens {
+                let (emphasis, floor) = match stream {
+                    Some(stream) => {
+                        let drift = Some((Binary::Add, &stream.drift));
+                        misses = math.elementwise(misses, Unary::Identity, drift)?;
+                        (&stream.emphasis, Floor::Stream(&stream.sizes))
+                    }
+                    None => (emphasis, if is_normalized { Floor::None } else { Floor::Typical }),
+                };
+                let sizes = |matrix| row_sizes(math, matrix, compared.width);
+                let weights =
+                    weigher.weights(&sizes(wanted.get(compared))?, &sizes(&misses)?, floor);
+                weights.iter().zip(emphasis).map(|(weight, factor)| weight * factor).collect()
+            } else {
+                emphasis.clone()
             };
-            math.add_observed(&mut sums, observed)?;
+            regression.add(before.get(input.value), &misses, weights)?;
+            self.count(input, info);
             if original_waits {
                 original.batches[number] = wanted;
             }
@@ -160,34 +213,38 @@ impl<M: Quantizing> Pass<'_, M> {
         }
         original.next = if original_waits { end } else { original.next };
         quantized.next = if quantized_waits { input.step } else { quantized.next };
-        Ok(sums)
+        Ok(regression)
     }
 
     /// All readers of an input share one factor, and so the order that any of them needs.
-    fn hessian(&self, input: usize, matrix: M::Matrix) -> Result<Hessian<'_, M>> {
-        let mut hessian = Hessian::new(self.runner, input, matrix)?;
+    fn solve<'r>(
+        &self,
+        input: usize,
+        regression: Regression<'r, M>,
+    ) -> Result<(Hessian<'r, M>, Option<M::Matrix>)> {
+        let (mut hessian, shift) = regression.finish(self.safeguards.checks_shifts)?;
         if self.rounding.calibrated.readers(input).iter().any(|reader| reader.has_codebook) {
             hessian.keep_vectors_whole();
         }
-        Ok(hessian)
+        Ok((hessian, shift))
     }
 
     /// Rounds an input's readers, and puts the result in the quantized model.
     fn quantize(
         &self,
         input: &Input,
-        Sums { hessian, products }: Sums<M::Matrix>,
+        regression: Regression<M>,
         tokens: usize,
         quantized: &mut Side<M>,
     ) -> Result<()> {
         let (runner, math) = (self.runner, self.runner.math);
-        let hessian = self.hessian(input.number, hessian)?;
-        let found = hessian.regress(products, tokens)?;
-        let shift = match &input.output {
-            Some(output) => {
+        let (hessian, found) = self.solve(input.number, regression)?;
+        let shift = match (found, &input.output) {
+            (None, _) => Shift::None,
+            (Some(found), None) => Shift::OfInputs(found),
+            (Some(found), Some(output)) => {
                 Shift::Added(math.elementwise(found, Unary::Scale(output.factor.recip()), None)?)
             }
-            None => Shift::OfInputs(found),
         };
         let factored = hessian.factor(false)?;
         drop(hessian);
@@ -207,18 +264,17 @@ impl<M: Quantizing> Pass<'_, M> {
     pub fn head(&self, activations: Activations<M::Matrix>) -> Result<()> {
         let Runner { math, model, .. } = *self.runner;
         let (number, value) = (model.spec().last_input(), model.spec().head_input);
-        let mut sums = Sums::new(math, value.width, value.width)?;
-        for (wanted, got) in activations.original.into_iter().zip(activations.quantized) {
+        let Activations { original, quantized, tokens } = activations;
+        let mut regression =
+            Regression::new(self.runner, number, value.width, rows(&tokens), tokens.len())?;
+        for ((wanted, got), tokens) in original.into_iter().zip(quantized).zip(tokens) {
             self.runner.progress.check()?;
-            let (wanted, got) = (wanted.get(value), got.get(value));
-            math.add_observed(&mut sums, Observed { inputs: got, wanted, got, weights: None })?;
+            let misses = math.subtract(wanted.get(value), math.copy(got.get(value))?)?;
+            regression.add(got.get(value), &misses, tokens.emphasis)?;
         }
-        let hessian = self.hessian(number, sums.hessian)?;
+        let (hessian, found) = self.solve(number, regression)?;
         // A shift would change the embedding too.
-        let shift = match model.is_tied {
-            true => Shift::None,
-            false => Shift::OfInputs(hessian.regress(sums.products, activations.tokens)?),
-        };
+        let shift = found.filter(|_| !model.is_tied).map_or(Shift::None, Shift::OfInputs);
         self.rounding.readers(self, number, &hessian.factor(model.is_tied)?, &shift).map(drop)
     }
 }

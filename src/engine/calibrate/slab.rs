@@ -4,13 +4,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::finished::SPAN_WEIGHTS;
+use super::weighing::energy;
 use crate::engine::base::error::Result;
 use crate::engine::encode::{Coder, Fit};
 use crate::engine::io::Span;
-use crate::engine::math::{Grid, Math};
+use crate::engine::math::{Binary, Grid, Math, Unary};
 use crate::engine::model::{SLAB_ROWS, SLAB_WEIGHTS};
 use crate::engine::plan::{Columns, Reader};
 use crate::engine::spec::WeightId;
+
+/// The most that a shift may change a slab by, as a share of the slab's size. Rounding errors grow with
+/// the weights, so a larger one would cost more than it mends.
+const MAX_SHIFT: f64 = 0.75;
 
 /// How the matrix that is rounded differs from the original `W`.
 pub enum Shift<T> {
@@ -69,32 +74,52 @@ impl<'a> Slab<'a> {
         Ok(weights.map(|(id, outputs)| (id, outputs.into_iter().map(place).collect())).collect())
     }
 
-    /// With a row for each output.
-    pub fn shifted<M: Math>(&self, math: &M, shift: &Shift<M::Matrix>) -> Result<M::Matrix> {
+    /// The matrix to round, with a row for each output. Unless it `is_bounded`, it takes the whole shift.
+    pub fn shifted<M: Math>(
+        &self,
+        math: &M,
+        shift: &Shift<M::Matrix>,
+        is_bounded: bool,
+    ) -> Result<M::Matrix> {
         let source = self.coder.reader();
-        let mut matrix = if self.reader.columns == Columns::Same {
+        let matrix = if self.reader.columns == Columns::Same {
             math.load(source, self.rows.start as usize..self.rows.end as usize, self.inputs)?
         } else {
             let stored = source.read_f32(self.elements(), &mut Default::default())?.to_vec();
             math.upload(self.reader.columns.by_output(stored, self.inputs), self.inputs)?
         };
+        let Some(change) = self.change(math, &matrix, shift)? else { return Ok(matrix) };
+        let ratio = energy(math, &matrix, self.inputs)? / energy(math, &change, self.inputs)?;
+        let factor = if is_bounded { (MAX_SHIFT * ratio.sqrt()).min(1.0) } else { 1.0 };
+        math.elementwise(change, Unary::Scale(factor as f32), Some((Binary::Add, &matrix)))
+    }
+
+    /// What the shift adds to the slab's `matrix`.
+    fn change<M: Math>(
+        &self,
+        math: &M,
+        matrix: &M::Matrix,
+        shift: &Shift<M::Matrix>,
+    ) -> Result<Option<M::Matrix>> {
+        let blank = || math.zeros(self.outputs().len(), self.inputs);
         match shift {
-            Shift::None => {}
+            Shift::None => Ok(None),
             Shift::OfInputs(shift) => {
-                let original = math.copy(&matrix)?;
-                math.add_product(&mut matrix, [&original, shift])?;
+                let mut change = blank()?;
+                math.add_product(&mut change, [matrix, shift]).map(|()| Some(change))
             }
             Shift::Added(shift) => {
                 let places = (0..).zip(self.rows_of_weights()?.remove(0).1);
                 let (rows, places): (Vec<u32>, Vec<u32>) =
                     places.filter_map(|(row, place)| Some((row, place?))).unzip();
-                if !rows.is_empty() {
-                    let terms = math.select_rows(shift, &rows)?;
-                    math.add_rows(&mut matrix, &places, &vec![1.0; rows.len()], &terms)?;
+                if rows.is_empty() {
+                    return Ok(None);
                 }
+                let (mut change, terms) = (blank()?, math.select_rows(shift, &rows)?);
+                math.add_rows(&mut change, &places, &vec![1.0; rows.len()], &terms)?;
+                Ok(Some(change))
             }
         }
-        Ok(matrix)
     }
 
     /// Where the stored groups are no runs of the inputs, each weight gets a line of its own.

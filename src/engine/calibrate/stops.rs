@@ -5,7 +5,7 @@ use crate::engine::spec::{Experts, Layer, ModelSpec, Op, Step, Value};
 
 pub enum Stop<'a> {
     Input(Input),
-    Experts { step: usize, mixture: &'a Experts },
+    Experts { step: usize, mixture: &'a Experts, output: Output },
 }
 
 /// One of the spec's inputs.
@@ -18,7 +18,7 @@ pub struct Input {
     pub output: Option<Output>,
 }
 
-/// A matrix's product, followed through the sums that it goes into.
+/// A matrix's product or a mixture's output, followed through the sums that it goes into.
 pub struct Output {
     pub value: Value,
     /// The step after the one that makes it.
@@ -31,7 +31,9 @@ pub struct Output {
 
 pub fn of<'a>(spec: &ModelSpec, layer: &'a Layer) -> Vec<Stop<'a>> {
     let stop = |(step, Step { op, .. }): (usize, &'a Step)| match *op {
-        Op::Experts(ref mixture) => Some(Stop::Experts { step, mixture }),
+        Op::Experts(ref mixture) => {
+            Some(Stop::Experts { step, mixture, output: follow(spec, &layer.steps, step) })
+        }
         Op::Linear { input: value, weight } => {
             let number = spec.weights[weight].input?;
             let readers = &spec.inputs[number].readers;
@@ -43,11 +45,13 @@ pub fn of<'a>(spec: &ModelSpec, layer: &'a Layer) -> Vec<Stop<'a>> {
     layer.steps.iter().enumerate().filter_map(stop).collect()
 }
 
-/// Goes on while a single step reads the value, and only scales it or adds to it. It never passes a
-/// matrix that is still to be calibrated.
+/// Goes on while a single step reads the value, and only scales it or adds to it. A product is never
+/// followed past a matrix that is still to be calibrated. A mixture's output is, since a shared expert
+/// comes between it and the residual stream.
 fn follow(spec: &ModelSpec, steps: &[Step], first: usize) -> Output {
     let value = steps[first].output;
     let mut output = Output { value, end: first + 1, factor: 1.0, is_normalized: false };
+    let is_product = matches!(steps[first].op, Op::Linear { .. });
     let is_bias = |term: Value| {
         steps.iter().any(|step| step.output.id == term.id && matches!(step.op, Op::Load(_)))
     };
@@ -55,7 +59,9 @@ fn follow(spec: &ModelSpec, steps: &[Step], first: usize) -> Output {
         let is_followed = |value: &Value| value.id == output.value.id;
         match step.op {
             Op::Experts(_) => break,
-            Op::Linear { weight, .. } if spec.weights[weight].input.is_some() => break,
+            Op::Linear { weight, .. } if is_product && spec.weights[weight].input.is_some() => {
+                break;
+            }
             _ if !step.op.inputs().iter().any(is_followed) => continue,
             _ if !step.last_uses.iter().any(is_followed) => break,
             Op::Elementwise { function: Unary::Scale(factor), other: None, .. }

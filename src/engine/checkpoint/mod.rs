@@ -106,6 +106,8 @@ pub struct Checkpoint {
     pub unmergeable: Option<(Fault, String)>,
     /// See [`Weights::state_keys`].
     pub state_keys: Vec<String>,
+    /// Says what an adapter has changed, if one is merged in.
+    pub merged_adapter: Option<String>,
     pub warnings: Vec<Warning>,
     pub quantization: Quantization,
 }
@@ -138,6 +140,7 @@ impl Checkpoint {
                 .sum(),
             is_adapter: false,
             unmergeable: None,
+            merged_adapter: None,
             state_keys: Vec::new(),
             warnings: Vec::new(),
             quantization: Quantization::None,

@@ -18,6 +18,9 @@ pub trait Destination: Sync {
 
     /// Reads back a finished file, as it is stored.
     fn open(&self, file: &WrittenFile) -> io::Result<Arc<dyn Source>>;
+
+    /// Discards a finished file, so that another can be created in its place.
+    fn remove(&self, file: &WrittenFile) -> io::Result<()>;
 }
 
 /// One output file. Dropping it before [`FileSink::finish`] discards it.

@@ -46,6 +46,11 @@ impl Destination for Scratch {
     fn open(&self, file: &WrittenFile) -> io::Result<Arc<dyn Source>> {
         self.get(&file.path).ok_or(io::ErrorKind::NotFound.into())
     }
+
+    fn remove(&self, file: &WrittenFile) -> io::Result<()> {
+        lock(&self.files).remove(&file.path);
+        Ok(())
+    }
 }
 
 impl LayerStore for Scratch {

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use super::{Outcome, Pair, Work, stages};
-use crate::engine::base::Progress;
 use crate::engine::base::error::{Error, Result};
+use crate::engine::base::{Progress, memory};
 use crate::engine::encode::STACK_BYTES;
 use crate::engine::io::Span;
 use crate::engine::kernels::cpu::CpuLane;
 use crate::engine::kernels::cuda::{CudaLane, Gpu};
 use crate::engine::kernels::{Decode, DecodeInput, Lane};
 use crate::engine::math::{CpuMath, CudaMath};
+use crate::engine::plan::{Hardware, Processor};
 use crate::engine::report::ModelQuality;
 use crate::engine::scheme::FloatType;
 
@@ -23,6 +24,8 @@ const MAX_GPU_LANES: usize = 12;
 /// One runs the model. The others round, which leaves most of a card idle.
 const GPU_STREAMS: usize = 11;
 const CPU_STREAMS: usize = 3;
+/// What a job may take between its plan and its look at the free memory, such as the streams' buffers.
+const RESERVED_BYTES: u64 = 512 << 20;
 
 /// A CPU or one GPU, with the buffers that it keeps from job to job.
 pub struct Device {
@@ -110,6 +113,23 @@ impl Device {
         let first_core = facts.lines().take_while(|line| !line.is_empty());
         let telling = first_core.filter(|line| keys.iter().any(|key| line.starts_with(key)));
         telling.chain([self.description.as_str()]).collect()
+    }
+
+    pub fn processor(&self) -> Processor {
+        match self.gpu {
+            Some(_) => Processor::Gpu,
+            None => Processor::Cpu { threads: self.lanes.len() },
+        }
+    }
+
+    /// With the memory that is free now.
+    pub fn hardware(&self) -> Result<Hardware> {
+        let free =
+            self.gpu.as_ref().map_or_else(|| Ok(memory::available()), |gpu| gpu.free_bytes())?;
+        Ok(Hardware {
+            processor: self.processor(),
+            free_bytes: free.saturating_sub(RESERVED_BYTES),
+        })
     }
 
     /// Whether a GPU has had a fault after which CUDA refuses this process all further work.

@@ -20,9 +20,11 @@ const MAX_WRITERS: usize = 8;
 pub fn write<T>(
     device: &mut Device,
     work: Work,
+    is_calibrated: bool,
     supply: impl FnOnce(&Calibrated) -> Result<T>,
 ) -> Result<(Vec<WrittenFile>, Vec<Measured>, T)> {
-    let (plan, calibrated) = (work.plan, &Calibrated::new(work.plan, work.scratch, work.progress));
+    let plan = work.plan;
+    let calibrated = &Calibrated::new(plan, is_calibrated, work.scratch, work.progress);
     let weight_files = plan.files.iter().filter(|file| !file.tensors.is_empty()).count();
     let writers = weight_files.clamp(1, MAX_WRITERS.min(device.lanes.len()));
     let lookahead = (2 * device.lanes.len()).div_ceil(writers) + 1;

@@ -8,11 +8,13 @@ use crate::engine::base::Progress;
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile, Quantization};
 use crate::engine::families;
-use crate::engine::io::WrittenFile;
+use crate::engine::io::{Destination, WrittenFile};
 use crate::engine::math::Math;
-use crate::engine::model::{Evaluation, HiddenStates, Model, Runner, Sequences, evaluate};
+use crate::engine::model::{
+    Evaluation, HiddenStates, Model, Random, Runner, Sampling, Sequences, evaluate, evaluation_work,
+};
 use crate::engine::options::Options;
-use crate::engine::plan::{Plan, PlannedModel, evaluation_text};
+use crate::engine::plan::{Evaluating, Plan, PlannedModel, Texts};
 use crate::engine::report::ModelQuality;
 use crate::engine::targets::{gguf, mlx};
 
@@ -28,34 +30,71 @@ pub(super) fn check_memory(device: &Device, needed: u64, free: u64) -> Result<()
     )))
 }
 
-/// Reads the `files` back, and rounds activations as their server will. `expected` is kept for the
-/// job's next result.
-pub(super) fn of_written<M: Math>(
-    math: &M,
-    work: Work,
-    model: &PlannedModel,
-    text: &Sequences,
-    files: &[WrittenFile],
-    expected: &mut Option<HiddenStates>,
-) -> Result<Evaluation> {
-    let mut written = Vec::new();
-    for file in files.iter().filter(|file| describes_weights(work.plan, &file.path)) {
-        written.push(InputFile { path: file.path.clone(), source: work.destination.open(file)? });
+/// Evaluates each result that a job makes, on one text.
+pub(super) struct Judge<'a, M: Math> {
+    math: &'a M,
+    work: Work<'a>,
+    model: &'a PlannedModel,
+    planned: &'a Evaluating,
+    /// The text, and the original's outputs on it, once they have been needed.
+    known: Option<(Sequences, HiddenStates)>,
+}
+
+impl<'a, M: Math> Judge<'a, M> {
+    /// `None` for a job that does not evaluate.
+    pub fn new(math: &'a M, work: Work<'a>) -> Option<Self> {
+        let model = work.plan.model.as_deref()?;
+        Some(Self { math, work, model, planned: model.evaluation.as_ref()?, known: None })
     }
-    let written = Checkpoint::open(written)?;
-    let (result, formats) = (model.result(&written)?, work.plan.activation_formats(&written)?);
-    let round = |activation, values: &M::Matrix| {
-        formats.get(&activation).map(|&it| math.round_activations(values, it)).transpose()
-    };
-    math.allow_tf32(false)?;
-    let runner = |model| Runner::new(math, model, text.length, work.progress);
-    let (original, mut served) = (runner(&model.original)?, runner(&result)?);
-    served.hook = Some(&round);
-    let states = match expected.take() {
-        Some(states) => states,
-        None => Shared(work.shared).hidden_states(text, || HiddenStates::of(&original, text))?,
-    };
-    evaluate([original, served], expected.insert(states), text)
+
+    /// What the next evaluation adds to the progress.
+    pub fn work(&self) -> u64 {
+        let first = u64::from(self.planned.text.is_none()) + 2;
+        let bodies = if self.known.is_some() { 1 } else { first };
+        evaluation_work(&self.model.original, self.planned.tokens, bodies)
+    }
+
+    /// Reads the `files` back, and rounds activations as their server will.
+    pub fn evaluate(
+        &mut self,
+        plan: &Plan,
+        destination: &dyn Destination,
+        files: &[WrittenFile],
+    ) -> Result<Evaluation> {
+        let (math, progress) = (self.math, self.work.progress);
+        let mut written = Vec::new();
+        for file in files.iter().filter(|file| describes_weights(plan, &file.path)) {
+            written.push(InputFile { path: file.path.clone(), source: destination.open(file)? });
+        }
+        let written = Checkpoint::open(written)?;
+        let (result, formats) = (self.model.result(&written)?, plan.activation_formats(&written)?);
+        let round = |activation, values: &M::Matrix| {
+            formats.get(&activation).map(|&it| math.round_activations(values, it)).transpose()
+        };
+        math.allow_tf32(false)?;
+        let runner = |model| Runner::new(math, model, self.planned.length, progress);
+        let (original, mut served) = (runner(&self.model.original)?, runner(&result)?);
+        served.hook = Some(&round);
+        let known = self.known.take().map_or_else(|| self.run_original(&original), Ok)?;
+        let (text, expected) = self.known.insert(known);
+        evaluate([original, served], expected, text)
+    }
+
+    fn run_original(&self, original: &Runner<M>) -> Result<(Sequences, HiddenStates)> {
+        let Evaluating { ref text, tokens, length, .. } = *self.planned;
+        let sampling = Sampling { tokens, length, prefix: None, turns: None };
+        let sample = || original.sample(sampling, Random::for_evaluation());
+        let text = text.clone().map_or_else(sample, Ok)?;
+        let mut has_run = false;
+        let states = Shared(self.work.shared).hidden_states(&text, || {
+            has_run = true;
+            HiddenStates::of(original, &text)
+        })?;
+        if !has_run {
+            self.work.progress.skip(self.model.original.work(tokens));
+        }
+        Ok((text, states))
+    }
 }
 
 fn describes_weights(plan: &Plan, path: &str) -> bool {
@@ -82,7 +121,9 @@ impl Pair {
             let message = format!("the original has {before} tokens, and the other has {after}");
             return Err(Fault::ShapeMismatch.because(message));
         }
-        let (text, source) = evaluation_text(before.spec(), &original.side_files, options)?;
+        let planned = Texts::new(&before, options, &original.side_files).evaluating()?;
+        let (text, source) =
+            (planned.text.expect("only a job's own check is sampled"), planned.source);
         Ok(Self { models: [before, after], text, source })
     }
 
@@ -96,11 +137,11 @@ impl Pair {
         let needed = models[0].evaluation_bytes(text.tokens.len(), text.length);
         check_memory(device, needed, math.free_bytes()?)?;
         math.allow_tf32(false)?;
-        progress.expect(2 * models[0].work(text.tokens.len()));
+        progress.expect(evaluation_work(&models[0], text.tokens.len(), 2));
         let runner = |model| Runner::new(math, model, text.length, progress);
         let original = runner(&models[0])?;
         let expected = HiddenStates::of(&original, text)?;
-        let evaluation = evaluate([original, runner(&models[1])?], &expected, text)?;
+        let evaluation = evaluate([original, runner(&models[1])?], &expected, text)?.finite()?;
         Ok(ModelQuality::new(&evaluation, source, text.length))
     }
 }

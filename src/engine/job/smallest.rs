@@ -8,7 +8,6 @@ use std::ops::RangeInclusive;
 
 use crate::engine::report::SizeTried;
 
-pub const USUAL_TRIALS: u64 = 4;
 /// After so many, only the largest mix is still tried.
 const MAX_TRIALS: usize = 10;
 /// Sizes within this ratio are not told apart.

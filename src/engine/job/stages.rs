@@ -1,35 +1,44 @@
 //! The stages of a job: sample a text, measure the activations, find the gradients, choose the types,
-//! calibrate and write, evaluate. Most jobs only write.
+//! calibrate and write, evaluate, and hold the result against plain rounding. Most jobs only write.
 
 use std::borrow::Cow;
 use std::time::Instant;
 
-use super::quality::{self, check_memory};
+use super::quality::{Judge, check_memory};
 use super::shared::Shared;
-use super::smallest::{Search, USUAL_TRIALS};
+use super::smallest::Search;
 use super::{Device, Outcome, Work, files};
 use crate::engine::base::error::Result;
+use crate::engine::base::{Progress, Stage};
 use crate::engine::calibrate::{Calibration, Routed, Start, damages};
 use crate::engine::io::{Destination, Scratch, WrittenFile};
+use crate::engine::kernels::Measured;
 use crate::engine::math::Gradients;
-use crate::engine::model::{Evaluation, HiddenStates, Peaks, activation_peaks};
+use crate::engine::model::{Evaluation, Peaks, activation_peaks};
 use crate::engine::plan::{Calibrating, Mixes, Plan};
-use crate::engine::report::{CalibrationUsed, ExpertTokens, ModelQuality, Report, StageTime};
+use crate::engine::report::{CalibrationUsed, ExpertTokens, Judged, Report, StageTime};
 
-#[derive(Default)]
-struct Stages(Vec<StageTime>);
+/// A calibrated result whose KL divergence is over so many times plain rounding's is not delivered.
+/// Anything closer may be chance, or a loss on this text for a gain on the calibration's own kind.
+const CLEARLY_WORSE: f64 = 1.05;
 
-impl Stages {
-    /// Runs a stage in a span of its own, and adds to the time that it has taken.
-    fn time<T>(&mut self, stage: &str, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        let _entered = tracing::info_span!("stage", stage).entered();
+struct Stages<'a> {
+    progress: &'a Progress,
+    times: Vec<StageTime>,
+}
+
+impl Stages<'_> {
+    /// Runs a stage that counts so much `work` in a span of its own, and adds to the time that it has taken.
+    fn time<T>(&mut self, stage: Stage, work: u64, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _entered = tracing::info_span!("stage", %stage).entered();
         let start = Instant::now();
+        self.progress.begin(stage, work);
         let result = body()?;
         let seconds = start.elapsed().as_secs_f64();
         tracing::info!(seconds, "stage finished");
-        match self.0.iter_mut().find(|earlier| earlier.stage == stage) {
+        match self.times.iter_mut().find(|earlier| earlier.stage == stage) {
             Some(earlier) => earlier.seconds += seconds,
-            None => self.0.push(StageTime { stage: stage.to_owned(), seconds }),
+            None => self.times.push(StageTime { stage, seconds }),
         }
         Ok(result)
     }
@@ -40,38 +49,41 @@ struct Job<'a, M: Gradients> {
     /// The first runs the model.
     maths: &'a [M],
     work: Work<'a>,
-    stages: Stages,
+    stages: Stages<'a>,
     calibration: Option<Calibration<'a, M>>,
     /// Of the activations that get a fixed scale.
     peaks: Option<Peaks>,
-    /// The original's on the evaluation text, once it has been run.
-    expected: Option<HiddenStates>,
+    /// Present if the job evaluates.
+    judge: Option<Judge<'a, M>>,
+    routed: Routed,
 }
 
 /// One set of result files.
-struct Made {
+struct Written {
     files: Vec<WrittenFile>,
-    report: Report,
-    evaluation: Option<Evaluation>,
-    routed: Routed,
+    measured: Vec<Measured>,
 }
 
 pub fn run<M: Gradients>(device: &mut Device, maths: &[M], work: Work) -> Result<Outcome> {
     let Work { plan, progress, .. } = work;
-    let rounds = plan.searched_limit().map_or(1, |_| USUAL_TRIALS + 1);
-    progress.expect(rounds * plan.tensors.iter().map(|it| it.tensor.elements()).sum::<u64>());
+    progress.schedule(plan.schedule());
     maths.iter().try_for_each(|math| math.allow_tf32(true))?;
     if let Some(model) = &plan.model {
         check_memory(device, model.memory_bytes, maths[0].free_bytes()?)?;
-        let evaluated = model.evaluation.as_ref().map_or(0, |(text, _)| text.tokens.len());
-        progress.expect((1 + rounds) * model.original.work(evaluated));
     }
     // Saved layers would belong to one of a search's mixes.
-    let work = Work { layers: work.layers.filter(|_| rounds == 1), ..work };
-    let stages = Stages::default();
-    let mut job =
-        Job { device, maths, work, stages, calibration: None, peaks: None, expected: None };
-    let used = job.begin_calibration(rounds)?;
+    let work = Work { layers: work.layers.filter(|_| plan.searched_limit().is_none()), ..work };
+    let mut job = Job {
+        device,
+        maths,
+        work,
+        stages: Stages { progress, times: Vec::new() },
+        calibration: None,
+        peaks: None,
+        judge: Judge::new(&maths[0], work),
+        routed: Routed::new(),
+    };
+    let used = job.begin_calibration()?;
     let (chosen, sizes_tried) = match (job.measure()?, plan.searched_limit()) {
         (None, _) => (Cow::Borrowed(plan), Vec::new()),
         (Some(mixes), None) => (Cow::Owned(mixes.fit(mixes.budget.limit)?), Vec::new()),
@@ -80,17 +92,23 @@ pub fn run<M: Gradients>(device: &mut Device, maths: &[M], work: Work) -> Result
             (Cow::Owned(mixes.fit(search.chosen())?), search.sizes_tried())
         }
     };
-    let Made { files, report, routed, .. } = job.make(chosen, work.destination)?;
+    let chosen = job.with_activation_scales(chosen);
+    let (Written { files, measured }, judged) = job.deliver(&chosen)?;
     let experts =
-        routed.into_iter().map(|(layer, tokens)| ExpertTokens { layer: layer as u64, tokens });
-    let calibration = used.map(|used| CalibrationUsed { experts: experts.collect(), ..used });
-    let report = Report { calibration, sizes_tried, stages: job.stages.0, ..report };
+        job.routed.into_iter().map(|(layer, tokens)| ExpertTokens { layer: layer as u64, tokens });
+    let discarded_kl_divergence = judged.as_ref().and_then(Judged::discarded_kl_divergence);
+    let calibration = used.map(|used| CalibrationUsed {
+        experts: experts.collect(),
+        discarded_kl_divergence,
+        ..used
+    });
+    let report = Report::new(&chosen, &measured, judged);
+    let report = Report { calibration, sizes_tried, stages: job.stages.times, ..report };
     Ok(Outcome { files, report, notes: job.calibration.map(|calibration| calibration.notes) })
 }
 
 impl<'a, M: Gradients> Job<'a, M> {
-    /// The model will be quantized so many `rounds`.
-    fn begin_calibration(&mut self, rounds: u64) -> Result<Option<CalibrationUsed>> {
+    fn begin_calibration(&mut self) -> Result<Option<CalibrationUsed>> {
         let Work { plan, progress, notes, layers, shared, .. } = self.work;
         let Some((model, planned)) = plan.model.as_deref().zip(plan.calibrating()) else {
             return Ok(None);
@@ -99,10 +117,12 @@ impl<'a, M: Gradients> Job<'a, M> {
         let offered = if planned.text.is_none() { shared.sampled_text(planned)? } else { None };
         let was_offered = offered.is_some();
         offered.into_iter().for_each(|text| start.adopt(text));
-        progress.expect(start.work(model, planned, plan.budget.is_some(), rounds));
         let (samples, math) = (start.samples(planned), &self.maths[0]);
         let begin = || Calibration::begin(math, model, planned, start, progress);
-        let calibration = if samples { self.stages.time("sample", begin) } else { begin() }?;
+        let calibration = match samples {
+            true => self.stages.time(Stage::Sample, model.original.work(planned.tokens), begin),
+            false => begin(),
+        }?;
         if planned.text.is_none() && !was_offered {
             shared.offer_sampled_text(planned, &calibration.text)?;
         }
@@ -111,6 +131,7 @@ impl<'a, M: Gradients> Job<'a, M> {
             tokens: calibration.text.tokens.len() as u64,
             reused_notes: notes.is_some() || was_offered,
             resumed_layers: calibration.resumed_layers(),
+            discarded_kl_divergence: None,
             experts: Vec::new(),
         };
         self.calibration = Some(calibration);
@@ -123,14 +144,15 @@ impl<'a, M: Gradients> Job<'a, M> {
         let asks = |wanted: fn(&Calibrating) -> bool| plan.calibrating().is_some_and(wanted);
         if let Some(it) = self.calibration.as_ref().filter(|_| asks(|it| it.measures_activations)) {
             let peaks = || activation_peaks(&self.maths[0], &it.model.original, &it.text, progress);
-            self.peaks = Some(self.stages.time("activations", peaks)?);
+            self.peaks = Some(self.stages.time(Stage::Activations, it.pass_work(), peaks)?);
         }
         let mut calibration = self.calibration.as_mut().filter(|_| asks(|it| it.rounds_weights));
-        if let Some(calibration) = calibration.as_mut().filter(|_| asks(|it| it.uses_gradients)) {
-            self.stages.time("gradients", || calibration.measure_fisher(scratch))?;
+        if let Some(it) = calibration.as_mut().filter(|_| asks(|it| it.uses_gradients)) {
+            self.stages.time(Stage::Gradients, it.fisher_work(), || it.measure_fisher(scratch))?;
         }
         let Some(budget) = &plan.budget else { return Ok(None) };
-        self.stages.time("budget", || {
+        let work = calibration.as_ref().map_or(0, |it| it.probing_work());
+        self.stages.time(Stage::Budget, work, || {
             calibration.iter_mut().try_for_each(|it| it.probe())?;
             let probed = calibration.as_ref().map(|probed| (probed.model, &probed.notes));
             Ok(Some(budget.mixes(&damages(plan, probed, progress)?)))
@@ -146,8 +168,10 @@ impl<'a, M: Gradients> Job<'a, M> {
             let halves = match search.measured_before(bytes) {
                 Some(halves) => halves,
                 None => {
-                    let made = self.make(Cow::Owned(plan), &Scratch::new(self.work.scratch))?;
-                    made.evaluation.expect("a limit on KL divergence implies `evaluate`").halves
+                    let plan = self.with_activation_scales(Cow::Owned(plan));
+                    let trial = &Scratch::new(self.work.scratch);
+                    let written = self.write(self.usual_stage(), &plan, trial)?;
+                    self.evaluate(Stage::Evaluate, &plan, trial, &written)?.finite()?.halves
                 }
             };
             search.record(size, bytes, halves);
@@ -155,31 +179,74 @@ impl<'a, M: Gradients> Job<'a, M> {
         Ok(search)
     }
 
-    /// Writes a plan whose types are settled, and evaluates the files if the job asks for that.
-    fn make(&mut self, mut plan: Cow<Plan>, destination: &dyn Destination) -> Result<Made> {
-        let Self { device, maths, stages, calibration, expected, .. } = self;
+    fn with_activation_scales<'p>(&self, mut plan: Cow<'p, Plan>) -> Cow<'p, Plan> {
         if let Some(peaks) = &self.peaks {
             plan.to_mut().fix_activation_scales(peaks);
         }
-        let work = Work { plan: &plan, destination, ..self.work };
-        let calibration = calibration.as_mut().filter(|it| it.model.rounding().is_some());
-        maths[0].allow_tf32(true)?;
-        // Calibrated tensors are written as they are made, so that is one stage.
-        let (files, measured, routed) =
-            stages.time(if calibration.is_some() { "calibrate" } else { "write" }, || {
-                files::write(device, work, |calibrated| {
-                    calibration.map(|it| it.quantize(&maths[1..], calibrated)).transpose()
-                })
-            })?;
-        let (mut evaluation, mut quality) = (None, None);
-        if let Some(model) = &plan.model
-            && let Some((text, source)) = &model.evaluation
-        {
-            let evaluate = || quality::of_written(&maths[0], work, model, text, &files, expected);
-            let found = evaluation.insert(stages.time("evaluate", evaluate)?);
-            quality = Some(ModelQuality::new(found, source, text.length));
+        plan
+    }
+
+    /// The stage in which the job's result is made.
+    fn usual_stage(&self) -> Stage {
+        let is_calibrated = self.work.plan.calibrating().is_some_and(|it| it.rounds_weights);
+        if is_calibrated { Stage::Calibrate } else { Stage::Write }
+    }
+
+    /// Writes the result of a plan whose types are settled. If calibration has done clear harm, the
+    /// plainly rounded files take the calibrated ones' place.
+    fn deliver(&mut self, plan: &Plan) -> Result<(Written, Option<Judged>)> {
+        let (destination, stage) = (self.work.destination, self.usual_stage());
+        let written = self.write(stage, plan, destination)?;
+        if self.judge.is_none() {
+            return Ok((written, None));
         }
-        let report = Report::new(&plan, &measured, quality);
-        Ok(Made { files, report, evaluation, routed: routed.unwrap_or_default() })
+        let own = self.evaluate(Stage::Evaluate, plan, destination, &written)?;
+        if stage == Stage::Write {
+            return Ok((written, Some(Judged::Plain(own.finite()?))));
+        }
+        let (plan, scratch) = (&plan.rounded_plainly(), Scratch::new(self.work.scratch));
+        let baseline = self.write(Stage::Baseline, plan, &scratch)?;
+        let plain = self.evaluate(Stage::Baseline, plan, &scratch, &baseline)?;
+        drop(scratch);
+        if own.kl_divergence <= CLEARLY_WORSE * plain.kl_divergence {
+            let judged = Judged::Calibrated { result: own.finite()?, plain: plain.kl_divergence };
+            return Ok((written, Some(judged)));
+        }
+        written.files.iter().try_for_each(|file| destination.remove(file))?;
+        let judged = Judged::Discarded { result: plain, calibrated: own.kl_divergence };
+        Ok((self.write(Stage::Write, plan, destination)?, Some(judged)))
+    }
+
+    /// Calibrated tensors are written as they are made, so that is one stage. Any other stage rounds plainly.
+    fn write(
+        &mut self,
+        stage: Stage,
+        plan: &Plan,
+        destination: &dyn Destination,
+    ) -> Result<Written> {
+        let Self { device, maths, stages, calibration, routed, .. } = self;
+        let work = Work { plan, destination, ..self.work };
+        let calibration = calibration.as_mut().filter(|_| stage == Stage::Calibrate);
+        let weights: u64 = plan.tensors.iter().map(|planned| planned.tensor.elements()).sum();
+        let count = weights + calibration.as_ref().map_or(0, |it| it.quantizing_work());
+        maths[0].allow_tf32(true)?;
+        let (files, measured, found) = stages.time(stage, count, || {
+            files::write(device, work, calibration.is_some(), |calibrated| {
+                calibration.map(|it| it.quantize(&maths[1..], calibrated)).transpose()
+            })
+        })?;
+        found.into_iter().for_each(|found| *routed = found);
+        Ok(Written { files, measured })
+    }
+
+    fn evaluate(
+        &mut self,
+        stage: Stage,
+        plan: &Plan,
+        destination: &dyn Destination,
+        written: &Written,
+    ) -> Result<Evaluation> {
+        let judge = self.judge.as_mut().expect("calibration and a limit on KL imply a judge");
+        self.stages.time(stage, judge.work(), || judge.evaluate(plan, destination, &written.files))
     }
 }

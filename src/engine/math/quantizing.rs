@@ -74,13 +74,12 @@ pub struct Rounded<T> {
     pub values: T,
 }
 
-/// Some tokens of a regression of the misses `M = wanted - got` on the inputs `X`.
+/// Some tokens of a regression of the misses `M` on the inputs `X`.
 pub struct Observed<'a, T> {
     pub inputs: &'a T,
-    pub wanted: &'a T,
-    pub got: &'a T,
+    pub misses: &'a T,
     /// A column, with a factor for each row of `X` and `M`.
-    pub weights: Option<&'a T>,
+    pub weights: &'a T,
 }
 
 /// `XᵀX` and `MᵀX`.
@@ -98,18 +97,13 @@ impl<T> Sums<T> {
     pub(super) fn add_stepwise(
         &mut self,
         math: &(impl Quantizing<Matrix = T> + ?Sized),
-        Observed { inputs, wanted, got, weights }: Observed<T>,
+        Observed { inputs, misses, weights }: Observed<T>,
     ) -> Result<()> {
-        let mut misses = math.subtract(wanted, math.copy(got)?)?;
-        let mut weighted = None;
-        if let Some(weights) = weights {
-            let weigh =
-                |rows| math.elementwise(rows, Unary::Identity, Some((Binary::Multiply, weights)));
-            misses = weigh(misses)?;
-            weighted = Some(weigh(math.copy(inputs)?)?);
-        }
-        let inputs = weighted.as_ref().unwrap_or(inputs);
-        math.add_hessian(&mut self.hessian, inputs)?;
-        math.add_transposed_product(&mut self.products, [&misses, inputs])
+        let weigh = |rows| {
+            math.elementwise(math.copy(rows)?, Unary::Identity, Some((Binary::Multiply, weights)))
+        };
+        let (inputs, misses) = (weigh(inputs)?, weigh(misses)?);
+        math.add_hessian(&mut self.hessian, &inputs)?;
+        math.add_transposed_product(&mut self.products, [&misses, &inputs])
     }
 }

@@ -75,7 +75,7 @@ impl<'a, M: Gradients> Backward<'a, M> {
                     tape.values.extend(batch.values.clone());
                 }
             }
-            self.runner.count(Batch::rows(&batches));
+            self.runner.count(layer, Batch::rows(&batches));
         }
         Ok(tapes)
     }

@@ -2,8 +2,8 @@
 
 use std::io::{BufRead, Write};
 
-use super::{Batch, Runner, Sequences};
-use crate::engine::base::error::{Fault, Result};
+use super::{Batch, Model, Runner, Sequences};
+use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::io::{read_item, write_item};
 use crate::engine::math::{Math, Score};
 
@@ -12,7 +12,10 @@ const RUN_TOKENS: usize = 64;
 
 /// Means over the predictions that were compared.
 pub struct Evaluation {
+    /// Infinite if the result computes NaN or infinity.
     pub kl_divergence: f64,
+    /// The KL divergence of each sequence.
+    pub sequences: Vec<f64>,
     pub standard_error: f64,
     /// The KL divergence over every other run of tokens, and over the runs between those.
     pub halves: [f64; 2],
@@ -22,7 +25,19 @@ pub struct Evaluation {
     pub predictions: usize,
 }
 
-/// What a model's head makes its logits from: for each sequence, the values by their ids. They stand
+fn not_finite(model: &str) -> Error {
+    let message = format!("the {model} computes NaN or infinity on the evaluation text");
+    Fault::NonFiniteWeights.because(message)
+}
+
+impl Evaluation {
+    /// Refuses a result that computes NaN or infinity.
+    pub fn finite(self) -> Result<Self> {
+        if self.kl_divergence.is_finite() { Ok(self) } else { Err(not_finite("result")) }
+    }
+}
+
+/// What a model's head makes its logits from: for each batch, the values by their ids. They stand
 /// for the logits, which are a hundred times as large.
 pub struct HiddenStates(Vec<Vec<(usize, Vec<f32>)>>);
 
@@ -63,8 +78,17 @@ impl HiddenStates {
     }
 }
 
+fn batches<T>(text: &Sequences) -> Vec<Batch<T>> {
+    Batch::of_text(text, Model::evaluated_at_once(text.length))
+}
+
+/// What an evaluation adds to the progress if it runs so many models' `bodies`, and both heads.
+pub fn evaluation_work(model: &Model, tokens: usize, bodies: u64) -> u64 {
+    bodies * model.work(tokens) + 2 * model.layer_work(&model.spec().head) * tokens as u64
+}
+
 fn through_body<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<Vec<Batch<M::Matrix>>> {
-    let mut batches = Batch::of_text(text, 1);
+    let mut batches = batches(text);
     runner.run_body(&mut batches).map(|()| batches)
 }
 
@@ -74,7 +98,7 @@ pub fn evaluate<M: Math>(
     expected: &HiddenStates,
     text: &Sequences,
 ) -> Result<Evaluation> {
-    let mut before = Batch::of_text(text, 1);
+    let mut before = batches(text);
     for (batch, values) in before.iter_mut().zip(&expected.0) {
         for (id, floats) in values {
             let value = original.value(*id);
@@ -85,21 +109,25 @@ pub fn evaluate<M: Math>(
     let heads =
         [original.load(&original.model.spec().head)?, result.load(&result.model.spec().head)?];
     let mut scores = Vec::new();
-    for ((before, after), tokens) in outputs.zip(text.tokens.chunks(text.length)) {
+    for (before, after) in outputs {
         let logits = [original.logits(&heads[0], &before)?, result.logits(&heads[1], &after)?];
-        // The last token predicts none, so its row is scored against any, and left out.
-        let next = [&tokens[1..], &[0]].concat();
-        scores.extend(&original.math.score([&logits[0], &logits[1]], &next)?[..text.length - 1]);
+        // The last tokens predict none, so their rows are scored against any, and left out.
+        let sequences = before.at.sequences;
+        let next = [&before.tokens[sequences..], &vec![0; sequences]].concat();
+        let found = original.math.score([&logits[0], &logits[1]], &next)?;
+        for sequence in 0..sequences {
+            scores.extend(found[sequence..].iter().step_by(sequences).take(text.length - 1));
+        }
+        original.count(heads[0].layer, 2 * next.len());
     }
     let divergence = |scores: &[Score]| mean(scores, |score| score.kl_divergence);
     let perplexity =
         |model: usize| mean(&scores, |score| score.negative_log_likelihood[model]).exp();
     let (kl_divergence, perplexities) = (divergence(&scores), [perplexity(0), perplexity(1)]);
-    if !(kl_divergence + perplexities[0] + perplexities[1]).is_finite() {
-        let which = if perplexities[0].is_finite() { "result" } else { "original model" };
-        let message = format!("the {which} computes NaN or infinity on the evaluation text");
-        return Err(Fault::NonFiniteWeights.because(message));
+    if !perplexities[0].is_finite() {
+        return Err(not_finite("original model"));
     }
+    let is_finite = (kl_divergence + perplexities[1]).is_finite();
     let runs: Vec<_> =
         scores.chunks_exact(RUN_TOKENS.min(scores.len() / 4)).map(divergence).collect();
     let spread: f64 = runs.iter().map(|run| (run - kl_divergence).powi(2)).sum();
@@ -109,7 +137,8 @@ pub fn evaluate<M: Math>(
     };
     Ok(Evaluation {
         halves: [half(0), half(1)],
-        kl_divergence: kl_divergence.max(0.0),
+        kl_divergence: if is_finite { kl_divergence.max(0.0) } else { f64::INFINITY },
+        sequences: scores.chunks(text.length - 1).map(|it| divergence(it).max(0.0)).collect(),
         standard_error: (spread / (runs.len() * (runs.len() - 1)) as f64).sqrt(),
         top1_agreement: mean(&scores, |score| score.agreement),
         perplexities,

@@ -165,7 +165,7 @@ impl<'a, M: Math> Runner<'a, M> {
     pub fn run_body(&self, batches: &mut [Batch<M::Matrix>]) -> Result<()> {
         for layer in &self.model.spec().body {
             self.run(&self.load(layer)?, batches, None)?;
-            self.count(Batch::rows(batches));
+            self.count(layer, Batch::rows(batches));
         }
         Ok(())
     }
@@ -183,9 +183,9 @@ impl<'a, M: Math> Runner<'a, M> {
         made.find(|value| value.id == id).expect("a step made it")
     }
 
-    /// Records that so many tokens have passed one layer.
-    pub fn count(&self, tokens: usize) {
-        self.progress.advance(self.model.work(tokens) / self.model.spec().body.len() as u64);
+    /// Records that so many tokens have passed a layer.
+    pub fn count(&self, layer: &Layer, tokens: usize) {
+        self.progress.advance(self.model.layer_work(layer) * tokens as u64);
     }
 
     fn compute(

@@ -16,6 +16,13 @@ pub const FISHER_BLOCK: usize = SLAB_ROWS;
 /// The text that each matrix is probed with.
 pub const PROBE_SEQUENCES: usize = 4;
 pub const PROBE_LENGTH: usize = 64;
+/// A regression keeps about so many rows aside, at most, to check its result on.
+pub const HELD_OUT_ROWS: usize = 4096;
+const MAX_FIRST_TOKENS: usize = 4096;
+/// A recurrence keeps a state for each sequence, so sequences of one token go in small batches.
+pub const FIRST_TOKENS_AT_ONCE: usize = 512;
+/// Evaluation takes so many tokens at once, or else one sequence.
+const EVALUATED_AT_ONCE: usize = 512;
 /// Square matrices of an input's width that are held at once: two sums and two factors.
 const SQUARES: usize = 4;
 /// Sampling takes as many sequences at once as fit in these bytes, within these bounds.
@@ -28,6 +35,11 @@ const FIXED_BYTES: u64 = 256 << 20;
 /// depend on this, so the memory that happens to be free has no say.
 pub fn batch_tokens(text_tokens: usize) -> usize {
     (text_tokens / 16).clamp(BATCH_TOKENS, 4 * BATCH_TOKENS)
+}
+
+/// How many sequences of one token are added to a calibration text.
+pub fn first_token_count(text_tokens: usize) -> usize {
+    (text_tokens / 16).clamp(1, MAX_FIRST_TOKENS)
 }
 
 fn bytes(values: usize) -> u64 {
@@ -134,7 +146,7 @@ impl Model {
         let running = 2 * rows.min(EXPERT_ROWS) * widths().sum::<usize>();
         let sums = SQUARES * widths().max().unwrap_or(0).pow(2);
         2 * self.own_bytes(&expert.layer)
-            + bytes(3 * rows * expert.input.width + running + sums)
+            + bytes(5 * rows * expert.input.width + running + sums)
             + self.rounding_bytes()
     }
 
@@ -142,9 +154,20 @@ impl Model {
     pub fn calibration_bytes(&self, tokens: usize) -> u64 {
         let layers = || self.spec().body[1..].iter();
         let twice = layers().map(|layer| 2 * self.layer_bytes(layer)).max().unwrap_or(0);
-        self.running_bytes(2 * tokens, 2 * batch_tokens(tokens))
+        let all = tokens + first_token_count(tokens);
+        // At a mixture, the stream's drift is held twice.
+        let drift = if layers().any(|layer| layer.inner().next().is_some()) { 2 * all } else { 0 };
+        let state = |step: &Step| match step.op {
+            Op::Scan { inputs, key_dim, .. } => {
+                FIRST_TOKENS_AT_ONCE.min(all - tokens) * key_dim * inputs.values.width
+            }
+            _ => 0,
+        };
+        self.running_bytes(2 * all, 2 * batch_tokens(tokens))
             + twice.saturating_sub(self.largest_layer_bytes())
             + bytes(SQUARES * self.widest_input().pow(2))
+            + bytes(2 * HELD_OUT_ROWS.min(all) * self.widest_input())
+            + bytes(drift * self.spec().hidden + self.spec().steps().map(state).max().unwrap_or(0))
             + self.rounding_bytes()
     }
 
@@ -189,9 +212,14 @@ impl Model {
         self.running_bytes(tokens, batch_tokens(tokens))
     }
 
+    pub fn evaluated_at_once(length: usize) -> usize {
+        length.max(EVALUATED_AT_ONCE)
+    }
+
     pub fn evaluation_bytes(&self, tokens: usize, length: usize) -> u64 {
-        self.running_bytes(2 * tokens, length)
+        let batch = Self::evaluated_at_once(length);
+        self.running_bytes(2 * tokens, batch)
             + self.head_bytes()
-            + bytes(2 * length * self.spec().vocabulary)
+            + bytes(2 * batch * self.spec().vocabulary)
     }
 }

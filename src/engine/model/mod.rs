@@ -8,6 +8,7 @@ mod evaluate;
 mod experts;
 mod forward;
 mod memory;
+mod passages;
 mod random;
 mod sample;
 mod tables;
@@ -20,20 +21,22 @@ use std::sync::Arc;
 pub use activations::{Peaks, activation_peaks};
 pub use backward::{Backward, Pending, approximated};
 pub use batch::{Batch, Cache};
-pub use evaluate::{Evaluation, HiddenStates, evaluate};
+pub use evaluate::{Evaluation, HiddenStates, evaluate, evaluation_work};
 pub use experts::Route;
 pub use forward::{Loaded, Runner};
 pub use memory::{
-    BATCH_TOKENS, FISHER_BLOCK, PROBE_LENGTH, PROBE_SEQUENCES, SLAB_ROWS, SLAB_WEIGHTS,
-    batch_tokens,
+    BATCH_TOKENS, FIRST_TOKENS_AT_ONCE, FISHER_BLOCK, HELD_OUT_ROWS, PROBE_LENGTH, PROBE_SEQUENCES,
+    SLAB_ROWS, SLAB_WEIGHTS, batch_tokens, first_token_count,
 };
+pub use passages::{PASSAGE_TOKENS, builtin_evaluation};
 pub use random::Random;
+pub use sample::Sampling;
 pub use text::{Sequences, Tokenizer};
 pub use turns::Turns;
 
 use super::base::error::Result;
 use super::families::Recognized;
-use super::spec::{ModelSpec, Place, Weight};
+use super::spec::{Layer, ModelSpec, Op, Place, Step, Weight};
 use super::tensor::Tensor;
 
 /// A spec with the values of its weights, which are read only as they are loaded.
@@ -83,10 +86,26 @@ impl Model {
         Ok(Self { weights: gather(self.spec(), places, tensors)?, ..self.clone() })
     }
 
-    /// What running `tokens` adds to the progress, in which quantizing a weight counts as one.
+    /// How many of a layer's weights each token is multiplied by.
+    pub fn layer_work(&self, layer: &Layer) -> u64 {
+        let of_step = |step: &Step| match &step.op {
+            Op::Linear { weight, .. } => self.spec().weights[*weight].elements(),
+            Op::Experts(mixture) => {
+                mixture.routing.router.top_k as u64 * self.layer_work(&mixture.experts[0].layer)
+            }
+            _ => 0,
+        };
+        layer.steps.iter().map(of_step).sum()
+    }
+
+    /// How many weights each token is multiplied by before the head.
+    pub fn active_weights(&self) -> u64 {
+        self.spec().body.iter().map(|layer| self.layer_work(layer)).sum()
+    }
+
+    /// What taking `tokens` through the body adds to the progress.
     pub fn work(&self, tokens: usize) -> u64 {
-        const TOKENS_PER_QUANTIZING: u64 = 128;
-        self.parameters.saturating_mul(tokens as u64) / TOKENS_PER_QUANTIZING
+        self.active_weights().saturating_mul(tokens as u64)
     }
 }
 

@@ -5,9 +5,17 @@
 pub struct Random(u64);
 
 impl Random {
-    /// Far along from the numbers that sampled the text.
+    /// Each of these is far along from the numbers that sampled the text.
     pub fn for_labels() -> Self {
         Self(1 << 63)
+    }
+
+    pub fn for_first_tokens() -> Self {
+        Self(1 << 62)
+    }
+
+    pub fn for_evaluation() -> Self {
+        Self(1 << 61)
     }
 
     /// From 0 up to, but never reaching, 1.

@@ -12,12 +12,23 @@ use crate::engine::tensor::FloatReader;
 /// The rest start with a random token, which leads the model to more kinds of text than it would choose.
 const PROPER_START: usize = 4;
 
+/// The text that a model is to write.
+#[derive(Clone, Copy)]
+pub struct Sampling<'a> {
+    pub tokens: usize,
+    pub length: usize,
+    /// What the tokenizer puts before every text. A model that has never seen a text without it
+    /// would write nonsense.
+    pub prefix: Option<u32>,
+    pub turns: Option<&'a Turns>,
+}
+
 impl<M: Math> Runner<'_, M> {
-    pub fn sample(&self, tokens: usize, length: usize, turns: Option<&Turns>) -> Result<Sequences> {
+    pub fn sample(&self, sampling: Sampling, mut random: Random) -> Result<Sequences> {
+        let Sampling { tokens, length, prefix, turns } = sampling;
         let spec = self.model.spec();
         let resident = self.load_resident(tokens, length)?;
         let head = self.load(&spec.head)?;
-        let mut random = Random::default();
         let mut text = Sequences { length, tokens: Vec::new() };
         let count = tokens.div_ceil(length);
         let at_once = self.model.sampled_at_once(tokens, length);
@@ -25,7 +36,7 @@ impl<M: Math> Runner<'_, M> {
             let sequences = at_once.min(count - first);
             let start = |sequence: usize| {
                 let proper = spec.first_token.filter(|_| sequence.is_multiple_of(PROPER_START));
-                proper.unwrap_or_else(|| random.below(spec.vocabulary))
+                prefix.or(proper).unwrap_or_else(|| random.below(spec.vocabulary))
             };
             let mut written: Vec<_> = (0..sequences).map(start).collect();
             let chats = (1..sequences).step_by(PROPER_START);
@@ -39,16 +50,21 @@ impl<M: Math> Runner<'_, M> {
                 let mut batches =
                     [Batch::new(written.clone(), Window { sequences, first_position })];
                 for (number, layer) in spec.body.iter().enumerate() {
-                    let layer = match resident.get(number) {
+                    let loaded = match resident.get(number) {
                         Some(loaded) => loaded,
                         None => &self.load(layer)?,
                     };
-                    self.run(layer, &mut batches, Some(&mut cache))?;
-                    self.count(sequences);
+                    self.run(loaded, &mut batches, Some(&mut cache))?;
+                    self.count(layer, sequences);
                 }
                 let chances: Vec<_> = (0..sequences).map(|_| random.chance()).collect();
                 written.extend(self.math.sample(&*self.logits(&head, &batches[0])?, &chances)?);
-                follow_template(&mut written[(first_position + 1) * sequences..]);
+                let latest = &mut written[(first_position + 1) * sequences..];
+                if first_position == 0 && prefix.is_some() {
+                    let improper = (0..sequences).filter(|at| !at.is_multiple_of(PROPER_START));
+                    improper.for_each(|at| latest[at] = random.below(spec.vocabulary));
+                }
+                follow_template(latest);
             }
             for sequence in 0..sequences {
                 text.tokens.extend(written[sequence..].iter().step_by(sequences));

@@ -1,5 +1,6 @@
 //! Turns text into the sequences of tokens that a model is run on.
 
+use std::cell::OnceCell;
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
@@ -11,9 +12,8 @@ use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::{InputFile, side_files, tokenizer};
 use crate::engine::spec::ModelSpec;
 
-/// Both were written for quantd, and share no passage.
+/// It was written for quantd.
 const CALIBRATION_TEXT: &str = include_str!("calibration.txt");
-const EVALUATION_TEXT: &str = include_str!("evaluation.txt");
 const MAX_EVALUATION_TOKENS: usize = 8192;
 const MAX_EVALUATION_SEQUENCES: usize = 16;
 const MIN_TOKENS: usize = 32;
@@ -67,6 +67,8 @@ impl Sequences {
 pub struct Tokenizer<'a> {
     definition: String,
     model: &'a ModelSpec,
+    /// Known once any text has been encoded.
+    prefix: OnceCell<Option<u32>>,
 }
 
 fn unusable(problem: impl ToString) -> Error {
@@ -104,7 +106,7 @@ impl<'a> Tokenizer<'a> {
         if growth(&normalizer).saturating_mul(growth(&pre_tokenizer)) > MAX_GROWTH {
             return Err(unusable(format!("it can make a text over {MAX_GROWTH} times as long")));
         }
-        Ok(Self { definition: side_files::read_text(file)?, model })
+        Ok(Self { definition: side_files::read_text(file)?, model, prefix: OnceCell::new() })
     }
 
     pub fn encode(&self, texts: &[&str]) -> Result<Encoded> {
@@ -112,14 +114,21 @@ impl<'a> Tokenizer<'a> {
         let mut tokens = encoded.texts.iter().flatten().chain(&encoded.prefix);
         match tokens.find(|&&id| id as usize >= self.model.vocabulary) {
             Some(id) => Err(unusable(format!("it gives the token {id}, which the model lacks"))),
-            None => Ok(encoded),
+            None => {
+                self.prefix.get_or_init(|| encoded.prefix);
+                Ok(encoded)
+            }
         }
     }
 
-    /// The start of the user's text, or else the built-in one.
-    pub fn for_evaluation(&self, text: Option<&str>, longest: usize) -> Result<Sequences> {
+    /// The token that it puts before every text, if any.
+    pub fn prefix(&self) -> Result<Option<u32>> {
+        self.prefix.get().map_or_else(|| Ok(self.encode(&[])?.prefix), |&prefix| Ok(prefix))
+    }
+
+    /// The start of the user's text.
+    pub fn for_evaluation(&self, text: &str, longest: usize) -> Result<Sequences> {
         let limit = MAX_EVALUATION_SEQUENCES.min(MAX_EVALUATION_TOKENS / longest);
-        let text = text.unwrap_or(EVALUATION_TEXT);
         let text = &text[..text.floor_char_boundary(2 * BYTES_PER_TOKEN * longest * limit)];
         let Encoded { texts, prefix, .. } = self.encode(&[text])?;
         cut("evaluation_text", prefix, &texts[0], longest, limit)
@@ -161,6 +170,14 @@ impl<'a> Tokenizer<'a> {
     }
 }
 
+/// Refuses the text of the option `key` if it has too few tokens.
+pub(super) fn check_length(key: &str, tokens: usize) -> Result<()> {
+    if tokens < MIN_TOKENS {
+        return Err(invalid(key, format!("the text has {tokens} tokens, and needs {MIN_TOKENS}")));
+    }
+    Ok(())
+}
+
 /// As few sequences as hold up to `limit` of these tokens. Less than a token of each is lost.
 fn cut(
     key: &str,
@@ -169,10 +186,7 @@ fn cut(
     longest: usize,
     limit: usize,
 ) -> Result<Sequences> {
-    if tokens.len() < MIN_TOKENS {
-        let found = tokens.len();
-        return Err(invalid(key, format!("the text has {found} tokens, and needs {MIN_TOKENS}")));
-    }
+    check_length(key, tokens.len())?;
     let prefix = prefix.as_slice();
     let room = longest - prefix.len();
     let tokens = &tokens[..tokens.len().min(limit * room)];

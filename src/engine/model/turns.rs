@@ -13,6 +13,7 @@ use crate::engine::chat::{Chat, Template, around, unusable};
 const MAX_QUESTION_TOKENS: usize = 48;
 
 /// A template's tokens. None of the three is empty.
+#[derive(Clone)]
 pub struct Turns {
     /// Before the first question.
     opening: Vec<u32>,
@@ -29,8 +30,7 @@ pub struct Conversation<'a> {
 }
 
 impl Turns {
-    /// For sequences of `length` tokens.
-    pub fn new(template: &Template, tokenizer: &Tokenizer, length: usize) -> Result<Self> {
+    pub fn new(template: &Template, tokenizer: &Tokenizer) -> Result<Self> {
         let marks = ["First question", "Its answer", "Second question"];
         let roles = ["user", "assistant", "user"].into_iter().zip(marks);
         let messages = roles.map(|(role, content)| json!({"role": role, "content": content}));
@@ -40,11 +40,23 @@ impl Turns {
         let encoded = tokenizer.encode(&[parts[0], parts[3], parts[2]])?.texts;
         let marked =
             encoded.try_into().ok().filter(|all: &[Vec<_>; 3]| !all.iter().any(Vec::is_empty));
-        let [mut opening, to_answer, to_question] =
+        let [opening, to_answer, to_question] =
             marked.ok_or_else(|| unusable("it does not mark where turns begin"))?;
-        // A long system prompt would be all that such sequences hold.
-        opening.drain(1..opening.len().saturating_sub(length / 4).max(1));
         Ok(Self { opening, to_answer, to_question })
+    }
+
+    /// For sequences of `length` tokens, which a long system prompt would fill.
+    pub fn within(&self, length: usize) -> Self {
+        let mut turns = self.clone();
+        turns.opening.drain(1..self.opening.len().saturating_sub(length / 4).max(1));
+        turns
+    }
+
+    /// The tokens of a chat whose messages are questions and answers in turn.
+    pub fn chat(&self, messages: &[Vec<u32>]) -> Vec<u32> {
+        let marks = [&self.to_answer, &self.to_question].into_iter().cycle();
+        let turns = messages.iter().zip(marks).flat_map(|(message, mark)| [message, mark]);
+        [&self.opening].into_iter().chain(turns).flatten().copied().collect()
     }
 
     pub fn begin(&self) -> Conversation<'_> {
@@ -80,6 +92,7 @@ mod tests {
     #[test]
     fn the_template_takes_over_where_the_model_ends_a_turn_or_asks_for_too_long() {
         let turns = Turns { opening: vec![1, 2], to_answer: vec![9, 3], to_question: vec![9, 2] };
+        assert_eq!(turns.chat(&[vec![5], vec![6, 7]]), [1, 2, 5, 9, 3, 6, 7, 9, 2]);
         let mut conversation = turns.begin();
         let written = [7, 7, 5, 9, 7, 6, 9, 7].map(|sampled| conversation.next(sampled));
         assert_eq!(written, [1, 2, 5, 9, 3, 6, 9, 2]);

@@ -130,6 +130,13 @@ impl Scheme {
         self.is_integer() && self != Self::Int8
     }
 
+    /// Whether most of its weights have under 8 bits. That is unknown for `custom`.
+    pub fn is_under_8_bits(self) -> bool {
+        let is_narrow =
+            self.is_narrow_integer() || matches!(self, Self::Nvfp4 | Self::Mxfp4 | Self::Ternary);
+        is_narrow || (self.is_gguf() && self != Self::Q8_0)
+    }
+
     /// Integers whose codes cross the borders of bytes, which not every loader takes.
     pub fn straddles_bytes(self) -> bool {
         matches!(self, Self::Int3 | Self::Int5 | Self::Int6)
@@ -137,8 +144,10 @@ impl Scheme {
 }
 
 named_enum! {
-    /// How hard to look for good scales.
+    /// How hard to work for a result that is close to the original.
     pub enum Effort {
+        /// Under 8 bits, `calibrated` for a model that can be run. Otherwise `search`.
+        Auto = "auto",
         /// The format's usual rounding.
         Fast = "fast",
         /// Tries 16 scales for each block, and keeps the one with the least error.

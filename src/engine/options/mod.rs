@@ -83,21 +83,23 @@ pub struct Options {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokenizer_pre: Option<String>,
     /// What calibration runs the model on: `sampled` (text that the model writes), `builtin`, or a
-    /// text of your own. The default is `sampled`, but `builtin` for `effort=calibrated` on a model of
-    /// over 2 billion parameters.
+    /// text of your own. The default is `sampled`, but `builtin` for an embedding model and, unless
+    /// `effort=best`, for a model of over 2 billion parameters.
     #[schema(value_type = Option<String>)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calibration: Option<CalibrationText>,
-    /// How many tokens calibration runs, if the text has them. The default is 16384, and 131072
-    /// with `effort=best`.
+    /// How many tokens calibration runs, if the text has them. The default is 131072 on a GPU or
+    /// with `effort=best`, and otherwise 16384. On a CPU, `effort=auto` gives a large model fewer.
     #[schema(minimum = 256, maximum = 1048576)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calibration_tokens: Option<u64>,
     /// How many tokens a sequence has in calibration and in evaluation. The defaults are 256 and 512.
+    /// The built-in evaluation's sequences have at most 128.
     #[schema(minimum = 16, maximum = 2048)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sequence_length: Option<u64>,
-    /// Run the original and the result, and report how their predictions differ.
+    /// Run the original and the result, and report how their predictions differ. A calibrated job
+    /// always does.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub evaluate: bool,
     /// A text to evaluate on, in place of the built-in one. Its first 8192 tokens are used.
@@ -126,7 +128,7 @@ impl Default for Options {
             runtime: None,
             scheme: Scheme::Int8,
             format: Format::DEFAULT,
-            effort: Effort::Search,
+            effort: Effort::Auto,
             group_size: None,
             symmetric: true,
             signed_scales: None,
@@ -156,7 +158,8 @@ impl Default for Options {
 impl Options {
     /// Reads the options from what remains of a request, and fills in the defaults.
     pub fn from_fields(fields: Fields) -> Result<Self> {
-        let options = Self::read(fields)?;
+        let mut options = Self::read(fields)?;
+        options.effort = options.settled_effort();
         options.check_relevance()?;
         options.check_values()?;
         options.check_format()?;

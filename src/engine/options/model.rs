@@ -14,8 +14,6 @@ use crate::engine::math::MAX_POSITIONS;
 pub const TEXT_OPTIONS: [&str; 2] = ["calibration", "evaluation_text"];
 /// The fewest tokens that a sequence may have.
 pub const MIN_LENGTH: usize = 16;
-const DEFAULT_TOKENS: u64 = 16_384;
-const BEST_TOKENS: u64 = 131_072;
 const TOKENS: RangeInclusive<u64> = 256..=1 << 20;
 /// Anything shorter is taken for a misspelt name, or for a file's name in place of its contents.
 const MIN_TEXT_BYTES: usize = 100;
@@ -78,8 +76,29 @@ impl FromField for CalibrationText {
 }
 
 impl Options {
+    /// With `effort=auto`, the plan may still find that the model cannot be run.
     pub fn is_calibrated(&self) -> bool {
-        matches!(self.effort, Effort::Calibrated | Effort::Best)
+        matches!(self.effort, Effort::Auto | Effort::Calibrated | Effort::Best)
+    }
+
+    fn can_be_calibrated(&self) -> bool {
+        let has_own_rounding = |scheme| matches!(scheme, Scheme::Ternary | Scheme::Custom);
+        self.uses(|scheme| scheme.float().is_none()) && !self.uses(has_own_rounding)
+    }
+
+    /// Leaves `auto` only where the model and the worker have to decide. A job that says what to
+    /// calibrate on is never rounded plainly instead, unless its activations' scales need that text.
+    pub(super) fn settled_effort(&self) -> Effort {
+        let has_text = self.calibration.is_some() || self.calibration_tokens.is_some();
+        let is_narrow = self.uses(Scheme::is_under_8_bits) || self.budget().is_some();
+        match self.effort {
+            Effort::Auto if !self.can_be_calibrated() => Effort::Search,
+            Effort::Auto if has_text && (is_narrow || !self.stores_activation_scales()) => {
+                Effort::Calibrated
+            }
+            Effort::Auto if !is_narrow => Effort::Search,
+            effort => effort,
+        }
     }
 
     pub fn needs_calibration_text(&self) -> bool {
@@ -88,11 +107,6 @@ impl Options {
 
     pub fn runs_model(&self) -> bool {
         self.needs_calibration_text() || self.evaluate
-    }
-
-    pub fn wanted_tokens(&self) -> usize {
-        let usual = if self.effort == Effort::Best { BEST_TOKENS } else { DEFAULT_TOKENS };
-        self.calibration_tokens.unwrap_or(usual) as usize
     }
 
     /// The user's own texts, each with its option's name.
@@ -157,14 +171,12 @@ impl Options {
                 ));
             }
         }
-        let has_own_rounding = |scheme| matches!(scheme, Scheme::Ternary | Scheme::Custom);
-        let quantizes = self.uses(|scheme| scheme.float().is_none());
-        if self.is_calibrated() && (self.uses(has_own_rounding) || !quantizes) {
+        if self.is_calibrated() && !self.can_be_calibrated() {
             Err(invalid(
                 "effort",
                 format!("{} serves the int, fp8, nvfp4, mx and GGUF schemes", self.effort),
             ))
-        } else if !TOKENS.contains(&(self.wanted_tokens() as u64)) {
+        } else if self.calibration_tokens.is_some_and(|tokens| !TOKENS.contains(&tokens)) {
             Err(invalid(
                 "calibration_tokens",
                 format!("expected {} to {}", TOKENS.start(), TOKENS.end()),

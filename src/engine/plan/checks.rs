@@ -1,11 +1,51 @@
 //! The blockers and warnings that follow from a plan as a whole.
 
+use std::collections::BTreeMap;
+
 use super::Plan;
 use crate::engine::base::error::Fault;
 use crate::engine::base::{Reason, Warning, names};
 use crate::engine::checkpoint::{Checkpoint, Quantization, has_only_floats};
 use crate::engine::options::Options;
-use crate::engine::recipe::{Action, names_where};
+use crate::engine::recipe::{Action, PlannedTensor, names_where};
+
+const MAX_NAMED_IN_FOLDER: usize = 3;
+
+/// A hidden folder holds another tool's records and is not named. Several files of one folder are named as one.
+fn worth_naming(paths: &[String]) -> Vec<String> {
+    let mut folders = BTreeMap::<&str, Vec<&String>>::new();
+    for path in paths {
+        match path.split_once('/') {
+            Some((folder, _)) if folder.starts_with('.') => {}
+            within => {
+                folders.entry(within.map_or(path, |(folder, _)| folder)).or_default().push(path)
+            }
+        }
+    }
+    let name = |(folder, files): (&str, Vec<&String>)| match files.len() {
+        ..=MAX_NAMED_IN_FOLDER => files.into_iter().cloned().collect(),
+        _ => vec![format!("{folder}/")],
+    };
+    folders.into_iter().flat_map(name).collect()
+}
+
+/// What became of the tensors that could not take their scheme, as in `3 as q5_0 (1.20 MB, 5.50 bits a weight)`.
+fn outcomes<'a>(tensors: impl Iterator<Item = &'a PlannedTensor>) -> String {
+    let mut kinds = BTreeMap::<_, [u64; 3]>::new();
+    for planned in tensors {
+        let kind = planned.action.scheme_name();
+        let kind = kind.unwrap_or_else(|| planned.tensor.dtype.to_string().to_lowercase());
+        let [count, bytes, weights] = kinds.entry(kind).or_default();
+        *count += 1;
+        *bytes += planned.output_bytes;
+        *weights += planned.tensor.elements();
+    }
+    let describe = |(kind, [count, bytes, weights]): (String, [u64; 3])| {
+        let (megabytes, bits) = (bytes as f64 / 1e6, 8.0 * bytes as f64 / weights as f64);
+        format!("{count} as {kind} ({megabytes:.2} MB, {bits:.2} bits a weight)")
+    };
+    Vec::from_iter(kinds.into_iter().map(describe)).join(", ")
+}
 
 impl Plan {
     pub(super) fn check_input(&mut self, checkpoint: &Checkpoint, options: &Options) {
@@ -47,8 +87,9 @@ impl Plan {
             );
             self.findings.block(Fault::AmbiguousWeights, message, Vec::new());
         }
-        if !checkpoint.ignored_files.is_empty() {
-            let files = names::list(&checkpoint.ignored_files);
+        let ignored = worth_naming(&checkpoint.ignored_files);
+        if !ignored.is_empty() {
+            let files = names::list(&ignored);
             let message = format!("these files are neither read nor copied: {files}");
             self.findings.warn("ignored_files", message);
         }
@@ -70,21 +111,23 @@ impl Plan {
                 Vec::new(),
             );
         }
-        let fallbacks =
-            names_where(&self.tensors, |planned| planned.reason.is_some_and(Reason::is_fallback));
+        let falls_back = |planned: &PlannedTensor| planned.reason.is_some_and(Reason::is_fallback);
+        let fallbacks = names_where(&self.tensors, falls_back);
         if fallbacks.is_empty() {
             return;
         }
-        let message = format!(
+        let problem = format!(
             "{} tensors cannot take the scheme as asked, because it does not fit their shape or would \
-             make them larger: {}",
+             make them larger",
             fallbacks.len(),
-            names::list(&fallbacks)
         );
         if options.strict {
             let advice = "`strict` refuses that, so give them a rule or change the scheme";
-            self.findings.block(Fault::StrictFallback, format!("{message}; {advice}"), fallbacks);
+            let message = format!("{problem}: {}; {advice}", names::list(&fallbacks));
+            self.findings.block(Fault::StrictFallback, message, fallbacks);
         } else {
+            let outcomes = outcomes(self.tensors.iter().filter(|planned| falls_back(planned)));
+            let message = format!("{problem}. The result has {outcomes}");
             self.findings.warnings.push(Warning::new("fallback", message, fallbacks));
         }
     }

@@ -1,28 +1,35 @@
 //! Decides, from headers alone, what happens to each tensor and where every output byte goes.
 
+mod auto;
 mod budget;
 mod checks;
 mod decide;
+mod estimate;
+mod hardware;
 mod model;
 mod reader;
 mod runtimes;
 mod serving;
 mod sizes;
 mod summary;
+mod texts;
 
 use std::sync::Arc;
 
 pub use budget::{Budget, Mixes};
-pub use model::{Calibrating, PlannedModel, evaluation_text};
+pub use hardware::{Hardware, Processor};
+pub use model::PlannedModel;
 pub use reader::{Columns, Reader};
 pub use runtimes::RuntimeFit;
 pub use sizes::{Sizes, finite};
 pub use summary::{PlanSummary, TensorFate};
+pub use texts::{Calibrating, Evaluating, Safeguards, Texts};
 
 use super::base::error::Result;
 use super::checkpoint::Checkpoint;
-use super::options::{Limits, Options};
-use super::recipe::{Action, Findings, OutputFile, PlannedTensor, Served};
+use super::options::{Effort, Limits, Options, Runtime};
+use super::recipe::{Action, Findings, OutputFile, PlannedTensor, Served, presets};
+use super::spec::ModelSpec;
 use super::targets::{self, Request, Target};
 
 #[derive(Clone)]
@@ -38,6 +45,13 @@ pub struct Plan {
     pub original_bytes: u64,
     pub dropped_bytes: u64,
     pub limits: Limits,
+    /// What `auto` has come to, or else the job's own.
+    pub effort: Effort,
+    pub runtime: Option<Runtime>,
+    /// What the plan was made for.
+    pub processor: Processor,
+    /// Says what adapter is merged in, if any.
+    pub adapter: Option<String>,
     pub findings: Findings,
     /// Present if the job runs the model.
     pub model: Option<Arc<PlannedModel>>,
@@ -46,7 +60,15 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(checkpoint: Checkpoint, options: &Options) -> Result<Self> {
+    pub fn new(checkpoint: Checkpoint, options: &Options, hardware: Hardware) -> Result<Self> {
+        match options.effort {
+            Effort::Auto => auto::plan(checkpoint, options, hardware),
+            _ => Self::as_asked(checkpoint, options, hardware),
+        }
+    }
+
+    /// Takes `effort=auto` for a calibration.
+    fn as_asked(checkpoint: Checkpoint, options: &Options, hardware: Hardware) -> Result<Self> {
         let request = Arc::new(Request::new(checkpoint, options));
         let checkpoint = &request.checkpoint;
         let mut findings =
@@ -68,13 +90,21 @@ impl Plan {
             original_bytes: checkpoint.weight_bytes().saturating_sub(dropped_bytes),
             dropped_bytes: dropped_bytes + checkpoint.optimizer_file_bytes,
             limits: options.limits.clone(),
+            effort: if options.effort == Effort::Auto {
+                Effort::Calibrated
+            } else {
+                options.effort
+            },
+            runtime: options.runtime,
+            processor: hardware.processor,
+            adapter: checkpoint.merged_adapter.clone(),
             findings,
             model: None,
             budget: None,
         };
         plan.check_input(checkpoint, options);
         if options.runs_model() {
-            let planned = PlannedModel::new(&request, target.as_deref(), &mut plan);
+            let planned = PlannedModel::new(&request, target.as_deref(), hardware, &mut plan);
             plan.model = plan.findings.unless_blocked(planned)?.map(Arc::new);
         }
         match (target, options.budget()) {
@@ -124,8 +154,8 @@ impl Plan {
         self.output_bytes() + others.map(OutputFile::bytes).sum::<u64>()
     }
 
-    /// The room that a run needs besides: calibrated tensors wait on disk for their turn. The trials of
-    /// `smallest` take the room of the result, and are gone before that is written.
+    /// The room that a run needs besides: calibrated tensors wait on disk for their turn. The plainly
+    /// rounded files take that room afterwards. The trials of `smallest` take the room of the result.
     pub fn scratch_bytes(&self) -> u64 {
         self.calibrating().filter(|it| it.rounds_weights).map_or(0, |_| self.output_bytes())
     }
@@ -133,6 +163,29 @@ impl Plan {
     /// The KL divergence that the smallest mix has to hold, if the job is to search for that.
     pub fn searched_limit(&self) -> Option<f64> {
         self.budget.as_ref().filter(|budget| budget.searches()).and(self.limits.max_kl_divergence)
+    }
+
+    /// The same types, as a job without calibration would round them.
+    pub fn rounded_plainly(&self) -> Self {
+        let mut plain = self.clone();
+        let tables = self.model.iter().flat_map(|model| {
+            [ModelSpec::EMBEDDING, model.original.spec().head_weight()]
+                .map(|id| model.stored[id].index)
+        });
+        for index in tables {
+            if let Action::Quantize(recipe) = &mut plain.tensors[index].action
+                && recipe.layout.minimum
+            {
+                presets::protect(Arc::make_mut(recipe), false);
+            }
+        }
+        plain
+    }
+
+    /// What a calibrated result depends on, besides the job's input and options. `device` is its kind.
+    pub fn calibration_key(&self, device: &str) -> Option<String> {
+        let Calibrating { wanted_tokens, rounds_weights, .. } = self.calibrating()?;
+        Some(format!("{wanted_tokens} tokens on {device}, rounding weights: {rounds_weights}"))
     }
 
     pub fn calibrating(&self) -> Option<&Calibrating> {

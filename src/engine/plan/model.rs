@@ -4,29 +4,25 @@ use std::collections::{BTreeSet, HashMap};
 
 use safetensors::Dtype;
 
-use super::Plan;
+use super::{Calibrating, Evaluating, Hardware, Plan, Texts};
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::{Reason, names};
-use crate::engine::chat::{Template, records};
-use crate::engine::checkpoint::{Checkpoint, InputFile};
-use crate::engine::model::{Model, Sequences, Tokenizer, Turns, approximated};
-use crate::engine::options::{CalibrationText, Effort, MIN_LENGTH, Options, Text};
+use crate::engine::checkpoint::Checkpoint;
+use crate::engine::model::{Model, approximated};
+use crate::engine::options::Options;
 use crate::engine::recipe::{Action, Findings, PlannedTensor};
-use crate::engine::spec::{ModelSpec, Place, unsupported};
+use crate::engine::spec::{ModelSpec, Place};
 use crate::engine::targets::{Request, Target};
 
-/// Sampling needs every layer for every token, which is slow once they do not all fit the device.
-const MAX_SAMPLED_PARAMETERS: u64 = 2_000_000_000;
-const CALIBRATION_LENGTH: usize = 256;
-const EVALUATION_LENGTH: usize = 512;
+/// A text with under half of these tokens is short, unless the job wants no more.
+const SHORT_TEXT: usize = 16_384;
 
 pub struct PlannedModel {
     pub original: Model,
     /// For each of the model's weights.
     pub stored: Vec<Stored>,
     pub calibration: Option<Calibrating>,
-    /// The text, and the report's name for it.
-    pub evaluation: Option<(Sequences, &'static str)>,
+    pub evaluation: Option<Evaluating>,
     pub memory_bytes: u64,
 }
 
@@ -37,124 +33,30 @@ pub struct Stored {
     pub place: Place,
 }
 
-pub struct Calibrating {
-    pub source: CalibrationText,
-    /// `None` if the model is to write it.
-    pub text: Option<Sequences>,
-    /// Present if it is to write conversations too.
-    pub turns: Option<Turns>,
-    pub tokens: usize,
-    /// Of a sequence, at most.
-    pub length: usize,
-    /// Otherwise the text only gives activations their scales.
-    pub rounds_weights: bool,
-    pub measures_activations: bool,
-    /// Whether a backward pass comes first.
-    pub uses_gradients: bool,
-}
-
-/// What the job asks for. Otherwise `usual`, or less for a model whose layers never look so far back.
-fn sequence_length(spec: &ModelSpec, options: &Options, usual: usize) -> Result<usize> {
-    if let Some(asked) = options.sequence_length.map(|asked| asked as usize) {
-        let too_long =
-            || invalid("sequence_length", format!("this model takes at most {}", spec.max_length));
-        return (asked <= spec.max_length).then_some(asked).ok_or_else(too_long);
-    }
-    if spec.max_length < MIN_LENGTH {
-        let context = spec.max_length;
-        return Err(unsupported(format!("a context of {context} tokens is too short to run")));
-    }
-    Ok(spec.widest_window().unwrap_or(usual).clamp(MIN_LENGTH, usual).min(spec.max_length))
-}
-
-/// The tokens to evaluate on, and the report's name for them. `files` have the tokenizer.
-pub fn evaluation_text(
-    spec: &ModelSpec,
-    files: &[InputFile],
-    options: &Options,
-) -> Result<(Sequences, &'static str)> {
-    let length = sequence_length(spec, options, EVALUATION_LENGTH)?;
-    let own = options.evaluation_text.as_ref();
-    let own =
-        own.map(|Text(text)| records::plain_text("evaluation_text", text, files)).transpose()?;
-    let text = Tokenizer::new(files, spec)?.for_evaluation(own.as_deref(), length)?;
-    Ok((text, if own.is_some() { "own" } else { "builtin" }))
-}
-
-impl Calibrating {
-    fn new(
-        model: &Model,
-        options: &Options,
-        files: &[InputFile],
-        findings: &mut Findings,
-    ) -> Result<Self> {
-        let tokenizer = || Tokenizer::new(files, model.spec());
-        let is_small = model.parameters <= MAX_SAMPLED_PARAMETERS;
-        let uses_gradients = options.effort == Effort::Best;
-        let usual = if is_small || uses_gradients {
-            CalibrationText::Sampled
-        } else {
-            CalibrationText::Builtin
-        };
-        let (source, wanted) =
-            (options.calibration.clone().unwrap_or(usual), options.wanted_tokens());
-        let length = sequence_length(model.spec(), options, CALIBRATION_LENGTH)?;
-        let text = match &source {
-            CalibrationText::Sampled => None,
-            CalibrationText::Builtin => Some(tokenizer()?.builtin_calibration(wanted, length)?),
-            CalibrationText::Own(Text(text)) => {
-                let text = records::plain_text("calibration", text, files)?;
-                Some(tokenizer()?.for_calibration(&text, wanted, length)?)
-            }
-        };
-        let turns = || {
-            let turns = |template| Turns::new(&template, &tokenizer()?, length);
-            Template::of(files)?.map(turns).transpose()
-        };
-        let turns = match text.is_none().then(turns).unwrap_or(Ok(None)) {
-            Err(Error::Input { message, .. }) => {
-                let message = format!("the sampled text has no conversations, since {message}");
-                findings.warn("no_sampled_chats", message);
-                None
-            }
-            turns => turns?,
-        };
-        Ok(Self {
-            tokens: text.as_ref().map_or(wanted, |text| text.tokens.len()),
-            source,
-            text,
-            turns,
-            length,
-            rounds_weights: options.is_calibrated(),
-            measures_activations: options.stores_activation_scales(),
-            uses_gradients,
-        })
-    }
-}
-
 impl PlannedModel {
     /// A plan that is blocked may have no target.
     pub(super) fn new(
         request: &Request,
         target: Option<&dyn Target>,
+        hardware: Hardware,
         plan: &mut Plan,
     ) -> Result<Self> {
         let Request { checkpoint, options, recognized, .. } = request;
         let original =
             Model::new(recognized.as_ref().map_err(Error::repeat)?.clone(), &checkpoint.tensors)?;
-        let files = &checkpoint.side_files;
+        let texts = Texts::new(&original, options, &checkpoint.side_files);
         let calibration = (options.needs_calibration_text())
-            .then(|| Calibrating::new(&original, options, files, &mut plan.findings));
-        let evaluation = options.evaluate.then(|| evaluation_text(original.spec(), files, options));
-        let mut planned = Self {
-            calibration: calibration.transpose()?,
-            evaluation: evaluation.transpose()?,
-            original,
-            stored: Vec::new(),
-            memory_bytes: 0,
+            .then(|| texts.calibrating(hardware, &mut plan.findings))
+            .transpose()?;
+        let evaluation = match calibration.as_ref().filter(|it| it.rounds_weights) {
+            _ if options.evaluate => Some(texts.evaluating()?),
+            Some(calibration) => Some(texts.checking(calibration)?),
+            None => None,
         };
+        let mut planned =
+            Self { calibration, evaluation, original, stored: Vec::new(), memory_bytes: 0 };
         planned.memory_bytes = planned.memory_needed(options);
-        planned.check_texts(&mut plan.findings, options)?;
+        planned.check_texts(&mut plan.findings)?;
         planned.warn_of_approximations(&mut plan.findings);
         if let Some(target) = target.filter(|_| !plan.findings.is_blocked()) {
             planned.stored = planned.find_stored(target, &plan.tensors)?;
@@ -170,6 +72,7 @@ impl PlannedModel {
 
     fn memory_needed(&self, options: &Options) -> u64 {
         let (model, calibration) = (&self.original, self.calibration.as_ref());
+        let evaluation = self.evaluation.as_ref();
         let needs = [
             calibration
                 .filter(|plan| plan.text.is_none())
@@ -178,23 +81,26 @@ impl PlannedModel {
             self.rounding().map(|plan| model.calibration_bytes(plan.tokens)),
             calibration.filter(|plan| plan.uses_gradients).map(|_| model.backward_bytes()),
             self.rounding().and(options.budget()).map(|_| model.probing_bytes()),
-            self.evaluation
-                .as_ref()
-                .map(|(text, _)| model.evaluation_bytes(text.tokens.len(), text.length)),
+            evaluation.map(|plan| model.evaluation_bytes(plan.tokens, plan.length)),
+            evaluation
+                .filter(|plan| plan.text.is_none())
+                .map(|plan| model.sampling_bytes(plan.tokens, plan.length)),
         ];
         needs.into_iter().flatten().max().unwrap_or(0)
     }
 
-    fn check_texts(&self, findings: &mut Findings, options: &Options) -> Result<()> {
-        if let Some(Calibrating { tokens, .. }) = self.calibration
-            && tokens < options.wanted_tokens() / 2
+    fn check_texts(&self, findings: &mut Findings) -> Result<()> {
+        if let Some(Calibrating { tokens, wanted_tokens, .. }) = self.calibration
+            && tokens < wanted_tokens.min(SHORT_TEXT) / 2
         {
             let message = format!(
                 "the calibration text has only {tokens} tokens; more text, or calibration=sampled, is likely to do better"
             );
             findings.warn("short_calibration_text", message);
         }
-        let Some((evaluated, _)) = &self.evaluation else { return Ok(()) };
+        let Some(evaluated) = self.evaluation.as_ref().and_then(|it| it.text.as_ref()) else {
+            return Ok(());
+        };
         match self.calibration.as_ref().and_then(|calibration| calibration.text.as_ref()) {
             Some(seen) if evaluated.overlaps(seen) => Err(invalid(
                 "evaluation_text",

@@ -5,6 +5,7 @@ use utoipa::ToSchema;
 
 use super::{Plan, RuntimeFit, Sizes};
 use crate::engine::base::Warning;
+use crate::engine::options::Effort;
 use crate::engine::recipe::{Action, Blocker, PlannedTensor};
 
 /// What a job with these options would do.
@@ -18,8 +19,19 @@ pub struct PlanSummary {
     /// True with `target_bytes`, since the types are chosen as the job runs.
     pub sizes_are_upper_bounds: bool,
     pub dropped_bytes: u64,
+    /// What `auto` comes to for this model, or else the job's own.
+    pub effort: Effort,
     /// What the job would calibrate on: `sampled`, `builtin` or `own`.
     pub calibration: Option<String>,
+    /// How many tokens of that.
+    pub calibration_tokens: Option<u64>,
+    /// About how long the job would run, once it has its input and a worker.
+    pub estimated_seconds: f64,
+    /// The device that the tokens and the time are for, such as `16 CPU threads`.
+    pub estimated_for: String,
+    /// Present if an adapter would be merged in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adapter: Option<String>,
     /// The free memory that running the model needs, on the GPU or else on the host. Null for a
     /// job that does not run it, whose memory does not grow with the model.
     pub memory_bytes: Option<u64>,
@@ -103,6 +115,11 @@ impl Plan {
             sizes_are_upper_bounds: self.budget.is_some(),
             dropped_bytes: self.dropped_bytes,
             calibration: self.calibrating().map(|calibrating| calibrating.source.name().to_owned()),
+            effort: self.effort,
+            calibration_tokens: self.calibrating().map(|calibrating| calibrating.tokens as u64),
+            estimated_seconds: self.estimated_seconds().ceil(),
+            estimated_for: self.processor.describe(),
+            adapter: self.adapter.clone(),
             memory_bytes: self.model.as_ref().map(|model| model.memory_bytes),
             runtimes: self.runtimes(),
             files: self

@@ -95,6 +95,14 @@ impl PlannedTensor {
         matches!(self.action, Action::Quantize(_) | Action::Blocks(_))
     }
 
+    pub fn is_under_8_bits(&self) -> bool {
+        match &self.action {
+            Action::Quantize(recipe) => recipe.layout.value.bits() < 8,
+            Action::Blocks(recipe) => (recipe.kind.shape().bytes as u64) < recipe.kind.weights(),
+            _ => false,
+        }
+    }
+
     pub fn recipe(&self) -> Option<&Recipe> {
         match &self.action {
             Action::Quantize(recipe) => Some(recipe),

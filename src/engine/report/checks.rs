@@ -3,14 +3,16 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Errors, ModelQuality, Summary, TensorReport, warnings};
+use super::{Errors, Grade, ModelQuality, Summary, TensorReport, warnings};
 use crate::engine::base::{MAX_NAMED_TENSORS, names};
 use crate::engine::options::Limits;
+
+const GRADE: &str = "grade";
 
 /// One limit, and how the result stands against it.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Check {
-    /// Its key in `limits`.
+    /// Its key in `limits`, or `grade`.
     pub name: String,
     pub limit: f64,
     /// Null if it has no finite value, as for the noise ratio of an exact result.
@@ -30,7 +32,19 @@ impl Check {
         Self::new(name, limit, errors.sqnr_db, passed)
     }
 
+    /// Whether the job asked for it, unlike the one that a broken result fails.
+    pub fn is_of_a_limit(&self) -> bool {
+        self.name != GRADE
+    }
+
     pub fn describe(&self) -> String {
+        if let (GRADE, Some(measured)) = (self.name.as_str(), self.measured) {
+            return format!(
+                "the result is graded broken, since its KL divergence of {measured:.4} is above {}; use \
+                 more bits, or allow that much with the limit max_kl_divergence",
+                self.limit
+            );
+        }
         let measured = match self.measured {
             Some(value) if value.fract() == 0.0 => format!("the result has {value}"),
             Some(value) => format!("the result has {value:.4}"),
@@ -62,7 +76,10 @@ pub fn against(
         let tensors = missing.map(|tensor| tensor.fate.name.clone()).collect();
         Check { tensors, ..Check::of_error("min_tensor_sqnr_db", limit, worst) }
     };
+    let is_broken = |quality: &&ModelQuality| quality.grade == Some(Grade::Broken);
     let checks = [
+        (quality.filter(is_broken).filter(|_| limits.max_kl_divergence.is_none()))
+            .map(|it| Check::new(GRADE, Grade::BROKEN_ABOVE, Some(it.kl_divergence), false)),
         limits
             .max_bytes
             .map(|limit| Check::new("max_bytes", limit as f64, Some(bytes as f64), bytes <= limit)),

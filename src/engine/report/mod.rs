@@ -1,6 +1,8 @@
 //! What a job did to the weights, in figures.
 
 mod checks;
+mod command;
+mod grade;
 mod metrics;
 mod quality;
 mod render;
@@ -11,13 +13,16 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use checks::Check;
+pub use command::{Location, command};
+pub use grade::Grade;
 pub use metrics::Errors;
-pub use quality::{CalibrationUsed, ExpertTokens, ModelQuality, SizeTried};
-pub use render::caveat;
+pub use quality::{CalibrationUsed, ExpertTokens, Judged, ModelQuality, SizeTried};
+pub use render::{caveat, code_block};
 pub use table::{Cell, Style, Table};
 
-use super::base::Warning;
+use super::base::{Stage, Warning};
 use super::kernels::{ErrorSums, Measured};
+use super::options::Effort;
 pub use super::plan::Sizes;
 use super::plan::{Plan, RuntimeFit, TensorFate, finite};
 use super::recipe::{Action, PlannedTensor};
@@ -30,6 +35,19 @@ pub struct Report {
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model_quality: Option<ModelQuality>,
+    /// The KL divergence of each of the evaluation's sequences.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sequence_kl_divergences: Vec<f64>,
+    /// Present if a runtime loads the result: what runs it there, from the result's folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    /// How the result was rounded, which is never `auto`. Reports of older releases have none.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub effort: Option<Effort>,
+    /// Present if an adapter was merged in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adapter: Option<String>,
     /// Present if the job was calibrated.
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -44,7 +62,8 @@ pub struct Report {
     #[serde(default)]
     pub runtimes: Vec<RuntimeFit>,
     pub warnings: Vec<Warning>,
-    /// One for each of the job's `limits`.
+    /// One for each of the job's `limits`. A broken result has a failed one named `grade`, unless a limit
+    /// on KL divergence judges it.
     pub checks: Vec<Check>,
     /// In order of file, then of name.
     pub tensors: Vec<TensorReport>,
@@ -53,8 +72,7 @@ pub struct Report {
 /// The time that one stage of a job took.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct StageTime {
-    /// `sample`, `activations`, `gradients`, `budget`, `write`, `calibrate` (which writes too) or `evaluate`.
-    pub stage: String,
+    pub stage: Stage,
     pub seconds: f64,
 }
 
@@ -89,7 +107,7 @@ pub struct TensorReport {
 }
 
 impl Report {
-    pub fn new(plan: &Plan, measured: &[Measured], model_quality: Option<ModelQuality>) -> Self {
+    pub fn new(plan: &Plan, measured: &[Measured], judged: Option<Judged>) -> Self {
         let tensors: Vec<_> = plan.tensors.iter().zip(measured).map(TensorReport::new).collect();
         let summary = Summary {
             sizes: plan.sizes(),
@@ -100,23 +118,42 @@ impl Report {
             quantized_count: plan.tensors.iter().filter(|planned| planned.is_quantized()).count()
                 as u64,
         };
-        let diverged = model_quality.as_ref().and_then(ModelQuality::warning);
+        let text = plan.model.as_ref().and_then(|model| model.evaluation.as_ref());
+        let model_quality =
+            judged.as_ref().zip(text).map(|(it, text)| it.quality(text.source, text.length));
         let is_unknown = model_quality.is_none() && !summary.errors.is_exact();
+        let leading = [
+            model_quality.as_ref().and_then(ModelQuality::warning),
+            judged.as_ref().and_then(Judged::warning),
+            // An evaluation says more than the weights' error can, which calibration raises on purpose.
+            warnings::high_error(&tensors).filter(|_| is_unknown),
+        ];
         let unchecked = warnings::not_evaluated(&plan.tensors).filter(|_| is_unknown);
+        let (runtimes, paths) =
+            (plan.runtimes(), Vec::from_iter(plan.files.iter().map(|it| &it.path[..])));
         Self {
             warnings: [
-                Vec::from_iter(diverged),
+                leading.into_iter().flatten().collect(),
                 warnings::about(&tensors, measured),
                 plan.findings.warnings.clone(),
                 Vec::from_iter(unchecked),
             ]
             .concat(),
+            command: command(plan.runtime, &runtimes, &paths, &Location::here()),
+            effort: Some(match judged {
+                Some(Judged::Discarded { .. }) => Effort::Search,
+                _ => plan.effort,
+            }),
+            adapter: plan.adapter.clone(),
+            sequence_kl_divergences: judged
+                .map(|it| it.result().sequences.clone())
+                .unwrap_or_default(),
             checks: checks::against(&plan.limits, &summary, &tensors, model_quality.as_ref()),
             model_quality,
             calibration: None,
             sizes_tried: Vec::new(),
             stages: Vec::new(),
-            runtimes: plan.runtimes(),
+            runtimes,
             summary,
             tensors,
         }

@@ -3,25 +3,48 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Cell, Style};
+use super::{Cell, Grade, Style};
 use crate::engine::base::Warning;
 use crate::engine::model::Evaluation;
+use crate::engine::plan::finite;
 
-/// Plain rounding to four bits gives a small model about 0.3.
-const WRECKED_ABOVE: f64 = 1.0;
+/// What a job's evaluation has found. Beside the `result`, each has the other rounding's KL divergence.
+pub enum Judged {
+    /// The job was not calibrated.
+    Plain(Evaluation),
+    Calibrated {
+        result: Evaluation,
+        plain: f64,
+    },
+    /// Calibration did harm, so the result is the plainly rounded one.
+    Discarded {
+        result: Evaluation,
+        calibrated: f64,
+    },
+}
 
 /// How the stored result's predictions of the next token differ from the original's.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct ModelQuality {
+    /// Reports of older releases have none.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grade: Option<Grade>,
     /// The mean over the tokens, in nats. 0 is no change.
     pub kl_divergence: f64,
     /// How far that mean is likely to lie from the mean over more text of the same kind.
     pub kl_divergence_standard_error: f64,
+    /// The mean over the sequence that fares worst. Reports of older releases have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub worst_sequence_kl_divergence: Option<f64>,
+    /// Present if the job calibrated: what the same types come to without calibration.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plain_kl_divergence: Option<f64>,
     /// The share of the tokens at which both models favour the same next one.
     pub top1_agreement: f64,
     pub original_perplexity: f64,
     pub quantized_perplexity: f64,
-    /// `builtin`, or `own` for an `evaluation_text`.
+    /// `builtin`, `own` for an `evaluation_text`, or `sampled` for a model that has no tokenizer.
     pub text: String,
     /// How many predictions were compared.
     pub tokens: u64,
@@ -40,6 +63,10 @@ pub struct CalibrationUsed {
     /// Present if an attempt that was stopped had finished so many layers. The result is the same.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resumed_layers: Option<u64>,
+    /// Present if the calibrated result was worse than the plain one, and so was not delivered: its KL
+    /// divergence, unless that was not finite.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub discarded_kl_divergence: Option<f64>,
     /// Present for a model with experts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub experts: Vec<ExpertTokens>,
@@ -86,7 +113,11 @@ impl ModelQuality {
     /// `text` is the report's name for what was run.
     pub fn new(evaluation: &Evaluation, text: &str, sequence_length: usize) -> Self {
         let [original_perplexity, quantized_perplexity] = evaluation.perplexities;
+        let worst = evaluation.sequences.iter().copied().fold(0.0, f64::max);
         Self {
+            grade: Some(Grade::of(evaluation.kl_divergence, worst)),
+            worst_sequence_kl_divergence: Some(worst),
+            plain_kl_divergence: None,
             kl_divergence: evaluation.kl_divergence,
             kl_divergence_standard_error: evaluation.standard_error,
             top1_agreement: evaluation.top1_agreement,
@@ -110,14 +141,69 @@ impl ModelQuality {
         ]
     }
 
+    /// The grade in a sentence, with the figures that it rests on.
+    pub fn headline(&self) -> Option<String> {
+        let grade = self.grade?;
+        let figure = |value: f64| Cell::Precise(value).render(Style::Text);
+        let plain = self
+            .plain_kl_divergence
+            .map(|it| format!(", against {} for plain rounding", figure(it)));
+        Some(format!(
+            "Grade {grade}: {}. Its KL divergence is {}{}, and {} on the worst sequence.",
+            grade.meaning(),
+            figure(self.kl_divergence),
+            plain.unwrap_or_default(),
+            figure(self.worst_sequence_kl_divergence?)
+        ))
+    }
+
     pub(super) fn warning(&self) -> Option<Warning> {
         let message = format!(
             "the result behaves very differently from the original: it favours the same token only {:.0}% of the \
-             time. Use more bits, or effort=calibrated",
-            100.0 * self.top1_agreement
+             time. Use more bits{}",
+            100.0 * self.top1_agreement,
+            if self.plain_kl_divergence.is_some() { "" } else { ", or effort=calibrated" }
         );
-        (self.kl_divergence > WRECKED_ABOVE)
+        (self.grade == Some(Grade::Broken))
             .then(|| Warning::new("high_divergence", message, Vec::new()))
+    }
+}
+
+impl Judged {
+    pub fn discarded_kl_divergence(&self) -> Option<f64> {
+        let Self::Discarded { calibrated, .. } = self else { return None };
+        finite(*calibrated)
+    }
+
+    pub(super) fn result(&self) -> &Evaluation {
+        let (Self::Plain(result)
+        | Self::Calibrated { result, .. }
+        | Self::Discarded { result, .. }) = self;
+        result
+    }
+
+    /// `text` is the report's name for what was run.
+    pub(super) fn quality(&self, text: &str, sequence_length: usize) -> ModelQuality {
+        let plain_kl_divergence = match self {
+            Self::Plain(_) => None,
+            Self::Calibrated { plain, .. } => finite(*plain),
+            Self::Discarded { result, .. } => Some(result.kl_divergence),
+        };
+        ModelQuality {
+            plain_kl_divergence,
+            ..ModelQuality::new(self.result(), text, sequence_length)
+        }
+    }
+
+    pub(super) fn warning(&self) -> Option<Warning> {
+        let Self::Discarded { result, calibrated } = self else { return None };
+        let [calibrated, plain] =
+            [*calibrated, result.kl_divergence].map(|it| Cell::Precise(it).render(Style::Text));
+        let message = format!(
+            "calibration made this model worse, with a KL divergence of {calibrated} against {plain}, so \
+             the result is rounded plainly"
+        );
+        Some(Warning::new("calibration_discarded", message, Vec::new()))
     }
 }
 

@@ -54,6 +54,11 @@ const MAIN_COLUMNS: [Column; 8] = [
     ("Zeros", |t| Cell::fixed(t.zero_ratio.map(|share| 100.0 * share), 1, "%")),
 ];
 
+/// Indented, so that neither a terminal nor Markdown reads anything into it.
+pub fn code_block(line: &str) -> String {
+    format!("    {}\n", Style::Text.escape(line))
+}
+
 impl StageTime {
     pub fn describe(&self) -> String {
         format!("{}: {:.2} s", self.stage, self.seconds)
@@ -61,6 +66,11 @@ impl StageTime {
 }
 
 impl Report {
+    /// `None` unless the result is graded.
+    pub fn headline(&self) -> Option<String> {
+        self.model_quality.as_ref()?.headline()
+    }
+
     /// What running the model showed, if it was run.
     pub fn model_figures(&self) -> Vec<(&'static str, Cell)> {
         let quality = self.model_quality.iter().flat_map(ModelQuality::figures);
@@ -115,7 +125,10 @@ impl Report {
             .iter()
             .map(|c| format!("{}: {}", if c.passed { "PASS" } else { "FAIL" }, c.describe()));
         let stages = self.stages.iter().map(StageTime::describe);
+        let headline = self.headline().map(|line| style.escape(&line) + "\n");
         let sections = [
+            ("Quality", headline.unwrap_or_default()),
+            ("Run it", self.command.as_deref().map(code_block).unwrap_or_default()),
             ("Warnings", list(warnings.collect())),
             (
                 "Summary",
@@ -163,7 +176,8 @@ impl Report {
             ("RMSE", Cell::precise(errors.rmse)),
             ("Cosine", Cell::fixed(errors.cosine, 6, "")),
         ];
-        let figures = self.model_figures().into_iter().chain(figures);
+        let adapter = self.adapter.as_ref().map(|words| ("Adapter", Cell::text(words)));
+        let figures = self.model_figures().into_iter().chain(adapter).chain(figures);
         let rows = figures.map(|(name, value)| vec![Cell::text(name), value]).collect();
         Table { headings: vec!["Figure", "Value"], rows }
     }

@@ -3,7 +3,7 @@
 use super::TensorReport;
 use crate::engine::base::{Warning, names};
 use crate::engine::kernels::{Measured, ScaleSums};
-use crate::engine::recipe::{Action, PlannedTensor};
+use crate::engine::recipe::PlannedTensor;
 
 /// A quarter of the weights' size in error. 4-bit schemes reach about 20 dB, 2-bit ones under 10.
 const WRECKED_BELOW_DB: f64 = 12.0;
@@ -18,31 +18,31 @@ pub fn below(tensors: &[TensorReport], decibels: f64) -> Vec<&TensorReport> {
 
 /// `None` unless some weights have under 8 bits.
 pub fn not_evaluated(tensors: &[PlannedTensor]) -> Option<Warning> {
-    let is_narrow = |planned: &PlannedTensor| match &planned.action {
-        Action::Quantize(recipe) => recipe.layout.value.bits() < 8,
-        Action::Blocks(recipe) => (recipe.kind.shape().bytes as u64) < recipe.kind.weights(),
-        _ => false,
-    };
     let message = "under 8 bits, a small error in the weights can still change a model's answers, so check them: \
                    with evaluate=true for a language model, or with the Python package's `measure_drift` on inputs of your own";
-    tensors.iter().any(is_narrow).then(|| Warning::new("not_evaluated", message, Vec::new()))
+    tensors
+        .iter()
+        .any(PlannedTensor::is_under_8_bits)
+        .then(|| Warning::new("not_evaluated", message, Vec::new()))
+}
+
+pub fn high_error(tensors: &[TensorReport]) -> Option<Warning> {
+    let wrecked = below(tensors, WRECKED_BELOW_DB);
+    let worst = wrecked.first()?;
+    let message = format!(
+        "this scheme destroys the weights of {} tensors: their error is over 25% of their size, and \
+         {:.0}% at worst (`{}`). The model is unlikely to work unless it was trained for this \
+         scheme; int8 and int4 do far less damage",
+        wrecked.len(),
+        100.0 * worst.errors.relative_error.unwrap_or(1.0),
+        worst.fate.name,
+    );
+    let names = wrecked.iter().map(|tensor| tensor.fate.name.clone()).collect();
+    Some(Warning::new("high_error", message, names))
 }
 
 pub fn about(tensors: &[TensorReport], measured: &[Measured]) -> Vec<Warning> {
     let mut warnings = Vec::new();
-    let wrecked = below(tensors, WRECKED_BELOW_DB);
-    if let Some(worst) = wrecked.first() {
-        let message = format!(
-            "this scheme destroys the weights of {} tensors: their error is over 25% of their size, and \
-             {:.0}% at worst (`{}`). The model is unlikely to work unless it was trained for this \
-             scheme; int8 and int4 do far less damage",
-            wrecked.len(),
-            100.0 * worst.errors.relative_error.unwrap_or(1.0),
-            worst.fate.name,
-        );
-        let names = wrecked.iter().map(|tensor| tensor.fate.name.clone()).collect();
-        warnings.push(Warning::new("high_error", message, names));
-    }
     let with_nan = tensors.iter().zip(measured).filter(|(_, measured)| measured.passed_on.nan > 0);
     let with_nan = Vec::from_iter(with_nan.map(|(tensor, _)| tensor.fate.name.clone()));
     if !with_nan.is_empty() {

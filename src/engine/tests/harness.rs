@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use fearless_simd::Level;
@@ -13,12 +14,12 @@ use serde_json::{Value, json};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
 use crate::engine::checkpoint::{Checkpoint, InputFile};
-use crate::engine::io::{Destination, FileSink, Source, WrittenFile};
+use crate::engine::io::{Destination, FileSink, Source, WrittenFile, open_file};
 use crate::engine::job::{Device, Work};
 use crate::engine::kernels::Lane;
 use crate::engine::kernels::cpu::CpuLane;
 use crate::engine::options::{Fields, Options};
-use crate::engine::plan::Plan;
+use crate::engine::plan::{Hardware, Plan};
 use crate::engine::report::Report;
 
 pub struct Matrix {
@@ -73,6 +74,11 @@ impl Destination for Memory {
     fn open(&self, file: &WrittenFile) -> io::Result<Arc<dyn Source>> {
         Ok(Arc::new(self.0.lock().unwrap()[&file.path].clone()))
     }
+
+    fn remove(&self, file: &WrittenFile) -> io::Result<()> {
+        self.0.lock().unwrap().remove(&file.path);
+        Ok(())
+    }
 }
 
 impl FileSink for MemoryFile<'_> {
@@ -100,19 +106,33 @@ pub fn cpu(level: Level, threads: usize, chunk: u64) -> Device {
     )
 }
 
-pub fn plan(file: &[u8], options: &Value) -> Result<Plan> {
-    let options = Options::from_fields(Fields::from_json(options.to_string().as_bytes())?)?;
-    let checkpoint = Checkpoint::open(vec![InputFile {
-        path: "input".into(),
-        source: Arc::new(file.to_vec()),
-    }])?;
-    Plan::new(checkpoint, &options)?.runnable()
+/// A tiny model without its tokenizer, which only the `quantd` binary can run.
+pub fn folder(path: &str) -> Vec<InputFile> {
+    let open = |name: &str| InputFile {
+        path: name.into(),
+        source: open_file(&Path::new(path).join(name)).unwrap(),
+    };
+    ["config.json", "model.safetensors"].map(open).into()
 }
 
-pub fn try_run(device: &mut Device, file: &[u8], options: &Value) -> Result<Ran> {
-    let (plan, memory, scratch) = (plan(file, options)?, Memory::default(), std::env::temp_dir());
+pub fn plan_on(hardware: Hardware, files: Vec<InputFile>, options: &Value) -> Result<Plan> {
+    let options = Options::from_fields(Fields::from_json(options.to_string().as_bytes())?)?;
+    Plan::new(Checkpoint::open(files)?, &options, hardware)?.runnable()
+}
+
+pub fn plan(file: &[u8], options: &Value) -> Result<Plan> {
+    plan_on(
+        Hardware::default(),
+        vec![InputFile { path: "input".into(), source: Arc::new(file.to_vec()) }],
+        options,
+    )
+}
+
+/// The result's files by their paths, and its report.
+pub fn run_plan(device: &mut Device, plan: &Plan) -> Result<(BTreeMap<String, Vec<u8>>, Report)> {
+    let (memory, scratch) = (Memory::default(), std::env::temp_dir());
     let outcome = device.run(Work {
-        plan: &plan,
+        plan,
         destination: &memory,
         scratch: &scratch,
         progress: &Progress::default(),
@@ -120,9 +140,15 @@ pub fn try_run(device: &mut Device, file: &[u8], options: &Value) -> Result<Ran>
         layers: None,
         shared: None,
     })?;
-    let file = memory.0.into_inner().unwrap().remove(&outcome.files[0].path).unwrap();
+    Ok((memory.0.into_inner().unwrap(), outcome.report))
+}
+
+pub fn try_run(device: &mut Device, file: &[u8], options: &Value) -> Result<Ran> {
+    let plan = plan(file, options)?;
+    let (mut files, report) = run_plan(device, &plan)?;
+    let file = files.remove(&plan.files[0].path).unwrap();
     assert_eq!(file.len() as u64, plan.output_bytes(), "{options}");
-    Ok(Ran { plan, file, report: outcome.report })
+    Ok(Ran { plan, file, report })
 }
 
 pub fn run(file: &[u8], options: &Value) -> Ran {

@@ -1,5 +1,6 @@
 //! Seeded property tests of the whole engine, from bytes in to bytes out.
 
+mod auto;
 mod blocks;
 mod cases;
 mod devices;
@@ -12,4 +13,5 @@ mod minimums;
 mod properties;
 mod reference;
 mod settings;
+mod sinks;
 mod ternary;

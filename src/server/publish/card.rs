@@ -5,11 +5,9 @@ use serde_json::json;
 use super::{Address, PackagedFile, is_hub_id};
 use crate::engine::base::error::Result;
 use crate::engine::base::text;
-use crate::engine::checkpoint::{
-    Checkpoint, InputFile, base_of_lone_adapter, is_projector, side_files,
-};
-use crate::engine::options::{Format, Options, Runtime};
-use crate::engine::report::{Cell, Report, Style, Table, caveat};
+use crate::engine::checkpoint::{Checkpoint, InputFile, base_of_lone_adapter, side_files};
+use crate::engine::options::{Format, Options};
+use crate::engine::report::{Cell, Location, Report, Style, Table, caveat, code_block, command};
 
 pub const README: &str = "README.md";
 
@@ -98,7 +96,8 @@ impl Card<'_> {
             .iter()
             .map(|warning| format!("- {}\n", Style::Markdown.escape(&warning.message)));
         let sections = [
-            ("Run it", self.command().map(|line| format!("    {line}\n")).unwrap_or_default()),
+            ("Quality", report.headline().map(|line| line + "\n").unwrap_or_default()),
+            ("Run it", self.command().as_deref().map(code_block).unwrap_or_default()),
             ("Recipe", self.recipe().render(Style::Markdown)),
             (
                 "Size and quality",
@@ -145,10 +144,16 @@ impl Card<'_> {
 
     /// The options that say what was made, and any others that differ from their defaults.
     fn recipe(&self) -> Table {
-        let (options, usual) = (
-            json!(self.options),
-            json!(Options { signed_scales: Some(false), ..Options::default() }),
-        );
+        // What the job came to, so that the same options make the same result on another worker.
+        let mut used = self.options.clone();
+        used.effort = self.report.effort.unwrap_or(used.effort);
+        used.calibration_tokens =
+            used.calibration_tokens.or(self.report.calibration.as_ref().map(|it| it.tokens));
+        if !used.needs_calibration_text() {
+            (used.calibration, used.calibration_tokens) = (None, None);
+        }
+        let (options, usual) =
+            (json!(used), json!(Options { signed_scales: Some(false), ..Options::default() }));
         let given = options.as_object().into_iter().flatten();
         let given = given.filter(|(key, value)| {
             ["scheme", "format", "effort"].contains(&key.as_str()) || usual[key] != **value
@@ -162,38 +167,10 @@ impl Card<'_> {
         Table { headings: vec!["Option", "Value"], rows: rows.collect() }
     }
 
-    /// For the runtime that the job names, or else the first that loads the result. It holds only
-    /// names that quantd chose or checked.
     fn command(&self) -> Option<String> {
-        let loading = self.report.runtimes.iter().filter(|fit| fit.loads).map(|fit| fit.runtime);
-        let runtime = self.options.runtime.into_iter().chain(loading).next()?;
-        let repository = hub_id(&self.address.to_string());
-        let model = repository.as_deref().unwrap_or(".");
-        let mut paths = self.files.iter().map(|file| file.path.as_str());
-        let weights =
-            paths.clone().filter(|path| path.starts_with("model") && path.ends_with(".gguf"));
-        let is_plain =
-            |path: &&str| path.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-        let weights = weights.filter(is_plain).min().unwrap_or_default();
-        let projector = paths.find(|path| is_projector(path) && is_plain(path));
-        let projector = projector.map(|path| format!(" --mmproj {path}")).unwrap_or_default();
-        Some(match (runtime, &repository) {
-            (Runtime::Vllm, _) => format!("vllm serve {model}"),
-            (Runtime::Transformers, _) => format!("transformers.pipeline(model=\"{model}\")"),
-            (Runtime::LlamaCpp, Some(id)) => {
-                format!("llama-server --hf-repo {id} --hf-file {weights}")
-            }
-            (Runtime::LlamaCpp, None) => format!("llama-server --model {weights}{projector}"),
-            (Runtime::Ollama, _) => {
-                "ollama create quantized --file Modelfile && ollama run quantized".into()
-            }
-            (Runtime::Mlx, _) => format!("mlx_lm.chat --model {model}"),
-            (Runtime::Burn, _) => {
-                "model.load_from(&mut BurnpackStore::from_file(\"model.bpk\"))".into()
-            }
-            (Runtime::Candle, _) => "quantd::load(\".\", &Device::Cpu)".into(),
-            (Runtime::Pytorch, _) => "quantd.load_into(model, \".\")".into(),
-        })
+        let location = hub_id(&self.address.to_string()).map_or(Location::here(), Location::Hub);
+        let paths = Vec::from_iter(self.files.iter().map(|file| file.path.as_str()));
+        command(self.options.runtime, &self.report.runtimes, &paths, &location)
     }
 }
 

@@ -13,7 +13,7 @@ use super::publications::check_distinct;
 use super::request::{Inputs, Order};
 use super::{Comparison, Job, JobRequest, Name, RowRequest, Service, Upload, naming};
 use crate::engine::base::error::{Error as EngineError, invalid};
-use crate::engine::options::{CalibrationText, Fields, Scheme};
+use crate::engine::options::{CalibrationText, Effort, Fields, Scheme};
 use crate::server::error::{Error, Refusal, Result, not_found};
 use crate::server::store::{Idempotency, Kind, NewTask, State, TaskRow, new_id};
 
@@ -135,7 +135,12 @@ impl Service {
             order.name.get_or_insert(usual);
             let Order { options, handling, .. } = &order;
             let text = (options.calibration == Some(CalibrationText::Sampled)).then(|| {
-                (options.wanted_tokens(), options.sequence_length, handling.device.to_string())
+                let is_best = options.effort == Effort::Best;
+                (
+                    options.calibration_tokens.ok_or(is_best),
+                    options.sequence_length,
+                    handling.device.to_string(),
+                )
             });
             let mut task =
                 NewTask { cache_key, batch_id: Some(id.clone()), ..gathered.task(self, order)? };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::upload::MAX_FILES;
 use super::{Service, Staging, header_work, paths};
 use crate::engine::base::error::{Fault, Result as EngineResult};
-use crate::engine::base::{Progress, supervisor};
+use crate::engine::base::{Progress, Stage, supervisor};
 use crate::engine::checkpoint::{Folder, InputFile};
 use crate::engine::io::archive::Archive;
 use crate::engine::io::{FileHash, SourceExt};
@@ -123,7 +123,8 @@ impl Service {
         let mut stored = Vec::new();
         let files = self.needed_from(listing).await?.files;
         self.claim_copying(FETCH_BYTES).await?;
-        progress.expect(files.iter().map(|file| file.source.size()).sum());
+        progress.schedule(vec![(Stage::Fetch, 1.0)]);
+        progress.begin(Stage::Fetch, files.iter().map(|file| file.source.size()).sum());
         for InputFile { path, source } in files {
             let (service, staging, progress) = (self.clone(), staging.clone(), progress.clone());
             let bytes = source.size();

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::{FileInfo, Publication, Publishing, Service, parse_stored, timestamp};
-use crate::engine::base::Warning;
+use crate::engine::base::{Stage, Warning, names};
 use crate::engine::report::{Check, ModelQuality, Summary};
 use crate::server::error::{Failure, Refusal, Result};
 use crate::server::sources::Listing;
@@ -26,11 +26,15 @@ pub struct Job {
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub queue_position: Option<u64>,
-    /// From 0 to 1.
+    /// Present while it runs, once it has been planned.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stage: Option<Stage>,
+    /// From 0 to 1, by the stages' estimated times.
     pub progress: f64,
     /// While it runs, how fast the input is being fetched or quantized.
     pub bytes_per_second: Option<u64>,
-    /// While it runs, an estimate from that rate.
+    /// While it runs, an estimate from its pace so far. Null while it fetches its source.
     pub seconds_left: Option<u64>,
     /// Whether it reused the result of an earlier job with the same input and options.
     pub cached: bool,
@@ -64,7 +68,8 @@ pub struct Job {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model_quality: Option<ModelQuality>,
     pub warnings: Vec<Warning>,
-    /// How the result stands against each of the `limits`.
+    /// How the result stands against each of the `limits`. A result that is graded broken fails one
+    /// named `grade`, unless `max_kl_divergence` judges it.
     pub checks: Vec<Check>,
     pub error: Option<Failure>,
     /// Present if it has a `destination`: one for each place.
@@ -127,6 +132,10 @@ impl Job {
             |figure: Option<i64>| Some(figure.filter(|_| row.state == State::Running)? as u64);
         let (attempts, error) = (row.webhook_attempts as u64, row.webhook_error);
         Ok(Self {
+            stage: row
+                .stage
+                .filter(|_| row.state == State::Running)
+                .and_then(|it| names::parse(&it).ok()),
             bytes_per_second: while_running(row.bytes_per_second),
             seconds_left: while_running(row.seconds_left),
             cached: row.cached != 0,

@@ -11,7 +11,7 @@ use crate::engine::base::error::invalid;
 use crate::engine::base::names;
 use crate::engine::checkpoint::{ADAPTER_FOLDER, InputFile};
 use crate::engine::io::Source;
-use crate::engine::plan::PlanSummary;
+use crate::engine::plan::{Hardware, PlanSummary};
 use crate::server::error::Result;
 
 /// The start of a file, standing in for the whole.
@@ -72,7 +72,8 @@ impl Service {
         }
         let work = header_work(listing.as_ref());
         let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
-        let mut plan = self.plan_files(work, files, ignored, order.options).await?;
+        let hardware = Hardware::any(self.likely_processor(order.handling.device).await?);
+        let mut plan = self.plan_files(work, files, ignored, order.options, hardware).await?;
         if !plan.findings.is_blocked() {
             let suited = order.publishing.check_plan(&plan);
             plan.findings.unless_blocked(suited)?;

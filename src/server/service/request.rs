@@ -165,27 +165,26 @@ fn versioned_digest(mut facts: Vec<Value>) -> String {
 }
 
 /// Covers all that a result and its report depend on. `ignored` are named in a warning. A calibrated
-/// result also depends on the kind of `device`.
+/// result also depends on what its plan gives as its `calibration` key.
 pub fn cache_key(
     files: &[StoredFile],
     ignored: &[String],
     options: &Options,
-    device: Option<&str>,
+    calibration: Option<&str>,
 ) -> String {
     let facts = [contents(files), json!(ignored), json!(options)];
-    versioned_digest(facts.into_iter().chain(device.map(Value::from)).collect())
+    versioned_digest(facts.into_iter().chain(calibration.map(Value::from)).collect())
 }
 
 /// Covers all that calibration's notes depend on, besides their checkpoint.
-pub fn notes_digest(options: &Options, adapter: &[StoredFile], device: &str) -> String {
+pub fn notes_digest(options: &Options, adapter: &[StoredFile], calibration_key: &str) -> String {
     let Options { calibration, sequence_length, state_key, .. } = options;
     versioned_digest(vec![json!([
         calibration,
-        options.wanted_tokens(),
         sequence_length,
         state_key,
         contents(adapter),
-        device
+        calibration_key
     ])])
 }
 

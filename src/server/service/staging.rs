@@ -50,6 +50,11 @@ impl Staging {
         self.blobs().clear();
     }
 
+    pub async fn discard_one(&self, blob: String) {
+        self.blobs().retain(|other| *other != blob);
+        self.node.blobs.discard(vec![blob]).await;
+    }
+
     /// Discards the blobs now, so that they are gone before the user hears of the failure.
     pub async fn discard(&self) {
         let blobs = std::mem::take(&mut *self.blobs());

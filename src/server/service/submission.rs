@@ -7,7 +7,7 @@ use super::request::{Input, Inputs, Order, take_texts};
 use super::{JobRequest, Publishing, Service, Staging, cache_key, header_work, naming};
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::options::Options;
-use crate::engine::plan::Plan;
+use crate::engine::plan::{Hardware, Plan};
 use crate::server::admission::Work;
 use crate::server::error::{Refusal, Result};
 use crate::server::publish::Address;
@@ -63,11 +63,12 @@ impl Service {
         files: Vec<InputFile>,
         ignored: Vec<String>,
         options: Options,
+        hardware: Hardware,
     ) -> Result<Plan> {
         self.compute(work, move || {
             let mut checkpoint = Checkpoint::open_at(files, options.state_key.as_deref())?;
             checkpoint.ignored_files.extend(ignored);
-            Plan::new(checkpoint, &options)
+            Plan::new(checkpoint, &options, hardware)
         })
         .await
     }
@@ -136,16 +137,19 @@ impl Service {
     ) -> Result<Option<String>> {
         let Located { files, stored, listing } = &gathered.located;
         let Order { options, handling, publishing, .. } = order;
-        let key = stored.as_ref().filter(|_| handling.cache && !options.needs_calibration_text());
-        let key = key.map(|stored| cache_key(stored, &[], options, None));
+        let key = stored.as_ref().filter(|_| handling.cache);
+        let mut key = key.map(|stored| cache_key(stored, &[], options, None));
         let needs_plan = match &key {
+            Some(_) if options.needs_calibration_text() => true,
             Some(key) => publishing.goes_to_ollama()? || !self.records.has_result(key).await?,
             None => true,
         };
         if let Some(files) = files.clone().filter(|_| needs_plan) {
             let work = header_work(listing.as_ref());
             let plan =
-                self.plan_files(work, files, Vec::new(), options.clone()).await?.runnable()?;
+                self.plan_files(work, files, Vec::new(), options.clone(), Hardware::default());
+            let plan = plan.await?.runnable()?;
+            key.take_if(|_| plan.calibrating().is_some());
             publishing.check_plan(&plan)?;
             let sent =
                 gathered.uploads.iter().flat_map(|upload| &upload.files).map(StoredFile::bytes);

@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Service;
+use crate::engine::plan::Processor;
 use crate::server::error::Result;
+use crate::server::store::DeviceClass;
 
 /// What a worker says of itself.
 #[derive(Serialize, Deserialize)]
@@ -15,6 +17,9 @@ pub struct WorkerDescription {
     pub reason: Option<String>,
     pub can_run: Vec<String>,
     pub engine_version: String,
+    /// Its GPU, if it has one, and then its CPU.
+    #[serde(default)]
+    pub processors: Vec<Processor>,
 }
 
 /// One worker of the pool.
@@ -38,11 +43,33 @@ pub struct WorkerInfo {
 }
 
 impl Service {
+    /// What a job for this device would run on: a worker's GPU if it can, or else a worker's CPU.
+    pub(super) async fn likely_processor(&self, wanted: DeviceClass) -> Result<Processor> {
+        let mut processors = Vec::new();
+        for row in self.node.database.workers().await? {
+            processors
+                .extend(serde_json::from_str::<WorkerDescription>(&row.description)?.processors);
+        }
+        let cpu = processors.iter().copied().find(|&processor| processor != Processor::Gpu);
+        Ok(match wanted {
+            DeviceClass::Cuda => Processor::Gpu,
+            DeviceClass::Auto if processors.contains(&Processor::Gpu) => Processor::Gpu,
+            _ => cpu.unwrap_or_else(Processor::this_cpu),
+        })
+    }
+
     pub async fn workers(&self) -> Result<Vec<WorkerInfo>> {
         let rows = self.node.database.workers().await?.into_iter();
         rows.map(|row| {
-            let WorkerDescription { host, device, description, reason, can_run, engine_version } =
-                serde_json::from_str(&row.description)?;
+            let WorkerDescription {
+                host,
+                device,
+                description,
+                reason,
+                can_run,
+                engine_version,
+                ..
+            } = serde_json::from_str(&row.description)?;
             let state = if row.task_id.is_some() { "busy" } else { "idle" }.to_owned();
             let job_id =
                 row.task_id.filter(|_| row.tenant.as_ref() == Some(&self.records.tenant.name));

@@ -6,6 +6,7 @@ use super::{
     Blob, Database, DeviceClass, Kind, NewCheckpoint, NewNotes, Priority, Records, Renewal, State,
     TaskRow, batches, calibration, checkpoints, layers, now, tasks,
 };
+use crate::engine::base::Stage;
 use crate::engine::base::names::Named;
 use crate::server::error::{Failure, Result};
 
@@ -36,6 +37,7 @@ pub struct Waiting {
 
 /// How far an attempt has come, and how fast.
 pub struct Pace {
+    pub stage: Option<Stage>,
     pub progress: f64,
     pub bytes_per_second: Option<i64>,
     pub seconds_left: Option<i64>,
@@ -80,10 +82,11 @@ impl Database {
 
     /// Renews the attempt's lease. Returns whether it still holds the task.
     pub async fn record_progress(&self, task: &TaskRow, pace: Pace) -> Result<bool> {
-        let query = "UPDATE tasks SET progress = $1, bytes_per_second = $2, seconds_left = $3, renewed_at = $4 \
-                     WHERE id = $5 AND attempt = $6 AND state = 'running'";
+        let query = "UPDATE tasks SET progress = $1, bytes_per_second = $2, seconds_left = $3, renewed_at = $4, \
+                     stage = $7 WHERE id = $5 AND attempt = $6 AND state = 'running'";
         let query = sqlx::query(query).bind(pace.progress).bind(pace.bytes_per_second);
         let query = query.bind(pace.seconds_left).bind(now()).bind(&task.id).bind(task.attempt);
+        let query = query.bind(pace.stage.map(Stage::name));
         Ok(query.execute(&self.writer).await?.rows_affected() > 0)
     }
 

@@ -146,6 +146,7 @@ pub struct TaskRow {
     #[sqlx(try_from = "i64")]
     pub priority: Priority,
     pub attempt: i64,
+    pub stage: Option<String>,
     pub progress: f64,
     pub bytes_per_second: Option<i64>,
     pub seconds_left: Option<i64>,

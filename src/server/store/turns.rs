@@ -42,7 +42,7 @@ impl Database {
                      WHERE name = (SELECT tenant FROM tasks WHERE id = $1)";
         sqlx::query(query).bind(id).execute(&mut *transaction).await?;
         let query = "UPDATE tasks SET state = 'running', attempt = attempt + 1, progress = 0, \
-                     bytes_per_second = NULL, seconds_left = NULL, worker_id = $1, \
+                     bytes_per_second = NULL, seconds_left = NULL, stage = NULL, worker_id = $1, \
                      device = CASE WHEN wanted_device = 'cpu' THEN 'cpu' ELSE $2 END, \
                      engine_version = $3, started_at = $4, renewed_at = $4 \
                      WHERE id = $5 AND state = 'queued' RETURNING *";

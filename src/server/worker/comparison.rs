@@ -8,6 +8,7 @@ use crate::engine::base::Progress;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::compare::{ROW_PROGRESS, Row};
 use crate::engine::job::Pair;
+use crate::engine::model::PASSAGE_TOKENS;
 use crate::engine::options::{Options, Text};
 use crate::server::error::Result;
 use crate::server::service::{Job, RowRequest, Service, attached};
@@ -46,7 +47,10 @@ pub async fn run(attempt: &Attempt<'_>, devices: &Arc<Mutex<ChosenDevice>>) -> R
         };
         // A job's own figure serves if it is of the same text, since it has the rounding of activations too.
         row.model_quality.take_if(|own| {
-            evaluate && (own.text != "builtin" || options.evaluation_text.is_some())
+            let is_cut_short =
+                own.plain_kl_divergence.is_some() && own.sequence_length < PASSAGE_TOKENS as u64;
+            let is_builtin = own.text == "builtin" && own.grade.is_some() && !is_cut_short;
+            evaluate && (!is_builtin || options.evaluation_text.is_some())
         });
         if evaluate && row.model_quality.is_none() {
             row = evaluated(row, adapter_id, options.clone(), attempt, devices.clone()).await?;
@@ -75,7 +79,7 @@ fn of_job(mut row: Row, job: Option<Job>) -> Row {
         });
         return Row { passed: Some(false), note: Some(note), ..row };
     };
-    row.of_result(&summary, job.model_quality, &job.checks)
+    row.of_result(&summary, job.model_quality, &job.checks, &job.warnings)
 }
 
 async fn of_pair(row: Row, service: &Arc<Service>, progress: &Arc<Progress>) -> Result<Row> {

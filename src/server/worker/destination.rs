@@ -85,6 +85,12 @@ impl Destination for BlobDestination {
     fn open(&self, file: &WrittenFile) -> io::Result<Arc<dyn Source>> {
         Ok(self.reader.sources(&[self.stored(file)?]).remove(0))
     }
+
+    fn remove(&self, file: &WrittenFile) -> io::Result<()> {
+        let blob = lock(&self.blobs).remove(&file.path).ok_or(io::ErrorKind::NotFound)?;
+        self.staging.runtime().block_on(self.staging.discard_one(blob.name));
+        Ok(())
+    }
 }
 
 impl FileSink for OutputFile<'_> {

@@ -12,8 +12,8 @@ use super::layers::BlobLayers;
 use crate::engine::base::error::Error as EngineError;
 use crate::engine::io::{LayerStore, WrittenFile};
 use crate::engine::job::{Outcome, Work};
-use crate::engine::options::CalibrationText;
-use crate::engine::plan::Plan;
+use crate::engine::options::{CalibrationText, Options};
+use crate::engine::plan::{Hardware, Plan};
 use crate::engine::report::Report;
 use crate::server::admission;
 use crate::server::error::Result;
@@ -23,8 +23,10 @@ use crate::server::service::{
 use crate::server::sources::Listing;
 use crate::server::store::{Completion, NewCheckpoint, NewNotes, new_id};
 
-/// The part of a job's progress that fetching its source stands for.
-const FETCH_SHARE: f64 = 0.5;
+/// The part of a job's progress that fetching its source stands for. Running a model takes far longer.
+fn fetch_share(options: &Options) -> f64 {
+    if options.runs_model() { 0.02 } else { 0.5 }
+}
 
 /// Returns `None` if a stored result has ended the job.
 pub async fn run(
@@ -36,8 +38,9 @@ pub async fn run(
     let listing: Option<Listing> = task.source.as_deref().map(serde_json::from_str).transpose()?;
     let (input_id, files, start) = match (task.checkpoint_id.clone(), &listing) {
         (None, Some(listing)) => {
-            let NewCheckpoint { id, files, .. } = import(attempt, listing).await?;
-            (id, files, FETCH_SHARE)
+            let NewCheckpoint { id, files, .. } =
+                import(attempt, listing, fetch_share(&options)).await?;
+            (id, files, fetch_share(&options))
         }
         (id, _) => {
             let id = id.unwrap_or_default();
@@ -50,10 +53,11 @@ pub async fn run(
     };
     let files = [files, adapter.clone()].concat();
     let (devices, wanted) = (devices.clone(), task.wanted_device);
-    let kind = options
-        .runs_model()
-        .then(|| on_device(&devices, &service.node, wanted, |device| Ok(device.kind())));
-    let kind = kind.transpose()?;
+    let (kind, hardware) =
+        on_device(&devices, &service.node, wanted, |device| match options.runs_model() {
+            true => Ok((Some(device.kind()), device.hardware()?)),
+            false => Ok((None, Hardware::any(device.processor()))),
+        })?;
     let shared = task.batch_id.clone().zip(kind.as_deref()).map(|(batch_id, kind)| BatchFiles {
         service: service.clone(),
         batch_id,
@@ -61,23 +65,31 @@ pub async fn run(
         digest: sharing_digest(&options, kind),
         runtime: Handle::current(),
     });
-    let kind = kind.filter(|_| options.needs_calibration_text());
     let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
-    let key = cache_key(&files, &ignored, &options, kind.as_deref());
-    if task.handling().cache && service.records.complete_from_cache(task, &key).await? {
+    let is_reused = async |key: &str| {
+        Result::<_>::Ok(
+            task.handling().cache && service.records.complete_from_cache(task, key).await?,
+        )
+    };
+    // Only its plan tells whether a job that may calibrate does so, and on how many tokens.
+    let may_calibrate = options.needs_calibration_text();
+    if !may_calibrate && is_reused(&cache_key(&files, &ignored, &options, None)).await? {
         return Ok(None);
     }
-    let inputs = service.input_files(&files);
-    let plan = service
-        .plan_files(admission::Work::StoredHeaders, inputs, ignored, options.clone())
-        .await?
-        .runnable()?;
+    let (work, inputs) = (admission::Work::StoredHeaders, service.input_files(&files));
+    let plan = service.plan_files(work, inputs, ignored.clone(), options.clone(), hardware);
+    let plan = plan.await?.runnable()?;
+    let calibration_key = kind.and_then(|kind| plan.calibration_key(&kind));
+    let key = cache_key(&files, &ignored, &options, calibration_key.as_deref());
+    if may_calibrate && is_reused(&key).await? {
+        return Ok(None);
+    }
     let layers = reserve_room(attempt, &plan, &key).await?;
     options.calibration = plan.calibrating().map(|planned| planned.source.clone());
     if task.batch_id.is_some() && options.calibration != Some(CalibrationText::Sampled) {
         release_followers(service, &task.id).await?;
     }
-    let digest = kind.map(|kind| notes_digest(&options, &adapter, &kind));
+    let digest = calibration_key.map(|key| notes_digest(&options, &adapter, &key));
     let notes = match &digest {
         Some(digest) => service.records.notes(&input_id, digest).await?,
         None => None,
@@ -162,10 +174,11 @@ async fn stored_request(Attempt { service, task, .. }: &Attempt<'_>) -> Result<S
 async fn import(
     Attempt { service, task, gauge, .. }: &Attempt<'_>,
     listing: &Listing,
+    share: f64,
 ) -> Result<NewCheckpoint> {
     let staging = Arc::new(Staging::new(service));
     let needed = listing.files.iter().filter(|file| !listing.ignored.contains(&file.path));
-    gauge.begin(needed.map(|file| file.bytes).sum(), 0.0..FETCH_SHARE);
+    gauge.begin(needed.map(|file| file.bytes).sum(), 0.0..share);
     let files = service.import(listing, &staging, &gauge.progress).await?;
     service.open_checkpoint(&files, None).await?;
     let input = NewCheckpoint { id: new_id(), name: Some(listing.source.clone()), files };

@@ -22,6 +22,7 @@ use super::node::{Node, Shape};
 use super::service::WorkerDescription;
 use super::store::{DeviceClass, new_id};
 use crate::engine;
+use crate::engine::job::Device;
 
 /// How soon to try a dependency again after it has failed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -48,6 +49,7 @@ impl Worker {
             reason,
             can_run: classes.iter().map(DeviceClass::to_string).collect(),
             engine_version: engine::VERSION.to_owned(),
+            processors: devices.gpu.iter().chain(&devices.cpu).map(Device::processor).collect(),
         };
         let worker =
             Self { node, id, description, classes, devices: Arc::new(Mutex::new(devices)) };

@@ -15,7 +15,6 @@ use super::side_files::{self, ADAPTER_CONFIG};
 use super::{
     Checkpoint, Folder, InputFile, Quantization, kinds, sniff, tokenizer, uses_conv1d, wrappers,
 };
-use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::excerpt;
 use crate::engine::io::Floats;
@@ -110,7 +109,7 @@ pub fn merge(checkpoint: &mut Checkpoint, folder: &Folder) -> Result<()> {
     }
     let untied = if is_untied { ", and the head is no longer tied to the embedding" } else { "" };
     let message = format!("an adapter is merged into {} of the tensors{untied}", changed.len());
-    checkpoint.warnings.push(Warning::new("adapter_merged", message, changed));
+    checkpoint.merged_adapter = Some(message);
     Ok(())
 }
 

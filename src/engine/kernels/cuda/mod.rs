@@ -79,6 +79,10 @@ impl Gpu {
         Ok(self.context.name()?)
     }
 
+    pub fn free_bytes(&self) -> Result<u64> {
+        Ok(self.context.mem_get_info()?.0 as u64)
+    }
+
     pub fn works(&self) -> bool {
         // The first look may only bring up an error that an earlier clean-up met.
         (0..2).any(|_| self.context.synchronize().is_ok())

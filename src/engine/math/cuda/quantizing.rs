@@ -17,19 +17,13 @@ impl CudaMath {
         self.has_bf16 && self.algebra.allows_tf32()
     }
 
-    /// `matrix - terms` as BF16, with each row multiplied by its entry in `weights`.
-    fn narrow(
-        &self,
-        matrix: &CudaMatrix,
-        terms: Option<&CudaMatrix>,
-        weights: Option<&CudaMatrix>,
-    ) -> Result<Buffer> {
-        assert!(terms.is_none_or(|terms| terms.len() == matrix.len()));
+    /// The matrix as BF16, with each row multiplied by its entry in `weights`.
+    fn narrow(&self, matrix: &CudaMatrix, weights: Option<&CudaMatrix>) -> Result<Buffer> {
         assert!(weights.is_none_or(|weights| weights.len() == matrix.rows));
         let threads = matrix.len().div_ceil(VALUES_PER_THREAD);
         let output = self.algebra.buffer(threads * VALUES_PER_THREAD * Element::Bf16.bytes())?;
         let kernel = Kernel::new("narrow_rows", threads);
-        launch!(self, kernel; matrix, matrix.len(), matrix.cols, terms, weights, output)?;
+        launch!(self, kernel; matrix, matrix.len(), matrix.cols, weights, output)?;
         Ok(output)
     }
 
@@ -58,7 +52,7 @@ impl CudaMath {
 impl Quantizing for CudaMath {
     fn add_hessian(&self, hessian: &mut CudaMatrix, inputs: &CudaMatrix) -> Result<()> {
         assert_eq!(hessian.cols, inputs.cols);
-        let narrowed = self.may_narrow().then(|| self.narrow(inputs, None, None)).transpose()?;
+        let narrowed = self.may_narrow().then(|| self.narrow(inputs, None)).transpose()?;
         let operand = match &narrowed {
             Some(narrowed) => Operand::new(narrowed, Element::Bf16, inputs.cols),
             None => Operand::of(inputs),
@@ -74,18 +68,19 @@ impl Quantizing for CudaMath {
         if !self.may_narrow() {
             return sums.add_stepwise(self, observed);
         }
-        let Observed { inputs, wanted, got, weights } = observed;
+        let Observed { inputs, misses, weights } = observed;
         let CudaMatrix { rows: tokens, cols, .. } = *inputs;
         assert!(sums.hessian.cols == cols && sums.products.cols == cols);
-        let misses = self.narrow(wanted, Some(got), weights)?;
-        let inputs = self.narrow(inputs, None, weights)?;
+        let compared = misses.cols;
+        let misses = self.narrow(misses, Some(weights))?;
+        let inputs = self.narrow(inputs, Some(weights))?;
         let inputs = Operand::new(&inputs, Element::Bf16, cols);
         self.add_lower_half(&mut sums.hessian, inputs, tokens)?;
         self.algebra.multiply(Product {
-            left: Operand::new(&misses, Element::Bf16, wanted.cols).transposed(),
+            left: Operand::new(&misses, Element::Bf16, compared).transposed(),
             right: inputs,
             output: Operand::new(sums.products.buffer_mut(), Element::F32, cols),
-            sizes: [wanted.cols, tokens, cols],
+            sizes: [compared, tokens, cols],
             batch: 1,
             adds: true,
         })
@@ -152,7 +147,7 @@ impl Quantizing for CudaMath {
     fn to_weights(&self, matrix: CudaMatrix) -> Result<CudaWeights> {
         let CudaMatrix { rows, cols, .. } = matrix;
         let (buffer, element) = match self.may_narrow() {
-            true => (self.narrow(&matrix, None, None)?, Element::Bf16),
+            true => (self.narrow(&matrix, None)?, Element::Bf16),
             false => (matrix.into_buffer(), Element::F32),
         };
         Ok(CudaWeights { buffer, element, rows, cols })

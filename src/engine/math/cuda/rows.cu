@@ -28,18 +28,17 @@ KERNEL(split_floats, const float* floats, u64 length, u32 parts, u64 stride, u16
   for (u32 part = 0; part < parts; part++) rest = store_bf16(output + part * stride + first, rest);
 }
 
-// Subtracts `terms`, multiplies each row by its weight, and rounds to BF16. Both may be null.
-KERNEL(narrow_rows, const float* floats, u64 length, u64 cols, const float* terms, const float* weights, u16* output) {
+// Multiplies each row by its weight, and rounds to BF16. The weights may be null.
+KERNEL(narrow_rows, const float* floats, u64 length, u64 cols, const float* weights, u16* output) {
   THREAD_OR_RETURN(index);
   u64 first = index * VALUES_PER_THREAD;
   u64 row = first / cols;
   u64 next_row = (row + 1) * cols;
-  Values values = load_values(floats, first, length), less = {};
-  if (terms) less = load_values(terms, first, length);
+  Values values = load_values(floats, first, length);
 #pragma unroll
   for (int i = 0; i < VALUES_PER_THREAD; i++) {
     if (first + i == next_row && next_row < length) row++, next_row += cols;
-    values.at[i] = (values.at[i] - less.at[i]) * (weights ? weights[row] : 1.0f);
+    values.at[i] *= weights ? weights[row] : 1.0f;
   }
   store_bf16(output + first, values);
 }

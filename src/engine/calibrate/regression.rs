@@ -1,0 +1,146 @@
+//! Finds the shift of a matrix's target, and keeps only as much of it as helps on other tokens.
+//!
+//! Some rows of every batch are held out of the regression. The shift is then scaled by the factor
+//! from 0 to 1 that leaves those rows the least miss, but by no factor that would harm most of them:
+//! a few huge rows can make up all of the miss.
+
+use super::hessian::Hessian;
+use super::weighing::row_sizes;
+use crate::engine::base::error::Result;
+use crate::engine::math::{Binary, Observed, Quantizing, Sums, Unary};
+use crate::engine::model::{HELD_OUT_ROWS, Runner};
+
+/// At most one row in so many is held out.
+const LEAST_SPACING: usize = 8;
+
+pub struct Regression<'a, M: Quantizing> {
+    runner: &'a Runner<'a, M>,
+    /// The input's number in the spec.
+    input: usize,
+    sums: Sums<M::Matrix>,
+    /// The width of the misses.
+    compared: usize,
+    tokens: usize,
+    spacing: usize,
+    batches: usize,
+    /// The held-out rows, each multiplied by its weight. Spare rows are zeros.
+    held_inputs: M::Matrix,
+    held_misses: M::Matrix,
+    held_rows: usize,
+}
+
+impl<'a, M: Quantizing> Regression<'a, M> {
+    /// For so many `tokens` in so many `batches`, whose misses have `compared` columns.
+    pub fn new(
+        runner: &'a Runner<'a, M>,
+        input: usize,
+        compared: usize,
+        tokens: usize,
+        batches: usize,
+    ) -> Result<Self> {
+        let (math, width) = (runner.math, runner.model.spec().inputs[input].width);
+        let spacing = tokens.div_ceil(HELD_OUT_ROWS).max(LEAST_SPACING);
+        let room = tokens / spacing + batches;
+        Ok(Self {
+            runner,
+            input,
+            sums: Sums::new(math, width, compared)?,
+            compared,
+            tokens,
+            spacing,
+            batches: 0,
+            held_inputs: math.zeros(room, width)?,
+            held_misses: math.zeros(room, compared)?,
+            held_rows: 0,
+        })
+    }
+
+    /// Takes a batch's inputs and misses, with a factor for each of their rows.
+    pub fn add(
+        &mut self,
+        inputs: &M::Matrix,
+        misses: &M::Matrix,
+        mut weights: Vec<f32>,
+    ) -> Result<()> {
+        let math = self.runner.math;
+        // Rows go by position and then by sequence, so one start could meet the same kind of sequence
+        // in every batch.
+        let rows = (self.batches % self.spacing..weights.len()).step_by(self.spacing);
+        let take = |row: usize| (row as u32, std::mem::take(&mut weights[row]));
+        let (rows, factors): (Vec<_>, Vec<_>) = rows.map(take).unzip();
+        if !rows.is_empty() {
+            let factors = math.upload(factors, 1)?;
+            for (held, all) in [(&mut self.held_inputs, inputs), (&mut self.held_misses, misses)] {
+                let weigh = Some((Binary::Multiply, &factors));
+                let rows =
+                    math.elementwise(math.select_rows(all, &rows)?, Unary::Identity, weigh)?;
+                math.set_rows(held, self.held_rows, &rows)?;
+            }
+        }
+        self.held_rows += rows.len();
+        self.batches += 1;
+        let weights = &math.upload(weights, 1)?;
+        math.add_observed(&mut self.sums, Observed { inputs, misses, weights })
+    }
+
+    /// Returns the Hessian of all the tokens, and the matrix that makes the misses of the inputs,
+    /// unless that is of no help on the held-out ones.
+    pub fn finish(self, is_checked: bool) -> Result<(Hessian<'a, M>, Option<M::Matrix>)> {
+        let Self { runner, compared, held_inputs, held_misses, .. } = self;
+        let math = runner.math;
+        let fitted = Hessian::new(runner, self.input, self.sums.hessian)?;
+        let shift = fitted.regress(self.sums.products, self.tokens - self.held_rows)?;
+        let made = math.matmul(&held_inputs, &math.to_weights(math.copy(&shift)?)?)?;
+        let sizes = |rows: &M::Matrix| row_sizes(math, rows, compared);
+        let (before, change) = (sizes(&held_misses)?, sizes(&made)?);
+        let after = sizes(&math.subtract(&held_misses, made)?)?;
+        let factor = if is_checked { helpful_factor(&before, &change, &after) } else { 1.0 };
+        let scaled = |shift| math.elementwise(shift, Unary::Scale(factor as f32), None);
+        let shift = (factor > 0.0).then(|| scaled(shift)).transpose()?;
+        Ok((fitted.with_more(&held_inputs)?, shift))
+    }
+}
+
+/// Takes the size of each row's miss before the shift, of what the shift adds, and of the miss after it.
+fn helpful_factor(before: &[f32], change: &[f32], after: &[f32]) -> f64 {
+    // With a factor `f`, a row's squared miss falls by `f gain - f² cost`.
+    let gain_and_cost = |((&before, &change), &after): ((&f32, &f32), &f32)| {
+        let [before, change, after] = [before, change, after].map(|size| f64::from(size).powi(2));
+        (before + change - after, change)
+    };
+    let rows = before.iter().zip(change).zip(after).map(gain_and_cost);
+    let (gains, costs): (Vec<_>, Vec<_>) = rows.filter(|(_, cost)| *cost != 0.0).unzip();
+    let best = gains.iter().sum::<f64>() / (2.0 * costs.iter().sum::<f64>());
+    if best.is_nan() {
+        return 0.0;
+    }
+    let mut harmless = Vec::from_iter(gains.iter().zip(costs).map(|(gain, cost)| gain / cost));
+    harmless.sort_by(f64::total_cmp);
+    best.min(harmless[harmless.len() / 2]).clamp(0.0, 1.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each row is a single miss, and what the whole shift takes off it.
+    fn factor(rows: &[(f32, f32)]) -> f64 {
+        let sizes = |size: fn(&(f32, f32)) -> f32| Vec::from_iter(rows.iter().map(size));
+        let after = sizes(|(miss, change)| (miss - change).abs());
+        helpful_factor(&sizes(|row| row.0.abs()), &sizes(|row| row.1.abs()), &after)
+    }
+
+    #[test]
+    fn a_shift_is_kept_as_far_as_it_helps_the_held_out_rows() {
+        assert_eq!(factor(&[(2.0, 1.0), (-3.0, -1.0), (0.0, 0.0)]), 1.0);
+        assert_eq!(factor(&[(1.0, 4.0), (-1.0, -4.0)]), 0.25);
+        assert_eq!(factor(&[(1.0, -1.0), (-2.0, 1.0)]), 0.0);
+        assert_eq!(factor(&[(1.0, 0.0)]), 0.0);
+        assert_eq!(factor(&[(1.0, f32::NAN), (1.0, 1.0)]), 0.0);
+    }
+
+    #[test]
+    fn a_shift_that_serves_one_huge_row_at_the_others_cost_is_dropped() {
+        assert_eq!(factor(&[(1000.0, 1000.0), (1.0, -5.0), (-1.0, 5.0)]), 0.0);
+    }
+}

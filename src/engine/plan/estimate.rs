@@ -1,0 +1,227 @@
+//! How long each stage of a job will take, from counts of its operations.
+//!
+//! The rates were measured on a core of an AMD EPYC with AVX-512, and on an H100.
+
+use super::{Calibrating, Evaluating, Plan, PlannedModel, Processor};
+use crate::engine::base::Stage;
+use crate::engine::model::{Model, PROBE_LENGTH, PROBE_SEQUENCES, batch_tokens};
+use crate::engine::recipe::{Action, PlannedTensor};
+use crate::engine::spec::{Layer, Op};
+
+/// How many mixes a search for the `smallest` usually makes before the one that it keeps.
+const USUAL_TRIALS: usize = 4;
+/// A backward pass takes about as long as so many forward passes.
+const GRADIENT_PASSES: f64 = 5.0;
+/// Calibration runs each layer about so many times, in the two models together.
+const CALIBRATION_PASSES: f64 = 2.5;
+/// Passing errors from row to row too makes rounding take so many times as long.
+const TWO_SIDED_ROUNDING: f64 = 2.0;
+
+/// The seconds that one of each takes.
+struct Costs {
+    multiply_add: f64,
+    /// Evaluation keeps the precision of F32.
+    exact_multiply_add: f64,
+    /// Factoring, solving and GPTQ run at a lower rate than plain products.
+    solver_multiply_add: f64,
+    /// A value that a step of the model makes, or a logit that is sampled or scored.
+    value: f64,
+    /// Starting a step, whatever its size.
+    step: f64,
+    /// A column that GPTQ rounds, whatever its length.
+    column: f64,
+    /// A weight that is read once for each sampled position.
+    sampled_weight: f64,
+    /// A weight that is loaded, or copied to the result.
+    moved_weight: f64,
+    /// A weight whose scale is searched: in a named scheme, in GGUF's blocks, and with a codebook.
+    searched_weight: [f64; 3],
+}
+
+impl Costs {
+    fn of(processor: Processor) -> Self {
+        let Processor::Cpu { threads } = processor else {
+            return Self {
+                multiply_add: 6e-15,
+                exact_multiply_add: 2e-14,
+                solver_multiply_add: 1e-13,
+                value: 4e-12,
+                step: 1e-5,
+                column: 3e-6,
+                sampled_weight: 1e-12,
+                moved_weight: 1.5e-10,
+                searched_weight: [5e-11, 1e-10, 5e-10],
+            };
+        };
+        let shared = |seconds: f64| seconds / threads as f64;
+        Self {
+            multiply_add: shared(2.2e-11),
+            exact_multiply_add: shared(2.2e-11),
+            solver_multiply_add: shared(5e-11),
+            value: shared(3e-9),
+            step: 2e-5,
+            column: 0.0,
+            sampled_weight: shared(6e-10),
+            moved_weight: shared(2e-9),
+            searched_weight: [3e-9, 1.5e-8, 4e-7].map(shared),
+        }
+    }
+}
+
+struct Estimator<'a> {
+    costs: Costs,
+    model: &'a Model,
+}
+
+/// The values that a token's steps make in a layer, and the steps that a batch starts there.
+fn values_and_steps(layer: &Layer) -> [f64; 2] {
+    let mut counts = [0.0; 2];
+    for step in layer.steps.iter().filter(|step| !matches!(step.op, Op::Load(_))) {
+        counts = [counts[0] + step.output.width as f64, counts[1] + 1.0];
+        if let Op::Experts(mixture) = &step.op {
+            let [values, steps] = values_and_steps(&mixture.experts[0].layer);
+            counts[0] +=
+                (values + 2.0 * step.output.width as f64) * mixture.routing.router.top_k as f64;
+            counts[1] += (steps + 4.0) * mixture.experts.len() as f64;
+        }
+    }
+    counts
+}
+
+impl Estimator<'_> {
+    /// The body's work on `tokens` in batches of `batch`, with products that cost `multiply_add`.
+    fn body(&self, tokens: usize, batch: usize, multiply_add: f64) -> f64 {
+        let of_layer = |layer| {
+            let [values, steps] = values_and_steps(layer);
+            let each =
+                self.model.layer_work(layer) as f64 * multiply_add + values * self.costs.value;
+            tokens as f64 * each + tokens.div_ceil(batch) as f64 * steps * self.costs.step
+        };
+        self.model.spec().body.iter().map(of_layer).sum()
+    }
+
+    fn head(&self, tokens: usize, multiply_add: f64) -> f64 {
+        let spec = self.model.spec();
+        let products = self.model.layer_work(&spec.head) as f64 * multiply_add;
+        tokens as f64 * (products + 3.0 * spec.vocabulary as f64 * self.costs.value)
+    }
+
+    fn loading(&self) -> f64 {
+        self.model.parameters as f64 * self.costs.moved_weight
+    }
+
+    fn pass(&self, tokens: usize) -> f64 {
+        self.loading() + self.body(tokens, batch_tokens(tokens), self.costs.multiply_add)
+    }
+
+    fn sampling(&self, tokens: usize, length: usize) -> f64 {
+        let at_once = self.model.sampled_at_once(tokens, length);
+        let reads = tokens.div_ceil(at_once) as f64 * self.model.parameters as f64;
+        self.loading()
+            + self.body(tokens, at_once, self.costs.multiply_add)
+            + self.head(tokens, self.costs.multiply_add)
+            + reads * self.costs.sampled_weight
+    }
+
+    /// Both heads always run, but the original's body only for a job's first result.
+    fn evaluation(&self, Evaluating { tokens, length, .. }: &Evaluating, bodies: f64) -> f64 {
+        let cost = self.costs.exact_multiply_add;
+        let body = self.loading() + self.body(*tokens, Model::evaluated_at_once(*length), cost);
+        bodies * body + 2.0 * self.head(*tokens, cost)
+    }
+
+    /// Without the search for scales.
+    fn calibration(&self, planned: &Calibrating, model: &PlannedModel, plan: &Plan) -> f64 {
+        let (spec, costs) = (self.model.spec(), &self.costs);
+        let routers = spec.steps().filter_map(|step| match &step.op {
+            Op::Experts(mixture) => Some((mixture.routing.router.top_k, mixture.experts.len())),
+            _ => None,
+        });
+        let routed_share = routers.last().map_or(1.0, |(top_k, all)| top_k as f64 / all as f64);
+        let rounding = if planned.uses_gradients { TWO_SIDED_ROUNDING } else { 1.0 };
+        let mut seconds = CALIBRATION_PASSES * self.pass(planned.tokens);
+        for (input, readers) in spec.inputs.iter().zip(model.readers(&plan.tensors)) {
+            let rows: usize = readers.iter().map(|reader| reader.height(input.width)).sum();
+            let (rows, width) = (rows as f64, input.width as f64);
+            let is_experts = spec.weights[input.readers[0]].expert.is_some();
+            let tokens = planned.tokens as f64 * if is_experts { routed_share } else { 1.0 };
+            let compared = if input.readers.len() == 1 { rows.min(width) } else { width };
+            let sums =
+                tokens * (width + compared) * (width * costs.multiply_add + 3.0 * costs.value);
+            let solving = width * width * (width / 3.0 + compared + rounding * rows);
+            let columns = readers.len() as f64 * width * rounding * costs.column;
+            if !readers.is_empty() {
+                seconds += sums + solving * costs.solver_multiply_add + columns;
+            }
+        }
+        seconds
+    }
+}
+
+fn writing(costs: &Costs, tensors: &[PlannedTensor]) -> f64 {
+    let seconds = |planned: &PlannedTensor| {
+        let search = match &planned.action {
+            Action::Drop | Action::Tie => return 0.0,
+            Action::Keep | Action::Convert(_) => 0.0,
+            Action::Quantize(_) => costs.searched_weight[0],
+            Action::Blocks(recipe) if recipe.kind.codebook().is_none() => costs.searched_weight[1],
+            Action::Blocks(_) => costs.searched_weight[2],
+        };
+        planned.tensor.elements() as f64 * (costs.moved_weight + search)
+    };
+    tensors.iter().map(seconds).sum()
+}
+
+impl Plan {
+    /// The stages in order, each with its estimated seconds.
+    pub fn schedule(&self) -> Vec<(Stage, f64)> {
+        let costs = Costs::of(self.processor);
+        let writing = writing(&costs, &self.tensors);
+        let choices = self.tensors.iter().map(|planned| planned.choices.len()).max().unwrap_or(0);
+        let Some(model) = &self.model else {
+            let budget = self.budget.as_ref().map(|_| (Stage::Budget, choices as f64 * writing));
+            return budget.into_iter().chain([(Stage::Write, writing)]).collect();
+        };
+        let estimator = Estimator { costs, model: &model.original };
+        let mut stages = Vec::new();
+        if let Some(planned) = &model.calibration {
+            let pass = estimator.pass(planned.tokens);
+            let before = [
+                (
+                    planned.text.is_none(),
+                    Stage::Sample,
+                    estimator.sampling(planned.tokens, planned.length),
+                ),
+                (planned.measures_activations, Stage::Activations, pass),
+                (planned.uses_gradients, Stage::Gradients, GRADIENT_PASSES * pass),
+            ];
+            stages.extend(
+                before.iter().filter(|it| it.0).map(|&(_, stage, seconds)| (stage, seconds)),
+            );
+        }
+        if self.budget.is_some() {
+            let probed = PROBE_SEQUENCES * PROBE_LENGTH * model.original.probes() / 2;
+            let probing = model.rounding().map_or(0.0, |it| estimator.pass(2 * it.tokens + probed));
+            stages.push((Stage::Budget, probing + choices as f64 * writing));
+        }
+        let making = match model.rounding() {
+            Some(it) => (Stage::Calibrate, estimator.calibration(it, model, self) + writing),
+            None => (Stage::Write, writing),
+        };
+        let evaluation =
+            |bodies| model.evaluation.as_ref().map(|it| estimator.evaluation(it, bodies));
+        for round in 0..=self.searched_limit().map_or(0, |_| USUAL_TRIALS) {
+            stages.push(making);
+            let bodies = if round == 0 { 2.0 } else { 1.0 };
+            stages.extend(evaluation(bodies).map(|seconds| (Stage::Evaluate, seconds)));
+        }
+        if let Some(seconds) = model.rounding().and(evaluation(1.0)) {
+            stages.extend([(Stage::Baseline, writing), (Stage::Baseline, seconds)]);
+        }
+        stages
+    }
+
+    pub fn estimated_seconds(&self) -> f64 {
+        self.schedule().iter().map(|(_, seconds)| seconds).sum()
+    }
+}

@@ -1,0 +1,262 @@
+//! Chooses the texts that a model is calibrated and evaluated on, and how much of each.
+
+use super::{Hardware, Processor};
+use crate::engine::base::error::{Error, Result, invalid};
+use crate::engine::chat::{Template, records};
+use crate::engine::checkpoint::{InputFile, side_files};
+use crate::engine::model::{
+    Model, PASSAGE_TOKENS, Sampling, Sequences, Tokenizer, Turns, builtin_evaluation,
+};
+use crate::engine::options::{CalibrationText, Effort, MIN_LENGTH, Options, Text};
+use crate::engine::recipe::Findings;
+use crate::engine::spec::{ModelSpec, unsupported};
+
+/// Sampling needs every layer for every token, which is slow once they do not all fit the device.
+const MAX_SAMPLED_PARAMETERS: u64 = 2_000_000_000;
+const CALIBRATION_LENGTH: usize = 256;
+const EVALUATION_LENGTH: usize = 512;
+/// The tokens of a calibration on a GPU or with `effort=best`, and of any other.
+const MANY_TOKENS: usize = 131_072;
+const FEW_TOKENS: usize = 16_384;
+/// On a CPU, `effort=auto` takes at most this many tokens times weights that a token meets, and at
+/// least this many tokens.
+const CPU_TOKEN_WEIGHTS: u64 = 1 << 45;
+const LEAST_CPU_TOKENS: usize = 2048;
+/// The sequences that a calibration is checked on have a position for so many of its tokens.
+const TOKENS_PER_CHECKED_POSITION: usize = 64;
+/// A model with no tokenizer writes so many sequences to be evaluated on.
+const SAMPLED_SEQUENCES: usize = 64;
+
+pub struct Calibrating {
+    pub source: CalibrationText,
+    /// `None` if the model is to write it.
+    pub text: Option<Sequences>,
+    /// Present if it is to write conversations too.
+    pub turns: Option<Turns>,
+    /// What the tokenizer puts before every text.
+    pub prefix: Option<u32>,
+    /// A user's text may have fewer `tokens` than are wanted.
+    pub wanted_tokens: usize,
+    pub tokens: usize,
+    /// Of a sequence, at most.
+    pub length: usize,
+    /// Otherwise the text only gives activations their scales.
+    pub rounds_weights: bool,
+    pub measures_activations: bool,
+    /// Whether a backward pass comes first.
+    pub uses_gradients: bool,
+    pub safeguards: Safeguards,
+}
+
+/// Every job has both. Tests turn them off, to show what the other guards achieve by themselves.
+#[derive(Clone, Copy)]
+pub struct Safeguards {
+    pub weighs_tokens: bool,
+    pub checks_shifts: bool,
+}
+
+pub struct Evaluating {
+    /// `None` if the model is to write it, for lack of a tokenizer.
+    pub text: Option<Sequences>,
+    /// The report's name for the text.
+    pub source: &'static str,
+    pub tokens: usize,
+    pub length: usize,
+}
+
+/// Makes a model's texts. Each use of its tokenizer starts a process, so they share what they can.
+pub struct Texts<'a> {
+    model: &'a Model,
+    options: &'a Options,
+    files: &'a [InputFile],
+    tokenizer: Result<Tokenizer<'a>>,
+    turns: std::cell::OnceCell<Result<Option<Turns>>>,
+}
+
+impl Calibrating {
+    pub fn sampling(&self) -> Sampling<'_> {
+        let Self { tokens, length, prefix, .. } = *self;
+        Sampling { tokens, length, prefix, turns: self.turns.as_ref() }
+    }
+}
+
+impl Evaluating {
+    fn on(text: Sequences, source: &'static str) -> Self {
+        Self { tokens: text.tokens.len(), length: text.length, text: Some(text), source }
+    }
+}
+
+/// What the job asks for. Otherwise `usual`, or less for a model whose layers never look so far back.
+fn sequence_length(spec: &ModelSpec, options: &Options, usual: usize) -> Result<usize> {
+    if let Some(asked) = options.sequence_length.map(|asked| asked as usize) {
+        let too_long =
+            || invalid("sequence_length", format!("this model takes at most {}", spec.max_length));
+        return (asked <= spec.max_length).then_some(asked).ok_or_else(too_long);
+    }
+    if spec.max_length < MIN_LENGTH {
+        let context = spec.max_length;
+        return Err(unsupported(format!("a context of {context} tokens is too short to run")));
+    }
+    Ok(spec.widest_window().unwrap_or(usual).clamp(MIN_LENGTH, usual).min(spec.max_length))
+}
+
+/// The tokens of a job that names no number. They follow from the model and the kind of device alone.
+fn usual_tokens(active_weights: u64, effort: Effort, processor: Processor) -> usize {
+    match (effort, processor) {
+        (Effort::Best, _) | (Effort::Auto | Effort::Calibrated, Processor::Gpu) => MANY_TOKENS,
+        (Effort::Auto, Processor::Cpu { .. }) => {
+            let affordable = (CPU_TOKEN_WEIGHTS / active_weights.max(1)).max(1);
+            (1usize << affordable.ilog2()).clamp(LEAST_CPU_TOKENS, FEW_TOKENS)
+        }
+        _ => FEW_TOKENS,
+    }
+}
+
+/// Turns a fault of the user's files into `None`.
+fn unless_unusable<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(Error::Input { .. }) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+impl<'a> Texts<'a> {
+    /// `files` have the tokenizer.
+    pub fn new(model: &'a Model, options: &'a Options, files: &'a [InputFile]) -> Self {
+        let tokenizer = Tokenizer::new(files, model.spec());
+        Self { model, options, files, tokenizer, turns: Default::default() }
+    }
+
+    fn tokenizer(&self) -> Result<&Tokenizer<'a>> {
+        self.tokenizer.as_ref().map_err(Error::repeat)
+    }
+
+    /// For sequences of `length` tokens. `None` if the model has no chat template.
+    fn turns(&self, length: usize) -> Result<Option<Turns>> {
+        let turns = self.turns.get_or_init(|| {
+            let turns = |template| Turns::new(&template, self.tokenizer()?);
+            Template::of(self.files)?.map(turns).transpose()
+        });
+        Ok(turns.as_ref().map_err(Error::repeat)?.as_ref().map(|turns| turns.within(length)))
+    }
+
+    fn usual_source(&self) -> CalibrationText {
+        let is_small = self.model.parameters <= MAX_SAMPLED_PARAMETERS;
+        // An embedding model was not trained to write, and its samples would be no language.
+        let writes = side_files::find(self.files, "modules.json").is_none();
+        if writes && (is_small || self.options.effort == Effort::Best) {
+            CalibrationText::Sampled
+        } else {
+            CalibrationText::Builtin
+        }
+    }
+
+    fn wanted_tokens(
+        &self,
+        source: &CalibrationText,
+        length: usize,
+        hardware: Hardware,
+        findings: &mut Findings,
+    ) -> usize {
+        let Self { model, options, .. } = *self;
+        if let Some(asked) = options.calibration_tokens {
+            return asked as usize;
+        }
+        let usual = usual_tokens(model.active_weights(), options.effort, hardware.processor);
+        let sampling =
+            (*source == CalibrationText::Sampled).then(|| model.sampling_bytes(usual, length));
+        let needed = model.calibration_bytes(usual).max(sampling.unwrap_or(0));
+        if usual <= FEW_TOKENS || options.effort == Effort::Best || needed <= hardware.free_bytes {
+            return usual;
+        }
+        let message = format!(
+            "calibration runs {FEW_TOKENS} tokens, since {usual} need {} MiB of memory, and this worker has {} MiB free",
+            needed.div_ceil(1 << 20),
+            hardware.free_bytes >> 20
+        );
+        findings.warn("fewer_calibration_tokens", message);
+        FEW_TOKENS
+    }
+
+    pub fn calibrating(&self, hardware: Hardware, findings: &mut Findings) -> Result<Calibrating> {
+        let options = self.options;
+        let source = options.calibration.clone().unwrap_or_else(|| self.usual_source());
+        let length = sequence_length(self.model.spec(), options, CALIBRATION_LENGTH)?;
+        let wanted = self.wanted_tokens(&source, length, hardware, findings);
+        let text = match &source {
+            CalibrationText::Sampled => None,
+            CalibrationText::Builtin => {
+                Some(self.tokenizer()?.builtin_calibration(wanted, length)?)
+            }
+            CalibrationText::Own(Text(text)) => {
+                let text = records::plain_text("calibration", text, self.files)?;
+                Some(self.tokenizer()?.for_calibration(&text, wanted, length)?)
+            }
+        };
+        let turns = if text.is_none() { self.turns(length) } else { Ok(None) };
+        let turns = match turns {
+            Err(Error::Input { message, .. }) => {
+                let message = format!("the sampled text has no conversations, since {message}");
+                findings.warn("no_sampled_chats", message);
+                None
+            }
+            turns => turns?,
+        };
+        Ok(Calibrating {
+            tokens: text.as_ref().map_or(wanted, |text| text.tokens.len()),
+            wanted_tokens: wanted,
+            prefix: unless_unusable(self.tokenizer().and_then(Tokenizer::prefix))?.flatten(),
+            source,
+            text,
+            turns,
+            length,
+            rounds_weights: options.is_calibrated(),
+            measures_activations: options.stores_activation_scales(),
+            uses_gradients: options.effort == Effort::Best,
+            safeguards: Safeguards { weighs_tokens: true, checks_shifts: true },
+        })
+    }
+
+    /// The evaluation that the user has asked for.
+    pub fn evaluating(&self) -> Result<Evaluating> {
+        let length = sequence_length(self.model.spec(), self.options, EVALUATION_LENGTH)?;
+        let Some(Text(text)) = &self.options.evaluation_text else {
+            return self.builtin(length.min(PASSAGE_TOKENS));
+        };
+        let text = records::plain_text("evaluation_text", text, self.files)?;
+        Ok(Evaluating::on(self.tokenizer()?.for_evaluation(&text, length)?, "own"))
+    }
+
+    /// The evaluation that ends every calibration. A short calibration gets a short one.
+    pub fn checking(&self, calibrating: &Calibrating) -> Result<Evaluating> {
+        let length = (calibrating.wanted_tokens / TOKENS_PER_CHECKED_POSITION)
+            .clamp(PASSAGE_TOKENS / 4, PASSAGE_TOKENS)
+            .min(calibrating.length);
+        let tokens = SAMPLED_SEQUENCES * length;
+        let sampled = Evaluating { text: None, source: "sampled", tokens, length };
+        Ok(unless_unusable(self.builtin(length))?.unwrap_or(sampled))
+    }
+
+    fn builtin(&self, length: usize) -> Result<Evaluating> {
+        let turns = unless_unusable(self.turns(length))?.flatten();
+        Ok(Evaluating::on(
+            builtin_evaluation(self.tokenizer()?, turns.as_ref(), length)?,
+            "builtin",
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cpu_gives_a_larger_model_fewer_tokens_unless_the_job_names_its_effort() {
+        let cpu = Processor::Cpu { threads: 16 };
+        let sizes = [100_000_000, 1_600_000_000, 3_000_000_000, 7_000_000_000, 70_000_000_000];
+        let tokens = |effort, processor| sizes.map(|size| usual_tokens(size, effort, processor));
+        assert_eq!(tokens(Effort::Auto, cpu), [16_384, 16_384, 8192, 4096, 2048]);
+        assert_eq!(tokens(Effort::Calibrated, cpu), [16_384; 5]);
+        assert_eq!(tokens(Effort::Auto, Processor::Gpu), [131_072; 5]);
+    }
+}
