@@ -3,7 +3,8 @@
 use maud::{Markup, html};
 
 use super::groups::{Group, largest};
-use super::{bytes, percent};
+use super::{bytes, percent, text};
+use crate::engine::report::Cell;
 
 const MAX_BARS: usize = 10;
 const MAX_COLUMNS: usize = 96;
@@ -58,6 +59,25 @@ pub fn error_by_layer(layers: &[Group]) -> Markup {
         }
     };
     chart("Relative error by layer", &ERROR_LEGEND, columns.is_empty(), body)
+}
+
+pub fn divergence_by_sequence(divergences: &[f64]) -> Markup {
+    let mut sorted = divergences.to_vec();
+    sorted.sort_by(|a, b| b.total_cmp(a));
+    let top = sorted.first().copied().unwrap_or(0.0);
+    let shown = |divergence: f64| text(Cell::Precise(divergence));
+    let body = html! {
+        div.plot {
+            div.axis { span { (shown(top)) } span { (shown(top / 2.0)) } span { "0" } }
+            div.columns {
+                @for &divergence in &sorted {
+                    div title=(shown(divergence)) { i.strong style={ "height:" (share(divergence, top)) } {} }
+                }
+            }
+            div.ends { span { "worst" } span { "best" } }
+        }
+    };
+    chart("KL divergence of each sequence", &[], sorted.is_empty(), body)
 }
 
 pub fn error_by_kind(kinds: &[Group]) -> Markup {

@@ -3,9 +3,9 @@
 use maud::{Markup, html};
 
 use super::charts::share;
-use super::{bytes, caveat, document, percent, table};
+use super::{bytes, caveat, document, percent, table, tone};
 use crate::engine::compare::{self, Row};
-use crate::engine::report::Style;
+use crate::engine::report::{Grade, Style};
 
 /// With more, the labels would hide the points. Each still has its name as a tooltip.
 const MAX_LABELS: usize = 16;
@@ -17,6 +17,7 @@ struct Point {
     label: String,
     bytes: f64,
     error: f64,
+    is_wrecked: bool,
 }
 
 /// What the plot sets against size.
@@ -41,7 +42,11 @@ pub fn comparison(rows: &[Row], name: Option<&str>) -> String {
     let failed = rows.iter().filter(|row| row.passed == Some(false)).count();
     let mut sized = rows.iter().filter(|row| row.quantized_bytes.is_some()).peekable();
     let is_evaluated = sized.peek().is_some() && sized.all(|row| row.model_quality.is_some());
-    let measure = if is_evaluated { &DIVERGENCE } else { &WEIGHT_ERROR };
+    // Calibration raises the weights' error on purpose.
+    let is_calibrated =
+        |row: &Row| row.model_quality.as_ref().is_some_and(|it| it.plain_kl_divergence.is_some());
+    let plots_divergence = is_evaluated || rows.iter().any(is_calibrated);
+    let measure = if plots_divergence { &DIVERGENCE } else { &WEIGHT_ERROR };
     let body = html! {
         header { h1 { (title) } }
         @match total.passed {
@@ -49,18 +54,27 @@ pub fn comparison(rows: &[Row], name: Option<&str>) -> String {
             Some(false) => p #verdict.banner.bad { strong { "Failed: " (failed) " of " (rows.len()) " rows" } },
             None => {},
         }
+        @if rows.iter().any(|row| row.grade().is_some()) {
+            section #grades.tiles {
+                @for (row, grade) in rows.iter().filter_map(|row| Some((row, row.grade()?))).take(MAX_LABELS) {
+                    div.card.(tone(grade)) { span.note { (row.name) } b.state { (grade) } span.note { (grade.meaning()) } }
+                }
+            }
+        }
+        @for line in Row::warning_lines(rows) { p.banner.warning { (line) } }
         figure.card {
             figcaption {
                 h2 { (measure.name) " against size: lower left is better" }
                 span.legend { i.strong {} "unbeaten" }
-                span.legend { i.faint {} "another is smaller and closer" }
+                span.legend { i.faint {} "broken, or another is smaller and closer" }
             }
             (plot(&points(rows, measure), measure))
         }
-        (caveat(is_evaluated))
+        @if plots_divergence && !is_evaluated { p.note { "The plot leaves out the rows that were not evaluated." } }
+        (caveat(plots_divergence))
         section.card {
             (table::sortable(&compare::table(rows.iter(), Style::Text)))
-            @if let Some((before, after)) = total.original_bytes.zip(total.quantized_bytes) {
+            @if let Some((before, after)) = total.original_bytes.zip(total.quantized_bytes).filter(|_| !Row::are_alternatives(rows)) {
                 p.note { "In total " (bytes(before)) " → " (bytes(after)) }
             }
         }
@@ -76,7 +90,14 @@ fn points(rows: &[Row], measure: &Measure) -> Vec<Point> {
             Some(scheme) if !row.name.contains(scheme) => format!("{} {scheme}", row.name),
             _ => row.name.clone(),
         };
-        Some(Point { label, bytes: row.quantized_bytes? as f64, error: (measure.of)(row)? })
+        let has_high_error = row.warnings.iter().any(|warning| warning.code == "high_error");
+        let is_wrecked = row.grade().map_or(has_high_error, |grade| grade == Grade::Broken);
+        Some(Point {
+            label,
+            is_wrecked,
+            bytes: row.quantized_bytes? as f64,
+            error: (measure.of)(row)?,
+        })
     };
     let mut points: Vec<_> = rows.iter().filter_map(point).collect();
     points.sort_by(|a, b| a.error.total_cmp(&b.error));
@@ -109,11 +130,12 @@ fn plot(points: &[Point], measure: &Measure) -> Markup {
         let near = labels.iter().filter(|other| (other.0 - left).abs() < LABEL_WIDTH);
         let label_y = near.map(|other| other.1 + LABEL_HEIGHT).fold(y, f64::max);
         labels.push((left, label_y));
-        let is_beaten = points.iter().any(|other| {
-            other.bytes <= point.bytes
-                && other.error <= point.error
-                && (other.bytes, other.error) != (point.bytes, point.error)
-        });
+        let is_beaten = point.is_wrecked
+            || points.iter().any(|other| {
+                other.bytes <= point.bytes
+                    && other.error <= point.error
+                    && (other.bytes, other.error) != (point.bytes, point.error)
+            });
         let at = |y| format!("left:{};bottom:{}", share(x, 1.0), share(y, 1.0));
         let detail = format!(
             "{}: {}, {}",

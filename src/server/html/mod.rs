@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 pub use comparison::comparison;
 pub use report::report;
 
-use crate::engine::report::{Cell, Style};
+use crate::engine::report::{Cell, Grade, Style};
 
 pub const STYLE: &str = include_str!("style.css");
 const TABLE_SCRIPT: &str = include_str!("table.js");
@@ -45,6 +45,15 @@ fn document(title: &str, body: Markup) -> String {
 
 fn caveat(is_evaluated: bool) -> Markup {
     html! { p.note { (crate::engine::report::caveat(is_evaluated)) } }
+}
+
+/// The class that gives a grade its colour.
+fn tone(grade: Grade) -> &'static str {
+    match grade {
+        Grade::Excellent | Grade::Good => "good",
+        Grade::Fair | Grade::Poor => "warning",
+        Grade::Broken => "bad",
+    }
 }
 
 fn text(cell: Cell) -> String {

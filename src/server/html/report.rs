@@ -3,9 +3,9 @@
 use maud::{Markup, html};
 
 use super::groups::{self, Group};
-use super::{bytes, caveat, charts, document, percent, table, text};
-use crate::engine::options::Options;
-use crate::engine::report::{Cell, ModelQuality, Report, StageTime, Summary};
+use super::{bytes, caveat, charts, document, percent, table, text, tone};
+use crate::engine::options::{Effort, Options};
+use crate::engine::report::{Cell, Check, ModelQuality, Report, StageTime, Summary};
 
 pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String {
     let title = name.unwrap_or("Quantization report");
@@ -16,19 +16,26 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
     let tensors: Vec<_> = written.map(Group::of).collect();
     let kinds = groups::by_kind(&tensors);
     let stages: Vec<_> = report.stages.iter().map(StageTime::describe).collect();
+    let grade = report.model_quality.as_ref().and_then(|quality| quality.grade);
+    let is_calibrated = matches!(report.effort, Some(Effort::Calibrated | Effort::Best));
     let body = html! {
         header {
             h1 { (title) }
-            p.note { (options.scheme) " · " (options.format) " · effort " (options.effort)
+            p.note { (options.scheme) " · " (options.format) " · effort " (report.effort.unwrap_or(options.effort))
                 @if let Some(used) = &report.calibration { " on " (used.tokens) " tokens of " (used.text) " text" }
             }
+            @if let Some(adapter) = &report.adapter { p #adapter.note { "Adapter: " (adapter) } }
             @if let Some(loading) = report.loads_in() { p #runtimes.note { (loading) } }
             @if !report.sizes_tried.is_empty() {
                 p #sizes-tried.note { "Sizes tried" @for size in &report.sizes_tried { br; (size.describe()) } }
             }
             @if !stages.is_empty() { p #stages.note { "Time · " (stages.join(" · ")) } }
         }
-        (verdict(report))
+        @if let Some((grade, headline)) = grade.zip(report.headline()) {
+            p #grade.banner.(tone(grade)) { strong { (headline) } }
+        }
+        @if let Some(command) = &report.command { p #command.card { span.note { "Run it " } code { (command) } } }
+        @if grade.is_none() || report.checks.iter().any(Check::is_of_a_limit) { (verdict(report)) }
         @if let Some(quality) = &report.model_quality { (predictions(quality)) }
         (headlines(&report.summary))
         @for warning in &report.warnings {
@@ -36,8 +43,12 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
         }
         (caveat(report.model_quality.is_some()))
         div.grid {
-            (charts::error_by_layer(&groups::by_layer(&tensors)))
-            (charts::error_by_kind(&kinds))
+            @if grade.is_some() { (charts::divergence_by_sequence(&report.sequence_kl_divergences)) }
+            // Calibration moves weights on purpose, so their error says nothing of its result.
+            @if !is_calibrated {
+                (charts::error_by_layer(&groups::by_layer(&tensors)))
+                (charts::error_by_kind(&kinds))
+            }
             (charts::bytes_by_kind(&kinds, report.summary.sizes.output_bytes))
             (charts::codes_by_kind(&kinds))
         }

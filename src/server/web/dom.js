@@ -30,3 +30,8 @@ export const reporting = (handler) => async (event) => {
     Object.assign(byId("trouble"), { textContent: error.message, hidden: false }).scrollIntoView({ block: "nearest" });
   }
 };
+
+export function duration(seconds) {
+  if (seconds < 120) return `${Math.ceil(seconds)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+}

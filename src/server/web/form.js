@@ -2,7 +2,7 @@
 
 import { call } from "./api.js";
 import { jobOptions, setUpChoices } from "./choices.js";
-import { banner, byId, chip, make, reporting, size, sizeChange } from "./dom.js";
+import { banner, byId, chip, duration, make, reporting, size, sizeChange } from "./dom.js";
 import { Model, filesUnder } from "./model.js";
 
 let model = null;
@@ -17,12 +17,17 @@ function loadsIn({ runtimes }) {
   return names.length ? `. Loads in ${names.join(", ")}` : "";
 }
 
+function time({ effort, estimated_seconds }) {
+  return `. ${["calibrated", "best"].includes(effort) ? "Calibrated, in" : "Takes"} about ${duration(estimated_seconds)}`;
+}
+
 /** `label` tells one of several plans from the others. */
 function describe(plan, label) {
   const bits = plan.bits_per_weight === null ? "" : `, ${plan.bits_per_weight.toFixed(2)} bits a weight`;
   const title = () => make("strong", {}, `${label}Planned size${plan.sizes_are_upper_bounds ? ", at most" : ""} `);
   return [
-    ...(plan.runnable ? [banner("plain", title(), sizeChange(plan) + bits + loadsIn(plan))] : []),
+    ...(plan.runnable ? [banner("plain", title(), sizeChange(plan) + bits + loadsIn(plan) + time(plan))] : []),
+    ...(plan.adapter ? [banner("plain", label, plan.adapter)] : []),
     ...plan.blockers.map(({ message }) => banner("bad", label, message)),
     ...plan.warnings.map(({ message }) => banner("warning", label, message)),
   ];

@@ -1,7 +1,7 @@
 // The lists of jobs and workers.
 
 import { authorize, call } from "./api.js";
-import { byId, make, reporting, size, sizeChange } from "./dom.js";
+import { byId, duration, make, reporting, sizeChange } from "./dom.js";
 
 const PAGE = 20;
 const MAX_PAGE = 1000;
@@ -24,16 +24,21 @@ function action(text, method, path, question) {
   return make("button", { onclick }, text);
 }
 
-function standing({ state, checks, warnings, publications = [] }) {
+const GRADE_TONES = { excellent: "good", good: "good", fair: "warning", poor: "warning", broken: "bad" };
+
+function standing({ state, checks, warnings, model_quality, publications = [] }) {
+  const grade = model_quality?.grade;
   if (publications.some((publication) => publication.state === "failed")) return ["not published", "bad"];
-  if (checks.some(({ passed }) => !passed)) return ["missed limits", "bad"];
+  if (checks.some(({ name, passed }) => !passed && name !== "grade")) return ["missed limits", "bad"];
+  if (grade) return [grade, GRADE_TONES[grade]];
   if (warnings.some(({ code }) => code === "high_error")) return ["damaged", "warning"];
   return [state, { succeeded: "good", failed: "bad", running: "plain" }[state] ?? ""];
 }
 
 function detail(job) {
   if (job.state === "running") {
-    const pace = job.seconds_left === null ? "" : `${size(job.bytes_per_second)}/s, ${job.seconds_left} s left`;
+    const left = job.seconds_left === null ? null : `about ${duration(job.seconds_left)} left`;
+    const pace = [job.stage, left].filter(Boolean).join(", ");
     return [make("progress", { value: job.progress, ariaLabel: "Progress" }), pace];
   }
   const noise = job.summary?.sqnr_db ? `, ${job.summary.sqnr_db.toFixed(1)} dB` : "";
