@@ -30,6 +30,22 @@ def windows(model: Path, text: str, count: int) -> torch.Tensor:
     return torch.tensor(tokens["input_ids"][: count * WINDOW]).view(count, WINDOW)
 
 
+@torch.inference_mode()
+def sampled_text(model: Any, tokenizer: Any, tokens: int, seed: int) -> str:
+    """One sequence in four starts as a document does, and the others with a random token."""
+    torch.manual_seed(seed)
+    count = tokens // WINDOW
+    # Read again, a text may have fewer tokens than were sampled.
+    written = [torch.randint(len(tokenizer), (count + 1 + count // 8, 1)).to(model.device)]
+    written[0][::4] = tokenizer.bos_token_id
+    cache = None
+    while len(written) < WINDOW:
+        output = model(written[-1], past_key_values=cache)
+        cache = output.past_key_values
+        written.append(torch.multinomial(output.logits[:, -1].float().softmax(-1), 1))
+    return str(tokenizer.decode(torch.cat(written, 1).flatten()))
+
+
 def describe(found: dict[str, float]) -> str:
     each = ", ".join(f"{name} {divergence:.4f}" for name, divergence in found.items())
     return f"KL {mean(found.values()):.4f} ({each})"

@@ -6,6 +6,7 @@ import pytest
 import torch
 from families import family_folder, load
 from family_table import FAMILIES
+from sink_models import SINKS, sink_folder
 from tokenizers import Tokenizer
 from trained_models import TRAINED, trained_folder
 
@@ -49,7 +50,7 @@ def test_calibration_beats_search_and_transformers_agrees_with_the_report(server
     folder = family_folder(name)
     checkpoint = server.upload(folder)
     options = {"scheme": "int4", "evaluation_text": TEXT, "sequence_length": LENGTH}
-    searched = server.run(checkpoint, **options)
+    searched = server.run(checkpoint, effort="search", **options)
     calibrated = server.run(checkpoint, effort="calibrated", calibration_tokens=2048, **options)
     print(f"{name}: {divergence(calibrated) / divergence(searched):.2f} of search's divergence")
     assert divergence(calibrated) < divergence(searched)
@@ -61,11 +62,21 @@ def test_calibration_beats_search_and_transformers_agrees_with_the_report(server
         assert quality[key] == pytest.approx(float(figure), rel=0.01), key
 
 
+@pytest.mark.parametrize("effort", ["calibrated", "best"])
+@pytest.mark.parametrize("name", SINKS)
+def test_a_few_tokens_with_huge_activations_do_not_derail_calibration(server, name, effort):
+    job = server.run(sink_folder(name), scheme="int4", effort=effort, calibration_tokens=4096)
+    report = server.report(job)
+    assert report["effort"] == effort
+    assert divergence(job) < 0.9 * job["model_quality"]["plain_kl_divergence"]
+    assert max(tensor["relative_error"] or 0 for tensor in report["tensors"]) < 0.5
+
+
 @pytest.mark.parametrize("name", TRAINED)
 def test_calibration_gains_much_on_a_trained_model(server, name):
     checkpoint = server.upload(trained_folder(name))
     options = {"scheme": "int4", "format": "compressed-tensors", "evaluate": True}
-    searched = server.run(checkpoint, **options)
+    searched = server.run(checkpoint, effort="search", **options)
     calibrated = server.run(checkpoint, effort="calibrated", **options)
     print(f"{name}: {divergence(calibrated) / divergence(searched):.2f} of search's divergence")
     assert divergence(calibrated) <= 0.7 * divergence(searched)
