@@ -24,7 +24,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness import BINARY, SMOLLM2, Server, model_folder, run, seconds, serve
-from judge import WINDOW, WINDOWS, Judge, texts, windows
+from judge import WINDOW, WINDOWS, Judge, sampled_text, texts, windows
 from peers import auto_round, gptq_at_its_best, load
 
 MIXES = ["q4_k_m", "q4_0", "q3_k_m"]
@@ -80,20 +80,8 @@ class Bench:
             make(path)
         return path
 
-    @torch.inference_mode()
     def sampled(self, seed: int) -> str:
-        """One sequence in four starts as a document does, and the others with a random token."""
-        torch.manual_seed(seed)
-        model, count = self.original(), self.settings.tokens // WINDOW
-        # Read again, a text may have fewer tokens than were sampled.
-        written = [torch.randint(len(self.tokenizer), (count + 1 + count // 8, 1)).to(model.device)]
-        written[0][::4] = self.tokenizer.bos_token_id
-        cache = None
-        while len(written) < WINDOW:
-            output = model(written[-1], past_key_values=cache)
-            cache = output.past_key_values
-            written.append(torch.multinomial(output.logits[:, -1].float().softmax(-1), 1))
-        return str(self.tokenizer.decode(torch.cat(written, 1).flatten()))
+        return sampled_text(self.original(), self.tokenizer, self.settings.tokens, seed)
 
     def wikitext(self, seed: int) -> str:
         """Each seed starts in another place of the text, which goes round."""
@@ -200,12 +188,8 @@ class Bench:
             theirs[peer.__name__] = [self.kept(peer, scheme, seed) for seed in seeds]
             print(f"{scheme}, {peer.__name__}: {describe(theirs[peer.__name__])}", flush=True)
         strongest = min(theirs, key=lambda name: overall(theirs[name]))
-        ways = {effort: {"effort": effort} for effort in self.settings.efforts}
-        if scheme == "int4":
-            # AutoRound's scales are always signed.
-            ways |= {f"{name}, signed": way | {"signed_scales": True} for name, way in ways.items()}
-        for name, options in ways.items():
-            ours = [self.quantd(scheme, seed, **options) for seed in seeds]
+        for name in self.settings.efforts:
+            ours = [self.quantd(scheme, seed, effort=name) for seed in seeds]
             damage = overall(ours) / overall(theirs[strongest])
             speed = duration(theirs[strongest]) / duration(ours)
             ratios = f"{damage:.2f}x the KL of {strongest} at {speed:.1f}x its speed"

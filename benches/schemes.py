@@ -8,22 +8,29 @@ from typing import Any
 
 from harness import SMOLLM2, model_folder, serve
 
-PRECISE = ["int8", "fp8", "q8_0", "q6_k"]
-COARSE = ["q5_k_m", "q4_k_m", "q4_0", "q3_k_m", "int4", "nvfp4", "mxfp4"]
-
-
-def divergence(job: Any) -> str:
-    return f"{job['model_quality']['kl_divergence']:.2g}"
+SCHEMES = [
+    "int8",
+    "fp8",
+    "q8_0",
+    "q6_k",
+    "q5_k_m",
+    "q4_k_m",
+    "q4_0",
+    "q3_k_m",
+    "int4",
+    "nvfp4",
+    "mxfp4",
+]
 
 
 if __name__ == "__main__":
     with serve(device=sys.argv[1] if sys.argv[1:] else "cpu") as server:
         checkpoint = server.upload(model_folder(SMOLLM2))
-        for scheme in PRECISE + COARSE:
+        for scheme in SCHEMES:
             options: dict[str, Any] = {"scheme": scheme, "evaluate": True}
             options |= {} if scheme.startswith("q") else {"format": "compressed-tensors"}
-            jobs = [server.run(checkpoint, **options)]
-            if scheme in COARSE:
-                jobs.append(server.run(checkpoint, **options, effort="calibrated"))
-            megabytes = jobs[0]["summary"]["output_bytes"] / 1e6
-            print(f"{scheme}: {megabytes:.0f} MB, KL", *map(divergence, jobs), flush=True)
+            job = server.run(checkpoint, **options, effort="auto")
+            quality, megabytes = job["model_quality"], job["summary"]["output_bytes"] / 1e6
+            plain = quality.get("plain_kl_divergence", quality["kl_divergence"])
+            figures = f"KL {quality['kl_divergence']:.2g}, {quality['grade']}, plainly {plain:.2g}"
+            print(f"{scheme}: {megabytes:.0f} MB, {figures}", flush=True)
