@@ -49,7 +49,7 @@ pub(super) async fn run(
     }
     let input =
         model.open(true, &scratch, interrupt).await?.with_imatrix(arguments.imatrix.as_deref())?;
-    let plans = checked_plans(&all, &input, hardware, interrupt).await?;
+    let mut plans = checked_plans(&all, &input, hardware, interrupt).await?;
     devices
         .reason
         .iter()
@@ -60,7 +60,7 @@ pub(super) async fn run(
         resume: arguments.resume.clone(),
         shared: (all.len() > 1).then(|| Arc::new(Scratch::new(&scratch))),
     };
-    let (series, mut meter, count) = (Series::new(&plans), Meter::new(), plans.len());
+    let (series, mut meter, count) = (Series::new(&mut plans), Meter::new(), plans.len());
     let mut results = Vec::new();
     for ((wanted, plan), publisher) in all.into_iter().zip(plans).zip(publishers) {
         let (number, scheme) = (results.len(), wanted.options.scheme);

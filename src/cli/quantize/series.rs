@@ -12,7 +12,11 @@ pub struct Series {
 }
 
 impl Series {
-    pub fn new(plans: &[Plan]) -> Self {
+    /// Tells each plan what it will find done.
+    pub fn new(plans: &mut [Plan]) -> Self {
+        let evaluates =
+            |plan: &&mut Plan| plan.model.as_ref().is_some_and(|model| model.evaluation.is_some());
+        plans.iter_mut().filter(evaluates).skip(1).for_each(|plan| plan.shares_evaluation = true);
         let mut has_sampled = false;
         let estimate = |plan: &Plan| {
             let stages = plan.schedule().into_iter();

@@ -212,7 +212,7 @@ impl Plan {
             |bodies| model.evaluation.as_ref().map(|it| estimator.evaluation(it, bodies));
         for round in 0..=self.searched_limit().map_or(0, |_| USUAL_TRIALS) {
             stages.push(making);
-            let bodies = if round == 0 { 2.0 } else { 1.0 };
+            let bodies = if round == 0 && !self.shares_evaluation { 2.0 } else { 1.0 };
             stages.extend(evaluation(bodies).map(|seconds| (Stage::Evaluate, seconds)));
         }
         if let Some(seconds) = model.rounding().and(evaluation(1.0)) {

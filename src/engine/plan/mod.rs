@@ -50,6 +50,8 @@ pub struct Plan {
     pub runtime: Option<Runtime>,
     /// What the plan was made for.
     pub processor: Processor,
+    /// Whether an earlier result will have run the original for its evaluation. Only estimates heed it.
+    pub shares_evaluation: bool,
     /// Says what adapter is merged in, if any.
     pub adapter: Option<String>,
     pub findings: Findings,
@@ -97,6 +99,7 @@ impl Plan {
             },
             runtime: options.runtime,
             processor: hardware.processor,
+            shares_evaluation: false,
             adapter: checkpoint.merged_adapter.clone(),
             findings,
             model: None,
