@@ -100,7 +100,7 @@ fn if_one_job_is_refused_none_is_queued() {
         assert_problem(send(request), 422, code, &[words]);
     }
     assert_problem(
-        send(json!({"jobs": schemes(&["int8", "int4", "fp8"])})),
+        send(json!({"jobs": schemes(&["int8", "int4", "fp8", "f16"])})),
         429,
         "queue_quota",
         &[],

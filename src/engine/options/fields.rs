@@ -18,6 +18,11 @@ fn expected(key: &str, what: &str, found: &Value) -> Error {
     invalid(key, format!("expected {what}, found {}", names::excerpt(&found.to_string())))
 }
 
+/// Null counts as absent, and so does the empty text that forms send for a blank input.
+fn is_given(value: &Value) -> bool {
+    !value.is_null() && *value != ""
+}
+
 /// The values of one object that have not been taken yet.
 #[derive(Clone, Default)]
 pub struct Fields {
@@ -60,16 +65,19 @@ impl Fields {
         Ok(Self { prefix, values, known: Vec::new() })
     }
 
-    /// Null counts as absent, and so does the empty text that forms send for a blank input.
     pub fn take<T: FromField>(&mut self, key: &'static str) -> Result<Option<T>> {
         self.known.push(key);
-        let value = self.values.remove(key).filter(|value| !value.is_null() && *value != "");
+        let value = self.values.remove(key).filter(is_given);
         value.map(|value| T::from_field(&format!("{}{key}", self.prefix), value)).transpose()
     }
 
-    /// These values, with those of `other` in place of any that have the same names.
+    /// These values, with those that `other` gives in place of any that have the same names.
     pub fn overridden_by(mut self, other: Self) -> Self {
-        self.values.extend(other.values);
+        for (key, value) in other.values {
+            if is_given(&value) || !self.values.contains_key(&key) {
+                self.values.insert(key, value);
+            }
+        }
         self
     }
 

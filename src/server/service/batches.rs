@@ -191,13 +191,15 @@ impl Service {
                 .find(|it| states.contains(it))
                 .unwrap_or(State::Succeeded),
         };
+        let has_deleted_failure = tasks[0].has_deleted_failure != 0;
         let comparison = Comparison::from_row(tasks.remove(0))?;
         let jobs = self.jobs_of(tasks).await?;
         let to_do = jobs.iter().filter(|job| !job.state.is_final()).map(|job| 1.0 - job.progress);
         let is_settled = state.is_final() && jobs.iter().all(Job::is_settled);
         let passed = state == State::Succeeded
+            && !has_deleted_failure
             && comparison.passed != Some(false)
-            && jobs.iter().all(|job| job.require_published().is_ok());
+            && jobs.iter().all(|job| job.require_passed().and(job.require_published()).is_ok());
         Ok(Batch {
             id: comparison.id.clone(),
             name: comparison.name.clone(),
@@ -207,6 +209,21 @@ impl Service {
             jobs,
             comparison,
         })
+    }
+
+    /// Keeps a batch from passing once a job that has failed its verdict is deleted.
+    pub(super) async fn remember_failure_in_batch(&self, kind: Kind, id: &str) -> Result<()> {
+        let row = self.records.find_task(kind, id).await?.filter(|_| kind == Kind::Job);
+        let Some((batch_id, row)) = row.and_then(|row| Some((row.batch_id.clone()?, row))) else {
+            return Ok(());
+        };
+        let job = self.job_of(row).await?;
+        let has_failed = (job.state.is_final() && job.require_passed().is_err())
+            || (job.is_settled() && job.require_published().is_err());
+        if has_failed {
+            self.records.note_deleted_failure(&batch_id).await?;
+        }
+        Ok(())
     }
 
     pub async fn cancel_batch(self: &Arc<Self>, id: &str) -> Result<Batch> {

@@ -183,6 +183,7 @@ impl Service {
 
     pub async fn delete_task(self: &Arc<Self>, kind: Kind, id: String) -> Result<()> {
         self.delete(|service| async move {
+            service.remember_failure_in_batch(kind, &id).await?;
             service.records.delete_task(kind, &id).await.inspect(|_| service.node.announce_change())
         })
         .await

@@ -28,6 +28,12 @@ impl Records {
         Ok(query.fetch_all(&self.database.readers).await?)
     }
 
+    pub async fn note_deleted_failure(&self, batch_id: &str) -> Result<()> {
+        let query = "UPDATE tasks SET has_deleted_failure = 1 WHERE id = $1 AND tenant = $2";
+        let query = sqlx::query(query).bind(batch_id).bind(&self.tenant.name);
+        Ok(query.execute(&self.database.writer).await.map(drop)?)
+    }
+
     /// Lets the jobs start that waited for this one to fetch or to sample. Returns their ids.
     pub async fn release_followers(&self, job_id: &str) -> Result<Vec<String>> {
         let query = "DELETE FROM task_waits WHERE awaited_id = $1 \
@@ -36,12 +42,25 @@ impl Records {
     }
 
     /// Keeps a file until the batch ends. Returns false if it has ended, or has such a file already.
-    pub async fn share_file(&self, batch_id: &str, file: &SavedLayer) -> Result<bool> {
+    /// A shared file only saves time, so the quota has to have `result_bytes` for each job besides.
+    pub async fn share_file(
+        &self,
+        batch_id: &str,
+        file: &SavedLayer,
+        result_bytes: u64,
+    ) -> Result<bool> {
         let mut transaction = self.begin().await?;
         let query = "SELECT id FROM tasks WHERE id = $1 AND state = 'queued' \
                      AND NOT EXISTS (SELECT 1 FROM saved_layers WHERE task_id = $1 AND name = $2)";
         let query = sqlx::query(query).bind(batch_id).bind(&file.name);
         if query.fetch_optional(transaction.sql()).await?.is_none() {
+            return Ok(false);
+        }
+        let query = "SELECT COUNT(*) FROM tasks WHERE batch_id = $1 AND kind = 'job' \
+                     AND state IN ('queued', 'running')";
+        let jobs: i64 =
+            sqlx::query_scalar(query).bind(batch_id).fetch_one(transaction.sql()).await?;
+        if !transaction.has_room(file.blob().bytes as i64 + jobs * result_bytes as i64).await? {
             return Ok(false);
         }
         file.insert(&mut transaction, batch_id).await?;

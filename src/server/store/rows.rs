@@ -138,6 +138,7 @@ pub struct TaskRow {
     pub state: State,
     pub request: String,
     pub batch_id: Option<String>,
+    pub has_deleted_failure: i64,
     pub source: Option<String>,
     pub checkpoint_id: Option<String>,
     pub output_checkpoint_id: Option<String>,

@@ -139,8 +139,11 @@ impl Records {
 
     async fn check_queue(&self, transaction: &mut Transaction<'_>) -> Result<()> {
         let Some(quota) = self.tenant.max_queued_jobs else { return Ok(()) };
-        let query =
-            sqlx::query_scalar("SELECT COUNT(*) FROM tasks WHERE tenant = $1 AND state = 'queued'");
+        // The comparison that ends a batch is not one of the jobs that were asked for.
+        let query = sqlx::query_scalar(
+            "SELECT COUNT(*) FROM tasks WHERE tenant = $1 AND state = 'queued' \
+             AND (kind = 'job' OR batch_id IS NULL)",
+        );
         let queued: i64 = query.bind(&self.tenant.name).fetch_one(transaction.sql()).await?;
         if queued > quota {
             let message = format!(

@@ -19,6 +19,8 @@ pub struct BatchFiles {
     pub job_id: String,
     /// See [`crate::server::service::sharing_digest`].
     pub digest: String,
+    /// What each of the batch's results is taken to need at most.
+    pub result_bytes: u64,
     pub runtime: Handle,
 }
 
@@ -36,7 +38,7 @@ impl BatchFiles {
     }
 
     async fn record(&self, file: &SavedLayer, staging: &Staging) -> Result<()> {
-        if self.service.records.share_file(&self.batch_id, file).await? {
+        if self.service.records.share_file(&self.batch_id, file, self.result_bytes).await? {
             staging.keep_all();
         }
         if is_sampled_text(&file.name) {

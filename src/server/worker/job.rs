@@ -58,13 +58,6 @@ pub async fn run(
             true => Ok((Some(device.kind()), device.hardware()?)),
             false => Ok((None, Hardware::any(device.processor()))),
         })?;
-    let shared = task.batch_id.clone().zip(kind.as_deref()).map(|(batch_id, kind)| BatchFiles {
-        service: service.clone(),
-        batch_id,
-        job_id: task.id.clone(),
-        digest: sharing_digest(&options, kind),
-        runtime: Handle::current(),
-    });
     let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
     let is_reused = async |key: &str| {
         Result::<_>::Ok(
@@ -79,6 +72,14 @@ pub async fn run(
     let (work, inputs) = (admission::Work::StoredHeaders, service.input_files(&files));
     let plan = service.plan_files(work, inputs, ignored.clone(), options.clone(), hardware);
     let plan = plan.await?.runnable()?;
+    let shared = task.batch_id.clone().zip(kind.as_deref()).map(|(batch_id, kind)| BatchFiles {
+        result_bytes: plan.file_bytes().max(plan.original_bytes),
+        service: service.clone(),
+        batch_id,
+        job_id: task.id.clone(),
+        digest: sharing_digest(&options, kind),
+        runtime: Handle::current(),
+    });
     let calibration_key = kind.and_then(|kind| plan.calibration_key(&kind));
     let key = cache_key(&files, &ignored, &options, calibration_key.as_deref());
     if may_calibrate && is_reused(&key).await? {
