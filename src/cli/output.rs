@@ -1,6 +1,6 @@
 //! Where a result goes. It is written beside its place under a hidden name, and moved there whole.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,9 +14,14 @@ use crate::server::service::paths;
 use crate::server::store::DiskFile;
 
 const FILE_EXTENSIONS: [&str; 3] = ["safetensors", "bpk", "gguf"];
+const PARTIAL: &str = ".quantd-partial-";
+/// A file within that folder, since NFS shares only the locks of files that are open for writing.
+const LOCK: &str = "lock";
 
 pub struct Output {
     place: PathBuf,
+    /// Tells other commands that `partial` is in use. It is closed first, or NFS would keep the folder.
+    _lock: File,
     partial: TempDir,
 }
 
@@ -41,6 +46,21 @@ fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(from, to)
 }
 
+/// Removes what commands that were killed have left in a folder. Returns whether that leaves it empty.
+fn clear_leftovers(folder: &Path) -> io::Result<bool> {
+    let mut is_empty = true;
+    for entry in folder.read_dir()? {
+        let entry = entry?;
+        let is_left = entry.file_name().to_string_lossy().starts_with(PARTIAL)
+            && File::options()
+                .write(true)
+                .open(entry.path().join(LOCK))
+                .is_ok_and(|lock| lock.try_lock().is_ok());
+        is_empty &= is_left && fs::remove_dir_all(entry.path()).is_ok();
+    }
+    Ok(is_empty)
+}
+
 impl Output {
     /// The place for one of several results: `out/q8_0` for `out`, and `a-q8_0.gguf` for `a.gguf`.
     pub fn labelled(place: &Path, label: &str) -> PathBuf {
@@ -59,7 +79,7 @@ impl Output {
             "--output takes a local path, and `{}` is an address; write to a folder, and upload that",
             place.display()
         );
-        let is_empty_folder = place.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+        let is_empty_folder = clear_leftovers(place).unwrap_or(false);
         let shown = place.display();
         ensure!(
             is_empty_folder || place.symlink_metadata().is_err(),
@@ -71,9 +91,15 @@ impl Output {
         } else {
             place.ancestors().find(|folder| folder.exists()).unwrap_or(&place)
         };
-        let partial = tempfile::Builder::new().prefix(".quantd-partial-").tempdir_in(beside);
-        let partial = partial.with_context(|| format!("cannot write to `{shown}`"))?;
-        Ok(Self { place, partial })
+        _ = clear_leftovers(beside);
+        let begin = || {
+            let partial = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(beside)?;
+            let lock = File::create(partial.path().join(LOCK))?;
+            // Where files cannot be locked, no folder is ever taken for a leftover.
+            _ = lock.lock();
+            io::Result::Ok(Self { place: place.clone(), partial, _lock: lock })
+        };
+        begin().with_context(|| format!("cannot write to `{shown}`"))
     }
 
     /// On the result's disk, which has room for a model, unlike many a /tmp.

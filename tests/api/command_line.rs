@@ -193,6 +193,32 @@ fn ctrl_c_leaves_no_output_and_cancels_the_servers_job() {
 }
 
 #[test]
+fn a_command_that_was_stopped_can_be_run_again_as_it_was() {
+    let home = Home::new();
+    home.write("m.safetensors", &slow());
+    for (output, schemes, signal) in
+        [("a", "f16,int4", "INT"), ("b", "f16,int4", "KILL"), ("c", "int4", "KILL")]
+    {
+        let (folder, count) = (home.0.path().join(output), schemes.split(',').count());
+        fs::create_dir(&folder).unwrap();
+        let arguments = ["quantize", "m.safetensors", "-o", output, "--scheme", schemes];
+        let entries = || folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+        let mut child = home.command(&arguments).stderr(Stdio::null()).spawn().unwrap();
+        eventually("the last result to begin", || {
+            let begun = entries().filter(|it| it.join("result").exists() || it.ends_with("f16"));
+            (begun.count() == count).then_some(())
+        });
+        Command::new("sh")
+            .args(["-c", &format!("kill -{signal} {}", child.id())])
+            .status()
+            .unwrap();
+        assert!(!child.wait().unwrap().success());
+        home.run(&arguments, 0);
+        assert_eq!(entries().count(), count, "{output}");
+    }
+}
+
+#[test]
 fn an_upload_resumes_replaces_what_differs_and_serves_later_jobs() {
     let (home, server) = (Home::new(), Server::start());
     let key = server.backend.keys(&["create"]);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Context;
 
 use super::series::Series;
-use super::{Arguments, Finished, Wanted};
+use super::{Arguments, Finished, Target, Wanted};
 use crate::cli::input::{self, Input};
 use crate::cli::meter::{self, Meter};
 use crate::cli::publish::Publisher;
@@ -31,9 +31,11 @@ struct Workshop {
     shared: Option<Arc<Scratch>>,
 }
 
+/// Adds to `to_keep` each result that is finished, and is to stay on this machine.
 pub(super) async fn run(
     arguments: &Arguments,
     all: Vec<Wanted>,
+    to_keep: &mut Vec<Target>,
     interrupt: &Interrupt,
 ) -> anyhow::Result<Vec<Finished>> {
     let publishers = all.iter().map(|wanted| Publisher::new(&wanted.target.publishing));
@@ -83,7 +85,7 @@ pub(super) async fn run(
             }
             published?;
         } else {
-            wanted.target.keep()?;
+            to_keep.push(wanted.target);
         }
         results.push(finished);
     }

@@ -193,13 +193,15 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     let wanted = arguments.wanted()?;
     let (names, locations): (Vec<_>, Vec<_>) =
         wanted.iter().map(|it| (it.name.clone(), it.target.location())).unzip();
-    let mut finished = match &arguments.server {
+    let mut to_keep = Vec::new();
+    let ending = match &arguments.server {
         Some(url) => {
             let remote = Remote::new(url, arguments.api_key.as_deref())?;
-            on_server::run(&remote, &arguments, wanted, &interrupt).await?
+            on_server::run(&remote, &arguments, wanted, &mut to_keep, &interrupt).await
         }
-        None => in_process::run(&arguments, wanted, &interrupt).await?,
+        None => in_process::run(&arguments, wanted, &mut to_keep, &interrupt).await,
     };
+    let mut finished = target::keep_all(to_keep, ending)?;
     let mut rows = Vec::new();
     for (((finished, options), name), location) in
         finished.iter_mut().zip(options).zip(names).zip(locations)

@@ -14,10 +14,12 @@ use crate::engine::plan::Hardware;
 use crate::server::error::Refusal;
 use crate::server::service::{Batch, Job};
 
+/// Adds to `to_keep` each result that has been downloaded.
 pub(super) async fn run(
     remote: &Remote,
     arguments: &Arguments,
     all: Vec<Wanted>,
+    to_keep: &mut Vec<Target>,
     interrupt: &Interrupt,
 ) -> anyhow::Result<Vec<Finished>> {
     let mut request = send_inputs(remote, arguments, &all, interrupt).await?;
@@ -44,7 +46,7 @@ pub(super) async fn run(
     for (job, Wanted { target, .. }) in jobs.into_iter().zip(all) {
         let job = remote.follow(job, [owner.0, &owner.1], interrupt).await?;
         // A job that has failed is no reason to leave the others' results on the server.
-        match interrupt.during(async { Ok(collect(remote, job, target).await) }).await? {
+        match interrupt.during(async { Ok(collect(remote, job, target, to_keep).await) }).await? {
             Ok(finished) => results.push(finished),
             Err(failure) => failures.push(format!("{failure:#}")),
         }
@@ -53,12 +55,17 @@ pub(super) async fn run(
     Ok(results)
 }
 
-async fn collect(remote: &Remote, job: Job, target: Target) -> anyhow::Result<Finished> {
+async fn collect(
+    remote: &Remote,
+    job: Job,
+    target: Target,
+    to_keep: &mut Vec<Target>,
+) -> anyhow::Result<Finished> {
     job.require_success(Refusal::NoResult)?;
     let report = remote.get(&["jobs", &job.id, "report"], &[]).await?;
     if !target.is_published() {
         remote.download(&job, &target.output).await?;
-        target.keep()?;
+        to_keep.push(target);
     } else if job.require_passed().is_ok() {
         job.require_published()?;
         target

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::Arguments;
 use crate::cli::output::Output;
-use crate::cli::terminal;
+use crate::cli::{Ending, terminal};
 use crate::engine::options::Fields;
 use crate::engine::plan::Plan;
 use crate::engine::report::Location;
@@ -94,4 +94,17 @@ impl Target {
         }
         Ok(())
     }
+}
+
+/// Moves the `finished` results to their places once the work has ended, be it in a failure. After a
+/// signal none is kept, since it would be in the way of the same command.
+pub fn keep_all<T>(finished: Vec<Target>, ending: anyhow::Result<T>) -> anyhow::Result<T> {
+    let is_signal =
+        |error: &anyhow::Error| matches!(error.downcast_ref(), Some(Ending::Interrupted));
+    if ending.as_ref().is_err_and(is_signal) {
+        return ending;
+    }
+    // One that cannot be moved is no reason to lose the others.
+    let kept = Vec::from_iter(finished.into_iter().map(Target::keep));
+    ending.and_then(|ended| kept.into_iter().collect::<anyhow::Result<()>>().map(|()| ended))
 }
