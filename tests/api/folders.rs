@@ -52,7 +52,7 @@ pub fn sharded() -> Folder {
         "model.safetensors.index.json".into(),
         json!({"weight_map": weight_map}).to_string().into_bytes(),
     ));
-    folder.push((format!("docs/{}é.md", "long ".repeat(30)), b"notes\r\n".to_vec()));
+    folder.push((format!("docs/NOTICE {}é.md", "long ".repeat(30)), b"notes\r\n".to_vec()));
     folder
 }
 

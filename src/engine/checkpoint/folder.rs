@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::kinds::{self, is_litter, is_training_state, preference};
-use super::{CONFIG, InputFile, imatrix, root, side_files, sniff};
+use super::{CONFIG, InputFile, imatrix, model_files, root, side_files, sniff};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names;
 use crate::engine::containers::packed;
@@ -84,8 +84,8 @@ impl Folder {
         let (weights, mut others): (Vec<_>, Vec<_>) =
             files.into_iter().partition(|file| chosen.contains(&file.path));
         others.retain(|file| index.as_ref().is_none_or(|index| index.path != file.path));
-        let (copies, side_files) = kinds::split_off_copies(others, &weights);
-        let ignored = copies.into_iter().chain(ignored).collect();
+        let (copies, mut side_files) = kinds::split_off_copies(others, &weights);
+        let ignored = [copies, model_files::take_unrelated(&mut side_files)?, ignored].concat();
         let attached_adapter = Vec::new();
         Ok(Self { weights, side_files, ignored, adapter, attached_adapter, imatrix: None, index })
     }

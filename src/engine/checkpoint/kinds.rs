@@ -82,7 +82,7 @@ pub fn is_in_module(path: &str) -> bool {
     number.is_some_and(|(number, _)| number.parse::<u8>().is_ok())
 }
 
-fn is_weights_or_index(path: &str) -> bool {
+pub fn is_weights_or_index(path: &str) -> bool {
     let extension = extension(path);
     let is_index = extension == "json" && path.to_lowercase().contains(".index.");
     (preference(path).is_some() || UNREADABLE.contains(&extension.as_str()) || is_index)

@@ -6,6 +6,7 @@ mod foreign;
 pub mod guard;
 mod imatrix;
 mod kinds;
+mod model_files;
 mod root;
 pub mod side_files;
 mod sniff;
@@ -21,7 +22,8 @@ pub use adapter::base_of_lone_adapter;
 pub use folder::{ADAPTER_FOLDER, Folder};
 pub use foreign::has_only_floats;
 pub use imatrix::{Imatrix, Importance};
-pub use kinds::is_projector;
+pub use kinds::{is_projector, is_weights_or_index};
+pub use model_files::is_read_by_loaders;
 pub use side_files::{ADAPTER_CONFIG, CONFIG};
 
 use super::base::error::{Error, Fault, Result, invalid};
