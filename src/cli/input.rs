@@ -18,6 +18,7 @@ use crate::engine::options::Options;
 use crate::engine::plan::{Hardware, Plan};
 use crate::server::config::SourceConfig;
 use crate::server::service::{check_digest, paths};
+use crate::server::site::Site;
 use crate::server::sources::{Listing, Sources};
 
 const HUB: &str = "https://huggingface.co";
@@ -29,6 +30,8 @@ pub struct Input {
     pub files: Vec<InputFile>,
     /// Those of its files that are not among `files`, since no job would read them.
     pub ignored: Vec<String>,
+    /// Where its files are, or were fetched from.
+    pub sites: Vec<Site>,
     /// What was fetched or unpacked, which lasts as long as this does.
     copies: Vec<Arc<TempDir>>,
 }
@@ -53,7 +56,7 @@ pub fn source_config() -> SourceConfig {
         source_root: vec!["/".into()],
         source_instance_role: false,
         hf_endpoint: variable("HF_ENDPOINT").or(Some(HUB.into())),
-        hf_token: variable("HF_TOKEN"),
+        hf_token: Vec::from_iter(variable("HF_TOKEN")),
         hf_redirect_domain: vec![HUB_STORAGE_DOMAIN.into()],
     }
 }
@@ -68,7 +71,7 @@ fn absolute(path: &Path) -> std::io::Result<PathBuf> {
 }
 
 async fn list(name: &str) -> anyhow::Result<(Listing, Vec<InputFile>)> {
-    let sources = Sources::new(&source_config())?;
+    let sources = Sources::new(&source_config(), &[])?;
     if is_on_hub(name) {
         let listing = sources.list(name).await?;
         return Ok((listing.clone(), sources.open(&listing)?));
@@ -105,7 +108,8 @@ impl Input {
             ))
         };
         let (archive, input) = interrupt.blocking(indicatif::ProgressBar::hidden(), needed).await?;
-        match archive {
+        let sites = listing.sites(&input.files);
+        let input = match archive {
             Some(archive) => {
                 let bar = terminal::bar("Unpacking", input.bytes());
                 interrupt
@@ -119,11 +123,17 @@ impl Input {
                     .await
             }
             None => Ok(input),
-        }
+        };
+        Ok(Self { sites, ..input? })
     }
 
     fn of(files: Vec<InputFile>, copies: Option<TempDir>) -> Self {
-        Self { files, ignored: Vec::new(), copies: copies.map(Arc::new).into_iter().collect() }
+        Self {
+            files,
+            ignored: Vec::new(),
+            sites: Vec::new(),
+            copies: copies.map(Arc::new).into_iter().collect(),
+        }
     }
 
     fn sorted(mut files: Vec<InputFile>, copies: Option<TempDir>) -> anyhow::Result<Self> {
@@ -149,6 +159,7 @@ impl Input {
     pub fn with_adapter(mut self, adapter: Self) -> Self {
         self.files.extend(adapter.files.into_iter().map(InputFile::of_adapter));
         self.ignored.extend(adapter.ignored);
+        self.sites.extend(adapter.sites);
         self.copies.extend(adapter.copies);
         self
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use futures::FutureExt;
 use reqwest::Url;
+use tokio_util::task::TaskTracker;
 
 use super::{input, terminal};
 use crate::engine::base::lock;
@@ -26,6 +27,7 @@ const HUB_UPLOAD_DOMAIN: &str = "amazonaws.com";
 pub struct Publisher {
     places: Vec<(Address, Place)>,
     overwrite: bool,
+    swap: TaskTracker,
 }
 
 /// `OLLAMA_HOST` may lack the scheme and the port, as it may for Ollama's own command.
@@ -46,34 +48,35 @@ impl Publisher {
     pub fn new(publishing: &Publishing) -> anyhow::Result<Self> {
         let mut sources = input::source_config();
         sources.hf_redirect_domain.push(HUB_UPLOAD_DOMAIN.into());
-        let place = |address: Address| {
-            let mut config = DestinationConfig::default();
-            match &address {
-                Address::Directory(_) => config.destination_root.push("/".into()),
-                Address::Bucket { bucket, .. } => {
-                    ensure!(
-                        input::variable("AWS_ACCESS_KEY_ID").is_some(),
-                        "publishing to {address} needs AWS_ACCESS_KEY_ID"
-                    );
-                    config.destination_root.push(format!("s3://{bucket}"));
+        let place =
+            |address: Address| {
+                let mut config = DestinationConfig::default();
+                match &address {
+                    Address::Directory(_) => config.destination_root.push("/".into()),
+                    Address::Bucket { bucket, .. } => {
+                        ensure!(
+                            input::variable("AWS_ACCESS_KEY_ID").is_some(),
+                            "publishing to {address} needs AWS_ACCESS_KEY_ID"
+                        );
+                        config.destination_root.push(format!("s3://{bucket}"));
+                    }
+                    Address::Hub { owner, .. } => {
+                        config.hf_write_token.push(
+                            sources.hf_token.first().cloned().with_context(|| {
+                                format!("publishing to {address} needs HF_TOKEN")
+                            })?,
+                        );
+                        config.destination_root.push(format!("hf://{owner}"));
+                    }
+                    Address::Ollama { .. } => config.ollama_url.push(ollama_url()?),
                 }
-                Address::Hub { owner, .. } => {
-                    config.hf_write_token.push(
-                        sources
-                            .hf_token
-                            .clone()
-                            .with_context(|| format!("publishing to {address} needs HF_TOKEN"))?,
-                    );
-                    config.destination_root.push(format!("hf://{owner}"));
-                }
-                Address::Ollama { .. } => config.ollama_url.push(ollama_url()?),
-            }
-            let place = Destinations::new(&config, &sources)?.place(DEFAULT_TENANT, &address)?;
-            Ok((address, place))
-        };
+                let place =
+                    Destinations::new(&config, &sources, &[])?.place(DEFAULT_TENANT, &address)?;
+                Ok((address, place))
+            };
         let places =
             publishing.addresses()?.into_iter().map(place).collect::<anyhow::Result<_>>()?;
-        Ok(Self { places, overwrite: publishing.overwrite })
+        Ok(Self { places, overwrite: publishing.overwrite, swap: TaskTracker::new() })
     }
 
     pub async fn publish(
@@ -89,7 +92,7 @@ impl Publisher {
         for (address, place) in &self.places {
             let package = Package::new(
                 files.to_vec(),
-                Card { title, origin, options, report, files, address }.render(),
+                Card { title, origin, options, report, files, address }.render()?,
             );
             self.persist(place, &package)
                 .await
@@ -97,6 +100,12 @@ impl Publisher {
             terminal::note(&format!("Published {address}"));
         }
         Ok(())
+    }
+
+    /// Comes after [`Self::publish`], above all if that was given up.
+    pub async fn settle(&self) {
+        self.swap.close();
+        self.swap.wait().await;
     }
 
     async fn persist(&self, place: &Place, package: &Package) -> anyhow::Result<()> {
@@ -107,7 +116,13 @@ impl Publisher {
         };
         loop {
             let earlier = lock(&footprint).clone();
-            let attempt = Attempt { overwrite: self.overwrite, earlier, record: &record };
+            let attempt = Attempt {
+                overwrite: self.overwrite,
+                is_anothers: false,
+                earlier,
+                swap: &self.swap,
+                record: &record,
+            };
             let Err(setback) = place.publish(package, &attempt).await else { return Ok(()) };
             let Some(pause) = pauses.next().filter(|_| setback.may_pass) else {
                 return Err(setback.into());

@@ -179,7 +179,8 @@ pub struct RetentionConfig {
 /// Where a job's `source` may be. With none of these set, nothing is fetched.
 #[derive(Args, Clone)]
 pub struct SourceConfig {
-    /// A directory or s3://bucket/prefix that jobs may read from. Repeat it for more.
+    /// A directory or s3://bucket/prefix that jobs may read from. Repeat it for more. With TENANT= before
+    /// it, it is for that tenant alone.
     #[arg(long, env = "QUANTD_SOURCE_ROOT", value_delimiter = ',')]
     pub source_root: Vec<String>,
 
@@ -191,9 +192,10 @@ pub struct SourceConfig {
     #[arg(long, env = "QUANTD_HF_ENDPOINT")]
     pub hf_endpoint: Option<String>,
 
-    /// The token for private and gated models. Every user of this server can read what it can.
-    #[arg(long, env = "QUANTD_HF_TOKEN", hide_env_values = true)]
-    pub hf_token: Option<String>,
+    /// The token for private and gated models. Every user of this server can read what it can, unless
+    /// it has TENANT= before it.
+    #[arg(long, env = "QUANTD_HF_TOKEN", hide_env_values = true, value_delimiter = ',')]
+    pub hf_token: Vec<String>,
 
     /// A domain, with its subdomains, to which the Hub may send downloads and uploads. Repeat it for more.
     #[arg(long, env = "QUANTD_HF_REDIRECT_DOMAIN", value_delimiter = ',')]

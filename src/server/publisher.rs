@@ -1,14 +1,16 @@
 //! Publishes the results that are due, and tries again after a failure or a crash.
 
+use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::sync::Semaphore;
+use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
-use super::error::{Error, Result};
+use super::error::{Error, Refusal, Result};
 use super::node::Node;
 use super::publish::{Address, Attempt, Footprint, Setback};
 use super::service::{Job, Service};
@@ -16,29 +18,33 @@ use super::store::{CANCELLED, Kind, PublicationRow, PublicationState, now};
 
 /// The seconds after each failed attempt. They add up to about three quarters of an hour.
 const RETRY_SECONDS: [u64; 7] = [1, 5, 15, 60, 180, 600, 1800];
+/// For each tenant and kind of destination, so that a server that hangs holds up only what is sent to it.
 const IN_FLIGHT: usize = 4;
 /// More than can be started, since those that are only to be skipped need not wait for a turn.
 const LOOKED_AT: usize = 64;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+type Lanes = HashMap<(String, Option<char>), Arc<Semaphore>>;
 
 fn after(delay: Duration) -> i64 {
     now() + delay.as_millis() as i64
 }
 
 pub async fn run(node: Arc<Node>) {
-    let (slots, mut changes) = (Arc::new(Semaphore::new(IN_FLIGHT)), node.subscribe());
+    let (mut lanes, mut changes) = (Lanes::new(), node.subscribe());
     while !node.draining.is_cancelled() {
         changes.mark_unchanged();
-        if let Err(error) = start_due(&node, &slots).await {
+        if let Err(error) = start_due(&node, &mut lanes).await {
             tracing::warn!(%error, "cannot look for results to publish");
         }
         _ = tokio::time::timeout(POLL_INTERVAL, node.changed(&mut changes)).await;
     }
 }
 
-async fn start_due(node: &Arc<Node>, slots: &Arc<Semaphore>) -> Result<()> {
+async fn start_due(node: &Arc<Node>, lanes: &mut Lanes) -> Result<()> {
     for due in node.database.due_publications(LOOKED_AT).await? {
-        let service = Service::named(node, &due.tenant).await?;
+        let service = Service::for_publishing(node, &due.tenant).await?;
+        let slots = lanes.entry(due.lane()).or_insert_with(|| Arc::new(Semaphore::new(IN_FLIGHT)));
         let Some(job) = service.records.find_task(Kind::Job, &due.task_id).await? else { continue };
         let unfit = Job::from_row(job)?.require_passed().err().map(|why| why.failure().detail);
         if let Some(why) = unfit.or((due.is_cancelled != 0).then(|| CANCELLED.to_owned())) {
@@ -73,12 +79,15 @@ async fn attempt(service: &Arc<Service>, row: &PublicationRow) {
             }
         }
     };
+    let swap = TaskTracker::new();
     let outcome = tokio::select! {
-        outcome = publish(service, row) => Some(outcome),
+        outcome = publish(service, row, &swap) => Some(outcome),
         () = node.stopping.cancelled() => None,
         // If it was cancelled, and not superseded, the row is then due, and is skipped.
         () = keep_lease => None,
     };
+    swap.close();
+    swap.wait().await;
     let retry =
         RETRY_SECONDS.get(row.attempts as usize - 1).map(|&seconds| Duration::from_secs(seconds));
     let (state, delay, error) = match (outcome, retry) {
@@ -96,7 +105,11 @@ async fn attempt(service: &Arc<Service>, row: &PublicationRow) {
     }
 }
 
-async fn publish(service: &Arc<Service>, row: &PublicationRow) -> Result<(), Setback> {
+async fn publish(
+    service: &Arc<Service>,
+    row: &PublicationRow,
+    swap: &TaskTracker,
+) -> Result<(), Setback> {
     let node = &service.node;
     if row.attempts as usize > 2 * RETRY_SECONDS.len() {
         return Err(Setback::lasting("the server stopped again and again while publishing this"));
@@ -105,11 +118,15 @@ async fn publish(service: &Arc<Service>, row: &PublicationRow) -> Result<(), Set
     // The operator may have changed the settings since the job was accepted.
     let place = node.destinations.place(&row.tenant, &address)?;
     let (package, overwrite) = service.package(&row.task_id, &address).await?;
+    service.claim_transfer(place.buffer_bytes(&package)).await?;
+    let key = &place.key(&address);
+    let is_anothers = service.records.is_anothers_place(key).await?;
     let record = |footprint: Footprint| {
         let record = async move {
             let footprint = Some(serde_json::to_string(&footprint)?);
             match node.database.renew_publication(row, after(node.lease), footprint).await {
-                Ok(true) => Ok(()),
+                // There is a footprint only once the place has been found free, or fit to be replaced.
+                Ok(true) => service.records.own_place(key).await.map_err(io::Error::other),
                 _ => Err(io::Error::other("the attempt was cancelled, or has lost its lease")),
             }
         };
@@ -117,7 +134,14 @@ async fn publish(service: &Arc<Service>, row: &PublicationRow) -> Result<(), Set
     };
     let earlier =
         row.footprint.as_deref().map(serde_json::from_str).transpose().map_err(Error::from)?;
-    let published = place.publish(&package, &Attempt { overwrite, earlier, record: &record }).await;
+    let attempt = Attempt {
+        overwrite: overwrite && !is_anothers,
+        is_anothers,
+        earlier,
+        swap,
+        record: &record,
+    };
+    let published = place.publish(&package, &attempt).await;
     service.reader.check_undamaged()?;
     published
 }
@@ -125,6 +149,7 @@ async fn publish(service: &Arc<Service>, row: &PublicationRow) -> Result<(), Set
 impl From<Error> for Setback {
     fn from(error: Error) -> Self {
         tracing::warn!(%error, "cannot publish");
-        Self { message: error.failure().detail, may_pass: error.is_unavailable() }
+        let is_overloaded = matches!(error, Error::Refused { refusal: Refusal::Overloaded, .. });
+        Self { message: error.failure().detail, may_pass: is_overloaded || error.is_unavailable() }
     }
 }

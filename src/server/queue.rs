@@ -120,10 +120,6 @@ impl JetStream {
         Ok(stream)
     }
 
-    pub async fn check(&self) -> anyhow::Result<()> {
-        self.stream().await.map(drop)
-    }
-
     fn subject(&self, Waiting { id, wanted_device, priority }: &Waiting) -> String {
         format!("{}.tasks.{wanted_device}.{priority}.{id}", self.name)
     }

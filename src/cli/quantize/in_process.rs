@@ -161,9 +161,8 @@ impl Workshop {
             .warning(files)
             .iter()
             .for_each(|warning| terminal::note(&warning.message));
-        let model = self.input.checkpoint(options.state_key.clone(), interrupt).await?;
         let origin = Origin::of(
-            &model,
+            self.input.files.clone(),
             &self.input.adapter_files(),
             target.publishing.base_model.as_deref(),
             source,
@@ -176,6 +175,9 @@ impl Workshop {
             })
         };
         let files = files.iter().map(packaged).collect::<anyhow::Result<Vec<_>>>()?;
-        interrupt.during(publisher.publish(name, &origin, options, report, &files)).await
+        let published =
+            interrupt.during(publisher.publish(name, &origin, options, report, &files)).await;
+        publisher.settle().await;
+        published
     }
 }

@@ -179,6 +179,7 @@ impl Wanted {
         hardware: Hardware,
         interrupt: &Interrupt,
     ) -> anyhow::Result<Plan> {
+        self.target.publishing.check_inputs(&input.sites)?;
         let plan = input.plan(&self.options, hardware, interrupt).await?.runnable()?;
         self.target.check(&plan).map(|()| plan)
     }

@@ -104,6 +104,8 @@ async fn send_inputs(
     let (Model { model, adapter }, mut request) = (&arguments.input, json!({}));
     let open = async |name: &str| Input::open(name, true, all[0].target.scratch(), interrupt).await;
     let upload = async |name: &str, input: &Input| {
+        // The server cannot know where an upload is from, and may be on this machine.
+        all.iter().try_for_each(|wanted| wanted.target.publishing.check_inputs(&input.sites))?;
         if !input.ignored.is_empty() {
             terminal::note(&format!("Not sending {}", names::list(&input.ignored)));
         }

@@ -9,7 +9,12 @@ mod render;
 mod table;
 mod warnings;
 
+use std::io::{self, BufReader};
+use std::sync::Arc;
+
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 pub use checks::Check;
@@ -21,6 +26,7 @@ pub use render::{caveat, code_block};
 pub use table::{Cell, Style, Table};
 
 use super::base::{Stage, Warning};
+use super::io::{Source, SourceReader};
 use super::kernels::{ErrorSums, Measured};
 use super::options::Effort;
 pub use super::plan::Sizes;
@@ -107,6 +113,21 @@ pub struct TensorReport {
 }
 
 impl Report {
+    /// Reads a stored report in memory that does not grow with its tensors.
+    pub fn read_without_tensors(json: &Arc<dyn Source>) -> io::Result<Self> {
+        #[derive(Deserialize)]
+        struct Stored {
+            #[serde(rename = "tensors")]
+            _tensors: IgnoredAny,
+            #[serde(flatten)]
+            rest: Map<String, Value>,
+        }
+        let reader = BufReader::with_capacity(1 << 20, SourceReader::new(json));
+        let Stored { mut rest, .. } = serde_json::from_reader(reader)?;
+        rest.insert("tensors".into(), Value::Array(Vec::new()));
+        Ok(serde_json::from_value(rest.into())?)
+    }
+
     pub fn new(plan: &Plan, measured: &[Measured], judged: Option<Judged>) -> Self {
         let tensors: Vec<_> = plan.tensors.iter().zip(measured).map(TensorReport::new).collect();
         let summary = Summary {

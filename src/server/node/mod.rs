@@ -19,7 +19,8 @@ use super::error::{Refusal, Result};
 use super::metrics::Metrics;
 use super::publish::Destinations;
 use super::queue::JetStream;
-use super::sources::Sources;
+use super::site::Site;
+use super::sources::AllowedSources;
 use super::store::{Blobs, Checksums, Database, DeviceClass, Digests, Reserve};
 use super::webhook_hosts::AllowedHosts;
 use crate::engine::base::{lock, memory};
@@ -37,7 +38,7 @@ pub struct Node {
     pub blobs: Blobs,
     pub queue: Option<JetStream>,
     reserve: Option<Reserve>,
-    pub sources: Sources,
+    pub sources: AllowedSources,
     pub destinations: Destinations,
     pub webhook_hosts: AllowedHosts,
     pub limits: LimitConfig,
@@ -72,8 +73,9 @@ pub async fn check_progress() -> Result<()> {
 
 impl Node {
     pub async fn open(config: &NodeConfig) -> anyhow::Result<Arc<Self>> {
-        let (shape, sources) = (Shape::of(config)?, Sources::new(&config.sources)?);
-        let destinations = Destinations::new(&config.destinations, &config.sources)?;
+        let (shape, storage) = (Shape::of(config)?, Site::of_storage(&config.storage)?);
+        let sources = AllowedSources::new(&config.sources, &storage)?;
+        let destinations = Destinations::new(&config.destinations, &config.sources, &storage)?;
         let webhook_hosts = AllowedHosts::new(&config.webhook_host)?;
         let Backends { database, blobs, queue, reserve, lock } =
             Backends::open(config, shape).await?;
@@ -110,7 +112,8 @@ impl Node {
         }))
     }
 
-    /// Names each dependency that does not answer.
+    /// Names each dependency that does not answer. The queue is not one: every replica would fail at once,
+    /// although jobs are accepted and results are served without it.
     pub async fn check_ready(&self) -> Result<()> {
         async fn failed<E: Display>(
             name: &str,
@@ -123,16 +126,13 @@ impl Node {
             tracing::warn!(error, "{name} is not ready");
             Some(name)
         }
-        let queue =
-            async { if let Some(queue) = &self.queue { queue.check().await } else { Ok(()) } };
         let disk = async { self.reserve.iter().try_for_each(Reserve::check) };
-        let (database, store, queue, disk) = tokio::join!(
+        let (database, store, disk) = tokio::join!(
             failed("the database", self.database.ping()),
             failed("the store", self.blobs.check()),
-            failed("the queue", queue),
             failed("the disk, which is full", disk)
         );
-        match [database, store, queue, disk].into_iter().flatten().collect::<Vec<_>>().join(", ") {
+        match [database, store, disk].into_iter().flatten().collect::<Vec<_>>().join(", ") {
             names if names.is_empty() => Ok(()),
             names => Err(Refusal::NotReady.because(format!("not working: {names}"))),
         }

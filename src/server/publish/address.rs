@@ -5,6 +5,7 @@ use std::path::{Component, PathBuf};
 
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::names::excerpt;
+use crate::server::site::Site;
 
 const MAX_BYTES: usize = 512;
 /// The limits of the Hub and of Ollama.
@@ -91,6 +92,11 @@ impl Address {
     pub fn holds(&self, other: &Self) -> bool {
         let is_folder = matches!(self, Self::Directory(_) | Self::Bucket { .. });
         self == other || (is_folder && other.to_string().starts_with(&format!("{self}/")))
+    }
+
+    /// `None` for Ollama, which holds no files that a job could read.
+    pub fn site(&self) -> Option<Site> {
+        Site::of(&self.to_string())
     }
 
     /// The place for one of several results.

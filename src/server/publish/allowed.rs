@@ -12,31 +12,9 @@ use super::{Address, Place, is_hub_id, ollama};
 use crate::engine::base::names::excerpt;
 use crate::server::config::{DestinationConfig, SourceConfig};
 use crate::server::error::{Error, Refusal, Result};
+use crate::server::per_tenant::PerTenant;
+use crate::server::site::Site;
 use crate::server::store::s3_builder;
-
-/// Settings, each for one tenant or for all.
-struct PerTenant<T>(Vec<(Option<String>, T)>);
-
-impl<T> PerTenant<T> {
-    /// Each entry is a value, or `TENANT=` and a value.
-    fn new(entries: &[String], parse: impl Fn(&str) -> anyhow::Result<T>) -> anyhow::Result<Self> {
-        let entries = entries.iter().map(|entry| entry.trim()).filter(|entry| !entry.is_empty());
-        let parse = |entry: &str| match entry
-            .split_once('=')
-            .filter(|(tenant, _)| !tenant.contains(['/', ':']))
-        {
-            Some((tenant, value)) => Ok((Some(tenant.trim().to_lowercase()), parse(value.trim())?)),
-            None => Ok((None, parse(entry)?)),
-        };
-        entries.map(parse).collect::<anyhow::Result<_>>().map(Self)
-    }
-
-    /// The tenant's own, and then those for all.
-    fn of<'a>(&'a self, tenant: &'a str) -> impl Iterator<Item = &'a T> {
-        let bound_to = |wanted| self.0.iter().filter(move |(bound, _)| bound.as_deref() == wanted);
-        bound_to(Some(tenant)).chain(bound_to(None)).map(|(_, value)| value)
-    }
-}
 
 enum Root {
     /// As it was given, and with its links resolved.
@@ -96,6 +74,7 @@ pub struct Destinations {
     hub: SourceConfig,
     hub_tokens: PerTenant<String>,
     ollama_urls: PerTenant<Url>,
+    storage: Vec<Site>,
 }
 
 fn not_allowed(address: &Address, why: &str) -> Error {
@@ -105,8 +84,12 @@ fn not_allowed(address: &Address, why: &str) -> Error {
 }
 
 impl Destinations {
-    /// `sources` say where the Hub is.
-    pub fn new(config: &DestinationConfig, sources: &SourceConfig) -> anyhow::Result<Self> {
+    /// `sources` say where the Hub is. No destination may touch the service's own `storage`.
+    pub fn new(
+        config: &DestinationConfig,
+        sources: &SourceConfig,
+        storage: &[Site],
+    ) -> anyhow::Result<Self> {
         let root = |text: &str| {
             Root::parse(text).with_context(|| format!("cannot use --destination-root {text}"))
         };
@@ -126,6 +109,7 @@ impl Destinations {
             hub: SourceConfig { source_root: Vec::new(), ..sources.clone() },
             hub_tokens: PerTenant::new(&config.hf_write_token, |token| Ok(token.to_owned()))?,
             ollama_urls: PerTenant::new(&config.ollama_url, url)?,
+            storage: storage.to_vec(),
         })
     }
 
@@ -133,6 +117,11 @@ impl Destinations {
     pub fn place(&self, tenant: &str, address: &Address) -> Result<Place> {
         let refuse = |why: &str| not_allowed(address, why);
         let root = self.roots.of(tenant).find(|root| root.holds(address));
+        if let Some(site) = root.and(address.site())
+            && self.storage.iter().any(|own| own.overlaps(&site))
+        {
+            return Err(refuse("it overlaps the place where the server keeps its own data"));
+        }
         let place = match (address, root) {
             (Address::Ollama { .. }, _) => {
                 let url = self.ollama_urls.of(tenant).next();
@@ -140,7 +129,7 @@ impl Destinations {
                 ollama::Model::new(url.clone(), address).map(Place::Ollama)
             }
             (Address::Directory(path), Some(Root::Directory { real, .. })) => {
-                Ok(Place::Directory(Directory { root: real.clone(), path: path.clone() }))
+                Ok(Place::Directory(Directory::new(real.clone(), path.clone())))
             }
             (Address::Bucket { bucket, prefix }, Some(_)) => {
                 let (mut builder, has_keys) = s3_builder(bucket);

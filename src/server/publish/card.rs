@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
+use super::metadata::Metadata;
 use super::{Address, PackagedFile, is_hub_id};
 use crate::engine::base::error::Result;
 use crate::engine::base::text;
-use crate::engine::checkpoint::{Checkpoint, InputFile, base_of_lone_adapter, side_files};
-use crate::engine::options::{Format, Options};
+use crate::engine::checkpoint::{Folder, InputFile, base_of_lone_adapter, side_files};
+use crate::engine::options::{Format, Options, Runtime};
 use crate::engine::report::{Cell, Location, Report, Style, Table, caveat, code_block, command};
 
 pub const README: &str = "README.md";
@@ -39,11 +40,12 @@ fn hub_id(source: &str) -> Option<String> {
 impl Origin {
     /// Its id is the one `given`, or that of its `source`, or the one that its adapter names.
     pub fn of(
-        model: &Checkpoint,
+        model: Vec<InputFile>,
         adapter: &[InputFile],
         given: Option<&str>,
         source: &str,
     ) -> Result<Self> {
+        let model = Folder::sort(model)?;
         let readme = model.side_files.iter().find(|file| file.path.eq_ignore_ascii_case(README));
         let readme = readme.map(side_files::read_whole).transpose()?.unwrap_or_default();
         let named = base_of_lone_adapter(adapter)?.as_deref().and_then(hub_id);
@@ -55,40 +57,11 @@ impl Origin {
     }
 }
 
-/// A card's YAML metadata, and its text.
-fn split(readme: &str) -> (&str, &str) {
-    let rest =
-        readme.trim_start().strip_prefix("---").map(|rest| rest.trim_start_matches([' ', '\t']));
-    let Some(rest) = rest.filter(|rest| rest.starts_with('\n')) else {
-        return ("", readme);
-    };
-    match rest.split_once("\n---") {
-        Some((metadata, text)) if metadata.trim() == "{}" => ("", text),
-        Some((metadata, text)) if !metadata.trim_start().starts_with('{') => (metadata, text),
-        _ => ("", readme),
-    }
-}
-
-/// The lines of all the top-level entries but those with these keys.
-fn without(metadata: &str, keys: &[&str]) -> String {
-    let (mut kept, mut is_kept) = (String::new(), true);
-    for line in metadata.trim_matches('\n').lines() {
-        if !line.is_empty() && !line.starts_with([' ', '\t', '-', '#']) {
-            let key = line.split(':').next().unwrap_or_default();
-            is_kept = !keys.contains(&key.trim().trim_matches(['"', '\'']));
-        }
-        if is_kept {
-            kept.extend([line, "\n"]);
-        }
-    }
-    kept
-}
-
 impl Card<'_> {
     /// The same result gives the same card, so it has neither times nor ids.
-    pub fn render(&self) -> String {
+    pub fn render(&self) -> Result<String> {
         let Self { title, origin, report, .. } = self;
-        let (metadata, text) = split(&origin.readme);
+        let (metadata, text) = Metadata::split(&origin.readme);
         let base = origin.base_model.as_deref().map(|id| Style::Markdown.escape(id));
         let merged = if origin.has_adapter { " with an adapter merged in" } else { "" };
         let warnings = report
@@ -111,35 +84,41 @@ impl Card<'_> {
             ("The original's card", text.trim().lines().flat_map(|line| [line, "\n"]).collect()),
         ];
         let sections = sections.iter().filter(|(_, body)| !body.is_empty());
-        format!(
+        Ok(format!(
             "---\n{}---\n\n# {}\n\nThis is {}{merged}, quantized by quantd.\n{}",
-            self.metadata(metadata),
+            self.revised(metadata).to_yaml()?,
             Style::Markdown.escape(title),
             base.as_deref().unwrap_or("a model"),
             String::from_iter(sections.map(|(heading, body)| format!("\n## {heading}\n\n{body}")))
-        )
+        ))
     }
 
-    /// The original's, less its benchmark results, which this model has not earned.
-    fn metadata(&self, original: &str) -> String {
-        let library = match self.options.format {
-            Format::Gguf => Some("gguf"),
-            Format::Mlx => Some("mlx"),
-            _ => None,
+    /// The original's metadata, less its benchmark results, which this model has not earned.
+    fn revised(&self, mut metadata: Metadata) -> Metadata {
+        metadata.set("model-index", None);
+        metadata.remove_local_paths();
+        if let Some(base) = &self.origin.base_model {
+            let relation = if self.origin.has_adapter { "finetune" } else { "quantized" };
+            metadata.set("base_model", Some(base));
+            metadata.set("base_model_relation", Some(relation));
+        }
+        metadata.set("library_name", self.library(metadata.get("library_name")));
+        metadata.set("quantized_by", Some("quantd"));
+        metadata
+    }
+
+    /// The Hub shows how to load a model with this library, so it has to be one that can.
+    fn library(&self, original: Option<&str>) -> Option<&'static str> {
+        let loads = |runtime| {
+            self.report.runtimes.iter().any(|fit| fit.runtime == runtime && fit.reason.is_none())
         };
-        let base = self.origin.base_model.as_deref();
-        let relation = base.map(|_| if self.origin.has_adapter { "finetune" } else { "quantized" });
-        let entries = [
-            ("base_model", base),
-            ("base_model_relation", relation),
-            ("library_name", library),
-            ("quantized_by", Some("quantd")),
-        ];
-        let entries =
-            Vec::from_iter(entries.into_iter().filter_map(|(key, value)| Some((key, value?))));
-        let replaced = Vec::from_iter(entries.iter().map(|(key, _)| *key).chain(["model-index"]));
-        let lines = entries.iter().map(|(key, value)| format!("{key}: {}\n", json!(value)));
-        without(original, &replaced) + &String::from_iter(lines)
+        match (self.options.format, original) {
+            (Format::Gguf, _) => Some("gguf"),
+            (Format::Mlx, _) => Some("mlx"),
+            _ if !loads(Runtime::Transformers) => loads(Runtime::Vllm).then_some("vllm"),
+            (_, Some("sentence-transformers")) => Some("sentence-transformers"),
+            _ => Some("transformers"),
+        }
     }
 
     /// The options that say what was made, and any others that differ from their defaults.
@@ -171,34 +150,5 @@ impl Card<'_> {
         let location = hub_id(&self.address.to_string()).map_or(Location::here(), Location::Hub);
         let paths = Vec::from_iter(self.files.iter().map(|file| file.path.as_str()));
         command(self.options.runtime, &self.report.runtimes, &paths, &location)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn metadata_is_told_from_text() {
-        for (readme, metadata, text) in [
-            ("---\nlicense: mit\n---\n# A\n---\n", "license: mit", "# A\n---"),
-            ("\n---\n{}\n---\nB", "", "B"),
-            ("--- \nlicense: mit \n--- \nE", "license: mit", "E"),
-            ("---\n---\nC", "", "C"),
-            ("# D\n---\ne: f\n---", "", "# D\n---\ne: f\n---"),
-            ("---\nnever closed", "", "---\nnever closed"),
-        ] {
-            let (found, rest) = split(readme);
-            assert_eq!((found.trim(), rest.trim()), (metadata, text));
-        }
-    }
-
-    #[test]
-    fn an_entry_goes_with_all_its_lines() {
-        let metadata = "\nbase_model:\n- a/b\n\n- c/d\nlicense: mit\n'model-index':\n  - name: x\ntags:\n- base_model\n";
-        assert_eq!(
-            without(metadata, &["base_model", "model-index"]),
-            "license: mit\ntags:\n- base_model\n"
-        );
     }
 }

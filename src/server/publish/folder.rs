@@ -1,35 +1,90 @@
-//! Publishes to a place that takes one whole file at a time.
+//! Publishes to a place that cannot change several files in one step.
+//!
+//! Every file is first staged where no loader sees it. Whatever fails up to then, the place keeps the
+//! model that it had. The swap then only removes and names files. It is never cancelled, and if the
+//! process dies in it, the next attempt finds in the journal which files are the old model's.
 
-use super::package::{Contents, Package, PackagedFile};
+use std::io;
+
+use super::contents::{Contents, JOURNAL, Replacement};
+use super::package::{Package, PackagedFile};
 use super::{Attempt, Footprint, Setback};
 
-pub trait Folder {
-    /// First removes the parts of any file that an earlier attempt was writing.
+pub trait Folder: Clone + Send + Sync + 'static {
+    /// A whole file that no loader sees yet. Dropping it gives it up.
+    type Staged: Send + 'static;
+
+    /// First removes whatever an earlier attempt had staged.
     async fn contents(&self, attempt: &Attempt<'_>) -> Result<Contents, Setback>;
 
-    async fn delete(&self, path: &str) -> Result<(), Setback>;
+    async fn sha256(&self, path: &str) -> Result<String, Setback>;
+
+    /// Adds to `footprint` what a later attempt could not find by itself.
+    async fn stage(
+        &self,
+        file: &PackagedFile,
+        attempt: &Attempt<'_>,
+        footprint: &mut Footprint,
+    ) -> Result<Self::Staged, Setback>;
 
     /// The file appears whole, or not at all.
-    async fn put(&self, file: &PackagedFile, attempt: &Attempt<'_>) -> Result<(), Setback>;
+    fn install(&self, file: Self::Staged) -> impl Future<Output = Result<(), Setback>> + Send;
+
+    fn delete(&self, path: &str) -> impl Future<Output = Result<(), Setback>> + Send;
 }
 
-/// An earlier model goes first, so that there is no moment at which the two are mixed.
-pub async fn publish(
-    folder: &impl Folder,
+pub async fn publish<F: Folder>(
+    folder: &F,
     package: &Package,
     attempt: &Attempt<'_>,
 ) -> Result<(), Setback> {
-    let Some(displaced) = package.displaced(&folder.contents(attempt).await?, attempt)? else {
+    let contents = folder.contents(attempt).await?;
+    if contents.seem_to_be(package, attempt) && has_every_file(folder, package).await? {
         return Ok(());
-    };
-    (attempt.record)(Footprint::default()).await?;
+    }
+    let replacement = contents.replacement(package, attempt)?;
+    let (mut footprint, mut staged) = (Footprint::default(), Vec::new());
+    let journal = replacement.journal(package);
+    for file in journal.iter().chain(&package.files) {
+        // This stops an attempt that has lost its lease.
+        (attempt.record)(footprint.clone()).await?;
+        staged.push(folder.stage(file, attempt, &mut footprint).await?);
+    }
+    (attempt.record)(footprint).await?;
+    let journal = journal.map(|_| staged.remove(0));
+    let swapping = attempt.swap.spawn(swap(folder.clone(), replacement, journal, staged));
+    swapping.await.map_err(io::Error::from)?
+}
+
+/// A manifest does not vouch for the files beside it.
+async fn has_every_file(folder: &impl Folder, package: &Package) -> Result<bool, Setback> {
+    for file in &package.files {
+        if folder.sha256(&file.path).await? != file.sha256 {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// All of the old model goes before any of the new one appears, so that the two are never mixed.
+async fn swap<F: Folder>(
+    folder: F,
+    Replacement { displaced, .. }: Replacement,
+    journal: Option<F::Staged>,
+    files: Vec<F::Staged>,
+) -> Result<(), Setback> {
+    let has_journal = journal.is_some();
+    if let Some(journal) = journal {
+        folder.install(journal).await?;
+    }
     for path in &displaced {
         folder.delete(path).await?;
     }
-    for file in &package.files {
-        // This stops an attempt that has lost its lease.
-        (attempt.record)(Footprint::default()).await?;
-        folder.put(file, attempt).await?;
+    for file in files {
+        folder.install(file).await?;
+    }
+    if has_journal {
+        folder.delete(JOURNAL).await?;
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::{PackagedFile, Setback};
 use crate::engine::base::names::excerpt;
+use crate::server::retry::{Remedy, Retries};
 use crate::server::webhook_hosts::NoMetadata;
 
 const MAX_ANSWER_BYTES: usize = 32 << 20;
@@ -57,32 +58,57 @@ impl Server {
         url
     }
 
-    /// Any status but success and those `tolerated` is a setback.
+    /// Makes the request anew for each try. Any status but success and those `tolerated` is a setback.
     pub async fn send(
         &self,
-        request: RequestBuilder,
+        request: impl Fn() -> RequestBuilder,
         tolerated: &[StatusCode],
     ) -> Result<Response, Setback> {
-        let answer = request.send().await.map_err(|error| self.unreachable(error))?;
-        let status = answer.status();
-        if status.is_success() || tolerated.contains(&status) {
-            return Ok(answer);
+        let mut retries = Retries::default();
+        loop {
+            let (remedy, setback) = match request().send().await {
+                Ok(answer)
+                    if answer.status().is_success() || tolerated.contains(&answer.status()) =>
+                {
+                    return Ok(answer);
+                }
+                Ok(answer) => self.refused(answer).await,
+                Err(error) => (Remedy::Retry, self.unreachable(error)),
+            };
+            retries.pause(remedy, setback).await?;
         }
-        let body = self.json::<Value>(answer).await.unwrap_or_default();
-        let cause = body["error"].as_str().map(|cause| format!(": {}", excerpt(cause)));
-        let message = format!("{} answered {status}{}", self.name, cause.unwrap_or_default());
-        let may_pass = status.is_server_error() || [408, 409, 412, 429].contains(&status.as_u16());
-        Err(Setback { message, may_pass })
     }
 
-    pub async fn json<T: DeserializeOwned>(&self, mut answer: Response) -> Result<T, Setback> {
-        let mut json = Vec::new();
-        while json.len() < MAX_ANSWER_BYTES
+    async fn refused(&self, answer: Response) -> (Remedy, Setback) {
+        let (status, mut remedy) = (answer.status(), Remedy::of(&answer));
+        let body = self.body(answer).await.unwrap_or_default();
+        // The Hub's storage is S3, which answers in XML, and with 400 to a part that came too slowly.
+        let text = String::from_utf8_lossy(&body);
+        if text.contains("<Code>RequestTimeout</Code>") {
+            remedy = Remedy::Retry;
+        }
+        let has_expired = text.contains("Request has expired") || text.contains("ExpiredToken");
+        let body = serde_json::from_slice::<Value>(&body).unwrap_or_default();
+        let cause = body["error"].as_str().or(body["errors"][0]["message"].as_str());
+        let cause = cause.map(|cause| format!(": {}", excerpt(cause))).unwrap_or_default();
+        let message = format!("{} answered {status}{cause}", self.name);
+        let may_pass =
+            remedy != Remedy::None || has_expired || [409, 412].contains(&status.as_u16());
+        (remedy, Setback { message, may_pass })
+    }
+
+    async fn body(&self, mut answer: Response) -> Result<Vec<u8>, Setback> {
+        let mut body = Vec::new();
+        while body.len() < MAX_ANSWER_BYTES
             && let Some(chunk) = answer.chunk().await.map_err(|error| self.unreachable(error))?
         {
-            json.extend_from_slice(&chunk);
+            body.extend_from_slice(&chunk);
         }
-        serde_json::from_slice(&json).map_err(|error| self.unexpected(error))
+        Ok(body)
+    }
+
+    pub async fn json<T: DeserializeOwned>(&self, answer: Response) -> Result<T, Setback> {
+        serde_json::from_slice(&self.body(answer).await?).map_err(|error| self.unexpected(error))
     }
 
     pub fn unexpected(&self, problem: impl ToString) -> Setback {

@@ -5,19 +5,22 @@ use std::collections::HashMap;
 
 use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, ETAG};
 use reqwest::{RequestBuilder, StatusCode, Url};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::card::README;
+use super::contents::{Contents, MAX_LIST_BYTES};
 use super::http::{Server, with_file};
-use super::package::{Contents, MANIFEST, MAX_MANIFEST_BYTES};
+use super::package::{MANIFEST, STREAM_BYTES};
 use super::{Attempt, Footprint, Package, PackagedFile, Setback};
 use crate::engine::base::names::excerpt;
 use crate::server::config::SourceConfig;
 use crate::server::error::Error;
-use crate::server::sources::{Sources, may_follow};
+use crate::server::sources::{Listing, Sources, may_follow};
 
 const LFS_TYPE: &str = "application/vnd.git-lfs+json";
 const FILES_IN_A_REQUEST: usize = 256;
@@ -25,6 +28,8 @@ const SAMPLE_BYTES: u64 = 512;
 const PARTS_IN_FLIGHT: usize = 8;
 /// Of the files that travel within the commit.
 const MAX_INLINE_BYTES: u64 = 128 << 20;
+/// The Hub keeps any larger file in LFS.
+const LARGEST_INLINE_FILE: u64 = 10 << 20;
 
 pub struct Repository {
     hub: Server,
@@ -73,6 +78,13 @@ struct Action {
     header: Option<HashMap<String, Value>>,
 }
 
+pub fn buffer_bytes(package: &Package) -> u64 {
+    let sizes = package.files.iter().map(PackagedFile::bytes);
+    let inline = sizes.filter(|&bytes| bytes <= LARGEST_INLINE_FILE).sum::<u64>();
+    // The commit's files are held twice, in Base64.
+    PARTS_IN_FLIGHT as u64 * STREAM_BYTES + 3 * inline.min(MAX_INLINE_BYTES)
+}
+
 fn as_lfs(request: RequestBuilder, body: &Value) -> RequestBuilder {
     request.header(ACCEPT, LFS_TYPE).header(CONTENT_TYPE, LFS_TYPE).body(body.to_string())
 }
@@ -87,10 +99,10 @@ impl Repository {
         let endpoint = config.hf_endpoint.as_deref().context("this server has no --hf-endpoint")?;
         Ok(Self {
             hub: Server::new("the hub", Url::parse(endpoint)?)?,
-            reader: Sources::new(&SourceConfig {
-                hf_token: Some(token.to_owned()),
-                ..config.clone()
-            })?,
+            reader: Sources::new(
+                &SourceConfig { hf_token: vec![token.to_owned()], ..config.clone() },
+                &[],
+            )?,
             storage_domains: config.hf_redirect_domain.clone(),
             token: token.to_owned(),
             owner: owner.to_owned(),
@@ -126,17 +138,13 @@ impl Repository {
     }
 
     pub async fn publish(&self, package: &Package, attempt: &Attempt<'_>) -> Result<(), Setback> {
-        let create = json!({"organization": self.owner, "name": self.name, "private": true});
-        let create = self.post(self.hub.url("api/repos/create")).json(&create);
-        // A token may be good for a repository that it could not have made.
-        let created = self.hub.send(create, &[StatusCode::CONFLICT, StatusCode::FORBIDDEN]).await?;
-        let (parent, contents) = self.head().await.map_err(|error| match created.status() {
-            StatusCode::FORBIDDEN => {
-                Setback::lasting("the hub does not let the token make this repository")
-            }
-            _ => Setback::passing(error),
-        })?;
-        let Some(displaced) = package.displaced(&contents, attempt)? else { return Ok(()) };
+        self.validate_card(package).await?;
+        let (listing, contents) = self.open().await?;
+        if contents.seem_to_be(package, attempt) && self.has_every_file(&listing, package).await? {
+            return Ok(());
+        }
+        let displaced = contents.replacement(package, attempt)?.displaced;
+        let parent = listing.source.rsplit('@').next();
 
         // With its parent named, the commit fails if another has come in between.
         let header = json!({"summary": "Publish a model quantized by quantd", "description": "", "parentCommit": parent});
@@ -169,23 +177,74 @@ impl Repository {
             .into_iter()
             .map(|(key, value)| format!("{}\n", json!({"key": key, "value": value})));
         (attempt.record)(Footprint::default()).await?;
-        let commit = self.api("commit").header(CONTENT_TYPE, "application/x-ndjson");
-        self.hub.send(commit.body(String::from_iter(lines)), &[]).await.map(drop)
+        let body = Bytes::from(String::from_iter(lines));
+        let commit =
+            || self.api("commit").header(CONTENT_TYPE, "application/x-ndjson").body(body.clone());
+        self.hub.send(commit, &[]).await.map(drop)
     }
 
-    /// The commit that `main` is at, and its files.
-    async fn head(&self) -> Result<(String, Contents), Error> {
-        let listing = self.reader.list(&format!("hf://{}", self.id())).await?;
+    /// The Hub would otherwise refuse the card only in the commit, after all the uploads.
+    async fn validate_card(&self, package: &Package) -> Result<(), Setback> {
+        let Some(card) = package.find(README) else { return Ok(()) };
+        let content = card.read(0..card.bytes()).await?;
+        let card = json!({"repoType": "model", "content": String::from_utf8_lossy(&content)});
+        let request = || self.post(self.hub.url("api/validate-yaml")).json(&card);
+        // A mirror may lack the route.
+        let tolerated = [StatusCode::NOT_FOUND, StatusCode::METHOD_NOT_ALLOWED];
+        self.hub.send(request, &tolerated).await.map(drop).map_err(|setback| Setback {
+            message: format!("cannot have the model card checked: {setback}"),
+            ..setback
+        })
+    }
+
+    /// Makes the repository if it is new, and lists the commit that `main` is at.
+    async fn open(&self) -> Result<(Listing, Contents), Setback> {
+        let create = json!({"organization": self.owner, "name": self.name, "private": true});
+        let create = || self.post(self.hub.url("api/repos/create")).json(&create);
+        // A token may be good for a repository that it could not have made.
+        let forbidden =
+            [StatusCode::UNAUTHORIZED, StatusCode::PAYMENT_REQUIRED, StatusCode::FORBIDDEN];
+        let tolerated = [&forbidden[..], &[StatusCode::CONFLICT]].concat();
+        let status = self.hub.send(create, &tolerated).await?.status();
+        self.head().await.map_err(|error| match forbidden.contains(&status) {
+            true => Setback::lasting(format!(
+                "the hub does not let the token make this repository, and answered {status}"
+            )),
+            false => Setback::passing(error),
+        })
+    }
+
+    async fn head(&self) -> Result<(Listing, Contents), Error> {
+        let listing = self.reader.list_any(&format!("hf://{}", self.id())).await?;
         let mut manifest = None;
-        if let Some(file) =
-            self.reader.open(&listing)?.into_iter().find(|file| file.path == MANIFEST)
-        {
-            let file = PackagedFile { path: file.path, sha256: String::new(), source: file.source };
-            manifest = Some(file.read(0..MAX_MANIFEST_BYTES).await?.into());
+        if let Some(file) = self.files(&listing)?.find(|file| file.path == MANIFEST) {
+            manifest = Some(file.read(0..MAX_LIST_BYTES).await?.into());
         }
-        let commit = listing.source.rsplit('@').next().unwrap_or_default().to_owned();
-        let files = listing.files.into_iter().map(|file| (file.path, file.bytes)).collect();
-        Ok((commit, Contents { files, manifest }))
+        let files = listing.files.iter().map(|file| (file.path.clone(), file.bytes)).collect();
+        Ok((listing, Contents { files, manifest, journal: None }))
+    }
+
+    fn files(
+        &self,
+        listing: &Listing,
+    ) -> Result<impl Iterator<Item = PackagedFile> + use<>, Error> {
+        let files = self.reader.open(listing)?.into_iter();
+        Ok(files.map(|file| PackagedFile::found(file.path, file.source)))
+    }
+
+    /// The listing has the digests of large files, and the others are fetched.
+    async fn has_every_file(&self, listing: &Listing, package: &Package) -> Result<bool, Setback> {
+        for (found, listed) in self.files(listing)?.zip(&listing.files) {
+            let Some(wanted) = package.find(&found.path) else { continue };
+            let sha256 = match listed.sha256.clone() {
+                Some(sha256) => sha256,
+                None => found.hash().await?,
+            };
+            if sha256 != wanted.sha256 {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// The paths of those that the Hub keeps in LFS.
@@ -195,7 +254,7 @@ impl Repository {
             let sample = BASE64_STANDARD.encode(file.read(0..SAMPLE_BYTES).await?);
             described.push(json!({"path": file.path, "size": file.bytes(), "sample": sample}));
         }
-        let request = self.api("preupload").json(&json!({"files": described}));
+        let request = || self.api("preupload").json(&json!({"files": described}));
         let Modes { files } = self.hub.json(self.hub.send(request, &[]).await?).await?;
         Ok(files
             .into_iter()
@@ -209,10 +268,12 @@ impl Repository {
         let object = json!({"oid": file.sha256, "size": file.bytes()});
         let batch = json!({"operation": "upload", "transfers": ["basic", "multipart"], "objects": [object],
             "hash_algo": "sha256", "ref": {"name": "main"}});
-        let request = as_lfs(
-            self.post(self.hub.url(&format!("{}.git/info/lfs/objects/batch", self.id()))),
-            &batch,
-        );
+        let request = || {
+            as_lfs(
+                self.post(self.hub.url(&format!("{}.git/info/lfs/objects/batch", self.id()))),
+                &batch,
+            )
+        };
         let Batch { objects: [Object { actions, error }] } =
             self.hub.json(self.hub.send(request, &[]).await?).await?;
         if let Some(error) = error {
@@ -225,15 +286,23 @@ impl Repository {
             let parts = self.upload_parts(file, &header).await?;
             self.hub
                 .send(
-                    as_lfs(self.hub.client.post(url), &json!({"oid": file.sha256, "parts": parts})),
+                    || {
+                        as_lfs(
+                            self.hub.client.post(url.clone()),
+                            &json!({"oid": file.sha256, "parts": parts}),
+                        )
+                    },
                     &[],
                 )
                 .await?;
         } else {
-            self.hub.send(with_file(self.hub.client.put(url), file, 0..file.bytes()), &[]).await?;
+            self.hub
+                .send(|| with_file(self.hub.client.put(url.clone()), file, 0..file.bytes()), &[])
+                .await?;
         }
         if let Some(verify) = verify {
-            self.hub.send(self.post(self.allowed(&verify.href)?).json(&object), &[]).await?;
+            let url = self.allowed(&verify.href)?;
+            self.hub.send(|| self.post(url.clone()).json(&object), &[]).await?;
         }
         Ok(())
     }
@@ -259,8 +328,10 @@ impl Repository {
             .collect::<Result<Vec<_>, _>>()?;
         let send = |(index, url): (u64, Url)| async move {
             let range = index * step..file.bytes().min((index + 1) * step);
-            let answer =
-                self.hub.send(with_file(self.hub.client.put(url), file, range), &[]).await?;
+            let answer = self
+                .hub
+                .send(|| with_file(self.hub.client.put(url.clone()), file, range.clone()), &[])
+                .await?;
             let tag = answer.headers().get(ETAG).and_then(|tag| tag.to_str().ok());
             let tag = tag.ok_or_else(|| self.hub.unexpected("a part has no ETag"))?;
             Ok(json!({"partNumber": index + 1, "etag": tag}))

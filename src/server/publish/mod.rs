@@ -7,10 +7,12 @@ mod address;
 mod allowed;
 mod bucket;
 mod card;
+mod contents;
 mod directory;
 mod folder;
 mod http;
 mod hub;
+mod metadata;
 mod ollama;
 mod package;
 
@@ -18,11 +20,14 @@ use std::io;
 
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
+use tokio_util::task::TaskTracker;
 
 pub use address::{Address, is_hub_id};
 pub use allowed::Destinations;
 pub use card::{Card, Origin};
 pub use package::{Package, PackagedFile};
+
+use super::site::real_path;
 
 /// A place, with the means to write there.
 pub enum Place {
@@ -35,16 +40,31 @@ pub enum Place {
 /// What an attempt has begun at a place that it found free.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Footprint {
-    /// The key and the id of a multipart upload that may still be open.
-    open_upload: Option<(String, String)>,
+    /// The path and the id of each multipart upload that may still be open.
+    #[serde(default)]
+    open_uploads: Vec<(String, String)>,
 }
 
 /// One try at publishing.
 pub struct Attempt<'a> {
     pub overwrite: bool,
+    /// Whether another tenant has published there, which rules out `overwrite`.
+    pub is_anothers: bool,
     pub earlier: Option<Footprint>,
+    /// Runs what must not be cut short. Whoever gives the attempt up has to wait for it.
+    pub swap: &'a TaskTracker,
     /// Keeps a footprint for the next attempt. It fails if this one has been superseded.
     pub record: &'a (dyn Fn(Footprint) -> BoxFuture<'a, io::Result<()>> + Sync),
+}
+
+impl Attempt<'_> {
+    /// For a place that is `taken`, as those words say.
+    fn refusal(&self, taken: &str) -> Setback {
+        Setback::lasting(match self.is_anothers {
+            true => "it holds what another tenant has published; choose another destination".into(),
+            false => format!("{taken}; choose another destination, or ask to overwrite it"),
+        })
+    }
 }
 
 /// Why an attempt failed, in words for the job's owner.
@@ -77,21 +97,30 @@ impl From<io::Error> for Setback {
 }
 
 impl Place {
-    /// The same for addresses that are one place. Links can still hide that of directories, which
-    /// have a lock besides.
+    /// The same for addresses that are one place. A second mount can still hide that of directories,
+    /// which have a lock besides.
     pub fn key(&self, address: &Address) -> String {
         match self {
-            Self::Directory(_) | Self::Bucket(_) => address.to_string(),
+            Self::Directory(directory) => real_path(&directory.path).display().to_string(),
+            Self::Bucket(_) => address.to_string(),
             Self::Hub(_) => address.to_string().to_lowercase(),
             Self::Ollama(model) => model.key(),
+        }
+    }
+
+    /// The memory that publishing the package there takes.
+    pub fn buffer_bytes(&self, package: &Package) -> u64 {
+        match self {
+            Self::Directory(_) | Self::Ollama(_) => 2 * package::STREAM_BYTES,
+            Self::Bucket(_) => bucket::buffer_bytes(package),
+            Self::Hub(_) => hub::buffer_bytes(package),
         }
     }
 
     pub async fn publish(&self, package: &Package, attempt: &Attempt<'_>) -> Result<(), Setback> {
         match self {
             Self::Directory(directory) => {
-                let _lock = directory.lock().await?;
-                folder::publish(directory, package, attempt).await
+                folder::publish(&directory.locked().await?, package, attempt).await
             }
             Self::Bucket(bucket) => folder::publish(bucket, package, attempt).await,
             Self::Hub(repository) => repository.publish(package, attempt).await,

@@ -6,7 +6,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::http::{Server, with_file};
-use super::{Address, Attempt, Package, PackagedFile, Setback};
+use super::{Address, Attempt, Footprint, Package, PackagedFile, Setback};
 use crate::engine::base::text;
 use crate::engine::targets::gguf::Modelfile;
 
@@ -50,19 +50,23 @@ impl Model {
         let weights = package.find(weights).ok_or_else(unsuited)?;
         let (ollama, absent) = (&self.ollama, StatusCode::NOT_FOUND);
 
-        let show = ollama.client.post(ollama.url("api/show")).json(&json!({"model": self.name}));
+        let show = || ollama.client.post(ollama.url("api/show")).json(&json!({"model": self.name}));
         let shown = ollama.send(show, &[absent]).await?;
         if shown.status() != absent && !attempt.overwrite {
             let is_this_result =
                 ollama.json::<Shown>(shown).await?.modelfile.contains(&weights.sha256);
-            let taken = "Ollama has another model of this name; choose another destination, or ask to overwrite it";
-            return is_this_result.then_some(()).ok_or_else(|| Setback::lasting(taken));
+            let taken = || attempt.refusal("Ollama has another model of this name");
+            return is_this_result.then_some(()).ok_or_else(taken);
         }
+        (attempt.record)(Footprint::default()).await?;
         let digest = format!("sha256:{}", weights.sha256);
         let blob = ollama.url(&format!("api/blobs/{digest}"));
-        if ollama.send(ollama.client.head(blob.clone()), &[absent]).await?.status() == absent {
+        if ollama.send(|| ollama.client.head(blob.clone()), &[absent]).await?.status() == absent {
             ollama
-                .send(with_file(ollama.client.post(blob), weights, 0..weights.bytes()), &[])
+                .send(
+                    || with_file(ollama.client.post(blob.clone()), weights, 0..weights.bytes()),
+                    &[],
+                )
                 .await?;
         }
         let mut licences = Vec::new();
@@ -80,6 +84,9 @@ impl Model {
             "license": licences,
             "stream": false,
         });
-        ollama.send(ollama.client.post(ollama.url("api/create")).json(&create), &[]).await.map(drop)
+        ollama
+            .send(|| ollama.client.post(ollama.url("api/create")).json(&create), &[])
+            .await
+            .map(drop)
     }
 }

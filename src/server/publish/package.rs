@@ -2,37 +2,23 @@
 
 use std::io;
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::{Stream, StreamExt, stream};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::card::README;
-use super::{Attempt, Setback};
-use crate::engine::base::names;
 use crate::engine::checkpoint::CONFIG;
 use crate::engine::io::{FileHash, Source, SourceExt};
+use crate::server::relay::Relay;
 
 /// It is written last, so a place that has it is whole.
 pub const MANIFEST: &str = "quantd-manifest.json";
-pub const MAX_MANIFEST_BYTES: u64 = 16 << 20;
-/// Of the files that a place may hold.
-pub const MAX_FILES: usize = 20_000;
-const READ_BYTES: u64 = 4 << 20;
-/// A loader might take such a file of an earlier model for a part of this one.
-const LOADED_ENDINGS: [&str; 10] = [
-    ".bin",
-    ".bpk",
-    ".gguf",
-    ".jinja",
-    ".json",
-    ".model",
-    ".pt",
-    ".pth",
-    ".safetensors",
-    "Modelfile",
-];
+const READ_BYTES: u64 = 2 << 20;
+/// What a file's stream holds: two reads under way, and the piece that it has given.
+pub const STREAM_BYTES: u64 = 3 * READ_BYTES;
 
 #[derive(Clone)]
 pub struct PackagedFile {
@@ -47,8 +33,8 @@ pub struct Package {
     manifest: Vec<u8>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct Manifest {
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
     files: Vec<Listed>,
 }
 
@@ -59,15 +45,14 @@ struct Listed {
     sha256: String,
 }
 
-/// What a place holds.
-pub struct Contents {
-    /// The path and the size of each file.
-    pub files: Vec<(String, u64)>,
-    pub manifest: Option<Vec<u8>>,
+impl Manifest {
+    pub fn into_paths(self) -> impl Iterator<Item = String> {
+        self.files.into_iter().map(|file| file.path)
+    }
 }
 
 /// A file that names others comes after them, so that a loader finds a whole model or none.
-fn turn(path: &str) -> u8 {
+pub fn turn(path: &str) -> u8 {
     match path {
         MANIFEST => 3,
         CONFIG | "Modelfile" => 2,
@@ -76,10 +61,19 @@ fn turn(path: &str) -> u8 {
 }
 
 impl PackagedFile {
-    fn of_bytes(path: &str, bytes: Vec<u8>) -> Self {
+    pub(super) fn of_bytes(path: &str, bytes: Vec<u8>) -> Self {
         let mut hash = FileHash::default();
         hash.update(&bytes);
         Self { path: path.to_owned(), sha256: hash.into_hex(), source: Arc::new(bytes) }
+    }
+
+    /// A file that is already at a place.
+    pub(super) fn found(path: String, source: Arc<dyn Source>) -> Self {
+        Self { path, sha256: String::new(), source }
+    }
+
+    pub async fn hash(&self) -> io::Result<String> {
+        sha256_of(self.stream(0..self.bytes())).await
     }
 
     pub fn bytes(&self) -> u64 {
@@ -98,6 +92,16 @@ impl PackagedFile {
         let starts = stream::iter(range.step_by(READ_BYTES as usize));
         starts.map(move |start| file.read(start..end.min(start + READ_BYTES))).buffered(2)
     }
+}
+
+pub async fn sha256_of<E: From<io::Error>>(
+    pieces: impl Stream<Item = Result<Bytes, E>>,
+) -> Result<String, E> {
+    let (mut pieces, mut hash) = (pin!(pieces), Relay::hashing());
+    while let Some(piece) = pieces.try_next().await? {
+        hash.push(piece).await?;
+    }
+    Ok(hash.finish(|hash| Ok(hash.into_hex())).await?)
 }
 
 impl Package {
@@ -120,57 +124,7 @@ impl Package {
         self.files.iter().find(|file| file.path == path)
     }
 
-    /// The files that have to go from a place, those that name others first. `None` if an earlier
-    /// attempt has published the package there.
-    pub fn displaced(
-        &self,
-        contents: &Contents,
-        attempt: &Attempt,
-    ) -> Result<Option<Vec<String>>, Setback> {
-        if contents.files.len() > MAX_FILES {
-            return Err(Setback::lasting(format!(
-                "it holds more than {MAX_FILES} files; name one model's folder"
-            )));
-        }
-        let is_alike = |(path, bytes): &&(String, u64)| {
-            self.find(path).is_some_and(|file| file.bytes() == *bytes)
-        };
-        let is_same_manifest =
-            contents.manifest.as_ref().map(|manifest| *manifest == self.manifest);
-        // Only an attempt that wrote the files knows more of them than their sizes.
-        if attempt.earlier.is_some()
-            && is_same_manifest == Some(true)
-            && contents.files.iter().filter(is_alike).count() == self.files.len()
-        {
-            return Ok(None);
-        }
-        // A repository on the Hub has this file from its start.
-        let files = contents.files.iter().filter(|(path, _)| path != ".gitattributes");
-        if !attempt.overwrite {
-            let is_resumed = attempt.earlier.is_some() && is_same_manifest != Some(false);
-            let foreign =
-                files.filter(|file| !(is_resumed && is_alike(file))).map(|(path, _)| path);
-            return match Vec::from_iter(foreign) {
-                foreign if foreign.is_empty() => Ok(Some(Vec::new())),
-                foreign => Err(Setback::lasting(format!(
-                    "it already holds {}; choose another destination, or ask to overwrite it",
-                    names::list(&foreign)
-                ))),
-            };
-        }
-        let earlier = contents
-            .manifest
-            .as_deref()
-            .and_then(|json| serde_json::from_slice::<Manifest>(json).ok());
-        let earlier = earlier.unwrap_or_default().files;
-        let is_displaced = |path: &&String| {
-            let is_loaded =
-                !path.contains('/') && LOADED_ENDINGS.iter().any(|ending| path.ends_with(ending));
-            is_loaded || self.find(path).is_some() || earlier.iter().any(|file| file.path == **path)
-        };
-        let mut displaced =
-            Vec::from_iter(files.map(|(path, _)| path).filter(is_displaced).cloned());
-        displaced.sort_by_key(|path| std::cmp::Reverse(turn(path)));
-        Ok(Some(displaced))
+    pub fn manifest(&self) -> &[u8] {
+        &self.manifest
     }
 }

@@ -11,6 +11,7 @@ use crate::engine::base::error::{Error as EngineError, Fault};
 use crate::engine::checkpoint::{ADAPTER_FOLDER, base_of_lone_adapter};
 use crate::engine::options::Options;
 use crate::server::error::{Error, Refusal, Result};
+use crate::server::site::Site;
 use crate::server::store::StoredFile;
 
 /// What a job's row keeps of its request.
@@ -65,17 +66,24 @@ impl Service {
         })
     }
 
-    /// Fetches an adapter that is at a source. It is small, so the request waits for that.
+    /// Fetches an adapter that is at a source. It is small, so the request waits for that. Adds
+    /// where it is to `sites`.
     pub(super) async fn adapter_files(
         self: &Arc<Self>,
         inputs: &mut Inputs<'_>,
+        sites: &mut Vec<Site>,
     ) -> Result<Vec<StoredFile>> {
         let files = match &inputs.adapter {
             None => return Ok(Vec::new()),
-            Some(Input::Stored(id)) => return self.complete_files(id).await,
+            Some(Input::Stored(id)) => {
+                let files = self.complete_files(id).await?;
+                sites.extend(self.origin_of(id).await?);
+                return Ok(files);
+            }
             Some(Input::Sent(files)) => files.clone(),
             Some(Input::Source(source)) => {
-                let listing = self.node.sources.list(source).await?;
+                let listing = self.sources().list(source).await?;
+                sites.extend(listing.sites(&self.needed_from(&listing).await?.files));
                 self.import(&listing, &inputs.upload.staging, &Arc::default()).await?
             }
         };

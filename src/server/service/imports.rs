@@ -94,7 +94,7 @@ impl Service {
     }
 
     pub async fn needed_from(&self, listing: &Listing) -> Result<Needed> {
-        let mut files = self.node.sources.open(listing)?;
+        let mut files = self.sources().open(listing)?;
         for file in &mut files {
             file.path = paths::clean(&file.path)?;
         }

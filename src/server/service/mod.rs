@@ -42,7 +42,7 @@ use super::admission::{Ticket, Work};
 use super::error::{Refusal, Result};
 use super::node::Node;
 use super::secrets;
-use super::sources::Listing;
+use super::sources::{Listing, Sources};
 use super::store::{BlobReader, Kind, Records, TaskRow, Tenant};
 
 /// Made for each request and each attempt, and so is its view of the tenant's quotas.
@@ -97,6 +97,18 @@ impl Service {
 
     pub async fn named(node: &Arc<Node>, tenant: &str) -> Result<Arc<Self>> {
         Ok(Self::new(node, node.database.tenant(tenant).await?, None))
+    }
+
+    /// It claims its memory, as a request does.
+    pub async fn for_publishing(node: &Arc<Node>, tenant: &str) -> Result<Arc<Self>> {
+        let mut service = Self::named(node, tenant).await?;
+        let ticket = Ticket::new(node.admission.clone(), tenant.to_owned());
+        Arc::get_mut(&mut service).expect("it is new").ticket = Some(Arc::new(ticket));
+        Ok(service)
+    }
+
+    fn sources(&self) -> &Sources {
+        self.node.sources.of(&self.records.tenant.name)
     }
 
     /// Admits `more` bytes to an upload that will then have `total`.

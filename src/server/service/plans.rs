@@ -51,11 +51,14 @@ impl Service {
         lengths: BTreeMap<String, u64>,
     ) -> Result<PlanSummary> {
         self.check_destinations(&order.publishing)?;
-        let Located { files, listing, .. } = self.locate_base(&mut inputs).await?;
+        let Located { files, listing, mut sites, .. } = self.locate_base(&mut inputs).await?;
         let mut files = files.ok_or_else(|| {
             invalid("source", "an archive cannot be planned before it is fetched")
         })?;
-        files.extend(self.input_files(&attached(self.adapter_files(&mut inputs).await?)));
+        files.extend(
+            self.input_files(&attached(self.adapter_files(&mut inputs, &mut sites).await?)),
+        );
+        order.publishing.check_inputs(&sites)?;
         for (path, size) in lengths {
             let is_it = |file: &&mut InputFile| {
                 file.path.trim_start_matches(ADAPTER_FOLDER) == path && file.source.size() <= size

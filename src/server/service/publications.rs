@@ -10,13 +10,13 @@ use crate::engine::base::Warning;
 use crate::engine::base::error::{Result as EngineResult, invalid};
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::is_projector;
-use crate::engine::io::SourceExt;
 use crate::engine::options::{Fields, Runtime};
 use crate::engine::plan::Plan;
 use crate::engine::report::Report;
 use crate::server::admission::Work;
 use crate::server::error::Result;
 use crate::server::publish::{Address, Card, Origin, Package, PackagedFile, is_hub_id};
+use crate::server::site::Site;
 use crate::server::store::{Kind, PublicationRow, PublicationState, StoredFile};
 
 const MAX_DESTINATIONS: usize = 8;
@@ -121,6 +121,11 @@ impl Publishing {
         }
     }
 
+    /// Refuses a destination that holds any of the job's `inputs`.
+    pub fn check_inputs(&self, inputs: &[Site]) -> EngineResult<()> {
+        self.addresses()?.iter().try_for_each(|address| check_inputs(address, inputs))
+    }
+
     /// Present if one of the result's files will not reach one of its destinations.
     pub fn warning(&self, files: &[FileInfo]) -> Option<Warning> {
         let is_lost =
@@ -132,6 +137,14 @@ impl Publishing {
     pub fn goes_to_ollama(&self) -> EngineResult<bool> {
         Ok(self.addresses()?.iter().any(|address| matches!(address, Address::Ollama { .. })))
     }
+}
+
+fn check_inputs(address: &Address, inputs: &[Site]) -> EngineResult<()> {
+    if address.site().is_some_and(|site| inputs.iter().any(|input| site.holds(input))) {
+        let problem = "holds the job's own model or adapter, which publishing would destroy";
+        return Err(invalid("destination", format!("`{address}` {problem}")));
+    }
+    Ok(())
 }
 
 pub(super) fn check_distinct(addresses: &[Address]) -> EngineResult<()> {
@@ -159,10 +172,13 @@ impl Service {
         let Job { name, source, checkpoint_id, output_checkpoint_id, .. } = Job::from_row(row)?;
         let (input_id, result_id) =
             (checkpoint_id.unwrap_or_default(), output_checkpoint_id.unwrap_or_default());
+        // A link may have changed since the job was accepted.
+        check_inputs(address, source.as_deref().and_then(Site::of).as_slice())?;
         // A checkpoint that was fetched is named for its source.
         let source = source.or(self.records.checkpoint(&input_id).await?.name).unwrap_or_default();
-        let input = self.checked_files(&input_id).await?;
-        let input = self.open_checkpoint(&input, options.state_key.clone()).await?;
+        let input = self.input_files(&self.checked_files(&input_id).await?);
+        let report = self.compute(Work::WholeFiles, move || Report::read_without_tensors(&report));
+        let report = report.await?;
         let adapter = match &adapter_id {
             Some(id) => self.input_files(&self.checked_files(id).await?),
             None => Vec::new(),
@@ -176,7 +192,6 @@ impl Service {
         let files = Vec::from_iter(result.iter().zip(self.reader.sources(&result)).map(packaged));
         let address = address.clone();
         let pack = move || -> Result<_> {
-            let report: Report = serde_json::from_slice(&report.read_up_to(0, report.size())?)?;
             // A job on an archive at a source was accepted without a plan.
             let ollama = report.runtimes.iter().find(|fit| fit.runtime == Runtime::Ollama);
             if let (Address::Ollama { .. }, Some(reason)) =
@@ -188,7 +203,7 @@ impl Service {
                 )
                 .into());
             }
-            let origin = &Origin::of(&input, &adapter, publishing.base_model.as_deref(), &source)?;
+            let origin = &Origin::of(input, &adapter, publishing.base_model.as_deref(), &source)?;
             let title = name.as_deref().unwrap_or("A quantized model");
             let card = Card {
                 title,
@@ -198,9 +213,11 @@ impl Service {
                 files: &files,
                 address: &address,
             }
-            .render();
+            .render()?;
             Ok((Package::new(files, card), publishing.overwrite))
         };
-        self.compute(Work::Report, pack).await
+        let packed = self.compute(Work::StoredHeaders, pack).await;
+        self.ticket.iter().for_each(|ticket| ticket.release_parsing());
+        packed
     }
 }

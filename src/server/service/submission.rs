@@ -11,6 +11,7 @@ use crate::engine::plan::{Hardware, Plan};
 use crate::server::admission::Work;
 use crate::server::error::{Refusal, Result};
 use crate::server::publish::Address;
+use crate::server::site::Site;
 use crate::server::sources::Listing;
 use crate::server::store::{
     DeviceClass, Handling, Idempotency, Kind, NewCheckpoint, NewPublication, NewTask, StoredFile,
@@ -24,6 +25,8 @@ pub struct Located {
     /// An input is one of these two.
     pub stored: Option<Vec<StoredFile>>,
     pub listing: Option<Listing>,
+    /// Where its files are, or were fetched from.
+    pub sites: Vec<Site>,
 }
 
 /// A request's model and adapter together, with the ids that they have or will get.
@@ -38,22 +41,32 @@ pub struct Gathered {
 
 impl Service {
     pub(super) async fn locate(&self, input: &Input) -> Result<Located> {
-        let stored = |files: Vec<_>| Located {
+        let stored = |files: Vec<_>, sites| Located {
             files: Some(self.input_files(&files)),
             stored: Some(files),
             listing: None,
+            sites,
         };
         match input {
-            Input::Stored(id) => Ok(stored(self.complete_files(id).await?)),
-            Input::Sent(files) => Ok(stored(files.clone())),
+            Input::Stored(id) => {
+                Ok(stored(self.complete_files(id).await?, self.origin_of(id).await?))
+            }
+            Input::Sent(files) => Ok(stored(files.clone(), Vec::new())),
             Input::Source(source) => {
-                let mut listing = self.node.sources.list(source).await?;
+                let mut listing = self.sources().list(source).await?;
                 let needed = self.needed_from(&listing).await?;
                 listing.ignored = needed.ignored;
+                let sites = listing.sites(&needed.files);
                 let files = (!needed.is_archive).then_some(needed.files);
-                Ok(Located { files, stored: None, listing: Some(listing) })
+                Ok(Located { files, stored: None, listing: Some(listing), sites })
             }
         }
+    }
+
+    /// A checkpoint that was fetched is named for its source.
+    pub(super) async fn origin_of(&self, checkpoint_id: &str) -> Result<Vec<Site>> {
+        let name = self.records.checkpoint(checkpoint_id).await?.name;
+        Ok(Vec::from_iter(name.as_deref().and_then(Site::of)))
     }
 
     /// `ignored` are the files of a source that are not among `files`.
@@ -97,7 +110,7 @@ impl Service {
 
     /// Finds the inputs. An adapter that is at a source is fetched.
     pub(super) async fn gather(self: &Arc<Self>, inputs: &mut Inputs<'_>) -> Result<Gathered> {
-        let Located { files, stored, listing } = self.locate_base(inputs).await?;
+        let Located { files, stored, listing, mut sites } = self.locate_base(inputs).await?;
         let name = match &inputs.input {
             Input::Stored(id) => self.records.checkpoint(id).await?.name,
             Input::Source(source) => Some(source.clone()),
@@ -110,11 +123,12 @@ impl Service {
             }
             (name, _) => name.map(|name| naming::of_label(&name)),
         };
-        let adapter = attached(self.adapter_files(inputs).await?);
+        let adapter = attached(self.adapter_files(inputs, &mut sites).await?);
         let located = Located {
             stored: stored.map(|stored| [stored, adapter.clone()].concat()),
             files: files.map(|files| [files, self.input_files(&adapter)].concat()),
             listing,
+            sites,
         };
         let mut gathered =
             Gathered { located, name, checkpoint_id: None, adapter_id: None, uploads: Vec::new() };
@@ -135,8 +149,9 @@ impl Service {
         gathered: &Gathered,
         order: &mut Order,
     ) -> Result<Option<String>> {
-        let Located { files, stored, listing } = &gathered.located;
+        let Located { files, stored, listing, sites } = &gathered.located;
         let Order { options, handling, publishing, .. } = order;
+        publishing.check_inputs(sites)?;
         let key = stored.as_ref().filter(|_| handling.cache);
         let mut key = key.map(|stored| cache_key(stored, &[], options, None));
         let needs_plan = match &key {

@@ -10,14 +10,10 @@ use serde::de::DeserializeOwned;
 
 use crate::engine::base::names::excerpt;
 use crate::server::config::SourceConfig;
-use crate::server::retry_after::{rest_of_window, retry_after};
+use crate::server::retry::{Remedy, Retries};
 
 const MAX_LISTING_BYTES: usize = 16 << 20;
 const MAX_REDIRECTS: usize = 5;
-const RETRY_DELAYS: [Duration; 3] =
-    [Duration::from_millis(200), Duration::from_secs(1), Duration::from_secs(4)];
-/// Three of the Hub's windows.
-const MAX_RATE_LIMIT_WAIT: Duration = Duration::from_secs(900);
 
 pub struct HubClient {
     endpoint: Url,
@@ -26,15 +22,8 @@ pub struct HubClient {
 
 /// A failed request.
 pub struct Setback {
-    problem: String,
-    remedy: Remedy,
-}
-
-enum Remedy {
-    None,
-    Retry,
-    /// Wait out a rate limit, for this long if the Hub says.
-    Wait(Option<Duration>),
+    pub problem: String,
+    pub remedy: Remedy,
 }
 
 impl Setback {
@@ -56,48 +45,16 @@ impl From<reqwest::Error> for Setback {
 impl From<&Response> for Setback {
     fn from(response: &Response) -> Self {
         let (status, headers) = (response.status(), response.headers());
-        let (remedy, hint) = match status {
-            StatusCode::TOO_MANY_REQUESTS => {
-                let wait = rest_of_window(headers).max(retry_after(headers));
-                (Remedy::Wait(wait), "; its rate limit is higher with a Hub token")
-            }
-            _ if status.is_server_error() => (Remedy::Retry, ""),
-            _ => (Remedy::None, "; check the name, and that the Hub token may read it"),
+        let remedy = Remedy::of(response);
+        let hint = match status {
+            StatusCode::TOO_MANY_REQUESTS => "; its rate limit is higher with a Hub token",
+            _ if remedy == Remedy::None => "; check the name, and that the Hub token may read it",
+            _ => "",
         };
         let message =
             headers.get("x-error-message").map(|text| String::from_utf8_lossy(text.as_bytes()));
         let message = message.map(|text| format!(" ({})", excerpt(&text))).unwrap_or_default();
         Self { problem: format!("the hub answered {status}{message}{hint}"), remedy }
-    }
-}
-
-/// What is left of the tries at one request.
-#[derive(Default)]
-pub struct Retries {
-    failures: usize,
-    waited: Duration,
-}
-
-impl Retries {
-    /// Returns when it is time for the next try, or gives up.
-    pub async fn pause(&mut self, Setback { problem, remedy }: Setback) -> Result<(), String> {
-        let delay = match remedy {
-            Remedy::None => None,
-            Remedy::Retry => {
-                self.failures += 1;
-                RETRY_DELAYS.get(self.failures - 1).copied()
-            }
-            Remedy::Wait(asked) => {
-                let delay = asked.unwrap_or(self.waited.min(Duration::from_secs(60)));
-                // The Hub rounds down to whole seconds.
-                let delay = delay.saturating_add(Duration::from_secs(1));
-                self.waited = self.waited.saturating_add(delay);
-                tracing::warn!("the hub limits the rate of requests for {delay:?}");
-                (self.waited <= MAX_RATE_LIMIT_WAIT).then_some(delay)
-            }
-        };
-        tokio::time::sleep(delay.ok_or(problem)?).await;
-        Ok(())
     }
 }
 
@@ -107,7 +64,7 @@ impl HubClient {
         let endpoint =
             Url::parse(endpoint).ok().filter(Url::has_host).context("--hf-endpoint is no URL")?;
         let mut headers = HeaderMap::new();
-        if let Some(token) = &config.hf_token {
+        if let Some(token) = config.hf_token.first() {
             let mut value = HeaderValue::try_from(format!("Bearer {}", token.trim()))
                 .context("--hf-token is not valid")?;
             value.set_sensitive(true);
@@ -153,7 +110,7 @@ impl HubClient {
         let (json, next) = loop {
             match self.get_page_once(url).await {
                 Ok(page) => break page,
-                Err(setback) => retries.pause(setback).await?,
+                Err(Setback { problem, remedy }) => retries.pause(remedy, problem).await?,
             }
         };
         Ok((serde_json::from_slice(&json).map_err(|error| error.to_string())?, next))

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use reqwest::{Response, StatusCode, Url};
 
-use super::hub_client::{HubClient, Retries, Setback};
+use super::hub_client::{HubClient, Setback};
+use crate::server::retry::Retries;
 
 /// Several readers look at the start of a file, so that much is kept.
 const START_BYTES: u64 = 16 << 10;
@@ -51,7 +52,7 @@ impl HubFile {
     async fn fetch(&mut self, range: Range<u64>, end: u64) -> Result<Bytes, String> {
         let (mut bytes, mut retries) = (Vec::new(), Retries::default());
         while let Err(setback) = self.fetch_rest(&range, end, &mut bytes).await {
-            retries.pause(setback).await?;
+            retries.pause(setback.remedy, setback.problem).await?;
         }
         Ok(bytes.into())
     }

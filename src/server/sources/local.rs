@@ -2,47 +2,59 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::Context;
 use futures::FutureExt;
 
-use super::{Fetch, ListedFile, MAX_LISTED_FILES, not_allowed, unavailable};
+use super::{Fetch, ListedFile, MAX_LISTED_FILES, NO_ROOT, OWN_STORAGE, not_allowed, unavailable};
 use crate::engine::base::names::excerpt;
 use crate::server::error::Result;
+use crate::server::site::Site;
 
 /// Deeper than any model, and an end to a loop of links.
 const MAX_DEPTH: usize = 8;
 
-/// Each root both as it was given and with its links resolved.
 #[derive(Clone)]
-pub struct Directories(Vec<(PathBuf, PathBuf)>);
+pub struct Directories {
+    /// Each both as it was given and with its links resolved.
+    roots: Vec<(PathBuf, PathBuf)>,
+    storage: Vec<Site>,
+}
 
 impl Directories {
-    pub fn new(roots: &[&String]) -> anyhow::Result<Self> {
+    pub fn new(roots: &[&String], storage: &[Site]) -> anyhow::Result<Self> {
         let both = |root: &&String| {
             let path = Path::new(root.strip_prefix("file://").unwrap_or(root));
             let real =
                 path.canonicalize().with_context(|| format!("cannot use --source-root {root}"))?;
             Ok((std::path::absolute(path)?, real))
         };
-        roots.iter().map(both).collect::<anyhow::Result<_>>().map(Self)
+        let roots = roots.iter().map(both).collect::<anyhow::Result<_>>()?;
+        Ok(Self { roots, storage: storage.to_vec() })
     }
 
     /// Follows links, as the Hugging Face cache needs, but never out of the roots.
     fn resolve(&self, path: &Path) -> Result<PathBuf> {
         let shown = excerpt(&path.to_string_lossy());
         // Judged by its spelling first, so that the answer tells nothing of files outside.
-        let spelled_inside =
-            self.0.iter().any(|(given, real)| path.starts_with(given) || path.starts_with(real));
+        let spelled_inside = self
+            .roots
+            .iter()
+            .any(|(given, real)| path.starts_with(given) || path.starts_with(real));
         if !spelled_inside || path.components().any(|part| part == Component::ParentDir) {
-            return Err(not_allowed(&shown, "it is under no --source-root"));
+            return Err(not_allowed(&shown, NO_ROOT));
+        }
+        let site = Site::Path(path.to_owned());
+        if self.storage.iter().any(|own| own.overlaps(&site)) {
+            return Err(not_allowed(&shown, OWN_STORAGE));
         }
         let real = path
             .canonicalize()
             .map_err(|error| unavailable(format!("cannot read `{shown}`: {error}")))?;
-        if !self.0.iter().any(|(_, root)| real.starts_with(root)) {
+        if !self.roots.iter().any(|(_, root)| real.starts_with(root)) {
             return Err(not_allowed(&shown, "it is a link that leaves the --source-root"));
         }
         Ok(real)
@@ -61,13 +73,19 @@ impl Directories {
             let unreadable = |error: io::Error| {
                 unavailable(format!("cannot read `{}`: {error}", path.display()))
             };
+            // Such as `.git`, or a `.venv` with its thousands of files and its links to the outside.
+            let is_hidden =
+                relative.file_name().is_some_and(|name| name.as_bytes().starts_with(b"."));
+            if is_hidden && path.is_dir() {
+                continue;
+            }
             let real = self.resolve(&path)?;
             let metadata = real.metadata().map_err(unreadable)?;
             if metadata.is_file() {
                 let (path, location) =
                     (relative.to_string_lossy().into_owned(), real.to_string_lossy().into_owned());
                 files.push(ListedFile { path, bytes: metadata.size(), location, sha256: None });
-            } else if metadata.is_dir() && !relative.ends_with(".git") {
+            } else if metadata.is_dir() {
                 for entry in fs::read_dir(&real).map_err(unreadable)? {
                     let name = entry.map_err(unreadable)?.file_name();
                     pending.push((real.join(&name), relative.join(name)));

@@ -1,13 +1,16 @@
 //! Checkpoints that the service fetches itself, and only from where its operator allows.
 
+mod allowed;
 mod buckets;
 mod hub;
 mod hub_client;
 mod hub_file;
 mod local;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,10 +19,12 @@ use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
+pub use allowed::AllowedSources;
 pub use hub_client::may_follow;
 
 use super::config::SourceConfig;
 use super::error::{Error, Refusal, Result};
+use super::site::Site;
 use crate::engine::base::error::{Error as EngineError, Fault};
 use crate::engine::base::names::excerpt;
 use crate::engine::base::supervisor;
@@ -31,10 +36,14 @@ const MAX_LISTED_FILES: usize = 10_000;
 /// How often a read that waits, as for a rate limit, looks whether it is still wanted.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
+const NO_ROOT: &str = "it is under no --source-root that you may use";
+const OWN_STORAGE: &str = "it overlaps the place where the server keeps its own data";
+
 pub struct Sources {
     hub: Option<hub::Hub>,
     directories: local::Directories,
     buckets: Vec<buckets::Root>,
+    storage: Vec<Site>,
 }
 
 /// What a source held when it was looked at.
@@ -53,7 +62,7 @@ impl Listing {
     }
 
     /// `path` may have lost the folder that all files share.
-    pub fn digest_of(&self, path: &str) -> Option<&str> {
+    fn find(&self, path: &str) -> Option<&ListedFile> {
         let within = format!("/{path}");
         let exact = self.files.iter().find(|file| file.path == path);
         let nested = || {
@@ -62,7 +71,28 @@ impl Listing {
                 .filter(|file| file.path.ends_with(&within))
                 .min_by_key(|file| file.path.len())
         };
-        exact.or_else(nested)?.sha256.as_deref()
+        exact.or_else(nested)
+    }
+
+    pub fn digest_of(&self, path: &str) -> Option<&str> {
+        self.find(path)?.sha256.as_deref()
+    }
+
+    /// The source, and the folders that hold the `needed` files and what those link to.
+    pub fn sites(&self, needed: &[InputFile]) -> Vec<Site> {
+        let Some(source) = Site::of(&self.source) else { return Vec::new() };
+        let folder = |path: &Path| path.parent().unwrap_or(path).to_owned();
+        let folders_of = |file: &ListedFile| match &source {
+            Site::Path(top) => [&top.join(&file.path), Path::new(&file.location)]
+                .map(|path| Site::Path(folder(path)))
+                .to_vec(),
+            Site::Objects(top) => vec![Site::Objects(folder(&top.join(&file.path)))],
+            Site::Repository(_) => Vec::new(),
+        };
+        let files = needed.iter().filter_map(|file| self.find(&file.path));
+        BTreeSet::from_iter(files.flat_map(folders_of).chain([source.clone()]))
+            .into_iter()
+            .collect()
     }
 }
 
@@ -82,12 +112,14 @@ enum Kind<'a> {
 }
 
 impl Sources {
-    pub fn new(config: &SourceConfig) -> anyhow::Result<Self> {
+    /// No source may touch the service's own `storage`.
+    pub fn new(config: &SourceConfig, storage: &[Site]) -> anyhow::Result<Self> {
         let (buckets, directories): (Vec<_>, Vec<_>) =
             config.source_root.iter().partition(|root| root.starts_with("s3://"));
         Ok(Self {
             hub: hub::Hub::new(config)?,
-            directories: local::Directories::new(&directories)?,
+            directories: local::Directories::new(&directories, storage)?,
+            storage: storage.to_vec(),
             buckets: buckets
                 .into_iter()
                 .map(|root| buckets::Root::new(root, config.source_instance_role))
@@ -101,8 +133,14 @@ impl Sources {
             "hf" => (self.hub.as_ref().map(|hub| Kind::Hub(hub, rest)))
                 .ok_or_else(|| not_allowed(source, "this server has no --hf-endpoint")),
             "s3" => {
-                (self.buckets.iter().find_map(|root| Some(Kind::Bucket(root, root.key_of(rest)?))))
-                    .ok_or_else(|| not_allowed(source, "it is under no --source-root"))
+                let mut roots = self.buckets.iter();
+                let kind = roots.find_map(|root| Some(Kind::Bucket(root, root.key_of(rest)?)));
+                let kind = kind.ok_or_else(|| not_allowed(source, NO_ROOT))?;
+                let site = Site::Objects(rest.trim_start_matches('/').into());
+                match self.storage.iter().any(|own| own.overlaps(&site)) {
+                    true => Err(not_allowed(source, OWN_STORAGE)),
+                    false => Ok(kind),
+                }
             }
             "file" => Ok(Kind::Local(rest)),
             _ => Err(not_allowed(
@@ -112,7 +150,16 @@ impl Sources {
         }
     }
 
+    /// Refuses a source that has no files.
     pub async fn list(&self, source: &str) -> Result<Listing> {
+        let listing = self.list_any(source).await?;
+        match listing.files.is_empty() {
+            true => Err(unavailable(format!("`{}` holds no files", excerpt(source))).into()),
+            false => Ok(listing),
+        }
+    }
+
+    pub async fn list_any(&self, source: &str) -> Result<Listing> {
         let unpinned = |files| Listing { source: source.to_owned(), files, ignored: Vec::new() };
         let listing = match self.kind(source)? {
             Kind::Hub(hub, name) => hub.list(name).await?,
@@ -123,8 +170,7 @@ impl Sources {
             }
         };
         match listing.files.len() {
-            0 => Err(unavailable(format!("`{}` holds no files", excerpt(source))).into()),
-            1..=MAX_LISTED_FILES => Ok(listing),
+            ..=MAX_LISTED_FILES => Ok(listing),
             _ => Err(Refusal::TooLarge.because(format!(
                 "the source has more than {MAX_LISTED_FILES} files; name one model's folder"
             ))),

@@ -30,6 +30,13 @@ pub struct PublicationRow {
     pub finished_at: Option<i64>,
 }
 
+impl PublicationRow {
+    /// Its tenant, and its destination's first letter, which tells a directory, S3, the Hub and Ollama apart.
+    pub fn lane(&self) -> (String, Option<char>) {
+        (self.tenant.clone(), self.destination.chars().next())
+    }
+}
+
 pub(super) async fn insert(
     transaction: &mut Transaction<'_>,
     task_id: &str,
@@ -76,16 +83,36 @@ impl Records {
         let query = sqlx::query_as(query).bind(task_id).bind(&self.tenant.name);
         Ok(query.fetch_all(&self.database.readers).await?)
     }
+
+    /// Whether another tenant has written to the place, or to a folder above or within it. A place that
+    /// this tenant wrote to last is its own in any case.
+    pub async fn is_anothers_place(&self, place: &str) -> Result<bool> {
+        let query = "SELECT place FROM place_owners WHERE tenant <> $1 \
+                     AND (SUBSTR($2 || '/', 1, LENGTH(place) + 1) = place || '/' \
+                     OR SUBSTR(place, 1, LENGTH($2) + 1) = $2 || '/') \
+                     AND NOT EXISTS (SELECT 1 FROM place_owners WHERE tenant = $1 AND place = $2) LIMIT 1";
+        let query = sqlx::query(query).bind(&self.tenant.name).bind(place);
+        Ok(query.fetch_optional(&self.database.readers).await?.is_some())
+    }
+
+    pub async fn own_place(&self, place: &str) -> Result<()> {
+        let query = "INSERT INTO place_owners (place, tenant) VALUES ($1, $2) \
+                     ON CONFLICT (place) DO UPDATE SET tenant = $2 WHERE place_owners.tenant <> $2";
+        let query = sqlx::query(query).bind(place).bind(&self.tenant.name);
+        Ok(query.execute(&self.database.writer).await.map(drop)?)
+    }
 }
 
 impl Database {
-    /// Those whose jobs have ended, and whose places no other result is being written to.
+    /// Those whose jobs have ended, and whose places no other result is being written to. The first of
+    /// each [lane](PublicationRow::lane) come first, and then the second of each.
     pub async fn due_publications(&self, limit: usize) -> Result<Vec<PublicationRow>> {
         let query = "SELECT p.*, t.tenant FROM publications p JOIN tasks t ON t.id = p.task_id \
                      WHERE p.state IN ('pending', 'publishing') AND p.due_at <= $1 AND t.finished_at IS NOT NULL \
                      AND (p.state = 'publishing' OR NOT EXISTS (SELECT 1 FROM publications o \
                      WHERE o.place = p.place AND o.state = 'publishing')) \
-                     ORDER BY t.finished_at, p.number LIMIT $2";
+                     ORDER BY ROW_NUMBER() OVER (PARTITION BY t.tenant, SUBSTR(p.destination, 1, 1) \
+                     ORDER BY t.finished_at, p.number), t.finished_at LIMIT $2";
         Ok(sqlx::query_as(query).bind(now()).bind(limit as i64).fetch_all(&self.readers).await?)
     }
 

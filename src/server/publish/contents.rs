@@ -1,0 +1,107 @@
+//! What a place holds, and which of that has to go for a new model.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+
+use super::package::{Manifest, Package, PackagedFile, turn};
+use super::{Attempt, Setback};
+use crate::engine::base::names;
+use crate::engine::checkpoint::{is_read_by_loaders, is_weights_or_index};
+
+/// Lists the files of both models, as a JSON array, for as long as one is replacing the other.
+pub const JOURNAL: &str = "quantd-replacing.json";
+/// Of the files that a place may hold.
+pub const MAX_FILES: usize = 20_000;
+/// Of a manifest or a journal.
+pub const MAX_LIST_BYTES: u64 = 16 << 20;
+
+#[derive(Default)]
+pub struct Contents {
+    /// The path and the size of each file.
+    pub files: Vec<(String, u64)>,
+    pub manifest: Option<Vec<u8>>,
+    pub journal: Option<Vec<u8>>,
+}
+
+pub struct Replacement {
+    /// The files that have to go, those that name others first.
+    pub displaced: Vec<String>,
+    /// Whether the process died while it replaced a model there.
+    is_interrupted: bool,
+}
+
+/// Whether a loader might take this file of an earlier model for a part of the new one.
+fn could_be_mixed_in(path: &str) -> bool {
+    let is_on_top = !path.contains('/');
+    let is_json = path.to_lowercase().ends_with(".json");
+    (is_on_top && (is_json || is_weights_or_index(path) || is_read_by_loaders(path)))
+        || path.starts_with("additional_chat_templates/")
+}
+
+impl Contents {
+    /// Its files that have the name and the size of one of the package's.
+    fn alike<'a>(&'a self, package: &Package) -> HashSet<&'a String> {
+        let sizes: HashMap<_, _> = package.files.iter().map(|it| (&it.path, it.bytes())).collect();
+        let alike = self.files.iter().filter(|(path, bytes)| sizes.get(path) == Some(bytes));
+        alike.map(|(path, _)| path).collect()
+    }
+
+    /// Whether there is nothing left to do, provided that the files have the right bytes.
+    pub fn seem_to_be(&self, package: &Package, attempt: &Attempt) -> bool {
+        let alike = self.alike(package);
+        let is_stray = |(path, _): &(String, u64)| !alike.contains(path) && could_be_mixed_in(path);
+        self.manifest.as_deref() == Some(package.manifest())
+            && alike.len() == package.files.len()
+            && !(attempt.overwrite && self.files.iter().any(is_stray))
+    }
+
+    /// Fails if the place holds files that the attempt may not replace.
+    pub fn replacement(
+        &self,
+        package: &Package,
+        attempt: &Attempt,
+    ) -> Result<Replacement, Setback> {
+        if self.files.len() > MAX_FILES {
+            let message = format!("it holds more than {MAX_FILES} files; name one model's folder");
+            return Err(Setback::lasting(message));
+        }
+        if !attempt.overwrite {
+            self.check_free(package, attempt)?;
+            return Ok(Replacement { displaced: Vec::new(), is_interrupted: false });
+        }
+        let manifest = self.manifest.as_deref().map(serde_json::from_slice::<Manifest>);
+        let journal = self.journal.as_deref().map(serde_json::from_slice::<Vec<String>>);
+        let mut listed = HashSet::<String>::from_iter(journal.into_iter().flatten().flatten());
+        listed.extend(manifest.into_iter().flatten().flat_map(Manifest::into_paths));
+        listed.extend(package.files.iter().map(|file| file.path.clone()));
+        let paths = self.files.iter().map(|(path, _)| path).filter(|path| *path != JOURNAL);
+        let displaced = paths.filter(|path| listed.contains(*path) || could_be_mixed_in(path));
+        let mut displaced = Vec::from_iter(displaced.cloned());
+        displaced.sort_by_key(|path| Reverse(turn(path)));
+        Ok(Replacement { displaced, is_interrupted: self.journal.is_some() })
+    }
+
+    fn check_free(&self, package: &Package, attempt: &Attempt) -> Result<(), Setback> {
+        let is_resumed = attempt.earlier.is_some()
+            && self.manifest.as_deref().is_none_or(|manifest| manifest == package.manifest());
+        let own = if is_resumed { self.alike(package) } else { HashSet::new() };
+        // A repository on the Hub has `.gitattributes` from its start.
+        let paths = self.files.iter().map(|(path, _)| path);
+        let foreign =
+            Vec::from_iter(paths.filter(|path| *path != ".gitattributes" && !own.contains(path)));
+        match foreign.is_empty() {
+            true => Ok(()),
+            false => Err(attempt.refusal(&format!("it already holds {}", names::list(&foreign)))),
+        }
+    }
+}
+
+impl Replacement {
+    /// `None` if nothing is replaced.
+    pub fn journal(&self, package: &Package) -> Option<PackagedFile> {
+        let paths = self.displaced.iter().chain(package.files.iter().map(|file| &file.path));
+        let json = serde_json::json!(Vec::from_iter(paths)).to_string();
+        (self.is_interrupted || !self.displaced.is_empty())
+            .then(|| PackagedFile::of_bytes(JOURNAL, json.into_bytes()))
+    }
+}
