@@ -107,6 +107,46 @@ fn if_one_job_is_refused_none_is_queued() {
     );
     assert_eq!(server.read("/jobs")["items"], json!([]));
     server.wait_for_files(0);
+    body(send(json!({"jobs": schemes(&["int8", "int4", "fp8"])})), 202);
+}
+
+#[test]
+fn what_a_batch_shares_never_takes_the_room_of_its_results() {
+    let server = Server::start();
+    let (checkpoint, text) = (Tiny::new("qwen2").upload(&server), prose("quota", 24));
+    let request = json!({"checkpoint_id": checkpoint, "evaluation_text": text, "cache": false,
+        "jobs": schemes(&["int8", "fp8"])});
+    // The first quota is too small for the original's activations, and the last has room for them too.
+    for quota in (260_000..480_000).step_by(50_000) {
+        server.backend.keys(&["quota", "default", "--max-stored-bytes", &quota.to_string()]);
+        let batch = body(server.post("/batches?wait=300", &request), 202);
+        assert_eq!(batch["passed"], true, "{quota}: {batch}");
+        assert_eq!(server.delete(&format!("/batches/{}", id(&batch))).status(), 204);
+    }
+}
+
+#[test]
+fn a_null_leaves_the_common_limit_and_deleting_a_job_leaves_the_gate_as_it_is() {
+    let server = Server::start();
+    for (max_bytes, passed) in [(1, false), (1 << 30, true)] {
+        let jobs = json!([{"limits": null, "effort": ""}, {"scheme": "f16", "limits": {}}]);
+        let request = json!({"limits": {"max_bytes": max_bytes}, "jobs": jobs});
+        let batch = body(server.post_form("/batches?wait=300", &[("m", &small())], &request), 202);
+        assert_eq!(batch["passed"], passed, "{batch}");
+        assert_eq!(server.delete(&format!("/jobs/{}", id(&batch["jobs"][0]))).status(), 204);
+        assert_eq!(server.read(&format!("/batches/{}", id(&batch)))["passed"], passed);
+    }
+}
+
+#[test]
+fn a_batch_whose_publishing_failed_does_not_pass_once_that_job_is_deleted() {
+    let (root, server) = crate::publishing::serve(&[]);
+    fs::write(root.path().join("taken"), "mine").unwrap();
+    let request = json!({"jobs": [{"destination": root.path()}, {"scheme": "f16"}]});
+    let batch = body(server.post_form("/batches?wait=300", &[("m", &small())], &request), 202);
+    assert_eq!(batch["passed"], false, "{batch}");
+    assert_eq!(server.delete(&format!("/jobs/{}", id(&batch["jobs"][0]))).status(), 204);
+    assert_eq!(server.read(&format!("/batches/{}", id(&batch)))["passed"], false);
 }
 
 #[test]

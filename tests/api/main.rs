@@ -33,6 +33,7 @@ mod notifications;
 mod operations;
 mod plans;
 mod process;
+mod protected;
 mod publishing;
 mod releases;
 mod results;

@@ -1,6 +1,7 @@
 //! `destination`, with directories. The Python tests have S3, the Hub and Ollama.
 
 use std::fs;
+use std::net::TcpListener;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
@@ -15,7 +16,7 @@ use crate::server::Server;
 
 const MANIFEST: &str = "quantd-manifest.json";
 
-fn serve(flags: &[&str]) -> (TempDir, Server) {
+pub fn serve(flags: &[&str]) -> (TempDir, Server) {
     let root = TempDir::new().unwrap();
     let server = Server::with_flags(
         &[&["--destination-root", root.path().to_str().unwrap()], flags].concat(),
@@ -23,7 +24,7 @@ fn serve(flags: &[&str]) -> (TempDir, Server) {
     (root, server)
 }
 
-fn names(folder: &Path) -> Vec<String> {
+pub fn names(folder: &Path) -> Vec<String> {
     let entries =
         folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let mut names = Vec::from_iter(entries);
@@ -43,7 +44,7 @@ pub fn assert_holds(folder: &Path, job: &Value) {
     }
 }
 
-fn state(job: &Value) -> &str {
+pub fn state(job: &Value) -> &str {
     job["publications"][0]["state"].as_str().unwrap()
 }
 
@@ -62,7 +63,7 @@ fn a_result_is_published_with_a_card_in_which_users_text_stays_text() {
     assert_holds(&place, &job);
 
     let card = fs::read_to_string(place.join("README.md")).unwrap();
-    let metadata = "---\nlicense: mit\nbase_model: \"org/bot\"\nbase_model_relation: \"quantized\"\nlibrary_name: \"gguf\"\n";
+    let metadata = "---\nlicense: mit\nbase_model: org/bot\nbase_model_relation: quantized\nlibrary_name: gguf\n";
     assert!(card.starts_with(metadata) && card.ends_with("# Theirs\nBe kind.\n"), "{card}");
     for wanted in [
         "| scheme | q8_0 |",
@@ -85,6 +86,7 @@ fn nothing_is_replaced_unasked() {
     let publish =
         |options: Value| server.run(&small(), &merged(json!({"destination": place}), options));
     let first = publish(json!({}));
+    assert_eq!(state(&publish(json!({}))), "published", "it is there already");
     fs::write(place.join("model.safetensors"), vec![0; server.weights(&first).len()]).unwrap();
     assert_eq!(
         state(&publish(json!({}))),
@@ -100,7 +102,9 @@ fn nothing_is_replaced_unasked() {
     assert_holds(&place, &first);
 
     fs::write(place.join("notes.txt"), "mine").unwrap();
-    fs::write(place.join("config.json"), "{}").unwrap();
+    let old =
+        "config.json vocab.txt merges.txt a.tiktoken model.ckpt tf_model.h5 model.onnx OLD.GGUF";
+    old.split(' ').for_each(|name| fs::write(place.join(name), "old").unwrap());
     assert_holds(&place, &publish(json!({"format": "burnpack", "overwrite": true})));
     assert_eq!(names(&place), ["README.md", "model.bpk", "notes.txt", MANIFEST]);
 }
@@ -229,4 +233,69 @@ fn a_directory_takes_one_result_at_a_time_and_its_job_stays_until_that_ends() {
     drop(held);
     assert_holds(&place, &server.wait(&queued));
     assert_eq!(server.delete(&cancelled).status(), 204);
+}
+
+#[test]
+fn an_overwrite_that_fails_leaves_the_old_model() {
+    let (root, server) = serve(&[]);
+    let (place, outside) = (root.path().join("model"), root.path().join("outside"));
+    let old = server.run(&small(), &json!({"destination": place}));
+    let overwrite = json!({"destination": place, "overwrite": true, "scheme": "int4"});
+    fs::create_dir(&outside).unwrap();
+    fs::create_dir(place.join("config.json")).unwrap();
+    symlink(&outside, place.join("legal")).unwrap();
+    for (blocked, cause) in [("config.json", "is a folder"), ("legal/LICENSE", "a link")] {
+        let job =
+            server.run_folder(&[("model.safetensors", &small()), (blocked, b"{}")], &overwrite);
+        assert_eq!(state(&job), "failed");
+        assert!(job["publications"][0]["error"].as_str().unwrap().contains(cause), "{job}");
+        assert_holds(&place, &old);
+    }
+    assert_eq!(names(&place), ["README.md", "config.json", "legal", "model.safetensors", MANIFEST]);
+    assert!(names(&outside).is_empty());
+}
+
+#[test]
+fn an_overwrite_that_was_killed_still_knows_the_old_models_files() {
+    let (root, server) = serve(&[]);
+    let place = root.path().join("model");
+    fs::create_dir(&place).unwrap();
+    for (name, content) in [
+        ("quantd-replacing.json", r#"["NOTICE", "../outside"]"#),
+        (".quantd-unfinished-a", "staged"),
+        ("NOTICE", "old"),
+        ("../outside", "mine"),
+    ] {
+        fs::write(place.join(name), content).unwrap();
+    }
+    assert_holds(&place, &server.run(&small(), &json!({"destination": place, "overwrite": true})));
+    assert_eq!(names(&place), ["README.md", "model.safetensors", MANIFEST]);
+    assert_eq!(names(root.path()), ["model", "outside"]);
+}
+
+#[test]
+fn a_server_that_hangs_holds_up_only_what_is_sent_to_it() {
+    let hung = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (root, server) =
+        serve(&["--ollama-url", &format!("http://{}", hung.local_addr().unwrap())]);
+    let jobs = ["q8_0", "q5_0", "q5_1", "q4_0", "q4_1"].map(|scheme| json!({"scheme": scheme}));
+    let request = json!({"destination": "ollama://bot", "effort": "fast", "jobs": jobs});
+    body(Tiny::new("qwen2").send(&server, "/batches", &request), 202);
+    let _connections = Vec::from_iter(hung.incoming().take(4));
+    let place = root.path().join("model");
+    assert_holds(&place, &server.run(&small(), &json!({"destination": place})));
+}
+
+#[test]
+fn a_damaged_result_does_not_replace_a_whole_one() {
+    let (root, server) = serve(&[]);
+    let (place, checkpoint) = (root.path().join("model"), json!(server.upload(&small())));
+    let old = server.run_on(&checkpoint, &json!({"destination": place}));
+    let new = json!({"scheme": "int4", "cache": true});
+    server.backend.flip(&server.weights(&server.run_on(&checkpoint, &new)), 100);
+    let job =
+        server.run_on(&checkpoint, &merged(new, json!({"destination": place, "overwrite": true})));
+    assert_eq!(state(&job), "failed", "{job}");
+    assert_holds(&place, &old);
+    assert_eq!(names(&place), ["README.md", "model.safetensors", MANIFEST]);
 }

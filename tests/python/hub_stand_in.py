@@ -23,14 +23,14 @@ def sha256(content):
 
 
 class RefusalError(Exception):
-    """Has a status and a message."""
+    """Has a status, a message or else a whole body, and perhaps headers."""
 
 
 class Hub:
     def __init__(self):
         # By repository: each commit's id and files.
         self.commits, self.private = {}, set()
-        self.objects, self.parts = {}, {}
+        self.objects, self.parts, self.chunk_bytes = {}, {}, CHUNK_BYTES
         # Called with each request's method and path, before it and after it.
         self.before = self.after = lambda method, path: None
 
@@ -88,10 +88,10 @@ class Hub:
             if oid in self.objects:
                 return {"oid": oid, "size": size}
             upload = {"href": f"{self.storage}/object/{oid}"}
-            if size > CHUNK_BYTES:
-                numbers = range(1, 1 - (-size // CHUNK_BYTES))
+            if size > self.chunk_bytes:
+                numbers = range(1, 1 - (-size // self.chunk_bytes))
                 urls = {f"{n:05}": f"{self.storage}/part/{oid}/{n}" for n in numbers}
-                header = {"chunk_size": str(CHUNK_BYTES), **urls}
+                header = {"chunk_size": str(self.chunk_bytes), **urls}
                 upload = {"href": f"{self.url}/complete/{oid}", "header": header}
             actions = {"upload": upload, "verify": {"href": f"{self.url}/verify"}}
             return {"oid": oid, "size": size, "actions": actions}
@@ -175,7 +175,10 @@ class Handler(BaseHTTPRequestHandler):
         try:
             answer = hub.answer(self.command, path, self.headers["Authorization"], body)
         except RefusalError as refusal:
-            status, answer = refusal.args[0], {"error": refusal.args[1], "url": hub.url}
+            status, content, *headers = refusal.args
+            if isinstance(content, str):
+                content = json.dumps({"error": content, "url": hub.url}).encode()
+            answer = content, dict(*headers)
         content, headers = (
             answer if isinstance(answer, tuple) else (json.dumps(answer).encode(), {})
         )

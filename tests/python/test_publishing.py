@@ -1,15 +1,20 @@
 """Publishing to a stand-in for the Hub and to a real S3 store, also through a crash."""
 
+import itertools
 import json
 import os
+import random
 import signal
 import subprocess
 import threading
+import time
+import urllib.error
+from collections import Counter
 
 import huggingface_hub
 import numpy as np
 import pytest
-from cluster import Cluster
+from cluster import HTTP, Cluster
 from hub_stand_in import TOKEN, RefusalError, serve_hub, sha256
 from local import saved
 from safetensors.numpy import save, save_file
@@ -83,7 +88,10 @@ def test_what_the_real_client_uploads_is_quantized_and_published_for_it_to_downl
         assert card.text.endswith("Our words.\n")
 
         assert "already holds" in outcome(run("fp8", "hf://org/small"))[1]
-        assert "already holds" in outcome(run("fp8", "hf://org/original"))[1]
+        assert outcome(run("int8", "hf://org/small")) == ("published", None)
+        with pytest.raises(RuntimeError, match="own model"):
+            run("fp8", "hf://ORG/Original", overwrite=True)
+        assert len(hub.commits["org/original"]) == 2
         replaced = run("q8_0", "hf://org/small", runtime="llama.cpp", overwrite=True)
         assert_whole(hub.files("org/small"), replaced)
         assert len(hub.commits["org/small"]) == 3
@@ -111,8 +119,56 @@ def test_an_outage_is_waited_out_and_a_refusal_is_not(hub, tmp_path):
 
     hub.before = fail_once
     job, published = publish("c")
-    assert (published["state"], published["attempts"]) == ("published", 3)
+    assert (published["state"], published["attempts"]) == ("published", 1)
     assert_whole(hub.files("org/c"), job)
+
+
+def test_each_of_2000_parts_is_tried_again_by_itself(hub, tmp_path):
+    save_file(weights(2000), tmp_path / "model.safetensors")
+    hub.chunk_bytes, draws, requests = 4096, random.Random(0), Counter()
+    failures = itertools.cycle([(503, "Slow down"), (400, b"<Code>RequestTimeout</Code>")])
+
+    def fail_one_in_a_hundred(_, path):
+        requests[path.split("/")[1]] += 1
+        if draws.random() < 0.01:
+            raise RefusalError(*(next(failures) if "/part/" in path else (500, "No")))
+
+    hub.before = fail_one_in_a_hundred
+    with serve(*hub_flags(hub)) as server:
+        job = server.run(tmp_path / "model.safetensors", destination="hf://org/m")
+    assert_whole(hub.files("org/m"), job)
+    print(f"{requests['part']} requests for {len(hub.parts)} parts")
+    assert 2000 <= len(hub.parts) < requests["part"] <= 1.05 * len(hub.parts)
+
+
+def test_what_the_hub_says_before_an_upload_is_heeded(hub, tmp_path):
+    save_file(weights(128), tmp_path / "model.safetensors")
+
+    def publish(name, route, *refusal):
+        times = []
+
+        def refuse_once(_, path):
+            if route in path:
+                times.append(time.monotonic())
+                if len(times) == 1:
+                    raise RefusalError(*refusal)
+
+        hub.before = refuse_once
+        job = server.run(tmp_path / "model.safetensors", destination=f"hf://org/{name}")
+        assert job["publications"][0]["attempts"] == 1
+        return outcome(job), times
+
+    with serve(*hub_flags(hub)) as server:
+        body = json.dumps({"errors": [{"message": "No such licence"}]}).encode()
+        (state, error), _ = publish("a", "/validate-yaml", 400, body)
+        assert (state, "No such licence" in error, hub.parts) == ("failed", True, {})
+
+        result, times = publish("b", "/preupload/", 429, "Later", {"RateLimit": '"api";r=0;t=2'})
+        assert (result, times[1] - times[0] >= 2) == (("published", None), True)
+
+        for status in (401, 402):
+            hub.add_commit(f"org/empty{status}", {})
+            assert publish(f"empty{status}", "/create", status, "No")[0] == ("published", None)
 
 
 def test_the_command_line_publishes_with_the_users_own_token(hub, tmp_path):
@@ -183,7 +239,7 @@ def test_a_killed_replica_leaves_one_whole_copy(cluster, hub, tmp_path):
     assert_whole(objects(), job)
     eventually("no parts to be left", lambda: not cluster.unfinished_parts("out/"), seconds=5)
 
-    is_writing = lambda: (folder / "README.md").exists() and any(folder.glob(".quantd-*"))  # noqa: E731
+    is_writing = lambda: len(list(folder.glob(".quantd-*"))) > 1  # noqa: E731
     *_, job = publish_and_kill(cluster, str(folder), large, is_writing)
     assert_whole({file.name: file.read_bytes() for file in folder.iterdir()}, job)
 
@@ -202,3 +258,19 @@ def test_a_killed_replica_leaves_one_whole_copy(cluster, hub, tmp_path):
         job = next(steps)
         assert_whole(hub.files(f"org/{moment}"), job)
         assert len(hub.commits[f"org/{moment}"]) == 2
+
+
+def test_the_stores_prefix_is_no_destination_and_the_queue_does_not_decide_readiness(tmp_path):
+    flags = ["--destination-root", f"s3://{BUCKET}", "--source-root", f"s3://{BUCKET}"]
+    with services() as (daemons, settings), Cluster(tmp_path, daemons, settings, flags) as cluster:
+        url, stored = next(cluster.urls), f"s3://{BUCKET}/faults/blobs"
+        for request in ({"source": stored}, {"source": "/a", "destination": stored}):
+            with pytest.raises(urllib.error.HTTPError) as refusal:
+                HTTP.open(f"{url}/jobs", json.dumps(request).encode())
+            assert b"its own data" in refusal.value.read()
+
+        daemons["nats"].stop(signal.SIGKILL)
+        assert HTTP.open(f"{url}/readyz").status == 200
+        job = cluster.submit("a", save(weights(8)), "int8", None)
+        daemons["nats"].start()
+        assert json.loads(cluster.call(f"/jobs/{job}?wait=50"))["state"] == "succeeded"
