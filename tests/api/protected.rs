@@ -42,7 +42,7 @@ fn a_result_holds_the_model_and_nothing_else_from_its_folder() {
         ("tokenizer.model.v3", b"x"),
     ];
     let others = ".env .huggingface/token .ipynb_checkpoints/config.json 1_Pooling/data.csv \
-                  data/vocab.txt figures/draft.png config.yaml data/license_plates.txt \
+                  data/vocab.txt figures/draft.png config.yaml readme.csv data/license_plates.txt \
                   license.key db_config.json id_rsa tokens.txt notes.txt train.ipynb \
                   train.json train.jsonl train.py training_config.json";
     let mut files = model.to_vec();

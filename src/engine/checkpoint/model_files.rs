@@ -32,6 +32,8 @@ const SETTINGS: &str = "\
 const OTHER_PATHS: &str = "\
     bpe.codes dict.txt experiment_cfg/metadata.json labels.txt model_head.pkl modelfile \
     vec_normalize.pkl vecnormalize.pkl";
+/// The first marks an agent of Stable-Baselines3, whose settings are in the second.
+const AGENT_FILES: [&str; 2] = ["_stable_baselines3_version", "data"];
 /// A file with such a word in its name is not taken for a mention of it.
 const TRAINER_WORDS: &str =
     "auth credentials eval secret secrets token tokens train trainer training wandb";
@@ -42,7 +44,7 @@ const LOADER_FOLDERS: &str = "\
 /// What licences and notices are called, and the extensions that they may have.
 const NOTICES: &str = "copying licence licences license licenses notice notices patents";
 const NOTICE_PREFIXES: [&str; 3] = ["third_party_licen", "third_party_notice", "use_policy"];
-const NOTICE_EXTENSIONS: &str = "apache code html md mit model pdf rst txt";
+const DOCUMENT_EXTENSIONS: &str = "apache code html md mit model pdf rst txt";
 /// How the modules that transformers loads from a folder are named.
 const CODE_PREFIXES: [&str; 5] =
     ["__init__.", "configuration_", "modeling_", "processing_", "tokenization_"];
@@ -92,6 +94,12 @@ pub fn is_read_by_loaders(path: &str) -> bool {
     (is_in_place && (is_tokenizer || is_settings || is_code)) || is_listed(&path, OTHER_PATHS)
 }
 
+fn is_document(name: &str) -> bool {
+    let extension = extension(name);
+    // As in `LICENSE`, and in `LICENSE-APACHE-2.0`.
+    extension.chars().all(|c| c.is_ascii_digit()) || is_listed(&extension, DOCUMENT_EXTENSIONS)
+}
+
 fn is_notice(path: &str) -> bool {
     let name = file_name(path).to_lowercase();
     // In a folder of data, `license_plates.txt` is something else.
@@ -102,19 +110,17 @@ fn is_notice(path: &str) -> bool {
                 || (is_listed(&folder.to_lowercase(), NOTICES) && name.ends_with(".txt"))
         }
     };
-    let extension = extension(&name);
-    // As in `LICENSE-APACHE-2.0`.
-    let is_text =
-        extension.chars().all(|c| c.is_ascii_digit()) || is_listed(&extension, NOTICE_EXTENSIONS);
     (is_so_called || NOTICE_PREFIXES.iter().any(|start| name.starts_with(start)))
-        && is_text
+        && is_document(&name)
         && path.matches('/').count() <= 1
 }
 
 /// Whether the file belongs to the model by its path alone.
 fn is_part_of_model(path: &str) -> bool {
     let name = file_name(path).to_lowercase();
-    let is_card = !path.contains('/') && name.starts_with("readme");
+    let is_card = !path.contains('/')
+        && name.replace([' ', '_'], "").starts_with("readme")
+        && is_document(&name);
     let is_layer = is_in_module(path)
         && (is_read_by_loaders(&name)
             || name.ends_with("_config.json")
@@ -202,7 +208,9 @@ fn imported(code: &str) -> impl Iterator<Item = &str> {
 /// Leaves the model's files among those beside the weights, and returns the others.
 pub fn take_unrelated(files: &mut Vec<InputFile>) -> Result<Vec<InputFile>> {
     let mut hidden = Vec::from_iter(files.extract_if(.., |file| is_hidden(&file.path)));
-    let mut others = Vec::from_iter(files.extract_if(.., |file| !is_part_of_model(&file.path)));
+    let is_agent = files.iter().any(|file| file.path == AGENT_FILES[0]);
+    let belongs = |path: &str| is_part_of_model(path) || (is_agent && AGENT_FILES.contains(&path));
+    let mut others = Vec::from_iter(files.extract_if(.., |file| !belongs(&file.path)));
     // A file that joins the model is searched in its turn.
     let (mut next, mut searched) = (0, 0);
     while next < files.len() && searched < MAX_SEARCHED_FILES {
