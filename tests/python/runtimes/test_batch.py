@@ -69,7 +69,7 @@ def test_a_lora_is_merged_calibrated_compared_published_and_chats(tmp_path, monk
                     for name in ("model.gguf", "README.md")
                 )
                 assert hashlib.sha256(weights).hexdigest() == job["files"][0]["sha256"]
-                assert f'base_model: "{SMOLLM2}"' in card.decode()
+                assert f"base_model: {SMOLLM2}\n" in card.decode()
                 request = {"messages": QUESTION, "stream": False, "options": {"temperature": 0}}
                 answer = ollama.call("chat", model=f"bot:{scheme}", **request)
                 assert answer["message"]["content"] == ANSWER

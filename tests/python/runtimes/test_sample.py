@@ -71,6 +71,8 @@ KNOWN_FAULTS = [
     ("minimax_m2", "fp8_block", "*layers.1.*=fp8", ""),
     ("mistral3", "int4", "*=int4", ""),
     ("qwen4_exp", "fp8_block", "*layers.1.*=fp8", ""),
+    ("granitemoehybrid-verbatim", "fp8_block", "*layers.1.*=fp8", "compiled"),
+    ("phi3-verbatim", "fp8_block", "*layers.1.*=fp8", "compiled"),
 ]
 CASES = KNOWN_FAULTS + sample(list(FAMILIES), SCHEMES, RULES, ["", "", "compiled", "bare"])
 

@@ -15,6 +15,7 @@ use crate::engine::scheme::ValueType;
 use crate::engine::spec::Purpose;
 use crate::engine::targets::Request;
 use crate::engine::targets::fusion::is_followed_when_fused;
+use crate::engine::tensor::Tensor;
 
 /// How a quantized expert is stored and run.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -124,8 +125,28 @@ fn check_architecture(tensors: &[PlannedTensor], model: Model, findings: &mut Fi
     findings.block(Fault::UnsupportedArchitecture, message, Vec::new());
 }
 
+/// For a matrix that is stored fused, the rows of its narrowest part that another part follows.
+fn rows_of_part(Tensor { name, shape, .. }: &Tensor, model: Model) -> Option<u64> {
+    let size = |keys: &[&str]| keys.iter().find_map(|key| model.setting(key).as_u64());
+    match name.strip_suffix(".weight")?.rsplit('.').next()? {
+        "gate_up_proj" | "input_linear" => Some(shape[0] / 2),
+        "qkv_proj" => {
+            let (heads, shared) =
+                (size(&["num_attention_heads"])?, size(&["num_key_value_heads"])?);
+            let all = shared.checked_mul(2)?.checked_add(heads)?;
+            Some(shape[0].checked_div(all)? * shared)
+        }
+        "in_proj" => size(&["mamba_n_groups", "n_groups"])?.checked_mul(size(&[
+            "mamba_d_state",
+            "ssm_state_size",
+            "state_size",
+        ])?),
+        _ => None,
+    }
+}
+
 /// vLLM joins the tiles of fused matrices, which it can do only where each ends with a whole one.
-fn object_to_tiles(tensors: &[PlannedTensor], findings: &mut Findings) {
+fn object_to_tiles(tensors: &[PlannedTensor], model: Model, findings: &mut Findings) {
     let is_tiled = |planned: &&PlannedTensor| {
         planned.recipe().is_some_and(|recipe| recipe.scheme == Scheme::Fp8Block)
     };
@@ -136,6 +157,10 @@ fn object_to_tiles(tensors: &[PlannedTensor], findings: &mut Findings) {
         } else if is_followed_when_fused(&tensor.name) && !tensor.shape[0].is_multiple_of(128) {
             format!(
                 "in fp8_block it needs the rows of `{name}` to be a multiple of 128; use scheme=fp8"
+            )
+        } else if rows_of_part(tensor, model).is_some_and(|rows| !rows.is_multiple_of(128)) {
+            format!(
+                "in fp8_block it needs each part of `{name}` to have a multiple of 128 rows; use scheme=fp8"
             )
         } else {
             continue;
@@ -183,7 +208,7 @@ fn object_to_row_scales(
 pub fn check(tensors: &[PlannedTensor], model: Model, options: &Options, findings: &mut Findings) {
     check_architecture(tensors, model, findings);
     object_to_model(tensors, model, findings);
-    object_to_tiles(tensors, findings);
+    object_to_tiles(tensors, model, findings);
     object_to_optional(tensors, model, findings);
     object_to_row_scales(tensors, model, options, findings);
     let is_bf16 = ["dtype", "torch_dtype"].iter().any(|key| model.config[key] == "bfloat16");

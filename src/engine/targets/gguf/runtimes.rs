@@ -11,9 +11,9 @@ const BOTH: [Runtime; 2] = [Runtime::LlamaCpp, Runtime::Ollama];
 const HEAD: &str = "output.weight";
 /// The architectures that Ollama has been seen to load. It wants Qwen3-VL's tower in the same file.
 const IN_OLLAMA: &str = "\
-    deepseek2 gemma3 gemma4 glm4moe gpt-oss granite granitehybrid lfm2 lfm2moe llama mamba2 minimax-m2 \
-    mistral3 nemotron_h nemotron_h_moe olmo2 phi3 qwen2 qwen2vl qwen3 qwen35 qwen35moe qwen3moe \
-    qwen3next smollm3";
+    deepseek2 gemma3 gemma4 glm4moe gpt-oss granite granitehybrid granitemoe lfm2 lfm2moe llama mamba2 \
+    minimax-m2 mistral3 nemotron_h nemotron_h_moe olmo2 phi3 qwen2 qwen2vl qwen3 qwen35 qwen35moe \
+    qwen3moe qwen3next smollm3";
 
 pub fn check(
     request: &Request,
