@@ -23,13 +23,6 @@ pub struct Contents {
     pub journal: Option<Vec<u8>>,
 }
 
-pub struct Replacement {
-    /// The files that have to go, those that name others first.
-    pub displaced: Vec<String>,
-    /// Whether the process died while it replaced a model there.
-    is_interrupted: bool,
-}
-
 /// Whether a loader might take this file of an earlier model for a part of the new one.
 fn could_be_mixed_in(path: &str) -> bool {
     let is_on_top = !path.contains('/');
@@ -55,19 +48,15 @@ impl Contents {
             && !(attempt.overwrite && self.files.iter().any(is_stray))
     }
 
-    /// Fails if the place holds files that the attempt may not replace.
-    pub fn replacement(
-        &self,
-        package: &Package,
-        attempt: &Attempt,
-    ) -> Result<Replacement, Setback> {
+    /// The files that have to go, those that name others first. Fails if the attempt may not replace them.
+    pub fn displaced(&self, package: &Package, attempt: &Attempt) -> Result<Vec<String>, Setback> {
         if self.files.len() > MAX_FILES {
             let message = format!("it holds more than {MAX_FILES} files; name one model's folder");
             return Err(Setback::lasting(message));
         }
         if !attempt.overwrite {
             self.check_free(package, attempt)?;
-            return Ok(Replacement { displaced: Vec::new(), is_interrupted: false });
+            return Ok(Vec::new());
         }
         let manifest = self.manifest.as_deref().map(serde_json::from_slice::<Manifest>);
         let journal = self.journal.as_deref().map(serde_json::from_slice::<Vec<String>>);
@@ -78,7 +67,7 @@ impl Contents {
         let displaced = paths.filter(|path| listed.contains(*path) || could_be_mixed_in(path));
         let mut displaced = Vec::from_iter(displaced.cloned());
         displaced.sort_by_key(|path| Reverse(turn(path)));
-        Ok(Replacement { displaced, is_interrupted: self.journal.is_some() })
+        Ok(displaced)
     }
 
     fn check_free(&self, package: &Package, attempt: &Attempt) -> Result<(), Setback> {
@@ -94,14 +83,12 @@ impl Contents {
             false => Err(attempt.refusal(&format!("it already holds {}", names::list(&foreign)))),
         }
     }
-}
 
-impl Replacement {
-    /// `None` if nothing is replaced.
-    pub fn journal(&self, package: &Package) -> Option<PackagedFile> {
-        let paths = self.displaced.iter().chain(package.files.iter().map(|file| &file.path));
+    /// `None` if no model is replaced, and no earlier attempt has left a journal to be removed.
+    pub fn new_journal(&self, displaced: &[String], package: &Package) -> Option<PackagedFile> {
+        let paths = displaced.iter().chain(package.files.iter().map(|file| &file.path));
         let json = serde_json::json!(Vec::from_iter(paths)).to_string();
-        (self.is_interrupted || !self.displaced.is_empty())
+        (self.journal.is_some() || !displaced.is_empty())
             .then(|| PackagedFile::of_bytes(JOURNAL, json.into_bytes()))
     }
 }

@@ -6,7 +6,7 @@
 
 use std::io;
 
-use super::contents::{Contents, JOURNAL, Replacement};
+use super::contents::{Contents, JOURNAL};
 use super::package::{Package, PackagedFile};
 use super::{Attempt, Footprint, Setback};
 
@@ -42,9 +42,9 @@ pub async fn publish<F: Folder>(
     if contents.seem_to_be(package, attempt) && has_every_file(folder, package).await? {
         return Ok(());
     }
-    let replacement = contents.replacement(package, attempt)?;
+    let displaced = contents.displaced(package, attempt)?;
     let (mut footprint, mut staged) = (Footprint::default(), Vec::new());
-    let journal = replacement.journal(package);
+    let journal = contents.new_journal(&displaced, package);
     for file in journal.iter().chain(&package.files) {
         // This stops an attempt that has lost its lease.
         (attempt.record)(footprint.clone()).await?;
@@ -52,7 +52,7 @@ pub async fn publish<F: Folder>(
     }
     (attempt.record)(footprint).await?;
     let journal = journal.map(|_| staged.remove(0));
-    let swapping = attempt.swap.spawn(swap(folder.clone(), replacement, journal, staged));
+    let swapping = attempt.swap.spawn(swap(folder.clone(), displaced, journal, staged));
     swapping.await.map_err(io::Error::from)?
 }
 
@@ -69,7 +69,7 @@ async fn has_every_file(folder: &impl Folder, package: &Package) -> Result<bool,
 /// All of the old model goes before any of the new one appears, so that the two are never mixed.
 async fn swap<F: Folder>(
     folder: F,
-    Replacement { displaced, .. }: Replacement,
+    displaced: Vec<String>,
     journal: Option<F::Staged>,
     files: Vec<F::Staged>,
 ) -> Result<(), Setback> {

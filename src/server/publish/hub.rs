@@ -143,7 +143,7 @@ impl Repository {
         if contents.seem_to_be(package, attempt) && self.has_every_file(&listing, package).await? {
             return Ok(());
         }
-        let displaced = contents.replacement(package, attempt)?.displaced;
+        let displaced = contents.displaced(package, attempt)?;
         let parent = listing.source.rsplit('@').next();
 
         // With its parent named, the commit fails if another has come in between.
