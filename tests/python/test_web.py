@@ -140,13 +140,15 @@ def test_a_runtime_an_adapter_a_target_and_a_destination_make_a_batch(browser, t
         expect(page.locator("#plan .plain")).to_contain_text(["int8: Planned", "nvfp4: Planned"])
         page.get_by_role("button", name="Quantize").click()
         rows = page.locator("#jobs .row")
+        expect(rows).to_have_count(2)
+        # The calibrations may outlast the time for which the page is watched.
+        job = server.call("/jobs")["items"][0]
+        assert server.call(f"/batches/{job['batch_id']}?wait=600")["passed"]
         expect(rows).to_contain_text(
             [f"Published to {tmp_path}/{HOSTILE}/{s}" for s in ("nvfp4", "int8")]
         )
         expect(rows.first).to_contain_text(re.compile("a mix: .*, KL "))
         assert_stays_text(page)
-        job = server.call("/jobs")["items"][0]
-        server.call(f"/batches/{job['batch_id']}?wait=60")
         with page.expect_popup() as opened:
             rows.first.get_by_role("link", name="Comparison").click()
         expect(opened.value.locator("body")).to_contain_text("model (int8)")
