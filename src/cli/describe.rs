@@ -13,7 +13,7 @@ use crate::engine::kernels::cuda;
 use crate::engine::plan::{Hardware, PlanSummary, Processor, RuntimeFit, TensorFate};
 use crate::engine::report::{Cell, Style, Table};
 use crate::server::config::DeviceChoice;
-use crate::server::service::TensorInfo;
+use crate::server::service::{Publishing, TensorInfo};
 
 #[derive(Args)]
 pub struct InspectArguments {
@@ -58,7 +58,10 @@ pub async fn plan(
         DeviceChoice::Auto if cuda::device_count().is_ok() => Processor::Gpu,
         _ => Processor::this_cpu(),
     };
-    let plan = input.plan(options, Hardware::any(processor), &interrupt).await?.summary();
+    let plan = input
+        .plan(options, &Publishing::default(), Hardware::any(processor), &interrupt)
+        .await?
+        .summary();
     if json { terminal::print_json(&plan) } else { terminal::print(&describe(&plan)) }?;
     ensure!(plan.runnable, "the job would be refused");
     Ok(())

@@ -17,7 +17,7 @@ use crate::engine::io::{FileHash, SourceExt, open_file};
 use crate::engine::options::Options;
 use crate::engine::plan::{Hardware, Plan};
 use crate::server::config::SourceConfig;
-use crate::server::service::{check_digest, paths};
+use crate::server::service::{Publishing, check_digest, paths};
 use crate::server::site::Site;
 use crate::server::sources::{Listing, Sources};
 
@@ -233,12 +233,15 @@ impl Input {
     pub async fn plan(
         &self,
         options: &Options,
+        publishing: &Publishing,
         hardware: Hardware,
         interrupt: &Interrupt,
     ) -> anyhow::Result<Plan> {
-        let (checkpoint, options) =
-            (self.checkpoint(options.state_key.clone(), interrupt).await?, options.clone());
-        let plan = tokio::task::spawn_blocking(move || Plan::new(checkpoint, &options, hardware));
+        let checkpoint = self.checkpoint(options.state_key.clone(), interrupt).await?;
+        let (mut options, publishing) = (options.clone(), publishing.clone());
+        let plan = tokio::task::spawn_blocking(move || {
+            publishing.plan(checkpoint, &mut options, hardware)
+        });
         interrupt.during(async { Ok(plan.await??) }).await
     }
 }

@@ -180,7 +180,10 @@ impl Wanted {
         interrupt: &Interrupt,
     ) -> anyhow::Result<Plan> {
         self.target.publishing.check_inputs(&input.sites)?;
-        let plan = input.plan(&self.options, hardware, interrupt).await?.runnable()?;
+        let plan = input
+            .plan(&self.options, &self.target.publishing, hardware, interrupt)
+            .await?
+            .runnable()?;
         self.target.check(&plan).map(|()| plan)
     }
 }

@@ -47,7 +47,7 @@ impl Service {
     /// `lengths` gives the true size of each file that was cut short.
     pub async fn plan(
         self: &Arc<Self>,
-        JobRequest { mut inputs, order }: JobRequest<'_>,
+        JobRequest { mut inputs, mut order }: JobRequest<'_>,
         lengths: BTreeMap<String, u64>,
     ) -> Result<PlanSummary> {
         self.check_destinations(&order.publishing)?;
@@ -76,7 +76,9 @@ impl Service {
         let work = header_work(listing.as_ref());
         let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
         let hardware = Hardware::any(self.likely_processor(order.handling.device).await?);
-        let mut plan = self.plan_files(work, files, ignored, order.options, hardware).await?;
+        let mut plan = self
+            .plan_files(work, (files, ignored), &mut order.options, &order.publishing, hardware)
+            .await?;
         if !plan.findings.is_blocked() {
             let suited = order.publishing.check_plan(&plan);
             plan.findings.unless_blocked(suited)?;

@@ -9,9 +9,9 @@ use super::{FileInfo, Job, Service, StoredRequest, timestamp};
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Result as EngineResult, invalid};
 use crate::engine::base::names::excerpt;
-use crate::engine::checkpoint::is_projector;
-use crate::engine::options::{Fields, Runtime};
-use crate::engine::plan::Plan;
+use crate::engine::checkpoint::{Checkpoint, is_projector};
+use crate::engine::options::{Fields, Format, Options, Runtime};
+use crate::engine::plan::{Hardware, Plan};
 use crate::engine::report::Report;
 use crate::server::admission::Work;
 use crate::server::error::Result;
@@ -20,6 +20,10 @@ use crate::server::site::Site;
 use crate::server::store::{Kind, PublicationRow, PublicationState, StoredFile};
 
 const MAX_DESTINATIONS: usize = 8;
+/// A larger file can be sent to the Hub, and fetched from it, only with Xet.
+const MAX_HUB_FILE_BYTES: u64 = 50_000_000_000;
+/// This leaves room for a header.
+const HUB_SHARD_BYTES: u64 = 48_000_000_000;
 
 /// The options that say where a result goes.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -111,6 +115,34 @@ impl Publishing {
         Ok(Self { destination: (!list.is_empty()).then_some(list), ..self })
     }
 
+    /// Plans a job. If a file would be too large for the Hub, this sets `max_shard_bytes`, except for
+    /// Ollama, which is not known to load a split file.
+    pub fn plan(
+        &self,
+        checkpoint: Checkpoint,
+        options: &mut Options,
+        hardware: Hardware,
+    ) -> EngineResult<Plan> {
+        let may_split = self.goes_to_hub()?
+            && !self.goes_to_ollama()?
+            && options.runtime != Some(Runtime::Ollama)
+            && options.format != Format::Burnpack
+            && options.max_shard_bytes.is_none();
+        if may_split {
+            let plan = Plan::new(checkpoint.clone(), options, hardware)?;
+            if plan.files.iter().all(|file| plan.bounded(file.bytes()) <= MAX_HUB_FILE_BYTES) {
+                return Ok(plan);
+            }
+            options.max_shard_bytes = Some(HUB_SHARD_BYTES);
+        }
+        Plan::new(checkpoint, options, hardware)
+    }
+
+    /// Whether a destination may change the plan, or refuse it.
+    pub fn bears_on_plan(&self) -> EngineResult<bool> {
+        Ok(self.goes_to_hub()? || self.goes_to_ollama()?)
+    }
+
     /// Refuses a result that one of its destinations could not use.
     pub fn check_plan(&self, plan: &Plan) -> EngineResult<()> {
         match plan.findings.objections.get(&Runtime::Ollama) {
@@ -134,7 +166,11 @@ impl Publishing {
         is_lost.then(|| Warning::new("projector_not_published", message, Vec::new()))
     }
 
-    pub fn goes_to_ollama(&self) -> EngineResult<bool> {
+    fn goes_to_hub(&self) -> EngineResult<bool> {
+        Ok(self.addresses()?.iter().any(|address| matches!(address, Address::Hub { .. })))
+    }
+
+    fn goes_to_ollama(&self) -> EngineResult<bool> {
         Ok(self.addresses()?.iter().any(|address| matches!(address, Address::Ollama { .. })))
     }
 }

@@ -69,21 +69,25 @@ impl Service {
         Ok(Vec::from_iter(name.as_deref().and_then(Site::of)))
     }
 
-    /// `ignored` are the files of a source that are not among `files`.
+    /// `ignored` are the files of a source that are not among `files`. The `options` are left as
+    /// [`Publishing::plan`] has settled them.
     pub async fn plan_files(
         &self,
         work: Work,
-        files: Vec<InputFile>,
-        ignored: Vec<String>,
-        options: Options,
+        (files, ignored): (Vec<InputFile>, Vec<String>),
+        options: &mut Options,
+        publishing: &Publishing,
         hardware: Hardware,
     ) -> Result<Plan> {
-        self.compute(work, move || {
-            let mut checkpoint = Checkpoint::open_at(files, options.state_key.as_deref())?;
+        let (mut settled, publishing) = (options.clone(), publishing.clone());
+        let planning = self.compute(work, move || {
+            let mut checkpoint = Checkpoint::open_at(files, settled.state_key.as_deref())?;
             checkpoint.ignored_files.extend(ignored);
-            Plan::new(checkpoint, &options, hardware)
-        })
-        .await
+            publishing.plan(checkpoint, &mut settled, hardware).map(|plan| (plan, settled))
+        });
+        let plan;
+        (plan, *options) = planning.await?;
+        Ok(plan)
     }
 
     fn check_handling(&self, Handling { device, webhook_url, .. }: &Handling) -> Result<()> {
@@ -152,19 +156,25 @@ impl Service {
         let Located { files, stored, listing, sites } = &gathered.located;
         let Order { options, handling, publishing, .. } = order;
         publishing.check_inputs(sites)?;
-        let key = stored.as_ref().filter(|_| handling.cache);
-        let mut key = key.map(|stored| cache_key(stored, &[], options, None));
+        let cached = stored.as_ref().filter(|_| handling.cache);
+        let key_of = |options: &Options| cached.map(|stored| cache_key(stored, &[], options, None));
+        let mut key = key_of(options);
         let needs_plan = match &key {
             Some(_) if options.needs_calibration_text() => true,
-            Some(key) => publishing.goes_to_ollama()? || !self.records.has_result(key).await?,
+            Some(key) => publishing.bears_on_plan()? || !self.records.has_result(key).await?,
             None => true,
         };
         if let Some(files) = files.clone().filter(|_| needs_plan) {
             let work = header_work(listing.as_ref());
-            let plan =
-                self.plan_files(work, files, Vec::new(), options.clone(), Hardware::default());
+            let plan = self.plan_files(
+                work,
+                (files, Vec::new()),
+                options,
+                publishing,
+                Hardware::default(),
+            );
             let plan = plan.await?.runnable()?;
-            key.take_if(|_| plan.calibrating().is_some());
+            key = key_of(options).filter(|_| plan.calibrating().is_none());
             publishing.check_plan(&plan)?;
             let sent =
                 gathered.uploads.iter().flat_map(|upload| &upload.files).map(StoredFile::bytes);

@@ -34,7 +34,7 @@ pub async fn run(
     devices: &Arc<Mutex<ChosenDevice>>,
 ) -> Result<Option<Completion>> {
     let Attempt { service, task, staging, gauge } = attempt;
-    let StoredRequest { mut options, adapter_id, .. } = stored_request(attempt).await?;
+    let StoredRequest { mut options, adapter_id, publishing } = stored_request(attempt).await?;
     let listing: Option<Listing> = task.source.as_deref().map(serde_json::from_str).transpose()?;
     let (input_id, files, start) = match (task.checkpoint_id.clone(), &listing) {
         (None, Some(listing)) => {
@@ -70,7 +70,8 @@ pub async fn run(
         return Ok(None);
     }
     let (work, inputs) = (admission::Work::StoredHeaders, service.input_files(&files));
-    let plan = service.plan_files(work, inputs, ignored.clone(), options.clone(), hardware);
+    let plan =
+        service.plan_files(work, (inputs, ignored.clone()), &mut options, &publishing, hardware);
     let plan = plan.await?.runnable()?;
     let shared = task.batch_id.clone().zip(kind.as_deref()).map(|(batch_id, kind)| BatchFiles {
         result_bytes: plan.file_bytes().max(plan.original_bytes),
