@@ -14,18 +14,22 @@ use crate::engine::options::Options;
 use crate::engine::report::Report;
 use crate::server::config::DestinationConfig;
 use crate::server::publish::{
-    Address, Attempt, Card, Destinations, Origin, Package, PackagedFile, Place,
+    Address, Attempt, Card, Destinations, Footprint, Origin, Package, PackagedFile, Place,
 };
 use crate::server::service::{Publishing, take_texts};
 use crate::server::store::DEFAULT_TENANT;
 
 const RETRY_SECONDS: [u64; 3] = [1, 4, 15];
+/// A command that was interrupted must end soon, even if the store hangs.
+const ABANDON_TIMEOUT: Duration = Duration::from_secs(20);
 const OLLAMA_PORT: u16 = 11434;
 /// Where the Hub takes large files.
 const HUB_UPLOAD_DOMAIN: &str = "amazonaws.com";
 
 pub struct Publisher {
     places: Vec<(Address, Place)>,
+    /// The footprint at the place that is being published to, with that place's number.
+    begun: Mutex<Option<(usize, Footprint)>>,
     overwrite: bool,
     swap: TaskTracker,
 }
@@ -76,7 +80,12 @@ impl Publisher {
             };
         let places =
             publishing.addresses()?.into_iter().map(place).collect::<anyhow::Result<_>>()?;
-        Ok(Self { places, overwrite: publishing.overwrite, swap: TaskTracker::new() })
+        Ok(Self {
+            places,
+            begun: Mutex::default(),
+            overwrite: publishing.overwrite,
+            swap: TaskTracker::new(),
+        })
     }
 
     pub async fn publish(
@@ -89,12 +98,12 @@ impl Publisher {
     ) -> anyhow::Result<()> {
         let options = &mut options.clone();
         take_texts(options);
-        for (address, place) in &self.places {
+        for (number, (address, _)) in self.places.iter().enumerate() {
             let package = Package::new(
                 files.to_vec(),
                 Card { title, origin, options, report, files, address }.render()?,
             );
-            self.persist(place, &package)
+            self.persist(number, &package)
                 .await
                 .with_context(|| format!("cannot publish to {address}"))?;
             terminal::note(&format!("Published {address}"));
@@ -106,16 +115,21 @@ impl Publisher {
     pub async fn settle(&self) {
         self.swap.close();
         self.swap.wait().await;
+        let begun = lock(&self.begun).take();
+        if let Some((number, footprint)) = begun {
+            let abandoning = self.places[number].1.abandon(&footprint);
+            _ = tokio::time::timeout(ABANDON_TIMEOUT, abandoning).await;
+        }
     }
 
-    async fn persist(&self, place: &Place, package: &Package) -> anyhow::Result<()> {
-        let (footprint, mut pauses) = (Mutex::new(None), RETRY_SECONDS.into_iter());
+    async fn persist(&self, number: usize, package: &Package) -> anyhow::Result<()> {
+        let (place, mut pauses) = (&self.places[number].1, RETRY_SECONDS.into_iter());
         let record = |latest| {
-            *lock(&footprint) = Some(latest);
+            *lock(&self.begun) = Some((number, latest));
             std::future::ready(Ok(())).boxed()
         };
         loop {
-            let earlier = lock(&footprint).clone();
+            let earlier = lock(&self.begun).clone().map(|(_, footprint)| footprint);
             let attempt = Attempt {
                 overwrite: self.overwrite,
                 is_anothers: false,
@@ -123,7 +137,10 @@ impl Publisher {
                 swap: &self.swap,
                 record: &record,
             };
-            let Err(setback) = place.publish(package, &attempt).await else { return Ok(()) };
+            let Err(setback) = place.publish(package, &attempt).await else {
+                *lock(&self.begun) = None;
+                return Ok(());
+            };
             let Some(pause) = pauses.next().filter(|_| setback.may_pass) else {
                 return Err(setback.into());
             };

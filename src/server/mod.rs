@@ -3,6 +3,7 @@
 
 mod admission;
 pub mod api;
+mod clients;
 pub mod config;
 pub mod error;
 mod html;
@@ -15,7 +16,6 @@ mod publisher;
 mod queue;
 pub mod relay;
 pub mod rendering;
-mod retry;
 mod retry_after;
 pub mod secrets;
 pub mod serve;

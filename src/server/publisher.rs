@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
-use super::error::{Error, Refusal, Result};
+use super::error::{Error, Result};
 use super::node::Node;
 use super::publish::{Address, Attempt, Footprint, Setback};
 use super::service::{Job, Service};
@@ -50,6 +50,7 @@ async fn start_due(node: &Arc<Node>, lanes: &mut Lanes) -> Result<()> {
         if let Some(why) = unfit.or((due.is_cancelled != 0).then(|| CANCELLED.to_owned())) {
             node.database.skip_publication(&due, &why).await?;
             node.announce_change();
+            abandon(node, &due);
         } else if let Ok(slot) = slots.clone().try_acquire_owned()
             && let Some(claimed) = node.database.claim_publication(&due, after(node.lease)).await?
         {
@@ -99,9 +100,25 @@ async fn attempt(service: &Arc<Service>, row: &PublicationRow) {
         (Some(Err(Setback { message, .. })), _) => (Failed, Duration::ZERO, Some(message)),
     };
     tracing::info!(error, "{state}");
+    if state == Failed {
+        let rows = service.records.publications(&row.task_id).await.unwrap_or_default();
+        rows.iter()
+            .filter(|now| now.number == row.number && now.attempts == row.attempts)
+            .for_each(|now| abandon(node, now));
+    }
     if let Err(error) = node.database.end_publication_attempt(row, state, after(delay), error).await
     {
         tracing::warn!(%error, "cannot record an attempt at publishing");
+    }
+}
+
+/// Removes, in the background, what the attempts have staged.
+fn abandon(node: &Arc<Node>, row: &PublicationRow) {
+    if let Some(Ok(footprint)) = row.footprint.as_deref().map(serde_json::from_str)
+        && let Ok(address) = Address::parse(&row.destination)
+        && let Ok(place) = node.destinations.place(&row.tenant, &address)
+    {
+        node.background.spawn(async move { place.abandon(&footprint).await });
     }
 }
 
@@ -149,7 +166,6 @@ async fn publish(
 impl From<Error> for Setback {
     fn from(error: Error) -> Self {
         tracing::warn!(%error, "cannot publish");
-        let is_overloaded = matches!(error, Error::Refused { refusal: Refusal::Overloaded, .. });
-        Self { message: error.failure().detail, may_pass: is_overloaded || error.is_unavailable() }
+        Self { message: error.failure().detail, may_pass: error.is_unavailable() }
     }
 }

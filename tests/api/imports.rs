@@ -15,8 +15,8 @@ const ORDERS: &[(&str, &str)] = &[
     ),
     (
         "crate::server",
-        "config error admission per_tenant site retry_after retry secrets relay listen html rendering store \
-         queue metrics sources webhook_hosts publish node service webhooks publisher upkeep worker api serve",
+        "config error admission per_tenant site retry_after secrets relay listen html rendering store \
+         queue metrics webhook_hosts clients sources publish node service webhooks publisher upkeep worker api serve",
     ),
     ("crate::server::worker", "devices gauge destination layers batch attempt job comparison task"),
 ];

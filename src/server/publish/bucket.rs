@@ -1,5 +1,6 @@
 //! A prefix of an S3-compatible store. A file is staged as a multipart upload that lacks only its completion.
 
+use std::io;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -13,7 +14,8 @@ use object_store::{
 use super::contents::{Contents, JOURNAL, MAX_FILES, MAX_LIST_BYTES};
 use super::folder::Folder;
 use super::package::{MANIFEST, Package, PackagedFile, sha256_of};
-use super::{Attempt, Footprint, Setback};
+use super::{Attempt, Footprint, SentParts, Setback};
+use crate::server::store::s3_refusal;
 
 const PART_BYTES: u64 = 16 << 20;
 const MAX_PARTS: u64 = 10_000;
@@ -25,9 +27,7 @@ pub struct Bucket {
     prefix: Key,
 }
 
-/// A store charges for the parts of an upload until it is completed or aborted.
 pub struct OpenUpload {
-    store: Arc<AmazonS3>,
     key: Key,
     /// An empty file has none.
     id: Option<MultipartId>,
@@ -43,32 +43,11 @@ pub fn buffer_bytes(package: &Package) -> u64 {
     package.files.iter().map(of_file).max().unwrap_or(0)
 }
 
-impl Drop for OpenUpload {
-    fn drop(&mut self) {
-        if let Some(id) = self.id.take() {
-            let (store, key) = (self.store.clone(), self.key.clone());
-            tokio::spawn(async move { store.abort_multipart(&key, &id).await });
-        }
-    }
-}
-
-/// The store's own message may name the operator's endpoint, so it is only logged.
 impl From<object_store::Error> for Setback {
     fn from(error: object_store::Error) -> Self {
-        use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
         tracing::warn!(%error, "the object store failed");
-        match error {
-            PermissionDenied { .. } | Unauthenticated { .. } => {
-                Self::lasting("the object store refuses the credentials")
-            }
-            _ if error.to_string().contains("Received redirect") => Self::lasting(
-                "the bucket is in another region than the server's AWS_DEFAULT_REGION names",
-            ),
-            NotFound { .. } => {
-                Self::passing("the object store lacks the bucket, or has lost the upload")
-            }
-            _ => Self::passing("the object store failed; the log has the cause"),
-        }
+        let unknown = || Self::passing("the object store failed; the log has the cause");
+        s3_refusal(&error).map_or_else(unknown, Self::lasting)
     }
 }
 
@@ -101,18 +80,56 @@ impl Bucket {
             _ => Ok(None),
         }
     }
+
+    async fn put_part(
+        &self,
+        file: &PackagedFile,
+        (key, id): (&Key, &MultipartId),
+        index: usize,
+    ) -> io::Result<object_store::Result<PartId>> {
+        let start = index as u64 * part_bytes(file);
+        let bytes = file.read(start..start + part_bytes(file)).await?;
+        Ok(self.store.put_part(key, id, index, bytes.into()).await)
+    }
+
+    /// An upload of the file that an earlier attempt has finished. Its last part is sent again, since
+    /// the swap must not be the first to find that the store has dropped it.
+    async fn take_up(
+        &self,
+        file: &PackagedFile,
+        footprint: &mut Footprint,
+    ) -> Result<Option<OpenUpload>, Setback> {
+        let Some((id, SentParts { tags, .. })) = footprint.finished_upload(&file.path) else {
+            return Ok(None);
+        };
+        let (key, id) = (self.key(&file.path)?, id.clone());
+        let mut parts = Vec::from_iter(tags.iter().map(|tag| PartId { content_id: tag.clone() }));
+        parts.pop();
+        match self.put_part(file, (&key, &id), parts.len()).await? {
+            Err(object_store::Error::NotFound { .. }) => {
+                footprint.split_off(|path, _| path == file.path);
+                return Ok(None);
+            }
+            last => parts.push(last?),
+        }
+        Ok(Some(OpenUpload { key, id: Some(id), parts }))
+    }
 }
 
 impl Folder for Bucket {
     type Staged = OpenUpload;
 
-    async fn contents(&self, attempt: &Attempt<'_>) -> Result<Contents, Setback> {
-        for (path, id) in attempt.earlier.iter().flat_map(|earlier| &earlier.open_uploads) {
+    async fn discard(&self, footprint: &Footprint) -> Result<(), Setback> {
+        for (path, id) in &footprint.open_uploads {
             match self.store.abort_multipart(&self.key(path)?, id).await {
                 Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
                 Err(error) => return Err(error.into()),
             }
         }
+        Ok(())
+    }
+
+    async fn contents(&self) -> Result<Contents, Setback> {
         let objects: Vec<_> =
             self.store.list(Some(&self.prefix)).take(MAX_FILES + 1).try_collect().await?;
         let file = |object: &ObjectMeta| {
@@ -139,34 +156,34 @@ impl Folder for Bucket {
         attempt: &Attempt<'_>,
         footprint: &mut Footprint,
     ) -> Result<OpenUpload, Setback> {
-        let (store, key) = (&self.store, &self.key(&file.path)?);
-        let mut upload =
-            OpenUpload { store: store.clone(), key: key.clone(), id: None, parts: Vec::new() };
+        let key = self.key(&file.path)?;
         if file.bytes() == 0 {
+            return Ok(OpenUpload { key, id: None, parts: Vec::new() });
+        } else if let Some(upload) = self.take_up(file, footprint).await? {
             return Ok(upload);
         }
-        let id = &store.create_multipart(key).await?;
-        upload.id = Some(id.clone());
+        let id = self.store.create_multipart(&key).await?;
         footprint.open_uploads.push((file.path.clone(), id.clone()));
-        (attempt.record)(footprint.clone()).await?;
-        let step = part_bytes(file);
-        let send = |index: u64| async move {
-            let bytes = file.read(index * step..(index + 1) * step).await?;
-            Ok::<_, Setback>(store.put_part(key, id, index as usize, bytes.into()).await?)
-        };
-        let parts =
-            stream::iter(0..file.bytes().div_ceil(step)).map(send).buffered(PARTS_IN_FLIGHT);
-        upload.parts = parts.try_collect().await?;
-        Ok(upload)
+        if let Err(error) = (attempt.record)(footprint.clone()).await {
+            // No later attempt will know of it.
+            self.store.abort_multipart(&key, &id).await?;
+            return Err(error.into());
+        }
+        let upload = (&key, &id);
+        let send =
+            |index| async move { Ok::<_, Setback>(self.put_part(file, upload, index).await??) };
+        let indices = stream::iter(0..file.bytes().div_ceil(part_bytes(file)) as usize);
+        let parts: Vec<_> = indices.map(send).buffered(PARTS_IN_FLIGHT).try_collect().await?;
+        let tags = parts.iter().map(|part| part.content_id.clone()).collect();
+        footprint.sent.insert(id.clone(), SentParts { sha256: file.sha256.clone(), tags });
+        Ok(OpenUpload { key, id: Some(id), parts })
     }
 
-    async fn install(&self, mut upload: OpenUpload) -> Result<(), Setback> {
-        let parts = std::mem::take(&mut upload.parts);
-        match &upload.id {
-            Some(id) => self.store.complete_multipart(&upload.key, id, parts).await?,
-            None => self.store.put(&upload.key, Vec::new().into()).await?,
+    async fn install(&self, OpenUpload { key, id, parts }: OpenUpload) -> Result<(), Setback> {
+        match id {
+            Some(id) => self.store.complete_multipart(&key, &id, parts).await?,
+            None => self.store.put(&key, Vec::new().into()).await?,
         };
-        upload.id = None;
         Ok(())
     }
 

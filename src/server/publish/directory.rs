@@ -126,7 +126,12 @@ impl Directory {
 impl Folder for Directory {
     type Staged = Staged;
 
-    async fn contents(&self, _: &Attempt<'_>) -> Result<Contents, Setback> {
+    /// A staged file is removed when it is dropped, or else by the next listing.
+    async fn discard(&self, _: &Footprint) -> Result<(), Setback> {
+        Ok(())
+    }
+
+    async fn contents(&self) -> Result<Contents, Setback> {
         self.blocking(|directory| directory.list()).await
     }
 

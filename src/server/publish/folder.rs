@@ -11,15 +11,17 @@ use super::package::{Package, PackagedFile};
 use super::{Attempt, Footprint, Setback};
 
 pub trait Folder: Clone + Send + Sync + 'static {
-    /// A whole file that no loader sees yet. Dropping it gives it up.
+    /// A whole file that no loader sees yet.
     type Staged: Send + 'static;
 
-    /// First removes whatever an earlier attempt had staged.
-    async fn contents(&self, attempt: &Attempt<'_>) -> Result<Contents, Setback>;
+    /// Gives up the files that an attempt had staged.
+    async fn discard(&self, footprint: &Footprint) -> Result<(), Setback>;
+
+    async fn contents(&self) -> Result<Contents, Setback>;
 
     async fn sha256(&self, path: &str) -> Result<String, Setback>;
 
-    /// Adds to `footprint` what a later attempt could not find by itself.
+    /// Takes up what `footprint` holds of the file, and adds to it what a later attempt could not find by itself.
     async fn stage(
         &self,
         file: &PackagedFile,
@@ -38,12 +40,16 @@ pub async fn publish<F: Folder>(
     package: &Package,
     attempt: &Attempt<'_>,
 ) -> Result<(), Setback> {
-    let contents = folder.contents(attempt).await?;
+    let mut footprint = attempt.earlier.clone().unwrap_or_default();
+    let is_stale = |path: &str, sha256: Option<&str>| {
+        sha256.is_none() || sha256 != package.find(path).map(|file| file.sha256.as_str())
+    };
+    folder.discard(&footprint.split_off(is_stale)).await?;
+    let contents = folder.contents().await?;
     if contents.seem_to_be(package, attempt) && has_every_file(folder, package).await? {
-        return Ok(());
+        return folder.discard(&footprint).await;
     }
-    let displaced = contents.displaced(package, attempt)?;
-    let (mut footprint, mut staged) = (Footprint::default(), Vec::new());
+    let (displaced, mut staged) = (contents.displaced(package, attempt)?, Vec::new());
     let journal = contents.new_journal(&displaced, package);
     for file in journal.iter().chain(&package.files) {
         // This stops an attempt that has lost its lease.

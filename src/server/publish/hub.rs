@@ -2,25 +2,27 @@
 //! commit makes all the files appear.
 
 use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, ETAG};
-use reqwest::{RequestBuilder, StatusCode, Url};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::card::README;
 use super::contents::{Contents, MAX_LIST_BYTES};
-use super::http::{Server, with_file};
 use super::package::{MANIFEST, STREAM_BYTES};
 use super::{Attempt, Footprint, Package, PackagedFile, Setback};
 use crate::engine::base::names::excerpt;
+use crate::server::clients::{HubClient, RequestError};
 use crate::server::config::SourceConfig;
 use crate::server::error::Error;
-use crate::server::sources::{Listing, Sources, may_follow};
+use crate::server::sources::{Listing, Sources};
 
 const LFS_TYPE: &str = "application/vnd.git-lfs+json";
 const FILES_IN_A_REQUEST: usize = 256;
@@ -32,11 +34,9 @@ const MAX_INLINE_BYTES: u64 = 128 << 20;
 const LARGEST_INLINE_FILE: u64 = 10 << 20;
 
 pub struct Repository {
-    hub: Server,
-    /// Reads the repository, with the same token.
+    hub: Arc<HubClient>,
+    /// Reads the repository through the same client.
     reader: Sources,
-    storage_domains: Vec<String>,
-    token: String,
     owner: String,
     name: String,
 }
@@ -96,15 +96,11 @@ impl Repository {
         owner: &str,
         name: &str,
     ) -> anyhow::Result<Self> {
-        let endpoint = config.hf_endpoint.as_deref().context("this server has no --hf-endpoint")?;
+        let hub = HubClient::new(config, Some(token))?;
+        let hub = Arc::new(hub.context("this server has no --hf-endpoint")?);
         Ok(Self {
-            hub: Server::new("the hub", Url::parse(endpoint)?)?,
-            reader: Sources::new(
-                &SourceConfig { hf_token: vec![token.to_owned()], ..config.clone() },
-                &[],
-            )?,
-            storage_domains: config.hf_redirect_domain.clone(),
-            token: token.to_owned(),
+            reader: Sources::of_hub(hub.clone()),
+            hub,
             owner: owner.to_owned(),
             name: name.to_owned(),
         })
@@ -114,27 +110,27 @@ impl Repository {
         format!("{}/{}", self.owner, self.name)
     }
 
-    /// Only the endpoint itself is shown the token.
-    fn post(&self, url: Url) -> RequestBuilder {
-        let is_endpoint = url.origin() == self.hub.base.origin();
-        let request = self.hub.client.post(url);
-        if is_endpoint { request.bearer_auth(&self.token) } else { request }
+    fn post(&self, route: &str) -> RequestBuilder {
+        self.hub.post(&self.hub.http.url(route.split('/')))
     }
 
     fn api(&self, action: &str) -> RequestBuilder {
-        self.post(self.hub.url(&format!("api/models/{}/{action}/main", self.id())))
+        self.post(&format!("api/models/{}/{action}/main", self.id()))
     }
 
-    /// A URL that the Hub gave, if the operator allows its host.
-    fn allowed(&self, given: &str) -> Result<Url, Setback> {
-        let url = Url::parse(given).map_err(|error| self.hub.unexpected(error))?;
-        if may_follow(&self.hub.base, &self.storage_domains, &url) {
-            return Ok(url);
-        }
-        let host = excerpt(url.host_str().unwrap_or_default());
-        Err(Setback::lasting(format!(
-            "the hub takes uploads at {host}, which is no --hf-redirect-domain of this server"
-        )))
+    fn allowed(&self, given: &str) -> Result<Url, RequestError> {
+        self.hub.allowed(given, &self.hub.http.base)
+    }
+
+    /// The URL is signed, and so the request carries no token.
+    async fn put(
+        &self,
+        url: &Url,
+        file: &PackagedFile,
+        range: Range<u64>,
+    ) -> Result<Response, RequestError> {
+        let http = &self.hub.http;
+        http.send(|| file.attach(range.clone(), http.request(Method::PUT, url.clone())), &[]).await
     }
 
     pub async fn publish(&self, package: &Package, attempt: &Attempt<'_>) -> Result<(), Setback> {
@@ -162,9 +158,9 @@ impl Repository {
                 }
                 inline_bytes += file.bytes();
                 if inline_bytes > MAX_INLINE_BYTES {
-                    return Err(self.hub.unexpected(format!(
-                        "it wants over {MAX_INLINE_BYTES} bytes within the commit"
-                    )));
+                    let problem =
+                        format!("it wants over {MAX_INLINE_BYTES} bytes within the commit");
+                    return Err(self.hub.http.unexpected(problem).into());
                 }
                 let content = BASE64_STANDARD.encode(file.read(0..file.bytes()).await?);
                 lines.push((
@@ -180,7 +176,8 @@ impl Repository {
         let body = Bytes::from(String::from_iter(lines));
         let commit =
             || self.api("commit").header(CONTENT_TYPE, "application/x-ndjson").body(body.clone());
-        self.hub.send(commit, &[]).await.map(drop)
+        self.hub.http.send(commit, &[]).await?;
+        Ok(())
     }
 
     /// The Hub would otherwise refuse the card only in the commit, after all the uploads.
@@ -188,24 +185,24 @@ impl Repository {
         let Some(card) = package.find(README) else { return Ok(()) };
         let content = card.read(0..card.bytes()).await?;
         let card = json!({"repoType": "model", "content": String::from_utf8_lossy(&content)});
-        let request = || self.post(self.hub.url("api/validate-yaml")).json(&card);
+        let request = || self.post("api/validate-yaml").json(&card);
         // A mirror may lack the route.
         let tolerated = [StatusCode::NOT_FOUND, StatusCode::METHOD_NOT_ALLOWED];
-        self.hub.send(request, &tolerated).await.map(drop).map_err(|setback| Setback {
-            message: format!("cannot have the model card checked: {setback}"),
-            ..setback
+        self.hub.http.send(request, &tolerated).await.map(drop).map_err(|error| Setback {
+            message: format!("cannot have the model card checked: {error}"),
+            ..error.into()
         })
     }
 
     /// Makes the repository if it is new, and lists the commit that `main` is at.
     async fn open(&self) -> Result<(Listing, Contents), Setback> {
         let create = json!({"organization": self.owner, "name": self.name, "private": true});
-        let create = || self.post(self.hub.url("api/repos/create")).json(&create);
+        let create = || self.post("api/repos/create").json(&create);
         // A token may be good for a repository that it could not have made.
         let forbidden =
             [StatusCode::UNAUTHORIZED, StatusCode::PAYMENT_REQUIRED, StatusCode::FORBIDDEN];
         let tolerated = [&forbidden[..], &[StatusCode::CONFLICT]].concat();
-        let status = self.hub.send(create, &tolerated).await?.status();
+        let status = self.hub.http.send(create, &tolerated).await?.status();
         self.head().await.map_err(|error| match forbidden.contains(&status) {
             true => Setback::lasting(format!(
                 "the hub does not let the token make this repository, and answered {status}"
@@ -255,7 +252,7 @@ impl Repository {
             described.push(json!({"path": file.path, "size": file.bytes(), "sample": sample}));
         }
         let request = || self.api("preupload").json(&json!({"files": described}));
-        let Modes { files } = self.hub.json(self.hub.send(request, &[]).await?).await?;
+        let Modes { files } = self.hub.http.json(self.hub.http.send(request, &[]).await?).await?;
         Ok(files
             .into_iter()
             .filter(|file| file.upload_mode == "lfs")
@@ -268,14 +265,10 @@ impl Repository {
         let object = json!({"oid": file.sha256, "size": file.bytes()});
         let batch = json!({"operation": "upload", "transfers": ["basic", "multipart"], "objects": [object],
             "hash_algo": "sha256", "ref": {"name": "main"}});
-        let request = || {
-            as_lfs(
-                self.post(self.hub.url(&format!("{}.git/info/lfs/objects/batch", self.id()))),
-                &batch,
-            )
-        };
+        let request =
+            || as_lfs(self.post(&format!("{}.git/info/lfs/objects/batch", self.id())), &batch);
         let Batch { objects: [Object { actions, error }] } =
-            self.hub.json(self.hub.send(request, &[]).await?).await?;
+            self.hub.http.json(self.hub.http.send(request, &[]).await?).await?;
         if let Some(error) = error {
             let cause = excerpt(error["message"].as_str().unwrap_or_default());
             return Err(Setback::lasting(format!("the hub refuses `{}`: {cause}", file.path)));
@@ -284,25 +277,15 @@ impl Repository {
         let (url, header) = (self.allowed(&upload.href)?, upload.header.unwrap_or_default());
         if header.contains_key("chunk_size") {
             let parts = self.upload_parts(file, &header).await?;
-            self.hub
-                .send(
-                    || {
-                        as_lfs(
-                            self.hub.client.post(url.clone()),
-                            &json!({"oid": file.sha256, "parts": parts}),
-                        )
-                    },
-                    &[],
-                )
-                .await?;
+            let parts = json!({"oid": file.sha256, "parts": parts});
+            let complete = || as_lfs(self.hub.http.request(Method::POST, url.clone()), &parts);
+            self.hub.http.send(complete, &[]).await?;
         } else {
-            self.hub
-                .send(|| with_file(self.hub.client.put(url.clone()), file, 0..file.bytes()), &[])
-                .await?;
+            self.put(&url, file, 0..file.bytes()).await?;
         }
         if let Some(verify) = verify {
             let url = self.allowed(&verify.href)?;
-            self.hub.send(|| self.post(url.clone()).json(&object), &[]).await?;
+            self.hub.http.send(|| self.hub.post(&url).json(&object), &[]).await?;
         }
         Ok(())
     }
@@ -312,7 +295,7 @@ impl Repository {
         &self,
         file: &PackagedFile,
         header: &HashMap<String, Value>,
-    ) -> Result<Vec<Value>, Setback> {
+    ) -> Result<Vec<Value>, RequestError> {
         let step = &header["chunk_size"];
         let step = step.as_u64().or_else(|| step.as_str()?.parse().ok()).unwrap_or(0);
         let numbered =
@@ -320,7 +303,10 @@ impl Repository {
         let mut numbered = Vec::from_iter(numbered);
         numbered.sort_unstable();
         if step == 0 || numbered.len() as u64 != file.bytes().div_ceil(step) {
-            return Err(self.hub.unexpected("the parts of an upload do not add up to the file"));
+            return Err(self
+                .hub
+                .http
+                .unexpected("the parts of an upload do not add up to the file"));
         }
         let urls = numbered
             .into_iter()
@@ -328,12 +314,9 @@ impl Repository {
             .collect::<Result<Vec<_>, _>>()?;
         let send = |(index, url): (u64, Url)| async move {
             let range = index * step..file.bytes().min((index + 1) * step);
-            let answer = self
-                .hub
-                .send(|| with_file(self.hub.client.put(url.clone()), file, range.clone()), &[])
-                .await?;
+            let answer = self.put(&url, file, range).await?;
             let tag = answer.headers().get(ETAG).and_then(|tag| tag.to_str().ok());
-            let tag = tag.ok_or_else(|| self.hub.unexpected("a part has no ETag"))?;
+            let tag = tag.ok_or_else(|| self.hub.http.unexpected("a part has no ETag"))?;
             Ok(json!({"partNumber": index + 1, "etag": tag}))
         };
         stream::iter((0..).zip(urls)).map(send).buffered(PARTS_IN_FLIGHT).try_collect().await

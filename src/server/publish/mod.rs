@@ -10,7 +10,7 @@ mod card;
 mod contents;
 mod directory;
 mod folder;
-mod http;
+mod footprint;
 mod hub;
 mod metadata;
 mod ollama;
@@ -19,15 +19,18 @@ mod package;
 use std::io;
 
 use futures::future::BoxFuture;
-use serde::{Deserialize, Serialize};
 use tokio_util::task::TaskTracker;
 
 pub use address::{Address, is_hub_id};
 pub use allowed::Destinations;
 pub use card::{Card, Origin};
+pub use footprint::Footprint;
 pub use package::{Package, PackagedFile};
 
+use super::clients::RequestError;
 use super::site::real_path;
+use folder::Folder;
+use footprint::SentParts;
 
 /// A place, with the means to write there.
 pub enum Place {
@@ -35,14 +38,6 @@ pub enum Place {
     Bucket(bucket::Bucket),
     Hub(hub::Repository),
     Ollama(ollama::Model),
-}
-
-/// What an attempt has begun at a place that it found free.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Footprint {
-    /// The path and the id of each multipart upload that may still be open.
-    #[serde(default)]
-    open_uploads: Vec<(String, String)>,
 }
 
 /// One try at publishing.
@@ -85,6 +80,12 @@ impl Setback {
     }
 }
 
+impl From<RequestError> for Setback {
+    fn from(error: RequestError) -> Self {
+        Self { may_pass: error.is_transient(), message: error.message }
+    }
+}
+
 impl From<io::Error> for Setback {
     fn from(error: io::Error) -> Self {
         use io::ErrorKind::{
@@ -114,6 +115,16 @@ impl Place {
             Self::Directory(_) | Self::Ollama(_) => 2 * package::STREAM_BYTES,
             Self::Bucket(_) => bucket::buffer_bytes(package),
             Self::Hub(_) => hub::buffer_bytes(package),
+        }
+    }
+
+    /// Comes after the last attempt, unless that has succeeded. A store charges for the parts of an
+    /// upload for as long as it is open.
+    pub async fn abandon(&self, footprint: &Footprint) {
+        if let Self::Bucket(bucket) = self
+            && let Err(error) = bucket.discard(footprint).await
+        {
+            tracing::warn!(%error, "cannot remove an unfinished upload");
         }
     }
 

@@ -1,19 +1,19 @@
 //! A model on an Ollama server: its weights are sent as a blob, and then the model is made of that.
 
-use reqwest::{StatusCode, Url};
+use reqwest::{Method, RequestBuilder, StatusCode, Url};
 use serde::Deserialize;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::http::{Server, with_file};
 use super::{Address, Attempt, Footprint, Package, PackagedFile, Setback};
 use crate::engine::base::text;
 use crate::engine::targets::gguf::Modelfile;
+use crate::server::clients::Client;
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 pub struct Model {
-    ollama: Server,
+    ollama: Client,
     name: String,
 }
 
@@ -30,7 +30,7 @@ async fn read_text(file: &PackagedFile) -> Result<String, Setback> {
 impl Model {
     pub fn new(url: Url, address: &Address) -> anyhow::Result<Self> {
         let name = address.to_string().trim_start_matches("ollama://").to_owned();
-        Ok(Self { ollama: Server::new("Ollama", url)?, name })
+        Ok(Self { ollama: Client::new("Ollama", url)?, name })
     }
 
     /// The server's URL may hold a password, so it is hashed.
@@ -42,6 +42,10 @@ impl Model {
         )
     }
 
+    fn api(&self, method: Method, route: &str) -> RequestBuilder {
+        self.ollama.request(method, self.ollama.url(["api"].into_iter().chain(route.split('/'))))
+    }
+
     pub async fn publish(&self, package: &Package, attempt: &Attempt<'_>) -> Result<(), Setback> {
         let unsuited = || Setback::lasting("the result has no Modelfile, so Ollama cannot run it");
         let modelfile = read_text(package.find("Modelfile").ok_or_else(unsuited)?).await?;
@@ -50,7 +54,7 @@ impl Model {
         let weights = package.find(weights).ok_or_else(unsuited)?;
         let (ollama, absent) = (&self.ollama, StatusCode::NOT_FOUND);
 
-        let show = || ollama.client.post(ollama.url("api/show")).json(&json!({"model": self.name}));
+        let show = || self.api(Method::POST, "show").json(&json!({"model": self.name}));
         let shown = ollama.send(show, &[absent]).await?;
         if shown.status() != absent && !attempt.overwrite {
             let is_this_result =
@@ -60,14 +64,9 @@ impl Model {
         }
         (attempt.record)(Footprint::default()).await?;
         let digest = format!("sha256:{}", weights.sha256);
-        let blob = ollama.url(&format!("api/blobs/{digest}"));
-        if ollama.send(|| ollama.client.head(blob.clone()), &[absent]).await?.status() == absent {
-            ollama
-                .send(
-                    || with_file(ollama.client.post(blob.clone()), weights, 0..weights.bytes()),
-                    &[],
-                )
-                .await?;
+        let blob = |method| self.api(method, &format!("blobs/{digest}"));
+        if ollama.send(|| blob(Method::HEAD), &[absent]).await?.status() == absent {
+            ollama.send(|| weights.attach(0..weights.bytes(), blob(Method::POST)), &[]).await?;
         }
         let mut licences = Vec::new();
         for file in
@@ -84,9 +83,7 @@ impl Model {
             "license": licences,
             "stream": false,
         });
-        ollama
-            .send(|| ollama.client.post(ollama.url("api/create")).json(&create), &[])
-            .await
-            .map(drop)
+        ollama.send(|| self.api(Method::POST, "create").json(&create), &[]).await?;
+        Ok(())
     }
 }

@@ -7,11 +7,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
+use reqwest::RequestBuilder;
 use serde::{Deserialize, Serialize};
 
 use super::card::README;
 use crate::engine::checkpoint::CONFIG;
 use crate::engine::io::{FileHash, Source, SourceExt};
+use crate::server::clients::with_body;
 use crate::server::relay::Relay;
 
 /// It is written last, so a place that has it is whole.
@@ -85,6 +87,11 @@ impl PackagedFile {
         let source = self.source.clone();
         let read = move || source.read_up_to(range.start, range.end - range.start);
         async { Ok(tokio::task::spawn_blocking(read).await??.into()) }
+    }
+
+    /// Makes a range of it the request's body.
+    pub fn attach(&self, range: Range<u64>, request: RequestBuilder) -> RequestBuilder {
+        with_body(request, range.end - range.start, self.stream(range))
     }
 
     pub fn stream(&self, range: Range<u64>) -> impl Stream<Item = io::Result<Bytes>> + use<> {

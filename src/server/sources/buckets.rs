@@ -10,7 +10,12 @@ use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 
 use super::{Fetch, ListedFile, MAX_LISTED_FILES, unavailable};
 use crate::server::error::Result;
-use crate::server::store::s3_builder;
+use crate::server::store::{s3_builder, s3_refusal};
+
+fn cause(error: &object_store::Error) -> &'static str {
+    tracing::warn!(%error, "cannot read a source");
+    s3_refusal(error).unwrap_or("the object store failed; the log has the cause")
+}
 
 pub struct Root {
     bucket: String,
@@ -39,11 +44,7 @@ impl Root {
     /// The objects under a prefix, or else the one object of that name.
     pub async fn list(&self, key: &Path) -> Result<Vec<ListedFile>> {
         let failed = |error| {
-            tracing::warn!(%error, "cannot list a source");
-            unavailable(format!(
-                "cannot list `s3://{}/{key}`; the server's log has the cause",
-                self.bucket
-            ))
+            unavailable(format!("cannot list `s3://{}/{key}`: {}", self.bucket, cause(&error)))
         };
         let file = |object: &ObjectMeta, path: &str| ListedFile {
             path: path.trim_start_matches('/').to_owned(),
@@ -79,11 +80,7 @@ impl Root {
         Box::new(move |range| {
             let (store, key) = (store.clone(), Path::parse(&location));
             let read = async move { store.get_range(&key?, range).await };
-            let hide_cause = |error| {
-                tracing::warn!(%error, "cannot read a source");
-                "the object store failed; the server's log has the cause".to_owned()
-            };
-            read.map(move |bytes| bytes.map_err(hide_cause)).boxed()
+            read.map(|bytes| bytes.map_err(|error| cause(&error).to_owned())).boxed()
         })
     }
 }

@@ -9,18 +9,17 @@ use reqwest::Url;
 use serde::Deserialize;
 use tokio::sync::Mutex;
 
-use super::hub_client::HubClient;
 use super::hub_file::HubFile;
 use super::{Fetch, ListedFile, Listing, unavailable};
 use crate::engine::base::error::invalid;
 use crate::engine::base::names::excerpt;
-use crate::server::config::SourceConfig;
+use crate::server::clients::{HubClient, RequestError};
 use crate::server::error::Result;
 
 /// The Hub puts 1,000 entries on each.
 const MAX_TREE_PAGES: usize = 200;
 
-pub struct Hub(Arc<HubClient>);
+pub struct Hub(pub Arc<HubClient>);
 
 #[derive(Deserialize)]
 struct Revision {
@@ -50,10 +49,6 @@ struct LargeFile {
 }
 
 impl Hub {
-    pub fn new(config: &SourceConfig) -> anyhow::Result<Option<Self>> {
-        Ok(HubClient::new(config)?.map(Arc::new).map(Self))
-    }
-
     /// `name` is `org/name`, with `@revision` if that is not `main`.
     pub async fn list(&self, name: &str) -> Result<Listing> {
         let (repository, revision) = name
@@ -82,7 +77,11 @@ impl Hub {
         })
     }
 
-    async fn list_revision(&self, repository: &str, revision: &str) -> Result<Listing, String> {
+    async fn list_revision(
+        &self,
+        repository: &str,
+        revision: &str,
+    ) -> Result<Listing, RequestError> {
         let url = self.about(repository, ["revision", revision], "blobs=true");
         let (Revision { sha, siblings }, _) = self.0.get_page(&url).await?;
         // Some mirrors name a revision's files without their sizes, and keep those in its tree.
@@ -96,19 +95,19 @@ impl Hub {
             Ok(ListedFile {
                 location: format!("{repository}/resolve/{sha}/{path}"),
                 bytes: size
-                    .ok_or_else(|| format!("the hub gives no size for `{}`", excerpt(&path)))?,
+                    .ok_or_else(|| self.0.http.unexpected(format!("`{path}` has no size")))?,
                 sha256: lfs.and_then(|lfs| lfs.sha256.or(lfs.oid)),
                 path,
             })
         };
         Ok(Listing {
-            files: siblings.into_iter().map(file).collect::<Result<_, String>>()?,
+            files: siblings.into_iter().map(file).collect::<Result<_, RequestError>>()?,
             source: format!("hf://{repository}@{sha}"),
             ignored: Vec::new(),
         })
     }
 
-    async fn tree(&self, repository: &str, commit: &str) -> Result<Vec<TreeEntry>, String> {
+    async fn tree(&self, repository: &str, commit: &str) -> Result<Vec<TreeEntry>, RequestError> {
         let (mut url, mut entries) =
             (self.about(repository, ["tree", commit], "recursive=true"), Vec::new());
         for _ in 0..MAX_TREE_PAGES {
@@ -117,22 +116,25 @@ impl Hub {
             let Some(next) = next else { return Ok(entries) };
             url = next;
         }
-        Err(format!("its tree has more than {MAX_TREE_PAGES} pages"))
+        Err(RequestError::new(format!("its tree has more than {MAX_TREE_PAGES} pages")))
     }
 
     fn about(&self, repository: &str, topic: [&str; 2], query: &str) -> Url {
-        let mut url =
-            self.0.url(["api", "models"].into_iter().chain(repository.split('/')).chain(topic));
+        let mut url = self
+            .0
+            .http
+            .url(["api", "models"].into_iter().chain(repository.split('/')).chain(topic));
         url.set_query(Some(query));
         url
     }
 
     pub fn fetcher(&self, file: &ListedFile) -> Fetch {
-        let url = self.0.url(file.location.split('/'));
+        let url = self.0.http.url(file.location.split('/'));
         let file = Arc::new(Mutex::new(HubFile::new(self.0.clone(), url, file.bytes)));
         Box::new(move |range| {
             let file = file.clone();
-            async move { file.lock().await.read(range).await }.boxed()
+            async move { file.lock().await.read(range).await.map_err(|error| error.message) }
+                .boxed()
         })
     }
 }

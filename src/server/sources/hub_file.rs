@@ -6,8 +6,7 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use reqwest::{Response, StatusCode, Url};
 
-use super::hub_client::{HubClient, Setback};
-use crate::server::retry::Retries;
+use crate::server::clients::{HubClient, RequestError, Retries};
 
 /// Several readers look at the start of a file, so that much is kept.
 const START_BYTES: u64 = 16 << 10;
@@ -34,7 +33,7 @@ impl HubFile {
         Self { client, url, size, start: None, last_end: None, download: None }
     }
 
-    pub async fn read(&mut self, range: Range<u64>) -> Result<Bytes, String> {
+    pub async fn read(&mut self, range: Range<u64>) -> Result<Bytes, RequestError> {
         if range.end > START_BYTES {
             // A read that goes on from the last one is taken to be followed by more.
             let end = if self.last_end == Some(range.start) { self.size } else { range.end };
@@ -49,10 +48,10 @@ impl HubFile {
     }
 
     /// A new request asks for all up to `end`.
-    async fn fetch(&mut self, range: Range<u64>, end: u64) -> Result<Bytes, String> {
+    async fn fetch(&mut self, range: Range<u64>, end: u64) -> Result<Bytes, RequestError> {
         let (mut bytes, mut retries) = (Vec::new(), Retries::default());
-        while let Err(setback) = self.fetch_rest(&range, end, &mut bytes).await {
-            retries.pause(setback.remedy, setback.problem).await?;
+        while let Err(error) = self.fetch_rest(&range, end, &mut bytes).await {
+            retries.pause(error).await?;
         }
         Ok(bytes.into())
     }
@@ -62,14 +61,14 @@ impl HubFile {
         range: &Range<u64>,
         end: u64,
         bytes: &mut Vec<u8>,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), RequestError> {
         let from = range.start + bytes.len() as u64;
         let suits = |open: &Download| open.left.start == from && open.left.end >= range.end;
         let mut download = match self.download.take().filter(suits) {
             Some(download) => download,
             None => {
                 let response =
-                    self.client.get(&self.url, Some(format!("bytes={from}-{}", end - 1))).await?;
+                    self.client.get(&self.url, Some(&format!("bytes={from}-{}", end - 1))).await?;
                 // A mirror may ignore the range, and send the whole file.
                 let left =
                     if response.status() == StatusCode::OK { 0..self.size } else { from..end };
@@ -78,8 +77,10 @@ impl HubFile {
         };
         while download.left.start < range.end {
             if download.unread.is_empty() {
-                download.unread =
-                    download.response.chunk().await?.ok_or_else(Setback::cut_short)?;
+                let chunk = self.client.http.read(download.response.chunk()).await?;
+                download.unread = chunk.ok_or_else(|| {
+                    RequestError::transient("the hub sends less of it than it listed".into())
+                })?;
             }
             let Download { unread, left, .. } = &mut download;
             let within =

@@ -17,7 +17,7 @@ use crate::server::site::Site;
 /// Deeper than any model, and an end to a loop of links.
 const MAX_DEPTH: usize = 8;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Directories {
     /// Each both as it was given and with its links resolved.
     roots: Vec<(PathBuf, PathBuf)>,

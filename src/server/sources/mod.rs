@@ -3,7 +3,6 @@
 mod allowed;
 mod buckets;
 mod hub;
-mod hub_client;
 mod hub_file;
 mod local;
 
@@ -20,8 +19,8 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
 pub use allowed::AllowedSources;
-pub use hub_client::may_follow;
 
+use super::clients::HubClient;
 use super::config::SourceConfig;
 use super::error::{Error, Refusal, Result};
 use super::site::Site;
@@ -39,6 +38,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 const NO_ROOT: &str = "it is under no --source-root that you may use";
 const OWN_STORAGE: &str = "it overlaps the place where the server keeps its own data";
 
+#[derive(Default)]
 pub struct Sources {
     hub: Option<hub::Hub>,
     directories: local::Directories,
@@ -116,8 +116,9 @@ impl Sources {
     pub fn new(config: &SourceConfig, storage: &[Site]) -> anyhow::Result<Self> {
         let (buckets, directories): (Vec<_>, Vec<_>) =
             config.source_root.iter().partition(|root| root.starts_with("s3://"));
+        let hub = HubClient::new(config, config.hf_token.first().map(String::as_str))?;
         Ok(Self {
-            hub: hub::Hub::new(config)?,
+            hub: hub.map(Arc::new).map(hub::Hub),
             directories: local::Directories::new(&directories, storage)?,
             storage: storage.to_vec(),
             buckets: buckets
@@ -125,6 +126,11 @@ impl Sources {
                 .map(|root| buckets::Root::new(root, config.source_instance_role))
                 .collect::<anyhow::Result<_>>()?,
         })
+    }
+
+    /// Reads what this client may read, and nothing else.
+    pub fn of_hub(client: Arc<HubClient>) -> Self {
+        Self { hub: Some(hub::Hub(client)), ..Self::default() }
     }
 
     fn kind<'a>(&'a self, source: &'a str) -> Result<Kind<'a>> {

@@ -31,6 +31,7 @@ mod workers;
 pub use attempts::{Completion, Pace, Waiting};
 pub use blobs::{
     Blob, BlobReader, BlobWriter, Blobs, Checksums, DiskFile, Follower, damage_message, s3_builder,
+    s3_refusal,
 };
 pub use calibration::NewNotes;
 pub use checkpoints::{CheckpointRow, NewCheckpoint, Part, StoredFile, ToRead};

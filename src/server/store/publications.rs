@@ -56,9 +56,10 @@ pub(super) async fn insert(
 }
 
 pub(super) async fn cancel(transaction: &mut Transaction<'_>, task_id: &str) -> Result<()> {
-    let query = "UPDATE publications SET is_cancelled = 1, error = $4, \
-                 state = CASE WHEN is_running = 0 THEN 'skipped' ELSE state END, \
-                 finished_at = CASE WHEN is_running = 0 THEN $1 END \
+    // One that has begun is left to the publisher, which removes what it has staged.
+    let query = "UPDATE publications SET is_cancelled = 1, error = $4, due_at = due_at * is_running, \
+                 state = CASE WHEN is_running = 0 AND footprint IS NULL THEN 'skipped' ELSE state END, \
+                 finished_at = CASE WHEN is_running = 0 AND footprint IS NULL THEN $1 END \
                  WHERE task_id IN (SELECT id FROM tasks WHERE id = $2 AND tenant = $3) AND finished_at IS NULL";
     let query =
         sqlx::query(query).bind(now()).bind(task_id).bind(transaction.tenant()).bind(CANCELLED);

@@ -21,7 +21,7 @@ use object_store::{ObjectStore, ObjectStoreExt};
 pub use checksums::Checksums;
 pub use disk::{DiskFile, Follower};
 pub use read::{BlobReader, damage_message};
-pub use s3::s3_builder;
+pub use s3::{s3_builder, s3_refusal};
 pub use write::BlobWriter;
 
 use super::Database;

@@ -26,6 +26,23 @@ pub fn s3_builder(bucket: &str) -> (AmazonS3Builder, bool) {
     (builder.with_allow_http(is_plain), has_keys)
 }
 
+/// The cause of a failure that no further try can cure. The store's own message may name the
+/// operator's endpoint, so users are not shown that.
+pub fn s3_refusal(error: &object_store::Error) -> Option<&'static str> {
+    use object_store::Error::{PermissionDenied, Unauthenticated};
+    // A failed listing is `Generic`, whatever its status.
+    let says = |signs: &[&str]| signs.iter().any(|sign| error.to_string().contains(sign));
+    if says(&["Received redirect", "AuthorizationHeaderMalformed", "IllegalLocationConstraint"]) {
+        Some("the bucket is in another region than AWS_DEFAULT_REGION names")
+    } else if matches!(error, PermissionDenied { .. } | Unauthenticated { .. })
+        || says(&["403 Forbidden", "401 Unauthorized"])
+    {
+        Some("the object store refuses the credentials")
+    } else {
+        says(&["NoSuchBucket"]).then_some("the object store has no such bucket")
+    }
+}
+
 pub(super) fn open_store(bucket: &str, instance_role: bool) -> anyhow::Result<AmazonS3> {
     let (builder, has_keys) = s3_builder(bucket);
     anyhow::ensure!(

@@ -5,7 +5,8 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use reqwest::{Response, StatusCode};
 
-use super::retry_after::{rest_of_window, retry_after};
+use super::RequestError;
+use crate::server::retry_after::{rest_of_window, retry_after};
 
 /// Three more tries, over about five seconds.
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
@@ -16,10 +17,12 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 /// Three of the Hub's windows.
 const MAX_WAIT: Duration = Duration::from_secs(900);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Remedy {
     None,
     Retry,
+    /// The same request would fail again, as after another commit or with a URL that has expired.
+    StartOver,
     /// Wait out a rate limit or a pause, for this long if the server says.
     Wait(Option<Duration>),
 }
@@ -32,6 +35,7 @@ impl Remedy {
                 Self::Wait(rest_of_window(headers).max(asked))
             }
             (StatusCode::SERVICE_UNAVAILABLE, asked @ Some(_)) => Self::Wait(asked),
+            (StatusCode::CONFLICT | StatusCode::PRECONDITION_FAILED, _) => Self::StartOver,
             _ if status.is_server_error() || status == StatusCode::REQUEST_TIMEOUT => Self::Retry,
             _ => Self::None,
         }
@@ -51,10 +55,10 @@ impl Default for Retries {
 }
 
 impl Retries {
-    /// Returns when it is time for the next try, or gives up with `problem`.
-    pub async fn pause<E>(&mut self, remedy: Remedy, problem: E) -> Result<(), E> {
-        let delay = match remedy {
-            Remedy::None => None,
+    /// Returns when it is time for the next try, or gives up with the `error`.
+    pub async fn pause(&mut self, error: RequestError) -> Result<(), RequestError> {
+        let delay = match error.remedy {
+            Remedy::None | Remedy::StartOver => None,
             Remedy::Retry => self.backoff.next(),
             Remedy::Wait(asked) => {
                 let delay = asked.unwrap_or(self.waited.min(Duration::from_secs(60)));
@@ -65,7 +69,7 @@ impl Retries {
                 (self.waited <= MAX_WAIT).then_some(delay)
             }
         };
-        tokio::time::sleep(delay.ok_or(problem)?).await;
+        tokio::time::sleep(delay.ok_or(error)?).await;
         Ok(())
     }
 }

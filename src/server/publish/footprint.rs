@@ -1,0 +1,42 @@
+//! What an attempt at publishing has begun, so that the next one can take it up or remove it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// There is one only once the place has been found free, or fit to be replaced.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Footprint {
+    /// The path and the id of each multipart upload that may still be open.
+    pub(super) open_uploads: Vec<(String, String)>,
+    /// The uploads that have all their parts, by their ids.
+    pub(super) sent: BTreeMap<String, SentParts>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SentParts {
+    /// The digest of the whole file.
+    pub sha256: String,
+    /// Each part's ETag.
+    pub tags: Vec<String>,
+}
+
+impl Footprint {
+    /// The id and the parts of the file's upload, if all of them were sent.
+    pub(super) fn finished_upload(&self, path: &str) -> Option<(&String, &SentParts)> {
+        let (_, id) = self.open_uploads.iter().find(|(other, _)| other == path)?;
+        self.sent.get_key_value(id)
+    }
+
+    /// Takes out the uploads that are `chosen` by their path, and by their digest if they are finished.
+    pub(super) fn split_off(&mut self, chosen: impl Fn(&str, Option<&str>) -> bool) -> Self {
+        let Self { open_uploads, sent } = self;
+        let taken = open_uploads.extract_if(.., |(path, id)| {
+            chosen(path, sent.get(id).map(|parts| parts.sha256.as_str()))
+        });
+        let open_uploads = Vec::from_iter(taken);
+        let sent = open_uploads.iter().filter_map(|(_, id)| sent.remove_entry(id)).collect();
+        Self { open_uploads, sent }
+    }
+}
