@@ -138,8 +138,8 @@ def memory_mib(pid: int, key: str) -> float:
     return int(status.split(f"{key}:")[1].split()[0]) / 1024
 
 
-def create_key(data: Path) -> str:
-    command = [BINARY, "keys", "create", "--data-dir", str(data)]
+def create_key(data: Path, *flags: str) -> str:
+    command = [BINARY, "keys", "create", "--data-dir", str(data), *flags]
     return subprocess.check_output(command, text=True).strip()
 
 

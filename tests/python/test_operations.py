@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from moto.server import ThreadedMotoServer
 from safetensors.numpy import save_file
+from services import eventually
 
 from harness import serve
 
@@ -100,6 +101,22 @@ def test_a_full_disk_gives_a_clear_error_and_loses_nothing(small_disk, tmp_path)
 
         (small_disk / "filler").unlink()
         assert server.run(job["checkpoint_id"])["files"] == job["files"]
+
+
+def test_an_overwrite_that_fills_the_disk_leaves_the_old_model(small_disk, tmp_path):
+    write_weights(tmp_path / "small", 256)
+    write_weights(tmp_path / "large", 4096)
+    place = small_disk / "model"
+    with serve("--destination-root", str(small_disk)) as server:
+        server.run(tmp_path / "small", destination=str(place))
+        old = {file.name: file.read_bytes() for file in place.iterdir()}
+        options = [f"-Fdestination={place}", "-Foverwrite=true", "-Fscheme=f32"]
+        route = f"/jobs/{server.call('/jobs', f'-Ffile=@{tmp_path}/large', *options)['id']}"
+        error = eventually("a failure", lambda: server.call(route)["publications"][0]["error"])
+        server.call(f"{route}/cancel", "-X", "POST")
+        server.call(f"{route}?wait=60")
+    assert "No space left" in error
+    assert {file.name: file.read_bytes() for file in place.iterdir()} == old
 
 
 def test_a_disk_that_something_else_fills_is_freed_through_the_api(small_disk, tmp_path):

@@ -14,15 +14,21 @@ from collections import Counter
 import huggingface_hub
 import numpy as np
 import pytest
+import torch
 from cluster import HTTP, Cluster
 from hub_stand_in import TOKEN, RefusalError, serve_hub, sha256
 from local import saved
+from released_models import write_shards
 from safetensors.numpy import save, save_file
 from services import BUCKET, eventually, services
+from tiny_tokenizer import write_tokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from harness import BINARY, serve
+from harness import BINARY, create_key, serve
 
 MANIFEST = "quantd-manifest.json"
+LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 512}
 
 
 @pytest.fixture
@@ -169,6 +175,60 @@ def test_what_the_hub_says_before_an_upload_is_heeded(hub, tmp_path):
         for status in (401, 402):
             hub.add_commit(f"org/empty{status}", {})
             assert publish(f"empty{status}", "/create", status, "No")[0] == ("published", None)
+
+
+def test_a_result_of_over_50_gb_is_split_for_the_hub_alone(hub, tmp_path):
+    config = AutoConfig.for_model("llama", **LLAMA_70B)
+    config.save_pretrained(tmp_path / "large")
+    write_tokenizer(tmp_path / "large", config.vocab_size, "llama")
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    write_shards(tmp_path / "large", model.state_dict())
+    flags = ["--source-root", str(tmp_path), "--destination-root", str(tmp_path)]
+    with serve(*hub_flags(hub), *flags) as server:
+
+        def sizes(destination, **options):
+            fields = {"source": str(tmp_path / "large"), "scheme": "q8_0", "effort": "fast"}
+            request = json.dumps(fields | {"destination": destination} | options)
+            plan = server.call("/plans", "-d", request)
+            assert plan["runnable"], plan["blockers"]
+            return {f["path"]: f["bytes"] for f in plan["files"] if f["path"].endswith(".gguf")}
+
+        parts = sizes("hf://org/large")
+        assert list(parts) == [f"model-0000{number}-of-00002.gguf" for number in (1, 2)]
+        assert max(parts.values()) < 50e9 < sum(parts.values())
+        assert list(sizes("hf://org/large", scheme="q4_0")) == ["model.gguf"]
+        assert list(sizes("hf://org/large", runtime="ollama")) == ["model.gguf"]
+        assert list(sizes(str(tmp_path / "out"))) == ["model.gguf"]
+        assert len(sizes("hf://org/large", max_shard_bytes=20e9)) == 4
+
+
+def test_a_token_that_is_bound_to_a_tenant_serves_no_other(hub, tmp_path):
+    hub.add_commit("org/private", {"model.safetensors": save(weights(8))})
+    keys = {name: create_key(tmp_path, "--tenant", name) for name in ("owner", "other")}
+    with serve("--hf-endpoint", hub.url, "--hf-token", f"owner={TOKEN}", data=tmp_path) as server:
+
+        def plan(tenant):
+            request = json.dumps({"source": "hf://org/private"})
+            return server.call("/plans", "-d", request, f"-HAuthorization: Bearer {keys[tenant]}")
+
+        assert plan("owner")["runnable"]
+        with pytest.raises(RuntimeError, match="401"):
+            plan("other")
+
+
+def test_a_write_that_the_hub_redirects_is_not_followed(hub, tmp_path):
+    save_file(weights(8), tmp_path / "model.safetensors")
+    hub.add_commit("other/moved", {})
+
+    def redirect(_, path):
+        if "org/m/commit" in path:
+            raise RefusalError(307, "Moved", {"Location": path.replace("org/m", "other/moved")})
+
+    hub.before = redirect
+    with serve(*hub_flags(hub)) as server:
+        state, error = outcome(server.run(tmp_path / "model.safetensors", destination="hf://org/m"))
+    assert (state, "307" in error, hub.files("other/moved")) == ("failed", True, {})
 
 
 def test_the_command_line_publishes_with_the_users_own_token(hub, tmp_path):
