@@ -1,8 +1,8 @@
 """One tenant's 1,000 clients send the worst that the limits allow, while another runs small jobs.
 
-Usage: python benches/overload.py CGROUP_FOLDER [SECONDS]
+Usage: python benches/overload.py [SECONDS]
 
-The server joins the cgroup, whose memory limit should be 2 GiB. Its data is in the current folder.
+The server has the budget that a container of 2 GiB gives it. Its data is in the current folder.
 """
 
 import asyncio
@@ -22,10 +22,11 @@ from statistics import median, quantiles
 from typing import Any
 
 import numpy as np
+import psutil
 
 from harness import BINARY, ROOT, Server, serve, write_safetensors
 
-CAP_BYTES, CLIENTS, MANY_TENSORS = 2**31, 1000, 200_000
+BUDGET, CLIENTS, MANY_TENSORS = 2**31 // 3, 1000, 200_000
 MODELS = ROOT / "tests/fixtures/models"
 FORM = "multipart/form-data; boundary=x"
 
@@ -103,7 +104,7 @@ class Tenant:
 Attack = Callable[[], Awaitable[int]]
 
 
-async def attacks(tenant: Tenant) -> dict[str, tuple[int, Attack]]:
+async def attacks(tenant: Tenant, published: Path) -> dict[str, tuple[int, Attack]]:
     """Each with how many of a hundred clients send it."""
 
     def sending(*request: Any, **manner: Any) -> Attack:
@@ -159,13 +160,21 @@ async def attacks(tenant: Tenant) -> dict[str, tuple[int, Attack]]:
         await send()
         return max(await asyncio.gather(send(), sending("POST", f"{route}/complete")()))
 
+    async def publish_large(wait: int = 60) -> int:
+        places = ",".join(str(published / str(place)) for place in random.sample(range(16), 4))
+        request = {"checkpoint_id": large["checkpoint_id"], "destination": places}
+        body = json.dumps(request | {"overwrite": True}).encode()
+        return (await tenant.send("POST", f"/jobs?wait={wait}", body))[0]
+
+    # Most later ones are refused, so these make sure that publishing goes on.
+    await asyncio.gather(*(publish_large(wait=0) for _ in range(8)))
     result, job = (
         f"/jobs/{large['id']}",
         {"checkpoint_id": stored, "priority": "high", "cache": False},
     )
     runaway = form(word_piece, evaluate="true", evaluation_text="a" * 60_000)
     return {
-        "small archives": (40, sending("POST", "/checkpoints", form(packed({"m": tiny})), FORM)),
+        "small archives": (36, sending("POST", "/checkpoints", form(packed({"m": tiny})), FORM)),
         "stack overflows": (4, sending("POST", "/plans", form(unigram, evaluate="true"), FORM)),
         "runaway tokenizers": (4, leaving(sending("POST", "/plans", runaway, FORM), 15)),
         "60 MiB of objects": (2, sending("POST", "/checkpoints", config(60 << 17), FORM)),
@@ -177,6 +186,7 @@ async def attacks(tenant: Tenant) -> dict[str, tuple[int, Attack]]:
                 "POST", "/plans", json.dumps({"checkpoint_id": large["checkpoint_id"]}).encode()
             ),
         ),
+        "large results, published": (4, publish_large),
         "urgent jobs": (4, sending("POST", "/jobs?wait=60", json.dumps(job).encode())),
         "texts, cancelled": (2, submit_and_cancel),
         "completing twice": (4, complete_while_sending),
@@ -217,16 +227,36 @@ async def time_small_jobs(tenant: Tenant, seconds: float) -> list[float]:
     return times
 
 
-async def measure(server: Server, data: Path, seconds: float) -> None:
-    hostile, other = (Tenant(server, data, name) for name in ("hostile", "other"))
+async def watch_memory(server: Server, totals: list[float]) -> None:
+    """Adds the memory of the server and its child processes together, ten times a second."""
+    process = psutil.Process(server.pid)
+    while True:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family = [process, *process.children()]
+            # A child that has not started its program yet shares the server's memory.
+            sizes = {
+                member.memory_info().rss for member in family if member.cmdline()[1:2] != ["serve"]
+            }
+            totals.append((process.memory_info().rss + sum(sizes)) / 2**20)
+        await asyncio.sleep(0.1)
+
+
+async def measure(server: Server, home: Path, seconds: float) -> None:
+    hostile, other = (Tenant(server, home / "data", name) for name in ("hostile", "other"))
+    mix = await attacks(hostile, home / "published")
+    print(f"The job of {MANY_TENSORS} tensors peaks at {server.peak_memory_mib():.0f} MiB")
+    # This resets the peak.
+    Path(f"/proc/{server.pid}/clear_refs").write_text("5")
     outcomes: dict[str, Counter[int | str]] = defaultdict(Counter)
+    totals: list[float] = []
     clients = [
         asyncio.create_task(repeat(attack, outcomes[name]))
-        for name, (share, attack) in (await attacks(hostile)).items()
+        for name, (share, attack) in mix.items()
         for _ in range(share * CLIENTS // 100)
     ]
+    watcher = asyncio.create_task(watch_memory(server, totals))
     times = await time_small_jobs(other, seconds)
-    for client in clients:
+    for client in (*clients, watcher):
         client.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await client
@@ -237,12 +267,16 @@ async def measure(server: Server, data: Path, seconds: float) -> None:
     )
     p99 = quantiles(times, n=100, method="inclusive")[-1]
     print(f"{len(times)} small jobs: median {median(times):.2f} s, p99 {p99:.2f} s")
-    print(f"{server.call('/healthz')['status']}, peak {server.peak_memory_mib():.0f} MiB")
+    print(f"{len(list(home.glob('published/*/quantd-manifest.json')))} places hold a result")
+    peak = server.peak_memory_mib()
+    print(f"{server.call('/healthz')['status']}, peak {peak:.0f} MiB, {peak * 2**20 / BUDGET:.2f}x")
+    print(f"With its child processes: median {median(totals):.0f} MiB, peak {max(totals):.0f} MiB")
 
 
 if __name__ == "__main__":
-    # The server sees a cgroup's limit only from within a container, where this is its default.
-    budget = ["--max-memory-bytes", str(CAP_BYTES // 3)]
-    with tempfile.TemporaryDirectory(dir=".") as home, serve(*budget, data=Path(home)) as running:
-        Path(sys.argv[1], "cgroup.procs").write_text(str(running.pid))
-        asyncio.run(measure(running, Path(home), float(sys.argv[2]) if sys.argv[2:] else 300))
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        top = Path(folder).resolve()
+        (top / "published").mkdir()
+        flags = ["--max-memory-bytes", str(BUDGET), "--destination-root", str(top / "published")]
+        with serve(*flags, data=top / "data") as running:
+            asyncio.run(measure(running, top, float(sys.argv[1]) if sys.argv[1:] else 300))

@@ -1,8 +1,10 @@
 //! The memory that requests share, and their turns at work that takes a core.
 //!
-//! Half of the memory is for transfers, whose buffers are known beforehand. The other half is for
+//! Three eighths of the memory are for transfers, whose buffers are known beforehand. As much is for
 //! parsing, which claims as it goes. Those who hold some of that and wait for more could wait for
 //! each other, so one at a time may overdraw it. That also lets through what is larger than the whole.
+//! The last quarter is left for that request, for connections, and for what the allocator has not
+//! yet given back.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -79,9 +81,10 @@ pub struct Admission {
 
 impl Admission {
     pub fn new(memory_bytes: u64) -> Self {
+        let units = memory_bytes / UNIT_BYTES * 3 / 8;
         Self {
-            transfers: Pool::new(memory_bytes / UNIT_BYTES / 2),
-            parsing: Pool::new(memory_bytes / UNIT_BYTES / 2),
+            transfers: Pool::new(units),
+            parsing: Pool::new(units),
             overdraft: Pool::new(1),
             turns: TURNS.map(Pool::new),
             max_connections: (memory_bytes / CONNECTION_BYTES).min(MAX_CONNECTIONS) as usize,
@@ -93,6 +96,8 @@ impl Admission {
 pub struct Ticket {
     admission: Arc<Admission>,
     tenant: String,
+    /// Whether it waits for as long as it takes, and is never refused.
+    is_patient: bool,
     transfer: Mutex<Claims>,
     parsing: Mutex<Claims>,
     received_bytes: AtomicU64,
@@ -119,10 +124,18 @@ impl Claims {
 impl Ticket {
     pub fn new(admission: Arc<Admission>, tenant: String) -> Self {
         let (transfer, parsing, received_bytes) = Default::default();
-        Self { admission, tenant, transfer, parsing, received_bytes }
+        Self { admission, tenant, is_patient: false, transfer, parsing, received_bytes }
+    }
+
+    /// For work that the service has accepted already, and that no client can send again.
+    pub fn patient(self) -> Self {
+        Self { is_patient: true, ..self }
     }
 
     async fn wait_for<T>(&self, what: &str, taken: impl Future<Output = T>) -> Result<T> {
+        if self.is_patient {
+            return Ok(taken.await);
+        }
         let earned = self.received_bytes.load(Ordering::Relaxed) / BYTES_PER_SECOND_WAITED;
         tokio::time::timeout(PATIENCE + Duration::from_secs(earned), taken).await.map_err(|_| {
             Refusal::Overloaded.because(format!("the server has no {what} free; try again shortly"))

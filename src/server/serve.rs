@@ -20,6 +20,11 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn serve(config: ServeConfig) -> anyhow::Result<()> {
     let (signals, shape) = (Signals::catch()?, Shape::of(&config.node)?);
+    // A huge page stays whole for as long as one buffer in it is alive, which the budget cannot count.
+    #[cfg(target_os = "linux")]
+    if let Err(error) = rustix::thread::disable_transparent_huge_pages(true) {
+        tracing::warn!(%error, "cannot turn off huge pages, so load may take more memory");
+    }
     let access = config.access;
     ensure!(
         !(access.require_keys && access.allow_anonymous),

@@ -11,6 +11,7 @@ use crate::client::{assert_problem, body, field_of_each};
 use crate::files::{Model, small};
 use crate::folders::tar_of;
 use crate::process::eventually;
+use crate::publishing::{assert_holds, serve};
 use crate::server::Server;
 
 const LEAST_MEMORY: [&str; 2] = ["--max-memory-bytes", "16777216"];
@@ -50,6 +51,28 @@ fn a_tenants_stalled_uploads_use_up_only_its_own_share() {
     other.run(&small(), &json!({}));
     drop(stalled);
     body(upload(), 201);
+}
+
+#[test]
+fn publishing_waits_for_memory_without_using_up_its_attempts() {
+    let (root, server) = serve(&LEAST_MEMORY);
+    let place = root.path().join("model");
+    std::fs::create_dir(&place).unwrap();
+    let held = std::fs::File::open(&place).unwrap();
+    held.lock().unwrap();
+    let path = server.submit(&small(), &json!({"destination": place}));
+    let attempts = || server.read(&path)["publications"][0]["attempts"].as_u64().unwrap();
+    eventually("an attempt", || (attempts() > 0).then_some(()));
+
+    let mut stalled = TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
+    let head = "POST /jobs HTTP/1.1\r\nHost: localhost\r\nContent-Length: 4000000\r\n\r\n{";
+    stalled.write_all(head.as_bytes()).unwrap();
+    let upload = || server.post_form("/checkpoints", &[("m", &small())], &json!({})).status();
+    eventually("a refusal", || (upload() == 503).then_some(()));
+    let before = attempts();
+    assert_eq!((upload().as_u16(), attempts()), (503, before));
+    drop((held, stalled));
+    assert_holds(&place, &server.wait(&path));
 }
 
 #[test]

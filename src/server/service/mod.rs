@@ -102,7 +102,7 @@ impl Service {
     /// It claims its memory, as a request does.
     pub async fn for_publishing(node: &Arc<Node>, tenant: &str) -> Result<Arc<Self>> {
         let mut service = Self::named(node, tenant).await?;
-        let ticket = Ticket::new(node.admission.clone(), tenant.to_owned());
+        let ticket = Ticket::new(node.admission.clone(), tenant.to_owned()).patient();
         Arc::get_mut(&mut service).expect("it is new").ticket = Some(Arc::new(ticket));
         Ok(service)
     }
