@@ -1,12 +1,39 @@
 """Runs quantd's results in PyTorch, and submits jobs to a quantd server."""
 
-from quantd.client import Client, Job, QuantdError
-from quantd.drift import Drift, measure_drift
-from quantd.files import state_dict
-from quantd.modules import load_into, weight_bytes
-from quantd.policies import load_policy
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from quantd.answers import Batch, Job, QuantdError
+from quantd.client import Client
+
+# These need torch, which the client does not, so each is imported on first use.
+_LAZY_MODULES = {
+    "Drift": "drift",
+    "load_into": "modules",
+    "load_policy": "policies",
+    "measure_drift": "drift",
+    "state_dict": "files",
+    "weight_bytes": "modules",
+}
+
+if TYPE_CHECKING:
+    from quantd.drift import Drift, measure_drift
+    from quantd.files import state_dict
+    from quantd.modules import load_into, weight_bytes
+    from quantd.policies import load_policy
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY_MODULES:
+            raise AttributeError(f"module 'quantd' has no attribute {name!r}")
+        return getattr(import_module(f"quantd.{_LAZY_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY_MODULES})
+
 
 __all__ = [
+    "Batch",
     "Client",
     "Drift",
     "Job",

@@ -1,65 +1,23 @@
-"""A small client: send a model, wait for its job, and fetch the result."""
+"""A small client: send a model, wait for its jobs, and fetch the results."""
 
-import hashlib
-import json
 import os
-import tempfile
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
-from urllib.parse import quote
+from typing import Any, Literal, Self, TypeVar, overload
 
 import httpx
 
-from quantd.files import Location
+from quantd.answers import Batch, Job, QuantdError, checked
+from quantd.downloads import drafted, fetch, subfolders, unused
+from quantd.multipart import Form
+from quantd.paths import Location
+from quantd.request import Options, batch_form, job_form, plan_form
 
 # The server holds each request for so many seconds, unless the job ends sooner.
 POLL_SECONDS = 30
-FINAL_STATES = ("succeeded", "failed", "cancelled")
 
-
-class QuantdError(Exception):
-    """A refused request, or a job that did not succeed. `code` is the API's."""
-
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(f"{code}: {message}")
-        self.code = code
-
-
-@dataclass(frozen=True)
-class Job:
-    id: str
-    state: str
-    warnings: list[str]
-    fields: dict[str, Any]
-    """The whole job, as the API describes it."""
-
-    @classmethod
-    def of(cls, fields: dict[str, Any]) -> Self:
-        warnings = [warning["message"] for warning in fields.get("warnings", [])]
-        return cls(fields["id"], fields["state"], warnings, fields)
-
-
-def checked(response: httpx.Response) -> httpx.Response:
-    if response.is_error and "problem+json" in response.headers.get("content-type", ""):
-        problem = json.loads(response.read())
-        raise QuantdError(problem["code"], problem["detail"])
-    return response.raise_for_status()
-
-
-def unused(folder: Location) -> Path:
-    """A result must neither replace the original nor mix with the shards of an earlier one."""
-    path = Path(folder).resolve()
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise FileExistsError(f"{path} exists; remove it, or choose another folder")
-    return path
-
-
-def is_settled(job: Job) -> bool:
-    """Whether the job has ended, and any publishing too."""
-    publications = job.fields.get("publications", [])
-    return job.state in FINAL_STATES and all(each["finished_at"] for each in publications)
+Work = TypeVar("Work", Job, Batch)
+Rendering = Literal["text", "markdown", "csv", "html"]
 
 
 class Client:
@@ -79,59 +37,92 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self._http.close()
 
-    def submit(self, model: Location, **options: Any) -> Job:
-        """Sends a file, an archive or the files at the top of a folder, with the API's options.
-
-        Unless they say otherwise, the result is one that this package loads.
-        """
-        path = Path(model)
-        paths = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
-        if "format" not in options:
-            options.setdefault("runtime", "pytorch")
-        fields = {
-            key: each if isinstance(each, str) else json.dumps(each)
-            for key, each in options.items()
-        }
-        with ExitStack() as stack:
-            files = [("file", (path.name, stack.enter_context(path.open("rb")))) for path in paths]
-            return Job.of(checked(self._http.post("/jobs", data=fields, files=files)).json())
-
-    def wait(self, job: Job) -> Job:
-        """The job once it has succeeded within its `limits`. Otherwise this raises the reason."""
-        while not is_settled(job):
-            answer = self._http.get(f"/jobs/{job.id}", params={"wait": POLL_SECONDS})
-            job = Job.of(checked(answer).json())
-        checked(self._http.get(f"/jobs/{job.id}/verdict"))
-        return job
-
-    def download(self, job: Job, folder: Location) -> Path:
-        """Waits for the job. The folder, new or empty, gets no file until all are whole."""
-        root, job = unused(folder), self.wait(job)
-        root.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=root if root.exists() else root.parent) as draft:
-            for file in job.fields["files"]:
-                self._fetch(job, file, Path(draft))
-            root.mkdir(exist_ok=True)
-            for entry in Path(draft).iterdir():
-                entry.rename(root / entry.name)
-        return root
-
-    def _fetch(self, job: Job, file: dict[str, Any], folder: Path) -> None:
-        target, digest = (folder / file["path"]).resolve(), hashlib.sha256()
-        if not target.is_relative_to(folder):
-            raise QuantdError("invalid_path", f"{file['path']} lies outside the result")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        route = f"/jobs/{job.id}/files/{quote(file['path'])}"
-        with self._http.stream("GET", route) as response, target.open("wb") as sink:
-            for chunk in checked(response).iter_bytes():
-                digest.update(chunk)
-                sink.write(chunk)
-        if digest.hexdigest() != file["sha256"]:
-            raise QuantdError("digest_mismatch", f"{file['path']} was damaged on the way")
-
-    def quantize(self, model: Location, folder: Location, **options: Any) -> Job:
+    def quantize(self, model: Location | None, folder: Location, **options: Any) -> Job:
         """Submits a job, waits for it and saves its result in a new or empty folder."""
         unused(folder)
         job = self.wait(self.submit(model, **options))
         self.download(job, folder)
         return job
+
+    def submit(self, model: Location | None = None, **options: Any) -> Job:
+        """Queues a job on a file, an archive, a folder or a source, with the API's options.
+
+        Unless they say otherwise, the result is one that this package loads. With `source` or
+        `checkpoint_id` among them, there is no `model`.
+        """
+        return Job.of(self._post("/jobs", job_form(model, options)))
+
+    def submit_batch(
+        self, model: Location | None = None, *, jobs: Sequence[Options], **options: Any
+    ) -> Batch:
+        """Queues a job for each set of options in `jobs`. The other options hold for all."""
+        return Batch.of(self._post("/batches", batch_form(model, jobs, options)))
+
+    def plan(self, model: Location | None = None, **options: Any) -> dict[str, Any]:
+        """What `submit` would do with the same arguments."""
+        return self._post("/plans", plan_form(model, options))
+
+    def refresh(self, work: Work) -> Work:
+        """The job or the batch as it is now."""
+        return work.of(checked(self._http.get(work.route)).json())
+
+    def wait(self, work: Work) -> Work:
+        """The job or the batch once it has succeeded within its `limits`, or else this raises."""
+        work = self._settled(work)
+        if isinstance(work, Job):
+            checked(self._http.get(f"{work.route}/verdict"))
+        elif not work.fields["passed"]:
+            for job in work.jobs:
+                self.wait(job)
+            raise QuantdError("job_failed", f"batch {work.id} did not pass; it is {work.state}")
+        return work
+
+    def download(self, work: Job | Batch, folder: Location) -> Path:
+        """Waits, and saves a job's result, or each result of a batch in a subfolder.
+
+        The folder, new or empty, gets no file until all are whole.
+        """
+        root = unused(folder)
+        if isinstance(work, Job):
+            results = {"": self.wait(work)}
+        else:
+            batch = self.wait(work)
+            results = dict(zip(subfolders(batch), batch.jobs, strict=True))
+        with drafted(root) as draft:
+            for subfolder, job in results.items():
+                fetch(self._http, job, draft, subfolder)
+        return root
+
+    @overload
+    def report(self, work: Job | Batch, format: Literal["json"] = "json") -> dict[str, Any]: ...
+
+    @overload
+    def report(self, work: Job | Batch, format: Rendering) -> str: ...
+
+    def report(self, work: Job | Batch, format: str = "json") -> Any:
+        """Waits, and gives a job's report or a batch's comparison, even if a limit was missed."""
+        if isinstance(work, Job):
+            route = f"{self._settled(work).route}/report"
+        else:
+            route = f"/comparisons/{self._settled(work).id}"
+        answer = checked(self._http.get(route, params={"format": format}))
+        return answer.json() if format.lower() == "json" else answer.text
+
+    def cancel(self, work: Work) -> Work:
+        """Stops a job, or those jobs of a batch that have not finished."""
+        return work.of(checked(self._http.post(f"{work.route}/cancel")).json())
+
+    def delete(self, work: Job | Batch) -> None:
+        """Removes a finished job or batch from the server, with its upload and its results."""
+        checked(self._http.delete(work.route))
+
+    def _settled(self, work: Work) -> Work:
+        while not work.is_settled:
+            answer = self._http.get(work.route, params={"wait": POLL_SECONDS})
+            work = work.of(checked(answer).json())
+        return work
+
+    def _post(self, route: str, form: Form) -> dict[str, Any]:
+        # The files go with the request, so the server drops them with a refused or deleted job.
+        answer = self._http.post(route, content=form, headers=form.headers)
+        return dict(checked(answer).json())

@@ -1,15 +1,14 @@
 """Reads the files of a result whose format is `safetensors`."""
 
 import json
-from os import PathLike
 from pathlib import Path
 
 from safetensors import safe_open
 from torch import Tensor
 
 from quantd.packed import Packed
+from quantd.paths import Location
 
-Location = str | PathLike[str]
 INDEX = "model.safetensors.index.json"
 
 
