@@ -11,6 +11,7 @@ QUANTD_SERVER and QUANTD_API_KEY say where the server is and who is asking.
 import hashlib
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -32,12 +33,22 @@ def expect(kind: type[Expected], answer: object) -> Expected:
     return answer
 
 
+def files_in(folder: Path) -> Iterator[Path]:
+    """Subfolders hold parts of some models. Hidden entries, such as `.git` and `.env`, never do."""
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not folder.resolve().is_relative_to(path.resolve()):
+            yield from files_in(path)
+
+
 def upload(client: AuthenticatedClient, folder: Path) -> str:
     request = models.CheckpointRequest(name=folder.name)
     checkpoint = expect(models.Checkpoint, create_checkpoint.sync(client=client, body=request))
-    for path in sorted(path for path in folder.iterdir() if path.is_file()):
+    for path in files_in(folder):
+        name = path.relative_to(folder).as_posix()
         with path.open("rb") as content:
-            sent = upload_file.sync(checkpoint.id, path.name, client=client, body=File(content))
+            sent = upload_file.sync(checkpoint.id, name, client=client, body=File(content))
         expect(models.UploadedPart, sent)
     complete = complete_checkpoint.sync(checkpoint.id, client=client, body=models.CompleteRequest())
     return str(expect(models.Checkpoint, complete).id)
@@ -65,13 +76,13 @@ def main(model: Path, output: Path) -> None:
     job = quantize(client, upload(client, model))
     summary = expect(models.Report, get_report.sync(job.id, client=client)).summary
     print(f"{summary.original_bytes} -> {summary.output_bytes} bytes, {summary.sqnr_db} dB")
-    output.mkdir(parents=True, exist_ok=True)
     for file in job.files:
         content = expect(
             File, download_job_file.sync(job.id, file.path, client=client)
         ).payload.read()
         if hashlib.sha256(content).hexdigest() != file.sha256:
             sys.exit(f"{file.path} was damaged on the way")
+        (output / file.path).parent.mkdir(parents=True, exist_ok=True)
         (output / file.path).write_bytes(content)
 
 

@@ -69,6 +69,9 @@ def test_the_example_pipeline_runs_on_openapi_python_client(
 ):
     server, key = keyed
     settings = {"PYTHONPATH": str(python_client), "QUANTD_SERVER": server.url}
+    (small_model / "1_Pooling").mkdir()
+    (small_model / "1_Pooling/config.json").write_text("{}")
+    (small_model / "modules.json").write_text('[{"path": "1_Pooling"}]')
 
     def pipeline(key):
         example = [
@@ -85,6 +88,7 @@ def test_the_example_pipeline_runs_on_openapi_python_client(
     assert (done.returncode, done.stderr) == (0, "")
     assert f"-> {(tmp_path / 'out/model.safetensors').stat().st_size} bytes" in done.stdout
     assert (tmp_path / "out/read me.txt").read_text() == "notes"
+    assert (tmp_path / "out/1_Pooling/config.json").read_text() == "{}"
 
 
 def test_openapi_generators_python_client_runs_a_job(keyed, small_model, tmp_path, monkeypatch):
