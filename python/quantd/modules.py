@@ -1,14 +1,16 @@
 """Puts a result's weights into a model, and keeps those of its large layers quantized."""
 
-from collections import defaultdict
+import copy
 from functools import partial
 from typing import TypeVar
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from quantd.files import Location, read
+from quantd.files import read
+from quantd.fit import Stored, aliases, are_equal, check_fit, holders, overlapping
 from quantd.packed import Packed
+from quantd.paths import Location
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,57 +30,54 @@ def load_into(model: Model, result: Location, *, strict: bool = True) -> Model:
     """Changes the model and returns it, for inference.
 
     The weights of Linear, convolution and embedding layers stay quantized, and each is decoded
-    while its layer runs. Other tensors are decoded now. If `strict`, the result and the model must
-    have the same tensors. A model that does not fit is left as it was.
+    while its layer runs. Other tensors are decoded now. Tied tensors that differ in the result are
+    untied. If `strict`, the result and the model must have the same tensors. A model that does not
+    fit is left as it was.
     """
     stored = read(result)
+    check_fit(model, model.state_dict(keep_vars=True), stored, strict)
+    untie(model, stored)
     own = model.state_dict(keep_vars=True)
-    aliases = defaultdict(list)
-    for name, tensor in own.items():
-        aliases[id(tensor)].append(name)
-    check_fit(model, own, stored, strict)
     plain = {}
-    for names in aliases.values():
+    for names in aliases(own):
         found = next((name for name in names if name in stored), None)
         if found is None:
             continue
         source = stored[found]
-        layers = {layer_of(model, name) for name in names}
+        layers = {layer_of(model, name, own[name]) for name in names}
         if isinstance(source, Packed) and None not in layers:
             keep_packed([layer for layer in layers if layer is not None], own[found], source)
         else:
             plain[found] = source.decode() if isinstance(source, Packed) else source
-    model.load_state_dict(plain, strict=False)
+    if skipped := model.load_state_dict(plain, strict=False).unexpected_keys:
+        raise ValueError(f"the model saves {skipped[0]} but does not load it; it is partly loaded")
     return model
 
 
-def check_fit(
-    model: nn.Module, own: dict[str, Tensor], stored: dict[str, Tensor | Packed], strict: bool
-) -> None:
-    """Either name of a tied pair serves. Old checkpoints hold buffers that are not saved now."""
-    found = {id(tensor) for name, tensor in own.items() if name in stored}
-    buffers = dict(model.named_buffers(remove_duplicate=False))
-    shared = [name for name in own if name in stored]
-    problems = {
-        "have other shapes": [name for name in shared if own[name].shape != stored[name].shape],
-        "are on the meta device": [name for name in shared if own[name].is_meta],
-    }
-    if strict or not shared:
-        problems["are not in the result"] = [name for name in own if id(own[name]) not in found]
-        problems["are not in the model"] = sorted(stored.keys() - own.keys() - buffers.keys())
-    listed = [
-        f"{len(names)} {what}, such as {names[0]}" for what, names in problems.items() if names
-    ]
-    if listed:
-        raise ValueError(f"the tensors do not fit the model: {'; '.join(listed)}")
+def untie(model: nn.Module, stored: Stored) -> None:
+    """Gives tensors their own memory wherever loading one would overwrite another."""
+    own = model.state_dict(keep_vars=True)
+    for names in overlapping(own):
+        if stored.keys() & names:
+            for name in names:
+                own[name].data = own[name].data.clone()
+    for names in aliases(own):
+        if not are_equal(names, stored):
+            for layer, attribute in list(holders(model, names))[1:]:
+                setattr(layer, attribute, copy.deepcopy(own[names[0]]))
 
 
-def layer_of(model: nn.Module, name: str) -> nn.Module | None:
+def layer_of(model: nn.Module, name: str, tensor: Tensor) -> nn.Module | None:
     """The layer that has this weight, if it can keep it quantized."""
     path, _, last = name.rpartition(".")
+    if last != "weight":
+        return None
     layer = model.get_submodule(path)
+    # A parametrized layer shares its class with its copies, which would all be changed.
+    if not isinstance(layer, LAYERS) or parametrize.is_parametrized(layer):
+        return None
     renormalizes = isinstance(layer, nn.Embedding) and layer.max_norm is not None
-    return layer if last == "weight" and isinstance(layer, LAYERS) and not renormalizes else None
+    return layer if layer.weight is tensor and not renormalizes else None
 
 
 def keep_packed(layers: list[nn.Module], weight: Tensor, packed: Packed) -> None:
