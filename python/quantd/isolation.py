@@ -1,0 +1,61 @@
+"""Keeps the runs of a comparison from affecting each other, or the caller."""
+
+import copy
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+class RandomState:
+    """The present state of the global generators of Python, numpy, torch and a model's devices."""
+
+    def __init__(self, model: nn.Module) -> None:
+        tensors: list[Tensor] = [*model.parameters(), *model.buffers()]
+        devices = {each.device for each in tensors if each.device.type not in ("cpu", "meta")}
+        self._python = random.getstate()
+        self._numpy = np.random.get_state(legacy=False)
+        self._torch = torch.get_rng_state()
+        self._devices = {each: getattr(torch, each.type).get_rng_state(each) for each in devices}
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
+        for device, state in self._devices.items():
+            getattr(torch, device.type).set_rng_state(state, device)
+
+
+def copy_of(batch: Any) -> Any:
+    # `deepcopy` alone refuses a tensor with a gradient history, and copies all that a view is of.
+    clones = {id(tensor): tensor.detach().clone() for tensor in tensors_in(batch)}
+    return copy.deepcopy(batch, clones)
+
+
+def tensors_in(batch: Any) -> Iterator[Tensor]:
+    if isinstance(batch, Tensor):
+        yield batch
+    elif isinstance(batch, Mapping | tuple | list):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from tensors_in(part)
+
+
+@contextmanager
+def forbidding_calls(model: nn.Module) -> Iterator[None]:
+    """A closure is not copied with its model, so a copy could run the original's layers unseen."""
+
+    def refuse(layer: nn.Module, _: object) -> None:
+        raise ValueError(
+            f"the {type(layer).__name__} of the given model was called in place of its copy; "
+            "`run` must call its own argument, and the model must not reach its layers by a closure"
+        )
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if not isinstance(layer, torch.jit.ScriptModule):
+                hooks.enter_context(layer.register_forward_pre_hook(refuse))
+        yield
