@@ -203,7 +203,8 @@ mod tests {
 
     #[tokio::test]
     async fn transfers_that_all_want_more_do_not_wait_for_each_other() {
-        let admission = Arc::new(Admission::new(16 * UNIT_BYTES));
+        // Transfers get 8 of these units, and one tenant 6 of those.
+        let admission = Arc::new(Admission::new(22 * UNIT_BYTES));
         let tickets = ["a", "b"].map(|tenant| Ticket::new(admission.clone(), tenant.into()));
         for ticket in &tickets {
             ticket.claim_transfer(4 * UNIT_BYTES).await.unwrap();

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import socket
 import struct
 import subprocess
@@ -90,6 +91,8 @@ def test_a_full_disk_gives_a_clear_error_and_loses_nothing(small_disk, tmp_path)
                 "/checkpoints", "-F", f"file=@{tmp_path}/large", "-H", "Transfer-Encoding: chunked"
             )
 
+        # A deleted file keeps its room until the last write to it has ended.
+        eventually("the room", lambda: shutil.disk_usage(small_disk).free > 20e6)
         subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=4k"], check=False)
         with pytest.raises(RuntimeError, match="disk_full"):
             server.run(job["checkpoint_id"])

@@ -184,13 +184,19 @@ def test_a_result_of_over_50_gb_is_split_for_the_hub_alone(hub, tmp_path):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     write_shards(tmp_path / "large", model.state_dict())
-    flags = ["--source-root", str(tmp_path), "--destination-root", str(tmp_path)]
-    with serve(*hub_flags(hub), *flags) as server:
+    lengths = {file.name: file.stat().st_size for file in tmp_path.glob("large/*.safetensors")}
+    for name in lengths:
+        os.truncate(tmp_path / "large" / name, 1 << 16)
+    files = [part for file in tmp_path.glob("large/*") for part in ("-F", f"file=@{file}")]
+    with serve(*hub_flags(hub), "--destination-root", str(tmp_path)) as server:
 
         def sizes(destination, **options):
-            fields = {"source": str(tmp_path / "large"), "scheme": "q8_0", "effort": "fast"}
-            request = json.dumps(fields | {"destination": destination} | options)
-            plan = server.call("/plans", "-d", request)
+            fields = {"lengths": json.dumps(lengths), "scheme": "q8_0", "effort": "fast"}
+            fields |= {"destination": destination} | options
+            form = [
+                part for it in fields.items() for part in ("--form-string", "{}={}".format(*it))
+            ]
+            plan = server.call("/plans", *form, *files)
             assert plan["runnable"], plan["blockers"]
             return {f["path"]: f["bytes"] for f in plan["files"] if f["path"].endswith(".gguf")}
 
