@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Deserialize;
+use serde_json::Value;
 
+use super::beside::Beside;
 use super::kinds::{self, is_litter, is_training_state, preference};
-use super::{CONFIG, InputFile, imatrix, model_files, root, side_files, sniff};
+use super::{InputFile, imatrix, model_files, root, side_files, sniff};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names;
 use crate::engine::containers::packed;
@@ -16,22 +18,11 @@ use crate::engine::tensor::Tensor;
 /// The folder under which an adapter's files join a checkpoint that they are sent with.
 pub const ADAPTER_FOLDER: &str = "model.adapter/";
 
-/// Names that mark the main copy of the weights when there are several.
-const MAIN_NAMES: [&str; 6] = [
-    "model.safetensors",
-    "model.bpk",
-    "pytorch_model.bin",
-    "policy.pth",
-    "diffusion_pytorch_model.safetensors",
-    "diffusion_pytorch_model.bin",
-];
-
 pub struct Folder {
     pub weights: Vec<InputFile>,
     pub side_files: Vec<InputFile>,
     pub ignored: Vec<InputFile>,
-    /// An adapter's weights that lie beside the model's.
-    pub adapter: Vec<InputFile>,
+    pub beside: Beside,
     /// The files of an adapter that was sent apart from the model.
     pub attached_adapter: Vec<InputFile>,
     pub imatrix: Option<InputFile>,
@@ -68,8 +59,7 @@ impl Folder {
         let (mut ignored, mut files): (Vec<_>, Vec<_>) =
             files.into_iter().partition(|file| !alone && is_litter(&file.path));
         ignored.extend(root::enter(&mut files)?);
-        let mut adapter = take_adapter(&mut files);
-        ignored.extend(adapter.drain(adapter.len().min(1)..));
+        let beside = Beside::take(&mut files, &mut ignored)?;
         let named = named_by_config(&files);
         let index = read_index(&files, &named)?;
         let chosen = match (&index, named) {
@@ -87,7 +77,7 @@ impl Folder {
         let (copies, mut side_files) = kinds::split_off_copies(others, &weights);
         let ignored = [copies, model_files::take_unrelated(&mut side_files)?, ignored].concat();
         let attached_adapter = Vec::new();
-        Ok(Self { weights, side_files, ignored, adapter, attached_adapter, imatrix: None, index })
+        Ok(Self { weights, side_files, ignored, beside, attached_adapter, imatrix: None, index })
     }
 
     /// Every file but the ignored ones, which is all that an import has to fetch.
@@ -96,15 +86,22 @@ impl Folder {
             .index
             .and_then(|index| Some(InputFile { path: index.path, source: index.source? }));
         let attached = self.attached_adapter.into_iter().map(InputFile::of_adapter).collect();
-        let files = [self.weights, self.side_files, self.adapter, attached].concat();
+        let files = [self.weights, self.side_files, self.beside.into_files(), attached].concat();
         files.into_iter().chain(index).chain(self.imatrix).collect()
     }
 
-    /// The index and the shards have to agree in both directions.
-    pub fn check_index(&self, tensors: &[Tensor]) -> Result<()> {
+    /// The index and the shards have to agree in both directions, but for what loaders make by themselves.
+    pub fn check_index(&self, tensors: &[Tensor], config: Option<&Value>) -> Result<()> {
         let Some(Index { path, weight_map, .. }) = &self.index else { return Ok(()) };
         let present: BTreeSet<_> = tensors.iter().flat_map(packed::stored_names).collect();
-        let absent: Vec<_> = weight_map.keys().filter(|name| !present.contains(*name)).collect();
+        // transformers has left the setting out where it was true.
+        let ties_head = config.is_some_and(|config| config["tie_word_embeddings"] != false);
+        let is_needed = |name: &&String| {
+            !(name.ends_with("rotary_emb.inv_freq")
+                || (ties_head && name.ends_with("lm_head.weight")))
+        };
+        let absent = weight_map.keys().filter(|name| !present.contains(*name));
+        let absent: Vec<_> = absent.filter(is_needed).collect();
         let unlisted: Vec<_> =
             present.iter().filter(|name| !weight_map.contains_key(*name)).collect();
         let problem = match (absent.is_empty(), unlisted.is_empty()) {
@@ -164,27 +161,6 @@ fn take_imatrix(files: &mut Vec<InputFile>) -> Result<Option<InputFile>> {
     Ok(found.pop())
 }
 
-/// An adapter's weight files, the best first, unless there are no others that are a model.
-fn take_adapter(files: &mut Vec<InputFile>) -> Vec<InputFile> {
-    let has_config = files.iter().any(|file| file.path.eq_ignore_ascii_case(CONFIG));
-    let is_base = |file: &InputFile| {
-        let path = file.path.to_lowercase();
-        let weights = path.strip_suffix(".index.json").unwrap_or(&path);
-        let is_extra = path.starts_with("adapter_model") || path.starts_with("value_head");
-        let is_weights = preference(weights).is_some() && !is_training_state(weights);
-        (has_config || MAIN_NAMES.contains(&weights))
-            && is_weights
-            && !is_extra
-            && !path.contains('/')
-    };
-    if !files.iter().any(is_base) {
-        return Vec::new();
-    }
-    let mut adapter = Vec::from_iter(files.extract_if(.., |file| kinds::is_adapter(&file.path)));
-    adapter.sort_by_key(|file| preference(&file.path));
-    adapter
-}
-
 /// The file that `config.json` tells transformers to load in place of the usual ones. A damaged
 /// configuration is refused later.
 fn named_by_config(files: &[InputFile]) -> Option<String> {
@@ -199,7 +175,7 @@ fn read_index(files: &[InputFile], named: &Option<String>) -> Result<Option<Inde
     let rank = |file: &InputFile| {
         let path = file.path.to_lowercase();
         let weights = path.strip_suffix(".index.json").unwrap_or(&path);
-        let is_main = MAIN_NAMES.contains(&weights);
+        let is_main = kinds::is_main(weights);
         let is_index = weights != path;
         let is_named = named.as_ref() == Some(&file.path);
         let is_candidate = is_named || ((is_index || is_main) && !path.contains('/'));
@@ -214,7 +190,7 @@ fn read_index(files: &[InputFile], named: &Option<String>) -> Result<Option<Inde
 
 fn choose_without_index(files: &[InputFile]) -> Result<Vec<String>> {
     let rank = |path: &String| {
-        let is_main = MAIN_NAMES.contains(&path.to_lowercase().as_str()) || kinds::is_adapter(path);
+        let is_main = kinds::is_main(path) || kinds::is_adapter(path);
         let depth = path.matches('/').count();
         let is_extra = is_training_state(path) || kinds::is_projector(path);
         Some((is_extra, depth, !is_main, preference(path)?, kinds::is_variant(path)))

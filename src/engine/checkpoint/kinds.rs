@@ -23,7 +23,18 @@ const UNREADABLE: [&str; 14] = [
     "pdparams",
     "tflite",
 ];
-const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+/// Names that mark the main copy of the weights when there are several.
+const MAIN_NAMES: [&str; 6] = [
+    "model.safetensors",
+    "model.bpk",
+    "pytorch_model.bin",
+    "policy.pth",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin",
+];
+/// PEFT's names, and mlx-lm's.
+const ADAPTER_WEIGHTS: [&str; 3] =
+    ["adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"];
 /// What trainers save beside the weights, under the same extensions.
 const TRAINING_STATE: [&str; 5] = ["optim", "scheduler", "rng_state", "training_args", "scaler"];
 /// How the other files and folders that trainers leave begin.
@@ -58,6 +69,10 @@ pub fn is_training_state(path: &str) -> bool {
     let lower = path.to_lowercase();
     PYTORCH.contains(&extension(path).as_str())
         && TRAINING_STATE.iter().any(|word| lower.contains(word))
+}
+
+pub fn is_main(path: &str) -> bool {
+    MAIN_NAMES.contains(&path.to_lowercase().as_str())
 }
 
 pub fn is_adapter(path: &str) -> bool {

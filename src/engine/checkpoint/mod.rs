@@ -1,6 +1,7 @@
 //! A set of files understood as a model. Opening one reads headers and small files only.
 
 mod adapter;
+mod beside;
 mod folder;
 mod foreign;
 pub mod guard;
@@ -10,6 +11,7 @@ mod model_files;
 mod root;
 pub mod side_files;
 mod sniff;
+mod tekken;
 pub mod tokenizer;
 mod wrappers;
 
@@ -18,7 +20,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-pub use adapter::base_of_lone_adapter;
+pub use adapter::{MergedAdapter, base_of_lone_adapter};
 pub use folder::{ADAPTER_FOLDER, Folder};
 pub use foreign::has_only_floats;
 pub use imatrix::{Imatrix, Importance};
@@ -47,7 +49,11 @@ pub struct InputFile {
 impl InputFile {
     /// One of an adapter's files, as it joins those of the base model.
     pub fn of_adapter(self) -> Self {
-        Self { path: format!("{ADAPTER_FOLDER}{}", self.path), ..self }
+        self.under(ADAPTER_FOLDER)
+    }
+
+    fn under(self, folder: &str) -> Self {
+        Self { path: format!("{folder}{}", self.path), ..self }
     }
 }
 
@@ -108,8 +114,7 @@ pub struct Checkpoint {
     pub unmergeable: Option<(Fault, String)>,
     /// See [`Weights::state_keys`].
     pub state_keys: Vec<String>,
-    /// Says what an adapter has changed, if one is merged in.
-    pub merged_adapter: Option<String>,
+    pub merged_adapter: Option<MergedAdapter>,
     pub warnings: Vec<Warning>,
     pub quantization: Quantization,
 }
@@ -152,7 +157,7 @@ impl Checkpoint {
         }
         supervisor::claim(checkpoint.tensors.len() as u64 * PLANNED_TENSOR_BYTES)?;
         check_names(&checkpoint.tensors, &checkpoint.weight_files)?;
-        folder.check_index(&checkpoint.tensors)?;
+        folder.check_index(&checkpoint.tensors, checkpoint.config.as_ref())?;
         guard::remove(&mut checkpoint)?;
         checkpoint.forget_leftover_quantization();
         checkpoint.decode()?;
@@ -176,7 +181,7 @@ impl Checkpoint {
         self.has_setting("model_type") || self.has_setting("architectures")
     }
 
-    fn has_own_code(&self) -> bool {
+    pub fn has_own_code(&self) -> bool {
         self.has_setting("auto_map")
     }
 
@@ -192,7 +197,7 @@ impl Checkpoint {
     }
 
     /// Changes the configuration, and the file that holds it.
-    fn change_config(&mut self, change: impl FnOnce(&mut Value)) {
+    pub fn change_config(&mut self, change: impl FnOnce(&mut Value)) {
         let Some(config) = &mut self.config else { return };
         change(config);
         for file in self.side_files.iter_mut().filter(|file| file.path == CONFIG) {

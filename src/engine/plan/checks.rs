@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Plan;
-use crate::engine::base::error::Fault;
+use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::{Reason, Warning, names};
 use crate::engine::checkpoint::{Checkpoint, Quantization, has_only_floats};
 use crate::engine::options::Options;
@@ -47,38 +47,42 @@ fn outcomes<'a>(tensors: impl Iterator<Item = &'a PlannedTensor>) -> String {
     Vec::from_iter(kinds.into_iter().map(describe)).join(", ")
 }
 
+/// Refuses weights that are not yet the model. Whatever else a plan would find follows from that.
+pub(super) fn check_is_model(checkpoint: &Checkpoint) -> Result<()> {
+    if let Some((fault, message)) = &checkpoint.unmergeable {
+        return Err(fault.because(message.clone()));
+    }
+    if let Quantization::Foreign(tool) = &checkpoint.quantization {
+        let advice = match has_only_floats(&checkpoint.tensors) {
+            true => {
+                "but its tensors are all floats; if they are plain weights, take `quantization_config` out of `config.json`"
+            }
+            false => "so start from the original weights",
+        };
+        let message = format!("the checkpoint is already quantized ({tool}), {advice}");
+        return Err(Fault::AlreadyQuantized.because(message));
+    }
+    if checkpoint.is_adapter {
+        let message = "this is a LoRA or other adapter without its base model; send the base as the input and this as `adapter`, and quantd merges the two";
+        return Err(Fault::AdapterOnly.because(message));
+    }
+    Ok(())
+}
+
 impl Plan {
     pub(super) fn check_input(&mut self, checkpoint: &Checkpoint, options: &Options) {
         let stuck = names_where(&self.tensors, |planned| {
             planned.tensor.is_quantized()
                 && (planned.is_quantized() || matches!(planned.action, Action::Keep))
         });
-        match &checkpoint.quantization {
-            Quantization::Foreign(tool) => {
-                let advice = match has_only_floats(&checkpoint.tensors) {
-                    true => {
-                        "but its tensors are all floats; if they are plain weights, take `quantization_config` out of `config.json`"
-                    }
-                    false => "so start from the original weights",
-                };
-                let message = format!("the checkpoint is already quantized ({tool}), {advice}");
-                self.findings.block(Fault::AlreadyQuantized, message, Vec::new());
-            }
-            Quantization::Known(tool) if !stuck.is_empty() => {
-                let message = format!(
-                    "the checkpoint is already quantized (by {tool}), so its quantized tensors can only be \
-                     dropped or dequantized with scheme f32, f16 or bf16; to quantize, start from the original weights"
-                );
-                self.findings.block(Fault::AlreadyQuantized, message, stuck);
-            }
-            _ => {}
-        }
-        if checkpoint.is_adapter {
-            let message = "this is a LoRA or other adapter without its base model; send the base as the input and this as `adapter`, and quantd merges the two";
-            self.findings.block(Fault::AdapterOnly, message.into(), Vec::new());
-        }
-        if let Some((fault, message)) = &checkpoint.unmergeable {
-            self.findings.block(*fault, message.clone(), Vec::new());
+        if let Quantization::Known(tool) = &checkpoint.quantization
+            && !stuck.is_empty()
+        {
+            let message = format!(
+                "the checkpoint is already quantized (by {tool}), so its quantized tensors can only be \
+                 dropped or dequantized with scheme f32, f16 or bf16; to quantize, start from the original weights"
+            );
+            self.findings.block(Fault::AlreadyQuantized, message, stuck);
         }
         if !checkpoint.state_keys.is_empty() {
             let keys = names::list(&checkpoint.state_keys);
@@ -99,6 +103,13 @@ impl Plan {
                 format!("`{}` is used only by GGUF's schemes, with effort=search", file.path),
             );
         }
+    }
+
+    /// `name` is what the user calls the model, which may be another than its adapter names.
+    pub fn check_name(&mut self, name: &str) {
+        self.findings
+            .warnings
+            .extend(self.adapter.as_ref().and_then(|it| it.warn_of_other_name(name)));
     }
 
     pub(super) fn check_actions(&mut self, options: &Options) {

@@ -26,7 +26,7 @@ pub use summary::{PlanSummary, TensorFate};
 pub use texts::{Calibrating, Evaluating, Safeguards, Texts};
 
 use super::base::error::Result;
-use super::checkpoint::Checkpoint;
+use super::checkpoint::{Checkpoint, MergedAdapter};
 use super::options::{Effort, Limits, Options, Runtime};
 use super::recipe::{Action, Findings, OutputFile, PlannedTensor, Served, presets};
 use super::spec::ModelSpec;
@@ -53,7 +53,7 @@ pub struct Plan {
     /// Whether an earlier result will have run the original for its evaluation. Only estimates heed it.
     pub shares_evaluation: bool,
     /// Says what adapter is merged in, if any.
-    pub adapter: Option<String>,
+    pub adapter: Option<MergedAdapter>,
     pub findings: Findings,
     /// Present if the job runs the model.
     pub model: Option<Arc<PlannedModel>>,
@@ -75,7 +75,9 @@ impl Plan {
         let checkpoint = &request.checkpoint;
         let mut findings =
             Findings { warnings: checkpoint.warnings.clone(), ..Findings::default() };
-        let opened = targets::open(&request, &mut findings);
+        let verdict = checks::check_is_model(checkpoint);
+        let is_model = verdict.is_ok();
+        let opened = verdict.and_then(|()| targets::open(&request, &mut findings));
         let (mut target, mut tensors) = (None, Vec::new());
         if let Some((mut opened, adapted)) = findings.unless_blocked(opened)? {
             tensors = decide::decide_all(&mut *opened, adapted, options, &mut findings)?;
@@ -106,7 +108,7 @@ impl Plan {
             budget: None,
         };
         plan.check_input(checkpoint, options);
-        if options.runs_model() {
+        if options.runs_model() && is_model {
             let planned = PlannedModel::new(&request, target.as_deref(), hardware, &mut plan);
             plan.model = plan.findings.unless_blocked(planned)?.map(Arc::new);
         }

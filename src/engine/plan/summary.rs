@@ -119,7 +119,7 @@ impl Plan {
             calibration_tokens: self.calibrating().map(|calibrating| calibrating.tokens as u64),
             estimated_seconds: self.estimated_seconds().ceil(),
             estimated_for: self.processor.describe(),
-            adapter: self.adapter.clone(),
+            adapter: self.adapter.as_ref().map(|it| it.summary.clone()),
             memory_bytes: self.model.as_ref().map(|model| model.memory_bytes),
             runtimes: self.runtimes(),
             files: self

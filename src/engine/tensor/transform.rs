@@ -32,7 +32,8 @@ pub enum Transform {
         range: Range<u64>,
         step: u64,
     },
-    /// Position `i` along the axis is taken from position `order[i]`.
+    /// Position `i` along the axis is taken from position `order[i]`. Only the first axis may
+    /// change its length.
     Permute {
         axis: usize,
         order: Arc<[u32]>,
@@ -130,7 +131,8 @@ impl Transform {
             }
             Self::Permute { axis, order } => {
                 let inner = shape_after[axis + 1..].iter().product();
-                let source = Permuted { view, order: order.clone(), inner };
+                let elements = shape_after.iter().product();
+                let source = Permuted { view, order: order.clone(), inner, elements };
                 view = View::contiguous(Arc::new(source), 0, bits, shape_after);
             }
         }
@@ -177,6 +179,13 @@ impl Tensor {
         });
         let view = View::contiguous(source, 0, 8 * output.bytes() as u32, &self.shape);
         Ok(Self { dtype: output.dtype(), storage: Storage::Plain(view), ..self.clone() })
+    }
+
+    /// Float tensors of one shape, at least one, as the entries of a new first axis.
+    pub fn stack(entries: &[Self]) -> Result<Self> {
+        let with_axis =
+            |it: &Self| it.transformed(&[Transform::Reshape([&[1], &it.shape[..]].concat())]);
+        Self::concatenate(&entries.iter().map(with_axis).collect::<Result<Vec<_>>>()?, 0)
     }
 
     /// Float tensors, at least one, whose shapes differ along `axis` alone, joined along it. The
@@ -237,6 +246,7 @@ struct Permuted {
     order: Arc<[u32]>,
     /// The elements that one position of the permuted axis holds.
     inner: u64,
+    elements: u64,
 }
 
 impl Permuted {
@@ -262,7 +272,7 @@ impl Permuted {
 
 impl Source for Permuted {
     fn size(&self) -> u64 {
-        self.view.elements() * self.view.element_bytes() as u64
+        self.elements * self.view.element_bytes() as u64
     }
 
     fn read_at(&self, offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {

@@ -74,11 +74,12 @@ impl Service {
             file.source = Arc::new(Prefix { path, start: file.source.clone(), size });
         }
         let work = header_work(listing.as_ref());
-        let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
+        let (source, ignored) = listing.map(|it| (it.source, it.ignored)).unwrap_or_default();
         let hardware = Hardware::any(self.likely_processor(order.handling.device).await?);
         let mut plan = self
             .plan_files(work, (files, ignored), &mut order.options, &order.publishing, hardware)
             .await?;
+        plan.check_name(&source);
         if !plan.findings.is_blocked() {
             let suited = order.publishing.check_plan(&plan);
             plan.findings.unless_blocked(suited)?;

@@ -72,7 +72,10 @@ pub async fn run(
     let (work, inputs) = (admission::Work::StoredHeaders, service.input_files(&files));
     let plan =
         service.plan_files(work, (inputs, ignored.clone()), &mut options, &publishing, hardware);
-    let plan = plan.await?.runnable()?;
+    let mut plan = plan.await?.runnable()?;
+    if plan.adapter.is_some() {
+        plan.check_name(&service.records.checkpoint(&input_id).await?.name.unwrap_or_default());
+    }
     let shared = task.batch_id.clone().zip(kind.as_deref()).map(|(batch_id, kind)| BatchFiles {
         result_bytes: plan.file_bytes().max(plan.original_bytes),
         service: service.clone(),

@@ -1,11 +1,35 @@
-//! Finds the base's tensor for a name in an adapter. PEFT saves the names that transformers gives
-//! the modules as it runs them, whose outer parts may differ from those in the base's files.
+//! Finds the base's tensor for a name in an adapter. An adapter has the names that its trainer gives
+//! the modules as it runs them, which may differ from those in the base's files.
 
 use std::collections::HashMap;
 
 use crate::engine::tensor::Tensor;
 
 const OUTER_MODULES: [&str; 3] = ["model", "language_model", "backbone"];
+/// transformers leaves out this level of CLIP's and SigLIP's names where a model has one tower.
+const TOWERS: [&str; 2] = ["vision_model", "text_model"];
+
+/// A part of a name in transformers, Tinker or mlx-lm, and what files may have in its place.
+const STORED_AS: [(&str, &str); 18] = [
+    (".mlp.", ".block_sparse_moe."),
+    (".mlp.", ".shared_mlp."),
+    (".router.weight", ".router.layer.weight"),
+    (".attn.", ".self_attn."),
+    ("model.unembed_tokens.", "lm_head."),
+    (".shared_mlp.down_proj.", ".shared_mlp.output_linear."),
+    (".feed_forward.gate_proj.", ".feed_forward.w1."),
+    (".feed_forward.down_proj.", ".feed_forward.w2."),
+    (".feed_forward.up_proj.", ".feed_forward.w3."),
+    ("LayerNorm.weight", "LayerNorm.gamma"),
+    ("LayerNorm.bias", "LayerNorm.beta"),
+    ("layers.", "encoder.layer."),
+    (".attention.q_proj.", ".attention.attention.query."),
+    (".attention.k_proj.", ".attention.attention.key."),
+    (".attention.v_proj.", ".attention.attention.value."),
+    (".attention.o_proj.", ".attention.output.dense."),
+    (".mlp.fc1.", ".intermediate.dense."),
+    (".mlp.fc2.", ".output.dense."),
+];
 
 /// Positions among the base's tensors. `None` for a name that several share.
 type Positions = HashMap<String, Option<usize>>;
@@ -18,11 +42,20 @@ pub struct BaseNames {
 }
 
 fn bare(name: &str) -> String {
-    Vec::from_iter(name.split('.').skip_while(|part| OUTER_MODULES.contains(part))).join(".")
+    let parts = name.split('.').skip_while(|part| OUTER_MODULES.contains(part));
+    Vec::from_iter(parts.filter(|part| !TOWERS.contains(part))).join(".")
 }
 
 fn without_first(name: &str) -> String {
     name.split_once('.').map_or("", |(_, rest)| rest).to_owned()
+}
+
+/// What comes before the first number in a name, that number, and what comes after it.
+pub fn layer_of(name: &str) -> Option<(&str, u64, &str)> {
+    name.match_indices('.').find_map(|(dot, _)| {
+        let (number, rest) = name[dot + 1..].split_once('.')?;
+        Some((&name[..dot], number.parse().ok()?, rest))
+    })
 }
 
 impl BaseNames {
@@ -43,6 +76,19 @@ impl BaseNames {
     }
 
     pub fn find(&self, name: &str) -> Option<usize> {
+        self.find_as_spelled(name).or_else(|| {
+            let mut spellings = vec![name.to_owned()];
+            for (part, stored) in STORED_AS {
+                let with_part = spellings.iter().filter(|name| name.contains(part));
+                spellings.extend(Vec::from_iter(with_part.map(|it| it.replacen(part, stored, 1))));
+                // A real name has a few spellings.
+                spellings.truncate(32);
+            }
+            spellings[1..].iter().find_map(|name| self.find_as_spelled(name))
+        })
+    }
+
+    fn find_as_spelled(&self, name: &str) -> Option<usize> {
         let found = (self.exact.get(name).or_else(|| self.bare.get(&bare(name))))
             .or_else(|| self.exact.get(&without_first(name)))
             .or_else(|| self.without_first.get(name));

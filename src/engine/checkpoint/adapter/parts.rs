@@ -5,11 +5,12 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::{Settings, mismatch, unsupported};
+use super::files::Adapter;
+use super::unsupported;
 use crate::engine::base::Reason;
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names;
-use crate::engine::tensor::{LowRank, Magnitudes, Tensor, Transform};
+use crate::engine::tensor::{Tensor, Transform};
 
 /// A module, a kind of part, the adapter's name where a whole state dict has that, and a parameter.
 static LOW_RANK: LazyLock<Regex> = LazyLock::new(|| {
@@ -17,30 +18,40 @@ static LOW_RANK: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(pattern).expect("it is valid")
 });
 const SAVED_COPY: &str = ".modules_to_save.";
-/// What PEFT puts in the names of the base model's own tensors.
-const OF_BASE: [&str; 2] = [".base_layer.", ".original_module."];
+const TOKEN_ROWS: &str = ".trainable_tokens_";
+const TOKEN_WRAPPER: &str = ".token_adapter";
+const WRAPPED: &str = ".base_layer";
+const ORIGINAL: &str = ".original_module.";
 
-/// One module's.
-#[derive(Default)]
+/// One module's, as PEFT shapes them: `a` is `[rank, inputs]` and `b` is `[outputs, rank]`.
+#[derive(Clone, Default)]
 pub struct Factors {
-    a: Option<Tensor>,
-    b: Option<Tensor>,
-    magnitudes: Option<Tensor>,
+    pub a: Option<Tensor>,
+    pub b: Option<Tensor>,
+    pub magnitudes: Option<Tensor>,
     pub bias: Option<Tensor>,
-    is_embedding: bool,
+    pub is_embedding: bool,
 }
 
 #[derive(Default)]
 pub struct Parts {
-    /// By module.
-    pub factors: BTreeMap<String, Factors>,
-    /// Tensors that replace the base's, by name.
-    pub whole: BTreeMap<String, Tensor>,
+    /// By module, from the innermost wrapper out. Only targeted parameters give a module several.
+    pub factors: BTreeMap<String, Vec<Factors>>,
+    /// Tensors of the base model itself, by name, such as a resized embedding or a trained bias.
+    pub saved: BTreeMap<String, Tensor>,
+    /// Tensors of modules that were copied and then trained, by name. Nothing is tied to them.
+    pub trained: BTreeMap<String, Tensor>,
+    /// The rows of single tokens, by module.
+    pub tokens: BTreeMap<String, Tensor>,
+    /// The file of each saved tensor that is not from the adapter's own.
+    pub files: BTreeMap<String, String>,
+    /// How many tensors have joined the model as a task's head.
+    pub added_head: usize,
 }
 
 /// Whether it comes from a module that has an adapter of any kind around it.
 pub fn is_wrapped(tensor: &Tensor) -> bool {
-    tensor.unwanted.is_none() && (tensor.name.contains(OF_BASE[0]) || is_low_rank(tensor))
+    tensor.unwanted.is_none() && (tensor.name.contains(".base_layer.") || is_low_rank(tensor))
 }
 
 fn is_low_rank(tensor: &Tensor) -> bool {
@@ -48,31 +59,57 @@ fn is_low_rank(tensor: &Tensor) -> bool {
 }
 
 fn name_in_base(name: &str) -> String {
-    OF_BASE.iter().fold(name.to_owned(), |name, wrapper| name.replace(wrapper, "."))
+    name.replace(TOKEN_WRAPPER, "").replace(WRAPPED, "").replace(ORIGINAL, ".")
 }
 
 /// Leaves the base model's tensors in the state dict of a PEFT model, and returns the adapter's.
 pub fn split_state_dict(tensors: &mut [Tensor]) -> Vec<Tensor> {
-    let mut adapter = Vec::new();
+    let (mut adapter, mut seen) = (Vec::new(), BTreeSet::new());
     for tensor in tensors.iter_mut().filter(|tensor| tensor.unwanted.is_none()) {
-        if is_low_rank(tensor) || tensor.name.contains(SAVED_COPY) {
+        let name = &tensor.name;
+        if is_low_rank(tensor) || name.contains(SAVED_COPY) || name.contains(TOKEN_ROWS) {
             adapter.push(tensor.clone());
             tensor.unwanted = Some(Reason::Merged);
-        } else {
+        } else if seen.insert(name_in_base(name)) {
             tensor.rename(name_in_base);
+        } else {
+            tensor.unwanted = Some(Reason::Merged);
         }
     }
     adapter
 }
 
+/// mlx-lm's tensor as PEFT would name and shape it. Only its experts' factors are not transposed.
+fn from_mlx(tensor: &Tensor) -> Result<Tensor> {
+    let (module, part) = tensor.name.rsplit_once('.').unwrap_or_default();
+    let name = match part {
+        "lora_a" => format!("{module}.lora_A"),
+        "lora_b" => format!("{module}.lora_B"),
+        "m" => format!("{module}.lora_magnitude_vector"),
+        _ => {
+            return Err(Fault::UnsupportedAdapter.because(format!(
+                "mlx-lm saved `{}` in this adapter, which is no part of a LoRA; make a model of it with `mlx_lm.fuse`, and send that",
+                names::excerpt(&tensor.name)
+            )));
+        }
+    };
+    let is_matrix = tensor.shape.len() == 2 && tensor.is_float();
+    Ok(Tensor {
+        name,
+        ..tensor.transformed(if is_matrix { &[Transform::Transpose] } else { &[] })?
+    })
+}
+
 impl Parts {
-    pub fn sort(tensors: Vec<Tensor>) -> Result<Self> {
+    pub fn sort(adapter: &Adapter) -> Result<Self> {
         let (mut parts, mut adapters) = (Self::default(), BTreeSet::new());
-        for tensor in tensors.into_iter().filter(|tensor| tensor.unwanted.is_none()) {
+        let mut wrappers = BTreeMap::<String, Factors>::new();
+        for tensor in &adapter.tensors {
+            let tensor = if adapter.settings.is_mlx() { from_mlx(tensor)? } else { tensor.clone() };
             let name = tensor.name.clone();
             if let Some(found) = LOW_RANK.captures(&name) {
                 adapters.extend(found.get(3).map(|adapter| adapter.as_str().to_owned()));
-                let factors = parts.factors.entry(found[1].to_owned()).or_default();
+                let factors = wrappers.entry(found[1].to_owned()).or_default();
                 factors.is_embedding |= found[2].starts_with("embedding");
                 *match &found[2] {
                     _ if name.ends_with(".bias") => &mut factors.bias,
@@ -83,14 +120,20 @@ impl Parts {
             } else if let Some((module, rest)) = name.split_once(SAVED_COPY) {
                 let (adapter, parameter) = rest.split_once('.').unwrap_or(("default", rest));
                 adapters.insert(adapter.to_owned());
-                parts.whole.insert(format!("{module}.{parameter}"), tensor);
+                parts.trained.insert(format!("{module}.{parameter}"), tensor);
+            } else if let Some((module, kind)) = name.split_once(TOKEN_ROWS) {
+                if kind.starts_with("delta") {
+                    parts.tokens.insert(name_in_base(module), tensor);
+                }
             } else if name.contains(".lora_") {
-                return Err(unsupported(format!(
-                    "quantd does not know its `{}`",
-                    names::excerpt(&name)
-                )));
+                let name = names::excerpt(&name);
+                return Err(unsupported(format!("quantd does not know its `{name}`")));
             } else {
-                parts.whole.entry(name_in_base(&name)).or_insert(tensor);
+                let module = name.rsplit_once('.').map_or("", |(module, _)| module);
+                match adapter.settings.trains_whole(module) {
+                    true => parts.trained.entry(name_in_base(&name)).or_insert(tensor),
+                    false => parts.saved.entry(name_in_base(&name)).or_insert(tensor),
+                };
             }
         }
         if adapters.len() > 1 {
@@ -99,69 +142,23 @@ impl Parts {
                 "the weights hold several adapters, {adapters}; save one of them"
             )));
         }
+        for (wrapper, factors) in wrappers.into_iter().rev() {
+            parts.factors.entry(name_in_base(&wrapper)).or_default().push(factors);
+        }
+        parts.add_extras(&adapter.extras);
         Ok(parts)
     }
-}
 
-fn as_matrix(tensor: &Tensor) -> Option<[u64; 2]> {
-    let is_matrix = tensor.is_float() && tensor.shape.len() > 1 && tensor.elements() > 0;
-    is_matrix.then(|| [tensor.shape[0], tensor.elements() / tensor.shape[0]])
-}
-
-impl Factors {
-    /// The update of `base`, which is the weight of `module`.
-    pub fn update(
-        &self,
-        module: &str,
-        base: &Tensor,
-        settings: &Settings,
-        has_conv1d: bool,
-    ) -> Result<LowRank> {
-        let (a, b) = (self.a.as_ref().zip(self.b.as_ref()))
-            .ok_or_else(|| mismatch(format!("`{module}` has only one of its two factors")))?;
-        let misfit = || {
-            mismatch(format!(
-                "its factors of {:?} and {:?} do not fit `{}`, which is {} {:?}",
-                b.shape, a.shape, base.name, base.dtype, base.shape
-            ))
-        };
-        let [Some([rank, inputs]), Some([outputs, rank_of_b]), Some(shape)] =
-            [a, b, base].map(as_matrix)
-        else {
-            return Err(misfit());
-        };
-        // An embedding has a row for each input, and so has GPT-2's Conv1D. PEFT saves
-        // `fan_in_fan_out` as it was for the last module alone.
-        let is_head = module.ends_with("lm_head");
-        let may_be_conv1d = (has_conv1d || settings.fan_in_fan_out == Some(true)) && !is_head;
-        let is_transposed = self.is_embedding || (may_be_conv1d && shape == [inputs, outputs]);
-        let expected = if is_transposed { [inputs, outputs] } else { [outputs, inputs] };
-        if rank != rank_of_b || shape != expected {
-            return Err(misfit());
+    fn add_extras(&mut self, extras: &[(String, Tensor)]) {
+        for (file, tensor) in extras.iter().filter(|(_, tensor)| !is_low_rank(tensor)) {
+            let (wholes, name) = match tensor.name.split_once(SAVED_COPY) {
+                Some((module, rest)) => {
+                    (&mut self.trained, format!("{module}.{}", rest.trim_start_matches("default.")))
+                }
+                None => (&mut self.saved, name_in_base(&tensor.name)),
+            };
+            wholes.insert(name.clone(), tensor.clone());
+            self.files.insert(name, file.clone());
         }
-        let is_dora = settings.use_dora == Some(true);
-        let magnitudes = match self.magnitudes.clone() {
-            None if !is_dora => None,
-            Some(lengths) if is_dora && lengths.is_float() && lengths.elements() == outputs => {
-                Some(if is_transposed {
-                    Magnitudes::OfColumns(lengths)
-                } else {
-                    Magnitudes::OfRows(lengths)
-                })
-            }
-            _ => {
-                return Err(mismatch(format!(
-                    "the magnitudes of `{module}` do not suit `use_dora` and its shape"
-                )));
-            }
-        };
-        let transposed = |factor: &Tensor, shape: [u64; 2]| {
-            factor.transformed(&[Transform::Reshape(shape.into()), Transform::Transpose])
-        };
-        let (left, right) = match is_transposed {
-            true => (transposed(a, [rank, inputs])?, transposed(b, [outputs, rank])?),
-            false => (b.clone(), a.clone()),
-        };
-        Ok(LowRank { left, right, scale: settings.scale(module, rank), magnitudes })
     }
 }

@@ -1,26 +1,30 @@
-//! `adapter_config.json`, as PEFT writes it.
+//! `adapter_config.json`, as PEFT and mlx-lm write it.
 
 use regex::RegexSet;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::unsupported;
-use crate::engine::base::error::Result;
+use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::json::Entries;
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::{InputFile, side_files};
 
 /// With any of these, an adapter is more than a low-rank update of each module's own weights.
-const OTHER_KINDS: [&str; 9] = [
-    "alora_invocation_tokens",
-    "arrow_config",
-    "kasa_config",
-    "layer_replication",
-    "megatron_config",
-    "target_parameters",
-    "trainable_token_indices",
-    "use_bdlora",
-    "use_qalora",
+const OTHER_KINDS: [&str; 4] = ["kasa_config", "megatron_config", "use_bdlora", "use_qalora"];
+/// With any of these, what an adapter does depends on the input or needs further layers.
+const NO_WEIGHTS_HOLD: [&str; 3] = ["alora_invocation_tokens", "arrow_config", "layer_replication"];
+/// The same goes for these values of `peft_type`.
+const TYPES_NO_WEIGHTS_HOLD: [&str; 9] = [
+    "ADAPTION_PROMPT",
+    "CARTRIDGE",
+    "CPT",
+    "MULTITASK_PROMPT_TUNING",
+    "POLY",
+    "PREFIX_TUNING",
+    "PROMPT_TUNING",
+    "P_TUNING",
+    "XLORA",
 ];
 /// The ways to start a LoRA that leave the base model as it is.
 const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
@@ -31,19 +35,39 @@ pub struct Settings {
     lora_alpha: Option<f64>,
     alpha_pattern: Option<Entries<f64>>,
     use_rslora: Option<bool>,
-    pub use_dora: Option<bool>,
+    use_dora: Option<bool>,
     pub fan_in_fan_out: Option<bool>,
-    pub ensure_weight_tying: Option<bool>,
+    ensure_weight_tying: Option<bool>,
     pub task_type: Option<String>,
     modules_to_save: Option<Vec<String>>,
+    target_parameters: Option<Vec<String>>,
+    #[serde(alias = "token_indices")]
+    trainable_token_indices: Option<Tokens>,
+    /// Only mlx-lm writes this.
+    lora_parameters: Option<MlxParameters>,
     /// One for each entry of `alpha_pattern`.
     #[serde(skip)]
     patterns: RegexSet,
+    #[serde(skip)]
+    all: Value,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Tokens {
+    OfEmbedding(Vec<u32>),
+    ByModule(Entries<Vec<u32>>),
+}
+
+#[derive(Deserialize)]
+struct MlxParameters {
+    scale: f32,
 }
 
 impl Settings {
     pub fn read(file: &InputFile) -> Result<Self> {
-        refuse_other_kinds(&side_files::read_json::<Map<_, _>>(file)?.into())?;
+        let all = side_files::read_json::<Map<_, _>>(file)?.into();
+        refuse_other_kinds(&all)?;
         let settings: Self = side_files::read_json(file)?;
         let patterns = settings.alphas().iter().map(|(key, _)| format!(r"^(.*\.)?({key})$"));
         let patterns = RegexSet::new(patterns).map_err(|error| {
@@ -52,39 +76,124 @@ impl Settings {
                 excerpt(&error.to_string())
             ))
         })?;
-        Ok(Self { patterns, ..settings })
+        Ok(Self { patterns, all, ..settings })
     }
 
     fn alphas(&self) -> &[(String, f64)] {
         self.alpha_pattern.as_ref().map_or(&[], |entries| &entries.0)
     }
 
-    /// What the product of a module's two factors is multiplied by.
-    pub fn scale(&self, module: &str, rank: u64) -> f32 {
-        let own = self.patterns.matches(module).iter().next().map(|entry| self.alphas()[entry].1);
+    /// What the product of the two factors of a module, or of a parameter, is multiplied by.
+    pub fn scale(&self, target: &str, rank: u64) -> f32 {
+        if let Some(parameters) = &self.lora_parameters {
+            return parameters.scale;
+        }
+        let own = self.patterns.matches(target).iter().next().map(|entry| self.alphas()[entry].1);
         let divisor =
             if self.use_rslora == Some(true) { (rank as f64).sqrt() } else { rank as f64 };
         (own.or(self.lora_alpha).unwrap_or(DEFAULT_ALPHA) / divisor) as f32
+    }
+
+    pub fn is_mlx(&self) -> bool {
+        self.lora_parameters.is_some()
+    }
+
+    pub fn is_dora(&self) -> bool {
+        self.use_dora == Some(true) || self.all["fine_tune_type"] == "dora"
+    }
+
+    /// Whether a tied head follows every change of the embedding. In mlx-lm, it is the same module.
+    pub fn keeps_tie(&self) -> bool {
+        self.ensure_weight_tying == Some(true) || self.is_mlx()
     }
 
     /// Whether a copy of the module was trained whole.
     pub fn trains_whole(&self, module: &str) -> bool {
         self.modules_to_save.iter().flatten().any(|ending| module.ends_with(ending))
     }
+
+    /// The names that are targets if the module has parameters so called.
+    pub fn targeted_parameters(&self, module: &str) -> impl Iterator<Item = &str> {
+        self.target_parameters.iter().flatten().filter_map(move |target| {
+            let parameter = target.rsplit('.').next()?;
+            format!(".{module}.{parameter}").ends_with(&format!(".{target}")).then_some(parameter)
+        })
+    }
+
+    /// The tokens whose rows were trained in this module, in the order of those rows.
+    pub fn trained_tokens(&self, module: &str, embedding: &str) -> Option<&[u32]> {
+        match self.trainable_token_indices.as_ref()? {
+            Tokens::OfEmbedding(tokens) => Some(tokens),
+            Tokens::ByModule(Entries(modules)) => {
+                let of = |name: &str| modules.iter().find(|(ending, _)| name.ends_with(ending));
+                of(module).or_else(|| of(embedding)).map(|(_, tokens)| &tokens[..])
+            }
+        }
+    }
+
+    /// Whether its targets are the same in all layers.
+    pub fn targets_every_layer(&self) -> bool {
+        let is_plain = |name: &Value| name.as_str().is_some_and(|name| !name.contains('.'));
+        self.all["target_modules"].as_array().is_some_and(|names| names.iter().all(is_plain))
+            && !is_set(&self.all["layers_to_transform"])
+            && !is_set(&self.all["exclude_modules"])
+    }
+
+    pub fn base(&self) -> Option<&str> {
+        let base = self.all["base_model_name_or_path"].as_str().or(self.all["model"].as_str());
+        base.filter(|base| !base.is_empty())
+    }
+
+    /// The model's class, which PEFT notes where there is no `task_type`.
+    pub fn base_class(&self) -> Option<&str> {
+        self.all["auto_mapping"]["base_model_class"].as_str()
+    }
+
+    /// `None` for a version before 0.18, which does not say.
+    pub fn peft_version(&self) -> Option<(u64, u64)> {
+        let mut numbers = self.all["peft_version"].as_str()?.split('.').map(str::parse);
+        numbers.next()?.ok().zip(numbers.next()?.ok())
+    }
 }
 
-fn refuse_other_kinds(settings: &Value) -> Result<()> {
-    let kind = settings["peft_type"].as_str().unwrap_or("not given");
-    if !kind.eq_ignore_ascii_case("lora") {
-        return Err(unsupported(format!("its `peft_type` is {}", excerpt(kind))));
-    }
-    let is_set = |key: &&str| match &settings[key] {
+fn is_set(setting: &Value) -> bool {
+    match setting {
         Value::Null | Value::Bool(false) => false,
         Value::Array(items) => !items.is_empty(),
         Value::Object(entries) => !entries.is_empty(),
         _ => true,
+    }
+}
+
+fn held_by_no_weights(problem: String) -> Error {
+    Fault::UnsupportedAdapter.because(format!(
+        "no tool can merge this adapter into weights, since {problem}. Quantize the base model by itself \
+         with runtime=transformers, and let PEFT load the adapter beside the result"
+    ))
+}
+
+fn refuse_other_kinds(settings: &Value) -> Result<()> {
+    if settings["fine_tune_type"] == "full" {
+        let message = "mlx-lm saved whole weights in this adapter, in its own layout; make a model of them with `mlx_lm.fuse`, and send that";
+        return Err(Fault::UnsupportedAdapter.because(message));
+    }
+    if settings["lora_parameters"].is_object() {
+        return Ok(());
+    }
+    let Some(kind) = settings["peft_type"].as_str() else {
+        let message = "its `adapter_config.json` is neither PEFT's, which has a `peft_type`, nor mlx-lm's; merge the adapter with the tool that trained it, and send that";
+        return Err(Fault::UnsupportedAdapter.because(message));
     };
-    if let Some(key) = OTHER_KINDS.into_iter().find(is_set) {
+    let of_type = format!("its `peft_type` is {}", excerpt(kind));
+    match kind.to_uppercase().as_str() {
+        "LORA" | "TRAINABLE_TOKENS" => {}
+        kind if TYPES_NO_WEIGHTS_HOLD.contains(&kind) => return Err(held_by_no_weights(of_type)),
+        _ => return Err(unsupported(of_type)),
+    }
+    if let Some(key) = NO_WEIGHTS_HOLD.into_iter().find(|key| is_set(&settings[key])) {
+        return Err(held_by_no_weights(format!("it uses `{key}`")));
+    }
+    if let Some(key) = OTHER_KINDS.into_iter().find(|key| is_set(&settings[key])) {
         return Err(unsupported(format!("it uses `{key}`")));
     }
     match settings["init_lora_weights"].as_str() {

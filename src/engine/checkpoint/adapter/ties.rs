@@ -2,100 +2,135 @@
 //!
 //! A LoRA or a trained copy of one of the two leaves the other as it was, so the merged model needs
 //! both. PEFT's own merge would change the shared weight, and so give another model than was trained.
+//! The two are therefore parted before the merge, and tied again if they come out the same.
 
-use super::{BaseNames, Parts, Settings, mismatch};
-use crate::engine::base::error::Result;
+use serde_json::Value;
+
+use super::evidence::differ;
+use super::files::Adapter;
+use super::parts::Parts;
+use super::settings::Settings;
+use super::slots::Changes;
+use super::vocabulary::{Tables, is_head, text_settings};
+use crate::engine::base::error::{Fault, Result};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::tensor::Tensor;
 
 const TIE: &str = "tie_word_embeddings";
-const HEAD: &str = "lm_head.weight";
-const EMBEDDINGS: [&str; 3] = ["embed_tokens.weight", "wte.weight", "backbone.embeddings.weight"];
+/// How the classes end that have a head over the vocabulary.
+const WITH_HEAD: [&str; 5] =
+    ["ForCausalLM", "ForConditionalGeneration", "ForMaskedLM", "ForPreTraining", "LMHeadModel"];
+/// In these, more than the head is tied to the embedding, or the head is not called `lm_head`.
+const OTHERWISE_TIED: &str = "\
+    biogpt blt git gpt_neox gpt_neox_japanese modernbert-decoder rwkv trocr whisper xlm xlnet";
 
-fn position(tensors: &[Tensor], endings: &[&str]) -> Option<usize> {
-    let is_it = |tensor: &Tensor| {
-        tensor.unwanted.is_none() && endings.iter().any(|end| tensor.name.ends_with(end))
-    };
-    tensors.iter().position(is_it)
+#[derive(Clone, Copy)]
+pub struct Tie {
+    embedding: usize,
+    head: usize,
+    /// Whether the base's files hold the head too.
+    is_stored: bool,
+    is_readable: bool,
 }
 
-/// A pair that is stored as its head is the embedding, whatever becomes of the head.
-fn name_embedding(tensors: &mut [Tensor]) -> Option<()> {
-    let head = position(tensors, &[HEAD]).filter(|_| position(tensors, &EMBEDDINGS).is_none())?;
-    let may_be_embedding = |tensor: &&Tensor| tensor.shape == tensors[head].shape;
-    (tensors.iter().filter(may_be_embedding).count() == 1).then_some(())?;
-    let name = tensors.iter().find_map(|tensor| {
-        let stem = tensor.name.split_once("layers.0.").map(|(stem, _)| (stem, "embed_tokens"));
-        Some(match stem.or(tensor.name.split_once("h.0.").map(|(stem, _)| (stem, "wte")))? {
-            ("backbone.", _) => EMBEDDINGS[2].to_owned(),
-            (stem, module) => format!("{stem}{module}.weight"),
-        })
-    })?;
-    tensors[head].rename(|_| name.clone());
-    Some(())
+fn has_head(config: &Value, parts: &Parts, settings: &Settings) -> bool {
+    let classes =
+        config["architectures"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    let modules = parts.factors.keys().map(|module| format!("{module}.weight"));
+    let mut names = modules.chain(parts.saved.keys().chain(parts.trained.keys()).cloned());
+    classes.chain(settings.base_class()).any(|it| WITH_HEAD.iter().any(|end| it.ends_with(end)))
+        || matches!(settings.task_type.as_deref(), Some("CAUSAL_LM" | "SEQ_2_SEQ_LM"))
+        || names.any(|name| is_head(&name))
 }
 
-/// PEFT may save a resized embedding without the head, whose new rows are then lost.
-pub fn check_vocabulary(tensors: &[Tensor]) -> Result<()> {
-    let rows = |endings: &[&str]| tensors[position(tensors, endings)?].shape.first();
-    match (rows(&EMBEDDINGS), rows(&[HEAD])) {
-        (Some(embedding), Some(head)) if embedding != head => Err(mismatch(format!(
-            "it leaves {embedding} embeddings and a head of {head} rows; save it with both in `modules_to_save`"
-        ))),
-        _ => Ok(()),
-    }
-}
-
-/// Gives the head weights of its own, or takes its parts out of the adapter. Returns whether it was
-/// untied.
-pub fn settle(checkpoint: &mut Checkpoint, parts: &mut Parts, settings: &Settings) -> bool {
-    name_embedding(&mut checkpoint.tensors);
-    let [embedding, head] =
-        [&EMBEDDINGS[..], &[HEAD]].map(|endings| position(&checkpoint.tensors, endings));
-    let (Some(config), Some(embedding)) = (&checkpoint.config, embedding) else { return false };
-    let is_stated = |value: bool| config[TIE] == value || config["text_config"][TIE] == value;
-    let is_head = |name: &str| name.trim_end_matches(".weight").ends_with("lm_head");
-    let has_head = settings.task_type.as_deref() == Some("CAUSAL_LM")
-        || parts.factors.keys().chain(parts.whole.keys()).any(|name| is_head(name));
-    if !(has_head && (is_stated(true) || (head.is_none() && !is_stated(false)))) {
-        return false;
-    }
-    let names = BaseNames::new(&checkpoint.tensors);
-    let is_embedding = |name: &str| names.find(name) == Some(embedding);
-    let is_trained = |name: &str| settings.trains_whole(name.trim_end_matches(".weight"));
-    let updated = parts.factors.keys().map(|module| format!("{module}.weight"));
-    let mut changed = updated.chain(parts.whole.keys().filter(|name| is_trained(name)).cloned());
-    let unties = settings.ensure_weight_tying != Some(true)
-        && changed.any(|name| is_head(&name) || is_embedding(&name));
-    if !unties {
-        if head.is_none() {
-            parts.factors.retain(|module, _| !is_head(module));
-            parts.whole.retain(|name, _| !is_head(name));
-        }
-        return false;
-    }
-    if head.is_none() {
+impl Tie {
+    /// Gives a tied head a tensor of its own, as the last one. `None` if no head is tied.
+    pub fn split(
+        checkpoint: &mut Checkpoint,
+        tables: &mut Tables,
+        parts: &Parts,
+        adapter: &Adapter,
+    ) -> Result<Option<Self>> {
+        let Some(config) = &checkpoint.config else { return Ok(None) };
+        let is_stated = |value: bool| config[TIE] == value || text_settings(config)[TIE] == value;
+        let (embedding, is_readable) = (tables.embedding, adapter.is_readable);
         let stored = &checkpoint.tensors[embedding];
-        let resized = parts.whole.iter().find(|(name, _)| is_embedding(name) && !is_trained(name));
-        let parent =
-            if stored.name.starts_with("language_model.model.") { "language_model." } else { "" };
-        let shared = resized.map_or(stored, |(_, tensor)| tensor).clone();
-        let name = format!("{parent}{HEAD}");
-        let head = Tensor { name, stored_name: None, file: stored.file, stored_bytes: 0, ..shared };
-        checkpoint.tensors.insert(embedding, head);
-    }
-    checkpoint
-        .tensors
-        .iter_mut()
-        .filter(|tensor| {
-            is_head(&tensor.name) || EMBEDDINGS.iter().any(|end| tensor.name.ends_with(end))
-        })
-        .for_each(|tensor| tensor.tied_to = None);
-    checkpoint.change_config(|config| {
-        config[TIE] = false.into();
-        if config["text_config"].is_object() {
-            config["text_config"][TIE] = false.into();
+        if let Some(head) = tables.head {
+            // transformers ties a stored head only if it equals the embedding.
+            let is_tied = (is_stated(true) || !is_stated(false))
+                && !(is_readable && differ(stored, &checkpoint.tensors[head], &[])?);
+            let is_tied = is_tied && (is_readable || is_stated(true));
+            return Ok(is_tied.then_some(Self { embedding, head, is_stored: true, is_readable }));
         }
-    });
-    true
+        if (is_stated(false) && !is_stated(true)) || !has_head(config, parts, &adapter.settings) {
+            return Ok(None);
+        }
+        let is_nested = stored.name.starts_with("language_model.model.");
+        let name = format!("{}lm_head.weight", if is_nested { "language_model." } else { "" });
+        let head = checkpoint.tensors.len();
+        let copy =
+            Tensor { name, stored_name: None, stored_bytes: 0, tied_to: None, ..stored.clone() };
+        checkpoint.tensors.push(copy);
+        tables.head = Some(head);
+        tables.all.insert(head);
+        Ok(Some(Self { embedding, head, is_stored: false, is_readable }))
+    }
+
+    pub fn head(&self) -> usize {
+        self.head
+    }
+
+    /// Ties the two again, or says in the settings that they are not. Returns whether they are tied.
+    pub fn settle(
+        self,
+        checkpoint: &mut Checkpoint,
+        changes: &Changes,
+        settings: &Settings,
+    ) -> Result<bool> {
+        let pair = [self.embedding, self.head];
+        let [embedding, head] = pair.map(|position| &checkpoint.tensors[position]);
+        let tokens = Vec::from_iter(changes.tokens.iter().copied());
+        let is_tied = (settings.keeps_tie() || !pair.iter().any(|it| changes.alone.contains(it)))
+            && !(self.is_readable && differ(embedding, head, &tokens)?);
+        if is_tied {
+            checkpoint.tensors.truncate(if self.is_stored { usize::MAX } else { self.head });
+            return Ok(true);
+        }
+        if !self.is_stored {
+            check_head_is_plain(checkpoint)?;
+        }
+        pair.into_iter().for_each(|position| checkpoint.tensors[position].tied_to = None);
+        checkpoint.tensors.sort_by(|a, b| (a.file, &a.name).cmp(&(b.file, &b.name)));
+        checkpoint.change_config(|config| {
+            config[TIE] = false.into();
+            if config["text_config"].is_object() {
+                config["text_config"][TIE] = false.into();
+            }
+        });
+        Ok(false)
+    }
+}
+
+/// Untying a model unties all that it ties, and it then needs each of those under its own name.
+fn check_head_is_plain(checkpoint: &Checkpoint) -> Result<()> {
+    let config = checkpoint.config.clone().unwrap_or_default();
+    let kind = config["model_type"].as_str().unwrap_or_default();
+    let is_within_head = |it: &Tensor| {
+        it.name.contains("predictions.")
+            || it.name.starts_with("lm_head.dense")
+            || it.name.starts_with("vocab_")
+    };
+    let is_masked = config["architectures"][0].as_str().is_some_and(|it| it.ends_with("MaskedLM"));
+    let is_other = config["is_encoder_decoder"] == true
+        || is_masked
+        || OTHERWISE_TIED.split(' ').any(|other| other == kind)
+        || checkpoint.tensors.iter().any(is_within_head);
+    match is_other {
+        false => Ok(()),
+        true => Err(Fault::UnsupportedAdapter.because(
+            "the adapter changes the embedding or the head without the other, and this model ties them in a way \
+             that quantd cannot undo; PEFT's own merge would change both. Train it with `ensure_weight_tying`, \
+             or set `tie_word_embeddings` to false in the trained model, merge that, and send it",
+        )),
+    }
 }

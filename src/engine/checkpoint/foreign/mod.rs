@@ -7,7 +7,7 @@ mod zero_points;
 use safetensors::Dtype;
 use serde_json::Value;
 
-use super::{Checkpoint, Quantization};
+use super::{Checkpoint, Quantization, kinds};
 use crate::engine::base::error::Result;
 use crate::engine::base::names::excerpt;
 use crate::engine::tensor::Tensor;
@@ -56,10 +56,9 @@ pub fn is_adapter(checkpoint: &Checkpoint) -> bool {
     };
     let only_lora = matrices.peek().is_some() && matrices.all(is_lora);
     only_lora
-        || checkpoint
-            .weight_files
-            .iter()
-            .all(|file| file.path.to_lowercase().starts_with("adapter_model."))
+        || checkpoint.weight_files.iter().all(|file| {
+            file.path.to_lowercase().starts_with("adapter_model.") || kinds::is_adapter(&file.path)
+        })
 }
 
 /// Joins codes with their scales wherever the layout is clear, and says what was found.

@@ -1,0 +1,167 @@
+//! Finds each expert's matrices in the base, however its files lay them out.
+
+use super::slots::{Rows, Slot, Weights};
+use crate::engine::base::error::Result;
+use crate::engine::tensor::Tensor;
+
+/// In one layer. Each becomes a view of its own.
+const MAX_EXPERTS: u64 = 4096;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Projection {
+    Gate,
+    Up,
+    /// The gate's rows and the up projection's, in one matrix.
+    GateUp,
+    Down,
+}
+
+use Projection::{Down, Gate, GateUp, Up};
+
+impl Projection {
+    const ALL: [Self; 4] = [Gate, Up, GateUp, Down];
+
+    fn names(self) -> &'static [&'static str] {
+        match self {
+            Gate => &["gate_proj", "w1"],
+            Up => &["up_proj", "w3", "fc1"],
+            GateUp => &["gate_up_proj", "input_linear"],
+            Down => &["down_proj", "w2", "output_linear", "fc2"],
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|projection| projection.names().contains(&name))
+    }
+}
+
+enum Stored {
+    Split(Vec<usize>),
+    Stacked(usize),
+}
+
+/// The experts of one layer.
+pub struct Experts {
+    stored: Vec<(Projection, Stored)>,
+    pub count: u64,
+    /// Whether the gate's rows and the up projection's take turns where they share a matrix.
+    is_interleaved: bool,
+}
+
+/// Where some of the rows of an expert's projection are.
+pub struct Share {
+    pub slot: Slot,
+    /// Those rows of the projection, unless it is all of them.
+    pub taken: Option<Rows>,
+    /// The rows of the slot that they are, unless it is all of them.
+    pub placed: Option<Rows>,
+}
+
+/// The module that has the experts' module within it, if `module` is that one in any tool's words.
+fn parent(module: &str) -> Option<&str> {
+    let endings = [".experts.switch_glu", ".experts", ".switch_mlp"];
+    endings.into_iter().find_map(|ending| module.strip_suffix(ending))
+}
+
+fn find_stored(weights: &Weights, parent: &str, projection: Projection) -> Option<Stored> {
+    let find = |name: String| weights.names.find(&format!("{parent}.{name}"));
+    projection.names().iter().find_map(|name| {
+        let split = (0..).map_while(|expert| find(format!("experts.{expert}.{name}.weight")));
+        let split = Vec::from_iter(split);
+        let is_alike = |&at: &usize| weights.get(at).shape == weights.get(split[0]).shape;
+        if split.first().is_some_and(|&at| weights.get(at).shape.len() == 2) {
+            return split.iter().all(is_alike).then_some(Stored::Split(split));
+        }
+        let places = ["experts.", "experts.switch_glu.", "switch_mlp.", ""];
+        let names = places.map(|at| [format!("{at}{name}"), format!("{at}{name}.weight")]);
+        let mut stacks = names.into_iter().flatten().filter_map(find);
+        stacks.find(|&at| weights.get(at).shape.len() == 3).map(Stored::Stacked)
+    })
+}
+
+impl Experts {
+    /// `None` unless the base has experts in this module.
+    pub fn find(weights: &mut Weights, module: &str) -> Result<Option<Self>> {
+        let Some(parent) = parent(module) else { return Ok(None) };
+        let found = Projection::ALL.map(|it| Some((it, find_stored(weights, parent, it)?)));
+        let stored = Vec::from_iter(found.into_iter().flatten());
+        let first = |stored: &Stored| match stored {
+            Stored::Split(positions) => (positions.len() as u64, weights.get(positions[0])),
+            Stored::Stacked(position) => (weights.get(*position).shape[0], weights.get(*position)),
+        };
+        let Some((Down, down)) = stored.last() else { return Ok(None) };
+        let (count, down) = first(down);
+        let is_sound = |(own, tensor): (u64, &Tensor)| {
+            own == count && tensor.is_float() && tensor.elements() > 0 && count <= MAX_EXPERTS
+        };
+        if !stored.iter().all(|(_, stored)| is_sound(first(stored))) {
+            return Ok(None);
+        }
+        // Only one way round does the pair have twice as many outputs as the other has inputs.
+        let is_transposed = match (&stored[0], &down.shape[..]) {
+            ((GateUp, Stored::Stacked(pair)), &[_, inner, hidden]) => {
+                weights.get(*pair).shape[1..] == [hidden, 2 * inner]
+            }
+            _ => false,
+        };
+        for (_, stored) in &stored {
+            if let Stored::Stacked(position) = stored {
+                weights.take_apart(*position, is_transposed)?;
+            }
+        }
+        Ok(Some(Self { stored, count, is_interleaved: weights.model_type == "gpt_oss" }))
+    }
+
+    fn slot(&self, projection: Projection, expert: u64) -> Option<Slot> {
+        self.stored.iter().find(|(own, _)| *own == projection).map(|(_, stored)| match stored {
+            Stored::Split(positions) => positions[expert as usize].into(),
+            &Stored::Stacked(position) => Slot { position, expert: Some(expert) },
+        })
+    }
+
+    pub fn is_gated(&self) -> bool {
+        self.slot(Gate, 0).or(self.slot(GateUp, 0)).is_some()
+    }
+
+    /// The gate's rows or the up projection's, within a pair of `count` rows each.
+    fn half(&self, projection: Projection, count: u64) -> Rows {
+        let second = u64::from(projection == Up);
+        match self.is_interleaved {
+            true => Rows { first: second, step: 2, count },
+            false => Rows { first: second * count, step: 1, count },
+        }
+    }
+
+    /// Empty if the experts have no such projection. `expert` is less than their count.
+    pub fn shares(&self, weights: &Weights, projection: Projection, expert: u64) -> Vec<Share> {
+        let rows = |slot: Slot| weights.get(slot).shape[0];
+        if let Some(slot) = self.slot(projection, expert) {
+            return vec![Share { slot, taken: None, placed: None }];
+        }
+        match (projection, [Gate, Up, GateUp].map(|it| self.slot(it, expert))) {
+            (GateUp, [Some(gate), Some(up), _]) if rows(gate) == rows(up) => {
+                let share = |(half, slot)| Share {
+                    slot,
+                    taken: Some(self.half(half, rows(slot))),
+                    placed: None,
+                };
+                [(Gate, gate), (Up, up)].map(share).into()
+            }
+            (Gate | Up, [.., Some(slot)]) if rows(slot) % 2 == 0 => {
+                vec![Share {
+                    slot,
+                    taken: None,
+                    placed: Some(self.half(projection, rows(slot) / 2)),
+                }]
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// Of one expert's projection: its outputs and its inputs.
+    pub fn shape(&self, weights: &Weights, projection: Projection) -> Option<[u64; 2]> {
+        let shares = self.shares(weights, projection, 0);
+        let rows = |it: &Share| it.placed.map_or(weights.get(it.slot).shape[0], |rows| rows.count);
+        Some([shares.iter().map(rows).sum(), weights.get(shares.first()?.slot).shape[1]])
+    }
+}

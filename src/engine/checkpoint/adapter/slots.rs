@@ -1,0 +1,197 @@
+//! The base's tensors while an adapter changes them. A module's matrix may be a tensor, one expert
+//! of a stack, or some rows of either.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::mismatch;
+use super::names::BaseNames;
+use super::vocabulary::{self, Tables};
+use crate::engine::base::error::Result;
+use crate::engine::checkpoint::{Checkpoint, uses_conv1d};
+use crate::engine::io::Floats;
+use crate::engine::tensor::{Function, LowRank, Tensor, Transform};
+
+/// A tensor, or one expert's matrix in it with a row for each output.
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub position: usize,
+    pub expert: Option<u64>,
+}
+
+impl From<usize> for Slot {
+    fn from(position: usize) -> Self {
+        Self { position, expert: None }
+    }
+}
+
+/// Every `step`th row from `first` on.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub first: u64,
+    pub step: u64,
+    pub count: u64,
+}
+
+impl Rows {
+    pub fn of(self, matrix: &Tensor) -> Result<Tensor> {
+        let range = self.first..self.first + (self.count - 1) * self.step + 1;
+        matrix.transformed(&[Transform::Slice { axis: 0, range, step: self.step }])
+    }
+
+    /// A factor with these rows, and zeros in the others of `total`.
+    pub fn spread(self, factor: &Tensor, total: u64) -> Result<Tensor> {
+        let rank = factor.shape[1];
+        let zeros = Tensor::of_floats(vec![1, rank], Floats(vec![0.0; rank as usize]));
+        let mut order = vec![self.count as u32; total as usize];
+        (0..self.count).for_each(|row| order[(self.first + row * self.step) as usize] = row as u32);
+        Tensor::concatenate(&[factor.clone(), zeros], 0)?
+            .transformed(&[Transform::Permute { axis: 0, order: order.into() }])
+    }
+}
+
+/// A stack of experts, taken apart.
+struct Stack {
+    matrices: Vec<Tensor>,
+    is_transposed: bool,
+}
+
+pub struct Weights {
+    tensors: Vec<Tensor>,
+    stacks: BTreeMap<usize, Stack>,
+    changes: Changes,
+    pub names: BaseNames,
+    pub model_type: String,
+    /// Whether the model has matrices with a row for each input. `None` if its type does not tell.
+    pub has_conv1d: Option<bool>,
+    /// The head, if the base ties it to the embedding.
+    tied_head: Option<usize>,
+}
+
+/// What an adapter has done to the base's tensors, by their positions.
+#[derive(Default)]
+pub struct Changes {
+    pub before: BTreeMap<usize, Tensor>,
+    /// Those that were changed in a way that a tensor tied to them does not share.
+    pub alone: BTreeSet<usize>,
+    /// The tokens whose rows were trained by themselves.
+    pub tokens: BTreeSet<u32>,
+    pub tables: Option<Tables>,
+}
+
+impl Weights {
+    pub fn new(checkpoint: &Checkpoint, tables: Option<Tables>, tied_head: Option<usize>) -> Self {
+        let config = checkpoint.config.clone().unwrap_or_default();
+        let is_known = checkpoint.is_for_transformers() && !checkpoint.has_own_code();
+        Self {
+            tensors: checkpoint.tensors.clone(),
+            stacks: BTreeMap::new(),
+            changes: Changes { tables, ..Changes::default() },
+            names: BaseNames::new(&checkpoint.tensors),
+            model_type: config["model_type"].as_str().unwrap_or_default().to_owned(),
+            has_conv1d: (is_known || uses_conv1d(&config)).then(|| uses_conv1d(&config)),
+            tied_head,
+        }
+    }
+
+    pub fn tables(&self) -> Option<&Tables> {
+        self.changes.tables.as_ref()
+    }
+
+    pub fn changes(&mut self) -> &mut Changes {
+        &mut self.changes
+    }
+
+    /// The embedding and the head, if the base ties them.
+    pub fn tied_pair(&self) -> Option<[usize; 2]> {
+        Some([self.tables()?.embedding, self.tied_head?])
+    }
+
+    /// The position of the tensor that an adapter calls so. A base stores tied tensors only once.
+    pub fn find(&self, name: &str) -> Option<usize> {
+        let tied = || {
+            let [embedding, head] = self.tied_pair()?;
+            let is_embedding = name.ends_with("embed_tokens.weight").then_some(embedding);
+            is_embedding.or(vocabulary::is_head(name).then_some(head))
+        };
+        self.names.find(name).or_else(tied)
+    }
+
+    /// If these positions have only one of a tied pair, gives the other its values.
+    pub fn share_with_tied(&mut self, changed: &[usize]) -> Result<()> {
+        let Some(pair) = self.tied_pair() else { return Ok(()) };
+        match pair.map(|position| changed.contains(&position)) {
+            [true, false] => self.set(pair[1], &self.get(pair[0]).clone()),
+            [false, true] => self.set(pair[0], &self.get(pair[1]).clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes the experts of the stack at `position` slots.
+    pub fn take_apart(&mut self, position: usize, is_transposed: bool) -> Result<()> {
+        if self.stacks.contains_key(&position) {
+            return Ok(());
+        }
+        let stack = &self.tensors[position];
+        let stack = stack.transformed(if is_transposed { &[Transform::Transpose] } else { &[] })?;
+        let matrices = (0..stack.shape[0]).map(|at| stack.transformed(&[Transform::Index(at)]));
+        let matrices = matrices.collect::<Result<_>>()?;
+        self.stacks.insert(position, Stack { matrices, is_transposed });
+        Ok(())
+    }
+
+    pub fn get(&self, slot: impl Into<Slot>) -> &Tensor {
+        match slot.into() {
+            Slot { position, expert: None } => &self.tensors[position],
+            Slot { position, expert: Some(at) } => &self.stacks[&position].matrices[at as usize],
+        }
+    }
+
+    /// Gives the slot these values, in the type that it has.
+    pub fn set(&mut self, slot: impl Into<Slot>, values: &Tensor) -> Result<()> {
+        let slot = slot.into();
+        let base = self.get(slot).clone();
+        if base.is_float() != values.is_float() || !(base.is_float() || base.dtype == values.dtype)
+        {
+            let types = format!("{} in the adapter and {} in the base", values.dtype, base.dtype);
+            return Err(mismatch(format!("`{}` is {types}", base.name)));
+        }
+        let Tensor { shape, dtype, storage, .. } = values.cast_like(&base)?;
+        let changed = Tensor { shape, dtype, storage, tied_to: None, ..base };
+        let Slot { position, expert } = slot;
+        self.changes.before.entry(position).or_insert_with(|| self.tensors[position].clone());
+        match expert.zip(self.stacks.get_mut(&position)) {
+            Some((at, stack)) => stack.matrices[at as usize] = changed,
+            None => self.tensors[position] = changed,
+        }
+        Ok(())
+    }
+
+    pub fn add(&mut self, slot: impl Into<Slot>, update: LowRank) -> Result<()> {
+        let slot = slot.into();
+        self.set(slot, &self.get(slot).with_low_rank(update)?)
+    }
+
+    /// Puts the stacks together again, and gives the checkpoint its tensors.
+    pub fn write_to(mut self, checkpoint: &mut Checkpoint) -> Result<Changes> {
+        self.stacks.retain(|position, _| self.changes.before.contains_key(position));
+        for (position, Stack { matrices, is_transposed }) in self.stacks {
+            let base = &self.tensors[position];
+            let mut stack = Tensor::stack(&matrices)?;
+            // What counts as MXFP4 is written as that again, which would round the update away.
+            if base.is_mxfp4() {
+                stack = stack.transformed(&[Transform::Map(Function::Add(-0.0))])?;
+            }
+            stack = stack.cast_like(base)?;
+            // A reader that transposes it in its turn then reads whole rows of the merged matrices.
+            stack = stack.transformed(if is_transposed { &[Transform::Transpose] } else { &[] })?;
+            let Tensor { dtype, storage, .. } = stack;
+            self.tensors[position] = Tensor { dtype, storage, tied_to: None, ..base.clone() };
+        }
+        let changed = BTreeSet::from_iter(self.changes.before.values().map(|tensor| &tensor.name));
+        for tensor in &mut self.tensors {
+            tensor.tied_to.take_if(|first| changed.contains(first));
+        }
+        checkpoint.tensors = self.tensors;
+        Ok(self.changes)
+    }
+}

@@ -1,0 +1,112 @@
+//! Gives the base model the head of the task that an adapter was trained for, such as a classifier.
+
+use serde_json::{Map, Value, json};
+
+use super::names::{BaseNames, layer_of};
+use super::parts::Parts;
+use super::settings::Settings;
+use crate::engine::base::Reason;
+use crate::engine::base::error::Result;
+use crate::engine::checkpoint::Checkpoint;
+use crate::engine::tensor::Tensor;
+
+/// PEFT's `task_type`, and how transformers' classes for it end.
+const TASKS: [(&str, &str); 3] = [
+    ("SEQ_CLS", "ForSequenceClassification"),
+    ("TOKEN_CLS", "ForTokenClassification"),
+    ("QUESTION_ANS", "ForQuestionAnswering"),
+];
+/// The modules of such heads. The first three give the labels' scores.
+const MODULES: [&str; 6] =
+    ["score", "classifier", "qa_outputs", "pre_classifier", "pooler", "head"];
+/// Those of the heads that pretraining leaves.
+const PRETRAINING: [&str; 6] =
+    ["cls", "decoder", "lm_head", "vocab_layer_norm", "vocab_projector", "vocab_transform"];
+const MAX_LABELS: u64 = 1 << 20;
+
+fn outermost(name: &str) -> &str {
+    name.trim_start_matches("language_model.").split('.').next().unwrap_or(name)
+}
+
+/// The class that was trained, if it is one with such a head.
+fn trained_class(config: &Value, settings: &Settings) -> Option<String> {
+    let task = TASKS.into_iter().find(|(task, _)| settings.task_type.as_deref() == Some(task));
+    let Some((_, ending)) = task else {
+        let is_of_task = |it: &&str| it.ends_with("Classification") || it.ends_with("Answering");
+        return settings.base_class().filter(is_of_task).map(str::to_owned);
+    };
+    let base = config["architectures"][0].as_str().unwrap_or_default();
+    let family = base.rsplit_once("For").map_or(base, |(family, _)| family);
+    let family = family.trim_end_matches("Model").trim_end_matches("LMHead");
+    let is_text_alone = config["model_type"] == "gemma3_text" && !family.ends_with("Text");
+    Some(format!("{family}{}{ending}", if is_text_alone { "Text" } else { "" }))
+}
+
+/// Moves the tensors of a head that the base lacks, or has in another shape, out of `parts`.
+pub fn adopt_head(
+    checkpoint: &mut Checkpoint,
+    parts: &mut Parts,
+    settings: &Settings,
+) -> Result<()> {
+    let Some(class) = checkpoint.config.as_ref().and_then(|it| trained_class(it, settings)) else {
+        return Ok(());
+    };
+    let names = BaseNames::new(&checkpoint.tensors);
+    let is_new = |name: &String, tensor: &mut Tensor| {
+        MODULES.contains(&outermost(name))
+            && names.find(name).is_none_or(|at| checkpoint.tensors[at].shape != tensor.shape)
+    };
+    let mut head = Vec::from_iter(parts.saved.extract_if(.., is_new));
+    head.retain(|(name, _)| !parts.trained.contains_key(name));
+    head.extend(parts.trained.extract_if(.., is_new));
+    let is_scores = |(name, tensor): &&(String, Tensor)| {
+        MODULES[..3].contains(&outermost(name)) && tensor.shape.len() == 2
+    };
+    let Some(labels) = head.iter().filter(is_scores).map(|(_, it)| it.shape[0]).min() else {
+        parts.trained.extend(head);
+        return Ok(());
+    };
+    let is_decoder = checkpoint
+        .tensors
+        .iter()
+        .any(|it| layer_of(&it.name).is_some_and(|it| it.0.starts_with("decoder")));
+    for tensor in checkpoint.tensors.iter_mut().filter(|tensor| tensor.unwanted.is_none()) {
+        let module = outermost(&tensor.name);
+        let is_pretraining = PRETRAINING.contains(&module) && !(is_decoder && module == "decoder");
+        if is_pretraining || head.iter().any(|(name, _)| *name == tensor.name) {
+            tensor.unwanted = Some(Reason::Merged);
+        }
+    }
+    let like = checkpoint.tensors.iter().rfind(|it| it.is_float() && it.shape.len() > 1).cloned();
+    parts.added_head = head.len();
+    for (name, tensor) in head {
+        let tensor = like.as_ref().map_or_else(|| Ok(tensor.clone()), |it| tensor.cast_like(it))?;
+        let file = checkpoint.weight_files.len() - 1;
+        checkpoint.tensors.push(Tensor {
+            name,
+            stored_name: None,
+            file,
+            stored_bytes: 0,
+            ..tensor
+        });
+    }
+    checkpoint.tensors.sort_by(|a, b| (a.file, &a.name).cmp(&(b.file, &b.name)));
+    checkpoint.side_files.retain(|file| file.path != "generation_config.json");
+    checkpoint.change_config(|config| describe(config, class, labels.min(MAX_LABELS)));
+    Ok(())
+}
+
+/// Labels that a trainer has named keep their names.
+fn describe(config: &mut Value, class: String, labels: u64) {
+    config["architectures"] = json!([class]);
+    if config["id2label"].as_object().is_some_and(|named| named.len() as u64 == labels) {
+        return;
+    }
+    let named = || (0..labels).map(|label| (label, format!("LABEL_{label}")));
+    config["id2label"] =
+        Map::from_iter(named().map(|(id, name)| (id.to_string(), name.into()))).into();
+    config["label2id"] = Map::from_iter(named().map(|(id, name)| (name, id.into()))).into();
+    if config.get("num_labels").is_some() {
+        config["num_labels"] = labels.into();
+    }
+}

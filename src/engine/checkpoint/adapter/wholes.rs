@@ -1,0 +1,151 @@
+//! Puts in place the tensors, and the rows of single tokens, that an adapter holds whole.
+
+use std::collections::BTreeMap;
+
+use super::experts::{Experts, Projection};
+use super::mismatch;
+use super::parts::Parts;
+use super::settings::Settings;
+use super::slots::Weights;
+use crate::engine::base::error::{Error, Fault, Result};
+use crate::engine::base::names::excerpt;
+use crate::engine::tensor::{Tensor, Transform};
+
+pub fn apply(weights: &mut Weights, parts: &Parts, settings: &Settings) -> Result<()> {
+    let saved = replace_all(weights, &parts.saved, parts)?;
+    weights.share_with_tied(&saved)?;
+    let trained = replace_all(weights, &parts.trained, parts)?;
+    match settings.keeps_tie() {
+        true => weights.share_with_tied(&trained)?,
+        false => weights.changes().alone.extend(&trained),
+    }
+    let mut with_tokens = BTreeMap::new();
+    for (module, rows) in &parts.tokens {
+        let position = weights.find(&format!("{module}.weight"));
+        let position = position.ok_or_else(|| lacking(module))?;
+        let embedding = weights.tables().map(|tables| &weights.get(tables.embedding).name);
+        let embedding = embedding.map_or("", |name| name.trim_end_matches(".weight"));
+        let tokens = settings.trained_tokens(module, embedding).unwrap_or_default();
+        with_tokens.insert(position, (tokens, rows));
+    }
+    if let Some([embedding, head]) = weights.tied_pair() {
+        match [embedding, head].map(|position| with_tokens.get(&position).copied()) {
+            [Some(shared), None] if settings.keeps_tie() || !trained.contains(&head) => {
+                with_tokens.insert(head, shared);
+            }
+            // PEFT may save the shared rows twice, which their values then show.
+            [of_embedding, of_head] if of_embedding.map(|it| it.0) == of_head.map(|it| it.0) => {}
+            _ => weights.changes().alone.extend([head]),
+        }
+    }
+    with_tokens.into_iter().try_for_each(|(at, (tokens, rows))| set_rows(weights, at, tokens, rows))
+}
+
+fn lacking(name: &str) -> Error {
+    Fault::AdapterMismatch.because(format!(
+        "the adapter has `{}`, which the base model lacks. If this is the model that it was trained on, \
+         the trainer added modules to it; save the whole model from that trainer, and send that",
+        excerpt(name)
+    ))
+}
+
+/// Returns the positions of the tensors.
+fn replace_all(
+    weights: &mut Weights,
+    wholes: &BTreeMap<String, Tensor>,
+    parts: &Parts,
+) -> Result<Vec<usize>> {
+    let mut positions = Vec::new();
+    for (name, tensor) in wholes {
+        positions.extend(replace(weights, name, tensor).map_err(
+            |error| match parts.files.get(name) {
+                Some(file) => error.in_file(file),
+                None => error,
+            },
+        )?);
+    }
+    Ok(positions)
+}
+
+fn replace(weights: &mut Weights, name: &str, tensor: &Tensor) -> Result<Option<usize>> {
+    let (module, parameter) = name.rsplit_once('.').unwrap_or_default();
+    if let Some(projection) = Projection::named(parameter).filter(|_| tensor.shape.len() == 3)
+        && let Some(experts) = Experts::find(weights, module)?
+    {
+        return replace_stack(weights, &experts, projection, tensor).map(|()| None);
+    }
+    let position = weights.find(name).ok_or_else(|| lacking(name))?;
+    let base = weights.get(position);
+    // A tensor may have another number of rows only if it has one for each token.
+    let is_resized = weights.tables().is_some_and(|tables| tables.all.contains(&position))
+        && tensor.elements() > 0
+        && tensor.shape.get(1..) == base.shape.get(1..);
+    if tensor.shape != base.shape && !is_resized {
+        let shapes = format!("{:?} in the adapter and {:?} in the base", tensor.shape, base.shape);
+        return Err(mismatch(format!("`{}` is {shapes}", base.name)));
+    }
+    weights.set(position, tensor).map(|()| Some(position))
+}
+
+/// The stack is as transformers runs it, which is transposed only for gpt-oss.
+fn replace_stack(
+    weights: &mut Weights,
+    experts: &Experts,
+    projection: Projection,
+    stack: &Tensor,
+) -> Result<()> {
+    let shape = experts.shape(weights, projection).map(|[rows, cols]| [experts.count, rows, cols]);
+    let fits = |stack: &Tensor| stack.is_float() && shape.is_some_and(|it| stack.shape == it);
+    let mut stack = stack.clone();
+    if stack.is_float() && (weights.model_type == "gpt_oss" || !fits(&stack)) {
+        stack = stack.transformed(&[Transform::Transpose])?;
+    }
+    let misfit =
+        || mismatch(format!("`{}` does not suit the base's experts", excerpt(&stack.name)));
+    if !fits(&stack) {
+        return Err(misfit());
+    }
+    for expert in 0..experts.count {
+        let matrix = stack.transformed(&[Transform::Index(expert)])?;
+        for share in experts.shares(weights, projection, expert) {
+            match (share.taken, share.placed) {
+                (_, Some(_)) => return Err(misfit()),
+                (Some(rows), None) => weights.set(share.slot, &rows.of(&matrix)?)?,
+                (None, None) => weights.set(share.slot, &matrix)?,
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Tokens that were added for training lengthen the table.
+fn set_rows(weights: &mut Weights, position: usize, tokens: &[u32], rows: &Tensor) -> Result<()> {
+    let table = weights.get(position).clone();
+    let ([count, width], true) = (&table.shape[..], table.is_float() && rows.is_float()) else {
+        return Err(mismatch(format!("`{}` is no table of tokens", table.name)));
+    };
+    if rows.shape != [tokens.len() as u64, *width] || rows.elements() == 0 {
+        return Err(mismatch(format!(
+            "it has {:?} values for {} tokens of `{}`, which is {:?}",
+            rows.shape,
+            tokens.len(),
+            table.name,
+            table.shape
+        )));
+    }
+    let trained = BTreeMap::from_iter(tokens.iter().zip(*count as u32..));
+    let last = tokens.iter().copied().max().unwrap_or(0);
+    let source = |token: u32| match trained.get(&token) {
+        Some(&row) => Ok(row),
+        None if u64::from(token) < *count => Ok(token),
+        None => Err(mismatch(format!(
+            "it trains token {last}, and has no row for token {token}, which `{}` lacks too; save it with `save_embedding_layers=True`",
+            table.name
+        ))),
+    };
+    let order =
+        (0..=last.max((*count as u32).saturating_sub(1))).map(source).collect::<Result<_>>()?;
+    let joined = Tensor::concatenate(&[table.clone(), rows.cast_like(&table)?], 0)?;
+    weights.changes().tokens.extend(tokens);
+    weights.set(position, &joined.transformed(&[Transform::Permute { axis: 0, order }])?)
+}

@@ -1,0 +1,123 @@
+//! Finds the files of an adapter that lies in a model's folder.
+
+use super::kinds::{self, extension, is_training_state, preference};
+use super::{ADAPTER_CONFIG, CONFIG, Folder, InputFile, side_files};
+use crate::engine::base::error::Result;
+
+/// torchtune writes this beside weights that it has merged.
+const TORCHTUNE_MARK: &str = "original_repo_id.json";
+/// How the files of a whole model's weights begin.
+const WHOLE_MODELS: [&str; 6] =
+    ["model", "pytorch_model", "consolidated", "diffusion_pytorch_model", "hf_model", "ft-model"];
+/// Trainers save the weights that they trained without an adapter under names with these words.
+const TRAINED_WORDS: [&str; 5] = ["trainable", "non_lora", "projector", "extra_embed", "vit."];
+
+#[derive(Default)]
+pub struct Beside {
+    /// Its weights, if a whole model's are there too.
+    pub weights: Option<InputFile>,
+    /// Weights that were trained with it, and saved apart.
+    pub extras: Vec<InputFile>,
+    pub torchtune_mark: Option<InputFile>,
+    /// The settings of every adapter in a subfolder.
+    pub nested_configs: Vec<InputFile>,
+    /// The last of those that has weights: its folder with a slash, and its files.
+    pub nested: Option<(String, Vec<InputFile>)>,
+}
+
+/// Whether it is a copy of an adapter from another step, or a head that only training runs.
+fn is_of_training(path: &str) -> bool {
+    is_training_state(path)
+        || path.starts_with("adapter_model")
+        || path.starts_with("value_head")
+        || path.ends_with("adapters.safetensors")
+}
+
+/// The name of weights in the top folder, or of those that an index there lists.
+fn top_weights(file: &InputFile) -> Option<String> {
+    let path = file.path.to_lowercase();
+    let weights = path.strip_suffix(".index.json").unwrap_or(&path);
+    (preference(weights).is_some() && !is_of_training(weights) && !path.contains('/'))
+        .then(|| weights.to_owned())
+}
+
+pub fn is_whole_model(path: &str) -> bool {
+    WHOLE_MODELS.iter().any(|start| path.to_lowercase().starts_with(start))
+        && !is_named_as_trained(path)
+}
+
+fn is_named_as_trained(path: &str) -> bool {
+    TRAINED_WORDS.iter().any(|word| path.contains(word))
+}
+
+impl Beside {
+    /// Takes those files out. Further copies of the adapter go to `ignored`.
+    pub fn take(files: &mut Vec<InputFile>, ignored: &mut Vec<InputFile>) -> Result<Self> {
+        let has_config = files.iter().any(|file| file.path.eq_ignore_ascii_case(CONFIG));
+        let is_base = |name: String| match has_config {
+            true => !is_named_as_trained(&name),
+            false => kinds::is_main(&name),
+        };
+        let has_base = files.iter().filter_map(top_weights).any(is_base);
+        let mut found = Self::default();
+        if files.iter().any(|file| kinds::is_adapter(&file.path)) {
+            let is_extra = |name: String| match has_base {
+                true => is_named_as_trained(&name),
+                false => !is_whole_model(&name) && extension(&name) != "gguf",
+            };
+            found.extras.extend(files.extract_if(.., |it| top_weights(it).is_some_and(is_extra)));
+        }
+        if !has_base {
+            return Ok(found);
+        }
+        let mut copies = Vec::from_iter(files.extract_if(.., |it| kinds::is_adapter(&it.path)));
+        copies.sort_by_key(|file| preference(&file.path));
+        ignored.extend(copies.drain(copies.len().min(1)..));
+        found.weights = copies.pop();
+        match found.weights {
+            Some(_) => {
+                found.torchtune_mark = files.extract_if(.., |it| it.path == TORCHTUNE_MARK).last();
+            }
+            None => found.take_nested(files, ignored)?,
+        }
+        Ok(found)
+    }
+
+    fn take_nested(
+        &mut self,
+        files: &mut Vec<InputFile>,
+        ignored: &mut Vec<InputFile>,
+    ) -> Result<()> {
+        let folder_of = |file: &InputFile| {
+            let folder = file.path.strip_suffix(ADAPTER_CONFIG)?;
+            folder.ends_with('/').then(|| folder.to_owned())
+        };
+        let mut folders = Vec::from_iter(files.iter().filter_map(folder_of));
+        // Shorter names first, so that `checkpoint-1000` comes after `checkpoint-500`.
+        folders.sort_by_key(String::len);
+        let has_weights = |folder: &String| {
+            files.iter().any(|it| it.path.strip_prefix(folder).is_some_and(kinds::is_adapter))
+        };
+        let Some(folder) = folders.into_iter().rfind(has_weights) else { return Ok(()) };
+        // A model's own code decides when it loads the adapters that it comes with.
+        if side_files::config(files).ok().flatten().is_some_and(|it| it.get("auto_map").is_some()) {
+            return Ok(());
+        }
+        self.nested_configs.extend(files.iter().filter(|it| folder_of(it).is_some()).cloned());
+        let within = Vec::from_iter(files.extract_if(.., |file| file.path.starts_with(&folder)));
+        files.retain(|file| folder_of(file).is_none());
+        let mut adapter = Folder::sort(within)?;
+        ignored.extend(adapter.ignored.drain(..).map(|file| file.under(&folder)));
+        self.nested = Some((folder, adapter.into_needed()));
+        Ok(())
+    }
+
+    pub fn into_files(self) -> Vec<InputFile> {
+        let mut files = [self.extras, self.nested_configs].concat();
+        if let Some((folder, nested)) = self.nested {
+            files.retain(|file| !file.path.starts_with(&folder));
+            files.extend(nested.into_iter().map(|file| file.under(&folder)));
+        }
+        files.into_iter().chain(self.weights).chain(self.torchtune_mark).collect()
+    }
+}
