@@ -1,6 +1,7 @@
 """What mlx-lm computes from a folder, and the tiny models that it has a family for."""
 
 import json
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -9,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 from families import TOKENS, family_folder
 from family_table import FAMILIES, changed
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 # Importing it lowers the process's limit on open files for good, and other tests need more.
@@ -31,6 +33,14 @@ def tiny_model(name, scratch):
     return families.write(name, scratch / name, changed(FAMILIES[name], **AS_IN_MLX[model_type]))
 
 
+def in_f32(name, folder):
+    """A copy in which no sum of weights is rounded, which could send a token to another expert."""
+    shutil.copytree(tiny_model(name, folder.parent), folder)
+    tensors = load_file(folder / "model.safetensors")
+    save_file({key: it.float() for key, it in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
 def logits(folder, tokens=TOKENS):
     """In float32, where only the weights and the settings can make a difference."""
     model, _ = mlx_lm.utils.load_model(Path(folder))
@@ -49,9 +59,10 @@ def quantization(folder):
 def assert_gives_our_logits(server, job, scratch, tokens=TOKENS):
     """mlx-lm's kernels on the codes, against its plain layers on what quantd decodes them to."""
     packed = server.download(job, scratch / "packed")
-    plain = server.download(
-        server.run(job["output_checkpoint_id"], scheme="f32"), scratch / "plain"
-    )
+    # Of gpt-oss alone, mlx-lm does not load the floats that transformers does.
+    is_gpt_oss = json.loads((packed / "config.json").read_text())["model_type"] == "gpt_oss"
+    floats = {"scheme": "f32", "format": "mlx" if is_gpt_oss else "safetensors"}
+    plain = server.download(server.run(job["output_checkpoint_id"], **floats), scratch / "plain")
     assert quantization(packed)
     assert not quantization(plain)
     found = logits(packed, tokens)

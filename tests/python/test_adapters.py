@@ -1,6 +1,5 @@
 """Merged adapters against PEFT's own merge."""
 
-import copy
 import shutil
 
 import peft
@@ -9,9 +8,9 @@ import torch
 from local import RefusedError, distance, edit_json, loaded, output, quantize, saved
 from safetensors.torch import load_file, save_file
 from tiny_tokenizer import write_tokenizer
+from trained_adapters import assert_merged, trained
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
-LINEAR = ["q_proj", "v_proj", "down_proj"]
 PATTERNS = {"rank_pattern": {"q_proj": 2, r"1\.mlp\..*": 12}, "alpha_pattern": {r"0\..*v_proj": 3}}
 # The base's family and settings, and the adapter's.
 KINDS = {
@@ -42,25 +41,6 @@ def base(folder, family, **settings):
     model = GPT2LMHeadModel(config).bfloat16()
     model.save_pretrained(folder)
     return model
-
-
-def trained(model, **settings):
-    """In F32, as trainers keep an adapter, and moved well away from where it starts."""
-    usual = {"r": 4, "lora_alpha": 16, "target_modules": LINEAR, "task_type": "CAUSAL_LM"}
-    tuned = peft.get_peft_model(copy.deepcopy(model).float(), peft.LoraConfig(**usual | settings))
-    with torch.no_grad():
-        for weight in tuned.parameters():
-            if weight.requires_grad:
-                weight += 0.03 * torch.randn_like(weight)
-    return tuned.eval()
-
-
-def assert_merged(result, tuned):
-    """Each weight is PEFT's, rounded to BF16 once or, for a bias that was trained, twice."""
-    expected = copy.deepcopy(tuned).merge_and_unload().state_dict()
-    found = loaded(AutoModelForCausalLM, result, dtype=torch.float32).state_dict()
-    torch.testing.assert_close(found, expected, rtol=2**-8, atol=1e-6)
-    assert not (result / "adapter_config.json").exists()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -153,9 +133,9 @@ def test_an_adapter_finds_a_base_that_was_saved_without_its_prefix(tmp_path):
     [
         (peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[]), "IA3"),
         (peft.LoHaConfig(target_modules=["v_proj"]), "LOHA"),
-        (peft.PromptTuningConfig(num_virtual_tokens=4, task_type="CAUSAL_LM"), "PROMPT_TUNING"),
+        (peft.PromptTuningConfig(num_virtual_tokens=4, task_type="CAUSAL_LM"), "no tool.*PROMPT"),
         (peft.LoraConfig(target_modules=["v_proj"], init_lora_weights="pissa"), "pissa"),
-        (peft.LoraConfig(target_modules=["v_proj"], trainable_token_indices=[1]), "token_indices"),
+        (peft.LoraConfig(target_modules=["v_proj"], layer_replication=[(0, 2)]), "no tool can"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -180,7 +160,7 @@ def test_a_resized_embedding_without_its_head_is_refused(tmp_path):
     model.resize_token_embeddings(352, mean_resizing=False)
     tuned = trained(model, modules_to_save=["embed_tokens"])
     tuned.save_pretrained(tmp_path / "base", save_embedding_layers=False)
-    with pytest.raises(RefusedError, match="352 embeddings and a head of 320 rows"):
+    with pytest.raises(RefusedError, match="352 embeddings and 320 rows in `lm_head"):
         quantize(tmp_path / "base", tmp_path / "out")
 
 

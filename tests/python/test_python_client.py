@@ -114,6 +114,8 @@ def test_refused_and_deleted_jobs_leave_nothing_on_the_server(small_model):
 def test_models_and_adapters_come_from_anywhere(small_model, tmp_path):
     adapter = lora(tmp_path / "lora")
     archive = shutil.make_archive(tmp_path / "packed", "zip", adapter)
+    holding = shutil.copytree(small_model, tmp_path / "holding")
+    shutil.copytree(adapter, holding / "lora_adapter")
     with serve_hub() as hub:
         for repo, folder in {"org/base": small_model, "org/lora": adapter}.items():
             hub.add_commit(repo, {path.name: path.read_bytes() for path in folder.iterdir()})
@@ -121,6 +123,7 @@ def test_models_and_adapters_come_from_anywhere(small_model, tmp_path):
         with serve(*flags) as server, quantd.Client(server.url) as client:
             requests = [
                 (small_model, {"adapter": adapter}),
+                (holding, {}),
                 ("hf://org/base", {"adapter": archive}),
                 (None, {"source": small_model, "adapter": "hf://org/lora"}),
                 (None, {"checkpoint_id": server.upload(small_model), "adapter_source": adapter}),
