@@ -123,8 +123,12 @@ impl Row {
         options: &Options,
         evaluate: impl FnOnce(&Pair) -> Result<ModelQuality>,
     ) -> Result<Self> {
-        match Pair::new(original, quantized, options).and_then(|pair| evaluate(&pair)) {
-            Ok(quality) => self.model_quality = Some(quality),
+        let pair = Pair::new(original, quantized, options);
+        match pair.and_then(|pair| Ok((evaluate(&pair)?, pair.warning()))) {
+            Ok((quality, warning)) => {
+                self.model_quality = Some(quality);
+                self = warning.into_iter().fold(self, |row, warning| row.noting(warning.message));
+            }
             Err(Error::Input { message, .. }) => {
                 return Ok(self.noting(format!("not evaluated: {message}")));
             }
@@ -280,6 +284,10 @@ fn measure(
     let converted = match quantized {
         _ if quantized.gguf.is_some() && original.gguf.is_none() => gguf::tensors_of(original).ok(),
         _ if quantized.quantization == Quantization::MLX => mlx::tensors_of(original).ok(),
+        _ if mlx::is_in_layout(original) && !mlx::is_in_layout(quantized) => {
+            let mut restored = original.clone();
+            mlx::settle(&mut restored, true).ok().map(|_| restored.tensors)
+        }
         _ => None,
     };
     let weights = converted.as_ref().unwrap_or(&original.tensors).iter().filter(|tensor| {

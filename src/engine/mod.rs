@@ -8,6 +8,7 @@ pub mod chat;
 pub mod checkpoint;
 pub mod compare;
 pub mod containers;
+pub mod data_set;
 pub mod encode;
 pub mod families;
 pub mod io;

@@ -10,13 +10,13 @@ const ORDERS: &[(&str, &str)] = &[
     ("crate", "engine load bench fuzz server cli main"),
     (
         "crate::engine",
-        "base io scheme kernels tensor math containers checkpoint chat spec families model options \
+        "base io scheme kernels tensor math containers checkpoint chat data_set spec families model options \
          recipe targets plan encode calibrate report job compare",
     ),
     (
         "crate::server",
         "config error admission per_tenant site retry_after secrets relay listen html rendering store \
-         queue metrics webhook_hosts clients sources publish node service webhooks publisher upkeep worker api serve",
+         queue metrics webhook_hosts clients sources texts publish node service webhooks publisher upkeep worker api serve",
     ),
     ("crate::server::worker", "devices gauge destination layers batch attempt job comparison task"),
 ];

@@ -26,7 +26,10 @@ fn records_give_the_result_of_the_text_that_they_stand_for() {
     let checkpoint = chatting(TEMPLATE).upload(&server);
     let quality = |text: &str| {
         let options = json!({"evaluation_text": text, "sequence_length": 32, "effort": "fast"});
-        server.run_on(&checkpoint, &options)["model_quality"].clone()
+        let mut quality = server.run_on(&checkpoint, &options)["model_quality"].clone();
+        let data_set = quality.as_object_mut().unwrap().remove("data_set");
+        assert_eq!(data_set.is_some(), text.contains('{'));
+        quality
     };
     let said = ["a", "\"b\""].map(|topic| prose(topic, 5).trim().to_owned());
     let chats = String::from_iter(said.iter().map(|text| format!("<user>{text}~<assistant>é~")));
@@ -57,7 +60,7 @@ fn a_bad_record_is_named() {
     let chat = json!({"messages": [{"role": "tool", "content": "x"}]});
     for (tiny, second, words) in [
         (Tiny::new("llama"), "{\"text\": \"cut".to_owned(), "line 2"),
-        (Tiny::new("llama"), "{\"prompt\": \"x\"}".to_owned(), "record 2 has none of `text`"),
+        (Tiny::new("llama"), "{\"body\": \"x\"}".to_owned(), "record 2 has none of `text`"),
         (Tiny::new("llama"), "\0".to_owned(), "a NUL at byte"),
         (Tiny::new("llama"), chat.to_string(), "no chat template"),
         (chatting("{{ raise_exception('no tools') }}"), chat.to_string(), "no tools"),

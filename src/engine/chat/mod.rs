@@ -2,7 +2,6 @@
 
 mod jinja;
 pub mod process;
-pub mod records;
 
 use std::collections::BTreeMap;
 

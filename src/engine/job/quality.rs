@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::shared::Shared;
 use super::{Device, Work};
 use crate::engine::base::Progress;
+use crate::engine::base::Warning;
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile, Quantization};
-use crate::engine::families;
 use crate::engine::io::{Destination, WrittenFile};
 use crate::engine::math::Math;
 use crate::engine::model::{
@@ -105,8 +105,7 @@ fn describes_weights(plan: &Plan, path: &str) -> bool {
 /// An original and a quantized model, whoever made that, with the text to run them on.
 pub struct Pair {
     models: [Model; 2],
-    text: Sequences,
-    source: &'static str,
+    planned: Evaluating,
 }
 
 impl Pair {
@@ -122,9 +121,12 @@ impl Pair {
             return Err(Fault::ShapeMismatch.because(message));
         }
         let planned = Texts::new(&before, options, &original.side_files).evaluating()?;
-        let (text, source) =
-            (planned.text.expect("only a job's own check is sampled"), planned.source);
-        Ok(Self { models: [before, after], text, source })
+        Ok(Self { models: [before, after], planned })
+    }
+
+    /// Says what the text lacks of a data set.
+    pub fn warning(&self) -> Option<Warning> {
+        self.planned.warning.clone()
     }
 
     pub(super) fn evaluate<M: Math>(
@@ -133,7 +135,8 @@ impl Pair {
         math: &M,
         progress: &Progress,
     ) -> Result<ModelQuality> {
-        let Self { models, text, source } = self;
+        let Self { models, planned } = self;
+        let text = planned.text.as_ref().expect("only a job's own check is sampled");
         let needed = models[0].evaluation_bytes(text.tokens.len(), text.length);
         check_memory(device, needed, math.free_bytes()?)?;
         math.allow_tf32(false)?;
@@ -142,7 +145,7 @@ impl Pair {
         let original = runner(&models[0])?;
         let expected = HiddenStates::of(&original, text)?;
         let evaluation = evaluate([original, runner(&models[1])?], &expected, text)?.finite()?;
-        Ok(ModelQuality::new(&evaluation, source, text.length))
+        Ok(ModelQuality::new(&evaluation, planned))
     }
 }
 
@@ -150,9 +153,9 @@ impl Pair {
 fn own_model(checkpoint: &mut Checkpoint) -> Result<Model> {
     let recognized = match checkpoint.gguf.clone() {
         Some(metadata) => gguf::recognize(checkpoint, &metadata)?,
-        None => families::settle(checkpoint)?,
+        None => mlx::settle(checkpoint, true)?,
     };
-    Model::new(Arc::new(recognized), &checkpoint.tensors)
+    Model::new(Arc::new(recognized), &checkpoint.tensors)?.check_runnable()
 }
 
 /// It runs by its own settings, as it will be served, unless it has none that a family reads.

@@ -128,6 +128,7 @@ impl<'a, M: Gradients> Job<'a, M> {
         }
         let used = CalibrationUsed {
             text: planned.source.name().to_owned(),
+            data_set: planned.data_set.clone(),
             tokens: calibration.text.tokens.len() as u64,
             reused_notes: notes.is_some() || was_offered,
             resumed_layers: calibration.resumed_layers(),

@@ -43,7 +43,8 @@ impl PlannedModel {
     ) -> Result<Self> {
         let Request { checkpoint, options, recognized, .. } = request;
         let original =
-            Model::new(recognized.as_ref().map_err(Error::repeat)?.clone(), &checkpoint.tensors)?;
+            Model::new(recognized.as_ref().map_err(Error::repeat)?.clone(), &checkpoint.tensors)?
+                .check_runnable()?;
         let texts = Texts::new(&original, options, &checkpoint.side_files);
         let calibration = (options.needs_calibration_text())
             .then(|| texts.calibrating(hardware, &mut plan.findings))
@@ -53,6 +54,7 @@ impl PlannedModel {
             Some(calibration) => Some(texts.checking(calibration)?),
             None => None,
         };
+        plan.findings.warnings.extend(evaluation.as_ref().and_then(|it| it.warning.clone()));
         let mut planned =
             Self { calibration, evaluation, original, stored: Vec::new(), memory_bytes: 0 };
         planned.memory_bytes = planned.memory_needed(options);

@@ -1,9 +1,11 @@
 //! Chooses the texts that a model is calibrated and evaluated on, and how much of each.
 
 use super::{Hardware, Processor};
+use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Result, invalid};
-use crate::engine::chat::{Template, records};
+use crate::engine::chat::Template;
 use crate::engine::checkpoint::{InputFile, side_files};
+use crate::engine::data_set::{self, DataSetUsed, Read};
 use crate::engine::model::{
     Model, PASSAGE_TOKENS, Sampling, Sequences, Tokenizer, Turns, builtin_evaluation,
 };
@@ -31,6 +33,7 @@ pub struct Calibrating {
     pub source: CalibrationText,
     /// `None` if the model is to write it.
     pub text: Option<Sequences>,
+    pub data_set: Option<DataSetUsed>,
     /// Present if it is to write conversations too.
     pub turns: Option<Turns>,
     /// What the tokenizer puts before every text.
@@ -60,6 +63,9 @@ pub struct Evaluating {
     pub text: Option<Sequences>,
     /// The report's name for the text.
     pub source: &'static str,
+    pub data_set: Option<DataSetUsed>,
+    /// Says what the text lacks of a data set.
+    pub warning: Option<Warning>,
     pub tokens: usize,
     pub length: usize,
 }
@@ -82,7 +88,14 @@ impl Calibrating {
 
 impl Evaluating {
     fn on(text: Sequences, source: &'static str) -> Self {
-        Self { tokens: text.tokens.len(), length: text.length, text: Some(text), source }
+        Self {
+            tokens: text.tokens.len(),
+            length: text.length,
+            text: Some(text),
+            source,
+            data_set: None,
+            warning: None,
+        }
     }
 }
 
@@ -183,13 +196,16 @@ impl<'a> Texts<'a> {
         let source = options.calibration.clone().unwrap_or_else(|| self.usual_source());
         let length = sequence_length(self.model.spec(), options, CALIBRATION_LENGTH)?;
         let wanted = self.wanted_tokens(&source, length, hardware, findings);
+        let mut data_set = None;
         let text = match &source {
             CalibrationText::Sampled => None,
             CalibrationText::Builtin => {
                 Some(self.tokenizer()?.builtin_calibration(wanted, length)?)
             }
             CalibrationText::Own(Text(text)) => {
-                let text = records::plain_text("calibration", text, self.files)?;
+                let Read { text, used, warning } = data_set::read("calibration", text, self.files)?;
+                findings.warnings.extend(warning);
+                data_set = used;
                 Some(self.tokenizer()?.for_calibration(&text, wanted, length)?)
             }
         };
@@ -208,6 +224,7 @@ impl<'a> Texts<'a> {
             prefix: unless_unusable(self.tokenizer().and_then(Tokenizer::prefix))?.flatten(),
             source,
             text,
+            data_set,
             turns,
             length,
             rounds_weights: options.is_calibrated(),
@@ -223,8 +240,9 @@ impl<'a> Texts<'a> {
         let Some(Text(text)) = &self.options.evaluation_text else {
             return self.builtin(length.min(PASSAGE_TOKENS));
         };
-        let text = records::plain_text("evaluation_text", text, self.files)?;
-        Ok(Evaluating::on(self.tokenizer()?.for_evaluation(&text, length)?, "own"))
+        let Read { text, used, warning } = data_set::read("evaluation_text", text, self.files)?;
+        let text = self.tokenizer()?.for_evaluation(&text, length)?;
+        Ok(Evaluating { data_set: used, warning, ..Evaluating::on(text, "own") })
     }
 
     /// The evaluation that ends every calibration. A short calibration gets a short one.
@@ -233,7 +251,14 @@ impl<'a> Texts<'a> {
             .clamp(PASSAGE_TOKENS / 4, PASSAGE_TOKENS)
             .min(calibrating.length);
         let tokens = SAMPLED_SEQUENCES * length;
-        let sampled = Evaluating { text: None, source: "sampled", tokens, length };
+        let sampled = Evaluating {
+            text: None,
+            source: "sampled",
+            tokens,
+            length,
+            data_set: None,
+            warning: None,
+        };
         Ok(unless_unusable(self.builtin(length))?.unwrap_or(sampled))
     }
 

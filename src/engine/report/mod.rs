@@ -140,8 +140,7 @@ impl Report {
                 as u64,
         };
         let text = plan.model.as_ref().and_then(|model| model.evaluation.as_ref());
-        let model_quality =
-            judged.as_ref().zip(text).map(|(it, text)| it.quality(text.source, text.length));
+        let model_quality = judged.as_ref().zip(text).map(|(it, text)| it.quality(text));
         let is_unknown = model_quality.is_none() && !summary.errors.is_exact();
         let leading = [
             model_quality.as_ref().and_then(ModelQuality::warning),
@@ -165,7 +164,7 @@ impl Report {
                 Some(Judged::Discarded { .. }) => Effort::Search,
                 _ => plan.effort,
             }),
-            adapter: plan.adapter.clone(),
+            adapter: plan.adapter.as_ref().map(|it| it.summary.clone()),
             sequence_kl_divergences: judged
                 .map(|it| it.result().sequences.clone())
                 .unwrap_or_default(),

@@ -5,7 +5,9 @@ use utoipa::ToSchema;
 
 use super::{Cell, Grade, Style};
 use crate::engine::base::Warning;
+use crate::engine::data_set::DataSetUsed;
 use crate::engine::model::Evaluation;
+use crate::engine::plan::Evaluating;
 use crate::engine::plan::finite;
 
 /// What a job's evaluation has found. Beside the `result`, each has the other rounding's KL divergence.
@@ -46,6 +48,10 @@ pub struct ModelQuality {
     pub quantized_perplexity: f64,
     /// `builtin`, `own` for an `evaluation_text`, or `sampled` for a model that has no tokenizer.
     pub text: String,
+    /// Present if that text was a data set.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub data_set: Option<DataSetUsed>,
     /// How many predictions were compared.
     pub tokens: u64,
     /// The text is run in pieces of this many tokens.
@@ -57,6 +63,10 @@ pub struct ModelQuality {
 pub struct CalibrationUsed {
     /// `sampled`, `builtin` or `own`.
     pub text: String,
+    /// Present if that text was a data set.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub data_set: Option<DataSetUsed>,
     pub tokens: u64,
     /// Whether an earlier job on the checkpoint spared it some work. The result is the same.
     pub reused_notes: bool,
@@ -109,9 +119,13 @@ impl SizeTried {
     }
 }
 
+fn describe_text(tokens: u64, text: &str, data_set: Option<&DataSetUsed>) -> String {
+    let what = data_set.map_or(format!("{text} text"), |it| format!("from {}", it.describe()));
+    format!("{tokens} tokens, {what}")
+}
+
 impl ModelQuality {
-    /// `text` is the report's name for what was run.
-    pub fn new(evaluation: &Evaluation, text: &str, sequence_length: usize) -> Self {
+    pub fn new(evaluation: &Evaluation, planned: &Evaluating) -> Self {
         let [original_perplexity, quantized_perplexity] = evaluation.perplexities;
         let worst = evaluation.sequences.iter().copied().fold(0.0, f64::max);
         Self {
@@ -123,9 +137,10 @@ impl ModelQuality {
             top1_agreement: evaluation.top1_agreement,
             original_perplexity,
             quantized_perplexity,
-            text: text.to_owned(),
+            text: planned.source.to_owned(),
+            data_set: planned.data_set.clone(),
             tokens: evaluation.predictions as u64,
-            sequence_length: sequence_length as u64,
+            sequence_length: planned.length as u64,
         }
     }
 
@@ -137,7 +152,10 @@ impl ModelQuality {
             ("KL divergence", Cell::text(format!("{mean:.decimals$} ± {error:.decimals$}"))),
             ("Top-1 agreement", Cell::fixed(Some(100.0 * self.top1_agreement), 1, "%")),
             ("Perplexity", Cell::text(format!("{before:.2} → {after:.2}"))),
-            ("Evaluated on", Cell::text(format!("{} tokens, {} text", self.tokens, self.text))),
+            (
+                "Evaluated on",
+                Cell::text(describe_text(self.tokens, &self.text, self.data_set.as_ref())),
+            ),
         ]
     }
 
@@ -182,17 +200,13 @@ impl Judged {
         result
     }
 
-    /// `text` is the report's name for what was run.
-    pub(super) fn quality(&self, text: &str, sequence_length: usize) -> ModelQuality {
+    pub(super) fn quality(&self, planned: &Evaluating) -> ModelQuality {
         let plain_kl_divergence = match self {
             Self::Plain(_) => None,
             Self::Calibrated { plain, .. } => finite(*plain),
             Self::Discarded { result, .. } => Some(result.kl_divergence),
         };
-        ModelQuality {
-            plain_kl_divergence,
-            ..ModelQuality::new(self.result(), text, sequence_length)
-        }
+        ModelQuality { plain_kl_divergence, ..ModelQuality::new(self.result(), planned) }
     }
 
     pub(super) fn warning(&self) -> Option<Warning> {
@@ -209,7 +223,7 @@ impl Judged {
 
 impl CalibrationUsed {
     pub fn figure(&self) -> (&'static str, Cell) {
-        let mut text = format!("{} tokens, {} text", self.tokens, self.text);
+        let mut text = describe_text(self.tokens, &self.text, self.data_set.as_ref());
         let mut routed = Vec::from_iter(self.experts.iter().flat_map(|layer| &layer.tokens));
         routed.sort_unstable();
         if let Some(fewest) = routed.first() {

@@ -1,0 +1,180 @@
+//! A record's turns as transformers' chat templates take them, from ShareGPT's form and from the
+//! logs of OpenAI's and Anthropic's APIs.
+
+use indexmap::IndexMap;
+
+use super::Problem;
+use super::json::Json;
+
+/// The keys under which a turn names its speaker.
+pub const ROLES: [&str; 3] = ["role", "from", "speaker"];
+const CONTENTS: [&str; 4] = ["content", "value", "text", "parts"];
+const CALLS: [&str; 2] = ["tool_calls", "function_call"];
+
+pub struct Conversation {
+    pub turns: Vec<Turn>,
+    pub tools: Option<Json>,
+    /// How many parts of its contents are pictures, sounds or files.
+    pub parts_without_text: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Turn {
+    pub role: String,
+    pub content: String,
+    pub calls: Vec<Call>,
+    /// Such as `reasoning_content` and `tool_call_id`.
+    pub others: IndexMap<String, Json>,
+}
+
+#[derive(Clone)]
+pub struct Call {
+    pub id: Option<Json>,
+    pub name: String,
+    pub arguments: Json,
+}
+
+fn role_of(turn: &Json) -> Option<String> {
+    let role = turn.any(&ROLES)?.text()?.trim().to_lowercase();
+    Some(match role.as_str() {
+        "human" => "user".to_owned(),
+        "gpt" | "chatgpt" | "bot" | "model" => "assistant".to_owned(),
+        "observation" | "function" | "function_response" | "tool_response" => "tool".to_owned(),
+        _ => role,
+    })
+}
+
+pub fn is_users(turn: &Json) -> bool {
+    role_of(turn).is_some_and(|role| role == "user")
+}
+
+/// A value that may be one item or a list of them, or spell either out.
+fn items(value: &Json) -> Vec<Json> {
+    match value.unquoted() {
+        Json::List(items) => items,
+        one => vec![one],
+    }
+}
+
+impl Call {
+    fn of(call: &Json) -> Result<Self, Problem> {
+        let call = call.unquoted();
+        let function = call.get("function").unwrap_or(&call);
+        let name = function.get("name").and_then(Json::text);
+        let arguments = function.any(&["arguments", "input", "parameters"]);
+        Ok(Self {
+            id: call.get("id").cloned(),
+            name: name.ok_or("has a tool call that is no JSON object with a `name`")?.to_owned(),
+            arguments: arguments.map_or(Json::object([]), Json::unquoted),
+        })
+    }
+}
+
+impl Conversation {
+    /// ShareGPT lists its tools' functions bare, which `are_tools_bare` says.
+    pub fn new(
+        system: Option<String>,
+        turns: &[Json],
+        tools: Option<&Json>,
+        are_tools_bare: bool,
+    ) -> Result<Self, Problem> {
+        let tool = |tool: Json| match tool.unquoted() {
+            tool if are_tools_bare && tool.get("name").is_some() => {
+                Ok(Json::object([("type", "function".into()), ("function", tool)]))
+            }
+            tool @ Json::Object(_) => Ok(tool),
+            _ => Err("has `tools` that are no JSON list of objects"),
+        };
+        let tools =
+            tools.map_or(Vec::new(), items).into_iter().map(tool).collect::<Result<Vec<_>, _>>()?;
+        let tools = (!tools.is_empty()).then_some(Json::List(tools));
+        let mut chat = Self { turns: Vec::new(), tools, parts_without_text: 0 };
+        turns.iter().try_for_each(|turn| chat.add(turn))?;
+        // A record may have its system prompt in both places.
+        if let Some(content) =
+            system.filter(|it| chat.turns.first().is_none_or(|first| first.content != *it))
+        {
+            chat.turns.insert(0, Turn { role: "system".into(), content, ..Turn::default() });
+        }
+        Ok(chat)
+    }
+
+    fn add(&mut self, given: &Json) -> Result<(), Problem> {
+        let (Some(role), Json::Object(entries)) = (role_of(given), given) else {
+            return Err("has a turn without a `role`".into());
+        };
+        let is_own =
+            |key: &str| [&ROLES[..], &CONTENTS, &CALLS].concat().contains(&&*key.to_lowercase());
+        let mut others = entries.clone();
+        others.retain(|key, value| !is_own(key) && !value.is_null());
+        let mut turn = Turn { role, others, ..Turn::default() };
+        let mut calls =
+            given.any(&CALLS).filter(|it| it.text() != Some("")).map_or(Vec::new(), items);
+        match given.any(&CONTENTS) {
+            Some(content) if turn.role == "function_call" || turn.role == "tool_call" => {
+                turn.role = "assistant".into();
+                calls.extend(items(content));
+            }
+            Some(content) => self.add_content(&mut turn, content)?,
+            None if calls.is_empty()
+                && !entries.keys().any(|key| CONTENTS.contains(&key.as_str()))
+                && !turn.others.contains_key("thinking") =>
+            {
+                return Err("has a turn without a `content`".into());
+            }
+            None => {}
+        }
+        for call in &calls {
+            turn.calls.push(Call::of(call)?);
+        }
+        // What is left of a user's turn that held only tools' results.
+        let follows_results = self.turns.last().is_some_and(|last| last.role == "tool");
+        if !(follows_results && turn.role == "user" && turn.content.is_empty()) {
+            self.turns.push(turn);
+        }
+        Ok(())
+    }
+
+    fn add_content(&mut self, turn: &mut Turn, content: &Json) -> Result<(), Problem> {
+        let parts = match content {
+            Json::Text(text) => {
+                turn.content.push_str(text);
+                return Ok(());
+            }
+            Json::List(parts) => parts,
+            // A tool may answer with any JSON.
+            other => {
+                turn.content.push_str(&other.spelled());
+                return Ok(());
+            }
+        };
+        for part in parts {
+            match (
+                part.get("type").and_then(Json::text),
+                part.text().or(part.get("text").and_then(Json::text)),
+            ) {
+                (_, Some(text)) => turn.content.push_str(text),
+                (Some("tool_use"), _) => turn.calls.push(Call::of(part)?),
+                (Some("tool_result"), _) => {
+                    let mut result = Turn { role: "tool".into(), ..Turn::default() };
+                    result.others.extend(
+                        part.get("tool_use_id").map(|id| ("tool_call_id".into(), id.clone())),
+                    );
+                    self.add_content(&mut result, part.get("content").unwrap_or(&"".into()))?;
+                    self.turns.push(result);
+                }
+                (Some("thinking"), _) => {
+                    turn.others.extend(
+                        part.get("thinking").map(|it| ("reasoning_content".into(), it.clone())),
+                    );
+                }
+                (None, _) if turn.role == "tool" => {
+                    turn.content.push_str(&content.spelled());
+                    return Ok(());
+                }
+                _ => self.parts_without_text += 1,
+            }
+        }
+        Ok(())
+    }
+}
