@@ -12,17 +12,18 @@ use super::remote::{Remote, ServerArguments};
 use super::terminal::{self, Interrupt};
 use crate::engine::base::{Progress, names};
 use crate::engine::compare::{ROW_PROGRESS, Row};
-use crate::engine::options::{FromField, Options, Text};
+use crate::engine::options::{FromField, Options, Size, Text};
 use crate::server::config::DeviceChoice;
 use crate::server::rendering::ReportFormat;
 use crate::server::service::Comparison;
 use crate::server::store::DeviceClass;
+use crate::server::texts::Purpose;
 use crate::server::worker;
 
 #[derive(Args)]
 pub struct Arguments {
     /// Each original, and then its quantized copy.
-    #[arg(value_name = "ORIGINAL QUANTIZED", value_hint = clap::ValueHint::AnyPath, required_unless_present = "job")]
+    #[arg(value_name = "ORIGINAL QUANTIZED", value_hint = clap::ValueHint::AnyPath, required_unless_present = "job", value_parser = input::named)]
     models: Vec<String>,
 
     /// A job on the server, instead of files. Repeat it for more.
@@ -30,7 +31,7 @@ pub struct Arguments {
     job: Vec<String>,
 
     /// The size target: one for all rows, or one for each. A miss exits with 3.
-    #[arg(long, value_name = "NUMBER", value_delimiter = ',')]
+    #[arg(long, value_name = "SIZE", value_delimiter = ',', value_parser = size)]
     max_bytes: Vec<u64>,
 
     /// Run both models of each row, and report how their predictions differ.
@@ -57,8 +58,12 @@ pub struct Arguments {
     server: ServerArguments,
 }
 
+fn size(text: &str) -> anyhow::Result<u64> {
+    Ok(Size::from_field("max_bytes", text.into())?.0)
+}
+
 fn text_file(path: &str) -> anyhow::Result<Text> {
-    Ok(Text::from_field("evaluation_text", options::read_text(path)?.into())?)
+    Ok(Text::from_field("evaluation_text", options::read_text(path, Purpose::Evaluation)?.into())?)
 }
 
 pub async fn run(arguments: Arguments) -> anyhow::Result<()> {

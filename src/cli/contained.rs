@@ -1,10 +1,11 @@
-//! The child process in which users' chat templates and tokenizers run.
+//! The child process in which users' chat templates and tokenizers run, and their data sets are read.
 
 use anyhow::bail;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::engine::chat::process;
 use crate::engine::model::encoder;
+use crate::server::texts::Purpose;
 
 fn limit(resource: Resource, most: u64) -> std::io::Result<()> {
     let most = Some(getrlimit(resource).maximum.map_or(most, |allowed| allowed.min(most)));
@@ -22,9 +23,10 @@ pub fn run(arguments: &[String]) -> anyhow::Result<()> {
         // If a container runs out of memory, this process goes first. Not every sandbox has the file.
         _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     }
-    match task.as_str() {
-        process::TASK => Ok(process::serve()?),
-        encoder::TASK => Ok(encoder::serve()?),
+    match (task.as_str(), Purpose::named(task)) {
+        (process::TASK, _) => Ok(process::serve()?),
+        (encoder::TASK, _) => Ok(encoder::serve()?),
+        (_, Some(purpose)) => Ok(purpose.serve()?),
         _ => bail!("unknown task"),
     }
 }

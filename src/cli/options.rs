@@ -4,6 +4,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
+use std::path::PathBuf;
 
 use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
 use clap::error::ErrorKind;
@@ -11,10 +12,9 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::engine::base::json::decode_text;
-use crate::engine::options::{CalibrationText, Fields, FromField, Limits, Options, TEXT_OPTIONS};
-use crate::server::api::MAX_OPTIONS_BYTES;
+use crate::engine::options::{CalibrationText, Fields, FromField, Limits, Options, Runtime};
 use crate::server::service::MAX_BATCH_JOBS;
+use crate::server::texts::{MAX_TEXT_FILE_BYTES, Purpose};
 
 const RULE: &str = "rule";
 
@@ -90,6 +90,7 @@ fn flag(name: &str, schema: &Value) -> Arg {
     }
     let placeholder = match kind {
         "object" | "array" => "JSON",
+        _ if name.ends_with("_bytes") => "SIZE",
         "integer" | "number" => "NUMBER",
         _ if name == "calibration" => "sampled|builtin|FILE",
         _ if name == "evaluation_text" => "FILE",
@@ -98,13 +99,16 @@ fn flag(name: &str, schema: &Value) -> Arg {
     flag.value_name(placeholder).value_parser(Suggest(names))
 }
 
-pub fn read_text(path: &str) -> anyhow::Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_OPTIONS_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    anyhow::ensure!(bytes.len() <= MAX_OPTIONS_BYTES, "a text may have {MAX_OPTIONS_BYTES} bytes");
-    let text = decode_text(&bytes)?.into_owned();
-    anyhow::ensure!(!text.is_empty(), "it is empty");
-    Ok(text)
+/// The file may be a pipe, which can be read only once.
+pub fn read_text(path: &str, purpose: Purpose) -> anyhow::Result<String> {
+    let mut file = File::open(path)?;
+    if !file.metadata()?.is_file() {
+        let mut copy = tempfile::tempfile()?;
+        std::io::copy(&mut file.take(MAX_TEXT_FILE_BYTES + 1), &mut copy)?;
+        file = copy;
+    }
+    anyhow::ensure!(file.metadata()?.len() <= MAX_TEXT_FILE_BYTES, purpose.too_large());
+    Ok(purpose.text_of(file)?)
 }
 
 impl Args for JobOptions {
@@ -144,15 +148,22 @@ impl FromArgMatches for JobOptions {
         if let Some(rules) = matches.get_many::<String>(RULE) {
             fields.insert("rules".into(), rules.map(rule).collect());
         }
-        for key in TEXT_OPTIONS {
+        let output = matches.try_get_one::<PathBuf>("output").ok().flatten();
+        let is_gguf =
+            |path: &PathBuf| path.extension().is_some_and(|it| it.eq_ignore_ascii_case("gguf"));
+        if output.is_some_and(is_gguf) && !fields.contains_key("format") {
+            fields.entry("runtime").or_insert(json!(Runtime::LlamaCpp));
+        }
+        for purpose in Purpose::ALL {
+            let key = purpose.key();
             let is_name = |text: &&str| CalibrationText::from_field(key, json!(text)).is_ok();
             let path = fields.get(key).and_then(Value::as_str).filter(|text| !is_name(text));
             if let Some(path) = path {
-                let text = read_text(path).map_err(|error| {
+                let text = read_text(path, purpose).map_err(|error| {
                     let flag = key.replace('_', "-");
                     clap::Error::raw(
                         ErrorKind::InvalidValue,
-                        format!("--{flag}: cannot read `{path}` as a text file: {error}"),
+                        format!("--{flag}: cannot read `{path}`: {error}"),
                     )
                 })?;
                 fields.insert(key.into(), text.into());

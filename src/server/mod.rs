@@ -23,6 +23,7 @@ pub mod service;
 pub mod site;
 pub mod sources;
 pub mod store;
+pub mod texts;
 mod upkeep;
 mod webhook_hosts;
 mod webhooks;

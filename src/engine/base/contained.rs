@@ -3,6 +3,7 @@
 //!
 //! The child is this program again. It takes a request as JSON on its input, and answers on its output.
 
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -36,15 +37,32 @@ pub fn run<T: DeserializeOwned>(
     request: &impl Serialize,
     limits: Limits,
 ) -> Result<Answer<T>> {
-    supervisor::claim_for_child(limits.memory_bytes)?;
     let request = serde_json::to_vec(request).map_err(io::Error::other)?;
-    let mut child = start(task, limits)?;
-    let (mut input, output) = child.stdin.take().zip(child.stdout.take()).expect("both are pipes");
+    exchange(task, Stdio::piped(), request, limits)
+}
+
+/// The child has the file as its input, in place of a request.
+pub fn run_on_file<T: DeserializeOwned>(
+    task: &str,
+    file: File,
+    limits: Limits,
+) -> Result<Answer<T>> {
+    exchange(task, file.into(), Vec::new(), limits)
+}
+
+fn exchange<T: DeserializeOwned>(
+    task: &str,
+    input: Stdio,
+    request: Vec<u8>,
+    limits: Limits,
+) -> Result<Answer<T>> {
+    supervisor::claim_for_child(limits.memory_bytes)?;
+    let mut child = start(task, input, limits)?;
+    let (input, output) = (child.stdin.take(), child.stdout.take().expect("it is a pipe"));
     let (sender, receiver) = mpsc::channel();
     // It ends when the child does, at the latest.
     let exchange = thread::Builder::new().spawn(move || {
-        let sent = input.write_all(&request);
-        drop(input);
+        let sent = input.map_or(Ok(()), |mut input| input.write_all(&request));
         let mut answer = Vec::new();
         _ = sent.and_then(|()| output.take(MAX_ANSWER_BYTES).read_to_end(&mut answer));
         _ = sender.send(answer);
@@ -61,7 +79,11 @@ pub fn run<T: DeserializeOwned>(
     }))
 }
 
-fn start(task: &str, Limits { memory_bytes, cpu_seconds }: Limits) -> io::Result<Child> {
+fn start(
+    task: &str,
+    input: Stdio,
+    Limits { memory_bytes, cpu_seconds }: Limits,
+) -> io::Result<Child> {
     // Linux's link names the running program even after an upgrade has replaced its file.
     let program =
         if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
@@ -69,7 +91,7 @@ fn start(task: &str, Limits { memory_bytes, cpu_seconds }: Limits) -> io::Result
     command.args([SUBCOMMAND, task, &memory_bytes.to_string(), &cpu_seconds.to_string()]);
     // The allocator would at once reserve all the memory that the child may have.
     command.env_clear().env("MIMALLOC_ARENA_RESERVE", "32MiB");
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()
+    command.stdin(input).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()
 }
 
 /// Past the deadline, the answer is empty.
@@ -87,7 +109,11 @@ fn wait(receiver: &mpsc::Receiver<Vec<u8>>, limits: Limits) -> Result<Vec<u8>> {
 /// The child's side.
 pub fn answer<R: DeserializeOwned, T: Serialize>(work: fn(R) -> Answer<T>) -> io::Result<()> {
     let request = serde_json::from_str(&io::read_to_string(io::stdin())?)?;
+    reply(&work(request))
+}
+
+pub fn reply<T: Serialize>(answer: &Answer<T>) -> io::Result<()> {
     let mut output = io::stdout();
-    output.write_all(&serde_json::to_vec(&work(request))?)?;
+    output.write_all(&serde_json::to_vec(answer)?)?;
     output.flush()
 }

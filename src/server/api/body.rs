@@ -15,7 +15,7 @@ use crate::engine::options::Fields;
 use crate::server::error::{Error, Refusal, Result};
 
 /// The limit for a JSON body, and for all the options of a form together, texts included.
-pub const MAX_OPTIONS_BYTES: usize = 4 << 20;
+pub(super) const MAX_OPTIONS_BYTES: usize = 4 << 20;
 
 pub struct RequestBody {
     pub content_type: String,

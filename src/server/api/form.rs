@@ -6,15 +6,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use multer::{Field, Multipart};
-use serde_json::Value;
 
 use super::body::{MAX_OPTIONS_BYTES, RequestBody};
-use crate::engine::base::error::invalid;
+use crate::engine::base::error::{Error as EngineError, invalid};
 use crate::engine::base::{json, names};
 use crate::engine::checkpoint::{ADAPTER_FOLDER, IMATRIX};
-use crate::engine::options::{Fields, TEXT_OPTIONS};
+use crate::engine::options::Fields;
 use crate::server::error::{Error, Refusal, Result};
 use crate::server::service::{Service, Upload};
+use crate::server::texts::Purpose;
 
 /// The parser buffers without limit while it looks for the end of a part's headers.
 const MAX_UNPARSED_BYTES: usize = 1 << 20;
@@ -34,7 +34,7 @@ pub async fn with_upload<T>(
 ) -> Result<T> {
     let mut upload = Upload::new(service);
     let fields = if body.is_type("multipart/form-data") {
-        read_form(body, &mut upload, check).await
+        read_form(service, body, &mut upload, check).await
     } else {
         body.json_fields().await
     };
@@ -46,7 +46,12 @@ pub async fn with_upload<T>(
     result
 }
 
-async fn read_form(body: RequestBody, upload: &mut Upload, check: EarlyCheck) -> Result<Fields> {
+async fn read_form(
+    service: &Service,
+    body: RequestBody,
+    upload: &mut Upload,
+    check: EarlyCheck,
+) -> Result<Fields> {
     let boundary = multer::parse_boundary(&body.content_type).map_err(malformed)?;
     upload.admit(body.length)?;
     let unparsed = AtomicUsize::new(0);
@@ -65,10 +70,14 @@ async fn read_form(body: RequestBody, upload: &mut Upload, check: EarlyCheck) ->
         let name = field.name().unwrap_or_default().to_owned();
         let Some(path) = path_of(&field) else {
             let is_file = field.file_name().is_some_and(|file| !file.is_empty());
-            options.push((
-                name.clone(),
-                read_option(&name, field.inspect(parsed), is_file, &mut budget).await?,
-            ));
+            let (field, purpose) =
+                (field.inspect(parsed), Purpose::named(&names::normalize(&name)));
+            let text = match purpose.filter(|_| is_file) {
+                Some(purpose) => service.receive_text(purpose, field.map_err(malformed)).await?,
+                None => read_option(&name, field, budget).await?,
+            };
+            budget = budget.checked_sub(text.len()).ok_or_else(|| over_budget(&name))?;
+            options.push((name, text.into()));
             if options.len() > MAX_FIELDS {
                 return Err(Refusal::TooLarge
                     .because(format!("the form has more than {MAX_FIELDS} options")));
@@ -106,30 +115,28 @@ fn paced<T: Send>(items: impl Stream<Item = T> + Send + Unpin) -> impl Stream<It
     })
 }
 
+fn not_an_option(name: &str, problem: &str) -> EngineError {
+    let advice = "a checkpoint goes in a field named `file`, and a data set in a file's field, as in curl -F calibration=@data.jsonl";
+    invalid(&names::excerpt(name), format!("{problem}; {advice}"))
+}
+
+fn over_budget(name: &str) -> EngineError {
+    not_an_option(name, "the options are over 4 MiB")
+}
+
 async fn read_option(
     name: &str,
     mut field: impl Stream<Item = multer::Result<Bytes>> + Unpin,
-    is_file: bool,
-    budget: &mut usize,
-) -> Result<Value> {
-    let refuse = |problem: &str| {
-        invalid(
-            &names::excerpt(name),
-            format!("{problem}; a checkpoint goes in a field named `file`"),
-        )
-    };
+    budget: usize,
+) -> Result<String> {
     let mut bytes = Vec::new();
     while let Some(chunk) = field.try_next().await.map_err(malformed)? {
-        *budget =
-            budget.checked_sub(chunk.len()).ok_or_else(|| refuse("the options are over 4 MiB"))?;
+        if bytes.len() + chunk.len() > budget {
+            return Err(over_budget(name).into());
+        }
         bytes.extend_from_slice(&chunk);
     }
-    let text = json::decode_text(&bytes).map_err(|_| refuse("is not text"))?;
-    // A blank field counts as absent, but an empty file is a mistake.
-    if is_file && text.is_empty() && TEXT_OPTIONS.contains(&names::normalize(name).as_str()) {
-        return Err(invalid(name, "the file is empty").into());
-    }
-    Ok(text.into_owned().into())
+    Ok(json::decode_text(&bytes).map_err(|_| not_an_option(name, "is not text"))?.into_owned())
 }
 
 fn malformed(error: multer::Error) -> Error {

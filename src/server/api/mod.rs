@@ -34,8 +34,6 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
-pub use body::MAX_OPTIONS_BYTES;
-
 use super::config::AccessConfig;
 use super::node::Node;
 use super::service::Service;

@@ -16,6 +16,7 @@ mod request;
 mod resumable;
 mod staging;
 mod submission;
+mod texts;
 mod upload;
 mod workers;
 

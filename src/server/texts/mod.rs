@@ -1,0 +1,142 @@
+//! Makes an option's text of the file that a user sends for it. A file that is too large for an
+//! option, or is in Parquet, gives way to an excerpt. A child process makes that, since a small
+//! Parquet file can decode to any size.
+
+mod parquet_rows;
+mod sample;
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::os::fd::AsFd;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+use self::sample::Sample;
+use crate::engine::base::contained::{self, Limits};
+use crate::engine::base::error::{Error, Result, invalid};
+use crate::engine::base::{json, text};
+use crate::engine::data_set::formats::{self, HEAD_BYTES};
+use crate::engine::data_set::{self, DataFormat, Problem};
+
+pub const MAX_TEXT_FILE_BYTES: u64 = 2 << 30;
+const LIMITS: Limits = Limits { memory_bytes: 256 << 20, cpu_seconds: 120 };
+const PARQUET: &[u8] = b"PAR1";
+const NOT_TEXT: &str = "the file is neither Parquet nor a text in UTF-8 or UTF-16; send prose, JSON, JSON Lines, CSV or Parquet, uncompressed";
+
+/// What a text is for. Both together stay within the limit on a request's options.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// It takes passages from all over a text.
+    Calibration,
+    /// It takes a text's beginning.
+    Evaluation,
+}
+
+impl Purpose {
+    pub const ALL: [Self; 2] = [Self::Calibration, Self::Evaluation];
+
+    /// By the name of its option, which is also that of the child's task.
+    pub fn named(key: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|purpose| purpose.key() == key)
+    }
+
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Calibration => "calibration",
+            Self::Evaluation => "evaluation_text",
+        }
+    }
+
+    /// As a string in JSON.
+    fn max_bytes(self) -> usize {
+        match self {
+            Self::Calibration => 3 << 20,
+            Self::Evaluation => 512 << 10,
+        }
+    }
+
+    pub fn too_large(self) -> Error {
+        invalid(
+            self.key(),
+            format!("the file is over {} GiB; send a part of it", MAX_TEXT_FILE_BYTES >> 30),
+        )
+    }
+
+    /// The option's value for this file.
+    pub fn text_of(self, mut file: File) -> Result<String> {
+        let (key, mut bytes) = (self.key(), Vec::new());
+        file.rewind()?;
+        file.by_ref().take(self.max_bytes() as u64 + 1).read_to_end(&mut bytes)?;
+        if bytes.len() <= self.max_bytes() && !is_parquet(&bytes) {
+            let text = json::decode_text(&bytes).map_err(|_| invalid(key, NOT_TEXT))?;
+            // A blank field counts as absent, but an empty file is a mistake.
+            if text.is_empty() {
+                return Err(invalid(key, "the file is empty"));
+            }
+            if sample::cost(&text) <= self.max_bytes() {
+                return Ok(text.into_owned());
+            }
+        }
+        file.rewind()?;
+        contained::run_on_file(key, file, LIMITS)?.map_err(|problem| invalid(key, problem))
+    }
+
+    /// The child's side.
+    pub fn serve(self) -> io::Result<()> {
+        let file = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+        contained::reply(&self.excerpt(file))
+    }
+
+    fn excerpt(self, mut file: File) -> Result<String, Problem> {
+        let (mut sample, mut head) = (Sample::new(self), Vec::new());
+        let read = file.by_ref().take(2 * HEAD_BYTES as u64 + 2).read_to_end(&mut head);
+        read.and_then(|_| file.rewind()).map_err(|error| error.to_string())?;
+        if is_parquet(&head) {
+            parquet_rows::read(file, &mut |record| sample.offer_record(record))?;
+            return sample.into_records(DataFormat::Parquet);
+        }
+        let head = text::decode(&head).text;
+        if head.contains('\0') {
+            return Err(NOT_TEXT.into());
+        }
+        let layout = formats::layout(&head.replace('\r', "\n"))?;
+        let mut builder = DecodeReaderBytesBuilder::new();
+        let mut text = BufReader::new(builder.utf8_passthru(true).strip_bom(true).build(file));
+        match data_set::for_each_record(layout, &mut text, &mut |record| {
+            sample.offer_record(record)
+        })? {
+            Some(format) => sample.into_records(format),
+            None => prose(text, sample),
+        }
+    }
+}
+
+/// Its magic is followed by a page's header, which is no text.
+fn is_parquet(bytes: &[u8]) -> bool {
+    bytes.strip_prefix(PARQUET).is_some_and(|rest| rest.first() == Some(&0x15))
+}
+
+/// In passages that end with a line, unless that is very long.
+fn prose(mut text: impl BufRead, mut sample: Sample) -> Result<String, Problem> {
+    const PASSAGE_BYTES: u64 = 8 << 10;
+    loop {
+        let mut passage = Vec::new();
+        let mut read = || {
+            text.by_ref().take(PASSAGE_BYTES).read_to_end(&mut passage)?;
+            text.by_ref().take(PASSAGE_BYTES).read_until(b'\n', &mut passage)?;
+            // The rest of a character that was cut.
+            while let Some(&byte @ 0x80..0xc0) =
+                text.fill_buf()?.first().filter(|_| passage.len() < 1 << 15)
+            {
+                passage.push(byte);
+                text.consume(1);
+            }
+            io::Result::Ok(())
+        };
+        read().map_err(|error| error.to_string())?;
+        if passage.is_empty() {
+            return Ok(sample.into_prose());
+        }
+        sample.offer(|| String::from_utf8(passage).map_err(|_| NOT_TEXT.into()))?;
+    }
+}
