@@ -20,7 +20,7 @@ const LOADER_EXTENSIONS: [&str; 8] =
 /// The largest JSON or text file that is read whole.
 const MAX_TEXT_BYTES: u64 = 64 << 20;
 /// Loaders look for these by exact name.
-const LOADER_NAMES: [&str; 13] = [
+const LOADER_NAMES: [&str; 14] = [
     CONFIG,
     ADAPTER_CONFIG,
     "added_tokens.json",
@@ -29,6 +29,7 @@ const LOADER_NAMES: [&str; 13] = [
     "generation_config.json",
     "merges.txt",
     "special_tokens_map.json",
+    "tekken.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",

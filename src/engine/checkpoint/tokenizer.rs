@@ -7,8 +7,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
-use super::InputFile;
 use super::side_files::{find, read_or_default, read_text, read_whole};
+use super::{InputFile, tekken};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::json::{self, Entries};
 use crate::engine::base::names::excerpt;
@@ -50,10 +50,17 @@ pub fn chat_templates(files: &[InputFile], settings: &Value) -> Result<BTreeMap<
     Ok(templates)
 }
 
-/// The folder's `tokenizer.json`, or one that stands for its `vocab.json` and `merges.txt`.
+/// The folder's `tokenizer.json`, or one that stands for its `tekken.json`, or for its `vocab.json`
+/// and `merges.txt`.
 pub fn definition(files: &[InputFile]) -> Result<Option<InputFile>> {
     if let Some(file) = find(files, TOKENIZER) {
         return Ok(Some(file.clone()));
+    }
+    let standing_for = |path: &str, definition: Value| {
+        Some(InputFile { path: path.into(), source: Arc::new(definition.to_string().into_bytes()) })
+    };
+    if let Some(file) = find(files, "tekken.json") {
+        return Ok(standing_for(&file.path, tekken::definition(file)?));
     }
     let Some(merges) = find(files, "vocab.json").and(find(files, "merges.txt")) else {
         return Ok(None);
@@ -70,26 +77,26 @@ pub fn definition(files: &[InputFile]) -> Result<Option<InputFile>> {
         "pre_tokenizer": pre_tokenizer,
         "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
     });
-    let source = Arc::new(definition.to_string().into_bytes());
-    Ok(Some(InputFile { path: "vocab.json".into(), source }))
+    Ok(standing_for("vocab.json", definition))
+}
+
+fn into_bytes(splits: bool, adds_space: bool) -> Value {
+    json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": true, "use_regex": splits})
+}
+
+/// The pre-tokenizer that splits a text by a pattern of its own.
+pub(super) fn split_into_bytes(pattern: &str, adds_space: bool) -> Value {
+    let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+    json!({"type": "Sequence", "pretokenizers": [split, into_bytes(false, adds_space)]})
 }
 
 /// The normalizer and the pre-tokenizer, which such a tokenizer has in its class and in no file.
 fn steps_of_class(settings: &Value) -> Result<(Value, Value)> {
-    let bytes = |splits: bool| {
-        let adds_space = settings["add_prefix_space"] == true;
-        json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": true, "use_regex": splits})
-    };
+    let adds_space = settings["add_prefix_space"] == true;
     let class = settings["tokenizer_class"].as_str().unwrap_or("none");
     match class.trim_end_matches("Fast") {
-        "GPT2Tokenizer" => Ok((Value::Null, bytes(true))),
-        "Qwen2Tokenizer" => {
-            let pattern = json!({"Regex": QWEN_2_PATTERN});
-            let split =
-                json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false});
-            let steps = json!({"type": "Sequence", "pretokenizers": [split, bytes(false)]});
-            Ok((json!({"type": "NFC"}), steps))
-        }
+        "GPT2Tokenizer" => Ok((Value::Null, into_bytes(true, adds_space))),
+        "Qwen2Tokenizer" => Ok((json!({"type": "NFC"}), split_into_bytes(QWEN_2_PATTERN, adds_space))),
         _ => Err(Fault::UnsupportedTokenizer.because(format!(
             "`vocab.json` and `merges.txt` do not say how text is split, and quantd knows that for the \
              `tokenizer_class` GPT2Tokenizer and Qwen2Tokenizer, not for `{}`; load the tokenizer in \

@@ -10,6 +10,38 @@ const ANYWHERE: [&str; 3] = ["_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint
 /// Of DDP, Lightning and PEFT. They wrap the whole model.
 const AROUND: [&str; 3] = ["module.", "_forward_module.", "base_model.model."];
 
+/// Some versions of transformers add one of these to the names each time that they save a model.
+const REPEATED: [&str; 2] = ["language_model.language_model.", "model.model."];
+/// They then also put the towers within the language model.
+const TOWERS: [&str; 6] = [
+    "visual.",
+    "vision_tower.",
+    "audio_tower.",
+    "multi_modal_projector.",
+    "embed_vision.",
+    "embed_audio.",
+];
+
+/// Returns whether there were any.
+fn undo_repeats(tensors: &mut [&mut Tensor], twice: &str) -> bool {
+    let once = &twice[..twice.len() / 2];
+    let is_repeated =
+        |name: &str| name.starts_with(twice) || name.starts_with(&format!("model.{twice}"));
+    let has_any = tensors.iter().any(|tensor| is_repeated(&tensor.name));
+    for tensor in tensors.iter_mut().filter(|_| has_any) {
+        tensor.rename(|name| {
+            let mut name = name.to_owned();
+            while is_repeated(&name) {
+                name = name.replacen(twice, once, 1);
+            }
+            let within = name.strip_prefix("model.language_model.");
+            let tower = within.filter(|rest| TOWERS.iter().any(|tower| rest.starts_with(tower)));
+            tower.map_or(name.clone(), |tower| format!("model.{tower}"))
+        });
+    }
+    has_any
+}
+
 /// The wrapper that all the names begin with.
 fn outermost(tensors: &[&mut Tensor], has_own_code: bool) -> Option<&'static str> {
     let all_have = |prefix: &&str| tensors.iter().all(|tensor| tensor.name.starts_with(prefix));
@@ -34,6 +66,9 @@ pub fn take_off(tensors: &mut [Tensor], has_own_code: bool) -> Option<Warning> {
             tensor.rename(|name| name.strip_prefix(wrapper).unwrap_or(name).to_owned());
         }
         found.insert(wrapper);
+    }
+    if !has_own_code {
+        found.extend(REPEATED.into_iter().filter(|repeated| undo_repeats(&mut wanted, repeated)));
     }
     let listed = names::list(&Vec::from_iter(&found));
     let message =

@@ -105,7 +105,6 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     if let Some(cap) = config.optional_number("final_logit_softcapping")? {
         spec.number("final_logit_softcapping", cap);
     }
-    spec.always_ties_head = true;
     spec.never_adds_space = true;
     // The text models share their tokenizer with those that see images.
     spec.spare_token = Some("<image_soft_token>");

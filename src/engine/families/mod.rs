@@ -87,6 +87,16 @@ pub const FAMILIES: &[&Family] = &[
     &mamba2::FAMILY,
 ];
 
+/// The families whose experts transformers cannot gather from one matrix each.
+pub const ONLY_STACKED: [&str; 6] = [
+    "qwen3_vl_moe_text",
+    "gemma4_text",
+    "granitemoe",
+    "granitemoeshared",
+    "granitemoehybrid",
+    "gpt_oss",
+];
+
 type Describe = fn(&Config, &mut GgufSpec) -> Result<()>;
 
 pub struct Family {
@@ -150,14 +160,30 @@ pub fn recognize(checkpoint: &Checkpoint) -> Result<Recognized> {
     match (&checkpoint.config, &checkpoint.gguf) {
         (_, Some(_)) => Err(refuse("this is a GGUF file, and the result is none")),
         (None, _) => Err(refuse("this checkpoint has no `config.json`")),
-        (Some(config), None) => build(config, &checkpoint.tensors, false),
+        (Some(config), None) => build(config, &checkpoint.tensors, Weights::Stored),
     }
 }
 
 /// The model that the settings describe, whose weights lie under another runtime's names. `optional`
 /// are the tensors that it has although no setting says so.
 pub fn sketch(settings: &Value, optional: &[Tensor]) -> Result<Recognized> {
-    build(settings, optional, true)
+    build(settings, optional, Weights::Elsewhere)
+}
+
+/// The same, with its experts as transformers saves and loads them.
+pub fn sketch_as_saved(settings: &Value, optional: &[Tensor]) -> Result<Recognized> {
+    build(settings, optional, Weights::ToBeSaved)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Weights {
+    Stored,
+    Elsewhere,
+    ToBeSaved,
+}
+
+pub fn is_known(model_type: &str) -> bool {
+    FAMILIES.iter().flat_map(|family| family.model_types()).any(|known| known == model_type)
 }
 
 fn refuse(what: &str) -> Error {
@@ -169,20 +195,21 @@ fn refuse(what: &str) -> Error {
     ))
 }
 
-fn build(file: &Value, tensors: &[Tensor], is_sketch: bool) -> Result<Recognized> {
+fn build(file: &Value, tensors: &[Tensor], weights: Weights) -> Result<Recognized> {
     let (wrapper, settings) = wrapper::unwrap(file);
     let kind = &settings["model_type"];
     let family = FAMILIES.iter().find(|family| kind == family.model_type);
     let family = family
         .ok_or_else(|| refuse(&format!("the model type is {}", excerpt(&kind.to_string()))))?;
     let config = Config::new(settings, (family.defaults)());
-    config.require("is_causal", true)?;
     if (family.defaults)().get("per_layer_config").is_none() {
         config.require("per_layer_config", serde_json::json!({}))?;
     }
     let layout = wrapper::layout(wrapper, file, &config, tensors)?;
     let mut builder = Builder::new(&config, tensors, layout)?;
-    builder.is_sketch = is_sketch;
+    builder.is_sketch = weights != Weights::Stored;
+    builder.stacks_experts =
+        weights == Weights::ToBeSaved && ONLY_STACKED.contains(&family.model_type);
     let logits = (family.build)(&config, &mut builder)?;
     Ok(Recognized { family, spec: builder.finish(family.model_type, logits)?, config })
 }

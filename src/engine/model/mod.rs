@@ -36,7 +36,7 @@ pub use turns::Turns;
 
 use super::base::error::Result;
 use super::families::Recognized;
-use super::spec::{Layer, ModelSpec, Op, Place, Step, Weight};
+use super::spec::{Layer, ModelSpec, Op, Place, Step, Weight, unsupported};
 use super::tensor::Tensor;
 
 /// A spec with the values of its weights, which are read only as they are loaded.
@@ -67,6 +67,16 @@ impl Model {
         let empty = |weight: &Weight| Tensor::of_floats(weight.shape.clone(), Vec::new());
         let (weights, is_tied) = (spec.weights.iter().map(empty).collect(), spec.ties_head);
         Self { recognized, weights, parameters: 0, is_tied }
+    }
+
+    /// Calibration and evaluation both go by predictions of the next token.
+    pub fn check_runnable(self) -> Result<Self> {
+        match self.spec().is_bidirectional {
+            true => Err(unsupported(
+                "quantd cannot run a model whose `is_causal` is false, or that attends in both directions",
+            )),
+            false => Ok(self),
+        }
     }
 
     pub fn model_type(&self) -> &'static str {

@@ -9,12 +9,18 @@ use super::{
     Config, Expert, Experts, Input, Layer, ModelSpec, Op, Place, Purpose, Role, Routing, Step,
     Value, Weight, WeightId,
 };
-use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names;
 use crate::engine::math::MAX_POSITIONS;
 use crate::engine::tensor::{Tensor, Transform};
 
 const MAX_MISSING: usize = 1000;
+const NEEDS: &str = "with this `config.json` needs";
+
+/// Whether a model was refused for a tensor that it lacks, or has in another shape.
+pub fn lacks_tensors(error: &Error) -> bool {
+    matches!(error, Error::Input { fault, message } if *fault == Fault::ShapeMismatch || message.contains(NEEDS))
+}
 
 /// Where a checkpoint keeps its language model.
 pub struct Layout {
@@ -53,6 +59,8 @@ pub struct Builder<'a> {
     pub draft_layers: usize,
     /// Whether the weights are stored elsewhere, so that none is missed.
     pub is_sketch: bool,
+    /// Whether such a sketch has its experts in stacks.
+    pub stacks_experts: bool,
     missing: Vec<String>,
     /// What is wrong with the first tensor that does not fit.
     misfit: Option<String>,
@@ -69,6 +77,9 @@ impl<'a> Builder<'a> {
             max_length: context.unwrap_or(MAX_POSITIONS).min(MAX_POSITIONS),
             first_token: first_token.map(|id| id as u32),
             ties_head: layout.ties_head,
+            is_bidirectional: *config.get("is_causal") == false
+                || (*config.get("use_bidirectional_attention") == true
+                    && !config.get("auto_map").is_null()),
             ..ModelSpec::default()
         };
         let wanted = tensors.iter().filter(|tensor| tensor.unwanted.is_none());
@@ -85,6 +96,7 @@ impl<'a> Builder<'a> {
             inputs: HashMap::new(),
             draft_layers: 0,
             is_sketch: false,
+            stacks_experts: false,
             missing: Vec::new(),
             misfit: None,
         })
@@ -132,7 +144,8 @@ impl<'a> Builder<'a> {
             is_bias: false,
             layer: self.layer,
             expert: self.expert,
-            shape: steps.iter().fold(stored, |shape, step| step.shape_after(&shape)),
+            shape: steps.iter().fold(stored.clone(), |shape, step| step.shape_after(&shape)),
+            stored_shape: stored,
             place: Place { tensor: name.clone(), steps },
             input: None,
             name,
@@ -278,16 +291,23 @@ impl<'a> Builder<'a> {
                 }
             }
         }
-        if !unknown.is_empty() && self.missing.len() <= MAX_MISSING {
-            unknown.sort_unstable();
-            let message = format!("a {family} model has no place for {}", names::list(&unknown));
-            return Err(Fault::UnsupportedArchitecture.because(message));
-        }
+        unknown.sort_unstable();
+        let has_no_place = format!("has no place for {}", names::list(&unknown));
         if !self.missing.is_empty() {
+            let is_complete = self.missing.len() <= MAX_MISSING;
             self.missing.dedup();
-            let missing = names::list(&self.missing);
-            let message = format!("a {family} model with this `config.json` needs {missing}");
-            return Err(Fault::MissingTensors.because(message));
+            let needs = format!("a {family} model {NEEDS} {}", names::list(&self.missing));
+            return Err(match is_complete && !unknown.is_empty() {
+                true => {
+                    Fault::UnsupportedArchitecture.because(format!("{needs}, and {has_no_place}"))
+                }
+                false => Fault::MissingTensors.because(needs),
+            });
+        }
+        if !unknown.is_empty() {
+            return Err(
+                Fault::UnsupportedArchitecture.because(format!("a {family} model {has_no_place}"))
+            );
         }
         let mut spec = ModelSpec { head: Layer { steps: self.steps }, logits, ..self.spec };
         let layers = spec.body.iter_mut().chain([&mut spec.head]);

@@ -28,8 +28,6 @@ pub struct GgufSpec<'a> {
     pub listed: Vec<(WeightId, &'static str)>,
     /// Tensors that follow from the settings.
     pub tables: Vec<Tensor>,
-    /// Whether a stored head is left out whenever the configuration ties it.
-    pub always_ties_head: bool,
     /// Whether llama.cpp wants a head even if that is a copy of the embedding.
     pub needs_head: bool,
     /// Whether llama.cpp must put no space before a text, whatever the tokenizer's files say.
@@ -54,7 +52,6 @@ impl<'a> GgufSpec<'a> {
             joins_gate_and_up_of_experts: false,
             listed: Vec::new(),
             tables: Vec::new(),
-            always_ties_head: false,
             needs_head: false,
             joins_pieces_by_merges: false,
             printed_tokens: &[],

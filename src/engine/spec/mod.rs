@@ -13,7 +13,7 @@ mod weight;
 
 use std::collections::HashMap;
 
-pub use builder::{Builder, Layout, Norms};
+pub use builder::{Builder, Layout, Norms, lacks_tensors};
 pub use config::{Config, MAX_LAYERS, unsupported};
 pub use gguf::GgufSpec;
 pub use graph::{
@@ -32,6 +32,8 @@ pub struct ModelSpec {
     pub first_token: Option<u32>,
     /// Whether the configuration says that the embedding serves as the head too.
     pub ties_head: bool,
+    /// Whether each token attends to later ones too, as in some embedders. Such a model is never run.
+    pub is_bidirectional: bool,
     /// In the order in which they are used.
     pub weights: Vec<Weight>,
     pub inputs: Vec<Input>,

@@ -20,6 +20,8 @@ pub struct Weight {
     pub shape: Vec<u64>,
     /// In the checkpoint.
     pub place: Place,
+    /// Of the tensor there.
+    pub stored_shape: Vec<u64>,
     /// What it multiplies, if it is calibrated.
     pub input: Option<usize>,
 }

@@ -75,12 +75,12 @@ impl Conversion<'_> {
         let mut ways_back = Vec::new();
         for (slot, ids) in (0..).zip(ids.chunk_by(|a, b| expert(a) == expert(b))) {
             let (part, within) = self.join_rows(ids)?;
-            stack.push(part.transformed(&[Transform::Reshape([&[1], &part.shape[..]].concat())])?);
+            stack.push(part);
             ways_back.extend(
                 within.into_iter().map(|steps| [vec![Transform::Index(slot)], steps].concat()),
             );
         }
-        Ok((Tensor::concatenate(&stack, 0)?, ways_back))
+        Ok((Tensor::stack(&stack)?, ways_back))
     }
 
     fn join_rows(&self, ids: &[WeightId]) -> Result<Joined> {

@@ -18,7 +18,7 @@ pub use any_model::not_numbers;
 
 use super::base::error::{Error, Result};
 use super::checkpoint::{Checkpoint, tokenizer};
-use super::families::{self, Recognized};
+use super::families::Recognized;
 use super::options::{Format, Options, Runtime, Scheme, Treatment};
 use super::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor, Served};
 use super::spec::{ModelSpec, Place, Purpose, WeightId};
@@ -87,10 +87,13 @@ pub trait Target: Send + Sync {
 /// The checkpoint's model. Only a job that runs a GGUF file has to understand that.
 fn recognize(checkpoint: &mut Checkpoint, options: &Options) -> Result<Recognized> {
     let runs_gguf = options.runs_model() && options.writes_gguf();
-    match checkpoint.gguf.clone().filter(|_| runs_gguf) {
-        Some(metadata) => gguf::recognize(checkpoint, &metadata),
-        None => families::settle(checkpoint),
+    if let Some(metadata) = checkpoint.gguf.clone().filter(|_| runs_gguf) {
+        return gguf::recognize(checkpoint, &metadata);
     }
+    if options.writes_gguf() && options.runtime != Some(Runtime::Ollama) {
+        gguf::set_classifier_aside(checkpoint)?;
+    }
+    mlx::settle(checkpoint, matches!(options.format, Format::Gguf | Format::Mlx))
 }
 
 /// The request's format, and the tensors in the form in which that stores them.

@@ -21,7 +21,7 @@ pub fn join_all(tensors: &mut Vec<Tensor>, config: &Value) -> Option<Quantizatio
     let float = tensors.iter().find(|t| t.is_float() && t.name.ends_with(".weight"));
     let (mut joined, mut consumed) = (Vec::new(), HashSet::new());
     for module in tensors.iter().filter_map(|tensor| tensor.name.strip_suffix(".scales")) {
-        let settings = Settings::deserialize(usual.get(module).unwrap_or(usual)).ok();
+        let settings = settings_of(module, usual, &by_name);
         let Some(tensor) = settings.and_then(|settings| join(module, settings, &by_name)) else {
             let module = excerpt(module);
             return Some(Quantization::Foreign(format!(
@@ -36,6 +36,17 @@ pub fn join_all(tensors: &mut Vec<Tensor>, config: &Value) -> Option<Quantizatio
     tensors.extend(joined);
     tensors.sort_by(|a, b| (a.file, &a.name).cmp(&(b.file, &b.name)));
     Some(Quantization::MLX)
+}
+
+/// mlx-lm's mixed recipes leave a layer's `group_size` null, and then its arrays' shapes tell.
+fn settings_of(module: &str, usual: &Value, by_name: &HashMap<&str, &Tensor>) -> Option<Settings> {
+    let mut own = usual.get(module).filter(|own| own.is_object()).unwrap_or(usual).clone();
+    if own["group_size"].is_null() {
+        let width = |part: &str| by_name.get(format!("{module}.{part}").as_str())?.shape.last();
+        let columns = width("weight")?.checked_mul(32)?.checked_div(own["bits"].as_u64()?)?;
+        own["group_size"] = columns.checked_div(*width("scales")?)?.into();
+    }
+    Settings::deserialize(own).ok()
 }
 
 fn join(module: &str, settings: Settings, by_name: &HashMap<&str, &Tensor>) -> Option<Tensor> {

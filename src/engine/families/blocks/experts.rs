@@ -78,7 +78,8 @@ impl Experts {
     }
 
     pub fn mix(&self, model: &mut Builder, routing: Routing, input: Value) -> Value {
-        let is_stacked = self.stacks.iter().any(|stack| model.stored_shape(stack).is_some());
+        let is_stacked = model.stacks_experts
+            || self.stacks.iter().any(|stack| model.stored_shape(stack).is_some());
         model.experts(routing, input, |model, expert, rows| match self.mlp.projections {
             Projections::Gated { gate, up, down } if is_stacked => {
                 self.stacked_expert(model, [gate, up, down], expert, rows)

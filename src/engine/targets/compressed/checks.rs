@@ -97,6 +97,9 @@ pub fn check(tensors: &[PlannedTensor], model: Model, options: &Options, finding
         );
         return findings.block(Fault::MissingConfig, message, Vec::new());
     }
+    if let Some(why) = model.why_unloadable() {
+        return findings.block(Fault::MissingTensors, why.to_owned(), Vec::new());
+    }
     findings.tensor_parallel_sizes = Some(tensor_parallel_sizes(tensors, model, options));
     let kind = excerpt(model.kind());
     if uses_conv1d(model.config) {

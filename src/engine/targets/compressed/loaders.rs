@@ -78,12 +78,18 @@ pub fn check_own_layout(request: &Request, tensors: &[PlannedTensor], findings: 
 /// What holds whatever the scheme.
 fn object_to_model(tensors: &[PlannedTensor], model: Model, findings: &mut Findings) {
     let kind = excerpt(model.kind());
-    if !model.is_tested() {
+    if let Some(why) = model.why_unloadable() {
+        findings.object(&BOTH, why);
+    } else if let Some(why) = model.why_incomplete() {
+        findings.object(&[Runtime::Vllm], why);
+    } else if !model.is_tested() {
         findings
             .object(&[Runtime::Vllm], &format!("no `{kind}` model has been tried in its loader"));
     }
-    if let Some(why) = model.why_incomplete() {
-        findings.object(&[Runtime::Vllm], why);
+    if !model.absent_towers(tensors).is_empty() {
+        let message = "the folder lacks a tower that its `config.json` calls for, so the result is right for text alone. \
+                       transformers fills that tower at random, and vLLM needs --language-model-only";
+        findings.warn("tower_missing", message);
     }
     if tensors.iter().any(|planned| planned.tensor.name.starts_with("layers.")) {
         let reason = "the tensors' names lack the `model.` that its text generation needs; save the model with its head's class";
@@ -112,6 +118,11 @@ fn check_architecture(tensors: &[PlannedTensor], model: Model, findings: &mut Fi
             "loads it only with scheme=fp8; for any other, use runtime=pytorch"
         }
         Loading::Never => "fails to load it in this format; use runtime=pytorch",
+        Loading::Untested if let Some(why) = model.why_incomplete() => {
+            findings.object(&BOTH, why);
+            return findings
+                .warn("untested_architecture", format!("the result may not load, since {why}"));
+        }
         Loading::Untested => {
             let message = format!(
                 "the architecture `{kind}` is not known to load from compressed-tensors; check that your loader reports no missing or unexpected weights"

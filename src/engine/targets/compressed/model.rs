@@ -6,22 +6,16 @@ use super::experts;
 use super::others::{self, Loading};
 use crate::engine::base::Reason;
 use crate::engine::base::error::Error;
-use crate::engine::families::{Recognized, unknown};
-use crate::engine::spec::{ModelSpec, Purpose};
-use crate::engine::targets::Request;
+use crate::engine::checkpoint::side_files;
+use crate::engine::families::{self, ONLY_STACKED, Recognized, unknown};
+use crate::engine::recipe::PlannedTensor;
+use crate::engine::spec::{ModelSpec, Purpose, lacks_tensors};
+use crate::engine::targets::{Request, mlx};
 use crate::engine::tensor::Tensor;
 
 /// The language models of no known family that vLLM's loader has been tried with.
 const ALSO_IN_VLLM: [&str; 2] = ["gemma", "gemma2"];
-/// The families whose experts transformers cannot gather from one matrix each.
-const ONLY_STACKED: [&str; 6] = [
-    "qwen3_vl_moe_text",
-    "gemma4_text",
-    "granitemoe",
-    "granitemoeshared",
-    "granitemoehybrid",
-    "gpt_oss",
-];
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Linear,
@@ -38,6 +32,17 @@ pub struct Model<'a> {
     known: Option<&'a Recognized>,
     /// Why it is of no known family.
     refusal: Option<&'a str>,
+    /// Whether that is because a loader would not find its weights either.
+    lacks_weights: bool,
+}
+
+/// An embedder or a classifier lacks a head, and a model's own code may want other tensors.
+fn lacks_weights(Request { checkpoint, recognized, .. }: &Request) -> bool {
+    let Err(error) = recognized else { return false };
+    let class = checkpoint.config.as_ref().and_then(|config| config["architectures"][0].as_str());
+    let writes = class.is_some_and(|it| it.ends_with("CausalLM") || it.ends_with("Generation"))
+        && side_files::find(&checkpoint.side_files, "modules.json").is_none();
+    mlx::is_in_layout(checkpoint) || (lacks_tensors(error) && writes && !checkpoint.has_own_code())
 }
 
 impl<'a> Model<'a> {
@@ -49,6 +54,7 @@ impl<'a> Model<'a> {
                 Err(Error::Input { message, .. }) => Some(message),
                 _ => None,
             },
+            lacks_weights: lacks_weights(request),
         }
     }
 
@@ -67,17 +73,35 @@ impl<'a> Model<'a> {
 
     /// Whether it is a language model that both loaders have been tried with.
     pub fn is_tested(&self) -> bool {
-        self.known.is_some() || ALSO_IN_VLLM.contains(&self.kind()) || self.is_of_known_type()
+        self.known.is_some() || ALSO_IN_VLLM.contains(&self.kind()) || self.loads_with_any_head()
     }
 
-    /// Also true of such a model with another head, or with none.
-    fn is_of_known_type(&self) -> bool {
+    /// These have also been tried with another head, and with none.
+    fn loads_with_any_head(&self) -> bool {
         ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text"].contains(&self.kind())
     }
 
     /// Why a model whose type is a known family's is not one of that family.
     pub fn why_incomplete(&self) -> Option<&'a str> {
-        self.refusal.filter(|_| self.is_of_known_type())
+        self.refusal.filter(|_| families::is_known(self.kind()))
+    }
+
+    /// Why every loader would fill weights of it at random.
+    pub fn why_unloadable(&self) -> Option<&'a str> {
+        self.refusal.filter(|_| self.lacks_weights)
+    }
+
+    /// The kinds of tower that its class has and its files lack, each as a pattern of their modules.
+    pub fn absent_towers(&self, tensors: &[PlannedTensor]) -> Vec<&'static str> {
+        let is_wrapped = self.known.is_some_and(|known| known.family.model_type != self.kind());
+        let towers = [
+            ("vision|visual|multi_modal_projector", is_wrapped),
+            ("audio", is_wrapped && self.config["audio_config"].is_object()),
+        ];
+        let is_stored = |words: &str| {
+            tensors.iter().any(|it| words.split('|').any(|word| it.tensor.name.contains(word)))
+        };
+        towers.into_iter().filter(|&(words, has)| has && !is_stored(words)).map(|it| it.0).collect()
     }
 
     pub fn in_transformers(&self) -> Loading {

@@ -98,6 +98,7 @@ pub fn ignored(model: Model, tensors: &[PlannedTensor]) -> BTreeSet<String> {
             ignore.extend(of_kept(model, tensor));
         }
     }
+    ignore.extend(model.absent_towers(tensors).iter().map(|words| format!("re:.*({words}).*")));
     // A tied head is in no file, but it is a Linear layer all the same.
     if model.spec().is_none() {
         ignore.insert(outside_layers(model, tensors));

@@ -7,7 +7,6 @@ use super::families::{self, Family};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names;
 use crate::engine::checkpoint::Checkpoint;
-use crate::engine::families::settle;
 use crate::engine::model::Model;
 use crate::engine::spec::{ModelSpec, Op, Place, Role, Weight};
 use crate::engine::targets::conversion::Conversion;
@@ -16,7 +15,7 @@ use crate::engine::tensor::{Function, Tensor, Transform};
 /// A folder's tensors as an MLX model would have them.
 pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
     let mut checkpoint = checkpoint.clone();
-    let recognized = Arc::new(settle(&mut checkpoint)?);
+    let recognized = Arc::new(super::settle(&mut checkpoint, true)?);
     let family = families::find(recognized.family.model_type)?;
     let model = Model::new(recognized, &checkpoint.tensors)?;
     Ok(convert(family, &model, &checkpoint.tensors)?.0)

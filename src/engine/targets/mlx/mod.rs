@@ -2,6 +2,7 @@
 
 mod convert;
 mod families;
+mod restore;
 mod rope;
 mod settings;
 mod special;
@@ -14,6 +15,7 @@ use serde_json::{Value, json};
 
 pub use convert::{model_of, tensors_of};
 pub use families::knows;
+pub use restore::{is_in_layout, settle};
 
 use self::settings::MlxConfig;
 use super::conversion::warn_of_drafts_left_out;

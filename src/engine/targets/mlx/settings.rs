@@ -69,6 +69,7 @@ impl<'a> MlxConfig<'a> {
         let (file, layers) = (config.with_defaults(), layers.collect());
         let mut this = Self { file, warnings: Vec::new(), family, config, spec, layers };
         this.flatten(checkpoint.config.as_ref().unwrap_or(&Value::Null));
+        ensure(!spec.is_bidirectional, "is_causal")?;
         ensure(family.head != Head::Tied || model.is_tied, "tie_word_embeddings")?;
         this.file["tie_word_embeddings"] = json!(family.drops_head(model));
         for &(key, activation) in family.activations {

@@ -3,7 +3,7 @@
 use super::{assume_yarn_gain, assume_yarn_ramp, state_rope};
 use crate::engine::base::error::Result;
 use crate::engine::families::blocks::{Attention, LatentAttention};
-use crate::engine::spec::{Config, GgufSpec, Role, Scaling};
+use crate::engine::spec::{Config, GgufSpec, Role, Scaling, unsupported};
 use crate::engine::tensor::Transform;
 
 fn describe_context(config: &Config, spec: &mut GgufSpec) -> Result<()> {
@@ -50,6 +50,11 @@ pub fn describe_window(
     period: Option<usize>,
     spec: &mut GgufSpec,
 ) -> Result<()> {
+    if !slides.contains(&false) {
+        return Err(unsupported(
+            "llama.cpp aborts on a model in which every layer has a sliding window, as `layer_types` has it here",
+        ));
+    }
     let window = config.positions("sliding_window")?;
     spec.size(
         "attention.sliding_window",

@@ -1,0 +1,111 @@
+//! Mistral's `tekken.json`, as the `tokenizer.json` that stands for it.
+
+use std::collections::HashMap;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::{InputFile, side_files};
+use crate::engine::base::error::{Fault, Result};
+
+/// A file of the first versions does not list its special tokens.
+const FIRST_SPECIAL_TOKENS: &str = "\
+    <unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] \
+    [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] \
+    [/SYSTEM_PROMPT] [TOOL_CONTENT]";
+const MAX_SPECIAL_TOKENS: usize = 1 << 16;
+const MAX_TOKEN_BYTES: usize = 1024;
+
+#[derive(Deserialize)]
+struct Tekken {
+    config: Settings,
+    vocab: Vec<Piece>,
+    special_tokens: Option<Vec<Special>>,
+}
+
+#[derive(Deserialize)]
+struct Settings {
+    pattern: String,
+    default_vocab_size: usize,
+    default_num_special_tokens: usize,
+}
+
+#[derive(Deserialize)]
+struct Piece {
+    token_bytes: String,
+}
+
+#[derive(Deserialize)]
+struct Special {
+    rank: usize,
+    token_str: String,
+}
+
+/// GPT-2's way to write bytes: a printable one is itself, and the others count on from U+0100.
+fn spelled(bytes: &[u8]) -> String {
+    let letter = |&byte: &u8| match u32::from(byte) {
+        byte @ 0..=0x20 => 0x100 + byte,
+        byte @ 0x7f..=0xa0 => 0x121 + byte - 0x7f,
+        0xad => 0x143,
+        byte => byte,
+    };
+    bytes.iter().map(letter).filter_map(char::from_u32).collect()
+}
+
+/// Every way to join two pieces into a third, in the order of the third's rank and then of theirs.
+fn merges(pieces: &[Vec<u8>]) -> Vec<[String; 2]> {
+    let ranks: HashMap<_, _> = pieces.iter().map(Vec::as_slice).zip(0u32..).collect();
+    let mut merges = Vec::new();
+    for piece in pieces {
+        let splits = (1..piece.len()).map(|at| piece.split_at(at));
+        let ranked = |(left, right)| Some(((*ranks.get(left)?, *ranks.get(right)?), [left, right]));
+        let mut own = Vec::from_iter(splits.filter_map(ranked));
+        own.sort_unstable();
+        merges.extend(own.into_iter().map(|(_, pair)| pair.map(spelled)));
+    }
+    merges
+}
+
+/// The special tokens have the first ids. Every text begins with `<s>`, as in mistral-common.
+pub fn definition(file: &InputFile) -> Result<Value> {
+    let Tekken { config, vocab, special_tokens } = side_files::read_json(file)?;
+    let refuse = |problem: &str| Fault::UnsupportedTokenizer.because(problem).in_file(&file.path);
+    let count = config.default_num_special_tokens;
+    if !(3..=MAX_SPECIAL_TOKENS.min(config.default_vocab_size)).contains(&count) {
+        return Err(refuse("`default_num_special_tokens` does not suit the vocabulary"));
+    }
+    let first = FIRST_SPECIAL_TOKENS.split(' ').map(str::to_owned).enumerate();
+    let listed =
+        |tokens: Vec<Special>| tokens.into_iter().map(|it| (it.rank, it.token_str)).collect();
+    let mut named: HashMap<_, _> = special_tokens.map_or_else(|| first.collect(), listed);
+    let special =
+        Vec::from_iter((0..count).map(|id| named.remove(&id).unwrap_or(format!("<SPECIAL_{id}>"))));
+    let decode = |piece: &Piece| {
+        let bytes = BASE64_STANDARD.decode(&piece.token_bytes).ok();
+        let bytes = bytes.filter(|bytes| bytes.len() <= MAX_TOKEN_BYTES);
+        bytes.ok_or_else(|| refuse("a token's `token_bytes` are not up to 1,024 bytes in Base64"))
+    };
+    let pieces = vocab.iter().take(config.default_vocab_size - count).map(decode);
+    let pieces = pieces.collect::<Result<Vec<_>>>()?;
+    let texts = special.iter().cloned().chain(pieces.iter().map(|piece| spelled(piece)));
+    let added = |(id, text): (usize, &String)| {
+        json!({"id": id, "content": text, "special": true, "normalized": false,
+            "single_word": false, "lstrip": false, "rstrip": false})
+    };
+    let (start, text) = (&special[1], json!({"Sequence": {"id": "A", "type_id": 0}}));
+    let single = json!([{"SpecialToken": {"id": start, "type_id": 0}}, text]);
+    Ok(json!({
+        "added_tokens": Vec::from_iter(special.iter().enumerate().map(added)),
+        "pre_tokenizer": super::tokenizer::split_into_bytes(&config.pattern, false),
+        "post_processor": {
+            "type": "TemplateProcessing", "single": single, "pair": single,
+            "special_tokens": {start: {"id": start, "ids": [1], "tokens": [start]}},
+        },
+        "model": {
+            "type": "BPE", "ignore_merges": true, "merges": merges(&pieces),
+            "vocab": Map::from_iter(texts.zip((0u64..).map(Value::from))),
+        },
+    }))
+}

@@ -1,0 +1,203 @@
+//! Reads a folder that mlx-lm wrote, by going back the way that its conversion takes.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::{convert, families};
+use crate::engine::base::error::{Error, Fault, Result};
+use crate::engine::base::{Reason, Warning, names};
+use crate::engine::checkpoint::{Checkpoint, Quantization};
+use crate::engine::families::{self as models, Recognized};
+use crate::engine::model::Model;
+use crate::engine::spec::{Place, Weight};
+use crate::engine::tensor::{Tensor, Transform};
+
+/// mlx-lm keeps the language model of a multimodal one under this name, or by itself.
+const WRAPPER: &str = "language_model.";
+
+/// Whether MLX wrote it, and it has not been restored since.
+pub fn is_in_layout(checkpoint: &Checkpoint) -> bool {
+    let mut formats = checkpoint.weight_files.iter().filter_map(|it| it.metadata.get("format"));
+    let is_quantized = checkpoint.quantization == Quantization::MLX;
+    checkpoint.is_for_transformers() && formats.next().map_or(is_quantized, |it| it == "mlx")
+}
+
+/// As [`models::settle`], with the tensors as transformers has them even if mlx-lm wrote them. mlx-vlm
+/// has layouts of its own for towers, so they can only be left out, which `drops_towers` allows.
+pub fn settle(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<Recognized> {
+    let is_marked = is_in_layout(checkpoint);
+    let mut as_stored = checkpoint.clone();
+    let plain = models::settle(&mut as_stored);
+    if !is_marked && (plain.is_ok() || !checkpoint.is_for_transformers()) {
+        *checkpoint = as_stored;
+        return plain;
+    }
+    let mut restored = checkpoint.clone();
+    let outcome = restore(&mut restored, drops_towers).and_then(|()| models::recognize(&restored));
+    let recognized;
+    (*checkpoint, recognized) = match (outcome, plain) {
+        (Ok(recognized), _) => (restored, recognized),
+        (_, Ok(recognized)) => (as_stored, recognized),
+        (Err(Error::Input { fault, message }), _) if is_marked => {
+            return Err(fault.because(format!(
+                "this folder is in MLX's layout, and quantd cannot bring it back to transformers': {message}. \
+                 Start from the model that it was converted from"
+            )));
+        }
+        (_, Err(error)) => return Err(error),
+    };
+    for file in &mut checkpoint.weight_files {
+        file.metadata.insert("format".into(), "pt".into());
+    }
+    Ok(recognized)
+}
+
+/// The model that the settings describe, under the names that transformers saves it with.
+fn sketch(checkpoint: &mut Checkpoint) -> Result<Recognized> {
+    let family = models::sketch(checkpoint.config.as_ref().unwrap_or_default(), &[])?.family;
+    // A result of quantd's has only the language model's settings, under its wrapper's type.
+    let is_flat = |it: &Value| it.get("text_config").is_none() && it.get("architectures").is_none();
+    if checkpoint
+        .config
+        .as_ref()
+        .is_some_and(|it| is_flat(it) && it["model_type"] != family.model_type)
+    {
+        checkpoint.change_config(|config| {
+            let wrapper = std::mem::replace(&mut config["model_type"], family.model_type.into());
+            let mut outer = json!({"model_type": wrapper, "tie_word_embeddings": config["tie_word_embeddings"]});
+            for key in ["quantization", "quantization_config"] {
+                if let Some(settings) = config.as_object_mut().and_then(|it| it.remove(key)) {
+                    outer[key] = settings;
+                }
+            }
+            outer["text_config"] = config.take();
+            *config = outer;
+        });
+    }
+    let config = checkpoint.config.as_ref().unwrap_or_default();
+    let own_stem = families::find(family.model_type)?.stem.trim_start_matches(WRAPPER);
+    let stem = if config["text_config"].is_object() { "model.language_model." } else { own_stem };
+    // These tell what no setting does: the stem, a head beside tied settings, and Llama's biases.
+    let is_telling = |name: &str| {
+        name.ends_with("_proj.bias") && name.contains(".layers.") && !name.contains("experts")
+    };
+    let named = |tensor: &Tensor| {
+        let name = match tensor.name.trim_start_matches(WRAPPER) {
+            head @ "lm_head.weight" => head.to_owned(),
+            name if is_telling(name)
+                || name.ends_with(".norm.weight")
+                || name.ends_with(".norm_f.weight") =>
+            {
+                format!("{stem}{}", name.strip_prefix(own_stem)?)
+            }
+            _ => return None,
+        };
+        Some(Tensor { name, ..tensor.clone() })
+    };
+    models::sketch_as_saved(config, &Vec::from_iter(checkpoint.tensors.iter().filter_map(named)))
+}
+
+fn restore(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<()> {
+    let recognized = Arc::new(sketch(checkpoint)?);
+    let (spec, family) = (&recognized.spec, families::find(recognized.family.model_type)?);
+    let (mut unwanted, wanted): (Vec<_>, Vec<_>) =
+        checkpoint.tensors.iter().cloned().partition(|tensor| tensor.unwanted.is_some());
+    let bare = |name: &str| name.trim_start_matches(WRAPPER).to_owned();
+    let mut stored: HashMap<_, _> = wanted.into_iter().map(|it| (bare(&it.name), it)).collect();
+    let mut model = Model::of_shapes(recognized.clone());
+    model.is_tied &= !stored.contains_key("lm_head.weight");
+    let (expected, mut places) = convert::convert(family, &model, &[])?;
+    let expected: HashMap<_, _> = expected.iter().map(|it| (bare(&it.name), &it.shape)).collect();
+    places.iter_mut().for_each(|place| place.tensor = bare(&place.tensor));
+
+    let mut by_tensor = BTreeMap::<&str, Vec<(&Weight, &Place)>>::new();
+    let count = spec.weights.len() - usize::from(model.is_tied);
+    for (weight, place) in spec.weights.iter().zip(&places).take(count) {
+        by_tensor.entry(&weight.place.tensor).or_default().push((weight, place));
+    }
+    let mut tensors = Vec::new();
+    for (name, weights) in by_tensor {
+        let find = |place: &Place| {
+            let fits = |it: &&Tensor| {
+                expected.get(&place.tensor).is_none_or(|shape| **shape == it.shape && it.is_float())
+            };
+            stored.get(&place.tensor).filter(fits).ok_or_else(|| {
+                Fault::MissingTensors.because(format!(
+                    "it lacks `{}` in the shape that `config.json` implies",
+                    place.tensor
+                ))
+            })
+        };
+        let (first, place) = weights[0];
+        let mut tensor = find(place)?.clone();
+        if expected.contains_key(&place.tensor) {
+            let part = |&(weight, place): &(&'_ Weight, &Place)| {
+                Ok((weight.place.steps.clone(), find(place)?.transformed(&place.steps)?))
+            };
+            tensor =
+                assemble(weights.iter().map(part).collect::<Result<_>>()?, &first.stored_shape)?;
+        }
+        tensor.rename(|_| name.to_owned());
+        tensors.push(Tensor { tied_to: None, ..tensor });
+    }
+    places.iter().for_each(|place| drop(stored.remove(&place.tensor)));
+    unwanted.extend(leave_out(
+        stored,
+        family.stem.trim_start_matches(WRAPPER),
+        drops_towers,
+        checkpoint,
+    )?);
+    checkpoint.tensors = [tensors, unwanted].concat();
+    checkpoint.sort_renamed();
+    Ok(())
+}
+
+/// The tensors that are no weights of the language model, which can only be those of towers.
+fn leave_out(
+    others: HashMap<String, Tensor>,
+    stem: &str,
+    drops_towers: bool,
+    checkpoint: &mut Checkpoint,
+) -> Result<Vec<Tensor>> {
+    let mut unknown =
+        Vec::from_iter(others.keys().filter(|it| it.starts_with(stem) || !drops_towers));
+    unknown.sort_unstable();
+    if !unknown.is_empty() {
+        let message = format!("mlx-lm's language model has no place for {}", names::list(&unknown));
+        return Err(Fault::UnsupportedArchitecture.because(message));
+    }
+    if !others.is_empty() {
+        let message =
+            "the towers are in mlx-vlm's layout, so the result holds only the language model";
+        checkpoint.warnings.push(Warning::new("tower_left_out", message, Vec::new()));
+    }
+    Ok(others.into_values().map(|it| Tensor { unwanted: Some(Reason::Unused), ..it }).collect())
+}
+
+/// The tensor of this shape from which each part's steps make that part. The parts fill it.
+fn assemble(parts: Vec<(Vec<Transform>, Tensor)>, shape: &[u64]) -> Result<Tensor> {
+    let Some(first) = parts[0].0.first().cloned() else { return Ok(parts[0].1.clone()) };
+    let mut pieces = Vec::new();
+    for alike in parts.chunk_by(|a, b| a.0.first() == b.0.first()) {
+        let step = alike[0].0[0].clone();
+        let rest = alike.iter().map(|(steps, part)| (steps[1..].to_vec(), part.clone()));
+        pieces.push((assemble(rest.collect(), &step.shape_after(shape))?, step));
+    }
+    pieces.sort_by_key(|(_, step)| match step {
+        Transform::Index(entry) => *entry,
+        Transform::Slice { range, .. } => range.start,
+        _ => 0,
+    });
+    let pieces = Vec::from_iter(pieces.into_iter().map(|(piece, _)| piece));
+    match first {
+        Transform::Index(_) => Tensor::stack(&pieces),
+        Transform::Slice { axis, step: 1, .. } => Tensor::concatenate(&pieces, axis),
+        Transform::Slice { axis, step, .. } => {
+            let in_turns = Transform::transpose_positions(axis, [1, step, shape[axis] / step]);
+            Tensor::concatenate(&pieces, axis)?.transformed(&[in_turns])
+        }
+        step => pieces[0].transformed(&Vec::from_iter(step.inverse(shape))),
+    }
+}

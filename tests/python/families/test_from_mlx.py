@@ -1,0 +1,47 @@
+"""What mlx-lm writes of each family is read as the model that it was."""
+
+import re
+
+import families
+import mlx_models
+import pytest
+import torch
+from local import distance, quantize
+from mlx_models import MODELS, in_f32, mlx_lm
+from transformers import AutoConfig
+
+NAMES = [name for name in MODELS if not name.endswith(("-fp8", "-mxfp4"))]
+
+
+def written_by_mlx_lm(name, scratch):
+    """Its own conversion where it reads transformers' settings, and else its save of ours."""
+    source = in_f32(name, scratch / "source")
+    try:
+        mlx_lm.convert(str(source), str(scratch / "mlx"), dtype="float32")
+    except (TypeError, ValueError, KeyError, AttributeError):
+        quantize(source, scratch / "ours", "--format", "mlx", "--scheme", "f32")
+        mlx_lm.convert(str(scratch / "ours"), str(scratch / "mlx"), dtype="float32")
+    return source
+
+
+def text_logits(folder, name):
+    """mlx-lm leaves out a tower and its settings, and transformers' default tower is large."""
+    config = AutoConfig.from_pretrained(folder)
+    original = AutoConfig.from_pretrained(families.family_folder(name))
+    if "vision_config" in original:
+        config.vision_config = original.vision_config
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model, found = families.model_class(original).from_pretrained(
+        folder, config=config, dtype=torch.float32, output_loading_info=True, **eager
+    )
+    assert not [key for key in found["missing_keys"] if not re.search("vis|projector", key)]
+    return families.logits(model)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_folder_of_mlx_lms_gives_the_originals_logits(tmp_path, name):
+    expected = families.logits(families.load(written_by_mlx_lm(name, tmp_path)))
+    quantize(tmp_path / "mlx", tmp_path / "again", "--format", "mlx", "--scheme", "f32")
+    assert mlx_models.distance(mlx_models.logits(tmp_path / "again"), expected) < 1e-3
+    quantize(tmp_path / "mlx", tmp_path / "floats", "--runtime", "transformers", "--scheme", "f32")
+    assert distance(text_logits(tmp_path / "floats", name), expected) < 1e-3
