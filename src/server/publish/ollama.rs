@@ -49,7 +49,7 @@ impl Model {
     pub async fn publish(&self, package: &Package, attempt: &Attempt<'_>) -> Result<(), Setback> {
         let unsuited = || Setback::lasting("the result has no Modelfile, so Ollama cannot run it");
         let modelfile = read_text(package.find("Modelfile").ok_or_else(unsuited)?).await?;
-        let Modelfile { weights, template, parser, stop } =
+        let Modelfile { weights, template, parser, parameters } =
             Modelfile::read(&modelfile).ok_or_else(unsuited)?;
         let weights = package.find(weights).ok_or_else(unsuited)?;
         let (ollama, absent) = (&self.ollama, StatusCode::NOT_FOUND);
@@ -79,7 +79,7 @@ impl Model {
             "files": {&weights.path: digest},
             "template": template,
             "parser": parser,
-            "parameters": stop.map(|stop| json!({"stop": [stop]})),
+            "parameters": parameters,
             "license": licences,
             "stream": false,
         });

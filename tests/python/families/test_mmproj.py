@@ -42,6 +42,7 @@ SEEING = {
     "qwen3_vl": with_towers(
         "qwen3_vl", {"depth": 3, "deepstack_visual_indexes": [1, 2]}, text_config=DEEPER
     ),
+    "qwen2_5_vl": with_towers("qwen2_5_vl", {"depth": 4, "fullatt_block_indexes": [1, 3]}),
     "qwen3_vl_moe": FAMILIES["qwen3_vl_moe"],
     "qwen3_5": FAMILIES["qwen3_5"],
     "qwen3_5_moe": FAMILIES["qwen3_5_moe"],

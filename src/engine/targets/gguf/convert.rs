@@ -6,16 +6,17 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::projector::{self, Projector};
-use super::{names, pooling, vocabulary};
+use super::{names, pooling, reranker, sampling, vocabulary};
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::{Reason, Warning};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::containers::gguf::Metadata;
-use crate::engine::families::{self, Recognized};
+use crate::engine::families::Recognized;
 use crate::engine::model::Model;
-use crate::engine::spec::{GgufSpec, Place};
-use crate::engine::targets::Request;
+use crate::engine::options::Runtime;
+use crate::engine::spec::{GgufSpec, Op, Place, Step};
 use crate::engine::targets::conversion::{Conversion, warn_of_drafts_left_out};
+use crate::engine::targets::{Request, mlx};
 use crate::engine::tensor::Tensor;
 
 pub struct Converted {
@@ -66,6 +67,11 @@ pub fn convert(Request { checkpoint, options, recognized, .. }: &Request) -> Res
         &mut metadata,
     )?;
     warnings.extend(spec.warnings);
+    sampling::describe(&checkpoint.side_files, &mut metadata)?;
+    // Ollama does not rank, and would take a model with pooling for an embedder.
+    if options.runtime != Some(Runtime::Ollama) {
+        tensors.extend(reranker::describe(checkpoint, &model, &mut metadata, &mut warnings)?);
+    }
     let projector = projector::take(checkpoint, &model, &mut tensors, &mut warnings)?;
     warnings.extend(warn_of_drafts_left_out(&tensors));
     Ok(Converted { tensors, metadata, warnings, places, projector })
@@ -74,7 +80,7 @@ pub fn convert(Request { checkpoint, options, recognized, .. }: &Request) -> Res
 /// A folder's tensors as a GGUF file would have them.
 pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
     let mut checkpoint = checkpoint.clone();
-    let recognized = Arc::new(families::settle(&mut checkpoint)?);
+    let recognized = Arc::new(mlx::settle(&mut checkpoint, true)?);
     let model = Model::new(recognized.clone(), &checkpoint.tensors)?;
     Ok(convert_tensors(&describe(&recognized, &checkpoint)?, &model, &checkpoint.tensors)?.0)
 }
@@ -83,6 +89,12 @@ fn describe<'a>(recognized: &'a Recognized, checkpoint: &'a Checkpoint) -> Resul
     let mut spec =
         GgufSpec::new(&recognized.spec, checkpoint.config.as_ref().unwrap_or(&Value::Null));
     (recognized.family.gguf)(&recognized.config, &mut spec)?;
+    if recognized.spec.is_bidirectional {
+        // A window of llama.cpp's only looks back.
+        let has_window = |step: &Step| matches!(&step.op, Op::Attend { attention, .. } if attention.sliding_window.is_some());
+        GgufSpec::ensure(!recognized.spec.steps().any(has_window), "is_causal")?;
+        spec.set("attention.causal", false);
+    }
     Ok(spec)
 }
 
@@ -102,8 +114,7 @@ pub(super) fn convert_tensors(
     tensors: &[Tensor],
 ) -> Result<(Vec<Tensor>, Vec<Place>)> {
     let weights = &spec.model.weights;
-    let drops_head =
-        spec.model.ties_head && !spec.needs_head && (model.is_tied || spec.always_ties_head);
+    let drops_head = spec.model.ties_head && !spec.needs_head && model.is_tied;
     let names = weights.iter().map(|weight| names::name(weight, spec)).collect();
     let conversion = Conversion { model, names, transforms: &spec.transforms, drops_head };
     let (converted, places) = conversion.convert(tensors)?;

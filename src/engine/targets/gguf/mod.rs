@@ -9,7 +9,9 @@ mod ollama;
 mod pooling;
 mod projector;
 mod reading;
+mod reranker;
 mod runtimes;
+mod sampling;
 mod sentencepiece;
 mod special_tokens;
 mod splitter;
@@ -22,6 +24,7 @@ use std::sync::Arc;
 pub use convert::tensors_of;
 pub use ollama::Modelfile;
 pub use reading::recognize;
+pub use reranker::set_classifier_aside;
 
 use self::convert::Converted;
 use self::mixes::{Mixer, file_type, file_type_with, layer_of};
@@ -77,7 +80,10 @@ pub fn open(
     }
     let weights = request.recognized.iter().flat_map(|known| &known.spec.weights).zip(&places);
     let sensitive = weights.filter(|(weight, _)| weight.purpose() == Purpose::Sensitive);
-    let sensitive = sensitive.map(|(_, place)| place.tensor.clone()).collect();
+    let sensitive = sensitive
+        .map(|(_, place)| place.tensor.clone())
+        .chain([reranker::CLASSIFIER.into()])
+        .collect();
     let modelfile = ollama::modelfile(PATH, &metadata, findings)?;
     let language_tensors = tensors.len();
     let projector = projector.map(|projector| {

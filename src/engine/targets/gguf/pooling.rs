@@ -33,7 +33,7 @@ pub fn describe(files: &[InputFile], metadata: &mut Metadata) -> Result<()> {
             ))
         };
         match class.rsplit('.').next().unwrap_or_default() {
-            "Transformer" | "Normalize" => {}
+            "Transformer" | "Normalize" | "LogitScore" => {}
             "Pooling" => {
                 let settings = read_or_default(files, &format!("{path}/config.json"))?;
                 let mode = mode(&settings).ok_or_else(|| refuse("a way of pooling"))?;

@@ -64,12 +64,16 @@ impl Special<'_> {
         Some(end.and_then(|end| self.id_of(end["SpecialToken"]["id"].as_str()?)))
     }
 
-    fn id_for(&self, role: &str) -> Option<usize> {
+    fn named(&self, role: &str) -> Option<usize> {
         let named = &self.settings[format!("{role}_token")];
-        let named = tokenizer::token_text(named).and_then(|text| self.id_of(text));
-        let appended = self.appended(role).flatten().filter(|_| role == "bos");
+        tokenizer::token_text(named).and_then(|text| self.id_of(text))
+    }
+
+    /// llama.cpp puts these very tokens around a text, so what the tokenizer puts there comes first.
+    fn id_for(&self, role: &str) -> Option<usize> {
+        let appended = self.appended(role).flatten().filter(|_| role == "bos" || role == "eos");
         appended
-            .or(named)
+            .or(self.named(role))
             .or(self.ids(self.config.get(&format!("{role}_token_id"))).first().copied())
     }
 
@@ -99,6 +103,10 @@ impl Special<'_> {
             .retain(|&id| Some(id) != eos && !KNOWN_STOPS.contains(&self.tokens[id].text.as_str()));
         stops.sort_unstable();
         stops.dedup();
+        if let Some(named) = self.named("eos").filter(|&id| Some(id) != eos) {
+            stops.retain(|&id| id != named);
+            stops.insert(0, named);
+        }
         let (mut stops, mut warnings) = (stops.into_iter(), Vec::new());
         for (role, id) in ["eot", "eom"].into_iter().zip(&mut stops) {
             metadata.set(format!("tokenizer.ggml.{role}_token_id"), id as u32);

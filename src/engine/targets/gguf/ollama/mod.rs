@@ -5,11 +5,14 @@ mod chat_format;
 mod go;
 mod probes;
 
+use serde_json::{Map, Value, json};
+
 use self::chat_format::{ChatFormat, PLAIN};
 use self::go::Tags;
 use self::probes::{Mode, Piece};
+use super::sampling;
 use crate::engine::base::error::{Error, Result};
-use crate::engine::chat::Template;
+use crate::engine::chat::{Chat, Template};
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::options::Runtime;
 use crate::engine::recipe::Findings;
@@ -20,7 +23,8 @@ const WITH_TOOLS: Mode = Mode { has_tools: true, ..PLAIN };
 
 pub fn modelfile(weights: &str, metadata: &Metadata, findings: &mut Findings) -> Result<String> {
     let start = format!("FROM ./{weights}\n");
-    let Some(template) = template(metadata) else { return Ok(start) };
+    let sampling = sampling::parameters(metadata);
+    let Some(template) = template(metadata) else { return Ok(start + &sampling) };
     let adds_bos = metadata.flag("tokenizer.ggml.add_bos_token") == Some(true);
     let mut format = match ChatFormat::learn(&template, adds_bos) {
         Err(Error::Input { message, .. }) => {
@@ -29,7 +33,7 @@ pub fn modelfile(weights: &str, metadata: &Metadata, findings: &mut Findings) ->
                 "no_ollama_template",
                 format!("the Modelfile has no TEMPLATE, since {message}"),
             );
-            return Ok(start);
+            return Ok(start + &sampling);
         }
         learned => learned?,
     };
@@ -48,8 +52,14 @@ pub fn modelfile(weights: &str, metadata: &Metadata, findings: &mut Findings) ->
     }
     let go = format.go_template(&Tags { thinking, tool_call: tool_call_tag(&format) });
     let parser = parser.map(|name| format!("PARSER {name}\n")).unwrap_or_default();
-    let stop = stop(&format).map(|tag| format!("PARAMETER stop \"{tag}\"\n")).unwrap_or_default();
-    Ok(format!("{start}TEMPLATE \"\"\"{go}\"\"\"\n{parser}{stop}"))
+    let mut stops = Vec::from_iter(stop(&template, &format)?);
+    for text in ["eot", "eom"].into_iter().filter_map(|role| token(metadata, role)) {
+        if leading_tag(text) == Some(text) && !stops.iter().any(|known| known == text) {
+            stops.push(text.to_owned());
+        }
+    }
+    let stops = String::from_iter(stops.iter().map(|tag| format!("PARAMETER stop \"{tag}\"\n")));
+    Ok(format!("{start}TEMPLATE \"\"\"{go}\"\"\"\n{parser}{stops}{sampling}"))
 }
 
 /// What a Modelfile says, as Ollama's API takes it.
@@ -58,7 +68,7 @@ pub struct Modelfile<'a> {
     pub weights: &'a str,
     pub template: Option<&'a str>,
     pub parser: Option<&'a str>,
-    pub stop: Option<&'a str>,
+    pub parameters: Map<String, Value>,
 }
 
 impl<'a> Modelfile<'a> {
@@ -69,20 +79,30 @@ impl<'a> Modelfile<'a> {
             rest.strip_prefix("TEMPLATE \"\"\"").and_then(|it| it.rsplit_once("\"\"\"\n"));
         let (template, rest) =
             template.map_or((None, rest), |(template, rest)| (Some(template), rest));
-        let line = |start: &str| rest.lines().find_map(|line| line.strip_prefix(start));
-        let stop = line("PARAMETER stop ").map(|quoted| quoted.trim_matches('"'));
-        Some(Self { weights, template, parser: line("PARSER "), stop })
+        let lines =
+            |start: &'static str| rest.lines().filter_map(move |line| line.strip_prefix(start));
+        let given = lines("PARAMETER ").filter_map(|line| line.split_once(' '));
+        let (stops, numbers): (Vec<_>, Vec<_>) = given.partition(|&(name, _)| name == "stop");
+        let number =
+            |(name, text): (&str, &str)| Some((name.to_owned(), text.parse::<Value>().ok()?));
+        let mut parameters: Map<_, _> = numbers.into_iter().filter_map(number).collect();
+        if !stops.is_empty() {
+            parameters.insert(
+                "stop".into(),
+                stops.iter().map(|(_, tag)| tag.trim_matches('"')).collect(),
+            );
+        }
+        Some(Self { weights, template, parser: lines("PARSER ").next(), parameters })
     }
 }
 
+fn token<'m>(metadata: &'m Metadata, role: &str) -> Option<&'m str> {
+    let id = metadata.number(&format!("tokenizer.ggml.{role}_token_id"))?;
+    metadata.texts("tokenizer.ggml.tokens").nth(id as usize)
+}
+
 fn template(metadata: &Metadata) -> Option<Template> {
-    let token = |role: &str| {
-        let id = metadata.number(&format!("tokenizer.ggml.{role}_token_id"))?;
-        Some((
-            format!("{role}_token"),
-            metadata.texts("tokenizer.ggml.tokens").nth(id as usize)?.to_owned(),
-        ))
-    };
+    let token = |role: &str| Some((format!("{role}_token"), token(metadata, role)?.to_owned()));
     let jinja = metadata.text("tokenizer.chat_template")?.to_owned();
     Some(Template { jinja, tokens: ["bos", "eos"].into_iter().filter_map(token).collect() })
 }
@@ -94,9 +114,16 @@ fn leading_tag(text: &str) -> Option<&str> {
     tag.chars().all(|c| c.is_alphanumeric() || "<>[]|/_:｜▁".contains(c)).then_some(tag)
 }
 
-/// What ends an answer.
-fn stop(format: &ChatFormat) -> Option<&str> {
-    leading_tag(format.gap(Piece::Answer, Piece::User, PLAIN)?)
+/// What ends the last answer, or else what follows an earlier one. In gpt-oss, that other tag also ends
+/// the thinking before an answer.
+fn stop(template: &Template, format: &ChatFormat) -> Result<Option<String>> {
+    const ANSWER: &str = "QanswerZ";
+    let turns =
+        json!([{"role": "user", "content": "Hello."}, {"role": "assistant", "content": ANSWER}]);
+    let ended = template.render(&[Chat::new(&turns, false)])?.pop().and_then(|text| text.ok());
+    let last = ended.as_deref().and_then(|text| leading_tag(text.rsplit_once(ANSWER)?.1));
+    let earlier = format.gap(Piece::Answer, Piece::User, PLAIN).and_then(leading_tag);
+    Ok(last.or(earlier).map(str::to_owned))
 }
 
 /// What begins a call whose arguments are JSON, which Ollama then finds by itself.
@@ -120,8 +147,10 @@ fn tool_call_tag(format: &ChatFormat) -> Option<&str> {
 /// Which of Ollama's own parsers reads calls whose arguments are keys and values.
 fn parser(format: &ChatFormat, can_think: bool) -> Option<&'static str> {
     let key = format.gap(Piece::Call, Piece::Key, WITH_TOOLS)?;
-    let begins_thinking =
-        format.gap(Piece::User, Piece::End, PLAIN)?.trim_end().ends_with("<think>");
+    let modes = [PLAIN, Mode { thinks: Some(true), ..PLAIN }];
+    let mut prompts =
+        modes.into_iter().filter_map(|mode| format.gap(Piece::User, Piece::End, mode));
+    let begins_thinking = prompts.any(|prompt| prompt.trim_end().ends_with("<think>"));
     match (key.contains("<parameter="), key.contains("<arg_key>")) {
         (true, _) if begins_thinking => Some("qwen3.5"),
         (true, _) if !can_think => Some("qwen3-coder"),

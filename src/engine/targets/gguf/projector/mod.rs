@@ -3,6 +3,7 @@
 mod gemma3;
 mod gemma4;
 mod pixtral;
+mod qwen2_5_vl;
 mod qwen3_vl;
 mod towers;
 
@@ -74,6 +75,7 @@ fn convert(
         "gemma3" => gemma3::convert,
         "gemma4" => gemma4::convert,
         "mistral3" => pixtral::convert,
+        "qwen2_5_vl" => qwen2_5_vl::convert,
         "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" => qwen3_vl::convert,
         other => {
             let other = excerpt(other);

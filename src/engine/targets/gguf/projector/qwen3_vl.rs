@@ -58,7 +58,12 @@ pub fn convert(towers: &mut Towers) -> Result<()> {
     let is_tapped = (0..vision.layers as u64).map(|layer| tapped.contains(&layer));
     towers.set("vision.is_deepstack_layers", Vec::from_iter(is_tapped));
 
-    // llama.cpp has no convolution over time, and adds one for each of a patch's two frames.
+    split_frames(towers, &vision)?;
+    towers.carry("visual.patch_embed.proj.bias", "v.patch_embd.bias")
+}
+
+/// llama.cpp has no convolution over time, and adds one for each of a patch's two frames.
+pub fn split_frames(towers: &mut Towers, vision: &Vision) -> Result<()> {
     let (hidden, patch) = (vision.hidden, vision.patch_size);
     let both =
         towers.take_shaped("visual.patch_embed.proj.weight", &[hidden, 3, 2, patch, patch])?;
@@ -69,5 +74,5 @@ pub fn convert(towers: &mut Towers) -> Result<()> {
         ];
         towers.put(name, both.transformed(&steps)?);
     }
-    towers.carry("visual.patch_embed.proj.bias", "v.patch_embd.bias")
+    Ok(())
 }

@@ -1,0 +1,85 @@
+"""What a real Ollama makes of a model's answer, given a Modelfile's stops, parser and sampling."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from local import edit_json, quantize, saved
+from ollama import serve_ollama
+from test_ollama_prompts import TOOLS
+from transformers import AutoTokenizer
+
+HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]
+GREETING = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def ollama():
+    with serve_ollama() as running:
+        yield running
+
+
+def released_template(name):
+    return Path(
+        os.environ["QUANTD_TEST_LLAMA_SOURCE"], f"models/templates/{name}.jinja"
+    ).read_text()
+
+
+def save_reciter(folder, family, template, pieces, special, **settings):
+    """A model that answers anything with these tokens. Each one's embedding calls up the next."""
+    model = saved(folder, family, vocab_size=352, **settings)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(special, special_tokens=True)
+    tokenizer.add_tokens([piece for piece in pieces if piece not in special])
+    tokenizer.eos_token, tokenizer.chat_template = pieces[-1], template
+    tokenizer.save_pretrained(folder)
+    ids, unit = tokenizer.convert_tokens_to_ids(pieces), torch.eye(128)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight *= not any(part in name for part in ("o_proj", "down_proj", "lm_head"))
+        model.model.embed_tokens.weight[:] = unit[0]
+        model.model.embed_tokens.weight[ids] = unit[1 : len(ids) + 1].bfloat16()
+        model.lm_head.weight[ids] = 4 * unit[: len(ids)].bfloat16()
+    model.config.eos_token_id = model.generation_config.eos_token_id = ids[-1]
+    model.save_pretrained(folder)
+
+
+def answer(ollama, folder, **request):
+    quantize(folder / "model", folder / "out", "--runtime", "ollama", "--scheme", "q8_0")
+    ollama.create("reciter", folder / "out")
+    options = {"num_predict": 20, "num_ctx": 2048}
+    request |= {"messages": GREETING, "stream": False, "options": options}
+    return ollama.call("chat", model="reciter", **request)["message"]
+
+
+def test_gpt_oss_goes_on_from_its_thinking_to_its_answer(ollama, tmp_path):
+    pieces = ["<|channel|>analysis<|message|>They greet me.", "<|end|>"]
+    pieces += ["<|start|>assistant<|channel|>final<|message|>Good morning.", "<|return|>"]
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072}
+    template = released_template("openai-gpt-oss-120b")
+    save_reciter(tmp_path / "model", "gpt_oss", template, pieces, HARMONY, **sizes)
+    said = answer(ollama, tmp_path)
+    assert (said["thinking"], said["content"]) == ("They greet me.", "Good morning.")
+
+
+def test_a_call_is_parsed_where_thinking_is_off_unless_it_is_asked_for(ollama, tmp_path):
+    template = released_template("Qwen3.5-4B")
+    switch = "enable_thinking is defined and enable_thinking is false"
+    assert switch in template
+    template = template.replace(switch, "enable_thinking is not true")
+    call = "<function=tides>\n<parameter=city>\nBrest\n</parameter>\n</function>"
+    call = f"<tool_call>\n{call}\n</tool_call>"
+    save_reciter(tmp_path / "model", "qwen3", template, [call, "<|im_end|>"], ["<|im_end|>"])
+    [made] = answer(ollama, tmp_path, **TOOLS)["tool_calls"]
+    assert (made["function"]["name"], made["function"]["arguments"]) == ("tides", {"city": "Brest"})
+
+
+def test_the_advised_sampling_reaches_a_model_that_is_published(ollama, tmp_path, monkeypatch):
+    saved(tmp_path / "model", "qwen3")
+    advised = {"do_sample": True, "temperature": 0.15, "top_k": 20}
+    edit_json(tmp_path / "model/generation_config.json", **advised)
+    monkeypatch.setenv("OLLAMA_HOST", ollama.environment["OLLAMA_HOST"])
+    quantize(tmp_path / "model", "ollama://advised", "--runtime", "ollama", "--scheme", "q8_0")
+    found = dict(map(str.split, ollama.call("show", model="advised")["parameters"].splitlines()))
+    assert found == {"temperature": "0.15", "top_k": "20", "stop": '"<|im_end|>"'}
