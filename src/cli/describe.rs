@@ -4,7 +4,7 @@ use anyhow::ensure;
 use clap::Args;
 use serde_json::json;
 
-use super::input::Input;
+use super::input::{self, Input};
 use super::meter::duration;
 use super::model::Model;
 use super::options::JobOptions;
@@ -19,6 +19,7 @@ use crate::server::service::{Publishing, TensorInfo};
 pub struct InspectArguments {
     /// A weight file, a model's folder, a tar or zip of one, or hf://org/name@revision.
     #[arg(value_hint = clap::ValueHint::AnyPath)]
+    #[arg(value_parser = input::named)]
     model: String,
 
     /// Print JSON.

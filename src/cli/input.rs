@@ -1,13 +1,16 @@
 //! Opens the model that the user names: a file, a folder, an archive, or a model on the Hub.
 
+use std::collections::BTreeSet;
+use std::convert::Infallible;
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use tempfile::TempDir;
 
+use super::hub_cache;
 use super::terminal::{self, Interrupt};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result as EngineResult;
@@ -19,7 +22,7 @@ use crate::engine::plan::{Hardware, Plan};
 use crate::server::config::SourceConfig;
 use crate::server::service::{Publishing, check_digest, paths};
 use crate::server::site::Site;
-use crate::server::sources::{Listing, Sources};
+use crate::server::sources::{Listing, Sources, hub_source};
 
 const HUB: &str = "https://huggingface.co";
 const HUB_STORAGE_DOMAIN: &str = "hf.co";
@@ -27,6 +30,8 @@ const FETCH_BYTES: u64 = 16 << 20;
 
 #[derive(Clone)]
 pub struct Input {
+    /// As the user gave it.
+    name: String,
     pub files: Vec<InputFile>,
     /// Those of its files that are not among `files`, since no job would read them.
     pub ignored: Vec<String>,
@@ -38,6 +43,12 @@ pub struct Input {
 
 pub fn is_on_hub(name: &str) -> bool {
     name.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("hf://"))
+}
+
+/// A model's argument. What is no path here may be its id or its page's address on the Hub.
+pub fn named(given: &str) -> Result<String, Infallible> {
+    let is_local = given.split('/').next().is_some_and(|first| Path::new(first).exists());
+    Ok(hub_source(given).filter(|_| !is_local).unwrap_or_else(|| given.to_owned()))
 }
 
 /// The last part of a model's name.
@@ -70,13 +81,47 @@ fn absolute(path: &Path) -> std::io::Result<PathBuf> {
     }
 }
 
-async fn list(name: &str) -> anyhow::Result<(Listing, Vec<InputFile>)> {
+/// The files that a name stands for.
+struct Listed {
+    listing: Listing,
+    files: Vec<InputFile>,
+    /// Where those are on the Hub that are not on this machine.
+    remote: BTreeSet<String>,
+}
+
+async fn list(name: &str) -> anyhow::Result<Listed> {
     let sources = Sources::new(&source_config(), &[])?;
-    if is_on_hub(name) {
-        let listing = sources.list(name).await?;
-        return Ok((listing.clone(), sources.open(&listing)?));
+    if !is_on_hub(name) {
+        return list_local(&sources, Path::new(name)).await;
     }
-    let path = absolute(Path::new(name)).with_context(|| format!("cannot read `{name}`"))?;
+    let listed = match hub_cache::is_offline() {
+        true => Err(anyhow!("HF_HUB_OFFLINE is set, and the Hub's cache does not have {name}")),
+        false => sources.list(name).await.map_err(anyhow::Error::from),
+    };
+    let listing = match (listed, hub_cache::snapshot(name)) {
+        (Err(error), Some(snapshot)) => {
+            if !hub_cache::is_offline() {
+                terminal::note(&format!("Taking the cached copy, since {error}"));
+            }
+            return list_local(&sources, &snapshot).await;
+        }
+        (listed, _) => listed?,
+    };
+    let (mut files, mut remote) = (sources.open(&listing)?, BTreeSet::new());
+    let snapshot = hub_cache::snapshot(&listing.source);
+    for (file, listed) in files.iter_mut().zip(&listing.files) {
+        let path = snapshot.as_ref().filter(|_| hub_cache::stays_within(&file.path));
+        let cached = path.and_then(|snapshot| open_file(&snapshot.join(&file.path)).ok());
+        match cached.filter(|cached| cached.size() == listed.bytes) {
+            Some(cached) => file.source = cached,
+            None => remote.extend([listed.location.clone()]),
+        }
+    }
+    Ok(Listed { listing, files, remote })
+}
+
+async fn list_local(sources: &Sources, path: &Path) -> anyhow::Result<Listed> {
+    let path = absolute(path).with_context(|| format!("cannot read `{}`", path.display()))?;
     let listing = sources.list(&path.to_string_lossy()).await?;
     let files = listing.files.iter().map(|file| {
         let source = open_file(Path::new(&file.location));
@@ -85,7 +130,8 @@ async fn list(name: &str) -> anyhow::Result<(Listing, Vec<InputFile>)> {
             source: source.with_context(|| format!("cannot read `{}`", file.path))?,
         })
     });
-    Ok((listing.clone(), files.collect::<anyhow::Result<_>>()?))
+    let files = files.collect::<anyhow::Result<_>>()?;
+    Ok(Listed { listing, files, remote: BTreeSet::new() })
 }
 
 impl Input {
@@ -97,8 +143,8 @@ impl Input {
         scratch: &Path,
         interrupt: &Interrupt,
     ) -> anyhow::Result<Self> {
-        let (listing, files) = interrupt.during(list(name)).await?;
-        let (fetch, scratch) = (whole && is_on_hub(name), scratch.to_owned());
+        let Listed { listing, files, remote } = interrupt.during(list(name)).await?;
+        let (fetch, scratch) = (whole && !remote.is_empty(), scratch.to_owned());
         let needed = move |_: &Progress| {
             let archive =
                 if let [only] = &files[..] { Archive::detect(&only.source)? } else { None };
@@ -108,7 +154,8 @@ impl Input {
             ))
         };
         let (archive, input) = interrupt.blocking(indicatif::ProgressBar::hidden(), needed).await?;
-        let sites = listing.sites(&input.files);
+        let (mut sites, mut ignored) = (listing.sites(&input.files), listing.ignored.clone());
+        sites.extend(Site::of(name).filter(|site| is_on_hub(name) && !sites.contains(site)));
         let input = match archive {
             Some(archive) => {
                 let bar = terminal::bar("Unpacking", input.bytes());
@@ -119,16 +166,21 @@ impl Input {
             None if fetch => {
                 let bar = terminal::bar("Downloading", input.bytes());
                 interrupt
-                    .blocking(bar, move |progress| input.fetch(&listing, &scratch, progress))
+                    .blocking(bar, move |progress| {
+                        input.fetch(&listing, &remote, &scratch, progress)
+                    })
                     .await
             }
             None => Ok(input),
         };
-        Ok(Self { sites, ..input? })
+        let mut input = input?;
+        ignored.append(&mut input.ignored);
+        Ok(Self { name: name.to_owned(), sites, ignored, ..input })
     }
 
     fn of(files: Vec<InputFile>, copies: Option<TempDir>) -> Self {
         Self {
+            name: String::new(),
             files,
             ignored: Vec::new(),
             sites: Vec::new(),
@@ -196,10 +248,22 @@ impl Input {
         Self::sorted(files, Some(copies))
     }
 
-    fn fetch(self, listing: &Listing, scratch: &Path, progress: &Progress) -> anyhow::Result<Self> {
+    fn fetch(
+        self,
+        listing: &Listing,
+        remote: &BTreeSet<String>,
+        scratch: &Path,
+        progress: &Progress,
+    ) -> anyhow::Result<Self> {
         let (copies, mut files) = (TempDir::new_in(scratch)?, Vec::new());
         progress.expect(self.bytes());
         for InputFile { path, source } in self.files {
+            let listed = listing.find(&path);
+            if listed.is_some_and(|file| !remote.contains(&file.location)) {
+                progress.advance(source.size());
+                files.push(InputFile { path, source });
+                continue;
+            }
             let place = copies.path().join(files.len().to_string());
             let mut offsets = (0..source.size()).step_by(FETCH_BYTES as usize);
             let next = || {
@@ -242,7 +306,9 @@ impl Input {
         let plan = tokio::task::spawn_blocking(move || {
             publishing.plan(checkpoint, &mut options, hardware)
         });
-        interrupt.during(async { Ok(plan.await??) }).await
+        let mut plan = interrupt.during(async { Ok(plan.await??) }).await?;
+        plan.check_name(&self.name);
+        Ok(plan)
     }
 }
 

@@ -4,6 +4,7 @@ mod compare;
 mod contained;
 mod describe;
 mod health;
+mod hub_cache;
 mod input;
 mod jobs;
 mod keys;

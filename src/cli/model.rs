@@ -1,22 +1,22 @@
 //! The arguments that say which model a job is to take.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::input::Input;
+use super::input::{self, Input};
 use super::terminal::{self, Interrupt};
-use crate::engine::checkpoint::{InputFile, base_of_lone_adapter};
+use crate::engine::checkpoint::{ADAPTER_CONFIG, CONFIG, InputFile, base_of_lone_adapter};
 
 #[derive(Args)]
 pub struct Model {
-    /// A weight file, a model's folder, a tar or zip of one, or hf://org/name@revision. An adapter by
-    /// itself is merged into the base model that it names.
-    #[arg(value_hint = clap::ValueHint::AnyPath)]
+    /// A weight file, a model's folder, a tar or zip of one, or a model on the Hub, as
+    /// org/name or hf://org/name@revision. An adapter by itself is merged into the base model that it names.
+    #[arg(value_hint = clap::ValueHint::AnyPath, value_parser = input::named)]
     pub model: String,
 
     /// A LoRA or a DoRA to merge into the model, given in any of the same ways.
-    #[arg(long, value_hint = clap::ValueHint::AnyPath)]
+    #[arg(long, value_hint = clap::ValueHint::AnyPath, value_parser = input::named)]
     pub adapter: Option<String>,
 }
 
@@ -34,6 +34,7 @@ impl Model {
             return Ok(input.with_adapter(open(adapter).await?));
         }
         let Some(base) = named_base(input.files.clone()).await? else { return Ok(input) };
+        let base = self.local_base(&base).unwrap_or(base);
         terminal::note(&format!("This is an adapter of {}", base.escape_debug()));
         let base = open(&base).await.map_err(|error| {
             error.context(
@@ -41,6 +42,18 @@ impl Model {
             )
         })?;
         Ok(base.with_adapter(input))
+    }
+
+    /// A trainer names a folder as it was given, so from where it ran. That is here, or above the adapter.
+    pub fn local_base(&self, base: &str) -> Option<String> {
+        let adapter = Path::new(&self.model).canonicalize().ok()?;
+        let path = base.strip_prefix("hf://").unwrap_or(base);
+        let mut places = [Path::new("")].into_iter().chain(adapter.ancestors().skip(1).take(3));
+        let is_model = |folder: &PathBuf| {
+            folder.join(CONFIG).is_file() && !folder.join(ADAPTER_CONFIG).exists()
+        };
+        let found = places.find_map(|place| Some(place.join(path)).filter(is_model))?;
+        Some(found.to_string_lossy().into_owned())
     }
 }
 

@@ -126,6 +126,30 @@ fn what_a_batch_shares_never_takes_the_room_of_its_results() {
 }
 
 #[test]
+fn an_option_in_the_wrong_place_is_told_its_place_and_a_size_may_have_a_unit() {
+    let server = Server::start();
+    let checkpoint = server.upload(&small());
+    let send = |job: Value| {
+        server.post("/batches?wait=300", &json!({"checkpoint_id": checkpoint, "jobs": [job]}))
+    };
+    for (job, words) in [
+        (json!({"adapter_id": checkpoint}), "belongs to a batch as a whole"),
+        (json!({"source": "hf://org/name"}), "belongs to a batch as a whole"),
+        (json!({"max_bytes": 1000}), "goes in `limits`"),
+        (json!({"max_kl_divergence": 0.1}), "goes in `limits`"),
+        (json!({"limits": {"max_bytes": "95 apples"}}), "a size such as 95MB"),
+    ] {
+        assert_problem(send(job), 422, "invalid_option", &[words]);
+    }
+    for (size, bytes) in
+        [("95MB", 95_000_000), (" 1.5 GiB", 3 << 29), ("2k", 2000), ("1e6", 1_000_000)]
+    {
+        let batch = body(send(json!({"limits": {"max_bytes": size}})), 202);
+        assert_eq!(batch["jobs"][0]["options"]["limits"]["max_bytes"], bytes, "{size}");
+    }
+}
+
+#[test]
 fn a_null_leaves_the_common_limit_and_deleting_a_job_leaves_the_gate_as_it_is() {
     let server = Server::start();
     for (max_bytes, passed) in [(1, false), (1 << 30, true)] {

@@ -34,8 +34,12 @@ pub struct Arguments {
     #[command(flatten)]
     input: Model,
 
-    /// A new or empty folder for the result. A name such as `small.safetensors` takes a lone file. Or
-    /// where to publish it: s3://bucket/prefix, hf://org/name or ollama://name, or several between
+    // It looks at `output`, which is gone once that field has been read.
+    #[command(flatten)]
+    options: JobOptions,
+
+    /// A new or empty folder for the result. A name such as `small.safetensors` takes a lone file, and
+    /// `small.gguf` implies --runtime llama.cpp. Or where to publish it: s3://bucket/prefix, hf://org/name or ollama://name, or several between
     /// commas. With several schemes, each result gets a place of its own there.
     #[arg(short, long, value_name = "PATH")]
     output: PathBuf,
@@ -72,9 +76,6 @@ pub struct Arguments {
     /// A label for the report and the job [default: the model's name].
     #[arg(long)]
     name: Option<String>,
-
-    #[command(flatten)]
-    options: JobOptions,
 
     /// Have this server do the work. An upload that was cut off goes on where it stopped.
     #[arg(long, env = "QUANTD_SERVER", value_name = "URL", help_heading = "Server")]

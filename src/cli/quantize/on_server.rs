@@ -9,10 +9,10 @@ use crate::cli::model::{Model, named_base};
 use crate::cli::remote::Remote;
 use crate::cli::terminal::{self, Interrupt};
 use crate::engine::base::names;
-use crate::engine::options::TEXT_OPTIONS;
 use crate::engine::plan::Hardware;
 use crate::server::error::Refusal;
 use crate::server::service::{Batch, Job};
+use crate::server::texts::Purpose;
 
 /// Adds to `to_keep` each result that has been downloaded.
 pub(super) async fn run(
@@ -33,7 +33,7 @@ pub(super) async fn run(
     } else {
         let mut jobs = Vec::from_iter(all.iter().map(own_options));
         // A text is sent once, since all the options together have a limit.
-        for key in TEXT_OPTIONS {
+        for key in Purpose::ALL.map(Purpose::key) {
             jobs.iter_mut()
                 .filter_map(|job| job.as_object_mut()?.remove(key))
                 .for_each(|text| request[key] = text);
@@ -123,8 +123,14 @@ async fn send_inputs(
         return Ok(request);
     }
     let input = open(model).await?.with_imatrix(arguments.imatrix.as_deref())?;
+    let base = if adapter.is_none() { named_base(input.files.clone()).await? } else { None };
+    if let Some(base) = base.as_ref().and_then(|base| arguments.input.local_base(base)) {
+        request["adapter_id"] = json!(upload(model, &input).await?);
+        request["checkpoint_id"] = json!(upload(&base, &open(&base).await?).await?);
+        return Ok(request);
+    }
     // Only the server has both a base and its adapter.
-    if adapter.is_none() && named_base(input.files.clone()).await?.is_none() {
+    if adapter.is_none() && base.is_none() {
         for wanted in all {
             wanted.checked_plan(&input, Hardware::default(), interrupt).await?;
         }

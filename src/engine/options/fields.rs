@@ -71,6 +71,19 @@ impl Fields {
         value.map(|value| T::from_field(&format!("{}{key}", self.prefix), value)).transpose()
     }
 
+    /// A number of bytes, which may have a unit.
+    pub fn take_size(&mut self, key: &'static str) -> Result<Option<u64>> {
+        Ok(self.take(key)?.map(|Size(bytes)| bytes))
+    }
+
+    /// Refuses any of these `keys`, which belong elsewhere. `problem` says where.
+    pub fn refuse(&self, keys: &[&str], problem: impl Fn(&str) -> String) -> Result<()> {
+        match keys.iter().find(|key| self.values.contains_key(**key)) {
+            Some(key) => Err(invalid(&format!("{}{key}", self.prefix), problem(key))),
+            None => Ok(()),
+        }
+    }
+
     /// These values, with those that `other` gives in place of any that have the same names.
     pub fn overridden_by(mut self, other: Self) -> Self {
         for (key, value) in other.values {
@@ -163,6 +176,21 @@ impl FromField for u64 {
             }
             _ => Err(expected(key, "a whole number from 0 to 2^53 - 1", &value)),
         }
+    }
+}
+
+/// A number of bytes.
+pub struct Size(pub u64);
+
+impl FromField for Size {
+    fn from_field(key: &str, value: Value) -> Result<Self> {
+        let with_unit =
+            value.as_str().filter(|text| text.trim_end().ends_with(char::is_alphabetic));
+        let bytes = with_unit
+            .map_or(Ok(value.clone()), |text| parse_size::parse_size(text.trim()).map(Value::from));
+        let whole = bytes.ok().and_then(|bytes| u64::from_field(key, bytes).ok());
+        let what = "a whole number of bytes from 0 to 2^53 - 1, or a size such as 95MB or 1.5GiB";
+        whole.map(Self).ok_or_else(|| expected(key, what, &value))
     }
 }
 

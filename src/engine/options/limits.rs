@@ -27,11 +27,21 @@ pub struct Limits {
     pub max_kl_divergence: Option<f64>,
 }
 
+impl Limits {
+    pub const KEYS: [&str; 5] = [
+        "max_bytes",
+        "min_reduction_percent",
+        "min_sqnr_db",
+        "min_tensor_sqnr_db",
+        "max_kl_divergence",
+    ];
+}
+
 impl FromField for Limits {
     fn from_field(key: &str, value: Value) -> Result<Self> {
         let mut fields = Fields::nested(key, value)?;
         let limits = Self {
-            max_bytes: fields.take("max_bytes")?,
+            max_bytes: fields.take_size("max_bytes")?,
             min_reduction_percent: fields.take("min_reduction_percent")?,
             min_sqnr_db: fields.take("min_sqnr_db")?,
             min_tensor_sqnr_db: fields.take("min_tensor_sqnr_db")?,

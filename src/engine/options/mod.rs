@@ -14,10 +14,10 @@ use utoipa::ToSchema;
 
 pub use choices::{Activations, Effort, KvCache, Scheme};
 pub use custom::{Calibration, Custom, Store};
-pub use fields::{Fields, FromField};
+pub use fields::{Fields, FromField, Size};
 pub use formats::Format;
 pub use limits::Limits;
-pub use model::{CalibrationText, MIN_LENGTH, TEXT_OPTIONS, Text};
+pub use model::{CalibrationText, MIN_LENGTH, MIN_TEXT_BYTES, Text};
 pub use rules::{Rule, RuleSet, Treatment};
 pub use runtimes::Runtime;
 
@@ -171,7 +171,7 @@ impl Options {
     pub fn read(mut fields: Fields) -> Result<Self> {
         let default = Self::default();
         let (scheme, format) = (fields.take("scheme")?, fields.take("format")?);
-        let target_bytes = fields.take("target_bytes")?;
+        let target_bytes = fields.take_size("target_bytes")?;
         let smallest = fields.take("smallest")?.unwrap_or(default.smallest);
         let fits_gguf =
             (target_bytes.is_some() || smallest) && format.is_some_and(Format::has_block_types);
@@ -205,8 +205,11 @@ impl Options {
             evaluation_text: fields.take("evaluation_text")?,
             target_bytes,
             smallest,
-            max_shard_bytes: fields.take("max_shard_bytes")?,
+            max_shard_bytes: fields.take_size("max_shard_bytes")?,
         };
+        fields.refuse(&Limits::KEYS, |key| {
+            format!(r#"is a limit, and so goes in `limits`, as in limits={{"{key}": ...}}"#)
+        })?;
         fields.finish().map(|()| options)
     }
 

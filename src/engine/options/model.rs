@@ -10,13 +10,11 @@ use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::{names, text};
 use crate::engine::math::MAX_POSITIONS;
 
-/// The options that users fill from a file.
-pub const TEXT_OPTIONS: [&str; 2] = ["calibration", "evaluation_text"];
 /// The fewest tokens that a sequence may have.
 pub const MIN_LENGTH: usize = 16;
 const TOKENS: RangeInclusive<u64> = 256..=1 << 20;
 /// Anything shorter is taken for a misspelt name, or for a file's name in place of its contents.
-const MIN_TEXT_BYTES: usize = 100;
+pub const MIN_TEXT_BYTES: usize = 100;
 
 /// A user's text, without a byte order mark and with plain line ends.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

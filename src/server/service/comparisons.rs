@@ -55,7 +55,7 @@ impl FromField for RowRequest {
             job_id: fields.take("job_id")?,
             original_id: fields.take("original_id")?,
             quantized_id: fields.take("quantized_id")?,
-            max_bytes: fields.take("max_bytes")?,
+            max_bytes: fields.take_size("max_bytes")?,
             evaluate: false,
         };
         fields.finish()?;

@@ -22,13 +22,20 @@ pub fn of_label(label: &str) -> String {
     })
 }
 
-/// The folder that holds them, what their configuration calls the model, or the largest file.
-pub fn of_files(files: &[InputFile]) -> Option<String> {
-    let largest = &files.iter().max_by_key(|file| file.source.size())?.path;
+/// The folder that holds them, what their configuration calls the model, the `archive` that they
+/// came in, or the largest file that is no optimizer's.
+pub fn of_files(files: &[InputFile], archive: Option<&str>) -> Option<String> {
+    let rank = |file: &&InputFile| (!file.path.contains("optim"), file.source.size());
+    let largest = &files.iter().max_by_key(rank)?.path;
     // The plan says what is wrong with a configuration.
     let config = side_files::config(files).ok().flatten().unwrap_or_default();
     let configured = ["_name_or_path", "model_type"].map(|key| config[key].as_str().map(last_part));
     let folder = largest.split_once('/').map(|(folder, _)| folder);
-    let mut names = [folder].into_iter().chain(configured).flatten().chain([largest.as_str()]);
+    let mut names = [folder]
+        .into_iter()
+        .chain(configured)
+        .chain([archive.map(last_part)])
+        .flatten()
+        .chain([largest.as_str()]);
     names.find(|name| name.contains(char::is_alphanumeric)).map(shortened)
 }

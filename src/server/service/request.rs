@@ -10,6 +10,7 @@ use crate::engine;
 use crate::engine::base::error::{Result as EngineResult, invalid};
 use crate::engine::options::{Fields, FromField, Options};
 use crate::server::error::{Refusal, Result};
+use crate::server::sources::hub_source;
 use crate::server::store::{Handling, StoredFile};
 
 pub(super) const MAX_NAME_CHARACTERS: usize = 256;
@@ -29,6 +30,11 @@ impl FromField for Name {
     }
 }
 
+/// A source as the service keeps it.
+fn spelled_out(source: &str) -> String {
+    hub_source(source.trim()).unwrap_or_else(|| source.trim().to_owned())
+}
+
 pub enum Input {
     Stored(String),
     Sent(Vec<StoredFile>),
@@ -45,7 +51,7 @@ impl Input {
         let [files, id, source] = keys;
         let given = [
             fields.take::<String>(id)?.map(|id| Self::Stored(id.trim().to_lowercase())),
-            fields.take::<String>(source)?.map(|source| Self::Source(source.trim().to_owned())),
+            fields.take::<String>(source)?.map(|given| Self::Source(spelled_out(&given))),
             (!sent.is_empty()).then_some(Self::Sent(sent)),
         ];
         let mut given = given.into_iter().flatten();
@@ -121,6 +127,9 @@ impl<'a> Inputs<'a> {
 
 impl Order {
     pub(super) fn new(mut fields: Fields) -> Result<Self> {
+        fields.refuse(&[&INPUT_KEYS[1..], &ADAPTER_KEYS, &["jobs"]].concat(), |_| {
+            "belongs to a batch as a whole, and so goes at the top of a request to /batches".into()
+        })?;
         let name = fields.take::<Name>("name")?.map(|name| name.0);
         let (handling, publishing) = (read_handling(&mut fields)?, Publishing::read(&mut fields)?);
         Ok(Self { name, options: Options::from_fields(fields)?, handling, publishing })

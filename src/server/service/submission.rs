@@ -55,7 +55,7 @@ impl Service {
             Input::Source(source) => {
                 let mut listing = self.sources().list(source).await?;
                 let needed = self.needed_from(&listing).await?;
-                listing.ignored = needed.ignored;
+                listing.ignored.extend(needed.ignored);
                 let sites = listing.sites(&needed.files);
                 let files = (!needed.is_archive).then_some(needed.files);
                 Ok(Located { files, stored: None, listing: Some(listing), sites })
@@ -122,8 +122,9 @@ impl Service {
         };
         let name = match (name, files.clone()) {
             (None, Some(files)) => {
-                self.compute(Work::StoredHeaders, move || Result::<_>::Ok(naming::of_files(&files)))
-                    .await?
+                let archive = inputs.upload.archive.clone();
+                let name = move || Result::<_>::Ok(naming::of_files(&files, archive.as_deref()));
+                self.compute(Work::StoredHeaders, name).await?
             }
             (name, _) => name.map(|name| naming::of_label(&name)),
         };

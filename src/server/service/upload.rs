@@ -23,6 +23,8 @@ const MAX_FINISHING: usize = 7;
 
 pub struct Upload {
     pub files: Vec<StoredFile>,
+    /// The path of the archive that the model's files came in, if they did.
+    pub archive: Option<String>,
     pub staging: Arc<Staging>,
     /// The files that have arrived, and are still being hashed or synced.
     finishing: VecDeque<JoinHandle<Result<StoredFile>>>,
@@ -36,6 +38,7 @@ impl Upload {
     pub fn new(service: &Arc<Service>) -> Self {
         Self {
             files: Vec::new(),
+            archive: None,
             finishing: VecDeque::new(),
             staging: Arc::new(Staging::new(service)),
             service: service.clone(),
@@ -145,7 +148,9 @@ impl Upload {
         let (imatrix, others): (Vec<_>, _) =
             self.files.drain(..).partition(|file| file.path == IMATRIX);
         let [model, adapter] = adapters::detached(others);
+        let lone = model.first().filter(|_| model.len() == 1).map(|file| file.path.clone());
         let model = self.service.unpack(model, &self.staging).await?;
+        self.archive = lone.filter(|path| model.iter().all(|file| file.path != *path));
         let adapter = self.service.unpack(adapter, &self.staging).await?;
         self.files = [model, adapters::attached(adapter), imatrix].concat();
         paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))?;

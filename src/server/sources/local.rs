@@ -11,11 +11,19 @@ use futures::FutureExt;
 
 use super::{Fetch, ListedFile, MAX_LISTED_FILES, NO_ROOT, OWN_STORAGE, not_allowed, unavailable};
 use crate::engine::base::names::excerpt;
+use crate::engine::checkpoint::{is_read_by_loaders, is_weights_or_index};
 use crate::server::error::Result;
 use crate::server::site::Site;
 
 /// Deeper than any model, and an end to a loop of links.
 const MAX_DEPTH: usize = 8;
+
+/// Whether the model might be another without this file, wherever its own folder begins.
+fn is_needed(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or(path);
+    let is_of_run = ["wandb/", "runs/", "logs/"].iter().any(|folder| path.starts_with(folder));
+    !is_of_run && (name.is_empty() || is_weights_or_index(name) || is_read_by_loaders(name))
+}
 
 #[derive(Clone, Default)]
 pub struct Directories {
@@ -60,7 +68,8 @@ impl Directories {
         Ok(real)
     }
 
-    pub fn list(&self, path: &str) -> Result<Vec<ListedFile>> {
+    /// Returns the files, and the paths of links that lead nowhere and that no loader would follow.
+    pub fn list(&self, path: &str) -> Result<(Vec<ListedFile>, Vec<String>)> {
         let path = Path::new(path);
         let name = if self.resolve(path)?.is_dir() {
             Default::default()
@@ -69,6 +78,7 @@ impl Directories {
         };
         let (mut files, mut pending, mut seen) =
             (Vec::new(), vec![(path.to_owned(), PathBuf::from(name))], 0);
+        let mut dangling = Vec::new();
         while let Some((path, relative)) = pending.pop() {
             let unreadable = |error: io::Error| {
                 unavailable(format!("cannot read `{}`: {error}", path.display()))
@@ -77,6 +87,11 @@ impl Directories {
             let is_hidden =
                 relative.file_name().is_some_and(|name| name.as_bytes().starts_with(b"."));
             if is_hidden && path.is_dir() {
+                continue;
+            }
+            let name = relative.to_string_lossy();
+            if path.is_symlink() && !path.exists() && !is_needed(&name) {
+                dangling.push(name.into_owned());
                 continue;
             }
             let real = self.resolve(&path)?;
@@ -102,7 +117,8 @@ impl Directories {
                 }
             }
         }
-        Ok(files)
+        dangling.sort();
+        Ok((files, dangling))
     }
 
     pub fn fetcher(&self, file: &ListedFile) -> Fetch {

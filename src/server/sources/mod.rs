@@ -5,6 +5,7 @@ mod buckets;
 mod hub;
 mod hub_file;
 mod local;
+mod spelling;
 
 use std::collections::BTreeSet;
 use std::io;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
 pub use allowed::AllowedSources;
+pub use spelling::hub_source;
 
 use super::clients::HubClient;
 use super::config::SourceConfig;
@@ -62,7 +64,7 @@ impl Listing {
     }
 
     /// `path` may have lost the folder that all files share.
-    fn find(&self, path: &str) -> Option<&ListedFile> {
+    pub fn find(&self, path: &str) -> Option<&ListedFile> {
         let within = format!("/{path}");
         let exact = self.files.iter().find(|file| file.path == path);
         let nested = || {
@@ -172,7 +174,9 @@ impl Sources {
             Kind::Bucket(root, key) => unpinned(root.list(&key).await?),
             Kind::Local(path) => {
                 let (directories, path) = (self.directories.clone(), path.to_owned());
-                unpinned(tokio::task::spawn_blocking(move || directories.list(&path)).await??)
+                let (files, ignored) =
+                    tokio::task::spawn_blocking(move || directories.list(&path)).await??;
+                Listing { ignored, ..unpinned(files) }
             }
         };
         match listing.files.len() {
