@@ -8,9 +8,12 @@ import subprocess
 
 import numpy as np
 import pytest
-from local import saved
+from hub_stand_in import TOKEN, serve_hub
+from local import distance, loaded, output, saved
 from playwright.sync_api import expect, sync_playwright
 from safetensors.numpy import save_file
+from trained_adapters import trained
+from transformers import AutoModelForCausalLM
 
 from harness import BINARY, serve
 
@@ -156,6 +159,36 @@ def test_a_runtime_an_adapter_a_target_and_a_destination_make_a_batch(browser, t
     assert job["adapter_id"]
     page.set_viewport_size({"width": 360, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_source_and_an_adapter_at_another_become_a_published_result(browser, tmp_path):
+    with serve_hub() as hub:
+        tuned = trained(saved(tmp_path / "base"))
+        tuned.peft_config["default"].base_model_name_or_path = "org/base"
+        tuned.save_pretrained(tmp_path / "adapter")
+        for name in ("base", "adapter"):
+            files = {file.name: file.read_bytes() for file in (tmp_path / name).iterdir()}
+            hub.add_commit(f"org/{name}", files)
+        flags = ["--hf-endpoint", hub.url, "--hf-redirect-domain", "127.0.0.1", "--hf-token", TOKEN]
+        with serve(*flags, "--destination-root", str(tmp_path)) as server:
+            page = browser.new_page()
+            page.goto(server.url)
+            page.get_by_label("transformers").check()
+            page.get_by_label("Effort").select_option("fast")
+            expect(page.locator("#about")).to_contain_text("Rounds each weight to the nearest")
+            page.get_by_label("Or fetch the model from").fill("org/absent")
+            expect(page.locator("#plan .bad")).to_contain_text("org/absent")
+            page.get_by_label("Or fetch the model from").fill("org/base")
+            page.get_by_label("Merge an adapter from").fill("https://huggingface.co/org/adapter")
+            page.get_by_label("Publish to").fill(str(tmp_path / "published"))
+            expect(page.locator("#plan")).to_contain_text("an adapter of `org/base` is merged")
+            page.get_by_role("button", name="Quantize").click()
+            row = page.locator("#jobs .row")
+            expect(row).to_contain_text(f"Published to {tmp_path}/published")
+            expect(row).to_contain_text(re.compile(r"Submitted .*\d, took \d+ s|M, took \d+ s"))
+            expect(row.locator("label")).to_have_text("base")
+    result = loaded(AutoModelForCausalLM, tmp_path / "published")
+    assert distance(output(result), output(tuned)) < 0.08
 
 
 def test_a_saved_report_of_50000_tensors_draws_one_page_and_sorts(browser, tmp_path):

@@ -1,9 +1,19 @@
 // The form's options: where the result will run, in which schemes, and to what target.
 
 import { call } from "./api.js";
-import { byId, chip } from "./dom.js";
+import { afterTyping, byId, chip, make } from "./dom.js";
 
-const TYPING_PAUSE_MS = 400;
+const EFFORTS = {
+  auto: "Calibrates a scheme of under 8 bits if the model can be run, and searches otherwise.",
+  fast: "Rounds each weight to the nearest value. It is the quickest, and loses the most.",
+  search: "Tries several scales for each block of weights, without running the model.",
+  calibrated: "Runs the model on a text, and rounds each matrix so that it gives the original's output.",
+  best: "Calibrates with a backward pass too. It loses the least, and is a job for a GPU.",
+};
+const MEASURES = {
+  false: "The report says how far the weights moved. A job that calibrates is graded on its predictions anyway.",
+  true: "Runs the original and the result on a text, and grades how alike they predict it.",
+};
 let schemes = [];
 /** The schemes to make besides the main one. */
 const others = new Set();
@@ -48,10 +58,16 @@ function showRuntime() {
   showSchemes();
 }
 
+function explain() {
+  const [scheme, effort] = [find(byId("scheme").value), byId("effort").value];
+  const entries = [[scheme.name, scheme.description], ["Effort", EFFORTS[effort]], ["Measure", MEASURES[byId("evaluate").value]]];
+  byId("about").replaceChildren(...entries.flatMap(([term, meaning]) => [make("dt", {}, term), make("dd", {}, meaning)]));
+}
+
 function showSchemes() {
-  const [{ name, description, formats }, format] = [find(byId("scheme").value), byId("format").value];
+  const [{ name, formats }, format] = [find(byId("scheme").value), byId("format").value];
   others.delete(name);
-  byId("about-scheme").textContent = `${name}: ${description}`;
+  explain();
   byId("format").replaceChildren(...options(formats));
   if (formats.includes(format)) byId("format").value = format;
   byId("another").replaceChildren(new Option("…", ""), ...options(offered().filter((scheme) => !wanted().includes(scheme))));
@@ -78,10 +94,6 @@ export function setUpChoices(changed) {
     showSchemes();
   });
   on("aim", () => ["size", "quality"].forEach((aim) => (byId(`${aim}-field`).hidden = byId("aim").value !== aim)));
-  for (const id of ["format", "effort", "evaluate"]) on(id);
-  let timer;
-  byId("size").oninput = byId("quality").oninput = () => {
-    clearTimeout(timer);
-    timer = setTimeout(changed, TYPING_PAUSE_MS);
-  };
+  for (const id of ["format", "effort", "evaluate"]) on(id, explain);
+  byId("size").oninput = byId("quality").oninput = afterTyping(changed);
 }

@@ -1,5 +1,7 @@
 // Builds elements. Strings become text nodes, so no name is ever read as markup.
 
+const TYPING_PAUSE_MS = 400;
+
 export const byId = (id) => document.getElementById(id);
 
 export function make(tag, properties, ...children) {
@@ -30,6 +32,15 @@ export const reporting = (handler) => async (event) => {
     Object.assign(byId("trouble"), { textContent: error.message, hidden: false }).scrollIntoView({ block: "nearest" });
   }
 };
+
+/** Wraps an input's handler, so that it runs once the user pauses. */
+export function afterTyping(handler) {
+  let timer;
+  return () => {
+    clearTimeout(timer);
+    timer = setTimeout(handler, TYPING_PAUSE_MS);
+  };
+}
 
 export function duration(seconds) {
   if (seconds < 120) return `${Math.ceil(seconds)} s`;

@@ -2,15 +2,15 @@
 
 import { call } from "./api.js";
 import { jobOptions, setUpChoices } from "./choices.js";
-import { banner, byId, chip, duration, make, reporting, size, sizeChange } from "./dom.js";
-import { Model, filesUnder } from "./model.js";
+import { afterTyping, banner, byId, chip, duration, make, reporting, size, sizeChange } from "./dom.js";
+import { Model, Source, filesUnder } from "./model.js";
 
 let model = null;
 let adapter = null;
 let latestPlan = 0;
 
 const showSent = (share) => Object.assign(byId("sent"), { hidden: share === null, value: share ?? 0 });
-const adapterField = async () => (adapter ? { adapter_id: await adapter.upload() } : {});
+const adapterField = async () => adapter?.field("adapter_id", "adapter_source") ?? {};
 
 function loadsIn({ runtimes }) {
   const names = runtimes.filter(({ loads }) => loads).map(({ runtime }) => runtime);
@@ -34,10 +34,11 @@ function describe(plan, label) {
 }
 
 async function showPlans() {
-  if (!model) return;
-  const [turn, jobs] = [++latestPlan, jobOptions()];
+  const turn = ++latestPlan;
   byId("submit").disabled = true;
-  byId("plan").replaceChildren(make("p", { className: "note" }, model.hasHeaders ? "Planning…" : "Uploading, to plan it…"));
+  if (!model) return byId("plan").replaceChildren();
+  const [jobs, uploads] = [jobOptions(), model instanceof Model && !model.hasHeaders];
+  byId("plan").replaceChildren(make("p", { className: "note" }, uploads ? "Uploading, to plan it…" : "Planning…"));
   const plan = async (options) => model.plan({ ...options, ...publishing(), ...(await adapterField()) });
   const refusal = (error) => ({ blockers: [error], warnings: [], bits_per_weight: null });
   const plans = [];
@@ -55,6 +56,7 @@ function publishing() {
 function choose(files) {
   if (!files.length) throw new Error("There are no files in that.");
   model = new Model(files, showSent);
+  byId("source").value = "";
   const count = model.files.length === 1 ? "1 file" : `${model.files.length} files`;
   const leftOut = model.leftOut.length ? `. Other copies of the weights are left out: ${model.leftOut.join(", ")}` : "";
   byId("chosen").textContent = byId("name").value = model.name;
@@ -64,9 +66,34 @@ function choose(files) {
 
 function chooseAdapter(files) {
   adapter = files.length ? new Model(files, showSent) : null;
+  byId("adapter-source").value = "";
   const shown = adapter ? [chip(`Merges ${adapter.name}, ${size(adapter.bytes)}`, () => chooseAdapter([]))] : [];
   byId("chosen-adapter").replaceChildren(...shown);
   return showPlans();
+}
+
+/** What is typed takes the place of any files that were chosen. */
+function acceptSources() {
+  const unchosen = ["chosen", "chosen-detail"].map((id) => [id, byId(id).textContent]);
+  const typed = (id) => (byId(id).value.trim() ? new Source(byId(id).value.trim()) : null);
+  const replan = afterTyping(showPlans);
+  const accept = (id, take) => {
+    byId(id).oninput = () => {
+      take(typed(id));
+      latestPlan++;
+      byId("submit").disabled = true;
+      replan();
+    };
+  };
+  accept("source", (source) => {
+    if (model instanceof Model) byId("name").value = "";
+    model = source;
+    for (const [id, text] of unchosen) byId(id).textContent = text;
+  });
+  accept("adapter-source", (source) => {
+    adapter = source;
+    byId("chosen-adapter").replaceChildren();
+  });
 }
 
 function acceptFiles() {
@@ -93,6 +120,7 @@ function acceptFiles() {
 
 export function setUpForm(onSubmitted) {
   acceptFiles();
+  acceptSources();
   setUpChoices(showPlans);
   byId("destination").oninput = ({ target }) => (byId("overwrite-field").hidden = !target.value.trim());
   // Planning on every change would disable the button under the click that leaves the field.
@@ -102,7 +130,7 @@ export function setUpForm(onSubmitted) {
     const [jobs, common] = [jobOptions(), { name: byId("name").value, ...publishing() }];
     byId("submit").disabled = true;
     try {
-      Object.assign(common, { checkpoint_id: await model.upload() }, await adapterField());
+      Object.assign(common, await model.field("checkpoint_id", "source"), await adapterField());
       await (jobs.length > 1 ? call("POST", "batches", { ...common, jobs }) : call("POST", "jobs", { ...common, ...jobs[0] }));
     } finally {
       byId("submit").disabled = false;

@@ -47,6 +47,12 @@ function detail(job) {
   return [scheme, job.summary && `: ${sizeChange(job.summary)}${quality}`, job.error && `: ${job.error.detail}`];
 }
 
+function times({ created_at, started_at, finished_at, cached, batch_id }) {
+  const submitted = new Date(created_at).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  const took = started_at && finished_at && `took ${duration((new Date(finished_at) - new Date(started_at)) / 1000)}`;
+  return [`Submitted ${submitted}`, batch_id && "in a batch", cached ? "with a stored result" : took].filter(Boolean).join(", ");
+}
+
 function actions({ id, state, files, batch_id }) {
   const path = `jobs/${id}`;
   if (state === "queued" || state === "running") return [action("Cancel", "POST", `${path}/cancel`)];
@@ -75,6 +81,7 @@ function jobRow(job) {
     make("span", { className: `state ${tone}` }, word),
     make("span", { className: "detail note" }, ...detail(job)),
     make("span", { className: "actions" }, ...actions(job)),
+    make("span", { className: "times note" }, times(job)),
     ...(job.publications ?? []).map(publication));
 }
 

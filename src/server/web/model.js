@@ -1,4 +1,4 @@
-// The files that the user has chosen: planning them from their headers, and uploading them.
+// The model that the user has chosen. Its files are planned from their headers, and then uploaded.
 
 import { call } from "./api.js";
 
@@ -8,7 +8,7 @@ const PARALLEL_PARTS = 3;
 const TRIES = 6;
 const MAX_HEADER_BYTES = 100e6;
 const SAFETENSORS = /\.safetensors$/i;
-const USED_BESIDE = /imatrix|adapter_model\./i;
+const USED_BESIDE = /imatrix|adapter_model\.|adapters\.|trainable|non_lora|projector|extra_embed|vit\./i;
 const LITTER = /(^|\/)(\.git|\.cache)\//;
 const OTHER_WEIGHTS = /\.(bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|onnx_data|ot|tflite)$/i;
 // sentence-transformers keeps further layers in folders such as `2_Dense`.
@@ -47,6 +47,22 @@ async function headerOf(file) {
   return file.slice(0, Math.max(512, length <= MAX_HEADER_BYTES ? 8 + length : 0));
 }
 
+/** A model or an adapter that the server fetches by itself. */
+export class Source {
+  constructor(address) {
+    this.address = address;
+  }
+
+  plan(options) {
+    return call("POST", "plans", { ...options, source: this.address });
+  }
+
+  /** Resolves to the field of a request that names it, given the names for an upload and for a source. */
+  async field(_, source) {
+    return { [source]: this.address };
+  }
+}
+
 export class Model {
   #checkpoint = null;
   #open = null;
@@ -73,6 +89,10 @@ export class Model {
     }
     for (const entry of Object.entries({ ...options, lengths: JSON.stringify(lengths) })) form.append(...entry);
     return call("POST", "plans", form);
+  }
+
+  async field(upload) {
+    return { [upload]: await this.upload() };
   }
 
   /** Resolves to the checkpoint's id. After a failure, it goes on from where it was. */
