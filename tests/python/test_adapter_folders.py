@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import peft
 import pytest
 import torch
 from local import RefusedError, edit_json, loaded, quantize, saved, warnings
@@ -137,6 +138,10 @@ def test_signs_of_another_base_are_warned_of(tmp_path, tuned):
     saved(tmp_path / "deeper", num_hidden_layers=3)
     assert not warning("base") + warning("tiny-1b") + warning("tiny-1b", "unsloth/tiny-1b-bnb-4bit")
     assert "it names `org/Tiny-1B`" in warning("Tiny-1B-Instruct")
+    cached = "/home/me/.cache/huggingface/hub/models--org--Tiny-1B/snapshots/12fd25"
+    assert warning("Tiny-1B-Instruct", cached).endswith(
+        "`org/Tiny-1B`, and this is `Tiny-1B-Instruct`"
+    )
     assert "nothing from layer 2 on" in warning("deeper")
 
 
@@ -164,3 +169,72 @@ def test_a_qlora_that_names_its_4_bit_base_gets_one_message_with_a_way_that_work
     merged(tmp_path / "base", tmp_path / "out", tmp_path / "adapter")
     assert_computes(tmp_path / "out", tuned)
     assert "quantization_config" not in json.loads((tmp_path / "out/config.json").read_text())
+
+
+def test_a_named_adapter_takes_the_files_above_its_folder(tmp_path):
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(saved(tmp_path / "base").float(), config, "sft").eval()
+    tuned.save_pretrained(tmp_path / "run")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "base", chat_template="{{ messages }}")
+    tokenizer.save_pretrained(tmp_path / "run")
+    merged(tmp_path / "base", tmp_path / "out", tmp_path / "run")
+    assert_computes(tmp_path / "out", tuned)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == "{{ messages }}"
+
+
+def test_a_value_head_and_a_trainers_state_are_no_part_of_the_model(tmp_path, tuned):
+    torch.save({"v_head.summary.bias": torch.ones(1)}, tmp_path / "adapter/pytorch_model.bin")
+    torch.save({"seed": torch.ones(2, 2)}, tmp_path / "adapter/recipe_state.pt")
+    edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path="base")
+    merged(tmp_path / "adapter", tmp_path / "out")
+    assert_computes(tmp_path / "out", tuned)
+
+
+def test_a_window_that_it_was_trained_with_is_kept(tmp_path):
+    saved(tmp_path / "base", "qwen3")
+    window = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}
+    tuned = trained(saved(tmp_path / "adapter", "qwen3", **window))
+    (tmp_path / "adapter/model.safetensors").unlink()
+    tuned.save_pretrained(tmp_path / "adapter")
+    merged(tmp_path / "base", tmp_path / "out", tmp_path / "adapter")
+    assert_computes(tmp_path / "out", tuned)
+
+
+@pytest.mark.parametrize("way", ["saved", "tokens"])
+def test_a_pair_that_the_trainer_untied_stays_so_if_one_row_differs(tmp_path, way):
+    model = saved(tmp_path / "base", tie_word_embeddings=True)
+    model.config.tie_word_embeddings = False
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    tuned = trained(model, trainable_token_indices=[156] if way == "tokens" else None)
+    if way == "saved":
+        tuned.get_input_embeddings().weight.data[156] *= -4
+    else:
+        tuned.config.save_pretrained(tmp_path / "adapter")
+    tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=way == "saved")
+    merged(tmp_path / "base", tmp_path / "out", tmp_path / "adapter")
+    found = assert_computes(tmp_path / "out", tuned)
+    assert torch.equal(found.lm_head.weight, model.lm_head.weight.float())
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda it: it.new_zeros(0), "are empty, as when ZeRO-3"),
+        (lambda it: it.to(torch.int8), "I8 and I8; save them in"),
+        (lambda it: it * torch.nan, "training has diverged"),
+    ],
+    ids=["empty", "integers", "nan"],
+)
+def test_factors_that_were_saved_badly_are_refused_by_their_cause(tmp_path, tuned, damage, cause):
+    path = tmp_path / "adapter/adapter_model.safetensors"
+    save_file(
+        {key: damage(it) if "down_" in key else it for key, it in load_file(path).items()}, path
+    )
+    with pytest.raises(RefusedError, match=cause):
+        merged(tmp_path / "base", tmp_path / "out", tmp_path / "adapter")
+
+
+def test_an_added_token_without_a_row_is_refused(tmp_path, tuned):
+    (tmp_path / "adapter/added_tokens.json").write_text('{"<new>": 320}')
+    with pytest.raises(RefusedError, match="no row for token 320"):
+        merged(tmp_path / "base", tmp_path / "out", tmp_path / "adapter")

@@ -245,3 +245,43 @@ def test_a_merged_classifier_is_quantized_for_transformers(tmp_path):
     flags = ["--runtime", "transformers", "--adapter", tmp_path / "adapter"]
     quantize(tmp_path / "base", tmp_path / "out", *flags)
     assert distance(output(loaded(classifying, tmp_path / "out")), output(tuned)) < 0.1
+
+
+@pytest.mark.parametrize("saves_head", [True, False])
+def test_a_classifier_from_add_adapter_needs_its_head(tmp_path, saves_head):
+    saved(tmp_path / "base")
+    classifying = transformers.AutoModelForSequenceClassification
+    model = classifying.from_pretrained(tmp_path / "base", num_labels=3, dtype=torch.float32)
+    settings = {"modules_to_save": ["score"]} if saves_head else {"task_type": "SEQ_CLS"}
+    model.add_adapter(
+        peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, **settings)
+    )
+    model.save_pretrained(tmp_path / "adapter")
+    if saves_head:
+        merged(tmp_path / "base", tmp_path / "out", tmp_path / "adapter")
+        assert_computes(tmp_path / "out", model.eval(), classifying)
+    else:
+        with pytest.raises(RefusedError, match="whose head is neither in it"):
+            merged(tmp_path / "base", tmp_path / "out", tmp_path / "adapter")
+
+
+def test_a_classifier_whose_pooler_was_never_saved_is_refused(tmp_path):
+    config = transformers.BertConfig(hidden_size=64, num_hidden_layers=1, num_attention_heads=2)
+    transformers.BertForMaskedLM(config).save_pretrained(tmp_path / "base")
+    model = transformers.BertForSequenceClassification.from_pretrained(tmp_path / "base")
+    trained(model, target_modules=["query"], task_type="SEQ_CLS").save_pretrained(tmp_path / "a")
+    with pytest.raises(RefusedError, match="`pooler` is neither in it"):
+        merged(tmp_path / "base", tmp_path / "out", tmp_path / "a")
+
+
+def test_an_adapter_of_one_tower_finds_it_in_the_whole_clip(tmp_path):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.CLIPConfig(text_config=sizes, vision_config=sizes | {"image_size": 32})
+    transformers.CLIPModel(config).save_pretrained(tmp_path / "base")
+    tower = transformers.CLIPVisionModel
+    tuned = trained(tower.from_pretrained(tmp_path / "base"), task_type=None)
+    tuned.save_pretrained(tmp_path / "adapter")
+    merged(tmp_path / "base", tmp_path / "out", tmp_path / "adapter")
+    pixels = torch.randn(2, 3, 32, 32)
+    with torch.no_grad():
+        assert distance(loaded(tower, tmp_path / "out")(pixels)[0], tuned(pixels)[0]) < 1e-4

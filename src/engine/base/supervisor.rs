@@ -12,6 +12,7 @@ type Supervisor = Box<dyn Fn(u64) -> Result<()>>;
 
 thread_local! {
     static SUPERVISOR: OnceCell<Supervisor> = const { OnceCell::new() };
+    static IS_STREAMING: Cell<bool> = const { Cell::new(false) };
     static LARGEST_CHILD: Cell<u64> = const { Cell::new(0) };
 }
 
@@ -37,5 +38,14 @@ pub fn check() -> Result<()> {
 
 /// For a source that is about to be read.
 pub fn claim_for_read(bytes: usize) -> std::io::Result<()> {
-    claim(bytes as u64 * PARSED_BYTES).map_err(std::io::Error::other)
+    let kept = if IS_STREAMING.get() { 0 } else { bytes as u64 * PARSED_BYTES };
+    claim(kept).map_err(std::io::Error::other)
+}
+
+/// For work that keeps nothing of what it reads.
+pub fn streaming<T>(work: impl FnOnce() -> T) -> T {
+    let was_streaming = IS_STREAMING.replace(true);
+    let outcome = work();
+    IS_STREAMING.set(was_streaming);
+    outcome
 }

@@ -27,9 +27,16 @@ pub struct Beside {
 
 /// Whether it is a copy of an adapter from another step, or a head that only training runs.
 fn is_of_training(path: &str) -> bool {
+    let starts = [
+        "adapter_model",
+        "dataloader",
+        "extra_state",
+        "random_states",
+        "recipe_state",
+        "value_head",
+    ];
     is_training_state(path)
-        || path.starts_with("adapter_model")
-        || path.starts_with("value_head")
+        || starts.iter().any(|start| path.starts_with(start))
         || path.ends_with("adapters.safetensors")
 }
 
@@ -54,19 +61,28 @@ impl Beside {
     /// Takes those files out. Further copies of the adapter go to `ignored`.
     pub fn take(files: &mut Vec<InputFile>, ignored: &mut Vec<InputFile>) -> Result<Self> {
         let has_config = files.iter().any(|file| file.path.eq_ignore_ascii_case(CONFIG));
-        let is_base = |name: String| match has_config {
-            true => !is_named_as_trained(&name),
-            false => kinds::is_main(&name),
+        let adapter = files.iter().find(|file| kinds::is_adapter(&file.path));
+        let adapter_bytes = adapter.map(|file| file.source.size());
+        // TRL saves a value head under a whole model's name.
+        let is_small = |file: &InputFile| {
+            file.path == "pytorch_model.bin"
+                && !has_config
+                && Some(file.source.size()) < adapter_bytes
         };
-        let has_base = files.iter().filter_map(top_weights).any(is_base);
-        let mut found = Self::default();
-        if files.iter().any(|file| kinds::is_adapter(&file.path)) {
-            let is_extra = |name: String| match has_base {
-                true => is_named_as_trained(&name),
-                false => !is_whole_model(&name) && extension(&name) != "gguf",
-            };
-            found.extras.extend(files.extract_if(.., |it| top_weights(it).is_some_and(is_extra)));
-        }
+        let is_base = |file: &InputFile| match top_weights(file) {
+            Some(name) if has_config => !is_named_as_trained(&name),
+            name => name.is_some_and(|name| kinds::is_main(&name)) && !is_small(file),
+        };
+        let has_base = files.iter().any(is_base);
+        let is_extra = |file: &mut InputFile| match top_weights(file)
+            .filter(|_| adapter_bytes.is_some())
+        {
+            Some(name) if has_base => is_named_as_trained(&name),
+            Some(name) => is_small(file) || (!is_whole_model(&name) && extension(&name) != "gguf"),
+            None => false,
+        };
+        let mut found =
+            Self { extras: files.extract_if(.., is_extra).collect(), ..Self::default() };
         if !has_base {
             return Ok(found);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::kinds::{is_training_state, preference};
+use super::kinds::{is_adapter, is_training_state, preference};
 use super::{ADAPTER_CONFIG, CONFIG, InputFile, side_files};
 use crate::engine::base::error::Result;
 
@@ -15,6 +15,9 @@ const LISTS: [&str; 2] = ["modules.json", "model_index.json"];
 /// Makes the paths start in the model's folder. Returns the files that lie outside it.
 pub fn enter(files: &mut Vec<InputFile>) -> Result<Vec<InputFile>> {
     strip_common_folder(files);
+    if let Some(folder) = only_adapter(files) {
+        return Ok(join_top(files, &folder));
+    }
     let Some(folder) = main_snapshot(files)?.or_else(|| only_model(files)) else {
         return Ok(Vec::new());
     };
@@ -39,6 +42,26 @@ fn main_snapshot(files: &[InputFile]) -> Result<Option<String>> {
     let revision = side_files::find(files, "refs/main").map(side_files::read_text).transpose()?;
     let folder = revision.map(|revision| format!("{SNAPSHOTS}{}/", revision.trim()));
     Ok(folder.filter(|folder| files.iter().any(|file| file.path.starts_with(folder))))
+}
+
+/// PEFT saves an adapter that has a name in a folder of that name, and the tokenizer stays above it.
+fn only_adapter(files: &[InputFile]) -> Option<String> {
+    let paths = files.iter().map(|file| file.path.as_str());
+    let mut weights = paths.filter(|path| preference(path).is_some() && !is_training_state(path));
+    let (folder, name) = weights.next()?.split_once('/')?;
+    let has_config = side_files::find(files, &format!("{folder}/{ADAPTER_CONFIG}")).is_some();
+    (is_adapter(name) && has_config && weights.next().is_none()).then(|| format!("{folder}/"))
+}
+
+/// Moves a folder's files to the top. Returns those there that they replace.
+fn join_top(files: &mut Vec<InputFile>, folder: &str) -> Vec<InputFile> {
+    let inner = files.iter().filter_map(|file| Some(file.path.strip_prefix(folder)?.to_owned()));
+    let inner = BTreeSet::from_iter(inner);
+    let replaced = files.extract_if(.., |file| inner.contains(&file.path)).collect();
+    for file in files.iter_mut().filter(|file| file.path.starts_with(folder)) {
+        file.path.replace_range(..folder.len(), "");
+    }
+    replaced
 }
 
 /// The one folder that has the weights nearest the top, if the rest of the model is there too.

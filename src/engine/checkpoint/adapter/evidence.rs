@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::parts::Parts;
 use super::slots::{Changes, Rows};
-use crate::engine::base::error::Result;
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::supervisor;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::io::Floats;
 use crate::engine::tensor::{FloatReader, LowRank, Tensor, Transform};
@@ -32,7 +33,8 @@ pub enum Verdict {
 pub struct Evidence(Vec<(Tensor, LowRank)>);
 
 fn read(tensor: &Tensor, range: Range<u64>) -> Result<Vec<f32>> {
-    Ok(FloatReader::new(tensor)?.read_f32(range, &mut Default::default())?.to_vec())
+    let reader = FloatReader::new(tensor)?;
+    supervisor::streaming(|| Ok(reader.read_f32(range, &mut Default::default())?.to_vec()))
 }
 
 impl Evidence {
@@ -80,6 +82,12 @@ fn share_held(base: &Tensor, update: LowRank) -> Result<Option<Share>> {
     let left = Rows { first: 0, step: 1, count }.of(&left)?;
     let zeros = Tensor::of_floats(vec![count, width], Floats(vec![0.0; (count * width) as usize]));
     let added = read(&zeros.with_low_rank(LowRank { left, ..update })?, 0..count * width)?;
+    if added.iter().any(|value| !value.is_finite()) {
+        return Err(Fault::AdapterMismatch.because(format!(
+            "the adapter's update of `{}` is NaN or infinite, so its training has diverged; send one from an earlier step",
+            base.name
+        )));
+    }
     let weights = read(base, 0..count * width)?;
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| f64::from(a * b)).sum::<f64>();
     let (length, variance) = (dot(&added, &added), dot(&weights, &weights) / weights.len() as f64);
@@ -110,6 +118,17 @@ pub fn differ(a: &Tensor, b: &Tensor, tokens: &[u32]) -> Result<bool> {
     Ok(false)
 }
 
+/// Compares two float tensors of one shape until they differ.
+pub fn differ_anywhere(a: &Tensor, b: &Tensor) -> Result<bool> {
+    let (all, step) = (a.elements(), 16 * SAMPLE);
+    for start in (0..all).step_by(step as usize) {
+        if differ_in(a, b, start..all.min(start + step))? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 pub fn changes_anything(checkpoint: &Checkpoint, changes: &Changes, parts: &Parts) -> Result<bool> {
     if parts.added_head > 0 {
         return Ok(true);
@@ -123,12 +142,8 @@ pub fn changes_anything(checkpoint: &Checkpoint, changes: &Changes, parts: &Part
     // Training changes only the embeddings of the tokens that it has seen, which may be any.
     let tables = changes.tables.iter().flat_map(|tables| &tables.all);
     for (position, before) in tables.filter_map(|at| changes.before.get_key_value(at)) {
-        let all = before.elements();
-        for start in (0..all).step_by(16 * SAMPLE as usize) {
-            let range = start..all.min(start + 16 * SAMPLE);
-            if differ_in(before, &checkpoint.tensors[*position], range)? {
-                return Ok(true);
-            }
+        if differ_anywhere(before, &checkpoint.tensors[*position])? {
+            return Ok(true);
         }
     }
     Ok(false)

@@ -29,8 +29,10 @@ const OLDER_SETTINGS: [&str; 2] = ["added_tokens.json", "special_tokens_map.json
 const TEMPLATE: &str = "chat_template.jinja";
 /// The settings that a trainer may change without changing a tensor's shape, besides those of
 /// rotary positions and of special tokens.
-const BEHAVIOUR: [&str; 8] = [
+const BEHAVIOUR: [&str; 10] = [
     "id2label",
+    "layer_types",
+    "max_window_layers",
     "is_causal",
     "label2id",
     "max_position_embeddings",
@@ -89,9 +91,9 @@ impl Adapter {
                 checkpoint.ignored_files.extend(config.map(|file| file.path));
                 let Some((folder, files)) = found.nested.clone() else { return Ok(None) };
                 let all = found.nested_configs.iter().map(|it| it.path.replace(ADAPTER_CONFIG, ""));
-                Self::of_folder(files, Place::Nested { folder, all: all.collect() })?
+                Self::of_folder(checkpoint, files, Place::Nested { folder, all: all.collect() })?
             }
-            (false, None, attached) => Self::of_folder(attached.to_vec(), Place::Sent)?,
+            (false, None, attached) => Self::of_folder(checkpoint, attached.to_vec(), Place::Sent)?,
             _ => {
                 let message = "there are two adapters, of which one is in the model's folder; take one of them out";
                 return Err(Fault::AmbiguousWeights.because(message));
@@ -101,11 +103,16 @@ impl Adapter {
         Ok(Some(adapter))
     }
 
-    fn of_folder(files: Vec<InputFile>, place: Place) -> Result<Self> {
+    fn of_folder(base: &mut Checkpoint, files: Vec<InputFile>, place: Place) -> Result<Self> {
         let Folder { mut weights, side_files, beside: mut found, .. } = Folder::sort(files)?;
         if let Some(own) = found.weights {
+            let bytes: u64 = weights.iter().map(|file| file.source.size()).sum();
+            let is_large = bytes > base.weight_bytes() / 8;
+            let is_whole = |file: &InputFile| is_large && beside::is_whole_model(&file.path);
             let others = std::mem::replace(&mut weights, vec![own]).into_iter();
-            found.extras.extend(others.filter(|file| !beside::is_whole_model(&file.path)));
+            let (whole, extras): (Vec<_>, Vec<_>) = others.partition(is_whole);
+            base.ignored_files.extend(whole.into_iter().map(|file| file.path));
+            found.extras.extend(extras);
         }
         let side_files = side_files::clean(side_files)?;
         let config = side_files::find(&side_files, ADAPTER_CONFIG).cloned();
@@ -129,7 +136,10 @@ impl Adapter {
             tensors.extend(read_tensors(file)?);
         }
         for file in extra_files {
-            extras.extend(read_tensors(file)?.into_iter().map(|it| (file.path.clone(), it)));
+            // Only reinforcement learning runs a value head.
+            let tensors =
+                read_tensors(file)?.into_iter().filter(|it| !it.name.starts_with("v_head."));
+            extras.extend(tensors.map(|it| (file.path.clone(), it)));
         }
         let is_readable = are_readable(weights) && are_readable(extra_files);
         Ok(Self { tensors, extras, settings, place, is_readable, side_files: Vec::new() })
@@ -209,6 +219,9 @@ fn adopt_behaviour(config: &mut Value, trained: &Value) {
     let is_rotary = |key: &str| ["rope_parameters", "rope_scaling", "rope_theta"].contains(&key);
     if trained.keys().any(|key| is_rotary(key)) {
         config.retain(|key, _| !is_rotary(key));
+    }
+    if trained.get("use_sliding_window") == Some(&true.into()) {
+        config.remove("layer_types");
     }
     let is_behaviour =
         |key: &str| is_rotary(key) || key.ends_with("_token_id") || BEHAVIOUR.contains(&key);

@@ -35,7 +35,7 @@ use crate::engine::base::names::{excerpt, list};
 pub struct MergedAdapter {
     /// What it has changed, for people.
     pub summary: String,
-    /// The base model that it was trained on, as its settings name it.
+    /// The short name of the base model that it was trained on.
     pub base: Option<String>,
 }
 
@@ -101,7 +101,11 @@ fn apply(base: &Checkpoint, checkpoint: &mut Checkpoint, adapter: &Adapter) -> R
 
     let mut weights = Weights::new(checkpoint, tables, tie.as_ref().map(Tie::head));
     let mut evidence = Evidence::default();
-    wholes::apply(&mut weights, &parts, settings)?;
+    weights.tower = settings.tower();
+    if adapter.trained_config()?.as_ref().is_some_and(ties::is_denied) {
+        weights.untie();
+    }
+    wholes::apply(&mut weights, &parts, adapter)?;
     updates::apply(&mut weights, &parts, settings, &mut evidence)?;
     let changes = weights.write_to(checkpoint)?;
     vocabulary::settle(checkpoint, &changes)?;
@@ -122,8 +126,8 @@ fn apply(base: &Checkpoint, checkpoint: &mut Checkpoint, adapter: &Adapter) -> R
             false => untied = ", and the head is no longer tied to the embedding",
         }
     }
-    let base = settings.base().map(str::to_owned);
-    let of_base = base.as_ref().map_or(String::new(), |base| format!(" of `{}`", excerpt(base)));
+    let base = settings.base().map(origin::short_name);
+    let of_base = base.as_ref().map_or(String::new(), |base| format!(" of `{base}`"));
     let extras = Vec::from_iter(BTreeSet::from_iter(parts.files.values()));
     let with = if extras.is_empty() { String::new() } else { format!(", with {},", list(&extras)) };
     let summary =

@@ -43,24 +43,40 @@ fn other_base(sign: String) -> Warning {
     Warning::new("adapter_of_another_base", message, Vec::new())
 }
 
+fn is_hub_id(name: &str) -> bool {
+    name.matches('/').count() == 1 && !name.starts_with(['/', '.'])
+}
+
+/// A model's id, or the last part of its path. The rest of a path has no place in a report, which
+/// may be published.
+pub fn short_name(name: &str) -> String {
+    let name = name.strip_prefix("hf://").map_or(name, |id| id.split('@').next().unwrap_or(id));
+    let name = name.trim_end_matches(['/', '\\']);
+    let mut parts = name.rsplit(['/', '\\']);
+    excerpt(&match parts.clone().find_map(|part| part.strip_prefix("models--")) {
+        Some(cached) => cached.replacen("--", "/", 1),
+        None if is_hub_id(name) => name.to_owned(),
+        None => parts.next().unwrap_or(name).to_owned(),
+    })
+}
+
 fn words(name: &str) -> Vec<String> {
-    let name = name.split('@').next().unwrap_or(name).trim_end_matches('/').to_lowercase();
-    let last =
-        name.rsplit(['/', '\\']).next().unwrap_or(&name).rsplit("--").next().unwrap_or(&name);
-    let words = last.split(['-', '_', ' ']).filter(|word| !OF_COPIES.contains(word));
-    words.map(str::to_owned).collect()
+    let last = name.rsplit('/').next().unwrap_or(name).to_lowercase();
+    last.split(['-', '_', ' '])
+        .filter(|word| !OF_COPIES.contains(word))
+        .map(str::to_owned)
+        .collect()
 }
 
 impl MergedAdapter {
     /// Compares the `name` that the user gave the model with that of the adapter's base. A folder's
     /// name counts only if it begins as the other does, since people call folders what they like.
     pub fn warn_of_other_name(&self, name: &str) -> Option<Warning> {
-        let base = self.base.as_ref()?;
-        let (trained_on, given) = (words(base), words(name));
-        let is_hub_id = base.matches('/').count() == 1 && !base.starts_with(['/', '.']);
-        let are_comparable = (is_hub_id && name.starts_with("hf://"))
+        let (base, is_on_hub) = (self.base.as_ref()?, name.starts_with("hf://"));
+        let name = short_name(name);
+        let (trained_on, given) = (words(base), words(&name));
+        let are_comparable = (is_hub_id(base) && is_on_hub)
             || (given.len() > 1 && given.first() == trained_on.first());
-        let (base, name) = (excerpt(base), excerpt(name));
         (are_comparable && trained_on != given)
             .then(|| other_base(format!("it names `{base}`, and this is `{name}`")))
     }

@@ -149,6 +149,13 @@ impl Settings {
         self.all["auto_mapping"]["base_model_class"].as_str()
     }
 
+    /// The module of the whole model that the trained class is, if that is one of two towers.
+    pub fn tower(&self) -> Option<&'static str> {
+        let towers = [("VisionModel", "vision_model"), ("TextModel", "text_model")];
+        let class = self.base_class()?;
+        towers.into_iter().find_map(|(kind, tower)| class.contains(kind).then_some(tower))
+    }
+
     /// `None` for a version before 0.18, which does not say.
     pub fn peft_version(&self) -> Option<(u64, u64)> {
         let mut numbers = self.all["peft_version"].as_str()?.split('.').map(str::parse);

@@ -65,6 +65,8 @@ pub struct Weights {
     pub has_conv1d: Option<bool>,
     /// The head, if the base ties it to the embedding.
     tied_head: Option<usize>,
+    /// The one tower of a model such as CLIP that was loaded for training.
+    pub tower: Option<&'static str>,
 }
 
 /// What an adapter has done to the base's tensors, by their positions.
@@ -73,6 +75,8 @@ pub struct Changes {
     pub before: BTreeMap<usize, Tensor>,
     /// Those that were changed in a way that a tensor tied to them does not share.
     pub alone: BTreeSet<usize>,
+    /// Whether the trainer had parted a tied head from the embedding.
+    pub is_untied: bool,
     /// The tokens whose rows were trained by themselves.
     pub tokens: BTreeSet<u32>,
     pub tables: Option<Tables>,
@@ -90,6 +94,7 @@ impl Weights {
             model_type: config["model_type"].as_str().unwrap_or_default().to_owned(),
             has_conv1d: (is_known || uses_conv1d(&config)).then(|| uses_conv1d(&config)),
             tied_head,
+            tower: None,
         }
     }
 
@@ -106,6 +111,11 @@ impl Weights {
         Some([self.tables()?.embedding, self.tied_head?])
     }
 
+    /// For a model that was trained with its head apart from its embedding.
+    pub fn untie(&mut self) {
+        self.changes.is_untied = self.tied_head.take().is_some() || self.changes.is_untied;
+    }
+
     /// The position of the tensor that an adapter calls so. A base stores tied tensors only once.
     pub fn find(&self, name: &str) -> Option<usize> {
         let tied = || {
@@ -113,7 +123,8 @@ impl Weights {
             let is_embedding = name.ends_with("embed_tokens.weight").then_some(embedding);
             is_embedding.or(vocabulary::is_head(name).then_some(head))
         };
-        self.names.find(name).or_else(tied)
+        let in_tower = self.tower.and_then(|tower| self.names.find(&format!("{tower}.{name}")));
+        in_tower.or_else(|| self.names.find(name)).or_else(tied)
     }
 
     /// If these positions have only one of a tied pair, gives the other its values.

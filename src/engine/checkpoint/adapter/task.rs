@@ -6,7 +6,8 @@ use super::names::{BaseNames, layer_of};
 use super::parts::Parts;
 use super::settings::Settings;
 use crate::engine::base::Reason;
-use crate::engine::base::error::Result;
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::tensor::Tensor;
 
@@ -16,9 +17,18 @@ const TASKS: [(&str, &str); 3] = [
     ("TOKEN_CLS", "ForTokenClassification"),
     ("QUESTION_ANS", "ForQuestionAnswering"),
 ];
-/// The modules of such heads. The first three give the labels' scores.
-const MODULES: [&str; 6] =
-    ["score", "classifier", "qa_outputs", "pre_classifier", "pooler", "head"];
+/// The modules of such heads. The first four give the labels' scores.
+const MODULES: [&str; 7] = [
+    "score",
+    "classifier",
+    "qa_outputs",
+    "classification_head",
+    "pre_classifier",
+    "pooler",
+    "head",
+];
+/// These classify a text through a pooler, which a model for masked words may lack.
+const WITH_POOLER: [&str; 4] = ["albert", "bert", "deberta", "deberta-v2"];
 /// Those of the heads that pretraining leaves.
 const PRETRAINING: [&str; 6] =
     ["cls", "decoder", "lm_head", "vocab_layer_norm", "vocab_projector", "vocab_transform"];
@@ -29,8 +39,16 @@ fn outermost(name: &str) -> &str {
 }
 
 /// The class that was trained, if it is one with such a head.
-fn trained_class(config: &Value, settings: &Settings) -> Option<String> {
-    let task = TASKS.into_iter().find(|(task, _)| settings.task_type.as_deref() == Some(task));
+fn trained_class(config: &Value, parts: &Parts, settings: &Settings) -> Option<String> {
+    // transformers' `add_adapter` saves neither the task nor the class.
+    let has = |name: &str| parts.trained.contains_key(name);
+    let implied = match (settings.base_class(), has("score.weight"), has("score.bias")) {
+        (None, true, false) => Some("SEQ_CLS"),
+        (None, true, true) => Some("TOKEN_CLS"),
+        _ => None,
+    };
+    let named = settings.task_type.as_deref().or(implied);
+    let task = TASKS.into_iter().find(|&(task, _)| named == Some(task));
     let Some((_, ending)) = task else {
         let is_of_task = |it: &&str| it.ends_with("Classification") || it.ends_with("Answering");
         return settings.base_class().filter(is_of_task).map(str::to_owned);
@@ -48,7 +66,8 @@ pub fn adopt_head(
     parts: &mut Parts,
     settings: &Settings,
 ) -> Result<()> {
-    let Some(class) = checkpoint.config.as_ref().and_then(|it| trained_class(it, settings)) else {
+    let Some(class) = checkpoint.config.as_ref().and_then(|it| trained_class(it, parts, settings))
+    else {
         return Ok(());
     };
     let names = BaseNames::new(&checkpoint.tensors);
@@ -60,11 +79,13 @@ pub fn adopt_head(
     head.retain(|(name, _)| !parts.trained.contains_key(name));
     head.extend(parts.trained.extract_if(.., is_new));
     let is_scores = |(name, tensor): &&(String, Tensor)| {
-        MODULES[..3].contains(&outermost(name)) && tensor.shape.len() == 2
+        MODULES[..4].contains(&outermost(name)) && tensor.shape.len() == 2
     };
     let Some(labels) = head.iter().filter(is_scores).map(|(_, it)| it.shape[0]).min() else {
         parts.trained.extend(head);
-        return Ok(());
+        return check_has(checkpoint, &class, "head", |name| {
+            MODULES[..4].contains(&outermost(name))
+        });
     };
     let is_decoder = checkpoint
         .tensors
@@ -91,9 +112,30 @@ pub fn adopt_head(
         });
     }
     checkpoint.tensors.sort_by(|a, b| (a.file, &a.name).cmp(&(b.file, &b.name)));
+    let kind = checkpoint.config.as_ref().and_then(|config| config["model_type"].as_str());
+    if class.ends_with(TASKS[0].1) && kind.is_some_and(|kind| WITH_POOLER.contains(&kind)) {
+        check_has(checkpoint, &class, "`pooler`", |name| name.contains("pooler."))?;
+    }
     checkpoint.side_files.retain(|file| file.path != "generation_config.json");
     checkpoint.change_config(|config| describe(config, class, labels.min(MAX_LABELS)));
     Ok(())
+}
+
+/// A module that the base lacks starts at random, and is lost unless the adapter has it.
+fn check_has(
+    checkpoint: &Checkpoint,
+    class: &str,
+    module: &str,
+    is_it: impl Fn(&str) -> bool,
+) -> Result<()> {
+    match checkpoint.tensors.iter().any(|tensor| is_it(&tensor.name)) {
+        true => Ok(()),
+        false => Err(Fault::AdapterMismatch.because(format!(
+            "the adapter was trained on a {}, whose {module} is neither in it nor in the base model; \
+             train it with that module in `modules_to_save`",
+            excerpt(class)
+        ))),
+    }
 }
 
 /// Labels that a trainer has named keep their names.

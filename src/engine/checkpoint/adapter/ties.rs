@@ -33,6 +33,12 @@ pub struct Tie {
     is_readable: bool,
 }
 
+/// Whether the settings say that the head is its own.
+pub fn is_denied(config: &Value) -> bool {
+    let stated = [&config[TIE], &text_settings(config)[TIE]];
+    stated.contains(&&false.into()) && !stated.contains(&&true.into())
+}
+
 fn has_head(config: &Value, parts: &Parts, settings: &Settings) -> bool {
     let classes =
         config["architectures"].as_array().into_iter().flatten().filter_map(Value::as_str);
@@ -52,17 +58,19 @@ impl Tie {
         adapter: &Adapter,
     ) -> Result<Option<Self>> {
         let Some(config) = &checkpoint.config else { return Ok(None) };
-        let is_stated = |value: bool| config[TIE] == value || text_settings(config)[TIE] == value;
+        let is_stated = config[TIE] == true || text_settings(config)[TIE] == true;
         let (embedding, is_readable) = (tables.embedding, adapter.is_readable);
         let stored = &checkpoint.tensors[embedding];
         if let Some(head) = tables.head {
             // transformers ties a stored head only if it equals the embedding.
-            let is_tied = (is_stated(true) || !is_stated(false))
-                && !(is_readable && differ(stored, &checkpoint.tensors[head], &[])?);
-            let is_tied = is_tied && (is_readable || is_stated(true));
+            let is_tied = match is_readable {
+                _ if is_denied(config) => false,
+                true => !differ(stored, &checkpoint.tensors[head], &[])?,
+                false => is_stated,
+            };
             return Ok(is_tied.then_some(Self { embedding, head, is_stored: true, is_readable }));
         }
-        if (is_stated(false) && !is_stated(true)) || !has_head(config, parts, &adapter.settings) {
+        if is_denied(config) || !has_head(config, parts, &adapter.settings) {
             return Ok(None);
         }
         let is_nested = stored.name.starts_with("language_model.model.");
@@ -90,9 +98,10 @@ impl Tie {
         let pair = [self.embedding, self.head];
         let [embedding, head] = pair.map(|position| &checkpoint.tensors[position]);
         let tokens = Vec::from_iter(changes.tokens.iter().copied());
-        let is_tied = (settings.keeps_tie() || !pair.iter().any(|it| changes.alone.contains(it)))
-            && !(self.is_readable && differ(embedding, head, &tokens)?);
-        if is_tied {
+        let is_apart = changes.is_untied
+            || (!settings.keeps_tie() && pair.iter().any(|it| changes.alone.contains(it)))
+            || (self.is_readable && differ(embedding, head, &tokens)?);
+        if !is_apart {
             checkpoint.tensors.truncate(if self.is_stored { usize::MAX } else { self.head });
             return Ok(true);
         }

@@ -5,7 +5,7 @@ use super::parts::{Factors, Parts};
 use super::settings::Settings;
 use super::slots::{Rows, Slot, Weights};
 use super::{mismatch, updates_of_experts};
-use crate::engine::base::error::{Error, Result};
+use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::excerpt;
 use crate::engine::io::Floats;
 use crate::engine::tensor::{LowRank, Magnitudes, Tensor, Transform};
@@ -67,6 +67,17 @@ impl Factors {
 }
 
 fn misfit([a, b]: [&Tensor; 2], base: &Tensor) -> Error {
+    let of_base = format!("the adapter's factors for `{}`", base.name);
+    if a.elements().min(b.elements()) == 0 {
+        return Fault::AdapterMismatch.because(format!(
+            "{of_base} are empty, as when ZeRO-3 or FSDP saves without gathering them; save it again from the whole model"
+        ));
+    }
+    if !a.is_float() || !b.is_float() {
+        let message =
+            format!("{of_base} are {} and {}; save them in F32, F16 or BF16", b.dtype, a.dtype);
+        return Fault::AdapterMismatch.because(message);
+    }
     mismatch(format!(
         "its factors of {:?} and {:?} do not fit `{}`, which is {} {:?}",
         b.shape, a.shape, base.name, base.dtype, base.shape

@@ -53,11 +53,14 @@ impl Found {
             let Some(experts) = self.experts(merge, module)? else { return Ok(false) };
             return by_parameter(merge, experts, module, wrappers).map(|()| true);
         };
-        let [a, b] = factors.pair(module)?;
+        let [a, _] = factors.pair(module)?;
         let numbered =
             parent.rsplit_once('.').and_then(|(it, at)| Some((it, at.parse::<u64>().ok()?)));
         match numbered {
-            _ if a.elements() == 0 && b.elements() == 0 => Ok(true),
+            // Tinker saves empty factors for the gate that some experts lack.
+            None if last == "w3" && a.elements() == 0 && self.experts(merge, parent)?.is_some() => {
+                Ok(true)
+            }
             Some((parent, expert)) if merge.weights.find(&format!("{module}.weight")).is_none() => {
                 let found = self.experts(merge, parent)?.filter(|experts| expert < experts.count);
                 let Some(experts) = found else { return Ok(false) };

@@ -1,6 +1,6 @@
 //! The tensors that have a row for each token, and what follows when their number changes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -11,8 +11,8 @@ use super::names::layer_of;
 use super::parts::Parts;
 use super::slots::{Changes, Rows};
 use crate::engine::base::error::{Fault, Result};
-use crate::engine::checkpoint::tokenizer::TOKENIZER;
-use crate::engine::checkpoint::{Checkpoint, InputFile, side_files};
+use crate::engine::checkpoint::tokenizer::{self, TOKENIZER};
+use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile, side_files};
 use crate::engine::tensor::Tensor;
 
 /// Positions among the base's tensors.
@@ -115,13 +115,18 @@ fn last_token(files: &[InputFile]) -> Result<u64> {
         id: u64,
     }
     let Tokenizer { added_tokens } = side_files::read_or_default(files, TOKENIZER)?;
-    Ok(added_tokens.iter().map(|token| token.id).max().unwrap_or(0))
+    let listed: BTreeMap<String, u64> = side_files::read_or_default(files, "added_tokens.json")?;
+    let settings = tokenizer::settings(files)?;
+    let described = settings["added_tokens_decoder"].as_object().into_iter().flatten();
+    let ids = added_tokens.iter().map(|token| token.id).chain(listed.into_values());
+    Ok(ids.chain(described.filter_map(|(id, _)| id.parse().ok())).max().unwrap_or(0))
 }
 
 /// PEFT does not always notice that tokens were added, and then saves no rows for them.
 pub fn check_tokenizer(base: &Checkpoint, merged: &Checkpoint, tables: &Tables) -> Result<()> {
-    let [before, after] = [base, merged].map(|it| side_files::find(&it.side_files, TOKENIZER));
-    if before.zip(after).is_none_or(|(before, after)| Arc::ptr_eq(&before.source, &after.source)) {
+    let is_bases =
+        |file: &InputFile| base.side_files.iter().any(|it| Arc::ptr_eq(&it.source, &file.source));
+    if merged.side_files.iter().all(|file| file.path == CONFIG || is_bases(file)) {
         return Ok(());
     }
     let (last, rows) = (last_token(&merged.side_files)?, merged.tensors[tables.embedding].shape[0]);

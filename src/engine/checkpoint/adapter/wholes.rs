@@ -2,18 +2,30 @@
 
 use std::collections::BTreeMap;
 
+use super::evidence::differ_anywhere;
 use super::experts::{Experts, Projection};
+use super::files::Adapter;
 use super::mismatch;
 use super::parts::Parts;
-use super::settings::Settings;
 use super::slots::Weights;
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::excerpt;
 use crate::engine::tensor::{Tensor, Transform};
 
-pub fn apply(weights: &mut Weights, parts: &Parts, settings: &Settings) -> Result<()> {
+pub fn apply(weights: &mut Weights, parts: &Parts, adapter: &Adapter) -> Result<()> {
+    let settings = &adapter.settings;
     let saved = replace_all(weights, &parts.saved, parts)?;
     weights.share_with_tied(&saved)?;
+    // PEFT saves both of a tied pair, and so does a trainer that had untied them.
+    if let Some(pair) = weights.tied_pair().filter(|pair| pair.iter().all(|at| saved.contains(at)))
+    {
+        let [embedding, head] = pair.map(|position| weights.get(position));
+        if embedding.shape != head.shape
+            || (adapter.is_readable && differ_anywhere(embedding, head)?)
+        {
+            weights.untie();
+        }
+    }
     let trained = replace_all(weights, &parts.trained, parts)?;
     match settings.keeps_tie() {
         true => weights.share_with_tied(&trained)?,
@@ -44,7 +56,8 @@ pub fn apply(weights: &mut Weights, parts: &Parts, settings: &Settings) -> Resul
 fn lacking(name: &str) -> Error {
     Fault::AdapterMismatch.because(format!(
         "the adapter has `{}`, which the base model lacks. If this is the model that it was trained on, \
-         the trainer added modules to it; save the whole model from that trainer, and send that",
+         the trainer added modules to it; save the whole model from that trainer, and send that. A file that \
+         is no part of the model can be left out",
         excerpt(name)
     ))
 }
