@@ -124,10 +124,10 @@ impl Row {
         evaluate: impl FnOnce(&Pair) -> Result<ModelQuality>,
     ) -> Result<Self> {
         let pair = Pair::new(original, quantized, options);
-        match pair.and_then(|pair| Ok((evaluate(&pair)?, pair.warning()))) {
-            Ok((quality, warning)) => {
+        match pair.and_then(|pair| Ok((evaluate(&pair)?, pair.warnings()))) {
+            Ok((quality, warnings)) => {
                 self.model_quality = Some(quality);
-                self = warning.into_iter().fold(self, |row, warning| row.noting(warning.message));
+                self = warnings.into_iter().fold(self, |row, warning| row.noting(warning.message));
             }
             Err(Error::Input { message, .. }) => {
                 return Ok(self.noting(format!("not evaluated: {message}")));

@@ -2,6 +2,9 @@
 
 import csv
 import json
+import os
+import shutil
+import subprocess
 
 import pandas
 import pyarrow
@@ -9,6 +12,8 @@ import pyarrow.parquet
 import pytest
 from local import RefusedError, quantize, saved, warnings
 from transformers import AutoTokenizer
+
+from harness import BINARY
 
 NOTES = [f'note {number}, "the tide",\nturns at {number * 7} in the north' for number in range(12)]
 TOOL = {"name": "tide", "description": "Times", "parameters": {"type": "object"}}
@@ -92,6 +97,16 @@ KINDS = {
         with_history,
     ),
     "completion": ("prompt", lambda it: {"prompt": "go on", "completion": it}, exchange),
+    "squad": (
+        "prompt",
+        lambda it: {"question": "go", "context": "on", "answers": {"text": [it, "or this"]}},
+        lambda it: {"messages": with_history(it)["messages"][2:]},
+    ),
+    "article": (
+        "prompt",
+        lambda it: {"examples": ["a"], "article": "on", "question": "go", "generation": it},
+        lambda it: {"messages": with_history(it)["messages"][2:]},
+    ),
     "turns_apart": (
         "prompt",
         lambda it: {"prompt": [say("user", "go on")], "completion": [say("assistant", it)]},
@@ -104,7 +119,12 @@ KINDS = {
     ),
 }
 # Rows of a table are objects, and Arrow has no column for a content of two types.
-NO_ROWS = {"string": ["csv", "parquet"], "bare_turns": ["csv", "parquet"], "anthropic": ["parquet"]}
+NO_ROWS = {
+    "squad": ["csv"],
+    "string": ["csv", "parquet"],
+    "bare_turns": ["csv", "parquet"],
+    "anthropic": ["parquet"],
+}
 
 
 def write(path, records):
@@ -238,6 +258,9 @@ def test_a_data_set_as_other_programs_save_it_is_the_same(model, evaluate, tmp_p
             "a turn without a `content`",
         ),
         ("```json\n" + json.dumps([{"text": NOTES[0]}] * 9, indent=1) + "\n```", "not the first"),
+        ("prompt,completion\n" + "\"[{'role': 'user'}]\",a tide\n" * 9, "as Python prints it"),
+        ('id,text\n1,"the tide\n' + "2,turns at seven\n" * 9, "line 2 .* never ends"),
+        (json.dumps({"text": dict(enumerate(NOTES))}), 'orient="records"'),
         ("PAR1\x15" + "\0" * 200, "it begins as Parquet, but"),
         ("\x1f\x8b\x08" + "\xff" * 200, "uncompressed"),
     ],
@@ -282,3 +305,73 @@ def test_a_data_set_may_be_larger_than_the_options(server, model, evaluate, tmp_
     job = server.call("/jobs?wait=120", *[part for field in fields for part in ("-F", field)])
     there = evaluate(other, "--calibration", path, *flags, "--server", server.url)
     assert job["files"][0]["sha256"] == there["files"][0]["sha256"] == here["files"][0]["sha256"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2026-01-01 10:00:00,123 INFO the tide turns\n" * 9,
+        "\tThe tide turns at seven in the north.\n" * 9,
+        "let tide = turn(seven);\n" * 9,
+        "".join(f"Question\tWhen on day {day}\nAnswer\tAt seven\n" for day in range(9)),
+        "# Tides\n| Question | Answer |\n|---|---|\n" + "| When? | At seven. |\n" * 9,
+        '["The Tide"](tide.html) turns at seven in the north.\n' * 9,
+    ],
+    ids=["log", "indented", "code", "transcript", "markdown", "link"],
+)
+def test_a_text_that_only_looks_like_a_data_set_stays_prose(evaluate, tmp_path, text):
+    (tmp_path / "text").write_text(text)
+    assert "data_set" not in evaluate(tmp_path / "text")["model_quality"]
+
+
+def test_a_table_with_tabs_and_no_quoting_keeps_its_rows(evaluate, tmp_path):
+    rows = ["the tide turns\t1", '"at seven in the north\t0'] + ["and in the south\t1"] * 7
+    (tmp_path / "table").write_text("\n".join(["sentence\tlabel", *rows]))
+    assert evaluate(tmp_path / "table")["model_quality"]["data_set"]["records"] == 9
+
+
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "mistralai-Mistral-Nemo-Instruct-2407"])
+def test_logs_go_through_a_released_template_as_in_transformers(evaluate, tmp_path, name):
+    folder, source = tmp_path / "model", os.environ["QUANTD_TEST_LLAMA_SOURCE"]
+    saved(folder, "qwen3")
+    shutil.copy(f"{source}/models/templates/{name}.jinja", folder / "chat_template.jinja")
+
+    def log(port, call_id):
+        function = {"name": "tide", "arguments": {port: "Brest"}}
+        calling = say("assistant", "", tool_calls=[{"id": call_id, "function": function}])
+        result = say("tool", "seven", tool_call_id=call_id)
+        return {
+            "messages": [
+                say("user", "when"),
+                calling,
+                result,
+                say("assistant", "at seven", thinking="so"),
+            ]
+        }
+
+    logged = write(
+        tmp_path / "log.parquet", [log(it, "call_xy" + "a" * 9) for it in ("port", "town")]
+    )
+    expected = as_prose(folder, tmp_path / "text", [log(it, "a" * 9) for it in ("port", "town")])
+    report = evaluate(logged, model=folder)
+    assert figures(report) == figures(evaluate(expected, model=folder))
+    assert ("reasoning" in warnings(report).get("turns_left_out", "")) == name.startswith("mistral")
+
+
+def test_a_few_chats_that_the_template_refuses_are_counted_and_so_are_lone_prompts(
+    evaluate, tmp_path
+):
+    saved(tmp_path / "model", "qwen3")
+    refusal = "{{ raise_exception('user first') if messages[0].role != 'user' else '' }}"
+    (tmp_path / "model/chat_template.jinja").write_text(refusal + TEMPLATE)
+    records = [{"prompt": it, "reply": "a"} for it in NOTES] + [{"messages": [say("tool", "a")]}]
+    found = warnings(evaluate(write(tmp_path / "data.jsonl", records), model=tmp_path / "model"))
+    assert "whole chats that it refuses: 1" in found["turns_left_out"]
+    assert "12 records have a prompt and no answer" in found["prompts_without_answers"]
+
+
+def test_one_long_document_is_kept_in_passages(model, tmp_path):
+    path = write(tmp_path / "book.json", [{"text": " ".join(NOTES) * 9000}])
+    flags = ["--scheme", "int4", "--calibration", path, "--calibration-tokens", "131072", "--json"]
+    plan = json.loads(subprocess.check_output([BINARY, "plan", model, *flags]))
+    assert "short_calibration_text" not in warnings(plan)

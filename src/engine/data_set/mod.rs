@@ -1,10 +1,12 @@
 //! A calibration or evaluation text that is a data set, and the text that a model reads of it.
 
-pub mod formats;
 mod json;
+mod layout;
 mod record;
 mod rendering;
+mod table;
 mod turns;
+mod values;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -13,17 +15,18 @@ use std::io::BufRead;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use self::formats::{Layout, Sink};
 pub use self::json::Json;
+pub use self::layout::{HEAD_BYTES, Layout};
 pub use self::record::{Record, is_column};
 use super::base::Warning;
 use super::base::error::{Result, invalid};
 use super::base::names::{excerpt, named_enum};
-use super::chat::Template;
 use super::checkpoint::InputFile;
 
 /// What is wrong with a data set, as the end of a sentence.
 pub type Problem = String;
+/// Takes each record in turn. One is parsed only when it is asked for.
+pub type Sink<'a> = dyn FnMut(&dyn Fn() -> Result<Json, Problem>) -> Result<(), Problem> + 'a;
 
 named_enum! {
     pub enum DataFormat {
@@ -63,19 +66,20 @@ pub struct DataSetUsed {
 pub struct Excerpt {
     pub format: DataFormat,
     pub records: u64,
+    pub kept: u64,
 }
 
 impl Excerpt {
     pub fn line(&self) -> String {
-        serde_json::to_string(self).expect("it is a name and a number")
+        serde_json::to_string(self).expect("it is a name and two numbers")
     }
 }
 
 pub struct Read<'t> {
     pub text: Cow<'t, str>,
     pub used: Option<DataSetUsed>,
-    /// Says what the text lacks of the records.
-    pub warning: Option<Warning>,
+    /// They say what the text lacks of the records.
+    pub warnings: Vec<Warning>,
 }
 
 impl DataSetUsed {
@@ -93,21 +97,24 @@ pub fn for_each_record(
     sink: &mut Sink<'_>,
 ) -> Result<Option<DataFormat>, Problem> {
     match layout {
-        Layout::Prose => Ok(None),
-        Layout::Json => formats::read_json(text, sink).map(Some),
-        Layout::Csv { delimiter, start } => {
-            formats::read_csv(text, delimiter, start, sink).map(|()| Some(DataFormat::Csv))
-        }
+        Layout::Prose { .. } => Ok(None),
+        Layout::Json { may_wrap } => values::read(text, may_wrap, sink).map(Some),
+        Layout::Csv(dialect) => table::read(text, dialect, sink).map(|()| Some(DataFormat::Csv)),
     }
 }
 
-fn parse(text: &str) -> Result<Option<(Vec<Record>, DataSetUsed)>, Problem> {
+enum Parsed {
+    Prose { is_like_table: bool },
+    Records(Vec<Record>, DataSetUsed),
+}
+
+fn parse(text: &str) -> Result<Parsed, Problem> {
     let first_line = text.split_once('\n').filter(|_| text.starts_with(r#"{"quantd":"excerpt""#));
     let excerpt = first_line
         .and_then(|(line, rest)| Some((serde_json::from_str::<Excerpt>(line).ok()?, rest)));
     let (layout, text) = match &excerpt {
-        Some((_, rest)) => (Layout::Json, *rest),
-        None => (formats::layout(text)?, text),
+        Some((_, rest)) => (Layout::Json { may_wrap: false }, *rest),
+        None => (Layout::of(text)?, text),
     };
     let mut records = Vec::new();
     let format = for_each_record(layout, text.as_bytes(), &mut |value| {
@@ -115,60 +122,51 @@ fn parse(text: &str) -> Result<Option<(Vec<Record>, DataSetUsed)>, Problem> {
         records.push(record.map_err(|problem| format!("record {} {problem}", records.len() + 1))?);
         Ok(())
     })?;
-    let Some(format) = format else { return Ok(None) };
+    let Some(format) = format else {
+        let is_like_table = matches!(layout, Layout::Prose { is_like_table: true });
+        return Ok(Parsed::Prose { is_like_table });
+    };
     let count = records.len() as u64;
-    let Excerpt { format, records: all } =
-        excerpt.map_or(Excerpt { format, records: count }, |it| it.0);
+    let whole = Excerpt { format, records: count, kept: count };
+    let Excerpt { format, records: all, kept } = excerpt.map_or(whole, |it| it.0);
     let kinds = BTreeSet::from_iter(records.iter().map(|record| record.kind)).into_iter().collect();
-    Ok(Some((
-        records,
-        DataSetUsed { format, kinds, records: all, kept_records: (count < all).then_some(count) },
-    )))
+    let kept_records = (kept < all).then_some(kept);
+    Ok(Parsed::Records(records, DataSetUsed { format, kinds, records: all, kept_records }))
 }
 
 /// What the model is to read of the option `key`. Its chats go through the template among `files`.
 pub fn read<'t>(key: &str, text: &'t str, files: &[InputFile]) -> Result<Read<'t>> {
-    let Some((records, used)) = parse(text).map_err(|problem| invalid(key, problem))? else {
-        return Ok(Read { text: text.into(), used: None, warning: None });
-    };
-    let chats = Vec::from_iter(records.iter().filter_map(|record| record.chat.as_ref()));
-    let template = if chats.is_empty() { None } else { Template::of(files)? };
-    let rendered = template.as_ref().map(|template| rendering::render(template, &chats));
-    let (rendered, mut left_out) = rendered.transpose()?.unwrap_or_default();
-    let (mut rendered, mut plain) = (rendered.into_iter(), String::new());
-    for (number, record) in (1..).zip(&records) {
-        let which = match used.kept_records {
-            Some(_) => "a record".to_owned(),
-            None => format!("record {number}"),
-        };
-        let refuse = |problem: &str| invalid(key, format!("{which} {problem}"));
-        match (record.chat.as_ref().zip(template.as_ref()), &record.text) {
-            (Some((conversation, template)), _) => {
-                let chat = rendered.next().unwrap_or(Ok(String::new())).map_err(|why| {
-                    refuse(&format!("does not suit the chat template: {}", excerpt(&why)))
-                })?;
-                plain.push_str(if plain.is_empty() { template.without_bos(&chat) } else { &chat });
-                *left_out.entry("parts that are no text".into()).or_default() +=
-                    conversation.parts_without_text;
-            }
-            (None, Some(text)) => plain.extend([text, "\n\n"]),
-            (None, None) => {
-                return Err(refuse(
-                    "is a chat, and the model has no chat template; give each record a `text`",
-                ));
-            }
+    let warn =
+        |code, message: String| Warning::new(code, format!("`{key}`: {message}"), Vec::new());
+    let (records, used) = match parse(text).map_err(|problem| invalid(key, problem))? {
+        Parsed::Records(records, used) => (records, used),
+        Parsed::Prose { is_like_table } => {
+            let message = "it is read as prose; if it is a table, give it a header that calls one column `text`";
+            let warnings =
+                Vec::from_iter(is_like_table.then(|| warn("read_as_prose", message.into())));
+            return Ok(Read { text: text.into(), used: None, warnings });
         }
-    }
-    left_out.retain(|_, count| *count > 0);
-    let lacks = Vec::from_iter(
-        left_out.iter().take(8).map(|(what, count)| format!("{}: {count}", excerpt(what))),
-    );
-    let warning = (!lacks.is_empty()).then(|| {
+    };
+    let (plain, left_out) = rendering::text_of(&records, files)?.map_err(|(number, problem)| {
+        let which = used.kept_records.map_or(format!("record {number}"), |_| "a record".into());
+        invalid(key, format!("{which} {problem}"))
+    })?;
+    let mut warnings = Vec::new();
+    if !left_out.is_empty() {
+        let counts =
+            left_out.iter().take(8).map(|(what, count)| format!("{}: {count}", excerpt(what)));
+        let counts = Vec::from_iter(counts).join(", ");
         let message = format!(
-            "the model does not read all of `{key}`, since its chat template has no place for these ({})",
-            lacks.join(", ")
+            "the model does not read all of it, since its chat template has no place for these ({counts})"
         );
-        Warning::new("turns_left_out", message, Vec::new())
-    });
-    Ok(Read { text: plain.into(), used: Some(used), warning })
+        warnings.push(warn("turns_left_out", message));
+    }
+    let unanswered = records.iter().filter(|record| record.lacks_answer).count();
+    if 2 * unanswered > records.len() {
+        let message = format!(
+            "{unanswered} records have a prompt and no answer; if they have one under another name, call it `completion`"
+        );
+        warnings.push(warn("prompts_without_answers", message));
+    }
+    Ok(Read { text: plain.into(), used: Some(used), warnings })
 }

@@ -5,53 +5,82 @@ use super::turns::{self, Conversation};
 use super::{Problem, RecordKind};
 use crate::engine::base::names::list;
 
-const CHATS: [&str; 3] = ["messages", "conversation", "chat"];
+const CHATS: [&str; 4] = ["messages", "conversation", "chat", SHAREGPT];
 const SHAREGPT: &str = "conversations";
-const INSTRUCTION: &str = "instruction";
 const TEXTS: [&str; 5] = ["text", "content", "document", "sentence", "article"];
-const PROMPTS: [&str; 6] = ["prompt", "question", "query", "problem", "input", "inputs"];
-const ANSWERS: [&str; 8] =
-    ["completion", "response", "output", "solution", "answer", "chosen", "target", "targets"];
-/// What an instruction or a question is about.
-const CONTEXTS: [&str; 2] = ["input", "context"];
+const PROMPTS: [&str; 7] = [ALPACA, "prompt", "question", "query", "problem", "input", "inputs"];
+const ALPACA: &str = "instruction";
+const ANSWERS: [&str; 10] = [
+    "completion",
+    "response",
+    "output",
+    "solution",
+    "answer",
+    CHOSEN,
+    "target",
+    "targets",
+    "answers",
+    "generation",
+];
+const CHOSEN: &str = "chosen";
+/// What a prompt is about, besides any of [`TEXTS`].
+const CONTEXTS: [&str; 5] = ["input", "context", "passage", "choices", "options"];
 const SYSTEMS: [&str; 2] = ["system", "system_prompt"];
 const TOOLS: [&str; 2] = ["tools", "functions"];
 const HISTORY: &str = "history";
+const BY_RECORD: &str = r#"pandas writes records with to_json(orient="records")"#;
+
+/// A key of a record, and its value.
+type Field<'j> = (&'static str, &'j Json);
 
 pub struct Record {
     pub kind: RecordKind,
     /// What a model reads if the record is no chat, or the model has no chat template.
     pub text: Option<String>,
     pub chat: Option<Conversation>,
+    /// Whether it is a prompt whose answer is not there, or not under a known key.
+    pub lacks_answer: bool,
 }
 
 /// Whether a record with this key has something for a model to read.
 pub fn is_content_column(name: &str) -> bool {
-    let keys = [&CHATS[..], &[SHAREGPT, INSTRUCTION, "chosen"], &TEXTS, &PROMPTS];
-    keys.concat().iter().any(|key| is_key(name, key))
+    [&CHATS[..], &[CHOSEN], &TEXTS, &PROMPTS]
+        .iter()
+        .any(|keys| keys.iter().any(|key| is_key(name, key)))
 }
 
 /// Whether a record's value for this key is ever read.
 pub fn is_column(name: &str) -> bool {
     let others = [&ANSWERS[..], &CONTEXTS, &SYSTEMS, &TOOLS, &[HISTORY]];
-    is_content_column(name) || others.concat().iter().any(|key| is_key(name, key))
+    is_content_column(name) || others.iter().any(|keys| keys.iter().any(|key| is_key(name, key)))
 }
 
 pub fn is_turn(value: &Json) -> bool {
     value.any(&turns::ROLES).is_some_and(|role| role.text().is_some())
 }
 
-/// A table has an empty cell for what a row lacks.
-fn filled<'j>(record: &'j Json, keys: &[&'static str]) -> Option<(&'static str, &'j Json)> {
+/// The first of these fields that has something. A table has an empty cell for what a row lacks.
+fn filled<'j>(record: &'j Json, keys: &[&'static str]) -> Option<Field<'j>> {
     let is_empty = |it: &Json| it.text() == Some("") || it.list().is_some_and(<[_]>::is_empty);
     keys.iter().find_map(|&key| Some((key, record.get(key).filter(|value| !is_empty(value))?)))
 }
 
-fn words((key, value): (&str, &Json)) -> Result<String, Problem> {
-    match value {
-        Json::Text(text) => Ok(text.clone()),
-        Json::Other(number) => Ok(number.to_string()),
-        _ => Err(format!("has a `{key}` that is no text; give each record one text, or one chat")),
+fn words((key, value): Field<'_>) -> Result<String, Problem> {
+    let texts =
+        |items: &[Json]| items.iter().map(|item| words((key, item))).collect::<Result<Vec<_>, _>>();
+    match (key, value) {
+        (_, Json::Text(text)) if text.starts_with("[{'") => Err(format!(
+            "has a `{key}` that is a list as Python prints it; save the data set as JSON Lines or Parquet"
+        )),
+        (_, Json::Text(text)) => Ok(text.clone()),
+        (_, Json::Other(number)) => Ok(number.to_string()),
+        ("choices" | "options", Json::List(items)) => Ok(texts(items)?.join("\n")),
+        // SQuAD lists several spellings of its answer.
+        ("answers", Json::List(items)) => Ok(texts(items)?.into_iter().next().unwrap_or_default()),
+        ("answers" | "choices", _) if let Some(within) = value.get("text") => words((key, within)),
+        _ => Err(format!(
+            "has a `{key}` that is no text; each record needs one text or one chat, and {BY_RECORD}"
+        )),
     }
 }
 
@@ -61,121 +90,130 @@ fn turns_in(value: &Json) -> Option<Vec<Json>> {
     items.first().is_some_and(is_turn).then_some(items)
 }
 
+fn turn(role: &str, text: &str) -> Json {
+    Json::object([("role", role.into()), ("content", text.into())])
+}
+
 impl Record {
+    fn plain(kind: RecordKind, text: String) -> Self {
+        Self { kind, text: Some(text), chat: None, lacks_answer: false }
+    }
+
+    /// `record` has the system prompt and the tools, if there are any.
+    fn chat(kind: RecordKind, turns: &[Json], record: &Json) -> Result<Self, Problem> {
+        let system = filled(record, &SYSTEMS).map(words).transpose()?;
+        let tools = filled(record, &TOOLS).map(|(_, tools)| tools);
+        let chat = Conversation::new(system, turns, tools, kind != RecordKind::Chat)?;
+        Ok(Self { kind, text: None, chat: Some(chat), lacks_answer: false })
+    }
+
     pub fn of(value: &Json) -> Result<Self, Problem> {
-        let plain = |kind, text: String| Self { kind, text: Some(text), chat: None };
         match value {
-            Json::Text(text) => Ok(plain(RecordKind::String, text.clone())),
+            Json::Text(text) => Ok(Self::plain(RecordKind::String, text.clone())),
             Json::List(turns) if turns.first().is_some_and(is_turn) => {
-                let chat = Some(Conversation::new(None, turns, None, false)?);
-                Ok(Self { kind: RecordKind::Chat, text: None, chat })
+                Self::chat(RecordKind::Chat, turns, &Json::NULL)
             }
-            Json::Object(_) => {
-                let text = filled(value, &TEXTS).map(words).transpose();
-                match (Self::of_chat(value, matches!(text, Ok(Some(_))))?, text) {
-                    (Some(record), Ok(Some(text))) => Ok(Self { text: Some(text), ..record }),
-                    (Some(record), _) => Ok(record),
-                    (None, Ok(None)) if !value.keys().iter().any(|key| is_content_column(key)) => {
-                        Err(format!(
-                            "has none of `text`, `messages`, `conversations`, `instruction` and `prompt`, but {}; \
-                         rename the one that the model is to read",
-                            list(&value.keys())
-                        ))
-                    }
-                    (None, text) => Ok(plain(RecordKind::Text, text?.unwrap_or_default())),
-                }
+            Json::Object(_) if value.keys().iter().any(|key| is_content_column(key)) => {
+                Self::of_fields(value)
             }
-            _ => Err("is neither a text, an object nor a list of turns".into()),
+            Json::Object(_) => Err(format!(
+                "has none of `text`, `messages`, `conversations`, `instruction` and `prompt`, but {}; \
+                 rename the one that the model is to read",
+                list(&value.keys())
+            )),
+            _ => Err(format!("is neither a text, an object nor a list of turns; {BY_RECORD}")),
         }
     }
 
-    /// A prompt without an answer gives way to a text.
-    fn of_chat(record: &Json, has_text: bool) -> Result<Option<Self>, Problem> {
-        let listed = filled(record, &CHATS).or(filled(record, &[SHAREGPT]));
-        let (asked, answer) =
-            (filled(record, &[INSTRUCTION]).or(filled(record, &PROMPTS)), filled(record, &ANSWERS));
-        let (kind, turns, text) = match (listed, asked) {
-            (Some((key, value)), _) => {
-                let turns = turns_in(value).ok_or_else(|| {
-                    format!("has a `{key}` that is no JSON list of turns, each with a `role` and a `content`")
-                })?;
-                (if key == SHAREGPT { RecordKind::ShareGpt } else { RecordKind::Chat }, turns, None)
+    fn of_fields(record: &Json) -> Result<Self, Problem> {
+        let [text, asked, answer] =
+            [&TEXTS[..], &PROMPTS, &ANSWERS].map(|keys| filled(record, keys));
+        let chosen = answer.filter(|(_, it)| asked.is_none() && turns_in(it).is_some());
+        if let Some((key, value)) = filled(record, &CHATS).or(chosen) {
+            let turns = turns_in(value).ok_or_else(|| {
+                format!("has a `{key}` that is no JSON list of turns, each with a `role` and a `content`")
+            })?;
+            let kind = if key == SHAREGPT { RecordKind::ShareGpt } else { RecordKind::Chat };
+            let text = text.and_then(|text| words(text).ok());
+            return Ok(Self { text, ..Self::chat(kind, &turns, record)? });
+        }
+        match asked {
+            // A prompt without an answer gives way to a text.
+            Some(asked) if answer.is_some() || text.is_none() => {
+                Self::exchange(record, asked, answer)
             }
-            (None, Some(asked)) if answer.is_some() || !has_text => {
-                let (turns, text) = exchange(record, asked, answer)?;
-                (
-                    if asked.0 == INSTRUCTION { RecordKind::Alpaca } else { RecordKind::Prompt },
-                    turns,
-                    text,
-                )
+            _ => {
+                let text = text.or(answer).map(words).transpose()?;
+                Ok(Self::plain(RecordKind::Text, text.unwrap_or_default()))
             }
-            (None, _) => match answer.and_then(|(_, answer)| turns_in(answer)) {
-                Some(turns) => (RecordKind::Chat, turns, None),
-                None if has_text => return Ok(None),
-                None => {
-                    let text = answer.filter(|_| {
-                        record.any(&PROMPTS).is_some()
-                            || record.get(INSTRUCTION).is_some()
-                            || record.get("chosen").is_some()
-                    });
-                    let plain =
-                        |text| Self { kind: RecordKind::Text, text: Some(text), chat: None };
-                    return Ok(text.map(words).transpose()?.map(plain));
-                }
-            },
+        }
+    }
+
+    /// A prompt and its answer, each a text or a list of turns.
+    fn exchange(
+        record: &Json,
+        asked: Field<'_>,
+        answer: Option<Field<'_>>,
+    ) -> Result<Self, Problem> {
+        let mut turns = history(record)?;
+        let (listed, answered) =
+            (turns_in(asked.1), answer.and_then(|(_, it)| answering_turns(it, record)));
+        let has_lists = listed.is_some() || answered.is_some();
+        // Some data sets also have the whole record as one text.
+        let repeats = |(_, it): &Field<'_>| {
+            it.text().zip(asked.1.text()).is_some_and(|(all, part)| all.contains(part))
         };
-        let system = filled(record, &SYSTEMS).map(words).transpose()?;
-        let tools = filled(record, &TOOLS).map(|(_, tools)| tools);
-        let chat = Conversation::new(system, &turns, tools, kind == RecordKind::ShareGpt)?;
-        Ok(Some(Self { kind, text, chat: Some(chat) }))
+        match listed {
+            // A chosen answer may be the whole chat, with the prompt in it.
+            _ if answered.iter().flatten().any(turns::is_users) => {}
+            Some(listed) => turns.extend(listed),
+            None => {
+                let about = TEXTS.iter().chain(&CONTEXTS).filter(|&&key| key != asked.0);
+                let about = about
+                    .filter_map(|&key| filled(record, &[key]))
+                    .filter(|it| it.0 != "text" || !repeats(it));
+                let parts = [asked].into_iter().chain(about).map(words);
+                turns.push(turn("user", &parts.collect::<Result<Vec<_>, _>>()?.join("\n")));
+            }
+        }
+        match (answered, answer) {
+            (Some(answered), _) => turns.extend(answered),
+            (None, Some(answer)) => turns.push(turn("assistant", &words(answer)?)),
+            (None, None) => {}
+        }
+        let said =
+            || Vec::from_iter(turns.iter().filter_map(|it| it.get("content")?.text())).join("\n");
+        let whole = filled(record, &["text"]).filter(repeats).map(words).transpose()?;
+        let kind = if asked.0 == ALPACA { RecordKind::Alpaca } else { RecordKind::Prompt };
+        let (text, lacks_answer) = (whole.or((!has_lists).then(said)), answer.is_none());
+        Ok(Self { text, lacks_answer, ..Self::chat(kind, &turns, record)? })
     }
 }
 
-/// The turns of a prompt and its answer, and their text unless they are lists of turns themselves.
-fn exchange(
-    record: &Json,
-    asked: (&'static str, &Json),
-    answer: Option<(&'static str, &Json)>,
-) -> Result<(Vec<Json>, Option<String>), Problem> {
-    let turn =
-        |role: &str, text: &str| Json::object([("role", role.into()), ("content", text.into())]);
-    let (mut turns, mut texts) = (Vec::new(), Some(Vec::new()));
-    let mut say = |turns: &mut Vec<Json>, role: &str, text: String| {
-        turns.push(turn(role, &text));
-        texts.iter_mut().for_each(|texts| texts.push(text.clone()));
-    };
-    let history = record.get(HISTORY).map_or(Json::NULL, Json::unquoted);
-    for earlier in history.list().unwrap_or_default() {
+/// `None` for an answer that is a text. In a record with tools, it may be a list of calls.
+fn answering_turns(answer: &Json, record: &Json) -> Option<Vec<Json>> {
+    let calls = answer.unquoted();
+    let is_call = |it: &Json| it.get("name").is_some() && it.get("arguments").is_some();
+    let are_calls = filled(record, &TOOLS).is_some()
+        && calls.list().and_then(<[_]>::first).is_some_and(is_call);
+    let calling =
+        || vec![Json::object([("role", "assistant".into()), ("tool_calls", calls.clone())])];
+    turns_in(answer).or(are_calls.then(calling))
+}
+
+/// Alpaca's earlier turns.
+fn history(record: &Json) -> Result<Vec<Json>, Problem> {
+    let mut turns = Vec::new();
+    for earlier in record.get(HISTORY).map_or(Json::NULL, Json::unquoted).list().unwrap_or_default()
+    {
         match earlier.list() {
             Some([asked, answer]) => {
-                say(&mut turns, "user", words((HISTORY, asked))?);
-                say(&mut turns, "assistant", words((HISTORY, answer))?);
+                turns.push(turn("user", &words((HISTORY, asked))?));
+                turns.push(turn("assistant", &words((HISTORY, answer))?));
             }
             _ if is_turn(earlier) => turns.push(earlier.clone()),
             _ => return Err(format!("has a `{HISTORY}` that is no list of pairs of texts")),
         }
     }
-    let (listed, answered) = (turns_in(asked.1), answer.and_then(|(_, it)| turns_in(it)));
-    let has_lists = listed.is_some() || answered.is_some();
-    // A chosen answer may be the whole chat, with the prompt in it.
-    let repeats_prompt = answered.as_ref().is_some_and(|turns| turns.iter().any(turns::is_users));
-    match listed {
-        _ if repeats_prompt => {}
-        Some(listed) => turns.extend(listed),
-        None => {
-            let context = CONTEXTS
-                .iter()
-                .filter(|&&key| key != asked.0)
-                .find_map(|&key| filled(record, &[key]));
-            let parts =
-                [asked].into_iter().chain(context).map(words).collect::<Result<Vec<_>, _>>()?;
-            say(&mut turns, "user", parts.join("\n"));
-        }
-    }
-    match (answered, answer) {
-        (Some(answered), _) => turns.extend(answered),
-        (None, Some(answer)) => say(&mut turns, "assistant", words(answer)?),
-        (None, None) => {}
-    }
-    Ok((turns, texts.filter(|_| !has_lists).map(|texts| texts.join("\n"))))
+    Ok(turns)
 }

@@ -8,9 +8,12 @@ use std::collections::BTreeMap;
 use serde_json::value::RawValue;
 
 use super::json::Json;
-use super::turns::{Call, Conversation, Turn};
+use super::turns::{Call, Conversation, REASONING, Turn};
+use super::{Problem, Record};
 use crate::engine::base::error::Result;
+use crate::engine::base::names::excerpt;
 use crate::engine::chat::{Chat, Rendered, Template};
+use crate::engine::checkpoint::InputFile;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Form {
@@ -22,6 +25,10 @@ enum Form {
 }
 
 const FORMS: [Form; 3] = [Form::Usual, Form::ArgumentsAsText, Form::ContentAsParts];
+/// Mistral's templates take no id of a call that has another length.
+const ID_CHARACTERS: usize = 9;
+/// A template may refuse one chat in so many, which is then left out.
+const CHATS_PER_MISFIT: usize = 10;
 
 /// How often a template leaves out each kind of thing, such as `tool` turns.
 pub type LeftOut = BTreeMap<String, u64>;
@@ -47,7 +54,24 @@ fn message(turn: &Turn, form: Form) -> Json {
     let calls = Json::List(turn.calls.iter().map(call).collect());
     let calls = (!turn.calls.is_empty()).then(|| ("tool_calls".to_owned(), calls));
     let own = [("role".to_owned(), turn.role.as_str().into()), ("content".to_owned(), content)];
-    Json::Object(own.into_iter().chain(calls).chain(turn.others.clone()).collect())
+    let reasoning = turn
+        .reasoning
+        .iter()
+        .flat_map(|it| REASONING.map(|key| (key.to_owned(), it.as_str().into())));
+    Json::Object(own.into_iter().chain(calls).chain(reasoning).chain(turn.others.clone()).collect())
+}
+
+fn with_short_ids(turns: &[Turn]) -> Vec<Turn> {
+    let mut turns = turns.to_vec();
+    for turn in &mut turns {
+        let ids = turn.calls.iter_mut().filter_map(|call| call.id.as_mut());
+        for id in ids.chain(turn.others.get_mut("tool_call_id")) {
+            let own = id.spelled();
+            let last = own.chars().rev().filter(char::is_ascii_alphanumeric);
+            *id = Json::Text(last.chain(std::iter::repeat('0')).take(ID_CHARACTERS).collect());
+        }
+    }
+    turns
 }
 
 fn chat(turns: &[Turn], tools: Option<&Json>, form: Form) -> Chat {
@@ -75,12 +99,17 @@ impl Probe {
             mark(marked.len() - 1)
         };
         let mut turns = conversation.turns.clone();
-        for turn in &mut turns {
+        let count = turns.len();
+        for (number, turn) in (1..).zip(&mut turns) {
+            // Templates leave out the reasoning of earlier answers on purpose.
+            turn.reasoning = turn.reasoning.as_ref().map(|_| match number == count {
+                true => next("reasoning of last answers".into()),
+                false => "Earlier.".into(),
+            });
             if !turn.content.is_empty() {
                 turn.content = next(format!("`{}` turns", turn.role));
             }
             for call in &mut turn.calls {
-                // Mistral's templates insist on ids of nine characters.
                 call.id = call.id.as_ref().map(|_| "call00000".into());
                 (call.name, call.arguments) = (next("tool calls".into()), Json::object([]));
             }
@@ -120,7 +149,7 @@ impl Probe {
     }
 }
 
-pub fn render(
+fn render(
     template: &Template,
     conversations: &[&Conversation],
 ) -> Result<(Vec<Rendered>, LeftOut)> {
@@ -139,10 +168,63 @@ pub fn render(
     let judged =
         probes.iter().zip(marked.chunks(FORMS.len())).map(|(probe, texts)| probe.judge(texts));
     let (judged, mut left_out, mut chats) = (Vec::from_iter(judged), LeftOut::new(), Vec::new());
-    for (conversation, number) in conversations.iter().zip(numbers) {
+    for (conversation, &number) in conversations.iter().zip(&numbers) {
         let (form, lost) = &judged[number];
         lost.iter().for_each(|what| *left_out.entry(what.clone()).or_default() += 1);
         chats.push(chat(&conversation.turns, conversation.tools.as_ref(), *form));
     }
-    Ok((template.render(&chats)?, left_out))
+    let mut rendered = template.render(&chats)?;
+    let refused = Vec::from_iter((0..chats.len()).filter(|&at| rendered[at].is_err()));
+    let again = refused.iter().map(|&at| {
+        let Conversation { turns, tools, .. } = conversations[at];
+        chat(&with_short_ids(turns), tools.as_ref(), judged[numbers[at]].0)
+    });
+    if !refused.is_empty() {
+        for (&at, text) in refused.iter().zip(template.render(&Vec::from_iter(again))?) {
+            rendered[at] = text;
+        }
+    }
+    Ok((rendered, left_out))
+}
+
+/// The text of all the records. Or the number of one that the model cannot read, and the cause.
+pub fn text_of(
+    records: &[Record],
+    files: &[InputFile],
+) -> Result<Result<(String, LeftOut), (usize, Problem)>> {
+    let chats = Vec::from_iter(records.iter().filter_map(|record| record.chat.as_ref()));
+    let template = if chats.is_empty() { None } else { Template::of(files)? };
+    let rendered = template.as_ref().map(|template| render(template, &chats));
+    let (rendered, mut left_out) = rendered.transpose()?.unwrap_or_default();
+    let misfits = rendered.iter().filter(|text| text.is_err()).count();
+    let (mut rendered, mut plain) = (rendered.into_iter(), String::new());
+    for (number, record) in (1..).zip(records) {
+        let chat =
+            record.chat.as_ref().and(template.as_ref()).and_then(|it| Some((it, rendered.next()?)));
+        match (chat, &record.text) {
+            (Some((template, Ok(chat))), _) => {
+                plain.push_str(if plain.is_empty() { template.without_bos(&chat) } else { &chat });
+            }
+            (Some((_, Err(_))), _) if misfits * CHATS_PER_MISFIT <= chats.len() => {}
+            (Some((_, Err(why))), _) => {
+                return Ok(Err((
+                    number,
+                    format!("does not suit the chat template: {}", excerpt(&why)),
+                )));
+            }
+            (None, Some(text)) => plain.extend([text, "\n\n"]),
+            (None, None) => {
+                let problem =
+                    "is a chat, and the model has no chat template; give each record a `text`";
+                return Ok(Err((number, problem.into())));
+            }
+        }
+    }
+    left_out.insert("whole chats that it refuses".into(), misfits as u64);
+    left_out.insert(
+        "parts that are no text".into(),
+        chats.iter().map(|it| it.parts_without_text).sum(),
+    );
+    left_out.retain(|_, count| *count > 0);
+    Ok(Ok((plain, left_out)))
 }

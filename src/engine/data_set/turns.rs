@@ -9,6 +9,8 @@ use super::json::Json;
 /// The keys under which a turn names its speaker.
 pub const ROLES: [&str; 3] = ["role", "from", "speaker"];
 const CONTENTS: [&str; 4] = ["content", "value", "text", "parts"];
+/// Each template reads one of these, and transformers fills them all.
+pub const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 const CALLS: [&str; 2] = ["tool_calls", "function_call"];
 
 pub struct Conversation {
@@ -23,7 +25,8 @@ pub struct Turn {
     pub role: String,
     pub content: String,
     pub calls: Vec<Call>,
-    /// Such as `reasoning_content` and `tool_call_id`.
+    pub reasoning: Option<String>,
+    /// Such as `tool_call_id`.
     pub others: IndexMap<String, Json>,
 }
 
@@ -37,7 +40,7 @@ pub struct Call {
 fn role_of(turn: &Json) -> Option<String> {
     let role = turn.any(&ROLES)?.text()?.trim().to_lowercase();
     Some(match role.as_str() {
-        "human" => "user".to_owned(),
+        "human" | "prompter" => "user".to_owned(),
         "gpt" | "chatgpt" | "bot" | "model" => "assistant".to_owned(),
         "observation" | "function" | "function_response" | "tool_response" => "tool".to_owned(),
         _ => role,
@@ -71,7 +74,7 @@ impl Call {
 }
 
 impl Conversation {
-    /// ShareGPT lists its tools' functions bare, which `are_tools_bare` says.
+    /// Other forms than OpenAI's list their tools' functions bare, which `are_tools_bare` says.
     pub fn new(
         system: Option<String>,
         turns: &[Json],
@@ -103,11 +106,17 @@ impl Conversation {
         let (Some(role), Json::Object(entries)) = (role_of(given), given) else {
             return Err("has a turn without a `role`".into());
         };
-        let is_own =
-            |key: &str| [&ROLES[..], &CONTENTS, &CALLS].concat().contains(&&*key.to_lowercase());
+        let is_own = |key: &str| {
+            [&ROLES[..], &CONTENTS, &CALLS, &REASONING].concat().contains(&&*key.to_lowercase())
+        };
         let mut others = entries.clone();
         others.retain(|key, value| !is_own(key) && !value.is_null());
-        let mut turn = Turn { role, others, ..Turn::default() };
+        let reasoning = given
+            .any(&REASONING)
+            .and_then(Json::text)
+            .filter(|it| !it.is_empty())
+            .map(str::to_owned);
+        let mut turn = Turn { role, reasoning, others, ..Turn::default() };
         let mut calls =
             given.any(&CALLS).filter(|it| it.text() != Some("")).map_or(Vec::new(), items);
         match given.any(&CONTENTS) {
@@ -118,7 +127,7 @@ impl Conversation {
             Some(content) => self.add_content(&mut turn, content)?,
             None if calls.is_empty()
                 && !entries.keys().any(|key| CONTENTS.contains(&key.as_str()))
-                && !turn.others.contains_key("thinking") =>
+                && turn.reasoning.is_none() =>
             {
                 return Err("has a turn without a `content`".into());
             }
@@ -164,9 +173,7 @@ impl Conversation {
                     self.turns.push(result);
                 }
                 (Some("thinking"), _) => {
-                    turn.others.extend(
-                        part.get("thinking").map(|it| ("reasoning_content".into(), it.clone())),
-                    );
+                    turn.reasoning = part.get("thinking").and_then(Json::text).map(str::to_owned);
                 }
                 (None, _) if turn.role == "tool" => {
                     turn.content.push_str(&content.spelled());

@@ -124,9 +124,9 @@ impl Pair {
         Ok(Self { models: [before, after], planned })
     }
 
-    /// Says what the text lacks of a data set.
-    pub fn warning(&self) -> Option<Warning> {
-        self.planned.warning.clone()
+    /// They say what the text lacks of a data set.
+    pub fn warnings(&self) -> Vec<Warning> {
+        self.planned.warnings.clone()
     }
 
     pub(super) fn evaluate<M: Math>(

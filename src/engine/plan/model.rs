@@ -54,7 +54,7 @@ impl PlannedModel {
             Some(calibration) => Some(texts.checking(calibration)?),
             None => None,
         };
-        plan.findings.warnings.extend(evaluation.as_ref().and_then(|it| it.warning.clone()));
+        plan.findings.warnings.extend(evaluation.iter().flat_map(|it| it.warnings.clone()));
         let mut planned =
             Self { calibration, evaluation, original, stored: Vec::new(), memory_bytes: 0 };
         planned.memory_bytes = planned.memory_needed(options);

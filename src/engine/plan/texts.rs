@@ -64,8 +64,8 @@ pub struct Evaluating {
     /// The report's name for the text.
     pub source: &'static str,
     pub data_set: Option<DataSetUsed>,
-    /// Says what the text lacks of a data set.
-    pub warning: Option<Warning>,
+    /// They say what the text lacks of a data set.
+    pub warnings: Vec<Warning>,
     pub tokens: usize,
     pub length: usize,
 }
@@ -94,7 +94,7 @@ impl Evaluating {
             text: Some(text),
             source,
             data_set: None,
-            warning: None,
+            warnings: Vec::new(),
         }
     }
 }
@@ -203,8 +203,9 @@ impl<'a> Texts<'a> {
                 Some(self.tokenizer()?.builtin_calibration(wanted, length)?)
             }
             CalibrationText::Own(Text(text)) => {
-                let Read { text, used, warning } = data_set::read("calibration", text, self.files)?;
-                findings.warnings.extend(warning);
+                let Read { text, used, warnings } =
+                    data_set::read("calibration", text, self.files)?;
+                findings.warnings.extend(warnings);
                 data_set = used;
                 Some(self.tokenizer()?.for_calibration(&text, wanted, length)?)
             }
@@ -240,9 +241,9 @@ impl<'a> Texts<'a> {
         let Some(Text(text)) = &self.options.evaluation_text else {
             return self.builtin(length.min(PASSAGE_TOKENS));
         };
-        let Read { text, used, warning } = data_set::read("evaluation_text", text, self.files)?;
+        let Read { text, used, warnings } = data_set::read("evaluation_text", text, self.files)?;
         let text = self.tokenizer()?.for_evaluation(&text, length)?;
-        Ok(Evaluating { data_set: used, warning, ..Evaluating::on(text, "own") })
+        Ok(Evaluating { data_set: used, warnings, ..Evaluating::on(text, "own") })
     }
 
     /// The evaluation that ends every calibration. A short calibration gets a short one.
@@ -257,7 +258,7 @@ impl<'a> Texts<'a> {
             tokens,
             length,
             data_set: None,
-            warning: None,
+            warnings: Vec::new(),
         };
         Ok(unless_unusable(self.builtin(length))?.unwrap_or(sampled))
     }

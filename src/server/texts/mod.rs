@@ -15,11 +15,12 @@ use self::sample::Sample;
 use crate::engine::base::contained::{self, Limits};
 use crate::engine::base::error::{Error, Result, invalid};
 use crate::engine::base::{json, text};
-use crate::engine::data_set::formats::{self, HEAD_BYTES};
-use crate::engine::data_set::{self, DataFormat, Problem};
+use crate::engine::data_set::{self, DataFormat, HEAD_BYTES, Layout, Problem};
 
 pub const MAX_TEXT_FILE_BYTES: u64 = 2 << 30;
 const LIMITS: Limits = Limits { memory_bytes: 256 << 20, cpu_seconds: 120 };
+/// Parquet is decoded a page at a time, and pyarrow puts 1,024 documents of any length in one.
+const PARQUET_LIMITS: Limits = Limits { memory_bytes: 768 << 20, ..LIMITS };
 const PARQUET: &[u8] = b"PAR1";
 const NOT_TEXT: &str = "the file is neither Parquet nor a text in UTF-8 or UTF-16; send prose, JSON, JSON Lines, CSV or Parquet, uncompressed";
 
@@ -78,7 +79,8 @@ impl Purpose {
             }
         }
         file.rewind()?;
-        contained::run_on_file(key, file, LIMITS)?.map_err(|problem| invalid(key, problem))
+        let limits = if is_parquet(&bytes) { PARQUET_LIMITS } else { LIMITS };
+        contained::run_on_file(key, file, limits)?.map_err(|problem| invalid(key, problem))
     }
 
     /// The child's side.
@@ -99,7 +101,7 @@ impl Purpose {
         if head.contains('\0') {
             return Err(NOT_TEXT.into());
         }
-        let layout = formats::layout(&head.replace('\r', "\n"))?;
+        let layout = Layout::of(&head.replace('\r', "\n"))?;
         let mut builder = DecodeReaderBytesBuilder::new();
         let mut text = BufReader::new(builder.utf8_passthru(true).strip_bom(true).build(file));
         match data_set::for_each_record(layout, &mut text, &mut |record| {
@@ -137,6 +139,7 @@ fn prose(mut text: impl BufRead, mut sample: Sample) -> Result<String, Problem> 
         if passage.is_empty() {
             return Ok(sample.into_prose());
         }
-        sample.offer(|| String::from_utf8(passage).map_err(|_| NOT_TEXT.into()))?;
+        sample
+            .offer(|| String::from_utf8(passage).map(|it| vec![it]).map_err(|_| NOT_TEXT.into()))?;
     }
 }

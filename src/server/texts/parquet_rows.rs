@@ -5,15 +5,14 @@ use std::sync::Arc;
 
 use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
-use parquet::record::{Field, Row};
+use parquet::record::Field;
 use parquet::schema::types::Type;
 
 use crate::engine::base::names::excerpt;
-use crate::engine::data_set::formats::Sink;
-use crate::engine::data_set::{self, Json, Problem};
+use crate::engine::data_set::{self, Json, Problem, Sink};
 
-fn object(row: &Row) -> Json {
-    Json::Object(row.get_column_iter().map(|(name, field)| (name.clone(), json(field))).collect())
+fn object<'r>(members: impl Iterator<Item = (&'r String, &'r Field)>) -> Json {
+    Json::Object(members.map(|(name, field)| (name.clone(), json(field))).collect())
 }
 
 fn json(field: &Field) -> Json {
@@ -21,7 +20,8 @@ fn json(field: &Field) -> Json {
         Field::Str(text) => Json::Text(text.clone()),
         // Some writers leave a column of text without its annotation.
         Field::Bytes(bytes) => bytes.as_utf8().map_or(Json::NULL, Json::from),
-        Field::Group(row) => object(row),
+        // Arrow gives each struct of a column the members of all the others, as nulls.
+        Field::Group(row) => object(row.get_column_iter().filter(|(_, it)| **it != Field::Null)),
         Field::ListInternal(list) => Json::List(list.elements().iter().map(json).collect()),
         Field::MapInternal(map) => {
             let entry =
@@ -51,9 +51,9 @@ pub fn read(file: File, sink: &mut Sink<'_>) -> Result<(), Problem> {
     }
     let columns = Type::group_type_builder(schema.name()).with_fields(wanted).build();
     let rows = reader.get_row_iter(Some(columns.map_err(unreadable)?)).map_err(unreadable)?;
-    for row in rows.with_batch_size(64) {
+    for row in rows.with_batch_size(16) {
         let row = row.map_err(unreadable)?;
-        sink(&|| Ok(object(&row)))?;
+        sink(&|| Ok(object(row.get_column_iter())))?;
     }
     Ok(())
 }
