@@ -140,8 +140,13 @@ async def attacks(tenant: Tenant, published: Path) -> dict[str, tuple[int, Attac
     text_job = {"checkpoint_id": model, "evaluate": True, "evaluation_text": "word " * 660_000}
     text_request = json.dumps(text_job | {"cache": False}).encode()
 
-    def config(objects: int) -> bytes:
-        return form(packed({"m": tiny, "config.json": b'{"a":[' + b'{"a":0},' * objects + b"0]}"}))
+    def with_objects(name: str, objects: int) -> bytes:
+        """A model whose plan for GGUF reads this file."""
+        files = {file.name: file.read_bytes() for file in (MODELS / "llama").iterdir()}
+        files["tokenizer.json"] = (MODELS / "tokenizer.json").read_bytes()
+        rest = files.get(name, b'{"b":0}').lstrip()[1:]
+        files[name] = b'{"a":[' + b'{"a":0},' * objects + b"0]," + rest
+        return form(packed(files), scheme="q4_0")
 
     async def submit_and_cancel() -> int:
         status, job = await tenant.send("POST", "/jobs", text_request)
@@ -177,8 +182,18 @@ async def attacks(tenant: Tenant, published: Path) -> dict[str, tuple[int, Attac
         "small archives": (36, sending("POST", "/checkpoints", form(packed({"m": tiny})), FORM)),
         "stack overflows": (4, sending("POST", "/plans", form(unigram, evaluate="true"), FORM)),
         "runaway tokenizers": (4, leaving(sending("POST", "/plans", runaway, FORM), 15)),
-        "60 MiB of objects": (2, sending("POST", "/checkpoints", config(60 << 17), FORM)),
-        "objects within the limit": (2, sending("POST", "/plans", config(490_000), FORM)),
+        "60 MiB of objects": (
+            2,
+            sending("POST", "/plans", with_objects("config.json", 60 << 17), FORM),
+        ),
+        "the largest configuration": (
+            1,
+            sending("POST", "/plans", with_objects("config.json", 99_000), FORM),
+        ),
+        "the largest other JSON": (
+            1,
+            sending("POST", "/plans", with_objects("tokenizer_config.json", 490_000), FORM),
+        ),
         "large reports": (4, sending("GET", f"{result}/report?format=csv")),
         "large plans": (
             2,

@@ -22,10 +22,10 @@ fn slow_word_pieces() -> Tiny {
 fn json_of_too_many_nodes_is_refused_before_it_is_parsed() {
     let server = Server::start();
     let objects = |count: usize| format!(r#"{{"rules": [{}0]}}"#, r#"{"a":0},"#.repeat(count));
-    let config = objects(600_000);
+    let config = objects(101_000);
     let files = [("model.safetensors", &small()[..]), ("config.json", config.as_bytes())];
     let refused = server.post_form("/checkpoints", &files, &json!({}));
-    assert_problem(refused, 422, "limit_exceeded", &["config.json", "6000000"]);
+    assert_problem(refused, 422, "limit_exceeded", &["config.json", "6000000", "5 times"]);
     let refused = server.request(reqwest::Method::POST, "/jobs").body(objects(10_000)).send();
     assert_problem(refused.unwrap(), 422, "limit_exceeded", &["100000"]);
 }

@@ -34,14 +34,28 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     parse_up_to(MAX_FILE_NODES, bytes)
 }
 
+/// For a file whose value is copied. The limit and the claim are for all the copies together.
+pub fn parse_copied<T: DeserializeOwned>(copies: u64, bytes: &[u8]) -> Result<T> {
+    parse_counted(MAX_FILE_NODES, copies, bytes)
+}
+
 pub fn parse_up_to<T: DeserializeOwned>(max_nodes: u64, bytes: &[u8]) -> Result<T> {
+    parse_counted(max_nodes, 1, bytes)
+}
+
+fn parse_counted<T: DeserializeOwned>(max_nodes: u64, copies: u64, bytes: &[u8]) -> Result<T> {
     let (text, nodes) = prepare(&decode_text(bytes)?);
-    if nodes > max_nodes {
+    if copies * nodes > max_nodes {
+        let each = if copies > 1 {
+            format!(", and all of this file {copies} times")
+        } else {
+            String::new()
+        };
         return Err(Fault::LimitExceeded.because(format!(
-            "the JSON has more than {max_nodes} keys and values, where an object counts as {OBJECT_NODES}"
+            "the JSON has more than {max_nodes} keys and values, where an object counts as {OBJECT_NODES}{each}"
         )));
     }
-    supervisor::claim(nodes * NODE_BYTES)?;
+    supervisor::claim(copies * nodes * NODE_BYTES)?;
     serde_json::from_str(&text)
         .map_err(|error| Fault::InvalidJson.because(format!("the JSON is not valid: {error}")))
 }

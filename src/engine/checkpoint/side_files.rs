@@ -19,6 +19,8 @@ const LOADER_EXTENSIONS: [&str; 8] =
     ["jinja", "json", "model", "py", "spm", "tiktoken", "txt", "vocab"];
 /// The largest JSON or text file that is read whole.
 const MAX_TEXT_BYTES: u64 = 64 << 20;
+/// How many copies of the configuration a plan may hold at one time.
+const CONFIG_COPIES: u64 = 5;
 /// Loaders look for these by exact name.
 const LOADER_NAMES: [&str; 14] = [
     CONFIG,
@@ -49,8 +51,11 @@ pub fn read_whole(file: &InputFile) -> Result<Vec<u8>> {
 
 pub fn read_json<T: DeserializeOwned>(file: &InputFile) -> Result<T> {
     let bytes = read_whole(file)?;
-    let parsed =
-        sniff::lfs_pointer(&bytes[..bytes.len().min(64)]).map_or_else(|| json::parse(&bytes), Err);
+    let parse = || match file.path.as_str() {
+        CONFIG => json::parse_copied(CONFIG_COPIES, &bytes),
+        _ => json::parse(&bytes),
+    };
+    let parsed = sniff::lfs_pointer(&bytes[..bytes.len().min(64)]).map_or_else(parse, Err);
     parsed.map_err(|error| error.in_file(&file.path))
 }
 
