@@ -61,6 +61,15 @@ def test_weights_that_hold_their_adapter_do_not_get_it_twice(tmp_path, tuned, ho
     assert_computes(tmp_path / "out", tuned)
 
 
+def test_a_trainers_checkpoint_of_another_kind_does_not_hold_up_its_last_weights(
+    tmp_path, tuned, holding
+):
+    shutil.copytree(tmp_path / "adapter", holding / "checkpoint-90")
+    edit_json(holding / "checkpoint-90/adapter_config.json", init_lora_weights="pissa")
+    assert "pissa" in warnings(merged(holding, tmp_path / "out"))["adapter_left_out"]
+    assert_computes(tmp_path / "out", tuned)
+
+
 def test_an_adapter_that_is_sent_with_such_weights_is_refused(tmp_path, holding):
     with pytest.raises(RefusedError, match="applied twice"):
         merged(holding, tmp_path / "out", tmp_path / "adapter")

@@ -30,6 +30,9 @@ use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::{excerpt, list};
 
+/// How the folders begin in which transformers' Trainer saves its steps.
+const OF_TRAINER: &str = "checkpoint-";
+
 /// An adapter that has become part of a checkpoint.
 #[derive(Clone)]
 pub struct MergedAdapter {
@@ -56,6 +59,27 @@ pub fn merge(checkpoint: &mut Checkpoint, folder: &Folder) -> Result<()> {
     if checkpoint.is_adapter {
         return Ok(());
     }
+    let nested = folder.beside.nested.as_ref().filter(|_| folder.attached_adapter.is_empty());
+    match (merge_if_due(checkpoint, folder), nested) {
+        // The weights above a trainer's checkpoints are its last word, whatever those hold.
+        (Err(Error::Input { fault, message }), Some((name, _)))
+            if name.starts_with(OF_TRAINER) && fault != Fault::AmbiguousWeights =>
+        {
+            checkpoint.warnings.push(left_out(format!(
+                "the weights are taken as they are, without the adapter in `{}`: {message}",
+                excerpt(name)
+            )));
+            Ok(())
+        }
+        (outcome, _) => outcome,
+    }
+}
+
+fn left_out(message: String) -> Warning {
+    Warning::new("adapter_left_out", message, Vec::new())
+}
+
+fn merge_if_due(checkpoint: &mut Checkpoint, folder: &Folder) -> Result<()> {
     let Some(adapter) = Adapter::take(checkpoint, folder)? else { return Ok(()) };
     check_base(checkpoint)?;
     let mut merged = checkpoint.clone();
@@ -66,9 +90,7 @@ pub fn merge(checkpoint: &mut Checkpoint, folder: &Folder) -> Result<()> {
         })?;
     match why_left_out(&adapter.place, verdict)? {
         None => *checkpoint = merged,
-        Some(message) => {
-            checkpoint.warnings.push(Warning::new("adapter_left_out", message, vec![]))
-        }
+        Some(message) => checkpoint.warnings.push(left_out(message)),
     }
     Ok(())
 }
@@ -149,14 +171,14 @@ fn why_left_out(place: &Place, verdict: Verdict) -> Result<Option<String>> {
         Place::Sent => return Ok(None),
         Place::Beside { by_torchtune } => ("beside them".to_owned(), *by_torchtune),
         Place::Nested { folder, .. } => {
-            (format!("in `{}`", excerpt(folder)), folder.starts_with("checkpoint-"))
+            (format!("in `{}`", excerpt(folder)), folder.starts_with(OF_TRAINER))
         }
     };
     match (verdict, place) {
         (Verdict::Holds, _) => Ok(Some(format!("{HELD}, so the one {at} is not merged again"))),
         (Verdict::Unclear | Verdict::Unread, _) if is_presumed_merged => Ok(Some(format!(
             "a trainer leaves such a folder with its weights merged, so the adapter {at} is not merged again; \
-             if they are the base model's, name it as `--adapter`, or as `adapter` in a request"
+             if they are the base model's, move it out, and name it as `--adapter`, or as `adapter` in a request"
         ))),
         (_, Place::Nested { all, .. })
             if all.len() > 1 || is_presumed_merged || verdict == Verdict::Unclear =>

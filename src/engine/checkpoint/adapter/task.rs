@@ -128,7 +128,8 @@ fn check_has(
     module: &str,
     is_it: impl Fn(&str) -> bool,
 ) -> Result<()> {
-    match checkpoint.tensors.iter().any(|tensor| is_it(&tensor.name)) {
+    let is_whole = checkpoint.config.as_ref().is_some_and(|it| it["architectures"][0] == class);
+    match is_whole || checkpoint.tensors.iter().any(|tensor| is_it(&tensor.name)) {
         true => Ok(()),
         false => Err(Fault::AdapterMismatch.because(format!(
             "the adapter was trained on a {}, whose {module} is neither in it nor in the base model; \

@@ -28,18 +28,19 @@ pub fn is_in_layout(checkpoint: &Checkpoint) -> bool {
 /// has layouts of its own for towers, so they can only be left out, which `drops_towers` allows.
 pub fn settle(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<Recognized> {
     let is_marked = is_in_layout(checkpoint);
-    let mut as_stored = checkpoint.clone();
-    let plain = models::settle(&mut as_stored);
-    if !is_marked && (plain.is_ok() || !checkpoint.is_for_transformers()) {
-        *checkpoint = as_stored;
+    let plain = models::settle(checkpoint);
+    let kind = checkpoint.config.as_ref().and_then(|config| config["model_type"].as_str());
+    if !is_marked && (plain.is_ok() || !kind.is_some_and(models::is_known)) {
         return plain;
     }
     let mut restored = checkpoint.clone();
     let outcome = restore(&mut restored, drops_towers).and_then(|()| models::recognize(&restored));
-    let recognized;
-    (*checkpoint, recognized) = match (outcome, plain) {
-        (Ok(recognized), _) => (restored, recognized),
-        (_, Ok(recognized)) => (as_stored, recognized),
+    let recognized = match (outcome, plain) {
+        (Ok(recognized), _) => {
+            *checkpoint = restored;
+            recognized
+        }
+        (_, Ok(recognized)) => recognized,
         (Err(Error::Input { fault, message }), _) if is_marked => {
             return Err(fault.because(format!(
                 "this folder is in MLX's layout, and quantd cannot bring it back to transformers': {message}. \
