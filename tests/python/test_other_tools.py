@@ -58,7 +58,11 @@ def test_a_layout_of_mlxs_that_cannot_be_undone_is_refused_by_that_name(tmp_path
     rewritten("gemma3", tmp_path / "towers", lambda key: key, {"format": "mlx"})
     edit_json(tmp_path / "towers/config.json", model_type="gemma3n")
     rewritten("qwen3_moe", tmp_path / "odd", lambda key: key + "s", {"format": "mlx"})
-    for name in ("towers", "odd"):
+    rewritten("llama", tmp_path / "extra", lambda key: key, {"format": "mlx"})
+    tensors = load_file(tmp_path / "extra/model.safetensors")
+    tensors["score.weight"] = tensors["lm_head.weight"][:2].clone()
+    save_file(tensors, tmp_path / "extra/model.safetensors", {"format": "mlx"})
+    for name in ("towers", "odd", "extra"):
         for flags in (["--runtime", "transformers"], ["--format", "gguf", "--scheme", "q8_0"]):
             with pytest.raises(RefusedError, match="in MLX's layout"):
                 quantize(tmp_path / name, tmp_path / "out", *flags)

@@ -33,7 +33,10 @@ pub fn settle(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<Recogni
     if !is_marked && (plain.is_ok() || !kind.is_some_and(models::is_known)) {
         return plain;
     }
-    let mut restored = checkpoint.clone();
+    let is_multimodal =
+        checkpoint.config.as_ref().is_some_and(|it| it["vision_config"].is_object());
+    let (mut restored, drops_towers) =
+        (checkpoint.clone(), drops_towers && is_marked && is_multimodal);
     let outcome = restore(&mut restored, drops_towers).and_then(|()| models::recognize(&restored));
     let recognized = match (outcome, plain) {
         (Ok(recognized), _) => {
