@@ -12,6 +12,7 @@ import zipfile
 from contextlib import ExitStack, closing
 
 import pytest
+from local import RefusedError, quantize
 
 from harness import ROOT, file_fields, form, serve
 
@@ -188,8 +189,15 @@ def test_a_call_past_a_limit_is_refused(capped, limit):
 
 def test_options_of_too_many_bytes_are_refused(capped, tmp_path):
     (tmp_path / "text").write_bytes(b"a" * (2**22 + 1))
-    assert_refused(capped, "4 MiB", "/jobs", "-F", f"calibration=@{tmp_path / 'text'}")
+    assert_refused(capped, "4 MiB", "/jobs", "-F", f"calibration=<{tmp_path / 'text'}")
     assert_refused(capped, "4194304", "/jobs", "-d", f"@{tmp_path / 'text'}")
+
+
+def test_a_file_of_too_many_bytes_for_a_text_is_refused(tmp_path):
+    with (tmp_path / "text").open("wb") as file:
+        file.truncate(2**31 + 1)
+    with pytest.raises(RefusedError, match="over 2 GiB"):
+        quantize(tmp_path, tmp_path / "out", "--evaluation-text", tmp_path / "text")
 
 
 def test_a_burnpack_tensor_of_too_many_bytes_is_a_blocker(capped, tmp_path):

@@ -165,7 +165,8 @@ def test_a_source_and_an_adapter_at_another_become_a_published_result(browser, t
     with serve_hub() as hub:
         tuned = trained(saved(tmp_path / "base"))
         tuned.peft_config["default"].base_model_name_or_path = "org/base"
-        tuned.save_pretrained(tmp_path / "adapter")
+        # By default PEFT would ask the Hub about that base.
+        tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
         for name in ("base", "adapter"):
             files = {file.name: file.read_bytes() for file in (tmp_path / name).iterdir()}
             hub.add_commit(f"org/{name}", files)

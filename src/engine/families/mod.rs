@@ -208,8 +208,10 @@ fn build(file: &Value, tensors: &[Tensor], weights: Weights) -> Result<Recognize
     let layout = wrapper::layout(wrapper, file, &config, tensors)?;
     let mut builder = Builder::new(&config, tensors, layout)?;
     builder.is_sketch = weights != Weights::Stored;
-    builder.stacks_experts =
-        weights == Weights::ToBeSaved && ONLY_STACKED.contains(&family.model_type);
+    // mlx-lm reads Qwen3.5's experts only in stacks, as its releases have them.
+    let has_stacks = ONLY_STACKED.contains(&family.model_type)
+        || family.model_type == qwen3_5_moe::FAMILY.model_type;
+    builder.stacks_experts = weights == Weights::ToBeSaved && has_stacks;
     let logits = (family.build)(&config, &mut builder)?;
     Ok(Recognized { family, spec: builder.finish(family.model_type, logits)?, config })
 }
