@@ -28,10 +28,11 @@ def text_logits(folder, name):
     """mlx-lm leaves out a tower and its settings, and transformers' default tower is large."""
     config = AutoConfig.from_pretrained(folder)
     original = AutoConfig.from_pretrained(families.family_folder(name))
-    if "vision_config" in original:
+    has_tower = "vision_config" in original and "vision_config" in config
+    if has_tower:
         config.vision_config = original.vision_config
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    model, found = families.model_class(original).from_pretrained(
+    model, found = families.model_class(config if has_tower else {}).from_pretrained(
         folder, config=config, dtype=torch.float32, output_loading_info=True, **eager
     )
     assert not [key for key in found["missing_keys"] if not re.search("vis|projector", key)]
