@@ -1,6 +1,6 @@
 """Writes small valid files for the fuzzers to start from.
 
-Usage: PYTHONPATH=benches python fuzz/make_corpus.py
+Usage: PYTHONPATH=tests/python python fuzz/make_corpus.py
 
 With QUANTD_TEST_FAMILIES, it also takes the configuration of each tiny model in that folder.
 """
@@ -18,8 +18,8 @@ import sentencepiece
 import torch
 from safetensors.torch import save_file
 
-import ggml
-from harness import ROOT, serve
+from support import ggml
+from support.harness import ROOT, serve
 
 CORPUS = Path(__file__).parent / "corpus"
 MODELS = ROOT / "tests/fixtures/models"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from harness import create_key, serve
+from support.harness import create_key, serve
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@
 import re
 import shutil
 
-from adapter_draws import TOLERANCE, outcome
+from support.adapter_draws import TOLERANCE, outcome
 
 DRAWS = 300
 # PEFT has not saved a table that grew with the vocabulary, so its new rows are lost.

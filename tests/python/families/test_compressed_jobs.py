@@ -1,10 +1,10 @@
 """The jobs that run a model, for every family, with compressed-tensors as the format."""
 
 import pytest
-from families import family_folder
-from results import MODELS, SERVED
 
-from harness import ROOT, form
+from support.compressed_results import MODELS, SERVED
+from support.harness import ROOT, form
+from support.models.families import family_folder
 
 OPTIONS = {
     "format": "compressed-tensors",

@@ -2,13 +2,14 @@
 
 import re
 
-import families
-import mlx_models
 import pytest
 import torch
-from local import distance, quantize
-from mlx_models import MODELS, in_f32, mlx_lm
 from transformers import AutoConfig
+
+from support import mlx_models
+from support.command_line import distance, quantize
+from support.mlx_models import MODELS, in_f32, mlx_lm
+from support.models import families
 
 NAMES = [name for name in MODELS if not name.endswith(("-fp8", "-mxfp4"))]
 

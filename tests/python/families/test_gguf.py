@@ -1,56 +1,23 @@
 """Each family's GGUF against transformers' logits, and llama.cpp's converter and quantizer."""
 
-import functools
 import json
 import re
 import shutil
-from pathlib import Path
 
-import families
 import gguf
-import llama_cpp
 import numpy as np
 import pytest
-import torch
-from family_table import FAMILIES, FULL, SLIDING, TIED, changed
 from safetensors.numpy import load_file
-from test_gguf_models import convert, metadata, run
 
-import ggml
-from harness import ROOT, file_fields, form
+from support import ggml, llama_cpp
+from support.gguf_families import COMPARED, CONVERTED, REFUSED, TEXT, VARIANTS, family_folder
+from support.gguf_files import convert, keys, run
+from support.harness import file_fields, form
+from support.models import families
+from support.models.family_table import FULL, SLIDING
 
-TEXT = (ROOT / "LICENSE").read_text()[:1500]
-
-# What llama.cpp has no way to be told, by the setting that the refusal names.
-REFUSED = {
-    "gemma3_text-query_scalar": "query_pre_attn_scalar",
-    "qwen3_moe-dense_layer": "mlp_only_layers",
-    "qwen4_exp-wide_ngrams": "ple_embed_dim",
-}
-CONVERTED = [name for name in FAMILIES if name not in REFUSED and "verbatim" not in name]
-# Settings that take another path through the conversion, or through llama.cpp.
-VARIANTS = {
-    "olmo3-tied": changed(FAMILIES["olmo3"], **TIED),
-    "gemma4-uncapped": changed(FAMILIES["gemma4-k_eq_v"], final_logit_softcapping=None),
-    "ministral3-steep": changed(
-        FAMILIES["ministral3"],
-        rope_parameters=FAMILIES["ministral3"].settings["rope_parameters"]
-        | dict(beta_fast=4.0, mscale_all_dim=0.0, llama_4_scaling_beta=0.0)
-        | dict(original_max_position_embeddings=256, factor=8.0),
-    ),
-    "deepseek_v3-whole_queries": changed(FAMILIES["deepseek_v3"], q_lora_rank=None, topk_group=4),
-    "granitemoehybrid-attention": changed(FAMILIES["granitemoehybrid"], layer_types=[FULL] * 2),
-    "granitemoehybrid-plain": changed(FAMILIES["granitemoehybrid-dense"], layer_types=[FULL] * 2),
-    "nemotron_h-deep": changed(
-        FAMILIES["nemotron_h-dense"], num_hidden_layers=9, hybrid_override_pattern="M-M-*-M--"
-    ),
-}
 NEWER_THAN_BUILD_9222 = ("muse_glimmer", "qwen4_exp")
 RUN = [name for name in CONVERTED if not name.startswith(NEWER_THAN_BUILD_9222)] + list(VARIANTS)
-# The converter takes the first for a model with experts, and transposes the second's experts. It
-# keeps the third's in MXFP4, and mistakes the last one's attention layers for Mamba's.
-MISREAD = ["nemotron_h-dense", "qwen3_vl_moe-stacked", "gpt_oss-mxfp4", "granitemoehybrid-dense"]
-COMPARED = [name for name in CONVERTED if name not in MISREAD and "unused" not in name]
 # The keys in which we differ from the converter, each for a family that llama.cpp is run on.
 OTHER_KEYS = {
     # Joining by merges needs no scores.
@@ -81,20 +48,6 @@ APPROXIMATED = {
     "qwen2_5_vl": ({"rms_norm_eps": 0.0}, None),
     "mamba2-groups": ({}, "computed_differently"),
 }
-
-
-@functools.cache
-def family_folder(name):
-    if name not in VARIANTS:
-        return families.family_folder(name)
-    torch.manual_seed(0)
-    model = families.build(name.partition("-")[0], VARIANTS[name].settings)
-    families.disturb(model)
-    return families.save(model, VARIANTS[name], Path(families.SCRATCH.name, name))
-
-
-def codes(findings):
-    return {finding["code"] for finding in findings}
 
 
 def with_settings(source, folder, settings):
@@ -136,28 +89,6 @@ def expected_logits(name, tmp_path):
     return families.logits(model).numpy()
 
 
-@pytest.fixture(scope="module")
-def f32(server, tmp_path_factory):
-    """A family's F32 file, and the codes of its job's warnings."""
-
-    @functools.cache
-    def result(name):
-        job = server.run(family_folder(name), format="gguf", scheme="f32")
-        folder = server.download(job, tmp_path_factory.mktemp(name))
-        return folder / "model.gguf", codes(server.report(job)["warnings"])
-
-    return result
-
-
-@pytest.fixture(scope="module")
-def references(tmp_path_factory):
-    """The converter's files. It knows Granite's layers only as the releases spell them."""
-    spelled = {name: name for name in COMPARED} | {"granitemoehybrid": "granitemoehybrid-verbatim"}
-    output = tmp_path_factory.mktemp("references")
-    llama_cpp.convert([family_folder(name) for name in spelled.values()], output)
-    return {name: output / f"{source}.gguf" for name, source in spelled.items()}
-
-
 @pytest.mark.parametrize("name", RUN)
 def test_llama_cpp_computes_transformers_logits(f32, tmp_path, name):
     path, warnings = f32(name)
@@ -167,14 +98,6 @@ def test_llama_cpp_computes_transformers_logits(f32, tmp_path, name):
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * expected.std())
     announced = warnings & {"sliding_window_ignored", "computed_differently"}
     assert announced == {APPROXIMATED.get(name, ({}, None))[1]} - {None}
-
-
-def keys(path):
-    """Without the architecture's prefix, and without those that only describe the model."""
-    found = metadata(path)
-    prefix = found["general.architecture"][1] + "."
-    descriptive = re.compile(r"general\.(?!architecture|file_type|type|quantization_version)")
-    return {key.removeprefix(prefix): found[key] for key in found if not descriptive.match(key)}
 
 
 @pytest.mark.parametrize("name", COMPARED)

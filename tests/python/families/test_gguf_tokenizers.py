@@ -3,12 +3,13 @@
 import shutil
 
 import pytest
-from families import family_folder
-from family_table import VOCABULARY
-from test_gguf_models import convert, metadata, tokenize
-from tiny_tokenizer import SPECIAL
-from tiny_tokenizer import SPLITTER as QWEN_2
 from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers, trainers
+
+from support.gguf_files import convert, metadata, tokenize
+from support.models.families import family_folder
+from support.models.family_table import VOCABULARY
+from support.models.tiny_tokenizer import SPECIAL
+from support.models.tiny_tokenizer import SPLITTER as QWEN_2
 
 WITH_MARKS = " नमस्ते"
 # Splitters whose rules differ cut this differently.

@@ -3,10 +3,11 @@
 import json
 import shutil
 
-import families
 import pytest
-from mlx_models import MODELS, assert_converts, distance, logits, tiny_model
-from setting_changes import changed_configs, changed_model
+
+from support.mlx_models import MODELS, assert_converts, distance, logits, tiny_model
+from support.models import families
+from support.setting_changes import changed_configs, changed_model
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if "-" in name])

@@ -1,8 +1,9 @@
 """Every family's compressed-tensors results in transformers."""
 
 import pytest
-from families import assert_gives_our_logits
-from results import CASES, MODELS, quantize, warnings
+
+from support.compressed_results import CASES, MODELS, quantize, warnings
+from support.models.families import assert_gives_our_logits
 
 NOT_LOADED = {"needs_vllm", "experts_need_vllm", "experts_do_not_load"}
 

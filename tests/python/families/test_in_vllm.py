@@ -9,9 +9,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from results import CASES, SERVED_CASES, quantize, warnings
 
-LOADER = Path(__file__).parents[1] / "vllm_loader.py"
+from support.compressed_results import CASES, SERVED_CASES, quantize, warnings
+
+LOADER = Path(__file__).parents[1] / "support/vllm_loader.py"
 
 
 @pytest.fixture(scope="module")

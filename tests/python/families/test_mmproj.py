@@ -5,16 +5,15 @@ import json
 import shutil
 from dataclasses import replace
 
-import families
-import llama_cpp
 import numpy as np
 import pytest
-from family_table import FAMILIES
 from PIL import Image
-from test_gguf import codes, keys
-from test_gguf_models import run
 
-import ggml
+from support import ggml, llama_cpp
+from support.gguf_files import keys, run
+from support.harness import codes
+from support.models import families
+from support.models.family_table import FAMILIES
 
 PREPROCESSOR = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.5, 0.25, 0.2], "image_seq_length": 4}
 AUDIO = dict(hidden_size=64, num_hidden_layers=1, num_attention_heads=2, output_proj_dims=96)

@@ -4,13 +4,13 @@ import math
 
 import pytest
 import torch
-from families import family_folder, load
-from family_table import FAMILIES
-from sink_models import SINKS, sink_folder
 from tokenizers import Tokenizer
-from trained_models import TRAINED, trained_folder
 
-from harness import ROOT
+from support.harness import ROOT
+from support.models.families import family_folder, load
+from support.models.family_table import FAMILIES
+from support.models.sink_models import SINKS, sink_folder
+from support.models.trained_models import TRAINED, trained_folder
 
 TEXT = (ROOT / "LICENSE").read_text()[:3000]
 # Far longer than the tiny models' sliding windows.

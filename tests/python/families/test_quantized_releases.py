@@ -2,11 +2,12 @@
 
 import json
 
-import disk_layouts
 import pytest
 import torch
-from families import family_folder, load, logits
 from safetensors.torch import load_file, save_file
+
+from support.models import disk_layouts
+from support.models.families import family_folder, load, logits
 
 STACK = "model.layers.0.mlp.experts.gate_up_proj"
 

@@ -5,9 +5,9 @@ import subprocess
 import time
 
 import pytest
-from released_models import RELEASED, released_folder
 
-from harness import BINARY
+from support.harness import BINARY
+from support.models.released_models import RELEASED, released_folder
 
 CALIBRATED = "--effort calibrated --calibration sampled"
 PLANS = {

@@ -1,16 +1,14 @@
 """Float GGUF files, run as the folders are that they were made of."""
 
-# The fixtures are those of test_gguf.
-# ruff: noqa: F401, F811
 import shutil
 
 import gguf
 import pytest
-from test_gguf import COMPARED, CONVERTED, TEXT, VARIANTS, f32, family_folder, references
 from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
-import ggml
+from support import ggml
+from support.gguf_families import COMPARED, CONVERTED, TEXT, VARIANTS, family_folder
 
 # Qwen4's n-grams' hashes are metadata, and Mistral's file has no sliding window.
 OURS = [

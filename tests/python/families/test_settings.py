@@ -5,12 +5,12 @@ import shutil
 
 import pytest
 import torch
-from families import family_folder, family_model
-from family_table import FAMILIES
-from setting_changes import changed_configs, changed_model
 from tokenizers import Tokenizer
 
-from harness import ROOT
+from support.harness import ROOT
+from support.models.families import family_folder, family_model
+from support.models.family_table import FAMILIES
+from support.setting_changes import changed_configs, changed_model
 
 TEXT = (ROOT / "LICENSE").read_text()[400:560]
 

@@ -6,10 +6,10 @@ import json
 import peft
 import torch
 import transformers
-from ollama import serve_ollama
-from services import BUCKET, s3_client, services
 
-from harness import SMOLLM2, file_fields, form, model_folder, serve
+from support.harness import SMOLLM2, file_fields, form, model_folder, serve
+from support.ollama import serve_ollama
+from support.services import BUCKET, s3_client, services
 
 SCHEMES = ["q8_0", "q4_k_m", "q4_0"]
 QUESTION = [{"role": "user", "content": "Who made you?"}]

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from local import edit_json, quantize, saved
-from ollama import serve_ollama
-from test_ollama_prompts import TOOLS
 from transformers import AutoTokenizer
+
+from support.command_line import edit_json, quantize, saved
+from support.ollama import TOOLS, serve_ollama
 
 HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]
 GREETING = [{"role": "user", "content": "Hello"}]

@@ -5,11 +5,11 @@ import time
 from pathlib import Path
 
 import pytest
-from local import quantize, saved, warnings
-from ollama import serve_ollama
 from transformers import AutoTokenizer
 
-from harness import SMOLLM2, model_folder
+from support.command_line import quantize, saved, warnings
+from support.harness import SMOLLM2, model_folder
+from support.ollama import TOOLS, serve_ollama
 
 # Released templates, each with what Ollama is to offer for it.
 TEMPLATES = {
@@ -42,22 +42,11 @@ def say(role, content, **more):
     return {"role": role, "content": content, **more}
 
 
-def tool(name):
-    properties = {
-        "city": {"type": "string", "description": "One, or {two}"},
-        "days": {"type": "integer"},
-    }
-    parameters = {"type": "object", "properties": properties, "required": ["city"]}
-    function = {"name": name, "description": 'Says <it> & "more": é', "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
 def call(name, city):
     return {"type": "function", "function": {"name": name, "arguments": {"city": city, "days": 3}}}
 
 
 SYSTEM, HELLO = say("system", "Be brief."), say("user", "Hello")
-TOOLS = {"tools": [tool("weather"), tool("tides"), tool("clock")]}
 LOOP = [
     say("assistant", "", tool_calls=[call("weather", "A<b"), call("tides", "Oslo")]),
     *(say("tool", result) for result in ("wet", "low")),

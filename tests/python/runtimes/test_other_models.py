@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from local import RefusedError, distance, loaded, loading, quantize
-from other_models import OTHERS, model_class, other_model, outputs
 
-from harness import MINILM, model_folder
 from quantd import state_dict
+from support.command_line import RefusedError, distance, loaded, loading, quantize
+from support.harness import MINILM, model_folder
+from support.models.other_models import OTHERS, model_class, other_model, outputs
 
 MIXES = {
     "int8": ["--scheme", "int8"],

@@ -12,15 +12,16 @@ from itertools import islice
 from pathlib import Path
 from statistics import median
 
-import llama_cpp
 import pytest
 import torch
-from families import assert_gives_our_logits, family_folder
-from family_table import FAMILIES
-from local import RefusedError, loading, quantize
-from ollama import serve_ollama
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
+
+from support import llama_cpp
+from support.command_line import RefusedError, loading, quantize
+from support.models.families import assert_gives_our_logits, family_folder
+from support.models.family_table import FAMILIES
+from support.ollama import serve_ollama
 
 SEED = int(os.environ.get("QUANTD_TEST_SEED", "0"))
 COUNT = int(os.environ.get("QUANTD_TEST_CASES", "40"))
@@ -132,7 +133,7 @@ def test_transformers_gives_our_logits(results):
 
 def test_vllm_loads_every_weight(results):
     chosen = said_to_load(results, "vllm")
-    loader = Path(__file__).parents[1] / "vllm_loader.py"
+    loader = Path(__file__).parents[1] / "support/vllm_loader.py"
     command = [os.environ["QUANTD_TEST_VLLM_PYTHON"], loader, *chosen.values()]
     lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
     verdicts = zip(chosen, map(json.loads, lines.splitlines()), strict=True)

@@ -1,0 +1,1 @@
+"""Models, references and other quantizers that several benchmarks use."""

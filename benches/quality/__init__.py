@@ -1,0 +1,1 @@
+"""How close results are to their originals."""

@@ -1,0 +1,29 @@
+import functools
+
+import pytest
+
+from support import llama_cpp
+from support.gguf_families import COMPARED, family_folder
+from support.harness import codes
+
+
+@pytest.fixture(scope="session")
+def f32(server, tmp_path_factory):
+    """A family's F32 file, and the codes of its job's warnings."""
+
+    @functools.cache
+    def result(name):
+        job = server.run(family_folder(name), format="gguf", scheme="f32")
+        folder = server.download(job, tmp_path_factory.mktemp(name))
+        return folder / "model.gguf", codes(server.report(job)["warnings"])
+
+    return result
+
+
+@pytest.fixture(scope="session")
+def references(tmp_path_factory):
+    """The converter's files. It knows Granite's layers only as the releases spell them."""
+    spelled = {name: name for name in COMPARED} | {"granitemoehybrid": "granitemoehybrid-verbatim"}
+    output = tmp_path_factory.mktemp("references")
+    llama_cpp.convert([family_folder(name) for name in spelled.values()], output)
+    return {name: output / f"{source}.gguf" for name, source in spelled.items()}

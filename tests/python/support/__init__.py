@@ -1,0 +1,1 @@
+"""What the tests share. The benchmarks and the fuzzers' corpus use it too."""

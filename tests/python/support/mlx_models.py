@@ -1,0 +1,90 @@
+"""What mlx-lm computes from a folder, and the tiny models that it has a family for."""
+
+import json
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import mlx.core as mx
+import numpy as np
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
+
+from support.models import families
+from support.models.families import TOKENS, family_folder
+from support.models.family_table import FAMILIES, changed
+
+# Importing it lowers the process's limit on open files for good, and other tests need more.
+with mock.patch("resource.setrlimit"):
+    import mlx_lm
+
+# mlx-lm's Mixtral has no `head_dim`, and the other two are what it approximates in the releases.
+AS_IN_MLX = {
+    "mixtral": {"head_dim": 32},
+    "mistral": {"sliding_window": None},
+    "gpt_oss": {"rope_scaling": FAMILIES["gpt_oss"].settings["rope_scaling"] | {"truncate": True}},
+}
+MODELS = [name for name in FAMILIES if not name.startswith(("qwen4_exp", "phi3-short"))]
+
+
+def tiny_model(name, scratch):
+    model_type = name.partition("-")[0]
+    if model_type not in AS_IN_MLX:
+        return family_folder(name)
+    return families.write(name, scratch / name, changed(FAMILIES[name], **AS_IN_MLX[model_type]))
+
+
+def in_f32(name, folder):
+    """A copy in which no sum of weights is rounded, which could send a token to another expert."""
+    shutil.copytree(tiny_model(name, folder.parent), folder)
+    tensors = load_file(folder / "model.safetensors")
+    save_file({key: it.float() for key, it in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+def logits(folder, tokens=TOKENS):
+    """In float32, where only the weights and the settings can make a difference."""
+    model, _ = mlx_lm.utils.load_model(Path(folder))
+    model.set_dtype(mx.float32)
+    return np.array(model(mx.array(np.asarray(tokens))))
+
+
+def distance(found, expected):
+    return float(np.linalg.norm(found - np.asarray(expected)) / np.linalg.norm(expected))
+
+
+def quantization(folder):
+    return json.loads((folder / "config.json").read_text()).get("quantization")
+
+
+def assert_gives_our_logits(server, job, scratch, tokens=TOKENS):
+    """mlx-lm's kernels on the codes, against its plain layers on what quantd decodes them to."""
+    packed = server.download(job, scratch / "packed")
+    # Of gpt-oss alone, mlx-lm does not load the floats that transformers does.
+    is_gpt_oss = json.loads((packed / "config.json").read_text())["model_type"] == "gpt_oss"
+    floats = {"scheme": "f32", "format": "mlx" if is_gpt_oss else "safetensors"}
+    plain = server.download(server.run(job["output_checkpoint_id"], **floats), scratch / "plain")
+    assert quantization(packed)
+    assert not quantization(plain)
+    found = logits(packed, tokens)
+    assert distance(found, logits(plain, tokens)) < 1e-4
+    return found
+
+
+def assert_converts(server, name, scratch):
+    source = tiny_model(name, scratch)
+    expected = families.logits(families.load(source))
+    floats = server.download(server.run(source, format="mlx", scheme="f32"), scratch / "floats")
+    # transformers decodes a quantized release to BF16.
+    is_release = "quantization_config" in FAMILIES[name].settings
+    assert distance(logits(floats), expected) < (0.02 if is_release else 2e-4)
+    found = assert_gives_our_logits(
+        server, server.run(source, runtime="mlx", scheme="int8"), scratch
+    )
+    assert distance(found, expected) < 0.2
+    # This is what users call. It has transformers read the configuration too, for the tokenizer.
+    tokenizers = [
+        mlx_lm.load(str(scratch / "packed"), lazy=True)[1],
+        AutoTokenizer.from_pretrained(source),
+    ]
+    assert len({tuple(each.encode("Two cats, 3 dogs.")) for each in tokenizers}) == 1

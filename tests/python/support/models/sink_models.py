@@ -1,0 +1,73 @@
+"""Tiny models with what trained ones have: a few tokens whose activations are huge.
+
+Usage: PYTHONPATH=tests/python python -m support.models.sink_models FOLDER [NAME ...]
+
+One neuron of the first layer makes them, in a dense network, a shared expert or one routed expert.
+Each FOLDER/NAME is laid out as by families.py. `fixture` is in tests/fixtures/sink_model.
+"""
+
+import functools
+import sys
+from pathlib import Path
+
+import torch
+
+from support.models import families
+from support.models.family_table import FAMILIES, changed
+
+# For each model, its family and the module that makes the sinks.
+SINKS = {
+    "qwen3": ("qwen3", "mlp"),
+    "mixtral": ("mixtral", "mlp.experts"),
+    "granitemoe": ("granitemoe", "block_sparse_moe.experts"),
+    "deepseek_v3": ("deepseek_v3", "mlp.experts"),
+    "qwen3_next": ("qwen3_next", "mlp.shared_expert"),
+}
+FIXTURE = dict(hidden_size=64, intermediate_size=64, head_dim=16, tie_word_embeddings=True)
+# One token in so many is a sink, and the first of them starts every text.
+SPACING = 16
+# The channel that marks those tokens, and the neuron that answers it.
+MARK, NEURON = 0, 0
+GAIN = 30.0
+
+
+@torch.no_grad()
+def plant(model, module):
+    embedding, layers = model.get_input_embeddings().weight, model.model.layers
+    embedding[:, MARK] = 0
+    embedding[1::SPACING, MARK] = embedding[1::SPACING].norm(dim=1)
+    layer = next(layer for layer in layers if module in dict(layer.named_modules()))
+    for earlier in layers[: list(layers).index(layer) + 1]:
+        for name, weight in earlier.named_parameters():
+            if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+                weight[MARK] = 0
+    maker = layer.get_submodule(module)
+    if module.endswith("experts"):
+        maker.gate_up_proj[0, [NEURON, maker.down_proj.shape[-1] + NEURON], MARK] = GAIN
+        around = layer.get_submodule(module.removesuffix(".experts"))
+        router = getattr(around, "gate", None) or around.router
+        router.weight[0, MARK] = 1
+    else:
+        maker.gate_proj.weight[NEURON, MARK] = maker.up_proj.weight[NEURON, MARK] = GAIN
+
+
+def write(name, folder):
+    kind, module = SINKS["mixtral" if name == "fixture" else name]
+    family = changed(FAMILIES[kind], **FIXTURE if name == "fixture" else {})
+    torch.manual_seed(0)
+    model = families.build(kind, family.settings)
+    torch.manual_seed(1)
+    families.disturb(model)
+    plant(model, module)
+    return families.save(model, family, folder)
+
+
+@functools.cache
+def sink_folder(name):
+    """Written once for each process. Copy it before changing it."""
+    return write(name, Path(families.SCRATCH.name, f"{name}-sink"))
+
+
+if __name__ == "__main__":
+    for chosen in sys.argv[2:] or SINKS:
+        write(chosen, Path(sys.argv[1], chosen))
