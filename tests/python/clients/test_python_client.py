@@ -145,10 +145,10 @@ def test_a_path_is_sent_as_a_file_of_raw_bytes(tmp_path, option, kind):
 
 
 def test_a_text_is_a_keyword_or_itself_or_a_files_content(client, tmp_path, monkeypatch):
-    from support.models.tiny_models import tiny_model
+    from support.models.families import default_model
     from support.models.tiny_tokenizer import write_tokenizer
 
-    tiny_model("llama").save_pretrained(tmp_path / "model")
+    default_model("llama").save_pretrained(tmp_path / "model")
     write_tokenizer(tmp_path / "model", 320, "llama")
     monkeypatch.chdir(write(tmp_path, {"text.txt": TEXT, "builtin": TEXT}))
     for text in (TEXT, "text.txt", tmp_path / "text.txt"):

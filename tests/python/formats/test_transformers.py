@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, FineGrainedFP8Config
 
 from support.harness import SMOLLM2, model_folder
-from support.models.tiny_models import FAMILIES, tiny_model
+from support.models.families import default_model
 
 SCHEMES = {
     "int8": {"scheme": "int8"},
@@ -92,15 +92,17 @@ def test_smollm2_loads(server, smollm2, tmp_path, scheme):
     assert_loads(server, job, tmp_path, prompt.input_ids)
 
 
+# These meet every scheme here, and the tests in `families` give every family the usual ones.
+SAMPLE = ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "qwen3_moe"]
 TOKENS = torch.arange(24).mul(13).unsqueeze(0)
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "150KB"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SAMPLE)
 def test_each_family_loads_in_every_scheme_that_has_no_warning(
     server, tmp_path, family, shard_size
 ):
-    tiny_model(family).save_pretrained(tmp_path / "input", max_shard_size=shard_size)
+    default_model(family).save_pretrained(tmp_path / "input", max_shard_size=shard_size)
     checkpoint, loaded = server.upload(tmp_path / "input"), []
     for name, options in SCHEMES.items():
         job = server.run(checkpoint, format="compressed-tensors", **options)
@@ -115,7 +117,7 @@ def test_each_family_loads_in_every_scheme_that_has_no_warning(
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("scheme", ["int4", "fp8", "nvfp4", "mxfp4"])
 def test_other_float_types_and_a_quantized_head_load(server, tmp_path, dtype, scheme):
-    tiny_model("llama", dtype).save_pretrained(tmp_path / "input")
+    default_model("llama", dtype).save_pretrained(tmp_path / "input")
     rules = [{"match": "*", "scheme": scheme}]
     job = server.run(tmp_path / "input", format="compressed-tensors", scheme=scheme, rules=rules)
     assert job["summary"]["quantized_count"] == 15
@@ -123,7 +125,7 @@ def test_other_float_types_and_a_quantized_head_load(server, tmp_path, dtype, sc
 
 
 def test_fused_experts_are_split_as_loaders_read_them(server, tmp_path):
-    model, jobs = tiny_model("qwen3_moe"), []
+    model, jobs = default_model("qwen3_moe"), []
     for original_format in (True, False):
         folder = tmp_path / str(original_format)
         model.save_pretrained(folder, save_original_format=original_format)
@@ -134,7 +136,7 @@ def test_fused_experts_are_split_as_loaders_read_them(server, tmp_path):
 
 
 def test_a_tied_pytorch_checkpoint_loads_with_one_copy(server, tmp_path):
-    model = tiny_model("llama", tie_word_embeddings=True)
+    model = default_model("llama", tie_word_embeddings=True)
     model.config.save_pretrained(tmp_path / "input")
     torch.save(model.state_dict(), tmp_path / "input/pytorch_model.bin")
     job = server.run(tmp_path / "input", format="compressed-tensors", scheme="int8")
@@ -149,7 +151,7 @@ def test_a_vision_tower_is_kept_and_the_folder_loads(server, tmp_path):
     vision = CLIPVisionConfig(
         hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2
     )
-    config = LlavaConfig(vision_config=vision, text_config=tiny_model("llama").config)
+    config = LlavaConfig(vision_config=vision, text_config=default_model("llama").config)
     LlavaForConditionalGeneration(config).bfloat16().save_pretrained(tmp_path / "input")
     job = server.run(tmp_path / "input", format="compressed-tensors", scheme="int4")
     assert job["summary"]["quantized_count"] == 14
@@ -162,7 +164,7 @@ def test_a_vision_tower_is_kept_and_the_folder_loads(server, tmp_path):
 def test_an_fp8_release_is_decoded_with_its_scales_and_quantized_again(server, tmp_path):
     from safetensors.torch import save_file
 
-    model = tiny_model("llama", intermediate_size=192)
+    model = default_model("llama", intermediate_size=192)
     model.config.quantization_config = FineGrainedFP8Config().to_dict()
     model.config.save_pretrained(tmp_path / "input")
     stored, expected = dict(model.state_dict()), {}

@@ -15,7 +15,7 @@ from types import MappingProxyType
 import pytest
 from safetensors.torch import load_file
 
-from support.models.tiny_models import tiny_model
+from support.models.families import default_model
 
 QUANTIZATION = "vllm/model_executor/layers/quantization"
 
@@ -42,7 +42,7 @@ def vllm():
 
 
 def run(server, tmp_path, family, **options):
-    tiny_model(family).save_pretrained(tmp_path / "input", max_shard_size="60KB")
+    default_model(family).save_pretrained(tmp_path / "input", max_shard_size="60KB")
     job = server.run(tmp_path / "input", format="compressed-tensors", **options)
     folder = server.download(job, tmp_path / "output")
     shards = [load_file(shard) for shard in folder.glob("*.safetensors")]

@@ -24,7 +24,7 @@ from support.command_line import (
     saved,
     warnings,
 )
-from support.models.tiny_models import tiny_model
+from support.models.families import default_model
 from support.models.tiny_tokenizer import write_tokenizer
 
 WEIGHTS = "model.safetensors"
@@ -38,7 +38,7 @@ def rename(folder, change):
 
 
 def other_weights():
-    return tiny_model("qwen3", initializer_range=0.1, tie_word_embeddings=True)
+    return default_model("qwen3", initializer_range=0.1, tie_word_embeddings=True)
 
 
 def old_shards(folder, _):

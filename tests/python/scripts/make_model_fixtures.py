@@ -1,6 +1,9 @@
-"""Writes `tests/fixtures/models`: tiny models of a few families, with their logits.
+"""Draws the weights of `tests/fixtures/models` again, and writes transformers' logits for them.
 
-Usage: PYTHONPATH=tests/python python tests/python/scripts/make_model_fixtures.py [FAMILY ...]
+Usage: PYTHONPATH=tests/python python tests/python/scripts/make_model_fixtures.py [FOLDER_NAME ...]
+
+These few models let `cargo test` run without Python. Each folder's `config.json` defines its model.
+A new family needs none, since CI checks the logits of every model in the family table.
 """
 
 import sys
@@ -9,94 +12,18 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from support.models.tiny_models import tiny_model
+from support.models.families import default_model
+from support.models.family_table import without
 
 FOLDER = Path(__file__).parents[2] / "fixtures/models"
-SIZES = {
-    "vocab_size": 256,
-    "hidden_size": 32,
-    "intermediate_size": 96,
-    "head_dim": 8,
-    "max_position_embeddings": 64,
-    "initializer_range": 0.2,
-    "tie_word_embeddings": True,
-}
-SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 16}
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
-FAMILIES = {
-    "llama": {
-        "rope_parameters": {
-            "rope_type": "llama3",
-            "low_freq_factor": 0.2,
-            "high_freq_factor": 2.0,
-            **SCALED,
-        },
-        "attention_bias": True,
-        "mlp_bias": True,
-    },
-    "mistral": {
-        "rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0},
-        "sliding_window": 32,
-        "tie_word_embeddings": False,
-    },
-    "qwen2": {"rope_parameters": {"rope_type": "yarn", **SCALED}},
-    "qwen3": {"head_dim": 24, "rms_norm_eps": 1e-3},
-    "gemma3_text": {
-        "layer_types": ["sliding_attention", "full_attention"],
-        "sliding_window": 5,
-        "query_pre_attn_scalar": 12,
-        "final_logit_softcapping": 8.0,
-    },
-    "phi3": {
-        "pad_token_id": 0,
-        "eos_token_id": 2,
-        "original_max_position_embeddings": 8,
-        "rope_parameters": {
-            "rope_type": "longrope",
-            "rope_theta": 500.0,
-            "partial_rotary_factor": 0.75,
-            "short_factor": [1.0, 1.1, 1.2],
-            "long_factor": [1.5, 2.5, 3.5],
-        },
-    },
-    "qwen3_next": {
-        **EXPERTS,
-        "num_experts": 4,
-        "shared_expert_intermediate_size": 32,
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 8,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-    },
-    "gpt_oss": {
-        "num_local_experts": 4,
-        "num_experts_per_tok": 2,
-        "intermediate_size": 32,
-        "sliding_window": 5,
-    },
-    "deepseek_v3": {
-        **EXPERTS,
-        "n_routed_experts": 4,
-        "n_group": 2,
-        "topk_group": 1,
-        "first_k_dense_replace": 1,
-        "num_key_value_heads": 4,
-        "q_lora_rank": 16,
-        "kv_lora_rank": 16,
-        "qk_nope_head_dim": 4,
-        "qk_rope_head_dim": 8,
-        "v_head_dim": 8,
-    },
-    "mamba2": {"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 4},
-}
 
 
 @torch.no_grad()
-def write(family):
-    model, folder = tiny_model(family, **SIZES | FAMILIES[family]), FOLDER / family
+def write(folder):
+    settings = AutoConfig.from_pretrained(folder).to_dict()
+    model = default_model(settings["model_type"], **without(settings, "model_type", "dtype"))
     for name, weight in model.named_parameters():
         if weight.dim() == 1:
             # Gains far apart make some inputs matter far more than others, as in trained models.
@@ -113,8 +40,8 @@ def write(family):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or FAMILIES:
-        write(name)
+    for name in sys.argv[1:] or [path.parent.name for path in FOLDER.glob("*/config.json")]:
+        write(FOLDER / name)
     # GGUF wants a merge. It takes the place of a byte that UTF-8 never has.
     alphabet = sorted({*pre_tokenizers.ByteLevel.alphabet(), "th"} - {"ÿ"})
     tokenizer = Tokenizer(

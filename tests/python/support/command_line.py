@@ -6,7 +6,7 @@ import subprocess
 import torch
 
 from support.harness import BINARY, PLAIN
-from support.models.tiny_models import tiny_model
+from support.models.families import default_model
 from support.models.tiny_tokenizer import write_tokenizer
 
 TOKENS = torch.arange(24).mul(13).unsqueeze(0)
@@ -36,7 +36,7 @@ def loading(report):
 
 def saved(folder, family="llama", **settings):
     """Writes a tiny model with its tokenizer, and returns the model."""
-    model = tiny_model(family, **settings)
+    model = default_model(family, **settings)
     model.save_pretrained(folder)
     write_tokenizer(folder, 320, family)
     return model

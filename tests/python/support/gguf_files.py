@@ -9,7 +9,7 @@ import gguf
 import sentencepiece
 
 from support.harness import ROOT, SMOLLM2, model_folder
-from support.models.tiny_models import tiny_model
+from support.models.families import default_model
 
 TEXT = (
     "Hello, wörld! It's 3.14159 or 1234567.\n\n  Привет, мир. 你好，世界。 مرحبا नमस्ते 🙂👍🏽\n"  # noqa: RUF001
@@ -39,7 +39,7 @@ def tokenize(path, text, tmp_path):
 
 
 def save_tiny(folder, family, pieces, settings):
-    tiny_model(family, vocab_size=640 if pieces else 49216, **settings).save_pretrained(folder)
+    default_model(family, vocab_size=640 if pieces else 49216, **settings).save_pretrained(folder)
     if not pieces:
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(model_folder(SMOLLM2) / name, folder)

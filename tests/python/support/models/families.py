@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from support.models import disk_layouts
-from support.models.family_table import FAMILIES, VOCABULARY, without
+from support.models.family_table import DENSE, FAMILIES, VOCABULARY, without
 from support.models.tiny_tokenizer import write_tokenizer
 
 TOKENS = torch.randint(VOCABULARY, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -28,6 +28,13 @@ TOKENS[1, 25] = 2
 # The norm of the difference of the logits, over the norm of the logits. Both sides round the
 # decoded weights to BF16, but not always the same way.
 TOLERANCE = 0.02
+SHAPE = [
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+]
 SCRATCH = tempfile.TemporaryDirectory(prefix="quantd-families-")
 
 
@@ -42,6 +49,25 @@ def build(model_type, settings, dtype=torch.float32):
     model = model_class(config).from_config(config, dtype=dtype)
     config.architectures = [type(model).__name__]
     return model
+
+
+def default_model(model_type, dtype=torch.bfloat16, **settings):
+    """A model with the table's layers and heads, and otherwise transformers' defaults.
+
+    It is for tests of files and options, in which the quirks of a family would get in the way.
+    """
+    sizes = {key: DENSE[key] for key in SHAPE}
+    sizes |= {"vocab_size": 320, "intermediate_size": 256, "initializer_range": 0.04}
+    if model_type == "qwen3_moe":
+        # With every expert chosen, a small error cannot send a token to another one.
+        sizes |= {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | settings))
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "k_proj" in name or "v_proj" in name:
+                weight *= 0.3 if "k_proj" in name else 2
+    return model.to(dtype)
 
 
 def drawn(model_type, name, initial):

@@ -4,6 +4,8 @@ import torch
 import transformers
 from transformers import AutoConfig
 
+from support.models.family_table import FAMILIES
+
 TOKENS = {"input_ids": torch.arange(5, 29).view(2, 12)}
 BOTH_SIDES = TOKENS | {"decoder_input_ids": TOKENS["input_ids"]}
 IMAGES = {"pixel_values": torch.linspace(-2, 2, 3072).sin().view(1, 3, 32, 32)}
@@ -48,7 +50,7 @@ GROUPS = [
     ),
     ("ImageClassification", PICTURE | {"num_labels": 64}, IMAGES, "beit dinov2 vit"),
 ]
-OTHERS = {kind: group[:3] for group in GROUPS for kind in group[3].split()}
+OTHERS = {kind: group[:3] for group in GROUPS for kind in group[3].split() if kind not in FAMILIES}
 
 
 def model_class(kind):
