@@ -81,7 +81,7 @@ def main(model: Path, output: Path) -> None:
             File, download_job_file.sync(job.id, file.path, client=client)
         ).payload.read()
         if hashlib.sha256(content).hexdigest() != file.sha256:
-            sys.exit(f"{file.path} was damaged on the way")
+            sys.exit(f"{file.path} does not match its SHA-256 digest")
         (output / file.path).parent.mkdir(parents=True, exist_ok=True)
         (output / file.path).write_bytes(content)
 

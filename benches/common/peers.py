@@ -46,7 +46,7 @@ def gptq(model: Any, rows: torch.Tensor, folder: Path, group_size: int, **settin
 
 
 def gptq_at_its_best(model: Any, rows: torch.Tensor, folder: Path, name: str) -> None:
-    """With the scales searched by importance, which did better than AWQ before GPTQ."""
+    """Runs GPTQ with scales searched by importance, which did better than AWQ before GPTQ."""
     scheme = peer_scheme(name, SMOLLM2_GROUP)
     assert scheme.weights is not None
     scheme.weights.observer = "nvfp4_expanded_imatrix" if name == "nvfp4" else "imatrix_mse"

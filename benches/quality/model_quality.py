@@ -1,4 +1,4 @@
-"""The damage and the time of calibration, beside AutoRound, llm-compressor and llama-quantize.
+"""Calibration's KL divergence and time, beside AutoRound, llm-compressor and llama-quantize.
 
 Usage: python -m benches.quality.model_quality [OPTIONS] WIKITEXT_FOLDER WORK_FOLDER [SCHEME...]
 
@@ -35,7 +35,7 @@ MIXES = ["q4_k_m", "q4_0", "q3_k_m"]
 class Outcome:
     seconds: float
     divergences: dict[str, float]
-    # Of a GGUF file.
+    # This is set only for a GGUF file.
     megabytes: float | None = None
 
 
@@ -191,9 +191,9 @@ class Bench:
         strongest = min(theirs, key=lambda name: overall(theirs[name]))
         for name in self.settings.efforts:
             ours = [self.quantd(scheme, seed, effort=name) for seed in seeds]
-            damage = overall(ours) / overall(theirs[strongest])
+            ratio = overall(ours) / overall(theirs[strongest])
             speed = duration(theirs[strongest]) / duration(ours)
-            ratios = f"{damage:.2f}x the KL of {strongest} at {speed:.1f}x its speed"
+            ratios = f"{ratio:.2f}x the KL of {strongest} at {speed:.1f}x its speed"
             print(f"{scheme}, {name}: {describe(ours)}, {ratios}", flush=True)
 
 

@@ -19,7 +19,7 @@ from support.harness import BINARY, Server, run, seconds, serve
 
 
 def write_even_importance(model: RandomLlama, path: Path) -> Path:
-    """In llama.cpp's older form: a count, and for each tensor its name, calls and values."""
+    """Writes llama.cpp's older form: a count, and each tensor's name, calls and values."""
     columns = dict.fromkeys(
         ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up"], model.hidden
     )

@@ -31,7 +31,7 @@ RUNS = 3
 
 
 def time_peer(model: Path, device: str) -> tuple[dict[str, float], float]:
-    """Its seconds for each scheme, and its peak memory. It runs in a process of its own."""
+    """Returns the peer's seconds for each scheme and its peak memory, from a process of its own."""
     from benches.common.peers import SMOLLM2_GROUP, round_plainly
 
     def once(scheme: str) -> float:

@@ -80,7 +80,7 @@ def time_quantd(server: Server, checkpoint: str, text: Text, runs: int) -> float
 
 
 def time_peer(source: Path, text: Text, all_experts: bool) -> float:
-    """With the model and its activations on the card, large batches, and one pass a layer."""
+    """The peer stays on the GPU, with large batches and one pass for each layer."""
     from llmcompressor.modeling.moe.linearize import load_quantizable_moe
     from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 

@@ -60,7 +60,7 @@ def entries(described: Any) -> dict[Any, Any]:
 
 
 def setting(described: Any) -> Any:
-    """Plain data, numpy's numbers and the classes of known layers."""
+    """Rebuilds plain data, numpy's numbers and the classes of known layers."""
     if isinstance(described, type):
         return allowed_class(described, LAYER_CLASSES)
     if isinstance(described, Record) and (match := ARRAY.fullmatch(described.origin)):
@@ -73,7 +73,7 @@ def setting(described: Any) -> Any:
 
 
 def number_type(described: Any) -> np.dtype[Any]:
-    """Other types are refused, since an array of objects would be read as pointers."""
+    """Allows only numeric dtypes, since an array of objects would be read as pointers."""
     if not isinstance(described, Record) or described.origin != "numpy.dtype":
         raise ValueError(name_of(described))
     code = f"{described.state[1]}{described.arguments[0]}"

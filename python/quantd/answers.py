@@ -10,14 +10,14 @@ FINAL_STATES = ("succeeded", "failed", "cancelled")
 
 
 class QuantdError(Exception):
-    """A refused request, or a job that did not succeed. `code` is the API's."""
+    """A refused request, or a job that did not succeed. `code` is the API's error code."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(f"{code}: {message}")
         self.code = code
 
 
-def checked(response: httpx.Response) -> httpx.Response:
+def raise_for_problem(response: httpx.Response) -> httpx.Response:
     if response.is_error and "problem+json" in response.headers.get("content-type", ""):
         problem = json.loads(response.read())
         raise QuantdError(problem["code"], problem["detail"])

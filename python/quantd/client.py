@@ -7,13 +7,13 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 import httpx
 
-from quantd.answers import Batch, Job, QuantdError, checked
-from quantd.downloads import drafted, fetch, subfolders, unused
+from quantd.answers import Batch, Job, QuantdError, raise_for_problem
+from quantd.downloads import fetch, require_empty_folder, staging_folder, subfolders
 from quantd.multipart import Form
 from quantd.paths import Location
 from quantd.request import Options, batch_form, job_form, plan_form
 
-# The server holds each request for so many seconds, unless the job ends sooner.
+# The server holds each request for this many seconds, unless the job ends sooner.
 POLL_SECONDS = 30
 
 Work = TypeVar("Work", Job, Batch)
@@ -21,7 +21,7 @@ Rendering = Literal["text", "markdown", "csv", "html"]
 
 
 class Client:
-    """By default, QUANTD_SERVER and QUANTD_API_KEY say where the server is and who is asking."""
+    """A connection to a server. The arguments default to QUANTD_SERVER and QUANTD_API_KEY."""
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         api_key = api_key or os.environ.get("QUANTD_API_KEY")
@@ -39,7 +39,7 @@ class Client:
 
     def quantize(self, model: Location | None, folder: Location, **options: Any) -> Job:
         """Submits a job, waits for it and saves its result in a new or empty folder."""
-        unused(folder)
+        require_empty_folder(folder)
         job = self.wait(self.submit(model, **options))
         self.download(job, folder)
         return job
@@ -59,18 +59,18 @@ class Client:
         return Batch.of(self._post("/batches", batch_form(model, jobs, options)))
 
     def plan(self, model: Location | None = None, **options: Any) -> dict[str, Any]:
-        """What `submit` would do with the same arguments."""
+        """Returns what `submit` would do with the same arguments."""
         return self._post("/plans", plan_form(model, options))
 
     def refresh(self, work: Work) -> Work:
-        """The job or the batch as it is now."""
-        return work.of(checked(self._http.get(work.route)).json())
+        """Fetches the current state of a job or a batch."""
+        return work.of(raise_for_problem(self._http.get(work.route)).json())
 
     def wait(self, work: Work) -> Work:
-        """The job or the batch once it has succeeded within its `limits`, or else this raises."""
-        work = self._settled(work)
+        """Waits for a job or a batch, and raises unless it succeeded within its `limits`."""
+        work = self._wait_until_ended(work)
         if isinstance(work, Job):
-            checked(self._http.get(f"{work.route}/verdict"))
+            raise_for_problem(self._http.get(f"{work.route}/verdict"))
         elif not work.fields["passed"]:
             for job in work.jobs:
                 self.wait(job)
@@ -80,17 +80,17 @@ class Client:
     def download(self, work: Job | Batch, folder: Location) -> Path:
         """Waits, and saves a job's result, or each result of a batch in a subfolder.
 
-        The folder, new or empty, gets no file until all are whole.
+        The folder must be new or empty. It gets no file until every file has been verified.
         """
-        root = unused(folder)
+        root = require_empty_folder(folder)
         if isinstance(work, Job):
             results = {"": self.wait(work)}
         else:
             batch = self.wait(work)
             results = dict(zip(subfolders(batch), batch.jobs, strict=True))
-        with drafted(root) as draft:
+        with staging_folder(root) as staging:
             for subfolder, job in results.items():
-                fetch(self._http, job, draft, subfolder)
+                fetch(self._http, job, staging, subfolder)
         return root
 
     @overload
@@ -102,27 +102,27 @@ class Client:
     def report(self, work: Job | Batch, format: str = "json") -> Any:
         """Waits, and gives a job's report or a batch's comparison, even if a limit was missed."""
         if isinstance(work, Job):
-            route = f"{self._settled(work).route}/report"
+            route = f"{self._wait_until_ended(work).route}/report"
         else:
-            route = f"/comparisons/{self._settled(work).id}"
-        answer = checked(self._http.get(route, params={"format": format}))
+            route = f"/comparisons/{self._wait_until_ended(work).id}"
+        answer = raise_for_problem(self._http.get(route, params={"format": format}))
         return answer.json() if format.lower() == "json" else answer.text
 
     def cancel(self, work: Work) -> Work:
         """Stops a job, or those jobs of a batch that have not finished."""
-        return work.of(checked(self._http.post(f"{work.route}/cancel")).json())
+        return work.of(raise_for_problem(self._http.post(f"{work.route}/cancel")).json())
 
     def delete(self, work: Job | Batch) -> None:
         """Removes a finished job or batch from the server, with its upload and its results."""
-        checked(self._http.delete(work.route))
+        raise_for_problem(self._http.delete(work.route))
 
-    def _settled(self, work: Work) -> Work:
+    def _wait_until_ended(self, work: Work) -> Work:
         while not work.is_settled:
             answer = self._http.get(work.route, params={"wait": POLL_SECONDS})
-            work = work.of(checked(answer).json())
+            work = work.of(raise_for_problem(answer).json())
         return work
 
     def _post(self, route: str, form: Form) -> dict[str, Any]:
         # The files go with the request, so the server drops them with a refused or deleted job.
         answer = self._http.post(route, content=form, headers=form.headers)
-        return dict(checked(answer).json())
+        return dict(raise_for_problem(answer).json())

@@ -25,7 +25,7 @@ NOISE_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Drift:
-    """Over every number in the outputs for all inputs."""
+    """How far a result's outputs are from the original's, over all inputs."""
 
     relative_error: float
     """The norm of the differences, over the norm of the original's outputs."""
@@ -47,11 +47,11 @@ def measure_drift(
     own copy of the batch and the same random state.
     """
     original = copy.deepcopy(model).eval()
-    # The twin shows whether the original agrees with itself. It needs no weights of its own.
-    twin = copy.deepcopy(original, {id(weight): weight for weight in original.parameters()})
+    # The control shows whether the original agrees with itself. It needs no weights of its own.
+    control = copy.deepcopy(original, {id(weight): weight for weight in original.parameters()})
     quantized = load_into(copy.deepcopy(model), result).eval()
-    noise = Tally("a second run of the original")
-    errors = Tally("the result")
+    noise = ErrorSums("a second run of the original")
+    errors = ErrorSums("the result")
 
     def outputs(each: Model, batch: Any, state: RandomState) -> Parts:
         state.restore()
@@ -63,13 +63,15 @@ def measure_drift(
         for batch in inputs:
             state = RandomState(model)
             before = outputs(original, batch, state)
-            noise.add(before, outputs(twin, batch, state))
+            noise.add(before, outputs(control, batch, state))
             errors.add(before, outputs(quantized, batch, state))
     drift = errors.drift()
-    floor = noise.drift().relative_error
-    if math.isinf(floor) or floor > max(ROUNDING_NOISE, NOISE_SHARE * drift.relative_error):
+    noise_floor = noise.drift().relative_error
+    if math.isinf(noise_floor) or noise_floor > max(
+        ROUNDING_NOISE, NOISE_SHARE * drift.relative_error
+    ):
         raise ValueError(
-            f"the original does not agree with itself: two runs differ by {floor:.3g}; "
+            f"the original does not agree with itself: two runs differ by {noise_floor:.3g}; "
             "seed its own generators in `run`, or turn its sampling off"
         )
     return drift
@@ -82,7 +84,7 @@ def call(model: Callable[..., Any], batch: Any) -> Any:
 
 
 @dataclass
-class Tally:
+class ErrorSums:
     """Adds up the differences between the original's outputs and those of `other`."""
 
     other: str
@@ -98,10 +100,10 @@ class Tally:
             raise ValueError(f"only one of the original and {self.other} has {min(unpaired)}")
         for path, first in before.items():
             second = after[path]
-            if form(first) != form(second):
+            if describe_part(first) != describe_part(second):
                 raise ValueError(
-                    f"{path} is {form(first)} in the original "
-                    f"and {form(second)} in {self.other}; {HINT}"
+                    f"{path} is {describe_part(first)} in the original "
+                    f"and {describe_part(second)} in {self.other}; {HINT}"
                 )
             if isinstance(first, Tensor) and isinstance(second, Tensor) and first.numel():
                 self._add_numbers(first, second)
@@ -121,7 +123,7 @@ class Tally:
         self.largest = max(self.largest, float(errors.max()))
         if first.is_floating_point() and before.ndim > 1 and before.shape[-1] > 1:
             counted = ~masked.all(-1)
-            agrees = (best(before) == best(after)) & errors.isfinite().all(-1)
+            agrees = (top_index(before) == top_index(after)) & errors.isfinite().all(-1)
             self.rows += int(counted.sum())
             self.agreeing += int((agrees & counted).sum())
 
@@ -136,10 +138,10 @@ class Tally:
         return Drift(math.sqrt(ratio), self.largest, agreement)
 
 
-def form(part: Tensor | Label) -> str:
+def describe_part(part: Tensor | Label) -> str:
     return f"of shape {list(part.shape)}" if isinstance(part, Tensor) else repr(part)
 
 
-def best(rows: Tensor) -> Tensor:
+def top_index(rows: Tensor) -> Tensor:
     """`argmax` alone would take NaN for the largest entry."""
     return rows.masked_fill(rows.isnan(), -math.inf).argmax(-1)

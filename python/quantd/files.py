@@ -47,6 +47,6 @@ def read(result: Location) -> dict[str, Tensor | Packed]:
 
 
 def state_dict(result: Location) -> dict[str, Tensor]:
-    """Every tensor of a result's folder, or of one of its files. Quantized ones are float32."""
+    """Reads every tensor of a result's folder or file, and decodes quantized ones to float32."""
     tensors = read(result).items()
     return {name: each.decode() if isinstance(each, Packed) else each for name, each in tensors}

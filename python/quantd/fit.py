@@ -1,4 +1,4 @@
-"""Matches a result's tensors to a model's, and refuses what would not load rightly."""
+"""Matches a result's tensors to a model's, and refuses what would not load correctly."""
 
 import re
 import warnings
@@ -18,7 +18,7 @@ REPARAMETRIZED = re.compile(r"_(g|v|u|orig|mask)$")
 
 
 def aliases(own: Mapping[str, Tensor]) -> list[list[str]]:
-    """The names of each tensor. A tied tensor has several."""
+    """Groups the names by tensor. A tied tensor has several."""
     names = defaultdict(list)
     for name, tensor in own.items():
         names[id(tensor)].append(name)
@@ -26,7 +26,10 @@ def aliases(own: Mapping[str, Tensor]) -> list[list[str]]:
 
 
 def check_fit(model: nn.Module, own: Mapping[str, Tensor], stored: Stored, strict: bool) -> None:
-    """Either name of a tied pair serves. Old checkpoints hold buffers that are not saved now."""
+    """Raises unless the stored tensors can be loaded into the model.
+
+    Either name of a tied pair is enough. Old checkpoints may hold buffers that are no longer saved.
+    """
     found = {id(tensor) for name, tensor in own.items() if name in stored}
     buffers = dict(model.named_buffers(remove_duplicate=False))
     shared = [name for name in own if name in stored]
@@ -74,7 +77,7 @@ def stem(name: str) -> str:
 
 
 def are_equal(names: list[str], stored: Stored) -> bool:
-    """Whether the result has the same values under those of the names that it has."""
+    """Whether the result stores the same values under each of these names that it has."""
     distinct = {id(stored[name]): stored[name] for name in names if name in stored}.values()
     if len(distinct) < 2:
         return True
@@ -83,15 +86,15 @@ def are_equal(names: list[str], stored: Stored) -> bool:
 
 
 def can_untie(model: nn.Module, names: list[str], stored: Stored) -> bool:
-    """A tie that the result lacks can be undone if the result has one value for each holder."""
+    """A tie that the result lacks can be undone if the result has one value for each slot."""
     if are_equal(names, stored):
         return True
-    groups = holders(model, names).values()
+    groups = names_by_slot(model, names).values()
     return all(stored.keys() & group and are_equal(group, stored) for group in groups)
 
 
-def holders(model: nn.Module, names: list[str]) -> dict[tuple[nn.Module, str], list[str]]:
-    """The names by layer and attribute. A layer that the model uses twice has several names."""
+def names_by_slot(model: nn.Module, names: list[str]) -> dict[tuple[nn.Module, str], list[str]]:
+    """Groups names by slot: a layer and its attribute. A layer that is used twice has several."""
     groups = defaultdict(list)
     for name in names:
         path, _, attribute = name.rpartition(".")

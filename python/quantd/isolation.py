@@ -31,7 +31,7 @@ class RandomState:
 
 
 def copy_of(batch: Any) -> Any:
-    # `deepcopy` alone refuses a tensor with a gradient history, and copies all that a view is of.
+    # `deepcopy` alone refuses a tensor with a gradient history, and copies a view's whole storage.
     clones = {id(tensor): tensor.detach().clone() for tensor in tensors_in(batch)}
     return copy.deepcopy(batch, clones)
 
@@ -46,7 +46,10 @@ def tensors_in(batch: Any) -> Iterator[Tensor]:
 
 @contextmanager
 def forbidding_calls(model: nn.Module) -> Iterator[None]:
-    """A closure is not copied with its model, so a copy could run the original's layers unseen."""
+    """Makes any call of the model's layers raise.
+
+    A closure is not copied with its model, so a copy could otherwise run the original's layers.
+    """
 
     def refuse(layer: nn.Module, _: object) -> None:
         raise ValueError(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from quantd.files import read
-from quantd.fit import Stored, aliases, are_equal, check_fit, holders, overlapping
+from quantd.fit import Stored, aliases, are_equal, check_fit, names_by_slot, overlapping
 from quantd.packed import Packed
 from quantd.paths import Location
 
@@ -63,7 +63,7 @@ def untie(model: nn.Module, stored: Stored) -> None:
                 own[name].data = own[name].data.clone()
     for names in aliases(own):
         if not are_equal(names, stored):
-            for layer, attribute in list(holders(model, names))[1:]:
+            for layer, attribute in list(names_by_slot(model, names))[1:]:
                 setattr(layer, attribute, copy.deepcopy(own[names[0]]))
 
 
@@ -81,7 +81,7 @@ def layer_of(model: nn.Module, name: str, tensor: Tensor) -> nn.Module | None:
 
 
 def keep_packed(layers: list[nn.Module], weight: Tensor, packed: Packed) -> None:
-    # Emptied in place, since an optimizer may still hold it.
+    # The weight is emptied in place, since an optimizer may still hold it.
     weight.requires_grad_(False).data = weight.new_empty(0)
     weight.grad = None
     packed.to(weight.device)

@@ -39,7 +39,7 @@ def quoted(name: str) -> str:
 
 
 class Form:
-    """The options go first, so that the server refuses a wrong one before the files arrive."""
+    """A multipart body. Options go first, so the server can refuse one before the files arrive."""
 
     def __init__(self, fields: Mapping[str, str], files: Sequence[FilePart]) -> None:
         boundary = secrets.token_hex(16)

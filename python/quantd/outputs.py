@@ -17,7 +17,7 @@ HINT = "pass `run`, and have it return the tensors to compare"
 
 
 def parts_of(output: Any, path: str = "output") -> Iterator[tuple[str, Tensor | Label]]:
-    """Each part under its path. Tensors are copied, since a later run may write to them."""
+    """Yields each part with its path. Tensors are copied, since a later run may write to them."""
     if isinstance(output, Label):
         yield path, output
     elif isinstance(output, Tensor):
@@ -26,7 +26,7 @@ def parts_of(output: Any, path: str = "output") -> Iterator[tuple[str, Tensor | 
     elif isinstance(output, np.ndarray | np.generic | Number):
         array = np.array(output, order="C")
         if array.dtype.kind not in "biufc":
-            raise TypeError(f"{path} holds no numbers but {array.dtype}; {HINT}")
+            raise TypeError(f"{path} holds {array.dtype} instead of numbers; {HINT}")
         yield from parts_of(torch.from_numpy(array), path)
     elif not is_cache(output):
         for key, part in members(output, path).items():
@@ -34,7 +34,7 @@ def parts_of(output: Any, path: str = "output") -> Iterator[tuple[str, Tensor | 
 
 
 def is_cache(output: object) -> bool:
-    """Models of transformers return their cache of keys and values, which is not an answer."""
+    """Models of transformers return their cache of keys and values, which is not a prediction."""
     kinds = type(output).__mro__
     return any(
         kind.__module__.startswith("transformers") and kind.__name__.endswith("Cache")
@@ -57,13 +57,13 @@ def members(output: Any, path: str) -> Mapping[Any, Any]:
 
 
 def statistics(distribution: Distribution) -> dict[str, Tensor]:
-    """Its probabilities, or else its mean and deviation. This is empty if it has neither."""
+    """Returns a distribution's probabilities, or else its mean and deviation, or else nothing."""
     if isinstance(distribution, Independent):
         return statistics(distribution.base_dist)
     if (probabilities := getattr(distribution, "probs", None)) is not None:
         return {"probs": probabilities}
     try:
-        # The place of the largest deviation is no answer, so the deviations form no rows.
+        # The deviations are flattened, so that they do not count towards top-1 agreement.
         moments = {"mean": distribution.mean, "stddev": distribution.stddev.flatten()}
     except NotImplementedError:
         return {}

@@ -38,7 +38,7 @@ def code_values(codes: Tensor, value: str) -> Tensor:
 
 
 class Packed(nn.Module):
-    """Its arrays are held as bytes, so that changing a model's dtype leaves them alone."""
+    """A quantized tensor. It holds bytes, which a change of the model's dtype leaves alone."""
 
     codes: Tensor
     scales: Tensor
@@ -55,15 +55,15 @@ class Packed(nn.Module):
             self.register_buffer(part, None if array is None else array.view(torch.uint8))
 
     def forward(self, like: Tensor) -> Tensor:
-        """As a parametrization: the weight, in the dtype of the empty parameter `like`."""
+        """Acts as a parametrization: returns the weight in the dtype of the empty `like`."""
         return self.decode().to(like.dtype)
 
     def decode(self) -> Tensor:
-        """In float32."""
+        """Returns the whole tensor in float32."""
         return self._decode(slice(None), self.layout["shape"]).reshape(self.shape)
 
     def rows(self, indices: Tensor) -> Tensor:
-        """Some rows of a matrix. Only these are decoded, if each has scales of its own."""
+        """Returns rows of a matrix. Only those are decoded if each row has its own scales."""
         layout = self.layout
         if layout["block"][0] > 1 or layout["packing"]["axis"] or layout["shape"] != [*self.shape]:
             return nn.functional.embedding(indices, self.decode())

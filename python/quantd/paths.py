@@ -8,7 +8,7 @@ Location = str | os.PathLike[str]
 
 
 def tree(location: Location) -> dict[str, Path]:
-    """A file under its name, or a folder's files under their relative paths."""
+    """Maps a file's name, or the relative path of each file in a folder, to its path."""
     root = Path(location)
     if root.is_file():
         return {root.name: root}

@@ -41,7 +41,7 @@ class Describer(pickle.Unpickler):
 
 
 def describe(pickled: bytes) -> Any:
-    """Plain values and containers as they are, and a `Record` for everything else."""
+    """Returns plain values and containers as they are, and a `Record` for everything else."""
     try:
         return Describer(io.BytesIO(pickled)).load()
     except (pickle.UnpicklingError, AttributeError, EOFError, IndexError, TypeError) as error:
@@ -49,7 +49,7 @@ def describe(pickled: bytes) -> Any:
 
 
 def name_of(described: Any) -> str:
-    """What a record stands for, for a message."""
+    """Names what a record stands for, for use in an error message."""
     origin: str = getattr(described, "origin", repr(described))
     # cloudpickle stores what a script defines as code, and not by name.
     if origin.endswith("._make_skeleton_class") and len(getattr(described, "arguments", ())) > 1:

@@ -29,7 +29,7 @@ def load_policy(
     observation_space: "Space[Any] | None" = None,
     action_space: "Space[Any] | None" = None,
 ) -> "BasePolicy":
-    """A policy that is ready for `predict`, from a result's folder. No code in the result is run.
+    """Loads a policy that is ready for `predict` from a result's folder, running none of its code.
 
     An agent that has classes or functions of its own needs them as keyword arguments. Each replaces
     the stored setting, and `policy_kwargs` replaces only the entries that it has.
@@ -61,7 +61,7 @@ def settings_of(data: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
     try:
         described = entries(stored(data, "policy_kwargs"))
     except ValueError as error:
-        raise ValueError(f"the agent's policy_kwargs are no dict but {error}") from error
+        raise ValueError(f"the agent's policy_kwargs are {error} instead of a dict") from error
     for key, value in described.items():
         if key not in given and key not in UNUSED_SETTINGS:
             with refusing(f"policy_kwargs={{{key!r}: ...}}"):

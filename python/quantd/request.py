@@ -22,12 +22,12 @@ MAX_HEADER_BYTES = 100 << 20
 
 
 def job_form(model: Location | None, options: Options) -> Form:
-    return Form(*split(model, with_runtime(given(options), {})))
+    return Form(*split(model, with_runtime(normalized(options), {})))
 
 
 def batch_form(model: Location | None, jobs: Sequence[Options], options: Options) -> Form:
-    shared = given(options)
-    listed = [with_runtime(given(job), shared) for job in jobs]
+    shared = normalized(options)
+    listed = [with_runtime(normalized(job), shared) for job in jobs]
     for job in listed:
         for key, value in job.items():
             if key == "adapter" or names_file(key, value):
@@ -37,7 +37,7 @@ def batch_form(model: Location | None, jobs: Sequence[Options], options: Options
 
 def plan_form(model: Location | None, options: Options) -> Form:
     """A plan reads only the headers of weight files, so the rest of those files is not sent."""
-    fields, files = split(model, with_runtime(given(options), {}))
+    fields, files = split(model, with_runtime(normalized(options), {}))
     starts = [replace(file, size=min(file.size, planned_bytes(file))) for file in files]
     pairs = zip(files, starts, strict=True)
     if lengths := {file.name: file.size for file, start in pairs if start.size < file.size}:
@@ -56,15 +56,15 @@ def planned_bytes(file: FilePart) -> int:
     return MAX_HEADER_BYTES if start.startswith(b"GGUF") else file.size
 
 
-def given(options: Options) -> dict[str, Any]:
-    """The options that have a value, under the names that the server reads them as."""
+def normalized(options: Options) -> dict[str, Any]:
+    """Drops options without a value, and spells the other names as the server reads them."""
     return {
         key.lower().replace("-", "_"): value for key, value in options.items() if value is not None
     }
 
 
 def with_runtime(own: dict[str, Any], shared: Options) -> dict[str, Any]:
-    """Unless the options ask for another kind of result, it is one that this package loads."""
+    """Adds `runtime=pytorch` unless the options ask for another kind of result."""
     options = {**shared, **own}
     is_gguf = GGUF_SCHEME.match(str(options.get("scheme")))
     is_chosen = is_gguf or "format" in options or "runtime" in options
@@ -81,7 +81,7 @@ def names_file(key: str, value: object) -> bool:
 
 
 def split(model: Location | None, options: Options) -> tuple[dict[str, str], list[FilePart]]:
-    """The form's text fields, and its files."""
+    """Splits a request into the form's text fields and its files."""
     fields = {}
     files = []
     for key, value in options.items():

@@ -23,7 +23,7 @@ def test_a_calibrated_budget_lies_between_its_two_schemes(server, name):
     assert fitted["summary"]["output_bytes"] <= budget
     assert "not_calibrated" not in [warning["code"] for warning in fitted["warnings"]]
     narrow, wide, between = (job["model_quality"]["kl_divergence"] for job in (*jobs, fitted))
-    # A weight that is read from the wrong place would do the same damage in all three.
+    # A weight that is read from the wrong place would give all three the same divergence.
     assert wide < narrow / 4
     assert wide < between < narrow
 

@@ -15,7 +15,7 @@ NAMES = [name for name in MODELS if not name.endswith(("-fp8", "-mxfp4"))]
 
 
 def written_by_mlx_lm(name, scratch):
-    """Its own conversion where it reads transformers' settings, and else its save of ours."""
+    """mlx-lm converts the source if it can read its settings, and otherwise saves our result."""
     source = in_f32(name, scratch / "source")
     try:
         mlx_lm.convert(str(source), str(scratch / "mlx"), dtype="float32")

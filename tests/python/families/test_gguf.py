@@ -26,7 +26,7 @@ OTHER_KEYS = {
     "glm4": "(eot|eom|unknown)_token_id",
     # Build 9222 fails on the converter's value.
     "mamba2": "head_count",
-    # Its language model is Mistral, which we call `llama` wherever it stands.
+    # This family's language model is Mistral, whose architecture we always write as `llama`.
     "mistral3": "general.architecture",
     # llama.cpp does not read these, or assumes the same.
     "granitemoehybrid": "freq_base",
@@ -37,8 +37,8 @@ OTHER_KEYS = {
 # The other variants differ only in how they are stored or spelled.
 QUANTIZED = [name for name in CONVERTED if "-" not in name] + ["gemma4-moe", "nemotron_h-latent"]
 
-# Of the logits' standard deviation. ggml looks GELU up in a table of F16 values, and leaves the
-# slowest of Qwen3-VL's frequencies unrotated.
+# A tolerance is a share of the logits' standard deviation. ggml looks GELU up in a table of F16
+# values, and leaves the slowest of Qwen3-VL's frequencies unrotated.
 TOLERANCES = {"gemma": 2e-2, "qwen3_vl": 2e-3, "": 1e-4}
 # What llama.cpp computes instead, as a change to the configuration, and the plan's warning of it.
 APPROXIMATED = {

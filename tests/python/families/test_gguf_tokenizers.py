@@ -74,7 +74,7 @@ SPLITTERS = {
 
 
 def unsplit_bpe():
-    """Its merges were learned from the whole text, so a wrong cut anywhere changes the tokens."""
+    """The merges are learned from the whole text, so a wrong cut anywhere changes the tokens."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     trainer = trainers.BpeTrainer(

@@ -31,7 +31,7 @@ def assert_alike(found, expected):
 def test_our_file_has_the_folders_perplexity(server, f32, tmp_path, name):
     folder = family_folder(name)
     if name.startswith("gemma4"):
-        # Its GGUF file begins each text with this token, as the released tokenizers do.
+        # Gemma 4's GGUF file begins each text with this token, as the released tokenizers do.
         folder = shutil.copytree(folder, tmp_path / "folder")
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         first = [(tokenizer.id_to_token(1), 1)]

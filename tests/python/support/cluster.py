@@ -51,7 +51,7 @@ class Cluster:
         self.started.close()
 
     def call(self, route, body=None, method=None, **headers):
-        """As a pipeline should call: again, on another replica, until it has an answer."""
+        """Retries on the other replica until there is an answer, as a pipeline should."""
 
         def once():
             request = urllib.request.Request(next(self.urls) + route, body, headers, method=method)

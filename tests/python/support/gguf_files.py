@@ -65,7 +65,7 @@ def save_tiny(folder, family, pieces, settings):
 
 
 def keys(path):
-    """Without the architecture's prefix, and without those that only describe the model."""
+    """Returns the metadata without the architecture's prefix or the keys that only describe."""
     found = metadata(path)
     prefix = found["general.architecture"][1] + "."
     descriptive = re.compile(r"general\.(?!architecture|file_type|type|quantization_version)")

@@ -43,7 +43,7 @@ def in_f32(name, folder):
 
 
 def logits(folder, tokens=TOKENS):
-    """In float32, where only the weights and the settings can make a difference."""
+    """Runs in float32, where only the weights and the settings can make a difference."""
     model, _ = mlx_lm.utils.load_model(Path(folder))
     model.set_dtype(mx.float32)
     return np.array(model(mx.array(np.asarray(tokens))))
@@ -60,7 +60,7 @@ def quantization(folder):
 def assert_gives_our_logits(server, job, scratch, tokens=TOKENS):
     """mlx-lm's kernels on the codes, against its plain layers on what quantd decodes them to."""
     packed = server.download(job, scratch / "packed")
-    # Of gpt-oss alone, mlx-lm does not load the floats that transformers does.
+    # gpt-oss is the one family whose floats mlx-lm does not load in transformers' layout.
     is_gpt_oss = json.loads((packed / "config.json").read_text())["model_type"] == "gpt_oss"
     floats = {"scheme": "f32", "format": "mlx" if is_gpt_oss else "safetensors"}
     plain = server.download(server.run(job["output_checkpoint_id"], **floats), scratch / "plain")

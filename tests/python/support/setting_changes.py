@@ -38,7 +38,7 @@ def changes(settings):
 
 
 def changed_configs(config):
-    """The same for the language model's settings within a whole file."""
+    """Changes each of the language model's settings in turn, and yields the whole configuration."""
     for key, settings in changes(config.get("text_config", config)):
         yield key, config | {"text_config": settings} if "text_config" in config else settings
 

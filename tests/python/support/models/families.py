@@ -170,7 +170,7 @@ def logits(model, tokens=TOKENS):
 
 
 def loaded_logits(folder):
-    """In float32 and with plain activations, where only the weights can make a difference."""
+    """Runs in float32 and with plain activations, where only the weights can make a difference."""
     config = AutoConfig.from_pretrained(folder)
     model, found = model_class(config).from_pretrained(
         folder,
@@ -197,7 +197,7 @@ def assert_gives_our_logits(packed, plain):
 
 @functools.cache
 def family_folder(name):
-    """In QUANTD_TEST_FAMILIES, or written once for each process. Copy it before changing it."""
+    """Finds the model in QUANTD_TEST_FAMILIES, or writes it once. Copy it before changing it."""
     if written := os.environ.get("QUANTD_TEST_FAMILIES"):
         return Path(written, name)
     return write(name, Path(SCRATCH.name, name))

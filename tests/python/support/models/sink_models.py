@@ -64,7 +64,7 @@ def write(name, folder):
 
 @functools.cache
 def sink_folder(name):
-    """Written once for each process. Copy it before changing it."""
+    """Writes the model once for each process. Copy it before changing it."""
     return write(name, Path(families.SCRATCH.name, f"{name}-sink"))
 
 
