@@ -8,12 +8,12 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::backend::quantd;
-use crate::client::{body, field_of_each, id};
-use crate::files::{sha256, slow, small};
-use crate::folders::{borrowed, sharded, tar_of};
-use crate::process::eventually;
-use crate::server::Server;
+use crate::support::backend::quantd;
+use crate::support::client::{body, field_of_each, id};
+use crate::support::files::{sha256, slow, small};
+use crate::support::folders::{borrowed, sharded, tar_of};
+use crate::support::process::eventually;
+use crate::support::server::Server;
 
 /// A folder with `m.safetensors`, and a sharded model in `my model`.
 struct Home(TempDir);
@@ -267,7 +267,8 @@ fn an_upload_resumes_replaces_what_differs_and_serves_later_jobs() {
 
 #[test]
 fn a_download_that_does_not_match_its_digest_is_not_kept() {
-    let (home, server) = (Home::new(), Server::on(crate::backend::Backend::embedded(), &[]));
+    let (home, server) =
+        (Home::new(), Server::on(crate::support::backend::Backend::embedded(), &[]));
     let job = server.run(&small(), &json!({}));
     // The server would not send changed bytes, so it is the digest that changes.
     let (digest, other) = (job["files"][0]["sha256"].as_str().unwrap(), "0".repeat(64));
@@ -296,7 +297,7 @@ fn several_schemes_are_made_compared_and_published_here_or_on_a_server() {
         for (index, scheme) in ["int8", "fp8"].into_iter().enumerate() {
             home.assert_holds(&format!("{place}/{scheme}"), &saved["results"][index]["files"]);
             let folder = home.0.path().join(format!("{place}-published/{scheme}"));
-            crate::publishing::assert_holds(&folder, &published["results"][index]);
+            crate::support::destinations::assert_holds(&folder, &published["results"][index]);
         }
     }
     let table =

@@ -3,13 +3,13 @@
 mod burn;
 mod burnpack;
 #[expect(dead_code, reason = "shared with the API tests, which use the rest")]
-#[path = "../../../tests/api/client.rs"]
+#[path = "../../../tests/api/support/client.rs"]
 mod client;
 #[expect(dead_code, reason = "shared with the API tests, which use the rest")]
-#[path = "../../../tests/api/files.rs"]
+#[path = "../../../tests/api/support/files.rs"]
 mod files;
 #[expect(dead_code, reason = "shared with the API tests, which use the rest")]
-#[path = "../../../tests/api/process.rs"]
+#[path = "../../../tests/api/support/process.rs"]
 mod process;
 mod server;
 #[cfg(feature = "unsloth")]

@@ -1,0 +1,10 @@
+//! How jobs are planned, queued, judged and compared.
+
+mod batches;
+mod comparisons;
+mod gates;
+mod lifecycle;
+mod notifications;
+mod plans;
+mod reuse;
+mod scheduling;

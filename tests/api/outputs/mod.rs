@@ -1,0 +1,5 @@
+//! Where results go: publishing, and loading from Rust.
+
+mod library;
+mod protected;
+mod publishing;

@@ -1,0 +1,10 @@
+//! The service as an operator sees it: access, limits, storage, clusters and upgrades.
+
+mod access;
+mod admission;
+mod cluster;
+mod damage;
+mod discovery;
+mod durability;
+mod operations;
+mod releases;
