@@ -44,7 +44,7 @@ pub(crate) use named_enum;
 
 /// The spelling in which names are compared: case is ignored, and `-` equals `_`.
 pub fn normalize(name: &str) -> String {
-    text::decode(name.as_bytes()).text.trim().to_lowercase().replace('-', "_")
+    text::strip_mark(name).trim().to_lowercase().replace('-', "_")
 }
 
 /// Finds the value that `text` names, or says which one comes nearest.

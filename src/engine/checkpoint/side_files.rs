@@ -59,11 +59,11 @@ pub fn read_json<T: DeserializeOwned>(file: &InputFile) -> Result<T> {
     parsed.map_err(|error| error.in_file(&file.path))
 }
 
-/// With plain line ends.
+/// Decodes the file, and turns CRLF into LF.
 pub fn read_text(file: &InputFile) -> Result<String> {
     let bytes = read_whole(file)?;
     let text = json::decode_text(&bytes).map_err(|error| error.in_file(&file.path))?;
-    Ok(text.replace("\r\n", "\n"))
+    Ok(text::normalize_crlf(&text))
 }
 
 pub fn find<'f>(files: &'f [InputFile], path: &str) -> Option<&'f InputFile> {

@@ -7,6 +7,7 @@ use csv::StringRecord;
 use super::json::{Json, is_key};
 use super::{Problem, Sink, record};
 use crate::engine::base::names::excerpt;
+use crate::engine::base::text::normalize_crlf;
 
 /// A line that is put after the text. If it comes back within a cell, a quotation never ended.
 const END: &str = "\u{1}";
@@ -65,9 +66,8 @@ pub fn read(mut text: impl Read, dialect: Dialect, sink: &mut Sink<'_>) -> Resul
                 header.len()
             ));
         }
-        let cell = |&(at, name): &(usize, &str)| {
-            (name.to_owned(), Json::Text(row[at].replace("\r\n", "\n")))
-        };
+        let cell =
+            |&(at, name): &(usize, &str)| (name.to_owned(), Json::Text(normalize_crlf(&row[at])));
         sink(&|| Ok(Json::Object(columns.iter().map(cell).collect())))?;
     }
     Ok(())

@@ -42,7 +42,7 @@ impl CalibrationText {
 impl FromField for Text {
     fn from_field(key: &str, value: Value) -> Result<Self> {
         let given = String::from_field(key, value)?;
-        let text = text::decode(given.as_bytes()).text.replace("\r\n", "\n").replace('\r', "\n");
+        let text = text::normalize_line_ends(text::strip_mark(&given));
         if text.len() < MIN_TEXT_BYTES {
             return Err(invalid(
                 key,
