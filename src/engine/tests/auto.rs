@@ -1,9 +1,12 @@
 //! What `effort=auto` comes to on a worker with little memory.
 
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
 use super::harness::{folder, plan_on};
-use crate::engine::options::Effort;
+use crate::engine::VERSION;
+use crate::engine::job::cache_keys::calibration_cache_key;
+use crate::engine::options::{Effort, Options};
 use crate::engine::plan::{Hardware, Plan, Processor};
 
 fn planned(effort: &str, free_bytes: u64) -> Plan {
@@ -34,4 +37,17 @@ fn with_less_memory_it_takes_fewer_tokens_and_at_last_rounds_plainly() {
     assert_eq!(outcome(&plain), (Effort::Search, None, "rounded_plainly".into()));
     assert!(plain.findings.warnings[0].message.contains("MiB free"));
     assert_eq!(planned("calibrated", 0).effort, Effort::Calibrated);
+}
+
+#[test]
+fn the_cache_key_has_the_text_and_the_tokens_that_the_plan_chose() {
+    let key = |effort| {
+        let plan = planned(effort, u64::MAX);
+        calibration_cache_key(&plan, &Options::default(), json!({"a": "b"}), "card")
+    };
+    let facts =
+        r#"["sampled",null,null,{"a":"b"},"131072 tokens on card, rounding weights: true"]"#;
+    let hashed = format!(r#"[["{VERSION}","{}"],{facts}]"#, env!("CARGO_PKG_VERSION"));
+    assert_eq!(key("auto"), Some(hex::encode(Sha256::digest(hashed))));
+    assert_eq!(key("search"), None);
 }
