@@ -6,6 +6,7 @@ use half::slice::HalfFloatSliceExt;
 use super::grown;
 use crate::engine::scheme::{FloatType, Packing};
 
+/// Reads little-endian floats as F32, in place if they already are.
 #[inline(always)]
 pub fn widen<'a>(float: FloatType, bytes: &'a [u8], scratch: &'a mut Vec<f32>) -> &'a [f32] {
     if let (FloatType::F32, Ok(aligned)) = (float, bytemuck::try_cast_slice(bytes)) {

@@ -5,6 +5,7 @@
 
 mod block;
 mod blocks;
+mod candidates;
 mod convert;
 mod decode;
 mod encode;
@@ -18,12 +19,12 @@ mod ternary;
 use fearless_simd::{Level, dispatch};
 
 pub use block::{Block, LANES};
-pub use convert::{narrow, pack_lines};
+pub use convert::{narrow, pack_lines, widen};
 
 use super::blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks};
 use super::{BlockScale, Decode, Decoded, Encode, Encoded, ErrorSums, Lane, Quantizer};
 use crate::engine::base::error::Result;
-use crate::engine::scheme::{Codebook, FloatType, VECTOR};
+use crate::engine::scheme::{Codebook, VECTOR};
 
 /// Kernels work through a chunk in strips of about this many weights, which stay in the L1 cache.
 const STRIP: usize = 2048;
@@ -92,11 +93,6 @@ impl CpuKernels {
     pub fn measure(&self, original: &[f32], output: &[f32]) -> ErrorSums {
         dispatch!(self.level, simd => measure::measure(simd, original, output))
     }
-}
-
-/// Reads little-endian floats as F32, in place if they already are.
-pub fn widen<'a>(float: FloatType, bytes: &'a [u8], scratch: &'a mut Vec<f32>) -> &'a [f32] {
-    convert::widen(float, bytes, scratch)
 }
 
 #[derive(Default)]

@@ -9,7 +9,8 @@ use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 
 use super::block::{Block, Extremes, Tile};
-use super::{rounding, scales};
+use super::candidates::candidate;
+use super::rounding;
 use crate::engine::kernels::{BlockScale, Quantizer};
 use crate::engine::scheme::{CANDIDATES, Minifloat};
 
@@ -43,7 +44,7 @@ pub fn improve<S: Simd>(
     }
     let mut tried = [usual; CANDIDATES];
     for (index, slot) in tried[..quantizer.candidates()].iter_mut().enumerate().skip(1) {
-        let candidate = scales::candidate(quantizer, index, extremes, &usual);
+        let candidate = candidate(quantizer, index, extremes, &usual);
         if bound.holds_for(&candidate) {
             *slot = candidate;
         }
