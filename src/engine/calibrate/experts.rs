@@ -4,37 +4,36 @@
 //! go in a few waves. Those of one wave run side by side and share the drift, and the next wave gets
 //! what they have left of it.
 
-use super::helpers::in_order;
-use super::sequential::{Activations, Pass};
-use super::weighing::{StreamInfo, TokenInfo};
+use super::activations::{Activations, ResidualStream, TokenInfo};
+use super::streams::map_in_order;
 use crate::engine::base::error::Result;
-use crate::engine::math::{Binary, Quantizing, Unary};
-use crate::engine::model::{Batch, Route};
-use crate::engine::spec::{Expert, Experts, ModelSpec};
+use crate::engine::math::{Binary, Quantizing};
+use crate::engine::model::{Batch, Route, Runner};
+use crate::engine::spec::{Expert, Experts, Layer, ModelSpec};
 
 /// An expert may get fewer tokens than its matrices have columns, which leaves its Hessians blind
 /// in most directions. So it is also shown this many tokens for each column, whatever their routes.
 /// Together they count as one routed token for each column, and so fade as real ones come.
-const TOP_UP: usize = 2;
+const EXTRA_TOKENS: usize = 2;
 /// An expert with so many routed tokens for each column needs no others.
-const WELL_FED: usize = 16;
+const AMPLE_TOKENS: usize = 16;
 const WAVES: usize = 4;
 /// An expert with a smaller weight for a token can do nothing for it.
-const LEAST_ROUTING_WEIGHT: f32 = 1e-6;
+const MIN_ROUTING_WEIGHT: f32 = 1e-6;
 
 /// All tokens at a mixture of experts, with a row for each.
-pub struct Mixed<T> {
+pub struct MixtureInputs<T> {
     /// The mixture's input in the original model, and in the quantized one.
     pub inputs: [T; 2],
     pub emphasis: Vec<f32>,
     /// The root mean square of the stream that the output is added to, in the units of that output.
-    pub stream_sizes: Vec<f32>,
+    pub residual_rms: Vec<f32>,
     /// What that stream would lack of the original's if the experts had no error, in the same units.
     pub drift: T,
 }
 
 /// One expert, with the tokens that it is calibrated on.
-struct Task<'a> {
+struct ExpertTask<'a> {
     expert: &'a Expert,
     route: &'a Route,
     /// The routed tokens, and then the others.
@@ -43,18 +42,18 @@ struct Task<'a> {
     typical_weight: f32,
 }
 
-impl<'a> Task<'a> {
+impl<'a> ExpertTask<'a> {
     fn new(spec: &ModelSpec, expert: &'a Expert, route: &'a Route, tokens: usize) -> Self {
         let columns = expert.layer.matrices().map(|id| spec.weights[id].columns()).max();
         let columns = columns.unwrap_or(1);
-        let is_well_fed = route.rows.len() >= WELL_FED * columns;
-        let more = if is_well_fed { 0 } else { tokens.min(TOP_UP * columns) };
+        let has_enough = route.rows.len() >= AMPLE_TOKENS * columns;
+        let more = if has_enough { 0 } else { tokens.min(EXTRA_TOKENS * columns) };
         // Rows go by position and then by sequence. An even step could meet only some sequences.
         let row = |number: usize| (number * tokens / more + number % (tokens / more)) as u32;
         let squares: f32 = route.weights.iter().map(|weight| weight * weight).sum();
         let typical_weight =
             if squares > 0.0 { (squares / route.rows.len() as f32).sqrt() } else { 1.0 };
-        let others = std::iter::repeat_n(typical_weight / (TOP_UP as f32).sqrt(), more);
+        let others = std::iter::repeat_n(typical_weight / (EXTRA_TOKENS as f32).sqrt(), more);
         let shown = Route {
             rows: route.rows.iter().copied().chain((0..more).map(row)).collect(),
             weights: route.weights.iter().copied().chain(others).collect(),
@@ -67,7 +66,7 @@ impl<'a> Task<'a> {
     fn activations<M: Quantizing>(
         &self,
         math: &M,
-        mixed: &Mixed<M::Matrix>,
+        gathered: &MixtureInputs<M::Matrix>,
         sharers: &[u16],
     ) -> Result<Activations<M::Matrix>> {
         let batches = |inputs| {
@@ -81,66 +80,67 @@ impl<'a> Task<'a> {
                 let tokens = rows.iter().zip(weights);
                 Vec::from_iter(tokens.map(|(&row, &weight)| figure(row as usize, weight)))
             };
-            let mut shares = each(&|row, weight| match weight.abs() < LEAST_ROUTING_WEIGHT {
+            let mut shares = each(&|row, weight| match weight.abs() < MIN_ROUTING_WEIGHT {
                 true => 0.0,
                 false => (weight * f32::from(sharers[row])).recip(),
             });
             shares[routed_left.min(rows.len())..].fill(0.0);
             routed_left = routed_left.saturating_sub(rows.len());
-            let (drift, shares) = (math.select_rows(&mixed.drift, rows)?, math.upload(shares, 1)?);
-            let stream = StreamInfo {
-                emphasis: each(&|row, _| mixed.emphasis[row]),
-                sizes: each(&|row, weight| mixed.stream_sizes[row] / weight.abs()),
-                drift: math.elementwise(
-                    drift,
-                    Unary::Identity,
-                    Some((Binary::Multiply, &shares)),
-                )?,
+            let drift = math.select_rows(&gathered.drift, rows)?;
+            let shares = math.upload(shares, 1)?;
+            let residual = ResidualStream {
+                emphasis: each(&|row, _| gathered.emphasis[row]),
+                rms: each(&|row, weight| gathered.residual_rms[row] / weight.abs()),
+                drift: math.combine(drift, Binary::Multiply, &shares)?,
             };
-            let emphasis = each(&|row, weight| mixed.emphasis[row] * weight / self.typical_weight);
-            Ok(TokenInfo { emphasis, stream: Some(stream) })
+            let emphasis =
+                each(&|row, weight| gathered.emphasis[row] * weight / self.typical_weight);
+            Ok(TokenInfo { emphasis, residual: Some(residual) })
         };
         Ok(Activations {
-            original: batches(&mixed.inputs[0])?,
-            quantized: batches(&mixed.inputs[1])?,
+            original: batches(&gathered.inputs[0])?,
+            quantized: batches(&gathered.inputs[1])?,
             tokens: self.shown.parts().map(info).collect::<Result<_>>()?,
         })
     }
 }
 
-/// Returns the quantized experts' output for all tokens.
+/// Returns the quantized experts' output for all tokens. As many `streams` as fit in `spare_bytes`
+/// take an expert each. `calibrate_layer` gets a stream's runner and the bytes that it may spare.
 pub fn calibrate<M: Quantizing>(
-    pass: &Pass<M>,
+    runner: &Runner<M>,
+    streams: &[M],
+    spare_bytes: u64,
     mixture: &Experts,
     routes: &[Route],
-    mut mixed: Mixed<M::Matrix>,
+    mut gathered: MixtureInputs<M::Matrix>,
+    calibrate_layer: impl Fn(&Runner<M>, u64, &Layer, &mut Activations<M::Matrix>) -> Result<()> + Sync,
 ) -> Result<M::Matrix> {
-    let (runner, math) = (pass.runner, pass.runner.math);
-    let (spec, tokens) = (runner.model.spec(), mixed.emphasis.len());
+    let (math, spec) = (runner.math, runner.model.spec());
+    let tokens = gathered.emphasis.len();
     let experts = mixture.experts.iter().zip(routes);
     let tasks =
-        Vec::from_iter(experts.map(|(expert, route)| Task::new(spec, expert, route, tokens)));
+        Vec::from_iter(experts.map(|(expert, route)| ExpertTask::new(spec, expert, route, tokens)));
     let most_rows = tasks.iter().map(|task| task.shown.rows.len()).max().unwrap_or(0);
     let each_bytes = 2 * runner.model.expert_bytes(&mixture.experts[0], most_rows);
-    let fitting = (pass.spare_bytes / each_bytes) as usize;
+    let fitting = (spare_bytes / each_bytes) as usize;
     let mut outputs = math.zeros(tokens, mixture.input.width)?;
     for wave in tasks.chunks(tasks.len().div_ceil(WAVES)) {
         let mut sharers = vec![0; tokens];
         wave.iter().flat_map(|task| &task.route.rows).for_each(|&row| sharers[row as usize] += 1);
-        let mut drift_left = math.copy(&mixed.drift)?;
-        in_order(
+        let mut drift_left = math.copy(&gathered.drift)?;
+        map_in_order(
             math,
-            &pass.helpers[..fitting.min(pass.helpers.len())],
+            &streams[..fitting.min(streams.len())],
             wave,
             |math, task| {
-                let mut activations = task.activations(math, &mixed, &sharers)?;
+                let mut activations = task.activations(math, &gathered, &sharers)?;
                 let runner = &runner.for_experts(math);
                 let spare_bytes = if fitting == 0 { 0 } else { each_bytes / 2 };
-                let alone = Pass { runner, helpers: &[], spare_bytes, ..*pass };
-                alone.layer(&task.expert.layer, &mut activations)?;
+                calibrate_layer(runner, spare_bytes, &task.expert.layer, &mut activations)?;
                 Ok([activations.original, activations.quantized])
             },
-            |Task { expert, route, .. }, [original, quantized]| {
+            |ExpertTask { expert, route, .. }, [original, quantized]| {
                 for (number, (rows, weights)) in route.parts().enumerate() {
                     let [wanted, got] =
                         [&original, &quantized].map(|it| it[number].get(expert.output));
@@ -153,7 +153,7 @@ pub fn calibrate<M: Quantizing>(
                 math.wait()
             },
         )?;
-        mixed.drift = drift_left;
+        gathered.drift = drift_left;
     }
     Ok(outputs)
 }

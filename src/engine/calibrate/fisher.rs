@@ -7,46 +7,25 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 
-use crate::engine::base::error::Result;
+use super::hessian::{Diagonal, Factorization};
+use crate::engine::base::Progress;
+use crate::engine::base::error::{Fault, Result};
 use crate::engine::io::{Source, Spool};
-use crate::engine::math::{Gradients, Runs};
+use crate::engine::math::{Gradients, Quantizing, Runs};
 use crate::engine::model::{
-    BATCH_TOKENS, Backward, Batch, FISHER_BLOCK, Pending, Random, Runner, Sequences,
+    BATCH_TOKENS, Backward, Batch, FISHER_BLOCK, Random, Runner, Sequences, ValueGradients,
 };
 use crate::engine::spec::WeightId;
 
 /// It takes about as long as running the text so many times.
 pub const RUNS: usize = 4;
+/// See [`Diagonal::damped`].
+const DAMPING: f32 = 0.075;
 
 pub struct Fisher {
     spool: Spool,
     /// For each block of [`FISHER_BLOCK`] rows of a weight, where it lies in the spool.
     blocks: BTreeMap<WeightId, Vec<Range<u64>>>,
-}
-
-/// The blocks of each weight, while the text passes.
-struct Sums<'a, M: Gradients> {
-    runner: &'a Runner<'a, M>,
-    blocks: BTreeMap<(WeightId, usize), M::Matrix>,
-}
-
-impl<M: Gradients> Sums<'_, M> {
-    fn add(&mut self, id: WeightId, gradient: &M::Matrix) -> Result<()> {
-        let math = self.runner.math;
-        let weight = &self.runner.model.spec().weights[id];
-        let run = weight.shape[0] as usize;
-        for first in (0..run).step_by(FISHER_BLOCK).filter(|_| weight.input.is_some()) {
-            let count = FISHER_BLOCK.min(run - first);
-            let mut sum =
-                self.blocks.remove(&(id, first)).map_or_else(|| math.zeros(count, count), Ok)?;
-            math.add_hessian(
-                &mut sum,
-                &math.rearrange(gradient, Runs::Slice { run, first, count })?,
-            )?;
-            self.blocks.insert((id, first), sum);
-        }
-        Ok(())
-    }
 }
 
 impl Fisher {
@@ -61,7 +40,20 @@ impl Fisher {
     ) -> Result<Self> {
         let (math, spec) = (runner.math, runner.model.spec());
         let backward = Backward::new(runner, text.length)?;
-        let mut sums = Sums { runner, blocks: BTreeMap::new() };
+        let mut sums = BTreeMap::new();
+        let mut add_gradient = |id: WeightId, gradient: &M::Matrix| {
+            let weight = &spec.weights[id];
+            let run = weight.shape[0] as usize;
+            for first in (0..run).step_by(FISHER_BLOCK).filter(|_| weight.input.is_some()) {
+                let count = FISHER_BLOCK.min(run - first);
+                let blank = || math.zeros(count, count);
+                let mut sum = sums.remove(&(id, first)).map_or_else(blank, Ok)?;
+                let columns = math.rearrange(gradient, Runs::Slice { run, first, count })?;
+                math.add_hessian(&mut sum, &columns)?;
+                sums.insert((id, first), sum);
+            }
+            Ok(())
+        };
         let mut random = Random::for_labels();
         let at_once = 1 + (spare_bytes / runner.model.tape_bytes()) as usize;
         for batches in Batch::of_text(text, BATCH_TOKENS).chunks(at_once) {
@@ -73,7 +65,7 @@ impl Fisher {
                 let logits = values.get(spec.logits);
                 let chances = Vec::from_iter(tape.tokens.iter().map(|_| random.chance()));
                 let gradient = math.loss_gradient(logits, &math.sample(logits, &chances)?)?;
-                let mut pending = Pending::from([(spec.logits.id, gradient)]);
+                let mut pending = ValueGradients::from([(spec.logits.id, gradient)]);
                 backward.propagate(&head, &values, &mut pending, |_, _| Ok(()))?;
                 gradients.push(pending);
             }
@@ -82,15 +74,13 @@ impl Fisher {
                 let loaded = runner.load(layer)?;
                 for (tape, pending) in tapes.iter().zip(&mut gradients) {
                     let values = backward.replay(&loaded, tape)?;
-                    backward.propagate(&loaded, &values, pending, |id, gradient| {
-                        sums.add(id, gradient)
-                    })?;
+                    backward.propagate(&loaded, &values, pending, &mut add_gradient)?;
                 }
                 runner.count(layer, (RUNS - 1) * Batch::rows(&tapes));
             }
         }
         let mut fisher = Self { spool: Spool::new(scratch), blocks: BTreeMap::new() };
-        for ((weight, _), block) in sums.blocks {
+        for ((weight, _), block) in sums {
             runner.progress.check()?;
             let place = fisher.spool.append(bytemuck::cast_slice(&math.download(&block)?))?;
             fisher.blocks.entry(weight).or_default().push(place);
@@ -106,4 +96,39 @@ impl Fisher {
         self.spool.read_at(start, bytemuck::cast_slice_mut(&mut block))?;
         Ok(Some(block))
     }
+
+    /// The mean Fisher information of a weight's `rows`, once the rows that are rounded later have
+    /// compensated for what they can. Returns `None` if no gradient reached the weight.
+    pub fn mean_row_cost(
+        &self,
+        math: &impl Quantizing,
+        weight: WeightId,
+        rows: usize,
+        progress: &Progress,
+    ) -> Result<Option<f64>> {
+        let mut total = 0.0;
+        for (number, first) in (0..rows).step_by(FISHER_BLOCK).enumerate() {
+            let Some(block) = self.block(weight, number)? else { return Ok(None) };
+            let size = FISHER_BLOCK.min(rows - first);
+            let energy: f64 = block.iter().step_by(size + 1).map(|&entry| f64::from(entry)).sum();
+            let share: f32 = factor(math, block, size, progress)?.importance.iter().sum();
+            total += energy * f64::from(share);
+        }
+        Ok((total > 0.0).then_some(total / rows as f64))
+    }
+}
+
+/// Damps and factors one block of `size` rows.
+pub fn factor<M: Quantizing>(
+    math: &M,
+    block: Vec<f32>,
+    size: usize,
+    progress: &Progress,
+) -> Result<Factorization<M::Matrix>> {
+    let message = "the model's gradients are NaN or infinite; repair the checkpoint";
+    let not_finite = || Fault::NonFiniteWeights.because(message);
+    let diagonal = Diagonal::new(block.iter().step_by(size + 1).copied().collect());
+    let diagonal = diagonal.ok_or_else(not_finite)?;
+    let damped = diagonal.damped(DAMPING, 0.0);
+    diagonal.factor(math, &math.upload(block, size)?, &damped, progress)?.ok_or_else(not_finite)
 }

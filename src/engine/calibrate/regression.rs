@@ -5,53 +5,50 @@
 //! a few huge rows can make up all of the miss.
 
 use super::hessian::Hessian;
-use super::weighing::row_sizes;
+use super::token_weights::row_rms;
+use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
-use crate::engine::math::{Binary, Observed, Quantizing, Sums, Unary};
-use crate::engine::model::{HELD_OUT_ROWS, Runner};
+use crate::engine::math::{Binary, NormalEquations, Observed, Quantizing, Unary};
+use crate::engine::model::HELD_OUT_ROWS;
 
 /// At most one row in so many is held out.
-const LEAST_SPACING: usize = 8;
+const MIN_SPACING: usize = 8;
 
 pub struct Regression<'a, M: Quantizing> {
-    runner: &'a Runner<'a, M>,
-    /// The input's number in the spec.
-    input: usize,
-    sums: Sums<M::Matrix>,
+    math: &'a M,
+    sums: NormalEquations<M::Matrix>,
     /// The width of the misses.
-    compared: usize,
+    outputs: usize,
     tokens: usize,
     spacing: usize,
     batches: usize,
     /// The held-out rows, each multiplied by its weight. Spare rows are zeros.
-    held_inputs: M::Matrix,
-    held_misses: M::Matrix,
-    held_rows: usize,
+    held_out_inputs: M::Matrix,
+    held_out_errors: M::Matrix,
+    held_out_rows: usize,
 }
 
 impl<'a, M: Quantizing> Regression<'a, M> {
-    /// For so many `tokens` in so many `batches`, whose misses have `compared` columns.
+    /// For so many `tokens` in so many `batches`, whose misses have `outputs` columns.
     pub fn new(
-        runner: &'a Runner<'a, M>,
-        input: usize,
-        compared: usize,
+        math: &'a M,
+        width: usize,
+        outputs: usize,
         tokens: usize,
         batches: usize,
     ) -> Result<Self> {
-        let (math, width) = (runner.math, runner.model.spec().inputs[input].width);
-        let spacing = tokens.div_ceil(HELD_OUT_ROWS).max(LEAST_SPACING);
+        let spacing = tokens.div_ceil(HELD_OUT_ROWS).max(MIN_SPACING);
         let room = tokens / spacing + batches;
         Ok(Self {
-            runner,
-            input,
-            sums: Sums::new(math, width, compared)?,
-            compared,
+            math,
+            sums: NormalEquations::new(math, width, outputs)?,
+            outputs,
             tokens,
             spacing,
             batches: 0,
-            held_inputs: math.zeros(room, width)?,
-            held_misses: math.zeros(room, compared)?,
-            held_rows: 0,
+            held_out_inputs: math.zeros(room, width)?,
+            held_out_errors: math.zeros(room, outputs)?,
+            held_out_rows: 0,
         })
     }
 
@@ -59,10 +56,10 @@ impl<'a, M: Quantizing> Regression<'a, M> {
     pub fn add(
         &mut self,
         inputs: &M::Matrix,
-        misses: &M::Matrix,
+        errors: &M::Matrix,
         mut weights: Vec<f32>,
     ) -> Result<()> {
-        let math = self.runner.math;
+        let math = self.math;
         // Rows go by position and then by sequence, so one start could meet the same kind of sequence
         // in every batch.
         let rows = (self.batches % self.spacing..weights.len()).step_by(self.spacing);
@@ -70,34 +67,41 @@ impl<'a, M: Quantizing> Regression<'a, M> {
         let (rows, factors): (Vec<_>, Vec<_>) = rows.map(take).unzip();
         if !rows.is_empty() {
             let factors = math.upload(factors, 1)?;
-            for (held, all) in [(&mut self.held_inputs, inputs), (&mut self.held_misses, misses)] {
-                let weigh = Some((Binary::Multiply, &factors));
+            for (held, all) in
+                [(&mut self.held_out_inputs, inputs), (&mut self.held_out_errors, errors)]
+            {
                 let rows =
-                    math.elementwise(math.select_rows(all, &rows)?, Unary::Identity, weigh)?;
-                math.set_rows(held, self.held_rows, &rows)?;
+                    math.combine(math.select_rows(all, &rows)?, Binary::Multiply, &factors)?;
+                math.set_rows(held, self.held_out_rows, &rows)?;
             }
         }
-        self.held_rows += rows.len();
+        self.held_out_rows += rows.len();
         self.batches += 1;
         let weights = &math.upload(weights, 1)?;
-        math.add_observed(&mut self.sums, Observed { inputs, misses, weights })
+        math.add_observed(&mut self.sums, Observed { inputs, errors, weights })
     }
 
     /// Returns the Hessian of all the tokens, and the matrix that makes the misses of the inputs,
     /// unless that is of no help on the held-out ones.
-    pub fn finish(self, is_checked: bool) -> Result<(Hessian<'a, M>, Option<M::Matrix>)> {
-        let Self { runner, compared, held_inputs, held_misses, .. } = self;
-        let math = runner.math;
-        let fitted = Hessian::new(runner, self.input, self.sums.hessian)?;
-        let shift = fitted.regress(self.sums.products, self.tokens - self.held_rows)?;
-        let made = math.matmul(&held_inputs, &math.to_weights(math.copy(&shift)?)?)?;
-        let sizes = |rows: &M::Matrix| row_sizes(math, rows, compared);
-        let (before, change) = (sizes(&held_misses)?, sizes(&made)?);
-        let after = sizes(&math.subtract(&held_misses, made)?)?;
+    pub fn finish(
+        self,
+        weight_name: &'a str,
+        is_checked: bool,
+        progress: &Progress,
+    ) -> Result<(Hessian<'a, M>, Option<M::Matrix>)> {
+        let Self { math, outputs, held_out_inputs, held_out_errors, .. } = self;
+        let fitted = Hessian::new(math, weight_name, self.sums.hessian)?;
+        let shift =
+            fitted.regress(self.sums.products, self.tokens - self.held_out_rows, progress)?;
+        let predicted = math.matmul(&held_out_inputs, &math.to_weights(math.copy(&shift)?)?)?;
+        let sizes = |rows: &M::Matrix| row_rms(math, rows, outputs);
+        let before = sizes(&held_out_errors)?;
+        let change = sizes(&predicted)?;
+        let after = sizes(&math.subtract(&held_out_errors, predicted)?)?;
         let factor = if is_checked { helpful_factor(&before, &change, &after) } else { 1.0 };
         let scaled = |shift| math.elementwise(shift, Unary::Scale(factor as f32), None);
         let shift = (factor > 0.0).then(|| scaled(shift)).transpose()?;
-        Ok((fitted.with_more(&held_inputs)?, shift))
+        Ok((fitted.with_more(&held_out_inputs)?, shift))
     }
 }
 
@@ -126,7 +130,7 @@ mod tests {
     /// Each row is a single miss, and what the whole shift takes off it.
     fn factor(rows: &[(f32, f32)]) -> f64 {
         let sizes = |size: fn(&(f32, f32)) -> f32| Vec::from_iter(rows.iter().map(size));
-        let after = sizes(|(miss, change)| (miss - change).abs());
+        let after = sizes(|(error, change)| (error - change).abs());
         helpful_factor(&sizes(|row| row.0.abs()), &sizes(|row| row.1.abs()), &after)
     }
 

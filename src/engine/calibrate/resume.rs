@@ -4,13 +4,15 @@
 //! Then `state` is replaced: it names those files, and has the activations. So whenever a process
 //! dies, the store describes some moment between two layers.
 
+use std::collections::BTreeMap;
 use std::io::{BufRead, Write};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::sequential::Activations;
-use super::{Calibrated, Notes, Routed};
+use super::activations::Activations;
+use super::cache::CalibrationCache;
+use super::finished::FinishedTensors;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::io::{LayerStore, STATE, read_item, write_item};
 use crate::engine::math::Math;
@@ -21,12 +23,16 @@ use crate::engine::model::Runner;
 const SLOW_BYTES_PER_SECOND: f64 = 50e6;
 const SLOW_DELAY: Duration = Duration::from_millis(200);
 
+/// For each layer with experts, how many tokens went to each of them.
+pub type TokensPerExpert = BTreeMap<usize, Vec<u64>>;
+
 /// How far a calibration has come. In its file the activations follow, as little-endian F32: for each
 /// batch of the original model and then of the quantized one, each of the values.
 #[derive(Default, Serialize, Deserialize)]
-pub struct State {
-    pub notes: Notes,
-    pub routed: Routed,
+pub struct SavedState {
+    #[serde(rename = "notes")]
+    pub cache: CalibrationCache,
+    pub routed: TokensPerExpert,
     /// The next layer, as a position in the spec's body.
     pub next: usize,
     /// For each file of finished tensors, the layer that came after it.
@@ -35,9 +41,9 @@ pub struct State {
     values: Vec<(usize, Vec<usize>)>,
 }
 
-impl State {
-    pub fn new(notes: Notes) -> Self {
-        Self { notes, ..Self::default() }
+impl SavedState {
+    pub fn new(cache: CalibrationCache) -> Self {
+        Self { cache, ..Self::default() }
     }
 }
 
@@ -46,29 +52,29 @@ fn file_name(next_layer: usize) -> String {
 }
 
 /// What an earlier attempt left.
-pub struct Saved {
-    pub state: State,
+pub struct EarlierAttempt {
+    pub state: SavedState,
     activations: Box<dyn BufRead>,
-    finished: Vec<Box<dyn BufRead>>,
+    tensor_files: Vec<Box<dyn BufRead>>,
 }
 
-impl Saved {
+impl EarlierAttempt {
     /// `None` unless all of it is there and sound.
     pub fn open(store: &dyn LayerStore) -> Result<Option<Self>> {
         let Some(mut activations) = store.open_checked(STATE)? else { return Ok(None) };
-        let state: State = read_item(&mut activations)?;
+        let state: SavedState = read_item(&mut activations)?;
         let files = state.files.iter().map(|&next| store.open_checked(&file_name(next)));
-        let finished = files.collect::<Result<Option<_>>>()?;
-        Ok(finished.map(|finished| Self { state, activations, finished }))
+        let opened = files.collect::<Result<Option<_>>>()?;
+        Ok(opened.map(|tensor_files| Self { state, activations, tensor_files }))
     }
 
     pub fn restore<M: Math>(
         mut self,
         runner: &Runner<M>,
         activations: &mut Activations<M::Matrix>,
-        calibrated: &Calibrated,
-    ) -> Result<State> {
-        self.finished.into_iter().try_for_each(|mut file| calibrated.restore(&mut file))?;
+        finished: &FinishedTensors,
+    ) -> Result<SavedState> {
+        self.tensor_files.into_iter().try_for_each(|mut file| finished.restore(&mut file))?;
         let batches = activations.original.iter_mut().chain(&mut activations.quantized);
         for (number, batch) in batches.enumerate() {
             runner.progress.check()?;
@@ -98,9 +104,9 @@ impl<'a> Saver<'a> {
     pub fn save_if_due<M: Math>(
         &mut self,
         math: &M,
-        state: &mut State,
+        state: &mut SavedState,
         activations: &Activations<M::Matrix>,
-        calibrated: &Calibrated,
+        finished: &FinishedTensors,
     ) -> Result<()> {
         let Some(store) = self.store else { return Ok(()) };
         let batches = || activations.original.iter().chain(&activations.quantized);
@@ -108,7 +114,7 @@ impl<'a> Saver<'a> {
         state.values = activations.original[0].ids().map(|id| (id, lengths(id))).collect();
         let state_bytes =
             4 * state.values.iter().flat_map(|(_, lengths)| lengths).sum::<usize>() as u64;
-        let layer_bytes = calibrated.unsaved_bytes();
+        let layer_bytes = finished.unsaved_bytes();
         let slow = (state_bytes + layer_bytes) as f64 / SLOW_BYTES_PER_SECOND;
         if self.latest.elapsed() < SLOW_DELAY + Duration::from_secs_f64(slow) {
             return Ok(());
@@ -117,7 +123,7 @@ impl<'a> Saver<'a> {
         let mut write_state = |file: &mut dyn Write| {
             write_item(file, state)?;
             for batch in batches() {
-                calibrated.progress.check()?;
+                finished.progress.check()?;
                 for &(id, _) in &state.values {
                     file.write_all(bytemuck::cast_slice(&math.download(batch.by_id(id))?))?;
                 }
@@ -125,7 +131,7 @@ impl<'a> Saver<'a> {
             Ok(())
         };
         let saved = store
-            .put_checked(&file_name(state.next), layer_bytes, &mut |file| calibrated.save(file))
+            .put_checked(&file_name(state.next), layer_bytes, &mut |file| finished.save(file))
             .and_then(|()| store.put_checked(STATE, state_bytes, &mut write_state));
         match saved {
             Ok(()) => tracing::info!(layers = state.next - 1, "saved the finished layers"),

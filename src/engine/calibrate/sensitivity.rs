@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::cache::CalibrationCache;
 use super::fisher::Fisher;
-use super::{Notes, yaqa};
 use crate::engine::base::error::Result;
 use crate::engine::io::Floats;
 use crate::engine::math::{Math, Quantizing};
@@ -33,7 +33,7 @@ pub fn measure<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<BTreeMap
     let text = text.excerpt(PROBE_SEQUENCES, PROBE_LENGTH);
     // The first batch stays clean, and each later one has met one perturbed kind.
     let mut batches = Batch::of_text(&text, TOKENS);
-    let mut probes = Vec::new();
+    let mut perturbed = Vec::new();
     for layer in &spec.body {
         let mut loaded = runner.load(layer)?;
         let clean = batches[0].clone();
@@ -42,7 +42,7 @@ pub fn measure<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<BTreeMap
             let mut batch = [clean.clone()];
             let originals: Vec<_> =
                 kind.iter().filter_map(|id| loaded.matrices.remove_entry(id)).collect();
-            probes.push((kind[0], perturb(runner, &kind, &mut loaded)?));
+            perturbed.push((kind[0], perturb(runner, &kind, &mut loaded)?));
             runner.run(&loaded, &mut batch, None)?;
             loaded.matrices.retain(|id, _| !kind.contains(id));
             loaded.matrices.extend(originals);
@@ -62,7 +62,7 @@ pub fn measure<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<BTreeMap
         found.insert(spec.weights[weight].name.clone(), sensitivity);
         Ok(())
     };
-    for ((weight, error), batch) in probes.into_iter().zip(&batches[1..]) {
+    for ((weight, error), batch) in perturbed.into_iter().zip(&batches[1..]) {
         record(weight, error, runner.logits(&head, batch)?)?;
     }
     head.matrices.clear();
@@ -76,28 +76,28 @@ pub fn measure<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<BTreeMap
 pub fn by_gradients<M: Quantizing>(
     runner: &Runner<M>,
     fisher: &Fisher,
-    notes: &Notes,
+    cache: &CalibrationCache,
 ) -> Result<BTreeMap<String, f64>> {
     let spec = runner.model.spec();
     let mut found = BTreeMap::new();
-    for (readers, input) in notes.surveyed(spec) {
-        for &id in readers {
+    for (weights, input) in cache.statistics(spec) {
+        for &id in weights {
             let weight = &spec.weights[id];
             let rows = weight.shape[0] as usize;
-            let cost = yaqa::mean_row_cost(runner.math, fisher, id, rows, runner.progress)?;
+            let cost = fisher.mean_row_cost(runner.math, id, rows, runner.progress)?;
             found.extend(cost.map(|cost| (weight.name.clone(), cost * f64::from(input.energy))));
         }
     }
-    Ok(in_probed_units(found, &notes.sensitivities))
+    Ok(in_measured_units(found, &cache.sensitivities))
 }
 
 /// Scales figures so that their median ratio to the probed ones is 1. They have to compete with
 /// those of the embedding, the head and the experts, which are only probed.
-fn in_probed_units(
+fn in_measured_units(
     mut figures: BTreeMap<String, f64>,
-    probed: &BTreeMap<String, f64>,
+    measured: &BTreeMap<String, f64>,
 ) -> BTreeMap<String, f64> {
-    let mut ratios = Vec::from_iter(figures.iter().map(|(name, figure)| probed[name] / figure));
+    let mut ratios = Vec::from_iter(figures.iter().map(|(name, figure)| measured[name] / figure));
     ratios.sort_by(f64::total_cmp);
     figures.values_mut().for_each(|figure| *figure *= ratios[ratios.len() / 2]);
     figures
@@ -146,13 +146,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn figures_from_gradients_keep_their_proportions_and_take_the_probes_scale() {
+    fn figures_from_gradients_keep_their_proportions_and_take_the_measured_scale() {
         let named = |figures: &[f64]| {
             BTreeMap::from_iter(
                 ["a", "b", "c", "head"].map(String::from).into_iter().zip(figures.to_vec()),
             )
         };
-        let found = in_probed_units(named(&[8.0, 16.0, 32.0]), &named(&[2.0, 0.0, 64.0, 5.0]));
+        let found = in_measured_units(named(&[8.0, 16.0, 32.0]), &named(&[2.0, 0.0, 64.0, 5.0]));
         assert_eq!(found, named(&[2.0, 4.0, 8.0]));
     }
 }

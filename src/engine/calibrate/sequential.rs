@@ -7,40 +7,34 @@
 //!
 //! Three things are added to the papers' method. Where the output goes into the residual stream, `M`
 //! is taken after that sum, so the matrix also undoes what it can of the drift so far. Tokens are
-//! weighed, as [`super::weighing`] says. And [`super::regression`] checks each shift on other tokens.
+//! weighed, as [`super::token_weights`] says. And [`super::regression`] checks each shift on other tokens.
 
 use std::sync::Arc;
 
-use super::experts::{self, Mixed};
-use super::gptq::Rounding;
+use super::activations::{Activations, TokenInfo};
+use super::experts::{self, MixtureInputs};
 use super::hessian::Hessian;
+use super::matrices::MatrixQuantizer;
 use super::regression::Regression;
 use super::slab::Shift;
-use super::stops::{self, Input, Output, Stop};
-use super::weighing::{Floor, TokenInfo, Weigher, row_sizes};
+use super::stops::{self, FollowedOutput, InputStop, Stop};
+use super::token_weights::{Floor, TokenWeighter, row_rms};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Binary, Math, Quantizing, Unary};
-use crate::engine::model::{Batch, Loaded, Route, Runner};
-use crate::engine::plan::Safeguards;
+use crate::engine::model::{Batch, Loaded, Route, Runner, route};
+use crate::engine::plan::{Reader, Safeguards};
 use crate::engine::spec::{Experts, Layer, Step, Weight};
-
-/// The same tokens in both models, between two layers.
-pub struct Activations<T> {
-    pub original: Vec<Batch<T>>,
-    pub quantized: Vec<Batch<T>>,
-    /// One for each batch.
-    pub tokens: Vec<TokenInfo<T>>,
-}
 
 fn rows<T>(tokens: &[TokenInfo<T>]) -> usize {
     tokens.iter().map(|batch| batch.emphasis.len()).sum()
 }
 
-pub struct Pass<'a, M: Math> {
+pub struct SequentialPass<'a, M: Quantizing> {
     pub runner: &'a Runner<'a, M>,
-    pub rounding: &'a Rounding<'a>,
+    /// For each of the spec's inputs, the matrices to calibrate.
+    pub matrices: &'a [Vec<Reader>],
+    pub quantizer: MatrixQuantizer<'a, M>,
     pub safeguards: Safeguards,
-    pub helpers: &'a [M],
     /// Memory in which values may wait. Without it they are computed again, to the same result.
     pub spare_bytes: u64,
 }
@@ -66,7 +60,7 @@ impl<M: Math> Side<'_, M> {
     }
 }
 
-impl<M: Quantizing> Pass<'_, M> {
+impl<M: Quantizing> SequentialPass<'_, M> {
     /// Takes the activations through a layer. Returns the tokens that went to each of its experts.
     pub fn layer(
         &self,
@@ -81,20 +75,27 @@ impl<M: Quantizing> Pass<'_, M> {
         let mut routed = Vec::new();
         for stop in stops::of(runner.model.spec(), layer) {
             match stop {
-                Stop::Input(input) if self.rounding.calibrated.readers(input.number).is_empty() => {
+                Stop::Input(input) if self.matrices[input.number].is_empty() => {
                     tokens.iter().for_each(|batch| self.count(&input, batch));
                 }
                 Stop::Input(input) => {
-                    let regression = self.compare(&input, &mut original, &mut quantized, tokens)?;
+                    let regression =
+                        self.regress_errors(&input, &mut original, &mut quantized, tokens)?;
                     self.quantize(&input, regression, rows(tokens), &mut quantized)?;
                 }
                 Stop::Experts { step, mixture, output } => {
                     original.advance_to(runner, step)?;
                     quantized.advance_to(runner, step)?;
-                    let routes = runner.route(&mixture.routing, quantized.batches)?;
-                    let mixed = self.mix(mixture, &output, &mut original, &quantized, tokens)?;
-                    let outputs = experts::calibrate(self, mixture, &routes, mixed)?;
-                    let outputs = runner.split_batches(&outputs, quantized.batches)?;
+                    let routes = route(runner.math, &mixture.routing, quantized.batches)?;
+                    let gathered = self.gather_mixture_inputs(
+                        mixture,
+                        &output,
+                        &mut original,
+                        &quantized,
+                        tokens,
+                    )?;
+                    let outputs = self.experts(mixture, &routes, gathered)?;
+                    let outputs = Batch::split(runner.math, &outputs, quantized.batches)?;
                     for (batch, output) in quantized.batches.iter_mut().zip(outputs) {
                         batch.record(&layer.steps[step], Arc::new(output));
                     }
@@ -108,23 +109,42 @@ impl<M: Quantizing> Pass<'_, M> {
         Ok(routed)
     }
 
-    /// Gathers what experts are calibrated on. Both sides wait before the mixture, and this takes the
-    /// original past it.
-    fn mix(
+    /// Each expert gets a pass of its own, which keeps to one stream.
+    fn experts(
         &self,
         mixture: &Experts,
-        output: &Output,
+        routes: &[Route],
+        inputs: MixtureInputs<M::Matrix>,
+    ) -> Result<M::Matrix> {
+        let Self { runner, spare_bytes, .. } = *self;
+        let calibrate_layer = |runner: &Runner<M>, spare_bytes, layer: &Layer, tokens: &mut _| {
+            let quantizer = MatrixQuantizer { math: runner.math, streams: &[], ..self.quantizer };
+            SequentialPass { runner, quantizer, spare_bytes, ..*self }
+                .layer(layer, tokens)
+                .map(drop)
+        };
+        let streams = self.quantizer.streams;
+        experts::calibrate(runner, streams, spare_bytes, mixture, routes, inputs, calibrate_layer)
+    }
+
+    /// Gathers what experts are calibrated on. Both sides wait before the mixture, and this takes the
+    /// original past it.
+    fn gather_mixture_inputs(
+        &self,
+        mixture: &Experts,
+        output: &FollowedOutput,
         original: &mut Side<M>,
         quantized: &Side<M>,
         tokens: &[TokenInfo<M::Matrix>],
-    ) -> Result<Mixed<M::Matrix>> {
+    ) -> Result<MixtureInputs<M::Matrix>> {
         let (runner, math) = (self.runner, self.runner.math);
-        let join = |side: &Side<M>| runner.join_batches(side.batches, mixture.input);
+        let join = |side: &Side<M>| Batch::join(math, side.batches, mixture.input);
         let inputs = [join(original)?, join(quantized)?];
         let step = &quantized.weights.layer.steps[quantized.next];
         original.advance_to(runner, quantized.next + 1)?;
         let mut drift = math.zeros(rows(tokens), output.value.width)?;
-        let (mut stream_sizes, mut weigher) = (Vec::new(), Weigher::default());
+        let mut residual_rms = Vec::new();
+        let mut weighter = TokenWeighter::default();
         let floor = if output.is_normalized { Floor::None } else { Floor::Typical };
         for (number, batch) in quantized.batches.iter().enumerate() {
             let mut got = batch.clone();
@@ -132,22 +152,22 @@ impl<M: Quantizing> Pass<'_, M> {
             runner.advance(&quantized.weights, original.next..output.end, &mut got)?;
             let wanted = original.peek(runner, number, output.end)?;
             let wanted = wanted.get(output.value);
-            let misses = math.subtract(wanted, math.copy(got.get(output.value))?)?;
-            let misses = math.elementwise(misses, Unary::Scale(output.factor.recip()), None)?;
-            math.set_rows(&mut drift, stream_sizes.len(), &misses)?;
-            let sizes = weigher.scales(&row_sizes(math, wanted, output.value.width)?, floor);
-            stream_sizes.extend(sizes.into_iter().map(|size| size / output.factor.abs()));
+            let errors = math.subtract(wanted, math.copy(got.get(output.value))?)?;
+            let errors = math.elementwise(errors, Unary::Scale(output.factor.recip()), None)?;
+            math.set_rows(&mut drift, residual_rms.len(), &errors)?;
+            let sizes = weighter.scales(&row_rms(math, wanted, output.value.width)?, floor);
+            residual_rms.extend(sizes.into_iter().map(|size| size / output.factor.abs()));
         }
         let emphasis = tokens.iter().flat_map(|batch| &batch.emphasis).copied().collect();
-        Ok(Mixed { inputs, emphasis, stream_sizes, drift })
+        Ok(MixtureInputs { inputs, emphasis, residual_rms, drift })
     }
 
     /// Records that a batch has passed an input's readers. An expert is counted as a whole.
-    fn count(&self, input: &Input, batch: &TokenInfo<M::Matrix>) {
+    fn count(&self, input: &InputStop, batch: &TokenInfo<M::Matrix>) {
         let spec = self.runner.model.spec();
-        let readers = spec.inputs[input.number].readers.iter().map(|&id| &spec.weights[id]);
-        let weights: u64 = readers.filter(|it| it.expert.is_none()).map(Weight::elements).sum();
-        self.runner.progress.advance(weights * batch.emphasis.len() as u64);
+        let weights = spec.inputs[input.number].readers.iter().map(|&id| &spec.weights[id]);
+        let count: u64 = weights.filter(|it| it.expert.is_none()).map(Weight::elements).sum();
+        self.runner.progress.advance(count * batch.emphasis.len() as u64);
     }
 
     /// Whether `tokens` of both models fit in memory after these first steps of a layer.
@@ -159,9 +179,9 @@ impl<M: Quantizing> Pass<'_, M> {
     }
 
     /// For an input with several readers it compares `X` and `X'` themselves, which serves them all.
-    fn compare(
+    fn regress_errors(
         &self,
-        input: &Input,
+        input: &InputStop,
         original: &mut Side<M>,
         quantized: &mut Side<M>,
         tokens: &[TokenInfo<M::Matrix>],
@@ -177,32 +197,31 @@ impl<M: Quantizing> Pass<'_, M> {
         let original_waits = self.can_wait_after(&steps[..end], rows(tokens));
         let quantized_waits = self.can_wait_after(&steps[..input.step], rows(tokens));
         let mut regression =
-            Regression::new(runner, input.number, compared.width, rows(tokens), tokens.len())?;
-        let mut weigher = Weigher::default();
-        for (number, info @ TokenInfo { emphasis, stream }) in tokens.iter().enumerate() {
+            Regression::new(math, input.value.width, compared.width, rows(tokens), tokens.len())?;
+        let mut weighter = TokenWeighter::default();
+        for (number, info @ TokenInfo { emphasis, residual }) in tokens.iter().enumerate() {
             let wanted = original.peek(runner, number, end)?;
             let before = quantized.peek(runner, number, input.step)?;
             let mut got = before.clone();
             runner.advance(&quantized.weights, input.step..end, &mut got)?;
-            let mut misses = math.subtract(wanted.get(compared), math.copy(got.get(compared))?)?;
-            let stream = stream.as_ref().filter(|_| is_layers_output);
+            let mut errors = math.subtract(wanted.get(compared), math.copy(got.get(compared))?)?;
+            let residual = residual.as_ref().filter(|_| is_layers_output);
             let weights = if self.safeguards.weighs_tokens {
-                let (emphasis, floor) = match stream {
-                    Some(stream) => {
-                        let drift = Some((Binary::Add, &stream.drift));
-                        misses = math.elementwise(misses, Unary::Identity, drift)?;
-                        (&stream.emphasis, Floor::Stream(&stream.sizes))
+                let (emphasis, floor) = match residual {
+                    Some(residual) => {
+                        errors = math.combine(errors, Binary::Add, &residual.drift)?;
+                        (&residual.emphasis, Floor::Stream(&residual.rms))
                     }
                     None => (emphasis, if is_normalized { Floor::None } else { Floor::Typical }),
                 };
-                let sizes = |matrix| row_sizes(math, matrix, compared.width);
+                let sizes = |matrix| row_rms(math, matrix, compared.width);
                 let weights =
-                    weigher.weights(&sizes(wanted.get(compared))?, &sizes(&misses)?, floor);
+                    weighter.weights(&sizes(wanted.get(compared))?, &sizes(&errors)?, floor);
                 weights.iter().zip(emphasis).map(|(weight, factor)| weight * factor).collect()
             } else {
                 emphasis.clone()
             };
-            regression.add(before.get(input.value), &misses, weights)?;
+            regression.add(before.get(input.value), &errors, weights)?;
             self.count(input, info);
             if original_waits {
                 original.batches[number] = wanted;
@@ -218,12 +237,14 @@ impl<M: Quantizing> Pass<'_, M> {
 
     /// All readers of an input share one factor, and so the order that any of them needs.
     fn solve<'r>(
-        &self,
+        &'r self,
         input: usize,
         regression: Regression<'r, M>,
     ) -> Result<(Hessian<'r, M>, Option<M::Matrix>)> {
-        let (mut hessian, shift) = regression.finish(self.safeguards.checks_shifts)?;
-        if self.rounding.calibrated.readers(input).iter().any(|reader| reader.has_codebook) {
+        let name = self.runner.model.first_weight_name(input);
+        let (mut hessian, shift) =
+            regression.finish(name, self.safeguards.checks_shifts, self.runner.progress)?;
+        if self.matrices[input].iter().any(|matrix| matrix.has_codebook) {
             hessian.keep_vectors_whole();
         }
         Ok((hessian, shift))
@@ -232,7 +253,7 @@ impl<M: Quantizing> Pass<'_, M> {
     /// Rounds an input's readers, and puts the result in the quantized model.
     fn quantize(
         &self,
-        input: &Input,
+        input: &InputStop,
         regression: Regression<M>,
         tokens: usize,
         quantized: &mut Side<M>,
@@ -246,9 +267,10 @@ impl<M: Quantizing> Pass<'_, M> {
                 Shift::Added(math.elementwise(found, Unary::Scale(output.factor.recip()), None)?)
             }
         };
-        let factored = hessian.factor(false)?;
+        let factored = hessian.factor(false, runner.progress)?;
         drop(hessian);
-        for (weight, rounded) in self.rounding.readers(self, input.number, &factored, &shift)? {
+        let matrices = &self.matrices[input.number];
+        for (weight, rounded) in self.quantizer.quantize(matrices, &factored, &shift, true)? {
             quantized.weights.matrices.insert(weight, Arc::new(rounded));
         }
         let steps = &quantized.weights.layer.steps;
@@ -262,19 +284,21 @@ impl<M: Quantizing> Pass<'_, M> {
 
     /// Its input is looked at even if it is kept, so that a model that computes NaN is refused.
     pub fn head(&self, activations: Activations<M::Matrix>) -> Result<()> {
-        let Runner { math, model, .. } = *self.runner;
-        let (number, value) = (model.spec().last_input(), model.spec().head_input);
+        let Runner { math, model, progress, .. } = *self.runner;
+        let number = model.spec().last_input();
+        let value = model.spec().head_input;
         let Activations { original, quantized, tokens } = activations;
         let mut regression =
-            Regression::new(self.runner, number, value.width, rows(&tokens), tokens.len())?;
+            Regression::new(math, value.width, value.width, rows(&tokens), tokens.len())?;
         for ((wanted, got), tokens) in original.into_iter().zip(quantized).zip(tokens) {
-            self.runner.progress.check()?;
-            let misses = math.subtract(wanted.get(value), math.copy(got.get(value))?)?;
-            regression.add(got.get(value), &misses, tokens.emphasis)?;
+            progress.check()?;
+            let errors = math.subtract(wanted.get(value), math.copy(got.get(value))?)?;
+            regression.add(got.get(value), &errors, tokens.emphasis)?;
         }
         let (hessian, found) = self.solve(number, regression)?;
         // A shift would change the embedding too.
         let shift = found.filter(|_| !model.is_tied).map_or(Shift::None, Shift::OfInputs);
-        self.rounding.readers(self, number, &hessian.factor(model.is_tied)?, &shift).map(drop)
+        let factored = hessian.factor(model.is_tied, progress)?;
+        self.quantizer.quantize(&self.matrices[number], &factored, &shift, false).map(drop)
     }
 }

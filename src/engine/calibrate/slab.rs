@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::finished::SPAN_WEIGHTS;
-use super::weighing::energy;
+use super::rounding::RowPlaces;
+use super::token_weights::row_rms;
 use crate::engine::base::error::Result;
-use crate::engine::encode::{Coder, Fit};
+use crate::engine::encode::{FittedScales, GridEncoder};
 use crate::engine::io::Span;
 use crate::engine::math::{Binary, Grid, Math, Unary};
 use crate::engine::model::{SLAB_ROWS, SLAB_WEIGHTS};
 use crate::engine::plan::{Columns, Reader};
-use crate::engine::spec::WeightId;
 
 /// The most that a shift may change a slab by, as a share of the slab's size. Rounding errors grow with
 /// the weights, so a larger one would cost more than it mends.
@@ -28,8 +28,8 @@ pub enum Shift<T> {
 
 /// Whole rows of a reader that are rounded at once.
 pub struct Slab<'a> {
-    pub reader: &'a Reader,
-    pub coder: Arc<Coder>,
+    pub matrix: &'a Reader,
+    pub encoder: Arc<GridEncoder>,
     /// As they are stored.
     pub rows: Range<u64>,
     pub inputs: usize,
@@ -37,40 +37,44 @@ pub struct Slab<'a> {
 
 impl<'a> Slab<'a> {
     /// A transposed matrix needs all of its `inputs` rows.
-    pub fn all(reader: &'a Reader, coder: Arc<Coder>, inputs: usize) -> impl Iterator<Item = Self> {
-        let height = match reader.columns {
+    pub fn all(
+        matrix: &'a Reader,
+        encoder: Arc<GridEncoder>,
+        inputs: usize,
+    ) -> impl Iterator<Item = Self> {
+        let height = match matrix.columns {
             Columns::Transposed => inputs,
             _ => ((SLAB_WEIGHTS / inputs / SLAB_ROWS).max(1) * SLAB_ROWS)
-                .next_multiple_of(coder.tiles.block_rows as usize),
+                .next_multiple_of(encoder.tiles.block_rows as usize),
         };
-        reader.rows.clone().step_by(height).map(move |first| {
-            let rows = first..reader.rows.end.min(first + height as u64);
-            Self { reader, coder: coder.clone(), rows, inputs }
+        matrix.rows.clone().step_by(height).map(move |first| {
+            let rows = first..matrix.rows.end.min(first + height as u64);
+            Self { matrix, encoder: encoder.clone(), rows, inputs }
         })
     }
 
     pub fn spans(&self) -> Vec<Span> {
-        let tiles = self.coder.tiles;
+        let tiles = self.encoder.tiles;
         let multiples = (tiles.block_rows, tiles.cols);
         Span::covering(self.rows.clone(), tiles.cols, multiples, SPAN_WEIGHTS).collect()
     }
 
     fn elements(&self) -> Range<u64> {
-        self.rows.start * self.coder.tiles.cols..self.rows.end * self.coder.tiles.cols
+        self.rows.start * self.encoder.tiles.cols..self.rows.end * self.encoder.tiles.cols
     }
 
     /// Which of the reader's outputs it makes.
     pub fn outputs(&self) -> Range<u32> {
-        let before = self.reader.rows.start * self.coder.tiles.cols;
+        let before = self.matrix.rows.start * self.encoder.tiles.cols;
         let output = |element: u64| ((element - before) / self.inputs as u64) as u32;
         output(self.elements().start)..output(self.elements().end)
     }
 
     /// For each row of each of the reader's weights, its place among the slab's outputs.
-    pub fn rows_of_weights(&self) -> Result<Vec<(WeightId, Vec<Option<u32>>)>> {
+    pub fn row_places(&self) -> Result<RowPlaces> {
         let own = self.outputs();
         let place = |output| own.contains(&output).then(|| output - own.start);
-        let weights = self.reader.outputs()?.into_iter();
+        let weights = self.matrix.outputs()?.into_iter();
         Ok(weights.map(|(id, outputs)| (id, outputs.into_iter().map(place).collect())).collect())
     }
 
@@ -81,24 +85,24 @@ impl<'a> Slab<'a> {
         shift: &Shift<M::Matrix>,
         is_bounded: bool,
     ) -> Result<M::Matrix> {
-        let source = self.coder.reader();
-        let matrix = if self.reader.columns == Columns::Same {
+        let source = self.encoder.reader();
+        let weights = if self.matrix.columns == Columns::Same {
             math.load(source, self.rows.start as usize..self.rows.end as usize, self.inputs)?
         } else {
             let stored = source.read_f32(self.elements(), &mut Default::default())?.to_vec();
-            math.upload(self.reader.columns.by_output(stored, self.inputs), self.inputs)?
+            math.upload(self.matrix.columns.by_output(stored, self.inputs), self.inputs)?
         };
-        let Some(change) = self.change(math, &matrix, shift)? else { return Ok(matrix) };
-        let ratio = energy(math, &matrix, self.inputs)? / energy(math, &change, self.inputs)?;
+        let Some(change) = self.change(math, &weights, shift)? else { return Ok(weights) };
+        let ratio = energy(math, &weights, self.inputs)? / energy(math, &change, self.inputs)?;
         let factor = if is_bounded { (MAX_SHIFT * ratio.sqrt()).min(1.0) } else { 1.0 };
-        math.elementwise(change, Unary::Scale(factor as f32), Some((Binary::Add, &matrix)))
+        math.elementwise(change, Unary::Scale(factor as f32), Some((Binary::Add, &weights)))
     }
 
-    /// What the shift adds to the slab's `matrix`.
+    /// What the shift adds to the slab's `weights`.
     fn change<M: Math>(
         &self,
         math: &M,
-        matrix: &M::Matrix,
+        weights: &M::Matrix,
         shift: &Shift<M::Matrix>,
     ) -> Result<Option<M::Matrix>> {
         let blank = || math.zeros(self.outputs().len(), self.inputs);
@@ -106,10 +110,10 @@ impl<'a> Slab<'a> {
             Shift::None => Ok(None),
             Shift::OfInputs(shift) => {
                 let mut change = blank()?;
-                math.add_product(&mut change, [matrix, shift]).map(|()| Some(change))
+                math.add_product(&mut change, [weights, shift]).map(|()| Some(change))
             }
             Shift::Added(shift) => {
-                let places = (0..).zip(self.rows_of_weights()?.remove(0).1);
+                let places = (0..).zip(self.row_places()?.remove(0).1);
                 let (rows, places): (Vec<u32>, Vec<u32>) =
                     places.filter_map(|(row, place)| Some((row, place?))).unzip();
                 if rows.is_empty() {
@@ -123,14 +127,19 @@ impl<'a> Slab<'a> {
     }
 
     /// Where the stored groups are no runs of the inputs, each weight gets a line of its own.
-    pub fn grid(&self, fits: &[Fit]) -> Grid {
-        let grid = self.coder.grid(fits.iter().flat_map(|fit| &fit.lines).copied().collect());
-        if self.reader.columns == Columns::Same {
+    pub fn grid(&self, fits: &[FittedScales]) -> Grid {
+        let grid = self.encoder.grid(fits.iter().flat_map(|fit| &fit.lines).copied().collect());
+        if self.matrix.columns == Columns::Same {
             return grid;
         }
-        let cols = self.coder.tiles.cols as usize;
+        let cols = self.encoder.tiles.cols as usize;
         let rows = grid.lines.chunks(cols.div_ceil(grid.group));
         let each = rows.flat_map(|lines| (0..cols).map(|col| lines[col / grid.group])).collect();
-        Grid { lines: self.reader.columns.by_output(each, self.inputs), group: 1, ..grid }
+        Grid { lines: self.matrix.columns.by_output(each, self.inputs), group: 1, ..grid }
     }
+}
+
+/// The sum of the squares of all values, divided by the width.
+fn energy<M: Math>(math: &M, matrix: &M::Matrix, width: usize) -> Result<f64> {
+    Ok(row_rms(math, matrix, width)?.into_iter().map(|size| f64::from(size).powi(2)).sum())
 }

@@ -4,22 +4,22 @@ use crate::engine::math::{Binary, Unary};
 use crate::engine::spec::{Experts, Layer, ModelSpec, Op, Step, Value};
 
 pub enum Stop<'a> {
-    Input(Input),
-    Experts { step: usize, mixture: &'a Experts, output: Output },
+    Input(InputStop),
+    Experts { step: usize, mixture: &'a Experts, output: FollowedOutput },
 }
 
 /// One of the spec's inputs.
-pub struct Input {
+pub struct InputStop {
     pub number: usize,
     pub value: Value,
     /// The first step that reads it.
     pub step: usize,
     /// Present if a single matrix reads it.
-    pub output: Option<Output>,
+    pub output: Option<FollowedOutput>,
 }
 
 /// A matrix's product or a mixture's output, followed through the sums that it goes into.
-pub struct Output {
+pub struct FollowedOutput {
     pub value: Value,
     /// The step after the one that makes it.
     pub end: usize,
@@ -38,7 +38,7 @@ pub fn of<'a>(spec: &ModelSpec, layer: &'a Layer) -> Vec<Stop<'a>> {
             let number = spec.weights[weight].input?;
             let readers = &spec.inputs[number].readers;
             let output = (readers.len() == 1).then(|| follow(spec, &layer.steps, step));
-            (readers[0] == weight).then_some(Stop::Input(Input { number, value, step, output }))
+            (readers[0] == weight).then_some(Stop::Input(InputStop { number, value, step, output }))
         }
         _ => None,
     };
@@ -48,9 +48,9 @@ pub fn of<'a>(spec: &ModelSpec, layer: &'a Layer) -> Vec<Stop<'a>> {
 /// Goes on while a single step reads the value, and only scales it or adds to it. A product is never
 /// followed past a matrix that is still to be calibrated. A mixture's output is, since a shared expert
 /// comes between it and the residual stream.
-fn follow(spec: &ModelSpec, steps: &[Step], first: usize) -> Output {
+fn follow(spec: &ModelSpec, steps: &[Step], first: usize) -> FollowedOutput {
     let value = steps[first].output;
-    let mut output = Output { value, end: first + 1, factor: 1.0, is_normalized: false };
+    let mut output = FollowedOutput { value, end: first + 1, factor: 1.0, is_normalized: false };
     let is_product = matches!(steps[first].op, Op::Linear { .. });
     let is_bias = |term: Value| {
         steps.iter().any(|step| step.output.id == term.id && matches!(step.op, Op::Load(_)))

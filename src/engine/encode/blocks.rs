@@ -2,18 +2,17 @@
 
 use std::sync::Arc;
 
-use super::convert::chunk_of;
 use super::{Chunk, Sink};
 use crate::engine::base::error::Result;
-use crate::engine::io::{Part, Span, View};
+use crate::engine::io::{Part, Span};
 use crate::engine::kernels::Measured;
-use crate::engine::kernels::blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks};
+use crate::engine::kernels::blocks::{EncodeBlocks, EncodedBlocks};
 use crate::engine::recipe::BlockRecipe;
-use crate::engine::scheme::{BlockType, FloatType};
 use crate::engine::tensor::{FloatReader, Tensor};
 
 pub fn quantize<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor, recipe: &BlockRecipe) -> Result<()> {
-    let (reader, kind, search) = (Arc::new(FloatReader::new(tensor)?), recipe.kind, recipe.search);
+    let BlockRecipe { kind, search, .. } = *recipe;
+    let reader = Arc::new(FloatReader::new(tensor)?);
     let cols = tensor.shape[tensor.shape.len() - 1];
     // Each matrix of a stack of experts has an importance of its own.
     let rows = recipe
@@ -23,52 +22,21 @@ pub fn quantize<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor, recipe: &BlockRec
     for matrix in 0..tensor.elements() / (rows * cols) {
         let importance = recipe.importance.as_ref().map(|importance| importance.row(matrix, cols));
         let importance = Arc::new(importance.transpose()?.unwrap_or_default());
-        for span in Span::covering(
-            matrix * rows..(matrix + 1) * rows,
-            cols,
-            (1, kind.weights()),
-            sink.chunk_weights(),
-        ) {
-            let (reader, importance, count) = (reader.clone(), importance.clone(), span.elements());
+        let rows = matrix * rows..(matrix + 1) * rows;
+        for span in Span::covering(rows, cols, (1, kind.weights()), sink.chunk_weights()) {
+            let (reader, importance) = (reader.clone(), importance.clone());
+            let count = span.elements();
             sink.submit(move |lane| {
                 let narrowing = reader.load(lane, span.start(cols), count)?;
-                let importance = importance
-                    .get(span.col as usize..(span.col + span.cols) as usize)
-                    .unwrap_or_default();
-                let EncodedBlocks { bytes, errors, scales } =
-                    lane.encode_blocks(&EncodeBlocks {
-                        kind,
-                        search,
-                        input: reader.float,
-                        count,
-                        importance,
-                    })?;
+                let columns = span.col as usize..(span.col + span.cols) as usize;
+                let importance = importance.get(columns).unwrap_or_default();
+                let call = EncodeBlocks { kind, search, input: reader.float, count, importance };
+                let EncodedBlocks { bytes, errors, scales } = lane.encode_blocks(&call)?;
                 let measured =
                     Measured { errors: narrowing.added_to(errors), scales, ..Measured::default() };
                 Ok(Chunk { parts: vec![(Part::Data, bytes)], measured, elements: count })
             })?;
         }
-    }
-    Ok(())
-}
-
-pub fn dequantize<'a>(
-    sink: &mut impl Sink<'a>,
-    tensor: &Tensor,
-    kind: BlockType,
-    stored: &View,
-    output: FloatType,
-) -> Result<()> {
-    let count = tensor.elements();
-    for span in
-        Span::covering(0..count.min(1), count.max(1), (1, kind.weights()), sink.chunk_weights())
-    {
-        let stored = stored.clone();
-        sink.submit(move |lane| {
-            let bytes =
-                stored.read_vec(kind.bytes_for(span.col), kind.bytes_for(span.cols) as usize)?;
-            Ok(chunk_of(lane.decode_blocks(&DecodeBlocks { kind, bytes: &bytes, output })?, span))
-        })?;
     }
     Ok(())
 }

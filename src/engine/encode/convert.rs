@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use super::{Chunk, Sink};
 use crate::engine::base::error::Result;
-use crate::engine::io::{Part, Span};
+use crate::engine::io::{Part, Span, View};
+use crate::engine::kernels::blocks::DecodeBlocks;
 use crate::engine::kernels::{Decode, DecodeInput, Decoded, Measured, NonFinite};
-use crate::engine::scheme::FloatType;
+use crate::engine::scheme::{BlockType, FloatType};
 use crate::engine::tensor::{Decoder, FloatReader, Storage, Tensor};
 
 pub fn copy<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor) -> Result<()> {
@@ -26,9 +27,7 @@ pub fn copy<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor) -> Result<()> {
 
 pub fn convert<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor, output: FloatType) -> Result<()> {
     match &tensor.storage {
-        Storage::Blocks(kind, stored) => {
-            super::blocks::dequantize(sink, tensor, *kind, stored, output)
-        }
+        Storage::Blocks(kind, stored) => dequantize_blocks(sink, tensor, *kind, stored, output),
         Storage::Quantized(stored) => {
             dequantize(sink, Arc::new(Decoder::new(stored.clone())?), output)
         }
@@ -57,6 +56,27 @@ fn dequantize<'a>(
     Ok(())
 }
 
+fn dequantize_blocks<'a>(
+    sink: &mut impl Sink<'a>,
+    tensor: &Tensor,
+    kind: BlockType,
+    stored: &View,
+    output: FloatType,
+) -> Result<()> {
+    let count = tensor.elements();
+    for span in
+        Span::covering(0..count.min(1), count.max(1), (1, kind.weights()), sink.chunk_weights())
+    {
+        let stored = stored.clone();
+        sink.submit(move |lane| {
+            let bytes =
+                stored.read_vec(kind.bytes_for(span.col), kind.bytes_for(span.cols) as usize)?;
+            Ok(chunk_of(lane.decode_blocks(&DecodeBlocks { kind, bytes: &bytes, output })?, span))
+        })?;
+    }
+    Ok(())
+}
+
 fn cast<'a>(sink: &mut impl Sink<'a>, reader: Arc<FloatReader>, output: FloatType) -> Result<()> {
     for span in Span::flat(reader.view.elements(), sink.chunk_weights()) {
         let reader = reader.clone();
@@ -75,7 +95,7 @@ fn cast<'a>(sink: &mut impl Sink<'a>, reader: Arc<FloatReader>, output: FloatTyp
     Ok(())
 }
 
-pub fn chunk_of(Decoded { values, errors }: Decoded, span: Span) -> Chunk {
+fn chunk_of(Decoded { values, errors }: Decoded, span: Span) -> Chunk {
     let measured = Measured { errors, ..Measured::default() };
     Chunk { parts: vec![(Part::Data, values)], measured, elements: span.elements() }
 }

@@ -3,12 +3,12 @@
 //! Each lane is a thread that reads a chunk and computes it. Encoders know nothing of files.
 
 pub mod blocks;
-mod coder;
 pub mod convert;
+mod grid;
 mod pool;
 mod quantize;
 
-pub use coder::{Coder, Fit};
+pub use grid::{FittedScales, GridEncoder, with_unit_mean};
 pub use pool::{Pending, Pool, STACK_BYTES};
 pub use quantize::{KeptSpan, TensorEncoder, quantize};
 

@@ -17,7 +17,7 @@ pub struct TensorEncoder {
     pub quantizer: Quantizer,
     pub tiles: Tiles,
     /// The largest magnitude that the global scale covers, if there is one.
-    pub reach: Option<f32>,
+    pub global_peak: Option<f32>,
     scale_type: ScaleType,
 }
 
@@ -92,9 +92,9 @@ impl TensorEncoder {
         reader.view.axes = order.input_axes(layout, &reader.view.axes);
         let packed = CodeFormat::of(layout);
         let format = if order.packs_directly(layout) { packed } else { packed.unpacked() };
-        let reach = (layout.global != GlobalScale::None).then(peak).transpose()?;
-        let quantizer = Quantizer::new(layout, recipe.method, format, reach.unwrap_or(0.0));
-        Ok(Self { reader, quantizer, tiles: order.tiles(), reach, scale_type: layout.scale })
+        let global_peak = (layout.global != GlobalScale::None).then(peak).transpose()?;
+        let quantizer = Quantizer::new(layout, recipe.method, format, global_peak.unwrap_or(0.0));
+        Ok(Self { reader, quantizer, tiles: order.tiles(), global_peak, scale_type: layout.scale })
     }
 
     /// The tensor's last chunk, which is empty if it has no global scale.
@@ -116,7 +116,7 @@ impl TensorEncoder {
     }
 
     /// The largest magnitude in a span, and its weights if the lane can keep them.
-    pub fn survey(
+    pub fn scan_peak(
         &self,
         lane: &mut dyn Lane,
         span: Span,

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Outcome, Pair, Work, stages};
+use super::quality::Pair;
+use super::stages;
+use super::work::{Lanes, Outcome, Work};
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::{Progress, memory};
 use crate::engine::encode::STACK_BYTES;
@@ -32,8 +34,8 @@ pub struct Device {
     /// `cpu` or `cuda:N`.
     pub id: String,
     pub description: String,
-    pub(super) lanes: Vec<Box<dyn Lane>>,
-    pub(super) chunk: u64,
+    lanes: Vec<Box<dyn Lane>>,
+    chunk: u64,
     gpu: Option<Arc<Gpu>>,
     /// Made for the first job that runs a model.
     maths: Vec<CudaMath>,
@@ -44,7 +46,7 @@ fn cores() -> usize {
 }
 
 /// Compiles and runs one small kernel, so that a card on which none can run takes no job.
-fn prove(lane: &mut dyn Lane) -> Result<()> {
+fn run_trial_kernel(lane: &mut dyn Lane) -> Result<()> {
     let values: [f32; 64] = std::array::from_fn(|index| index as f32 - 0.5);
     lane.input(size_of_val(&values))?.copy_from_slice(bytemuck::cast_slice(&values));
     let tiling = Span { row: 0, rows: 1, col: 0, cols: 64 }.tiling(1, 64);
@@ -79,7 +81,7 @@ impl Device {
         let lane = |_| Ok(Box::new(CudaLane::new(&gpu)?) as Box<dyn Lane>);
         let mut lanes: Vec<_> =
             (0..cores().clamp(3, MAX_GPU_LANES)).map(lane).collect::<Result<_>>()?;
-        prove(&mut *lanes[0])?;
+        run_trial_kernel(&mut *lanes[0])?;
         Ok(Self {
             id: format!("cuda:{ordinal}"),
             description: gpu.name()?,
@@ -92,14 +94,7 @@ impl Device {
 
     #[cfg(test)]
     pub fn of_lanes(lanes: Vec<Box<dyn Lane>>, chunk: u64) -> Self {
-        Self {
-            id: "test".into(),
-            description: String::new(),
-            lanes,
-            chunk,
-            gpu: None,
-            maths: Vec::new(),
-        }
+        Self { lanes, chunk, ..Self::cpu(1) }
     }
 
     /// The same for devices that give the same calibrated results.
@@ -111,8 +106,8 @@ impl Device {
         let facts = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let keys = ["model", "CPU part", "cache size", "flags", "Features"];
         let first_core = facts.lines().take_while(|line| !line.is_empty());
-        let telling = first_core.filter(|line| keys.iter().any(|key| line.starts_with(key)));
-        telling.chain([self.description.as_str()]).collect()
+        let relevant = first_core.filter(|line| keys.iter().any(|key| line.starts_with(key)));
+        relevant.chain([self.description.as_str()]).collect()
     }
 
     pub fn processor(&self) -> Processor {
@@ -142,19 +137,24 @@ impl Device {
             start_threads();
         }
         match self.gpu.clone().filter(|_| work.plan.model.is_some()) {
-            Some(gpu) => self.with_streams(&gpu, |device, maths| stages::run(device, maths, work)),
-            None => stages::run(self, &[CpuMath; CPU_STREAMS], work),
+            Some(gpu) => {
+                self.with_streams(&gpu, |device, maths| stages::run(device.lanes(), maths, work))
+            }
+            None => stages::run(self.lanes(), &[CpuMath; CPU_STREAMS], work),
         }
     }
 
     pub fn evaluate(&mut self, pair: &Pair, progress: &Progress) -> Result<ModelQuality> {
         start_threads();
         match self.gpu.clone() {
-            Some(gpu) => {
-                self.with_streams(&gpu, |device, maths| pair.evaluate(device, &maths[0], progress))
-            }
-            None => pair.evaluate(self, &CpuMath, progress),
+            Some(gpu) => self
+                .with_streams(&gpu, |device, maths| pair.evaluate(&device.id, &maths[0], progress)),
+            None => pair.evaluate(&self.id, &CpuMath, progress),
         }
+    }
+
+    fn lanes(&mut self) -> Lanes<'_> {
+        Lanes { device_id: &self.id, all: &mut self.lanes, chunk_weights: self.chunk }
     }
 
     fn with_streams<T>(
@@ -189,6 +189,6 @@ mod tests {
 
     #[test]
     fn the_trial_kernel_expects_what_the_cpu_computes() {
-        prove(&mut CpuLane::default()).unwrap();
+        run_trial_kernel(&mut CpuLane::default()).unwrap();
     }
 }

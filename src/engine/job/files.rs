@@ -3,50 +3,53 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::peaks::Peaks;
-use super::writer::{self, Shared};
-use super::{Device, Work};
+use super::peaks::PeakFinder;
+use super::work::{Lanes, Work, WriteContext};
+use super::writer;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::lock;
-use crate::engine::calibrate::Calibrated;
+use crate::engine::calibrate::FinishedTensors;
 use crate::engine::encode::Pool;
 use crate::engine::io::WrittenFile;
 use crate::engine::kernels::Measured;
+use crate::engine::plan::Reader;
 
 /// One file is hashed by one thread.
 const MAX_WRITERS: usize = 8;
 
-/// Meanwhile `supply` makes the calibrated tensors.
+/// Meanwhile `calibrate` makes the calibrated tensors.
 pub fn write<T>(
-    device: &mut Device,
+    lanes: &mut Lanes,
     work: Work,
-    is_calibrated: bool,
-    supply: impl FnOnce(&Calibrated) -> Result<T>,
+    matrices: &[Vec<Reader>],
+    calibrate: impl FnOnce(&FinishedTensors) -> Result<T>,
 ) -> Result<(Vec<WrittenFile>, Vec<Measured>, T)> {
     let plan = work.plan;
-    let calibrated = &Calibrated::new(plan, is_calibrated, work.scratch, work.progress);
+    let calibrated =
+        &FinishedTensors::new(plan, matrices.iter().flatten(), work.scratch, work.progress);
     let weight_files = plan.files.iter().filter(|file| !file.tensors.is_empty()).count();
-    let writers = weight_files.clamp(1, MAX_WRITERS.min(device.lanes.len()));
-    let lookahead = (2 * device.lanes.len()).div_ceil(writers) + 1;
-    let peaks = Peaks::new(plan.tensors.len());
-    let shared = Shared { work, chunk: device.chunk, lookahead, calibrated, peaks };
-    let (next_file, results) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
-    let supplied = Pool::run(&mut device.lanes, |pool| {
+    let writers = weight_files.clamp(1, MAX_WRITERS.min(lanes.all.len()));
+    let lookahead = (2 * lanes.all.len()).div_ceil(writers) + 1;
+    let context = WriteContext { work, chunk_weights: lanes.chunk_weights, lookahead, calibrated };
+    let peaks = PeakFinder::new(&context);
+    let next_file = AtomicUsize::new(0);
+    let results = Mutex::new(Vec::new());
+    let calibration = Pool::run(lanes.all, |pool| {
         let write_files = || {
             while let Some(file) = plan.files.get(next_file.fetch_add(1, Ordering::Relaxed)) {
-                let result =
-                    work.progress.cancel_on_failure(|| writer::write_file(&shared, pool, file));
+                let write = || writer::write_file(&context, &peaks, pool, file);
+                let result = work.progress.cancel_on_failure(write);
                 lock(&results).push((file, result));
             }
         };
         std::thread::scope(|scope| {
             (0..writers).for_each(|_| drop(scope.spawn(write_files)));
-            work.progress.cancel_on_failure(|| supply(calibrated))
+            work.progress.cancel_on_failure(|| calibrate(calibrated))
         })
     })?;
 
     // A failure cancels all else, and it is the failure that has to be reported.
-    let supplied = match supplied {
+    let calibration = match calibration {
         Err(Error::Cancelled) => None,
         other => Some(other?),
     };
@@ -54,11 +57,12 @@ pub fn write<T>(
     results.sort_by_key(|(file, result)| {
         (matches!(result, Err(Error::Cancelled)), file.tensors.is_empty(), &file.path)
     });
-    let (mut files, mut measured) = (Vec::new(), vec![Measured::default(); plan.tensors.len()]);
+    let mut files = Vec::new();
+    let mut measured = vec![Measured::default(); plan.tensors.len()];
     for (file, result) in results {
         let (written, tensors) = result?;
         measured[file.tensors.clone()].copy_from_slice(&tensors);
         files.push(written);
     }
-    Ok((files, measured, supplied.ok_or(Error::Cancelled)?))
+    Ok((files, measured, calibration.ok_or(Error::Cancelled)?))
 }

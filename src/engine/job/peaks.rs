@@ -8,119 +8,116 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::Scope;
 
-use super::writer::Shared;
+use super::work::WriteContext;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::lock;
 use crate::engine::encode::{KeptSpan, Pending, Pool, TensorEncoder};
 use crate::engine::io::Span;
 use crate::engine::kernels::cuda::Shelf;
+use crate::engine::recipe::Recipe;
 use crate::engine::scheme::GlobalScale;
 use crate::engine::tensor::FloatReader;
 
 const TENSORS_AHEAD: usize = 2;
 
-pub struct Peaks {
-    /// For each of the plan's tensors, once it has had its pass.
-    found: Vec<Mutex<Option<Found>>>,
+pub struct PeakFinder<'a> {
+    context: &'a WriteContext<'a>,
+    /// Each of the plan's tensors has an entry, which its scan fills.
+    scans: Vec<Mutex<Option<Scan>>>,
     shelf: Arc<Shelf>,
 }
 
 #[derive(Default)]
-struct Found {
+struct Scan {
     peak: f32,
     kept: Vec<Option<KeptSpan>>,
 }
 
-impl Peaks {
-    pub fn new(tensors: usize) -> Self {
-        Self { found: (0..tensors).map(|_| Mutex::default()).collect(), shelf: Arc::default() }
+impl<'a> PeakFinder<'a> {
+    pub fn new(context: &'a WriteContext<'a>) -> Self {
+        let scans = context.work.plan.tensors.iter().map(|_| Mutex::default()).collect();
+        Self { context, scans, shelf: Arc::default() }
     }
 
-    /// Each call gives the peak for the next of these tensors that needs one.
-    pub fn ahead<'s, 'a: 's>(
+    /// Each call of the result gives the peak for the next of these tensors that needs one.
+    pub fn ahead<'s>(
         &'s self,
         scope: &'s Scope<'s, '_>,
-        shared: &'a Shared<'a>,
         pool: &'s Pool<'a>,
         tensors: Range<usize>,
     ) -> impl FnMut() -> Result<f32> {
-        let planned = &shared.work.plan.tensors;
-        let needs_one = |&index: &usize| {
-            let recipe = planned[index].recipe().filter(|_| !shared.calibrated.expects(index));
-            recipe.is_some_and(|recipe| recipe.layout.global != GlobalScale::None)
+        let has_global_scale = |&index: &usize| {
+            self.plain_recipe(index).is_some_and(|recipe| recipe.layout.global != GlobalScale::None)
         };
-        let (needy, (sender, found)) =
-            (Vec::from_iter(tensors.filter(needs_one)), mpsc::sync_channel(TENSORS_AHEAD));
-        let of_family = move |index: usize| {
-            let mut family = planned[index].siblings.iter().chain([&index]);
-            family.try_fold(0f32, |peak, &member| Ok(peak.max(self.of(shared, pool, member)?)))
+        let wanted = Vec::from_iter(tensors.filter(has_global_scale));
+        let (sender, peaks) = mpsc::sync_channel(TENSORS_AHEAD);
+        let with_siblings = move |index: usize| {
+            let mut members = self.context.work.plan.tensors[index].siblings.iter().chain([&index]);
+            members.try_fold(0f32, |peak, &member| Ok(peak.max(self.peak(pool, member)?)))
         };
-        if !needy.is_empty() {
+        if !wanted.is_empty() {
             scope.spawn(move || {
-                needy.into_iter().all(|index| sender.send(of_family(index)).is_ok())
+                wanted.into_iter().all(|index| sender.send(with_siblings(index)).is_ok())
             });
         }
-        move || found.recv().unwrap_or(Err(Error::Cancelled))
+        move || peaks.recv().unwrap_or(Err(Error::Cancelled))
     }
 
-    /// What the pass over a tensor has left on the card.
+    /// Takes the weights that the scan of a tensor has left on the card.
     pub fn take_kept(&self, index: usize) -> Vec<Option<KeptSpan>> {
-        lock(&self.found[index])
-            .as_mut()
-            .map(|found| std::mem::take(&mut found.kept))
-            .unwrap_or_default()
+        let mut scan = lock(&self.scans[index]);
+        scan.as_mut().map(|scan| std::mem::take(&mut scan.kept)).unwrap_or_default()
     }
 
-    fn of<'a>(&self, shared: &'a Shared<'a>, pool: &Pool<'a>, index: usize) -> Result<f32> {
+    /// Returns `None` for a calibrated tensor, which no writer encodes.
+    fn plain_recipe(&self, index: usize) -> Option<&'a Recipe> {
+        let WriteContext { work, calibrated, .. } = *self.context;
+        work.plan.tensors[index].recipe().filter(|_| !calibrated.expects(index))
+    }
+
+    fn peak(&self, pool: &Pool<'a>, index: usize) -> Result<f32> {
         // A sibling in another file is asked for by two writers, of which the second waits here.
-        let mut known = lock(&self.found[index]);
+        let mut known = lock(&self.scans[index]);
         if let Some(known) = &*known {
             return Ok(known.peak);
         }
-        let (planned, progress) = (&shared.work.plan.tensors[index], shared.work.progress);
-        let recipe = planned.recipe().filter(|_| !shared.calibrated.expects(index));
-        // Its spans do not depend on its peak.
-        let encoder = recipe
-            .map(|recipe| TensorEncoder::new(&planned.tensor, recipe, || Ok(0.0)).map(Arc::new));
-        let encoder = encoder.transpose()?;
-        let found = match encoder
-            .as_ref()
-            .and_then(|encoder| Some((encoder, encoder.spans(shared.chunk)?)))
-        {
-            Some((encoder, spans)) => Found::over(spans, shared.lookahead, |span| {
-                let (encoder, shelf) = (encoder.clone(), self.shelf.clone());
-                pool.submit(move |lane| {
-                    progress.check().and_then(|()| encoder.survey(lane, span, &shelf))
-                })
-            }),
-            None => {
-                let reader = Arc::new(FloatReader::new(&planned.tensor)?);
-                Found::over(
-                    Span::flat(reader.view.elements(), shared.chunk),
-                    shared.lookahead,
-                    |span| {
-                        let reader = reader.clone();
-                        pool.submit(move |_| {
-                            progress.check().and_then(|()| Ok((reader.peak(span)?, None)))
-                        })
-                    },
-                )
+        let WriteContext { work, chunk_weights, lookahead, .. } = *self.context;
+        let tensor = &work.plan.tensors[index].tensor;
+        let progress = work.progress;
+        if let Some(recipe) = self.plain_recipe(index) {
+            // An encoder's spans do not depend on its peak.
+            let encoder = Arc::new(TensorEncoder::new(tensor, recipe, || Ok(0.0))?);
+            if let Some(spans) = encoder.spans(chunk_weights) {
+                let scan = Scan::over(spans, lookahead, |span| {
+                    let (encoder, shelf) = (encoder.clone(), self.shelf.clone());
+                    pool.submit(move |lane| {
+                        progress.check().and_then(|()| encoder.scan_peak(lane, span, &shelf))
+                    })
+                })?;
+                return Ok(known.insert(scan).peak);
             }
-        };
-        Ok(known.insert(found?).peak)
+        }
+        let reader = Arc::new(FloatReader::new(tensor)?);
+        let scan =
+            Scan::over(Span::flat(reader.view.elements(), chunk_weights), lookahead, |span| {
+                let reader = reader.clone();
+                pool.submit(move |_| progress.check().and_then(|()| Ok((reader.peak(span)?, None))))
+            })?;
+        Ok(known.insert(scan).peak)
     }
 }
 
-impl Found {
+impl Scan {
     /// Takes so many spans at a time, so that the writers' chunks do not queue behind them.
     fn over(
         spans: impl Iterator<Item = Span>,
         at_once: usize,
-        survey: impl Fn(Span) -> Pending<(f32, Option<KeptSpan>)>,
+        submit: impl Fn(Span) -> Pending<(f32, Option<KeptSpan>)>,
     ) -> Result<Self> {
-        let (mut spans, mut found) = (spans.peekable(), Self::default());
+        let mut spans = spans.peekable();
+        let mut found = Self::default();
         while spans.peek().is_some() {
-            for task in Vec::from_iter(spans.by_ref().take(at_once).map(&survey)) {
+            for task in Vec::from_iter(spans.by_ref().take(at_once).map(&submit)) {
                 let (peak, kept) = task.wait()?;
                 found.peak = found.peak.max(peak);
                 found.kept.push(kept);

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::shared::Shared;
-use super::{Device, Work};
+use super::batch_cache::BatchCache;
+use super::work::Work;
 use crate::engine::base::Progress;
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Fault, Result};
@@ -11,27 +11,27 @@ use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile, Quantization};
 use crate::engine::io::{Destination, WrittenFile};
 use crate::engine::math::Math;
 use crate::engine::model::{
-    Evaluation, HiddenStates, Model, Random, Runner, Sampling, Sequences, evaluate, evaluation_work,
+    Evaluation, HiddenStates, Model, Random, Runner, Sampling, Sequences, evaluate,
+    evaluation_work, sample,
 };
 use crate::engine::options::Options;
 use crate::engine::plan::{Evaluating, Plan, PlannedModel, Texts};
 use crate::engine::report::ModelQuality;
 use crate::engine::targets::{gguf, mlx};
 
-pub(super) fn check_memory(device: &Device, needed: u64, free: u64) -> Result<()> {
+pub(super) fn check_memory(device_id: &str, needed: u64, free: u64) -> Result<()> {
     if needed <= free {
         return Ok(());
     }
     Err(Fault::InsufficientMemory.because(format!(
-        "running this model needs {} MiB on {}, and {} MiB are free; use a larger worker, or effort=search without evaluate",
+        "running this model needs {} MiB on {device_id}, and {} MiB are free; use a larger worker, or effort=search without evaluate",
         needed.div_ceil(1 << 20),
-        device.id,
         free >> 20
     )))
 }
 
 /// Evaluates each result that a job makes, on one text.
-pub(super) struct Judge<'a, M: Math> {
+pub(super) struct Evaluator<'a, M: Math> {
     math: &'a M,
     work: Work<'a>,
     model: &'a PlannedModel,
@@ -40,7 +40,7 @@ pub(super) struct Judge<'a, M: Math> {
     known: Option<(Sequences, HiddenStates)>,
 }
 
-impl<'a, M: Math> Judge<'a, M> {
+impl<'a, M: Math> Evaluator<'a, M> {
     /// `None` for a job that does not evaluate.
     pub fn new(math: &'a M, work: Work<'a>) -> Option<Self> {
         let model = work.plan.model.as_deref()?;
@@ -67,13 +67,15 @@ impl<'a, M: Math> Judge<'a, M> {
             written.push(InputFile { path: file.path.clone(), source: destination.open(file)? });
         }
         let written = Checkpoint::open(written)?;
-        let (result, formats) = (self.model.result(&written)?, plan.activation_formats(&written)?);
+        let result = self.model.result(&written)?;
+        let formats = plan.activation_formats(&written)?;
         let round = |activation, values: &M::Matrix| {
             formats.get(&activation).map(|&it| math.round_activations(values, it)).transpose()
         };
         math.allow_tf32(false)?;
         let runner = |model| Runner::new(math, model, self.planned.length, progress);
-        let (original, mut served) = (runner(&self.model.original)?, runner(&result)?);
+        let original = runner(&self.model.original)?;
+        let mut served = runner(&result)?;
         served.hook = Some(&round);
         let known = self.known.take().map_or_else(|| self.run_original(&original), Ok)?;
         let (text, expected) = self.known.insert(known);
@@ -83,10 +85,10 @@ impl<'a, M: Math> Judge<'a, M> {
     fn run_original(&self, original: &Runner<M>) -> Result<(Sequences, HiddenStates)> {
         let Evaluating { ref text, tokens, length, .. } = *self.planned;
         let sampling = Sampling { tokens, length, prefix: None, turns: None };
-        let sample = || original.sample(sampling, Random::for_evaluation());
-        let text = text.clone().map_or_else(sample, Ok)?;
+        let write = || sample(original, sampling, Random::for_evaluation());
+        let text = text.clone().map_or_else(write, Ok)?;
         let mut has_run = false;
-        let states = Shared(self.work.shared).hidden_states(&text, || {
+        let states = BatchCache(self.work.shared).hidden_states(&text, || {
             has_run = true;
             HiddenStates::of(original, &text)
         })?;
@@ -131,14 +133,14 @@ impl Pair {
 
     pub(super) fn evaluate<M: Math>(
         &self,
-        device: &Device,
+        device_id: &str,
         math: &M,
         progress: &Progress,
     ) -> Result<ModelQuality> {
         let Self { models, planned } = self;
         let text = planned.text.as_ref().expect("only a job's own check is sampled");
         let needed = models[0].evaluation_bytes(text.tokens.len(), text.length);
-        check_memory(device, needed, math.free_bytes()?)?;
+        check_memory(device_id, needed, math.free_bytes()?)?;
         math.allow_tf32(false)?;
         progress.expect(evaluation_work(&models[0], text.tokens.len(), 2));
         let runner = |model| Runner::new(math, model, text.length, progress);

@@ -15,7 +15,7 @@ const SIZE_STEP: f64 = 1.01;
 /// A mix that uses so much of the aim could be about one such step smaller.
 const NEAR_AIM: f64 = 0.94;
 
-pub struct Search {
+pub struct SizeSearch {
     sizes: RangeInclusive<u64>,
     limit: f64,
     /// What the first half has to hold.
@@ -32,7 +32,7 @@ struct Trial {
     is_dropped: bool,
 }
 
-impl Search {
+impl SizeSearch {
     pub fn new(sizes: RangeInclusive<u64>, limit: f64) -> Self {
         Self { sizes, limit, aim: limit, trials: Vec::new() }
     }
@@ -151,8 +151,8 @@ mod tests {
     }
 
     /// The second half has `harder` times the divergence of the first.
-    fn search(limit: f64, harder: f64, estimate: fn(u64) -> f64) -> Search {
-        let mut search = Search::new(SIZES, limit);
+    fn search(limit: f64, harder: f64, estimate: fn(u64) -> f64) -> SizeSearch {
+        let mut search = SizeSearch::new(SIZES, limit);
         while let Some(size) = search.next(estimate) {
             assert!(SIZES.contains(&size) && search.trials.len() <= MAX_TRIALS);
             search.record(size, size, [divergence(size), harder * divergence(size)]);

@@ -4,13 +4,14 @@
 use std::borrow::Cow;
 use std::time::Instant;
 
-use super::quality::{Judge, check_memory};
-use super::shared::Shared;
-use super::smallest::Search;
-use super::{Device, Outcome, Work, files};
+use super::batch_cache::BatchCache;
+use super::files;
+use super::quality::{Evaluator, check_memory};
+use super::smallest::SizeSearch;
+use super::work::{Lanes, Outcome, Work};
 use crate::engine::base::error::Result;
 use crate::engine::base::{Progress, Stage};
-use crate::engine::calibrate::{Calibration, Routed, Start, damages};
+use crate::engine::calibrate::{Calibration, Start, TokensPerExpert, estimate_losses};
 use crate::engine::io::{Destination, Scratch, WrittenFile};
 use crate::engine::kernels::Measured;
 use crate::engine::math::Gradients;
@@ -22,12 +23,12 @@ use crate::engine::report::{CalibrationUsed, ExpertTokens, Judged, Report, Stage
 /// Anything closer may be chance, or a loss on this text for a gain on the calibration's own kind.
 const CLEARLY_WORSE: f64 = 1.05;
 
-struct Stages<'a> {
+struct StageTimer<'a> {
     progress: &'a Progress,
     times: Vec<StageTime>,
 }
 
-impl Stages<'_> {
+impl StageTimer<'_> {
     /// Runs a stage that counts so much `work` in a span of its own, and adds to the time that it has taken.
     fn time<T>(&mut self, stage: Stage, work: u64, body: impl FnOnce() -> Result<T>) -> Result<T> {
         let _entered = tracing::info_span!("stage", %stage).entered();
@@ -44,18 +45,18 @@ impl Stages<'_> {
     }
 }
 
-struct Job<'a, M: Gradients> {
-    device: &'a mut Device,
+struct JobRun<'a, M: Gradients> {
+    lanes: Lanes<'a>,
     /// The first runs the model.
     maths: &'a [M],
     work: Work<'a>,
-    stages: Stages<'a>,
+    stages: StageTimer<'a>,
     calibration: Option<Calibration<'a, M>>,
     /// Of the activations that get a fixed scale.
     peaks: Option<Peaks>,
     /// Present if the job evaluates.
-    judge: Option<Judge<'a, M>>,
-    routed: Routed,
+    evaluator: Option<Evaluator<'a, M>>,
+    routed: TokensPerExpert,
 }
 
 /// One set of result files.
@@ -64,24 +65,24 @@ struct Written {
     measured: Vec<Measured>,
 }
 
-pub fn run<M: Gradients>(device: &mut Device, maths: &[M], work: Work) -> Result<Outcome> {
+pub fn run<M: Gradients>(lanes: Lanes, maths: &[M], work: Work) -> Result<Outcome> {
     let Work { plan, progress, .. } = work;
     progress.schedule(plan.schedule());
     maths.iter().try_for_each(|math| math.allow_tf32(true))?;
     if let Some(model) = &plan.model {
-        check_memory(device, model.memory_bytes, maths[0].free_bytes()?)?;
+        check_memory(lanes.device_id, model.memory_bytes, maths[0].free_bytes()?)?;
     }
     // Saved layers would belong to one of a search's mixes.
     let work = Work { layers: work.layers.filter(|_| plan.searched_limit().is_none()), ..work };
-    let mut job = Job {
-        device,
+    let mut job = JobRun {
+        lanes,
         maths,
         work,
-        stages: Stages { progress, times: Vec::new() },
+        stages: StageTimer { progress, times: Vec::new() },
         calibration: None,
         peaks: None,
-        judge: Judge::new(&maths[0], work),
-        routed: Routed::new(),
+        evaluator: Evaluator::new(&maths[0], work),
+        routed: TokensPerExpert::new(),
     };
     let used = job.begin_calibration()?;
     let (chosen, sizes_tried) = match (job.measure()?, plan.searched_limit()) {
@@ -104,22 +105,23 @@ pub fn run<M: Gradients>(device: &mut Device, maths: &[M], work: Work) -> Result
     });
     let report = Report::new(&chosen, &measured, judged);
     let report = Report { calibration, sizes_tried, stages: job.stages.times, ..report };
-    Ok(Outcome { files, report, notes: job.calibration.map(|calibration| calibration.notes) })
+    Ok(Outcome { files, report, notes: job.calibration.map(|calibration| calibration.cache) })
 }
 
-impl<'a, M: Gradients> Job<'a, M> {
+impl<'a, M: Gradients> JobRun<'a, M> {
     fn begin_calibration(&mut self) -> Result<Option<CalibrationUsed>> {
         let Work { plan, progress, notes, layers, shared, .. } = self.work;
         let Some((model, planned)) = plan.model.as_deref().zip(plan.calibrating()) else {
             return Ok(None);
         };
-        let (mut start, shared) = (Start::new(notes, layers)?, Shared(shared));
+        let mut start = Start::new(notes, layers)?;
+        let shared = BatchCache(shared);
         let offered = if planned.text.is_none() { shared.sampled_text(planned)? } else { None };
         let was_offered = offered.is_some();
         offered.into_iter().for_each(|text| start.adopt(text));
-        let (samples, math) = (start.samples(planned), &self.maths[0]);
-        let begin = || Calibration::begin(math, model, planned, start, progress);
-        let calibration = match samples {
+        let needs_sampling = start.needs_sampling(planned);
+        let begin = || Calibration::begin(&self.maths[0], model, planned, start, progress);
+        let calibration = match needs_sampling {
             true => self.stages.time(Stage::Sample, model.original.work(planned.tokens), begin),
             false => begin(),
         }?;
@@ -152,17 +154,18 @@ impl<'a, M: Gradients> Job<'a, M> {
             self.stages.time(Stage::Gradients, it.fisher_work(), || it.measure_fisher(scratch))?;
         }
         let Some(budget) = &plan.budget else { return Ok(None) };
-        let work = calibration.as_ref().map_or(0, |it| it.probing_work());
+        let work = calibration.as_ref().map_or(0, |it| it.sensitivity_work());
         self.stages.time(Stage::Budget, work, || {
-            calibration.iter_mut().try_for_each(|it| it.probe())?;
-            let probed = calibration.as_ref().map(|probed| (probed.model, &probed.notes));
-            Ok(Some(budget.mixes(&damages(plan, probed, progress)?)))
+            calibration.iter_mut().try_for_each(|it| it.measure_sensitivity())?;
+            let measured = calibration.as_ref().map(|measured| (measured.model, &measured.cache));
+            Ok(Some(budget.mixes(&estimate_losses(plan, measured, progress)?)))
         })
     }
 
     /// Makes and evaluates mixes until it has the smallest that holds the limit.
-    fn search(&mut self, mixes: &Mixes, limit: f64) -> Result<Search> {
-        let mut search = Search::new(mixes.budget.smallest..=self.work.plan.output_bytes(), limit);
+    fn search(&mut self, mixes: &Mixes, limit: f64) -> Result<SizeSearch> {
+        let mut search =
+            SizeSearch::new(mixes.budget.smallest..=self.work.plan.output_bytes(), limit);
         while let Some(size) = search.next(|size| mixes.damage(size)) {
             let plan = mixes.fit(size)?;
             let bytes = plan.output_bytes();
@@ -196,16 +199,18 @@ impl<'a, M: Gradients> Job<'a, M> {
     /// Writes the result of a plan whose types are settled. If calibration has done clear harm, the
     /// plainly rounded files take the calibrated ones' place.
     fn deliver(&mut self, plan: &Plan) -> Result<(Written, Option<Judged>)> {
-        let (destination, stage) = (self.work.destination, self.usual_stage());
+        let destination = self.work.destination;
+        let stage = self.usual_stage();
         let written = self.write(stage, plan, destination)?;
-        if self.judge.is_none() {
+        if self.evaluator.is_none() {
             return Ok((written, None));
         }
         let own = self.evaluate(Stage::Evaluate, plan, destination, &written)?;
         if stage == Stage::Write {
             return Ok((written, Some(Judged::Plain(own.finite()?))));
         }
-        let (plan, scratch) = (&plan.rounded_plainly(), Scratch::new(self.work.scratch));
+        let plan = &plan.rounded_plainly();
+        let scratch = Scratch::new(self.work.scratch);
         let baseline = self.write(Stage::Baseline, plan, &scratch)?;
         let plain = self.evaluate(Stage::Baseline, plan, &scratch, &baseline)?;
         drop(scratch);
@@ -225,15 +230,17 @@ impl<'a, M: Gradients> Job<'a, M> {
         plan: &Plan,
         destination: &dyn Destination,
     ) -> Result<Written> {
-        let Self { device, maths, stages, calibration, routed, .. } = self;
+        let Self { lanes, maths, stages, calibration, routed, .. } = self;
         let work = Work { plan, destination, ..self.work };
         let calibration = calibration.as_mut().filter(|_| stage == Stage::Calibrate);
         let weights: u64 = plan.tensors.iter().map(|planned| planned.tensor.elements()).sum();
         let count = weights + calibration.as_ref().map_or(0, |it| it.quantizing_work());
+        let model = plan.model.as_ref().filter(|_| calibration.is_some());
+        let matrices = model.map(|model| model.readers(&plan.tensors)).unwrap_or_default();
         maths[0].allow_tf32(true)?;
         let (files, measured, found) = stages.time(stage, count, || {
-            files::write(device, work, calibration.is_some(), |calibrated| {
-                calibration.map(|it| it.quantize(&maths[1..], calibrated)).transpose()
+            files::write(lanes, work, &matrices, |finished| {
+                calibration.map(|it| it.quantize(&maths[1..], &matrices, finished)).transpose()
             })
         })?;
         found.into_iter().for_each(|found| *routed = found);
@@ -247,7 +254,9 @@ impl<'a, M: Gradients> Job<'a, M> {
         destination: &dyn Destination,
         written: &Written,
     ) -> Result<Evaluation> {
-        let judge = self.judge.as_mut().expect("calibration and a limit on KL imply a judge");
-        self.stages.time(stage, judge.work(), || judge.evaluate(plan, destination, &written.files))
+        let evaluator =
+            self.evaluator.as_mut().expect("calibration and a limit on KL imply a judge");
+        self.stages
+            .time(stage, evaluator.work(), || evaluator.evaluate(plan, destination, &written.files))
     }
 }

@@ -2,36 +2,28 @@
 
 use std::collections::VecDeque;
 
-use super::peaks::Peaks;
+use super::peaks::PeakFinder;
 use super::reorder::Reorder;
-use super::{Work, values};
+use super::values;
+use super::work::{Work, WriteContext};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
-use crate::engine::calibrate::Calibrated;
 use crate::engine::encode::{Chunk, Pending, Pool, Sink, TensorEncoder, blocks, convert, quantize};
 use crate::engine::io::{PieceWriter, WrittenFile};
 use crate::engine::kernels::{Lane, Measured};
 use crate::engine::recipe::{Action, OutputFile, PlannedTensor};
 
-/// What the writers of one run have in common.
-pub struct Shared<'a> {
-    pub work: Work<'a>,
-    pub chunk: u64,
-    pub lookahead: usize,
-    pub calibrated: &'a Calibrated<'a>,
-    pub peaks: Peaks,
-}
-
-enum Step {
+enum Queued {
     Computing(Pending<Chunk>),
     Ready(Box<Chunk>),
     EndOfTensor,
 }
 
 struct Writer<'p, 'a> {
-    shared: &'a Shared<'a>,
+    context: &'a WriteContext<'a>,
+    peaks: &'p PeakFinder<'a>,
     pool: &'p Pool<'a>,
-    steps: VecDeque<Step>,
+    queue: VecDeque<Queued>,
     /// How many of the steps are with the pool.
     computing: usize,
     output: PieceWriter<'a>,
@@ -43,16 +35,18 @@ struct Writer<'p, 'a> {
 }
 
 pub fn write_file<'a>(
-    shared: &'a Shared<'a>,
+    context: &'a WriteContext<'a>,
+    peaks: &PeakFinder<'a>,
     pool: &Pool<'a>,
     file: &'a OutputFile,
 ) -> Result<(WrittenFile, Vec<Measured>)> {
-    let Work { destination, scratch, progress, .. } = shared.work;
+    let Work { destination, scratch, progress, .. } = context.work;
     progress.check()?;
     let mut writer = Writer {
-        shared,
+        context,
+        peaks,
         pool,
-        steps: VecDeque::new(),
+        queue: VecDeque::new(),
         computing: 0,
         output: PieceWriter::create(destination, &file.path, &file.pieces, scratch)?,
         tensor: file.tensors.start,
@@ -61,8 +55,8 @@ pub fn write_file<'a>(
         finished: Vec::with_capacity(file.tensors.len()),
     };
     std::thread::scope(|scope| {
-        let mut peaks = shared.peaks.ahead(scope, shared, pool, file.tensors.clone());
-        file.tensors.clone().try_for_each(|index| writer.add_tensor(index, &mut peaks))
+        let mut next_peak = peaks.ahead(scope, pool, file.tensors.clone());
+        file.tensors.clone().try_for_each(|index| writer.add_tensor(index, &mut next_peak))
     })?;
     writer.drain()?;
     Ok((writer.output.finish()?, writer.finished))
@@ -70,11 +64,11 @@ pub fn write_file<'a>(
 
 impl<'a> Sink<'a> for Writer<'_, 'a> {
     fn chunk_weights(&self) -> u64 {
-        self.shared.chunk
+        self.context.chunk_weights
     }
 
     fn progress(&self) -> &'a Progress {
-        self.shared.work.progress
+        self.context.work.progress
     }
 
     fn pool(&self) -> &Pool<'a> {
@@ -85,19 +79,19 @@ impl<'a> Sink<'a> for Writer<'_, 'a> {
         &mut self,
         task: impl FnOnce(&mut dyn Lane) -> Result<Chunk> + Send + 'a,
     ) -> Result<()> {
-        self.steps.push_back(Step::Computing(self.pool.submit(task)));
+        self.queue.push_back(Queued::Computing(self.pool.submit(task)));
         self.computing += 1;
-        self.drain_to(self.shared.lookahead)
+        self.drain_to(self.context.lookahead)
     }
 
     fn push(&mut self, chunk: Chunk) {
-        self.steps.push_back(Step::Ready(Box::new(chunk)));
+        self.queue.push_back(Queued::Ready(Box::new(chunk)));
     }
 }
 
 impl<'a> Writer<'_, 'a> {
     fn add_tensor(&mut self, index: usize, peak: impl FnOnce() -> Result<f32>) -> Result<()> {
-        let Shared { work, calibrated, peaks, .. } = self.shared;
+        let WriteContext { work, calibrated, .. } = self.context;
         let PlannedTensor { tensor, action, .. } = &work.plan.tensors[index];
         match action {
             _ if calibrated.expects(index) => self.copy_calibrated(index)?,
@@ -107,16 +101,17 @@ impl<'a> Writer<'_, 'a> {
             Action::Blocks(recipe) => blocks::quantize(self, tensor, recipe)?,
             Action::Quantize(recipe) => {
                 let encoder = TensorEncoder::new(tensor, recipe, peak)?;
-                quantize(self, encoder, peaks.take_kept(index))?;
+                let kept = self.peaks.take_kept(index);
+                quantize(self, encoder, kept)?;
             }
         }
-        self.steps.push_back(Step::EndOfTensor);
+        self.queue.push_back(Queued::EndOfTensor);
         Ok(())
     }
 
     fn copy_calibrated(&mut self, index: usize) -> Result<()> {
         self.drain()?;
-        for chunk in self.shared.calibrated.wait_for(index)? {
+        for chunk in self.context.calibrated.wait_for(index)? {
             self.submit(move |_| chunk())?;
         }
         Ok(())
@@ -129,14 +124,14 @@ impl<'a> Writer<'_, 'a> {
 
     fn drain_to(&mut self, computing: usize) -> Result<()> {
         while computing == 0 || self.computing > computing {
-            self.shared.work.progress.check()?;
-            match self.steps.pop_front() {
-                Some(Step::Computing(pending)) => {
+            self.context.work.progress.check()?;
+            match self.queue.pop_front() {
+                Some(Queued::Computing(pending)) => {
                     self.computing -= 1;
                     self.write(pending.wait()?)?;
                 }
-                Some(Step::Ready(chunk)) => self.write(*chunk)?,
-                Some(Step::EndOfTensor) => self.end_tensor()?,
+                Some(Queued::Ready(chunk)) => self.write(*chunk)?,
+                Some(Queued::EndOfTensor) => self.end_tensor()?,
                 None => break,
             }
         }
@@ -144,7 +139,7 @@ impl<'a> Writer<'_, 'a> {
     }
 
     fn write(&mut self, chunk: Chunk) -> Result<()> {
-        let recipe = self.shared.work.plan.tensors[self.tensor].recipe();
+        let recipe = self.context.work.plan.tensors[self.tensor].recipe();
         for (part, bytes) in chunk.parts {
             match recipe.and_then(|recipe| self.reorder.spool_for(&recipe.layout, part)) {
                 Some(spool) => _ = spool.append(&bytes)?,
@@ -154,17 +149,17 @@ impl<'a> Writer<'_, 'a> {
         self.current.errors.merge(&chunk.measured.errors);
         self.current.scales.merge(&chunk.measured.scales);
         self.current.passed_on.merge(&chunk.measured.passed_on);
-        self.shared.work.progress.advance(chunk.elements as u64);
+        self.context.work.progress.advance(chunk.elements as u64);
         Ok(())
     }
 
     fn end_tensor(&mut self) -> Result<()> {
-        let Work { plan, progress, .. } = self.shared.work;
+        let Work { plan, progress, .. } = self.context.work;
         let planned = &plan.tensors[self.tensor];
         values::check(planned, &self.current, plan.has_config)
             .map_err(|error| error.in_file(&plan.input_paths[planned.tensor.file]))?;
         if let Some(recipe) = planned.recipe() {
-            self.reorder.flush(&recipe.layout, self.shared.chunk, |part, bytes| {
+            self.reorder.flush(&recipe.layout, self.context.chunk_weights, |part, bytes| {
                 progress.check()?;
                 Ok(self.output.write(self.tensor, part, bytes)?)
             })?;

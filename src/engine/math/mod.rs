@@ -23,7 +23,7 @@ pub use cuda::CudaMath;
 pub use elementwise::{Binary, Unary};
 pub use gradients::Gradients;
 pub use grid::Grid;
-pub use quantizing::{GPTQ_BLOCK, Observed, Quantizing, Rounded, Sums};
+pub use quantizing::{GPTQ_BLOCK, NormalEquations, Observed, Quantizing, Rounded};
 
 use super::base::error::Result;
 use super::scheme::FloatType;
@@ -116,6 +116,16 @@ pub trait Math: Sync {
         function: Unary,
         other: Option<(Binary, &Self::Matrix)>,
     ) -> Result<Self::Matrix>;
+
+    /// Combines two matrices as [`Self::elementwise`] does, with no function.
+    fn combine(
+        &self,
+        values: Self::Matrix,
+        operation: Binary,
+        other: &Self::Matrix,
+    ) -> Result<Self::Matrix> {
+        self.elementwise(values, Unary::Identity, Some((operation, other)))
+    }
 
     fn subtract(&self, from: &Self::Matrix, term: Self::Matrix) -> Result<Self::Matrix> {
         self.elementwise(term, Unary::Scale(-1.0), Some((Binary::Add, from)))

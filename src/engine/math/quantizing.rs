@@ -1,6 +1,6 @@
 //! The operations that calibration adds to those of a forward pass: least squares, and rounding.
 
-use super::{Binary, Grid, Math, Unary};
+use super::{Binary, Grid, Math};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
 use crate::engine::kernels::Lane;
@@ -15,7 +15,7 @@ pub trait Quantizing: Math {
 
     fn add_observed(
         &self,
-        sums: &mut Sums<Self::Matrix>,
+        sums: &mut NormalEquations<Self::Matrix>,
         observed: Observed<Self::Matrix>,
     ) -> Result<()> {
         sums.add_stepwise(self, observed)
@@ -77,18 +77,18 @@ pub struct Rounded<T> {
 /// Some tokens of a regression of the misses `M` on the inputs `X`.
 pub struct Observed<'a, T> {
     pub inputs: &'a T,
-    pub misses: &'a T,
+    pub errors: &'a T,
     /// A column, with a factor for each row of `X` and `M`.
     pub weights: &'a T,
 }
 
 /// `XᵀX` and `MᵀX`.
-pub struct Sums<T> {
+pub struct NormalEquations<T> {
     pub hessian: T,
     pub products: T,
 }
 
-impl<T> Sums<T> {
+impl<T> NormalEquations<T> {
     /// For so many columns of `X` and of `M`.
     pub fn new(math: &impl Math<Matrix = T>, inputs: usize, compared: usize) -> Result<Self> {
         Ok(Self { hessian: math.zeros(inputs, inputs)?, products: math.zeros(compared, inputs)? })
@@ -97,13 +97,11 @@ impl<T> Sums<T> {
     pub(super) fn add_stepwise(
         &mut self,
         math: &(impl Quantizing<Matrix = T> + ?Sized),
-        Observed { inputs, misses, weights }: Observed<T>,
+        Observed { inputs, errors, weights }: Observed<T>,
     ) -> Result<()> {
-        let weigh = |rows| {
-            math.elementwise(math.copy(rows)?, Unary::Identity, Some((Binary::Multiply, weights)))
-        };
-        let (inputs, misses) = (weigh(inputs)?, weigh(misses)?);
+        let weigh = |rows| math.combine(math.copy(rows)?, Binary::Multiply, weights);
+        let (inputs, errors) = (weigh(inputs)?, weigh(errors)?);
         math.add_hessian(&mut self.hessian, &inputs)?;
-        math.add_transposed_product(&mut self.products, [&misses, &inputs])
+        math.add_transposed_product(&mut self.products, [&errors, &inputs])
     }
 }

@@ -11,7 +11,7 @@ use crate::engine::math::{Binary, Gradients, Runs, Unary};
 use crate::engine::spec::{Layer, Op, Step, Value, WeightId};
 
 /// The gradient of each value that a later step has read, by its id.
-pub type Pending<T> = HashMap<usize, T>;
+pub type ValueGradients<T> = HashMap<usize, T>;
 
 pub struct Backward<'a, M: Gradients> {
     runner: &'a Runner<'a, M>,
@@ -22,19 +22,19 @@ pub struct Backward<'a, M: Gradients> {
 }
 
 /// Where the steps of one batch put their gradients.
-struct Sums<'a, M: Gradients> {
+struct Accumulator<'a, M: Gradients> {
     backward: &'a Backward<'a, M>,
-    pending: &'a mut Pending<M::Matrix>,
+    pending: &'a mut ValueGradients<M::Matrix>,
 }
 
-impl<M: Gradients> Sums<'_, M> {
+impl<M: Gradients> Accumulator<'_, M> {
     fn add(&mut self, value: Value, gradient: impl FnOnce() -> Result<M::Matrix>) -> Result<()> {
         if self.backward.constants.contains(&value.id) {
             return Ok(());
         }
         let mut sum = gradient()?;
         if let Some(earlier) = self.pending.remove(&value.id) {
-            sum = self.backward.combine(sum, Binary::Add, &earlier)?;
+            sum = self.backward.runner.math.combine(sum, Binary::Add, &earlier)?;
         }
         self.pending.insert(value.id, sum);
         Ok(())
@@ -98,10 +98,10 @@ impl<'a, M: Gradients> Backward<'a, M> {
         &self,
         loaded: &Loaded<M>,
         values: &Batch<M::Matrix>,
-        pending: &mut Pending<M::Matrix>,
+        pending: &mut ValueGradients<M::Matrix>,
         mut visit: impl FnMut(WeightId, &M::Matrix) -> Result<()>,
     ) -> Result<()> {
-        let mut sums = Sums { backward: self, pending };
+        let mut sums = Accumulator { backward: self, pending };
         for step in loaded.layer.steps.iter().rev() {
             self.runner.progress.check()?;
             let Some(gradient) = sums.pending.remove(&step.output.id) else { continue };
@@ -119,7 +119,7 @@ impl<'a, M: Gradients> Backward<'a, M> {
         step: &Step,
         values: &Batch<M::Matrix>,
         gradient: M::Matrix,
-        sums: &mut Sums<M>,
+        sums: &mut Accumulator<M>,
     ) -> Result<()> {
         let math = self.runner.math;
         match step.op {
@@ -137,7 +137,7 @@ impl<'a, M: Gradients> Backward<'a, M> {
                     math.rearrange(values.get(gains), Runs::Repeat { run: gains.width, times })
                 });
                 let gradient = match gains.transpose()? {
-                    Some(gains) => self.combine(gradient, Binary::Multiply, &gains)?,
+                    Some(gains) => math.combine(gradient, Binary::Multiply, &gains)?,
                     None => gradient,
                 };
                 self.rms_norm(gradient, values.get(input), run, epsilon)
@@ -181,21 +181,12 @@ impl<'a, M: Gradients> Backward<'a, M> {
         }
     }
 
-    fn combine(
-        &self,
-        matrix: M::Matrix,
-        operation: Binary,
-        other: &M::Matrix,
-    ) -> Result<M::Matrix> {
-        self.runner.math.elementwise(matrix, Unary::Identity, Some((operation, other)))
-    }
-
     fn elementwise(
         &self,
         (input, function, other): (Value, Unary, Option<(Binary, Value)>),
         values: &Batch<M::Matrix>,
         mut gradient: M::Matrix,
-        sums: &mut Sums<M>,
+        sums: &mut Accumulator<M>,
     ) -> Result<()> {
         let math = self.runner.math;
         if let Some((operation, other)) = other {
@@ -213,7 +204,7 @@ impl<'a, M: Gradients> Backward<'a, M> {
                 }
             })?;
             if operation == Binary::Multiply {
-                gradient = self.combine(gradient, operation, values.get(other))?;
+                gradient = math.combine(gradient, operation, values.get(other))?;
             }
         }
         sums.add(input, || match function {
@@ -232,12 +223,12 @@ impl<'a, M: Gradients> Backward<'a, M> {
     ) -> Result<M::Matrix> {
         let math = self.runner.math;
         let normalized = math.rms_norm(input, run, None, epsilon)?;
-        let products = self.combine(math.copy(&gradient)?, Binary::Multiply, &normalized)?;
+        let products = math.combine(math.copy(&gradient)?, Binary::Multiply, &normalized)?;
         let totals = math.rearrange(&products, Runs::Sum { run: 1, times: run })?;
         let mean = Unary::Scale(-(run as f32).recip());
         let along = math.elementwise(normalized, mean, Some((Binary::Multiply, &totals)))?;
-        let across = self.combine(gradient, Binary::Add, &along)?;
-        self.combine(across, Binary::Multiply, &math.inverse_rms(input, run, epsilon)?)
+        let across = math.combine(gradient, Binary::Add, &along)?;
+        math.combine(across, Binary::Multiply, &math.inverse_rms(input, run, epsilon)?)
     }
 
     fn rearrange(

@@ -18,7 +18,7 @@ pub struct Batch<T> {
 }
 
 /// What the steps remember of earlier positions, when sequences are run a token at a time.
-pub struct Cache<T> {
+pub struct DecodeCache<T> {
     /// How many positions there will be.
     length: usize,
     /// By the id of the value that each step makes.
@@ -62,6 +62,27 @@ impl<T> Batch<T> {
         batches.iter().map(|batch| batch.current_tokens().len()).sum()
     }
 
+    /// One matrix of a value's rows in all batches.
+    pub fn join(math: &impl Math<Matrix = T>, batches: &[Self], value: Value) -> Result<T> {
+        let mut joined = math.zeros(Self::rows(batches), value.width)?;
+        let mut first = 0;
+        for batch in batches {
+            math.set_rows(&mut joined, first, batch.get(value))?;
+            first += batch.current_tokens().len();
+        }
+        Ok(joined)
+    }
+
+    /// Undoes [`Self::join`].
+    pub fn split(math: &impl Math<Matrix = T>, joined: &T, batches: &[Self]) -> Result<Vec<T>> {
+        let mut rows = 0..;
+        let part = |batch: &Self| {
+            let rows = Vec::from_iter(rows.by_ref().take(batch.current_tokens().len()));
+            math.select_rows(joined, &rows)
+        };
+        batches.iter().map(part).collect()
+    }
+
     pub fn get(&self, value: Value) -> &T {
         &self.values[&value.id]
     }
@@ -92,7 +113,7 @@ impl<T> Clone for Batch<T> {
     }
 }
 
-impl<T> Cache<T> {
+impl<T> DecodeCache<T> {
     pub fn new(length: usize) -> Self {
         Self { length, entries: HashMap::new() }
     }

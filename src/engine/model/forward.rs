@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread;
 
-use super::{Batch, Cache, Model, tables};
+use super::{Batch, DecodeCache, Model, route, tables};
 use crate::engine::base::Progress;
-use crate::engine::base::error::Result;
+use crate::engine::base::error::{Error, Result};
 use crate::engine::math::Math;
-use crate::engine::spec::{Activation, Layer, Op, Step, Value, WeightId};
+use crate::engine::spec::{Activation, Expert, Experts, Layer, Op, Step, Value, WeightId};
 use crate::engine::tensor::{FloatReader, Tensor};
 
 /// Is shown an activation before it is used, and may give another in its place.
@@ -78,12 +79,8 @@ impl<'a, M: Math> Runner<'a, M> {
         Ok(loaded)
     }
 
-    /// Shares whatever the layer around the expert has loaded of it.
-    pub(super) fn load_expert<'l>(
-        &self,
-        layer: &'l Layer,
-        around: &Loaded<M>,
-    ) -> Result<Loaded<'l, M>> {
+    /// Shares whatever the layer `around` the expert has loaded of it.
+    fn load_expert<'l>(&self, layer: &'l Layer, around: &Loaded<M>) -> Result<Loaded<'l, M>> {
         let mut loaded = Loaded { layer, matrices: HashMap::new(), vectors: HashMap::new() };
         self.load_into(&mut loaded, layer, Some(around)).map(|()| loaded)
     }
@@ -113,7 +110,7 @@ impl<'a, M: Math> Runner<'a, M> {
         &self,
         loaded: &Loaded<M>,
         batches: &mut [Batch<M::Matrix>],
-        cache: Option<&mut Cache<M::Matrix>>,
+        cache: Option<&mut DecodeCache<M::Matrix>>,
     ) -> Result<()> {
         self.run_steps(loaded, 0..loaded.layer.steps.len(), batches, cache)
     }
@@ -133,7 +130,7 @@ impl<'a, M: Math> Runner<'a, M> {
         loaded: &Loaded<M>,
         steps: Range<usize>,
         batches: &mut [Batch<M::Matrix>],
-        mut cache: Option<&mut Cache<M::Matrix>>,
+        mut cache: Option<&mut DecodeCache<M::Matrix>>,
     ) -> Result<()> {
         // Experts take all batches at once, so that each is loaded once.
         let is_plain = |step: &Step| !matches!(step.op, Op::Experts(_));
@@ -159,6 +156,48 @@ impl<'a, M: Math> Runner<'a, M> {
             }
         }
         Ok(())
+    }
+
+    /// Runs the experts one after the other, and returns each batch's output.
+    fn mix_experts<'m>(
+        &self,
+        loaded: &Loaded<M>,
+        mixture: &'m Experts,
+        batches: &[Batch<M::Matrix>],
+    ) -> Result<Vec<M::Matrix>> {
+        let routes = route(self.math, &mixture.routing, batches)?;
+        let inputs = Batch::join(self.math, batches, mixture.input)?;
+        let mut outputs = self.math.zeros(Batch::rows(batches), mixture.input.width)?;
+        let experts =
+            || mixture.experts.iter().zip(&routes).filter(|(_, route)| !route.rows.is_empty());
+        let load = |expert: &'m Expert| self.load_expert(&expert.layer, loaded);
+        // An expert is loaded while the one before it runs.
+        let is_ahead = |expert: &Expert| {
+            expert.layer.matrices().any(|weight| !loaded.matrices.contains_key(&weight))
+        };
+        let ahead = Vec::from_iter(experts().filter(|(expert, _)| is_ahead(expert)));
+        thread::scope(|scope| -> Result<()> {
+            let (sender, arrivals) = mpsc::sync_channel(0);
+            if !ahead.is_empty() {
+                let send = move |(expert, _)| sender.send(load(expert)).ok();
+                scope.spawn(|| ahead.into_iter().try_for_each(send));
+            }
+            for (expert, route) in experts() {
+                let weights = match is_ahead(expert) {
+                    true => arrivals.recv().unwrap_or(Err(Error::Cancelled))?,
+                    false => load(expert)?,
+                };
+                for (rows, shares) in route.parts() {
+                    let mut batch =
+                        [Batch::of_expert(expert, self.math.select_rows(&inputs, rows)?)];
+                    self.run(&weights, &mut batch, None)?;
+                    self.math.add_rows(&mut outputs, rows, shares, batch[0].get(expert.output))?;
+                }
+            }
+            Ok(())
+        })?;
+        drop(inputs);
+        Batch::split(self.math, &outputs, batches)
     }
 
     /// Takes the batches through every layer but the head.
@@ -193,7 +232,7 @@ impl<'a, M: Math> Runner<'a, M> {
         loaded: &Loaded<M>,
         step: &Step,
         batch: &mut Batch<M::Matrix>,
-        mut cache: Option<&mut Cache<M::Matrix>>,
+        mut cache: Option<&mut DecodeCache<M::Matrix>>,
     ) -> Result<M::Matrix> {
         let math = self.math;
         match step.op {

@@ -3,11 +3,12 @@
 use std::ops::RangeInclusive;
 
 use super::Model;
-use super::experts::EXPERT_ROWS;
 use crate::engine::spec::{Expert, Layer, Op, Step};
 
 /// Tokens that pass a layer at once, unless [`batch_tokens`] has more.
 pub const BATCH_TOKENS: usize = 2048;
+/// Rows that pass an expert at once.
+pub const EXPERT_ROWS: usize = 4 * BATCH_TOKENS;
 /// A matrix is rounded in slabs of about so many weights, whose rows are a multiple of `SLAB_ROWS`.
 pub const SLAB_WEIGHTS: usize = 1 << 23;
 pub const SLAB_ROWS: usize = 1024;

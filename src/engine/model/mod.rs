@@ -3,26 +3,25 @@
 mod activations;
 mod backward;
 mod batch;
-pub mod encoder;
 mod evaluate;
-mod experts;
 mod forward;
 mod memory;
 mod passages;
 mod random;
+mod routing;
 mod sample;
 mod tables;
 mod text;
+pub mod tokenize;
 mod turns;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use activations::{Peaks, activation_peaks};
-pub use backward::{Backward, Pending, approximated};
-pub use batch::{Batch, Cache};
+pub use backward::{Backward, ValueGradients, approximated};
+pub use batch::{Batch, DecodeCache};
 pub use evaluate::{Evaluation, HiddenStates, evaluate, evaluation_work};
-pub use experts::Route;
 pub use forward::{Loaded, Runner};
 pub use memory::{
     BATCH_TOKENS, FIRST_TOKENS_AT_ONCE, FISHER_BLOCK, HELD_OUT_ROWS, PROBE_LENGTH, PROBE_SEQUENCES,
@@ -30,8 +29,10 @@ pub use memory::{
 };
 pub use passages::{PASSAGE_TOKENS, builtin_evaluation};
 pub use random::Random;
-pub use sample::Sampling;
+pub use routing::{Route, route};
+pub use sample::{Sampling, sample};
 pub use text::{Sequences, Tokenizer};
+pub use tokenize as encoder;
 pub use turns::Turns;
 
 use super::base::error::Result;
@@ -85,6 +86,11 @@ impl Model {
 
     pub fn spec(&self) -> &ModelSpec {
         &self.recognized.spec
+    }
+
+    /// Names the first weight that multiplies one of the spec's inputs.
+    pub fn first_weight_name(&self, input: usize) -> &str {
+        &self.spec().weights[self.spec().inputs[input].readers[0]].name
     }
 
     /// The same model with other values, which are in these places among `tensors`.

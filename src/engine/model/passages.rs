@@ -5,8 +5,8 @@
 
 use serde::Deserialize;
 
-use super::encoder::Encoded;
 use super::text::check_length;
+use super::tokenize::Tokenized;
 use super::{Sequences, Tokenizer, Turns};
 use crate::engine::base::error::Result;
 
@@ -44,7 +44,7 @@ pub fn builtin_evaluation(
 ) -> Result<Sequences> {
     let passages = Passage::all();
     let parts = passages.iter().flat_map(Passage::parts).map(String::as_str);
-    let Encoded { texts, prefix, .. } = tokenizer.encode(&Vec::from_iter(parts))?;
+    let Tokenized { texts, prefix, .. } = tokenizer.encode(&Vec::from_iter(parts))?;
     let mut texts = texts.into_iter();
     let tokens_of = |passage: &Passage| {
         let parts = Vec::from_iter(texts.by_ref().take(passage.parts().len()));

@@ -2,7 +2,7 @@
 
 use super::forward::Loaded;
 use super::random::Random;
-use super::{Batch, Cache, Runner, Sequences, Turns};
+use super::{Batch, DecodeCache, Runner, Sequences, Turns};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Math, Window};
 use crate::engine::spec::Layer;
@@ -23,76 +23,81 @@ pub struct Sampling<'a> {
     pub turns: Option<&'a Turns>,
 }
 
-impl<M: Math> Runner<'_, M> {
-    pub fn sample(&self, sampling: Sampling, mut random: Random) -> Result<Sequences> {
-        let Sampling { tokens, length, prefix, turns } = sampling;
-        let spec = self.model.spec();
-        let resident = self.load_resident(tokens, length)?;
-        let head = self.load(&spec.head)?;
-        let mut text = Sequences { length, tokens: Vec::new() };
-        let count = tokens.div_ceil(length);
-        let at_once = self.model.sampled_at_once(tokens, length);
-        for first in (0..count).step_by(at_once) {
-            let sequences = at_once.min(count - first);
-            let start = |sequence: usize| {
-                let proper = spec.first_token.filter(|_| sequence.is_multiple_of(PROPER_START));
-                prefix.or(proper).unwrap_or_else(|| random.below(spec.vocabulary))
-            };
-            let mut written: Vec<_> = (0..sequences).map(start).collect();
-            let chats = (1..sequences).step_by(PROPER_START);
-            let mut chats = Vec::from_iter(chats.filter_map(|at| Some((at, turns?.begin()))));
-            let mut follow_template = |latest: &mut [u32]| {
-                chats.iter_mut().for_each(|(at, chat)| latest[*at] = chat.next(latest[*at]));
-            };
-            follow_template(&mut written);
-            let mut cache = Cache::new(length);
-            for first_position in 0..length - 1 {
-                let mut batches =
-                    [Batch::new(written.clone(), Window { sequences, first_position })];
-                for (number, layer) in spec.body.iter().enumerate() {
-                    let loaded = match resident.get(number) {
-                        Some(loaded) => loaded,
-                        None => &self.load(layer)?,
-                    };
-                    self.run(loaded, &mut batches, Some(&mut cache))?;
-                    self.count(layer, sequences);
-                }
-                let chances: Vec<_> = (0..sequences).map(|_| random.chance()).collect();
-                written.extend(self.math.sample(&*self.logits(&head, &batches[0])?, &chances)?);
-                let latest = &mut written[(first_position + 1) * sequences..];
-                if first_position == 0 && prefix.is_some() {
-                    let improper = (0..sequences).filter(|at| !at.is_multiple_of(PROPER_START));
-                    improper.for_each(|at| latest[at] = random.below(spec.vocabulary));
-                }
-                follow_template(latest);
-            }
-            for sequence in 0..sequences {
-                text.tokens.extend(written[sequence..].iter().step_by(sequences));
-            }
-        }
-        Ok(text)
-    }
-
-    /// Every layer is needed for every token. These are the first ones, as many as fit and at least
-    /// the embedding. The others are loaded each time.
-    fn load_resident(&self, tokens: usize, length: usize) -> Result<Vec<Loaded<'_, M>>> {
-        let needed = self.model.sampling_bytes(tokens, length);
-        let mut spare = self.math.free_bytes()?.saturating_sub(needed) / 8 * 7;
-        let body = &self.model.spec().body;
-        let mut resident = vec![self.load(&body[0])?];
-        for layer in &body[1..] {
-            let Some(left) = spare.checked_sub(self.resident_bytes(layer)?) else { break };
-            spare = left;
-            resident.push(self.load_with_experts(layer)?);
-        }
-        Ok(resident)
-    }
-
-    fn resident_bytes(&self, layer: &Layer) -> Result<u64> {
-        let bytes = |weight: usize| {
-            let tensor = &self.model.weights[weight];
-            Ok(tensor.elements() * self.math.weight_bytes(FloatReader::new(tensor)?.float) as u64)
+pub fn sample<M: Math>(
+    runner: &Runner<M>,
+    sampling: Sampling,
+    mut random: Random,
+) -> Result<Sequences> {
+    let Sampling { tokens, length, prefix, turns } = sampling;
+    let spec = runner.model.spec();
+    let resident = load_resident(runner, tokens, length)?;
+    let head = runner.load(&spec.head)?;
+    let mut text = Sequences { length, tokens: Vec::new() };
+    let count = tokens.div_ceil(length);
+    let at_once = runner.model.sampled_at_once(tokens, length);
+    for first in (0..count).step_by(at_once) {
+        let sequences = at_once.min(count - first);
+        let start = |sequence: usize| {
+            let proper = spec.first_token.filter(|_| sequence.is_multiple_of(PROPER_START));
+            prefix.or(proper).unwrap_or_else(|| random.below(spec.vocabulary))
         };
-        layer.inner().chain([layer]).flat_map(Layer::matrices).map(bytes).sum()
+        let mut written: Vec<_> = (0..sequences).map(start).collect();
+        let chats = (1..sequences).step_by(PROPER_START);
+        let mut chats = Vec::from_iter(chats.filter_map(|at| Some((at, turns?.begin()))));
+        let mut follow_template = |latest: &mut [u32]| {
+            chats.iter_mut().for_each(|(at, chat)| latest[*at] = chat.next(latest[*at]));
+        };
+        follow_template(&mut written);
+        let mut cache = DecodeCache::new(length);
+        for first_position in 0..length - 1 {
+            let mut batches = [Batch::new(written.clone(), Window { sequences, first_position })];
+            for (number, layer) in spec.body.iter().enumerate() {
+                let loaded = match resident.get(number) {
+                    Some(loaded) => loaded,
+                    None => &runner.load(layer)?,
+                };
+                runner.run(loaded, &mut batches, Some(&mut cache))?;
+                runner.count(layer, sequences);
+            }
+            let chances: Vec<_> = (0..sequences).map(|_| random.chance()).collect();
+            written.extend(runner.math.sample(&*runner.logits(&head, &batches[0])?, &chances)?);
+            let latest = &mut written[(first_position + 1) * sequences..];
+            if first_position == 0 && prefix.is_some() {
+                let improper = (0..sequences).filter(|at| !at.is_multiple_of(PROPER_START));
+                improper.for_each(|at| latest[at] = random.below(spec.vocabulary));
+            }
+            follow_template(latest);
+        }
+        for sequence in 0..sequences {
+            text.tokens.extend(written[sequence..].iter().step_by(sequences));
+        }
     }
+    Ok(text)
+}
+
+/// Every layer is needed for every token. These are the first ones, as many as fit and at least
+/// the embedding. The others are loaded each time.
+fn load_resident<'a, M: Math>(
+    runner: &Runner<'a, M>,
+    tokens: usize,
+    length: usize,
+) -> Result<Vec<Loaded<'a, M>>> {
+    let needed = runner.model.sampling_bytes(tokens, length);
+    let mut spare = runner.math.free_bytes()?.saturating_sub(needed) / 8 * 7;
+    let body = &runner.model.spec().body;
+    let mut resident = vec![runner.load(&body[0])?];
+    for layer in &body[1..] {
+        let Some(left) = spare.checked_sub(resident_bytes(runner, layer)?) else { break };
+        spare = left;
+        resident.push(runner.load_with_experts(layer)?);
+    }
+    Ok(resident)
+}
+
+fn resident_bytes<M: Math>(runner: &Runner<M>, layer: &Layer) -> Result<u64> {
+    let bytes = |weight: usize| {
+        let tensor = &runner.model.weights[weight];
+        Ok(tensor.elements() * runner.math.weight_bytes(FloatReader::new(tensor)?.float) as u64)
+    };
+    layer.inner().chain([layer]).flat_map(Layer::matrices).map(bytes).sum()
 }

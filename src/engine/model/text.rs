@@ -5,8 +5,8 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::encoder::{self, Encoded};
 use super::random::Random;
+use super::tokenize::{self, Tokenized};
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::{InputFile, side_files, tokenizer};
@@ -109,8 +109,8 @@ impl<'a> Tokenizer<'a> {
         Ok(Self { definition: side_files::read_text(file)?, model, prefix: OnceCell::new() })
     }
 
-    pub fn encode(&self, texts: &[&str]) -> Result<Encoded> {
-        let encoded = encoder::encode(&self.definition, texts)?.map_err(unusable)?;
+    pub fn encode(&self, texts: &[&str]) -> Result<Tokenized> {
+        let encoded = tokenize::encode(&self.definition, texts)?.map_err(unusable)?;
         let mut tokens = encoded.texts.iter().flatten().chain(&encoded.prefix);
         match tokens.find(|&&id| id as usize >= self.model.vocabulary) {
             Some(id) => Err(unusable(format!("it gives the token {id}, which the model lacks"))),
@@ -130,7 +130,7 @@ impl<'a> Tokenizer<'a> {
     pub fn for_evaluation(&self, text: &str, longest: usize) -> Result<Sequences> {
         let limit = MAX_EVALUATION_SEQUENCES.min(MAX_EVALUATION_TOKENS / longest);
         let text = &text[..text.floor_char_boundary(2 * BYTES_PER_TOKEN * longest * limit)];
-        let Encoded { texts, prefix, .. } = self.encode(&[text])?;
+        let Tokenized { texts, prefix, .. } = self.encode(&[text])?;
         cut("evaluation_text", prefix, &texts[0], longest, limit)
     }
 
@@ -142,7 +142,7 @@ impl<'a> Tokenizer<'a> {
             &text[text.floor_char_boundary(start)..text.floor_char_boundary(start + passage_bytes)]
         };
         let passages = Vec::from_iter((0..text.len()).step_by(spacing).map(passage));
-        let Encoded { texts, prefix, .. } = self.encode(&passages)?;
+        let Tokenized { texts, prefix, .. } = self.encode(&passages)?;
         let kept =
             if spacing > passage_bytes { length - prefix.as_slice().len() } else { usize::MAX };
         let mut tokens = Vec::new();
@@ -158,7 +158,7 @@ impl<'a> Tokenizer<'a> {
     /// wake the inputs that so short a text leaves silent.
     pub fn builtin_calibration(&self, wanted: usize, length: usize) -> Result<Sequences> {
         const RANDOM_SHARES: [f32; 6] = [0.0, 0.05, 0.1, 0.2, 0.3, 0.5];
-        let Encoded { texts, prefix, vocabulary } = self.encode(&[CALIBRATION_TEXT])?;
+        let Tokenized { texts, prefix, vocabulary } = self.encode(&[CALIBRATION_TEXT])?;
         let (text, mut random) = (&texts[0], Random::default());
         let known = vocabulary.min(self.model.vocabulary);
         let shares = RANDOM_SHARES.iter().cycle().take(wanted);

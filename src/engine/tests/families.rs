@@ -11,7 +11,7 @@ use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::families;
 use crate::engine::io::open_file;
 use crate::engine::math::{CpuMath, Math, Window};
-use crate::engine::model::{Batch, Cache, Model, Runner, Sequences};
+use crate::engine::model::{Batch, DecodeCache, Model, Runner, Sequences};
 
 pub fn open(folder: &Path) -> Model {
     let file = |path: &str| InputFile {
@@ -56,7 +56,7 @@ fn check_logits(math: &impl Math, folder: &Path) {
     assert_close(&logits(&batches[0]), &by_position, "side by side");
 
     let layers = Vec::from_iter(spec.body.iter().map(|layer| runner.load(layer).unwrap()));
-    let (mut cache, sequences) = (Cache::new(text.length), text.count());
+    let (mut cache, sequences) = (DecodeCache::new(text.length), text.count());
     let step = |first_position: usize| {
         let tokens = text.by_position()[..(first_position + 1) * sequences].to_vec();
         let mut batches = [Batch::new(tokens, Window { sequences, first_position })];

@@ -6,7 +6,9 @@ use super::families::{check_all, every_family, open};
 use super::math::{assert_close, cuda, drawn};
 use crate::engine::base::Progress;
 use crate::engine::math::{Attention, CpuMath, Gradients, Qkv, Unary};
-use crate::engine::model::{Backward, Batch, Model, Pending, Runner, Sequences, approximated};
+use crate::engine::model::{
+    Backward, Batch, Model, Runner, Sequences, ValueGradients, approximated,
+};
 use crate::engine::spec::Op;
 
 /// The loss, and its gradient at the output of the first layer's first matrix, once `change` is
@@ -35,7 +37,7 @@ fn loss_and_gradient(math: &impl Gradients, model: &Model, change: &[f32]) -> (f
     let scores = math.score([logits, logits], labels).unwrap();
     let loss = scores.iter().map(|score| f64::from(score.negative_log_likelihood[0])).sum();
     let mut pending =
-        Pending::from([(spec.logits.id, math.loss_gradient(logits, labels).unwrap())]);
+        ValueGradients::from([(spec.logits.id, math.loss_gradient(logits, labels).unwrap())]);
     let mut found = Vec::new();
     for layer in layers.iter().rev() {
         let visit = |weight, gradient: &_| {

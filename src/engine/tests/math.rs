@@ -7,8 +7,8 @@ use crate::engine::base::Progress;
 use crate::engine::base::error::Error;
 use crate::engine::kernels::cuda::Gpu;
 use crate::engine::math::{
-    ActivationFormat, ActivationScale, Attention, CpuMath, CudaMath, Math, Observed, Qkv,
-    Quantizing, Runs, Sums, Window,
+    ActivationFormat, ActivationScale, Attention, CpuMath, CudaMath, Math, NormalEquations,
+    Observed, Qkv, Quantizing, Runs, Window,
 };
 use crate::engine::scheme::ValueType;
 
@@ -89,17 +89,17 @@ fn check_least_squares(math: &impl Quantizing) {
 fn check_sums(math: &impl Quantizing, tolerance: f64) {
     let (tokens, cols, compared) = (9, 2051, 3);
     let inputs = drawn(math, [tokens, cols], [0.5, 1.0], 1);
-    let misses = drawn(math, [tokens, compared], [1.0, 3.0], 2);
+    let errors = drawn(math, [tokens, compared], [1.0, 3.0], 2);
     let weights = drawn(math, [tokens, 1], [0.1, 3.0], 4);
-    let mut sums = Sums::new(math, cols, compared).unwrap();
+    let mut sums = NormalEquations::new(math, cols, compared).unwrap();
     for weights in [&weights, &math.upload(vec![1.0; tokens], 1).unwrap()] {
-        let observed = Observed { inputs: &inputs, misses: &misses, weights };
+        let observed = Observed { inputs: &inputs, errors: &errors, weights };
         math.add_observed(&mut sums, observed).unwrap();
     }
 
     let exact = |matrix| Vec::from_iter(math.download(matrix).unwrap().into_iter().map(f64::from));
-    let [inputs, misses, weights, hessian, products] =
-        [&inputs, &misses, &weights, &sums.hessian, &sums.products].map(exact);
+    let [inputs, errors, weights, hessian, products] =
+        [&inputs, &errors, &weights, &sums.hessian, &sums.products].map(exact);
     let check = |found: f64, left: &dyn Fn(usize) -> f64, col: usize| {
         let term = |at: usize| left(at) * inputs[at * cols + col] * (weights[at].powi(2) + 1.0);
         let expected: f64 = (0..tokens).map(term).sum();
@@ -110,7 +110,7 @@ fn check_sums(math: &impl Quantizing, tolerance: f64) {
             check(hessian[row * cols + col], &|at| inputs[at * cols + row], col);
         }
         for row in 0..compared {
-            let miss = |at: usize| misses[at * compared + row];
+            let miss = |at: usize| errors[at * compared + row];
             check(products[row * cols + col], &miss, col);
         }
     }

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use super::algebra::{Operand, Product};
 use super::buffers::{CudaMatrix, Element};
-use super::launch::{Argument, Kernel, launch};
-use super::{CudaMath, WARP};
+use super::launch::{Argument, Kernel, WARP, launch};
+use super::stream::CudaMath;
 use crate::engine::base::error::Result;
 use crate::engine::kernels::cuda::THREADS;
-use crate::engine::math::{Attention, MAX_POSITIONS, Math, Qkv, Window};
+use crate::engine::math::{Attention, MAX_POSITIONS, Qkv, Window};
 
 /// Of attention, at once. Fewer positions waste less on the scores that the mask hides.
 const MAX_SCORES: usize = 1 << 24;
@@ -84,7 +84,7 @@ impl<'a> Attending<'a> {
     pub fn gradients(&self, math: &CudaMath, gradient: &CudaMatrix) -> Result<Qkv<CudaMatrix>> {
         let Self { inputs, heads, key_heads, head_dim, value_dim, scale, .. } = *self;
         assert!(gradient.rows == inputs.queries.rows && gradient.cols == heads * value_dim);
-        let zeros = |like: &CudaMatrix| math.zeros(like.rows, like.cols);
+        let zeros = |like: &CudaMatrix| math.zeroed(like.rows, like.cols);
         let found = Qkv {
             queries: zeros(inputs.queries)?,
             keys: zeros(inputs.keys)?,

@@ -2,10 +2,10 @@
 
 use super::algebra::{Operand, Product};
 use super::buffers::CudaMatrix;
-use super::launch::{Argument, Kernel, launch};
-use super::{CudaMath, WARP, all_below};
+use super::launch::{Argument, Kernel, WARP, all_below, launch};
+use super::stream::CudaMath;
 use crate::engine::base::error::Result;
-use crate::engine::math::{GPTQ_BLOCK, Grid, Math, Rounded};
+use crate::engine::math::{GPTQ_BLOCK, Grid, Rounded};
 use crate::engine::scheme::VECTOR;
 
 pub fn cholesky(
@@ -48,7 +48,7 @@ pub fn round(
     let order = math.send(order)?;
     let levels = math.send(&grid.levels)?;
     let lines = math.send(&grid.lines)?;
-    let pulls = math.zeros(rows, cols)?;
+    let pulls = math.zeroed(rows, cols)?;
     let errors = math.blank(rows, GPTQ_BLOCK)?;
     let indices = math.algebra.buffer(rows * cols)?;
     let values = math.blank(rows, cols)?;

@@ -2,8 +2,8 @@
 
 use super::attention::Attending;
 use super::buffers::{CudaMatrix, CudaWeights};
-use super::launch::{Argument, Kernel, function_code, launch};
-use super::{CudaMath, all_below};
+use super::launch::{Argument, Kernel, all_below, function_code, launch};
+use super::stream::CudaMath;
 use crate::engine::base::error::Result;
 use crate::engine::kernels::cuda::THREADS;
 use crate::engine::math::{Attention, Gradients, Qkv, Unary, Window};

@@ -2,13 +2,17 @@
 
 use cudarc::driver::{CudaSlice, DevicePtr};
 
-use super::VALUES_PER_THREAD;
 use super::buffers::{Buffer, CudaMatrix};
-use super::scan::SCAN_HELD;
 use crate::engine::kernels::blocks::ENTRY_MASK;
 use crate::engine::kernels::cuda::Program;
 use crate::engine::math::{GPTQ_BLOCK, Unary};
 use crate::engine::scheme::VECTOR;
+
+pub const WARP: usize = 32;
+/// In the kernels that are bound by memory, which need several loads in flight.
+pub const VALUES_PER_THREAD: usize = 4;
+/// Entries of a recurrence's state that one thread keeps in registers.
+pub const SCAN_HELD: usize = 16;
 
 pub fn program() -> Program {
     let mut program = Program::of_floats(concat!(
@@ -27,6 +31,10 @@ pub fn program() -> Program {
     program.define("int SCAN_HELD", SCAN_HELD);
     program.define("int VALUES_PER_THREAD", VALUES_PER_THREAD);
     program
+}
+
+pub fn all_below(indices: &[u32], limit: usize) -> bool {
+    indices.iter().all(|&index| (index as usize) < limit)
 }
 
 pub struct Kernel {

@@ -10,73 +10,23 @@ mod launch;
 mod products;
 mod quantizing;
 mod scan;
-mod transfer;
+mod stream;
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
 
-use self::algebra::{Algebra, Operand};
+use self::algebra::Operand;
 use self::attention::Attending;
 use self::buffers::{CudaMatrix, CudaWeights, Element};
-use self::launch::{Argument, Kernel, function_code, launch};
-use self::products::Parts;
-use self::transfer::Stage;
+use self::launch::{Argument, Kernel, VALUES_PER_THREAD, WARP, all_below, function_code, launch};
+pub use self::stream::CudaMath;
 use super::{
     ActivationFormat, ActivationScale, Attention, Binary, Math, Qkv, Runs, Score, Unary, Window,
     activations,
 };
 use crate::engine::base::error::Result;
-use crate::engine::base::lock;
-use crate::engine::kernels::cuda::{CudaLane, Gpu, Program, THREADS};
+use crate::engine::kernels::cuda::THREADS;
 use crate::engine::scheme::FloatType;
 use crate::engine::tensor::FloatReader;
-
-const WARP: usize = 32;
-/// In the kernels that are bound by memory, which need several loads in flight.
-const VALUES_PER_THREAD: usize = 4;
-/// The first compute capability whose tensor cores take BF16.
-const AMPERE: (i32, i32) = (8, 0);
-
-pub struct CudaMath {
-    algebra: Algebra,
-    has_bf16: bool,
-    stages: Mutex<[Stage; 2]>,
-    latest_parts: Mutex<Option<Arc<Parts>>>,
-    lane: Mutex<CudaLane>,
-}
-
-impl CudaMath {
-    pub fn program() -> Program {
-        launch::program()
-    }
-
-    /// [`Math::wait`] says when a matrix may pass from one to another.
-    pub fn streams(gpu: &Arc<Gpu>, count: usize) -> Result<Vec<Self>> {
-        let module = gpu.load(&Self::program())?;
-        let has_bf16 = gpu.context.compute_capability()? >= AMPERE;
-        let stream = |_| {
-            let algebra = Algebra::new(gpu, module.clone())?;
-            let stages = [Stage::new(&algebra.stream)?, Stage::new(&algebra.stream)?].into();
-            let lane = CudaLane::new(gpu)?.into();
-            Ok(Self { algebra, has_bf16, stages, latest_parts: Mutex::default(), lane })
-        };
-        (0..count).map(stream).collect()
-    }
-
-    pub fn release_memory(&self) -> Result<()> {
-        lock(&self.latest_parts).take();
-        self.algebra.release_memory()
-    }
-
-    /// A matrix for a kernel to fill.
-    fn blank(&self, rows: usize, cols: usize) -> Result<CudaMatrix> {
-        Ok(CudaMatrix::new(self.algebra.buffer(rows * cols * size_of::<f32>())?, rows, cols))
-    }
-}
-
-fn all_below(indices: &[u32], limit: usize) -> bool {
-    indices.iter().all(|&index| (index as usize) < limit)
-}
 
 /// How many threads share a run of values that is to be summed.
 fn team_for(run: usize) -> usize {
@@ -109,9 +59,7 @@ impl Math for CudaMath {
     }
 
     fn zeros(&self, rows: usize, cols: usize) -> Result<CudaMatrix> {
-        let mut matrix = self.blank(rows, cols)?;
-        self.algebra.stream.memset_zeros(matrix.buffer_mut().bytes_mut())?;
-        Ok(matrix)
+        self.zeroed(rows, cols)
     }
 
     fn upload(&self, values: Vec<f32>, cols: usize) -> Result<CudaMatrix> {

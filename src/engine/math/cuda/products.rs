@@ -3,30 +3,14 @@
 use std::sync::Arc;
 
 use super::algebra::{Operand, Product};
-use super::buffers::{Buffer, CudaMatrix, CudaWeights, Element};
-use super::launch::{Argument, Kernel, launch};
-use super::{CudaMath, VALUES_PER_THREAD};
+use super::buffers::{CudaMatrix, CudaWeights, Element};
+use super::launch::{Argument, Kernel, VALUES_PER_THREAD, launch};
+use super::stream::{CudaMath, Parts};
 use crate::engine::base::error::Result;
 use crate::engine::base::lock;
 
 /// So many values of BF16 add up to one of F32 exactly.
 const EXACT_PARTS: usize = 3;
-
-/// A matrix as a sum of matrices of BF16, the largest first.
-pub struct Parts {
-    buffer: Buffer,
-    count: usize,
-    /// From one to the next.
-    stride: usize,
-    cols: usize,
-    version: u64,
-}
-
-impl Parts {
-    fn operand(&self, part: usize) -> Operand<'_> {
-        Operand::new(&self.buffer, Element::Bf16, self.cols).starting_at(part * self.stride)
-    }
-}
 
 impl CudaMath {
     /// The latest are kept, since an input has several readers.

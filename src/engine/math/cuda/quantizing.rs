@@ -2,12 +2,13 @@
 
 use super::algebra::{Operand, Product};
 use super::buffers::{Buffer, CudaMatrix, CudaWeights, Element};
-use super::launch::{Argument, Kernel, launch};
-use super::{CudaMath, VALUES_PER_THREAD, gptq};
+use super::gptq;
+use super::launch::{Argument, Kernel, VALUES_PER_THREAD, launch};
+use super::stream::CudaMath;
 use crate::engine::base::error::Result;
 use crate::engine::base::{Progress, lock};
 use crate::engine::kernels::Lane;
-use crate::engine::math::{Grid, Math, Observed, Quantizing, Rounded, Sums};
+use crate::engine::math::{Grid, Math, NormalEquations, Observed, Quantizing, Rounded};
 
 /// Rows of a Hessian that one product makes, up to its diagonal. Fewer would leave the card idle.
 const HESSIAN_STRIP: usize = 2048;
@@ -62,22 +63,22 @@ impl Quantizing for CudaMath {
 
     fn add_observed(
         &self,
-        sums: &mut Sums<CudaMatrix>,
+        sums: &mut NormalEquations<CudaMatrix>,
         observed: Observed<CudaMatrix>,
     ) -> Result<()> {
         if !self.may_narrow() {
             return sums.add_stepwise(self, observed);
         }
-        let Observed { inputs, misses, weights } = observed;
+        let Observed { inputs, errors, weights } = observed;
         let CudaMatrix { rows: tokens, cols, .. } = *inputs;
         assert!(sums.hessian.cols == cols && sums.products.cols == cols);
-        let compared = misses.cols;
-        let misses = self.narrow(misses, Some(weights))?;
+        let compared = errors.cols;
+        let errors = self.narrow(errors, Some(weights))?;
         let inputs = self.narrow(inputs, Some(weights))?;
         let inputs = Operand::new(&inputs, Element::Bf16, cols);
         self.add_lower_half(&mut sums.hessian, inputs, tokens)?;
         self.algebra.multiply(Product {
-            left: Operand::new(&misses, Element::Bf16, compared).transposed(),
+            left: Operand::new(&errors, Element::Bf16, compared).transposed(),
             right: inputs,
             output: Operand::new(sums.products.buffer_mut(), Element::F32, cols),
             sizes: [compared, tokens, cols],

@@ -1,13 +1,10 @@
 //! Recurrences.
 
 use super::buffers::CudaMatrix;
-use super::launch::{Argument, Kernel, launch};
-use super::{CudaMath, WARP};
+use super::launch::{Argument, Kernel, SCAN_HELD, WARP, launch};
+use super::stream::CudaMath;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::math::Qkv;
-
-/// Entries of a recurrence's state that one thread keeps in registers.
-pub const SCAN_HELD: usize = 16;
 
 pub fn scan(
     math: &CudaMath,

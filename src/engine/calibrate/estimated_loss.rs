@@ -6,12 +6,11 @@ use std::collections::HashMap;
 
 use rayon::prelude::*;
 
-use super::Notes;
+use super::cache::CalibrationCache;
 use super::finished::peak;
-use super::gptq::relative;
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
-use crate::engine::encode::Coder;
+use crate::engine::encode::{GridEncoder, with_unit_mean};
 use crate::engine::families::unknown;
 use crate::engine::io::Span;
 use crate::engine::kernels::Lane;
@@ -30,15 +29,15 @@ const SENSITIVE_FACTOR: f64 = 8.0;
 
 /// For each tensor that the model uses: what a unit of squared error costs in each of its columns.
 /// A layer's first expert stands for the others.
-fn costs(plan: &Plan, model: &PlannedModel, notes: &Notes) -> HashMap<usize, Vec<f32>> {
+fn costs(plan: &Plan, model: &PlannedModel, cache: &CalibrationCache) -> HashMap<usize, Vec<f32>> {
     let spec = model.original.spec();
     let uses_gradients = model.calibration.as_ref().is_some_and(|planned| planned.uses_gradients);
-    let inputs = notes.surveyed(spec).map(|(readers, input)| (readers, &input.importance));
+    let inputs = cache.statistics(spec).map(|(weights, input)| (weights, &input.importance));
     let lookup = (&[ModelSpec::EMBEDDING][..], &vec![(spec.hidden as f32).recip(); spec.hidden]);
     let mut costs = HashMap::new();
-    for (readers, importance) in inputs.chain([lookup]) {
+    for (weights, importance) in inputs.chain([lookup]) {
         let mut counted = Vec::new();
-        for &id in readers {
+        for &id in weights {
             let weight = &spec.weights[id];
             let stored = &model.stored[id];
             if counted.contains(&stored.index) {
@@ -53,7 +52,7 @@ fn costs(plan: &Plan, model: &PlannedModel, notes: &Notes) -> HashMap<usize, Vec
                 shares = vec![mean; shape[shape.len() - 1] as usize];
             }
             let sums = costs.entry(stored.index).or_insert_with(|| vec![0.0; shares.len()]);
-            let sensitivity = (notes.sensitivity(&weight.name, uses_gradients) as f32).max(1e-20);
+            let sensitivity = (cache.sensitivity(&weight.name, uses_gradients) as f32).max(1e-20);
             sums.iter_mut().zip(shares).for_each(|(sum, share)| *sum += sensitivity * share);
         }
     }
@@ -70,36 +69,38 @@ fn costs(plan: &Plan, model: &PlannedModel, notes: &Notes) -> HashMap<usize, Vec
 
 /// A figure for each choice of each tensor: the KL divergence to expect if the model was probed,
 /// and otherwise the relative squared error times the number of weights.
-pub fn damages(
+pub fn estimate_losses(
     plan: &Plan,
-    probed: Option<(&PlannedModel, &Notes)>,
+    measured: Option<(&PlannedModel, &CalibrationCache)>,
     progress: &Progress,
 ) -> Result<Vec<Vec<f64>>> {
-    let costs = probed.map(|(model, notes)| costs(plan, model, notes)).unwrap_or_default();
+    let costs = measured.map(|(model, cache)| costs(plan, model, cache)).unwrap_or_default();
     let sample_weights = SAMPLE_WEIGHTS.min(ALL_SAMPLES_WEIGHTS / plan.tensors.len() as u64);
     let of_tensor = |lane: &mut CpuLane, (index, planned): (usize, &PlannedTensor)| {
         let PlannedTensor { tensor, choices, .. } = planned;
-        let (costs, mut damages) = (costs.get(&index).map_or(&[][..], Vec::as_slice), Vec::new());
+        let costs = costs.get(&index).map_or(&[][..], Vec::as_slice);
+        let mut losses = Vec::new();
         let mut rate = None;
         for choice in choices {
             progress.check()?;
-            let coder = Coder::new(tensor, choice, || peak([tensor].into_iter(), progress))?;
-            let [error, energy] = sample(&coder, lane, costs, sample_weights)?;
+            let encoder =
+                GridEncoder::new(tensor, choice, || peak([tensor].into_iter(), progress))?;
+            let [error, energy] = sample(&encoder, lane, costs, sample_weights)?;
             let factor = unknown::sensitive(&tensor.name).map_or(1.0, |_| SENSITIVE_FACTOR);
             let factor =
                 if costs.is_empty() { factor / energy.max(f64::MIN_POSITIVE) } else { 1.0 };
-            damages.push(error * factor * tensor.elements() as f64);
+            losses.push(error * factor * tensor.elements() as f64);
             let total: f64 = costs.iter().map(|&cost| f64::from(cost)).sum();
             rate = (!costs.is_empty()).then(|| total / costs.len() as f64 * energy);
         }
-        Ok(Estimate { damages, rate })
+        Ok(Estimate { losses, rate })
     };
     let estimates = plan.tensors.par_iter().enumerate().map_init(CpuLane::default, of_tensor);
     Ok(in_one_unit(estimates.collect::<Result<_>>()?))
 }
 
 struct Estimate {
-    damages: Vec<f64>,
+    losses: Vec<f64>,
     /// For a probed tensor, the KL divergence that a unit of the relative figure stands for.
     rate: Option<f64>,
 }
@@ -109,26 +110,33 @@ fn in_one_unit(estimates: Vec<Estimate>) -> Vec<Vec<f64>> {
     let mut rates = Vec::from_iter(estimates.iter().filter_map(|estimate| estimate.rate));
     rates.sort_by(f64::total_cmp);
     let median = rates.get(rates.len() / 2).copied().unwrap_or(1.0);
-    let convert = |Estimate { damages, rate }| {
+    let convert = |Estimate { losses, rate }| {
         let factor = if rate.is_some() { 1.0 } else { median };
-        damages.into_iter().map(|damage| damage * factor).collect()
+        losses.into_iter().map(|loss| loss * factor).collect()
     };
     estimates.into_iter().map(convert).collect()
 }
 
 /// The mean cost of a weight's error, and the mean square of a weight.
-fn sample(coder: &Coder, lane: &mut CpuLane, costs: &[f32], weights: u64) -> Result<[f64; 2]> {
-    let (tiles, mut buffers) = (coder.tiles, Default::default());
+fn sample(
+    encoder: &GridEncoder,
+    lane: &mut CpuLane,
+    costs: &[f32],
+    weights: u64,
+) -> Result<[f64; 2]> {
+    let tiles = encoder.tiles;
     let cols = tiles.cols.min(SAMPLE_COLUMNS);
-    let (rows, costs) =
-        ((weights / cols).clamp(1, tiles.rows), &costs[..costs.len().min(cols as usize)]);
-    let (importance, mut sums) = (relative(costs), [0.0; 2]);
+    let rows = (weights / cols).clamp(1, tiles.rows);
+    let costs = &costs[..costs.len().min(cols as usize)];
+    let importance = with_unit_mean(costs);
+    let mut buffers = Default::default();
+    let mut sums = [0.0; 2];
     for row in (0..rows).map(|sample| sample * tiles.rows / rows) {
         let span = Span { row, rows: 1, col: 0, cols };
         let start = span.start(tiles.cols);
-        let weights = coder.reader().read_f32(start..start + cols, &mut buffers)?;
+        let weights = encoder.reader().read_f32(start..start + cols, &mut buffers)?;
         lane.input(size_of_val(weights))?.copy_from_slice(bytemuck::cast_slice(weights));
-        let rounded = coder.rounded(coder.fit(lane, span, &importance)?, weights);
+        let rounded = encoder.rounded(encoder.fit(lane, span, &importance)?, weights);
         for (col, (&weight, value)) in weights.iter().zip(rounded).enumerate() {
             let error = f64::from(weight - value);
             sums[0] += error * error * costs.get(col).map_or(1.0, |&cost| cost.into());
@@ -143,8 +151,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_unprobed_tensor_counts_at_the_median_rate() {
-        let estimate = |rate| Estimate { damages: vec![8.0], rate };
+    fn an_unmeasured_tensor_counts_at_the_median_rate() {
+        let estimate = |rate| Estimate { losses: vec![8.0], rate };
         let found = in_one_unit([Some(4.0), None, Some(0.125), Some(0.25)].map(estimate).into());
         assert_eq!(found, [[8.0], [2.0], [8.0], [8.0]]);
         assert_eq!(in_one_unit(vec![estimate(None)]), [[8.0]]);

@@ -12,7 +12,7 @@ use crate::engine::plan::Calibrating;
 const SAMPLED: &str = "sampled-";
 
 #[derive(Clone, Copy)]
-pub struct Shared<'a>(pub Option<&'a dyn LayerStore>);
+pub struct BatchCache<'a>(pub Option<&'a dyn LayerStore>);
 
 /// Whether a shared file is one that other jobs had better wait for.
 pub fn is_sampled_text(name: &str) -> bool {
@@ -23,7 +23,7 @@ fn text_name(planned: &Calibrating) -> String {
     format!("{SAMPLED}{}-{}", planned.tokens, planned.length)
 }
 
-impl Shared<'_> {
+impl BatchCache<'_> {
     pub fn sampled_text(self, planned: &Calibrating) -> Result<Option<Sequences>> {
         self.fetch(&text_name(planned), |file| Ok(read_item(file)?))
     }

@@ -13,7 +13,7 @@ const MEMORY_PER_BYTE: u64 = 48;
 const BYTES_PER_SECOND: u64 = 512 << 10;
 
 #[derive(Serialize, Deserialize)]
-pub struct Encoded {
+pub struct Tokenized {
     /// The tokens of each text, with no special ones around them.
     pub texts: Vec<Vec<u32>>,
     /// What the tokenizer would put before every text.
@@ -21,7 +21,7 @@ pub struct Encoded {
     pub vocabulary: usize,
 }
 
-pub fn encode(definition: &str, texts: &[&str]) -> Result<Answer<Encoded>> {
+pub fn encode(definition: &str, texts: &[&str]) -> Result<Answer<Tokenized>> {
     let bytes = texts.iter().chain([&definition]).map(|text| text.len() as u64).sum::<u64>();
     let limits = Limits {
         memory_bytes: LEAST.memory_bytes + bytes * MEMORY_PER_BYTE,
@@ -37,13 +37,13 @@ pub fn serve() -> std::io::Result<()> {
     })
 }
 
-fn encode_here(definition: &str, texts: &[String]) -> tokenizers::Result<Encoded> {
+fn encode_here(definition: &str, texts: &[String]) -> tokenizers::Result<Tokenized> {
     let mut tokenizer = tokenizers::Tokenizer::from_bytes(definition)?;
     tokenizer.with_padding(None).with_truncation(None)?;
     let marked = tokenizer.encode_fast("a", true)?;
     let first = marked.get_ids().iter().zip(marked.get_special_tokens_mask()).next();
     let encode = |text: &String| Ok(tokenizer.encode_fast(&text[..], false)?.get_ids().to_vec());
-    Ok(Encoded {
+    Ok(Tokenized {
         texts: texts.iter().map(encode).collect::<tokenizers::Result<_>>()?,
         prefix: first.filter(|(_, is_special)| **is_special == 1).map(|(&id, _)| id),
         vocabulary: tokenizer.get_vocab_size(true),

@@ -6,17 +6,17 @@ use std::thread;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::math::Math;
 
-/// Has the `helpers` do the tasks, or `main` if there are none. `take` gets the results in the order
+/// Has the `streams` do the tasks, or `main` if there are none. `consume` gets the results in the order
 /// of the tasks, so that no sum depends on how many helpers there are.
-pub fn in_order<'m, M: Math, T: Sync, R: Send>(
+pub fn map_in_order<'m, M: Math, T: Sync, R: Send>(
     main: &'m M,
-    helpers: &'m [M],
+    streams: &'m [M],
     tasks: &[T],
     work: impl Fn(&'m M, &T) -> Result<R> + Sync,
-    mut take: impl FnMut(&T, R) -> Result<()>,
+    mut consume: impl FnMut(&T, R) -> Result<()>,
 ) -> Result<()> {
-    if helpers.is_empty() {
-        return tasks.iter().try_for_each(|task| take(task, work(main, task)?));
+    if streams.is_empty() {
+        return tasks.iter().try_for_each(|task| consume(task, work(main, task)?));
     }
     main.wait()?;
     thread::scope(|scope| {
@@ -24,7 +24,7 @@ pub fn in_order<'m, M: Math, T: Sync, R: Send>(
             let (sender, results) = mpsc::sync_channel(0);
             let work = &work;
             scope.spawn(move || {
-                let mut own = tasks.iter().skip(first).step_by(helpers.len());
+                let mut own = tasks.iter().skip(first).step_by(streams.len());
                 own.try_for_each(|task| {
                     let result = work(math, task).and_then(|result| math.wait().map(|()| result));
                     sender.send(result).ok()
@@ -32,8 +32,8 @@ pub fn in_order<'m, M: Math, T: Sync, R: Send>(
             });
             results
         };
-        let queues = Vec::from_iter(helpers.iter().take(tasks.len()).enumerate().map(start));
+        let queues = Vec::from_iter(streams.iter().take(tasks.len()).enumerate().map(start));
         let mut turns = tasks.iter().zip(queues.iter().cycle());
-        turns.try_for_each(|(task, queue)| take(task, queue.recv().or(Err(Error::Cancelled))??))
+        turns.try_for_each(|(task, queue)| consume(task, queue.recv().or(Err(Error::Cancelled))??))
     })
 }

@@ -1,18 +1,18 @@
-//! Copies between the host and the card.
+//! One stream of a GPU with its buffers, and the copies between the host and the card.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaEvent, CudaStream};
 use rayon::prelude::*;
 
-use super::CudaMath;
-use super::buffers::Buffer;
-use super::launch::{Argument, Kernel, launch};
+use super::algebra::{Algebra, Operand};
+use super::buffers::{Buffer, CudaMatrix, Element};
+use super::launch::{Argument, Kernel, launch, program};
 use crate::engine::base::error::Result;
 use crate::engine::base::lock;
-use crate::engine::kernels::cuda::Mirrored;
+use crate::engine::kernels::cuda::{CudaLane, Gpu, Mirrored, Program};
 use crate::engine::scheme::FloatType;
 use crate::engine::tensor::FloatReader;
 
@@ -21,21 +21,80 @@ const STAGED_BYTES: usize = 16 << 20;
 const READ_BYTES: usize = 512 << 10;
 /// So many reads take one thread less time than it would wait for others that are busy.
 const UNSHARED_READS: usize = 8;
+/// The first compute capability whose tensor cores take BF16.
+const AMPERE: (i32, i32) = (8, 0);
+
+pub struct CudaMath {
+    pub(super) algebra: Algebra,
+    pub(super) has_bf16: bool,
+    stages: Mutex<[Stage; 2]>,
+    pub(super) latest_parts: Mutex<Option<Arc<Parts>>>,
+    pub(super) lane: Mutex<CudaLane>,
+}
+
+/// A matrix as a sum of matrices of BF16, the largest first.
+pub struct Parts {
+    pub buffer: Buffer,
+    pub count: usize,
+    /// From one to the next.
+    pub stride: usize,
+    pub cols: usize,
+    pub version: u64,
+}
+
+impl Parts {
+    pub fn operand(&self, part: usize) -> Operand<'_> {
+        Operand::new(&self.buffer, Element::Bf16, self.cols).starting_at(part * self.stride)
+    }
+}
 
 /// Page-locked memory. A stream has two, so that the host fills one while the card reads the other.
-pub struct Stage {
+struct Stage {
     memory: Mirrored,
     /// After this the card is done with the memory.
     idle: CudaEvent,
 }
 
 impl Stage {
-    pub fn new(stream: &Arc<CudaStream>) -> Result<Self> {
+    fn new(stream: &Arc<CudaStream>) -> Result<Self> {
         Ok(Self { memory: Mirrored::new(stream)?, idle: stream.record_event(None)? })
     }
 }
 
 impl CudaMath {
+    pub fn program() -> Program {
+        program()
+    }
+
+    /// `Math::wait` says when a matrix may pass from one to another.
+    pub fn streams(gpu: &Arc<Gpu>, count: usize) -> Result<Vec<Self>> {
+        let module = gpu.load(&Self::program())?;
+        let has_bf16 = gpu.context.compute_capability()? >= AMPERE;
+        let stream = |_| {
+            let algebra = Algebra::new(gpu, module.clone())?;
+            let stages = [Stage::new(&algebra.stream)?, Stage::new(&algebra.stream)?].into();
+            let lane = CudaLane::new(gpu)?.into();
+            Ok(Self { algebra, has_bf16, stages, latest_parts: Mutex::default(), lane })
+        };
+        (0..count).map(stream).collect()
+    }
+
+    pub fn release_memory(&self) -> Result<()> {
+        lock(&self.latest_parts).take();
+        self.algebra.release_memory()
+    }
+
+    /// A matrix for a kernel to fill.
+    pub(super) fn blank(&self, rows: usize, cols: usize) -> Result<CudaMatrix> {
+        Ok(CudaMatrix::new(self.algebra.buffer(rows * cols * size_of::<f32>())?, rows, cols))
+    }
+
+    pub(super) fn zeroed(&self, rows: usize, cols: usize) -> Result<CudaMatrix> {
+        let mut matrix = self.blank(rows, cols)?;
+        self.algebra.stream.memset_zeros(matrix.buffer_mut().bytes_mut())?;
+        Ok(matrix)
+    }
+
     pub(super) fn send<T: Pod>(&self, values: &[T]) -> Result<Buffer> {
         let mut buffer = self.algebra.buffer(size_of_val(values))?;
         let bytes: &[u8] = bytemuck::cast_slice(values);

@@ -6,106 +6,66 @@
 //! moved so as to undo the errors of those before it. The paper does so one row at a time. We take
 //! them in a few groups, so that a device rounds many rows at once.
 
-use super::fisher::Fisher;
-use super::hessian::{Energies, Factored};
+use super::gptq::Gptq;
+use super::{RoundingMethod, RoundingTask};
 use crate::engine::base::Progress;
-use crate::engine::base::error::{Fault, Result};
-use crate::engine::math::{Grid, Quantizing, Rounded};
+use crate::engine::base::error::Result;
+use crate::engine::calibrate::fisher::{self, Fisher};
+use crate::engine::calibrate::hessian::Factorization;
+use crate::engine::math::{Quantizing, Rounded};
 use crate::engine::model::FISHER_BLOCK;
-use crate::engine::spec::WeightId;
 
 /// No error is passed on within a group, which loses about one part in so many of the gain.
 const GROUPS: usize = 32;
-/// See [`Energies::damped`].
-const DAMPING: f32 = 0.075;
 
-/// Of one block of the Fisher information. Its importance is the share of the block's energy that an
-/// error in each row costs.
-fn factor<M: Quantizing>(
-    math: &M,
-    fisher: Vec<f32>,
-    size: usize,
-    progress: &Progress,
-) -> Result<Factored<M::Matrix>> {
-    let not_finite = || {
-        Fault::NonFiniteWeights
-            .because("the model's gradients are NaN or infinite; repair the checkpoint")
-    };
-    let energies = Energies::new(fisher.iter().step_by(size + 1).copied().collect());
-    let energies = energies.ok_or_else(not_finite)?;
-    let damped = energies.damped(DAMPING, 0.0);
-    let cholesky =
-        math.cholesky(&math.upload(fisher, size)?, &energies.order, &damped, progress)?;
-    energies.factored(math, cholesky.ok_or_else(not_finite)?)
+pub struct Yaqa<'a> {
+    pub fisher: &'a Fisher,
 }
 
-/// The mean Fisher information of a weight's `rows`, once the quieter ones have made up for what they
-/// can. `None` if no gradient reached the weight.
-pub fn mean_row_cost(
-    math: &impl Quantizing,
-    fisher: &Fisher,
-    weight: WeightId,
-    rows: usize,
-    progress: &Progress,
-) -> Result<Option<f64>> {
-    let mut total = 0.0;
-    for (number, first) in (0..rows).step_by(FISHER_BLOCK).enumerate() {
-        let Some(block) = fisher.block(weight, number)? else { return Ok(None) };
-        let size = FISHER_BLOCK.min(rows - first);
-        let energy: f64 = block.iter().step_by(size + 1).map(|&entry| f64::from(entry)).sum();
-        let share: f32 = factor(math, block, size, progress)?.importance.iter().sum();
-        total += energy * f64::from(share);
+impl<M: Quantizing> RoundingMethod<M> for Yaqa<'_> {
+    /// A matrix that no gradient has reached, such as an expert's or the head's, gets plain GPTQ.
+    fn round(&self, math: &M, task: &RoundingTask<M::Matrix>) -> Result<Rounded<M::Matrix>> {
+        let mut blocks = Vec::new();
+        for (weight, places) in (task.row_places)()? {
+            for (number, places) in places.chunks(FISHER_BLOCK).enumerate() {
+                let own = Vec::from_iter((0..places.len()).filter(|&at| places[at].is_some()));
+                if !own.is_empty()
+                    && let Some(whole) = self.fisher.block(weight, number)?
+                {
+                    let line = |&row: &usize| own.iter().map(move |&col| row * places.len() + col);
+                    let part = own.iter().flat_map(line).map(|at| whole[at]).collect();
+                    let rows = places.iter().flatten().copied().collect();
+                    blocks.push(RowBlock::new(math, rows, part, task.progress)?);
+                }
+            }
+        }
+        let rows = math.elements(task.target) / task.hessian.order.len();
+        match blocks.iter().map(RowBlock::len).sum::<usize>() == rows {
+            true => round_in_groups(math, task, &blocks),
+            false => Gptq.round(math, task),
+        }
     }
-    Ok((total > 0.0).then_some(total / rows as f64))
 }
 
-/// Rows of a slab that one block of the Fisher information ties together.
-pub struct Block {
-    /// From the quietest to the loudest. The last group is rounded first.
+/// The rows of a target that lie in one block of the Fisher information.
+struct RowBlock {
+    /// They are in order of ascending energy, so the last group is rounded first.
     rows: Vec<u32>,
     /// For each of the rows, the share of its error that is added to each row of an earlier group.
     shares: Vec<f32>,
 }
 
-impl Block {
-    /// `outputs` has, for each of a reader's weights, which row of the slab each of its rows is.
-    pub fn all(
-        math: &impl Quantizing,
-        fisher: &Fisher,
-        outputs: &[(WeightId, Vec<Option<u32>>)],
-        progress: &Progress,
-    ) -> Result<Vec<Self>> {
-        let mut blocks = Vec::new();
-        for (weight, rows) in outputs {
-            for (number, rows) in rows.chunks(FISHER_BLOCK).enumerate() {
-                let own = Vec::from_iter((0..rows.len()).filter(|&at| rows[at].is_some()));
-                if !own.is_empty()
-                    && let Some(whole) = fisher.block(*weight, number)?
-                {
-                    let line = |&row: &usize| own.iter().map(move |&col| row * rows.len() + col);
-                    let part = own.iter().flat_map(line).map(|at| whole[at]).collect();
-                    blocks.push(Self::new(
-                        math,
-                        Vec::from_iter(rows.iter().flatten().copied()),
-                        part,
-                        progress,
-                    )?);
-                }
-            }
-        }
-        Ok(blocks)
-    }
-
+impl RowBlock {
     /// With `F = L Lᵀ`, a group `B` best answers the errors of the later rows `A` with
     /// `L[B, B]⁻ᵀ L[A, B]ᵀ E[A]`.
     fn new(
         math: &impl Quantizing,
         rows: Vec<u32>,
-        fisher: Vec<f32>,
+        block: Vec<f32>,
         progress: &Progress,
     ) -> Result<Self> {
         let size = rows.len();
-        let Factored { order, cholesky, .. } = factor(math, fisher, size, progress)?;
+        let Factorization { order, cholesky, .. } = fisher::factor(math, block, size, progress)?;
         let lower = math.download(&cholesky)?;
         let height = size.div_ceil(GROUPS);
         let mut shares = vec![0.0; size * size];
@@ -113,19 +73,19 @@ impl Block {
             let earlier = row / height * height;
             shares[..earlier].copy_from_slice(&lower[row * size..][..earlier]);
             for col in (0..earlier).rev() {
-                let ties = &lower[col * size..];
-                shares[col] /= ties[col];
+                let factor_row = &lower[col * size..];
+                shares[col] /= factor_row[col];
                 let (first, share) = (col / height * height, shares[col]);
                 shares[first..col]
                     .iter_mut()
-                    .zip(&ties[first..])
-                    .for_each(|(other, tie)| *other -= share * tie);
+                    .zip(&factor_row[first..])
+                    .for_each(|(other, entry)| *other -= share * entry);
             }
         }
         Ok(Self { rows: order.iter().map(|&at| rows[at as usize]).collect(), shares })
     }
 
-    pub fn len(&self) -> usize {
+    fn len(&self) -> usize {
         self.rows.len()
     }
 
@@ -136,15 +96,13 @@ impl Block {
     }
 }
 
-/// As [`Quantizing::gptq`], for a `target` whose every row is in one of the `blocks`.
-pub fn round<M: Quantizing>(
+/// Every row of the target has to be in one of the `blocks`.
+fn round_in_groups<M: Quantizing>(
     math: &M,
-    target: &M::Matrix,
-    blocks: &[Block],
-    hessian: &Factored<M::Matrix>,
-    grid: &Grid,
-    progress: &Progress,
+    task: &RoundingTask<M::Matrix>,
+    blocks: &[RowBlock],
 ) -> Result<Rounded<M::Matrix>> {
+    let RoundingTask { target, hessian, grid, progress, .. } = *task;
     let cols = hessian.order.len();
     let mut indices = vec![0; math.elements(target)];
     let mut values = math.zeros(indices.len() / cols, cols)?;

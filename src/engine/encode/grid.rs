@@ -13,26 +13,32 @@ use crate::engine::recipe::{Action, Tiles};
 use crate::engine::scheme::{BlockType, FloatType, Group};
 use crate::engine::tensor::{FloatReader, Tensor};
 
-pub struct Coder {
-    family: Family,
+pub struct GridEncoder {
+    encoding: Encoding,
     pub tiles: Tiles,
     /// Every level in ascending order, and the code of each.
     levels: Vec<f32>,
     codes: Vec<u8>,
 }
 
-enum Family {
+enum Encoding {
     Scaled(TensorEncoder),
     Blocks { reader: FloatReader, kind: BlockType, search: bool },
 }
 
 /// The scales of some rows.
-pub struct Fit {
+pub struct FittedScales {
     span: Span,
     pub lines: Vec<[f32; 2]>,
     /// All that is stored of the rows, with codes that are still to be replaced.
     chunk: Chunk,
     groups: Vec<Group>,
+}
+
+/// Scales an importance to a mean of 1, so that the kernels' sums stay in the range of F32.
+pub fn with_unit_mean(importance: &[f32]) -> Vec<f32> {
+    let mean = importance.iter().sum::<f32>() / importance.len() as f32;
+    importance.iter().map(|share| share / mean).collect()
 }
 
 fn scaled_levels(format: CodeFormat) -> Vec<(f32, u8)> {
@@ -57,54 +63,54 @@ fn block_levels(kind: BlockType) -> Vec<(f32, u8)> {
     kind.levels().into_iter().map(|level| (level.into(), level as u8)).collect()
 }
 
-impl Coder {
+impl GridEncoder {
     /// For `peak`, see [`TensorEncoder::new`].
     pub fn new(
         tensor: &Tensor,
         action: &Action,
         peak: impl FnOnce() -> Result<f32>,
     ) -> Result<Self> {
-        let (levels, tiles, family) = match action {
+        let (levels, tiles, encoding) = match action {
             Action::Quantize(recipe) => {
                 let encoder = TensorEncoder::new(tensor, recipe, peak)?;
-                (scaled_levels(encoder.quantizer.format), encoder.tiles, Family::Scaled(encoder))
+                (scaled_levels(encoder.quantizer.format), encoder.tiles, Encoding::Scaled(encoder))
             }
             Action::Blocks(recipe) => {
                 let (kind, cols) = (recipe.kind, tensor.shape[tensor.shape.len() - 1]);
                 let (rows, block_cols) = (tensor.elements() / cols, kind.shape().group as u64);
-                let family = Family::Blocks {
+                let encoding = Encoding::Blocks {
                     reader: FloatReader::new(tensor)?,
                     kind,
                     search: recipe.search,
                 };
-                (block_levels(kind), Tiles { rows, cols, block_rows: 1, block_cols }, family)
+                (block_levels(kind), Tiles { rows, cols, block_rows: 1, block_cols }, encoding)
             }
             _ => return Err(std::io::Error::other("only a quantized tensor has a grid").into()),
         };
         let (levels, codes) = levels.into_iter().unzip();
-        Ok(Self { family, tiles, levels, codes })
+        Ok(Self { encoding, tiles, levels, codes })
     }
 
     pub fn reader(&self) -> &FloatReader {
-        let (Family::Scaled(TensorEncoder { reader, .. }) | Family::Blocks { reader, .. }) =
-            &self.family;
+        let (Encoding::Scaled(TensorEncoder { reader, .. }) | Encoding::Blocks { reader, .. }) =
+            &self.encoding;
         reader
     }
 
     pub fn grid(&self, lines: Vec<[f32; 2]>) -> Grid {
-        let codebook = match self.family {
-            Family::Blocks { kind, .. } => kind.codebook(),
-            Family::Scaled(_) => None,
+        let codebook = match self.encoding {
+            Encoding::Blocks { kind, .. } => kind.codebook(),
+            Encoding::Scaled(_) => None,
         };
         Grid { levels: self.levels.clone(), group: self.tiles.block_cols as usize, lines, codebook }
     }
 
     /// The `weights` of one row that `fit` was made for, as they are rounded without calibration.
-    pub fn rounded(&self, fit: Fit, weights: &[f32]) -> Vec<f32> {
+    pub fn rounded(&self, fit: FittedScales, weights: &[f32]) -> Vec<f32> {
         let grid = self.grid(fit.lines);
         let line = |col: usize| grid.lines[col / grid.group];
-        match self.family {
-            Family::Blocks { kind, .. } if grid.codebook.is_some() => {
+        match self.encoding {
+            Encoding::Blocks { kind, .. } if grid.codebook.is_some() => {
                 let (levels, _) = blocks::unpack(kind, &fit.chunk.parts[0].1);
                 (0..).zip(levels).map(|(col, level)| line(col)[0] * f32::from(level)).collect()
             }
@@ -115,19 +121,19 @@ impl Coder {
     }
 
     /// The largest magnitude that the global scale covers, if there is one.
-    pub fn reach(&self) -> Option<f32> {
-        match &self.family {
-            Family::Scaled(encoder) => encoder.reach,
-            Family::Blocks { .. } => None,
+    pub fn global_peak(&self) -> Option<f32> {
+        match &self.encoding {
+            Encoding::Scaled(encoder) => encoder.global_peak,
+            Encoding::Blocks { .. } => None,
         }
     }
 
     /// Chooses scales for the F32 weights in the lane's input, which stand in for the span's own and
-    /// are within [`Self::reach`]. `importance` has a figure for each of its columns, or none.
-    pub fn fit(&self, lane: &mut dyn Lane, span: Span, importance: &[f32]) -> Result<Fit> {
+    /// are within [`Self::global_peak`]. `importance` has a figure for each of its columns, or none.
+    pub fn fit(&self, lane: &mut dyn Lane, span: Span, importance: &[f32]) -> Result<FittedScales> {
         let input = FloatType::F32;
-        match self.family {
-            Family::Scaled(ref encoder) => {
+        match self.encoding {
+            Encoding::Scaled(ref encoder) => {
                 let tiling = span.tiling(self.tiles.block_rows, self.tiles.block_cols);
                 let quantizer = &encoder.quantizer;
                 let encoded =
@@ -142,14 +148,14 @@ impl Coder {
                     (0..tiling.rows).map(|row| row / tiling.block_rows * tiling.blocks_per_row());
                 let blocks = firsts.flat_map(|first| first..first + tiling.blocks_per_row());
                 let lines = blocks.map(line).collect();
-                Ok(Fit {
+                Ok(FittedScales {
                     span,
                     lines,
                     chunk: encoder.chunk(encoded, span, true),
                     groups: Vec::new(),
                 })
             }
-            Family::Blocks { kind, search, .. } => {
+            Encoding::Blocks { kind, search, .. } => {
                 let count = span.elements();
                 let encoded =
                     lane.encode_blocks(&EncodeBlocks { kind, search, input, count, importance })?;
@@ -158,7 +164,7 @@ impl Coder {
                 let mut chunk =
                     Chunk { parts: vec![(Part::Data, encoded.bytes)], ..Chunk::default() };
                 (chunk.elements, chunk.measured.scales) = (count, encoded.scales);
-                Ok(Fit { span, lines, chunk, groups })
+                Ok(FittedScales { span, lines, chunk, groups })
             }
         }
     }
@@ -166,7 +172,7 @@ impl Coder {
     /// Stores the levels that were chosen for whole rows, and measures their error.
     pub fn finish(
         &self,
-        Fit { span, lines, mut chunk, groups }: Fit,
+        FittedScales { span, lines, mut chunk, groups }: FittedScales,
         indices: &[u8],
     ) -> Result<Chunk> {
         const STRIP: usize = 1 << 15;
@@ -184,11 +190,11 @@ impl Coder {
         }
         let codes: Vec<_> = indices.iter().map(|&index| self.codes[usize::from(index)]).collect();
         let stored = &mut chunk.parts[0].1;
-        match &self.family {
-            Family::Scaled(encoder) => {
+        match &self.encoding {
+            Encoding::Scaled(encoder) => {
                 pack_lines(encoder.quantizer.format.packing, cols, &codes, stored)
             }
-            Family::Blocks { kind, .. } => {
+            Encoding::Blocks { kind, .. } => {
                 *stored = blocks::pack(*kind, bytemuck::cast_slice(&codes), &groups)
             }
         }
@@ -196,9 +202,9 @@ impl Coder {
     }
 
     pub fn last_chunk(&self) -> Chunk {
-        match &self.family {
-            Family::Scaled(encoder) => encoder.global_scale(),
-            Family::Blocks { .. } => Chunk::default(),
+        match &self.encoding {
+            Encoding::Scaled(encoder) => encoder.global_scale(),
+            Encoding::Blocks { .. } => Chunk::default(),
         }
     }
 }

@@ -1,0 +1,28 @@
+//! What calibration carries from one layer to the next.
+
+use crate::engine::model::Batch;
+
+/// The same tokens in the original model and in the quantized one.
+pub struct Activations<T> {
+    pub original: Vec<Batch<T>>,
+    pub quantized: Vec<Batch<T>>,
+    /// Each batch has one entry.
+    pub tokens: Vec<TokenInfo<T>>,
+}
+
+/// What is known of one batch's tokens besides their values.
+pub struct TokenInfo<T> {
+    /// A factor for each token's row.
+    pub emphasis: Vec<f32>,
+    /// Only an expert's tokens have this. It takes the place of `emphasis` at the expert's output.
+    pub residual: Option<ResidualStream<T>>,
+}
+
+/// The residual stream that an expert's output is added to, in the units of that output.
+pub struct ResidualStream<T> {
+    pub emphasis: Vec<f32>,
+    /// The root mean square of each token's row.
+    pub rms: Vec<f32>,
+    /// The part of the stream's drift that this expert is to undo.
+    pub drift: T,
+}

@@ -1,0 +1,197 @@
+//! Takes one job's calibration through its stages.
+
+use std::path::Path;
+
+use super::activations::{Activations, TokenInfo};
+use super::cache::CalibrationCache;
+use super::finished::FinishedTensors;
+use super::fisher::{self, Fisher};
+use super::matrices::MatrixQuantizer;
+use super::resume::{EarlierAttempt, SavedState, Saver, TokensPerExpert};
+use super::sequential::SequentialPass;
+use super::{first_tokens, rounding, sensitivity, statistics};
+use crate::engine::base::Progress;
+use crate::engine::base::error::Result;
+use crate::engine::io::LayerStore;
+use crate::engine::math::Gradients;
+use crate::engine::model::{
+    Batch, FIRST_TOKENS_AT_ONCE, Random, Route, Runner, Sequences, batch_tokens, first_token_count,
+    sample,
+};
+use crate::engine::plan::{Calibrating, PlannedModel, Reader};
+
+/// What a calibration starts from.
+pub struct Start<'a> {
+    cache: CalibrationCache,
+    saved: Option<EarlierAttempt>,
+    saver: Saver<'a>,
+}
+
+/// A calibration that has its text.
+pub struct Calibration<'a, M: Gradients> {
+    pub model: &'a PlannedModel,
+    planned: &'a Calibrating,
+    runner: Runner<'a, M>,
+    pub text: Sequences,
+    pub cache: CalibrationCache,
+    fisher: Option<Fisher>,
+    saved: Option<EarlierAttempt>,
+    saver: Saver<'a>,
+}
+
+impl<'a> Start<'a> {
+    /// `cache` are an earlier job's. The `store` may have an earlier attempt at this one.
+    pub fn new(
+        cache: Option<&CalibrationCache>,
+        store: Option<&'a dyn LayerStore>,
+    ) -> Result<Self> {
+        let saved = store.map(EarlierAttempt::open).transpose()?.flatten();
+        let cache = saved.as_ref().map(|saved| &saved.state.cache).or(cache);
+        Ok(Self { cache: cache.cloned().unwrap_or_default(), saved, saver: Saver::new(store) })
+    }
+
+    pub fn needs_sampling(&self, planned: &Calibrating) -> bool {
+        planned.text.is_none() && self.cache.sampled.is_none()
+    }
+
+    /// Takes the text that another job has sampled.
+    pub fn adopt(&mut self, sampled: Sequences) {
+        self.cache.sampled = Some(sampled);
+    }
+}
+
+impl<'a, M: Gradients> Calibration<'a, M> {
+    /// Has the model write the text, unless the plan or the notes have one.
+    pub fn begin(
+        math: &'a M,
+        model: &'a PlannedModel,
+        planned: &'a Calibrating,
+        Start { mut cache, saved, saver }: Start<'a>,
+        progress: &'a Progress,
+    ) -> Result<Self> {
+        let runner = Runner::new(math, &model.original, planned.length, progress)?;
+        let text = match planned.text.as_ref().or(cache.sampled.as_ref()) {
+            Some(text) => text.clone(),
+            None => {
+                let text = sample(&runner, planned.sampling(), Random::default())?;
+                cache.sampled.insert(text).clone()
+            }
+        };
+        Ok(Self { model, planned, runner, text, cache, fisher: None, saved, saver })
+    }
+
+    /// How many of the numbered layers an earlier attempt finished.
+    pub fn resumed_layers(&self) -> Option<u64> {
+        let finished = self.saved.as_ref()?.state.next - 1;
+        Some(finished.min(self.model.original.spec().layer_count) as u64)
+    }
+
+    /// What running the text once adds to the progress.
+    pub fn pass_work(&self) -> u64 {
+        self.model.original.work(self.text.tokens.len())
+    }
+
+    pub fn quantizing_work(&self) -> u64 {
+        self.pass_work() + self.model.original.work(first_token_count(self.text.tokens.len()))
+    }
+
+    pub fn fisher_work(&self) -> u64 {
+        fisher::RUNS as u64 * self.pass_work()
+    }
+
+    pub fn sensitivity_work(&self) -> u64 {
+        u64::from(self.cache.inputs.is_empty()) * self.pass_work()
+            + u64::from(self.cache.sensitivities.is_empty())
+                * sensitivity::work(&self.model.original)
+    }
+
+    /// Completes the notes with what choosing types needs.
+    pub fn measure_sensitivity(&mut self) -> Result<()> {
+        let Self { runner, text, cache, fisher, .. } = self;
+        if cache.inputs.is_empty() {
+            cache.inputs = statistics::measure(runner, text)?;
+        }
+        if cache.sensitivities.is_empty() {
+            cache.sensitivities = sensitivity::measure(runner, text)?;
+        }
+        // An attempt that resumes has gradients for only some layers, but its notes have these.
+        if let Some(fisher) = fisher.as_ref().filter(|_| cache.by_gradients.is_none()) {
+            cache.by_gradients = Some(sensitivity::by_gradients(runner, fisher, cache)?);
+        }
+        Ok(())
+    }
+
+    /// Runs the backward pass, for the layers that are still to be quantized.
+    pub fn measure_fisher(&mut self, scratch: &Path) -> Result<()> {
+        let first_layer = self.saved.as_ref().map_or(0, |saved| saved.state.next);
+        let spare =
+            self.runner.math.free_bytes()?.saturating_sub(self.model.original.backward_bytes());
+        self.fisher =
+            Some(Fisher::measure(&self.runner, &self.text, first_layer, spare / 2, scratch)?);
+        Ok(())
+    }
+
+    /// The text's batches, and then those of the first tokens. Also returns how many are the text's.
+    fn activations(&self) -> (Activations<M::Matrix>, usize) {
+        let (text, planned) = (&self.text, self.planned);
+        let mut batches = Batch::of_text(text, batch_tokens(text.tokens.len()));
+        let of_text = batches.len();
+        if planned.safeguards.weighs_tokens {
+            let vocabulary = self.model.original.spec().vocabulary;
+            let first = first_tokens::choose(text, vocabulary, planned.prefix);
+            batches.extend(Batch::of_text(&first, FIRST_TOKENS_AT_ONCE));
+        }
+        let info = |(number, batch): (usize, &Batch<_>)| {
+            let emphasis = if number < of_text { 1.0 } else { first_tokens::EMPHASIS };
+            TokenInfo { emphasis: vec![emphasis; batch.tokens.len()], residual: None }
+        };
+        let tokens = batches.iter().enumerate().map(info).collect();
+        (Activations { original: batches.clone(), quantized: batches, tokens }, of_text)
+    }
+
+    /// Quantizes layer after layer. The `helpers` round the parts of a matrix, or take an expert each.
+    pub fn quantize(
+        &mut self,
+        streams: &[M],
+        matrices: &[Vec<Reader>],
+        finished: &FinishedTensors,
+    ) -> Result<TokensPerExpert> {
+        let (mut activations, batches_of_text) = self.activations();
+        let Self { model, planned, runner, text, cache, fisher, saved, saver } = self;
+        let spare = runner.math.free_bytes()?.saturating_sub(model.memory_bytes);
+        let fitting = 1 + (spare / 4 / model.original.rounding_bytes()) as usize;
+        let safeguards = planned.safeguards;
+        let quantizer = MatrixQuantizer {
+            math: runner.math,
+            streams: &streams[..fitting.min(streams.len())],
+            method: &*rounding::choose(fisher.as_ref()),
+            finished,
+            bounds_shifts: safeguards.checks_shifts,
+        };
+        let pass =
+            SequentialPass { runner, matrices, quantizer, safeguards, spare_bytes: spare / 2 };
+        let mut state = match saved.take() {
+            Some(saved) => saved.restore(runner, &mut activations, finished)?,
+            None => SavedState::new(cache.clone()),
+        };
+        let body = &model.original.spec().body;
+        let tokens = text.tokens.len();
+        let done = body[..state.next].iter().map(|layer| model.original.layer_work(layer));
+        runner.progress.skip((tokens + first_token_count(tokens)) as u64 * done.sum::<u64>());
+        while let Some(layer) = body.get(state.next) {
+            let routes = pass.layer(layer, &mut activations)?;
+            if !routes.is_empty() {
+                let from_text =
+                    |route: &Route| route.rows.partition_point(|&row| row < tokens as u32) as u64;
+                // The body begins with the embedding.
+                state.routed.insert(state.next - 1, routes.iter().map(from_text).collect());
+            }
+            state.next += 1;
+            saver.save_if_due(runner.math, &mut state, &activations, finished)?;
+        }
+        // No token attends to what the head makes of the first one.
+        activations.tokens.truncate(batches_of_text);
+        pass.head(activations)?;
+        Ok(state.routed)
+    }
+}
