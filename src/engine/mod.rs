@@ -18,6 +18,7 @@ pub mod math;
 pub mod model;
 pub mod options;
 pub mod plan;
+pub mod ports;
 pub mod recipe;
 pub mod report;
 pub mod scheme;

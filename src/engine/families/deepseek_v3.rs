@@ -5,14 +5,15 @@ use serde_json::json;
 use super::blocks::{self, Block, LatentAttention, Mixture, Mlp, gguf};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "deepseek_v3",
     wrappers: &[],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["deepseek2"], describe_gguf) },
     tested: Tested::EXPERTS,
 };
 
@@ -56,13 +57,12 @@ pub fn build_with(
     })
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     describe_with(config, &dense_layers(config)?, spec)
 }
 
 pub fn describe_with(config: &Config, is_dense: &[bool], spec: &mut GgufSpec) -> Result<()> {
     GgufSpec::ensure(config.optional_size("n_shared_experts")?.is_some(), "n_shared_experts")?;
-    spec.begin("deepseek2");
     spec.size("vocab_size", spec.model.vocabulary);
     gguf::describe_latent_attention(config, &LatentAttention::read(config)?, spec)?;
     describe_feed_forwards(config, is_dense, spec)
@@ -78,4 +78,20 @@ pub fn describe_feed_forwards(
     spec.size("leading_dense_block_count", leading);
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     gguf::describe_router(&Mixture::with_shared_experts(config)?, spec)
+}
+
+fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+    let rotated = header.size("rope.dimension_count").unwrap_or(0);
+    let strength = 10.0 * header.number("rope.scaling.yarn_log_multiplier").unwrap_or(0.0);
+    let attention = json!({
+        "num_key_value_heads": header.heads,
+        "q_lora_rank": header.size("attention.q_lora_rank").unwrap_or(0),
+        "kv_lora_rank": header.size("attention.kv_lora_rank"),
+        "qk_rope_head_dim": rotated,
+        "qk_nope_head_dim": header.size("attention.key_length_mla").map(|dims| dims.saturating_sub(rotated)),
+        "v_head_dim": header.size("attention.value_length_mla"),
+        "partial_rotary_factor": null,
+        "rope_parameters": header.rope_with( json!({"mscale": strength, "mscale_all_dim": strength})),
+    });
+    Ok(merged(gguf::read_router(header), attention))
 }

@@ -5,14 +5,15 @@ use serde_json::json;
 use super::blocks::{Attention, Bias, QkNorm, gguf};
 use super::{Family, Tested, deepseek_v3};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Role, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
+use crate::engine::spec::{Builder, Config, Role, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "glm4_moe",
     wrappers: &[],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["glm4moe"], describe_gguf) },
     tested: Tested::EXPERTS,
 };
 
@@ -42,11 +43,15 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     deepseek_v3::build_with(config, model, &attention(config)?, &deepseek_v3::dense_layers(config)?)
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let attention = attention(config)?;
-    spec.begin("glm4moe");
     spec.names.push((Role::FeedForwardNorm, "post_attention_norm"));
     gguf::describe_attention(config, &attention, spec)?;
     gguf::describe_partial_rope(&config.rope_settings(), &attention, spec)?;
     deepseek_v3::describe_feed_forwards(config, &deepseek_v3::dense_layers(config)?, spec)
+}
+
+fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+    let attention = json!({"attention_bias": header.has_ending(".attn_q.bias"), "use_qk_norm": header.has_module("attn_q_norm")});
+    Ok(merged(gguf::read_router(header), attention))
 }

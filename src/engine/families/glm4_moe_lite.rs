@@ -5,14 +5,15 @@ use serde_json::json;
 use super::blocks::LatentAttention;
 use super::{Family, Tested, deepseek_v3};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "glm4_moe_lite",
     wrappers: &[],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort { read: None, ..GgufPort::new(&["deepseek2"], describe_gguf) },
     tested: Tested::EXPERTS,
 };
 
@@ -41,6 +42,6 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     deepseek_v3::build_with(config, model, &LatentAttention::read(config)?, &dense_layers(config)?)
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     deepseek_v3::describe_with(config, &dense_layers(config)?, spec)
 }

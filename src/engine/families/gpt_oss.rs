@@ -6,7 +6,8 @@ use super::blocks::{self, Attention, Bias, Block, Experts, gguf};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
-use crate::engine::spec::{Builder, Config, GgufSpec, Role, Rope, Scaling, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::spec::{Builder, Config, Role, Rope, Scaling, Value};
 use crate::engine::tensor::Transform;
 
 pub const FAMILY: Family = Family {
@@ -14,7 +15,7 @@ pub const FAMILY: Family = Family {
     wrappers: &[],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["gpt-oss"], describe_gguf) },
     tested: Tested::STACKED_EXPERTS
         .noting("In compressed-tensors, the experts are always integers"),
 };
@@ -126,13 +127,12 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     })
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     GgufSpec::ensure(config.flag("attention_bias")?, "attention_bias")?;
     GgufSpec::assume(config, "swiglu_alpha", 1.702)?;
     GgufSpec::assume(config, "swiglu_limit", 7.0)?;
     let attention = attention(config)?;
     let experts = Experts::read(config, "mlp", "intermediate_size")?;
-    spec.begin("gpt-oss");
     spec.needs_head = true;
     spec.names.push((Role::FeedForwardNorm, "post_attention_norm"));
     spec.size("feed_forward_length", experts.mlp.width);
@@ -151,4 +151,8 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
         &attention,
         spec,
     )
+}
+
+fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+    Ok(json!({"rope_parameters": header.rope_with( json!({"truncate": false}))}))
 }

@@ -5,16 +5,31 @@ use serde_json::json;
 use super::blocks::{self, Attention, Bias, Block, Mlp, gguf};
 use super::{Family, Tested, llama};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "granite",
     wrappers: &[],
     defaults: || json!({}),
     build,
-    gguf: describe,
+    gguf: GgufPort {
+        read: Some(read_gguf),
+        claims: has_rope,
+        ..GgufPort::new(&["granite"], describe_gguf)
+    },
     tested: Tested::DENSE,
 };
+
+/// Each multiplier's key in GGUF, and in `config.json`.
+const MULTIPLIERS: [(&str, &str); 4] = [
+    ("attention.scale", "attention_multiplier"),
+    ("embedding_scale", "embedding_multiplier"),
+    ("residual_scale", "residual_multiplier"),
+    ("logit_scale", "logits_scaling"),
+];
+/// For Granite's architectures, llama.cpp takes this key for whether there is RoPE.
+pub const HAS_ROPE: &str = "rope.scaling.finetuned";
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     let attention = attention(config, Attention::read(config)?)?;
@@ -61,21 +76,33 @@ pub fn build_with<'a>(
     Ok(model.scale(logits, multiplier(config, "logits_scaling")?.recip()))
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    spec.begin("granite");
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     llama::describe_attention(config, &Attention::read(config)?, spec)?;
     describe_multipliers(config, spec)
 }
 
 pub fn describe_multipliers(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    for (key, setting) in [
-        ("attention.scale", "attention_multiplier"),
-        ("embedding_scale", "embedding_multiplier"),
-        ("residual_scale", "residual_multiplier"),
-        ("logit_scale", "logits_scaling"),
-    ] {
+    for (key, setting) in MULTIPLIERS {
         spec.number(key, multiplier(config, setting)?);
     }
     Ok(())
+}
+
+pub fn has_rope(header: &Header) -> bool {
+    header.size(HAS_ROPE) != Some(0)
+}
+
+pub fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+    let mut settings = json!({
+        "attention_multiplier": (header.head_dim as f64).sqrt().recip(),
+        "attention_bias": header.has_ending(".attn_q.bias"),
+        "mlp_bias": header.has_ending(".ffn_up.bias"),
+    });
+    for (key, setting) in MULTIPLIERS {
+        if let Some(factor) = header.number(key).filter(|&factor| factor > 0.0) {
+            settings[setting] = factor.into();
+        }
+    }
+    Ok(settings)
 }

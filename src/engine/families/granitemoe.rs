@@ -5,14 +5,19 @@ use serde_json::json;
 use super::blocks::{Attention, Experts, Mixture, Mlp, gguf};
 use super::{Family, Tested, granite, llama};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "granitemoe",
     wrappers: &[],
     defaults,
     build: |config, model| build_with(config, model, None),
-    gguf: |config, spec| describe_with(config, spec, None),
+    gguf: GgufPort {
+        read: Some(read_gguf),
+        claims: |header| !header.has_module("ffn_up_shexp"),
+        ..GgufPort::new(&["granitemoe"], |config, spec| describe_with(config, spec, None))
+    },
     tested: Tested::STACKED_EXPERTS,
 };
 
@@ -46,8 +51,11 @@ pub fn describe_mixture(mixture: &Mixture, spec: &mut GgufSpec) -> Result<()> {
 }
 
 pub fn describe_with(config: &Config, spec: &mut GgufSpec, shared: Option<Mlp>) -> Result<()> {
-    spec.begin("granitemoe");
     describe_mixture(&mixture(config, shared)?, spec)?;
     llama::describe_attention(config, &Attention::read(config)?, spec)?;
     granite::describe_multipliers(config, spec)
+}
+
+pub fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+    Ok(merged(granite::read_gguf(header)?, json!({"num_local_experts": header.expert_count()})))
 }

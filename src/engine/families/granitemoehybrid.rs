@@ -6,14 +6,18 @@ use super::blocks::{self, Attention, Block, MAX_TAPS, Mamba2, Mixture, gguf};
 use super::granitemoeshared::shared_mlp;
 use super::{Family, Tested, granite, granitemoe, llama};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "granitemoehybrid",
     wrappers: &[],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort {
+        read: Some(read_gguf),
+        ..GgufPort::new(&["granitehybrid", "granitemoe", "granite"], describe_gguf)
+    },
     tested: Tested::STACKED_EXPERTS.noting("Without experts, transformers loads it too"),
 };
 
@@ -92,12 +96,12 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     )
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let attention = attention(config)?;
     let attends = attending_layers(config)?;
     let has_mamba = attends.contains(&false);
     let mixture = mixture(config)?;
-    spec.begin(match (has_mamba, &mixture) {
+    spec.restart_as(match (has_mamba, &mixture) {
         (true, _) => "granitehybrid",
         (false, Some(_)) => "granitemoe",
         (false, None) => "granite",
@@ -108,8 +112,7 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     }
     llama::describe_attention(config, &attention, spec)?;
     gguf::describe_attending_layers(&attention, &attends, spec);
-    // For these architectures, llama.cpp takes this key for whether there is RoPE.
-    spec.set("rope.scaling.finetuned", attention.rope.is_some());
+    spec.set(granite::HAS_ROPE, attention.rope.is_some());
     if has_mamba {
         let keys = gguf::Mamba2Keys {
             activation: "hidden_act",
@@ -119,4 +122,22 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
         gguf::describe_mamba2(&mamba(config)?, &keys, spec)?;
     }
     granite::describe_multipliers(config, spec)
+}
+
+fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+    let has_experts = header.expert_count() > 0;
+    let width =
+        if has_experts { "expert_shared_feed_forward_length" } else { "feed_forward_length" };
+    let inner = header.size("ssm.inner_size").unwrap_or(header.hidden);
+    let hybrid = json!({
+        "position_embedding_type": if granite::has_rope(header) { "rope" } else { "nope" },
+        "layer_types": header.layer_types("attention.head_count_kv", ["attention", "mamba"]),
+        "shared_intermediate_size": header.size(width),
+        "mamba_expand": inner.checked_div(header.hidden),
+        "mamba_n_heads": header.size("ssm.time_step_rank").unwrap_or(header.heads),
+        "mamba_n_groups": header.size("ssm.group_count"),
+        "mamba_d_state": header.size("ssm.state_size"),
+        "mamba_d_conv": header.size("ssm.conv_kernel"),
+    });
+    Ok(merged(granitemoe::read_gguf(header)?, hybrid))
 }

@@ -3,6 +3,7 @@
 use super::blocks::{self, Mlp, Projections};
 use super::{Family, Tested, granitemoe};
 use crate::engine::base::error::Result;
+use crate::engine::ports::gguf::GgufPort;
 use crate::engine::spec::Config;
 
 pub const FAMILY: Family = Family {
@@ -10,7 +11,12 @@ pub const FAMILY: Family = Family {
     wrappers: &[],
     defaults: granitemoe::defaults,
     build: |config, model| granitemoe::build_with(config, model, shared(config)?),
-    gguf: |config, spec| granitemoe::describe_with(config, spec, shared(config)?),
+    gguf: GgufPort {
+        read: None,
+        ..GgufPort::new(&["granitemoe"], |config, spec| {
+            granitemoe::describe_with(config, spec, shared(config)?)
+        })
+    },
     tested: Tested::STACKED_EXPERTS,
 };
 

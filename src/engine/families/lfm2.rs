@@ -6,14 +6,15 @@ use super::blocks::{self, Attention, Block, MAX_TAPS, Mlp, Names, Projections, Q
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
-use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Role, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::spec::{Builder, Config, Norms, Role, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "lfm2",
     wrappers: &[],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["lfm2"], describe_gguf) },
     tested: Tested::DENSE,
 };
 
@@ -110,8 +111,7 @@ pub fn build_with<'a>(
     Ok(blocks::norm_and_head(model, "embedding_norm", stream))
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    spec.begin("lfm2");
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     spec.size("feed_forward_length", feed_forward_width(config)?);
     describe_mixers(config, spec)
 }
@@ -131,4 +131,9 @@ pub fn describe_mixers(config: &Config, spec: &mut GgufSpec) -> Result<()> {
         (Role::MixerOutput, "shortconv.out_proj"),
     ]);
     gguf::describe_rope(&config.rope_settings(), &attention, spec)
+}
+
+pub fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+    let layer_types = header.layer_types("attention.head_count_kv", ["full_attention", "conv"]);
+    Ok(json!({"layer_types": layer_types, "block_auto_adjust_ff_dim": false}))
 }

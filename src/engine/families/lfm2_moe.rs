@@ -5,14 +5,15 @@ use serde_json::json;
 use super::blocks::{Experts, Mixture, Mlp, gguf};
 use super::{Family, Tested, lfm2};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Router, Scoring, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Router, Scoring, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "lfm2_moe",
     wrappers: &[],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort { read: Some(lfm2::read_gguf), ..GgufPort::new(&["lfm2moe"], describe_gguf) },
     tested: Tested::EXPERTS,
 };
 
@@ -52,11 +53,10 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     lfm2::build_with(config, model, |layer| if layer < dense_layers { &mlp } else { &mixture })
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     GgufSpec::ensure(config.flag("norm_topk_prob")?, "norm_topk_prob")?;
     GgufSpec::ensure(config.flag("use_expert_bias")?, "use_expert_bias")?;
     GgufSpec::assume(config, "routed_scaling_factor", 1.0)?;
-    spec.begin("lfm2moe");
     spec.size("feed_forward_length", config.size("intermediate_size")?);
     spec.size("leading_dense_block_count", config.optional_size("num_dense_layers")?.unwrap_or(0));
     spec.size("expert_gating_func", gguf::SIGMOID_GATING);

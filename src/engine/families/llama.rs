@@ -5,14 +5,19 @@ use serde_json::json;
 use super::blocks::{self, Attention, Bias, Mlp, gguf};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Rope, Scaling, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Rope, Scaling, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "llama",
     wrappers: &[],
     defaults: || json!({}),
     build,
-    gguf: describe,
+    gguf: GgufPort {
+        claims: |header| header.expert_count() == 0,
+        has_optional_biases: true,
+        ..GgufPort::new(&["llama"], describe_gguf)
+    },
     tested: Tested::DENSE,
 };
 
@@ -33,8 +38,7 @@ pub fn build_with_window(
     })
 }
 
-pub fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    spec.begin("llama");
+pub fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     describe_attention(config, &Attention::read(config)?, spec)
 }

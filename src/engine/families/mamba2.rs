@@ -5,14 +5,15 @@ use serde_json::json;
 use super::blocks::{self, MAX_TAPS, Mamba2, gguf};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Role, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::spec::{Builder, Config, Norms, Role, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "mamba2",
     wrappers: &[],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["mamba2"], describe_gguf) },
     tested: Tested { in_transformers: &["fp8"], ..Tested::DENSE },
 };
 
@@ -57,9 +58,8 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     Ok(blocks::norm_and_head(model, "norm_f", stream))
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let mixer = mixer(config)?;
-    spec.begin("mamba2");
     spec.size("context_length", 1 << 20);
     spec.size("feed_forward_length", 0);
     // Build 9222 takes the mixer's heads from here, and later ones ignore it.
@@ -70,4 +70,15 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
         convolution_bias: "use_conv_bias",
     };
     gguf::describe_mamba2(&mixer, &keys, spec)
+}
+
+pub fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+    let (inner, heads) = (header.size("ssm.inner_size"), header.size("ssm.time_step_rank"));
+    Ok(json!({
+        "num_heads": heads,
+        "head_dim": inner.zip(heads).and_then(|(inner, heads)| inner.checked_div(heads)),
+        "n_groups": header.size("ssm.group_count"),
+        "state_size": header.size("ssm.state_size"),
+        "conv_kernel": header.size("ssm.conv_kernel"),
+    }))
 }

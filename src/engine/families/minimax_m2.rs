@@ -5,14 +5,15 @@ use serde_json::json;
 use super::blocks::{self, Attention, Mixture, QkNorm, gguf};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Scoring, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Scoring, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "minimax_m2",
     wrappers: &[],
     defaults: || json!({"head_dim": 128, "rope_theta": 5e6}),
     build,
-    gguf: describe,
+    gguf: GgufPort::new(&["minimax-m2"], describe_gguf),
     tested: Tested::EXPERTS,
 };
 
@@ -43,10 +44,9 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     })
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let attention = attention(config)?;
     let experts = mixture(config)?.experts;
-    spec.begin("minimax-m2");
     spec.needs_head = true;
     spec.size("expert_gating_func", gguf::SIGMOID_GATING);
     gguf::describe_mlp(&experts.mlp, spec)?;

@@ -6,14 +6,15 @@ use super::blocks::{self, Attention, Mlp, gguf};
 use super::{Family, Tested, llama};
 use crate::engine::base::error::Result;
 use crate::engine::math::Qkv;
-use crate::engine::spec::{Builder, Config, GgufSpec, Growth, Rope, Scaling, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::spec::{Builder, Config, Growth, Rope, Scaling, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "ministral3",
     wrappers: &[],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["mistral3"], describe_gguf) },
     tested: Tested::DENSE,
 };
 
@@ -54,10 +55,9 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     })
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let (attention, rope) = attention(config)?;
     let settings = config.rope_settings();
-    spec.begin("mistral3");
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     llama::describe_heads(config, &attention, spec)?;
     gguf::warn_of_ignored_window(config, spec)?;
@@ -80,4 +80,13 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
         spec.size("rope.scaling.original_context_length", context as usize);
     }
     gguf::state_rope(&settings, &rope, spec)
+}
+
+fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+    let scaling = json!({
+        "mscale": 1.0,
+        "mscale_all_dim": header.number("rope.scaling.yarn_log_multiplier").unwrap_or(0.0),
+        "llama_4_scaling_beta": header.number("attention.temperature_scale").unwrap_or(0.0),
+    });
+    Ok(json!({"rope_parameters": header.rope_with( scaling)}))
 }

@@ -5,14 +5,15 @@ use serde_json::json;
 use super::blocks::{self, Attention, Experts, Mixture, Projections, gguf};
 use super::{Family, Tested, mistral};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "mixtral",
     wrappers: &[],
     defaults: || json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6}),
     build,
-    gguf: describe,
+    gguf: GgufPort::new(&["llama"], describe_gguf),
     tested: Tested::EXPERTS,
 };
 
@@ -31,7 +32,7 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     })
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    mistral::describe(config, spec)?;
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    mistral::describe_gguf(config, spec)?;
     gguf::describe_experts(&mixture(config)?.experts, spec)
 }

@@ -34,21 +34,27 @@ mod qwen3_next;
 mod qwen3_vl;
 mod qwen3_vl_moe;
 mod qwen4_exp;
+pub mod reranker;
 mod smollm3;
 mod statistics;
 mod tested;
+pub mod tokenizers;
 pub mod unknown;
 mod wrapper;
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
+pub use self::gemma3::tower::is_transposed_in_tower;
 pub use self::statistics::holds_statistics;
 pub use self::tested::Tested;
-use self::wrapper::Wrapper;
+pub use self::wrapper::Wrapper;
 use super::base::error::{Error, Fault, Result};
 use super::base::names::excerpt;
 use super::checkpoint::Checkpoint;
-use super::spec::{self, Builder, Config, GgufSpec, ModelSpec};
+use super::ports::gguf::{GgufPort, Header, merged};
+use super::spec::{self, Builder, Config, ModelSpec};
 use super::tensor::Tensor;
 
 pub const FAMILIES: &[&Family] = &[
@@ -97,8 +103,6 @@ pub const ONLY_STACKED: [&str; 6] = [
     "gpt_oss",
 ];
 
-type Describe = fn(&Config, &mut GgufSpec) -> Result<()>;
-
 pub struct Family {
     /// Of the language model, in `config.json`.
     pub model_type: &'static str,
@@ -108,15 +112,16 @@ pub struct Family {
     defaults: fn() -> Value,
     /// Returns the logits.
     build: fn(&Config, &mut Builder) -> Result<spec::Value>,
-    /// Says what llama.cpp has to be told.
-    pub gguf: Describe,
+    pub gguf: GgufPort,
     pub tested: Tested,
 }
 
 /// A checkpoint whose tensors are those that its family and its configuration call for.
 pub struct Recognized {
     pub family: &'static Family,
-    /// The language model's.
+    /// The multimodal model that holds the language model, if there is one.
+    pub wrapper: Option<&'static Wrapper>,
+    /// The language model's settings.
     pub config: Config,
     pub spec: ModelSpec,
 }
@@ -182,6 +187,23 @@ enum Weights {
     ToBeSaved,
 }
 
+/// The family that reads a GGUF file, and the `config.json` that the file's metadata stands for.
+pub fn read_gguf(header: &Header) -> Result<(&'static Family, Value)> {
+    let architecture = header.metadata.architecture();
+    let readers = FAMILIES.iter().filter_map(|&family| Some((family, family.gguf.read?)));
+    let found = readers.clone().find(|(family, _)| {
+        family.gguf.architectures.contains(&architecture) && (family.gguf.claims)(header)
+    });
+    let Some((family, read)) = found else {
+        let known = BTreeSet::from_iter(readers.flat_map(|(family, _)| family.gguf.architectures));
+        let known = Vec::from_iter(known.into_iter().copied()).join(", ");
+        let message =
+            format!("its architecture is `{}`, and quantd runs {known}", excerpt(architecture));
+        return Err(Fault::UnsupportedArchitecture.because(message));
+    };
+    Ok((family, merged(header.common_settings(family.model_type), read(header)?)))
+}
+
 pub fn is_known(model_type: &str) -> bool {
     FAMILIES.iter().flat_map(|family| family.model_types()).any(|known| known == model_type)
 }
@@ -213,5 +235,5 @@ fn build(file: &Value, tensors: &[Tensor], weights: Weights) -> Result<Recognize
         || family.model_type == qwen3_5_moe::FAMILY.model_type;
     builder.stacks_experts = weights == Weights::ToBeSaved && has_stacks;
     let logits = (family.build)(&config, &mut builder)?;
-    Ok(Recognized { family, spec: builder.finish(family.model_type, logits)?, config })
+    Ok(Recognized { family, wrapper, spec: builder.finish(family.model_type, logits)?, config })
 }

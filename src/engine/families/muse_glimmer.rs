@@ -6,14 +6,15 @@ use super::blocks::{self, Attention, Bias, Block, Gate, Mlp, QkNorm, Sandwich, g
 use super::{Family, Tested, Wrapper};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
-use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Rope, Scaling, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::spec::{Builder, Config, Norms, Rope, Scaling, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "muse_glimmer_text",
-    wrappers: &[Wrapper { model_type: "muse_glimmer", ties_head: false }],
+    wrappers: &[Wrapper { model_type: "muse_glimmer", ties_head: false, towers: None }],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["muse-glimmer"], describe_gguf) },
     tested: Tested { in_llama_cpp: false, ..Tested::DENSE },
 };
 
@@ -86,7 +87,7 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     Ok(model.soft_cap(logits, Some(config.number("final_logit_softcapping")?)))
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let attentions = attentions(config)?;
     let slides =
         Vec::from_iter(attentions.iter().map(|attention| attention.sliding_window.is_some()));
@@ -103,7 +104,6 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     };
     let mlp = mlp(config)?;
     gguf::assume_activation(&mlp, "hidden_activation", Unary::Silu)?;
-    spec.begin("muse-glimmer");
     spec.needs_head = true;
     gguf::describe_attention(config, &attention, spec)?;
     gguf::describe_window(config, &slides, None, spec)?;
@@ -119,4 +119,16 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
         spec.table(&format!("blk.{layer}.attn_k_norm.weight"), &vec![1.0; attention.head_dim]);
     }
     Ok(())
+}
+
+fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+    let theta = header.rope_theta();
+    let slides = header.by_layer("attention.sliding_window_pattern");
+    Ok(json!({
+        "layer_types": header.sliding_layers(),
+        "layer_rope_theta": Vec::from_iter(slides.iter().map(|&slides| if slides > 0 { theta } else { 0.0 })),
+        "qk_scale_factor": header.floats("blk.0.attn_q_norm.weight")?.map(|gains| gains[0]),
+        "output_multiplier": header.number("logit_scale"),
+        "final_logit_softcapping": header.number("final_logit_softcapping"),
+    }))
 }

@@ -6,17 +6,21 @@ use serde_json::json;
 use super::blocks::{
     self, Attention, Bias, Block, Experts, MAX_TAPS, Mamba2, Mixture, Mlp, Projections, gguf,
 };
-use super::{Family, Tested, llama};
+use super::{Family, Tested, llama, mamba2};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
-use crate::engine::spec::{Builder, Config, GgufSpec, MAX_LAYERS, Norms, Role, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
+use crate::engine::spec::{Builder, Config, MAX_LAYERS, Norms, Role, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "nemotron_h",
     wrappers: &[],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort {
+        read: Some(read_gguf),
+        ..GgufPort::new(&["nemotron_h", "nemotron_h_moe"], describe_gguf)
+    },
     tested: Tested::EXPERTS,
 };
 
@@ -190,12 +194,12 @@ fn describe_feed_forward(config: &Config, has_experts: bool, spec: &mut GgufSpec
     Ok(mlp.width)
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let kinds = kinds(config)?;
     let config = &config.with("num_hidden_layers", kinds.len());
     let has_experts = kinds.contains(&Kind::Experts);
     GgufSpec::ensure(!has_experts || !kinds.contains(&Kind::Dense), kinds_key(config))?;
-    spec.begin(if has_experts { "nemotron_h_moe" } else { "nemotron_h" });
+    spec.restart_as(if has_experts { "nemotron_h_moe" } else { "nemotron_h" });
     spec.number("attention.layer_norm_epsilon", config.number("layer_norm_epsilon")?);
     spec.set("rope.scaling.finetuned", false);
     let attention = attention(config)?;
@@ -217,4 +221,24 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
         convolution_bias: "use_conv_bias",
     };
     gguf::describe_mamba2(&mixer, &keys, spec)
+}
+
+fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+    let network = if header.expert_count() > 0 { 'E' } else { '-' };
+    let kind = |(width, key_heads)| match (width, key_heads) {
+        (0, 0) => 'M',
+        (0, _) => '*',
+        _ => network,
+    };
+    let widths = header.by_layer("feed_forward_length").into_iter();
+    let kinds = widths.zip(header.by_layer("attention.head_count_kv")).map(kind);
+    let mamba = mamba2::read_gguf(header)?;
+    let own = json!({
+        "hybrid_override_pattern": String::from_iter(kinds),
+        "head_dim": header.head_dim,
+        "mamba_num_heads": mamba["num_heads"],
+        "mamba_head_dim": mamba["head_dim"],
+        "ssm_state_size": mamba["state_size"],
+    });
+    Ok(merged(merged(gguf::read_router(header), mamba), own))
 }

@@ -5,7 +5,8 @@ use serde_json::json;
 use super::blocks::{self, Attention, Bias, Block, Mlp, QkNorm, Sandwich, gguf};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Rope, Scaling, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, rope_by_layer_type};
+use crate::engine::spec::{Builder, Config, Rope, Scaling, Value};
 
 const PERIOD: usize = 4;
 
@@ -14,7 +15,7 @@ pub const FAMILY: Family = Family {
     wrappers: &[],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["olmo2"], describe_gguf) },
     tested: Tested::DENSE,
 };
 
@@ -60,7 +61,7 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     })
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let full = attention(config, false)?;
     let unscaled = full.rope.clone().map(|rope| Rope { scaling: Scaling::None, ..rope });
     GgufSpec::ensure(
@@ -69,10 +70,16 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     )?;
     GgufSpec::assume(config, "attention_bias", false)?;
     gguf::assume_square(&full, spec)?;
-    spec.begin("olmo2");
     spec.needs_head = true;
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     gguf::describe_attention(config, &full, spec)?;
     gguf::describe_window(config, &sliding_layers(config)?, Some(PERIOD), spec)?;
     gguf::describe_rope(&config.full_rope_settings(), &full, spec)
+}
+
+fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+    let theta = header.rope_theta();
+    let full = header
+        .rope_with(json!({"attention_factor": header.number("rope.scaling.yarn_attn_factor")}));
+    Ok(json!({"rope_parameters": rope_by_layer_type(full, theta)}))
 }

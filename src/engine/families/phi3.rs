@@ -5,14 +5,15 @@ use serde_json::json;
 use super::blocks::{self, Attention, Mlp, Projections, gguf};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Role, Rope, Scaling, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::spec::{Builder, Config, Role, Rope, Scaling, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "phi3",
     wrappers: &[],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["phi3"], describe_gguf) },
     tested: Tested::DENSE,
 };
 
@@ -45,10 +46,10 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     })
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let attention = attention(config)?;
     gguf::assume_square(&attention, spec)?;
-    spec.begin("phi3");
+    spec.name_for_stripping = Some("Phi-3");
     spec.names.push((Role::Gate, "ffn_up"));
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     gguf::describe_attention(config, &attention, spec)?;
@@ -68,4 +69,17 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
         }
         _ => Err(GgufSpec::ignored("rope_scaling")),
     }
+}
+
+fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+    let context = header.size("rope.scaling.original_context_length");
+    let gain = header.number("rope.scaling.attn_factor").unwrap_or(1.0);
+    let Some(short) = header.floats("rope_factors_short.weight")? else {
+        return Ok(serde_json::Value::Null);
+    };
+    let long = header.floats("rope_factors_long.weight")?;
+    let scaling = json!({"rope_type": "longrope", "short_factor": short, "long_factor": long, "attention_factor": gain});
+    Ok(
+        json!({"original_max_position_embeddings": context, "rope_parameters": header.rope_with( scaling)}),
+    )
 }

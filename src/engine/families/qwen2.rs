@@ -5,14 +5,15 @@ use serde_json::json;
 use super::blocks::{self, Attention, Bias, Mlp, gguf};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen2",
     wrappers: &[],
     defaults: || json!({"sliding_window": 4096, "max_window_layers": 28}),
     build,
-    gguf: describe,
+    gguf: GgufPort::new(&["qwen2"], describe_gguf),
     tested: Tested::DENSE,
 };
 
@@ -34,12 +35,7 @@ pub fn build_with(config: &Config, model: &mut Builder, attention: &Attention) -
     })
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    spec.begin("qwen2");
-    describe_layers(config, spec)
-}
-
-pub fn describe_layers(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+pub fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let attention = Attention::read(config)?;
     gguf::assume_square(&attention, spec)?;
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;

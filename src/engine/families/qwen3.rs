@@ -5,14 +5,15 @@ use serde_json::json;
 use super::blocks::{Attention, Bias, Mlp, QkNorm, gguf};
 use super::{Family, Tested, qwen2};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3",
     wrappers: &[],
     defaults: || json!({"head_dim": 128, "sliding_window": 4096, "max_window_layers": 28}),
     build,
-    gguf: describe,
+    gguf: GgufPort { reranks: true, ..GgufPort::new(&["qwen3"], describe_gguf) },
     tested: Tested::DENSE,
 };
 
@@ -25,8 +26,7 @@ pub fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     qwen2::build_with(config, model, &attention(config)?)
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    spec.begin("qwen3");
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     describe_attention(config, spec)
 }

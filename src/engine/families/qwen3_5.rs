@@ -3,16 +3,24 @@
 use serde_json::json;
 
 use super::blocks::{self, Attention, Bias, Block, DeltaNet, Gate, Mlp, QkNorm, gguf};
-use super::{Family, Tested, Wrapper};
+use super::{Family, Tested, Wrapper, qwen3_vl};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Role, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Norms, Role, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_5_text",
-    wrappers: &[Wrapper { model_type: "qwen3_5", ties_head: false }],
+    wrappers: &[Wrapper {
+        model_type: "qwen3_5",
+        ties_head: false,
+        towers: Some(qwen3_vl::tower::convert),
+    }],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort {
+        read: Some(gguf::read_delta_net),
+        ..GgufPort::new(&["qwen35"], describe_gguf)
+    },
     tested: Tested::DENSE,
 };
 
@@ -114,8 +122,7 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     Mixers::read(config)?.build_model(config, model, |_| &mlp)
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    spec.begin("qwen35");
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     Mixers::read(config)?.describe(config, spec)
 }

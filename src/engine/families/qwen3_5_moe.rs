@@ -1,16 +1,24 @@
 //! Qwen3.5 with experts, and a gated shared one.
 
-use super::blocks::{Mixture, Mlp};
-use super::{Family, Tested, Wrapper, qwen3_5, qwen3_moe};
+use super::blocks::{Mixture, Mlp, gguf};
+use super::{Family, Tested, Wrapper, qwen3_5, qwen3_moe, qwen3_vl};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_5_moe_text",
-    wrappers: &[Wrapper { model_type: "qwen3_5_moe", ties_head: false }],
+    wrappers: &[Wrapper {
+        model_type: "qwen3_5_moe",
+        ties_head: false,
+        towers: Some(qwen3_vl::tower::convert),
+    }],
     defaults: qwen3_5::defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort {
+        read: Some(gguf::read_delta_net),
+        ..GgufPort::new(&["qwen35moe"], describe_gguf)
+    },
     tested: Tested::EXPERTS,
 };
 
@@ -30,8 +38,7 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     qwen3_5::Mixers::read(config)?.build_model(config, model, |_| &mixture)
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    spec.begin("qwen35moe");
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     qwen3_moe::describe_mixture(config, &mixture(&config.with("norm_topk_prob", true))?, spec)?;
     qwen3_5::Mixers::read(config)?.describe(config, spec)
 }

@@ -6,14 +6,15 @@ use super::blocks::{self, Block, Experts, Mixture, Mlp, gguf};
 use super::{Family, Tested, qwen3};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_moe",
     wrappers: &[],
     defaults: || json!({"sliding_window": 4096}),
     build,
-    gguf: describe,
+    gguf: GgufPort::new(&["qwen3moe"], describe_gguf),
     tested: Tested::EXPERTS,
 };
 
@@ -59,12 +60,7 @@ pub fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     })
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    spec.begin("qwen3moe");
-    describe_layers(config, spec)
-}
-
-pub fn describe_layers(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+pub fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     assume_no_dense_layers(config)?;
     describe_mixture(config, &mixture(config)?, spec)?;
     qwen3::describe_attention(config, spec)

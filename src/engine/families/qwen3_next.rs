@@ -1,15 +1,20 @@
 //! Qwen3-Next: Qwen3.5 with experts, whose delta net has its projections fused.
 
+use super::blocks::gguf;
 use super::{Family, Tested, qwen3_5, qwen3_5_moe, qwen3_moe};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_next",
     wrappers: &[],
     defaults: qwen3_5::defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort {
+        read: Some(gguf::read_delta_net),
+        ..GgufPort::new(&["qwen3next"], describe_gguf)
+    },
     tested: Tested::EXPERTS,
 };
 
@@ -25,8 +30,7 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     mixers.build_model(config, model, |layer| feed_forwards.of_layer(layer))
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    spec.begin("qwen3next");
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     qwen3_moe::assume_no_dense_layers(config)?;
     qwen3_moe::describe_mixture(config, &qwen3_5_moe::mixture(config)?, spec)?;
     mixers(config)?.describe(config, spec)

@@ -4,14 +4,19 @@ use serde_json::json;
 
 use super::{Family, Tested, Wrapper, qwen3_moe, qwen3_vl};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_vl_moe_text",
-    wrappers: &[Wrapper { model_type: "qwen3_vl_moe", ties_head: false }],
+    wrappers: &[Wrapper {
+        model_type: "qwen3_vl_moe",
+        ties_head: false,
+        towers: Some(qwen3_vl::tower::convert),
+    }],
     defaults: || json!({"rope_theta": 5e5}),
     build,
-    gguf: describe,
+    gguf: GgufPort::new(&["qwen3vlmoe"], describe_gguf),
     tested: Tested::STACKED_EXPERTS,
 };
 
@@ -21,8 +26,7 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     qwen3_moe::build(&config.with("norm_topk_prob", true), model)
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    spec.begin("qwen3vlmoe");
-    qwen3_moe::describe_layers(&config.with("norm_topk_prob", true), spec)?;
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    qwen3_moe::describe_gguf(&config.with("norm_topk_prob", true), spec)?;
     qwen3_vl::describe_image_input(config, spec)
 }

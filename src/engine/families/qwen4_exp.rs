@@ -9,17 +9,16 @@ use super::blocks::{self, Block, MAX_TAPS};
 use super::{Family, Tested, Wrapper, qwen3_5, qwen3_5_moe, qwen3_moe};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Runs, Unary};
-use crate::engine::spec::{
-    Builder, Config, GgufSpec, Ngrams, Norms, Op, Role, Site, StreamsPart, Value,
-};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Ngrams, Norms, Op, Role, Site, StreamsPart, Value};
 use crate::engine::tensor::Transform;
 
 pub const FAMILY: Family = Family {
     model_type: "qwen4_exp_text",
-    wrappers: &[Wrapper { model_type: "qwen4_exp", ties_head: false }],
+    wrappers: &[Wrapper { model_type: "qwen4_exp", ties_head: false, towers: None }],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort { read: None, ..GgufPort::new(&["qwen4exp"], describe_gguf) },
     tested: Tested {
         in_transformers: &["fp8"],
         in_llama_cpp: false,
@@ -320,11 +319,10 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     Ok(model.head(mean))
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let mixers = mixers(config)?;
     GgufSpec::ensure(mixers.delta_net.output_gate == Unary::Sigmoid, "output_gate_type")?;
     GgufSpec::ensure(config.size("hc_count")? > 1, "hc_count")?;
-    spec.begin("qwen4exp");
     spec.size("hyper_connection.count", config.size("hc_count")?);
     spec.size("hyper_connection.low_rank", config.size("hc_lowrank")?);
     mixers.describe(config, spec)?;

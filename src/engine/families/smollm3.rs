@@ -5,14 +5,15 @@ use serde_json::json;
 use super::blocks::{self, Attention, Bias, Mlp, gguf};
 use super::{Family, Tested, llama};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "smollm3",
     wrappers: &[],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort::new(&["smollm3"], describe_gguf),
     tested: Tested::DENSE,
 };
 
@@ -58,7 +59,7 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     })
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let is_usual =
         (1..).zip(rotating_layers(config)?).all(|(layer, rotates)| rotates == (layer % 4 != 0));
     GgufSpec::ensure(is_usual, config.spelling(&["no_rope_layers", "no_rope_layer_interval"]))?;
@@ -69,7 +70,6 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     GgufSpec::assume(config, "attention_bias", false)?;
     GgufSpec::assume(config, "mlp_bias", false)?;
     let attention = Attention::read(config)?;
-    spec.begin("smollm3");
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     llama::describe_heads(config, &attention, spec)?;
     gguf::describe_rope(&config.rope_settings(), &attention, spec)

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::FAMILIES;
 use crate::engine::base::error::Result;
+use crate::engine::ports::gguf::Towers;
 use crate::engine::spec::{Config, Layout};
 use crate::engine::tensor::Tensor;
 
@@ -20,6 +21,8 @@ pub struct Wrapper {
     pub model_type: &'static str,
     /// What transformers assumes. The wrapper's setting decides, and not the language model's.
     pub ties_head: bool,
+    /// Converts the vision and audio towers for llama.cpp. With `None`, a GGUF result takes only text.
+    pub towers: Option<fn(&mut Towers) -> Result<()>>,
 }
 
 /// The wrapper, if there is one, and the language model's settings.

@@ -5,7 +5,6 @@
 
 mod builder;
 mod config;
-mod gguf;
 mod graph;
 mod operations;
 mod rope;
@@ -15,7 +14,6 @@ use std::collections::HashMap;
 
 pub use builder::{Builder, Layout, Norms, lacks_tensors};
 pub use config::{Config, MAX_LAYERS, unsupported};
-pub use gguf::GgufSpec;
 pub use graph::{
     Activation, Expert, Experts, Input, Layer, Ngrams, Op, Router, Routing, Scoring, Step, Value,
 };

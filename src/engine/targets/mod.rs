@@ -18,7 +18,7 @@ pub use any_model::not_numbers;
 
 use super::base::error::{Error, Result};
 use super::checkpoint::{Checkpoint, tokenizer};
-use super::families::Recognized;
+use super::families::{Recognized, reranker};
 use super::options::{Format, Options, Runtime, Scheme, Treatment};
 use super::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor, Served};
 use super::spec::{ModelSpec, Place, Purpose, WeightId};
@@ -91,7 +91,7 @@ fn recognize(checkpoint: &mut Checkpoint, options: &Options) -> Result<Recognize
         return gguf::recognize(checkpoint, &metadata);
     }
     if options.writes_gguf() && options.runtime != Some(Runtime::Ollama) {
-        gguf::set_classifier_aside(checkpoint)?;
+        reranker::set_classifier_aside(checkpoint)?;
     }
     mlx::settle(checkpoint, matches!(options.format, Format::Gguf | Format::Mlx))
 }

@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::projector::{self, Projector};
-use super::{names, pooling, reranker, sampling, vocabulary};
+use super::projector;
+use super::{names, pooling, sampling, vocabulary};
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::{Reason, Warning};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::containers::gguf::Metadata;
-use crate::engine::families::Recognized;
+use crate::engine::families::{Recognized, reranker};
 use crate::engine::model::Model;
 use crate::engine::options::Runtime;
-use crate::engine::spec::{GgufSpec, Op, Place, Step};
+use crate::engine::ports::gguf::{GgufSpec, Projector};
+use crate::engine::spec::{Op, Place, Step};
 use crate::engine::targets::conversion::{Conversion, warn_of_drafts_left_out};
 use crate::engine::targets::{Request, mlx};
 use crate::engine::tensor::Tensor;
@@ -70,9 +71,14 @@ pub fn convert(Request { checkpoint, options, recognized, .. }: &Request) -> Res
     sampling::describe(&checkpoint.side_files, &mut metadata)?;
     // Ollama does not rank, and would take a model with pooling for an embedder.
     if options.runtime != Some(Runtime::Ollama) {
-        tensors.extend(reranker::describe(checkpoint, &model, &mut metadata, &mut warnings)?);
+        let head = &model.weights[model.spec().head_weight()];
+        let port = &recognized.family.gguf;
+        tensors.extend(reranker::describe(checkpoint, port, head, &mut metadata, &mut warnings)?);
     }
-    let projector = projector::take(checkpoint, &model, &mut tensors, &mut warnings)?;
+    let projector = match recognized.wrapper {
+        Some(wrapper) => projector::take(checkpoint, wrapper, &model, &mut tensors, &mut warnings)?,
+        None => None,
+    };
     warnings.extend(warn_of_drafts_left_out(&tensors));
     Ok(Converted { tensors, metadata, warnings, places, projector })
 }
@@ -86,9 +92,9 @@ pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
 }
 
 fn describe<'a>(recognized: &'a Recognized, checkpoint: &'a Checkpoint) -> Result<GgufSpec<'a>> {
+    let file = checkpoint.config.as_ref().unwrap_or(&Value::Null);
     let mut spec =
-        GgufSpec::new(&recognized.spec, checkpoint.config.as_ref().unwrap_or(&Value::Null));
-    (recognized.family.gguf)(&recognized.config, &mut spec)?;
+        GgufSpec::new(&recognized.family.gguf, &recognized.config, &recognized.spec, file)?;
     if recognized.spec.is_bidirectional {
         // A window of llama.cpp's only looks back.
         let has_window = |step: &Step| matches!(&step.op, Op::Attend { attention, .. } if attention.sliding_window.is_some());

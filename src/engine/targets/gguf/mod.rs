@@ -9,12 +9,11 @@ mod ollama;
 mod pooling;
 mod projector;
 mod reading;
-mod reranker;
 mod runtimes;
 mod sampling;
 mod sentencepiece;
 mod special_tokens;
-mod splitter;
+mod tokens;
 mod vocabulary;
 mod write;
 
@@ -24,7 +23,6 @@ use std::sync::Arc;
 pub use convert::tensors_of;
 pub use ollama::Modelfile;
 pub use reading::recognize;
-pub use reranker::set_classifier_aside;
 
 use self::convert::Converted;
 use self::mixes::{Mixer, file_type, file_type_with, layer_of};
@@ -33,6 +31,7 @@ use crate::engine::base::Reason;
 use crate::engine::base::error::Result;
 use crate::engine::checkpoint::{Imatrix, InputFile, is_projector};
 use crate::engine::containers::gguf::Metadata;
+use crate::engine::families::reranker;
 use crate::engine::io::Piece;
 use crate::engine::options::Scheme;
 use crate::engine::recipe::{

@@ -1,6 +1,7 @@
 //! llama.cpp's name for each weight.
 
-use crate::engine::spec::{GgufSpec, Role, Site, StreamsPart, Weight};
+use crate::engine::ports::gguf::GgufSpec;
+use crate::engine::spec::{Role, Site, StreamsPart, Weight};
 
 /// The names that do not end in `.weight`, although they are no layer's bias.
 const WHOLE_NAMES: [Role; 6] = [

@@ -1,8 +1,8 @@
 //! What llama.cpp b9222 and Ollama 0.24 make of a result, as the tests find.
 
-use super::splitter;
 use crate::engine::base::names::excerpt;
 use crate::engine::containers::gguf::Metadata;
+use crate::engine::families::tokenizers;
 use crate::engine::options::Runtime;
 use crate::engine::recipe::{Findings, PlannedTensor, dropped_by_rule};
 use crate::engine::targets::{Request, shards};
@@ -56,7 +56,7 @@ pub fn check(
         findings.warn("tied_head_stored", message);
     }
     if let Some(name) =
-        request.options.tokenizer_pre.as_ref().filter(|name| !splitter::is_known(name))
+        request.options.tokenizer_pre.as_ref().filter(|name| !tokenizers::is_known(name))
     {
         let message = format!(
             "quantd knows no llama.cpp that has the `tokenizer_pre` `{name}`, and one that lacks it does not load the file"

@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use super::vocabulary::{NORMAL, Token, USER_DEFINED};
+use super::tokens::{NORMAL, Token, USER_DEFINED};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::checkpoint::{InputFile, side_files};
 

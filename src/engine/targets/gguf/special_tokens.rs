@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::vocabulary::{Token, Tokenizer, steps};
+use super::tokens::Token;
 use crate::engine::base::Warning;
 use crate::engine::base::error::Result;
 use crate::engine::checkpoint::side_files::read_or_default;
@@ -33,7 +33,8 @@ const KNOWN_STOPS: [&str; 7] = [
 pub struct Special<'a> {
     pub files: &'a [InputFile],
     pub config: &'a Config,
-    pub tokenizer: &'a Tokenizer,
+    /// The steps of the tokenizer's post-processor.
+    pub processors: Vec<&'a Value>,
     /// `tokenizer_config.json`.
     pub settings: &'a Value,
     pub tokens: &'a [Token],
@@ -57,9 +58,8 @@ impl Special<'_> {
 
     /// The token that the tokenizer's template puts at one end of every text. `None` if it has no say.
     fn appended(&self, role: &str) -> Option<Option<usize>> {
-        let processors = steps(&self.tokenizer.post_processor);
-        let template = processors.iter().find_map(|processor| processor["single"].as_array());
-        let Some(template) = template else { return processors.first().map(|_| None) };
+        let template = self.processors.iter().find_map(|processor| processor["single"].as_array());
+        let Some(template) = template else { return self.processors.first().map(|_| None) };
         let end = if role == "bos" { template.first() } else { template.last() };
         Some(end.and_then(|end| self.id_of(end["SpecialToken"]["id"].as_str()?)))
     }

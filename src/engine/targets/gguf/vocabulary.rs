@@ -7,20 +7,17 @@ use serde_json::Value;
 
 use super::sentencepiece;
 use super::special_tokens::Special;
-use super::splitter::{self, splitter_name};
+use super::tokens::{BYTE, CONTROL, NORMAL, Token, UNUSED, USER_DEFINED};
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::side_files::{self, read_or_default};
 use crate::engine::checkpoint::{InputFile, tokenizer};
 use crate::engine::containers::gguf::Metadata;
-use crate::engine::spec::{Config, GgufSpec};
+use crate::engine::families::tokenizers::{self, BYTE_LEVEL, MERGED_PIECES, SCORED_PIECES};
+use crate::engine::ports::gguf::GgufSpec;
+use crate::engine::spec::Config;
 
-pub const NORMAL: i32 = 1;
-pub const CONTROL: i32 = 3;
-pub const USER_DEFINED: i32 = 4;
-const UNUSED: i32 = 5;
-const BYTE: i32 = 6;
 const ADDED_SCORE: f32 = -1000.0;
 const PADDING_SCORE: f32 = -10_000.0;
 
@@ -34,21 +31,14 @@ enum Kind {
     MergedPieces,
 }
 
-#[derive(Clone)]
-pub struct Token {
-    pub text: String,
-    pub score: f32,
-    pub kind: i32,
-}
-
 /// `tokenizer.json`.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Tokenizer {
+struct Tokenizer {
     added_tokens: Vec<Added>,
     normalizer: Value,
     pre_tokenizer: Value,
-    pub post_processor: Value,
+    post_processor: Value,
     model: Bpe,
 }
 
@@ -96,7 +86,7 @@ fn unsupported(problem: impl Into<String>) -> Error {
 }
 
 /// A step of a tokenizer, or the steps that a sequence of them holds.
-pub fn steps(step: &Value) -> Vec<&Value> {
+fn steps(step: &Value) -> Vec<&Value> {
     let list =
         ["pretokenizers", "normalizers", "processors"].iter().find_map(|key| step[key].as_array());
     list.map_or_else(
@@ -108,7 +98,10 @@ pub fn steps(step: &Value) -> Vec<&Value> {
 impl Tokenizer {
     fn split_name(&self) -> Option<&'static str> {
         steps(&self.normalizer).iter().all(|step| step["type"] == "NFC").then_some(())?;
-        splitter_name(&steps(&self.pre_tokenizer), self.model.ignore_merges == Some(true))
+        tokenizers::pre_tokenizer_name(
+            &steps(&self.pre_tokenizer),
+            self.model.ignore_merges == Some(true),
+        )
     }
 
     fn adds_space(&self) -> bool {
@@ -141,7 +134,7 @@ impl Tokenizer {
         chosen: Option<&str>,
         metadata: &mut Metadata,
     ) -> Result<Option<Warning>> {
-        if let Some((name, meant)) = chosen.zip(chosen.and_then(splitter::meant_by)) {
+        if let Some((name, meant)) = chosen.zip(chosen.and_then(tokenizers::meant_by)) {
             return Err(invalid(
                 "tokenizer_pre",
                 format!("llama.cpp has no `{name}`; did you mean `{meant}`?"),
@@ -153,10 +146,11 @@ impl Tokenizer {
                  tokenize badly without any error; if you know the name, give it as `tokenizer_pre`",
             )
         })?;
-        metadata.set("tokenizer.ggml.model", "gpt2");
+        metadata.set("tokenizer.ggml.model", BYTE_LEVEL);
         metadata.set("tokenizer.ggml.pre", name);
         self.describe_merges(metadata);
-        let differs = splitter::forces_whole_words(name) && self.model.ignore_merges != Some(true);
+        let differs =
+            tokenizers::forces_whole_words(name) && self.model.ignore_merges != Some(true);
         let message = format!(
             "with `{name}`, llama.cpp takes every word of the vocabulary as one token, where this tokenizer follows its merges; a few words may be split otherwise"
         );
@@ -165,10 +159,10 @@ impl Tokenizer {
 
     fn describe_pieces(&self, kind: Kind, tokens: &[Token], metadata: &mut Metadata) {
         if kind == Kind::MergedPieces {
-            metadata.set("tokenizer.ggml.model", "gemma4");
+            metadata.set("tokenizer.ggml.model", MERGED_PIECES);
             self.describe_merges(metadata);
         } else {
-            metadata.set("tokenizer.ggml.model", "llama");
+            metadata.set("tokenizer.ggml.model", SCORED_PIECES);
             metadata.set("tokenizer.ggml.pre", "default");
         }
         metadata
@@ -246,9 +240,9 @@ fn read_tokens(
     }
 }
 
-/// llama.cpp lets special tokens swallow the whitespace after them only in a model whose name has
-/// "Phi-3" in it. It then looks four tokens up, and fails to load the model without them.
-fn strips_as_phi_3(added: &BTreeMap<u64, Added>, tokens: &[Token]) -> bool {
+/// Whether special tokens swallow the whitespace after them, and llama.cpp can be asked to do the same.
+/// It then looks four tokens up, and fails to load the model without them.
+fn can_strip(added: &BTreeMap<u64, Added>, tokens: &[Token]) -> bool {
     let has = |text: &&str| tokens.iter().any(|token| token.text == *text);
     added.values().any(|token| token.rstrip)
         && ["<unk>", "<s>", "</s>", "<|endoftext|>"].iter().all(has)
@@ -284,8 +278,8 @@ pub fn describe(
     } else {
         tokenizer.describe_pieces(kind, &tokens, metadata);
     }
-    if metadata.architecture() == "phi3" && strips_as_phi_3(&added, &tokens) {
-        metadata.set("general.name", "Phi-3");
+    if let Some(name) = spec.name_for_stripping.filter(|_| can_strip(&added, &tokens)) {
+        metadata.set("general.name", name);
     }
     let adds_space = !is_bytes
         && !spec.never_adds_space
@@ -303,8 +297,14 @@ pub fn describe(
         tokens.iter().map(|token| token.kind).collect::<Vec<_>>(),
     );
     warnings.extend(
-        Special { files, config, tokenizer: &tokenizer, settings: &settings, tokens: &tokens }
-            .describe(is_bytes, metadata)?,
+        Special {
+            files,
+            config,
+            processors: steps(&tokenizer.post_processor),
+            settings: &settings,
+            tokens: &tokens,
+        }
+        .describe(is_bytes, metadata)?,
     );
     Ok(warnings)
 }

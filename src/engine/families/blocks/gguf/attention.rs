@@ -3,7 +3,8 @@
 use super::{assume_yarn_gain, assume_yarn_ramp, state_rope};
 use crate::engine::base::error::Result;
 use crate::engine::families::blocks::{Attention, LatentAttention};
-use crate::engine::spec::{Config, GgufSpec, Role, Scaling, unsupported};
+use crate::engine::ports::gguf::GgufSpec;
+use crate::engine::spec::{Config, Role, Scaling, unsupported};
 use crate::engine::tensor::Transform;
 
 fn describe_context(config: &Config, spec: &mut GgufSpec) -> Result<()> {

@@ -1,9 +1,12 @@
 //! Dense networks, experts and their routers.
 
+use serde_json::json;
+
 use crate::engine::base::error::Result;
 use crate::engine::families::blocks::{Experts, Mixture, Mlp};
 use crate::engine::math::Unary;
-use crate::engine::spec::{GgufSpec, unsupported};
+use crate::engine::ports::gguf::{GgufSpec, Header};
+use crate::engine::spec::unsupported;
 
 const MAX_EXPERTS: usize = 1024;
 /// llama.cpp's number for a router that scores with the sigmoid.
@@ -52,4 +55,13 @@ pub fn describe_router(
         shared.as_ref().map_or(0, |mlp| mlp.width / experts.mlp.width),
     );
     describe_experts(experts, spec)
+}
+
+/// Reads what [`describe_router`] writes.
+pub fn read_router(header: &Header) -> serde_json::Value {
+    json!({
+        "norm_topk_prob": header.size("expert_weights_norm") == Some(1),
+        "routed_scaling_factor": header.number("expert_weights_scale").filter(|&scale| scale > 0.0).unwrap_or(1.0),
+        "n_shared_experts": header.size("expert_shared_count").unwrap_or(0),
+    })
 }

@@ -10,9 +10,11 @@ pub use attention::{
     describe_window, interleave_heads, warn_of_ignored_window,
 };
 pub use feed_forward::{
-    SIGMOID_GATING, assume_activation, describe_experts, describe_mlp, describe_router,
+    SIGMOID_GATING, assume_activation, describe_experts, describe_mlp, describe_router, read_router,
 };
-pub use recurrent::{Mamba2Keys, describe_delta_net, describe_mamba2, tile_value_heads};
+pub use recurrent::{
+    Mamba2Keys, describe_delta_net, describe_mamba2, read_delta_net, tile_value_heads,
+};
 pub use rope::{
     Sections, assume_yarn_gain, assume_yarn_ramp, describe_partial_rope, describe_rope,
     describe_sections, state_rope,

@@ -1,9 +1,12 @@
 //! The gated delta net and Mamba-2, which llama.cpp describes with the same keys.
 
+use serde_json::json;
+
 use crate::engine::base::error::Result;
 use crate::engine::families::blocks::{DeltaNet, Mamba2};
 use crate::engine::math::Unary;
-use crate::engine::spec::{GgufSpec, Role};
+use crate::engine::ports::gguf::{GgufSpec, Header};
+use crate::engine::spec::Role;
 use crate::engine::tensor::Transform;
 
 pub fn describe_delta_net(net: &DeltaNet, spec: &mut GgufSpec) -> Result<()> {
@@ -72,4 +75,15 @@ pub fn describe_mamba2(mixer: &Mamba2, keys: &Mamba2Keys, spec: &mut GgufSpec) -
         Transform::Reshape(vec![groups, weight.shape[0] / groups])
     });
     Ok(())
+}
+
+pub fn read_delta_net(header: &Header) -> Result<serde_json::Value> {
+    let head_dim = header.size("ssm.state_size");
+    Ok(json!({
+        "linear_conv_kernel_dim": header.size("ssm.conv_kernel"),
+        "linear_key_head_dim": head_dim,
+        "linear_value_head_dim": head_dim,
+        "linear_num_key_heads": header.size("ssm.group_count"),
+        "linear_num_value_heads": header.size("ssm.time_step_rank"),
+    }))
 }

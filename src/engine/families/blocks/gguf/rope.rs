@@ -3,7 +3,8 @@
 use crate::engine::base::error::Result;
 use crate::engine::base::names::excerpt;
 use crate::engine::families::blocks::Attention;
-use crate::engine::spec::{Config, GgufSpec, Rope, Scaling, unsupported};
+use crate::engine::ports::gguf::GgufSpec;
+use crate::engine::spec::{Config, Rope, Scaling, unsupported};
 
 /// For an architecture whose RoPE may be scaled linearly, or by YaRN with its usual settings.
 pub fn describe_rope(settings: &Config, attention: &Attention, spec: &mut GgufSpec) -> Result<()> {

@@ -3,14 +3,11 @@
 //! The metadata gives the settings of `config.json`, from which the family builds the model. Converting
 //! that shows where the file has each weight, and what else it has to say to be this very model.
 
-mod architectures;
-mod header;
 mod tokenizer;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use self::header::Header;
 use super::convert::convert_tensors;
 use super::mixes::layer_of;
 use crate::engine::base::error::{Error, Fault, Result};
@@ -19,17 +16,17 @@ use crate::engine::checkpoint::Checkpoint;
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::families::{self, Recognized};
 use crate::engine::model::Model;
-use crate::engine::spec::{GgufSpec, Place, Role, Scaling};
+use crate::engine::ports::gguf::{GgufSpec, Header, ROPE_DIVISORS};
+use crate::engine::spec::{Place, Role, Scaling};
 use crate::engine::tensor::{Tensor, Transform};
 
-const ROPE_DIVISORS: &str = "rope_freqs.weight";
 /// The tensors in which a converter may have joined matrices, each with the roles of its parts.
 const JOINED: [(&str, &[Role]); 3] = [
     ("attn_qkv", &[Role::Query, Role::Key, Role::Value]),
     ("attn_qkv_gate", &[Role::MixerInput, Role::DeltaGate]),
     ("ssm_beta_alpha", &[Role::DeltaRate, Role::DeltaDecay]),
 ];
-/// Llama has these biases only if they are stored.
+/// The optional biases, by llama.cpp's name and by transformers'.
 const BIASES: [(&str, &str); 7] = [
     ("attn_q", "self_attn.q_proj"),
     ("attn_k", "self_attn.k_proj"),
@@ -55,11 +52,10 @@ pub fn recognize(checkpoint: &mut Checkpoint, metadata: &Metadata) -> Result<Rec
 
 fn find_model(metadata: &Metadata, tensors: &[Tensor]) -> Result<Recognized> {
     let header = Header::new(metadata, tensors);
-    let settings = architectures::settings(&header)?;
-    let biases = if settings["model_type"] == "llama" { biases(tensors) } else { Vec::new() };
+    let (family, settings) = families::read_gguf(&header)?;
+    let biases = if family.gguf.has_optional_biases { biases(tensors) } else { Vec::new() };
     let sketch = Arc::new(families::sketch(&settings, &biases)?);
-    let mut spec = GgufSpec::new(&sketch.spec, &settings);
-    (sketch.family.gguf)(&sketch.config, &mut spec)?;
+    let mut spec = GgufSpec::new(&family.gguf, &sketch.config, &sketch.spec, &settings)?;
     header.check_unread(&spec.metadata)?;
     for (name, roles) in JOINED.into_iter().filter(|(name, _)| header.has_module(name)) {
         if !(name == "attn_qkv" && header.has_module("attn_q")) {
@@ -72,7 +68,7 @@ fn find_model(metadata: &Metadata, tensors: &[Tensor]) -> Result<Recognized> {
 
     let mut recognized = families::sketch(&settings, &biases)?;
     recognized.spec.relocate(places);
-    // Llama 3's scaling is stored only as what it comes to.
+    // The scaling `llama3` is stored only as the divisors that it comes to.
     let is_told = spec.tables.iter().any(|table| table.name == ROPE_DIVISORS);
     if let Some(divisors) = header.floats(ROPE_DIVISORS)?.filter(|_| !is_told) {
         for rope in &mut recognized.spec.ropes {

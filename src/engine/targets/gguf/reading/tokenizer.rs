@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::super::splitter;
-use super::super::vocabulary::{CONTROL, NORMAL, USER_DEFINED};
+use super::super::tokens::{CONTROL, NORMAL, USER_DEFINED};
 use crate::engine::checkpoint::tokenizer::{TOKENIZER, definition};
 use crate::engine::checkpoint::{InputFile, side_files};
 use crate::engine::containers::gguf::Metadata;
+use crate::engine::families::tokenizers::{self, BYTE_LEVEL, MERGED_PIECES, SCORED_PIECES};
 
 /// SentencePiece makes none of more than 16 characters by default.
 const MAX_PIECE_BYTES: usize = 256;
@@ -52,18 +52,18 @@ fn describe(metadata: &Metadata, tokens: &[&str], first: Option<(u64, &str)>) ->
     let model = metadata.text("tokenizer.ggml.model")?;
     let (mut normalizers, mut splitters, mut keeps_words) = (Vec::new(), Vec::new(), false);
     let merges = match model {
-        "gpt2" => {
-            (splitters, keeps_words) = splitter::steps_of(metadata.text("tokenizer.ggml.pre")?)?;
+        BYTE_LEVEL => {
+            (splitters, keeps_words) = tokenizers::steps_of(metadata.text("tokenizer.ggml.pre")?)?;
             normalizers
                 .extend((flag("normalizer.nfc") == Some(true)).then(|| json!({"type": "NFC"})));
             listed.collect()
         }
-        "llama" | "gemma4" => {
-            let adds_space = flag("add_space_prefix").unwrap_or(model == "llama");
+        SCORED_PIECES | MERGED_PIECES => {
+            let adds_space = flag("add_space_prefix").unwrap_or(model == SCORED_PIECES);
             normalizers.extend(adds_space.then(|| json!({"type": "Prepend", "prepend": "▁"})));
             normalizers
                 .push(json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"}));
-            if model == "gemma4" {
+            if model == MERGED_PIECES {
                 listed.collect()
             } else {
                 merges_by_score(tokens, &ids, &kinds, &metadata.numbers("tokenizer.ggml.scores")?)?
@@ -82,13 +82,14 @@ fn describe(metadata: &Metadata, tokens: &[&str], first: Option<(u64, &str)>) ->
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
         })
     });
-    let first = first.filter(|_| flag("add_bos_token").unwrap_or(model != "gpt2" || keeps_words));
+    let first =
+        first.filter(|_| flag("add_bos_token").unwrap_or(model != BYTE_LEVEL || keeps_words));
     Some(json!({
         "added_tokens": Vec::from_iter(added),
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
         "post_processor": first.map(puts_first),
-        "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": model != "gpt2", "ignore_merges": keeps_words},
+        "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": model != BYTE_LEVEL, "ignore_merges": keeps_words},
     }))
 }
 

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use serde_json::Value;
 
-use super::{Config, ModelSpec, Role, Weight, WeightId, unsupported};
+use super::GgufPort;
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::containers::gguf::{Encode, Metadata};
 use crate::engine::io::Source;
+use crate::engine::spec::{Config, ModelSpec, Role, Weight, WeightId, unsupported};
 use crate::engine::tensor::{Tensor, Transform};
 
 /// A family fills it in once the checkpoint's shapes have been checked.
@@ -38,12 +39,19 @@ pub struct GgufSpec<'a> {
     pub printed_tokens: &'static [&'static str],
     /// A token that the tokenizer may have although the embedding has no row for it.
     pub spare_token: Option<&'static str>,
+    /// The model name under which llama.cpp lets special tokens swallow the whitespace after them.
+    pub name_for_stripping: Option<&'static str>,
     pub warnings: Vec<Warning>,
 }
 
 impl<'a> GgufSpec<'a> {
-    pub fn new(model: &'a ModelSpec, file: &'a Value) -> Self {
-        Self {
+    pub fn new(
+        port: &GgufPort,
+        config: &Config,
+        model: &'a ModelSpec,
+        file: &'a Value,
+    ) -> Result<Self> {
+        let mut spec = Self {
             model,
             file,
             metadata: Metadata::default(),
@@ -57,12 +65,17 @@ impl<'a> GgufSpec<'a> {
             printed_tokens: &[],
             never_adds_space: false,
             spare_token: None,
+            name_for_stripping: None,
             warnings: Vec::new(),
-        }
+        };
+        spec.restart_as(port.architectures[0]);
+        (port.describe)(config, &mut spec)?;
+        Ok(spec)
     }
 
-    /// Comes first, since llama.cpp's name for the architecture prefixes every setting.
-    pub fn begin(&mut self, architecture: &str) {
+    /// The architecture's name prefixes every key, so this discards the settings written so far.
+    pub fn restart_as(&mut self, architecture: &str) {
+        self.metadata = Metadata::default();
         self.metadata.set("general.architecture", architecture);
         self.metadata.set("general.type", "model");
         self.size("block_count", self.model.layer_count);

@@ -1,20 +1,24 @@
 //! Gemma 4. Small models give each layer an input of its own, and late layers reuse earlier keys
 //! and values. Large ones may run experts beside the dense network.
 
+mod gguf;
+mod tower;
+
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Block, Experts, Mlp, QkNorm, Sandwich, gguf};
+use super::blocks::{self, Attention, Bias, Block, Experts, Mlp, QkNorm, Sandwich};
 use super::{Family, Tested, Wrapper};
 use crate::engine::base::error::Result;
-use crate::engine::math::{Qkv, Runs, Unary};
-use crate::engine::spec::{Builder, Config, GgufSpec, Role, Rope, Routing, Scaling, Value};
+use crate::engine::math::{Qkv, Runs};
+use crate::engine::ports::gguf::GgufPort;
+use crate::engine::spec::{Builder, Config, Role, Rope, Routing, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "gemma4_text",
-    wrappers: &[Wrapper { model_type: "gemma4", ties_head: true }],
+    wrappers: &[Wrapper { model_type: "gemma4", ties_head: true, towers: Some(tower::convert) }],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort { read: Some(gguf::read), ..GgufPort::new(&["gemma4"], gguf::describe) },
     tested: Tested::DENSE.noting("With experts, only vLLM loads compressed-tensors"),
 };
 
@@ -233,87 +237,4 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     });
     let logits = blocks::norm_and_head(model, "norm", stream);
     Ok(model.soft_cap(logits, config.optional_number("final_logit_softcapping")?))
-}
-
-/// llama.cpp has one head size and one RoPE for each kind of layer.
-fn describe_attention(config: &Config, layers: &[Layer], spec: &mut GgufSpec) -> Result<()> {
-    GgufSpec::assume(config, "attention_bias", false)?;
-    let full = &layers[layers.len() - 1].attention;
-    let sliding = layers.iter().find(|layer| layer.slides).map_or(full, |layer| &layer.attention);
-    let first_shared = layers.iter().take_while(|layer| layer.source.is_none()).count();
-    for layer in layers {
-        let head_dim = if layer.slides { sliding } else { full }.head_dim;
-        GgufSpec::ensure(layer.attention.head_dim == head_dim, "per_layer_config")?;
-        // llama.cpp takes the last layer with keys of its own for full, and the one before for sliding.
-        let assumed = first_shared.checked_sub(1 + usize::from(layer.slides));
-        GgufSpec::ensure(
-            layer.source.is_none() || layer.source == assumed,
-            "num_kv_shared_layers",
-        )?;
-        let rope = layer.attention.rope.as_ref().map(|rope| &rope.scaling);
-        let is_known = match rope {
-            Some(Scaling::Proportional { .. } | Scaling::Linear { .. }) => !layer.slides,
-            other => other == Some(&Scaling::None),
-        };
-        GgufSpec::ensure(is_known, "rope_parameters")?;
-    }
-    gguf::describe_attention(config, full, spec)?;
-    gguf::describe_window(
-        config,
-        &Vec::from_iter(layers.iter().map(|layer| layer.slides)),
-        None,
-        spec,
-    )?;
-    spec.layer_sizes(
-        "attention.head_count_kv",
-        layers.iter().map(|layer| layer.attention.key_heads),
-    );
-    spec.size("attention.shared_kv_layers", layers.len() - first_shared);
-    spec.size("attention.key_length_swa", sliding.head_dim);
-    spec.size("attention.value_length_swa", sliding.head_dim);
-    if let (Some(full), Some(sliding)) = (&full.rope, &sliding.rope) {
-        spec.size("rope.dimension_count", full.dims);
-        spec.size("rope.dimension_count_swa", sliding.dims);
-        spec.number("rope.freq_base", full.theta);
-        spec.number("rope.freq_base_swa", sliding.theta);
-        // llama.cpp checks that a tensor's values are finite.
-        let divisors =
-            Vec::from_iter(full.divisors(0).into_iter().map(|divisor| divisor.min(1e30)));
-        spec.table("rope_freqs.weight", &divisors);
-    }
-    Ok(())
-}
-
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    let layers = read_layers(config)?;
-    spec.begin("gemma4");
-    describe_attention(config, &layers, spec)?;
-    gguf::assume_activation(&layers[0].mlp, "hidden_activation", Unary::Gelu)?;
-    spec.layer_sizes("feed_forward_length", layers.iter().map(|layer| layer.mlp.width));
-    if let Some(experts) = read_experts(config)? {
-        gguf::describe_experts(&experts, spec)?;
-        spec.joins_gate_and_up_of_experts = true;
-    }
-    let own_input = config.optional_size("hidden_size_per_layer_input")?;
-    if own_input.is_some() {
-        GgufSpec::assume(config, "vocab_size_per_layer_input", spec.model.vocabulary)?;
-    }
-    spec.size("embedding_length_per_layer_input", own_input.unwrap_or(0));
-    // llama.cpp would otherwise cap the logits at 30.
-    spec.number(
-        "final_logit_softcapping",
-        config.optional_number("final_logit_softcapping")?.unwrap_or(0.0),
-    );
-    spec.never_adds_space = true;
-    spec.joins_pieces_by_merges = true;
-    spec.printed_tokens = &[
-        "<|channel>",
-        "<channel|>",
-        "<|tool_call>",
-        "<tool_call|>",
-        "<|tool_response>",
-        "<tool_response|>",
-        "<|\"|>",
-    ];
-    Ok(())
 }

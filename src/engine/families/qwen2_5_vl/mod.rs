@@ -1,18 +1,25 @@
 //! Qwen2.5-VL, whose language model is Qwen2. With text alone, its M-RoPE is plain RoPE.
 
+mod tower;
+
 use serde_json::json;
 
 use super::blocks::{Attention, gguf};
 use super::{Family, Tested, Wrapper, qwen2};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Config, GgufSpec};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::Config;
 
 pub const FAMILY: Family = Family {
     model_type: "qwen2_5_vl_text",
-    wrappers: &[Wrapper { model_type: "qwen2_5_vl", ties_head: false }],
+    wrappers: &[Wrapper {
+        model_type: "qwen2_5_vl",
+        ties_head: false,
+        towers: Some(tower::convert),
+    }],
     defaults,
     build: qwen2::build,
-    gguf: describe,
+    gguf: GgufPort::new(&["qwen2vl"], describe_gguf),
     tested: Tested::DENSE,
 };
 
@@ -25,9 +32,8 @@ fn defaults() -> serde_json::Value {
     })
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    spec.begin("qwen2vl");
-    qwen2::describe_layers(config, spec)?;
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    qwen2::describe_gguf(config, spec)?;
     let sections = gguf::Sections::Consecutive([16, 24, 24]);
     gguf::describe_sections(&config.rope_settings(), &Attention::read(config)?, sections, spec)
 }

@@ -2,9 +2,8 @@
 
 use serde_json::json;
 
-use super::towers::{Modules, Towers, Vision};
 use crate::engine::base::error::Result;
-use crate::engine::spec::GgufSpec;
+use crate::engine::ports::gguf::{GgufSpec, Modules, Towers, Vision};
 use crate::engine::tensor::{Function, Transform};
 
 const VISION_LAYER: &Modules = &[
@@ -111,7 +110,7 @@ fn convert_audio(towers: &mut Towers) -> Result<()> {
         (config.divisor_of("num_attention_heads", hidden)?, config.size("conv_kernel_size")?);
     towers.set("has_audio_encoder", true);
     towers.set("audio.projector_type", "gemma4a");
-    towers.size("audio.projection_dim", towers.language.spec().hidden);
+    towers.size("audio.projection_dim", towers.language.hidden);
     towers.size("audio.embedding_length", hidden);
     towers.size("audio.feed_forward_length", 4 * hidden);
     towers.size("audio.block_count", layers);

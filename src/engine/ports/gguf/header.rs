@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names::excerpt;
 use crate::engine::containers::gguf::Metadata;
+use crate::engine::spec::MAX_LAYERS;
 use crate::engine::tensor::{FloatReader, Tensor};
 
 /// These change nothing that is computed from text, or only repeat what the shapes say.
@@ -31,6 +32,11 @@ const MAX_TABLE_VALUES: u64 = 4096;
 pub struct Header<'a> {
     pub metadata: &'a Metadata,
     pub tensors: &'a [Tensor],
+    /// The number of layers, without the draft layers.
+    pub layers: usize,
+    pub hidden: u64,
+    pub heads: u64,
+    pub head_dim: u64,
     by_name: HashMap<&'a str, &'a Tensor>,
     read: RefCell<HashSet<String>>,
 }
@@ -42,7 +48,15 @@ fn is_close(a: f64, b: f64) -> bool {
 impl<'a> Header<'a> {
     pub fn new(metadata: &'a Metadata, tensors: &'a [Tensor]) -> Self {
         let by_name = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
-        Self { metadata, tensors, by_name, read: RefCell::default() }
+        let read = RefCell::default();
+        let mut header =
+            Self { metadata, tensors, layers: 0, hidden: 0, heads: 0, head_dim: 0, by_name, read };
+        header.layers = (header.stated_layers() as usize).clamp(1, MAX_LAYERS);
+        header.hidden = header.size("embedding_length").unwrap_or(0);
+        header.heads = header.size("attention.head_count").unwrap_or(0).max(1);
+        header.head_dim =
+            header.size("attention.key_length").unwrap_or(header.hidden / header.heads);
+        header
     }
 
     /// Settings are named without the architecture's prefix.
@@ -65,13 +79,13 @@ impl<'a> Header<'a> {
         self.number(setting).map(|size| u64::from(size as u32))
     }
 
-    /// A size for each of `layers`, although the file may have one for all.
-    pub fn by_layer(&self, setting: &str, layers: usize) -> Vec<u64> {
+    /// A size for each layer, although the file may have one for all.
+    pub fn by_layer(&self, setting: &str) -> Vec<u64> {
         let sizes =
             self.numbers(setting).into_iter().chain([0.0]).map(|size| u64::from(size as u32));
         let sizes = Vec::from_iter(sizes);
-        (0..layers)
-            .map(|layer| if sizes.len() > layers { sizes[layer] } else { sizes[0] })
+        (0..self.layers)
+            .map(|layer| if sizes.len() > self.layers { sizes[layer] } else { sizes[0] })
             .collect()
     }
 
@@ -81,6 +95,14 @@ impl<'a> Header<'a> {
 
     pub fn draft_layers(&self) -> u64 {
         self.size("nextn_predict_layers").unwrap_or(0)
+    }
+
+    pub(super) fn stated_layers(&self) -> u64 {
+        self.size("block_count").unwrap_or(0).saturating_sub(self.draft_layers())
+    }
+
+    pub fn expert_count(&self) -> u64 {
+        self.size("expert_count").unwrap_or(0)
     }
 
     pub fn tensor(&self, name: &str) -> Option<&'a Tensor> {

@@ -1,12 +1,15 @@
 //! Gemma 3: norms before and after each block, and five sliding layers to each full one.
 
+pub mod tower;
+
 use serde_json::json;
 
 use super::blocks::{self, Attention, Bias, Mlp, QkNorm, Sandwich, gguf};
 use super::{Family, Tested, Wrapper};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
-use crate::engine::spec::{Builder, Config, GgufSpec, Norms, Rope, Scaling, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, rope_by_layer_type};
+use crate::engine::spec::{Builder, Config, Norms, Rope, Scaling, Value};
 
 /// llama.cpp gives every sixth layer full attention, whatever the file says.
 const PERIOD: usize = 6;
@@ -15,10 +18,10 @@ const LAYERS_OF_27B: usize = 62;
 
 pub const FAMILY: Family = Family {
     model_type: "gemma3_text",
-    wrappers: &[Wrapper { model_type: "gemma3", ties_head: true }],
+    wrappers: &[Wrapper { model_type: "gemma3", ties_head: true, towers: Some(tower::convert) }],
     defaults,
     build,
-    gguf: describe,
+    gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["gemma3"], describe_gguf) },
     tested: Tested::DENSE,
 };
 
@@ -85,7 +88,7 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     Ok(model.soft_cap(logits, config.optional_number("final_logit_softcapping")?))
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let Blocks { full, sliding, slides, mlp } = Blocks::read(config)?;
     gguf::assume_activation(&mlp, "hidden_activation", Unary::Gelu)?;
     GgufSpec::assume(config, "attention_bias", false)?;
@@ -96,7 +99,6 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let Some(Rope { theta, scaling: Scaling::None, .. }) = sliding.rope else {
         return Err(GgufSpec::ignored("rope_parameters"));
     };
-    spec.begin("gemma3");
     spec.size("feed_forward_length", mlp.width);
     gguf::describe_attention(config, &full, spec)?;
     gguf::describe_rope(&config.full_rope_settings(), &full, spec)?;
@@ -109,4 +111,12 @@ fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     // The text models share their tokenizer with those that see images.
     spec.spare_token = Some("<image_soft_token>");
     Ok(())
+}
+
+fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+    Ok(json!({
+        "query_pre_attn_scalar": if header.layers == LAYERS_OF_27B { header.hidden / header.heads } else { header.head_dim },
+        "rope_parameters": rope_by_layer_type(header.rope(), header.number("rope.freq_base_swa").unwrap_or(1e4)),
+        "final_logit_softcapping": header.number("final_logit_softcapping").filter(|&cap| cap > 0.0),
+    }))
 }

@@ -2,10 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::towers::{Modules, Towers, Vision};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::checkpoint::{side_files, tokenizer};
-use crate::engine::spec::{GgufSpec, ModelSpec};
+use crate::engine::ports::gguf::{GgufSpec, Modules, Towers, Vision, merged};
 use crate::engine::tensor::{Tensor, Transform};
 
 const ENDS: &Modules = &[("patch_conv", "patch_embd"), ("ln_pre", "pre_ln")];
@@ -74,10 +73,10 @@ fn image_break(towers: &Towers) -> Result<Tensor> {
         definition.as_ref().map(side_files::read_json).transpose()?.unwrap_or_default();
     let token = added.added_tokens.iter().find(|token| token["content"] == IMAGE_BREAK);
     let id = token.and_then(|token| token["id"].as_u64());
-    let id = id.filter(|&id| id < towers.language.spec().vocabulary as u64).ok_or_else(|| {
+    let id = id.filter(|&id| id < towers.language.vocabulary as u64).ok_or_else(|| {
         Fault::UnsupportedTokenizer.because(format!("the tokenizer has no `{IMAGE_BREAK}`"))
     })?;
-    let row = towers.language.weights[ModelSpec::EMBEDDING].transformed(&[Transform::Index(id)])?;
+    let row = towers.embedding.transformed(&[Transform::Index(id)])?;
     Ok(Tensor { name: IMAGE_BREAK.into(), stored_name: None, stored_bytes: 0, ..row })
 }
 

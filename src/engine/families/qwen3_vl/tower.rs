@@ -2,9 +2,8 @@
 
 use serde_json::json;
 
-use super::towers::{Modules, Towers, Vision};
 use crate::engine::base::error::Result;
-use crate::engine::spec::GgufSpec;
+use crate::engine::ports::gguf::{GgufSpec, Modules, Towers, Vision};
 use crate::engine::tensor::Transform;
 
 const LAYER: &Modules = &[
@@ -33,7 +32,7 @@ pub fn convert(towers: &mut Towers) -> Result<()> {
     GgufSpec::assume(&config, "hidden_act", "gelu_pytorch_tanh")?;
     GgufSpec::assume(&config, "spatial_merge_size", 2)?;
     let side = config.size("num_position_embeddings")?.isqrt() * config.size("patch_size")?;
-    let epsilon = towers.language.spec().epsilon();
+    let epsilon = towers.language.epsilon();
     let vision = Vision::read(&config.with("image_size", side), epsilon.into())?;
     towers.describe_vision(&vision)?;
     towers.set("projector_type", "qwen3vl_merger");

@@ -1,42 +1,28 @@
 //! A model's vision and audio towers as `mmproj.gguf`, which llama.cpp loads beside the language model.
 
-mod gemma3;
-mod gemma4;
-mod pixtral;
-mod qwen2_5_vl;
-mod qwen3_vl;
-mod towers;
-
 use safetensors::Dtype;
 
-use self::towers::Towers;
 use super::QUANTIZATION_VERSION;
 use super::mixes::{Mixer, file_type, is_quantizable};
 use crate::engine::base::error::{Error, Result};
-use crate::engine::base::names::excerpt;
 use crate::engine::base::{Reason, Warning};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::containers::gguf::Metadata;
+use crate::engine::families::{Wrapper, is_transposed_in_tower};
 use crate::engine::model::Model;
 use crate::engine::options::Scheme;
+use crate::engine::ports::gguf::{Projector, Towers};
 use crate::engine::recipe::{Action, Findings, PlannedTensor, dropped_by_rule};
 use crate::engine::scheme::{BlockType, FloatType};
-use crate::engine::spec::unsupported;
+use crate::engine::spec::{ModelSpec, unsupported};
 use crate::engine::tensor::Tensor;
 
 pub const PATH: &str = "mmproj.gguf";
-/// llama.cpp transposes this one as it runs, which it cannot do in BF16 or in blocks.
-const GEMMA_3_PROJECTION: &str = "mm.input_projection.weight";
-
-pub struct Projector {
-    pub tensors: Vec<Tensor>,
-    pub metadata: Metadata,
-}
-
 /// Takes the towers' tensors out of `left_out`. If they cannot be converted, they stay, and the
 /// warning says why.
 pub fn take(
     checkpoint: &Checkpoint,
+    wrapper: &Wrapper,
     model: &Model,
     left_out: &mut Vec<Tensor>,
     warnings: &mut Vec<Warning>,
@@ -46,7 +32,7 @@ pub fn take(
     if tensors.is_empty() {
         return Ok(None);
     }
-    match convert(checkpoint, model, tensors) {
+    match convert(checkpoint, wrapper, model, tensors) {
         Ok((projector, unused)) => {
             left_out.retain(|tensor| !is_tower(tensor));
             left_out.extend(unused);
@@ -67,24 +53,16 @@ fn tower_left_out(cause: &str) -> Warning {
 
 fn convert(
     checkpoint: &Checkpoint,
+    wrapper: &Wrapper,
     model: &Model,
     tensors: Vec<Tensor>,
 ) -> Result<(Projector, Vec<Tensor>)> {
-    let kind = checkpoint.config.as_ref().and_then(|config| config["model_type"].as_str());
-    let convert = match kind.unwrap_or_default() {
-        "gemma3" => gemma3::convert,
-        "gemma4" => gemma4::convert,
-        "mistral3" => pixtral::convert,
-        "qwen2_5_vl" => qwen2_5_vl::convert,
-        "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" => qwen3_vl::convert,
-        other => {
-            let other = excerpt(other);
-            return Err(unsupported(format!(
-                "quantd does not convert the tower of a {other} model"
-            )));
-        }
+    let Some(convert) = wrapper.towers else {
+        let kind = wrapper.model_type;
+        return Err(unsupported(format!("quantd does not convert the tower of a {kind} model")));
     };
-    let mut towers = Towers::new(checkpoint, model, tensors)?;
+    let embedding = &model.weights[ModelSpec::EMBEDDING];
+    let mut towers = Towers::new(checkpoint, model.spec(), embedding, tensors)?;
     towers.metadata.set("general.architecture", "clip");
     towers.metadata.set("general.type", "mmproj");
     towers.metadata.set("general.quantization_version", QUANTIZATION_VERSION);
@@ -102,7 +80,7 @@ pub fn float_type(metadata: &Metadata, tensor: &Tensor, wanted: Option<FloatType
     match wanted {
         _ if needs_f32(tensor) => FloatType::F32,
         Some(FloatType::F32) => FloatType::F32,
-        _ if is_transposed(metadata, tensor) => FloatType::F16,
+        _ if is_transposed_in_tower(metadata, tensor) => FloatType::F16,
         Some(float @ (FloatType::F16 | FloatType::Bf16)) => float,
         _ if tensor.dtype == Dtype::F16 => FloatType::F16,
         _ => FloatType::Bf16,
@@ -112,16 +90,12 @@ pub fn float_type(metadata: &Metadata, tensor: &Tensor, wanted: Option<FloatType
 /// The type that a rule's scheme gives the tensor, if it can be quantized at all.
 pub fn block_type(metadata: &Metadata, tensor: &Tensor, scheme: Scheme) -> Option<BlockType> {
     let (base, _) = scheme.gguf_mix()?;
-    let can_be = !needs_f32(tensor) && !is_transposed(metadata, tensor);
+    let can_be = !needs_f32(tensor) && !is_transposed_in_tower(metadata, tensor);
     can_be.then(|| Mixer::fitting(base, tensor.shape[tensor.shape.len() - 1])).flatten()
 }
 
 fn needs_f32(tensor: &Tensor) -> bool {
     !is_quantizable(tensor) || tensor.name == "a.input_projection.weight"
-}
-
-fn is_transposed(metadata: &Metadata, tensor: &Tensor) -> bool {
-    tensor.name == GEMMA_3_PROJECTION && metadata.text("clip.projector_type") == Some("gemma3")
 }
 
 /// llama.cpp loads all of the file or nothing, so a rule that drops a part of it drops the rest too.

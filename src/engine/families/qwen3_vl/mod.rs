@@ -1,18 +1,21 @@
 //! Qwen3-VL, whose language model is Qwen3. With text alone, its M-RoPE is plain RoPE.
 
+pub mod tower;
+
 use serde_json::json;
 
 use super::blocks::{Mlp, gguf};
 use super::{Family, Tested, Wrapper, qwen3};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_vl_text",
-    wrappers: &[Wrapper { model_type: "qwen3_vl", ties_head: false }],
+    wrappers: &[Wrapper { model_type: "qwen3_vl", ties_head: false, towers: Some(tower::convert) }],
     defaults: || json!({"head_dim": 128, "rope_theta": 5e5}),
     build,
-    gguf: describe,
+    gguf: GgufPort { reranks: true, ..GgufPort::new(&["qwen3vl"], describe_gguf) },
     tested: Tested::DENSE,
 };
 
@@ -21,8 +24,7 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     qwen3::build(config, model)
 }
 
-fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    spec.begin("qwen3vl");
+fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     qwen3::describe_attention(config, spec)?;
     describe_image_input(config, spec)

@@ -8,7 +8,7 @@ use crate::engine::base::{Reason, Warning, text};
 use crate::engine::checkpoint::{Checkpoint, side_files};
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::io::{Floats, SourceExt};
-use crate::engine::model::Model;
+use crate::engine::ports::gguf::GgufPort;
 use crate::engine::tensor::{Tensor, Transform};
 
 pub const CLASSIFIER: &str = "cls.output.weight";
@@ -72,14 +72,15 @@ pub fn set_classifier_aside(checkpoint: &mut Checkpoint) -> Result<()> {
 /// The classifier, if the model is such a reranker. `metadata` has the vocabulary.
 pub fn describe(
     checkpoint: &Checkpoint,
-    model: &Model,
+    port: &GgufPort,
+    head: &Tensor,
     metadata: &mut Metadata,
     warnings: &mut Vec<Warning>,
 ) -> Result<Option<Tensor>> {
     let architecture = metadata.architecture().to_owned();
     match kind(checkpoint)? {
         Kind::None => return Ok(None),
-        Kind::Qwen if ["qwen3", "qwen3vl"].contains(&architecture.as_str()) => {}
+        Kind::Qwen if port.reranks => {}
         _ => {
             let message = "the model ranks texts, and llama.cpp's /rerank serves only Qwen3-Reranker's way of that; \
                            prompt the result as its card says, and read the logits";
@@ -87,7 +88,7 @@ pub fn describe(
             return Ok(None);
         }
     }
-    let (head, hidden) = (&model.weights[model.spec().head_weight()], model.spec().hidden);
+    let hidden = head.shape[1] as usize;
     let row = |word: &str| {
         let id = metadata
             .texts("tokenizer.ggml.tokens")

@@ -2,11 +2,10 @@
 
 use serde_json::json;
 
-use super::GEMMA_3_PROJECTION;
-use super::towers::{Modules, Towers, Vision};
 use crate::engine::base::error::Result;
-use crate::engine::spec::GgufSpec;
-use crate::engine::tensor::{Function, Transform};
+use crate::engine::containers::gguf::Metadata;
+use crate::engine::ports::gguf::{GgufSpec, Modules, Towers, Vision};
+use crate::engine::tensor::{Function, Tensor, Transform};
 
 const ENDS: &Modules = &[
     ("embeddings.patch_embedding", "patch_embd"),
@@ -25,6 +24,12 @@ const LAYER: &Modules = &[
 ];
 /// The side of the square of patches that llama.cpp pools into a token, unless it is told another.
 const USUAL_POOLING: usize = 4;
+const PROJECTION: &str = "mm.input_projection.weight";
+
+/// Whether llama.cpp transposes the tensor as it runs, which it cannot do in BF16 or in blocks.
+pub fn is_transposed_in_tower(metadata: &Metadata, tensor: &Tensor) -> bool {
+    tensor.name == PROJECTION && metadata.text("clip.projector_type") == Some("gemma3")
+}
 
 pub fn convert(towers: &mut Towers) -> Result<()> {
     let defaults = json!({
@@ -48,7 +53,7 @@ pub fn convert(towers: &mut Towers) -> Result<()> {
     towers.modules("vision_tower.", "v.", ENDS)?;
     towers.layers("vision_tower.encoder.layers", "v", vision.layers, LAYER)?;
     towers.ignore("vision_tower.head.");
-    towers.carry("multi_modal_projector.mm_input_projection_weight", GEMMA_3_PROJECTION)?;
+    towers.carry("multi_modal_projector.mm_input_projection_weight", PROJECTION)?;
     towers.module("multi_modal_projector.mm_soft_emb_norm", "mm.soft_emb_norm")?;
     towers.transform(
         "mm.soft_emb_norm.weight",

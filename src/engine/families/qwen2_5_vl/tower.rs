@@ -2,10 +2,9 @@
 
 use serde_json::json;
 
-use super::qwen3_vl::split_frames;
-use super::towers::{Modules, Towers, Vision};
 use crate::engine::base::error::Result;
-use crate::engine::spec::GgufSpec;
+use crate::engine::families::qwen3_vl::tower::split_frames;
+use crate::engine::ports::gguf::{GgufSpec, Modules, Towers, Vision};
 use crate::engine::tensor::Transform;
 
 const LAYER: &Modules = &[

@@ -1,18 +1,21 @@
 //! Mistral: Llama, with a sliding window in the first releases.
 
+mod tower;
+
 use serde_json::json;
 
 use super::blocks::gguf;
 use super::{Family, Tested, Wrapper, llama};
 use crate::engine::base::error::Result;
-use crate::engine::spec::{Builder, Config, GgufSpec, Value};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "mistral",
-    wrappers: &[Wrapper { model_type: "mistral3", ties_head: true }],
+    wrappers: &[Wrapper { model_type: "mistral3", ties_head: true, towers: Some(tower::convert) }],
     defaults: || json!({"sliding_window": 4096}),
     build,
-    gguf: describe,
+    gguf: GgufPort { read: None, ..GgufPort::new(&["llama"], describe_gguf) },
     tested: Tested::DENSE,
 };
 
@@ -20,7 +23,7 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     llama::build_with_window(config, model, config.positions("sliding_window")?)
 }
 
-pub fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+pub fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::warn_of_ignored_window(config, spec)?;
-    llama::describe(config, spec)
+    llama::describe_gguf(config, spec)
 }

@@ -1,10 +1,17 @@
-//! llama.cpp has the rules by which tokenizers split text built in, each under a name. A wrong name
-//! gives no error, only bad tokens, so a tokenizer has to match one exactly.
+//! llama.cpp's names for tokenizers, most of which it calls after the family that brought them.
+//!
+//! It has the pre-tokenizers, the rules for splitting text, built in. A wrong name gives no error, only
+//! bad tokens, so a tokenizer has to match one exactly.
 
 use serde_json::{Value, json};
 
 use crate::engine::base::names;
 use crate::engine::checkpoint::tokenizer::QWEN_2_PATTERN;
+
+// The values of `tokenizer.ggml.model`.
+pub const BYTE_LEVEL: &str = "gpt2";
+pub const SCORED_PIECES: &str = "llama";
+pub const MERGED_PIECES: &str = "gemma4";
 
 const LLAMA_3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
@@ -78,7 +85,7 @@ pub fn forces_whole_words(name: &str) -> bool {
 
 /// `steps` are a byte-level tokenizer's pre-tokenizers. With `ignores_merges`, a word that is in the
 /// vocabulary is one token, whatever the merges would make of it.
-pub fn splitter_name(steps: &[&Value], ignores_merges: bool) -> Option<&'static str> {
+pub fn pre_tokenizer_name(steps: &[&Value], ignores_merges: bool) -> Option<&'static str> {
     let (last, before) = steps.split_last()?;
     (last["type"] == "ByteLevel" && last["add_prefix_space"] != true).then_some(())?;
     match (before, last["use_regex"] != false) {

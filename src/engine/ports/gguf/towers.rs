@@ -4,14 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Map, Value};
 
-use super::Projector;
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::{Reason, names};
 use crate::engine::checkpoint::side_files::read_or_default;
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::containers::gguf::{Encode, Metadata};
-use crate::engine::model::Model;
-use crate::engine::spec::{Config, MAX_LAYERS, unsupported};
+use crate::engine::spec::{Config, MAX_LAYERS, ModelSpec, unsupported};
 use crate::engine::tensor::{Tensor, Transform};
 
 /// Modules, each by transformers' name and by llama.cpp's.
@@ -20,12 +18,20 @@ pub type Modules = [(&'static str, &'static str)];
 /// What a clipped linear layer holds its inputs and outputs to.
 const BOUNDS: [&str; 4] = ["input_min", "input_max", "output_min", "output_max"];
 
+/// What goes into `mmproj.gguf`.
+pub struct Projector {
+    pub tensors: Vec<Tensor>,
+    pub metadata: Metadata,
+}
+
 pub struct Towers<'a> {
     /// All of `config.json`.
     pub file: Config,
     /// How images are prepared.
     pub preprocessor: Config,
-    pub language: &'a Model,
+    pub language: &'a ModelSpec,
+    /// The language model's token embedding.
+    pub embedding: &'a Tensor,
     pub side_files: &'a [InputFile],
     pub metadata: Metadata,
     /// Not yet taken, by their names within the wrapper.
@@ -75,7 +81,8 @@ fn preprocessor(files: &[InputFile]) -> Result<Config> {
 impl<'a> Towers<'a> {
     pub fn new(
         checkpoint: &'a Checkpoint,
-        language: &'a Model,
+        language: &'a ModelSpec,
+        embedding: &'a Tensor,
         tensors: Vec<Tensor>,
     ) -> Result<Self> {
         let named = |tensor: Tensor| {
@@ -86,6 +93,7 @@ impl<'a> Towers<'a> {
             file: Config::new(checkpoint.config.clone().unwrap_or_default(), Value::Null),
             preprocessor: preprocessor(&checkpoint.side_files)?,
             language,
+            embedding,
             side_files: &checkpoint.side_files,
             metadata: Metadata::default(),
             stored: tensors.into_iter().map(named).collect(),
@@ -109,7 +117,7 @@ impl<'a> Towers<'a> {
 
     pub fn describe_vision(&mut self, vision: &Vision) -> Result<()> {
         self.set("has_vision_encoder", true);
-        self.size("vision.projection_dim", self.language.spec().hidden);
+        self.size("vision.projection_dim", self.language.hidden);
         self.size("vision.image_size", vision.image_size);
         self.size("vision.patch_size", vision.patch_size);
         self.size("vision.embedding_length", vision.hidden);
