@@ -2,11 +2,15 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Block, LatentAttention, Mixture, Mlp, gguf};
+use super::blocks::{self, Block, LatentAttention, Mixture, Mlp, gguf, mlx};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
-use crate::engine::spec::{Builder, Config, Value};
+use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort};
+use crate::engine::spec::{Builder, Config, Role, Value};
+
+/// mlx-lm drops the draft layer by this number, whatever the model.
+const MLX_DRAFT_LAYER: usize = 61;
 
 pub const FAMILY: Family = Family {
     model_type: "deepseek_v3",
@@ -14,7 +18,15 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["deepseek2"], describe_gguf) },
+    mlx: Some(MLX),
     tested: Tested::EXPERTS,
+};
+
+pub const MLX: MlxPort = MlxPort {
+    head: Head::Separate,
+    expert_count: "n_routed_experts",
+    describe: describe_mlx,
+    ..MlxPort::new("deepseek_v3")
 };
 
 fn defaults() -> serde_json::Value {
@@ -94,4 +106,32 @@ fn read_gguf(header: &Header) -> Result<serde_json::Value> {
         "rope_parameters": header.rope_with( json!({"mscale": strength, "mscale_all_dim": strength})),
     });
     Ok(merged(gguf::read_router(header), attention))
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    MlxConfig::ensure(settings.spec.layer_count <= MLX_DRAFT_LAYER, "num_hidden_layers")?;
+    describe_mlx_layers(settings)
+}
+
+pub fn describe_mlx_layers(settings: &mut MlxConfig) -> Result<()> {
+    MlxConfig::ensure(settings.config.flag("rope_interleave")?, "rope_interleave")?;
+    settings.file["q_lora_rank"] = json!(settings.config.optional_size("q_lora_rank")?);
+    settings.remove(&["partial_rotary_factor"]);
+    describe_mlx_experts(settings)
+}
+
+pub fn describe_mlx_experts(settings: &mut MlxConfig) -> Result<()> {
+    let weights = settings.spec.weights.iter();
+    let dense = weights.filter(|weight| weight.role == Role::Down && weight.expert.is_none());
+    let dense = Vec::from_iter(dense.filter_map(|weight| weight.layer));
+    MlxConfig::ensure(dense.iter().copied().eq(0..dense.len()), "mlp_layer_types")?;
+    settings.file["first_k_dense_replace"] = json!(dense.len());
+    settings.file["moe_layer_freq"] = json!(1);
+    // mlx-lm wants null for none, and transformers, which loads the tokenizer for it, a number.
+    MlxConfig::ensure(
+        settings.config.optional_size("n_shared_experts")?.is_some(),
+        "n_shared_experts",
+    )?;
+    settings.fill(json!({"use_qk_norm": false}));
+    mlx::check_grouped_router(settings)
 }

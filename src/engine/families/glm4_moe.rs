@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::blocks::{Attention, Bias, QkNorm, gguf};
+use super::blocks::{Attention, Bias, QkNorm, gguf, mlx};
 use super::{Family, Tested, deepseek_v3};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
+use crate::engine::ports::mlx::MlxPort;
 use crate::engine::spec::{Builder, Config, Role, Value};
 
 pub const FAMILY: Family = Family {
@@ -14,6 +15,12 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["glm4moe"], describe_gguf) },
+    mlx: Some(MlxPort {
+        model_type: "glm4_moe",
+        scales_rope: false,
+        describe: deepseek_v3::describe_mlx_experts,
+        ..deepseek_v3::MLX
+    }),
     tested: Tested::EXPERTS,
 };
 

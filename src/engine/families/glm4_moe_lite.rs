@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::blocks::LatentAttention;
+use super::blocks::{LatentAttention, mlx};
 use super::{Family, Tested, deepseek_v3};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -14,6 +15,7 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: None, ..GgufPort::new(&["deepseek2"], describe_gguf) },
+    mlx: Some(MlxPort { model_type: "glm4_moe_lite", describe: describe_mlx, ..deepseek_v3::MLX }),
     tested: Tested::EXPERTS,
 };
 
@@ -44,4 +46,11 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
 
 fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     deepseek_v3::describe_with(config, &dense_layers(config)?, spec)
+}
+
+/// mlx-lm gives the two low-rank norms the others' epsilon, and not their own 1e-6. The release's
+/// 1e-5 makes no difference.
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    MlxConfig::ensure(settings.config.number("rms_norm_eps")? <= 1e-5, "rms_norm_eps")?;
+    deepseek_v3::describe_mlx_layers(settings)
 }

@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Block, Experts, gguf};
+use super::blocks::{self, Attention, Bias, Block, Experts, gguf, mlx};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort, Windows};
 use crate::engine::spec::{Builder, Config, Role, Rope, Scaling, Value};
 use crate::engine::tensor::Transform;
 
@@ -16,6 +17,16 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["gpt-oss"], describe_gguf) },
+    mlx: Some(MlxPort {
+        head: Head::Separate,
+        windows: Windows::Alternating,
+        attention_bias: Some(true),
+        activations: &[],
+        expert_count: "num_local_experts",
+        stack: "experts",
+        describe: describe_mlx,
+        ..MlxPort::new("gpt_oss")
+    }),
     tested: Tested::STACKED_EXPERTS
         .noting("In compressed-tensors, the experts are always integers"),
 };
@@ -155,4 +166,9 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
 
 fn read_gguf(header: &Header) -> Result<serde_json::Value> {
     Ok(json!({"rope_parameters": header.rope_with( json!({"truncate": false}))}))
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    settings.assume("swiglu_alpha", 1.702)?;
+    settings.assume("swiglu_limit", 7.0)
 }

@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Block, Mlp, gguf};
+use super::blocks::{self, Attention, Bias, Block, Mlp, gguf, mlx};
 use super::{Family, Tested, llama};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -18,8 +19,12 @@ pub const FAMILY: Family = Family {
         claims: has_rope,
         ..GgufPort::new(&["granite"], describe_gguf)
     },
+    mlx: Some(MLX),
     tested: Tested::DENSE,
 };
+
+pub const MLX: MlxPort =
+    MlxPort { reads_head_dim: false, describe: describe_mlx, ..MlxPort::new("granite") };
 
 /// Each multiplier's key in GGUF, and in `config.json`.
 const MULTIPLIERS: [(&str, &str); 4] = [
@@ -105,4 +110,14 @@ pub fn read_gguf(header: &Header) -> Result<serde_json::Value> {
         }
     }
     Ok(settings)
+}
+
+pub fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    settings.fill(json!({
+        "attention_multiplier": 1.0,
+        "embedding_multiplier": 1.0,
+        "logits_scaling": 1.0,
+        "residual_multiplier": 1.0,
+    }));
+    Ok(())
 }

@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::blocks::{Attention, Experts, Mixture, Mlp, gguf};
+use super::blocks::{Attention, Experts, Mixture, Mlp, gguf, mlx};
 use super::{Family, Tested, granite, llama};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
+use crate::engine::ports::mlx::MlxPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -18,6 +19,11 @@ pub const FAMILY: Family = Family {
         claims: |header| !header.has_module("ffn_up_shexp"),
         ..GgufPort::new(&["granitemoe"], |config, spec| describe_with(config, spec, None))
     },
+    mlx: Some(MlxPort {
+        model_type: "granitemoe",
+        expert_count: "num_local_experts",
+        ..granite::MLX
+    }),
     tested: Tested::STACKED_EXPERTS,
 };
 

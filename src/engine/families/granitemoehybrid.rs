@@ -2,12 +2,13 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Block, MAX_TAPS, Mamba2, Mixture, gguf};
+use super::blocks::{self, Attention, Block, MAX_TAPS, Mamba2, Mixture, gguf, mlx};
 use super::granitemoeshared::shared_mlp;
 use super::{Family, Tested, granite, granitemoe, llama};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
-use crate::engine::spec::{Builder, Config, Value};
+use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::spec::{Builder, Config, Role, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "granitemoehybrid",
@@ -18,6 +19,14 @@ pub const FAMILY: Family = Family {
         read: Some(read_gguf),
         ..GgufPort::new(&["granitehybrid", "granitemoe", "granite"], describe_gguf)
     },
+    mlx: Some(MlxPort {
+        model_type: "granitemoehybrid",
+        scales_rope: false,
+        expert_count: "num_local_experts",
+        dense_module: Some("mlp"),
+        describe: describe_mlx,
+        ..granite::MLX
+    }),
     tested: Tested::STACKED_EXPERTS.noting("Without experts, transformers loads it too"),
 };
 
@@ -140,4 +149,21 @@ fn read_gguf(header: &Header) -> Result<serde_json::Value> {
         "mamba_d_conv": header.size("ssm.conv_kernel"),
     });
     Ok(merged(granitemoe::read_gguf(header)?, hybrid))
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    let config = settings.config;
+    let inner = config.size("mamba_expand")? * settings.spec.hidden;
+    settings.file["mamba_d_head"] = json!(inner / config.size("mamba_n_heads")?);
+    settings.file["layer_types"] =
+        json!(settings.by_layer(|layer| layer.map_or("mamba", |_| "attention")));
+    settings.file["position_embedding_type"] =
+        json!(settings.rope(false).map_or("nope", |_| "rope"));
+    if let Some(width) = mlx::outputs(settings, Role::Up) {
+        settings.file["intermediate_size"] = json!(width);
+    }
+    settings.remove(&["layers_block_type"]);
+    mlx::fill_without_attention(settings);
+    mlx::describe_step_limits(settings);
+    granite::describe_mlx(settings)
 }

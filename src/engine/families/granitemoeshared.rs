@@ -1,10 +1,13 @@
 //! Granite's mixture of experts, with a dense network beside them that every token passes.
 
-use super::blocks::{self, Mlp, Projections};
-use super::{Family, Tested, granitemoe};
+use serde_json::json;
+
+use super::blocks::{self, Mlp, Projections, mlx};
+use super::{Family, Tested, granite, granitemoe};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::GgufPort;
-use crate::engine::spec::Config;
+use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::spec::{Config, Role};
 
 pub const FAMILY: Family = Family {
     model_type: "granitemoeshared",
@@ -17,6 +20,13 @@ pub const FAMILY: Family = Family {
             granitemoe::describe_with(config, spec, shared(config)?)
         })
     },
+    mlx: Some(MlxPort {
+        model_type: "granitemoehybrid",
+        scales_rope: false,
+        expert_count: "num_local_experts",
+        describe: describe_mlx,
+        ..granite::MLX
+    }),
     tested: Tested::STACKED_EXPERTS,
 };
 
@@ -35,4 +45,15 @@ pub fn shared_mlp(config: &Config) -> Result<Mlp> {
 /// A width of 0 means that there is none.
 fn shared(config: &Config) -> Result<Option<Mlp>> {
     config.optional_size("shared_intermediate_size")?.map(|_| shared_mlp(config)).transpose()
+}
+
+/// mlx-lm has no such model, but its hybrid is one if every layer attends.
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    if mlx::outputs(settings, Role::SharedDown).is_some() {
+        settings.file["layer_types"] = json!(settings.by_layer(|_| "attention"));
+        settings.file["position_embedding_type"] = json!("rope");
+    } else {
+        settings.file["model_type"] = json!("granitemoe");
+    }
+    granite::describe_mlx(settings)
 }

@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Block, MAX_TAPS, Mlp, Names, Projections, QkNorm, gguf};
+use super::blocks::{self, Attention, Block, MAX_TAPS, Mlp, Names, Projections, QkNorm, gguf, mlx};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort};
 use crate::engine::spec::{Builder, Config, Norms, Role, Value};
 
 pub const FAMILY: Family = Family {
@@ -15,7 +16,17 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["lfm2"], describe_gguf) },
+    mlx: Some(MLX),
     tested: Tested::DENSE,
+};
+
+pub const MLX: MlxPort = MlxPort {
+    head: Head::Tied,
+    scales_rope: false,
+    reads_head_dim: false,
+    activations: &[],
+    describe: describe_mlx,
+    ..MlxPort::new("lfm2")
 };
 
 fn defaults() -> serde_json::Value {
@@ -136,4 +147,17 @@ pub fn describe_mixers(config: &Config, spec: &mut GgufSpec) -> Result<()> {
 pub fn read_gguf(header: &Header) -> Result<serde_json::Value> {
     let layer_types = header.layer_types("attention.head_count_kv", ["full_attention", "conv"]);
     Ok(json!({"layer_types": layer_types, "block_auto_adjust_ff_dim": false}))
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    let attending = Vec::from_iter(
+        (0..).zip(&settings.layers).filter_map(|(number, layer)| layer.map(|_| number)),
+    );
+    MlxConfig::ensure(!attending.is_empty(), "layer_types")?;
+    settings.file["full_attn_idxs"] = json!(attending);
+    settings.file["block_dim"] = json!(settings.spec.hidden);
+    settings.file["block_ff_dim"] = json!(mlx::outputs(settings, Role::Up));
+    settings.file["block_auto_adjust_ff_dim"] = json!(false);
+    settings.fill(json!({"conv_bias": false}));
+    Ok(())
 }

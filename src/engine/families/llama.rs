@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Mlp, gguf};
+use super::blocks::{self, Attention, Bias, Mlp, gguf, mlx};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::spec::{Builder, Config, Rope, Scaling, Value};
+use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::spec::{Builder, Config, Role, Rope, Scaling, Value};
 
 pub const FAMILY: Family = Family {
     model_type: "llama",
@@ -18,6 +19,7 @@ pub const FAMILY: Family = Family {
         has_optional_biases: true,
         ..GgufPort::new(&["llama"], describe_gguf)
     },
+    mlx: Some(MlxPort { describe: describe_mlx, ..MlxPort::new("llama") }),
     tested: Tested::DENSE,
 };
 
@@ -66,4 +68,17 @@ pub fn describe_attention(
         }
         _ => gguf::describe_rope(&config.rope_settings(), attention, spec),
     }
+}
+
+/// The layers all have a bias for each of these roles, or for none.
+fn has_even_biases(settings: &MlxConfig, roles: &[Role]) -> bool {
+    let weights = settings.spec.weights.iter().filter(|weight| roles.contains(&weight.role));
+    let biases = weights.clone().filter(|weight| weight.is_bias).count();
+    biases == 0 || 2 * biases == weights.count()
+}
+
+pub fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    let attention = [Role::Query, Role::Key, Role::Value, Role::AttentionOutput];
+    MlxConfig::ensure(has_even_biases(settings, &attention), "attention_bias")?;
+    MlxConfig::ensure(has_even_biases(settings, &[Role::Gate, Role::Up, Role::Down]), "mlp_bias")
 }

@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::blocks::{self, MAX_TAPS, Mamba2, gguf};
+use super::blocks::{self, MAX_TAPS, Mamba2, gguf, mlx};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::spec::{Builder, Config, Norms, Role, Value};
 
 pub const FAMILY: Family = Family {
@@ -14,6 +15,7 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["mamba2"], describe_gguf) },
+    mlx: Some(MlxPort { stem: "backbone.", describe: describe_mlx, ..MlxPort::new("mamba2") }),
     tested: Tested { in_transformers: &["fp8"], ..Tested::DENSE },
 };
 
@@ -81,4 +83,13 @@ pub fn read_gguf(header: &Header) -> Result<serde_json::Value> {
         "state_size": header.size("ssm.state_size"),
         "conv_kernel": header.size("ssm.conv_kernel"),
     }))
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    settings.assume("layer_norm_epsilon", 1e-5)?;
+    settings.file["ssm_state_size"] = json!(settings.config.size("state_size")?);
+    let inner = settings.config.size("num_heads")? * settings.config.size("head_dim")?;
+    settings.fill(json!({"intermediate_size": inner, "time_step_rank": "auto", "use_bias": false}));
+    mlx::describe_step_limits(settings);
+    Ok(())
 }

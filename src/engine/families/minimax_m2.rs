@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Mixture, QkNorm, gguf};
+use super::blocks::{self, Attention, Mixture, QkNorm, gguf, mlx};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::spec::{Builder, Config, Scoring, Value};
 
 pub const FAMILY: Family = Family {
@@ -14,6 +15,12 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"head_dim": 128, "rope_theta": 5e6}),
     build,
     gguf: GgufPort::new(&["minimax-m2"], describe_gguf),
+    mlx: Some(MlxPort {
+        scales_rope: false,
+        expert_count: "num_local_experts",
+        describe: describe_mlx,
+        ..MlxPort::new("minimax_m2")
+    }),
     tested: Tested::EXPERTS,
 };
 
@@ -53,4 +60,10 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::describe_experts(&experts, spec)?;
     gguf::describe_attention(config, &attention, spec)?;
     gguf::describe_partial_rope(&config.rope_settings(), &attention, spec)
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    settings.file["rotary_dim"] = json!(settings.rope(false).map(|(rope, _)| rope.dims));
+    settings.fill(json!({"shared_intermediate_size": 0, "use_qk_norm": true}));
+    Ok(())
 }

@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Mlp, gguf};
+use super::blocks::{self, Attention, Mlp, gguf, mlx};
 use super::{Family, Tested, llama};
 use crate::engine::base::error::Result;
 use crate::engine::math::Qkv;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::spec::{Builder, Config, Growth, Rope, Scaling, Value};
 
 pub const FAMILY: Family = Family {
@@ -15,6 +16,7 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["mistral3"], describe_gguf) },
+    mlx: Some(MlxPort { describe: describe_mlx, ..MlxPort::new("ministral3") }),
     tested: Tested::DENSE,
 };
 
@@ -89,4 +91,15 @@ fn read_gguf(header: &Header) -> Result<serde_json::Value> {
         "llama_4_scaling_beta": header.number("attention.temperature_scale").unwrap_or(0.0),
     });
     Ok(json!({"rope_parameters": header.rope_with( scaling)}))
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    let mut parameters = settings.rope_parameters(false)?;
+    if let Some(growth) = settings.spec.ropes.iter().find_map(|rope| rope.growth) {
+        parameters["llama_4_scaling_beta"] = json!(growth.beta);
+        parameters["original_max_position_embeddings"] = json!(growth.context as u64);
+    }
+    settings.file["rope_parameters"] = parameters;
+    settings.remove(&["rope_scaling"]);
+    Ok(())
 }

@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Experts, Mixture, Projections, gguf};
+use super::blocks::{self, Attention, Experts, Mixture, Projections, gguf, mlx};
 use super::{Family, Tested, mistral};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::mlx::MlxPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -14,6 +15,12 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6}),
     build,
     gguf: GgufPort::new(&["llama"], describe_gguf),
+    mlx: Some(MlxPort {
+        scales_rope: false,
+        reads_head_dim: false,
+        expert_count: "num_local_experts",
+        ..MlxPort::new("mixtral")
+    }),
     tested: Tested::EXPERTS,
 };
 

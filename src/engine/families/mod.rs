@@ -54,6 +54,7 @@ use super::base::error::{Error, Fault, Result};
 use super::base::names::excerpt;
 use super::checkpoint::Checkpoint;
 use super::ports::gguf::{GgufPort, Header, merged};
+use super::ports::mlx::MlxPort;
 use super::spec::{self, Builder, Config, ModelSpec};
 use super::tensor::Tensor;
 
@@ -113,6 +114,8 @@ pub struct Family {
     /// Returns the logits.
     build: fn(&Config, &mut Builder) -> Result<spec::Value>,
     pub gguf: GgufPort,
+    /// This is `None` if mlx-lm has no such model.
+    pub mlx: Option<MlxPort>,
     pub tested: Tested,
 }
 
@@ -130,6 +133,11 @@ impl Family {
     /// Those of its wrappers, and then its own.
     pub fn model_types(&self) -> impl Iterator<Item = &'static str> {
         self.wrappers.iter().map(|wrapper| wrapper.model_type).chain([self.model_type])
+    }
+
+    pub fn mlx_port(&self) -> Result<&MlxPort> {
+        let message = || format!("mlx-lm has no {} model", self.model_type);
+        self.mlx.as_ref().ok_or_else(|| Fault::UnsupportedArchitecture.because(message()))
     }
 }
 
@@ -204,6 +212,11 @@ pub fn read_gguf(header: &Header) -> Result<(&'static Family, Value)> {
     Ok((family, merged(header.common_settings(family.model_type), read(header)?)))
 }
 
+/// The family whose language model has this type.
+pub fn find(model_type: &str) -> Option<&'static Family> {
+    FAMILIES.iter().copied().find(|family| family.model_type == model_type)
+}
+
 pub fn is_known(model_type: &str) -> bool {
     FAMILIES.iter().flat_map(|family| family.model_types()).any(|known| known == model_type)
 }
@@ -220,7 +233,7 @@ fn refuse(what: &str) -> Error {
 fn build(file: &Value, tensors: &[Tensor], weights: Weights) -> Result<Recognized> {
     let (wrapper, settings) = wrapper::unwrap(file);
     let kind = &settings["model_type"];
-    let family = FAMILIES.iter().find(|family| kind == family.model_type);
+    let family = kind.as_str().and_then(find);
     let family = family
         .ok_or_else(|| refuse(&format!("the model type is {}", excerpt(&kind.to_string()))))?;
     let config = Config::new(settings, (family.defaults)());
@@ -230,9 +243,8 @@ fn build(file: &Value, tensors: &[Tensor], weights: Weights) -> Result<Recognize
     let layout = wrapper::layout(wrapper, file, &config, tensors)?;
     let mut builder = Builder::new(&config, tensors, layout)?;
     builder.is_sketch = weights != Weights::Stored;
-    // mlx-lm reads Qwen3.5's experts only in stacks, as its releases have them.
     let has_stacks = ONLY_STACKED.contains(&family.model_type)
-        || family.model_type == qwen3_5_moe::FAMILY.model_type;
+        || family.mlx.as_ref().is_some_and(|port| port.needs_stacked_experts);
     builder.stacks_experts = weights == Weights::ToBeSaved && has_stacks;
     let logits = (family.build)(&config, &mut builder)?;
     Ok(Recognized { family, wrapper, spec: builder.finish(family.model_type, logits)?, config })

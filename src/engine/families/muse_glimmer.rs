@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Block, Gate, Mlp, QkNorm, Sandwich, gguf};
-use super::{Family, Tested, Wrapper};
+use super::blocks::{self, Attention, Bias, Block, Gate, Mlp, QkNorm, Sandwich, gguf, mlx};
+use super::{Family, Tested, Wrapper, gemma3};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::spec::{Builder, Config, Norms, Rope, Scaling, Value};
 
 pub const FAMILY: Family = Family {
@@ -15,6 +16,13 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["muse-glimmer"], describe_gguf) },
+    mlx: Some(MlxPort {
+        model_type: "muse_glimmer",
+        scales_rope: false,
+        activations: &[("hidden_activation", "silu")],
+        describe: describe_mlx,
+        ..gemma3::MLX
+    }),
     tested: Tested { in_llama_cpp: false, ..Tested::DENSE },
 };
 
@@ -131,4 +139,11 @@ fn read_gguf(header: &Header) -> Result<serde_json::Value> {
         "output_multiplier": header.number("logit_scale"),
         "final_logit_softcapping": header.number("final_logit_softcapping"),
     }))
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    let bases = settings
+        .by_layer(|layer| layer.and_then(|layer| layer.rope).map_or(0.0, |rope| rope.theta));
+    settings.file["layer_rope_theta"] = json!(bases);
+    Ok(())
 }

@@ -4,12 +4,13 @@
 use serde_json::json;
 
 use super::blocks::{
-    self, Attention, Bias, Block, Experts, MAX_TAPS, Mamba2, Mixture, Mlp, Projections, gguf,
+    self, Attention, Bias, Block, Experts, MAX_TAPS, Mamba2, Mixture, Mlp, Projections, gguf, mlx,
 };
 use super::{Family, Tested, llama, mamba2};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
+use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort};
 use crate::engine::spec::{Builder, Config, MAX_LAYERS, Norms, Role, Value};
 
 pub const FAMILY: Family = Family {
@@ -21,6 +22,15 @@ pub const FAMILY: Family = Family {
         read: Some(read_gguf),
         ..GgufPort::new(&["nemotron_h", "nemotron_h_moe"], describe_gguf)
     },
+    mlx: Some(MlxPort {
+        stem: "backbone.",
+        head: Head::Separate,
+        activations: &[("mlp_hidden_act", "relu2"), ("mamba_hidden_act", "silu")],
+        expert_count: "n_routed_experts",
+        projections: ["", "fc1", "fc2"],
+        describe: describe_mlx,
+        ..MlxPort::new("nemotron_h")
+    }),
     tested: Tested::EXPERTS,
 };
 
@@ -241,4 +251,33 @@ fn read_gguf(header: &Header) -> Result<serde_json::Value> {
         "ssm_state_size": mamba["state_size"],
     });
     Ok(merged(merged(gguf::read_router(header), mamba), own))
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    let config = settings.config;
+    let mut pattern = vec!['-'; settings.spec.layer_count];
+    for weight in &settings.spec.weights {
+        match (weight.layer, weight.role) {
+            (Some(layer), Role::MixerInput) => pattern[layer] = 'M',
+            (Some(layer), Role::Query) => pattern[layer] = '*',
+            (Some(layer), Role::Router) => pattern[layer] = 'E',
+            _ => {}
+        }
+    }
+    settings.file["hybrid_override_pattern"] = json!(String::from_iter(pattern));
+    settings.remove(&["layers_block_type"]);
+    let spellings = [
+        ["mamba_n_groups", "n_groups"],
+        ["mamba_d_conv", "conv_kernel"],
+        ["mamba_conv_bias", "use_conv_bias"],
+    ];
+    for keys @ [_, own] in spellings {
+        settings.file[own] = config.get(config.spelling(&keys)).clone();
+    }
+    settings.file["mamba_proj_bias"] = json!(config.flag("use_bias")?);
+    settings.file["moe_latent_size"] = json!(config.optional_size("moe_latent_size")?);
+    settings.fill(json!({"intermediate_size": 0, "n_shared_experts": 1, "use_bias": false}));
+    mlx::fill_without_attention(settings);
+    mlx::describe_step_limits(settings);
+    mlx::check_grouped_router(settings)
 }

@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Block, Mlp, QkNorm, Sandwich, gguf};
+use super::blocks::{self, Attention, Bias, Block, Mlp, QkNorm, Sandwich, gguf, mlx};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, rope_by_layer_type};
+use crate::engine::ports::mlx::{MlxConfig, MlxPort, Windows};
 use crate::engine::spec::{Builder, Config, Rope, Scaling, Value};
 
 const PERIOD: usize = 4;
@@ -16,6 +17,11 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["olmo2"], describe_gguf) },
+    mlx: Some(MlxPort {
+        windows: Windows::Alternating,
+        describe: describe_mlx,
+        ..MlxPort::new("olmo3")
+    }),
     tested: Tested::DENSE,
 };
 
@@ -82,4 +88,11 @@ fn read_gguf(header: &Header) -> Result<serde_json::Value> {
     let full = header
         .rope_with(json!({"attention_factor": header.number("rope.scaling.yarn_attn_factor")}));
     Ok(json!({"rope_parameters": rope_by_layer_type(full, theta)}))
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    let is_plain = |(local, _): (&Rope, _)| {
+        local.scaling == Scaling::None && settings.file["rope_theta"] == local.theta
+    };
+    MlxConfig::ensure(settings.rope(true).is_none_or(is_plain), "rope_theta")
 }

@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Mlp, Projections, gguf};
+use super::blocks::{self, Attention, Mlp, Projections, gguf, mlx};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::spec::{Builder, Config, Role, Rope, Scaling, Value};
 
 pub const FAMILY: Family = Family {
@@ -14,6 +15,7 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["phi3"], describe_gguf) },
+    mlx: Some(MlxPort { reads_head_dim: false, describe: describe_mlx, ..MlxPort::new("phi3") }),
     tested: Tested::DENSE,
 };
 
@@ -82,4 +84,9 @@ fn read_gguf(header: &Header) -> Result<serde_json::Value> {
     Ok(
         json!({"original_max_position_embeddings": context, "rope_parameters": header.rope_with( scaling)}),
     )
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    let is_read = |rope: &Rope| matches!(rope.scaling, Scaling::None | Scaling::LongRope { .. });
+    MlxConfig::ensure(settings.spec.ropes.iter().all(is_read), "rope_scaling")
 }

@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Mlp, gguf};
+use super::blocks::{self, Attention, Bias, Mlp, gguf, mlx};
 use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::mlx::MlxPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -14,8 +15,11 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"sliding_window": 4096, "max_window_layers": 28}),
     build,
     gguf: GgufPort::new(&["qwen2"], describe_gguf),
+    mlx: Some(MLX),
     tested: Tested::DENSE,
 };
+
+pub const MLX: MlxPort = MlxPort { reads_head_dim: false, ..MlxPort::new("qwen2") };
 
 pub fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     build_with(config, model, &Attention { bias: Bias::Inputs, ..Attention::read(config)? })

@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::blocks::{Attention, Bias, Mlp, QkNorm, gguf};
+use super::blocks::{Attention, Bias, Mlp, QkNorm, gguf, mlx};
 use super::{Family, Tested, qwen2};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::mlx::MlxPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -14,8 +15,11 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"head_dim": 128, "sliding_window": 4096, "max_window_layers": 28}),
     build,
     gguf: GgufPort { reranks: true, ..GgufPort::new(&["qwen3"], describe_gguf) },
+    mlx: Some(MLX),
     tested: Tested::DENSE,
 };
+
+pub const MLX: MlxPort = MlxPort { attention_bias: Some(false), ..MlxPort::new("qwen3") };
 
 pub fn attention(config: &Config) -> Result<Attention> {
     let bias = Bias::if_set(config, "attention_bias", Bias::All)?;

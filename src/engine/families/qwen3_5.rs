@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Block, DeltaNet, Gate, Mlp, QkNorm, gguf};
-use super::{Family, Tested, Wrapper, qwen3_vl};
+use super::blocks::{self, Attention, Bias, Block, DeltaNet, Gate, Mlp, QkNorm, gguf, mlx};
+use super::{Family, Tested, Wrapper, qwen3_moe, qwen3_vl};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::spec::{Builder, Config, Norms, Role, Value};
 
 pub const FAMILY: Family = Family {
@@ -21,7 +22,15 @@ pub const FAMILY: Family = Family {
         read: Some(gguf::read_delta_net),
         ..GgufPort::new(&["qwen35"], describe_gguf)
     },
+    mlx: Some(MLX),
     tested: Tested::DENSE,
+};
+
+pub const MLX: MlxPort = MlxPort {
+    stem: "language_model.model.",
+    has_whole_gains: true,
+    describe: describe_mlx,
+    ..MlxPort::new("qwen3_5")
 };
 
 /// Its relatives have the same.
@@ -125,4 +134,12 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
 fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     Mixers::read(config)?.describe(config, spec)
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    let interval = mlx::period(&settings.by_layer(|layer| layer.is_some()));
+    MlxConfig::ensure(interval.is_some(), "layer_types")?;
+    settings.file["full_attention_interval"] = json!(interval);
+    settings.file["rope_parameters"] = settings.rope_parameters(false)?;
+    qwen3_moe::describe_mlx(settings)
 }

@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Block, Experts, Mixture, Mlp, gguf};
+use super::blocks::{self, Block, Experts, Mixture, Mlp, gguf, mlx};
 use super::{Family, Tested, qwen3};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -15,8 +16,12 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"sliding_window": 4096}),
     build,
     gguf: GgufPort::new(&["qwen3moe"], describe_gguf),
+    mlx: Some(MLX),
     tested: Tested::EXPERTS,
 };
+
+pub const MLX: MlxPort =
+    MlxPort { model_type: "qwen3_moe", scales_rope: false, describe: describe_mlx, ..qwen3::MLX };
 
 /// A mixture, but for the layers that the configuration keeps dense.
 pub struct FeedForwards {
@@ -81,4 +86,11 @@ pub fn describe_mixture(config: &Config, mixture: &Mixture, spec: &mut GgufSpec)
         spec.size("expert_shared_feed_forward_length", shared.width);
     }
     gguf::describe_experts(&mixture.experts, spec)
+}
+
+pub fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    let width = settings.config.get("moe_intermediate_size");
+    settings
+        .fill(json!({"decoder_sparse_step": 1, "mlp_only_layers": [], "intermediate_size": width}));
+    Ok(())
 }

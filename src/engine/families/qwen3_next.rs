@@ -1,9 +1,10 @@
 //! Qwen3-Next: Qwen3.5 with experts, whose delta net has its projections fused.
 
-use super::blocks::gguf;
+use super::blocks::{gguf, mlx};
 use super::{Family, Tested, qwen3_5, qwen3_5_moe, qwen3_moe};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::mlx::MlxPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -15,6 +16,7 @@ pub const FAMILY: Family = Family {
         read: Some(gguf::read_delta_net),
         ..GgufPort::new(&["qwen3next"], describe_gguf)
     },
+    mlx: Some(MlxPort { model_type: "qwen3_next", stem: "model.", ..qwen3_5::MLX }),
     tested: Tested::EXPERTS,
 };
 

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::blocks::mlx;
 use super::{Family, Tested, Wrapper, qwen3_moe, qwen3_vl};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
@@ -17,6 +18,7 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"rope_theta": 5e5}),
     build,
     gguf: GgufPort::new(&["qwen3vlmoe"], describe_gguf),
+    mlx: Some(qwen3_moe::MLX),
     tested: Tested::STACKED_EXPERTS,
 };
 

@@ -5,7 +5,7 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Block, MAX_TAPS};
+use super::blocks::{self, Block, MAX_TAPS, mlx};
 use super::{Family, Tested, Wrapper, qwen3_5, qwen3_5_moe, qwen3_moe};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Runs, Unary};
@@ -19,6 +19,7 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: None, ..GgufPort::new(&["qwen4exp"], describe_gguf) },
+    mlx: None,
     tested: Tested {
         in_transformers: &["fp8"],
         in_llama_cpp: false,

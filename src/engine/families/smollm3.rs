@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Mlp, gguf};
+use super::blocks::{self, Attention, Bias, Mlp, gguf, mlx};
 use super::{Family, Tested, llama};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::mlx::{MlxConfig, MlxPort, Windows};
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -14,6 +15,11 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort::new(&["smollm3"], describe_gguf),
+    mlx: Some(MlxPort {
+        windows: Windows::Listed,
+        describe: describe_mlx,
+        ..MlxPort::new("smollm3")
+    }),
     tested: Tested::DENSE,
 };
 
@@ -73,4 +79,11 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     llama::describe_heads(config, &attention, spec)?;
     gguf::describe_rope(&config.rope_settings(), &attention, spec)
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    let rotates =
+        settings.by_layer(|layer| u8::from(layer.is_some_and(|layer| layer.rope.is_some())));
+    settings.file["no_rope_layers"] = json!(rotates);
+    Ok(())
 }

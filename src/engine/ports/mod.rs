@@ -2,3 +2,4 @@
 //! need to know no family.
 
 pub mod gguf;
+pub mod mlx;

@@ -8,7 +8,6 @@ use super::App;
 use crate::engine::base::names::Named;
 use crate::engine::families::{FAMILIES, Family, Tested};
 use crate::engine::options::{Format, Runtime, Scheme};
-use crate::engine::targets::mlx;
 use crate::server::error::Result;
 use crate::server::service::WorkerInfo;
 
@@ -132,7 +131,7 @@ pub async fn list_families() -> Json<FamilyList> {
         model_types: family.model_types().collect(),
         supports: ["calibrated", "best", "evaluate", "target_bytes", "compressed-tensors", "gguf"]
             .into_iter()
-            .chain(mlx::knows(family.model_type).then_some("mlx"))
+            .chain(family.mlx.is_some().then_some("mlx"))
             .collect(),
         transformers_schemes: family.tested.in_transformers,
         vllm_schemes: Tested::SCHEMES,

@@ -7,6 +7,7 @@ pub mod gguf;
 mod latent_attention;
 mod mamba2;
 mod mlp;
+pub mod mlx;
 
 pub use attention::{Attention, Bias, Gate, Names, QkNorm};
 pub use delta_net::{DeltaNet, MAX_TAPS};

@@ -4,11 +4,12 @@ pub mod tower;
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Mlp, QkNorm, Sandwich, gguf};
+use super::blocks::{self, Attention, Bias, Mlp, QkNorm, Sandwich, gguf, mlx};
 use super::{Family, Tested, Wrapper};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, rope_by_layer_type};
+use crate::engine::ports::mlx::{MlxConfig, MlxPort, Windows};
 use crate::engine::spec::{Builder, Config, Norms, Rope, Scaling, Value};
 
 /// llama.cpp gives every sixth layer full attention, whatever the file says.
@@ -22,7 +23,16 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["gemma3"], describe_gguf) },
+    mlx: Some(MLX),
     tested: Tested::DENSE,
+};
+
+pub const MLX: MlxPort = MlxPort {
+    windows: Windows::Listed,
+    attention_bias: Some(false),
+    activations: &[("hidden_activation", "gelu_pytorch_tanh")],
+    describe: describe_mlx,
+    ..MlxPort::new("gemma3_text")
 };
 
 fn defaults() -> serde_json::Value {
@@ -119,4 +129,15 @@ fn read_gguf(header: &Header) -> Result<serde_json::Value> {
         "rope_parameters": rope_by_layer_type(header.rope(), header.number("rope.freq_base_swa").unwrap_or(1e4)),
         "final_logit_softcapping": header.number("final_logit_softcapping").filter(|&cap| cap > 0.0),
     }))
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    settings.assume("final_logit_softcapping", serde_json::Value::Null)?;
+    let pattern =
+        mlx::period(&settings.by_layer(|layer| layer.is_some_and(|layer| layer.window.is_none())));
+    MlxConfig::ensure(pattern.is_some(), "layer_types")?;
+    settings.file["sliding_window_pattern"] = json!(pattern);
+    let Some((local, _)) = settings.rope(true) else { return Ok(()) };
+    settings.file["rope_local_base_freq"] = json!(local.theta);
+    MlxConfig::ensure(local.scaling == Scaling::None, "rope_parameters")
 }

@@ -2,6 +2,7 @@
 //! and values. Large ones may run experts beside the dense network.
 
 mod gguf;
+mod mlx;
 mod tower;
 
 use serde_json::json;
@@ -19,6 +20,7 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: Some(gguf::read), ..GgufPort::new(&["gemma4"], gguf::describe) },
+    mlx: Some(mlx::PORT),
     tested: Tested::DENSE.noting("With experts, only vLLM loads compressed-tensors"),
 };
 

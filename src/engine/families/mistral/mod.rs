@@ -4,10 +4,11 @@ mod tower;
 
 use serde_json::json;
 
-use super::blocks::gguf;
+use super::blocks::{gguf, mlx};
 use super::{Family, Tested, Wrapper, llama};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::mlx::MlxPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -16,6 +17,7 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"sliding_window": 4096}),
     build,
     gguf: GgufPort { read: None, ..GgufPort::new(&["llama"], describe_gguf) },
+    mlx: Some(MlxPort { describe: llama::describe_mlx, ..MlxPort::new("mistral") }),
     tested: Tested::DENSE,
 };
 

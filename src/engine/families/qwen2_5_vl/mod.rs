@@ -4,7 +4,7 @@ mod tower;
 
 use serde_json::json;
 
-use super::blocks::{Attention, gguf};
+use super::blocks::{Attention, gguf, mlx};
 use super::{Family, Tested, Wrapper, qwen2};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
@@ -20,6 +20,7 @@ pub const FAMILY: Family = Family {
     defaults,
     build: qwen2::build,
     gguf: GgufPort::new(&["qwen2vl"], describe_gguf),
+    mlx: Some(qwen2::MLX),
     tested: Tested::DENSE,
 };
 

@@ -4,7 +4,7 @@ pub mod tower;
 
 use serde_json::json;
 
-use super::blocks::{Mlp, gguf};
+use super::blocks::{Mlp, gguf, mlx};
 use super::{Family, Tested, Wrapper, qwen3};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
@@ -16,6 +16,7 @@ pub const FAMILY: Family = Family {
     defaults: || json!({"head_dim": 128, "rope_theta": 5e5}),
     build,
     gguf: GgufPort { reranks: true, ..GgufPort::new(&["qwen3vl"], describe_gguf) },
+    mlx: Some(qwen3::MLX),
     tested: Tested::DENSE,
 };
 

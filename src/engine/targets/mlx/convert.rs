@@ -1,25 +1,16 @@
 //! Gives a model's weights the names and shapes of mlx-lm's modules.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
-use super::families::{self, Family};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names;
 use crate::engine::checkpoint::Checkpoint;
+use crate::engine::families;
 use crate::engine::model::Model;
+use crate::engine::ports::mlx::MlxPort;
 use crate::engine::spec::{ModelSpec, Op, Place, Role, Weight};
 use crate::engine::targets::conversion::Conversion;
 use crate::engine::tensor::{Function, Tensor, Transform};
-
-/// A folder's tensors as an MLX model would have them.
-pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
-    let mut checkpoint = checkpoint.clone();
-    let recognized = Arc::new(super::settle(&mut checkpoint, true)?);
-    let family = families::find(recognized.family.model_type)?;
-    let model = Model::new(recognized, &checkpoint.tensors)?;
-    Ok(convert(family, &model, &checkpoint.tensors)?.0)
-}
 
 /// The `model` of the `original`, with the weights of an MLX checkpoint.
 pub fn model_of(original: &Checkpoint, model: &Model, converted: &Checkpoint) -> Result<Model> {
@@ -27,8 +18,8 @@ pub fn model_of(original: &Checkpoint, model: &Model, converted: &Checkpoint) ->
         let message = "an MLX model can be run only beside the folder that it was made from";
         return Err(Fault::UnsupportedArchitecture.because(message));
     }
-    let family = families::find(model.model_type())?;
-    let (expected, places) = convert(family, model, &original.tensors)?;
+    let port = families::find(model.model_type()).expect("a model has a family").mlx_port()?;
+    let (expected, places) = convert(port, model, &original.tensors)?;
     let found: HashMap<_, _> = converted.tensors.iter().map(|it| (&it.name, &it.shape)).collect();
     let is_lacking = |tensor: &&Tensor| {
         found.get(&tensor.name) != Some(&&tensor.shape)
@@ -44,21 +35,21 @@ pub fn model_of(original: &Checkpoint, model: &Model, converted: &Checkpoint) ->
 
 /// The tensors in the order of their files, and the place of each weight.
 pub fn convert(
-    family: &Family,
+    port: &MlxPort,
     model: &Model,
     stored: &[Tensor],
 ) -> Result<(Vec<Tensor>, Vec<Place>)> {
     let spec = model.spec();
-    let forms = Vec::from_iter(spec.weights.iter().map(|weight| own_form(family, spec, weight)));
+    let forms = Vec::from_iter(spec.weights.iter().map(|weight| own_form(port, spec, weight)));
     let (names, transforms): (Vec<_>, Vec<_>) = forms.iter().cloned().map(Option::unzip).unzip();
     let transforms = Vec::from_iter(transforms.into_iter().map(Option::unwrap_or_default));
-    let drops_head = family.drops_head(model);
+    let drops_head = port.drops_head(model.is_tied);
     let (mut tensors, mut places) =
         Conversion { model, names, transforms: &transforms, drops_head }.convert(stored)?;
     let mut waiting: HashMap<_, _> = stored.iter().map(|tensor| (&tensor.name, tensor)).collect();
     let as_stored = places.iter_mut().zip(&forms).filter(|(_, form)| form.is_none());
     for (place, _) in as_stored {
-        let name = renamed(family, spec, &place.tensor);
+        let name = renamed(port, spec, &place.tensor);
         if let Some(tensor) = waiting.remove(&place.tensor) {
             let stored_name = Some(tensor.name_in_file().into());
             tensors.push(Tensor {
@@ -78,22 +69,18 @@ pub fn convert(
 }
 
 /// The name with mlx-lm's stem in place of the checkpoint's, which is all before the embedding's module.
-fn renamed(family: &Family, spec: &ModelSpec, name: &str) -> String {
+fn renamed(port: &MlxPort, spec: &ModelSpec, name: &str) -> String {
     let module = spec.weights[ModelSpec::EMBEDDING].name.trim_end_matches(".weight");
     let stem = &module[..module.rfind('.').map_or(0, |dot| dot + 1)];
-    format!("{}{}", family.stem, name.strip_prefix(stem).unwrap_or(name))
+    format!("{}{}", port.stem, name.strip_prefix(stem).unwrap_or(name))
 }
 
 /// A weight's name in mlx-lm, and what gives it the shape that it has there. `None` if mlx-lm takes
 /// its tensor as that is stored.
-fn own_form(
-    family: &Family,
-    spec: &ModelSpec,
-    weight: &Weight,
-) -> Option<(String, Vec<Transform>)> {
-    let name = renamed(family, spec, &weight.name);
+fn own_form(port: &MlxPort, spec: &ModelSpec, weight: &Weight) -> Option<(String, Vec<Transform>)> {
+    let name = renamed(port, spec, &weight.name);
     let kind = if weight.is_bias { "bias" } else { "weight" };
-    let layer = || format!("{}layers.{}.", family.stem, weight.layer.unwrap_or_default());
+    let layer = || format!("{}layers.{}.", port.stem, weight.layer.unwrap_or_default());
     let projection = |[gate, up, down]: [&'static str; 3]| match weight.role {
         Role::Gate => gate,
         Role::Up => up,
@@ -106,14 +93,11 @@ fn own_form(
     Some(match weight.role {
         _ if weight.expert.is_some() => {
             let (module, _) = name.rsplit_once("experts.")?;
-            (
-                format!("{module}{}.{}.{kind}", family.stack, projection(family.projections)),
-                Vec::new(),
-            )
+            (format!("{module}{}.{}.{kind}", port.stack, projection(port.projections)), Vec::new())
         }
-        Role::Head => (family.head_name(), Vec::new()),
+        Role::Head => (port.head_name(), Vec::new()),
         Role::Gate | Role::Up | Role::Down => {
-            let (module, projection) = (family.dense_module?, projection(family.projections));
+            let (module, projection) = (port.dense_module?, projection(port.projections));
             (format!("{}{module}.{projection}.{kind}", layer()), Vec::new())
         }
         Role::KeyUp => {
@@ -123,9 +107,7 @@ fn own_form(
         Role::Convolution if !weight.is_bias => {
             (name, vec![Transform::Reshape([&weight.shape[..], &[1]].concat())])
         }
-        _ if family.has_whole_gains
-            && weight.place.steps == [Transform::Map(Function::Add(1.0))] =>
-        {
+        _ if port.has_whole_gains && weight.place.steps == [Transform::Map(Function::Add(1.0))] => {
             (name, Vec::new())
         }
         _ => return None,

@@ -1,11 +1,7 @@
 //! MLX: a folder that mlx-lm loads. It holds the language model alone.
 
 mod convert;
-mod families;
 mod restore;
-mod rope;
-mod settings;
-mod special;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -13,11 +9,9 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-pub use convert::{model_of, tensors_of};
-pub use families::knows;
-pub use restore::{is_in_layout, settle};
+pub use convert::model_of;
+pub use restore::{is_in_layout, settle, tensors_of};
 
-use self::settings::MlxConfig;
 use super::conversion::warn_of_drafts_left_out;
 use super::{Request, Target, folder};
 use crate::engine::base::error::{Error, Result};
@@ -27,6 +21,7 @@ use crate::engine::containers::safetensors::Array;
 use crate::engine::io::Content;
 use crate::engine::model::Model;
 use crate::engine::options::{Runtime, Scheme};
+use crate::engine::ports::mlx::MlxConfig;
 use crate::engine::recipe::{
     Action, Decision, Findings, OutputFile, PlannedTensor, Recipe, dropped_by_rule, presets,
 };
@@ -54,10 +49,11 @@ pub fn open(
     request.check_tokenizer(findings)?;
     let Request { checkpoint, recognized, .. } = &*request;
     let recognized = recognized.as_ref().map_err(Error::repeat)?;
-    let family = families::find(recognized.family.model_type)?;
+    let port = recognized.family.mlx_port()?;
     let model = Model::new(recognized.clone(), &checkpoint.tensors)?;
-    let config = MlxConfig::new(family, recognized, &model, checkpoint)?;
-    let (tensors, places) = convert::convert(family, &model, &checkpoint.tensors)?;
+    let outer = checkpoint.config.as_ref().unwrap_or(&Value::Null);
+    let config = MlxConfig::new(port, outer, &recognized.config, &recognized.spec, model.is_tied)?;
+    let (tensors, places) = convert::convert(port, &model, &checkpoint.tensors)?;
     findings.warnings.extend(config.warnings);
     if tensors.iter().any(|tensor| tensor.unwanted == Some(Reason::VisionTower)) {
         let message = "the result holds only the language model; for images or audio, convert the original with mlx-vlm";

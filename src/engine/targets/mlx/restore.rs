@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{convert, families};
+use super::convert;
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::{Reason, Warning, names};
 use crate::engine::checkpoint::{Checkpoint, Quantization};
-use crate::engine::families::{self as models, Recognized};
+use crate::engine::families::{self, Recognized};
 use crate::engine::model::Model;
 use crate::engine::spec::{Place, Weight};
 use crate::engine::tensor::{Tensor, Transform};
@@ -24,20 +24,21 @@ pub fn is_in_layout(checkpoint: &Checkpoint) -> bool {
     checkpoint.is_for_transformers() && formats.next().map_or(is_quantized, |it| it == "mlx")
 }
 
-/// As [`models::settle`], with the tensors as transformers has them even if mlx-lm wrote them. mlx-vlm
+/// As [`families::settle`], with the tensors as transformers has them even if mlx-lm wrote them. mlx-vlm
 /// has layouts of its own for towers, so they can only be left out, which `drops_towers` allows.
 pub fn settle(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<Recognized> {
     let is_marked = is_in_layout(checkpoint);
-    let plain = models::settle(checkpoint);
+    let plain = families::settle(checkpoint);
     let kind = checkpoint.config.as_ref().and_then(|config| config["model_type"].as_str());
-    if !is_marked && (plain.is_ok() || !kind.is_some_and(models::is_known)) {
+    if !is_marked && (plain.is_ok() || !kind.is_some_and(families::is_known)) {
         return plain;
     }
     let is_multimodal =
         checkpoint.config.as_ref().is_some_and(|it| it["vision_config"].is_object());
     let (mut restored, drops_towers) =
         (checkpoint.clone(), drops_towers && is_marked && is_multimodal);
-    let outcome = restore(&mut restored, drops_towers).and_then(|()| models::recognize(&restored));
+    let outcome =
+        restore(&mut restored, drops_towers).and_then(|()| families::recognize(&restored));
     let recognized = match (outcome, plain) {
         (Ok(recognized), _) => {
             *checkpoint = restored;
@@ -58,9 +59,18 @@ pub fn settle(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<Recogni
     Ok(recognized)
 }
 
+/// A folder's tensors as an MLX model would have them.
+pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
+    let mut checkpoint = checkpoint.clone();
+    let recognized = Arc::new(settle(&mut checkpoint, true)?);
+    let port = recognized.family.mlx_port()?;
+    let model = Model::new(recognized, &checkpoint.tensors)?;
+    Ok(convert::convert(port, &model, &checkpoint.tensors)?.0)
+}
+
 /// The model that the settings describe, under the names that transformers saves it with.
 fn sketch(checkpoint: &mut Checkpoint) -> Result<Recognized> {
-    let family = models::sketch(checkpoint.config.as_ref().unwrap_or_default(), &[])?.family;
+    let family = families::sketch(checkpoint.config.as_ref().unwrap_or_default(), &[])?.family;
     // A result of quantd's has only the language model's settings, under its wrapper's type.
     let is_flat = |it: &Value| it.get("text_config").is_none() && it.get("architectures").is_none();
     if checkpoint
@@ -81,7 +91,7 @@ fn sketch(checkpoint: &mut Checkpoint) -> Result<Recognized> {
         });
     }
     let config = checkpoint.config.as_ref().unwrap_or_default();
-    let own_stem = families::find(family.model_type)?.stem.trim_start_matches(WRAPPER);
+    let own_stem = family.mlx_port()?.stem.trim_start_matches(WRAPPER);
     let stem = if config["text_config"].is_object() { "model.language_model." } else { own_stem };
     // These tell what no setting does: the stem, a head beside tied settings, and Llama's biases.
     let is_telling = |name: &str| {
@@ -100,19 +110,19 @@ fn sketch(checkpoint: &mut Checkpoint) -> Result<Recognized> {
         };
         Some(Tensor { name, ..tensor.clone() })
     };
-    models::sketch_as_saved(config, &Vec::from_iter(checkpoint.tensors.iter().filter_map(named)))
+    families::sketch_as_saved(config, &Vec::from_iter(checkpoint.tensors.iter().filter_map(named)))
 }
 
 fn restore(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<()> {
     let recognized = Arc::new(sketch(checkpoint)?);
-    let (spec, family) = (&recognized.spec, families::find(recognized.family.model_type)?);
+    let (spec, port) = (&recognized.spec, recognized.family.mlx_port()?);
     let (mut unwanted, wanted): (Vec<_>, Vec<_>) =
         checkpoint.tensors.iter().cloned().partition(|tensor| tensor.unwanted.is_some());
     let bare = |name: &str| name.trim_start_matches(WRAPPER).to_owned();
     let mut stored: HashMap<_, _> = wanted.into_iter().map(|it| (bare(&it.name), it)).collect();
     let mut model = Model::of_shapes(recognized.clone());
     model.is_tied &= !stored.contains_key("lm_head.weight");
-    let (expected, mut places) = convert::convert(family, &model, &[])?;
+    let (expected, mut places) = convert::convert(port, &model, &[])?;
     let expected: HashMap<_, _> = expected.iter().map(|it| (bare(&it.name), &it.shape)).collect();
     places.iter_mut().for_each(|place| place.tensor = bare(&place.tensor));
 
@@ -149,7 +159,7 @@ fn restore(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<()> {
     places.iter().for_each(|place| drop(stored.remove(&place.tensor)));
     unwanted.extend(leave_out(
         stored,
-        family.stem.trim_start_matches(WRAPPER),
+        port.stem.trim_start_matches(WRAPPER),
         drops_towers,
         checkpoint,
     )?);

@@ -5,7 +5,7 @@
 
 use serde_json::{Value, json};
 
-use super::settings::{MlxConfig, ignored};
+use super::MlxConfig;
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Rope, Scaling};
 
@@ -13,8 +13,8 @@ impl MlxConfig<'_> {
     pub(super) fn describe_rope(&mut self) -> Result<()> {
         self.remove(&["rope_parameters", "rope_scaling"]);
         let Some((rope, head_dim)) = self.rope(false).or(self.rope(true)) else { return Ok(()) };
-        if rope.scaling != Scaling::None && !self.family.scales_rope {
-            return Err(ignored(self.config.spelling(&["rope_scaling", "rope_parameters"])));
+        if rope.scaling != Scaling::None && !self.port.scales_rope {
+            return Err(Self::ignored(self.config.spelling(&["rope_scaling", "rope_parameters"])));
         }
         if self.config.rope_settings().rope_type() == "dynamic" {
             self.warn_of_difference("the result has no dynamic RoPE, so it computes something else beyond the trained context");
@@ -29,7 +29,7 @@ impl MlxConfig<'_> {
     }
 
     /// The entry of `rope_parameters`, for the few models that read nothing else.
-    pub(super) fn rope_parameters(&mut self, slides: bool) -> Result<Value> {
+    pub fn rope_parameters(&mut self, slides: bool) -> Result<Value> {
         let Some((rope, head_dim)) = self.rope(slides).or(self.rope(!slides)) else {
             return Ok(json!({}));
         };
@@ -71,7 +71,7 @@ impl MlxConfig<'_> {
             Scaling::LongRope { ref short, ref long, context, gain } => {
                 let stretch = self.config.number("max_position_embeddings")? / context;
                 if (gain - (1.0 + stretch.max(1.0).ln() / context.ln()).sqrt()).abs() > 1e-6 {
-                    return Err(ignored(
+                    return Err(Self::ignored(
                         self.config.rope_settings().spelling(&["attention_factor", "factor"]),
                     ));
                 }
@@ -104,7 +104,7 @@ impl MlxConfig<'_> {
         if factor > 1.0 {
             scaling["mscale"] = json!((gain * overall.unwrap_or(1.0) - 1.0) / (0.1 * factor.ln()));
         } else if gain != 1.0 {
-            return Err(ignored("attention_factor"));
+            return Err(Self::ignored("attention_factor"));
         }
         Ok(())
     }

@@ -5,22 +5,19 @@
 
 use serde_json::{Value, json};
 
-use super::families::{Family, Head, Windows};
+use super::{Head, MlxPort, Windows};
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Result};
-use crate::engine::checkpoint::Checkpoint;
-use crate::engine::families::Recognized;
-use crate::engine::model::Model;
 use crate::engine::spec::{Config, Layer, ModelSpec, Op, Role, Rope, unsupported};
 
 pub struct MlxConfig<'a> {
     pub file: Value,
     pub warnings: Vec<Warning>,
-    pub(super) family: &'a Family,
-    pub(super) config: &'a Config,
-    pub(super) spec: &'a ModelSpec,
+    pub port: &'a MlxPort,
+    pub config: &'a Config,
+    pub spec: &'a ModelSpec,
     /// For each numbered layer. `None` if it has no attention.
-    pub(super) layers: Vec<Option<LayerAttention<'a>>>,
+    pub layers: Vec<Option<LayerAttention<'a>>>,
 }
 
 #[derive(Clone, Copy)]
@@ -49,31 +46,25 @@ impl<'a> LayerAttention<'a> {
     }
 }
 
-pub(super) fn ignored(key: &str) -> Error {
-    unsupported(format!("mlx-lm would ignore this model's `{key}`, and so compute something else"))
-}
-
-pub(super) fn ensure(holds: bool, key: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(ignored(key)) }
-}
-
 impl<'a> MlxConfig<'a> {
+    /// `outer` is all of `config.json`, and `config` the language model's part of it.
     pub fn new(
-        family: &'a Family,
-        Recognized { config, spec, .. }: &'a Recognized,
-        model: &Model,
-        checkpoint: &Checkpoint,
+        port: &'a MlxPort,
+        outer: &Value,
+        config: &'a Config,
+        spec: &'a ModelSpec,
+        is_tied: bool,
     ) -> Result<Self> {
         let layers =
             spec.body[1..=spec.layer_count].iter().map(|layer| LayerAttention::of(spec, layer));
         let (file, layers) = (config.with_defaults(), layers.collect());
-        let mut this = Self { file, warnings: Vec::new(), family, config, spec, layers };
-        this.flatten(checkpoint.config.as_ref().unwrap_or(&Value::Null));
-        ensure(!spec.is_bidirectional, "is_causal")?;
-        ensure(family.head != Head::Tied || model.is_tied, "tie_word_embeddings")?;
-        this.file["tie_word_embeddings"] = json!(family.drops_head(model));
-        for &(key, activation) in family.activations {
-            ensure(
+        let mut this = Self { file, warnings: Vec::new(), port, config, spec, layers };
+        this.flatten(outer);
+        Self::ensure(!spec.is_bidirectional, "is_causal")?;
+        Self::ensure(port.head != Head::Tied || is_tied, "tie_word_embeddings")?;
+        this.file["tie_word_embeddings"] = json!(port.drops_head(is_tied));
+        for &(key, activation) in port.activations {
+            Self::ensure(
                 config.is_usual(key, activation)
                     || (activation == "silu" && config.is_usual(key, "swish")),
                 key,
@@ -83,17 +74,17 @@ impl<'a> MlxConfig<'a> {
         this.describe_windows()?;
         this.describe_rope()?;
         this.describe_experts();
-        (family.finish)(&mut this)?;
+        (port.describe)(&mut this)?;
         Ok(this)
     }
 
     /// Leaves the settings of a plain language model, with those that a wrapper has for it.
     fn flatten(&mut self, outer: &Value) {
-        if outer["model_type"] != self.family.model_type || outer["text_config"].is_object() {
+        if outer["model_type"] != self.port.model_type || outer["text_config"].is_object() {
             self.remove(&["architectures", "auto_map", "vision_config", "audio_config"]);
         }
         self.remove(&["quantization", "quantization_config"]);
-        self.file["model_type"] = json!(self.family.model_type);
+        self.file["model_type"] = json!(self.port.model_type);
         for key in ["eos_token_id", "dtype", "torch_dtype"] {
             if !outer[key].is_null() {
                 self.file[key] = outer[key].clone();
@@ -110,8 +101,8 @@ impl<'a> MlxConfig<'a> {
             "rms_norm_eps": 1e-6,
         }));
         let has_bias = self.has_bias(&[Role::Query, Role::QueryDown, Role::KeyValueDown]);
-        ensure(
-            self.family.attention_bias.is_none_or(|assumed| assumed == has_bias),
+        Self::ensure(
+            self.port.attention_bias.is_none_or(|assumed| assumed == has_bias),
             "attention_bias",
         )?;
         self.file["attention_bias"] = json!(has_bias);
@@ -121,13 +112,13 @@ impl<'a> MlxConfig<'a> {
         }
         self.fill(json!({"head_dim": first.head_dim}));
         let derived = self.spec.hidden / self.config.size("num_attention_heads")?;
-        ensure(self.family.reads_head_dim || first.head_dim == derived, "head_dim")
+        Self::ensure(self.port.reads_head_dim || first.head_dim == derived, "head_dim")
     }
 
     fn describe_windows(&mut self) -> Result<()> {
         let window = self.layers.iter().flatten().find_map(|layer| layer.window);
         let slides = self.by_layer(|layer| layer.is_some_and(|layer| layer.window.is_some()));
-        if self.family.windows == Windows::Ignored {
+        if self.port.windows == Windows::Ignored {
             self.remove(&["layer_types"]);
             let context = self.file["max_position_embeddings"].as_u64().unwrap_or(u64::MAX);
             if let Some(window) = window.filter(|&window| (window as u64) < context) {
@@ -137,8 +128,11 @@ impl<'a> MlxConfig<'a> {
             }
             return Ok(());
         }
-        let needs_window = self.family.windows == Windows::Alternating;
-        ensure(slides.contains(&false) && (window.is_some() || !needs_window), "layer_types")?;
+        let needs_window = self.port.windows == Windows::Alternating;
+        Self::ensure(
+            slides.contains(&false) && (window.is_some() || !needs_window),
+            "layer_types",
+        )?;
         let word = |&slides| if slides { "sliding_attention" } else { "full_attention" };
         self.file["layer_types"] = slides.iter().map(word).collect();
         if let Some(window) = window {
@@ -153,28 +147,28 @@ impl<'a> MlxConfig<'a> {
             _ => None,
         });
         if let Some(experts) = experts {
-            self.file[self.family.expert_count] = json!(experts.experts.len());
+            self.file[self.port.expert_count] = json!(experts.experts.len());
             self.file["norm_topk_prob"] = json!(experts.routing.router.normalizes);
         }
     }
 
     /// The RoPE of the layers with a sliding window, or of the others, and the size of their heads.
-    pub(super) fn rope(&self, slides: bool) -> Option<(&'a Rope, usize)> {
+    pub fn rope(&self, slides: bool) -> Option<(&'a Rope, usize)> {
         let mut layers =
             self.layers.iter().flatten().filter(|layer| layer.window.is_some() == slides);
         layers.find_map(|layer| Some((layer.rope?, layer.head_dim)))
     }
 
-    pub(super) fn by_layer<T>(&self, figure: impl Fn(Option<LayerAttention>) -> T) -> Vec<T> {
+    pub fn by_layer<T>(&self, figure: impl Fn(Option<LayerAttention>) -> T) -> Vec<T> {
         self.layers.iter().copied().map(figure).collect()
     }
 
-    pub(super) fn has_bias(&self, roles: &[Role]) -> bool {
+    pub fn has_bias(&self, roles: &[Role]) -> bool {
         self.spec.weights.iter().any(|weight| weight.is_bias && roles.contains(&weight.role))
     }
 
     /// Sets those of an object's keys that the file leaves out, or sets to null.
-    pub(super) fn fill(&mut self, defaults: Value) {
+    pub fn fill(&mut self, defaults: Value) {
         for (key, value) in defaults.as_object().into_iter().flatten() {
             if self.file[key].is_null() {
                 self.file[key] = value.clone();
@@ -182,19 +176,30 @@ impl<'a> MlxConfig<'a> {
         }
     }
 
-    pub(super) fn remove(&mut self, keys: &[&str]) {
+    pub fn remove(&mut self, keys: &[&str]) {
         if let Some(file) = self.file.as_object_mut() {
             file.retain(|key, _| !keys.contains(&key.as_str()));
         }
     }
 
+    pub fn ignored(key: &str) -> Error {
+        unsupported(format!(
+            "mlx-lm would ignore this model's `{key}`, and so compute something else"
+        ))
+    }
+
+    /// Refuses the setting unless what mlx-lm assumes of it holds.
+    pub fn ensure(holds: bool, key: &str) -> Result<()> {
+        if holds { Ok(()) } else { Err(Self::ignored(key)) }
+    }
+
     /// Refuses every value of a setting but the one that mlx-lm assumes.
-    pub(super) fn assume(&self, key: &str, assumed: impl Into<Value>) -> Result<()> {
-        ensure(self.config.is_usual(key, assumed), key)
+    pub fn assume(&self, key: &str, assumed: impl Into<Value>) -> Result<()> {
+        Self::ensure(self.config.is_usual(key, assumed), key)
     }
 
     /// For a released setting that mlx-lm only approximates, and whose models are run that way.
-    pub(super) fn warn_of_difference(&mut self, message: &str) {
+    pub fn warn_of_difference(&mut self, message: &str) {
         if self.warnings.iter().all(|known| known.message != message) {
             self.warnings.push(Warning::new("computed_differently", message, Vec::new()));
         }
