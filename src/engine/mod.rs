@@ -21,6 +21,7 @@ pub mod plan;
 pub mod ports;
 pub mod recipe;
 pub mod report;
+pub mod runtimes;
 pub mod scheme;
 pub mod spec;
 pub mod targets;

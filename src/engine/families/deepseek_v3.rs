@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
+use super::Family;
 use super::blocks::{self, Block, LatentAttention, Mixture, Mlp, gguf, mlx};
-use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
 use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Role, Value};
 
 /// mlx-lm drops the draft layer by this number, whatever the model.
@@ -19,7 +20,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["deepseek2"], describe_gguf) },
     mlx: Some(MLX),
-    tested: Tested::EXPERTS,
+    serving: ServingPort::USUAL,
 };
 
 pub const MLX: MlxPort = MlxPort {

@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{Attention, Bias, QkNorm, gguf, mlx};
-use super::{Family, Tested, deepseek_v3};
+use super::blocks::{Attention, Bias, QkNorm, gguf};
+use super::{Family, deepseek_v3};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
 use crate::engine::ports::mlx::MlxPort;
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Role, Value};
 
 pub const FAMILY: Family = Family {
@@ -21,7 +22,7 @@ pub const FAMILY: Family = Family {
         describe: deepseek_v3::describe_mlx_experts,
         ..deepseek_v3::MLX
     }),
-    tested: Tested::EXPERTS,
+    serving: ServingPort::USUAL,
 };
 
 fn defaults() -> serde_json::Value {

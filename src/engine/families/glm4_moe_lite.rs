@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{LatentAttention, mlx};
-use super::{Family, Tested, deepseek_v3};
+use super::blocks::LatentAttention;
+use super::{Family, deepseek_v3};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -16,7 +17,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { read: None, ..GgufPort::new(&["deepseek2"], describe_gguf) },
     mlx: Some(MlxPort { model_type: "glm4_moe_lite", describe: describe_mlx, ..deepseek_v3::MLX }),
-    tested: Tested::EXPERTS,
+    serving: ServingPort::USUAL,
 };
 
 fn defaults() -> serde_json::Value {

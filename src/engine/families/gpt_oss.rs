@@ -2,12 +2,13 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Block, Experts, gguf, mlx};
-use super::{Family, Tested};
+use super::Family;
+use super::blocks::{self, Attention, Bias, Block, Experts, gguf};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
 use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort, Windows};
+use crate::engine::ports::serving::{ExpertLayout, ServingPort};
 use crate::engine::spec::{Builder, Config, Role, Rope, Scaling, Value};
 use crate::engine::tensor::Transform;
 
@@ -27,8 +28,7 @@ pub const FAMILY: Family = Family {
         describe: describe_mlx,
         ..MlxPort::new("gpt_oss")
     }),
-    tested: Tested::STACKED_EXPERTS
-        .noting("In compressed-tensors, the experts are always integers"),
+    serving: ServingPort { experts: ExpertLayout::Interleaved, ..ServingPort::USUAL },
 };
 
 fn defaults() -> serde_json::Value {

@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Block, Mlp, gguf, mlx};
-use super::{Family, Tested, llama};
+use super::blocks::{self, Attention, Bias, Block, Mlp, gguf};
+use super::{Family, llama};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -20,7 +21,7 @@ pub const FAMILY: Family = Family {
         ..GgufPort::new(&["granite"], describe_gguf)
     },
     mlx: Some(MLX),
-    tested: Tested::DENSE,
+    serving: ServingPort::USUAL,
 };
 
 pub const MLX: MlxPort =

@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{Attention, Experts, Mixture, Mlp, gguf, mlx};
-use super::{Family, Tested, granite, llama};
+use super::blocks::{Attention, Experts, Mixture, Mlp, gguf};
+use super::{Family, granite, llama};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
 use crate::engine::ports::mlx::MlxPort;
+use crate::engine::ports::serving::{ExpertLayout, ServingPort};
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -24,7 +25,13 @@ pub const FAMILY: Family = Family {
         expert_count: "num_local_experts",
         ..granite::MLX
     }),
-    tested: Tested::STACKED_EXPERTS,
+    serving: SERVING,
+};
+
+pub const SERVING: ServingPort = ServingPort {
+    experts: ExpertLayout::Stacked,
+    loads_expert_input_scales: false,
+    ..ServingPort::USUAL
 };
 
 pub fn defaults() -> serde_json::Value {

@@ -4,10 +4,11 @@ use serde_json::json;
 
 use super::blocks::{self, Attention, Block, MAX_TAPS, Mamba2, Mixture, gguf, mlx};
 use super::granitemoeshared::shared_mlp;
-use super::{Family, Tested, granite, granitemoe, llama};
+use super::{Family, granite, granitemoe, llama};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Role, Value};
 
 pub const FAMILY: Family = Family {
@@ -27,7 +28,10 @@ pub const FAMILY: Family = Family {
         describe: describe_mlx,
         ..granite::MLX
     }),
-    tested: Tested::STACKED_EXPERTS.noting("Without experts, transformers loads it too"),
+    serving: ServingPort {
+        aliases: |module| vec![module.replace(".mamba.", ".mixer.")],
+        ..granitemoe::SERVING
+    },
 };
 
 fn defaults() -> serde_json::Value {

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::blocks::{self, Mlp, Projections, mlx};
-use super::{Family, Tested, granite, granitemoe};
+use super::{Family, granite, granitemoe};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::GgufPort;
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
@@ -27,7 +27,7 @@ pub const FAMILY: Family = Family {
         describe: describe_mlx,
         ..granite::MLX
     }),
-    tested: Tested::STACKED_EXPERTS,
+    serving: granitemoe::SERVING,
 };
 
 pub fn shared_mlp(config: &Config) -> Result<Mlp> {

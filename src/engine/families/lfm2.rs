@@ -2,12 +2,13 @@
 
 use serde_json::json;
 
+use super::Family;
 use super::blocks::{self, Attention, Block, MAX_TAPS, Mlp, Names, Projections, QkNorm, gguf, mlx};
-use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
 use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Norms, Role, Value};
 
 pub const FAMILY: Family = Family {
@@ -17,7 +18,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["lfm2"], describe_gguf) },
     mlx: Some(MLX),
-    tested: Tested::DENSE,
+    serving: ServingPort { loads_cache_scales: false, ..ServingPort::USUAL },
 };
 
 pub const MLX: MlxPort = MlxPort {

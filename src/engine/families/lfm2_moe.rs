@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{Experts, Mixture, Mlp, gguf, mlx};
-use super::{Family, Tested, lfm2};
+use super::blocks::{Experts, Mixture, Mlp, gguf};
+use super::{Family, lfm2};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
 use crate::engine::ports::mlx::MlxPort;
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Router, Scoring, Value};
 
 pub const FAMILY: Family = Family {
@@ -16,7 +17,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { read: Some(lfm2::read_gguf), ..GgufPort::new(&["lfm2moe"], describe_gguf) },
     mlx: Some(MlxPort { model_type: "lfm2_moe", dense_module: Some("feed_forward"), ..lfm2::MLX }),
-    tested: Tested::EXPERTS,
+    serving: ServingPort { loads_cache_scales: false, ..ServingPort::USUAL },
 };
 
 fn defaults() -> serde_json::Value {

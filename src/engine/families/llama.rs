@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Mlp, gguf, mlx};
-use super::{Family, Tested};
+use super::Family;
+use super::blocks::{self, Attention, Bias, Mlp, gguf};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Role, Rope, Scaling, Value};
 
 pub const FAMILY: Family = Family {
@@ -20,7 +21,7 @@ pub const FAMILY: Family = Family {
         ..GgufPort::new(&["llama"], describe_gguf)
     },
     mlx: Some(MlxPort { describe: describe_mlx, ..MlxPort::new("llama") }),
-    tested: Tested::DENSE,
+    serving: ServingPort::USUAL,
 };
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {

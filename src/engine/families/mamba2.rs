@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
+use super::Family;
 use super::blocks::{self, MAX_TAPS, Mamba2, gguf, mlx};
-use super::{Family, Tested};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Norms, Role, Value};
 
 pub const FAMILY: Family = Family {
@@ -16,7 +17,11 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["mamba2"], describe_gguf) },
     mlx: Some(MlxPort { stem: "backbone.", describe: describe_mlx, ..MlxPort::new("mamba2") }),
-    tested: Tested { in_transformers: &["fp8"], ..Tested::DENSE },
+    serving: ServingPort {
+        loads_quantized_head: false,
+        unpacked_module: Some("out_proj"),
+        ..ServingPort::USUAL
+    },
 };
 
 fn defaults() -> serde_json::Value {

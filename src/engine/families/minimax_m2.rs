@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Mixture, QkNorm, gguf, mlx};
-use super::{Family, Tested};
+use super::Family;
+use super::blocks::{self, Attention, Mixture, QkNorm, gguf};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Scoring, Value};
 
 pub const FAMILY: Family = Family {
@@ -21,7 +22,7 @@ pub const FAMILY: Family = Family {
         describe: describe_mlx,
         ..MlxPort::new("minimax_m2")
     }),
-    tested: Tested::EXPERTS,
+    serving: ServingPort::USUAL,
 };
 
 fn attention(config: &Config) -> Result<Attention> {

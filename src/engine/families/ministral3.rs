@@ -2,12 +2,13 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Mlp, gguf, mlx};
-use super::{Family, Tested, llama};
+use super::blocks::{self, Attention, Mlp, gguf};
+use super::{Family, llama};
 use crate::engine::base::error::Result;
 use crate::engine::math::Qkv;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Growth, Rope, Scaling, Value};
 
 pub const FAMILY: Family = Family {
@@ -17,7 +18,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["mistral3"], describe_gguf) },
     mlx: Some(MlxPort { describe: describe_mlx, ..MlxPort::new("ministral3") }),
-    tested: Tested::DENSE,
+    serving: ServingPort::USUAL,
 };
 
 fn defaults() -> serde_json::Value {

@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Experts, Mixture, Projections, gguf, mlx};
-use super::{Family, Tested, mistral};
+use super::blocks::{self, Attention, Experts, Mixture, Projections, gguf};
+use super::{Family, mistral};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
 use crate::engine::ports::mlx::MlxPort;
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -21,7 +22,7 @@ pub const FAMILY: Family = Family {
         expert_count: "num_local_experts",
         ..MlxPort::new("mixtral")
     }),
-    tested: Tested::EXPERTS,
+    serving: ServingPort::USUAL,
 };
 
 pub fn mixture(config: &Config) -> Result<Mixture> {

@@ -1,8 +1,9 @@
-//! One file for each family of models. It reads the configuration, composes the model of blocks,
-//! and says what llama.cpp has to be told.
+//! One file or folder for each family of models. It reads the configuration, composes the model of
+//! blocks, and fills in a port for each kind of runtime. No other source names a family's model type.
 
 mod blocks;
 mod deepseek_v3;
+pub mod fusion;
 mod gemma3;
 mod gemma4;
 mod glm4_moe;
@@ -37,7 +38,6 @@ mod qwen4_exp;
 pub mod reranker;
 mod smollm3;
 mod statistics;
-mod tested;
 pub mod tokenizers;
 pub mod unknown;
 mod wrapper;
@@ -48,13 +48,13 @@ use serde_json::Value;
 
 pub use self::gemma3::tower::is_transposed_in_tower;
 pub use self::statistics::holds_statistics;
-pub use self::tested::Tested;
 pub use self::wrapper::Wrapper;
 use super::base::error::{Error, Fault, Result};
 use super::base::names::excerpt;
 use super::checkpoint::Checkpoint;
 use super::ports::gguf::{GgufPort, Header, merged};
 use super::ports::mlx::MlxPort;
+use super::ports::serving::{ExpertLayout, ServingPort};
 use super::spec::{self, Builder, Config, ModelSpec};
 use super::tensor::Tensor;
 
@@ -94,16 +94,6 @@ pub const FAMILIES: &[&Family] = &[
     &mamba2::FAMILY,
 ];
 
-/// The families whose experts transformers cannot gather from one matrix each.
-pub const ONLY_STACKED: [&str; 6] = [
-    "qwen3_vl_moe_text",
-    "gemma4_text",
-    "granitemoe",
-    "granitemoeshared",
-    "granitemoehybrid",
-    "gpt_oss",
-];
-
 pub struct Family {
     /// Of the language model, in `config.json`.
     pub model_type: &'static str,
@@ -116,7 +106,7 @@ pub struct Family {
     pub gguf: GgufPort,
     /// This is `None` if mlx-lm has no such model.
     pub mlx: Option<MlxPort>,
-    pub tested: Tested,
+    pub serving: ServingPort,
 }
 
 /// A checkpoint whose tensors are those that its family and its configuration call for.
@@ -243,7 +233,7 @@ fn build(file: &Value, tensors: &[Tensor], weights: Weights) -> Result<Recognize
     let layout = wrapper::layout(wrapper, file, &config, tensors)?;
     let mut builder = Builder::new(&config, tensors, layout)?;
     builder.is_sketch = weights != Weights::Stored;
-    let has_stacks = ONLY_STACKED.contains(&family.model_type)
+    let has_stacks = family.serving.experts != ExpertLayout::Split
         || family.mlx.as_ref().is_some_and(|port| port.needs_stacked_experts);
     builder.stacks_experts = weights == Weights::ToBeSaved && has_stacks;
     let logits = (family.build)(&config, &mut builder)?;

@@ -2,12 +2,13 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Block, Gate, Mlp, QkNorm, Sandwich, gguf, mlx};
-use super::{Family, Tested, Wrapper, gemma3};
+use super::blocks::{self, Attention, Bias, Block, Gate, Mlp, QkNorm, Sandwich, gguf};
+use super::{Family, Wrapper, gemma3};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Norms, Rope, Scaling, Value};
 
 pub const FAMILY: Family = Family {
@@ -23,7 +24,7 @@ pub const FAMILY: Family = Family {
         describe: describe_mlx,
         ..gemma3::MLX
     }),
-    tested: Tested { in_llama_cpp: false, ..Tested::DENSE },
+    serving: ServingPort::USUAL,
 };
 
 fn defaults() -> serde_json::Value {

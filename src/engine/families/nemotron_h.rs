@@ -6,11 +6,12 @@ use serde_json::json;
 use super::blocks::{
     self, Attention, Bias, Block, Experts, MAX_TAPS, Mamba2, Mixture, Mlp, Projections, gguf, mlx,
 };
-use super::{Family, Tested, llama, mamba2};
+use super::{Family, llama, mamba2};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
 use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, MAX_LAYERS, Norms, Role, Value};
 
 pub const FAMILY: Family = Family {
@@ -31,7 +32,7 @@ pub const FAMILY: Family = Family {
         describe: describe_mlx,
         ..MlxPort::new("nemotron_h")
     }),
-    tested: Tested::EXPERTS,
+    serving: ServingPort::USUAL,
 };
 
 fn defaults() -> serde_json::Value {

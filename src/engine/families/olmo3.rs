@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Block, Mlp, QkNorm, Sandwich, gguf, mlx};
-use super::{Family, Tested};
+use super::Family;
+use super::blocks::{self, Attention, Bias, Block, Mlp, QkNorm, Sandwich, gguf};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, rope_by_layer_type};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort, Windows};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Rope, Scaling, Value};
 
 const PERIOD: usize = 4;
@@ -22,7 +23,7 @@ pub const FAMILY: Family = Family {
         describe: describe_mlx,
         ..MlxPort::new("olmo3")
     }),
-    tested: Tested::DENSE,
+    serving: ServingPort::USUAL,
 };
 
 fn defaults() -> serde_json::Value {

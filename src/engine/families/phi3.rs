@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Mlp, Projections, gguf, mlx};
-use super::{Family, Tested};
+use super::Family;
+use super::blocks::{self, Attention, Mlp, Projections, gguf};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Role, Rope, Scaling, Value};
 
 pub const FAMILY: Family = Family {
@@ -16,7 +17,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["phi3"], describe_gguf) },
     mlx: Some(MlxPort { reads_head_dim: false, describe: describe_mlx, ..MlxPort::new("phi3") }),
-    tested: Tested::DENSE,
+    serving: ServingPort::USUAL,
 };
 
 fn defaults() -> serde_json::Value {

@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Mlp, gguf, mlx};
-use super::{Family, Tested};
+use super::Family;
+use super::blocks::{self, Attention, Bias, Mlp, gguf};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
 use crate::engine::ports::mlx::MlxPort;
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -16,7 +17,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort::new(&["qwen2"], describe_gguf),
     mlx: Some(MLX),
-    tested: Tested::DENSE,
+    serving: ServingPort::USUAL,
 };
 
 pub const MLX: MlxPort = MlxPort { reads_head_dim: false, ..MlxPort::new("qwen2") };

@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::blocks::{Attention, Bias, Mlp, QkNorm, gguf, mlx};
-use super::{Family, Tested, qwen2};
+use super::blocks::{Attention, Bias, Mlp, QkNorm, gguf};
+use super::{Family, qwen2};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
 use crate::engine::ports::mlx::MlxPort;
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -16,7 +17,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { reranks: true, ..GgufPort::new(&["qwen3"], describe_gguf) },
     mlx: Some(MLX),
-    tested: Tested::DENSE,
+    serving: ServingPort::USUAL,
 };
 
 pub const MLX: MlxPort = MlxPort { attention_bias: Some(false), ..MlxPort::new("qwen3") };

@@ -3,10 +3,11 @@
 use serde_json::json;
 
 use super::blocks::{self, Attention, Bias, Block, DeltaNet, Gate, Mlp, QkNorm, gguf, mlx};
-use super::{Family, Tested, Wrapper, qwen3_moe, qwen3_vl};
+use super::{Family, Wrapper, qwen3_moe, qwen3_vl};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Norms, Role, Value};
 
 pub const FAMILY: Family = Family {
@@ -23,7 +24,7 @@ pub const FAMILY: Family = Family {
         ..GgufPort::new(&["qwen35"], describe_gguf)
     },
     mlx: Some(MLX),
-    tested: Tested::DENSE,
+    serving: ServingPort::USUAL,
 };
 
 pub const MLX: MlxPort = MlxPort {

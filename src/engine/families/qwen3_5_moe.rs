@@ -1,10 +1,11 @@
 //! Qwen3.5 with experts, and a gated shared one.
 
-use super::blocks::{Mixture, Mlp, gguf, mlx};
-use super::{Family, Tested, Wrapper, qwen3_5, qwen3_moe, qwen3_vl};
+use super::blocks::{Mixture, Mlp, gguf};
+use super::{Family, Wrapper, qwen3_5, qwen3_moe, qwen3_vl};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
 use crate::engine::ports::mlx::MlxPort;
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -21,7 +22,7 @@ pub const FAMILY: Family = Family {
         ..GgufPort::new(&["qwen35moe"], describe_gguf)
     },
     mlx: Some(MlxPort { model_type: "qwen3_5_moe", needs_stacked_experts: true, ..qwen3_5::MLX }),
-    tested: Tested::EXPERTS,
+    serving: ServingPort::USUAL,
 };
 
 pub fn mixture(config: &Config) -> Result<Mixture> {

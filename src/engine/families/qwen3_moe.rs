@@ -2,12 +2,13 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Block, Experts, Mixture, Mlp, gguf, mlx};
-use super::{Family, Tested, qwen3};
+use super::blocks::{self, Block, Experts, Mixture, Mlp, gguf};
+use super::{Family, qwen3};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -17,7 +18,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort::new(&["qwen3moe"], describe_gguf),
     mlx: Some(MLX),
-    tested: Tested::EXPERTS,
+    serving: ServingPort { aliases, ..ServingPort::USUAL },
 };
 
 pub const MLX: MlxPort =
@@ -93,4 +94,9 @@ pub fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
     settings
         .fill(json!({"decoder_sparse_step": 1, "mlp_only_layers": [], "intermediate_size": width}));
     Ok(())
+}
+
+/// vLLM asks about a dense layer among those with experts by its fused name.
+fn aliases(module: &str) -> Vec<String> {
+    Vec::from_iter(module.strip_suffix(".gate_proj").map(|parent| format!("{parent}.gate_up_proj")))
 }

@@ -1,10 +1,11 @@
 //! Qwen3-Next: Qwen3.5 with experts, whose delta net has its projections fused.
 
-use super::blocks::{gguf, mlx};
-use super::{Family, Tested, qwen3_5, qwen3_5_moe, qwen3_moe};
+use super::blocks::gguf;
+use super::{Family, qwen3_5, qwen3_5_moe, qwen3_moe};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
 use crate::engine::ports::mlx::MlxPort;
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -17,7 +18,7 @@ pub const FAMILY: Family = Family {
         ..GgufPort::new(&["qwen3next"], describe_gguf)
     },
     mlx: Some(MlxPort { model_type: "qwen3_next", stem: "model.", ..qwen3_5::MLX }),
-    tested: Tested::EXPERTS,
+    serving: ServingPort::USUAL,
 };
 
 fn mixers(config: &Config) -> Result<qwen3_5::Mixers> {

@@ -2,10 +2,10 @@
 
 use serde_json::json;
 
-use super::blocks::mlx;
-use super::{Family, Tested, Wrapper, qwen3_moe, qwen3_vl};
+use super::{Family, Wrapper, qwen3_moe, qwen3_vl};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::serving::{ExpertLayout, ServingPort};
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -19,7 +19,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort::new(&["qwen3vlmoe"], describe_gguf),
     mlx: Some(qwen3_moe::MLX),
-    tested: Tested::STACKED_EXPERTS,
+    serving: ServingPort { experts: ExpertLayout::Stacked, ..ServingPort::USUAL },
 };
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {

@@ -5,11 +5,12 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Block, MAX_TAPS, mlx};
-use super::{Family, Tested, Wrapper, qwen3_5, qwen3_5_moe, qwen3_moe};
+use super::blocks::{self, Block, MAX_TAPS};
+use super::{Family, Wrapper, qwen3_5, qwen3_5_moe, qwen3_moe};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Runs, Unary};
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Ngrams, Norms, Op, Role, Site, StreamsPart, Value};
 use crate::engine::tensor::Transform;
 
@@ -20,10 +21,11 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { read: None, ..GgufPort::new(&["qwen4exp"], describe_gguf) },
     mlx: None,
-    tested: Tested {
-        in_transformers: &["fp8"],
-        in_llama_cpp: false,
-        note: Some("Sequences stay within `indexer_budget`, where attention sees every token"),
+    serving: ServingPort {
+        fused: Some((".ple", &["key_proj", "value_proj"])),
+        loads_cache_scales: false,
+        sharded_module: Some("ngram_embedding"),
+        ..ServingPort::USUAL
     },
 };
 

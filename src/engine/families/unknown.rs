@@ -20,6 +20,23 @@ const TOWERS: [&str; 9] = [
     "mm_projector",
     "connector",
 ];
+/// These model types are a tower and nothing else.
+const VISION_ONLY: [&str; 3] = ["vit", "clip_vision_model", "siglip_vision_model"];
+/// These model types stack their experts as `[experts, outputs, inputs]`, with the gate's rows first.
+pub const WITH_PLAIN_STACKS: [&str; 2] = ["qwen2_moe", "qwen3_moe"];
+
+/// The same as [`purpose`], but a model that is only a tower has no side parts.
+pub fn purpose_in(model_type: &str, name: &str) -> Option<Purpose> {
+    let within = name.split_once('.').filter(|_| VISION_ONLY.contains(&model_type));
+    purpose(within.filter(|(outer, _)| tower(outer).is_some()).map_or(name, |(_, within)| within))
+}
+
+/// Whether this may be the module that a task's class puts around the base model. Loaders add it to
+/// the names, or take it off, as their class needs.
+pub fn is_base_prefix(model_type: &str, module: &str) -> bool {
+    module == model_type.replace('-', "_")
+        || ["transformer", "roberta", "deberta", "bert"].contains(&module)
+}
 
 /// Of a matrix. `None` outside the stack of layers, where one is as likely to be an embedding of
 /// some other name as a linear layer.

@@ -17,7 +17,7 @@ pub struct Rope {
     pub growth: Option<Growth>,
 }
 
-/// Llama 4's scale for the queries, which rises with each `context` that lies before a position.
+/// A scale for the queries, which rises with each `context` that lies before a position.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Growth {
     pub beta: f64,

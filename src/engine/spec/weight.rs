@@ -132,18 +132,18 @@ pub enum Role {
     SharedDown,
     /// How much of the shared expert's output each token takes.
     SharedExpertGate,
-    /// Into and out of the narrower space that Nemotron's experts may work in.
+    /// Into and out of the narrower space that latent experts work in.
     LatentDown,
     LatentUp,
 
-    /// Gemma 4's experts, which run beside a dense network.
+    /// These serve experts that run beside a dense network.
     RouterNorm,
     ExpertScales,
     ExpertsNorm,
     ExpertsPostNorm,
     DensePostNorm,
 
-    /// Gemma 4's own input for each layer.
+    /// These give each layer an input of its own.
     LayerEmbedding,
     LayerInputProjection,
     LayerInputNorm,
@@ -152,7 +152,7 @@ pub enum Role {
     LayerInputPostNorm,
     LayerScale,
 
-    /// Qwen4's hashed n-grams.
+    /// These embed hashed n-grams.
     NgramEmbedding,
     NgramHash,
     NgramKey,
@@ -162,7 +162,7 @@ pub enum Role {
     NgramConvolutionNorm,
     NgramConvolution,
 
-    /// Qwen4's parallel residual streams.
+    /// This mixes parallel residual streams.
     Streams(Site, StreamsPart),
 }
 

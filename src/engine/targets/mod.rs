@@ -5,7 +5,6 @@ mod burnpack;
 mod compressed;
 mod conversion;
 mod folder;
-mod fusion;
 pub mod gguf;
 pub mod mlx;
 mod safetensors;
@@ -18,7 +17,7 @@ pub use any_model::not_numbers;
 
 use super::base::error::{Error, Result};
 use super::checkpoint::{Checkpoint, tokenizer};
-use super::families::{Recognized, reranker};
+use super::families::{Recognized, fusion, reranker};
 use super::options::{Format, Options, Runtime, Scheme, Treatment};
 use super::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor, Served};
 use super::spec::{ModelSpec, Place, Purpose, WeightId};

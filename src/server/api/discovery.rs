@@ -6,8 +6,9 @@ use utoipa::ToSchema;
 
 use super::App;
 use crate::engine::base::names::Named;
-use crate::engine::families::{FAMILIES, Family, Tested};
+use crate::engine::families::{FAMILIES, Family};
 use crate::engine::options::{Format, Runtime, Scheme};
+use crate::engine::runtimes::tested;
 use crate::server::error::Result;
 use crate::server::service::WorkerInfo;
 
@@ -110,9 +111,9 @@ pub struct FamilyInfo {
     /// `compressed-tensors`, `gguf` and `mlx`.
     supports: Vec<&'static str>,
     /// The schemes in which transformers loaded a compressed-tensors result, and computed its logits.
-    transformers_schemes: &'static [&'static str],
+    transformers_schemes: &'static [String],
     /// The schemes in which vLLM's loader loaded one whole.
-    vllm_schemes: &'static [&'static str],
+    vllm_schemes: &'static [String],
     /// Whether llama.cpp ran its GGUF file. If not, that was only compared with llama.cpp's converter's.
     run_in_llama_cpp: bool,
     note: Option<&'static str>,
@@ -127,16 +128,19 @@ pub struct FamilyList {
 /// List the model families, with what works for each and which runtimes were run.
 #[utoipa::path(get, path = "/families", tag = "service", responses((status = 200, description = "Every family.", body = FamilyList)))]
 pub async fn list_families() -> Json<FamilyList> {
+    let row = |runtime, family: &Family| tested::row(runtime, family.model_type);
+    let schemes =
+        |runtime, family: &Family| row(runtime, family).map_or(&[][..], |row| &row.schemes);
     let describe = |family: &&Family| FamilyInfo {
         model_types: family.model_types().collect(),
         supports: ["calibrated", "best", "evaluate", "target_bytes", "compressed-tensors", "gguf"]
             .into_iter()
             .chain(family.mlx.is_some().then_some("mlx"))
             .collect(),
-        transformers_schemes: family.tested.in_transformers,
-        vllm_schemes: Tested::SCHEMES,
-        run_in_llama_cpp: family.tested.in_llama_cpp,
-        note: family.tested.note,
+        transformers_schemes: schemes(Runtime::Transformers, family),
+        vllm_schemes: schemes(Runtime::Vllm, family),
+        run_in_llama_cpp: row(Runtime::LlamaCpp, family).is_some(),
+        note: tested::note(family.model_type),
     };
     Json(FamilyList { items: FAMILIES.iter().map(describe).collect() })
 }

@@ -5,11 +5,12 @@ pub mod tower;
 use serde_json::json;
 
 use super::blocks::{self, Attention, Bias, Mlp, QkNorm, Sandwich, gguf, mlx};
-use super::{Family, Tested, Wrapper};
+use super::{Family, Wrapper};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, rope_by_layer_type};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort, Windows};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Norms, Rope, Scaling, Value};
 
 /// llama.cpp gives every sixth layer full attention, whatever the file says.
@@ -24,7 +25,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["gemma3"], describe_gguf) },
     mlx: Some(MLX),
-    tested: Tested::DENSE,
+    serving: ServingPort::USUAL,
 };
 
 pub const MLX: MlxPort = MlxPort {

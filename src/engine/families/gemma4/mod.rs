@@ -8,10 +8,11 @@ mod tower;
 use serde_json::json;
 
 use super::blocks::{self, Attention, Bias, Block, Experts, Mlp, QkNorm, Sandwich};
-use super::{Family, Tested, Wrapper};
+use super::{Family, Wrapper};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Qkv, Runs};
 use crate::engine::ports::gguf::GgufPort;
+use crate::engine::ports::serving::{ExpertLayout, ServingPort};
 use crate::engine::spec::{Builder, Config, Role, Rope, Routing, Value};
 
 pub const FAMILY: Family = Family {
@@ -21,7 +22,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { read: Some(gguf::read), ..GgufPort::new(&["gemma4"], gguf::describe) },
     mlx: Some(mlx::PORT),
-    tested: Tested::DENSE.noting("With experts, only vLLM loads compressed-tensors"),
+    serving: ServingPort { experts: ExpertLayout::Stacked, aliases, ..ServingPort::USUAL },
 };
 
 fn defaults() -> serde_json::Value {
@@ -239,4 +240,10 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     });
     let logits = blocks::norm_and_head(model, "norm", stream);
     Ok(model.soft_cap(logits, config.optional_number("final_logit_softcapping")?))
+}
+
+/// vLLM asks about all three of attention's projections, although a layer may store only one or two.
+fn aliases(module: &str) -> Vec<String> {
+    let siblings = |parent| ["k", "v"].map(|part| format!("{parent}.{part}_proj"));
+    module.strip_suffix(".q_proj").into_iter().flat_map(siblings).collect()
 }

@@ -4,11 +4,12 @@ mod tower;
 
 use serde_json::json;
 
-use super::blocks::{gguf, mlx};
-use super::{Family, Tested, Wrapper, llama};
+use super::blocks::gguf;
+use super::{Family, Wrapper, llama};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
 use crate::engine::ports::mlx::MlxPort;
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -18,7 +19,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { read: None, ..GgufPort::new(&["llama"], describe_gguf) },
     mlx: Some(MlxPort { describe: llama::describe_mlx, ..MlxPort::new("mistral") }),
-    tested: Tested::DENSE,
+    serving: ServingPort::USUAL,
 };
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {

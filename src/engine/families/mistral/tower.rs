@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::checkpoint::{side_files, tokenizer};
-use crate::engine::ports::gguf::{GgufSpec, Modules, Towers, Vision, merged};
+use crate::engine::ports::gguf::{GgufSpec, Modules, Towers, Vision};
 use crate::engine::tensor::{Tensor, Transform};
 
 const ENDS: &Modules = &[("patch_conv", "patch_embd"), ("ln_pre", "pre_ln")];

@@ -4,10 +4,11 @@ mod tower;
 
 use serde_json::json;
 
-use super::blocks::{Attention, gguf, mlx};
-use super::{Family, Tested, Wrapper, qwen2};
+use super::blocks::{Attention, gguf};
+use super::{Family, Wrapper, qwen2};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::Config;
 
 pub const FAMILY: Family = Family {
@@ -21,7 +22,7 @@ pub const FAMILY: Family = Family {
     build: qwen2::build,
     gguf: GgufPort::new(&["qwen2vl"], describe_gguf),
     mlx: Some(qwen2::MLX),
-    tested: Tested::DENSE,
+    serving: ServingPort::USUAL,
 };
 
 fn defaults() -> serde_json::Value {

@@ -4,10 +4,11 @@ pub mod tower;
 
 use serde_json::json;
 
-use super::blocks::{Mlp, gguf, mlx};
-use super::{Family, Tested, Wrapper, qwen3};
+use super::blocks::{Mlp, gguf};
+use super::{Family, Wrapper, qwen3};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Value};
 
 pub const FAMILY: Family = Family {
@@ -17,7 +18,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { reranks: true, ..GgufPort::new(&["qwen3vl"], describe_gguf) },
     mlx: Some(qwen3::MLX),
-    tested: Tested::DENSE,
+    serving: ServingPort::USUAL,
 };
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {

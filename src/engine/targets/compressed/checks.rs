@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::config::tiles_divide_inputs;
+use super::serving::tiles_divide_inputs;
 use super::{Model, layout, loaders, model};
 use crate::engine::base::error::Fault;
 use crate::engine::base::names::{self, excerpt};
 use crate::engine::checkpoint::uses_conv1d;
+use crate::engine::families::fusion::fusion_key;
 use crate::engine::options::{Activations, Options, Scheme};
 use crate::engine::recipe::presets::DEFAULT_GROUPS;
 use crate::engine::recipe::{Findings, PlannedTensor, Recipe, names_where};
-use crate::engine::targets::fusion::fusion_key;
 use crate::engine::tensor::Tensor;
 
 /// With tensor parallelism these are split along their inputs, and all others along their outputs.

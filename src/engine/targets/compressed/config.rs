@@ -18,15 +18,6 @@ pub fn needs_bf16(tensors: &[PlannedTensor]) -> bool {
     recipes.any(|recipe| matches!(recipe.scheme, Scheme::Nvfp4 | Scheme::Mxfp4 | Scheme::Mxfp8))
 }
 
-/// FP8 tiles quantize activations in groups of 128, which have to divide every input.
-pub fn tiles_divide_inputs(tensors: &[PlannedTensor]) -> bool {
-    let mut tiled = tensors
-        .iter()
-        .filter_map(PlannedTensor::recipe)
-        .filter(|recipe| recipe.scheme == Scheme::Fp8Block);
-    tiled.all(|recipe| recipe.layout.columns().is_multiple_of(128))
-}
-
 pub fn config_file(model: Model, tensors: &[PlannedTensor], options: &Options) -> Value {
     let mut config = model.config.clone();
     if needs_bf16(tensors) {

@@ -4,14 +4,11 @@ use std::collections::HashMap;
 
 use super::Model;
 use crate::engine::base::error::Result;
+use crate::engine::families::fusion::INTERLEAVED;
+use crate::engine::families::unknown::WITH_PLAIN_STACKS;
 use crate::engine::options::{Options, RuleSet, Treatment};
 use crate::engine::spec::{ModelSpec, Place, Role, Weight};
-pub use crate::engine::targets::fusion::{INTERLEAVED, is_interleaved};
 use crate::engine::tensor::{Tensor, Transform};
-
-/// Even where their models are not recognized, their stacks are `[experts, outputs, inputs]`, with
-/// the gate's rows first.
-const SPLITTABLE: [&str; 2] = ["qwen2_moe", "qwen3_moe"];
 
 /// One matrix of the result, and how it is cut from its stack.
 struct Part {
@@ -93,7 +90,7 @@ fn parts_by_shape(model: Model, tensor: &Tensor) -> Option<Vec<Part>> {
     let hidden = model.setting("hidden_size").as_u64()?;
     let inner = model.setting("moe_intermediate_size").as_u64()?;
     let projections: &[&str] = match stack {
-        _ if !SPLITTABLE.contains(&model.kind()) || !tensor.is_float() => return None,
+        _ if !WITH_PLAIN_STACKS.contains(&model.kind()) || !tensor.is_float() => return None,
         "gate_up_proj" if (inner, hidden) == (rows / 2, cols) && rows % 2 == 0 => {
             &["gate_proj", "up_proj"]
         }

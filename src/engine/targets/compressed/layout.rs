@@ -2,8 +2,8 @@
 
 use safetensors::Dtype;
 
-use super::experts;
 use crate::engine::containers::safetensors::Array;
+use crate::engine::families::fusion::is_interleaved;
 use crate::engine::io::{Content, Part};
 use crate::engine::options::{Options, Scheme};
 use crate::engine::recipe::Recipe;
@@ -80,7 +80,7 @@ pub fn arrays(index: usize, Tensor { name, .. }: &Tensor, layout: &Layout) -> Ve
         arrays.push(array("_global_scale", Dtype::F32, vec![1], part(Part::GlobalScale)));
     }
     // vLLM would take the shape of one of gpt-oss's experts for a stack of weights.
-    if layout.packing.offset_binary && !experts::is_interleaved(name) {
+    if layout.packing.offset_binary && !is_interleaved(name) {
         let shape = [rows.to_le_bytes(), cols.to_le_bytes()].concat();
         arrays.push(array(
             "_shape",

@@ -1,20 +1,21 @@
-//! Which loader reads a result, as the tests find with transformers 5.21 and vLLM 0.35.
+//! Which loader reads a result, as the tests find with the versions in `tested.toml`.
 
 use std::collections::BTreeSet;
 
 use super::config::needs_bf16;
-use super::others::Loading;
 use super::serving::input_formats;
-use super::{Model, Role, experts, layout};
+use super::{Model, Role, layout};
 use crate::engine::base::Reason;
 use crate::engine::base::error::Fault;
 use crate::engine::base::names::excerpt;
+use crate::engine::families::fusion::{is_followed_when_fused, is_interleaved};
 use crate::engine::options::{Options, Runtime, Scheme};
+use crate::engine::ports::serving::ExpertLayout;
 use crate::engine::recipe::{Findings, PlannedTensor, Recipe, dropped_by_rule, names_where};
+use crate::engine::runtimes::tested::{self, Limit};
 use crate::engine::scheme::ValueType;
 use crate::engine::spec::Purpose;
 use crate::engine::targets::Request;
-use crate::engine::targets::fusion::is_followed_when_fused;
 use crate::engine::tensor::Tensor;
 
 /// How a quantized expert is stored and run.
@@ -62,12 +63,13 @@ pub fn check_own_layout(request: &Request, tensors: &[PlannedTensor], findings: 
     object_to_model(tensors, model, findings);
     let is_split = || request.checkpoint.tensors.iter().any(|tensor| model.is_expert(tensor));
     if scheme.float().is_some() && model.transformers_needs_stacks() && is_split() {
-        let message = "the experts remain one matrix each, which transformers does not read for this \
-                       model, and nor does vLLM for gpt-oss";
-        findings.object(
-            if model.setting("model_type") == "gpt_oss" { &BOTH } else { &BOTH[1..] },
-            message,
-        );
+        let is_interleaved = model.stated_port().experts == ExpertLayout::Interleaved;
+        let (failing, message) = match is_interleaved {
+            true => (&BOTH[..], "neither transformers nor vLLM reads"),
+            false => (&[Runtime::Transformers][..], "transformers does not read"),
+        };
+        let message = format!("the experts remain one matrix each, which {message} for this model");
+        findings.object(failing, &message);
         findings.warn("experts_stay_split", message);
     } else if model.is_tested() && scheme.fits_compressed_tensors() && runtime.is_none() {
         let message = "vLLM and transformers cannot load this format; for them, use format=compressed-tensors";
@@ -82,7 +84,7 @@ fn object_to_model(tensors: &[PlannedTensor], model: Model, findings: &mut Findi
         findings.object(&BOTH, why);
     } else if let Some(why) = model.why_incomplete() {
         findings.object(&[Runtime::Vllm], why);
-    } else if !model.is_tested() {
+    } else if model.tested_in(Runtime::Vllm).is_none() {
         findings
             .object(&[Runtime::Vllm], &format!("no `{kind}` model has been tried in its loader"));
     }
@@ -110,30 +112,39 @@ fn check_architecture(tensors: &[PlannedTensor], model: Model, findings: &mut Fi
     let schemes = tensors.iter().filter(|planned| model.role(&planned.tensor) == Role::Linear);
     let schemes =
         BTreeSet::from_iter(schemes.map(|planned| planned.recipe().map(|recipe| recipe.scheme)));
-    let problem = match model.in_transformers() {
-        Loading::RightIfUniform if schemes.len() > 1 => {
+    let Some(row) = model.tested_in(Runtime::Transformers) else {
+        return warn_of_untested(model, findings);
+    };
+    let problem = match row.limit {
+        Some(Limit::OneScheme) if schemes.len() > 1 => {
             "renames its layers, so all of them need one scheme; leave out the rules and `target_bytes`"
         }
-        Loading::RightInFp8 if schemes.iter().flatten().any(|&scheme| scheme != Scheme::Fp8) => {
+        Some(Limit::OnlyFp8) if schemes.iter().flatten().any(|&scheme| scheme != Scheme::Fp8) => {
             "loads it only with scheme=fp8; for any other, use runtime=pytorch"
         }
-        Loading::Never => "fails to load it in this format; use runtime=pytorch",
-        Loading::Untested if let Some(why) = model.why_incomplete() => {
-            findings.object(&BOTH, why);
-            return findings
-                .warn("untested_architecture", format!("the result may not load, since {why}"));
-        }
-        Loading::Untested => {
-            let message = format!(
-                "the architecture `{kind}` is not known to load from compressed-tensors; check that your loader reports no missing or unexpected weights"
-            );
-            findings.object(&BOTH, &format!("no `{kind}` model has been tried in it; use runtime=pytorch, or leave out `runtime` and check the result"));
-            return findings.warn("untested_architecture", message);
-        }
+        Some(Limit::Fails) => "fails to load it in this format; use runtime=pytorch",
         _ => return,
     };
     let message = format!("this is a `{kind}` model, and transformers {problem}");
     findings.block(Fault::UnsupportedArchitecture, message, Vec::new());
+}
+
+fn warn_of_untested(model: Model, findings: &mut Findings) {
+    let kind = excerpt(model.kind());
+    let message = if let Some(why) = model.why_incomplete() {
+        findings.object(&BOTH, why);
+        format!("the result may not load, since {why}")
+    } else {
+        let untested = BOTH.into_iter().filter(|&runtime| model.tested_in(runtime).is_none());
+        let reason = format!(
+            "no `{kind}` model has been tried in it; use runtime=pytorch, or leave out `runtime` and check the result"
+        );
+        findings.object(&Vec::from_iter(untested), &reason);
+        format!(
+            "the architecture `{kind}` is not known to load from compressed-tensors; check that your loader reports no missing or unexpected weights"
+        )
+    };
+    findings.warn("untested_architecture", message);
 }
 
 /// For a matrix that is stored fused, the rows of its narrowest part that another part follows.
@@ -183,15 +194,17 @@ fn object_to_tiles(tensors: &[PlannedTensor], model: Model, findings: &mut Findi
 /// What only a rule quantizes, and loaders then often fail on.
 fn object_to_optional(tensors: &[PlannedTensor], model: Model, findings: &mut Findings) {
     for PlannedTensor { tensor, .. } in tensors.iter().filter(|planned| planned.is_quantized()) {
-        let doubting = match model.role(tensor) {
-            Role::Optional(Reason::OutputHead) if model.is_of("mamba2") => &BOTH[..1],
-            Role::Optional(Reason::Sensitive | Reason::DraftLayer) => &BOTH[..1],
+        let failing: &[_] = match model.role(tensor) {
+            Role::Optional(Reason::OutputHead) if !model.port().loads_quantized_head => {
+                &[Runtime::Vllm]
+            }
+            Role::Optional(Reason::Sensitive | Reason::DraftLayer) => &[Runtime::Vllm],
             Role::Optional(Reason::VisionTower | Reason::NotLinear) => &BOTH,
             _ => continue,
         };
         let name = excerpt(&tensor.name);
         findings.object(
-            doubting,
+            failing,
             &format!("a rule quantizes `{name}`, which it is not known to load that way"),
         );
     }
@@ -258,8 +271,8 @@ fn transformers_objection(
     tensors: &[PlannedTensor],
     codings: &Codings,
     model: Model,
-) -> Option<(&'static str, &'static str)> {
-    let of_experts = |reason| Some(("experts_need_vllm", reason));
+) -> Option<(&'static str, String)> {
+    let of_experts = |reason: &str| Some(("experts_need_vllm", reason.to_owned()));
     let of_model = |reason| Some(("needs_vllm", reason));
     // It takes every tensor that it joins of several for an expert's codes. Only with FP8 does it
     // let floats through.
@@ -268,10 +281,15 @@ fn transformers_objection(
     };
     let joins_floats = tensors.iter().all(is_fp8)
         || codings.iter().flatten().any(|coding| coding.scheme == Scheme::Fp8);
-    let is_packed_output = |planned: &PlannedTensor| {
-        let layout = planned.recipe().map(|recipe| &recipe.layout);
-        planned.tensor.name.ends_with(".out_proj.weight")
-            && layout.is_some_and(|layout| layout.packing.offset_binary || layout.value.bits() < 8)
+    let is_stored = |module: &&str| {
+        let shard = format!(".{module}.shard_");
+        tensors.iter().any(|planned| planned.tensor.name.contains(&shard))
+    };
+    let is_packed = |module: &&str| {
+        let weight = format!(".{module}.weight");
+        let matrices = tensors.iter().filter(|planned| planned.tensor.name.ends_with(&weight));
+        let mut layouts = matrices.filter_map(PlannedTensor::recipe).map(|recipe| &recipe.layout);
+        layouts.any(|layout| layout.packing.offset_binary || layout.value.bits() < 8)
     };
     if !codings.is_empty() && model.transformers_needs_stacks() {
         of_experts(
@@ -284,17 +302,14 @@ fn transformers_objection(
         )
     } else if codings.contains(&None) && !joins_floats {
         of_experts("loads experts in floats only beside FP8, and runs with random ones otherwise")
-    } else if model.is_of("qwen4_exp_text") && !joins_floats && tensors.iter().any(is_ngram_shard) {
-        of_model("loads the table of n-grams only beside FP8, and runs with a random one otherwise")
-    } else if model.is_of("mamba2") && tensors.iter().any(is_packed_output) {
-        of_model("fails to load this model's `out_proj` in a scheme that packs its codes")
+    } else if let Some(module) = model.port().sharded_module.filter(is_stored)
+        && !joins_floats
+    {
+        of_model(format!("loads `{module}` only beside FP8, and runs with a random one otherwise"))
     } else {
-        None
+        let module = model.port().unpacked_module.filter(is_packed)?;
+        of_model(format!("fails to load this model's `{module}` in a scheme that packs its codes"))
     }
-}
-
-fn is_ngram_shard(planned: &PlannedTensor) -> bool {
-    planned.tensor.name.contains(".ngram_embedding.shard_")
 }
 
 fn check_loaders(
@@ -303,26 +318,32 @@ fn check_loaders(
     model: Model,
     findings: &mut Findings,
 ) {
-    const OF_VLLM: &str = "vLLM 0.35 cannot load experts in int2, int3, int5 or int6, or in FP8 with activations=none";
+    let [vllm, transformers] = BOTH.map(tested::version);
+    let vllm_limit = format!(
+        "vLLM {vllm} cannot load experts in int2, int3, int5 or int6, or in FP8 with activations=none"
+    );
     let suits_vllm = codings.iter().flatten().all(Coding::suits_vllm);
     let objection = transformers_objection(tensors, codings, model);
-    if let Some((_, reason)) = objection {
+    if let Some((_, reason)) = &objection {
         findings.object(&[Runtime::Transformers], &format!("it {reason}"));
     }
     if !suits_vllm {
-        findings.object(&[Runtime::Vllm], OF_VLLM);
+        findings.object(&[Runtime::Vllm], &vllm_limit);
     }
     match objection {
         None if suits_vllm => {}
         None => {
-            let message = format!("load this folder with transformers: {OF_VLLM}");
+            let message = format!("load this folder with transformers: {vllm_limit}");
             findings.warn("experts_need_transformers", message);
         }
         Some((code, reason)) if suits_vllm => {
-            findings.warn(code, format!("serve this folder with vLLM: transformers 5.21 {reason}"));
+            findings.warn(
+                code,
+                format!("serve this folder with vLLM: transformers {transformers} {reason}"),
+            );
         }
         Some((_, reason)) => {
-            let message = format!("{OF_VLLM}, and transformers 5.21 {reason}");
+            let message = format!("{vllm_limit}, and transformers {transformers} {reason}");
             if model.transformers_needs_stacks() {
                 findings.block(Fault::UnsupportedArchitecture, message, Vec::new());
             } else {
@@ -338,7 +359,7 @@ fn check_interleaved(
     options: &Options,
     findings: &mut Findings,
 ) {
-    let limit = "vLLM loads gpt-oss's experts with their biases only as symmetric int4 or int8 with \
+    let limit = "vLLM loads this family's experts with their biases only as symmetric int4 or int8 with \
                  no quantized activations";
     if !codings.iter().all(|coding| coding.as_ref().is_some_and(Coding::is_packed_integers)) {
         let message = format!("{limit}; to leave all of them in floats, `keep` `*.experts.*`");
@@ -346,7 +367,7 @@ fn check_interleaved(
     }
     let replaced = names_where(tensors, |planned| {
         let is_budgeted = planned.reason == Some(Reason::Budget) && !options.scheme.is_integer();
-        experts::is_interleaved(&planned.tensor.name)
+        is_interleaved(&planned.tensor.name)
             && (is_budgeted || planned.reason == Some(Reason::NeedsIntegers))
     });
     if options.strict && !replaced.is_empty() {

@@ -9,7 +9,6 @@ mod experts;
 mod layout;
 mod loaders;
 mod model;
-mod others;
 mod patterns;
 mod serving;
 
@@ -19,11 +18,11 @@ use std::sync::Arc;
 pub use loaders::check_own_layout;
 
 use self::model::{Model, Role};
-use super::fusion::{fusion_key, sibling_key};
 use super::{Request, Target, folder, not_numbers};
 use crate::engine::base::error::Result;
 use crate::engine::base::{Reason, json};
 use crate::engine::checkpoint::side_files;
+use crate::engine::families::fusion::{fusion_key, is_interleaved, sibling_key};
 use crate::engine::options::{Scheme, Treatment};
 use crate::engine::recipe::presets::{self, DEFAULT_GROUPS};
 use crate::engine::recipe::{
@@ -99,10 +98,10 @@ impl CompressedTensors {
         }
     }
 
-    /// vLLM would leave out the biases of gpt-oss's experts with any scheme of floats.
+    /// vLLM would leave out the biases of interleaved experts with any scheme of floats.
     fn integers_instead(&self, tensor: &Tensor, scheme: Scheme) -> Option<Scheme> {
         let is_narrow = presets::value_bits(scheme, &self.request.options) < 8;
-        (experts::is_interleaved(&tensor.name) && !scheme.is_integer()).then_some(if is_narrow {
+        (is_interleaved(&tensor.name) && !scheme.is_integer()).then_some(if is_narrow {
             Scheme::Int4
         } else {
             Scheme::Int8
@@ -135,7 +134,7 @@ impl Target for CompressedTensors {
         let model = self.model();
         let experts = Vec::from_iter(tensors.iter().filter(|tensor| model.is_expert(tensor)));
         let has_rows = options.group_size.is_none() && !options.quantizes_activations(Scheme::Int8);
-        // With shorter groups, vLLM 0.35 runs gpt-oss's experts in a kernel that leaves out their biases.
+        // With shorter groups, vLLM runs interleaved experts in a kernel that leaves out their biases.
         let is_served = |&group: &u64| group == DEFAULT_GROUPS[0] || !model.interleaves_experts();
         self.expert_group =
             checks::fitting_group(&experts, gpus).filter(|it| has_rows && is_served(it));

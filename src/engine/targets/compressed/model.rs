@@ -2,19 +2,17 @@
 
 use serde_json::Value;
 
-use super::experts;
-use super::others::{self, Loading};
 use crate::engine::base::Reason;
 use crate::engine::base::error::Error;
 use crate::engine::checkpoint::side_files;
-use crate::engine::families::{self, ONLY_STACKED, Recognized, unknown};
+use crate::engine::families::{self, Recognized, fusion, unknown};
+use crate::engine::options::Runtime;
+use crate::engine::ports::serving::{ExpertLayout, ServingPort};
 use crate::engine::recipe::PlannedTensor;
+use crate::engine::runtimes::tested::{self, Row};
 use crate::engine::spec::{ModelSpec, Purpose, lacks_tensors};
 use crate::engine::targets::{Request, mlx};
 use crate::engine::tensor::Tensor;
-
-/// The language models of no known family that vLLM's loader has been tried with.
-const ALSO_IN_VLLM: [&str; 2] = ["gemma", "gemma2"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -67,18 +65,31 @@ impl<'a> Model<'a> {
         self.known.map(|known| &known.spec)
     }
 
-    pub fn is_of(&self, family: &str) -> bool {
-        self.known.is_some_and(|known| known.family.model_type == family)
+    /// The family's port, which is the usual one for a model that was not recognized.
+    pub fn port(&self) -> &'a ServingPort {
+        self.known.map_or(&ServingPort::USUAL, |known| &known.family.serving)
     }
 
-    /// Whether it is a language model that both loaders have been tried with.
+    /// The port of the family that the configuration names, whether or not the tensors fit that.
+    pub fn stated_port(&self) -> &'a ServingPort {
+        let stated = self.setting("model_type").as_str().and_then(families::find);
+        stated.map_or(self.port(), |family| &family.serving)
+    }
+
+    /// Returns `None` if no test has tried such a model in the runtime.
+    pub fn tested_in(&self, runtime: Runtime) -> Option<&'static Row> {
+        match self.known {
+            Some(known) => tested::row(runtime, known.family.model_type),
+            None if runtime == Runtime::Transformers && families::is_known(self.kind()) => {
+                tested::row(runtime, self.kind()).filter(|row| row.other_heads)
+            }
+            None => tested::row(runtime, self.kind()),
+        }
+    }
+
+    /// Whether both loaders have been tried with such a model.
     pub fn is_tested(&self) -> bool {
-        self.known.is_some() || ALSO_IN_VLLM.contains(&self.kind()) || self.loads_with_any_head()
-    }
-
-    /// These have also been tried with another head, and with none.
-    fn loads_with_any_head(&self) -> bool {
-        ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text"].contains(&self.kind())
+        self.tested_in(Runtime::Vllm).and(self.tested_in(Runtime::Transformers)).is_some()
     }
 
     /// Why a model whose type is a known family's is not one of that family.
@@ -104,19 +115,12 @@ impl<'a> Model<'a> {
         towers.into_iter().filter(|&(words, has)| has && !is_stored(words)).map(|it| it.0).collect()
     }
 
-    pub fn in_transformers(&self) -> Loading {
-        if self.is_tested() { Loading::Right } else { others::loading(self.kind()) }
-    }
-
     pub fn transformers_needs_stacks(&self) -> bool {
-        ONLY_STACKED
-            .iter()
-            .any(|&family| self.is_of(family) || self.setting("model_type") == family)
+        self.stated_port().experts != ExpertLayout::Split
     }
 
-    /// See [`experts::INTERLEAVED`].
     pub fn interleaves_experts(&self) -> bool {
-        self.is_of("gpt_oss")
+        self.port().experts == ExpertLayout::Interleaved
     }
 
     /// A setting of the language model, which a multimodal configuration nests.
@@ -133,9 +137,7 @@ impl<'a> Model<'a> {
 
     /// `None` if nothing tells.
     pub fn purpose(&self, name: &str) -> Option<Purpose> {
-        let within = name.split_once('.').filter(|_| others::is_vision_only(self.kind()));
-        let within = within.filter(|(outer, _)| unknown::tower(outer).is_some());
-        let by_name = || unknown::purpose(within.map_or(name, |(_, within)| within));
+        let by_name = || unknown::purpose_in(self.kind(), name);
         self.spec().and_then(|spec| spec.purpose(name)).or_else(by_name)
     }
 
@@ -175,6 +177,6 @@ impl<'a> Model<'a> {
 
 /// The module of which the tensor is the matrix, if it is one.
 pub fn module(tensor: &Tensor) -> Option<&str> {
-    let interleaved = || experts::is_interleaved(&tensor.name).then_some(tensor.name.as_str());
+    let interleaved = || fusion::is_interleaved(&tensor.name).then_some(tensor.name.as_str());
     tensor.name.strip_suffix(".weight").or_else(interleaved).filter(|_| tensor.shape.len() == 2)
 }

@@ -4,7 +4,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::model::{self, Model};
-use super::others;
 use crate::engine::families::unknown;
 use crate::engine::recipe::PlannedTensor;
 use crate::engine::spec::Purpose;
@@ -29,7 +28,7 @@ fn regex(model: Model, module: &str) -> String {
         _ => {
             let within = inner
                 .split_once('.')
-                .filter(|(outer, _)| others::is_base_prefix(model.kind(), outer));
+                .filter(|(outer, _)| unknown::is_base_prefix(model.kind(), outer));
             format!("re:{ANY_PARENT}{}", escape(within.map_or(inner, |(_, within)| within)))
         }
     }
@@ -42,7 +41,7 @@ pub fn of_module(model: Model, module: &str) -> String {
 /// All the experts of the layer that has this one, since a model may have 50,000 such matrices.
 fn of_experts(model: Model, name: &str) -> Option<String> {
     let (layer, _) = name.split_once(".experts.")?;
-    // vLLM asks about MiniMax's under the second name.
+    // vLLM asks about some models' experts under the second name.
     let layer = regex(model, layer).replace("block_sparse_moe", "(block_sparse_moe|mlp)");
     Some(layer + r"\.experts\.\d+\.\w+$")
 }
@@ -53,21 +52,8 @@ pub fn of_matrix(model: Model, tensor: &Tensor) -> Vec<String> {
     if model.spec().is_some() && model.is_expert(tensor) {
         return Vec::from_iter(of_experts(model, module));
     }
-    let names = match module.strip_suffix(".q_proj") {
-        // vLLM asks about all three, though a layer may store only one or two.
-        Some(parent) if model.is_of("gemma4_text") => {
-            Vec::from(["q", "k", "v"].map(|part| format!("{parent}.{part}_proj")))
-        }
-        // vLLM asks under a name that it does not give the tensors.
-        _ if model.is_of("granitemoehybrid") => {
-            vec![module.to_owned(), module.replace(".mamba.", ".mixer.")]
-        }
-        // vLLM asks about a dense layer among those with experts by its fused name.
-        _ if model.is_of("qwen3_moe") && module.ends_with(".gate_proj") => {
-            vec![module.to_owned(), module.replace(".gate_proj", ".gate_up_proj")]
-        }
-        _ => vec![module.to_owned()],
-    };
+    let mut names = (model.port().aliases)(module);
+    names.push(module.to_owned());
     names.iter().map(|name| of_module(model, name)).collect()
 }
 
@@ -133,7 +119,7 @@ fn of_kept(model: Model, tensor: &Tensor) -> Vec<String> {
         unknown::tower(module).and_then(|tower| Some((tower, module.split_once(tower)?.1)));
     match (purpose, in_tower) {
         // An embedding is no target anyway, but a Linear layer may be named like one.
-        (Some(Purpose::Embedding), _) if model.is_tested() => Vec::new(),
+        (Some(Purpose::Embedding), _) if model.spec().is_some() || model.is_tested() => Vec::new(),
         (Some(Purpose::Router), _) if module.ends_with(".gate") => vec![r"re:.*\.gate$".to_owned()],
         (_, Some((tower, within))) => {
             let within = within.rsplit_once("model.").map_or(within, |(_, inner)| inner);

@@ -2,21 +2,30 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::config::tiles_divide_inputs;
 use super::{CompressedTensors, Model, model};
 use crate::engine::base::error::Fault;
 use crate::engine::base::names;
+use crate::engine::families::fusion::sibling_key;
 use crate::engine::math::{ActivationFormat, ActivationScale};
-use crate::engine::options::{Activations, Options, Scheme};
+use crate::engine::options::{Activations, Options, Runtime, Scheme};
 use crate::engine::recipe::{Findings, PlannedTensor, Served, StoredScale, names_where};
+use crate::engine::runtimes::tested;
 use crate::engine::scheme::ValueType;
 use crate::engine::spec::{Activation, ModelSpec, Op, Role};
 use crate::engine::targets::Target;
-use crate::engine::targets::fusion::sibling_key;
 
 /// One scale for all values, which is known once a text has been run.
 pub const STATIC_FP8: ActivationFormat =
     ActivationFormat { value: ValueType::E4M3, run: None, scale: ActivationScale::Fixed(1.0) };
+
+/// FP8 tiles quantize activations in groups of 128, which have to divide every input.
+pub fn tiles_divide_inputs(tensors: &[PlannedTensor]) -> bool {
+    let mut tiled = tensors
+        .iter()
+        .filter_map(PlannedTensor::recipe)
+        .filter(|recipe| recipe.scheme == Scheme::Fp8Block);
+    tiled.all(|recipe| recipe.layout.columns().is_multiple_of(128))
+}
 
 /// Tells how loaders round the inputs of a tensor's layer.
 pub fn input_formats(
@@ -116,11 +125,16 @@ impl CompressedTensors {
         let unloadable = names_where(tensors, |planned| {
             let is_w4a4 = planned.recipe().is_some_and(|recipe| recipe.scheme == Scheme::Nvfp4)
                 && options.quantizes_activations(Scheme::Nvfp4);
-            is_w4a4 && model.kind().starts_with("granitemoe") && model.is_expert(&planned.tensor)
+            is_w4a4
+                && !model.stated_port().loads_expert_input_scales
+                && model.is_expert(&planned.tensor)
         });
         if !unloadable.is_empty() {
-            let message = "vLLM 0.35 cannot load the scales of the inputs of Granite's experts; use activations=none, or keep the experts";
-            findings.block(Fault::InvalidOption, message.to_owned(), unloadable);
+            let message = format!(
+                "vLLM {} cannot load scales for the inputs of this family's experts; use activations=none, or keep the experts",
+                tested::version(Runtime::Vllm)
+            );
+            findings.block(Fault::InvalidOption, message, unloadable);
         }
     }
 }
@@ -135,8 +149,8 @@ fn no_cache(model: Model) -> Option<&'static str> {
         )
     } else if !has(Role::AttentionOutput) {
         Some("this model has no attention, and so no such cache")
-    } else if ["lfm2", "lfm2_moe", "qwen4_exp_text"].iter().any(|family| model.is_of(family)) {
-        Some("vLLM 0.35 cannot load stored scales for this family's cache; leave the option out")
+    } else if !model.port().loads_cache_scales {
+        Some("vLLM cannot load stored scales for this family's cache; leave the option out")
     } else {
         None
     }

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::projector;
-use super::{names, pooling, sampling, vocabulary};
+use super::{names, pooling, projector, vocabulary};
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::{Reason, Warning};
 use crate::engine::checkpoint::Checkpoint;
@@ -15,6 +14,7 @@ use crate::engine::families::{Recognized, reranker};
 use crate::engine::model::Model;
 use crate::engine::options::Runtime;
 use crate::engine::ports::gguf::{GgufSpec, Projector};
+use crate::engine::runtimes::sampling;
 use crate::engine::spec::{Op, Place, Step};
 use crate::engine::targets::conversion::{Conversion, warn_of_drafts_left_out};
 use crate::engine::targets::{Request, mlx};

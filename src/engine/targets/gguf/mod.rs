@@ -5,12 +5,10 @@ mod decide;
 mod importance;
 mod mixes;
 mod names;
-mod ollama;
 mod pooling;
 mod projector;
 mod reading;
 mod runtimes;
-mod sampling;
 mod sentencepiece;
 mod special_tokens;
 mod tokens;
@@ -37,6 +35,7 @@ use crate::engine::options::Scheme;
 use crate::engine::recipe::{
     Action, Decision, Findings, OutputFile, PlannedTensor, dropped_by_rule,
 };
+use crate::engine::runtimes::ollama;
 use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
 use crate::engine::tensor::Tensor;
 

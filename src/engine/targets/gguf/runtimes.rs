@@ -1,19 +1,15 @@
-//! What llama.cpp b9222 and Ollama 0.24 make of a result, as the tests find.
+//! What llama.cpp and Ollama make of a result, as the tests find with the versions in `tested.toml`.
 
 use crate::engine::base::names::excerpt;
 use crate::engine::containers::gguf::Metadata;
-use crate::engine::families::tokenizers;
+use crate::engine::families::{FAMILIES, Family, tokenizers};
 use crate::engine::options::Runtime;
 use crate::engine::recipe::{Findings, PlannedTensor, dropped_by_rule};
+use crate::engine::runtimes::tested;
 use crate::engine::targets::{Request, shards};
 
 const BOTH: [Runtime; 2] = [Runtime::LlamaCpp, Runtime::Ollama];
 const HEAD: &str = "output.weight";
-/// The architectures that Ollama has been seen to load. It wants Qwen3-VL's tower in the same file.
-const IN_OLLAMA: &str = "\
-    deepseek2 gemma3 gemma4 glm4moe gpt-oss granite granitehybrid granitemoe lfm2 lfm2moe llama mamba2 \
-    minimax-m2 mistral3 nemotron_h nemotron_h_moe olmo2 phi3 qwen2 qwen2vl qwen3 qwen35 qwen35moe \
-    qwen3moe qwen3next smollm3";
 
 pub fn check(
     request: &Request,
@@ -23,16 +19,24 @@ pub fn check(
 ) {
     let architecture = excerpt(metadata.architecture());
     let known = request.recognized.as_deref().ok();
-    if known.is_some_and(|known| !known.family.tested.in_llama_cpp) {
+    let [llama_cpp, ollama] = BOTH.map(tested::version);
+    let is_tested = |runtime, family: &Family| tested::row(runtime, family.model_type).is_some();
+    if known.is_some_and(|known| !is_tested(Runtime::LlamaCpp, known.family)) {
         let reason = format!(
-            "build 9222 lacks the architecture `{architecture}`; for a newer one, use format=gguf without `runtime`"
+            "{llama_cpp} is not known to load this kind of `{architecture}` model; to try it or a newer build, use format=gguf without `runtime`"
         );
         findings.object(&[Runtime::LlamaCpp], &reason);
     }
-    let has_latent_experts = metadata.setting("moe_latent_size").is_some();
-    if has_latent_experts || !IN_OLLAMA.split(' ').any(|known| known == architecture) {
+    // A GGUF input that the job does not run is known only by its architecture.
+    let may_be_of = |family: &Family| match known {
+        Some(known) => known.family.model_type == family.model_type,
+        None => family.gguf.architectures.contains(&metadata.architecture()),
+    };
+    let is_in_ollama =
+        FAMILIES.iter().any(|family| may_be_of(family) && is_tested(Runtime::Ollama, family));
+    if !is_in_ollama || metadata.setting("moe_latent_size").is_some() {
         let reason = format!(
-            "release 0.24 is not known to load this kind of `{architecture}` model; to try it or a newer one, use format=gguf without `runtime`"
+            "release {ollama} is not known to load this kind of `{architecture}` model; to try it or a newer one, use format=gguf without `runtime`"
         );
         findings.object(&[Runtime::Ollama], &reason);
     }

@@ -25,6 +25,7 @@ use crate::engine::ports::mlx::MlxConfig;
 use crate::engine::recipe::{
     Action, Decision, Findings, OutputFile, PlannedTensor, Recipe, dropped_by_rule, presets,
 };
+use crate::engine::runtimes::tested;
 use crate::engine::scheme::{FloatType, Layout, ScaleType};
 use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
 use crate::engine::tensor::Tensor;
@@ -55,6 +56,13 @@ pub fn open(
     let config = MlxConfig::new(port, outer, &recognized.config, &recognized.spec, model.is_tied)?;
     let (tensors, places) = convert::convert(port, &model, &checkpoint.tensors)?;
     findings.warnings.extend(config.warnings);
+    let model_type = recognized.family.model_type;
+    if tested::row(Runtime::Mlx, model_type).is_none() {
+        let reason = format!(
+            "no `{model_type}` model has been tried in it; to try one, use format=mlx without `runtime`"
+        );
+        findings.object(&[Runtime::Mlx], &reason);
+    }
     if tensors.iter().any(|tensor| tensor.unwanted == Some(Reason::VisionTower)) {
         let message = "the result holds only the language model; for images or audio, convert the original with mlx-vlm";
         findings.warn("tower_left_out", message);

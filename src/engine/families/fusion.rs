@@ -1,5 +1,7 @@
 //! Which matrices servers fuse into one layer.
 
+use super::FAMILIES;
+
 /// vLLM reads gpt-oss's quantized experts only under its own names. The first matrix has the gate's
 /// rows and the up projection's in turn.
 pub const INTERLEAVED: [&str; 2] = ["w13_weight", "w2_weight"];
@@ -22,8 +24,8 @@ pub fn is_interleaved(name: &str) -> bool {
 /// A key that the weights which are fused into one layer have in common.
 pub fn sibling_key(name: &str) -> Option<(&str, usize)> {
     let (parent, last) = name.strip_suffix(".weight")?.rsplit_once('.')?;
-    if parent.ends_with(".ple") && ["key_proj", "value_proj"].contains(&last) {
-        // Qwen4's n-grams. Other models have these names for layers that are not fused.
+    let mut own_sets = FAMILIES.iter().filter_map(|family| family.serving.fused);
+    if own_sets.any(|(module, set)| parent.ends_with(module) && set.contains(&last)) {
         return Some((parent, FUSED.len()));
     }
     FUSED.iter().position(|set| set.contains(&last)).map(|set| (parent, set))
