@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-pub use adapter::{MergedAdapter, base_of_lone_adapter};
+pub use adapter::{AdapterPort, MergedAdapter, base_of_lone_adapter, uses_conv1d};
 pub use folder::{ADAPTER_FOLDER, Folder};
 pub use foreign::has_only_floats;
 pub use imatrix::{Imatrix, Importance};
@@ -169,7 +169,8 @@ impl Checkpoint {
         };
         checkpoint.warnings.extend(warning);
         check_names(&checkpoint.tensors, &checkpoint.weight_files)?;
-        match adapter::merge(&mut checkpoint, &folder) {
+        let port = AdapterPort::of(checkpoint.config.as_ref());
+        match adapter::merge(&mut checkpoint, &folder, port) {
             Err(Error::Input { fault, message }) => checkpoint.unmergeable = Some((fault, message)),
             merged => merged?,
         }
@@ -287,14 +288,6 @@ impl Checkpoint {
         let unwanted = self.tensors.iter().filter(|tensor| tensor.unwanted.is_some());
         self.weight_bytes().saturating_sub(unwanted.map(|tensor| tensor.stored_bytes).sum())
     }
-}
-
-/// Whether the model, or a part of it, stores its matrices transposed as GPT-2 does.
-pub fn uses_conv1d(config: &Value) -> bool {
-    const CONV1D: [&str; 5] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"];
-    let nested = config.as_object().into_iter().flat_map(|config| config.values());
-    let mut kinds = nested.chain([config]).filter_map(|part| part["model_type"].as_str());
-    kinds.any(|kind| CONV1D.contains(&kind))
 }
 
 /// Several GGUF files are one model only if they say so, and then all of them are needed.

@@ -109,7 +109,7 @@ impl Experts {
                 weights.take_apart(*position, is_transposed)?;
             }
         }
-        Ok(Some(Self { stored, count, is_interleaved: weights.model_type == "gpt_oss" }))
+        Ok(Some(Self { stored, count, is_interleaved: weights.port.interleaves_gate_and_up }))
     }
 
     fn slot(&self, projection: Projection, expert: u64) -> Option<Slot> {

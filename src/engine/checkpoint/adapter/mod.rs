@@ -7,6 +7,7 @@ mod files;
 mod names;
 mod origin;
 mod parts;
+mod port;
 mod settings;
 mod slots;
 mod task;
@@ -22,6 +23,7 @@ use self::evidence::{Evidence, Verdict};
 use self::files::{Adapter, Place};
 pub use self::origin::base_of_lone_adapter;
 use self::parts::Parts;
+pub use self::port::{AdapterPort, uses_conv1d};
 use self::slots::Weights;
 use self::ties::Tie;
 use self::vocabulary::Tables;
@@ -55,12 +57,12 @@ fn mismatch(problem: String) -> Error {
 
 /// Merges the adapter that lies in the model's folder, is among its weights, or was sent with them.
 /// After an error, the weights are as they were.
-pub fn merge(checkpoint: &mut Checkpoint, folder: &Folder) -> Result<()> {
+pub fn merge(checkpoint: &mut Checkpoint, folder: &Folder, port: AdapterPort) -> Result<()> {
     if checkpoint.is_adapter {
         return Ok(());
     }
     let nested = folder.beside.nested.as_ref().filter(|_| folder.attached_adapter.is_empty());
-    match (merge_if_due(checkpoint, folder), nested) {
+    match (merge_if_due(checkpoint, folder, port), nested) {
         // The weights above a trainer's checkpoints are its last word, whatever those hold.
         (Err(Error::Input { fault, message }), Some((name, _)))
             if name.starts_with(OF_TRAINER) && fault != Fault::AmbiguousWeights =>
@@ -79,12 +81,12 @@ fn left_out(message: String) -> Warning {
     Warning::new("adapter_left_out", message, Vec::new())
 }
 
-fn merge_if_due(checkpoint: &mut Checkpoint, folder: &Folder) -> Result<()> {
+fn merge_if_due(checkpoint: &mut Checkpoint, folder: &Folder, port: AdapterPort) -> Result<()> {
     let Some(adapter) = Adapter::take(checkpoint, folder)? else { return Ok(()) };
     check_base(checkpoint)?;
     let mut merged = checkpoint.clone();
     let verdict =
-        apply(checkpoint, &mut merged, &adapter).map_err(|error| match &adapter.place {
+        apply(checkpoint, &mut merged, &adapter, port).map_err(|error| match &adapter.place {
             Place::Nested { folder, .. } => error.in_file(folder),
             _ => error,
         })?;
@@ -108,12 +110,17 @@ fn check_base(checkpoint: &Checkpoint) -> Result<()> {
 }
 
 /// Changes a copy of the `base`. Returns whether its weights held the adapter before.
-fn apply(base: &Checkpoint, checkpoint: &mut Checkpoint, adapter: &Adapter) -> Result<Verdict> {
+fn apply(
+    base: &Checkpoint,
+    checkpoint: &mut Checkpoint,
+    adapter: &Adapter,
+    port: AdapterPort,
+) -> Result<Verdict> {
     let settings = &adapter.settings;
     let mut parts = Parts::sort(adapter)?;
-    vocabulary::check_embedding_is_plain(base, &parts)?;
+    vocabulary::check_embedding_is_plain(&parts, port)?;
     adapter.adopt_files(checkpoint)?;
-    task::adopt_head(checkpoint, &mut parts, settings)?;
+    task::adopt_head(checkpoint, &mut parts, settings, port)?;
     let mut tables = Tables::find(checkpoint);
     let tie = tables
         .as_mut()
@@ -121,7 +128,7 @@ fn apply(base: &Checkpoint, checkpoint: &mut Checkpoint, adapter: &Adapter) -> R
         .transpose()?;
     let tie = tie.flatten();
 
-    let mut weights = Weights::new(checkpoint, tables, tie.as_ref().map(Tie::head));
+    let mut weights = Weights::new(checkpoint, tables, tie.as_ref().map(Tie::head), port);
     let mut evidence = Evidence::default();
     weights.tower = settings.tower();
     if adapter.trained_config()?.as_ref().is_some_and(ties::is_denied) {
@@ -143,7 +150,7 @@ fn apply(base: &Checkpoint, checkpoint: &mut Checkpoint, adapter: &Adapter) -> R
     let mut count = changes.before.len() + parts.added_head;
     let mut untied = "";
     if let Some(tie) = tie {
-        match tie.settle(checkpoint, &changes, settings)? {
+        match tie.settle(checkpoint, &changes, settings, port)? {
             true => count -= usize::from(changes.before.contains_key(&tie.head())),
             false => untied = ", and the head is no longer tied to the embedding",
         }

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::mismatch;
 use super::names::BaseNames;
+use super::port::{AdapterPort, uses_conv1d};
 use super::vocabulary::{self, Tables};
 use crate::engine::base::error::Result;
-use crate::engine::checkpoint::{Checkpoint, uses_conv1d};
+use crate::engine::checkpoint::Checkpoint;
 use crate::engine::io::Floats;
 use crate::engine::tensor::{Function, LowRank, Tensor, Transform};
 
@@ -60,7 +61,7 @@ pub struct Weights {
     stacks: BTreeMap<usize, Stack>,
     changes: Changes,
     pub names: BaseNames,
-    pub model_type: String,
+    pub port: AdapterPort,
     /// Whether the model has matrices with a row for each input. `None` if its type does not tell.
     pub has_conv1d: Option<bool>,
     /// The head, if the base ties it to the embedding.
@@ -83,16 +84,21 @@ pub struct Changes {
 }
 
 impl Weights {
-    pub fn new(checkpoint: &Checkpoint, tables: Option<Tables>, tied_head: Option<usize>) -> Self {
-        let config = checkpoint.config.clone().unwrap_or_default();
+    pub fn new(
+        checkpoint: &Checkpoint,
+        tables: Option<Tables>,
+        tied_head: Option<usize>,
+        port: AdapterPort,
+    ) -> Self {
+        let has_conv1d = checkpoint.config.as_ref().is_some_and(uses_conv1d);
         let is_known = checkpoint.is_for_transformers() && !checkpoint.has_own_code();
         Self {
             tensors: checkpoint.tensors.clone(),
             stacks: BTreeMap::new(),
             changes: Changes { tables, ..Changes::default() },
             names: BaseNames::new(&checkpoint.tensors),
-            model_type: config["model_type"].as_str().unwrap_or_default().to_owned(),
-            has_conv1d: (is_known || uses_conv1d(&config)).then(|| uses_conv1d(&config)),
+            port,
+            has_conv1d: (is_known || has_conv1d).then_some(has_conv1d),
             tied_head,
             tower: None,
         }

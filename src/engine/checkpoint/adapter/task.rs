@@ -4,6 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::names::{BaseNames, layer_of};
 use super::parts::Parts;
+use super::port::AdapterPort;
 use super::settings::Settings;
 use crate::engine::base::Reason;
 use crate::engine::base::error::{Fault, Result};
@@ -27,8 +28,6 @@ const MODULES: [&str; 7] = [
     "pooler",
     "head",
 ];
-/// These classify a text through a pooler, which a model for masked words may lack.
-const WITH_POOLER: [&str; 4] = ["albert", "bert", "deberta", "deberta-v2"];
 /// Those of the heads that pretraining leaves.
 const PRETRAINING: [&str; 6] =
     ["cls", "decoder", "lm_head", "vocab_layer_norm", "vocab_projector", "vocab_transform"];
@@ -39,7 +38,12 @@ fn outermost(name: &str) -> &str {
 }
 
 /// The class that was trained, if it is one with such a head.
-fn trained_class(config: &Value, parts: &Parts, settings: &Settings) -> Option<String> {
+fn trained_class(
+    config: &Value,
+    parts: &Parts,
+    settings: &Settings,
+    port: AdapterPort,
+) -> Option<String> {
     // transformers' `add_adapter` saves neither the task nor the class.
     let has = |name: &str| parts.trained.contains_key(name);
     let implied = match (settings.base_class(), has("score.weight"), has("score.bias")) {
@@ -56,7 +60,7 @@ fn trained_class(config: &Value, parts: &Parts, settings: &Settings) -> Option<S
     let base = config["architectures"][0].as_str().unwrap_or_default();
     let family = base.rsplit_once("For").map_or(base, |(family, _)| family);
     let family = family.trim_end_matches("Model").trim_end_matches("LMHead");
-    let is_text_alone = config["model_type"] == "gemma3_text" && !family.ends_with("Text");
+    let is_text_alone = port.has_text_task_classes && !family.ends_with("Text");
     Some(format!("{family}{}{ending}", if is_text_alone { "Text" } else { "" }))
 }
 
@@ -65,11 +69,10 @@ pub fn adopt_head(
     checkpoint: &mut Checkpoint,
     parts: &mut Parts,
     settings: &Settings,
+    port: AdapterPort,
 ) -> Result<()> {
-    let Some(class) = checkpoint.config.as_ref().and_then(|it| trained_class(it, parts, settings))
-    else {
-        return Ok(());
-    };
+    let class = checkpoint.config.as_ref().and_then(|it| trained_class(it, parts, settings, port));
+    let Some(class) = class else { return Ok(()) };
     let names = BaseNames::new(&checkpoint.tensors);
     let is_new = |name: &String, tensor: &mut Tensor| {
         MODULES.contains(&outermost(name))
@@ -112,8 +115,7 @@ pub fn adopt_head(
         });
     }
     checkpoint.tensors.sort_by(|a, b| (a.file, &a.name).cmp(&(b.file, &b.name)));
-    let kind = checkpoint.config.as_ref().and_then(|config| config["model_type"].as_str());
-    if class.ends_with(TASKS[0].1) && kind.is_some_and(|kind| WITH_POOLER.contains(&kind)) {
+    if class.ends_with(TASKS[0].1) && port.classifies_through_pooler {
         check_has(checkpoint, &class, "`pooler`", |name| name.contains("pooler."))?;
     }
     checkpoint.side_files.retain(|file| file.path != "generation_config.json");

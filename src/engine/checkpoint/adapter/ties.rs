@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::evidence::differ;
 use super::files::Adapter;
 use super::parts::Parts;
+use super::port::AdapterPort;
 use super::settings::Settings;
 use super::slots::Changes;
 use super::vocabulary::{Tables, is_head, text_settings};
@@ -20,9 +21,6 @@ const TIE: &str = "tie_word_embeddings";
 /// How the classes end that have a head over the vocabulary.
 const WITH_HEAD: [&str; 5] =
     ["ForCausalLM", "ForConditionalGeneration", "ForMaskedLM", "ForPreTraining", "LMHeadModel"];
-/// In these, more than the head is tied to the embedding, or the head is not called `lm_head`.
-const OTHERWISE_TIED: &str = "\
-    biogpt blt git gpt_neox gpt_neox_japanese modernbert-decoder rwkv trocr whisper xlm xlnet";
 
 #[derive(Clone, Copy)]
 pub struct Tie {
@@ -94,6 +92,7 @@ impl Tie {
         checkpoint: &mut Checkpoint,
         changes: &Changes,
         settings: &Settings,
+        port: AdapterPort,
     ) -> Result<bool> {
         let pair = [self.embedding, self.head];
         let [embedding, head] = pair.map(|position| &checkpoint.tensors[position]);
@@ -106,7 +105,7 @@ impl Tie {
             return Ok(true);
         }
         if !self.is_stored {
-            check_head_is_plain(checkpoint)?;
+            check_head_is_plain(checkpoint, port)?;
         }
         pair.into_iter().for_each(|position| checkpoint.tensors[position].tied_to = None);
         checkpoint.tensors.sort_by(|a, b| (a.file, &a.name).cmp(&(b.file, &b.name)));
@@ -121,9 +120,8 @@ impl Tie {
 }
 
 /// Untying a model unties all that it ties, and it then needs each of those under its own name.
-fn check_head_is_plain(checkpoint: &Checkpoint) -> Result<()> {
-    let config = checkpoint.config.clone().unwrap_or_default();
-    let kind = config["model_type"].as_str().unwrap_or_default();
+fn check_head_is_plain(checkpoint: &Checkpoint, port: AdapterPort) -> Result<()> {
+    let config = checkpoint.config.as_ref().unwrap_or_default();
     let is_within_head = |it: &Tensor| {
         it.name.contains("predictions.")
             || it.name.starts_with("lm_head.dense")
@@ -132,7 +130,7 @@ fn check_head_is_plain(checkpoint: &Checkpoint) -> Result<()> {
     let is_masked = config["architectures"][0].as_str().is_some_and(|it| it.ends_with("MaskedLM"));
     let is_other = config["is_encoder_decoder"] == true
         || is_masked
-        || OTHERWISE_TIED.split(' ').any(|other| other == kind)
+        || port.has_irregular_ties
         || checkpoint.tensors.iter().any(is_within_head);
     match is_other {
         false => Ok(()),

@@ -195,7 +195,7 @@ fn is_swapped(
         (outputs != inputs).then_some(*factors.a.as_ref()?.shape.last()? == outputs)
     });
     let is_new = merge.settings.peft_version() >= Some(FIRST_WITH_TRUE_INPUTS);
-    told.or((is_new || merge.weights.model_type == "gpt_oss").then_some(false)).ok_or_else(|| {
+    told.or((is_new || merge.weights.port.has_transposed_experts).then_some(false)).ok_or_else(|| {
         unsupported(
             "its experts' matrices are square, and PEFT before 0.20 saved their factors either way round".into(),
         )

@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::mismatch;
 use super::names::layer_of;
 use super::parts::Parts;
+use super::port::AdapterPort;
 use super::slots::{Changes, Rows};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::checkpoint::tokenizer::{self, TOKENIZER};
@@ -88,13 +89,11 @@ fn name_embedding(tensors: &mut [Tensor]) -> Option<()> {
     Some(())
 }
 
-/// Muse Glimmer's embedding has a norm within it. PEFT adds a LoRA after that, and runs trained
-/// tokens without it.
-pub fn check_embedding_is_plain(checkpoint: &Checkpoint, parts: &Parts) -> Result<()> {
-    let kind = checkpoint.config.as_ref().and_then(|config| config["model_type"].as_str());
+/// If the embedding includes a norm, PEFT adds a LoRA after it, and runs trained tokens without it.
+pub fn check_embedding_is_plain(parts: &Parts, port: AdapterPort) -> Result<()> {
     let changes_it = parts.factors.values().flatten().any(|factors| factors.is_embedding)
         || parts.tokens.keys().any(|module| module.ends_with("embed_tokens"));
-    match changes_it && kind.is_some_and(|kind| kind.starts_with("muse_glimmer")) {
+    match changes_it && port.has_norm_in_embedding {
         false => Ok(()),
         true => Err(Fault::UnsupportedAdapter.because(
             "this model's embedding has a norm within it, which PEFT passes by for a LoRA or for trainable tokens, \

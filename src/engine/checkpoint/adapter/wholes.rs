@@ -100,7 +100,7 @@ fn replace(weights: &mut Weights, name: &str, tensor: &Tensor) -> Result<Option<
     weights.set(position, tensor).map(|()| Some(position))
 }
 
-/// The stack is as transformers runs it, which is transposed only for gpt-oss.
+/// The adapter has the stack in the layout in which transformers runs it.
 fn replace_stack(
     weights: &mut Weights,
     experts: &Experts,
@@ -110,7 +110,7 @@ fn replace_stack(
     let shape = experts.shape(weights, projection).map(|[rows, cols]| [experts.count, rows, cols]);
     let fits = |stack: &Tensor| stack.is_float() && shape.is_some_and(|it| stack.shape == it);
     let mut stack = stack.clone();
-    if stack.is_float() && (weights.model_type == "gpt_oss" || !fits(&stack)) {
+    if stack.is_float() && (weights.port.has_transposed_experts || !fits(&stack)) {
         stack = stack.transformed(&[Transform::Transpose])?;
     }
     let misfit =
