@@ -1,8 +1,7 @@
 //! Finds the files of an adapter that lies in a model's folder.
 
 use super::kinds::{self, extension, is_training_state, preference};
-use super::{ADAPTER_CONFIG, CONFIG, Folder, InputFile, side_files};
-use crate::engine::base::error::Result;
+use super::{ADAPTER_CONFIG, CONFIG, InputFile, side_files};
 
 /// torchtune writes this beside weights that it has merged.
 const TORCHTUNE_MARK: &str = "original_repo_id.json";
@@ -59,7 +58,7 @@ fn is_named_as_trained(path: &str) -> bool {
 
 impl Beside {
     /// Takes those files out. Further copies of the adapter go to `ignored`.
-    pub fn take(files: &mut Vec<InputFile>, ignored: &mut Vec<InputFile>) -> Result<Self> {
+    pub fn take(files: &mut Vec<InputFile>, ignored: &mut Vec<InputFile>) -> Self {
         let has_config = files.iter().any(|file| file.path.eq_ignore_ascii_case(CONFIG));
         let adapter = files.iter().find(|file| kinds::is_adapter(&file.path));
         let adapter_bytes = adapter.map(|file| file.source.size());
@@ -84,7 +83,7 @@ impl Beside {
         let mut found =
             Self { extras: files.extract_if(.., is_extra).collect(), ..Self::default() };
         if !has_base {
-            return Ok(found);
+            return found;
         }
         let mut copies = Vec::from_iter(files.extract_if(.., |it| kinds::is_adapter(&it.path)));
         copies.sort_by_key(|file| preference(&file.path));
@@ -94,16 +93,12 @@ impl Beside {
             Some(_) => {
                 found.torchtune_mark = files.extract_if(.., |it| it.path == TORCHTUNE_MARK).last();
             }
-            None => found.take_nested(files, ignored)?,
+            None => found.take_nested(files),
         }
-        Ok(found)
+        found
     }
 
-    fn take_nested(
-        &mut self,
-        files: &mut Vec<InputFile>,
-        ignored: &mut Vec<InputFile>,
-    ) -> Result<()> {
+    fn take_nested(&mut self, files: &mut Vec<InputFile>) {
         let folder_of = |file: &InputFile| {
             let folder = file.path.strip_suffix(ADAPTER_CONFIG)?;
             folder.ends_with('/').then(|| folder.to_owned())
@@ -114,18 +109,15 @@ impl Beside {
         let has_weights = |folder: &String| {
             files.iter().any(|it| it.path.strip_prefix(folder).is_some_and(kinds::is_adapter))
         };
-        let Some(folder) = folders.into_iter().rfind(has_weights) else { return Ok(()) };
+        let Some(folder) = folders.into_iter().rfind(has_weights) else { return };
         // A model's own code decides when it loads the adapters that it comes with.
         if side_files::config(files).ok().flatten().is_some_and(|it| it.get("auto_map").is_some()) {
-            return Ok(());
+            return;
         }
         self.nested_configs.extend(files.iter().filter(|it| folder_of(it).is_some()).cloned());
         let within = Vec::from_iter(files.extract_if(.., |file| file.path.starts_with(&folder)));
         files.retain(|file| folder_of(file).is_none());
-        let mut adapter = Folder::sort(within)?;
-        ignored.extend(adapter.ignored.drain(..).map(|file| file.under(&folder)));
-        self.nested = Some((folder, adapter.into_needed()));
-        Ok(())
+        self.nested = Some((folder, within));
     }
 
     pub fn into_files(self) -> Vec<InputFile> {

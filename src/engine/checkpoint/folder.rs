@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::beside::Beside;
+use super::config::stated_tie;
 use super::kinds::{self, is_litter, is_training_state, preference};
 use super::{InputFile, imatrix, model_files, root, side_files, sniff};
 use crate::engine::base::error::{Fault, Result};
@@ -59,7 +60,12 @@ impl Folder {
         let (mut ignored, mut files): (Vec<_>, Vec<_>) =
             files.into_iter().partition(|file| !alone && is_litter(&file.path));
         ignored.extend(root::enter(&mut files)?);
-        let beside = Beside::take(&mut files, &mut ignored)?;
+        let mut beside = Beside::take(&mut files, &mut ignored);
+        if let Some((subfolder, within)) = &mut beside.nested {
+            let mut adapter = Self::sort(std::mem::take(within))?;
+            ignored.extend(adapter.ignored.drain(..).map(|file| file.under(subfolder)));
+            *within = adapter.into_needed();
+        }
         let named = named_by_config(&files);
         let index = read_index(&files, &named)?;
         let chosen = match (&index, named) {
@@ -94,8 +100,7 @@ impl Folder {
     pub fn check_index(&self, tensors: &[Tensor], config: Option<&Value>) -> Result<()> {
         let Some(Index { path, weight_map, .. }) = &self.index else { return Ok(()) };
         let present: BTreeSet<_> = tensors.iter().flat_map(packed::stored_names).collect();
-        // transformers has left the setting out where it was true.
-        let ties_head = config.is_some_and(|config| config["tie_word_embeddings"] != false);
+        let ties_head = config.is_some_and(|config| stated_tie(config) != Some(false));
         let is_needed = |name: &&String| {
             !(name.ends_with("rotary_emb.inv_freq")
                 || (ties_head && name.ends_with("lm_head.weight")))

@@ -2,6 +2,8 @@
 
 mod adapter;
 mod beside;
+mod byte_level;
+pub mod config;
 mod folder;
 mod foreign;
 pub mod guard;

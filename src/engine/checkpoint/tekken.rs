@@ -7,6 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::byte_level::{added_token, split_into_bytes};
 use super::{InputFile, side_files};
 use crate::engine::base::error::{Fault, Result};
 
@@ -90,15 +91,12 @@ pub fn definition(file: &InputFile) -> Result<Value> {
     let pieces = vocab.iter().take(config.default_vocab_size - count).map(decode);
     let pieces = pieces.collect::<Result<Vec<_>>>()?;
     let texts = special.iter().cloned().chain(pieces.iter().map(|piece| spelled(piece)));
-    let added = |(id, text): (usize, &String)| {
-        json!({"id": id, "content": text, "special": true, "normalized": false,
-            "single_word": false, "lstrip": false, "rstrip": false})
-    };
+    let added = (0..).zip(&special).map(|(id, text)| added_token(id, text, true));
     let (start, text) = (&special[1], json!({"Sequence": {"id": "A", "type_id": 0}}));
     let single = json!([{"SpecialToken": {"id": start, "type_id": 0}}, text]);
     Ok(json!({
-        "added_tokens": Vec::from_iter(special.iter().enumerate().map(added)),
-        "pre_tokenizer": super::tokenizer::split_into_bytes(&config.pattern, false),
+        "added_tokens": Vec::from_iter(added),
+        "pre_tokenizer": split_into_bytes(&config.pattern, false),
         "post_processor": {
             "type": "TemplateProcessing", "single": single, "pair": single,
             "special_tokens": {start: {"id": start, "ids": [1], "tokens": [start]}},

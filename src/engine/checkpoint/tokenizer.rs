@@ -7,11 +7,13 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
+use super::byte_level::{added_token, into_bytes, split_into_bytes};
 use super::side_files::{find, read_or_default, read_text, read_whole};
 use super::{InputFile, tekken};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::json::{self, Entries};
 use crate::engine::base::names::excerpt;
+use crate::engine::io::SourceExt;
 
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const QWEN_2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -80,16 +82,6 @@ pub fn definition(files: &[InputFile]) -> Result<Option<InputFile>> {
     Ok(standing_for("vocab.json", definition))
 }
 
-fn into_bytes(splits: bool, adds_space: bool) -> Value {
-    json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": true, "use_regex": splits})
-}
-
-/// The pre-tokenizer that splits a text by a pattern of its own.
-pub(super) fn split_into_bytes(pattern: &str, adds_space: bool) -> Value {
-    let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-    json!({"type": "Sequence", "pretokenizers": [split, into_bytes(false, adds_space)]})
-}
-
 /// The normalizer and the pre-tokenizer, which such a tokenizer has in its class and in no file.
 fn steps_of_class(settings: &Value) -> Result<(Value, Value)> {
     let adds_space = settings["add_prefix_space"] == true;
@@ -125,11 +117,7 @@ fn added_tokens(
     for text in named.filter_map(token_text) {
         added.extend(listed.get(text).or(vocabulary.get(text)).map(|&id| (id, (text, true))));
     }
-    let describe = |(id, (text, is_special)): (u64, (&str, bool))| {
-        json!({"id": id, "content": text, "special": is_special, "normalized": !is_special,
-            "single_word": false, "lstrip": false, "rstrip": false})
-    };
-    Ok(added.into_iter().map(describe).collect())
+    Ok(added.into_iter().map(|(id, (text, special))| added_token(id, text, special)).collect())
 }
 
 /// Refuses a tokenizer with far fewer tokens than the model has embeddings. Those are padded, but by
@@ -157,11 +145,8 @@ pub fn check_fit(files: &[InputFile], embeddings: u64) -> Result<()> {
     struct Vocabulary {
         vocab: Entries<IgnoredAny>,
     }
-    let Some(file) =
-        find(files, TOKENIZER).filter(|file| file.source.readable() == file.source.size())
-    else {
-        return Ok(());
-    };
+    let file = find(files, TOKENIZER).filter(|file| file.source.is_fully_readable());
+    let Some(file) = file else { return Ok(()) };
     // Another kind of tokenizer is its loader's to judge.
     let Ok(Sizes { added_tokens, model }) = json::parse(&read_whole(file)?) else { return Ok(()) };
     let tokens = model.vocab.0.len() as u64;

@@ -22,6 +22,10 @@ pub trait Source: Send + Sync {
 }
 
 pub trait SourceExt: Source {
+    fn is_fully_readable(&self) -> bool {
+        self.readable() == self.size()
+    }
+
     /// Enough of the start to tell what kind of file this is.
     fn first_bytes(&self) -> io::Result<Vec<u8>> {
         self.read_up_to(0, self.readable().min(512))

@@ -11,6 +11,7 @@ use crate::engine::checkpoint::side_files::{self, ADAPTER_CONFIG, CONFIG};
 use crate::engine::checkpoint::{
     Checkpoint, Folder, InputFile, beside, is_read_by_loaders, kinds, sniff, tokenizer, wrappers,
 };
+use crate::engine::io::SourceExt;
 use crate::engine::tensor::Tensor;
 
 /// Each of these holds a tokenizer's vocabulary, or a part of it.
@@ -63,7 +64,9 @@ pub struct Adapter {
     pub place: Place,
     /// False for a plan that has only the files' headers.
     pub is_readable: bool,
-    /// Those of a folder of its own.
+    /// Some trainers save the `config.json` of the model as it was trained. Otherwise this is null.
+    pub trained_config: Value,
+    /// Only an adapter in a folder of its own has any.
     side_files: Vec<InputFile>,
 }
 
@@ -116,7 +119,9 @@ impl Adapter {
         }
         let side_files = side_files::clean(side_files)?;
         let config = side_files::find(&side_files, ADAPTER_CONFIG).cloned();
-        Ok(Self { side_files, ..Self::read(config, &weights, &found.extras, place)? })
+        let adapter = Self::read(config, &weights, &found.extras, place)?;
+        let trained_config = side_files::config(&side_files)?.unwrap_or_default();
+        Ok(Self { trained_config, side_files, ..adapter })
     }
 
     fn read(
@@ -142,12 +147,9 @@ impl Adapter {
             extras.extend(tensors.map(|it| (file.path.clone(), it)));
         }
         let is_readable = are_readable(weights) && are_readable(extra_files);
-        Ok(Self { tensors, extras, settings, place, is_readable, side_files: Vec::new() })
-    }
-
-    /// The configuration of the model as it was trained, which some trainers save.
-    pub fn trained_config(&self) -> Result<Option<Value>> {
-        side_files::config(&self.side_files)
+        let trained_config = Value::Null;
+        let side_files = Vec::new();
+        Ok(Self { tensors, extras, settings, place, is_readable, trained_config, side_files })
     }
 
     /// Its tokenizer, its settings for generating and for processing, and its further modules.
@@ -158,11 +160,11 @@ impl Adapter {
         };
         let own = Vec::from_iter(self.side_files.iter().filter(is_behaviour).cloned());
         replace_files(&mut checkpoint.side_files, own)?;
-        let trained = self.trained_config()?.unwrap_or_default();
+        let trained = &self.trained_config;
         let kind = checkpoint.config.as_ref().and_then(|config| config.get("model_type"));
         if kind.is_some() && kind == trained.get("model_type") {
             checkpoint.change_config(|config| {
-                adopt_behaviour(config, &trained);
+                adopt_behaviour(config, trained);
                 if let Some(text) = config.get_mut("text_config") {
                     adopt_behaviour(text, &trained["text_config"]);
                 }
@@ -173,7 +175,7 @@ impl Adapter {
 }
 
 fn are_readable(files: &[InputFile]) -> bool {
-    files.iter().all(|file| file.source.readable() == file.source.size())
+    files.iter().all(|file| file.source.is_fully_readable())
 }
 
 fn read_tensors(InputFile { path, source }: &InputFile) -> Result<Vec<Tensor>> {

@@ -10,6 +10,7 @@ mod parts;
 mod port;
 mod settings;
 mod slots;
+mod tables;
 mod task;
 mod ties;
 mod updates;
@@ -25,8 +26,10 @@ pub use self::origin::base_of_lone_adapter;
 use self::parts::Parts;
 pub use self::port::{AdapterPort, uses_conv1d};
 use self::slots::Weights;
+use self::tables::Tables;
 use self::ties::Tie;
-use self::vocabulary::Tables;
+use self::updates::Merge;
+use super::config::stated_tie;
 use super::{Checkpoint, Folder, Quantization};
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Fault, Result};
@@ -117,7 +120,7 @@ fn apply(
     port: AdapterPort,
 ) -> Result<Verdict> {
     let settings = &adapter.settings;
-    let mut parts = Parts::sort(adapter)?;
+    let mut parts = Parts::new(&adapter.tensors, &adapter.extras, settings)?;
     vocabulary::check_embedding_is_plain(&parts, port)?;
     adapter.adopt_files(checkpoint)?;
     task::adopt_head(checkpoint, &mut parts, settings, port)?;
@@ -131,11 +134,11 @@ fn apply(
     let mut weights = Weights::new(checkpoint, tables, tie.as_ref().map(Tie::head), port);
     let mut evidence = Evidence::default();
     weights.tower = settings.tower();
-    if adapter.trained_config()?.as_ref().is_some_and(ties::is_denied) {
+    if stated_tie(&adapter.trained_config) == Some(false) {
         weights.untie();
     }
     wholes::apply(&mut weights, &parts, adapter)?;
-    updates::apply(&mut weights, &parts, settings, &mut evidence)?;
+    add_updates(Merge { weights: &mut weights, settings, evidence: &mut evidence }, &parts)?;
     let changes = weights.write_to(checkpoint)?;
     vocabulary::settle(checkpoint, &changes)?;
     changes.tables.iter().try_for_each(|it| vocabulary::check_tokenizer(base, checkpoint, it))?;
@@ -163,6 +166,17 @@ fn apply(
         format!("an adapter{of_base}{with} is merged into {count} of the tensors{untied}");
     checkpoint.merged_adapter = Some(MergedAdapter { summary, base });
     if adapter.is_readable { evidence.weigh() } else { Ok(Verdict::Unread) }
+}
+
+fn add_updates(mut merge: Merge<'_>, parts: &Parts) -> Result<()> {
+    let mut updated = Vec::new();
+    let mut experts = updates_of_experts::Found::default();
+    for (module, wrappers) in &parts.factors {
+        if !experts.apply(&mut merge, module, wrappers)? {
+            updated.push(merge.update_module(module, wrappers)?);
+        }
+    }
+    merge.weights.propagate_to_tied(&updated, merge.settings.keeps_tie())
 }
 
 /// `None` if the adapter is to be merged. Trainers also save adapters beside weights that hold them.

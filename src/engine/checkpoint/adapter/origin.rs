@@ -7,10 +7,12 @@ use serde_json::Value;
 use super::MergedAdapter;
 use super::files::Adapter;
 use super::names::layer_of;
+use super::settings::base_model;
 use super::slots::Changes;
 use crate::engine::base::Warning;
 use crate::engine::base::error::Result;
 use crate::engine::base::names::excerpt;
+use crate::engine::checkpoint::config::text_settings;
 use crate::engine::checkpoint::side_files::{self, ADAPTER_CONFIG};
 use crate::engine::checkpoint::{Checkpoint, Folder, InputFile, kinds};
 
@@ -29,8 +31,7 @@ pub fn base_of_lone_adapter(files: &[InputFile]) -> Result<Option<String>> {
     }
     let settings: Value =
         side_files::read_or_default(&side_files::clean(folder.side_files)?, ADAPTER_CONFIG)?;
-    let base = settings["base_model_name_or_path"].as_str().or(settings["model"].as_str());
-    Ok(base.filter(|base| !base.is_empty()).map(|base| match settings["revision"].as_str() {
+    Ok(base_model(&settings).map(|base| match settings["revision"].as_str() {
         _ if base.starts_with(['/', '.']) => base.to_owned(),
         Some(revision) => format!("hf://{base}@{revision}"),
         None => format!("hf://{base}"),
@@ -88,8 +89,8 @@ pub fn warn_of_other_shape(
     changes: &Changes,
     adapter: &Adapter,
 ) -> Result<Option<Warning>> {
-    let config = checkpoint.config.clone().unwrap_or_default();
-    let trained = adapter.trained_config()?.unwrap_or_default();
+    let config = checkpoint.config.as_ref().unwrap_or_default();
+    let trained = &adapter.trained_config;
     let kinds = trained["model_type"].as_str().zip(config["model_type"].as_str());
     if let Some((trained, base)) = kinds.filter(|(trained, base)| !trained.starts_with(base)) {
         let (trained, base) = (excerpt(trained), excerpt(base));
@@ -102,7 +103,7 @@ pub fn warn_of_other_shape(
     let last = changed.iter().map(|&(_, layer, _)| layer).max();
     let modules = BTreeSet::from_iter(changed.iter().map(|&(stack, _, module)| (stack, module)));
     // A layer beyond the model's count drafts tokens, and is not trained.
-    let depth = config.get("text_config").unwrap_or(&config)["num_hidden_layers"].as_u64();
+    let depth = text_settings(config)["num_hidden_layers"].as_u64();
     let is_missed = |&(stack, layer, module): &(&str, u64, &str)| {
         Some(layer) > last && Some(layer) < depth && modules.contains(&(stack, module))
     };

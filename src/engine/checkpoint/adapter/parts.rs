@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::files::Adapter;
+use super::settings::Settings;
 use super::unsupported;
 use crate::engine::base::Reason;
 use crate::engine::base::error::{Fault, Result};
@@ -101,11 +101,15 @@ fn from_mlx(tensor: &Tensor) -> Result<Tensor> {
 }
 
 impl Parts {
-    pub fn sort(adapter: &Adapter) -> Result<Self> {
+    pub fn new(
+        tensors: &[Tensor],
+        extras: &[(String, Tensor)],
+        settings: &Settings,
+    ) -> Result<Self> {
         let (mut parts, mut adapters) = (Self::default(), BTreeSet::new());
         let mut wrappers = BTreeMap::<String, Factors>::new();
-        for tensor in &adapter.tensors {
-            let tensor = if adapter.settings.is_mlx() { from_mlx(tensor)? } else { tensor.clone() };
+        for tensor in tensors {
+            let tensor = if settings.is_mlx() { from_mlx(tensor)? } else { tensor.clone() };
             let name = tensor.name.clone();
             if let Some(found) = LOW_RANK.captures(&name) {
                 adapters.extend(found.get(3).map(|adapter| adapter.as_str().to_owned()));
@@ -130,7 +134,7 @@ impl Parts {
                 return Err(unsupported(format!("quantd does not know its `{name}`")));
             } else {
                 let module = name.rsplit_once('.').map_or("", |(module, _)| module);
-                match adapter.settings.trains_whole(module) {
+                match settings.trains_whole(module) {
                     true => parts.trained.entry(name_in_base(&name)).or_insert(tensor),
                     false => parts.saved.entry(name_in_base(&name)).or_insert(tensor),
                 };
@@ -145,7 +149,7 @@ impl Parts {
         for (wrapper, factors) in wrappers.into_iter().rev() {
             parts.factors.entry(name_in_base(&wrapper)).or_default().push(factors);
         }
-        parts.add_extras(&adapter.extras);
+        parts.add_extras(extras);
         Ok(parts)
     }
 

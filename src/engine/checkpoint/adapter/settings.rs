@@ -140,8 +140,7 @@ impl Settings {
     }
 
     pub fn base(&self) -> Option<&str> {
-        let base = self.all["base_model_name_or_path"].as_str().or(self.all["model"].as_str());
-        base.filter(|base| !base.is_empty())
+        base_model(&self.all)
     }
 
     /// The model's class, which PEFT notes where there is no `task_type`.
@@ -161,6 +160,12 @@ impl Settings {
         let mut numbers = self.all["peft_version"].as_str()?.split('.').map(str::parse);
         numbers.next()?.ok().zip(numbers.next()?.ok())
     }
+}
+
+/// PEFT and mlx-lm name the base model under different keys.
+pub fn base_model(settings: &Value) -> Option<&str> {
+    let base = settings["base_model_name_or_path"].as_str().or(settings["model"].as_str());
+    base.filter(|base| !base.is_empty())
 }
 
 fn is_set(setting: &Value) -> bool {

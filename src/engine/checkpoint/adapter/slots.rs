@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::mismatch;
 use super::names::BaseNames;
 use super::port::{AdapterPort, uses_conv1d};
-use super::vocabulary::{self, Tables};
+use super::tables::{Tables, is_head};
 use crate::engine::base::error::Result;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::io::Floats;
@@ -127,14 +127,19 @@ impl Weights {
         let tied = || {
             let [embedding, head] = self.tied_pair()?;
             let is_embedding = name.ends_with("embed_tokens.weight").then_some(embedding);
-            is_embedding.or(vocabulary::is_head(name).then_some(head))
+            is_embedding.or(is_head(name).then_some(head))
         };
         let in_tower = self.tower.and_then(|tower| self.names.find(&format!("{tower}.{name}")));
         in_tower.or_else(|| self.names.find(name)).or_else(tied)
     }
 
-    /// If these positions have only one of a tied pair, gives the other its values.
-    pub fn share_with_tied(&mut self, changed: &[usize]) -> Result<()> {
+    /// If only one of a tied pair is among the `changed` positions, the other gets its values.
+    /// Unless the adapter `keeps_tie`, the changes are only noted as unshared.
+    pub fn propagate_to_tied(&mut self, changed: &[usize], keeps_tie: bool) -> Result<()> {
+        if !keeps_tie {
+            self.changes.alone.extend(changed);
+            return Ok(());
+        }
         let Some(pair) = self.tied_pair() else { return Ok(()) };
         match pair.map(|position| changed.contains(&position)) {
             [true, false] => self.set(pair[1], &self.get(pair[0]).clone()),

@@ -12,12 +12,12 @@ use super::parts::Parts;
 use super::port::AdapterPort;
 use super::settings::Settings;
 use super::slots::Changes;
-use super::vocabulary::{Tables, is_head, text_settings};
+use super::tables::{Tables, is_head};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::checkpoint::Checkpoint;
+use crate::engine::checkpoint::config::{TIE, stated_tie};
 use crate::engine::tensor::Tensor;
 
-const TIE: &str = "tie_word_embeddings";
 /// How the classes end that have a head over the vocabulary.
 const WITH_HEAD: [&str; 5] =
     ["ForCausalLM", "ForConditionalGeneration", "ForMaskedLM", "ForPreTraining", "LMHeadModel"];
@@ -29,12 +29,6 @@ pub struct Tie {
     /// Whether the base's files hold the head too.
     is_stored: bool,
     is_readable: bool,
-}
-
-/// Whether the settings say that the head is its own.
-pub fn is_denied(config: &Value) -> bool {
-    let stated = [&config[TIE], &text_settings(config)[TIE]];
-    stated.contains(&&false.into()) && !stated.contains(&&true.into())
 }
 
 fn has_head(config: &Value, parts: &Parts, settings: &Settings) -> bool {
@@ -56,19 +50,19 @@ impl Tie {
         adapter: &Adapter,
     ) -> Result<Option<Self>> {
         let Some(config) = &checkpoint.config else { return Ok(None) };
-        let is_stated = config[TIE] == true || text_settings(config)[TIE] == true;
+        let stated = stated_tie(config);
         let (embedding, is_readable) = (tables.embedding, adapter.is_readable);
         let stored = &checkpoint.tensors[embedding];
         if let Some(head) = tables.head {
             // transformers ties a stored head only if it equals the embedding.
             let is_tied = match is_readable {
-                _ if is_denied(config) => false,
+                _ if stated == Some(false) => false,
                 true => !differ(stored, &checkpoint.tensors[head], &[])?,
-                false => is_stated,
+                false => stated == Some(true),
             };
             return Ok(is_tied.then_some(Self { embedding, head, is_stored: true, is_readable }));
         }
-        if is_denied(config) || !has_head(config, parts, &adapter.settings) {
+        if stated == Some(false) || !has_head(config, parts, &adapter.settings) {
             return Ok(None);
         }
         let is_nested = stored.name.starts_with("language_model.model.");

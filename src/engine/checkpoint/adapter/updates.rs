@@ -1,10 +1,10 @@
 //! Adds the product of each pair of factors to the matrix that it was trained on.
 
 use super::evidence::Evidence;
-use super::parts::{Factors, Parts};
+use super::parts::Factors;
 use super::settings::Settings;
 use super::slots::{Rows, Slot, Weights};
-use super::{mismatch, updates_of_experts};
+use super::{mismatch, unsupported};
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::excerpt;
 use crate::engine::io::Floats;
@@ -26,27 +26,7 @@ const FUSED: [(&str, &str, Option<u64>); 7] = [
 pub struct Merge<'a> {
     pub weights: &'a mut Weights,
     pub settings: &'a Settings,
-    evidence: &'a mut Evidence,
-}
-
-pub fn apply(
-    weights: &mut Weights,
-    parts: &Parts,
-    settings: &Settings,
-    evidence: &mut Evidence,
-) -> Result<()> {
-    let mut merge = Merge { weights, settings, evidence };
-    let (mut updated, mut experts) = (Vec::new(), updates_of_experts::Found::default());
-    for (module, wrappers) in &parts.factors {
-        if !experts.apply(&mut merge, module, wrappers)? {
-            updated.push(merge.update_module(module, wrappers)?);
-        }
-    }
-    match settings.keeps_tie() {
-        true => weights.share_with_tied(&updated)?,
-        false => weights.changes().alone.extend(updated),
-    }
-    Ok(())
+    pub evidence: &'a mut Evidence,
 }
 
 fn as_matrix(tensor: &Tensor) -> Option<[u64; 2]> {
@@ -86,10 +66,10 @@ fn misfit([a, b]: [&Tensor; 2], base: &Tensor) -> Error {
 
 impl Merge<'_> {
     /// Returns the position of its matrix.
-    fn update_module(&mut self, module: &str, wrappers: &[Factors]) -> Result<usize> {
+    pub fn update_module(&mut self, module: &str, wrappers: &[Factors]) -> Result<usize> {
         let [factors] = wrappers else {
             let module = excerpt(module);
-            return Err(super::unsupported(format!("it targets several parameters of `{module}`")));
+            return Err(unsupported(format!("it targets several parameters of `{module}`")));
         };
         let parameters = self.settings.targeted_parameters(module);
         let mut parameters = parameters.map(|parameter| format!("{module}.{parameter}"));

@@ -15,7 +15,7 @@ use crate::engine::tensor::{Tensor, Transform};
 pub fn apply(weights: &mut Weights, parts: &Parts, adapter: &Adapter) -> Result<()> {
     let settings = &adapter.settings;
     let saved = replace_all(weights, &parts.saved, parts)?;
-    weights.share_with_tied(&saved)?;
+    weights.propagate_to_tied(&saved, true)?;
     // PEFT saves both of a tied pair, and so does a trainer that had untied them.
     if let Some(pair) = weights.tied_pair().filter(|pair| pair.iter().all(|at| saved.contains(at)))
     {
@@ -27,10 +27,7 @@ pub fn apply(weights: &mut Weights, parts: &Parts, adapter: &Adapter) -> Result<
         }
     }
     let trained = replace_all(weights, &parts.trained, parts)?;
-    match settings.keeps_tie() {
-        true => weights.share_with_tied(&trained)?,
-        false => weights.changes().alone.extend(&trained),
-    }
+    weights.propagate_to_tied(&trained, settings.keeps_tie())?;
     let mut with_tokens = BTreeMap::new();
     for (module, rows) in &parts.tokens {
         let position = weights.find(&format!("{module}.weight"));
