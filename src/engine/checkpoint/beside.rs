@@ -3,8 +3,10 @@
 use super::kinds::{self, extension, is_training_state, preference};
 use super::{ADAPTER_CONFIG, CONFIG, InputFile, side_files};
 
-/// torchtune writes this beside weights that it has merged.
-const TORCHTUNE_MARK: &str = "original_repo_id.json";
+/// torchtune saves this copy of the adapter with PEFT's, and any whole weights beside them are merged.
+pub const TORCHTUNE_ADAPTER: &str = "adapter_model.pt";
+/// `tune download` writes this beside the base model, and training copies it to its output.
+pub const TORCHTUNE_REPO_ID: &str = "original_repo_id.json";
 /// How the files of a whole model's weights begin.
 const WHOLE_MODELS: [&str; 6] =
     ["model", "pytorch_model", "consolidated", "diffusion_pytorch_model", "hf_model", "ft-model"];
@@ -17,7 +19,7 @@ pub struct Beside {
     pub weights: Option<InputFile>,
     /// Weights that were trained with it, and saved apart.
     pub extras: Vec<InputFile>,
-    pub torchtune_mark: Option<InputFile>,
+    pub torchtune_files: Vec<InputFile>,
     /// The settings of every adapter in a subfolder.
     pub nested_configs: Vec<InputFile>,
     /// The last of those that has weights: its folder with a slash, and its files.
@@ -89,11 +91,11 @@ impl Beside {
         copies.sort_by_key(|file| preference(&file.path));
         ignored.extend(copies.drain(copies.len().min(1)..));
         found.weights = copies.pop();
-        match found.weights {
-            Some(_) => {
-                found.torchtune_mark = files.extract_if(.., |it| it.path == TORCHTUNE_MARK).last();
-            }
-            None => found.take_nested(files),
+        if found.weights.is_some() {
+            let names = [TORCHTUNE_ADAPTER, TORCHTUNE_REPO_ID];
+            found.torchtune_files.extend(files.extract_if(.., |it| names.contains(&&*it.path)));
+        } else {
+            found.take_nested(files);
         }
         found
     }
@@ -126,6 +128,6 @@ impl Beside {
             files.retain(|file| !file.path.starts_with(&folder));
             files.extend(nested.into_iter().map(|file| file.under(&folder)));
         }
-        files.into_iter().chain(self.weights).chain(self.torchtune_mark).collect()
+        files.into_iter().chain(self.weights).chain(self.torchtune_files).collect()
     }
 }

@@ -173,3 +173,93 @@ fn an_adapter_that_cannot_be_merged_is_refused_on_submit_and_nothing_stays() {
     }
     server.wait_for_files(0);
 }
+
+/// The model, with an adapter under `place` whose update is too small to be found in the weights.
+fn with_faint_adapter(place: &str, settings: Value, others: &[&str]) -> Folder {
+    let adapter = lora("fc", SHAPE, merged(json!({"lora_alpha": 0.001}), settings));
+    let adapter = adapter.into_iter().map(|(path, bytes)| (format!("{place}{path}"), bytes));
+    let others = others.iter().map(|path| (path.to_string(), b"{}".to_vec()));
+    base().into_iter().chain(adapter).chain(others).collect()
+}
+
+#[test]
+fn a_faint_adapter_is_left_out_only_where_torchtunes_layout_says_so() {
+    let server = Server::start();
+    for (others, code, is_merged) in [
+        (&[][..], "adapter_may_apply_twice", true),
+        (&["adapter_model.pt"], "adapter_left_out", false),
+        (&["adapter_model.pt", "original_repo_id.json"], "adapter_left_out", false),
+    ] {
+        let folder = with_faint_adapter("", json!({}), others);
+        let report = server.report(&run(&server, &folder, &Folder::new(), json!({})));
+        assert!(field_of_each(&report["warnings"], "code").contains(&code), "{report}");
+        assert_eq!(report["adapter"].is_string(), is_merged, "{others:?}");
+    }
+}
+
+#[test]
+fn weights_that_may_or_may_not_hold_their_adapter_are_refused_with_both_ways_out() {
+    let server = Server::start();
+    let unclear = ["do not show whether", "`--adapter`", "send them without"];
+    let pissa = json!({"init_lora_weights": "pissa"});
+    for (folder, code, words) in [
+        (with_faint_adapter("checkpoint-9/", json!({}), &[]), "ambiguous_weights", unclear),
+        (
+            with_faint_adapter("", json!({}), &["original_repo_id.json"]),
+            "ambiguous_weights",
+            unclear,
+        ),
+        (
+            with_faint_adapter("checkpoint-9/", pissa, &[]),
+            "unsupported_adapter",
+            ["`checkpoint-9/`", "`merge_and_unload`", "send them without"],
+        ),
+    ] {
+        assert_problem(
+            server.post_form("/jobs", &borrowed(&folder), &json!({})),
+            422,
+            code,
+            &words,
+        );
+    }
+    let adapter = lora("fc", SHAPE, json!({"lora_alpha": 0.001}));
+    let job =
+        run(&server, &with_faint_adapter("checkpoint-9/", json!({}), &[]), &adapter, json!({}));
+    assert!(server.report(&job)["adapter"].is_string());
+}
+
+#[test]
+fn an_adapter_of_another_architecture_or_depth_is_refused() {
+    let server = Server::start();
+    let module = |layer: usize| format!("model.layers.{layer}.self_attn.k_proj");
+    let layer = |model: Model, at| model.random(&format!("{}.weight", module(at)), &SHAPE);
+    let weights = (0..2).fold(Model::default(), layer).file();
+    let every_layer = json!({"target_modules": ["k_proj"]});
+    let first_layer = merged(every_layer.clone(), json!({"layers_to_transform": [0]}));
+    let multimodal = json!({"model_type": "other", "text_config": {"model_type": "mine"}});
+    let none = json!({});
+    for (config, trained, settings, refusal) in [
+        (&none, &json!({"model_type": "mine2"}), &none, Some("it is for `mine2`")),
+        (&none, &json!({"num_hidden_layers": 1}), &none, Some("for 1 layers, and this has 2")),
+        (&none, &none, &every_layer, Some("nothing from layer 1 on")),
+        (&none, &none, &first_layer, None),
+        (&json!({"num_kv_shared_layers": 1}), &none, &every_layer, None),
+        (&none, &json!({"model_type": "mine_text"}), &none, None),
+        (&none, &multimodal, &none, None),
+    ] {
+        let config = merged(json!({"model_type": "mine", "num_hidden_layers": 2}), config.clone());
+        let model = vec![
+            ("config.json".into(), config.to_string().into()),
+            ("model.safetensors".into(), weights.clone()),
+        ];
+        let mut adapter = lora(&module(0), SHAPE, settings.clone());
+        adapter.push(("config.json".into(), trained.to_string().into()));
+        let Some(words) = refusal else {
+            run(&server, &model, &adapter, json!({}));
+            continue;
+        };
+        let fields = [("file", &borrowed(&model)[..]), ("adapter", &borrowed(&adapter))];
+        let response = server.post_fields("/jobs", &fields, &json!({}));
+        assert_problem(response, 422, "adapter_mismatch", &[words, "Send the model"]);
+    }
+}

@@ -46,14 +46,14 @@ const BEHAVIOUR: [&str; 10] = [
 pub enum Place {
     /// The user sent it with the model, or it is part of the model's state dict.
     Sent,
-    Beside {
-        by_torchtune: bool,
-    },
-    /// In this one of `all` the subfolders that have an adapter.
-    Nested {
-        folder: String,
-        all: Vec<String>,
-    },
+    /// It lies beside the weights.
+    Beside,
+    /// It lies beside the weights that torchtune saved with it.
+    TorchtuneOutput,
+    /// It lies beside weights that torchtune downloaded, or that were trained from those.
+    TorchtuneDownload,
+    /// It is in `folder`, the last of `all` the subfolders that have an adapter.
+    Nested { folder: String, all: Vec<String> },
 }
 
 pub struct Adapter {
@@ -87,7 +87,12 @@ impl Adapter {
                 Self { tensors, ..Self::read(config, &[], &[], Place::Sent)? }
             }
             (false, Some(weights), []) => {
-                let place = Place::Beside { by_torchtune: found.torchtune_mark.is_some() };
+                let has = |path| side_files::find(&found.torchtune_files, path).is_some();
+                let place = match (has(beside::TORCHTUNE_ADAPTER), has(beside::TORCHTUNE_REPO_ID)) {
+                    (true, _) => Place::TorchtuneOutput,
+                    (false, true) => Place::TorchtuneDownload,
+                    (false, false) => Place::Beside,
+                };
                 Self::read(config, std::slice::from_ref(weights), &found.extras, place)?
             }
             (false, None, []) => {

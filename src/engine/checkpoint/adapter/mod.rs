@@ -1,6 +1,7 @@
 //! Merges a LoRA or a DoRA into its base model, so that it computes what PEFT computes with the two.
 //! Each changed tensor becomes a view that computes its values as they are streamed.
 
+mod decision;
 mod evidence;
 mod experts;
 mod files;
@@ -20,8 +21,9 @@ mod wholes;
 
 use std::collections::BTreeSet;
 
+use self::decision::Decision;
 use self::evidence::{Evidence, Verdict};
-use self::files::{Adapter, Place};
+use self::files::Adapter;
 pub use self::origin::base_of_lone_adapter;
 use self::parts::Parts;
 pub use self::port::{AdapterPort, uses_conv1d};
@@ -31,12 +33,8 @@ use self::ties::Tie;
 use self::updates::Merge;
 use super::config::stated_tie;
 use super::{Checkpoint, Folder, Quantization};
-use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Fault, Result};
-use crate::engine::base::names::{excerpt, list};
-
-/// How the folders begin in which transformers' Trainer saves its steps.
-const OF_TRAINER: &str = "checkpoint-";
+use crate::engine::base::names::list;
 
 /// An adapter that has become part of a checkpoint.
 #[derive(Clone)]
@@ -65,37 +63,19 @@ pub fn merge(checkpoint: &mut Checkpoint, folder: &Folder, port: AdapterPort) ->
         return Ok(());
     }
     let nested = folder.beside.nested.as_ref().filter(|_| folder.attached_adapter.is_empty());
-    match (merge_if_due(checkpoint, folder, port), nested) {
-        // The weights above a trainer's checkpoints are its last word, whatever those hold.
-        (Err(Error::Input { fault, message }), Some((name, _)))
-            if name.starts_with(OF_TRAINER) && fault != Fault::AmbiguousWeights =>
-        {
-            checkpoint.warnings.push(left_out(format!(
-                "the weights are taken as they are, without the adapter in `{}`: {message}",
-                excerpt(name)
-            )));
-            Ok(())
-        }
-        (outcome, _) => outcome,
-    }
-}
-
-fn left_out(message: String) -> Warning {
-    Warning::new("adapter_left_out", message, Vec::new())
-}
-
-fn merge_if_due(checkpoint: &mut Checkpoint, folder: &Folder, port: AdapterPort) -> Result<()> {
-    let Some(adapter) = Adapter::take(checkpoint, folder)? else { return Ok(()) };
-    check_base(checkpoint)?;
+    let explain = |error| match nested {
+        Some((subfolder, _)) => decision::unmergeable_in(subfolder, error),
+        None => error,
+    };
+    let Some(adapter) = Adapter::take(checkpoint, folder).map_err(explain)? else { return Ok(()) };
     let mut merged = checkpoint.clone();
-    let verdict =
-        apply(checkpoint, &mut merged, &adapter, port).map_err(|error| match &adapter.place {
-            Place::Nested { folder, .. } => error.in_file(folder),
-            _ => error,
-        })?;
-    match why_left_out(&adapter.place, verdict)? {
-        None => *checkpoint = merged,
-        Some(message) => checkpoint.warnings.push(left_out(message)),
+    let verdict = apply(checkpoint, &mut merged, &adapter, port).map_err(explain)?;
+    match decision::decide(&adapter.place, verdict)? {
+        Decision::Merge(warning) => {
+            *checkpoint = merged;
+            checkpoint.warnings.extend(warning);
+        }
+        Decision::LeaveOut(warning) => checkpoint.warnings.push(warning),
     }
     Ok(())
 }
@@ -119,7 +99,9 @@ fn apply(
     adapter: &Adapter,
     port: AdapterPort,
 ) -> Result<Verdict> {
+    check_base(base)?;
     let settings = &adapter.settings;
+    checkpoint.warnings.extend(origin::check_model_type(base, adapter)?);
     let mut parts = Parts::new(&adapter.tensors, &adapter.extras, settings)?;
     vocabulary::check_embedding_is_plain(&parts, port)?;
     adapter.adopt_files(checkpoint)?;
@@ -147,8 +129,7 @@ fn apply(
                        Send a trained adapter, or the base model without one";
         return Err(Fault::AdapterMismatch.because(message));
     }
-    let warning = origin::warn_of_other_shape(checkpoint, &changes, adapter)?;
-    checkpoint.warnings.extend(warning);
+    origin::check_depth(checkpoint, &changes, adapter)?;
 
     let mut count = changes.before.len() + parts.added_head;
     let mut untied = "";
@@ -177,39 +158,4 @@ fn add_updates(mut merge: Merge<'_>, parts: &Parts) -> Result<()> {
         }
     }
     merge.weights.propagate_to_tied(&updated, merge.settings.keeps_tie())
-}
-
-/// `None` if the adapter is to be merged. Trainers also save adapters beside weights that hold them.
-fn why_left_out(place: &Place, verdict: Verdict) -> Result<Option<String>> {
-    const HELD: &str = "the weights hold the adapter already";
-    let ambiguous = |problem: String| Err(Fault::AmbiguousWeights.because(problem));
-    let (at, is_presumed_merged) = match place {
-        Place::Sent if verdict == Verdict::Holds => {
-            return ambiguous(format!(
-                "{HELD}, so it would be applied twice; send them without it, or send the base model that it was trained on"
-            ));
-        }
-        Place::Sent => return Ok(None),
-        Place::Beside { by_torchtune } => ("beside them".to_owned(), *by_torchtune),
-        Place::Nested { folder, .. } => {
-            (format!("in `{}`", excerpt(folder)), folder.starts_with(OF_TRAINER))
-        }
-    };
-    match (verdict, place) {
-        (Verdict::Holds, _) => Ok(Some(format!("{HELD}, so the one {at} is not merged again"))),
-        (Verdict::Unclear | Verdict::Unread, _) if is_presumed_merged => Ok(Some(format!(
-            "a trainer leaves such a folder with its weights merged, so the adapter {at} is not merged again; \
-             if they are the base model's, move it out, and name it as `--adapter`, or as `adapter` in a request"
-        ))),
-        (_, Place::Nested { all, .. })
-            if all.len() > 1 || is_presumed_merged || verdict == Verdict::Unclear =>
-        {
-            ambiguous(format!(
-                "the folder has adapters besides its weights, {}, and quantd cannot tell whether one is to be merged. \
-                 Name that one as `--adapter`, or as `adapter` in a request. To take the weights as they are, send them without those folders",
-                list(all)
-            ))
-        }
-        _ => Ok(None),
-    }
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::MergedAdapter;
 use super::files::Adapter;
 use super::names::layer_of;
 use super::settings::base_model;
 use super::slots::Changes;
+use super::{MergedAdapter, mismatch};
 use crate::engine::base::Warning;
 use crate::engine::base::error::Result;
 use crate::engine::base::names::excerpt;
@@ -16,6 +16,8 @@ use crate::engine::checkpoint::config::text_settings;
 use crate::engine::checkpoint::side_files::{self, ADAPTER_CONFIG};
 use crate::engine::checkpoint::{Checkpoint, Folder, InputFile, kinds};
 
+const SEND_BASE: &str = "Send the model that it was trained on";
+const IF_CONFIG_IS_WRONG: &str = "take `config.json` out of the adapter's folder if that is wrong";
 /// These words in a model's name tell only how a copy of it is stored.
 const OF_COPIES: [&str; 12] =
     ["4bit", "8bit", "awq", "bf16", "bnb", "fp16", "fp8", "gptq", "hf", "meta", "mlx", "unsloth"];
@@ -83,32 +85,55 @@ impl MergedAdapter {
     }
 }
 
-/// An adapter fits a model of the same width and another family or depth.
-pub fn warn_of_other_shape(
-    checkpoint: &Checkpoint,
-    changes: &Changes,
-    adapter: &Adapter,
-) -> Result<Option<Warning>> {
-    let config = checkpoint.config.as_ref().unwrap_or_default();
-    let trained = &adapter.trained_config;
-    let kinds = trained["model_type"].as_str().zip(config["model_type"].as_str());
-    if let Some((trained, base)) = kinds.filter(|(trained, base)| !trained.starts_with(base)) {
-        let (trained, base) = (excerpt(trained), excerpt(base));
-        return Ok(Some(other_base(format!("it is for `{trained}`, and this is `{base}`"))));
-    }
-    if !adapter.settings.targets_every_layer() {
+/// Factors fit any model of the same width, so the `model_type` that the trainer saved is compared.
+/// Variants of one model, such as `x` and `x_text`, may share their weights, and only get a warning.
+pub fn check_model_type(base: &Checkpoint, adapter: &Adapter) -> Result<Option<Warning>> {
+    let configs = [&adapter.trained_config, base.config.as_ref().unwrap_or_default()];
+    let [Some(trained), Some(given)] = configs.map(|config| config["model_type"].as_str()) else {
         return Ok(None);
-    }
-    let changed = BTreeSet::from_iter(changes.before.values().filter_map(|it| layer_of(&it.name)));
-    let last = changed.iter().map(|&(_, layer, _)| layer).max();
-    let modules = BTreeSet::from_iter(changed.iter().map(|&(stack, _, module)| (stack, module)));
-    // A layer beyond the model's count drafts tokens, and is not trained.
-    let depth = text_settings(config)["num_hidden_layers"].as_u64();
-    let is_missed = |&(stack, layer, module): &(&str, u64, &str)| {
-        Some(layer) > last && Some(layer) < depth && modules.contains(&(stack, module))
     };
-    let missed = checkpoint.tensors.iter().filter_map(|it| layer_of(&it.name)).find(is_missed);
-    Ok(missed.map(|(_, layer, _)| {
-        other_base(format!("it is meant for every layer, and has nothing from layer {layer} on"))
-    }))
+    let [trained_types, given_types] = configs.map(|config| {
+        let levels = [config, text_settings(config)];
+        Vec::from_iter(levels.iter().filter_map(|it| it["model_type"].as_str()))
+    });
+    let contains = |a: &str, b: &str| format!("_{a}_").contains(&format!("_{b}_"));
+    let is_variant = |a: &&str| given_types.iter().any(|b| contains(a, b) || contains(b, a));
+    let sign = format!("it is for `{}`, and this is `{}`", excerpt(trained), excerpt(given));
+    if !trained_types.iter().any(is_variant) {
+        return Err(mismatch(format!("{sign}. {SEND_BASE}, or {IF_CONFIG_IS_WRONG}")));
+    }
+    Ok((!trained.starts_with(given)).then(|| other_base(sign)))
+}
+
+/// Refuses the adapter of a shallower model. That of a deeper one has factors that fit no tensor.
+pub fn check_depth(checkpoint: &Checkpoint, changes: &Changes, adapter: &Adapter) -> Result<()> {
+    let config = text_settings(checkpoint.config.as_ref().unwrap_or_default());
+    let Some(depth) = config["num_hidden_layers"].as_u64() else { return Ok(()) };
+    let trained = text_settings(&adapter.trained_config)["num_hidden_layers"].as_u64();
+    if let Some(trained) = trained.filter(|&trained| trained != depth) {
+        return Err(mismatch(format!(
+            "it is for {trained} layers, and this has {depth}. {SEND_BASE}, or {IF_CONFIG_IS_WRONG}"
+        )));
+    }
+    let changed = Vec::from_iter(changes.before.values().filter_map(|it| layer_of(&it.name)));
+    let Some(last) = changed.iter().map(|&(_, layer, _)| layer).max() else { return Ok(()) };
+    let modules = BTreeSet::from_iter(changed.iter().map(|&(stack, _, module)| (stack, module)));
+    // Layers past the depth draft tokens, and those that share keys and values may store
+    // projections that they do not have.
+    let shared = config["num_kv_shared_layers"].as_u64().unwrap_or(0);
+    let is_missed = |&(stack, layer, module): &(&str, u64, &str)| {
+        let is_key_or_value = module.contains(".k_proj.") || module.contains(".v_proj.");
+        let end = if is_key_or_value { depth.saturating_sub(shared) } else { depth };
+        (last < layer && layer < end)
+            && modules.contains(&(stack, module))
+            && adapter.settings.targets_in_every_layer(module)
+    };
+    if checkpoint.tensors.iter().filter_map(|it| layer_of(&it.name)).any(|it| is_missed(&it)) {
+        return Err(mismatch(format!(
+            "it is meant for every layer, and has nothing from layer {} on. {SEND_BASE}, or list its \
+             layers as `layers_to_transform` in `{ADAPTER_CONFIG}`",
+            last + 1
+        )));
+    }
+    Ok(())
 }

@@ -131,10 +131,13 @@ impl Settings {
         }
     }
 
-    /// Whether its targets are the same in all layers.
-    pub fn targets_every_layer(&self) -> bool {
-        let is_plain = |name: &Value| name.as_str().is_some_and(|name| !name.contains('.'));
-        self.all["target_modules"].as_array().is_some_and(|names| names.iter().all(is_plain))
+    /// Whether PEFT adapts this weight, named within its layer, in all layers that have it.
+    /// Experts do not count, since `target_parameters` may choose those of single layers.
+    pub fn targets_in_every_layer(&self, weight: &str) -> bool {
+        let module = weight.strip_suffix(".weight").and_then(|module| module.rsplit('.').next());
+        let mut targets = self.all["target_modules"].as_array().into_iter().flatten();
+        module.is_some_and(|module| targets.any(|target| target == module))
+            && !weight.contains("experts.")
             && !is_set(&self.all["layers_to_transform"])
             && !is_set(&self.all["exclude_modules"])
     }
