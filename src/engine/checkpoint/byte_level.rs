@@ -2,14 +2,14 @@
 
 use serde_json::{Value, json};
 
-pub fn into_bytes(splits: bool, adds_space: bool) -> Value {
+pub fn byte_level(splits: bool, adds_space: bool) -> Value {
     json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": true, "use_regex": splits})
 }
 
 /// The pre-tokenizer that splits a text by a pattern of its own.
-pub fn split_into_bytes(pattern: &str, adds_space: bool) -> Value {
+pub fn regex_pre_tokenizer(pattern: &str, adds_space: bool) -> Value {
     let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-    json!({"type": "Sequence", "pretokenizers": [split, into_bytes(false, adds_space)]})
+    json!({"type": "Sequence", "pretokenizers": [split, byte_level(false, adds_space)]})
 }
 
 pub fn added_token(id: u64, text: &str, is_special: bool) -> Value {

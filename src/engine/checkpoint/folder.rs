@@ -6,9 +6,9 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::beside::Beside;
+use super::bundled::BundledAdapter;
 use super::config::stated_tie;
-use super::kinds::{self, is_litter, is_training_state, preference};
+use super::kinds::{self, is_junk, is_training_state, preference};
 use super::{InputFile, imatrix, model_files, root, side_files, sniff};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names;
@@ -23,7 +23,7 @@ pub struct Folder {
     pub weights: Vec<InputFile>,
     pub side_files: Vec<InputFile>,
     pub ignored: Vec<InputFile>,
-    pub beside: Beside,
+    pub bundled_adapter: BundledAdapter,
     /// The files of an adapter that was sent apart from the model.
     pub attached_adapter: Vec<InputFile>,
     pub imatrix: Option<InputFile>,
@@ -58,10 +58,10 @@ impl Folder {
     fn of_one_model(files: Vec<InputFile>) -> Result<Self> {
         let alone = files.len() == 1;
         let (mut ignored, mut files): (Vec<_>, Vec<_>) =
-            files.into_iter().partition(|file| !alone && is_litter(&file.path));
+            files.into_iter().partition(|file| !alone && is_junk(&file.path));
         ignored.extend(root::enter(&mut files)?);
-        let mut beside = Beside::take(&mut files, &mut ignored);
-        if let Some((subfolder, within)) = &mut beside.nested {
+        let mut bundled_adapter = BundledAdapter::take(&mut files, &mut ignored);
+        if let Some((subfolder, within)) = &mut bundled_adapter.nested {
             let mut adapter = Self::sort(std::mem::take(within))?;
             ignored.extend(adapter.ignored.drain(..).map(|file| file.under(subfolder)));
             *within = adapter.into_needed();
@@ -83,7 +83,15 @@ impl Folder {
         let (copies, mut side_files) = kinds::split_off_copies(others, &weights);
         let ignored = [copies, model_files::take_unrelated(&mut side_files)?, ignored].concat();
         let attached_adapter = Vec::new();
-        Ok(Self { weights, side_files, ignored, beside, attached_adapter, imatrix: None, index })
+        Ok(Self {
+            weights,
+            side_files,
+            ignored,
+            bundled_adapter,
+            attached_adapter,
+            imatrix: None,
+            index,
+        })
     }
 
     /// Every file but the ignored ones, which is all that an import has to fetch.
@@ -92,7 +100,8 @@ impl Folder {
             .index
             .and_then(|index| Some(InputFile { path: index.path, source: index.source? }));
         let attached = self.attached_adapter.into_iter().map(InputFile::of_adapter).collect();
-        let files = [self.weights, self.side_files, self.beside.into_files(), attached].concat();
+        let files =
+            [self.weights, self.side_files, self.bundled_adapter.into_files(), attached].concat();
         files.into_iter().chain(index).chain(self.imatrix).collect()
     }
 
@@ -139,22 +148,20 @@ impl Index {
     }
 }
 
-fn missing_shards<T: AsRef<str>>(evidence: &str, missing: &[T]) -> Result<()> {
+fn missing_shards<T: AsRef<str>>(origin: &str, missing: &[T]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
     let all: Vec<_> =
         missing.iter().take(1000).map(|name| format!("`{}`", name.as_ref())).collect();
     let (count, all) = (missing.len(), all.join(", "));
-    Err(Fault::MissingShards
-        .because(format!("{evidence} shards that are missing ({count}): {all}")))
+    Err(Fault::MissingShards.because(format!("{origin} shards that are missing ({count}): {all}")))
 }
 
 fn take_imatrix(files: &mut Vec<InputFile>) -> Result<Option<InputFile>> {
     let mut found = Vec::new();
     for index in (0..files.len()).rev() {
-        if files.len() > 1 && !is_litter(&files[index].path) && imatrix::is_imatrix(&files[index])?
-        {
+        if files.len() > 1 && !is_junk(&files[index].path) && imatrix::is_imatrix(&files[index])? {
             found.push(files.remove(index));
         }
     }

@@ -62,25 +62,25 @@ fn from_gguf(source: &Arc<dyn Source>) -> Result<HashMap<String, Importance>> {
 
 /// A count of entries, and for each a name with its length, a count of calls, and values with theirs.
 fn from_legacy(source: &Arc<dyn Source>) -> Result<HashMap<String, Importance>> {
-    let damaged = || invalid("is damaged, or is not one that llama-imatrix wrote");
+    let corrupt = || invalid("is damaged, or is not one that llama-imatrix wrote");
     let number = |at| {
         Ok::<_, Error>(u32::from_le_bytes(
-            source.read_up_to(at, 4)?.try_into().map_err(|_| damaged())?,
+            source.read_up_to(at, 4)?.try_into().map_err(|_| corrupt())?,
         ))
     };
     let (mut entries, mut at) = (HashMap::new(), 4);
     for _ in
-        0..Some(number(0)?).filter(|&count| count as usize <= MAX_TENSORS).ok_or_else(damaged)?
+        0..Some(number(0)?).filter(|&count| count as usize <= MAX_TENSORS).ok_or_else(corrupt)?
     {
         let length = u64::from(
-            Some(number(at)?).filter(|&length| length <= MAX_NAME_BYTES).ok_or_else(damaged)?,
+            Some(number(at)?).filter(|&length| length <= MAX_NAME_BYTES).ok_or_else(corrupt)?,
         );
-        let name = String::from_utf8(source.read_up_to(at + 4, length)?).map_err(|_| damaged())?;
+        let name = String::from_utf8(source.read_up_to(at + 4, length)?).map_err(|_| corrupt())?;
         let (count, start) = (u64::from(number(at + length + 8)?), at + length + 12);
         entries.insert(name, Importance(View::contiguous(source.clone(), start, 32, &[count])));
         at = start + 4 * count;
     }
-    if at > source.size() { Err(damaged()) } else { Ok(entries) }
+    if at > source.size() { Err(corrupt()) } else { Ok(entries) }
 }
 
 impl Importance {

@@ -1,4 +1,4 @@
-//! Tells from a file's path whether it holds weights, a trainer's state or litter.
+//! Tells from a file's path whether it holds weights, a trainer's state or junk.
 
 use std::collections::BTreeSet;
 
@@ -49,11 +49,11 @@ const TRAINING_LOGS: [&str; 7] = [
 ];
 /// These mark a copy of the weights in another type, as in `model.fp16.safetensors`.
 const VARIANTS: [&str; 5] = ["fp16", "bf16", "fp32", "non_ema", "ema"];
-const LITTER: [&str; 7] =
+const JUNK: [&str; 7] =
     [".git", ".gitattributes", ".cache", ".ds_store", "__macosx", "__pycache__", "thumbs.db"];
 
-pub fn is_litter(path: &str) -> bool {
-    path.to_lowercase().split('/').any(|part| LITTER.contains(&part) || part.starts_with("._"))
+pub fn is_junk(path: &str) -> bool {
+    path.to_lowercase().split('/').any(|part| JUNK.contains(&part) || part.starts_with("._"))
 }
 
 pub fn extension(path: &str) -> String {

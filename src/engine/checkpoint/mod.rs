@@ -1,7 +1,7 @@
 //! A set of files understood as a model. Opening one reads headers and small files only.
 
 mod adapter;
-mod beside;
+mod bundled;
 mod byte_level;
 pub mod config;
 mod folder;
@@ -102,7 +102,7 @@ pub struct Checkpoint {
     pub tensors: Vec<Tensor>,
     /// Files that travel with the weights, such as the tokenizer.
     pub side_files: Vec<InputFile>,
-    /// Other copies of the weights, and litter.
+    /// Other copies of the weights, and junk such as `.DS_Store`.
     pub ignored_files: Vec<String>,
     /// The size of the ignored files that hold an optimizer's state.
     pub optimizer_file_bytes: u64,
@@ -130,7 +130,7 @@ impl Checkpoint {
     pub fn open_at(files: Vec<InputFile>, state_key: Option<&str>) -> Result<Self> {
         let mut folder = Folder::sort(files)?;
         let weight_bytes = folder.weights.iter().map(|file| file.source.size()).sum();
-        folder.ignored.extend(side_files::take_strays(&mut folder.side_files, weight_bytes)?);
+        folder.ignored.extend(side_files::take_stray_files(&mut folder.side_files, weight_bytes)?);
         let side_files = side_files::clean(std::mem::take(&mut folder.side_files))?;
         let is_optimizer = |file: &&InputFile| file.path.to_lowercase().contains("optim");
         let mut checkpoint = Self {

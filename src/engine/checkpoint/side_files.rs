@@ -83,7 +83,7 @@ pub fn config(files: &[InputFile]) -> Result<Option<Value>> {
 
 /// Takes out what only a file's content shows to be no part of the model: a pointer to a file that no
 /// loader reads, and a large copy of the weights under an unusual name.
-pub fn take_strays(files: &mut Vec<InputFile>, weight_bytes: u64) -> Result<Vec<InputFile>> {
+pub fn take_stray_files(files: &mut Vec<InputFile>, weight_bytes: u64) -> Result<Vec<InputFile>> {
     let mut strays = Vec::new();
     for file in std::mem::take(files) {
         let is_read = kinds::is_in_module(&file.path)

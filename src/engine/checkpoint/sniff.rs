@@ -19,7 +19,7 @@ pub fn read(source: &Arc<dyn Source>, state_key: Option<&str>) -> Result<Weights
         gguf::read(source)
     } else if is_torch(&start) {
         torch::read(source, state_key)
-    } else if let Some(error) = impostor(&start) {
+    } else if let Some(error) = explain_other_format(&start) {
         Err(error)
     } else {
         // What is left may be a damaged safetensors file, and that reader says how.
@@ -55,7 +55,7 @@ pub fn lfs_pointer(start: &[u8]) -> Option<Error> {
     })
 }
 
-fn impostor(start: &[u8]) -> Option<Error> {
+fn explain_other_format(start: &[u8]) -> Option<Error> {
     let text = as_text(start);
     let other_format = match start {
         [] => return Some(Fault::EmptyFile.because("the file is empty")),

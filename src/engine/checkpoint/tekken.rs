@@ -7,7 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::byte_level::{added_token, split_into_bytes};
+use super::byte_level::{added_token, regex_pre_tokenizer};
 use super::{InputFile, side_files};
 use crate::engine::base::error::{Fault, Result};
 
@@ -21,13 +21,13 @@ const MAX_TOKEN_BYTES: usize = 1024;
 
 #[derive(Deserialize)]
 struct Tekken {
-    config: Settings,
+    config: TekkenConfig,
     vocab: Vec<Piece>,
     special_tokens: Option<Vec<Special>>,
 }
 
 #[derive(Deserialize)]
-struct Settings {
+struct TekkenConfig {
     pattern: String,
     default_vocab_size: usize,
     default_num_special_tokens: usize,
@@ -45,7 +45,7 @@ struct Special {
 }
 
 /// GPT-2's way to write bytes: a printable one is itself, and the others count on from U+0100.
-fn spelled(bytes: &[u8]) -> String {
+fn to_byte_level(bytes: &[u8]) -> String {
     let letter = |&byte: &u8| match u32::from(byte) {
         byte @ 0..=0x20 => 0x100 + byte,
         byte @ 0x7f..=0xa0 => 0x121 + byte - 0x7f,
@@ -64,7 +64,7 @@ fn merges(pieces: &[Vec<u8>]) -> Vec<[String; 2]> {
         let ranked = |(left, right)| Some(((*ranks.get(left)?, *ranks.get(right)?), [left, right]));
         let mut own = Vec::from_iter(splits.filter_map(ranked));
         own.sort_unstable();
-        merges.extend(own.into_iter().map(|(_, pair)| pair.map(spelled)));
+        merges.extend(own.into_iter().map(|(_, pair)| pair.map(to_byte_level)));
     }
     merges
 }
@@ -90,13 +90,13 @@ pub fn definition(file: &InputFile) -> Result<Value> {
     };
     let pieces = vocab.iter().take(config.default_vocab_size - count).map(decode);
     let pieces = pieces.collect::<Result<Vec<_>>>()?;
-    let texts = special.iter().cloned().chain(pieces.iter().map(|piece| spelled(piece)));
+    let texts = special.iter().cloned().chain(pieces.iter().map(|piece| to_byte_level(piece)));
     let added = (0..).zip(&special).map(|(id, text)| added_token(id, text, true));
     let (start, text) = (&special[1], json!({"Sequence": {"id": "A", "type_id": 0}}));
     let single = json!([{"SpecialToken": {"id": start, "type_id": 0}}, text]);
     Ok(json!({
         "added_tokens": Vec::from_iter(added),
-        "pre_tokenizer": split_into_bytes(&config.pattern, false),
+        "pre_tokenizer": regex_pre_tokenizer(&config.pattern, false),
         "post_processor": {
             "type": "TemplateProcessing", "single": single, "pair": single,
             "special_tokens": {start: {"id": start, "ids": [1], "tokens": [start]}},

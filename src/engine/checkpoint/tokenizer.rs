@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
-use super::byte_level::{added_token, into_bytes, split_into_bytes};
+use super::byte_level::{added_token, byte_level, regex_pre_tokenizer};
 use super::side_files::{find, read_or_default, read_text, read_whole};
 use super::{InputFile, tekken};
 use crate::engine::base::error::{Fault, Result};
@@ -87,8 +87,8 @@ fn steps_of_class(settings: &Value) -> Result<(Value, Value)> {
     let adds_space = settings["add_prefix_space"] == true;
     let class = settings["tokenizer_class"].as_str().unwrap_or("none");
     match class.trim_end_matches("Fast") {
-        "GPT2Tokenizer" => Ok((Value::Null, into_bytes(true, adds_space))),
-        "Qwen2Tokenizer" => Ok((json!({"type": "NFC"}), split_into_bytes(QWEN_2_PATTERN, adds_space))),
+        "GPT2Tokenizer" => Ok((Value::Null, byte_level(true, adds_space))),
+        "Qwen2Tokenizer" => Ok((json!({"type": "NFC"}), regex_pre_tokenizer(QWEN_2_PATTERN, adds_space))),
         _ => Err(Fault::UnsupportedTokenizer.because(format!(
             "`vocab.json` and `merges.txt` do not say how text is split, and quantd knows that for the \
              `tokenizer_class` GPT2Tokenizer and Qwen2Tokenizer, not for `{}`; load the tokenizer in \

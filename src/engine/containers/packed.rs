@@ -126,7 +126,7 @@ pub fn metadata<'a>(
     Ok(metadata)
 }
 
-fn damaged(problem: impl std::fmt::Display) -> Error {
+fn corrupt(problem: impl std::fmt::Display) -> Error {
     Fault::InvalidHeader.because(format!("the quantd layout in this file is damaged: {problem}"))
 }
 
@@ -140,7 +140,7 @@ pub fn unpack(mut weights: Weights) -> Result<Weights> {
         )));
     }
     let layouts = weights.metadata.remove(LAYOUTS_KEY).unwrap_or_default();
-    let groups: Vec<Group> = serde_json::from_str(&layouts).map_err(damaged)?;
+    let groups: Vec<Group> = serde_json::from_str(&layouts).map_err(corrupt)?;
     let mut arrays: HashMap<_, _> =
         weights.tensors.drain(..).map(|t| (t.name.clone(), t)).collect();
     for Group { kind, tensors } in groups {
@@ -149,13 +149,13 @@ pub fn unpack(mut weights: Weights) -> Result<Weights> {
         }
     }
     let ties = weights.metadata.remove(TIES_KEY).unwrap_or("{}".into());
-    let Entries::<String>(ties) = serde_json::from_str(&ties).map_err(damaged)?;
+    let Entries::<String>(ties) = serde_json::from_str(&ties).map_err(corrupt)?;
     let by_name: HashMap<_, _> =
         weights.tensors.iter().map(|tensor| (&tensor.name, tensor)).collect();
     let tie = |(name, first): (String, String)| {
         check_name_and_shape(&name, &[])?;
         let tensor =
-            by_name.get(&first).ok_or_else(|| damaged(format!("`{name}` is tied to nothing")))?;
+            by_name.get(&first).ok_or_else(|| corrupt(format!("`{name}` is tied to nothing")))?;
         Ok(Tensor { name, tied_to: Some(first), stored_bytes: 0, ..(*tensor).clone() })
     };
     let tied = ties.into_iter().map(tie).collect::<Result<Vec<_>>>()?;
@@ -168,9 +168,9 @@ fn join(name: String, kind: &Kind, arrays: &mut HashMap<String, Tensor>) -> Resu
     if check_name_and_shape(&name, shape)? != check_name_and_shape(&name, &layout.shape)?
         || FloatType::for_reading(*dtype).is_none()
     {
-        return Err(damaged(format!("the layout of `{name}` does not suit {dtype} {shape:?}")));
+        return Err(corrupt(format!("the layout of `{name}` does not suit {dtype} {shape:?}")));
     }
-    layout.check().map_err(|problem| damaged(format!("`{name}`: {problem}")))?;
+    layout.check().map_err(|problem| corrupt(format!("`{name}`: {problem}")))?;
     let mut views = HashMap::<Part, View>::new();
     for (part, dtype, shape) in parts(layout) {
         let stored_name = part_name(&name, part);
@@ -179,7 +179,7 @@ fn join(name: String, kind: &Kind, arrays: &mut HashMap<String, Tensor>) -> Resu
             .filter(|array| array.dtype == dtype && array.shape == shape);
         views.extend(array.as_ref().and_then(Tensor::plain_view).map(|view| (part, view.clone())));
         if !views.contains_key(&part) {
-            return Err(damaged(format!("expected `{stored_name}` as {dtype} {shape:?}")));
+            return Err(corrupt(format!("expected `{stored_name}` as {dtype} {shape:?}")));
         }
     }
     let by_line = |view: &View| view.with_axes(layout.scale_axes_by_line());

@@ -53,7 +53,7 @@ impl Json {
     }
 
     /// The list or the object that a text spells out, as in a table's cell. Anything else is itself.
-    pub fn unquoted(&self) -> Self {
+    pub fn parse_if_text(&self) -> Self {
         let spelled = self.text().filter(|text| text.trim_start().starts_with(['[', '{']));
         spelled.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| self.clone())
     }

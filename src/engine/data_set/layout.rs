@@ -85,12 +85,12 @@ fn rows(text: &str, dialect: Dialect) -> Vec<StringRecord> {
 }
 
 /// Whether the rows are as wide as the first, which prose with commas in it is not.
-fn are_even(rows: &[StringRecord]) -> bool {
+fn have_equal_widths(rows: &[StringRecord]) -> bool {
     rows.len() > 1 && rows[..rows.len() - 1].iter().all(|row| row.len() == rows[0].len())
 }
 
 /// In prose, a space follows a comma.
-fn is_tight(row: &StringRecord) -> bool {
+fn has_no_space_after_delimiters(row: &StringRecord) -> bool {
     row.len() > 1 && !row.iter().skip(1).any(|cell| cell.starts_with(' '))
 }
 
@@ -102,7 +102,7 @@ fn is_header(rows: &[StringRecord]) -> bool {
     let is_markdown =
         others.first().is_some_and(|row| row.as_slice().chars().all(|c| "-: ".contains(c)));
     first.iter().all(|cell| cell.len() <= 64)
-        && (is_tight(first) || are_even(rows))
+        && (has_no_space_after_delimiters(first) || have_equal_widths(rows))
         && !is_label
         && !is_markdown
 }
@@ -114,17 +114,19 @@ fn table_at(text: &str, start: usize) -> Option<Dialect> {
         (dialect, rows(text, dialect))
     });
     let with_header = tables.into_iter().rev().filter(|(_, rows)| is_header(rows));
-    let (dialect, found) = with_header.max_by_key(|(_, it)| (it[0].len(), is_tight(&it[0])))?;
+    let (dialect, found) =
+        with_header.max_by_key(|(_, it)| (it[0].len(), has_no_space_after_delimiters(&it[0])))?;
     // A word on a line of its own may be a heading, unless the commas after it are in quotes.
     let is_heading =
         found[0].len() == 1 && (start > 0 || (dialect.delimiter != b',' && &found[0][0] != "text"));
-    if is_heading || (start > 0 && !are_even(&found)) {
+    if is_heading || (start > 0 && !have_equal_widths(&found)) {
         return None;
     }
     // Many tables with tabs have no quoting, and a quotation mark there would swallow rows.
     let plain = Dialect { has_quotes: false, ..dialect };
     let lines = rows(text, plain);
-    let is_plain = dialect.delimiter == b'\t' && lines.len() > found.len() && are_even(&lines);
+    let is_plain =
+        dialect.delimiter == b'\t' && lines.len() > found.len() && have_equal_widths(&lines);
     Some(if is_plain { plain } else { dialect })
 }
 
@@ -132,7 +134,10 @@ fn table_at(text: &str, start: usize) -> Option<Dialect> {
 fn prose(text: &str) -> Result<Layout, Problem> {
     let filled = |row: &StringRecord| row.iter().filter(|cell| !cell.trim().is_empty()).count();
     let is_table = |rows: &Vec<_>| {
-        rows.len() >= FEW_LINES && are_even(rows) && is_tight(&rows[0]) && filled(&rows[0]) > 1
+        rows.len() >= FEW_LINES
+            && have_equal_widths(rows)
+            && has_no_space_after_delimiters(&rows[0])
+            && filled(&rows[0]) > 1
     };
     let read = |&delimiter: &u8| rows(text, Dialect { delimiter, has_quotes: true, start: 0 });
     let table = DELIMITERS[..3].iter().map(read).find(is_table);

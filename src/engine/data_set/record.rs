@@ -60,14 +60,15 @@ pub fn is_turn(value: &Json) -> bool {
 }
 
 /// The first of these fields that has something. A table has an empty cell for what a row lacks.
-fn filled<'j>(record: &'j Json, keys: &[&'static str]) -> Option<Field<'j>> {
+fn first_filled<'j>(record: &'j Json, keys: &[&'static str]) -> Option<Field<'j>> {
     let is_empty = |it: &Json| it.text() == Some("") || it.list().is_some_and(<[_]>::is_empty);
     keys.iter().find_map(|&key| Some((key, record.get(key).filter(|value| !is_empty(value))?)))
 }
 
-fn words((key, value): Field<'_>) -> Result<String, Problem> {
-    let texts =
-        |items: &[Json]| items.iter().map(|item| words((key, item))).collect::<Result<Vec<_>, _>>();
+fn field_text((key, value): Field<'_>) -> Result<String, Problem> {
+    let texts = |items: &[Json]| {
+        items.iter().map(|item| field_text((key, item))).collect::<Result<Vec<_>, _>>()
+    };
     match (key, value) {
         (_, Json::Text(text)) if text.starts_with("[{'") => Err(format!(
             "has a `{key}` that is a list as Python prints it; save the data set as JSON Lines or Parquet"
@@ -77,7 +78,9 @@ fn words((key, value): Field<'_>) -> Result<String, Problem> {
         ("choices" | "options", Json::List(items)) => Ok(texts(items)?.join("\n")),
         // SQuAD lists several spellings of its answer.
         ("answers", Json::List(items)) => Ok(texts(items)?.into_iter().next().unwrap_or_default()),
-        ("answers" | "choices", _) if let Some(within) = value.get("text") => words((key, within)),
+        ("answers" | "choices", _) if let Some(within) = value.get("text") => {
+            field_text((key, within))
+        }
         _ => Err(format!(
             "has a `{key}` that is no text; each record needs one text or one chat, and {BY_RECORD}"
         )),
@@ -86,7 +89,7 @@ fn words((key, value): Field<'_>) -> Result<String, Problem> {
 
 /// The turns that a value lists, if it is such a list.
 fn turns_in(value: &Json) -> Option<Vec<Json>> {
-    let Json::List(items) = value.unquoted() else { return None };
+    let Json::List(items) = value.parse_if_text() else { return None };
     items.first().is_some_and(is_turn).then_some(items)
 }
 
@@ -101,8 +104,8 @@ impl Record {
 
     /// `record` has the system prompt and the tools, if there are any.
     fn chat(kind: RecordKind, turns: &[Json], record: &Json) -> Result<Self, Problem> {
-        let system = filled(record, &SYSTEMS).map(words).transpose()?;
-        let tools = filled(record, &TOOLS).map(|(_, tools)| tools);
+        let system = first_filled(record, &SYSTEMS).map(field_text).transpose()?;
+        let tools = first_filled(record, &TOOLS).map(|(_, tools)| tools);
         let chat = Conversation::new(system, turns, tools, kind != RecordKind::Chat)?;
         Ok(Self { kind, text: None, chat: Some(chat), lacks_answer: false })
     }
@@ -126,24 +129,24 @@ impl Record {
     }
 
     fn of_fields(record: &Json) -> Result<Self, Problem> {
-        let [text, asked, answer] =
-            [&TEXTS[..], &PROMPTS, &ANSWERS].map(|keys| filled(record, keys));
-        let chosen = answer.filter(|(_, it)| asked.is_none() && turns_in(it).is_some());
-        if let Some((key, value)) = filled(record, &CHATS).or(chosen) {
+        let [text, prompt, answer] =
+            [&TEXTS[..], &PROMPTS, &ANSWERS].map(|keys| first_filled(record, keys));
+        let chosen = answer.filter(|(_, it)| prompt.is_none() && turns_in(it).is_some());
+        if let Some((key, value)) = first_filled(record, &CHATS).or(chosen) {
             let turns = turns_in(value).ok_or_else(|| {
                 format!("has a `{key}` that is no JSON list of turns, each with a `role` and a `content`")
             })?;
             let kind = if key == SHAREGPT { RecordKind::ShareGpt } else { RecordKind::Chat };
-            let text = text.and_then(|text| words(text).ok());
+            let text = text.and_then(|text| field_text(text).ok());
             return Ok(Self { text, ..Self::chat(kind, &turns, record)? });
         }
-        match asked {
+        match prompt {
             // A prompt without an answer gives way to a text.
-            Some(asked) if answer.is_some() || text.is_none() => {
-                Self::exchange(record, asked, answer)
+            Some(prompt) if answer.is_some() || text.is_none() => {
+                Self::exchange(record, prompt, answer)
             }
             _ => {
-                let text = text.or(answer).map(words).transpose()?;
+                let text = text.or(answer).map(field_text).transpose()?;
                 Ok(Self::plain(RecordKind::Text, text.unwrap_or_default()))
             }
         }
@@ -152,39 +155,39 @@ impl Record {
     /// A prompt and its answer, each a text or a list of turns.
     fn exchange(
         record: &Json,
-        asked: Field<'_>,
+        prompt: Field<'_>,
         answer: Option<Field<'_>>,
     ) -> Result<Self, Problem> {
         let mut turns = history(record)?;
         let (listed, answered) =
-            (turns_in(asked.1), answer.and_then(|(_, it)| answering_turns(it, record)));
+            (turns_in(prompt.1), answer.and_then(|(_, it)| answering_turns(it, record)));
         let has_lists = listed.is_some() || answered.is_some();
         // Some data sets also have the whole record as one text.
         let repeats = |(_, it): &Field<'_>| {
-            it.text().zip(asked.1.text()).is_some_and(|(all, part)| all.contains(part))
+            it.text().zip(prompt.1.text()).is_some_and(|(all, part)| all.contains(part))
         };
         match listed {
             // A chosen answer may be the whole chat, with the prompt in it.
-            _ if answered.iter().flatten().any(turns::is_users) => {}
+            _ if answered.iter().flatten().any(turns::is_from_user) => {}
             Some(listed) => turns.extend(listed),
             None => {
-                let about = TEXTS.iter().chain(&CONTEXTS).filter(|&&key| key != asked.0);
+                let about = TEXTS.iter().chain(&CONTEXTS).filter(|&&key| key != prompt.0);
                 let about = about
-                    .filter_map(|&key| filled(record, &[key]))
+                    .filter_map(|&key| first_filled(record, &[key]))
                     .filter(|it| it.0 != "text" || !repeats(it));
-                let parts = [asked].into_iter().chain(about).map(words);
+                let parts = [prompt].into_iter().chain(about).map(field_text);
                 turns.push(turn("user", &parts.collect::<Result<Vec<_>, _>>()?.join("\n")));
             }
         }
         match (answered, answer) {
             (Some(answered), _) => turns.extend(answered),
-            (None, Some(answer)) => turns.push(turn("assistant", &words(answer)?)),
+            (None, Some(answer)) => turns.push(turn("assistant", &field_text(answer)?)),
             (None, None) => {}
         }
         let said =
             || Vec::from_iter(turns.iter().filter_map(|it| it.get("content")?.text())).join("\n");
-        let whole = filled(record, &["text"]).filter(repeats).map(words).transpose()?;
-        let kind = if asked.0 == ALPACA { RecordKind::Alpaca } else { RecordKind::Prompt };
+        let whole = first_filled(record, &["text"]).filter(repeats).map(field_text).transpose()?;
+        let kind = if prompt.0 == ALPACA { RecordKind::Alpaca } else { RecordKind::Prompt };
         let (text, lacks_answer) = (whole.or((!has_lists).then(said)), answer.is_none());
         Ok(Self { text, lacks_answer, ..Self::chat(kind, &turns, record)? })
     }
@@ -192,9 +195,9 @@ impl Record {
 
 /// `None` for an answer that is a text. In a record with tools, it may be a list of calls.
 fn answering_turns(answer: &Json, record: &Json) -> Option<Vec<Json>> {
-    let calls = answer.unquoted();
+    let calls = answer.parse_if_text();
     let is_call = |it: &Json| it.get("name").is_some() && it.get("arguments").is_some();
-    let are_calls = filled(record, &TOOLS).is_some()
+    let are_calls = first_filled(record, &TOOLS).is_some()
         && calls.list().and_then(<[_]>::first).is_some_and(is_call);
     let calling =
         || vec![Json::object([("role", "assistant".into()), ("tool_calls", calls.clone())])];
@@ -204,12 +207,13 @@ fn answering_turns(answer: &Json, record: &Json) -> Option<Vec<Json>> {
 /// Alpaca's earlier turns.
 fn history(record: &Json) -> Result<Vec<Json>, Problem> {
     let mut turns = Vec::new();
-    for earlier in record.get(HISTORY).map_or(Json::NULL, Json::unquoted).list().unwrap_or_default()
+    for earlier in
+        record.get(HISTORY).map_or(Json::NULL, Json::parse_if_text).list().unwrap_or_default()
     {
         match earlier.list() {
-            Some([asked, answer]) => {
-                turns.push(turn("user", &words((HISTORY, asked))?));
-                turns.push(turn("assistant", &words((HISTORY, answer))?));
+            Some([prompt, answer]) => {
+                turns.push(turn("user", &field_text((HISTORY, prompt))?));
+                turns.push(turn("assistant", &field_text((HISTORY, answer))?));
             }
             _ if is_turn(earlier) => turns.push(earlier.clone()),
             _ => return Err(format!("has a `{HISTORY}` that is no list of pairs of texts")),

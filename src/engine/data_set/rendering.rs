@@ -28,7 +28,7 @@ const FORMS: [Form; 3] = [Form::Usual, Form::ArgumentsAsText, Form::ContentAsPar
 /// Mistral's templates take no id of a call that has another length.
 const ID_CHARACTERS: usize = 9;
 /// A template may refuse one chat in so many, which is then left out.
-const CHATS_PER_MISFIT: usize = 10;
+const CHATS_PER_REFUSAL: usize = 10;
 
 /// How often a template leaves out each kind of thing, such as `tool` turns.
 pub type LeftOut = BTreeMap<String, u64>;
@@ -81,7 +81,7 @@ fn chat(turns: &[Turn], tools: Option<&Json>, form: Form) -> Chat {
 }
 
 /// A conversation with marks for its texts, and what each mark stands for.
-struct Probe {
+struct MarkedChat {
     turns: Vec<Turn>,
     tools: Option<Json>,
     marked: Vec<String>,
@@ -91,7 +91,7 @@ fn mark(number: usize) -> String {
     format!("quantd{number}mark")
 }
 
-impl Probe {
+impl MarkedChat {
     fn of(conversation: &Conversation) -> Self {
         let mut marked = Vec::new();
         let mut next = |what: String| {
@@ -137,15 +137,15 @@ impl Probe {
     }
 
     /// The form that loses the least, and what that loses.
-    fn judge(&self, rendered: &[Rendered]) -> (Form, Vec<String>) {
+    fn best_form(&self, rendered: &[Rendered]) -> (Form, Vec<String>) {
         let lost = |(form, text): (Form, &Rendered)| {
             let text = text.as_ref().ok()?;
             let lost =
                 self.marked.iter().enumerate().filter(|(number, _)| !text.contains(&mark(*number)));
             Some((form, Vec::from_iter(lost.map(|(_, what)| what.clone()))))
         };
-        let judged = FORMS.into_iter().zip(rendered).filter_map(lost);
-        judged.min_by_key(|(_, lost)| lost.len()).unwrap_or((Form::Usual, Vec::new()))
+        let forms = FORMS.into_iter().zip(rendered).filter_map(lost);
+        forms.min_by_key(|(_, lost)| lost.len()).unwrap_or((Form::Usual, Vec::new()))
     }
 }
 
@@ -153,23 +153,28 @@ fn render(
     template: &Template,
     conversations: &[&Conversation],
 ) -> Result<(Vec<Rendered>, LeftOut)> {
-    let (mut probes, mut numbers) = (Vec::new(), BTreeMap::new());
-    let mut probe_of = |conversation: &&Conversation| {
-        let probe = Probe::of(conversation);
-        let key = (probe.chat(Form::Usual).messages.get().to_owned(), probe.tools.is_some());
+    let (mut marked_chats, mut numbers) = (Vec::new(), BTreeMap::new());
+    let mut number_of = |conversation: &&Conversation| {
+        let marked_chat = MarkedChat::of(conversation);
+        let key =
+            (marked_chat.chat(Form::Usual).messages.get().to_owned(), marked_chat.tools.is_some());
         *numbers.entry(key).or_insert_with(|| {
-            probes.push(probe);
-            probes.len() - 1
+            marked_chats.push(marked_chat);
+            marked_chats.len() - 1
         })
     };
-    let numbers = Vec::from_iter(conversations.iter().map(&mut probe_of));
-    let marked = Vec::from_iter(probes.iter().flat_map(|probe| FORMS.map(|form| probe.chat(form))));
+    let numbers = Vec::from_iter(conversations.iter().map(&mut number_of));
+    let marked = Vec::from_iter(
+        marked_chats.iter().flat_map(|marked_chat| FORMS.map(|form| marked_chat.chat(form))),
+    );
     let marked = template.render(&marked)?;
-    let judged =
-        probes.iter().zip(marked.chunks(FORMS.len())).map(|(probe, texts)| probe.judge(texts));
-    let (judged, mut left_out, mut chats) = (Vec::from_iter(judged), LeftOut::new(), Vec::new());
+    let forms = marked_chats
+        .iter()
+        .zip(marked.chunks(FORMS.len()))
+        .map(|(marked_chat, texts)| marked_chat.best_form(texts));
+    let (forms, mut left_out, mut chats) = (Vec::from_iter(forms), LeftOut::new(), Vec::new());
     for (conversation, &number) in conversations.iter().zip(&numbers) {
-        let (form, lost) = &judged[number];
+        let (form, lost) = &forms[number];
         lost.iter().for_each(|what| *left_out.entry(what.clone()).or_default() += 1);
         chats.push(chat(&conversation.turns, conversation.tools.as_ref(), *form));
     }
@@ -177,7 +182,7 @@ fn render(
     let refused = Vec::from_iter((0..chats.len()).filter(|&at| rendered[at].is_err()));
     let again = refused.iter().map(|&at| {
         let Conversation { turns, tools, .. } = conversations[at];
-        chat(&with_short_ids(turns), tools.as_ref(), judged[numbers[at]].0)
+        chat(&with_short_ids(turns), tools.as_ref(), forms[numbers[at]].0)
     });
     if !refused.is_empty() {
         for (&at, text) in refused.iter().zip(template.render(&Vec::from_iter(again))?) {
@@ -196,7 +201,7 @@ pub fn text_of(
     let template = if chats.is_empty() { None } else { Template::of(files)? };
     let rendered = template.as_ref().map(|template| render(template, &chats));
     let (rendered, mut left_out) = rendered.transpose()?.unwrap_or_default();
-    let misfits = rendered.iter().filter(|text| text.is_err()).count();
+    let refused = rendered.iter().filter(|text| text.is_err()).count();
     let (mut rendered, mut plain) = (rendered.into_iter(), String::new());
     for (number, record) in (1..).zip(records) {
         let chat =
@@ -205,7 +210,7 @@ pub fn text_of(
             (Some((template, Ok(chat))), _) => {
                 plain.push_str(if plain.is_empty() { template.without_bos(&chat) } else { &chat });
             }
-            (Some((_, Err(_))), _) if misfits * CHATS_PER_MISFIT <= chats.len() => {}
+            (Some((_, Err(_))), _) if refused * CHATS_PER_REFUSAL <= chats.len() => {}
             (Some((_, Err(why))), _) => {
                 return Ok(Err((
                     number,
@@ -220,7 +225,7 @@ pub fn text_of(
             }
         }
     }
-    left_out.insert("whole chats that it refuses".into(), misfits as u64);
+    left_out.insert("whole chats that it refuses".into(), refused as u64);
     left_out.insert(
         "parts that are no text".into(),
         chats.iter().map(|it| it.parts_without_text).sum(),

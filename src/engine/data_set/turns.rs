@@ -47,13 +47,13 @@ fn role_of(turn: &Json) -> Option<String> {
     })
 }
 
-pub fn is_users(turn: &Json) -> bool {
+pub fn is_from_user(turn: &Json) -> bool {
     role_of(turn).is_some_and(|role| role == "user")
 }
 
 /// A value that may be one item or a list of them, or spell either out.
 fn items(value: &Json) -> Vec<Json> {
-    match value.unquoted() {
+    match value.parse_if_text() {
         Json::List(items) => items,
         one => vec![one],
     }
@@ -61,14 +61,14 @@ fn items(value: &Json) -> Vec<Json> {
 
 impl Call {
     fn of(call: &Json) -> Result<Self, Problem> {
-        let call = call.unquoted();
+        let call = call.parse_if_text();
         let function = call.get("function").unwrap_or(&call);
         let name = function.get("name").and_then(Json::text);
         let arguments = function.any(&["arguments", "input", "parameters"]);
         Ok(Self {
             id: call.get("id").cloned(),
             name: name.ok_or("has a tool call that is no JSON object with a `name`")?.to_owned(),
-            arguments: arguments.map_or(Json::object([]), Json::unquoted),
+            arguments: arguments.map_or(Json::object([]), Json::parse_if_text),
         })
     }
 }
@@ -81,7 +81,7 @@ impl Conversation {
         tools: Option<&Json>,
         are_tools_bare: bool,
     ) -> Result<Self, Problem> {
-        let tool = |tool: Json| match tool.unquoted() {
+        let tool = |tool: Json| match tool.parse_if_text() {
             tool if are_tools_bare && tool.get("name").is_some() => {
                 Ok(Json::object([("type", "function".into()), ("function", tool)]))
             }

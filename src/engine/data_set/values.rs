@@ -15,7 +15,7 @@ use crate::engine::base::names::excerpt;
 const WRAPPERS: [&str; 7] = ["data", "examples", "instances", "items", "records", "rows", "train"];
 
 /// One value at the top. Its visitor returns whether that held a list of records.
-struct Top<'s, 'a> {
+struct TopLevelValue<'s, 'a> {
     sink: &'s mut Sink<'a>,
     may_wrap: bool,
 }
@@ -24,7 +24,7 @@ fn parsed(raw: &RawValue) -> Result<Json, Problem> {
     serde_json::from_str(raw.get()).map_err(|error| format!("cannot be read: {error}"))
 }
 
-impl<'de> DeserializeSeed<'de> for Top<'_, '_> {
+impl<'de> DeserializeSeed<'de> for TopLevelValue<'_, '_> {
     type Value = bool;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<bool, D::Error> {
@@ -32,13 +32,13 @@ impl<'de> DeserializeSeed<'de> for Top<'_, '_> {
     }
 }
 
-impl Top<'_, '_> {
+impl TopLevelValue<'_, '_> {
     fn pass<E: Error>(&mut self, record: &dyn Fn() -> Result<Json, Problem>) -> Result<(), E> {
         (self.sink)(record).map_err(E::custom)
     }
 }
 
-impl<'de> Visitor<'de> for Top<'_, '_> {
+impl<'de> Visitor<'de> for TopLevelValue<'_, '_> {
     type Value = bool;
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -69,7 +69,7 @@ impl<'de> Visitor<'de> for Top<'_, '_> {
         while let Some(key) = entries.next_key::<String>()? {
             self.may_wrap &= !record::is_content_column(&key);
             if self.may_wrap && WRAPPERS.contains(&key.as_str()) {
-                entries.next_value_seed(Top { sink: self.sink, may_wrap: false })?;
+                entries.next_value_seed(TopLevelValue { sink: self.sink, may_wrap: false })?;
                 has_wrapped = true;
             } else {
                 record.push((key, entries.next_value()?));
@@ -96,7 +96,7 @@ pub fn read(
     let (mut json, mut format) =
         (serde_json::Deserializer::from_reader(text), DataFormat::JsonLines);
     while json.end().is_err() {
-        let top = Top { sink: &mut watched, may_wrap: std::mem::take(&mut may_wrap) };
+        let top = TopLevelValue { sink: &mut watched, may_wrap: std::mem::take(&mut may_wrap) };
         match top.deserialize(&mut json) {
             Ok(is_list) => format = if is_list { DataFormat::Json } else { format },
             Err(error) => {

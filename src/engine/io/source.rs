@@ -134,7 +134,7 @@ impl SourceFailure {
     }
 
     /// The source's error, or else whatever `bad_data` makes of the parser's.
-    pub fn sort(error: io::Error, bad_data: impl FnOnce(io::Error) -> Error) -> Error {
+    pub fn or_bad_data(error: io::Error, bad_data: impl FnOnce(io::Error) -> Error) -> Error {
         error.downcast::<Self>().map_or_else(bad_data, |failure| failure.0.into())
     }
 }

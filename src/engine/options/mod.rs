@@ -159,7 +159,7 @@ impl Options {
     /// Reads the options from what remains of a request, and fills in the defaults.
     pub fn from_fields(fields: Fields) -> Result<Self> {
         let mut options = Self::read(fields)?;
-        options.effort = options.settled_effort();
+        options.effort = options.resolved_effort();
         options.check_relevance()?;
         options.check_values()?;
         options.check_format()?;

@@ -86,7 +86,7 @@ impl Options {
 
     /// Leaves `auto` only where the model and the worker have to decide. A job that says what to
     /// calibrate on is never rounded plainly instead, unless its activations' scales need that text.
-    pub(super) fn settled_effort(&self) -> Effort {
+    pub(super) fn resolved_effort(&self) -> Effort {
         let has_text = self.calibration.is_some() || self.calibration_tokens.is_some();
         let is_narrow = self.uses(Scheme::is_under_8_bits) || self.budget().is_some();
         match self.effort {

@@ -1,7 +1,7 @@
 //! Decides whether an adapter is merged, since trainers also save one beside weights that hold it.
 
-use super::evidence::Verdict;
-use super::files::Place;
+use super::detection::MergeState;
+use super::files::Location;
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::{excerpt, list};
@@ -9,7 +9,7 @@ use crate::engine::base::names::{excerpt, list};
 /// transformers' Trainer saves only the adapter in these folders. The weights above them come from
 /// the user's script, and may be the base's or merged.
 const TRAINER_PREFIX: &str = "checkpoint-";
-const HELD: &str = "the weights hold the adapter already";
+const ALREADY_MERGED: &str = "the weights hold the adapter already";
 const TOO_FAINT: &str = "the weights do not show whether they hold the adapter already";
 const TO_MERGE: &str = "name it as `--adapter`, or as `adapter` in a request";
 
@@ -18,44 +18,47 @@ pub enum Decision {
     LeaveOut(Warning),
 }
 
-pub fn decide(place: &Place, verdict: Verdict) -> Result<Decision> {
-    use Verdict::{Holds, Unclear, Unread};
+pub fn decide(location: &Location, state: MergeState) -> Result<Decision> {
+    use MergeState::{Merged, Unclear, Unread};
     let refuse = |message: String| Err(Fault::AmbiguousWeights.because(message));
     let leave_out = |message: String| {
         Ok(Decision::LeaveOut(Warning::new("adapter_left_out", message, Vec::new())))
     };
-    match (place, verdict) {
-        (Place::Sent, Holds) => refuse(format!(
-            "{HELD}, so it would be applied twice; send them without it, or send the base model that it was trained on"
+    match (location, state) {
+        (Location::Sent, Merged) => refuse(format!(
+            "{ALREADY_MERGED}, so it would be applied twice; send them without it, or send the base model that it was trained on"
         )),
-        (Place::Nested { folder, .. }, Holds) => {
-            leave_out(format!("{HELD}, so the one in `{}` is not merged again", excerpt(folder)))
+        (Location::Nested { folder, .. }, Merged) => leave_out(format!(
+            "{ALREADY_MERGED}, so the one in `{}` is not merged again",
+            excerpt(folder)
+        )),
+        (_, Merged) => {
+            leave_out(format!("{ALREADY_MERGED}, so the one beside them is not merged again"))
         }
-        (_, Holds) => leave_out(format!("{HELD}, so the one beside them is not merged again")),
-        (Place::TorchtuneOutput, Unclear | Unread) => leave_out(format!(
+        (Location::TorchtuneOutput, Unclear | Unread) => leave_out(format!(
             "torchtune saves such a folder with its weights merged, so the adapter beside them is not merged again; \
              if they are the base model's, move it out, and {TO_MERGE}"
         )),
-        (Place::TorchtuneDownload, Unclear) => refuse(format!(
+        (Location::TorchtuneDownload, Unclear) => refuse(format!(
             "{TOO_FAINT}, and torchtune leaves `original_repo_id.json` beside both base and merged weights. \
              To merge the adapter, move it out, and {TO_MERGE}. To take the weights as they are, send them without it"
         )),
-        (Place::Beside, Unclear) => {
+        (Location::Beside, Unclear) => {
             let message = format!(
                 "{TOO_FAINT}. It is merged, as transformers would load it; if they do hold it, send them without it"
             );
             Ok(Decision::Merge(Some(Warning::new("adapter_may_apply_twice", message, Vec::new()))))
         }
-        (Place::Nested { folder, .. }, Unread) if folder.starts_with(TRAINER_PREFIX) => {
+        (Location::Nested { folder, .. }, Unread) if folder.starts_with(TRAINER_PREFIX) => {
             leave_out(format!(
                 "headers cannot show whether the weights hold the adapter in `{}`; the job is refused unless they do",
                 excerpt(folder)
             ))
         }
-        (Place::Nested { folder, all }, _)
-            if all.len() > 1 || folder.starts_with(TRAINER_PREFIX) || verdict == Unclear =>
+        (Location::Nested { folder, all }, _)
+            if all.len() > 1 || folder.starts_with(TRAINER_PREFIX) || state == Unclear =>
         {
-            let cause = match verdict {
+            let cause = match state {
                 Unclear => TOO_FAINT,
                 _ => "quantd cannot tell whether one is to be merged",
             };

@@ -1,6 +1,6 @@
 //! Finds each expert's matrices in the base, however its files lay them out.
 
-use super::slots::{Rows, Slot, Weights};
+use super::weights::{BaseWeights, Rows, Slot};
 use crate::engine::base::error::Result;
 use crate::engine::tensor::Tensor;
 
@@ -44,17 +44,17 @@ enum Stored {
 pub struct Experts {
     stored: Vec<(Projection, Stored)>,
     pub count: u64,
-    /// Whether the gate's rows and the up projection's take turns where they share a matrix.
+    /// Whether the gate's rows and the up projection's take turns in their fused matrix.
     is_interleaved: bool,
 }
 
 /// Where some of the rows of an expert's projection are.
-pub struct Share {
+pub struct Segment {
     pub slot: Slot,
     /// Those rows of the projection, unless it is all of them.
-    pub taken: Option<Rows>,
+    pub source_rows: Option<Rows>,
     /// The rows of the slot that they are, unless it is all of them.
-    pub placed: Option<Rows>,
+    pub slot_rows: Option<Rows>,
 }
 
 /// The module that has the experts' module within it, if `module` is that one in any tool's words.
@@ -63,7 +63,7 @@ fn parent(module: &str) -> Option<&str> {
     endings.into_iter().find_map(|ending| module.strip_suffix(ending))
 }
 
-fn find_stored(weights: &Weights, parent: &str, projection: Projection) -> Option<Stored> {
+fn find_stored(weights: &BaseWeights, parent: &str, projection: Projection) -> Option<Stored> {
     let find = |name: String| weights.names.find(&format!("{parent}.{name}"));
     projection.names().iter().find_map(|name| {
         let split = (0..).map_while(|expert| find(format!("experts.{expert}.{name}.weight")));
@@ -81,7 +81,7 @@ fn find_stored(weights: &Weights, parent: &str, projection: Projection) -> Optio
 
 impl Experts {
     /// `None` unless the base has experts in this module.
-    pub fn find(weights: &mut Weights, module: &str) -> Result<Option<Self>> {
+    pub fn find(weights: &mut BaseWeights, module: &str) -> Result<Option<Self>> {
         let Some(parent) = parent(module) else { return Ok(None) };
         let found = Projection::ALL.map(|it| Some((it, find_stored(weights, parent, it)?)));
         let stored = Vec::from_iter(found.into_iter().flatten());
@@ -133,25 +133,30 @@ impl Experts {
     }
 
     /// Empty if the experts have no such projection. `expert` is less than their count.
-    pub fn shares(&self, weights: &Weights, projection: Projection, expert: u64) -> Vec<Share> {
+    pub fn segments(
+        &self,
+        weights: &BaseWeights,
+        projection: Projection,
+        expert: u64,
+    ) -> Vec<Segment> {
         let rows = |slot: Slot| weights.get(slot).shape[0];
         if let Some(slot) = self.slot(projection, expert) {
-            return vec![Share { slot, taken: None, placed: None }];
+            return vec![Segment { slot, source_rows: None, slot_rows: None }];
         }
         match (projection, [Gate, Up, GateUp].map(|it| self.slot(it, expert))) {
             (GateUp, [Some(gate), Some(up), _]) if rows(gate) == rows(up) => {
-                let share = |(half, slot)| Share {
+                let segment = |(half, slot)| Segment {
                     slot,
-                    taken: Some(self.half(half, rows(slot))),
-                    placed: None,
+                    source_rows: Some(self.half(half, rows(slot))),
+                    slot_rows: None,
                 };
-                [(Gate, gate), (Up, up)].map(share).into()
+                [(Gate, gate), (Up, up)].map(segment).into()
             }
             (Gate | Up, [.., Some(slot)]) if rows(slot) % 2 == 0 => {
-                vec![Share {
+                vec![Segment {
                     slot,
-                    taken: None,
-                    placed: Some(self.half(projection, rows(slot) / 2)),
+                    source_rows: None,
+                    slot_rows: Some(self.half(projection, rows(slot) / 2)),
                 }]
             }
             _ => Vec::new(),
@@ -159,9 +164,10 @@ impl Experts {
     }
 
     /// Of one expert's projection: its outputs and its inputs.
-    pub fn shape(&self, weights: &Weights, projection: Projection) -> Option<[u64; 2]> {
-        let shares = self.shares(weights, projection, 0);
-        let rows = |it: &Share| it.placed.map_or(weights.get(it.slot).shape[0], |rows| rows.count);
-        Some([shares.iter().map(rows).sum(), weights.get(shares.first()?.slot).shape[1]])
+    pub fn shape(&self, weights: &BaseWeights, projection: Projection) -> Option<[u64; 2]> {
+        let segments = self.segments(weights, projection, 0);
+        let rows =
+            |it: &Segment| it.slot_rows.map_or(weights.get(it.slot).shape[0], |rows| rows.count);
+        Some([segments.iter().map(rows).sum(), weights.get(segments.first()?.slot).shape[1]])
     }
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::parts;
-use super::settings::Settings;
+use super::settings::AdapterSettings;
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::checkpoint::side_files::{self, ADAPTER_CONFIG, CONFIG};
 use crate::engine::checkpoint::{
-    Checkpoint, Folder, InputFile, beside, is_read_by_loaders, kinds, sniff, tokenizer, wrappers,
+    Checkpoint, Folder, InputFile, bundled, is_read_by_loaders, kinds, sniff, tokenizer, wrappers,
 };
 use crate::engine::io::SourceExt;
 use crate::engine::tensor::Tensor;
@@ -43,7 +43,7 @@ const BEHAVIOUR: [&str; 10] = [
     "use_sliding_window",
 ];
 
-pub enum Place {
+pub enum Location {
     /// The user sent it with the model, or it is part of the model's state dict.
     Sent,
     /// It lies beside the weights.
@@ -60,8 +60,8 @@ pub struct Adapter {
     pub tensors: Vec<Tensor>,
     /// Tensors that were trained with it and saved apart, each with the path of its file.
     pub extras: Vec<(String, Tensor)>,
-    pub settings: Settings,
-    pub place: Place,
+    pub settings: AdapterSettings,
+    pub location: Location,
     /// False for a plan that has only the files' headers.
     pub is_readable: bool,
     /// Some trainers save the `config.json` of the model as it was trained. Otherwise this is null.
@@ -79,29 +79,32 @@ impl Adapter {
         let is_of_peft =
             config.is_some() || (checkpoint.is_for_transformers() && !checkpoint.has_own_code());
         let is_within = is_of_peft && checkpoint.tensors.iter().any(parts::is_wrapped);
-        let found = &folder.beside;
+        let found = &folder.bundled_adapter;
         let mut adapter = match (is_within, &found.weights, &folder.attached_adapter[..]) {
             (true, None, []) => {
                 wrappers::take_off(&mut checkpoint.tensors, false);
                 let tensors = parts::split_state_dict(&mut checkpoint.tensors);
-                Self { tensors, ..Self::read(config, &[], &[], Place::Sent)? }
+                Self { tensors, ..Self::read(config, &[], &[], Location::Sent)? }
             }
             (false, Some(weights), []) => {
                 let has = |path| side_files::find(&found.torchtune_files, path).is_some();
-                let place = match (has(beside::TORCHTUNE_ADAPTER), has(beside::TORCHTUNE_REPO_ID)) {
-                    (true, _) => Place::TorchtuneOutput,
-                    (false, true) => Place::TorchtuneDownload,
-                    (false, false) => Place::Beside,
-                };
-                Self::read(config, std::slice::from_ref(weights), &found.extras, place)?
+                let location =
+                    match (has(bundled::TORCHTUNE_ADAPTER), has(bundled::TORCHTUNE_REPO_ID)) {
+                        (true, _) => Location::TorchtuneOutput,
+                        (false, true) => Location::TorchtuneDownload,
+                        (false, false) => Location::Beside,
+                    };
+                Self::read(config, std::slice::from_ref(weights), &found.extras, location)?
             }
             (false, None, []) => {
                 checkpoint.ignored_files.extend(config.map(|file| file.path));
                 let Some((folder, files)) = found.nested.clone() else { return Ok(None) };
                 let all = found.nested_configs.iter().map(|it| it.path.replace(ADAPTER_CONFIG, ""));
-                Self::of_folder(checkpoint, files, Place::Nested { folder, all: all.collect() })?
+                Self::of_folder(checkpoint, files, Location::Nested { folder, all: all.collect() })?
             }
-            (false, None, attached) => Self::of_folder(checkpoint, attached.to_vec(), Place::Sent)?,
+            (false, None, attached) => {
+                Self::of_folder(checkpoint, attached.to_vec(), Location::Sent)?
+            }
             _ => {
                 let message = "there are two adapters, of which one is in the model's folder; take one of them out";
                 return Err(Fault::AmbiguousWeights.because(message));
@@ -111,12 +114,13 @@ impl Adapter {
         Ok(Some(adapter))
     }
 
-    fn of_folder(base: &mut Checkpoint, files: Vec<InputFile>, place: Place) -> Result<Self> {
-        let Folder { mut weights, side_files, beside: mut found, .. } = Folder::sort(files)?;
+    fn of_folder(base: &mut Checkpoint, files: Vec<InputFile>, location: Location) -> Result<Self> {
+        let Folder { mut weights, side_files, bundled_adapter: mut found, .. } =
+            Folder::sort(files)?;
         if let Some(own) = found.weights {
             let bytes: u64 = weights.iter().map(|file| file.source.size()).sum();
             let is_large = bytes > base.weight_bytes() / 8;
-            let is_whole = |file: &InputFile| is_large && beside::is_whole_model(&file.path);
+            let is_whole = |file: &InputFile| is_large && bundled::is_whole_model(&file.path);
             let others = std::mem::replace(&mut weights, vec![own]).into_iter();
             let (whole, extras): (Vec<_>, Vec<_>) = others.partition(is_whole);
             base.ignored_files.extend(whole.into_iter().map(|file| file.path));
@@ -124,7 +128,7 @@ impl Adapter {
         }
         let side_files = side_files::clean(side_files)?;
         let config = side_files::find(&side_files, ADAPTER_CONFIG).cloned();
-        let adapter = Self::read(config, &weights, &found.extras, place)?;
+        let adapter = Self::read(config, &weights, &found.extras, location)?;
         let trained_config = side_files::config(&side_files)?.unwrap_or_default();
         Ok(Self { trained_config, side_files, ..adapter })
     }
@@ -133,14 +137,14 @@ impl Adapter {
         config: Option<InputFile>,
         weights: &[InputFile],
         extra_files: &[InputFile],
-        place: Place,
+        location: Location,
     ) -> Result<Self> {
         let config = config.ok_or_else(|| {
             Fault::MissingConfig.because(format!(
                 "the adapter is not merged yet, and merging needs its `{ADAPTER_CONFIG}`, which has its `lora_alpha`; send that too"
             ))
         })?;
-        let settings = Settings::read(&config)?;
+        let settings = AdapterSettings::read(&config)?;
         let (mut tensors, mut extras) = (Vec::new(), Vec::new());
         for file in weights {
             tensors.extend(read_tensors(file)?);
@@ -154,7 +158,7 @@ impl Adapter {
         let is_readable = are_readable(weights) && are_readable(extra_files);
         let trained_config = Value::Null;
         let side_files = Vec::new();
-        Ok(Self { tensors, extras, settings, place, is_readable, trained_config, side_files })
+        Ok(Self { tensors, extras, settings, location, is_readable, trained_config, side_files })
     }
 
     /// Its tokenizer, its settings for generating and for processing, and its further modules.

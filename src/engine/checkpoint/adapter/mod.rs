@@ -2,35 +2,36 @@
 //! Each changed tensor becomes a view that computes its values as they are streamed.
 
 mod decision;
-mod evidence;
+mod detection;
+mod diff;
+mod expert_updates;
 mod experts;
 mod files;
 mod names;
 mod origin;
 mod parts;
 mod port;
+mod replacements;
 mod settings;
-mod slots;
 mod tables;
 mod task;
 mod ties;
 mod updates;
-mod updates_of_experts;
 mod vocabulary;
-mod wholes;
+mod weights;
 
 use std::collections::BTreeSet;
 
 use self::decision::Decision;
-use self::evidence::{Evidence, Verdict};
+use self::detection::{MergeDetector, MergeState};
 use self::files::Adapter;
 pub use self::origin::base_of_lone_adapter;
 use self::parts::Parts;
 pub use self::port::{AdapterPort, uses_conv1d};
-use self::slots::Weights;
 use self::tables::Tables;
 use self::ties::Tie;
-use self::updates::Merge;
+use self::updates::Updater;
+use self::weights::BaseWeights;
 use super::config::stated_tie;
 use super::{Checkpoint, Folder, Quantization};
 use crate::engine::base::error::{Error, Fault, Result};
@@ -62,15 +63,16 @@ pub fn merge(checkpoint: &mut Checkpoint, folder: &Folder, port: AdapterPort) ->
     if checkpoint.is_adapter {
         return Ok(());
     }
-    let nested = folder.beside.nested.as_ref().filter(|_| folder.attached_adapter.is_empty());
+    let nested =
+        folder.bundled_adapter.nested.as_ref().filter(|_| folder.attached_adapter.is_empty());
     let explain = |error| match nested {
         Some((subfolder, _)) => decision::unmergeable_in(subfolder, error),
         None => error,
     };
     let Some(adapter) = Adapter::take(checkpoint, folder).map_err(explain)? else { return Ok(()) };
     let mut merged = checkpoint.clone();
-    let verdict = apply(checkpoint, &mut merged, &adapter, port).map_err(explain)?;
-    match decision::decide(&adapter.place, verdict)? {
+    let state = apply(checkpoint, &mut merged, &adapter, port).map_err(explain)?;
+    match decision::decide(&adapter.location, state)? {
         Decision::Merge(warning) => {
             *checkpoint = merged;
             checkpoint.warnings.extend(warning);
@@ -98,7 +100,7 @@ fn apply(
     checkpoint: &mut Checkpoint,
     adapter: &Adapter,
     port: AdapterPort,
-) -> Result<Verdict> {
+) -> Result<MergeState> {
     check_base(base)?;
     let settings = &adapter.settings;
     checkpoint.warnings.extend(origin::check_model_type(base, adapter)?);
@@ -113,18 +115,18 @@ fn apply(
         .transpose()?;
     let tie = tie.flatten();
 
-    let mut weights = Weights::new(checkpoint, tables, tie.as_ref().map(Tie::head), port);
-    let mut evidence = Evidence::default();
+    let mut weights = BaseWeights::new(checkpoint, tables, tie.as_ref().map(Tie::head), port);
+    let mut detector = MergeDetector::default();
     weights.tower = settings.tower();
     if stated_tie(&adapter.trained_config) == Some(false) {
         weights.untie();
     }
-    wholes::apply(&mut weights, &parts, adapter)?;
-    add_updates(Merge { weights: &mut weights, settings, evidence: &mut evidence }, &parts)?;
+    replacements::apply(&mut weights, &parts, adapter)?;
+    add_updates(Updater { weights: &mut weights, settings, detector: &mut detector }, &parts)?;
     let changes = weights.write_to(checkpoint)?;
-    vocabulary::settle(checkpoint, &changes)?;
+    vocabulary::resize(checkpoint, &changes)?;
     changes.tables.iter().try_for_each(|it| vocabulary::check_tokenizer(base, checkpoint, it))?;
-    if adapter.is_readable && !evidence::changes_anything(checkpoint, &changes, &parts)? {
+    if adapter.is_readable && !diff::changes_anything(checkpoint, &changes, &parts)? {
         let message = "merging the adapter changes no weight: it is untrained, or its scale is zero. \
                        Send a trained adapter, or the base model without one";
         return Err(Fault::AdapterMismatch.because(message));
@@ -134,7 +136,7 @@ fn apply(
     let mut count = changes.before.len() + parts.added_head;
     let mut untied = "";
     if let Some(tie) = tie {
-        match tie.settle(checkpoint, &changes, settings, port)? {
+        match tie.retie(checkpoint, &changes, settings, port)? {
             true => count -= usize::from(changes.before.contains_key(&tie.head())),
             false => untied = ", and the head is no longer tied to the embedding",
         }
@@ -146,16 +148,16 @@ fn apply(
     let summary =
         format!("an adapter{of_base}{with} is merged into {count} of the tensors{untied}");
     checkpoint.merged_adapter = Some(MergedAdapter { summary, base });
-    if adapter.is_readable { evidence.weigh() } else { Ok(Verdict::Unread) }
+    if adapter.is_readable { detector.detect() } else { Ok(MergeState::Unread) }
 }
 
-fn add_updates(mut merge: Merge<'_>, parts: &Parts) -> Result<()> {
+fn add_updates(mut updater: Updater<'_>, parts: &Parts) -> Result<()> {
     let mut updated = Vec::new();
-    let mut experts = updates_of_experts::Found::default();
+    let mut experts = expert_updates::ExpertUpdater::default();
     for (module, wrappers) in &parts.factors {
-        if !experts.apply(&mut merge, module, wrappers)? {
-            updated.push(merge.update_module(module, wrappers)?);
+        if !experts.apply(&mut updater, module, wrappers)? {
+            updated.push(updater.update_module(module, wrappers)?);
         }
     }
-    merge.weights.propagate_to_tied(&updated, merge.settings.keeps_tie())
+    updater.weights.propagate_to_tied(&updated, updater.settings.keeps_tie())
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::files::Adapter;
 use super::names::layer_of;
 use super::settings::base_model;
-use super::slots::Changes;
+use super::weights::Changes;
 use super::{MergedAdapter, mismatch};
 use crate::engine::base::Warning;
 use crate::engine::base::error::Result;
@@ -19,7 +19,7 @@ use crate::engine::checkpoint::{Checkpoint, Folder, InputFile, kinds};
 const SEND_BASE: &str = "Send the model that it was trained on";
 const IF_CONFIG_IS_WRONG: &str = "take `config.json` out of the adapter's folder if that is wrong";
 /// These words in a model's name tell only how a copy of it is stored.
-const OF_COPIES: [&str; 12] =
+const STORAGE_WORDS: [&str; 12] =
     ["4bit", "8bit", "awq", "bf16", "bnb", "fp16", "fp8", "gptq", "hf", "meta", "mlx", "unsloth"];
 
 /// If the files are an adapter by itself, the name of its base model and any revision.
@@ -66,7 +66,7 @@ pub fn short_name(name: &str) -> String {
 fn words(name: &str) -> Vec<String> {
     let last = name.rsplit('/').next().unwrap_or(name).to_lowercase();
     last.split(['-', '_', ' '])
-        .filter(|word| !OF_COPIES.contains(word))
+        .filter(|word| !STORAGE_WORDS.contains(word))
         .map(str::to_owned)
         .collect()
 }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::settings::Settings;
+use super::settings::AdapterSettings;
 use super::unsupported;
 use crate::engine::base::Reason;
 use crate::engine::base::error::{Fault, Result};
@@ -104,7 +104,7 @@ impl Parts {
     pub fn new(
         tensors: &[Tensor],
         extras: &[(String, Tensor)],
-        settings: &Settings,
+        settings: &AdapterSettings,
     ) -> Result<Self> {
         let (mut parts, mut adapters) = (Self::default(), BTreeSet::new());
         let mut wrappers = BTreeMap::<String, Factors>::new();
@@ -155,13 +155,13 @@ impl Parts {
 
     fn add_extras(&mut self, extras: &[(String, Tensor)]) {
         for (file, tensor) in extras.iter().filter(|(_, tensor)| !is_low_rank(tensor)) {
-            let (wholes, name) = match tensor.name.split_once(SAVED_COPY) {
+            let (tensors, name) = match tensor.name.split_once(SAVED_COPY) {
                 Some((module, rest)) => {
                     (&mut self.trained, format!("{module}.{}", rest.trim_start_matches("default.")))
                 }
                 None => (&mut self.saved, name_in_base(&tensor.name)),
             };
-            wholes.insert(name.clone(), tensor.clone());
+            tensors.insert(name.clone(), tensor.clone());
             self.files.insert(name, file.clone());
         }
     }

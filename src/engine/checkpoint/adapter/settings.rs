@@ -11,11 +11,13 @@ use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::{InputFile, side_files};
 
 /// With any of these, an adapter is more than a low-rank update of each module's own weights.
-const OTHER_KINDS: [&str; 4] = ["kasa_config", "megatron_config", "use_bdlora", "use_qalora"];
+const UNSUPPORTED_SETTINGS: [&str; 4] =
+    ["kasa_config", "megatron_config", "use_bdlora", "use_qalora"];
 /// With any of these, what an adapter does depends on the input or needs further layers.
-const NO_WEIGHTS_HOLD: [&str; 3] = ["alora_invocation_tokens", "arrow_config", "layer_replication"];
+const UNMERGEABLE_SETTINGS: [&str; 3] =
+    ["alora_invocation_tokens", "arrow_config", "layer_replication"];
 /// The same goes for these values of `peft_type`.
-const TYPES_NO_WEIGHTS_HOLD: [&str; 9] = [
+const UNMERGEABLE_TYPES: [&str; 9] = [
     "ADAPTION_PROMPT",
     "CARTRIDGE",
     "CPT",
@@ -26,12 +28,12 @@ const TYPES_NO_WEIGHTS_HOLD: [&str; 9] = [
     "P_TUNING",
     "XLORA",
 ];
-/// The ways to start a LoRA that leave the base model as it is.
-const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
+/// The ways to init a LoRA that leave the base model as it is.
+const PLAIN_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 const DEFAULT_ALPHA: f64 = 8.0;
 
 #[derive(Deserialize)]
-pub struct Settings {
+pub struct AdapterSettings {
     lora_alpha: Option<f64>,
     alpha_pattern: Option<Entries<f64>>,
     use_rslora: Option<bool>,
@@ -64,7 +66,7 @@ struct MlxParameters {
     scale: f32,
 }
 
-impl Settings {
+impl AdapterSettings {
     pub fn read(file: &InputFile) -> Result<Self> {
         let all = side_files::read_json::<Map<_, _>>(file)?.into();
         refuse_other_kinds(&all)?;
@@ -180,7 +182,7 @@ fn is_set(setting: &Value) -> bool {
     }
 }
 
-fn held_by_no_weights(problem: String) -> Error {
+fn unmergeable(problem: String) -> Error {
     Fault::UnsupportedAdapter.because(format!(
         "no tool can merge this adapter into weights, since {problem}. Quantize the base model by itself \
          with runtime=transformers, and let PEFT load the adapter beside the result"
@@ -202,20 +204,20 @@ fn refuse_other_kinds(settings: &Value) -> Result<()> {
     let of_type = format!("its `peft_type` is {}", excerpt(kind));
     match kind.to_uppercase().as_str() {
         "LORA" | "TRAINABLE_TOKENS" => {}
-        kind if TYPES_NO_WEIGHTS_HOLD.contains(&kind) => return Err(held_by_no_weights(of_type)),
+        kind if UNMERGEABLE_TYPES.contains(&kind) => return Err(unmergeable(of_type)),
         _ => return Err(unsupported(of_type)),
     }
-    if let Some(key) = NO_WEIGHTS_HOLD.into_iter().find(|key| is_set(&settings[key])) {
-        return Err(held_by_no_weights(format!("it uses `{key}`")));
+    if let Some(key) = UNMERGEABLE_SETTINGS.into_iter().find(|key| is_set(&settings[key])) {
+        return Err(unmergeable(format!("it uses `{key}`")));
     }
-    if let Some(key) = OTHER_KINDS.into_iter().find(|key| is_set(&settings[key])) {
+    if let Some(key) = UNSUPPORTED_SETTINGS.into_iter().find(|key| is_set(&settings[key])) {
         return Err(unsupported(format!("it uses `{key}`")));
     }
     match settings["init_lora_weights"].as_str() {
-        Some(start) if !PLAIN_STARTS.contains(&start.to_lowercase().as_str()) => {
+        Some(init) if !PLAIN_INITS.contains(&init.to_lowercase().as_str()) => {
             Err(unsupported(format!(
                 "its `init_lora_weights` is {}, which changes the base model too",
-                excerpt(start)
+                excerpt(init)
             )))
         }
         _ => Ok(()),

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::names::{BaseNames, layer_of};
 use super::parts::Parts;
 use super::port::AdapterPort;
-use super::settings::Settings;
+use super::settings::AdapterSettings;
 use crate::engine::base::Reason;
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names::excerpt;
@@ -19,7 +19,7 @@ const TASKS: [(&str, &str); 3] = [
     ("QUESTION_ANS", "ForQuestionAnswering"),
 ];
 /// The modules of such heads. The first four give the labels' scores.
-const MODULES: [&str; 7] = [
+const HEAD_MODULES: [&str; 7] = [
     "score",
     "classifier",
     "qa_outputs",
@@ -29,7 +29,7 @@ const MODULES: [&str; 7] = [
     "head",
 ];
 /// Those of the heads that pretraining leaves.
-const PRETRAINING: [&str; 6] =
+const PRETRAINING_HEADS: [&str; 6] =
     ["cls", "decoder", "lm_head", "vocab_layer_norm", "vocab_projector", "vocab_transform"];
 const MAX_LABELS: u64 = 1 << 20;
 
@@ -41,7 +41,7 @@ fn outermost(name: &str) -> &str {
 fn trained_class(
     config: &Value,
     parts: &Parts,
-    settings: &Settings,
+    settings: &AdapterSettings,
     port: AdapterPort,
 ) -> Option<String> {
     // transformers' `add_adapter` saves neither the task nor the class.
@@ -68,26 +68,26 @@ fn trained_class(
 pub fn adopt_head(
     checkpoint: &mut Checkpoint,
     parts: &mut Parts,
-    settings: &Settings,
+    settings: &AdapterSettings,
     port: AdapterPort,
 ) -> Result<()> {
     let class = checkpoint.config.as_ref().and_then(|it| trained_class(it, parts, settings, port));
     let Some(class) = class else { return Ok(()) };
     let names = BaseNames::new(&checkpoint.tensors);
     let is_new = |name: &String, tensor: &mut Tensor| {
-        MODULES.contains(&outermost(name))
+        HEAD_MODULES.contains(&outermost(name))
             && names.find(name).is_none_or(|at| checkpoint.tensors[at].shape != tensor.shape)
     };
     let mut head = Vec::from_iter(parts.saved.extract_if(.., is_new));
     head.retain(|(name, _)| !parts.trained.contains_key(name));
     head.extend(parts.trained.extract_if(.., is_new));
     let is_scores = |(name, tensor): &&(String, Tensor)| {
-        MODULES[..4].contains(&outermost(name)) && tensor.shape.len() == 2
+        HEAD_MODULES[..4].contains(&outermost(name)) && tensor.shape.len() == 2
     };
     let Some(labels) = head.iter().filter(is_scores).map(|(_, it)| it.shape[0]).min() else {
         parts.trained.extend(head);
         return check_has(checkpoint, &class, "head", |name| {
-            MODULES[..4].contains(&outermost(name))
+            HEAD_MODULES[..4].contains(&outermost(name))
         });
     };
     let is_decoder = checkpoint
@@ -96,7 +96,8 @@ pub fn adopt_head(
         .any(|it| layer_of(&it.name).is_some_and(|it| it.0.starts_with("decoder")));
     for tensor in checkpoint.tensors.iter_mut().filter(|tensor| tensor.unwanted.is_none()) {
         let module = outermost(&tensor.name);
-        let is_pretraining = PRETRAINING.contains(&module) && !(is_decoder && module == "decoder");
+        let is_pretraining =
+            PRETRAINING_HEADS.contains(&module) && !(is_decoder && module == "decoder");
         if is_pretraining || head.iter().any(|(name, _)| *name == tensor.name) {
             tensor.unwanted = Some(Reason::Merged);
         }
@@ -119,7 +120,7 @@ pub fn adopt_head(
         check_has(checkpoint, &class, "`pooler`", |name| name.contains("pooler."))?;
     }
     checkpoint.side_files.retain(|file| file.path != "generation_config.json");
-    checkpoint.change_config(|config| describe(config, class, labels.min(MAX_LABELS)));
+    checkpoint.change_config(|config| set_task_and_labels(config, class, labels.min(MAX_LABELS)));
     Ok(())
 }
 
@@ -142,7 +143,7 @@ fn check_has(
 }
 
 /// Labels that a trainer has named keep their names.
-fn describe(config: &mut Value, class: String, labels: u64) {
+fn set_task_and_labels(config: &mut Value, class: String, labels: u64) {
     config["architectures"] = json!([class]);
     if config["id2label"].as_object().is_some_and(|named| named.len() as u64 == labels) {
         return;

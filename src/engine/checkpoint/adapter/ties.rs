@@ -6,13 +6,13 @@
 
 use serde_json::Value;
 
-use super::evidence::differ;
+use super::diff::differ;
 use super::files::Adapter;
 use super::parts::Parts;
 use super::port::AdapterPort;
-use super::settings::Settings;
-use super::slots::Changes;
+use super::settings::AdapterSettings;
 use super::tables::{Tables, is_head};
+use super::weights::Changes;
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::checkpoint::config::{TIE, stated_tie};
@@ -31,7 +31,7 @@ pub struct Tie {
     is_readable: bool,
 }
 
-fn has_head(config: &Value, parts: &Parts, settings: &Settings) -> bool {
+fn has_head(config: &Value, parts: &Parts, settings: &AdapterSettings) -> bool {
     let classes =
         config["architectures"].as_array().into_iter().flatten().filter_map(Value::as_str);
     let modules = parts.factors.keys().map(|module| format!("{module}.weight"));
@@ -81,18 +81,18 @@ impl Tie {
     }
 
     /// Ties the two again, or says in the settings that they are not. Returns whether they are tied.
-    pub fn settle(
+    pub fn retie(
         self,
         checkpoint: &mut Checkpoint,
         changes: &Changes,
-        settings: &Settings,
+        settings: &AdapterSettings,
         port: AdapterPort,
     ) -> Result<bool> {
         let pair = [self.embedding, self.head];
         let [embedding, head] = pair.map(|position| &checkpoint.tensors[position]);
         let tokens = Vec::from_iter(changes.tokens.iter().copied());
         let is_apart = changes.is_untied
-            || (!settings.keeps_tie() && pair.iter().any(|it| changes.alone.contains(it)))
+            || (!settings.keeps_tie() && pair.iter().any(|it| changes.unshared.contains(it)))
             || (self.is_readable && differ(embedding, head, &tokens)?);
         if !is_apart {
             checkpoint.tensors.truncate(if self.is_stored { usize::MAX } else { self.head });

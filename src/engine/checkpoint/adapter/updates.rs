@@ -1,9 +1,9 @@
 //! Adds the product of each pair of factors to the matrix that it was trained on.
 
-use super::evidence::Evidence;
+use super::detection::MergeDetector;
 use super::parts::Factors;
-use super::settings::Settings;
-use super::slots::{Rows, Slot, Weights};
+use super::settings::AdapterSettings;
+use super::weights::{BaseWeights, Rows, Slot};
 use super::{mismatch, unsupported};
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::excerpt;
@@ -23,10 +23,10 @@ const FUSED: [(&str, &str, Option<u64>); 7] = [
 ];
 
 /// What every update needs.
-pub struct Merge<'a> {
-    pub weights: &'a mut Weights,
-    pub settings: &'a Settings,
-    pub evidence: &'a mut Evidence,
+pub struct Updater<'a> {
+    pub weights: &'a mut BaseWeights,
+    pub settings: &'a AdapterSettings,
+    pub detector: &'a mut MergeDetector,
 }
 
 fn as_matrix(tensor: &Tensor) -> Option<[u64; 2]> {
@@ -46,7 +46,7 @@ impl Factors {
     }
 }
 
-fn misfit([a, b]: [&Tensor; 2], base: &Tensor) -> Error {
+fn shape_mismatch([a, b]: [&Tensor; 2], base: &Tensor) -> Error {
     let of_base = format!("the adapter's factors for `{}`", base.name);
     if a.elements().min(b.elements()) == 0 {
         return Fault::AdapterMismatch.because(format!(
@@ -64,7 +64,7 @@ fn misfit([a, b]: [&Tensor; 2], base: &Tensor) -> Error {
     ))
 }
 
-impl Merge<'_> {
+impl Updater<'_> {
     /// Returns the position of its matrix.
     pub fn update_module(&mut self, module: &str, wrappers: &[Factors]) -> Result<usize> {
         let [factors] = wrappers else {
@@ -125,7 +125,7 @@ impl Merge<'_> {
         let [Some([rank, inputs]), Some([outputs, rank_of_b]), Some([height, width])] =
             [a, b, base].map(as_matrix)
         else {
-            return Err(misfit([a, b], base));
+            return Err(shape_mismatch([a, b], base));
         };
         let is_transposed = self.is_transposed(factors, slot, [inputs, outputs]);
         let expected = if is_transposed { [inputs, outputs] } else { [outputs, inputs] };
@@ -137,7 +137,7 @@ impl Merge<'_> {
             )));
         }
         if rank != rank_of_b || expected != [rows.map_or(height, |rows| rows.count), width] {
-            return Err(misfit([a, b], base));
+            return Err(shape_mismatch([a, b], base));
         }
         let (mut left, right) = match is_transposed {
             true => (transposed(a)?, transposed(b)?),
@@ -167,7 +167,7 @@ impl Merge<'_> {
         let scale = self.settings.scale(target, rank);
         let update = LowRank { left, right, scale, magnitudes };
         if !is_table {
-            self.evidence.note(base, &update);
+            self.detector.add(base, &update);
         }
         self.weights.add(slot, update)?;
         factors.bias.iter().try_for_each(|term| self.add_to_bias(target, term, scale))

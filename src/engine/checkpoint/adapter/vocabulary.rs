@@ -9,8 +9,8 @@ use serde_json::Value;
 use super::mismatch;
 use super::parts::Parts;
 use super::port::AdapterPort;
-use super::slots::{Changes, Rows};
 use super::tables::Tables;
+use super::weights::{Changes, Rows};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::checkpoint::tokenizer::{self, TOKENIZER};
 use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile, side_files};
@@ -67,7 +67,7 @@ pub fn check_tokenizer(base: &Checkpoint, merged: &Checkpoint, tables: &Tables) 
 }
 
 /// Gives every table the embedding's number of rows, and the settings too.
-pub fn settle(checkpoint: &mut Checkpoint, changes: &Changes) -> Result<()> {
+pub fn resize(checkpoint: &mut Checkpoint, changes: &Changes) -> Result<()> {
     let Some(tables) = &changes.tables else { return Ok(()) };
     let embedding = checkpoint.tensors[tables.embedding].clone();
     let old_shape = changes.before.get(&tables.embedding).unwrap_or(&embedding).shape.clone();

@@ -1,7 +1,7 @@
 //! Recognises weights that another tool quantized, so that codes are never taken for weights.
 
-mod companions;
 mod mlx;
+mod scales;
 mod zero_points;
 
 use safetensors::Dtype;
@@ -13,7 +13,7 @@ use crate::engine::base::names::excerpt;
 use crate::engine::tensor::Tensor;
 
 /// Endings of tensor names that give a tool away even without its configuration.
-const TELLTALES: [(&str, &str); 8] = [
+const TOOL_SUFFIXES: [(&str, &str); 8] = [
     (".qweight", "GPTQ or AWQ"),
     (".quant_map", "bitsandbytes"),
     (".SCB", "bitsandbytes"),
@@ -29,7 +29,8 @@ const METHODS: [&str; 4] = ["fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4"];
 
 /// The values of `quant_method` with which transformers takes floats too, and which always store
 /// integers otherwise.
-const ALSO_OF_FLOATS: [&str; 5] = ["bitsandbytes", "bitsandbytes_4bit", "eetq", "hqq", "mxfp4"];
+const METHODS_THAT_LOAD_FLOATS: [&str; 5] =
+    ["bitsandbytes", "bitsandbytes_4bit", "eetq", "hqq", "mxfp4"];
 
 pub fn has_only_floats(tensors: &[Tensor]) -> bool {
     tensors
@@ -43,7 +44,7 @@ pub fn leftover_method(checkpoint: &Checkpoint) -> Option<String> {
     let settings = checkpoint.config.as_ref()?.get("quantization_config")?;
     let of_bitsandbytes = || settings.get("load_in_4bit").map(|_| "bitsandbytes");
     let method = settings["quant_method"].as_str().or_else(of_bitsandbytes)?;
-    (ALSO_OF_FLOATS.contains(&method) && has_only_floats(&checkpoint.tensors))
+    (METHODS_THAT_LOAD_FLOATS.contains(&method) && has_only_floats(&checkpoint.tensors))
         .then(|| method.to_owned())
 }
 
@@ -73,11 +74,11 @@ pub fn recognize(tensors: &mut Vec<Tensor>, config: Option<&Value>) -> Result<Qu
     let settings = settings.filter(|settings| settings.is_object());
     let method =
         settings.map(|settings| settings["quant_method"].as_str().unwrap_or("an unnamed method"));
-    let telltale =
-        TELLTALES.iter().find(|(ending, _)| tensors.iter().any(|t| t.name.ends_with(ending)));
+    let by_suffix =
+        TOOL_SUFFIXES.iter().find(|(ending, _)| tensors.iter().any(|t| t.name.ends_with(ending)));
     let transformed =
         settings.is_some_and(|s| s["transform_config"].as_object().is_some_and(|t| !t.is_empty()));
-    match (method, telltale) {
+    match (method, by_suffix) {
         (Some(method), _) if !METHODS.contains(&method) => {
             return Ok(Quantization::Foreign(excerpt(method)));
         }
@@ -88,7 +89,7 @@ pub fn recognize(tensors: &mut Vec<Tensor>, config: Option<&Value>) -> Result<Qu
         _ => {}
     }
 
-    let joined = companions::join_all(tensors, config, settings)?;
+    let joined = scales::join_all(tensors, config, settings)?;
     let is_fp8 = |tensor: &&Tensor| {
         matches!(
             tensor.dtype,

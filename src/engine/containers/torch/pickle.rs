@@ -59,7 +59,7 @@ pub fn invalid(problem: impl std::fmt::Display) -> Error {
 
 impl Pickle {
     pub fn read(source: &Arc<dyn Source>, range: Range<u64>) -> Result<Self> {
-        let mut machine = Machine {
+        let mut unpickler = Unpickler {
             input: BufReader::with_capacity(1 << 16, SourceReader::of_range(source, range.clone()))
                 .take(u64::MAX),
             values: Vec::new(),
@@ -69,12 +69,12 @@ impl Pickle {
             text_bytes: 0,
         };
         for _ in 0..MAX_OPERATIONS {
-            let [opcode] = machine.bytes()?;
+            let [opcode] = unpickler.bytes()?;
             if opcode == b'.' {
-                let end = range.start + (u64::MAX - machine.input.limit());
-                return Ok(Self { root: machine.pop()?, values: machine.values, end });
+                let end = range.start + (u64::MAX - unpickler.input.limit());
+                return Ok(Self { root: unpickler.pop()?, values: unpickler.values, end });
             }
-            machine.step(opcode)?;
+            unpickler.step(opcode)?;
         }
         Err(too_large())
     }
@@ -107,13 +107,13 @@ fn too_large() -> Error {
 }
 
 fn unreadable(error: io::Error) -> Error {
-    SourceFailure::sort(error, |_| {
+    SourceFailure::or_bad_data(error, |_| {
         Fault::TruncatedFile
             .because("the file is truncated: its pickle ends early; download or copy it again")
     })
 }
 
-struct Machine {
+struct Unpickler {
     /// The limit only counts what has been read.
     input: io::Take<BufReader<SourceReader>>,
     values: Vec<Value>,
@@ -123,7 +123,7 @@ struct Machine {
     text_bytes: u64,
 }
 
-impl Machine {
+impl Unpickler {
     fn step(&mut self, opcode: u8) -> Result<()> {
         let value = match opcode {
             b'N' | 0x89 => Value::Opaque,

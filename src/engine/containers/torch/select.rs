@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::walk::Found;
+use super::walk::PickledTensor;
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::{Reason, names};
 use crate::engine::tensor::Tensor;
@@ -18,7 +18,7 @@ pub enum Selection {
 }
 
 /// The dicts that hold a matrix, or if none does, any tensor.
-fn candidates(found: &[Found], tensors: &[Tensor]) -> Vec<String> {
+fn candidates(found: &[PickledTensor], tensors: &[Tensor]) -> Vec<String> {
     let holders = |least_rank: usize| {
         let weights = found
             .iter()
@@ -36,7 +36,7 @@ fn candidates(found: &[Found], tensors: &[Tensor]) -> Vec<String> {
 
 /// Gives the chosen tensors their names within the dict, and marks the others as unwanted.
 pub fn select(
-    found: &[Found],
+    found: &[PickledTensor],
     tensors: &mut [Tensor],
     state_key: Option<&str>,
 ) -> Result<Selection> {

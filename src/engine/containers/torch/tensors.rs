@@ -7,7 +7,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 
 use super::pickle::{Id, Pickle, Value, invalid};
-use super::walk::Found;
+use super::walk::PickledTensor;
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names::excerpt;
 use crate::engine::io::{Axis, Source, View};
@@ -57,24 +57,24 @@ pub fn storage_id(pickle: &Pickle, id: Id) -> Option<(&str, Result<Dtype>)> {
 
 pub fn rebuild(
     pickle: &Pickle,
-    found: &Found,
+    found: &PickledTensor,
     storages: &Storages,
     source: &Arc<dyn Source>,
 ) -> Result<Tensor> {
-    let damaged = |problem: &str| invalid(format!("tensor `{}` {problem}", found.path));
+    let corrupt = |problem: &str| invalid(format!("tensor `{}` {problem}", found.path));
     let Some(&[storage, offset, shape, strides, ref rest @ ..]) = pickle.list(found.arguments)
     else {
-        return Err(damaged("has too few arguments"));
+        return Err(corrupt("has too few arguments"));
     };
-    let Value::Persistent(id) = pickle.get(storage) else { return Err(damaged("has no storage")) };
+    let Value::Persistent(id) = pickle.get(storage) else { return Err(corrupt("has no storage")) };
     let (key, mut dtype) =
-        storage_id(pickle, *id).ok_or_else(|| damaged("has a storage of an unknown kind"))?;
+        storage_id(pickle, *id).ok_or_else(|| corrupt("has a storage of an unknown kind"))?;
     // After `requires_grad` and the hooks may come a type, and flags such as "negated".
     for &extra in rest.iter().skip(2).take(2) {
         match pickle.get(extra) {
             Value::Global(name) => dtype = dtype_named(name),
             Value::Dict(flags) if !flags.is_empty() => {
-                return Err(damaged("is a lazily negated or conjugated view"));
+                return Err(corrupt("is a lazily negated or conjugated view"));
             }
             _ => {}
         }
@@ -85,11 +85,11 @@ pub fn rebuild(
     let (Some(offset), Some(shape), Some(strides)) =
         (pickle.count(offset), counts(shape), counts(strides))
     else {
-        return Err(damaged("has a negative or missing offset, shape or stride"));
+        return Err(corrupt("has a negative or missing offset, shape or stride"));
     };
     let elements = check_name_and_shape(&found.path, &shape)?;
     let bytes =
-        storages.get(key).ok_or_else(|| damaged("has a storage that is not in the file"))?;
+        storages.get(key).ok_or_else(|| corrupt("has a storage that is not in the file"))?;
     if elements == 0 {
         return Ok(Tensor::plain(found.path.clone(), shape, dtype, source, 0));
     }
@@ -103,7 +103,7 @@ pub fn rebuild(
     if strides.len() != shape.len()
         || last.is_none_or(|last| last >= (bytes.end - bytes.start) / size)
     {
-        return Err(damaged("reaches beyond its storage"));
+        return Err(corrupt("reaches beyond its storage"));
     }
     let view = View {
         source: source.clone(),

@@ -15,7 +15,7 @@ const MAX_LISTED_CLASSES: usize = 100;
 /// A saved module keeps its tensors under these, which its state dict leaves out of their names.
 const MODULE_FIELDS: [&str; 3] = ["_parameters", "_buffers", "_modules"];
 
-pub struct Found {
+pub struct PickledTensor {
     /// The keys from the root, joined by dots.
     pub path: String,
     /// How much of `path` names the dict or module that holds it.
@@ -27,13 +27,13 @@ pub struct Found {
 
 #[derive(Default)]
 pub struct Contents {
-    pub tensors: Vec<Found>,
+    pub tensors: Vec<PickledTensor>,
     /// The classes of the objects that were passed over.
     pub classes: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct Context {
     holder_len: usize,
     in_module: bool,
     in_optimizer: bool,
@@ -55,7 +55,7 @@ pub fn contents(pickle: &Pickle) -> Result<Contents> {
         visits: 0,
         contents: Contents::default(),
     };
-    walk.visit(pickle.root, Place::default())?;
+    walk.visit(pickle.root, Context::default())?;
     Ok(walk.contents)
 }
 
@@ -74,7 +74,7 @@ impl Walk<'_> {
         Ok(())
     }
 
-    fn visit(&mut self, id: Id, place: Place) -> Result<()> {
+    fn visit(&mut self, id: Id, context: Context) -> Result<()> {
         self.visits += 1;
         self.check_limits()?;
         if self.ancestors.contains(&id) {
@@ -82,9 +82,9 @@ impl Walk<'_> {
         }
         self.ancestors.push(id);
         match self.pickle.get(id) {
-            Value::List(items) => self.visit_items(items, place)?,
-            Value::Dict(entries) => self.visit_entries(entries, place)?,
-            Value::Object(object) => self.visit_object(object, place)?,
+            Value::List(items) => self.visit_items(items, context)?,
+            Value::Dict(entries) => self.visit_entries(entries, context)?,
+            Value::Object(object) => self.visit_object(object, context)?,
             Value::Persistent(_) => return Err(self.unsupported("a bare storage")),
             _ => {}
         }
@@ -92,44 +92,44 @@ impl Walk<'_> {
         Ok(())
     }
 
-    fn visit_under(&mut self, key: &str, id: Id, place: Place) -> Result<()> {
+    fn visit_under(&mut self, key: &str, id: Id, context: Context) -> Result<()> {
         let length = self.path.len();
         self.path.extend([if length == 0 { "" } else { "." }, key]);
-        self.visit(id, place)?;
+        self.visit(id, context)?;
         self.path.truncate(length);
         Ok(())
     }
 
-    fn visit_items(&mut self, items: &[Id], place: Place) -> Result<()> {
+    fn visit_items(&mut self, items: &[Id], context: Context) -> Result<()> {
         items
             .iter()
             .enumerate()
-            .try_for_each(|(index, &item)| self.visit_under(&index.to_string(), item, place))
+            .try_for_each(|(index, &item)| self.visit_under(&index.to_string(), item, context))
     }
 
-    fn visit_entries(&mut self, entries: &[Id], mut place: Place) -> Result<()> {
+    fn visit_entries(&mut self, entries: &[Id], mut context: Context) -> Result<()> {
         let (pickle, entries) = (self.pickle, entries.as_chunks::<2>().0);
         let has = |name| entries.iter().any(|&[key, _]| pickle.text(key) == Some(name));
-        if !place.in_module {
-            place.holder_len = self.path.len();
+        if !context.in_module {
+            context.holder_len = self.path.len();
         }
         let is_module = has("_parameters") && has("_modules");
-        place.in_module |= is_module;
-        place.in_optimizer |= has("state") && has("param_groups");
+        context.in_module |= is_module;
+        context.in_optimizer |= has("state") && has("param_groups");
         for (index, &[key, value]) in entries.iter().enumerate() {
             match pickle.get(key) {
                 Value::Text(key) if is_module && MODULE_FIELDS.contains(&&**key) => {
-                    self.visit(value, place)?
+                    self.visit(value, context)?
                 }
-                Value::Text(key) => self.visit_under(key, value, place)?,
-                Value::Int(key) => self.visit_under(&key.to_string(), value, place)?,
-                _ => self.visit_under(&index.to_string(), value, place)?,
+                Value::Text(key) => self.visit_under(key, value, context)?,
+                Value::Int(key) => self.visit_under(&key.to_string(), value, context)?,
+                _ => self.visit_under(&index.to_string(), value, context)?,
             }
         }
         Ok(())
     }
 
-    fn visit_object(&mut self, object: &Object, place: Place) -> Result<()> {
+    fn visit_object(&mut self, object: &Object, context: Context) -> Result<()> {
         let pickle = self.pickle;
         let (mut callable, mut arguments) =
             (pickle.text(object.callable).unwrap_or("?"), object.arguments);
@@ -141,12 +141,12 @@ impl Walk<'_> {
         }
         match (callable.strip_prefix("torch._utils._rebuild_"), pickle.list(arguments)) {
             (Some("tensor" | "tensor_v2" | "tensor_v3"), _) if self.path.len() <= MAX_PATH_BYTES => {
-                let Place { holder_len, in_optimizer, .. } = place;
-                self.contents.tensors.push(Found { path: self.path.clone(), holder_len, in_optimizer, arguments });
+                let Context { holder_len, in_optimizer, .. } = context;
+                self.contents.tensors.push(PickledTensor { path: self.path.clone(), holder_len, in_optimizer, arguments });
                 self.check_limits()
             }
             (Some("tensor" | "tensor_v2" | "tensor_v3"), _) => Err(self.unsupported("named with more than 1024 bytes")),
-            (Some("parameter" | "parameter_with_state"), Some(&[data, ..])) => self.visit(data, place),
+            (Some("parameter" | "parameter_with_state"), Some(&[data, ..])) => self.visit(data, context),
             (Some("qtensor"), _) => Err(Fault::AlreadyQuantized.because(format!(
                 "`{}` is already quantized, by PyTorch's own quantization; start from the original weights",
                 excerpt(&self.path)
@@ -156,10 +156,10 @@ impl Walk<'_> {
                 if self.contents.classes.len() < MAX_LISTED_CLASSES && !self.contents.classes.contains(callable) {
                     self.contents.classes.insert(callable.to_owned());
                 }
-                self.visit(arguments, place)?;
-                self.visit_items(&object.items, place)?;
-                self.visit_entries(&object.entries, place)?;
-                object.state.map_or(Ok(()), |state| self.visit(state, place))
+                self.visit(arguments, context)?;
+                self.visit_items(&object.items, context)?;
+                self.visit_entries(&object.entries, context)?;
+                object.state.map_or(Ok(()), |state| self.visit(state, context))
             }
         }
     }

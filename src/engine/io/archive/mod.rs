@@ -37,11 +37,11 @@ impl<'a> Member<'a> {
     pub fn next_chunk(&mut self) -> Result<Option<Vec<u8>>> {
         const CHUNK_BYTES: u64 = 1 << 20;
         let mut chunk = vec![0; self.remaining.min(CHUNK_BYTES) as usize];
-        self.content.read_exact(&mut chunk).map_err(damaged)?;
+        self.content.read_exact(&mut chunk).map_err(corrupt)?;
         self.remaining -= chunk.len() as u64;
         // Reading past the end is also what makes a zip reader check the checksum.
-        if self.remaining == 0 && self.content.read(&mut [0]).map_err(damaged)? > 0 {
-            return Err(damaged(io::Error::other("a member is longer than its header says")));
+        if self.remaining == 0 && self.content.read(&mut [0]).map_err(corrupt)? > 0 {
+            return Err(corrupt(io::Error::other("a member is longer than its header says")));
         }
         Ok((!chunk.is_empty()).then_some(chunk))
     }
@@ -75,8 +75,8 @@ impl Archive {
     }
 }
 
-fn damaged(error: io::Error) -> Error {
-    SourceFailure::sort(error, |error| match error.kind() {
+fn corrupt(error: io::Error) -> Error {
+    SourceFailure::or_bad_data(error, |error| match error.kind() {
         io::ErrorKind::UnexpectedEof => {
             Fault::TruncatedFile.because("the archive is truncated; download or copy it again")
         }

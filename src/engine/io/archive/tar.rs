@@ -7,7 +7,7 @@ use std::sync::Arc;
 use flate2::bufread::MultiGzDecoder;
 use tar::EntryType;
 
-use super::{MAX_ENTRIES, Member, damaged, too_many_entries, unsupported_member};
+use super::{MAX_ENTRIES, Member, corrupt, too_many_entries, unsupported_member};
 use crate::engine::base::error::Error;
 use crate::engine::io::{Source, SourceReader};
 
@@ -17,16 +17,16 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 const MAX_TRAILER_BYTES: u64 = 16 << 20;
 
 /// Fails once more has been read than the reader of the archive has allowed.
-struct Rationed<'a> {
+struct LimitedReader<'a> {
     inner: Box<dyn Read>,
-    allowance: &'a Cell<u64>,
+    budget: &'a Cell<u64>,
 }
 
-impl Read for Rationed<'_> {
+impl Read for LimitedReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
-        let left = self.allowance.get().checked_sub(count as u64);
-        self.allowance
+        let left = self.budget.get().checked_sub(count as u64);
+        self.budget
             .set(left.ok_or_else(|| io::Error::other("a header or the padding is too large"))?);
         Ok(count)
     }
@@ -40,8 +40,8 @@ pub fn unpack<E: From<Error>>(
     let bytes = BufReader::with_capacity(1 << 20, SourceReader::new(source));
     let inner: Box<dyn Read> =
         if gzipped { Box::new(MultiGzDecoder::new(bytes)) } else { Box::new(bytes) };
-    let allowance = Cell::new(MAX_HEADER_BYTES);
-    let mut archive = tar::Archive::new(Rationed { inner, allowance: &allowance });
+    let budget = Cell::new(MAX_HEADER_BYTES);
+    let mut archive = tar::Archive::new(LimitedReader { inner, budget: &budget });
     let not_tar = |error: io::Error| match error.kind() {
         io::ErrorKind::Other
             if gzipped
@@ -49,19 +49,19 @@ pub fn unpack<E: From<Error>>(
                     .get_ref()
                     .is_some_and(|cause| !cause.is::<crate::engine::io::SourceFailure>()) =>
         {
-            damaged(io::Error::other("it is gzip data that holds no tar archive; unpack it first"))
+            corrupt(io::Error::other("it is gzip data that holds no tar archive; unpack it first"))
         }
-        _ => damaged(error),
+        _ => corrupt(error),
     };
-    for (index, entry) in archive.entries().map_err(damaged)?.enumerate() {
+    for (index, entry) in archive.entries().map_err(corrupt)?.enumerate() {
         let mut entry =
-            entry.map_err(|error| if index == 0 { not_tar(error) } else { damaged(error) })?;
+            entry.map_err(|error| if index == 0 { not_tar(error) } else { corrupt(error) })?;
         let (path, size) = (entry.path_bytes().into_owned(), entry.size());
         match entry.header().entry_type() {
             _ if index == MAX_ENTRIES => return Err(too_many_entries().into()),
             EntryType::Directory | EntryType::XGlobalHeader => {}
             EntryType::Regular | EntryType::Continuous => {
-                allowance.set(size);
+                budget.set(size);
                 visit(Member::new(&path, size, &mut entry))?;
             }
             _ => {
@@ -69,13 +69,13 @@ pub fn unpack<E: From<Error>>(
                 return Err(unsupported_member(&path, problem).into());
             }
         }
-        allowance.set(MAX_HEADER_BYTES);
+        budget.set(MAX_HEADER_BYTES);
     }
     // A tar that is cut between two members looks whole, but for the second zero block at its end.
     // Reading on is also what checks gzip's checksum.
-    allowance.set(MAX_TRAILER_BYTES);
-    match io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(damaged)? {
-        ..512 => Err(damaged(io::ErrorKind::UnexpectedEof.into()).into()),
+    budget.set(MAX_TRAILER_BYTES);
+    match io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(corrupt)? {
+        ..512 => Err(corrupt(io::ErrorKind::UnexpectedEof.into()).into()),
         _ => Ok(()),
     }
 }

@@ -9,7 +9,7 @@ use rawzip::{
     CompressionMethod, ErrorKind, ReaderAt, ZipArchive, ZipArchiveEntryWayfinder, ZipLocator,
 };
 
-use super::{MAX_ENTRIES, Member, damaged, too_many_entries, unsupported_member};
+use super::{MAX_ENTRIES, Member, corrupt, too_many_entries, unsupported_member};
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::io::{Source, SourceReader};
 
@@ -17,16 +17,16 @@ use crate::engine::io::{Source, SourceReader};
 const BUFFER_BYTES: usize = 256 << 10;
 const MAX_NAME_BYTES: usize = 1024;
 
-struct Positioned(Arc<dyn Source>);
+struct SourceAt(Arc<dyn Source>);
 
-impl ReaderAt for Positioned {
+impl ReaderAt for SourceAt {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         SourceReader::of_range(&self.0, offset..u64::MAX).read(buffer)
     }
 }
 
 pub struct Zip {
-    archive: ZipArchive<Positioned>,
+    archive: ZipArchive<SourceAt>,
     /// Its files, without its folders.
     pub entries: Vec<Entry>,
 }
@@ -39,10 +39,10 @@ pub struct Entry {
 
 fn invalid(error: rawzip::Error) -> Error {
     match error.into_kind() {
-        ErrorKind::IO(error) => damaged(error),
+        ErrorKind::IO(error) => corrupt(error),
         ErrorKind::MissingEndOfCentralDirectory => Fault::TruncatedFile
             .because("the file is truncated: the directory at the end of this zip is missing; download or copy it again"),
-        other => damaged(io::Error::other(other.to_string())),
+        other => corrupt(io::Error::other(other.to_string())),
     }
 }
 
@@ -50,7 +50,7 @@ impl Zip {
     pub fn open(source: &Arc<dyn Source>) -> Result<Self> {
         let mut buffer = vec![0; BUFFER_BYTES];
         let located = ZipLocator::new().locate_in_reader(
-            Positioned(source.clone()),
+            SourceAt(source.clone()),
             &mut buffer,
             source.size(),
         );
@@ -92,7 +92,7 @@ impl Zip {
         let (start, end) =
             self.archive.get_entry(entry.position).map_err(invalid)?.compressed_data_range();
         if start > end || end > self.archive.get_ref().0.size() {
-            return Err(damaged(io::ErrorKind::UnexpectedEof.into()));
+            return Err(corrupt(io::ErrorKind::UnexpectedEof.into()));
         }
         Ok(start..end)
     }

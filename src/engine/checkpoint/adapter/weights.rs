@@ -56,7 +56,7 @@ struct Stack {
     is_transposed: bool,
 }
 
-pub struct Weights {
+pub struct BaseWeights {
     tensors: Vec<Tensor>,
     stacks: BTreeMap<usize, Stack>,
     changes: Changes,
@@ -75,7 +75,7 @@ pub struct Weights {
 pub struct Changes {
     pub before: BTreeMap<usize, Tensor>,
     /// Those that were changed in a way that a tensor tied to them does not share.
-    pub alone: BTreeSet<usize>,
+    pub unshared: BTreeSet<usize>,
     /// Whether the trainer had parted a tied head from the embedding.
     pub is_untied: bool,
     /// The tokens whose rows were trained by themselves.
@@ -83,7 +83,7 @@ pub struct Changes {
     pub tables: Option<Tables>,
 }
 
-impl Weights {
+impl BaseWeights {
     pub fn new(
         checkpoint: &Checkpoint,
         tables: Option<Tables>,
@@ -137,7 +137,7 @@ impl Weights {
     /// Unless the adapter `keeps_tie`, the changes are only noted as unshared.
     pub fn propagate_to_tied(&mut self, changed: &[usize], keeps_tie: bool) -> Result<()> {
         if !keeps_tie {
-            self.changes.alone.extend(changed);
+            self.changes.unshared.extend(changed);
             return Ok(());
         }
         let Some(pair) = self.tied_pair() else { return Ok(()) };

@@ -14,7 +14,7 @@ const WHOLE_MODELS: [&str; 6] =
 const TRAINED_WORDS: [&str; 5] = ["trainable", "non_lora", "projector", "extra_embed", "vit."];
 
 #[derive(Default)]
-pub struct Beside {
+pub struct BundledAdapter {
     /// Its weights, if a whole model's are there too.
     pub weights: Option<InputFile>,
     /// Weights that were trained with it, and saved apart.
@@ -27,7 +27,7 @@ pub struct Beside {
 }
 
 /// Whether it is a copy of an adapter from another step, or a head that only training runs.
-fn is_of_training(path: &str) -> bool {
+fn is_training_artifact(path: &str) -> bool {
     let starts = [
         "adapter_model",
         "dataloader",
@@ -45,7 +45,7 @@ fn is_of_training(path: &str) -> bool {
 fn top_weights(file: &InputFile) -> Option<String> {
     let path = file.path.to_lowercase();
     let weights = path.strip_suffix(".index.json").unwrap_or(&path);
-    (preference(weights).is_some() && !is_of_training(weights) && !path.contains('/'))
+    (preference(weights).is_some() && !is_training_artifact(weights) && !path.contains('/'))
         .then(|| weights.to_owned())
 }
 
@@ -58,7 +58,7 @@ fn is_named_as_trained(path: &str) -> bool {
     TRAINED_WORDS.iter().any(|word| path.contains(word))
 }
 
-impl Beside {
+impl BundledAdapter {
     /// Takes those files out. Further copies of the adapter go to `ignored`.
     pub fn take(files: &mut Vec<InputFile>, ignored: &mut Vec<InputFile>) -> Self {
         let has_config = files.iter().any(|file| file.path.eq_ignore_ascii_case(CONFIG));

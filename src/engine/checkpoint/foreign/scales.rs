@@ -50,18 +50,18 @@ pub fn join_all(
         .map_or(Dtype::BF16, |t| t.dtype);
     let (mut joined, mut consumed, mut decoded) = (Joined::default(), HashSet::new(), Vec::new());
     for codes in tensors.iter().filter(|tensor| may_be_codes(tensor)) {
-        let Some(family) = Family::of(codes, &by_name) else { continue };
-        let Some(tensor) = family.decode(config, settings)? else {
+        let Some(parts) = StoredParts::of(codes, &by_name) else { continue };
+        let Some(tensor) = parts.decode(config, settings)? else {
             joined.undecodable.get_or_insert(codes.name.clone());
             continue;
         };
         *match codes.dtype {
-            _ if family.form == Form::Packed => &mut joined.packed,
-            _ if family.form == Form::Blocks => &mut joined.mxfp4,
+            _ if parts.form == Form::Packed => &mut joined.packed,
+            _ if parts.form == Form::Blocks => &mut joined.mxfp4,
             Dtype::F8_E4M3 | Dtype::F8_E5M2 => &mut joined.fp8,
             _ => &mut joined.integer,
         } += 1;
-        consumed.extend(family.members().map(|member| member.name.clone()));
+        consumed.extend(parts.members().map(|member| member.name.clone()));
         decoded.push(Tensor { dtype: model_dtype, ..tensor });
     }
     if !decoded.is_empty() {
@@ -96,7 +96,7 @@ enum Form {
 }
 
 /// The stored tensors that together make one weight.
-struct Family<'a> {
+struct StoredParts<'a> {
     name: &'a str,
     form: Form,
     codes: &'a Tensor,
@@ -106,7 +106,7 @@ struct Family<'a> {
     shape: Option<&'a Tensor>,
 }
 
-impl<'a> Family<'a> {
+impl<'a> StoredParts<'a> {
     fn of(codes: &'a Tensor, by_name: &HashMap<&str, &'a Tensor>) -> Option<Self> {
         let (name, form) = match codes.name.rsplit_once('_') {
             Some((name, "packed")) => (name, Form::Packed),

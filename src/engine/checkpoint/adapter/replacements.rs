@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use super::evidence::differ_anywhere;
+use super::diff::differ_anywhere;
 use super::experts::{Experts, Projection};
 use super::files::Adapter;
 use super::mismatch;
 use super::parts::Parts;
-use super::slots::Weights;
+use super::weights::BaseWeights;
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::excerpt;
 use crate::engine::tensor::{Tensor, Transform};
 
-pub fn apply(weights: &mut Weights, parts: &Parts, adapter: &Adapter) -> Result<()> {
+pub fn apply(weights: &mut BaseWeights, parts: &Parts, adapter: &Adapter) -> Result<()> {
     let settings = &adapter.settings;
     let saved = replace_all(weights, &parts.saved, parts)?;
     weights.propagate_to_tied(&saved, true)?;
@@ -31,7 +31,7 @@ pub fn apply(weights: &mut Weights, parts: &Parts, adapter: &Adapter) -> Result<
     let mut with_tokens = BTreeMap::new();
     for (module, rows) in &parts.tokens {
         let position = weights.find(&format!("{module}.weight"));
-        let position = position.ok_or_else(|| lacking(module))?;
+        let position = position.ok_or_else(|| missing_from_base(module))?;
         let embedding = weights.tables().map(|tables| &weights.get(tables.embedding).name);
         let embedding = embedding.map_or("", |name| name.trim_end_matches(".weight"));
         let tokens = settings.trained_tokens(module, embedding).unwrap_or_default();
@@ -44,13 +44,13 @@ pub fn apply(weights: &mut Weights, parts: &Parts, adapter: &Adapter) -> Result<
             }
             // PEFT may save the shared rows twice, which their values then show.
             [of_embedding, of_head] if of_embedding.map(|it| it.0) == of_head.map(|it| it.0) => {}
-            _ => weights.changes().alone.extend([head]),
+            _ => weights.changes().unshared.extend([head]),
         }
     }
     with_tokens.into_iter().try_for_each(|(at, (tokens, rows))| set_rows(weights, at, tokens, rows))
 }
 
-fn lacking(name: &str) -> Error {
+fn missing_from_base(name: &str) -> Error {
     Fault::AdapterMismatch.because(format!(
         "the adapter has `{}`, which the base model lacks. If this is the model that it was trained on, \
          the trainer added modules to it; save the whole model from that trainer, and send that. A file that \
@@ -61,12 +61,12 @@ fn lacking(name: &str) -> Error {
 
 /// Returns the positions of the tensors.
 fn replace_all(
-    weights: &mut Weights,
-    wholes: &BTreeMap<String, Tensor>,
+    weights: &mut BaseWeights,
+    tensors: &BTreeMap<String, Tensor>,
     parts: &Parts,
 ) -> Result<Vec<usize>> {
     let mut positions = Vec::new();
-    for (name, tensor) in wholes {
+    for (name, tensor) in tensors {
         positions.extend(replace(weights, name, tensor).map_err(
             |error| match parts.files.get(name) {
                 Some(file) => error.in_file(file),
@@ -77,14 +77,14 @@ fn replace_all(
     Ok(positions)
 }
 
-fn replace(weights: &mut Weights, name: &str, tensor: &Tensor) -> Result<Option<usize>> {
+fn replace(weights: &mut BaseWeights, name: &str, tensor: &Tensor) -> Result<Option<usize>> {
     let (module, parameter) = name.rsplit_once('.').unwrap_or_default();
     if let Some(projection) = Projection::named(parameter).filter(|_| tensor.shape.len() == 3)
         && let Some(experts) = Experts::find(weights, module)?
     {
         return replace_stack(weights, &experts, projection, tensor).map(|()| None);
     }
-    let position = weights.find(name).ok_or_else(|| lacking(name))?;
+    let position = weights.find(name).ok_or_else(|| missing_from_base(name))?;
     let base = weights.get(position);
     // A tensor may have another number of rows only if it has one for each token.
     let is_resized = weights.tables().is_some_and(|tables| tables.all.contains(&position))
@@ -99,7 +99,7 @@ fn replace(weights: &mut Weights, name: &str, tensor: &Tensor) -> Result<Option<
 
 /// The adapter has the stack in the layout in which transformers runs it.
 fn replace_stack(
-    weights: &mut Weights,
+    weights: &mut BaseWeights,
     experts: &Experts,
     projection: Projection,
     stack: &Tensor,
@@ -110,18 +110,18 @@ fn replace_stack(
     if stack.is_float() && (weights.port.has_transposed_experts || !fits(&stack)) {
         stack = stack.transformed(&[Transform::Transpose])?;
     }
-    let misfit =
+    let shape_mismatch =
         || mismatch(format!("`{}` does not suit the base's experts", excerpt(&stack.name)));
     if !fits(&stack) {
-        return Err(misfit());
+        return Err(shape_mismatch());
     }
     for expert in 0..experts.count {
         let matrix = stack.transformed(&[Transform::Index(expert)])?;
-        for share in experts.shares(weights, projection, expert) {
-            match (share.taken, share.placed) {
-                (_, Some(_)) => return Err(misfit()),
-                (Some(rows), None) => weights.set(share.slot, &rows.of(&matrix)?)?,
-                (None, None) => weights.set(share.slot, &matrix)?,
+        for segment in experts.segments(weights, projection, expert) {
+            match (segment.source_rows, segment.slot_rows) {
+                (_, Some(_)) => return Err(shape_mismatch()),
+                (Some(rows), None) => weights.set(segment.slot, &rows.of(&matrix)?)?,
+                (None, None) => weights.set(segment.slot, &matrix)?,
             }
         }
     }
@@ -129,7 +129,12 @@ fn replace_stack(
 }
 
 /// Tokens that were added for training lengthen the table.
-fn set_rows(weights: &mut Weights, position: usize, tokens: &[u32], rows: &Tensor) -> Result<()> {
+fn set_rows(
+    weights: &mut BaseWeights,
+    position: usize,
+    tokens: &[u32],
+    rows: &Tensor,
+) -> Result<()> {
     let table = weights.get(position).clone();
     let ([count, width], true) = (&table.shape[..], table.is_float() && rows.is_float()) else {
         return Err(mismatch(format!("`{}` is no table of tokens", table.name)));

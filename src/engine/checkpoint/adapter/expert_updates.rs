@@ -8,8 +8,8 @@
 
 use super::experts::{Experts, Projection};
 use super::parts::Factors;
-use super::slots::Rows;
-use super::updates::{Merge, transposed};
+use super::updates::{Updater, transposed};
+use super::weights::Rows;
 use super::{mismatch, unsupported};
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::names::excerpt;
@@ -23,9 +23,9 @@ const FIRST_WITH_TRUE_INPUTS: (u64, u64) = (0, 20);
 
 /// The module of experts that was looked for last. Its factors come one after another.
 #[derive(Default)]
-pub struct Found(Option<(String, Option<Experts>)>);
+pub struct ExpertUpdater(Option<(String, Option<Experts>)>);
 
-fn misfit(target: &str, [a, b]: [&Tensor; 2]) -> Error {
+fn shape_mismatch(target: &str, [a, b]: [&Tensor; 2]) -> Error {
     let target = excerpt(target);
     mismatch(format!(
         "its factors of {:?} and {:?} do not fit the experts of `{target}`",
@@ -33,10 +33,10 @@ fn misfit(target: &str, [a, b]: [&Tensor; 2]) -> Error {
     ))
 }
 
-impl Found {
-    fn experts(&mut self, merge: &mut Merge<'_>, module: &str) -> Result<Option<&Experts>> {
+impl ExpertUpdater {
+    fn experts(&mut self, updater: &mut Updater<'_>, module: &str) -> Result<Option<&Experts>> {
         if self.0.as_ref().is_none_or(|(last, _)| last != module) {
-            self.0 = Some((module.to_owned(), Experts::find(merge.weights, module)?));
+            self.0 = Some((module.to_owned(), Experts::find(updater.weights, module)?));
         }
         Ok(self.0.as_ref().and_then(|(_, experts)| experts.as_ref()))
     }
@@ -44,39 +44,44 @@ impl Found {
     /// Returns false if the module is none of experts, or is in the base as it is in the adapter.
     pub fn apply(
         &mut self,
-        merge: &mut Merge<'_>,
+        updater: &mut Updater<'_>,
         module: &str,
         wrappers: &[Factors],
     ) -> Result<bool> {
         let (parent, last) = module.rsplit_once('.').unwrap_or_default();
         let (Some(projection), [factors]) = (Projection::named(last), wrappers) else {
-            let Some(experts) = self.experts(merge, module)? else { return Ok(false) };
-            return by_parameter(merge, experts, module, wrappers).map(|()| true);
+            let Some(experts) = self.experts(updater, module)? else { return Ok(false) };
+            return by_parameter(updater, experts, module, wrappers).map(|()| true);
         };
         let [a, _] = factors.pair(module)?;
         let numbered =
             parent.rsplit_once('.').and_then(|(it, at)| Some((it, at.parse::<u64>().ok()?)));
         match numbered {
             // Tinker saves empty factors for the gate that some experts lack.
-            None if last == "w3" && a.elements() == 0 && self.experts(merge, parent)?.is_some() => {
+            None if last == "w3"
+                && a.elements() == 0
+                && self.experts(updater, parent)?.is_some() =>
+            {
                 Ok(true)
             }
-            Some((parent, expert)) if merge.weights.find(&format!("{module}.weight")).is_none() => {
-                let found = self.experts(merge, parent)?.filter(|experts| expert < experts.count);
+            Some((parent, expert))
+                if updater.weights.find(&format!("{module}.weight")).is_none() =>
+            {
+                let found = self.experts(updater, parent)?.filter(|experts| expert < experts.count);
                 let Some(experts) = found else { return Ok(false) };
-                update(merge, experts, module, projection, expert, factors).map(|()| true)
+                update_expert(updater, experts, module, projection, expert, factors).map(|()| true)
             }
             None if a.shape.len() == 3 => {
-                let Some(experts) = self.experts(merge, parent)? else { return Ok(false) };
-                by_projection(merge, experts, module, projection, factors).map(|()| true)
+                let Some(experts) = self.experts(updater, parent)? else { return Ok(false) };
+                by_projection(updater, experts, module, projection, factors).map(|()| true)
             }
             _ => Ok(false),
         }
     }
 }
 
-fn update(
-    merge: &mut Merge<'_>,
+fn update_expert(
+    updater: &mut Updater<'_>,
     experts: &Experts,
     target: &str,
     projection: Projection,
@@ -84,24 +89,24 @@ fn update(
     factors: &Factors,
 ) -> Result<()> {
     let [a, b] = factors.pair(target)?;
-    let shape = experts.shape(merge.weights, projection);
+    let shape = experts.shape(updater.weights, projection);
     if shape.is_none_or(|[outputs, _]| b.shape.first() != Some(&outputs)) || !b.is_float() {
-        return Err(misfit(target, [a, b]));
+        return Err(shape_mismatch(target, [a, b]));
     }
-    for share in experts.shares(merge.weights, projection, expert) {
-        let b = share.taken.map_or_else(|| Ok(b.clone()), |rows| rows.of(b))?;
-        merge.update(
+    for segment in experts.segments(updater.weights, projection, expert) {
+        let b = segment.source_rows.map_or_else(|| Ok(b.clone()), |rows| rows.of(b))?;
+        updater.update(
             target,
             &Factors { b: Some(b), ..factors.clone() },
-            share.slot,
-            share.placed,
+            segment.slot,
+            segment.slot_rows,
         )?;
     }
     Ok(())
 }
 
 fn by_projection(
-    merge: &mut Merge<'_>,
+    updater: &mut Updater<'_>,
     experts: &Experts,
     module: &str,
     projection: Projection,
@@ -112,7 +117,7 @@ fn by_projection(
         it.is_float() && it.shape.len() == 3 && [1, experts.count].contains(&it.shape[0])
     };
     if !pair.iter().all(is_stack) {
-        return Err(misfit(module, pair));
+        return Err(shape_mismatch(module, pair));
     }
     // Tinker calls the first projection `w1` even where it is no gate.
     let is_first = projection == Projection::Gate && !experts.is_gated();
@@ -120,22 +125,22 @@ fn by_projection(
     (0..experts.count).try_for_each(|expert| {
         let [a, b] = pair.map(|it| it.transformed(&[Transform::Index(expert % it.shape[0])]));
         let own = Factors { a: Some(a?), b: Some(b?), ..factors.clone() };
-        update(merge, experts, module, projection, expert, &own)
+        update_expert(updater, experts, module, projection, expert, &own)
     })
 }
 
 fn by_parameter(
-    merge: &mut Merge<'_>,
+    updater: &mut Updater<'_>,
     experts: &Experts,
     module: &str,
     wrappers: &[Factors],
 ) -> Result<()> {
-    let targeted = Vec::from_iter(merge.settings.targeted_parameters(module));
+    let targeted = Vec::from_iter(updater.settings.targeted_parameters(module));
     let exists = |name: &str| match Projection::named(name) {
         Some(Projection::GateUp) => experts.is_gated(),
         Some(Projection::Up) => !experts.is_gated(),
         Some(_) => true,
-        None => merge.weights.find(&format!("{module}.{name}")).is_some(),
+        None => updater.weights.find(&format!("{module}.{name}")).is_some(),
     };
     let names =
         Vec::from_iter(PARAMETERS.into_iter().filter(|it| targeted.contains(it) && exists(it)));
@@ -147,12 +152,13 @@ fn by_parameter(
             names.len()
         )));
     }
-    let is_swapped = is_swapped(merge, experts, &names, wrappers)?;
+    let is_swapped = is_swapped(updater, experts, &names, wrappers)?;
     for (name, factors) in names.into_iter().zip(wrappers) {
         let target = format!("{module}.{name}");
         let Some(projection) = Projection::named(name) else {
-            let bias = merge.weights.find(&target);
-            bias.into_iter().try_for_each(|at| merge.update(&target, factors, at.into(), None))?;
+            let bias = updater.weights.find(&target);
+            bias.into_iter()
+                .try_for_each(|at| updater.update(&target, factors, at.into(), None))?;
             continue;
         };
         let [a, b] = factors.pair(&target)?;
@@ -163,7 +169,7 @@ fn by_parameter(
             _ => 0,
         };
         if rank == 0 || !a.is_float() || !b.is_float() || a.elements().min(b.elements()) == 0 {
-            return Err(misfit(&target, [a, b]));
+            return Err(shape_mismatch(&target, [a, b]));
         }
         for expert in 0..experts.count {
             let own_a = Rows { first: expert * rank, step: 1, count: rank }.of(a)?;
@@ -177,7 +183,7 @@ fn by_parameter(
                 false => (own_a, own_b),
             };
             let own = Factors { a: Some(a), b: Some(b), ..factors.clone() };
-            update(merge, experts, &target, projection, expert, &own)?;
+            update_expert(updater, experts, &target, projection, expert, &own)?;
         }
     }
     Ok(())
@@ -185,17 +191,17 @@ fn by_parameter(
 
 /// Whether `a` has the outputs and `b` the inputs. Any stack of matrices that are not square tells.
 fn is_swapped(
-    merge: &Merge<'_>,
+    updater: &Updater<'_>,
     experts: &Experts,
     names: &[&str],
     wrappers: &[Factors],
 ) -> Result<bool> {
     let told = names.iter().zip(wrappers).find_map(|(name, factors)| {
-        let [outputs, inputs] = experts.shape(merge.weights, Projection::named(name)?)?;
+        let [outputs, inputs] = experts.shape(updater.weights, Projection::named(name)?)?;
         (outputs != inputs).then_some(*factors.a.as_ref()?.shape.last()? == outputs)
     });
-    let is_new = merge.settings.peft_version() >= Some(FIRST_WITH_TRUE_INPUTS);
-    told.or((is_new || merge.weights.port.has_transposed_experts).then_some(false)).ok_or_else(|| {
+    let is_new = updater.settings.peft_version() >= Some(FIRST_WITH_TRUE_INPUTS);
+    told.or((is_new || updater.weights.port.has_transposed_experts).then_some(false)).ok_or_else(|| {
         unsupported(
             "its experts' matrices are square, and PEFT before 0.20 saved their factors either way round".into(),
         )
