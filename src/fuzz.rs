@@ -10,7 +10,7 @@ use crate::engine::io::archive::Archive;
 use crate::engine::options::{Format, Options, Scheme};
 use crate::engine::plan::Plan;
 
-/// Enough of a tensor or a member to exercise its offsets, and little enough to stay quick.
+/// This much of a tensor exercises its offsets, and is quick to read.
 const READ_LIMIT: u64 = 256;
 const UNPACK_LIMIT: u64 = 4 << 20;
 
@@ -47,7 +47,6 @@ pub fn weight_file(bytes: &[u8]) {
     expect_no_internal_error(read_and_plan());
 }
 
-/// Unpacks a tar or a zip.
 pub fn archive(bytes: &[u8]) {
     let source: Arc<dyn Source> = Arc::new(bytes.to_vec());
     let mut total = 0u64;

@@ -19,7 +19,7 @@ use super::supervisor;
 /// The hidden subcommand. Its arguments are the task, and the [`Limits`] that it sets on itself.
 pub const SUBCOMMAND: &str = "run-contained";
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
-/// A child that gets less than this share of a core is given up too.
+/// The wall-clock deadline is this multiple of the CPU limit.
 const SECONDS_PER_CPU_SECOND: u64 = 12;
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -29,7 +29,7 @@ pub struct Limits {
     pub cpu_seconds: u64,
 }
 
-/// What the program made, or what is wrong with it.
+/// The error says what is wrong with the user's program.
 pub type Answer<T> = std::result::Result<T, String>;
 
 pub fn run<T: DeserializeOwned>(
@@ -60,7 +60,7 @@ fn exchange<T: DeserializeOwned>(
     let mut child = start(task, input, limits)?;
     let (input, output) = (child.stdin.take(), child.stdout.take().expect("it is a pipe"));
     let (sender, receiver) = mpsc::channel();
-    // It ends when the child does, at the latest.
+    // This thread ends when the child does, at the latest.
     let exchange = thread::Builder::new().spawn(move || {
         let sent = input.map_or(Ok(()), |mut input| input.write_all(&request));
         let mut answer = Vec::new();
@@ -106,7 +106,7 @@ fn wait(receiver: &mpsc::Receiver<Vec<u8>>, limits: Limits) -> Result<Vec<u8>> {
     }
 }
 
-/// The child's side.
+/// Runs in the child: reads the request, and replies with what `work` makes of it.
 pub fn answer<R: DeserializeOwned, T: Serialize>(work: fn(R) -> Answer<T>) -> io::Result<()> {
     let request = serde_json::from_str(&io::read_to_string(io::stdin())?)?;
     reply(&work(request))

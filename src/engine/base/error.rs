@@ -77,13 +77,12 @@ impl Fault {
     }
 }
 
-/// The error for an option that cannot have its value.
 pub fn invalid(key: &str, problem: impl Display) -> Error {
     Fault::InvalidOption.because(format!("`{key}`: {problem}"))
 }
 
 impl Error {
-    /// The same fault, for an error that is needed more than once.
+    /// Stands in for `Clone`, which I/O errors lack.
     pub fn repeat(&self) -> Self {
         match self {
             Self::Input { fault, message } => fault.because(message),

@@ -12,14 +12,14 @@ use super::{supervisor, text};
 const PYTHON_NUMBERS: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
 const MARK: &str = "\u{e000}number:";
 
-/// Over twice what the largest `tokenizer.json` has: Gemma's, with 262,144 tokens and their merges.
+/// This is over twice what the largest `tokenizer.json` has: Gemma's, with 262,144 tokens.
 const MAX_FILE_NODES: u64 = 6_000_000;
-/// What a value takes in memory, with the room that its list has to spare.
+/// A value takes this much memory, counting the spare capacity of its list.
 const NODE_BYTES: u64 = 64;
 /// The smallest map has room for eleven entries.
 const OBJECT_NODES: u64 = 10;
 
-/// As [`text::decode`], but refuses malformed text.
+/// Decodes like [`text::decode`], but refuses malformed text.
 pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>> {
     let decoded = text::decode(bytes);
     if decoded.is_malformed {
@@ -29,12 +29,11 @@ pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>> {
     Ok(decoded.text)
 }
 
-/// For a file.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     parse_up_to(MAX_FILE_NODES, bytes)
 }
 
-/// For a file whose value is copied. The limit and the claim are for all the copies together.
+/// Parses a file whose value will be copied. The limit and the claim cover all the copies.
 pub fn parse_copied<T: DeserializeOwned>(copies: u64, bytes: &[u8]) -> Result<T> {
     parse_counted(MAX_FILE_NODES, copies, bytes)
 }

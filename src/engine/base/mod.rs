@@ -17,7 +17,7 @@ pub use reason::Reason;
 pub use schedule::{Outlook, Stage};
 pub use warning::{MAX_NAMED_TENSORS, Warning};
 
-/// For data that no panic can leave half changed.
+/// Ignores poisoning, and so suits only data that no panic can leave half changed.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

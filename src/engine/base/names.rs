@@ -57,7 +57,6 @@ pub fn parse<T: Named>(text: &str) -> Result<T, String> {
     })
 }
 
-/// The message for a `kind` of name that is not among `valid`.
 pub fn unknown(kind: &str, text: &str, valid: &[&str]) -> String {
     let shown = excerpt(text);
     let all = valid.join(", ");

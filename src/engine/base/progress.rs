@@ -9,7 +9,7 @@ use super::error::{Error, Result};
 use super::lock;
 use super::schedule::{Outlook, Schedule, Stage};
 
-/// How far a run has come, and the switch that stops it.
+/// A run reports its progress here, and learns here that it was cancelled.
 #[derive(Default)]
 pub struct Progress {
     /// The count is of the current stage, in units of that stage's own choosing.
@@ -37,7 +37,7 @@ impl Progress {
         self.done.store(0, Ordering::Relaxed);
     }
 
-    /// Begins a stage that will count so much `work`.
+    /// Begins a stage that consists of `work` units.
     pub fn begin(&self, stage: Stage, work: u64) {
         let mut schedule = lock(&self.schedule);
         schedule.begin(stage, Instant::now());

@@ -32,7 +32,7 @@ named_enum! {
     }
 }
 
-/// A stage's own rate counts as much as its estimate once so much of it is done.
+/// A stage's measured rate counts as much as its estimate once this fraction of it is done.
 const TRUSTED_FRACTION: f64 = 0.05;
 /// The estimates are taken to have been right for so many seconds before the job, so that its first
 /// moments do not set the pace.
@@ -45,7 +45,7 @@ pub struct Schedule {
     finished: f64,
     current: Option<Running>,
     upcoming: VecDeque<(Stage, f64)>,
-    /// What a stage that was not foreseen must not take the fraction below.
+    /// The fraction stays at or above this when an unforeseen stage begins.
     least_fraction: f64,
 }
 
@@ -55,11 +55,10 @@ struct Running {
     began: Instant,
 }
 
-/// How a run stands.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Outlook {
     pub stage: Option<Stage>,
-    /// From 0 to 1. It never falls.
+    /// It goes from 0 to 1, and never falls.
     pub fraction: f64,
     /// `None` for work that has no stages.
     pub seconds_left: Option<f64>,

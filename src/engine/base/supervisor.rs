@@ -5,7 +5,7 @@ use std::cell::{Cell, OnceCell};
 
 use super::error::Result;
 
-/// What a byte of a header may take once it is parsed.
+/// A byte of a header may take this many once it is parsed.
 const PARSED_BYTES: u64 = 8;
 
 type Supervisor = Box<dyn Fn(u64) -> Result<()>>;
@@ -36,13 +36,13 @@ pub fn check() -> Result<()> {
     claim(0)
 }
 
-/// For a source that is about to be read.
+/// Claims what the bytes that are about to be read will take once they are parsed.
 pub fn claim_for_read(bytes: usize) -> std::io::Result<()> {
     let kept = if IS_STREAMING.get() { 0 } else { bytes as u64 * PARSED_BYTES };
     claim(kept).map_err(std::io::Error::other)
 }
 
-/// For work that keeps nothing of what it reads.
+/// Runs work that keeps nothing of what it reads, so its reads claim no memory.
 pub fn streaming<T>(work: impl FnOnce() -> T) -> T {
     let was_streaming = IS_STREAMING.replace(true);
     let outcome = work();

@@ -11,9 +11,9 @@ use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 
 use super::{Chat, Rendered, Template};
 
-/// What a template is told the date is, so that a result does not depend on the day.
+/// Templates get a fixed date, so that a result does not depend on the day.
 pub const TODAY: &str = "2026-03-17";
-/// Instructions for one chat. The longest templates take a few hundred for each message.
+/// One chat may take this many instructions. The longest templates take a few hundred a message.
 const FUEL: u64 = 5_000_000;
 
 /// Fails if the template cannot be parsed.
@@ -47,7 +47,7 @@ fn environment<'a>() -> Environment<'a> {
     environment
 }
 
-/// Python's `json.dumps`. Jinja's own filter escapes for HTML.
+/// Writes JSON like Python's `json.dumps`, since Jinja's own filter escapes for HTML.
 fn to_json(value: &Value, arguments: Kwargs) -> Result<String, Error> {
     let indent: Option<u8> = arguments.get("indent")?;
     let separators: Option<Vec<String>> = arguments.get("separators")?;

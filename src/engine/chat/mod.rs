@@ -53,7 +53,7 @@ pub fn unusable(problem: &str) -> Error {
 }
 
 impl Template {
-    /// The default one, if the folder has any.
+    /// Reads the folder's default template, if it has one.
     pub fn of(files: &[InputFile]) -> Result<Option<Self>> {
         let settings = tokenizer::settings(files)?;
         let named = |(key, token): (&String, &Value)| {
@@ -65,13 +65,13 @@ impl Template {
         Ok(jinja.map(|jinja| Self { jinja, tokens }))
     }
 
-    /// For a tokenizer that puts the token before every text by itself.
+    /// Strips a leading BOS token, for a tokenizer that adds one by itself.
     pub fn without_bos<'t>(&self, text: &'t str) -> &'t str {
         self.tokens.get("bos_token").and_then(|bos| text.strip_prefix(bos)).unwrap_or(text)
     }
 }
 
-/// The text before, between and after these marks. `None` unless each is there once, and in order.
+/// Splits the text at these marks. Returns `None` unless each is there once, and in order.
 pub fn around<'t>(mut text: &'t str, marks: &[&str]) -> Option<Vec<&'t str>> {
     let mut parts = Vec::new();
     for mark in marks {

@@ -8,7 +8,6 @@ pub const TASK: &str = "render-chats";
 const LIMITS: Limits = Limits { memory_bytes: 256 << 20, cpu_seconds: 10 };
 
 impl Template {
-    /// One text for each chat.
     pub fn render(&self, chats: &[Chat]) -> Result<Vec<Rendered>> {
         contained::run(TASK, &(self, chats), LIMITS)?.map_err(|problem| unusable(&problem))
     }

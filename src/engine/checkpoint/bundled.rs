@@ -7,7 +7,7 @@ use super::{ADAPTER_CONFIG, CONFIG, InputFile, side_files};
 pub const TORCHTUNE_ADAPTER: &str = "adapter_model.pt";
 /// `tune download` writes this beside the base model, and training copies it to its output.
 pub const TORCHTUNE_REPO_ID: &str = "original_repo_id.json";
-/// How the files of a whole model's weights begin.
+/// The files of a whole model's weights have these prefixes.
 const WHOLE_MODELS: [&str; 6] =
     ["model", "pytorch_model", "consolidated", "diffusion_pytorch_model", "hf_model", "ft-model"];
 /// Trainers save the weights that they trained without an adapter under names with these words.
@@ -15,14 +15,14 @@ const TRAINED_WORDS: [&str; 5] = ["trainable", "non_lora", "projector", "extra_e
 
 #[derive(Default)]
 pub struct BundledAdapter {
-    /// Its weights, if a whole model's are there too.
+    /// The adapter's weights are set apart only if a whole model's are there too.
     pub weights: Option<InputFile>,
-    /// Weights that were trained with it, and saved apart.
+    /// These weights were trained with the adapter, and saved apart.
     pub extras: Vec<InputFile>,
     pub torchtune_files: Vec<InputFile>,
-    /// The settings of every adapter in a subfolder.
+    /// Each subfolder that has an adapter contributes its `adapter_config.json`.
     pub nested_configs: Vec<InputFile>,
-    /// The last of those that has weights: its folder with a slash, and its files.
+    /// This is the last subfolder with an adapter's weights: its path with a slash, and its files.
     pub nested: Option<(String, Vec<InputFile>)>,
 }
 
@@ -59,7 +59,7 @@ fn is_named_as_trained(path: &str) -> bool {
 }
 
 impl BundledAdapter {
-    /// Takes those files out. Further copies of the adapter go to `ignored`.
+    /// Takes the adapter's files out of `files`. Further copies of it go to `ignored`.
     pub fn take(files: &mut Vec<InputFile>, ignored: &mut Vec<InputFile>) -> Self {
         let has_config = files.iter().any(|file| file.path.eq_ignore_ascii_case(CONFIG));
         let adapter = files.iter().find(|file| kinds::is_adapter(&file.path));

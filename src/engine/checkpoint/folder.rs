@@ -94,7 +94,7 @@ impl Folder {
         })
     }
 
-    /// Every file but the ignored ones, which is all that an import has to fetch.
+    /// Returns every file but the ignored ones, which is all that an import has to fetch.
     pub fn into_needed(self) -> Vec<InputFile> {
         let index = self
             .index

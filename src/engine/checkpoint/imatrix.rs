@@ -17,12 +17,12 @@ const LEAST_IMPORTANCE: f32 = 1e-4;
 
 pub struct Imatrix(pub HashMap<String, Importance>);
 
-/// F32 values, a row for each expert.
+/// The values are F32, with a row for each expert.
 #[derive(Clone)]
 pub struct Importance(View);
 
-/// One is told by its name. In GGUF form that is not enough, since models made with one are often
-/// named after it, but its first key says what it is.
+/// An importance matrix is told by its name. In GGUF that is not enough, since models are often
+/// named after theirs, so the first key decides.
 pub fn is_imatrix(file: &InputFile) -> Result<bool> {
     let path = file.path.to_lowercase();
     if !path.contains("imatrix") {
@@ -60,7 +60,7 @@ fn from_gguf(source: &Arc<dyn Source>) -> Result<HashMap<String, Importance>> {
         .collect())
 }
 
-/// A count of entries, and for each a name with its length, a count of calls, and values with theirs.
+/// The file has a count of entries. Each has a sized name, a count of calls, and sized values.
 fn from_legacy(source: &Arc<dyn Source>) -> Result<HashMap<String, Importance>> {
     let corrupt = || invalid("is damaged, or is not one that llama-imatrix wrote");
     let number = |at| {

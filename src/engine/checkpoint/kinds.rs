@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::InputFile;
 
-/// Extensions of weight files that can be read, in order of preference.
+/// The extensions are in order of preference.
 const READABLE: [&[&str]; 4] = [&["safetensors"], &["bpk"], &PYTORCH, &["gguf"]];
 const PYTORCH: [&str; 4] = ["bin", "pt", "pth", "ckpt"];
 const UNREADABLE: [&str; 14] = [
@@ -23,7 +23,7 @@ const UNREADABLE: [&str; 14] = [
     "pdparams",
     "tflite",
 ];
-/// Names that mark the main copy of the weights when there are several.
+/// These names mark the main copy of the weights when there are several.
 const MAIN_NAMES: [&str; 6] = [
     "model.safetensors",
     "model.bpk",
@@ -32,12 +32,12 @@ const MAIN_NAMES: [&str; 6] = [
     "diffusion_pytorch_model.safetensors",
     "diffusion_pytorch_model.bin",
 ];
-/// PEFT's names, and mlx-lm's.
+/// The first two names are PEFT's, and the last is mlx-lm's.
 const ADAPTER_WEIGHTS: [&str; 3] =
     ["adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"];
-/// What trainers save beside the weights, under the same extensions.
+/// Trainers save their state under these names, with the extensions of weights.
 const TRAINING_STATE: [&str; 5] = ["optim", "scheduler", "rng_state", "training_args", "scaler"];
-/// How the other files and folders that trainers leave begin.
+/// The other files and folders that trainers leave have these prefixes.
 const TRAINING_LOGS: [&str; 7] = [
     "checkpoint-",
     "events.out.tfevents",
@@ -60,7 +60,7 @@ pub fn extension(path: &str) -> String {
     path.rsplit_once('.').map(|(_, extension)| extension.to_lowercase()).unwrap_or_default()
 }
 
-/// Lower for a better format. `None` for a file that is not named as readable weights are.
+/// Ranks a file's format, the best lowest. Returns `None` if it is not named as readable weights are.
 pub fn preference(path: &str) -> Option<usize> {
     READABLE.iter().position(|extensions| extensions.contains(&extension(path).as_str()))
 }
@@ -79,7 +79,7 @@ pub fn is_adapter(path: &str) -> bool {
     ADAPTER_WEIGHTS.contains(&path.to_lowercase().as_str())
 }
 
-/// The towers that llama.cpp loads beside a GGUF model.
+/// llama.cpp loads a vision or audio tower from such a file, beside a GGUF model.
 pub fn is_projector(path: &str) -> bool {
     let name = path.rsplit('/').next().unwrap_or(path);
     extension(name) == "gguf" && name.to_lowercase().contains("mmproj")

@@ -37,7 +37,7 @@ use super::io::Source;
 use super::scheme::BlockType;
 use super::tensor::{MAX_TENSORS, Tensor};
 
-/// What a tensor takes in a plan and in its summary.
+/// A tensor takes this much memory in a plan and in its summary.
 const PLANNED_TENSOR_BYTES: u64 = 1536;
 /// The name under which an importance matrix joins a checkpoint that it is sent with.
 pub const IMATRIX: &str = "model.imatrix";
@@ -49,7 +49,7 @@ pub struct InputFile {
 }
 
 impl InputFile {
-    /// One of an adapter's files, as it joins those of the base model.
+    /// Moves an adapter's file to where it joins those of the base model.
     pub fn of_adapter(self) -> Self {
         self.under(ADAPTER_FOLDER)
     }
@@ -71,11 +71,11 @@ pub struct WeightFile {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Quantization {
     None,
-    /// FP8 with scales, or gpt-oss's MXFP4. Models are released that way, so it may be quantized again.
+    /// Models are released in FP8 with scales or in MXFP4, so these may be quantized again.
     Release(&'static str),
-    /// A layout that is decoded exactly.
+    /// quantd decodes this layout exactly.
     Known(&'static str),
-    /// Another tool's layout. A comparison tries to decode it; a job does not risk that.
+    /// The layout is another tool's. A comparison tries to decode it, and a job refuses it.
     Foreign(String),
 }
 
@@ -98,7 +98,7 @@ impl Quantization {
 #[derive(Clone)]
 pub struct Checkpoint {
     pub weight_files: Vec<WeightFile>,
-    /// In order of weight file, then of name.
+    /// They are in order of weight file, then of name.
     pub tensors: Vec<Tensor>,
     /// Files that travel with the weights, such as the tokenizer.
     pub side_files: Vec<InputFile>,
@@ -107,12 +107,12 @@ pub struct Checkpoint {
     /// The size of the ignored files that hold an optimizer's state.
     pub optimizer_file_bytes: u64,
     pub config: Option<Value>,
-    /// Of a GGUF file, or of all the parts of one.
+    /// The metadata of all the parts of a split GGUF file is joined.
     pub gguf: Option<gguf::Metadata>,
     pub imatrix: Option<InputFile>,
-    /// A fine-tuning adapter with no base model.
+    /// True if the files are an adapter without its base model.
     pub is_adapter: bool,
-    /// Why its adapter cannot be merged. It can be stored and inspected all the same.
+    /// Says why its adapter cannot be merged. The checkpoint can still be stored and inspected.
     pub unmergeable: Option<(Fault, String)>,
     /// See [`Weights::state_keys`].
     pub state_keys: Vec<String>,
@@ -285,7 +285,7 @@ impl Checkpoint {
         self.weight_files.iter().map(|file| file.bytes).sum()
     }
 
-    /// The weight files, less what is no part of the weights.
+    /// Returns the size of the weight files without the tensors that are no part of the model.
     pub fn wanted_bytes(&self) -> u64 {
         let unwanted = self.tensors.iter().filter(|tensor| tensor.unwanted.is_some());
         self.weight_bytes().saturating_sub(unwanted.map(|tensor| tensor.stored_bytes).sum())

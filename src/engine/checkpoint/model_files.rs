@@ -34,24 +34,24 @@ const OTHER_PATHS: &str = "\
     vec_normalize.pkl vecnormalize.pkl";
 /// The first marks an agent of Stable-Baselines3, whose settings are in the second.
 const AGENT_FILES: [&str; 2] = ["_stable_baselines3_version", "data"];
-/// A file with such a word in its name is not taken for a mention of it.
+/// A file with such a word in its name is left out even if the model's files mention it.
 const TRAINER_WORDS: &str =
     "auth credentials eval secret secrets token tokens train trainer training wandb";
-/// Where transformers, diffusers and LeRobot keep parts of a model. A number may follow.
+/// transformers, diffusers and LeRobot keep parts of a model in these folders. A number may follow.
 const LOADER_FOLDERS: &str = "\
     additional_chat_templates assets custom_generate feature_extractor image_processor processor \
     qformer_tokenizer scheduler tokenizer";
-/// What licences and notices are called, and the extensions that they may have.
+/// Licences and notices have these names, and one of `DOCUMENT_EXTENSIONS`.
 const NOTICES: &str = "copying licence licences license licenses notice notices patents";
 const NOTICE_PREFIXES: [&str; 3] = ["third_party_licen", "third_party_notice", "use_policy"];
 const DOCUMENT_EXTENSIONS: &str = "apache code html md mit model pdf rst txt";
-/// How the modules that transformers loads from a folder are named.
+/// The modules that transformers loads from a folder have these prefixes.
 const CODE_PREFIXES: [&str; 5] =
     ["__init__.", "configuration_", "modeling_", "processing_", "tokenization_"];
 const PICTURE_EXTENSIONS: [&str; 6] = ["gif", "jpeg", "jpg", "png", "svg", "webp"];
-/// What a model's code may read beside it, such as a table of mel filters or a font.
+/// A model's code may read such files, for a table of mel filters or a font.
 const ASSET_EXTENSIONS: [&str; 8] = ["cpp", "cu", "h", "json", "npy", "npz", "ttf", "txt"];
-/// Of a card, a configuration or a module that is searched for the names of other files.
+/// This much of a card, a configuration or a module is searched for the names of other files.
 const MAX_SEARCHED_BYTES: u64 = 4 << 20;
 const MAX_SEARCHED_FILES: usize = 200;
 
@@ -96,7 +96,7 @@ pub fn is_read_by_loaders(path: &str) -> bool {
 
 fn is_document(name: &str) -> bool {
     let extension = extension(name);
-    // As in `LICENSE`, and in `LICENSE-APACHE-2.0`.
+    // `LICENSE` has no extension, and that of `LICENSE-APACHE-2.0` is a number.
     extension.chars().all(|c| c.is_ascii_digit()) || is_listed(&extension, DOCUMENT_EXTENSIONS)
 }
 

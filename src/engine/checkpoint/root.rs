@@ -9,7 +9,7 @@ use crate::engine::base::error::Result;
 const SNAPSHOTS: &str = "snapshots/";
 const SETTINGS: [&str; 2] = [CONFIG, ADAPTER_CONFIG];
 const TOKENIZERS: [&str; 2] = ["tokenizer.json", "tokenizer_config.json"];
-/// These make the folders within parts of one model.
+/// With one of these files, the subfolders are parts of one model.
 const LISTS: [&str; 2] = ["modules.json", "model_index.json"];
 
 /// Makes the paths start in the model's folder. Returns the files that lie outside it.
@@ -53,7 +53,7 @@ fn only_adapter(files: &[InputFile]) -> Option<String> {
     (is_adapter(name) && has_config && weights.next().is_none()).then(|| format!("{folder}/"))
 }
 
-/// Moves a folder's files to the top. Returns those there that they replace.
+/// Moves a folder's files to the top, and returns the files that they replace.
 fn join_top(files: &mut Vec<InputFile>, folder: &str) -> Vec<InputFile> {
     let inner = files.iter().filter_map(|file| Some(file.path.strip_prefix(folder)?.to_owned()));
     let inner = BTreeSet::from_iter(inner);

@@ -19,7 +19,7 @@ const LOADER_EXTENSIONS: [&str; 8] =
     ["jinja", "json", "model", "py", "spm", "tiktoken", "txt", "vocab"];
 /// The largest JSON or text file that is read whole.
 const MAX_TEXT_BYTES: u64 = 64 << 20;
-/// How many copies of the configuration a plan may hold at one time.
+/// A plan may hold this many copies of the configuration at one time.
 const CONFIG_COPIES: u64 = 5;
 /// Loaders look for these by exact name.
 const LOADER_NAMES: [&str; 14] = [

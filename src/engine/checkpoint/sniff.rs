@@ -1,4 +1,4 @@
-//! Identifies a weight file by its content, and names the usual impostors.
+//! Identifies a weight file by its content, and explains the files that people send by mistake.
 
 use std::sync::Arc;
 
@@ -33,12 +33,12 @@ pub fn is_weights(start: &[u8]) -> bool {
         || is_torch(start)
 }
 
-/// Any zip is taken for one, until its directory has been read.
+/// Any zip is taken for a PyTorch file until its directory has been read.
 fn is_torch(start: &[u8]) -> bool {
     start.starts_with(b"PK\x03\x04") || torch::is_legacy(start)
 }
 
-/// A length that fits 32 bits, then a JSON object.
+/// The file starts with a length that fits 32 bits, and then a JSON object.
 fn is_safetensors(start: &[u8]) -> bool {
     matches!(start, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
 }

@@ -44,7 +44,7 @@ struct Special {
     token_str: String,
 }
 
-/// GPT-2's way to write bytes: a printable one is itself, and the others count on from U+0100.
+/// In byte-level BPE a printable byte is itself, and the others count on from U+0100.
 fn to_byte_level(bytes: &[u8]) -> String {
     let letter = |&byte: &u8| match u32::from(byte) {
         byte @ 0..=0x20 => 0x100 + byte,
@@ -55,7 +55,7 @@ fn to_byte_level(bytes: &[u8]) -> String {
     bytes.iter().map(letter).filter_map(char::from_u32).collect()
 }
 
-/// Every way to join two pieces into a third, in the order of the third's rank and then of theirs.
+/// Lists every way to join two pieces into a third, in order of the third's rank and then of theirs.
 fn merges(pieces: &[Vec<u8>]) -> Vec<[String; 2]> {
     let ranks: HashMap<_, _> = pieces.iter().map(Vec::as_slice).zip(0u32..).collect();
     let mut merges = Vec::new();

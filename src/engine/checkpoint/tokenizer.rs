@@ -18,7 +18,7 @@ use crate::engine::io::SourceExt;
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const QWEN_2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-/// `tokenizer_config.json`, and what only the older `special_tokens_map.json` says.
+/// Reads `tokenizer_config.json`, and what only the older `special_tokens_map.json` says.
 pub fn settings(files: &[InputFile]) -> Result<Value> {
     let mut settings: Map<_, _> = read_or_default(files, "special_tokens_map.json")?;
     settings.extend(read_or_default::<Map<_, _>>(files, "tokenizer_config.json")?);
@@ -30,7 +30,7 @@ pub fn token_text(setting: &Value) -> Option<&str> {
     setting.as_str().or(setting["content"].as_str())
 }
 
-/// By name. The usual one is `default`.
+/// Returns the templates by name. The usual one is `default`.
 pub fn chat_templates(files: &[InputFile], settings: &Value) -> Result<BTreeMap<String, String>> {
     let apart: Map<_, _> = read_or_default(files, "chat_template.json")?;
     let listed = apart.get("chat_template").unwrap_or(&settings["chat_template"]);
@@ -98,7 +98,7 @@ fn steps_of_class(settings: &Value) -> Result<(Value, Value)> {
     }
 }
 
-/// In order of id. A token that the settings give a role counts as added.
+/// Returns them in order of id. A token that the settings give a role counts as added.
 fn added_tokens(
     files: &[InputFile],
     settings: &Value,
@@ -132,7 +132,7 @@ pub fn check_coverage(tokens: u64, embeddings: u64) -> Result<()> {
     )))
 }
 
-/// For a result that carries `tokenizer.json` as it is. Only added tokens may lack an embedding, as
+/// Checks a `tokenizer.json` that the result copies. Only added tokens may lack an embedding, as
 /// some released models' do.
 pub fn check_fit(files: &[InputFile], embeddings: u64) -> Result<()> {
     #[derive(Deserialize)]

@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 use crate::engine::base::{Warning, names};
 use crate::engine::tensor::Tensor;
 
-/// Of `torch.compile`, FSDP and activation checkpointing. They may wrap any module.
+/// `torch.compile`, FSDP and activation checkpointing may wrap any module.
 const ANYWHERE: [&str; 3] = ["_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module."];
-/// Of DDP, Lightning and PEFT. They wrap the whole model.
+/// DDP, Lightning and PEFT wrap the whole model.
 const AROUND: [&str; 3] = ["module.", "_forward_module.", "base_model.model."];
 
 /// Some versions of transformers add one of these to the names each time that they save a model.
 const REPEATED: [&str; 2] = ["language_model.language_model.", "model.model."];
-/// They then also put the towers within the language model.
+/// Those versions also put the towers within the language model.
 const TOWERS: [&str; 6] = [
     "visual.",
     "vision_tower.",
@@ -22,7 +22,7 @@ const TOWERS: [&str; 6] = [
     "embed_audio.",
 ];
 
-/// Returns whether there were any.
+/// Returns whether any name had the prefix twice.
 fn undo_repeats(tensors: &mut [&mut Tensor], twice: &str) -> bool {
     let once = &twice[..twice.len() / 2];
     let is_repeated =
@@ -45,13 +45,13 @@ fn undo_repeats(tensors: &mut [&mut Tensor], twice: &str) -> bool {
 /// The wrapper that all the names begin with.
 fn outermost(tensors: &[&mut Tensor], has_own_code: bool) -> Option<&'static str> {
     let all_have = |prefix: &&str| tensors.iter().all(|tensor| tensor.name.starts_with(prefix));
-    // A training script's own attribute, around a model that has one of the same name.
+    // A training script may keep the model in an attribute `model`, which doubles that prefix.
     let is_doubled =
         !has_own_code && tensors.iter().any(|tensor| tensor.name.starts_with("model.model."));
     AROUND.into_iter().chain(is_doubled.then_some("model.")).find(all_have)
 }
 
-/// Returns a warning if there were any. A model that `has_own_code` may nest its modules as it likes.
+/// Returns a warning if any name had a wrapper. A model with its own code may nest modules freely.
 pub fn take_off(tensors: &mut [Tensor], has_own_code: bool) -> Option<Warning> {
     let mut wanted = Vec::from_iter(tensors.iter_mut().filter(|tensor| tensor.unwanted.is_none()));
     let mut found = BTreeSet::new();
@@ -76,7 +76,7 @@ pub fn take_off(tensors: &mut [Tensor], has_own_code: bool) -> Option<Warning> {
     (!found.is_empty()).then(|| Warning::new("wrappers_removed", message, Vec::new()))
 }
 
-/// For weights that are not for transformers, whose names only their owner's code can judge.
+/// Only warns, since the owner's code may expect these names in weights that are not for transformers.
 pub fn warn_of(tensors: &[Tensor]) -> Option<Warning> {
     let is_used = |wrapper: &&str| tensors.iter().any(|tensor| tensor.name.contains(wrapper));
     let message = |wrapper| {

@@ -13,7 +13,7 @@ use crate::engine::scheme::{GlobalScale, Layout, Packing, ScaleType, ValueType};
 /// The sizes of the `affine` mode's groups, the usual one first.
 pub const GROUPS: [u64; 3] = [64, 32, 128];
 
-/// A layer's entry in `config.json`, or that of all the others.
+/// `config.json` has these for the whole model, and for each layer that differs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Settings {
     pub group_size: u64,
@@ -43,7 +43,7 @@ impl Settings {
         Self { group_size: layout.block_columns(), bits: layout.value.bits().into(), mode }
     }
 
-    /// For a tensor of this shape in a model of `float`. `None` if MLX has no such layout.
+    /// `float` is the model's float type. Returns `None` if MLX has no such layout.
     pub fn layout(self, shape: &[u64], float: ScaleType) -> Option<Layout> {
         let (value, scale) = match (self.mode, self.bits, self.group_size) {
             (Mode::Affine, bits, group) if GROUPS.contains(&group) => {

@@ -13,14 +13,13 @@ use super::base::Warning;
 use super::base::error::{Error, Fault};
 use super::tensor::Tensor;
 
-/// What a reader finds in one weight file.
 #[derive(Default)]
 pub struct Weights {
     pub tensors: Vec<Tensor>,
     pub metadata: BTreeMap<String, String>,
     pub burn_scalars: BTreeMap<String, burnpack::Scalar>,
     pub gguf: Option<gguf::Metadata>,
-    /// What it is quantized with, if that is something that quantd cannot decode.
+    /// Names the file's quantization, if quantd cannot decode it.
     pub undecodable: Option<String>,
     pub is_pickle: bool,
     /// The state dicts to choose from, if the file holds several and none was chosen.

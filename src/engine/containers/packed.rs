@@ -24,7 +24,7 @@ const LAYOUTS_KEY: &str = "quantd.layouts";
 const TIES_KEY: &str = "quantd.ties";
 const VERSION: &str = "1";
 
-/// What tensors of one scheme and shape have in common.
+/// Tensors of one scheme and shape share this description.
 #[derive(Serialize, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
 struct Kind {
     scheme: String,
@@ -40,7 +40,6 @@ struct Group {
     tensors: Vec<String>,
 }
 
-/// The arrays that hold a tensor in this layout.
 fn parts(layout: &Layout) -> Vec<(Part, Dtype, Vec<u64>)> {
     let signed_bytes = layout.packing.bits == 8 && layout.value.minifloat().is_none();
     let grid = layout.swapped(layout.grid());

@@ -18,7 +18,7 @@ use crate::engine::io::{Content, Piece, Source, SourceExt};
 use crate::engine::tensor::{Tensor, check_name_and_shape};
 
 const METADATA_KEY: &str = "__metadata__";
-/// The limit of the safetensors library.
+/// The safetensors library has the same limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 const LENGTH_BYTES: u64 = 8;
 /// Keeps one entry's shape from taking more memory than the whole header.
@@ -92,7 +92,7 @@ fn parse_entry(name: &str, raw: &RawValue) -> Result<Entry> {
     Ok(entry)
 }
 
-/// Comes before the offsets are checked, since a repeated entry would overlap itself.
+/// This runs before the offsets are checked, since a repeated entry would overlap itself.
 fn check_unique(entries: &mut [(Entry, String)]) -> Result<()> {
     entries.sort_by(|a, b| a.1.cmp(&b.1));
     match entries.windows(2).find(|pair| pair[0].1 == pair[1].1) {

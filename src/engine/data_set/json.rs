@@ -52,7 +52,7 @@ impl Json {
         entries.keys().collect()
     }
 
-    /// The list or the object that a text spells out, as in a table's cell. Anything else is itself.
+    /// Parses a text that holds a JSON list or object, as a table's cell may. Other values are copied.
     pub fn parse_if_text(&self) -> Self {
         let spelled = self.text().filter(|text| text.trim_start().starts_with(['[', '{']));
         spelled.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| self.clone())

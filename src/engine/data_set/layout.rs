@@ -8,10 +8,10 @@ use super::table::{Dialect, is_blank};
 use super::{Problem, record};
 use crate::engine::base::names::list;
 
-/// Enough of a text's beginning to tell its format.
+/// This much of a text's beginning tells its format.
 pub const HEAD_BYTES: usize = 64 << 10;
 const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
-/// How many lines of a title are looked past, and how many rows make a table without a known column.
+/// A title may have this many lines, and a table without a known column needs this many rows.
 const FEW_LINES: usize = 5;
 const NOT_FIRST: &str =
     "most of its lines are JSON, but not the first; take out what comes before the records";

@@ -23,9 +23,9 @@ use super::base::error::{Result, invalid};
 use super::base::names::{excerpt, named_enum};
 use super::checkpoint::InputFile;
 
-/// What is wrong with a data set, as the end of a sentence.
+/// A problem is worded as the end of a sentence about the data set.
 pub type Problem = String;
-/// Takes each record in turn. One is parsed only when it is asked for.
+/// A sink takes each record in turn. A record is parsed only if the sink asks for it.
 pub type Sink<'a> = dyn FnMut(&dyn Fn() -> Result<Json, Problem>) -> Result<(), Problem> + 'a;
 
 named_enum! {
@@ -78,7 +78,7 @@ impl Excerpt {
 pub struct Read<'t> {
     pub text: Cow<'t, str>,
     pub used: Option<DataSetUsed>,
-    /// They say what the text lacks of the records.
+    /// The warnings say which parts of the records the text lacks.
     pub warnings: Vec<Warning>,
 }
 
@@ -90,7 +90,7 @@ impl DataSetUsed {
     }
 }
 
-/// Passes the records of a text to `sink`. `None` for prose, which is left unread.
+/// Passes the records of a text to `sink`. Returns `None` for prose, which is left unread.
 pub fn for_each_record(
     layout: Layout,
     text: impl BufRead,
@@ -134,7 +134,7 @@ fn parse(text: &str) -> Result<Parsed, Problem> {
     Ok(Parsed::Records(records, DataSetUsed { format, kinds, records: all, kept_records }))
 }
 
-/// What the model is to read of the option `key`. Its chats go through the template among `files`.
+/// Returns the text that the model reads for the option `key`. Chats go through the template in `files`.
 pub fn read<'t>(key: &str, text: &'t str, files: &[InputFile]) -> Result<Read<'t>> {
     let warn =
         |code, message: String| Warning::new(code, format!("`{key}`: {message}"), Vec::new());

@@ -23,7 +23,7 @@ const ANSWERS: [&str; 10] = [
     "generation",
 ];
 const CHOSEN: &str = "chosen";
-/// What a prompt is about, besides any of [`TEXTS`].
+/// These keys, and those of [`TEXTS`], hold what a prompt is about.
 const CONTEXTS: [&str; 5] = ["input", "context", "passage", "choices", "options"];
 const SYSTEMS: [&str; 2] = ["system", "system_prompt"];
 const TOOLS: [&str; 2] = ["tools", "functions"];
@@ -35,7 +35,7 @@ type Field<'j> = (&'static str, &'j Json);
 
 pub struct Record {
     pub kind: RecordKind,
-    /// What a model reads if the record is no chat, or the model has no chat template.
+    /// A model reads this if the record is no chat, or the model has no chat template.
     pub text: Option<String>,
     pub chat: Option<Conversation>,
     /// Whether it is a prompt whose answer is not there, or not under a known key.
@@ -59,7 +59,7 @@ pub fn is_turn(value: &Json) -> bool {
     value.any(&turns::ROLES).is_some_and(|role| role.text().is_some())
 }
 
-/// The first of these fields that has something. A table has an empty cell for what a row lacks.
+/// Skips empty fields, since a table has an empty cell for what a row lacks.
 fn first_filled<'j>(record: &'j Json, keys: &[&'static str]) -> Option<Field<'j>> {
     let is_empty = |it: &Json| it.text() == Some("") || it.list().is_some_and(<[_]>::is_empty);
     keys.iter().find_map(|&key| Some((key, record.get(key).filter(|value| !is_empty(value))?)))
@@ -152,7 +152,7 @@ impl Record {
         }
     }
 
-    /// A prompt and its answer, each a text or a list of turns.
+    /// The prompt and its answer may each be a text or a list of turns.
     fn exchange(
         record: &Json,
         prompt: Field<'_>,
@@ -193,7 +193,7 @@ impl Record {
     }
 }
 
-/// `None` for an answer that is a text. In a record with tools, it may be a list of calls.
+/// Returns `None` for a plain text. In a record with tools, the answer may be a list of calls.
 fn answering_turns(answer: &Json, record: &Json) -> Option<Vec<Json>> {
     let calls = answer.parse_if_text();
     let is_call = |it: &Json| it.get("name").is_some() && it.get("arguments").is_some();
@@ -204,7 +204,7 @@ fn answering_turns(answer: &Json, record: &Json) -> Option<Vec<Json>> {
     turns_in(answer).or(are_calls.then(calling))
 }
 
-/// Alpaca's earlier turns.
+/// Reads the earlier turns of an Alpaca record.
 fn history(record: &Json) -> Result<Vec<Json>, Problem> {
     let mut turns = Vec::new();
     for earlier in

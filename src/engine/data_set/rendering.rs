@@ -18,19 +18,19 @@ use crate::engine::checkpoint::InputFile;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Form {
     Usual,
-    /// As OpenAI's API has a call's arguments.
+    /// A call's arguments are a JSON string, as in OpenAI's API.
     ArgumentsAsText,
-    /// As some multimodal models' templates need every content.
+    /// Every content is a list of parts, which some multimodal models' templates need.
     ContentAsParts,
 }
 
 const FORMS: [Form; 3] = [Form::Usual, Form::ArgumentsAsText, Form::ContentAsParts];
 /// Mistral's templates take no id of a call that has another length.
 const ID_CHARACTERS: usize = 9;
-/// A template may refuse one chat in so many, which is then left out.
+/// A template may refuse one in this many chats, which is then left out.
 const CHATS_PER_REFUSAL: usize = 10;
 
-/// How often a template leaves out each kind of thing, such as `tool` turns.
+/// Counts how often a template leaves out each kind of thing, such as `tool` turns.
 pub type LeftOut = BTreeMap<String, u64>;
 
 fn message(turn: &Turn, form: Form) -> Json {
@@ -136,7 +136,7 @@ impl MarkedChat {
         chat(&self.turns, self.tools.as_ref(), form)
     }
 
-    /// The form that loses the least, and what that loses.
+    /// Returns the form in which the template drops the fewest marks, and what those stand for.
     fn best_form(&self, rendered: &[Rendered]) -> (Form, Vec<String>) {
         let lost = |(form, text): (Form, &Rendered)| {
             let text = text.as_ref().ok()?;
@@ -192,7 +192,7 @@ fn render(
     Ok((rendered, left_out))
 }
 
-/// The text of all the records. Or the number of one that the model cannot read, and the cause.
+/// Joins the records' texts. The inner error has the number of an unreadable record, and the cause.
 pub fn text_of(
     records: &[Record],
     files: &[InputFile],

@@ -9,14 +9,14 @@ use super::{Problem, Sink, record};
 use crate::engine::base::names::excerpt;
 use crate::engine::base::text::normalize_crlf;
 
-/// A line that is put after the text. If it comes back within a cell, a quotation never ended.
+/// This line is put after the text. If it comes back within a cell, a quotation never ended.
 const END: &str = "\u{1}";
 
 #[derive(Clone, Copy)]
 pub struct Dialect {
     pub delimiter: u8,
     pub has_quotes: bool,
-    /// The header comes after so many bytes.
+    /// The header starts at this byte.
     pub start: usize,
 }
 

@@ -26,7 +26,7 @@ pub struct Turn {
     pub content: String,
     pub calls: Vec<Call>,
     pub reasoning: Option<String>,
-    /// Such as `tool_call_id`.
+    /// These are the remaining keys, such as `tool_call_id`.
     pub others: IndexMap<String, Json>,
 }
 
@@ -51,7 +51,7 @@ pub fn is_from_user(turn: &Json) -> bool {
     role_of(turn).is_some_and(|role| role == "user")
 }
 
-/// A value that may be one item or a list of them, or spell either out.
+/// The value may be one item or a list, or a JSON string of either.
 fn items(value: &Json) -> Vec<Json> {
     match value.parse_if_text() {
         Json::List(items) => items,
@@ -74,7 +74,7 @@ impl Call {
 }
 
 impl Conversation {
-    /// Other forms than OpenAI's list their tools' functions bare, which `are_tools_bare` says.
+    /// `are_tools_bare` means that the functions lack OpenAI's `{"type": "function"}` wrapper.
     pub fn new(
         system: Option<String>,
         turns: &[Json],
@@ -136,7 +136,7 @@ impl Conversation {
         for call in &calls {
             turn.calls.push(Call::of(call)?);
         }
-        // What is left of a user's turn that held only tools' results.
+        // A user's turn that held only tools' results is empty by now, and is dropped.
         let follows_results = self.turns.last().is_some_and(|last| last.role == "tool");
         if !(follows_results && turn.role == "user" && turn.content.is_empty()) {
             self.turns.push(turn);

@@ -11,10 +11,10 @@ use super::json::Json;
 use super::{DataFormat, Problem, Sink, record};
 use crate::engine::base::names::excerpt;
 
-/// Where one JSON object has a data set's records.
+/// A single JSON object may have the data set's records under one of these keys.
 const WRAPPERS: [&str; 7] = ["data", "examples", "instances", "items", "records", "rows", "train"];
 
-/// One value at the top. Its visitor returns whether that held a list of records.
+/// The visitor returns whether the value held a list of records.
 struct TopLevelValue<'s, 'a> {
     sink: &'s mut Sink<'a>,
     may_wrap: bool,

@@ -15,10 +15,9 @@ pub const STATE: &str = "state";
 const BUFFER_BYTES: usize = 1 << 20;
 const CHECKSUM_BYTES: u64 = 4;
 
-/// Writes the contents of a file.
 pub type Fill<'a> = &'a mut dyn FnMut(&mut dyn Write) -> Result<()>;
 
-/// Files that outlive an attempt. They belong to one input, set of options and kind of device.
+/// Keeps files beyond an attempt. They belong to one input, set of options and kind of device.
 pub trait LayerStore: Sync {
     fn open(&self, name: &str) -> Result<Option<Arc<dyn Source>>>;
 
@@ -54,7 +53,7 @@ impl dyn LayerStore + '_ {
     }
 }
 
-/// As CBOR.
+/// Items are stored as CBOR.
 pub fn write_item(file: &mut dyn Write, item: &impl Serialize) -> io::Result<()> {
     let mut bytes = Vec::new();
     ciborium::into_writer(item, &mut bytes).map_err(io::Error::other)?;

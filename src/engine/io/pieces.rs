@@ -12,7 +12,6 @@ use super::{FileHash, Source, SourceExt, Spool};
 
 const COPY_BYTES: u64 = 1 << 20;
 
-/// Where output files go.
 pub trait Destination: Sync {
     fn create(&self, path: &str) -> io::Result<Box<dyn FileSink + '_>>;
 
@@ -50,15 +49,15 @@ pub enum Part {
 
 #[derive(Clone)]
 pub enum Content {
-    /// Known when the plan is made: a header, padding or a side file.
+    /// These bytes are known when the plan is made: a header, padding or a side file.
     Fixed(Arc<dyn Source>),
-    /// Computed from the plan's tensor of this index.
+    /// The bytes are computed from the plan's tensor of this index.
     Tensor(usize, Part),
     /// The scale of the plan's served activations of this index. A run fixes it before it writes.
     ActivationScale(usize),
 }
 
-/// A stretch of an output file.
+/// An output file is a sequence of pieces.
 #[derive(Clone)]
 pub struct Piece {
     pub bytes: u64,

@@ -15,7 +15,7 @@ pub trait Source: Send + Sync {
     /// Fills `buffer` from `offset`, or fails.
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
 
-    /// How much of it can be read. Less than its size only where a header stands in for a file.
+    /// Fewer bytes than its size are readable only where a header stands in for a file.
     fn readable(&self) -> u64 {
         self.size()
     }
@@ -26,7 +26,7 @@ pub trait SourceExt: Source {
         self.readable() == self.size()
     }
 
-    /// Enough of the start to tell what kind of file this is.
+    /// Reads enough of the start to tell what kind of file this is.
     fn first_bytes(&self) -> io::Result<Vec<u8>> {
         self.read_up_to(0, self.readable().min(512))
     }
@@ -53,7 +53,6 @@ impl Source for Vec<u8> {
     }
 }
 
-/// F32 values in memory.
 pub struct Floats(pub Vec<f32>);
 
 impl Source for Floats {
@@ -133,7 +132,7 @@ impl SourceFailure {
         io::Error::other(Self(error))
     }
 
-    /// The source's error, or else whatever `bad_data` makes of the parser's.
+    /// Returns the source's own error, or else what `bad_data` makes of the parser's.
     pub fn or_bad_data(error: io::Error, bad_data: impl FnOnce(io::Error) -> Error) -> Error {
         error.downcast::<Self>().map_or_else(bad_data, |failure| failure.0.into())
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-/// Whole words of codes at any width.
+/// This many codes fill whole words at any width.
 const CODE_MULTIPLE: u64 = 32;
 
 /// Whole rows, or part of one row: either way, a contiguous range of a row-major matrix.
@@ -15,7 +15,7 @@ pub struct Span {
 }
 
 impl Span {
-    /// Where a row of `cols` weights in blocks of `block_cols` may be cut.
+    /// A row of `cols` weights in blocks of `block_cols` may be cut at multiples of the result.
     pub fn column_multiple(cols: u64, block_cols: u64) -> u64 {
         if block_cols >= cols {
             return CODE_MULTIPLE;
@@ -23,7 +23,7 @@ impl Span {
         block_cols * (CODE_MULTIPLE >> block_cols.trailing_zeros().min(CODE_MULTIPLE.ilog2()))
     }
 
-    /// Spans of about `chunk` elements. They are larger only if the multiples leave no choice.
+    /// Yields spans of about `chunk` elements, or larger ones if the multiples leave no choice.
     pub fn covering(
         rows: Range<u64>,
         cols: u64,
@@ -45,7 +45,7 @@ impl Span {
         })
     }
 
-    /// Spans over `elements` values that have no structure to respect.
+    /// Yields spans over `elements` values that have no rows or blocks.
     pub fn flat(elements: u64, chunk: u64) -> impl Iterator<Item = Self> {
         Self::covering(0..elements.min(1), elements.max(1), (1, CODE_MULTIPLE), chunk)
     }

@@ -23,7 +23,7 @@ impl Spool {
         Self { directory: directory.to_owned(), memory: Vec::new(), file: None, size: 0 }
     }
 
-    /// Returns where the bytes lie.
+    /// Returns the range that the bytes take in the spool.
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<Range<u64>> {
         if self.file.is_none() && self.memory.len() + bytes.len() > MEMORY_BYTES {
             let file = tempfile::tempfile_in(&self.directory)?;

@@ -68,7 +68,7 @@ impl View {
         self.axes.iter().map(|axis| axis.len).product()
     }
 
-    /// The room that [`Self::read`] gives each element: sub-byte ones get a byte each.
+    /// [`Self::read`] gives each element this many bytes, so one under 8 bits gets a whole byte.
     pub fn element_bytes(&self) -> usize {
         self.bits.div_ceil(8) as usize
     }

@@ -57,7 +57,7 @@ named_enum! {
 }
 
 impl Scheme {
-    /// From the narrowest to the widest.
+    /// They are in order from the narrowest to the widest.
     pub const INTEGERS: [Self; 6] =
         [Self::Int2, Self::Int3, Self::Int4, Self::Int5, Self::Int6, Self::Int8];
 
@@ -137,7 +137,7 @@ impl Scheme {
         is_narrow || (self.is_gguf() && self != Self::Q8_0)
     }
 
-    /// Integers whose codes cross the borders of bytes, which not every loader takes.
+    /// The codes of these integers cross the borders of bytes, which not every loader takes.
     pub fn straddles_bytes(self) -> bool {
         matches!(self, Self::Int3 | Self::Int5 | Self::Int6)
     }

@@ -9,7 +9,7 @@ use crate::engine::base::json::{self, Entries};
 use crate::engine::base::names::{self, Named};
 
 const MAX_LIST_ITEMS: usize = 1000;
-/// Room for 1,000 rules, or for the lengths of 10,000 files.
+/// This is room for 1,000 rules, or for the lengths of 10,000 files.
 const MAX_NODES: u64 = 100_000;
 /// The largest integer that every JSON reader holds exactly.
 const MAX_INTEGER: f64 = 9_007_199_254_740_991.0;
@@ -26,7 +26,7 @@ fn is_given(value: &Value) -> bool {
 /// The values of one object that have not been taken yet.
 #[derive(Clone, Default)]
 pub struct Fields {
-    /// What comes before each key in a message, such as `rules[2].`.
+    /// Messages put this before each key, as in `rules[2].`.
     prefix: String,
     values: BTreeMap<String, Value>,
     known: Vec<&'static str>,
@@ -71,7 +71,7 @@ impl Fields {
         value.map(|value| T::from_field(&format!("{}{key}", self.prefix), value)).transpose()
     }
 
-    /// A number of bytes, which may have a unit.
+    /// Takes a number of bytes, which may have a unit.
     pub fn take_size(&mut self, key: &'static str) -> Result<Option<u64>> {
         Ok(self.take(key)?.map(|Size(bytes)| bytes))
     }
@@ -84,7 +84,7 @@ impl Fields {
         }
     }
 
-    /// These values, with those that `other` gives in place of any that have the same names.
+    /// A value that `other` gives replaces the one of the same name.
     pub fn overridden_by(mut self, other: Self) -> Self {
         for (key, value) in other.values {
             if is_given(&value) || !self.values.contains_key(&key) {
@@ -94,7 +94,7 @@ impl Fields {
         self
     }
 
-    /// About the memory that a copy takes.
+    /// Estimates the memory that a copy takes.
     pub fn bytes(&self) -> u64 {
         self.values.values().map(|value| value.to_string().len() as u64).sum()
     }

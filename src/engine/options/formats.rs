@@ -41,7 +41,7 @@ impl Format {
 }
 
 impl Scheme {
-    /// The formats that hold it, its default first.
+    /// Lists the formats that hold the scheme, its default first.
     pub fn formats(self) -> Vec<Format> {
         let holds = |format: &Format| match format {
             Format::Gguf => self.is_gguf() || self.float().is_some(),

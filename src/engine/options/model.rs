@@ -10,7 +10,7 @@ use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::{names, text};
 use crate::engine::math::MAX_POSITIONS;
 
-/// The fewest tokens that a sequence may have.
+/// A sequence has at least this many tokens.
 pub const MIN_LENGTH: usize = 16;
 const TOKENS: RangeInclusive<u64> = 256..=1 << 20;
 /// Anything shorter is taken for a misspelt name, or for a file's name in place of its contents.
@@ -117,7 +117,7 @@ impl Options {
         calibration.into_iter().chain(evaluation)
     }
 
-    /// The size within which types are chosen for each tensor. `None` if the scheme gives them.
+    /// Returns the size within which each tensor's type is chosen, or `None` if the scheme fixes the types.
     pub fn budget(&self) -> Option<u64> {
         self.target_bytes.or(self.smallest.then_some(u64::MAX))
     }

@@ -21,7 +21,7 @@ named_enum! {
 }
 
 impl Runtime {
-    /// Those that it reads, the best first. vLLM and transformers take quantd's own only if it holds
+    /// Lists the formats that it reads, the best first. vLLM and transformers take `safetensors` only with
     /// plain floats.
     pub fn formats(self) -> &'static [Format] {
         use Format::{Burnpack, CompressedTensors, Gguf, Mlx, Safetensors};
@@ -44,7 +44,7 @@ impl Runtime {
         }
     }
 
-    /// `None` if none of its formats holds the scheme.
+    /// Returns `None` if none of the runtime's formats holds the scheme.
     pub(super) fn format_for(self, scheme: Scheme) -> Option<Format> {
         self.formats().iter().copied().find(|format| scheme.formats().contains(format))
     }

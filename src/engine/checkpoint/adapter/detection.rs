@@ -8,7 +8,7 @@ use crate::engine::tensor::{LowRank, Tensor, Transform};
 
 const SAMPLED_MATRICES: usize = 24;
 const SAMPLED_ELEMENTS: u64 = 1 << 18;
-/// How many standard errors tell one state from the other.
+/// The mean has to lie this many standard errors from the state that it rules out.
 const MIN_STANDARD_ERRORS: f64 = 4.0;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub enum MergeState {
     Merged,
     Unmerged,
     Unclear,
-    /// Only the files' headers are there.
+    /// The plan has only the files' headers.
     Unread,
 }
 

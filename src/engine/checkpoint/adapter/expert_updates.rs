@@ -15,13 +15,13 @@ use crate::engine::base::error::{Error, Result};
 use crate::engine::base::names::excerpt;
 use crate::engine::tensor::{Tensor, Transform};
 
-/// In the order in which a module of experts has them.
+/// They are in the order in which a module of experts has them.
 const PARAMETERS: [&str; 5] =
     ["gate_up_proj", "up_proj", "gate_up_proj_bias", "down_proj", "down_proj_bias"];
-/// Some earlier versions took the stack's outputs for its inputs.
+/// Some earlier versions of PEFT took the stack's outputs for its inputs.
 const FIRST_WITH_TRUE_INPUTS: (u64, u64) = (0, 20);
 
-/// The module of experts that was looked for last. Its factors come one after another.
+/// Caches the module of experts that was looked up last, since its factors come one after another.
 #[derive(Default)]
 pub struct ExpertUpdater(Option<(String, Option<Experts>)>);
 
@@ -41,7 +41,7 @@ impl ExpertUpdater {
         Ok(self.0.as_ref().and_then(|(_, experts)| experts.as_ref()))
     }
 
-    /// Returns false if the module is none of experts, or is in the base as it is in the adapter.
+    /// Returns false if the module is no expert's, or the base stores it as the adapter names it.
     pub fn apply(
         &mut self,
         updater: &mut Updater<'_>,

@@ -4,7 +4,7 @@ use super::weights::{BaseWeights, Rows, Slot};
 use crate::engine::base::error::Result;
 use crate::engine::tensor::Tensor;
 
-/// In one layer. Each becomes a view of its own.
+/// A layer may have this many experts, each of which becomes a view of its own.
 const MAX_EXPERTS: u64 = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,7 +40,6 @@ enum Stored {
     Stacked(usize),
 }
 
-/// The experts of one layer.
 pub struct Experts {
     stored: Vec<(Projection, Stored)>,
     pub count: u64,
@@ -48,16 +47,16 @@ pub struct Experts {
     is_interleaved: bool,
 }
 
-/// Where some of the rows of an expert's projection are.
+/// A segment says where the base stores some of the rows of an expert's projection.
 pub struct Segment {
     pub slot: Slot,
-    /// Those rows of the projection, unless it is all of them.
+    /// These rows of the projection are meant. `None` means all of them.
     pub source_rows: Option<Rows>,
-    /// The rows of the slot that they are, unless it is all of them.
+    /// They go to these rows of the slot. `None` means all of them.
     pub slot_rows: Option<Rows>,
 }
 
-/// The module that has the experts' module within it, if `module` is that one in any tool's words.
+/// Returns the parent of `module`, if that is any tool's name for a layer's experts.
 fn parent(module: &str) -> Option<&str> {
     let endings = [".experts.switch_glu", ".experts", ".switch_mlp"];
     endings.into_iter().find_map(|ending| module.strip_suffix(ending))
@@ -80,7 +79,7 @@ fn find_stored(weights: &BaseWeights, parent: &str, projection: Projection) -> O
 }
 
 impl Experts {
-    /// `None` unless the base has experts in this module.
+    /// Returns `None` unless the base has experts in this module.
     pub fn find(weights: &mut BaseWeights, module: &str) -> Result<Option<Self>> {
         let Some(parent) = parent(module) else { return Ok(None) };
         let found = Projection::ALL.map(|it| Some((it, find_stored(weights, parent, it)?)));
@@ -132,7 +131,7 @@ impl Experts {
         }
     }
 
-    /// Empty if the experts have no such projection. `expert` is less than their count.
+    /// Returns nothing if the experts have no such projection. `expert` is less than their count.
     pub fn segments(
         &self,
         weights: &BaseWeights,
@@ -163,7 +162,7 @@ impl Experts {
         }
     }
 
-    /// Of one expert's projection: its outputs and its inputs.
+    /// Returns the outputs and the inputs of one expert's projection.
     pub fn shape(&self, weights: &BaseWeights, projection: Projection) -> Option<[u64; 2]> {
         let segments = self.segments(weights, projection, 0);
         let rows =

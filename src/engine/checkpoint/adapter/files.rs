@@ -62,7 +62,7 @@ pub struct Adapter {
     pub extras: Vec<(String, Tensor)>,
     pub settings: AdapterSettings,
     pub location: Location,
-    /// False for a plan that has only the files' headers.
+    /// This is false for a plan that has only the files' headers.
     pub is_readable: bool,
     /// Some trainers save the `config.json` of the model as it was trained. Otherwise this is null.
     pub trained_config: Value,
@@ -71,7 +71,7 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    /// Its configuration never reaches a result, where transformers would look for its weights.
+    /// Removes `adapter_config.json` from the result, where transformers would look for the adapter.
     pub fn take(checkpoint: &mut Checkpoint, folder: &Folder) -> Result<Option<Self>> {
         let is_config = |file: &mut InputFile| file.path == ADAPTER_CONFIG;
         let config = checkpoint.side_files.extract_if(.., is_config).last();
@@ -161,7 +161,7 @@ impl Adapter {
         Ok(Self { tensors, extras, settings, location, is_readable, trained_config, side_files })
     }
 
-    /// Its tokenizer, its settings for generating and for processing, and its further modules.
+    /// Gives the model the adapter's tokenizer, settings for generating and processing, and modules.
     pub fn adopt_files(&self, checkpoint: &mut Checkpoint) -> Result<()> {
         let is_behaviour = |InputFile { path, .. }: &&InputFile| {
             (is_read_by_loaders(path) || kinds::is_in_module(path))

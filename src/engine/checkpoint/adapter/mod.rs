@@ -37,16 +37,15 @@ use super::{Checkpoint, Folder, Quantization};
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::list;
 
-/// An adapter that has become part of a checkpoint.
 #[derive(Clone)]
 pub struct MergedAdapter {
-    /// What it has changed, for people.
+    /// The report shows this account of what the merge changed.
     pub summary: String,
     /// The short name of the base model that it was trained on.
     pub base: Option<String>,
 }
 
-/// For what PEFT can merge, and quantd cannot.
+/// Refuses an adapter that PEFT can merge, and quantd cannot.
 fn unsupported(problem: String) -> Error {
     Fault::UnsupportedAdapter.because(format!(
         "quantd merges LoRA and DoRA, but not this adapter: {problem}. Merge it with PEFT's `merge_and_unload`, and send that"

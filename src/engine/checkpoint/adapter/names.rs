@@ -31,13 +31,13 @@ const STORED_AS: [(&str, &str); 18] = [
     (".mlp.fc2.", ".output.dense."),
 ];
 
-/// Positions among the base's tensors. `None` for a name that several share.
+/// Maps a name to its position among the base's tensors, or to `None` if several share it.
 type Positions = HashMap<String, Option<usize>>;
 
 pub struct BaseNames {
     exact: Positions,
     bare: Positions,
-    /// For an adapter of a base model, on weights that were saved with a task's head.
+    /// This serves an adapter of a headless model, on weights that were saved with a task's head.
     without_first: Positions,
 }
 
@@ -50,7 +50,7 @@ fn without_first(name: &str) -> String {
     name.split_once('.').map_or("", |(_, rest)| rest).to_owned()
 }
 
-/// What comes before the first number in a name, that number, and what comes after it.
+/// Splits a name at its first number: the stack of layers, the layer, and the rest.
 pub fn layer_of(name: &str) -> Option<(&str, u64, &str)> {
     name.match_indices('.').find_map(|(dot, _)| {
         let (number, rest) = name[dot + 1..].split_once('.')?;

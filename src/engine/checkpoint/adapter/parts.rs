@@ -23,7 +23,7 @@ const TOKEN_WRAPPER: &str = ".token_adapter";
 const WRAPPED: &str = ".base_layer";
 const ORIGINAL: &str = ".original_module.";
 
-/// One module's, as PEFT shapes them: `a` is `[rank, inputs]` and `b` is `[outputs, rank]`.
+/// PEFT shapes a module's `a` as `[rank, inputs]`, and its `b` as `[outputs, rank]`.
 #[derive(Clone, Default)]
 pub struct Factors {
     pub a: Option<Tensor>,
@@ -35,7 +35,7 @@ pub struct Factors {
 
 #[derive(Default)]
 pub struct Parts {
-    /// By module, from the innermost wrapper out. Only targeted parameters give a module several.
+    /// Each module's are listed from the innermost wrapper out. Only targeted parameters give it several.
     pub factors: BTreeMap<String, Vec<Factors>>,
     /// Tensors of the base model itself, by name, such as a resized embedding or a trained bias.
     pub saved: BTreeMap<String, Tensor>,
@@ -79,7 +79,7 @@ pub fn split_state_dict(tensors: &mut [Tensor]) -> Vec<Tensor> {
     adapter
 }
 
-/// mlx-lm's tensor as PEFT would name and shape it. Only its experts' factors are not transposed.
+/// Names and shapes mlx-lm's tensor as PEFT would. Only its experts' factors are not transposed.
 fn from_mlx(tensor: &Tensor) -> Result<Tensor> {
     let (module, part) = tensor.name.rsplit_once('.').unwrap_or_default();
     let name = match part {

@@ -1,4 +1,4 @@
-//! Puts in place the tensors, and the rows of single tokens, that an adapter holds whole.
+//! Replaces the tensors, and the rows of single tokens, of which an adapter holds full copies.
 
 use std::collections::BTreeMap;
 
@@ -59,7 +59,7 @@ fn missing_from_base(name: &str) -> Error {
     ))
 }
 
-/// Returns the positions of the tensors.
+/// Returns the positions of the tensors that were replaced.
 fn replace_all(
     weights: &mut BaseWeights,
     tensors: &BTreeMap<String, Tensor>,

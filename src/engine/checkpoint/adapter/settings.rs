@@ -16,7 +16,7 @@ const UNSUPPORTED_SETTINGS: [&str; 4] =
 /// With any of these, what an adapter does depends on the input or needs further layers.
 const UNMERGEABLE_SETTINGS: [&str; 3] =
     ["alora_invocation_tokens", "arrow_config", "layer_replication"];
-/// The same goes for these values of `peft_type`.
+/// Adapters of these `peft_type`s depend on the input or need further layers too.
 const UNMERGEABLE_TYPES: [&str; 9] = [
     "ADAPTION_PROMPT",
     "CARTRIDGE",
@@ -28,7 +28,7 @@ const UNMERGEABLE_TYPES: [&str; 9] = [
     "P_TUNING",
     "XLORA",
 ];
-/// The ways to init a LoRA that leave the base model as it is.
+/// These values of `init_lora_weights` leave the base model as it is.
 const PLAIN_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 const DEFAULT_ALPHA: f64 = 8.0;
 
@@ -47,7 +47,7 @@ pub struct AdapterSettings {
     trainable_token_indices: Option<Tokens>,
     /// Only mlx-lm writes this.
     lora_parameters: Option<MlxParameters>,
-    /// One for each entry of `alpha_pattern`.
+    /// Each entry of `alpha_pattern` has a pattern here.
     #[serde(skip)]
     patterns: RegexSet,
     #[serde(skip)]
@@ -85,7 +85,7 @@ impl AdapterSettings {
         self.alpha_pattern.as_ref().map_or(&[], |entries| &entries.0)
     }
 
-    /// What the product of the two factors of a module, or of a parameter, is multiplied by.
+    /// The product of the two factors of a module, or of a parameter, is multiplied by this.
     pub fn scale(&self, target: &str, rank: u64) -> f32 {
         if let Some(parameters) = &self.lora_parameters {
             return parameters.scale;
@@ -114,7 +114,7 @@ impl AdapterSettings {
         self.modules_to_save.iter().flatten().any(|ending| module.ends_with(ending))
     }
 
-    /// The names that are targets if the module has parameters so called.
+    /// Yields the names that `target_parameters` would match, if the module has such parameters.
     pub fn targeted_parameters(&self, module: &str) -> impl Iterator<Item = &str> {
         self.target_parameters.iter().flatten().filter_map(move |target| {
             let parameter = target.rsplit('.').next()?;
@@ -160,7 +160,7 @@ impl AdapterSettings {
         towers.into_iter().find_map(|(kind, tower)| class.contains(kind).then_some(tower))
     }
 
-    /// `None` for a version before 0.18, which does not say.
+    /// Returns `None` for a version before 0.18, which does not say.
     pub fn peft_version(&self) -> Option<(u64, u64)> {
         let mut numbers = self.all["peft_version"].as_str()?.split('.').map(str::parse);
         numbers.next()?.ok().zip(numbers.next()?.ok())

@@ -7,15 +7,15 @@ use crate::engine::checkpoint::Checkpoint;
 use crate::engine::checkpoint::config::text_settings;
 use crate::engine::tensor::Tensor;
 
-/// Positions among the base's tensors.
+/// Each field holds positions among the base's tensors.
 pub struct Tables {
     pub embedding: usize,
     pub head: Option<usize>,
-    /// With the head's bias, and with any further embeddings.
+    /// This includes the head's bias and any further embeddings.
     pub all: BTreeSet<usize>,
 }
 
-/// How many of its outer modules a tensor shares with layers.
+/// Counts the outer modules that a tensor shares with a stack of layers.
 fn depth(name: &str, stacks: &BTreeSet<&str>) -> usize {
     let shared =
         |stack: &&str| name.split('.').zip(stack.split('.')).take_while(|(a, b)| a == b).count();

@@ -12,13 +12,13 @@ use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::tensor::Tensor;
 
-/// PEFT's `task_type`, and how transformers' classes for it end.
+/// Each of PEFT's `task_type`s is paired with the suffix of transformers' classes for it.
 const TASKS: [(&str, &str); 3] = [
     ("SEQ_CLS", "ForSequenceClassification"),
     ("TOKEN_CLS", "ForTokenClassification"),
     ("QUESTION_ANS", "ForQuestionAnswering"),
 ];
-/// The modules of such heads. The first four give the labels' scores.
+/// The first four give the labels' scores.
 const HEAD_MODULES: [&str; 7] = [
     "score",
     "classifier",
@@ -28,7 +28,6 @@ const HEAD_MODULES: [&str; 7] = [
     "pooler",
     "head",
 ];
-/// Those of the heads that pretraining leaves.
 const PRETRAINING_HEADS: [&str; 6] =
     ["cls", "decoder", "lm_head", "vocab_layer_norm", "vocab_projector", "vocab_transform"];
 const MAX_LABELS: u64 = 1 << 20;

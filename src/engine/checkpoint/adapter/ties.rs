@@ -18,7 +18,7 @@ use crate::engine::checkpoint::Checkpoint;
 use crate::engine::checkpoint::config::{TIE, stated_tie};
 use crate::engine::tensor::Tensor;
 
-/// How the classes end that have a head over the vocabulary.
+/// Classes with these suffixes have a head over the vocabulary.
 const WITH_HEAD: [&str; 5] =
     ["ForCausalLM", "ForConditionalGeneration", "ForMaskedLM", "ForPreTraining", "LMHeadModel"];
 

@@ -22,7 +22,6 @@ const FUSED: [(&str, &str, Option<u64>); 7] = [
     (".mlp.up_proj", ".shared_mlp.input_linear", Some(1)),
 ];
 
-/// What every update needs.
 pub struct Updater<'a> {
     pub weights: &'a mut BaseWeights,
     pub settings: &'a AdapterSettings,
@@ -65,7 +64,7 @@ fn shape_mismatch([a, b]: [&Tensor; 2], base: &Tensor) -> Error {
 }
 
 impl Updater<'_> {
-    /// Returns the position of its matrix.
+    /// Returns the position of the module's matrix.
     pub fn update_module(&mut self, module: &str, wrappers: &[Factors]) -> Result<usize> {
         let [factors] = wrappers else {
             let module = excerpt(module);

@@ -25,7 +25,7 @@ impl From<usize> for Slot {
     }
 }
 
-/// Every `step`th row from `first` on.
+/// Selects every `step`th row from `first` on.
 #[derive(Clone, Copy)]
 pub struct Rows {
     pub first: u64,
@@ -39,7 +39,7 @@ impl Rows {
         matrix.transformed(&[Transform::Slice { axis: 0, range, step: self.step }])
     }
 
-    /// A factor with these rows, and zeros in the others of `total`.
+    /// Pads a factor to `total` rows, of which it fills these, with zeros in the others.
     pub fn spread(self, factor: &Tensor, total: u64) -> Result<Tensor> {
         let rank = factor.shape[1];
         let zeros = Tensor::of_floats(vec![1, rank], Floats(vec![0.0; rank as usize]));
@@ -50,7 +50,6 @@ impl Rows {
     }
 }
 
-/// A stack of experts, taken apart.
 struct Stack {
     matrices: Vec<Tensor>,
     is_transposed: bool,
@@ -74,7 +73,7 @@ pub struct BaseWeights {
 #[derive(Default)]
 pub struct Changes {
     pub before: BTreeMap<usize, Tensor>,
-    /// Those that were changed in a way that a tensor tied to them does not share.
+    /// These were changed in a way that a tensor tied to them does not share.
     pub unshared: BTreeSet<usize>,
     /// Whether the trainer had parted a tied head from the embedding.
     pub is_untied: bool,
@@ -117,12 +116,12 @@ impl BaseWeights {
         Some([self.tables()?.embedding, self.tied_head?])
     }
 
-    /// For a model that was trained with its head apart from its embedding.
+    /// Records that the model was trained with its head apart from its embedding.
     pub fn untie(&mut self) {
         self.changes.is_untied = self.tied_head.take().is_some() || self.changes.is_untied;
     }
 
-    /// The position of the tensor that an adapter calls so. A base stores tied tensors only once.
+    /// Finds the tensor for a name in the adapter. A base stores tied tensors only once.
     pub fn find(&self, name: &str) -> Option<usize> {
         let tied = || {
             let [embedding, head] = self.tied_pair()?;
@@ -148,7 +147,7 @@ impl BaseWeights {
         }
     }
 
-    /// Makes the experts of the stack at `position` slots.
+    /// Splits the stack at `position`, so that each of its experts is a slot.
     pub fn take_apart(&mut self, position: usize, is_transposed: bool) -> Result<()> {
         if self.stacks.contains_key(&position) {
             return Ok(());

@@ -14,7 +14,7 @@ use crate::engine::io::{Axis, Part, View};
 use crate::engine::scheme::ScaleType;
 use crate::engine::tensor::{Quantized, Storage, Tensor};
 
-/// `None` if the configuration is not MLX's.
+/// Returns `None` if the configuration is not MLX's.
 pub fn join_all(tensors: &mut Vec<Tensor>, config: &Value) -> Option<Quantization> {
     let usual = config.get("quantization").filter(|settings| settings["group_size"].is_u64())?;
     let by_name = HashMap::from_iter(tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)));

@@ -12,7 +12,7 @@ use crate::engine::base::error::Result;
 use crate::engine::base::names::excerpt;
 use crate::engine::tensor::Tensor;
 
-/// Endings of tensor names that give a tool away even without its configuration.
+/// These endings of tensor names identify a tool even without its configuration.
 const TOOL_SUFFIXES: [(&str, &str); 8] = [
     (".qweight", "GPTQ or AWQ"),
     (".quant_map", "bitsandbytes"),

@@ -16,7 +16,7 @@ use crate::engine::tensor::{Quantized, Storage, Tensor, Transform};
 const SCALE_SUFFIXES: [&str; 5] = ["_scale_inv", "_scale", ".scale", "_scales", ".scales"];
 const MODULE_SCALE_NAMES: [&str; 3] = ["scale_weight", "scale", "scales"];
 const ZERO_POINT_SUFFIXES: [&str; 2] = ["_zero_point", ".zero_point"];
-/// Scales for activations, which mean nothing once the weights are decoded.
+/// Scales for activations mean nothing once the weights are decoded.
 const ACTIVATION_ENDINGS: [&str; 7] = [
     "activation_scale",
     ".input_scale",
@@ -86,9 +86,9 @@ fn may_be_codes(tensor: &Tensor) -> bool {
 /// How the codes are stored, as their name tells.
 #[derive(Clone, Copy, PartialEq)]
 enum Form {
-    /// One byte each.
+    /// Each code is one byte.
     Bytes,
-    /// compressed-tensors' codes that share bytes.
+    /// Codes share bytes, as compressed-tensors packs them.
     Packed,
     /// gpt-oss's MXFP4: `[experts, outputs, inputs / 32, 16]` bytes for a stack that is
     /// `[experts, inputs, outputs]` in floats.
@@ -275,8 +275,8 @@ fn stated_weights(settings: Option<&Value>) -> impl Iterator<Item = &Value> {
     groups.into_iter().flat_map(|groups| groups.values()).map(|group| &group["weights"])
 }
 
-/// The integers of which `cols` fill `words`. Of a short row several may, and the settings then
-/// have to state just one of them.
+/// Finds the integer type of which `cols` fill `words`. For a short row several may, and the settings
+/// then have to state just one of them.
 fn packed_integers(cols: u64, words: u64, settings: Option<&Value>) -> Option<ValueType> {
     let mut widths = Vec::from_iter((1..=8).filter(|bits| (cols * bits).div_ceil(32) == words));
     if widths.len() > 1 {

@@ -9,7 +9,7 @@ use crate::engine::io::{Axis, Source, View};
 use crate::engine::scheme::Layout;
 use crate::engine::tensor::Tensor;
 
-/// It reads as `[lines, blocks per line]`. `None` if the tensor does not suit the layout.
+/// The view is `[lines, blocks per line]`. Returns `None` if the tensor does not suit the layout.
 pub fn view(tensor: &Tensor, stored: View, layout: &Layout) -> Option<View> {
     let grid = layout.grid();
     if layout.packing.word_bytes == 4 {

@@ -54,7 +54,7 @@ pub struct QuantScheme {
     pub value: Upper<ValueType>,
     pub store: QuantStore,
     pub mode: QuantMode,
-    /// With `block`, the type of the global scale.
+    /// If there is a `block`, this is the type of the global scale.
     pub tensor: Option<Upper<ScaleType>>,
     pub block: Option<BlockScale>,
 }
@@ -85,7 +85,7 @@ pub struct BlockSize {
     pub len: u8,
 }
 
-/// One of the engine's enums, which Burn spells the same but in capitals.
+/// Burn spells the engine's enums in capitals.
 #[derive(Clone, Copy, Debug)]
 pub struct Upper<T>(pub T);
 

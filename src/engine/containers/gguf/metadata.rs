@@ -105,7 +105,7 @@ impl Metadata {
         Some(self.payload(key, BOOL)? != [0])
     }
 
-    /// Of a list with a number for each layer, the first.
+    /// If the key has a list with a number for each layer, returns the first.
     pub fn number(&self, key: &str) -> Option<u64> {
         let first_item =
             || self.payload(key, ARRAY).filter(|list| matches!(list, [4 | 5, 0, ..]))?.get(12..);
@@ -113,7 +113,7 @@ impl Metadata {
         Some(u32::from_le_bytes(*bytes.first_chunk()?).into())
     }
 
-    /// A number or a flag, or a list of them.
+    /// Reads a number or a flag, or a list of them.
     pub fn numbers(&self, key: &str) -> Option<Vec<f64>> {
         let list = self.payload(key, ARRAY);
         let (kind, rest) = list.or(self.0.get(key).map(Vec::as_slice))?.split_first_chunk()?;
@@ -137,7 +137,7 @@ impl Metadata {
         self.text("general.architecture").unwrap_or_default()
     }
 
-    /// A number under the architecture's prefix.
+    /// Reads a number whose key has the architecture's prefix.
     pub fn setting(&self, key: &str) -> Option<u64> {
         self.number(&format!("{}.{key}", self.architecture()))
     }

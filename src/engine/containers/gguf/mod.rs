@@ -15,7 +15,6 @@ pub const VERSION: u32 = 3;
 pub const MAX_RANK: usize = 4;
 pub const MAX_NAME_BYTES: usize = 63;
 
-/// How a tensor is stored.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stored {
     Plain(Dtype),

@@ -55,7 +55,7 @@ impl Header<'_> {
             .map_err(|_| invalid("a name is not UTF-8"))
     }
 
-    /// A value as it is stored, with its type.
+    /// Returns a value's stored bytes, which begin with its type.
     fn value(&mut self, key: &str) -> Result<Vec<u8>> {
         let start = self.at;
         let (kind, count) = match self.number(4)? as u32 {
@@ -141,7 +141,7 @@ impl Entry {
         TYPE_IDS.iter().find(|(id, _)| *id == self.type_id).map(|&(_, stored)| stored)
     }
 
-    /// `next` is the offset of the tensor after it. One of an unknown type becomes the bytes up to there.
+    /// `next` is the next tensor's offset. A tensor of an unknown type becomes the bytes up to there.
     fn tensor(&self, source: &Arc<dyn Source>, data: u64, next: Option<u64>) -> Result<Tensor> {
         let (name, shape, start) =
             (self.name.clone(), self.shape.clone(), data.saturating_add(self.offset));

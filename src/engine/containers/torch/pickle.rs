@@ -27,7 +27,7 @@ pub enum Value {
     Text(Box<str>),
     /// A list, tuple or set.
     List(Vec<Id>),
-    /// Keys and values in turn.
+    /// Keys and values alternate.
     Dict(Vec<Id>),
     /// A class or function, as `module.name`.
     Global(Box<str>),
@@ -36,20 +36,20 @@ pub enum Value {
     Persistent(Id),
 }
 
-/// A call that was not made, and what was then done to its result.
+/// Records a call that was not made, and what was then done to its result.
 pub struct Object {
     pub callable: Id,
     pub arguments: Id,
     pub state: Option<Id>,
     pub items: Vec<Id>,
-    /// Keys and values in turn.
+    /// Keys and values alternate.
     pub entries: Vec<Id>,
 }
 
 pub struct Pickle {
     values: Vec<Value>,
     pub root: Id,
-    /// The position in the source just after it.
+    /// The pickle ends at this offset in the source.
     pub end: u64,
 }
 
@@ -162,7 +162,7 @@ impl Unpickler {
         Ok(())
     }
 
-    /// The operations that make no new value.
+    /// Runs an operation that makes no new value.
     fn rearrange(&mut self, opcode: u8) -> Result<()> {
         match opcode {
             0x80 => _ = self.bytes::<1>()?,

@@ -13,7 +13,7 @@ const EVERYTHING: &str = ".";
 pub enum Selection {
     /// The path of the dict that was taken, which is empty for the root.
     Taken(String),
-    /// The user has to choose among these. Until then, all are taken.
+    /// The user has to choose among these dicts. Until then, all tensors are taken.
     Ambiguous(Vec<String>),
 }
 

@@ -13,7 +13,7 @@ use crate::engine::base::names::excerpt;
 use crate::engine::io::{Axis, Source, View};
 use crate::engine::tensor::{Storage, Tensor, check_name_and_shape};
 
-/// Where each storage's bytes are, by its key.
+/// Maps each storage's key to the range of its bytes.
 pub type Storages = HashMap<String, Range<u64>>;
 
 /// The element type that a storage class or a `torch.dtype` names.

@@ -18,10 +18,10 @@ const MODULE_FIELDS: [&str; 3] = ["_parameters", "_buffers", "_modules"];
 pub struct PickledTensor {
     /// The keys from the root, joined by dots.
     pub path: String,
-    /// How much of `path` names the dict or module that holds it.
+    /// This many bytes of `path` name the dict or module that holds the tensor.
     pub holder_len: usize,
     pub in_optimizer: bool,
-    /// What PyTorch's function for rebuilding it would be given.
+    /// PyTorch's `_rebuild_tensor` would be called with these.
     pub arguments: Id,
 }
 

@@ -10,7 +10,7 @@ use super::{Source, SourceExt, SourceFailure};
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::excerpt;
 
-/// Files and folders together.
+/// Both files and folders count as entries.
 const MAX_ENTRIES: usize = 200_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

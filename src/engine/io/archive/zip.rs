@@ -13,7 +13,7 @@ use super::{MAX_ENTRIES, Member, corrupt, too_many_entries, unsupported_member};
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::io::{Source, SourceReader};
 
-/// Room for one directory record with its longest name, extra field and comment.
+/// The buffer holds one directory record with its longest name, extra field and comment.
 const BUFFER_BYTES: usize = 256 << 10;
 const MAX_NAME_BYTES: usize = 1024;
 
@@ -27,7 +27,7 @@ impl ReaderAt for SourceAt {
 
 pub struct Zip {
     archive: ZipArchive<SourceAt>,
-    /// Its files, without its folders.
+    /// Folders are left out.
     pub entries: Vec<Entry>,
 }
 
@@ -81,7 +81,7 @@ impl Zip {
         Ok(Self { archive, entries })
     }
 
-    /// Where a member's bytes lie in the file, which they do only if it is not compressed.
+    /// Returns the range of a member's bytes in the file, and refuses a compressed member.
     pub fn stored_range(&self, entry: &Entry) -> Result<Range<u64>> {
         if entry.method != CompressionMethod::STORE {
             return Err(unsupported_member(
