@@ -35,12 +35,8 @@ pub fn weight_file(bytes: &[u8]) {
             (Scheme::F16, Format::Safetensors),
             (Scheme::Q4KM, Format::Gguf),
         ] {
-            Plan::new(
-                open()?,
-                &Options { scheme, format, ..Options::default() },
-                Default::default(),
-            )?
-            .summary();
+            let options = Options { scheme, format, ..Options::default() };
+            Plan::new(open()?, &options, Default::default())?.summary();
         }
         Ok(())
     };

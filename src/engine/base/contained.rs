@@ -58,7 +58,8 @@ fn exchange<T: DeserializeOwned>(
 ) -> Result<Answer<T>> {
     supervisor::claim_for_child(limits.memory_bytes)?;
     let mut child = start(task, input, limits)?;
-    let (input, output) = (child.stdin.take(), child.stdout.take().expect("it is a pipe"));
+    let input = child.stdin.take();
+    let output = child.stdout.take().expect("it is a pipe");
     let (sender, receiver) = mpsc::channel();
     // This thread ends when the child does, at the latest.
     let exchange = thread::Builder::new().spawn(move || {
@@ -79,11 +80,8 @@ fn exchange<T: DeserializeOwned>(
     }))
 }
 
-fn start(
-    task: &str,
-    input: Stdio,
-    Limits { memory_bytes, cpu_seconds }: Limits,
-) -> io::Result<Child> {
+fn start(task: &str, input: Stdio, limits: Limits) -> io::Result<Child> {
+    let Limits { memory_bytes, cpu_seconds } = limits;
     // Linux's link names the running program even after an upgrade has replaced its file.
     let program =
         if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };

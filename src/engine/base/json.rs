@@ -30,7 +30,7 @@ pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>> {
 }
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    parse_up_to(MAX_FILE_NODES, bytes)
+    parse_copied(1, bytes)
 }
 
 /// Parses a file whose value will be copied. The limit and the claim cover all the copies.
@@ -45,11 +45,8 @@ pub fn parse_up_to<T: DeserializeOwned>(max_nodes: u64, bytes: &[u8]) -> Result<
 fn parse_counted<T: DeserializeOwned>(max_nodes: u64, copies: u64, bytes: &[u8]) -> Result<T> {
     let (text, nodes) = prepare(&decode_text(bytes)?);
     if copies * nodes > max_nodes {
-        let each = if copies > 1 {
-            format!(", and all of this file {copies} times")
-        } else {
-            String::new()
-        };
+        let each = (copies > 1).then(|| format!(", and all of this file {copies} times"));
+        let each = each.unwrap_or_default();
         return Err(Fault::LimitExceeded.because(format!(
             "the JSON has more than {max_nodes} keys and values, where an object counts as {OBJECT_NODES}{each}"
         )));

@@ -210,18 +210,13 @@ fn choose_without_index(files: &[InputFile]) -> Result<Vec<String>> {
     let Some(best) = files.iter().filter_map(|file| rank(&file.path)).min() else {
         return choose_by_content(files);
     };
-    let chosen: Vec<_> = files
-        .iter()
-        .map(|file| file.path.clone())
-        .filter(|path| rank(path) == Some(best))
-        .collect();
+    let paths = files.iter().map(|file| &file.path);
+    let chosen = Vec::from_iter(paths.filter(|path| rank(path) == Some(best)).cloned());
     let folders: BTreeSet<_> =
         chosen.iter().map(|path| path.rsplit_once('/').map(|(folder, _)| folder)).collect();
     if folders.len() > 1 {
-        let message = format!(
-            "there are weights in several folders: {}; send one model",
-            names::list(&chosen)
-        );
+        let paths = names::list(&chosen);
+        let message = format!("there are weights in several folders: {paths}; send one model");
         return Err(Fault::AmbiguousWeights.because(message));
     }
     Ok(chosen)

@@ -68,13 +68,11 @@ fn from_legacy(source: &Arc<dyn Source>) -> Result<HashMap<String, Importance>> 
             source.read_up_to(at, 4)?.try_into().map_err(|_| corrupt())?,
         ))
     };
-    let (mut entries, mut at) = (HashMap::new(), 4);
-    for _ in
-        0..Some(number(0)?).filter(|&count| count as usize <= MAX_TENSORS).ok_or_else(corrupt)?
-    {
-        let length = u64::from(
-            Some(number(at)?).filter(|&length| length <= MAX_NAME_BYTES).ok_or_else(corrupt)?,
-        );
+    let up_to = |at, max: u32| Some(number(at)?).filter(|&it| it <= max).ok_or_else(corrupt);
+    let mut entries = HashMap::new();
+    let mut at = 4;
+    for _ in 0..up_to(0, MAX_TENSORS as u32)? {
+        let length = u64::from(up_to(at, MAX_NAME_BYTES)?);
         let name = String::from_utf8(source.read_up_to(at + 4, length)?).map_err(|_| corrupt())?;
         let (count, start) = (u64::from(number(at + length + 8)?), at + length + 12);
         entries.insert(name, Importance(View::contiguous(source.clone(), start, 32, &[count])));
@@ -97,9 +95,7 @@ impl Importance {
         }
         let mean = sums.iter().copied().map(f64::from).sum::<f64>() / cols as f64;
         // With a mean of zero every ratio is NaN, and so all inputs count alike.
-        Ok(sums
-            .into_iter()
-            .map(|sum| ((f64::from(sum) / mean) as f32).max(LEAST_IMPORTANCE))
-            .collect())
+        let ratio = |sum| ((f64::from(sum) / mean) as f32).max(LEAST_IMPORTANCE);
+        Ok(sums.into_iter().map(ratio).collect())
     }
 }

@@ -32,7 +32,7 @@ pub use side_files::{ADAPTER_CONFIG, CONFIG};
 
 use super::base::error::{Error, Fault, Result, invalid};
 use super::base::{Warning, json, names, supervisor};
-use super::containers::{Weights, burnpack, gguf};
+use super::containers::{burnpack, gguf};
 use super::io::Source;
 use super::scheme::BlockType;
 use super::tensor::{MAX_TENSORS, Tensor};
@@ -68,8 +68,9 @@ pub struct WeightFile {
 }
 
 /// Whether the weights are quantized already, and what can then be done with them.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Quantization {
+    #[default]
     None,
     /// Models are released in FP8 with scales or in MXFP4, so these may be quantized again.
     Release(&'static str),
@@ -95,7 +96,7 @@ impl Quantization {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Checkpoint {
     pub weight_files: Vec<WeightFile>,
     /// They are in order of weight file, then of name.
@@ -114,7 +115,7 @@ pub struct Checkpoint {
     pub is_adapter: bool,
     /// Says why its adapter cannot be merged. The checkpoint can still be stored and inspected.
     pub unmergeable: Option<(Fault, String)>,
-    /// See [`Weights::state_keys`].
+    /// The user has yet to choose among these state dicts of a PyTorch file.
     pub state_keys: Vec<String>,
     pub merged_adapter: Option<MergedAdapter>,
     pub warnings: Vec<Warning>,
@@ -133,26 +134,14 @@ impl Checkpoint {
         folder.ignored.extend(side_files::take_stray_files(&mut folder.side_files, weight_bytes)?);
         let side_files = side_files::clean(std::mem::take(&mut folder.side_files))?;
         let is_optimizer = |file: &&InputFile| file.path.to_lowercase().contains("optim");
+        let optimizer_files = folder.ignored.iter().filter(is_optimizer);
         let mut checkpoint = Self {
-            weight_files: Vec::new(),
-            tensors: Vec::new(),
             config: side_files::config(&side_files)?,
-            gguf: None,
             imatrix: folder.imatrix.take(),
             side_files,
             ignored_files: folder.ignored.iter().map(|file| file.path.clone()).collect(),
-            optimizer_file_bytes: folder
-                .ignored
-                .iter()
-                .filter(is_optimizer)
-                .map(|file| file.source.size())
-                .sum(),
-            is_adapter: false,
-            unmergeable: None,
-            merged_adapter: None,
-            state_keys: Vec::new(),
-            warnings: Vec::new(),
-            quantization: Quantization::None,
+            optimizer_file_bytes: optimizer_files.map(|file| file.source.size()).sum(),
+            ..Self::default()
         };
         for file in &folder.weights {
             checkpoint.add_weights(file, state_key).map_err(|error| error.in_file(&file.path))?;
@@ -241,43 +230,32 @@ impl Checkpoint {
         // In a Stable-Baselines3 save, the key that people know the weights by is the file's name.
         let key_within = state_key
             .filter(|&key| !(file.path == "policy.pth" && ["policy", "policy.pth"].contains(&key)));
-        let Weights {
-            mut tensors,
-            metadata,
-            burn_scalars,
-            gguf,
-            undecodable,
-            is_pickle,
-            state_keys,
-            warnings,
-        } = sniff::read(&file.source, key_within)?;
-        if state_key.is_some() && !is_pickle {
-            return Err(invalid(
-                "state_key",
-                "applies to PyTorch files; use `rules` to drop tensors of this one",
-            ));
+        let mut read = sniff::read(&file.source, key_within)?;
+        if state_key.is_some() && !read.is_pickle {
+            let problem = "applies to PyTorch files; use `rules` to drop tensors of this one";
+            return Err(invalid("state_key", problem));
         }
-        if self.tensors.len() + tensors.len() > MAX_TENSORS {
+        if self.tensors.len() + read.tensors.len() > MAX_TENSORS {
             return Err(Fault::LimitExceeded
                 .because(format!("the checkpoint has more than {MAX_TENSORS} tensors")));
         }
-        tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        read.tensors.sort_by(|a, b| a.name.cmp(&b.name));
         let index = self.weight_files.len();
-        self.tensors.extend(tensors.into_iter().map(|tensor| Tensor { file: index, ..tensor }));
+        self.tensors.extend(read.tensors.into_iter().map(|it| Tensor { file: index, ..it }));
         self.weight_files.push(WeightFile {
             path: file.path.clone(),
             bytes: file.source.size(),
-            metadata,
-            burn_scalars,
+            metadata: read.metadata,
+            burn_scalars: read.burn_scalars,
         });
-        if let Some(part) = gguf {
+        if let Some(part) = read.gguf {
             self.gguf.get_or_insert_default().0.extend(part.0);
         }
-        if let Some(tool) = undecodable {
+        if let Some(tool) = read.undecodable {
             self.quantization = Quantization::Foreign(tool);
         }
-        self.state_keys.extend(state_keys);
-        self.warnings.extend(warnings);
+        self.state_keys.extend(read.state_keys);
+        self.warnings.extend(read.warnings);
         Ok(())
     }
 

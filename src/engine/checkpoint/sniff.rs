@@ -57,12 +57,11 @@ pub fn lfs_pointer(start: &[u8]) -> Option<Error> {
 
 fn explain_other_format(start: &[u8]) -> Option<Error> {
     let text = as_text(start);
+    let html_tags = ["<!doctype", "<html", "<head", "<body", "<!--"];
+    let is_printable = |byte: &u8| byte.is_ascii_graphic() || byte.is_ascii_whitespace();
     let other_format = match start {
         [] => return Some(Fault::EmptyFile.because("the file is empty")),
-        _ if ["<!doctype", "<html", "<head", "<body", "<!--"]
-            .iter()
-            .any(|tag| text.starts_with(tag)) =>
-        {
+        _ if html_tags.iter().any(|tag| text.starts_with(tag)) => {
             return Some(Fault::HtmlPage.because(
                 "this is an HTML page, not a checkpoint; the download probably met a login or error \
                  page, or used a link to the file's web page (`/blob/` instead of `/resolve/`)",
@@ -75,11 +74,7 @@ fn explain_other_format(start: &[u8]) -> Option<Error> {
         [0x80, 2..=5, _, _, rest @ ..] if !rest.starts_with(&[0; 4]) => {
             "a plain Python pickle".to_owned()
         }
-        _ if start
-            .iter()
-            .take(16)
-            .all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) =>
-        {
+        _ if start.iter().take(16).all(is_printable) => {
             let first_line = String::from_utf8_lossy(start).lines().next().map(names::excerpt);
             format!("text that starts with {:?}", first_line.unwrap_or_default())
         }

@@ -79,13 +79,9 @@ pub fn take_off(tensors: &mut [Tensor], has_own_code: bool) -> Option<Warning> {
 /// Only warns, since the owner's code may expect these names in weights that are not for transformers.
 pub fn warn_of(tensors: &[Tensor]) -> Option<Warning> {
     let is_used = |wrapper: &&str| tensors.iter().any(|tensor| tensor.name.contains(wrapper));
-    let message = |wrapper| {
-        format!(
-            "the tensors' names have `{wrapper}` from training, and keep it since no `config.json` has a `model_type`"
-        )
-    };
-    ANYWHERE
-        .into_iter()
-        .find(is_used)
-        .map(|wrapper| Warning::new("wrapped_names", message(wrapper), Vec::new()))
+    let wrapper = ANYWHERE.into_iter().find(is_used)?;
+    let message = format!(
+        "the tensors' names have `{wrapper}` from training, and keep it since no `config.json` has a `model_type`"
+    );
+    Some(Warning::new("wrapped_names", message, Vec::new()))
 }

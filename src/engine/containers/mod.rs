@@ -27,6 +27,10 @@ pub struct Weights {
     pub warnings: Vec<Warning>,
 }
 
+fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte))
+}
+
 fn truncated(actual: u64, expected: u64) -> Error {
     Fault::TruncatedFile.because(format!(
         "the file is truncated: it has {actual} bytes but needs {expected}, so {} are missing; \

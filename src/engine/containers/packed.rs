@@ -102,12 +102,8 @@ pub fn metadata<'a>(
 ) -> Result<BTreeMap<String, String>> {
     let mut kinds = BTreeMap::<Kind, Vec<String>>::new();
     for (tensor, scheme, layout) in quantized {
-        let kind = Kind {
-            scheme,
-            dtype: tensor.dtype,
-            shape: tensor.shape.clone(),
-            layout: layout.clone(),
-        };
+        let shape = tensor.shape.clone();
+        let kind = Kind { scheme, dtype: tensor.dtype, shape, layout: layout.clone() };
         kinds.entry(kind).or_default().push(tensor.name.clone());
     }
     if kinds.is_empty() {
@@ -173,13 +169,10 @@ fn join(name: String, kind: &Kind, arrays: &mut HashMap<String, Tensor>) -> Resu
     let mut views = HashMap::<Part, View>::new();
     for (part, dtype, shape) in parts(layout) {
         let stored_name = part_name(&name, part);
-        let array = arrays
-            .remove(&stored_name)
-            .filter(|array| array.dtype == dtype && array.shape == shape);
-        views.extend(array.as_ref().and_then(Tensor::plain_view).map(|view| (part, view.clone())));
-        if !views.contains_key(&part) {
-            return Err(corrupt(format!("expected `{stored_name}` as {dtype} {shape:?}")));
-        }
+        let array = arrays.remove(&stored_name).filter(|it| it.dtype == dtype && it.shape == shape);
+        let missing = || corrupt(format!("expected `{stored_name}` as {dtype} {shape:?}"));
+        views
+            .insert(part, array.as_ref().and_then(Tensor::plain_view).ok_or_else(missing)?.clone());
     }
     let by_line = |view: &View| view.with_axes(layout.scale_axes_by_line());
     let quantized = Quantized {

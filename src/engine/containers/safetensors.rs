@@ -73,14 +73,12 @@ pub fn read(source: &Arc<dyn Source>) -> Result<Weights> {
 }
 
 fn parse_entry(name: &str, raw: &RawValue) -> Result<Entry> {
+    let shown = excerpt(name);
     if raw.get().len() > MAX_ENTRY_BYTES {
-        return Err(invalid(format!(
-            "the entry of `{}` is over {MAX_ENTRY_BYTES} bytes",
-            excerpt(name)
-        )));
+        return Err(invalid(format!("the entry of `{shown}` is over {MAX_ENTRY_BYTES} bytes")));
     }
     let entry: Entry = serde_json::from_str(raw.get())
-        .map_err(|error| invalid(format!("tensor `{}`: {error}", excerpt(name))))?;
+        .map_err(|error| invalid(format!("tensor `{shown}`: {error}")))?;
     let Entry { dtype, shape, data_offsets: (start, end) } = &entry;
     let bits = check_name_and_shape(name, shape)? * dtype.bitsize() as u64;
     if !bits.is_multiple_of(8) || end.checked_sub(*start) != Some(bits / 8) {
@@ -113,10 +111,8 @@ fn check_offsets(entries: &mut [(Entry, String)], data_start: u64, size: u64) ->
             return Err(Fault::InvalidOffsets.because(if *start < covered {
                 format!("tensors `{previous}` and `{name}` have overlapping offsets")
             } else {
-                format!(
-                    "the offsets leave a gap of {} bytes before tensor `{name}`",
-                    start - covered
-                )
+                let gap = start - covered;
+                format!("the offsets leave a gap of {gap} bytes before tensor `{name}`")
             }));
         }
         (covered, previous) = (*end, name);
@@ -165,11 +161,8 @@ pub fn assemble(mut arrays: Vec<Array>, metadata: &BTreeMap<String, String>) -> 
                 format!("the result would use the name `{}` twice; rename that tensor", array.name);
             return Err(Fault::UnsupportedTensor.because(message));
         }
-        let entry = Entry {
-            dtype: array.dtype,
-            shape: array.shape,
-            data_offsets: (offset, offset + bytes),
-        };
+        let data_offsets = (offset, offset + bytes);
+        let entry = Entry { dtype: array.dtype, shape: array.shape, data_offsets };
         header.entries.insert(array.name, entry);
         pieces.push(Piece { bytes, content: array.content });
         offset += bytes;

@@ -113,10 +113,8 @@ impl MarkedChat {
                 call.id = call.id.as_ref().map(|_| "call00000".into());
                 (call.name, call.arguments) = (next("tool calls".into()), Json::object([]));
             }
-            turn.others
-                .values_mut()
-                .filter(|it| it.text().is_some())
-                .for_each(|it| *it = "call00000".into());
+            let texts = turn.others.values_mut().filter(|it| it.text().is_some());
+            texts.for_each(|it| *it = "call00000".into());
         }
         let tools = conversation.tools.as_ref().map(|_| {
             let parameters =
@@ -172,7 +170,9 @@ fn render(
         .iter()
         .zip(marked.chunks(FORMS.len()))
         .map(|(marked_chat, texts)| marked_chat.best_form(texts));
-    let (forms, mut left_out, mut chats) = (Vec::from_iter(forms), LeftOut::new(), Vec::new());
+    let forms = Vec::from_iter(forms);
+    let mut left_out = LeftOut::new();
+    let mut chats = Vec::new();
     for (conversation, &number) in conversations.iter().zip(&numbers) {
         let (form, lost) = &forms[number];
         lost.iter().for_each(|what| *left_out.entry(what.clone()).or_default() += 1);
@@ -212,10 +212,8 @@ pub fn text_of(
             }
             (Some((_, Err(_))), _) if refused * CHATS_PER_REFUSAL <= chats.len() => {}
             (Some((_, Err(why))), _) => {
-                return Ok(Err((
-                    number,
-                    format!("does not suit the chat template: {}", excerpt(&why)),
-                )));
+                let problem = format!("does not suit the chat template: {}", excerpt(&why));
+                return Ok(Err((number, problem)));
             }
             (None, Some(text)) => plain.extend([text, "\n\n"]),
             (None, None) => {
@@ -226,10 +224,8 @@ pub fn text_of(
         }
     }
     left_out.insert("whole chats that it refuses".into(), refused as u64);
-    left_out.insert(
-        "parts that are no text".into(),
-        chats.iter().map(|it| it.parts_without_text).sum(),
-    );
+    let parts = chats.iter().map(|chat| chat.parts_without_text).sum();
+    left_out.insert("parts that are no text".into(), parts);
     left_out.retain(|_, count| *count > 0);
     Ok(Ok((plain, left_out)))
 }

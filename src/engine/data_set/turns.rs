@@ -111,11 +111,8 @@ impl Conversation {
         };
         let mut others = entries.clone();
         others.retain(|key, value| !is_own(key) && !value.is_null());
-        let reasoning = given
-            .any(&REASONING)
-            .and_then(Json::text)
-            .filter(|it| !it.is_empty())
-            .map(str::to_owned);
+        let reasoning = given.any(&REASONING).and_then(Json::text);
+        let reasoning = reasoning.filter(|it| !it.is_empty()).map(str::to_owned);
         let mut turn = Turn { role, reasoning, others, ..Turn::default() };
         let mut calls =
             given.any(&CALLS).filter(|it| it.text() != Some("")).map_or(Vec::new(), items);
@@ -145,23 +142,14 @@ impl Conversation {
     }
 
     fn add_content(&mut self, turn: &mut Turn, content: &Json) -> Result<(), Problem> {
-        let parts = match content {
-            Json::Text(text) => {
-                turn.content.push_str(text);
-                return Ok(());
-            }
-            Json::List(parts) => parts,
+        let Json::List(parts) = content else {
             // A tool may answer with any JSON.
-            other => {
-                turn.content.push_str(&other.spelled());
-                return Ok(());
-            }
+            turn.content.push_str(&content.text().map_or_else(|| content.spelled(), str::to_owned));
+            return Ok(());
         };
         for part in parts {
-            match (
-                part.get("type").and_then(Json::text),
-                part.text().or(part.get("text").and_then(Json::text)),
-            ) {
+            let text = part.text().or(part.get("text").and_then(Json::text));
+            match (part.get("type").and_then(Json::text), text) {
                 (_, Some(text)) => turn.content.push_str(text),
                 (Some("tool_use"), _) => turn.calls.push(Call::of(part)?),
                 (Some("tool_result"), _) => {

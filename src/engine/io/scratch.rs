@@ -26,11 +26,8 @@ impl Scratch {
     }
 
     fn begin(&self, name: &str) -> Box<Unfinished<'_>> {
-        Box::new(Unfinished {
-            name: name.to_owned(),
-            spool: Spool::new(&self.directory),
-            scratch: self,
-        })
+        let spool = Spool::new(&self.directory);
+        Box::new(Unfinished { name: name.to_owned(), spool, scratch: self })
     }
 
     fn get(&self, name: &str) -> Option<Arc<dyn Source>> {

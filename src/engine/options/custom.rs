@@ -119,7 +119,8 @@ impl FromField for CustomBlock {
 
 impl FromField for Custom {
     fn from_field(key: &str, value: Value) -> Result<Self> {
-        let (mut fields, default) = (Fields::nested(key, value)?, Self::default());
+        let mut fields = Fields::nested(key, value)?;
+        let default = Self::default();
         let custom = Self {
             value: fields.take("value")?.unwrap_or(default.value),
             block: fields.take("block")?.unwrap_or(default.block),

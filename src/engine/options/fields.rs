@@ -56,10 +56,8 @@ impl Fields {
         let mut values = BTreeMap::new();
         for (key, value) in entries {
             if values.insert(names::normalize(&key), value).is_some() {
-                return Err(invalid(
-                    &format!("{prefix}{}", names::excerpt(&key)),
-                    "was given twice",
-                ));
+                let key = format!("{prefix}{}", names::excerpt(&key));
+                return Err(invalid(&key, "was given twice"));
             }
         }
         Ok(Self { prefix, values, known: Vec::new() })
@@ -133,14 +131,12 @@ impl FromField for Fields {
 
 impl FromField for String {
     fn from_field(key: &str, value: Value) -> Result<Self> {
-        match value {
-            Value::String(text) => match text.find('\0') {
-                Some(at) => {
-                    Err(invalid(key, format!("has a NUL at byte {at}; expected text, in UTF-8")))
-                }
-                None => Ok(text),
-            },
-            other => Err(expected(key, "text", &other)),
+        let Value::String(text) = value else { return Err(expected(key, "text", &value)) };
+        match text.find('\0') {
+            Some(at) => {
+                Err(invalid(key, format!("has a NUL at byte {at}; expected text, in UTF-8")))
+            }
+            None => Ok(text),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The output formats, and which options each of them takes.
 
-use super::{Activations, Effort, Options, Scheme};
+use super::{Activations, Effort, Options, Scheme, refuse_if};
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::names::{Named, named_enum};
 use crate::engine::containers::mlx;
@@ -24,8 +24,6 @@ named_enum! {
 }
 
 impl Format {
-    pub(super) const DEFAULT: Self = Self::Safetensors;
-
     pub(super) fn has_block_types(self) -> bool {
         self == Self::Gguf
     }
@@ -86,44 +84,38 @@ impl Options {
     }
 
     pub(super) fn check_format(&self) -> Result<()> {
-        if self.format == Format::Burnpack && (self.signed_scales == Some(true) || !self.symmetric)
-        {
-            return Err(invalid("format", "burnpack has neither zero points nor signed scales"));
-        }
-        let straddles = self.custom.as_ref().is_some_and(|custom| custom.value.straddles_bytes());
-        if self.format == Format::Burnpack && (straddles || self.uses(Scheme::straddles_bytes)) {
-            return Err(invalid("format", "burnpack has no integers of 3, 5 or 6 bits"));
-        }
-        if self.max_shard_bytes.is_some() && self.format == Format::Burnpack {
-            return Err(invalid(
-                "max_shard_bytes",
-                format!("a {} result is one file", self.format),
-            ));
-        }
+        self.check_burnpack()?;
         self.check_gguf()?;
         self.check_mlx()?;
         self.check_serving()
     }
 
-    fn check_gguf(&self) -> Result<()> {
-        let is_name =
-            |name: &String| name.len() <= 64 && name.chars().all(|c| c.is_ascii_graphic());
-        match (self.format == Format::Gguf, &self.tokenizer_pre) {
-            (true, _) if self.uses(|scheme| !scheme.formats().contains(&Format::Gguf)) => {
-                Err(invalid(
-                    "format",
-                    "gguf holds its own schemes, such as q8_0, q4_k_m and mxfp4_moe, and f32, f16 and bf16",
-                ))
-            }
-            (false, _) if self.uses(Scheme::is_gguf) => {
-                Err(invalid("format", "schemes such as q8_0 and q4_k_m need format=gguf"))
-            }
-            (false, Some(_)) => Err(invalid("tokenizer_pre", "applies to format=gguf")),
-            (true, Some(name)) if !is_name(name) => {
-                Err(invalid("tokenizer_pre", "expected a name such as `llama-bpe`"))
-            }
-            _ => Ok(()),
+    fn check_burnpack(&self) -> Result<()> {
+        if self.format != Format::Burnpack {
+            return Ok(());
         }
+        let problem = "burnpack has neither zero points nor signed scales";
+        refuse_if(self.signed_scales == Some(true) || !self.symmetric, "format", problem)?;
+        let straddles = self.custom.as_ref().is_some_and(|custom| custom.value.straddles_bytes());
+        let problem = "burnpack has no integers of 3, 5 or 6 bits";
+        refuse_if(straddles || self.uses(Scheme::straddles_bytes), "format", problem)?;
+        let problem = "a burnpack result is one file";
+        refuse_if(self.max_shard_bytes.is_some(), "max_shard_bytes", problem)
+    }
+
+    fn check_gguf(&self) -> Result<()> {
+        if self.format != Format::Gguf {
+            let problem = "schemes such as q8_0 and q4_k_m need format=gguf";
+            refuse_if(self.uses(Scheme::is_gguf), "format", problem)?;
+            let problem = "applies to format=gguf";
+            return refuse_if(self.tokenizer_pre.is_some(), "tokenizer_pre", problem);
+        }
+        let problem =
+            "gguf holds its own schemes, such as q8_0, q4_k_m and mxfp4_moe, and f32, f16 and bf16";
+        refuse_if(self.uses(|it| !it.formats().contains(&Format::Gguf)), "format", problem)?;
+        let name = self.tokenizer_pre.as_deref().unwrap_or_default();
+        let is_name = name.len() <= 64 && name.chars().all(|c| c.is_ascii_graphic());
+        refuse_if(!is_name, "tokenizer_pre", "expected a name such as `llama-bpe`")
     }
 
     fn check_mlx(&self) -> Result<()> {
@@ -142,45 +134,31 @@ impl Options {
 
     fn check_serving(&self) -> Result<()> {
         if self.format != Format::CompressedTensors {
-            let given = [
-                ("activations", self.activations.is_some()),
-                ("kv_cache", self.kv_cache.is_some()),
-                ("tensor_parallel", self.tensor_parallel.is_some()),
-            ];
-            let misplaced = given.into_iter().find(|(_, given)| *given);
-            return misplaced.map_or(Ok(()), |(key, _)| {
-                Err(invalid(key, "applies to format=compressed-tensors"))
-            });
+            let problem = "applies to format=compressed-tensors";
+            refuse_if(self.activations.is_some(), "activations", problem)?;
+            refuse_if(self.kv_cache.is_some(), "kv_cache", problem)?;
+            return refuse_if(self.tensor_parallel.is_some(), "tensor_parallel", problem);
         }
-        let dynamic = self.asks_for_activations();
-        if !self.scheme.fits_compressed_tensors()
-            || self.uses(|scheme| matches!(scheme, Scheme::Ternary | Scheme::Custom))
-        {
-            Err(invalid(
-                "format",
-                "compressed-tensors holds the int, fp8, nvfp4 and mx schemes; for any other, use format=safetensors",
-            ))
-        } else if self.tensor_parallel.is_some_and(|gpus| !(1..=MAX_GPUS).contains(&gpus)) {
-            Err(invalid("tensor_parallel", format!("expected 1 to {MAX_GPUS} GPUs")))
-        } else if self.activations == Some(Activations::Static)
-            && !self.uses(|it| it == Scheme::Fp8)
-        {
-            Err(invalid("activations", "static applies to fp8"))
-        } else if dynamic && !self.uses(|scheme| self.quantizes_activations(scheme)) {
-            Err(invalid(
-                "activations",
-                "dynamic applies to int8, fp8, fp8_block, nvfp4, mxfp4 and mxfp8",
-            ))
-        } else if dynamic
-            && self.uses(|scheme| scheme == Scheme::Int8)
-            && (self.group_size.is_some() || !self.symmetric)
-        {
-            Err(invalid(
-                "activations",
-                "int8 with dynamic activations is symmetric, with a scale for each row",
-            ))
-        } else {
-            Ok(())
+        let fits = self.scheme.fits_compressed_tensors()
+            && !self.uses(|scheme| matches!(scheme, Scheme::Ternary | Scheme::Custom));
+        let problem = "compressed-tensors holds the int, fp8, nvfp4 and mx schemes; for any other, use format=safetensors";
+        refuse_if(!fits, "format", problem)?;
+        let is_outside = self.tensor_parallel.is_some_and(|gpus| !(1..=MAX_GPUS).contains(&gpus));
+        refuse_if(is_outside, "tensor_parallel", format!("expected 1 to {MAX_GPUS} GPUs"))?;
+        if !self.asks_for_activations() {
+            return Ok(());
         }
+        let is_static = self.activations == Some(Activations::Static);
+        let has_fp8 = self.uses(|scheme| scheme == Scheme::Fp8);
+        refuse_if(is_static && !has_fp8, "activations", "static applies to fp8")?;
+        let problem = "dynamic applies to int8, fp8, fp8_block, nvfp4, mxfp4 and mxfp8";
+        refuse_if(!self.uses(|scheme| self.quantizes_activations(scheme)), "activations", problem)?;
+        let has_int8 = self.uses(|scheme| scheme == Scheme::Int8);
+        let problem = "int8 with dynamic activations is symmetric, with a scale for each row";
+        refuse_if(
+            has_int8 && (self.group_size.is_some() || !self.symmetric),
+            "activations",
+            problem,
+        )
     }
 }

@@ -124,34 +124,7 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self {
-            runtime: None,
-            scheme: Scheme::Int8,
-            format: Format::DEFAULT,
-            effort: Effort::Auto,
-            group_size: None,
-            symmetric: true,
-            signed_scales: None,
-            threshold: None,
-            threshold_value: None,
-            custom: None,
-            rules: Vec::new(),
-            strict: false,
-            limits: Limits::default(),
-            state_key: None,
-            activations: None,
-            kv_cache: None,
-            tensor_parallel: None,
-            tokenizer_pre: None,
-            calibration: None,
-            calibration_tokens: None,
-            sequence_length: None,
-            evaluate: false,
-            evaluation_text: None,
-            target_bytes: None,
-            smallest: false,
-            max_shard_bytes: None,
-        }
+        Self::read(Fields::default()).expect("every option is optional")
     }
 }
 
@@ -169,29 +142,29 @@ impl Options {
 
     /// Checks each option by itself, which can be done before all of them have arrived.
     pub fn read(mut fields: Fields) -> Result<Self> {
-        let default = Self::default();
-        let (scheme, format) = (fields.take("scheme")?, fields.take("format")?);
+        let scheme = fields.take("scheme")?;
+        let format = fields.take("format")?;
         let target_bytes = fields.take_size("target_bytes")?;
-        let smallest = fields.take("smallest")?.unwrap_or(default.smallest);
+        let smallest = fields.take("smallest")?.unwrap_or(false);
         let fits_gguf =
             (target_bytes.is_some() || smallest) && format.is_some_and(Format::has_block_types);
         let runtime: Option<Runtime> = fields.take("runtime")?;
-        let usual = if fits_gguf { Scheme::Q4KM } else { default.scheme };
+        let usual = if fits_gguf { Scheme::Q4KM } else { Scheme::Int8 };
         let scheme = scheme.or(runtime.map(Runtime::usual_scheme)).unwrap_or(usual);
         let format = format.or(runtime.and_then(|runtime| runtime.format_for(scheme)));
         let options = Self {
             runtime,
             scheme,
             format: format.unwrap_or(scheme.formats()[0]),
-            effort: fields.take("effort")?.unwrap_or(default.effort),
+            effort: fields.take("effort")?.unwrap_or(Effort::Auto),
             group_size: fields.take("group_size")?,
-            symmetric: fields.take("symmetric")?.unwrap_or(default.symmetric),
+            symmetric: fields.take("symmetric")?.unwrap_or(true),
             signed_scales: fields.take("signed_scales")?,
             threshold: fields.take("threshold")?,
             threshold_value: fields.take("threshold_value")?,
             custom: fields.take("custom")?,
             rules: fields.take("rules")?.unwrap_or_default(),
-            strict: fields.take("strict")?.unwrap_or(default.strict),
+            strict: fields.take("strict")?.unwrap_or(false),
             limits: fields.take("limits")?.unwrap_or_default(),
             state_key: fields.take("state_key")?,
             activations: fields.take("activations")?,
@@ -201,7 +174,7 @@ impl Options {
             calibration: fields.take("calibration")?,
             calibration_tokens: fields.take("calibration_tokens")?,
             sequence_length: fields.take("sequence_length")?,
-            evaluate: fields.take("evaluate")?.unwrap_or(default.evaluate),
+            evaluate: fields.take("evaluate")?.unwrap_or(false),
             evaluation_text: fields.take("evaluation_text")?,
             target_bytes,
             smallest,
@@ -235,14 +208,9 @@ impl Options {
             ("custom", self.custom.is_some(), &[Custom]),
         ];
         for (key, given, schemes) in options {
-            if given && !self.uses(|scheme| schemes.contains(&scheme)) {
-                let names: Vec<_> = schemes.iter().map(Scheme::to_string).collect();
-                let (names, scheme) = (names.join(", "), self.scheme);
-                return Err(invalid(
-                    key,
-                    format!("applies to {names}, but the scheme is {scheme}"),
-                ));
-            }
+            let names = Vec::from_iter(schemes.iter().map(Scheme::to_string)).join(", ");
+            let problem = format!("applies to {names}, but the scheme is {}", self.scheme);
+            refuse_if(given && !self.uses(|scheme| schemes.contains(&scheme)), key, problem)?;
         }
         Ok(())
     }
@@ -255,12 +223,10 @@ impl Options {
             let expected = format!("a multiple of 8 from 8 to {MAX_GROUP_SIZE}");
             return Err(invalid("group_size", format!("expected {expected}, found {size}")));
         }
-        if signed && !self.symmetric {
-            return Err(invalid("signed_scales", "cannot be combined with symmetric=false"));
-        }
-        if self.max_shard_bytes.is_some_and(|bytes| bytes < MIN_SHARD_BYTES) {
-            return Err(invalid("max_shard_bytes", format!("expected at least {MIN_SHARD_BYTES}")));
-        }
+        let problem = "cannot be combined with symmetric=false";
+        refuse_if(signed && !self.symmetric, "signed_scales", problem)?;
+        let is_small = self.max_shard_bytes.is_some_and(|bytes| bytes < MIN_SHARD_BYTES);
+        refuse_if(is_small, "max_shard_bytes", format!("expected at least {MIN_SHARD_BYTES}"))?;
         RuleSet::compile(&self.rules).map(drop)
     }
 
@@ -279,15 +245,15 @@ impl Options {
     }
 }
 
+fn refuse_if(is_wrong: bool, key: &str, problem: impl std::fmt::Display) -> Result<()> {
+    if is_wrong { Err(invalid(key, problem)) } else { Ok(()) }
+}
+
 fn threshold_parameter(rule: Threshold, given: Option<f64>) -> Result<Option<f64>> {
+    let refuse = |problem: &str| Err(invalid("threshold_value", problem));
     let (default, max) = match rule {
         Threshold::Optimal if given.is_none() => return Ok(None),
-        Threshold::Optimal => {
-            return Err(invalid(
-                "threshold_value",
-                "threshold=optimal takes none; choose another rule",
-            ));
-        }
+        Threshold::Optimal => return refuse("threshold=optimal takes none; choose another rule"),
         Threshold::AbsMax => (Some(0.7), 1.0),
         Threshold::AbsMean => (Some(0.7), 100.0),
         Threshold::Percentile => (Some(50.0), 100.0),
@@ -296,10 +262,7 @@ fn threshold_parameter(rule: Threshold, given: Option<f64>) -> Result<Option<f64
     };
     match given.or(default) {
         Some(value) if (0.0..=max).contains(&value) => Ok(Some(value)),
-        Some(value) => Err(invalid(
-            "threshold_value",
-            format!("threshold={rule} takes 0 to {max:?}, found {value:?}"),
-        )),
-        None => Err(invalid("threshold_value", "threshold=manual needs it")),
+        Some(value) => refuse(&format!("threshold={rule} takes 0 to {max:?}, found {value:?}")),
+        None => refuse("threshold=manual needs it"),
     }
 }

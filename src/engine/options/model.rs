@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Effort, Format, FromField, Options, Scheme};
+use super::{Effort, Format, FromField, Options, Scheme, refuse_if};
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::{names, text};
 use crate::engine::math::MAX_POSITIONS;
@@ -44,12 +44,10 @@ impl FromField for Text {
         let given = String::from_field(key, value)?;
         let text = text::normalize_line_ends(text::strip_mark(&given));
         if text.len() < MIN_TEXT_BYTES {
-            return Err(invalid(
-                key,
-                format!(
-                    "`{text}` is too short for a text, which has at least {MIN_TEXT_BYTES} bytes; send a file as in curl -F {key}=@text.txt"
-                ),
-            ));
+            let problem = format!(
+                "`{text}` is too short for a text, which has at least {MIN_TEXT_BYTES} bytes; send a file as in curl -F {key}=@text.txt"
+            );
+            return Err(invalid(key, problem));
         }
         Ok(Self(text))
     }
@@ -142,57 +140,36 @@ impl Options {
     }
 
     pub(super) fn check_model(&self) -> Result<()> {
-        let given = [
-            ("calibration", self.calibration.is_some()),
-            ("calibration_tokens", self.calibration_tokens.is_some()),
-        ];
-        if let Some((key, _)) =
-            given.iter().find(|(_, given)| *given && !self.needs_calibration_text())
-        {
-            return Err(invalid(
-                key,
-                "applies to effort=calibrated and best, and to scales for activations",
-            ));
+        if !self.needs_calibration_text() {
+            let problem = "applies to effort=calibrated and best, and to scales for activations";
+            refuse_if(self.calibration.is_some(), "calibration", problem)?;
+            refuse_if(self.calibration_tokens.is_some(), "calibration_tokens", problem)?;
         }
+        let max_divergence = self.limits.max_kl_divergence;
         if let Some(length) = self.sequence_length {
-            let evaluates =
-                self.evaluation_text.is_some() || self.limits.max_kl_divergence.is_some();
-            if !self.runs_model() && !evaluates {
-                return Err(invalid(
-                    "sequence_length",
-                    "applies to effort=calibrated and best, and to evaluate",
-                ));
-            } else if !(MIN_LENGTH as u64..=MAX_POSITIONS as u64).contains(&length) {
-                return Err(invalid(
-                    "sequence_length",
-                    format!("expected {MIN_LENGTH} to {MAX_POSITIONS}"),
-                ));
-            }
+            let evaluates = self.evaluation_text.is_some() || max_divergence.is_some();
+            let problem = "applies to effort=calibrated and best, and to evaluate";
+            refuse_if(!self.runs_model() && !evaluates, "sequence_length", problem)?;
+            let fits = (MIN_LENGTH as u64..=MAX_POSITIONS as u64).contains(&length);
+            refuse_if(
+                !fits,
+                "sequence_length",
+                format!("expected {MIN_LENGTH} to {MAX_POSITIONS}"),
+            )?;
         }
-        if self.is_calibrated() && !self.can_be_calibrated() {
-            Err(invalid(
-                "effort",
-                format!("{} serves the int, fp8, nvfp4, mx and GGUF schemes", self.effort),
-            ))
-        } else if self.calibration_tokens.is_some_and(|tokens| !TOKENS.contains(&tokens)) {
-            Err(invalid(
-                "calibration_tokens",
-                format!("expected {} to {}", TOKENS.start(), TOKENS.end()),
-            ))
-        } else if self.limits.max_kl_divergence.is_some_and(|limit| limit < 0.0) {
-            Err(invalid("limits.max_kl_divergence", "cannot be negative"))
-        } else if self.smallest && self.limits.max_kl_divergence.is_none() {
-            Err(invalid(
-                "smallest",
-                r#"needs a limit to hold, such as limits={"max_kl_divergence": 0.05}"#,
-            ))
-        } else if self.budget().is_some() && self.ladder().is_empty() && !self.scheme.is_gguf() {
-            Err(invalid(
-                if self.smallest { "smallest" } else { "target_bytes" },
-                "chooses among the int schemes, nvfp4 and fp8, the mx schemes, or GGUF's types; name one of a family as the scheme",
-            ))
-        } else {
-            Ok(())
-        }
+        let problem = format!("{} serves the int, fp8, nvfp4, mx and GGUF schemes", self.effort);
+        refuse_if(self.is_calibrated() && !self.can_be_calibrated(), "effort", problem)?;
+        let is_outside = self.calibration_tokens.is_some_and(|tokens| !TOKENS.contains(&tokens));
+        let problem = format!("expected {} to {}", TOKENS.start(), TOKENS.end());
+        refuse_if(is_outside, "calibration_tokens", problem)?;
+        let is_negative = max_divergence.is_some_and(|limit| limit < 0.0);
+        refuse_if(is_negative, "limits.max_kl_divergence", "cannot be negative")?;
+        let problem = r#"needs a limit to hold, such as limits={"max_kl_divergence": 0.05}"#;
+        refuse_if(self.smallest && max_divergence.is_none(), "smallest", problem)?;
+        refuse_if(
+            self.budget().is_some() && self.ladder().is_empty() && !self.scheme.is_gguf(),
+            if self.smallest { "smallest" } else { "target_bytes" },
+            "chooses among the int schemes, nvfp4 and fp8, the mx schemes, or GGUF's types; name one of a family as the scheme",
+        )
     }
 }

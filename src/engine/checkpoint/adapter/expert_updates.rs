@@ -95,12 +95,8 @@ fn update_expert(
     }
     for segment in experts.segments(updater.weights, projection, expert) {
         let b = segment.source_rows.map_or_else(|| Ok(b.clone()), |rows| rows.of(b))?;
-        updater.update(
-            target,
-            &Factors { b: Some(b), ..factors.clone() },
-            segment.slot,
-            segment.slot_rows,
-        )?;
+        let factors = Factors { b: Some(b), ..factors.clone() };
+        updater.update(target, &factors, segment.slot, segment.slot_rows)?;
     }
     Ok(())
 }

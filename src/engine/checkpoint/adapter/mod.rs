@@ -108,11 +108,10 @@ fn apply(
     adapter.adopt_files(checkpoint)?;
     task::adopt_head(checkpoint, &mut parts, settings, port)?;
     let mut tables = Tables::find(checkpoint);
-    let tie = tables
-        .as_mut()
-        .map(|tables| Tie::split(checkpoint, tables, &parts, adapter))
-        .transpose()?;
-    let tie = tie.flatten();
+    let tie = match &mut tables {
+        Some(tables) => Tie::split(checkpoint, tables, &parts, adapter)?,
+        None => None,
+    };
 
     let mut weights = BaseWeights::new(checkpoint, tables, tie.as_ref().map(Tie::head), port);
     let mut detector = MergeDetector::default();

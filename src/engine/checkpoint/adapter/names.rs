@@ -62,13 +62,8 @@ impl BaseNames {
     pub fn new(tensors: &[Tensor]) -> Self {
         let by = |key: fn(&str) -> String| {
             let mut positions = Positions::new();
-            for (position, tensor) in
-                tensors.iter().enumerate().filter(|(_, tensor)| tensor.unwanted.is_none())
-            {
-                positions
-                    .entry(key(&tensor.name))
-                    .and_modify(|known| *known = None)
-                    .or_insert(Some(position));
+            for (at, tensor) in tensors.iter().enumerate().filter(|(_, it)| it.unwanted.is_none()) {
+                positions.entry(key(&tensor.name)).and_modify(|it| *it = None).or_insert(Some(at));
             }
             positions
         };

@@ -67,12 +67,11 @@ fn replace_all(
 ) -> Result<Vec<usize>> {
     let mut positions = Vec::new();
     for (name, tensor) in tensors {
-        positions.extend(replace(weights, name, tensor).map_err(
-            |error| match parts.files.get(name) {
-                Some(file) => error.in_file(file),
-                None => error,
-            },
-        )?);
+        let in_file = |error: Error| match parts.files.get(name) {
+            Some(file) => error.in_file(file),
+            None => error,
+        };
+        positions.extend(replace(weights, name, tensor).map_err(in_file)?);
     }
     Ok(positions)
 }

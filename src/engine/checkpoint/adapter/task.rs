@@ -89,10 +89,8 @@ pub fn adopt_head(
             HEAD_MODULES[..4].contains(&outermost(name))
         });
     };
-    let is_decoder = checkpoint
-        .tensors
-        .iter()
-        .any(|it| layer_of(&it.name).is_some_and(|it| it.0.starts_with("decoder")));
+    let mut layers = checkpoint.tensors.iter().filter_map(|it| layer_of(&it.name));
+    let is_decoder = layers.any(|(stack, ..)| stack.starts_with("decoder"));
     for tensor in checkpoint.tensors.iter_mut().filter(|tensor| tensor.unwanted.is_none()) {
         let module = outermost(&tensor.name);
         let is_pretraining =
@@ -106,13 +104,8 @@ pub fn adopt_head(
     for (name, tensor) in head {
         let tensor = like.as_ref().map_or_else(|| Ok(tensor.clone()), |it| tensor.cast_like(it))?;
         let file = checkpoint.weight_files.len() - 1;
-        checkpoint.tensors.push(Tensor {
-            name,
-            stored_name: None,
-            file,
-            stored_bytes: 0,
-            ..tensor
-        });
+        let tensor = Tensor { name, stored_name: None, file, stored_bytes: 0, ..tensor };
+        checkpoint.tensors.push(tensor);
     }
     checkpoint.tensors.sort_by(|a, b| (a.file, &a.name).cmp(&(b.file, &b.name)));
     if class.ends_with(TASKS[0].1) && port.classifies_through_pooler {

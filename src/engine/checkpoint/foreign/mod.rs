@@ -90,16 +90,9 @@ pub fn recognize(tensors: &mut Vec<Tensor>, config: Option<&Value>) -> Result<Qu
     }
 
     let joined = scales::join_all(tensors, config, settings)?;
-    let is_fp8 = |tensor: &&Tensor| {
-        matches!(
-            tensor.dtype,
-            Dtype::F8_E4M3 | Dtype::F8_E5M2 | Dtype::F8_E4M3FNUZ | Dtype::F8_E5M2FNUZ
-        )
-    };
-    let bare_fp8 = tensors
-        .iter()
-        .filter(is_fp8)
-        .find(|tensor| tensor.shape.len() > 1 && tensor.elements() > 0);
+    let fp8 = [Dtype::F8_E4M3, Dtype::F8_E5M2, Dtype::F8_E4M3FNUZ, Dtype::F8_E5M2FNUZ];
+    let mut matrices = tensors.iter().filter(|it| it.shape.len() > 1 && it.elements() > 0);
+    let bare_fp8 = matrices.find(|tensor| fp8.contains(&tensor.dtype));
     let bare_blocks = tensors.iter().find(|tensor| tensor.name.ends_with("_proj_blocks"));
     Ok(if let Some(name) = joined.undecodable {
         Quantization::Foreign(format!("a layout that cannot be decoded, as in `{name}`"))

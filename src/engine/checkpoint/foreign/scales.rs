@@ -48,7 +48,9 @@ pub fn join_all(
         .iter()
         .find(|t| t.is_float() && t.name.ends_with(".weight"))
         .map_or(Dtype::BF16, |t| t.dtype);
-    let (mut joined, mut consumed, mut decoded) = (Joined::default(), HashSet::new(), Vec::new());
+    let mut joined = Joined::default();
+    let mut consumed = HashSet::new();
+    let mut decoded = Vec::new();
     for codes in tensors.iter().filter(|tensor| may_be_codes(tensor)) {
         let Some(parts) = StoredParts::of(codes, &by_name) else { continue };
         let Some(tensor) = parts.decode(config, settings)? else {
@@ -228,16 +230,9 @@ impl<'a> StoredParts<'a> {
         };
         let global = self.global.map_or(GlobalScale::None, |_| GlobalScale::Divide);
         let zero_point = self.zero_points.is_some();
-        let layout = Layout {
-            value,
-            shape: shape.to_vec(),
-            block,
-            scale,
-            global,
-            zero_point,
-            minimum: false,
-            packing,
-        };
+        let shape = shape.to_vec();
+        let layout =
+            Layout { value, shape, block, scale, global, zero_point, minimum: false, packing };
         layout.check().is_ok().then_some(layout)
     }
 

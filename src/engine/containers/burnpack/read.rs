@@ -29,8 +29,8 @@ pub fn read(source: &Arc<dyn Source>) -> Result<Weights> {
     let [_, _, _, _, v0, v1, l0, l1, l2, l3] = source.read_up_to(0, PREFIX_BYTES)?[..] else {
         return Err(truncated(size, PREFIX_BYTES));
     };
-    let (version, length) =
-        (u16::from_le_bytes([v0, v1]), u32::from_le_bytes([l0, l1, l2, l3]).into());
+    let version = u16::from_le_bytes([v0, v1]);
+    let length = u32::from_le_bytes([l0, l1, l2, l3]).into();
     if version != VERSION {
         let message =
             format!("the file is Burnpack version {version}; quantd reads version {VERSION}");
@@ -65,12 +65,8 @@ pub fn read(source: &Arc<dyn Source>) -> Result<Weights> {
         covered = end;
         tensors.push(tensor);
     }
-    Ok(Weights {
-        tensors,
-        metadata: header.metadata,
-        burn_scalars: header.scalars,
-        ..Weights::default()
-    })
+    let Header { metadata, scalars: burn_scalars, .. } = header;
+    Ok(Weights { tensors, metadata, burn_scalars, ..Weights::default() })
 }
 
 fn read_tensor(
@@ -89,8 +85,7 @@ fn read_tensor(
             "has {fields}: storage-tiled and other extended layouts are not supported"
         )));
     }
-    let Some([(Value::Text(tag), scheme)]) =
-        dtype.as_map().map(Vec::as_slice).filter(|map| is_quantized(map))
+    let Some([(_, scheme)]) = dtype.as_map().map(Vec::as_slice).filter(|map| is_quantized(map))
     else {
         let plain: PlainType = dtype
             .deserialized()
@@ -99,9 +94,9 @@ fn read_tensor(
         return Ok(Tensor { burn: Identity { param_id, dtype: Some(plain) }, ..tensor });
     };
     let scheme = scheme.deserialized().map_err(|error| {
+        let error = excerpt(&error.to_string());
         unsupported(format!(
-            "has a {tag} scheme that is storage-tiled or not Burn 0.23's: {}",
-            excerpt(&error.to_string())
+            "has a QFloat scheme that is storage-tiled or not Burn 0.23's: {error}"
         ))
     })?;
     let layout = layout_of(scheme, &shape).map_err(unsupported)?;
@@ -152,11 +147,8 @@ fn layout_of(scheme: QuantScheme, shape: &[u64]) -> Result<Layout, String> {
             let padded =
                 std::iter::repeat_n(1, shape.len() - extents.len()).chain(extents.iter().copied());
             let within = padded.zip(&shape).map(|(extent, &len)| len.min(extent.into())).collect();
-            (
-                within,
-                block.dtype.0,
-                tensor_scale.map_or(GlobalScale::None, |_| GlobalScale::Multiply),
-            )
+            let global = tensor_scale.map_or(GlobalScale::None, |_| GlobalScale::Multiply);
+            (within, block.dtype.0, global)
         }
         (Some(_), Some(other)) => {
             return Err(format!("has a global scale in {other}; Burn stores only F32"));
@@ -164,8 +156,6 @@ fn layout_of(scheme: QuantScheme, shape: &[u64]) -> Result<Layout, String> {
     };
     let layout =
         Layout { value, shape, block, scale, global, zero_point: false, minimum: false, packing };
-    layout
-        .check()
-        .map(|()| layout.clone())
-        .map_err(|problem| format!("cannot be decoded: {problem}"))
+    layout.check().map_err(|problem| format!("cannot be decoded: {problem}"))?;
+    Ok(layout)
 }

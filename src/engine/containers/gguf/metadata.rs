@@ -3,6 +3,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::engine::containers::little_endian;
+
 const U32: u32 = 4;
 const I32: u32 = 5;
 const F32: u32 = 6;
@@ -122,7 +124,7 @@ impl Metadata {
             .get(if list.is_some() { 8 } else { 0 }..)?
             .chunks_exact(fixed_bytes(kind)? as usize);
         let number = |item: &[u8]| {
-            let bits = item.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+            let bits = little_endian(item);
             match kind {
                 F32 => f32::from_bits(bits as u32).into(),
                 F64 => f64::from_bits(bits),

@@ -8,7 +8,7 @@ use super::metadata::{ARRAY, STRING, fixed_bytes};
 use super::{MAX_RANK, Metadata, Stored, TYPE_IDS};
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::excerpt;
-use crate::engine::containers::{Weights, header_too_large, truncated};
+use crate::engine::containers::{Weights, header_too_large, little_endian, truncated};
 use crate::engine::io::{Source, SourceExt, View};
 use crate::engine::tensor::{MAX_TENSORS, Storage, Tensor, check_name_and_shape};
 
@@ -30,8 +30,9 @@ struct Header<'a> {
 
 impl Header<'_> {
     fn take(&mut self, count: u64) -> Result<&[u8]> {
-        let (start, end, held) =
-            (self.at, count.saturating_add(self.at as u64), self.bytes.len() as u64);
+        let start = self.at;
+        let end = count.saturating_add(start as u64);
+        let held = self.bytes.len() as u64;
         if end > MAX_HEADER_BYTES {
             return Err(header_too_large(end, MAX_HEADER_BYTES));
         } else if end > self.source.size() {
@@ -45,14 +46,12 @@ impl Header<'_> {
     }
 
     fn number(&mut self, bytes: u64) -> Result<u64> {
-        Ok(self.take(bytes)?.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+        self.take(bytes).map(little_endian)
     }
 
     fn name(&mut self) -> Result<String> {
         let length = self.number(8)?;
-        str::from_utf8(self.take(length)?)
-            .map(str::to_owned)
-            .map_err(|_| invalid("a name is not UTF-8"))
+        String::from_utf8(self.take(length)?.to_vec()).map_err(|_| invalid("a name is not UTF-8"))
     }
 
     /// Returns a value's stored bytes, which begin with its type.
@@ -157,9 +156,9 @@ impl Entry {
                 Tensor::new(name, shape, Dtype::F32, storage, bytes)
             }
             Some(Stored::Blocks(kind)) => {
+                let name = excerpt(&name);
                 return Err(invalid(format!(
-                    "the rows of `{}` are not whole blocks of {kind}",
-                    excerpt(&name)
+                    "the rows of `{name}` are not whole blocks of {kind}"
                 )));
             }
             None => Tensor::plain(name, vec![room.min(source.size())], Dtype::U8, source, start),

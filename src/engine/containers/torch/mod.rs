@@ -13,7 +13,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use pickle::{Pickle, Value, invalid};
-use select::Selection;
 use tensors::Storages;
 
 use super::{Weights, truncated};
@@ -30,10 +29,8 @@ const FREE_EXPANSION_BYTES: u64 = 64 << 20;
 
 pub fn is_legacy(start: &[u8]) -> bool {
     // Protocol 4 and later put a frame of 9 bytes before the magic number.
-    start.first() == Some(&0x80)
-        && [2, 11]
-            .iter()
-            .any(|&at| start.get(at..).is_some_and(|rest| rest.starts_with(LEGACY_MAGIC)))
+    let has_magic = |at: usize| start.get(at..).is_some_and(|rest| rest.starts_with(LEGACY_MAGIC));
+    start.first() == Some(&0x80) && (has_magic(2) || has_magic(11))
 }
 
 pub fn read(source: &Arc<dyn Source>, state_key: Option<&str>) -> Result<Weights> {
@@ -53,17 +50,7 @@ pub fn read(source: &Arc<dyn Source>, state_key: Option<&str>) -> Result<Weights
         is_pickle: true,
         ..Weights::default()
     };
-    match select::select(&contents.tensors, &mut tensors, state_key)? {
-        Selection::Ambiguous(keys) => weights.state_keys = keys,
-        Selection::Taken(key) if key.is_empty() => {}
-        Selection::Taken(key) => {
-            weights.warnings.push(Warning::new(
-                "state_dict",
-                format!("the weights are those under `{key}`"),
-                Vec::new(),
-            ));
-        }
-    }
+    select::select(&contents.tensors, &mut tensors, state_key, &mut weights)?;
     if !contents.classes.is_empty() {
         let classes = names::list(&contents.classes.into_iter().collect::<Vec<_>>());
         let message = format!(
@@ -113,10 +100,8 @@ fn open_zip(source: &Arc<dyn Source>) -> Result<(Pickle, Storages)> {
             }
             name => {
                 if let Some(key) = name.strip_prefix(b"data/") {
-                    storages.insert(
-                        String::from_utf8_lossy(key).into_owned(),
-                        zip.stored_range(entry)?,
-                    );
+                    let key = String::from_utf8_lossy(key).into_owned();
+                    storages.insert(key, zip.stored_range(entry)?);
                 }
             }
         }
@@ -145,8 +130,8 @@ fn open_legacy(source: &Arc<dyn Source>) -> Result<(Pickle, Storages)> {
         let (&key, &element_bytes) =
             entry.ok_or_else(|| invalid("it lists a storage that no tensor uses"))?;
         let count = source.read_up_to(position, 8)?.try_into().map_or(0, u64::from_le_bytes);
-        let (start, end) =
-            (position + 8, (position + 8).saturating_add(count.saturating_mul(element_bytes)));
+        let start = position + 8;
+        let end = start.saturating_add(count.saturating_mul(element_bytes));
         if end > size {
             return Err(truncated(size, end));
         }

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::engine::base::error::{Error, Fault, Result};
+use crate::engine::containers::little_endian;
 use crate::engine::io::{Source, SourceFailure, SourceReader};
 
 /// About 20 values and 40 operations make a tensor.
@@ -172,20 +173,16 @@ impl Unpickler {
             b'1' => _ = self.pop_to_mark()?,
             b'2' => self.stack.push(self.top()?),
             b'q' | b'r' | 0x94 => {
-                let key = if opcode == 0x94 {
-                    self.memo.len() as u32
-                } else {
-                    self.memo_key(opcode == b'q')?
-                };
+                let key =
+                    if opcode == 0x94 { self.memo.len() as u32 } else { self.memo_key(opcode)? };
                 if self.memo.insert(key, self.top()?).is_none() && self.memo.len() > MAX_VALUES {
                     return Err(too_large());
                 }
             }
             b'h' | b'j' => {
-                let key = self.memo_key(opcode == b'h')?;
-                self.stack.push(
-                    *self.memo.get(&key).ok_or_else(|| invalid("a reference leads nowhere"))?,
-                );
+                let key = self.memo_key(opcode)?;
+                let id = self.memo.get(&key).ok_or_else(|| invalid("a reference leads nowhere"))?;
+                self.stack.push(*id);
             }
             b'a' => self.pop_many(1).and_then(|items| self.extend(items, false))?,
             b'e' | 0x90 => self.pop_to_mark().and_then(|items| self.extend(items, false))?,
@@ -255,12 +252,8 @@ impl Unpickler {
     }
 
     fn pop_many(&mut self, count: usize) -> Result<Vec<Id>> {
-        let start = self
-            .stack
-            .len()
-            .checked_sub(count)
-            .ok_or_else(|| invalid("its pickle's stack runs out"))?;
-        Ok(self.stack.drain(start..).collect())
+        let start = self.stack.len().checked_sub(count);
+        Ok(self.stack.split_off(start.ok_or_else(|| invalid("its pickle's stack runs out"))?))
     }
 
     fn pop_to_mark(&mut self) -> Result<Vec<Id>> {
@@ -274,22 +267,17 @@ impl Unpickler {
     }
 
     fn unsigned<const BYTES: usize>(&mut self) -> Result<u64> {
-        Ok(self
-            .bytes::<BYTES>()?
-            .iter()
-            .rev()
-            .fold(0, |number, &byte| number << 8 | u64::from(byte)))
+        Ok(little_endian(&self.bytes::<BYTES>()?))
     }
 
-    fn memo_key(&mut self, short: bool) -> Result<u32> {
+    fn memo_key(&mut self, opcode: u8) -> Result<u32> {
+        let short = matches!(opcode, b'q' | b'h');
         Ok(if short { self.unsigned::<1>() } else { self.unsigned::<4>() }? as u32)
     }
 
     fn long(&mut self, length: u64) -> Result<Value> {
         if !(1..=8).contains(&length) {
-            return self
-                .skip(length)
-                .map(|opaque| if length == 0 { Value::Int(0) } else { opaque });
+            return if length == 0 { Ok(Value::Int(0)) } else { self.skip(length) };
         }
         let mut bytes = [0; 8];
         self.input.read_exact(&mut bytes[8 - length as usize..]).map_err(unreadable)?;
@@ -297,9 +285,8 @@ impl Unpickler {
     }
 
     fn skip(&mut self, length: u64) -> Result<Value> {
-        match io::copy(&mut self.input.by_ref().take(length), &mut io::sink())
-            .map_err(unreadable)?
-        {
+        let skipped = io::copy(&mut self.input.by_ref().take(length), &mut io::sink());
+        match skipped.map_err(unreadable)? {
             skipped if skipped == length => Ok(Value::Opaque),
             _ => Err(unreadable(io::ErrorKind::UnexpectedEof.into())),
         }
@@ -317,11 +304,8 @@ impl Unpickler {
 
     fn line(&mut self) -> Result<String> {
         let mut line = Vec::new();
-        self.input
-            .by_ref()
-            .take(MAX_TEXT_BYTES)
-            .read_until(b'\n', &mut line)
-            .map_err(unreadable)?;
+        let mut limited = self.input.by_ref().take(MAX_TEXT_BYTES);
+        limited.read_until(b'\n', &mut line).map_err(unreadable)?;
         self.text_bytes += line.len() as u64;
         let text =
             line.strip_suffix(b"\n").ok_or_else(|| invalid("a line of its pickle has no end"))?;

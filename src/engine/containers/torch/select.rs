@@ -4,18 +4,12 @@ use std::collections::BTreeSet;
 
 use super::walk::PickledTensor;
 use crate::engine::base::error::{Result, invalid};
-use crate::engine::base::{Reason, names};
+use crate::engine::base::{Reason, Warning, names};
+use crate::engine::containers::Weights;
 use crate::engine::tensor::Tensor;
 
 /// The `state_key` that takes every tensor, under its whole path.
 const EVERYTHING: &str = ".";
-
-pub enum Selection {
-    /// The path of the dict that was taken, which is empty for the root.
-    Taken(String),
-    /// The user has to choose among these dicts. Until then, all tensors are taken.
-    Ambiguous(Vec<String>),
-}
 
 /// The dicts that hold a matrix, or if none does, any tensor.
 fn candidates(found: &[PickledTensor], tensors: &[Tensor]) -> Vec<String> {
@@ -34,12 +28,14 @@ fn candidates(found: &[PickledTensor], tensors: &[Tensor]) -> Vec<String> {
         .collect()
 }
 
-/// Gives the chosen tensors their names within the dict, and marks the others as unwanted.
+/// Gives the chosen tensors their names within the dict, and marks the others as unwanted. If the
+/// user has yet to choose among several dicts, all are taken, and `weights` lists them.
 pub fn select(
     found: &[PickledTensor],
     tensors: &mut [Tensor],
     state_key: Option<&str>,
-) -> Result<Selection> {
+    weights: &mut Weights,
+) -> Result<()> {
     let candidates = candidates(found, tensors);
     let key =
         state_key.or(candidates.first().map(String::as_str).filter(|_| candidates.len() == 1));
@@ -55,14 +51,17 @@ pub fn select(
     }
     if let Some(key) = state_key.filter(|_| tensors.iter().all(|tensor| tensor.unwanted.is_some()))
     {
-        let (key, candidates) = (names::excerpt(key), names::list(&candidates));
-        return Err(invalid(
-            "state_key",
-            format!("there are no weights under `{key}`; the file has them under {candidates}"),
-        ));
+        let key = names::excerpt(key);
+        let candidates = names::list(&candidates);
+        let problem =
+            format!("there are no weights under `{key}`; the file has them under {candidates}");
+        return Err(invalid("state_key", problem));
     }
-    Ok(match key {
-        None if candidates.len() > 1 => Selection::Ambiguous(candidates),
-        _ => Selection::Taken(prefix.strip_suffix('.').unwrap_or_default().to_owned()),
-    })
+    if key.is_none() && candidates.len() > 1 {
+        weights.state_keys = candidates;
+    } else if let Some(key) = prefix.strip_suffix('.').filter(|key| !key.is_empty()) {
+        let message = format!("the weights are those under `{key}`");
+        weights.warnings.push(Warning::new("state_dict", message, Vec::new()));
+    }
+    Ok(())
 }

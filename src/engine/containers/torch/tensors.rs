@@ -105,11 +105,7 @@ pub fn rebuild(
     {
         return Err(corrupt("reaches beyond its storage"));
     }
-    let view = View {
-        source: source.clone(),
-        offset: bytes.start + offset * size,
-        bits: dtype.bitsize() as u32,
-        axes,
-    };
+    let offset = bytes.start + offset * size;
+    let view = View { source: source.clone(), offset, bits: dtype.bitsize() as u32, axes };
     Ok(Tensor::new(found.path.clone(), shape, dtype, Storage::Plain(view), elements * size))
 }

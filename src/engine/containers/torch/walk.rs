@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::pickle::{Id, Object, Pickle, Value};
-use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::excerpt;
 
 const MAX_DEPTH: usize = 100;
@@ -101,10 +101,9 @@ impl Walk<'_> {
     }
 
     fn visit_items(&mut self, items: &[Id], context: Context) -> Result<()> {
-        items
-            .iter()
-            .enumerate()
-            .try_for_each(|(index, &item)| self.visit_under(&index.to_string(), item, context))
+        (0..)
+            .zip(items)
+            .try_for_each(|(at, &item)| self.visit_under(&at.to_string(), item, context))
     }
 
     fn visit_entries(&mut self, entries: &[Id], mut context: Context) -> Result<()> {
@@ -164,7 +163,7 @@ impl Walk<'_> {
         }
     }
 
-    fn unsupported(&self, what: &str) -> crate::engine::base::error::Error {
+    fn unsupported(&self, what: &str) -> Error {
         Fault::UnsupportedTensor
             .because(format!("`{}` is {what}; only dense tensors can be read", excerpt(&self.path)))
     }

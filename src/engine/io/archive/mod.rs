@@ -90,8 +90,6 @@ fn too_many_entries() -> Error {
 }
 
 fn unsupported_member(path: &[u8], problem: &str) -> Error {
-    Fault::InvalidArchive.because(format!(
-        "the archive's member `{}` {problem}",
-        excerpt(&String::from_utf8_lossy(path))
-    ))
+    let path = excerpt(&String::from_utf8_lossy(path));
+    Fault::InvalidArchive.because(format!("the archive's member `{path}` {problem}"))
 }

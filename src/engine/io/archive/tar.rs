@@ -9,7 +9,7 @@ use tar::EntryType;
 
 use super::{MAX_ENTRIES, Member, corrupt, too_many_entries, unsupported_member};
 use crate::engine::base::error::Error;
-use crate::engine::io::{Source, SourceReader};
+use crate::engine::io::{Source, SourceFailure, SourceReader};
 
 /// The `tar` crate holds a long name or an extended header in memory, whatever its size.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
@@ -42,16 +42,13 @@ pub fn unpack<E: From<Error>>(
         if gzipped { Box::new(MultiGzDecoder::new(bytes)) } else { Box::new(bytes) };
     let budget = Cell::new(MAX_HEADER_BYTES);
     let mut archive = tar::Archive::new(LimitedReader { inner, budget: &budget });
-    let not_tar = |error: io::Error| match error.kind() {
-        io::ErrorKind::Other
-            if gzipped
-                && error
-                    .get_ref()
-                    .is_some_and(|cause| !cause.is::<crate::engine::io::SourceFailure>()) =>
-        {
+    let not_tar = |error: io::Error| {
+        let is_parsers = error.get_ref().is_some_and(|cause| !cause.is::<SourceFailure>());
+        if gzipped && error.kind() == io::ErrorKind::Other && is_parsers {
             corrupt(io::Error::other("it is gzip data that holds no tar archive; unpack it first"))
+        } else {
+            corrupt(error)
         }
-        _ => corrupt(error),
     };
     for (index, entry) in archive.entries().map_err(corrupt)?.enumerate() {
         let mut entry =

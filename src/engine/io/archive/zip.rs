@@ -49,34 +49,29 @@ fn invalid(error: rawzip::Error) -> Error {
 impl Zip {
     pub fn open(source: &Arc<dyn Source>) -> Result<Self> {
         let mut buffer = vec![0; BUFFER_BYTES];
-        let located = ZipLocator::new().locate_in_reader(
-            SourceAt(source.clone()),
-            &mut buffer,
-            source.size(),
-        );
+        let reader = SourceAt(source.clone());
+        let located = ZipLocator::new().locate_in_reader(reader, &mut buffer, source.size());
         let archive = located.map_err(|(_, error)| invalid(error))?;
-        let (mut records, mut entries, mut count) = (archive.entries(&mut buffer), Vec::new(), 0);
+        let mut records = archive.entries(&mut buffer);
+        let mut entries = Vec::new();
+        let mut count = 0;
         while let Some(record) = records.next_entry().map_err(invalid)? {
             let name = record.file_path().as_bytes();
+            let refuse = |problem| Err(unsupported_member(name, problem));
             count += 1;
-            let problem = match () {
-                () if count > MAX_ENTRIES => return Err(too_many_entries()),
-                () if record.is_dir() => continue,
-                () if name.len() > MAX_NAME_BYTES => "has a name of more than 1024 bytes",
-                () if record.flags().is_encrypted() => "is encrypted",
-                () if record.mode().is_symlink() => {
-                    "is a link; make the archive with the files themselves"
-                }
-                () => {
-                    entries.push(Entry {
-                        name: name.to_vec(),
-                        method: record.compression_method(),
-                        position: record.wayfinder(),
-                    });
-                    continue;
-                }
-            };
-            return Err(unsupported_member(name, problem));
+            if count > MAX_ENTRIES {
+                return Err(too_many_entries());
+            } else if record.is_dir() {
+                continue;
+            } else if name.len() > MAX_NAME_BYTES {
+                return refuse("has a name of more than 1024 bytes");
+            } else if record.flags().is_encrypted() {
+                return refuse("is encrypted");
+            } else if record.mode().is_symlink() {
+                return refuse("is a link; make the archive with the files themselves");
+            }
+            let method = record.compression_method();
+            entries.push(Entry { name: name.to_vec(), method, position: record.wayfinder() });
         }
         Ok(Self { archive, entries })
     }
@@ -84,10 +79,9 @@ impl Zip {
     /// Returns the range of a member's bytes in the file, and refuses a compressed member.
     pub fn stored_range(&self, entry: &Entry) -> Result<Range<u64>> {
         if entry.method != CompressionMethod::STORE {
-            return Err(unsupported_member(
-                &entry.name,
-                "is compressed, which torch.save never does; load the file and save it again",
-            ));
+            let problem =
+                "is compressed, which torch.save never does; load the file and save it again";
+            return Err(unsupported_member(&entry.name, problem));
         }
         let (start, end) =
             self.archive.get_entry(entry.position).map_err(invalid)?.compressed_data_range();
@@ -121,18 +115,12 @@ impl Zip {
                     BufReader::with_capacity(BUFFER_BYTES, entry.reader()),
                 )),
                 _ => {
-                    return Err(unsupported_member(
-                        name,
-                        "is compressed with a method other than deflate",
-                    )
-                    .into());
+                    let problem = "is compressed with a method other than deflate";
+                    return Err(unsupported_member(name, problem).into());
                 }
             };
-            visit(Member::new(
-                name,
-                position.uncompressed_size_hint(),
-                &mut entry.verifying_reader(content),
-            ))?;
+            let mut content = entry.verifying_reader(content);
+            visit(Member::new(name, position.uncompressed_size_hint(), &mut content))?;
         }
         Ok(())
     }
