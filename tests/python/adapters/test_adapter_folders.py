@@ -62,12 +62,15 @@ def test_weights_that_hold_their_adapter_do_not_get_it_twice(tmp_path, tuned, ho
     assert_computes(tmp_path / "out", tuned)
 
 
-def test_a_trainers_checkpoint_of_another_kind_does_not_hold_up_its_last_weights(
+def test_weights_above_a_checkpoint_that_cannot_be_merged_are_refused_until_it_is_gone(
     tmp_path, tuned, holding
 ):
     shutil.copytree(tmp_path / "adapter", holding / "checkpoint-90")
     edit_json(holding / "checkpoint-90/adapter_config.json", init_lora_weights="pissa")
-    assert "pissa" in warnings(merged(holding, tmp_path / "out"))["adapter_left_out"]
+    with pytest.raises(RefusedError, match=r"pissa.*merge_and_unload.*send them without"):
+        merged(holding, tmp_path / "out")
+    shutil.rmtree(holding / "checkpoint-90")
+    merged(holding, tmp_path / "out")
     assert_computes(tmp_path / "out", tuned)
 
 
@@ -76,12 +79,21 @@ def test_an_adapter_that_is_sent_with_such_weights_is_refused(tmp_path, holding)
         merged(holding, tmp_path / "out", tmp_path / "adapter")
 
 
-def test_torchtunes_folder_is_taken_as_merged_where_the_weights_cannot_tell(tmp_path, tuned):
+def test_torchtunes_folder_is_taken_as_merged_where_the_weights_cannot_tell(
+    server, tmp_path, tuned
+):
     edit_json(tmp_path / "adapter/adapter_config.json", lora_alpha=0.05)
     folder = shutil.copytree(tmp_path / "adapter", tmp_path / "base", dirs_exist_ok=True)
-    assert merged(folder, tmp_path / "plain")["adapter"]
+    report = merged(folder, tmp_path / "plain")
+    assert report["adapter"]
+    assert "send them without it" in warnings(report)["adapter_may_apply_twice"]
     (folder / "original_repo_id.json").write_text('{"repo_id": "org/base"}')
-    assert "`--adapter`" in warnings(merged(folder, tmp_path / "out"))["adapter_left_out"]
+    with pytest.raises(RefusedError, match=r"`--adapter`.*send them without it"):
+        merged(folder, tmp_path / "refused")
+    torch.save(peft.get_peft_model_state_dict(tuned), folder / "adapter_model.pt")
+    for name, flags in {"here": [], "there": ["--server", server.url]}.items():
+        report = quantize(folder, tmp_path / name, "--scheme", "f32", *flags)
+        assert "`--adapter`" in warnings(report)["adapter_left_out"]
 
 
 @pytest.mark.parametrize("has_config", [False, True])
@@ -136,7 +148,7 @@ def test_an_embedding_that_changed_for_one_token_is_a_change(tmp_path):
     assert_computes(tmp_path / "out", tuned)
 
 
-def test_signs_of_another_base_are_warned_of(tmp_path, tuned):
+def test_signs_of_another_base_are_warned_of_or_refused(tmp_path, tuned):
     def warning(base, named="org/Tiny-1B"):
         edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path=named)
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
@@ -152,7 +164,8 @@ def test_signs_of_another_base_are_warned_of(tmp_path, tuned):
     assert warning("Tiny-1B-Instruct", cached).endswith(
         "`org/Tiny-1B`, and this is `Tiny-1B-Instruct`"
     )
-    assert "nothing from layer 2 on" in warning("deeper")
+    with pytest.raises(RefusedError, match="nothing from layer 2 on"):
+        warning("deeper")
 
 
 @pytest.mark.parametrize("named", ["base", "models/base", "./base"])
