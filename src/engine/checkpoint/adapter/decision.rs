@@ -44,9 +44,8 @@ pub fn decide(location: &Location, state: MergeState) -> Result<Decision> {
              To merge the adapter, move it out, and {TO_MERGE}. To take the weights as they are, send them without it"
         )),
         (Location::Beside, Unclear) => {
-            let message = format!(
-                "{TOO_FAINT}. It is merged, as transformers would load it; if they do hold it, send them without it"
-            );
+            let message =
+                format!("{TOO_FAINT}. It is merged; if they do hold it, send them without it");
             Ok(Decision::Merge(Some(Warning::new("adapter_may_apply_twice", message, Vec::new()))))
         }
         (Location::Nested { folder, .. }, Unread) if folder.starts_with(TRAINER_PREFIX) => {
@@ -72,11 +71,11 @@ pub fn decide(location: &Location, state: MergeState) -> Result<Decision> {
     }
 }
 
-/// An adapter that cannot be merged cannot be looked for in the weights either.
-pub fn unmergeable_in(subfolder: &str, error: Error) -> Error {
-    match error.in_file(&excerpt(subfolder)) {
+/// An adapter in the model's folder that cannot be merged cannot be looked for in the weights either.
+pub fn offer_weights_alone(error: Error) -> Error {
+    match error {
         Error::Input { fault, message } => fault.because(format!(
-            "{message}. If the weights hold this adapter already, or are wanted without it, send them without the adapters' folders"
+            "{message}. If the weights hold this adapter already, or are to be taken as they are, send them without any adapter"
         )),
         other => other,
     }

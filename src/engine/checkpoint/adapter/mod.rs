@@ -35,7 +35,7 @@ use self::weights::BaseWeights;
 use super::config::stated_tie;
 use super::{Checkpoint, Folder, Quantization};
 use crate::engine::base::error::{Error, Fault, Result};
-use crate::engine::base::names::list;
+use crate::engine::base::names::{excerpt, list};
 
 #[derive(Clone)]
 pub struct MergedAdapter {
@@ -62,11 +62,12 @@ pub fn merge(checkpoint: &mut Checkpoint, folder: &Folder, port: AdapterPort) ->
     if checkpoint.is_adapter {
         return Ok(());
     }
-    let nested =
-        folder.bundled_adapter.nested.as_ref().filter(|_| folder.attached_adapter.is_empty());
-    let explain = |error| match nested {
-        Some((subfolder, _)) => decision::unmergeable_in(subfolder, error),
-        None => error,
+    let bundled = &folder.bundled_adapter;
+    let explain = |error: Error| match (&bundled.weights, &bundled.nested) {
+        _ if !folder.attached_adapter.is_empty() => error,
+        (Some(_), _) => decision::offer_weights_alone(error),
+        (_, Some((path, _))) => decision::offer_weights_alone(error.in_file(&excerpt(path))),
+        _ => error,
     };
     let Some(adapter) = Adapter::take(checkpoint, folder).map_err(explain)? else { return Ok(()) };
     let mut merged = checkpoint.clone();
