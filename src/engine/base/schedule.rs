@@ -60,12 +60,12 @@ pub struct Outlook {
     pub stage: Option<Stage>,
     /// It goes from 0 to 1, and never falls.
     pub fraction: f64,
-    /// `None` for work that has no stages.
+    /// Work that has no stages has no estimate.
     pub seconds_left: Option<f64>,
 }
 
 impl Outlook {
-    /// How many times as long as estimated the work has taken so far.
+    /// Returns the ratio of the time taken so far to its estimate.
     pub fn pace(taken: Duration, estimated_seconds: f64) -> f64 {
         (taken.as_secs_f64() + PRIOR_SECONDS) / (estimated_seconds + PRIOR_SECONDS)
     }

@@ -86,7 +86,7 @@ impl Importance {
         self.0.elements()
     }
 
-    /// One expert's row, scaled to a mean of one.
+    /// Returns one expert's row, scaled to a mean of one.
     pub fn row(&self, expert: u64, cols: u64) -> Result<Vec<f32>> {
         let sums: Vec<f32> =
             bytemuck::pod_collect_to_vec(&self.0.read_vec(expert * cols, cols as usize)?);

@@ -128,7 +128,7 @@ fn is_part_of_model(path: &str) -> bool {
     is_card || is_notice(path) || is_layer || is_projector(path) || is_read_by_loaders(path)
 }
 
-/// What a model's own files say of other files.
+/// Collects the names of other files that a model's own files refer to.
 #[derive(Default)]
 struct Mentions {
     pictures: HashSet<String>,

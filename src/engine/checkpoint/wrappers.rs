@@ -12,7 +12,7 @@ const AROUND: [&str; 3] = ["module.", "_forward_module.", "base_model.model."];
 
 /// Some versions of transformers add one of these to the names each time that they save a model.
 const REPEATED: [&str; 2] = ["language_model.language_model.", "model.model."];
-/// Those versions also put the towers within the language model.
+/// The versions that repeat a prefix also put the towers within the language model.
 const TOWERS: [&str; 6] = [
     "visual.",
     "vision_tower.",

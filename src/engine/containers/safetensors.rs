@@ -126,7 +126,7 @@ fn check_offsets(entries: &mut [(Entry, String)], data_start: u64, size: u64) ->
     }
 }
 
-/// One tensor of a file to be written.
+/// An array is one entry of a file that is to be written.
 pub struct Array {
     pub name: String,
     pub dtype: Dtype,

@@ -16,7 +16,7 @@ const CALLS: [&str; 2] = ["tool_calls", "function_call"];
 pub struct Conversation {
     pub turns: Vec<Turn>,
     pub tools: Option<Json>,
-    /// How many parts of its contents are pictures, sounds or files.
+    /// This many parts of its contents are pictures, sounds or files.
     pub parts_without_text: u64,
 }
 

@@ -37,7 +37,7 @@ impl dyn LayerStore + '_ {
         })
     }
 
-    /// `None` if the file is missing or damaged.
+    /// Returns `None` if the file is missing or damaged.
     pub fn open_checked(&self, name: &str) -> Result<Option<Box<dyn BufRead>>> {
         let Some(source) = self.open(name)? else { return Ok(None) };
         let end = source.size().saturating_sub(CHECKSUM_BYTES);

@@ -22,7 +22,7 @@ pub trait Destination: Sync {
     fn remove(&self, file: &WrittenFile) -> io::Result<()>;
 }
 
-/// One output file. Dropping it before [`FileSink::finish`] discards it.
+/// Dropping a sink before [`FileSink::finish`] discards its file.
 pub trait FileSink {
     fn write(&mut self, bytes: Vec<u8>) -> io::Result<()>;
 
@@ -78,7 +78,7 @@ impl Piece {
 pub struct PieceWriter<'a> {
     path: &'a str,
     remaining: &'a [Piece],
-    /// How much of the first remaining piece has been written.
+    /// This many bytes of the first remaining piece have been written.
     filled: u64,
     waiting: HashMap<(usize, Part), Vec<Range<u64>>>,
     spool: Spool,

@@ -12,7 +12,7 @@ use super::Source;
 const SMALL_READ_BYTES: u64 = 4096;
 const LARGE_READ_BYTES: u64 = 1 << 20;
 
-/// One dimension of a view. The stride counts elements; zero repeats them.
+/// The stride counts elements; zero repeats them.
 #[derive(Clone, Copy, Debug)]
 pub struct Axis {
     pub len: u64,

@@ -84,8 +84,7 @@ impl Scheme {
         self.gguf_mix().is_some()
     }
 
-    /// For one of GGUF's mixes, the type that most of its tensors take, and its
-    /// `general.file_type`.
+    /// Returns the type that most tensors of a GGUF mix take, and the mix's `general.file_type`.
     pub fn gguf_mix(self) -> Option<(BlockType, u32)> {
         use BlockType::*;
         Some(match self {
@@ -164,9 +163,9 @@ named_enum! {
     pub enum Activations {
         /// Only the weights are quantized.
         None = "none",
-        /// With scales found as it runs. `nvfp4` also takes one for each layer from calibration.
+        /// The server finds the scales as it runs. `nvfp4` also takes one for each layer from calibration.
         Dynamic = "dynamic",
-        /// As `dynamic`, but each `fp8` layer has one scale, from calibration.
+        /// This is like `dynamic`, but each `fp8` layer has one scale, from calibration.
         Static = "static",
     }
 }
@@ -174,7 +173,7 @@ named_enum! {
 named_enum! {
     /// The type in which a server caches keys and values.
     pub enum KvCache {
-        /// With a scale for each layer's keys and one for its values, from calibration.
+        /// Calibration gives each layer a scale for its keys, and one for its values.
         Fp8 = "fp8",
     }
 }

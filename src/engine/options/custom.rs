@@ -25,9 +25,9 @@ named_enum! {
 named_enum! {
     /// How codes are stored.
     pub enum Store {
-        /// A byte each.
+        /// Each code takes a byte.
         Native = "native",
-        /// In 32-bit words.
+        /// Codes are packed into 32-bit words.
         PackedU32 = "packed_u32",
         /// Two `e2m1` codes, or one 8-bit code, to a byte.
         PackedNative = "packed_native",

@@ -21,7 +21,7 @@ pub enum MergeState {
     Unread,
 }
 
-/// Matrices of the base, each with the product that the adapter adds to it.
+/// Collects matrices of the base, each with the product that the adapter adds to it.
 #[derive(Default)]
 pub struct MergeDetector(Vec<(Tensor, LowRank)>);
 
@@ -79,8 +79,9 @@ fn estimate(base: &Tensor, update: LowRank) -> Result<Option<Estimate>> {
     }
     let weights = read(base, 0..count * width)?;
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| f64::from(a * b)).sum::<f64>();
-    let (length, variance) = (dot(&added, &added), dot(&weights, &weights) / weights.len() as f64);
-    let estimate =
-        Estimate { coefficient: dot(&weights, &added) / length, precision: length / variance };
-    Ok((estimate.coefficient.is_finite() && estimate.precision.is_finite()).then_some(estimate))
+    let squared_norm = dot(&added, &added);
+    let coefficient = dot(&weights, &added) / squared_norm;
+    let precision = squared_norm / (dot(&weights, &weights) / weights.len() as f64);
+    let is_finite = coefficient.is_finite() && precision.is_finite();
+    Ok(is_finite.then_some(Estimate { coefficient, precision }))
 }

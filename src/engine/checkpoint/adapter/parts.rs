@@ -45,7 +45,7 @@ pub struct Parts {
     pub tokens: BTreeMap<String, Tensor>,
     /// The file of each saved tensor that is not from the adapter's own.
     pub files: BTreeMap<String, String>,
-    /// How many tensors have joined the model as a task's head.
+    /// This many tensors have joined the model as a task's head.
     pub added_head: usize,
 }
 

@@ -69,7 +69,7 @@ pub struct BaseWeights {
     pub tower: Option<&'static str>,
 }
 
-/// What an adapter has done to the base's tensors, by their positions.
+/// Records what an adapter has done to the base's tensors, by their positions.
 #[derive(Default)]
 pub struct Changes {
     pub before: BTreeMap<usize, Tensor>,

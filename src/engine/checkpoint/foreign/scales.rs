@@ -85,7 +85,7 @@ fn may_be_codes(tensor: &Tensor) -> bool {
     is_narrow && tensor.shape.len() > 1 && tensor.elements() > 0
 }
 
-/// How the codes are stored, as their name tells.
+/// A tensor's name tells how its codes are stored.
 #[derive(Clone, Copy, PartialEq)]
 enum Form {
     /// Each code is one byte.

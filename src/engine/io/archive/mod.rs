@@ -20,7 +20,7 @@ pub enum Archive {
     Zip,
 }
 
-/// One file of an archive. Its content is exactly `bytes` long, or reading it fails.
+/// A member's content is exactly `bytes` long, or reading it fails.
 pub struct Member<'a> {
     pub path: String,
     pub bytes: u64,
