@@ -4,8 +4,6 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Instant;
 
-use safetensors::Dtype;
-
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::io::{Span, Tiling};
 use crate::engine::kernels::cpu::{self, CpuKernels};
@@ -45,22 +43,17 @@ impl Case {
         file[8..][..header.len()].copy_from_slice(header.as_bytes());
         let checkpoint =
             Checkpoint::open(vec![InputFile { path: "w".into(), source: Arc::new(file) }])?;
-        let plan = Plan::new(
-            checkpoint,
-            &Options::from_fields(Fields::from_json(options.as_bytes())?)?,
-            Default::default(),
-        )?;
+        let options = Options::from_fields(Fields::from_json(options.as_bytes())?)?;
+        let plan = Plan::new(checkpoint, &options, Default::default())?;
         let planned = &plan.tensors[0];
-        let (recipe, dtype): (_, Dtype) =
-            (planned.recipe().ok_or("the matrix is not quantized")?, planned.tensor.dtype);
-        let (layout, float) =
-            (&recipe.layout, FloatType::for_reading(dtype).ok_or("not a float type")?);
+        let recipe = planned.recipe().ok_or("the matrix is not quantized")?;
+        let layout = &recipe.layout;
+        let float = FloatType::for_reading(planned.tensor.dtype).ok_or("not a float type")?;
         let mut scratch = Vec::new();
         let runs = values.chunks(1 << 16).filter(|_| layout.global != GlobalScale::None);
         let peak = runs.fold(0f32, |peak, run| {
-            cpu::widen(float, run, &mut scratch)
-                .iter()
-                .fold(peak, |peak, value| peak.max(value.abs()))
+            let values = cpu::widen(float, run, &mut scratch);
+            values.iter().fold(peak, |peak, value| peak.max(value.abs()))
         });
         let whole = Span { row: 0, rows: rows as u64, col: 0, cols: cols as u64 };
         Ok(Self {
@@ -73,20 +66,14 @@ impl Case {
     }
 
     fn call(&self) -> Encode<'_> {
-        Encode {
-            quantizer: &self.quantizer,
-            input: self.float,
-            tiling: self.tiling,
-            preset: None,
-            importance: &[],
-        }
+        let Self { ref quantizer, float, tiling, .. } = *self;
+        Encode { quantizer, input: float, tiling, preset: None, importance: &[] }
     }
 
     /// Quantizes on this thread, error statistics included. Returns the squared error.
     pub fn quantize_on_cpu(&self) -> f64 {
-        std::hint::black_box(CpuKernels::default().encode(&self.call(), &self.input))
-            .errors
-            .squared_error
+        let encoded = CpuKernels::default().encode(&self.call(), &self.input);
+        std::hint::black_box(encoded).errors.squared_error
     }
 }
 

@@ -48,10 +48,8 @@ pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<HashMap<String, T
 fn load_all(path: &Path, device: &Device) -> Result<HashMap<String, Tensor>, Cause> {
     let mut paths = vec![path.to_owned()];
     if path.is_dir() {
-        paths = path
-            .read_dir()?
-            .map(|entry| entry.map(|entry| entry.path()))
-            .collect::<Result<_, _>>()?;
+        let entries = path.read_dir()?.map(|entry| entry.map(|entry| entry.path()));
+        paths = entries.collect::<Result<_, _>>()?;
         paths.retain(|path| path.is_file());
     }
     let open = |path: &Path| {
@@ -72,22 +70,14 @@ fn load_all(path: &Path, device: &Device) -> Result<HashMap<String, Tensor>, Cau
 fn to_candle(tensor: &tensor::Tensor, device: &Device) -> Result<Tensor, Cause> {
     let (view, dtype) = tensor.values()?;
     let bytes = view.read_vec(0, view.elements() as usize)?;
+    let widen_i8 = |&byte: &u8| i16::from(byte as i8).to_le_bytes();
+    let widen_u16 = |&[low, high]: &[u8; 2]| [low, high, 0, 0];
+    let unsupported = |_| format!("candle has no {dtype} type for `{}`", tensor.name);
     let (dtype, bytes) = match dtype {
         Dtype::BOOL => (DType::U8, bytes),
-        Dtype::I8 => (
-            DType::I16,
-            bytes.iter().flat_map(|&byte| i16::from(byte as i8).to_le_bytes()).collect(),
-        ),
-        Dtype::U16 => (
-            DType::U32,
-            bytes.as_chunks().0.iter().flat_map(|&[low, high]| [low, high, 0, 0]).collect(),
-        ),
-        other => (
-            other
-                .try_into()
-                .map_err(|_| format!("candle has no {other} type for `{}`", tensor.name))?,
-            bytes,
-        ),
+        Dtype::I8 => (DType::I16, bytes.iter().flat_map(widen_i8).collect()),
+        Dtype::U16 => (DType::U32, bytes.as_chunks().0.iter().flat_map(widen_u16).collect()),
+        other => (other.try_into().map_err(unsupported)?, bytes),
     };
     let shape: Vec<usize> = tensor.shape.iter().map(|&len| len as usize).collect();
     if bytes.is_empty() {

@@ -59,10 +59,8 @@ pub struct Row {
 impl Row {
     /// Derives the ratios from the sizes, and holds the quantized size against the target.
     pub fn judged(mut self) -> Self {
-        let sizes = self
-            .original_bytes
-            .zip(self.quantized_bytes)
-            .map(|(before, after)| Sizes::new(before, after, 0));
+        let both = self.original_bytes.zip(self.quantized_bytes);
+        let sizes = both.map(|(before, after)| Sizes::new(before, after, 0));
         self.compression_ratio = sizes.and_then(|sizes| sizes.compression_ratio);
         self.reduction_percent = sizes.and_then(|sizes| sizes.reduction_percent);
         let fits =
@@ -81,6 +79,7 @@ impl Row {
     ) -> Self {
         let missed: Vec<_> =
             checks.iter().filter(|check| !check.passed).map(Check::describe).collect();
+        let without_tensors = |it: &Warning| Warning::new(&it.code, &it.message, Vec::new());
         Self {
             original_bytes: Some(summary.sizes.original_bytes),
             quantized_bytes: Some(summary.sizes.output_bytes),
@@ -88,10 +87,7 @@ impl Row {
             model_quality,
             passed: checks.iter().map(|check| check.passed).min(),
             note: (!missed.is_empty()).then(|| missed.join("; ")),
-            warnings: warnings
-                .iter()
-                .map(|it| Warning::new(&it.code, &it.message, Vec::new()))
-                .collect(),
+            warnings: warnings.iter().map(without_tensors).collect(),
             ..self
         }
     }
@@ -139,10 +135,8 @@ impl Row {
     }
 
     pub fn noting(self, note: String) -> Self {
-        Self {
-            note: Some(self.note.map_or(note.clone(), |earlier| format!("{earlier}; {note}"))),
-            ..self
-        }
+        let note = self.note.map_or(note.clone(), |earlier| format!("{earlier}; {note}"));
+        Self { note: Some(note), ..self }
     }
 
     pub fn grade(&self) -> Option<Grade> {
@@ -161,12 +155,12 @@ impl Row {
     /// A line for each warning, after the names of the rows that have it.
     pub fn warning_lines(rows: &[Self]) -> Vec<String> {
         let mut lines = Vec::<(&Warning, Vec<&str>)>::new();
-        for (row, warning) in
-            rows.iter().flat_map(|row| row.warnings.iter().map(move |it| (row, it)))
-        {
-            match lines.iter_mut().find(|(known, _)| known.message == warning.message) {
-                Some((_, names)) => names.push(&row.name),
-                None => lines.push((warning, vec![&row.name])),
+        for row in rows {
+            for warning in &row.warnings {
+                match lines.iter_mut().find(|(known, _)| known.message == warning.message) {
+                    Some((_, names)) => names.push(&row.name),
+                    None => lines.push((warning, vec![&row.name])),
+                }
             }
         }
         let line = |(Warning { code, message, .. }, names): (&Warning, Vec<&str>)| {
@@ -203,33 +197,23 @@ fn rounds_activations(checkpoint: &Checkpoint) -> bool {
         || groups.any(|group| group["input_activations"].is_object())
 }
 
+/// Each column has one heading for CSV, and one for people.
+const COLUMNS: [(&str, &str); 10] = [
+    ("name", "Model"),
+    ("original_bytes", "Original"),
+    ("quantized_bytes", "Quantized"),
+    ("reduction_percent", "Reduction"),
+    ("sqnr_db", "SQNR"),
+    ("relative_error", "Relative error"),
+    ("max_bytes", "Target"),
+    ("passed", "Result"),
+    ("scheme", "Scheme"),
+    ("note", "Note"),
+];
+
 pub fn table<'a>(rows: impl Iterator<Item = &'a Row>, style: Style) -> Table {
-    let headings = match style {
-        Style::Csv => [
-            "name",
-            "original_bytes",
-            "quantized_bytes",
-            "reduction_percent",
-            "sqnr_db",
-            "relative_error",
-            "max_bytes",
-            "passed",
-            "scheme",
-            "note",
-        ],
-        _ => [
-            "Model",
-            "Original",
-            "Quantized",
-            "Reduction",
-            "SQNR",
-            "Relative error",
-            "Target",
-            "Result",
-            "Scheme",
-            "Note",
-        ],
-    };
+    let is_csv = style == Style::Csv;
+    let headings = COLUMNS.map(|(key, title)| if is_csv { key } else { title });
     let cells = |row: &Row| {
         vec![
             Cell::text(&row.name),
@@ -249,7 +233,7 @@ pub fn table<'a>(rows: impl Iterator<Item = &'a Row>, style: Style) -> Table {
         Table { headings: headings.to_vec(), rows: rows.iter().copied().map(cells).collect() };
     if rows.iter().any(|row| row.model_quality.is_some()) {
         // People should see it first, and programs may count on the places of the other columns.
-        let (place, added) = if style == Style::Csv {
+        let (place, added) = if is_csv {
             (headings.len(), ["kl_divergence", "grade"])
         } else {
             (1, ["Grade", "KL divergence"])
@@ -258,7 +242,7 @@ pub fn table<'a>(rows: impl Iterator<Item = &'a Row>, style: Style) -> Table {
         for (cells, row) in table.rows.iter_mut().zip(rows) {
             let grade = Cell::text(row.grade().map(|it| it.to_string()).unwrap_or_default());
             let divergence = Cell::precise(row.model_quality.as_ref().map(|it| it.kl_divergence));
-            let added = if style == Style::Csv { [divergence, grade] } else { [grade, divergence] };
+            let added = if is_csv { [divergence, grade] } else { [grade, divergence] };
             cells.splice(place..place, added);
         }
     }
@@ -272,14 +256,16 @@ fn measure(
     quantized: &Checkpoint,
     progress: &Progress,
 ) -> Result<Result<Errors, String>> {
+    let not_measured = |why: String| Ok(Err(format!("error not measured: {why}")));
     let mut by_name: HashMap<_, _> =
         quantized.tensors.iter().map(|tensor| (&tensor.name, tensor)).collect();
     // Of a tied pair, a result has the embedding where its original may have only the head.
     let embedding = families::embedding_stored_as_head(original);
-    by_name.extend(
-        embedding
-            .and_then(|(head, name)| Some((&original.tensors[head].name, *by_name.get(&name)?))),
-    );
+    if let Some((head, name)) = embedding
+        && let Some(&tensor) = by_name.get(&name)
+    {
+        by_name.insert(&original.tensors[head].name, tensor);
+    }
     // A folder is held against a GGUF or MLX model under that one's names, and in its shapes.
     let converted = match quantized {
         _ if quantized.gguf.is_some() && original.gguf.is_none() => gguf::tensors_of(original).ok(),
@@ -295,27 +281,21 @@ fn measure(
     });
     let (mut pairs, mut unmatched) = (Vec::new(), Vec::new());
     for tensor in weights {
-        match by_name
-            .get(&tensor.name)
-            .filter(|other| other.is_float() && other.shape == tensor.shape)
-        {
+        let other = by_name.get(&tensor.name);
+        match other.filter(|other| other.is_float() && other.shape == tensor.shape) {
             Some(other) => pairs.push((tensor, *other)),
             None => unmatched.push(&tensor.name),
         }
     }
     if !unmatched.is_empty() || pairs.is_empty() {
-        return Ok(Err(match &quantized.quantization {
-            Quantization::Foreign(tool) => {
-                format!("error not measured: the layout ({tool}) cannot be decoded")
-            }
-            _ if unmatched.is_empty() => {
-                "error not measured: the original has no float tensors".to_owned()
-            }
+        return not_measured(match &quantized.quantization {
+            Quantization::Foreign(tool) => format!("the layout ({tool}) cannot be decoded"),
+            _ if unmatched.is_empty() => "the original has no float tensors".to_owned(),
             _ => format!(
-                "error not measured: no float tensor of the same name and shape for {}",
+                "no float tensor of the same name and shape for {}",
                 names::list(&unmatched)
             ),
-        }));
+        });
     }
     let mut sums = Vec::with_capacity(pairs.len());
     let count = pairs.len() as u64;
@@ -323,10 +303,7 @@ fn measure(
         let tensor_sums = measure_tensor(before, after, progress)?;
         progress.advance((done + 1) * ROW_PROGRESS / count - done * ROW_PROGRESS / count);
         if tensor_sums.overflowed > 0 {
-            return Ok(Err(format!(
-                "error not measured: `{}` decodes to NaN or infinity",
-                after.name
-            )));
+            return not_measured(format!("`{}` decodes to NaN or infinity", after.name));
         }
         sums.push(tensor_sums);
     }

@@ -63,8 +63,8 @@ impl Fisher {
             for tape in &tapes {
                 let values = backward.replay(&head, tape)?;
                 let logits = values.get(spec.logits);
-                let chances = Vec::from_iter(tape.tokens.iter().map(|_| random.chance()));
-                let gradient = math.loss_gradient(logits, &math.sample(logits, &chances)?)?;
+                let draws = Vec::from_iter(tape.tokens.iter().map(|_| random.uniform()));
+                let gradient = math.loss_gradient(logits, &math.sample(logits, &draws)?)?;
                 let mut pending = ValueGradients::from([(spec.logits.id, gradient)]);
                 backward.propagate(&head, &values, &mut pending, |_, _| Ok(()))?;
                 gradients.push(pending);

@@ -128,14 +128,14 @@ impl<'a> Slab<'a> {
 
     /// Where the stored groups are no runs of the inputs, each weight gets a line of its own.
     pub fn grid(&self, fits: &[FittedScales]) -> Grid {
-        let grid = self.encoder.grid(fits.iter().flat_map(|fit| &fit.lines).copied().collect());
+        let grid = self.encoder.grid(fits.iter().flat_map(|fit| &fit.scales).copied().collect());
         if self.matrix.columns == Columns::Same {
             return grid;
         }
         let cols = self.encoder.tiles.cols as usize;
-        let rows = grid.lines.chunks(cols.div_ceil(grid.group));
-        let each = rows.flat_map(|lines| (0..cols).map(|col| lines[col / grid.group])).collect();
-        Grid { lines: self.matrix.columns.by_output(each, self.inputs), group: 1, ..grid }
+        let rows = grid.scales.chunks(cols.div_ceil(grid.group));
+        let each = rows.flat_map(|scales| (0..cols).map(|col| scales[col / grid.group])).collect();
+        Grid { scales: self.matrix.columns.by_output(each, self.inputs), group: 1, ..grid }
     }
 }
 

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use super::{Chunk, Sink};
 use crate::engine::base::error::Result;
-use crate::engine::io::{Part, Span};
-use crate::engine::kernels::Measured;
+use crate::engine::io::Span;
 use crate::engine::kernels::blocks::{EncodeBlocks, EncodedBlocks};
 use crate::engine::recipe::BlockRecipe;
 use crate::engine::tensor::{FloatReader, Tensor};
@@ -15,10 +14,10 @@ pub fn quantize<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor, recipe: &BlockRec
     let reader = Arc::new(FloatReader::new(tensor)?);
     let cols = tensor.shape[tensor.shape.len() - 1];
     // Each matrix of a stack of experts has an importance of its own.
-    let rows = recipe
-        .importance
-        .as_ref()
-        .map_or(tensor.elements() / cols, |_| tensor.shape[tensor.shape.len() - 2]);
+    let rows = match recipe.importance {
+        Some(_) => tensor.shape[tensor.shape.len() - 2],
+        None => tensor.elements() / cols,
+    };
     for matrix in 0..tensor.elements() / (rows * cols) {
         let importance = recipe.importance.as_ref().map(|importance| importance.row(matrix, cols));
         let importance = Arc::new(importance.transpose()?.unwrap_or_default());
@@ -32,9 +31,9 @@ pub fn quantize<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor, recipe: &BlockRec
                 let importance = importance.get(columns).unwrap_or_default();
                 let call = EncodeBlocks { kind, search, input: reader.float, count, importance };
                 let EncodedBlocks { bytes, errors, scales } = lane.encode_blocks(&call)?;
-                let measured =
-                    Measured { errors: narrowing.added_to(errors), scales, ..Measured::default() };
-                Ok(Chunk { parts: vec![(Part::Data, bytes)], measured, elements: count })
+                let mut chunk = Chunk::of_data(bytes, span, narrowing.added_to(errors));
+                chunk.measured.scales = scales;
+                Ok(chunk)
             })?;
         }
     }

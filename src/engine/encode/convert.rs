@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::{Chunk, Sink};
 use crate::engine::base::error::Result;
-use crate::engine::io::{Part, Span, View};
+use crate::engine::io::{Span, View};
 use crate::engine::kernels::blocks::DecodeBlocks;
-use crate::engine::kernels::{Decode, DecodeInput, Decoded, Measured, NonFinite};
+use crate::engine::kernels::{Decode, DecodeInput, Decoded, NonFinite};
 use crate::engine::scheme::{BlockType, FloatType};
 use crate::engine::tensor::{Decoder, FloatReader, Storage, Tensor};
 
@@ -17,9 +17,10 @@ pub fn copy<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor) -> Result<()> {
         let view = view.clone();
         sink.submit(move |_| {
             let bytes = view.read_vec(span.col, span.elements())?;
-            let measured =
-                Measured { passed_on: NonFinite::count(dtype, &bytes), ..Measured::default() };
-            Ok(Chunk { parts: vec![(Part::Data, bytes)], measured, elements: span.elements() })
+            let passed_on = NonFinite::count(dtype, &bytes);
+            let mut chunk = Chunk::of_data(bytes, span, Default::default());
+            chunk.measured.passed_on = passed_on;
+            Ok(chunk)
         })?;
     }
     Ok(())
@@ -50,7 +51,8 @@ fn dequantize<'a>(
         sink.submit(move |lane| {
             let scales = decoder.scales(span)?;
             decoder.read_codes(span, lane.input(scales.code_bytes())?)?;
-            Ok(chunk_of(lane.decode(&scales.call(output))?, span))
+            let Decoded { values, errors } = lane.decode(&scales.call(output))?;
+            Ok(Chunk::of_data(values, span, errors))
         })?;
     }
     Ok(())
@@ -71,7 +73,8 @@ fn dequantize_blocks<'a>(
         sink.submit(move |lane| {
             let bytes =
                 stored.read_vec(kind.bytes_for(span.col), kind.bytes_for(span.cols) as usize)?;
-            Ok(chunk_of(lane.decode_blocks(&DecodeBlocks { kind, bytes: &bytes, output })?, span))
+            let decoded = lane.decode_blocks(&DecodeBlocks { kind, bytes: &bytes, output })?;
+            Ok(Chunk::of_data(decoded.values, span, decoded.errors))
         })?;
     }
     Ok(())
@@ -87,15 +90,10 @@ fn cast<'a>(sink: &mut impl Sink<'a>, reader: Arc<FloatReader>, output: FloatTyp
                 lane.decode(&Decode { input, tiling: span.tiling(1, span.cols), output })?;
             let passed_on =
                 (errors.non_finite > 0).then(|| NonFinite::count(output.dtype(), &values));
-            let mut chunk = chunk_of(Decoded { values, errors: narrowing.added_to(errors) }, span);
+            let mut chunk = Chunk::of_data(values, span, narrowing.added_to(errors));
             chunk.measured.passed_on = passed_on.unwrap_or_default();
             Ok(chunk)
         })?;
     }
     Ok(())
-}
-
-fn chunk_of(Decoded { values, errors }: Decoded, span: Span) -> Chunk {
-    let measured = Measured { errors, ..Measured::default() };
-    Chunk { parts: vec![(Part::Data, values)], measured, elements: span.elements() }
 }

@@ -4,12 +4,12 @@
 use super::Chunk;
 use super::quantize::TensorEncoder;
 use crate::engine::base::error::Result;
-use crate::engine::io::{Part, Span};
+use crate::engine::io::Span;
 use crate::engine::kernels::blocks::{self, EncodeBlocks};
 use crate::engine::kernels::cpu::{CpuKernels, pack_lines};
 use crate::engine::kernels::{CodeFormat, Encode, Lane};
 use crate::engine::math::Grid;
-use crate::engine::recipe::{Action, Tiles};
+use crate::engine::recipe::{Action, BlockRecipe, Tiles};
 use crate::engine::scheme::{BlockType, FloatType, Group};
 use crate::engine::tensor::{FloatReader, Tensor};
 
@@ -29,7 +29,7 @@ enum Encoding {
 /// The scales of some rows.
 pub struct FittedScales {
     span: Span,
-    pub lines: Vec<[f32; 2]>,
+    pub scales: Vec<[f32; 2]>,
     /// All that is stored of the rows, with codes that are still to be replaced.
     chunk: Chunk,
     groups: Vec<Group>,
@@ -76,13 +76,11 @@ impl GridEncoder {
                 (scaled_levels(encoder.quantizer.format), encoder.tiles, Encoding::Scaled(encoder))
             }
             Action::Blocks(recipe) => {
-                let (kind, cols) = (recipe.kind, tensor.shape[tensor.shape.len() - 1]);
-                let (rows, block_cols) = (tensor.elements() / cols, kind.shape().group as u64);
-                let encoding = Encoding::Blocks {
-                    reader: FloatReader::new(tensor)?,
-                    kind,
-                    search: recipe.search,
-                };
+                let BlockRecipe { kind, search, .. } = *recipe;
+                let cols = tensor.shape[tensor.shape.len() - 1];
+                let rows = tensor.elements() / cols;
+                let block_cols = kind.shape().group as u64;
+                let encoding = Encoding::Blocks { reader: FloatReader::new(tensor)?, kind, search };
                 (block_levels(kind), Tiles { rows, cols, block_rows: 1, block_cols }, encoding)
             }
             _ => return Err(std::io::Error::other("only a quantized tensor has a grid").into()),
@@ -97,26 +95,32 @@ impl GridEncoder {
         reader
     }
 
-    pub fn grid(&self, lines: Vec<[f32; 2]>) -> Grid {
+    pub fn grid(&self, scales: Vec<[f32; 2]>) -> Grid {
         let codebook = match self.encoding {
             Encoding::Blocks { kind, .. } => kind.codebook(),
             Encoding::Scaled(_) => None,
         };
-        Grid { levels: self.levels.clone(), group: self.tiles.block_cols as usize, lines, codebook }
+        Grid {
+            levels: self.levels.clone(),
+            group: self.tiles.block_cols as usize,
+            scales,
+            codebook,
+        }
     }
 
     /// The `weights` of one row that `fit` was made for, as they are rounded without calibration.
     pub fn rounded(&self, fit: FittedScales, weights: &[f32]) -> Vec<f32> {
-        let grid = self.grid(fit.lines);
-        let line = |col: usize| grid.lines[col / grid.group];
+        let grid = self.grid(fit.scales);
+        let scale = |col: usize| grid.scales[col / grid.group];
         match self.encoding {
             Encoding::Blocks { kind, .. } if grid.codebook.is_some() => {
                 let (levels, _) = blocks::unpack(kind, &fit.chunk.parts[0].1);
-                (0..).zip(levels).map(|(col, level)| line(col)[0] * f32::from(level)).collect()
+                (0..).zip(levels).map(|(col, level)| scale(col)[0] * f32::from(level)).collect()
             }
-            _ => {
-                (0..).zip(weights).map(|(col, &weight)| grid.nearest(weight, line(col)).1).collect()
-            }
+            _ => (0..)
+                .zip(weights)
+                .map(|(col, &weight)| grid.nearest(weight, scale(col)).1)
+                .collect(),
         }
     }
 
@@ -138,7 +142,7 @@ impl GridEncoder {
                 let quantizer = &encoder.quantizer;
                 let encoded =
                     lane.encode(&Encode { quantizer, input, tiling, preset: None, importance })?;
-                let line = |block: usize| {
+                let scale = |block: usize| {
                     let step = encoder.quantizer.step(encoded.scales[block]);
                     let zero_point = encoded.zero_points.get(block).copied().unwrap_or(0);
                     let minimum = encoded.minimums.get(block).copied().unwrap_or(0.0);
@@ -147,37 +151,32 @@ impl GridEncoder {
                 let firsts =
                     (0..tiling.rows).map(|row| row / tiling.block_rows * tiling.blocks_per_row());
                 let blocks = firsts.flat_map(|first| first..first + tiling.blocks_per_row());
-                let lines = blocks.map(line).collect();
-                Ok(FittedScales {
-                    span,
-                    lines,
-                    chunk: encoder.chunk(encoded, span, true),
-                    groups: Vec::new(),
-                })
+                let scales = blocks.map(scale).collect();
+                let chunk = encoder.chunk(encoded, span, true);
+                Ok(FittedScales { span, scales, chunk, groups: Vec::new() })
             }
             Encoding::Blocks { kind, search, .. } => {
                 let count = span.elements();
                 let encoded =
                     lane.encode_blocks(&EncodeBlocks { kind, search, input, count, importance })?;
                 let (_, groups) = blocks::unpack(kind, &encoded.bytes);
-                let lines = groups.iter().map(|g| [g.d * g.scale, g.dmin * g.min]).collect();
-                let mut chunk =
-                    Chunk { parts: vec![(Part::Data, encoded.bytes)], ..Chunk::default() };
-                (chunk.elements, chunk.measured.scales) = (count, encoded.scales);
-                Ok(FittedScales { span, lines, chunk, groups })
+                let scales = groups.iter().map(|g| [g.d * g.scale, g.dmin * g.min]).collect();
+                let mut chunk = Chunk::of_data(encoded.bytes, span, Default::default());
+                chunk.measured.scales = encoded.scales;
+                Ok(FittedScales { span, scales, chunk, groups })
             }
         }
     }
 
     /// Stores the levels that were chosen for whole rows, and measures their error.
-    pub fn finish(
-        &self,
-        FittedScales { span, lines, mut chunk, groups }: FittedScales,
-        indices: &[u8],
-    ) -> Result<Chunk> {
+    pub fn finish(&self, fit: FittedScales, indices: &[u8]) -> Result<Chunk> {
         const STRIP: usize = 1 << 15;
-        let (grid, cols, kernels) = (self.grid(lines), span.cols as usize, CpuKernels::default());
-        let (mut buffers, mut values) = (Default::default(), Vec::new());
+        let FittedScales { span, scales, mut chunk, groups } = fit;
+        let grid = self.grid(scales);
+        let cols = span.cols as usize;
+        let kernels = CpuKernels::default();
+        let mut buffers = Default::default();
+        let mut values = Vec::new();
         let height = STRIP.div_ceil(cols);
         chunk.measured.errors = Default::default();
         for (row, strip) in (0..).step_by(height).zip(indices.chunks(height * cols)) {

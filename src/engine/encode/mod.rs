@@ -10,12 +10,12 @@ mod quantize;
 
 pub use grid::{FittedScales, GridEncoder, with_unit_mean};
 pub use pool::{Pending, Pool, STACK_BYTES};
-pub use quantize::{KeptSpan, TensorEncoder, quantize};
+pub use quantize::{ResidentSpan, TensorEncoder, quantize};
 
 use super::base::Progress;
 use super::base::error::Result;
-use super::io::Part;
-use super::kernels::{Lane, Measured};
+use super::io::{Part, Span};
+use super::kernels::{ErrorSums, Lane, Measured};
 
 /// The next bytes of some of a tensor's parts, and what was measured while making them.
 #[derive(Default)]
@@ -23,6 +23,14 @@ pub struct Chunk {
     pub parts: Vec<(Part, Vec<u8>)>,
     pub measured: Measured,
     pub elements: usize,
+}
+
+impl Chunk {
+    /// Makes a chunk of a span's codes or values, with no other part.
+    fn of_data(bytes: Vec<u8>, span: Span, errors: ErrorSums) -> Self {
+        let measured = Measured { errors, ..Measured::default() };
+        Self { parts: vec![(Part::Data, bytes)], measured, elements: span.elements() }
+    }
 }
 
 /// Takes a tensor's chunks, in order.

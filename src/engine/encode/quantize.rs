@@ -6,10 +6,10 @@ use super::{Chunk, Sink};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::io::{Part, Span};
 use crate::engine::kernels::cpu::CpuKernels;
-use crate::engine::kernels::cuda::{Kept, Shelf};
+use crate::engine::kernels::cuda::{ResidentChunk, ResidentPool};
 use crate::engine::kernels::{BlockScale, CodeFormat, Encode, Encoded, Lane, Quantizer, ScaleSums};
 use crate::engine::recipe::{Order, Recipe, Tiles};
-use crate::engine::scheme::{GlobalScale, ScaleType};
+use crate::engine::scheme::{GlobalScale, Layout, ScaleType};
 use crate::engine::tensor::{FloatReader, Narrowing, Tensor};
 
 pub struct TensorEncoder {
@@ -22,13 +22,13 @@ pub struct TensorEncoder {
 }
 
 /// A span's weights, which wait on the card.
-pub struct KeptSpan(Kept, Narrowing);
+pub struct ResidentSpan(ResidentChunk, Narrowing);
 
 /// `kept` has an entry for each of the encoder's spans, or none at all.
 pub fn quantize<'a>(
     sink: &mut impl Sink<'a>,
     encoder: TensorEncoder,
-    kept: Vec<Option<KeptSpan>>,
+    kept: Vec<Option<ResidentSpan>>,
 ) -> Result<()> {
     let encoder = Arc::new(encoder);
     if let Some(spans) = encoder.spans(sink.chunk_weights()) {
@@ -54,7 +54,9 @@ fn quantize_large_block<'a>(
     encoder: &Arc<TensorEncoder>,
     rows: std::ops::Range<u64>,
 ) -> Result<()> {
-    let (cols, progress, chooser) = (encoder.tiles.cols, sink.progress(), encoder.clone());
+    let cols = encoder.tiles.cols;
+    let progress = sink.progress();
+    let chooser = encoder.clone();
     let weights = rows.start * cols..rows.end * cols;
     let choose = move |_: &mut dyn Lane| {
         chooser.reader.stream(weights, progress, |block| {
@@ -62,9 +64,8 @@ fn quantize_large_block<'a>(
         })
     };
     let scale = sink.pool().submit(choose).wait()?;
-    for span in
-        Span::covering(rows, cols, (1, Span::column_multiple(cols, cols)), sink.chunk_weights())
-    {
+    let multiples = (1, Span::column_multiple(cols, cols));
+    for span in Span::covering(rows, cols, multiples, sink.chunk_weights()) {
         let encoder = encoder.clone();
         sink.submit(move |lane| encoder.encode(lane, span, Some(scale), None))?;
     }
@@ -72,8 +73,8 @@ fn quantize_large_block<'a>(
     let zero_point = encoder.quantizer.format.zero_point.then_some(scale.zero_point as i8);
     let minimum = encoder.quantizer.format.minimum.then_some(scale.minimum);
     encoder.add_scales(&mut chunk, &[scale.stored], zero_point.as_slice(), minimum.as_slice());
-    (chunk.measured.scales.floored, chunk.measured.scales.saturated) =
-        (scale.floored.into(), scale.saturated.into());
+    chunk.measured.scales.floored = scale.floored.into();
+    chunk.measured.scales.saturated = scale.saturated.into();
     sink.push(chunk);
     Ok(())
 }
@@ -86,8 +87,11 @@ impl TensorEncoder {
         peak: impl FnOnce() -> Result<f32>,
     ) -> Result<Self> {
         let layout = &recipe.layout;
-        let order = Order::of(layout)
-            .ok_or_else(|| Fault::UnsupportedTensor.because("its blocks have no order"))?;
+        let order = Order::of(layout).ok_or_else(|| {
+            let Layout { block, shape, .. } = layout;
+            Fault::UnsupportedTensor
+                .because(format!("unsupported block shape {block:?} for the shape {shape:?}"))
+        })?;
         let mut reader = FloatReader::new(tensor)?;
         reader.view.axes = order.input_axes(layout, &reader.view.axes);
         let packed = CodeFormat::of(layout);
@@ -101,10 +105,8 @@ impl TensorEncoder {
     pub fn global_scale(&self) -> Chunk {
         let Quantizer { global_mode, global, .. } = self.quantizer;
         let part = (global_mode != GlobalScale::None).then(|| global.to_le_bytes().to_vec());
-        Chunk {
-            parts: part.map(|bytes| (Part::GlobalScale, bytes)).into_iter().collect(),
-            ..Chunk::default()
-        }
+        let parts = Vec::from_iter(part.map(|bytes| (Part::GlobalScale, bytes)));
+        Chunk { parts, ..Chunk::default() }
     }
 
     /// The pieces in which it is encoded. `None` if a block is larger than a chunk.
@@ -120,19 +122,17 @@ impl TensorEncoder {
         &self,
         lane: &mut dyn Lane,
         span: Span,
-        shelf: &Arc<Shelf>,
-    ) -> Result<(f32, Option<KeptSpan>)> {
+        memory: &Arc<ResidentPool>,
+    ) -> Result<(f32, Option<ResidentSpan>)> {
         let (start, count) = (span.start(self.tiles.cols), span.elements());
-        let Some(lane) = lane.keeper() else {
-            return Ok((
-                self.reader.peak(Span { row: 0, rows: 1, col: start, cols: count as u64 })?,
-                None,
-            ));
+        let Some(lane) = lane.as_cuda() else {
+            let flat = Span { row: 0, rows: 1, col: start, cols: count as u64 };
+            return Ok((self.reader.peak(flat)?, None));
         };
-        let (narrowing, bytes) =
-            (self.reader.load(lane, start, count)?, count * self.reader.float.bytes());
+        let narrowing = self.reader.load(lane, start, count)?;
+        let bytes = count * self.reader.float.bytes();
         let peak = self.reader.peak_of(lane.input(bytes)?);
-        Ok((peak, lane.keep(bytes, shelf)?.map(|kept| KeptSpan(kept, narrowing))))
+        Ok((peak, lane.keep(bytes, memory)?.map(|kept| ResidentSpan(kept, narrowing))))
     }
 
     fn encode(
@@ -140,13 +140,13 @@ impl TensorEncoder {
         lane: &mut dyn Lane,
         span: Span,
         preset: Option<BlockScale>,
-        kept: Option<KeptSpan>,
+        kept: Option<ResidentSpan>,
     ) -> Result<Chunk> {
         let tiling = span.tiling(self.tiles.block_rows, self.tiles.block_cols);
         let (quantizer, input) = (&self.quantizer, self.reader.float);
         let call = Encode { quantizer, input, tiling, preset, importance: &[] };
-        let (narrowing, encoded) = match kept.zip(lane.keeper()) {
-            Some((KeptSpan(mut kept, narrowing), lane)) => {
+        let (narrowing, encoded) = match kept.zip(lane.as_cuda()) {
+            Some((ResidentSpan(mut kept, narrowing), lane)) => {
                 (narrowing, lane.encode_from(&call, Some(&mut kept))?)
             }
             None => (
@@ -159,12 +159,7 @@ impl TensorEncoder {
     }
 
     pub fn chunk(&self, encoded: Encoded, span: Span, with_scales: bool) -> Chunk {
-        let mut chunk = Chunk {
-            parts: vec![(Part::Data, encoded.codes)],
-            elements: span.elements(),
-            ..Chunk::default()
-        };
-        chunk.measured.errors = encoded.errors;
+        let mut chunk = Chunk::of_data(encoded.codes, span, encoded.errors);
         if with_scales {
             self.add_scales(&mut chunk, &encoded.scales, &encoded.zero_points, &encoded.minimums);
             chunk.measured.scales.floored = encoded.floored_blocks;

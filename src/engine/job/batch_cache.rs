@@ -28,9 +28,9 @@ impl BatchCache<'_> {
         self.fetch(&text_name(planned), |file| Ok(read_item(file)?))
     }
 
-    pub fn offer_sampled_text(self, planned: &Calibrating, text: &Sequences) -> Result<()> {
+    pub fn store_sampled_text(self, planned: &Calibrating, text: &Sequences) -> Result<()> {
         let bytes = size_of_val(&text.tokens[..]) as u64;
-        self.offer(&text_name(planned), bytes, &mut |file| Ok(write_item(file, text)?))
+        self.store(&text_name(planned), bytes, &mut |file| Ok(write_item(file, text)?))
     }
 
     pub fn hidden_states(
@@ -46,15 +46,13 @@ impl BatchCache<'_> {
             return Ok(states);
         }
         let states = compute()?;
-        self.offer(&name, states.bytes(), &mut |file| states.write(file)).map(|()| states)
+        self.store(&name, states.bytes(), &mut |file| states.write(file)).map(|()| states)
     }
 
     fn fetch<T>(self, name: &str, read: fn(&mut dyn BufRead) -> Result<T>) -> Result<Option<T>> {
         let Some(store) = self.0 else { return Ok(None) };
-        match store
-            .open_checked(name)
-            .and_then(|file| file.map(|mut file| read(&mut file)).transpose())
-        {
+        let opened = store.open_checked(name);
+        match opened.and_then(|file| file.map(|mut file| read(&mut file)).transpose()) {
             Err(Error::Io(error)) => {
                 tracing::warn!(%error, file = name, "cannot read what the batch shares");
                 Ok(None)
@@ -63,13 +61,13 @@ impl BatchCache<'_> {
         }
     }
 
-    fn offer(self, name: &str, bytes: u64, fill: Fill) -> Result<()> {
+    fn store(self, name: &str, bytes: u64, fill: Fill) -> Result<()> {
         match self.0.map_or(Ok(()), |store| store.put_checked(name, bytes, fill)) {
             Err(Error::Io(error)) => {
                 tracing::warn!(%error, file = name, "cannot share this with the batch");
                 Ok(())
             }
-            offered => offered,
+            cached => cached,
         }
     }
 }

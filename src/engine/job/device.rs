@@ -52,13 +52,11 @@ fn run_trial_kernel(lane: &mut dyn Lane) -> Result<()> {
     let tiling = Span { row: 0, rows: 1, col: 0, cols: 64 }.tiling(1, 64);
     let call =
         Decode { input: DecodeInput::Floats(FloatType::F32), tiling, output: FloatType::Bf16 };
-    if lane.decode(&call)?.values
-        == bytemuck::cast_slice::<_, u8>(&values.map(half::bf16::from_f32))
-    {
-        Ok(())
-    } else {
-        Err(Error::Device("a trial kernel gave wrong values".into()))
+    let expected = values.map(half::bf16::from_f32);
+    if lane.decode(&call)?.values != bytemuck::cast_slice::<_, u8>(&expected) {
+        return Err(Error::Device("a trial kernel gave wrong values".into()));
     }
+    Ok(())
 }
 
 impl Device {
@@ -66,9 +64,10 @@ impl Device {
     pub fn cpu(shares: usize) -> Self {
         let threads = cores().div_ceil(shares).min(MAX_CPU_LANES);
         let lanes = (0..threads).map(|_| Box::new(CpuLane::default()) as Box<dyn Lane>).collect();
+        let description = format!("CPU, {threads} threads");
         Self {
             id: "cpu".into(),
-            description: format!("CPU, {threads} threads"),
+            description,
             lanes,
             chunk: CPU_CHUNK,
             gpu: None,
@@ -121,10 +120,8 @@ impl Device {
     pub fn hardware(&self) -> Result<Hardware> {
         let free =
             self.gpu.as_ref().map_or_else(|| Ok(memory::available()), |gpu| gpu.free_bytes())?;
-        Ok(Hardware {
-            processor: self.processor(),
-            free_bytes: free.saturating_sub(RESERVED_BYTES),
-        })
+        let free_bytes = free.saturating_sub(RESERVED_BYTES);
+        Ok(Hardware { processor: self.processor(), free_bytes })
     }
 
     /// Whether a GPU has had a fault after which CUDA refuses this process all further work.

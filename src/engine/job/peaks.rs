@@ -11,9 +11,9 @@ use std::thread::Scope;
 use super::work::WriteContext;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::lock;
-use crate::engine::encode::{KeptSpan, Pending, Pool, TensorEncoder};
+use crate::engine::encode::{Pending, Pool, ResidentSpan, TensorEncoder};
 use crate::engine::io::Span;
-use crate::engine::kernels::cuda::Shelf;
+use crate::engine::kernels::cuda::ResidentPool;
 use crate::engine::recipe::Recipe;
 use crate::engine::scheme::GlobalScale;
 use crate::engine::tensor::FloatReader;
@@ -24,19 +24,19 @@ pub struct PeakFinder<'a> {
     context: &'a WriteContext<'a>,
     /// Each of the plan's tensors has an entry, which its scan fills.
     scans: Vec<Mutex<Option<Scan>>>,
-    shelf: Arc<Shelf>,
+    memory: Arc<ResidentPool>,
 }
 
 #[derive(Default)]
 struct Scan {
     peak: f32,
-    kept: Vec<Option<KeptSpan>>,
+    kept: Vec<Option<ResidentSpan>>,
 }
 
 impl<'a> PeakFinder<'a> {
     pub fn new(context: &'a WriteContext<'a>) -> Self {
         let scans = context.work.plan.tensors.iter().map(|_| Mutex::default()).collect();
-        Self { context, scans, shelf: Arc::default() }
+        Self { context, scans, memory: Arc::default() }
     }
 
     /// Each call of the result gives the peak for the next of these tensors that needs one.
@@ -64,7 +64,7 @@ impl<'a> PeakFinder<'a> {
     }
 
     /// Takes the weights that the scan of a tensor has left on the card.
-    pub fn take_kept(&self, index: usize) -> Vec<Option<KeptSpan>> {
+    pub fn take_resident(&self, index: usize) -> Vec<Option<ResidentSpan>> {
         let mut scan = lock(&self.scans[index]);
         scan.as_mut().map(|scan| std::mem::take(&mut scan.kept)).unwrap_or_default()
     }
@@ -89,9 +89,9 @@ impl<'a> PeakFinder<'a> {
             let encoder = Arc::new(TensorEncoder::new(tensor, recipe, || Ok(0.0))?);
             if let Some(spans) = encoder.spans(chunk_weights) {
                 let scan = Scan::over(spans, lookahead, |span| {
-                    let (encoder, shelf) = (encoder.clone(), self.shelf.clone());
+                    let (encoder, memory) = (encoder.clone(), self.memory.clone());
                     pool.submit(move |lane| {
-                        progress.check().and_then(|()| encoder.scan_peak(lane, span, &shelf))
+                        progress.check().and_then(|()| encoder.scan_peak(lane, span, &memory))
                     })
                 })?;
                 return Ok(known.insert(scan).peak);
@@ -112,7 +112,7 @@ impl Scan {
     fn over(
         spans: impl Iterator<Item = Span>,
         at_once: usize,
-        submit: impl Fn(Span) -> Pending<(f32, Option<KeptSpan>)>,
+        submit: impl Fn(Span) -> Pending<(f32, Option<ResidentSpan>)>,
     ) -> Result<Self> {
         let mut spans = spans.peekable();
         let mut found = Self::default();

@@ -116,10 +116,9 @@ impl Pair {
         let mut original = original.clone();
         let before = own_model(&mut original).map_err(|error| error.in_file("original"))?;
         let after = quantized_model(&original, &before, &mut quantized.clone())?;
-        let vocabularies = [before.spec().vocabulary, after.spec().vocabulary];
-        if vocabularies[0] != vocabularies[1] {
-            let [before, after] = vocabularies;
-            let message = format!("the original has {before} tokens, and the other has {after}");
+        let (expected, found) = (before.spec().vocabulary, after.spec().vocabulary);
+        if expected != found {
+            let message = format!("the original has {expected} tokens, and the other has {found}");
             return Err(Fault::ShapeMismatch.because(message));
         }
         let planned = Texts::new(&before, options, &original.side_files).evaluating()?;

@@ -78,19 +78,11 @@ fn pack(
     chunk: u64,
     mut write: impl FnMut(Vec<u8>) -> Result<()>,
 ) -> Result<()> {
-    for span in Span::covering(
-        0..codes.elements() / line,
-        line,
-        (1, Span::column_multiple(line, line)),
-        chunk,
-    ) {
+    let multiples = (1, Span::column_multiple(line, line));
+    for span in Span::covering(0..codes.elements() / line, line, multiples, chunk) {
+        let unpacked = codes.read_vec(span.start(line), span.elements())?;
         let mut packed = vec![0; (span.rows * packing.line_bytes(span.cols)) as usize];
-        pack_lines(
-            packing,
-            span.cols as usize,
-            &codes.read_vec(span.start(line), span.elements())?,
-            &mut packed,
-        );
+        pack_lines(packing, span.cols as usize, &unpacked, &mut packed);
         write(packed)?;
     }
     Ok(())

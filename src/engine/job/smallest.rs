@@ -13,13 +13,13 @@ const MAX_TRIALS: usize = 10;
 /// Sizes within this ratio are not told apart.
 const SIZE_STEP: f64 = 1.01;
 /// A mix that uses so much of the aim could be about one such step smaller.
-const NEAR_AIM: f64 = 0.94;
+const NEAR_TARGET: f64 = 0.94;
 
 pub struct SizeSearch {
     sizes: RangeInclusive<u64>,
     limit: f64,
     /// What the first half has to hold.
-    aim: f64,
+    target: f64,
     trials: Vec<Trial>,
 }
 
@@ -34,7 +34,7 @@ struct Trial {
 
 impl SizeSearch {
     pub fn new(sizes: RangeInclusive<u64>, limit: f64) -> Self {
-        Self { sizes, limit, aim: limit, trials: Vec::new() }
+        Self { sizes, limit, target: limit, trials: Vec::new() }
     }
 
     pub fn record(&mut self, size: u64, bytes: u64, halves: [f64; 2]) {
@@ -56,7 +56,7 @@ impl SizeSearch {
             if second <= self.limit {
                 return None;
             }
-            self.aim = self.aim.min(self.limit * first / second);
+            self.target = self.target.min(self.limit * first / second);
             let same = self.trials.iter_mut().filter(|trial| trial.bytes == bytes);
             same.for_each(|trial| trial.is_dropped = true);
         }
@@ -86,7 +86,7 @@ impl SizeSearch {
     }
 
     fn holds(&self, trial: &Trial) -> bool {
-        !trial.is_dropped && trial.halves[0] <= self.aim
+        !trial.is_dropped && trial.halves[0] <= self.target
     }
 
     fn best(&self) -> Option<Trial> {
@@ -103,7 +103,7 @@ impl SizeSearch {
         let is_last = self.trials.len() >= MAX_TRIALS;
         let is_settled = match above {
             Some(above) => {
-                is_last || above.size == smallest || above.halves[0] > NEAR_AIM * self.aim
+                is_last || above.size == smallest || above.halves[0] > NEAR_TARGET * self.target
             }
             None => below.is_some_and(|below| below.size == largest),
         };
@@ -119,9 +119,8 @@ impl SizeSearch {
         let point = |trial: Trial| [log(trial.halves[0]), log(estimate(trial.size))];
         let (near, slope) = match (below.map(point), above.map(point)) {
             (None, None) => {
-                return Some(
-                    (smallest as f64 * largest as f64).sqrt().clamp(from as f64, to as f64) as u64,
-                );
+                let middle = (smallest as f64 * largest as f64).sqrt();
+                return Some(middle.clamp(from as f64, to as f64) as u64);
             }
             _ if is_last => return Some(largest),
             (Some(low), Some(high)) if low[0] > high[0] => {
@@ -129,7 +128,7 @@ impl SizeSearch {
             }
             (Some(only), _) | (_, Some(only)) => (only, 1.0),
         };
-        let wanted = near[1] + slope * (log(self.aim * NEAR_AIM.sqrt()) - near[0]);
+        let wanted = near[1] + slope * (log(self.target * NEAR_TARGET.sqrt()) - near[0]);
         let (mut low, mut high) = (from, to);
         while low < high {
             let middle = low.midpoint(high);

@@ -116,23 +116,23 @@ impl<'a, M: Gradients> JobRun<'a, M> {
         };
         let mut start = Start::new(notes, layers)?;
         let shared = BatchCache(shared);
-        let offered = if planned.text.is_none() { shared.sampled_text(planned)? } else { None };
-        let was_offered = offered.is_some();
-        offered.into_iter().for_each(|text| start.adopt(text));
+        let cached = if planned.text.is_none() { shared.sampled_text(planned)? } else { None };
+        let was_cached = cached.is_some();
+        cached.into_iter().for_each(|text| start.adopt(text));
         let needs_sampling = start.needs_sampling(planned);
         let begin = || Calibration::begin(&self.maths[0], model, planned, start, progress);
         let calibration = match needs_sampling {
             true => self.stages.time(Stage::Sample, model.original.work(planned.tokens), begin),
             false => begin(),
         }?;
-        if planned.text.is_none() && !was_offered {
-            shared.offer_sampled_text(planned, &calibration.text)?;
+        if planned.text.is_none() && !was_cached {
+            shared.store_sampled_text(planned, &calibration.text)?;
         }
         let used = CalibrationUsed {
             text: planned.source.name().to_owned(),
             data_set: planned.data_set.clone(),
             tokens: calibration.text.tokens.len() as u64,
-            reused_notes: notes.is_some() || was_offered,
+            reused_notes: notes.is_some() || was_cached,
             resumed_layers: calibration.resumed_layers(),
             discarded_kl_divergence: None,
             experts: Vec::new(),

@@ -21,8 +21,8 @@ fn is_weight(Tensor { name, shape, .. }: &Tensor) -> bool {
 /// what is no weight, and only with such a rule or where nothing says that this is a model.
 pub fn check(planned: &PlannedTensor, measured: &Measured, has_config: bool) -> Result<()> {
     let PlannedTensor { tensor, action, reason, .. } = planned;
-    let (name, Measured { errors, passed_on: NonFinite { nan, infinite }, .. }) =
-        (&tensor.name, measured);
+    let Measured { errors, passed_on: NonFinite { nan, infinite }, .. } = measured;
+    let name = &tensor.name;
     let is_kept_by_rule = matches!(action, Action::Keep) && *reason == Some(Reason::Rule);
     let refused = match (is_weight(tensor), is_kept_by_rule) {
         _ if planned.is_quantized() || tensor.is_quantized() => errors.non_finite,

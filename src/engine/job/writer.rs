@@ -58,7 +58,7 @@ pub fn write_file<'a>(
         let mut next_peak = peaks.ahead(scope, pool, file.tensors.clone());
         file.tensors.clone().try_for_each(|index| writer.add_tensor(index, &mut next_peak))
     })?;
-    writer.drain()?;
+    writer.drain_to(0)?;
     Ok((writer.output.finish()?, writer.finished))
 }
 
@@ -101,7 +101,7 @@ impl<'a> Writer<'_, 'a> {
             Action::Blocks(recipe) => blocks::quantize(self, tensor, recipe)?,
             Action::Quantize(recipe) => {
                 let encoder = TensorEncoder::new(tensor, recipe, peak)?;
-                let kept = self.peaks.take_kept(index);
+                let kept = self.peaks.take_resident(index);
                 quantize(self, encoder, kept)?;
             }
         }
@@ -110,18 +110,14 @@ impl<'a> Writer<'_, 'a> {
     }
 
     fn copy_calibrated(&mut self, index: usize) -> Result<()> {
-        self.drain()?;
+        self.drain_to(0)?;
         for chunk in self.context.calibrated.wait_for(index)? {
             self.submit(move |_| chunk())?;
         }
         Ok(())
     }
 
-    /// Writes all that has been submitted.
-    fn drain(&mut self) -> Result<()> {
-        self.drain_to(0)
-    }
-
+    /// Writes chunks until at most so many are still `computing`. With 0 it empties the queue.
     fn drain_to(&mut self, computing: usize) -> Result<()> {
         while computing == 0 || self.computing > computing {
             self.context.work.progress.check()?;
@@ -146,9 +142,7 @@ impl<'a> Writer<'_, 'a> {
                 None => self.output.write(self.tensor, part, bytes)?,
             }
         }
-        self.current.errors.merge(&chunk.measured.errors);
-        self.current.scales.merge(&chunk.measured.scales);
-        self.current.passed_on.merge(&chunk.measured.passed_on);
+        self.current.merge(&chunk.measured);
         self.context.work.progress.advance(chunk.elements as u64);
         Ok(())
     }

@@ -27,7 +27,7 @@ pub trait Lane: Send {
     fn encode(&mut self, call: &Encode) -> Result<Encoded>;
 
     /// Present if the lane can keep its input for a later call.
-    fn keeper(&mut self) -> Option<&mut cuda::CudaLane> {
+    fn as_cuda(&mut self) -> Option<&mut cuda::CudaLane> {
         None
     }
 

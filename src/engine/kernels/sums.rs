@@ -128,6 +128,15 @@ pub struct Measured {
     pub passed_on: NonFinite,
 }
 
+impl Measured {
+    pub fn merge(&mut self, other: &Self) {
+        self.errors.merge(&other.errors);
+        self.scales.merge(&other.scales);
+        self.passed_on.nan += other.passed_on.nan;
+        self.passed_on.infinite += other.passed_on.infinite;
+    }
+}
+
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct NonFinite {
     pub nan: u64,
@@ -138,46 +147,26 @@ impl NonFinite {
     /// Of little-endian values. It finds none in a type other than the usual floats.
     pub fn count(dtype: Dtype, bytes: &[u8]) -> Self {
         match dtype {
-            Dtype::F16 => Self::among(
-                bytes,
-                |bits| f16::from_le_bytes(bits).is_finite(),
-                |bits| f16::from_le_bytes(bits).is_nan(),
-            ),
-            Dtype::BF16 => Self::among(
-                bytes,
-                |bits| bf16::from_le_bytes(bits).is_finite(),
-                |bits| bf16::from_le_bytes(bits).is_nan(),
-            ),
-            Dtype::F32 => Self::among(
-                bytes,
-                |bits| f32::from_le_bytes(bits).is_finite(),
-                |bits| f32::from_le_bytes(bits).is_nan(),
-            ),
-            Dtype::F64 => Self::among(
-                bytes,
-                |bits| f64::from_le_bytes(bits).is_finite(),
-                |bits| f64::from_le_bytes(bits).is_nan(),
-            ),
+            Dtype::F16 => Self::among(bytes, f16::from_le_bytes, f16::is_finite, f16::is_nan),
+            Dtype::BF16 => Self::among(bytes, bf16::from_le_bytes, bf16::is_finite, bf16::is_nan),
+            Dtype::F32 => Self::among(bytes, f32::from_le_bytes, f32::is_finite, f32::is_nan),
+            Dtype::F64 => Self::among(bytes, f64::from_le_bytes, f64::is_finite, f64::is_nan),
             _ => Self::default(),
         }
     }
 
-    fn among<const SIZE: usize>(
+    fn among<T: Copy, const SIZE: usize>(
         bytes: &[u8],
-        is_finite: impl Fn([u8; SIZE]) -> bool,
-        is_nan: impl Fn([u8; SIZE]) -> bool,
+        parse: impl Fn([u8; SIZE]) -> T,
+        is_finite: impl Fn(T) -> bool,
+        is_nan: impl Fn(T) -> bool,
     ) -> Self {
-        let values = bytes.as_chunks().0.iter().copied();
+        let values = bytes.as_chunks().0.iter().map(|&bits| parse(bits));
         // Without an early end, this loop is vectorized.
         if values.clone().fold(true, |all, value| all & is_finite(value)) {
             return Self::default();
         }
         let nan = values.clone().filter(|&value| is_nan(value)).count() as u64;
         Self { nan, infinite: values.filter(|&value| !is_finite(value)).count() as u64 - nan }
-    }
-
-    pub fn merge(&mut self, other: &Self) {
-        self.nan += other.nan;
-        self.infinite += other.infinite;
     }
 }

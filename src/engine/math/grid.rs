@@ -9,41 +9,40 @@ pub struct Grid {
     /// Neighbours in a row that share a step and an offset. A row's last group may be short.
     pub group: usize,
     /// Each group's step and offset, row by row.
-    pub lines: Vec<[f32; 2]>,
+    pub scales: Vec<[f32; 2]>,
     /// With it, a vector's levels have to be among its entries, and there are no offsets.
     pub codebook: Option<&'static Codebook>,
 }
 
 impl Grid {
     /// The index of the level that comes nearest to `weight`, and the value that it stands for.
-    pub fn nearest(&self, weight: f32, line: [f32; 2]) -> (u8, f32) {
-        let [step, offset] = line;
+    pub fn nearest(&self, weight: f32, scale: [f32; 2]) -> (u8, f32) {
+        let [step, offset] = scale;
         let scaled = if step == 0.0 { 0.0 } else { (weight + offset) / step };
         let levels = &self.levels;
         let above = levels.partition_point(|&level| level < scaled).clamp(1, levels.len() - 1);
         let index = above - usize::from(scaled - levels[above - 1] < levels[above] - scaled);
-        (index as u8, self.value(index as u8, line))
+        (index as u8, self.value(index as u8, scale))
     }
 
     /// The grid of some rows of a matrix of `cols` columns.
     pub fn of_rows(&self, rows: &[u32], cols: usize) -> Self {
         let groups = cols.div_ceil(self.group);
-        let lines = rows.iter().flat_map(|&row| &self.lines[row as usize * groups..][..groups]);
-        Self { levels: self.levels.clone(), lines: lines.copied().collect(), ..*self }
+        let scales = rows.iter().flat_map(|&row| &self.scales[row as usize * groups..][..groups]);
+        Self { levels: self.levels.clone(), scales: scales.copied().collect(), ..*self }
     }
 
     /// Fills `values` with what the indices of some rows of a matrix of `cols` columns stand for.
     pub fn decode(&self, first_row: usize, indices: &[u8], cols: usize, values: &mut [f32]) {
-        let lines = &self.lines[first_row * cols.div_ceil(self.group)..];
+        let scales = &self.scales[first_row * cols.div_ceil(self.group)..];
         let rows = values.chunks_mut(cols).zip(indices.chunks(cols));
         let groups = rows.flat_map(|(values, indices)| {
             values.chunks_mut(self.group).zip(indices.chunks(self.group))
         });
-        for ((values, indices), &line) in groups.zip(lines) {
-            values
-                .iter_mut()
-                .zip(indices)
-                .for_each(|(value, &index)| *value = self.value(index, line));
+        for ((values, indices), &scale) in groups.zip(scales) {
+            for (value, &index) in values.iter_mut().zip(indices) {
+                *value = self.value(index, scale);
+            }
         }
     }
 

@@ -197,7 +197,7 @@ pub trait Math: Sync {
     ) -> Result<Self::Matrix>;
 
     /// Samples a token from each row, given a number from 0 to 1 for each.
-    fn sample(&self, logits: &Self::Matrix, chances: &[f32]) -> Result<Vec<u32>>;
+    fn sample(&self, logits: &Self::Matrix, draws: &[f32]) -> Result<Vec<u32>>;
 
     /// Compares two models' logits, row by row. `next` are the tokens that really followed.
     fn score(&self, logits: [&Self::Matrix; 2], next: &[u32]) -> Result<Vec<Score>>;

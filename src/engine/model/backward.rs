@@ -23,18 +23,19 @@ pub struct Backward<'a, M: Gradients> {
 
 /// Where the steps of one batch put their gradients.
 struct Accumulator<'a, M: Gradients> {
-    backward: &'a Backward<'a, M>,
+    math: &'a M,
+    constants: &'a HashSet<usize>,
     pending: &'a mut ValueGradients<M::Matrix>,
 }
 
 impl<M: Gradients> Accumulator<'_, M> {
     fn add(&mut self, value: Value, gradient: impl FnOnce() -> Result<M::Matrix>) -> Result<()> {
-        if self.backward.constants.contains(&value.id) {
+        if self.constants.contains(&value.id) {
             return Ok(());
         }
         let mut sum = gradient()?;
         if let Some(earlier) = self.pending.remove(&value.id) {
-            sum = self.backward.runner.math.combine(sum, Binary::Add, &earlier)?;
+            sum = self.math.combine(sum, Binary::Add, &earlier)?;
         }
         self.pending.insert(value.id, sum);
         Ok(())
@@ -101,7 +102,7 @@ impl<'a, M: Gradients> Backward<'a, M> {
         pending: &mut ValueGradients<M::Matrix>,
         mut visit: impl FnMut(WeightId, &M::Matrix) -> Result<()>,
     ) -> Result<()> {
-        let mut sums = Accumulator { backward: self, pending };
+        let mut sums = Accumulator { math: self.runner.math, constants: &self.constants, pending };
         for step in loaded.layer.steps.iter().rev() {
             self.runner.progress.check()?;
             let Some(gradient) = sums.pending.remove(&step.output.id) else { continue };
@@ -145,8 +146,10 @@ impl<'a, M: Gradients> Backward<'a, M> {
             Op::Rearrange { input, runs } => {
                 sums.add(input, || self.rearrange(gradient, input, runs, values))
             }
-            Op::Rope { input, head_dim, table } => sums
-                .add(input, || math.rope(gradient, head_dim, &self.rope_tables[table], values.at)),
+            Op::Rope { input, head_dim, table } => {
+                let table = &self.rope_tables[table];
+                sums.add(input, || math.rope(gradient, head_dim, table, values.at))
+            }
             Op::Join { parts, runs } => {
                 let run = step.output.width / runs;
                 for (part, first) in parts.into_iter().zip([0, parts[0].width / runs]) {
@@ -156,15 +159,11 @@ impl<'a, M: Gradients> Backward<'a, M> {
                 Ok(())
             }
             Op::Attend { inputs, sinks, attention } => {
-                let (seen, sinks) =
-                    (inputs.map(|input| values.get(input)), sinks.map(|sinks| values.get(sinks)));
-                let found = math.attention_gradients(
-                    &gradient,
-                    seen,
-                    sinks,
-                    attention,
-                    values.at.sequences,
-                )?;
+                let seen = inputs.map(|input| values.get(input));
+                let sinks = sinks.map(|sinks| values.get(sinks));
+                let sequences = values.at.sequences;
+                let found =
+                    math.attention_gradients(&gradient, seen, sinks, attention, sequences)?;
                 sums.add(inputs.queries, || Ok(found.queries))?;
                 sums.add(inputs.keys, || Ok(found.keys))?;
                 sums.add(inputs.values, || Ok(found.values))

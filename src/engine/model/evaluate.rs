@@ -123,7 +123,8 @@ pub fn evaluate<M: Math>(
     let divergence = |scores: &[Score]| mean(scores, |score| score.kl_divergence);
     let perplexity =
         |model: usize| mean(&scores, |score| score.negative_log_likelihood[model]).exp();
-    let (kl_divergence, perplexities) = (divergence(&scores), [perplexity(0), perplexity(1)]);
+    let kl_divergence = divergence(&scores);
+    let perplexities = [perplexity(0), perplexity(1)];
     if !perplexities[0].is_finite() {
         return Err(not_finite("original model"));
     }

@@ -69,29 +69,23 @@ impl<'a, M: Math> Runner<'a, M> {
 
     /// Loads all but the layer's experts, which are loaded as they are needed.
     pub fn load<'l>(&self, layer: &'l Layer) -> Result<Loaded<'l, M>> {
-        let mut loaded = Loaded { layer, matrices: HashMap::new(), vectors: HashMap::new() };
-        self.load_into(&mut loaded, layer, None).map(|()| loaded)
+        self.load_steps(layer, layer.steps.iter(), None)
     }
 
     pub(super) fn load_with_experts<'l>(&self, layer: &'l Layer) -> Result<Loaded<'l, M>> {
-        let mut loaded = self.load(layer)?;
-        layer.inner().try_for_each(|expert| self.load_into(&mut loaded, expert, None))?;
-        Ok(loaded)
+        let layers = [layer].into_iter().chain(layer.inner());
+        self.load_steps(layer, layers.flat_map(|layer| &layer.steps), None)
     }
 
-    /// Shares whatever the layer `around` the expert has loaded of it.
-    fn load_expert<'l>(&self, layer: &'l Layer, around: &Loaded<M>) -> Result<Loaded<'l, M>> {
-        let mut loaded = Loaded { layer, matrices: HashMap::new(), vectors: HashMap::new() };
-        self.load_into(&mut loaded, layer, Some(around)).map(|()| loaded)
-    }
-
-    fn load_into(
+    /// Loads the weights of these `steps`, except those that are in `shared` already.
+    fn load_steps<'l>(
         &self,
-        loaded: &mut Loaded<M>,
-        layer: &Layer,
+        layer: &'l Layer,
+        steps: impl Iterator<Item = &'l Step>,
         shared: Option<&Loaded<M>>,
-    ) -> Result<()> {
-        for step in &layer.steps {
+    ) -> Result<Loaded<'l, M>> {
+        let mut loaded = Loaded { layer, matrices: HashMap::new(), vectors: HashMap::new() };
+        for step in steps {
             if let Some(weight) = step.op.matrix() {
                 let known = shared.and_then(|shared| shared.matrices.get(&weight)).cloned();
                 let matrix =
@@ -102,7 +96,7 @@ impl<'a, M: Math> Runner<'a, M> {
                 loaded.vectors.insert(weight, known.map_or_else(|| self.load_vector(weight), Ok)?);
             }
         }
-        Ok(())
+        Ok(loaded)
     }
 
     /// Takes the batches through a layer. A cache serves a single batch.
@@ -134,9 +128,8 @@ impl<'a, M: Math> Runner<'a, M> {
     ) -> Result<()> {
         // Experts take all batches at once, so that each is loaded once.
         let is_plain = |step: &Step| !matches!(step.op, Op::Experts(_));
-        for steps in
-            loaded.layer.steps[steps].chunk_by(|first, second| is_plain(first) && is_plain(second))
-        {
+        let steps = &loaded.layer.steps[steps];
+        for steps in steps.chunk_by(|first, second| is_plain(first) && is_plain(second)) {
             if let Op::Experts(mixture) = &steps[0].op {
                 let outputs = self.mix_experts(loaded, mixture, batches)?;
                 for (batch, output) in batches.iter_mut().zip(outputs) {
@@ -170,7 +163,9 @@ impl<'a, M: Math> Runner<'a, M> {
         let mut outputs = self.math.zeros(Batch::rows(batches), mixture.input.width)?;
         let experts =
             || mixture.experts.iter().zip(&routes).filter(|(_, route)| !route.rows.is_empty());
-        let load = |expert: &'m Expert| self.load_expert(&expert.layer, loaded);
+        let load = |Expert { layer, .. }: &'m Expert| {
+            self.load_steps(layer, layer.steps.iter(), Some(loaded))
+        };
         // An expert is loaded while the one before it runs.
         let is_ahead = |expert: &Expert| {
             expert.layer.matrices().any(|weight| !loaded.matrices.contains_key(&weight))
@@ -236,14 +231,12 @@ impl<'a, M: Math> Runner<'a, M> {
     ) -> Result<M::Matrix> {
         let math = self.math;
         match step.op {
-            Op::Load(_) | Op::Experts(_) => unreachable!("`run` takes these steps itself"),
+            Op::Load(_) | Op::Experts(_) => unreachable!("`run_steps` takes these steps itself"),
             Op::Embed(weight) => math.look_up(&loaded.matrices[&weight], batch.current_tokens()),
             Op::Linear { input, weight } => {
                 let replaced = self.hooked(Activation::InputOf(weight), batch.get(input))?;
-                math.matmul(
-                    replaced.as_ref().unwrap_or(batch.get(input)),
-                    &loaded.matrices[&weight],
-                )
+                let inputs = replaced.as_ref().unwrap_or(batch.get(input));
+                math.matmul(inputs, &loaded.matrices[&weight])
             }
             Op::Elementwise { input, function, other } => {
                 let other =
@@ -255,12 +248,10 @@ impl<'a, M: Math> Runner<'a, M> {
                 math.rms_norm(batch.get(input), run, gains.map(|gains| batch.get(gains)), epsilon)
             }
             Op::Rearrange { input, runs } => math.rearrange(batch.get(input), runs),
-            Op::Rope { input, head_dim, table } => math.rope(
-                self.take(step, batch, input)?,
-                head_dim,
-                &self.rope_tables[table],
-                batch.at,
-            ),
+            Op::Rope { input, head_dim, table } => {
+                let heads = self.take(step, batch, input)?;
+                math.rope(heads, head_dim, &self.rope_tables[table], batch.at)
+            }
             Op::Join { parts, runs } => math.join(parts.map(|part| batch.get(part)), runs),
             Op::ReadRows { ref parts, ref ngrams } => {
                 let rows = tables::read_rows(self.model, parts, ngrams.as_ref(), batch)?;
@@ -295,12 +286,10 @@ impl<'a, M: Math> Runner<'a, M> {
             }
             Op::Scan { inputs, decays, rates, key_dim } => {
                 let empty = || math.zeros(batch.at.sequences, key_dim * inputs.values.width);
-                let mut state = cache
-                    .as_mut()
-                    .and_then(|cache| cache.take_state(step))
-                    .map_or_else(empty, Ok)?;
-                let (inputs, rates) =
-                    (inputs.map(|input| batch.get(input)), rates.map(|rates| batch.get(rates)));
+                let cached = cache.as_mut().and_then(|cache| cache.take_state(step));
+                let mut state = cached.map_or_else(empty, Ok)?;
+                let inputs = inputs.map(|input| batch.get(input));
+                let rates = rates.map(|rates| batch.get(rates));
                 let output = math.scan(inputs, batch.get(decays), rates, &mut state)?;
                 if let Some(cache) = cache {
                     cache.keep_state(step, state);

@@ -25,7 +25,7 @@ pub const FIRST_TOKENS_AT_ONCE: usize = 512;
 /// Evaluation takes so many tokens at once, or else one sequence.
 const EVALUATED_AT_ONCE: usize = 512;
 /// Square matrices of an input's width that are held at once: two sums and two factors.
-const SQUARES: usize = 4;
+const SQUARE_MATRICES: usize = 4;
 /// Sampling takes as many sequences at once as fit in these bytes, within these bounds.
 const SAMPLING_BYTES: u64 = 3 << 30;
 const SAMPLED_AT_ONCE: RangeInclusive<usize> = 64..=512;
@@ -79,7 +79,8 @@ impl Model {
     }
 
     fn widths(&self) -> Widths {
-        let (mut widths, mut held) = (Widths::default(), 0);
+        let mut widths = Widths::default();
+        let mut held = 0;
         for layer in &self.spec().body {
             for Step { op, output, last_uses } in &layer.steps {
                 if let Op::Experts(mixture) = op {
@@ -145,7 +146,7 @@ impl Model {
     pub fn expert_bytes(&self, expert: &Expert, rows: usize) -> u64 {
         let widths = || expert.layer.steps.iter().map(|step| step.output.width);
         let running = 2 * rows.min(EXPERT_ROWS) * widths().sum::<usize>();
-        let sums = SQUARES * widths().max().unwrap_or(0).pow(2);
+        let sums = SQUARE_MATRICES * widths().max().unwrap_or(0).pow(2);
         2 * self.own_bytes(&expert.layer)
             + bytes(5 * rows * expert.input.width + running + sums)
             + self.rounding_bytes()
@@ -166,7 +167,7 @@ impl Model {
         };
         self.running_bytes(2 * all, 2 * batch_tokens(tokens))
             + twice.saturating_sub(self.largest_layer_bytes())
-            + bytes(SQUARES * self.widest_input().pow(2))
+            + bytes(SQUARE_MATRICES * self.widest_input().pow(2))
             + bytes(2 * HELD_OUT_ROWS.min(all) * self.widest_input())
             + bytes(drift * self.spec().hidden + self.spec().steps().map(state).max().unwrap_or(0))
             + self.rounding_bytes()

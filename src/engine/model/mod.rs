@@ -143,8 +143,9 @@ fn gather<'a>(
     let find = |(weight, place): (&Weight, &Place)| {
         let found = by_name.get(&place.tensor).map(|tensor| tensor.transformed(&place.steps));
         let found = found.transpose()?.filter(|tensor| tensor.shape == weight.shape);
-        let lost = || std::io::Error::other(format!("`{}` does not read back", weight.name));
-        Ok(found.ok_or_else(lost)?)
+        let Weight { name, shape, .. } = weight;
+        let missing = || format!("no tensor holds the weight `{name}` with the shape {shape:?}");
+        Ok(found.ok_or_else(|| std::io::Error::other(missing()))?)
     };
     spec.weights.iter().zip(places).map(find).collect()
 }

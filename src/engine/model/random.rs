@@ -19,7 +19,7 @@ impl Random {
     }
 
     /// From 0 up to, but never reaching, 1.
-    pub fn chance(&mut self) -> f32 {
+    pub fn uniform(&mut self) -> f32 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -27,6 +27,6 @@ impl Random {
     }
 
     pub fn below(&mut self, limit: usize) -> u32 {
-        (f64::from(self.chance()) * limit as f64) as u32
+        (f64::from(self.uniform()) * limit as f64) as u32
     }
 }

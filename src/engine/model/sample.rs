@@ -10,7 +10,7 @@ use crate::engine::tensor::FloatReader;
 
 /// One sequence in so many starts as a document does, and for a chat model the next is a conversation.
 /// The rest start with a random token, which leads the model to more kinds of text than it would choose.
-const PROPER_START: usize = 4;
+const DOCUMENT_START: usize = 4;
 
 /// The text that a model is to write.
 #[derive(Clone, Copy)]
@@ -38,11 +38,11 @@ pub fn sample<M: Math>(
     for first in (0..count).step_by(at_once) {
         let sequences = at_once.min(count - first);
         let start = |sequence: usize| {
-            let proper = spec.first_token.filter(|_| sequence.is_multiple_of(PROPER_START));
-            prefix.or(proper).unwrap_or_else(|| random.below(spec.vocabulary))
+            let usual = spec.first_token.filter(|_| sequence.is_multiple_of(DOCUMENT_START));
+            prefix.or(usual).unwrap_or_else(|| random.below(spec.vocabulary))
         };
         let mut written: Vec<_> = (0..sequences).map(start).collect();
-        let chats = (1..sequences).step_by(PROPER_START);
+        let chats = (1..sequences).step_by(DOCUMENT_START);
         let mut chats = Vec::from_iter(chats.filter_map(|at| Some((at, turns?.begin()))));
         let mut follow_template = |latest: &mut [u32]| {
             chats.iter_mut().for_each(|(at, chat)| latest[*at] = chat.next(latest[*at]));
@@ -59,12 +59,12 @@ pub fn sample<M: Math>(
                 runner.run(loaded, &mut batches, Some(&mut cache))?;
                 runner.count(layer, sequences);
             }
-            let chances: Vec<_> = (0..sequences).map(|_| random.chance()).collect();
-            written.extend(runner.math.sample(&*runner.logits(&head, &batches[0])?, &chances)?);
+            let draws: Vec<_> = (0..sequences).map(|_| random.uniform()).collect();
+            written.extend(runner.math.sample(&*runner.logits(&head, &batches[0])?, &draws)?);
             let latest = &mut written[(first_position + 1) * sequences..];
             if first_position == 0 && prefix.is_some() {
-                let improper = (0..sequences).filter(|at| !at.is_multiple_of(PROPER_START));
-                improper.for_each(|at| latest[at] = random.below(spec.vocabulary));
+                let randomized = (0..sequences).filter(|at| !at.is_multiple_of(DOCUMENT_START));
+                randomized.for_each(|at| latest[at] = random.below(spec.vocabulary));
             }
             follow_template(latest);
         }

@@ -44,9 +44,8 @@ pub fn read_rows<T>(
 fn hashed_rows<T>(model: &Model, ngrams: &Ngrams, batch: &Batch<T>) -> Result<Vec<u64>> {
     let integers = |weight: WeightId| -> Result<Vec<i64>> {
         let tensor = &model.weights[weight];
-        Ok(bytemuck::pod_collect_to_vec(
-            &tensor.values()?.0.read_vec(0, tensor.elements() as usize)?,
-        ))
+        let bytes = tensor.values()?.0.read_vec(0, tensor.elements() as usize)?;
+        Ok(bytemuck::pod_collect_to_vec(&bytes))
     };
     let multipliers = integers(ngrams.multipliers)?;
     let heads = Vec::from_iter(integers(ngrams.sizes)?.into_iter().zip(integers(ngrams.offsets)?));
@@ -56,11 +55,10 @@ fn hashed_rows<T>(model: &Model, ngrams: &Ngrams, batch: &Batch<T>) -> Result<Ve
         let mut hash = multipliers[0].wrapping_mul(batch.tokens[at].into());
         let earlier = batch.tokens[..=at].iter().rev().step_by(sequences).skip(1);
         let mut earlier = earlier.take_while(|&&token| token != ngrams.end_of_text).fuse();
-        for (multiplier, heads) in
-            multipliers[1..].iter().zip(heads.chunks(heads.len() / (ngrams.longest - 1)))
-        {
-            hash ^=
-                multiplier.wrapping_mul((*earlier.next().unwrap_or(&ngrams.end_of_text)).into());
+        let heads_by_length = heads.chunks(heads.len() / (ngrams.longest - 1));
+        for (multiplier, heads) in multipliers[1..].iter().zip(heads_by_length) {
+            let token = *earlier.next().unwrap_or(&ngrams.end_of_text);
+            hash ^= multiplier.wrapping_mul(token.into());
             // A size of zero gives a row that no table has.
             let row = |&(size, offset): &(i64, i64)| {
                 hash.checked_rem_euclid(size).map_or(-1, |row| row.wrapping_add(offset))

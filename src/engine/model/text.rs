@@ -48,11 +48,9 @@ impl Sequences {
 
     /// The starts of the first few sequences.
     pub fn excerpt(&self, count: usize, length: usize) -> Self {
-        let (length, sequences) = (length.min(self.length), self.tokens.chunks(self.length));
-        Self {
-            length,
-            tokens: sequences.take(count).flat_map(|all| &all[..length]).copied().collect(),
-        }
+        let length = length.min(self.length);
+        let sequences = self.tokens.chunks(self.length).take(count);
+        Self { length, tokens: sequences.flat_map(|all| &all[..length]).copied().collect() }
     }
 
     /// Whether more than a tenth of this lies in passages that `other` has too.
@@ -112,13 +110,11 @@ impl<'a> Tokenizer<'a> {
     pub fn encode(&self, texts: &[&str]) -> Result<Tokenized> {
         let encoded = tokenize::encode(&self.definition, texts)?.map_err(unusable)?;
         let mut tokens = encoded.texts.iter().flatten().chain(&encoded.prefix);
-        match tokens.find(|&&id| id as usize >= self.model.vocabulary) {
-            Some(id) => Err(unusable(format!("it gives the token {id}, which the model lacks"))),
-            None => {
-                self.prefix.get_or_init(|| encoded.prefix);
-                Ok(encoded)
-            }
+        if let Some(id) = tokens.find(|&&id| id as usize >= self.model.vocabulary) {
+            return Err(unusable(format!("it gives the token {id}, which the model lacks")));
         }
+        self.prefix.get_or_init(|| encoded.prefix);
+        Ok(encoded)
     }
 
     /// The token that it puts before every text, if any.
@@ -136,7 +132,8 @@ impl<'a> Tokenizer<'a> {
 
     /// Of a text longer than is wanted, passages from all over it.
     pub fn for_calibration(&self, text: &str, wanted: usize, length: usize) -> Result<Sequences> {
-        let (count, passage_bytes) = (wanted.div_ceil(length), length * BYTES_PER_TOKEN);
+        let count = wanted.div_ceil(length);
+        let passage_bytes = length * BYTES_PER_TOKEN;
         let spacing = passage_bytes.max(text.len() / count);
         let passage = |start: usize| {
             &text[text.floor_char_boundary(start)..text.floor_char_boundary(start + passage_bytes)]
@@ -164,7 +161,7 @@ impl<'a> Tokenizer<'a> {
         let shares = RANDOM_SHARES.iter().cycle().take(wanted);
         let tokens = shares.flat_map(|share| text.iter().map(move |token| (share, token)));
         let mix =
-            |(&share, &token)| if random.chance() < share { random.below(known) } else { token };
+            |(&share, &token)| if random.uniform() < share { random.below(known) } else { token };
         let tokens = tokens.take(wanted).map(mix);
         cut("calibration", prefix, &tokens.collect::<Vec<_>>(), length, wanted.div_ceil(length))
     }
@@ -190,7 +187,8 @@ fn cut(
     let prefix = prefix.as_slice();
     let room = longest - prefix.len();
     let tokens = &tokens[..tokens.len().min(limit * room)];
-    let (count, taken) = (tokens.len().div_ceil(room), tokens.len() / tokens.len().div_ceil(room));
+    let count = tokens.len().div_ceil(room);
+    let taken = tokens.len() / count;
     let sequences = tokens.chunks_exact(taken).take(count);
     let tokens = sequences.flat_map(|tokens| [prefix, tokens].concat()).collect();
     Ok(Sequences { length: prefix.len() + taken, tokens })

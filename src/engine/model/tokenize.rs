@@ -8,7 +8,7 @@ use crate::engine::base::error::Result;
 
 pub const TASK: &str = "tokenize";
 /// The limits grow with the bytes of the definition and the texts.
-const LEAST: Limits = Limits { memory_bytes: 128 << 20, cpu_seconds: 5 };
+const MIN_LIMITS: Limits = Limits { memory_bytes: 128 << 20, cpu_seconds: 5 };
 const MEMORY_PER_BYTE: u64 = 48;
 const BYTES_PER_SECOND: u64 = 512 << 10;
 
@@ -24,8 +24,8 @@ pub struct Tokenized {
 pub fn encode(definition: &str, texts: &[&str]) -> Result<Answer<Tokenized>> {
     let bytes = texts.iter().chain([&definition]).map(|text| text.len() as u64).sum::<u64>();
     let limits = Limits {
-        memory_bytes: LEAST.memory_bytes + bytes * MEMORY_PER_BYTE,
-        cpu_seconds: LEAST.cpu_seconds + bytes / BYTES_PER_SECOND,
+        memory_bytes: MIN_LIMITS.memory_bytes + bytes * MEMORY_PER_BYTE,
+        cpu_seconds: MIN_LIMITS.cpu_seconds + bytes / BYTES_PER_SECOND,
     };
     contained::run(TASK, &(definition, texts), limits)
 }
@@ -33,7 +33,9 @@ pub fn encode(definition: &str, texts: &[&str]) -> Result<Answer<Tokenized>> {
 pub fn serve() -> std::io::Result<()> {
     contained::answer(|(definition, texts): (String, Vec<String>)| {
         let encoded = std::panic::catch_unwind(|| encode_here(&definition, &texts));
-        encoded.map_err(|_| "it is damaged")?.map_err(|error| error.to_string())
+        encoded
+            .map_err(|_| "the tokenizer library crashed on it")?
+            .map_err(|error| error.to_string())
     })
 }
 

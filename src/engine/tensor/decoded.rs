@@ -27,10 +27,10 @@ pub struct SpanScales {
 
 impl SpanScales {
     pub fn call(&self, output: FloatType) -> Decode<'_> {
-        let Self { format, steps, zero_points, minimums, .. } = self;
+        let Self { format, tiling, ref steps, ref zero_points, ref minimums } = *self;
         Decode {
-            input: DecodeInput::Codes { format: *format, steps, zero_points, minimums },
-            tiling: self.tiling,
+            input: DecodeInput::Codes { format, steps, zero_points, minimums },
+            tiling,
             output,
         }
     }
@@ -141,17 +141,14 @@ impl Source for BlockDecoder {
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        let (kind, decoded_block) = (self.kind, 4 * self.kind.weights());
-        let (start, end) = (
-            offset / decoded_block * decoded_block,
-            (offset + buffer.len() as u64).next_multiple_of(decoded_block),
-        );
-        let bytes = self
-            .bytes
-            .read_vec(kind.bytes_for(start / 4), kind.bytes_for((end - start) / 4) as usize)?;
-        let values = CpuKernels::default()
-            .decode_blocks(&DecodeBlocks { kind, bytes: &bytes, output: FloatType::F32 })
-            .values;
+        let kind = self.kind;
+        let decoded_block = 4 * kind.weights();
+        let start = offset / decoded_block * decoded_block;
+        let end = (offset + buffer.len() as u64).next_multiple_of(decoded_block);
+        let length = kind.bytes_for((end - start) / 4) as usize;
+        let bytes = self.bytes.read_vec(kind.bytes_for(start / 4), length)?;
+        let call = DecodeBlocks { kind, bytes: &bytes, output: FloatType::F32 };
+        let values = CpuKernels::default().decode_blocks(&call).values;
         buffer.copy_from_slice(&values[(offset - start) as usize..][..buffer.len()]);
         Ok(())
     }

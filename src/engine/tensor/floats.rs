@@ -68,7 +68,8 @@ impl FloatReader {
     /// The largest magnitude in a span of the flat tensor.
     pub fn peak(&self, span: Span) -> Result<f32> {
         let (width, end) = (self.float.bytes(), span.col + span.cols);
-        let (mut words, mut peak) = (vec![0u32; span.cols.min(STREAM_ELEMENTS) as usize], 0f32);
+        let mut words = vec![0u32; span.cols.min(STREAM_ELEMENTS) as usize];
+        let mut peak = 0f32;
         for start in (span.col..end).step_by(STREAM_ELEMENTS as usize) {
             let count = STREAM_ELEMENTS.min(end - start) as usize;
             let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..count * width];

@@ -103,17 +103,15 @@ impl Merged {
         let mut squares = vec![0.0; self.cols as usize];
         self.for_each_block(0..self.rows, |_, values| {
             for row in values.chunks(squares.len()) {
-                squares
-                    .iter_mut()
-                    .zip(row)
-                    .for_each(|(sum, &value)| *sum += f64::from(value).powi(2));
+                for (sum, &value) in squares.iter_mut().zip(row) {
+                    *sum += f64::from(value).powi(2);
+                }
             }
             Ok(())
         })?;
         let factors = read_all(magnitudes)?.into_iter().zip(squares);
-        Ok(known
-            .insert(factors.map(|(magnitude, squares)| factor(magnitude, squares)).collect())
-            .clone())
+        let factors = factors.map(|(magnitude, squares)| factor(magnitude, squares));
+        Ok(known.insert(factors.collect()).clone())
     }
 
     fn rescale(&self, rows: Range<u64>, values: &mut [f32]) -> Result<()> {
@@ -147,17 +145,16 @@ impl Source for Merged {
         let float = self.base.float;
         let start = offset / float.bytes() as u64;
         let end = start + (buffer.len() / float.bytes()) as u64;
-        let filled =
-            self.for_each_block(start / self.cols..end.div_ceil(self.cols), |rows, values| {
-                let first = rows.start * self.cols;
-                let wanted = start.max(first)..end.min(rows.end * self.cols);
-                self.rescale(rows, values)?;
-                let values =
-                    &values[(wanted.start - first) as usize..(wanted.end - first) as usize];
-                let place = (wanted.start - start) as usize * float.bytes();
-                narrow(float, values, &mut buffer[place..][..values.len() * float.bytes()]);
-                Ok(())
-            });
+        let rows = start / self.cols..end.div_ceil(self.cols);
+        let filled = self.for_each_block(rows, |rows, values| {
+            let first = rows.start * self.cols;
+            let wanted = start.max(first)..end.min(rows.end * self.cols);
+            self.rescale(rows, values)?;
+            let values = &values[(wanted.start - first) as usize..(wanted.end - first) as usize];
+            let place = (wanted.start - start) as usize * float.bytes();
+            narrow(float, values, &mut buffer[place..][..values.len() * float.bytes()]);
+            Ok(())
+        });
         filled.map_err(io::Error::other)
     }
 }

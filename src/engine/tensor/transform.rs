@@ -120,7 +120,12 @@ impl Transform {
             Self::Map(_) => {}
             Self::Reshape(_) if view.is_contiguous() => view.axes = Axis::row_major(shape_after),
             Self::Reshape(_) => {
-                view = View::contiguous(Arc::new(Joined::new(vec![view], 1)), 0, bits, shape_after);
+                view = View::contiguous(
+                    Arc::new(Interleaved::new(vec![view], 1)),
+                    0,
+                    bits,
+                    shape_after,
+                );
             }
             Self::Transpose => view.axes.swap(rank - 2, rank - 1),
             Self::Index(entry) => view.offset += entry * view.axes.remove(0).stride * element_bytes,
@@ -149,11 +154,8 @@ impl Tensor {
     fn after(self, step: &Transform) -> Result<Self> {
         let shape = step.shape_after(&self.shape);
         if let Transform::Map(function) = *step {
-            let source = Arc::new(Mapped {
-                reader: FloatReader::new(&self)?,
-                function,
-                output: FloatType::F32,
-            });
+            let reader = FloatReader::new(&self)?;
+            let source = Arc::new(Mapped { reader, function, output: FloatType::F32 });
             let storage = Storage::Plain(View::contiguous(source, 0, 32, &shape));
             return Ok(Self { dtype: Dtype::F32, storage, ..self });
         }
@@ -172,11 +174,8 @@ impl Tensor {
         let output =
             FloatType::for_reading(other.dtype).filter(|float| float.dtype() != self.dtype);
         let Some(output) = output else { return Ok(self.clone()) };
-        let source = Arc::new(Mapped {
-            reader: FloatReader::new(self)?,
-            function: Function::Add(-0.0),
-            output,
-        });
+        let reader = FloatReader::new(self)?;
+        let source = Arc::new(Mapped { reader, function: Function::Add(-0.0), output });
         let view = View::contiguous(source, 0, 8 * output.bytes() as u32, &self.shape);
         Ok(Self { dtype: output.dtype(), storage: Storage::Plain(view), ..self.clone() })
     }
@@ -204,7 +203,7 @@ impl Tensor {
         shape[axis] = parts.iter().map(|part| part.shape[axis]).sum();
         let views = parts.iter().map(|part| Ok(part.values()?.0)).collect::<Result<Vec<_>>>()?;
         let bits = views[0].bits;
-        let source = Arc::new(Joined::new(views, shape[..axis].iter().product()));
+        let source = Arc::new(Interleaved::new(views, shape[..axis].iter().product()));
         Ok(Self {
             storage: storage_like(first, View::contiguous(source, 0, bits, &shape)),
             stored_bytes: parts.iter().map(|part| part.stored_bytes).sum(),
@@ -287,9 +286,8 @@ impl Source for Permuted {
             let (now, later) = buffer.split_at_mut((run.end - run.start) as usize * size);
             match &window {
                 Some(window) => {
-                    now.copy_from_slice(
-                        &window[(run.start - first) as usize * size..][..now.len()],
-                    );
+                    let start = (run.start - first) as usize * size;
+                    now.copy_from_slice(&window[start..][..now.len()]);
                 }
                 None => self.view.read(run.start, now)?,
             }
@@ -300,14 +298,14 @@ impl Source for Permuted {
 }
 
 /// Views that take turns: each gives one piece of its elements, and then the next one does.
-struct Joined {
+struct Interleaved {
     views: Vec<View>,
     /// Where each view's piece ends within one round, in elements.
     ends: Vec<u64>,
     rounds: u64,
 }
 
-impl Joined {
+impl Interleaved {
     fn new(views: Vec<View>, rounds: u64) -> Self {
         let accumulate = |end: &mut u64, view: &View| {
             *end += view.elements() / rounds;
@@ -321,7 +319,7 @@ impl Joined {
     }
 }
 
-impl Source for Joined {
+impl Source for Interleaved {
     fn size(&self) -> u64 {
         self.rounds * self.round_elements() * self.views[0].element_bytes() as u64
     }

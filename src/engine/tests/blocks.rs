@@ -23,17 +23,10 @@ fn weights(rng: &mut StdRng, count: usize) -> Vec<f32> {
         let change = rng.random_range(0..12);
         let draw = |_| {
             let value = 0.05 * rng.sample(StudentT::new(4f32).unwrap());
-            [
-                0.0 * value,
-                1e-7 * value,
-                1e-30 * value,
-                0.37,
-                value.abs() + 1.0,
-                (value * 8.0).round(),
-            ]
-            .get(change)
-            .copied()
-            .unwrap_or(value)
+            let on_grid = (value * 8.0).round();
+            let changed =
+                [0.0 * value, 1e-7 * value, 1e-30 * value, 0.37, value.abs() + 1.0, on_grid];
+            changed.get(change).copied().unwrap_or(value)
         };
         Vec::from_iter((0..96).map(draw))
     };
@@ -58,12 +51,8 @@ fn assert_same_as_plain_cpu(lane: &mut dyn Lane, kinds: &[BlockType], blocks: us
         let [expected, found] = [&mut plain, &mut *lane].map(|lane| {
             lane.input(input.len()).unwrap().copy_from_slice(input);
             let encoded = lane.encode_blocks(&call).unwrap();
-            (
-                lane.decode_blocks(&DecodeBlocks { kind, bytes: &encoded.bytes, output: float })
-                    .unwrap()
-                    .values,
-                encoded,
-            )
+            let decode = DecodeBlocks { kind, bytes: &encoded.bytes, output: float };
+            (lane.decode_blocks(&decode).unwrap().values, encoded)
         });
         let case = format!("{kind} from {dtype}, search {search}, weighted {is_weighted}");
         assert!(expected.1.bytes == found.1.bytes && expected.0 == found.0, "{case}");
@@ -123,25 +112,13 @@ fn nvrtc_compiles_every_block_type() {
         BlockType::ALL.iter().zip(cards).zip(FLOATS.into_iter().cycle())
     {
         let encode = |search| {
-            Program::encode_blocks(&EncodeBlocks {
-                kind,
-                search,
-                input: float,
-                count: 0,
-                importance: &[],
-            })
+            let call = EncodeBlocks { kind, search, input: float, count: 0, importance: &[] };
+            Program::encode_blocks(&call)
         };
-        for program in [
-            encode(false),
-            encode(true),
-            Program::decode_blocks(&DecodeBlocks { kind, bytes: &[], output: float }),
-        ] {
-            assert!(
-                program
-                    .compile(card)
-                    .unwrap_or_else(|error| panic!("{kind}: {error}"))
-                    .starts_with(b"\x7fELF")
-            );
+        let decode = Program::decode_blocks(&DecodeBlocks { kind, bytes: &[], output: float });
+        for program in [encode(false), encode(true), decode] {
+            let cubin = program.compile(card).unwrap_or_else(|error| panic!("{kind}: {error}"));
+            assert!(cubin.starts_with(b"\x7fELF"));
         }
     }
 }

@@ -5,11 +5,14 @@ use serde_json::{Value, json};
 
 use super::cases::{Case, cases};
 use super::harness::{self, Ran};
+use crate::engine::base::error::Result;
 use crate::engine::io::Span;
 use crate::engine::job::Device;
 use crate::engine::kernels::cuda::{CudaLane, Gpu, Program};
 use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Encode, Lane, Quantizer};
+use crate::engine::math::CudaMath;
 use crate::engine::recipe::Order;
+use crate::engine::report::TensorReport;
 use crate::engine::scheme::FloatType;
 
 /// Every size of team and both alignments.
@@ -23,9 +26,8 @@ fn assert_same_as_cpu(device: &mut Device, case: &Case, float: &str) {
             (Ok(expected), Ok(found)) => {
                 assert!(expected.file == found.file, "{options} after {case}");
                 let (a, b) = (&expected.report.tensors[0], &found.report.tensors[0]);
-                let exact = |t: &crate::engine::report::TensorReport| {
-                    (t.zero_ratio, t.positive_ratio, t.scale_min, t.scale_max)
-                };
+                let exact =
+                    |t: &TensorReport| (t.zero_ratio, t.positive_ratio, t.scale_min, t.scale_max);
                 assert_eq!(exact(a), exact(b), "{options} after {case}");
                 for (a, b) in [
                     (a.errors.rmse, b.errors.rmse),
@@ -39,17 +41,11 @@ fn assert_same_as_cpu(device: &mut Device, case: &Case, float: &str) {
                         "{options} after {case}: {a} against {b}"
                     );
                 }
-                assert_eq!(
-                    json!(expected.report.warnings.len()),
-                    json!(found.report.warnings.len()),
-                    "{case}"
-                );
+                assert_eq!(expected.report.warnings.len(), found.report.warnings.len(), "{case}");
                 Some(found)
             }
             (expected, found) => {
-                let message = |result: Result<Ran, crate::engine::base::error::Error>| {
-                    result.err().map(|error| error.to_string())
-                };
+                let message = |result: Result<Ran>| result.err().map(|error| error.to_string());
                 assert_eq!(message(expected), message(found), "{options} after {case}");
                 None
             }
@@ -113,9 +109,7 @@ fn gpu_gives_the_bytes_of_the_cpu() {
 fn nvrtc_compiles_every_kind_of_kernel() {
     let oldest_and_newest = [(7, 5), (9, 0), (12, 0)].into_iter().cycle();
     for card in [(7, 5), (12, 0)] {
-        assert!(
-            crate::engine::math::CudaMath::program().compile(card).unwrap().starts_with(b"\x7fELF")
-        );
+        assert!(CudaMath::program().compile(card).unwrap().starts_with(b"\x7fELF"));
     }
     let floats =
         [FloatType::Bf16, FloatType::F32, FloatType::F32, FloatType::F16].into_iter().cycle();
@@ -133,17 +127,9 @@ fn nvrtc_compiles_every_kind_of_kernel() {
         let codes = DecodeInput::Codes { format, steps: &[], zero_points: &[], minimums: &[] };
         let input = if index % 7 == 0 { DecodeInput::Floats(FloatType::F16) } else { codes };
         let importance = &[1.0][..usize::from(index % 4 == 1)];
-        let programs = [
-            Program::encode(&Encode {
-                quantizer: &quantizer,
-                input: float,
-                tiling,
-                preset,
-                importance,
-            }),
-            Program::decode(&Decode { input, tiling, output: float }),
-        ];
-        for program in programs {
+        let encode = Encode { quantizer: &quantizer, input: float, tiling, preset, importance };
+        let decode = Decode { input, tiling, output: float };
+        for program in [Program::encode(&encode), Program::decode(&decode)] {
             let cubin = program.compile(card).unwrap_or_else(|error| panic!("{case}: {error}"));
             assert!(cubin.starts_with(b"\x7fELF"), "{case}");
         }
@@ -153,6 +139,6 @@ fn nvrtc_compiles_every_kind_of_kernel() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_ptx_for_a_card_that_it_does_not_know() {
-    let ptx = crate::engine::math::CudaMath::program().compile((99, 0)).unwrap();
+    let ptx = CudaMath::program().compile((99, 0)).unwrap();
     assert!(ptx.ends_with(&[0]) && String::from_utf8(ptx).unwrap().contains(".target sm_1"));
 }

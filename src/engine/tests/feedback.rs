@@ -23,7 +23,7 @@ fn sweep(matrix: &mut [f64], size: usize, pivot: usize) {
 }
 
 /// The levels that are nearest to a weight or, with a codebook, to a vector whose misses have `costs`.
-fn nearest(grid: &Grid, line: [f32; 2], wanted: &[f64], costs: &[f64]) -> Vec<f32> {
+fn nearest(grid: &Grid, scale: [f32; 2], wanted: &[f64], costs: &[f64]) -> Vec<f32> {
     let width = grid.codebook.map_or(1, |book| book.width);
     let best = |(wanted, costs): (&[f64], &[f64])| {
         let entry = |book: &Codebook, entry| {
@@ -35,7 +35,7 @@ fn nearest(grid: &Grid, line: [f32; 2], wanted: &[f64], costs: &[f64]) -> Vec<f3
             None => grid.levels.iter().map(|&level| vec![level]).collect(),
         };
         let cost = |levels: &Vec<f32>| {
-            let miss = |at: usize| wanted[at] - f64::from(line[0] * levels[at] - line[1]);
+            let miss = |at: usize| wanted[at] - f64::from(scale[0] * levels[at] - scale[1]);
             (0..width).map(|at| costs[at] * miss(at).powi(2)).sum::<f64>()
         };
         candidates.into_iter().min_by(|a, b| cost(a).total_cmp(&cost(b))).unwrap()
@@ -49,21 +49,21 @@ fn round_by_inverse(hessian: &[f64], weights: &[f32], order: &[u32], grid: &Grid
     (0..size).for_each(|pivot| sweep(&mut inverse, size, pivot));
     let mut weights: Vec<f64> = weights.iter().map(|&weight| weight.into()).collect();
     let mut indices = vec![0; weights.len()];
-    let line = |row, col| grid.lines[row * size.div_ceil(grid.group) + col / grid.group];
+    let scale = |row, col| grid.scales[row * size.div_ceil(grid.group) + col / grid.group];
     for together in order.chunks(grid.codebook.map_or(1, |_| VECTOR)).rev() {
         let cols = together[0] as usize..together[0] as usize + together.len();
         let mut complement = inverse.clone();
         cols.clone().for_each(|col| sweep(&mut complement, size, col));
         let costs = Vec::from_iter(cols.clone().map(|col| complement[col * (size + 1)]));
         let choose = |(row, weights): (usize, &[f64])| {
-            nearest(grid, line(row, cols.start), &weights[cols.clone()], &costs)
+            nearest(grid, scale(row, cols.start), &weights[cols.clone()], &costs)
         };
         let chosen = Vec::from_iter(weights.chunks(size).enumerate().map(choose));
         for col in cols.clone() {
             for (row, weights) in weights.chunks_mut(size).enumerate() {
                 let level = chosen[row][col - cols.start];
                 let index = grid.levels.iter().position(|&other| other == level).unwrap() as u8;
-                let value = f64::from(grid.value(index, line(row, col)));
+                let value = f64::from(grid.value(index, scale(row, col)));
                 let error = (weights[col] - value) / inverse[col * (size + 1)];
                 for (weight, tie) in weights.iter_mut().zip(&inverse[col * size..]) {
                     *weight -= error * tie;
@@ -102,7 +102,7 @@ fn check(math: &impl Quantizing, grid: &Grid, order: &[u32]) {
     let exact: Vec<_> = (0..cols * cols).map(entry).collect();
     assert_eq!(found.indices, round_by_inverse(&exact, &weights, order, grid));
     let value = |(at, &index): (usize, &u8)| {
-        grid.value(index, grid.lines[at / cols * 3 + at % cols / grid.group])
+        grid.value(index, grid.scales[at / cols * 3 + at % cols / grid.group])
     };
     let values = Vec::from_iter(found.indices.iter().enumerate().map(value));
     assert_eq!(math.download(&found.values).unwrap(), values);
@@ -115,7 +115,7 @@ fn check_all(math: &impl Quantizing) {
     let grid = Grid {
         levels: vec![-6.0, -4.0, -2.5, -1.0, 0.0, 1.0, 2.0, 3.5, 5.0],
         group: 64,
-        lines: spread().map(|value| [0.2f32.copysign(value), value / 10.0]).collect(),
+        scales: spread().map(|value| [0.2f32.copysign(value), value / 10.0]).collect(),
         codebook: None,
     };
     check(math, &grid, &Vec::from_iter((0..150).map(|place| place * 7 % 150)));
@@ -124,7 +124,7 @@ fn check_all(math: &impl Quantizing) {
         let grid = Grid {
             levels: kind.levels().into_iter().map(f32::from).collect(),
             group: 64,
-            lines: spread().map(|value| [step * (1.0 + value / 5.0), 0.0]).collect(),
+            scales: spread().map(|value| [step * (1.0 + value / 5.0), 0.0]).collect(),
             codebook: kind.codebook(),
         };
         let order = (0..152).map(|place| place / 8 * 7 % 19 * 8 + place % 8);

@@ -29,21 +29,21 @@ fn check_draws_and_scores(math: &impl Math) {
     let mut random = StdRng::seed_from_u64(1);
     let logits = [(); 2]
         .map(|()| (0..TOKENS).map(|_| random.random_range(20.0..26.0)).collect::<Vec<f32>>());
-    let chances = logits.each_ref().map(|logits| {
+    let draws = logits.each_ref().map(|logits| {
         let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
         logits.iter().map(|&logit| f64::from(logit).exp() / total).collect::<Vec<_>>()
     });
     let upload = |model: usize, rows| math.upload(logits[model].repeat(rows), TOKENS).unwrap();
     let evenly: Vec<_> = (0..1000).map(|draw| (draw as f32 + 0.5) / 1000.0).collect();
     let drawn = math.sample(&upload(0, 1000), &evenly).unwrap();
-    for (token, chance) in (0..).zip(&chances[0]) {
+    for (token, draw) in (0..).zip(&draws[0]) {
         let count = drawn.iter().filter(|&&drawn| drawn == token).count();
-        assert!((count as f64 - 1000.0 * chance).abs() < 1.01, "token {token}");
+        assert!((count as f64 - 1000.0 * draw).abs() < 1.01, "token {token}");
     }
 
     let score = |other| math.score([&upload(0, 1), &upload(other, 1)], &[7]).unwrap()[0];
-    let divergence: f64 = chances[0].iter().zip(&chances[1]).map(|(p, q)| p * (p / q).ln()).sum();
-    let expected = [divergence, -chances[0][7].ln(), -chances[1][7].ln()].map(|value| value as f32);
+    let divergence: f64 = draws[0].iter().zip(&draws[1]).map(|(p, q)| p * (p / q).ln()).sum();
+    let expected = [divergence, -draws[0][7].ln(), -draws[1][7].ln()].map(|value| value as f32);
     assert_close(
         &[
             score(1).kl_divergence,

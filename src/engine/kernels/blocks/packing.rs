@@ -88,9 +88,8 @@ fn store(fields: Fields, values: &[u8], block: &mut [u8]) {
         values.len(),
         #[inline(always)]
         |field, byte, first, position| {
-            for (byte, value) in
-                block[byte..][..field.run].iter_mut().zip(&values[first..][..field.run])
-            {
+            let bytes = &mut block[byte..][..field.run];
+            for (byte, value) in bytes.iter_mut().zip(&values[first..][..field.run]) {
                 *byte |= (value >> field.shift & field.mask()) << position;
             }
         },
@@ -104,9 +103,8 @@ fn load(fields: Fields, values: &mut [u8], block: &[u8]) {
         values.len(),
         #[inline(always)]
         |field, byte, first, position| {
-            for (byte, value) in
-                block[byte..][..field.run].iter().zip(&mut values[first..][..field.run])
-            {
+            let bytes = &block[byte..][..field.run];
+            for (byte, value) in bytes.iter().zip(&mut values[first..][..field.run]) {
                 *value |= (byte >> position & field.mask()) << field.shift;
             }
         },
@@ -188,9 +186,10 @@ fn pack_block(kind: BlockType, levels: &[i8], groups: &[Group], block: &mut [u8]
     if let Some(book) = kind.codebook() {
         return vectors::pack_block(kind, book, levels, groups, block);
     }
-    let (layout, (level_origin, scale_origin)) = (bit_layout(kind), origins(kind));
-    let (codes, scales) =
-        (&mut [0; MAX_WEIGHTS][..levels.len()], &mut [0; MAX_SCALES][..scale_count(kind)]);
+    let layout = bit_layout(kind);
+    let (level_origin, scale_origin) = origins(kind);
+    let codes = &mut [0; MAX_WEIGHTS][..levels.len()];
+    let scales = &mut [0; MAX_SCALES][..scale_count(kind)];
     for (code, &level) in codes.iter_mut().zip(levels) {
         *code = match kind.shape().levels {
             Levels::Uneven => UNEVEN_LEVELS.iter().map(|&other| u8::from(other < level)).sum(),
@@ -230,9 +229,10 @@ fn unpack_block(kind: BlockType, levels: &mut [i8], groups: &mut [Group], block:
     if let Some(book) = kind.codebook() {
         return vectors::unpack_block(kind, book, levels, groups, block);
     }
-    let (layout, (level_origin, scale_origin)) = (bit_layout(kind), origins(kind));
-    let (codes, scales) =
-        (&mut [0; MAX_WEIGHTS][..levels.len()], &mut [0; MAX_SCALES][..scale_count(kind)]);
+    let layout = bit_layout(kind);
+    let (level_origin, scale_origin) = origins(kind);
+    let codes = &mut [0; MAX_WEIGHTS][..levels.len()];
+    let scales = &mut [0; MAX_SCALES][..scale_count(kind)];
     load(layout.codes, codes, block);
     load(layout.scales, scales, block);
     match kind {
@@ -292,8 +292,8 @@ pub fn pack(kind: BlockType, levels: &[i8], groups: &[Group]) -> Vec<u8> {
 
 pub fn unpack(kind: BlockType, bytes: &[u8]) -> (Vec<i8>, Vec<Group>) {
     let count = bytes.len() / kind.shape().bytes * kind.shape().weights;
-    let (mut levels, mut groups) =
-        (vec![0; count], vec![Group::default(); count / kind.shape().group]);
+    let mut levels = vec![0; count];
+    let mut groups = vec![Group::default(); count / kind.shape().group];
     for_this_type!(kind, {
         let shape = kind.shape();
         let blocks =

@@ -6,7 +6,7 @@ use crate::engine::scheme::{BlockType, Codebook, Group, VECTOR};
 
 /// Values of up to 8 bits, in a block that is read as one little-endian number. They come in fours.
 #[derive(Clone, Copy)]
-struct Field {
+struct VectorField {
     first_bit: usize,
     bits: usize,
     /// In bits, from one value to the next, and from one four to the next.
@@ -14,43 +14,45 @@ struct Field {
     jump: usize,
 }
 
-struct BitLayout {
+struct VectorLayout {
     /// The low 8 bits of each entry's number, and the others.
-    entries: [Field; 2],
-    signs: Field,
-    scales: Field,
+    entries: [VectorField; 2],
+    signs: VectorField,
+    scales: VectorField,
 }
 
-const fn spaced(first_bit: usize, bits: usize, stride: usize) -> Field {
-    Field { first_bit, bits, stride, jump: 4 * stride }
+const fn spaced(first_bit: usize, bits: usize, stride: usize) -> VectorField {
+    VectorField { first_bit, bits, stride, jump: 4 * stride }
 }
 
-const fn dense(first_byte: usize, bits: usize) -> Field {
+const fn dense(first_byte: usize, bits: usize) -> VectorField {
     spaced(8 * first_byte, bits, bits)
 }
 
 #[inline(always)]
-const fn bit_layout(kind: BlockType) -> BitLayout {
-    const NONE: Field = dense(0, 0);
+const fn bit_layout(kind: BlockType) -> VectorLayout {
+    const NONE: VectorField = dense(0, 0);
     let (entries, signs, scales) = match kind {
         BlockType::Iq2Xxs => (
-            [Field { jump: 64, ..dense(2, 8) }, NONE],
-            Field { jump: 64, ..dense(6, 7) },
+            [VectorField { jump: 64, ..dense(2, 8) }, NONE],
+            VectorField { jump: 64, ..dense(6, 7) },
             spaced(8 * 6 + 28, 4, 64),
         ),
         BlockType::Iq2Xs => {
             ([spaced(16, 8, 16), spaced(24, 1, 16)], spaced(25, 7, 16), dense(66, 4))
         }
         BlockType::Iq2S => ([dense(2, 8), dense(66, 2)], dense(34, 8), dense(74, 4)),
-        BlockType::Iq3Xxs => {
-            ([dense(2, 8), NONE], Field { jump: 32, ..dense(66, 7) }, spaced(8 * 66 + 28, 4, 32))
-        }
+        BlockType::Iq3Xxs => (
+            [dense(2, 8), NONE],
+            VectorField { jump: 32, ..dense(66, 7) },
+            spaced(8 * 66 + 28, 4, 32),
+        ),
         _ => ([dense(2, 8), dense(66, 1)], dense(74, 8), dense(106, 4)),
     };
-    BitLayout { entries, signs, scales }
+    VectorLayout { entries, signs, scales }
 }
 
-impl Field {
+impl VectorField {
     /// A value's first and last byte, and its lowest bit in the first.
     #[inline(always)]
     fn place(self, index: usize) -> ([usize; 2], usize) {
@@ -81,7 +83,7 @@ pub fn pack_block(
     groups: &[Group],
     block: &mut [u8],
 ) {
-    let BitLayout { entries: [low, high], signs, scales } = bit_layout(kind);
+    let VectorLayout { entries: [low, high], signs, scales } = bit_layout(kind);
     block[..2].copy_from_slice(&f16::from_f32(groups[0].d).to_le_bytes());
     for (index, levels) in levels.chunks_exact(book.width).enumerate() {
         let entry = book.entry_of(levels);
@@ -105,7 +107,7 @@ pub fn unpack_block(
     groups: &mut [Group],
     block: &[u8],
 ) {
-    let BitLayout { entries: [low, high], signs, scales } = bit_layout(kind);
+    let VectorLayout { entries: [low, high], signs, scales } = bit_layout(kind);
     for (index, levels) in levels.chunks_exact_mut(book.width).enumerate() {
         let entry = low.load(index, block) | high.load(index, block) << 8;
         for (place, level) in levels.iter_mut().enumerate() {

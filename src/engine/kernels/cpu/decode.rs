@@ -4,12 +4,12 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
 
 use super::block::padded;
-use super::{LANES, STRIP, Scratch, convert, grown, measure, rounding};
+use super::{Buffers, LANES, STRIP, convert, grown, measure, rounding};
 use crate::engine::io::Tiling;
 use crate::engine::kernels::{CodeFormat, Decode, DecodeInput, Decoded, ErrorSums};
 
 #[inline(always)]
-pub fn decode<S: Simd>(simd: S, call: &Decode, input: &[u8], scratch: &mut Scratch) -> Decoded {
+pub fn decode<S: Simd>(simd: S, call: &Decode, input: &[u8], scratch: &mut Buffers) -> Decoded {
     let Tiling { rows, cols, block_cols, .. } = call.tiling;
     let (line_bytes, strip_rows) = (call.input_line_bytes(), (STRIP / cols).max(1));
     let mut values = vec![0; rows * cols * call.output.bytes()];

@@ -4,14 +4,14 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
 
 use super::block::{Tile, padded};
-use super::rounding::{self, Rounded};
-use super::{LANES, STRIP, Scratch, convert, grown, measure, scales};
+use super::rounding::{self, RoundedLanes};
+use super::{Buffers, LANES, STRIP, convert, grown, measure, scales};
 use crate::engine::io::Tiling;
 use crate::engine::kernels::{BlockScale, Encode, Encoded, ErrorSums, Quantizer};
 use crate::engine::scheme::ScaleRule;
 
 #[inline(always)]
-pub fn encode<S: Simd>(simd: S, call: &Encode, input: &[u8], scratch: &mut Scratch) -> Encoded {
+pub fn encode<S: Simd>(simd: S, call: &Encode, input: &[u8], scratch: &mut Buffers) -> Encoded {
     let Tiling { rows, cols, block_rows, .. } = call.tiling;
     let format = call.quantizer.format;
     let line_bytes = format.line_bytes(cols);
@@ -96,10 +96,10 @@ fn round_line<S: Simd>(simd: S, quantizer: &Quantizer, scale: &BlockScale, line:
             simd,
             #[inline(always)]
             |weights| {
-                let Rounded { value, code } =
+                let RoundedLanes { value, code } =
                     rounding::to_minifloat((weights / divisor).abs(), high, float);
                 let sign = (weights.bitcast::<i32x16<S>>() >> 31) & sign_bit;
-                Rounded { value: value.copysign(weights) * scale.step, code: code | sign }
+                RoundedLanes { value: value.copysign(weights) * scale.step, code: code | sign }
             },
         );
     } else if matches!(quantizer.method.rule, ScaleRule::Ternary(..)) {
@@ -109,7 +109,7 @@ fn round_line<S: Simd>(simd: S, quantizer: &Quantizer, scale: &BlockScale, line:
             |weights| {
                 let sign = weights.simd_lt(-scale.threshold).to_vector()
                     - weights.simd_gt(scale.threshold).to_vector();
-                Rounded {
+                RoundedLanes {
                     value: sign.to_float::<f32x16<S>>() * scale.step,
                     code: sign + code_offset,
                 }
@@ -121,8 +121,8 @@ fn round_line<S: Simd>(simd: S, quantizer: &Quantizer, scale: &BlockScale, line:
             #[inline(always)]
             |weights| {
                 let scaled = (weights - scale.minimum) / divisor;
-                let Rounded { value, code } = rounding::to_integer(scaled, low, high);
-                Rounded { value: value * scale.step + scale.minimum, code: code + code_offset }
+                let RoundedLanes { value, code } = rounding::to_integer(scaled, low, high);
+                RoundedLanes { value: value * scale.step + scale.minimum, code: code + code_offset }
             },
         );
     }
@@ -131,7 +131,7 @@ fn round_line<S: Simd>(simd: S, quantizer: &Quantizer, scale: &BlockScale, line:
 impl Run<'_> {
     /// `round` gives each weight's code, and the value that it decodes to.
     #[inline(always)]
-    fn round_with<S: Simd>(self, simd: S, round: impl Fn(f32x16<S>) -> Rounded<S>) {
+    fn round_with<S: Simd>(self, simd: S, round: impl Fn(f32x16<S>) -> RoundedLanes<S>) {
         let (weights, weights_tail) = self.weights.as_chunks::<LANES>();
         let (codes, codes_tail) = self.codes.as_chunks_mut::<LANES>();
         let (output, output_tail) = self.output.as_chunks_mut::<LANES>();

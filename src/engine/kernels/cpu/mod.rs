@@ -32,11 +32,11 @@ const STRIP: usize = 2048;
 /// The CPU kernels with their scratch memory.
 pub struct CpuKernels {
     level: Level,
-    scratch: Scratch,
+    scratch: Buffers,
 }
 
 #[derive(Default)]
-struct Scratch {
+struct Buffers {
     original: Vec<f32>,
     output: Vec<f32>,
     codes: Vec<u8>,
@@ -50,7 +50,7 @@ impl Default for CpuKernels {
 
 impl CpuKernels {
     pub fn at_level(level: Level) -> Self {
-        Self { level, scratch: Scratch::default() }
+        Self { level, scratch: Buffers::default() }
     }
 
     pub fn encode(&mut self, call: &Encode, input: &[u8]) -> Encoded {

@@ -10,15 +10,15 @@ const INTEGER_SHIFT: f32 = 12_582_912.0;
 const EXPONENT_MASK: i32 = 0x7f80_0000;
 
 /// A value on the grid, and its code in the low bits.
-pub struct Rounded<S: Simd> {
+pub struct RoundedLanes<S: Simd> {
     pub value: f32x16<S>,
     pub code: i32x16<S>,
 }
 
 #[inline(always)]
-pub fn to_integer<S: Simd>(scaled: f32x16<S>, low: f32x16<S>, high: f32x16<S>) -> Rounded<S> {
+pub fn to_integer<S: Simd>(scaled: f32x16<S>, low: f32x16<S>, high: f32x16<S>) -> RoundedLanes<S> {
     let shifted = scaled.max(low).min(high) + INTEGER_SHIFT;
-    Rounded { value: shifted - INTEGER_SHIFT, code: shifted.bitcast() }
+    RoundedLanes { value: shifted - INTEGER_SHIFT, code: shifted.bitcast() }
 }
 
 /// Rounds magnitudes by adding the power of two whose last place is the minifloat's last place.
@@ -27,14 +27,14 @@ pub fn to_minifloat<S: Simd>(
     magnitude: f32x16<S>,
     high: f32x16<S>,
     float: Minifloat,
-) -> Rounded<S> {
+) -> RoundedLanes<S> {
     let dropped_bits = 23 - float.mantissa_bits;
     let lowest = float.min_normal.to_bits() as i32;
     let magnitude = magnitude.min(high);
     let binade = (magnitude.bitcast::<i32x16<S>>() & EXPONENT_MASK).max(lowest);
     let shift = binade + (dropped_bits << 23) as i32;
     let shifted = magnitude + shift.bitcast::<f32x16<S>>();
-    Rounded {
+    RoundedLanes {
         value: shifted - shift.bitcast::<f32x16<S>>(),
         code: shifted.bitcast::<i32x16<S>>() - shift + ((binade - lowest) >> dropped_bits),
     }

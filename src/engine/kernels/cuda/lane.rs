@@ -9,7 +9,7 @@ use cudarc::driver::{CudaStream, DeviceRepr, LaunchConfig, PushKernelArg};
 
 use super::buffers::Mirrored;
 use super::program::{self, Program};
-use super::{Gpu, Kept, Shelf, THREADS};
+use super::{Gpu, ResidentChunk, ResidentPool, THREADS};
 use crate::engine::base::error::Result;
 use crate::engine::io::Tiling;
 use crate::engine::kernels::blocks::{self, DecodeBlocks, EncodeBlocks, EncodedBlocks};
@@ -118,15 +118,23 @@ impl CudaLane {
     }
 
     /// Copies the start of the lane's input to the card. `None` if there is no room for it.
-    pub fn keep(&mut self, bytes: usize, shelf: &Arc<Shelf>) -> Result<Option<Kept>> {
-        let Some(mut kept) = shelf.take(&self.stream, bytes) else { return Ok(None) };
+    pub fn keep(
+        &mut self,
+        bytes: usize,
+        memory: &Arc<ResidentPool>,
+    ) -> Result<Option<ResidentChunk>> {
+        let Some(mut kept) = memory.take(&self.stream, bytes) else { return Ok(None) };
         let queued = self.stream.memcpy_htod(self.input.host::<u8>(bytes)?, kept.buffer());
         self.stream.synchronize().and(queued)?;
         Ok(Some(kept))
     }
 
     /// Takes its input from `kept`, or else from the lane's buffer.
-    pub fn encode_from(&mut self, call: &Encode, kept: Option<&mut Kept>) -> Result<Encoded> {
+    pub fn encode_from(
+        &mut self,
+        call: &Encode,
+        kept: Option<&mut ResidentChunk>,
+    ) -> Result<Encoded> {
         let mut tiling = call.tiling;
         if call.preset.is_some() {
             (tiling.block_rows, tiling.block_cols) = (1, PRESET_BLOCK_COLS);
@@ -158,7 +166,7 @@ impl CudaLane {
         })
     }
 
-    fn queue_input(&mut self, bytes: usize, kept: Option<&mut Kept>) -> Result<()> {
+    fn queue_input(&mut self, bytes: usize, kept: Option<&mut ResidentChunk>) -> Result<()> {
         let Some(kept) = kept else { return self.input.upload(bytes) };
         self.gpu.context.bind_to_thread()?;
         self.input.reserve(bytes)?;
@@ -307,7 +315,7 @@ impl Lane for CudaLane {
         self.encode_from(call, None)
     }
 
-    fn keeper(&mut self) -> Option<&mut Self> {
+    fn as_cuda(&mut self) -> Option<&mut Self> {
         Some(self)
     }
 

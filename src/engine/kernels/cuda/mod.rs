@@ -2,9 +2,9 @@
 #![expect(unsafe_code, reason = "the CUDA driver and NVRTC are C libraries")]
 
 mod buffers;
-mod kept;
 mod lane;
 mod program;
+mod resident;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -14,9 +14,9 @@ use cudarc::driver::{CudaContext, CudaFunction, CudaModule, DriverError};
 use cudarc::nvrtc::Ptx;
 
 pub use buffers::Mirrored;
-pub use kept::{Kept, Shelf};
 pub use lane::CudaLane;
 pub use program::{Program, THREADS};
+pub use resident::{ResidentChunk, ResidentPool};
 
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::lock;
@@ -53,11 +53,11 @@ pub fn device_count() -> Result<usize, String> {
 pub struct Gpu {
     pub context: Arc<CudaContext>,
     multiprocessors: u32,
-    kernels: Mutex<HashMap<Program, Arc<Mutex<Option<Kernel>>>>>,
+    kernels: Mutex<HashMap<Program, Arc<Mutex<Option<CompiledKernel>>>>>,
 }
 
 #[derive(Clone)]
-struct Kernel {
+struct CompiledKernel {
     function: CudaFunction,
     /// How many thread blocks the card runs at once. Kernels loop over the rest of their work.
     resident_blocks: u32,
@@ -94,7 +94,7 @@ impl Gpu {
     }
 
     /// Lanes that want the same kernel wait for one compilation; others go on.
-    fn kernel(&self, program: &Program) -> Result<Kernel> {
+    fn kernel(&self, program: &Program) -> Result<CompiledKernel> {
         let slot = {
             let mut kernels = lock(&self.kernels);
             if kernels.len() > MAX_CACHED_KERNELS {
@@ -109,7 +109,7 @@ impl Gpu {
         let function = self.load(program)?.load_function("run")?;
         let threads = program::THREADS as u32;
         let resident = function.occupancy_max_active_blocks_per_multiprocessor(threads, 0, None)?;
-        let kernel = Kernel { function, resident_blocks: resident * self.multiprocessors };
+        let kernel = CompiledKernel { function, resident_blocks: resident * self.multiprocessors };
         Ok(slot.insert(kernel).clone())
     }
 }

@@ -77,16 +77,16 @@ pub fn solve(rows: Tensor, factor: &Tensor, progress: &Progress) -> Result<Tenso
     for panel in panels() {
         progress.check()?;
         let solved = 0..panel.start;
-        let ties = part(&panel, &solved)?.t()?;
-        substitute(&rows, factor, [panel, solved], &ties, |row, col, lower| {
+        let couplings = part(&panel, &solved)?.t()?;
+        substitute(&rows, factor, [panel, solved], &couplings, |row, col, lower| {
             row[col] = (row[col] - dot(&row[..col], &lower[..col])) / lower[col];
         })?;
     }
     for panel in panels().rev() {
         progress.check()?;
         let solved = panel.end..size;
-        let ties = part(&solved, &panel)?;
-        substitute(&rows, factor, [panel, solved], &ties, |row, col, lower| {
+        let couplings = part(&solved, &panel)?;
+        substitute(&rows, factor, [panel, solved], &couplings, |row, col, lower| {
             row[col] /= lower[col];
             let found = row[col];
             add_multiple(&mut row[..col], -found, lower);
@@ -95,20 +95,20 @@ pub fn solve(rows: Tensor, factor: &Tensor, progress: &Progress) -> Result<Tenso
     Ok(rows)
 }
 
-/// Solves for a panel's columns, moving away from those that are `solved`. `ties` is what each of
+/// Solves for a panel's columns, moving away from those that are `solved`. `couplings` is what each of
 /// those adds to the panel. `step` takes a row of the panel, a column of it, and that column's row
 /// of the factor.
 fn substitute(
     rows: &Tensor,
     factor: &Tensor,
     [panel, solved]: [Range<usize>; 2],
-    ties: &Tensor,
+    couplings: &Tensor,
     step: impl Fn(&mut [f32], usize, &[f32]) + Sync,
 ) -> Result<()> {
     let (size, width) = (factor.dim(0)?, panel.len());
     let mut rest = rows.narrow(1, panel.start, width)?;
     if !solved.is_empty() {
-        rest = rest.sub(&rows.narrow(1, solved.start, solved.len())?.matmul(ties)?)?;
+        rest = rest.sub(&rows.narrow(1, solved.start, solved.len())?.matmul(couplings)?)?;
     }
     let mut rest = rest.flatten_all()?.to_vec1()?;
     let goes_forward = solved.end <= panel.start;

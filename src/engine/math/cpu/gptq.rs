@@ -37,19 +37,20 @@ pub fn round(
     with_values([weights, factor], |[weights, lower]| {
         let tasks = weights.par_chunks(ROWS_PER_TASK * cols);
         let tasks = tasks.zip(indices.par_chunks_mut(ROWS_PER_TASK * cols));
-        tasks.zip(grid.lines.par_chunks(ROWS_PER_TASK * groups)).try_for_each(
-            |((weights, indices), lines)| {
+        tasks.zip(grid.scales.par_chunks(ROWS_PER_TASK * groups)).try_for_each(
+            |((weights, indices), scales)| {
                 let pulls = vec![0.0; weights.len()];
-                Rows { weights, lines, grid, order, lower, pulls, indices }.round(factor, progress)
+                RowTask { weights, scales, grid, order, lower, pulls, indices }
+                    .round(factor, progress)
             },
         )
     })??;
     Ok(indices)
 }
 
-struct Rows<'a> {
+struct RowTask<'a> {
     weights: &'a [f32],
-    lines: &'a [[f32; 2]],
+    scales: &'a [[f32; 2]],
     grid: &'a Grid,
     order: &'a [u32],
     /// The values of the factor.
@@ -59,7 +60,7 @@ struct Rows<'a> {
     indices: &'a mut [u8],
 }
 
-impl Rows<'_> {
+impl RowTask<'_> {
     fn round(mut self, factor: &Tensor, progress: &Progress) -> Result<()> {
         let cols = self.order.len();
         for left in (0..cols).step_by(GPTQ_BLOCK).rev() {
@@ -71,8 +72,8 @@ impl Rows<'_> {
                 None => self.round_columns(left..left + width, &mut errors),
             }
             if left > 0 {
-                let ties = factor.narrow(0, left, width)?.narrow(1, 0, left)?;
-                with_values([&matrix(errors, width)?.matmul(&ties)?], |[more]| {
+                let couplings = factor.narrow(0, left, width)?.narrow(1, 0, left)?;
+                with_values([&matrix(errors, width)?.matmul(&couplings)?], |[more]| {
                     let rows = self.pulls.chunks_mut(cols).zip(more.chunks(left));
                     rows.for_each(|(pulls, more)| add_multiple(pulls, 1.0, more));
                 })?;
@@ -81,8 +82,8 @@ impl Rows<'_> {
         Ok(())
     }
 
-    fn line(&self, row: usize, col: usize) -> [f32; 2] {
-        self.lines[row * self.order.len().div_ceil(self.grid.group) + col / self.grid.group]
+    fn scale(&self, row: usize, col: usize) -> [f32; 2] {
+        self.scales[row * self.order.len().div_ceil(self.grid.group) + col / self.grid.group]
     }
 
     /// `errors` has a column for each of the `places`.
@@ -90,15 +91,15 @@ impl Rows<'_> {
         let (cols, left) = (self.order.len(), places.start);
         for place in places.clone().rev() {
             let col = self.order[place] as usize;
-            let ties = &self.lower[place * cols..][left..=place];
+            let couplings = &self.lower[place * cols..][left..=place];
             for (row, errors) in errors.chunks_mut(places.len()).enumerate() {
-                let (weight, line) = (self.weights[row * cols + col], self.line(row, col));
+                let (weight, scale) = (self.weights[row * cols + col], self.scale(row, col));
                 let pulls = &mut self.pulls[row * cols..];
                 let (index, value) =
-                    self.grid.nearest(weight + pulls[place] / ties[place - left], line);
+                    self.grid.nearest(weight + pulls[place] / couplings[place - left], scale);
                 self.indices[row * cols + col] = index;
                 errors[place - left] = weight - value;
-                add_multiple(&mut pulls[left..place], weight - value, ties);
+                add_multiple(&mut pulls[left..place], weight - value, couplings);
             }
         }
     }
@@ -109,20 +110,21 @@ impl Rows<'_> {
         for first in places.clone().step_by(VECTOR).rev() {
             let col = self.order[first] as usize;
             let lower = self.lower;
-            let own_ties = |at: usize| &lower[(first + at) * cols + first..][..=at];
+            let own_couplings = |at: usize| &lower[(first + at) * cols + first..][..=at];
             let costless = |row: usize| {
                 let mut pulls: [f32; VECTOR] = from_fn(|at| self.pulls[row * cols + first + at]);
                 let mut values = [0.0; VECTOR];
                 for at in (0..VECTOR).rev() {
-                    let shift = pulls[at] / own_ties(at)[at];
+                    let shift = pulls[at] / own_couplings(at)[at];
                     values[at] = self.weights[row * cols + col + at] + shift;
-                    add_multiple(&mut pulls[..at], -shift, own_ties(at));
+                    add_multiple(&mut pulls[..at], -shift, own_couplings(at));
                 }
                 values
             };
             let wanted = Vec::from_iter(rows.clone().map(costless));
-            let steps = Vec::from_iter(rows.clone().map(|row| self.line(row, col)[0]));
-            let costs = from_fn(|at| own_ties(at).iter().map(|tie| tie * tie).sum());
+            let steps = Vec::from_iter(rows.clone().map(|row| self.scale(row, col)[0]));
+            let costs =
+                from_fn(|at| own_couplings(at).iter().map(|coupling| coupling * coupling).sum());
             let found = kernels.round_vectors(book, &wanted, &steps, costs);
             for (row, errors) in errors.chunks_mut(places.len()).enumerate() {
                 for (at, level) in found[row].map(f32::from).into_iter().enumerate() {
@@ -130,8 +132,8 @@ impl Rows<'_> {
                     let error = self.weights[row * cols + col + at] - steps[row] * level;
                     self.indices[row * cols + col + at] = index as u8;
                     errors[first - left + at] = error;
-                    let ties = &lower[(first + at) * cols + left..];
-                    add_multiple(&mut self.pulls[row * cols..][left..first], error, ties);
+                    let couplings = &lower[(first + at) * cols + left..];
+                    add_multiple(&mut self.pulls[row * cols..][left..first], error, couplings);
                 }
             }
         }

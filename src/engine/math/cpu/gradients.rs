@@ -54,8 +54,8 @@ impl Gradients for CpuMath {
         with_values(all, |[gradient, queries, keys, values, sinks]| {
             let inputs = Qkv { queries, keys, values };
             let widths = inputs.map(|input| input.len() / slots);
-            let lanes = sequences * key_heads;
-            Attended { gradient, inputs, widths, sinks, attention, key_heads, lanes }
+            let pairs = sequences * key_heads;
+            AttentionBackward { gradient, inputs, widths, sinks, attention, key_heads, pairs }
                 .run(&mut found);
         })?;
         Ok(Qkv {
@@ -67,7 +67,7 @@ impl Gradients for CpuMath {
 }
 
 /// A lane is one key head of one sequence, and a slot is one position of a lane.
-struct Attended<'a> {
+struct AttentionBackward<'a> {
     gradient: &'a [f32],
     inputs: Qkv<&'a [f32]>,
     /// Of a slot.
@@ -76,23 +76,23 @@ struct Attended<'a> {
     sinks: &'a [f32],
     attention: Attention,
     key_heads: usize,
-    lanes: usize,
+    pairs: usize,
 }
 
-impl Attended<'_> {
+impl AttentionBackward<'_> {
     fn run(&self, found: &mut Qkv<Vec<f32>>) {
-        let mut lanes = Vec::from_iter((0..self.lanes).map(|_| Vec::new()));
+        let mut pairs = Vec::from_iter((0..self.pairs).map(|_| Vec::new()));
         let queries = found.queries.chunks_mut(self.widths.queries);
         let keys = found.keys.chunks_mut(self.widths.keys);
         let values = found.values.chunks_mut(self.widths.values);
         for (slot, ((queries, keys), values)) in queries.zip(keys).zip(values).enumerate() {
-            lanes[slot % self.lanes].push(Qkv { queries, keys, values });
+            pairs[slot % self.pairs].push(Qkv { queries, keys, values });
         }
         let level = Level::new();
-        lanes.into_par_iter().enumerate().for_each(|(lane, mut found)| {
+        pairs.into_par_iter().enumerate().for_each(|(pair, mut found)| {
             for position in 0..found.len() {
                 for member in 0..self.widths.queries / self.widths.keys {
-                    dispatch!(level, _simd => self.add_query(lane, position, member, &mut found));
+                    dispatch!(level, _simd => self.add_query(pair, position, member, &mut found));
                 }
             }
         });
@@ -102,33 +102,33 @@ impl Attended<'_> {
     #[inline(always)]
     fn add_query(
         &self,
-        lane: usize,
+        pair: usize,
         position: usize,
         member: usize,
         found: &mut [Qkv<&mut [f32]>],
     ) {
-        let Self { inputs, widths, lanes, .. } = *self;
+        let Self { inputs, widths, pairs, .. } = *self;
         let Attention { head_dim, scale, sliding_window } = self.attention;
         let sharing = widths.queries / widths.keys;
-        let head = (position * lanes + lane) * sharing + member;
+        let head = (position * pairs + pair) * sharing + member;
         let query = &inputs.queries[head * head_dim..][..head_dim];
         let gradient = &self.gradient[head * widths.values..][..widths.values];
-        let key = |seen: usize| &inputs.keys[(seen * lanes + lane) * head_dim..][..head_dim];
+        let key = |seen: usize| &inputs.keys[(seen * pairs + pair) * head_dim..][..head_dim];
         let value =
-            |seen: usize| &inputs.values[(seen * lanes + lane) * widths.values..][..widths.values];
+            |seen: usize| &inputs.values[(seen * pairs + pair) * widths.values..][..widths.values];
         let seen =
             (position + 1).saturating_sub(sliding_window.unwrap_or(usize::MAX))..position + 1;
 
-        let (mut weights, mut pulls) = (vec![0.0; seen.len()], vec![0.0; seen.len()]);
+        let (mut weights, mut weight_gradients) = (vec![0.0; seen.len()], vec![0.0; seen.len()]);
         for (at, seen) in seen.clone().enumerate() {
             weights[at] = dot(query, key(seen)) * scale;
-            pulls[at] = dot(gradient, value(seen));
+            weight_gradients[at] = dot(gradient, value(seen));
         }
-        let sink = self.sinks.get(lane % self.key_heads * sharing + member);
+        let sink = self.sinks.get(pair % self.key_heads * sharing + member);
         softmax(&mut weights, sink.copied().unwrap_or(f32::NEG_INFINITY));
-        let mean_pull = dot(&weights, &pulls);
-        for ((seen, weight), pull) in seen.zip(weights).zip(pulls) {
-            let of_score = weight * (pull - mean_pull) * scale;
+        let mean = dot(&weights, &weight_gradients);
+        for ((seen, weight), of_weight) in seen.zip(weights).zip(weight_gradients) {
+            let of_score = weight * (of_weight - mean) * scale;
             add_multiple(found[seen].values, weight, gradient);
             add_multiple(found[seen].keys, of_score, query);
             add_multiple(&mut found[position].queries[member * head_dim..], of_score, key(seen));

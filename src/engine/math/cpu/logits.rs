@@ -3,15 +3,14 @@
 use super::vectors::largest;
 use crate::engine::math::Score;
 
-pub fn sample(logits: &[f32], chance: f32) -> u32 {
+pub fn sample(logits: &[f32], draw: f32) -> u32 {
     let (top, mut total) = (largest(logits), 0.0);
     let accumulate = |logit: &f32| {
         total += f64::from((logit - top).exp());
         total
     };
     let totals: Vec<_> = logits.iter().map(accumulate).collect();
-    totals.partition_point(|&so_far| so_far <= f64::from(chance) * total).min(logits.len() - 1)
-        as u32
+    totals.partition_point(|&so_far| so_far <= f64::from(draw) * total).min(logits.len() - 1) as u32
 }
 
 pub fn score(logits: [&[f32]; 2], next: u32) -> Score {

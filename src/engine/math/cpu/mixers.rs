@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::vectors::{add_multiple, dot, softmax};
 use crate::engine::math::{Attention, Qkv, Window};
 
-pub struct Attending<'a> {
+pub struct CpuAttention<'a> {
     pub inputs: Qkv<&'a [f32]>,
     pub widths: Qkv<usize>,
     /// Empty if there are none.
@@ -15,7 +15,7 @@ pub struct Attending<'a> {
     pub at: Window,
 }
 
-impl Attending<'_> {
+impl CpuAttention<'_> {
     pub fn output_width(&self) -> usize {
         self.widths.values * (self.widths.queries / self.widths.keys)
     }
@@ -77,7 +77,7 @@ pub fn convolve(values: &[f32], cols: usize, taps: &[f32], spacing: usize) -> Ve
     output
 }
 
-pub struct Scanning<'a> {
+pub struct Recurrence<'a> {
     pub inputs: Qkv<&'a [f32]>,
     pub decays: &'a [f32],
     /// Empty without the delta rule.
@@ -86,17 +86,17 @@ pub struct Scanning<'a> {
     pub heads: usize,
 }
 
-impl Scanning<'_> {
+impl Recurrence<'_> {
     pub fn run(&self, state: &mut [f32]) -> Vec<f32> {
         let mut output = vec![0.0; self.inputs.values.len()];
         let value_dim = output.len() / self.decays.len();
-        let lanes = self.sequences * self.heads;
-        let mut outputs: Vec<_> = (0..lanes).map(|_| Vec::new()).collect();
+        let pairs = self.sequences * self.heads;
+        let mut outputs: Vec<_> = (0..pairs).map(|_| Vec::new()).collect();
         for (slot, values) in output.chunks_mut(value_dim).enumerate() {
-            outputs[slot % lanes].push((slot, values));
+            outputs[slot % pairs].push((slot, values));
         }
         let level = Level::new();
-        state.par_chunks_mut(state.len() / lanes).zip(outputs).for_each(|(state, outputs)| {
+        state.par_chunks_mut(state.len() / pairs).zip(outputs).for_each(|(state, outputs)| {
             let mut update = vec![0.0; value_dim];
             for (slot, output) in outputs {
                 dispatch!(level, _simd => self.step(slot, state, &mut update, output));

@@ -237,14 +237,12 @@ impl Math for CpuMath {
         at: Window,
     ) -> Result<Tensor> {
         let widths = Qkv { queries: queries.dim(1)?, keys: keys.dim(1)?, values: values.dim(1)? };
-        with_values(
-            [queries, keys, values, &or_empty(sinks)?],
-            |[queries, keys, values, sinks]| {
-                let inputs = Qkv { queries, keys, values };
-                let attending = mixers::Attending { inputs, widths, sinks, attention, at };
-                matrix(attending.run(), attending.output_width())
-            },
-        )?
+        let all = [queries, keys, values, &or_empty(sinks)?];
+        with_values(all, |[queries, keys, values, sinks]| {
+            let inputs = Qkv { queries, keys, values };
+            let attending = mixers::CpuAttention { inputs, widths, sinks, attention, at };
+            matrix(attending.run(), attending.output_width())
+        })?
     }
 
     fn convolve(&self, values: &Tensor, taps: &Tensor, spacing: usize) -> Result<Tensor> {
@@ -267,17 +265,17 @@ impl Math for CpuMath {
         let all = [inputs.queries, inputs.keys, inputs.values, decays, &or_empty(rates)?];
         let output = with_values(all, |[queries, keys, values, decays, rates]| {
             let inputs = Qkv { queries, keys, values };
-            mixers::Scanning { inputs, decays, rates, sequences, heads }.run(&mut entries)
+            mixers::Recurrence { inputs, decays, rates, sequences, heads }.run(&mut entries)
         })?;
         *state = matrix(entries, state_width)?;
         matrix(output, inputs.values.dim(1)?)
     }
 
-    fn sample(&self, logits: &Tensor, chances: &[f32]) -> Result<Vec<u32>> {
+    fn sample(&self, logits: &Tensor, draws: &[f32]) -> Result<Vec<u32>> {
         let cols = logits.dim(1)?;
         with_values([logits], |[logits]| {
-            let rows = logits.par_chunks(cols).zip(chances);
-            rows.map(|(logits, &chance)| logits::sample(logits, chance)).collect()
+            let rows = logits.par_chunks(cols).zip(draws);
+            rows.map(|(logits, &draw)| logits::sample(logits, draw)).collect()
         })
     }
 

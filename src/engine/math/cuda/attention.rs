@@ -15,7 +15,7 @@ const MAX_SCORES: usize = 1 << 24;
 const MAX_QUERY_POSITIONS: usize = 512;
 
 /// One call of attention.
-pub struct Attending<'a> {
+pub struct CudaAttention<'a> {
     inputs: Qkv<&'a CudaMatrix>,
     sinks: Option<&'a CudaMatrix>,
     at: Window,
@@ -27,7 +27,7 @@ pub struct Attending<'a> {
     scale: f32,
 }
 
-impl<'a> Attending<'a> {
+impl<'a> CudaAttention<'a> {
     pub fn new(
         inputs: Qkv<&'a CudaMatrix>,
         sinks: Option<&'a CudaMatrix>,
@@ -93,7 +93,7 @@ impl<'a> Attending<'a> {
         let batch = self.at.sequences * key_heads;
         for part in self.parts(math) {
             let part = part?;
-            let Part { first_key, seen, ref weights, .. } = part;
+            let QueryRange { first_key, seen, ref weights, .. } = part;
             let (first, count) = (part.queries.start, part.queries.len());
             let of_scores = math.blank(weights.rows, weights.cols)?;
             let of_keys = |matrix| self.heads_of(matrix, first_key, 0);
@@ -140,7 +140,7 @@ impl<'a> Attending<'a> {
         Ok(found)
     }
 
-    fn parts(&self, math: &CudaMath) -> impl Iterator<Item = Result<Part>> {
+    fn parts(&self, math: &CudaMath) -> impl Iterator<Item = Result<QueryRange>> {
         let Window { sequences, first_position } = self.at;
         let count = self.inputs.queries.rows / sequences;
         let batch = sequences * self.key_heads;
@@ -151,7 +151,7 @@ impl<'a> Attending<'a> {
             let seen = first_position + queries.end - first_key;
             // Tensor cores want their rows aligned.
             let weights = math.blank(batch * queries.len(), seen.next_multiple_of(4))?;
-            Ok(Part { queries, first_key, seen, weights })
+            Ok(QueryRange { queries, first_key, seen, weights })
         })
     }
 
@@ -165,9 +165,9 @@ impl<'a> Attending<'a> {
     }
 
     /// Fills in the part's weights, for one of the query heads that share each key head.
-    fn weigh(&self, math: &CudaMath, part: &Part, member: usize) -> Result<()> {
+    fn weigh(&self, math: &CudaMath, part: &QueryRange, member: usize) -> Result<()> {
         let Self { sinks, key_heads, head_dim, window, scale, .. } = *self;
-        let Part { ref queries, first_key, seen, ref weights } = *part;
+        let QueryRange { ref queries, first_key, seen, ref weights } = *part;
         math.algebra.multiply(Product {
             left: self.heads_of(self.inputs.queries, queries.start, member * head_dim),
             right: self.heads_of(self.inputs.keys, first_key, 0).transposed(),
@@ -186,7 +186,7 @@ impl<'a> Attending<'a> {
 }
 
 /// Some of the queries' positions, and the keys that they see.
-struct Part {
+struct QueryRange {
     queries: Range<usize>,
     first_key: usize,
     seen: usize,
@@ -194,7 +194,7 @@ struct Part {
     weights: CudaMatrix,
 }
 
-impl Part {
+impl QueryRange {
     /// A matrix like its weights, as one for each key head of each sequence.
     fn each<'m>(&self, matrix: &'m CudaMatrix) -> Operand<'m> {
         Operand::of(matrix).spaced(self.queries.len() * matrix.cols)

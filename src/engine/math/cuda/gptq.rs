@@ -34,7 +34,7 @@ pub fn round(
     let CudaMatrix { rows, cols, .. } = *weights;
     assert!(cholesky.len() == cols * cols && order.len() == cols && all_below(order, cols));
     assert!(
-        grid.lines.len() == rows * cols.div_ceil(grid.group)
+        grid.scales.len() == rows * cols.div_ceil(grid.group)
             && (2..=256).contains(&grid.levels.len())
     );
     if let Some(book) = grid.codebook {
@@ -47,7 +47,7 @@ pub fn round(
     let entries = grid.codebook.map(|book| math.send(&book.entries)).transpose()?;
     let order = math.send(order)?;
     let levels = math.send(&grid.levels)?;
-    let lines = math.send(&grid.lines)?;
+    let scales = math.send(&grid.scales)?;
     let pulls = math.zeroed(rows, cols)?;
     let errors = math.blank(rows, GPTQ_BLOCK)?;
     let indices = math.algebra.buffer(rows * cols)?;
@@ -57,12 +57,12 @@ pub fn round(
             None => launch!(
                 math, Kernel::new("round_columns", rows * WARP);
                 weights, cols, cholesky, order, left,
-                lines, grid.group, levels, grid.levels.len(), pulls, errors, indices, values,
+                scales, grid.group, levels, grid.levels.len(), pulls, errors, indices, values,
             ),
             Some((book, entries)) => launch!(
                 math, Kernel::new("round_vectors", rows * WARP);
                 weights, cols, cholesky, order, left,
-                lines, grid.group, levels, grid.levels.len(), pulls, errors, indices, values,
+                scales, grid.group, levels, grid.levels.len(), pulls, errors, indices, values,
                 entries, book.entries.len(), book.width, book.has_even_signs,
             ),
         }?;

@@ -1,6 +1,6 @@
 //! The backward pass's own operations, on a GPU.
 
-use super::attention::Attending;
+use super::attention::CudaAttention;
 use super::buffers::{CudaMatrix, CudaWeights};
 use super::launch::{Argument, Kernel, all_below, function_code, launch};
 use super::stream::CudaMath;
@@ -45,6 +45,6 @@ impl Gradients for CudaMath {
         sequences: usize,
     ) -> Result<Qkv<CudaMatrix>> {
         let at = Window { sequences, first_position: 0 };
-        Attending::new(inputs, sinks, attention, at).gradients(self, gradient)
+        CudaAttention::new(inputs, sinks, attention, at).gradients(self, gradient)
     }
 }

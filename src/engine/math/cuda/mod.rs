@@ -15,7 +15,7 @@ mod stream;
 use std::ops::Range;
 
 use self::algebra::Operand;
-use self::attention::Attending;
+use self::attention::CudaAttention;
 use self::buffers::{CudaMatrix, CudaWeights, Element};
 use self::launch::{Argument, Kernel, VALUES_PER_THREAD, WARP, all_below, function_code, launch};
 pub use self::stream::CudaMath;
@@ -276,7 +276,7 @@ impl Math for CudaMath {
         attention: Attention,
         at: Window,
     ) -> Result<CudaMatrix> {
-        Attending::new(inputs, sinks, attention, at).run(self)
+        CudaAttention::new(inputs, sinks, attention, at).run(self)
     }
 
     fn convolve(
@@ -303,12 +303,12 @@ impl Math for CudaMath {
         scan::scan(self, inputs, decays, rates, state)
     }
 
-    fn sample(&self, logits: &CudaMatrix, chances: &[f32]) -> Result<Vec<u32>> {
-        assert_eq!(chances.len(), logits.rows);
-        let chances = self.send(chances)?;
+    fn sample(&self, logits: &CudaMatrix, draws: &[f32]) -> Result<Vec<u32>> {
+        assert_eq!(draws.len(), logits.rows);
+        let draws = self.send(draws)?;
         let tokens = self.blank(logits.rows, 1)?;
         let kernel = Kernel::new("sample", logits.rows * THREADS);
-        launch!(self, kernel; logits, logits.cols, chances, tokens)?;
+        launch!(self, kernel; logits, logits.cols, draws, tokens)?;
         self.fetch(tokens.buffer(), logits.rows)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::algebra::{Operand, Product};
 use super::buffers::{CudaMatrix, CudaWeights, Element};
 use super::launch::{Argument, Kernel, VALUES_PER_THREAD, launch};
-use super::stream::{CudaMath, Parts};
+use super::stream::{Bf16Parts, CudaMath};
 use crate::engine::base::error::Result;
 use crate::engine::base::lock;
 
@@ -14,7 +14,7 @@ const EXACT_PARTS: usize = 3;
 
 impl CudaMath {
     /// The latest are kept, since an input has several readers.
-    fn parts(&self, matrix: &CudaMatrix) -> Result<Arc<Parts>> {
+    fn parts(&self, matrix: &CudaMatrix) -> Result<Arc<Bf16Parts>> {
         let count = if self.algebra.allows_tf32() { 1 } else { EXACT_PARTS };
         let version = matrix.version();
         let mut latest = lock(&self.latest_parts);
@@ -27,7 +27,7 @@ impl CudaMath {
         let buffer = self.algebra.buffer(count * stride * Element::Bf16.bytes())?;
         let kernel = Kernel::new("split_floats", matrix.len().div_ceil(VALUES_PER_THREAD));
         launch!(self, kernel; matrix, matrix.len(), count, stride, buffer)?;
-        let parts = Parts { buffer, count, stride, cols: matrix.cols, version };
+        let parts = Bf16Parts { buffer, count, stride, cols: matrix.cols, version };
         Ok(latest.insert(Arc::new(parts)).clone())
     }
 

@@ -27,13 +27,13 @@ const AMPERE: (i32, i32) = (8, 0);
 pub struct CudaMath {
     pub(super) algebra: Algebra,
     pub(super) has_bf16: bool,
-    stages: Mutex<[Stage; 2]>,
-    pub(super) latest_parts: Mutex<Option<Arc<Parts>>>,
+    staging: Mutex<[StagingBuffer; 2]>,
+    pub(super) latest_parts: Mutex<Option<Arc<Bf16Parts>>>,
     pub(super) lane: Mutex<CudaLane>,
 }
 
 /// A matrix as a sum of matrices of BF16, the largest first.
-pub struct Parts {
+pub struct Bf16Parts {
     pub buffer: Buffer,
     pub count: usize,
     /// From one to the next.
@@ -42,20 +42,20 @@ pub struct Parts {
     pub version: u64,
 }
 
-impl Parts {
+impl Bf16Parts {
     pub fn operand(&self, part: usize) -> Operand<'_> {
         Operand::new(&self.buffer, Element::Bf16, self.cols).starting_at(part * self.stride)
     }
 }
 
 /// Page-locked memory. A stream has two, so that the host fills one while the card reads the other.
-struct Stage {
+struct StagingBuffer {
     memory: Mirrored,
     /// After this the card is done with the memory.
     idle: CudaEvent,
 }
 
-impl Stage {
+impl StagingBuffer {
     fn new(stream: &Arc<CudaStream>) -> Result<Self> {
         Ok(Self { memory: Mirrored::new(stream)?, idle: stream.record_event(None)? })
     }
@@ -72,9 +72,10 @@ impl CudaMath {
         let has_bf16 = gpu.context.compute_capability()? >= AMPERE;
         let stream = |_| {
             let algebra = Algebra::new(gpu, module.clone())?;
-            let stages = [Stage::new(&algebra.stream)?, Stage::new(&algebra.stream)?].into();
+            let staging =
+                [StagingBuffer::new(&algebra.stream)?, StagingBuffer::new(&algebra.stream)?].into();
             let lane = CudaLane::new(gpu)?.into();
-            Ok(Self { algebra, has_bf16, stages, latest_parts: Mutex::default(), lane })
+            Ok(Self { algebra, has_bf16, staging, latest_parts: Mutex::default(), lane })
         };
         (0..count).map(stream).collect()
     }
@@ -115,7 +116,7 @@ impl CudaMath {
         let mut bytes = Vec::with_capacity(count);
         for first in (0..count).step_by(STAGED_BYTES) {
             let source = buffer.bytes().slice(first..count.min(first + STAGED_BYTES));
-            self.with_stage(|memory| {
+            self.with_staging(|memory| {
                 let host = memory.host_mut(source.len())?;
                 self.algebra.stream.memcpy_dtoh(&source, host)?;
                 self.algebra.stream.synchronize()?;
@@ -139,7 +140,7 @@ impl CudaMath {
         for first in (0..range.len()).step_by(STAGED_BYTES / width) {
             let count = (range.len() - first).min(STAGED_BYTES / width);
             let start = |read: usize| (range.start + first + read * READ_BYTES / width) as u64;
-            self.with_stage(|memory| {
+            self.with_staging(|memory| {
                 let reads = memory.host_mut(count * width)?.par_chunks_mut(READ_BYTES).enumerate();
                 let together = if reads.len() <= UNSHARED_READS { UNSHARED_READS } else { 1 };
                 let reads = reads.with_min_len(together);
@@ -160,12 +161,12 @@ impl CudaMath {
         Ok(buffer)
     }
 
-    fn with_stage(&self, body: impl FnOnce(&mut Mirrored) -> Result<()>) -> Result<()> {
-        let mut stages = lock(&self.stages);
-        stages.reverse();
-        stages[0].idle.synchronize()?;
-        let outcome = body(&mut stages[0].memory);
-        stages[0].idle.record(&self.algebra.stream)?;
+    fn with_staging(&self, body: impl FnOnce(&mut Mirrored) -> Result<()>) -> Result<()> {
+        let mut staging = lock(&self.staging);
+        staging.reverse();
+        staging[0].idle.synchronize()?;
+        let outcome = body(&mut staging[0].memory);
+        staging[0].idle.record(&self.algebra.stream)?;
         outcome
     }
 }

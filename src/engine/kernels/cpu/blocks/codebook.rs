@@ -8,7 +8,7 @@ use fearless_simd::{f32x16, u32x16};
 
 use super::LANES;
 use super::fit::larger_magnitude;
-use super::tile::{MAX_GROUP, Tile};
+use super::tile::{GroupTile, MAX_GROUP};
 use crate::engine::kernels::blocks::ENTRY_MASK;
 use crate::engine::scheme::{Codebook, Group, VECTOR};
 
@@ -106,7 +106,7 @@ impl<'a, S: Simd> Searcher<'a, S> {
     #[inline(always)]
     pub fn search(
         &mut self,
-        tile: &Tile<S>,
+        tile: &GroupTile<S>,
         changes: RangeInclusive<i8>,
         levels: &mut [i8],
         groups: &mut [Group],

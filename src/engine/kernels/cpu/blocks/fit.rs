@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u32x16};
 
-use super::tile::Tile;
+use super::tile::GroupTile;
 use crate::engine::kernels::blocks::LEAST_POWER;
 use crate::engine::scheme::{Group, Levels};
 
@@ -34,7 +34,7 @@ pub fn larger_magnitude(first: f32, second: f32) -> f32 {
 
 impl<S: Simd> Choice<S> {
     #[inline(always)]
-    fn unscaled(tile: &Tile<S>, step: f32x16<S>, base: f32x16<S>) -> Self {
+    fn unscaled(tile: &GroupTile<S>, step: f32x16<S>, base: f32x16<S>) -> Self {
         let dmin =
             if tile.shape.levels == Levels::Shifted { -tile.to_f16(base) } else { tile.splat(0.0) };
         Self { d: tile.to_f16(step), dmin, scale: tile.splat(1.0), min: tile.splat(1.0) }
@@ -53,7 +53,7 @@ impl<S: Simd> Choice<S> {
     }
 
     #[inline(always)]
-    fn error(self, tile: &Tile<S>) -> f32x16<S> {
+    fn error(self, tile: &GroupTile<S>) -> f32x16<S> {
         let (step, offset) = (self.d * self.scale, self.dmin * self.min);
         let (inverse, mut sum) = (tile.inverse(step), tile.splat(0.0));
         for (&value, &weight) in tile.weighted() {
@@ -67,7 +67,7 @@ impl<S: Simd> Choice<S> {
 
 /// llama.cpp's rounding, to the bit. It takes the levels from the step before that is narrowed.
 #[inline(always)]
-pub fn round_plainly<S: Simd>(tile: &Tile<S>, levels: &mut [i8], groups: &mut [Group]) {
+pub fn round_plainly<S: Simd>(tile: &GroupTile<S>, levels: &mut [i8], groups: &mut [Group]) {
     let ([peak, lowest, highest], zero) = (tile.extremes(), tile.splat(0.0));
     let (low, high) = (f32::from(tile.shape.range.0), f32::from(tile.shape.range.1));
     let (step, base) = match tile.shape.levels {
@@ -92,7 +92,12 @@ pub fn round_plainly<S: Simd>(tile: &Tile<S>, levels: &mut [i8], groups: &mut [G
 }
 
 #[inline(always)]
-pub fn search<S: Simd>(tile: &Tile<S>, reaches: &[f32], levels: &mut [i8], groups: &mut [Group]) {
+pub fn search<S: Simd>(
+    tile: &GroupTile<S>,
+    reaches: &[f32],
+    levels: &mut [i8],
+    groups: &mut [Group],
+) {
     let choice = match (tile.shape.levels, tile.shape.scale_range) {
         (Levels::Ternary, _) => Choice::unscaled(tile, ternary_step(tile), tile.splat(0.0)),
         (Levels::E2m1, _) => power_of_two(tile, reaches),
@@ -113,16 +118,12 @@ pub fn search<S: Simd>(tile: &Tile<S>, reaches: &[f32], levels: &mut [i8], group
 
 /// Weights that are MXFP4 already have no error with the first reach, and so keep their values.
 #[inline(always)]
-fn power_of_two<S: Simd>(tile: &Tile<S>, reaches: &[f32]) -> Choice<S> {
+fn power_of_two<S: Simd>(tile: &GroupTile<S>, reaches: &[f32]) -> Choice<S> {
     let [peak, ..] = tile.extremes();
     let power: f32x16<S> = (peak.bitcast::<u32x16<S>>() & f32::INFINITY.to_bits()).bitcast();
-    let one = tile.splat(1.0);
-    let mut best = Choice {
-        d: (power / reaches[0]).max(LEAST_POWER),
-        dmin: tile.splat(0.0),
-        scale: one,
-        min: one,
-    };
+    let (zero, one) = (tile.splat(0.0), tile.splat(1.0));
+    let d = (power / reaches[0]).max(LEAST_POWER);
+    let mut best = Choice { d, dmin: zero, scale: one, min: one };
     let mut least = best.error(tile);
     for &reach in &reaches[1..] {
         let tried = Choice { d: (power / reach).max(LEAST_POWER), ..best };
@@ -136,7 +137,7 @@ fn power_of_two<S: Simd>(tile: &Tile<S>, reaches: &[f32]) -> Choice<S> {
 
 /// Rounds with each reach in turn, and fits a line to the levels that this gives.
 #[inline(always)]
-fn best_line<S: Simd>(tile: &Tile<S>, reaches: &[f32]) -> Line<S> {
+fn best_line<S: Simd>(tile: &GroupTile<S>, reaches: &[f32]) -> Line<S> {
     let ([peak, lowest, highest], zero) = (tile.extremes(), tile.splat(0.0));
     let (span, base) = match tile.shape.levels {
         Levels::Shifted if tile.shape.scale_range.is_none() => (highest - lowest, lowest),
@@ -170,7 +171,7 @@ fn better<S: Simd>(old: Line<S>, new: Line<S>) -> Line<S> {
 /// Weighted least squares. The totals are of the weights, and of the weighted values.
 #[inline(always)]
 fn fit_line<S: Simd>(
-    tile: &Tile<S>,
+    tile: &GroupTile<S>,
     inverse: f32x16<S>,
     base: f32x16<S>,
     [weights, values]: [f32x16<S>; 2],
@@ -195,16 +196,14 @@ fn fit_line<S: Simd>(
     // With all levels alike the determinant is only rounding. The K types cannot store a positive base.
     let ceiling = if tile.shape.scale_range.is_none() { f32::INFINITY } else { 0.0 };
     let is_sound = determinant.simd_gt(weights * squares * 1e-4) & base.simd_le(ceiling);
-    better(
-        through_zero,
-        Line { step, base, gain: is_sound.select(step * products + base * values, zero) },
-    )
+    let gain = is_sound.select(step * products + base * values, zero);
+    better(through_zero, Line { step, base, gain })
 }
 
 /// Expresses each group's line in small multiples of its block's two steps.
 #[inline(always)]
 fn scaled<S: Simd>(
-    tile: &Tile<S>,
+    tile: &GroupTile<S>,
     line: Line<S>,
     range: (i8, i8),
     tries_neighbours: bool,
@@ -222,10 +221,8 @@ fn scaled<S: Simd>(
     for min_change in &[0.0, -1.0, 1.0][..if tile.shape.levels == Levels::Shifted { 3 } else { 1 }]
     {
         for scale_change in [0.0, -1.0, 1.0] {
-            let (scale, min) = (
-                tile.round_within(scale + scale_change, range),
-                tile.round_within(min + *min_change, range),
-            );
+            let scale = tile.round_within(scale + scale_change, range);
+            let min = tile.round_within(min + *min_change, range);
             let error = Choice { d, dmin, scale, min }.error(tile);
             let wins = error.simd_lt(least);
             (best.scale, best.min) = (wins.select(scale, best.scale), wins.select(min, best.min));
@@ -238,7 +235,7 @@ fn scaled<S: Simd>(
 /// Takes the mean of the magnitudes over half the step, again and again. It begins where weights that
 /// are ternary already have their own step.
 #[inline(always)]
-fn ternary_step<S: Simd>(tile: &Tile<S>) -> f32x16<S> {
+fn ternary_step<S: Simd>(tile: &GroupTile<S>) -> f32x16<S> {
     let mut step = tile.splat(0.0);
     for round in 0..=TERNARY_ROUNDS {
         let [mut above, mut below] = [tile.splat(0.0); 2];

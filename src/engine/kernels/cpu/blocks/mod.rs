@@ -6,28 +6,30 @@ mod tile;
 
 use fearless_simd::prelude::*;
 
-use super::{LANES, STRIP, Scratch, convert, grown, measure};
+use super::{Buffers, LANES, STRIP, convert, grown, measure};
 use crate::engine::kernels::blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks, unpack};
 use crate::engine::kernels::{Decoded, ErrorSums};
 use crate::engine::scheme::{FloatType, Group};
 pub use codebook::Searcher;
-use tile::Tile;
+use tile::GroupTile;
 
 #[inline(always)]
 pub fn encode<S: Simd>(
     simd: S,
     call: &EncodeBlocks,
     input: &[u8],
-    scratch: &mut Scratch,
+    scratch: &mut Buffers,
 ) -> EncodedBlocks {
-    let (size, reaches) = (call.kind.shape().group, call.reaches());
-    let (mut levels, mut groups) = (vec![0; call.count], vec![Group::default(); call.count / size]);
-    let (mut errors, mut tile) = (ErrorSums::default(), Tile::new(simd, call.kind.shape()));
+    let size = call.kind.shape().group;
     let (width, step) = (call.input.bytes(), LANES * size);
+    let reaches = call.reaches();
+    let mut levels = vec![0; call.count];
+    let mut groups = vec![Group::default(); call.count / size];
+    let mut errors = ErrorSums::default();
+    let mut tile = GroupTile::new(simd, call.kind.shape());
     let mut searcher = call.kind.codebook().map(|book| Searcher::new(simd, book));
-    for (index, (levels, groups)) in
-        levels.chunks_mut(STRIP).zip(groups.chunks_mut(STRIP / size)).enumerate()
-    {
+    let strips = levels.chunks_mut(STRIP).zip(groups.chunks_mut(STRIP / size));
+    for (index, (levels, groups)) in strips.enumerate() {
         let bytes = &input[index * STRIP * width..][..levels.len() * width];
         let original = convert::widen(call.input, bytes, &mut scratch.original);
         let tiles =
@@ -51,8 +53,9 @@ pub fn encode<S: Simd>(
 }
 
 #[inline(always)]
-pub fn decode<S: Simd>(simd: S, call: &DecodeBlocks, scratch: &mut Scratch) -> Decoded {
-    let ((levels, groups), width) = (unpack(call.kind, call.bytes), call.output.bytes());
+pub fn decode<S: Simd>(simd: S, call: &DecodeBlocks, scratch: &mut Buffers) -> Decoded {
+    let (levels, groups) = unpack(call.kind, call.bytes);
+    let width = call.output.bytes();
     let (mut values, mut errors) = (vec![0; levels.len() * width], ErrorSums::default());
     let strips = levels.chunks(STRIP).zip(groups.chunks(STRIP / call.kind.shape().group));
     for ((levels, groups), bytes) in strips.zip(values.chunks_mut(STRIP * width)) {

@@ -13,7 +13,7 @@ pub const MAX_GROUP: usize = 32;
 /// Adding and subtracting it rounds to an integer, with ties to even.
 const ROUNDER: f32 = 12_582_912.0;
 
-pub struct Tile<S: Simd> {
+pub struct GroupTile<S: Simd> {
     pub simd: S,
     pub shape: BlockShape,
     values: [f32x16<S>; MAX_GROUP],
@@ -21,7 +21,7 @@ pub struct Tile<S: Simd> {
     weights: [f32x16<S>; MAX_GROUP],
 }
 
-impl<S: Simd> Tile<S> {
+impl<S: Simd> GroupTile<S> {
     #[inline(always)]
     pub fn new(simd: S, shape: BlockShape) -> Self {
         let zeros = [f32x16::splat(simd, 0.0); MAX_GROUP];

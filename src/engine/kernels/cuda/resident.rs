@@ -12,21 +12,25 @@ const MAX_BYTES: usize = 3 << 30;
 
 /// The memory that one job has for such chunks. It is used again and again, since allocating is slow.
 #[derive(Default)]
-pub struct Shelf {
+pub struct ResidentPool {
     spares: Mutex<Vec<CudaSlice<u8>>>,
     allocated_bytes: AtomicUsize,
 }
 
 /// No stream may be using it when it is dropped.
-pub struct Kept {
+pub struct ResidentChunk {
     /// Present until it is dropped.
     buffer: Option<CudaSlice<u8>>,
-    shelf: Arc<Shelf>,
+    memory: Arc<ResidentPool>,
 }
 
-impl Shelf {
+impl ResidentPool {
     /// `None` if the shelf or the card is full.
-    pub(super) fn take(self: &Arc<Self>, stream: &Arc<CudaStream>, bytes: usize) -> Option<Kept> {
+    pub(super) fn take(
+        self: &Arc<Self>,
+        stream: &Arc<CudaStream>,
+        bytes: usize,
+    ) -> Option<ResidentChunk> {
         let spare = lock(&self.spares).extract_if(.., |spare| spare.len() >= bytes).next();
         let allocate = || {
             let bytes = bytes.next_power_of_two();
@@ -34,18 +38,18 @@ impl Shelf {
                 self.allocated_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes <= MAX_BYTES;
             has_room.then(|| stream.alloc_zeros(bytes).ok()).flatten()
         };
-        Some(Kept { buffer: Some(spare.or_else(allocate)?), shelf: self.clone() })
+        Some(ResidentChunk { buffer: Some(spare.or_else(allocate)?), memory: self.clone() })
     }
 }
 
-impl Kept {
+impl ResidentChunk {
     pub(super) fn buffer(&mut self) -> &mut CudaSlice<u8> {
         self.buffer.as_mut().expect("it has not been dropped")
     }
 }
 
-impl Drop for Kept {
+impl Drop for ResidentChunk {
     fn drop(&mut self) {
-        lock(&self.shelf.spares).extend(self.buffer.take());
+        lock(&self.memory.spares).extend(self.buffer.take());
     }
 }
