@@ -48,7 +48,7 @@ pub struct Row {
     pub passed: Option<bool>,
     /// Why a figure is missing or the row fails.
     pub note: Option<String>,
-    /// Those of the row's job, without their lists of tensors.
+    /// The warnings of the row's job, without their lists of tensors.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<Warning>,
     /// Tells the originals apart where they have no ids.
@@ -259,7 +259,7 @@ fn measure(
     let not_measured = |why: String| Ok(Err(format!("error not measured: {why}")));
     let mut by_name: HashMap<_, _> =
         quantized.tensors.iter().map(|tensor| (&tensor.name, tensor)).collect();
-    // Of a tied pair, a result has the embedding where its original may have only the head.
+    // A result stores a tied pair as the embedding, where its original may have only the head.
     let embedding = families::embedding_stored_as_head(original);
     if let Some((head, name)) = embedding
         && let Some(&tensor) = by_name.get(&name)

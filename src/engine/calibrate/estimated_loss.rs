@@ -1,4 +1,5 @@
-//! Estimates, from a sample of its rows, the harm that each of a tensor's choices would do.
+//! Estimates, from a sample of its rows, the loss of quality that each of a tensor's choices
+//! causes.
 //!
 //! It works on the CPU and sums in order, so that every device makes the same choices from it.
 
@@ -22,13 +23,13 @@ use crate::engine::spec::ModelSpec;
 const SAMPLE_WEIGHTS: u64 = 1 << 16;
 /// A model with thousands of experts gets smaller samples, which then add up.
 const ALL_SAMPLES_WEIGHTS: u64 = 1 << 27;
-/// A whole number of blocks of any GGUF type.
+/// This is a whole number of blocks of any GGUF type.
 const SAMPLE_COLUMNS: u64 = 1 << 14;
-/// Without calibration, how many times the error of an embedding or a head counts.
+/// Without calibration, the error of an embedding or a head counts so many times.
 const SENSITIVE_FACTOR: f64 = 8.0;
 
-/// For each tensor that the model uses: what a unit of squared error costs in each of its columns.
-/// A layer's first expert stands for the others.
+/// Finds what a unit of squared error costs in each column of each tensor that the model uses. A
+/// layer's first expert stands for the others.
 fn costs(plan: &Plan, model: &PlannedModel, cache: &CalibrationCache) -> HashMap<usize, Vec<f32>> {
     let spec = model.original.spec();
     let uses_gradients = model.calibration.as_ref().is_some_and(|planned| planned.uses_gradients);
@@ -67,8 +68,8 @@ fn costs(plan: &Plan, model: &PlannedModel, cache: &CalibrationCache) -> HashMap
     costs
 }
 
-/// A figure for each choice of each tensor: the KL divergence to expect if the model was probed,
-/// and otherwise the relative squared error times the number of weights.
+/// Returns a figure for each choice of each tensor. If sensitivities were measured, it is the KL
+/// divergence to expect. Otherwise it is the relative squared error times the number of weights.
 pub fn estimate_losses(
     plan: &Plan,
     measured: Option<(&PlannedModel, &CalibrationCache)>,
@@ -101,11 +102,12 @@ pub fn estimate_losses(
 
 struct Estimate {
     losses: Vec<f64>,
-    /// For a probed tensor, the KL divergence that a unit of the relative figure stands for.
+    /// If the tensor was measured, a unit of the relative figure stands for this KL divergence.
     rate: Option<f64>,
 }
 
-/// A tower or a table that was not probed is taken to matter as much as the median tensor that was.
+/// A tower or a table that was not measured is taken to matter as much as the median tensor that
+/// was.
 fn in_one_unit(estimates: Vec<Estimate>) -> Vec<Vec<f64>> {
     let mut rates = Vec::from_iter(estimates.iter().filter_map(|estimate| estimate.rate));
     rates.sort_by(f64::total_cmp);
@@ -117,7 +119,7 @@ fn in_one_unit(estimates: Vec<Estimate>) -> Vec<Vec<f64>> {
     estimates.into_iter().map(convert).collect()
 }
 
-/// The mean cost of a weight's error, and the mean square of a weight.
+/// Returns the mean cost of a weight's error, and the mean square of a weight.
 fn sample(
     encoder: &GridEncoder,
     lane: &mut CpuLane,

@@ -1,8 +1,8 @@
 //! Calibrates each expert as a small layer of its own, on the tokens that the quantized model sends it.
 //!
-//! An expert makes up for its own miss, and for what it can of the residual stream's drift. The experts
-//! go in a few waves. Those of one wave run side by side and share the drift, and the next wave gets
-//! what they have left of it.
+//! An expert compensates for its own error, and for what it can of the residual stream's drift from
+//! the original's. The experts go in a few waves. The experts of one wave run side by side and
+//! share the drift, and the next wave gets what they have left of it.
 
 use super::activations::{Activations, ResidualStream, TokenInfo};
 use super::streams::map_in_order;
@@ -11,9 +11,9 @@ use crate::engine::math::{Binary, Quantizing};
 use crate::engine::model::{Batch, Route, Runner};
 use crate::engine::spec::{Expert, Experts, Layer, ModelSpec};
 
-/// An expert may get fewer tokens than its matrices have columns, which leaves its Hessians blind
-/// in most directions. So it is also shown this many tokens for each column, whatever their routes.
-/// Together they count as one routed token for each column, and so fade as real ones come.
+/// An expert may get fewer tokens than its matrices have columns, which leaves its Hessians
+/// singular. So it is also shown this many tokens for each column, whatever their routes. Together
+/// they count as one routed token for each column, and so fade as real ones come.
 const EXTRA_TOKENS: usize = 2;
 /// An expert with so many routed tokens for each column needs no others.
 const AMPLE_TOKENS: usize = 16;
@@ -21,12 +21,12 @@ const WAVES: usize = 4;
 /// An expert with a smaller weight for a token can do nothing for it.
 const MIN_ROUTING_WEIGHT: f32 = 1e-6;
 
-/// All tokens at a mixture of experts, with a row for each.
+/// What a mixture of experts is calibrated on. Each matrix has a row for every token.
 pub struct MixtureInputs<T> {
     /// The mixture's input in the original model, and in the quantized one.
     pub inputs: [T; 2],
     pub emphasis: Vec<f32>,
-    /// The root mean square of the stream that the output is added to, in the units of that output.
+    /// The root mean square of the residual stream, in the units of the mixture's output.
     pub residual_rms: Vec<f32>,
     /// What that stream would lack of the original's if the experts had no error, in the same units.
     pub drift: T,
@@ -36,7 +36,7 @@ pub struct MixtureInputs<T> {
 struct ExpertTask<'a> {
     expert: &'a Expert,
     route: &'a Route,
-    /// The routed tokens, and then the others.
+    /// This has the routed tokens first, and then the extra ones.
     shown: Route,
     /// The root mean square of the routed tokens' weights.
     typical_weight: f32,

@@ -21,18 +21,17 @@ use crate::engine::kernels::Measured;
 use crate::engine::plan::{Plan, Reader};
 use crate::engine::tensor::{FloatReader, Tensor};
 
-/// How soon a waiting writer notices a cancellation.
 const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// A file takes one write at a time, so tensors take turns among several.
 const SPOOLS: usize = 4;
-/// Weights that one task fits, stores or searches.
+/// One task fits, stores or searches so many weights.
 pub const SPAN_WEIGHTS: u64 = 1 << 19;
 
 /// Tensors are known by their place in the plan.
 pub struct FinishedTensors<'a> {
     plan: &'a Plan,
     pub(super) progress: &'a Progress,
-    /// For each tensor that is calibrated, its coder once that has been made.
+    /// Each calibrated tensor has an entry, which is filled on first use.
     encoders: HashMap<usize, Mutex<Option<Arc<GridEncoder>>>>,
     spools: [Mutex<Spool>; SPOOLS],
     spooled: Mutex<HashMap<usize, SpooledTensor>>,
@@ -52,7 +51,7 @@ enum Event {
 
 #[derive(Default)]
 struct SpooledTensor {
-    /// By their first rows.
+    /// The keys are the chunks' first rows.
     chunks: BTreeMap<u64, SpooledChunk>,
     matrices_left: usize,
 }
@@ -64,7 +63,6 @@ struct SpooledChunk {
     elements: usize,
 }
 
-/// The largest magnitude in any of these.
 pub fn peak<'a>(tensors: impl Iterator<Item = &'a Tensor>, progress: &Progress) -> Result<f32> {
     let mut largest = 0f32;
     for tensor in tensors {
@@ -108,7 +106,7 @@ impl<'a> FinishedTensors<'a> {
         &self.plan.tensors[index].tensor.name
     }
 
-    /// The experts of a stack share one, so that its peak is found once.
+    /// The experts of a stack share an encoder, so that its peak is found once.
     pub(super) fn encoder(&self, index: usize) -> Result<Arc<GridEncoder>> {
         let mut slot = lock(&self.encoders[&index]);
         if let Some(encoder) = &*slot {
@@ -140,7 +138,7 @@ impl<'a> FinishedTensors<'a> {
         Ok(())
     }
 
-    /// Notes that all of a reader's rows are held.
+    /// Records that all of a matrix's chunks have been added.
     pub(super) fn finish(&self, matrix: &Reader, encoder: &GridEncoder) -> Result<()> {
         if matrix.rows.end == encoder.tiles.rows {
             self.add_chunk(matrix.tensor, matrix.rows.end, encoder.last_chunk())?;

@@ -8,11 +8,11 @@ use std::cmp::Reverse;
 
 use crate::engine::model::{Random, Sequences, first_token_count};
 
-/// The factor on each of their rows.
+/// Each of these tokens' rows is multiplied by this factor.
 pub const EMPHASIS: f32 = 3.0;
 
-/// The text's commonest tokens, and as many from anywhere in the vocabulary. If the tokenizer puts a
-/// `prefix` before every text, no other token ever comes first.
+/// Chooses the text's commonest tokens, and as many from anywhere in the vocabulary. If the
+/// tokenizer puts a `prefix` before every text, no other token ever comes first.
 pub fn choose(text: &Sequences, vocabulary: usize, prefix: Option<u32>) -> Sequences {
     let count = first_token_count(text.tokens.len());
     if let Some(prefix) = prefix {

@@ -17,7 +17,7 @@ use crate::engine::model::{
 };
 use crate::engine::spec::WeightId;
 
-/// It takes about as long as running the text so many times.
+/// The backward pass takes about as long as running the text so many times.
 pub const RUNS: usize = 4;
 /// See [`Diagonal::damped`].
 const DAMPING: f32 = 0.075;
@@ -29,8 +29,8 @@ pub struct Fisher {
 }
 
 impl Fisher {
-    /// For the body's layers from `first_layer` on. With more `spare_bytes`, more batches pass a layer
-    /// each time that it is loaded, to the same result.
+    /// Measures the body's layers from `first_layer` on. With more `spare_bytes`, more batches pass
+    /// a layer each time that it is loaded, to the same result.
     pub fn measure<M: Gradients>(
         runner: &Runner<M>,
         text: &Sequences,
@@ -88,7 +88,7 @@ impl Fisher {
         Ok(fisher)
     }
 
-    /// `None` if no gradient reached the weight.
+    /// Returns `None` if no gradient reached the weight.
     pub fn block(&self, weight: WeightId, number: usize) -> Result<Option<Vec<f32>>> {
         let Some(places) = self.blocks.get(&weight) else { return Ok(None) };
         let Range { start, end } = places[number];

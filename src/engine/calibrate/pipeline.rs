@@ -40,7 +40,7 @@ pub struct Calibration<'a, M: Gradients> {
 }
 
 impl<'a> Start<'a> {
-    /// `cache` are an earlier job's. The `store` may have an earlier attempt at this one.
+    /// The `cache` is an earlier job's. The `store` may have an earlier attempt at this job.
     pub fn new(
         cache: Option<&CalibrationCache>,
         store: Option<&'a dyn LayerStore>,
@@ -61,7 +61,7 @@ impl<'a> Start<'a> {
 }
 
 impl<'a, M: Gradients> Calibration<'a, M> {
-    /// Has the model write the text, unless the plan or the notes have one.
+    /// Has the model write the text, unless the plan or the cache has one.
     pub fn begin(
         math: &'a M,
         model: &'a PlannedModel,
@@ -105,7 +105,7 @@ impl<'a, M: Gradients> Calibration<'a, M> {
                 * sensitivity::work(&self.model.original)
     }
 
-    /// Completes the notes with what choosing types needs.
+    /// Completes the cache with what choosing types needs.
     pub fn measure_sensitivity(&mut self) -> Result<()> {
         let Self { runner, text, cache, fisher, .. } = self;
         if cache.inputs.is_empty() {
@@ -114,7 +114,7 @@ impl<'a, M: Gradients> Calibration<'a, M> {
         if cache.sensitivities.is_empty() {
             cache.sensitivities = sensitivity::measure(runner, text)?;
         }
-        // An attempt that resumes has gradients for only some layers, but its notes have these.
+        // A resumed attempt has gradients for only some layers, but its cache has these figures.
         if let Some(fisher) = fisher.as_ref().filter(|_| cache.by_gradients.is_none()) {
             cache.by_gradients = Some(sensitivity::by_gradients(runner, fisher, cache)?);
         }
@@ -131,7 +131,7 @@ impl<'a, M: Gradients> Calibration<'a, M> {
         Ok(())
     }
 
-    /// The text's batches, and then those of the first tokens. Also returns how many are the text's.
+    /// Returns the text's batches followed by the first tokens', and how many are the text's.
     fn activations(&self) -> (Activations<M::Matrix>, usize) {
         let (text, planned) = (&self.text, self.planned);
         let mut batches = Batch::of_text(text, batch_tokens(text.tokens.len()));
@@ -149,7 +149,8 @@ impl<'a, M: Gradients> Calibration<'a, M> {
         (Activations { original: batches.clone(), quantized: batches, tokens }, of_text)
     }
 
-    /// Quantizes layer after layer. The `helpers` round the parts of a matrix, or take an expert each.
+    /// Quantizes layer after layer. The `streams` round the slabs of a matrix, or take an expert
+    /// each. `matrices` has an entry for each of the spec's inputs.
     pub fn quantize(
         &mut self,
         streams: &[M],

@@ -1,8 +1,8 @@
 //! Finds the shift of a matrix's target, and keeps only as much of it as helps on other tokens.
 //!
 //! Some rows of every batch are held out of the regression. The shift is then scaled by the factor
-//! from 0 to 1 that leaves those rows the least miss, but by no factor that would harm most of them:
-//! a few huge rows can make up all of the miss.
+//! from 0 to 1 that leaves those rows the least error, but by no factor that would harm most of
+//! them: a few huge rows can make up all of the error.
 
 use super::hessian::Hessian;
 use super::token_weights::row_rms;
@@ -17,7 +17,7 @@ const MIN_SPACING: usize = 8;
 pub struct Regression<'a, M: Quantizing> {
     math: &'a M,
     sums: NormalEquations<M::Matrix>,
-    /// The width of the misses.
+    /// The errors have so many columns.
     outputs: usize,
     tokens: usize,
     spacing: usize,
@@ -29,7 +29,7 @@ pub struct Regression<'a, M: Quantizing> {
 }
 
 impl<'a, M: Quantizing> Regression<'a, M> {
-    /// For so many `tokens` in so many `batches`, whose misses have `outputs` columns.
+    /// The inputs will have `width` columns, and the errors `outputs` columns.
     pub fn new(
         math: &'a M,
         width: usize,
@@ -52,7 +52,7 @@ impl<'a, M: Quantizing> Regression<'a, M> {
         })
     }
 
-    /// Takes a batch's inputs and misses, with a factor for each of their rows.
+    /// Takes a batch's inputs and output errors, with a factor for each of their rows.
     pub fn add(
         &mut self,
         inputs: &M::Matrix,
@@ -81,8 +81,8 @@ impl<'a, M: Quantizing> Regression<'a, M> {
         math.add_observed(&mut self.sums, Observed { inputs, errors, weights })
     }
 
-    /// Returns the Hessian of all the tokens, and the matrix that makes the misses of the inputs,
-    /// unless that is of no help on the held-out ones.
+    /// Returns the Hessian of all the tokens, and the matrix that predicts the errors from the
+    /// inputs, unless that is of no help on the held-out tokens.
     pub fn finish(
         self,
         weight_name: &'a str,
@@ -105,9 +105,10 @@ impl<'a, M: Quantizing> Regression<'a, M> {
     }
 }
 
-/// Takes the size of each row's miss before the shift, of what the shift adds, and of the miss after it.
+/// Takes the RMS of each row's error before the shift, of what the shift adds, and of the error
+/// after it.
 fn helpful_factor(before: &[f32], change: &[f32], after: &[f32]) -> f64 {
-    // With a factor `f`, a row's squared miss falls by `f gain - f² cost`.
+    // With a factor `f`, a row's squared error falls by `f gain - f² cost`.
     let gain_and_cost = |((&before, &change), &after): ((&f32, &f32), &f32)| {
         let [before, change, after] = [before, change, after].map(|size| f64::from(size).powi(2));
         (before + change - after, change)
@@ -127,7 +128,7 @@ fn helpful_factor(before: &[f32], change: &[f32], after: &[f32]) -> f64 {
 mod tests {
     use super::*;
 
-    /// Each row is a single miss, and what the whole shift takes off it.
+    /// Each row is a single error, and what the whole shift takes off it.
     fn factor(rows: &[(f32, f32)]) -> f64 {
         let sizes = |size: fn(&(f32, f32)) -> f32| Vec::from_iter(rows.iter().map(size));
         let after = sizes(|(error, change)| (error - change).abs());

@@ -51,7 +51,6 @@ fn file_name(next_layer: usize) -> String {
     format!("layers-{next_layer}")
 }
 
-/// What an earlier attempt left.
 pub struct EarlierAttempt {
     pub state: SavedState,
     activations: Box<dyn BufRead>,
@@ -59,7 +58,7 @@ pub struct EarlierAttempt {
 }
 
 impl EarlierAttempt {
-    /// `None` unless all of it is there and sound.
+    /// Returns `None` unless every file is there and passes its checksum.
     pub fn open(store: &dyn LayerStore) -> Result<Option<Self>> {
         let Some(mut activations) = store.open_checked(STATE)? else { return Ok(None) };
         let state: SavedState = read_item(&mut activations)?;
@@ -90,7 +89,7 @@ impl EarlierAttempt {
 }
 
 pub struct Saver<'a> {
-    /// `None` if there is no store, or if it has refused a file.
+    /// This is `None` if there is no store, or if it has refused a file.
     store: Option<&'a dyn LayerStore>,
     latest: Instant,
 }

@@ -26,8 +26,8 @@ pub fn work(model: &Model) -> u64 {
     model.work(TOKENS * model.probes() / 2)
 }
 
-/// For each kind of matrix, by the name of its first: the KL divergence that a unit of
-/// importance-weighted squared error causes.
+/// Measures the KL divergence that a unit of importance-weighted squared error causes in each kind
+/// of matrix. A kind goes by the name of its first weight.
 pub fn measure<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<BTreeMap<String, f64>> {
     let spec = runner.model.spec();
     let text = text.excerpt(PROBE_SEQUENCES, PROBE_LENGTH);
@@ -71,8 +71,9 @@ pub fn measure<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<BTreeMap
     Ok(found)
 }
 
-/// The same for the matrices that a gradient has reached: the Fisher information of their rows times
-/// the energy of their input. That rests on the whole text, and knows what YAQA will make up for.
+/// Estimates the sensitivity of each matrix that a gradient has reached, as the Fisher information
+/// of its rows times the energy of its input. That rests on the whole text, and allows for what
+/// YAQA will compensate.
 pub fn by_gradients<M: Quantizing>(
     runner: &Runner<M>,
     fisher: &Fisher,
@@ -91,8 +92,8 @@ pub fn by_gradients<M: Quantizing>(
     Ok(in_measured_units(found, &cache.sensitivities))
 }
 
-/// Scales figures so that their median ratio to the probed ones is 1. They have to compete with
-/// those of the embedding, the head and the experts, which are only probed.
+/// Scales figures so that their median ratio to the measured ones is 1. They have to compete with
+/// those of the embedding, the head and the experts, which have no figure from gradients.
 fn in_measured_units(
     mut figures: BTreeMap<String, f64>,
     measured: &BTreeMap<String, f64>,
@@ -103,7 +104,7 @@ fn in_measured_units(
     figures
 }
 
-/// The embedding and a layer's calibrated matrices, in order.
+/// Groups a layer's calibrated matrices, and the embedding, by their kinds.
 fn kinds(spec: &ModelSpec, layer: &Layer) -> Vec<Vec<WeightId>> {
     let mut kinds = Vec::<Vec<WeightId>>::new();
     let matrices = [layer].into_iter().chain(layer.inner()).flat_map(Layer::matrices);

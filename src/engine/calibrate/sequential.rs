@@ -2,12 +2,13 @@
 //! the original's output, as in Qronos (Zhang et al., 2025) and QEP (Arai and Ichikawa, 2025).
 //!
 //! Both models run side by side. A matrix `W` gets the input `X` in the original, and `X'` in the
-//! model as it is quantized so far. Its output then misses the original's by `M = (X - X')Wᵀ`. We
-//! regress `M` on `X'`, add the result to `W`, and round that with the Hessian of `X'`.
+//! model as it is quantized so far. Its output then has the error `E = (X - X')Wᵀ`. We regress `E`
+//! on `X'`, add the result (the shift) to `W`, and round that with the Hessian of `X'`.
 //!
-//! Three things are added to the papers' method. Where the output goes into the residual stream, `M`
-//! is taken after that sum, so the matrix also undoes what it can of the drift so far. Tokens are
-//! weighed, as [`super::token_weights`] says. And [`super::regression`] checks each shift on other tokens.
+//! Three things are added to the papers' method. Where the output goes into the residual stream,
+//! `E` is taken after that sum, so the matrix also undoes what it can of the drift so far. Tokens
+//! are weighted, as [`super::token_weights`] says. And [`super::regression`] checks each shift on
+//! other tokens.
 
 use std::sync::Arc;
 
@@ -35,7 +36,7 @@ pub struct SequentialPass<'a, M: Quantizing> {
     pub matrices: &'a [Vec<Reader>],
     pub quantizer: MatrixQuantizer<'a, M>,
     pub safeguards: Safeguards,
-    /// Memory in which values may wait. Without it they are computed again, to the same result.
+    /// Values may wait in so much memory. Without it they are computed again, to the same result.
     pub spare_bytes: u64,
 }
 
@@ -53,7 +54,7 @@ impl<M: Math> Side<'_, M> {
         runner.run_steps(&self.weights, steps, self.batches, None)
     }
 
-    /// A copy of one batch, further on.
+    /// Takes a copy of one batch on to the step `end`.
     fn peek(&self, runner: &Runner<M>, batch: usize, end: usize) -> Result<Batch<M::Matrix>> {
         let mut batch = self.batches[batch].clone();
         runner.advance(&self.weights, self.next..end, &mut batch).map(|()| batch)
@@ -162,7 +163,7 @@ impl<M: Quantizing> SequentialPass<'_, M> {
         Ok(MixtureInputs { inputs, emphasis, residual_rms, drift })
     }
 
-    /// Records that a batch has passed an input's readers. An expert is counted as a whole.
+    /// Records that a batch has passed an input's matrices. An expert is counted as a whole.
     fn count(&self, input: &InputStop, batch: &TokenInfo<M::Matrix>) {
         let spec = self.runner.model.spec();
         let weights = spec.inputs[input.number].readers.iter().map(|&id| &spec.weights[id]);
@@ -178,7 +179,8 @@ impl<M: Quantizing> SequentialPass<'_, M> {
         (2 * size_of::<f32>() * tokens * made.saturating_sub(freed)) as u64 <= self.spare_bytes
     }
 
-    /// For an input with several readers it compares `X` and `X'` themselves, which serves them all.
+    /// If several matrices share the input, this compares `X` and `X'` themselves, which serves
+    /// them all.
     fn regress_errors(
         &self,
         input: &InputStop,
@@ -235,7 +237,7 @@ impl<M: Quantizing> SequentialPass<'_, M> {
         Ok(regression)
     }
 
-    /// All readers of an input share one factor, and so the order that any of them needs.
+    /// All matrices of an input share one factorization, and so the order that any of them needs.
     fn solve<'r>(
         &'r self,
         input: usize,
@@ -250,7 +252,7 @@ impl<M: Quantizing> SequentialPass<'_, M> {
         Ok((hessian, shift))
     }
 
-    /// Rounds an input's readers, and puts the result in the quantized model.
+    /// Rounds an input's matrices, and puts the result in the quantized model.
     fn quantize(
         &self,
         input: &InputStop,
@@ -282,7 +284,8 @@ impl<M: Quantizing> SequentialPass<'_, M> {
         }
     }
 
-    /// Its input is looked at even if it is kept, so that a model that computes NaN is refused.
+    /// The head's input is examined even if the head is not quantized, so that a model that
+    /// computes NaN is refused.
     pub fn head(&self, activations: Activations<M::Matrix>) -> Result<()> {
         let Runner { math, model, progress, .. } = *self.runner;
         let number = model.spec().last_input();

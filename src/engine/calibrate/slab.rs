@@ -20,17 +20,16 @@ const MAX_SHIFT: f64 = 0.75;
 /// How the matrix that is rounded differs from the original `W`.
 pub enum Shift<T> {
     None,
-    /// It is `W + W S`.
+    /// The target is `W + W S`.
     OfInputs(T),
-    /// It is `W + S`, for the one weight that reads the input.
+    /// The target is `W + S`, for the one weight that multiplies the input.
     Added(T),
 }
 
-/// Whole rows of a reader that are rounded at once.
 pub struct Slab<'a> {
     pub matrix: &'a Reader,
     pub encoder: Arc<GridEncoder>,
-    /// As they are stored.
+    /// These are rows of the stored tensor.
     pub rows: Range<u64>,
     pub inputs: usize,
 }
@@ -63,14 +62,13 @@ impl<'a> Slab<'a> {
         self.rows.start * self.encoder.tiles.cols..self.rows.end * self.encoder.tiles.cols
     }
 
-    /// Which of the reader's outputs it makes.
+    /// Which of the matrix's outputs the slab computes.
     pub fn outputs(&self) -> Range<u32> {
         let before = self.matrix.rows.start * self.encoder.tiles.cols;
         let output = |element: u64| ((element - before) / self.inputs as u64) as u32;
         output(self.elements().start)..output(self.elements().end)
     }
 
-    /// For each row of each of the reader's weights, its place among the slab's outputs.
     pub fn row_places(&self) -> Result<RowPlaces> {
         let own = self.outputs();
         let place = |output| own.contains(&output).then(|| output - own.start);
@@ -78,7 +76,8 @@ impl<'a> Slab<'a> {
         Ok(weights.map(|(id, outputs)| (id, outputs.into_iter().map(place).collect())).collect())
     }
 
-    /// The matrix to round, with a row for each output. Unless it `is_bounded`, it takes the whole shift.
+    /// Returns the target to round, with a row for each output. Unless it `is_bounded`, it takes
+    /// the whole shift.
     pub fn shifted<M: Math>(
         &self,
         math: &M,
@@ -98,7 +97,7 @@ impl<'a> Slab<'a> {
         math.elementwise(change, Unary::Scale(factor as f32), Some((Binary::Add, &weights)))
     }
 
-    /// What the shift adds to the slab's `weights`.
+    /// Returns what the shift adds to the slab's `weights`.
     fn change<M: Math>(
         &self,
         math: &M,
@@ -126,7 +125,7 @@ impl<'a> Slab<'a> {
         }
     }
 
-    /// Where the stored groups are no runs of the inputs, each weight gets a line of its own.
+    /// Where the stored groups are not runs of the inputs, each weight gets a scale of its own.
     pub fn grid(&self, fits: &[FittedScales]) -> Grid {
         let grid = self.encoder.grid(fits.iter().flat_map(|fit| &fit.scales).copied().collect());
         if self.matrix.columns == Columns::Same {

@@ -12,12 +12,11 @@ use crate::engine::math::Quantizing;
 use crate::engine::model::{Batch, Runner, Sequences, batch_tokens};
 use crate::engine::spec::Layer;
 
-/// What the survey found of one input.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct InputStatistics {
     /// The sum of the squares of all its values.
     pub energy: f32,
-    /// The share of that which an error in each column costs.
+    /// The share of the energy that an error in each column costs.
     pub importance: Vec<f32>,
 }
 

@@ -8,13 +8,13 @@ pub enum Stop<'a> {
     Experts { step: usize, mixture: &'a Experts, output: FollowedOutput },
 }
 
-/// One of the spec's inputs.
+/// A stop before the matrices that multiply one of the spec's inputs.
 pub struct InputStop {
     pub number: usize,
     pub value: Value,
     /// The first step that reads it.
     pub step: usize,
-    /// Present if a single matrix reads it.
+    /// This is present if a single matrix multiplies the input.
     pub output: Option<FollowedOutput>,
 }
 

@@ -6,8 +6,8 @@ use std::thread;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::math::Math;
 
-/// Has the `streams` do the tasks, or `main` if there are none. `consume` gets the results in the order
-/// of the tasks, so that no sum depends on how many helpers there are.
+/// Has the `streams` do the tasks, or `main` if there are none. `consume` gets the results in the
+/// order of the tasks, so that no sum depends on how many streams there are.
 pub fn map_in_order<'m, M: Math, T: Sync, R: Send>(
     main: &'m M,
     streams: &'m [M],

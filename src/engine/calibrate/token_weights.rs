@@ -2,19 +2,19 @@
 //!
 //! A trained model gives a few tokens huge activations. They are its attention sinks, and a single
 //! matrix makes them. Least squares would serve those tokens alone, so each token's error is taken
-//! relative to its own size, as the next norm will take it, and no token's miss may pull without bound.
+//! relative to its own RMS, as the next norm will take it, and is capped.
 
 use crate::engine::base::error::Result;
 use crate::engine::math::Math;
 
-/// Where no norm follows, a token's size counts only once it is so many times the median.
+/// Where no norm follows, a token's RMS counts only once it is so many times the median.
 const LARGE_RMS: f32 = 4.0;
-/// A token whose relative miss is over so many times the median pulls as if it were that large.
+/// A token's relative error counts as at most so many times the median.
 const LARGE_ERROR: f32 = 2.0;
 /// Keeps the weight of a token whose row is all zeros finite.
 const MIN_RMS: f32 = 1e-6;
 
-/// What a token's miss is measured against, besides the size of its own row.
+/// What a token's error is measured against, besides the RMS of its own row.
 #[derive(Clone, Copy)]
 pub enum Floor<'a> {
     /// A norm of the row follows, or the row is the residual stream.
@@ -33,7 +33,7 @@ pub struct TokenWeighter {
 }
 
 impl TokenWeighter {
-    /// A factor for each row, from the root mean squares of the wanted rows and of their misses.
+    /// Returns a factor for each row, from the RMS of the original's rows and of their errors.
     pub fn weights(&mut self, sizes: &[f32], errors: &[f32], floor: Floor) -> Vec<f32> {
         let scales = self.scales(sizes, floor);
         let relative =
@@ -46,7 +46,7 @@ impl TokenWeighter {
         relative.iter().zip(scales).map(weight).collect()
     }
 
-    /// What each row's miss is divided by.
+    /// Returns what each row's error is divided by.
     pub fn scales(&mut self, sizes: &[f32], floor: Floor) -> Vec<f32> {
         let large = LARGE_RMS * *self.median_rms.get_or_insert_with(|| median(sizes));
         let scale = |(row, size): (usize, &f32)| match floor {
@@ -64,7 +64,6 @@ fn median(values: &[f32]) -> f32 {
     *values.select_nth_unstable_by(middle, f32::total_cmp).1
 }
 
-/// The root mean square of each row.
 pub fn row_rms<M: Math>(math: &M, matrix: &M::Matrix, width: usize) -> Result<Vec<f32>> {
     let inverses = math.download(&math.inverse_rms(matrix, width, 0.0)?)?;
     Ok(inverses.into_iter().map(f32::recip).collect())

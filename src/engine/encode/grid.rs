@@ -64,7 +64,7 @@ fn block_levels(kind: BlockType) -> Vec<(f32, u8)> {
 }
 
 impl GridEncoder {
-    /// For `peak`, see [`TensorEncoder::new`].
+    /// [`TensorEncoder::new`] explains `peak`.
     pub fn new(
         tensor: &Tensor,
         action: &Action,
@@ -108,7 +108,7 @@ impl GridEncoder {
         }
     }
 
-    /// The `weights` of one row that `fit` was made for, as they are rounded without calibration.
+    /// Rounds the `weights` of one row that `fit` was made for, without error feedback.
     pub fn rounded(&self, fit: FittedScales, weights: &[f32]) -> Vec<f32> {
         let grid = self.grid(fit.scales);
         let scale = |col: usize| grid.scales[col / grid.group];

@@ -42,7 +42,7 @@ pub trait Sink<'a> {
 
     fn pool(&self) -> &Pool<'a>;
 
-    /// The next chunk, which a lane is to make.
+    /// Has a lane make the next chunk.
     fn submit(
         &mut self,
         task: impl FnOnce(&mut dyn Lane) -> Result<Chunk> + Send + 'a,

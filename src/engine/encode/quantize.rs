@@ -101,7 +101,7 @@ impl TensorEncoder {
         Ok(Self { reader, quantizer, tiles: order.tiles(), global_peak, scale_type: layout.scale })
     }
 
-    /// The tensor's last chunk, which is empty if it has no global scale.
+    /// Makes the tensor's last chunk, which is empty if it has no global scale.
     pub fn global_scale(&self) -> Chunk {
         let Quantizer { global_mode, global, .. } = self.quantizer;
         let part = (global_mode != GlobalScale::None).then(|| global.to_le_bytes().to_vec());
@@ -109,7 +109,8 @@ impl TensorEncoder {
         Chunk { parts, ..Chunk::default() }
     }
 
-    /// The pieces in which it is encoded. `None` if a block is larger than a chunk.
+    /// Cuts the tensor into the pieces that are encoded. Returns `None` if a block is larger than a
+    /// chunk.
     pub fn spans(&self, chunk: u64) -> Option<impl Iterator<Item = Span> + use<>> {
         let Tiles { rows, cols, block_rows, block_cols } = self.tiles;
         let multiples = (block_rows, Span::column_multiple(cols, block_cols));
@@ -117,7 +118,8 @@ impl TensorEncoder {
             .then(|| Span::covering(0..rows, cols, multiples, chunk))
     }
 
-    /// The largest magnitude in a span, and its weights if the lane can keep them.
+    /// Returns the largest magnitude in a span, and its weights if the lane can keep them on the
+    /// card.
     pub fn scan_peak(
         &self,
         lane: &mut dyn Lane,

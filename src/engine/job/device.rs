@@ -17,13 +17,13 @@ use crate::engine::plan::{Hardware, Processor};
 use crate::engine::report::ModelQuality;
 use crate::engine::scheme::FloatType;
 
-/// Weights in a chunk: small enough for a CPU's cache, and large enough to hide a GPU's launch.
+/// A chunk has so many weights: few enough for a CPU's cache, and enough to hide a GPU's launch.
 const CPU_CHUNK: u64 = 1 << 19;
 const GPU_CHUNK: u64 = 1 << 22;
 /// More lanes than these add memory but no speed, since hashing and writing are then the limit.
 const MAX_CPU_LANES: usize = 16;
 const MAX_GPU_LANES: usize = 12;
-/// One runs the model. The others round, which leaves most of a card idle.
+/// One stream runs the model. The others round, which leaves most of a card idle.
 const GPU_STREAMS: usize = 11;
 const CPU_STREAMS: usize = 3;
 /// What a job may take between its plan and its look at the free memory, such as the streams' buffers.
@@ -37,7 +37,7 @@ pub struct Device {
     lanes: Vec<Box<dyn Lane>>,
     chunk: u64,
     gpu: Option<Arc<Gpu>>,
-    /// Made for the first job that runs a model.
+    /// These streams are made for the first job that runs a model.
     maths: Vec<CudaMath>,
 }
 
@@ -60,7 +60,7 @@ fn run_trial_kernel(lane: &mut dyn Lane) -> Result<()> {
 }
 
 impl Device {
-    /// One of `shares` devices that split the machine's cores.
+    /// Makes one of `shares` devices that split the machine's cores.
     pub fn cpu(shares: usize) -> Self {
         let threads = cores().div_ceil(shares).min(MAX_CPU_LANES);
         let lanes = (0..threads).map(|_| Box::new(CpuLane::default()) as Box<dyn Lane>).collect();
@@ -96,7 +96,7 @@ impl Device {
         Self { lanes, chunk, ..Self::cpu(1) }
     }
 
-    /// The same for devices that give the same calibrated results.
+    /// Devices of one kind give the same calibrated results.
     pub fn kind(&self) -> String {
         if self.gpu.is_some() {
             return self.description.clone();
@@ -116,7 +116,7 @@ impl Device {
         }
     }
 
-    /// With the memory that is free now.
+    /// Describes the device with the memory that is free now.
     pub fn hardware(&self) -> Result<Hardware> {
         let free =
             self.gpu.as_ref().map_or_else(|| Ok(memory::available()), |gpu| gpu.free_bytes())?;

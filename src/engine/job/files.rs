@@ -17,7 +17,7 @@ use crate::engine::plan::Reader;
 /// One file is hashed by one thread.
 const MAX_WRITERS: usize = 8;
 
-/// Meanwhile `calibrate` makes the calibrated tensors.
+/// While the writers run, `calibrate` makes the tensors that hold these `matrices`.
 pub fn write<T>(
     lanes: &mut Lanes,
     work: Work,

@@ -41,7 +41,7 @@ pub(super) struct Evaluator<'a, M: Math> {
 }
 
 impl<'a, M: Math> Evaluator<'a, M> {
-    /// `None` for a job that does not evaluate.
+    /// Returns `None` for a job that does not evaluate.
     pub fn new(math: &'a M, work: Work<'a>) -> Option<Self> {
         let model = work.plan.model.as_deref()?;
         Some(Self { math, work, model, planned: model.evaluation.as_ref()?, known: None })
@@ -125,7 +125,7 @@ impl Pair {
         Ok(Self { models: [before, after], planned })
     }
 
-    /// They say what the text lacks of a data set.
+    /// The warnings say what the evaluation text leaves out of a data set.
     pub fn warnings(&self) -> Vec<Warning> {
         self.planned.warnings.clone()
     }
@@ -159,7 +159,8 @@ fn own_model(checkpoint: &mut Checkpoint) -> Result<Model> {
     Model::new(Arc::new(recognized), &checkpoint.tensors)?.check_runnable()
 }
 
-/// It runs by its own settings, as it will be served, unless it has none that a family reads.
+/// A quantized model runs by its own settings, as it will be served, unless it has none that a
+/// family reads.
 fn quantized_model(
     original: &Checkpoint,
     model: &Model,

@@ -1,24 +1,24 @@
 //! Decides which sizes to try, in search of the smallest mix that holds a limit on KL divergence.
 //!
-//! Every trial is scored on two halves of the evaluation text. The first half steers the search. The
-//! second is looked at only when the search has settled: if the mix fails there, it is dropped, and the
-//! search goes on upwards with a stricter aim.
+//! Every trial is scored on two halves of the evaluation text. The first half steers the search.
+//! The second is looked at only when the search has settled: if the mix fails there, it is dropped,
+//! and the search goes on upwards with a stricter target.
 
 use std::ops::RangeInclusive;
 
 use crate::engine::report::SizeTried;
 
-/// After so many, only the largest mix is still tried.
+/// After so many trials, only the largest mix is still tried.
 const MAX_TRIALS: usize = 10;
 /// Sizes within this ratio are not told apart.
 const SIZE_STEP: f64 = 1.01;
-/// A mix that uses so much of the aim could be about one such step smaller.
+/// A mix that uses this share of the target could be only about one such step smaller.
 const NEAR_TARGET: f64 = 0.94;
 
 pub struct SizeSearch {
     sizes: RangeInclusive<u64>,
     limit: f64,
-    /// What the first half has to hold.
+    /// The KL divergence on the first half has to be within this.
     target: f64,
     trials: Vec<Trial>,
 }
@@ -67,7 +67,7 @@ impl SizeSearch {
         self.best().map_or(*self.sizes.end(), |trial| trial.size)
     }
 
-    /// From the smallest up.
+    /// Lists the trials from the smallest up.
     pub fn sizes_tried(&self) -> Vec<SizeTried> {
         let chosen = self.trials.iter().find(|trial| trial.size == self.chosen());
         let describe = |trial: &Trial| {
@@ -93,7 +93,7 @@ impl SizeSearch {
         self.trials.iter().filter(|trial| self.holds(trial)).min_by_key(|trial| trial.size).copied()
     }
 
-    /// `None` once there is no better mix to be expected.
+    /// Returns `None` once there is no better mix to be expected.
     fn propose(&self, estimate: impl Fn(u64) -> f64) -> Option<u64> {
         let (smallest, largest) = (*self.sizes.start(), *self.sizes.end());
         let above = self.best();
@@ -144,7 +144,7 @@ mod tests {
 
     const SIZES: RangeInclusive<u64> = 2_000_000..=8_000_000;
 
-    /// A quarter for each further megabyte.
+    /// The divergence falls to a quarter with each further megabyte.
     fn divergence(size: u64) -> f64 {
         16.0 * 0.25f64.powf(size as f64 / 1e6)
     }

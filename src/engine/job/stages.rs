@@ -47,14 +47,13 @@ impl StageTimer<'_> {
 
 struct JobRun<'a, M: Gradients> {
     lanes: Lanes<'a>,
-    /// The first runs the model.
+    /// The first stream runs the model.
     maths: &'a [M],
     work: Work<'a>,
     stages: StageTimer<'a>,
     calibration: Option<Calibration<'a, M>>,
-    /// Of the activations that get a fixed scale.
+    /// These are the peaks of the activations that get a fixed scale.
     peaks: Option<Peaks>,
-    /// Present if the job evaluates.
     evaluator: Option<Evaluator<'a, M>>,
     routed: TokensPerExpert,
 }

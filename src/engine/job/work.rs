@@ -12,11 +12,10 @@ use crate::engine::report::Report;
 pub struct Outcome {
     pub files: Vec<WrittenFile>,
     pub report: Report,
-    /// Of a calibrated job.
+    /// Only a calibrated job has one.
     pub notes: Option<CalibrationCache>,
 }
 
-/// What a run works on.
 #[derive(Clone, Copy)]
 pub struct Work<'a> {
     pub plan: &'a Plan,
@@ -25,7 +24,7 @@ pub struct Work<'a> {
     pub scratch: &'a Path,
     pub progress: &'a Progress,
     pub notes: Option<&'a CalibrationCache>,
-    /// Lets a calibration be resumed.
+    /// With this store a calibration can be resumed.
     pub layers: Option<&'a dyn LayerStore>,
     /// Where the jobs of a batch leave for each other what they would all compute. It belongs to one
     /// input and one kind of device.

@@ -1,9 +1,10 @@
 //! Kernels, written once for the CPU and once for CUDA, with the same bytes out. GGUF's types are
 //! in [`blocks`], and one family serves every other scheme.
 //!
-//! In that, every sum that decides an output byte is a sum of integers, so its order cannot matter. That
-//! leaves each backend free to split a block among lanes, threads or passes as it likes. The float
-//! operations around those sums are single IEEE operations, spelled the same on both sides.
+//! In that family, every sum that decides an output byte is a sum of integers, so its order cannot
+//! matter. That leaves each backend free to split a block among lanes, threads or passes as it
+//! likes. The float operations around those sums are single IEEE operations, spelled the same on
+//! both sides.
 
 pub mod blocks;
 pub mod cpu;
@@ -26,7 +27,7 @@ pub trait Lane: Send {
 
     fn encode(&mut self, call: &Encode) -> Result<Encoded>;
 
-    /// Present if the lane can keep its input for a later call.
+    /// Only a GPU's lane can keep its input for a later call.
     fn as_cuda(&mut self) -> Option<&mut cuda::CudaLane> {
         None
     }
@@ -35,7 +36,7 @@ pub trait Lane: Send {
 
     fn encode_blocks(&mut self, call: &EncodeBlocks) -> Result<EncodedBlocks>;
 
-    /// Its input is in the call, and not in the lane's buffer.
+    /// The input is in the call, and not in the lane's buffer.
     fn decode_blocks(&mut self, call: &DecodeBlocks) -> Result<Decoded>;
 }
 
@@ -54,7 +55,7 @@ impl CodeFormat {
         Self { value, zero_point, minimum, packing }
     }
 
-    /// The same codes at one to a byte, as a view reads and reorders them.
+    /// Returns the format of these codes at one to a byte, as a view reads and reorders them.
     pub fn unpacked(self) -> Self {
         let offset_binary = self.packing.offset_binary;
         Self { packing: Packing { offset_binary, ..Packing::BYTES }, ..self }
@@ -92,9 +93,9 @@ pub struct Encoded {
     pub codes: Vec<u8>,
     /// Each block's scale as stored, before the global scale.
     pub scales: Vec<f32>,
-    /// Empty without zero points.
+    /// This is empty for a scheme without zero points.
     pub zero_points: Vec<i8>,
-    /// Empty without minimums.
+    /// This is empty for a scheme without minimums.
     pub minimums: Vec<f32>,
     pub errors: ErrorSums,
     pub floored_blocks: u64,

@@ -48,9 +48,9 @@ pub struct BlockScale {
     /// `stored` combined with the global scale.
     pub step: f32,
     pub zero_point: f32,
-    /// Ternary only.
+    /// Only ternary has a threshold.
     pub threshold: f32,
-    /// Added to every value. With one, the zero point is the lowest code.
+    /// This is added to every value. With a minimum, the zero point is the lowest code.
     pub minimum: f32,
     pub floored: bool,
     pub saturated: bool,

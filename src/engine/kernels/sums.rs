@@ -86,7 +86,8 @@ pub struct ScaleSums {
 impl ScaleSums {
     /// `step` multiplies a scale by a positive constant.
     pub fn of(scales: &[f32], step: impl Fn(f32) -> f32) -> Self {
-        // Separate totals, since one would have to wait for itself at every addition.
+        // The totals are kept in lanes, since a single one would have to wait for itself at every
+        // addition.
         let (mut sums, mut mins, mut maxes) = ([0f64; 8], [f32::INFINITY; 8], [0f32; 8]);
         let mut add = |scales: &[f32]| {
             for (lane, scale) in scales.iter().map(|scale| scale.abs()).enumerate() {
@@ -124,7 +125,7 @@ impl ScaleSums {
 pub struct Measured {
     pub errors: ErrorSums,
     pub scales: ScaleSums,
-    /// Among values that are copied or cast.
+    /// These are counted among the values that are copied or cast.
     pub passed_on: NonFinite,
 }
 
@@ -144,7 +145,7 @@ pub struct NonFinite {
 }
 
 impl NonFinite {
-    /// Of little-endian values. It finds none in a type other than the usual floats.
+    /// The values are little-endian. A type other than the usual floats counts as finite.
     pub fn count(dtype: Dtype, bytes: &[u8]) -> Self {
         match dtype {
             Dtype::F16 => Self::among(bytes, f16::from_le_bytes, f16::is_finite, f16::is_nan),

@@ -3,7 +3,7 @@
 use crate::engine::scheme::ValueType;
 
 const EXPONENT_MASK: u32 = 0x7f80_0000;
-/// Added to a float's bits, it carries 1.75 times a power of two over to the next one.
+/// Adding this to a float's bits carries 1.75 times a power of two over to the next one.
 const QUARTER: u32 = 1 << 21;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,13 +16,13 @@ pub struct ActivationFormat {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ActivationScale {
-    /// Takes the run's largest magnitude to the end of the range.
+    /// The scale takes the run's largest magnitude to the end of the range.
     Peak,
     /// The MX formats' shared exponent.
     PowerOfTwo,
-    /// The same for every token.
+    /// Every token has this scale.
     Fixed(f32),
-    /// As `Peak`, but stored as an E4M3 number over this global scale.
+    /// The scale is that of `Peak`, stored as an E4M3 number over this global scale.
     E4m3(f32),
 }
 

@@ -5,17 +5,17 @@ use crate::engine::base::error::Result;
 
 /// A gradient is that of the loss, and has the shape of the matrix that it is with respect to.
 pub trait Gradients: Quantizing {
-    /// Of the cross-entropy between each row's softmax and its label.
+    /// Differentiates the cross-entropy between each row's softmax and its label.
     fn loss_gradient(&self, logits: &Self::Matrix, labels: &[u32]) -> Result<Self::Matrix>;
 
-    /// Of the inputs of [`super::Math::matmul`], from that of its output: `gradient` times `weights`.
+    /// Takes a gradient back through [`super::Math::matmul`]: `gradient` times `weights`.
     fn matmul_gradient(
         &self,
         gradient: &Self::Matrix,
         weights: &Self::Weights,
     ) -> Result<Self::Matrix>;
 
-    /// Of `values`, from that of what `function` makes of them.
+    /// Takes a gradient back through `function`, which was applied to `values`.
     fn function_gradient(
         &self,
         gradient: Self::Matrix,
@@ -23,7 +23,7 @@ pub trait Gradients: Quantizing {
         function: Unary,
     ) -> Result<Self::Matrix>;
 
-    /// Of the inputs of [`super::Math::attend`] for whole `sequences`, from that of its output.
+    /// Takes a gradient back through [`super::Math::attend`], for whole `sequences`.
     fn attention_gradients(
         &self,
         gradient: &Self::Matrix,

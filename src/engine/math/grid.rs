@@ -4,13 +4,13 @@ use crate::engine::scheme::Codebook;
 
 /// Each weight becomes `step * level - offset`.
 pub struct Grid {
-    /// At most 256, in ascending order.
+    /// There are at most 256 levels, in ascending order.
     pub levels: Vec<f32>,
-    /// Neighbours in a row that share a step and an offset. A row's last group may be short.
+    /// So many neighbours in a row share a step and an offset. A row's last group may be short.
     pub group: usize,
     /// Each group's step and offset, row by row.
     pub scales: Vec<[f32; 2]>,
-    /// With it, a vector's levels have to be among its entries, and there are no offsets.
+    /// With a codebook, a vector's levels have to be among its entries, and there are no offsets.
     pub codebook: Option<&'static Codebook>,
 }
 

@@ -32,8 +32,8 @@ use super::tensor::FloatReader;
 /// The most positions that a sequence may have.
 pub const MAX_POSITIONS: usize = 2048;
 
-/// Every matrix is row-major. One of activations has a row for each token: all sequences' first
-/// tokens, then their second ones, and so on. A cache of keys thus grows at its end.
+/// Every matrix is row-major. A matrix of activations has a row for each token: all sequences'
+/// first tokens, then their second ones, and so on. A cache of keys thus grows at its end.
 ///
 /// A run is some adjacent columns of a row, such as one head's.
 pub trait Math: Sync {
@@ -64,7 +64,7 @@ pub trait Math: Sync {
 
     fn upload(&self, values: Vec<f32>, cols: usize) -> Result<Self::Matrix>;
 
-    /// Some rows of a stored tensor.
+    /// Loads some rows of a stored tensor.
     fn load(&self, tensor: &FloatReader, rows: Range<usize>, cols: usize) -> Result<Self::Matrix>;
 
     fn load_weights(&self, tensor: &FloatReader, cols: usize) -> Result<Self::Weights>;
@@ -140,7 +140,7 @@ pub trait Math: Sync {
         epsilon: f32,
     ) -> Result<Self::Matrix>;
 
-    /// A column for each run, with the factor that RMSNorm multiplies it by.
+    /// Returns a column for each run, with the factor that RMSNorm multiplies it by.
     fn inverse_rms(&self, values: &Self::Matrix, run: usize, epsilon: f32) -> Result<Self::Matrix>;
 
     /// The largest magnitude, or NaN if any value is.
@@ -225,7 +225,7 @@ impl<T> Qkv<T> {
 
 #[derive(Clone, Copy)]
 pub struct Attention {
-    /// Of the queries and the keys. That of the values may differ. Both are even.
+    /// The width of a query or key head. A value head's may differ. Both are even.
     pub head_dim: usize,
     /// What the products of queries and keys are multiplied by.
     pub scale: f32,
@@ -270,6 +270,6 @@ pub struct Score {
     pub kl_divergence: f32,
     /// 1 if both favour the same token, else 0.
     pub agreement: f32,
-    /// Of the next token, for each model.
+    /// Each model's loss on the token that really followed.
     pub negative_log_likelihood: [f32; 2],
 }

@@ -70,26 +70,26 @@ pub trait Quantizing: Math {
 pub struct Rounded<T> {
     /// Each weight's index in the grid's levels.
     pub indices: Vec<u8>,
-    /// What they stand for.
+    /// The values that the indices stand for.
     pub values: T,
 }
 
-/// Some tokens of a regression of the misses `M` on the inputs `X`.
+/// Some tokens of a regression of the output errors `E` on the inputs `X`.
 pub struct Observed<'a, T> {
     pub inputs: &'a T,
     pub errors: &'a T,
-    /// A column, with a factor for each row of `X` and `M`.
+    /// A column, with a factor for each row of `X` and `E`.
     pub weights: &'a T,
 }
 
-/// `XᵀX` and `MᵀX`.
+/// The sums `XᵀX` and `EᵀX`.
 pub struct NormalEquations<T> {
     pub hessian: T,
     pub products: T,
 }
 
 impl<T> NormalEquations<T> {
-    /// For so many columns of `X` and of `M`.
+    /// `X` has `inputs` columns, and `E` has `compared` columns.
     pub fn new(math: &impl Math<Matrix = T>, inputs: usize, compared: usize) -> Result<Self> {
         Ok(Self { hessian: math.zeros(inputs, inputs)?, products: math.zeros(compared, inputs)? })
     }

@@ -9,7 +9,7 @@ use crate::engine::base::{Progress, lock};
 use crate::engine::math::Math;
 use crate::engine::spec::Activation;
 
-/// The largest magnitude of each activation. Those of an expert that no token reached are missing.
+/// The largest magnitude of each activation. An expert that no token reached has no entries.
 pub type Peaks = HashMap<Activation, f32>;
 
 pub fn activation_peaks<M: Math>(

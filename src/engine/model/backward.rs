@@ -43,7 +43,6 @@ impl<M: Gradients> Accumulator<'_, M> {
 }
 
 impl<'a, M: Gradients> Backward<'a, M> {
-    /// For sequences of `length` tokens.
     pub fn new(runner: &'a Runner<'a, M>, length: usize) -> Result<Self> {
         let spec = runner.model.spec();
         let tables = spec.ropes.iter().map(|rope| {
@@ -81,7 +80,7 @@ impl<'a, M: Gradients> Backward<'a, M> {
         Ok(tapes)
     }
 
-    /// The tape, with all the values that a layer makes.
+    /// Returns the tape with all the values that a layer makes.
     pub fn replay(&self, loaded: &Loaded<M>, tape: &Batch<M::Matrix>) -> Result<Batch<M::Matrix>> {
         let (mut all, mut running) = (tape.clone(), tape.clone());
         for (number, Step { output, .. }) in loaded.layer.steps.iter().enumerate() {

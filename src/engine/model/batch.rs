@@ -10,10 +10,10 @@ use crate::engine::spec::{Expert, Step, Value};
 
 /// Some sequences on their way through the model.
 pub struct Batch<T> {
-    /// By position, from the start of the sequences on.
+    /// The tokens are ordered by position, from the start of the sequences on.
     pub tokens: Vec<u32>,
     pub at: Window,
-    /// Those that a later step reads, by their ids.
+    /// The values that a later step reads, by their ids.
     pub(super) values: HashMap<usize, Arc<T>>,
 }
 
@@ -21,7 +21,7 @@ pub struct Batch<T> {
 pub struct DecodeCache<T> {
     /// How many positions there will be.
     length: usize,
-    /// By the id of the value that each step makes.
+    /// The keys have the id of the value that each step makes.
     entries: HashMap<(usize, Entry), T>,
 }
 
@@ -29,7 +29,7 @@ pub struct DecodeCache<T> {
 enum Entry {
     Keys,
     Values,
-    /// A recurrence's, or the latest rows of a convolution's input.
+    /// A recurrence's state, or the latest rows of a convolution's input.
     State,
 }
 
@@ -45,7 +45,7 @@ impl<T> Batch<T> {
         batch
     }
 
-    /// Batches of at most `tokens`, or of one sequence.
+    /// Cuts a text into batches of at most `tokens`, or of one sequence.
     pub fn of_text(text: &Sequences, tokens: usize) -> Vec<Self> {
         let batch = |part: Sequences| {
             Self::new(part.by_position(), Window { sequences: part.count(), first_position: 0 })
@@ -53,7 +53,7 @@ impl<T> Batch<T> {
         text.parts(tokens).map(batch).collect()
     }
 
-    /// A token for each row.
+    /// Returns the token of each row, without those of earlier positions.
     pub fn current_tokens(&self) -> &[u32] {
         &self.tokens[self.at.first_position * self.at.sequences..]
     }
@@ -62,7 +62,7 @@ impl<T> Batch<T> {
         batches.iter().map(|batch| batch.current_tokens().len()).sum()
     }
 
-    /// One matrix of a value's rows in all batches.
+    /// Joins a value's rows in all batches into one matrix.
     pub fn join(math: &impl Math<Matrix = T>, batches: &[Self], value: Value) -> Result<T> {
         let mut joined = math.zeros(Self::rows(batches), value.width)?;
         let mut first = 0;
@@ -91,7 +91,6 @@ impl<T> Batch<T> {
         self.values.insert(value.id, Arc::new(matrix));
     }
 
-    /// Of the values that it holds.
     pub fn ids(&self) -> impl Iterator<Item = usize> {
         self.values.keys().copied()
     }

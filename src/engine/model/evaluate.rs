@@ -12,7 +12,7 @@ const RUN_TOKENS: usize = 64;
 
 /// Means over the predictions that were compared.
 pub struct Evaluation {
-    /// Infinite if the result computes NaN or infinity.
+    /// This is infinite if the result computes NaN or infinity.
     pub kl_divergence: f64,
     /// The KL divergence of each sequence.
     pub sequences: Vec<f64>,
@@ -20,7 +20,7 @@ pub struct Evaluation {
     /// The KL divergence over every other run of tokens, and over the runs between those.
     pub halves: [f64; 2],
     pub top1_agreement: f64,
-    /// The original's, and the result's.
+    /// The original's perplexity comes first.
     pub perplexities: [f64; 2],
     pub predictions: usize,
 }
@@ -53,7 +53,7 @@ impl HiddenStates {
         self.0.iter().flatten().map(|(_, floats)| size_of_val(&floats[..]) as u64).sum()
     }
 
-    /// The ids and lengths as CBOR, and then the values as little-endian F32.
+    /// Writes the ids and lengths as CBOR, and then the values as little-endian F32.
     pub fn write(&self, file: &mut dyn Write) -> Result<()> {
         let outline = |values: &Vec<(usize, Vec<f32>)>| {
             Vec::from_iter(values.iter().map(|(id, floats)| (*id, floats.len())))
@@ -92,7 +92,7 @@ fn through_body<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<Vec<Bat
     runner.run_body(&mut batches).map(|()| batches)
 }
 
-/// `expected` are the original's on this text.
+/// `expected` are the original's hidden states on this text.
 pub fn evaluate<M: Math>(
     [original, result]: [Runner<M>; 2],
     expected: &HiddenStates,

@@ -12,7 +12,7 @@ use crate::engine::math::Math;
 use crate::engine::spec::{Activation, Expert, Experts, Layer, Op, Step, Value, WeightId};
 use crate::engine::tensor::{FloatReader, Tensor};
 
-/// Is shown an activation before it is used, and may give another in its place.
+/// A hook is shown an activation before it is used, and may give another in its place.
 pub type Hook<'a, T> = dyn Fn(Activation, &T) -> Result<Option<T>> + Sync + 'a;
 
 /// A model on a device. It holds none of the weights: callers load what they need.
@@ -38,7 +38,7 @@ impl<M: Math> Clone for Loaded<'_, M> {
 }
 
 impl<'a, M: Math> Runner<'a, M> {
-    /// For sequences of `length` tokens.
+    /// Sequences may have up to `length` tokens.
     pub fn new(
         math: &'a M,
         model: &'a Model,
@@ -50,7 +50,8 @@ impl<'a, M: Math> Runner<'a, M> {
         Ok(Self { math, model, progress, hook: None, rope_tables: tables.collect::<Result<_>>()? })
     }
 
-    /// The same on another stream of the device. It runs only experts, which know no positions.
+    /// Makes a runner on another stream of the device. It runs only experts, which know no
+    /// positions.
     pub fn for_experts(&self, math: &'a M) -> Self {
         Self { math, rope_tables: Vec::new(), ..*self }
     }
@@ -204,14 +205,13 @@ impl<'a, M: Math> Runner<'a, M> {
         Ok(())
     }
 
-    /// Of a batch that has passed the body.
+    /// The batch has to have passed the body.
     pub fn logits(&self, head: &Loaded<M>, batch: &Batch<M::Matrix>) -> Result<Arc<M::Matrix>> {
         let mut batches = [batch.clone()];
         self.run(head, &mut batches, None)?;
         Ok(batches[0].values[&self.model.spec().logits.id].clone())
     }
 
-    /// The value that has this id.
     pub fn value(&self, id: usize) -> Value {
         let mut made = self.model.spec().steps().map(|step| step.output);
         made.find(|value| value.id == id).expect("a step made it")
@@ -303,7 +303,8 @@ impl<'a, M: Math> Runner<'a, M> {
         self.hook.map_or(Ok(None), |hook| hook(activation, values))
     }
 
-    /// An input for an operation to overwrite. It is copied unless nothing else will read it.
+    /// Returns an input for an operation to overwrite. It is copied unless nothing else will read
+    /// it.
     fn take(&self, step: &Step, batch: &mut Batch<M::Matrix>, input: Value) -> Result<M::Matrix> {
         let shared = batch.values[&input.id].clone();
         if step.last_uses.iter().any(|value| value.id == input.id) {

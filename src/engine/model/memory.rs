@@ -14,7 +14,7 @@ pub const SLAB_WEIGHTS: usize = 1 << 23;
 pub const SLAB_ROWS: usize = 1024;
 /// Rows of a matrix whose errors are weighed together.
 pub const FISHER_BLOCK: usize = SLAB_ROWS;
-/// The text that each matrix is probed with.
+/// Each kind of matrix has its sensitivity measured on a text of this size.
 pub const PROBE_SEQUENCES: usize = 4;
 pub const PROBE_LENGTH: usize = 64;
 /// A regression keeps about so many rows aside, at most, to check its result on.
@@ -24,12 +24,12 @@ const MAX_FIRST_TOKENS: usize = 4096;
 pub const FIRST_TOKENS_AT_ONCE: usize = 512;
 /// Evaluation takes so many tokens at once, or else one sequence.
 const EVALUATED_AT_ONCE: usize = 512;
-/// Square matrices of an input's width that are held at once: two sums and two factors.
+/// Calibration holds two sums and two factors at once, each a square of an input's width.
 const SQUARE_MATRICES: usize = 4;
 /// Sampling takes as many sequences at once as fit in these bytes, within these bounds.
 const SAMPLING_BYTES: u64 = 3 << 30;
 const SAMPLED_AT_ONCE: RangeInclusive<usize> = 64..=512;
-/// For buffers that do not grow with the model.
+/// This covers the buffers that do not grow with the model.
 const FIXED_BYTES: u64 = 256 << 20;
 
 /// A GPU does better on larger batches, and beside a long text their memory counts for little. Sums
@@ -50,9 +50,9 @@ fn bytes(values: usize) -> u64 {
 /// How many values a batch holds for each token.
 #[derive(Default)]
 struct Widths {
-    /// At most, while it runs.
+    /// The most while the batch runs.
     running: usize,
-    /// At most, while it waits for the other batches.
+    /// The most while the batch waits for the others.
     waiting: usize,
 }
 
@@ -61,7 +61,7 @@ impl Model {
         4 * layer.matrices().map(|weight| self.weights[weight].elements()).sum::<u64>()
     }
 
-    /// With two experts: one that runs, and one that is loaded meanwhile.
+    /// This counts two experts: one that runs, and one that is loaded meanwhile.
     fn layer_bytes(&self, layer: &Layer) -> u64 {
         self.own_bytes(layer) + layer.inner().next().map_or(0, |expert| 2 * self.own_bytes(expert))
     }
@@ -99,7 +99,7 @@ impl Model {
         widths
     }
 
-    /// For `tokens` in batches of `batch`, with one layer loaded.
+    /// What it takes to run `tokens` in batches of `batch`, with one layer loaded.
     fn running_bytes(&self, tokens: usize, batch: usize) -> u64 {
         let Widths { running, waiting } = self.widths();
         // Freed memory is not always fit for the next value.
@@ -178,7 +178,8 @@ impl Model {
         bytes(BATCH_TOKENS * (self.spec().body.len() + 2) * self.widths().waiting)
     }
 
-    /// With one batch's tape, all values of one layer, and the Fisher information of every matrix.
+    /// The backward pass holds one batch's tape, all values of one layer, and the Fisher
+    /// information of every matrix.
     pub fn backward_bytes(&self) -> u64 {
         let spec = self.spec();
         let widths =
@@ -195,7 +196,7 @@ impl Model {
             + bytes(3 * BATCH_TOKENS * widest + blocks.sum::<usize>())
     }
 
-    /// How many kinds of matrix a budget probes.
+    /// How many kinds of matrix have their sensitivity measured for a size budget.
     pub fn probes(&self) -> usize {
         let weights = self.spec().weights.iter();
         1 + weights.filter(|weight| weight.input.is_some() && weight.is_representative()).count()

@@ -44,7 +44,7 @@ use super::tensor::Tensor;
 #[derive(Clone)]
 pub struct Model {
     recognized: Arc<Recognized>,
-    /// One for each of the spec's weights.
+    /// Each of the spec's weights has a tensor here.
     pub weights: Vec<Tensor>,
     pub parameters: u64,
     /// Whether the embedding serves as the head too.
@@ -62,7 +62,8 @@ impl Model {
         Ok(Self { recognized, weights, parameters, is_tied })
     }
 
-    /// One that can be converted, to see where its weights would go, but not read.
+    /// Makes a model without values. It can be converted, to see where its weights would go, but
+    /// not read.
     pub fn of_shapes(recognized: Arc<Recognized>) -> Self {
         let spec = &recognized.spec;
         let empty = |weight: &Weight| Tensor::of_floats(weight.shape.clone(), Vec::new());
@@ -93,7 +94,7 @@ impl Model {
         &self.spec().weights[self.spec().inputs[input].readers[0]].name
     }
 
-    /// The same model with other values, which are in these places among `tensors`.
+    /// Gives the model other values, which are in these places among `tensors`.
     pub fn with_weights<'a>(
         &self,
         places: impl Iterator<Item = &'a Place>,

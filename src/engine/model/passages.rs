@@ -36,7 +36,7 @@ impl Passage {
     }
 }
 
-/// One sequence for each passage. One that is too short runs on into the next.
+/// Makes a sequence of each passage. A passage that is too short runs on into the next.
 pub fn builtin_evaluation(
     tokenizer: &Tokenizer,
     turns: Option<&Turns>,

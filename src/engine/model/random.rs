@@ -5,7 +5,7 @@
 pub struct Random(u64);
 
 impl Random {
-    /// Each of these is far along from the numbers that sampled the text.
+    /// Each of these seeds is far along from the numbers that sampled the text.
     pub fn for_labels() -> Self {
         Self(1 << 63)
     }
@@ -18,7 +18,7 @@ impl Random {
         Self(1 << 61)
     }
 
-    /// From 0 up to, but never reaching, 1.
+    /// Draws a number from 0 up to, but never reaching, 1.
     pub fn uniform(&mut self) -> f32 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);

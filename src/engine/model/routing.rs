@@ -11,14 +11,14 @@ use crate::engine::spec::{Router, Routing, Scoring};
 /// The tokens that go to one expert.
 #[derive(Clone, Default)]
 pub struct Route {
-    /// Counted through all batches.
+    /// The rows are counted through all batches.
     pub rows: Vec<u32>,
     /// How much of the expert's output each takes.
     pub weights: Vec<f32>,
 }
 
 impl Route {
-    /// Its rows and their weights, as many at a time as pass an expert.
+    /// Splits the rows and their weights into parts that pass an expert at once.
     pub fn parts(&self) -> impl Iterator<Item = (&[u32], &[f32])> {
         self.rows.chunks(EXPERT_ROWS).zip(self.weights.chunks(EXPERT_ROWS))
     }
@@ -51,7 +51,7 @@ pub fn route<M: Math>(
     Ok(routes)
 }
 
-/// The positions of the largest few scores. Of equal ones, the first wins.
+/// Returns the positions of the largest few scores. The first of equal scores wins.
 fn top(scores: &[f32], count: usize) -> Vec<usize> {
     let mut positions = Vec::from_iter(0..scores.len());
     positions.select_nth_unstable_by(count - 1, |&a, &b| {
@@ -61,7 +61,7 @@ fn top(scores: &[f32], count: usize) -> Vec<usize> {
     positions
 }
 
-/// One token's experts, with their weights.
+/// Chooses one token's experts, with their weights.
 fn choose(router: &Router, logits: &[f32], bias: &[f32]) -> Vec<(usize, f32)> {
     let scores: Vec<_> = match router.scoring {
         Scoring::Sigmoid => logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),

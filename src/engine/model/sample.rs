@@ -75,7 +75,7 @@ pub fn sample<M: Math>(
     Ok(text)
 }
 
-/// Every layer is needed for every token. These are the first ones, as many as fit and at least
+/// Every layer is needed for every token. This loads the first ones, as many as fit and at least
 /// the embedding. The others are loaded each time.
 fn load_resident<'a, M: Math>(
     runner: &Runner<'a, M>,

@@ -7,7 +7,7 @@ use crate::engine::base::error::{Fault, Result};
 use crate::engine::spec::{Ngrams, WeightId};
 use crate::engine::tensor::FloatReader;
 
-/// For each of the batch's current tokens, its rows one after the other.
+/// Reads the rows of each of the batch's current tokens, one after the other.
 pub fn read_rows<T>(
     model: &Model,
     parts: &[WeightId],

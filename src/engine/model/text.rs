@@ -12,7 +12,7 @@ use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::{InputFile, side_files, tokenizer};
 use crate::engine::spec::ModelSpec;
 
-/// It was written for quantd.
+/// This text was written for quantd.
 const CALIBRATION_TEXT: &str = include_str!("calibration.txt");
 const MAX_EVALUATION_TOKENS: usize = 8192;
 const MAX_EVALUATION_SEQUENCES: usize = 16;
@@ -34,13 +34,13 @@ impl Sequences {
         self.tokens.len() / self.length
     }
 
-    /// All first tokens, then all second ones, and so on.
+    /// Returns all first tokens, then all second ones, and so on.
     pub fn by_position(&self) -> Vec<u32> {
         let column = |position| self.tokens[position..].iter().step_by(self.length).copied();
         (0..self.length).flat_map(column).collect()
     }
 
-    /// Parts of at most `tokens`, or of one sequence.
+    /// Cuts the text into parts of at most `tokens`, or of one sequence.
     pub fn parts(&self, tokens: usize) -> impl Iterator<Item = Self> {
         let parts = self.tokens.chunks((tokens / self.length).max(1) * self.length);
         parts.map(|tokens| Self { length: self.length, tokens: tokens.to_vec() })
@@ -65,7 +65,7 @@ impl Sequences {
 pub struct Tokenizer<'a> {
     definition: String,
     model: &'a ModelSpec,
-    /// Known once any text has been encoded.
+    /// The prefix is known once any text has been encoded.
     prefix: OnceCell<Option<u32>>,
 }
 
@@ -122,7 +122,7 @@ impl<'a> Tokenizer<'a> {
         self.prefix.get().map_or_else(|| Ok(self.encode(&[])?.prefix), |&prefix| Ok(prefix))
     }
 
-    /// The start of the user's text.
+    /// Takes the start of the user's text.
     pub fn for_evaluation(&self, text: &str, longest: usize) -> Result<Sequences> {
         let limit = MAX_EVALUATION_SEQUENCES.min(MAX_EVALUATION_TOKENS / longest);
         let text = &text[..text.floor_char_boundary(2 * BYTES_PER_TOKEN * longest * limit)];
@@ -130,7 +130,7 @@ impl<'a> Tokenizer<'a> {
         cut("evaluation_text", prefix, &texts[0], longest, limit)
     }
 
-    /// Of a text longer than is wanted, passages from all over it.
+    /// If the text is longer than is wanted, this takes passages from all over it.
     pub fn for_calibration(&self, text: &str, wanted: usize, length: usize) -> Result<Sequences> {
         let count = wanted.div_ceil(length);
         let passage_bytes = length * BYTES_PER_TOKEN;
@@ -151,8 +151,8 @@ impl<'a> Tokenizer<'a> {
         cut("calibration", prefix, &tokens, length, count)
     }
 
-    /// The built-in text again and again, with random tokens in place of more of it each time. They
-    /// wake the inputs that so short a text leaves silent.
+    /// Repeats the built-in text, with random tokens in place of more of it each time. They
+    /// activate the inputs that so short a text leaves at zero.
     pub fn builtin_calibration(&self, wanted: usize, length: usize) -> Result<Sequences> {
         const RANDOM_SHARES: [f32; 6] = [0.0, 0.05, 0.1, 0.2, 0.3, 0.5];
         let Tokenized { texts, prefix, vocabulary } = self.encode(&[CALIBRATION_TEXT])?;
@@ -175,7 +175,8 @@ pub(super) fn check_length(key: &str, tokens: usize) -> Result<()> {
     Ok(())
 }
 
-/// As few sequences as hold up to `limit` of these tokens. Less than a token of each is lost.
+/// Cuts the tokens into as few sequences as hold them, and at most `limit`. Less than a token for
+/// each sequence is lost.
 fn cut(
     key: &str,
     prefix: Option<u32>,

@@ -15,7 +15,7 @@ const MAX_QUESTION_TOKENS: usize = 48;
 /// A template's tokens. None of the three is empty.
 #[derive(Clone)]
 pub struct Turns {
-    /// Before the first question.
+    /// These come before the first question.
     opening: Vec<u32>,
     to_answer: Vec<u32>,
     to_question: Vec<u32>,
@@ -25,7 +25,7 @@ pub struct Turns {
 pub struct Conversation<'a> {
     turns: &'a Turns,
     given: VecDeque<u32>,
-    /// `None` while the model answers.
+    /// This is `None` while the model answers.
     question_tokens: Option<usize>,
 }
 
@@ -45,7 +45,8 @@ impl Turns {
         Ok(Self { opening, to_answer, to_question })
     }
 
-    /// For sequences of `length` tokens, which a long system prompt would fill.
+    /// Shortens the opening for sequences of `length` tokens, which a long system prompt would
+    /// fill.
     pub fn within(&self, length: usize) -> Self {
         let mut turns = self.clone();
         turns.opening.drain(1..self.opening.len().saturating_sub(length / 4).max(1));

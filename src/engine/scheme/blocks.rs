@@ -39,15 +39,15 @@ named_enum! {
 pub const UNEVEN_LEVELS: [i8; 16] =
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
-/// Twice those of an E2M1 float, which makes them integers.
+/// The magnitudes of an E2M1 float, doubled to make them integers.
 pub const E2M1_MAGNITUDES: [i8; 8] = [0, 1, 2, 3, 4, 6, 8, 12];
 
 /// How a type's levels lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Levels {
-    /// Evenly about zero.
+    /// The levels are evenly spaced about zero.
     Signed,
-    /// Evenly from zero up, with an offset.
+    /// The levels are evenly spaced from zero up, and there is an offset.
     Shifted,
     Uneven,
     /// -1, 0 and 1, with one step for all groups of a block.

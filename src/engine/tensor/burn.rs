@@ -10,7 +10,7 @@ pub struct Identity {
     pub dtype: Option<PlainType>,
 }
 
-/// Its names are those of Burn's own types, which serde writes out.
+/// The variants have the names of Burn's own types, which serde writes out.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum PlainType {
     F64,

@@ -79,7 +79,8 @@ impl FloatReader {
         Ok(peak)
     }
 
-    /// Of floats that it has read. Magnitudes order as their bits do.
+    /// Returns the largest magnitude among floats that this has read. Magnitudes order as their
+    /// bits do.
     pub fn peak_of(&self, bytes: &[u8]) -> f32 {
         let top = if self.float == FloatType::F32 {
             bytemuck::cast_slice(bytes).iter().fold(0, |top, bits: &i32| top.max(bits & i32::MAX))

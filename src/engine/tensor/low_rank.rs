@@ -36,12 +36,13 @@ struct Merged {
     update: LowRank,
     rows: u64,
     cols: u64,
-    /// They take a pass over the whole matrix, and so are found once.
+    /// These factors take a pass over the whole matrix, and so are found once.
     column_factors: Mutex<Option<Arc<[f32]>>>,
 }
 
 impl Tensor {
-    /// In its own type, as PEFT's `merge_and_unload` leaves it. The caller vouches for the shapes.
+    /// Merges the update in the tensor's own type, as PEFT's `merge_and_unload` does. The caller
+    /// vouches for the shapes.
     pub fn with_low_rank(&self, update: LowRank) -> Result<Self> {
         let rank = update.left.elements() / self.shape[0];
         if update.right.elements() > MAX_RIGHT_WEIGHTS || rank > MAX_RANK {
@@ -69,7 +70,8 @@ fn read_all(tensor: &Tensor) -> Result<Vec<f32>> {
     read(&FloatReader::new(tensor)?, 0..tensor.elements())
 }
 
-/// What gives weights with this sum of squares their magnitude. Zeros stay zeros.
+/// Returns the factor that gives weights with this sum of squares their magnitude. Zeros stay
+/// zeros.
 fn factor(magnitude: f32, squares: f64) -> f32 {
     if squares == 0.0 { 0.0 } else { (f64::from(magnitude) / squares.sqrt()) as f32 }
 }

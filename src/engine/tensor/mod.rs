@@ -29,7 +29,7 @@ const MAX_ELEMENTS: u64 = 1 << 48;
 #[derive(Clone)]
 pub struct Tensor {
     pub name: String,
-    /// Its name in its file, if that is another.
+    /// The tensor's name in its file, if that differs.
     pub stored_name: Option<Box<str>>,
     pub shape: Vec<u64>,
     /// For a quantized tensor, the float type that it was made from, or F32 if that is not known.
@@ -131,7 +131,7 @@ impl Tensor {
         }
     }
 
-    /// Changes its name, and alike that of the tensor which it is tied to.
+    /// Renames the tensor, and likewise the tensor that it is tied to.
     pub fn rename(&mut self, change: impl Fn(&str) -> String) {
         self.tied_to = self.tied_to.as_deref().map(&change);
         let name = change(&self.name);
@@ -146,7 +146,7 @@ impl Tensor {
         self.shape.iter().product()
     }
 
-    /// Its size as a row-major tensor of `dtype`.
+    /// Returns the size that it would have as a row-major tensor of `dtype`.
     pub fn plain_bytes(&self) -> u64 {
         self.elements() * self.dtype.bitsize() as u64 / 8
     }
@@ -173,8 +173,8 @@ impl Tensor {
         self.plain_view().is_none()
     }
 
-    /// Of a release that may be quantized again, whether it was MXFP4. Its size tells that even after
-    /// a transform, since the only other kind is FP8.
+    /// True if the source tensor was stored as MXFP4. The size tells that even after a transform,
+    /// since the only other kind that may be quantized again is FP8.
     pub fn is_mxfp4(&self) -> bool {
         self.is_quantized() && self.stored_bytes == BlockType::Mxfp4.bytes_for(self.elements())
     }
@@ -188,7 +188,7 @@ impl Tensor {
         }
     }
 
-    /// Its values and their type. A quantized tensor is decoded to F32 as it is read.
+    /// Returns the values and their type. A quantized tensor is decoded to F32 as it is read.
     pub fn values(&self) -> Result<(View, Dtype)> {
         Ok(match &self.storage {
             Storage::Plain(view) => (view.clone(), self.dtype),

@@ -146,7 +146,7 @@ impl Transform {
 }
 
 impl Tensor {
-    /// The tensor after each of `steps` in turn. Its elements have whole bytes.
+    /// Applies each of `steps` in turn. The tensor's elements have to be whole bytes.
     pub fn transformed(&self, steps: &[Transform]) -> Result<Self> {
         steps.iter().try_fold(self.clone(), |tensor, step| tensor.after(step))
     }
@@ -169,7 +169,7 @@ impl Tensor {
         })
     }
 
-    /// In the float type of `other`, as loading it into that tensor would leave it.
+    /// Casts the tensor to the float type of `other`, as loading it into that tensor would.
     pub fn cast_like(&self, other: &Self) -> Result<Self> {
         let output =
             FloatType::for_reading(other.dtype).filter(|float| float.dtype() != self.dtype);
@@ -180,15 +180,15 @@ impl Tensor {
         Ok(Self { dtype: output.dtype(), storage: Storage::Plain(view), ..self.clone() })
     }
 
-    /// Float tensors of one shape, at least one, as the entries of a new first axis.
+    /// Stacks one or more float tensors of one shape along a new first axis.
     pub fn stack(entries: &[Self]) -> Result<Self> {
         let with_axis =
             |it: &Self| it.transformed(&[Transform::Reshape([&[1], &it.shape[..]].concat())]);
         Self::concatenate(&entries.iter().map(with_axis).collect::<Result<Vec<_>>>()?, 0)
     }
 
-    /// Float tensors, at least one, whose shapes differ along `axis` alone, joined along it. The
-    /// result takes its name and its file from the first.
+    /// Joins one or more float tensors whose shapes differ along `axis` alone. The result takes its
+    /// name and its file from the first.
     pub fn concatenate(parts: &[Self], axis: usize) -> Result<Self> {
         let first = &parts[0];
         if parts.len() == 1 {

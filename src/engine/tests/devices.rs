@@ -15,7 +15,7 @@ use crate::engine::recipe::Order;
 use crate::engine::report::TensorReport;
 use crate::engine::scheme::FloatType;
 
-/// Every size of team and both alignments.
+/// These widths cover every size of a team of threads, and both alignments.
 const GPU_WIDTHS: [usize; 12] = [7, 16, 33, 64, 225, 256, 1000, 1030, 2048, 4093, 4096, 9000];
 
 /// Quantizes, dequantizes and casts on `device`, and holds each result against the plain CPU's.

@@ -22,7 +22,8 @@ fn sweep(matrix: &mut [f64], size: usize, pivot: usize) {
     }
 }
 
-/// The levels that are nearest to a weight or, with a codebook, to a vector whose misses have `costs`.
+/// The levels that are nearest to a weight or, with a codebook, to a vector whose errors have
+/// `costs`.
 fn nearest(grid: &Grid, scale: [f32; 2], wanted: &[f64], costs: &[f64]) -> Vec<f32> {
     let width = grid.codebook.map_or(1, |book| book.width);
     let best = |(wanted, costs): (&[f64], &[f64])| {

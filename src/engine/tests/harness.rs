@@ -25,7 +25,7 @@ use crate::engine::report::Report;
 pub struct Matrix {
     pub shape: Vec<usize>,
     pub dtype: Dtype,
-    /// Already rounded to `dtype`.
+    /// The values are already rounded to `dtype`.
     pub values: Vec<f32>,
 }
 

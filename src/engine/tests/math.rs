@@ -148,7 +148,7 @@ fn gpu_samples_scores_and_solves() {
     check_least_squares(&math);
 }
 
-/// The same values on any device, from `low` to `high`.
+/// Makes values from `low` to `high` that are the same on any device.
 pub fn drawn<M: Math>(
     math: &M,
     [rows, cols]: [usize; 2],

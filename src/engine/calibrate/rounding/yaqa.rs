@@ -1,10 +1,10 @@
 //! YAQA (Tseng et al., 2025): passes rounding errors on from row to row, as GPTQ does from column to
 //! column.
 //!
-//! With errors `E`, the Hessian `H` and the Fisher information `F`, the model's KL divergence is about
-//! `tr(Eᵀ F E H)`. The rows are rounded by GPTQ from the loudest to the quietest, and each is first
-//! moved so as to undo the errors of those before it. The paper does so one row at a time. We take
-//! them in a few groups, so that a device rounds many rows at once.
+//! With errors `E`, the Hessian `H` and the Fisher information `F`, the model's KL divergence is
+//! about `tr(Eᵀ F E H)`. The rows are rounded by GPTQ in order of descending energy, and each is
+//! first moved so as to undo the errors of those before it. The paper does so one row at a time. We
+//! take them in a few groups, so that a device rounds many rows at once.
 
 use super::gptq::Gptq;
 use super::{RoundingMethod, RoundingTask};

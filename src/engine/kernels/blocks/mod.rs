@@ -63,8 +63,9 @@ impl EncodeBlocks<'_> {
         if self.search { -4..=3 } else { -1..=-1 }
     }
 
-    /// The levels to try for a group's peak or, with an offset, for its range. The first is the usual.
-    /// For MXFP4 they are those of the power of two at or below the peak.
+    /// A reach is the level that a group's peak or, with an offset, its range is scaled to. The
+    /// first one to try is the usual one. For MXFP4 it is the level of the power of two at or below
+    /// the peak.
     pub fn reaches(&self) -> Vec<f32> {
         let shape = self.kind.shape();
         if shape.levels == Levels::E2m1 {

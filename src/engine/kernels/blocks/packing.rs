@@ -25,7 +25,7 @@ struct Field {
     run: usize,
 }
 
-/// Each is `at`, `bits`, `shift` and `run`.
+/// Each field is given as `at`, `bits`, `shift` and `run`.
 type Fields = &'static [[usize; 4]];
 
 struct BitLayout {

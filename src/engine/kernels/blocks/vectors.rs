@@ -9,7 +9,7 @@ use crate::engine::scheme::{BlockType, Codebook, Group, VECTOR};
 struct VectorField {
     first_bit: usize,
     bits: usize,
-    /// In bits, from one value to the next, and from one four to the next.
+    /// The distances in bits from one value to the next, and from one four to the next.
     stride: usize,
     jump: usize,
 }

@@ -107,7 +107,7 @@ pub fn normalizer(peak: f32) -> f32 {
 pub struct Tally {
     pub threshold: f32,
     pub count: u64,
-    /// In normalized units.
+    /// The sum is in the units of [`normalizer`].
     pub sum: f64,
 }
 

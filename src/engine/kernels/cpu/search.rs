@@ -162,7 +162,7 @@ fn weighted_errors<S: Simd>(
 }
 
 impl<S: Simd> Candidates<S> {
-    /// In units.
+    /// Returns each candidate's error, in the units that the module describes.
     #[inline(always)]
     fn errors(&self, weight: f32, minifloat: Option<Minifloat>) -> f32x16<S> {
         let scaled = self.inverse_step.mul_add_precise(weight, self.origin);

@@ -65,8 +65,8 @@ struct Totals {
 }
 
 impl Totals {
-    /// `None` if they cannot be believed. The product is not summed but derived, which loses its
-    /// digits when the outputs are far smaller than the originals.
+    /// Returns `None` if the totals cannot be trusted. The product is not summed but derived, which
+    /// loses its digits when the outputs are far smaller than the originals.
     fn errors(&self, count: usize) -> Option<ErrorSums> {
         let errors = ErrorSums {
             count: count as u64,

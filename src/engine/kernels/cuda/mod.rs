@@ -21,7 +21,8 @@ pub use resident::{ResidentChunk, ResidentPool};
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::lock;
 
-/// Compiled kernels to keep. Real jobs use a handful; `custom` can ask for very many.
+/// At most so many compiled kernels are kept. Real jobs use a handful; `custom` can ask for very
+/// many.
 const MAX_CACHED_KERNELS: usize = 512;
 
 impl From<DriverError> for Error {

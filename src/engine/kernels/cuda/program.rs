@@ -21,7 +21,7 @@ pub const THREADS: usize = 128;
 /// Weights that a thread of the quantize kernel loads at once.
 const UNIT: usize = 8;
 
-/// For kernels that see floats alone.
+/// Kernels that see only floats get this format.
 const NO_CODES: CodeFormat = CodeFormat {
     value: ValueType::Q8S,
     zero_point: false,
@@ -239,7 +239,8 @@ fn list(values: &[impl Copy + Into<f32>]) -> String {
     format!("{{{}}}", literals.join(", "))
 }
 
-/// As a table, and as a macro that calls another with each one's number and digits.
+/// Spells out a codebook's entries as a table, and as a macro that calls another with each entry's
+/// number and digits.
 fn entries(book: &Codebook) -> String {
     let digits = Vec::from_iter(book.entries.iter().map(|digits| format!("{digits}u")));
     let calls = digits.iter().enumerate().map(|(entry, digits)| format!("F({entry}u, {digits})"));
@@ -278,7 +279,7 @@ impl NvrtcProgram {
         Ok(())
     }
 
-    /// It ends with a NUL, as the driver needs.
+    /// The text ends with a NUL, as the driver needs.
     fn ptx(&self) -> Result<Vec<u8>> {
         // SAFETY: the handle is live and compiled.
         let text = unsafe { result::get_ptx(self.0) }.map_err(failure)?;

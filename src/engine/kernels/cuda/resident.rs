@@ -7,7 +7,7 @@ use cudarc::driver::{CudaSlice, CudaStream};
 
 use crate::engine::base::lock;
 
-/// Enough for several writers that are each a few of a 7B model's largest matrices ahead.
+/// This is enough for several writers that are each a few of a 7B model's largest matrices ahead.
 const MAX_BYTES: usize = 3 << 30;
 
 /// The memory that one job has for such chunks. It is used again and again, since allocating is slow.
@@ -17,15 +17,15 @@ pub struct ResidentPool {
     allocated_bytes: AtomicUsize,
 }
 
-/// No stream may be using it when it is dropped.
+/// No stream may be using a chunk when it is dropped.
 pub struct ResidentChunk {
-    /// Present until it is dropped.
+    /// Only `drop` takes this.
     buffer: Option<CudaSlice<u8>>,
     memory: Arc<ResidentPool>,
 }
 
 impl ResidentPool {
-    /// `None` if the shelf or the card is full.
+    /// Returns `None` if the pool or the card is full.
     pub(super) fn take(
         self: &Arc<Self>,
         stream: &Arc<CudaStream>,

@@ -6,8 +6,9 @@
 //! That chooses the same levels as the published form, without inverting the Hessian.
 //!
 //! A codebook rounds a vector's columns at once, as block LDLQ does (Tseng et al., 2024). The same
-//! rule gives the values that would cost nothing, and a miss of those in column `j` is weighed by
-//! `Σ L[j][k]²` over the vector's own columns. What misses within a vector do to each other is left out.
+//! rule gives the values that would cost nothing, and an error against those in column `j` is
+//! weighted by `Σ L[j][k]²` over the vector's own columns. How errors within a vector interact is
+//! left out.
 
 use std::array::from_fn;
 use std::ops::Range;

@@ -66,13 +66,13 @@ impl Gradients for CpuMath {
     }
 }
 
-/// A lane is one key head of one sequence, and a slot is one position of a lane.
+/// A pair is one key head of one sequence, and a slot is one position of a pair.
 struct AttentionBackward<'a> {
     gradient: &'a [f32],
     inputs: Qkv<&'a [f32]>,
-    /// Of a slot.
+    /// These are the widths of one slot.
     widths: Qkv<usize>,
-    /// Empty if there are none.
+    /// This is empty for a model without attention sinks.
     sinks: &'a [f32],
     attention: Attention,
     key_heads: usize,
@@ -98,7 +98,7 @@ impl AttentionBackward<'_> {
         });
     }
 
-    /// `member` is one of the query heads that share the lane's keys.
+    /// `member` is one of the query heads that share the pair's keys.
     #[inline(always)]
     fn add_query(
         &self,

@@ -9,7 +9,7 @@ use crate::engine::math::{Attention, Qkv, Window};
 pub struct CpuAttention<'a> {
     pub inputs: Qkv<&'a [f32]>,
     pub widths: Qkv<usize>,
-    /// Empty if there are none.
+    /// This is empty for a model without attention sinks.
     pub sinks: &'a [f32],
     pub attention: Attention,
     pub at: Window,
@@ -80,7 +80,7 @@ pub fn convolve(values: &[f32], cols: usize, taps: &[f32], spacing: usize) -> Ve
 pub struct Recurrence<'a> {
     pub inputs: Qkv<&'a [f32]>,
     pub decays: &'a [f32],
-    /// Empty without the delta rule.
+    /// Only the delta rule has rates.
     pub rates: &'a [f32],
     pub sequences: usize,
     pub heads: usize,

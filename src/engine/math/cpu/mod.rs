@@ -24,7 +24,7 @@ use crate::engine::tensor::FloatReader;
 /// Values that one task converts or combines.
 const TASK: usize = 1 << 16;
 
-/// It works on the threads of the current rayon pool.
+/// This backend works on the threads of the current rayon pool.
 #[derive(Clone, Copy)]
 pub struct CpuMath;
 

@@ -20,7 +20,7 @@ use crate::engine::base::error::{Error, Result};
 use crate::engine::base::lock;
 use crate::engine::kernels::cuda::{Gpu, THREADS};
 
-/// To a column-major library, that half is the upper one.
+/// To a column-major library, our lower half is the upper one.
 const LOWER_HALF: cusolver::sys::cublasFillMode_t =
     cusolver::sys::cublasFillMode_t::CUBLAS_FILL_MODE_UPPER;
 
@@ -30,9 +30,9 @@ pub struct Operand<'a> {
     buffer: &'a Buffer,
     element: Element,
     first: usize,
-    /// From row to row.
+    /// The distance from row to row.
     stride: usize,
-    /// From one matrix of a batch to the next.
+    /// The distance from one matrix of a batch to the next.
     spacing: usize,
     is_transposed: bool,
 }
@@ -58,7 +58,7 @@ impl<'a> Operand<'a> {
         Self { is_transposed: true, ..self }
     }
 
-    /// Of `batch` matrices of this shape, which must lie within the buffer.
+    /// Asserts that `batch` matrices of this shape lie within the buffer.
     fn address(&self, batch: usize, rows: usize, cols: usize) -> u64 {
         let (rows, cols) = if self.is_transposed { (cols, rows) } else { (rows, cols) };
         let end = self.first + (batch - 1) * self.spacing + (rows - 1) * self.stride + cols;
@@ -107,7 +107,7 @@ fn reported(error: impl Debug) -> Error {
     Error::Device(format!("a CUDA library reported {error:?}"))
 }
 
-/// `None` on a card that has none.
+/// Returns `None` on a card that has no memory pool.
 fn memory_pool(stream: &CudaStream) -> Option<CUmemoryPool> {
     // SAFETY: the device is that of a live context.
     unsafe { device::get_default_mem_pool(stream.context().cu_device()) }.ok()
@@ -141,7 +141,7 @@ impl Algebra {
         })
     }
 
-    /// With any contents.
+    /// The buffer is not initialised.
     pub fn buffer(&self, bytes: usize) -> Result<Buffer> {
         self.allocator.buffer(bytes)
     }

@@ -10,7 +10,8 @@ use crate::engine::base::error::Result;
 use crate::engine::kernels::cuda::THREADS;
 use crate::engine::math::{Attention, MAX_POSITIONS, Qkv, Window};
 
-/// Of attention, at once. Fewer positions waste less on the scores that the mask hides.
+/// At most so many scores are held at once. Fewer positions waste less on the scores that the mask
+/// hides.
 const MAX_SCORES: usize = 1 << 24;
 const MAX_QUERY_POSITIONS: usize = 512;
 
@@ -80,7 +81,7 @@ impl<'a> CudaAttention<'a> {
         Ok(output)
     }
 
-    /// Of the inputs, from the `gradient` of the output.
+    /// Returns the gradients of the inputs, from the `gradient` of the output.
     pub fn gradients(&self, math: &CudaMath, gradient: &CudaMatrix) -> Result<Qkv<CudaMatrix>> {
         let Self { inputs, heads, key_heads, head_dim, value_dim, scale, .. } = *self;
         assert!(gradient.rows == inputs.queries.rows && gradient.cols == heads * value_dim);
@@ -155,8 +156,8 @@ impl<'a> CudaAttention<'a> {
         })
     }
 
-    /// A matrix for each key head of each sequence, with a row for each position from `first` on. Its
-    /// columns begin `within` those of that head.
+    /// Views a matrix as one for each key head of each sequence, with a row for each position from
+    /// `first` on. The columns begin `within` those of that head.
     fn heads_of<'m>(&self, matrix: &'m CudaMatrix, first: usize, within: usize) -> Operand<'m> {
         let stride = self.at.sequences * matrix.cols;
         Operand::new(matrix.buffer(), Element::F32, stride)
@@ -195,7 +196,7 @@ struct QueryRange {
 }
 
 impl QueryRange {
-    /// A matrix like its weights, as one for each key head of each sequence.
+    /// Views a matrix that is shaped like `weights` as one for each key head of each sequence.
     fn each<'m>(&self, matrix: &'m CudaMatrix) -> Operand<'m> {
         Operand::of(matrix).spaced(self.queries.len() * matrix.cols)
     }

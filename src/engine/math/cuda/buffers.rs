@@ -17,13 +17,13 @@ const SPARES_OF_A_SIZE: usize = 8;
 /// Gives out the buffers of one stream.
 pub struct Allocator {
     stream: Arc<CudaStream>,
-    /// By their sizes.
+    /// The keys are the buffers' sizes.
     spares: Mutex<HashMap<usize, Vec<CudaSlice<u8>>>>,
 }
 
-/// It may be longer than was asked for.
+/// A buffer may be longer than was asked for.
 pub struct Buffer {
-    /// Taken only by `drop`.
+    /// Only `drop` takes this.
     bytes: Option<CudaSlice<u8>>,
     home: Arc<Allocator>,
 }
@@ -33,7 +33,7 @@ impl Allocator {
         Arc::new(Self { stream, spares: Mutex::default() })
     }
 
-    /// With any contents.
+    /// The buffer is not initialised.
     pub fn buffer(self: &Arc<Self>, bytes: usize) -> Result<Buffer> {
         let size = if bytes <= MAX_SPARE_BYTES { bytes.next_power_of_two() } else { bytes };
         let spare = lock(&self.spares).get_mut(&size).and_then(Vec::pop);
@@ -89,12 +89,12 @@ impl Element {
     }
 }
 
-/// Of F32.
+/// A row-major matrix of F32.
 pub struct CudaMatrix {
     buffer: Buffer,
     pub(super) rows: usize,
     pub(super) cols: usize,
-    /// No two contents have the same.
+    /// This changes whenever the contents do, and no two matrices have the same.
     version: u64,
 }
 

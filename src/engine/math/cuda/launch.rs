@@ -9,7 +9,8 @@ use crate::engine::math::{GPTQ_BLOCK, Unary};
 use crate::engine::scheme::VECTOR;
 
 pub const WARP: usize = 32;
-/// In the kernels that are bound by memory, which need several loads in flight.
+/// A thread takes so many values in the kernels that are bound by memory, which need several loads
+/// in flight.
 pub const VALUES_PER_THREAD: usize = 4;
 /// Entries of a recurrence's state that one thread keeps in registers.
 pub const SCAN_HELD: usize = 16;
@@ -40,7 +41,7 @@ pub fn all_below(indices: &[u32], limit: usize) -> bool {
 pub struct Kernel {
     pub name: &'static str,
     pub threads: usize,
-    /// For each thread block.
+    /// Each thread block gets so much shared memory.
     pub shared_bytes: usize,
 }
 

@@ -13,7 +13,7 @@ use crate::engine::base::lock;
 const EXACT_PARTS: usize = 3;
 
 impl CudaMath {
-    /// The latest are kept, since an input has several readers.
+    /// The latest parts are kept, since several matrices may multiply one input.
     fn parts(&self, matrix: &CudaMatrix) -> Result<Arc<Bf16Parts>> {
         let count = if self.algebra.allows_tf32() { 1 } else { EXACT_PARTS };
         let version = matrix.version();

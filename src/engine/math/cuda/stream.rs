@@ -36,7 +36,7 @@ pub struct CudaMath {
 pub struct Bf16Parts {
     pub buffer: Buffer,
     pub count: usize,
-    /// From one to the next.
+    /// The distance from one part to the next, in elements.
     pub stride: usize,
     pub cols: usize,
     pub version: u64,
@@ -51,7 +51,7 @@ impl Bf16Parts {
 /// Page-locked memory. A stream has two, so that the host fills one while the card reads the other.
 struct StagingBuffer {
     memory: Mirrored,
-    /// After this the card is done with the memory.
+    /// After this event the card is done with the memory.
     idle: CudaEvent,
 }
 
@@ -66,7 +66,7 @@ impl CudaMath {
         program()
     }
 
-    /// `Math::wait` says when a matrix may pass from one to another.
+    /// `Math::wait` says when a matrix may pass from one stream to another.
     pub fn streams(gpu: &Arc<Gpu>, count: usize) -> Result<Vec<Self>> {
         let module = gpu.load(&Self::program())?;
         let has_bf16 = gpu.context.compute_capability()? >= AMPERE;
@@ -111,7 +111,7 @@ impl CudaMath {
         Ok(values)
     }
 
-    /// Faster than `fetch` for megabytes.
+    /// This is faster than `fetch` for megabytes.
     pub(super) fn fetch_staged(&self, buffer: &Buffer, count: usize) -> Result<Vec<u8>> {
         let mut bytes = Vec::with_capacity(count);
         for first in (0..count).step_by(STAGED_BYTES) {
@@ -127,7 +127,7 @@ impl CudaMath {
         Ok(bytes)
     }
 
-    /// Some of a tensor's values, as they are stored or else as F32.
+    /// Uploads some of a tensor's values, as they are stored or, if it `widens`, as F32.
     pub(super) fn read(
         &self,
         tensor: &FloatReader,

@@ -11,9 +11,9 @@ use super::BlockType;
 pub const VECTOR: usize = 8;
 
 pub struct Codebook {
-    /// In ascending order.
+    /// The magnitudes are in ascending order.
     pub magnitudes: &'static [i8],
-    /// The weights of an entry, 8 or 4.
+    /// An entry has so many weights, 8 or 4.
     pub width: usize,
     /// Whether only seven signs of a vector are stored, and the last makes the negative ones even.
     pub has_even_signs: bool,
@@ -26,7 +26,7 @@ pub struct Codebook {
     pub entries: Vec<u32>,
     /// Each half of each entry, as a number in the base of how many magnitudes there are.
     pub halves: Vec<[u8; 2]>,
-    /// The entry of each pair of halves that is one.
+    /// Maps a pair of halves to the entry that they make, if they make one.
     by_halves: Vec<u16>,
     /// The digit of each magnitude.
     digits: [u8; 64],
@@ -103,7 +103,7 @@ impl Codebook {
         self.magnitudes[(self.entries[entry] >> (4 * place) & 15) as usize]
     }
 
-    /// The entry that these levels are, but for their signs.
+    /// Finds the entry that has these levels' magnitudes.
     #[inline]
     pub fn entry_of(&self, levels: &[i8]) -> u16 {
         let digit = |level: &i8| self.digits[usize::from(level.unsigned_abs())];

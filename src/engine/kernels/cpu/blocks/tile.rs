@@ -43,7 +43,6 @@ impl<S: Simd> GroupTile<S> {
         &self.weights[..self.shape.group]
     }
 
-    /// Each value with its weight.
     #[inline(always)]
     pub fn weighted(&self) -> impl Iterator<Item = (&f32x16<S>, &f32x16<S>)> {
         self.values().iter().zip(&self.weights)
@@ -77,7 +76,7 @@ impl<S: Simd> GroupTile<S> {
         }
     }
 
-    /// Zero where there is none that F32 holds.
+    /// Gives zero where the inverse would overflow F32.
     #[inline(always)]
     pub fn inverse(&self, value: f32x16<S>) -> f32x16<S> {
         value.abs().simd_ge(1e-36).select(self.splat(1.0) / value, self.splat(0.0))
@@ -97,7 +96,7 @@ impl<S: Simd> GroupTile<S> {
         }
     }
 
-    /// The lower of two that are as near.
+    /// A tie goes to the lower level.
     #[inline(always)]
     fn nearest_of(&self, levels: &[i8], value: f32x16<S>) -> f32x16<S> {
         let mut level = self.splat(levels[0].into());
