@@ -6,7 +6,6 @@ use crate::engine::model::Batch;
 pub struct Activations<T> {
     pub original: Vec<Batch<T>>,
     pub quantized: Vec<Batch<T>>,
-    /// Each batch has one entry.
     pub tokens: Vec<TokenInfo<T>>,
 }
 

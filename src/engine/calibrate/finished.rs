@@ -169,10 +169,9 @@ impl<'a> FinishedTensors<'a> {
             self.progress.check()?;
             write_item(file, &event)?;
             if let Event::ChunkAdded { tensor, chunk, .. } = event {
-                self.read(tensor, chunk)?
-                    .parts
-                    .iter()
-                    .try_for_each(|(_, bytes)| file.write_all(bytes))?;
+                for (_, bytes) in self.read(tensor, chunk)?.parts {
+                    file.write_all(&bytes)?;
+                }
             }
         }
         Ok(())

@@ -24,7 +24,7 @@ pub fn choose(text: &Sequences, vocabulary: usize, prefix: Option<u32>) -> Seque
         Vec::from_iter((0..vocabulary as u32).filter(|&it| occurrences[it as usize] > 0));
     tokens.sort_by_key(|&token| Reverse(occurrences[token as usize]));
     tokens.truncate(count / 2);
-    let mut random = Random::for_first_tokens();
+    let mut random = Random::FOR_FIRST_TOKENS;
     tokens.resize_with(count, || random.below(vocabulary));
     Sequences { length: 1, tokens }
 }

@@ -54,7 +54,7 @@ impl Fisher {
             }
             Ok(())
         };
-        let mut random = Random::for_labels();
+        let mut random = Random::FOR_LABELS;
         let at_once = 1 + (spare_bytes / runner.model.tape_bytes()) as usize;
         for batches in Batch::of_text(text, BATCH_TOKENS).chunks(at_once) {
             let tapes = backward.record(batches.to_vec())?;
@@ -118,7 +118,6 @@ impl Fisher {
     }
 }
 
-/// Damps and factors one block of `size` rows.
 pub fn factor<M: Quantizing>(
     math: &M,
     block: Vec<f32>,

@@ -28,5 +28,5 @@ mod token_weights;
 pub use cache::CalibrationCache;
 pub use estimated_loss::estimate_losses;
 pub use finished::FinishedTensors;
-pub use pipeline::{Calibration, Start};
+pub use pipeline::Calibration;
 pub use resume::TokensPerExpert;

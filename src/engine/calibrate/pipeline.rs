@@ -10,24 +10,14 @@ use super::matrices::MatrixQuantizer;
 use super::resume::{EarlierAttempt, SavedState, Saver, TokensPerExpert};
 use super::sequential::SequentialPass;
 use super::{first_tokens, rounding, sensitivity, statistics};
-use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
 use crate::engine::io::LayerStore;
 use crate::engine::math::Gradients;
 use crate::engine::model::{
-    Batch, FIRST_TOKENS_AT_ONCE, Random, Route, Runner, Sequences, batch_tokens, first_token_count,
-    sample,
+    Batch, FIRST_TOKENS_AT_ONCE, Route, Runner, Sequences, batch_tokens, first_token_count,
 };
 use crate::engine::plan::{Calibrating, PlannedModel, Reader};
 
-/// What a calibration starts from.
-pub struct Start<'a> {
-    cache: CalibrationCache,
-    saved: Option<EarlierAttempt>,
-    saver: Saver<'a>,
-}
-
-/// A calibration that has its text.
 pub struct Calibration<'a, M: Gradients> {
     pub model: &'a PlannedModel,
     planned: &'a Calibrating,
@@ -39,44 +29,28 @@ pub struct Calibration<'a, M: Gradients> {
     saver: Saver<'a>,
 }
 
-impl<'a> Start<'a> {
-    /// The `cache` is an earlier job's. The `store` may have an earlier attempt at this job.
-    pub fn new(
+impl<'a, M: Gradients> Calibration<'a, M> {
+    /// The `cache` is an earlier job's, and the `store` may have an earlier attempt at this job.
+    /// Unless the plan has a text, `sampled_text` is asked for one, and given any that is cached.
+    pub fn begin(
+        runner: Runner<'a, M>,
+        model: &'a PlannedModel,
+        planned: &'a Calibrating,
         cache: Option<&CalibrationCache>,
         store: Option<&'a dyn LayerStore>,
+        sampled_text: impl FnOnce(&Runner<M>, Option<Sequences>) -> Result<Sequences>,
     ) -> Result<Self> {
         let saved = store.map(EarlierAttempt::open).transpose()?.flatten();
         let cache = saved.as_ref().map(|saved| &saved.state.cache).or(cache);
-        Ok(Self { cache: cache.cloned().unwrap_or_default(), saved, saver: Saver::new(store) })
-    }
-
-    pub fn needs_sampling(&self, planned: &Calibrating) -> bool {
-        planned.text.is_none() && self.cache.sampled.is_none()
-    }
-
-    /// Takes the text that another job has sampled.
-    pub fn adopt(&mut self, sampled: Sequences) {
-        self.cache.sampled = Some(sampled);
-    }
-}
-
-impl<'a, M: Gradients> Calibration<'a, M> {
-    /// Has the model write the text, unless the plan or the cache has one.
-    pub fn begin(
-        math: &'a M,
-        model: &'a PlannedModel,
-        planned: &'a Calibrating,
-        Start { mut cache, saved, saver }: Start<'a>,
-        progress: &'a Progress,
-    ) -> Result<Self> {
-        let runner = Runner::new(math, &model.original, planned.length, progress)?;
-        let text = match planned.text.as_ref().or(cache.sampled.as_ref()) {
+        let mut cache = cache.cloned().unwrap_or_default();
+        let text = match &planned.text {
             Some(text) => text.clone(),
             None => {
-                let text = sample(&runner, planned.sampling(), Random::default())?;
+                let text = sampled_text(&runner, cache.sampled.take())?;
                 cache.sampled.insert(text).clone()
             }
         };
+        let saver = Saver::new(store);
         Ok(Self { model, planned, runner, text, cache, fisher: None, saved, saver })
     }
 

@@ -48,6 +48,13 @@ struct Side<'a, M: Math> {
     next: usize,
 }
 
+/// Both models within a layer, with what is known of each batch's tokens.
+struct Sides<'a, M: Math> {
+    original: Side<'a, M>,
+    quantized: Side<'a, M>,
+    tokens: &'a [TokenInfo<M::Matrix>],
+}
+
 impl<M: Math> Side<'_, M> {
     fn advance_to(&mut self, runner: &Runner<M>, end: usize) -> Result<()> {
         let steps = std::mem::replace(&mut self.next, end)..end;
@@ -71,61 +78,53 @@ impl<M: Quantizing> SequentialPass<'_, M> {
         let Activations { original, quantized, tokens } = activations;
         let runner = self.runner;
         let weights = runner.load(layer)?;
-        let mut original = Side { weights: weights.clone(), batches: original, next: 0 };
-        let mut quantized = Side { weights, batches: quantized, next: 0 };
+        let original = Side { weights: weights.clone(), batches: original, next: 0 };
+        let quantized = Side { weights, batches: quantized, next: 0 };
+        let mut sides = Sides { original, quantized, tokens };
         let mut routed = Vec::new();
         for stop in stops::of(runner.model.spec(), layer) {
             match stop {
                 Stop::Input(input) if self.matrices[input.number].is_empty() => {
                     tokens.iter().for_each(|batch| self.count(&input, batch));
                 }
-                Stop::Input(input) => {
-                    let regression =
-                        self.regress_errors(&input, &mut original, &mut quantized, tokens)?;
-                    self.quantize(&input, regression, rows(tokens), &mut quantized)?;
-                }
+                Stop::Input(input) => self.quantize(&input, &mut sides)?,
                 Stop::Experts { step, mixture, output } => {
-                    original.advance_to(runner, step)?;
-                    quantized.advance_to(runner, step)?;
-                    let routes = route(runner.math, &mixture.routing, quantized.batches)?;
-                    let gathered = self.gather_mixture_inputs(
-                        mixture,
-                        &output,
-                        &mut original,
-                        &quantized,
-                        tokens,
-                    )?;
-                    let outputs = self.experts(mixture, &routes, gathered)?;
-                    let outputs = Batch::split(runner.math, &outputs, quantized.batches)?;
-                    for (batch, output) in quantized.batches.iter_mut().zip(outputs) {
-                        batch.record(&layer.steps[step], Arc::new(output));
-                    }
-                    quantized.next = step + 1;
-                    routed.extend(routes);
+                    sides.original.advance_to(runner, step)?;
+                    sides.quantized.advance_to(runner, step)?;
+                    routed.extend(self.experts(mixture, &output, &mut sides)?);
                 }
             }
         }
-        original.advance_to(runner, layer.steps.len())?;
-        quantized.advance_to(runner, layer.steps.len())?;
+        sides.original.advance_to(runner, layer.steps.len())?;
+        sides.quantized.advance_to(runner, layer.steps.len())?;
         Ok(routed)
     }
 
-    /// Each expert gets a pass of its own, which keeps to one stream.
+    /// Takes both sides past a mixture. Each expert gets a pass of its own, which keeps to one stream.
     fn experts(
         &self,
         mixture: &Experts,
-        routes: &[Route],
-        inputs: MixtureInputs<M::Matrix>,
-    ) -> Result<M::Matrix> {
+        output: &FollowedOutput,
+        sides: &mut Sides<M>,
+    ) -> Result<Vec<Route>> {
         let Self { runner, spare_bytes, .. } = *self;
-        let calibrate_layer = |runner: &Runner<M>, spare_bytes, layer: &Layer, tokens: &mut _| {
+        let routes = route(runner.math, &mixture.routing, sides.quantized.batches)?;
+        let inputs = self.gather_mixture_inputs(mixture, output, sides)?;
+        let one_expert = |runner: &Runner<M>, spare_bytes, layer: &Layer, tokens: &mut _| {
             let quantizer = MatrixQuantizer { math: runner.math, streams: &[], ..self.quantizer };
-            SequentialPass { runner, quantizer, spare_bytes, ..*self }
-                .layer(layer, tokens)
-                .map(drop)
+            let pass = SequentialPass { runner, quantizer, spare_bytes, ..*self };
+            pass.layer(layer, tokens).map(drop)
         };
         let streams = self.quantizer.streams;
-        experts::calibrate(runner, streams, spare_bytes, mixture, routes, inputs, calibrate_layer)
+        let outputs =
+            experts::calibrate(runner, streams, spare_bytes, mixture, &routes, inputs, one_expert)?;
+        let Side { weights, batches, next } = &mut sides.quantized;
+        let outputs = Batch::split(runner.math, &outputs, batches)?;
+        for (batch, output) in batches.iter_mut().zip(outputs) {
+            batch.record(&weights.layer.steps[*next], Arc::new(output));
+        }
+        *next += 1;
+        Ok(routes)
     }
 
     /// Gathers what experts are calibrated on. Both sides wait before the mixture, and this takes the
@@ -134,9 +133,7 @@ impl<M: Quantizing> SequentialPass<'_, M> {
         &self,
         mixture: &Experts,
         output: &FollowedOutput,
-        original: &mut Side<M>,
-        quantized: &Side<M>,
-        tokens: &[TokenInfo<M::Matrix>],
+        Sides { original, quantized, tokens }: &mut Sides<M>,
     ) -> Result<MixtureInputs<M::Matrix>> {
         let (runner, math) = (self.runner, self.runner.math);
         let join = |side: &Side<M>| Batch::join(math, side.batches, mixture.input);
@@ -181,18 +178,13 @@ impl<M: Quantizing> SequentialPass<'_, M> {
 
     /// If several matrices share the input, this compares `X` and `X'` themselves, which serves
     /// them all.
-    fn regress_errors(
-        &self,
-        input: &InputStop,
-        original: &mut Side<M>,
-        quantized: &mut Side<M>,
-        tokens: &[TokenInfo<M::Matrix>],
-    ) -> Result<Regression<'_, M>> {
+    fn regress_errors(&self, input: &InputStop, sides: &mut Sides<M>) -> Result<Regression<'_, M>> {
+        let Sides { original, quantized, tokens } = sides;
         let (runner, math) = (self.runner, self.runner.math);
-        let (end, compared) = input
-            .output
-            .as_ref()
-            .map_or((input.step, input.value), |output| (output.end, output.value));
+        let (end, compared) = match &input.output {
+            Some(output) => (output.end, output.value),
+            None => (input.step, input.value),
+        };
         let is_normalized = input.output.as_ref().is_some_and(|output| output.is_normalized);
         let steps = &original.weights.layer.steps;
         let is_layers_output = end == steps.len();
@@ -253,15 +245,10 @@ impl<M: Quantizing> SequentialPass<'_, M> {
     }
 
     /// Rounds an input's matrices, and puts the result in the quantized model.
-    fn quantize(
-        &self,
-        input: &InputStop,
-        regression: Regression<M>,
-        tokens: usize,
-        quantized: &mut Side<M>,
-    ) -> Result<()> {
+    fn quantize(&self, input: &InputStop, sides: &mut Sides<M>) -> Result<()> {
         let (runner, math) = (self.runner, self.runner.math);
-        let (hessian, found) = self.solve(input.number, regression)?;
+        let (hessian, found) = self.solve(input.number, self.regress_errors(input, sides)?)?;
+        let Sides { quantized, tokens, .. } = sides;
         let shift = match (found, &input.output) {
             (None, _) => Shift::None,
             (Some(found), None) => Shift::OfInputs(found),
@@ -277,7 +264,7 @@ impl<M: Quantizing> SequentialPass<'_, M> {
         }
         let steps = &quantized.weights.layer.steps;
         match &input.output {
-            Some(output) if self.can_wait_after(&steps[..output.end], tokens) => {
+            Some(output) if self.can_wait_after(&steps[..output.end], rows(tokens)) => {
                 quantized.advance_to(runner, output.end)
             }
             _ => Ok(()),

@@ -17,13 +17,18 @@ use crate::engine::plan::Reader;
 /// One file is hashed by one thread.
 const MAX_WRITERS: usize = 8;
 
+pub struct Written {
+    pub files: Vec<WrittenFile>,
+    pub measured: Vec<Measured>,
+}
+
 /// While the writers run, `calibrate` makes the tensors that hold these `matrices`.
 pub fn write<T>(
     lanes: &mut Lanes,
     work: Work,
     matrices: &[Vec<Reader>],
     calibrate: impl FnOnce(&FinishedTensors) -> Result<T>,
-) -> Result<(Vec<WrittenFile>, Vec<Measured>, T)> {
+) -> Result<(Written, T)> {
     let plan = work.plan;
     let calibrated =
         &FinishedTensors::new(plan, matrices.iter().flatten(), work.scratch, work.progress);
@@ -64,5 +69,5 @@ pub fn write<T>(
         measured[file.tensors.clone()].copy_from_slice(&tensors);
         files.push(written);
     }
-    Ok((files, measured, calibration.ok_or(Error::Cancelled)?))
+    Ok((Written { files, measured }, calibration.ok_or(Error::Cancelled)?))
 }

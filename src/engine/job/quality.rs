@@ -85,7 +85,7 @@ impl<'a, M: Math> Evaluator<'a, M> {
     fn run_original(&self, original: &Runner<M>) -> Result<(Sequences, HiddenStates)> {
         let Evaluating { ref text, tokens, length, .. } = *self.planned;
         let sampling = Sampling { tokens, length, prefix: None, turns: None };
-        let write = || sample(original, sampling, Random::for_evaluation());
+        let write = || sample(original, sampling, Random::FOR_EVALUATION);
         let text = text.clone().map_or_else(write, Ok)?;
         let mut has_run = false;
         let states = BatchCache(self.work.shared).hidden_states(&text, || {

@@ -5,17 +5,18 @@ use std::borrow::Cow;
 use std::time::Instant;
 
 use super::batch_cache::BatchCache;
-use super::files;
+use super::files::{self, Written};
 use super::quality::{Evaluator, check_memory};
 use super::smallest::SizeSearch;
 use super::work::{Lanes, Outcome, Work};
 use crate::engine::base::error::Result;
 use crate::engine::base::{Progress, Stage};
-use crate::engine::calibrate::{Calibration, Start, TokensPerExpert, estimate_losses};
-use crate::engine::io::{Destination, Scratch, WrittenFile};
-use crate::engine::kernels::Measured;
+use crate::engine::calibrate::{Calibration, TokensPerExpert, estimate_losses};
+use crate::engine::io::{Destination, Scratch};
 use crate::engine::math::Gradients;
-use crate::engine::model::{Evaluation, Peaks, activation_peaks};
+use crate::engine::model::{
+    Evaluation, Peaks, Random, Runner, Sequences, activation_peaks, sample,
+};
 use crate::engine::plan::{Calibrating, Mixes, Plan};
 use crate::engine::report::{CalibrationUsed, ExpertTokens, Judged, Report, StageTime};
 
@@ -56,12 +57,6 @@ struct JobRun<'a, M: Gradients> {
     peaks: Option<Peaks>,
     evaluator: Option<Evaluator<'a, M>>,
     routed: TokensPerExpert,
-}
-
-/// One set of result files.
-struct Written {
-    files: Vec<WrittenFile>,
-    measured: Vec<Measured>,
 }
 
 pub fn run<M: Gradients>(lanes: Lanes, maths: &[M], work: Work) -> Result<Outcome> {
@@ -113,25 +108,25 @@ impl<'a, M: Gradients> JobRun<'a, M> {
         let Some((model, planned)) = plan.model.as_deref().zip(plan.calibrating()) else {
             return Ok(None);
         };
-        let mut start = Start::new(notes, layers)?;
-        let shared = BatchCache(shared);
-        let cached = if planned.text.is_none() { shared.sampled_text(planned)? } else { None };
-        let was_cached = cached.is_some();
-        cached.into_iter().for_each(|text| start.adopt(text));
-        let needs_sampling = start.needs_sampling(planned);
-        let begin = || Calibration::begin(&self.maths[0], model, planned, start, progress);
-        let calibration = match needs_sampling {
-            true => self.stages.time(Stage::Sample, model.original.work(planned.tokens), begin),
-            false => begin(),
-        }?;
-        if planned.text.is_none() && !was_cached {
-            shared.store_sampled_text(planned, &calibration.text)?;
-        }
+        let batch = BatchCache(shared);
+        let mut reused_notes = notes.is_some();
+        let sampled_text = |runner: &Runner<M>, cached: Option<Sequences>| {
+            if let Some(text) = batch.sampled_text(planned)? {
+                reused_notes = true;
+                return Ok(text);
+            }
+            let work = model.original.work(planned.tokens);
+            let write = || sample(runner, planned.sampling(), Random::default());
+            let text = cached.map_or_else(|| self.stages.time(Stage::Sample, work, write), Ok)?;
+            batch.store_sampled_text(planned, &text).map(|()| text)
+        };
+        let runner = Runner::new(&self.maths[0], &model.original, planned.length, progress)?;
+        let calibration = Calibration::begin(runner, model, planned, notes, layers, sampled_text)?;
         let used = CalibrationUsed {
             text: planned.source.name().to_owned(),
             data_set: planned.data_set.clone(),
             tokens: calibration.text.tokens.len() as u64,
-            reused_notes: notes.is_some() || was_cached,
+            reused_notes,
             resumed_layers: calibration.resumed_layers(),
             discarded_kl_divergence: None,
             experts: Vec::new(),
@@ -237,13 +232,13 @@ impl<'a, M: Gradients> JobRun<'a, M> {
         let model = plan.model.as_ref().filter(|_| calibration.is_some());
         let matrices = model.map(|model| model.readers(&plan.tensors)).unwrap_or_default();
         maths[0].allow_tf32(true)?;
-        let (files, measured, found) = stages.time(stage, count, || {
+        let (written, found) = stages.time(stage, count, || {
             files::write(lanes, work, &matrices, |finished| {
                 calibration.map(|it| it.quantize(&maths[1..], &matrices, finished)).transpose()
             })
         })?;
         found.into_iter().for_each(|found| *routed = found);
-        Ok(Written { files, measured })
+        Ok(written)
     }
 
     fn evaluate(

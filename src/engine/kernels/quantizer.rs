@@ -29,7 +29,6 @@ impl Quantizer {
         }
     }
 
-    /// How many scales are tried for each block.
     #[inline(always)]
     pub fn candidates(&self) -> usize {
         self.factors.len().pow(if self.format.minimum { 2 } else { 1 })

@@ -120,7 +120,6 @@ impl ScaleSums {
     }
 }
 
-/// What was measured for one tensor.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Measured {
     pub errors: ErrorSums,

@@ -25,7 +25,6 @@ impl Grid {
         (index as u8, self.value(index as u8, scale))
     }
 
-    /// The grid of some rows of a matrix of `cols` columns.
     pub fn of_rows(&self, rows: &[u32], cols: usize) -> Self {
         let groups = cols.div_ceil(self.group);
         let scales = rows.iter().flat_map(|&row| &self.scales[row as usize * groups..][..groups]);

@@ -29,7 +29,6 @@ use super::base::error::Result;
 use super::scheme::FloatType;
 use super::tensor::FloatReader;
 
-/// The most positions that a sequence may have.
 pub const MAX_POSITIONS: usize = 2048;
 
 /// Every matrix is row-major. A matrix of activations has a row for each token: all sequences'
@@ -64,7 +63,6 @@ pub trait Math: Sync {
 
     fn upload(&self, values: Vec<f32>, cols: usize) -> Result<Self::Matrix>;
 
-    /// Loads some rows of a stored tensor.
     fn load(&self, tensor: &FloatReader, rows: Range<usize>, cols: usize) -> Result<Self::Matrix>;
 
     fn load_weights(&self, tensor: &FloatReader, cols: usize) -> Result<Self::Weights>;
@@ -97,10 +95,8 @@ pub trait Math: Sync {
     /// `inputs` times the transpose of `weights`.
     fn matmul(&self, inputs: &Self::Matrix, weights: &Self::Weights) -> Result<Self::Matrix>;
 
-    /// Adds the first factor times the second.
     fn add_product(&self, sum: &mut Self::Matrix, factors: [&Self::Matrix; 2]) -> Result<()>;
 
-    /// Adds the transpose of the first factor times the second.
     fn add_transposed_product(
         &self,
         sum: &mut Self::Matrix,

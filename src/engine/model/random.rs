@@ -5,18 +5,10 @@
 pub struct Random(u64);
 
 impl Random {
-    /// Each of these seeds is far along from the numbers that sampled the text.
-    pub fn for_labels() -> Self {
-        Self(1 << 63)
-    }
-
-    pub fn for_first_tokens() -> Self {
-        Self(1 << 62)
-    }
-
-    pub fn for_evaluation() -> Self {
-        Self(1 << 61)
-    }
+    // These seeds are far along from the numbers that sampled the text.
+    pub const FOR_LABELS: Self = Self(1 << 63);
+    pub const FOR_FIRST_TOKENS: Self = Self(1 << 62);
+    pub const FOR_EVALUATION: Self = Self(1 << 61);
 
     /// Draws a number from 0 up to, but never reaching, 1.
     pub fn uniform(&mut self) -> f32 {

@@ -61,7 +61,6 @@ fn top(scores: &[f32], count: usize) -> Vec<usize> {
     positions
 }
 
-/// Chooses one token's experts, with their weights.
 fn choose(router: &Router, logits: &[f32], bias: &[f32]) -> Vec<(usize, f32)> {
     let scores: Vec<_> = match router.scoring {
         Scoring::Sigmoid => logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),

@@ -12,7 +12,6 @@ use crate::engine::tensor::FloatReader;
 /// The rest start with a random token, which leads the model to more kinds of text than it would choose.
 const DOCUMENT_START: usize = 4;
 
-/// The text that a model is to write.
 #[derive(Clone, Copy)]
 pub struct Sampling<'a> {
     pub tokens: usize,

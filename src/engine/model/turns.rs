@@ -15,13 +15,11 @@ const MAX_QUESTION_TOKENS: usize = 48;
 /// A template's tokens. None of the three is empty.
 #[derive(Clone)]
 pub struct Turns {
-    /// These come before the first question.
     opening: Vec<u32>,
     to_answer: Vec<u32>,
     to_question: Vec<u32>,
 }
 
-/// How far one conversation has come.
 pub struct Conversation<'a> {
     turns: &'a Turns,
     given: VecDeque<u32>,

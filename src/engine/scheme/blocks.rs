@@ -42,7 +42,6 @@ pub const UNEVEN_LEVELS: [i8; 16] =
 /// The magnitudes of an E2M1 float, doubled to make them integers.
 pub const E2M1_MAGNITUDES: [i8; 8] = [0, 1, 2, 3, 4, 6, 8, 12];
 
-/// How a type's levels lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Levels {
     /// The levels are evenly spaced about zero.

@@ -22,7 +22,6 @@ pub struct Packing {
 }
 
 impl Packing {
-    /// One byte for each code.
     pub const BYTES: Self = Self::dense(8, 1);
 
     pub const fn dense(bits: u32, word_bytes: u32) -> Self {

@@ -75,7 +75,6 @@ impl ValueType {
         }
     }
 
-    /// Whether packed codes cross the borders of bytes.
     pub fn straddles_bytes(self) -> bool {
         !self.bits().is_power_of_two()
     }
@@ -86,7 +85,6 @@ impl ValueType {
         integers.into_iter().find(|value| u64::from(value.bits()) == bits)
     }
 
-    /// The lowest and highest value of a code.
     pub fn range(self) -> (f32, f32) {
         match self {
             Self::Q8F => (-128.0, 127.0),

@@ -3,7 +3,6 @@
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-/// What Burn knows about a tensor beyond its values.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Identity {
     pub param_id: Option<u64>,

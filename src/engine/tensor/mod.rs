@@ -179,7 +179,6 @@ impl Tensor {
         self.is_quantized() && self.stored_bytes == BlockType::Mxfp4.bytes_for(self.elements())
     }
 
-    /// The name of what it is quantized with, if anything.
     pub fn scheme(&self) -> Option<String> {
         match &self.storage {
             Storage::Plain(_) | Storage::Decoded(_) => None,

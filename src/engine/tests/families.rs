@@ -5,21 +5,16 @@ use std::sync::Arc;
 
 use safetensors::SafeTensors;
 
+use super::harness;
 use super::math::{assert_close, cuda};
 use crate::engine::base::Progress;
-use crate::engine::checkpoint::{Checkpoint, InputFile};
+use crate::engine::checkpoint::Checkpoint;
 use crate::engine::families;
-use crate::engine::io::open_file;
 use crate::engine::math::{CpuMath, Math, Window};
 use crate::engine::model::{Batch, DecodeCache, Model, Runner, Sequences};
 
 pub fn open(folder: &Path) -> Model {
-    let file = |path: &str| InputFile {
-        path: path.into(),
-        source: open_file(&folder.join(path)).unwrap(),
-    };
-    let checkpoint =
-        Checkpoint::open(vec![file("config.json"), file("model.safetensors")]).unwrap();
+    let checkpoint = Checkpoint::open(harness::folder(folder)).unwrap();
     Model::new(Arc::new(families::recognize(&checkpoint).unwrap()), &checkpoint.tensors).unwrap()
 }
 

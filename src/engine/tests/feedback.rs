@@ -36,8 +36,8 @@ fn nearest(grid: &Grid, scale: [f32; 2], wanted: &[f64], costs: &[f64]) -> Vec<f
             None => grid.levels.iter().map(|&level| vec![level]).collect(),
         };
         let cost = |levels: &Vec<f32>| {
-            let miss = |at: usize| wanted[at] - f64::from(scale[0] * levels[at] - scale[1]);
-            (0..width).map(|at| costs[at] * miss(at).powi(2)).sum::<f64>()
+            let error = |at: usize| wanted[at] - f64::from(scale[0] * levels[at] - scale[1]);
+            (0..width).map(|at| costs[at] * error(at).powi(2)).sum::<f64>()
         };
         candidates.into_iter().min_by(|a, b| cost(a).total_cmp(&cost(b))).unwrap()
     };

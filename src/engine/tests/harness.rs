@@ -1,9 +1,8 @@
-//! Runs the engine in memory. Files are written and read by the `safetensors` crate.
+//! Runs the engine without a server. Files are written and read by the `safetensors` crate.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use fearless_simd::Level;
 use half::{bf16, f16};
@@ -14,7 +13,7 @@ use serde_json::{Value, json};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
 use crate::engine::checkpoint::{Checkpoint, InputFile};
-use crate::engine::io::{Destination, FileSink, Source, WrittenFile, open_file};
+use crate::engine::io::{Destination, Scratch, SourceExt, open_file};
 use crate::engine::job::{Device, Work};
 use crate::engine::kernels::Lane;
 use crate::engine::kernels::cpu::CpuLane;
@@ -53,43 +52,8 @@ impl Matrix {
                 _ => value.to_le_bytes().to_vec(),
             })
             .collect();
-        safetensors::serialize(
-            [("w", TensorView::new(self.dtype, self.shape.clone(), &bytes).unwrap())],
-            None,
-        )
-        .unwrap()
-    }
-}
-
-#[derive(Default)]
-struct Memory(Mutex<BTreeMap<String, Vec<u8>>>);
-
-struct MemoryFile<'a>(&'a Memory, String, Vec<u8>);
-
-impl Destination for Memory {
-    fn create(&self, path: &str) -> io::Result<Box<dyn FileSink + '_>> {
-        Ok(Box::new(MemoryFile(self, path.to_owned(), Vec::new())))
-    }
-
-    fn open(&self, file: &WrittenFile) -> io::Result<Arc<dyn Source>> {
-        Ok(Arc::new(self.0.lock().unwrap()[&file.path].clone()))
-    }
-
-    fn remove(&self, file: &WrittenFile) -> io::Result<()> {
-        self.0.lock().unwrap().remove(&file.path);
-        Ok(())
-    }
-}
-
-impl FileSink for MemoryFile<'_> {
-    fn write(&mut self, bytes: Vec<u8>) -> io::Result<()> {
-        self.2.extend(bytes);
-        Ok(())
-    }
-
-    fn finish(self: Box<Self>) -> io::Result<()> {
-        self.0.0.lock().unwrap().insert(self.1, self.2);
-        Ok(())
+        let view = TensorView::new(self.dtype, self.shape.clone(), &bytes).unwrap();
+        safetensors::serialize([("w", view)], None).unwrap()
     }
 }
 
@@ -100,18 +64,14 @@ pub struct Ran {
 }
 
 pub fn cpu(level: Level, threads: usize, chunk: u64) -> Device {
-    Device::of_lanes(
-        (0..threads).map(|_| Box::new(CpuLane::at_level(level)) as Box<dyn Lane>).collect(),
-        chunk,
-    )
+    let lane = |_| Box::new(CpuLane::at_level(level)) as Box<dyn Lane>;
+    Device::of_lanes((0..threads).map(lane).collect(), chunk)
 }
 
 /// A tiny model without its tokenizer, which only the `quantd` binary can run.
-pub fn folder(path: &str) -> Vec<InputFile> {
-    let open = |name: &str| InputFile {
-        path: name.into(),
-        source: open_file(&Path::new(path).join(name)).unwrap(),
-    };
+pub fn folder(path: impl AsRef<Path>) -> Vec<InputFile> {
+    let source = |name| open_file(&path.as_ref().join(name)).unwrap();
+    let open = |name| InputFile { path: String::from(name), source: source(name) };
     ["config.json", "model.safetensors"].map(open).into()
 }
 
@@ -121,26 +81,29 @@ pub fn plan_on(hardware: Hardware, files: Vec<InputFile>, options: &Value) -> Re
 }
 
 pub fn plan(file: &[u8], options: &Value) -> Result<Plan> {
-    plan_on(
-        Hardware::default(),
-        vec![InputFile { path: "input".into(), source: Arc::new(file.to_vec()) }],
-        options,
-    )
+    let file = InputFile { path: "input".into(), source: Arc::new(file.to_vec()) };
+    plan_on(Hardware::default(), vec![file], options)
 }
 
 /// The result's files by their paths, and its report.
 pub fn run_plan(device: &mut Device, plan: &Plan) -> Result<(BTreeMap<String, Vec<u8>>, Report)> {
-    let (memory, scratch) = (Memory::default(), std::env::temp_dir());
+    let scratch = std::env::temp_dir();
+    let destination = Scratch::new(&scratch);
     let outcome = device.run(Work {
         plan,
-        destination: &memory,
+        destination: &destination,
         scratch: &scratch,
         progress: &Progress::default(),
         notes: None,
         layers: None,
         shared: None,
     })?;
-    Ok((memory.0.into_inner().unwrap(), outcome.report))
+    let mut files = BTreeMap::new();
+    for file in outcome.files {
+        let source = destination.open(&file)?;
+        files.insert(file.path, source.read_up_to(0, source.size())?);
+    }
+    Ok((files, outcome.report))
 }
 
 pub fn try_run(device: &mut Device, file: &[u8], options: &Value) -> Result<Ran> {

@@ -29,30 +29,23 @@ fn check_draws_and_scores(math: &impl Math) {
     let mut random = StdRng::seed_from_u64(1);
     let logits = [(); 2]
         .map(|()| (0..TOKENS).map(|_| random.random_range(20.0..26.0)).collect::<Vec<f32>>());
-    let draws = logits.each_ref().map(|logits| {
+    let softmax = logits.each_ref().map(|logits| {
         let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
         logits.iter().map(|&logit| f64::from(logit).exp() / total).collect::<Vec<_>>()
     });
     let upload = |model: usize, rows| math.upload(logits[model].repeat(rows), TOKENS).unwrap();
     let evenly: Vec<_> = (0..1000).map(|draw| (draw as f32 + 0.5) / 1000.0).collect();
     let drawn = math.sample(&upload(0, 1000), &evenly).unwrap();
-    for (token, draw) in (0..).zip(&draws[0]) {
+    for (token, share) in (0..).zip(&softmax[0]) {
         let count = drawn.iter().filter(|&&drawn| drawn == token).count();
-        assert!((count as f64 - 1000.0 * draw).abs() < 1.01, "token {token}");
+        assert!((count as f64 - 1000.0 * share).abs() < 1.01, "token {token}");
     }
 
     let score = |other| math.score([&upload(0, 1), &upload(other, 1)], &[7]).unwrap()[0];
-    let divergence: f64 = draws[0].iter().zip(&draws[1]).map(|(p, q)| p * (p / q).ln()).sum();
-    let expected = [divergence, -draws[0][7].ln(), -draws[1][7].ln()].map(|value| value as f32);
-    assert_close(
-        &[
-            score(1).kl_divergence,
-            score(1).negative_log_likelihood[0],
-            score(1).negative_log_likelihood[1],
-        ],
-        &expected,
-        "scores",
-    );
+    let divergence: f64 = softmax[0].iter().zip(&softmax[1]).map(|(p, q)| p * (p / q).ln()).sum();
+    let expected = [divergence, -softmax[0][7].ln(), -softmax[1][7].ln()].map(|value| value as f32);
+    let [original, result] = score(1).negative_log_likelihood;
+    assert_close(&[score(1).kl_divergence, original, result], &expected, "scores");
     assert_eq!([score(0).kl_divergence, score(0).agreement, score(1).agreement], [0.0, 1.0, 0.0]);
 }
 
@@ -110,8 +103,8 @@ fn check_sums(math: &impl Quantizing, tolerance: f64) {
             check(hessian[row * cols + col], &|at| inputs[at * cols + row], col);
         }
         for row in 0..compared {
-            let miss = |at: usize| errors[at * compared + row];
-            check(products[row * cols + col], &miss, col);
+            let error = |at: usize| errors[at * compared + row];
+            check(products[row * cols + col], &error, col);
         }
     }
 }

@@ -118,16 +118,12 @@ fn fast_scales_follow_each_rule() {
 fn the_report_agrees_with_sums_in_f64() {
     for case in cases(3, &WIDTHS).take(200) {
         let ran = harness::run(&case.matrix.file(), &case.options);
-        let pairs: Vec<(f64, f64)> = case
-            .matrix
-            .values
-            .iter()
-            .zip(harness::dequantize(&ran.file))
-            .map(|(&x, y)| (x.into(), y.into()))
-            .collect();
+        let pairs = case.matrix.values.iter().zip(harness::dequantize(&ran.file));
+        let pairs: Vec<(f64, f64)> = pairs.map(|(&x, y)| (x.into(), y.into())).collect();
         let sum = |term: fn(f64, f64) -> f64| pairs.iter().map(|&(x, y)| term(x, y)).sum::<f64>();
-        let (count, noise, signal) =
-            (pairs.len() as f64, sum(|x, y| (x - y).powi(2)), sum(|x, _| x * x));
+        let count = pairs.len() as f64;
+        let noise = sum(|x, y| (x - y).powi(2));
+        let signal = sum(|x, _| x * x);
         let tensor = &ran.report.tensors[0];
         let figures = [
             (tensor.errors.mean_abs_error, sum(|x, y| (x - y).abs()) / count),

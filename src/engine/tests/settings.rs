@@ -9,11 +9,11 @@ use rand::seq::IndexedRandom;
 use serde_json::{Value, json};
 
 use super::families::{check_all, every_family};
+use super::harness;
 use crate::engine::base::Progress;
 use crate::engine::base::error::{Error, Result};
-use crate::engine::checkpoint::{Checkpoint, InputFile};
+use crate::engine::checkpoint::Checkpoint;
 use crate::engine::families;
-use crate::engine::io::open_file;
 use crate::engine::math::CpuMath;
 use crate::engine::model::{Batch, Model, Runner, Sequences};
 use crate::engine::targets::gguf;
@@ -63,12 +63,7 @@ fn check_odd_settings(folder: &Path, count: usize) {
         [1],
         {}
     ]);
-    let file = |path: &str| InputFile {
-        path: path.into(),
-        source: open_file(&folder.join(path)).unwrap(),
-    };
-    let mut checkpoint =
-        Checkpoint::open(vec![file("config.json"), file("model.safetensors")]).unwrap();
+    let mut checkpoint = Checkpoint::open(harness::folder(folder)).unwrap();
     let usual = checkpoint.config.clone().unwrap();
     let pointers = pointers(&usual);
     let mut random = StdRng::seed_from_u64(3);

@@ -29,7 +29,6 @@ use crate::engine::scheme::{Codebook, VECTOR};
 /// Kernels work through a chunk in strips of about this many weights, which stay in the L1 cache.
 const STRIP: usize = 2048;
 
-/// The CPU kernels with their scratch memory.
 pub struct CpuKernels {
     level: Level,
     scratch: Buffers,

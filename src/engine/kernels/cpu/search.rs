@@ -19,7 +19,6 @@ const UNITS_PER_BOUND: f32 = 720.0;
 /// 16 * 720^2 is below 2^23, so a run of this length keeps the sum among the integers.
 const RUN: usize = 16;
 
-/// The candidates, field by field.
 struct Candidates<S: Simd> {
     inverse_step: f32x16<S>,
     /// Where a weight of zero lies, in steps above the minimum.

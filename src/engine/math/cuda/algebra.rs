@@ -141,7 +141,6 @@ impl Algebra {
         })
     }
 
-    /// The buffer is not initialised.
     pub fn buffer(&self, bytes: usize) -> Result<Buffer> {
         self.allocator.buffer(bytes)
     }

@@ -15,7 +15,6 @@ use crate::engine::math::{Attention, MAX_POSITIONS, Qkv, Window};
 const MAX_SCORES: usize = 1 << 24;
 const MAX_QUERY_POSITIONS: usize = 512;
 
-/// One call of attention.
 pub struct CudaAttention<'a> {
     inputs: Qkv<&'a CudaMatrix>,
     sinks: Option<&'a CudaMatrix>,

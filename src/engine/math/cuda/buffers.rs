@@ -14,7 +14,6 @@ use crate::engine::base::lock;
 const MAX_SPARE_BYTES: usize = 2 << 20;
 const SPARES_OF_A_SIZE: usize = 8;
 
-/// Gives out the buffers of one stream.
 pub struct Allocator {
     stream: Arc<CudaStream>,
     /// The keys are the buffers' sizes.

@@ -61,7 +61,6 @@ impl CudaMath {
         Ok(output)
     }
 
-    /// Adds `left` times `right`.
     pub(super) fn accumulate(
         &self,
         sum: &mut CudaMatrix,
