@@ -4,7 +4,7 @@ pub struct ServingPort {
     pub experts: ExpertLayout,
     /// Gives the names under which vLLM asks whether a module is quantized, besides its own.
     pub aliases: fn(&str) -> Vec<String>,
-    /// A module, and the matrices in it that vLLM fuses although other models' of these names are not.
+    /// vLLM fuses these matrices only within the named module.
     pub fused: Option<(&'static str, &'static [&'static str])>,
     /// Whether vLLM loads stored scales for the KV cache.
     pub loads_cache_scales: bool,
@@ -12,17 +12,17 @@ pub struct ServingPort {
     pub loads_expert_input_scales: bool,
     /// Whether vLLM loads a quantized head.
     pub loads_quantized_head: bool,
-    /// A module whose shards transformers joins as it loads them, and so mistakes for experts' codes.
+    /// transformers joins this module's shards on loading, and mistakes them for experts' codes.
     pub sharded_module: Option<&'static str>,
-    /// A module whose `weight` transformers reads directly, so that its codes must not be packed.
+    /// transformers reads this module's `weight` directly, so its codes must not be packed.
     pub unpacked_module: Option<&'static str>,
 }
 
 #[derive(PartialEq)]
 pub enum ExpertLayout {
-    /// Both loaders read each expert's matrices by themselves.
+    /// vLLM and transformers both read separate matrices for each expert.
     Split,
-    /// vLLM does so too, but transformers reads only stacks of floats.
+    /// vLLM reads separate matrices, but transformers reads only stacks of floats.
     Stacked,
     /// transformers reads only stacks of floats. vLLM reads each expert's gate and up projections as
     /// one matrix whose rows alternate, and applies their biases only with integer schemes.

@@ -6,8 +6,8 @@ use safetensors::Dtype;
 
 use super::graph::mark_last_uses;
 use super::{
-    Config, Expert, Experts, Input, Layer, ModelSpec, Op, Place, Purpose, Role, Routing, Step,
-    Value, Weight, WeightId,
+    Config, Expert, Experts, Layer, LinearInput, ModelSpec, Op, Place, Purpose, Role, Routing,
+    Step, Value, Weight, WeightId,
 };
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names;
@@ -17,23 +17,23 @@ use crate::engine::tensor::{Tensor, Transform};
 const MAX_MISSING: usize = 1000;
 const NEEDS: &str = "with this `config.json` needs";
 
-/// Whether a model was refused for a tensor that it lacks, or has in another shape.
+/// Whether a model was refused for a missing or misshapen tensor. If it has unknown tensors too,
+/// the fault is `UnsupportedArchitecture`, and only the message tells.
 pub fn lacks_tensors(error: &Error) -> bool {
     matches!(error, Error::Input { fault, message } if *fault == Fault::ShapeMismatch || message.contains(NEEDS))
 }
 
 /// Where a checkpoint keeps its language model.
-pub struct Layout {
-    /// What the names of all its tensors but the head begin with.
+pub struct CheckpointLayout {
+    /// The names of all the language model's tensors but the head begin with this prefix.
     pub stem: String,
-    /// The head's module.
     pub head: String,
     pub ties_head: bool,
     /// Whether the language model is one part of a multimodal one.
     pub is_wrapped: bool,
 }
 
-/// How the family's norms work, unless one says otherwise.
+/// The family's RMSNorms use these settings, unless [`Builder::with_norms`] overrides them.
 #[derive(Clone, Copy, Default)]
 pub struct Norms {
     pub epsilon: f32,
@@ -41,33 +41,33 @@ pub struct Norms {
     pub adds_one: bool,
 }
 
-/// Names are given from the current layer on, and outside the layers from the stem on.
+/// Methods take tensor names relative to the current layer, or outside the layers to the stem.
 pub struct Builder<'a> {
     pub norms: Norms,
     pub(super) spec: ModelSpec,
     tensors: HashMap<&'a str, &'a Tensor>,
-    layout: Layout,
+    layout: CheckpointLayout,
     prefix: String,
     layer: Option<usize>,
     expert: Option<usize>,
-    /// Of the current layer.
+    /// The current layer has recorded these steps so far.
     steps: Vec<Step>,
     values: usize,
-    /// The input that each value is, once a calibrated matrix reads it.
+    /// Maps a value's id to its position in `spec.inputs`, once a calibrated matrix reads it.
     inputs: HashMap<usize, usize>,
     /// How many numbered layers after the last are for multi-token prediction.
     pub draft_layers: usize,
-    /// Whether the weights are stored elsewhere, so that none is missed.
-    pub is_sketch: bool,
-    /// Whether such a sketch has its experts in stacks.
+    /// Whether the model is built from its configuration alone, so that no tensor counts as missing.
+    pub is_config_only: bool,
+    /// Whether a model that is built that way has its experts stacked in 3D tensors.
     pub stacks_experts: bool,
     missing: Vec<String>,
-    /// What is wrong with the first tensor that does not fit.
-    misfit: Option<String>,
+    /// Describes the first tensor that has the wrong shape or type.
+    mismatch: Option<String>,
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(config: &Config, tensors: &'a [Tensor], layout: Layout) -> Result<Self> {
+    pub fn new(config: &Config, tensors: &'a [Tensor], layout: CheckpointLayout) -> Result<Self> {
         let vocabulary = config.size("vocab_size")?;
         let first_token = config.get("bos_token_id").as_u64().filter(|&id| id < vocabulary as u64);
         let context = config.positions("max_position_embeddings")?;
@@ -95,10 +95,10 @@ impl<'a> Builder<'a> {
             values: 0,
             inputs: HashMap::new(),
             draft_layers: 0,
-            is_sketch: false,
+            is_config_only: false,
             stacks_experts: false,
             missing: Vec::new(),
-            misfit: None,
+            mismatch: None,
         })
     }
 
@@ -106,12 +106,11 @@ impl<'a> Builder<'a> {
         self.spec.hidden
     }
 
-    /// `None` if the checkpoint has no such tensor.
     pub fn stored_shape(&self, name: &str) -> Option<&'a [u64]> {
         self.tensors.get(format!("{}{name}", self.prefix).as_str()).map(|tensor| &tensor.shape[..])
     }
 
-    /// Declares a weight, which `steps` make of a tensor of this name and shape.
+    /// Declares a weight, which results from applying `steps` to the tensor of this name and shape.
     pub fn weight(
         &mut self,
         role: Role,
@@ -128,15 +127,15 @@ impl<'a> Builder<'a> {
         let kind = if is_integer { "I64" } else { "floats" };
         match self.tensors.get(name.as_str()) {
             _ if shape.contains(&0) => {
-                self.misfit.get_or_insert_with(|| format!("`config.json` leaves `{name}` empty"));
+                self.mismatch.get_or_insert_with(|| format!("`config.json` leaves `{name}` empty"));
             }
             Some(tensor) if tensor.shape == stored && has_type(tensor) => {}
             Some(Tensor { dtype, shape, .. }) => {
-                self.misfit.get_or_insert_with(|| format!(
+                self.mismatch.get_or_insert_with(|| format!(
                     "`{name}` is {dtype} {shape:?}, but `config.json` implies {kind} of the shape {stored:?}"
                 ));
             }
-            None if self.is_sketch => {}
+            None if self.is_config_only => {}
             None => self.missing.push(name.clone()),
         }
         self.spec.weights.push(Weight {
@@ -163,7 +162,7 @@ impl<'a> Builder<'a> {
         self.spec.purposes.insert(format!("{}{name}", self.prefix), Purpose::Unused);
     }
 
-    /// For a model that is computed right only up to this length.
+    /// Lowers `max_length`, for a model that quantd computes correctly only up to this length.
     pub fn limit_length(&mut self, length: usize) {
         self.spec.max_length = self.spec.max_length.min(length);
     }
@@ -176,7 +175,7 @@ impl<'a> Builder<'a> {
         output
     }
 
-    /// A mixture with an expert for each of the router's logits, each of which `expert` builds.
+    /// Adds a mixture of experts, and calls `expert` to build one for each of the router's logits.
     pub fn experts(
         &mut self,
         routing: Routing,
@@ -192,8 +191,8 @@ impl<'a> Builder<'a> {
             let mut steps = std::mem::take(&mut self.steps);
             mark_last_uses(steps.iter_mut());
             experts.push(Expert { input: rows, layer: Layer { steps }, output });
-            // A small file may claim very many. It is refused anyway, so the others are not built.
-            if self.misfit.is_some() || self.missing.len() > MAX_MISSING {
+            // A small file may claim very many experts. It will be refused, so the rest are skipped.
+            if self.mismatch.is_some() || self.missing.len() > MAX_MISSING {
                 break;
             }
         }
@@ -217,7 +216,7 @@ impl<'a> Builder<'a> {
     pub fn apply(&mut self, weight: WeightId, input: Value) -> Value {
         if matches!(self.spec.weights[weight].purpose(), Purpose::Linear | Purpose::Head) {
             let number = *self.inputs.entry(input.id).or_insert_with(|| {
-                self.spec.inputs.push(Input { width: input.width, readers: Vec::new() });
+                self.spec.inputs.push(LinearInput { width: input.width, readers: Vec::new() });
                 self.spec.inputs.len() - 1
             });
             self.spec.inputs[number].readers.push(weight);
@@ -226,7 +225,7 @@ impl<'a> Builder<'a> {
         self.push(Op::Linear { input, weight }, self.spec.weights[weight].shape[0] as usize)
     }
 
-    /// The first step of every model.
+    /// Adds the token embedding, which has to be the model's first step.
     pub fn embed(&mut self, module: &str) -> Value {
         let shape = [self.spec.vocabulary, self.spec.hidden];
         let weight = self.weight(Role::Embedding, &format!("{module}.weight"), &shape, Vec::new());
@@ -257,7 +256,7 @@ impl<'a> Builder<'a> {
         stream
     }
 
-    /// The last weight of every model. A stored head is used even if the configuration ties it.
+    /// Adds the head, which comes last. A stored head is used even if the configuration ties it.
     pub fn head(&mut self, input: Value) -> Value {
         self.end_layer();
         self.prefix.clear();
@@ -271,12 +270,12 @@ impl<'a> Builder<'a> {
         self.apply(weight, input)
     }
 
-    /// Refuses a tensor too many, too few, or of another shape than the settings imply.
+    /// Refuses a checkpoint with a missing, unknown or misshapen tensor.
     pub fn finish(mut self, family: &str, logits: Value) -> Result<ModelSpec> {
-        if let Some(message) = self.misfit.take() {
+        if let Some(message) = self.mismatch.take() {
             return Err(Fault::ShapeMismatch.because(message));
         }
-        // In reverse, so that a tied embedding counts as an embedding.
+        // The order is reversed so that a tied embedding counts as an embedding, not as a head.
         for weight in self.spec.weights.iter().rev() {
             for name in [&weight.name, &weight.place.tensor] {
                 self.spec.purposes.insert(name.clone(), weight.purpose());
@@ -315,7 +314,7 @@ impl<'a> Builder<'a> {
         Ok(spec)
     }
 
-    /// What a tensor that the forward pass does not read is for.
+    /// Classifies a tensor that the forward pass does not read.
     fn purpose_of_other(&self, name: &str) -> Option<Purpose> {
         let is_outside =
             !name.starts_with(&self.layout.stem) && !name.starts_with(&self.layout.head);

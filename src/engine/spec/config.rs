@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::excerpt;
 
-/// Of any one extent. Products of a few of them cannot overflow.
+/// No dimension may exceed this, so that products of a few cannot overflow.
 const MAX_SIZE: usize = 1 << 22;
 pub const MAX_LAYERS: usize = 512;
 const MAX_HEAD_DIM: usize = 4096;
@@ -19,7 +19,7 @@ pub fn unsupported(problem: impl std::fmt::Display) -> Error {
 /// A default never stands in for a value that is there but unreadable.
 #[derive(Clone)]
 pub struct Config {
-    /// Shared, since a file may be large, and each layer may have a variant of it.
+    /// The file is shared, since it may be large, and each layer may have a variant of it.
     file: Arc<Value>,
     changes: Map<String, Value>,
     defaults: Value,
@@ -34,7 +34,7 @@ impl Config {
         self.changes.get(key).or(self.file.get(key))
     }
 
-    /// Null if it is missing, or if the file sets it to null.
+    /// Returns null if the file sets the key to null, or if neither it nor the defaults have the key.
     pub fn get(&self, key: &str) -> &Value {
         self.given(key).unwrap_or(&self.defaults[key])
     }
@@ -43,12 +43,12 @@ impl Config {
         !self.get(key).is_null()
     }
 
-    /// Whether the file itself sets it.
+    /// Whether the file itself sets the key.
     pub fn is_given(&self, key: &str) -> bool {
         self.given(key).is_some_and(|value| !value.is_null())
     }
 
-    /// The first of these spellings that the file uses, or else the last.
+    /// Returns the first of these spellings that the file uses, or else the last.
     pub fn spelling<'k>(&self, keys: &[&'k str]) -> &'k str {
         let used = keys.iter().find(|key| self.is_given(key));
         used.unwrap_or(&keys[keys.len() - 1])
@@ -69,12 +69,12 @@ impl Config {
         self.size_up_to(key, MAX_SIZE)
     }
 
-    /// `None` for null, and for zero.
+    /// Returns `None` for null, and for zero.
     pub fn optional_size(&self, key: &str) -> Result<Option<usize>> {
         (self.has(key) && self.get(key) != 0).then(|| self.size(key)).transpose()
     }
 
-    /// A number of positions, which may be far larger than any matrix.
+    /// Reads a count of positions, which may be far larger than any dimension of a matrix.
     pub fn positions(&self, key: &str) -> Result<Option<usize>> {
         let is_set = self.has(key) && self.get(key) != 0;
         is_set.then(|| self.size_up_to(key, u32::MAX as usize)).transpose()
@@ -105,19 +105,19 @@ impl Config {
         flag.ok_or_else(|| unsupported(format!("`{key}` has to be true or false")))
     }
 
-    /// What the setting's word stands for.
+    /// Reads a string, and returns the value that `choices` pairs with it.
     pub fn choice<T: Copy>(&self, key: &str, choices: &[(&str, T)]) -> Result<T> {
         let found = choices.iter().find(|(word, _)| self.or_default(key) == word);
         found.map(|&(_, meaning)| meaning).ok_or_else(|| self.refuse(key))
     }
 
-    /// `None` if the setting is missing. `read` gives `None` for an entry that it does not know.
+    /// Returns `None` if the setting is missing, and refuses an entry for which `read` gives `None`.
     pub fn list<T>(&self, key: &str, read: impl Fn(&Value) -> Option<T>) -> Result<Option<Vec<T>>> {
         let entries = || self.get(key).as_array()?.iter().map(&read).collect::<Option<Vec<T>>>();
         self.has(key).then(|| entries().ok_or_else(|| self.refuse(key))).transpose()
     }
 
-    /// An entry for each layer: from the setting's list, or else what `usual` says of the layer.
+    /// Reads a list with an entry for each layer. `usual` supplies the entries that the list lacks.
     pub fn by_layer<T>(
         &self,
         key: &str,
@@ -156,20 +156,20 @@ impl Config {
         unsupported(format!("quantd cannot run or convert a model whose `{key}` is {found}"))
     }
 
-    /// All the settings as one object, with the defaults of those that the file leaves out.
+    /// Returns all the settings as one object, defaults included.
     pub fn with_defaults(&self) -> Value {
         let parts = [self.defaults.as_object(), self.file.as_object(), Some(&self.changes)];
         Value::Object(parts.into_iter().flatten().flat_map(Clone::clone).collect())
     }
 
-    /// The same settings, but for one.
+    /// Returns a copy in which one setting is overridden.
     pub fn with(&self, key: &str, value: impl Into<Value>) -> Self {
         let mut config = self.clone();
         config.changes.insert(key.to_owned(), value.into());
         config
     }
 
-    /// The same settings, with a default that depends on others.
+    /// Returns a copy with one more default, unless the family has its own for the key.
     pub fn with_default(&self, key: &str, value: impl Into<Value>) -> Self {
         let mut config = self.clone();
         if config.defaults[key].is_null() {

@@ -12,11 +12,11 @@ pub struct Value {
     pub width: usize,
 }
 
-/// An operand that a server may hold in few bits.
+/// A server such as vLLM may quantize these operands at run time.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Activation {
     InputOf(WeightId),
-    /// Of the step of attention whose output has this id.
+    /// The number is the id of the attention step's output.
     Keys(usize),
     Values(usize),
 }
@@ -30,13 +30,13 @@ pub struct Layer {
 pub struct Step {
     pub op: Op,
     pub output: Value,
-    /// The inputs that no later step reads.
+    /// No later step reads these inputs, so they can be freed.
     pub last_uses: Vec<Value>,
 }
 
 /// [`crate::engine::math::Math`] says what each computes.
 pub enum Op {
-    /// A small weight, such as a bias, as a value.
+    /// Loads a small weight, such as a bias, as a value.
     Load(WeightId),
     Embed(WeightId),
     Linear {
@@ -78,7 +78,7 @@ pub enum Op {
         parts: [Value; 2],
         runs: usize,
     },
-    /// Causal: the last tap reads the token itself, and the others every `dilation`th before it.
+    /// The last tap reads the token itself, and the others every `dilation`th token before it.
     Convolve {
         input: Value,
         taps: Value,
@@ -96,11 +96,11 @@ pub enum Op {
 /// Picks rows by hashing the last two tokens, the last three, and so on, each for several heads.
 pub struct Ngrams {
     pub longest: usize,
-    /// Integers: one for each token of the longest n-gram, and two for each head.
+    /// `multipliers` has an integer for each token of the longest n-gram, the next two for each head.
     pub multipliers: WeightId,
     pub sizes: WeightId,
     pub offsets: WeightId,
-    /// No n-gram reaches back over it. It stands in for what is out of reach.
+    /// No n-gram reaches back past this token, which also pads one that is too short.
     pub end_of_text: u32,
 }
 
@@ -112,7 +112,7 @@ pub struct Experts {
 }
 
 pub struct Expert {
-    /// The rows of the tokens that chose it.
+    /// This value holds the rows of the tokens that were routed to the expert.
     pub input: Value,
     pub layer: Layer,
     pub output: Value,
@@ -122,16 +122,15 @@ pub struct Routing {
     pub router: Router,
     pub logits: Value,
     pub selection_bias: Option<Value>,
-    /// What each expert's weight is multiplied by.
+    /// Each expert's routing weight is multiplied by its entry here.
     pub scales: Option<Value>,
 }
 
 #[derive(Clone, Copy)]
 pub struct Router {
     pub scoring: Scoring,
-    /// How many experts each token goes to.
     pub top_k: usize,
-    /// The experts form groups, of which those with the best two scores may be chosen from.
+    /// A token's experts come from the `top_groups` groups whose two best scores sum highest.
     pub groups: usize,
     pub top_groups: usize,
     /// Whether the chosen experts' weights are divided by their sum.
@@ -146,7 +145,7 @@ pub enum Scoring {
 }
 
 impl Layer {
-    /// Those of its experts.
+    /// Returns the layers of this layer's experts.
     pub fn inner(&self) -> impl Iterator<Item = &Layer> {
         let experts = self.steps.iter().flat_map(|step| match &step.op {
             Op::Experts(mixture) => &mixture.experts[..],
@@ -155,14 +154,14 @@ impl Layer {
         experts.map(|expert| &expert.layer)
     }
 
-    /// Its own, without its experts'.
+    /// Returns this layer's matrices, without those of its experts.
     pub fn matrices(&self) -> impl Iterator<Item = WeightId> {
         self.steps.iter().filter_map(|step| step.op.matrix())
     }
 }
 
 /// A value that linear layers multiply. Calibration sums one Hessian for each.
-pub struct Input {
+pub struct LinearInput {
     pub width: usize,
     pub readers: Vec<WeightId>,
 }
@@ -192,7 +191,7 @@ impl Op {
         }
     }
 
-    /// The weight that it multiplies by, or looks tokens up in.
+    /// Returns the weight that the operation multiplies by, or looks tokens up in.
     pub fn matrix(&self) -> Option<WeightId> {
         match *self {
             Self::Embed(weight) | Self::Linear { weight, .. } => Some(weight),
@@ -201,7 +200,6 @@ impl Op {
     }
 }
 
-/// Fills in each step's `last_uses`.
 pub(super) fn mark_last_uses<'a>(steps: impl DoubleEndedIterator<Item = &'a mut Step>) {
     let mut read_later = HashSet::new();
     for step in steps.rev() {

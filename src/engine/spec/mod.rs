@@ -12,10 +12,11 @@ mod weight;
 
 use std::collections::HashMap;
 
-pub use builder::{Builder, Layout, Norms, lacks_tensors};
+pub use builder::{Builder, CheckpointLayout, Norms, lacks_tensors};
 pub use config::{Config, MAX_LAYERS, unsupported};
 pub use graph::{
-    Activation, Expert, Experts, Input, Layer, Ngrams, Op, Router, Routing, Scoring, Step, Value,
+    Activation, Expert, Experts, Layer, LinearInput, Ngrams, Op, Router, Routing, Scoring, Step,
+    Value,
 };
 pub use rope::{Growth, Rope, Scaling};
 pub use weight::{Place, Purpose, Role, Site, StreamsPart, Weight, WeightId};
@@ -32,17 +33,17 @@ pub struct ModelSpec {
     pub ties_head: bool,
     /// Whether each token attends to later ones too, as in some embedders. Such a model is never run.
     pub is_bidirectional: bool,
-    /// In the order in which they are used.
+    /// The weights are in the order in which the forward pass uses them.
     pub weights: Vec<Weight>,
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<LinearInput>,
     pub ropes: Vec<Rope>,
     /// The embedding, each of the numbered layers, and the final norm.
     pub body: Vec<Layer>,
     pub head: Layer,
-    /// What the body makes, and the head reads.
+    /// The body produces this value, and the head reads it.
     pub head_input: Value,
     pub logits: Value,
-    /// What each of the checkpoint's tensors and each weight is for, by name.
+    /// Maps the name of each weight, and of each of the checkpoint's tensors, to its purpose.
     purposes: HashMap<String, Purpose>,
 }
 
@@ -51,14 +52,14 @@ impl ModelSpec {
         self.purposes.get(name).copied()
     }
 
-    /// For a checkpoint that has the weights in these places, under names of its own.
+    /// Moves the weights to `places`, for a checkpoint that has names of its own, as GGUF does.
     pub fn relocate(&mut self, places: Vec<Place>) {
         self.purposes.clear();
         let head = self.head_weight();
         if places[head].tensor != places[Self::EMBEDDING].tensor {
             self.weights[head].name.clone_from(&places[head].tensor);
         }
-        // In reverse, so that a tied embedding counts as an embedding.
+        // The order is reversed so that a tied embedding counts as an embedding, not as a head.
         for (weight, place) in self.weights.iter_mut().zip(places).rev() {
             self.purposes.insert(place.tensor.clone(), weight.purpose());
             weight.place = place;
@@ -72,7 +73,7 @@ impl ModelSpec {
         self.weights.len() - 1
     }
 
-    /// The head's, which is the last.
+    /// Returns the position of the head's input in `inputs`.
     pub fn last_input(&self) -> usize {
         self.inputs.len() - 1
     }
@@ -81,7 +82,7 @@ impl ModelSpec {
         self.body.iter().chain([&self.head]).flat_map(|layer| &layer.steps)
     }
 
-    /// That of the first norm, which has the configuration's.
+    /// Returns the first norm's epsilon, which is the configuration's.
     pub fn epsilon(&self) -> f32 {
         let epsilon = self.steps().find_map(|step| match step.op {
             Op::RmsNorm { epsilon, .. } => Some(epsilon),
@@ -90,7 +91,7 @@ impl ModelSpec {
         epsilon.unwrap_or_default()
     }
 
-    /// How far any layer looks back, if all of them have a sliding window.
+    /// Returns the widest sliding window, or `None` if some layer sees the whole context.
     pub fn widest_window(&self) -> Option<usize> {
         let windows = self.steps().filter_map(|step| match step.op {
             Op::Attend { attention, .. } => Some(attention.sliding_window),

@@ -5,7 +5,6 @@ use crate::engine::math::{Attention, Binary, Qkv, Runs, Unary};
 use crate::engine::tensor::{Function, Transform};
 
 impl Builder<'_> {
-    /// A declared weight as a value.
     pub fn load(&mut self, weight: WeightId) -> Value {
         self.push(Op::Load(weight), self.spec.weights[weight].columns())
     }
@@ -33,8 +32,8 @@ impl Builder<'_> {
         self.add_bias(bias, input)
     }
 
-    /// A linear layer that is a part of a stored one. That has `runs` runs of rows, each of which is
-    /// cut into parts of these heights.
+    /// Adds a linear layer that is one part of a fused matrix. The fused rows form `runs` groups,
+    /// such as heads, and each group is cut into parts of these `heights`.
     pub fn linear_part(
         &mut self,
         role: Role,
@@ -56,7 +55,6 @@ impl Builder<'_> {
         self.apply(weight, input)
     }
 
-    /// A linear layer that may have a bias.
     pub fn affine(
         &mut self,
         role: Role,
@@ -80,7 +78,7 @@ impl Builder<'_> {
         self.load(weight)
     }
 
-    /// Of each run of columns.
+    /// Normalizes each group of `run` adjacent columns by itself.
     pub fn rms_norm(
         &mut self,
         input: Value,
@@ -91,7 +89,7 @@ impl Builder<'_> {
         self.push(Op::RmsNorm { input, run, gains, epsilon }, input.width)
     }
 
-    /// The family's usual norm, of each run of columns. All runs have the same gains.
+    /// Applies the family's usual norm to each group of `run` columns. All groups share the gains.
     pub fn norm_runs(&mut self, role: Role, module: &str, input: Value, run: usize) -> Value {
         let gains = self.gains(role, module, run);
         self.rms_norm(input, run, Some(gains), self.norms.epsilon)
@@ -126,12 +124,12 @@ impl Builder<'_> {
         self.gate(Unary::Identity, input, factor)
     }
 
-    /// `function(gates) * values`.
+    /// Computes `function(gates) * values`.
     pub fn gate(&mut self, function: Unary, gates: Value, values: Value) -> Value {
         self.elementwise(gates, function, Some((Binary::Multiply, values)))
     }
 
-    /// `cap * tanh(input / cap)`, if there is a cap.
+    /// Computes `cap * tanh(input / cap)`, if there is a cap.
     pub fn soft_cap(&mut self, input: Value, cap: Option<f64>) -> Value {
         let Some(cap) = cap else { return input };
         let relative = self.scale(input, cap.recip());
@@ -157,12 +155,12 @@ impl Builder<'_> {
         self.push(Op::Join { parts, runs }, parts[0].width + parts[1].width)
     }
 
-    /// `times` copies of each row, side by side.
+    /// Puts `times` copies of each row side by side.
     pub fn tile(&mut self, input: Value, times: usize) -> Value {
         self.rearrange(input, Runs::Repeat { run: input.width, times })
     }
 
-    /// Rows of the declared `parts`: one for each token, or with `ngrams` one for each head.
+    /// Looks up rows of the declared `parts`: one for each token, or with `ngrams` for each head.
     pub fn read_rows(
         &mut self,
         parts: Vec<WeightId>,
@@ -172,7 +170,7 @@ impl Builder<'_> {
         self.push(Op::ReadRows { parts, ngrams }, width)
     }
 
-    /// A causal depthwise `Conv1d`, without its bias.
+    /// Applies a causal depthwise `Conv1d`, without its bias.
     pub fn convolve(
         &mut self,
         role: Role,

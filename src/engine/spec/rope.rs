@@ -10,14 +10,14 @@ use crate::engine::base::names::excerpt;
 
 #[derive(Clone, PartialEq)]
 pub struct Rope {
-    /// How many columns of a head it rotates.
+    /// RoPE rotates this many columns of each head.
     pub dims: usize,
     pub theta: f64,
     pub scaling: Scaling,
     pub growth: Option<Growth>,
 }
 
-/// A scale for the queries, which rises with each `context` that lies before a position.
+/// Scales the queries by `1 + beta * ln(1 + floor(position / context))`.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Growth {
     pub beta: f64,
@@ -46,12 +46,12 @@ pub enum Scaling {
         truncates: bool,
         gain: f64,
     },
-    /// Only the first `pairs` turn, at the frequencies that they have in the whole head.
+    /// Only the first `pairs` rotate, at the frequencies that they have in the whole head.
     Proportional {
         pairs: usize,
         factor: f64,
     },
-    /// A divisor for each pair: `long` for a sequence beyond the context, and else `short`.
+    /// Each pair has a divisor: from `long` for a sequence beyond the context, else from `short`.
     LongRope {
         short: Vec<f32>,
         long: Vec<f32>,
@@ -61,19 +61,19 @@ pub enum Scaling {
 }
 
 impl Config {
-    /// RoPE's settings, in whichever of their two places they are.
+    /// Reads `rope_scaling`, or else `rope_parameters`.
     pub fn rope_settings(&self) -> Config {
         let is_set = |key: &&str| self.get(key).as_object().is_some_and(|keys| !keys.is_empty());
         let key = ["rope_scaling", "rope_parameters"].into_iter().find(is_set);
         self.rope_within(key.map_or(json!({}), |key| self.get(key).clone()), "rope_theta")
     }
 
-    /// For a family whose sliding layers have a RoPE of their own, with the base in `theta_key`.
+    /// Reads the RoPE settings of sliding-window layers, whose default base is under `theta_key`.
     pub fn sliding_rope_settings(&self, theta_key: &str) -> Config {
         self.rope_within(self.get("rope_parameters")["sliding_attention"].clone(), theta_key)
     }
 
-    /// For the other layers of such a family.
+    /// Reads the RoPE settings of the full-attention layers in a model that has both kinds.
     pub fn full_rope_settings(&self) -> Config {
         let parameters = self.get("rope_parameters");
         let parts =
@@ -99,14 +99,14 @@ impl Config {
         Config::new(given, defaults)
     }
 
-    /// Of RoPE's settings.
+    /// `self` has to hold RoPE's settings, as [`Self::rope_settings`] returns them.
     pub fn rope_type(&self) -> &str {
         self.get(self.spelling(&["rope_type", "type"])).as_str().unwrap_or("default")
     }
 }
 
 impl Rope {
-    /// For a family that rotates whole heads.
+    /// Refuses partial rotation, unless the scaling is `proportional`.
     pub fn read(settings: &Config, head_dim: usize) -> Result<Self> {
         if settings.rope_type() == "proportional" {
             let share = settings.optional_number("partial_rotary_factor")?.unwrap_or(1.0);
@@ -134,7 +134,7 @@ impl Rope {
         Ok(Self { dims, theta: settings.number("rope_theta")?, scaling, growth: None })
     }
 
-    /// What each pair's frequency is divided by, in a sequence of this length.
+    /// Returns what each pair's frequency is divided by, in a sequence of this length.
     pub fn divisors(&self, length: usize) -> Vec<f32> {
         let dims = self.dims as f64;
         let pairs = (0..self.dims / 2).map(|pair| pair as f64);
@@ -177,7 +177,7 @@ impl Rope {
         }
     }
 
-    /// For each position, the cosines and then the sines of the angles by which its pairs turn.
+    /// Returns a row for each position: the cosines and then the sines of its pairs' angles.
     pub fn table(&self, length: usize) -> Vec<f32> {
         let pairs = (self.dims / 2) as f64;
         let frequency =
@@ -243,7 +243,7 @@ impl Scaling {
         Ok(Self::LongRope { short, long, context, gain })
     }
 
-    /// YaRN's correction of the attention's temperature, at the strength that `key` sets.
+    /// Returns YaRN's correction of the attention's temperature, at the strength that `key` sets.
     pub fn yarn_temperature(settings: &Config, key: &str) -> Result<Option<f64>> {
         if settings.is_usual(key, 0.0) {
             return Ok(None);

@@ -9,24 +9,24 @@ pub type WeightId = usize;
 /// may hold several.
 #[derive(Clone)]
 pub struct Weight {
-    /// Its tensor's name, or that which it would have if it were not stacked with other experts.
+    /// This is the tensor's name. A stacked expert gets the name that it would have unstacked.
     pub name: String,
     pub role: Role,
-    /// Whether it is the bias of the layer that has this role.
+    /// Whether the weight is the bias of the layer that has this role.
     pub is_bias: bool,
     pub layer: Option<usize>,
     pub expert: Option<usize>,
     /// A matrix is `[outputs, inputs]`.
     pub shape: Vec<u64>,
-    /// In the checkpoint.
+    /// The checkpoint stores the weight here.
     pub place: Place,
-    /// Of the tensor there.
+    /// The tensor that `place` names has this shape.
     pub stored_shape: Vec<u64>,
-    /// What it multiplies, if it is calibrated.
+    /// A calibrated matrix multiplies this entry of [`super::ModelSpec::inputs`].
     pub input: Option<usize>,
 }
 
-/// How to get a weight from a set of tensors.
+/// A weight results from applying `steps` to the tensor of this name.
 #[derive(Clone)]
 pub struct Place {
     pub tensor: String,
@@ -42,12 +42,12 @@ impl Weight {
         self.shape[self.shape.len() - 1] as usize
     }
 
-    /// Whether it stands for all weights of its kind: a layer's first expert does for the others.
+    /// Whether the weight is no expert's, or belongs to the first expert, which represents the rest.
     pub fn is_representative(&self) -> bool {
         self.expert.unwrap_or(0) == 0
     }
 
-    /// Whether both are parts of one matrix, or do the same in two experts of a layer.
+    /// Whether both are parts of one matrix, or have the same role in two experts of a layer.
     pub fn is_of_kind(&self, other: &Self) -> bool {
         let are_experts = self.expert.is_some() && other.expert.is_some();
         self.name == other.name
@@ -76,7 +76,7 @@ pub enum Role {
     FinalNorm,
     Head,
 
-    /// Before and after attention, or whatever else mixes the tokens.
+    /// A mixer is attention, or whatever else mixes the tokens. These norms come before and after it.
     MixerNorm,
     MixerPostNorm,
     FeedForwardNorm,
@@ -85,20 +85,19 @@ pub enum Role {
     Query,
     Key,
     Value,
-    /// All three in one matrix.
     QueryKeyValue,
     QueryNorm,
     KeyNorm,
     AttentionGate,
     AttentionOutput,
     Sinks,
-    /// What picks the tokens that sparse attention sees.
+    /// The indexer picks the tokens that sparse attention sees.
     IndexerQuery,
     IndexerKey,
     IndexerQueryNorm,
     IndexerKeyNorm,
 
-    /// The low-rank projections of latent attention.
+    /// These belong to multi-head latent attention (MLA).
     QueryDown,
     QueryLatentNorm,
     QueryUp,
@@ -107,14 +106,14 @@ pub enum Role {
     KeyUp,
     ValueUp,
 
-    /// Of a delta net, a Mamba-2 mixer or a short convolution.
+    /// These belong to a recurrent mixer: a delta net, a state space model or a short convolution.
     MixerInput,
     Convolution,
     MixerOutput,
     DeltaGate,
     DeltaRate,
     DeltaDecay,
-    /// `-exp(A_log)`.
+    /// The value is `-exp(A_log)`.
     DecayRates,
     StepBias,
     Skip,
@@ -125,14 +124,14 @@ pub enum Role {
     Down,
 
     Router,
-    /// Added to the router's scores to choose the experts, but not to weigh them.
+    /// This is added to the router's scores to choose the experts, but not to weigh them.
     SelectionBias,
     SharedGate,
     SharedUp,
     SharedDown,
-    /// How much of the shared expert's output each token takes.
+    /// This decides how much of the shared expert's output each token takes.
     SharedExpertGate,
-    /// Into and out of the narrower space that latent experts work in.
+    /// These project into and out of the narrower space that latent experts work in.
     LatentDown,
     LatentUp,
 
@@ -162,11 +161,11 @@ pub enum Role {
     NgramConvolutionNorm,
     NgramConvolution,
 
-    /// This mixes parallel residual streams.
+    /// These mix parallel residual streams (hyper-connections).
     Streams(Site, StreamsPart),
 }
 
-/// What reads the residual streams.
+/// Names the block that reads the parallel residual streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Site {
     Mixer,
@@ -189,16 +188,15 @@ pub enum Purpose {
     Embedding,
     Head,
     Router,
-    /// A vector, or a matrix that is no linear layer's.
+    /// The tensor is a vector, or a matrix that belongs to no linear layer.
     NotLinear,
-    /// A small matrix that steers a mixer, whose errors cost far more than its bytes.
+    /// The tensor is a small matrix whose errors cost far more than its bytes.
     Sensitive,
-    /// Part of a vision or audio tower.
+    /// The tensor belongs to a vision or audio encoder, which is called a tower.
     Tower,
-    /// Part of a layer for multi-token prediction (MTP), which only speculative decoding runs.
+    /// The tensor belongs to a layer for multi-token prediction (MTP), which only drafting runs.
     Draft,
-    /// Stored, but never read.
     Unused,
-    /// Runtimes compute it by themselves.
+    /// Runtimes compute the tensor from the settings, as they do RoPE's `inv_freq`.
     Derived,
 }

@@ -10,7 +10,7 @@ use crate::engine::spec::MAX_LAYERS;
 use crate::engine::tensor::{FloatReader, Tensor};
 
 /// These change nothing that is computed from text, or only repeat what the shapes say.
-const HARMLESS: [&str; 14] = [
+const IGNORED_KEYS: [&str; 14] = [
     "attention.key_length",
     "attention.layer_norm_epsilon",
     "attention.sliding_window_pattern",
@@ -26,10 +26,10 @@ const HARMLESS: [&str; 14] = [
     "attention.rope_pattern",
     "vocab_size",
 ];
-/// Of a table that follows from the settings, such as RoPE's divisors.
+/// A table that follows from the settings, such as RoPE's divisors, has at most this many values.
 const MAX_TABLE_VALUES: u64 = 4096;
 
-pub struct Header<'a> {
+pub struct GgufHeader<'a> {
     pub metadata: &'a Metadata,
     pub tensors: &'a [Tensor],
     /// The number of layers, without the draft layers.
@@ -45,7 +45,7 @@ fn is_close(a: f64, b: f64) -> bool {
     (a - b).abs() <= 1e-5 * a.abs()
 }
 
-impl<'a> Header<'a> {
+impl<'a> GgufHeader<'a> {
     pub fn new(metadata: &'a Metadata, tensors: &'a [Tensor]) -> Self {
         let by_name = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
         let read = RefCell::default();
@@ -65,12 +65,12 @@ impl<'a> Header<'a> {
         format!("{}.{setting}", self.metadata.architecture())
     }
 
-    /// Empty if the file lacks the setting.
+    /// Returns an empty list if the file lacks the setting.
     pub fn numbers(&self, setting: &str) -> Vec<f64> {
         self.metadata.numbers(&self.key(setting)).unwrap_or_default()
     }
 
-    /// Of a list with a number for each layer, the largest.
+    /// Returns the largest number if the setting has one for each layer.
     pub fn number(&self, setting: &str) -> Option<f64> {
         self.numbers(setting).into_iter().reduce(f64::max)
     }
@@ -79,7 +79,7 @@ impl<'a> Header<'a> {
         self.number(setting).map(|size| u64::from(size as u32))
     }
 
-    /// A size for each layer, although the file may have one for all.
+    /// Returns a size for each layer, although the file may have one for all.
     pub fn by_layer(&self, setting: &str) -> Vec<u64> {
         let sizes =
             self.numbers(setting).into_iter().chain([0.0]).map(|size| u64::from(size as u32));
@@ -113,12 +113,11 @@ impl<'a> Header<'a> {
         self.tensors.iter().any(|tensor| tensor.name.ends_with(ending))
     }
 
-    /// Whether any layer has it.
     pub fn has_module(&self, module: &str) -> bool {
         self.has_ending(&format!(".{module}.weight"))
     }
 
-    /// The values of a small table. A plan from headers alone gets ones, which take as much room.
+    /// Reads a small table. A plan from headers alone gets ones, which take as much room.
     pub fn floats(&self, name: &str) -> Result<Option<Vec<f32>>> {
         let is_table = |tensor: &&Tensor| {
             tensor.is_float() && (1..=MAX_TABLE_VALUES).contains(&tensor.elements())
@@ -127,7 +126,7 @@ impl<'a> Header<'a> {
         Ok(Some(values(table)?.unwrap_or_else(|| vec![1.0; table.elements() as usize])))
     }
 
-    /// The stored table has as many values as `expected`.
+    /// Compares a stored table's values with `expected`. The caller has checked the shape.
     pub fn check_table(&self, expected: &Tensor) -> Result<()> {
         let found = self.tensor(&expected.name).map(values).transpose()?.flatten();
         let mut pairs = found.into_iter().flatten().zip(values(expected)?.unwrap_or_default());
@@ -135,10 +134,10 @@ impl<'a> Header<'a> {
             return Ok(());
         }
         Err(Fault::UnsupportedArchitecture
-            .because(format!("`{}` has unusual values", expected.name)))
+            .because(format!("`{}` differs from what its metadata implies", expected.name)))
     }
 
-    /// Each setting that was not read has to be as it is in our own file of this model.
+    /// Refuses a setting that was never read, unless `own`, quantd's conversion of the model, agrees.
     pub fn check_unread(&self, own: &Metadata) -> Result<()> {
         let prefix = format!("{}.", self.metadata.architecture());
         for key in self.metadata.0.keys() {
@@ -150,7 +149,8 @@ impl<'a> Header<'a> {
                 }
                 _ => self.metadata.0.get(key) == own.0.get(&own_key),
             };
-            if !agrees && !HARMLESS.contains(&setting) && !self.read.borrow().contains(setting) {
+            if !agrees && !IGNORED_KEYS.contains(&setting) && !self.read.borrow().contains(setting)
+            {
                 let message =
                     format!("quantd does not know what its `{}` would change", excerpt(key));
                 return Err(Fault::UnsupportedArchitecture.because(message));
@@ -160,7 +160,7 @@ impl<'a> Header<'a> {
     }
 }
 
-/// `None` if only the file's header is here.
+/// Returns `None` if only the file's header is available.
 fn values(table: &Tensor) -> Result<Option<Vec<f32>>> {
     let reader = FloatReader::new(table)?;
     if reader.view.source.readable() < reader.view.source.size() {

@@ -7,7 +7,7 @@ mod towers;
 
 use serde_json::Value;
 
-pub use self::header::Header;
+pub use self::header::GgufHeader;
 pub use self::settings::{merged, rope_by_layer_type};
 pub use self::spec::GgufSpec;
 pub use self::towers::{Modules, Projector, Towers, Vision};
@@ -24,12 +24,12 @@ pub struct GgufPort {
     pub architectures: &'static [&'static str],
     /// Writes the settings that llama.cpp reads, and refuses those that it would ignore.
     pub describe: Describe,
-    /// Gives the entries of `config.json` that [`Header::common_settings`] lacks or gets wrong. It is
+    /// Gives the entries of `config.json` that [`GgufHeader::common_settings`] lacks or gets wrong. It is
     /// `None` if the family's files are read as a relative's, or cannot be read.
-    pub read: Option<fn(&Header) -> Result<Value>>,
+    pub read: Option<fn(&GgufHeader) -> Result<Value>>,
     /// Tells the family's files from others of the same architecture. The first family in the list
     /// that claims a file reads it.
-    pub claims: fn(&Header) -> bool,
+    pub claims: fn(&GgufHeader) -> bool,
     /// Whether a layer has a bias wherever the file stores one, although no setting says so.
     pub has_optional_biases: bool,
     /// Whether llama.cpp's `/rerank` serves the family's rerankers.

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::header::Header;
+use super::header::GgufHeader;
 
-/// Whole numbers that families call by any of these names.
+/// Each integer key of GGUF is paired with all the names that families have for it.
 const SIZES: [(&str, &[&str]); 15] = [
     ("embedding_length", &["hidden_size"]),
     ("context_length", &["max_position_embeddings"]),
@@ -33,13 +33,13 @@ pub fn merged(mut settings: Value, more: Value) -> Value {
     settings
 }
 
-impl Header<'_> {
-    /// The settings that most families share.
+impl GgufHeader<'_> {
+    /// Returns the settings that most families share.
     pub fn common_settings(&self, model_type: &str) -> Value {
         let Self { heads, head_dim, .. } = *self;
         let epsilon = self.number("attention.layer_norm_rms_epsilon");
         let dense_layers = self.size("leading_dense_block_count").unwrap_or(0);
-        // Rounding must not lose a pair.
+        // Half a column is added below, so that rounding the product down gives this count back.
         let rotated = self.size("rope.dimension_count").filter(|&dims| dims != head_dim);
         let mut settings = json!({
             "model_type": model_type,
@@ -68,7 +68,7 @@ impl Header<'_> {
         self.number("rope.freq_base").unwrap_or(1e4)
     }
 
-    /// The entry `rope_parameters`.
+    /// Returns the entry `rope_parameters`.
     pub fn rope(&self) -> Value {
         let factor = self.number("rope.scaling.factor").filter(|&factor| factor > 0.0);
         let kind = self.text("rope.scaling.type").unwrap_or("linear");
@@ -91,7 +91,7 @@ impl Header<'_> {
         merged(self.rope(), more)
     }
 
-    /// The entry `layer_types`, by whether each layer has a number above zero in the setting.
+    /// Returns the entry `layer_types`: `with` where a layer's setting is above zero, else `without`.
     pub fn layer_types(&self, setting: &str, [with, without]: [&str; 2]) -> Value {
         self.by_layer(setting)
             .into_iter()

@@ -13,21 +13,21 @@ use crate::engine::io::Source;
 use crate::engine::spec::{Config, ModelSpec, Role, Weight, WeightId, unsupported};
 use crate::engine::tensor::{Tensor, Transform};
 
-/// A family fills it in once the checkpoint's shapes have been checked.
+/// A family's `describe` fills this in, once the checkpoint's shapes have been checked.
 pub struct GgufSpec<'a> {
     pub model: &'a ModelSpec,
-    /// All of `config.json`, with a wrapper's own settings.
+    /// This is all of `config.json`, including a multimodal wrapper's own settings.
     pub file: &'a Value,
     pub metadata: Metadata,
-    /// For each weight, what makes llama.cpp's form of it. Each step has an inverse.
+    /// These steps bring each weight into llama.cpp's layout. Each step has an inverse.
     pub transforms: Vec<Vec<Transform>>,
-    /// The roles that do not have their usual name.
+    /// These names override llama.cpp's usual ones for their roles.
     pub names: Vec<(Role, &'static str)>,
     /// Whether each expert's gate and up projections are one matrix.
     pub joins_gate_and_up_of_experts: bool,
-    /// The lists of integers that are stored under these keys, and not as tensors.
+    /// These integer weights are stored as metadata under the given keys, and not as tensors.
     pub listed: Vec<(WeightId, &'static str)>,
-    /// Tensors that follow from the settings.
+    /// These tensors are computed from the settings, as RoPE's divisors are.
     pub tables: Vec<Tensor>,
     /// Whether llama.cpp wants a head even if that is a copy of the embedding.
     pub needs_head: bool,
@@ -35,11 +35,11 @@ pub struct GgufSpec<'a> {
     pub never_adds_space: bool,
     /// Whether llama.cpp joins SentencePiece's pieces by the list of merges, and not by scores.
     pub joins_pieces_by_merges: bool,
-    /// Special tokens that llama.cpp has to print, since its chat parser looks for them.
+    /// llama.cpp has to print these special tokens, since its chat parser looks for them.
     pub printed_tokens: &'static [&'static str],
-    /// A token that the tokenizer may have although the embedding has no row for it.
+    /// The tokenizer may have this token although the embedding has no row for it.
     pub spare_token: Option<&'static str>,
-    /// The model name under which llama.cpp lets special tokens swallow the whitespace after them.
+    /// Under this `general.name`, llama.cpp lets special tokens strip the whitespace after them.
     pub name_for_stripping: Option<&'static str>,
     pub warnings: Vec<Warning>,
 }
@@ -96,7 +96,7 @@ impl<'a> GgufSpec<'a> {
         self.set(key, Vec::from_iter(sizes.into_iter().map(|size| size as i32)));
     }
 
-    /// A size for each layer, or just one if they are all the same.
+    /// Writes a size for each layer, or just one if they are all the same.
     pub fn layer_sizes(&mut self, key: &str, sizes: impl IntoIterator<Item = usize>) {
         let sizes = Vec::from_iter(sizes);
         if sizes.iter().all(|&size| size == sizes[0]) {
@@ -129,12 +129,12 @@ impl<'a> GgufSpec<'a> {
         self.warnings.push(Warning::new(code, message, Vec::new()));
     }
 
-    /// For a released setting that llama.cpp only approximates, and whose models are run that way.
+    /// Warns of a setting in released models that llama.cpp only approximates.
     pub fn warn_of_difference(&mut self, message: &str) {
         self.warn("computed_differently", message.to_owned());
     }
 
-    /// For a setting that GGUF has no way to state.
+    /// Returns the error for a setting that GGUF has no way to state.
     pub fn ignored(key: &str) -> Error {
         unsupported(format!(
             "llama.cpp would ignore this model's `{key}`, and so compute something else"

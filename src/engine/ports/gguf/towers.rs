@@ -12,29 +12,28 @@ use crate::engine::containers::gguf::{Encode, Metadata};
 use crate::engine::spec::{Config, MAX_LAYERS, ModelSpec, unsupported};
 use crate::engine::tensor::{Tensor, Transform};
 
-/// Modules, each by transformers' name and by llama.cpp's.
+/// Each module is listed by its name in transformers, and then in llama.cpp.
 pub type Modules = [(&'static str, &'static str)];
 
-/// What a clipped linear layer holds its inputs and outputs to.
+/// A clipped linear layer clamps its inputs and outputs to these tensors.
 const BOUNDS: [&str; 4] = ["input_min", "input_max", "output_min", "output_max"];
 
-/// What goes into `mmproj.gguf`.
+/// The contents of `mmproj.gguf`.
 pub struct Projector {
     pub tensors: Vec<Tensor>,
     pub metadata: Metadata,
 }
 
 pub struct Towers<'a> {
-    /// All of `config.json`.
+    /// This is all of `config.json`.
     pub file: Config,
-    /// How images are prepared.
+    /// These are the image processor's settings.
     pub preprocessor: Config,
     pub language: &'a ModelSpec,
-    /// The language model's token embedding.
     pub embedding: &'a Tensor,
     pub side_files: &'a [InputFile],
     pub metadata: Metadata,
-    /// Not yet taken, by their names within the wrapper.
+    /// Holds the tensors that are not converted yet, by their names within the wrapper.
     stored: BTreeMap<String, Tensor>,
     converted: Vec<Tensor>,
     unused: Vec<Tensor>,
@@ -52,7 +51,6 @@ pub struct Vision {
 }
 
 impl Vision {
-    /// From the settings' usual names.
     pub fn read(config: &Config, epsilon: f64) -> Result<Self> {
         let hidden = config.size("hidden_size")?;
         Ok(Self {
@@ -102,7 +100,7 @@ impl<'a> Towers<'a> {
         })
     }
 
-    /// One tower's part of `config.json`, with what transformers assumes.
+    /// Returns one tower's part of `config.json`, with transformers' `defaults`.
     pub fn config(&self, key: &str, defaults: Value) -> Config {
         Config::new(self.file.get(key).clone(), defaults)
     }
@@ -154,10 +152,10 @@ impl<'a> Towers<'a> {
     pub fn take_shaped(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let tensor = self.take(name)?;
         let fits = tensor.shape.iter().map(|&extent| extent as usize).eq(shape.iter().copied());
-        if fits { Ok(tensor) } else { Err(misfit(&tensor, shape)) }
+        if fits { Ok(tensor) } else { Err(shape_mismatch(&tensor, shape)) }
     }
 
-    /// A rule may still name it as the checkpoint does.
+    /// Adds a tensor to the result. A rule may still match it by its name in the checkpoint.
     pub fn put(&mut self, name: &str, mut tensor: Tensor) {
         tensor.rename(|_| name.to_owned());
         self.converted.push(Tensor { tied_to: None, ..tensor });
@@ -167,7 +165,7 @@ impl<'a> Towers<'a> {
         self.take(from).map(|tensor| self.put(to, tensor))
     }
 
-    /// A module's weight, and its bias and its bounds if it has any.
+    /// Converts a module's weight, and its bias and clipping bounds if it has any.
     pub fn module(&mut self, from: &str, to: &str) -> Result<()> {
         let wrapped = format!("{from}.linear.weight");
         let weight =
@@ -183,7 +181,7 @@ impl<'a> Towers<'a> {
         Ok(())
     }
 
-    /// `from` and `to` begin each name.
+    /// `from` and `to` are the prefixes of the old and the new names.
     pub fn modules(&mut self, from: &str, to: &str, modules: &Modules) -> Result<()> {
         let mut modules = modules.iter();
         modules
@@ -207,7 +205,7 @@ impl<'a> Towers<'a> {
     pub fn transform(&mut self, name: &str, shape: &[usize], steps: &[Transform]) -> Result<()> {
         for tensor in self.converted.iter_mut().filter(|tensor| tensor.name == name) {
             if !tensor.shape.iter().map(|&extent| extent as usize).eq(shape.iter().copied()) {
-                return Err(misfit(tensor, shape));
+                return Err(shape_mismatch(tensor, shape));
             }
             *tensor = tensor.transformed(steps)?;
         }
@@ -221,7 +219,7 @@ impl<'a> Towers<'a> {
         self.unused.extend(ignored.map(|(_, tensor)| Tensor { unwanted, ..tensor }));
     }
 
-    /// The projector, and the tensors that it has no use for.
+    /// Returns the projector, and the tensors that it has no use for.
     pub fn finish(mut self) -> Result<(Projector, Vec<Tensor>)> {
         if !self.stored.is_empty() {
             let unknown = names::list(&Vec::from_iter(self.stored.keys()));
@@ -229,14 +227,14 @@ impl<'a> Towers<'a> {
                 .because(format!("llama.cpp has no place for {unknown}")));
         }
         let size = |key| self.metadata.number(key).unwrap_or(0) as usize;
-        let (hidden, intermediate) =
-            (size("clip.vision.embedding_length"), size("clip.vision.feed_forward_length"));
+        let hidden = size("clip.vision.embedding_length");
+        let intermediate = size("clip.vision.feed_forward_length");
         self.transform("v.blk.0.ffn_up.weight", &[intermediate, hidden], &[])?;
         Ok((Projector { tensors: self.converted, metadata: self.metadata }, self.unused))
     }
 }
 
-fn misfit(tensor: &Tensor, shape: &[usize]) -> Error {
+fn shape_mismatch(tensor: &Tensor, shape: &[usize]) -> Error {
     let (name, found) = (tensor.name_in_file(), &tensor.shape);
     Fault::ShapeMismatch
         .because(format!("`{name}` has the shape {found:?}, but `config.json` implies {shape:?}"))

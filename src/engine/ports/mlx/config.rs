@@ -16,7 +16,7 @@ pub struct MlxConfig<'a> {
     pub port: &'a MlxPort,
     pub config: &'a Config,
     pub spec: &'a ModelSpec,
-    /// For each numbered layer. `None` if it has no attention.
+    /// Each numbered layer has an entry, which is `None` if the layer has no attention.
     pub layers: Vec<Option<LayerAttention<'a>>>,
 }
 
@@ -57,7 +57,8 @@ impl<'a> MlxConfig<'a> {
     ) -> Result<Self> {
         let layers =
             spec.body[1..=spec.layer_count].iter().map(|layer| LayerAttention::of(spec, layer));
-        let (file, layers) = (config.with_defaults(), layers.collect());
+        let layers = layers.collect();
+        let file = config.with_defaults();
         let mut this = Self { file, warnings: Vec::new(), port, config, spec, layers };
         this.flatten(outer);
         Self::ensure(!spec.is_bidirectional, "is_causal")?;
@@ -78,7 +79,7 @@ impl<'a> MlxConfig<'a> {
         Ok(this)
     }
 
-    /// Leaves the settings of a plain language model, with those that a wrapper has for it.
+    /// Drops a multimodal wrapper's settings, except those that apply to the language model.
     fn flatten(&mut self, outer: &Value) {
         if outer["model_type"] != self.port.model_type || outer["text_config"].is_object() {
             self.remove(&["architectures", "auto_map", "vision_config", "audio_config"]);
@@ -152,7 +153,7 @@ impl<'a> MlxConfig<'a> {
         }
     }
 
-    /// The RoPE of the layers with a sliding window, or of the others, and the size of their heads.
+    /// Returns the RoPE and head size of the sliding-window layers, or else of the full ones.
     pub fn rope(&self, slides: bool) -> Option<(&'a Rope, usize)> {
         let mut layers =
             self.layers.iter().flatten().filter(|layer| layer.window.is_some() == slides);
@@ -167,7 +168,7 @@ impl<'a> MlxConfig<'a> {
         self.spec.weights.iter().any(|weight| weight.is_bias && roles.contains(&weight.role))
     }
 
-    /// Sets those of an object's keys that the file leaves out, or sets to null.
+    /// Sets each key of `defaults` that the file leaves out, or sets to null.
     pub fn fill(&mut self, defaults: Value) {
         for (key, value) in defaults.as_object().into_iter().flatten() {
             if self.file[key].is_null() {
@@ -198,7 +199,7 @@ impl<'a> MlxConfig<'a> {
         Self::ensure(self.config.is_usual(key, assumed), key)
     }
 
-    /// For a released setting that mlx-lm only approximates, and whose models are run that way.
+    /// Warns of a setting in released models that mlx-lm only approximates.
     pub fn warn_of_difference(&mut self, message: &str) {
         if self.warnings.iter().all(|known| known.message != message) {
             self.warnings.push(Warning::new("computed_differently", message, Vec::new()));

@@ -9,7 +9,7 @@ use crate::engine::base::error::Result;
 pub struct MlxPort {
     /// mlx-lm's name for the language model.
     pub model_type: &'static str,
-    /// What the names of all tensors but the head begin with.
+    /// The names of all tensors but the head begin with this prefix.
     pub stem: &'static str,
     pub head: Head,
     pub windows: Windows,
@@ -21,7 +21,7 @@ pub struct MlxPort {
     pub attention_bias: Option<bool>,
     /// Each setting that names an activation, with the one that mlx-lm always uses.
     pub activations: &'static [(&'static str, &'static str)],
-    /// Whether the norms take their gains whole, where checkpoints store them less one.
+    /// Whether mlx-lm wants `1 + weight` as a norm's gain, where checkpoints store only `weight`.
     pub has_whole_gains: bool,
     /// The setting that counts the experts.
     pub expert_count: &'static str,
@@ -50,9 +50,9 @@ pub enum Head {
 #[derive(PartialEq)]
 pub enum Windows {
     Ignored,
-    /// It follows `layer_types`, which must have a layer with full attention.
+    /// mlx-lm follows `layer_types`, which must have a layer with full attention.
     Listed,
-    /// It follows `layer_types`, which must have layers of both kinds.
+    /// mlx-lm follows `layer_types`, which must have layers of both kinds.
     Alternating,
 }
 

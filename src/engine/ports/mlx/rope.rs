@@ -21,14 +21,14 @@ impl MlxConfig<'_> {
         }
         self.file["rope_theta"] = json!(rope.theta);
         self.file["rope_scaling"] = self.scaling(rope, head_dim)?;
-        // Half a column more, so that rounding the product down gives the count back.
+        // Half a column is added if rounding the product down would not give the count back.
         let is_exact = (rope.dims as f64 / head_dim as f64 * head_dim as f64) as usize == rope.dims;
         let share = (rope.dims as f64 + if is_exact { 0.0 } else { 0.5 }) / head_dim as f64;
         self.file["partial_rotary_factor"] = json!(share);
         Ok(())
     }
 
-    /// The entry of `rope_parameters`, for the few models that read nothing else.
+    /// Returns the entry `rope_parameters`, for the few models that read nothing else.
     pub fn rope_parameters(&mut self, slides: bool) -> Result<Value> {
         let Some((rope, head_dim)) = self.rope(slides).or(self.rope(!slides)) else {
             return Ok(json!({}));
@@ -92,8 +92,8 @@ impl MlxConfig<'_> {
         Ok(scaling)
     }
 
-    /// mlx-lm has no `attention_factor`. Its gain is the ratio of two temperatures, so this gives the
-    /// first one the strength that makes it so.
+    /// mlx-lm has no `attention_factor`. It derives the gain from `mscale` and `mscale_all_dim`, so
+    /// this solves for the `mscale` that gives `gain`.
     fn describe_yarn_gain(&self, scaling: &mut Value, factor: f64, gain: f64) -> Result<()> {
         let settings = self.config.rope_settings();
         let overall = Scaling::yarn_temperature(&settings, "mscale_all_dim")?;
