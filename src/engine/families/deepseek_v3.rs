@@ -5,7 +5,7 @@ use serde_json::json;
 use super::Family;
 use super::blocks::{self, Block, LatentAttention, Mixture, Mlp, gguf, mlx};
 use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
+use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec, merged};
 use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort};
 use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Role, Value};
@@ -44,7 +44,6 @@ fn defaults() -> serde_json::Value {
     })
 }
 
-/// For each layer, whether it has no experts.
 pub fn dense_layers(config: &Config) -> Result<Vec<bool>> {
     config.require("moe_layer_freq", 1)?;
     let dense = config.optional_size("first_k_dense_replace")?.unwrap_or(0);
@@ -93,7 +92,7 @@ pub fn describe_feed_forwards(
     gguf::describe_router(&Mixture::with_shared_experts(config)?, spec)
 }
 
-fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
     let rotated = header.size("rope.dimension_count").unwrap_or(0);
     let strength = 10.0 * header.number("rope.scaling.yarn_log_multiplier").unwrap_or(0.0);
     let attention = json!({
@@ -104,7 +103,7 @@ fn read_gguf(header: &Header) -> Result<serde_json::Value> {
         "qk_nope_head_dim": header.size("attention.key_length_mla").map(|dims| dims.saturating_sub(rotated)),
         "v_head_dim": header.size("attention.value_length_mla"),
         "partial_rotary_factor": null,
-        "rope_parameters": header.rope_with( json!({"mscale": strength, "mscale_all_dim": strength})),
+        "rope_parameters": header.rope_with(json!({"mscale": strength, "mscale_all_dim": strength})),
     });
     Ok(merged(gguf::read_router(header), attention))
 }

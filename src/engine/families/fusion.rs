@@ -21,7 +21,7 @@ pub fn is_interleaved(name: &str) -> bool {
     name.rsplit_once('.').is_some_and(|(_, last)| INTERLEAVED.contains(&last))
 }
 
-/// A key that the weights which are fused into one layer have in common.
+/// Weights that are fused into one layer have the same key.
 pub fn sibling_key(name: &str) -> Option<(&str, usize)> {
     let (parent, last) = name.strip_suffix(".weight")?.rsplit_once('.')?;
     let mut own_sets = FAMILIES.iter().filter_map(|family| family.serving.fused);
@@ -31,7 +31,7 @@ pub fn sibling_key(name: &str) -> Option<(&str, usize)> {
     FUSED.iter().position(|set| set.contains(&last)).map(|set| (parent, set))
 }
 
-/// A key that the weights which need one scheme have in common: siblings, or a layer's experts.
+/// Weights that need one scheme have the same key: fused siblings, or a layer's experts.
 pub fn fusion_key(name: &str) -> Option<(&str, usize)> {
     let is_weight = name.ends_with(".weight") || is_interleaved(name);
     let experts = name.split_once(".experts.").filter(|_| is_weight);

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::blocks::{Attention, Bias, QkNorm, gguf};
 use super::{Family, deepseek_v3};
 use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
+use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec, merged};
 use crate::engine::ports::mlx::MlxPort;
 use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Role, Value};
@@ -59,7 +59,7 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     deepseek_v3::describe_feed_forwards(config, &deepseek_v3::dense_layers(config)?, spec)
 }
 
-fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
     let attention = json!({"attention_bias": header.has_ending(".attn_q.bias"), "use_qk_norm": header.has_module("attn_q_norm")});
     Ok(merged(gguf::read_router(header), attention))
 }

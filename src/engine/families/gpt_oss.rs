@@ -3,10 +3,10 @@
 use serde_json::json;
 
 use super::Family;
-use super::blocks::{self, Attention, Bias, Block, Experts, gguf};
+use super::blocks::{self, Attention, Bias, Block, RoutedExperts, gguf};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec};
 use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort, Windows};
 use crate::engine::ports::serving::{ExpertLayout, ServingPort};
 use crate::engine::spec::{Builder, Config, Role, Rope, Scaling, Value};
@@ -46,7 +46,7 @@ fn defaults() -> serde_json::Value {
 /// The stacks are `[experts, inputs, outputs]`, and the gate's outputs alternate with the up
 /// projection's.
 struct ClampedExperts {
-    experts: Experts,
+    experts: RoutedExperts,
     alpha: f32,
     limit: f32,
 }
@@ -122,7 +122,7 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     let window = config.positions("sliding_window")?;
     let slides = sliding_layers(config)?;
     let experts = ClampedExperts {
-        experts: Experts::read(config, "mlp", "intermediate_size")?,
+        experts: RoutedExperts::read(config, "mlp", "intermediate_size")?,
         alpha: config.number("swiglu_alpha")? as f32,
         limit: config.number("swiglu_limit")? as f32,
     };
@@ -143,7 +143,7 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     GgufSpec::assume(config, "swiglu_alpha", 1.702)?;
     GgufSpec::assume(config, "swiglu_limit", 7.0)?;
     let attention = attention(config)?;
-    let experts = Experts::read(config, "mlp", "intermediate_size")?;
+    let experts = RoutedExperts::read(config, "mlp", "intermediate_size")?;
     spec.needs_head = true;
     spec.names.push((Role::FeedForwardNorm, "post_attention_norm"));
     spec.size("feed_forward_length", experts.mlp.width);
@@ -164,8 +164,8 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     )
 }
 
-fn read_gguf(header: &Header) -> Result<serde_json::Value> {
-    Ok(json!({"rope_parameters": header.rope_with( json!({"truncate": false}))}))
+fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
+    Ok(json!({"rope_parameters": header.rope_with(json!({"truncate": false}))}))
 }
 
 fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {

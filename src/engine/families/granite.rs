@@ -5,7 +5,7 @@ use serde_json::json;
 use super::blocks::{self, Attention, Bias, Block, Mlp, gguf};
 use super::{Family, llama};
 use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Value};
@@ -59,7 +59,7 @@ fn scaled(block: &dyn Block, factor: f64) -> impl Block {
     }
 }
 
-/// `mixer` gives each layer's.
+/// `mixer` returns the mixer of the layer with that number.
 pub fn build_with<'a>(
     config: &Config,
     model: &mut Builder,
@@ -95,11 +95,11 @@ pub fn describe_multipliers(config: &Config, spec: &mut GgufSpec) -> Result<()> 
     Ok(())
 }
 
-pub fn has_rope(header: &Header) -> bool {
+pub fn has_rope(header: &GgufHeader) -> bool {
     header.size(HAS_ROPE) != Some(0)
 }
 
-pub fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+pub fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
     let mut settings = json!({
         "attention_multiplier": (header.head_dim as f64).sqrt().recip(),
         "attention_bias": header.has_ending(".attn_q.bias"),

@@ -2,10 +2,10 @@
 
 use serde_json::json;
 
-use super::blocks::{Attention, Experts, Mixture, Mlp, gguf};
+use super::blocks::{Attention, Mixture, Mlp, RoutedExperts, gguf};
 use super::{Family, granite, llama};
 use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
+use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec, merged};
 use crate::engine::ports::mlx::MlxPort;
 use crate::engine::ports::serving::{ExpertLayout, ServingPort};
 use crate::engine::spec::{Builder, Config, Value};
@@ -39,7 +39,7 @@ pub fn defaults() -> serde_json::Value {
 }
 
 pub fn mixture(config: &Config, shared: Option<Mlp>) -> Result<Mixture> {
-    let mut experts = Experts::read(config, "block_sparse_moe", "intermediate_size")?;
+    let mut experts = RoutedExperts::read(config, "block_sparse_moe", "intermediate_size")?;
     experts.stacks =
         ["input_linear", "output_linear"].map(|stack| format!("block_sparse_moe.{stack}.weight"));
     Ok(Mixture {
@@ -69,6 +69,6 @@ pub fn describe_with(config: &Config, spec: &mut GgufSpec, shared: Option<Mlp>) 
     granite::describe_multipliers(config, spec)
 }
 
-pub fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+pub fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
     Ok(merged(granite::read_gguf(header)?, json!({"num_local_experts": header.expert_count()})))
 }

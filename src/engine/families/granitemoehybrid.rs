@@ -6,7 +6,7 @@ use super::blocks::{self, Attention, Block, MAX_TAPS, Mamba2, Mixture, gguf, mlx
 use super::granitemoeshared::shared_mlp;
 use super::{Family, granite, granitemoe, llama};
 use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
+use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec, merged};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Role, Value};
@@ -78,7 +78,6 @@ fn attention(config: &Config) -> Result<Attention> {
     )
 }
 
-/// For each layer, whether it has attention.
 fn attending_layers(config: &Config) -> Result<Vec<bool>> {
     let kinds = [
         ("mamba", false),
@@ -89,7 +88,7 @@ fn attending_layers(config: &Config) -> Result<Vec<bool>> {
     blocks::layer_types(config, &kinds, |_| false)
 }
 
-/// With the dense network as its shared expert.
+/// The dense network serves as the shared expert.
 fn mixture(config: &Config) -> Result<Option<Mixture>> {
     let Some(count) = config.optional_size("num_local_experts")? else { return Ok(None) };
     granitemoe::mixture(&config.with("num_local_experts", count), Some(shared_mlp(config)?))
@@ -97,8 +96,9 @@ fn mixture(config: &Config) -> Result<Option<Mixture>> {
 }
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
-    let (attention, mamba, attends) =
-        (attention(config)?, mamba(config)?, attending_layers(config)?);
+    let attention = attention(config)?;
+    let mamba = mamba(config)?;
+    let attends = attending_layers(config)?;
     let (mlp, mixture) = (shared_mlp(config)?, mixture(config)?);
     let feed_forward = mixture.as_ref().map_or(&mlp as &dyn Block, |mixture| mixture);
     granite::build_with(
@@ -137,7 +137,7 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     granite::describe_multipliers(config, spec)
 }
 
-fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
     let has_experts = header.expert_count() > 0;
     let width =
         if has_experts { "expert_shared_feed_forward_length" } else { "feed_forward_length" };

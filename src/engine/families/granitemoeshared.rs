@@ -42,7 +42,7 @@ pub fn shared_mlp(config: &Config) -> Result<Mlp> {
     })
 }
 
-/// A width of 0 means that there is none.
+/// A width of 0 means that there is no shared expert.
 fn shared(config: &Config) -> Result<Option<Mlp>> {
     config.optional_size("shared_intermediate_size")?.map(|_| shared_mlp(config)).transpose()
 }

@@ -6,7 +6,7 @@ use super::Family;
 use super::blocks::{self, Attention, Block, MAX_TAPS, Mlp, Names, Projections, QkNorm, gguf, mlx};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec};
 use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort};
 use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Norms, Role, Value};
@@ -72,7 +72,6 @@ pub fn attention(config: &Config) -> Result<Attention> {
     Ok(Attention { names, qk_norm: QkNorm::EachHead, ..Attention::read(config)? })
 }
 
-/// For each layer, whether it has attention.
 pub fn attending_layers(config: &Config) -> Result<Vec<bool>> {
     let listed = config.list("full_attn_idxs", |layer| Some(layer.as_u64()? as usize))?;
     let usual = |layer| listed.as_ref().is_none_or(|listed| listed.contains(&layer));
@@ -101,7 +100,7 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     build_with(config, model, |_| &mlp)
 }
 
-/// `feed_forward` gives each layer's.
+/// `feed_forward` returns the network of the layer with that number.
 pub fn build_with<'a>(
     config: &Config,
     model: &mut Builder,
@@ -131,7 +130,7 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
 pub fn describe_mixers(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let attention = attention(config)?;
     GgufSpec::assume(config, "conv_bias", false)?;
-    gguf::assume_square(&attention, spec)?;
+    gguf::assume_full_width(&attention, spec)?;
     gguf::describe_attention(config, &attention, spec)?;
     gguf::describe_attending_layers(&attention, &attending_layers(config)?, spec);
     spec.size("vocab_size", spec.model.vocabulary);
@@ -145,7 +144,7 @@ pub fn describe_mixers(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::describe_rope(&config.rope_settings(), &attention, spec)
 }
 
-pub fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+pub fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
     let layer_types = header.layer_types("attention.head_count_kv", ["full_attention", "conv"]);
     Ok(json!({"layer_types": layer_types, "block_auto_adjust_ff_dim": false}))
 }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::blocks::{Experts, Mixture, Mlp, gguf};
+use super::blocks::{Mixture, Mlp, RoutedExperts, gguf};
 use super::{Family, lfm2};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
@@ -38,7 +38,7 @@ fn mixture(config: &Config) -> Result<Mixture> {
         module: "feed_forward.experts".into(),
         ..lfm2::mlp(config.size("moe_intermediate_size")?)
     };
-    let mut experts = Experts::new(config, mlp, "num_experts", "num_experts_per_tok")?;
+    let mut experts = RoutedExperts::new(config, mlp, "num_experts", "num_experts_per_tok")?;
     experts.router = Router {
         scoring: Scoring::Sigmoid,
         normalizes: config.flag("norm_topk_prob")?,

@@ -14,7 +14,7 @@ pub const FAMILY: Family = Family {
     model_type: "llama",
     wrappers: &[],
     defaults: || json!({}),
-    build,
+    build: |config, model| build_with_window(config, model, None),
     gguf: GgufPort {
         claims: |header| header.expert_count() == 0,
         has_optional_biases: true,
@@ -23,10 +23,6 @@ pub const FAMILY: Family = Family {
     mlx: Some(MlxPort { describe: describe_mlx, ..MlxPort::new("llama") }),
     serving: ServingPort::USUAL,
 };
-
-fn build(config: &Config, model: &mut Builder) -> Result<Value> {
-    build_with_window(config, model, None)
-}
 
 pub fn build_with_window(
     config: &Config,
@@ -46,7 +42,7 @@ pub fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     describe_attention(config, &Attention::read(config)?, spec)
 }
 
-/// All but its RoPE.
+/// Describes everything of attention but RoPE's base and scaling.
 pub fn describe_heads(config: &Config, attention: &Attention, spec: &mut GgufSpec) -> Result<()> {
     spec.size("vocab_size", spec.model.vocabulary);
     spec.size("rope.dimension_count", attention.head_dim);
@@ -54,7 +50,7 @@ pub fn describe_heads(config: &Config, attention: &Attention, spec: &mut GgufSpe
     gguf::describe_attention(config, attention, spec)
 }
 
-/// For an architecture that takes Llama 3's RoPE too.
+/// Also accepts Llama 3's RoPE scaling, which llama.cpp reads as a table of divisors.
 pub fn describe_attention(
     config: &Config,
     attention: &Attention,
@@ -71,7 +67,7 @@ pub fn describe_attention(
     }
 }
 
-/// The layers all have a bias for each of these roles, or for none.
+/// Whether all weights with these roles have a bias, or none has.
 fn has_even_biases(settings: &MlxConfig, roles: &[Role]) -> bool {
     let weights = settings.spec.weights.iter().filter(|weight| roles.contains(&weight.role));
     let biases = weights.clone().filter(|weight| weight.is_bias).count();

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::Family;
 use super::blocks::{self, MAX_TAPS, Mamba2, gguf, mlx};
 use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Norms, Role, Value};
@@ -50,7 +50,7 @@ fn mixer(config: &Config) -> Result<Mamba2> {
         has_bias: config.flag("use_bias")?,
         has_convolution_bias: config.flag("use_conv_bias")?,
         step_limits: Mamba2::read_step_limits(config)?,
-        // As in transformers. The original code, vLLM and llama.cpp normalize each group.
+        // This follows transformers. The original code, vLLM and llama.cpp normalize each group.
         norms_groups: false,
     })
 }
@@ -79,7 +79,7 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::describe_mamba2(&mixer, &keys, spec)
 }
 
-pub fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+pub fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
     let (inner, heads) = (header.size("ssm.inner_size"), header.size("ssm.time_step_rank"));
     Ok(json!({
         "num_heads": heads,

@@ -6,7 +6,7 @@ use super::blocks::{self, Attention, Mlp, gguf};
 use super::{Family, llama};
 use crate::engine::base::error::Result;
 use crate::engine::math::Qkv;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Growth, Rope, Scaling, Value};
@@ -29,7 +29,7 @@ fn defaults() -> serde_json::Value {
     })
 }
 
-/// The attention, and the RoPE of its queries, which scales them too.
+/// Returns the attention, and the queries' RoPE, which also scales them by position.
 fn attention(config: &Config) -> Result<(Attention, Rope)> {
     let settings = config.rope_settings();
     let attention =
@@ -82,16 +82,16 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
         spec.number("rope.scaling_beta", beta);
         spec.size("rope.scaling.original_context_length", context as usize);
     }
-    gguf::state_rope(&settings, &rope, spec)
+    gguf::write_rope(&settings, &rope, spec)
 }
 
-fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
     let scaling = json!({
         "mscale": 1.0,
         "mscale_all_dim": header.number("rope.scaling.yarn_log_multiplier").unwrap_or(0.0),
         "llama_4_scaling_beta": header.number("attention.temperature_scale").unwrap_or(0.0),
     });
-    Ok(json!({"rope_parameters": header.rope_with( scaling)}))
+    Ok(json!({"rope_parameters": header.rope_with(scaling)}))
 }
 
 fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {

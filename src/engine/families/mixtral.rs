@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Experts, Mixture, Projections, gguf};
+use super::blocks::{self, Attention, Mixture, Projections, RoutedExperts, gguf};
 use super::{Family, mistral};
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::{GgufPort, GgufSpec};
@@ -26,7 +26,7 @@ pub const FAMILY: Family = Family {
 };
 
 pub fn mixture(config: &Config) -> Result<Mixture> {
-    let mut experts = Experts::read(config, "block_sparse_moe", "intermediate_size")?;
+    let mut experts = RoutedExperts::read(config, "block_sparse_moe", "intermediate_size")?;
     experts.mlp.projections = Projections::NUMBERED;
     Ok(Mixture::new("block_sparse_moe", experts))
 }

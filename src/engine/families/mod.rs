@@ -52,7 +52,7 @@ pub use self::wrapper::Wrapper;
 use super::base::error::{Error, Fault, Result};
 use super::base::names::excerpt;
 use super::checkpoint::Checkpoint;
-use super::ports::gguf::{GgufPort, Header, merged};
+use super::ports::gguf::{GgufHeader, GgufPort, merged};
 use super::ports::mlx::MlxPort;
 use super::ports::serving::{ExpertLayout, ServingPort};
 use super::spec::{self, Builder, Config, ModelSpec};
@@ -95,11 +95,11 @@ pub const FAMILIES: &[&Family] = &[
 ];
 
 pub struct Family {
-    /// Of the language model, in `config.json`.
+    /// This is the language model's `model_type` in `config.json`.
     pub model_type: &'static str,
-    /// The multimodal models that hold one of these, unless they name another.
+    /// These multimodal models hold this family's language model, unless they name another.
     pub wrappers: &'static [Wrapper],
-    /// What transformers assumes where the configuration says nothing.
+    /// Returns what transformers assumes where the configuration says nothing.
     defaults: fn() -> Value,
     /// Returns the logits.
     build: fn(&Config, &mut Builder) -> Result<spec::Value>,
@@ -114,13 +114,13 @@ pub struct Recognized {
     pub family: &'static Family,
     /// The multimodal model that holds the language model, if there is one.
     pub wrapper: Option<&'static Wrapper>,
-    /// The language model's settings.
+    /// These are the language model's settings, without those of a wrapper.
     pub config: Config,
     pub spec: ModelSpec,
 }
 
 impl Family {
-    /// Those of its wrappers, and then its own.
+    /// Returns the model types of the family's wrappers, and then its own.
     pub fn model_types(&self) -> impl Iterator<Item = &'static str> {
         self.wrappers.iter().map(|wrapper| wrapper.model_type).chain([self.model_type])
     }
@@ -131,17 +131,16 @@ impl Family {
     }
 }
 
-/// As [`recognize`], once a tied embedding has its own name.
-pub fn settle(checkpoint: &mut Checkpoint) -> Result<Recognized> {
+/// Gives a tied embedding its own name, if the checkpoint stores it only as the head.
+pub fn restore_tied_embedding(checkpoint: &mut Checkpoint) {
     if let Some((head, name)) = embedding_stored_as_head(checkpoint) {
         checkpoint.tensors[head].rename(|_| name.clone());
         checkpoint.sort_renamed();
     }
-    recognize(checkpoint)
 }
 
-/// Of a tied pair, safetensors' `save_model` keeps the head. Returns its position, and the name that
-/// the model needs it under.
+/// safetensors' `save_model` keeps only the head of a tied pair. Returns that tensor's position,
+/// and the embedding's name, if renaming it completes the model.
 pub fn embedding_stored_as_head(checkpoint: &Checkpoint) -> Option<(usize, String)> {
     let tensors = &checkpoint.tensors;
     let head = tensors.iter().position(|tensor| tensor.name.ends_with("lm_head.weight"))?;
@@ -161,32 +160,34 @@ pub fn embedding_stored_as_head(checkpoint: &Checkpoint) -> Option<(usize, Strin
 /// rules of [`unknown`].
 pub fn recognize(checkpoint: &Checkpoint) -> Result<Recognized> {
     match (&checkpoint.config, &checkpoint.gguf) {
-        (_, Some(_)) => Err(refuse("this is a GGUF file, and the result is none")),
+        (_, Some(_)) => Err(Fault::UnsupportedArchitecture.because(
+"a GGUF input can be calibrated or evaluated only with format=gguf, and cannot be converted to MLX; for those, send the model's folder",
+)),
         (None, _) => Err(refuse("this checkpoint has no `config.json`")),
-        (Some(config), None) => build(config, &checkpoint.tensors, Weights::Stored),
+        (Some(config), None) => build(config, &checkpoint.tensors, WeightSource::Stored),
     }
 }
 
-/// The model that the settings describe, whose weights lie under another runtime's names. `optional`
-/// are the tensors that it has although no setting says so.
-pub fn sketch(settings: &Value, optional: &[Tensor]) -> Result<Recognized> {
-    build(settings, optional, Weights::Elsewhere)
+/// Builds the model that the settings describe, without looking for its weights. `optional` lists
+/// the tensors that it has although no setting says so.
+pub fn from_config_only(settings: &Value, optional: &[Tensor]) -> Result<Recognized> {
+    build(settings, optional, WeightSource::Elsewhere)
 }
 
-/// The same, with its experts as transformers saves and loads them.
-pub fn sketch_as_saved(settings: &Value, optional: &[Tensor]) -> Result<Recognized> {
-    build(settings, optional, Weights::ToBeSaved)
+/// Works like [`from_config_only`], but stacks the experts if transformers saves them stacked.
+pub fn from_config_as_saved(settings: &Value, optional: &[Tensor]) -> Result<Recognized> {
+    build(settings, optional, WeightSource::ToBeSaved)
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Weights {
+enum WeightSource {
     Stored,
     Elsewhere,
     ToBeSaved,
 }
 
-/// The family that reads a GGUF file, and the `config.json` that the file's metadata stands for.
-pub fn read_gguf(header: &Header) -> Result<(&'static Family, Value)> {
+/// Returns the family that reads a GGUF file, and the `config.json` that its metadata implies.
+pub fn read_gguf(header: &GgufHeader) -> Result<(&'static Family, Value)> {
     let architecture = header.metadata.architecture();
     let readers = FAMILIES.iter().filter_map(|&family| Some((family, family.gguf.read?)));
     let found = readers.clone().find(|(family, _)| {
@@ -202,7 +203,6 @@ pub fn read_gguf(header: &Header) -> Result<(&'static Family, Value)> {
     Ok((family, merged(header.common_settings(family.model_type), read(header)?)))
 }
 
-/// The family whose language model has this type.
 pub fn find(model_type: &str) -> Option<&'static Family> {
     FAMILIES.iter().copied().find(|family| family.model_type == model_type)
 }
@@ -220,7 +220,7 @@ fn refuse(what: &str) -> Error {
     ))
 }
 
-fn build(file: &Value, tensors: &[Tensor], weights: Weights) -> Result<Recognized> {
+fn build(file: &Value, tensors: &[Tensor], weights: WeightSource) -> Result<Recognized> {
     let (wrapper, settings) = wrapper::unwrap(file);
     let kind = &settings["model_type"];
     let family = kind.as_str().and_then(find);
@@ -232,10 +232,10 @@ fn build(file: &Value, tensors: &[Tensor], weights: Weights) -> Result<Recognize
     }
     let layout = wrapper::layout(wrapper, file, &config, tensors)?;
     let mut builder = Builder::new(&config, tensors, layout)?;
-    builder.is_sketch = weights != Weights::Stored;
+    builder.is_config_only = weights != WeightSource::Stored;
     let has_stacks = family.serving.experts != ExpertLayout::Split
         || family.mlx.as_ref().is_some_and(|port| port.needs_stacked_experts);
-    builder.stacks_experts = weights == Weights::ToBeSaved && has_stacks;
+    builder.stacks_experts = weights == WeightSource::ToBeSaved && has_stacks;
     let logits = (family.build)(&config, &mut builder)?;
     Ok(Recognized { family, wrapper, spec: builder.finish(family.model_type, logits)?, config })
 }

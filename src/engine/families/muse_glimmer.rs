@@ -6,7 +6,7 @@ use super::blocks::{self, Attention, Bias, Block, Gate, Mlp, QkNorm, Sandwich, g
 use super::{Family, Wrapper, gemma3};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Norms, Rope, Scaling, Value};
@@ -39,7 +39,6 @@ fn defaults() -> serde_json::Value {
     })
 }
 
-/// Each layer's.
 fn attentions(config: &Config) -> Result<Vec<Attention>> {
     let plain = Attention::read(config)?;
     let attention = Attention {
@@ -130,7 +129,7 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     Ok(())
 }
 
-fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
     let theta = header.rope_theta();
     let slides = header.by_layer("attention.sliding_window_pattern");
     Ok(json!({

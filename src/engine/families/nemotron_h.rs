@@ -4,12 +4,13 @@
 use serde_json::json;
 
 use super::blocks::{
-    self, Attention, Bias, Block, Experts, MAX_TAPS, Mamba2, Mixture, Mlp, Projections, gguf, mlx,
+    self, Attention, Bias, Block, MAX_TAPS, Mamba2, Mixture, Mlp, Projections, RoutedExperts, gguf,
+    mlx,
 };
 use super::{Family, llama, mamba2};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, merged};
+use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec, merged};
 use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort};
 use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, MAX_LAYERS, Norms, Role, Value};
@@ -53,7 +54,7 @@ fn defaults() -> serde_json::Value {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum LayerKind {
     Mamba,
     Attention,
     Dense,
@@ -67,12 +68,12 @@ fn kinds_key(config: &Config) -> &'static str {
 }
 
 /// The layers are listed by words, or by a letter each. The list decides how many there are.
-fn kinds(config: &Config) -> Result<Vec<Kind>> {
+fn kinds(config: &Config) -> Result<Vec<LayerKind>> {
     let kind = |word: &str| match word {
-        "M" | "mamba" | "linear_attention" => Some(Kind::Mamba),
-        "*" | "attention" | "full_attention" => Some(Kind::Attention),
-        "-" | "mlp" => Some(Kind::Dense),
-        "E" | "moe" => Some(Kind::Experts),
+        "M" | "mamba" | "linear_attention" => Some(LayerKind::Mamba),
+        "*" | "attention" | "full_attention" => Some(LayerKind::Attention),
+        "-" | "mlp" => Some(LayerKind::Dense),
+        "E" | "moe" => Some(LayerKind::Experts),
         _ => None,
     };
     let key = kinds_key(config);
@@ -129,7 +130,7 @@ impl LatentMixture {
         let each =
             Mlp { bias: Bias::None, ..mlp(config, "mixer.experts", "moe_intermediate_size")? };
         let count_key = config.spelling(&["num_local_experts", "n_routed_experts"]);
-        let experts = Experts::new(config, each, count_key, "num_experts_per_tok")?
+        let experts = RoutedExperts::new(config, each, count_key, "num_experts_per_tok")?
             .with_grouped_router(config)?;
         let shared = mlp(config, "mixer.shared_experts", "moe_shared_expert_intermediate_size")?;
         let mixture = Mixture {
@@ -167,12 +168,12 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     model.norms = Norms { epsilon: config.number("layer_norm_epsilon")? as f32, adds_one: false };
     let kinds = kinds(config)?;
     let config = &config.with("num_hidden_layers", kinds.len());
-    let block = |kind: &Kind| -> Result<Box<dyn Block>> {
+    let block = |kind: &LayerKind| -> Result<Box<dyn Block>> {
         Ok(match kind {
-            Kind::Mamba => Box::new(mamba(config)?),
-            Kind::Attention => Box::new(attention(config)?),
-            Kind::Dense => Box::new(mlp(config, "mixer", "intermediate_size")?),
-            Kind::Experts => Box::new(LatentMixture::read(config)?),
+            LayerKind::Mamba => Box::new(mamba(config)?),
+            LayerKind::Attention => Box::new(attention(config)?),
+            LayerKind::Dense => Box::new(mlp(config, "mixer", "intermediate_size")?),
+            LayerKind::Experts => Box::new(LatentMixture::read(config)?),
         })
     };
     let layers = kinds.iter().map(block).collect::<Result<Vec<_>>>()?;
@@ -208,8 +209,8 @@ fn describe_feed_forward(config: &Config, has_experts: bool, spec: &mut GgufSpec
 fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let kinds = kinds(config)?;
     let config = &config.with("num_hidden_layers", kinds.len());
-    let has_experts = kinds.contains(&Kind::Experts);
-    GgufSpec::ensure(!has_experts || !kinds.contains(&Kind::Dense), kinds_key(config))?;
+    let has_experts = kinds.contains(&LayerKind::Experts);
+    GgufSpec::ensure(!has_experts || !kinds.contains(&LayerKind::Dense), kinds_key(config))?;
     spec.restart_as(if has_experts { "nemotron_h_moe" } else { "nemotron_h" });
     spec.number("attention.layer_norm_epsilon", config.number("layer_norm_epsilon")?);
     spec.set("rope.scaling.finetuned", false);
@@ -217,12 +218,13 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     llama::describe_heads(config, &attention, spec)?;
     gguf::describe_attending_layers(
         &attention,
-        &Vec::from_iter(kinds.iter().map(|&kind| kind == Kind::Attention)),
+        &Vec::from_iter(kinds.iter().map(|&kind| kind == LayerKind::Attention)),
         spec,
     );
     let width = describe_feed_forward(config, has_experts, spec)?;
-    let width_of =
-        |kind: &Kind| if matches!(kind, Kind::Dense | Kind::Experts) { width } else { 0 };
+    let width_of = |kind: &LayerKind| {
+        if matches!(kind, LayerKind::Dense | LayerKind::Experts) { width } else { 0 }
+    };
     spec.sizes("feed_forward_length", kinds.iter().map(width_of));
     // To the original code and to llama.cpp, `time_step_min` matters only before training.
     let mixer = Mamba2 { step_limits: Mamba2::read_step_limits(config)?, ..mamba(config)? };
@@ -234,7 +236,7 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::describe_mamba2(&mixer, &keys, spec)
 }
 
-fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
     let network = if header.expert_count() > 0 { 'E' } else { '-' };
     let kind = |(width, key_heads)| match (width, key_heads) {
         (0, 0) => 'M',

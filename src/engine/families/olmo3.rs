@@ -5,7 +5,7 @@ use serde_json::json;
 use super::Family;
 use super::blocks::{self, Attention, Bias, Block, Mlp, QkNorm, Sandwich, gguf};
 use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, rope_by_layer_type};
+use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec, rope_by_layer_type};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort, Windows};
 use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Rope, Scaling, Value};
@@ -76,7 +76,7 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
         config.spelling(&["rope_parameters", "rope_theta"]),
     )?;
     GgufSpec::assume(config, "attention_bias", false)?;
-    gguf::assume_square(&full, spec)?;
+    gguf::assume_full_width(&full, spec)?;
     spec.needs_head = true;
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     gguf::describe_attention(config, &full, spec)?;
@@ -84,7 +84,7 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::describe_rope(&config.full_rope_settings(), &full, spec)
 }
 
-fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
     let theta = header.rope_theta();
     let full = header
         .rope_with(json!({"attention_factor": header.number("rope.scaling.yarn_attn_factor")}));

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::Family;
 use super::blocks::{self, Attention, Mlp, Projections, gguf};
 use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header};
+use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort};
 use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Role, Rope, Scaling, Value};
@@ -51,7 +51,7 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
 
 fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let attention = attention(config)?;
-    gguf::assume_square(&attention, spec)?;
+    gguf::assume_full_width(&attention, spec)?;
     spec.name_for_stripping = Some("Phi-3");
     spec.names.push((Role::Gate, "ffn_up"));
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
@@ -74,7 +74,7 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     }
 }
 
-fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
     let context = header.size("rope.scaling.original_context_length");
     let gain = header.number("rope.scaling.attn_factor").unwrap_or(1.0);
     let Some(short) = header.floats("rope_factors_short.weight")? else {
@@ -83,7 +83,7 @@ fn read_gguf(header: &Header) -> Result<serde_json::Value> {
     let long = header.floats("rope_factors_long.weight")?;
     let scaling = json!({"rope_type": "longrope", "short_factor": short, "long_factor": long, "attention_factor": gain});
     Ok(
-        json!({"original_max_position_embeddings": context, "rope_parameters": header.rope_with( scaling)}),
+        json!({"original_max_position_embeddings": context, "rope_parameters": header.rope_with(scaling)}),
     )
 }
 

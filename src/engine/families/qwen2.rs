@@ -42,7 +42,7 @@ pub fn build_with(config: &Config, model: &mut Builder, attention: &Attention) -
 
 pub fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let attention = Attention::read(config)?;
-    gguf::assume_square(&attention, spec)?;
+    gguf::assume_full_width(&attention, spec)?;
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     describe_attention(config, &attention, spec)
 }

@@ -34,7 +34,7 @@ pub const MLX: MlxPort = MlxPort {
     ..MlxPort::new("qwen3_5")
 };
 
-/// Its relatives have the same.
+/// The related families share these defaults.
 pub fn defaults() -> serde_json::Value {
     json!({
         "full_attention_interval": 4,
@@ -49,11 +49,10 @@ pub fn defaults() -> serde_json::Value {
     })
 }
 
-/// The mixers of this family and its relatives.
 pub struct Mixers {
     pub attention: Attention,
     pub delta_net: DeltaNet,
-    /// For each layer, whether it has attention.
+    /// Each layer has attention if its entry is true, and else the delta net.
     pub attends: Vec<bool>,
 }
 
@@ -79,7 +78,7 @@ impl Mixers {
         if self.attends[layer] { &self.attention } else { &self.delta_net }
     }
 
-    /// `feed_forward` gives each layer's.
+    /// `feed_forward` returns the network of the layer with that number.
     pub fn build_model<'a>(
         &self,
         config: &Config,

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::blocks::{self, Block, Experts, Mixture, Mlp, gguf};
+use super::blocks::{self, Block, Mixture, Mlp, RoutedExperts, gguf};
 use super::{Family, qwen3};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
@@ -24,7 +24,7 @@ pub const FAMILY: Family = Family {
 pub const MLX: MlxPort =
     MlxPort { model_type: "qwen3_moe", scales_rope: false, describe: describe_mlx, ..qwen3::MLX };
 
-/// A mixture, but for the layers that the configuration keeps dense.
+/// Each layer has the mixture, unless the configuration gives it a dense network.
 pub struct FeedForwards {
     pub mixture: Mixture,
     pub dense: Vec<Option<Mlp>>,
@@ -50,7 +50,7 @@ impl FeedForwards {
 }
 
 pub fn mixture(config: &Config) -> Result<Mixture> {
-    let mut experts = Experts::read(config, "mlp", "moe_intermediate_size")?;
+    let mut experts = RoutedExperts::read(config, "mlp", "moe_intermediate_size")?;
     experts.router.normalizes = config.flag("norm_topk_prob")?;
     Ok(Mixture::new("mlp", experts))
 }

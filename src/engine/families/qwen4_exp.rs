@@ -9,7 +9,7 @@ use super::blocks::{self, Block, MAX_TAPS};
 use super::{Family, Wrapper, qwen3_5, qwen3_5_moe, qwen3_moe};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Runs, Unary};
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
+use crate::engine::ports::gguf::{GgufPort, GgufSpec, merged};
 use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Ngrams, Norms, Op, Role, Site, StreamsPart, Value};
 use crate::engine::tensor::Transform;
@@ -39,8 +39,7 @@ fn defaults() -> serde_json::Value {
         "split_ngram_parts": 512,
         "partial_rotary_factor": null,
     });
-    let both = [qwen3_5::defaults(), own];
-    both.iter().filter_map(serde_json::Value::as_object).flat_map(Clone::clone).collect()
+    merged(qwen3_5::defaults(), own)
 }
 
 const MAX_NGRAM_SIZE: usize = 16;
@@ -55,7 +54,7 @@ struct Streams {
 }
 
 impl Streams {
-    /// Each stream by itself, with gains of its own.
+    /// Normalizes each stream by itself, with gains of its own.
     fn norm(model: &mut Builder, role: Role, module: &str, streams: Value) -> Value {
         let gains = model.gains(role, module, streams.width);
         model.rms_norm(streams, model.hidden(), Some(gains), model.norms.epsilon)
@@ -115,7 +114,7 @@ impl Streams {
 
 /// Adds to each stream what a table holds for the latest tokens, as far as its key suits the stream.
 struct NgramEmbedding {
-    /// Counted from 1.
+    /// These layer numbers count from 1.
     layers: Vec<usize>,
     longest: usize,
     heads: usize,

@@ -24,15 +24,15 @@ const PROMPT: &str = "\
     <Query>: {query}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n";
 
 #[derive(PartialEq)]
-enum Kind {
+enum Reranker {
     Qwen,
-    /// Its card says that it ranks, but not how.
+    /// The model card says that the model ranks texts, but not how.
     Other,
     None,
 }
 
-/// Only its card, its name or its modules say so. An embedder's card mentions the rerankers too.
-fn kind(checkpoint: &Checkpoint) -> Result<Kind> {
+/// Only the card, the name or the modules show a reranker. An embedder's card mentions them too.
+fn kind(checkpoint: &Checkpoint) -> Result<Reranker> {
     let files = &checkpoint.side_files;
     let card = files.iter().find(|file| file.path.eq_ignore_ascii_case("readme.md"));
     let card =
@@ -51,25 +51,25 @@ fn kind(checkpoint: &Checkpoint) -> Result<Kind> {
     let is_named =
         names_one(title.unwrap_or_default()) || names_one(&name.unwrap_or_default().to_lowercase());
     Ok(match ranks {
-        _ if is_named || (ranks && names_one(&card)) => Kind::Qwen,
-        true => Kind::Other,
-        false => Kind::None,
+        _ if is_named || (ranks && names_one(&card)) => Reranker::Qwen,
+        true => Reranker::Other,
+        false => Reranker::None,
     })
 }
 
-/// Makes a copy for sequence classification the causal model again, with its one row set aside.
+/// Turns a copy for sequence classification back into the causal model, and sets its one row aside.
 pub fn set_classifier_aside(checkpoint: &mut Checkpoint) -> Result<()> {
-    let is_it =
+    let is_difference =
         |it: &Tensor| it.name == DIFFERENCE && matches!(it.shape[..], [1, _]) && it.is_float();
-    let Some(position) = checkpoint.tensors.iter().position(is_it) else { return Ok(()) };
-    if kind(checkpoint)? == Kind::Qwen {
+    let Some(position) = checkpoint.tensors.iter().position(is_difference) else { return Ok(()) };
+    if kind(checkpoint)? == Reranker::Qwen {
         checkpoint.tensors[position].unwanted = Some(Reason::Merged);
         checkpoint.change_config(|config| config["tie_word_embeddings"] = true.into());
     }
     Ok(())
 }
 
-/// The classifier, if the model is such a reranker. `metadata` has the vocabulary.
+/// Returns the classifier, if the model is such a reranker. `metadata` has to hold the vocabulary.
 pub fn describe(
     checkpoint: &Checkpoint,
     port: &GgufPort,
@@ -79,8 +79,8 @@ pub fn describe(
 ) -> Result<Option<Tensor>> {
     let architecture = metadata.architecture().to_owned();
     match kind(checkpoint)? {
-        Kind::None => return Ok(None),
-        Kind::Qwen if port.reranks => {}
+        Reranker::None => return Ok(None),
+        Reranker::Qwen if port.reranks => {}
         _ => {
             let message = "the model ranks texts, and llama.cpp's /rerank serves only Qwen3-Reranker's way of that; \
                            prompt the result as its card says, and read the logits";

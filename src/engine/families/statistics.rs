@@ -3,7 +3,7 @@
 //! A normalizer's deviations or a scale for each channel may have any shape. Their values differ by
 //! orders of magnitude and each matters by itself, so one shared scale would turn the small ones to zero.
 
-/// What a layer's matrix is called. Digits at the end of a word do not count.
+/// A layer's matrix has one of these names. Digits at the end of a word do not count.
 const WEIGHTS: [&str; 4] = ["weight", "weights", "kernel", "w"];
 const STATISTICS: &str = "\
     alpha avg beta bias biases count cov covariance cos deviation ema freq freqs gain gamma high \
@@ -25,7 +25,7 @@ fn has_word(part: &str, list: &str) -> bool {
     words(part).any(|word| list.split(' ').any(|listed| listed == word))
 }
 
-/// Such as `LayerNorm`, `norm_q` and `ln_1`, but not `norm_proj`.
+/// `LayerNorm`, `norm_q` and `ln_1` are norms, but `norm_proj` is not.
 fn is_norm(module: &str) -> bool {
     let is_so_called = |word: &str| word.ends_with("norm") || ["ln", "bn", "gn"].contains(&word);
     words(module).any(is_so_called) && !has_word(module, "dense fc linear mlp proj")

@@ -53,7 +53,7 @@ const PATTERNS: [(&str, &[&str]); 7] = [
     ),
 ];
 
-/// All that llama.cpp had in December 2026.
+/// llama.cpp had these pre-tokenizers in December 2026.
 const NAMES: &str = "\
     a.x-4.0 afmoe bailingmoe bailingmoe2 bloom chameleon chatglm-bpe codeshell cohere2moe \
     command-r dbrx deepseek-coder deepseek-llm deepseek-r1-qwen deepseek-v3 default domyn-edge \
@@ -71,8 +71,8 @@ pub fn is_known(name: &str) -> bool {
     NAMES.split(' ').any(|known| known == name)
 }
 
-/// The known name that an unknown one is most likely a slip for.
-pub fn meant_by(name: &str) -> Option<&'static str> {
+/// Returns the known name that an unknown one is most likely a typo of.
+pub fn likely_typo_of(name: &str) -> Option<&'static str> {
     let nearest = names::nearest(name, NAMES.split(' ')).filter(|_| !is_known(name))?;
     let distance = strsim::osa_distance(&names::normalize(name), &names::normalize(nearest));
     (distance <= 1).then_some(nearest)
@@ -106,7 +106,7 @@ pub fn pre_tokenizer_name(steps: &[&Value], ignores_merges: bool) -> Option<&'st
     }
 }
 
-/// The pre-tokenizers that a name stands for, and whether a word in the vocabulary is one token.
+/// Returns a name's pre-tokenizers, and whether a word in the vocabulary is always one token.
 pub fn steps_of(name: &str) -> Option<(Vec<Value>, bool)> {
     let name = match name {
         "llama3" | "llama-v3" | "falcon3" | "pixtral" => "llama-bpe",
@@ -130,7 +130,7 @@ pub fn steps_of(name: &str) -> Option<(Vec<Value>, bool)> {
     Some((patterns.iter().map(split).chain([bytes(false)]).collect(), forces_whole_words(name)))
 }
 
-/// The pattern whose matches a step makes pieces of their own, with line breaks escaped.
+/// Returns the regex whose matches a `Split` step isolates, with line breaks escaped.
 fn pattern(split: &Value) -> Option<String> {
     let pattern = split["pattern"]["Regex"].as_str()?;
     // Removing all but the matches is the same for a pattern that leaves nothing unmatched.

@@ -25,7 +25,7 @@ const VISION_ONLY: [&str; 3] = ["vit", "clip_vision_model", "siglip_vision_model
 /// These model types stack their experts as `[experts, outputs, inputs]`, with the gate's rows first.
 pub const WITH_PLAIN_STACKS: [&str; 2] = ["qwen2_moe", "qwen3_moe"];
 
-/// The same as [`purpose`], but a model that is only a tower has no side parts.
+/// Works like [`purpose`], except that a vision-only model's layers do not count as a tower's.
 pub fn purpose_in(model_type: &str, name: &str) -> Option<Purpose> {
     let within = name.split_once('.').filter(|_| VISION_ONLY.contains(&model_type));
     purpose(within.filter(|(outer, _)| tower(outer).is_some()).map_or(name, |(_, within)| within))
@@ -38,8 +38,8 @@ pub fn is_base_prefix(model_type: &str, module: &str) -> bool {
         || ["transformer", "roberta", "deberta", "bert"].contains(&module)
 }
 
-/// Of a matrix. `None` outside the stack of layers, where one is as likely to be an embedding of
-/// some other name as a linear layer.
+/// Classifies a matrix. Returns `None` outside the numbered layers, where a matrix is as likely to
+/// be an embedding of some other name as a linear layer.
 pub fn purpose(name: &str) -> Option<Purpose> {
     let module = name.strip_suffix(".weight").unwrap_or(name);
     let parts: Vec<_> = module.split('.').collect();
@@ -54,12 +54,12 @@ pub fn purpose(name: &str) -> Option<Purpose> {
     }
 }
 
-/// The part of a module's name that puts it in a vision or audio tower.
+/// Returns the part of a module's name that puts it in a vision or audio tower.
 pub fn tower(module: &str) -> Option<&str> {
     module.split('.').find(|part| TOWERS.contains(part))
 }
 
-/// Embeddings and output heads, which fewer than 8 bits damage out of all proportion.
+/// Finds embeddings and output heads, which lose far more quality below 8 bits than other layers.
 pub fn sensitive(name: &str) -> Option<Reason> {
     let name = name.to_lowercase();
     let module = name.strip_suffix(".weight").unwrap_or(&name);

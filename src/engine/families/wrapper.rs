@@ -5,10 +5,10 @@ use serde_json::Value;
 use super::FAMILIES;
 use crate::engine::base::error::Result;
 use crate::engine::ports::gguf::Towers;
-use crate::engine::spec::{Config, Layout};
+use crate::engine::spec::{CheckpointLayout, Config};
 use crate::engine::tensor::Tensor;
 
-/// What the language model's tensors may begin with, each with its head's module.
+/// The language model's tensors may begin with these prefixes. Each is paired with the head's module.
 const STEMS: [(&str, &str); 5] = [
     ("model.language_model.", "lm_head"),
     ("language_model.model.", "language_model.lm_head"),
@@ -19,13 +19,13 @@ const STEMS: [(&str, &str); 5] = [
 
 pub struct Wrapper {
     pub model_type: &'static str,
-    /// What transformers assumes. The wrapper's setting decides, and not the language model's.
+    /// This is transformers' default. The wrapper's setting decides, and not the language model's.
     pub ties_head: bool,
     /// Converts the vision and audio towers for llama.cpp. With `None`, a GGUF result takes only text.
     pub towers: Option<fn(&mut Towers) -> Result<()>>,
 }
 
-/// The wrapper, if there is one, and the language model's settings.
+/// Returns the wrapper, if there is one, and the language model's settings.
 pub fn unwrap(file: &Value) -> (Option<&'static Wrapper>, Value) {
     let mut wrappers = FAMILIES
         .iter()
@@ -49,7 +49,7 @@ pub fn unwrap(file: &Value) -> (Option<&'static Wrapper>, Value) {
     (Some(wrapper), settings)
 }
 
-/// One of [`STEMS`], or none for a base model that was saved by itself.
+/// Returns an entry of [`STEMS`], or an empty stem for a base model that was saved by itself.
 pub fn stem(tensors: &[Tensor]) -> (&'static str, &'static str) {
     let is_used = |start: &str| {
         tensors.iter().any(|tensor| tensor.unwanted.is_none() && tensor.name.starts_with(start))
@@ -63,7 +63,7 @@ pub fn layout(
     file: &Value,
     config: &Config,
     tensors: &[Tensor],
-) -> Result<Layout> {
+) -> Result<CheckpointLayout> {
     const TIE: &str = "tie_word_embeddings";
     let (stem, head) = stem(tensors);
     let ties_head = match wrapper {
@@ -74,5 +74,10 @@ pub fn layout(
             stated || file["text_config"][TIE] == true
         }
     };
-    Ok(Layout { stem: stem.into(), head: head.into(), ties_head, is_wrapped: wrapper.is_some() })
+    Ok(CheckpointLayout {
+        stem: stem.into(),
+        head: head.into(),
+        ties_head,
+        is_wrapped: wrapper.is_some(),
+    })
 }

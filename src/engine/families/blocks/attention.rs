@@ -12,7 +12,7 @@ pub struct Attention {
     pub key_heads: usize,
     pub head_dim: usize,
     pub scale: f32,
-    /// `None` in a layer without position embeddings (NoPE).
+    /// This is `None` in a layer without position embeddings (NoPE).
     pub rope: Option<Rope>,
     pub sliding_window: Option<usize>,
     pub bias: Bias,
@@ -34,10 +34,10 @@ pub struct Names {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Bias {
     None,
-    /// All but the output's.
+    /// Every projection but the output has a bias.
     Inputs,
     All,
-    /// Those for which the checkpoint has one.
+    /// A projection has a bias if the checkpoint stores one.
     AsStored,
 }
 
@@ -46,19 +46,19 @@ pub enum Bias {
 pub enum QkNorm {
     None,
     EachHead,
-    /// Over all heads together.
+    /// One norm spans all heads.
     Whole,
-    /// Of each head, without gains.
+    /// Each head is normalized by itself, without gains.
     Weightless,
 }
 
-/// What makes the gates, whose sigmoid multiplies the output of attention.
+/// Says which matrix makes the gates, whose sigmoid multiplies the output of attention.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Gate {
     None,
     /// `q_proj` has each head's query, and then its gate.
     InQuery,
-    /// `gate_proj`.
+    /// The gates come from `gate_proj`.
     Separate,
 }
 
@@ -86,7 +86,7 @@ impl Bias {
 }
 
 impl Attention {
-    /// As in Llama, but without position embeddings.
+    /// Reads attention as Llama has it, but without position embeddings.
     pub fn read_without_rope(config: &Config) -> Result<Self> {
         let heads = config.size("num_attention_heads")?;
         let config = config
@@ -113,7 +113,6 @@ impl Attention {
         })
     }
 
-    /// As in Llama.
     pub fn read(config: &Config) -> Result<Self> {
         let attention = Self::read_without_rope(config)?;
         Ok(Self {
@@ -122,7 +121,7 @@ impl Attention {
         })
     }
 
-    /// For a family that may rotate only a part of each head.
+    /// Also accepts a `partial_rotary_factor`, with which RoPE rotates only a part of each head.
     pub fn read_partial(config: &Config) -> Result<Self> {
         let attention = Self::read_without_rope(config)?;
         let rope = Rope::read_partial(&config.rope_settings(), attention.head_dim)?;
@@ -144,8 +143,7 @@ impl Attention {
         self.bias.project(model, role, &format!("{}.{name}", self.names.module), input, outputs)
     }
 
-    /// Takes projected queries or keys through their norm and RoPE.
-    pub fn position(&self, model: &mut Builder, role: Role, heads: Value) -> Value {
+    pub fn norm_and_rope(&self, model: &mut Builder, role: Role, heads: Value) -> Value {
         let name =
             if role == Role::QueryNorm { self.names.query_norm } else { self.names.key_norm };
         let module = format!("{}.{name}", self.names.module);
@@ -175,7 +173,7 @@ impl Attention {
         self.heads * self.head_dim
     }
 
-    /// The queries, the keys and the values, ready to attend; and the gates, if there are any.
+    /// Returns the queries, keys and values, ready to attend, and the gates if there are any.
     pub fn inputs(&self, model: &mut Builder, input: Value) -> (Qkv<Value>, Option<Value>) {
         let query_width = self.query_width() * if self.gate == Gate::InQuery { 2 } else { 1 };
         let widths = [query_width, self.key_width(), self.key_width()];
@@ -201,8 +199,8 @@ impl Attention {
                 (queries, Some(model.linear(Role::AttentionGate, &module, input, query_width)))
             }
         };
-        let queries = self.position(model, Role::QueryNorm, queries);
-        (Qkv { queries, keys: self.position(model, Role::KeyNorm, keys), values }, gates)
+        let queries = self.norm_and_rope(model, Role::QueryNorm, queries);
+        (Qkv { queries, keys: self.norm_and_rope(model, Role::KeyNorm, keys), values }, gates)
     }
 }
 

@@ -16,13 +16,12 @@ pub struct DeltaNet {
     pub value_dim: usize,
     pub taps: usize,
     pub activation: Unary,
-    /// What makes a factor for the output of the projection `z`.
+    /// This function of the projection `z` multiplies the output.
     pub output_gate: Unary,
     /// Whether two matrices hold all input projections, grouped by key head.
     pub is_fused: bool,
 }
 
-/// What a token's projections give.
 struct Projected {
     queries_keys_values: Value,
     gates: Value,
@@ -30,7 +29,7 @@ struct Projected {
     steps: Value,
 }
 
-/// The value of `-exp(A_log)` and the step's bias, for each head.
+/// Returns `-exp(A_log)` and the time step's bias, each with a value for each head.
 pub(super) fn decay_weights(model: &mut Builder, module: &str, heads: usize) -> (Value, Value) {
     let negative_exp = vec![Transform::Map(Function::NegativeExp)];
     let rates = model.weight(Role::DecayRates, &format!("{module}.A_log"), &[heads], negative_exp);
@@ -52,7 +51,7 @@ impl DeltaNet {
         })
     }
 
-    /// Of the queries, the keys and the values.
+    /// Returns the widths of the queries, the keys and the values.
     pub fn widths(&self) -> [usize; 3] {
         let keys = self.key_heads * self.key_dim;
         [keys, keys, self.value_heads * self.value_dim]
@@ -94,7 +93,7 @@ impl DeltaNet {
         Projected { queries_keys_values, gates, rates, steps }
     }
 
-    /// Gives each head the length `length`.
+    /// Scales each head's vector to the Euclidean norm `length`.
     fn l2_norm(&self, model: &mut Builder, heads: Value, length: f64) -> Value {
         let normed = model.rms_norm(heads, self.key_dim, None, L2_EPSILON / self.key_dim as f32);
         model.scale(normed, length / (self.key_dim as f64).sqrt())
@@ -127,7 +126,7 @@ impl Block for DeltaNet {
         let rates = model.map(projected.rates, Unary::Sigmoid);
         let read = model.scan(Qkv { queries, keys, values }, self.key_dim, decays, Some(rates));
 
-        // This norm's gains are plain, even where all others are stored less one.
+        // This norm stores its gains as they are, even where all others store them less one.
         let normed = model.with_norms(Norms { adds_one: false, ..model.norms }, |model| {
             model.norm_runs(Role::StateNorm, "linear_attn.norm", read, self.value_dim)
         });

@@ -6,22 +6,21 @@ use crate::engine::math::Unary;
 use crate::engine::spec::{Builder, Config, Role, Router, Routing, Scoring, Value, unsupported};
 use crate::engine::tensor::Transform;
 
-/// In all layers together. The largest released models have half as many.
+/// The limit is for all layers together. The largest released models have half as many.
 const MAX_EXPERTS: usize = 1 << 16;
 
 #[derive(Clone)]
-pub struct Experts {
+pub struct RoutedExperts {
     pub count: usize,
     pub router: Router,
-    /// Any one of them. Its module is that of them all, such as `mlp.experts`.
+    /// Every expert has this form. The module is their common parent, such as `mlp.experts`.
     pub mlp: Mlp,
-    /// The tensors that hold them all if they are stacked: the gate and up projections, and the
-    /// down projections.
+    /// Stacked experts have their gate and up projections in one tensor, and down in the other.
     pub stacks: [String; 2],
 }
 
-impl Experts {
-    /// With a softmax router whose chosen weights add up to 1.
+impl RoutedExperts {
+    /// The router uses softmax, and normalizes the chosen experts' weights to add up to 1.
     pub fn new(config: &Config, mlp: Mlp, count_key: &str, top_k_key: &str) -> Result<Self> {
         let count = config.size(count_key)?;
         if count * config.layer_count()? > MAX_EXPERTS {
@@ -42,7 +41,7 @@ impl Experts {
         Ok(Self { count, router, mlp, stacks })
     }
 
-    /// The same, for a family that has the usual names for the settings.
+    /// Calls [`Self::new`] with the usual names for the settings.
     pub fn read(config: &Config, module: &str, width_key: &str) -> Result<Self> {
         let mlp = Mlp::new(
             &format!("{module}.experts"),
@@ -53,7 +52,7 @@ impl Experts {
         Self::new(config, mlp, count_key, "num_experts_per_tok")
     }
 
-    /// DeepSeek-V3's router: sigmoid scores, of which the best groups may be chosen from.
+    /// Switches to DeepSeek-V3's router, which has sigmoid scores and picks from the best groups.
     pub fn with_grouped_router(mut self, config: &Config) -> Result<Self> {
         config.require("scoring_func", "sigmoid")?;
         config.require("topk_method", "noaux_tc")?;
@@ -142,18 +141,17 @@ impl Experts {
 /// Experts with their router, and with a shared expert if there is one.
 #[derive(Clone)]
 pub struct Mixture {
-    pub experts: Experts,
-    /// The router's module.
+    pub experts: RoutedExperts,
     pub router: String,
     pub selection_bias: Option<String>,
     pub shared: Option<Mlp>,
-    /// The module whose sigmoid multiplies the shared expert's output.
+    /// The sigmoid of this module's output multiplies the shared expert's output.
     pub shared_gate: Option<String>,
 }
 
 impl Mixture {
-    /// With the router `MODULE.gate`, and nothing else.
-    pub fn new(module: &str, experts: Experts) -> Self {
+    /// The router is `MODULE.gate`, and there is no shared expert.
+    pub fn new(module: &str, experts: RoutedExperts) -> Self {
         Self {
             experts,
             router: format!("{module}.gate"),
@@ -163,10 +161,10 @@ impl Mixture {
         }
     }
 
-    /// DeepSeek-V3's, which several families took over.
+    /// Reads DeepSeek-V3's mixture, which several families took over.
     pub fn with_shared_experts(config: &Config) -> Result<Self> {
-        let experts =
-            Experts::read(config, "mlp", "moe_intermediate_size")?.with_grouped_router(config)?;
+        let experts = RoutedExperts::read(config, "mlp", "moe_intermediate_size")?
+            .with_grouped_router(config)?;
         let Mlp { width, activation, .. } = experts.mlp;
         let shared = config.optional_size("n_shared_experts")?;
         Ok(Self {
@@ -185,7 +183,7 @@ impl Mixture {
         Routing { selection_bias, ..self.experts.routing(logits) }
     }
 
-    /// `routed`, plus what the shared expert makes of the input.
+    /// Adds the shared expert's output, if there is one, to `routed`.
     pub fn add_shared(&self, model: &mut Builder, routed: Value, input: Value) -> Value {
         let Some(shared) = &self.shared else { return routed };
         let mut output = shared.build(model, input);

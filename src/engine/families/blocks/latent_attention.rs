@@ -10,10 +10,10 @@ const LATENT_NORMS: Norms = Norms { epsilon: 1e-6, adds_one: false };
 
 pub struct LatentAttention {
     pub heads: usize,
-    /// `None` if the queries are projected in one step.
+    /// This is `None` if the queries are projected in one step.
     pub query_rank: Option<usize>,
     pub key_value_rank: usize,
-    /// The columns of a query or key head that RoPE leaves alone.
+    /// RoPE leaves this many columns of a query or key head alone (`qk_nope_head_dim`).
     pub plain_dim: usize,
     pub value_dim: usize,
     pub rope: Rope,

@@ -17,9 +17,9 @@ pub struct Mamba2 {
     pub activation: Unary,
     pub has_bias: bool,
     pub has_convolution_bias: bool,
-    /// What each step is held within.
+    /// Each time step is clamped to this range.
     pub step_limits: [f32; 2],
-    /// Whether the output's norm is of each group, and not of the whole.
+    /// Whether the output is normalized group by group, and not as a whole.
     pub norms_groups: bool,
 }
 

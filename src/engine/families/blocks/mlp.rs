@@ -12,7 +12,7 @@ pub struct Mlp {
     pub activation: Unary,
     pub projections: Projections,
     pub bias: Bias,
-    /// Whether it is the expert that every token passes.
+    /// Whether this is the shared expert, which every token passes.
     pub is_shared: bool,
 }
 
@@ -67,7 +67,6 @@ impl Mlp {
         Self { is_shared: true, ..Self::new(module, width, activation) }
     }
 
-    /// As in Llama.
     pub fn read(config: &Config) -> Result<Self> {
         Ok(Self::new("mlp", config.size("intermediate_size")?, activation(config, "hidden_act")?))
     }

@@ -7,19 +7,19 @@ use crate::engine::math::Unary;
 use crate::engine::ports::mlx::MlxConfig;
 use crate::engine::spec::{Op, Role};
 
-/// The period with which the last of every so many layers is marked, if they are.
+/// Returns `n` if exactly every `n`th layer is marked.
 pub fn period(marks: &[bool]) -> Option<usize> {
     let period = marks.iter().position(|&mark| mark)? + 1;
     (1..).zip(marks).all(|(layer, &mark)| mark == (layer % period == 0)).then_some(period)
 }
 
-/// The first width that a matrix of this role makes, outside the experts.
+/// Returns the output width of the first matrix with this role, outside the experts.
 pub fn outputs(settings: &MlxConfig, role: Role) -> Option<u64> {
     let mut weights = settings.spec.weights.iter().filter(|weight| weight.expert.is_none());
     weights.find(|weight| weight.role == role).map(|weight| weight.shape[0])
 }
 
-/// A hybrid model wants these even if none of its layers attends.
+/// mlx-lm's hybrid models want these settings even if no layer has attention.
 pub fn fill_without_attention(settings: &mut MlxConfig) {
     let heads = settings.config.get("num_attention_heads");
     settings.fill(json!({
@@ -46,7 +46,7 @@ pub fn describe_step_limits(settings: &mut MlxConfig) {
     settings.file["time_step_limit"] = json!(limits);
 }
 
-/// mlx-lm's does not normalize the weight of a single expert.
+/// mlx-lm's grouped router does not normalize the weight if each token has a single expert.
 pub fn check_grouped_router(settings: &MlxConfig) -> Result<()> {
     let is_single = settings.file["num_experts_per_tok"] == 1;
     MlxConfig::ensure(!is_single || settings.file["norm_topk_prob"] != true, "norm_topk_prob")

@@ -11,7 +11,7 @@ pub mod mlx;
 
 pub use attention::{Attention, Bias, Gate, Names, QkNorm};
 pub use delta_net::{DeltaNet, MAX_TAPS};
-pub use experts::{Experts, Mixture};
+pub use experts::{Mixture, RoutedExperts};
 pub use latent_attention::LatentAttention;
 pub use mamba2::Mamba2;
 pub use mlp::{Mlp, Projections, activation};
@@ -35,7 +35,7 @@ pub fn plain_norms(config: &Config) -> Result<Norms> {
     Ok(Norms { epsilon: config.number("rms_norm_eps")? as f32, adds_one: false })
 }
 
-/// What each layer's word in `layer_types` stands for.
+/// Reads `layer_types`, and returns the value that `known` pairs with each layer's entry.
 pub fn layer_types<T: Copy>(
     config: &Config,
     known: &[(&str, T)],
@@ -45,12 +45,11 @@ pub fn layer_types<T: Copy>(
     config.by_layer(config.spelling(&["layers_block_type", "layer_types"]), read, usual)
 }
 
-/// For each layer, whether `layer_types` gives it a sliding window.
 pub fn sliding_layers(config: &Config, usual: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
     layer_types(config, &[("sliding_attention", true), ("full_attention", false)], usual)
 }
 
-/// `stream + block(norm(stream))`.
+/// Computes `stream + block(norm(stream))`.
 pub fn pre_norm(
     model: &mut Builder,
     (role, norm): (Role, &str),
@@ -62,7 +61,7 @@ pub fn pre_norm(
     model.add(output, stream)
 }
 
-/// A layer with Llama's two norms.
+/// Builds a pre-norm layer, with Llama's names for the two norms.
 pub fn llama_layer(
     model: &mut Builder,
     mixer: &dyn Block,
@@ -106,7 +105,7 @@ impl Sandwich {
     }
 }
 
-/// The embedding, the layers, the final norm and the head, under Llama's names. Returns the logits.
+/// Builds the embedding, layers, final norm and head under Llama's names, and returns the logits.
 pub fn decoder(
     config: &Config,
     model: &mut Builder,

@@ -8,7 +8,7 @@ use super::blocks::{self, Attention, Bias, Mlp, QkNorm, Sandwich, gguf, mlx};
 use super::{Family, Wrapper};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, Header, rope_by_layer_type};
+use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec, rope_by_layer_type};
 use crate::engine::ports::mlx::{MlxConfig, MlxPort, Windows};
 use crate::engine::ports::serving::ServingPort;
 use crate::engine::spec::{Builder, Config, Norms, Rope, Scaling, Value};
@@ -124,7 +124,7 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     Ok(())
 }
 
-fn read_gguf(header: &Header) -> Result<serde_json::Value> {
+fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
     Ok(json!({
         "query_pre_attn_scalar": if header.layers == LAYERS_OF_27B { header.hidden / header.heads } else { header.head_dim },
         "rope_parameters": rope_by_layer_type(header.rope(), header.number("rope.freq_base_swa").unwrap_or(1e4)),

@@ -2,15 +2,15 @@
 
 use serde_json::{Value, json};
 
-use super::{Layer, read_experts, read_layers};
+use super::{DecoderLayer, read_experts, read_layers};
 use crate::engine::base::error::Result;
 use crate::engine::families::blocks::gguf;
 use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufSpec, Header, ROPE_DIVISORS, rope_by_layer_type};
+use crate::engine::ports::gguf::{GgufHeader, GgufSpec, ROPE_DIVISORS, rope_by_layer_type};
 use crate::engine::spec::{Config, Scaling};
 
 /// llama.cpp has one head size and one RoPE for each kind of layer.
-fn describe_attention(config: &Config, layers: &[Layer], spec: &mut GgufSpec) -> Result<()> {
+fn describe_attention(config: &Config, layers: &[DecoderLayer], spec: &mut GgufSpec) -> Result<()> {
     GgufSpec::assume(config, "attention_bias", false)?;
     let full = &layers[layers.len() - 1].attention;
     let sliding = layers.iter().find(|layer| layer.slides).map_or(full, |layer| &layer.attention);
@@ -91,7 +91,7 @@ pub fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     Ok(())
 }
 
-pub fn read(header: &Header) -> Result<Value> {
+pub fn read(header: &GgufHeader) -> Result<Value> {
     let layer_types = header.sliding_layers();
     let key_heads = header.by_layer("attention.head_count_kv");
     let sliding_head_dim = header.size("attention.key_length_swa");
@@ -100,7 +100,7 @@ pub fn read(header: &Header) -> Result<Value> {
         let own = json!({"head_dim": head_dim.unwrap_or(header.head_dim), "num_key_value_heads": key_heads[layer]});
         (layer.to_string(), own)
     };
-    // A pair that does not turn has a vast divisor.
+    // A pair that does not rotate has a huge divisor.
     let divisors = header.floats(ROPE_DIVISORS)?.unwrap_or(vec![1.0]);
     let turning = divisors.iter().filter(|&&divisor| divisor < 1e20).count() as f64;
     let share = (turning + 0.25) / divisors.len() as f64;
@@ -111,7 +111,7 @@ pub fn read(header: &Header) -> Result<Value> {
     Ok(json!({
         "per_layer_config": Value::Object((0..header.layers).map(of_layer).collect()),
         "layer_types": layer_types,
-        "rope_parameters": rope_by_layer_type(header.rope_with( full), header.number("rope.freq_base_swa").unwrap_or(1e4)),
+        "rope_parameters": rope_by_layer_type(header.rope_with(full), header.number("rope.freq_base_swa").unwrap_or(1e4)),
         "partial_rotary_factor": null,
         "attention_k_eq_v": first_full.is_some_and(|layer| header.tensor(&format!("blk.{layer}.attn_v.weight")).is_none()),
         "intermediate_size": widths[0],

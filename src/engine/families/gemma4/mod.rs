@@ -7,7 +7,7 @@ mod tower;
 
 use serde_json::json;
 
-use super::blocks::{self, Attention, Bias, Block, Experts, Mlp, QkNorm, Sandwich};
+use super::blocks::{self, Attention, Bias, Block, Mlp, QkNorm, RoutedExperts, Sandwich};
 use super::{Family, Wrapper};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Qkv, Runs};
@@ -42,17 +42,17 @@ fn defaults() -> serde_json::Value {
     })
 }
 
-struct Layer {
+struct DecoderLayer {
     slides: bool,
     attention: Attention,
     /// Whether the key projection serves as the values too.
     keys_are_values: bool,
-    /// The earlier layer whose keys and values it uses.
+    /// The layer reuses the keys and values of this earlier one.
     source: Option<usize>,
     mlp: Mlp,
 }
 
-/// A layer's own head size and number of key heads, which have two spellings.
+/// Applies a layer's own head size and number of key heads, which have two spellings.
 fn layer_config(config: &Config, layer: usize, slides: bool) -> Result<Config> {
     const KEY: &str = "per_layer_config";
     if !config.has(KEY) {
@@ -101,7 +101,7 @@ fn attention(config: &Config, slides: bool) -> Result<Attention> {
     })
 }
 
-fn read_layers(config: &Config) -> Result<Vec<Layer>> {
+fn read_layers(config: &Config) -> Result<Vec<DecoderLayer>> {
     const SHARED: &str = "num_kv_shared_layers";
     // With "vision", only the tokens of an image see each other.
     config.require("use_bidirectional_attention", "vision")?;
@@ -110,10 +110,10 @@ fn read_layers(config: &Config) -> Result<Vec<Layer>> {
     slides.iter_mut().rev().take(1).for_each(|slides| *slides = false);
     let first_shared = slides.len().saturating_sub(config.optional_size(SHARED)?.unwrap_or(0));
     let activation = blocks::activation(config, "hidden_activation")?;
-    let mut layers = Vec::<Layer>::new();
+    let mut layers = Vec::<DecoderLayer>::new();
     for (number, &slides) in slides.iter().enumerate() {
         let attention = attention(&layer_config(config, number, slides)?, slides)?;
-        let is_alike = |other: &Layer| {
+        let is_alike = |other: &DecoderLayer| {
             other.slides == slides && other.attention.head_dim == attention.head_dim
         };
         let source = || {
@@ -123,27 +123,27 @@ fn read_layers(config: &Config) -> Result<Vec<Layer>> {
         let widening = if source.is_some() && config.flag("use_double_wide_mlp")? { 2 } else { 1 };
         let mlp = Mlp::new("mlp", widening * config.size("intermediate_size")?, activation);
         let keys_are_values = !slides && config.flag("attention_k_eq_v")?;
-        layers.push(Layer { slides, attention, keys_are_values, source, mlp });
+        layers.push(DecoderLayer { slides, attention, keys_are_values, source, mlp });
     }
     Ok(layers)
 }
 
-fn read_experts(config: &Config) -> Result<Option<Experts>> {
+fn read_experts(config: &Config) -> Result<Option<RoutedExperts>> {
     if !config.flag("enable_moe_block")? {
         return Ok(None);
     }
     let activation = blocks::activation(config, "hidden_activation")?;
     let mlp = Mlp::new("experts", config.size("moe_intermediate_size")?, activation);
-    Experts::new(config, mlp, "num_experts", "top_k_experts").map(Some)
+    RoutedExperts::new(config, mlp, "num_experts", "top_k_experts").map(Some)
 }
 
-impl Layer {
+impl DecoderLayer {
     /// `earlier` holds each earlier layer's inputs to attention, and gains this one's.
     fn attend(&self, model: &mut Builder, input: Value, earlier: &mut Vec<Qkv<Value>>) -> Value {
         let attention = &self.attention;
         let queries =
             attention.project(model, Role::Query, "q_proj", input, attention.query_width());
-        let queries = attention.position(model, Role::QueryNorm, queries);
+        let queries = attention.norm_and_rope(model, Role::QueryNorm, queries);
         let inputs = if let Some(source) = self.source {
             for part in ["k_proj", "v_proj", "k_norm"] {
                 model.ignore(&format!("self_attn.{part}.weight"));
@@ -157,14 +157,19 @@ impl Layer {
                 attention.project(model, Role::Value, "v_proj", input, attention.key_width())
             };
             let values = model.rms_norm(values, attention.head_dim, None, model.norms.epsilon);
-            Qkv { queries, keys: attention.position(model, Role::KeyNorm, keys), values }
+            Qkv { queries, keys: attention.norm_and_rope(model, Role::KeyNorm, keys), values }
         };
         earlier.push(inputs);
         let attended = attention.attend(model, inputs, None);
         attention.output(model, attended)
     }
 
-    fn feed_forward(&self, model: &mut Builder, experts: Option<&Experts>, stream: Value) -> Value {
+    fn feed_forward(
+        &self,
+        model: &mut Builder,
+        experts: Option<&RoutedExperts>,
+        stream: Value,
+    ) -> Value {
         let input = Sandwich::FEED_FORWARD.open(model, stream);
         let mut output = self.mlp.build(model, input);
         if let Some(experts) = experts {
@@ -193,7 +198,7 @@ impl Layer {
     }
 }
 
-/// Every layer's own input, side by side: half from a table, and half from the embedding.
+/// Returns every layer's own input side by side, each a sum of a table row and a projected embedding.
 fn layer_inputs(
     config: &Config,
     model: &mut Builder,

@@ -53,7 +53,7 @@ const AUDIO_LAYER: &Modules = &[
     ("feed_forward2.post_layer_norm", "ffn_post_norm_1"),
     ("norm_out", "ln2"),
 ];
-/// llama.cpp asks for one, although this tower takes images of any size.
+/// llama.cpp asks for an image size, although this tower takes any.
 const NOMINAL_IMAGE_SIZE: usize = 224;
 const MEL_BINS: usize = 128;
 
@@ -106,8 +106,8 @@ fn convert_audio(towers: &mut Towers) -> Result<()> {
     });
     let config = towers.config("audio_config", defaults);
     let (hidden, layers) = (config.size("hidden_size")?, config.layer_count()?);
-    let (heads, kernel) =
-        (config.divisor_of("num_attention_heads", hidden)?, config.size("conv_kernel_size")?);
+    let heads = config.divisor_of("num_attention_heads", hidden)?;
+    let kernel = config.size("conv_kernel_size")?;
     towers.set("has_audio_encoder", true);
     towers.set("audio.projector_type", "gemma4a");
     towers.size("audio.projection_dim", towers.language.hidden);

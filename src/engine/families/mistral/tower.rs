@@ -66,10 +66,10 @@ pub fn convert(towers: &mut Towers) -> Result<()> {
     Ok(())
 }
 
-/// Its embedding, which llama.cpp's tower puts between the rows by itself.
+/// Returns the embedding of [`IMAGE_BREAK`], which llama.cpp itself puts between an image's rows.
 fn image_break(towers: &Towers) -> Result<Tensor> {
     let definition = tokenizer::definition(towers.side_files)?;
-    let added: Added =
+    let added: AddedTokens =
         definition.as_ref().map(side_files::read_json).transpose()?.unwrap_or_default();
     let token = added.added_tokens.iter().find(|token| token["content"] == IMAGE_BREAK);
     let id = token.and_then(|token| token["id"].as_u64());
@@ -82,6 +82,6 @@ fn image_break(towers: &Towers) -> Result<Tensor> {
 
 #[derive(Default, serde::Deserialize)]
 #[serde(default)]
-struct Added {
+struct AddedTokens {
     added_tokens: Vec<Value>,
 }

@@ -32,7 +32,7 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     describe_image_input(config, spec)
 }
 
-/// What llama.cpp needs to pair the file with a vision tower from elsewhere.
+/// Writes what llama.cpp needs to pair the file with a vision tower.
 pub fn describe_image_input(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let tapped = spec.file["vision_config"]["deepstack_visual_indexes"].as_array();
     spec.size("n_deepstack_layers", tapped.map_or(0, Vec::len));

@@ -20,7 +20,7 @@ const ENDS: &Modules = &[
     ("merger.linear_fc1", "mm.0"),
     ("merger.linear_fc2", "mm.2"),
 ];
-/// What feeds one of the tower's layers to one of the language model's first.
+/// A DeepStack merger feeds one of the tower's layers to one of the language model's first.
 const DEEPSTACK: &Modules = &[("norm", "norm"), ("linear_fc1", "fc1"), ("linear_fc2", "fc2")];
 
 pub fn convert(towers: &mut Towers) -> Result<()> {

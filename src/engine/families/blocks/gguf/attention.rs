@@ -1,6 +1,6 @@
 //! Attention's sizes, windows and row orders.
 
-use super::{assume_yarn_gain, assume_yarn_ramp, state_rope};
+use super::{assume_yarn_gain, assume_yarn_ramp, write_rope};
 use crate::engine::base::error::Result;
 use crate::engine::families::blocks::{Attention, LatentAttention};
 use crate::engine::ports::gguf::GgufSpec;
@@ -30,13 +30,13 @@ pub fn describe_attending_layers(attention: &Attention, attends: &[bool], spec: 
     spec.layer_sizes("attention.head_count_kv", attends.iter().map(key_heads));
 }
 
-/// For an architecture whose heads have to fill the hidden size exactly.
-pub fn assume_square(attention: &Attention, spec: &GgufSpec) -> Result<()> {
+/// Some of llama.cpp's architectures assume that `heads * head_dim` equals the hidden size.
+pub fn assume_full_width(attention: &Attention, spec: &GgufSpec) -> Result<()> {
     GgufSpec::ensure(attention.query_width() == spec.model.hidden, "head_dim")
 }
 
-/// For an architecture that rotates neighbouring rows of the queries and keys, and not the halves
-/// of a head.
+/// Permutes the rows of the queries and keys, for an architecture in which llama.cpp rotates
+/// neighbouring rows, and not the halves of a head.
 pub fn interleave_heads(head_dim: usize, spec: &mut GgufSpec) {
     let head_dim = head_dim as u64;
     spec.transform(&[Role::Query, Role::Key], |weight| {
@@ -44,7 +44,7 @@ pub fn interleave_heads(head_dim: usize, spec: &mut GgufSpec) {
     });
 }
 
-/// With a `period`, llama.cpp gives the last layer of each full attention, whatever the file says.
+/// With a `period`, llama.cpp gives every `period`th layer full attention, whatever the file says.
 pub fn describe_window(
     config: &Config,
     slides: &[bool],
@@ -69,7 +69,7 @@ pub fn describe_window(
     GgufSpec::ensure(is_periodic, "layer_types")
 }
 
-/// For an architecture in which llama.cpp has no sliding window.
+/// Families call this if llama.cpp has no sliding window in their architecture.
 pub fn warn_of_ignored_window(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let context = config.positions("max_position_embeddings")?;
     if let Some(window) =
@@ -124,5 +124,5 @@ pub fn describe_latent_attention(
     } else {
         GgufSpec::ensure(rope.scaling == Scaling::None, "rope_scaling")?;
     }
-    state_rope(&settings, rope, spec)
+    write_rope(&settings, rope, spec)
 }

@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use crate::engine::base::error::Result;
-use crate::engine::families::blocks::{Experts, Mixture, Mlp};
+use crate::engine::families::blocks::{Mixture, Mlp, RoutedExperts};
 use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufSpec, Header};
+use crate::engine::ports::gguf::{GgufHeader, GgufSpec};
 use crate::engine::spec::unsupported;
 
 const MAX_EXPERTS: usize = 1024;
@@ -17,13 +17,13 @@ pub fn assume_activation(mlp: &Mlp, key: &str, assumed: Unary) -> Result<()> {
     GgufSpec::ensure(mlp.activation == assumed, key)
 }
 
-/// For an architecture with SwiGLU.
+/// Assumes SwiGLU, and refuses any other activation.
 pub fn describe_mlp(mlp: &Mlp, spec: &mut GgufSpec) -> Result<()> {
     spec.size("feed_forward_length", mlp.width);
     assume_activation(mlp, "hidden_act", Unary::Silu)
 }
 
-pub fn describe_experts(experts: &Experts, spec: &mut GgufSpec) -> Result<()> {
+pub fn describe_experts(experts: &RoutedExperts, spec: &mut GgufSpec) -> Result<()> {
     if experts.count > MAX_EXPERTS {
         return Err(unsupported(format!(
             "llama.cpp takes at most {MAX_EXPERTS} experts in a layer"
@@ -35,7 +35,7 @@ pub fn describe_experts(experts: &Experts, spec: &mut GgufSpec) -> Result<()> {
     Ok(())
 }
 
-/// For an architecture that reads all settings of DeepSeek-V3's router.
+/// Writes all settings of DeepSeek-V3's router, for an architecture that reads them.
 pub fn describe_router(
     Mixture { experts, shared, .. }: &Mixture,
     spec: &mut GgufSpec,
@@ -58,7 +58,7 @@ pub fn describe_router(
 }
 
 /// Reads what [`describe_router`] writes.
-pub fn read_router(header: &Header) -> serde_json::Value {
+pub fn read_router(header: &GgufHeader) -> serde_json::Value {
     json!({
         "norm_topk_prob": header.size("expert_weights_norm") == Some(1),
         "routed_scaling_factor": header.number("expert_weights_scale").filter(|&scale| scale > 0.0).unwrap_or(1.0),

@@ -6,7 +6,7 @@ mod recurrent;
 mod rope;
 
 pub use attention::{
-    assume_square, describe_attending_layers, describe_attention, describe_latent_attention,
+    assume_full_width, describe_attending_layers, describe_attention, describe_latent_attention,
     describe_window, interleave_heads, warn_of_ignored_window,
 };
 pub use feed_forward::{
@@ -17,5 +17,5 @@ pub use recurrent::{
 };
 pub use rope::{
     Sections, assume_yarn_gain, assume_yarn_ramp, describe_partial_rope, describe_rope,
-    describe_sections, state_rope,
+    describe_sections, write_rope,
 };

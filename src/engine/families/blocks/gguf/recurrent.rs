@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::engine::base::error::Result;
 use crate::engine::families::blocks::{DeltaNet, Mamba2};
 use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufSpec, Header};
+use crate::engine::ports::gguf::{GgufHeader, GgufSpec};
 use crate::engine::spec::Role;
 use crate::engine::tensor::Transform;
 
@@ -44,7 +44,7 @@ pub fn tile_value_heads(net: &DeltaNet, spec: &mut GgufSpec) {
     }
 }
 
-/// What a family calls the settings of which llama.cpp assumes the usual value.
+/// A family has these names for the settings whose usual value llama.cpp assumes.
 pub struct Mamba2Keys {
     pub activation: &'static str,
     pub bias: &'static str,
@@ -77,7 +77,7 @@ pub fn describe_mamba2(mixer: &Mamba2, keys: &Mamba2Keys, spec: &mut GgufSpec) -
     Ok(())
 }
 
-pub fn read_delta_net(header: &Header) -> Result<serde_json::Value> {
+pub fn read_delta_net(header: &GgufHeader) -> Result<serde_json::Value> {
     let head_dim = header.size("ssm.state_size");
     Ok(json!({
         "linear_conv_kernel_dim": header.size("ssm.conv_kernel"),

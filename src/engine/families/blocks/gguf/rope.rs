@@ -6,17 +6,17 @@ use crate::engine::families::blocks::Attention;
 use crate::engine::ports::gguf::GgufSpec;
 use crate::engine::spec::{Config, Rope, Scaling, unsupported};
 
-/// For an architecture whose RoPE may be scaled linearly, or by YaRN with its usual settings.
+/// Accepts RoPE that is unscaled, scaled linearly, or scaled by YaRN with its usual settings.
 pub fn describe_rope(settings: &Config, attention: &Attention, spec: &mut GgufSpec) -> Result<()> {
     let Some(rope) = &attention.rope else { return Ok(()) };
     if let Scaling::Yarn { factor, .. } = rope.scaling {
         assume_yarn_gain(settings, rope, 1.0 + 0.1 * factor.max(1.0).ln())?;
         assume_yarn_ramp(settings)?;
     }
-    state_rope(settings, rope, spec)
+    write_rope(settings, rope, spec)
 }
 
-/// The same, for one that may rotate only a part of each head.
+/// Also writes how many columns of each head are rotated.
 pub fn describe_partial_rope(
     settings: &Config,
     attention: &Attention,
@@ -39,7 +39,7 @@ pub fn assume_yarn_ramp(settings: &Config) -> Result<()> {
 }
 
 /// The caller has checked those of YaRN's settings that its architecture does not read.
-pub fn state_rope(settings: &Config, rope: &Rope, spec: &mut GgufSpec) -> Result<()> {
+pub fn write_rope(settings: &Config, rope: &Rope, spec: &mut GgufSpec) -> Result<()> {
     spec.number("rope.freq_base", rope.theta);
     match rope.scaling {
         Scaling::None => {}
@@ -91,8 +91,8 @@ pub fn describe_sections(
     };
     GgufSpec::ensure(sections.iter().sum::<usize>() == pairs, KEY)?;
     if let Sections::Interleaved(_) = kind {
-        // llama.cpp does not turn a pair whose section is used up. In Qwen3-VL's releases that
-        // befalls two of the last three, which hardly turn anyway.
+        // llama.cpp does not rotate a pair whose section is used up. In Qwen3-VL's releases that
+        // affects two of the last three, which hardly rotate anyway.
         let turns = |pair: usize| pair / 3 < sections[pair % 3];
         GgufSpec::ensure((0..pairs.saturating_sub(3)).all(turns), KEY)?;
     }
