@@ -1,4 +1,4 @@
-//! Gives each tensor the type that does the least damage within a size.
+//! Gives each tensor the type that gives the least estimated loss within a size.
 
 use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
@@ -15,32 +15,32 @@ pub struct Budget {
     /// The size of the result if every unit takes its first choice.
     pub smallest: u64,
     units: Vec<Unit>,
-    /// All that it takes to finish the plan, once the choices are made.
-    unsettled: Plan,
+    /// This plan has no files yet. It is cloned and finished for each set of choices.
+    unfinished: Plan,
     target: Box<dyn Target>,
     options: Options,
 }
 
-/// Tensors that take the same choice. Each has the same list of them, smallest first.
+/// Tensors that must take the same scheme. All have the same list of choices, smallest first.
 struct Unit {
     members: Vec<usize>,
     bytes: Vec<u64>,
 }
 
-/// The tensors that a server fuses, and each other one by itself.
-fn families(tensors: &[PlannedTensor], target: &dyn Target) -> Vec<Vec<usize>> {
-    let mut families = BTreeMap::<_, Vec<_>>::new();
+/// Groups the tensors that a server fuses. Every other tensor forms a group by itself.
+fn fused_sets(tensors: &[PlannedTensor], target: &dyn Target) -> Vec<Vec<usize>> {
+    let mut fused_sets = BTreeMap::<_, Vec<_>>::new();
     for (index, planned) in tensors.iter().enumerate() {
         let key = target.budget_unit(planned);
         if key.is_some() || !planned.choices.is_empty() {
-            families.entry(key.ok_or(index)).or_default().push(index);
+            fused_sets.entry(key.ok_or(index)).or_default().push(index);
         }
     }
-    families.into_values().collect()
+    fused_sets.into_values().collect()
 }
 
 impl Unit {
-    /// Leaves the family the choices that all of it has. A member with a rule has only its scheme.
+    /// Keeps only the choices that all members have. A member with a rule has only that scheme.
     fn new(
         tensors: &mut [PlannedTensor],
         mut members: Vec<usize>,
@@ -72,18 +72,18 @@ impl Unit {
 }
 
 impl Budget {
-    /// The plan to show and to queue. If the budget cannot be met, that is the smallest one.
+    /// Returns the largest plan, to be shown and queued, or the smallest if the job is blocked.
     pub(super) fn plan(
-        mut unsettled: Plan,
+        mut unfinished: Plan,
         target: Box<dyn Target>,
         options: &Options,
         limit: u64,
     ) -> Result<Plan> {
-        let families = families(&unsettled.tensors, &*target).into_iter();
-        let units =
-            families.filter_map(|family| Unit::new(&mut unsettled.tensors, family, &*target));
-        let (units, options) = (units.collect(), options.clone());
-        let mut budget = Self { limit, smallest: 0, units, unsettled, target, options };
+        let fused_sets = fused_sets(&unfinished.tensors, &*target).into_iter();
+        let units = fused_sets.filter_map(|set| Unit::new(&mut unfinished.tensors, set, &*target));
+        let units = units.collect();
+        let options = options.clone();
+        let mut budget = Self { limit, smallest: 0, units, unfinished, target, options };
         let mut smallest = budget.with(&vec![0; budget.units.len()])?;
         budget.smallest = smallest.output_bytes();
         if budget.smallest > limit {
@@ -91,7 +91,7 @@ impl Budget {
                 "`target_bytes` is {limit}, and the smallest possible result with these options has {} bytes",
                 budget.smallest
             );
-            smallest.findings.block(Fault::BudgetTooSmall, message, Vec::new());
+            smallest.findings.block(Fault::BudgetTooSmall, message);
         }
         if smallest.findings.is_blocked() {
             return Ok(smallest);
@@ -105,23 +105,23 @@ impl Budget {
         self.options.smallest
     }
 
-    /// `damages` has a figure for each tensor's choices.
-    pub fn mixes(&self, damages: &[Vec<f64>]) -> Mixes<'_> {
+    /// `losses` has an estimated loss for each choice of each tensor.
+    pub fn mixes(&self, losses: &[Vec<f64>]) -> Mixes<'_> {
         let of_unit = |unit: &Unit| -> Vec<f64> {
-            let total = |choice: usize| unit.members.iter().map(|&m| damages[m][choice]).sum();
+            let total = |choice: usize| unit.members.iter().map(|&m| losses[m][choice]).sum();
             (0..unit.bytes.len()).map(total).collect()
         };
-        Mixes { budget: self, damages: self.units.iter().map(of_unit).collect() }
+        Mixes { budget: self, losses: self.units.iter().map(of_unit).collect() }
     }
 
-    /// Again and again makes the affordable change that spares the most damage for each byte.
-    fn spend(&self, mut spare: u64, damages: &[Vec<f64>]) -> Vec<usize> {
+    /// Greedily makes the affordable upgrade that saves the most loss per byte, until none is left.
+    fn spend(&self, mut spare: u64, losses: &[Vec<f64>]) -> Vec<usize> {
         let best_change = |unit: usize, from: usize, spare: u64| {
-            let (bytes, damages) = (&self.units[unit].bytes, &damages[unit]);
+            let (bytes, losses) = (&self.units[unit].bytes, &losses[unit]);
             let better = (from + 1..bytes.len())
-                .filter(|&to| bytes[to] - bytes[from] <= spare && damages[to] < damages[from]);
-            // Floats above zero order as their bits do.
-            let gain = |to: usize| (damages[from] - damages[to]) / (bytes[to] - bytes[from]) as f64;
+                .filter(|&to| bytes[to] - bytes[from] <= spare && losses[to] < losses[from]);
+            // Positive floats sort in the same order as their bits.
+            let gain = |to: usize| (losses[from] - losses[to]) / (bytes[to] - bytes[from]) as f64;
             better.map(|to| (gain(to).to_bits(), unit, to)).max()
         };
         let mut picks = vec![0; self.units.len()];
@@ -138,12 +138,12 @@ impl Budget {
     }
 
     fn with(&self, picks: &[usize]) -> Result<Plan> {
-        let mut plan = self.unsettled.clone();
+        let mut plan = self.unfinished.clone();
         for (unit, &pick) in self.units.iter().zip(picks) {
             for &member in &unit.members {
                 let planned = &mut plan.tensors[member];
                 match (&mut planned.action, &planned.choices[pick]) {
-                    // It keeps its importance.
+                    // Only the type changes, so that the recipe keeps its importance matrix.
                     (Action::Blocks(recipe), Action::Blocks(choice)) => recipe.kind = choice.kind,
                     (action, choice) => *action = choice.clone(),
                 }
@@ -151,26 +151,26 @@ impl Budget {
                 planned.output_bytes = self.target.tensor_bytes(&planned.tensor, &planned.action);
             }
         }
-        plan.settled(&*self.target, &self.options)
+        plan.finish(&*self.target, &self.options)
     }
 }
 
 /// The best mix of types for each size, from `smallest` bytes up.
 pub struct Mixes<'b> {
     pub budget: &'b Budget,
-    /// For each unit's choices.
-    damages: Vec<Vec<f64>>,
+    /// Holds the estimated loss of each choice of each unit.
+    losses: Vec<Vec<f64>>,
 }
 
 impl Mixes<'_> {
-    /// The plan with the least damage that fits.
+    /// Returns the plan with the least estimated loss that fits in `limit` bytes.
     pub fn fit(&self, limit: u64) -> Result<Plan> {
-        let Self { budget, damages } = self;
+        let Self { budget, losses } = self;
         // Headers and padding also vary with the types, which only a layout can tell.
         let mut reserve = 0;
         loop {
             let spare = (limit - budget.smallest).checked_sub(reserve);
-            let picks = spare.map_or(vec![0; damages.len()], |spare| budget.spend(spare, damages));
+            let picks = spare.map_or(vec![0; losses.len()], |spare| budget.spend(spare, losses));
             let plan = budget.with(&picks)?;
             match plan.output_bytes().saturating_sub(limit) {
                 0 => return plan.runnable(),
@@ -179,9 +179,9 @@ impl Mixes<'_> {
         }
     }
 
-    /// The estimated damage of that plan.
+    /// Returns the estimated loss of the best mix within `limit` bytes.
     pub fn damage(&self, limit: u64) -> f64 {
-        let picks = self.budget.spend(limit - self.budget.smallest, &self.damages);
-        picks.into_iter().zip(&self.damages).map(|(pick, damages)| damages[pick]).sum()
+        let picks = self.budget.spend(limit - self.budget.smallest, &self.losses);
+        picks.into_iter().zip(&self.losses).map(|(pick, losses)| losses[pick]).sum()
     }
 }

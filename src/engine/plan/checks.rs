@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use super::Plan;
 use crate::engine::base::error::{Fault, Result};
-use crate::engine::base::{Reason, Warning, names};
+use crate::engine::base::{Reason, names};
 use crate::engine::checkpoint::{Checkpoint, Quantization, has_only_floats};
 use crate::engine::options::Options;
 use crate::engine::recipe::{Action, PlannedTensor, names_where};
 
 const MAX_NAMED_IN_FOLDER: usize = 3;
 
-/// A hidden folder holds another tool's records and is not named. Several files of one folder are named as one.
+/// Skips hidden folders, which hold other tools' records. A folder of many files is one entry.
 fn worth_naming(paths: &[String]) -> Vec<String> {
     let mut folders = BTreeMap::<&str, Vec<&String>>::new();
     for path in paths {
@@ -29,7 +29,7 @@ fn worth_naming(paths: &[String]) -> Vec<String> {
     folders.into_iter().flat_map(name).collect()
 }
 
-/// What became of the tensors that could not take their scheme, as in `3 as q5_0 (1.20 MB, 5.50 bits a weight)`.
+/// Says what the tensors that could not take their scheme got, as in `3 as q5_0 (1.20 MB, …)`.
 fn outcomes<'a>(tensors: impl Iterator<Item = &'a PlannedTensor>) -> String {
     let mut kinds = BTreeMap::<_, [u64; 3]>::new();
     for planned in tensors {
@@ -47,7 +47,7 @@ fn outcomes<'a>(tensors: impl Iterator<Item = &'a PlannedTensor>) -> String {
     Vec::from_iter(kinds.into_iter().map(describe)).join(", ")
 }
 
-/// Refuses weights that are not yet the model. Whatever else a plan would find follows from that.
+/// Refuses an unmerged adapter or a foreign quantization, which would make other findings noise.
 pub(super) fn check_is_model(checkpoint: &Checkpoint) -> Result<()> {
     if let Some((fault, message)) = &checkpoint.unmergeable {
         return Err(fault.because(message.clone()));
@@ -71,25 +71,25 @@ pub(super) fn check_is_model(checkpoint: &Checkpoint) -> Result<()> {
 
 impl Plan {
     pub(super) fn check_input(&mut self, checkpoint: &Checkpoint, options: &Options) {
-        let stuck = names_where(&self.tensors, |planned| {
+        let already_quantized = names_where(&self.tensors, |planned| {
             planned.tensor.is_quantized()
                 && (planned.is_quantized() || matches!(planned.action, Action::Keep))
         });
         if let Quantization::Known(tool) = &checkpoint.quantization
-            && !stuck.is_empty()
+            && !already_quantized.is_empty()
         {
             let message = format!(
                 "the checkpoint is already quantized (by {tool}), so its quantized tensors can only be \
                  dropped or dequantized with scheme f32, f16 or bf16; to quantize, start from the original weights"
             );
-            self.findings.block(Fault::AlreadyQuantized, message, stuck);
+            self.findings.block_for(Fault::AlreadyQuantized, message, already_quantized);
         }
         if !checkpoint.state_keys.is_empty() {
             let keys = names::list(&checkpoint.state_keys);
             let message = format!(
                 "the file holds several state dicts: {keys}; choose one with `state_key`, or take all with `state_key=.`"
             );
-            self.findings.block(Fault::AmbiguousWeights, message, Vec::new());
+            self.findings.block(Fault::AmbiguousWeights, message);
         }
         let ignored = worth_naming(&checkpoint.ignored_files);
         if !ignored.is_empty() {
@@ -105,22 +105,17 @@ impl Plan {
         }
     }
 
-    /// `name` is what the user calls the model, which may be another than its adapter names.
+    /// Warns if `name`, which the user calls the model, differs from the base that its adapter names.
     pub fn check_name(&mut self, name: &str) {
-        self.findings
-            .warnings
-            .extend(self.adapter.as_ref().and_then(|it| it.warn_of_other_name(name)));
+        let warning = self.adapter.as_ref().and_then(|it| it.warn_of_other_name(name));
+        self.findings.warnings.extend(warning);
     }
 
     pub(super) fn check_actions(&mut self, options: &Options) {
         if !self.findings.is_blocked()
             && self.tensors.iter().all(|planned| matches!(planned.action, Action::Drop))
         {
-            self.findings.block(
-                Fault::NoWeights,
-                "every tensor would be dropped".into(),
-                Vec::new(),
-            );
+            self.findings.block(Fault::NoWeights, "every tensor would be dropped");
         }
         let falls_back = |planned: &PlannedTensor| planned.reason.is_some_and(Reason::is_fallback);
         let fallbacks = names_where(&self.tensors, falls_back);
@@ -135,11 +130,11 @@ impl Plan {
         if options.strict {
             let advice = "`strict` refuses that, so give them a rule or change the scheme";
             let message = format!("{problem}: {}; {advice}", names::list(&fallbacks));
-            self.findings.block(Fault::StrictFallback, message, fallbacks);
+            self.findings.block_for(Fault::StrictFallback, message, fallbacks);
         } else {
             let outcomes = outcomes(self.tensors.iter().filter(|planned| falls_back(planned)));
             let message = format!("{problem}. The result has {outcomes}");
-            self.findings.warnings.push(Warning::new("fallback", message, fallbacks));
+            self.findings.warn_of("fallback", message, fallbacks);
         }
     }
 

@@ -6,7 +6,7 @@ use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::{Reason, names};
 use crate::engine::options::{Options, RuleSet, Treatment};
 use crate::engine::recipe::{Action, Decision, Findings, PlannedTensor};
-use crate::engine::targets::{Target, not_numbers};
+use crate::engine::targets::{Target, why_not_floats};
 use crate::engine::tensor::Tensor;
 
 pub fn decide_all(
@@ -19,11 +19,11 @@ pub fn decide_all(
     target.prepare(&tensors, &rules);
     let plan = |(tensor, rule): (Tensor, Option<Treatment>)| {
         let (action, reason) = decide(target, &tensor, rule, options);
-        let is_open = options.budget().is_some()
+        let has_choices = options.budget().is_some()
             && rule.is_none()
             && tensor.unwanted.is_none()
-            && not_numbers(&tensor).is_none();
-        let choices = if is_open { target.choices(&tensor, &action) } else { Vec::new() };
+            && why_not_floats(&tensor).is_none();
+        let choices = if has_choices { target.choices(&tensor, &action) } else { Vec::new() };
         let output_bytes = target.tensor_bytes(&tensor, &action);
         PlannedTensor { tensor, action, reason, output_bytes, siblings: Vec::new(), choices }
     };
@@ -42,14 +42,14 @@ fn decide(
         _ if tensor.unwanted.is_some() => (Action::Drop, tensor.unwanted),
         Treatment::Drop => (Action::Drop, Some(Reason::Rule)),
         Treatment::Keep => target.keep(tensor),
-        Treatment::Scheme(scheme) => match not_numbers(tensor) {
+        Treatment::Scheme(scheme) => match why_not_floats(tensor) {
             Some(reason) => (Action::Keep, Some(reason)),
             None => target.decide(tensor, scheme, rule.is_some()),
         },
     }
 }
 
-/// What the first matching rule says of each tensor.
+/// Returns the treatment that the first matching rule gives each tensor.
 fn match_rules(
     target: &dyn Target,
     tensors: &[Tensor],
@@ -57,35 +57,32 @@ fn match_rules(
     findings: &mut Findings,
 ) -> Result<Vec<Option<Treatment>>> {
     let rules = RuleSet::compile(&options.rules)?;
-    let (mut matched, mut applied) =
-        (vec![false; options.rules.len()], vec![false; options.rules.len()]);
+    let mut matched = vec![false; options.rules.len()];
+    let mut applied = matched.clone();
     let mut treatments = Vec::with_capacity(tensors.len());
     let matching = |tensor: &Tensor| {
         let names = [tensor.name.as_str()].into_iter().chain(tensor.stored_name.as_deref());
         BTreeSet::from_iter(names.flat_map(|name| rules.matches(name)))
     };
-    let mut reaching = BTreeSet::new();
-    if !options.rules.is_empty() && tensors.iter().any(|tensor| target.stands_apart(tensor)) {
-        reaching.extend(
-            tensors.iter().filter(|tensor| !target.stands_apart(tensor)).flat_map(matching),
+    let mut broad_rules = BTreeSet::new();
+    if !options.rules.is_empty() && tensors.iter().any(|tensor| target.needs_explicit_rule(tensor))
+    {
+        broad_rules.extend(
+            tensors.iter().filter(|tensor| !target.needs_explicit_rule(tensor)).flat_map(matching),
         );
-        reaching.retain(|&rule| match options.rules[rule].scheme {
+        broad_rules.retain(|&rule| match options.rules[rule].scheme {
             Treatment::Scheme(scheme) => {
-                scheme.float().is_none() || target.stands_apart_from_casts()
+                scheme.float().is_none() || target.cast_needs_explicit_rule()
             }
             _ => false,
         });
     }
     for tensor in tensors {
         let mut matches = matching(tensor);
-        matches.retain(|rule| !(reaching.contains(rule) && target.stands_apart(tensor)));
+        matches.retain(|rule| !(broad_rules.contains(rule) && target.needs_explicit_rule(tensor)));
         matches.iter().for_each(|&rule| matched[rule] = true);
-        treatments.push(
-            matches
-                .first()
-                .inspect(|&&rule| applied[rule] = true)
-                .map(|&rule| options.rules[rule].scheme),
-        );
+        let first = matches.first().inspect(|&&rule| applied[rule] = true);
+        treatments.push(first.map(|&rule| options.rules[rule].scheme));
     }
     for (index, rule) in options.rules.iter().enumerate() {
         let rule = format!("`rules[{index}]` (`{}`)", names::excerpt(&rule.pattern));
@@ -94,12 +91,11 @@ fn match_rules(
             let message = format!(
                 "{rule} matches no tensor; a pattern has to match a whole name, such as `{example}`"
             );
-            findings.block(Fault::UnmatchedRule, message, Vec::new());
+            findings.block(Fault::UnmatchedRule, message);
         } else if !applied[index] {
-            findings.warn(
-                "shadowed_rule",
-                format!("{rule} has no effect, since earlier rules take all that it matches"),
-            );
+            let message =
+                format!("{rule} has no effect, since earlier rules take all that it matches");
+            findings.warn("shadowed_rule", message);
         }
     }
     Ok(treatments)

@@ -8,33 +8,33 @@ use crate::engine::model::{Model, PROBE_LENGTH, PROBE_SEQUENCES, batch_tokens};
 use crate::engine::recipe::{Action, PlannedTensor};
 use crate::engine::spec::{Layer, Op};
 
-/// How many mixes a search for the `smallest` usually makes before the one that it keeps.
+/// A search for the `smallest` result usually tries this many mixes before the one that it keeps.
 const USUAL_TRIALS: usize = 4;
-/// A backward pass takes about as long as so many forward passes.
+/// A backward pass takes about as long as this many forward passes.
 const GRADIENT_PASSES: f64 = 5.0;
-/// Calibration runs each layer about so many times, in the two models together.
+/// Calibration runs each layer about this many times, in the two models together.
 const CALIBRATION_PASSES: f64 = 2.5;
-/// Passing errors from row to row too makes rounding take so many times as long.
+/// Rounding takes this many times as long if errors pass from row to row too, as in YAQA.
 const TWO_SIDED_ROUNDING: f64 = 2.0;
 
-/// The seconds that one of each takes.
+/// Each field holds the seconds that one operation of its kind takes.
 struct Costs {
     multiply_add: f64,
     /// Evaluation keeps the precision of F32.
     exact_multiply_add: f64,
     /// Factoring, solving and GPTQ run at a lower rate than plain products.
     solver_multiply_add: f64,
-    /// A value that a step of the model makes, or a logit that is sampled or scored.
+    /// This is paid for each value that a step makes, and each logit that is sampled or scored.
     value: f64,
-    /// Starting a step, whatever its size.
+    /// This is paid for launching a step, whatever its size.
     step: f64,
-    /// A column that GPTQ rounds, whatever its length.
+    /// This is paid for each column that GPTQ rounds, whatever its length.
     column: f64,
-    /// A weight that is read once for each sampled position.
+    /// This is paid for each weight, at each sampled position.
     sampled_weight: f64,
-    /// A weight that is loaded, or copied to the result.
+    /// This is paid for each weight that is loaded, or copied to the result.
     moved_weight: f64,
-    /// A weight whose scale is searched: in a named scheme, in GGUF's blocks, and with a codebook.
+    /// The scale search costs this per weight: in a named scheme, in GGUF's blocks, with a codebook.
     searched_weight: [f64; 3],
 }
 
@@ -73,7 +73,7 @@ struct Estimator<'a> {
     model: &'a Model,
 }
 
-/// The values that a token's steps make in a layer, and the steps that a batch starts there.
+/// Counts the values that a layer computes for a token, and the steps that it launches for a batch.
 fn values_and_steps(layer: &Layer) -> [f64; 2] {
     let mut counts = [0.0; 2];
     for step in layer.steps.iter().filter(|step| !matches!(step.op, Op::Load(_))) {
@@ -89,7 +89,7 @@ fn values_and_steps(layer: &Layer) -> [f64; 2] {
 }
 
 impl Estimator<'_> {
-    /// The body's work on `tokens` in batches of `batch`, with products that cost `multiply_add`.
+    /// Estimates the seconds that the body takes for `tokens` in batches of `batch`.
     fn body(&self, tokens: usize, batch: usize, multiply_add: f64) -> f64 {
         let of_layer = |layer| {
             let [values, steps] = values_and_steps(layer);
@@ -130,7 +130,7 @@ impl Estimator<'_> {
         bodies * body + 2.0 * self.head(*tokens, cost)
     }
 
-    /// Without the search for scales.
+    /// The estimate leaves out the search for scales, which [`writing`] counts.
     fn calibration(&self, planned: &Calibrating, model: &PlannedModel, plan: &Plan) -> f64 {
         let (spec, costs) = (self.model.spec(), &self.costs);
         let routers = spec.steps().filter_map(|step| match &step.op {
@@ -173,7 +173,7 @@ fn writing(costs: &Costs, tensors: &[PlannedTensor]) -> f64 {
 }
 
 impl Plan {
-    /// The stages in order, each with its estimated seconds.
+    /// Returns the stages in order, each with its estimated seconds.
     pub fn schedule(&self) -> Vec<(Stage, f64)> {
         let costs = Costs::of(self.processor);
         let writing = writing(&costs, &self.tensors);

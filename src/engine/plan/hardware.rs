@@ -30,7 +30,7 @@ impl Processor {
 }
 
 impl Hardware {
-    /// For a plan that is made before a worker has taken the job, and whose memory is thus unknown.
+    /// Assumes unlimited memory, for a plan that is made before a worker has taken the job.
     pub fn any(processor: Processor) -> Self {
         Self { processor, free_bytes: u64::MAX }
     }

@@ -41,23 +41,21 @@ pub struct Plan {
     pub input_paths: Vec<String>,
     /// Whether the input has a model's settings, and is more than a file of tensors.
     pub has_config: bool,
-    /// The input's weight files, less `dropped_bytes`.
+    /// This is the size of the input's weight files, less `dropped_bytes`.
     pub original_bytes: u64,
     pub dropped_bytes: u64,
     pub limits: Limits,
-    /// What `auto` has come to, or else the job's own.
+    /// This is the job's effort, with `auto` resolved.
     pub effort: Effort,
     pub runtime: Option<Runtime>,
-    /// What the plan was made for.
     pub processor: Processor,
-    /// Whether an earlier result will have run the original for its evaluation. Only estimates heed it.
+    /// Whether an earlier result will already have evaluated the original. Only estimates use this.
     pub shares_evaluation: bool,
-    /// Says what adapter is merged in, if any.
     pub adapter: Option<MergedAdapter>,
     pub findings: Findings,
-    /// Present if the job runs the model.
+    /// This is present if the job runs the model.
     pub model: Option<Arc<PlannedModel>>,
-    /// Present until a run has chosen the types. Till then, each tensor is planned at its largest.
+    /// This is present until a run has chosen the types. Till then, each tensor has its largest type.
     pub budget: Option<Arc<Budget>>,
 }
 
@@ -69,7 +67,7 @@ impl Plan {
         }
     }
 
-    /// Takes `effort=auto` for a calibration.
+    /// Plans with the effort as given, and treats `effort=auto` as `calibrated`.
     fn as_asked(checkpoint: Checkpoint, options: &Options, hardware: Hardware) -> Result<Self> {
         let request = Arc::new(Request::new(checkpoint, options));
         let checkpoint = &request.checkpoint;
@@ -94,10 +92,9 @@ impl Plan {
             original_bytes: checkpoint.weight_bytes().saturating_sub(dropped_bytes),
             dropped_bytes: dropped_bytes + checkpoint.optimizer_file_bytes,
             limits: options.limits.clone(),
-            effort: if options.effort == Effort::Auto {
-                Effort::Calibrated
-            } else {
-                options.effort
+            effort: match options.effort {
+                Effort::Auto => Effort::Calibrated,
+                effort => effort,
             },
             runtime: options.runtime,
             processor: hardware.processor,
@@ -117,13 +114,13 @@ impl Plan {
             (Some(target), Some(limit)) if !plan.findings.is_blocked() => {
                 Budget::plan(plan, target, options, limit)
             }
-            (Some(target), _) => plan.settled(&*target, options),
+            (Some(target), _) => plan.finish(&*target, options),
         }
     }
 
     /// Checks the tensors' actions as a whole, and lays out the files.
-    fn settled(mut self, target: &dyn Target, options: &Options) -> Result<Self> {
-        self.object_to_format(options);
+    fn finish(mut self, target: &dyn Target, options: &Options) -> Result<Self> {
+        self.check_format(options);
         target.check(&self.tensors, &mut self.findings);
         self.check_runtime(options);
         self.check_actions(options);
@@ -134,7 +131,7 @@ impl Plan {
         Ok(self)
     }
 
-    /// The plan, or all of its blockers as one error.
+    /// Returns the plan, or all of its blockers as one error.
     pub fn runnable(self) -> Result<Self> {
         let Some(first) = self.findings.blockers.first() else { return Ok(self) };
         let messages: Vec<_> =
@@ -142,35 +139,36 @@ impl Plan {
         Err(first.code.because(messages.join(". Also, ")))
     }
 
-    /// A size, or the budget if that is less.
+    /// Caps a size at the budget, if there is one.
     pub fn bounded(&self, bytes: u64) -> u64 {
         self.budget.as_ref().map_or(bytes, |budget| bytes.min(budget.limit))
     }
 
-    /// The size of the result's weight files.
+    /// Returns the size of the result's weight files.
     pub fn output_bytes(&self) -> u64 {
         let weights = self.files.iter().filter(|file| !file.tensors.is_empty());
         self.bounded(weights.map(OutputFile::bytes).sum())
     }
 
-    /// The room that all the result's files take.
+    /// Returns the size of all the result's files.
     pub fn file_bytes(&self) -> u64 {
         let others = self.files.iter().filter(|file| file.tensors.is_empty());
         self.output_bytes() + others.map(OutputFile::bytes).sum::<u64>()
     }
 
-    /// The room that a run needs besides: calibrated tensors wait on disk for their turn. The plainly
-    /// rounded files take that room afterwards. The trials of `smallest` take the room of the result.
+    /// Returns the scratch space that a run needs. Calibrated tensors wait there for their writer,
+    /// and the plainly rounded baseline reuses it. The trials of `smallest` use the result's own
+    /// space.
     pub fn scratch_bytes(&self) -> u64 {
         self.calibrating().filter(|it| it.rounds_weights).map_or(0, |_| self.output_bytes())
     }
 
-    /// The KL divergence that the smallest mix has to hold, if the job is to search for that.
+    /// Returns the KL divergence that the smallest mix has to hold, if the job is to search for that.
     pub fn searched_limit(&self) -> Option<f64> {
         self.budget.as_ref().filter(|budget| budget.searches()).and(self.limits.max_kl_divergence)
     }
 
-    /// The same types, as a job without calibration would round them.
+    /// Returns a plan with the same types, as a job without calibration would round them.
     pub fn rounded_plainly(&self) -> Self {
         let mut plain = self.clone();
         let tables = self.model.iter().flat_map(|model| {
@@ -181,13 +179,13 @@ impl Plan {
             if let Action::Quantize(recipe) = &mut plain.tensors[index].action
                 && recipe.layout.minimum
             {
-                presets::protect(Arc::make_mut(recipe), false);
+                presets::adapt_to_logits(Arc::make_mut(recipe), false);
             }
         }
         plain
     }
 
-    /// What a calibrated result depends on, besides the job's input and options. `device` is its kind.
+    /// Returns what a calibrated result depends on besides its input and options. `device` is a kind.
     pub fn calibration_key(&self, device: &str) -> Option<String> {
         let Calibrating { wanted_tokens, rounds_weights, .. } = self.calibrating()?;
         Some(format!("{wanted_tokens} tokens on {device}, rounding weights: {rounds_weights}"))

@@ -14,21 +14,21 @@ use crate::engine::recipe::{Action, Findings, PlannedTensor};
 use crate::engine::spec::{ModelSpec, Place};
 use crate::engine::targets::{Request, Target};
 
-/// A text with under half of these tokens is short, unless the job wants no more.
+/// A text is short if it has under half of this many tokens, and under half of those wanted.
 const SHORT_TEXT: usize = 16_384;
 
 pub struct PlannedModel {
     pub original: Model,
-    /// For each of the model's weights.
-    pub stored: Vec<Stored>,
+    /// Each of the model's weights has an entry, at its `WeightId`.
+    pub stored: Vec<StoredWeight>,
     pub calibration: Option<Calibrating>,
     pub evaluation: Option<Evaluating>,
     pub memory_bytes: u64,
 }
 
 /// Where the result has a weight.
-pub struct Stored {
-    /// Of its tensor in the plan.
+pub struct StoredWeight {
+    /// This is the position of the weight's tensor in the plan.
     pub index: usize,
     pub place: Place,
 }
@@ -67,7 +67,7 @@ impl PlannedModel {
         Ok(planned)
     }
 
-    /// The calibration, if it rounds the weights.
+    /// Returns the calibration, if it rounds the weights.
     pub fn rounding(&self) -> Option<&Calibrating> {
         self.calibration.as_ref().filter(|planned| planned.rounds_weights)
     }
@@ -141,14 +141,18 @@ impl PlannedModel {
     }
 
     /// A format may store either of a tied pair, and leave out the other.
-    fn find_stored(&self, target: &dyn Target, tensors: &[PlannedTensor]) -> Result<Vec<Stored>> {
+    fn find_stored(
+        &self,
+        target: &dyn Target,
+        tensors: &[PlannedTensor],
+    ) -> Result<Vec<StoredWeight>> {
         let is_kept = |planned: &PlannedTensor| {
             planned.is_written() || planned.reason == Some(Reason::InMetadata)
         };
         let written = tensors.iter().enumerate().filter(|(_, planned)| is_kept(planned));
         let by_name: HashMap<_, _> = written.map(|(index, p)| (&p.tensor.name, index)).collect();
         let find = |place: &Place| {
-            Some(Stored { index: *by_name.get(&place.tensor)?, place: place.clone() })
+            Some(StoredWeight { index: *by_name.get(&place.tensor)?, place: place.clone() })
         };
         let spec = self.original.spec();
         let places = Vec::from_iter((0..spec.weights.len()).map(|id| target.place(spec, id)));
@@ -169,7 +173,8 @@ impl PlannedModel {
             .because(format!("the model cannot run without {missing}, which the rules drop")))
     }
 
-    /// The model that the written files hold. Integers are never changed, but may be no tensors there.
+    /// Returns the model that the written files hold. Integer weights come from the original, since
+    /// they never change, and a format may store them as metadata.
     pub fn result(&self, written: &Checkpoint) -> Result<Model> {
         let integers = self.original.weights.iter().filter(|weight| weight.dtype == Dtype::I64);
         let tensors = Vec::from_iter(integers.chain(&written.tensors).cloned());

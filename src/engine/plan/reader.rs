@@ -12,29 +12,31 @@ use crate::engine::scheme::{BlockType, VECTOR};
 use crate::engine::spec::WeightId;
 use crate::engine::tensor::{FloatReader, Tensor, Transform};
 
-/// A whole tensor, or one expert of a stack. However it is stored, calibration sees it as a matrix
-/// of outputs by inputs.
+/// A matrix that calibration rounds: a whole tensor, or one expert of a stack. However it is
+/// stored, calibration sees it as outputs by inputs.
 pub struct Reader {
-    /// Its place in the plan.
+    /// This is the tensor's position in the plan.
     pub tensor: usize,
-    /// Counted through all axes but the last.
+    /// Rows are counted through all axes but the last.
     pub rows: Range<u64>,
     pub columns: Columns,
     pub has_codebook: bool,
     shape: Vec<u64>,
-    /// The weights that it holds, each with the steps that take it out.
+    /// The matrix holds these weights, each with the steps that extract it.
     weights: Vec<(WeightId, Vec<Transform>)>,
 }
 
 impl Reader {
-    /// How many rows it has as a matrix with so many inputs.
+    /// Returns the number of rows, given the number of inputs.
     pub fn height(&self, inputs: usize) -> usize {
         self.shape.iter().product::<u64>() as usize / inputs
     }
 
-    /// For each of its weights, which of the reader's outputs each row makes.
+    /// Maps each row of each weight to the output of this matrix that it computes.
     pub fn outputs(&self) -> Result<Vec<(WeightId, Vec<u32>)>> {
-        let [.., height, cols] = self.shape[..] else { unreachable!("a reader is a matrix") };
+        let [.., height, cols] = self.shape[..] else {
+            unreachable!("a calibrated matrix has two axes")
+        };
         let numbers = OutputNumbers {
             elements: self.shape.iter().product(),
             cols,
@@ -53,7 +55,7 @@ impl Reader {
     }
 }
 
-/// In place of each of a reader's stored values, the number of the output that it adds to.
+/// A virtual tensor that holds, in place of each stored value, the number of the output it adds to.
 struct OutputNumbers {
     elements: u64,
     cols: u64,
@@ -80,14 +82,14 @@ impl Source for OutputNumbers {
 #[derive(PartialEq)]
 pub enum Columns {
     Same,
-    /// For each of the input's columns, the stored one.
+    /// Each entry is the stored position of one of the input's columns.
     Permuted(Arc<[u32]>),
     /// The input's columns are the stored rows.
     Transposed,
 }
 
 impl Columns {
-    /// `steps` make a weight of a tensor of this shape.
+    /// `steps` extract a weight from a tensor of this shape.
     pub fn of(steps: &[Transform], shape: &[u64]) -> Self {
         let mut shape = shape.to_vec();
         for step in steps {
@@ -102,7 +104,7 @@ impl Columns {
         Self::Same
     }
 
-    /// Whether each stored vector is one of the input's.
+    /// Whether the stored order keeps each codebook vector's columns together and in order.
     fn keeps_vectors_whole(&self) -> bool {
         let is_whole = |vector: &[u32]| {
             let first = vector[0] - vector[0] % VECTOR as u32;
@@ -115,7 +117,7 @@ impl Columns {
         }
     }
 
-    /// A figure for each stored column, from one for each of the input's. Empty if transposed.
+    /// Reorders one figure per input column into the stored order. Returns none if transposed.
     pub fn stored(&self, figures: &[f32]) -> Vec<f32> {
         match self {
             Self::Transposed => Vec::new(),
@@ -156,7 +158,7 @@ fn transposed<T: Copy>(matrix: &[T], cols: usize) -> Vec<T> {
 }
 
 impl PlannedModel {
-    /// For each of the spec's inputs, its readers whose scales the plan would search.
+    /// Returns, for each of the spec's inputs, the matrices that multiply it and can be calibrated.
     pub fn readers(&self, tensors: &[PlannedTensor]) -> Vec<Vec<Reader>> {
         let of_input = |weights: &[WeightId]| {
             let mut readers = Vec::<Reader>::new();
@@ -174,8 +176,8 @@ impl PlannedModel {
         self.original.spec().inputs.iter().map(|input| of_input(&input.readers)).collect()
     }
 
-    /// `None` if the weight is not searched, if its blocks straddle the matrices of a stack, or if
-    /// its codebook's vectors are none of the input's.
+    /// Returns `None` if the weight's scales are not searched, if its blocks straddle the experts
+    /// of a stack, or if the stored order breaks up its codebook's vectors.
     pub(super) fn reader(&self, weight: WeightId, tensors: &[PlannedTensor]) -> Option<Reader> {
         let stored = &self.stored[weight];
         let PlannedTensor { tensor, action, .. } = &tensors[stored.index];
@@ -185,7 +187,7 @@ impl PlannedModel {
         let has_codebook =
             matches!(action, Action::Blocks(recipe) if recipe.kind.codebook().is_some());
         match action {
-            // It has no error to make up for.
+            // The source's MXFP4 codes are copied, so there is no error to compensate.
             Action::Blocks(recipe) if recipe.kind == BlockType::Mxfp4 && tensor.is_mxfp4() => {
                 return None;
             }

@@ -22,7 +22,7 @@ pub struct RuntimeFit {
 }
 
 impl RuntimeFit {
-    /// The names of those that load it, for people.
+    /// Lists the names of the runtimes that load the result, for a message.
     pub fn loading(all: &[Self]) -> String {
         let names =
             Vec::from_iter(all.iter().filter(|fit| fit.loads).map(|fit| fit.runtime.name()));
@@ -30,7 +30,7 @@ impl RuntimeFit {
     }
 }
 
-/// `quantd::load` widens the first three.
+/// candle lacks BOOL, I8 and U16, but `quantd::load` widens them.
 fn suits_candle(planned: &PlannedTensor) -> bool {
     let dtype = planned.tensor.dtype;
     !matches!(planned.action, Action::Keep)
@@ -39,28 +39,28 @@ fn suits_candle(planned: &PlannedTensor) -> bool {
 }
 
 impl Plan {
-    /// Comes before the format's own objections, which matter only to those that read it.
-    pub(super) fn object_to_format(&mut self, Options { format, .. }: &Options) {
+    /// This runs before the target's own checks, since only a runtime's first reason is kept.
+    pub(super) fn check_format(&mut self, Options { format, .. }: &Options) {
         for &runtime in Runtime::ALL.iter().filter(|runtime| !runtime.formats().contains(format)) {
             let own = runtime.formats()[0];
             let reason = format!(
                 "it does not read format={format}; use format={own} and one of its schemes"
             );
-            self.findings.object(&[runtime], &reason);
+            self.findings.mark_unsupported(runtime, &reason);
         }
         if let Some(planned) = self.tensors.iter().find(|planned| !suits_candle(planned)) {
             let (dtype, name) = (planned.tensor.dtype, names::excerpt(&planned.tensor.name));
             self.findings
-                .object(&[Runtime::Candle], &format!("it has no type {dtype} for `{name}`"));
+                .mark_unsupported(Runtime::Candle, &format!("it has no type {dtype} for `{name}`"));
         }
     }
 
     pub(super) fn check_runtime(&mut self, options: &Options) {
-        let objection =
+        let unsupported =
             options.runtime.and_then(|runtime| self.findings.objections.get_key_value(&runtime));
-        if let Some((runtime, reason)) = objection {
+        if let Some((runtime, reason)) = unsupported {
             let message = format!("the result would not suit {runtime}: {reason}");
-            self.findings.block(Fault::UnsupportedRuntime, message, Vec::new());
+            self.findings.block(Fault::UnsupportedRuntime, message);
         }
     }
 

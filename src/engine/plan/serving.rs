@@ -20,7 +20,7 @@ impl Plan {
         }
     }
 
-    /// How a server rounds each activation, given the scales that were `written`.
+    /// Returns how a server rounds each activation, given the scales that were `written`.
     pub fn activation_formats(
         &self,
         written: &Checkpoint,

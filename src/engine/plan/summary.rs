@@ -71,7 +71,7 @@ pub struct TensorFate {
 }
 
 impl TensorFate {
-    /// Its scheme or else its action, with any reason, as in `kept (one_dimensional)`.
+    /// Returns the scheme or else the action, with any reason, as in `kept (one_dimensional)`.
     pub fn outcome(&self) -> String {
         let what = self.scheme.as_ref().unwrap_or(&self.action);
         self.reason.as_ref().map_or_else(|| what.clone(), |reason| format!("{what} ({reason})"))

@@ -17,33 +17,32 @@ use crate::engine::spec::{ModelSpec, unsupported};
 const MAX_SAMPLED_PARAMETERS: u64 = 2_000_000_000;
 const CALIBRATION_LENGTH: usize = 256;
 const EVALUATION_LENGTH: usize = 512;
-/// The tokens of a calibration on a GPU or with `effort=best`, and of any other.
+/// A calibration runs many tokens on a GPU or with `effort=best`, and otherwise few.
 const MANY_TOKENS: usize = 131_072;
 const FEW_TOKENS: usize = 16_384;
-/// On a CPU, `effort=auto` takes at most this many tokens times weights that a token meets, and at
-/// least this many tokens.
+/// On a CPU, `effort=auto` keeps the product of tokens and active weights within this.
 const CPU_TOKEN_WEIGHTS: u64 = 1 << 45;
 const LEAST_CPU_TOKENS: usize = 2048;
-/// The sequences that a calibration is checked on have a position for so many of its tokens.
+/// The check of a calibration gets one position per sequence for this many calibration tokens.
 const TOKENS_PER_CHECKED_POSITION: usize = 64;
-/// A model with no tokenizer writes so many sequences to be evaluated on.
+/// A model with no tokenizer samples this many sequences to be evaluated on.
 const SAMPLED_SEQUENCES: usize = 64;
 
 pub struct Calibrating {
     pub source: CalibrationText,
-    /// `None` if the model is to write it.
+    /// This is `None` if the model is to sample the text.
     pub text: Option<Sequences>,
     pub data_set: Option<DataSetUsed>,
-    /// Present if it is to write conversations too.
+    /// This is present if the model is to sample conversations too.
     pub turns: Option<Turns>,
-    /// What the tokenizer puts before every text.
+    /// The tokenizer puts this token before every text.
     pub prefix: Option<u32>,
     /// A user's text may have fewer `tokens` than are wanted.
     pub wanted_tokens: usize,
     pub tokens: usize,
-    /// Of a sequence, at most.
+    /// No sequence has more tokens than this.
     pub length: usize,
-    /// Otherwise the text only gives activations their scales.
+    /// If this is false, the text only serves to find the scales of activations.
     pub rounds_weights: bool,
     pub measures_activations: bool,
     /// Whether a backward pass comes first.
@@ -51,7 +50,7 @@ pub struct Calibrating {
     pub safeguards: Safeguards,
 }
 
-/// Every job has both. Tests turn them off, to show what the other guards achieve by themselves.
+/// Every job has both safeguards. Tests turn them off, to show what the others achieve alone.
 #[derive(Clone, Copy)]
 pub struct Safeguards {
     pub weighs_tokens: bool,
@@ -59,12 +58,12 @@ pub struct Safeguards {
 }
 
 pub struct Evaluating {
-    /// `None` if the model is to write it, for lack of a tokenizer.
+    /// This is `None` if the model is to sample the text, for lack of a tokenizer.
     pub text: Option<Sequences>,
     /// The report's name for the text.
     pub source: &'static str,
     pub data_set: Option<DataSetUsed>,
-    /// They say what the text lacks of a data set.
+    /// These warnings say what was left out of a data set.
     pub warnings: Vec<Warning>,
     pub tokens: usize,
     pub length: usize,
@@ -99,7 +98,7 @@ impl Evaluating {
     }
 }
 
-/// What the job asks for. Otherwise `usual`, or less for a model whose layers never look so far back.
+/// Returns the job's `sequence_length`, or else `usual`, capped by the model's window and context.
 fn sequence_length(spec: &ModelSpec, options: &Options, usual: usize) -> Result<usize> {
     if let Some(asked) = options.sequence_length.map(|asked| asked as usize) {
         let too_long =
@@ -113,7 +112,7 @@ fn sequence_length(spec: &ModelSpec, options: &Options, usual: usize) -> Result<
     Ok(spec.widest_window().unwrap_or(usual).clamp(MIN_LENGTH, usual).min(spec.max_length))
 }
 
-/// The tokens of a job that names no number. They follow from the model and the kind of device alone.
+/// Returns the default number of calibration tokens, which depends on no free memory or thread count.
 fn usual_tokens(active_weights: u64, effort: Effort, processor: Processor) -> usize {
     match (effort, processor) {
         (Effort::Best, _) | (Effort::Auto | Effort::Calibrated, Processor::Gpu) => MANY_TOKENS,
@@ -134,7 +133,6 @@ fn unless_unusable<T>(result: Result<T>) -> Result<Option<T>> {
 }
 
 impl<'a> Texts<'a> {
-    /// `files` have the tokenizer.
     pub fn new(model: &'a Model, options: &'a Options, files: &'a [InputFile]) -> Self {
         let tokenizer = Tokenizer::new(files, model.spec());
         Self { model, options, files, tokenizer, turns: Default::default() }
@@ -144,7 +142,7 @@ impl<'a> Texts<'a> {
         self.tokenizer.as_ref().map_err(Error::repeat)
     }
 
-    /// For sequences of `length` tokens. `None` if the model has no chat template.
+    /// Returns the chat turns for sequences of `length` tokens, or `None` without a chat template.
     fn turns(&self, length: usize) -> Result<Option<Turns>> {
         let turns = self.turns.get_or_init(|| {
             let turns = |template| Turns::new(&template, self.tokenizer()?);
@@ -235,7 +233,7 @@ impl<'a> Texts<'a> {
         })
     }
 
-    /// The evaluation that the user has asked for.
+    /// Plans the evaluation that the user has asked for.
     pub fn evaluating(&self) -> Result<Evaluating> {
         let length = sequence_length(self.model.spec(), self.options, EVALUATION_LENGTH)?;
         let Some(Text(text)) = &self.options.evaluation_text else {
@@ -246,7 +244,7 @@ impl<'a> Texts<'a> {
         Ok(Evaluating { data_set: used, warnings, ..Evaluating::on(text, "own") })
     }
 
-    /// The evaluation that ends every calibration. A short calibration gets a short one.
+    /// Plans the evaluation that ends every calibration. A short calibration gets a short one.
     pub fn checking(&self, calibrating: &Calibrating) -> Result<Evaluating> {
         let length = (calibrating.wanted_tokens / TOKENS_PER_CHECKED_POSITION)
             .clamp(PASSAGE_TOKENS / 4, PASSAGE_TOKENS)

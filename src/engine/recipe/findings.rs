@@ -21,11 +21,10 @@ pub struct Blocker {
 #[derive(Clone, Default)]
 pub struct Findings {
     pub warnings: Vec<Warning>,
-    /// Everything that stands in the job's way.
     pub blockers: Vec<Blocker>,
-    /// The first reason why each runtime would not load the result right.
+    /// Holds the first reason why each runtime would not load the result correctly.
     pub objections: BTreeMap<Runtime, String>,
-    /// For compressed-tensors, the numbers of GPUs that the result can be split among.
+    /// A compressed-tensors result can be split among these numbers of GPUs.
     pub tensor_parallel_sizes: Option<Vec<u64>>,
 }
 
@@ -34,20 +33,26 @@ impl Findings {
         self.warnings.push(Warning::new(code, message, Vec::new()));
     }
 
-    /// Says nothing if there are no such tensors.
+    /// Adds a warning only if `tensors` is not empty.
     pub fn warn_of(&mut self, code: &str, message: impl Into<String>, tensors: Vec<String>) {
         if !tensors.is_empty() {
             self.warnings.push(Warning::new(code, message, tensors));
         }
     }
 
-    pub fn object(&mut self, runtimes: &[Runtime], reason: &str) {
-        for &runtime in runtimes {
-            self.objections.entry(runtime).or_insert_with(|| reason.to_owned());
-        }
+    pub fn mark_unsupported(&mut self, runtime: Runtime, reason: &str) {
+        self.objections.entry(runtime).or_insert_with(|| reason.to_owned());
     }
 
-    pub fn block(&mut self, code: Fault, message: String, tensors: Vec<String>) {
+    pub fn mark_all_unsupported(&mut self, runtimes: &[Runtime], reason: &str) {
+        runtimes.iter().for_each(|&runtime| self.mark_unsupported(runtime, reason));
+    }
+
+    pub fn block(&mut self, code: Fault, message: impl Into<String>) {
+        self.block_for(code, message.into(), Vec::new());
+    }
+
+    pub fn block_for(&mut self, code: Fault, message: String, tensors: Vec<String>) {
         self.blockers.push(Blocker { code, message, tensors });
     }
 
@@ -59,7 +64,7 @@ impl Findings {
     pub fn unless_blocked<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
         let Err(Error::Input { fault, message }) = result else { return result.map(Some) };
         if self.blockers.iter().all(|known| known.message != message) {
-            self.block(fault, message, Vec::new());
+            self.block(fault, message);
         }
         Ok(None)
     }

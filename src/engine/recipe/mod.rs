@@ -25,7 +25,7 @@ pub struct Recipe {
     pub scheme: Scheme,
     pub layout: Layout,
     pub method: Method,
-    /// Burn tells one scale for the tensor from one block that happens to cover it.
+    /// Burn distinguishes a per-tensor scale from one block that happens to cover the tensor.
     pub per_tensor: bool,
 }
 
@@ -41,11 +41,11 @@ pub struct BlockRecipe {
 pub enum Action {
     Keep,
     Drop,
-    /// Stored once, under the name of the tensor whose storage it shares.
+    /// The tensor is stored once, under the name of the tensor whose storage it shares.
     Tie,
     Quantize(Arc<Recipe>),
     Blocks(BlockRecipe),
-    /// Dequantize or cast.
+    /// The tensor is dequantized or cast.
     Convert(FloatType),
 }
 
@@ -58,9 +58,9 @@ pub struct PlannedTensor {
     pub action: Action,
     pub reason: Option<Reason>,
     pub output_bytes: u64,
-    /// The plan's tensors that share its global scale, itself included. Empty if none does.
+    /// The tensors at these positions, this one included, share a global scale. It may be empty.
     pub siblings: Vec<usize>,
-    /// The actions that `target_bytes` chooses among. Empty if there is no choice.
+    /// `target_bytes` chooses among these actions. The list is empty if there is no choice.
     pub choices: Vec<Action>,
 }
 
@@ -115,7 +115,7 @@ impl PlannedTensor {
 pub struct OutputFile {
     pub path: String,
     pub pieces: Vec<Piece>,
-    /// The plan's tensors that it holds. Empty for a side file.
+    /// The file holds these of the plan's tensors. The range is empty for a side file.
     pub tensors: Range<usize>,
 }
 

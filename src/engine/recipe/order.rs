@@ -70,7 +70,7 @@ impl Order {
         across.chain(pairs().map(|(axis, &len)| Axis { len, ..*axis })).collect()
     }
 
-    /// Reads codes that the kernels wrote one to a byte in the order in which they are stored.
+    /// Returns the axes that put the kernels' codes, written one to a byte, into their stored order.
     pub fn stored_axes(self, layout: &Layout) -> Vec<Axis> {
         if let Self::Tiles(_) = self {
             return layout.swapped(Axis::row_major(&layout.shape));

@@ -11,7 +11,7 @@ pub const DEFAULT_GROUPS: [u64; 3] = [128, 64, 32];
 
 pub struct Fit {
     pub recipe: Recipe,
-    /// The format cannot express the scheme's block, so it has another.
+    /// Whether the block was changed, because the format cannot express the scheme's own.
     pub adjusted: bool,
 }
 
@@ -19,7 +19,7 @@ pub struct Fit {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Grouping {
     Row,
-    /// The largest default group that divides the row.
+    /// The group is the largest of [`DEFAULT_GROUPS`] that divides the row.
     Default,
     Fixed {
         rows: u64,
@@ -66,8 +66,8 @@ pub fn value_bits(scheme: Scheme, options: &Options) -> u32 {
     preset(scheme, options).map_or(custom, |preset| preset.value).bits()
 }
 
-/// `None` if the scheme does not fit the tensor's shape, which has two axes or more. A named scheme
-/// takes it for a `matrix`, and `adapt` makes that recipe one that the format can hold.
+/// Returns `None` if the scheme does not fit the tensor, which has two axes or more. A named scheme
+/// treats it as having the shape `matrix`, and `adapt` fits that recipe to the format.
 pub fn fit(
     scheme: Scheme,
     tensor: &Tensor,
@@ -86,12 +86,12 @@ pub fn fit(
     can_run.then_some(fit)
 }
 
-/// A tensor's first axis, by all the others.
+/// Flattens all axes but the first.
 pub fn matrix_shape(tensor: &Tensor) -> [u64; 2] {
     [tensor.shape[0], tensor.elements() / tensor.shape[0]]
 }
 
-/// `None` for a scheme that has no preset.
+/// Returns `None` for a scheme that has no preset.
 pub fn named(scheme: Scheme, shape: [u64; 2], options: &Options) -> Option<(Recipe, Grouping)> {
     let Preset { value, grouping, scale, rule } = preset(scheme, options)?;
     let block = match grouping {
@@ -115,9 +115,9 @@ pub fn named(scheme: Scheme, shape: [u64; 2], options: &Options) -> Option<(Reci
 
 /// Adapts int8 to an embedding or a head, whose logits magnify the error of a few columns.
 ///
-/// On gpt2, short groups more than halve the harm for an eighth of a bit. Searching scales lowers
+/// On gpt2, short groups more than halve the loss for an eighth of a bit. Searching scales lowers
 /// squared error there and yet raises the perplexity.
-pub fn protect(Recipe { layout, method, .. }: &mut Recipe, regroup: bool) {
+pub fn adapt_to_logits(Recipe { layout, method, .. }: &mut Recipe, regroup: bool) {
     method.search = false;
     if regroup && layout.block[1] > DEFAULT_GROUPS[0] {
         (layout.block[1], layout.scale) = (DEFAULT_GROUPS[0], ScaleType::Bf16);

@@ -4,12 +4,12 @@ use crate::engine::math::ActivationFormat;
 use crate::engine::model::Peaks;
 use crate::engine::spec::Activation;
 
-/// Activations that are rounded alike.
+/// A group of activations that a server quantizes with one format and one stored scale.
 #[derive(Clone)]
 pub struct Served {
     pub activations: Vec<Activation>,
     pub format: ActivationFormat,
-    /// Where the result has their scale. Empty if the server finds all scales as it runs.
+    /// These tensors hold the scale. There are none if the server computes all scales as it runs.
     pub scales: Vec<StoredScale>,
 }
 
@@ -17,7 +17,7 @@ pub struct Served {
 #[derive(Clone)]
 pub struct StoredScale {
     pub name: String,
-    /// The plan's tensor that it is stored beside.
+    /// The scale goes into the same file as the plan's tensor at this position.
     pub beside: usize,
 }
 
