@@ -31,7 +31,7 @@ pub fn describe(files: &[InputFile], metadata: &mut Metadata) -> Result<()> {
     Ok(())
 }
 
-/// The lines of a Modelfile.
+/// Returns the `PARAMETER` lines of a Modelfile.
 pub fn parameters(metadata: &Metadata) -> String {
     let line = |[_, name, in_ollama]: [&str; 3]| {
         let value = *metadata.numbers(&format!("general.sampling.{name}"))?.first()? as f32;

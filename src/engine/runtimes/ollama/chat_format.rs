@@ -6,55 +6,55 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::probes::{self, CALL_ID, CHATS, Mark, Mode, Piece, Probe, TOOL_CALLS};
+use super::probes::{self, CALL_ID, CHATS, ChatMode, ChatPiece, Mark, ProbeChat, TOOL_CALLS};
 use crate::engine::base::error::Result;
 use crate::engine::chat::{Chat, Template, around, unusable};
 
-/// Stands for the list of tools in a gap.
+/// This private-use character stands for the list of tools in a gap.
 pub const TOOLS: &str = "\u{e000}";
-pub const PLAIN: Mode = Mode { has_tools: false, thinks: None };
+pub const PLAIN: ChatMode = ChatMode { has_tools: false, thinks: None };
 const MAX_GAP_BYTES: usize = 16 << 10;
-/// Has a template write each of the JSON texts in its messages as the second part says.
+/// This template writes `messages[0]` as JSON, with the indent `messages[1]`.
 const RESPELL: &str = "{{ messages[0] | tojson(indent=messages[1]) }}";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Gap {
-    pub next: Piece,
-    pub after: Piece,
-    /// Of the next piece.
+    pub next: ChatPiece,
+    pub after: ChatPiece,
+    /// Whether no user message comes after the next piece.
     pub is_latest: bool,
-    pub mode: Mode,
+    pub mode: ChatMode,
 }
 
 /// How a template lists tools, each as JSON.
 pub struct ToolList {
-    /// Whether each is more than its `function`.
+    /// Whether each tool is written with its wrapper, and not only as its `function`.
     pub is_whole: bool,
     pub indent: Option<usize>,
     pub separator: String,
-    /// The list of the probes' tools.
+    /// This is the list as the template writes it for the probes' tools.
     text: String,
 }
 
 #[derive(Default)]
 pub struct ChatFormat {
     pub gaps: BTreeMap<Gap, String>,
-    /// `None` if the template takes no tools, or not in a way that a table can follow.
+    /// This is `None` if the template takes no tools, or not in a way that a table can follow.
     pub tools: Option<ToolList>,
     /// Whether the system message stands before the last question, as in Mistral's older templates.
     pub moves_system: bool,
     /// Whether what an answer says before its calls is shown.
     pub shows_preamble: bool,
-    /// Whether the thinking of an answer is shown, by the gap that would come before it at the start.
+    /// Records whether an answer's thinking is shown. The key's mode and `is_latest` name the case.
     pub shows_thought: BTreeMap<Gap, bool>,
     /// The pieces that lose the whitespace around them.
-    pub trimmed: BTreeSet<Piece>,
+    pub trimmed: BTreeSet<ChatPiece>,
     /// The kinds of chat whose prompts the table gets wrong.
     pub differences: BTreeSet<&'static str>,
 }
 
 impl ToolList {
-    /// In the prompt for one question with the probes' tools.
+    /// Finds the list in the prompt for one question with the probes' tools.
     fn find(prompt: &str) -> Result<Option<Self>> {
         let styles = [true, false]
             .into_iter()
@@ -78,7 +78,7 @@ impl ToolList {
 impl ChatFormat {
     /// With `adds_bos`, the runtime begins every prompt with that token by itself.
     pub fn learn(template: &Template, adds_bos: bool) -> Result<Self> {
-        let with_tools = Mode { has_tools: true, ..PLAIN };
+        let with_tools = ChatMode { has_tools: true, ..PLAIN };
         let first = [
             ("U", PLAIN, ""),
             ("U", with_tools, ""),
@@ -86,11 +86,9 @@ impl ChatFormat {
             ("UAU", PLAIN, " "),
             ("UACR", with_tools, " "),
         ];
-        let (chats, marks): (Vec<_>, Vec<_>) = first
-            .map(|(letters, mode, padding)| Probe::new(letters, mode, padding))
-            .into_iter()
-            .map(|probe| (probe.chat, probe.marks))
-            .unzip();
+        let probes = first.map(|(letters, mode, padding)| ProbeChat::new(letters, mode, padding));
+        let (chats, marks): (Vec<_>, Vec<_>) =
+            probes.into_iter().map(|probe| (probe.chat, probe.marks)).unzip();
         let prompts = template.render(&chats)?;
         let plain = prompts[0].as_ref().map_err(|problem| unusable(problem))?;
         let mut format = Self::default();
@@ -111,18 +109,18 @@ impl ChatFormat {
         format.shows_preamble =
             prompts[4].as_ref().is_ok_and(|prompt| prompt.contains(&marks[4][1].text));
         format.try_chats(template, adds_bos)?;
-        if format.gap(Piece::Start, Piece::User, PLAIN).is_none() {
+        if format.gap(ChatPiece::Start, ChatPiece::User, PLAIN).is_none() {
             return Err(unusable("it does not hold the user's message as it was sent"));
         }
-        let lacks_call = format.gap(Piece::User, Piece::Call, with_tools).is_none();
+        let lacks_call = format.gap(ChatPiece::User, ChatPiece::Call, with_tools).is_none();
         if format.tools.is_some() && lacks_call {
             format.forget_tools();
         }
         Ok(format)
     }
 
-    /// From the last question on.
-    pub fn gap(&self, after: Piece, next: Piece, mode: Mode) -> Option<&str> {
+    /// Returns the text between two pieces, as it is from the last question on.
+    pub fn gap(&self, after: ChatPiece, next: ChatPiece, mode: ChatMode) -> Option<&str> {
         self.gaps.get(&Gap { next, after, is_latest: true, mode }).map(String::as_str)
     }
 
@@ -147,8 +145,8 @@ impl ChatFormat {
                 tools.iter().flat_map(|tools| thinking.iter().map(move |thinks| (tools, thinks)))
             {
                 for letters in all {
-                    let mode = Mode { has_tools, thinks };
-                    let Probe { chat, marks } = Probe::new(letters, mode, "");
+                    let mode = ChatMode { has_tools, thinks };
+                    let ProbeChat { chat, marks } = ProbeChat::new(letters, mode, "");
                     chats.push(chat);
                     tried.push((kind, mode, marks));
                 }
@@ -165,35 +163,40 @@ impl ChatFormat {
         Ok(())
     }
 
-    /// Adds a prompt's gaps. `None` if they cannot be told, or contradict earlier ones.
-    fn record(&mut self, prompt: &str, mut marks: Vec<Mark>, mode: Mode) -> Option<()> {
+    /// Adds a prompt's gaps. Returns `None` if they cannot be found, or contradict earlier ones.
+    fn record(&mut self, prompt: &str, mut marks: Vec<Mark>, mode: ChatMode) -> Option<()> {
         (!prompt.contains(CALL_ID) && !prompt.contains(TOOLS)).then_some(())?;
         let listed = self.tools.as_ref().map(|tools| prompt.replace(&tools.text, TOOLS));
         let prompt = listed.as_deref().unwrap_or(prompt);
         let has_json = marks.iter().any(|mark| {
-            mark.piece == Piece::Arguments && mark.text != "{}" && prompt.contains(&mark.text)
-        }) || self.gaps.keys().any(|gap| gap.next == Piece::Arguments);
-        if self.moves_system && marks[0].piece == Piece::System {
-            let question = marks.iter().rposition(|mark| mark.piece == Piece::User)?;
+            mark.piece == ChatPiece::Arguments && mark.text != "{}" && prompt.contains(&mark.text)
+        }) || self.gaps.keys().any(|gap| gap.next == ChatPiece::Arguments);
+        if self.moves_system && marks[0].piece == ChatPiece::System {
+            let question = marks.iter().rposition(|mark| mark.piece == ChatPiece::User)?;
             marks[0].is_latest = true;
             marks[..question].rotate_left(1);
         }
         let mut agrees = true;
-        let before_calls = marks.windows(2).filter(|pair| pair[1].piece == Piece::Call);
+        let before_calls = marks.windows(2).filter(|pair| pair[1].piece == ChatPiece::Call);
         let before_calls = Vec::from_iter(before_calls.map(|pair| pair[0].text.clone()));
-        for Mark { text, is_latest, .. } in marks.iter().filter(|mark| mark.piece == Piece::Thought)
+        for Mark { text, is_latest, .. } in
+            marks.iter().filter(|mark| mark.piece == ChatPiece::Thought)
         {
-            let case =
-                Gap { next: Piece::Thought, after: Piece::Start, is_latest: *is_latest, mode };
+            let case = Gap {
+                next: ChatPiece::Thought,
+                after: ChatPiece::Start,
+                is_latest: *is_latest,
+                mode,
+            };
             agrees &= *self.shows_thought.entry(case).or_insert(prompt.contains(text))
                 == prompt.contains(text);
         }
         marks.retain(|mark| match mark.piece {
-            Piece::Thought => prompt.contains(&mark.text),
+            ChatPiece::Thought => prompt.contains(&mark.text),
             // Some templates leave out what an answer says before its calls.
-            Piece::Answer if !self.shows_preamble && before_calls.contains(&mark.text) => false,
-            Piece::Arguments => has_json,
-            Piece::Key | Piece::Value => !has_json,
+            ChatPiece::Answer if !self.shows_preamble && before_calls.contains(&mark.text) => false,
+            ChatPiece::Arguments => has_json,
+            ChatPiece::Key | ChatPiece::Value => !has_json,
             _ => true,
         });
         // Empty arguments are no mark of their own, and the chats with full ones have these gaps.
@@ -202,10 +205,10 @@ impl ChatFormat {
         }
         let texts = around(prompt, &Vec::from_iter(marks.iter().map(|mark| mark.text.as_str())))?;
         let mut nexts = Vec::from_iter(marks.iter().map(|mark| (mark.piece, mark.is_latest)));
-        if nexts.last()?.0 != Piece::Prefill {
-            nexts.push((Piece::End, true));
+        if nexts.last()?.0 != ChatPiece::Prefill {
+            nexts.push((ChatPiece::End, true));
         }
-        let mut after = Piece::Start;
+        let mut after = ChatPiece::Start;
         for ((next, is_latest), text) in nexts.into_iter().zip(texts) {
             (text.len() <= MAX_GAP_BYTES).then_some(())?;
             let known = self

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::chat_format::{ChatFormat, Gap, TOOLS, ToolList};
-use super::probes::Piece;
+use super::probes::ChatPiece;
 use crate::engine::chat::TODAY;
 
 /// What Ollama looks for in a template to know how the model's output is to be parsed.
@@ -25,7 +25,7 @@ const CONDITIONS: [Condition; 4] = [
     ("$latest", |gap| gap.is_latest),
 ];
 
-/// A user's text as a string constant, which can end neither an action nor the Modelfile's quotes.
+/// Quotes a user's text as a Go constant, which can end neither an action nor the Modelfile's quotes.
 fn constant(text: &str) -> String {
     let escape = |character: char| match character {
         '\n' => r"\n".to_owned(),
@@ -47,11 +47,10 @@ fn gap_text(text: &str) -> String {
     Vec::from_iter(text.split(TOOLS).map(dated)).join("{{ template \"tools\" $.Tools }}")
 }
 
-/// Tests only what makes a difference.
+/// Writes nested `if`s that select each case's text, and tests only conditions that matter.
 fn choose(cases: Cases, conditions: &[Condition]) -> String {
-    let is_settled = cases.iter().all(|(_, text)| *text == cases[0].1);
-    let Some(((condition, holds), others)) = conditions.split_first().filter(|_| !is_settled)
-    else {
+    let all_agree = cases.iter().all(|(_, text)| *text == cases[0].1);
+    let Some(((condition, holds), others)) = conditions.split_first().filter(|_| !all_agree) else {
         return cases[0].1.clone();
     };
     let (yes, no): (Cases, Cases) = cases.iter().cloned().partition(|(gap, _)| holds(gap));
@@ -65,8 +64,8 @@ fn choose(cases: Cases, conditions: &[Condition]) -> String {
 }
 
 impl ChatFormat {
-    /// The gap before a piece, and then `content`.
-    fn piece(&self, next: Piece, content: &str) -> String {
+    /// Writes the gap before a piece, and then `content`.
+    fn piece(&self, next: ChatPiece, content: &str) -> String {
         let mut by_earlier = BTreeMap::<_, Cases>::new();
         for (gap, text) in self.gaps.iter().filter(|(gap, _)| gap.next == next) {
             by_earlier.entry(gap.after).or_default().push((gap, gap_text(text)));
@@ -80,10 +79,10 @@ impl ChatFormat {
         format!("{}{{{{- $after = \"{next:?}\" }}}}{content}", String::from_iter(branches))
     }
 
-    fn message(&self, piece: Piece) -> String {
+    fn message(&self, piece: ChatPiece) -> String {
         let like = match piece {
-            Piece::Prefill => Piece::Answer,
-            Piece::LaterSystem => Piece::System,
+            ChatPiece::Prefill => ChatPiece::Answer,
+            ChatPiece::LaterSystem => ChatPiece::System,
             other => other,
         };
         let is_trimmed = self.trimmed.contains(&like);
@@ -93,69 +92,70 @@ impl ChatFormat {
         )
     }
 
-    /// A template that has no place for one gets it as the end of the message before.
+    /// If the template has no place for a later system message, it is appended to the one before.
     fn later_system(&self) -> String {
-        match self.gaps.keys().any(|gap| gap.next == Piece::LaterSystem) {
-            true => self.message(Piece::LaterSystem),
+        match self.gaps.keys().any(|gap| gap.next == ChatPiece::LaterSystem) {
+            true => self.message(ChatPiece::LaterSystem),
             false if self.moves_system => String::new(),
             false => "{{- \"\\n\\n\" }}{{ .Content }}".to_owned(),
         }
     }
 
-    /// Only where the template shows it. Reading it through `$_` keeps Ollama from looking for its
-    /// tags here.
+    /// Writes the thinking where the template shows it. Reading it through `$_` keeps Ollama from
+    /// looking for its tags here.
     fn thought(&self) -> String {
         if !self.shows_thought.values().any(|&is_shown| is_shown) {
             return String::new();
         }
         let setting = |(case, is_shown)| (case, format!("{{{{ $shown = {is_shown} }}}}"));
         let setting = choose(self.shows_thought.iter().map(setting).collect(), &CONDITIONS);
-        let thought = self.piece(Piece::Thought, "{{ $_.Thinking }}");
+        let thought = self.piece(ChatPiece::Thought, "{{ $_.Thinking }}");
         format!(
             "{{{{- $shown := false }}}}{setting}\n{{{{- if and $shown $_.Thinking }}}}\n{thought}\n{{{{- end }}}}"
         )
     }
 
     pub fn has_json_arguments(&self) -> bool {
-        self.gaps.keys().any(|gap| gap.next == Piece::Arguments)
+        self.gaps.keys().any(|gap| gap.next == ChatPiece::Arguments)
     }
 
     fn calls(&self) -> String {
         let arguments = if self.has_json_arguments() {
-            self.piece(Piece::Arguments, "{{ template \"json\" (json .Function.Arguments) }}")
+            self.piece(ChatPiece::Arguments, "{{ template \"json\" (json .Function.Arguments) }}")
         } else {
             let value = "{{ if eq (printf \"%T\" $value) \"string\" }}{{ $value }}{{ else }}{{ template \"json\" (json $value) }}{{ end }}";
             let pair =
-                [self.piece(Piece::Key, "{{ $key }}"), self.piece(Piece::Value, value)].join("\n");
+                [self.piece(ChatPiece::Key, "{{ $key }}"), self.piece(ChatPiece::Value, value)]
+                    .join("\n");
             format!("{{{{- range $key, $value := .Function.Arguments }}}}\n{pair}\n{{{{- end }}}}")
         };
-        let name = self.piece(Piece::Call, "{{ .Function.Name }}");
+        let name = self.piece(ChatPiece::Call, "{{ .Function.Name }}");
         format!("{{{{- range $_.ToolCalls }}}}\n{name}\n{arguments}\n{{{{- end }}}}")
     }
 
     pub fn go_template(&self, tags: &Tags) -> String {
         let line = |line: &str| match line {
             "@System" if self.moves_system => String::new(),
-            "@System" => self.message(Piece::System),
+            "@System" => self.message(ChatPiece::System),
             "@LaterSystem" => self.later_system(),
             "@User" if self.moves_system => {
-                let system = self.piece(Piece::System, "{{ $.System }}");
+                let system = self.piece(ChatPiece::System, "{{ $.System }}");
                 format!(
                     "{{{{- if and $latest $.System }}}}\n{system}\n{{{{- end }}}}\n{}",
-                    self.message(Piece::User)
+                    self.message(ChatPiece::User)
                 )
             }
-            "@User" => self.message(Piece::User),
-            "@Result" => self.message(Piece::Result),
-            "@Answer" if self.shows_preamble => self.message(Piece::Answer),
+            "@User" => self.message(ChatPiece::User),
+            "@Result" => self.message(ChatPiece::Result),
+            "@Answer" if self.shows_preamble => self.message(ChatPiece::Answer),
             "@Answer" => format!(
                 "{{{{- if not $_.ToolCalls }}}}\n{}\n{{{{- end }}}}",
-                self.message(Piece::Answer)
+                self.message(ChatPiece::Answer)
             ),
-            "@Prefill" => self.message(Piece::Prefill),
+            "@Prefill" => self.message(ChatPiece::Prefill),
             "@Thought" => self.thought(),
             "@Call" => self.tools.as_ref().map(|_| self.calls()).unwrap_or_default(),
-            "@End" => self.piece(Piece::End, ""),
+            "@End" => self.piece(ChatPiece::End, ""),
             other => other.to_owned(),
         };
         let mut parts = vec![tags.hints()];
@@ -184,7 +184,7 @@ impl ToolList {
 }
 
 impl Tags<'_> {
-    /// A branch that never runs, in the shape from which Ollama reads them. They are plain words.
+    /// Writes a branch that never runs, from which Ollama reads the tags. They need no quoting.
     fn hints(&self) -> String {
         let thinking = self.thinking.map(|[open, close]| {
             format!("{{{{ if true }}}}{open}{{{{ .Thinking }}}}{close}{{{{ end }}}}")

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use self::chat_format::{ChatFormat, PLAIN};
 use self::go::Tags;
-use self::probes::{Mode, Piece};
+use self::probes::{ChatMode, ChatPiece};
 use super::sampling;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::chat::{Chat, Template};
@@ -19,7 +19,7 @@ use crate::engine::recipe::Findings;
 
 const THINKING_TAGS: [[&str; 2]; 3] =
     [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<seed:think>", "</seed:think>"]];
-const WITH_TOOLS: Mode = Mode { has_tools: true, ..PLAIN };
+const WITH_TOOLS: ChatMode = ChatMode { has_tools: true, ..PLAIN };
 
 pub fn modelfile(weights: &str, metadata: &Metadata, findings: &mut Findings) -> Result<String> {
     let start = format!("FROM ./{weights}\n");
@@ -28,7 +28,7 @@ pub fn modelfile(weights: &str, metadata: &Metadata, findings: &mut Findings) ->
     let adds_bos = metadata.flag("tokenizer.ggml.add_bos_token") == Some(true);
     let mut format = match ChatFormat::learn(&template, adds_bos) {
         Err(Error::Input { message, .. }) => {
-            findings.object(&[Runtime::Ollama], &message);
+            findings.mark_unsupported(Runtime::Ollama, &message);
             findings.warn(
                 "no_ollama_template",
                 format!("the Modelfile has no TEMPLATE, since {message}"),
@@ -107,30 +107,31 @@ fn template(metadata: &Metadata) -> Option<Template> {
     Some(Template { jinja, tokens: ["bos", "eos"].into_iter().filter_map(token).collect() })
 }
 
-/// The marker that a text begins with, if it is safe to write as it is.
+/// Returns the tag that a text begins with, if it is safe to write without quoting.
 fn leading_tag(text: &str) -> Option<&str> {
     let text = text.trim_start();
     let tag = &text[..=text.find(['>', ']']).filter(|_| text.starts_with(['<', '[']))?];
     tag.chars().all(|c| c.is_alphanumeric() || "<>[]|/_:｜▁".contains(c)).then_some(tag)
 }
 
-/// What ends the last answer, or else what follows an earlier one. In gpt-oss, that other tag also ends
-/// the thinking before an answer.
+/// Returns the tag that ends the last answer, or else the one after an earlier answer. In gpt-oss,
+/// the latter also ends the thinking before an answer.
 fn stop(template: &Template, format: &ChatFormat) -> Result<Option<String>> {
     const ANSWER: &str = "QanswerZ";
     let turns =
         json!([{"role": "user", "content": "Hello."}, {"role": "assistant", "content": ANSWER}]);
     let ended = template.render(&[Chat::new(&turns, false)])?.pop().and_then(|text| text.ok());
     let last = ended.as_deref().and_then(|text| leading_tag(text.rsplit_once(ANSWER)?.1));
-    let earlier = format.gap(Piece::Answer, Piece::User, PLAIN).and_then(leading_tag);
+    let earlier = format.gap(ChatPiece::Answer, ChatPiece::User, PLAIN).and_then(leading_tag);
     Ok(last.or(earlier).map(str::to_owned))
 }
 
-/// What begins a call whose arguments are JSON, which Ollama then finds by itself.
+/// Returns the tag that begins a call with JSON arguments, which Ollama then parses by itself.
 fn tool_call_tag(format: &ChatFormat) -> Option<&str> {
-    let call =
-        format.gap(Piece::User, Piece::Call, WITH_TOOLS).filter(|_| format.has_json_arguments())?;
-    let prompt = format.gap(Piece::User, Piece::End, WITH_TOOLS)?;
+    let call = format
+        .gap(ChatPiece::User, ChatPiece::Call, WITH_TOOLS)
+        .filter(|_| format.has_json_arguments())?;
+    let prompt = format.gap(ChatPiece::User, ChatPiece::End, WITH_TOOLS)?;
     let differing =
         call.char_indices().zip(prompt.chars()).find(|((_, ours), theirs)| ours != theirs);
     let shared = call.get(..differing.map_or(prompt.len(), |((at, _), _)| at))?;
@@ -144,12 +145,12 @@ fn tool_call_tag(format: &ChatFormat) -> Option<&str> {
     leading_tag(written).or(written.trim_start().starts_with('{').then_some("{"))
 }
 
-/// Which of Ollama's own parsers reads calls whose arguments are keys and values.
+/// Chooses one of Ollama's built-in parsers, for calls whose arguments are keys and values.
 fn parser(format: &ChatFormat, can_think: bool) -> Option<&'static str> {
-    let key = format.gap(Piece::Call, Piece::Key, WITH_TOOLS)?;
-    let modes = [PLAIN, Mode { thinks: Some(true), ..PLAIN }];
+    let key = format.gap(ChatPiece::Call, ChatPiece::Key, WITH_TOOLS)?;
+    let modes = [PLAIN, ChatMode { thinks: Some(true), ..PLAIN }];
     let mut prompts =
-        modes.into_iter().filter_map(|mode| format.gap(Piece::User, Piece::End, mode));
+        modes.into_iter().filter_map(|mode| format.gap(ChatPiece::User, ChatPiece::End, mode));
     let begins_thinking = prompts.any(|prompt| prompt.trim_end().ends_with("<think>"));
     match (key.contains("<parameter="), key.contains("<arg_key>")) {
         (true, _) if begins_thinking => Some("qwen3.5"),

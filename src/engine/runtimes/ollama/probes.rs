@@ -1,4 +1,4 @@
-//! The chats that a template is tried on, in which each piece of a message is a mark of its own.
+//! The chats that a template is tried on. Each piece of a message is a unique marker text.
 
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -7,17 +7,16 @@ use crate::engine::chat::Chat;
 
 /// What a prompt is made of, besides the template's own text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Piece {
+pub enum ChatPiece {
     Start,
     System,
-    /// A system message that is not the first message.
     LaterSystem,
     User,
     Thought,
     Answer,
-    /// An answer that the model is to go on with.
+    /// The model is to continue this answer.
     Prefill,
-    /// The name of a tool that is called. Its arguments follow whole, or as keys and values.
+    /// This is the name of a called tool. Its arguments follow as JSON, or as keys and values.
     Call,
     Arguments,
     Key,
@@ -50,26 +49,26 @@ pub const CALL_ID: &str = "call00001";
 
 /// What a request sets besides its messages.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mode {
+pub struct ChatMode {
     pub has_tools: bool,
     pub thinks: Option<bool>,
 }
 
 #[derive(Clone)]
 pub struct Mark {
-    pub piece: Piece,
+    pub piece: ChatPiece,
     pub text: String,
-    /// Whether no user's message comes after its own.
+    /// Whether no user message comes after the one that holds this mark.
     pub is_latest: bool,
 }
 
-pub struct Probe {
+pub struct ProbeChat {
     pub chat: Chat,
-    /// A call has both its arguments whole, and their keys and values.
+    /// A call has marks both for its arguments as JSON, and for their keys and values.
     pub marks: Vec<Mark>,
 }
 
-/// The part of a tool under `function`, with its keys as transformers' `get_json_schema` has them.
+/// Returns a tool's `function`, with its keys in the order of transformers' `get_json_schema`.
 pub fn function(number: usize) -> String {
     format!(
         r#"{{"name": "tool{number}", "description": "Does it.", "parameters": {{"type": "object", "properties": {{"where": {{"type": "string", "description": "A place."}}}}, "required": ["where"]}}}}"#
@@ -80,14 +79,14 @@ pub fn tool(number: usize) -> String {
     format!(r#"{{"type": "function", "function": {}}}"#, function(number))
 }
 
-impl Probe {
+impl ProbeChat {
     /// Each message's content has `padding` at both ends.
-    pub fn new(letters: &str, mode: Mode, padding: &str) -> Self {
+    pub fn new(letters: &str, mode: ChatMode, padding: &str) -> Self {
         let mut messages = Vec::<Value>::new();
         let mut marks = Vec::new();
         let last_question = letters.rfind('U').unwrap_or(0);
         for (at, letter) in letters.char_indices() {
-            let mut mark = |piece: Piece, text: String| {
+            let mut mark = |piece: ChatPiece, text: String| {
                 marks.push(Mark { piece, text: text.clone(), is_latest: at >= last_question });
                 text
             };
@@ -104,26 +103,29 @@ impl Probe {
             let message = messages.last_mut().expect("there is one");
             let mut say = |piece| format!("{padding}{}{padding}", mark(piece, word("text"))).into();
             match letter {
-                'S' if at == 0 => message["content"] = say(Piece::System),
-                'S' => message["content"] = say(Piece::LaterSystem),
-                'U' => message["content"] = say(Piece::User),
-                'A' => message["content"] = say(Piece::Answer),
-                'P' => message["content"] = say(Piece::Prefill),
+                'S' if at == 0 => message["content"] = say(ChatPiece::System),
+                'S' => message["content"] = say(ChatPiece::LaterSystem),
+                'U' => message["content"] = say(ChatPiece::User),
+                'A' => message["content"] = say(ChatPiece::Answer),
+                'P' => message["content"] = say(ChatPiece::Prefill),
                 'R' => {
-                    (message["content"], message["tool_call_id"]) =
-                        (say(Piece::Result), CALL_ID.into())
+                    message["content"] = say(ChatPiece::Result);
+                    message["tool_call_id"] = CALL_ID.into();
                 }
-                'T' => message["reasoning_content"] = say(Piece::Thought),
+                'T' => message["reasoning_content"] = say(ChatPiece::Thought),
                 _ => {
-                    let name = mark(Piece::Call, word("name"));
+                    let name = mark(ChatPiece::Call, word("name"));
                     let keys = if letter == 'C' { &["a", "b"][..] } else { &[] };
                     let pairs =
                         Vec::from_iter(keys.iter().map(|key| (word(key), word(&key.repeat(2)))));
                     let spelled = pairs.iter().map(|(key, value)| format!(r#""{key}": "{value}""#));
-                    mark(Piece::Arguments, format!("{{{}}}", Vec::from_iter(spelled).join(", ")));
-                    let arguments = pairs
-                        .into_iter()
-                        .map(|(key, value)| (mark(Piece::Key, key), mark(Piece::Value, value)));
+                    mark(
+                        ChatPiece::Arguments,
+                        format!("{{{}}}", Vec::from_iter(spelled).join(", ")),
+                    );
+                    let arguments = pairs.into_iter().map(|(key, value)| {
+                        (mark(ChatPiece::Key, key), mark(ChatPiece::Value, value))
+                    });
                     let function = json!({"name": name, "arguments": Value::from_iter(arguments)});
                     let call = json!({"id": CALL_ID, "type": "function", "function": function});
                     let earlier = message["tool_calls"].as_array().into_iter().flatten().cloned();
