@@ -1,4 +1,4 @@
-//! The decisions that the formats share which take tensors under their own names.
+//! Decisions that are shared by the formats which keep the input's tensor names.
 
 use std::sync::Arc;
 
@@ -15,8 +15,8 @@ use crate::engine::scheme::FloatType;
 use crate::engine::spec::Purpose;
 use crate::engine::tensor::Tensor;
 
-/// Why a tensor can be neither quantized nor cast, if it cannot.
-pub fn not_numbers(tensor: &Tensor) -> Option<Reason> {
+/// Returns the reason if a tensor can be neither quantized nor cast.
+pub fn why_not_floats(tensor: &Tensor) -> Option<Reason> {
     use Dtype::{BOOL, I8, I16, I32, I64, U8, U16, U32, U64};
     match tensor.dtype {
         _ if tensor.elements() == 0 => Some(Reason::Empty),
@@ -28,14 +28,14 @@ pub fn not_numbers(tensor: &Tensor) -> Option<Reason> {
 }
 
 impl Request {
-    /// A release's codes are useless without the scales that were joined to them, so they are decoded.
+    /// A kept FP8 or MXFP4 tensor is decoded, since its codes are useless without their scales.
     pub(super) fn keep(&self, tensor: &Tensor, reason: Reason) -> Decision {
         let is_joined = tensor.is_quantized() && self.checkpoint.quantization.is_release();
         let float = FloatType::for_reading(tensor.dtype).unwrap_or(FloatType::Bf16);
         (if is_joined { Action::Convert(float) } else { Action::Keep }, Some(reason))
     }
 
-    /// Decides all but how a tensor of two axes or more is quantized, which `quantize` says.
+    /// Handles casts, scalars and vectors, and leaves tensors of two axes or more to `quantize`.
     pub(super) fn decide(
         &self,
         tensor: &Tensor,
@@ -73,7 +73,7 @@ impl Request {
             && holds_statistics(&tensor.name, &tensor.shape, bias.map(Vec::as_slice))
     }
 
-    /// Each scheme of the ladder that suits the tensor.
+    /// Returns an action for each scheme that a budget may choose and that suits the tensor.
     pub(super) fn ladder(&self, target: &dyn Target, tensor: &Tensor) -> Vec<Action> {
         let decisions =
             self.options.ladder().iter().map(|&scheme| target.decide(tensor, scheme, false));
@@ -91,7 +91,7 @@ pub trait AnyModel: Target {
 
     fn request(&self) -> &Request;
 
-    /// `None` if the scheme does not fit the tensor's shape.
+    /// Returns `None` if the scheme does not fit the tensor's shape.
     fn fit(&self, scheme: Scheme, tensor: &Tensor, options: &Options) -> Option<Fit>;
 
     /// Embeddings and heads get at least 8 bits, unless a rule names them.
@@ -126,7 +126,7 @@ pub trait AnyModel: Target {
         if sensitive.is_some() && recipe.scheme == Scheme::Int8 {
             let regroups = Self::REGROUPS && (reason.is_some() || options.group_size.is_none());
             reason = reason.or(sensitive.filter(|_| regroups));
-            presets::protect(&mut recipe, regroups);
+            presets::adapt_to_logits(&mut recipe, regroups);
         }
         let action = Action::Quantize(Arc::new(recipe));
         if self.tensor_bytes(tensor, &action) >= tensor.plain_bytes() {

@@ -10,20 +10,20 @@ use crate::engine::tensor::{Tensor, Transform};
 
 pub struct Conversion<'a> {
     pub model: &'a Model,
-    /// For each weight, the tensor that it goes into, if any. Experts that share one are stacked, and
-    /// other weights follow each other along their first axis.
+    /// Names the tensor that each weight goes into, if any. Experts that share a name are stacked,
+    /// and other weights are concatenated along their first axis.
     pub names: Vec<Option<String>>,
-    /// For each weight, what makes the runtime's form of it. Each step has an inverse.
+    /// These steps bring each weight into the runtime's layout. Each step has an inverse.
     pub transforms: &'a [Vec<Transform>],
     /// Whether the runtime uses the embedding as its head.
     pub drops_head: bool,
 }
 
-/// A tensor, and for each of its weights the steps that get that back.
-type Joined = (Tensor, Vec<Vec<Transform>>);
+/// A tensor, with the steps that extract each of its weights again.
+type JoinedTensor = (Tensor, Vec<Vec<Transform>>);
 
 impl Conversion<'_> {
-    /// The new tensors, followed by those of the checkpoint that are left out, and each weight's place.
+    /// Returns the new tensors followed by those that are left out, and each weight's place.
     pub fn convert(&self, stored: &[Tensor]) -> Result<(Vec<Tensor>, Vec<Place>)> {
         let spec = self.model.spec();
         let head = &spec.weights[spec.head_weight()];
@@ -37,11 +37,11 @@ impl Conversion<'_> {
         let mut converted = Vec::new();
         let mut places = Vec::from_iter(spec.weights.iter().map(|weight| weight.place.clone()));
         for (name, ids) in parts {
-            let (mut tensor, ways_back) = self.join(&ids)?;
+            let (mut tensor, inverses) = self.join(&ids)?;
             if ids == [spec.head_weight()] && head.place.tensor != head.name {
                 tensor.stored_bytes = 0;
             }
-            for (id, steps) in ids.into_iter().zip(ways_back) {
+            for (id, steps) in ids.into_iter().zip(inverses) {
                 places[id] = Place { tensor: name.clone(), steps };
             }
             converted.push(Tensor { name, tied_to: None, ..tensor });
@@ -66,26 +66,26 @@ impl Conversion<'_> {
         Some(Tensor { unwanted, ..tensor.clone() })
     }
 
-    fn join(&self, ids: &[WeightId]) -> Result<Joined> {
+    fn join(&self, ids: &[WeightId]) -> Result<JoinedTensor> {
         let expert = |id: &WeightId| self.model.spec().weights[*id].expert;
         if expert(&ids[0]).is_none() {
             return self.join_rows(ids);
         }
         let mut stack = Vec::new();
-        let mut ways_back = Vec::new();
+        let mut inverses = Vec::new();
         for (slot, ids) in (0..).zip(ids.chunk_by(|a, b| expert(a) == expert(b))) {
             let (part, within) = self.join_rows(ids)?;
             stack.push(part);
-            ways_back.extend(
+            inverses.extend(
                 within.into_iter().map(|steps| [vec![Transform::Index(slot)], steps].concat()),
             );
         }
-        Ok((Tensor::stack(&stack)?, ways_back))
+        Ok((Tensor::stack(&stack)?, inverses))
     }
 
-    fn join_rows(&self, ids: &[WeightId]) -> Result<Joined> {
+    fn join_rows(&self, ids: &[WeightId]) -> Result<JoinedTensor> {
         let mut parts = Vec::new();
-        let mut ways_back = Vec::new();
+        let mut inverses = Vec::new();
         let mut first = 0;
         for &id in ids {
             let mut part = self.model.weights[id].clone();
@@ -103,10 +103,10 @@ impl Conversion<'_> {
             }
             first += part.shape[0];
             back.reverse();
-            ways_back.push(back);
+            inverses.push(back);
             parts.push(part);
         }
-        Ok((Tensor::concatenate(&parts, 0)?, ways_back))
+        Ok((Tensor::concatenate(&parts, 0)?, inverses))
     }
 }
 

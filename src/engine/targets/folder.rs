@@ -16,14 +16,14 @@ use crate::engine::recipe::{Action, OutputFile, PlannedTensor, Served};
 use crate::engine::scheme::Layout;
 use crate::engine::tensor::Tensor;
 
-/// The arrays that stand for a quantized tensor, which has this place in the plan.
-pub type Packing = fn(usize, &Tensor, &Layout) -> Vec<Array>;
+/// Returns the arrays that store a quantized tensor, given its position in the plan.
+pub type PackedArrays = fn(usize, &Tensor, &Layout) -> Vec<Array>;
 
-pub fn tensor_bytes(tensor: &Tensor, action: &Action, packing: Packing) -> u64 {
+pub fn tensor_bytes(tensor: &Tensor, action: &Action, packing: PackedArrays) -> u64 {
     arrays(0, tensor, action, packing).iter().map(Array::bytes).sum()
 }
 
-fn arrays(index: usize, tensor: &Tensor, action: &Action, packing: Packing) -> Vec<Array> {
+fn arrays(index: usize, tensor: &Tensor, action: &Action, packing: PackedArrays) -> Vec<Array> {
     let dtype = match action {
         Action::Drop | Action::Tie | Action::Blocks(_) => return Vec::new(),
         Action::Quantize(recipe) => return packing(index, tensor, &recipe.layout),
@@ -47,7 +47,7 @@ fn scale_arrays(served: &[Served], tensors: &Range<usize>) -> impl Iterator<Item
     })
 }
 
-/// Copies of the input's, with `config` in place of its configuration if there is one.
+/// Copies the input's side files, with `config`, if given, in place of `config.json`.
 pub fn side_files(
     checkpoint: &Checkpoint,
     config: Option<Vec<u8>>,
@@ -61,7 +61,7 @@ pub fn side_files(
     })
 }
 
-/// `None` if the configuration tells of no quantization.
+/// Returns `None` if the configuration mentions no quantization.
 pub fn config_without_quantization(checkpoint: &Checkpoint) -> Option<Vec<u8>> {
     let mut config = checkpoint.config.clone()?;
     let settings = config.as_object_mut()?;
@@ -70,17 +70,19 @@ pub fn config_without_quantization(checkpoint: &Checkpoint) -> Option<Vec<u8>> {
     settings.remove("quantization_config").or(own).map(|_| json::to_pretty_bytes(&config))
 }
 
-/// The weight files, and an index if there are several. `describe` gives what a file's metadata has
-/// to say of its tensors. The scales of `served` activations go with their layers.
+/// Lays out the weight files, and an index if there are several. `describe` gives a file's
+/// metadata. The scales of `served` activations go into the same file as their layers.
 pub fn shards(
     tensors: &[PlannedTensor],
     Request { checkpoint, options, .. }: &Request,
-    packing: Packing,
+    packing: PackedArrays,
     served: &[Served],
     describe: fn(&[PlannedTensor]) -> Result<BTreeMap<String, String>>,
 ) -> Result<Vec<OutputFile>> {
     let ranges = shards::ranges(tensors.chunk_by(|a, b| a.tensor.file == b.tensor.file), options)?;
-    let (count, mut files, mut weight_map) = (ranges.len(), Vec::new(), BTreeMap::new());
+    let count = ranges.len();
+    let mut files = Vec::new();
+    let mut weight_map = BTreeMap::new();
     let mut total_size = 0;
     for (number, range) in (1..).zip(ranges) {
         let path = shards::path(number, count, "safetensors");

@@ -13,7 +13,7 @@ mod shards;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use any_model::not_numbers;
+pub use any_model::why_not_floats;
 
 use super::base::error::{Error, Result};
 use super::checkpoint::{Checkpoint, tokenizer};
@@ -27,52 +27,52 @@ use super::tensor::Tensor;
 pub struct Request {
     pub checkpoint: Checkpoint,
     pub options: Options,
-    /// Or why the model is of no known family, which only some jobs mind.
+    /// The error says why the model is of no known family. Only some jobs fail on that.
     pub recognized: Result<Arc<Recognized>>,
-    /// Of each tensor `bias` that has several axes, by what comes before that word in its name.
+    /// Maps a module's prefix to the shape of its `bias`, if that has several axes.
     bias_shapes: HashMap<String, Vec<u64>>,
 }
 
 /// A format, for one request. The planner calls the methods in this order.
 pub trait Target: Send + Sync {
-    /// Whether a rule gives the tensor a scheme only if it matches no other kind of tensor.
-    fn stands_apart(&self, _tensor: &Tensor) -> bool {
+    /// Whether the tensor is exempt from rules that also match ordinary tensors, such as `*=int4`.
+    fn needs_explicit_rule(&self, _tensor: &Tensor) -> bool {
         false
     }
 
-    /// Whether that holds for a rule that names a float type too.
-    fn stands_apart_from_casts(&self) -> bool {
+    /// Whether the exemption also covers rules that cast to a float type.
+    fn cast_needs_explicit_rule(&self) -> bool {
         true
     }
 
-    /// Is told what the rules say of each tensor, for choices that concern them all.
+    /// Sees every tensor with its rule, to make choices that concern them all, such as a group size.
     fn prepare(&mut self, _tensors: &[Tensor], _rules: &[Option<Treatment>]) {}
 
-    /// Of a tensor that holds numbers, and that is not dropped.
+    /// Decides on a tensor of floats that is neither dropped nor kept by a rule.
     fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision;
 
-    /// Of a tensor that a rule keeps.
+    /// Decides on a tensor that a rule keeps.
     fn keep(&self, tensor: &Tensor) -> Decision;
 
-    /// What `target_bytes` may choose among, for a tensor that would otherwise get `action`.
+    /// Returns what `target_bytes` may choose among, for a tensor that would otherwise get `action`.
     fn choices(&self, tensor: &Tensor, action: &Action) -> Vec<Action>;
 
     fn tensor_bytes(&self, tensor: &Tensor, action: &Action) -> u64;
 
-    /// Settles what tensors have in common, such as their codes or a global scale.
+    /// Records what tensors share, such as their codes or a global scale.
     fn link(&mut self, _tensors: &mut [PlannedTensor], _findings: &mut Findings) {}
 
-    /// A key that the tensors have in common which a budget has to give one scheme.
+    /// A budget has to give one scheme to all tensors that have the same key.
     fn budget_unit<'t>(&self, planned: &'t PlannedTensor) -> Option<(&'t str, usize)> {
         fusion::fusion_key(&planned.tensor.name).filter(|_| !planned.choices.is_empty())
     }
 
-    /// Where the result has one of the model's weights.
+    /// Returns where the result has one of the model's weights.
     fn place(&self, spec: &ModelSpec, weight: WeightId) -> Place {
         spec.weights[weight].place.clone()
     }
 
-    /// The activations that the result tells a server to round.
+    /// Returns the activations that the result tells a server to round.
     fn served(&self, _tensors: &[PlannedTensor]) -> Vec<Served> {
         Vec::new()
     }
@@ -83,7 +83,7 @@ pub trait Target: Send + Sync {
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>>;
 }
 
-/// The checkpoint's model. Only a job that runs a GGUF file has to understand that.
+/// A GGUF input's architecture is only read if the job runs the model.
 fn recognize(checkpoint: &mut Checkpoint, options: &Options) -> Result<Recognized> {
     let runs_gguf = options.runs_model() && options.writes_gguf();
     if let Some(metadata) = checkpoint.gguf.clone().filter(|_| runs_gguf) {
@@ -95,7 +95,7 @@ fn recognize(checkpoint: &mut Checkpoint, options: &Options) -> Result<Recognize
     mlx::settle(checkpoint, matches!(options.format, Format::Gguf | Format::Mlx))
 }
 
-/// The request's format, and the tensors in the form in which that stores them.
+/// Returns the request's format, and the tensors in the form in which that stores them.
 pub fn open(
     request: &Arc<Request>,
     findings: &mut Findings,
@@ -121,17 +121,20 @@ impl Request {
         Self { checkpoint, options: options.clone(), recognized, bias_shapes }
     }
 
-    /// `None` for a model of no known family.
+    /// Returns `None` for a model of no known family.
     pub fn purpose(&self, tensor: &Tensor) -> Option<Purpose> {
         self.recognized.as_ref().ok()?.spec.purpose(&tensor.name)
     }
 
-    /// For a result that carries the tokenizer's files as they are.
+    /// Checks the tokenizer against the embeddings, for a result that copies the tokenizer's files.
     fn check_tokenizer(&self, findings: &mut Findings) -> Result<()> {
         let Ok(known) = &self.recognized else { return Ok(()) };
         match tokenizer::check_fit(&self.checkpoint.side_files, known.spec.vocabulary as u64) {
             Err(Error::Input { message, .. }) => {
-                findings.object(&[Runtime::Vllm, Runtime::Transformers, Runtime::Mlx], &message);
+                findings.mark_all_unsupported(
+                    &[Runtime::Vllm, Runtime::Transformers, Runtime::Mlx],
+                    &message,
+                );
                 findings.warn("tokenizer_mismatch", message);
                 Ok(())
             }
@@ -139,7 +142,6 @@ impl Request {
         }
     }
 
-    /// Says that the result has no place for a GGUF input's settings.
     fn warn_of_gguf_metadata(&self, findings: &mut Findings) {
         if self.checkpoint.gguf.is_some() {
             let message = "only format=gguf keeps a GGUF file's settings and vocabulary";
@@ -147,7 +149,6 @@ impl Request {
         }
     }
 
-    /// Says that the result has no place for a Burnpack input's scalars.
     fn warn_of_burn_scalars(&self, findings: &mut Findings) {
         let files = self.checkpoint.weight_files.iter();
         let scalars: Vec<_> = files.flat_map(|file| file.burn_scalars.keys()).collect();

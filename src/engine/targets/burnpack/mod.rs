@@ -46,11 +46,11 @@ impl AnyModel for Burnpack {
 }
 
 impl Target for Burnpack {
-    fn stands_apart(&self, tensor: &Tensor) -> bool {
+    fn needs_explicit_rule(&self, tensor: &Tensor) -> bool {
         self.request().holds_statistics(tensor)
     }
 
-    fn stands_apart_from_casts(&self) -> bool {
+    fn cast_needs_explicit_rule(&self) -> bool {
         false
     }
 

@@ -15,7 +15,7 @@ use crate::engine::recipe::{Action, PlannedTensor, Recipe};
 use crate::engine::scheme::{GlobalScale, Packing, ScaleType};
 use crate::engine::tensor::burn::PlainType;
 
-/// What Burn's reader accepts by default.
+/// Burn's reader has these limits by default.
 const MAX_TENSORS: usize = 100_000;
 const MAX_TENSOR_BYTES: u64 = 10 << 30;
 
@@ -28,7 +28,7 @@ pub fn can_hold_block(block: &[u64]) -> bool {
         && block.iter().all(|&extent| extent <= MAX_BLOCK_EXTENT)
 }
 
-/// One file for all of `tensors`, with the metadata of all of `inputs`.
+/// Lays out one file for all of `tensors`, with the metadata of all of `inputs`.
 pub fn assemble(tensors: &[PlannedTensor], inputs: &[WeightFile]) -> Result<Vec<Piece>> {
     let mut header = Header {
         tensors: BTreeMap::new(),

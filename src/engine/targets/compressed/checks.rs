@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::serving::tiles_divide_inputs;
-use super::{Model, layout, loaders, model};
+use super::{LoaderView, layout, loaders, model};
 use crate::engine::base::error::Fault;
 use crate::engine::base::names::{self, excerpt};
 use crate::engine::checkpoint::uses_conv1d;
@@ -39,15 +39,10 @@ fn group_fits(tensor: &Tensor, group: u64, gpus: u64) -> bool {
     tensor.shape[1].is_multiple_of(group * if splits_inputs(tensor) { gpus } else { 1 })
 }
 
-/// The largest default group that suits all of `tensors`.
+/// Returns the largest default group that suits all of `tensors`.
 pub fn fitting_group(tensors: &[&Tensor], gpus: u64) -> Option<u64> {
     let fits = |&group: &u64| tensors.iter().all(|tensor| group_fits(tensor, group, gpus));
     DEFAULT_GROUPS.into_iter().find(fits)
-}
-
-/// The largest default group that suits all of `tensors`, or else the one that suits most.
-pub fn default_group(tensors: &[&Tensor], gpus: u64) -> u64 {
-    fitting_group(tensors, gpus).unwrap_or(DEFAULT_GROUPS[DEFAULT_GROUPS.len() - 1])
 }
 
 fn survives_split(planned: &PlannedTensor, options: &Options, gpus: u64) -> bool {
@@ -75,13 +70,17 @@ fn splits_among(tensor: &Tensor, recipe: &Recipe, options: &Options, gpus: u64) 
 }
 
 /// Attention heads are split whole. Key and value heads may also be repeated.
-fn heads_split(model: Model, gpus: u64) -> bool {
-    let [heads, shared] = ["num_attention_heads", "num_key_value_heads"]
+fn heads_split(model: LoaderView, gpus: u64) -> bool {
+    let [heads, key_heads] = ["num_attention_heads", "num_key_value_heads"]
         .map(|key| model.setting(key).as_u64().unwrap_or(0));
-    heads.is_multiple_of(gpus) && (shared.is_multiple_of(gpus) || gpus.is_multiple_of(shared))
+    heads.is_multiple_of(gpus) && (key_heads.is_multiple_of(gpus) || gpus.is_multiple_of(key_heads))
 }
 
-fn tensor_parallel_sizes(tensors: &[PlannedTensor], model: Model, options: &Options) -> Vec<u64> {
+fn tensor_parallel_sizes(
+    tensors: &[PlannedTensor],
+    model: LoaderView,
+    options: &Options,
+) -> Vec<u64> {
     let counts: BTreeSet<_> = GPU_COUNTS.into_iter().chain(options.tensor_parallel).collect();
     let splits = |&gpus: &u64| {
         heads_split(model, gpus)
@@ -90,33 +89,38 @@ fn tensor_parallel_sizes(tensors: &[PlannedTensor], model: Model, options: &Opti
     counts.into_iter().filter(splits).collect()
 }
 
-pub fn check(tensors: &[PlannedTensor], model: Model, options: &Options, findings: &mut Findings) {
+pub fn check(
+    tensors: &[PlannedTensor],
+    model: LoaderView,
+    options: &Options,
+    findings: &mut Findings,
+) {
     if model.config.is_null() {
         let message = format!(
             "compressed-tensors needs the model's config.json; upload it with the weights, or {OWN_FORMAT}"
         );
-        return findings.block(Fault::MissingConfig, message, Vec::new());
+        return findings.block(Fault::MissingConfig, message);
     }
     if let Some(why) = model.why_unloadable() {
-        return findings.block(Fault::MissingTensors, why.to_owned(), Vec::new());
+        return findings.block(Fault::MissingTensors, why);
     }
     findings.tensor_parallel_sizes = Some(tensor_parallel_sizes(tensors, model, options));
-    let kind = excerpt(model.kind());
+    let model_type = excerpt(model.model_type());
     if uses_conv1d(model.config) {
         let message = format!(
-            "`{kind}` models keep their weights in Conv1D layers, which would load from compressed-tensors as random weights; {OWN_FORMAT}"
+            "`{model_type}` models keep their weights in Conv1D layers, which would load from compressed-tensors as random weights; {OWN_FORMAT}"
         );
-        return findings.block(Fault::UnsupportedArchitecture, message, Vec::new());
+        return findings.block(Fault::UnsupportedArchitecture, message);
     }
     let fused = names_where(tensors, |planned| {
         planned.tensor.shape.len() == 3 && planned.tensor.name.contains("expert")
     });
     if !fused.is_empty() && model.spec().is_none() {
         let message = format!(
-            "the experts of `{kind}` are fused in a way that cannot be split safely ({}); {OWN_FORMAT}",
+            "the experts of `{model_type}` are fused in a way that cannot be split safely ({}); {OWN_FORMAT}",
             names::list(&fused)
         );
-        findings.block(Fault::UnsupportedArchitecture, message, fused);
+        findings.block_for(Fault::UnsupportedArchitecture, message, fused);
     }
     let stacks = names_where(tensors, |planned| {
         model.spec().is_none()
@@ -124,14 +128,13 @@ pub fn check(tensors: &[PlannedTensor], model: Model, options: &Options, finding
             && planned.tensor.name.contains("moe.")
     });
     let message = format!(
-        "the experts of `{kind}` are stacked, and so stay in floats; to quantize them, {OWN_FORMAT}"
+        "the experts of `{model_type}` are stacked, and so stay in floats; to quantize them, {OWN_FORMAT}"
     );
     findings.warn_of("experts_kept", message, stacks);
     if tensors.iter().all(|planned| planned.recipe().is_none()) {
         findings.block(
             Fault::UnsupportedArchitecture,
             format!("no Linear layer would be quantized; {OWN_FORMAT}"),
-            Vec::new(),
         );
     }
     check_groups(tensors, model, options, findings);
@@ -141,7 +144,7 @@ pub fn check(tensors: &[PlannedTensor], model: Model, options: &Options, finding
 
 fn check_groups(
     tensors: &[PlannedTensor],
-    model: Model,
+    model: LoaderView,
     options: &Options,
     findings: &mut Findings,
 ) {
@@ -151,11 +154,10 @@ fn check_groups(
         findings.block(
             Fault::IndivisibleShape,
             format!("the model's {heads} attention heads cannot be split among {gpus} GPUs"),
-            Vec::new(),
         );
     }
-    let misfits = names_where(tensors, |planned| !survives_split(planned, options, gpus));
-    if !misfits.is_empty() {
+    let mismatched = names_where(tensors, |planned| !survives_split(planned, options, gpus));
+    if !mismatched.is_empty() {
         let fits_all = |&group: &u64| {
             tensors.iter().all(|p| p.recipe().is_none() || group_fits(&p.tensor, group, gpus))
         };
@@ -163,15 +165,15 @@ fn check_groups(
         let message = format!(
             "the scheme's blocks do not divide {} tensors{}: {}. The group sizes that fit every layer are {fitting:?}; \
              int8 and fp8 need none, and a `keep` rule leaves a layer alone",
-            misfits.len(),
+            mismatched.len(),
             if gpus > 1 {
                 format!(" once they are split among {gpus} GPUs")
             } else {
                 String::new()
             },
-            names::list(&misfits),
+            names::list(&mismatched),
         );
-        findings.block(Fault::IndivisibleShape, message, misfits);
+        findings.block_for(Fault::IndivisibleShape, message, mismatched);
     }
     if !tiles_divide_inputs(tensors) && options.activations != Some(Activations::None) {
         let problem = "fp8_block quantizes activations in groups of 128, which do not divide this model's layers";
@@ -179,7 +181,6 @@ fn check_groups(
             findings.block(
                 Fault::IndivisibleShape,
                 format!("{problem}; use activations=none or scheme=fp8"),
-                Vec::new(),
             );
         } else {
             findings.warn("weights_only", format!("{problem}, so only the weights are quantized"));
@@ -189,25 +190,24 @@ fn check_groups(
 
 /// A server fuses siblings, and all the experts of a layer, into one layer with one scheme.
 fn check_siblings(tensors: &[PlannedTensor], findings: &mut Findings) {
-    let mut families = BTreeMap::<_, Vec<&PlannedTensor>>::new();
+    let mut fused_sets = BTreeMap::<_, Vec<&PlannedTensor>>::new();
     for planned in tensors
         .iter()
         .filter(|planned| planned.tensor.shape.len() == 2 && planned.tensor.unwanted.is_none())
     {
         if let Some(key) = fusion_key(&planned.tensor.name) {
-            families.entry(key).or_default().push(planned);
+            fused_sets.entry(key).or_default().push(planned);
         }
     }
     let scheme = |planned: &PlannedTensor| planned.recipe().map(|recipe| recipe.scheme);
-    let mixed = families
-        .values()
-        .filter(|family| family.iter().any(|member| scheme(member) != scheme(family[0])));
+    let mixed =
+        fused_sets.values().filter(|set| set.iter().any(|member| scheme(member) != scheme(set[0])));
     let mixed: Vec<_> = mixed.flatten().map(|planned| planned.tensor.name.clone()).collect();
     if !mixed.is_empty() {
         let message = format!(
             "vLLM fuses these tensors into shared layers, so the rules have to give them one scheme: {}",
             names::list(&mixed)
         );
-        findings.block(Fault::MixedSiblings, message, mixed);
+        findings.block_for(Fault::MixedSiblings, message, mixed);
     }
 }

@@ -5,20 +5,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::serving::{STATIC_FP8, input_formats};
-use super::{Model, layout, patterns};
+use super::{LoaderView, layout, patterns};
 use crate::engine::math::{ActivationFormat, ActivationScale};
 use crate::engine::options::{Options, Scheme};
 use crate::engine::recipe::{PlannedTensor, Recipe};
 use crate::engine::scheme::ValueType;
 use crate::engine::tensor::Tensor;
 
-/// Loaders decode these to BF16 whatever the model's type, and then fail if the two differ.
+/// Loaders decode NVFP4 and MX to BF16 whatever the model's type, and fail if the two differ.
 pub fn needs_bf16(tensors: &[PlannedTensor]) -> bool {
     let mut recipes = tensors.iter().filter_map(PlannedTensor::recipe);
     recipes.any(|recipe| matches!(recipe.scheme, Scheme::Nvfp4 | Scheme::Mxfp4 | Scheme::Mxfp8))
 }
 
-pub fn config_file(model: Model, tensors: &[PlannedTensor], options: &Options) -> Value {
+pub fn config_file(model: LoaderView, tensors: &[PlannedTensor], options: &Options) -> Value {
     let mut config = model.config.clone();
     if needs_bf16(tensors) {
         for key in ["dtype", "torch_dtype"] {
@@ -32,7 +32,7 @@ pub fn config_file(model: Model, tensors: &[PlannedTensor], options: &Options) -
     config
 }
 
-fn quantization_config(model: Model, tensors: &[PlannedTensor], options: &Options) -> Value {
+fn quantization_config(model: LoaderView, tensors: &[PlannedTensor], options: &Options) -> Value {
     let inputs_of = input_formats(tensors, model, options);
     // Experts in FP8 have dynamic activations even where the other layers' are static.
     // Experts in int8 have groups even where the other layers have a scale for each row.

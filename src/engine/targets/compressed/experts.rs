@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::Model;
+use super::LoaderView;
 use crate::engine::base::error::Result;
 use crate::engine::families::fusion::INTERLEAVED;
 use crate::engine::families::unknown::WITH_PLAIN_STACKS;
@@ -11,7 +11,7 @@ use crate::engine::spec::{ModelSpec, Place, Role, Weight};
 use crate::engine::tensor::{Tensor, Transform};
 
 /// One matrix of the result, and how it is cut from its stack.
-struct Part {
+struct ExpertMatrix {
     name: String,
     steps: Vec<Transform>,
 }
@@ -21,7 +21,7 @@ fn is_stacked(weight: &Weight) -> bool {
 }
 
 /// Whether the rules keep every stack of a model whose experts transformers reads only stacked.
-pub fn stay_stacked(model: Model, options: &Options) -> Result<bool> {
+pub fn stay_stacked(model: LoaderView, options: &Options) -> Result<bool> {
     let Some(spec) = model.spec().filter(|_| model.transformers_needs_stacks()) else {
         return Ok(false);
     };
@@ -33,20 +33,20 @@ pub fn stay_stacked(model: Model, options: &Options) -> Result<bool> {
     Ok(spec.weights.iter().filter(|weight| is_stacked(weight)).all(is_kept))
 }
 
-/// The matrix that holds a stacked weight, and the steps that make the weight of that matrix.
-fn part(model: Model, weight: &Weight) -> (Part, Vec<Transform>) {
+/// Returns the matrix that holds a stacked weight, and the steps that make the weight of that matrix.
+fn part(model: LoaderView, weight: &Weight) -> (ExpertMatrix, Vec<Transform>) {
     let mut steps = weight.place.steps.clone();
     if !model.interleaves_experts() {
-        return (Part { name: weight.name.clone(), steps }, Vec::new());
+        return (ExpertMatrix { name: weight.name.clone(), steps }, Vec::new());
     }
     let within = steps.pop_if(|step| matches!(step, Transform::Slice { .. }));
     let expert = weight.name.rsplitn(3, '.').last().unwrap_or_default();
     let name = format!("{expert}.{}", INTERLEAVED[usize::from(weight.role == Role::Down)]);
-    (Part { name, steps }, Vec::from_iter(within))
+    (ExpertMatrix { name, steps }, Vec::from_iter(within))
 }
 
-/// Where a weight is once the stacks are split.
-pub fn place(model: Model, weight: &Weight) -> Place {
+/// Returns where a weight is once the stacks are split.
+pub fn place(model: LoaderView, weight: &Weight) -> Place {
     if !is_stacked(weight) {
         return weight.place.clone();
     }
@@ -54,8 +54,8 @@ pub fn place(model: Model, weight: &Weight) -> Place {
     Place { tensor: part.name, steps }
 }
 
-/// The tensors, with each stack replaced by its matrices.
-pub fn split(model: Model, tensors: Vec<Tensor>) -> Result<Vec<Tensor>> {
+/// Replaces each stack with its matrices.
+pub fn split(model: LoaderView, tensors: Vec<Tensor>) -> Result<Vec<Tensor>> {
     let mut known = model.spec().map(|spec| parts_by_stack(model, spec));
     let mut result = Vec::new();
     for tensor in tensors {
@@ -68,15 +68,18 @@ pub fn split(model: Model, tensors: Vec<Tensor>) -> Result<Vec<Tensor>> {
             result.push(tensor);
             continue;
         };
-        for Part { name, steps } in parts {
+        for ExpertMatrix { name, steps } in parts {
             result.push(Tensor { name, tied_to: None, ..tensor.transformed(&steps)? });
         }
     }
     Ok(result)
 }
 
-fn parts_by_stack<'s>(model: Model, spec: &'s ModelSpec) -> HashMap<&'s str, Vec<Part>> {
-    let mut stacks = HashMap::<_, Vec<Part>>::new();
+fn parts_by_stack<'s>(
+    model: LoaderView,
+    spec: &'s ModelSpec,
+) -> HashMap<&'s str, Vec<ExpertMatrix>> {
+    let mut stacks = HashMap::<_, Vec<ExpertMatrix>>::new();
     for weight in spec.weights.iter().filter(|weight| is_stacked(weight)) {
         stacks.entry(weight.place.tensor.as_str()).or_default().push(part(model, weight).0);
     }
@@ -84,13 +87,13 @@ fn parts_by_stack<'s>(model: Model, spec: &'s ModelSpec) -> HashMap<&'s str, Vec
     stacks
 }
 
-fn parts_by_shape(model: Model, tensor: &Tensor) -> Option<Vec<Part>> {
+fn parts_by_shape(model: LoaderView, tensor: &Tensor) -> Option<Vec<ExpertMatrix>> {
     let (layer, stack) = tensor.name.rsplit_once(".experts.")?;
     let &[experts @ 1..=4096, rows @ (1..), cols @ (1..)] = &tensor.shape[..] else { return None };
     let hidden = model.setting("hidden_size").as_u64()?;
     let inner = model.setting("moe_intermediate_size").as_u64()?;
     let projections: &[&str] = match stack {
-        _ if !WITH_PLAIN_STACKS.contains(&model.kind()) || !tensor.is_float() => return None,
+        _ if !WITH_PLAIN_STACKS.contains(&model.model_type()) || !tensor.is_float() => return None,
         "gate_up_proj" if (inner, hidden) == (rows / 2, cols) && rows % 2 == 0 => {
             &["gate_proj", "up_proj"]
         }
@@ -102,7 +105,7 @@ fn parts_by_shape(model: Model, tensor: &Tensor) -> Option<Vec<Part>> {
     for expert in 0..experts {
         for (position, projection) in (0..).zip(projections) {
             let range = position * height..(position + 1) * height;
-            parts.push(Part {
+            parts.push(ExpertMatrix {
                 name: format!("{layer}.experts.{expert}.{projection}.weight"),
                 steps: vec![Transform::Index(expert), Transform::Slice { axis: 0, range, step: 1 }],
             });

@@ -48,7 +48,7 @@ pub fn has_row_scales(recipe: &Recipe, is_expert: bool, options: &Options) -> bo
     options.group_size.is_none() && block == recipe.layout.columns() && !is_group
 }
 
-/// The arrays that stand for `MODULE.weight`.
+/// Returns the arrays that are stored in place of `MODULE.weight`.
 pub fn arrays(index: usize, Tensor { name, .. }: &Tensor, layout: &Layout) -> Vec<Array> {
     let (rows, cols, grid) = (layout.shape[0], layout.shape[1], layout.grid());
     let array = |suffix: &str, dtype, shape, content| Array {
@@ -79,7 +79,7 @@ pub fn arrays(index: usize, Tensor { name, .. }: &Tensor, layout: &Layout) -> Ve
     if layout.global != GlobalScale::None {
         arrays.push(array("_global_scale", Dtype::F32, vec![1], part(Part::GlobalScale)));
     }
-    // vLLM would take the shape of one of gpt-oss's experts for a stack of weights.
+    // vLLM would mistake the shape array of an interleaved expert for a stack of weights.
     if layout.packing.offset_binary && !is_interleaved(name) {
         let shape = [rows.to_le_bytes(), cols.to_le_bytes()].concat();
         arrays.push(array(

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::config::needs_bf16;
 use super::serving::input_formats;
-use super::{Model, Role, layout};
+use super::{Eligibility, LoaderView, layout};
 use crate::engine::base::Reason;
 use crate::engine::base::error::Fault;
 use crate::engine::base::names::excerpt;
@@ -20,13 +20,13 @@ use crate::engine::tensor::Tensor;
 
 /// How a quantized expert is stored and run.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Coding {
+struct ExpertScheme {
     scheme: Scheme,
     zero_point: bool,
     quantizes_activations: bool,
 }
 
-impl Coding {
+impl ExpertScheme {
     fn suits_transformers(&self) -> bool {
         match self.scheme {
             Scheme::Nvfp4 | Scheme::Fp8Block | Scheme::Mxfp8 => false,
@@ -43,33 +43,33 @@ impl Coding {
         }
     }
 
-    /// The only kind to which vLLM adds biases.
+    /// vLLM adds experts' biases only with this kind of scheme.
     fn is_packed_integers(&self) -> bool {
         self.scheme.is_integer() && !self.zero_point && !self.quantizes_activations
     }
 }
 
-const BOTH: [Runtime; 2] = [Runtime::Vllm, Runtime::Transformers];
+const LOADERS: [Runtime; 2] = [Runtime::Vllm, Runtime::Transformers];
 
-/// What a job in quantd's own format has to know of these two loaders.
+/// Checks a result in quantd's own format against vLLM and transformers.
 pub fn check_own_layout(request: &Request, tensors: &[PlannedTensor], findings: &mut Findings) {
-    let model = Model::of(request);
+    let model = LoaderView::of(request);
     let Options { scheme, runtime, .. } = request.options;
     if tensors.iter().any(PlannedTensor::is_quantized) {
-        findings.object(&BOTH, "it does not read quantd's own layout; use format=compressed-tensors and one of its schemes");
+        findings.mark_all_unsupported(&LOADERS, "it does not read quantd's own layout; use format=compressed-tensors and one of its schemes");
     } else if model.config["model_type"].is_null() {
-        findings.object(&BOTH, "there is no `config.json` with a `model_type`");
+        findings.mark_all_unsupported(&LOADERS, "there is no `config.json` with a `model_type`");
     }
-    object_to_model(tensors, model, findings);
+    check_model(tensors, model, findings);
     let is_split = || request.checkpoint.tensors.iter().any(|tensor| model.is_expert(tensor));
     if scheme.float().is_some() && model.transformers_needs_stacks() && is_split() {
         let is_interleaved = model.stated_port().experts == ExpertLayout::Interleaved;
         let (failing, message) = match is_interleaved {
-            true => (&BOTH[..], "neither transformers nor vLLM reads"),
+            true => (&LOADERS[..], "neither transformers nor vLLM reads"),
             false => (&[Runtime::Transformers][..], "transformers does not read"),
         };
         let message = format!("the experts remain one matrix each, which {message} for this model");
-        findings.object(failing, &message);
+        findings.mark_all_unsupported(failing, &message);
         findings.warn("experts_stay_split", message);
     } else if model.is_tested() && scheme.fits_compressed_tensors() && runtime.is_none() {
         let message = "vLLM and transformers cannot load this format; for them, use format=compressed-tensors";
@@ -77,16 +77,16 @@ pub fn check_own_layout(request: &Request, tensors: &[PlannedTensor], findings: 
     }
 }
 
-/// What holds whatever the scheme.
-fn object_to_model(tensors: &[PlannedTensor], model: Model, findings: &mut Findings) {
-    let kind = excerpt(model.kind());
+/// Runs the checks that do not depend on the scheme.
+fn check_model(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findings) {
+    let model_type = excerpt(model.model_type());
     if let Some(why) = model.why_unloadable() {
-        findings.object(&BOTH, why);
+        findings.mark_all_unsupported(&LOADERS, why);
     } else if let Some(why) = model.why_incomplete() {
-        findings.object(&[Runtime::Vllm], why);
+        findings.mark_unsupported(Runtime::Vllm, why);
     } else if model.tested_in(Runtime::Vllm).is_none() {
-        findings
-            .object(&[Runtime::Vllm], &format!("no `{kind}` model has been tried in its loader"));
+        let reason = format!("no `{model_type}` model has been tried in its loader");
+        findings.mark_unsupported(Runtime::Vllm, &reason);
     }
     if !model.absent_towers(tensors).is_empty() {
         let message = "the folder lacks a tower that its `config.json` calls for, so the result is right for text alone. \
@@ -95,21 +95,20 @@ fn object_to_model(tensors: &[PlannedTensor], model: Model, findings: &mut Findi
     }
     if tensors.iter().any(|planned| planned.tensor.name.starts_with("layers.")) {
         let reason = "the tensors' names lack the `model.` that its text generation needs; save the model with its head's class";
-        findings.object(&[Runtime::Vllm], reason);
+        findings.mark_unsupported(Runtime::Vllm, reason);
     }
     let is_needed =
         |name: &String| !matches!(model.purpose(name), Some(Purpose::Draft | Purpose::Derived));
     if let Some(name) = dropped_by_rule(tensors).into_iter().find(is_needed) {
-        findings.object(
-            &BOTH,
-            &format!("a rule drops `{}`, which would be left random", excerpt(&name)),
-        );
+        let reason = format!("a rule drops `{}`, which would be left random", excerpt(&name));
+        findings.mark_all_unsupported(&LOADERS, &reason);
     }
 }
 
-fn check_architecture(tensors: &[PlannedTensor], model: Model, findings: &mut Findings) {
-    let kind = excerpt(model.kind());
-    let schemes = tensors.iter().filter(|planned| model.role(&planned.tensor) == Role::Linear);
+fn check_architecture(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findings) {
+    let model_type = excerpt(model.model_type());
+    let schemes =
+        tensors.iter().filter(|planned| model.eligibility(&planned.tensor) == Eligibility::Always);
     let schemes =
         BTreeSet::from_iter(schemes.map(|planned| planned.recipe().map(|recipe| recipe.scheme)));
     let Some(row) = model.tested_in(Runtime::Transformers) else {
@@ -125,38 +124,38 @@ fn check_architecture(tensors: &[PlannedTensor], model: Model, findings: &mut Fi
         Some(Limit::Fails) => "fails to load it in this format; use runtime=pytorch",
         _ => return,
     };
-    let message = format!("this is a `{kind}` model, and transformers {problem}");
-    findings.block(Fault::UnsupportedArchitecture, message, Vec::new());
+    let message = format!("this is a `{model_type}` model, and transformers {problem}");
+    findings.block(Fault::UnsupportedArchitecture, message);
 }
 
-fn warn_of_untested(model: Model, findings: &mut Findings) {
-    let kind = excerpt(model.kind());
+fn warn_of_untested(model: LoaderView, findings: &mut Findings) {
+    let model_type = excerpt(model.model_type());
     let message = if let Some(why) = model.why_incomplete() {
-        findings.object(&BOTH, why);
+        findings.mark_all_unsupported(&LOADERS, why);
         format!("the result may not load, since {why}")
     } else {
-        let untested = BOTH.into_iter().filter(|&runtime| model.tested_in(runtime).is_none());
+        let untested = LOADERS.into_iter().filter(|&runtime| model.tested_in(runtime).is_none());
         let reason = format!(
-            "no `{kind}` model has been tried in it; use runtime=pytorch, or leave out `runtime` and check the result"
+            "no `{model_type}` model has been tried in it; use runtime=pytorch, or leave out `runtime` and check the result"
         );
-        findings.object(&Vec::from_iter(untested), &reason);
+        findings.mark_all_unsupported(&Vec::from_iter(untested), &reason);
         format!(
-            "the architecture `{kind}` is not known to load from compressed-tensors; check that your loader reports no missing or unexpected weights"
+            "the architecture `{model_type}` is not known to load from compressed-tensors; check that your loader reports no missing or unexpected weights"
         )
     };
     findings.warn("untested_architecture", message);
 }
 
-/// For a matrix that is stored fused, the rows of its narrowest part that another part follows.
-fn rows_of_part(Tensor { name, shape, .. }: &Tensor, model: Model) -> Option<u64> {
+/// Returns the row count that tiles have to divide in a fused matrix: that of its narrowest part.
+fn rows_of_part(Tensor { name, shape, .. }: &Tensor, model: LoaderView) -> Option<u64> {
     let size = |keys: &[&str]| keys.iter().find_map(|key| model.setting(key).as_u64());
     match name.strip_suffix(".weight")?.rsplit('.').next()? {
         "gate_up_proj" | "input_linear" => Some(shape[0] / 2),
         "qkv_proj" => {
-            let (heads, shared) =
-                (size(&["num_attention_heads"])?, size(&["num_key_value_heads"])?);
-            let all = shared.checked_mul(2)?.checked_add(heads)?;
-            Some(shape[0].checked_div(all)? * shared)
+            let heads = size(&["num_attention_heads"])?;
+            let key_heads = size(&["num_key_value_heads"])?;
+            let all = key_heads.checked_mul(2)?.checked_add(heads)?;
+            Some(shape[0].checked_div(all)? * key_heads)
         }
         "in_proj" => size(&["mamba_n_groups", "n_groups"])?.checked_mul(size(&[
             "mamba_d_state",
@@ -167,8 +166,8 @@ fn rows_of_part(Tensor { name, shape, .. }: &Tensor, model: Model) -> Option<u64
     }
 }
 
-/// vLLM joins the tiles of fused matrices, which it can do only where each ends with a whole one.
-fn object_to_tiles(tensors: &[PlannedTensor], model: Model, findings: &mut Findings) {
+/// vLLM concatenates the tiles of fused matrices, so each but the last must end on a whole tile.
+fn check_tiles(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findings) {
     let is_tiled = |planned: &&PlannedTensor| {
         planned.recipe().is_some_and(|recipe| recipe.scheme == Scheme::Fp8Block)
     };
@@ -187,33 +186,31 @@ fn object_to_tiles(tensors: &[PlannedTensor], model: Model, findings: &mut Findi
         } else {
             continue;
         };
-        findings.object(&[Runtime::Vllm], &reason);
+        findings.mark_unsupported(Runtime::Vllm, &reason);
     }
 }
 
-/// What only a rule quantizes, and loaders then often fail on.
-fn object_to_optional(tensors: &[PlannedTensor], model: Model, findings: &mut Findings) {
+/// Loaders often fail on the tensors that only a rule quantizes.
+fn check_quantized_by_rule(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findings) {
     for PlannedTensor { tensor, .. } in tensors.iter().filter(|planned| planned.is_quantized()) {
-        let failing: &[_] = match model.role(tensor) {
-            Role::Optional(Reason::OutputHead) if !model.port().loads_quantized_head => {
+        let failing: &[_] = match model.eligibility(tensor) {
+            Eligibility::ByRule(Reason::OutputHead) if !model.port().loads_quantized_head => {
                 &[Runtime::Vllm]
             }
-            Role::Optional(Reason::Sensitive | Reason::DraftLayer) => &[Runtime::Vllm],
-            Role::Optional(Reason::VisionTower | Reason::NotLinear) => &BOTH,
+            Eligibility::ByRule(Reason::Sensitive | Reason::DraftLayer) => &[Runtime::Vllm],
+            Eligibility::ByRule(Reason::VisionTower | Reason::NotLinear) => &LOADERS,
             _ => continue,
         };
         let name = excerpt(&tensor.name);
-        findings.object(
-            failing,
-            &format!("a rule quantizes `{name}`, which it is not known to load that way"),
-        );
+        let reason = format!("a rule quantizes `{name}`, which it is not known to load that way");
+        findings.mark_all_unsupported(failing, &reason);
     }
 }
 
 /// Experts in int8 keep a scale for each row only where no group is safe.
-fn object_to_row_scales(
+fn check_row_scales(
     tensors: &[PlannedTensor],
-    model: Model,
+    model: LoaderView,
     options: &Options,
     findings: &mut Findings,
 ) {
@@ -225,16 +222,21 @@ fn object_to_row_scales(
         && experts.any(|it| it.recipe().is_some_and(has_rows))
     {
         let reason = "it starts with experts in int8 only if they have groups, and none that it runs right fits their rows";
-        findings.object(&[Runtime::Vllm], reason);
+        findings.mark_unsupported(Runtime::Vllm, reason);
     }
 }
 
-pub fn check(tensors: &[PlannedTensor], model: Model, options: &Options, findings: &mut Findings) {
+pub fn check(
+    tensors: &[PlannedTensor],
+    model: LoaderView,
+    options: &Options,
+    findings: &mut Findings,
+) {
     check_architecture(tensors, model, findings);
-    object_to_model(tensors, model, findings);
-    object_to_tiles(tensors, model, findings);
-    object_to_optional(tensors, model, findings);
-    object_to_row_scales(tensors, model, options, findings);
+    check_model(tensors, model, findings);
+    check_tiles(tensors, model, findings);
+    check_quantized_by_rule(tensors, model, findings);
+    check_row_scales(tensors, model, options, findings);
     let is_bf16 = ["dtype", "torch_dtype"].iter().any(|key| model.config[key] == "bfloat16");
     if needs_bf16(tensors) && !is_bf16 {
         findings.warn(
@@ -244,43 +246,47 @@ pub fn check(tensors: &[PlannedTensor], model: Model, options: &Options, finding
     }
     let message = "a loader fills any dropped tensor that the model needs with random values";
     findings.warn_of("dropped_weights", message, dropped_by_rule(tensors));
-    let codings = expert_codings(tensors, model, options);
+    let schemes = expert_schemes(tensors, model, options);
     if model.interleaves_experts() {
-        check_interleaved(tensors, &codings, options, findings);
+        check_interleaved(tensors, &schemes, options, findings);
     }
-    check_loaders(tensors, &codings, model, findings);
+    check_loaders(tensors, &schemes, model, findings);
 }
 
 /// `None` stands for experts that are left in floats.
-type Codings = BTreeSet<Option<Coding>>;
+type ExpertSchemes = BTreeSet<Option<ExpertScheme>>;
 
-fn expert_codings(tensors: &[PlannedTensor], model: Model, options: &Options) -> Codings {
+fn expert_schemes(
+    tensors: &[PlannedTensor],
+    model: LoaderView,
+    options: &Options,
+) -> ExpertSchemes {
     let inputs_of = input_formats(tensors, model, options);
-    let coding = |planned: &PlannedTensor| {
-        planned.recipe().map(|recipe| Coding {
+    let scheme_of = |planned: &PlannedTensor| {
+        planned.recipe().map(|recipe| ExpertScheme {
             scheme: recipe.scheme,
             zero_point: recipe.layout.zero_point,
             quantizes_activations: inputs_of(planned).is_some(),
         })
     };
-    tensors.iter().filter(|planned| model.is_expert(&planned.tensor)).map(coding).collect()
+    tensors.iter().filter(|planned| model.is_expert(&planned.tensor)).map(scheme_of).collect()
 }
 
-/// Why transformers does not load a result, with the code of the warning.
-fn transformers_objection(
+/// Returns the warning's code and the reason, if transformers does not load the result.
+fn why_transformers_fails(
     tensors: &[PlannedTensor],
-    codings: &Codings,
-    model: Model,
+    schemes: &ExpertSchemes,
+    model: LoaderView,
 ) -> Option<(&'static str, String)> {
     let of_experts = |reason: &str| Some(("experts_need_vllm", reason.to_owned()));
     let of_model = |reason| Some(("needs_vllm", reason));
-    // It takes every tensor that it joins of several for an expert's codes. Only with FP8 does it
-    // let floats through.
+    // transformers mistakes every tensor that it joins from several for an expert's codes. Only
+    // with FP8 does it let floats through.
     let is_fp8 = |planned: &PlannedTensor| {
         planned.recipe().is_none_or(|recipe| recipe.layout.value == ValueType::E4M3)
     };
     let joins_floats = tensors.iter().all(is_fp8)
-        || codings.iter().flatten().any(|coding| coding.scheme == Scheme::Fp8);
+        || schemes.iter().flatten().any(|expert| expert.scheme == Scheme::Fp8);
     let is_stored = |module: &&str| {
         let shard = format!(".{module}.shard_");
         tensors.iter().any(|planned| planned.tensor.name.contains(&shard))
@@ -291,16 +297,16 @@ fn transformers_objection(
         let mut layouts = matrices.filter_map(PlannedTensor::recipe).map(|recipe| &recipe.layout);
         layouts.any(|layout| layout.packing.offset_binary || layout.value.bits() < 8)
     };
-    if !codings.is_empty() && model.transformers_needs_stacks() {
+    if !schemes.is_empty() && model.transformers_needs_stacks() {
         of_experts(
             "reads this model's experts only as stacks of floats, and runs with random ones otherwise",
         )
-    } else if codings.len() > 1 || !codings.iter().flatten().all(Coding::suits_transformers) {
+    } else if schemes.len() > 1 || !schemes.iter().flatten().all(ExpertScheme::suits_transformers) {
         of_experts(
             "cannot load experts in this scheme or in several, and with some, such as nvfp4, it loads \
              them wrong without an error",
         )
-    } else if codings.contains(&None) && !joins_floats {
+    } else if schemes.contains(&None) && !joins_floats {
         of_experts("loads experts in floats only beside FP8, and runs with random ones otherwise")
     } else if let Some(module) = model.port().sharded_module.filter(is_stored)
         && !joins_floats
@@ -314,23 +320,23 @@ fn transformers_objection(
 
 fn check_loaders(
     tensors: &[PlannedTensor],
-    codings: &Codings,
-    model: Model,
+    schemes: &ExpertSchemes,
+    model: LoaderView,
     findings: &mut Findings,
 ) {
-    let [vllm, transformers] = BOTH.map(tested::version);
+    let [vllm, transformers] = LOADERS.map(tested::version);
     let vllm_limit = format!(
         "vLLM {vllm} cannot load experts in int2, int3, int5 or int6, or in FP8 with activations=none"
     );
-    let suits_vllm = codings.iter().flatten().all(Coding::suits_vllm);
-    let objection = transformers_objection(tensors, codings, model);
-    if let Some((_, reason)) = &objection {
-        findings.object(&[Runtime::Transformers], &format!("it {reason}"));
+    let suits_vllm = schemes.iter().flatten().all(ExpertScheme::suits_vllm);
+    let failure = why_transformers_fails(tensors, schemes, model);
+    if let Some((_, reason)) = &failure {
+        findings.mark_unsupported(Runtime::Transformers, &format!("it {reason}"));
     }
     if !suits_vllm {
-        findings.object(&[Runtime::Vllm], &vllm_limit);
+        findings.mark_unsupported(Runtime::Vllm, &vllm_limit);
     }
-    match objection {
+    match failure {
         None if suits_vllm => {}
         None => {
             let message = format!("load this folder with transformers: {vllm_limit}");
@@ -345,7 +351,7 @@ fn check_loaders(
         Some((_, reason)) => {
             let message = format!("{vllm_limit}, and transformers {transformers} {reason}");
             if model.transformers_needs_stacks() {
-                findings.block(Fault::UnsupportedArchitecture, message, Vec::new());
+                findings.block(Fault::UnsupportedArchitecture, message);
             } else {
                 findings.warn("experts_do_not_load", message);
             }
@@ -355,15 +361,15 @@ fn check_loaders(
 
 fn check_interleaved(
     tensors: &[PlannedTensor],
-    codings: &Codings,
+    schemes: &ExpertSchemes,
     options: &Options,
     findings: &mut Findings,
 ) {
     let limit = "vLLM loads this family's experts with their biases only as symmetric int4 or int8 with \
                  no quantized activations";
-    if !codings.iter().all(|coding| coding.as_ref().is_some_and(Coding::is_packed_integers)) {
+    if !schemes.iter().all(|expert| expert.as_ref().is_some_and(ExpertScheme::is_packed_integers)) {
         let message = format!("{limit}; to leave all of them in floats, `keep` `*.experts.*`");
-        return findings.block(Fault::UnsupportedArchitecture, message, Vec::new());
+        return findings.block(Fault::UnsupportedArchitecture, message);
     }
     let replaced = names_where(tensors, |planned| {
         let is_budgeted = planned.reason == Some(Reason::Budget) && !options.scheme.is_integer();
@@ -372,7 +378,7 @@ fn check_interleaved(
     });
     if options.strict && !replaced.is_empty() {
         let message = format!("{limit}; `strict` refuses another scheme, so give them a rule");
-        findings.block(Fault::StrictFallback, message, replaced);
+        findings.block_for(Fault::StrictFallback, message, replaced);
     } else {
         let message = format!("{limit}, so they take integers of the same width");
         findings.warn_of("experts_as_integers", message, replaced);

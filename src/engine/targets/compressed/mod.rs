@@ -17,8 +17,8 @@ use std::sync::Arc;
 
 pub use loaders::check_own_layout;
 
-use self::model::{Model, Role};
-use super::{Request, Target, folder, not_numbers};
+use self::model::{Eligibility, LoaderView};
+use super::{Request, Target, folder, why_not_floats};
 use crate::engine::base::error::Result;
 use crate::engine::base::{Reason, json};
 use crate::engine::checkpoint::side_files;
@@ -33,11 +33,10 @@ use crate::engine::tensor::Tensor;
 
 struct CompressedTensors {
     request: Arc<Request>,
-    /// One for all layers, which servers need.
+    /// Servers need one group size for all layers.
     default_group: u64,
-    /// That of experts in int8, for which vLLM has no kernel with a scale for each row.
+    /// Experts in int8 get this group size, since vLLM has no kernel for them with per-row scales.
     expert_group: Option<u64>,
-    /// Whether stacks of experts are left as they are.
     keeps_stacks: bool,
 }
 
@@ -48,7 +47,7 @@ pub fn open(
     request.warn_of_gguf_metadata(findings);
     request.warn_of_burn_scalars(findings);
     request.check_tokenizer(findings)?;
-    let keeps_stacks = experts::stay_stacked(Model::of(&request), &request.options)?;
+    let keeps_stacks = experts::stay_stacked(LoaderView::of(&request), &request.options)?;
     let target = CompressedTensors {
         request,
         default_group: DEFAULT_GROUPS[0],
@@ -64,23 +63,23 @@ pub fn open(
 }
 
 impl CompressedTensors {
-    fn model(&self) -> Model<'_> {
-        Model::of(&self.request)
+    fn model(&self) -> LoaderView<'_> {
+        LoaderView::of(&self.request)
     }
 
     /// Loaders tie a head themselves.
     fn drop_if_tied(&self, tensor: Tensor) -> Tensor {
         let is_tied_head = tensor.tied_to.is_some()
-            && self.model().role(&tensor) == Role::Untouchable(Reason::TiedHead)
+            && self.model().eligibility(&tensor) == Eligibility::Never(Reason::TiedHead)
             && self.model().setting("tie_word_embeddings") == true;
         Tensor { unwanted: tensor.unwanted.or(is_tied_head.then_some(Reason::TiedHead)), ..tensor }
     }
 
     fn quantize(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {
-        match self.model().role(tensor) {
-            Role::Untouchable(reason) => self.request.keep(tensor, reason),
-            Role::Optional(reason) if !is_by_rule => self.request.keep(tensor, reason),
-            Role::Linear | Role::Optional(_) => {
+        match self.model().eligibility(tensor) {
+            Eligibility::Never(reason) => self.request.keep(tensor, reason),
+            Eligibility::ByRule(reason) if !is_by_rule => self.request.keep(tensor, reason),
+            Eligibility::Always | Eligibility::ByRule(_) => {
                 let options = &self.request.options;
                 let replacement = self.integers_instead(tensor, scheme);
                 let scheme = replacement.unwrap_or(scheme);
@@ -111,7 +110,7 @@ impl CompressedTensors {
 
 impl Target for CompressedTensors {
     /// Towers and draft layers reuse the language model's names, and loaders often fail on them.
-    fn stands_apart(&self, tensor: &Tensor) -> bool {
+    fn needs_explicit_rule(&self, tensor: &Tensor) -> bool {
         matches!(self.model().purpose(&tensor.name), Some(Purpose::Tower | Purpose::Draft))
     }
 
@@ -126,11 +125,13 @@ impl Target for CompressedTensors {
             };
             recipe.scheme.is_narrow_integer()
         };
-        let is_open = |tensor: &Tensor| tensor.unwanted.is_none() && not_numbers(tensor).is_none();
+        let is_open =
+            |tensor: &Tensor| tensor.unwanted.is_none() && why_not_floats(tensor).is_none();
         let open = tensors.iter().zip(rules).filter(|(tensor, _)| is_open(tensor));
         let grouped = Vec::from_iter(open.filter(is_grouped).map(|(tensor, _)| tensor));
         let gpus = options.tensor_parallel.unwrap_or(1);
-        self.default_group = checks::default_group(&grouped, gpus);
+        let [.., smallest] = DEFAULT_GROUPS;
+        self.default_group = checks::fitting_group(&grouped, gpus).unwrap_or(smallest);
         let model = self.model();
         let experts = Vec::from_iter(tensors.iter().filter(|tensor| model.is_expert(tensor)));
         let has_rows = options.group_size.is_none() && !options.quantizes_activations(Scheme::Int8);
@@ -163,8 +164,19 @@ impl Target for CompressedTensors {
         folder::tensor_bytes(tensor, action, layout::arrays)
     }
 
+    /// The matrices that a server fuses share one global scale.
     fn link(&mut self, tensors: &mut [PlannedTensor], _: &mut Findings) {
-        link_siblings(tensors);
+        let mut fused_sets = HashMap::<_, Vec<usize>>::new();
+        for (index, planned) in
+            tensors.iter().enumerate().filter(|(_, planned)| planned.recipe().is_some())
+        {
+            if let Some(key) = sibling_key(&planned.tensor.name) {
+                fused_sets.entry(key).or_default().push(index);
+            }
+        }
+        for set in fused_sets.into_values().collect::<Vec<_>>() {
+            set.iter().for_each(|&index| tensors[index].siblings = set.clone());
+        }
     }
 
     fn budget_unit<'t>(&self, planned: &'t PlannedTensor) -> Option<(&'t str, usize)> {
@@ -177,8 +189,14 @@ impl Target for CompressedTensors {
         if self.keeps_stacks { weight.place.clone() } else { experts::place(self.model(), weight) }
     }
 
+    /// Only a model of a known family is ever run.
     fn served(&self, tensors: &[PlannedTensor]) -> Vec<Served> {
-        self.served_activations(tensors)
+        let Some(spec) = self.model().spec() else { return Vec::new() };
+        let mut served = self.served_inputs(spec, tensors);
+        if self.request.options.kv_cache.is_some() {
+            served.extend(serving::served_cache(spec, tensors));
+        }
+        served
     }
 
     fn check(&self, tensors: &[PlannedTensor], findings: &mut Findings) {
@@ -203,20 +221,5 @@ impl Target for CompressedTensors {
         }
         files.extend(folder::side_files(checkpoint, config.as_ref().map(json::to_pretty_bytes)));
         Ok(files)
-    }
-}
-
-/// The matrices that a server fuses share one global scale.
-fn link_siblings(tensors: &mut [PlannedTensor]) {
-    let mut families = HashMap::<_, Vec<usize>>::new();
-    for (index, planned) in
-        tensors.iter().enumerate().filter(|(_, planned)| planned.recipe().is_some())
-    {
-        if let Some(key) = sibling_key(&planned.tensor.name) {
-            families.entry(key).or_default().push(index);
-        }
-    }
-    for family in families.into_values().collect::<Vec<_>>() {
-        family.iter().for_each(|&index| tensors[index].siblings = family.clone());
     }
 }

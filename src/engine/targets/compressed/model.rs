@@ -1,4 +1,4 @@
-//! What loaders will make of each tensor.
+//! Predicts what vLLM and transformers will make of a model, and of each of its tensors.
 
 use serde_json::Value;
 
@@ -14,23 +14,24 @@ use crate::engine::spec::{ModelSpec, Purpose, lacks_tensors};
 use crate::engine::targets::{Request, mlx};
 use crate::engine::tensor::Tensor;
 
+/// Says when a tensor is quantized.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    Linear,
-    /// A Linear layer that is kept unless a rule names it.
-    Optional(Reason),
-    /// Quantizing it would load wrong, so no rule does.
-    Untouchable(Reason),
+pub enum Eligibility {
+    Always,
+    /// The tensor is a Linear layer's, but is kept unless a rule names it.
+    ByRule(Reason),
+    /// The tensor would load wrong if it were quantized, so not even a rule does that.
+    Never(Reason),
 }
 
 #[derive(Clone, Copy)]
-pub struct Model<'a> {
-    /// Null if there is no `config.json`.
+pub struct LoaderView<'a> {
+    /// This is null if there is no `config.json`.
     pub config: &'a Value,
     known: Option<&'a Recognized>,
-    /// Why it is of no known family.
+    /// Says why the model was not recognized as one of a known family.
     refusal: Option<&'a str>,
-    /// Whether that is because a loader would not find its weights either.
+    /// Whether the refusal is for weights that a loader would not find either.
     lacks_weights: bool,
 }
 
@@ -43,7 +44,7 @@ fn lacks_weights(Request { checkpoint, recognized, .. }: &Request) -> bool {
     mlx::is_in_layout(checkpoint) || (lacks_tensors(error) && writes && !checkpoint.has_own_code())
 }
 
-impl<'a> Model<'a> {
+impl<'a> LoaderView<'a> {
     pub fn of(request: &'a Request) -> Self {
         Self {
             config: request.checkpoint.config.as_ref().unwrap_or(&Value::Null),
@@ -56,21 +57,21 @@ impl<'a> Model<'a> {
         }
     }
 
-    pub fn kind(&self) -> &str {
+    pub fn model_type(&self) -> &str {
         self.config["model_type"].as_str().unwrap_or("unnamed")
     }
 
-    /// `None` for a model of no known family.
+    /// Returns `None` for a model of no known family.
     pub fn spec(&self) -> Option<&'a ModelSpec> {
         self.known.map(|known| &known.spec)
     }
 
-    /// The family's port, which is the usual one for a model that was not recognized.
+    /// Returns the family's port, or the usual one for a model that was not recognized.
     pub fn port(&self) -> &'a ServingPort {
         self.known.map_or(&ServingPort::USUAL, |known| &known.family.serving)
     }
 
-    /// The port of the family that the configuration names, whether or not the tensors fit that.
+    /// Returns the port of the family that the configuration names, even if the tensors differ.
     pub fn stated_port(&self) -> &'a ServingPort {
         let stated = self.setting("model_type").as_str().and_then(families::find);
         stated.map_or(self.port(), |family| &family.serving)
@@ -80,10 +81,10 @@ impl<'a> Model<'a> {
     pub fn tested_in(&self, runtime: Runtime) -> Option<&'static Row> {
         match self.known {
             Some(known) => tested::row(runtime, known.family.model_type),
-            None if runtime == Runtime::Transformers && families::is_known(self.kind()) => {
-                tested::row(runtime, self.kind()).filter(|row| row.other_heads)
+            None if runtime == Runtime::Transformers && families::is_known(self.model_type()) => {
+                tested::row(runtime, self.model_type()).filter(|row| row.other_heads)
             }
-            None => tested::row(runtime, self.kind()),
+            None => tested::row(runtime, self.model_type()),
         }
     }
 
@@ -92,19 +93,20 @@ impl<'a> Model<'a> {
         self.tested_in(Runtime::Vllm).and(self.tested_in(Runtime::Transformers)).is_some()
     }
 
-    /// Why a model whose type is a known family's is not one of that family.
+    /// Returns the refusal of a model that has a known family's type but was not recognized.
     pub fn why_incomplete(&self) -> Option<&'a str> {
-        self.refusal.filter(|_| families::is_known(self.kind()))
+        self.refusal.filter(|_| families::is_known(self.model_type()))
     }
 
-    /// Why every loader would fill weights of it at random.
+    /// Returns the refusal of a model in which every loader would leave weights random.
     pub fn why_unloadable(&self) -> Option<&'a str> {
         self.refusal.filter(|_| self.lacks_weights)
     }
 
-    /// The kinds of tower that its class has and its files lack, each as a pattern of their modules.
+    /// Returns a pattern of module names for each tower that the class has and the files lack.
     pub fn absent_towers(&self, tensors: &[PlannedTensor]) -> Vec<&'static str> {
-        let is_wrapped = self.known.is_some_and(|known| known.family.model_type != self.kind());
+        let is_wrapped =
+            self.known.is_some_and(|known| known.family.model_type != self.model_type());
         let towers = [
             ("vision|visual|multi_modal_projector", is_wrapped),
             ("audio", is_wrapped && self.config["audio_config"].is_object()),
@@ -123,7 +125,7 @@ impl<'a> Model<'a> {
         self.port().experts == ExpertLayout::Interleaved
     }
 
-    /// A setting of the language model, which a multimodal configuration nests.
+    /// Reads a setting of the language model, which a multimodal configuration nests.
     pub fn setting(&self, key: &str) -> &Value {
         self.config["text_config"].get(key).unwrap_or(&self.config[key])
     }
@@ -135,47 +137,46 @@ impl<'a> Model<'a> {
         self.spec().map_or_else(is_stated, |spec| spec.ties_head)
     }
 
-    /// `None` if nothing tells.
     pub fn purpose(&self, name: &str) -> Option<Purpose> {
-        let by_name = || unknown::purpose_in(self.kind(), name);
+        let by_name = || unknown::purpose_in(self.model_type(), name);
         self.spec().and_then(|spec| spec.purpose(name)).or_else(by_name)
     }
 
-    /// Whether it is one matrix of a routed expert, outside any draft layer.
+    /// Whether the tensor is one matrix of a routed expert, outside any draft layer.
     pub fn is_expert(&self, tensor: &Tensor) -> bool {
         tensor.name.contains(".experts.")
             && module(tensor).is_some()
             && self.purpose(&tensor.name) != Some(Purpose::Draft)
     }
 
-    pub fn role(&self, tensor: &Tensor) -> Role {
+    pub fn eligibility(&self, tensor: &Tensor) -> Eligibility {
         let is_matrix = module(tensor).is_some();
         let is_named_linear = || {
             use Purpose::{Linear, Tower};
             matches!(unknown::purpose(&tensor.name), None | Some(Linear | Tower))
         };
         let side_part = |reason| match is_matrix && is_named_linear() {
-            true => Role::Optional(reason),
-            false => Role::Untouchable(reason),
+            true => Eligibility::ByRule(reason),
+            false => Eligibility::Never(reason),
         };
         match self.purpose(&tensor.name) {
             Some(Purpose::Tower) => side_part(Reason::VisionTower),
             Some(Purpose::Draft) => side_part(Reason::DraftLayer),
-            _ if !is_matrix => Role::Untouchable(Reason::NotLinear),
+            _ if !is_matrix => Eligibility::Never(Reason::NotLinear),
             // vLLM fuses an unused key or value projection with the query projection all the same.
-            Some(Purpose::Linear | Purpose::Unused) => Role::Linear,
-            Some(Purpose::Head) if self.may_tie_head() => Role::Untouchable(Reason::TiedHead),
-            Some(Purpose::Head) => Role::Optional(Reason::OutputHead),
-            Some(Purpose::Embedding) => Role::Untouchable(Reason::Embedding),
-            Some(Purpose::Router) => Role::Untouchable(Reason::Router),
-            Some(Purpose::Sensitive) => Role::Optional(Reason::Sensitive),
-            Some(Purpose::NotLinear | Purpose::Derived) => Role::Untouchable(Reason::NotLinear),
-            None => Role::Optional(Reason::NotLinear),
+            Some(Purpose::Linear | Purpose::Unused) => Eligibility::Always,
+            Some(Purpose::Head) if self.may_tie_head() => Eligibility::Never(Reason::TiedHead),
+            Some(Purpose::Head) => Eligibility::ByRule(Reason::OutputHead),
+            Some(Purpose::Embedding) => Eligibility::Never(Reason::Embedding),
+            Some(Purpose::Router) => Eligibility::Never(Reason::Router),
+            Some(Purpose::Sensitive) => Eligibility::ByRule(Reason::Sensitive),
+            Some(Purpose::NotLinear | Purpose::Derived) => Eligibility::Never(Reason::NotLinear),
+            None => Eligibility::ByRule(Reason::NotLinear),
         }
     }
 }
 
-/// The module of which the tensor is the matrix, if it is one.
+/// Returns the module's name if the tensor is a module's matrix.
 pub fn module(tensor: &Tensor) -> Option<&str> {
     let interleaved = || fusion::is_interleaved(&tensor.name).then_some(tensor.name.as_str());
     tensor.name.strip_suffix(".weight").or_else(interleaved).filter(|_| tensor.shape.len() == 2)

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::model::{self, Model};
+use super::model::{self, LoaderView};
 use crate::engine::families::unknown;
 use crate::engine::recipe::PlannedTensor;
 use crate::engine::spec::Purpose;
@@ -17,8 +17,8 @@ fn escape(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
-/// Matches the start of a name that has this module's, under whatever parents.
-fn regex(model: Model, module: &str) -> String {
+/// Returns a pattern that matches the start of this module's name, under any parent modules.
+fn regex(model: LoaderView, module: &str) -> String {
     let inner = module.rsplit_once("model.").map_or(module, |(_, inner)| inner);
     match inner.strip_prefix("backbone.").unwrap_or(inner).strip_prefix("layers.") {
         // Towers and draft layers have layers of the same numbers.
@@ -28,26 +28,26 @@ fn regex(model: Model, module: &str) -> String {
         _ => {
             let within = inner
                 .split_once('.')
-                .filter(|(outer, _)| unknown::is_base_prefix(model.kind(), outer));
+                .filter(|(outer, _)| unknown::is_base_prefix(model.model_type(), outer));
             format!("re:{ANY_PARENT}{}", escape(within.map_or(inner, |(_, within)| within)))
         }
     }
 }
 
-pub fn of_module(model: Model, module: &str) -> String {
+pub fn of_module(model: LoaderView, module: &str) -> String {
     regex(model, module) + "$"
 }
 
-/// All the experts of the layer that has this one, since a model may have 50,000 such matrices.
-fn of_experts(model: Model, name: &str) -> Option<String> {
+/// Matches all the experts of a layer with one pattern, since a model may have 50,000 matrices.
+fn of_experts(model: LoaderView, name: &str) -> Option<String> {
     let (layer, _) = name.split_once(".experts.")?;
     // vLLM asks about some models' experts under the second name.
     let layer = regex(model, layer).replace("block_sparse_moe", "(block_sparse_moe|mlp)");
     Some(layer + r"\.experts\.\d+\.\w+$")
 }
 
-/// What names the layer of which this tensor is the matrix.
-pub fn of_matrix(model: Model, tensor: &Tensor) -> Vec<String> {
+/// Returns the patterns that match the layer whose matrix this tensor is.
+pub fn of_matrix(model: LoaderView, tensor: &Tensor) -> Vec<String> {
     let Some(module) = model::module(tensor) else { return Vec::new() };
     if model.spec().is_some() && model.is_expert(tensor) {
         return Vec::from_iter(of_experts(model, module));
@@ -57,8 +57,8 @@ pub fn of_matrix(model: Model, tensor: &Tensor) -> Vec<String> {
     names.iter().map(|name| of_module(model, name)).collect()
 }
 
-/// The outermost module of the tower or the draft layer that a known model's tensor is in.
-fn side_part<'t>(model: Model, tensor: &'t Tensor) -> Option<&'t str> {
+/// Returns the outermost module of the tower or draft layer that holds a known model's tensor.
+fn side_part<'t>(model: LoaderView, tensor: &'t Tensor) -> Option<&'t str> {
     let name = tensor.name.as_str();
     model.spec()?.purpose(name).filter(|&part| matches!(part, Purpose::Tower | Purpose::Draft))?;
     let is_stem = |part: &&str| ["model", "language_model", "backbone", "layers"].contains(part);
@@ -66,7 +66,7 @@ fn side_part<'t>(model: Model, tensor: &'t Tensor) -> Option<&'t str> {
     Some(&name[..stem + name.get(stem..)?.find('.')?])
 }
 
-pub fn ignored(model: Model, tensors: &[PlannedTensor]) -> BTreeSet<String> {
+pub fn ignored(model: LoaderView, tensors: &[PlannedTensor]) -> BTreeSet<String> {
     let wanted = || tensors.iter().filter(|planned| planned.tensor.unwanted.is_none());
     let mut is_kept_whole = BTreeMap::new();
     for planned in wanted() {
@@ -96,8 +96,8 @@ pub fn ignored(model: Model, tensors: &[PlannedTensor]) -> BTreeSet<String> {
     ignore
 }
 
-/// Every module that is in no numbered layer and is not quantized, whatever its name.
-fn outside_layers(model: Model, tensors: &[PlannedTensor]) -> String {
+/// Matches every module that is in no numbered layer and is not quantized, whatever its name.
+fn outside_layers(model: LoaderView, tensors: &[PlannedTensor]) -> String {
     let quantized = tensors.iter().filter(|planned| planned.is_quantized());
     let modules = quantized.filter_map(|planned| model::module(&planned.tensor));
     let outside =
@@ -107,7 +107,7 @@ fn outside_layers(model: Model, tensors: &[PlannedTensor]) -> String {
     format!(r"re:(?!{ANY_PARENT}\d+(\.|$)){}.*", String::from_iter(but))
 }
 
-fn of_kept(model: Model, tensor: &Tensor) -> Vec<String> {
+fn of_kept(model: LoaderView, tensor: &Tensor) -> Vec<String> {
     let purpose = model.purpose(&tensor.name);
     let Some(module) = model::module(tensor) else {
         let is_stack = tensor.shape.len() == 3 && purpose == Some(Purpose::Linear);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{CompressedTensors, Model, model};
+use super::{CompressedTensors, LoaderView, model};
 use crate::engine::base::error::Fault;
 use crate::engine::base::names;
 use crate::engine::families::fusion::sibling_key;
@@ -14,7 +14,7 @@ use crate::engine::scheme::ValueType;
 use crate::engine::spec::{Activation, ModelSpec, Op, Role};
 use crate::engine::targets::Target;
 
-/// One scale for all values, which is known once a text has been run.
+/// All values share one scale, which is known once the calibration text has been run.
 pub const STATIC_FP8: ActivationFormat =
     ActivationFormat { value: ValueType::E4M3, run: None, scale: ActivationScale::Fixed(1.0) };
 
@@ -30,7 +30,7 @@ pub fn tiles_divide_inputs(tensors: &[PlannedTensor]) -> bool {
 /// Tells how loaders round the inputs of a tensor's layer.
 pub fn input_formats(
     tensors: &[PlannedTensor],
-    model: Model,
+    model: LoaderView,
     options: &Options,
 ) -> impl Fn(&PlannedTensor) -> Option<ActivationFormat> {
     let tiles_divide = tiles_divide_inputs(tensors);
@@ -62,8 +62,8 @@ fn scale_name(format: ActivationFormat) -> Option<&'static str> {
     }
 }
 
-/// A key that the layers which share a scale have in common. A layer's experts do, since the few
-/// tokens that reach one of them say little of how large its inputs can get.
+/// Layers with the same key share a scale. All experts of a layer do, since the few tokens that
+/// reach one of them say little of how large its inputs can get.
 fn sharing_key(name: &str) -> (&str, Option<usize>) {
     let siblings = sibling_key(name);
     let experts = name.split_once(".experts.").map(|(layer, _)| layer);
@@ -71,17 +71,7 @@ fn sharing_key(name: &str) -> (&str, Option<usize>) {
 }
 
 impl CompressedTensors {
-    /// Only a model of a known family is ever run.
-    pub(super) fn served_activations(&self, tensors: &[PlannedTensor]) -> Vec<Served> {
-        let Some(spec) = self.model().spec() else { return Vec::new() };
-        let mut served = self.served_inputs(spec, tensors);
-        if self.request.options.kv_cache.is_some() {
-            served.extend(served_cache(spec, tensors));
-        }
-        served
-    }
-
-    fn served_inputs(&self, spec: &ModelSpec, tensors: &[PlannedTensor]) -> Vec<Served> {
+    pub(super) fn served_inputs(&self, spec: &ModelSpec, tensors: &[PlannedTensor]) -> Vec<Served> {
         let mut inputs = HashMap::<_, Vec<_>>::new();
         for id in 0..spec.weights.len() {
             inputs.entry(self.place(spec, id).tensor).or_default().push(Activation::InputOf(id));
@@ -102,16 +92,16 @@ impl CompressedTensors {
 
     pub(super) fn check_serving(&self, tensors: &[PlannedTensor], findings: &mut Findings) {
         let (model, options) = (self.model(), &self.request.options);
-        let served = self.served_activations(tensors);
+        let served = self.served(tensors);
         let unreached = served.iter().filter(|served| served.activations.is_empty());
         let unreached = unreached.flat_map(|served| &served.scales);
         let unreached = Vec::from_iter(unreached.map(|it| tensors[it.beside].tensor.name.clone()));
         if !unreached.is_empty() {
             let message = format!(
-                "no text passes {}, so their inputs can get no scales; give them another scheme, or keep them",
+                "the calibration text never reaches {}, so their inputs can get no scales; give them another scheme, or keep them",
                 names::list(&unreached)
             );
-            findings.block(Fault::InvalidOption, message, unreached);
+            findings.block_for(Fault::InvalidOption, message, unreached);
         }
         let experts = names_where(tensors, |planned| {
             let is_fp8 = planned.recipe().is_some_and(|recipe| recipe.scheme == Scheme::Fp8);
@@ -119,8 +109,8 @@ impl CompressedTensors {
         });
         let message = "vLLM takes no static scales for experts that have a scale for each row, so their activations are dynamic";
         findings.warn_of("experts_stay_dynamic", message, experts);
-        if let Some(problem) = options.kv_cache.and_then(|_| no_cache(model)) {
-            findings.block(Fault::InvalidOption, format!("`kv_cache`: {problem}"), Vec::new());
+        if let Some(problem) = options.kv_cache.and_then(|_| why_no_cache_scales(model)) {
+            findings.block(Fault::InvalidOption, format!("`kv_cache`: {problem}"));
         }
         let unloadable = names_where(tensors, |planned| {
             let is_w4a4 = planned.recipe().is_some_and(|recipe| recipe.scheme == Scheme::Nvfp4)
@@ -134,13 +124,13 @@ impl CompressedTensors {
                 "vLLM {} cannot load scales for the inputs of this family's experts; use activations=none, or keep the experts",
                 tested::version(Runtime::Vllm)
             );
-            findings.block(Fault::InvalidOption, message, unloadable);
+            findings.block_for(Fault::InvalidOption, message, unloadable);
         }
     }
 }
 
-/// Why a model's keys and values can get no scales.
-fn no_cache(model: Model) -> Option<&'static str> {
+/// Returns the reason if a model's KV cache can get no stored scales.
+fn why_no_cache_scales(model: LoaderView) -> Option<&'static str> {
     let spec = model.spec()?;
     let has = |role| spec.weights.iter().any(|weight| weight.role == role);
     if has(Role::KeyUp) {
@@ -157,7 +147,7 @@ fn no_cache(model: Model) -> Option<&'static str> {
 }
 
 /// The scales belong to the module that holds the output projection.
-fn served_cache(spec: &ModelSpec, tensors: &[PlannedTensor]) -> Vec<Served> {
+pub fn served_cache(spec: &ModelSpec, tensors: &[PlannedTensor]) -> Vec<Served> {
     let steps = spec.steps().filter(|step| matches!(step.op, Op::Attend { .. }));
     let outputs = spec.weights.iter().filter(|it| it.role == Role::AttentionOutput && !it.is_bias);
     let mut served = Vec::new();

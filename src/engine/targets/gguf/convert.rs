@@ -24,7 +24,7 @@ pub struct Converted {
     pub tensors: Vec<Tensor>,
     pub metadata: Metadata,
     pub warnings: Vec<Warning>,
-    /// Of each of the model's weights.
+    /// Each of the model's weights has an entry, at its `WeightId`.
     pub places: Vec<Place>,
     pub projector: Option<Projector>,
 }
@@ -83,7 +83,7 @@ pub fn convert(Request { checkpoint, options, recognized, .. }: &Request) -> Res
     Ok(Converted { tensors, metadata, warnings, places, projector })
 }
 
-/// A folder's tensors as a GGUF file would have them.
+/// Returns a folder's tensors as a GGUF file would have them.
 pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
     let mut checkpoint = checkpoint.clone();
     let recognized = Arc::new(mlx::settle(&mut checkpoint, true)?);
@@ -96,7 +96,7 @@ fn describe<'a>(recognized: &'a Recognized, checkpoint: &'a Checkpoint) -> Resul
     let mut spec =
         GgufSpec::new(&recognized.family.gguf, &recognized.config, &recognized.spec, file)?;
     if recognized.spec.is_bidirectional {
-        // A window of llama.cpp's only looks back.
+        // llama.cpp's sliding window only looks back.
         let has_window = |step: &Step| matches!(&step.op, Op::Attend { attention, .. } if attention.sliding_window.is_some());
         GgufSpec::ensure(!recognized.spec.steps().any(has_window), "is_causal")?;
         spec.set("attention.causal", false);

@@ -1,13 +1,12 @@
 //! Chooses the type of each tensor.
 
-use super::mixes::{Mixer, is_quantizable};
+use super::mixes::{MixRules, is_quantizable};
 use super::{Gguf, projector};
 use crate::engine::base::Reason;
-use crate::engine::base::names::Named;
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::options::{Effort, Scheme};
 use crate::engine::recipe::{Action, BlockRecipe, Decision};
-use crate::engine::scheme::{BlockType, FloatType, Levels};
+use crate::engine::scheme::{BlockType, FloatType};
 use crate::engine::tensor::Tensor;
 
 impl Gguf {
@@ -42,12 +41,12 @@ impl Gguf {
         }
         let cols = tensor.shape[tensor.shape.len() - 1];
         let wanted = match scheme {
-            _ if !is_by_rule => self.mixer.wanted(base, tensor),
-            // The mix of this name is mostly of another type than the one of this name.
+            _ if !is_by_rule => self.mix.wanted(base, tensor),
+            // The mix IQ2_S is mostly of the type IQ2_XS, but a rule means the type IQ2_S itself.
             Scheme::Iq2S => BlockType::Iq2S,
             _ => base,
         };
-        let Some(kind) = Mixer::fitting(wanted, cols) else {
+        let Some(kind) = MixRules::fitting(wanted, cols) else {
             return cast(tensor, FloatType::F16, Some(Reason::ShapeMismatch));
         };
         let bytes = |kind: BlockType| kind.bytes_for(tensor.elements());
@@ -97,23 +96,6 @@ impl Gguf {
             cast(tensor, FloatType::F32, reason)
         }
     }
-}
-
-/// Every type whose blocks divide the tensor's rows, but for the ternary ones and MXFP4, which suit
-/// only weights that were trained for them.
-pub fn choices(tensor: &Tensor, action: &Action) -> Vec<Action> {
-    let Action::Blocks(recipe) = action else { return Vec::new() };
-    let cols = tensor.shape[tensor.shape.len() - 1];
-    let suits = |kind: &&BlockType| {
-        cols.is_multiple_of(kind.weights())
-            && match kind.shape().levels {
-                Levels::Ternary => false,
-                Levels::E2m1 => tensor.is_mxfp4(),
-                _ => true,
-            }
-    };
-    let kinds = BlockType::ALL.iter().filter(suits);
-    kinds.map(|&kind| Action::Blocks(BlockRecipe { kind, ..recipe.clone() })).collect()
 }
 
 fn cast(tensor: &Tensor, float: FloatType, reason: Option<Reason>) -> Decision {

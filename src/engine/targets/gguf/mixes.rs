@@ -62,26 +62,26 @@ pub fn file_type(scheme: Scheme) -> u32 {
     }
 }
 
-/// The `general.file_type` that best describes a file whose weights are mostly of this type.
+/// Returns the `general.file_type` that best describes a file whose weights are mostly of this type.
 pub fn file_type_with(kind: BlockType) -> u32 {
     let mut mixes = Scheme::ALL.iter().filter_map(|&scheme| scheme.gguf_mix());
     mixes.find(|&(base, _)| base == kind).map_or(0, |(_, id)| id)
 }
 
-/// What a mix's choices depend on.
-pub struct Mixer {
+/// llama-quantize's rules for one mix, with the facts about the model that they depend on.
+pub struct MixRules {
     scheme: Scheme,
     has_imatrix: bool,
     is_falcon: bool,
-    /// Eighty layers with shared key heads, where `attn_v` is so small that more bits are nearly free.
+    /// With eighty layers and grouped queries, `attn_v` is so small that more bits are nearly free.
     is_70b: bool,
     has_head: bool,
     layers: u64,
     queries_per_key: u64,
     experts: u64,
-    /// The tensors that hold values, in order.
+    /// These are the names of the value projections, in order.
     values: Vec<String>,
-    /// The down projections, in order.
+    /// These are the names of the down projections, in order.
     downs: Vec<String>,
 }
 
@@ -96,21 +96,18 @@ fn place_among(names: &[String], name: &str) -> u64 {
     names.partition_point(|other| (layer_of(other), other.as_str()) < (layer_of(name), name)) as u64
 }
 
-/// The first and the last eighth, and every third in between.
-fn is_favoured(index: u64, count: u64) -> bool {
+/// llama.cpp gives more bits to the first and last eighth of the layers, and every third between.
+fn gets_more_bits(index: u64, count: u64) -> bool {
     index < count / 8 || index >= 7 * count / 8 || (index - count / 8) % 3 == 2
 }
 
-impl Mixer {
+impl MixRules {
     /// `tensors` are in order of layer, and then of name.
     pub fn new(scheme: Scheme, metadata: &Metadata, tensors: &[Tensor], has_imatrix: bool) -> Self {
-        let (layers, heads) = (
-            metadata.setting("block_count").unwrap_or(0),
-            metadata.setting("attention.head_count").unwrap_or(0),
-        );
-        let queries_per_key = heads
-            .checked_div(metadata.setting("attention.head_count_kv").unwrap_or(heads))
-            .unwrap_or(0);
+        let layers = metadata.setting("block_count").unwrap_or(0);
+        let heads = metadata.setting("attention.head_count").unwrap_or(0);
+        let key_heads = metadata.setting("attention.head_count_kv").unwrap_or(heads);
+        let queries_per_key = heads.checked_div(key_heads).unwrap_or(0);
         let names = || tensors.iter().map(|tensor| tensor.name.as_str());
         Self {
             scheme: match scheme {
@@ -136,7 +133,7 @@ impl Mixer {
         }
     }
 
-    /// The type that the mix wants for a tensor, whether or not its rows are whole blocks of that.
+    /// Returns the mix's type for a tensor, even if its blocks do not divide the tensor's rows.
     pub fn wanted(&self, base: BlockType, tensor: &Tensor) -> BlockType {
         let (name, cols) = (tensor.name.as_str(), tensor.shape[tensor.shape.len() - 1]);
         let is_two_bit_codebook = matches!(base, Iq2Xxs | Iq2Xs | Iq2S);
@@ -185,7 +182,7 @@ impl Mixer {
         }
     }
 
-    /// In neither the first eighth of the layers nor the last.
+    /// Whether this is a gate or up projection outside the first and last eighth of the layers.
     fn is_inner_gate_or_up(&self, name: &str) -> bool {
         let layer = self.counted_layer(layer_of(name).unwrap_or(0));
         (name.contains("ffn_gate") || name.contains("ffn_up"))
@@ -210,7 +207,7 @@ impl Mixer {
             Scheme::Q3KM if index >= 2 => Q4K,
             Scheme::Q3KM | Scheme::Q3KL => Q5K,
             Scheme::Iq4Nl | Scheme::Iq4Xs if shares_keys => Q5K,
-            Scheme::Q4KM | Scheme::Q5KM if is_favoured(index, self.values.len() as u64) => Q6K,
+            Scheme::Q4KM | Scheme::Q5KM if gets_more_bits(index, self.values.len() as u64) => Q6K,
             Scheme::Q4KS if index < 4 => Q5K,
             Scheme::Iq3Xxs | Scheme::Iq3Xs | Scheme::Iq3S if shares_keys => Q4K,
             Scheme::Iq3Xxs if !self.has_imatrix => Iq3S,
@@ -241,19 +238,19 @@ impl Mixer {
     fn for_down(&self, base: BlockType, layer: u64) -> BlockType {
         let layer = self.counted_layer(layer);
         let (is_early, is_first) = (layer < self.layers / 8, layer < self.layers / 16);
-        let is_favoured = is_favoured(layer, self.layers);
+        let gets_more_bits = gets_more_bits(layer, self.layers);
         match self.scheme {
             Scheme::Q2K => Q3K,
             Scheme::Q2KS if is_early => Q4K,
             Scheme::Iq3Xxs if !self.has_imatrix && is_early => Q4K,
             Scheme::Iq3Xxs if !self.has_imatrix => Q3K,
-            Scheme::Iq3M if is_early || (self.experts == 8 && is_favoured) => Q4K,
+            Scheme::Iq3M if is_early || (self.experts == 8 && gets_more_bits) => Q4K,
             Scheme::Q3KM if is_first => Q5K,
-            Scheme::Q3KM if is_favoured || !self.is_falcon => Q4K,
+            Scheme::Q3KM if gets_more_bits || !self.is_falcon => Q4K,
             Scheme::Q3KL if self.is_falcon => Q4K,
             Scheme::Q3KL => Q5K,
-            Scheme::Q4KM if is_favoured && self.is_falcon && !is_first => Q5K,
-            Scheme::Q4KM | Scheme::Q5KM if is_favoured => Q6K,
+            Scheme::Q4KM if gets_more_bits && self.is_falcon && !is_first => Q5K,
+            Scheme::Q4KM | Scheme::Q5KM if gets_more_bits => Q6K,
             Scheme::Q4KS if is_early && !self.is_falcon => Q5K,
             Scheme::Iq4Nl | Scheme::Iq4Xs if is_early && !self.has_imatrix => Q5K,
             Scheme::Q4_0 if is_early && self.has_imatrix => Q4_1,
@@ -262,9 +259,9 @@ impl Mixer {
         }
     }
 
-    /// `wanted`, or its stand-in with blocks of 32. `None` if those do not divide the rows either.
+    /// Returns `wanted`, or its fallback with blocks of 32, or `None` if neither divides the rows.
     pub fn fitting(wanted: BlockType, cols: u64) -> Option<BlockType> {
-        let stand_in = match wanted {
+        let fallback = match wanted {
             Q2K | Q3K | Tq1_0 | Tq2_0 => Q4_0,
             Q4K => Q5_0,
             Q5K => Q5_1,
@@ -272,6 +269,6 @@ impl Mixer {
             Iq4Xs | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S => Iq4Nl,
             small => small,
         };
-        [wanted, stand_in].into_iter().find(|kind| cols.is_multiple_of(kind.weights()))
+        [wanted, fallback].into_iter().find(|kind| cols.is_multiple_of(kind.weights()))
     }
 }

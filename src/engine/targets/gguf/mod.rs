@@ -23,19 +23,21 @@ pub use ollama::Modelfile;
 pub use reading::recognize;
 
 use self::convert::Converted;
-use self::mixes::{Mixer, file_type, file_type_with, layer_of};
+use self::mixes::{MixRules, file_type, file_type_with, layer_of};
 use super::{Request, Target, shards};
 use crate::engine::base::Reason;
 use crate::engine::base::error::Result;
+use crate::engine::base::names::Named;
 use crate::engine::checkpoint::{Imatrix, InputFile, is_projector};
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::families::reranker;
 use crate::engine::io::Piece;
 use crate::engine::options::Scheme;
 use crate::engine::recipe::{
-    Action, Decision, Findings, OutputFile, PlannedTensor, dropped_by_rule,
+    Action, BlockRecipe, Decision, Findings, OutputFile, PlannedTensor, dropped_by_rule,
 };
 use crate::engine::runtimes::ollama;
+use crate::engine::scheme::{BlockType, Levels};
 use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
 use crate::engine::tensor::Tensor;
 
@@ -45,14 +47,14 @@ const QUANTIZATION_VERSION: u32 = 2;
 struct Gguf {
     request: Arc<Request>,
     metadata: Metadata,
-    /// Of each of a converted model's weights.
+    /// Each weight of a converted model has an entry, at its `WeightId`.
     places: Vec<Place>,
-    /// The names of the small matrices that steer a mixer.
+    /// These small tensors are sensitive to rounding, and are kept unless a rule names them.
     sensitive: HashSet<String>,
-    mixer: Mixer,
+    mix: MixRules,
     imatrix: Option<Imatrix>,
     modelfile: String,
-    /// The metadata of the towers' file, if there is one. Its tensors are the plan's last.
+    /// This is the metadata of `mmproj.gguf`, if there is one. Its tensors come last in the plan.
     projector: Option<Metadata>,
     language_tensors: usize,
 }
@@ -70,7 +72,7 @@ pub fn open(
     findings.warnings.extend(warnings);
     tensors.sort_by_cached_key(|tensor| (layer_of(&tensor.name), tensor.name.clone()));
     let has_importance = imatrix.is_some() || options.is_calibrated();
-    let mixer = Mixer::new(options.scheme, &metadata, &tensors, has_importance);
+    let mix = MixRules::new(options.scheme, &metadata, &tensors, has_importance);
     metadata.0.retain(|key, _| !key.starts_with("split.") && !key.starts_with("quantize.imatrix."));
     metadata.set("general.quantization_version", QUANTIZATION_VERSION);
     if let Some(imatrix) = &imatrix {
@@ -93,7 +95,7 @@ pub fn open(
         metadata,
         places,
         sensitive,
-        mixer,
+        mix,
         imatrix,
         modelfile,
         projector,
@@ -107,7 +109,7 @@ fn has_codebook(scheme: Scheme) -> bool {
 }
 
 impl Gguf {
-    /// With a budget, that of the type which it gave to most weights.
+    /// With a budget, the file type is that of the block type which most weights got.
     fn file_type(&self, tensors: &[PlannedTensor]) -> u32 {
         let mut weights_by_type = BTreeMap::<_, u64>::new();
         for planned in tensors.iter().filter(|planned| planned.reason == Some(Reason::Budget)) {
@@ -122,7 +124,7 @@ impl Gguf {
 
 impl Target for Gguf {
     /// Towers reuse the language model's names.
-    fn stands_apart(&self, tensor: &Tensor) -> bool {
+    fn needs_explicit_rule(&self, tensor: &Tensor) -> bool {
         self.projector.is_some() && projector::holds(&tensor.name)
     }
 
@@ -131,14 +133,27 @@ impl Target for Gguf {
     }
 
     fn keep(&self, tensor: &Tensor) -> Decision {
-        match super::not_numbers(tensor) {
+        match super::why_not_floats(tensor) {
             Some(reason) => (Action::Keep, Some(reason)),
             None => self.choose(tensor, None, true),
         }
     }
 
+    /// Offers every type whose blocks divide the rows, except the ternary ones and MXFP4, which suit
+    /// only weights that were trained for them.
     fn choices(&self, tensor: &Tensor, action: &Action) -> Vec<Action> {
-        decide::choices(tensor, action)
+        let Action::Blocks(recipe) = action else { return Vec::new() };
+        let cols = tensor.shape[tensor.shape.len() - 1];
+        let suits = |kind: &&BlockType| {
+            cols.is_multiple_of(kind.weights())
+                && match kind.shape().levels {
+                    Levels::Ternary => false,
+                    Levels::E2m1 => tensor.is_mxfp4(),
+                    _ => true,
+                }
+        };
+        let kinds = BlockType::ALL.iter().filter(suits);
+        kinds.map(|&kind| Action::Blocks(BlockRecipe { kind, ..recipe.clone() })).collect()
     }
 
     fn tensor_bytes(&self, tensor: &Tensor, action: &Action) -> u64 {
@@ -156,14 +171,14 @@ impl Target for Gguf {
         let message = "llama.cpp will not load a model that lacks a tensor it needs";
         findings.warn_of("dropped_weights", message, dropped_by_rule(tensors));
         if let Some(imatrix) = self.imatrix.take() {
-            importance::weigh(tensors, &imatrix, findings);
+            importance::attach(tensors, &imatrix, findings);
         } else if !self.request.options.is_calibrated() && self.request.options.uses(has_codebook) {
-            let message = "the iq2 and iq3 types do much more damage without effort=calibrated or an importance matrix";
+            let message = "the iq2 and iq3 types lose much more quality without effort=calibrated or an importance matrix";
             findings.warn("no_importance", message);
         }
     }
 
-    /// llama.cpp fuses none.
+    /// llama.cpp fuses no layers, so each tensor may have a type of its own.
     fn budget_unit<'t>(&self, _: &'t PlannedTensor) -> Option<(&'t str, usize)> {
         None
     }
@@ -176,7 +191,7 @@ impl Target for Gguf {
         runtimes::check(&self.request, &self.metadata, &tensors[..self.language_tensors], findings);
     }
 
-    /// The file holds what the other side files said, except the licence and a projector.
+    /// Only licences and a projector are copied, since the metadata replaces the other side files.
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
         let mut metadata = self.metadata.clone();
         metadata.set("general.file_type", self.file_type(tensors));
@@ -190,8 +205,8 @@ impl Target for Gguf {
             ));
         }
         if let Some(metadata) = self.projector.as_ref().filter(|_| towers[0].is_written()) {
-            let (metadata, range) =
-                (projector::describe(metadata, towers), language.len()..tensors.len());
+            let metadata = projector::describe(metadata, towers);
+            let range = language.len()..tensors.len();
             let pieces = write::assemble(tensors, range.clone(), &metadata)?;
             files.push(OutputFile { path: projector::PATH.into(), pieces, tensors: range });
         }

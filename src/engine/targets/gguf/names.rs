@@ -3,7 +3,7 @@
 use crate::engine::ports::gguf::GgufSpec;
 use crate::engine::spec::{Role, Site, StreamsPart, Weight};
 
-/// The names that do not end in `.weight`, although they are no layer's bias.
+/// The names of these roles are complete, and get no `.weight`.
 const WHOLE_NAMES: [Role; 6] = [
     Role::DecayRates,
     Role::StepBias,
@@ -13,7 +13,7 @@ const WHOLE_NAMES: [Role; 6] = [
     Role::ExpertScales,
 ];
 
-/// `None` for what is no tensor in GGUF.
+/// Returns `None` for a weight that GGUF stores as metadata.
 fn usual(role: Role) -> Option<String> {
     use Role::*;
     let name = match role {

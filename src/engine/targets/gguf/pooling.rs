@@ -45,7 +45,7 @@ pub fn describe(files: &[InputFile], metadata: &mut Metadata) -> Result<()> {
     Ok(())
 }
 
-/// `None` unless there is one mode, and llama.cpp has it.
+/// Returns `None` unless exactly one mode is set, and llama.cpp has it.
 fn mode(settings: &Map<String, Value>) -> Option<u32> {
     let flags =
         settings.iter().filter(|(key, value)| key.starts_with("pooling_mode_") && **value == true);

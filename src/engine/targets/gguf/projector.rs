@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 
 use super::QUANTIZATION_VERSION;
-use super::mixes::{Mixer, file_type, is_quantizable};
+use super::mixes::{MixRules, file_type, is_quantizable};
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::{Reason, Warning};
 use crate::engine::checkpoint::Checkpoint;
@@ -75,7 +75,7 @@ pub fn holds(name: &str) -> bool {
     ["v.", "a.", "mm."].iter().any(|start| name.starts_with(start))
 }
 
-/// A tower is small and easily damaged, so it keeps 16 bits unless a rule says otherwise.
+/// A tower is small and sensitive to rounding, so it keeps 16 bits unless a rule says otherwise.
 pub fn float_type(metadata: &Metadata, tensor: &Tensor, wanted: Option<FloatType>) -> FloatType {
     match wanted {
         _ if needs_f32(tensor) => FloatType::F32,
@@ -87,11 +87,11 @@ pub fn float_type(metadata: &Metadata, tensor: &Tensor, wanted: Option<FloatType
     }
 }
 
-/// The type that a rule's scheme gives the tensor, if it can be quantized at all.
+/// Returns the type that a rule's scheme gives the tensor, if it can be quantized at all.
 pub fn block_type(metadata: &Metadata, tensor: &Tensor, scheme: Scheme) -> Option<BlockType> {
     let (base, _) = scheme.gguf_mix()?;
     let can_be = !needs_f32(tensor) && !is_transposed_in_tower(metadata, tensor);
-    can_be.then(|| Mixer::fitting(base, tensor.shape[tensor.shape.len() - 1])).flatten()
+    can_be.then(|| MixRules::fitting(base, tensor.shape[tensor.shape.len() - 1])).flatten()
 }
 
 fn needs_f32(tensor: &Tensor) -> bool {
@@ -108,7 +108,7 @@ pub fn drop_whole(tensors: &mut [PlannedTensor], findings: &mut Findings) {
     }
 }
 
-/// The file's metadata, with the type of the layers' largest matrix.
+/// Adds `general.file_type`, which is the type of the largest matrix in the vision layers.
 pub fn describe(metadata: &Metadata, tensors: &[PlannedTensor]) -> Metadata {
     let layers = tensors.iter().filter(|planned| planned.tensor.name.starts_with("v.blk."));
     let largest = layers.max_by_key(|planned| planned.tensor.elements());

@@ -8,7 +8,7 @@ use crate::engine::recipe::{Findings, PlannedTensor, dropped_by_rule};
 use crate::engine::runtimes::tested;
 use crate::engine::targets::{Request, shards};
 
-const BOTH: [Runtime; 2] = [Runtime::LlamaCpp, Runtime::Ollama];
+const RUNTIMES: [Runtime; 2] = [Runtime::LlamaCpp, Runtime::Ollama];
 const HEAD: &str = "output.weight";
 
 pub fn check(
@@ -19,13 +19,13 @@ pub fn check(
 ) {
     let architecture = excerpt(metadata.architecture());
     let known = request.recognized.as_deref().ok();
-    let [llama_cpp, ollama] = BOTH.map(tested::version);
+    let [llama_cpp, ollama] = RUNTIMES.map(tested::version);
     let is_tested = |runtime, family: &Family| tested::row(runtime, family.model_type).is_some();
     if known.is_some_and(|known| !is_tested(Runtime::LlamaCpp, known.family)) {
         let reason = format!(
             "{llama_cpp} is not known to load this kind of `{architecture}` model; to try it or a newer build, use format=gguf without `runtime`"
         );
-        findings.object(&[Runtime::LlamaCpp], &reason);
+        findings.mark_unsupported(Runtime::LlamaCpp, &reason);
     }
     // A GGUF input that the job does not run is known only by its architecture.
     let may_be_of = |family: &Family| match known {
@@ -38,17 +38,17 @@ pub fn check(
         let reason = format!(
             "release {ollama} is not known to load this kind of `{architecture}` model; to try it or a newer one, use format=gguf without `runtime`"
         );
-        findings.object(&[Runtime::Ollama], &reason);
+        findings.mark_unsupported(Runtime::Ollama, &reason);
     }
     if shards::ranges([tensors], &request.options).is_ok_and(|ranges| ranges.len() > 1) {
-        findings.object(
-            &[Runtime::Ollama],
+        findings.mark_unsupported(
+            Runtime::Ollama,
             "it is not known to load a split file; leave out `max_shard_bytes`",
         );
     }
     let ties_head = known.is_some_and(|known| known.spec.ties_head);
     if let Some(name) = dropped_by_rule(tensors).iter().find(|&name| !(ties_head && name == HEAD)) {
-        findings.object(&BOTH, &format!("a rule drops `{}`", excerpt(name)));
+        findings.mark_all_unsupported(&RUNTIMES, &format!("a rule drops `{}`", excerpt(name)));
     }
     let is_second_copy = |planned: &PlannedTensor| {
         planned.tensor.name == HEAD && planned.is_written() && planned.tensor.stored_bytes > 0
@@ -65,7 +65,7 @@ pub fn check(
         let message = format!(
             "quantd knows no llama.cpp that has the `tokenizer_pre` `{name}`, and one that lacks it does not load the file"
         );
-        findings.object(&BOTH, &message);
+        findings.mark_all_unsupported(&RUNTIMES, &message);
         findings.warn("unknown_tokenizer_pre", message);
     }
 }

@@ -30,22 +30,22 @@ const KNOWN_STOPS: [&str; 7] = [
     "<|end_of_text|>",
 ];
 
-pub struct Special<'a> {
+pub struct SpecialTokens<'a> {
     pub files: &'a [InputFile],
     pub config: &'a Config,
     /// The steps of the tokenizer's post-processor.
     pub processors: Vec<&'a Value>,
-    /// `tokenizer_config.json`.
+    /// This is `tokenizer_config.json`.
     pub settings: &'a Value,
     pub tokens: &'a [Token],
 }
 
-impl Special<'_> {
+impl SpecialTokens<'_> {
     fn id_of(&self, text: &str) -> Option<usize> {
         self.tokens.iter().rposition(|token| token.text == text)
     }
 
-    /// The ids in a setting that holds one or several.
+    /// Returns the ids in a setting that holds one or several.
     fn ids(&self, setting: &Value) -> Vec<usize> {
         let listed = setting.as_array().map_or(std::slice::from_ref(setting), Vec::as_slice);
         listed
@@ -56,7 +56,8 @@ impl Special<'_> {
             .collect()
     }
 
-    /// The token that the tokenizer's template puts at one end of every text. `None` if it has no say.
+    /// Returns the token, if any, that the post-processor adds at one end. The outer `None` means
+    /// that there is no post-processor.
     fn appended(&self, role: &str) -> Option<Option<usize>> {
         let template = self.processors.iter().find_map(|processor| processor["single"].as_array());
         let Some(template) = template else { return self.processors.first().map(|_| None) };
@@ -69,7 +70,7 @@ impl Special<'_> {
         tokenizer::token_text(named).and_then(|text| self.id_of(text))
     }
 
-    /// llama.cpp puts these very tokens around a text, so what the tokenizer puts there comes first.
+    /// llama.cpp adds these very tokens to a text, so the post-processor's choice has priority.
     fn id_for(&self, role: &str) -> Option<usize> {
         let appended = self.appended(role).flatten().filter(|_| role == "bos" || role == "eos");
         appended
@@ -135,7 +136,7 @@ impl Special<'_> {
         Ok(warnings)
     }
 
-    /// Returns whether there is a default one.
+    /// Returns whether there is a default template.
     fn describe_templates(&self, metadata: &mut Metadata) -> Result<bool> {
         let mut templates = tokenizer::chat_templates(self.files, self.settings)?;
         let default = templates.remove("default");

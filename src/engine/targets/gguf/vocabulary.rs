@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::sentencepiece;
-use super::special_tokens::Special;
+use super::special_tokens::SpecialTokens;
 use super::tokens::{BYTE, CONTROL, NORMAL, Token, UNUSED, USER_DEFINED};
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Fault, Result, invalid};
@@ -21,21 +21,19 @@ use crate::engine::spec::Config;
 const ADDED_SCORE: f32 = -1000.0;
 const PADDING_SCORE: f32 = -10_000.0;
 
-/// llama.cpp's kinds of tokenizer.
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum VocabularyKind {
     Bytes,
-    /// SentencePiece.
+    /// llama.cpp merges the pieces by their scores, as SentencePiece does.
     ScoredPieces,
-    /// SentencePiece's conventions, with BPE's list of merges.
+    /// The pieces follow SentencePiece's conventions, but are merged by BPE's list.
     MergedPieces,
 }
 
-/// `tokenizer.json`.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Tokenizer {
-    added_tokens: Vec<Added>,
+struct TokenizerJson {
+    added_tokens: Vec<AddedToken>,
     normalizer: Value,
     pre_tokenizer: Value,
     post_processor: Value,
@@ -49,7 +47,7 @@ struct Bpe {
     ignore_merges: Option<bool>,
     #[serde(deserialize_with = "map_or_nothing")]
     vocab: HashMap<String, u64>,
-    merges: Vec<Merge>,
+    merges: Vec<BpeMerge>,
 }
 
 /// A Unigram model's vocabulary is a list. Such a model is read from `tokenizer.model`, or refused.
@@ -66,18 +64,18 @@ fn map_or_nothing<'de, D: serde::Deserializer<'de>>(
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Merge {
+enum BpeMerge {
     Joined(String),
     Pair(String, String),
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-struct Added {
+struct AddedToken {
     id: u64,
     content: String,
     special: bool,
-    /// Whether it swallows the whitespace after it.
+    /// Whether the token strips the whitespace after it.
     rstrip: bool,
 }
 
@@ -85,7 +83,7 @@ fn unsupported(problem: impl Into<String>) -> Error {
     Fault::UnsupportedTokenizer.because(problem)
 }
 
-/// A step of a tokenizer, or the steps that a sequence of them holds.
+/// Flattens a step of a tokenizer, which may be a sequence of steps.
 fn steps(step: &Value) -> Vec<&Value> {
     let list =
         ["pretokenizers", "normalizers", "processors"].iter().find_map(|key| step[key].as_array());
@@ -95,7 +93,7 @@ fn steps(step: &Value) -> Vec<&Value> {
     )
 }
 
-impl Tokenizer {
+impl TokenizerJson {
     fn split_name(&self) -> Option<&'static str> {
         steps(&self.normalizer).iter().all(|step| step["type"] == "NFC").then_some(())?;
         tokenizers::pre_tokenizer_name(
@@ -115,9 +113,9 @@ impl Tokenizer {
     /// llama.cpp joins first the pieces whose union scores highest, so earlier merges score higher.
     fn tokens(&self) -> impl Iterator<Item = (u64, Token)> {
         let is_pieces = self.model.byte_fallback == Some(true);
-        let union = |merge: &Merge| match merge {
-            Merge::Joined(joined) => joined.replacen(' ', "", 1),
-            Merge::Pair(left, right) => format!("{left}{right}"),
+        let union = |merge: &BpeMerge| match merge {
+            BpeMerge::Joined(joined) => joined.replacen(' ', "", 1),
+            BpeMerge::Pair(left, right) => format!("{left}{right}"),
         };
         let merges = self.model.merges.iter().enumerate().rev().filter(|_| is_pieces);
         let ranks: HashMap<_, _> = merges.map(|(rank, merge)| (union(merge), rank)).collect();
@@ -134,7 +132,7 @@ impl Tokenizer {
         chosen: Option<&str>,
         metadata: &mut Metadata,
     ) -> Result<Option<Warning>> {
-        if let Some((name, meant)) = chosen.zip(chosen.and_then(tokenizers::meant_by)) {
+        if let Some((name, meant)) = chosen.zip(chosen.and_then(tokenizers::likely_typo_of)) {
             return Err(invalid(
                 "tokenizer_pre",
                 format!("llama.cpp has no `{name}`; did you mean `{meant}`?"),
@@ -157,8 +155,8 @@ impl Tokenizer {
         Ok(differs.then(|| Warning::new("merges_ignored", message, Vec::new())))
     }
 
-    fn describe_pieces(&self, kind: Kind, tokens: &[Token], metadata: &mut Metadata) {
-        if kind == Kind::MergedPieces {
+    fn describe_pieces(&self, kind: VocabularyKind, tokens: &[Token], metadata: &mut Metadata) {
+        if kind == VocabularyKind::MergedPieces {
             metadata.set("tokenizer.ggml.model", MERGED_PIECES);
             self.describe_merges(metadata);
         } else {
@@ -170,9 +168,9 @@ impl Tokenizer {
     }
 
     fn describe_merges(&self, metadata: &mut Metadata) {
-        let spell = |merge: &Merge| match merge {
-            Merge::Joined(joined) => joined.clone(),
-            Merge::Pair(left, right) => {
+        let spell = |merge: &BpeMerge| match merge {
+            BpeMerge::Joined(joined) => joined.clone(),
+            BpeMerge::Pair(left, right) => {
                 [left, right].map(|part| part.replace(' ', "\u{120}")).join(" ")
             }
         };
@@ -182,7 +180,7 @@ impl Tokenizer {
     }
 }
 
-impl Added {
+impl AddedToken {
     fn token(&self, spec: &GgufSpec) -> Token {
         let text = &self.content;
         let between = |(start, end): (&str, &str)| text.starts_with(start) && text.ends_with(end);
@@ -201,17 +199,18 @@ impl Added {
     }
 }
 
-/// The tokens added by any of the three files that can list them, by id.
+/// Returns the tokens added by any of the three files that can list them, by id.
 fn added_tokens(
     files: &[InputFile],
-    tokenizer: &Tokenizer,
+    tokenizer: &TokenizerJson,
     settings: &Value,
-) -> Result<BTreeMap<u64, Added>> {
+) -> Result<BTreeMap<u64, AddedToken>> {
     let listed: BTreeMap<String, u64> = read_or_default(files, "added_tokens.json")?;
-    let listed = listed.into_iter().map(|(content, id)| Added { id, content, ..Added::default() });
+    let listed =
+        listed.into_iter().map(|(content, id)| AddedToken { id, content, ..AddedToken::default() });
     let decoder = settings["added_tokens_decoder"].as_object().into_iter().flatten();
     let decoder = decoder.filter_map(|(id, token)| {
-        Some(Added { id: id.parse().ok()?, ..Added::deserialize(token).ok()? })
+        Some(AddedToken { id: id.parse().ok()?, ..AddedToken::deserialize(token).ok()? })
     });
     Ok(listed
         .chain(tokenizer.added_tokens.iter().cloned())
@@ -220,14 +219,14 @@ fn added_tokens(
         .collect())
 }
 
-/// The tokens by id, and whether a space is put before the text.
+/// Returns the tokens by id, and whether a space is put before the text.
 fn read_tokens(
     files: &[InputFile],
-    tokenizer: &Tokenizer,
-    kind: Kind,
+    tokenizer: &TokenizerJson,
+    kind: VocabularyKind,
 ) -> Result<(Vec<(u64, Token)>, bool)> {
     match files.iter().find(|file| file.path == "tokenizer.model") {
-        Some(file) if kind == Kind::ScoredPieces => {
+        Some(file) if kind == VocabularyKind::ScoredPieces => {
             let (pieces, adds_space) = sentencepiece::read(file)?;
             Ok(((0..).zip(pieces).collect(), adds_space))
         }
@@ -242,7 +241,7 @@ fn read_tokens(
 
 /// Whether special tokens swallow the whitespace after them, and llama.cpp can be asked to do the same.
 /// It then looks four tokens up, and fails to load the model without them.
-fn can_strip(added: &BTreeMap<u64, Added>, tokens: &[Token]) -> bool {
+fn can_strip(added: &BTreeMap<u64, AddedToken>, tokens: &[Token]) -> bool {
     let has = |text: &&str| tokens.iter().any(|token| token.text == *text);
     added.values().any(|token| token.rstrip)
         && ["<unk>", "<s>", "</s>", "<|endoftext|>"].iter().all(has)
@@ -257,17 +256,17 @@ pub fn describe(
 ) -> Result<Vec<Warning>> {
     let settings = tokenizer::settings(files)?;
     let definition = tokenizer::definition(files)?;
-    let tokenizer: Tokenizer =
+    let tokenizer: TokenizerJson =
         definition.as_ref().map(side_files::read_json).transpose()?.unwrap_or_default();
     let kind = match (tokenizer.model.merges.is_empty(), tokenizer.model.byte_fallback) {
-        (false, Some(true)) if spec.joins_pieces_by_merges => Kind::MergedPieces,
-        (true, _) | (_, Some(true)) => Kind::ScoredPieces,
-        _ => Kind::Bytes,
+        (false, Some(true)) if spec.joins_pieces_by_merges => VocabularyKind::MergedPieces,
+        (true, _) | (_, Some(true)) => VocabularyKind::ScoredPieces,
+        _ => VocabularyKind::Bytes,
     };
-    let is_bytes = kind == Kind::Bytes;
+    let is_bytes = kind == VocabularyKind::Bytes;
     let (known, adds_space) = read_tokens(files, &tokenizer, kind)?;
     let added = added_tokens(files, &tokenizer, &settings)?;
-    let (tokens, mut warnings) = place(known, &added, spec)?;
+    let (tokens, mut warnings) = fill_rows(known, &added, spec)?;
     if is_bytes {
         warnings.extend(tokenizer.describe_bytes(split_name, metadata)?);
     } else if split_name.is_some() {
@@ -288,36 +287,26 @@ pub fn describe(
     if steps(&tokenizer.normalizer).iter().any(|step| step["type"] == "NFC") {
         metadata.set("tokenizer.ggml.normalizer.nfc", true);
     }
-    metadata.set(
-        "tokenizer.ggml.tokens",
-        tokens.iter().map(|token| token.text.as_str()).collect::<Vec<_>>(),
-    );
-    metadata.set(
-        "tokenizer.ggml.token_type",
-        tokens.iter().map(|token| token.kind).collect::<Vec<_>>(),
-    );
-    warnings.extend(
-        Special {
-            files,
-            config,
-            processors: steps(&tokenizer.post_processor),
-            settings: &settings,
-            tokens: &tokens,
-        }
-        .describe(is_bytes, metadata)?,
-    );
+    let (texts, kinds): (Vec<_>, Vec<_>) =
+        tokens.iter().map(|token| (token.text.as_str(), token.kind)).unzip();
+    metadata.set("tokenizer.ggml.tokens", texts);
+    metadata.set("tokenizer.ggml.token_type", kinds);
+    let processors = steps(&tokenizer.post_processor);
+    let special = SpecialTokens { files, config, processors, settings: &settings, tokens: &tokens };
+    warnings.extend(special.describe(is_bytes, metadata)?);
     Ok(warnings)
 }
 
-/// One token for each row of the embeddings.
-fn place(
+/// Returns one token for each row of the embeddings, with padding for unused rows.
+fn fill_rows(
     mut known: Vec<(u64, Token)>,
-    added: &BTreeMap<u64, Added>,
+    added: &BTreeMap<u64, AddedToken>,
     spec: &GgufSpec,
 ) -> Result<(Vec<Token>, Vec<Warning>)> {
     let rows = spec.model.vocabulary as u64;
     let padding = |id| Token { text: format!("[PAD{id}]"), score: PADDING_SCORE, kind: UNUSED };
-    let (mut tokens, mut warnings) = ((0..rows).map(padding).collect::<Vec<_>>(), Vec::new());
+    let mut tokens = Vec::from_iter((0..rows).map(padding));
+    let mut warnings = Vec::new();
     known.sort_by(|a, b| (a.0, &a.1.text).cmp(&(b.0, &b.1.text)));
     let count = (known.len() + added.len()) as u64;
     for (id, token) in

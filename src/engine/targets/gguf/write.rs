@@ -10,14 +10,14 @@ use crate::engine::io::{Content, Part, Piece};
 use crate::engine::recipe::{Action, OutputFile, PlannedTensor};
 use crate::engine::targets::shards;
 
-/// One file for each range. Of several, the first has the model's metadata, as llama.cpp splits them.
+/// Lays out one file for each range. The first has the model's metadata, as in llama.cpp's splits.
 pub fn files(
     tensors: &[PlannedTensor],
     ranges: Vec<Range<usize>>,
     metadata: &Metadata,
 ) -> Result<Vec<OutputFile>> {
-    let (count, written) =
-        (ranges.len(), tensors.iter().filter(|planned| planned.is_written()).count());
+    let count = ranges.len();
+    let written = tensors.iter().filter(|planned| planned.is_written()).count();
     let file = |(number, range): (usize, Range<usize>)| {
         let pairs = metadata.0.iter().filter(|(key, _)| number == 0 || *key == "general.alignment");
         let mut metadata =
@@ -38,7 +38,9 @@ pub fn assemble(
     range: Range<usize>,
     metadata: &Metadata,
 ) -> Result<Vec<Piece>> {
-    let (alignment, mut descriptions, mut data) = (metadata.alignment(), Vec::new(), Vec::new());
+    let alignment = metadata.alignment();
+    let mut descriptions = Vec::new();
+    let mut data = Vec::new();
     let padding =
         |bytes: u64| Piece::literal(vec![0; (bytes.next_multiple_of(alignment) - bytes) as usize]);
     let mut offset = 0u64;

@@ -12,7 +12,7 @@ use crate::engine::spec::{ModelSpec, Op, Place, Role, Weight};
 use crate::engine::targets::conversion::Conversion;
 use crate::engine::tensor::{Function, Tensor, Transform};
 
-/// The `model` of the `original`, with the weights of an MLX checkpoint.
+/// Returns `model`, which is that of `original`, with the weights of the MLX checkpoint `converted`.
 pub fn model_of(original: &Checkpoint, model: &Model, converted: &Checkpoint) -> Result<Model> {
     if original.gguf.is_some() {
         let message = "an MLX model can be run only beside the folder that it was made from";
@@ -33,7 +33,7 @@ pub fn model_of(original: &Checkpoint, model: &Model, converted: &Checkpoint) ->
     model.with_weights(places.iter(), &converted.tensors)
 }
 
-/// The tensors in the order of their files, and the place of each weight.
+/// Returns the tensors in the order of their files, and the place of each weight.
 pub fn convert(
     port: &MlxPort,
     model: &Model,
@@ -68,15 +68,15 @@ pub fn convert(
     Ok((tensors, places))
 }
 
-/// The name with mlx-lm's stem in place of the checkpoint's, which is all before the embedding's module.
+/// Replaces the checkpoint's stem, which is all before the embedding's module, with mlx-lm's.
 fn renamed(port: &MlxPort, spec: &ModelSpec, name: &str) -> String {
     let module = spec.weights[ModelSpec::EMBEDDING].name.trim_end_matches(".weight");
     let stem = &module[..module.rfind('.').map_or(0, |dot| dot + 1)];
     format!("{}{}", port.stem, name.strip_prefix(stem).unwrap_or(name))
 }
 
-/// A weight's name in mlx-lm, and what gives it the shape that it has there. `None` if mlx-lm takes
-/// its tensor as that is stored.
+/// Returns a weight's name in mlx-lm, and the steps that give it its shape there. Returns `None` if
+/// mlx-lm takes the tensor as it is stored.
 fn own_form(port: &MlxPort, spec: &ModelSpec, weight: &Weight) -> Option<(String, Vec<Transform>)> {
     let name = renamed(port, spec, &weight.name);
     let kind = if weight.is_bias { "bias" } else { "weight" };
@@ -114,7 +114,7 @@ fn own_form(port: &MlxPort, spec: &ModelSpec, weight: &Weight) -> Option<(String
     })
 }
 
-/// Of latent attention, which has as many in every layer.
+/// Returns the number of heads in latent attention, which is the same in every layer.
 fn heads(spec: &ModelSpec) -> u64 {
     let count = spec.steps().find_map(|step| match &step.op {
         Op::Attend { inputs, attention, .. } => Some(inputs.queries.width / attention.head_dim),

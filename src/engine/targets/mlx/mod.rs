@@ -30,16 +30,16 @@ use crate::engine::scheme::{FloatType, Layout, ScaleType};
 use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
 use crate::engine::tensor::Tensor;
 
-/// The vectors that choose experts or set rates of decay, which mlx-lm never narrows either.
+/// These vectors choose experts or set decay rates. They stay in F32, as they do in mlx-lm.
 const PRECISE: [&str; 3] = [".e_score_correction_bias", ".expert_bias", ".A_log"];
 
 struct Mlx {
     request: Arc<Request>,
     config: Value,
-    /// Of each of the model's weights.
+    /// Each of the model's weights has an entry, at its `WeightId`.
     places: Vec<Place>,
     purposes: HashMap<String, Purpose>,
-    /// What the model computes in. A scale of a wider type would widen every activation after it.
+    /// The model computes in this type. A wider scale would widen every activation after it.
     float: FloatType,
 }
 
@@ -61,20 +61,20 @@ pub fn open(
         let reason = format!(
             "no `{model_type}` model has been tried in it; to try one, use format=mlx without `runtime`"
         );
-        findings.object(&[Runtime::Mlx], &reason);
+        findings.mark_unsupported(Runtime::Mlx, &reason);
     }
     if tensors.iter().any(|tensor| tensor.unwanted == Some(Reason::VisionTower)) {
         let message = "the result holds only the language model; for images or audio, convert the original with mlx-vlm";
         findings.warn("tower_left_out", message);
     }
     findings.warnings.extend(warn_of_drafts_left_out(&tensors));
-    // In reverse, so that a tied embedding counts as an embedding.
+    // The order is reversed so that a tied embedding counts as an embedding, not as a head.
     let weights = places.iter().zip(&recognized.spec.weights).rev();
     let purposes =
         weights.map(|(place, weight)| (place.tensor.clone(), weight.purpose())).collect();
     let stored = FloatType::for_reading(model.weights[ModelSpec::EMBEDDING].dtype);
-    let float = request.options.scheme.float().or(stored);
-    let (config, float) = (config.file, float.unwrap_or(FloatType::F32));
+    let float = request.options.scheme.float().or(stored).unwrap_or(FloatType::F32);
+    let config = config.file;
     Ok((Box::new(Mlx { request, config, places, purposes, float }), tensors))
 }
 
@@ -95,12 +95,12 @@ impl Mlx {
         };
         // Logits magnify the few columns that a search would clip, unless calibration weighs them.
         if table.is_some() && recipe.layout.minimum && !self.request.options.is_calibrated() {
-            presets::protect(&mut recipe, false);
+            presets::adapt_to_logits(&mut recipe, false);
         }
         (Action::Quantize(Arc::new(recipe)), widened)
     }
 
-    /// `None` if no group that the job allows divides the rows.
+    /// Returns `None` if no group that the job allows divides the rows.
     fn recipe(&self, tensor: &Tensor, scheme: Scheme) -> Option<Recipe> {
         let options = &self.request.options;
         let cols = tensor.shape[tensor.shape.len() - 1];
@@ -117,15 +117,15 @@ impl Mlx {
     /// mlx-lm gives a norm's output the wider of its two types, so a gain has to have the model's.
     fn keep_for(&self, tensor: &Tensor, reason: Reason) -> Decision {
         let is_gain = tensor.shape.len() == 1 && tensor.name.ends_with(".weight");
-        let is_misfit =
+        let has_wrong_type =
             tensor.dtype == Dtype::F64 || (is_gain && tensor.dtype != self.float.dtype());
-        match is_misfit {
+        match has_wrong_type {
             true => (Action::Convert(self.float), Some(reason)),
             false => self.request.keep(tensor, reason),
         }
     }
 
-    /// The settings of most weights, and an entry for each layer that has others.
+    /// Returns the settings that most weights have, and an entry for each layer that has others.
     fn quantization(tensors: &[PlannedTensor]) -> Option<Value> {
         let quantized =
             tensors.iter().filter_map(|p| Some((&p.tensor, Settings::of(&p.recipe()?.layout))));
@@ -186,7 +186,7 @@ impl Target for Mlx {
         folder::tensor_bytes(tensor, action, arrays)
     }
 
-    /// mlx-lm fuses none.
+    /// mlx-lm fuses no layers, so each tensor may have a scheme of its own.
     fn budget_unit<'t>(&self, _: &'t PlannedTensor) -> Option<(&'t str, usize)> {
         None
     }
@@ -199,7 +199,7 @@ impl Target for Mlx {
         let message = "mlx-lm will not load a model that lacks a tensor";
         let dropped = dropped_by_rule(tensors);
         if !dropped.is_empty() {
-            findings.object(&[Runtime::Mlx], message);
+            findings.mark_unsupported(Runtime::Mlx, message);
         }
         findings.warn_of("dropped_weights", message, dropped);
     }
@@ -214,7 +214,7 @@ impl Target for Mlx {
         }
         let others =
             folder::side_files(&self.request.checkpoint, Some(json::to_pretty_bytes(&config)));
-        // mlx-lm would take ModelOpt's account of the input for one of the result.
+        // mlx-lm would take ModelOpt's description of the input for one of the result.
         files.extend(others.filter(|file| file.path != "hf_quant_config.json"));
         Ok(files)
     }

@@ -1,4 +1,4 @@
-//! Reads a folder that mlx-lm wrote, by going back the way that its conversion takes.
+//! Reads a folder that mlx-lm wrote, by inverting its conversion.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -17,26 +17,27 @@ use crate::engine::tensor::{Tensor, Transform};
 /// mlx-lm keeps the language model of a multimodal one under this name, or by itself.
 const WRAPPER: &str = "language_model.";
 
-/// Whether MLX wrote it, and it has not been restored since.
+/// Whether MLX wrote the checkpoint, and its tensors have not been restored since.
 pub fn is_in_layout(checkpoint: &Checkpoint) -> bool {
     let mut formats = checkpoint.weight_files.iter().filter_map(|it| it.metadata.get("format"));
     let is_quantized = checkpoint.quantization == Quantization::MLX;
     checkpoint.is_for_transformers() && formats.next().map_or(is_quantized, |it| it == "mlx")
 }
 
-/// As [`families::settle`], with the tensors as transformers has them even if mlx-lm wrote them. mlx-vlm
-/// has layouts of its own for towers, so they can only be left out, which `drops_towers` allows.
+/// Recognizes the model, after restoring a tied embedding and undoing any conversion by mlx-lm.
+/// Towers in mlx-vlm's layout cannot be restored, and are left out if `drops_towers` allows that.
 pub fn settle(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<Recognized> {
     let is_marked = is_in_layout(checkpoint);
-    let plain = families::settle(checkpoint);
+    families::restore_tied_embedding(checkpoint);
+    let plain = families::recognize(checkpoint);
     let kind = checkpoint.config.as_ref().and_then(|config| config["model_type"].as_str());
     if !is_marked && (plain.is_ok() || !kind.is_some_and(families::is_known)) {
         return plain;
     }
     let is_multimodal =
         checkpoint.config.as_ref().is_some_and(|it| it["vision_config"].is_object());
-    let (mut restored, drops_towers) =
-        (checkpoint.clone(), drops_towers && is_marked && is_multimodal);
+    let drops_towers = drops_towers && is_marked && is_multimodal;
+    let mut restored = checkpoint.clone();
     let outcome =
         restore(&mut restored, drops_towers).and_then(|()| families::recognize(&restored));
     let recognized = match (outcome, plain) {
@@ -59,7 +60,7 @@ pub fn settle(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<Recogni
     Ok(recognized)
 }
 
-/// A folder's tensors as an MLX model would have them.
+/// Returns a folder's tensors as an MLX model would have them.
 pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
     let mut checkpoint = checkpoint.clone();
     let recognized = Arc::new(settle(&mut checkpoint, true)?);
@@ -68,9 +69,10 @@ pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
     Ok(convert::convert(port, &model, &checkpoint.tensors)?.0)
 }
 
-/// The model that the settings describe, under the names that transformers saves it with.
-fn sketch(checkpoint: &mut Checkpoint) -> Result<Recognized> {
-    let family = families::sketch(checkpoint.config.as_ref().unwrap_or_default(), &[])?.family;
+/// Builds the model that the settings describe, under the names that transformers saves it with.
+fn expected_model(checkpoint: &mut Checkpoint) -> Result<Recognized> {
+    let family =
+        families::from_config_only(checkpoint.config.as_ref().unwrap_or_default(), &[])?.family;
     // A result of quantd's has only the language model's settings, under its wrapper's type.
     let is_flat = |it: &Value| it.get("text_config").is_none() && it.get("architectures").is_none();
     if checkpoint
@@ -93,14 +95,14 @@ fn sketch(checkpoint: &mut Checkpoint) -> Result<Recognized> {
     let config = checkpoint.config.as_ref().unwrap_or_default();
     let own_stem = family.mlx_port()?.stem.trim_start_matches(WRAPPER);
     let stem = if config["text_config"].is_object() { "model.language_model." } else { own_stem };
-    // These tell what no setting does: the stem, a head beside tied settings, and Llama's biases.
-    let is_telling = |name: &str| {
+    // Some tensors show what no setting does: the stem, a head despite tied settings, and biases.
+    let is_layer_bias = |name: &str| {
         name.ends_with("_proj.bias") && name.contains(".layers.") && !name.contains("experts")
     };
     let named = |tensor: &Tensor| {
         let name = match tensor.name.trim_start_matches(WRAPPER) {
             head @ "lm_head.weight" => head.to_owned(),
-            name if is_telling(name)
+            name if is_layer_bias(name)
                 || name.ends_with(".norm.weight")
                 || name.ends_with(".norm_f.weight") =>
             {
@@ -110,11 +112,14 @@ fn sketch(checkpoint: &mut Checkpoint) -> Result<Recognized> {
         };
         Some(Tensor { name, ..tensor.clone() })
     };
-    families::sketch_as_saved(config, &Vec::from_iter(checkpoint.tensors.iter().filter_map(named)))
+    families::from_config_as_saved(
+        config,
+        &Vec::from_iter(checkpoint.tensors.iter().filter_map(named)),
+    )
 }
 
 fn restore(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<()> {
-    let recognized = Arc::new(sketch(checkpoint)?);
+    let recognized = Arc::new(expected_model(checkpoint)?);
     let (spec, port) = (&recognized.spec, recognized.family.mlx_port()?);
     let (mut unwanted, wanted): (Vec<_>, Vec<_>) =
         checkpoint.tensors.iter().cloned().partition(|tensor| tensor.unwanted.is_some());
@@ -168,7 +173,7 @@ fn restore(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<()> {
     Ok(())
 }
 
-/// The tensors that are no weights of the language model, which can only be those of towers.
+/// Marks the tensors outside the language model as unused. Only those of towers are allowed.
 fn leave_out(
     others: HashMap<String, Tensor>,
     stem: &str,
@@ -190,7 +195,7 @@ fn leave_out(
     Ok(others.into_values().map(|it| Tensor { unwanted: Some(Reason::Unused), ..it }).collect())
 }
 
-/// The tensor of this shape from which each part's steps make that part. The parts fill it.
+/// Rebuilds the tensor of this shape from which each part's steps extract it. The parts fill it.
 fn assemble(parts: Vec<(Vec<Transform>, Tensor)>, shape: &[u64]) -> Result<Tensor> {
     let Some(first) = parts[0].0.first().cloned() else { return Ok(parts[0].1.clone()) };
     let mut pieces = Vec::new();

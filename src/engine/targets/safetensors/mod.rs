@@ -37,7 +37,7 @@ impl AnyModel for Safetensors {
 
     fn fit(&self, scheme: Scheme, tensor: &Tensor, options: &Options) -> Option<Fit> {
         let matrix = match tensor.shape[..] {
-            // Each row of each expert is a row of its own.
+            // A stack is treated as one tall matrix, so each expert's rows get their own scales.
             [experts, rows, cols] if self.0.purpose(tensor) == Some(Purpose::Linear) => {
                 [experts * rows, cols]
             }
@@ -48,11 +48,11 @@ impl AnyModel for Safetensors {
 }
 
 impl Target for Safetensors {
-    fn stands_apart(&self, tensor: &Tensor) -> bool {
+    fn needs_explicit_rule(&self, tensor: &Tensor) -> bool {
         self.request().holds_statistics(tensor)
     }
 
-    fn stands_apart_from_casts(&self) -> bool {
+    fn cast_needs_explicit_rule(&self) -> bool {
         false
     }
 
@@ -72,8 +72,27 @@ impl Target for Safetensors {
         folder::tensor_bytes(tensor, action, packed::arrays)
     }
 
+    /// Tensors that share their storage and their scheme share their codes too.
     fn link(&mut self, tensors: &mut [PlannedTensor], _: &mut Findings) {
-        keep_ties(tensors);
+        let quantized = tensors.iter().filter(|planned| planned.tensor.tied_to.is_none());
+        let layouts: HashMap<_, _> = quantized
+            .filter_map(|p| {
+                Some(((p.tensor.file, p.tensor.name.clone()), p.recipe()?.layout.clone()))
+            })
+            .collect();
+        for planned in tensors {
+            let first = planned
+                .tensor
+                .tied_to
+                .clone()
+                .and_then(|name| layouts.get(&(planned.tensor.file, name)));
+            if first.is_some() && first == planned.recipe().map(|recipe| &recipe.layout) {
+                planned.action = Action::Tie;
+                planned.reason = Some(Reason::Tied);
+                planned.output_bytes = 0;
+                planned.choices.clear();
+            }
+        }
     }
 
     fn check(&self, tensors: &[PlannedTensor], findings: &mut Findings) {
@@ -88,7 +107,7 @@ impl Target for Safetensors {
     }
 }
 
-/// `None` if the input's serves as it is.
+/// Returns `None` if the input's `config.json` can be copied unchanged.
 fn config_file(checkpoint: &Checkpoint, tensors: &[PlannedTensor]) -> Result<Option<Vec<u8>>> {
     let plain = folder::config_without_quantization(checkpoint);
     let needs_guard =
@@ -99,26 +118,6 @@ fn config_file(checkpoint: &Checkpoint, tensors: &[PlannedTensor]) -> Result<Opt
     };
     let plain = plain.map_or_else(|| side_files::read_whole(file), Ok)?;
     Ok(Some(guard::guarded(&json::decode_text(&plain)?).into_bytes()))
-}
-
-/// Tensors that share their storage and their scheme share their codes too.
-fn keep_ties(tensors: &mut [PlannedTensor]) {
-    let quantized = tensors.iter().filter(|planned| planned.tensor.tied_to.is_none());
-    let layouts: HashMap<_, _> = quantized
-        .filter_map(|p| Some(((p.tensor.file, p.tensor.name.clone()), p.recipe()?.layout.clone())))
-        .collect();
-    for planned in tensors {
-        let first = planned
-            .tensor
-            .tied_to
-            .clone()
-            .and_then(|name| layouts.get(&(planned.tensor.file, name)));
-        if first.is_some() && first == planned.recipe().map(|recipe| &recipe.layout) {
-            (planned.action, planned.reason, planned.output_bytes) =
-                (Action::Tie, Some(Reason::Tied), 0);
-            planned.choices.clear();
-        }
-    }
 }
 
 fn layout_metadata(tensors: &[PlannedTensor]) -> Result<BTreeMap<String, String>> {

@@ -16,7 +16,7 @@ use crate::engine::checkpoint::Checkpoint;
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::families::{self, Recognized};
 use crate::engine::model::Model;
-use crate::engine::ports::gguf::{GgufSpec, Header, ROPE_DIVISORS};
+use crate::engine::ports::gguf::{GgufHeader, GgufSpec, ROPE_DIVISORS};
 use crate::engine::spec::{Place, Role, Scaling};
 use crate::engine::tensor::{Tensor, Transform};
 
@@ -37,7 +37,7 @@ const BIASES: [(&str, &str); 7] = [
     ("ffn_down", "mlp.down_proj"),
 ];
 
-/// Also gives the checkpoint the tokenizer's files, unless it has its own.
+/// Also adds tokenizer files, made from the metadata, to a checkpoint that has none.
 pub fn recognize(checkpoint: &mut Checkpoint, metadata: &Metadata) -> Result<Recognized> {
     let recognized = find_model(metadata, &checkpoint.tensors).map_err(|error| match error {
         Error::Input { fault, message } => {
@@ -51,11 +51,11 @@ pub fn recognize(checkpoint: &mut Checkpoint, metadata: &Metadata) -> Result<Rec
 }
 
 fn find_model(metadata: &Metadata, tensors: &[Tensor]) -> Result<Recognized> {
-    let header = Header::new(metadata, tensors);
+    let header = GgufHeader::new(metadata, tensors);
     let (family, settings) = families::read_gguf(&header)?;
     let biases = if family.gguf.has_optional_biases { biases(tensors) } else { Vec::new() };
-    let sketch = Arc::new(families::sketch(&settings, &biases)?);
-    let mut spec = GgufSpec::new(&family.gguf, &sketch.config, &sketch.spec, &settings)?;
+    let described = Arc::new(families::from_config_only(&settings, &biases)?);
+    let mut spec = GgufSpec::new(&family.gguf, &described.config, &described.spec, &settings)?;
     header.check_unread(&spec.metadata)?;
     for (name, roles) in JOINED.into_iter().filter(|(name, _)| header.has_module(name)) {
         if !(name == "attn_qkv" && header.has_module("attn_q")) {
@@ -63,18 +63,20 @@ fn find_model(metadata: &Metadata, tensors: &[Tensor]) -> Result<Recognized> {
         }
     }
     spec.joins_gate_and_up_of_experts = header.has_module("ffn_gate_up_exps");
-    let (expected, mut places) = convert_tensors(&spec, &Model::of_shapes(sketch.clone()), &[])?;
+    let (expected, mut places) = convert_tensors(&spec, &Model::of_shapes(described.clone()), &[])?;
     check_tensors(&header, &expected, &spec, &mut places)?;
 
-    let mut recognized = families::sketch(&settings, &biases)?;
+    let mut recognized = families::from_config_only(&settings, &biases)?;
     recognized.spec.relocate(places);
     // The scaling `llama3` is stored only as the divisors that it comes to.
-    let is_told = spec.tables.iter().any(|table| table.name == ROPE_DIVISORS);
-    if let Some(divisors) = header.floats(ROPE_DIVISORS)?.filter(|_| !is_told) {
+    let is_derived = spec.tables.iter().any(|table| table.name == ROPE_DIVISORS);
+    if let Some(divisors) = header.floats(ROPE_DIVISORS)?.filter(|_| !is_derived) {
         for rope in &mut recognized.spec.ropes {
             if divisors.len() != rope.dims / 2 || rope.scaling != Scaling::None {
-                return Err(Fault::ShapeMismatch
-                    .because(format!("`{ROPE_DIVISORS}` does not suit its RoPE")));
+                let message = format!(
+                    "`{ROPE_DIVISORS}` needs an unscaled RoPE, and one value for each rotated pair"
+                );
+                return Err(Fault::ShapeMismatch.because(message));
             }
             let (short, long) = (divisors.clone(), divisors.clone());
             rope.scaling = Scaling::LongRope { short, long, context: 0.0, gain: 1.0 };
@@ -83,7 +85,7 @@ fn find_model(metadata: &Metadata, tensors: &[Tensor]) -> Result<Recognized> {
     Ok(recognized)
 }
 
-/// Under the names that a folder would give them.
+/// Returns the optional biases under the names that a Hugging Face folder would give them.
 fn biases(tensors: &[Tensor]) -> Vec<Tensor> {
     let renamed = |tensor: &Tensor| {
         let (module, layer) = (tensor.name.strip_suffix(".bias")?, layer_of(&tensor.name)?);
@@ -93,10 +95,10 @@ fn biases(tensors: &[Tensor]) -> Vec<Tensor> {
     tensors.iter().filter_map(renamed).collect()
 }
 
-/// Refuses a tensor too many, too few, or of another shape. llama.cpp's tools leave out the extents
-/// of 1 that begin a shape, so each place begins by restoring them.
+/// Refuses a missing, unknown or misshapen tensor. llama.cpp's tools drop leading dimensions of 1,
+/// so a place may get a first step that restores them.
 fn check_tensors(
-    header: &Header,
+    header: &GgufHeader,
     expected: &[Tensor],
     spec: &GgufSpec,
     places: &mut [Place],

@@ -11,10 +11,10 @@ use crate::engine::checkpoint::{InputFile, side_files};
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::families::tokenizers::{self, BYTE_LEVEL, MERGED_PIECES, SCORED_PIECES};
 
-/// SentencePiece makes none of more than 16 characters by default.
+/// By default, SentencePiece makes no piece of more than 16 characters.
 const MAX_PIECE_BYTES: usize = 256;
 
-/// A vocabulary of an unknown kind gets no `tokenizer.json`, which only some jobs mind.
+/// A vocabulary of an unknown kind gets no `tokenizer.json`. Only jobs that tokenize text need one.
 pub fn add_files(metadata: &Metadata, files: &mut Vec<InputFile>) {
     let tokens = Vec::from_iter(metadata.texts("tokenizer.ggml.tokens"));
     let token = |role: &str| {
