@@ -16,6 +16,8 @@ mod engine;
 pub mod fuzz;
 mod load;
 #[cfg(feature = "server")]
+mod render;
+#[cfg(feature = "server")]
 mod server;
 
 #[cfg(feature = "server")]

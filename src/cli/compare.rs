@@ -5,16 +5,15 @@ use clap::Args;
 use reqwest::Method;
 use serde_json::json;
 
-use super::Ending;
 use super::input::{self, Input};
-use super::options;
 use super::remote::{Remote, ServerArguments};
 use super::terminal::{self, Interrupt};
+use super::{Ending, options};
 use crate::engine::base::{Progress, names};
 use crate::engine::compare::{ROW_PROGRESS, Row};
 use crate::engine::options::{FromField, Options, Size, Text};
+use crate::render::ReportFormat;
 use crate::server::config::DeviceChoice;
-use crate::server::rendering::ReportFormat;
 use crate::server::service::Comparison;
 use crate::server::store::DeviceClass;
 use crate::server::texts::Purpose;

@@ -11,7 +11,7 @@ use super::options::JobOptions;
 use super::terminal::{self, Interrupt};
 use crate::engine::kernels::cuda;
 use crate::engine::plan::{Hardware, PlanSummary, Processor, RuntimeFit, TensorFate};
-use crate::engine::report::{Cell, Style, Table};
+use crate::render::{self, Cell, Style, Table};
 use crate::server::config::DeviceChoice;
 use crate::server::service::{Publishing, TensorInfo};
 
@@ -42,10 +42,6 @@ pub struct PlanArguments {
 
     #[command(flatten)]
     options: JobOptions,
-}
-
-fn size(bytes: u64) -> String {
-    Cell::bytes(Some(bytes)).render(Style::Text)
 }
 
 pub async fn plan(
@@ -81,15 +77,17 @@ fn describe(plan: &PlanSummary) -> String {
     let headings = vec!["Tensor", "Shape", "Result", "Before", "After"];
     let table =
         Table { headings, rows: plan.tensors.iter().map(row).collect() }.render(Style::Text);
-    let (before, after) = (size(plan.sizes.original_bytes), size(plan.sizes.output_bytes));
+    let (before, after) =
+        (render::bytes(plan.sizes.original_bytes), render::bytes(plan.sizes.output_bytes));
     let bits = Cell::fixed(plan.sizes.bits_per_weight, 2, "").render(Style::Text);
     let warnings = plan.warnings.iter().map(|warning| format!("Warning: {}", warning.message));
     let blockers = plan.blockers.iter().map(|blocker| format!("Blocker: {}", blocker.message));
     let notes: String =
         warnings.chain(blockers).map(|line| Style::Text.escape(&line) + "\n").collect();
     let bound = if plan.sizes_are_upper_bounds { "at most " } else { "" };
-    let memory =
-        plan.memory_bytes.map(|bytes| format!("Running the model needs {}\n", size(bytes)));
+    let memory = plan
+        .memory_bytes
+        .map(|bytes| format!("Running the model needs {}\n", render::bytes(bytes)));
     let memory = memory.unwrap_or_default();
     let loading =
         plan.runnable.then(|| format!("Loads in: {}\n", RuntimeFit::loading(&plan.runtimes)));
@@ -141,6 +139,7 @@ pub async fn inspect(InspectArguments { model, json }: InspectArguments) -> anyh
     let tool = tool
         .map(|tool| format!(", quantized with {}", Style::Text.escape(tool)))
         .unwrap_or_default();
-    let totals = format!("{} tensors, {weights} weights, {}{tool}", tensors.len(), size(bytes));
+    let totals =
+        format!("{} tensors, {weights} weights, {}{tool}", tensors.len(), render::bytes(bytes));
     terminal::print(&format!("{}\n{totals}", table.render(Style::Text)))
 }

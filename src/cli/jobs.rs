@@ -11,7 +11,8 @@ use super::output::Output;
 use super::remote::{Remote, ServerArguments};
 use super::terminal::{self, Interrupt};
 use crate::engine::base::names::{self, Named};
-use crate::engine::report::{Cell, Grade, Report, Style, Table};
+use crate::engine::report::{Grade, Report};
+use crate::render::{self, Cell, Style, Table};
 use crate::server::service::{Job, Publication};
 use crate::server::store::State;
 
@@ -104,7 +105,7 @@ async fn act(
         terminal::print(&format!("\n{}: {}", failure.code, Style::Text.escape(&failure.detail)))?;
     } else if job.state == State::Succeeded && matches!(action, Some(Action::Show { .. })) {
         let report: Report = remote.get(&["jobs", &job.id, "report"], &[]).await?;
-        terminal::print(&format!("\n{}", report.render_brief()))?;
+        terminal::print(&format!("\n{}", render::report::brief(&report)))?;
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use clap::{Args, Subcommand};
 
-use crate::engine::report::Style;
+use crate::render::Style;
 use crate::server::config::{DatabaseConfig, MAX_QUOTA};
 use crate::server::service::timestamp;
 use crate::server::store::{DEFAULT_TENANT, Database, Tenant};

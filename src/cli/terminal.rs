@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Ending;
 use crate::engine::base::{Outlook, Progress};
-use crate::engine::report::Style;
+use crate::render::Style;
 
 const REDRAW: Duration = Duration::from_millis(100);
 

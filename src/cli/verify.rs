@@ -7,7 +7,7 @@ use futures::TryStreamExt;
 use serde::de::IgnoredAny;
 
 use super::terminal;
-use crate::engine::report::Style;
+use crate::render::Style;
 use crate::server::config::StorageConfig;
 use crate::server::error::Result;
 use crate::server::node;

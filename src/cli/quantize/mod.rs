@@ -24,9 +24,9 @@ use super::terminal::{self, Interrupt};
 use crate::engine::compare::Row;
 use crate::engine::options::Options;
 use crate::engine::plan::{Hardware, Plan};
-use crate::engine::report::{Check, Location, Report, code_block, command};
+use crate::engine::report::{Check, Location, Report, command};
+use crate::render::{self, ReportFormat, code_block};
 use crate::server::config::DeviceChoice;
-use crate::server::rendering::ReportFormat;
 use crate::server::service::{FileInfo, labels};
 
 #[derive(Args)]
@@ -228,7 +228,7 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     finished.iter_mut().filter_map(|it| it.layers.take()).try_for_each(LayerFolder::remove)?;
     match (&finished[..], arguments.json) {
         ([only], true) => terminal::print_json(only)?,
-        ([only], false) => terminal::print(&only.report.render_brief())?,
+        ([only], false) => terminal::print(&render::report::brief(&only.report))?,
         (all, true) => terminal::print_json(&json!({"results": all, "rows": rows}))?,
         (all, false) => {
             let commands = all.iter().filter_map(|it| it.report.command.as_deref());

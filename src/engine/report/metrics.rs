@@ -64,3 +64,12 @@ impl Errors {
         self.sqnr_db.map_or(f64::NEG_INFINITY, |decibels| -decibels)
     }
 }
+
+/// Formats a figure with four significant digits.
+pub fn four_digits(value: f64) -> String {
+    match value.abs() {
+        0.0 => "0".to_owned(),
+        size @ 1e-3..1e4 => format!("{value:.*}", (3.0 - size.log10().floor()) as usize),
+        _ => format!("{value:.3e}"),
+    }
+}

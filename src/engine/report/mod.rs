@@ -5,7 +5,6 @@ mod command;
 mod grade;
 mod metrics;
 mod quality;
-mod render;
 mod table;
 mod warnings;
 
@@ -20,9 +19,8 @@ use utoipa::ToSchema;
 pub use checks::Check;
 pub use command::{Location, command};
 pub use grade::Grade;
-pub use metrics::Errors;
+pub use metrics::{Errors, four_digits};
 pub use quality::{CalibrationUsed, ExpertTokens, Judged, ModelQuality, SizeTried};
-pub use render::{caveat, code_block};
 pub use table::{Cell, Style, Table};
 
 use super::base::{Stage, Warning};

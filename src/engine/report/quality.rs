@@ -3,12 +3,11 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Cell, Grade, Style};
+use super::{Grade, four_digits};
 use crate::engine::base::Warning;
 use crate::engine::data_set::DataSetUsed;
 use crate::engine::model::Evaluation;
-use crate::engine::plan::Evaluating;
-use crate::engine::plan::finite;
+use crate::engine::plan::{Evaluating, finite};
 
 /// What a job's evaluation has found. Beside the `result`, each has the other rounding's KL divergence.
 pub enum Judged {
@@ -103,27 +102,6 @@ pub struct SizeTried {
     pub chosen: bool,
 }
 
-impl SizeTried {
-    pub fn describe(&self) -> String {
-        let text = |cell: Cell| cell.render(Style::Text);
-        let held_out = self.held_out_kl_divergence;
-        let held_out =
-            held_out.map(|it| format!(", and {} on held-out text", text(Cell::Precise(it))));
-        format!(
-            "{}: KL divergence {}{}{}",
-            text(Cell::bytes(Some(self.output_bytes))),
-            text(Cell::Precise(self.kl_divergence)),
-            held_out.unwrap_or_default(),
-            if self.chosen { " (chosen)" } else { "" }
-        )
-    }
-}
-
-fn describe_text(tokens: u64, text: &str, data_set: Option<&DataSetUsed>) -> String {
-    let what = data_set.map_or(format!("{text} text"), |it| format!("from {}", it.describe()));
-    format!("{tokens} tokens, {what}")
-}
-
 impl ModelQuality {
     pub fn new(evaluation: &Evaluation, planned: &Evaluating) -> Self {
         let [original_perplexity, quantized_perplexity] = evaluation.perplexities;
@@ -142,37 +120,6 @@ impl ModelQuality {
             tokens: evaluation.predictions as u64,
             sequence_length: planned.length as u64,
         }
-    }
-
-    pub fn figures(&self) -> [(&'static str, Cell); 4] {
-        let (mean, error) = (self.kl_divergence, self.kl_divergence_standard_error);
-        let decimals = (1.0 - error.log10().floor()).clamp(2.0, 8.0) as usize;
-        let (before, after) = (self.original_perplexity, self.quantized_perplexity);
-        [
-            ("KL divergence", Cell::text(format!("{mean:.decimals$} ± {error:.decimals$}"))),
-            ("Top-1 agreement", Cell::fixed(Some(100.0 * self.top1_agreement), 1, "%")),
-            ("Perplexity", Cell::text(format!("{before:.2} → {after:.2}"))),
-            (
-                "Evaluated on",
-                Cell::text(describe_text(self.tokens, &self.text, self.data_set.as_ref())),
-            ),
-        ]
-    }
-
-    /// The grade in a sentence, with the figures that it rests on.
-    pub fn headline(&self) -> Option<String> {
-        let grade = self.grade?;
-        let figure = |value: f64| Cell::Precise(value).render(Style::Text);
-        let plain = self
-            .plain_kl_divergence
-            .map(|it| format!(", against {} for plain rounding", figure(it)));
-        Some(format!(
-            "Grade {grade}: {}. Its KL divergence is {}{}, and {} on the worst sequence.",
-            grade.meaning(),
-            figure(self.kl_divergence),
-            plain.unwrap_or_default(),
-            figure(self.worst_sequence_kl_divergence?)
-        ))
     }
 
     pub(super) fn warning(&self) -> Option<Warning> {
@@ -211,27 +158,12 @@ impl Judged {
 
     pub(super) fn warning(&self) -> Option<Warning> {
         let Self::Discarded { result, calibrated } = self else { return None };
-        let [calibrated, plain] =
-            [*calibrated, result.kl_divergence].map(|it| Cell::Precise(it).render(Style::Text));
+        let calibrated = four_digits(*calibrated);
+        let plain = four_digits(result.kl_divergence);
         let message = format!(
             "calibration made this model worse, with a KL divergence of {calibrated} against {plain}, so \
              the result is rounded plainly"
         );
         Some(Warning::new("calibration_discarded", message, Vec::new()))
-    }
-}
-
-impl CalibrationUsed {
-    pub fn figure(&self) -> (&'static str, Cell) {
-        let mut text = describe_text(self.tokens, &self.text, self.data_set.as_ref());
-        let mut routed = Vec::from_iter(self.experts.iter().flat_map(|layer| &layer.tokens));
-        routed.sort_unstable();
-        if let Some(fewest) = routed.first() {
-            text += &format!(
-                "; an expert got {} of them at the median, and {fewest} at least",
-                routed[routed.len() / 2]
-            );
-        }
-        ("Calibrated on", Cell::text(text))
     }
 }

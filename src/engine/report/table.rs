@@ -1,5 +1,7 @@
 //! Tables as aligned text, Markdown and CSV. Users' text stays text in each.
 
+use super::four_digits;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Style {
     Text,
@@ -79,11 +81,7 @@ impl Cell {
             (Self::Fixed(value, ..) | Self::Precise(value), Style::Csv) => format!("{value:?}"),
             (Self::Bytes(bytes), _) => decimal_bytes(*bytes),
             (Self::Fixed(value, decimals, unit), _) => format!("{value:.decimals$}{unit}"),
-            (Self::Precise(0.0), _) => "0".to_owned(),
-            (Self::Precise(value), _) if (1e-3..1e4).contains(&value.abs()) => {
-                format!("{value:.*}", (3.0 - value.abs().log10().floor()) as usize)
-            }
-            (Self::Precise(value), _) => format!("{value:.3e}"),
+            (Self::Precise(value), _) => four_digits(*value),
             (Self::Missing, _) => "N/A".to_owned(),
         }
     }

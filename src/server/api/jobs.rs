@@ -16,9 +16,9 @@ use crate::engine::base::supervisor;
 use crate::engine::io::SourceExt;
 use crate::engine::options::Fields;
 use crate::engine::report::Report;
+use crate::render::ReportFormat;
 use crate::server::admission::Work;
 use crate::server::error::{Refusal, Result};
-use crate::server::rendering::ReportFormat;
 use crate::server::service::{Job, JobRequest, Verdict};
 use crate::server::store::{self, Kind, TaskFilter};
 

@@ -4,7 +4,7 @@ use axum::Router;
 use axum::http::header;
 use axum::routing::get;
 
-use crate::server::html::STYLE;
+use crate::render::html::STYLE;
 
 const POLICY: &str =
     "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'";

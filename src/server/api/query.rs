@@ -11,8 +11,8 @@ use utoipa::IntoParams;
 
 use crate::engine::base::error::invalid;
 use crate::engine::options::Fields;
+use crate::render::ReportFormat;
 use crate::server::error::{Error, Refusal, Result};
-use crate::server::rendering::ReportFormat;
 use crate::server::store::Page;
 
 const MAX_WAIT_SECONDS: f64 = 3600.0;

@@ -8,7 +8,9 @@ use crate::engine::base::error::Result;
 use crate::engine::base::text;
 use crate::engine::checkpoint::{Folder, InputFile, base_of_lone_adapter, side_files};
 use crate::engine::options::{Format, Options, Runtime};
-use crate::engine::report::{Cell, Location, Report, Style, Table, caveat, code_block, command};
+use crate::engine::report::{Location, Report, command};
+use crate::render::report::{headline, summary};
+use crate::render::{Cell, Style, Table, bullet_list, code_block};
 
 pub const README: &str = "README.md";
 
@@ -64,23 +66,13 @@ impl Card<'_> {
         let (metadata, text) = Metadata::split(&origin.readme);
         let base = origin.base_model.as_deref().map(|id| Style::Markdown.escape(id));
         let merged = if origin.has_adapter { " with an adapter merged in" } else { "" };
-        let warnings = report
-            .warnings
-            .iter()
-            .map(|warning| format!("- {}\n", Style::Markdown.escape(&warning.message)));
+        let warnings = report.warnings.iter().map(|warning| &warning.message);
         let sections = [
-            ("Quality", report.headline().map(|line| line + "\n").unwrap_or_default()),
+            ("Quality", headline(report).map(|line| line + "\n").unwrap_or_default()),
             ("Run it", self.command().as_deref().map(code_block).unwrap_or_default()),
             ("Recipe", self.recipe().render(Style::Markdown)),
-            (
-                "Size and quality",
-                format!(
-                    "{}\n{}\n",
-                    report.summary_table().render(Style::Markdown),
-                    caveat(report.model_quality.is_some())
-                ),
-            ),
-            ("Warnings", warnings.collect()),
+            ("Size and quality", summary(report, Style::Markdown)),
+            ("Warnings", bullet_list(Style::Markdown, warnings)),
             ("The original's card", text.trim().lines().flat_map(|line| [line, "\n"]).collect()),
         ];
         let sections = sections.iter().filter(|(_, body)| !body.is_empty());

@@ -15,7 +15,7 @@ pub use bodies::{
 
 use super::problem::{self, Problem};
 use crate::engine::options::Options;
-use crate::server::rendering::ReportFormat;
+use crate::render::ReportFormat;
 use crate::server::service::Publishing;
 use crate::server::store::Handling;
 

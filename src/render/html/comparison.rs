@@ -3,9 +3,10 @@
 use maud::{Markup, html};
 
 use super::charts::share;
-use super::{bytes, caveat, document, percent, table, tone};
+use super::{caveat, document, percent, table, tone};
 use crate::engine::compare::{self, Row};
-use crate::engine::report::{Grade, Style};
+use crate::engine::report::Grade;
+use crate::render::{Style, bytes};
 
 /// With more, the labels would hide the points. Each still has its name as a tooltip.
 const MAX_LABELS: usize = 16;

@@ -14,7 +14,8 @@ use sha2::{Digest, Sha256};
 pub use comparison::comparison;
 pub use report::report;
 
-use crate::engine::report::{Cell, Grade, Style};
+use super::{Cell, Style};
+use crate::engine::report::Grade;
 
 pub const STYLE: &str = include_str!("style.css");
 const TABLE_SCRIPT: &str = include_str!("table.js");
@@ -44,7 +45,7 @@ fn document(title: &str, body: Markup) -> String {
 }
 
 fn caveat(is_evaluated: bool) -> Markup {
-    html! { p.note { (crate::engine::report::caveat(is_evaluated)) } }
+    html! { p.note { (super::report::caveat(is_evaluated)) } }
 }
 
 /// The class that gives a grade its colour.
@@ -58,10 +59,6 @@ fn tone(grade: Grade) -> &'static str {
 
 fn text(cell: Cell) -> String {
     cell.render(Style::Text)
-}
-
-fn bytes(count: u64) -> String {
-    text(Cell::bytes(Some(count)))
 }
 
 /// With three significant digits.

@@ -3,9 +3,13 @@
 use maud::{Markup, html};
 
 use super::groups::{self, Group};
-use super::{bytes, caveat, charts, document, percent, table, text, tone};
+use super::{caveat, charts, document, percent, table, text, tone};
 use crate::engine::options::{Effort, Options};
-use crate::engine::report::{Cell, Check, ModelQuality, Report, StageTime, Summary};
+use crate::engine::report::{Check, ModelQuality, Report, Summary};
+use crate::render::report::{
+    MAIN_COLUMNS, headline, loads_in, quality_figures, size_tried, stage_time, tensor_table,
+};
+use crate::render::{Cell, bytes};
 
 pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String {
     let title = name.unwrap_or("Quantization report");
@@ -15,7 +19,7 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
         .filter(|tensor| !["dropped", "tied"].contains(&tensor.fate.action.as_str()));
     let tensors: Vec<_> = written.map(Group::of).collect();
     let kinds = groups::by_kind(&tensors);
-    let stages: Vec<_> = report.stages.iter().map(StageTime::describe).collect();
+    let stages: Vec<_> = report.stages.iter().map(stage_time).collect();
     let grade = report.model_quality.as_ref().and_then(|quality| quality.grade);
     let is_calibrated = matches!(report.effort, Some(Effort::Calibrated | Effort::Best));
     let body = html! {
@@ -25,19 +29,19 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
                 @if let Some(used) = &report.calibration { " on " (used.tokens) " tokens of " (used.text) " text" }
             }
             @if let Some(adapter) = &report.adapter { p #adapter.note { "Adapter: " (adapter) } }
-            @if let Some(loading) = report.loads_in() { p #runtimes.note { (loading) } }
+            @if let Some(loading) = loads_in(report) { p #runtimes.note { (loading) } }
             @if !report.sizes_tried.is_empty() {
-                p #sizes-tried.note { "Sizes tried" @for size in &report.sizes_tried { br; (size.describe()) } }
+                p #sizes-tried.note { "Sizes tried" @for size in &report.sizes_tried { br; (size_tried(size)) } }
             }
             @if !stages.is_empty() { p #stages.note { "Time · " (stages.join(" · ")) } }
         }
-        @if let Some((grade, headline)) = grade.zip(report.headline()) {
+        @if let Some((grade, headline)) = grade.zip(headline(report)) {
             p #grade.banner.(tone(grade)) { strong { (headline) } }
         }
         @if let Some(command) = &report.command { p #command.card { span.note { "Run it " } code { (command) } } }
         @if grade.is_none() || report.checks.iter().any(Check::is_of_a_limit) { (verdict(report)) }
         @if let Some(quality) = &report.model_quality { (predictions(quality)) }
-        (headlines(&report.summary))
+        (summary_tiles(&report.summary))
         @for warning in &report.warnings {
             p.banner.warning { strong { (warning.code) } " " (warning.message) }
         }
@@ -54,7 +58,7 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
         }
         section.card {
             h2 { "Tensors, worst first" }
-            (table::sortable(&report.main_columns(usize::MAX)))
+            (table::sortable(&tensor_table(report, &MAIN_COLUMNS, usize::MAX)))
         }
     };
     document(title, body)
@@ -80,7 +84,7 @@ fn verdict(Report { checks, warnings, .. }: &Report) -> Markup {
 }
 
 fn predictions(quality: &ModelQuality) -> Markup {
-    let [divergence, agreement, perplexity, (_, evaluated)] = quality.figures();
+    let [divergence, agreement, perplexity, (_, evaluated)] = quality_figures(quality);
     let details =
         ["from the original; 0 is no change".into(), "same next token".into(), text(evaluated)];
     let figures = [divergence, agreement, perplexity].into_iter().zip(details);
@@ -94,7 +98,7 @@ fn tiles(figures: impl IntoIterator<Item = (&'static str, String, String)>) -> M
     }
 }
 
-fn headlines(
+fn summary_tiles(
     Summary { sizes, errors, dropped_bytes, tensor_count, quantized_count, .. }: &Summary,
 ) -> Markup {
     let change = sizes.reduction_percent.map(|less| {

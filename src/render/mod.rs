@@ -1,10 +1,15 @@
-//! Every form of a report or a comparison, for the API and the command line alike.
+//! Renders reports and comparisons as JSON, text, Markdown, CSV and HTML.
 
-use super::html;
+mod comparison;
+pub mod html;
+pub mod report;
+
+pub use crate::engine::report::{Cell, Style, Table};
+
 use crate::engine::base::names::named_enum;
-use crate::engine::compare::{self, Row};
+use crate::engine::compare::Row;
 use crate::engine::options::Options;
-use crate::engine::report::{Report, Style};
+use crate::engine::report::Report;
 
 named_enum! {
     /// The form of a report or a comparison.
@@ -31,37 +36,37 @@ impl ReportFormat {
     pub fn report(self, report: &Report, name: Option<&str>, options: &Options) -> String {
         match self {
             Self::Json => serde_json::json!(report).to_string(),
-            Self::Text => report.render(Style::Text),
-            Self::Markdown => report.render(Style::Markdown),
-            Self::Csv => report.render(Style::Csv),
+            Self::Text => report::full(report, Style::Text),
+            Self::Markdown => report::full(report, Style::Markdown),
+            Self::Csv => report::full(report, Style::Csv),
             Self::Html => html::report(report, name, options),
         }
     }
 
     pub fn comparison(self, rows: &[Row], name: Option<&str>) -> String {
-        let total = Row::total(rows);
-        let table = |style| {
-            let total = (style == Style::Csv || !Row::are_alternatives(rows)).then_some(&total);
-            compare::table(rows.iter().chain(total), style).render(style)
-        };
-        let with_warnings = |style: Style| {
-            let lines = Row::warning_lines(rows).into_iter();
-            let list = String::from_iter(lines.map(|line| format!("- {}\n", style.escape(&line))));
-            if list.is_empty() {
-                table(style)
-            } else {
-                format!("{}\nWarnings\n\n{list}", table(style))
-            }
-        };
         match self {
             Self::Json => {
+                let total = Row::total(rows);
                 serde_json::json!({"rows": rows, "totals": total, "passed": total.passed})
                     .to_string()
             }
-            Self::Text => with_warnings(Style::Text),
-            Self::Markdown => with_warnings(Style::Markdown),
-            Self::Csv => table(Style::Csv),
+            Self::Text => comparison::full(rows, Style::Text),
+            Self::Markdown => comparison::full(rows, Style::Markdown),
+            Self::Csv => comparison::full(rows, Style::Csv),
             Self::Html => html::comparison(rows, name),
         }
     }
+}
+
+pub fn bytes(count: u64) -> String {
+    Cell::bytes(Some(count)).render(Style::Text)
+}
+
+pub fn bullet_list(style: Style, items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    items.into_iter().map(|item| format!("- {}\n", style.escape(item.as_ref()))).collect()
+}
+
+/// Indents the line, so that neither a terminal nor Markdown interprets it.
+pub fn code_block(line: &str) -> String {
+    format!("    {}\n", Style::Text.escape(line))
 }

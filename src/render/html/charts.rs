@@ -3,8 +3,8 @@
 use maud::{Markup, html};
 
 use super::groups::{Group, largest};
-use super::{bytes, percent, text};
-use crate::engine::report::Cell;
+use super::{percent, text};
+use crate::render::{Cell, bytes};
 
 const MAX_BARS: usize = 10;
 const MAX_COLUMNS: usize = 96;

@@ -4,7 +4,7 @@
 use maud::{Markup, PreEscaped, html};
 use serde_json::{Value, json};
 
-use crate::engine::report::{Cell, Style, Table};
+use crate::render::{Cell, Style, Table};
 
 const PAGE_ROWS: usize = 100;
 
