@@ -10,6 +10,8 @@
 pub mod bench;
 #[cfg(feature = "server")]
 mod cli;
+#[cfg(feature = "server")]
+mod devices;
 mod engine;
 #[cfg(feature = "fuzz")]
 #[doc(hidden)]
@@ -19,6 +21,8 @@ mod load;
 mod render;
 #[cfg(feature = "server")]
 mod server;
+#[cfg(feature = "server")]
+mod transfer;
 
 #[cfg(feature = "server")]
 #[doc(hidden)]

@@ -1,6 +1,6 @@
 //! `quantd compare`.
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use clap::Args;
 use reqwest::Method;
 use serde_json::json;
@@ -9,15 +9,13 @@ use super::input::{self, Input};
 use super::remote::{Remote, ServerArguments};
 use super::terminal::{self, Interrupt};
 use super::{Ending, options};
+use crate::devices::DeviceChoice;
 use crate::engine::base::{Progress, names};
 use crate::engine::compare::{ROW_PROGRESS, Row};
 use crate::engine::options::{FromField, Options, Size, Text};
 use crate::render::ReportFormat;
-use crate::server::config::DeviceChoice;
 use crate::server::service::Comparison;
-use crate::server::store::DeviceClass;
-use crate::server::texts::Purpose;
-use crate::server::worker;
+use crate::transfer::texts::Purpose;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -125,13 +123,11 @@ async fn of_pair(
     let options =
         Options { evaluation_text: arguments.evaluation_text.clone(), ..Options::default() };
     let evaluates = arguments.evaluate || options.evaluation_text.is_some();
-    let devices =
-        evaluates.then(|| worker::open_devices(arguments.device, Some(1), false)).transpose()?;
+    let devices = evaluates.then(|| arguments.device.open(Some(1))).transpose()?;
     let measure = move |progress: &Progress| {
         progress.expect(ROW_PROGRESS);
         let row = row.measured(Some(&before), Some(&after), progress)?.judged();
-        let Some(mut devices) = devices else { return Ok(row) };
-        let device = devices[0].best_for(DeviceClass::Auto).context("there is no device")?;
+        let Some(mut device) = devices.and_then(|mut it| it.opened.pop()) else { return Ok(row) };
         Ok(row.evaluated([&before, &after], &options, |pair| device.evaluate(pair, progress))?)
     };
     interrupt.blocking(terminal::percent_bar("Comparing"), measure).await

@@ -5,7 +5,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::engine::chat::process;
 use crate::engine::model::encoder;
-use crate::server::texts::Purpose;
+use crate::transfer::texts::Purpose;
 
 fn limit(resource: Resource, most: u64) -> std::io::Result<()> {
     let most = Some(getrlimit(resource).maximum.map_or(most, |allowed| allowed.min(most)));

@@ -9,11 +9,12 @@ use super::meter::duration;
 use super::model::Model;
 use super::options::JobOptions;
 use super::terminal::{self, Interrupt};
+use crate::devices::DeviceChoice;
 use crate::engine::kernels::cuda;
 use crate::engine::plan::{Hardware, PlanSummary, Processor, RuntimeFit, TensorFate};
 use crate::render::{self, Cell, Style, Table};
-use crate::server::config::DeviceChoice;
-use crate::server::service::{Publishing, TensorInfo};
+use crate::server::service::TensorInfo;
+use crate::transfer::publish::Publishing;
 
 #[derive(Args)]
 pub struct InspectArguments {

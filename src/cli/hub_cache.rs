@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use super::input::variable;
+use super::environment::variable;
 
 fn folder() -> Option<PathBuf> {
     let under = |name: &str, rest: &str| Some(Path::new(&variable(name)?).join(rest));

@@ -3,30 +3,27 @@
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 use tempfile::TempDir;
 
+use super::environment::source_config;
 use super::hub_cache;
 use super::terminal::{self, Interrupt};
 use crate::engine::base::Progress;
-use crate::engine::base::error::Result as EngineResult;
-use crate::engine::checkpoint::{ADAPTER_FOLDER, Checkpoint, Folder, IMATRIX, InputFile};
+use crate::engine::checkpoint::{ADAPTER_FOLDER, Checkpoint, IMATRIX, InputFile};
 use crate::engine::io::archive::Archive;
-use crate::engine::io::{FileHash, SourceExt, open_file};
+use crate::engine::io::open_file;
 use crate::engine::options::Options;
 use crate::engine::plan::{Hardware, Plan};
-use crate::server::config::SourceConfig;
-use crate::server::service::{Publishing, check_digest, paths};
-use crate::server::site::Site;
-use crate::server::sources::{Listing, Sources, hub_source};
-
-const HUB: &str = "https://huggingface.co";
-const HUB_STORAGE_DOMAIN: &str = "hf.co";
-const FETCH_BYTES: u64 = 16 << 20;
+use crate::transfer::disk::free_bytes;
+use crate::transfer::fetch::{self, IncomingFile, Needed};
+use crate::transfer::publish::Publishing;
+use crate::transfer::site::Site;
+use crate::transfer::sources::{Listing, Sources, hub_source};
 
 #[derive(Clone)]
 pub struct Input {
@@ -55,21 +52,6 @@ pub fn named(given: &str) -> Result<String, Infallible> {
 pub fn label(name: &str) -> String {
     let path = std::path::absolute(name).unwrap_or_else(|_| name.into());
     path.file_name().map_or(name.into(), |last| last.to_string_lossy()).chars().take(200).collect()
-}
-
-pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-/// The user's own files, and the Hub as its other clients are told of it.
-pub fn source_config() -> SourceConfig {
-    SourceConfig {
-        source_root: vec!["/".into()],
-        source_instance_role: false,
-        hf_endpoint: variable("HF_ENDPOINT").or(Some(HUB.into())),
-        hf_token: Vec::from_iter(variable("HF_TOKEN")),
-        hf_redirect_domain: vec![HUB_STORAGE_DOMAIN.into()],
-    }
 }
 
 /// With `..` resolved, but not a link to a file, since the link's name may be the meaningful one.
@@ -144,59 +126,27 @@ impl Input {
         interrupt: &Interrupt,
     ) -> anyhow::Result<Self> {
         let Listed { listing, files, remote } = interrupt.during(list(name)).await?;
-        let (fetch, scratch) = (whole && !remote.is_empty(), scratch.to_owned());
-        let needed = move |_: &Progress| {
-            let archive =
-                if let [only] = &files[..] { Archive::detect(&only.source)? } else { None };
-            Ok((
-                archive,
-                if archive.is_some() { Self::of(files, None) } else { Self::sorted(files, None)? },
-            ))
-        };
-        let (archive, input) = interrupt.blocking(indicatif::ProgressBar::hidden(), needed).await?;
-        let (mut sites, mut ignored) = (listing.sites(&input.files), listing.ignored.clone());
+        let choose = move |_: &Progress| Ok(Needed::of(files)?);
+        let mut needed = interrupt.blocking(indicatif::ProgressBar::hidden(), choose).await?;
+        let mut sites = listing.sites(&needed.files);
         sites.extend(Site::of(name).filter(|site| is_on_hub(name) && !sites.contains(site)));
-        let input = match archive {
-            Some(archive) => {
-                let bar = terminal::bar("Unpacking", input.bytes());
-                interrupt
-                    .blocking(bar, move |progress| input.unpack(archive, &scratch, progress))
-                    .await
-            }
-            None if fetch => {
-                let bar = terminal::bar("Downloading", input.bytes());
-                interrupt
-                    .blocking(bar, move |progress| {
-                        input.fetch(&listing, &remote, &scratch, progress)
-                    })
-                    .await
-            }
-            None => Ok(input),
-        };
-        let mut input = input?;
-        ignored.append(&mut input.ignored);
-        Ok(Self { name: name.to_owned(), sites, ignored, ..input })
-    }
-
-    fn of(files: Vec<InputFile>, copies: Option<TempDir>) -> Self {
-        Self {
-            name: String::new(),
-            files,
-            ignored: Vec::new(),
-            sites: Vec::new(),
-            copies: copies.map(Arc::new).into_iter().collect(),
+        let (mut ignored, mut copies) = (listing.ignored.clone(), Vec::new());
+        if needed.archive.is_some() || (whole && !remote.is_empty()) {
+            let folder = Arc::new(TempDir::new_in(scratch)?);
+            copies.push(folder.clone());
+            let activity = if needed.archive.is_some() { "Unpacking" } else { "Downloading" };
+            let bar = terminal::bar(activity, needed.bytes());
+            let copy = move |progress: &Progress| {
+                progress.expect(needed.bytes());
+                match needed.archive {
+                    Some(archive) => unpack(archive, &needed.files[0], folder.path(), progress),
+                    None => download(needed, &listing, &remote, folder.path(), progress),
+                }
+            };
+            needed = interrupt.blocking(bar, copy).await?;
         }
-    }
-
-    fn sorted(mut files: Vec<InputFile>, copies: Option<TempDir>) -> anyhow::Result<Self> {
-        for file in &mut files {
-            file.path = paths::clean(&file.path)?;
-        }
-        let folder = Folder::sort(files)?;
-        let ignored = folder.ignored.iter().map(|file| file.path.clone()).collect();
-        let input = Self { ignored, ..Self::of(folder.into_needed(), copies) };
-        paths::check_distinct(input.files.iter().map(|file| file.path.as_str()))?;
-        Ok(input)
+        ignored.append(&mut needed.ignored);
+        Ok(Self { name: name.to_owned(), files: needed.files, ignored, sites, copies })
     }
 
     pub fn with_imatrix(mut self, path: Option<&Path>) -> anyhow::Result<Self> {
@@ -226,59 +176,6 @@ impl Input {
 
     pub fn bytes(&self) -> u64 {
         self.files.iter().map(|file| file.source.size()).sum()
-    }
-
-    fn unpack(self, archive: Archive, scratch: &Path, progress: &Progress) -> anyhow::Result<Self> {
-        let (copies, mut files) = (TempDir::new_in(scratch)?, Vec::new());
-        progress.expect(self.bytes());
-        archive.unpack(&self.files[0].source, |mut member| {
-            let room = rustix::fs::statvfs(scratch)
-                .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))?;
-            ensure!(
-                member.bytes < room,
-                "`{}` needs {} bytes to unpack, and {room} are free",
-                member.path,
-                member.bytes
-            );
-            let (place, path) = (copies.path().join(files.len().to_string()), member.path.clone());
-            copy(&place, progress, || member.next_chunk())?;
-            files.push(InputFile { path, source: open_file(&place)? });
-            Ok(())
-        })?;
-        Self::sorted(files, Some(copies))
-    }
-
-    fn fetch(
-        self,
-        listing: &Listing,
-        remote: &BTreeSet<String>,
-        scratch: &Path,
-        progress: &Progress,
-    ) -> anyhow::Result<Self> {
-        let (copies, mut files) = (TempDir::new_in(scratch)?, Vec::new());
-        progress.expect(self.bytes());
-        for InputFile { path, source } in self.files {
-            let listed = listing.find(&path);
-            if listed.is_some_and(|file| !remote.contains(&file.location)) {
-                progress.advance(source.size());
-                files.push(InputFile { path, source });
-                continue;
-            }
-            let place = copies.path().join(files.len().to_string());
-            let mut offsets = (0..source.size()).step_by(FETCH_BYTES as usize);
-            let next = || {
-                Ok(offsets
-                    .next()
-                    .map(|offset| source.read_up_to(offset, FETCH_BYTES))
-                    .transpose()?)
-            };
-            let found = copy(&place, progress, next)?;
-            if let Some(expected) = listing.digest_of(&path) {
-                check_digest(&path, expected, &found)?;
-            }
-            files.push(InputFile { path, source: open_file(&place)? });
-        }
-        Ok(Self { ignored: self.ignored, ..Self::of(files, Some(copies)) })
     }
 
     pub async fn checkpoint(
@@ -312,18 +209,47 @@ impl Input {
     }
 }
 
-/// Returns the SHA-256 of what it wrote.
-fn copy(
-    place: &Path,
+fn unpack(
+    archive: Archive,
+    packed: &InputFile,
+    folder: &Path,
     progress: &Progress,
-    mut next: impl FnMut() -> EngineResult<Option<Vec<u8>>>,
-) -> anyhow::Result<String> {
-    let (mut file, mut hash) = (File::create(place)?, FileHash::default());
-    while let Some(chunk) = next()? {
-        progress.check()?;
-        file.write_all(&chunk).context("cannot write a temporary copy")?;
-        hash.update(&chunk);
-        progress.advance(chunk.len() as u64);
+) -> anyhow::Result<Needed> {
+    let files = fetch::unpack(archive, packed, |file| {
+        let (needed, free) = (file.bytes, free_bytes(folder)?);
+        ensure!(
+            needed < free,
+            "`{}` needs {needed} bytes to unpack, and {free} are free",
+            file.path
+        );
+        store(file, folder, progress)
+    })?;
+    Ok(Needed::of_folder(files)?)
+}
+
+/// Replaces the files whose locations are `remote` by copies in the folder.
+fn download(
+    mut needed: Needed,
+    listing: &Listing,
+    remote: &BTreeSet<String>,
+    folder: &Path,
+    progress: &Progress,
+) -> anyhow::Result<Needed> {
+    for file in &mut needed.files {
+        if listing.find(&file.path).is_some_and(|listed| !remote.contains(&listed.location)) {
+            progress.advance(file.source.size());
+        } else {
+            let incoming = IncomingFile::new(file.clone(), listing.digest_of(&file.path));
+            *file = store(incoming, folder, progress)?;
+        }
     }
-    Ok(hash.into_hex())
+    Ok(needed)
+}
+
+fn store(file: IncomingFile, folder: &Path, progress: &Progress) -> anyhow::Result<InputFile> {
+    let (path, place) = (file.path.clone(), folder.join(uuid::Uuid::now_v7().to_string()));
+    let mut copy = File::create(&place)?;
+    let failed = |error| io::Error::other(format!("cannot write a temporary copy: {error}")).into();
+    file.copy(progress, |chunk| copy.write_all(&chunk).map_err(failed))?;
+    Ok(InputFile { path, source: open_file(&place)? })
 }

@@ -3,6 +3,7 @@
 mod compare;
 mod contained;
 mod describe;
+mod environment;
 mod health;
 mod hub_cache;
 mod input;

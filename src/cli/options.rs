@@ -14,7 +14,7 @@ use utoipa::ToSchema;
 
 use crate::engine::options::{CalibrationText, Fields, FromField, Limits, Options, Runtime};
 use crate::server::service::MAX_BATCH_JOBS;
-use crate::server::texts::{MAX_TEXT_FILE_BYTES, Purpose};
+use crate::transfer::texts::{MAX_TEXT_FILE_BYTES, Purpose};
 
 const RULE: &str = "rule";
 

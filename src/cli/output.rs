@@ -10,8 +10,8 @@ use tempfile::TempDir;
 
 use crate::engine::checkpoint::is_projector;
 use crate::engine::io::{Destination, FileSink, Source, WrittenFile, open_file};
-use crate::server::service::paths;
-use crate::server::store::DiskFile;
+use crate::transfer::disk::{DiskFile, free_bytes};
+use crate::transfer::paths;
 
 const FILE_EXTENSIONS: [&str; 3] = ["safetensors", "bpk", "gguf"];
 const PARTIAL: &str = ".quantd-partial-";
@@ -144,11 +144,8 @@ impl Output {
                 beside.display()
             );
         }
-        let disk = rustix::fs::statvfs(self.scratch())?;
-        let (needed, free) = (
-            files.iter().map(|(_, bytes)| bytes).sum::<u64>(),
-            disk.f_bavail.saturating_mul(disk.f_frsize),
-        );
+        let needed: u64 = files.iter().map(|(_, bytes)| bytes).sum();
+        let free = free_bytes(self.scratch())?;
         ensure!(needed <= free, "the result needs {needed} bytes, and {free} are free");
         Ok(())
     }

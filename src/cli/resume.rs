@@ -1,22 +1,22 @@
 //! The folder in which `--resume` keeps a calibration's finished layers.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
+use serde_json::json;
 use tempfile::NamedTempFile;
 
 use super::input::Input;
 use super::terminal;
 use crate::engine::base::Progress;
 use crate::engine::base::error::{Error, Result};
-use crate::engine::io::{FileHash, Fill, LayerStore, Source, SourceExt, open_file};
+use crate::engine::io::{Fill, LayerStore, Source, open_file};
 use crate::engine::options::Options;
-use crate::server::service::cache_key;
-use crate::server::store::StoredFile;
-
-const HASHED_BYTES: u64 = 16 << 20;
+use crate::transfer::digests::result_key;
+use crate::transfer::fetch::IncomingFile;
 
 /// Its name is a digest of all that the result depends on, so no other job takes it for its own.
 pub struct LayerFolder(PathBuf);
@@ -29,18 +29,14 @@ impl LayerFolder {
         calibration_key: &str,
         progress: &Progress,
     ) -> anyhow::Result<Self> {
-        let mut files = Vec::new();
+        let mut digests = BTreeMap::new();
         for file in &input.files {
-            let mut hash = FileHash::default();
-            for offset in (0..file.source.size()).step_by(HASHED_BYTES as usize) {
-                progress.check()?;
-                hash.update(&file.source.read_up_to(offset, HASHED_BYTES)?);
-            }
-            let sha256 = Some(hash.into_hex());
-            files.push(StoredFile { path: file.path.clone(), sha256, parts: Vec::new() });
+            // Hashing can be cancelled, but does not count towards the job's progress.
+            let incoming = IncomingFile::new(file.clone(), None);
+            digests.insert(&file.path, incoming.copy(&Progress::default(), |_| progress.check())?);
         }
-        let folder = parent
-            .join(format!("quantd-{}", cache_key(&files, &[], options, Some(calibration_key))));
+        let key = result_key(json!(digests), &[], options, Some(calibration_key));
+        let folder = parent.join(format!("quantd-{key}"));
         let made = std::fs::create_dir_all(&folder);
         made.with_context(|| format!("cannot write to `{}`", parent.display()))?;
         Ok(Self(folder))

@@ -9,6 +9,7 @@ use utoipa::ToSchema;
 
 use crate::engine::base::error::Error as EngineError;
 use crate::engine::base::names::{excerpt, named_enum};
+use crate::transfer::error::Error as TransferError;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -79,6 +80,21 @@ pub fn not_found(kind: &str, id: &str) -> Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Self::Engine(error.into())
+    }
+}
+
+impl From<TransferError> for Error {
+    fn from(error: TransferError) -> Self {
+        match error {
+            TransferError::SourceNotAllowed(why) => Refusal::SourceNotAllowed.because(why),
+            TransferError::DestinationNotAllowed(why) => {
+                Refusal::DestinationNotAllowed.because(why)
+            }
+            TransferError::TooLarge(why) => Refusal::TooLarge.because(why),
+            TransferError::InvalidPath(why) => Refusal::InvalidPath.because(why),
+            TransferError::DigestMismatch(why) => Refusal::DigestMismatch.because(why),
+            TransferError::Engine(error) => error.into(),
+        }
     }
 }
 

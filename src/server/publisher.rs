@@ -12,9 +12,9 @@ use tracing::Instrument;
 
 use super::error::{Error, Result};
 use super::node::Node;
-use super::publish::{Address, Attempt, Footprint, Setback};
 use super::service::{Job, Service};
 use super::store::{CANCELLED, Kind, PublicationRow, PublicationState, now};
+use crate::transfer::publish::{Address, Attempt, Footprint, Setback};
 
 /// The seconds after each failed attempt. They add up to about three quarters of an hour.
 const RETRY_SECONDS: [u64; 7] = [1, 5, 15, 60, 180, 600, 1800];

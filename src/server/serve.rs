@@ -30,8 +30,7 @@ pub async fn serve(config: ServeConfig) -> anyhow::Result<()> {
         !(access.require_keys && access.allow_anonymous),
         "--require-keys and --allow-anonymous contradict each other"
     );
-    let devices =
-        worker::open_devices(config.node.device, config.node.workers, shape != Shape::Cluster)?;
+    let devices = worker::open_devices(&config.node, shape != Shape::Cluster)?;
     let listener = bind(&config.listen).await?;
     let (node, address) = (Node::open(&config.node).await?, listener.local_addr()?);
     let is_private = address.ip().is_loopback() || access.require_keys || access.allow_anonymous;
@@ -67,7 +66,7 @@ pub async fn work(config: WorkerConfig) -> anyhow::Result<()> {
         "a worker needs --database-url, --store-url and --queue-url; on one machine, `quantd serve` has its own workers"
     );
     ensure!(config.node.workers != Some(0), "with --workers 0 a worker would do nothing");
-    let devices = worker::open_devices(config.node.device, config.node.workers, false)?;
+    let devices = worker::open_devices(&config.node, false)?;
     let node = Node::open(&config.node).await?;
     if let Some(address) = &config.listen {
         let (listener, router) = (bind(address).await?, api::probes(node.clone()));

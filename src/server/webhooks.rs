@@ -10,11 +10,10 @@ use tokio::sync::Semaphore;
 
 use super::error::Result;
 use super::node::Node;
-use super::retry_after::retry_after;
 use super::secrets;
 use super::service::{Job, Service};
 use super::store::{TaskRow, WebhookState, now};
-use super::webhook_hosts::NoMetadata;
+use crate::transfer::clients::{NoMetadata, retry_after};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// The seconds after each failed try. They add up to a little over a day.

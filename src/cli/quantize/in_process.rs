@@ -3,28 +3,26 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use anyhow::Context;
-
 use super::series::Series;
 use super::{Arguments, Finished, Target, Wanted};
+use crate::cli::environment;
 use crate::cli::input::{self, Input};
 use crate::cli::meter::{self, Meter};
-use crate::cli::publish::Publisher;
+use crate::cli::publish::publish;
 use crate::cli::resume::LayerFolder;
 use crate::cli::terminal::{self, Interrupt};
+use crate::devices::Devices;
 use crate::engine::base::{Outlook, Progress, lock};
 use crate::engine::io::{LayerStore, Scratch, WrittenFile};
-use crate::engine::job::Work;
+use crate::engine::job::{Device, Work};
 use crate::engine::plan::{Hardware, Plan};
-use crate::server::publish::{Origin, PackagedFile};
-use crate::server::service::FileInfo;
-use crate::server::store::DeviceClass;
-use crate::server::worker::{self, ChosenDevice};
+use crate::transfer::digests::{FileInfo, take_texts};
+use crate::transfer::publish::{Address, Card, Origin, PackagedFile, Place};
 
 /// What all the results are made with.
 #[derive(Clone)]
 struct Workshop {
-    devices: Arc<Mutex<ChosenDevice>>,
+    device: Arc<Mutex<Device>>,
     input: Input,
     resume: Option<PathBuf>,
     /// Present if there are several results.
@@ -38,10 +36,15 @@ pub(super) async fn run(
     to_keep: &mut Vec<Target>,
     interrupt: &Interrupt,
 ) -> anyhow::Result<Vec<Finished>> {
-    let publishers = all.iter().map(|wanted| Publisher::new(&wanted.target.publishing));
-    let publishers = publishers.collect::<anyhow::Result<Vec<_>>>()?;
-    let mut devices = worker::open_devices(arguments.device, Some(1), false)?.remove(0);
-    let hardware = devices.best_for(DeviceClass::Auto).context("there is no device")?.hardware()?;
+    let open_destinations = |wanted: &Wanted| {
+        let open = |address| environment::publisher(&address).map(|place| (address, place));
+        wanted.target.publishing.addresses()?.into_iter().map(open).collect()
+    };
+    let destinations: Vec<Vec<_>> =
+        all.iter().map(open_destinations).collect::<anyhow::Result<_>>()?;
+    let Devices { mut opened, fallback_reason } = arguments.device.open(Some(1))?;
+    let device = opened.remove(0);
+    let hardware = device.hardware()?;
     // The last result's folder outlasts the others.
     let (model, scratch) = (&arguments.input, all[all.len() - 1].target.scratch().to_owned());
     if input::is_on_hub(&model.model) {
@@ -52,19 +55,16 @@ pub(super) async fn run(
     let input =
         model.open(true, &scratch, interrupt).await?.with_imatrix(arguments.imatrix.as_deref())?;
     let mut plans = checked_plans(&all, &input, hardware, interrupt).await?;
-    devices
-        .reason
-        .iter()
-        .for_each(|reason| terminal::note(&format!("Using the CPU, since {reason}")));
+    fallback_reason.inspect(|reason| terminal::note(&format!("Using the CPU, since {reason}")));
     let workshop = Workshop {
-        devices: Arc::new(Mutex::new(devices)),
+        device: Arc::new(Mutex::new(device)),
         input,
         resume: arguments.resume.clone(),
         shared: (all.len() > 1).then(|| Arc::new(Scratch::new(&scratch))),
     };
     let (series, mut meter, count) = (Series::new(&mut plans), Meter::new(), plans.len());
     let mut results = Vec::new();
-    for ((wanted, plan), publisher) in all.into_iter().zip(plans).zip(publishers) {
+    for ((wanted, plan), destinations) in all.into_iter().zip(plans).zip(destinations) {
         let (number, scheme) = (results.len(), wanted.options.scheme);
         let which = if count > 1 {
             format!(" ({scheme}, {} of {count})", number + 1)
@@ -79,7 +79,7 @@ pub(super) async fn run(
         meter.clear();
         if wanted.target.is_published() && finished.report.checks.iter().all(|check| check.passed) {
             let published =
-                workshop.publish(&publisher, &wanted, &finished, &model.model, interrupt).await;
+                workshop.publish(&destinations, &wanted, &finished, &model.model, interrupt).await;
             if published.is_err() {
                 wanted.target.keep()?;
             }
@@ -116,8 +116,7 @@ impl Workshop {
         let (draft, scratch) = (wanted.target.output.draft(), wanted.target.scratch().to_owned());
         let options = wanted.options.clone();
         let compute = move |progress: &Progress| {
-            let mut devices = lock(&self.devices);
-            let device = devices.best_for(DeviceClass::Auto).context("there is no device")?;
+            let mut device = lock(&self.device);
             let open = |(parent, key): (&PathBuf, String)| {
                 LayerFolder::open(parent, &self.input, &options, &key, progress)
             };
@@ -150,17 +149,13 @@ impl Workshop {
     /// `source` is the model as the user named it.
     async fn publish(
         &self,
-        publisher: &Publisher,
+        destinations: &[(Address, Place)],
         Wanted { name, options, target }: &Wanted,
         Finished { files, report, .. }: &Finished,
         source: &str,
         interrupt: &Interrupt,
     ) -> anyhow::Result<()> {
-        target
-            .publishing
-            .warning(files)
-            .iter()
-            .for_each(|warning| terminal::note(&warning.message));
+        target.publishing.warning(files).inspect(|warning| terminal::note(&warning.message));
         let origin = Origin::of(
             self.input.files.clone(),
             &self.input.adapter_files(),
@@ -175,9 +170,13 @@ impl Workshop {
             })
         };
         let files = files.iter().map(packaged).collect::<anyhow::Result<Vec<_>>>()?;
-        let published =
-            interrupt.during(publisher.publish(name, &origin, options, report, &files)).await;
-        publisher.settle().await;
-        published
+        let options = &mut options.clone();
+        take_texts(options);
+        for destination @ (address, _) in destinations {
+            let card =
+                Card { title: name, origin: &origin, options, report, files: &files, address };
+            publish(destination, &card.package()?, target.publishing.overwrite, interrupt).await?;
+        }
+        Ok(())
     }
 }

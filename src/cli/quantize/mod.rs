@@ -21,13 +21,14 @@ use super::options::JobOptions;
 use super::remote::Remote;
 use super::resume::LayerFolder;
 use super::terminal::{self, Interrupt};
+use crate::devices::DeviceChoice;
 use crate::engine::compare::Row;
 use crate::engine::options::Options;
 use crate::engine::plan::{Hardware, Plan};
 use crate::engine::report::{Check, Location, Report, command};
 use crate::render::{self, ReportFormat, code_block};
-use crate::server::config::DeviceChoice;
-use crate::server::service::{FileInfo, labels};
+use crate::transfer::digests::FileInfo;
+use crate::transfer::publish::labels;
 
 #[derive(Args)]
 pub struct Arguments {

@@ -12,7 +12,7 @@ use crate::engine::base::names;
 use crate::engine::plan::Hardware;
 use crate::server::error::Refusal;
 use crate::server::service::{Batch, Job};
-use crate::server::texts::Purpose;
+use crate::transfer::texts::Purpose;
 
 /// Adds to `to_keep` each result that has been downloaded.
 pub(super) async fn run(
@@ -68,11 +68,7 @@ async fn collect(
         to_keep.push(target);
     } else if job.require_passed().is_ok() {
         job.require_published()?;
-        target
-            .publishing
-            .warning(&job.files)
-            .iter()
-            .for_each(|warning| terminal::note(&warning.message));
+        target.publishing.warning(&job.files).inspect(|warning| terminal::note(&warning.message));
         job.publications
             .iter()
             .for_each(|it| terminal::note(&format!("Published {}", it.destination)));

@@ -11,8 +11,7 @@ use crate::cli::{Ending, terminal};
 use crate::engine::options::Fields;
 use crate::engine::plan::Plan;
 use crate::engine::report::Location;
-use crate::server::service::Publishing;
-use crate::server::store::new_id;
+use crate::transfer::publish::Publishing;
 
 pub struct Target {
     /// A result that this process is to publish waits in a temporary folder.
@@ -46,7 +45,9 @@ impl Target {
             publishing = publishing.labelled(label)?;
         }
         let place = match (destination, label) {
-            (Some(_), _) => std::env::temp_dir().join(format!("quantd-result-{}", new_id())),
+            (Some(_), _) => {
+                std::env::temp_dir().join(format!("quantd-result-{}", uuid::Uuid::now_v7()))
+            }
             (None, Some(label)) => Output::labelled(given, label),
             (None, None) => given.clone(),
         };

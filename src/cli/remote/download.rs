@@ -14,9 +14,10 @@ use crate::cli::output::Output;
 use crate::cli::terminal;
 use crate::engine::io::FileHash;
 use crate::server::error::Refusal;
-use crate::server::relay::Relay;
-use crate::server::service::{FileInfo, Job};
-use crate::server::store::DiskFile;
+use crate::server::service::Job;
+use crate::transfer::digests::FileInfo;
+use crate::transfer::disk::DiskFile;
+use crate::transfer::relay::Relay;
 
 const PIECE_BYTES: u64 = 16 << 20;
 const PIECES_IN_FLIGHT: usize = 3;

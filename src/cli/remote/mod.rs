@@ -18,7 +18,7 @@ use super::terminal::Interrupt;
 use crate::engine::base::Outlook;
 use crate::server::error::Failure;
 use crate::server::service::Job;
-use crate::server::store::{State, new_id};
+use crate::server::store::State;
 
 /// The seconds to wait after each failure in a row: enough for a server to restart.
 const RETRY_SECONDS: [f64; 9] = [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 30.0];
@@ -142,7 +142,7 @@ impl Remote {
         route: &str,
         request: &Value,
     ) -> anyhow::Result<T> {
-        let key = new_id();
+        let key = uuid::Uuid::now_v7().to_string();
         self.json(|| self.with_body(&[route], request).header("idempotency-key", &key)).await
     }
 

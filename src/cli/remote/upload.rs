@@ -12,8 +12,8 @@ use super::Remote;
 use crate::cli::terminal;
 use crate::engine::checkpoint::InputFile;
 use crate::engine::io::{FileHash, SourceExt};
-use crate::server::relay::Relay;
 use crate::server::service::CheckpointInfo;
+use crate::transfer::relay::Relay;
 
 /// Well under the 100 MB at which proxies commonly cap a request.
 const PART_BYTES: u64 = 32 << 20;

@@ -14,7 +14,7 @@ use crate::engine::checkpoint::{ADAPTER_FOLDER, IMATRIX};
 use crate::engine::options::Fields;
 use crate::server::error::{Error, Refusal, Result};
 use crate::server::service::{Service, Upload};
-use crate::server::texts::Purpose;
+use crate::transfer::texts::Purpose;
 
 /// The parser buffers without limit while it looks for the end of a part's headers.
 const MAX_UNPARSED_BYTES: usize = 1 << 20;

@@ -17,13 +17,12 @@ use super::admission::Admission;
 use super::config::{LimitConfig, NodeConfig};
 use super::error::{Refusal, Result};
 use super::metrics::Metrics;
-use super::publish::Destinations;
 use super::queue::JetStream;
-use super::site::Site;
-use super::sources::AllowedSources;
 use super::store::{Blobs, Checksums, Database, DeviceClass, Digests, Reserve};
 use super::webhook_hosts::AllowedHosts;
 use crate::engine::base::{lock, memory};
+use crate::transfer::publish::Destinations;
+use crate::transfer::sources::AllowedSources;
 use backends::Backends;
 
 /// The rest of the memory is for jobs, connections and one request that overdraws.
@@ -73,7 +72,7 @@ pub async fn check_progress() -> Result<()> {
 
 impl Node {
     pub async fn open(config: &NodeConfig) -> anyhow::Result<Arc<Self>> {
-        let (shape, storage) = (Shape::of(config)?, Site::of_storage(&config.storage)?);
+        let (shape, storage) = (Shape::of(config)?, config.storage.sites()?);
         let sources = AllowedSources::new(&config.sources, &storage)?;
         let destinations = Destinations::new(&config.destinations, &config.sources, &storage)?;
         let webhook_hosts = AllowedHosts::new(&config.webhook_host)?;

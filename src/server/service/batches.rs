@@ -9,13 +9,13 @@ use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 use utoipa::ToSchema;
 
-use super::publications::check_distinct;
 use super::request::{Inputs, Order};
 use super::{Comparison, Job, JobRequest, Name, RowRequest, Service, Upload, naming};
 use crate::engine::base::error::{Error as EngineError, invalid};
-use crate::engine::options::{CalibrationText, Effort, Fields, Scheme};
+use crate::engine::options::{CalibrationText, Effort, Fields};
 use crate::server::error::{Error, Refusal, Result, not_found};
 use crate::server::store::{Idempotency, Kind, NewTask, State, TaskRow, new_id};
+use crate::transfer::publish::{check_distinct, labels};
 
 pub const MAX_BATCH_JOBS: usize = 32;
 
@@ -34,19 +34,6 @@ pub struct Batch {
     pub jobs: Vec<Job>,
     /// It has the batch's id, so GET /comparisons/{id} gives it as a table.
     pub comparison: Comparison,
-}
-
-/// What tells a batch's results apart in names and destinations: each scheme, numbered if it recurs.
-pub fn labels(schemes: &[Scheme]) -> Vec<String> {
-    let label = |(index, scheme)| match schemes[..index]
-        .iter()
-        .filter(|&earlier| earlier == scheme)
-        .count()
-    {
-        0 => format!("{scheme}"),
-        count => format!("{scheme}-{}", count + 1),
-    };
-    schemes.iter().enumerate().map(label).collect()
 }
 
 fn in_job(index: usize) -> impl Fn(Error) -> Error {

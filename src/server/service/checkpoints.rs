@@ -5,15 +5,16 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{PartInfo, Service, Upload, timestamp};
+use super::{Service, Upload, timestamp};
 use crate::engine::base::names;
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::tensor::Tensor;
 use crate::server::admission::Work;
 use crate::server::error::{Refusal, Result, not_found};
 use crate::server::store::{
-    CheckpointRow, Listed, NewCheckpoint, Page, StoredFile, ToRead, new_id,
+    CheckpointRow, Listed, NewCheckpoint, Page, Part, StoredFile, ToRead, new_id,
 };
+use crate::transfer::digests::FileInfo;
 
 /// An immutable set of files: an upload, or a job's result.
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -41,13 +42,28 @@ pub struct CheckpointInfo {
     pub tensors: Option<Vec<TensorInfo>>,
 }
 
-/// One file of a checkpoint.
-#[derive(Clone, Serialize, Deserialize, ToSchema)]
-#[schema(as = CheckpointFile)]
-pub struct FileInfo {
+/// A file, or one numbered part of it, that has been stored.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[schema(as = UploadedPart)]
+pub struct PartInfo {
     pub path: String,
+    /// Null for a file that was sent whole.
+    pub part: Option<u64>,
     pub bytes: u64,
     pub sha256: String,
+}
+
+impl PartInfo {
+    pub fn all_of(file: &StoredFile) -> impl Iterator<Item = Self> {
+        // A client that resumes sends whatever is not listed.
+        let whole = file.parts.iter().filter(|part| !part.blob.is_damaged);
+        whole.map(|Part { number, blob, sha256 }| Self {
+            path: file.path.clone(),
+            part: file.sha256.is_none().then_some(*number),
+            bytes: blob.bytes,
+            sha256: sha256.clone(),
+        })
+    }
 }
 
 /// One tensor of a checkpoint.
@@ -61,12 +77,6 @@ pub struct TensorInfo {
     pub bytes: u64,
     /// Null unless it is quantized.
     pub scheme: Option<String>,
-}
-
-impl FileInfo {
-    pub fn of(file: &StoredFile) -> Option<Self> {
-        Some(Self { path: file.path.clone(), bytes: file.bytes(), sha256: file.sha256.clone()? })
-    }
 }
 
 impl From<Tensor> for TensorInfo {
@@ -94,7 +104,7 @@ impl CheckpointInfo {
             state: row.state,
             created_at: timestamp(row.created_at),
             bytes: files.iter().map(StoredFile::bytes).sum(),
-            files: files.iter().filter_map(FileInfo::of).collect(),
+            files: files.iter().filter_map(StoredFile::info).collect(),
             damaged_files: files
                 .iter()
                 .filter(|file| file.is_damaged())

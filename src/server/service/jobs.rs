@@ -7,14 +7,16 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::{FileInfo, Publication, Publishing, Service, parse_stored, timestamp};
+use super::{Service, parse_stored, timestamp};
 use crate::engine::base::{Stage, Warning, names};
 use crate::engine::report::{Check, ModelQuality, Summary};
 use crate::server::error::{Failure, Refusal, Result};
-use crate::server::sources::Listing;
 use crate::server::store::{
-    Kind, Listed, Page, PublicationState, State, StoredFile, TaskFilter, TaskRow,
+    Kind, Listed, Page, PublicationRow, PublicationState, State, StoredFile, TaskFilter, TaskRow,
 };
+use crate::transfer::digests::FileInfo;
+use crate::transfer::publish::Publishing;
+use crate::transfer::sources::Listing;
 
 /// One run of the engine on one checkpoint.
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -83,6 +85,30 @@ pub struct Job {
     pub started_at: Option<String>,
     #[schema(format = DateTime)]
     pub finished_at: Option<String>,
+}
+
+/// A result's way to one destination.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Publication {
+    pub destination: String,
+    pub state: PublicationState,
+    pub attempts: u64,
+    /// Why the last attempt failed, or why there is none.
+    pub error: Option<String>,
+    #[schema(format = DateTime)]
+    pub finished_at: Option<String>,
+}
+
+impl From<PublicationRow> for Publication {
+    fn from(row: PublicationRow) -> Self {
+        Self {
+            destination: row.destination,
+            state: row.state,
+            attempts: row.attempts as u64,
+            error: row.error,
+            finished_at: row.finished_at.map(timestamp),
+        }
+    }
 }
 
 /// The delivery of a job's webhook.

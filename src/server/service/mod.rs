@@ -1,15 +1,14 @@
 //! What the service does for one tenant, apart from HTTP and SQL.
 
-mod adapters;
 mod batches;
 mod checkpoints;
 mod comparisons;
 mod compute;
 mod imports;
+mod inputs;
 mod integrity;
 mod jobs;
 mod naming;
-pub mod paths;
 mod plans;
 mod publications;
 mod request;
@@ -27,24 +26,22 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-pub use adapters::{StoredRequest, attached};
-pub use batches::{Batch, MAX_BATCH_JOBS, check_batch_so_far, labels};
-pub use checkpoints::{CheckpointInfo, FileInfo, TensorInfo};
+pub use batches::{Batch, MAX_BATCH_JOBS, check_batch_so_far};
+pub use checkpoints::{CheckpointInfo, PartInfo, TensorInfo};
 pub use comparisons::{Comparison, ComparisonRequest, RowRequest};
-pub use jobs::{Job, JobOutcome, Verdict};
-pub use publications::{Publication, Publishing};
-pub use request::{JobRequest, Name, cache_key, notes_digest, sharing_digest, take_texts};
-pub use resumable::{PartInfo, PartRequest};
-pub use staging::Staging;
-pub use upload::{Upload, check_digest};
+pub use jobs::{Job, JobOutcome, Publication, Verdict};
+pub use request::{JobRequest, Name, StoredRequest, cache_key, notes_digest, sharing_digest};
+pub use resumable::PartRequest;
+pub use staging::{BlobSink, Staging};
+pub use upload::{Upload, attached};
 pub use workers::{WorkerDescription, WorkerInfo};
 
 use super::admission::{Ticket, Work};
 use super::error::{Refusal, Result};
 use super::node::Node;
 use super::secrets;
-use super::sources::{Listing, Sources};
 use super::store::{BlobReader, Kind, Records, TaskRow, Tenant};
+use crate::transfer::sources::{Listing, Sources};
 
 /// Made for each request and each attempt, and so is its view of the tenant's quotas.
 pub struct Service {

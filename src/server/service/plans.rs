@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use super::adapters::attached;
-use super::submission::Located;
+use super::inputs::Located;
+use super::upload::attached;
 use super::{JobRequest, Service, header_work};
 use crate::engine::base::error::invalid;
 use crate::engine::base::names;

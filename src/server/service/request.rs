@@ -2,16 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{Publishing, Upload, adapters};
-use crate::engine;
+use super::Upload;
+use super::upload::detached;
 use crate::engine::base::error::{Result as EngineResult, invalid};
 use crate::engine::options::{Fields, FromField, Options};
 use crate::server::error::{Refusal, Result};
-use crate::server::sources::hub_source;
 use crate::server::store::{Handling, StoredFile};
+use crate::transfer::digests::{result_key, versioned_digest};
+use crate::transfer::publish::Publishing;
+use crate::transfer::sources::hub_source;
 
 pub(super) const MAX_NAME_CHARACTERS: usize = 256;
 const INPUT_KEYS: [&str; 3] = ["file", "checkpoint_id", "source"];
@@ -91,6 +94,17 @@ pub struct JobRequest<'a> {
     pub order: Order,
 }
 
+/// What a job's row keeps of its request.
+#[derive(Serialize, Deserialize)]
+pub struct StoredRequest {
+    #[serde(flatten)]
+    pub options: Options,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adapter_id: Option<String>,
+    #[serde(flatten)]
+    pub publishing: Publishing,
+}
+
 impl<'a> Inputs<'a> {
     /// Has `read_rest` take the other fields, so that a mistake in those is named before a missing input.
     pub(super) fn with<T>(
@@ -98,7 +112,7 @@ impl<'a> Inputs<'a> {
         upload: &'a Upload,
         read_rest: impl FnOnce(Fields) -> Result<T>,
     ) -> Result<(Self, T)> {
-        let [model, adapter] = adapters::detached(upload.files.clone());
+        let [model, adapter] = detached(upload.files.clone());
         let input = Input::read(&mut fields, INPUT_KEYS, model)?;
         let adapter = Input::read(&mut fields, ADAPTER_KEYS, adapter)?;
         if fields.take::<String>(ADAPTER_KEYS[0])?.is_some() {
@@ -168,21 +182,14 @@ fn contents(files: &[StoredFile]) -> Value {
     json!(BTreeMap::from_iter(files.iter().map(|file| (&file.path, &file.sha256))))
 }
 
-fn versioned_digest(mut facts: Vec<Value>) -> String {
-    facts.insert(0, json!([engine::VERSION, env!("CARGO_PKG_VERSION")]));
-    hex::encode(Sha256::digest(json!(facts).to_string()))
-}
-
-/// Covers all that a result and its report depend on. `ignored` are named in a warning. A calibrated
-/// result also depends on what its plan gives as its `calibration` key.
+/// Returns the key under which the result of these files and options is cached.
 pub fn cache_key(
     files: &[StoredFile],
     ignored: &[String],
     options: &Options,
-    calibration: Option<&str>,
+    calibration_key: Option<&str>,
 ) -> String {
-    let facts = [contents(files), json!(ignored), json!(options)];
-    versioned_digest(facts.into_iter().chain(calibration.map(Value::from)).collect())
+    result_key(contents(files), ignored, options, calibration_key)
 }
 
 /// Covers all that calibration's notes depend on, besides their checkpoint.
@@ -200,13 +207,4 @@ pub fn notes_digest(options: &Options, adapter: &[StoredFile], calibration_key: 
 /// Covers all that the files which a batch's jobs share depend on, besides their input and their names.
 pub fn sharing_digest(options: &Options, device: &str) -> String {
     versioned_digest(vec![json!([options.state_key, device])])
-}
-
-/// Takes the user's texts out of the options, and leaves the digest of each in its place.
-pub fn take_texts(options: &mut Options) -> Vec<(&'static str, String)> {
-    let take = |(name, text): (_, &mut String)| {
-        let digest = format!("sha256:{}", hex::encode(Sha256::digest(&text)));
-        (name, std::mem::replace(text, digest))
-    };
-    options.texts_mut().map(take).collect()
 }

@@ -5,42 +5,17 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
-use super::upload::check_digest;
-use super::{CheckpointInfo, Service, Staging, Upload, paths};
+use super::{CheckpointInfo, PartInfo, Service, Staging, Upload};
 use crate::engine::base::names::{self, excerpt};
 use crate::server::error::{Refusal, Result};
-use crate::server::relay::Relay;
-use crate::server::store::{Part, StoredFile, ToRead, changed_meanwhile};
+use crate::server::store::{StoredFile, ToRead, changed_meanwhile};
+use crate::transfer::digests::check_digest;
+use crate::transfer::paths;
+use crate::transfer::relay::Relay;
 
 /// Of the files that are hashed when a checkpoint is completed.
 const FILES_AT_ONCE: usize = 4;
-
-/// A file, or one numbered part of it, that has been stored.
-#[derive(Serialize, Deserialize, ToSchema)]
-#[schema(as = UploadedPart)]
-pub struct PartInfo {
-    pub path: String,
-    /// Null for a file that was sent whole.
-    pub part: Option<u64>,
-    pub bytes: u64,
-    pub sha256: String,
-}
-
-impl PartInfo {
-    pub fn all_of(file: &StoredFile) -> impl Iterator<Item = Self> {
-        // A client that resumes sends whatever is not listed.
-        let whole = file.parts.iter().filter(|part| !part.blob.is_damaged);
-        whole.map(|Part { number, blob, sha256 }| Self {
-            path: file.path.clone(),
-            part: file.sha256.is_none().then_some(*number),
-            bytes: blob.bytes,
-            sha256: sha256.clone(),
-        })
-    }
-}
 
 pub struct PartRequest {
     pub checkpoint_id: String,
@@ -87,7 +62,7 @@ impl Service {
         }
         if checked.is_err() || repaired.is_some() {
             upload.staging.discard().await;
-            return checked.map(|()| info);
+            return Ok(checked.map(|()| info)?);
         }
         if let Some(number) = part {
             (file.sha256, file.parts[0].number) = (None, number);
@@ -235,5 +210,5 @@ fn check_complete(files: &[StoredFile], digests: &BTreeMap<String, String>) -> R
                 .because(format!("`{}` lacks the parts {missing:?}", excerpt(&file.path))));
         }
     }
-    paths::check_distinct(files.iter().map(|file| file.path.as_str()))
+    Ok(paths::check_distinct(files.iter().map(|file| file.path.as_str()))?)
 }

@@ -1,6 +1,6 @@
 //! Blobs that no record names yet.
 
-use std::io;
+use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::runtime::Handle;
@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 use super::Service;
 use crate::engine::base::lock;
 use crate::server::node::Node;
-use crate::server::store::{BlobWriter, StoredFile, new_id};
+use crate::server::store::{Blob, BlobWriter, StoredFile, new_id};
 
 /// Discards its blobs when dropped, except those that it is told records now name.
 pub struct Staging {
@@ -69,5 +69,36 @@ impl Drop for Staging {
         if !blobs.is_empty() {
             self.node.background.spawn_on(async move { store.discard(blobs).await }, &self.runtime);
         }
+    }
+}
+
+/// A blob's writer for a thread that may block.
+pub struct BlobSink {
+    writer: BlobWriter,
+    runtime: Handle,
+}
+
+impl BlobSink {
+    pub fn new(staging: &Staging, at_most: Option<u64>) -> io::Result<Self> {
+        let runtime = staging.runtime().clone();
+        Ok(Self { writer: runtime.block_on(staging.create(at_most))?, runtime })
+    }
+
+    pub fn push(&mut self, bytes: Vec<u8>) -> io::Result<()> {
+        self.runtime.block_on(self.writer.write(bytes.into()))
+    }
+
+    pub fn finish(self) -> io::Result<Blob> {
+        self.runtime.block_on(self.writer.finish())
+    }
+}
+
+impl Write for BlobSink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.push(bytes.to_vec()).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

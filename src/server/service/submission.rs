@@ -2,32 +2,21 @@
 
 use std::sync::Arc;
 
-use super::adapters::{StoredRequest, attached};
-use super::request::{Input, Inputs, Order, take_texts};
-use super::{JobRequest, Publishing, Service, Staging, cache_key, header_work, naming};
+use super::inputs::Located;
+use super::request::{Input, Inputs, Order, StoredRequest};
+use super::upload::attached;
+use super::{JobRequest, Service, Staging, cache_key, header_work, naming};
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::options::Options;
 use crate::engine::plan::{Hardware, Plan};
 use crate::server::admission::Work;
 use crate::server::error::{Refusal, Result};
-use crate::server::publish::Address;
-use crate::server::site::Site;
-use crate::server::sources::Listing;
 use crate::server::store::{
     DeviceClass, Handling, Idempotency, Kind, NewCheckpoint, NewPublication, NewTask, StoredFile,
     new_id,
 };
-
-/// A job's input, ready to have its headers read.
-pub struct Located {
-    /// `None` for an archive at a source, which has to be fetched before it can be read.
-    pub files: Option<Vec<InputFile>>,
-    /// An input is one of these two.
-    pub stored: Option<Vec<StoredFile>>,
-    pub listing: Option<Listing>,
-    /// Where its files are, or were fetched from.
-    pub sites: Vec<Site>,
-}
+use crate::transfer::digests::take_texts;
+use crate::transfer::publish::{Address, Publishing};
 
 /// A request's model and adapter together, with the ids that they have or will get.
 pub struct Gathered {
@@ -40,35 +29,6 @@ pub struct Gathered {
 }
 
 impl Service {
-    pub(super) async fn locate(&self, input: &Input) -> Result<Located> {
-        let stored = |files: Vec<_>, sites| Located {
-            files: Some(self.input_files(&files)),
-            stored: Some(files),
-            listing: None,
-            sites,
-        };
-        match input {
-            Input::Stored(id) => {
-                Ok(stored(self.complete_files(id).await?, self.origin_of(id).await?))
-            }
-            Input::Sent(files) => Ok(stored(files.clone(), Vec::new())),
-            Input::Source(source) => {
-                let mut listing = self.sources().list(source).await?;
-                let needed = self.needed_from(&listing).await?;
-                listing.ignored.extend(needed.ignored);
-                let sites = listing.sites(&needed.files);
-                let files = (!needed.is_archive).then_some(needed.files);
-                Ok(Located { files, stored: None, listing: Some(listing), sites })
-            }
-        }
-    }
-
-    /// A checkpoint that was fetched is named for its source.
-    pub(super) async fn origin_of(&self, checkpoint_id: &str) -> Result<Vec<Site>> {
-        let name = self.records.checkpoint(checkpoint_id).await?.name;
-        Ok(Vec::from_iter(name.as_deref().and_then(Site::of)))
-    }
-
     /// `ignored` are the files of a source that are not among `files`. The `options` are left as
     /// [`Publishing::plan`] has settled them.
     pub async fn plan_files(

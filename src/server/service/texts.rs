@@ -7,7 +7,7 @@ use tokio::io::AsyncWriteExt;
 use super::Service;
 use crate::server::admission::Work;
 use crate::server::error::Result;
-use crate::server::texts::{MAX_TEXT_FILE_BYTES, Purpose};
+use crate::transfer::texts::{MAX_TEXT_FILE_BYTES, Purpose};
 
 impl Service {
     /// Returns the option's value. The file has no name, and so is gone however the request ends.

@@ -9,12 +9,13 @@ use futures::{Stream, TryStreamExt};
 use tokio::task::JoinHandle;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Service, Staging, adapters, paths};
-use crate::engine::base::names::excerpt;
-use crate::engine::checkpoint::IMATRIX;
+use super::{Service, Staging};
+use crate::engine::checkpoint::{ADAPTER_FOLDER, IMATRIX};
 use crate::server::error::{Refusal, Result};
-use crate::server::relay::Relay;
-use crate::server::store::{BlobWriter, Follower, StoredFile};
+use crate::server::store::{BlobWriter, StoredFile};
+use crate::transfer::disk::Follower;
+use crate::transfer::paths;
+use crate::transfer::relay::Relay;
 
 /// How often an upload of unknown length looks at the disk.
 const SPACE_CHECK_BYTES: u64 = 8 << 20;
@@ -147,24 +148,28 @@ impl Upload {
         paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))?;
         let (imatrix, others): (Vec<_>, _) =
             self.files.drain(..).partition(|file| file.path == IMATRIX);
-        let [model, adapter] = adapters::detached(others);
+        let [model, adapter] = detached(others);
         let lone = model.first().filter(|_| model.len() == 1).map(|file| file.path.clone());
         let model = self.service.unpack(model, &self.staging).await?;
         self.archive = lone.filter(|path| model.iter().all(|file| file.path != *path));
         let adapter = self.service.unpack(adapter, &self.staging).await?;
-        self.files = [model, adapters::attached(adapter), imatrix].concat();
+        self.files = [model, attached(adapter), imatrix].concat();
         paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))?;
         self.service.try_repair_from(&self.files).await;
         Ok(())
     }
 }
 
-pub fn check_digest(path: &str, expected: &str, found: &str) -> Result<()> {
-    if expected.trim().eq_ignore_ascii_case(found) {
-        return Ok(());
-    }
-    let expected = excerpt(expected);
-    Err(Refusal::DigestMismatch.because(format!(
-        "`{path}` should have the SHA-256 {expected}, but what arrived has {found}; send it again"
-    )))
+/// An adapter's files, as they join those of the base model.
+pub fn attached(mut files: Vec<StoredFile>) -> Vec<StoredFile> {
+    files.iter_mut().for_each(|file| file.path.insert_str(0, ADAPTER_FOLDER));
+    files
+}
+
+/// The model's files, and the adapter's under their own paths.
+pub(super) fn detached(files: Vec<StoredFile>) -> [Vec<StoredFile>; 2] {
+    let (mut adapter, model): (Vec<_>, Vec<_>) =
+        files.into_iter().partition(|file| file.path.starts_with(ADAPTER_FOLDER));
+    adapter.iter_mut().for_each(|file| file.path.replace_range(..ADAPTER_FOLDER.len(), ""));
+    [model, adapter]
 }

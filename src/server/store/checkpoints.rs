@@ -1,11 +1,9 @@
 //! Checkpoints, their files, and the parts of those.
 
-use std::collections::HashSet;
-
 use sqlx::{AnyExecutor, FromRow};
 
 use super::records::Transaction;
-use super::{Blob, Page, ROW_BYTES, Records, calibration, now};
+use super::{Blob, Page, Part, ROW_BYTES, Records, StoredFile, calibration, now};
 use crate::server::error::{Error, Refusal, Result, not_found};
 
 #[derive(FromRow)]
@@ -15,39 +13,6 @@ pub struct CheckpointRow {
     pub state: String,
     pub created_at: i64,
     pub used_at: i64,
-}
-
-#[derive(Clone)]
-pub struct StoredFile {
-    pub path: String,
-    /// Absent while parts are still arriving.
-    pub sha256: Option<String>,
-    pub parts: Vec<Part>,
-}
-
-impl StoredFile {
-    pub fn in_one_part(path: String, blob: Blob, sha256: String) -> Self {
-        Self { path, sha256: Some(sha256.clone()), parts: vec![Part { number: 1, blob, sha256 }] }
-    }
-
-    pub fn blobs(files: &[Self]) -> HashSet<String> {
-        files.iter().flat_map(|file| &file.parts).map(|part| part.blob.name.clone()).collect()
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.parts.iter().map(|part| part.blob.bytes).sum()
-    }
-
-    pub fn is_damaged(&self) -> bool {
-        self.parts.iter().any(|part| part.blob.is_damaged)
-    }
-}
-
-#[derive(Clone)]
-pub struct Part {
-    pub number: u64,
-    pub blob: Blob,
-    pub sha256: String,
 }
 
 #[derive(FromRow)]

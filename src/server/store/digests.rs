@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 use super::{BlobReader, Part, StoredFile};
 use crate::engine::base::lock;
 use crate::engine::io::FileHash;
-use crate::server::relay::Relay;
+use crate::transfer::relay::Relay;
 
 const MAX_FILES: usize = 64;
 /// A part that is further ahead than this is left until its checkpoint is completed.

@@ -29,12 +29,9 @@ mod webhooks;
 mod workers;
 
 pub use attempts::{Completion, Pace, Waiting};
-pub use blobs::{
-    Blob, BlobReader, BlobWriter, Blobs, Checksums, DiskFile, Follower, damage_message, s3_builder,
-    s3_refusal,
-};
+pub use blobs::{Blob, BlobReader, BlobWriter, Blobs, Checksums, Part, StoredFile, damage_message};
 pub use calibration::NewNotes;
-pub use checkpoints::{CheckpointRow, NewCheckpoint, Part, StoredFile, ToRead};
+pub use checkpoints::{CheckpointRow, NewCheckpoint, ToRead};
 pub use database::Database;
 pub use digests::Digests;
 pub use keys::{DEFAULT_TENANT, Tenant};

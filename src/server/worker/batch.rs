@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 
-use super::destination::BlobSink;
 use crate::engine::base::error::Result as EngineResult;
 use crate::engine::io::{Fill, LayerStore, Source};
 use crate::engine::job::is_sampled_text;
 use crate::server::error::Result;
-use crate::server::service::{Service, Staging};
+use crate::server::service::{BlobSink, Service, Staging};
 use crate::server::store::{SavedLayer, StoredFile};
 
 pub struct BatchFiles {

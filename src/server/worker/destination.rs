@@ -1,16 +1,15 @@
 //! Lets the engine's threads write their files to the asynchronous store.
 
 use std::collections::HashMap;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter};
 use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
-use tokio::runtime::Handle;
 
 use crate::engine::base::lock;
 use crate::engine::io::{Destination, FileSink, Source, WrittenFile};
-use crate::server::service::Staging;
-use crate::server::store::{Blob, BlobReader, BlobWriter, StoredFile};
+use crate::server::service::{BlobSink, Staging};
+use crate::server::store::{Blob, BlobReader, StoredFile};
 
 pub struct BlobDestination {
     staging: Arc<Staging>,
@@ -21,41 +20,10 @@ pub struct BlobDestination {
     blobs: Mutex<HashMap<String, Blob>>,
 }
 
-/// A blob's writer for a thread that may block.
-pub struct BlobSink {
-    writer: BlobWriter,
-    runtime: Handle,
-}
-
 struct OutputFile<'a> {
     sink: BlobSink,
     path: String,
     destination: &'a BlobDestination,
-}
-
-impl BlobSink {
-    pub fn new(staging: &Staging, at_most: Option<u64>) -> io::Result<Self> {
-        let runtime = staging.runtime().clone();
-        Ok(Self { writer: runtime.block_on(staging.create(at_most))?, runtime })
-    }
-
-    fn push(&mut self, bytes: Vec<u8>) -> io::Result<()> {
-        self.runtime.block_on(self.writer.write(bytes.into()))
-    }
-
-    pub fn finish(self) -> io::Result<Blob> {
-        self.runtime.block_on(self.writer.finish())
-    }
-}
-
-impl Write for BlobSink {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.push(bytes.to_vec()).map(|()| bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 impl BlobDestination {

@@ -2,13 +2,12 @@
 
 use std::sync::Mutex;
 
-use anyhow::Context;
-
+use crate::devices::Devices;
 use crate::engine::base::error::Error as EngineError;
 use crate::engine::base::lock;
 use crate::engine::job::Device;
-use crate::engine::kernels::cuda;
-use crate::server::config::DeviceChoice;
+use crate::engine::plan::Processor;
+use crate::server::config::NodeConfig;
 use crate::server::node::Node;
 use crate::server::store::DeviceClass;
 
@@ -31,40 +30,21 @@ impl ChosenDevice {
     }
 }
 
-/// One for each worker. More workers than GPUs take the cards in turn. With no other process to
-/// leave them to, workers with a GPU also take the jobs that ask for the CPU.
-pub fn open_devices(
-    choice: DeviceChoice,
-    workers: Option<u16>,
-    is_alone: bool,
-) -> anyhow::Result<Vec<ChosenDevice>> {
-    let workers = workers.map(usize::from);
-    let reason = match choice {
-        _ if workers == Some(0) => return Ok(Vec::new()),
-        DeviceChoice::Cpu => None,
-        DeviceChoice::Cuda => {
-            return open_gpus(workers, is_alone).context("--device cuda cannot be used");
-        }
-        DeviceChoice::Auto => match open_gpus(workers, is_alone) {
-            Ok(gpus) => return Ok(gpus),
-            Err(error) => Some(format!("no GPU can be used: {error}")),
-        },
+/// Opens the devices of each worker. If no other process can take the jobs that ask for the CPU, the
+/// workers with a GPU take them too.
+pub fn open_devices(config: &NodeConfig, is_alone: bool) -> anyhow::Result<Vec<ChosenDevice>> {
+    let Devices { opened, fallback_reason } =
+        config.device.open(config.workers.map(usize::from))?;
+    fallback_reason.iter().for_each(|reason| tracing::info!("using the CPU, since {reason}"));
+    let workers = opened.len();
+    let for_worker = |device: Device| {
+        let (gpu, cpu) = match device.processor() {
+            Processor::Gpu => (Some(device), is_alone.then(|| Device::cpu(workers))),
+            _ => (None, Some(device)),
+        };
+        ChosenDevice { gpu, cpu, reason: fallback_reason.clone() }
     };
-    reason.iter().for_each(|reason| tracing::info!("using the CPU, since {reason}"));
-    let workers = workers.unwrap_or(1);
-    let open =
-        |_| ChosenDevice { gpu: None, cpu: Some(Device::cpu(workers)), reason: reason.clone() };
-    Ok((0..workers).map(open).collect())
-}
-
-fn open_gpus(workers: Option<usize>, with_cpu: bool) -> anyhow::Result<Vec<ChosenDevice>> {
-    let cards = cuda::device_count().map_err(anyhow::Error::msg)?;
-    let workers = workers.unwrap_or(cards);
-    let open = |worker| {
-        let (gpu, cpu) = (Device::cuda(worker % cards)?, with_cpu.then(|| Device::cpu(workers)));
-        Ok(ChosenDevice { gpu: Some(gpu), cpu, reason: None })
-    };
-    (0..workers).map(open).collect()
+    Ok(opened.into_iter().map(for_worker).collect())
 }
 
 /// Blocks. A GPU that is lost restarts the process.

@@ -18,10 +18,10 @@ use crate::engine::report::Report;
 use crate::server::admission;
 use crate::server::error::Result;
 use crate::server::service::{
-    FileInfo, JobOutcome, Staging, StoredRequest, attached, cache_key, notes_digest, sharing_digest,
+    JobOutcome, Staging, StoredRequest, attached, cache_key, notes_digest, sharing_digest,
 };
-use crate::server::sources::Listing;
-use crate::server::store::{Completion, NewCheckpoint, NewNotes, new_id};
+use crate::server::store::{Completion, NewCheckpoint, NewNotes, StoredFile, new_id};
+use crate::transfer::sources::Listing;
 
 /// The part of a job's progress that fetching its source stands for. Running a model takes far longer.
 fn fetch_share(options: &Options) -> f64 {
@@ -203,7 +203,7 @@ fn completion(
     let stored_report = destination.store_json(&report)?;
     let files = files.iter().map(|file| destination.stored(file)).collect::<Result<Vec<_>, _>>()?;
     let Report { summary, model_quality, warnings, checks, .. } = report;
-    let listed = files.iter().filter_map(FileInfo::of).collect();
+    let listed = files.iter().filter_map(StoredFile::info).collect();
     let outcome =
         JobOutcome { files: listed, summary: Some(summary), model_quality, warnings, checks };
     Ok(Completion {

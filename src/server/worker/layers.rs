@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 
-use super::destination::BlobSink;
 use crate::engine::base::error::{Error as EngineError, Result as EngineResult};
 use crate::engine::io::{Fill, LayerStore, Source};
 use crate::server::error::Result;
-use crate::server::service::{Service, Staging};
+use crate::server::service::{BlobSink, Service, Staging};
 use crate::server::store::{BlobReader, SavedLayer, StoredFile, TaskRow};
 
 pub struct BlobLayers {

@@ -16,8 +16,8 @@ pub use bodies::{
 use super::problem::{self, Problem};
 use crate::engine::options::Options;
 use crate::render::ReportFormat;
-use crate::server::service::Publishing;
 use crate::server::store::Handling;
+use crate::transfer::publish::Publishing;
 
 const API_KEY: &str = "api_key";
 

@@ -2,9 +2,8 @@
 
 mod checksums;
 mod cleanup;
-mod disk;
+mod file;
 mod read;
-mod s3;
 mod source;
 mod write;
 
@@ -19,12 +18,13 @@ use object_store::path::Path as Key;
 use object_store::{ObjectStore, ObjectStoreExt};
 
 pub use checksums::Checksums;
-pub use disk::{DiskFile, Follower};
+pub use file::{Part, StoredFile};
 pub use read::{BlobReader, damage_message};
-pub use s3::{s3_builder, s3_refusal};
 pub use write::BlobWriter;
 
 use super::Database;
+use crate::transfer::clients::s3_builder;
+use crate::transfer::disk::free_bytes;
 
 /// Under the store's root, the folder of blobs and the file that names their database.
 const BLOBS: &str = "blobs";
@@ -82,7 +82,12 @@ impl Blobs {
         database: Database,
     ) -> anyhow::Result<Self> {
         let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
-        let store = Arc::new(s3::open_store(bucket, instance_role)?);
+        let (builder, has_keys) = s3_builder(bucket);
+        ensure!(
+            has_keys || instance_role,
+            "--store-url needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or --store-instance-role"
+        );
+        let store = Arc::new(builder.build()?);
         let backend = Backend::Bucket(store.clone());
         Ok(Self { store, root: Key::parse(prefix)?, backend, database })
     }
@@ -134,8 +139,7 @@ impl Blobs {
 
     pub fn free_bytes(&self) -> io::Result<u64> {
         let Backend::Disk(directory) = &self.backend else { return Ok(u64::MAX) };
-        let disk = rustix::fs::statvfs(&**directory)?;
-        Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
+        free_bytes(directory)
     }
 
     pub async fn check(&self) -> io::Result<()> {

@@ -17,12 +17,12 @@ use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::checksums::{Checksummer, Checksums, covering};
-use super::{Backend, Blob, Blobs};
+use super::{Backend, Blob, Blobs, Part, StoredFile};
 use crate::engine::base::names::excerpt;
 use crate::engine::io::FileHash;
 use crate::server::error::{Refusal, Result};
-use crate::server::relay::Relay;
-use crate::server::store::{Part, StoredFile, TaskRow};
+use crate::server::store::TaskRow;
+use crate::transfer::relay::Relay;
 
 const DISK_READ_BYTES: u64 = 1 << 20;
 /// A bucket is read in blocks of this size, several at once, to hide the time that a request takes.

@@ -10,10 +10,9 @@ use futures::future::{BoxFuture, Shared};
 
 use super::checksums::CHECKED_BYTES;
 use super::read::{BUCKET_READ_BYTES, BUCKET_READS_AHEAD, read_disk};
-use super::{Backend, Blob, BlobReader};
+use super::{Backend, Blob, BlobReader, StoredFile};
 use crate::engine::base::{lock, supervisor};
 use crate::engine::io::Source;
-use crate::server::store::StoredFile;
 
 type Block = Shared<BoxFuture<'static, Result<Bytes, Arc<io::Error>>>>;
 /// Blocks by blob and index, the most recently used last.

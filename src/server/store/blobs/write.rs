@@ -12,10 +12,10 @@ use object_store::{MultipartId, ObjectStoreExt, PutPayload};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::checksums::Checksummer;
-use super::disk::{DiskFile, Follower};
 use super::{Backend, Blob, Blobs, unavailable};
-use crate::server::relay::Relay;
 use crate::server::store::Database;
+use crate::transfer::disk::{DiskFile, Follower};
+use crate::transfer::relay::Relay;
 
 const WRITES_IN_FLIGHT: usize = 3;
 const MAX_PARTS: u64 = 10_000;

@@ -1,0 +1,106 @@
+//! Finds a request's model and adapter. However an adapter arrives, it is stored as a checkpoint of its
+//! own, which the job holds.
+
+use std::sync::Arc;
+
+use super::request::{Input, Inputs};
+use super::{Service, header_work};
+use crate::engine::base::error::{Error as EngineError, Fault};
+use crate::engine::checkpoint::{InputFile, base_of_lone_adapter};
+use crate::server::error::{Error, Refusal, Result};
+use crate::server::store::StoredFile;
+use crate::transfer::site::Site;
+use crate::transfer::sources::Listing;
+
+/// A job's input, ready to have its headers read.
+pub struct Located {
+    /// `None` for an archive at a source, which has to be fetched before it can be read.
+    pub files: Option<Vec<InputFile>>,
+    /// An input is one of these two.
+    pub stored: Option<Vec<StoredFile>>,
+    pub listing: Option<Listing>,
+    /// Where its files are, or were fetched from.
+    pub sites: Vec<Site>,
+}
+
+impl Service {
+    async fn locate(&self, input: &Input) -> Result<Located> {
+        let stored = |files: Vec<_>, sites| Located {
+            files: Some(self.input_files(&files)),
+            stored: Some(files),
+            listing: None,
+            sites,
+        };
+        match input {
+            Input::Stored(id) => {
+                Ok(stored(self.complete_files(id).await?, self.origin_of(id).await?))
+            }
+            Input::Sent(files) => Ok(stored(files.clone(), Vec::new())),
+            Input::Source(source) => {
+                let mut listing = self.sources().list(source).await?;
+                let needed = self.needed_from(&listing).await?;
+                listing.ignored.extend(needed.ignored);
+                let sites = listing.sites(&needed.files);
+                let files = needed.archive.is_none().then_some(needed.files);
+                Ok(Located { files, stored: None, listing: Some(listing), sites })
+            }
+        }
+    }
+
+    /// A checkpoint that was fetched is named for its source.
+    async fn origin_of(&self, checkpoint_id: &str) -> Result<Vec<Site>> {
+        let name = self.records.checkpoint(checkpoint_id).await?.name;
+        Ok(Vec::from_iter(name.as_deref().and_then(Site::of)))
+    }
+
+    /// The request's model. If that is an adapter by itself, it becomes the request's adapter, and
+    /// the base that it names becomes the model.
+    pub(super) async fn locate_base(&self, inputs: &mut Inputs<'_>) -> Result<Located> {
+        let located = self.locate(&inputs.input).await?;
+        let Some(files) = located.files.clone().filter(|_| inputs.adapter.is_none()) else {
+            return Ok(located);
+        };
+        let work = header_work(located.listing.as_ref());
+        let Some(base) = self.compute(work, move || base_of_lone_adapter(&files)).await? else {
+            return Ok(located);
+        };
+        inputs.adapter = Some(std::mem::replace(&mut inputs.input, Input::Source(base)));
+        self.locate(&inputs.input).await.map_err(|error: Error| {
+            let message = format!(
+                "this is an adapter, and the base model that it names cannot be had: {error}. Send the \
+                 base as the input and this as `adapter`, and quantd merges the two"
+            );
+            let is_users = match error {
+                Error::Refused { refusal: Refusal::Overloaded | Refusal::NotReady, .. } => false,
+                Error::Refused { .. } | Error::Engine(EngineError::Input { .. }) => true,
+                _ => false,
+            };
+            if is_users { Fault::AdapterOnly.because(message).into() } else { error }
+        })
+    }
+
+    /// Fetches an adapter that is at a source. It is small, so the request waits for that. Adds
+    /// where it is to `sites`.
+    pub(super) async fn adapter_files(
+        self: &Arc<Self>,
+        inputs: &mut Inputs<'_>,
+        sites: &mut Vec<Site>,
+    ) -> Result<Vec<StoredFile>> {
+        let files = match &inputs.adapter {
+            None => return Ok(Vec::new()),
+            Some(Input::Stored(id)) => {
+                let files = self.complete_files(id).await?;
+                sites.extend(self.origin_of(id).await?);
+                return Ok(files);
+            }
+            Some(Input::Sent(files)) => files.clone(),
+            Some(Input::Source(source)) => {
+                let listing = self.sources().list(source).await?;
+                sites.extend(listing.sites(&self.needed_from(&listing).await?.files));
+                self.import(&listing, &inputs.upload.staging, &Arc::default()).await?
+            }
+        };
+        inputs.adapter = Some(Input::Sent(files.clone()));
+        Ok(files)
+    }
+}

@@ -1,0 +1,48 @@
+//! A stored file, which consists of one blob for each of its parts.
+
+use std::collections::HashSet;
+
+use super::Blob;
+use crate::transfer::digests::FileInfo;
+
+#[derive(Clone)]
+pub struct StoredFile {
+    pub path: String,
+    /// Absent while parts are still arriving.
+    pub sha256: Option<String>,
+    pub parts: Vec<Part>,
+}
+
+impl StoredFile {
+    pub fn in_one_part(path: String, blob: Blob, sha256: String) -> Self {
+        Self { path, sha256: Some(sha256.clone()), parts: vec![Part { number: 1, blob, sha256 }] }
+    }
+
+    pub fn blobs(files: &[Self]) -> HashSet<String> {
+        files.iter().flat_map(|file| &file.parts).map(|part| part.blob.name.clone()).collect()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.parts.iter().map(|part| part.blob.bytes).sum()
+    }
+
+    /// Returns `None` while parts are still arriving.
+    pub fn info(&self) -> Option<FileInfo> {
+        Some(FileInfo {
+            path: self.path.clone(),
+            bytes: self.bytes(),
+            sha256: self.sha256.clone()?,
+        })
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.parts.iter().any(|part| part.blob.is_damaged)
+    }
+}
+
+#[derive(Clone)]
+pub struct Part {
+    pub number: u64,
+    pub blob: Blob,
+    pub sha256: String,
+}

@@ -1,0 +1,98 @@
+//! When a request to the Hub or to Ollama is sent again.
+
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use reqwest::{Response, StatusCode};
+
+use super::retry_after::{rest_of_window, retry_after};
+
+/// Three more tries, over about five seconds.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(200))
+    .with_factor(5.0)
+    .with_max_delay(Duration::from_secs(4))
+    .with_max_times(3);
+/// Three of the Hub's windows.
+const MAX_WAIT: Duration = Duration::from_secs(900);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct RequestError {
+    pub message: String,
+    /// The status, if the server answered.
+    pub status: Option<StatusCode>,
+    pub(super) remedy: Remedy,
+}
+
+impl RequestError {
+    pub fn new(message: String) -> Self {
+        Self { message, status: None, remedy: Remedy::None }
+    }
+
+    pub fn transient(message: String) -> Self {
+        Self { message, status: None, remedy: Remedy::Retry }
+    }
+
+    /// Whether the work may succeed if it is done again later.
+    pub fn is_transient(&self) -> bool {
+        self.remedy != Remedy::None
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Remedy {
+    None,
+    Retry,
+    /// The same request would fail again, as after another commit or with a URL that has expired.
+    StartOver,
+    /// Wait out a rate limit or a pause, for this long if the server says.
+    Wait(Option<Duration>),
+}
+
+impl Remedy {
+    pub fn of(response: &Response) -> Self {
+        let (status, headers) = (response.status(), response.headers());
+        match (status, retry_after(headers)) {
+            (StatusCode::TOO_MANY_REQUESTS, asked) => {
+                Self::Wait(rest_of_window(headers).max(asked))
+            }
+            (StatusCode::SERVICE_UNAVAILABLE, asked @ Some(_)) => Self::Wait(asked),
+            (StatusCode::CONFLICT | StatusCode::PRECONDITION_FAILED, _) => Self::StartOver,
+            _ if status.is_server_error() || status == StatusCode::REQUEST_TIMEOUT => Self::Retry,
+            _ => Self::None,
+        }
+    }
+}
+
+/// What is left of the tries at one request.
+pub struct Retries {
+    backoff: ExponentialBackoff,
+    waited: Duration,
+}
+
+impl Default for Retries {
+    fn default() -> Self {
+        Self { backoff: BACKOFF.build(), waited: Duration::ZERO }
+    }
+}
+
+impl Retries {
+    /// Returns when it is time for the next try, or gives up with the `error`.
+    pub async fn pause(&mut self, error: RequestError) -> Result<(), RequestError> {
+        let delay = match error.remedy {
+            Remedy::None | Remedy::StartOver => None,
+            Remedy::Retry => self.backoff.next(),
+            Remedy::Wait(asked) => {
+                let delay = asked.unwrap_or(self.waited.min(Duration::from_secs(60)));
+                // The Hub rounds down to whole seconds.
+                let delay = delay.saturating_add(Duration::from_secs(1));
+                self.waited = self.waited.saturating_add(delay);
+                tracing::warn!("another server asks for a pause of {delay:?}");
+                (self.waited <= MAX_WAIT).then_some(delay)
+            }
+        };
+        tokio::time::sleep(delay.ok_or(error)?).await;
+        Ok(())
+    }
+}

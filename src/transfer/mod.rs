@@ -1,0 +1,16 @@
+//! Moves models in and out, for the command line and the server alike: it fetches them from sources,
+//! and publishes results to destinations.
+
+pub mod clients;
+pub mod config;
+pub mod digests;
+pub mod disk;
+pub mod error;
+pub mod fetch;
+pub mod paths;
+mod per_tenant;
+pub mod publish;
+pub mod relay;
+pub mod site;
+pub mod sources;
+pub mod texts;

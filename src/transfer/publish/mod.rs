@@ -1,0 +1,153 @@
+//! Publishes results: to a directory, a bucket, a Hugging Face Hub or an Ollama server.
+//!
+//! Publishing can be repeated. An attempt knows whether an earlier one had begun, and takes up or removes
+//! what that left unfinished.
+
+mod address;
+mod allowed;
+mod bucket;
+mod card;
+mod contents;
+mod directory;
+mod folder;
+mod footprint;
+mod hub;
+mod metadata;
+pub mod ollama;
+mod options;
+mod package;
+
+use std::io;
+
+use futures::future::BoxFuture;
+use tokio_util::task::TaskTracker;
+
+pub use address::{Address, is_hub_id};
+pub use allowed::Destinations;
+pub use bucket::Bucket;
+pub use card::{Card, Origin};
+pub use directory::Directory;
+pub use footprint::Footprint;
+pub use hub::Repository;
+pub use options::{Publishing, check_distinct, labels};
+pub use package::{Package, PackagedFile};
+
+use super::clients::RequestError;
+use super::error::Error;
+use super::site::real_path;
+use folder::Folder;
+use footprint::SentParts;
+
+/// A place, with the means to write there.
+pub enum Place {
+    Directory(Directory),
+    Bucket(Bucket),
+    Hub(Repository),
+    Ollama(ollama::Model),
+}
+
+/// One try at publishing.
+pub struct Attempt<'a> {
+    pub overwrite: bool,
+    /// Whether another tenant has published there, which rules out `overwrite`.
+    pub is_anothers: bool,
+    pub earlier: Option<Footprint>,
+    /// Runs what must not be cut short. Whoever gives the attempt up has to wait for it.
+    pub swap: &'a TaskTracker,
+    /// Keeps a footprint for the next attempt. It fails if this one has been superseded.
+    pub record: &'a (dyn Fn(Footprint) -> BoxFuture<'a, io::Result<()>> + Sync),
+}
+
+impl Attempt<'_> {
+    /// For a place that is `taken`, as those words say.
+    fn refusal(&self, taken: &str) -> Setback {
+        Setback::lasting(match self.is_anothers {
+            true => "it holds what another tenant has published; choose another destination".into(),
+            false => format!("{taken}; choose another destination, or ask to overwrite it"),
+        })
+    }
+}
+
+/// Why an attempt failed, in words for the job's owner.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Setback {
+    pub message: String,
+    pub may_pass: bool,
+}
+
+impl Setback {
+    pub fn lasting(message: impl ToString) -> Self {
+        Self { message: message.to_string(), may_pass: false }
+    }
+
+    pub fn passing(message: impl ToString) -> Self {
+        Self { message: message.to_string(), may_pass: true }
+    }
+}
+
+impl From<RequestError> for Setback {
+    fn from(error: RequestError) -> Self {
+        Self { may_pass: error.is_transient(), message: error.message }
+    }
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::lasting(error)
+    }
+}
+
+impl From<io::Error> for Setback {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::{
+            InvalidFilename, IsADirectory, NotADirectory, PermissionDenied, ReadOnlyFilesystem,
+        };
+        let lasting =
+            [InvalidFilename, IsADirectory, NotADirectory, PermissionDenied, ReadOnlyFilesystem];
+        Self { may_pass: !lasting.contains(&error.kind()), message: error.to_string() }
+    }
+}
+
+impl Place {
+    /// The same for addresses that are one place. A second mount can still hide that of directories,
+    /// which have a lock besides.
+    pub fn key(&self, address: &Address) -> String {
+        match self {
+            Self::Directory(directory) => real_path(&directory.path).display().to_string(),
+            Self::Bucket(_) => address.to_string(),
+            Self::Hub(_) => address.to_string().to_lowercase(),
+            Self::Ollama(model) => model.key(),
+        }
+    }
+
+    /// The memory that publishing the package there takes.
+    pub fn buffer_bytes(&self, package: &Package) -> u64 {
+        match self {
+            Self::Directory(_) | Self::Ollama(_) => 2 * package::STREAM_BYTES,
+            Self::Bucket(_) => bucket::buffer_bytes(package),
+            Self::Hub(_) => hub::buffer_bytes(package),
+        }
+    }
+
+    /// Comes after the last attempt, unless that has succeeded. A store charges for the parts of an
+    /// upload for as long as it is open.
+    pub async fn abandon(&self, footprint: &Footprint) {
+        if let Self::Bucket(bucket) = self
+            && let Err(error) = bucket.discard(footprint).await
+        {
+            tracing::warn!(%error, "cannot remove an unfinished upload");
+        }
+    }
+
+    pub async fn publish(&self, package: &Package, attempt: &Attempt<'_>) -> Result<(), Setback> {
+        match self {
+            Self::Directory(directory) => {
+                folder::publish(&directory.locked().await?, package, attempt).await
+            }
+            Self::Bucket(bucket) => folder::publish(bucket, package, attempt).await,
+            Self::Hub(repository) => repository.publish(package, attempt).await,
+            Self::Ollama(model) => model.publish(package, attempt).await,
+        }
+    }
+}
