@@ -36,6 +36,7 @@ services:
     restart: "no"
     depends_on:
       postgres: {condition: service_healthy}
+      s3: {condition: service_healthy}
 
   api:
     <<: *quantd

@@ -27,9 +27,7 @@ use clap::{CommandFactory, Parser};
 use tracing_subscriber::EnvFilter;
 
 use crate::engine::base::contained::SUBCOMMAND;
-use crate::server::config::{
-    DatabaseConfig, LogFormat, NodeConfig, ServeConfig, StorageConfig, WorkerConfig,
-};
+use crate::server::config::{LogFormat, ServeConfig, StorageConfig, WorkerConfig};
 use crate::server::{api, node, serve};
 
 const EXIT_CODES: &str = "Exit codes: 0 success, 1 failure, 2 wrong usage, 3 a limit or target was missed, 130 interrupted.";
@@ -62,8 +60,8 @@ enum Command {
     /// Run only workers, one for each GPU, as part of a cluster.
     Worker(Box<WorkerConfig>),
     /// Bring the database up to this version.
-    Migrate(DatabaseConfig),
-    /// Check every stored file, and list those that are damaged and the results made from them.
+    Migrate(StorageConfig),
+    /// Check every stored file, and list those that are damaged.
     Verify(StorageConfig),
     /// Manage API keys and their tenants' quotas.
     Keys(keys::Arguments),
@@ -113,15 +111,16 @@ async fn run(command: Command) -> anyhow::Result<()> {
             terminal::print(&String::from_utf8(script)?)
         }
         Command::Serve(config) => {
-            start_logging(&config.node)?;
+            start_logging(&config.node.log, config.node.log_format)?;
             serve::serve(*config).await
         }
         Command::Worker(config) => {
-            start_logging(&config.node)?;
+            start_logging(&config.node.log, config.node.log_format)?;
             serve::work(*config).await
         }
         Command::Migrate(config) => {
-            node::connect(&config).await?.migrate().await?;
+            start_logging("info", LogFormat::Text)?;
+            node::migrate(&config).await?;
             terminal::print("the database is up to date")
         }
         Command::Verify(config) => verify::run(config).await,
@@ -131,12 +130,12 @@ async fn run(command: Command) -> anyhow::Result<()> {
     }
 }
 
-fn start_logging(config: &NodeConfig) -> anyhow::Result<()> {
+fn start_logging(filter: &str, format: LogFormat) -> anyhow::Result<()> {
     let logs = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_new(&config.log)?)
+        .with_env_filter(EnvFilter::try_new(filter)?)
         .with_target(false)
         .with_writer(std::io::stderr);
-    match config.log_format {
+    match format {
         LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
         LogFormat::Json => logs.json().flatten_event(true).init(),
     }

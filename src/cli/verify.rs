@@ -4,14 +4,13 @@ use std::collections::HashSet;
 
 use anyhow::ensure;
 use futures::TryStreamExt;
-use serde::de::IgnoredAny;
 
 use super::terminal;
 use crate::render::Style;
 use crate::server::config::StorageConfig;
 use crate::server::error::Result;
 use crate::server::node;
-use crate::server::store::{Blob, BlobReader, Blobs, Database, Part, Records, TaskRow, ToRead};
+use crate::server::store::{BlobReader, Blobs, Database, Part, Records, TaskRow, ToRead};
 
 struct Verification {
     database: Database,
@@ -27,10 +26,10 @@ pub async fn run(config: StorageConfig) -> anyhow::Result<()> {
     for (id, tenant) in verification.database.all_checkpoints().await? {
         verification.check_checkpoint(&id, &tenant).await?;
     }
-    verification.check_results().await?;
+    verification.check_reports().await?;
     let Verification { database, checked_bytes, findings, .. } = verification;
     database.close().await;
-    ensure!(findings == 0, "{findings} of the stored files and results cannot be trusted");
+    ensure!(findings == 0, "{findings} of the stored files and reports cannot be trusted");
     terminal::print(&format!("all {checked_bytes} stored bytes are whole"))
 }
 
@@ -64,13 +63,11 @@ impl Verification {
         Ok(())
     }
 
-    /// The SHA-256 alone decides, so a part that was restored from a backup is cleared.
     async fn check_part(&mut self, path: &str, part: &Part) -> Result<bool> {
-        let blob = Blob { checksums: None, is_damaged: false, ..part.blob.clone() };
         let reader = self.blobs.reader();
-        let verified = reader.verify(path, &Part { blob, ..part.clone() }).await;
+        let verified = reader.verify(path, part).await;
         if let Ok(checksums) = &verified
-            && (part.blob.is_damaged || part.blob.checksums.as_ref() != Some(checksums))
+            && (part.blob.is_damaged || part.blob.checksums != *checksums)
         {
             self.database.mark_whole(&part.blob.name, checksums).await?;
         }
@@ -78,7 +75,7 @@ impl Verification {
         is_whole(&reader, verified.map(drop))
     }
 
-    async fn check_results(&mut self) -> anyhow::Result<()> {
+    async fn check_reports(&mut self) -> anyhow::Result<()> {
         let (mut last, mut whole_reports) = (String::new(), HashSet::new());
         while let Some(job) = self.database.next_result(&last).await? {
             if whole_reports.contains(&job.report_blob) || self.check_report(&job).await? {
@@ -86,26 +83,15 @@ impl Verification {
             } else {
                 self.found(["damaged_report", &job.tenant, &job.id, ""])?;
             }
-            if job.input_damaged != 0 {
-                let input = job.checkpoint_id.unwrap_or_default();
-                self.found(["input_damaged", &job.tenant, &job.id, &input])?;
-            }
             last = job.id;
         }
         Ok(())
     }
 
-    /// An earlier release's report has no digest, and only has to be JSON.
     async fn check_report(&mut self, job: &TaskRow) -> Result<bool> {
-        let (reader, mut json) = (self.blobs.reader(), Vec::new());
-        let read = async {
-            let file = reader.report(job).await?;
-            let pieces = reader.stream(&file, 0..file.bytes());
-            pieces.map_ok(|piece| json.extend_from_slice(&piece)).try_collect().await
-        };
-        let outcome = read.await;
-        let is_json = outcome.is_err() || serde_json::from_slice::<IgnoredAny>(&json).is_ok();
-        self.checked_bytes += json.len() as u64;
-        Ok(is_whole(&reader, outcome)? && is_json)
+        let (reader, file) = (self.blobs.reader(), job.report());
+        let read = reader.stream(&file, 0..file.bytes()).try_for_each(async |_| Ok(())).await;
+        self.checked_bytes += file.bytes();
+        is_whole(&reader, read)
     }
 }

@@ -19,7 +19,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(4);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn serve(config: ServeConfig) -> anyhow::Result<()> {
-    let (signals, shape) = (Signals::catch()?, Shape::of(&config.node)?);
+    let (mut signals, shape) = (Signals::catch()?, Shape::of(&config.node)?);
     // A huge page stays whole for as long as one buffer in it is alive, which the budget cannot count.
     #[cfg(target_os = "linux")]
     if let Err(error) = rustix::thread::disable_transparent_huge_pages(true) {
@@ -32,7 +32,10 @@ pub async fn serve(config: ServeConfig) -> anyhow::Result<()> {
     );
     let devices = worker::open_devices(&config.node, shape != Shape::Cluster)?;
     let listener = bind(&config.listen).await?;
-    let (node, address) = (Node::open(&config.node).await?, listener.local_addr()?);
+    let Some(node) = signals.unless_received(Node::open(&config.node)).await? else {
+        return Ok(());
+    };
+    let address = listener.local_addr()?;
     let is_private = address.ip().is_loopback() || access.require_keys || access.allow_anonymous;
     ensure!(
         is_private || node.database.has_keys().await?,
@@ -60,14 +63,16 @@ pub async fn serve(config: ServeConfig) -> anyhow::Result<()> {
 }
 
 pub async fn work(config: WorkerConfig) -> anyhow::Result<()> {
-    let signals = Signals::catch()?;
+    let mut signals = Signals::catch()?;
     ensure!(
         Shape::of(&config.node)? == Shape::Cluster && config.node.queue_url.is_some(),
         "a worker needs --database-url, --store-url and --queue-url; on one machine, `quantd serve` has its own workers"
     );
     ensure!(config.node.workers != Some(0), "with --workers 0 a worker would do nothing");
     let devices = worker::open_devices(&config.node, false)?;
-    let node = Node::open(&config.node).await?;
+    let Some(node) = signals.unless_received(Node::open(&config.node)).await? else {
+        return Ok(());
+    };
     if let Some(address) = &config.listen {
         let (listener, router) = (bind(address).await?, api::probes(node.clone()));
         tracing::info!("listening on http://{}; for probes and metrics", listener.local_addr()?);
@@ -111,6 +116,17 @@ impl Signals {
             interrupt: signal(SignalKind::interrupt())?,
             terminate: signal(SignalKind::terminate())?,
         })
+    }
+
+    /// Opening the storage may take long, since it finishes any migration.
+    async fn unless_received<T>(
+        &mut self,
+        work: impl Future<Output = anyhow::Result<T>>,
+    ) -> anyhow::Result<Option<T>> {
+        tokio::select! {
+            done = work => done.map(Some),
+            _ = self.next() => Ok(None),
+        }
     }
 
     /// Returns whether the signal leaves time to drain.

@@ -129,5 +129,5 @@ pub async fn download_checkpoint_archive(
     Extension(service): App,
     Path(id): Path<String>,
 ) -> Result<Response> {
-    archive::respond(&service, &id, &service.checked_files(&id).await?).await
+    archive::respond(&service, &id, &service.complete_files(&id).await?).await
 }

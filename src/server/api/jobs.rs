@@ -205,6 +205,6 @@ pub async fn download_job_archive(
     Extension(service): App,
     Path(id): Path<String>,
 ) -> Result<Response> {
-    let files = service.checked_files(&service.job_output(&id).await?).await?;
+    let files = service.complete_files(&service.job_output(&id).await?).await?;
     archive::respond(&service, &id, &files).await
 }

@@ -83,7 +83,19 @@ pub async fn open_storage(config: &StorageConfig) -> anyhow::Result<(Database, B
         Blobs::on_disk(directory, database.clone()).with_context(|| unusable(directory))?
     };
     blobs.pair_with(&database.installation().await?).await?;
+    database.backfill(&blobs).await.context("cannot finish migrating; try again")?;
     Ok((database, blobs))
+}
+
+/// Opens the store only if the backfill has something to read in it.
+pub async fn migrate(config: &StorageConfig) -> anyhow::Result<()> {
+    let database = connect(&config.database).await?;
+    database.migrate().await?;
+    if database.needs_backfill().await? {
+        let finished = open_storage(config).await;
+        finished.context("the migration has to read the files of an earlier release")?;
+    }
+    Ok(())
 }
 
 /// Opens the database as it is, with no migration.

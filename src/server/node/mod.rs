@@ -2,23 +2,23 @@
 
 mod backends;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::fmt::Display;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
-use tokio::sync::{OnceCell, watch};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use backends::{Shape, connect, open_storage};
+pub use backends::{Shape, connect, migrate, open_storage};
 
 use super::admission::Admission;
 use super::config::{LimitConfig, NodeConfig};
 use super::error::{Refusal, Result};
 use super::metrics::Metrics;
 use super::queue::JetStream;
-use super::store::{Blobs, Checksums, Database, DeviceClass, Digests, Reserve};
+use super::store::{Blobs, Database, DeviceClass, Digests, Reserve};
 use super::webhook_hosts::AllowedHosts;
 use crate::engine::base::{lock, memory};
 use crate::transfer::publish::Destinations;
@@ -59,8 +59,6 @@ pub struct Node {
     changes: watch::Sender<()>,
     /// The uploads and attempts whose unfinished blobs this process has to keep renewing.
     blob_owners: Mutex<HashSet<String>>,
-    /// The blobs that are being checked against their SHA-256.
-    checks: Mutex<HashMap<String, Weak<OnceCell<Checksums>>>>,
     _lock: Option<std::fs::File>,
 }
 
@@ -106,7 +104,6 @@ impl Node {
             restarting: CancellationToken::new(),
             changes,
             blob_owners: Mutex::default(),
-            checks: Mutex::default(),
             _lock: lock,
         }))
     }
@@ -157,14 +154,6 @@ impl Node {
 
     pub fn blob_owners(&self) -> MutexGuard<'_, HashSet<String>> {
         lock(&self.blob_owners)
-    }
-
-    pub fn check_of(&self, blob: &str) -> Arc<OnceCell<Checksums>> {
-        let mut checks = lock(&self.checks);
-        checks.retain(|_, check| check.strong_count() > 0);
-        let check = checks.get(blob).and_then(Weak::upgrade).unwrap_or_default();
-        checks.insert(blob.to_owned(), Arc::downgrade(&check));
-        check
     }
 
     /// CUDA takes no more work from a process after some faults, and only a new one can go on.

@@ -218,19 +218,13 @@ impl Service {
         Ok(listed)
     }
 
-    /// The files of a complete checkpoint, of which every read will be checked.
-    pub async fn checked_files(self: &Arc<Self>, id: &str) -> Result<Vec<StoredFile>> {
-        self.with_checksums(self.complete_files(id).await?).await
-    }
-
-    pub async fn checkpoint_file(self: &Arc<Self>, id: &str, path: &str) -> Result<StoredFile> {
+    pub async fn checkpoint_file(&self, id: &str, path: &str) -> Result<StoredFile> {
         let files = self.files_of_complete(id, ToRead::File(path)).await?;
-        let file = files.iter().find(|file| file.path == path).cloned().ok_or_else(|| {
+        files.iter().find(|file| file.path == path).cloned().ok_or_else(|| {
             let paths: Vec<_> = files.iter().map(|file| &file.path).collect();
             let (path, paths) = (names::excerpt(path), names::list(&paths));
             Refusal::NotFound.because(format!("there is no file `{path}`; the files are {paths}"))
-        })?;
-        Ok(self.with_checksums(vec![file]).await?.remove(0))
+        })
     }
 
     pub async fn expire_checkpoint(self: &Arc<Self>, id: String, unused_since: i64) -> Result<()> {

@@ -144,13 +144,8 @@ pub struct Verdict {
 impl Job {
     /// Without its publications and its place in the queue.
     pub fn from_row(row: TaskRow) -> Result<Self> {
-        let JobOutcome { files, summary, model_quality, mut warnings, checks } =
+        let JobOutcome { files, summary, model_quality, warnings, checks } =
             parse_stored(row.outcome.as_ref())?.unwrap_or_default();
-        if row.input_damaged != 0 {
-            let message = "an earlier release made this result without checking its input, which \
-                           has since been found damaged; upload the input and submit the job again";
-            warnings.insert(0, Warning::new("input_damaged", message, Vec::new()));
-        }
         let mut options: Map<String, Value> = serde_json::from_str(&row.request)?;
         options.append(&mut serde_json::from_value(serde_json::to_value(row.handling())?)?);
         let adapter_id = options.remove("adapter_id").map(serde_json::from_value).transpose()?;
@@ -312,7 +307,7 @@ impl Service {
 
     /// The report as JSON.
     pub async fn job_report(&self, id: &str) -> Result<StoredFile> {
-        Ok(self.reader.report(&self.succeeded_job(id).await?).await?)
+        Ok(self.succeeded_job(id).await?.report())
     }
 
     /// The id of the checkpoint that holds the job's result.

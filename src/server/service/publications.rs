@@ -17,7 +17,7 @@ impl Service {
     pub async fn package(self: &Arc<Self>, id: &str, address: &Address) -> Result<(Package, bool)> {
         let row = self.records.task(Kind::Job, id).await?;
         let StoredRequest { options, adapter_id, publishing } = serde_json::from_str(&row.request)?;
-        let report = self.reader.sources(&[self.reader.report(&row).await?]).remove(0);
+        let report = self.reader.sources(&[row.report()]).remove(0);
         let Job { name, source, checkpoint_id, output_checkpoint_id, .. } = Job::from_row(row)?;
         let (input_id, result_id) =
             (checkpoint_id.unwrap_or_default(), output_checkpoint_id.unwrap_or_default());
@@ -25,14 +25,14 @@ impl Service {
         address.check_holds_none_of(source.as_deref().and_then(Site::of).as_slice())?;
         // A checkpoint that was fetched is named for its source.
         let source = source.or(self.records.checkpoint(&input_id).await?.name).unwrap_or_default();
-        let input = self.input_files(&self.checked_files(&input_id).await?);
+        let input = self.input_files(&self.complete_files(&input_id).await?);
         let report = self.compute(Work::WholeFiles, move || Report::read_without_tensors(&report));
         let report = report.await?;
         let adapter = match &adapter_id {
-            Some(id) => self.input_files(&self.checked_files(id).await?),
+            Some(id) => self.input_files(&self.complete_files(id).await?),
             None => Vec::new(),
         };
-        let result = self.checked_files(&result_id).await?;
+        let result = self.complete_files(&result_id).await?;
         let packaged = |(file, source): (&StoredFile, _)| PackagedFile {
             path: file.path.clone(),
             sha256: file.sha256.clone().unwrap_or_default(),

@@ -157,7 +157,7 @@ impl Service {
         staging: &Arc<Staging>,
     ) -> Result<Vec<StoredFile>> {
         check_complete(sent, digests)?;
-        let mut files = self.unpack(self.with_checksums(sent.to_vec()).await?, staging).await?;
+        let mut files = self.unpack(sent.to_vec(), staging).await?;
         self.open_checkpoint(&files, None).await?;
         let reading = |file: &StoredFile| {
             self.node.blobs.reading_memory(file.bytes()) + Relay::<()>::MEMORY_BYTES

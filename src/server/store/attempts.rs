@@ -179,7 +179,7 @@ impl Records {
             .bind(&task.id)
             .bind(task.attempt)
             .bind(report.map(|report| report.bytes as i64))
-            .bind(report.and_then(Blob::encoded_checksums))
+            .bind(report.map(|report| report.checksums.encode()))
             .bind(outcome_bytes)
             .execute(transaction.sql())
             .await?;

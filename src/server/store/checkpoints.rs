@@ -178,17 +178,12 @@ pub(super) async fn insert_file(
     for part in &file.parts {
         let padding = (ROW_BYTES - part.blob.bytes as i64).max(0);
         transaction.growth += part.blob.bytes as i64 + padding;
-        sqlx::query("INSERT INTO parts (checkpoint_id, path, number, blob, bytes, sha256, checksums, padding_bytes) VALUES ($1, $2, $3, $4, $5, $6, $7, $8)")
-            .bind(checkpoint_id)
-            .bind(&file.path)
-            .bind(part.number as i64)
-            .bind(&part.blob.name)
-            .bind(part.blob.bytes as i64)
-            .bind(&part.sha256)
-.bind(part.blob.encoded_checksums())
-.bind(padding)
-            .execute(transaction.sql())
-            .await?;
+        let query = "INSERT INTO parts (checkpoint_id, path, number, blob, bytes, sha256, checksums, padding_bytes) \
+                     VALUES ($1, $2, $3, $4, $5, $6, $7, $8)";
+        let query =
+            sqlx::query(query).bind(checkpoint_id).bind(&file.path).bind(part.number as i64);
+        let query = query.bind(&part.blob.name).bind(part.blob.bytes as i64).bind(&part.sha256);
+        query.bind(part.blob.checksums.encode()).bind(padding).execute(transaction.sql()).await?;
     }
     Ok(())
 }

@@ -14,17 +14,11 @@ pub struct DamagedFile {
 }
 
 impl Database {
-    /// Takes a result with this blob out of the cache, and marks those that an earlier release made
-    /// from it. The blob may have been whole then, but nothing can show that.
+    /// Also takes a result with this blob out of the cache.
     pub(super) async fn mark_damaged(&self, blob: &str) -> Result<()> {
-        let uncache = "UPDATE tasks SET cache_key = NULL WHERE report_blob = $1 \
-                       OR output_checkpoint_id = (SELECT checkpoint_id FROM parts WHERE blob = $1)";
-        let suspect = "UPDATE tasks SET input_damaged = 1, cache_key = NULL WHERE output_checkpoint_id IN \
-                       (SELECT output_checkpoint_id FROM tasks WHERE cached = 0 AND report_checksums IS NULL \
-                       AND checkpoint_id = (SELECT checkpoint_id FROM parts WHERE blob = $1))";
-        for query in [uncache, suspect] {
-            sqlx::query(query).bind(blob).execute(&self.writer).await?;
-        }
+        let query = "UPDATE tasks SET cache_key = NULL WHERE report_blob = $1 \
+                     OR output_checkpoint_id = (SELECT checkpoint_id FROM parts WHERE blob = $1)";
+        sqlx::query(query).bind(blob).execute(&self.writer).await?;
         let query = "UPDATE parts SET damaged_at = $1 WHERE blob = $2 AND damaged_at IS NULL";
         Ok(sqlx::query(query).bind(now()).bind(blob).execute(&self.writer).await.map(drop)?)
     }
@@ -63,7 +57,7 @@ impl Records {
     pub async fn replace_blob(&self, damaged: &str, copy: &Blob) -> Result<bool> {
         let mut transaction = self.begin().await?;
         let query = "UPDATE parts SET blob = $1, checksums = $2, damaged_at = NULL WHERE blob = $3";
-        let query = sqlx::query(query).bind(&copy.name).bind(copy.encoded_checksums());
+        let query = sqlx::query(query).bind(&copy.name).bind(copy.checksums.encode());
         if query.bind(damaged).execute(transaction.sql()).await?.rows_affected() == 0 {
             return Ok(false);
         }

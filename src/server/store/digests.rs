@@ -117,7 +117,7 @@ impl Digests {
 impl Prefix {
     async fn extended(self, reader: &BlobReader, path: &str, part: &Part) -> io::Result<Self> {
         let Self { mut blobs, hash } = self;
-        let alone = StoredFile::in_one_part(path.to_owned(), part.blob.clone(), String::new());
+        let alone = StoredFile::of_blob(path, part.blob.clone());
         let (mut pieces, mut hash) =
             (pin!(reader.stream(&alone, 0..part.blob.bytes)), Relay::hashing_on(hash));
         while let Some(piece) = pieces.try_next().await? {

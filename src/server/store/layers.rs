@@ -14,12 +14,12 @@ pub struct SavedLayer {
     pub digest: String,
     blob: String,
     bytes: i64,
-    checksums: Option<String>,
+    checksums: String,
 }
 
 impl SavedLayer {
     pub fn new(name: String, digest: String, blob: Blob) -> Self {
-        let checksums = blob.encoded_checksums();
+        let checksums = blob.checksums.encode();
         Self { name, digest, blob: blob.name, bytes: blob.bytes as i64, checksums }
     }
 
@@ -42,7 +42,7 @@ impl SavedLayer {
     }
 
     pub fn blob(&self) -> Blob {
-        Blob::recorded(self.blob.clone(), self.bytes, self.checksums.as_deref())
+        Blob::recorded(self.blob.clone(), self.bytes, Some(&self.checksums))
     }
 }
 

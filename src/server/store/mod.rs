@@ -6,6 +6,7 @@
 //! that record is gone. A crash can therefore leave only blobs that no record names.
 
 mod attempts;
+mod backfill;
 mod batches;
 mod blobs;
 mod calibration;

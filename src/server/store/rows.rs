@@ -158,7 +158,6 @@ pub struct TaskRow {
     pub report_blob: Option<String>,
     pub report_bytes: Option<i64>,
     pub report_checksums: Option<String>,
-    pub input_damaged: i64,
     pub use_cache: i64,
     pub cached: i64,
     pub webhook_url: Option<String>,

@@ -57,8 +57,7 @@ impl LayerStore for BatchFiles {
                 .await
                 .map_err(io::Error::other)?;
             let found = all.iter().find(|file| file.name == self.full_name(name));
-            let file =
-                found.map(|file| StoredFile::in_one_part(name.into(), file.blob(), String::new()));
+            let file = found.map(|file| StoredFile::of_blob(name, file.blob()));
             // Not the job's reader, since damage to what is shared costs only time.
             Ok(self.service.node.blobs.reader().sources(file.as_slice()).pop())
         })

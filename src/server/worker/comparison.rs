@@ -128,9 +128,9 @@ async fn open(
     adapter_id: Option<&str>,
 ) -> Result<Option<Checkpoint>> {
     let Some(id) = id else { return Ok(None) };
-    let mut files = service.checked_files(id).await?;
+    let mut files = service.complete_files(id).await?;
     if let Some(id) = adapter_id {
-        files.extend(attached(service.checked_files(id).await?));
+        files.extend(attached(service.complete_files(id).await?));
     }
     service.open_checkpoint(&files, None).await.map(Some)
 }

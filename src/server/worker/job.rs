@@ -44,11 +44,11 @@ pub async fn run(
         }
         (id, _) => {
             let id = id.unwrap_or_default();
-            (id.clone(), service.checked_files(&id).await?, 0.0)
+            (id.clone(), service.complete_files(&id).await?, 0.0)
         }
     };
     let adapter = match &adapter_id {
-        Some(id) => attached(service.checked_files(id).await?),
+        Some(id) => attached(service.complete_files(id).await?),
         None => Vec::new(),
     };
     let files = [files, adapter.clone()].concat();

@@ -40,8 +40,7 @@ impl BlobLayers {
 impl LayerStore for BlobLayers {
     fn open(&self, name: &str) -> EngineResult<Option<Arc<dyn Source>>> {
         let saved = self.saved.iter().find(|file| file.name == name && file.digest == self.digest);
-        let file =
-            saved.map(|saved| StoredFile::in_one_part(name.into(), saved.blob(), String::new()));
+        let file = saved.map(|saved| StoredFile::of_blob(name, saved.blob()));
         Ok(self.reader.sources(file.as_slice()).pop())
     }
 

@@ -14,6 +14,11 @@ pub const CHECKED_BYTES: u64 = 64 << 10;
 pub struct Checksums(Arc<[[u8; 4]]>);
 
 impl Checksums {
+    pub fn of(bytes: &[u8]) -> Self {
+        let blocks = bytes.chunks(CHECKED_BYTES as usize);
+        Self(blocks.map(|block| crc32fast::hash(block).to_le_bytes()).collect())
+    }
+
     /// Text that is no base64 gives checksums that nothing matches.
     pub fn decode(text: &str) -> Self {
         Self(BASE64_STANDARD.decode(text).unwrap_or_default().as_chunks().0.into())

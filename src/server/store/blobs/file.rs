@@ -18,6 +18,11 @@ impl StoredFile {
         Self { path, sha256: Some(sha256.clone()), parts: vec![Part { number: 1, blob, sha256 }] }
     }
 
+    /// Makes a file of a blob that is only to be read, and so needs no digest.
+    pub fn of_blob(path: &str, blob: Blob) -> Self {
+        Self::in_one_part(path.to_owned(), blob, String::new())
+    }
+
     pub fn blobs(files: &[Self]) -> HashSet<String> {
         files.iter().flat_map(|file| &file.parts).map(|part| part.blob.name.clone()).collect()
     }

@@ -35,20 +35,16 @@ const INSTALLATION: &str = "installation";
 pub struct Blob {
     pub name: String,
     pub bytes: u64,
-    /// `None` for one that an earlier release stored.
-    pub checksums: Option<Checksums>,
+    pub checksums: Checksums,
     /// Whether an earlier read found it damaged.
     pub is_damaged: bool,
 }
 
 impl Blob {
+    /// A blob that is recorded without checksums fails every read.
     pub(super) fn recorded(name: String, bytes: i64, checksums: Option<&str>) -> Self {
-        let checksums = checksums.map(Checksums::decode);
+        let checksums = Checksums::decode(checksums.unwrap_or_default());
         Self { name, bytes: bytes as u64, checksums, is_damaged: false }
-    }
-
-    pub(super) fn encoded_checksums(&self) -> Option<String> {
-        self.checksums.as_ref().map(Checksums::encode)
     }
 }
 

@@ -11,8 +11,9 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
-use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
-use object_store::ObjectStoreExt;
+use futures::{FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
+use object_store::{GetResult, ObjectStoreExt};
+use serde::de::IgnoredAny;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -40,12 +41,23 @@ pub struct BlobReader {
     pub(super) blobs: Blobs,
     pub(super) runtime: Handle,
     pub(super) cached_blocks: usize,
+    check: Check,
     damage: Arc<OnceLock<String>>,
     has_lost_blob: Arc<AtomicBool>,
 }
 
 /// Stands for the path of a report. No file's path begins with a slash.
 const REPORT: &str = "/report";
+
+impl TaskRow {
+    pub fn report(&self) -> StoredFile {
+        // If the backfill could not read the report, it has no size. Reading one byte then finds the damage.
+        let (name, bytes) = (self.report_blob.clone(), self.report_bytes.unwrap_or(1));
+        let blob =
+            Blob::recorded(name.unwrap_or_default(), bytes, self.report_checksums.as_deref());
+        StoredFile::of_blob(REPORT, blob)
+    }
+}
 
 pub fn damage_message(path: &str) -> String {
     if path == REPORT {
@@ -58,16 +70,17 @@ pub fn damage_message(path: &str) -> String {
     )
 }
 
-/// Fills `buffer` with whole blocks. The file is opened for each read, since a checkpoint can have
-/// more parts than a process has descriptors.
+/// Opens the file for each read, since a checkpoint can have more parts than a process has descriptors.
 pub(super) fn read_disk(folder: &Path, blob: &Blob, at: u64, buffer: &mut [u8]) -> io::Result<()> {
-    File::open(folder.join(&blob.name))?.read_exact_at(buffer, at)?;
-    check(blob, at, buffer)
+    File::open(folder.join(&blob.name))?.read_exact_at(buffer, at)
 }
 
-fn check(blob: &Blob, offset: u64, bytes: &[u8]) -> io::Result<()> {
-    let matches = blob.checksums.as_ref().is_none_or(|sums| sums.matches(offset, bytes));
-    if matches && !blob.is_damaged { Ok(()) } else { Err(ErrorKind::InvalidData.into()) }
+/// Judges the whole blocks that were read from a blob at an offset.
+type Check = fn(&Blob, u64, &[u8]) -> io::Result<()>;
+
+pub(super) fn check_blocks(blob: &Blob, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    let is_whole = !blob.is_damaged && blob.checksums.matches(offset, bytes);
+    if is_whole { Ok(()) } else { Err(ErrorKind::InvalidData.into()) }
 }
 
 impl Blobs {
@@ -76,6 +89,7 @@ impl Blobs {
             blobs: self.clone(),
             runtime: Handle::current(),
             cached_blocks: JOB_CACHED_BLOCKS,
+            check: check_blocks,
             damage: Arc::default(),
             has_lost_blob: Arc::default(),
         }
@@ -104,13 +118,14 @@ impl Blobs {
         found.map(|object| object.size).map_err(|error| self.backend.error(error))
     }
 
-    async fn read_blocks(&self, blob: &Blob, range: Range<u64>) -> io::Result<Bytes> {
+    async fn read_blocks(&self, blob: &Blob, range: Range<u64>, check: Check) -> io::Result<Bytes> {
         let length = (range.end - range.start) as usize;
         if let Backend::Disk(folder) = &self.backend {
             let (folder, blob) = (folder.clone(), blob.clone());
             let read = move || {
                 let mut bytes = vec![0; length];
-                read_disk(&folder, &blob, range.start, &mut bytes).map(|()| bytes.into())
+                read_disk(&folder, &blob, range.start, &mut bytes)?;
+                check(&blob, range.start, &bytes).map(|()| bytes.into())
             };
             return tokio::task::spawn_blocking(read).await?;
         }
@@ -140,20 +155,20 @@ impl BlobReader {
     }
 
     /// Records the failure of a read if it means damage, and not an outage or a deletion.
-    pub(super) async fn judge(&self, path: &str, blob: &Blob, error: io::Error) -> io::Error {
+    pub(super) async fn judge(&self, path: &str, blob: &str, error: io::Error) -> io::Error {
         let database = &self.blobs.database;
         let is_damage = match error.kind() {
             ErrorKind::InvalidData | ErrorKind::UnexpectedEof => true,
-            ErrorKind::NotFound => database.names_blob(&blob.name).await.unwrap_or(false),
+            ErrorKind::NotFound => database.names_blob(blob).await.unwrap_or(false),
             _ => error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error()),
         };
         if !is_damage {
             self.has_lost_blob.fetch_or(error.kind() == ErrorKind::NotFound, Ordering::Relaxed);
             return error;
         }
-        tracing::error!(%error, blob = blob.name, path, "stored bytes are damaged");
-        if let Err(error) = database.mark_damaged(&blob.name).await {
-            tracing::warn!(%error, blob = blob.name, "cannot record the damage");
+        tracing::error!(%error, blob, path, "stored bytes are damaged");
+        if let Err(error) = database.mark_damaged(blob).await {
+            tracing::warn!(%error, blob, "cannot record the damage");
         }
         io::Error::other(self.damage.get_or_init(|| damage_message(path)).clone())
     }
@@ -169,9 +184,9 @@ impl BlobReader {
         let read = async move {
             let blocks = covering(&range, blob.bytes);
             let within = (range.start - blocks.start) as usize..(range.end - blocks.start) as usize;
-            match reader.blobs.read_blocks(&blob, blocks).await {
+            match reader.blobs.read_blocks(&blob, blocks, reader.check).await {
                 Ok(bytes) => Ok(bytes.slice(within)),
-                Err(error) => Err(reader.judge(&path, &blob, error).await),
+                Err(error) => Err(reader.judge(&path, &blob.name, error).await),
             }
         };
         AbortOnDropHandle::new(self.runtime.spawn(read)).map(|finished| finished?).boxed()
@@ -194,23 +209,29 @@ impl BlobReader {
         stream::iter(reads).map(read).buffered(ahead as usize)
     }
 
-    /// A job's report as a file. An earlier release recorded no size.
-    pub async fn report(&self, job: &TaskRow) -> io::Result<StoredFile> {
-        let (name, bytes) = (job.report_blob.clone().unwrap_or_default(), job.report_bytes);
-        let mut blob = Blob::recorded(name, bytes.unwrap_or(0), job.report_checksums.as_deref());
-        if bytes.is_none() {
-            match self.blobs.size(&blob.name).await {
-                Ok(bytes) => blob.bytes = bytes,
-                Err(error) => return Err(self.judge(REPORT, &blob, error).await),
-            }
-        }
-        Ok(StoredFile::in_one_part(REPORT.to_owned(), blob, String::new()))
+    /// Reads a report that has neither a size nor a digest. All that can be checked is that it is JSON.
+    pub async fn read_old_report(&self, name: &str) -> io::Result<Bytes> {
+        let Blobs { store, backend, .. } = &self.blobs;
+        let read = async {
+            let json = match backend {
+                Backend::Disk(folder) => tokio::fs::read(folder.join(name)).await?.into(),
+                Backend::Bucket(_) => {
+                    let found = store.get(&self.blobs.key(name)).and_then(GetResult::bytes).await;
+                    found.map_err(|error| backend.error(error))?
+                }
+            };
+            serde_json::from_slice::<IgnoredAny>(&json)?;
+            Ok(json)
+        };
+        read.or_else(async |error| Err(self.judge(REPORT, name, error).await)).await
     }
 
-    /// Reads a whole part, and checks it against its SHA-256. Returns its checksums.
+    /// Reads a whole part, and returns its checksums. Its SHA-256 alone decides whether it is whole, so a
+    /// part that was restored from a backup passes.
     pub async fn verify(&self, path: &str, part: &Part) -> io::Result<Checksums> {
-        let alone = StoredFile::in_one_part(path.to_owned(), part.blob.clone(), String::new());
-        let mut pieces = pin!(self.stream(&alone, 0..part.blob.bytes));
+        let unchecked = Self { check: |_, _, _| Ok(()), ..self.clone() };
+        let file = StoredFile::of_blob(path, part.blob.clone());
+        let mut pieces = pin!(unchecked.stream(&file, 0..part.blob.bytes));
         let mut sums = Relay::new(<(FileHash, Checksummer)>::default(), |sums, pieces| {
             for piece in pieces {
                 sums.0.update(piece);
@@ -223,7 +244,7 @@ impl BlobReader {
         }
         let (hash, checksummer) = sums.finish(Ok).await?;
         if hash.into_hex() != part.sha256 {
-            return Err(self.judge(path, &part.blob, ErrorKind::InvalidData.into()).await);
+            return Err(self.judge(path, &part.blob.name, ErrorKind::InvalidData.into()).await);
         }
         Ok(checksummer.finish())
     }

@@ -9,7 +9,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 
 use super::checksums::CHECKED_BYTES;
-use super::read::{BUCKET_READ_BYTES, BUCKET_READS_AHEAD, read_disk};
+use super::read::{BUCKET_READ_BYTES, BUCKET_READS_AHEAD, check_blocks, read_disk};
 use super::{Backend, Blob, BlobReader, StoredFile};
 use crate::engine::base::{lock, supervisor};
 use crate::engine::io::Source;
@@ -89,7 +89,8 @@ impl PartedFile {
         };
         let read = |offset, buffer: &mut [u8]| {
             read_disk(folder, blob, offset, buffer)
-                .map_err(|error| runtime.block_on(self.reader.judge(&self.path, blob, error)))
+                .and_then(|()| check_blocks(blob, offset, buffer))
+                .map_err(|error| runtime.block_on(self.reader.judge(&self.path, &blob.name, error)))
         };
         let (index, within) = (offset / CHECKED_BYTES, offset % CHECKED_BYTES);
         let whole_blocks = buffer.len() - buffer.len() % CHECKED_BYTES as usize;

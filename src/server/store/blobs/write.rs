@@ -101,7 +101,7 @@ impl BlobWriter {
             Sink::Bucket(writer) => writer.finish().await?,
         }
         let bytes = checksummer.bytes;
-        Ok(Blob { name, bytes, checksums: Some(checksummer.finish()), is_damaged: false })
+        Ok(Blob { name, bytes, checksums: checksummer.finish(), is_damaged: false })
     }
 }
 

@@ -1,4 +1,4 @@
-//! Checks files that have no checksums yet, and repairs damaged ones from new uploads.
+//! Repairs damaged files from new uploads.
 
 use std::ops::Range;
 use std::pin::pin;
@@ -7,44 +7,10 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 
 use super::{Service, Staging};
-use crate::engine::base::error::Error as EngineError;
 use crate::server::error::Result;
-use crate::server::store::{Checksums, Part, StoredFile, ToRead};
+use crate::server::store::{Part, StoredFile, ToRead};
 
 impl Service {
-    /// Gives checksums to the parts that an earlier release stored, once they have matched their
-    /// SHA-256. That can outlast a client's patience, so it goes on without the client.
-    pub async fn with_checksums(
-        self: &Arc<Self>,
-        mut files: Vec<StoredFile>,
-    ) -> Result<Vec<StoredFile>> {
-        let is_unchecked = |part: &Part| part.blob.checksums.is_none();
-        if !files.iter().flat_map(|file| &file.parts).any(is_unchecked) {
-            return Ok(files);
-        }
-        self.claim_transfer(self.node.blobs.reading_memory(u64::MAX)).await?;
-        let checking = self.commit(|service| async move {
-            for StoredFile { path, parts, .. } in &mut files {
-                for part in parts.iter_mut().filter(|part| is_unchecked(part)) {
-                    let check = service.check_once(path, part);
-                    let checked = service.node.stopping.run_until_cancelled(check).await;
-                    part.blob.checksums = Some(checked.ok_or(EngineError::Cancelled)??);
-                }
-            }
-            Ok(files)
-        });
-        self.stop.run_until_cancelled(checking).await.ok_or(EngineError::Cancelled)?
-    }
-
-    /// Those who ask at the same time, such as a client that keeps trying, share one read.
-    async fn check_once(&self, path: &str, part: &Part) -> Result<Checksums> {
-        let check = || async {
-            let checksums = self.reader.verify(path, part).await?;
-            self.node.database.mark_whole(&part.blob.name, &checksums).await.map(|()| checksums)
-        };
-        self.node.check_of(&part.blob.name).get_or_try_init(check).await.cloned()
-    }
-
     /// For an upload with another purpose, which a failed repair must not fail.
     pub(super) async fn try_repair_from(self: &Arc<Self>, whole: &[StoredFile]) {
         if let Err(error) = self.repair_from(whole).await {
