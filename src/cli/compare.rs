@@ -110,7 +110,7 @@ async fn of_pair(
 ) -> anyhow::Result<Row> {
     let open = async |name| {
         let input = Input::open(name, true, &std::env::temp_dir(), interrupt).await?;
-        anyhow::Ok((input.checkpoint(None, interrupt).await?, input))
+        anyhow::Ok((input.checkpoint(interrupt).await?, input))
     };
     let ((before, _original), (after, _quantized)) =
         (open(original).await?, open(quantized).await?);

@@ -110,7 +110,7 @@ fn describe(plan: &PlanSummary) -> String {
 pub async fn inspect(InspectArguments { model, json }: InspectArguments) -> anyhow::Result<()> {
     let interrupt = Interrupt::catch()?;
     let input = Input::open(&model, false, &std::env::temp_dir(), &interrupt).await?;
-    let checkpoint = input.checkpoint(None, &interrupt).await?;
+    let checkpoint = input.checkpoint(&interrupt).await?;
     let (bytes, tool) = (checkpoint.weight_bytes(), checkpoint.quantization.tool());
     let weights: u64 = checkpoint.tensors.iter().map(|tensor| tensor.elements()).sum();
     let tensors: Vec<TensorInfo> = checkpoint.tensors.into_iter().map(Into::into).collect();

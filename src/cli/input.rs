@@ -126,8 +126,7 @@ impl Input {
         interrupt: &Interrupt,
     ) -> anyhow::Result<Self> {
         let Listed { listing, files, remote } = interrupt.during(list(name)).await?;
-        let choose = move |_: &Progress| Ok(Needed::of(files)?);
-        let mut needed = interrupt.blocking(indicatif::ProgressBar::hidden(), choose).await?;
+        let mut needed = interrupt.spawn(move || Needed::of(files)).await?;
         let mut sites = listing.sites(&needed.files);
         sites.extend(Site::of(name).filter(|site| is_on_hub(name) && !sites.contains(site)));
         let (mut ignored, mut copies) = (listing.ignored.clone(), Vec::new());
@@ -178,17 +177,9 @@ impl Input {
         self.files.iter().map(|file| file.source.size()).sum()
     }
 
-    pub async fn checkpoint(
-        &self,
-        state_key: Option<String>,
-        interrupt: &Interrupt,
-    ) -> anyhow::Result<Checkpoint> {
-        let Self { files, ignored, .. } = self.clone();
-        let open =
-            tokio::task::spawn_blocking(move || Checkpoint::open_at(files, state_key.as_deref()));
-        let mut checkpoint = interrupt.during(async { Ok(open.await??) }).await?;
-        checkpoint.ignored_files.extend(ignored);
-        Ok(checkpoint)
+    pub async fn checkpoint(&self, interrupt: &Interrupt) -> anyhow::Result<Checkpoint> {
+        let files = self.files.clone();
+        interrupt.spawn(move || Checkpoint::open_at(files, None)).await
     }
 
     pub async fn plan(
@@ -198,12 +189,11 @@ impl Input {
         hardware: Hardware,
         interrupt: &Interrupt,
     ) -> anyhow::Result<Plan> {
-        let checkpoint = self.checkpoint(options.state_key.clone(), interrupt).await?;
+        let Self { files, ignored, .. } = self.clone();
         let (mut options, publishing) = (options.clone(), publishing.clone());
-        let plan = tokio::task::spawn_blocking(move || {
-            publishing.plan(checkpoint, &mut options, hardware)
-        });
-        let mut plan = interrupt.during(async { Ok(plan.await??) }).await?;
+        let mut plan = interrupt
+            .spawn(move || publishing.plan(files, ignored, &mut options, hardware))
+            .await?;
         plan.check_name(&self.name);
         Ok(plan)
     }

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use reqwest::Method;
-use serde::Deserialize;
 use serde_json::json;
 
 use super::output::Output;
@@ -54,11 +53,6 @@ enum Action {
     Delete { id: String },
 }
 
-#[derive(Deserialize)]
-struct Listed {
-    items: Vec<Job>,
-}
-
 pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     Interrupt::catch()?.during(act(&arguments.server.connect()?, &arguments)).await
 }
@@ -71,8 +65,8 @@ async fn act(
         None => {
             let (state, limit) =
                 (state.map(|state| state.to_string()).unwrap_or_default(), limit.to_string());
-            let Listed { items } =
-                remote.get(&["jobs"], &[("state", &state), ("limit", &limit)]).await?;
+            let items: Vec<Job> =
+                remote.list("jobs", &[("state", &state), ("limit", &limit)]).await?;
             return if *json {
                 terminal::print_json(&items)
             } else {

@@ -79,6 +79,15 @@ impl Interrupt {
         self.0.run_until_cancelled(work).await.unwrap_or(Err(Ending::Interrupted.into()))
     }
 
+    /// Runs `work` on a thread that is not waited for after a signal, so it must only read.
+    pub async fn spawn<T: Send + 'static, E: Into<anyhow::Error>>(
+        &self,
+        work: impl FnOnce() -> Result<T, E> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        self.during(async { tokio::task::spawn_blocking(|| work().map_err(Into::into)).await? })
+            .await
+    }
+
     /// Runs `work` on a thread under a progress bar.
     pub async fn blocking<T: Send + 'static>(
         &self,

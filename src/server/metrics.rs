@@ -16,13 +16,14 @@ use crate::engine::report::StageTime;
 pub const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 type Labels<const COUNT: usize> = [(&'static str, String); COUNT];
+type Timer<const COUNT: usize> = Family<Labels<COUNT>, Histogram>;
 
 pub struct Metrics {
     registry: Registry,
     requests: Family<Labels<3>, Counter>,
-    request_seconds: Family<Labels<2>, Histogram>,
-    attempt_seconds: Family<Labels<2>, Histogram>,
-    stage_seconds: Family<Labels<1>, Histogram>,
+    request_seconds: Timer<2>,
+    attempt_seconds: Timer<2>,
+    stage_seconds: Timer<1>,
     backlog: Family<Labels<2>, Gauge>,
     workers: Gauge,
     pub uploaded_bytes: Counter,
@@ -30,14 +31,17 @@ pub struct Metrics {
     pub failed_webhooks: Counter,
 }
 
-fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
     registry.register(name, help, metric.clone());
     metric
 }
 
-/// Buckets from a millisecond to 18 hours, since calibrating a large model takes hours.
-fn seconds<const COUNT: usize>() -> Family<Labels<COUNT>, Histogram> {
-    Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 14)))
+/// The buckets reach from a millisecond to 18 hours, since calibrating a large model takes hours.
+fn timer<const COUNT: usize>(registry: &mut Registry, name: &str, help: &str) -> Timer<COUNT> {
+    let timer = Timer::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 14)));
+    registry.register(name, help, timer.clone());
+    timer
 }
 
 impl Default for Metrics {
@@ -45,45 +49,15 @@ impl Default for Metrics {
         let mut registry = Registry::with_prefix("quantd");
         let to = &mut registry;
         Self {
-            requests: add(to, "http_requests", "Requests answered", Family::default()),
-            request_seconds: add(
-                to,
-                "http_request_seconds",
-                "Time to an answer's headers",
-                seconds(),
-            ),
-            attempt_seconds: add(
-                to,
-                "attempt_seconds",
-                "Attempts by this process's workers",
-                seconds(),
-            ),
-            stage_seconds: add(to, "stage_seconds", "Stages of this process's jobs", seconds()),
-            backlog: add(
-                to,
-                "jobs",
-                "Unfinished jobs and comparisons of the whole service",
-                Family::default(),
-            ),
-            workers: add(to, "workers", "Workers of the whole service", Gauge::default()),
-            uploaded_bytes: add(
-                to,
-                "uploaded_bytes",
-                "Bytes of files received",
-                Counter::default(),
-            ),
-            expired_leases: add(
-                to,
-                "expired_leases",
-                "Attempts whose worker fell silent",
-                Counter::default(),
-            ),
-            failed_webhooks: add(
-                to,
-                "failed_webhooks",
-                "Tries that were not accepted",
-                Counter::default(),
-            ),
+            requests: add(to, "http_requests", "Requests answered"),
+            request_seconds: timer(to, "http_request_seconds", "Time to an answer's headers"),
+            attempt_seconds: timer(to, "attempt_seconds", "Attempts by this process's workers"),
+            stage_seconds: timer(to, "stage_seconds", "Stages of this process's jobs"),
+            backlog: add(to, "jobs", "Unfinished jobs and comparisons of the whole service"),
+            workers: add(to, "workers", "Workers of the whole service"),
+            uploaded_bytes: add(to, "uploaded_bytes", "Bytes of files received"),
+            expired_leases: add(to, "expired_leases", "Attempts whose worker fell silent"),
+            failed_webhooks: add(to, "failed_webhooks", "Tries that were not accepted"),
             registry,
         }
     }

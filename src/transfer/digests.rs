@@ -2,12 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
 use super::error::{Error, Result};
 use crate::engine;
 use crate::engine::base::names::excerpt;
+use crate::engine::io::FileHash;
 use crate::engine::options::Options;
 
 /// One file of a checkpoint.
@@ -17,6 +17,12 @@ pub struct FileInfo {
     pub path: String,
     pub bytes: u64,
     pub sha256: String,
+}
+
+pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
+    let mut hash = FileHash::default();
+    hash.update(bytes.as_ref());
+    hash.into_hex()
 }
 
 pub fn check_digest(path: &str, expected: &str, found: &str) -> Result<()> {
@@ -32,7 +38,7 @@ pub fn check_digest(path: &str, expected: &str, found: &str) -> Result<()> {
 /// Hashes the facts together with quantd's version, so that no other version reuses what they name.
 pub fn versioned_digest(mut facts: Vec<Value>) -> String {
     facts.insert(0, json!([engine::VERSION, env!("CARGO_PKG_VERSION")]));
-    hex::encode(Sha256::digest(json!(facts).to_string()))
+    sha256(json!(facts).to_string())
 }
 
 /// Hashes all that a result and its report depend on. `files` maps the input's paths, in their order, to
@@ -50,7 +56,7 @@ pub fn result_key(
 /// Takes the user's texts out of the options, and leaves the digest of each in its place.
 pub fn take_texts(options: &mut Options) -> Vec<(&'static str, String)> {
     let take = |(name, text): (_, &mut String)| {
-        let digest = format!("sha256:{}", hex::encode(Sha256::digest(&text)));
+        let digest = format!("sha256:{}", sha256(&text));
         (name, std::mem::replace(text, digest))
     };
     options.texts_mut().map(take).collect()

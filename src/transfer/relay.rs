@@ -1,10 +1,11 @@
 //! Hands a stream of bytes to work that blocks, a batch at a time, while the next batch fills.
 
 use std::io;
+use std::pin::pin;
 
 use bytes::Bytes;
-use futures::FutureExt;
 use futures::future::{self, BoxFuture};
+use futures::{FutureExt, Stream, TryStreamExt};
 
 use crate::engine::io::FileHash;
 
@@ -25,7 +26,6 @@ impl Relay<FileHash> {
         Self::hashing_on(FileHash::default())
     }
 
-    /// Goes on with a hash that has begun.
     pub fn hashing_on(hash: FileHash) -> Self {
         Self::new(hash, |hash, pieces| {
             pieces.iter().for_each(|piece| hash.update(piece));
@@ -48,6 +48,19 @@ impl<S: Send + 'static> Relay<S> {
             self.state = self.start_batch(Ok).await?;
         }
         Ok(())
+    }
+
+    /// Pushes all of the stream, and then finishes with `last`.
+    pub async fn drain<T: Send + 'static, E: From<io::Error>>(
+        mut self,
+        pieces: impl Stream<Item = Result<Bytes, E>>,
+        last: fn(S) -> io::Result<T>,
+    ) -> Result<T, E> {
+        let mut pieces = pin!(pieces);
+        while let Some(piece) = pieces.try_next().await? {
+            self.push(piece).await?;
+        }
+        Ok(self.finish(last).await?)
     }
 
     /// As one batch, however large.

@@ -122,6 +122,15 @@ impl Remote {
         self.json(|| self.request(Method::GET, path, query)).await
     }
 
+    /// Returns the first page.
+    pub async fn list<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        query: &[(&str, &str)],
+    ) -> anyhow::Result<T> {
+        Ok(serde_json::from_value(self.get::<Value>(&[route], query).await?["items"].take())?)
+    }
+
     fn with_body(&self, path: &[&str], body: &Value) -> RequestBuilder {
         self.request(Method::POST, path, &[])
             .header(CONTENT_TYPE, "application/json")

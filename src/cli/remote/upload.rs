@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use reqwest::Method;
-use serde::Deserialize;
 use serde_json::json;
 
 use super::Remote;
@@ -13,6 +12,7 @@ use crate::cli::terminal;
 use crate::engine::checkpoint::InputFile;
 use crate::engine::io::{FileHash, SourceExt};
 use crate::server::service::CheckpointInfo;
+use crate::transfer::digests::sha256;
 use crate::transfer::relay::Relay;
 
 /// Well under the 100 MB at which proxies commonly cap a request.
@@ -20,11 +20,6 @@ const PART_BYTES: u64 = 32 << 20;
 const OUTLINE_BYTES: u64 = 4 << 20;
 const MAX_PARTS: u64 = 10_000;
 const PARTS_IN_FLIGHT: usize = 12;
-
-#[derive(Deserialize)]
-struct Listed {
-    items: Vec<CheckpointInfo>,
-}
 
 struct Part<'a> {
     file: &'a InputFile,
@@ -63,8 +58,8 @@ impl Remote {
             outline.update(&Part { length: OUTLINE_BYTES, ..part }.read().await?);
         }
         let name = format!("{label} ({})", &outline.into_hex()[..12]);
-        let Listed { items } =
-            self.get(&["checkpoints"], &[("name", &name), ("limit", "1")]).await?;
+        let items: Vec<CheckpointInfo> =
+            self.list("checkpoints", &[("name", &name), ("limit", "1")]).await?;
         let checkpoint = match items.into_iter().next() {
             Some(open) if open.parts.is_some() => open,
             Some(complete)
@@ -87,12 +82,8 @@ impl Remote {
         let bar = terminal::bar("Uploading", files.iter().map(|file| file.source.size()).sum());
         let send = async |part: Part<'_>| {
             let bytes = part.read().await?;
-            let (hashed, mut hash) = (bytes.clone(), FileHash::default());
-            let digest = tokio::task::spawn_blocking(move || {
-                hash.update(&hashed);
-                hash.into_hex()
-            });
-            let digest = digest.await?;
+            let hashed = bytes.clone();
+            let digest = tokio::task::spawn_blocking(move || sha256(&hashed)).await?;
             if held.get(&(&part.file.path, Some(part.number))) != Some(&&digest) {
                 let path = ["checkpoints", &checkpoint.id, "files", &part.file.path];
                 let query = [("part", &part.number.to_string()[..]), ("sha256", &digest)];
@@ -111,13 +102,13 @@ impl Remote {
 async fn holds(checkpoint: &CheckpointInfo, files: &[InputFile]) -> anyhow::Result<bool> {
     let bar = terminal::bar("Checking", checkpoint.bytes);
     let digest = async |file: &InputFile| {
-        let mut hash = Relay::hashing();
-        for part in parts(std::slice::from_ref(file)) {
-            let bytes = part.read().await?;
-            bar.inc(bytes.len() as u64);
-            hash.push(bytes).await?;
-        }
-        anyhow::Ok((file.path.clone(), hash.finish(|hash| Ok(hash.into_hex())).await?))
+        let pieces =
+            stream::iter(parts(std::slice::from_ref(file))).then(async |part| part.read().await);
+        let pieces = pieces.inspect_ok(|bytes| bar.inc(bytes.len() as u64));
+        anyhow::Ok((
+            file.path.clone(),
+            Relay::hashing().drain(pieces, |hash| Ok(hash.into_hex())).await?,
+        ))
     };
     let ours: BTreeMap<_, _> = stream::iter(files)
         .map(&digest)

@@ -6,7 +6,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde::Serialize;
-use utoipa::{IntoParams, ToSchema};
+use utoipa::ToSchema;
 
 use super::body::RequestBody;
 use super::openapi::{Binary, JobForm, JobJson};
@@ -20,7 +20,7 @@ use crate::render::ReportFormat;
 use crate::server::admission::Work;
 use crate::server::error::{Refusal, Result};
 use crate::server::service::{Job, JobRequest, Verdict};
-use crate::server::store::{self, Kind, TaskFilter};
+use crate::server::store::{Kind, TaskFilter};
 
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 
@@ -61,18 +61,7 @@ pub fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {
     key.map(|key| Some(key.to_owned())).ok_or_else(|| Refusal::InvalidRequest.because(problem))
 }
 
-#[derive(IntoParams)]
-#[into_params(parameter_in = Query)]
-pub struct Filter {
-    /// Only jobs in this state.
-    state: Option<store::State>,
-    /// Only jobs on this checkpoint.
-    checkpoint_id: Option<String>,
-    /// Only jobs with exactly this name.
-    name: Option<String>,
-}
-
-impl Parameters for Filter {
+impl Parameters for TaskFilter {
     fn take(fields: &mut Fields) -> Result<Self> {
         Ok(Self {
             state: fields.take("state")?,
@@ -91,15 +80,13 @@ pub struct JobList {
 }
 
 /// List jobs, newest first.
-#[utoipa::path(get, path = "/jobs", tag = "jobs", params(Filter, Paging),
+#[utoipa::path(get, path = "/jobs", tag = "jobs", params(TaskFilter, Paging),
     responses((status = 200, description = "One page.", body = JobList)))]
 pub async fn list_jobs(
     Extension(service): App,
-    Query((filter, paging)): Query<(Filter, Paging)>,
+    Query((filter, paging)): Query<(TaskFilter, Paging)>,
 ) -> Result<Json<JobList>> {
-    let Filter { state, checkpoint_id, name } = filter;
-    let listed =
-        service.list_jobs(&TaskFilter { state, checkpoint_id, name }, &paging.page()).await?;
+    let listed = service.list_jobs(&filter, &paging.page()).await?;
     Ok(Json(JobList { next_cursor: listed.next_cursor(|job| &job.id), items: listed.items }))
 }
 

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 use utoipa::ToSchema;
 
@@ -15,6 +14,7 @@ use crate::engine::base::error::{Error as EngineError, invalid};
 use crate::engine::options::{CalibrationText, Effort, Fields};
 use crate::server::error::{Error, Refusal, Result, not_found};
 use crate::server::store::{Idempotency, Kind, NewTask, State, TaskRow, new_id};
+use crate::transfer::digests::sha256;
 use crate::transfer::publish::{check_distinct, labels};
 
 pub const MAX_BATCH_JOBS: usize = 32;
@@ -104,7 +104,7 @@ impl Service {
         self.claim_transfer((2 + jobs.len() as u64) * common.bytes()).await?;
         let (orders, labels) = read_orders(&common, jobs)?;
         let digests = Vec::from_iter(orders.iter().map(|order| inputs.digest(order)));
-        let digest = hex::encode(Sha256::digest(serde_json::to_string(&(&name, digests))?));
+        let digest = sha256(serde_json::to_string(&(&name, digests))?);
         let idempotency = idempotency_key.map(|key| Idempotency { key, digest });
         if let Some(id) = self.earlier(idempotency.as_ref()).await? {
             return Ok(id);

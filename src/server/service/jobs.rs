@@ -268,13 +268,8 @@ impl Service {
         let mut job = Job::from_row(row)?;
         if job.options["destination"].is_string() {
             job.warnings.extend(Publishing::deserialize(&job.options)?.warning(&job.files));
-            job.publications = self
-                .records
-                .publications(&job.id)
-                .await?
-                .into_iter()
-                .map(Publication::from)
-                .collect();
+            let rows = self.records.publications(&job.id).await?;
+            job.publications = rows.into_iter().map(Publication::from).collect();
         }
         Ok(job)
     }

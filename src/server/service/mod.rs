@@ -118,12 +118,7 @@ impl Service {
             )));
         }
         self.records.tenant.check_room(total)?;
-        self.check_space(more)
-    }
-
-    pub fn check_space(&self, needed: u64) -> Result<()> {
-        self.records.tenant.check_room(needed)?;
-        self.check_disk(needed)
+        self.check_disk(more)
     }
 
     pub fn check_disk(&self, needed: u64) -> Result<()> {

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
 use super::Upload;
 use super::upload::detached;
@@ -12,7 +11,7 @@ use crate::engine::base::error::{Result as EngineResult, invalid};
 use crate::engine::options::{Fields, FromField, Options};
 use crate::server::error::{Refusal, Result};
 use crate::server::store::{Handling, StoredFile};
-use crate::transfer::digests::{result_key, versioned_digest};
+use crate::transfer::digests::{result_key, sha256, versioned_digest};
 use crate::transfer::publish::Publishing;
 use crate::transfer::sources::hub_source;
 
@@ -135,7 +134,7 @@ impl<'a> Inputs<'a> {
             publishing.destination.as_ref().map(|_| json!(publishing)),
         ];
         let facts = Value::from_iter(facts.into_iter().chain(optional.into_iter().flatten()));
-        hex::encode(Sha256::digest(facts.to_string()))
+        sha256(facts.to_string())
     }
 }
 

@@ -6,7 +6,7 @@ use super::inputs::Located;
 use super::request::{Input, Inputs, Order, StoredRequest};
 use super::upload::attached;
 use super::{JobRequest, Service, Staging, cache_key, header_work, naming};
-use crate::engine::checkpoint::{Checkpoint, InputFile};
+use crate::engine::checkpoint::InputFile;
 use crate::engine::options::Options;
 use crate::engine::plan::{Hardware, Plan};
 use crate::server::admission::Work;
@@ -41,9 +41,7 @@ impl Service {
     ) -> Result<Plan> {
         let (mut settled, publishing) = (options.clone(), publishing.clone());
         let planning = self.compute(work, move || {
-            let mut checkpoint = Checkpoint::open_at(files, settled.state_key.as_deref())?;
-            checkpoint.ignored_files.extend(ignored);
-            publishing.plan(checkpoint, &mut settled, hardware).map(|plan| (plan, settled))
+            publishing.plan(files, ignored, &mut settled, hardware).map(|plan| (plan, settled))
         });
         let plan;
         (plan, *options) = planning.await?;

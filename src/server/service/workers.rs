@@ -61,26 +61,18 @@ impl Service {
     pub async fn workers(&self) -> Result<Vec<WorkerInfo>> {
         let rows = self.node.database.workers().await?.into_iter();
         rows.map(|row| {
-            let WorkerDescription {
-                host,
-                device,
-                description,
-                reason,
-                can_run,
-                engine_version,
-                ..
-            } = serde_json::from_str(&row.description)?;
+            let worker: WorkerDescription = serde_json::from_str(&row.description)?;
             let state = if row.task_id.is_some() { "busy" } else { "idle" }.to_owned();
             let job_id =
                 row.task_id.filter(|_| row.tenant.as_ref() == Some(&self.records.tenant.name));
             Ok(WorkerInfo {
                 id: row.id,
-                host,
-                device,
-                description,
-                reason,
-                can_run,
-                engine_version,
+                host: worker.host,
+                device: worker.device,
+                description: worker.description,
+                reason: worker.reason,
+                can_run: worker.can_run,
+                engine_version: worker.engine_version,
                 state,
                 job_id,
             })

@@ -46,6 +46,11 @@ fn pool(connections: u32, settings: &'static str) -> AnyPoolOptions {
 }
 
 impl Database {
+    fn new(readers: AnyPool, writer: AnyPool, is_postgres: bool) -> Self {
+        let tenants_writing = Arc::default();
+        Self { readers, writer, is_postgres, tracks_blobs: is_postgres, tenants_writing }
+    }
+
     pub async fn sqlite(file: &Path) -> anyhow::Result<Self> {
         let path = std::path::absolute(file)?;
         let path = percent_encode(path.as_os_str().as_encoded_bytes(), PATH_ESCAPES);
@@ -53,26 +58,14 @@ impl Database {
         let pool = |connections| pool(connections, SQLITE_SETTINGS).test_before_acquire(false);
         let writer = pool(1).connect(&url).await?;
         let readers = pool(CONNECTIONS).connect(&url).await?;
-        Ok(Self {
-            readers,
-            writer,
-            is_postgres: false,
-            tracks_blobs: false,
-            tenants_writing: Arc::default(),
-        })
+        Ok(Self::new(readers, writer, false))
     }
 
     pub async fn postgres(url: &str) -> anyhow::Result<Self> {
         let pool = || pool(CONNECTIONS, POSTGRES_SETTINGS).acquire_timeout(POSTGRES_PATIENCE);
         let writer = pool().connect(url).await.context("cannot connect to PostgreSQL")?;
         let readers = pool().connect_lazy(url)?;
-        Ok(Self {
-            readers,
-            writer,
-            is_postgres: true,
-            tracks_blobs: true,
-            tenants_writing: Arc::default(),
-        })
+        Ok(Self::new(readers, writer, true))
     }
 
     /// For a store that cannot simply be swept of partial files on start.

@@ -3,10 +3,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::pin::pin;
 use std::sync::{Arc, Mutex};
 
-use futures::TryStreamExt;
 use tokio::sync::Semaphore;
 
 use super::{BlobReader, Part, StoredFile};
@@ -118,12 +116,9 @@ impl Prefix {
     async fn extended(self, reader: &BlobReader, path: &str, part: &Part) -> io::Result<Self> {
         let Self { mut blobs, hash } = self;
         let alone = StoredFile::of_blob(path, part.blob.clone());
-        let (mut pieces, mut hash) =
-            (pin!(reader.stream(&alone, 0..part.blob.bytes)), Relay::hashing_on(hash));
-        while let Some(piece) = pieces.try_next().await? {
-            hash.push(piece).await?;
-        }
+        let hash =
+            Relay::hashing_on(hash).drain(reader.stream(&alone, 0..part.blob.bytes), Ok).await?;
         blobs.push(part.blob.name.clone());
-        Ok(Self { blobs, hash: hash.finish(Ok).await? })
+        Ok(Self { blobs, hash })
     }
 }

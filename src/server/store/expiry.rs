@@ -16,12 +16,6 @@ pub struct ExpiredTask {
     pub kind: Kind,
 }
 
-#[derive(FromRow)]
-pub struct ExpiredCheckpoint {
-    pub id: String,
-    pub tenant: String,
-}
-
 impl Database {
     /// A job stays for as long as its webhook or its publishing is still being tried, or a comparison needs it.
     pub async fn tasks_finished_before(&self, time: i64) -> Result<Vec<ExpiredTask>> {
@@ -33,19 +27,15 @@ impl Database {
         Ok(sqlx::query_as(query).bind(time).bind(BATCH).fetch_all(&self.readers).await?)
     }
 
-    /// Uploads in this state that no task holds.
+    /// Returns the id and the tenant of each upload in this state that no task holds.
     pub async fn uploads_unused_since(
         &self,
         state: &str,
         time: i64,
-    ) -> Result<Vec<ExpiredCheckpoint>> {
+    ) -> Result<Vec<(String, String)>> {
         let query = "SELECT id, tenant FROM checkpoints c WHERE pinned = 1 AND state = $1 AND used_at < $2 \
                      AND NOT EXISTS (SELECT 1 FROM task_checkpoints WHERE checkpoint_id = c.id) LIMIT $3";
-        Ok(sqlx::query_as(query)
-            .bind(state)
-            .bind(time)
-            .bind(BATCH)
-            .fetch_all(&self.readers)
-            .await?)
+        let query = sqlx::query_as(query).bind(state).bind(time).bind(BATCH);
+        Ok(query.fetch_all(&self.readers).await?)
     }
 }

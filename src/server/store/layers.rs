@@ -30,12 +30,8 @@ impl SavedLayer {
     ) -> Result<()> {
         let query = "INSERT INTO saved_layers (task_id, name, digest, blob, bytes, checksums) VALUES ($1, $2, $3, $4, $5, $6)";
         let query = sqlx::query(query).bind(task_id).bind(&self.name).bind(&self.digest);
-        query
-            .bind(&self.blob)
-            .bind(self.bytes)
-            .bind(&self.checksums)
-            .execute(transaction.sql())
-            .await?;
+        let query = query.bind(&self.blob).bind(self.bytes).bind(&self.checksums);
+        query.execute(transaction.sql()).await?;
         transaction.adopt([&self.blob]).await?;
         transaction.growth += self.bytes;
         Ok(())

@@ -44,13 +44,8 @@ pub(super) async fn insert(
 ) -> Result<()> {
     for (number, NewPublication { destination, place }) in (0i64..).zip(destinations) {
         let query = "INSERT INTO publications (task_id, number, destination, place, state) VALUES ($1, $2, $3, $4, 'pending')";
-        sqlx::query(query)
-            .bind(task_id)
-            .bind(number)
-            .bind(destination)
-            .bind(place)
-            .execute(transaction.sql())
-            .await?;
+        let query = sqlx::query(query).bind(task_id).bind(number).bind(destination).bind(place);
+        query.execute(transaction.sql()).await?;
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use futures::TryStreamExt;
 use sqlx::AnyExecutor;
+use utoipa::IntoParams;
 
 use super::records::Transaction;
 use super::{
@@ -65,10 +66,14 @@ pub struct Idempotency {
     pub digest: String,
 }
 
-#[derive(Default)]
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
 pub struct TaskFilter {
+    /// Only jobs in this state.
     pub state: Option<State>,
+    /// Only jobs on this checkpoint.
     pub checkpoint_id: Option<String>,
+    /// Only jobs with exactly this name.
     pub name: Option<String>,
 }
 
@@ -313,27 +318,18 @@ pub(super) async fn reuse_result(
     let query = sqlx::query_as(STORED_RESULT);
     let stored =
         query.bind(key).bind(transaction.tenant()).fetch_optional(transaction.sql()).await?;
-    let Some(TaskRow {
-        outcome,
-        output_checkpoint_id: Some(output),
-        report_blob,
-        report_bytes,
-        report_checksums,
-        device,
-        ..
-    }) = stored
-    else {
+    let Some(stored @ TaskRow { output_checkpoint_id: Some(output), .. }) = &stored else {
         return Ok(false);
     };
     let query = "UPDATE tasks SET state = 'succeeded', progress = 1, cached = 1, cache_key = $1, outcome = $2, \
                  output_checkpoint_id = $3, report_blob = $4, device = $5, report_bytes = $9, report_checksums = $10, \
                  started_at = COALESCE(started_at, $6), finished_at = $6 \
                  WHERE id = $7 AND attempt = $8 AND state IN ('queued', 'running')";
-    let query = sqlx::query(query).bind(key).bind(outcome).bind(&output).bind(report_blob);
-    let query = query.bind(device).bind(now()).bind(id).bind(attempt);
-    let query = query.bind(report_bytes).bind(report_checksums);
+    let query = sqlx::query(query).bind(key).bind(&stored.outcome).bind(output);
+    let query = query.bind(&stored.report_blob).bind(&stored.device).bind(now()).bind(id);
+    let query = query.bind(attempt).bind(stored.report_bytes).bind(&stored.report_checksums);
     if query.execute(transaction.sql()).await?.rows_affected() == 0 {
         return Ok(false);
     }
-    checkpoints::hold(transaction, id, &output).await.map(|()| true)
+    checkpoints::hold(transaction, id, output).await.map(|()| true)
 }

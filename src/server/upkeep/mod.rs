@@ -89,14 +89,12 @@ pub async fn run(node: Arc<Node>, config: RetentionConfig) {
         }
         anyhow::Ok(())
     };
+    let sweep = async || node.blobs.sweep().await;
     tokio::join!(
         expire,
         repeat(&node, beat, "look at leases", async || leases.expire(&node).await),
         repeat(&node, beat, "update the queue", reconcile),
         repeat(&node, beat, "remove abandoned blobs", async || node.blobs.remove_given_up().await),
-        repeat(&node, beat * BEATS_BETWEEN_SWEEPS, "sweep the store", async || node
-            .blobs
-            .sweep()
-            .await),
+        repeat(&node, beat * BEATS_BETWEEN_SWEEPS, "sweep the store", sweep),
     );
 }

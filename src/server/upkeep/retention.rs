@@ -27,10 +27,10 @@ pub async fn expire(node: &Arc<Node>, config: RetentionConfig) -> Result<()> {
 }
 
 async fn expire_uploads(node: &Arc<Node>, state: &str, time: i64) -> Result<()> {
-    for upload in node.database.uploads_unused_since(state, time).await? {
-        let service = Service::named(node, &upload.tenant).await?;
-        tracing::info!(checkpoint.id = upload.id, "deleting an expired {state} checkpoint");
-        unless_gone(service.expire_checkpoint(upload.id, time).await)?;
+    for (id, tenant) in node.database.uploads_unused_since(state, time).await? {
+        let service = Service::named(node, &tenant).await?;
+        tracing::info!(checkpoint.id = id, "deleting an expired {state} checkpoint");
+        unless_gone(service.expire_checkpoint(id, time).await)?;
     }
     Ok(())
 }

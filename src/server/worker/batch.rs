@@ -50,12 +50,8 @@ impl BatchFiles {
 impl LayerStore for BatchFiles {
     fn open(&self, name: &str) -> EngineResult<Option<Arc<dyn Source>>> {
         self.runtime.block_on(async {
-            let all = self
-                .service
-                .records
-                .saved_layers(&self.batch_id)
-                .await
-                .map_err(io::Error::other)?;
+            let all = self.service.records.saved_layers(&self.batch_id).await;
+            let all = all.map_err(io::Error::other)?;
             let found = all.iter().find(|file| file.name == self.full_name(name));
             let file = found.map(|file| StoredFile::of_blob(name, file.blob()));
             // Not the job's reader, since damage to what is shared costs only time.

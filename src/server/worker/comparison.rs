@@ -34,12 +34,8 @@ pub async fn run(attempt: &Attempt<'_>, devices: &Arc<Mutex<ChosenDevice>>) -> R
         };
         let (mut row, adapter_id) = match &row.job_id {
             Some(id) => {
-                let job = service
-                    .records
-                    .find_task(Kind::Job, id)
-                    .await?
-                    .map(Job::from_row)
-                    .transpose()?;
+                let stored = service.records.find_task(Kind::Job, id).await?;
+                let job = stored.map(Job::from_row).transpose()?;
                 let adapter_id = job.as_ref().and_then(|job| job.adapter_id.clone());
                 (of_job(row, job), adapter_id)
             }

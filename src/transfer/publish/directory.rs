@@ -3,10 +3,8 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::pin::pin;
 use std::sync::Arc;
 
-use futures::TryStreamExt;
 use tempfile::TempPath;
 use tokio::task::spawn_blocking;
 
@@ -150,12 +148,8 @@ impl Folder for Directory {
         let place = self.path.join(&file.path);
         let wanted = place.clone();
         let (created, staged) = self.blocking(move |directory| directory.begin(&wanted)).await?;
-        let mut writer = Relay::new(created, DiskFile::append);
-        let mut pieces = pin!(file.stream(0..file.bytes()));
-        while let Some(piece) = pieces.try_next().await? {
-            writer.push(piece).await?;
-        }
-        writer.finish(DiskFile::finish).await?;
+        let writer = Relay::new(created, DiskFile::append);
+        writer.drain(file.stream(0..file.bytes()), DiskFile::finish).await?;
         Ok(Staged { file: staged, place })
     }
 

@@ -2,6 +2,8 @@
 
 use serde_norway::{Mapping, Value};
 
+use crate::transfer::sources::is_id_part;
+
 /// The parser's time grows with the square of the nesting, so brackets have a limit too.
 const MAX_BYTES: usize = 1 << 20;
 const MAX_BRACKETS: usize = 10_000;
@@ -11,11 +13,7 @@ pub struct Metadata(Mapping);
 
 /// The Hub refuses a card that names a model or a data set in any other way, as by a local path.
 fn is_id(value: &Value) -> bool {
-    let is_name = |name: &str| {
-        name.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    value.as_str().is_some_and(|id| id.splitn(2, '/').all(is_name))
+    value.as_str().is_some_and(|id| id.splitn(2, '/').all(is_id_part))
 }
 
 /// huggingface_hub reads YAML 1.1, in which the language `no` is false unless it is quoted. The writer

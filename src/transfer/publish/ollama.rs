@@ -3,12 +3,12 @@
 use reqwest::{Method, RequestBuilder, StatusCode, Url};
 use serde::Deserialize;
 use serde_json::json;
-use sha2::{Digest, Sha256};
 
 use super::{Address, Attempt, Footprint, Package, PackagedFile, Setback};
 use crate::engine::base::text;
 use crate::engine::targets::gguf::Modelfile;
 use crate::transfer::clients::Client;
+use crate::transfer::digests::sha256;
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 
@@ -35,11 +35,7 @@ impl Model {
 
     /// The server's URL may hold a password, so it is hashed.
     pub fn key(&self) -> String {
-        format!(
-            "{} at {}",
-            self.name.to_lowercase(),
-            hex::encode(Sha256::digest(self.ollama.base.as_str()))
-        )
+        format!("{} at {}", self.name.to_lowercase(), sha256(self.ollama.base.as_str()))
     }
 
     fn api(&self, method: Method, route: &str) -> RequestBuilder {

@@ -7,7 +7,7 @@ use super::{Address, is_hub_id};
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::names::excerpt;
-use crate::engine::checkpoint::{Checkpoint, is_projector};
+use crate::engine::checkpoint::{Checkpoint, InputFile, is_projector};
 use crate::engine::options::{Fields, Format, Options, Runtime, Scheme};
 use crate::engine::plan::{Hardware, Plan};
 use crate::transfer::digests::FileInfo;
@@ -85,14 +85,17 @@ impl Publishing {
         Ok(Self { destination: (!list.is_empty()).then_some(list), ..self })
     }
 
-    /// Plans a job. If a file would be too large for the Hub, this sets `max_shard_bytes`, except for
-    /// Ollama, which is not known to load a split file.
+    /// Plans a job on the files, beside which their source has the `ignored` ones. If a file would be too
+    /// large for the Hub, this sets `max_shard_bytes`, except for Ollama, which may not load a split file.
     pub fn plan(
         &self,
-        checkpoint: Checkpoint,
+        files: Vec<InputFile>,
+        ignored: Vec<String>,
         options: &mut Options,
         hardware: Hardware,
     ) -> Result<Plan> {
+        let mut checkpoint = Checkpoint::open_at(files, options.state_key.as_deref())?;
+        checkpoint.ignored_files.extend(ignored);
         let may_split = self.goes_to_hub()?
             && !self.goes_to_ollama()?
             && options.runtime != Some(Runtime::Ollama)

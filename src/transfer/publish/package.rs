@@ -2,18 +2,17 @@
 
 use std::io;
 use std::ops::Range;
-use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use futures::{Stream, StreamExt, stream};
 use reqwest::RequestBuilder;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::checkpoint::CONFIG;
-use crate::engine::io::{FileHash, Source, SourceExt};
+use crate::engine::io::{Source, SourceExt};
 use crate::transfer::clients::with_body;
-use crate::transfer::digests::FileInfo;
+use crate::transfer::digests::{FileInfo, sha256};
 use crate::transfer::relay::Relay;
 
 pub const README: &str = "README.md";
@@ -58,9 +57,7 @@ pub fn turn(path: &str) -> u8 {
 
 impl PackagedFile {
     pub(super) fn of_bytes(path: &str, bytes: Vec<u8>) -> Self {
-        let mut hash = FileHash::default();
-        hash.update(&bytes);
-        Self { path: path.to_owned(), sha256: hash.into_hex(), source: Arc::new(bytes) }
+        Self { path: path.to_owned(), sha256: sha256(&bytes), source: Arc::new(bytes) }
     }
 
     /// A file that is already at a place.
@@ -98,11 +95,7 @@ impl PackagedFile {
 pub async fn sha256_of<E: From<io::Error>>(
     pieces: impl Stream<Item = Result<Bytes, E>>,
 ) -> Result<String, E> {
-    let (mut pieces, mut hash) = (pin!(pieces), Relay::hashing());
-    while let Some(piece) = pieces.try_next().await? {
-        hash.push(piece).await?;
-    }
-    Ok(hash.finish(|hash| Ok(hash.into_hex())).await?)
+    Relay::hashing().drain(pieces, |hash| Ok(hash.into_hex())).await
 }
 
 impl Package {

@@ -9,7 +9,9 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::Context;
 use futures::FutureExt;
 
-use super::{Fetch, ListedFile, MAX_LISTED_FILES, NO_ROOT, OWN_STORAGE, not_allowed, unavailable};
+use super::{
+    CHANGED, Fetch, ListedFile, MAX_LISTED_FILES, NO_ROOT, OWN_STORAGE, not_allowed, unavailable,
+};
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::{is_read_by_loaders, is_weights_or_index};
 use crate::transfer::error::Result;
@@ -128,14 +130,10 @@ impl Directories {
         Box::new(move |range| {
             let read = || -> std::result::Result<_, Box<dyn std::error::Error>> {
                 let file = File::open(directories.resolve(&location)?)?;
-                let mut bytes = vec![
-                    0;
-                    if file.metadata()?.size() == size {
-                        (range.end - range.start) as usize
-                    } else {
-                        0
-                    }
-                ];
+                if file.metadata()?.size() != size {
+                    return Err(CHANGED.into());
+                }
+                let mut bytes = vec![0; (range.end - range.start) as usize];
                 file.read_exact_at(&mut bytes, range.start)?;
                 Ok(bytes.into())
             };

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
 pub use allowed::AllowedSources;
-pub use spelling::hub_source;
+pub use spelling::{hub_source, is_id_part};
 
 use super::clients::HubClient;
 use super::config::SourceConfig;
@@ -37,6 +37,7 @@ const MAX_LISTED_FILES: usize = 10_000;
 /// How often a read that waits, as for a rate limit, looks whether it is still wanted.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
+const CHANGED: &str = "it has changed since it was listed";
 const NO_ROOT: &str = "it is under no --source-root that you may use";
 const OWN_STORAGE: &str = "it overlaps the place where the server keeps its own data";
 
@@ -250,7 +251,7 @@ impl Source for Fetched {
                 buffer.copy_from_slice(&bytes);
                 return Ok(());
             }
-            Ok(_) => "it has changed since it was listed".to_owned(),
+            Ok(_) => CHANGED.to_owned(),
             Err(problem) => problem,
         };
         Err(io::Error::other(unavailable(format!(

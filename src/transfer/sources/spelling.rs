@@ -5,6 +5,11 @@ use crate::engine::checkpoint::is_weights_or_index;
 const HOSTS: [&str; 3] = ["huggingface.co/", "www.huggingface.co/", "hf.co/"];
 const ARCHIVES: [&str; 4] = [".tar", ".tgz", ".gz", ".zip"];
 
+pub fn is_id_part(part: &str) -> bool {
+    part.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
 /// `hf://org/name@revision` for `org/name`, and for the address of a model's page.
 pub fn hub_source(name: &str) -> Option<String> {
     let address = name.trim_start_matches("https://").trim_start_matches("http://");
@@ -17,13 +22,9 @@ pub fn hub_source(name: &str) -> Option<String> {
         };
     }
     let id = name.split('@').next().unwrap_or(name);
-    let is_part = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
     let is_file = is_weights_or_index(id) || ARCHIVES.iter().any(|ending| id.ends_with(ending));
     let (org, model) = id.split_once('/')?;
-    (is_part(org) && is_part(model) && !is_file).then(|| format!("hf://{name}"))
+    (is_id_part(org) && is_id_part(model) && !is_file).then(|| format!("hf://{name}"))
 }
 
 #[cfg(test)]

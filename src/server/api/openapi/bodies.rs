@@ -1,15 +1,15 @@
 //! The shapes of request bodies, which handlers read field by field.
+#![expect(dead_code, reason = "only their schemas are used")]
 
 use utoipa::ToSchema;
 
 /// The bytes of a file.
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary)]
-pub struct Binary(#[expect(dead_code, reason = "only its schema is used")] Vec<u8>);
+pub struct Binary(Vec<u8>);
 
 /// A checkpoint's files.
 #[derive(ToSchema)]
-#[expect(dead_code, reason = "only its schema is used")]
 pub struct CheckpointForm {
     /// Each file's name is its path in the checkpoint.
     #[schema(inline)]
@@ -20,7 +20,6 @@ pub struct CheckpointForm {
 
 /// A checkpoint's files, and a job's options.
 #[derive(ToSchema)]
-#[expect(dead_code, reason = "only its schema is used")]
 pub struct JobForm {
     /// An importance matrix from llama.cpp, in either form, for GGUF's schemes.
     #[schema(format = Binary, nullable = false)]
@@ -41,7 +40,6 @@ pub struct JobForm {
 
 /// A checkpoint's files or their headers, and a job's options.
 #[derive(ToSchema)]
-#[expect(dead_code, reason = "only its schema is used")]
 pub struct PlanForm {
     /// Each file's name is its path in the checkpoint.
     #[schema(inline)]
@@ -61,7 +59,6 @@ pub struct PlanForm {
 /// An empty checkpoint to open.
 #[derive(ToSchema)]
 #[schema(as = CheckpointRequest, examples(json!({"name": "support-bot"})))]
-#[expect(dead_code, reason = "only its schema is used")]
 pub struct CheckpointJson {
     /// A label of up to 256 characters.
     name: Option<String>,
@@ -74,7 +71,6 @@ pub struct CheckpointJson {
     json!({"source": "hf://org/name@main", "scheme": "int4", "format": "compressed-tensors",
         "rules": [{"match": "*.layers.0.*", "scheme": "int8"}]}),
 ))]
-#[expect(dead_code, reason = "only its schema is used")]
 pub struct JobJson {
     /// An upload, or another job's `output_checkpoint_id`.
     checkpoint_id: Option<String>,
@@ -92,7 +88,6 @@ pub struct JobJson {
 #[derive(ToSchema)]
 #[schema(as = BatchRequest, examples(json!({"checkpoint_id": "019b5a4e-7c1d-7e32-9f6a-3d2c8b1e4a70",
     "jobs": [{"scheme": "int8"}, {"scheme": "int4"}]})))]
-#[expect(dead_code, reason = "only its schema is used")]
 pub struct BatchJson {
     #[schema(min_items = 1, max_items = 32)]
     jobs: Vec<BatchJob>,
@@ -100,7 +95,6 @@ pub struct BatchJson {
 
 /// The options of one job of a batch.
 #[derive(ToSchema)]
-#[expect(dead_code, reason = "only its schema is used")]
 pub struct BatchJob {
     /// A label of up to 256 characters. By default, the batch's and the scheme.
     name: Option<String>,
@@ -108,7 +102,6 @@ pub struct BatchJob {
 
 /// A checkpoint's files, the options for all jobs, and those of each.
 #[derive(ToSchema)]
-#[expect(dead_code, reason = "only its schema is used")]
 pub struct BatchForm {
     /// JSON text of a list of 1 to 32 `BatchJob`.
     #[schema(example = r#"[{"scheme": "q8_0"}, {"scheme": "q4_k_m"}]"#)]

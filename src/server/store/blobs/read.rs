@@ -5,13 +5,12 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
-use futures::{FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, TryFutureExt, stream};
 use object_store::{GetResult, ObjectStoreExt};
 use serde::de::IgnoredAny;
 use tokio::runtime::Handle;
@@ -231,18 +230,14 @@ impl BlobReader {
     pub async fn verify(&self, path: &str, part: &Part) -> io::Result<Checksums> {
         let unchecked = Self { check: |_, _, _| Ok(()), ..self.clone() };
         let file = StoredFile::of_blob(path, part.blob.clone());
-        let mut pieces = pin!(unchecked.stream(&file, 0..part.blob.bytes));
-        let mut sums = Relay::new(<(FileHash, Checksummer)>::default(), |sums, pieces| {
+        let sums = Relay::new(<(FileHash, Checksummer)>::default(), |sums, pieces| {
             for piece in pieces {
                 sums.0.update(piece);
                 sums.1.update(piece);
             }
             Ok(())
         });
-        while let Some(piece) = pieces.try_next().await? {
-            sums.push(piece).await?;
-        }
-        let (hash, checksummer) = sums.finish(Ok).await?;
+        let (hash, checksummer) = sums.drain(unchecked.stream(&file, 0..file.bytes()), Ok).await?;
         if hash.into_hex() != part.sha256 {
             return Err(self.judge(path, &part.blob.name, ErrorKind::InvalidData.into()).await);
         }

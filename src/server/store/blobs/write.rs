@@ -182,22 +182,15 @@ impl BucketWriter {
 
     async fn finish(mut self) -> io::Result<()> {
         let Some(id) = self.multipart.clone() else {
-            return self
-                .bucket
-                .put(&self.key, self.buffer.into())
-                .await
-                .map(drop)
-                .map_err(unavailable);
+            let stored = self.bucket.put(&self.key, self.buffer.into()).await;
+            return stored.map(drop).map_err(unavailable);
         };
         if !self.buffer.is_empty() {
             self.send_part().await?;
         }
         self.wait_until_sending(0).await?;
-        self.bucket
-            .complete_multipart(&self.key, &id, self.sent)
-            .await
-            .map(drop)
-            .map_err(unavailable)
+        let completed = self.bucket.complete_multipart(&self.key, &id, self.sent).await;
+        completed.map(drop).map_err(unavailable)
     }
 }
 
