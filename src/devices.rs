@@ -19,7 +19,7 @@ pub enum DeviceChoice {
 
 pub struct Devices {
     pub opened: Vec<Device>,
-    /// Present if `auto` fell back to the CPU: why it did.
+    /// If `auto` fell back to the CPU, this says why.
     pub fallback_reason: Option<String>,
 }
 

@@ -20,7 +20,7 @@ pub fn stays_within(path: &str) -> bool {
     Path::new(path).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
-/// The folder of what is cached of hf://org/name@revision, which may be some of its files only.
+/// Returns the cached folder of hf://org/name@revision, which may hold only some of its files.
 pub fn snapshot(source: &str) -> Option<PathBuf> {
     let name = source.split_once("://")?.1.trim_end_matches('/');
     let (repository, revision) = name.split_once('@').unwrap_or((name, "main"));

@@ -27,14 +27,13 @@ use crate::transfer::sources::{Listing, Sources, hub_source};
 
 #[derive(Clone)]
 pub struct Input {
-    /// As the user gave it.
     name: String,
     pub files: Vec<InputFile>,
-    /// Those of its files that are not among `files`, since no job would read them.
+    /// The model has these files too, but no job would read them.
     pub ignored: Vec<String>,
-    /// Where its files are, or were fetched from.
+    /// The files are in these places, or were fetched from them.
     pub sites: Vec<Site>,
-    /// What was fetched or unpacked, which lasts as long as this does.
+    /// These folders hold what was fetched or unpacked, and are removed with the input.
     copies: Vec<Arc<TempDir>>,
 }
 
@@ -42,19 +41,19 @@ pub fn is_on_hub(name: &str) -> bool {
     name.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("hf://"))
 }
 
-/// A model's argument. What is no path here may be its id or its page's address on the Hub.
+/// Parses a model's argument. A name that is not a local path may be an id or a page's address on the Hub.
 pub fn named(given: &str) -> Result<String, Infallible> {
     let is_local = given.split('/').next().is_some_and(|first| Path::new(first).exists());
     Ok(hub_source(given).filter(|_| !is_local).unwrap_or_else(|| given.to_owned()))
 }
 
-/// The last part of a model's name.
+/// Returns the last part of a model's name.
 pub fn label(name: &str) -> String {
     let path = std::path::absolute(name).unwrap_or_else(|_| name.into());
     path.file_name().map_or(name.into(), |last| last.to_string_lossy()).chars().take(200).collect()
 }
 
-/// With `..` resolved, but not a link to a file, since the link's name may be the meaningful one.
+/// Resolves `..` and links to folders. A link to a file stays, since its name may be the meaningful one.
 fn absolute(path: &Path) -> std::io::Result<PathBuf> {
     let (real, path) = (path.canonicalize()?, std::path::absolute(path)?);
     match path.parent().zip(path.file_name()).filter(|_| real.is_file()) {
@@ -63,11 +62,10 @@ fn absolute(path: &Path) -> std::io::Result<PathBuf> {
     }
 }
 
-/// The files that a name stands for.
 struct Listed {
     listing: Listing,
     files: Vec<InputFile>,
-    /// Where those are on the Hub that are not on this machine.
+    /// These locations on the Hub are not in the local cache.
     remote: BTreeSet<String>,
 }
 
@@ -165,7 +163,7 @@ impl Input {
         self
     }
 
-    /// Under their own paths.
+    /// Returns the adapter's files without the prefix that sets them apart from the model's.
     pub fn adapter_files(&self) -> Vec<InputFile> {
         let own = |file: &InputFile| {
             Some(InputFile { path: file.path.strip_prefix(ADAPTER_FOLDER)?.into(), ..file.clone() })

@@ -14,7 +14,7 @@ const BETWEEN_LINES: Duration = Duration::from_secs(15);
 pub struct Meter {
     bar: ProgressBar,
     began: Instant,
-    /// What the latest line named, and when it was written.
+    /// This holds the stage that the latest line named, and when that line was written.
     latest: Option<(String, Instant)>,
 }
 
@@ -32,7 +32,7 @@ pub fn activity(stage: Stage) -> &'static str {
     }
 }
 
-/// No more exactly than an estimate deserves.
+/// Rounds coarsely, since the duration is an estimate.
 pub fn duration(seconds: f64) -> String {
     match seconds {
         ..120.0 => format!("{:.0} s", seconds.ceil()),

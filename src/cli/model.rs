@@ -44,7 +44,8 @@ impl Model {
         Ok(base.with_adapter(input))
     }
 
-    /// A trainer names a folder as it was given, so from where it ran. That is here, or above the adapter.
+    /// Finds a base model on this machine. A trainer records its path relative to where it ran, which is
+    /// the current folder or one above the adapter.
     pub fn local_base(&self, base: &str) -> Option<String> {
         let adapter = Path::new(&self.model).canonicalize().ok()?;
         let path = base.strip_prefix("hf://").unwrap_or(base);

@@ -18,7 +18,7 @@ use crate::transfer::texts::{MAX_TEXT_FILE_BYTES, Purpose};
 
 const RULE: &str = "rule";
 
-/// One for each scheme that `--scheme` lists.
+/// There is one set of options for each scheme that `--scheme` lists.
 pub struct JobOptions(pub Vec<Options>);
 
 /// Takes any text, since the server's parser explains mistakes better, but offers its names.
@@ -42,7 +42,7 @@ impl TypedValueParser for Suggest {
     }
 }
 
-/// Each property's schema. What a reference points at fills in what the property leaves out.
+/// Returns each property's schema, completed from the schema that it refers to.
 fn properties<T: ToSchema>() -> Map<String, Value> {
     let mut named = Vec::new();
     T::schemas(&mut named);

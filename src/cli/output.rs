@@ -15,7 +15,8 @@ use crate::transfer::paths;
 
 const FILE_EXTENSIONS: [&str; 3] = ["safetensors", "bpk", "gguf"];
 const PARTIAL: &str = ".quantd-partial-";
-/// A file within that folder, since NFS shares only the locks of files that are open for writing.
+/// The lock is on a file within that folder, since NFS shares only the locks of files that are open for
+/// writing.
 const LOCK: &str = "lock";
 
 pub struct Output {
@@ -25,7 +26,7 @@ pub struct Output {
     partial: TempDir,
 }
 
-/// The folder in which the result is put together.
+/// The result is put together in this folder.
 #[derive(Clone)]
 pub struct Draft(PathBuf);
 
@@ -62,7 +63,7 @@ fn clear_leftovers(folder: &Path) -> io::Result<bool> {
 }
 
 impl Output {
-    /// The place for one of several results: `out/q8_0` for `out`, and `a-q8_0.gguf` for `a.gguf`.
+    /// Returns the path for one of several results: `out/q8_0` for `out`, and `a-q8_0.gguf` for `a.gguf`.
     pub fn labelled(place: &Path, label: &str) -> PathBuf {
         if !names_a_file(place) {
             return place.join(label);
@@ -115,7 +116,7 @@ impl Output {
         names_a_file(&self.place)
     }
 
-    /// Where the projector goes that belongs to a single file: `gemma-mmproj.gguf`, for `gemma.gguf`.
+    /// Returns the path for the projector of a single file: `gemma-mmproj.gguf` for `gemma.gguf`.
     fn beside(&self, projector: &Path) -> PathBuf {
         let mut name = self.place.file_stem().unwrap_or_default().to_owned();
         name.extend(["-".as_ref(), projector.file_name().unwrap_or_default()]);

@@ -18,7 +18,7 @@ use crate::engine::options::Options;
 use crate::transfer::digests::result_key;
 use crate::transfer::fetch::IncomingFile;
 
-/// Its name is a digest of all that the result depends on, so no other job takes it for its own.
+/// The folder's name is a digest of all that the result depends on, so no other job resumes from it.
 pub struct LayerFolder(PathBuf);
 
 impl LayerFolder {

@@ -27,7 +27,8 @@ pub fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
     print(&serde_json::to_string_pretty(value)?)
 }
 
-/// A line on standard error. It may quote names from a file, which must not drive the terminal.
+/// Writes a line to standard error. The line may quote names from a file, so control characters are
+/// escaped.
 pub fn note(text: &str) {
     _ = writeln!(io::stderr(), "{}", Style::Text.escape(text));
 }
@@ -45,7 +46,7 @@ pub fn percent_bar(activity: &'static str) -> ProgressBar {
     styled(activity, 100, "{msg:<11} {wide_bar} {percent:>3}%  {elapsed:>3} so far")
 }
 
-/// Its prefix names the stage, and its message says how the job stands.
+/// The bar's prefix names the stage, and its message gives the progress.
 pub fn job_bar() -> ProgressBar {
     styled("", 100, "{prefix} {wide_bar} {msg}")
 }

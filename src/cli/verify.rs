@@ -33,7 +33,8 @@ pub async fn run(config: StorageConfig) -> anyhow::Result<()> {
     terminal::print(&format!("all {checked_bytes} stored bytes are whole"))
 }
 
-/// Whether the bytes that `reader` has read are whole. Those that were deleted meanwhile count as such.
+/// Returns whether the bytes that `reader` has read are whole. A blob that was deleted meanwhile counts as
+/// whole.
 fn is_whole(reader: &BlobReader, outcome: std::io::Result<()>) -> Result<bool> {
     match outcome {
         _ if reader.check_undamaged().is_err() => Ok(false),

@@ -18,11 +18,12 @@ use crate::engine::base::lock;
 
 /// Memory is counted in these. A request's first one comes with its connection.
 const UNIT_BYTES: u64 = 64 << 10;
-/// What an open connection may buffer.
+/// An open connection may buffer this much.
 pub const CONNECTION_BYTES: u64 = 128 << 10;
 const MAX_CONNECTIONS: u64 = 10_000;
 const PATIENCE: Duration = Duration::from_secs(10);
-/// A request waits a second longer for each so many bytes that it would have to send again.
+/// A request waits one more second for each time that it has uploaded this much, since it would have to
+/// send it again.
 const BYTES_PER_SECOND_WAITED: u64 = 8 << 20;
 
 /// Work that takes a thread. Each kind has turns of its own, so that a slow one holds up no other.
@@ -33,11 +34,11 @@ pub enum Work {
     /// These may wait minutes for a rate limit.
     HubHeaders,
     Report,
-    /// Unpacking, hashing or fetching, which read much and keep nothing.
+    /// Unpacking, hashing and fetching read much and keep nothing.
     WholeFiles,
 }
 
-/// The turns for each kind of work, in the same order.
+/// Each kind of work may use this many threads, in the order of the variants.
 const TURNS: [u64; 5] = [4, 4, 4, 2, 16];
 
 /// First come, first served, but no tenant gets more than three quarters.
@@ -58,7 +59,7 @@ impl Pool {
         Self { all, share, tenants: Mutex::default() }
     }
 
-    /// For more than a share, this waits forever.
+    /// Waits forever if `count` exceeds a tenant's share.
     async fn take(&self, tenant: &str, count: u64) -> Held {
         let Some(count) = u32::try_from(count).ok().filter(|&count| count <= self.share) else {
             return std::future::pending().await;
@@ -75,7 +76,7 @@ pub struct Admission {
     parsing: Pool,
     overdraft: Pool,
     turns: [Pool; 5],
-    /// More wait to be accepted.
+    /// Further connections wait to be accepted.
     pub max_connections: usize,
 }
 
@@ -92,11 +93,10 @@ impl Admission {
     }
 }
 
-/// What one request holds of the pools, until it is released or dropped.
+/// A ticket holds one request's claims on the pools, until they are released or it is dropped.
 pub struct Ticket {
     admission: Arc<Admission>,
     tenant: String,
-    /// Whether it waits for as long as it takes, and is never refused.
     is_patient: bool,
     transfer: Mutex<Claims>,
     parsing: Mutex<Claims>,
@@ -127,7 +127,7 @@ impl Ticket {
         Self { admission, tenant, is_patient: false, transfer, parsing, received_bytes }
     }
 
-    /// For work that the service has accepted already, and that no client can send again.
+    /// Makes the ticket wait as long as it takes. This suits accepted work, which no client can send again.
     pub fn patient(self) -> Self {
         Self { is_patient: true, ..self }
     }

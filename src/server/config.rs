@@ -9,7 +9,7 @@ use crate::devices::DeviceChoice;
 use crate::transfer::config::{DestinationConfig, SourceConfig};
 use crate::transfer::site::{Site, real_path};
 
-/// The largest quota that every JSON reader holds exactly.
+/// This is the largest integer that every JSON reader holds exactly.
 pub const MAX_QUOTA: i64 = (1 << 53) - 1;
 const MIN_MEMORY_BYTES: u64 = 16 << 20;
 const MAX_DURATION: Duration = Duration::from_secs(36_500 * 86_400);
@@ -52,7 +52,7 @@ pub struct DatabaseConfig {
 }
 
 impl DatabaseConfig {
-    /// For a command that would otherwise start a new database in a mistyped place.
+    /// Keeps a command from starting a new database in a mistyped place.
     pub fn require_existing(&self) -> anyhow::Result<()> {
         anyhow::ensure!(
             self.database_url.is_some() || self.data_dir.join("quantd.db").exists(),
@@ -85,7 +85,6 @@ impl StorageConfig {
     }
 }
 
-/// What a server and a worker both take.
 #[derive(Args)]
 pub struct NodeConfig {
     #[command(flatten)]

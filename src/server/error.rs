@@ -28,7 +28,7 @@ pub enum Error {
 }
 
 named_enum! {
-    /// Why a request is turned down. Each name is a stable error `code`.
+    /// Each reason to turn a request down has a stable error `code` as its name.
     pub enum Refusal {
         InvalidRequest = "invalid_request",
         RequestTimeout = "request_timeout",
@@ -113,7 +113,7 @@ pub struct Failure {
 }
 
 impl Error {
-    /// What the user is told. The cause of an internal error is for the log alone.
+    /// Returns what the user is told. The cause of an internal error is for the log alone.
     pub fn failure(&self) -> Failure {
         let (code, detail) = match self {
             Self::Refused { refusal, message } => (refusal.to_string(), message.clone()),
@@ -142,9 +142,10 @@ impl Error {
         Failure { code, detail }
     }
 
-    /// Whether the same work may well succeed later.
+    /// Returns whether the same work may succeed later.
     pub fn is_unavailable(&self) -> bool {
-        // PostgreSQL's classes: connection, transaction state, rollback, resources, operator.
+        // These are PostgreSQL's error classes for connections, transaction state, rollback, resources and
+        // operators.
         const PASSING: [&str; 5] = ["08", "25", "40", "53", "57"];
         match self {
             Self::Database(sqlx::Error::Database(error)) => error.code().is_some_and(|code| {

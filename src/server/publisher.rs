@@ -16,11 +16,13 @@ use super::service::{Job, Service};
 use super::store::{CANCELLED, Kind, PublicationRow, PublicationState, now};
 use crate::transfer::publish::{Address, Attempt, Footprint, Setback};
 
-/// The seconds after each failed attempt. They add up to about three quarters of an hour.
+/// The next attempt comes this long after each failed one. The pauses add up to about three quarters of an
+/// hour.
 const RETRY_SECONDS: [u64; 7] = [1, 5, 15, 60, 180, 600, 1800];
-/// For each tenant and kind of destination, so that a server that hangs holds up only what is sent to it.
+/// This limit is for each tenant and kind of destination, so a server that hangs holds up only what is sent
+/// to it.
 const IN_FLIGHT: usize = 4;
-/// More than can be started, since those that are only to be skipped need not wait for a turn.
+/// More rows are read than can be started, since a publication that is only to be skipped needs no slot.
 const LOOKED_AT: usize = 64;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 

@@ -135,7 +135,7 @@ impl JetStream {
         }
     }
 
-    /// Whether the stream holds messages that no consumer counts, as a crash of NATS can leave.
+    /// Returns whether the stream holds messages that no consumer counts, which a crash of NATS can cause.
     async fn has_lost_track(stream: &Stream) -> anyhow::Result<bool> {
         let contents = |info: &stream::Info| (info.state.messages, info.state.last_sequence);
         let before = contents(stream.cached_info());
@@ -172,7 +172,8 @@ impl JetStream {
         missing.retain(|task| !stale.remove(&self.subject(task)));
         self.publish(&missing).await;
         for subject in stale {
-            // Not a purge, after which NATS 2.9 skips the other messages too.
+            // After a purge, the consumers of NATS 2.9 skip the other messages too, so each message is
+            // deleted by itself.
             if let Ok(message) = stream.get_last_raw_message_by_subject(&subject).await {
                 _ = stream.delete_message(message.sequence).await;
             }

@@ -26,7 +26,7 @@ pub fn new_webhook_secret() -> std::io::Result<String> {
     Ok(format!("{WEBHOOK_PREFIX}{}", STANDARD.encode(random_bytes()?)))
 }
 
-/// The `webhook-signature` header of Standard Webhooks.
+/// Returns the `webhook-signature` header of Standard Webhooks.
 pub fn sign_webhook(secret: &str, id: &str, timestamp: i64, body: &str) -> anyhow::Result<String> {
     let key = STANDARD.decode(secret.trim_start_matches(WEBHOOK_PREFIX))?;
     let mac =

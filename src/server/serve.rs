@@ -14,7 +14,7 @@ use super::node::{Node, Shape};
 use super::worker::{self, ChosenDevice, Worker};
 use super::{api, listen, publisher, upkeep, webhooks};
 
-/// How long stopped work may take to hand itself back, in case the database does not answer.
+/// Stopped work may take this long to requeue itself, in case the database does not answer.
 const STOP_TIMEOUT: Duration = Duration::from_secs(4);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -76,7 +76,7 @@ pub async fn work(config: WorkerConfig) -> anyhow::Result<()> {
     if let Some(address) = &config.listen {
         let (listener, router) = (bind(address).await?, api::probes(node.clone()));
         tracing::info!("listening on http://{}; for probes and metrics", listener.local_addr()?);
-        // It has to answer while jobs drain, or the process would be taken for dead.
+        // The probes have to answer while jobs drain, or the process would be taken for dead.
         let (connections, stop) = (node.admission.max_connections, node.stopping.clone());
         tokio::spawn(listen::accept(listener, router, PROBE_TIMEOUT, connections, stop));
     }

@@ -9,7 +9,7 @@ use crate::server::error::{Refusal, Result};
 
 const MAX_URL_BYTES: usize = 2048;
 
-/// Each host with its port. With none, that is the default of the URL's scheme.
+/// A host without a port is allowed on the default port of the URL's scheme.
 pub struct AllowedHosts(Vec<(String, Option<u16>)>);
 
 impl AllowedHosts {

@@ -16,7 +16,7 @@ use super::store::{TaskRow, WebhookState, now};
 use crate::transfer::clients::{NoMetadata, retry_after};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
-/// The seconds after each failed try. They add up to a little over a day.
+/// The next try comes this long after each failed one. The pauses add up to a little over a day.
 const RETRY_SECONDS: [u64; 10] = [1, 5, 30, 120, 600, 1800, 7200, 18_000, 28_800, 36_000];
 /// The longest `Retry-After` that is heeded, and how long a replaced secret still signs.
 const DAY: Duration = Duration::from_secs(86_400);
@@ -97,7 +97,7 @@ impl Sender {
         let url = self.node.webhook_hosts.check(row.webhook_url.as_deref().unwrap_or_default())?;
         let (job, secrets) =
             self.look_up(row).await.map_err(|error| anyhow!(error.failure().detail))?;
-        // Without the state of its own delivery, every try has the same body.
+        // The state of the delivery is left out, so that every try has the same body.
         let job = Job { webhook: None, ..job };
         let event = json!({"type": format!("job.{}", job.state), "timestamp": job.finished_at, "data": job});
         let (id, timestamp, body) = (format!("msg_{}", job.id), now() / 1000, event.to_string());
@@ -117,7 +117,7 @@ impl Sender {
         })
     }
 
-    /// The job, and the secrets that sign for its tenant.
+    /// Returns the job, and the secrets that sign for its tenant.
     async fn look_up(&self, row: TaskRow) -> Result<(Job, Vec<String>)> {
         let service = Service::named(&self.node, &row.tenant).await?;
         let current = service.webhook_secret(false).await?;

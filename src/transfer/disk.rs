@@ -14,11 +14,11 @@ use crate::engine::io::FileHash;
 
 /// The disk is set to work on so many bytes while more are made, so that the last sync is short.
 const SYNC_BYTES: usize = 16 << 20;
-/// A follower reads so much at a time, and gives its thread back after a stride.
+/// A `TailReader` reads this much at a time, and gives its thread back after each stride.
 const FOLLOW_BYTES: usize = 512 << 10;
 const STRIDE_BYTES: u64 = 64 << 20;
 
-/// It is removed if it is dropped unfinished.
+/// The file is removed if this is dropped unfinished.
 pub struct DiskFile {
     file: Arc<File>,
     unfinished: Option<PathBuf>,

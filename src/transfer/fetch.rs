@@ -11,11 +11,10 @@ use crate::engine::io::{FileHash, SourceExt};
 
 pub const CHUNK_BYTES: u64 = 16 << 20;
 
-/// The files of a source that a job needs.
 pub struct Needed {
     pub files: Vec<InputFile>,
     pub ignored: Vec<String>,
-    /// Present if the only file is an archive, whose content is unknown until it is unpacked.
+    /// If the only file is an archive, its content is unknown until it is unpacked.
     pub archive: Option<Archive>,
 }
 
@@ -45,7 +44,6 @@ impl Needed {
     }
 }
 
-/// A file that is about to be copied.
 pub struct IncomingFile<'a> {
     pub path: String,
     pub bytes: u64,

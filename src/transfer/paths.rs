@@ -5,7 +5,7 @@ use crate::engine::base::names::excerpt;
 
 const MAX_PATH_BYTES: usize = 1024;
 
-/// A relative path with forward slashes that is safe to unpack anywhere.
+/// Returns a relative path with forward slashes that is safe to unpack anywhere.
 pub fn clean(given: &str) -> Result<String> {
     let slashed = given.replace('\\', "/");
     let is_drive =

@@ -25,7 +25,7 @@ impl<T> PerTenant<T> {
         entries.map(split_off_tenant).map(parse).collect::<anyhow::Result<_>>().map(Self)
     }
 
-    /// The tenant's own, and then those for all.
+    /// Returns the tenant's own values, and then those for all tenants.
     pub fn of<'a>(&'a self, tenant: &'a str) -> impl Iterator<Item = &'a T> {
         self.bound_to(Some(tenant)).chain(self.bound_to(None))
     }
@@ -34,7 +34,7 @@ impl<T> PerTenant<T> {
         self.0.iter().filter(move |(bound, _)| bound.as_deref() == tenant).map(|(_, value)| value)
     }
 
-    /// Those that have settings of their own.
+    /// Returns the tenants that have settings of their own.
     pub fn tenants(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter_map(|(tenant, _)| tenant.as_deref())
     }

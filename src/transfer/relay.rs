@@ -9,7 +9,7 @@ use futures::{FutureExt, Stream, TryStreamExt};
 
 use crate::engine::io::FileHash;
 
-/// Large enough that waking a thread costs little beside the work.
+/// A batch is large enough that waking a thread costs little beside the work.
 const BATCH_BYTES: usize = 2 << 20;
 const BATCH_PIECES: usize = 1024;
 
@@ -63,7 +63,7 @@ impl<S: Send + 'static> Relay<S> {
         Ok(self.finish(last).await?)
     }
 
-    /// As one batch, however large.
+    /// Hands the pieces over as one batch, however large.
     pub async fn push_all(&mut self, pieces: Vec<Bytes>) -> io::Result<()> {
         self.batch.extend(pieces);
         self.state = self.start_batch(Ok).await?;

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Site {
     Path(PathBuf),
-    /// A bucket's name, and then a key or a prefix.
+    /// The path is a bucket's name, and then a key or a prefix.
     Objects(PathBuf),
-    /// In lower case, since the Hub ignores case.
+    /// The id is in lower case, since the Hub ignores case.
     Repository(String),
 }
 
-/// The path with its links resolved, as far as it exists.
+/// Resolves the path's links, as far as it exists.
 pub fn real_path(path: &Path) -> PathBuf {
     let resolve = |above: &Path| {
         let rest = path.strip_prefix(above).ok()?;
@@ -21,7 +21,8 @@ pub fn real_path(path: &Path) -> PathBuf {
     path.ancestors().find_map(resolve).unwrap_or_else(|| path.to_owned())
 }
 
-/// It is the same through a link, through a second mount, and in another letter case.
+/// A file's device and inode are the same through a link, through a second mount, and in another letter
+/// case.
 fn identity(path: &Path) -> Option<(u64, u64)> {
     path.metadata().ok().map(|found| (found.dev(), found.ino()))
 }
@@ -40,7 +41,7 @@ impl Site {
         }
     }
 
-    /// Whether `other` is this site, or lies within it.
+    /// Returns whether `other` is this path, or lies within it.
     pub fn holds(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Path(folder), Self::Path(path)) => {

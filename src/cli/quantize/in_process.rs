@@ -19,13 +19,12 @@ use crate::engine::plan::{Hardware, Plan};
 use crate::transfer::digests::{FileInfo, take_texts};
 use crate::transfer::publish::{Address, Card, Origin, PackagedFile, Place};
 
-/// What all the results are made with.
 #[derive(Clone)]
 struct Workshop {
     device: Arc<Mutex<Device>>,
     input: Input,
     resume: Option<PathBuf>,
-    /// Present if there are several results.
+    /// Several results share their sampled text and the original's predictions here.
     shared: Option<Arc<Scratch>>,
 }
 
@@ -48,7 +47,7 @@ pub(super) async fn run(
     // The last result's folder outlasts the others.
     let (model, scratch) = (&arguments.input, all[all.len() - 1].target.scratch().to_owned());
     if input::is_on_hub(&model.model) {
-        // What the headers can reveal is worth knowing before a long download.
+        // The headers may reveal a blocker, which would spare a long download.
         checked_plans(&all, &model.open(false, &scratch, interrupt).await?, hardware, interrupt)
             .await?;
     }

@@ -35,7 +35,7 @@ pub struct Arguments {
     #[command(flatten)]
     input: Model,
 
-    // It looks at `output`, which is gone once that field has been read.
+    // Parsing the options reads `output`, which clap removes once that field is parsed, so they come first.
     #[command(flatten)]
     options: JobOptions,
 
@@ -112,7 +112,6 @@ fn report_file(text: &str) -> Result<(PathBuf, ReportFormat), &'static str> {
     Ok((path.to_owned(), format))
 }
 
-/// One of the results that the command asks for.
 struct Wanted {
     name: String,
     options: Options,
@@ -121,7 +120,7 @@ struct Wanted {
 
 #[derive(Serialize)]
 struct Finished {
-    /// Null unless a server did the work.
+    /// This is null unless a server did the work.
     job_id: Option<String>,
     device: Option<String>,
     files: Vec<FileInfo>,

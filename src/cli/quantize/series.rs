@@ -6,7 +6,7 @@ use crate::engine::base::{Outlook, Stage};
 use crate::engine::plan::Plan;
 
 pub struct Series {
-    /// Each result's estimated seconds.
+    /// Each result is expected to take this many seconds.
     estimates: Vec<f64>,
     began: Instant,
 }

@@ -16,10 +16,10 @@ use crate::transfer::publish::Publishing;
 pub struct Target {
     /// A result that this process is to publish waits in a temporary folder.
     pub output: Output,
-    /// It has no destination if the result stays on this machine.
+    /// This has no destination if the result stays on this machine.
     pub publishing: Publishing,
     is_written_here: bool,
-    /// As the user knows it.
+    /// This is the path as the user gave it, for messages.
     place: PathBuf,
     is_announced: bool,
 }
@@ -105,7 +105,7 @@ pub fn keep_all<T>(finished: Vec<Target>, ending: anyhow::Result<T>) -> anyhow::
     if ending.as_ref().is_err_and(is_signal) {
         return ending;
     }
-    // One that cannot be moved is no reason to lose the others.
+    // A result that cannot be moved is no reason to lose the others.
     let kept = Vec::from_iter(finished.into_iter().map(Target::keep));
     ending.and_then(|ended| kept.into_iter().collect::<anyhow::Result<()>>().map(|()| ended))
 }

@@ -20,7 +20,7 @@ use crate::server::error::Failure;
 use crate::server::service::Job;
 use crate::server::store::State;
 
-/// The seconds to wait after each failure in a row: enough for a server to restart.
+/// The client waits this long after each failure in a row, which is enough for a server to restart.
 const RETRY_SECONDS: [f64; 9] = [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 30.0];
 
 #[derive(Args)]
@@ -51,7 +51,7 @@ pub struct Remote {
     client: Client,
     base: Url,
     key: Option<String>,
-    /// Until then, a refused connection means a wrong address, and not an outage.
+    /// Until the server has answered once, a refused connection means a wrong address, and not an outage.
     has_answered: AtomicBool,
 }
 

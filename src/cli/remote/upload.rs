@@ -15,7 +15,7 @@ use crate::server::service::CheckpointInfo;
 use crate::transfer::digests::sha256;
 use crate::transfer::relay::Relay;
 
-/// Well under the 100 MB at which proxies commonly cap a request.
+/// This is well under the 100 MB at which proxies commonly cap a request.
 const PART_BYTES: u64 = 32 << 20;
 const OUTLINE_BYTES: u64 = 4 << 20;
 const MAX_PARTS: u64 = 10_000;

@@ -32,7 +32,7 @@ impl Check {
         Self::new(name, limit, errors.sqnr_db, passed)
     }
 
-    /// Whether the job asked for it, unlike the one that a broken result fails.
+    /// Returns whether the job asked for this check, unlike the one that a broken result fails.
     pub fn is_of_a_limit(&self) -> bool {
         self.name != GRADE
     }

@@ -6,13 +6,12 @@ use crate::engine::checkpoint::is_projector;
 use crate::engine::options::Runtime;
 use crate::engine::plan::RuntimeFit;
 
-/// Where a result is.
 #[derive(Clone)]
 pub enum Location {
     Folder(String),
-    /// A result that is one file, under a name that the user gave it.
+    /// The result is one file, under a name that the user gave it.
     File(String),
-    /// A repository's id on the Hub.
+    /// The result is in the repository with this id on the Hub.
     Hub(String),
 }
 
@@ -21,7 +20,7 @@ impl Location {
         Self::Folder(".".to_owned())
     }
 
-    /// A word that no program takes for an option.
+    /// Returns the location as an argument that no program takes for an option.
     fn whole(&self) -> String {
         let (Self::Folder(name) | Self::File(name) | Self::Hub(name)) = self;
         if name.starts_with('-') { format!("./{name}") } else { name.clone() }
@@ -38,8 +37,8 @@ impl Location {
     }
 }
 
-/// For the runtime that the job has `asked` for, or else the first that loads the result. `paths` are
-/// the result's files.
+/// Returns the command for the runtime that the job `asked` for, or else for the first that loads the
+/// result. `paths` are the result's files.
 pub fn command(
     asked: Option<Runtime>,
     runtimes: &[RuntimeFit],

@@ -28,7 +28,7 @@ impl Grade {
         (Self::Poor, Self::BROKEN_ABOVE),
     ];
 
-    /// From the KL divergence over all sequences, and over the worst one.
+    /// Grades the mean KL divergence over all sequences, and that over the worst one.
     pub fn of(mean: f64, worst: f64) -> Self {
         let within = Self::LIMITS.into_iter().find(|&(_, limit)| mean <= limit);
         let grade = within.map_or(Self::Broken, |(grade, _)| grade);

@@ -20,7 +20,7 @@ pub struct Errors {
 }
 
 impl Errors {
-    /// For weights that were copied, and so not looked at.
+    /// Weights that were copied are not measured, and get these figures.
     pub const UNCHANGED: Self = Self {
         mean_abs_error: Some(0.0),
         max_abs_error: Some(0.0),
@@ -44,7 +44,7 @@ impl Errors {
         }
     }
 
-    /// The errors of many tensors together, less those that are exact.
+    /// Combines the errors of many tensors, except those that are exact.
     pub fn over<'a>(tensors: impl Iterator<Item = &'a ErrorSums>) -> Self {
         let mut total = ErrorSums::default();
         tensors.filter(|sums| !sums.is_exact()).for_each(|sums| total.merge(sums));

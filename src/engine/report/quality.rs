@@ -9,7 +9,7 @@ use crate::engine::data_set::DataSetUsed;
 use crate::engine::model::Evaluation;
 use crate::engine::plan::{Evaluating, finite};
 
-/// What a job's evaluation has found. Beside the `result`, each has the other rounding's KL divergence.
+/// Beside the evaluation of its `result`, a calibrated job has the other rounding's KL divergence.
 pub enum Judged {
     /// The job was not calibrated.
     Plain(Evaluation),

@@ -42,13 +42,13 @@ impl Style {
     }
 }
 
-/// A value, which CSV prints in full and the other styles round for reading.
+/// CSV prints a value in full, and the other styles round it for reading.
 pub enum Cell {
     Text(String),
     Bytes(i64),
-    /// With this many decimals and this unit.
+    /// The value is shown with this many decimals and this unit.
     Fixed(f64, usize, &'static str),
-    /// With four significant digits.
+    /// The value is shown with four significant digits.
     Precise(f64),
     Missing,
 }
@@ -109,7 +109,8 @@ impl Table {
         }
     }
 
-    /// The headings and then the rows. Each is made when it is needed, since all would be large.
+    /// Yields the headings and then the rows. Each line is made when it is needed, since all together would
+    /// be large.
     fn lines(&self, style: Style) -> impl Iterator<Item = Vec<String>> {
         let headings = self.headings.iter().map(|heading| (*heading).to_owned()).collect();
         let line = move |row: &Vec<Cell>| row.iter().map(|cell| cell.render(style)).collect();

@@ -5,10 +5,11 @@ use crate::engine::base::{Warning, names};
 use crate::engine::kernels::{Measured, ScaleSums};
 use crate::engine::recipe::PlannedTensor;
 
-/// A quarter of the weights' size in error. 4-bit schemes reach about 20 dB, 2-bit ones under 10.
+/// This is an error of a quarter of the weights' size. 4-bit schemes reach about 20 dB, 2-bit ones under
+/// 10.
 const WRECKED_BELOW_DB: f64 = 12.0;
 
-/// The tensors below a signal-to-noise ratio, worst first.
+/// Returns the tensors below a signal-to-noise ratio, worst first.
 pub fn below(tensors: &[TensorReport], decibels: f64) -> Vec<&TensorReport> {
     let mut found: Vec<_> =
         tensors.iter().filter(|tensor| tensor.errors.badness() > -decibels).collect();

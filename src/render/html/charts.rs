@@ -9,7 +9,7 @@ use crate::render::{Cell, bytes};
 const MAX_BARS: usize = 10;
 const MAX_COLUMNS: usize = 96;
 
-/// A CSS length for `part` of `whole`.
+/// Returns `part` of `whole` as a CSS length.
 pub fn share(part: f64, whole: f64) -> String {
     format!("{:.2}%", if whole > 0.0 { 100.0 * part / whole } else { 0.0 })
 }

@@ -8,9 +8,9 @@ use crate::engine::compare::{self, Row};
 use crate::engine::report::Grade;
 use crate::render::{Style, bytes};
 
-/// With more, the labels would hide the points. Each still has its name as a tooltip.
+/// More labels would hide the points. Each point still has its name as a tooltip.
 const MAX_LABELS: usize = 16;
-/// The room that a label takes, as shares of the plot.
+/// A label takes these shares of the plot's width and height.
 const LABEL_WIDTH: f64 = 0.25;
 const LABEL_HEIGHT: f64 = 0.05;
 
@@ -21,7 +21,7 @@ struct Point {
     is_wrecked: bool,
 }
 
-/// What the plot sets against size.
+/// The plot sets a measure against size.
 struct Measure {
     name: &'static str,
     of: fn(&Row) -> Option<f64>,

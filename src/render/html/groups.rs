@@ -12,7 +12,7 @@ pub struct Group {
     pub worst_error: f64,
     squared_error: f64,
     squared_weights: f64,
-    /// Weights that decode to below zero, to zero and to above it.
+    /// These count the weights that decode to below zero, to zero and to above it.
     signs: [f64; 3],
 }
 
@@ -51,7 +51,7 @@ impl Group {
         })
     }
 
-    /// As in the summary, of the tensors that changed.
+    /// The error is over the tensors that changed, as in the summary.
     pub fn error(&self) -> f64 {
         if self.squared_weights > 0.0 {
             (self.squared_error / self.squared_weights).sqrt()
@@ -111,7 +111,7 @@ pub fn by_kind(tensors: &[Group]) -> Vec<Group> {
     gather(tensors, kind, |kind| kind)
 }
 
-/// The groups with the most of `measure`, and then the others as one.
+/// Returns the groups with the most of `measure`, and then the others as one.
 pub fn largest(groups: &[Group], count: usize, measure: fn(&Group) -> f64) -> Vec<Group> {
     let mut sorted: Vec<_> = groups.iter().filter(|group| measure(group) > 0.0).cloned().collect();
     sorted.sort_by(|a, b| measure(b).total_cmp(&measure(a)));

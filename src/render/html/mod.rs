@@ -20,7 +20,7 @@ use crate::engine::report::Grade;
 pub const STYLE: &str = include_str!("style.css");
 const TABLE_SCRIPT: &str = include_str!("table.js");
 
-/// Its policy lets it run its one script and load nothing, wherever the file is opened.
+/// The document's policy lets it run its one script and load nothing, wherever the file is opened.
 fn document(title: &str, body: Markup) -> String {
     let script = STANDARD.encode(Sha256::digest(TABLE_SCRIPT));
     let policy =
@@ -48,7 +48,7 @@ fn caveat(is_evaluated: bool) -> Markup {
     html! { p.note { (super::report::caveat(is_evaluated)) } }
 }
 
-/// The class that gives a grade its colour.
+/// Returns the CSS class that gives a grade its colour.
 fn tone(grade: Grade) -> &'static str {
     match grade {
         Grade::Excellent | Grade::Good => "good",
@@ -61,7 +61,7 @@ fn text(cell: Cell) -> String {
     cell.render(Style::Text)
 }
 
-/// With three significant digits.
+/// Formats a ratio with three significant digits.
 fn percent(ratio: f64) -> String {
     let value = 100.0 * ratio;
     let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 6.0) } else { 0.0 };

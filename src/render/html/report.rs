@@ -91,7 +91,7 @@ fn predictions(quality: &ModelQuality) -> Markup {
     tiles(figures.map(|((label, value), detail)| (label, text(value), detail)))
 }
 
-/// Each is a label, a value and a detail.
+/// Each tile has a label, a value and a detail.
 fn tiles(figures: impl IntoIterator<Item = (&'static str, String, String)>) -> Markup {
     html! {
         section.tiles { @for (label, value, detail) in figures { div.card { span.note { (label) } b { (value) } span.note { (detail) } } } }

@@ -8,7 +8,7 @@ use crate::render::{Cell, Style, Table};
 
 const PAGE_ROWS: usize = 100;
 
-/// A text, or a figure's text with its value.
+/// Returns a text, or a figure's text with its value.
 fn data(cell: &Cell) -> Value {
     let text = cell.render(Style::Text);
     match cell {

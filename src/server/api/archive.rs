@@ -14,7 +14,7 @@ use crate::server::store::StoredFile;
 
 const BLOCK_BYTES: u64 = 512;
 
-/// The blocks before a file's content. They hold no time or owner, so the archive's bytes follow
+/// Returns the blocks before a file's content. They hold no time or owner, so the archive's bytes follow
 /// from the files alone.
 fn header_blocks(file: &StoredFile) -> io::Result<Bytes> {
     let mut header = tar::Header::new_gnu();

@@ -14,7 +14,7 @@ use super::incoming::TooSlow;
 use crate::engine::options::Fields;
 use crate::server::error::{Error, Refusal, Result};
 
-/// The limit for a JSON body, and for all the options of a form together, texts included.
+/// This limits a JSON body, and all the options of a form together, texts included.
 pub(super) const MAX_OPTIONS_BYTES: usize = 4 << 20;
 
 pub struct RequestBody {

@@ -41,7 +41,7 @@ pub async fn admit(Extension(service): App, request: Request, next: Next) -> Res
     }
 }
 
-/// A body that keeps the request's claims until it is dropped.
+/// Returns a body that keeps the request's claims until it is dropped.
 fn holding<E: Into<axum::BoxError>>(
     service: Arc<Service>,
     pieces: impl Stream<Item = Result<Bytes, E>> + Send + 'static,

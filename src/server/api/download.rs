@@ -63,7 +63,7 @@ pub fn refuse_damaged<'a>(files: impl IntoIterator<Item = &'a StoredFile>) -> Re
     damaged.map_or(Ok(()), |file| Err(Refusal::DamagedData.because(damage_message(&file.path))))
 }
 
-/// A body whose start has been read, so that a failure there still gets its own status.
+/// Reads the start of a body before the status is sent, so that a failure there still gets its own status.
 pub async fn started(
     service: &Service,
     length: u64,
@@ -89,7 +89,7 @@ pub fn attachment(path: &str) -> String {
     )
 }
 
-/// The one byte range that is asked of this version of the file. HTTP lets a server answer any
+/// Returns the one byte range that is asked of this version of the file. HTTP lets a server answer any
 /// other `Range` with the whole file.
 fn single_range(request: &HeaderMap, etag: &ETag) -> Option<ParsedRanges> {
     let condition = request.typed_try_get::<IfRange>().ok()?;

@@ -94,7 +94,7 @@ async fn read_form(
     Ok(Fields::new(options)?)
 }
 
-/// Where a field's file goes in the upload. `None` for an option.
+/// Returns the path of a field's file within the upload, or `None` if the field is an option.
 fn path_of(field: &Field) -> Option<String> {
     let given = field.file_name().filter(|path| !path.is_empty());
     match names::normalize(field.name().unwrap_or_default()).as_str() {

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures::{FutureExt, Stream, StreamExt, TryStreamExt};
 use tokio::time::Sleep;
 
-/// What has to arrive within the timeout. Were one byte enough, a trickle could go on forever.
+/// This much has to arrive within the timeout. If one byte were enough, a trickle could go on forever.
 const LEAST_BYTES: usize = 1024;
 const DRAIN_TIME: Duration = Duration::from_secs(30);
 
@@ -42,7 +42,8 @@ struct Incoming {
     /// The client sends nothing until the body is first read.
     awaiting_continue: bool,
     patience: Duration,
-    /// Set when the server first has to wait, so that its own slowness is not held against the client.
+    /// The deadline is set when the server first has to wait, so that its own slowness is not held against
+    /// the client.
     deadline: Option<Pin<Box<Sleep>>>,
     arrived: usize,
 }

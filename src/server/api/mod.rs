@@ -102,7 +102,7 @@ pub fn router(node: Arc<Node>, access: AccessConfig) -> Router {
     }))
 }
 
-/// All that a worker serves.
+/// A worker serves only these routes.
 pub fn probes(node: Arc<Node>) -> Router {
     finish(open_routes().routes(routes!(probes::get_metrics)).into(), node)
 }

@@ -19,7 +19,7 @@ const MAX_WAIT_SECONDS: f64 = 3600.0;
 const DEFAULT_PAGE: u64 = 50;
 const MAX_PAGE: u64 = 1000;
 
-/// Path parameters, with failures as problems.
+/// This extracts path parameters, and turns a failure into a problem response.
 pub struct Path<T>(pub T);
 
 impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {

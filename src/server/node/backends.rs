@@ -9,14 +9,14 @@ use crate::server::config::{DatabaseConfig, NodeConfig, StorageConfig};
 use crate::server::queue::JetStream;
 use crate::server::store::{Blobs, Database, Reserve};
 
-/// How much of the service lies outside this process.
+/// A deployment says how much of the service lies outside this process.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Shape {
-    /// SQLite and the local disk.
+    /// The process uses SQLite and the local disk.
     Embedded,
     /// PostgreSQL or S3, but not both, so that there can be no second process.
     Single,
-    /// Both, shared with any number of others.
+    /// The process shares PostgreSQL and S3 with any number of others.
     Cluster,
 }
 
@@ -24,7 +24,7 @@ pub struct Backends {
     pub database: Database,
     pub blobs: Blobs,
     pub queue: Option<JetStream>,
-    /// For SQLite alone.
+    /// Only SQLite needs a reserve.
     pub reserve: Option<Reserve>,
     /// Recovery takes all running work for a leftover, so outside a cluster it has to be alone.
     pub lock: Option<File>,

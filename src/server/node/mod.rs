@@ -27,7 +27,7 @@ use backends::Backends;
 
 /// The rest of the memory is for jobs, connections and one request that overdraws.
 const MEMORY_SHARES: u64 = 3;
-/// How often to look at the records when another process may change them, and its hint be lost.
+/// The records are read this often if another process may change them, since its notification may be lost.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -44,12 +44,12 @@ pub struct Node {
     pub lease: Duration,
     pub metrics: Metrics,
     pub digests: Arc<Digests>,
-    /// What this process's workers can run, if they are the only ones.
+    /// If this process has the only workers, jobs can ask for no other devices than these.
     pub only_devices: OnceLock<Vec<DeviceClass>>,
     pub admission: Arc<Admission>,
     /// Work that a client's going away must not cut short, and that stopping waits for.
     pub background: TaskTracker,
-    /// Start nothing new.
+    /// Once this is cancelled, nothing new is started.
     pub draining: CancellationToken,
     /// Give up what is still running.
     pub stopping: CancellationToken,
@@ -57,7 +57,7 @@ pub struct Node {
     pub restarting: CancellationToken,
     /// Fires when any task changes state. It is only a hint to read the records again.
     changes: watch::Sender<()>,
-    /// The uploads and attempts whose unfinished blobs this process has to keep renewing.
+    /// This process has to keep renewing the unfinished blobs of these uploads and attempts.
     blob_owners: Mutex<HashSet<String>>,
     _lock: Option<std::fs::File>,
 }
@@ -147,7 +147,7 @@ impl Node {
         }
     }
 
-    /// How often leases are renewed and looked at.
+    /// Leases are renewed and checked at this interval.
     pub fn beat(&self) -> Duration {
         self.lease / 4
     }

@@ -150,7 +150,7 @@ impl Service {
         self.queue(tasks, upload.staging.clone()).await
     }
 
-    /// Its comparison, and then its jobs.
+    /// Returns the batch's comparison, and then its jobs.
     async fn tasks_of_batch(&self, id: &str) -> Result<Vec<TaskRow>> {
         let comparison = self.records.find_task(Kind::Comparison, id).await?;
         let comparison = comparison

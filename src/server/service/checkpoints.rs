@@ -133,7 +133,7 @@ impl Service {
             .collect()
     }
 
-    /// The files of a checkpoint that is ready to be read.
+    /// Refuses a checkpoint that is still open.
     pub async fn complete_files(&self, id: &str) -> Result<Vec<StoredFile>> {
         self.files_of_complete(id, ToRead::All).await
     }
@@ -157,7 +157,7 @@ impl Service {
             .await
     }
 
-    /// With no files, the checkpoint is open.
+    /// An upload without files makes an open checkpoint.
     pub async fn create_checkpoint(
         self: &Arc<Self>,
         name: Option<String>,
@@ -204,7 +204,7 @@ impl Service {
         name: Option<&str>,
         page: &Page,
     ) -> Result<Listed<CheckpointInfo>> {
-        /// A file's digest, size and punctuation.
+        /// A file's digest, size and punctuation take about this much JSON.
         const FILE_BYTES: usize = 128;
         self.claim_parsing(Page::MEMORY_BYTES).await?;
         let mut listed = Listed::default();

@@ -14,7 +14,7 @@ use crate::transfer::fetch::{self, IncomingFile, Needed};
 use crate::transfer::paths;
 use crate::transfer::sources::Listing;
 
-/// A piece of a member, and the buffers of the archive's reader.
+/// This covers a chunk of a member, and the buffers of the archive's reader.
 const UNPACKING_BYTES: u64 = 4 << 20;
 
 impl Service {

@@ -12,14 +12,13 @@ use crate::server::store::StoredFile;
 use crate::transfer::site::Site;
 use crate::transfer::sources::Listing;
 
-/// A job's input, ready to have its headers read.
 pub struct Located {
     /// `None` for an archive at a source, which has to be fetched before it can be read.
     pub files: Option<Vec<InputFile>>,
-    /// An input is one of these two.
+    /// The model is either `stored` or at the source of a `listing`.
     pub stored: Option<Vec<StoredFile>>,
     pub listing: Option<Listing>,
-    /// Where its files are, or were fetched from.
+    /// The files are in these places, or were fetched from them.
     pub sites: Vec<Site>,
 }
 
@@ -53,7 +52,7 @@ impl Service {
         Ok(Vec::from_iter(name.as_deref().and_then(Site::of)))
     }
 
-    /// The request's model. If that is an adapter by itself, it becomes the request's adapter, and
+    /// Finds the request's model. If that is an adapter by itself, it becomes the request's adapter, and
     /// the base that it names becomes the model.
     pub(super) async fn locate_base(&self, inputs: &mut Inputs<'_>) -> Result<Located> {
         let located = self.locate(&inputs.input).await?;

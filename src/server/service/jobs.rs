@@ -121,7 +121,7 @@ pub struct Webhook {
     pub error: Option<String>,
 }
 
-/// What a job's row keeps of its result. The whole report is a blob.
+/// A job's row keeps this much of its result. The whole report is a blob.
 #[derive(Default, Serialize, Deserialize)]
 pub struct JobOutcome {
     pub files: Vec<FileInfo>,
@@ -142,7 +142,7 @@ pub struct Verdict {
 }
 
 impl Job {
-    /// Without its publications and its place in the queue.
+    /// Leaves out the job's publications and its place in the queue.
     pub fn from_row(row: TaskRow) -> Result<Self> {
         let JobOutcome { files, summary, model_quality, warnings, checks } =
             parse_stored(row.outcome.as_ref())?.unwrap_or_default();
@@ -203,7 +203,7 @@ impl Job {
         }
     }
 
-    /// Whether it has ended, and its publishing too.
+    /// Returns whether both the job and its publishing have ended.
     pub fn is_settled(&self) -> bool {
         self.state.is_final() && self.publications.iter().all(|one| one.state.is_final())
     }
@@ -263,7 +263,7 @@ impl Service {
         Ok(rows.with_items(jobs))
     }
 
-    /// With its publications.
+    /// Includes the job's publications.
     pub async fn job_of(&self, row: TaskRow) -> Result<Job> {
         let mut job = Job::from_row(row)?;
         if job.options["destination"].is_string() {
@@ -283,7 +283,7 @@ impl Service {
         if let Some((first, last)) = queued().min().zip(queued().max()) {
             let positions = self.records.queue_positions(first, last).await?;
             for job in jobs.iter_mut().filter(|job| job.state == State::Queued) {
-                // One that has left the queue since its row was read was next.
+                // A job that has left the queue since its row was read was next.
                 job.queue_position = Some(positions.get(&job.id).copied().unwrap_or(1));
             }
         }
@@ -300,12 +300,11 @@ impl Service {
         Job::from_row(row.clone())?.require_success(Refusal::NoResult).map(|()| row)
     }
 
-    /// The report as JSON.
     pub async fn job_report(&self, id: &str) -> Result<StoredFile> {
         Ok(self.succeeded_job(id).await?.report())
     }
 
-    /// The id of the checkpoint that holds the job's result.
+    /// Returns the id of the checkpoint that holds the job's result.
     pub async fn job_output(&self, id: &str) -> Result<String> {
         Ok(self.succeeded_job(id).await?.output_checkpoint_id.unwrap_or_default())
     }

@@ -48,7 +48,7 @@ pub struct Service {
     pub node: Arc<Node>,
     pub records: Records,
     pub reader: BlobReader,
-    /// A request has one.
+    /// Requests and publishing have a ticket, and workers have none.
     pub ticket: Option<Arc<Ticket>>,
     /// Stops what [`Self::compute`] runs.
     pub stop: CancellationToken,
@@ -76,7 +76,7 @@ impl Service {
         Arc::new(Self { node: node.clone(), records, reader, ticket, stop })
     }
 
-    /// For bytes that will take the place of as many others.
+    /// A repair needs no room, since its bytes replace as many others.
     fn without_storage_quota(&self) -> Arc<Self> {
         let tenant = Tenant { max_stored_bytes: None, ..self.records.tenant.clone() };
         Arc::new(Self {
@@ -97,7 +97,7 @@ impl Service {
         Ok(Self::new(node, node.database.tenant(tenant).await?, None))
     }
 
-    /// It claims its memory, as a request does.
+    /// Publishing claims its memory, as a request does.
     pub async fn for_publishing(node: &Arc<Node>, tenant: &str) -> Result<Arc<Self>> {
         let mut service = Self::named(node, tenant).await?;
         let ticket = Ticket::new(node.admission.clone(), tenant.to_owned()).patient();

@@ -11,7 +11,7 @@ fn last_part(path: &str) -> &str {
     path.trim_end_matches('/').rsplit('/').next().unwrap_or(path)
 }
 
-/// Of a checkpoint's name, which may be the source that it was fetched from.
+/// Derives it from a checkpoint's name, which may be the source that the checkpoint was fetched from.
 pub fn of_label(label: &str) -> String {
     shortened(match label.split_once("://") {
         Some((scheme, rest)) if scheme.eq_ignore_ascii_case("hf") => {
@@ -22,8 +22,8 @@ pub fn of_label(label: &str) -> String {
     })
 }
 
-/// The folder that holds them, what their configuration calls the model, the `archive` that they
-/// came in, or the largest file that is no optimizer's.
+/// Takes the first there is of: the files' folder, the name in their configuration, the `archive` that they
+/// came in, and the largest file that is not an optimizer's.
 pub fn of_files(files: &[InputFile], archive: Option<&str>) -> Option<String> {
     let rank = |file: &&InputFile| (!file.path.contains("optim"), file.source.size());
     let largest = &files.iter().max_by_key(rank)?.path;

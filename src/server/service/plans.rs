@@ -14,7 +14,7 @@ use crate::engine::io::Source;
 use crate::engine::plan::{Hardware, PlanSummary};
 use crate::server::error::Result;
 
-/// The start of a file, standing in for the whole.
+/// The start of a file stands in for the whole, of which only the size is known.
 struct Prefix {
     path: String,
     start: Arc<dyn Source>,

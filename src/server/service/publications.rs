@@ -13,7 +13,7 @@ use crate::transfer::publish::{Address, Card, Origin, Package, PackagedFile};
 use crate::transfer::site::Site;
 
 impl Service {
-    /// What to publish of a job that has succeeded, and whether that may replace another model.
+    /// Returns what to publish of a job that has succeeded, and whether it may replace another model.
     pub async fn package(self: &Arc<Self>, id: &str, address: &Address) -> Result<(Package, bool)> {
         let row = self.records.task(Kind::Job, id).await?;
         let StoredRequest { options, adapter_id, publishing } = serde_json::from_str(&row.request)?;

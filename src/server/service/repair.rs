@@ -11,7 +11,7 @@ use crate::server::error::Result;
 use crate::server::store::{Part, StoredFile, ToRead};
 
 impl Service {
-    /// For an upload with another purpose, which a failed repair must not fail.
+    /// Only logs a failure, since the upload has another purpose that must not fail with it.
     pub(super) async fn try_repair_from(self: &Arc<Self>, whole: &[StoredFile]) {
         if let Err(error) = self.repair_from(whole).await {
             tracing::warn!(%error, "cannot repair a damaged file");

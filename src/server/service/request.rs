@@ -19,7 +19,6 @@ pub(super) const MAX_NAME_CHARACTERS: usize = 256;
 const INPUT_KEYS: [&str; 3] = ["file", "checkpoint_id", "source"];
 const ADAPTER_KEYS: [&str; 3] = ["adapter", "adapter_id", "adapter_source"];
 
-/// A label of the user's choosing.
 pub struct Name(pub String);
 
 impl FromField for Name {
@@ -32,7 +31,7 @@ impl FromField for Name {
     }
 }
 
-/// A source as the service keeps it.
+/// Turns an id or a page's address on the Hub into an `hf://` source.
 fn spelled_out(source: &str) -> String {
     hub_source(source.trim()).unwrap_or_else(|| source.trim().to_owned())
 }
@@ -73,14 +72,13 @@ impl Input {
     }
 }
 
-/// What a job, or all the jobs of a batch, start from.
+/// A job, or all the jobs of a batch, start from these.
 pub struct Inputs<'a> {
     pub input: Input,
     pub adapter: Option<Input>,
     pub upload: &'a Upload,
 }
 
-/// What one job is to do with them.
 pub struct Order {
     pub name: Option<String>,
     pub options: Options,
@@ -93,7 +91,7 @@ pub struct JobRequest<'a> {
     pub order: Order,
 }
 
-/// What a job's row keeps of its request.
+/// A job's row keeps this much of its request.
 #[derive(Serialize, Deserialize)]
 pub struct StoredRequest {
     #[serde(flatten)]
@@ -125,7 +123,7 @@ impl<'a> Inputs<'a> {
         Ok((Self { input, adapter, upload }, rest))
     }
 
-    /// The same however the request was spelled, and whatever its multipart boundary.
+    /// The digest depends neither on how the request was spelled nor on its multipart boundary.
     pub(super) fn digest(&self, order: &Order) -> String {
         let Order { name, options, handling, publishing } = order;
         let facts = [json!(name), self.input.identity(), json!(options), json!(handling)];

@@ -14,7 +14,7 @@ use crate::transfer::digests::check_digest;
 use crate::transfer::paths;
 use crate::transfer::relay::Relay;
 
-/// Of the files that are hashed when a checkpoint is completed.
+/// This many files are hashed at once when a checkpoint is completed.
 const FILES_AT_ONCE: usize = 4;
 
 pub struct PartRequest {
@@ -107,7 +107,7 @@ impl Service {
             let staging = Arc::new(Staging::new(&service));
             let sealed = service.seal(&id, &digests, &staging).await;
             staging.discard().await;
-            // Of two requests at once, one loses the race and yet has what it asked for.
+            // If two requests race, the loser still gets the complete checkpoint.
             let checkpoint = service.records.checkpoint(&id).await?;
             match sealed {
                 Ok(files) => service.try_repair_from(&files).await,

@@ -72,7 +72,7 @@ impl Drop for Staging {
     }
 }
 
-/// A blob's writer for a thread that may block.
+/// This writes a blob from a thread that may block.
 pub struct BlobSink {
     writer: BlobWriter,
     runtime: Handle,

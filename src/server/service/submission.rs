@@ -18,10 +18,10 @@ use crate::server::store::{
 use crate::transfer::digests::take_texts;
 use crate::transfer::publish::{Address, Publishing};
 
-/// A request's model and adapter together, with the ids that they have or will get.
+/// This holds a request's model and adapter together, with the ids that they have or will get.
 pub struct Gathered {
     pub located: Located,
-    /// The model's.
+    /// This is the model's own name, for a job that is given none.
     name: Option<String>,
     checkpoint_id: Option<String>,
     adapter_id: Option<String>,
@@ -144,7 +144,7 @@ impl Service {
         Ok(key)
     }
 
-    /// The task that an idempotency key has made before, for the same request.
+    /// Returns the task that the same request has made before under this idempotency key.
     pub(super) async fn earlier(
         &self,
         idempotency: Option<&Idempotency>,

@@ -17,21 +17,21 @@ use crate::transfer::disk::Follower;
 use crate::transfer::paths;
 use crate::transfer::relay::Relay;
 
-/// How often an upload of unknown length looks at the disk.
+/// An upload of unknown length checks the free space each time that this much has arrived.
 const SPACE_CHECK_BYTES: u64 = 8 << 20;
 pub const MAX_FILES: usize = 10_000;
 const MAX_FINISHING: usize = 7;
 
 pub struct Upload {
     pub files: Vec<StoredFile>,
-    /// The path of the archive that the model's files came in, if they did.
+    /// The model's files came in the archive with this path, if in any.
     pub archive: Option<String>,
     pub staging: Arc<Staging>,
-    /// The files that have arrived, and are still being hashed or synced.
+    /// These files have arrived, and are still being hashed or synced.
     finishing: VecDeque<JoinHandle<Result<StoredFile>>>,
     service: Arc<Service>,
     received: u64,
-    /// Of the request's body.
+    /// This is the request's `Content-Length`.
     length: Option<u64>,
 }
 
@@ -54,7 +54,7 @@ impl Upload {
         self.service.admit(length.unwrap_or(0), length.unwrap_or(0))
     }
 
-    /// For a request that has no other file.
+    /// Receives the only file of a request.
     pub async fn receive_alone(
         &mut self,
         path: &str,
@@ -160,13 +160,13 @@ impl Upload {
     }
 }
 
-/// An adapter's files, as they join those of the base model.
+/// Prefixes the paths of an adapter's files, so that they can join those of the base model.
 pub fn attached(mut files: Vec<StoredFile>) -> Vec<StoredFile> {
     files.iter_mut().for_each(|file| file.path.insert_str(0, ADAPTER_FOLDER));
     files
 }
 
-/// The model's files, and the adapter's under their own paths.
+/// Separates the model's files from the adapter's, whose paths lose their prefix.
 pub(super) fn detached(files: Vec<StoredFile>) -> [Vec<StoredFile>; 2] {
     let (mut adapter, model): (Vec<_>, Vec<_>) =
         files.into_iter().partition(|file| file.path.starts_with(ADAPTER_FOLDER));

@@ -8,7 +8,7 @@ use crate::engine::plan::Processor;
 use crate::server::error::Result;
 use crate::server::store::DeviceClass;
 
-/// What a worker says of itself.
+/// A worker stores this in its row.
 #[derive(Serialize, Deserialize)]
 pub struct WorkerDescription {
     pub host: String,
@@ -17,7 +17,7 @@ pub struct WorkerDescription {
     pub reason: Option<String>,
     pub can_run: Vec<String>,
     pub engine_version: String,
-    /// Its GPU, if it has one, and then its CPU.
+    /// The GPU comes first, if there is one.
     #[serde(default)]
     pub processors: Vec<Processor>,
 }
@@ -43,7 +43,7 @@ pub struct WorkerInfo {
 }
 
 impl Service {
-    /// What a job for this device would run on: a worker's GPU if it can, or else a worker's CPU.
+    /// Predicts what a job for this device would run on: a worker's GPU if it can, or else a worker's CPU.
     pub(super) async fn likely_processor(&self, wanted: DeviceClass) -> Result<Processor> {
         let mut processors = Vec::new();
         for row in self.node.database.workers().await? {

@@ -10,7 +10,7 @@ use crate::engine::base::Stage;
 use crate::engine::base::names::Named;
 use crate::server::error::{Failure, Result};
 
-/// A task that has been running at this many deaths is taken for their cause.
+/// A task that was running during this many crashes is taken to be their cause.
 const MAX_CRASHES: i64 = 3;
 
 /// Completes a query on `tasks t` with the condition that `t` waits for no other task.
@@ -25,7 +25,7 @@ macro_rules! ready {
     };
 }
 
-/// An unfinished task that a worker could run.
+/// This is an unfinished task that waits for no other.
 #[derive(FromRow)]
 pub struct Waiting {
     pub id: String,
@@ -35,7 +35,6 @@ pub struct Waiting {
     pub priority: Priority,
 }
 
-/// How far an attempt has come, and how fast.
 pub struct Pace {
     pub stage: Option<Stage>,
     pub progress: f64,
@@ -43,7 +42,6 @@ pub struct Pace {
     pub seconds_left: Option<i64>,
 }
 
-/// How an attempt ended.
 #[derive(Default)]
 pub struct Completion {
     pub error: Option<Failure>,
@@ -55,7 +53,7 @@ pub struct Completion {
 }
 
 impl Database {
-    /// Every task that a message should stand for, oldest first.
+    /// Returns every task that should have a message in the queue, oldest first.
     pub async fn all_waiting(&self) -> Result<Vec<Waiting>> {
         let query = ready!(
             "SELECT id, wanted_device, priority FROM tasks t WHERE state IN ('queued', 'running')",
@@ -64,7 +62,7 @@ impl Database {
         Ok(sqlx::query_as(query).fetch_all(&self.readers).await?)
     }
 
-    /// Of this task and those that wait for it, the ones that can start.
+    /// Returns which of this task and the tasks that wait for it can start.
     pub async fn waiting_since(&self, id: &str) -> Result<Vec<Waiting>> {
         let query = ready!(
             "SELECT id, wanted_device, priority FROM tasks t WHERE state = 'queued' \
@@ -117,7 +115,7 @@ impl Database {
         Ok(query.bind(&last.id).bind(last.renewed_at).execute(&self.writer).await.map(drop)?)
     }
 
-    /// The number of unfinished tasks in each state and for each device.
+    /// Counts the unfinished tasks in each state and for each device.
     pub async fn backlog(&self) -> Result<Vec<(String, String, i64)>> {
         let query = "SELECT state, wanted_device, COUNT(*) FROM tasks \
                      WHERE state IN ('queued', 'running') GROUP BY state, wanted_device";

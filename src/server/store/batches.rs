@@ -20,7 +20,7 @@ pub(super) async fn share_input(
 }
 
 impl Records {
-    /// In the order in which they were asked for.
+    /// Returns the jobs in the order of the request.
     pub async fn jobs_of_batch(&self, id: &str) -> Result<Vec<TaskRow>> {
         let query =
             "SELECT * FROM tasks WHERE batch_id = $1 AND tenant = $2 AND kind = 'job' ORDER BY id";

@@ -9,7 +9,6 @@ use super::records::Transaction;
 use crate::engine::job::Notes;
 use crate::server::error::Result;
 
-/// Notes, ready to be stored.
 pub struct NewNotes {
     checkpoint_id: String,
     digest: String,
@@ -68,7 +67,7 @@ pub(super) async fn delete_texts(transaction: &mut Transaction<'_>, task_id: &st
 }
 
 impl Records {
-    /// By the names of their options.
+    /// Returns the task's texts by the names of their options.
     pub async fn texts(&self, task_id: &str) -> Result<HashMap<String, String>> {
         let query = sqlx::query_as("SELECT name, content FROM task_texts WHERE task_id = $1");
         Ok(query.bind(task_id).fetch_all(&self.database.readers).await?.into_iter().collect())

@@ -27,7 +27,7 @@ struct PartRow {
     damaged_at: Option<i64>,
 }
 
-/// Whose checksums to load. They take 80 kB for each gigabyte.
+/// This says whose checksums to load, since they take 80 kB for each gigabyte.
 #[derive(Clone, Copy)]
 pub enum ToRead<'a> {
     All,
@@ -77,7 +77,7 @@ impl Records {
         Ok(query.bind(name).bind(page.rows()).fetch_all(&self.database.readers).await?)
     }
 
-    /// In order of path. Reading any but the files `to_read` fails.
+    /// Returns the files in order of path. Only the files `to_read` can be read.
     pub async fn files(
         &self,
         checkpoint: &CheckpointRow,

@@ -5,7 +5,7 @@ use sqlx::FromRow;
 use super::{Blob, Checksums, Database, Records, TaskRow, now};
 use crate::server::error::Result;
 
-/// A whole file with at least one damaged part.
+/// This is a fully uploaded file with at least one damaged part.
 #[derive(FromRow)]
 pub struct DamagedFile {
     pub checkpoint_id: String,
@@ -23,20 +23,20 @@ impl Database {
         Ok(sqlx::query(query).bind(now()).bind(blob).execute(&self.writer).await.map(drop)?)
     }
 
-    /// For a part that has matched its SHA-256.
+    /// The part has to have matched its SHA-256.
     pub async fn mark_whole(&self, blob: &str, checksums: &Checksums) -> Result<()> {
         let query = "UPDATE parts SET checksums = $1, damaged_at = NULL WHERE blob = $2";
         let query = sqlx::query(query).bind(checksums.encode()).bind(blob);
         Ok(query.execute(&self.writer).await.map(drop)?)
     }
 
-    /// The id and the tenant of every checkpoint, oldest first.
+    /// Returns the id and the tenant of every checkpoint, oldest first.
     pub async fn all_checkpoints(&self) -> Result<Vec<(String, String)>> {
         let query = sqlx::query_as("SELECT id, tenant FROM checkpoints ORDER BY id");
         Ok(query.fetch_all(&self.readers).await?)
     }
 
-    /// The first job with a result whose id comes after this one.
+    /// Returns the first job that has a result and an id after this one.
     pub async fn next_result(&self, after: &str) -> Result<Option<TaskRow>> {
         let query =
             "SELECT * FROM tasks WHERE id > $1 AND report_blob IS NOT NULL ORDER BY id LIMIT 1";

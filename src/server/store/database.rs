@@ -33,7 +33,7 @@ pub struct Database {
     /// SQLite has one writer at a time, and queueing for it here beats its own sleep and retry.
     pub(super) writer: AnyPool,
     pub(super) is_postgres: bool,
-    /// Whether blobs have a row in `pending_blobs` while they are written.
+    /// If this is true, a blob has a row in `pending_blobs` while it is written.
     pub(super) tracks_blobs: bool,
     tenants_writing: Arc<Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>>,
 }
@@ -68,13 +68,12 @@ impl Database {
         Ok(Self::new(readers, writer, true))
     }
 
-    /// For a store that cannot simply be swept of partial files on start.
+    /// A bucket needs this, since it cannot be swept of partial files on start.
     pub fn tracking_blobs(self) -> Self {
         Self { tracks_blobs: true, ..self }
     }
 
-    /// A tenant's transactions wait for each other here, so that no other tenant's waits behind them
-    /// all for a connection.
+    /// A tenant's transactions queue here, so that they cannot take all the connections from other tenants.
     pub(super) async fn turn_to_write(&self, tenant: &str) -> OwnedMutexGuard<()> {
         let turn = lock(&self.tenants_writing).entry(tenant.to_owned()).or_default().clone();
         turn.lock_owned().await
@@ -103,7 +102,7 @@ impl Database {
         self.migrate().await
     }
 
-    /// The id that this database was given when it was first used.
+    /// Returns the id that this database was given when it was first used.
     pub async fn installation(&self) -> Result<String> {
         let read = || sqlx::query_scalar("SELECT id FROM installation");
         if let Some(id) = read().fetch_optional(&self.readers).await? {

@@ -17,21 +17,21 @@ const MAX_FILES: usize = 64;
 const MAX_PARTS_AHEAD: usize = 256;
 const FILES_AT_ONCE: usize = 8;
 
-/// The hashes that this process has begun. Losing one costs time and nothing else.
+/// This holds the hashes that this process has begun. Losing one costs time and nothing else.
 pub struct Digests {
-    /// By checkpoint and path, the oldest first.
+    /// The keys are a checkpoint's id and a path. The oldest entry is first.
     begun: Mutex<VecDeque<([String; 2], Arc<Begun>)>>,
     turns: Semaphore,
 }
 
 #[derive(Default)]
 struct Begun {
-    /// By their numbers.
+    /// The keys are the parts' numbers.
     arrived: Mutex<BTreeMap<u64, Part>>,
     prefix: tokio::sync::Mutex<Prefix>,
 }
 
-/// The hash of a file's first parts, which are these blobs.
+/// The hash covers a file's first parts, which are these blobs.
 #[derive(Default)]
 struct Prefix {
     blobs: Vec<String>,

@@ -5,7 +5,7 @@ use sqlx::FromRow;
 use super::{Database, Kind};
 use crate::server::error::Result;
 
-/// What one round takes on, so that a large backlog does not hold up other upkeep.
+/// One round deletes at most this many, so that a large backlog does not hold up other upkeep.
 const BATCH: i64 = 1000;
 
 #[derive(FromRow)]

@@ -8,7 +8,7 @@ use crate::server::error::{Refusal, Result, not_found};
 /// Owns whatever is stored while there are no keys.
 pub const DEFAULT_TENANT: &str = "default";
 
-/// A tenant as it stood when it was read.
+/// This is a snapshot of a tenant's row.
 #[derive(Clone, FromRow)]
 pub struct Tenant {
     pub name: String,

@@ -7,7 +7,7 @@ use super::{Blob, Database, Records, TaskRow};
 use crate::engine::io::STATE;
 use crate::server::error::Result;
 
-/// One file of a job's [`crate::engine::io::LayerStore`].
+/// This is one file of a job's [`crate::engine::io::LayerStore`].
 #[derive(FromRow)]
 pub struct SavedLayer {
     pub name: String,
@@ -86,7 +86,8 @@ impl Records {
         transaction.commit().await.map(|()| Some(freed))
     }
 
-    /// For a job that has ended, or whose layers are damaged. Returns the blobs that are now free.
+    /// Removes the layers of a job that has ended, or whose layers are damaged. Returns the blobs that are
+    /// now free.
     pub async fn release_layers(&self, task_id: &str) -> Result<Vec<String>> {
         let mut transaction = self.begin().await?;
         let freed = release(&mut transaction, task_id, None).await?;
@@ -95,8 +96,8 @@ impl Records {
 }
 
 impl Database {
-    /// The id and the tenant of each job that has ended and still has layers. No attempt ended it:
-    /// it was cancelled, given a stored result, or failed for its crashes.
+    /// Returns the id and the tenant of each job that has ended and still has layers. No attempt ended such
+    /// a job: it was cancelled, given a stored result, or failed for its crashes.
     pub async fn ended_with_layers(&self) -> Result<Vec<(String, String)>> {
         let query = "SELECT id, tenant FROM tasks WHERE id IN (SELECT task_id FROM saved_layers) \
                      AND state NOT IN ('queued', 'running')";

@@ -46,7 +46,7 @@ pub use rows::{DeviceClass, Handling, Kind, Priority, PublicationState, State, T
 pub use tasks::{Idempotency, NewTask, TaskFilter};
 pub use webhooks::WebhookState;
 
-/// What a row counts as against the quota, at the least.
+/// A row counts as at least this much against the quota.
 const ROW_BYTES: i64 = 1024;
 
 pub fn new_id() -> String {
@@ -57,7 +57,7 @@ pub fn now() -> i64 {
     jiff::Timestamp::now().as_millisecond()
 }
 
-/// A sign of life: what was renewed, and a value that changes each time.
+/// A lease is alive for as long as its `renewed_at` keeps changing.
 #[derive(Clone, PartialEq, Eq, Hash, sqlx::FromRow)]
 pub struct Renewal {
     pub id: String,

@@ -1,17 +1,17 @@
 //! Lists, a page at a time.
 
-/// A page ends early once its items have so much text.
+/// A page ends early once its items have this much text.
 const MAX_PAGE_BYTES: usize = 4 << 20;
 
-/// Which page of a list to read, newest first.
+/// Lists are read newest first.
 pub struct Page {
     pub limit: u64,
-    /// Only ids below this one.
+    /// The page has only ids below this one.
     pub before: Option<String>,
 }
 
 impl Page {
-    /// What the largest takes as rows, as values and as JSON.
+    /// The largest page takes this much memory as rows, as values and as JSON.
     pub const MEMORY_BYTES: u64 = 4 * MAX_PAGE_BYTES as u64;
 
     /// Sorts after every id.
@@ -19,7 +19,7 @@ impl Page {
         self.before.as_deref().unwrap_or("z")
     }
 
-    /// One more than the limit, which tells whether there is a next page.
+    /// One row more than the limit tells whether there is a next page.
     pub(super) fn rows(&self) -> i64 {
         self.limit as i64 + 1
     }

@@ -57,7 +57,8 @@ impl Database {
         Ok(query.execute(&self.writer).await.map(drop)?)
     }
 
-    /// Those that are recorded or being written. One statement, so that none is missed in between.
+    /// Returns the blobs that are recorded or being written. It takes one statement, so that none is missed
+    /// in between.
     pub(super) async fn known_blobs(&self) -> Result<HashSet<String>> {
         let query = "SELECT blob FROM parts UNION SELECT blob FROM pending_blobs \
                      UNION SELECT blob FROM saved_layers \
@@ -76,7 +77,7 @@ impl Database {
         Ok(sqlx::query_as(query).fetch_all(&self.readers).await?)
     }
 
-    /// One row is enough, and locking several could deadlock with the commit that adopts them.
+    /// Renewing one row is enough, and locking several could deadlock with the commit that adopts them.
     pub async fn renew_blobs(&self, owner: &str) -> Result<()> {
         let query = "UPDATE pending_blobs SET renewed_at = $1 \
                      WHERE blob = (SELECT MAX(blob) FROM pending_blobs WHERE owner = $2)";

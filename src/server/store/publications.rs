@@ -31,7 +31,8 @@ pub struct PublicationRow {
 }
 
 impl PublicationRow {
-    /// Its tenant, and its destination's first letter, which tells a directory, S3, the Hub and Ollama apart.
+    /// Returns the tenant and the destination's first letter, which tells a directory, S3, the Hub and
+    /// Ollama apart.
     pub fn lane(&self) -> (String, Option<char>) {
         (self.tenant.clone(), self.destination.chars().next())
     }
@@ -51,7 +52,7 @@ pub(super) async fn insert(
 }
 
 pub(super) async fn cancel(transaction: &mut Transaction<'_>, task_id: &str) -> Result<()> {
-    // One that has begun is left to the publisher, which removes what it has staged.
+    // A publication that has begun is left to the publisher, which removes what it has staged.
     let query = "UPDATE publications SET is_cancelled = 1, error = $4, due_at = due_at * is_running, \
                  state = CASE WHEN is_running = 0 AND footprint IS NULL THEN 'skipped' ELSE state END, \
                  finished_at = CASE WHEN is_running = 0 AND footprint IS NULL THEN $1 END \
@@ -72,7 +73,7 @@ pub(super) async fn has_unfinished(
 }
 
 impl Records {
-    /// In the order in which they were asked for.
+    /// Returns the publications in the order of the request.
     pub async fn publications(&self, task_id: &str) -> Result<Vec<PublicationRow>> {
         let query = "SELECT p.*, t.tenant FROM publications p JOIN tasks t ON t.id = p.task_id \
                      WHERE t.id = $1 AND t.tenant = $2 ORDER BY p.number";
@@ -80,8 +81,8 @@ impl Records {
         Ok(query.fetch_all(&self.database.readers).await?)
     }
 
-    /// Whether another tenant has written to the place, or to a folder above or within it. A place that
-    /// this tenant wrote to last is its own in any case.
+    /// Returns whether another tenant has written to the place, or to a folder above or within it. A place
+    /// that this tenant wrote to last is its own in any case.
     pub async fn is_anothers_place(&self, place: &str) -> Result<bool> {
         let query = "SELECT place FROM place_owners WHERE tenant <> $1 \
                      AND (SUBSTR($2 || '/', 1, LENGTH(place) + 1) = place || '/' \
@@ -100,8 +101,8 @@ impl Records {
 }
 
 impl Database {
-    /// Those whose jobs have ended, and whose places no other result is being written to. The first of
-    /// each [lane](PublicationRow::lane) come first, and then the second of each.
+    /// Returns the publications whose jobs have ended, and whose places no other result is being written
+    /// to. The first of each [group](PublicationRow::group) come first, and then the second of each.
     pub async fn due_publications(&self, limit: usize) -> Result<Vec<PublicationRow>> {
         let query = "SELECT p.*, t.tenant FROM publications p JOIN tasks t ON t.id = p.task_id \
                      WHERE p.state IN ('pending', 'publishing') AND p.due_at <= $1 AND t.finished_at IS NOT NULL \

@@ -16,11 +16,11 @@ pub struct Records {
     pub tenant: Tenant,
 }
 
-/// The only one that is open for its tenant, on either engine.
+/// A tenant has one open transaction at a time, on either database.
 pub(super) struct Transaction<'a> {
     inner: sqlx::Transaction<'static, Any>,
     records: &'a Records,
-    /// What it has added to the tenant's stored bytes.
+    /// The transaction has added this much to the tenant's stored bytes.
     pub growth: i64,
     _turn: OwnedMutexGuard<()>,
 }
@@ -77,7 +77,7 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
-    /// Whether the quota allows it to grow by so much more.
+    /// Returns whether the quota allows the transaction to add this much more.
     pub async fn has_room(&mut self, bytes: i64) -> Result<bool> {
         let query = sqlx::query_scalar("SELECT stored_bytes FROM tenants WHERE name = $1");
         let stored_bytes = query.bind(self.tenant()).fetch_one(self.sql()).await?;

@@ -8,7 +8,8 @@ use std::path::Path;
 use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 
 const MAX_BYTES: u64 = 16 << 20;
-/// Enough for a few transactions. It is given up in such steps, in case the other writer takes them.
+/// The reserve is given up in steps that suffice for a few transactions, in case another writer takes the
+/// space.
 const STEP_BYTES: u64 = 1 << 20;
 
 pub struct Reserve(File);

@@ -24,7 +24,6 @@ impl State {
 }
 
 named_enum! {
-    /// What a task is.
     pub enum Kind {
         Job = "job",
         Comparison = "comparison",
@@ -83,7 +82,7 @@ macro_rules! stored_by_name {
 stored_by_name!(State, Kind, DeviceClass, PublicationState);
 
 impl Priority {
-    /// As stored, with room for more between them.
+    /// The stored ranks leave room for more priorities between them.
     pub(super) fn rank(self) -> i64 {
         match self {
             Self::High => -100,

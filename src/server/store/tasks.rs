@@ -20,14 +20,14 @@ pub struct NewTask {
     pub kind: Kind,
     pub name: Option<String>,
     pub request: String,
-    /// The texts that were taken out of the request, with their options' names.
+    /// These texts were taken out of the request. Each comes with its option's name.
     pub texts: Vec<(&'static str, String)>,
     pub handling: Handling,
     pub idempotency: Option<Idempotency>,
-    /// A job's input is one of these two.
+    /// A job has either a `source` or a `checkpoint_id`.
     pub source: Option<String>,
     pub checkpoint_id: Option<String>,
-    /// Files that came with the request, and go when nothing uses them any more.
+    /// These files came with the request, and are deleted when nothing uses them any more.
     pub uploads: Vec<NewCheckpoint>,
     /// The job succeeds at once if a result is stored under this key.
     pub cache_key: Option<String>,
@@ -38,7 +38,7 @@ pub struct NewTask {
 }
 
 impl NewTask {
-    /// One that needs nothing, and waits for nothing.
+    /// Makes a task that reads nothing and waits for nothing.
     pub fn new(kind: Kind, name: Option<String>, request: String) -> Self {
         Self {
             id: new_id(),
@@ -60,7 +60,7 @@ impl NewTask {
     }
 }
 
-/// The client's name for a request, and a digest of what it asked for.
+/// The key is the client's name for a request, and the digest covers what the request asked for.
 pub struct Idempotency {
     pub key: String,
     pub digest: String,
@@ -120,7 +120,7 @@ impl Records {
         }
     }
 
-    /// The task that the same request made before.
+    /// Returns the task that the same request made before.
     pub async fn earlier_task(&self, request: &Idempotency) -> Result<Option<String>> {
         self.earlier_in(&self.database.readers, request).await
     }
@@ -184,7 +184,7 @@ impl Records {
     }
 
     pub async fn jobs(&self, filter: &TaskFilter, page: &Page) -> Result<Listed<TaskRow>> {
-        // A condition that may be void cannot use an index, so the most telling one is spelled out.
+        // An optional condition cannot use an index, so the most selective one is spelled out.
         macro_rules! listing {
             ($condition:literal) => {
                 concat!(
@@ -219,7 +219,7 @@ impl Records {
         Ok(listed)
     }
 
-    /// Also stops their publishing. Leaves what has finished as it is.
+    /// Cancels the tasks and their publishing. What has finished stays as it is.
     pub async fn cancel(&self, tasks: &[(Kind, String)]) -> Result<()> {
         let mut transaction = self.begin().await?;
         for (kind, id) in tasks {

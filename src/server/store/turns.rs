@@ -9,19 +9,19 @@ use crate::engine;
 use crate::engine::base::names::Named;
 use crate::server::error::Result;
 
-/// The queued tasks of one tenant and priority.
+/// This counts the queued tasks of one tenant and priority.
 #[derive(FromRow)]
 struct Lane {
     tenant: String,
     last_turn: i64,
     priority: i64,
     queued: i64,
-    /// Those before the first task that is asked about.
+    /// This many of them come before the first task that is asked about.
     older: i64,
 }
 
 impl Database {
-    /// The id of the queued task whose turn it is on these devices.
+    /// Returns the id of the queued task whose turn it is on these devices.
     pub async fn next_in_turn(&self, devices: &[DeviceClass]) -> Result<Option<String>> {
         let query = "SELECT id FROM (SELECT last_turn, (SELECT t.id FROM tasks t \
                      WHERE t.state = 'queued' AND t.tenant = n.name AND t.wanted_device IN ('auto', $1, $2) \
@@ -56,8 +56,8 @@ impl Database {
 }
 
 impl Records {
-    /// The place in the whole queue, from 1, of each queued task with an id from `first` to `last`.
-    /// It takes every task to suit every worker.
+    /// Returns the position in the whole queue, from 1, of each queued task with an id from `first` to
+    /// `last`. It assumes that every task suits every worker.
     pub async fn queue_positions(&self, first: &str, last: &str) -> Result<HashMap<String, u64>> {
         let (readers, tenant) = (&self.database.readers, &self.tenant.name);
         let query = "SELECT tenant, (SELECT last_turn FROM tenants WHERE name = tenant) AS last_turn, \
@@ -66,7 +66,8 @@ impl Records {
         let lanes: Vec<Lane> = sqlx::query_as(query).bind(first).fetch_all(readers).await?;
         let (own, others): (Vec<_>, Vec<_>) = lanes.iter().partition(|lane| lane.tenant == *tenant);
         let own_turn = own.first().map_or(0, |lane| lane.last_turn);
-        // How many tasks each other tenant has, and whether it goes before this one in each round.
+        // This counts each other tenant's tasks, and notes whether that tenant goes before this one in each
+        // round.
         let mut rivals = HashMap::new();
         for lane in others {
             rivals.entry(&lane.tenant).or_insert((0, lane.last_turn <= own_turn)).0 += lane.queued;

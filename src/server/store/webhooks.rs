@@ -5,7 +5,6 @@ use crate::engine::base::names::{Named, named_enum};
 use crate::server::error::Result;
 
 named_enum! {
-    /// Where a job's webhook stands.
     pub enum WebhookState {
         Pending = "pending",
         Delivered = "delivered",
@@ -45,7 +44,7 @@ impl Database {
 }
 
 impl Records {
-    /// The tenant's secret. It becomes `fresh` if there is none, or if it is to be replaced.
+    /// Returns the tenant's secret, which becomes `fresh` if there is none or if it is to be replaced.
     pub async fn webhook_secret(&self, fresh: &str, replace: bool) -> Result<String> {
         let query = "UPDATE tenants SET webhook_secret = COALESCE($1, webhook_secret, $2), \
                      old_webhook_secret = CASE WHEN $1 IS NULL THEN old_webhook_secret ELSE webhook_secret END, \

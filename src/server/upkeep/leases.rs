@@ -6,7 +6,6 @@ use crate::server::error::Result;
 use crate::server::node::Node;
 use crate::server::store::Renewal;
 
-/// Looks that make up one lease.
 const PATIENCE: u32 = 4;
 
 /// Counts the looks in a row at which something was not renewed. Counting, and not timing, makes

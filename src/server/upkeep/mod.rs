@@ -57,7 +57,7 @@ pub async fn repeat<E: Display>(
     node.stopping.run_until_cancelled(forever).await;
 }
 
-/// What every process does, so that others do not take its unfinished blobs for abandoned.
+/// Every process runs this, so that others do not take its unfinished blobs for abandoned.
 pub async fn renew_blobs(node: Arc<Node>) {
     if node.shape == Shape::Embedded {
         return;
@@ -72,7 +72,7 @@ pub async fn renew_blobs(node: Arc<Node>) {
     repeat(&node, node.beat(), "renew unfinished blobs", renew).await;
 }
 
-/// What a server does. The steps run apart, so that one dependency's outage holds up no other.
+/// Only servers run this. The steps run apart, so that one dependency's outage holds up no other.
 pub async fn run(node: Arc<Node>, config: RetentionConfig) {
     let beat = node.beat();
     let expire =

@@ -35,7 +35,7 @@ async fn expire_uploads(node: &Arc<Node>, state: &str, time: i64) -> Result<()> 
     Ok(())
 }
 
-/// Its owner or another replica may have been quicker.
+/// The owner or another replica may have deleted it first.
 fn unless_gone(deleted: Result<()>) -> Result<()> {
     match deleted {
         Err(Error::Refused { refusal: Refusal::NotFound, .. }) => Ok(()),

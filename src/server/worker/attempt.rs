@@ -14,7 +14,7 @@ use crate::server::service::{Service, Staging};
 use crate::server::store::{Completion, State, TaskRow};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
-/// An outage that meets this many attempts at one task is taken to have to do with the task.
+/// If this many attempts at one task meet an outage, the task is taken to be the cause.
 const MAX_ATTEMPTS: i64 = 20;
 
 pub struct Attempt<'a> {
@@ -59,7 +59,7 @@ impl Attempt<'_> {
             if result.is_err() {
                 self.staging.discard().await;
             }
-            // It tries until the database answers, since a finished result is worth the wait.
+            // The worker tries until the database answers, since a finished result is worth the wait.
             match self.record(&result).await {
                 Ok(outcome) => return (outcome, result.err().filter(Error::is_unavailable)),
                 Err(error) => {

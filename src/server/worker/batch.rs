@@ -16,9 +16,9 @@ pub struct BatchFiles {
     pub service: Arc<Service>,
     pub batch_id: String,
     pub job_id: String,
-    /// See [`crate::server::service::sharing_digest`].
+    /// This is the [`crate::server::service::sharing_digest`].
     pub digest: String,
-    /// What each of the batch's results is taken to need at most.
+    /// Each of the batch's results is assumed to need at most this much.
     pub result_bytes: u64,
     pub runtime: Handle,
 }
@@ -31,7 +31,7 @@ pub async fn release_followers(service: &Service, job_id: &str) -> Result<()> {
 }
 
 impl BatchFiles {
-    /// Workers of different kinds keep theirs side by side.
+    /// The digest in the name lets workers of different kinds keep their files side by side.
     fn full_name(&self, name: &str) -> String {
         format!("{name}-{}", self.digest)
     }
@@ -54,7 +54,7 @@ impl LayerStore for BatchFiles {
             let all = all.map_err(io::Error::other)?;
             let found = all.iter().find(|file| file.name == self.full_name(name));
             let file = found.map(|file| StoredFile::of_blob(name, file.blob()));
-            // Not the job's reader, since damage to what is shared costs only time.
+            // The job's own reader would fail the job on damage, but a damaged shared file costs only time.
             Ok(self.service.node.blobs.reader().sources(file.as_slice()).pop())
         })
     }

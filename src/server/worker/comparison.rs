@@ -41,7 +41,8 @@ pub async fn run(attempt: &Attempt<'_>, devices: &Arc<Mutex<ChosenDevice>>) -> R
             }
             None => (of_pair(row, service, &gauge.progress).await?, None),
         };
-        // A job's own figure serves if it is of the same text, since it has the rounding of activations too.
+        // The job's own evaluation is preferred if it used the same text, since it includes the rounding of
+        // activations.
         row.model_quality.take_if(|own| {
             let is_cut_short =
                 own.plain_kl_divergence.is_some() && own.sequence_length < PASSAGE_TOKENS as u64;

@@ -14,9 +14,8 @@ use crate::server::store::{Blob, BlobReader, StoredFile};
 pub struct BlobDestination {
     staging: Arc<Staging>,
     reader: BlobReader,
-    /// Of all the files together.
+    /// This is the planned size of all the files together.
     planned_bytes: u64,
-    /// The blob of each finished path.
     blobs: Mutex<HashMap<String, Blob>>,
 }
 

@@ -11,11 +11,11 @@ use crate::server::config::NodeConfig;
 use crate::server::node::Node;
 use crate::server::store::DeviceClass;
 
-/// What one worker computes on. It has at least one of the two.
+/// A worker has a GPU, a CPU or both.
 pub struct ChosenDevice {
     pub gpu: Option<Device>,
     pub cpu: Option<Device>,
-    /// Why `auto` took the CPU.
+    /// This says why `auto` took the CPU.
     pub reason: Option<String>,
 }
 

@@ -13,11 +13,11 @@ pub struct Gauge {
     pass: Mutex<Option<Pass>>,
 }
 
-/// One pass over the input: fetching it, or quantizing it.
+/// A pass over the input either fetches it or quantizes it.
 struct Pass {
     began: Instant,
     bytes: u64,
-    /// Its part of the whole attempt.
+    /// The pass stands for this part of the attempt's progress.
     share: Range<f64>,
 }
 

@@ -23,7 +23,8 @@ use crate::server::service::{
 use crate::server::store::{Completion, NewCheckpoint, NewNotes, StoredFile, new_id};
 use crate::transfer::sources::Listing;
 
-/// The part of a job's progress that fetching its source stands for. Running a model takes far longer.
+/// Returns the share of a job's progress that fetching its source stands for. Running a model takes far
+/// longer.
 fn fetch_share(options: &Options) -> f64 {
     if options.runs_model() { 0.02 } else { 0.5 }
 }
@@ -161,7 +162,7 @@ async fn reserve_room(
     })
 }
 
-/// With the user's texts back in their places.
+/// Puts the user's texts back into the options.
 async fn stored_request(Attempt { service, task, .. }: &Attempt<'_>) -> Result<StoredRequest> {
     let mut request: StoredRequest = serde_json::from_str(&task.request)?;
     let options = &mut request.options;

@@ -14,13 +14,13 @@ use crate::server::store::{BlobReader, SavedLayer, StoredFile, TaskRow};
 pub struct BlobLayers {
     pub service: Arc<Service>,
     pub task: TaskRow,
-    /// See [`crate::server::service::cache_key`].
+    /// This is the job's [`crate::server::service::cache_key`].
     pub digest: String,
-    /// What earlier attempts saved.
+    /// Earlier attempts saved these.
     pub saved: Vec<SavedLayer>,
-    /// Apart from the job's, since damage to what was saved costs only time.
+    /// The job's own reader would fail the job on damage, but a damaged layer costs only time.
     pub reader: BlobReader,
-    /// Of the disk, which saving has to leave for the job itself.
+    /// Saving has to leave this much of the disk for the job itself.
     pub reserved_bytes: u64,
     pub runtime: Handle,
 }

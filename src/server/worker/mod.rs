@@ -24,7 +24,6 @@ use super::store::{DeviceClass, new_id};
 use crate::engine;
 use crate::engine::job::Device;
 
-/// How soon to try a dependency again after it has failed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Worker {

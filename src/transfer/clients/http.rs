@@ -16,13 +16,13 @@ use super::retry::{Remedy, RequestError, Retries};
 use crate::engine::base::names::excerpt;
 
 const MAX_ANSWER_BYTES: usize = 32 << 20;
-/// How long a server may stay silent while something is read from it.
+/// A server may stay silent for this long while something is read from it.
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
 /// A request that changes something gets this long, and a second for each megabyte that it sends.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(600);
 const SLOWEST_BYTES_PER_SECOND: u64 = 1_000_000;
 
-/// It follows no redirect by itself.
+/// The client follows no redirect by itself.
 pub struct Client {
     /// Messages call the server by this name.
     name: &'static str,

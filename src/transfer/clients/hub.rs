@@ -43,12 +43,12 @@ impl HubClient {
         }
     }
 
-    /// Its redirects are not followed, since they could lead to a repository that nobody has allowed.
+    /// Redirects of a POST are not followed, since they could lead to a repository that nobody has allowed.
     pub fn post(&self, url: &Url) -> RequestBuilder {
         self.authorized(self.http.request(Method::POST, url.clone()), url)
     }
 
-    /// An address that the Hub gave, if the operator has named its host.
+    /// Resolves an address that the Hub gave, and refuses it unless the operator has named its host.
     pub fn allowed(&self, given: &str, base: &Url) -> Result<Url, RequestError> {
         let url = base.join(given).map_err(|error| self.http.unexpected(error))?;
         let (endpoint, host) = (&self.http.base, url.host_str().unwrap_or_default());
@@ -84,7 +84,7 @@ impl HubClient {
         Err(RequestError::new("the hub redirects in circles".into()))
     }
 
-    /// A page of a listing, and the URL of the next.
+    /// Returns a page of a listing, and the URL of the next.
     pub async fn get_page<T: DeserializeOwned>(
         &self,
         url: &Url,

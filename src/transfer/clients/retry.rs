@@ -7,20 +7,20 @@ use reqwest::{Response, StatusCode};
 
 use super::retry_after::{rest_of_window, retry_after};
 
-/// Three more tries, over about five seconds.
+/// A request gets three more tries, over about five seconds.
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(200))
     .with_factor(5.0)
     .with_max_delay(Duration::from_secs(4))
     .with_max_times(3);
-/// Three of the Hub's windows.
+/// This is three windows of the Hub's rate limit.
 const MAX_WAIT: Duration = Duration::from_secs(900);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct RequestError {
     pub message: String,
-    /// The status, if the server answered.
+    /// This is `None` if the server did not answer.
     pub status: Option<StatusCode>,
     pub(super) remedy: Remedy,
 }
@@ -34,7 +34,7 @@ impl RequestError {
         Self { message, status: None, remedy: Remedy::Retry }
     }
 
-    /// Whether the work may succeed if it is done again later.
+    /// Returns whether the work may succeed if it is done again later.
     pub fn is_transient(&self) -> bool {
         self.remedy != Remedy::None
     }
@@ -44,7 +44,8 @@ impl RequestError {
 pub enum Remedy {
     None,
     Retry,
-    /// The same request would fail again, as after another commit or with a URL that has expired.
+    /// This request would fail again, as after another commit or with an expired URL, but a new attempt may
+    /// not.
     StartOver,
     /// Wait out a rate limit or a pause, for this long if the server says.
     Wait(Option<Duration>),
@@ -65,7 +66,7 @@ impl Remedy {
     }
 }
 
-/// What is left of the tries at one request.
+/// This counts down the tries at one request.
 pub struct Retries {
     backoff: ExponentialBackoff,
     waited: Duration,

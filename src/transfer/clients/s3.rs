@@ -26,7 +26,7 @@ pub fn s3_builder(bucket: &str) -> (AmazonS3Builder, bool) {
     (builder.with_allow_http(is_plain), has_keys)
 }
 
-/// The cause of a failure that no further try can cure. The store's own message may name the
+/// Returns the cause of a failure that no further try can cure. The store's own message may name the
 /// operator's endpoint, so users are not shown that.
 pub fn s3_refusal(error: &object_store::Error) -> Option<&'static str> {
     use object_store::Error::{PermissionDenied, Unauthenticated};

@@ -8,7 +8,7 @@ use crate::engine::base::names::excerpt;
 use crate::transfer::site::Site;
 
 const MAX_BYTES: usize = 512;
-/// The limits of the Hub and of Ollama.
+/// The Hub and Ollama set these limits.
 const MAX_HUB_NAME_BYTES: usize = 96;
 const MAX_OLLAMA_NAME_BYTES: usize = 80;
 
@@ -88,7 +88,7 @@ impl Address {
         }
     }
 
-    /// Whether it is this place, or a folder within it.
+    /// Returns whether `other` is this place, or a folder within it.
     pub fn holds(&self, other: &Self) -> bool {
         let is_folder = matches!(self, Self::Directory(_) | Self::Bucket { .. });
         self == other || (is_folder && other.to_string().starts_with(&format!("{self}/")))
@@ -107,7 +107,7 @@ impl Address {
         Ok(())
     }
 
-    /// The place for one of several results.
+    /// Returns the address for one of several results.
     pub fn labelled(&self, label: &str) -> Result<Self> {
         let joint = match self {
             Self::Directory(_) | Self::Bucket { .. } => '/',

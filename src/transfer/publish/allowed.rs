@@ -17,7 +17,7 @@ use crate::transfer::per_tenant::PerTenant;
 use crate::transfer::site::Site;
 
 enum Root {
-    /// As it was given, and with its links resolved.
+    /// The `real` path is the `given` one with its links resolved.
     Directory {
         given: PathBuf,
         real: PathBuf,

@@ -29,7 +29,7 @@ pub struct Bucket {
 
 pub struct OpenUpload {
     key: Key,
-    /// An empty file has none.
+    /// An empty file has no multipart upload.
     id: Option<MultipartId>,
     parts: Vec<PartId>,
 }
@@ -52,7 +52,7 @@ impl From<object_store::Error> for Setback {
 }
 
 impl Bucket {
-    /// In place of any key and session token that the environment has.
+    /// Replaces any key and session token that the environment has.
     pub fn with_key(builder: AmazonS3Builder, id: &str, secret: &str) -> AmazonS3Builder {
         let credential =
             AwsCredential { key_id: id.into(), secret_key: secret.into(), token: None };
@@ -92,8 +92,8 @@ impl Bucket {
         Ok(self.store.put_part(key, id, index, bytes.into()).await)
     }
 
-    /// An upload of the file that an earlier attempt has finished. Its last part is sent again, since
-    /// the swap must not be the first to find that the store has dropped it.
+    /// Takes over an upload of the file that an earlier attempt has finished. The last part is sent again,
+    /// since the swap must not be the first to find that the store has dropped the upload.
     async fn take_up(
         &self,
         file: &PackagedFile,

@@ -13,12 +13,11 @@ use crate::engine::report::{Location, Report, command};
 use crate::render::report::{headline, summary};
 use crate::render::{Cell, Style, Table, bullet_list, code_block};
 
-/// What is known of the model that a result was made from.
+/// This describes the model that a result was made from.
 #[derive(Default)]
 pub struct Origin {
-    /// Its own card.
     readme: String,
-    /// Its id on the Hub.
+    /// This is the original's id on the Hub.
     base_model: Option<String>,
     has_adapter: bool,
 }
@@ -26,7 +25,7 @@ pub struct Origin {
 pub struct Card<'a> {
     pub title: &'a str,
     pub origin: &'a Origin,
-    /// With digests in place of the user's texts.
+    /// These have digests in place of the user's texts.
     pub options: &'a Options,
     pub report: &'a Report,
     pub files: &'a [PackagedFile],
@@ -39,7 +38,7 @@ fn hub_id(source: &str) -> Option<String> {
 }
 
 impl Origin {
-    /// Its id is the one `given`, or that of its `source`, or the one that its adapter names.
+    /// The original's id is the one `given`, or that of its `source`, or the one that its adapter names.
     pub fn of(
         model: Vec<InputFile>,
         adapter: &[InputFile],
@@ -117,9 +116,10 @@ impl Card<'_> {
         }
     }
 
-    /// The options that say what was made, and any others that differ from their defaults.
+    /// Lists the options that say what was made, and any others that differ from their defaults.
     fn recipe(&self) -> Table {
-        // What the job came to, so that the same options make the same result on another worker.
+        // The card names what `auto` came to, so that the same options make the same result on another
+        // worker.
         let mut used = self.options.clone();
         used.effort = self.report.effort.unwrap_or(used.effort);
         used.calibration_tokens =

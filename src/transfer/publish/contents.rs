@@ -10,20 +10,20 @@ use crate::engine::checkpoint::{is_read_by_loaders, is_weights_or_index};
 
 /// Lists the files of both models, as a JSON array, for as long as one is replacing the other.
 pub const JOURNAL: &str = "quantd-replacing.json";
-/// Of the files that a place may hold.
+/// A destination may hold this many files.
 pub const MAX_FILES: usize = 20_000;
-/// Of a manifest or a journal.
+/// A manifest or a journal may be this large.
 pub const MAX_LIST_BYTES: u64 = 16 << 20;
 
 #[derive(Default)]
 pub struct Contents {
-    /// The path and the size of each file.
+    /// Each file has a path and a size.
     pub files: Vec<(String, u64)>,
     pub manifest: Option<Vec<u8>>,
     pub journal: Option<Vec<u8>>,
 }
 
-/// Whether a loader might take this file of an earlier model for a part of the new one.
+/// Returns whether a loader might take this file of an earlier model for a part of the new one.
 fn could_be_mixed_in(path: &str) -> bool {
     let is_on_top = !path.contains('/');
     let is_json = path.to_lowercase().ends_with(".json");
@@ -32,14 +32,14 @@ fn could_be_mixed_in(path: &str) -> bool {
 }
 
 impl Contents {
-    /// Its files that have the name and the size of one of the package's.
+    /// Returns the files that have the name and the size of one of the package's.
     fn alike<'a>(&'a self, package: &Package) -> HashSet<&'a String> {
         let sizes: HashMap<_, _> = package.files.iter().map(|it| (&it.path, it.bytes())).collect();
         let alike = self.files.iter().filter(|(path, bytes)| sizes.get(path) == Some(bytes));
         alike.map(|(path, _)| path).collect()
     }
 
-    /// Whether there is nothing left to do, provided that the files have the right bytes.
+    /// Returns whether there is nothing left to do, provided that the files have the right bytes.
     pub fn seem_to_be(&self, package: &Package, attempt: &Attempt) -> bool {
         let alike = self.alike(package);
         let is_stray = |(path, _): &(String, u64)| !alike.contains(path) && could_be_mixed_in(path);
@@ -48,7 +48,8 @@ impl Contents {
             && !(attempt.overwrite && self.files.iter().any(is_stray))
     }
 
-    /// The files that have to go, those that name others first. Fails if the attempt may not replace them.
+    /// Returns the files that have to go, starting with those that name others. Fails if the attempt may
+    /// not replace them.
     pub fn displaced(&self, package: &Package, attempt: &Attempt) -> Result<Vec<String>, Setback> {
         if self.files.len() > MAX_FILES {
             let message = format!("it holds more than {MAX_FILES} files; name one model's folder");

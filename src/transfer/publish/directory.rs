@@ -21,7 +21,7 @@ const UNFINISHED: &str = ".quantd-unfinished-";
 
 #[derive(Clone)]
 pub struct Directory {
-    /// With its links resolved.
+    /// The root has its links resolved.
     root: PathBuf,
     pub(super) path: PathBuf,
     _lock: Option<Arc<File>>,

@@ -11,7 +11,7 @@ use super::package::{Package, PackagedFile};
 use super::{Attempt, Footprint, Setback};
 
 pub trait Folder: Clone + Send + Sync + 'static {
-    /// A whole file that no loader sees yet.
+    /// A staged file is complete, but no loader sees it yet.
     type Staged: Send + 'static;
 
     /// Gives up the files that an attempt had staged.

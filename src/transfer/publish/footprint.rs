@@ -8,22 +8,22 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Footprint {
-    /// The path and the id of each multipart upload that may still be open.
+    /// Each multipart upload that may still be open has a path and an id.
     pub(super) open_uploads: Vec<(String, String)>,
-    /// The uploads that have all their parts, by their ids.
+    /// These uploads have all their parts. The keys are their ids.
     pub(super) sent: BTreeMap<String, SentParts>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SentParts {
-    /// The digest of the whole file.
+    /// This is the digest of the whole file.
     pub sha256: String,
-    /// Each part's ETag.
+    /// Each part has an ETag.
     pub tags: Vec<String>,
 }
 
 impl Footprint {
-    /// The id and the parts of the file's upload, if all of them were sent.
+    /// Returns the id and the parts of the file's upload, if all the parts were sent.
     pub(super) fn finished_upload(&self, path: &str) -> Option<(&String, &SentParts)> {
         let (_, id) = self.open_uploads.iter().find(|(other, _)| other == path)?;
         self.sent.get_key_value(id)

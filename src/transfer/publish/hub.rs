@@ -27,7 +27,7 @@ const LFS_TYPE: &str = "application/vnd.git-lfs+json";
 const FILES_IN_A_REQUEST: usize = 256;
 const SAMPLE_BYTES: u64 = 512;
 const PARTS_IN_FLIGHT: usize = 8;
-/// Of the files that travel within the commit.
+/// The files that are sent within the commit may add up to this much.
 const MAX_INLINE_BYTES: u64 = 128 << 20;
 /// The Hub keeps any larger file in LFS.
 const LARGEST_INLINE_FILE: u64 = 10 << 20;
@@ -59,7 +59,7 @@ struct Batch {
 
 #[derive(Deserialize)]
 struct Object {
-    /// Absent if the Hub has the content already.
+    /// There are no actions if the Hub has the content already.
     actions: Option<Actions>,
     error: Option<Value>,
 }
@@ -73,7 +73,7 @@ struct Actions {
 #[derive(Deserialize)]
 struct Action {
     href: String,
-    /// For an upload in parts: `chunk_size`, and each part's URL under its number.
+    /// For an upload in parts, this holds `chunk_size`, and each part's URL under its number.
     header: Option<HashMap<String, Value>>,
 }
 
@@ -243,7 +243,7 @@ impl Repository {
         Ok(true)
     }
 
-    /// The paths of those that the Hub keeps in LFS.
+    /// Returns the paths of the files that the Hub keeps in LFS.
     async fn large_among(&self, files: &[PackagedFile]) -> Result<Vec<String>, Setback> {
         let mut described = Vec::new();
         for file in files {

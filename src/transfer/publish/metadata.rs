@@ -30,7 +30,7 @@ fn mark_old_booleans(value: &mut Value) {
 }
 
 impl Metadata {
-    /// A card's metadata, and its text. Metadata that cannot be read stays a part of the text.
+    /// Splits a card into its metadata and its text. Metadata that cannot be read stays a part of the text.
     pub fn split(card: &str) -> (Self, &str) {
         let read = || {
             let rest = card.trim_start().strip_prefix("---")?.trim_start_matches([' ', '\t']);

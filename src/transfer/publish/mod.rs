@@ -38,7 +38,7 @@ use super::site::real_path;
 use folder::Folder;
 use footprint::SentParts;
 
-/// A place, with the means to write there.
+/// A publisher writes to one destination, and holds the credentials for it.
 pub enum Place {
     Directory(Directory),
     Bucket(Bucket),
@@ -46,10 +46,9 @@ pub enum Place {
     Ollama(ollama::Model),
 }
 
-/// One try at publishing.
 pub struct Attempt<'a> {
     pub overwrite: bool,
-    /// Whether another tenant has published there, which rules out `overwrite`.
+    /// If another tenant has published there, `overwrite` is ruled out.
     pub is_anothers: bool,
     pub earlier: Option<Footprint>,
     /// Runs what must not be cut short. Whoever gives the attempt up has to wait for it.
@@ -59,7 +58,7 @@ pub struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    /// For a place that is `taken`, as those words say.
+    /// Refuses a destination that is in use. `taken` says by what.
     fn refusal(&self, taken: &str) -> Setback {
         Setback::lasting(match self.is_anothers {
             true => "it holds what another tenant has published; choose another destination".into(),
@@ -68,7 +67,7 @@ impl Attempt<'_> {
     }
 }
 
-/// Why an attempt failed, in words for the job's owner.
+/// The messages are shown to the job's owner.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Setback {
@@ -110,8 +109,8 @@ impl From<io::Error> for Setback {
 }
 
 impl Place {
-    /// The same for addresses that are one place. A second mount can still hide that of directories,
-    /// which have a lock besides.
+    /// Returns a key that is equal for all addresses of one place. A second mount can still make one
+    /// directory look like two, so directories also have a lock.
     pub fn key(&self, address: &Address) -> String {
         match self {
             Self::Directory(directory) => real_path(&directory.path).display().to_string(),
@@ -121,7 +120,7 @@ impl Place {
         }
     }
 
-    /// The memory that publishing the package there takes.
+    /// Returns the memory that publishing the package takes.
     pub fn buffer_bytes(&self, package: &Package) -> u64 {
         match self {
             Self::Directory(_) | Self::Ollama(_) => 2 * package::STREAM_BYTES,

@@ -19,7 +19,7 @@ pub struct Model {
 
 #[derive(Deserialize)]
 struct Shown {
-    /// It names the blob of the weights.
+    /// The Modelfile names the blob of the weights.
     modelfile: String,
 }
 

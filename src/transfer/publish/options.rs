@@ -67,7 +67,7 @@ impl Publishing {
         listed.take(MAX_DESTINATIONS + 1).map(Address::parse).collect()
     }
 
-    /// For one of several results.
+    /// Returns the options for one of several results.
     pub fn labelled(self, label: &str) -> Result<Self> {
         let addresses = self.addresses()?.into_iter().map(|address| address.labelled(label));
         self.with_addresses(&addresses.collect::<Result<Vec<_>>>()?)
@@ -111,7 +111,7 @@ impl Publishing {
         Plan::new(checkpoint, options, hardware)
     }
 
-    /// Whether a destination may change the plan, or refuse it.
+    /// Returns whether a destination may change the plan, or refuse it.
     pub fn bears_on_plan(&self) -> Result<bool> {
         Ok(self.goes_to_hub()? || self.goes_to_ollama()?)
     }
@@ -131,7 +131,7 @@ impl Publishing {
         self.addresses()?.iter().try_for_each(|address| address.check_holds_none_of(inputs))
     }
 
-    /// Present if one of the result's files will not reach one of its destinations.
+    /// Warns if one of the result's files will not reach one of its destinations.
     pub fn warning(&self, files: &[FileInfo]) -> Option<Warning> {
         let is_lost =
             self.goes_to_ollama().ok()? && files.iter().any(|file| is_projector(&file.path));
@@ -164,7 +164,8 @@ pub fn check_distinct(addresses: &[Address]) -> Result<()> {
     Ok(())
 }
 
-/// What tells a batch's results apart in names and destinations: each scheme, numbered if it recurs.
+/// Returns the labels that tell a batch's results apart in names and destinations: each scheme, numbered if
+/// it recurs.
 pub fn labels(schemes: &[Scheme]) -> Vec<String> {
     let label = |(index, scheme)| match schemes[..index]
         .iter()

@@ -16,10 +16,10 @@ use crate::transfer::digests::{FileInfo, sha256};
 use crate::transfer::relay::Relay;
 
 pub const README: &str = "README.md";
-/// It is written last, so a place that has it is whole.
+/// The manifest is written last, so a destination that has it is complete.
 pub const MANIFEST: &str = "quantd-manifest.json";
 const READ_BYTES: u64 = 2 << 20;
-/// What a file's stream holds: two reads under way, and the piece that it has given.
+/// A file's stream holds two reads under way, and the piece that it has handed out.
 pub const STREAM_BYTES: u64 = 3 * READ_BYTES;
 
 #[derive(Clone)]
@@ -30,7 +30,7 @@ pub struct PackagedFile {
 }
 
 pub struct Package {
-    /// In the order in which they are written.
+    /// The files are in the order in which they are written.
     pub files: Vec<PackagedFile>,
     manifest: Vec<u8>,
 }
@@ -60,7 +60,7 @@ impl PackagedFile {
         Self { path: path.to_owned(), sha256: sha256(&bytes), source: Arc::new(bytes) }
     }
 
-    /// A file that is already at a place.
+    /// Wraps a file that is already at the destination, and whose digest is unknown.
     pub(super) fn found(path: String, source: Arc<dyn Source>) -> Self {
         Self { path, sha256: String::new(), source }
     }

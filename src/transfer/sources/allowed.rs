@@ -8,7 +8,7 @@ use crate::transfer::per_tenant::PerTenant;
 use crate::transfer::site::Site;
 
 pub struct AllowedSources {
-    /// For the tenants that have roots or a token of their own.
+    /// These tenants have roots or a token of their own.
     own: HashMap<String, Sources>,
     common: Sources,
 }

@@ -33,7 +33,7 @@ impl Root {
         Ok(Self { bucket: bucket.to_owned(), prefix: Path::parse(prefix)?, store })
     }
 
-    /// The key that `bucket/key` names, if it lies under this root.
+    /// Returns the key that `bucket/key` names, if it lies under this root.
     pub fn key_of(&self, source: &str) -> Option<Path> {
         let (bucket, key) = source.split_once('/').unwrap_or((source, ""));
         Path::parse(key)
@@ -41,7 +41,7 @@ impl Root {
             .filter(|key| bucket == self.bucket && key.prefix_matches(&self.prefix))
     }
 
-    /// The objects under a prefix, or else the one object of that name.
+    /// Lists the objects under a prefix, or else the one object of that name.
     pub async fn list(&self, key: &Path) -> Result<Vec<ListedFile>> {
         let failed = |error| {
             unavailable(format!("cannot list `s3://{}/{key}`: {}", self.bucket, cause(&error)))

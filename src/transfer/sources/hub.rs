@@ -16,7 +16,7 @@ use crate::engine::base::names::excerpt;
 use crate::transfer::clients::{HubClient, RequestError};
 use crate::transfer::error::Result;
 
-/// The Hub puts 1,000 entries on each.
+/// The Hub puts 1,000 entries on each page.
 const MAX_TREE_PAGES: usize = 200;
 
 pub struct Hub(pub Arc<HubClient>);
@@ -44,7 +44,7 @@ struct TreeEntry {
 #[derive(Deserialize)]
 struct LargeFile {
     sha256: Option<String>,
-    /// The same digest, as a tree names it.
+    /// A tree gives the SHA-256 under this name.
     oid: Option<String>,
 }
 

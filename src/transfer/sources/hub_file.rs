@@ -16,7 +16,7 @@ pub struct HubFile {
     url: Url,
     size: u64,
     start: Option<Bytes>,
-    /// Where the last read beyond the start ended.
+    /// The last read beyond the file's start ended here.
     last_end: Option<u64>,
     download: Option<Download>,
 }
@@ -24,7 +24,7 @@ pub struct HubFile {
 struct Download {
     response: Response,
     unread: Bytes,
-    /// Of the file, from the first unread byte to the end of the response.
+    /// This range of the file reaches from the first unread byte to the end of the response.
     left: Range<u64>,
 }
 

@@ -17,10 +17,10 @@ use crate::engine::checkpoint::{is_read_by_loaders, is_weights_or_index};
 use crate::transfer::error::Result;
 use crate::transfer::site::Site;
 
-/// Deeper than any model, and an end to a loop of links.
+/// This is deeper than any model, and ends a loop of links.
 const MAX_DEPTH: usize = 8;
 
-/// Whether the model might be another without this file, wherever its own folder begins.
+/// Returns whether the model might be a different one without this file, wherever its own folder begins.
 fn is_needed(path: &str) -> bool {
     let name = path.rsplit('/').next().unwrap_or(path);
     let is_of_run = ["wandb/", "runs/", "logs/"].iter().any(|folder| path.starts_with(folder));
@@ -29,7 +29,7 @@ fn is_needed(path: &str) -> bool {
 
 #[derive(Clone, Default)]
 pub struct Directories {
-    /// Each both as it was given and with its links resolved.
+    /// Each root is kept both as it was given and with its links resolved.
     roots: Vec<(PathBuf, PathBuf)>,
     storage: Vec<Site>,
 }
@@ -49,7 +49,7 @@ impl Directories {
     /// Follows links, as the Hugging Face cache needs, but never out of the roots.
     fn resolve(&self, path: &Path) -> Result<PathBuf> {
         let shown = excerpt(&path.to_string_lossy());
-        // Judged by its spelling first, so that the answer tells nothing of files outside.
+        // The spelling is checked first, so that the answer tells nothing of files outside the roots.
         let spelled_inside = self
             .roots
             .iter()
@@ -85,7 +85,7 @@ impl Directories {
             let unreadable = |error: io::Error| {
                 unavailable(format!("cannot read `{}`: {error}", path.display()))
             };
-            // Such as `.git`, or a `.venv` with its thousands of files and its links to the outside.
+            // A hidden folder may be `.git`, or a `.venv` with thousands of files and links to the outside.
             let is_hidden =
                 relative.file_name().is_some_and(|name| name.as_bytes().starts_with(b"."));
             if is_hidden && path.is_dir() {

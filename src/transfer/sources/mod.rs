@@ -34,7 +34,7 @@ use crate::engine::io::Source;
 
 /// Files that a source may list, the ignored ones included.
 const MAX_LISTED_FILES: usize = 10_000;
-/// How often a read that waits, as for a rate limit, looks whether it is still wanted.
+/// A read that waits, as for a rate limit, checks this often whether it is still wanted.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 const CHANGED: &str = "it has changed since it was listed";
@@ -49,13 +49,13 @@ pub struct Sources {
     storage: Vec<Site>,
 }
 
-/// What a source held when it was looked at.
+/// A listing records what a source held when it was looked at.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Listing {
-    /// The source, with a Hub revision pinned to its commit.
+    /// A Hub revision is pinned to its commit here.
     pub source: String,
     pub files: Vec<ListedFile>,
-    /// The paths of those that need not be fetched.
+    /// These paths need not be fetched.
     pub ignored: Vec<String>,
 }
 
@@ -81,7 +81,7 @@ impl Listing {
         self.find(path)?.sha256.clone()
     }
 
-    /// The source, and the folders that hold the `needed` files and what those link to.
+    /// Returns the source, and the folders that hold the `needed` files and what those link to.
     pub fn sites(&self, needed: &[InputFile]) -> Vec<Site> {
         let Some(source) = Site::of(&self.source) else { return Vec::new() };
         let folder = |path: &Path| path.parent().unwrap_or(path).to_owned();
@@ -103,7 +103,7 @@ impl Listing {
 pub struct ListedFile {
     pub path: String,
     pub bytes: u64,
-    /// Its URL path, key or local path.
+    /// This is a URL's path, a key or a local path.
     pub location: String,
     pub sha256: Option<String>,
 }
@@ -221,7 +221,7 @@ fn unavailable(message: String) -> EngineError {
 /// Reads one range of one file, or says why it cannot.
 type Fetch = Box<dyn Fn(Range<u64>) -> BoxFuture<'static, Result<Bytes, String>> + Send + Sync>;
 
-/// A file elsewhere, for the engine's threads to read.
+/// This lets the engine's threads read a file at its source.
 struct Fetched {
     path: String,
     bytes: u64,

@@ -10,7 +10,7 @@ pub fn is_id_part(part: &str) -> bool {
         && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
-/// `hf://org/name@revision` for `org/name`, and for the address of a model's page.
+/// Turns `org/name`, or the address of a model's page, into `hf://org/name@revision`.
 pub fn hub_source(name: &str) -> Option<String> {
     let address = name.trim_start_matches("https://").trim_start_matches("http://");
     if let Some(path) = HOSTS.iter().find_map(|host| address.strip_prefix(host)) {

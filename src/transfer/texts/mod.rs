@@ -24,19 +24,19 @@ const PARQUET_LIMITS: Limits = Limits { memory_bytes: 768 << 20, ..LIMITS };
 const PARQUET: &[u8] = b"PAR1";
 const NOT_TEXT: &str = "the file is neither Parquet nor a text in UTF-8 or UTF-16; send prose, JSON, JSON Lines, CSV or Parquet, uncompressed";
 
-/// What a text is for. Both together stay within the limit on a request's options.
+/// The texts for both purposes together stay within the limit on a request's options.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    /// It takes passages from all over a text.
+    /// Calibration takes passages from all over a text.
     Calibration,
-    /// It takes a text's beginning.
+    /// Evaluation takes a text's beginning.
     Evaluation,
 }
 
 impl Purpose {
     pub const ALL: [Self; 2] = [Self::Calibration, Self::Evaluation];
 
-    /// By the name of its option, which is also that of the child's task.
+    /// The key is the name of the purpose's option, and also that of the child process's task.
     pub fn named(key: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|purpose| purpose.key() == key)
     }
@@ -48,7 +48,7 @@ impl Purpose {
         }
     }
 
-    /// As a string in JSON.
+    /// The limit applies to the text as a string in JSON.
     fn max_bytes(self) -> usize {
         match self {
             Self::Calibration => 3 << 20,
@@ -63,7 +63,7 @@ impl Purpose {
         )
     }
 
-    /// The option's value for this file.
+    /// Returns the option's value for this file.
     pub fn text_of(self, mut file: File) -> Result<String> {
         let (key, mut bytes) = (self.key(), Vec::new());
         file.rewind()?;
@@ -83,7 +83,7 @@ impl Purpose {
         contained::run_on_file(key, file, limits)?.map_err(|problem| invalid(key, problem))
     }
 
-    /// The child's side.
+    /// Runs in the child process.
     pub fn serve(self) -> io::Result<()> {
         let file = File::from(io::stdin().as_fd().try_clone_to_owned()?);
         contained::reply(&self.excerpt(file))
@@ -113,12 +113,12 @@ impl Purpose {
     }
 }
 
-/// Its magic is followed by a page's header, which is no text.
+/// Parquet's magic is followed by a page's header, which no text has.
 fn is_parquet(bytes: &[u8]) -> bool {
     bytes.strip_prefix(PARQUET).is_some_and(|rest| rest.first() == Some(&0x15))
 }
 
-/// In passages that end with a line, unless that is very long.
+/// Samples passages that end with a line, unless that line is very long.
 fn prose(mut text: impl BufRead, mut sample: Sample) -> Result<String, Problem> {
     const PASSAGE_BYTES: u64 = 8 << 10;
     loop {
@@ -126,7 +126,7 @@ fn prose(mut text: impl BufRead, mut sample: Sample) -> Result<String, Problem> 
         let mut read = || {
             text.by_ref().take(PASSAGE_BYTES).read_to_end(&mut passage)?;
             text.by_ref().take(PASSAGE_BYTES).read_until(b'\n', &mut passage)?;
-            // The rest of a character that was cut.
+            // This takes the rest of a character that was cut.
             while let Some(&byte @ 0x80..0xc0) =
                 text.fill_buf()?.first().filter(|_| passage.len() < 1 << 15)
             {

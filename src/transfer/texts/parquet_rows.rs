@@ -44,7 +44,7 @@ pub fn read(file: File, sink: &mut Sink<'_>) -> Result<(), Problem> {
         .map(Arc::clone)
         .partition(|column| data_set::is_column(column.name()));
     if wanted.is_empty() {
-        // The sink refuses it, and names the columns.
+        // The sink refuses this record, and names the columns.
         return sink(&|| {
             Ok(Json::Object(others.iter().map(|it| (it.name().to_owned(), Json::NULL)).collect()))
         });

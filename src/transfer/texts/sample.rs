@@ -8,20 +8,20 @@ use crate::engine::options::MIN_TEXT_BYTES;
 
 /// A longer text, such as a book, is kept in passages.
 const PASSAGE_BYTES: usize = 32 << 10;
-/// Left for the first line.
+/// This much is left for the first line.
 const HEADER_BYTES: usize = 128;
 
-/// The bytes that a text takes as a string in JSON.
+/// Returns the bytes that a text takes as a string in JSON.
 pub fn cost(text: &str) -> usize {
     serde_json::to_string(text).map_or(usize::MAX, |spelled| spelled.len())
 }
 
-/// The number of a record, and that of a passage within it.
+/// A place is the number of a record, and that of a passage within it.
 type Place = (u64, u64);
 
 pub struct Sample {
     purpose: Purpose,
-    /// Each piece after its rank. Those of the lowest ranks stay.
+    /// Each piece comes after its rank. The pieces with the lowest ranks stay.
     kept: BinaryHeap<(u64, Place, String)>,
     bytes: usize,
     /// No piece of this rank or a higher one can stay.
@@ -40,7 +40,7 @@ fn passages(mut text: &str) -> Vec<&str> {
     passages
 }
 
-/// The lines that stand for a record, without what is never read.
+/// Returns the lines that stand for a record, without the columns that are never read.
 fn lines(mut value: Json) -> Result<Vec<String>, Problem> {
     let line = |value: Json| value.spelled() + "\n";
     let Record { kind, text, chat, .. } = Record::of(&value)?;
@@ -106,7 +106,7 @@ impl Sample {
         self.offer(|| lines(record()?)).map_err(|problem| format!("record {number} {problem}"))
     }
 
-    /// In their order in the file.
+    /// Joins the pieces in the order that they have in the file.
     pub fn into_prose(self) -> String {
         let mut kept = self.kept.into_vec();
         kept.sort_unstable_by_key(|&(_, place, _)| place);

@@ -9,7 +9,7 @@ const BATCHES: [[&str; 2]; 2] = [["BatchRequest", "JobRequest"], ["BatchForm", "
 /// A form's field is one text, where generated clients would send a field for each item.
 const NESTED_OPTIONS: [(&str, &str); 3] =
     [("custom", "a `Custom`"), ("limits", "`Limits`"), ("rules", "a list of `Rule`")];
-/// These only ever appear as part of another.
+/// These schemas appear only as parts of others.
 const PARTS: [&str; 6] = ["Options", "Handling", "Publishing", "Sizes", "Errors", "WholeBlock"];
 
 pub fn simplify(document: &mut Value) {

@@ -37,7 +37,7 @@ impl Checksums {
     }
 }
 
-/// The whole blocks that hold a range of a blob of `size` bytes.
+/// Widens a range of a blob of `size` bytes to whole blocks.
 pub fn covering(range: &Range<u64>, size: u64) -> Range<u64> {
     range.start - range.start % CHECKED_BYTES..range.end.next_multiple_of(CHECKED_BYTES).min(size)
 }

@@ -20,7 +20,7 @@ fn unless_gone(result: object_store::Result<()>) -> object_store::Result<()> {
 }
 
 impl Blobs {
-    /// For blobs whose records are gone.
+    /// Deletes blobs whose records are gone.
     pub async fn delete(&self, blobs: Vec<String>) {
         let delete = |blob: String| async move {
             if let Err(error) = unless_gone(self.store.delete(&self.key(&blob)).await) {
@@ -30,7 +30,7 @@ impl Blobs {
         stream::iter(blobs).for_each_concurrent(DELETES_IN_FLIGHT, delete).await;
     }
 
-    /// For blobs that were being written. It spares any that a record has come to name.
+    /// Deletes blobs that were being written, except any that a record has come to name.
     pub async fn discard(&self, blobs: Vec<String>) {
         if !self.database.tracks_blobs {
             return self.delete(blobs).await;
@@ -77,8 +77,8 @@ impl Blobs {
         Ok(())
     }
 
-    /// Only for when nothing is being written. It lists the directory itself, because the object
-    /// store hides the files of its own unfinished writes.
+    /// Nothing may be written meanwhile. This lists the directory itself, because the object store hides
+    /// the files of its own unfinished writes.
     pub async fn sweep_disk(&self) -> Result<usize> {
         let Backend::Disk(directory) = &self.backend else { return Ok(0) };
         let (known, mut removed) = (self.database.known_blobs().await?, 0);

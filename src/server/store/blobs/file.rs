@@ -8,7 +8,7 @@ use crate::transfer::digests::FileInfo;
 #[derive(Clone)]
 pub struct StoredFile {
     pub path: String,
-    /// Absent while parts are still arriving.
+    /// A file has no digest while its parts are still arriving.
     pub sha256: Option<String>,
     pub parts: Vec<Part>,
 }

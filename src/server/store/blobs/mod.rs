@@ -26,17 +26,16 @@ use super::Database;
 use crate::transfer::clients::s3_builder;
 use crate::transfer::disk::free_bytes;
 
-/// Under the store's root, the folder of blobs and the file that names their database.
+/// The store's root holds the folder of blobs, and a file that names their database.
 const BLOBS: &str = "blobs";
 const INSTALLATION: &str = "installation";
 
-/// What a record says of a blob.
 #[derive(Clone)]
 pub struct Blob {
     pub name: String,
     pub bytes: u64,
     pub checksums: Checksums,
-    /// Whether an earlier read found it damaged.
+    /// This is true if an earlier read found the blob damaged.
     pub is_damaged: bool,
 }
 
@@ -58,7 +57,7 @@ pub struct Blobs {
 
 #[derive(Clone)]
 enum Backend {
-    /// The folder of blobs.
+    /// The blobs are in this folder.
     Disk(Arc<Path>),
     Bucket(Arc<object_store::aws::AmazonS3>),
 }
@@ -125,7 +124,7 @@ impl Blobs {
         self.folder().join(blob)
     }
 
-    /// For nameless temporary files.
+    /// Returns the folder for nameless temporary files.
     pub fn scratch(&self) -> PathBuf {
         match &self.backend {
             Backend::Disk(directory) => directory.to_path_buf(),
@@ -154,7 +153,7 @@ impl Backend {
     }
 }
 
-/// An error that `Error::is_unavailable` knows, even after it has passed through the engine.
+/// Makes an error that `Error::is_unavailable` recognizes, even after it has passed through the engine.
 fn unavailable(cause: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::HostUnreachable, cause.to_string())
 }

@@ -28,13 +28,13 @@ const DISK_READ_BYTES: u64 = 1 << 20;
 /// A bucket is read in blocks of this size, several at once, to hide the time that a request takes.
 pub(super) const BUCKET_READ_BYTES: u64 = 4 << 20;
 pub(super) const BUCKET_READS_AHEAD: u64 = 4;
-/// Room for the blocks in use and ahead in each of the files that a job reads at once.
+/// The cache has room for the current and the next blocks of each file that a job reads at once.
 const JOB_CACHED_BLOCKS: usize = 64;
 /// A request reads one file at a time.
 const REQUEST_CACHED_BLOCKS: usize = BUCKET_READS_AHEAD as usize + 2;
 
-/// The reads of one request or one attempt. It remembers damage, because a parser may take a failed
-/// read for a bad file, or do without the file.
+/// One request or one attempt does all its reads through a reader. The reader remembers damage, because a
+/// parser may take a failed read for a bad file, or do without the file.
 #[derive(Clone)]
 pub struct BlobReader {
     pub(super) blobs: Blobs,
@@ -98,7 +98,7 @@ impl Blobs {
         BlobReader { cached_blocks: REQUEST_CACHED_BLOCKS, ..self.reader() }
     }
 
-    /// The size of a stream's reads, and how many it has under way.
+    /// Returns the size of a stream's reads, and how many it has under way.
     fn pace(&self) -> (u64, u64) {
         match self.backend {
             Backend::Disk(_) => (DISK_READ_BYTES, 2),
@@ -106,7 +106,7 @@ impl Blobs {
         }
     }
 
-    /// What a stream of so many bytes holds: its reads, and a piece that is being sent.
+    /// Returns the memory that a stream of this length holds: its reads, and a piece that is being sent.
     pub fn reading_memory(&self, bytes: u64) -> u64 {
         let (step, ahead) = self.pace();
         bytes.min(step * (ahead + 2))
@@ -245,7 +245,7 @@ impl BlobReader {
     }
 }
 
-/// The parts that a range of their file touches, each with the range within it.
+/// Returns the parts that a range of their file touches, each with the range within it.
 fn overlaps(parts: &[Part], range: Range<u64>) -> impl Iterator<Item = (&Part, Range<u64>)> {
     let mut start = 0;
     parts.iter().filter_map(move |part| {

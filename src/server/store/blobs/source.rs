@@ -15,11 +15,11 @@ use crate::engine::base::{lock, supervisor};
 use crate::engine::io::Source;
 
 type Block = Shared<BoxFuture<'static, Result<Bytes, Arc<io::Error>>>>;
-/// Blocks by blob and index, the most recently used last.
+/// Each entry is a blob's name, an index and that block. The most recently used is last.
 type Recent<B> = Mutex<VecDeque<(String, u64, B)>>;
 
 impl BlobReader {
-    /// For the files of one checkpoint, which share a cache.
+    /// The sources share one cache, so the files should be those of one checkpoint.
     pub fn sources(&self, files: &[StoredFile]) -> Vec<Arc<dyn Source>> {
         let cache = Arc::new(Cache::default());
         let source = |file: &StoredFile| {
@@ -44,7 +44,7 @@ struct PartedFile {
     reader: BlobReader,
     cache: Arc<Cache>,
     path: String,
-    /// Each with where it ends in the file.
+    /// Each blob comes with the offset in the file at which it ends.
     parts: Vec<(u64, Blob)>,
 }
 

@@ -19,12 +19,12 @@ use crate::transfer::relay::Relay;
 
 const WRITES_IN_FLIGHT: usize = 3;
 const MAX_PARTS: u64 = 10_000;
-/// A blob of unknown size goes on with large parts after so many.
+/// A blob of unknown size changes to large parts after this many small ones.
 const SMALL_PARTS: usize = 4000;
 const SMALL_PART_BYTES: usize = 16 << 20;
 const LARGE_PART_BYTES: usize = 384 << 20;
 
-/// A blob that is whole and synced after [`BlobWriter::finish`], and gone if it is dropped first.
+/// The blob is whole and synced after [`BlobWriter::finish`], and gone if the writer is dropped first.
 pub struct BlobWriter {
     name: String,
     checksummer: Checksummer,
@@ -37,7 +37,7 @@ enum Sink {
 }
 
 impl Blobs {
-    /// What a writer of so many bytes holds.
+    /// Returns the memory that writing a blob of this size takes.
     pub fn writing_memory(&self, bytes: u64) -> u64 {
         bytes.min(match self.backend {
             Backend::Disk(_) => Relay::<DiskFile>::MEMORY_BYTES,
