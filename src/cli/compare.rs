@@ -8,7 +8,7 @@ use serde_json::json;
 use super::input::{self, Input};
 use super::remote::{Remote, ServerArguments};
 use super::terminal::{self, Interrupt};
-use super::{Ending, options};
+use super::{Exit, options};
 use crate::devices::DeviceChoice;
 use crate::engine::base::{Progress, names};
 use crate::engine::compare::{ROW_PROGRESS, Row};
@@ -96,7 +96,7 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     let failed: Vec<_> =
         rows.iter().filter(|row| row.passed == Some(false)).map(|row| &row.name).collect();
     if !failed.is_empty() {
-        bail!(Ending::Missed(format!("these rows fail: {}", names::list(&failed))));
+        bail!(Exit::Missed(format!("these rows fail: {}", names::list(&failed))));
     }
     Ok(())
 }

@@ -5,9 +5,9 @@ use clap::Args;
 use serde_json::json;
 
 use super::input::{self, Input};
-use super::meter::duration;
-use super::model::Model;
+use super::model::ModelArguments;
 use super::options::JobOptions;
+use super::progress::duration;
 use super::terminal::{self, Interrupt};
 use crate::devices::DeviceChoice;
 use crate::engine::kernels::cuda;
@@ -31,7 +31,7 @@ pub struct InspectArguments {
 #[derive(Args)]
 pub struct PlanArguments {
     #[command(flatten)]
-    model: Model,
+    model: ModelArguments,
 
     /// Print JSON.
     #[arg(long)]

@@ -5,7 +5,7 @@ use reqwest::Url;
 
 use crate::transfer::clients::s3_builder;
 use crate::transfer::config::SourceConfig;
-use crate::transfer::publish::{Address, Bucket, Directory, Place, Repository, ollama};
+use crate::transfer::publish::{Address, Bucket, Directory, OllamaModel, Publisher, Repository};
 
 const HUB: &str = "https://huggingface.co";
 const HUB_STORAGE_DOMAIN: &str = "hf.co";
@@ -42,21 +42,21 @@ fn ollama_url() -> anyhow::Result<Url> {
 }
 
 /// Contacts nothing, but fails if credentials are missing.
-pub fn publisher(address: &Address) -> anyhow::Result<Place> {
+pub fn publisher(address: &Address) -> anyhow::Result<Publisher> {
     Ok(match address {
-        Address::Directory(path) => Place::Directory(Directory::new("/".into(), path.clone())),
+        Address::Directory(path) => Publisher::Directory(Directory::new("/".into(), path.clone())),
         Address::Bucket { bucket, prefix } => {
             let (builder, has_keys) = s3_builder(bucket);
             ensure!(has_keys, "publishing to {address} needs AWS_ACCESS_KEY_ID");
-            Place::Bucket(Bucket::new(builder, prefix)?)
+            Publisher::Bucket(Bucket::new(builder, prefix)?)
         }
         Address::Hub { owner, name } => {
             let token = variable("HF_TOKEN");
             let token = token.with_context(|| format!("publishing to {address} needs HF_TOKEN"))?;
             let mut config = source_config();
             config.hf_redirect_domain.push(HUB_UPLOAD_DOMAIN.into());
-            Place::Hub(Repository::new(&config, &token, owner, name)?)
+            Publisher::Hub(Repository::new(&config, &token, owner, name)?)
         }
-        Address::Ollama { .. } => Place::Ollama(ollama::Model::new(ollama_url()?, address)?),
+        Address::Ollama { .. } => Publisher::Ollama(OllamaModel::new(ollama_url()?, address)?),
     })
 }

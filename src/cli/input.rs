@@ -22,8 +22,8 @@ use crate::engine::plan::{Hardware, Plan};
 use crate::transfer::disk::free_bytes;
 use crate::transfer::fetch::{self, IncomingFile, Needed};
 use crate::transfer::publish::Publishing;
-use crate::transfer::site::Site;
 use crate::transfer::sources::{Listing, Sources, hub_source};
+use crate::transfer::storage_path::StoragePath;
 
 #[derive(Clone)]
 pub struct Input {
@@ -32,7 +32,7 @@ pub struct Input {
     /// The model has these files too, but no job would read them.
     pub ignored: Vec<String>,
     /// The files are in these places, or were fetched from them.
-    pub sites: Vec<Site>,
+    pub storage_paths: Vec<StoragePath>,
     /// These folders hold what was fetched or unpacked, and are removed with the input.
     copies: Vec<Arc<TempDir>>,
 }
@@ -62,14 +62,14 @@ fn absolute(path: &Path) -> std::io::Result<PathBuf> {
     }
 }
 
-struct Listed {
+struct ListedModel {
     listing: Listing,
     files: Vec<InputFile>,
     /// These locations on the Hub are not in the local cache.
     remote: BTreeSet<String>,
 }
 
-async fn list(name: &str) -> anyhow::Result<Listed> {
+async fn list(name: &str) -> anyhow::Result<ListedModel> {
     let sources = Sources::new(&source_config(), &[])?;
     if !is_on_hub(name) {
         return list_local(&sources, Path::new(name)).await;
@@ -97,10 +97,10 @@ async fn list(name: &str) -> anyhow::Result<Listed> {
             None => remote.extend([listed.location.clone()]),
         }
     }
-    Ok(Listed { listing, files, remote })
+    Ok(ListedModel { listing, files, remote })
 }
 
-async fn list_local(sources: &Sources, path: &Path) -> anyhow::Result<Listed> {
+async fn list_local(sources: &Sources, path: &Path) -> anyhow::Result<ListedModel> {
     let path = absolute(path).with_context(|| format!("cannot read `{}`", path.display()))?;
     let listing = sources.list(&path.to_string_lossy()).await?;
     let files = listing.files.iter().map(|file| {
@@ -111,7 +111,7 @@ async fn list_local(sources: &Sources, path: &Path) -> anyhow::Result<Listed> {
         })
     });
     let files = files.collect::<anyhow::Result<_>>()?;
-    Ok(Listed { listing, files, remote: BTreeSet::new() })
+    Ok(ListedModel { listing, files, remote: BTreeSet::new() })
 }
 
 impl Input {
@@ -123,10 +123,13 @@ impl Input {
         scratch: &Path,
         interrupt: &Interrupt,
     ) -> anyhow::Result<Self> {
-        let Listed { listing, files, remote } = interrupt.during(list(name)).await?;
+        let ListedModel { listing, files, remote } = interrupt.during(list(name)).await?;
         let mut needed = interrupt.spawn(move || Needed::of(files)).await?;
-        let mut sites = listing.sites(&needed.files);
-        sites.extend(Site::of(name).filter(|site| is_on_hub(name) && !sites.contains(site)));
+        let mut storage_paths = listing.storage_paths(&needed.files);
+        storage_paths.extend(
+            StoragePath::of(name)
+                .filter(|storage_path| is_on_hub(name) && !storage_paths.contains(storage_path)),
+        );
         let (mut ignored, mut copies) = (listing.ignored.clone(), Vec::new());
         if needed.archive.is_some() || (whole && !remote.is_empty()) {
             let folder = Arc::new(TempDir::new_in(scratch)?);
@@ -143,7 +146,7 @@ impl Input {
             needed = interrupt.blocking(bar, copy).await?;
         }
         ignored.append(&mut needed.ignored);
-        Ok(Self { name: name.to_owned(), files: needed.files, ignored, sites, copies })
+        Ok(Self { name: name.to_owned(), files: needed.files, ignored, storage_paths, copies })
     }
 
     pub fn with_imatrix(mut self, path: Option<&Path>) -> anyhow::Result<Self> {
@@ -158,7 +161,7 @@ impl Input {
     pub fn with_adapter(mut self, adapter: Self) -> Self {
         self.files.extend(adapter.files.into_iter().map(InputFile::of_adapter));
         self.ignored.extend(adapter.ignored);
-        self.sites.extend(adapter.sites);
+        self.storage_paths.extend(adapter.storage_paths);
         self.copies.extend(adapter.copies);
         self
     }

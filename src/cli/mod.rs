@@ -9,10 +9,10 @@ mod hub_cache;
 mod input;
 mod jobs;
 mod keys;
-mod meter;
 mod model;
 mod options;
 mod output;
+mod progress;
 mod publish;
 mod quantize;
 mod remote;
@@ -34,7 +34,7 @@ const EXIT_CODES: &str = "Exit codes: 0 success, 1 failure, 2 wrong usage, 3 a l
 
 /// Every other failure ends with 1.
 #[derive(Debug, thiserror::Error)]
-enum Ending {
+enum Exit {
     #[error("{0}")]
     Missed(String),
     #[error("interrupted")]
@@ -90,8 +90,8 @@ pub fn main() -> ExitCode {
         Err(error) => {
             terminal::note(&format!("quantd: {error:#}"));
             ExitCode::from(match error.downcast_ref() {
-                Some(Ending::Missed(_)) => 3,
-                Some(Ending::Interrupted) => 130,
+                Some(Exit::Missed(_)) => 3,
+                Some(Exit::Interrupted) => 130,
                 None => 1,
             })
         }

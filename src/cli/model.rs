@@ -9,7 +9,7 @@ use super::terminal::{self, Interrupt};
 use crate::engine::checkpoint::{ADAPTER_CONFIG, CONFIG, InputFile, base_of_lone_adapter};
 
 #[derive(Args)]
-pub struct Model {
+pub struct ModelArguments {
     /// A weight file, a model's folder, a tar or zip of one, or a model on the Hub, as
     /// org/name or hf://org/name@revision. An adapter by itself is merged into the base model that it names.
     #[arg(value_hint = clap::ValueHint::AnyPath, value_parser = input::named)]
@@ -20,7 +20,7 @@ pub struct Model {
     pub adapter: Option<String>,
 }
 
-impl Model {
+impl ModelArguments {
     /// The base's files and the adapter's, opened as [`Input::open`] does.
     pub async fn open(
         &self,

@@ -9,7 +9,9 @@ use tokio_util::task::TaskTracker;
 
 use super::terminal::{self, Interrupt};
 use crate::engine::base::lock;
-use crate::transfer::publish::{Address, Attempt, Footprint, Package, Place};
+use crate::transfer::publish::{
+    Address, Package, PublishAttempt, PublishError, Publisher, ResumeState,
+};
 
 const RETRY_SECONDS: [u64; 3] = [1, 4, 15];
 /// A command that was interrupted must end soon, even if the store hangs.
@@ -17,13 +19,13 @@ const ABANDON_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Tries several times. If it fails or is interrupted, it removes what it has staged.
 pub async fn publish(
-    (address, place): &(Address, Place),
+    (address, publisher): &(Address, Publisher),
     package: &Package,
     overwrite: bool,
     interrupt: &Interrupt,
 ) -> anyhow::Result<()> {
     let swap = TaskTracker::new();
-    let recorded = Mutex::<Option<Footprint>>::default();
+    let recorded = Mutex::<Option<ResumeState>>::default();
     let record = |latest| {
         *lock(&recorded) = Some(latest);
         std::future::ready(Ok(())).boxed()
@@ -32,10 +34,16 @@ pub async fn publish(
         let mut pauses = RETRY_SECONDS.into_iter();
         loop {
             let earlier = lock(&recorded).clone();
-            let attempt =
-                Attempt { overwrite, is_anothers: false, earlier, swap: &swap, record: &record };
-            let Err(error) = place.publish(package, &attempt).await else { return Ok(()) };
-            let Some(pause) = pauses.next().filter(|_| error.may_pass) else {
+            let attempt = PublishAttempt {
+                overwrite,
+                belongs_to_other_tenant: false,
+                earlier,
+                swap: &swap,
+                record: &record,
+            };
+            let Err(error) = publisher.publish(package, &attempt).await else { return Ok(()) };
+            let Some(pause) = pauses.next().filter(|_| matches!(error, PublishError::Transient(_)))
+            else {
                 return Err(error).with_context(|| format!("cannot publish to {address}"));
             };
             terminal::note(&format!("Trying again, since {error}"));
@@ -46,8 +54,8 @@ pub async fn publish(
     swap.close();
     swap.wait().await;
     let unfinished = lock(&recorded).take().filter(|_| published.is_err());
-    if let Some(footprint) = unfinished {
-        _ = tokio::time::timeout(ABANDON_TIMEOUT, place.abandon(&footprint)).await;
+    if let Some(resume_state) = unfinished {
+        _ = tokio::time::timeout(ABANDON_TIMEOUT, publisher.abandon(&resume_state)).await;
     }
     published.map(|()| terminal::note(&format!("Published {address}")))
 }

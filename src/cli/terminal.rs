@@ -8,7 +8,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use super::Ending;
+use super::Exit;
 use crate::engine::base::{Outlook, Progress};
 use crate::render::Style;
 
@@ -77,7 +77,7 @@ impl Interrupt {
         &self,
         work: impl Future<Output = anyhow::Result<T>>,
     ) -> anyhow::Result<T> {
-        self.0.run_until_cancelled(work).await.unwrap_or(Err(Ending::Interrupted.into()))
+        self.0.run_until_cancelled(work).await.unwrap_or(Err(Exit::Interrupted.into()))
     }
 
     /// Runs `work` on a thread that is not waited for after a signal, so it must only read.

@@ -21,14 +21,14 @@ const UNIT_BYTES: u64 = 64 << 10;
 /// An open connection may buffer this much.
 pub const CONNECTION_BYTES: u64 = 128 << 10;
 const MAX_CONNECTIONS: u64 = 10_000;
-const PATIENCE: Duration = Duration::from_secs(10);
+const ADMISSION_TIMEOUT: Duration = Duration::from_secs(10);
 /// A request waits one more second for each time that it has uploaded this much, since it would have to
 /// send it again.
 const BYTES_PER_SECOND_WAITED: u64 = 8 << 20;
 
 /// Work that takes a thread. Each kind has turns of its own, so that a slow one holds up no other.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Work {
+pub enum WorkKind {
     StoredHeaders,
     SourceHeaders,
     /// These may wait minutes for a rate limit.
@@ -39,7 +39,7 @@ pub enum Work {
 }
 
 /// Each kind of work may use this many threads, in the order of the variants.
-const TURNS: [u64; 5] = [4, 4, 4, 2, 16];
+const THREAD_SLOTS: [u64; 5] = [4, 4, 4, 2, 16];
 
 /// First come, first served, but no tenant gets more than three quarters.
 struct Pool {
@@ -48,7 +48,7 @@ struct Pool {
     tenants: Mutex<HashMap<String, Arc<Semaphore>>>,
 }
 
-pub struct Held {
+pub struct Permit {
     _permits: [Option<OwnedSemaphorePermit>; 2],
 }
 
@@ -60,14 +60,14 @@ impl Pool {
     }
 
     /// Waits forever if `count` exceeds a tenant's share.
-    async fn take(&self, tenant: &str, count: u64) -> Held {
+    async fn take(&self, tenant: &str, count: u64) -> Permit {
         let Some(count) = u32::try_from(count).ok().filter(|&count| count <= self.share) else {
             return std::future::pending().await;
         };
         let new_share = || Arc::new(Semaphore::new(self.share as usize));
         let share = lock(&self.tenants).entry(tenant.to_owned()).or_insert_with(new_share).clone();
         let of_share = share.acquire_many_owned(count).await.ok();
-        Held { _permits: [of_share, self.all.clone().acquire_many_owned(count).await.ok()] }
+        Permit { _permits: [of_share, self.all.clone().acquire_many_owned(count).await.ok()] }
     }
 }
 
@@ -75,7 +75,7 @@ pub struct Admission {
     transfers: Pool,
     parsing: Pool,
     overdraft: Pool,
-    turns: [Pool; 5],
+    threads: [Pool; 5],
     /// Further connections wait to be accepted.
     pub max_connections: usize,
 }
@@ -87,7 +87,7 @@ impl Admission {
             transfers: Pool::new(units),
             parsing: Pool::new(units),
             overdraft: Pool::new(1),
-            turns: TURNS.map(Pool::new),
+            threads: THREAD_SLOTS.map(Pool::new),
             max_connections: (memory_bytes / CONNECTION_BYTES).min(MAX_CONNECTIONS) as usize,
         }
     }
@@ -97,7 +97,7 @@ impl Admission {
 pub struct Ticket {
     admission: Arc<Admission>,
     tenant: String,
-    is_patient: bool,
+    never_times_out: bool,
     transfer: Mutex<Claims>,
     parsing: Mutex<Claims>,
     received_bytes: AtomicU64,
@@ -105,7 +105,7 @@ pub struct Ticket {
 
 #[derive(Default)]
 struct Claims {
-    held: Vec<Held>,
+    held: Vec<Permit>,
     granted_units: u64,
     wanted_bytes: u64,
 }
@@ -115,7 +115,7 @@ impl Claims {
         (self.wanted_bytes / UNIT_BYTES).saturating_sub(self.granted_units)
     }
 
-    fn grant(&mut self, held: Held, units: u64) {
+    fn grant(&mut self, held: Permit, units: u64) {
         self.held.push(held);
         self.granted_units = self.granted_units.saturating_add(units);
     }
@@ -124,31 +124,34 @@ impl Claims {
 impl Ticket {
     pub fn new(admission: Arc<Admission>, tenant: String) -> Self {
         let (transfer, parsing, received_bytes) = Default::default();
-        Self { admission, tenant, is_patient: false, transfer, parsing, received_bytes }
+        Self { admission, tenant, never_times_out: false, transfer, parsing, received_bytes }
     }
 
     /// Makes the ticket wait as long as it takes. This suits accepted work, which no client can send again.
-    pub fn patient(self) -> Self {
-        Self { is_patient: true, ..self }
+    pub fn without_timeout(self) -> Self {
+        Self { never_times_out: true, ..self }
     }
 
     async fn wait_for<T>(&self, what: &str, taken: impl Future<Output = T>) -> Result<T> {
-        if self.is_patient {
+        if self.never_times_out {
             return Ok(taken.await);
         }
         let earned = self.received_bytes.load(Ordering::Relaxed) / BYTES_PER_SECOND_WAITED;
-        tokio::time::timeout(PATIENCE + Duration::from_secs(earned), taken).await.map_err(|_| {
-            Refusal::Overloaded.because(format!("the server has no {what} free; try again shortly"))
-        })
+        tokio::time::timeout(ADMISSION_TIMEOUT + Duration::from_secs(earned), taken).await.map_err(
+            |_| {
+                Refusal::Overloaded
+                    .because(format!("the server has no {what} free; try again shortly"))
+            },
+        )
     }
 
     pub fn count_received(&self, bytes: u64) {
         self.received_bytes.fetch_add(bytes, Ordering::Relaxed);
     }
 
-    pub async fn turn(&self, work: Work) -> Result<Held> {
-        let turn = self.admission.turns[work as usize].take(&self.tenant, 1);
-        self.wait_for("thread for such work", turn).await
+    pub async fn thread_slot(&self, work: WorkKind) -> Result<Permit> {
+        let thread_slot = self.admission.threads[work as usize].take(&self.tenant, 1);
+        self.wait_for("thread for such work", thread_slot).await
     }
 
     /// Makes sure of so many bytes of buffers in all. A smaller claim is given up before the wait, or

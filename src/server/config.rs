@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 
 use crate::devices::DeviceChoice;
 use crate::transfer::config::{DestinationConfig, SourceConfig};
-use crate::transfer::site::{Site, real_path};
+use crate::transfer::storage_path::{StoragePath, real_path};
 
 /// This is the largest integer that every JSON reader holds exactly.
 pub const MAX_QUOTA: i64 = (1 << 53) - 1;
@@ -79,9 +79,9 @@ pub struct StorageConfig {
 
 impl StorageConfig {
     /// Returns where the service keeps all its tenants' files.
-    pub fn sites(&self) -> std::io::Result<Vec<Site>> {
-        let data = Site::Path(real_path(&std::path::absolute(&self.database.data_dir)?));
-        Ok(self.store_url.as_deref().and_then(Site::of).into_iter().chain([data]).collect())
+    pub fn storage_paths(&self) -> std::io::Result<Vec<StoragePath>> {
+        let data = StoragePath::Path(real_path(&std::path::absolute(&self.database.data_dir)?));
+        Ok(self.store_url.as_deref().and_then(StoragePath::of).into_iter().chain([data]).collect())
     }
 }
 

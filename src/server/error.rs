@@ -146,10 +146,10 @@ impl Error {
     pub fn is_unavailable(&self) -> bool {
         // These are PostgreSQL's error classes for connections, transaction state, rollback, resources and
         // operators.
-        const PASSING: [&str; 5] = ["08", "25", "40", "53", "57"];
+        const TRANSIENT: [&str; 5] = ["08", "25", "40", "53", "57"];
         match self {
             Self::Database(sqlx::Error::Database(error)) => error.code().is_some_and(|code| {
-                code.len() == 5 && PASSING.iter().any(|class| code.starts_with(class))
+                code.len() == 5 && TRANSIENT.iter().any(|class| code.starts_with(class))
             }),
             Self::Database(error) => matches!(
                 error,

@@ -14,7 +14,7 @@ use super::error::{Error, Result};
 use super::node::Node;
 use super::service::{Job, Service};
 use super::store::{CANCELLED, Kind, PublicationRow, PublicationState, now};
-use crate::transfer::publish::{Address, Attempt, Footprint, Setback};
+use crate::transfer::publish::{Address, PublishAttempt, PublishError, ResumeState};
 
 /// The next attempt comes this long after each failed one. The pauses add up to about three quarters of an
 /// hour.
@@ -26,27 +26,28 @@ const IN_FLIGHT: usize = 4;
 const LOOKED_AT: usize = 64;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-type Lanes = HashMap<(String, Option<char>), Arc<Semaphore>>;
+type Slots = HashMap<(String, Option<char>), Arc<Semaphore>>;
 
 fn after(delay: Duration) -> i64 {
     now() + delay.as_millis() as i64
 }
 
 pub async fn run(node: Arc<Node>) {
-    let (mut lanes, mut changes) = (Lanes::new(), node.subscribe());
+    let (mut all_slots, mut changes) = (Slots::new(), node.subscribe());
     while !node.draining.is_cancelled() {
         changes.mark_unchanged();
-        if let Err(error) = start_due(&node, &mut lanes).await {
+        if let Err(error) = start_due(&node, &mut all_slots).await {
             tracing::warn!(%error, "cannot look for results to publish");
         }
         _ = tokio::time::timeout(POLL_INTERVAL, node.changed(&mut changes)).await;
     }
 }
 
-async fn start_due(node: &Arc<Node>, lanes: &mut Lanes) -> Result<()> {
+async fn start_due(node: &Arc<Node>, all_slots: &mut Slots) -> Result<()> {
     for due in node.database.due_publications(LOOKED_AT).await? {
         let service = Service::for_publishing(node, &due.tenant).await?;
-        let slots = lanes.entry(due.lane()).or_insert_with(|| Arc::new(Semaphore::new(IN_FLIGHT)));
+        let slots =
+            all_slots.entry(due.group()).or_insert_with(|| Arc::new(Semaphore::new(IN_FLIGHT)));
         let Some(job) = service.records.find_task(Kind::Job, &due.task_id).await? else { continue };
         let unfit = Job::from_row(job)?.require_passed().err().map(|why| why.failure().detail);
         if let Some(why) = unfit.or((due.is_cancelled != 0).then(|| CANCELLED.to_owned())) {
@@ -72,10 +73,11 @@ async fn start_due(node: &Arc<Node>, lanes: &mut Lanes) -> Result<()> {
 /// If its end cannot be recorded, the lease runs out, and the next attempt finds what this one did.
 async fn attempt(service: &Arc<Service>, row: &PublicationRow) {
     use PublicationState::{Failed, Published, Publishing};
+    use PublishError::{Permanent, Transient};
     let node = &service.node;
     let keep_lease = async {
         loop {
-            tokio::time::sleep(node.beat().min(POLL_INTERVAL)).await;
+            tokio::time::sleep(node.heartbeat().min(POLL_INTERVAL)).await;
             let renewed = node.database.renew_publication(row, after(node.lease), None).await;
             if renewed.is_ok_and(|holds| !holds) {
                 return;
@@ -96,10 +98,10 @@ async fn attempt(service: &Arc<Service>, row: &PublicationRow) {
     let (state, delay, error) = match (outcome, retry) {
         (None, _) => (Publishing, Duration::ZERO, row.error.clone()),
         (Some(Ok(())), _) => (Published, Duration::ZERO, None),
-        (Some(Err(Setback { message, may_pass: true })), Some(delay)) => {
-            (Publishing, delay, Some(message))
+        (Some(Err(Transient(message))), Some(delay)) => (Publishing, delay, Some(message)),
+        (Some(Err(Transient(message) | Permanent(message))), _) => {
+            (Failed, Duration::ZERO, Some(message))
         }
-        (Some(Err(Setback { message, .. })), _) => (Failed, Duration::ZERO, Some(message)),
     };
     tracing::info!(error, "{state}");
     if state == Failed {
@@ -118,9 +120,9 @@ async fn attempt(service: &Arc<Service>, row: &PublicationRow) {
 fn abandon(node: &Arc<Node>, row: &PublicationRow) {
     if let Some(Ok(footprint)) = row.footprint.as_deref().map(serde_json::from_str)
         && let Ok(address) = Address::parse(&row.destination)
-        && let Ok(place) = node.destinations.place(&row.tenant, &address)
+        && let Ok(publisher) = node.destinations.publisher(&row.tenant, &address)
     {
-        node.background.spawn(async move { place.abandon(&footprint).await });
+        node.background.spawn(async move { publisher.abandon(&footprint).await });
     }
 }
 
@@ -128,19 +130,21 @@ async fn publish(
     service: &Arc<Service>,
     row: &PublicationRow,
     swap: &TaskTracker,
-) -> Result<(), Setback> {
+) -> Result<(), PublishError> {
     let node = &service.node;
     if row.attempts as usize > 2 * RETRY_SECONDS.len() {
-        return Err(Setback::lasting("the server stopped again and again while publishing this"));
+        return Err(PublishError::Permanent(
+            "the server stopped again and again while publishing this".into(),
+        ));
     }
     let address = Address::parse(&row.destination).map_err(Error::from)?;
     // The operator may have changed the settings since the job was accepted.
-    let place = node.destinations.place(&row.tenant, &address)?;
+    let publisher = node.destinations.publisher(&row.tenant, &address)?;
     let (package, overwrite) = service.package(&row.task_id, &address).await?;
-    service.claim_transfer(place.buffer_bytes(&package)).await?;
-    let key = &place.key(&address);
-    let is_anothers = service.records.is_anothers_place(key).await?;
-    let record = |footprint: Footprint| {
+    service.claim_transfer(publisher.buffer_bytes(&package)).await?;
+    let key = &publisher.key(&address);
+    let belongs_to_other_tenant = service.records.belongs_to_other_tenant(key).await?;
+    let record = |footprint: ResumeState| {
         let record = async move {
             let footprint = Some(serde_json::to_string(&footprint)?);
             match node.database.renew_publication(row, after(node.lease), footprint).await {
@@ -153,21 +157,21 @@ async fn publish(
     };
     let earlier =
         row.footprint.as_deref().map(serde_json::from_str).transpose().map_err(Error::from)?;
-    let attempt = Attempt {
-        overwrite: overwrite && !is_anothers,
-        is_anothers,
+    let attempt = PublishAttempt {
+        overwrite: overwrite && !belongs_to_other_tenant,
+        belongs_to_other_tenant,
         earlier,
         swap,
         record: &record,
     };
-    let published = place.publish(&package, &attempt).await;
+    let published = publisher.publish(&package, &attempt).await;
     service.reader.check_undamaged()?;
     published
 }
 
-impl From<Error> for Setback {
+impl From<Error> for PublishError {
     fn from(error: Error) -> Self {
         tracing::warn!(%error, "cannot publish");
-        Self { message: error.failure().detail, may_pass: error.is_unavailable() }
+        Self::new(error.failure().detail, error.is_unavailable())
     }
 }

@@ -24,7 +24,7 @@ use super::store::{Database, DeviceClass, Priority, Waiting};
 use crate::engine::base::names::Named;
 
 const DEFAULT_STREAM: &str = "quantd";
-const PATIENCE: Duration = Duration::from_secs(3);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 const SETTLE_TIME: Duration = Duration::from_millis(500);
 
 pub struct JetStream {
@@ -36,7 +36,7 @@ pub struct JetStream {
     hint_wanted: Arc<Notify>,
 }
 
-fn lanes() -> impl Iterator<Item = (DeviceClass, Priority)> {
+fn consumers() -> impl Iterator<Item = (DeviceClass, Priority)> {
     Priority::ALL
         .iter()
         .flat_map(|&priority| DeviceClass::ALL.iter().map(move |&device| (device, priority)))
@@ -58,7 +58,8 @@ async fn connect(url: &Url) -> anyhow::Result<Client> {
         url.port().unwrap_or(4222)
     );
     let options = options.name("quantd").no_echo().ignore_discovered_servers();
-    let options = options.ping_interval(Duration::from_secs(10)).request_timeout(Some(PATIENCE));
+    let options =
+        options.ping_interval(Duration::from_secs(10)).request_timeout(Some(REQUEST_TIMEOUT));
     options.connect(&address).await.with_context(|| format!("cannot connect to NATS at {address}"))
 }
 
@@ -72,7 +73,7 @@ impl JetStream {
         ensure!(name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)), usage);
         let client = connect(&url).await?;
         let mut context = jetstream::new(client.clone());
-        context.set_timeout(PATIENCE);
+        context.set_timeout(REQUEST_TIMEOUT);
         let queue =
             Self { client, context, name, installation, lease, hint_wanted: Arc::default() };
         queue.set_up().await.context("cannot set up the queue in JetStream")?;
@@ -98,7 +99,7 @@ impl JetStream {
             stream.cached_info().config.description.as_ref() == Some(installation),
             "the stream `{name}` belongs to another database; delete it, or end --queue-url with another name"
         );
-        for (device, priority) in lanes() {
+        for (device, priority) in consumers() {
             let config = pull::Config {
                 durable_name: Some(format!("{device}-{priority}")),
                 filter_subject: format!("{name}.tasks.{device}.{priority}.*"),
@@ -114,7 +115,7 @@ impl JetStream {
     async fn stream(&self) -> anyhow::Result<Stream> {
         let stream = self.context.get_stream(&self.name).await?;
         ensure!(
-            stream.cached_info().state.consumer_count >= lanes().count(),
+            stream.cached_info().state.consumer_count >= consumers().count(),
             "consumers are missing"
         );
         Ok(stream)
@@ -129,7 +130,7 @@ impl JetStream {
         for task in tasks {
             let publish =
                 async { self.context.publish(self.subject(task), "".into()).await?.await };
-            if !matches!(timeout(PATIENCE, publish).await, Ok(Ok(_))) {
+            if !matches!(timeout(REQUEST_TIMEOUT, publish).await, Ok(Ok(_))) {
                 return tracing::debug!(job.id = task.id, "not published");
             }
         }

@@ -10,8 +10,8 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::config::{NodeConfig, ServeConfig, WorkerConfig};
-use super::node::{Node, Shape};
-use super::worker::{self, ChosenDevice, Worker};
+use super::node::{Deployment, Node};
+use super::worker::{self, Worker, WorkerDevices};
 use super::{api, listen, publisher, upkeep, webhooks};
 
 /// Stopped work may take this long to requeue itself, in case the database does not answer.
@@ -19,7 +19,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(4);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn serve(config: ServeConfig) -> anyhow::Result<()> {
-    let (mut signals, shape) = (Signals::catch()?, Shape::of(&config.node)?);
+    let (mut signals, deployment) = (Signals::catch()?, Deployment::of(&config.node)?);
     // A huge page stays whole for as long as one buffer in it is alive, which the budget cannot count.
     #[cfg(target_os = "linux")]
     if let Err(error) = rustix::thread::disable_transparent_huge_pages(true) {
@@ -30,7 +30,7 @@ pub async fn serve(config: ServeConfig) -> anyhow::Result<()> {
         !(access.require_keys && access.allow_anonymous),
         "--require-keys and --allow-anonymous contradict each other"
     );
-    let devices = worker::open_devices(&config.node, shape != Shape::Cluster)?;
+    let devices = worker::open_devices(&config.node, deployment != Deployment::Cluster)?;
     let listener = bind(&config.listen).await?;
     let Some(node) = signals.unless_received(Node::open(&config.node)).await? else {
         return Ok(());
@@ -43,7 +43,7 @@ pub async fn serve(config: ServeConfig) -> anyhow::Result<()> {
          `quantd keys create`, or pass --require-keys or --allow-anonymous"
     );
     upkeep::recover(&node).await.context("cannot recover from the last shutdown")?;
-    if let Some(device) = devices.first().filter(|_| shape != Shape::Cluster) {
+    if let Some(device) = devices.first().filter(|_| deployment != Deployment::Cluster) {
         _ = node.only_devices.set(device.classes());
     }
     if let Some(sender) = webhooks::Sender::new(&node)? {
@@ -65,7 +65,7 @@ pub async fn serve(config: ServeConfig) -> anyhow::Result<()> {
 pub async fn work(config: WorkerConfig) -> anyhow::Result<()> {
     let mut signals = Signals::catch()?;
     ensure!(
-        Shape::of(&config.node)? == Shape::Cluster && config.node.queue_url.is_some(),
+        Deployment::of(&config.node)? == Deployment::Cluster && config.node.queue_url.is_some(),
         "a worker needs --database-url, --store-url and --queue-url; on one machine, `quantd serve` has its own workers"
     );
     ensure!(config.node.workers != Some(0), "with --workers 0 a worker would do nothing");
@@ -99,7 +99,7 @@ async fn bind(address: &str) -> anyhow::Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
 }
 
-async fn start_workers(node: &Arc<Node>, devices: Vec<ChosenDevice>) {
+async fn start_workers(node: &Arc<Node>, devices: Vec<WorkerDevices>) {
     for device in devices {
         node.background.spawn(Worker::register(node.clone(), device).await.run());
     }

@@ -3,9 +3,9 @@
 use anyhow::Context;
 use reqwest::Url;
 
+use super::error::{Refusal, Result};
 use crate::engine::base::error::invalid;
 use crate::engine::base::names::excerpt;
-use crate::server::error::{Refusal, Result};
 
 const MAX_URL_BYTES: usize = 2048;
 

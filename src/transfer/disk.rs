@@ -29,7 +29,7 @@ pub struct DiskFile {
 
 /// Reads a file while it is being written, at its own pace.
 #[derive(Clone)]
-pub struct Follower {
+pub struct TailReader {
     file: Arc<File>,
     written: watch::Receiver<u64>,
 }
@@ -39,7 +39,7 @@ pub fn free_bytes(folder: &Path) -> io::Result<u64> {
     Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
-impl Follower {
+impl TailReader {
     /// The file's SHA-256, once its writer is gone.
     pub async fn digest(self) -> io::Result<String> {
         let Self { file, mut written } = self;
@@ -74,8 +74,8 @@ impl DiskFile {
         })
     }
 
-    pub fn follower(&self) -> Follower {
-        Follower { file: self.file.clone(), written: self.written.subscribe() }
+    pub fn follower(&self) -> TailReader {
+        TailReader { file: self.file.clone(), written: self.written.subscribe() }
     }
 
     pub fn append(&mut self, pieces: &[Bytes]) -> io::Result<()> {

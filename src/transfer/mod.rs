@@ -1,6 +1,7 @@
 //! Moves models in and out, for the command line and the server alike: it fetches them from sources,
 //! and publishes results to destinations.
 
+pub mod blocking_sink;
 pub mod clients;
 pub mod config;
 pub mod digests;
@@ -10,7 +11,6 @@ pub mod fetch;
 pub mod paths;
 mod per_tenant;
 pub mod publish;
-pub mod relay;
-pub mod site;
 pub mod sources;
+pub mod storage_path;
 pub mod texts;

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use super::series::Series;
-use super::{Arguments, Finished, Target, Wanted};
+use super::{Arguments, Finished, OutputTarget, RequestedResult};
 use crate::cli::environment;
 use crate::cli::input::{self, Input};
-use crate::cli::meter::{self, Meter};
+use crate::cli::progress::{ProgressDisplay, stage_name};
 use crate::cli::publish::publish;
 use crate::cli::resume::LayerFolder;
 use crate::cli::terminal::{self, Interrupt};
@@ -17,10 +17,10 @@ use crate::engine::io::{LayerStore, Scratch, WrittenFile};
 use crate::engine::job::{Device, Work};
 use crate::engine::plan::{Hardware, Plan};
 use crate::transfer::digests::{FileInfo, take_texts};
-use crate::transfer::publish::{Address, Card, Origin, PackagedFile, Place};
+use crate::transfer::publish::{Address, Card, Origin, PackagedFile, Publisher};
 
 #[derive(Clone)]
-struct Workshop {
+struct Runner {
     device: Arc<Mutex<Device>>,
     input: Input,
     resume: Option<PathBuf>,
@@ -31,12 +31,12 @@ struct Workshop {
 /// Adds to `to_keep` each result that is finished, and is to stay on this machine.
 pub(super) async fn run(
     arguments: &Arguments,
-    all: Vec<Wanted>,
-    to_keep: &mut Vec<Target>,
+    all: Vec<RequestedResult>,
+    to_keep: &mut Vec<OutputTarget>,
     interrupt: &Interrupt,
 ) -> anyhow::Result<Vec<Finished>> {
-    let open_destinations = |wanted: &Wanted| {
-        let open = |address| environment::publisher(&address).map(|place| (address, place));
+    let open_destinations = |wanted: &RequestedResult| {
+        let open = |address| environment::publisher(&address).map(|publisher| (address, publisher));
         wanted.target.publishing.addresses()?.into_iter().map(open).collect()
     };
     let destinations: Vec<Vec<_>> =
@@ -55,13 +55,14 @@ pub(super) async fn run(
         model.open(true, &scratch, interrupt).await?.with_imatrix(arguments.imatrix.as_deref())?;
     let mut plans = checked_plans(&all, &input, hardware, interrupt).await?;
     fallback_reason.inspect(|reason| terminal::note(&format!("Using the CPU, since {reason}")));
-    let workshop = Workshop {
+    let runner = Runner {
         device: Arc::new(Mutex::new(device)),
         input,
         resume: arguments.resume.clone(),
         shared: (all.len() > 1).then(|| Arc::new(Scratch::new(&scratch))),
     };
-    let (series, mut meter, count) = (Series::new(&mut plans), Meter::new(), plans.len());
+    let (series, mut display, count) =
+        (Series::new(&mut plans), ProgressDisplay::new(), plans.len());
     let mut results = Vec::new();
     for ((wanted, plan), destinations) in all.into_iter().zip(plans).zip(destinations) {
         let (number, scheme) = (results.len(), wanted.options.scheme);
@@ -71,14 +72,14 @@ pub(super) async fn run(
             String::new()
         };
         let show = |own: Outlook| {
-            let activity = own.stage.map_or("Starting", meter::activity);
-            meter.show(format!("{activity}{which}"), series.outlook(number, own));
+            let activity = own.stage.map_or("Starting", stage_name);
+            display.show(format!("{activity}{which}"), series.outlook(number, own));
         };
-        let finished = workshop.clone().make(&wanted, plan, show, interrupt).await?;
-        meter.clear();
+        let finished = runner.clone().make(&wanted, plan, show, interrupt).await?;
+        display.clear();
         if wanted.target.is_published() && finished.report.checks.iter().all(|check| check.passed) {
             let published =
-                workshop.publish(&destinations, &wanted, &finished, &model.model, interrupt).await;
+                runner.publish(&destinations, &wanted, &finished, &model.model, interrupt).await;
             if published.is_err() {
                 wanted.target.keep()?;
             }
@@ -92,7 +93,7 @@ pub(super) async fn run(
 }
 
 async fn checked_plans(
-    all: &[Wanted],
+    all: &[RequestedResult],
     input: &Input,
     hardware: Hardware,
     interrupt: &Interrupt,
@@ -104,10 +105,10 @@ async fn checked_plans(
     Ok(plans)
 }
 
-impl Workshop {
+impl Runner {
     async fn make(
         self,
-        wanted: &Wanted,
+        wanted: &RequestedResult,
         plan: Plan,
         show: impl FnMut(Outlook),
         interrupt: &Interrupt,
@@ -148,8 +149,8 @@ impl Workshop {
     /// `source` is the model as the user named it.
     async fn publish(
         &self,
-        destinations: &[(Address, Place)],
-        Wanted { name, options, target }: &Wanted,
+        destinations: &[(Address, Publisher)],
+        RequestedResult { name, options, target }: &RequestedResult,
         Finished { files, report, .. }: &Finished,
         source: &str,
         interrupt: &Interrupt,

@@ -13,10 +13,10 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
-use self::target::Target;
-use super::Ending;
+use self::target::OutputTarget;
+use super::Exit;
 use super::input::{self, Input};
-use super::model::Model;
+use super::model::ModelArguments;
 use super::options::JobOptions;
 use super::remote::Remote;
 use super::resume::LayerFolder;
@@ -33,7 +33,7 @@ use crate::transfer::publish::labels;
 #[derive(Args)]
 pub struct Arguments {
     #[command(flatten)]
-    input: Model,
+    input: ModelArguments,
 
     // Parsing the options reads `output`, which clap removes once that field is parsed, so they come first.
     #[command(flatten)]
@@ -112,10 +112,10 @@ fn report_file(text: &str) -> Result<(PathBuf, ReportFormat), &'static str> {
     Ok((path.to_owned(), format))
 }
 
-struct Wanted {
+struct RequestedResult {
     name: String,
     options: Options,
-    target: Target,
+    target: OutputTarget,
 }
 
 #[derive(Serialize)]
@@ -156,31 +156,31 @@ impl Arguments {
         self.name.clone().unwrap_or_else(|| input::label(&self.input.model))
     }
 
-    fn wanted(&self) -> anyhow::Result<Vec<Wanted>> {
+    fn wanted(&self) -> anyhow::Result<Vec<RequestedResult>> {
         let JobOptions(all) = &self.options;
         let labels = labels(&Vec::from_iter(all.iter().map(|options| options.scheme)));
         let wanted = |(options, label): (&Options, String)| {
             let label = (all.len() > 1).then_some(label);
             let name =
                 label.as_ref().map_or(self.name(), |label| format!("{} ({label})", self.name()));
-            Ok(Wanted {
+            Ok(RequestedResult {
                 name,
                 options: options.clone(),
-                target: Target::prepare(self, label.as_deref())?,
+                target: OutputTarget::prepare(self, label.as_deref())?,
             })
         };
         all.iter().zip(labels).map(wanted).collect()
     }
 }
 
-impl Wanted {
+impl RequestedResult {
     async fn checked_plan(
         &self,
         input: &Input,
         hardware: Hardware,
         interrupt: &Interrupt,
     ) -> anyhow::Result<Plan> {
-        self.target.publishing.check_inputs(&input.sites)?;
+        self.target.publishing.check_inputs(&input.storage_paths)?;
         let plan = input
             .plan(&self.options, &self.target.publishing, hardware, interrupt)
             .await?
@@ -240,7 +240,7 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     let checks = finished.iter().flat_map(|finished| &finished.report.checks);
     let missed: Vec<_> = checks.filter(|check| !check.passed).map(Check::describe).collect();
     if !missed.is_empty() {
-        bail!(Ending::Missed(format!("the result misses its limits: {}", missed.join("; "))));
+        bail!(Exit::Missed(format!("the result misses its limits: {}", missed.join("; "))));
     }
     Ok(())
 }

@@ -3,9 +3,9 @@
 use anyhow::ensure;
 use serde_json::{Value, json};
 
-use super::{Arguments, Finished, Target, Wanted};
+use super::{Arguments, Finished, OutputTarget, RequestedResult};
 use crate::cli::input::{self, Input};
-use crate::cli::model::{Model, named_base};
+use crate::cli::model::{ModelArguments, named_base};
 use crate::cli::remote::Remote;
 use crate::cli::terminal::{self, Interrupt};
 use crate::engine::base::names;
@@ -18,8 +18,8 @@ use crate::transfer::texts::Purpose;
 pub(super) async fn run(
     remote: &Remote,
     arguments: &Arguments,
-    all: Vec<Wanted>,
-    to_keep: &mut Vec<Target>,
+    all: Vec<RequestedResult>,
+    to_keep: &mut Vec<OutputTarget>,
     interrupt: &Interrupt,
 ) -> anyhow::Result<Vec<Finished>> {
     let mut request = send_inputs(remote, arguments, &all, interrupt).await?;
@@ -43,7 +43,7 @@ pub(super) async fn run(
         (jobs, ("batches", id))
     };
     let (mut results, mut failures) = (Vec::new(), Vec::new());
-    for (job, Wanted { target, .. }) in jobs.into_iter().zip(all) {
+    for (job, RequestedResult { target, .. }) in jobs.into_iter().zip(all) {
         let job = remote.follow(job, [owner.0, &owner.1], interrupt).await?;
         // A job that has failed is no reason to leave the others' results on the server.
         match interrupt.during(async { Ok(collect(remote, job, target, to_keep).await) }).await? {
@@ -58,8 +58,8 @@ pub(super) async fn run(
 async fn collect(
     remote: &Remote,
     job: Job,
-    target: Target,
-    to_keep: &mut Vec<Target>,
+    target: OutputTarget,
+    to_keep: &mut Vec<OutputTarget>,
 ) -> anyhow::Result<Finished> {
     job.require_success(Refusal::NoResult)?;
     let report = remote.get(&["jobs", &job.id, "report"], &[]).await?;
@@ -86,7 +86,7 @@ fn merged(objects: [Value; 2]) -> Value {
     Value::Object(objects.iter().filter_map(Value::as_object).flat_map(Clone::clone).collect())
 }
 
-fn own_options(wanted: &Wanted) -> Value {
+fn own_options(wanted: &RequestedResult) -> Value {
     merged([json!(wanted.options), json!(wanted.target.publishing)])
 }
 
@@ -94,14 +94,15 @@ fn own_options(wanted: &Wanted) -> Value {
 async fn send_inputs(
     remote: &Remote,
     arguments: &Arguments,
-    all: &[Wanted],
+    all: &[RequestedResult],
     interrupt: &Interrupt,
 ) -> anyhow::Result<Value> {
-    let (Model { model, adapter }, mut request) = (&arguments.input, json!({}));
+    let (ModelArguments { model, adapter }, mut request) = (&arguments.input, json!({}));
     let open = async |name: &str| Input::open(name, true, all[0].target.scratch(), interrupt).await;
     let upload = async |name: &str, input: &Input| {
         // The server cannot know where an upload is from, and may be on this machine.
-        all.iter().try_for_each(|wanted| wanted.target.publishing.check_inputs(&input.sites))?;
+        all.iter()
+            .try_for_each(|wanted| wanted.target.publishing.check_inputs(&input.storage_paths))?;
         if !input.ignored.is_empty() {
             terminal::note(&format!("Not sending {}", names::list(&input.ignored)));
         }

@@ -7,13 +7,13 @@ use serde_json::json;
 
 use super::Arguments;
 use crate::cli::output::Output;
-use crate::cli::{Ending, terminal};
+use crate::cli::{Exit, terminal};
 use crate::engine::options::Fields;
 use crate::engine::plan::Plan;
 use crate::engine::report::Location;
 use crate::transfer::publish::Publishing;
 
-pub struct Target {
+pub struct OutputTarget {
     /// A result that this process is to publish waits in a temporary folder.
     pub output: Output,
     /// This has no destination if the result stays on this machine.
@@ -24,7 +24,7 @@ pub struct Target {
     is_announced: bool,
 }
 
-impl Target {
+impl OutputTarget {
     /// `label` is present if the result is one of several.
     pub fn prepare(arguments: &Arguments, label: Option<&str>) -> anyhow::Result<Self> {
         let Arguments { output: given, overwrite, base_model, json, .. } = arguments;
@@ -99,13 +99,12 @@ impl Target {
 
 /// Moves the `finished` results to their places once the work has ended, be it in a failure. After a
 /// signal none is kept, since it would be in the way of the same command.
-pub fn keep_all<T>(finished: Vec<Target>, ending: anyhow::Result<T>) -> anyhow::Result<T> {
-    let is_signal =
-        |error: &anyhow::Error| matches!(error.downcast_ref(), Some(Ending::Interrupted));
+pub fn keep_all<T>(finished: Vec<OutputTarget>, ending: anyhow::Result<T>) -> anyhow::Result<T> {
+    let is_signal = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(Exit::Interrupted));
     if ending.as_ref().is_err_and(is_signal) {
         return ending;
     }
     // A result that cannot be moved is no reason to lose the others.
-    let kept = Vec::from_iter(finished.into_iter().map(Target::keep));
+    let kept = Vec::from_iter(finished.into_iter().map(OutputTarget::keep));
     ending.and_then(|ended| kept.into_iter().collect::<anyhow::Result<()>>().map(|()| ended))
 }

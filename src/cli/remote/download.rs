@@ -15,9 +15,9 @@ use crate::cli::terminal;
 use crate::engine::io::FileHash;
 use crate::server::error::Refusal;
 use crate::server::service::Job;
+use crate::transfer::blocking_sink::BlockingSink;
 use crate::transfer::digests::FileInfo;
 use crate::transfer::disk::DiskFile;
-use crate::transfer::relay::Relay;
 
 const PIECE_BYTES: u64 = 16 << 20;
 const PIECES_IN_FLIGHT: usize = 3;
@@ -46,7 +46,8 @@ impl Remote {
         file: DiskFile,
         bar: &ProgressBar,
     ) -> anyhow::Result<()> {
-        let (mut file, mut hash) = (Relay::new(file, DiskFile::append), Relay::hashing());
+        let (mut file, mut hash) =
+            (BlockingSink::new(file, DiskFile::append), BlockingSink::hashing());
         let starts = stream::iter((0..info.bytes).step_by(PIECE_BYTES as usize));
         let fetch = |start| self.fetch(id, info, start..info.bytes.min(start + PIECE_BYTES), bar);
         let mut pieces = starts.map(fetch).buffered(PIECES_IN_FLIGHT);

@@ -13,7 +13,7 @@ use reqwest::{Client, Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::meter::{self, Meter};
+use super::progress::{ProgressDisplay, stage_name};
 use super::terminal::Interrupt;
 use crate::engine::base::Outlook;
 use crate::server::error::Failure;
@@ -84,14 +84,14 @@ impl Remote {
     pub async fn send(&self, request: impl Fn() -> RequestBuilder) -> anyhow::Result<Response> {
         let mut pauses = RETRY_SECONDS.into_iter();
         loop {
-            let (error, may_pass) = match request().send().await {
+            let (error, is_transient) = match request().send().await {
                 Ok(answer) if answer.status().is_success() => {
                     self.has_answered.store(true, Ordering::Relaxed);
                     return Ok(answer);
                 }
                 Ok(answer) => {
-                    let may_pass = [408, 502, 503, 504].contains(&answer.status().as_u16());
-                    (refusal(answer).await, may_pass)
+                    let is_transient = [408, 502, 503, 504].contains(&answer.status().as_u16());
+                    (refusal(answer).await, is_transient)
                 }
                 Err(error) => {
                     let error = anyhow!(error.without_url()).context(format!(
@@ -101,7 +101,7 @@ impl Remote {
                     (error, self.has_answered.load(Ordering::Relaxed))
                 }
             };
-            let pause = pauses.next().filter(|_| may_pass).ok_or(error)?;
+            let pause = pauses.next().filter(|_| is_transient).ok_or(error)?;
             tokio::time::sleep(Duration::from_secs_f64(pause)).await;
         }
     }
@@ -163,24 +163,24 @@ impl Remote {
         owner: [&str; 2],
         interrupt: &Interrupt,
     ) -> anyhow::Result<Job> {
-        let (id, mut meter) = (job.id.clone(), Meter::new());
-        let wait = if meter.is_drawn() { "0.25" } else { "5" };
+        let (id, mut display) = (job.id.clone(), ProgressDisplay::new());
+        let wait = if display.is_drawn() { "0.25" } else { "5" };
         let follow = async {
-            while !job.is_settled() {
+            while !job.has_fully_ended() {
                 let Job { state, stage, progress: fraction, seconds_left, .. } = job;
                 let activity = match state {
                     State::Queued => "Queued",
-                    State::Running => stage.map_or("Planning", meter::activity),
+                    State::Running => stage.map_or("Planning", stage_name),
                     _ => "Publishing",
                 };
                 let seconds_left = seconds_left.map(|seconds| seconds as f64);
-                meter.show(activity.to_owned(), Outlook { stage, fraction, seconds_left });
+                display.show(activity.to_owned(), Outlook { stage, fraction, seconds_left });
                 job = self.get(&["jobs", &id], &[("wait", wait)]).await?;
             }
             Ok(job)
         };
         let followed = interrupt.during(follow).await;
-        if followed.as_ref().is_err_and(|error| error.is::<super::Ending>()) {
+        if followed.as_ref().is_err_and(|error| error.is::<super::Exit>()) {
             let cancel = self.with_body(&[owner[0], owner[1], "cancel"], &json!({}));
             _ = cancel.timeout(Duration::from_secs(5)).send().await;
         }

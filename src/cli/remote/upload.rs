@@ -12,8 +12,8 @@ use crate::cli::terminal;
 use crate::engine::checkpoint::InputFile;
 use crate::engine::io::{FileHash, SourceExt};
 use crate::server::service::CheckpointInfo;
+use crate::transfer::blocking_sink::BlockingSink;
 use crate::transfer::digests::sha256;
-use crate::transfer::relay::Relay;
 
 /// This is well under the 100 MB at which proxies commonly cap a request.
 const PART_BYTES: u64 = 32 << 20;
@@ -107,7 +107,7 @@ async fn holds(checkpoint: &CheckpointInfo, files: &[InputFile]) -> anyhow::Resu
         let pieces = pieces.inspect_ok(|bytes| bar.inc(bytes.len() as u64));
         anyhow::Ok((
             file.path.clone(),
-            Relay::hashing().drain(pieces, |hash| Ok(hash.into_hex())).await?,
+            BlockingSink::hashing().drain(pieces, |hash| Ok(hash.into_hex())).await?,
         ))
     };
     let ours: BTreeMap<_, _> = stream::iter(files)

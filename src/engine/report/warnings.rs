@@ -7,7 +7,7 @@ use crate::engine::recipe::PlannedTensor;
 
 /// This is an error of a quarter of the weights' size. 4-bit schemes reach about 20 dB, 2-bit ones under
 /// 10.
-const WRECKED_BELOW_DB: f64 = 12.0;
+const HIGH_ERROR_BELOW_DB: f64 = 12.0;
 
 /// Returns the tensors below a signal-to-noise ratio, worst first.
 pub fn below(tensors: &[TensorReport], decibels: f64) -> Vec<&TensorReport> {
@@ -28,17 +28,17 @@ pub fn not_evaluated(tensors: &[PlannedTensor]) -> Option<Warning> {
 }
 
 pub fn high_error(tensors: &[TensorReport]) -> Option<Warning> {
-    let wrecked = below(tensors, WRECKED_BELOW_DB);
-    let worst = wrecked.first()?;
+    let affected = below(tensors, HIGH_ERROR_BELOW_DB);
+    let worst = affected.first()?;
     let message = format!(
         "this scheme destroys the weights of {} tensors: their error is over 25% of their size, and \
          {:.0}% at worst (`{}`). The model is unlikely to work unless it was trained for this \
          scheme; int8 and int4 do far less damage",
-        wrecked.len(),
+        affected.len(),
         100.0 * worst.errors.relative_error.unwrap_or(1.0),
         worst.fate.name,
     );
-    let names = wrecked.iter().map(|tensor| tensor.fate.name.clone()).collect();
+    let names = affected.iter().map(|tensor| tensor.fate.name.clone()).collect();
     Some(Warning::new("high_error", message, names))
 }
 

@@ -18,7 +18,7 @@ struct Point {
     label: String,
     bytes: f64,
     error: f64,
-    is_wrecked: bool,
+    is_broken: bool,
 }
 
 /// The plot sets a measure against size.
@@ -92,10 +92,10 @@ fn points(rows: &[Row], measure: &Measure) -> Vec<Point> {
             _ => row.name.clone(),
         };
         let has_high_error = row.warnings.iter().any(|warning| warning.code == "high_error");
-        let is_wrecked = row.grade().map_or(has_high_error, |grade| grade == Grade::Broken);
+        let is_broken = row.grade().map_or(has_high_error, |grade| grade == Grade::Broken);
         Some(Point {
             label,
-            is_wrecked,
+            is_broken,
             bytes: row.quantized_bytes? as f64,
             error: (measure.of)(row)?,
         })
@@ -131,7 +131,7 @@ fn plot(points: &[Point], measure: &Measure) -> Markup {
         let near = labels.iter().filter(|other| (other.0 - left).abs() < LABEL_WIDTH);
         let label_y = near.map(|other| other.1 + LABEL_HEIGHT).fold(y, f64::max);
         labels.push((left, label_y));
-        let is_beaten = point.is_wrecked
+        let is_beaten = point.is_broken
             || points.iter().any(|other| {
                 other.bytes <= point.bytes
                     && other.error <= point.error

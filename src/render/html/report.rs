@@ -66,12 +66,12 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
 
 fn verdict(Report { checks, warnings, .. }: &Report) -> Markup {
     let missed = checks.iter().filter(|check| !check.passed).count();
-    let is_wrecked = warnings
+    let is_broken = warnings
         .iter()
         .any(|warning| ["high_error", "high_divergence"].contains(&warning.code.as_str()));
     let (class, words) = match (checks.len(), missed) {
         (all, 1..) => ("bad", format!("Failed: it misses {missed} of its {all} limits")),
-        _ if is_wrecked => ("warning", "Finished, but the weights are badly damaged".to_owned()),
+        _ if is_broken => ("warning", "Finished, but the weights are badly damaged".to_owned()),
         (0, _) => ("plain", "Finished, with no limits to meet".to_owned()),
         _ => ("good", "Passed: it meets its limits".to_owned()),
     };

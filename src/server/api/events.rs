@@ -48,7 +48,7 @@ struct Snapshot {
 
 impl Snapshot {
     fn of(job: Job) -> Self {
-        Self { is_final: job.is_settled(), json: serde_json::json!(job).to_string() }
+        Self { is_final: job.has_fully_ended(), json: serde_json::json!(job).to_string() }
     }
 
     /// `None` if the job has ended or is gone, or the server is stopping.

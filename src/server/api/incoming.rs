@@ -19,7 +19,7 @@ const DRAIN_TIME: Duration = Duration::from_secs(30);
 #[error("the request's body paused for too long, or came too slowly")]
 pub struct TooSlow;
 
-pub fn watch(request: Request, patience: Duration) -> Request {
+pub fn watch(request: Request, idle_timeout: Duration) -> Request {
     if request.body().is_end_stream() {
         return request;
     }
@@ -29,7 +29,7 @@ pub fn watch(request: Request, patience: Duration) -> Request {
         Body::from_stream(Incoming {
             stream,
             awaiting_continue,
-            patience,
+            idle_timeout,
             deadline: None,
             arrived: 0,
         })
@@ -41,7 +41,7 @@ struct Incoming {
     stream: Option<BodyDataStream>,
     /// The client sends nothing until the body is first read.
     awaiting_continue: bool,
-    patience: Duration,
+    idle_timeout: Duration,
     /// The deadline is set when the server first has to wait, so that its own slowness is not held against
     /// the client.
     deadline: Option<Pin<Box<Sleep>>>,
@@ -53,13 +53,13 @@ impl Stream for Incoming {
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         self.awaiting_continue = false;
-        let patience = self.patience;
+        let idle_timeout = self.idle_timeout;
         let Some(stream) = &mut self.stream else { return Poll::Ready(None) };
         let next = match stream.poll_next_unpin(context) {
             Poll::Ready(next) => next,
             Poll::Pending => {
                 let deadline =
-                    self.deadline.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience)));
+                    self.deadline.get_or_insert_with(|| Box::pin(tokio::time::sleep(idle_timeout)));
                 ready!(deadline.poll_unpin(context));
                 Some(Err(axum::Error::new(TooSlow)))
             }

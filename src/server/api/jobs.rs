@@ -17,7 +17,7 @@ use crate::engine::io::SourceExt;
 use crate::engine::options::Fields;
 use crate::engine::report::Report;
 use crate::render::ReportFormat;
-use crate::server::admission::Work;
+use crate::server::admission::WorkKind;
 use crate::server::error::{Refusal, Result};
 use crate::server::service::{Job, JobRequest, Verdict};
 use crate::server::store::{Kind, TaskFilter};
@@ -144,7 +144,7 @@ pub async fn get_report(
         supervisor::check()?;
         Ok(format.report(&report, name.as_deref(), &options))
     };
-    Ok(rendered(format, service.compute(Work::Report, render).await?))
+    Ok(rendered(format, service.compute(WorkKind::Report, render).await?))
 }
 
 /// Gate a pipeline on a job.

@@ -89,7 +89,7 @@ pub fn router(node: Arc<Node>, access: AccessConfig) -> Router {
     let docs = SwaggerUi::new("/docs")
         .external_url_unchecked("/openapi.json", document())
         .config(Config::default().validator_url("none"));
-    let patience = access.idle_timeout;
+    let idle_timeout = access.idle_timeout;
     let guard = from_fn_with_state((node.clone(), Arc::new(access)), access::admit);
     let router = Router::from(guarded_routes())
         .route_layer(from_fn(budget::admit))
@@ -98,7 +98,7 @@ pub fn router(node: Arc<Node>, access: AccessConfig) -> Router {
         .merge(docs)
         .merge(page::routes());
     finish(router, node).layer(map_request(move |request: Request| async move {
-        incoming::watch(request, patience)
+        incoming::watch(request, idle_timeout)
     }))
 }
 

@@ -11,7 +11,7 @@ use crate::server::store::{Blobs, Database, Reserve};
 
 /// A deployment says how much of the service lies outside this process.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Shape {
+pub enum Deployment {
     /// The process uses SQLite and the local disk.
     Embedded,
     /// PostgreSQL or S3, but not both, so that there can be no second process.
@@ -30,25 +30,25 @@ pub struct Backends {
     pub lock: Option<File>,
 }
 
-impl Shape {
+impl Deployment {
     pub fn of(config: &NodeConfig) -> anyhow::Result<Self> {
-        let shape = match (&config.storage.database.database_url, &config.storage.store_url) {
+        let deployment = match (&config.storage.database.database_url, &config.storage.store_url) {
             (None, None) => Self::Embedded,
             (Some(_), Some(_)) => Self::Cluster,
             _ => Self::Single,
         };
         ensure!(
-            shape == Self::Cluster || config.queue_url.is_none(),
+            deployment == Self::Cluster || config.queue_url.is_none(),
             "--queue-url needs --database-url and --store-url too: other processes cannot share SQLite or a local disk"
         );
-        Ok(shape)
+        Ok(deployment)
     }
 }
 
 impl Backends {
-    pub async fn open(config: &NodeConfig, shape: Shape) -> anyhow::Result<Self> {
+    pub async fn open(config: &NodeConfig, deployment: Deployment) -> anyhow::Result<Self> {
         let directory = &config.storage.database.data_dir;
-        let lock = (shape != Shape::Cluster).then(|| lock(directory));
+        let lock = (deployment != Deployment::Cluster).then(|| lock(directory));
         let lock = lock.transpose().with_context(|| unusable(directory))?;
         let reserve =
             config.storage.database.database_url.is_none().then(|| Reserve::open(directory));

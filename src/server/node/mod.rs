@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use backends::{Shape, connect, migrate, open_storage};
+pub use backends::{Deployment, connect, migrate, open_storage};
 
 use super::admission::Admission;
 use super::config::{LimitConfig, NodeConfig};
@@ -32,7 +32,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Node {
-    pub shape: Shape,
+    pub deployment: Deployment,
     pub database: Database,
     pub blobs: Blobs,
     pub queue: Option<JetStream>,
@@ -70,12 +70,12 @@ pub async fn check_progress() -> Result<()> {
 
 impl Node {
     pub async fn open(config: &NodeConfig) -> anyhow::Result<Arc<Self>> {
-        let (shape, storage) = (Shape::of(config)?, config.storage.sites()?);
+        let (deployment, storage) = (Deployment::of(config)?, config.storage.storage_paths()?);
         let sources = AllowedSources::new(&config.sources, &storage)?;
         let destinations = Destinations::new(&config.destinations, &config.sources, &storage)?;
         let webhook_hosts = AllowedHosts::new(&config.webhook_host)?;
         let Backends { database, blobs, queue, reserve, lock } =
-            Backends::open(config, shape).await?;
+            Backends::open(config, deployment).await?;
         let changes = watch::Sender::new(());
         if let Some(queue) = &queue {
             queue.relay_hints(changes.clone()).await?;
@@ -84,7 +84,7 @@ impl Node {
             config.limits.max_memory_bytes.unwrap_or(memory::total() / MEMORY_SHARES);
         let stopping = CancellationToken::new();
         Ok(Arc::new(Self {
-            shape,
+            deployment,
             database,
             blobs,
             queue,
@@ -148,7 +148,7 @@ impl Node {
     }
 
     /// Leases are renewed and checked at this interval.
-    pub fn beat(&self) -> Duration {
+    pub fn heartbeat(&self) -> Duration {
         self.lease / 4
     }
 
@@ -173,7 +173,7 @@ impl Node {
         tokio::select! {
             _ = changes.changed() => {}
             () = self.draining.cancelled() => {}
-            () = tokio::time::sleep(POLL_INTERVAL), if self.shape != Shape::Embedded => {}
+            () = tokio::time::sleep(POLL_INTERVAL), if self.deployment != Deployment::Embedded => {}
         }
     }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use utoipa::ToSchema;
 
-use super::request::{Inputs, Order};
+use super::request::{Inputs, JobSettings};
 use super::{Comparison, Job, JobRequest, Name, RowRequest, Service, Upload, naming};
 use crate::engine::base::error::{Error as EngineError, invalid};
 use crate::engine::options::{CalibrationText, Effort, Fields};
@@ -68,24 +68,29 @@ pub fn check_batch_so_far(mut fields: Fields) -> Result<()> {
 
 /// Each job's own options take the place of the `common` ones. Each result gets a place of its own
 /// within a common destination.
-fn read_orders(common: &Fields, jobs: Vec<Fields>) -> Result<(Vec<Order>, Vec<String>)> {
-    let (mut orders, mut has_own_place) = (Vec::new(), Vec::new());
+fn read_settings(common: &Fields, jobs: Vec<Fields>) -> Result<(Vec<JobSettings>, Vec<String>)> {
+    let (mut all_settings, mut has_own_place) = (Vec::new(), Vec::new());
     for (index, job) in jobs.into_iter().enumerate() {
         has_own_place.push(job.clone().take::<String>("destination")?.is_some());
-        let order = Order::new(common.clone().overridden_by(job)).map_err(in_job(index))?;
-        order.publishing.check_relevance().map_err(|error| in_job(index)(error.into()))?;
-        orders.push(order);
+        let settings =
+            JobSettings::new(common.clone().overridden_by(job)).map_err(in_job(index))?;
+        settings.publishing.check_relevance().map_err(|error| in_job(index)(error.into()))?;
+        all_settings.push(settings);
     }
-    let (labels, mut places) =
-        (labels(&Vec::from_iter(orders.iter().map(|order| order.options.scheme))), Vec::new());
-    for ((order, label), has_own_place) in orders.iter_mut().zip(&labels).zip(has_own_place) {
+    let (labels, mut places) = (
+        labels(&Vec::from_iter(all_settings.iter().map(|settings| settings.options.scheme))),
+        Vec::new(),
+    );
+    for ((settings, label), has_own_place) in
+        all_settings.iter_mut().zip(&labels).zip(has_own_place)
+    {
         if !has_own_place {
-            order.publishing = order.publishing.clone().labelled(label)?;
+            settings.publishing = settings.publishing.clone().labelled(label)?;
         }
-        places.extend(order.publishing.addresses()?);
+        places.extend(settings.publishing.addresses()?);
     }
     check_distinct(&places)?;
-    Ok((orders, labels))
+    Ok((all_settings, labels))
 }
 
 impl Service {
@@ -102,25 +107,26 @@ impl Service {
         let jobs = jobs.ok_or_else(|| invalid("jobs", r#"is needed: a list of options, such as [{"scheme": "q8_0"}, {"scheme": "q4_k_m"}]"#))?;
         // Each job gets a copy of the common texts, and so does its plan.
         self.claim_transfer((2 + jobs.len() as u64) * common.bytes()).await?;
-        let (orders, labels) = read_orders(&common, jobs)?;
-        let digests = Vec::from_iter(orders.iter().map(|order| inputs.digest(order)));
+        let (all_settings, labels) = read_settings(&common, jobs)?;
+        let digests = Vec::from_iter(all_settings.iter().map(|settings| inputs.digest(settings)));
         let digest = sha256(serde_json::to_string(&(&name, digests))?);
         let idempotency = idempotency_key.map(|key| Idempotency { key, digest });
-        if let Some(id) = self.earlier(idempotency.as_ref()).await? {
+        if let Some(id) = self.earlier_task(idempotency.as_ref()).await? {
             return Ok(id);
         }
-        orders.iter().try_for_each(|order| self.check_order(order))?;
-        let mut gathered = self.gather(&mut inputs).await?;
-        let (id, name) = (new_id(), gathered.named(name));
+        all_settings.iter().try_for_each(|settings| self.check_settings(settings))?;
+        let mut resolved = self.resolve(&mut inputs).await?;
+        let (id, name) = (new_id(), resolved.named(name));
 
         let (mut tasks, mut samplers) = (Vec::<NewTask>::new(), HashMap::new());
-        for (index, (mut order, label)) in orders.into_iter().zip(labels).enumerate() {
-            let cache_key = self.vet(&gathered, &mut order).await.map_err(in_job(index))?;
+        for (index, (mut settings, label)) in all_settings.into_iter().zip(labels).enumerate() {
+            let cache_key =
+                self.validate_plan(&resolved, &mut settings).await.map_err(in_job(index))?;
             let usual = name
                 .as_ref()
                 .map_or(label.clone(), |name| naming::shortened(&format!("{name} ({label})")));
-            order.name.get_or_insert(usual);
-            let Order { options, handling, .. } = &order;
+            settings.name.get_or_insert(usual);
+            let JobSettings { options, handling, .. } = &settings;
             let text = (options.calibration == Some(CalibrationText::Sampled)).then(|| {
                 let is_best = options.effort == Effort::Best;
                 (
@@ -130,7 +136,7 @@ impl Service {
                 )
             });
             let mut task =
-                NewTask { cache_key, batch_id: Some(id.clone()), ..gathered.task(self, order)? };
+                NewTask { cache_key, batch_id: Some(id.clone()), ..resolved.task(self, settings)? };
             // The others wait while the first fetches the source, and while one samples the text they want.
             let fetcher =
                 tasks.first().filter(|first| first.source.is_some()).map(|first| first.id.clone());
@@ -182,7 +188,7 @@ impl Service {
         let comparison = Comparison::from_row(tasks.remove(0))?;
         let jobs = self.jobs_of(tasks).await?;
         let to_do = jobs.iter().filter(|job| !job.state.is_final()).map(|job| 1.0 - job.progress);
-        let is_settled = state.is_final() && jobs.iter().all(Job::is_settled);
+        let has_fully_ended = state.is_final() && jobs.iter().all(Job::has_fully_ended);
         let passed = state == State::Succeeded
             && !has_deleted_failure
             && comparison.passed != Some(false)
@@ -192,7 +198,7 @@ impl Service {
             name: comparison.name.clone(),
             state,
             progress: 1.0 - to_do.sum::<f64>() / jobs.len().max(1) as f64,
-            passed: is_settled.then_some(passed),
+            passed: has_fully_ended.then_some(passed),
             jobs,
             comparison,
         })
@@ -206,7 +212,7 @@ impl Service {
         };
         let job = self.job_of(row).await?;
         let has_failed = (job.state.is_final() && job.require_passed().is_err())
-            || (job.is_settled() && job.require_published().is_err());
+            || (job.has_fully_ended() && job.require_published().is_err());
         if has_failed {
             self.records.note_deleted_failure(&batch_id).await?;
         }

@@ -9,7 +9,7 @@ use super::{Service, Upload, timestamp};
 use crate::engine::base::names;
 use crate::engine::checkpoint::{Checkpoint, InputFile};
 use crate::engine::tensor::Tensor;
-use crate::server::admission::Work;
+use crate::server::admission::WorkKind;
 use crate::server::error::{Refusal, Result, not_found};
 use crate::server::store::{
     CheckpointRow, Listed, NewCheckpoint, Page, Part, StoredFile, ToRead, new_id,
@@ -153,8 +153,10 @@ impl Service {
         state_key: Option<String>,
     ) -> Result<Checkpoint> {
         let files = self.input_files(files);
-        self.compute(Work::StoredHeaders, move || Checkpoint::open_at(files, state_key.as_deref()))
-            .await
+        self.compute(WorkKind::StoredHeaders, move || {
+            Checkpoint::open_at(files, state_key.as_deref())
+        })
+        .await
     }
 
     /// An upload without files makes an open checkpoint.

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::Service;
 use crate::engine::base::error::Error as EngineError;
 use crate::engine::base::supervisor;
-use crate::server::admission::{Ticket, Work};
+use crate::server::admission::{Ticket, WorkKind};
 use crate::server::error::{Error, Result};
 
 impl Service {
@@ -21,15 +21,15 @@ impl Service {
     /// result, until the request's next work or its end.
     pub async fn compute<T: Send + 'static, E: Into<Error>>(
         &self,
-        kind: Work,
+        kind: WorkKind,
         work: impl FnOnce() -> Result<T, E> + Send + 'static,
     ) -> Result<T> {
-        let mut turn = None;
+        let mut thread_slot = None;
         if let Some(ticket) = &self.ticket {
             ticket.release_parsing();
-            turn = Some(ticket.turn(kind).await?);
+            thread_slot = Some(ticket.thread_slot(kind).await?);
         }
-        let ticket = self.ticket.clone().filter(|_| kind != Work::WholeFiles);
+        let ticket = self.ticket.clone().filter(|_| kind != WorkKind::WholeFiles);
         let (stop, runtime) = (self.stop.child_token(), Handle::current());
         let _stop_if_dropped = stop.clone().drop_guard();
         let ((sender, receiver), span) = (oneshot::channel(), tracing::Span::current());
@@ -37,7 +37,7 @@ impl Service {
             let _in_context = (runtime.enter(), span.enter());
             let refusal = supervise(ticket, stop);
             let outcome = work().map_err(Into::into);
-            drop(turn);
+            drop(thread_slot);
             _ = sender.send(refusal.take().map_or(outcome, Err));
         })?;
         receiver.await.map_err(|_| io::Error::other("a thread panicked"))?

@@ -3,58 +3,58 @@
 
 use std::sync::Arc;
 
-use super::request::{Input, Inputs};
+use super::request::{InputSpec, Inputs};
 use super::{Service, header_work};
 use crate::engine::base::error::{Error as EngineError, Fault};
 use crate::engine::checkpoint::{InputFile, base_of_lone_adapter};
 use crate::server::error::{Error, Refusal, Result};
 use crate::server::store::StoredFile;
-use crate::transfer::site::Site;
 use crate::transfer::sources::Listing;
+use crate::transfer::storage_path::StoragePath;
 
-pub struct Located {
+pub struct LocatedModel {
     /// `None` for an archive at a source, which has to be fetched before it can be read.
     pub files: Option<Vec<InputFile>>,
     /// The model is either `stored` or at the source of a `listing`.
     pub stored: Option<Vec<StoredFile>>,
     pub listing: Option<Listing>,
     /// The files are in these places, or were fetched from them.
-    pub sites: Vec<Site>,
+    pub storage_paths: Vec<StoragePath>,
 }
 
 impl Service {
-    async fn locate(&self, input: &Input) -> Result<Located> {
-        let stored = |files: Vec<_>, sites| Located {
+    async fn locate(&self, input: &InputSpec) -> Result<LocatedModel> {
+        let stored = |files: Vec<_>, storage_paths| LocatedModel {
             files: Some(self.input_files(&files)),
             stored: Some(files),
             listing: None,
-            sites,
+            storage_paths,
         };
         match input {
-            Input::Stored(id) => {
+            InputSpec::Stored(id) => {
                 Ok(stored(self.complete_files(id).await?, self.origin_of(id).await?))
             }
-            Input::Sent(files) => Ok(stored(files.clone(), Vec::new())),
-            Input::Source(source) => {
+            InputSpec::Sent(files) => Ok(stored(files.clone(), Vec::new())),
+            InputSpec::Source(source) => {
                 let mut listing = self.sources().list(source).await?;
                 let needed = self.needed_from(&listing).await?;
                 listing.ignored.extend(needed.ignored);
-                let sites = listing.sites(&needed.files);
+                let storage_paths = listing.storage_paths(&needed.files);
                 let files = needed.archive.is_none().then_some(needed.files);
-                Ok(Located { files, stored: None, listing: Some(listing), sites })
+                Ok(LocatedModel { files, stored: None, listing: Some(listing), storage_paths })
             }
         }
     }
 
     /// A checkpoint that was fetched is named for its source.
-    async fn origin_of(&self, checkpoint_id: &str) -> Result<Vec<Site>> {
+    async fn origin_of(&self, checkpoint_id: &str) -> Result<Vec<StoragePath>> {
         let name = self.records.checkpoint(checkpoint_id).await?.name;
-        Ok(Vec::from_iter(name.as_deref().and_then(Site::of)))
+        Ok(Vec::from_iter(name.as_deref().and_then(StoragePath::of)))
     }
 
     /// Finds the request's model. If that is an adapter by itself, it becomes the request's adapter, and
     /// the base that it names becomes the model.
-    pub(super) async fn locate_base(&self, inputs: &mut Inputs<'_>) -> Result<Located> {
+    pub(super) async fn locate_base(&self, inputs: &mut Inputs<'_>) -> Result<LocatedModel> {
         let located = self.locate(&inputs.input).await?;
         let Some(files) = located.files.clone().filter(|_| inputs.adapter.is_none()) else {
             return Ok(located);
@@ -63,7 +63,7 @@ impl Service {
         let Some(base) = self.compute(work, move || base_of_lone_adapter(&files)).await? else {
             return Ok(located);
         };
-        inputs.adapter = Some(std::mem::replace(&mut inputs.input, Input::Source(base)));
+        inputs.adapter = Some(std::mem::replace(&mut inputs.input, InputSpec::Source(base)));
         self.locate(&inputs.input).await.map_err(|error: Error| {
             let message = format!(
                 "this is an adapter, and the base model that it names cannot be had: {error}. Send the \
@@ -79,27 +79,28 @@ impl Service {
     }
 
     /// Fetches an adapter that is at a source. It is small, so the request waits for that. Adds
-    /// where it is to `sites`.
+    /// where it is to `storage_paths`.
     pub(super) async fn adapter_files(
         self: &Arc<Self>,
         inputs: &mut Inputs<'_>,
-        sites: &mut Vec<Site>,
+        storage_paths: &mut Vec<StoragePath>,
     ) -> Result<Vec<StoredFile>> {
         let files = match &inputs.adapter {
             None => return Ok(Vec::new()),
-            Some(Input::Stored(id)) => {
+            Some(InputSpec::Stored(id)) => {
                 let files = self.complete_files(id).await?;
-                sites.extend(self.origin_of(id).await?);
+                storage_paths.extend(self.origin_of(id).await?);
                 return Ok(files);
             }
-            Some(Input::Sent(files)) => files.clone(),
-            Some(Input::Source(source)) => {
+            Some(InputSpec::Sent(files)) => files.clone(),
+            Some(InputSpec::Source(source)) => {
                 let listing = self.sources().list(source).await?;
-                sites.extend(listing.sites(&self.needed_from(&listing).await?.files));
+                storage_paths
+                    .extend(listing.storage_paths(&self.needed_from(&listing).await?.files));
                 self.import(&listing, &inputs.upload.staging, &Arc::default()).await?
             }
         };
-        inputs.adapter = Some(Input::Sent(files.clone()));
+        inputs.adapter = Some(InputSpec::Sent(files.clone()));
         Ok(files)
     }
 }

@@ -204,7 +204,7 @@ impl Job {
     }
 
     /// Returns whether both the job and its publishing have ended.
-    pub fn is_settled(&self) -> bool {
+    pub fn has_fully_ended(&self) -> bool {
         self.state.is_final() && self.publications.iter().all(|one| one.state.is_final())
     }
 

@@ -4,7 +4,7 @@ mod batches;
 mod checkpoints;
 mod comparisons;
 mod compute;
-mod imports;
+mod fetch;
 mod inputs;
 mod jobs;
 mod naming;
@@ -36,7 +36,7 @@ pub use staging::{BlobSink, Staging};
 pub use upload::{Upload, attached};
 pub use workers::{WorkerDescription, WorkerInfo};
 
-use super::admission::{Ticket, Work};
+use super::admission::{Ticket, WorkKind};
 use super::error::{Refusal, Result};
 use super::node::Node;
 use super::secrets;
@@ -54,11 +54,11 @@ pub struct Service {
     pub stop: CancellationToken,
 }
 
-fn header_work(listing: Option<&Listing>) -> Work {
+fn header_work(listing: Option<&Listing>) -> WorkKind {
     match listing {
-        None => Work::StoredHeaders,
-        Some(listing) if listing.is_on_hub() => Work::HubHeaders,
-        Some(_) => Work::SourceHeaders,
+        None => WorkKind::StoredHeaders,
+        Some(listing) if listing.is_on_hub() => WorkKind::HubHeaders,
+        Some(_) => WorkKind::SourceHeaders,
     }
 }
 
@@ -100,7 +100,7 @@ impl Service {
     /// Publishing claims its memory, as a request does.
     pub async fn for_publishing(node: &Arc<Node>, tenant: &str) -> Result<Arc<Self>> {
         let mut service = Self::named(node, tenant).await?;
-        let ticket = Ticket::new(node.admission.clone(), tenant.to_owned()).patient();
+        let ticket = Ticket::new(node.admission.clone(), tenant.to_owned()).without_timeout();
         Arc::get_mut(&mut service).expect("it is new").ticket = Some(Arc::new(ticket));
         Ok(service)
     }

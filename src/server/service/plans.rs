@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use super::inputs::Located;
+use super::inputs::LocatedModel;
 use super::upload::attached;
 use super::{JobRequest, Service, header_work};
 use crate::engine::base::error::invalid;
@@ -47,18 +47,19 @@ impl Service {
     /// `lengths` gives the true size of each file that was cut short.
     pub async fn plan(
         self: &Arc<Self>,
-        JobRequest { mut inputs, mut order }: JobRequest<'_>,
+        JobRequest { mut inputs, mut settings }: JobRequest<'_>,
         lengths: BTreeMap<String, u64>,
     ) -> Result<PlanSummary> {
-        self.check_destinations(&order.publishing)?;
-        let Located { files, listing, mut sites, .. } = self.locate_base(&mut inputs).await?;
+        self.check_destinations(&settings.publishing)?;
+        let LocatedModel { files, listing, mut storage_paths, .. } =
+            self.locate_base(&mut inputs).await?;
         let mut files = files.ok_or_else(|| {
             invalid("source", "an archive cannot be planned before it is fetched")
         })?;
         files.extend(
-            self.input_files(&attached(self.adapter_files(&mut inputs, &mut sites).await?)),
+            self.input_files(&attached(self.adapter_files(&mut inputs, &mut storage_paths).await?)),
         );
-        order.publishing.check_inputs(&sites)?;
+        settings.publishing.check_inputs(&storage_paths)?;
         for (path, size) in lengths {
             let is_it = |file: &&mut InputFile| {
                 file.path.trim_start_matches(ADAPTER_FOLDER) == path && file.source.size() <= size
@@ -75,13 +76,19 @@ impl Service {
         }
         let work = header_work(listing.as_ref());
         let (source, ignored) = listing.map(|it| (it.source, it.ignored)).unwrap_or_default();
-        let hardware = Hardware::any(self.likely_processor(order.handling.device).await?);
+        let hardware = Hardware::any(self.likely_processor(settings.handling.device).await?);
         let mut plan = self
-            .plan_files(work, (files, ignored), &mut order.options, &order.publishing, hardware)
+            .plan_files(
+                work,
+                (files, ignored),
+                &mut settings.options,
+                &settings.publishing,
+                hardware,
+            )
             .await?;
         plan.check_name(&source);
         if !plan.findings.is_blocked() {
-            let suited = order.publishing.check_plan(&plan);
+            let suited = settings.publishing.check_plan(&plan);
             plan.findings.unless_blocked(suited)?;
         }
         Ok(plan.summary())

@@ -6,11 +6,11 @@ use super::{Job, Service, StoredRequest};
 use crate::engine::base::error::invalid;
 use crate::engine::options::Runtime;
 use crate::engine::report::Report;
-use crate::server::admission::Work;
+use crate::server::admission::WorkKind;
 use crate::server::error::Result;
 use crate::server::store::{Kind, StoredFile};
 use crate::transfer::publish::{Address, Card, Origin, Package, PackagedFile};
-use crate::transfer::site::Site;
+use crate::transfer::storage_path::StoragePath;
 
 impl Service {
     /// Returns what to publish of a job that has succeeded, and whether it may replace another model.
@@ -22,11 +22,12 @@ impl Service {
         let (input_id, result_id) =
             (checkpoint_id.unwrap_or_default(), output_checkpoint_id.unwrap_or_default());
         // A link may have changed since the job was accepted.
-        address.check_holds_none_of(source.as_deref().and_then(Site::of).as_slice())?;
+        address.check_holds_none_of(source.as_deref().and_then(StoragePath::of).as_slice())?;
         // A checkpoint that was fetched is named for its source.
         let source = source.or(self.records.checkpoint(&input_id).await?.name).unwrap_or_default();
         let input = self.input_files(&self.complete_files(&input_id).await?);
-        let report = self.compute(Work::WholeFiles, move || Report::read_without_tensors(&report));
+        let report =
+            self.compute(WorkKind::WholeFiles, move || Report::read_without_tensors(&report));
         let report = report.await?;
         let adapter = match &adapter_id {
             Some(id) => self.input_files(&self.complete_files(id).await?),
@@ -58,7 +59,7 @@ impl Service {
             let card = Card { title, origin, options, report, files: &files, address: &address };
             Ok((card.package()?, publishing.overwrite))
         };
-        let packed = self.compute(Work::StoredHeaders, pack).await;
+        let packed = self.compute(WorkKind::StoredHeaders, pack).await;
         self.ticket.iter().for_each(|ticket| ticket.release_parsing());
         packed
     }

@@ -36,13 +36,13 @@ fn spelled_out(source: &str) -> String {
     hub_source(source.trim()).unwrap_or_else(|| source.trim().to_owned())
 }
 
-pub enum Input {
+pub enum InputSpec {
     Stored(String),
     Sent(Vec<StoredFile>),
     Source(String),
 }
 
-impl Input {
+impl InputSpec {
     /// `keys` are the fields for files, for a stored checkpoint and for a source.
     fn read(
         fields: &mut Fields,
@@ -74,12 +74,12 @@ impl Input {
 
 /// A job, or all the jobs of a batch, start from these.
 pub struct Inputs<'a> {
-    pub input: Input,
-    pub adapter: Option<Input>,
+    pub input: InputSpec,
+    pub adapter: Option<InputSpec>,
     pub upload: &'a Upload,
 }
 
-pub struct Order {
+pub struct JobSettings {
     pub name: Option<String>,
     pub options: Options,
     pub handling: Handling,
@@ -88,7 +88,7 @@ pub struct Order {
 
 pub struct JobRequest<'a> {
     pub inputs: Inputs<'a>,
-    pub order: Order,
+    pub settings: JobSettings,
 }
 
 /// A job's row keeps this much of its request.
@@ -110,8 +110,8 @@ impl<'a> Inputs<'a> {
         read_rest: impl FnOnce(Fields) -> Result<T>,
     ) -> Result<(Self, T)> {
         let [model, adapter] = detached(upload.files.clone());
-        let input = Input::read(&mut fields, INPUT_KEYS, model)?;
-        let adapter = Input::read(&mut fields, ADAPTER_KEYS, adapter)?;
+        let input = InputSpec::read(&mut fields, INPUT_KEYS, model)?;
+        let adapter = InputSpec::read(&mut fields, ADAPTER_KEYS, adapter)?;
         if fields.take::<String>(ADAPTER_KEYS[0])?.is_some() {
             let problem = "takes files, as in curl -F adapter=@adapter_model.safetensors; a name goes in `adapter_id` or `adapter_source`";
             return Err(invalid(ADAPTER_KEYS[0], problem).into());
@@ -124,11 +124,11 @@ impl<'a> Inputs<'a> {
     }
 
     /// The digest depends neither on how the request was spelled nor on its multipart boundary.
-    pub(super) fn digest(&self, order: &Order) -> String {
-        let Order { name, options, handling, publishing } = order;
+    pub(super) fn digest(&self, settings: &JobSettings) -> String {
+        let JobSettings { name, options, handling, publishing } = settings;
         let facts = [json!(name), self.input.identity(), json!(options), json!(handling)];
         let optional = [
-            self.adapter.as_ref().map(Input::identity),
+            self.adapter.as_ref().map(InputSpec::identity),
             publishing.destination.as_ref().map(|_| json!(publishing)),
         ];
         let facts = Value::from_iter(facts.into_iter().chain(optional.into_iter().flatten()));
@@ -136,7 +136,7 @@ impl<'a> Inputs<'a> {
     }
 }
 
-impl Order {
+impl JobSettings {
     pub(super) fn new(mut fields: Fields) -> Result<Self> {
         fields.refuse(&[&INPUT_KEYS[1..], &ADAPTER_KEYS, &["jobs"]].concat(), |_| {
             "belongs to a batch as a whole, and so goes at the top of a request to /batches".into()
@@ -149,9 +149,9 @@ impl Order {
 
 impl<'a> JobRequest<'a> {
     pub fn new(fields: Fields, upload: &'a Upload) -> Result<Self> {
-        let (inputs, order) = Inputs::with(fields, upload, Order::new)?;
-        order.publishing.check_relevance()?;
-        Ok(Self { inputs, order })
+        let (inputs, settings) = Inputs::with(fields, upload, JobSettings::new)?;
+        settings.publishing.check_relevance()?;
+        Ok(Self { inputs, settings })
     }
 
     /// Finds a mistake in the fields that have arrived, before a long upload is waited for.

@@ -10,9 +10,9 @@ use super::{CheckpointInfo, PartInfo, Service, Staging, Upload};
 use crate::engine::base::names::{self, excerpt};
 use crate::server::error::{Refusal, Result};
 use crate::server::store::{StoredFile, ToRead, changed_meanwhile};
+use crate::transfer::blocking_sink::BlockingSink;
 use crate::transfer::digests::check_digest;
 use crate::transfer::paths;
-use crate::transfer::relay::Relay;
 
 /// This many files are hashed at once when a checkpoint is completed.
 const FILES_AT_ONCE: usize = 4;
@@ -160,7 +160,7 @@ impl Service {
         let mut files = self.unpack(sent.to_vec(), staging).await?;
         self.open_checkpoint(&files, None).await?;
         let reading = |file: &StoredFile| {
-            self.node.blobs.reading_memory(file.bytes()) + Relay::<()>::MEMORY_BYTES
+            self.node.blobs.reading_memory(file.bytes()) + BlockingSink::<()>::MEMORY_BYTES
         };
         self.claim_transfer(
             files.iter().map(reading).max().unwrap_or(0) * files.len().min(FILES_AT_ONCE) as u64,

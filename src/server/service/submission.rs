@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::inputs::Located;
-use super::request::{Input, Inputs, Order, StoredRequest};
+use super::inputs::LocatedModel;
+use super::request::{InputSpec, Inputs, JobSettings, StoredRequest};
 use super::upload::attached;
 use super::{JobRequest, Service, Staging, cache_key, header_work, naming};
 use crate::engine::checkpoint::InputFile;
 use crate::engine::options::Options;
 use crate::engine::plan::{Hardware, Plan};
-use crate::server::admission::Work;
+use crate::server::admission::WorkKind;
 use crate::server::error::{Refusal, Result};
 use crate::server::store::{
     DeviceClass, Handling, Idempotency, Kind, NewCheckpoint, NewPublication, NewTask, StoredFile,
@@ -19,8 +19,8 @@ use crate::transfer::digests::take_texts;
 use crate::transfer::publish::{Address, Publishing};
 
 /// This holds a request's model and adapter together, with the ids that they have or will get.
-pub struct Gathered {
-    pub located: Located,
+pub struct ResolvedInputs {
+    pub located: LocatedModel,
     /// This is the model's own name, for a job that is given none.
     name: Option<String>,
     checkpoint_id: Option<String>,
@@ -33,7 +33,7 @@ impl Service {
     /// [`Publishing::plan`] has settled them.
     pub async fn plan_files(
         &self,
-        work: Work,
+        work: WorkKind,
         (files, ignored): (Vec<InputFile>, Vec<String>),
         options: &mut Options,
         publishing: &Publishing,
@@ -64,63 +64,72 @@ impl Service {
         publishing: &Publishing,
     ) -> Result<Vec<NewPublication>> {
         let check = |address: &Address| {
-            let place = self.node.destinations.place(&self.records.tenant.name, address)?;
-            Ok(NewPublication { destination: address.to_string(), place: place.key(address) })
+            let publisher = self.node.destinations.publisher(&self.records.tenant.name, address)?;
+            Ok(NewPublication { destination: address.to_string(), place: publisher.key(address) })
         };
         publishing.addresses()?.iter().map(check).collect()
     }
 
     /// Finds the inputs. An adapter that is at a source is fetched.
-    pub(super) async fn gather(self: &Arc<Self>, inputs: &mut Inputs<'_>) -> Result<Gathered> {
-        let Located { files, stored, listing, mut sites } = self.locate_base(inputs).await?;
+    pub(super) async fn resolve(
+        self: &Arc<Self>,
+        inputs: &mut Inputs<'_>,
+    ) -> Result<ResolvedInputs> {
+        let LocatedModel { files, stored, listing, mut storage_paths } =
+            self.locate_base(inputs).await?;
         let name = match &inputs.input {
-            Input::Stored(id) => self.records.checkpoint(id).await?.name,
-            Input::Source(source) => Some(source.clone()),
-            Input::Sent(_) => None,
+            InputSpec::Stored(id) => self.records.checkpoint(id).await?.name,
+            InputSpec::Source(source) => Some(source.clone()),
+            InputSpec::Sent(_) => None,
         };
         let name = match (name, files.clone()) {
             (None, Some(files)) => {
                 let archive = inputs.upload.archive.clone();
                 let name = move || Result::<_>::Ok(naming::of_files(&files, archive.as_deref()));
-                self.compute(Work::StoredHeaders, name).await?
+                self.compute(WorkKind::StoredHeaders, name).await?
             }
             (name, _) => name.map(|name| naming::of_label(&name)),
         };
-        let adapter = attached(self.adapter_files(inputs, &mut sites).await?);
-        let located = Located {
+        let adapter = attached(self.adapter_files(inputs, &mut storage_paths).await?);
+        let located = LocatedModel {
             stored: stored.map(|stored| [stored, adapter.clone()].concat()),
             files: files.map(|files| [files, self.input_files(&adapter)].concat()),
             listing,
-            sites,
+            storage_paths,
         };
-        let mut gathered =
-            Gathered { located, name, checkpoint_id: None, adapter_id: None, uploads: Vec::new() };
-        gathered.checkpoint_id = gathered.id_of(&inputs.input);
-        gathered.adapter_id = inputs.adapter.as_ref().and_then(|adapter| gathered.id_of(adapter));
-        Ok(gathered)
+        let mut resolved = ResolvedInputs {
+            located,
+            name,
+            checkpoint_id: None,
+            adapter_id: None,
+            uploads: Vec::new(),
+        };
+        resolved.checkpoint_id = resolved.id_of(&inputs.input);
+        resolved.adapter_id = inputs.adapter.as_ref().and_then(|adapter| resolved.id_of(adapter));
+        Ok(resolved)
     }
 
-    pub(super) fn check_order(&self, order: &Order) -> Result<()> {
-        self.check_handling(&order.handling)?;
-        self.check_destinations(&order.publishing).map(drop)
+    pub(super) fn check_settings(&self, settings: &JobSettings) -> Result<()> {
+        self.check_handling(&settings.handling)?;
+        self.check_destinations(&settings.publishing).map(drop)
     }
 
     /// Refuses a job whose plan has a blocker, and settles the defaults that depend on the model.
     /// Returns its cache key if no worker has to be known for that.
-    pub(super) async fn vet(
+    pub(super) async fn validate_plan(
         &self,
-        gathered: &Gathered,
-        order: &mut Order,
+        resolved: &ResolvedInputs,
+        settings: &mut JobSettings,
     ) -> Result<Option<String>> {
-        let Located { files, stored, listing, sites } = &gathered.located;
-        let Order { options, handling, publishing, .. } = order;
-        publishing.check_inputs(sites)?;
+        let LocatedModel { files, stored, listing, storage_paths } = &resolved.located;
+        let JobSettings { options, handling, publishing, .. } = settings;
+        publishing.check_inputs(storage_paths)?;
         let cached = stored.as_ref().filter(|_| handling.cache);
         let key_of = |options: &Options| cached.map(|stored| cache_key(stored, &[], options, None));
         let mut key = key_of(options);
         let needs_plan = match &key {
             Some(_) if options.needs_calibration_text() => true,
-            Some(key) => publishing.bears_on_plan()? || !self.records.has_result(key).await?,
+            Some(key) => publishing.affects_plan()? || !self.records.has_result(key).await?,
             None => true,
         };
         if let Some(files) = files.clone().filter(|_| needs_plan) {
@@ -136,7 +145,7 @@ impl Service {
             key = key_of(options).filter(|_| plan.calibrating().is_none());
             publishing.check_plan(&plan)?;
             let sent =
-                gathered.uploads.iter().flat_map(|upload| &upload.files).map(StoredFile::bytes);
+                resolved.uploads.iter().flat_map(|upload| &upload.files).map(StoredFile::bytes);
             self.records.tenant.check_room(sent.sum::<u64>() + plan.file_bytes())?;
             self.check_disk(plan.file_bytes() + plan.scratch_bytes())?;
             options.calibration = plan.calibrating().map(|planned| planned.source.clone());
@@ -145,7 +154,7 @@ impl Service {
     }
 
     /// Returns the task that the same request has made before under this idempotency key.
-    pub(super) async fn earlier(
+    pub(super) async fn earlier_task(
         &self,
         idempotency: Option<&Idempotency>,
     ) -> Result<Option<String>> {
@@ -156,19 +165,19 @@ impl Service {
     /// Returns the job's id.
     pub async fn submit_job(
         self: &Arc<Self>,
-        JobRequest { mut inputs, mut order }: JobRequest<'_>,
+        JobRequest { mut inputs, mut settings }: JobRequest<'_>,
         idempotency_key: Option<String>,
     ) -> Result<String> {
         let idempotency =
-            idempotency_key.map(|key| Idempotency { key, digest: inputs.digest(&order) });
-        if let Some(id) = self.earlier(idempotency.as_ref()).await? {
+            idempotency_key.map(|key| Idempotency { key, digest: inputs.digest(&settings) });
+        if let Some(id) = self.earlier_task(idempotency.as_ref()).await? {
             return Ok(id);
         }
-        self.check_order(&order)?;
-        let mut gathered = self.gather(&mut inputs).await?;
-        let cache_key = self.vet(&gathered, &mut order).await?;
-        order.name = gathered.named(order.name);
-        let task = NewTask { idempotency, cache_key, ..gathered.task(self, order)? };
+        self.check_settings(&settings)?;
+        let mut resolved = self.resolve(&mut inputs).await?;
+        let cache_key = self.validate_plan(&resolved, &mut settings).await?;
+        settings.name = resolved.named(settings.name);
+        let task = NewTask { idempotency, cache_key, ..resolved.task(self, settings)? };
         self.queue(vec![task], inputs.upload.staging.clone()).await
     }
 
@@ -191,12 +200,12 @@ impl Service {
     }
 }
 
-impl Gathered {
-    fn id_of(&mut self, input: &Input) -> Option<String> {
+impl ResolvedInputs {
+    fn id_of(&mut self, input: &InputSpec) -> Option<String> {
         match input {
-            Input::Stored(id) => Some(id.clone()),
-            Input::Source(_) => None,
-            Input::Sent(files) => {
+            InputSpec::Stored(id) => Some(id.clone()),
+            InputSpec::Source(_) => None,
+            InputSpec::Sent(files) => {
                 let id = new_id();
                 self.uploads.push(NewCheckpoint {
                     id: id.clone(),
@@ -219,7 +228,7 @@ impl Gathered {
     pub fn task(
         &mut self,
         service: &Service,
-        Order { name, mut options, handling, publishing }: Order,
+        JobSettings { name, mut options, handling, publishing }: JobSettings,
     ) -> Result<NewTask> {
         let texts = take_texts(&mut options);
         let destinations = service.check_destinations(&publishing)?;

@@ -5,7 +5,7 @@ use futures::{Stream, TryStreamExt};
 use tokio::io::AsyncWriteExt;
 
 use super::Service;
-use crate::server::admission::Work;
+use crate::server::admission::WorkKind;
 use crate::server::error::Result;
 use crate::transfer::texts::{MAX_TEXT_FILE_BYTES, Purpose};
 
@@ -28,6 +28,6 @@ impl Service {
         }
         file.flush().await?;
         let file = file.into_std().await;
-        self.compute(Work::StoredHeaders, move || purpose.text_of(file)).await
+        self.compute(WorkKind::StoredHeaders, move || purpose.text_of(file)).await
     }
 }

@@ -13,9 +13,9 @@ use super::{Service, Staging};
 use crate::engine::checkpoint::{ADAPTER_FOLDER, IMATRIX};
 use crate::server::error::{Refusal, Result};
 use crate::server::store::{BlobWriter, StoredFile};
-use crate::transfer::disk::Follower;
+use crate::transfer::blocking_sink::BlockingSink;
+use crate::transfer::disk::TailReader;
 use crate::transfer::paths;
-use crate::transfer::relay::Relay;
 
 /// An upload of unknown length checks the free space each time that this much has arrived.
 const SPACE_CHECK_BYTES: u64 = 8 << 20;
@@ -93,13 +93,13 @@ impl Upload {
         &mut self,
         path: String,
         mut writer: BlobWriter,
-        follower: Option<Follower>,
+        follower: Option<TailReader>,
         content: impl Stream<Item = Result<Bytes>>,
     ) -> Result<JoinHandle<Result<StoredFile>>> {
         let mut content = pin!(content);
         let following =
             follower.map(|follower| AbortOnDropHandle::new(tokio::spawn(follower.digest())));
-        let mut hash = Relay::hashing();
+        let mut hash = BlockingSink::hashing();
         while let Some(bytes) = content.try_next().await? {
             let before = self.received;
             self.received += bytes.len() as u64;

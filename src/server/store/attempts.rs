@@ -3,8 +3,8 @@
 use sqlx::FromRow;
 
 use super::{
-    Blob, Database, DeviceClass, Kind, NewCheckpoint, NewNotes, Priority, Records, Renewal, State,
-    TaskRow, batches, calibration, checkpoints, layers, now, tasks,
+    Blob, Database, DeviceClass, Kind, NewCalibrationCache, NewCheckpoint, Priority, Records,
+    Renewal, State, TaskRow, batches, calibration, checkpoints, layers, now, tasks,
 };
 use crate::engine::base::Stage;
 use crate::engine::base::names::Named;
@@ -35,7 +35,7 @@ pub struct Waiting {
     pub priority: Priority,
 }
 
-pub struct Pace {
+pub struct AttemptProgress {
     pub stage: Option<Stage>,
     pub progress: f64,
     pub bytes_per_second: Option<i64>,
@@ -49,7 +49,7 @@ pub struct Completion {
     pub output: Option<NewCheckpoint>,
     pub report: Option<Blob>,
     pub cache_key: Option<String>,
-    pub notes: Option<NewNotes>,
+    pub notes: Option<NewCalibrationCache>,
 }
 
 impl Database {
@@ -79,7 +79,7 @@ impl Database {
     }
 
     /// Renews the attempt's lease. Returns whether it still holds the task.
-    pub async fn record_progress(&self, task: &TaskRow, pace: Pace) -> Result<bool> {
+    pub async fn record_progress(&self, task: &TaskRow, pace: AttemptProgress) -> Result<bool> {
         let query = "UPDATE tasks SET progress = $1, bytes_per_second = $2, seconds_left = $3, renewed_at = $4, \
                      stage = $7 WHERE id = $5 AND attempt = $6 AND state = 'running'";
         let query = sqlx::query(query).bind(pace.progress).bind(pace.bytes_per_second);

@@ -9,13 +9,13 @@ use super::records::Transaction;
 use crate::engine::job::Notes;
 use crate::server::error::Result;
 
-pub struct NewNotes {
+pub struct NewCalibrationCache {
     checkpoint_id: String,
     digest: String,
     encoded: String,
 }
 
-impl NewNotes {
+impl NewCalibrationCache {
     pub fn new(checkpoint_id: String, digest: String, notes: &Notes) -> Result<Self> {
         let mut bytes = Vec::new();
         ciborium::into_writer(notes, &mut bytes).map_err(std::io::Error::other)?;
@@ -27,7 +27,7 @@ impl NewNotes {
         &self,
         transaction: &mut Transaction<'_>,
     ) -> Result<()> {
-        delete_notes(transaction, &self.checkpoint_id).await?;
+        delete_cache(transaction, &self.checkpoint_id).await?;
         let bytes = self.encoded.len() as i64;
         if transaction.has_room(bytes).await? {
             let query = "INSERT INTO calibration_notes (checkpoint_id, digest, notes, charged_bytes) VALUES ($1, $2, $3, $4)";
@@ -39,7 +39,7 @@ impl NewNotes {
     }
 }
 
-pub(super) async fn delete_notes(
+pub(super) async fn delete_cache(
     transaction: &mut Transaction<'_>,
     checkpoint_id: &str,
 ) -> Result<()> {

@@ -205,7 +205,7 @@ pub(super) async fn remove_parts(
 
 async fn remove(transaction: &mut Transaction<'_>, id: &str) -> Result<Vec<String>> {
     let blobs = remove_parts(transaction, id, None, None).await?;
-    calibration::delete_notes(transaction, id).await?;
+    calibration::delete_cache(transaction, id).await?;
     transaction
         .delete_charged("DELETE FROM checkpoints WHERE id = $1 RETURNING padding_bytes", id)
         .await?;

@@ -19,7 +19,7 @@ use crate::server::error::Result;
 static MIGRATOR: Migrator = sqlx::migrate!();
 
 const CONNECTIONS: u32 = 8;
-const POSTGRES_PATIENCE: Duration = Duration::from_secs(10);
+const POSTGRES_TIMEOUT: Duration = Duration::from_secs(10);
 const PATH_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/');
 const SQLITE_SETTINGS: &str = "PRAGMA busy_timeout = 30000; PRAGMA journal_mode = WAL; \
                                PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON";
@@ -62,7 +62,7 @@ impl Database {
     }
 
     pub async fn postgres(url: &str) -> anyhow::Result<Self> {
-        let pool = || pool(CONNECTIONS, POSTGRES_SETTINGS).acquire_timeout(POSTGRES_PATIENCE);
+        let pool = || pool(CONNECTIONS, POSTGRES_SETTINGS).acquire_timeout(POSTGRES_TIMEOUT);
         let writer = pool().connect(url).await.context("cannot connect to PostgreSQL")?;
         let readers = pool().connect_lazy(url)?;
         Ok(Self::new(readers, writer, true))
@@ -74,7 +74,7 @@ impl Database {
     }
 
     /// A tenant's transactions queue here, so that they cannot take all the connections from other tenants.
-    pub(super) async fn turn_to_write(&self, tenant: &str) -> OwnedMutexGuard<()> {
+    pub(super) async fn lock_tenant(&self, tenant: &str) -> OwnedMutexGuard<()> {
         let turn = lock(&self.tenants_writing).entry(tenant.to_owned()).or_default().clone();
         turn.lock_owned().await
     }

@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use super::{BlobReader, Part, StoredFile};
 use crate::engine::base::lock;
 use crate::engine::io::FileHash;
-use crate::transfer::relay::Relay;
+use crate::transfer::blocking_sink::BlockingSink;
 
 const MAX_FILES: usize = 64;
 /// A part that is further ahead than this is left until its checkpoint is completed.
@@ -20,12 +20,12 @@ const FILES_AT_ONCE: usize = 8;
 /// This holds the hashes that this process has begun. Losing one costs time and nothing else.
 pub struct Digests {
     /// The keys are a checkpoint's id and a path. The oldest entry is first.
-    begun: Mutex<VecDeque<([String; 2], Arc<Begun>)>>,
-    turns: Semaphore,
+    running: Mutex<VecDeque<([String; 2], Arc<RunningHash>)>>,
+    slots: Semaphore,
 }
 
 #[derive(Default)]
-struct Begun {
+struct RunningHash {
     /// The keys are the parts' numbers.
     arrived: Mutex<BTreeMap<u64, Part>>,
     prefix: tokio::sync::Mutex<Prefix>,
@@ -40,22 +40,22 @@ struct Prefix {
 
 impl Default for Digests {
     fn default() -> Self {
-        Self { begun: Mutex::default(), turns: Semaphore::new(FILES_AT_ONCE) }
+        Self { running: Mutex::default(), slots: Semaphore::new(FILES_AT_ONCE) }
     }
 }
 
 impl Digests {
-    fn of(&self, checkpoint_id: &str, path: &str) -> Arc<Begun> {
-        let mut all = lock(&self.begun);
-        if let Some((_, begun)) = all.iter().find(|(key, _)| *key == [checkpoint_id, path]) {
-            return begun.clone();
+    fn of(&self, checkpoint_id: &str, path: &str) -> Arc<RunningHash> {
+        let mut all = lock(&self.running);
+        if let Some((_, running)) = all.iter().find(|(key, _)| *key == [checkpoint_id, path]) {
+            return running.clone();
         }
         if all.len() == MAX_FILES {
             all.pop_front();
         }
-        let begun = Arc::<Begun>::default();
-        all.push_back(([checkpoint_id.into(), path.into()], begun.clone()));
-        begun
+        let running = Arc::<RunningHash>::default();
+        all.push_back(([checkpoint_id.into(), path.into()], running.clone()));
+        running
     }
 
     /// Hashes the part in the background, once those before it have been.
@@ -66,18 +66,18 @@ impl Digests {
         path: String,
         part: Part,
     ) {
-        let (digests, begun) = (self.clone(), self.of(checkpoint_id, &path));
-        let mut arrived = lock(&begun.arrived);
+        let (digests, running) = (self.clone(), self.of(checkpoint_id, &path));
+        let mut arrived = lock(&running.arrived);
         arrived.insert(part.number, part);
         if arrived.len() > MAX_PARTS_AHEAD {
             arrived.pop_last();
         }
         drop(arrived);
         tokio::spawn(async move {
-            let mut prefix = begun.prefix.lock().await;
-            let _turn = digests.turns.acquire().await;
+            let mut prefix = running.prefix.lock().await;
+            let _slot = digests.slots.acquire().await;
             let next =
-                |prefix: &Prefix| lock(&begun.arrived).remove(&(prefix.blobs.len() as u64 + 1));
+                |prefix: &Prefix| lock(&running.arrived).remove(&(prefix.blobs.len() as u64 + 1));
             while let Some(part) = next(&prefix) {
                 *prefix = std::mem::take(&mut *prefix)
                     .extended(&reader, &path, &part)
@@ -98,8 +98,8 @@ impl Digests {
         {
             return Ok(known.clone());
         }
-        let begun = self.of(checkpoint_id, &file.path);
-        let mut prefix = std::mem::take(&mut *begun.prefix.lock().await);
+        let running = self.of(checkpoint_id, &file.path);
+        let mut prefix = std::mem::take(&mut *running.prefix.lock().await);
         // A part that was sent again is another blob.
         if !file.parts.iter().map(|part| &part.blob.name).take(prefix.blobs.len()).eq(&prefix.blobs)
         {
@@ -116,8 +116,9 @@ impl Prefix {
     async fn extended(self, reader: &BlobReader, path: &str, part: &Part) -> io::Result<Self> {
         let Self { mut blobs, hash } = self;
         let alone = StoredFile::of_blob(path, part.blob.clone());
-        let hash =
-            Relay::hashing_on(hash).drain(reader.stream(&alone, 0..part.blob.bytes), Ok).await?;
+        let hash = BlockingSink::hashing_on(hash)
+            .drain(reader.stream(&alone, 0..part.blob.bytes), Ok)
+            .await?;
         blobs.push(part.blob.name.clone());
         Ok(Self { blobs, hash })
     }

@@ -29,9 +29,9 @@ mod turns;
 mod webhooks;
 mod workers;
 
-pub use attempts::{Completion, Pace, Waiting};
+pub use attempts::{AttemptProgress, Completion, Waiting};
 pub use blobs::{Blob, BlobReader, BlobWriter, Blobs, Checksums, Part, StoredFile, damage_message};
-pub use calibration::NewNotes;
+pub use calibration::NewCalibrationCache;
 pub use checkpoints::{CheckpointRow, NewCheckpoint, ToRead};
 pub use database::Database;
 pub use digests::Digests;

@@ -33,7 +33,7 @@ pub struct PublicationRow {
 impl PublicationRow {
     /// Returns the tenant and the destination's first letter, which tells a directory, S3, the Hub and
     /// Ollama apart.
-    pub fn lane(&self) -> (String, Option<char>) {
+    pub fn group(&self) -> (String, Option<char>) {
         (self.tenant.clone(), self.destination.chars().next())
     }
 }
@@ -83,7 +83,7 @@ impl Records {
 
     /// Returns whether another tenant has written to the place, or to a folder above or within it. A place
     /// that this tenant wrote to last is its own in any case.
-    pub async fn is_anothers_place(&self, place: &str) -> Result<bool> {
+    pub async fn belongs_to_other_tenant(&self, place: &str) -> Result<bool> {
         let query = "SELECT place FROM place_owners WHERE tenant <> $1 \
                      AND (SUBSTR($2 || '/', 1, LENGTH(place) + 1) = place || '/' \
                      OR SUBSTR(place, 1, LENGTH($2) + 1) = $2 || '/') \

@@ -9,7 +9,7 @@ use super::{Database, Tenant};
 use crate::server::error::{Refusal, Result};
 
 /// During an outage each transaction would otherwise wait for all those before it to give up.
-const WRITE_PATIENCE: Duration = Duration::from_secs(30);
+const WRITE_LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Records {
     pub(super) database: Database,
@@ -32,7 +32,7 @@ impl Records {
 
     pub(super) async fn begin(&self) -> Result<Transaction<'_>> {
         let turn =
-            tokio::time::timeout(WRITE_PATIENCE, self.database.turn_to_write(&self.tenant.name));
+            tokio::time::timeout(WRITE_LOCK_TIMEOUT, self.database.lock_tenant(&self.tenant.name));
         let _turn = turn.await.map_err(|_| sqlx::Error::PoolTimedOut)?;
         let mut inner = self.database.begin().await?;
         if self.database.is_postgres {

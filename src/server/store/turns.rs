@@ -11,7 +11,7 @@ use crate::server::error::Result;
 
 /// This counts the queued tasks of one tenant and priority.
 #[derive(FromRow)]
-struct Lane {
+struct QueueCount {
     tenant: String,
     last_turn: i64,
     priority: i64,
@@ -63,23 +63,25 @@ impl Records {
         let query = "SELECT tenant, (SELECT last_turn FROM tenants WHERE name = tenant) AS last_turn, \
                      priority, COUNT(*) AS queued, COUNT(CASE WHEN id < $1 THEN 1 END) AS older \
                      FROM tasks WHERE state = 'queued' GROUP BY tenant, priority";
-        let lanes: Vec<Lane> = sqlx::query_as(query).bind(first).fetch_all(readers).await?;
-        let (own, others): (Vec<_>, Vec<_>) = lanes.iter().partition(|lane| lane.tenant == *tenant);
-        let own_turn = own.first().map_or(0, |lane| lane.last_turn);
+        let counts: Vec<QueueCount> = sqlx::query_as(query).bind(first).fetch_all(readers).await?;
+        let (own, others): (Vec<_>, Vec<_>) =
+            counts.iter().partition(|count| count.tenant == *tenant);
+        let own_turn = own.first().map_or(0, |count| count.last_turn);
         // This counts each other tenant's tasks, and notes whether that tenant goes before this one in each
         // round.
         let mut rivals = HashMap::new();
-        for lane in others {
-            rivals.entry(&lane.tenant).or_insert((0, lane.last_turn <= own_turn)).0 += lane.queued;
+        for count in others {
+            rivals.entry(&count.tenant).or_insert((0, count.last_turn <= own_turn)).0 +=
+                count.queued;
         }
         let query = "SELECT id, priority FROM tasks WHERE state = 'queued' AND tenant = $1 \
                      AND id BETWEEN $2 AND $3 ORDER BY id";
         let query = sqlx::query_as::<_, (String, i64)>(query).bind(tenant).bind(first).bind(last);
         let mut passed = HashMap::<i64, i64>::new();
         let position = |(id, priority): (String, i64)| {
-            let before = |lane: &&Lane| match lane.priority.cmp(&priority) {
-                std::cmp::Ordering::Less => lane.queued,
-                std::cmp::Ordering::Equal => lane.older,
+            let before = |count: &&QueueCount| match count.priority.cmp(&priority) {
+                std::cmp::Ordering::Less => count.queued,
+                std::cmp::Ordering::Equal => count.older,
                 std::cmp::Ordering::Greater => 0,
             };
             let passed = passed.entry(priority).or_default();

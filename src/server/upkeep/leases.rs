@@ -6,23 +6,23 @@ use crate::server::error::Result;
 use crate::server::node::Node;
 use crate::server::store::Renewal;
 
-const PATIENCE: u32 = 4;
+const CHECKS_IN_A_LEASE: u32 = 4;
 
 /// Counts the looks in a row at which something was not renewed. Counting, and not timing, makes
 /// this immune to hosts' clocks, and to an outage of the database, during which nobody could renew.
 #[derive(Default)]
-struct Silence(HashMap<Renewal, u32>);
+struct MissedRenewals(HashMap<Renewal, u32>);
 
-impl Silence {
+impl MissedRenewals {
     fn overdue(&mut self, seen: Vec<Renewal>) -> Vec<Renewal> {
         let count = |renewal| {
-            let looks = self.0.get(&renewal).map_or(0, |looks| looks + 1);
-            (renewal, looks)
+            let checks = self.0.get(&renewal).map_or(0, |checks| checks + 1);
+            (renewal, checks)
         };
         self.0 = seen.into_iter().map(count).collect();
         self.0
             .iter()
-            .filter(|(_, looks)| **looks >= PATIENCE)
+            .filter(|(_, checks)| **checks >= CHECKS_IN_A_LEASE)
             .map(|(renewal, _)| renewal.clone())
             .collect()
     }
@@ -30,9 +30,9 @@ impl Silence {
 
 #[derive(Default)]
 pub struct Leases {
-    tasks: Silence,
-    workers: Silence,
-    blob_owners: Silence,
+    tasks: MissedRenewals,
+    workers: MissedRenewals,
+    blob_owners: MissedRenewals,
 }
 
 impl Leases {

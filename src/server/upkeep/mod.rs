@@ -9,15 +9,15 @@ use std::time::Duration;
 
 use super::config::RetentionConfig;
 use super::error::Result;
-use super::node::{Node, Shape};
+use super::node::{Deployment, Node};
 use leases::Leases;
 
 /// A sweep lists the whole store, and finds only what a failed delete has left.
-const BEATS_BETWEEN_SWEEPS: u32 = 120;
+const HEARTBEATS_BETWEEN_SWEEPS: u32 = 120;
 
 /// Undoes what the last process left, if there can be no other. It has to come before any work.
 pub async fn recover(node: &Node) -> Result<()> {
-    if node.shape == Shape::Cluster {
+    if node.deployment == Deployment::Cluster {
         return Ok(());
     }
     let (database, files) = (&node.database, node.blobs.sweep_disk().await?);
@@ -59,7 +59,7 @@ pub async fn repeat<E: Display>(
 
 /// Every process runs this, so that others do not take its unfinished blobs for abandoned.
 pub async fn renew_blobs(node: Arc<Node>) {
-    if node.shape == Shape::Embedded {
+    if node.deployment == Deployment::Embedded {
         return;
     }
     let renew = async || {
@@ -69,15 +69,16 @@ pub async fn renew_blobs(node: Arc<Node>) {
         }
         Result::<()>::Ok(())
     };
-    repeat(&node, node.beat(), "renew unfinished blobs", renew).await;
+    repeat(&node, node.heartbeat(), "renew unfinished blobs", renew).await;
 }
 
 /// Only servers run this. The steps run apart, so that one dependency's outage holds up no other.
 pub async fn run(node: Arc<Node>, config: RetentionConfig) {
-    let beat = node.beat();
-    let expire =
-        repeat(&node, beat, "delete old data", async || retention::expire(&node, config).await);
-    if node.shape == Shape::Embedded {
+    let heartbeat = node.heartbeat();
+    let expire = repeat(&node, heartbeat, "delete old data", async || {
+        retention::expire(&node, config).await
+    });
+    if node.deployment == Deployment::Embedded {
         return expire.await;
     }
     let mut leases = Leases::default();
@@ -92,9 +93,12 @@ pub async fn run(node: Arc<Node>, config: RetentionConfig) {
     let sweep = async || node.blobs.sweep().await;
     tokio::join!(
         expire,
-        repeat(&node, beat, "look at leases", async || leases.expire(&node).await),
-        repeat(&node, beat, "update the queue", reconcile),
-        repeat(&node, beat, "remove abandoned blobs", async || node.blobs.remove_given_up().await),
-        repeat(&node, beat * BEATS_BETWEEN_SWEEPS, "sweep the store", sweep),
+        repeat(&node, heartbeat, "look at leases", async || leases.expire(&node).await),
+        repeat(&node, heartbeat, "update the queue", reconcile),
+        repeat(&node, heartbeat, "remove abandoned blobs", async || node
+            .blobs
+            .remove_given_up()
+            .await),
+        repeat(&node, heartbeat * HEARTBEATS_BETWEEN_SWEEPS, "sweep the store", sweep),
     );
 }

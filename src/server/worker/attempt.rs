@@ -7,7 +7,7 @@ use tokio::time::MissedTickBehavior;
 use tokio_util::sync::CancellationToken;
 
 use super::RETRY_INTERVAL;
-use super::gauge::Gauge;
+use super::progress::ProgressTracker;
 use crate::engine::base::error::Error as EngineError;
 use crate::server::error::{Error, Result};
 use crate::server::service::{Service, Staging};
@@ -21,7 +21,7 @@ pub struct Attempt<'a> {
     pub service: Arc<Service>,
     pub task: &'a TaskRow,
     pub staging: Arc<Staging>,
-    pub gauge: Gauge,
+    pub tracker: ProgressTracker,
 }
 
 impl Attempt<'_> {
@@ -35,7 +35,7 @@ impl Attempt<'_> {
         loop {
             let holds = tokio::select! {
                 () = done.cancelled() => return,
-                _ = ticks.tick() => node.database.record_progress(task, self.gauge.read()).await,
+                _ = ticks.tick() => node.database.record_progress(task, self.tracker.read()).await,
                 _ = changes.changed() => {
                     node.database.state_of(&task.id).await.map(|state| state == Some(State::Running))
                 }
@@ -83,7 +83,7 @@ impl Attempt<'_> {
     async fn record(&self, result: &Result<Option<Completion>>) -> Result<&'static str> {
         let error = match result {
             Ok(None) => return Ok("reused"),
-            Ok(Some(completion)) => return self.publish(completion, "succeeded").await,
+            Ok(Some(completion)) => return self.complete(completion, "succeeded").await,
             Err(error) => error,
         };
         let is_stopped = matches!(error, Error::Engine(EngineError::Cancelled));
@@ -91,14 +91,14 @@ impl Attempt<'_> {
             return self.service.node.database.requeue(self.task).await.map(|()| "stopped");
         }
         tracing::warn!(%error, "the attempt failed");
-        self.publish(
+        self.complete(
             &Completion { error: Some(error.failure()), ..Completion::default() },
             "failed",
         )
         .await
     }
 
-    async fn publish(
+    async fn complete(
         &self,
         completion: &Completion,
         outcome: &'static str,

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use super::attempt::Attempt;
-use super::devices::{ChosenDevice, on_device};
+use super::devices::{WorkerDevices, on_device};
 use crate::engine::base::Progress;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::compare::{ROW_PROGRESS, Row};
@@ -14,11 +14,11 @@ use crate::server::error::Result;
 use crate::server::service::{Job, RowRequest, Service, attached};
 use crate::server::store::{Completion, Kind};
 
-pub async fn run(attempt: &Attempt<'_>, devices: &Arc<Mutex<ChosenDevice>>) -> Result<Completion> {
-    let Attempt { service, task, gauge, .. } = attempt;
+pub async fn run(attempt: &Attempt<'_>, devices: &Arc<Mutex<WorkerDevices>>) -> Result<Completion> {
+    let Attempt { service, task, tracker, .. } = attempt;
     let requests: Vec<RowRequest> = serde_json::from_str(&task.request)?;
     let pairs = requests.iter().filter(|row| row.job_id.is_none());
-    gauge.progress.expect(ROW_PROGRESS * pairs.count() as u64);
+    tracker.progress.expect(ROW_PROGRESS * pairs.count() as u64);
     let evaluation_text =
         service.records.texts(&task.id).await?.remove("evaluation_text").map(Text);
     let options = Arc::new(Options { evaluation_text, ..Options::default() });
@@ -39,7 +39,7 @@ pub async fn run(attempt: &Attempt<'_>, devices: &Arc<Mutex<ChosenDevice>>) -> R
                 let adapter_id = job.as_ref().and_then(|job| job.adapter_id.clone());
                 (of_job(row, job), adapter_id)
             }
-            None => (of_pair(row, service, &gauge.progress).await?, None),
+            None => (of_pair(row, service, &tracker.progress).await?, None),
         };
         // The job's own evaluation is preferred if it used the same text, since it includes the rounding of
         // activations.
@@ -92,8 +92,8 @@ async fn evaluated(
     row: Row,
     adapter_id: Option<String>,
     options: Arc<Options>,
-    Attempt { service, task, gauge, .. }: &Attempt<'_>,
-    devices: Arc<Mutex<ChosenDevice>>,
+    Attempt { service, task, tracker, .. }: &Attempt<'_>,
+    devices: Arc<Mutex<WorkerDevices>>,
 ) -> Result<Row> {
     let Some((original_id, quantized_id)) = &row.original_id.clone().zip(row.quantized_id.clone())
     else {
@@ -111,7 +111,7 @@ async fn evaluated(
         return Ok(row);
     };
     let (node, wanted, progress) =
-        (service.node.clone(), task.wanted_device, gauge.progress.clone());
+        (service.node.clone(), task.wanted_device, tracker.progress.clone());
     let run = move |pair: &Pair| {
         on_device(&devices, &node, wanted, |device| device.evaluate(pair, &progress))
     };

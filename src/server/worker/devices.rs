@@ -12,14 +12,14 @@ use crate::server::node::Node;
 use crate::server::store::DeviceClass;
 
 /// A worker has a GPU, a CPU or both.
-pub struct ChosenDevice {
+pub struct WorkerDevices {
     pub gpu: Option<Device>,
     pub cpu: Option<Device>,
     /// This says why `auto` took the CPU.
     pub reason: Option<String>,
 }
 
-impl ChosenDevice {
+impl WorkerDevices {
     pub fn classes(&self) -> Vec<DeviceClass> {
         let gpu = self.gpu.iter().map(|_| DeviceClass::Cuda);
         gpu.chain(self.cpu.iter().map(|_| DeviceClass::Cpu)).collect()
@@ -32,7 +32,7 @@ impl ChosenDevice {
 
 /// Opens the devices of each worker. If no other process can take the jobs that ask for the CPU, the
 /// workers with a GPU take them too.
-pub fn open_devices(config: &NodeConfig, is_alone: bool) -> anyhow::Result<Vec<ChosenDevice>> {
+pub fn open_devices(config: &NodeConfig, is_alone: bool) -> anyhow::Result<Vec<WorkerDevices>> {
     let Devices { opened, fallback_reason } =
         config.device.open(config.workers.map(usize::from))?;
     fallback_reason.iter().for_each(|reason| tracing::info!("using the CPU, since {reason}"));
@@ -42,14 +42,14 @@ pub fn open_devices(config: &NodeConfig, is_alone: bool) -> anyhow::Result<Vec<C
             Processor::Gpu => (Some(device), is_alone.then(|| Device::cpu(workers))),
             _ => (None, Some(device)),
         };
-        ChosenDevice { gpu, cpu, reason: fallback_reason.clone() }
+        WorkerDevices { gpu, cpu, reason: fallback_reason.clone() }
     };
     Ok(opened.into_iter().map(for_worker).collect())
 }
 
 /// Blocks. A GPU that is lost restarts the process.
 pub(super) fn on_device<T>(
-    devices: &Mutex<ChosenDevice>,
+    devices: &Mutex<WorkerDevices>,
     node: &Node,
     wanted: DeviceClass,
     work: impl FnOnce(&mut Device) -> Result<T, EngineError>,

@@ -7,7 +7,7 @@ use tokio::runtime::Handle;
 use super::attempt::Attempt;
 use super::batch::{BatchFiles, release_followers};
 use super::destination::BlobDestination;
-use super::devices::{ChosenDevice, on_device};
+use super::devices::{WorkerDevices, on_device};
 use super::layers::BlobLayers;
 use crate::engine::base::error::Error as EngineError;
 use crate::engine::io::{LayerStore, WrittenFile};
@@ -15,12 +15,12 @@ use crate::engine::job::{Outcome, Work};
 use crate::engine::options::{CalibrationText, Options};
 use crate::engine::plan::{Hardware, Plan};
 use crate::engine::report::Report;
-use crate::server::admission;
+use crate::server::admission::WorkKind;
 use crate::server::error::Result;
 use crate::server::service::{
     JobOutcome, Staging, StoredRequest, attached, cache_key, notes_digest, sharing_digest,
 };
-use crate::server::store::{Completion, NewCheckpoint, NewNotes, StoredFile, new_id};
+use crate::server::store::{Completion, NewCalibrationCache, NewCheckpoint, StoredFile, new_id};
 use crate::transfer::sources::Listing;
 
 /// Returns the share of a job's progress that fetching its source stands for. Running a model takes far
@@ -32,9 +32,9 @@ fn fetch_share(options: &Options) -> f64 {
 /// Returns `None` if a stored result has ended the job.
 pub async fn run(
     attempt: &Attempt<'_>,
-    devices: &Arc<Mutex<ChosenDevice>>,
+    devices: &Arc<Mutex<WorkerDevices>>,
 ) -> Result<Option<Completion>> {
-    let Attempt { service, task, staging, gauge } = attempt;
+    let Attempt { service, task, staging, tracker } = attempt;
     let StoredRequest { mut options, adapter_id, publishing } = stored_request(attempt).await?;
     let listing: Option<Listing> = task.source.as_deref().map(serde_json::from_str).transpose()?;
     let (input_id, files, start) = match (task.checkpoint_id.clone(), &listing) {
@@ -70,7 +70,7 @@ pub async fn run(
     if !may_calibrate && is_reused(&cache_key(&files, &ignored, &options, None)).await? {
         return Ok(None);
     }
-    let (work, inputs) = (admission::Work::StoredHeaders, service.input_files(&files));
+    let (work, inputs) = (WorkKind::StoredHeaders, service.input_files(&files));
     let plan =
         service.plan_files(work, (inputs, ignored.clone()), &mut options, &publishing, hardware);
     let mut plan = plan.await?.runnable()?;
@@ -101,8 +101,9 @@ pub async fn run(
         None => None,
     };
 
-    gauge.begin(plan.tensors.iter().map(|planned| planned.tensor.stored_bytes).sum(), start..1.0);
-    let (progress, name, node) = (gauge.progress.clone(), task.name.clone(), service.node.clone());
+    tracker.begin(plan.tensors.iter().map(|planned| planned.tensor.stored_bytes).sum(), start..1.0);
+    let (progress, name, node) =
+        (tracker.progress.clone(), task.name.clone(), service.node.clone());
     let destination =
         BlobDestination::new(staging.clone(), service.reader.clone(), plan.file_bytes());
     let saves = layers.reader.clone();
@@ -120,8 +121,9 @@ pub async fn run(
         let Outcome { files, report, notes } =
             on_device(&devices, &node, wanted, |device| device.run(work))?;
         node.metrics.count_stages(&report.stages);
-        let notes =
-            notes.zip(digest).map(|(notes, digest)| NewNotes::new(input_id, digest, &notes));
+        let notes = notes
+            .zip(digest)
+            .map(|(notes, digest)| NewCalibrationCache::new(input_id, digest, &notes));
         let completion = completion(&destination, &files, report, name)?;
         Ok(Completion { cache_key: Some(key), notes: notes.transpose()?, ..completion })
     };
@@ -178,14 +180,14 @@ async fn stored_request(Attempt { service, task, .. }: &Attempt<'_>) -> Result<S
 
 /// Once it is recorded, the fetched checkpoint serves later attempts, and other jobs too.
 async fn import(
-    Attempt { service, task, gauge, .. }: &Attempt<'_>,
+    Attempt { service, task, tracker, .. }: &Attempt<'_>,
     listing: &Listing,
     share: f64,
 ) -> Result<NewCheckpoint> {
     let staging = Arc::new(Staging::new(service));
     let needed = listing.files.iter().filter(|file| !listing.ignored.contains(&file.path));
-    gauge.begin(needed.map(|file| file.bytes).sum(), 0.0..share);
-    let files = service.import(listing, &staging, &gauge.progress).await?;
+    tracker.begin(needed.map(|file| file.bytes).sum(), 0.0..share);
+    let files = service.import(listing, &staging, &tracker.progress).await?;
     service.open_checkpoint(&files, None).await?;
     let input = NewCheckpoint { id: new_id(), name: Some(listing.source.clone()), files };
     if !service.records.attach_input(task, &input).await? {

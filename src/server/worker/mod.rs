@@ -5,9 +5,9 @@ mod batch;
 mod comparison;
 mod destination;
 mod devices;
-mod gauge;
 mod job;
 mod layers;
+mod progress;
 mod task;
 
 use std::sync::{Arc, Mutex};
@@ -15,10 +15,10 @@ use std::time::Duration;
 
 use tracing::Instrument;
 
-pub use devices::{ChosenDevice, open_devices};
+pub use devices::{WorkerDevices, open_devices};
 
 use super::error::Result;
-use super::node::{Node, Shape};
+use super::node::{Deployment, Node};
 use super::service::WorkerDescription;
 use super::store::{DeviceClass, new_id};
 use crate::engine;
@@ -31,11 +31,11 @@ pub struct Worker {
     id: String,
     description: WorkerDescription,
     classes: Vec<DeviceClass>,
-    devices: Arc<Mutex<ChosenDevice>>,
+    devices: Arc<Mutex<WorkerDevices>>,
 }
 
 impl Worker {
-    pub async fn register(node: Arc<Node>, mut devices: ChosenDevice) -> Self {
+    pub async fn register(node: Arc<Node>, mut devices: WorkerDevices) -> Self {
         let (id, classes, reason) = (new_id(), devices.classes(), devices.reason.clone());
         let main = devices.best_for(DeviceClass::Auto);
         let (device, description) =
@@ -67,8 +67,12 @@ impl Worker {
         let done = tokio_util::sync::CancellationToken::new();
         let stay_listed = async {
             // Nothing watches for silence where there can be no other process.
-            while !(self.renew().await && self.node.shape == Shape::Embedded) {
-                if done.run_until_cancelled(tokio::time::sleep(self.node.beat())).await.is_none() {
+            while !(self.renew().await && self.node.deployment == Deployment::Embedded) {
+                if done
+                    .run_until_cancelled(tokio::time::sleep(self.node.heartbeat()))
+                    .await
+                    .is_none()
+                {
                     break;
                 }
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::attempt::Attempt;
-use super::gauge::Gauge;
+use super::progress::ProgressTracker;
 use super::{RETRY_INTERVAL, Worker, comparison, job};
 use crate::server::error::Result;
 use crate::server::service::{Service, Staging};
@@ -24,7 +24,7 @@ pub async fn run(worker: &Worker, task: &TaskRow) -> Result<()> {
         }
     };
     let staging = Arc::new(Staging::new(&service));
-    let attempt = Attempt { service, task, staging, gauge: Gauge::default() };
+    let attempt = Attempt { service, task, staging, tracker: ProgressTracker::default() };
     // The watch is left to end by itself, since dropping it could cut a database write short.
     let done = node.stopping.child_token();
     let work = async {
@@ -40,7 +40,7 @@ pub async fn run(worker: &Worker, task: &TaskRow) -> Result<()> {
     };
     let watch = async {
         attempt.watch(&done).await;
-        attempt.gauge.progress.cancel();
+        attempt.tracker.progress.cancel();
         attempt.service.stop.cancel();
         // The work may be stuck in a slow read until the process exits, which is no crash.
         if node.stopping.is_cancelled()

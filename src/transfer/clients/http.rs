@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::NoMetadata;
-use super::retry::{Remedy, RequestError, Retries};
+use super::retry::{Recovery, RequestError, Retries};
 use crate::engine::base::names::excerpt;
 
 const MAX_ANSWER_BYTES: usize = 32 << 20;
@@ -91,14 +91,14 @@ impl Client {
     }
 
     pub(super) async fn refusal(&self, mut answer: Response) -> RequestError {
-        let (status, mut remedy) = (answer.status(), Remedy::of(&answer));
+        let (status, mut recovery) = (answer.status(), Recovery::of(&answer));
         let body = self.body(&mut answer).await.unwrap_or_default();
         // The Hub's storage is S3, which answers in XML, and with 400 to a part that came too slowly.
         let text = String::from_utf8_lossy(&body);
         if text.contains("<Code>RequestTimeout</Code>") {
-            remedy = Remedy::Retry;
+            recovery = Recovery::Retry;
         } else if text.contains("Request has expired") || text.contains("ExpiredToken") {
-            remedy = Remedy::StartOver;
+            recovery = Recovery::StartOver;
         }
         let body = serde_json::from_slice::<Value>(&body).unwrap_or_default();
         let header = answer.headers().get("x-error-message");
@@ -106,7 +106,7 @@ impl Client {
         let cause = body["error"].as_str().or(body["errors"][0]["message"].as_str());
         let cause = cause.or(header.as_deref()).map(|cause| format!(": {}", excerpt(cause)));
         let message = format!("{} answered {status}{}", self.name, cause.unwrap_or_default());
-        RequestError { message, status: Some(status), remedy }
+        RequestError { message, status: Some(status), recovery }
     }
 
     /// Gives up on a server that stays silent.

@@ -22,26 +22,26 @@ pub struct RequestError {
     pub message: String,
     /// This is `None` if the server did not answer.
     pub status: Option<StatusCode>,
-    pub(super) remedy: Remedy,
+    pub(super) recovery: Recovery,
 }
 
 impl RequestError {
     pub fn new(message: String) -> Self {
-        Self { message, status: None, remedy: Remedy::None }
+        Self { message, status: None, recovery: Recovery::None }
     }
 
     pub fn transient(message: String) -> Self {
-        Self { message, status: None, remedy: Remedy::Retry }
+        Self { message, status: None, recovery: Recovery::Retry }
     }
 
     /// Returns whether the work may succeed if it is done again later.
     pub fn is_transient(&self) -> bool {
-        self.remedy != Remedy::None
+        self.recovery != Recovery::None
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Remedy {
+pub enum Recovery {
     None,
     Retry,
     /// This request would fail again, as after another commit or with an expired URL, but a new attempt may
@@ -51,7 +51,7 @@ pub enum Remedy {
     Wait(Option<Duration>),
 }
 
-impl Remedy {
+impl Recovery {
     pub fn of(response: &Response) -> Self {
         let (status, headers) = (response.status(), response.headers());
         match (status, retry_after(headers)) {
@@ -81,10 +81,10 @@ impl Default for Retries {
 impl Retries {
     /// Returns when it is time for the next try, or gives up with the `error`.
     pub async fn pause(&mut self, error: RequestError) -> Result<(), RequestError> {
-        let delay = match error.remedy {
-            Remedy::None | Remedy::StartOver => None,
-            Remedy::Retry => self.backoff.next(),
-            Remedy::Wait(asked) => {
+        let delay = match error.recovery {
+            Recovery::None | Recovery::StartOver => None,
+            Recovery::Retry => self.backoff.next(),
+            Recovery::Wait(asked) => {
                 let delay = asked.unwrap_or(self.waited.min(Duration::from_secs(60)));
                 // The Hub rounds down to whole seconds.
                 let delay = delay.saturating_add(Duration::from_secs(1));

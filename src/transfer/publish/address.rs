@@ -5,7 +5,7 @@ use std::path::{Component, PathBuf};
 
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::names::excerpt;
-use crate::transfer::site::Site;
+use crate::transfer::storage_path::StoragePath;
 
 const MAX_BYTES: usize = 512;
 /// The Hub and Ollama set these limits.
@@ -95,12 +95,15 @@ impl Address {
     }
 
     /// `None` for Ollama, which holds no files that a job could read.
-    pub fn site(&self) -> Option<Site> {
-        Site::of(&self.to_string())
+    pub fn storage_path(&self) -> Option<StoragePath> {
+        StoragePath::of(&self.to_string())
     }
 
-    pub fn check_holds_none_of(&self, inputs: &[Site]) -> Result<()> {
-        if self.site().is_some_and(|site| inputs.iter().any(|input| site.holds(input))) {
+    pub fn check_holds_none_of(&self, inputs: &[StoragePath]) -> Result<()> {
+        if self
+            .storage_path()
+            .is_some_and(|storage_path| inputs.iter().any(|input| storage_path.holds(input)))
+        {
             let problem = "holds the job's own model or adapter, which publishing would destroy";
             return Err(invalid("destination", format!("`{self}` {problem}")));
         }

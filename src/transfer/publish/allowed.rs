@@ -8,13 +8,13 @@ use reqwest::Url;
 use super::bucket::Bucket;
 use super::directory::Directory;
 use super::hub::Repository;
-use super::{Address, Place, is_hub_id, ollama};
+use super::{Address, OllamaModel, Publisher, is_hub_id};
 use crate::engine::base::names::excerpt;
 use crate::transfer::clients::s3_builder;
 use crate::transfer::config::{DestinationConfig, SourceConfig};
 use crate::transfer::error::{Error, Result};
 use crate::transfer::per_tenant::PerTenant;
-use crate::transfer::site::Site;
+use crate::transfer::storage_path::StoragePath;
 
 enum Root {
     /// The `real` path is the `given` one with its links resolved.
@@ -74,7 +74,7 @@ pub struct Destinations {
     hub: SourceConfig,
     hub_tokens: PerTenant<String>,
     ollama_urls: PerTenant<Url>,
-    storage: Vec<Site>,
+    storage: Vec<StoragePath>,
 }
 
 fn not_allowed(address: &Address, why: &str) -> Error {
@@ -87,7 +87,7 @@ impl Destinations {
     pub fn new(
         config: &DestinationConfig,
         sources: &SourceConfig,
-        storage: &[Site],
+        storage: &[StoragePath],
     ) -> anyhow::Result<Self> {
         let root = |text: &str| {
             Root::parse(text).with_context(|| format!("cannot use --destination-root {text}"))
@@ -113,22 +113,22 @@ impl Destinations {
     }
 
     /// Contacts nothing.
-    pub fn place(&self, tenant: &str, address: &Address) -> Result<Place> {
+    pub fn publisher(&self, tenant: &str, address: &Address) -> Result<Publisher> {
         let refuse = |why: &str| not_allowed(address, why);
         let root = self.roots.of(tenant).find(|root| root.holds(address));
-        if let Some(site) = root.and(address.site())
-            && self.storage.iter().any(|own| own.overlaps(&site))
+        if let Some(storage_path) = root.and(address.storage_path())
+            && self.storage.iter().any(|own| own.overlaps(&storage_path))
         {
             return Err(refuse("it overlaps the place where the server keeps its own data"));
         }
-        let place = match (address, root) {
+        let publisher = match (address, root) {
             (Address::Ollama { .. }, _) => {
                 let url = self.ollama_urls.of(tenant).next();
                 let url = url.ok_or_else(|| refuse("this server has no --ollama-url for you"))?;
-                ollama::Model::new(url.clone(), address).map(Place::Ollama)
+                OllamaModel::new(url.clone(), address).map(Publisher::Ollama)
             }
             (Address::Directory(path), Some(Root::Directory { real, .. })) => {
-                Ok(Place::Directory(Directory::new(real.clone(), path.clone())))
+                Ok(Publisher::Directory(Directory::new(real.clone(), path.clone())))
             }
             (Address::Bucket { bucket, prefix }, Some(_)) => {
                 let (mut builder, has_keys) = s3_builder(bucket);
@@ -139,16 +139,16 @@ impl Destinations {
                         "there is no AWS_ACCESS_KEY_ID, and no --destination-s3-key for you",
                     ));
                 }
-                Bucket::new(builder, prefix).map(Place::Bucket)
+                Bucket::new(builder, prefix).map(Publisher::Bucket)
             }
             (Address::Hub { owner, name }, Some(_)) => {
                 let token = self.hub_tokens.of(tenant).next();
                 let token =
                     token.ok_or_else(|| refuse("this server has no --hf-write-token for you"))?;
-                Repository::new(&self.hub, token, owner, name).map(Place::Hub)
+                Repository::new(&self.hub, token, owner, name).map(Publisher::Hub)
             }
             _ => return Err(refuse("it is under no --destination-root that you may use")),
         };
-        place.map_err(|error| refuse(&error.to_string()))
+        publisher.map_err(|error| refuse(&error.to_string()))
     }
 }

@@ -12,9 +12,9 @@ use object_store::{
 };
 
 use super::contents::{Contents, JOURNAL, MAX_FILES, MAX_LIST_BYTES};
-use super::folder::Folder;
+use super::folder::FileStore;
 use super::package::{MANIFEST, Package, PackagedFile, sha256_of};
-use super::{Attempt, Footprint, SentParts, Setback};
+use super::{PublishAttempt, PublishError, ResumeState, SentParts};
 use crate::transfer::clients::s3_refusal;
 
 const PART_BYTES: u64 = 16 << 20;
@@ -43,11 +43,13 @@ pub fn buffer_bytes(package: &Package) -> u64 {
     package.files.iter().map(of_file).max().unwrap_or(0)
 }
 
-impl From<object_store::Error> for Setback {
+impl From<object_store::Error> for PublishError {
     fn from(error: object_store::Error) -> Self {
         tracing::warn!(%error, "the object store failed");
-        let unknown = || Self::passing("the object store failed; the log has the cause");
-        s3_refusal(&error).map_or_else(unknown, Self::lasting)
+        match s3_refusal(&error) {
+            Some(cause) => Self::Permanent(cause.into()),
+            None => Self::Transient("the object store failed; the log has the cause".into()),
+        }
     }
 }
 
@@ -63,8 +65,9 @@ impl Bucket {
         Ok(Self { store: Arc::new(builder.build()?), prefix: Key::parse(prefix)? })
     }
 
-    fn key(&self, path: &str) -> Result<Key, Setback> {
-        Key::parse(format!("{}/{path}", self.prefix)).map_err(Setback::lasting)
+    fn key(&self, path: &str) -> Result<Key, PublishError> {
+        Key::parse(format!("{}/{path}", self.prefix))
+            .map_err(|error| PublishError::Permanent(error.to_string()))
     }
 
     /// The manifest or the journal, if it is among the `files`.
@@ -72,7 +75,7 @@ impl Bucket {
         &self,
         files: &[(String, u64)],
         name: &str,
-    ) -> Result<Option<Vec<u8>>, Setback> {
+    ) -> Result<Option<Vec<u8>>, PublishError> {
         match files.iter().find(|(path, _)| path == name) {
             Some(&(_, bytes @ 1..=MAX_LIST_BYTES)) => {
                 Ok(Some(self.store.get_range(&self.key(name)?, 0..bytes).await?.into()))
@@ -94,12 +97,12 @@ impl Bucket {
 
     /// Takes over an upload of the file that an earlier attempt has finished. The last part is sent again,
     /// since the swap must not be the first to find that the store has dropped the upload.
-    async fn take_up(
+    async fn resume_upload(
         &self,
         file: &PackagedFile,
-        footprint: &mut Footprint,
-    ) -> Result<Option<OpenUpload>, Setback> {
-        let Some((id, SentParts { tags, .. })) = footprint.finished_upload(&file.path) else {
+        resume_state: &mut ResumeState,
+    ) -> Result<Option<OpenUpload>, PublishError> {
+        let Some((id, SentParts { tags, .. })) = resume_state.finished_upload(&file.path) else {
             return Ok(None);
         };
         let (key, id) = (self.key(&file.path)?, id.clone());
@@ -107,7 +110,7 @@ impl Bucket {
         parts.pop();
         match self.put_part(file, (&key, &id), parts.len()).await? {
             Err(object_store::Error::NotFound { .. }) => {
-                footprint.split_off(|path, _| path == file.path);
+                resume_state.split_off(|path, _| path == file.path);
                 return Ok(None);
             }
             last => parts.push(last?),
@@ -116,11 +119,11 @@ impl Bucket {
     }
 }
 
-impl Folder for Bucket {
+impl FileStore for Bucket {
     type Staged = OpenUpload;
 
-    async fn discard(&self, footprint: &Footprint) -> Result<(), Setback> {
-        for (path, id) in &footprint.open_uploads {
+    async fn discard(&self, resume_state: &ResumeState) -> Result<(), PublishError> {
+        for (path, id) in &resume_state.open_uploads {
             match self.store.abort_multipart(&self.key(path)?, id).await {
                 Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
                 Err(error) => return Err(error.into()),
@@ -129,7 +132,7 @@ impl Folder for Bucket {
         Ok(())
     }
 
-    async fn contents(&self) -> Result<Contents, Setback> {
+    async fn contents(&self) -> Result<Contents, PublishError> {
         let objects: Vec<_> =
             self.store.list(Some(&self.prefix)).take(MAX_FILES + 1).try_collect().await?;
         let file = |object: &ObjectMeta| {
@@ -146,40 +149,41 @@ impl Folder for Bucket {
         Ok(Contents { files, manifest, journal })
     }
 
-    async fn sha256(&self, path: &str) -> Result<String, Setback> {
+    async fn sha256(&self, path: &str) -> Result<String, PublishError> {
         sha256_of(self.store.get(&self.key(path)?).await?.into_stream().err_into()).await
     }
 
     async fn stage(
         &self,
         file: &PackagedFile,
-        attempt: &Attempt<'_>,
-        footprint: &mut Footprint,
-    ) -> Result<OpenUpload, Setback> {
+        attempt: &PublishAttempt<'_>,
+        resume_state: &mut ResumeState,
+    ) -> Result<OpenUpload, PublishError> {
         let key = self.key(&file.path)?;
         if file.bytes() == 0 {
             return Ok(OpenUpload { key, id: None, parts: Vec::new() });
-        } else if let Some(upload) = self.take_up(file, footprint).await? {
+        } else if let Some(upload) = self.resume_upload(file, resume_state).await? {
             return Ok(upload);
         }
         let id = self.store.create_multipart(&key).await?;
-        footprint.open_uploads.push((file.path.clone(), id.clone()));
-        if let Err(error) = (attempt.record)(footprint.clone()).await {
+        resume_state.open_uploads.push((file.path.clone(), id.clone()));
+        if let Err(error) = (attempt.record)(resume_state.clone()).await {
             // No later attempt will know of it.
             self.store.abort_multipart(&key, &id).await?;
             return Err(error.into());
         }
         let upload = (&key, &id);
-        let send =
-            |index| async move { Ok::<_, Setback>(self.put_part(file, upload, index).await??) };
+        let send = |index| async move {
+            Ok::<_, PublishError>(self.put_part(file, upload, index).await??)
+        };
         let indices = stream::iter(0..file.bytes().div_ceil(part_bytes(file)) as usize);
         let parts: Vec<_> = indices.map(send).buffered(PARTS_IN_FLIGHT).try_collect().await?;
         let tags = parts.iter().map(|part| part.content_id.clone()).collect();
-        footprint.sent.insert(id.clone(), SentParts { sha256: file.sha256.clone(), tags });
+        resume_state.sent.insert(id.clone(), SentParts { sha256: file.sha256.clone(), tags });
         Ok(OpenUpload { key, id: Some(id), parts })
     }
 
-    async fn install(&self, OpenUpload { key, id, parts }: OpenUpload) -> Result<(), Setback> {
+    async fn install(&self, OpenUpload { key, id, parts }: OpenUpload) -> Result<(), PublishError> {
         match id {
             Some(id) => self.store.complete_multipart(&key, &id, parts).await?,
             None => self.store.put(&key, Vec::new().into()).await?,
@@ -187,7 +191,7 @@ impl Folder for Bucket {
         Ok(())
     }
 
-    async fn delete(&self, path: &str) -> Result<(), Setback> {
+    async fn delete(&self, path: &str) -> Result<(), PublishError> {
         Ok(self.store.delete(&self.key(path)?).await?)
     }
 }

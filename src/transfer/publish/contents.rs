@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
-use super::package::{Manifest, Package, PackagedFile, turn};
-use super::{Attempt, Setback};
+use super::package::{Manifest, Package, PackagedFile, write_order};
+use super::{PublishAttempt, PublishError};
 use crate::engine::base::names;
 use crate::engine::checkpoint::{is_read_by_loaders, is_weights_or_index};
 
@@ -33,27 +33,32 @@ fn could_be_mixed_in(path: &str) -> bool {
 
 impl Contents {
     /// Returns the files that have the name and the size of one of the package's.
-    fn alike<'a>(&'a self, package: &Package) -> HashSet<&'a String> {
+    fn same_sized<'a>(&'a self, package: &Package) -> HashSet<&'a String> {
         let sizes: HashMap<_, _> = package.files.iter().map(|it| (&it.path, it.bytes())).collect();
-        let alike = self.files.iter().filter(|(path, bytes)| sizes.get(path) == Some(bytes));
-        alike.map(|(path, _)| path).collect()
+        let same_sized = self.files.iter().filter(|(path, bytes)| sizes.get(path) == Some(bytes));
+        same_sized.map(|(path, _)| path).collect()
     }
 
     /// Returns whether there is nothing left to do, provided that the files have the right bytes.
-    pub fn seem_to_be(&self, package: &Package, attempt: &Attempt) -> bool {
-        let alike = self.alike(package);
-        let is_stray = |(path, _): &(String, u64)| !alike.contains(path) && could_be_mixed_in(path);
+    pub fn seem_to_match(&self, package: &Package, attempt: &PublishAttempt) -> bool {
+        let same_sized = self.same_sized(package);
+        let is_stray =
+            |(path, _): &(String, u64)| !same_sized.contains(path) && could_be_mixed_in(path);
         self.manifest.as_deref() == Some(package.manifest())
-            && alike.len() == package.files.len()
+            && same_sized.len() == package.files.len()
             && !(attempt.overwrite && self.files.iter().any(is_stray))
     }
 
     /// Returns the files that have to go, starting with those that name others. Fails if the attempt may
     /// not replace them.
-    pub fn displaced(&self, package: &Package, attempt: &Attempt) -> Result<Vec<String>, Setback> {
+    pub fn to_remove(
+        &self,
+        package: &Package,
+        attempt: &PublishAttempt,
+    ) -> Result<Vec<String>, PublishError> {
         if self.files.len() > MAX_FILES {
             let message = format!("it holds more than {MAX_FILES} files; name one model's folder");
-            return Err(Setback::lasting(message));
+            return Err(PublishError::Permanent(message));
         }
         if !attempt.overwrite {
             self.check_free(package, attempt)?;
@@ -65,31 +70,31 @@ impl Contents {
         listed.extend(manifest.into_iter().flatten().flat_map(Manifest::into_paths));
         listed.extend(package.files.iter().map(|file| file.path.clone()));
         let paths = self.files.iter().map(|(path, _)| path).filter(|path| *path != JOURNAL);
-        let displaced = paths.filter(|path| listed.contains(*path) || could_be_mixed_in(path));
-        let mut displaced = Vec::from_iter(displaced.cloned());
-        displaced.sort_by_key(|path| Reverse(turn(path)));
-        Ok(displaced)
+        let to_remove = paths.filter(|path| listed.contains(*path) || could_be_mixed_in(path));
+        let mut to_remove = Vec::from_iter(to_remove.cloned());
+        to_remove.sort_by_key(|path| Reverse(write_order(path)));
+        Ok(to_remove)
     }
 
-    fn check_free(&self, package: &Package, attempt: &Attempt) -> Result<(), Setback> {
+    fn check_free(&self, package: &Package, attempt: &PublishAttempt) -> Result<(), PublishError> {
         let is_resumed = attempt.earlier.is_some()
             && self.manifest.as_deref().is_none_or(|manifest| manifest == package.manifest());
-        let own = if is_resumed { self.alike(package) } else { HashSet::new() };
+        let own = if is_resumed { self.same_sized(package) } else { HashSet::new() };
         // A repository on the Hub has `.gitattributes` from its start.
         let paths = self.files.iter().map(|(path, _)| path);
         let foreign =
             Vec::from_iter(paths.filter(|path| *path != ".gitattributes" && !own.contains(path)));
         match foreign.is_empty() {
             true => Ok(()),
-            false => Err(attempt.refusal(&format!("it already holds {}", names::list(&foreign)))),
+            false => Err(attempt.occupied(&format!("it already holds {}", names::list(&foreign)))),
         }
     }
 
     /// `None` if no model is replaced, and no earlier attempt has left a journal to be removed.
-    pub fn new_journal(&self, displaced: &[String], package: &Package) -> Option<PackagedFile> {
-        let paths = displaced.iter().chain(package.files.iter().map(|file| &file.path));
+    pub fn new_journal(&self, to_remove: &[String], package: &Package) -> Option<PackagedFile> {
+        let paths = to_remove.iter().chain(package.files.iter().map(|file| &file.path));
         let json = serde_json::json!(Vec::from_iter(paths)).to_string();
-        (self.journal.is_some() || !displaced.is_empty())
+        (self.journal.is_some() || !to_remove.is_empty())
             .then(|| PackagedFile::of_bytes(JOURNAL, json.into_bytes()))
     }
 }

@@ -9,12 +9,12 @@ use tempfile::TempPath;
 use tokio::task::spawn_blocking;
 
 use super::contents::{Contents, JOURNAL, MAX_FILES, MAX_LIST_BYTES};
-use super::folder::Folder;
+use super::folder::FileStore;
 use super::package::{MANIFEST, PackagedFile};
-use super::{Attempt, Footprint, Setback};
+use super::{PublishAttempt, PublishError, ResumeState};
 use crate::engine::io::open_file;
+use crate::transfer::blocking_sink::BlockingSink;
 use crate::transfer::disk::DiskFile;
-use crate::transfer::relay::Relay;
 
 /// Begins the name of a file that is staged.
 const UNFINISHED: &str = ".quantd-unfinished-";
@@ -45,7 +45,7 @@ impl Directory {
     async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(Self) -> io::Result<T> + Send + 'static,
-    ) -> Result<T, Setback> {
+    ) -> Result<T, PublishError> {
         let directory = self.clone();
         Ok(spawn_blocking(|| work(directory)).await.map_err(io::Error::from)??)
     }
@@ -68,7 +68,7 @@ impl Directory {
 
     /// Makes the directory, and keeps other publishers out of it until the result is dropped. Nothing is
     /// then written through a link that leaves it.
-    pub(super) async fn locked(&self) -> Result<Self, Setback> {
+    pub(super) async fn locked(&self) -> Result<Self, PublishError> {
         let lock = |directory: Self| {
             directory.make(&directory.path)?;
             let (path, opened) = (directory.path.canonicalize()?, File::open(&directory.path)?);
@@ -121,19 +121,19 @@ impl Directory {
     }
 }
 
-impl Folder for Directory {
+impl FileStore for Directory {
     type Staged = Staged;
 
     /// A staged file is removed when it is dropped, or else by the next listing.
-    async fn discard(&self, _: &Footprint) -> Result<(), Setback> {
+    async fn discard(&self, _: &ResumeState) -> Result<(), PublishError> {
         Ok(())
     }
 
-    async fn contents(&self) -> Result<Contents, Setback> {
+    async fn contents(&self) -> Result<Contents, PublishError> {
         self.blocking(|directory| directory.list()).await
     }
 
-    async fn sha256(&self, path: &str) -> Result<String, Setback> {
+    async fn sha256(&self, path: &str) -> Result<String, PublishError> {
         let place = self.path.join(path);
         let source = self.blocking(move |_| open_file(&place)).await?;
         Ok(PackagedFile::found(path.to_owned(), source).hash().await?)
@@ -142,18 +142,18 @@ impl Folder for Directory {
     async fn stage(
         &self,
         file: &PackagedFile,
-        _: &Attempt<'_>,
-        _: &mut Footprint,
-    ) -> Result<Staged, Setback> {
+        _: &PublishAttempt<'_>,
+        _: &mut ResumeState,
+    ) -> Result<Staged, PublishError> {
         let place = self.path.join(&file.path);
         let wanted = place.clone();
         let (created, staged) = self.blocking(move |directory| directory.begin(&wanted)).await?;
-        let writer = Relay::new(created, DiskFile::append);
+        let writer = BlockingSink::new(created, DiskFile::append);
         writer.drain(file.stream(0..file.bytes()), DiskFile::finish).await?;
         Ok(Staged { file: staged, place })
     }
 
-    async fn install(&self, Staged { file, place }: Staged) -> Result<(), Setback> {
+    async fn install(&self, Staged { file, place }: Staged) -> Result<(), PublishError> {
         self.blocking(move |_| {
             file.persist(&place)?;
             sync_folder_of(&place)
@@ -161,7 +161,7 @@ impl Folder for Directory {
         .await
     }
 
-    async fn delete(&self, path: &str) -> Result<(), Setback> {
+    async fn delete(&self, path: &str) -> Result<(), PublishError> {
         let path = self.path.join(path);
         self.blocking(move |_| fs::remove_file(&path).and_then(|()| sync_folder_of(&path))).await
     }

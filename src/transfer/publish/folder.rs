@@ -8,62 +8,62 @@ use std::io;
 
 use super::contents::{Contents, JOURNAL};
 use super::package::{Package, PackagedFile};
-use super::{Attempt, Footprint, Setback};
+use super::{PublishAttempt, PublishError, ResumeState};
 
-pub trait Folder: Clone + Send + Sync + 'static {
+pub trait FileStore: Clone + Send + Sync + 'static {
     /// A staged file is complete, but no loader sees it yet.
     type Staged: Send + 'static;
 
     /// Gives up the files that an attempt had staged.
-    async fn discard(&self, footprint: &Footprint) -> Result<(), Setback>;
+    async fn discard(&self, resume_state: &ResumeState) -> Result<(), PublishError>;
 
-    async fn contents(&self) -> Result<Contents, Setback>;
+    async fn contents(&self) -> Result<Contents, PublishError>;
 
-    async fn sha256(&self, path: &str) -> Result<String, Setback>;
+    async fn sha256(&self, path: &str) -> Result<String, PublishError>;
 
-    /// Takes up what `footprint` holds of the file, and adds to it what a later attempt could not find by itself.
+    /// Takes up what `resume_state` holds of the file, and adds to it what a later attempt could not find by itself.
     async fn stage(
         &self,
         file: &PackagedFile,
-        attempt: &Attempt<'_>,
-        footprint: &mut Footprint,
-    ) -> Result<Self::Staged, Setback>;
+        attempt: &PublishAttempt<'_>,
+        resume_state: &mut ResumeState,
+    ) -> Result<Self::Staged, PublishError>;
 
     /// The file appears whole, or not at all.
-    fn install(&self, file: Self::Staged) -> impl Future<Output = Result<(), Setback>> + Send;
+    fn install(&self, file: Self::Staged) -> impl Future<Output = Result<(), PublishError>> + Send;
 
-    fn delete(&self, path: &str) -> impl Future<Output = Result<(), Setback>> + Send;
+    fn delete(&self, path: &str) -> impl Future<Output = Result<(), PublishError>> + Send;
 }
 
-pub async fn publish<F: Folder>(
+pub async fn publish<F: FileStore>(
     folder: &F,
     package: &Package,
-    attempt: &Attempt<'_>,
-) -> Result<(), Setback> {
-    let mut footprint = attempt.earlier.clone().unwrap_or_default();
+    attempt: &PublishAttempt<'_>,
+) -> Result<(), PublishError> {
+    let mut resume_state = attempt.earlier.clone().unwrap_or_default();
     let is_stale = |path: &str, sha256: Option<&str>| {
         sha256.is_none() || sha256 != package.find(path).map(|file| file.sha256.as_str())
     };
-    folder.discard(&footprint.split_off(is_stale)).await?;
+    folder.discard(&resume_state.split_off(is_stale)).await?;
     let contents = folder.contents().await?;
-    if contents.seem_to_be(package, attempt) && has_every_file(folder, package).await? {
-        return folder.discard(&footprint).await;
+    if contents.seem_to_match(package, attempt) && has_every_file(folder, package).await? {
+        return folder.discard(&resume_state).await;
     }
-    let (displaced, mut staged) = (contents.displaced(package, attempt)?, Vec::new());
-    let journal = contents.new_journal(&displaced, package);
+    let (to_remove, mut staged) = (contents.to_remove(package, attempt)?, Vec::new());
+    let journal = contents.new_journal(&to_remove, package);
     for file in journal.iter().chain(&package.files) {
         // This stops an attempt that has lost its lease.
-        (attempt.record)(footprint.clone()).await?;
-        staged.push(folder.stage(file, attempt, &mut footprint).await?);
+        (attempt.record)(resume_state.clone()).await?;
+        staged.push(folder.stage(file, attempt, &mut resume_state).await?);
     }
-    (attempt.record)(footprint).await?;
+    (attempt.record)(resume_state).await?;
     let journal = journal.map(|_| staged.remove(0));
-    let swapping = attempt.swap.spawn(swap(folder.clone(), displaced, journal, staged));
+    let swapping = attempt.swap.spawn(swap(folder.clone(), to_remove, journal, staged));
     swapping.await.map_err(io::Error::from)?
 }
 
 /// A manifest does not vouch for the files beside it.
-async fn has_every_file(folder: &impl Folder, package: &Package) -> Result<bool, Setback> {
+async fn has_every_file(folder: &impl FileStore, package: &Package) -> Result<bool, PublishError> {
     for file in &package.files {
         if folder.sha256(&file.path).await? != file.sha256 {
             return Ok(false);
@@ -73,17 +73,17 @@ async fn has_every_file(folder: &impl Folder, package: &Package) -> Result<bool,
 }
 
 /// All of the old model goes before any of the new one appears, so that the two are never mixed.
-async fn swap<F: Folder>(
+async fn swap<F: FileStore>(
     folder: F,
-    displaced: Vec<String>,
+    to_remove: Vec<String>,
     journal: Option<F::Staged>,
     files: Vec<F::Staged>,
-) -> Result<(), Setback> {
+) -> Result<(), PublishError> {
     let has_journal = journal.is_some();
     if let Some(journal) = journal {
         folder.install(journal).await?;
     }
-    for path in &displaced {
+    for path in &to_remove {
         folder.delete(path).await?;
     }
     for file in files {

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use super::contents::{Contents, MAX_LIST_BYTES};
 use super::package::{MANIFEST, README, STREAM_BYTES};
-use super::{Attempt, Footprint, Package, PackagedFile, Setback};
+use super::{Package, PackagedFile, PublishAttempt, PublishError, ResumeState};
 use crate::engine::base::names::excerpt;
 use crate::transfer::clients::{HubClient, RequestError};
 use crate::transfer::config::SourceConfig;
@@ -53,7 +53,7 @@ struct Mode {
 }
 
 #[derive(Deserialize)]
-struct Batch {
+struct LfsBatch {
     objects: [Object; 1],
 }
 
@@ -132,19 +132,25 @@ impl Repository {
         http.send(|| file.attach(range.clone(), http.request(Method::PUT, url.clone())), &[]).await
     }
 
-    pub async fn publish(&self, package: &Package, attempt: &Attempt<'_>) -> Result<(), Setback> {
+    pub async fn publish(
+        &self,
+        package: &Package,
+        attempt: &PublishAttempt<'_>,
+    ) -> Result<(), PublishError> {
         self.validate_card(package).await?;
         let (listing, contents) = self.open().await?;
-        if contents.seem_to_be(package, attempt) && self.has_every_file(&listing, package).await? {
+        if contents.seem_to_match(package, attempt)
+            && self.has_every_file(&listing, package).await?
+        {
             return Ok(());
         }
-        let displaced = contents.displaced(package, attempt)?;
+        let to_remove = contents.to_remove(package, attempt)?;
         let parent = listing.source.rsplit('@').next();
 
         // With its parent named, the commit fails if another has come in between.
         let header = json!({"summary": "Publish a model quantized by quantd", "description": "", "parentCommit": parent});
         let mut lines = vec![("header", header)];
-        let deleted = displaced.iter().filter(|path| package.find(path).is_none());
+        let deleted = to_remove.iter().filter(|path| package.find(path).is_none());
         lines.extend(deleted.map(|path| ("deletedFile", json!({"path": path}))));
         let mut inline_bytes = 0;
         for files in package.files.chunks(FILES_IN_A_REQUEST) {
@@ -171,7 +177,7 @@ impl Repository {
         let lines = lines
             .into_iter()
             .map(|(key, value)| format!("{}\n", json!({"key": key, "value": value})));
-        (attempt.record)(Footprint::default()).await?;
+        (attempt.record)(ResumeState::default()).await?;
         let body = Bytes::from(String::from_iter(lines));
         let commit =
             || self.api("commit").header(CONTENT_TYPE, "application/x-ndjson").body(body.clone());
@@ -180,21 +186,21 @@ impl Repository {
     }
 
     /// The Hub would otherwise refuse the card only in the commit, after all the uploads.
-    async fn validate_card(&self, package: &Package) -> Result<(), Setback> {
+    async fn validate_card(&self, package: &Package) -> Result<(), PublishError> {
         let Some(card) = package.find(README) else { return Ok(()) };
         let content = card.read(0..card.bytes()).await?;
         let card = json!({"repoType": "model", "content": String::from_utf8_lossy(&content)});
         let request = || self.post("api/validate-yaml").json(&card);
         // A mirror may lack the route.
         let tolerated = [StatusCode::NOT_FOUND, StatusCode::METHOD_NOT_ALLOWED];
-        self.hub.http.send(request, &tolerated).await.map(drop).map_err(|error| Setback {
-            message: format!("cannot have the model card checked: {error}"),
-            ..error.into()
+        self.hub.http.send(request, &tolerated).await.map(drop).map_err(|error| {
+            let message = format!("cannot have the model card checked: {error}");
+            PublishError::new(message, error.is_transient())
         })
     }
 
     /// Makes the repository if it is new, and lists the commit that `main` is at.
-    async fn open(&self) -> Result<(Listing, Contents), Setback> {
+    async fn open(&self) -> Result<(Listing, Contents), PublishError> {
         let create = json!({"organization": self.owner, "name": self.name, "private": true});
         let create = || self.post("api/repos/create").json(&create);
         // A token may be good for a repository that it could not have made.
@@ -203,10 +209,10 @@ impl Repository {
         let tolerated = [&forbidden[..], &[StatusCode::CONFLICT]].concat();
         let status = self.hub.http.send(create, &tolerated).await?.status();
         self.head().await.map_err(|error| match forbidden.contains(&status) {
-            true => Setback::lasting(format!(
+            true => PublishError::Permanent(format!(
                 "the hub does not let the token make this repository, and answered {status}"
             )),
-            false => Setback::passing(error),
+            false => PublishError::Transient(error.to_string()),
         })
     }
 
@@ -229,7 +235,11 @@ impl Repository {
     }
 
     /// The listing has the digests of large files, and the others are fetched.
-    async fn has_every_file(&self, listing: &Listing, package: &Package) -> Result<bool, Setback> {
+    async fn has_every_file(
+        &self,
+        listing: &Listing,
+        package: &Package,
+    ) -> Result<bool, PublishError> {
         for (found, listed) in self.files(listing)?.zip(&listing.files) {
             let Some(wanted) = package.find(&found.path) else { continue };
             let sha256 = match listed.sha256.clone() {
@@ -244,7 +254,7 @@ impl Repository {
     }
 
     /// Returns the paths of the files that the Hub keeps in LFS.
-    async fn large_among(&self, files: &[PackagedFile]) -> Result<Vec<String>, Setback> {
+    async fn large_among(&self, files: &[PackagedFile]) -> Result<Vec<String>, PublishError> {
         let mut described = Vec::new();
         for file in files {
             let sample = BASE64_STANDARD.encode(file.read(0..SAMPLE_BYTES).await?);
@@ -260,17 +270,20 @@ impl Repository {
     }
 
     /// Each file is asked about when its turn comes, since the URLs expire.
-    async fn upload(&self, file: &PackagedFile) -> Result<(), Setback> {
+    async fn upload(&self, file: &PackagedFile) -> Result<(), PublishError> {
         let object = json!({"oid": file.sha256, "size": file.bytes()});
         let batch = json!({"operation": "upload", "transfers": ["basic", "multipart"], "objects": [object],
             "hash_algo": "sha256", "ref": {"name": "main"}});
         let request =
             || as_lfs(self.post(&format!("{}.git/info/lfs/objects/batch", self.id())), &batch);
-        let Batch { objects: [Object { actions, error }] } =
+        let LfsBatch { objects: [Object { actions, error }] } =
             self.hub.http.json(self.hub.http.send(request, &[]).await?).await?;
         if let Some(error) = error {
             let cause = excerpt(error["message"].as_str().unwrap_or_default());
-            return Err(Setback::lasting(format!("the hub refuses `{}`: {cause}", file.path)));
+            return Err(PublishError::Permanent(format!(
+                "the hub refuses `{}`: {cause}",
+                file.path
+            )));
         }
         let Some(Actions { upload, verify }) = actions else { return Ok(()) };
         let (url, header) = (self.allowed(&upload.href)?, upload.header.unwrap_or_default());

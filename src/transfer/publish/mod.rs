@@ -10,12 +10,12 @@ mod card;
 mod contents;
 mod directory;
 mod folder;
-mod footprint;
 mod hub;
 mod metadata;
-pub mod ollama;
+mod ollama;
 mod options;
 mod package;
+mod resume;
 
 use std::io;
 
@@ -27,40 +27,41 @@ pub use allowed::Destinations;
 pub use bucket::Bucket;
 pub use card::{Card, Origin};
 pub use directory::Directory;
-pub use footprint::Footprint;
 pub use hub::Repository;
+pub use ollama::OllamaModel;
 pub use options::{Publishing, check_distinct, labels};
 pub use package::{Package, PackagedFile};
+pub use resume::ResumeState;
 
 use super::clients::RequestError;
 use super::error::Error;
-use super::site::real_path;
-use folder::Folder;
-use footprint::SentParts;
+use super::storage_path::real_path;
+use folder::FileStore;
+use resume::SentParts;
 
 /// A publisher writes to one destination, and holds the credentials for it.
-pub enum Place {
+pub enum Publisher {
     Directory(Directory),
     Bucket(Bucket),
     Hub(Repository),
-    Ollama(ollama::Model),
+    Ollama(OllamaModel),
 }
 
-pub struct Attempt<'a> {
+pub struct PublishAttempt<'a> {
     pub overwrite: bool,
     /// If another tenant has published there, `overwrite` is ruled out.
-    pub is_anothers: bool,
-    pub earlier: Option<Footprint>,
+    pub belongs_to_other_tenant: bool,
+    pub earlier: Option<ResumeState>,
     /// Runs what must not be cut short. Whoever gives the attempt up has to wait for it.
     pub swap: &'a TaskTracker,
     /// Keeps a footprint for the next attempt. It fails if this one has been superseded.
-    pub record: &'a (dyn Fn(Footprint) -> BoxFuture<'a, io::Result<()>> + Sync),
+    pub record: &'a (dyn Fn(ResumeState) -> BoxFuture<'a, io::Result<()>> + Sync),
 }
 
-impl Attempt<'_> {
+impl PublishAttempt<'_> {
     /// Refuses a destination that is in use. `taken` says by what.
-    fn refusal(&self, taken: &str) -> Setback {
-        Setback::lasting(match self.is_anothers {
+    fn occupied(&self, taken: &str) -> PublishError {
+        PublishError::Permanent(match self.belongs_to_other_tenant {
             true => "it holds what another tenant has published; choose another destination".into(),
             false => format!("{taken}; choose another destination, or ask to overwrite it"),
         })
@@ -69,46 +70,44 @@ impl Attempt<'_> {
 
 /// The messages are shown to the job's owner.
 #[derive(Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct Setback {
-    pub message: String,
-    pub may_pass: bool,
+pub enum PublishError {
+    /// Another attempt may succeed.
+    #[error("{0}")]
+    Transient(String),
+    #[error("{0}")]
+    Permanent(String),
 }
 
-impl Setback {
-    pub fn lasting(message: impl ToString) -> Self {
-        Self { message: message.to_string(), may_pass: false }
-    }
-
-    pub fn passing(message: impl ToString) -> Self {
-        Self { message: message.to_string(), may_pass: true }
+impl PublishError {
+    pub fn new(message: String, is_transient: bool) -> Self {
+        if is_transient { Self::Transient(message) } else { Self::Permanent(message) }
     }
 }
 
-impl From<RequestError> for Setback {
+impl From<RequestError> for PublishError {
     fn from(error: RequestError) -> Self {
-        Self { may_pass: error.is_transient(), message: error.message }
+        Self::new(error.to_string(), error.is_transient())
     }
 }
 
-impl From<Error> for Setback {
+impl From<Error> for PublishError {
     fn from(error: Error) -> Self {
-        Self::lasting(error)
+        Self::Permanent(error.to_string())
     }
 }
 
-impl From<io::Error> for Setback {
+impl From<io::Error> for PublishError {
     fn from(error: io::Error) -> Self {
         use io::ErrorKind::{
             InvalidFilename, IsADirectory, NotADirectory, PermissionDenied, ReadOnlyFilesystem,
         };
-        let lasting =
+        let permanent =
             [InvalidFilename, IsADirectory, NotADirectory, PermissionDenied, ReadOnlyFilesystem];
-        Self { may_pass: !lasting.contains(&error.kind()), message: error.to_string() }
+        Self::new(error.to_string(), !permanent.contains(&error.kind()))
     }
 }
 
-impl Place {
+impl Publisher {
     /// Returns a key that is equal for all addresses of one place. A second mount can still make one
     /// directory look like two, so directories also have a lock.
     pub fn key(&self, address: &Address) -> String {
@@ -131,15 +130,19 @@ impl Place {
 
     /// Comes after the last attempt, unless that has succeeded. A store charges for the parts of an
     /// upload for as long as it is open.
-    pub async fn abandon(&self, footprint: &Footprint) {
+    pub async fn abandon(&self, resume_state: &ResumeState) {
         if let Self::Bucket(bucket) = self
-            && let Err(error) = bucket.discard(footprint).await
+            && let Err(error) = bucket.discard(resume_state).await
         {
             tracing::warn!(%error, "cannot remove an unfinished upload");
         }
     }
 
-    pub async fn publish(&self, package: &Package, attempt: &Attempt<'_>) -> Result<(), Setback> {
+    pub async fn publish(
+        &self,
+        package: &Package,
+        attempt: &PublishAttempt<'_>,
+    ) -> Result<(), PublishError> {
         match self {
             Self::Directory(directory) => {
                 folder::publish(&directory.locked().await?, package, attempt).await

@@ -4,7 +4,7 @@ use reqwest::{Method, RequestBuilder, StatusCode, Url};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Address, Attempt, Footprint, Package, PackagedFile, Setback};
+use super::{Address, Package, PackagedFile, PublishAttempt, PublishError, ResumeState};
 use crate::engine::base::text;
 use crate::engine::targets::gguf::Modelfile;
 use crate::transfer::clients::Client;
@@ -12,7 +12,7 @@ use crate::transfer::digests::sha256;
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 
-pub struct Model {
+pub struct OllamaModel {
     ollama: Client,
     name: String,
 }
@@ -23,11 +23,11 @@ struct Shown {
     modelfile: String,
 }
 
-async fn read_text(file: &PackagedFile) -> Result<String, Setback> {
+async fn read_text(file: &PackagedFile) -> Result<String, PublishError> {
     Ok(text::decode(&file.read(0..MAX_TEXT_BYTES).await?).text.into_owned())
 }
 
-impl Model {
+impl OllamaModel {
     pub fn new(url: Url, address: &Address) -> anyhow::Result<Self> {
         let name = address.to_string().trim_start_matches("ollama://").to_owned();
         Ok(Self { ollama: Client::new("Ollama", url)?, name })
@@ -42,8 +42,14 @@ impl Model {
         self.ollama.request(method, self.ollama.url(["api"].into_iter().chain(route.split('/'))))
     }
 
-    pub async fn publish(&self, package: &Package, attempt: &Attempt<'_>) -> Result<(), Setback> {
-        let unsuited = || Setback::lasting("the result has no Modelfile, so Ollama cannot run it");
+    pub async fn publish(
+        &self,
+        package: &Package,
+        attempt: &PublishAttempt<'_>,
+    ) -> Result<(), PublishError> {
+        let unsuited = || {
+            PublishError::Permanent("the result has no Modelfile, so Ollama cannot run it".into())
+        };
         let modelfile = read_text(package.find("Modelfile").ok_or_else(unsuited)?).await?;
         let Modelfile { weights, template, parser, parameters } =
             Modelfile::read(&modelfile).ok_or_else(unsuited)?;
@@ -55,10 +61,10 @@ impl Model {
         if shown.status() != absent && !attempt.overwrite {
             let is_this_result =
                 ollama.json::<Shown>(shown).await?.modelfile.contains(&weights.sha256);
-            let taken = || attempt.refusal("Ollama has another model of this name");
+            let taken = || attempt.occupied("Ollama has another model of this name");
             return is_this_result.then_some(()).ok_or_else(taken);
         }
-        (attempt.record)(Footprint::default()).await?;
+        (attempt.record)(ResumeState::default()).await?;
         let digest = format!("sha256:{}", weights.sha256);
         let blob = |method| self.api(method, &format!("blobs/{digest}"));
         if ollama.send(|| blob(Method::HEAD), &[absent]).await?.status() == absent {

@@ -11,7 +11,7 @@ use crate::engine::checkpoint::{Checkpoint, InputFile, is_projector};
 use crate::engine::options::{Fields, Format, Options, Runtime, Scheme};
 use crate::engine::plan::{Hardware, Plan};
 use crate::transfer::digests::FileInfo;
-use crate::transfer::site::Site;
+use crate::transfer::storage_path::StoragePath;
 
 const MAX_DESTINATIONS: usize = 8;
 /// A larger file can be sent to the Hub, and fetched from it, only with Xet.
@@ -112,7 +112,7 @@ impl Publishing {
     }
 
     /// Returns whether a destination may change the plan, or refuse it.
-    pub fn bears_on_plan(&self) -> Result<bool> {
+    pub fn affects_plan(&self) -> Result<bool> {
         Ok(self.goes_to_hub()? || self.goes_to_ollama()?)
     }
 
@@ -127,7 +127,7 @@ impl Publishing {
     }
 
     /// Refuses a destination that holds any of the job's `inputs`.
-    pub fn check_inputs(&self, inputs: &[Site]) -> Result<()> {
+    pub fn check_inputs(&self, inputs: &[StoragePath]) -> Result<()> {
         self.addresses()?.iter().try_for_each(|address| address.check_holds_none_of(inputs))
     }
 

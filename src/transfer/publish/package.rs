@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::engine::checkpoint::CONFIG;
 use crate::engine::io::{Source, SourceExt};
+use crate::transfer::blocking_sink::BlockingSink;
 use crate::transfer::clients::with_body;
 use crate::transfer::digests::{FileInfo, sha256};
-use crate::transfer::relay::Relay;
 
 pub const README: &str = "README.md";
 /// The manifest is written last, so a destination that has it is complete.
@@ -47,7 +47,7 @@ impl Manifest {
 }
 
 /// A file that names others comes after them, so that a loader finds a whole model or none.
-pub fn turn(path: &str) -> u8 {
+pub fn write_order(path: &str) -> u8 {
     match path {
         MANIFEST => 3,
         CONFIG | "Modelfile" => 2,
@@ -95,14 +95,14 @@ impl PackagedFile {
 pub async fn sha256_of<E: From<io::Error>>(
     pieces: impl Stream<Item = Result<Bytes, E>>,
 ) -> Result<String, E> {
-    Relay::hashing().drain(pieces, |hash| Ok(hash.into_hex())).await
+    BlockingSink::hashing().drain(pieces, |hash| Ok(hash.into_hex())).await
 }
 
 impl Package {
     pub fn new(mut files: Vec<PackagedFile>, card: String) -> Self {
         files.retain(|file| !file.path.eq_ignore_ascii_case(README) && file.path != MANIFEST);
         files.push(PackagedFile::of_bytes(README, card.into_bytes()));
-        files.sort_by(|a, b| (turn(&a.path), &a.path).cmp(&(turn(&b.path), &b.path)));
+        files.sort_by(|a, b| (write_order(&a.path), &a.path).cmp(&(write_order(&b.path), &b.path)));
         let listed = |file: &PackagedFile| FileInfo {
             path: file.path.clone(),
             bytes: file.bytes(),

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::Sources;
 use crate::transfer::config::SourceConfig;
 use crate::transfer::per_tenant::PerTenant;
-use crate::transfer::site::Site;
+use crate::transfer::storage_path::StoragePath;
 
 pub struct AllowedSources {
     /// These tenants have roots or a token of their own.
@@ -15,7 +15,7 @@ pub struct AllowedSources {
 
 impl AllowedSources {
     /// No source may touch the service's own `storage`.
-    pub fn new(config: &SourceConfig, storage: &[Site]) -> anyhow::Result<Self> {
+    pub fn new(config: &SourceConfig, storage: &[StoragePath]) -> anyhow::Result<Self> {
         let settings = |entries| PerTenant::new(entries, |value| Ok(value.to_owned()));
         let (roots, tokens) = (settings(&config.source_root)?, settings(&config.hf_token)?);
         let open = |source_root, hf_token| {

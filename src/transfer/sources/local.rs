@@ -15,7 +15,7 @@ use super::{
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::{is_read_by_loaders, is_weights_or_index};
 use crate::transfer::error::Result;
-use crate::transfer::site::Site;
+use crate::transfer::storage_path::StoragePath;
 
 /// This is deeper than any model, and ends a loop of links.
 const MAX_DEPTH: usize = 8;
@@ -31,11 +31,11 @@ fn is_needed(path: &str) -> bool {
 pub struct Directories {
     /// Each root is kept both as it was given and with its links resolved.
     roots: Vec<(PathBuf, PathBuf)>,
-    storage: Vec<Site>,
+    storage: Vec<StoragePath>,
 }
 
 impl Directories {
-    pub fn new(roots: &[&String], storage: &[Site]) -> anyhow::Result<Self> {
+    pub fn new(roots: &[&String], storage: &[StoragePath]) -> anyhow::Result<Self> {
         let both = |root: &&String| {
             let path = Path::new(root.strip_prefix("file://").unwrap_or(root));
             let real =
@@ -57,8 +57,8 @@ impl Directories {
         if !spelled_inside || path.components().any(|part| part == Component::ParentDir) {
             return Err(not_allowed(&shown, NO_ROOT));
         }
-        let site = Site::Path(path.to_owned());
-        if self.storage.iter().any(|own| own.overlaps(&site)) {
+        let storage_path = StoragePath::Path(path.to_owned());
+        if self.storage.iter().any(|own| own.overlaps(&storage_path)) {
             return Err(not_allowed(&shown, OWN_STORAGE));
         }
         let real = path

@@ -4,8 +4,8 @@ mod allowed;
 mod buckets;
 mod hub;
 mod hub_file;
+mod hub_name;
 mod local;
-mod spelling;
 
 use std::collections::BTreeSet;
 use std::io;
@@ -20,12 +20,12 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
 pub use allowed::AllowedSources;
-pub use spelling::{hub_source, is_id_part};
+pub use hub_name::{hub_source, is_id_part};
 
 use super::clients::HubClient;
 use super::config::SourceConfig;
 use super::error::{Error, Result};
-use super::site::Site;
+use super::storage_path::StoragePath;
 use crate::engine::base::error::{Error as EngineError, Fault};
 use crate::engine::base::names::excerpt;
 use crate::engine::base::supervisor;
@@ -46,7 +46,7 @@ pub struct Sources {
     hub: Option<hub::Hub>,
     directories: local::Directories,
     buckets: Vec<buckets::Root>,
-    storage: Vec<Site>,
+    storage: Vec<StoragePath>,
 }
 
 /// A listing records what a source held when it was looked at.
@@ -82,15 +82,15 @@ impl Listing {
     }
 
     /// Returns the source, and the folders that hold the `needed` files and what those link to.
-    pub fn sites(&self, needed: &[InputFile]) -> Vec<Site> {
-        let Some(source) = Site::of(&self.source) else { return Vec::new() };
+    pub fn storage_paths(&self, needed: &[InputFile]) -> Vec<StoragePath> {
+        let Some(source) = StoragePath::of(&self.source) else { return Vec::new() };
         let folder = |path: &Path| path.parent().unwrap_or(path).to_owned();
         let folders_of = |file: &ListedFile| match &source {
-            Site::Path(top) => [&top.join(&file.path), Path::new(&file.location)]
-                .map(|path| Site::Path(folder(path)))
+            StoragePath::Path(top) => [&top.join(&file.path), Path::new(&file.location)]
+                .map(|path| StoragePath::Path(folder(path)))
                 .to_vec(),
-            Site::Objects(top) => vec![Site::Objects(folder(&top.join(&file.path)))],
-            Site::Repository(_) => Vec::new(),
+            StoragePath::Objects(top) => vec![StoragePath::Objects(folder(&top.join(&file.path)))],
+            StoragePath::Repository(_) => Vec::new(),
         };
         let files = needed.iter().filter_map(|file| self.find(&file.path));
         BTreeSet::from_iter(files.flat_map(folders_of).chain([source.clone()]))
@@ -108,7 +108,7 @@ pub struct ListedFile {
     pub sha256: Option<String>,
 }
 
-enum Kind<'a> {
+enum SourceKind<'a> {
     Hub(&'a hub::Hub, &'a str),
     Bucket(&'a buckets::Root, object_store::path::Path),
     Local(&'a str),
@@ -116,7 +116,7 @@ enum Kind<'a> {
 
 impl Sources {
     /// No source may touch the service's own `storage`.
-    pub fn new(config: &SourceConfig, storage: &[Site]) -> anyhow::Result<Self> {
+    pub fn new(config: &SourceConfig, storage: &[StoragePath]) -> anyhow::Result<Self> {
         let (buckets, directories): (Vec<_>, Vec<_>) =
             config.source_root.iter().partition(|root| root.starts_with("s3://"));
         let hub = HubClient::new(config, config.hf_token.first().map(String::as_str))?;
@@ -136,22 +136,23 @@ impl Sources {
         Self { hub: Some(hub::Hub(client)), ..Self::default() }
     }
 
-    fn kind<'a>(&'a self, source: &'a str) -> Result<Kind<'a>> {
+    fn kind<'a>(&'a self, source: &'a str) -> Result<SourceKind<'a>> {
         let (scheme, rest) = source.split_once("://").unwrap_or(("file", source));
         match scheme.to_lowercase().as_str() {
-            "hf" => (self.hub.as_ref().map(|hub| Kind::Hub(hub, rest)))
+            "hf" => (self.hub.as_ref().map(|hub| SourceKind::Hub(hub, rest)))
                 .ok_or_else(|| not_allowed(source, "this server has no --hf-endpoint")),
             "s3" => {
                 let mut roots = self.buckets.iter();
-                let kind = roots.find_map(|root| Some(Kind::Bucket(root, root.key_of(rest)?)));
+                let kind =
+                    roots.find_map(|root| Some(SourceKind::Bucket(root, root.key_of(rest)?)));
                 let kind = kind.ok_or_else(|| not_allowed(source, NO_ROOT))?;
-                let site = Site::Objects(rest.trim_start_matches('/').into());
-                match self.storage.iter().any(|own| own.overlaps(&site)) {
+                let storage_path = StoragePath::Objects(rest.trim_start_matches('/').into());
+                match self.storage.iter().any(|own| own.overlaps(&storage_path)) {
                     true => Err(not_allowed(source, OWN_STORAGE)),
                     false => Ok(kind),
                 }
             }
-            "file" => Ok(Kind::Local(rest)),
+            "file" => Ok(SourceKind::Local(rest)),
             _ => Err(not_allowed(
                 source,
                 "a source is hf://org/name@revision, s3://bucket/prefix or an absolute path",
@@ -171,9 +172,9 @@ impl Sources {
     pub async fn list_any(&self, source: &str) -> Result<Listing> {
         let unpinned = |files| Listing { source: source.to_owned(), files, ignored: Vec::new() };
         let listing = match self.kind(source)? {
-            Kind::Hub(hub, name) => hub.list(name).await?,
-            Kind::Bucket(root, key) => unpinned(root.list(&key).await?),
-            Kind::Local(path) => {
+            SourceKind::Hub(hub, name) => hub.list(name).await?,
+            SourceKind::Bucket(root, key) => unpinned(root.list(&key).await?),
+            SourceKind::Local(path) => {
                 let (directories, path) = (self.directories.clone(), path.to_owned());
                 let (files, ignored) = tokio::task::spawn_blocking(move || directories.list(&path))
                     .await
@@ -194,9 +195,9 @@ impl Sources {
         let kind = self.kind(&listing.source)?;
         let open = |file: &ListedFile| {
             let fetch = match &kind {
-                Kind::Hub(hub, _) => hub.fetcher(file),
-                Kind::Bucket(root, _) => root.fetcher(file),
-                Kind::Local(_) => self.directories.fetcher(file),
+                SourceKind::Hub(hub, _) => hub.fetcher(file),
+                SourceKind::Bucket(root, _) => root.fetcher(file),
+                SourceKind::Local(_) => self.directories.fetcher(file),
             };
             let source = Arc::new(Fetched {
                 bytes: file.bytes,

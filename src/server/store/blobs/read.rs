@@ -22,7 +22,7 @@ use crate::engine::base::names::excerpt;
 use crate::engine::io::FileHash;
 use crate::server::error::{Refusal, Result};
 use crate::server::store::TaskRow;
-use crate::transfer::relay::Relay;
+use crate::transfer::blocking_sink::BlockingSink;
 
 const DISK_READ_BYTES: u64 = 1 << 20;
 /// A bucket is read in blocks of this size, several at once, to hide the time that a request takes.
@@ -99,7 +99,7 @@ impl Blobs {
     }
 
     /// Returns the size of a stream's reads, and how many it has under way.
-    fn pace(&self) -> (u64, u64) {
+    fn read_ahead(&self) -> (u64, u64) {
         match self.backend {
             Backend::Disk(_) => (DISK_READ_BYTES, 2),
             Backend::Bucket(_) => (BUCKET_READ_BYTES, BUCKET_READS_AHEAD),
@@ -108,7 +108,7 @@ impl Blobs {
 
     /// Returns the memory that a stream of this length holds: its reads, and a piece that is being sent.
     pub fn reading_memory(&self, bytes: u64) -> u64 {
-        let (step, ahead) = self.pace();
+        let (step, ahead) = self.read_ahead();
         bytes.min(step * (ahead + 2))
     }
 
@@ -154,7 +154,12 @@ impl BlobReader {
     }
 
     /// Records the failure of a read if it means damage, and not an outage or a deletion.
-    pub(super) async fn judge(&self, path: &str, blob: &str, error: io::Error) -> io::Error {
+    pub(super) async fn classify_failure(
+        &self,
+        path: &str,
+        blob: &str,
+        error: io::Error,
+    ) -> io::Error {
         let database = &self.blobs.database;
         let is_damage = match error.kind() {
             ErrorKind::InvalidData | ErrorKind::UnexpectedEof => true,
@@ -185,7 +190,7 @@ impl BlobReader {
             let within = (range.start - blocks.start) as usize..(range.end - blocks.start) as usize;
             match reader.blobs.read_blocks(&blob, blocks, reader.check).await {
                 Ok(bytes) => Ok(bytes.slice(within)),
-                Err(error) => Err(reader.judge(&path, &blob.name, error).await),
+                Err(error) => Err(reader.classify_failure(&path, &blob.name, error).await),
             }
         };
         AbortOnDropHandle::new(self.runtime.spawn(read)).map(|finished| finished?).boxed()
@@ -196,7 +201,7 @@ impl BlobReader {
         file: &StoredFile,
         range: Range<u64>,
     ) -> impl Stream<Item = io::Result<Bytes>> + use<> {
-        let (step, ahead) = self.blobs.pace();
+        let (step, ahead) = self.blobs.read_ahead();
         let overlaps: Vec<_> =
             overlaps(&file.parts, range).map(|(part, range)| (part.blob.clone(), range)).collect();
         let reads = overlaps.into_iter().flat_map(move |(blob, Range { start, end })| {
@@ -222,7 +227,7 @@ impl BlobReader {
             serde_json::from_slice::<IgnoredAny>(&json)?;
             Ok(json)
         };
-        read.or_else(async |error| Err(self.judge(REPORT, name, error).await)).await
+        read.or_else(async |error| Err(self.classify_failure(REPORT, name, error).await)).await
     }
 
     /// Reads a whole part, and returns its checksums. Its SHA-256 alone decides whether it is whole, so a
@@ -230,7 +235,7 @@ impl BlobReader {
     pub async fn verify(&self, path: &str, part: &Part) -> io::Result<Checksums> {
         let unchecked = Self { check: |_, _, _| Ok(()), ..self.clone() };
         let file = StoredFile::of_blob(path, part.blob.clone());
-        let sums = Relay::new(<(FileHash, Checksummer)>::default(), |sums, pieces| {
+        let sums = BlockingSink::new(<(FileHash, Checksummer)>::default(), |sums, pieces| {
             for piece in pieces {
                 sums.0.update(piece);
                 sums.1.update(piece);
@@ -239,7 +244,9 @@ impl BlobReader {
         });
         let (hash, checksummer) = sums.drain(unchecked.stream(&file, 0..file.bytes()), Ok).await?;
         if hash.into_hex() != part.sha256 {
-            return Err(self.judge(path, &part.blob.name, ErrorKind::InvalidData.into()).await);
+            return Err(self
+                .classify_failure(path, &part.blob.name, ErrorKind::InvalidData.into())
+                .await);
         }
         Ok(checksummer.finish())
     }

@@ -90,7 +90,9 @@ impl PartedFile {
         let read = |offset, buffer: &mut [u8]| {
             read_disk(folder, blob, offset, buffer)
                 .and_then(|()| check_blocks(blob, offset, buffer))
-                .map_err(|error| runtime.block_on(self.reader.judge(&self.path, &blob.name, error)))
+                .map_err(|error| {
+                    runtime.block_on(self.reader.classify_failure(&self.path, &blob.name, error))
+                })
         };
         let (index, within) = (offset / CHECKED_BYTES, offset % CHECKED_BYTES);
         let whole_blocks = buffer.len() - buffer.len() % CHECKED_BYTES as usize;

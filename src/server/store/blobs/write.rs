@@ -14,8 +14,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::checksums::Checksummer;
 use super::{Backend, Blob, Blobs, unavailable};
 use crate::server::store::Database;
-use crate::transfer::disk::{DiskFile, Follower};
-use crate::transfer::relay::Relay;
+use crate::transfer::blocking_sink::BlockingSink;
+use crate::transfer::disk::{DiskFile, TailReader};
 
 const WRITES_IN_FLIGHT: usize = 3;
 const MAX_PARTS: u64 = 10_000;
@@ -32,7 +32,7 @@ pub struct BlobWriter {
 }
 
 enum Sink {
-    Disk(Relay<DiskFile>, Follower),
+    Disk(BlockingSink<DiskFile>, TailReader),
     Bucket(BucketWriter),
 }
 
@@ -40,7 +40,7 @@ impl Blobs {
     /// Returns the memory that writing a blob of this size takes.
     pub fn writing_memory(&self, bytes: u64) -> u64 {
         bytes.min(match self.backend {
-            Backend::Disk(_) => Relay::<DiskFile>::MEMORY_BYTES,
+            Backend::Disk(_) => BlockingSink::<DiskFile>::MEMORY_BYTES,
             Backend::Bucket(_) => ((WRITES_IN_FLIGHT + 1) * SMALL_PART_BYTES) as u64,
         })
     }
@@ -60,7 +60,7 @@ impl Blobs {
                 let path = directory.join(blob);
                 let file = tokio::task::spawn_blocking(|| DiskFile::create(path)).await??;
                 let follower = file.follower();
-                Sink::Disk(Relay::new(file, DiskFile::append), follower)
+                Sink::Disk(BlockingSink::new(file, DiskFile::append), follower)
             }
             Backend::Bucket(bucket) => Sink::Bucket(BucketWriter {
                 bucket: bucket.clone(),
@@ -79,7 +79,7 @@ impl Blobs {
 
 impl BlobWriter {
     /// `None` for a blob that cannot be read until it is finished.
-    pub fn follower(&self) -> Option<Follower> {
+    pub fn follower(&self) -> Option<TailReader> {
         match &self.sink {
             Sink::Disk(_, follower) => Some(follower.clone()),
             Sink::Bucket(_) => None,

@@ -13,7 +13,7 @@ use crate::engine::io::FileHash;
 const BATCH_BYTES: usize = 2 << 20;
 const BATCH_PIECES: usize = 1024;
 
-pub struct Relay<S> {
+pub struct BlockingSink<S> {
     /// The state, once the batch before is done with it.
     state: BoxFuture<'static, io::Result<S>>,
     consume: fn(&mut S, &[Bytes]) -> io::Result<()>,
@@ -21,7 +21,7 @@ pub struct Relay<S> {
     bytes: usize,
 }
 
-impl Relay<FileHash> {
+impl BlockingSink<FileHash> {
     pub fn hashing() -> Self {
         Self::hashing_on(FileHash::default())
     }
@@ -34,7 +34,7 @@ impl Relay<FileHash> {
     }
 }
 
-impl<S: Send + 'static> Relay<S> {
+impl<S: Send + 'static> BlockingSink<S> {
     pub const MEMORY_BYTES: u64 = 2 * BATCH_BYTES as u64;
 
     pub fn new(state: S, consume: fn(&mut S, &[Bytes]) -> io::Result<()>) -> Self {

@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use crate::engine::base::{Outlook, Progress, Stage, lock};
-use crate::server::store::Pace;
+use crate::server::store::AttemptProgress;
 
 #[derive(Default)]
-pub struct Gauge {
+pub struct ProgressTracker {
     pub progress: Arc<Progress>,
     pass: Mutex<Option<Pass>>,
 }
@@ -21,21 +21,26 @@ struct Pass {
     share: Range<f64>,
 }
 
-impl Gauge {
+impl ProgressTracker {
     pub fn begin(&self, bytes: u64, share: Range<f64>) {
         let mut pass = lock(&self.pass);
         self.progress.schedule(Vec::new());
         *pass = Some(Pass { began: Instant::now(), bytes, share });
     }
 
-    pub fn read(&self) -> Pace {
+    pub fn read(&self) -> AttemptProgress {
         let pass = lock(&self.pass);
         let Outlook { stage, fraction, seconds_left } = self.progress.outlook();
         let Some(Pass { began, bytes, share }) = &*pass else {
-            return Pace { stage, progress: fraction, bytes_per_second: None, seconds_left: None };
+            return AttemptProgress {
+                stage,
+                progress: fraction,
+                bytes_per_second: None,
+                seconds_left: None,
+            };
         };
         let rate = *bytes as f64 * fraction / began.elapsed().as_secs_f64();
-        Pace {
+        AttemptProgress {
             stage,
             progress: share.start + fraction * (share.end - share.start),
             bytes_per_second: (fraction > 0.0).then_some(rate.ceil() as i64),

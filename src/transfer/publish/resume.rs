@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// There is one only once the place has been found free, or fit to be replaced.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Footprint {
+pub struct ResumeState {
     /// Each multipart upload that may still be open has a path and an id.
     pub(super) open_uploads: Vec<(String, String)>,
     /// These uploads have all their parts. The keys are their ids.
@@ -22,7 +22,7 @@ pub struct SentParts {
     pub tags: Vec<String>,
 }
 
-impl Footprint {
+impl ResumeState {
     /// Returns the id and the parts of the file's upload, if all the parts were sent.
     pub(super) fn finished_upload(&self, path: &str) -> Option<(&String, &SentParts)> {
         let (_, id) = self.open_uploads.iter().find(|(other, _)| other == path)?;

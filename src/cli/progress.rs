@@ -11,14 +11,14 @@ use crate::engine::base::{Outlook, Stage};
 const FIRST_LINE: Duration = Duration::from_secs(3);
 const BETWEEN_LINES: Duration = Duration::from_secs(15);
 
-pub struct Meter {
+pub struct ProgressDisplay {
     bar: ProgressBar,
     began: Instant,
     /// This holds the stage that the latest line named, and when that line was written.
     latest: Option<(String, Instant)>,
 }
 
-pub fn activity(stage: Stage) -> &'static str {
+pub fn stage_name(stage: Stage) -> &'static str {
     match stage {
         Stage::Fetch => "Fetching",
         Stage::Sample => "Sampling a text",
@@ -41,7 +41,7 @@ pub fn duration(seconds: f64) -> String {
     }
 }
 
-impl Meter {
+impl ProgressDisplay {
     pub fn new() -> Self {
         Self { bar: terminal::job_bar(), began: Instant::now(), latest: None }
     }

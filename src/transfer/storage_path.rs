@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Site {
+pub enum StoragePath {
     Path(PathBuf),
     /// The path is a bucket's name, and then a key or a prefix.
     Objects(PathBuf),
@@ -27,7 +27,7 @@ fn identity(path: &Path) -> Option<(u64, u64)> {
     path.metadata().ok().map(|found| (found.dev(), found.ino()))
 }
 
-impl Site {
+impl StoragePath {
     /// `None` for what is not an absolute path, `s3://` or `hf://`.
     pub fn of(address: &str) -> Option<Self> {
         let (scheme, rest) = address.split_once("://").unwrap_or(("file", address));

@@ -7,7 +7,7 @@ use super::{BlobSink, Service, Staging, header_work};
 use crate::engine::base::{Progress, Stage};
 use crate::engine::checkpoint::InputFile;
 use crate::engine::io::archive::Archive;
-use crate::server::admission::Work;
+use crate::server::admission::WorkKind;
 use crate::server::error::{Error, Refusal, Result};
 use crate::server::store::StoredFile;
 use crate::transfer::fetch::{self, IncomingFile, Needed};
@@ -30,7 +30,8 @@ impl Service {
             Error::Engine(error) => error.in_file(&path).into(),
             other => other,
         };
-        let detected = self.compute(Work::StoredHeaders, move || Archive::detect(&source)).await;
+        let detected =
+            self.compute(WorkKind::StoredHeaders, move || Archive::detect(&source)).await;
         let Some(archive) = detected.map_err(in_file)? else { return Ok(files) };
         self.claim_copying(UNPACKING_BYTES).await?;
         let (service, staging) = (self.clone(), staging.clone());
@@ -49,7 +50,7 @@ impl Service {
             paths::check_distinct(unpacked.iter().map(|file| file.path.as_str()))?;
             Ok(unpacked)
         };
-        self.compute(Work::WholeFiles, unpack).await.map_err(in_file)
+        self.compute(WorkKind::WholeFiles, unpack).await.map_err(in_file)
     }
 
     async fn claim_copying(&self, reading_bytes: u64) -> Result<()> {
@@ -78,7 +79,7 @@ impl Service {
             let (staging, progress) = (staging.clone(), progress.clone());
             let expected = listing.digest_of(&file.path);
             let fetch = move || store(IncomingFile::new(file, expected), &staging, &progress);
-            stored.push(self.compute(Work::WholeFiles, fetch).await?);
+            stored.push(self.compute(WorkKind::WholeFiles, fetch).await?);
         }
         self.unpack(stored, staging).await
     }
