@@ -177,16 +177,9 @@ fn an_earlier_releases_input_is_checked_by_its_digest_and_its_results_are_named(
             );
         }
         let (is_whole, lines) = verify(&server);
-        assert!(
-            !is_whole && lines[0].starts_with("damaged_file") && lines.len() == 1 + old.len(),
-            "{lines:?}"
-        );
+        assert!(!is_whole && lines[0].starts_with("damaged_file") && lines.len() == 1, "{lines:?}");
         for job in old {
-            assert!(
-                lines
-                    .iter()
-                    .any(|line| line.starts_with(&format!("input_damaged\tdefault\t{}", id(job))))
-            );
+            assert!(server.log().contains(&id(job)), "the migration does not name the job");
             let job = succeeded(server.read(&format!("/jobs/{}", id(job))));
             assert_eq!(field_of_each(&job["warnings"], "code")[0], "input_damaged");
         }

@@ -2,6 +2,7 @@
 
 mod access;
 mod admission;
+mod backfill;
 mod cluster;
 mod damage;
 mod discovery;

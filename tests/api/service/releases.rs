@@ -64,6 +64,7 @@ fn every_release_opens_whole_and_its_queued_job_runs() {
         let saved: Value =
             serde_json::from_slice(&fs::read(release.join("answers.json")).unwrap()).unwrap();
         succeeded(server.wait(&format!("/jobs/{}", saved["queued"].as_str().unwrap())));
+        assert!(server.backend.command(&["verify"]).status().unwrap().success(), "{release:?}");
         for (route, answer) in saved["answers"].as_object().unwrap() {
             assert_holds(&server.read(route), answer, route);
             if answer["state"] == "succeeded" && route.starts_with("/jobs") {

@@ -89,16 +89,22 @@ impl Backend {
         String::from_utf8(output.stdout).unwrap().trim().to_owned()
     }
 
-    /// The store, and its folder of blobs.
-    /// Runs statements on an embedded server's database.
+    /// Runs statements on the database.
     pub fn execute(&self, statements: String) {
+        let statements = sqlx::raw_sql(AssertSqlSafe(statements));
         block_on(async {
+            if let Some(name) = &self.cluster {
+                let url = format!("{}/{name}", setting("QUANTD_TEST_POSTGRES"));
+                statements.execute(&mut PgConnection::connect(&url).await.unwrap()).await.unwrap();
+                return;
+            }
             let file = SqliteConnectOptions::new().filename(self.data_dir().join("quantd.db"));
             let mut connection = SqliteConnection::connect_with(&file).await.unwrap();
-            sqlx::raw_sql(AssertSqlSafe(statements)).execute(&mut connection).await.unwrap();
+            statements.execute(&mut connection).await.unwrap();
         });
     }
 
+    /// Returns the store, and its folder of blobs.
     fn store(&self) -> (Box<dyn ObjectStore>, Key) {
         let Some(name) = &self.cluster else {
             return (
