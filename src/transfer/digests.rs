@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::error::{Error, Result};
-use crate::engine;
 use crate::engine::base::names::excerpt;
 use crate::engine::io::FileHash;
+use crate::engine::job::cache_keys::versioned_digest;
 use crate::engine::options::Options;
 
 /// One file of a checkpoint.
@@ -33,12 +33,6 @@ pub fn check_digest(path: &str, expected: &str, found: &str) -> Result<()> {
     Err(Error::DigestMismatch(format!(
         "`{path}` should have the SHA-256 {expected}, but what arrived has {found}; send it again"
     )))
-}
-
-/// Hashes the facts together with quantd's version, so that no other version reuses what they name.
-pub fn versioned_digest(mut facts: Vec<Value>) -> String {
-    facts.insert(0, json!([engine::VERSION, env!("CARGO_PKG_VERSION")]));
-    sha256(json!(facts).to_string())
 }
 
 /// Hashes all that a result and its report depend on. `files` maps the input's paths, in their order, to

@@ -30,7 +30,7 @@ pub use batches::{Batch, MAX_BATCH_JOBS, check_batch_so_far};
 pub use checkpoints::{CheckpointInfo, PartInfo, TensorInfo};
 pub use comparisons::{Comparison, ComparisonRequest, RowRequest};
 pub use jobs::{Job, JobOutcome, Publication, Verdict};
-pub use request::{JobRequest, Name, StoredRequest, cache_key, notes_digest, sharing_digest};
+pub use request::{JobRequest, Name, StoredRequest};
 pub use resumable::PartRequest;
 pub use staging::{BlobSink, Staging};
 pub use upload::{Upload, attached};

@@ -1,7 +1,5 @@
 //! A request for a job, and the digests by which a repeat of it is known.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -11,7 +9,7 @@ use crate::engine::base::error::{Result as EngineResult, invalid};
 use crate::engine::options::{Fields, FromField, Options};
 use crate::server::error::{Refusal, Result};
 use crate::server::store::{Handling, StoredFile};
-use crate::transfer::digests::{result_key, sha256, versioned_digest};
+use crate::transfer::digests::sha256;
 use crate::transfer::publish::Publishing;
 use crate::transfer::sources::hub_source;
 
@@ -67,7 +65,7 @@ impl InputSpec {
     fn identity(&self) -> Value {
         match self {
             Self::Stored(id) | Self::Source(id) => json!(id),
-            Self::Sent(files) => contents(files),
+            Self::Sent(files) => StoredFile::digests(files),
         }
     }
 }
@@ -173,35 +171,4 @@ fn read_handling(fields: &mut Fields) -> Result<Handling> {
         cache: fields.take("cache")?.unwrap_or(usual.cache),
         webhook_url: fields.take::<String>("webhook_url")?.map(|url| url.trim().to_owned()),
     })
-}
-
-fn contents(files: &[StoredFile]) -> Value {
-    json!(BTreeMap::from_iter(files.iter().map(|file| (&file.path, &file.sha256))))
-}
-
-/// Returns the key under which the result of these files and options is cached.
-pub fn cache_key(
-    files: &[StoredFile],
-    ignored: &[String],
-    options: &Options,
-    calibration_key: Option<&str>,
-) -> String {
-    result_key(contents(files), ignored, options, calibration_key)
-}
-
-/// Covers all that calibration's notes depend on, besides their checkpoint.
-pub fn notes_digest(options: &Options, adapter: &[StoredFile], calibration_key: &str) -> String {
-    let Options { calibration, sequence_length, state_key, .. } = options;
-    versioned_digest(vec![json!([
-        calibration,
-        sequence_length,
-        state_key,
-        contents(adapter),
-        calibration_key
-    ])])
-}
-
-/// Covers all that the files which a batch's jobs share depend on, besides their input and their names.
-pub fn sharing_digest(options: &Options, device: &str) -> String {
-    versioned_digest(vec![json!([options.state_key, device])])
 }

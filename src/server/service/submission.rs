@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::inputs::LocatedModel;
 use super::request::{InputSpec, Inputs, JobSettings, StoredRequest};
 use super::upload::attached;
-use super::{JobRequest, Service, Staging, cache_key, header_work, naming};
+use super::{JobRequest, Service, Staging, header_work, naming};
 use crate::engine::checkpoint::InputFile;
 use crate::engine::options::Options;
 use crate::engine::plan::{Hardware, Plan};
@@ -15,7 +15,7 @@ use crate::server::store::{
     DeviceClass, Handling, Idempotency, Kind, NewCheckpoint, NewPublication, NewTask, StoredFile,
     new_id,
 };
-use crate::transfer::digests::take_texts;
+use crate::transfer::digests::{result_key, take_texts};
 use crate::transfer::publish::{Address, Publishing};
 
 /// This holds a request's model and adapter together, with the ids that they have or will get.
@@ -125,7 +125,9 @@ impl Service {
         let JobSettings { options, handling, publishing, .. } = settings;
         publishing.check_inputs(storage_paths)?;
         let cached = stored.as_ref().filter(|_| handling.cache);
-        let key_of = |options: &Options| cached.map(|stored| cache_key(stored, &[], options, None));
+        let key_of = |options: &Options| {
+            cached.map(|stored| result_key(StoredFile::digests(stored), &[], options, None))
+        };
         let mut key = key_of(options);
         let needs_plan = match &key {
             Some(_) if options.needs_calibration_text() => true,

@@ -16,7 +16,7 @@ pub struct BatchFiles {
     pub service: Arc<Service>,
     pub batch_id: String,
     pub job_id: String,
-    /// This is the [`crate::server::service::sharing_digest`].
+    /// This is the [`crate::engine::job::cache_keys::batch_cache_key`].
     pub digest: String,
     /// Each of the batch's results is assumed to need at most this much.
     pub result_bytes: u64,

@@ -11,16 +11,16 @@ use super::devices::{WorkerDevices, on_device};
 use super::layers::BlobLayers;
 use crate::engine::base::error::Error as EngineError;
 use crate::engine::io::{LayerStore, WrittenFile};
+use crate::engine::job::cache_keys::{batch_cache_key, calibration_cache_key};
 use crate::engine::job::{Outcome, Work};
 use crate::engine::options::{CalibrationText, Options};
 use crate::engine::plan::{Hardware, Plan};
 use crate::engine::report::Report;
 use crate::server::admission::WorkKind;
 use crate::server::error::Result;
-use crate::server::service::{
-    JobOutcome, Staging, StoredRequest, attached, cache_key, notes_digest, sharing_digest,
-};
+use crate::server::service::{JobOutcome, Staging, StoredRequest, attached};
 use crate::server::store::{Completion, NewCalibrationCache, NewCheckpoint, StoredFile, new_id};
+use crate::transfer::digests::result_key;
 use crate::transfer::sources::Listing;
 
 /// Returns the share of a job's progress that fetching its source stands for. Running a model takes far
@@ -52,7 +52,8 @@ pub async fn run(
         Some(id) => attached(service.complete_files(id).await?),
         None => Vec::new(),
     };
-    let files = [files, adapter.clone()].concat();
+    let adapter_digests = StoredFile::digests(&adapter);
+    let files = [files, adapter].concat();
     let (devices, wanted) = (devices.clone(), task.wanted_device);
     let (kind, hardware) =
         on_device(&devices, &service.node, wanted, |device| match options.runs_model() {
@@ -67,7 +68,9 @@ pub async fn run(
     };
     // Only its plan tells whether a job that may calibrate does so, and on how many tokens.
     let may_calibrate = options.needs_calibration_text();
-    if !may_calibrate && is_reused(&cache_key(&files, &ignored, &options, None)).await? {
+    if !may_calibrate
+        && is_reused(&result_key(StoredFile::digests(&files), &ignored, &options, None)).await?
+    {
         return Ok(None);
     }
     let (work, inputs) = (WorkKind::StoredHeaders, service.input_files(&files));
@@ -82,20 +85,22 @@ pub async fn run(
         service: service.clone(),
         batch_id,
         job_id: task.id.clone(),
-        digest: sharing_digest(&options, kind),
+        digest: batch_cache_key(&options, kind),
         runtime: Handle::current(),
     });
-    let calibration_key = kind.and_then(|kind| plan.calibration_key(&kind));
-    let key = cache_key(&files, &ignored, &options, calibration_key.as_deref());
+    let calibration_key = kind.as_ref().and_then(|kind| plan.calibration_key(kind));
+    let key =
+        result_key(StoredFile::digests(&files), &ignored, &options, calibration_key.as_deref());
     if may_calibrate && is_reused(&key).await? {
         return Ok(None);
     }
     let layers = reserve_room(attempt, &plan, &key).await?;
-    options.calibration = plan.calibrating().map(|planned| planned.source.clone());
-    if task.batch_id.is_some() && options.calibration != Some(CalibrationText::Sampled) {
+    let samples = plan.calibrating().is_some_and(|it| it.source == CalibrationText::Sampled);
+    if task.batch_id.is_some() && !samples {
         release_followers(service, &task.id).await?;
     }
-    let digest = calibration_key.map(|key| notes_digest(&options, &adapter, &key));
+    let digest =
+        kind.and_then(|kind| calibration_cache_key(&plan, &options, adapter_digests, &kind));
     let notes = match &digest {
         Some(digest) => service.records.notes(&input_id, digest).await?,
         None => None,

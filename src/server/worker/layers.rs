@@ -14,7 +14,7 @@ use crate::server::store::{BlobReader, SavedLayer, StoredFile, TaskRow};
 pub struct BlobLayers {
     pub service: Arc<Service>,
     pub task: TaskRow,
-    /// This is the job's [`crate::server::service::cache_key`].
+    /// This is the job's [`crate::transfer::digests::result_key`].
     pub digest: String,
     /// Earlier attempts saved these.
     pub saved: Vec<SavedLayer>,

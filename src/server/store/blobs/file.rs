@@ -1,6 +1,8 @@
 //! A stored file, which consists of one blob for each of its parts.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+
+use serde_json::{Value, json};
 
 use super::Blob;
 use crate::transfer::digests::FileInfo;
@@ -21,6 +23,11 @@ impl StoredFile {
     /// Makes a file of a blob that is only to be read, and so needs no digest.
     pub fn of_blob(path: &str, blob: Blob) -> Self {
         Self::in_one_part(path.to_owned(), blob, String::new())
+    }
+
+    /// Maps the files' paths, in order, to their SHA-256.
+    pub fn digests(files: &[Self]) -> Value {
+        json!(BTreeMap::from_iter(files.iter().map(|file| (&file.path, &file.sha256))))
     }
 
     pub fn blobs(files: &[Self]) -> HashSet<String> {
