@@ -50,7 +50,7 @@ impl Origin {
         let readme = readme.map(side_files::read_whole).transpose()?.unwrap_or_default();
         let named = base_of_lone_adapter(adapter)?.as_deref().and_then(hub_id);
         Ok(Self {
-            readme: text::decode(&readme).text.replace("\r\n", "\n").replace('\r', "\n"),
+            readme: text::normalize_line_ends(&text::decode(&readme).text),
             base_model: given.map(str::to_owned).or_else(|| hub_id(source)).or(named),
             has_adapter: !adapter.is_empty(),
         })

@@ -90,23 +90,25 @@ impl Purpose {
     }
 
     fn excerpt(self, mut file: File) -> Result<String, Problem> {
-        let (mut sample, mut head) = (Sample::new(self), Vec::new());
-        let read = file.by_ref().take(2 * HEAD_BYTES as u64 + 2).read_to_end(&mut head);
+        let (mut sample, mut magic) = (Sample::new(self), Vec::new());
+        let read = file.by_ref().take(PARQUET.len() as u64 + 1).read_to_end(&mut magic);
         read.and_then(|_| file.rewind()).map_err(|error| error.to_string())?;
-        if is_parquet(&head) {
+        if is_parquet(&magic) {
             parquet_rows::read(file, &mut |record| sample.offer_record(record))?;
             return sample.into_records(DataFormat::Parquet);
         }
-        let head = text::decode(&head).text;
-        if head.contains('\0') {
+        let mut builder = DecodeReaderBytesBuilder::new();
+        let mut decoded = builder.utf8_passthru(true).strip_bom(true).build(file);
+        let mut head = Vec::new();
+        let read = decoded.by_ref().take(2 * HEAD_BYTES as u64).read_to_end(&mut head);
+        read.map_err(|error| error.to_string())?;
+        if head.contains(&0) {
             return Err(NOT_TEXT.into());
         }
-        let layout = Layout::of(&head.replace('\r', "\n"))?;
-        let mut builder = DecodeReaderBytesBuilder::new();
-        let mut text = BufReader::new(builder.utf8_passthru(true).strip_bom(true).build(file));
-        match data_set::for_each_record(layout, &mut text, &mut |record| {
-            sample.offer_record(record)
-        })? {
+        let layout = Layout::of(&text::normalize_line_ends(&String::from_utf8_lossy(&head)))?;
+        let mut text = BufReader::new(head.chain(decoded));
+        let mut offer = |record: &dyn Fn() -> _| sample.offer_record(record);
+        match data_set::for_each_record(layout, &mut text, &mut offer)? {
             Some(format) => sample.into_records(format),
             None => prose(text, sample),
         }
