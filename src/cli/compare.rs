@@ -47,7 +47,7 @@ pub struct Arguments {
     #[arg(long, default_value = "text", value_parser = names::parse::<ReportFormat>)]
     format: ReportFormat,
 
-    /// The same as --format json.
+    /// Print JSON, as --format json does.
     #[arg(long, conflicts_with = "format")]
     json: bool,
 

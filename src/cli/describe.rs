@@ -78,8 +78,8 @@ fn describe(plan: &PlanSummary) -> String {
     let headings = vec!["Tensor", "Shape", "Result", "Before", "After"];
     let table =
         Table { headings, rows: plan.tensors.iter().map(row).collect() }.render(Style::Text);
-    let (before, after) =
-        (render::bytes(plan.sizes.original_bytes), render::bytes(plan.sizes.output_bytes));
+    let before = render::bytes(plan.sizes.original_bytes);
+    let after = render::bytes(plan.sizes.output_bytes);
     let bits = Cell::fixed(plan.sizes.bits_per_weight, 2, "").render(Style::Text);
     let warnings = plan.warnings.iter().map(|warning| format!("Warning: {}", warning.message));
     let blockers = plan.blockers.iter().map(|blocker| format!("Blocker: {}", blocker.message));

@@ -63,8 +63,8 @@ async fn act(
 ) -> anyhow::Result<()> {
     let job: Job = match action {
         None => {
-            let (state, limit) =
-                (state.map(|state| state.to_string()).unwrap_or_default(), limit.to_string());
+            let state = state.map(|state| state.to_string()).unwrap_or_default();
+            let limit = limit.to_string();
             let items: Vec<Job> =
                 remote.list("jobs", &[("state", &state), ("limit", &limit)]).await?;
             return if *json {

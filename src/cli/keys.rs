@@ -35,7 +35,7 @@ enum Action {
     List,
     /// Make a key stop working. Its tenant's data stays.
     Revoke {
-        /// As `list` shows it.
+        /// The key's id, as `list` shows it.
         id: String,
     },
     /// Show a tenant's stored bytes and quotas, or set the quotas.

@@ -21,7 +21,7 @@ pub struct ModelArguments {
 }
 
 impl ModelArguments {
-    /// The base's files and the adapter's, opened as [`Input::open`] does.
+    /// Opens the base's files and the adapter's, as [`Input::open`] does.
     pub async fn open(
         &self,
         whole: bool,
@@ -58,7 +58,7 @@ impl ModelArguments {
     }
 }
 
-/// `None` unless the files are an adapter by itself.
+/// Returns `None` unless the files are an adapter by itself.
 pub async fn named_base(files: Vec<InputFile>) -> anyhow::Result<Option<String>> {
     Ok(tokio::task::spawn_blocking(move || base_of_lone_adapter(&files)).await??)
 }

@@ -21,7 +21,8 @@ const RULE: &str = "rule";
 /// There is one set of options for each scheme that `--scheme` lists.
 pub struct JobOptions(pub Vec<Options>);
 
-/// Takes any text, since the server's parser explains mistakes better, but offers its names.
+/// This parser takes any text, since the API's explains mistakes better, but it offers its names to the
+/// shell.
 #[derive(Clone)]
 struct Suggest(Vec<String>);
 

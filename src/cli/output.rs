@@ -21,7 +21,8 @@ const LOCK: &str = "lock";
 
 pub struct Output {
     place: PathBuf,
-    /// Tells other commands that `partial` is in use. It is closed first, or NFS would keep the folder.
+    /// The lock tells other commands that `partial` is in use. It is closed first, or NFS would keep the
+    /// folder.
     _lock: File,
     partial: TempDir,
 }
@@ -103,7 +104,7 @@ impl Output {
         begin().with_context(|| format!("cannot write to `{shown}`"))
     }
 
-    /// On the result's disk, which has room for a model, unlike many a /tmp.
+    /// This folder is on the result's disk, which has room for a model, unlike many a /tmp.
     pub fn scratch(&self) -> &Path {
         self.partial.path()
     }

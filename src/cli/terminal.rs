@@ -33,7 +33,7 @@ pub fn note(text: &str) {
     _ = writeln!(io::stderr(), "{}", Style::Text.escape(text));
 }
 
-/// Drawn only if standard error is a terminal, and erased when it is dropped.
+/// The bar is drawn only if standard error is a terminal, and is erased when it is dropped.
 pub fn bar(activity: &'static str, bytes: u64) -> ProgressBar {
     styled(
         activity,
@@ -60,7 +60,7 @@ fn styled(activity: &'static str, length: u64, template: &str) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
-/// Turns a signal into an error, so that temporary files are removed on the way out.
+/// This turns a signal into an error, so that temporary files are removed on the way out.
 pub struct Interrupt(CancellationToken);
 
 impl Interrupt {

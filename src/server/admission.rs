@@ -16,7 +16,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::error::{Refusal, Result};
 use crate::engine::base::lock;
 
-/// Memory is counted in these. A request's first one comes with its connection.
+/// Memory is counted in units of this size. A request's first unit comes with its connection.
 const UNIT_BYTES: u64 = 64 << 10;
 /// An open connection may buffer this much.
 pub const CONNECTION_BYTES: u64 = 128 << 10;
@@ -26,12 +26,12 @@ const ADMISSION_TIMEOUT: Duration = Duration::from_secs(10);
 /// send it again.
 const BYTES_PER_SECOND_WAITED: u64 = 8 << 20;
 
-/// Work that takes a thread. Each kind has turns of its own, so that a slow one holds up no other.
+/// Each kind of blocking work has threads of its own, so that a slow kind holds up no other.
 #[derive(Clone, Copy, PartialEq)]
 pub enum WorkKind {
     StoredHeaders,
     SourceHeaders,
-    /// These may wait minutes for a rate limit.
+    /// Reading from the Hub may wait minutes for a rate limit.
     HubHeaders,
     Report,
     /// Unpacking, hashing and fetching read much and keep nothing.
@@ -41,7 +41,7 @@ pub enum WorkKind {
 /// Each kind of work may use this many threads, in the order of the variants.
 const THREAD_SLOTS: [u64; 5] = [4, 4, 4, 2, 16];
 
-/// First come, first served, but no tenant gets more than three quarters.
+/// A pool serves in order of arrival, but gives no tenant more than three quarters.
 struct Pool {
     all: Arc<Semaphore>,
     share: u32,

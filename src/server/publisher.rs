@@ -148,7 +148,8 @@ async fn publish(
         let record = async move {
             let footprint = Some(serde_json::to_string(&footprint)?);
             match node.database.renew_publication(row, after(node.lease), footprint).await {
-                // There is a footprint only once the place has been found free, or fit to be replaced.
+                // An attempt records its state only once it has found the place free, or fit to be
+                // replaced.
                 Ok(true) => service.records.own_place(key).await.map_err(io::Error::other),
                 _ => Err(io::Error::other("the attempt was cancelled, or has lost its lease")),
             }

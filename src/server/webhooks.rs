@@ -18,7 +18,7 @@ use crate::transfer::clients::{NoMetadata, retry_after};
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// The next try comes this long after each failed one. The pauses add up to a little over a day.
 const RETRY_SECONDS: [u64; 10] = [1, 5, 30, 120, 600, 1800, 7200, 18_000, 28_800, 36_000];
-/// The longest `Retry-After` that is heeded, and how long a replaced secret still signs.
+/// A longer `Retry-After` is cut to this, and a replaced secret still signs for this long.
 const DAY: Duration = Duration::from_secs(86_400);
 const IN_FLIGHT: usize = 64;
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -30,7 +30,7 @@ pub struct Sender {
 }
 
 impl Sender {
-    /// `None` if no host is allowed.
+    /// Returns `None` if no host is allowed.
     pub fn new(node: &Arc<Node>) -> anyhow::Result<Option<Arc<Self>>> {
         if node.webhook_hosts.is_empty() {
             return Ok(None);

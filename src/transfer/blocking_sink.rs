@@ -14,7 +14,7 @@ const BATCH_BYTES: usize = 2 << 20;
 const BATCH_PIECES: usize = 1024;
 
 pub struct BlockingSink<S> {
-    /// The state, once the batch before is done with it.
+    /// This yields the state once the previous batch is done with it.
     state: BoxFuture<'static, io::Result<S>>,
     consume: fn(&mut S, &[Bytes]) -> io::Result<()>,
     batch: Vec<Bytes>,

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use crate::engine::io::FileHash;
 
-/// The disk is set to work on so many bytes while more are made, so that the last sync is short.
+/// A background sync starts each time that this much is written, so that the last sync is short.
 const SYNC_BYTES: usize = 16 << 20;
 /// A `TailReader` reads this much at a time, and gives its thread back after each stride.
 const FOLLOW_BYTES: usize = 512 << 10;
@@ -27,7 +27,7 @@ pub struct DiskFile {
     written: watch::Sender<u64>,
 }
 
-/// Reads a file while it is being written, at its own pace.
+/// This reads a file while it is being written, at its own pace.
 #[derive(Clone)]
 pub struct TailReader {
     file: Arc<File>,
@@ -40,7 +40,7 @@ pub fn free_bytes(folder: &Path) -> io::Result<u64> {
 }
 
 impl TailReader {
-    /// The file's SHA-256, once its writer is gone.
+    /// Returns the file's SHA-256, once its writer is gone.
     pub async fn digest(self) -> io::Result<String> {
         let Self { file, mut written } = self;
         let (mut state, mut hashed) = ((FileHash::default(), vec![0; FOLLOW_BYTES]), 0);

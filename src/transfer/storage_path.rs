@@ -28,7 +28,7 @@ fn identity(path: &Path) -> Option<(u64, u64)> {
 }
 
 impl StoragePath {
-    /// `None` for what is not an absolute path, `s3://` or `hf://`.
+    /// Returns `None` for what is not an absolute path, `s3://` or `hf://`.
     pub fn of(address: &str) -> Option<Self> {
         let (scheme, rest) = address.split_once("://").unwrap_or(("file", address));
         match scheme.to_lowercase().as_str() {

@@ -231,7 +231,7 @@ fn an_upload_resumes_replaces_what_differs_and_serves_later_jobs() {
     let second = run(&["quantize", "my model", "-o", "second", "--scheme", "int4"]);
     assert_eq!(uploads(), sharded().len());
 
-    // As if an upload had been cut off: one part is right, and one is from another file.
+    // This looks like an upload that was cut off: one part is right, and one is from another file.
     let jobs = [&first, &second].map(|done| done["job_id"].as_str().unwrap());
     let input =
         client.read(&format!("/jobs/{}", jobs[0]))["checkpoint_id"].as_str().unwrap().to_owned();

@@ -65,7 +65,7 @@ impl OutputTarget {
         self.publishing.destination.is_some()
     }
 
-    /// `None` for a result that is published, whose card says how to run it.
+    /// Returns `None` for a result that is published, whose card says how to run it.
     pub fn location(&self) -> Option<Location> {
         let kind = if self.output.is_file() { Location::File } else { Location::Folder };
         (!self.is_published()).then(|| kind(self.place.to_string_lossy().into_owned()))

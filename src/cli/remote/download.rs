@@ -46,8 +46,8 @@ impl Remote {
         file: DiskFile,
         bar: &ProgressBar,
     ) -> anyhow::Result<()> {
-        let (mut file, mut hash) =
-            (BlockingSink::new(file, DiskFile::append), BlockingSink::hashing());
+        let mut file = BlockingSink::new(file, DiskFile::append);
+        let mut hash = BlockingSink::hashing();
         let starts = stream::iter((0..info.bytes).step_by(PIECE_BYTES as usize));
         let fetch = |start| self.fetch(id, info, start..info.bytes.min(start + PIECE_BYTES), bar);
         let mut pieces = starts.map(fetch).buffered(PIECES_IN_FLIGHT);

@@ -12,7 +12,7 @@ const GRADE: &str = "grade";
 /// One limit, and how the result stands against it.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Check {
-    /// Its key in `limits`, or `grade`.
+    /// The limit's key in `limits`, or `grade`.
     pub name: String,
     pub limit: f64,
     /// Null if it has no finite value, as for the noise ratio of an exact result.

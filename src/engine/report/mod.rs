@@ -147,8 +147,8 @@ impl Report {
             warnings::high_error(&tensors).filter(|_| is_unknown),
         ];
         let unchecked = warnings::not_evaluated(&plan.tensors).filter(|_| is_unknown);
-        let (runtimes, paths) =
-            (plan.runtimes(), Vec::from_iter(plan.files.iter().map(|it| &it.path[..])));
+        let runtimes = plan.runtimes();
+        let paths = Vec::from_iter(plan.files.iter().map(|it| &it.path[..]));
         Self {
             warnings: [
                 leading.into_iter().flatten().collect(),

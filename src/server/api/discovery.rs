@@ -20,9 +20,9 @@ pub struct SchemeInfo {
     /// With scales, for a large matrix and the default options. Null where options or the model decide.
     bits_per_weight: Option<f64>,
     formats: Vec<String>,
-    /// Those that read it in their own format. A plan says whether they load a particular result.
+    /// These runtimes read the scheme in their own format. A plan says whether they load a particular result.
     runtimes: Vec<Runtime>,
-    /// Those for which it is the default.
+    /// The scheme is the default for these runtimes.
     default_for: Vec<Runtime>,
 }
 

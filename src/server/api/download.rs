@@ -16,7 +16,7 @@ use crate::server::error::{Refusal, Result};
 use crate::server::service::Service;
 use crate::server::store::{StoredFile, damage_message};
 
-/// Read before the status is sent.
+/// This much is read before the status is sent.
 const FIRST_BYTES: usize = 512 << 10;
 
 pub async fn respond(

@@ -51,7 +51,7 @@ impl Snapshot {
         Self { is_final: job.has_fully_ended(), json: serde_json::json!(job).to_string() }
     }
 
-    /// `None` if the job has ended or is gone, or the server is stopping.
+    /// Returns `None` if the job has ended or is gone, or the server is stopping.
     async fn next(&self, service: &Arc<Service>, id: &str) -> Option<Self> {
         while !self.is_final && !service.node.draining.is_cancelled() {
             match service.job(id, INTERVAL).await.map(Self::of) {

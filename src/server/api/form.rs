@@ -21,7 +21,7 @@ const MAX_UNPARSED_BYTES: usize = 1 << 20;
 const MAX_FIELDS: usize = 100;
 const UNNAMED_FILE: &str = "model.safetensors";
 
-/// Checks the fields that come before the first file.
+/// This checks the fields that come before the first file.
 type EarlyCheck = fn(Fields) -> Result<()>;
 
 /// Stores the request's files and passes them to `handle`. Whatever that does not record is gone
@@ -70,8 +70,8 @@ async fn read_form(
         let name = field.name().unwrap_or_default().to_owned();
         let Some(path) = path_of(&field) else {
             let is_file = field.file_name().is_some_and(|file| !file.is_empty());
-            let (field, purpose) =
-                (field.inspect(parsed), Purpose::named(&names::normalize(&name)));
+            let field = field.inspect(parsed);
+            let purpose = Purpose::named(&names::normalize(&name));
             let text = match purpose.filter(|_| is_file) {
                 Some(purpose) => service.receive_text(purpose, field.map_err(malformed)).await?,
                 None => read_option(&name, field, budget).await?,

@@ -37,7 +37,7 @@ pub fn watch(request: Request, idle_timeout: Duration) -> Request {
 }
 
 struct Incoming {
-    /// `None` once it has ended.
+    /// This is `None` once the body has ended.
     stream: Option<BodyDataStream>,
     /// The client sends nothing until the body is first read.
     awaiting_continue: bool,

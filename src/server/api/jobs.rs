@@ -112,7 +112,7 @@ pub async fn cancel_job(Extension(service): App, Path(id): Path<String>) -> Resu
 
 /// Delete a finished job.
 ///
-/// Its result and the files sent with it go too, unless another job uses them.
+/// The job's result and the files sent with it go too, unless another job uses them.
 #[utoipa::path(delete, path = "/jobs/{id}", tag = "jobs", params(("id" = String, Path)),
     responses((status = 204, description = "Deleted."), (status = 409, description = "The job has not finished.")))]
 pub async fn delete_job(Extension(service): App, Path(id): Path<String>) -> Result<StatusCode> {

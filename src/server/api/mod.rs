@@ -38,7 +38,7 @@ use super::config::AccessConfig;
 use super::node::Node;
 use super::service::Service;
 
-/// The service as the caller's tenant has it. Only [`access::admit`] provides one.
+/// Only [`access::admit`] provides the service, which is then that of the caller's tenant.
 type App = Extension<Arc<Service>>;
 type Routes = OpenApiRouter<Arc<Node>>;
 

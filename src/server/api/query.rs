@@ -35,7 +35,6 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
     }
 }
 
-/// Parameters that are read from the query string.
 pub trait Parameters: Sized {
     fn take(fields: &mut Fields) -> Result<Self>;
 }

@@ -10,7 +10,7 @@ use crate::server::error::Result;
 /// What the tenant's webhooks are signed with.
 #[derive(Serialize, ToSchema)]
 pub struct WebhookSecret {
-    /// As Standard Webhooks libraries take it: `whsec_` and then Base64.
+    /// The secret has the form that Standard Webhooks libraries take: `whsec_` and then Base64.
     secret: String,
 }
 

@@ -14,7 +14,7 @@ use crate::server::store::{Blobs, Database, Reserve};
 pub enum Deployment {
     /// The process uses SQLite and the local disk.
     Embedded,
-    /// PostgreSQL or S3, but not both, so that there can be no second process.
+    /// The process uses PostgreSQL or S3 but not both, so there can be no second process.
     Single,
     /// The process shares PostgreSQL and S3 with any number of others.
     Cluster,

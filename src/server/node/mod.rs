@@ -47,15 +47,15 @@ pub struct Node {
     /// If this process has the only workers, jobs can ask for no other devices than these.
     pub only_devices: OnceLock<Vec<DeviceClass>>,
     pub admission: Arc<Admission>,
-    /// Work that a client's going away must not cut short, and that stopping waits for.
+    /// This tracks work that has to go on if its client leaves, and that stopping waits for.
     pub background: TaskTracker,
     /// Once this is cancelled, nothing new is started.
     pub draining: CancellationToken,
-    /// Give up what is still running.
+    /// Once this is cancelled, running work is given up.
     pub stopping: CancellationToken,
-    /// Cancelled when the process has to drain and then start anew.
+    /// This is cancelled when the process has to drain and then start anew.
     pub restarting: CancellationToken,
-    /// Fires when any task changes state. It is only a hint to read the records again.
+    /// This fires when any task changes state. It is only a hint to read the records again.
     changes: watch::Sender<()>,
     /// This process has to keep renewing the unfinished blobs of these uploads and attempts.
     blob_owners: Mutex<HashSet<String>>,

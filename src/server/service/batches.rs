@@ -165,7 +165,8 @@ impl Service {
         Ok([vec![comparison], self.records.jobs_of_batch(id).await?].concat())
     }
 
-    /// The batch once its jobs, their publishing and its comparison have ended, or as it stands after `wait`.
+    /// Returns the batch once its jobs, their publishing and its comparison have ended, or as it stands
+    /// after `wait`.
     pub async fn batch(&self, id: &str, wait: Duration) -> Result<Batch> {
         let deadline = Instant::now() + wait;
         for task in self.tasks_of_batch(id).await?.iter().filter(|_| !wait.is_zero()) {

@@ -41,7 +41,7 @@ pub struct RowRequest {
     pub quantized_id: Option<String>,
     /// The size target. For a job it defaults to the job's own `max_bytes`.
     pub max_bytes: Option<u64>,
-    /// The comparison's, which is stored as a list of its rows.
+    /// A comparison is stored as a list of its rows, so each row repeats its `evaluate`.
     #[schema(ignore)]
     #[serde(default)]
     pub evaluate: bool,
@@ -81,8 +81,8 @@ impl RowRequest {
 impl ComparisonRequest {
     pub fn new(mut fields: Fields) -> Result<Self> {
         let (name, rows) = (fields.take::<Name>("name")?, fields.take::<Vec<RowRequest>>("rows")?);
-        let (evaluate, evaluation_text) =
-            (fields.take("evaluate")?.unwrap_or_default(), fields.take("evaluation_text")?);
+        let evaluate = fields.take("evaluate")?.unwrap_or_default();
+        let evaluation_text = fields.take("evaluation_text")?;
         fields.finish()?;
         let rows = rows
             .filter(|rows| !rows.is_empty())

@@ -13,7 +13,7 @@ use crate::transfer::sources::Listing;
 use crate::transfer::storage_path::StoragePath;
 
 pub struct LocatedModel {
-    /// `None` for an archive at a source, which has to be fetched before it can be read.
+    /// This is `None` for an archive at a source, which has to be fetched before it can be read.
     pub files: Option<Vec<InputFile>>,
     /// The model is either `stored` or at the source of a `listing`.
     pub stored: Option<Vec<StoredFile>>,

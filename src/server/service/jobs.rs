@@ -232,8 +232,8 @@ impl Job {
         else {
             return Ok(());
         };
-        let (id, cause) =
-            (&self.id, error.as_ref().map(|error| format!(": {error}")).unwrap_or_default());
+        let id = &self.id;
+        let cause = error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
         Err(if state.is_final() {
             Refusal::NotPublished
                 .because(format!("job `{id}` was not published to {destination}{cause}"))

@@ -43,14 +43,14 @@ use super::secrets;
 use super::store::{BlobReader, Kind, Records, TaskRow, Tenant};
 use crate::transfer::sources::{Listing, Sources};
 
-/// Made for each request and each attempt, and so is its view of the tenant's quotas.
+/// Each request and each attempt has a service of its own, with a snapshot of the tenant's quotas.
 pub struct Service {
     pub node: Arc<Node>,
     pub records: Records,
     pub reader: BlobReader,
     /// Requests and publishing have a ticket, and workers have none.
     pub ticket: Option<Arc<Ticket>>,
-    /// Stops what [`Self::compute`] runs.
+    /// Cancelling this stops what [`Self::compute`] runs.
     pub stop: CancellationToken,
 }
 
@@ -154,7 +154,7 @@ impl Service {
         .await
     }
 
-    /// The task once it and its publishing are in a final state, or as it stands after `wait`.
+    /// Returns the task once it and its publishing are in a final state, or as it stands after `wait`.
     async fn wait_for(&self, kind: Kind, id: &str, wait: Duration) -> Result<TaskRow> {
         self.ticket.iter().for_each(|ticket| ticket.release_all());
         let (deadline, mut changes) = (Instant::now() + wait, self.node.subscribe());

@@ -11,7 +11,7 @@ fn last_part(path: &str) -> &str {
     path.trim_end_matches('/').rsplit('/').next().unwrap_or(path)
 }
 
-/// Derives it from a checkpoint's name, which may be the source that the checkpoint was fetched from.
+/// Derives a name from a checkpoint's name, which may be the source that the checkpoint was fetched from.
 pub fn of_label(label: &str) -> String {
     shortened(match label.split_once("://") {
         Some((scheme, rest)) if scheme.eq_ignore_ascii_case("hf") => {

@@ -19,8 +19,8 @@ impl Service {
         let StoredRequest { options, adapter_id, publishing } = serde_json::from_str(&row.request)?;
         let report = self.reader.sources(&[row.report()]).remove(0);
         let Job { name, source, checkpoint_id, output_checkpoint_id, .. } = Job::from_row(row)?;
-        let (input_id, result_id) =
-            (checkpoint_id.unwrap_or_default(), output_checkpoint_id.unwrap_or_default());
+        let input_id = checkpoint_id.unwrap_or_default();
+        let result_id = output_checkpoint_id.unwrap_or_default();
         // A link may have changed since the job was accepted.
         address.check_holds_none_of(source.as_deref().and_then(StoragePath::of).as_slice())?;
         // A checkpoint that was fetched is named for its source.

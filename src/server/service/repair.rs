@@ -49,8 +49,8 @@ impl Service {
     ) -> Result<()> {
         self.check_disk(part.blob.bytes)?;
         let (staging, damaged) = (Staging::new(self), part.blob.name.clone());
-        let (mut writer, mut pieces) =
-            (staging.create(Some(part.blob.bytes)).await?, pin!(self.reader.stream(source, range)));
+        let mut writer = staging.create(Some(part.blob.bytes)).await?;
+        let mut pieces = pin!(self.reader.stream(source, range));
         while let Some(piece) = pieces.try_next().await? {
             writer.write(piece).await?;
         }

@@ -10,9 +10,9 @@ use crate::engine::base::lock;
 use crate::server::node::Node;
 use crate::server::store::{Blob, BlobWriter, StoredFile, new_id};
 
-/// Discards its blobs when dropped, except those that it is told records now name.
+/// When it is dropped, a staging discards its blobs, except those that it was told to keep.
 pub struct Staging {
-    /// The blobs' owner, which this process vouches for until it is dropped.
+    /// This id owns the blobs, and the process renews it until the staging is dropped.
     id: String,
     node: Arc<Node>,
     runtime: Handle,

@@ -34,7 +34,8 @@ impl Database {
                 self.mark_whole(&part.blob.name, &checksums).await?;
             }
         }
-        // This comes between the two, since it knows an old result by its report's lack of checksums.
+        // The warnings come before the reports, since an old result is known by its report's lack of
+        // checksums.
         self.warn_of_damaged_inputs().await?;
         let reports: Vec<(String, String)> =
             sqlx::query_as(REPORTS).fetch_all(&self.readers).await?;

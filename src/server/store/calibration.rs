@@ -22,7 +22,7 @@ impl NewCalibrationCache {
         Ok(Self { checkpoint_id, digest, encoded: BASE64_STANDARD.encode(bytes) })
     }
 
-    /// Notes only save time, so they are no reason to fail a job.
+    /// The cache only saves time, so a lack of room for it is no reason to fail a job.
     pub(super) async fn store_if_there_is_room(
         &self,
         transaction: &mut Transaction<'_>,

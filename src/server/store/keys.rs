@@ -5,7 +5,7 @@ use sqlx::FromRow;
 use super::{Database, new_id, now};
 use crate::server::error::{Refusal, Result, not_found};
 
-/// Owns whatever is stored while there are no keys.
+/// This tenant owns whatever is stored while there are no keys.
 pub const DEFAULT_TENANT: &str = "default";
 
 /// This is a snapshot of a tenant's row.

@@ -56,7 +56,7 @@ impl Records {
         Ok(secret.ok_or(sqlx::Error::RowNotFound)?)
     }
 
-    /// The secret before, if it was replaced after `time`.
+    /// Returns the previous secret, if it was replaced after `time`.
     pub async fn old_webhook_secret(&self, time: i64) -> Result<Option<String>> {
         let query = "SELECT old_webhook_secret FROM tenants WHERE name = $1 \
                      AND old_webhook_secret IS NOT NULL AND webhook_secret_replaced_at > $2";

@@ -8,8 +8,8 @@ use crate::server::store::Renewal;
 
 const CHECKS_IN_A_LEASE: u32 = 4;
 
-/// Counts the looks in a row at which something was not renewed. Counting, and not timing, makes
-/// this immune to hosts' clocks, and to an outage of the database, during which nobody could renew.
+/// This counts the checks in a row at which a lease was not renewed. Counting, and not timing, makes it
+/// immune to hosts' clocks, and to an outage of the database, during which nobody could renew.
 #[derive(Default)]
 struct MissedRenewals(HashMap<Renewal, u32>);
 

@@ -153,7 +153,7 @@ async fn reserve_room(
         Some(_) => service.records.saved_layers(&task.id).await?,
         None => Vec::new(),
     };
-    // The result takes their place in the quota.
+    // The result replaces the saved layers in the quota.
     let saved_bytes = saved.iter().map(|file| file.blob().bytes).sum();
     service.records.tenant.check_room(plan.file_bytes().saturating_sub(saved_bytes))?;
     let reserved_bytes = plan.file_bytes() + plan.scratch_bytes();
@@ -176,7 +176,7 @@ async fn stored_request(Attempt { service, task, .. }: &Attempt<'_>) -> Result<S
     if options.texts_mut().next().is_some() {
         let mut texts = service.records.texts(&task.id).await?;
         for (name, text) in options.texts_mut() {
-            // They are gone only if another attempt has ended the job.
+            // The texts are gone only if another attempt has ended the job.
             *text = texts.remove(name).ok_or(EngineError::Cancelled)?;
         }
     }

@@ -66,7 +66,7 @@ impl Worker {
     pub async fn run(self) {
         let done = tokio_util::sync::CancellationToken::new();
         let stay_listed = async {
-            // Nothing watches for silence where there can be no other process.
+            // Nothing checks for missed renewals where there can be no other process.
             while !(self.renew().await && self.node.deployment == Deployment::Embedded) {
                 if done
                     .run_until_cancelled(tokio::time::sleep(self.node.heartbeat()))

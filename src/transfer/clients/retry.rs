@@ -47,7 +47,7 @@ pub enum Recovery {
     /// This request would fail again, as after another commit or with an expired URL, but a new attempt may
     /// not.
     StartOver,
-    /// Wait out a rate limit or a pause, for this long if the server says.
+    /// The server has a rate limit or asks for a pause, whose length it may give.
     Wait(Option<Duration>),
 }
 

@@ -94,7 +94,7 @@ impl Address {
         self == other || (is_folder && other.to_string().starts_with(&format!("{self}/")))
     }
 
-    /// `None` for Ollama, which holds no files that a job could read.
+    /// Returns `None` for Ollama, which holds no files that a job could read.
     pub fn storage_path(&self) -> Option<StoragePath> {
         StoragePath::of(&self.to_string())
     }

@@ -70,7 +70,7 @@ impl Bucket {
             .map_err(|error| PublishError::Permanent(error.to_string()))
     }
 
-    /// The manifest or the journal, if it is among the `files`.
+    /// Reads the manifest or the journal, if it is among the `files`.
     async fn read_list(
         &self,
         files: &[(String, u64)],

@@ -88,7 +88,7 @@ impl Card<'_> {
         ))
     }
 
-    /// The original's metadata, less its benchmark results, which this model has not earned.
+    /// Updates the original's metadata, and removes its benchmark results, which this model has not earned.
     fn revised(&self, mut metadata: Metadata) -> Metadata {
         metadata.set("model-index", None);
         metadata.remove_local_paths();
@@ -127,8 +127,8 @@ impl Card<'_> {
         if !used.needs_calibration_text() {
             (used.calibration, used.calibration_tokens) = (None, None);
         }
-        let (options, usual) =
-            (json!(used), json!(Options { signed_scales: Some(false), ..Options::default() }));
+        let options = json!(used);
+        let usual = json!(Options { signed_scales: Some(false), ..Options::default() });
         let given = options.as_object().into_iter().flatten();
         let given = given.filter(|(key, value)| {
             ["scheme", "format", "effort"].contains(&key.as_str()) || usual[key] != **value

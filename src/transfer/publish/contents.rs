@@ -8,7 +8,7 @@ use super::{PublishAttempt, PublishError};
 use crate::engine::base::names;
 use crate::engine::checkpoint::{is_read_by_loaders, is_weights_or_index};
 
-/// Lists the files of both models, as a JSON array, for as long as one is replacing the other.
+/// The journal lists the files of both models, as a JSON array, for as long as one is replacing the other.
 pub const JOURNAL: &str = "quantd-replacing.json";
 /// A destination may hold this many files.
 pub const MAX_FILES: usize = 20_000;
@@ -90,7 +90,7 @@ impl Contents {
         }
     }
 
-    /// `None` if no model is replaced, and no earlier attempt has left a journal to be removed.
+    /// Returns `None` if no model is replaced, and no earlier attempt has left a journal to be removed.
     pub fn new_journal(&self, to_remove: &[String], package: &Package) -> Option<PackagedFile> {
         let paths = to_remove.iter().chain(package.files.iter().map(|file| &file.path));
         let json = serde_json::json!(Vec::from_iter(paths)).to_string();

@@ -16,7 +16,7 @@ use crate::engine::io::open_file;
 use crate::transfer::blocking_sink::BlockingSink;
 use crate::transfer::disk::DiskFile;
 
-/// Begins the name of a file that is staged.
+/// The name of a staged file begins with this.
 const UNFINISHED: &str = ".quantd-unfinished-";
 
 #[derive(Clone)]
@@ -76,7 +76,7 @@ impl Directory {
                 Err(TryLockError::WouldBlock) => {
                     Err(io::Error::other("another result is being written there"))
                 }
-                // NFS has no such lock for a directory. The database's then has to do.
+                // NFS has no such lock for a directory, so the database's lock has to suffice.
                 _ => Ok(Self { root: path.clone(), path, _lock: Some(Arc::new(opened)) }),
             }
         };

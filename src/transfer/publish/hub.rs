@@ -34,7 +34,6 @@ const LARGEST_INLINE_FILE: u64 = 10 << 20;
 
 pub struct Repository {
     hub: Arc<HubClient>,
-    /// Reads the repository through the same client.
     reader: Sources,
     owner: String,
     name: String,

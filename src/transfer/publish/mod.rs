@@ -52,9 +52,9 @@ pub struct PublishAttempt<'a> {
     /// If another tenant has published there, `overwrite` is ruled out.
     pub belongs_to_other_tenant: bool,
     pub earlier: Option<ResumeState>,
-    /// Runs what must not be cut short. Whoever gives the attempt up has to wait for it.
+    /// This runs what must not be cut short. Whoever gives the attempt up has to wait for it.
     pub swap: &'a TaskTracker,
-    /// Keeps a footprint for the next attempt. It fails if this one has been superseded.
+    /// This keeps the state for the next attempt. It fails if this attempt has been superseded.
     pub record: &'a (dyn Fn(ResumeState) -> BoxFuture<'a, io::Result<()>> + Sync),
 }
 

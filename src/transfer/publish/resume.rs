@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// There is one only once the place has been found free, or fit to be replaced.
+/// An attempt has a state only once it has found the place free, or fit to be replaced.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ResumeState {

@@ -108,8 +108,8 @@ impl Hub {
     }
 
     async fn tree(&self, repository: &str, commit: &str) -> Result<Vec<TreeEntry>, RequestError> {
-        let (mut url, mut entries) =
-            (self.about(repository, ["tree", commit], "recursive=true"), Vec::new());
+        let mut url = self.about(repository, ["tree", commit], "recursive=true");
+        let mut entries = Vec::new();
         for _ in 0..MAX_TREE_PAGES {
             let (page, next): (Vec<_>, _) = self.0.get_page(&url).await?;
             entries.extend(page);

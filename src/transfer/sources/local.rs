@@ -99,8 +99,8 @@ impl Directories {
             let real = self.resolve(&path)?;
             let metadata = real.metadata().map_err(unreadable)?;
             if metadata.is_file() {
-                let (path, location) =
-                    (relative.to_string_lossy().into_owned(), real.to_string_lossy().into_owned());
+                let path = relative.to_string_lossy().into_owned();
+                let location = real.to_string_lossy().into_owned();
                 files.push(ListedFile { path, bytes: metadata.size(), location, sha256: None });
             } else if metadata.is_dir() {
                 for entry in fs::read_dir(&real).map_err(unreadable)? {

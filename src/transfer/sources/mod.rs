@@ -32,7 +32,7 @@ use crate::engine::base::supervisor;
 use crate::engine::checkpoint::InputFile;
 use crate::engine::io::Source;
 
-/// Files that a source may list, the ignored ones included.
+/// A source may list this many files, the ignored ones included.
 const MAX_LISTED_FILES: usize = 10_000;
 /// A read that waits, as for a rate limit, checks this often whether it is still wanted.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
@@ -190,7 +190,7 @@ impl Sources {
         }
     }
 
-    /// The listed files, to be read where they are. The operator's settings are checked again.
+    /// Opens the listed files where they are. The operator's settings are checked again.
     pub fn open(&self, listing: &Listing) -> Result<Vec<InputFile>> {
         let kind = self.kind(&listing.source)?;
         let open = |file: &ListedFile| {
@@ -219,7 +219,7 @@ fn unavailable(message: String) -> EngineError {
     Fault::SourceUnavailable.because(message)
 }
 
-/// Reads one range of one file, or says why it cannot.
+/// This reads one range of one file, or says why it cannot.
 type Fetch = Box<dyn Fn(Range<u64>) -> BoxFuture<'static, Result<Bytes, String>> + Send + Sync>;
 
 /// This lets the engine's threads read a file at its source.

@@ -64,7 +64,7 @@ impl Sample {
 
     fn rank(&self, (record, passage): Place) -> u64 {
         match self.purpose {
-            // Multiples of the golden ratio, whose lowest fractions are evenly spread.
+            // The ranks are multiples of the golden ratio, whose lowest fractions are evenly spread.
             Purpose::Calibration => {
                 (record + 1_000_003 * passage).wrapping_mul(0x9e37_79b9_7f4a_7c15)
             }

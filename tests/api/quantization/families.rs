@@ -80,7 +80,7 @@ fn a_sequence_may_be_as_long_as_the_model_allows() {
         let job = server.run_on(&checkpoint, &evaluated(options));
         job["model_quality"]["sequence_length"].as_u64().unwrap()
     };
-    // Its window has 32 tokens, and its context 64.
+    // The model's window has 32 tokens, and its context 64.
     assert!(length(json!({})) <= 32 && length(json!({"sequence_length": 64})) > 32);
     for (options, words) in [
         (json!({"evaluate": true, "sequence_length": 65}), "at most 64"),

@@ -42,7 +42,6 @@ pub fn covering(range: &Range<u64>, size: u64) -> Range<u64> {
     range.start - range.start % CHECKED_BYTES..range.end.next_multiple_of(CHECKED_BYTES).min(size)
 }
 
-/// Takes a blob's bytes in pieces of any length.
 #[derive(Default)]
 pub struct Checksummer {
     finished: Vec<[u8; 4]>,

@@ -63,7 +63,7 @@ impl Blobs {
         Ok(())
     }
 
-    /// Safe while others write, since a blob is known before its first byte is stored.
+    /// A sweep is safe while others write, since a blob is known before its first byte is stored.
     pub async fn sweep(&self) -> Result<()> {
         if !self.database.tracks_blobs {
             return Ok(());

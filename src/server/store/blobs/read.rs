@@ -45,7 +45,7 @@ pub struct BlobReader {
     has_lost_blob: Arc<AtomicBool>,
 }
 
-/// Stands for the path of a report. No file's path begins with a slash.
+/// This stands for the path of a report. No file's path begins with a slash.
 const REPORT: &str = "/report";
 
 impl TaskRow {
@@ -74,7 +74,7 @@ pub(super) fn read_disk(folder: &Path, blob: &Blob, at: u64, buffer: &mut [u8]) 
     File::open(folder.join(&blob.name))?.read_exact_at(buffer, at)
 }
 
-/// Judges the whole blocks that were read from a blob at an offset.
+/// A check judges the whole blocks that were read from a blob at an offset.
 type Check = fn(&Blob, u64, &[u8]) -> io::Result<()>;
 
 pub(super) fn check_blocks(blob: &Blob, offset: u64, bytes: &[u8]) -> io::Result<()> {

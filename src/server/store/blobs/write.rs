@@ -78,7 +78,7 @@ impl Blobs {
 }
 
 impl BlobWriter {
-    /// `None` for a blob that cannot be read until it is finished.
+    /// Returns `None` for a blob that cannot be read until it is finished.
     pub fn follower(&self) -> Option<TailReader> {
         match &self.sink {
             Sink::Disk(_, follower) => Some(follower.clone()),
