@@ -1,4 +1,4 @@
-//! The memory that requests share, and their turns at work that takes a core.
+//! Shares out the memory and the threads that requests use.
 //!
 //! Three eighths of the memory are for transfers, whose buffers are known beforehand. As much is for
 //! parsing, which claims as it goes. Those who hold some of that and wait for more could wait for

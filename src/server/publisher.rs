@@ -118,11 +118,11 @@ async fn attempt(service: &Arc<Service>, row: &PublicationRow) {
 
 /// Removes, in the background, what the attempts have staged.
 fn abandon(node: &Arc<Node>, row: &PublicationRow) {
-    if let Some(Ok(footprint)) = row.footprint.as_deref().map(serde_json::from_str)
+    if let Some(Ok(resume_state)) = row.footprint.as_deref().map(serde_json::from_str)
         && let Ok(address) = Address::parse(&row.destination)
         && let Ok(publisher) = node.destinations.publisher(&row.tenant, &address)
     {
-        node.background.spawn(async move { publisher.abandon(&footprint).await });
+        node.background.spawn(async move { publisher.abandon(&resume_state).await });
     }
 }
 
@@ -144,10 +144,10 @@ async fn publish(
     service.claim_transfer(publisher.buffer_bytes(&package)).await?;
     let key = &publisher.key(&address);
     let belongs_to_other_tenant = service.records.belongs_to_other_tenant(key).await?;
-    let record = |footprint: ResumeState| {
+    let record = |resume_state: ResumeState| {
         let record = async move {
-            let footprint = Some(serde_json::to_string(&footprint)?);
-            match node.database.renew_publication(row, after(node.lease), footprint).await {
+            let resume_state = Some(serde_json::to_string(&resume_state)?);
+            match node.database.renew_publication(row, after(node.lease), resume_state).await {
                 // An attempt records its state only once it has found the place free, or fit to be
                 // replaced.
                 Ok(true) => service.records.own_place(key).await.map_err(io::Error::other),

@@ -74,7 +74,7 @@ impl DiskFile {
         })
     }
 
-    pub fn follower(&self) -> TailReader {
+    pub fn tail_reader(&self) -> TailReader {
         TailReader { file: self.file.clone(), written: self.written.subscribe() }
     }
 

@@ -96,7 +96,7 @@ impl Service {
 
     /// Checks the files and seals the checkpoint. If they fail, it stays open for what is missing.
     ///
-    /// Hashing a large file can outlast a proxy's patience, so this goes on without the client,
+    /// Hashing a large file can outlast a proxy's timeout, so this goes on without the client,
     /// and asking again gives the answer.
     pub async fn complete_checkpoint(
         self: &Arc<Self>,

@@ -78,9 +78,9 @@ impl Upload {
             );
         }
         let writer = self.staging.create(self.length).await?;
-        let follower = writer.follower();
-        let finishing = if follower.is_some() { MAX_FINISHING } else { 0 };
-        let file = self.store(path, writer, follower, content).await?;
+        let tail_reader = writer.tail_reader();
+        let finishing = if tail_reader.is_some() { MAX_FINISHING } else { 0 };
+        let file = self.store(path, writer, tail_reader, content).await?;
         self.finishing.push_back(file);
         self.wait_until_finishing(finishing).await
     }
@@ -93,12 +93,12 @@ impl Upload {
         &mut self,
         path: String,
         mut writer: BlobWriter,
-        follower: Option<TailReader>,
+        tail_reader: Option<TailReader>,
         content: impl Stream<Item = Result<Bytes>>,
     ) -> Result<JoinHandle<Result<StoredFile>>> {
         let mut content = pin!(content);
-        let following =
-            follower.map(|follower| AbortOnDropHandle::new(tokio::spawn(follower.digest())));
+        let hashing = tail_reader
+            .map(|tail_reader| AbortOnDropHandle::new(tokio::spawn(tail_reader.digest())));
         let mut hash = BlockingSink::hashing();
         while let Some(bytes) = content.try_next().await? {
             let before = self.received;
@@ -110,7 +110,7 @@ impl Upload {
             }
             self.service.node.metrics.uploaded_bytes.inc_by(bytes.len() as u64);
             self.service.ticket.iter().for_each(|ticket| ticket.count_received(bytes.len() as u64));
-            if following.is_none() {
+            if hashing.is_none() {
                 hash.push(bytes.clone()).await?;
             }
             writer.write(bytes).await?;
@@ -119,8 +119,8 @@ impl Upload {
         let staging = self.staging.clone();
         Ok(self.service.node.background.spawn(async move {
             let blob = (writer.finish().await, drop(staging)).0?;
-            let digest = match following {
-                Some(following) => following.await??,
+            let digest = match hashing {
+                Some(hashing) => hashing.await??,
                 None => hash.finish(|hash| Ok(hash.into_hex())).await?,
             };
             Ok(StoredFile::in_one_part(path, blob, digest))

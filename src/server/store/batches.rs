@@ -35,7 +35,7 @@ impl Records {
     }
 
     /// Lets the jobs start that waited for this one to fetch or to sample. Returns their ids.
-    pub async fn release_followers(&self, job_id: &str) -> Result<Vec<String>> {
+    pub async fn start_waiting_jobs(&self, job_id: &str) -> Result<Vec<String>> {
         let query = "DELETE FROM task_waits WHERE awaited_id = $1 \
                      AND EXISTS (SELECT 1 FROM tasks WHERE id = task_id AND kind = 'job') RETURNING task_id";
         Ok(sqlx::query_scalar(query).bind(job_id).fetch_all(&self.database.writer).await?)

@@ -75,8 +75,8 @@ impl Database {
 
     /// A tenant's transactions queue here, so that they cannot take all the connections from other tenants.
     pub(super) async fn lock_tenant(&self, tenant: &str) -> OwnedMutexGuard<()> {
-        let turn = lock(&self.tenants_writing).entry(tenant.to_owned()).or_default().clone();
-        turn.lock_owned().await
+        let tenant_lock = lock(&self.tenants_writing).entry(tenant.to_owned()).or_default().clone();
+        tenant_lock.lock_owned().await
     }
 
     pub(super) async fn begin(&self) -> Result<Transaction<'static, Any>> {

@@ -22,7 +22,7 @@ pub(super) struct Transaction<'a> {
     records: &'a Records,
     /// The transaction has added this much to the tenant's stored bytes.
     pub growth: i64,
-    _turn: OwnedMutexGuard<()>,
+    _tenant_lock: OwnedMutexGuard<()>,
 }
 
 impl Records {
@@ -31,15 +31,15 @@ impl Records {
     }
 
     pub(super) async fn begin(&self) -> Result<Transaction<'_>> {
-        let turn =
+        let tenant_lock =
             tokio::time::timeout(WRITE_LOCK_TIMEOUT, self.database.lock_tenant(&self.tenant.name));
-        let _turn = turn.await.map_err(|_| sqlx::Error::PoolTimedOut)?;
+        let _tenant_lock = tenant_lock.await.map_err(|_| sqlx::Error::PoolTimedOut)?;
         let mut inner = self.database.begin().await?;
         if self.database.is_postgres {
             let lock = sqlx::query("SELECT name FROM tenants WHERE name = $1 FOR UPDATE");
             lock.bind(&self.tenant.name).execute(&mut *inner).await?;
         }
-        Ok(Transaction { inner, records: self, growth: 0, _turn })
+        Ok(Transaction { inner, records: self, growth: 0, _tenant_lock })
     }
 }
 

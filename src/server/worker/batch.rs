@@ -24,9 +24,9 @@ pub struct BatchFiles {
 }
 
 /// Starts the jobs that waited for this one to fetch their input or to sample their text.
-pub async fn release_followers(service: &Service, job_id: &str) -> Result<()> {
-    let followers = service.records.release_followers(job_id).await?;
-    followers.iter().for_each(|id| service.node.dispatch(id));
+pub async fn start_waiting_jobs(service: &Service, job_id: &str) -> Result<()> {
+    let waiting = service.records.start_waiting_jobs(job_id).await?;
+    waiting.iter().for_each(|id| service.node.dispatch(id));
     Ok(())
 }
 
@@ -41,7 +41,7 @@ impl BatchFiles {
             staging.keep_all();
         }
         if is_sampled_text(&file.name) {
-            release_followers(&self.service, &self.job_id).await?;
+            start_waiting_jobs(&self.service, &self.job_id).await?;
         }
         Ok(())
     }

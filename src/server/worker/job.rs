@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use tokio::runtime::Handle;
 
 use super::attempt::Attempt;
-use super::batch::{BatchFiles, release_followers};
+use super::batch::{BatchFiles, start_waiting_jobs};
 use super::destination::BlobDestination;
 use super::devices::{WorkerDevices, on_device};
 use super::layers::BlobLayers;
@@ -97,7 +97,7 @@ pub async fn run(
     let layers = reserve_room(attempt, &plan, &key).await?;
     let samples = plan.calibrating().is_some_and(|it| it.source == CalibrationText::Sampled);
     if task.batch_id.is_some() && !samples {
-        release_followers(service, &task.id).await?;
+        start_waiting_jobs(service, &task.id).await?;
     }
     let digest =
         kind.and_then(|kind| calibration_cache_key(&plan, &options, adapter_digests, &kind));

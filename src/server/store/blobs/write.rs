@@ -59,8 +59,8 @@ impl Blobs {
             Backend::Disk(directory) => {
                 let path = directory.join(blob);
                 let file = tokio::task::spawn_blocking(|| DiskFile::create(path)).await??;
-                let follower = file.follower();
-                Sink::Disk(BlockingSink::new(file, DiskFile::append), follower)
+                let tail_reader = file.tail_reader();
+                Sink::Disk(BlockingSink::new(file, DiskFile::append), tail_reader)
             }
             Backend::Bucket(bucket) => Sink::Bucket(BucketWriter {
                 bucket: bucket.clone(),
@@ -79,9 +79,9 @@ impl Blobs {
 
 impl BlobWriter {
     /// Returns `None` for a blob that cannot be read until it is finished.
-    pub fn follower(&self) -> Option<TailReader> {
+    pub fn tail_reader(&self) -> Option<TailReader> {
         match &self.sink {
-            Sink::Disk(_, follower) => Some(follower.clone()),
+            Sink::Disk(_, tail_reader) => Some(tail_reader.clone()),
             Sink::Bucket(_) => None,
         }
     }
