@@ -3,8 +3,9 @@
 mod comparison;
 pub mod html;
 pub mod report;
+mod table;
 
-pub use crate::engine::report::{Cell, Style, Table};
+pub use table::{Cell, Style, Table};
 
 use crate::engine::base::names::named_enum;
 use crate::engine::compare::Row;

@@ -5,7 +5,6 @@ mod command;
 mod grade;
 mod metrics;
 mod quality;
-mod table;
 mod warnings;
 
 use std::io::{self, BufReader};
@@ -21,7 +20,6 @@ pub use command::{Location, command};
 pub use grade::Grade;
 pub use metrics::{Errors, four_digits};
 pub use quality::{CalibrationUsed, ExpertTokens, Judged, ModelQuality, SizeTried};
-pub use table::{Cell, Style, Table};
 
 use super::base::{Stage, Warning};
 use super::io::{Source, SourceReader};

@@ -4,8 +4,9 @@ use maud::{Markup, html};
 
 use super::charts::share;
 use super::{caveat, document, percent, table, tone};
-use crate::engine::compare::{self, Row};
+use crate::engine::compare::Row;
 use crate::engine::report::Grade;
+use crate::render::comparison::{are_alternatives, table as comparison_table, warning_lines};
 use crate::render::{Style, bytes};
 
 /// More labels would hide the points. Each point still has its name as a tooltip.
@@ -62,7 +63,7 @@ pub fn comparison(rows: &[Row], name: Option<&str>) -> String {
                 }
             }
         }
-        @for line in Row::warning_lines(rows) { p.banner.warning { (line) } }
+        @for line in warning_lines(rows) { p.banner.warning { (line) } }
         figure.card {
             figcaption {
                 h2 { (measure.name) " against size: lower left is better" }
@@ -74,8 +75,8 @@ pub fn comparison(rows: &[Row], name: Option<&str>) -> String {
         @if plots_divergence && !is_evaluated { p.note { "The plot leaves out the rows that were not evaluated." } }
         (caveat(plots_divergence))
         section.card {
-            (table::sortable(&compare::table(rows.iter(), Style::Text)))
-            @if let Some((before, after)) = total.original_bytes.zip(total.quantized_bytes).filter(|_| !Row::are_alternatives(rows)) {
+            (table::sortable(&comparison_table(rows.iter(), Style::Text)))
+            @if let Some((before, after)) = total.original_bytes.zip(total.quantized_bytes).filter(|_| !are_alternatives(rows)) {
                 p.note { "In total " (bytes(before)) " → " (bytes(after)) }
             }
         }

@@ -1,6 +1,6 @@
 //! Tables as aligned text, Markdown and CSV. Users' text stays text in each.
 
-use super::four_digits;
+use crate::engine::report::four_digits;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Style {
