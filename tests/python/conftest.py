@@ -1,8 +1,15 @@
+import gc
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from support.harness import create_key, serve
+
+
+def pytest_collection_finish():
+    # Every full garbage collection would otherwise walk all the objects of torch and transformers.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

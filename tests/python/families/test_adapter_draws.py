@@ -1,9 +1,11 @@
-"""Each of 300 random adapters is merged into what PEFT runs, or refused for a true cause."""
+"""Each random adapter is merged into what PEFT runs, or refused for a true cause."""
 
 import re
 import shutil
 
-from support.adapter_draws import TOLERANCE, outcome
+import pytest
+
+from support.adapter_draws import NAMES, TOLERANCE, outcome
 
 DRAWS = 300
 # PEFT has not saved a table that grew with the vocabulary, so its new rows are lost.
@@ -16,9 +18,10 @@ def has_true_cause(drawn):
     return drawn.added_tokens and LOST_ROWS.search(drawn.refusal)
 
 
-def test_random_adapters_give_the_logits_of_pefts_model(tmp_path):
+def check_draws(count, tmp_path):
+    """Returns how many of the adapters were refused."""
     outcomes = {}
-    for seed in range(DRAWS):
+    for seed in range(count):
         outcomes[seed] = outcome(seed, tmp_path)
         shutil.rmtree(tmp_path / f"merged-{seed}", ignore_errors=True)
     refused = {seed: it for seed, it in outcomes.items() if it.refusal}
@@ -26,4 +29,13 @@ def test_random_adapters_give_the_logits_of_pefts_model(tmp_path):
     print(f"{len(refused)} refused, and the others are within {max(errors.values()):.1e}")
     assert not {seed: outcomes[seed] for seed in errors if not errors[seed] < TOLERANCE}
     assert not [it for it in refused.values() if not has_true_cause(it)]
-    assert len(refused) <= 0.05 * DRAWS
+    return len(refused)
+
+
+def test_a_random_adapter_on_each_family_gives_the_logits_of_pefts_model(tmp_path):
+    assert check_draws(len(NAMES), tmp_path) <= 0.05 * DRAWS
+
+
+@pytest.mark.slow
+def test_random_adapters_give_the_logits_of_pefts_model(tmp_path):
+    assert check_draws(DRAWS, tmp_path) <= 0.05 * DRAWS

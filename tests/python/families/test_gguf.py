@@ -13,6 +13,7 @@ from support import ggml, llama_cpp
 from support.gguf_families import COMPARED, CONVERTED, REFUSED, TEXT, VARIANTS, family_folder
 from support.gguf_files import convert, keys, run
 from support.harness import file_fields, form
+from support.marks import slow_except
 from support.models import families
 from support.models.family_table import FULL, SLIDING
 
@@ -48,6 +49,10 @@ APPROXIMATED = {
     "qwen2_5_vl": ({"rms_norm_eps": 0.0}, None),
     "mamba2-groups": ({}, "computed_differently"),
 }
+EVALUATED = {"format": "gguf", "evaluation_text": TEXT, "sequence_length": 64}
+# The embedding is not calibrated, and its error would drown the others' in so small a model.
+SEARCHED = EVALUATED | {"rules": [{"match": "token_embd.*", "scheme": "q8_0"}]}
+CALIBRATED = SEARCHED | {"effort": "calibrated", "calibration_tokens": 2048}
 
 
 def with_settings(source, folder, settings):
@@ -129,24 +134,28 @@ def test_q4_k_m_has_llama_quantizes_types_and_runs(server, f32, tmp_path, name):
     assert errors[0] < 1.5 * errors[1]
 
 
+def divergence(job):
+    return job["model_quality"]["kl_divergence"]
+
+
 @pytest.mark.parametrize("name", QUANTIZED)
-def test_calibration_and_a_budget_work_and_evaluation_reads_the_file_back(server, name):
+def test_calibration_works_and_evaluation_reads_the_file_back(server, name):
     checkpoint = server.upload(family_folder(name))
-    options = {"format": "gguf", "evaluation_text": TEXT, "sequence_length": 64}
-    exact = server.run(checkpoint, scheme="f32", **options)
-    # The embedding is not calibrated, and its error would drown the others' in so small a model.
-    options["rules"] = [{"match": "token_embd.*", "scheme": "q8_0"}]
-    calibrating = options | {"effort": "calibrated", "calibration_tokens": 2048}
-    searched = server.run(checkpoint, scheme="q4_0", **options)
-    calibrated = server.run(checkpoint, scheme="q4_0", **calibrating)
-    budget = searched["summary"]["output_bytes"] * 6 // 5
-    roomy = server.run(checkpoint, target_bytes=budget, **calibrating)
-    exact, searched, calibrated, budgeted = (
-        job["model_quality"]["kl_divergence"] for job in (exact, searched, calibrated, roomy)
-    )
-    print(f"{name}: {calibrated / searched:.2f} of search's divergence, {budgeted / searched:.2f}")
-    assert exact < 1e-6
-    assert budgeted < calibrated < searched
+    exact = server.run(checkpoint, scheme="f32", **EVALUATED)
+    searched = server.run(checkpoint, scheme="q4_0", **SEARCHED)
+    calibrated = server.run(checkpoint, scheme="q4_0", **CALIBRATED)
+    print(f"{name}: {divergence(calibrated) / divergence(searched):.2f} of search's divergence")
+    assert divergence(exact) < 1e-6
+    assert divergence(calibrated) < divergence(searched)
+
+
+@pytest.mark.parametrize("name", slow_except(QUANTIZED, "llama", "qwen3_moe", "granitemoehybrid"))
+def test_a_larger_budget_lowers_the_divergence(server, name):
+    checkpoint = server.upload(family_folder(name))
+    budget = server.run(checkpoint, scheme="q4_0", **SEARCHED)["summary"]["output_bytes"] * 6 // 5
+    calibrated = server.run(checkpoint, scheme="q4_0", **CALIBRATED)
+    roomy = server.run(checkpoint, target_bytes=budget, **CALIBRATED)
+    assert divergence(roomy) < divergence(calibrated)
     assert roomy["summary"]["output_bytes"] <= budget
 
 

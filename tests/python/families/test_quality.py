@@ -72,6 +72,7 @@ def test_a_few_tokens_with_huge_activations_do_not_derail_calibration(server, na
     assert max(tensor["relative_error"] or 0 for tensor in report["tensors"]) < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRAINED)
 def test_calibration_gains_much_on_a_trained_model(server, name):
     checkpoint = server.upload(trained_folder(name))

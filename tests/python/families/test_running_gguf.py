@@ -9,6 +9,7 @@ from tokenizers.processors import TemplateProcessing
 
 from support import ggml
 from support.gguf_families import COMPARED, CONVERTED, TEXT, VARIANTS, family_folder
+from support.marks import slow_except
 
 # Qwen4's n-grams' hashes are metadata, and Mistral's file has no sliding window.
 OURS = [
@@ -48,7 +49,9 @@ def test_the_converters_file_has_the_folders_perplexity(server, references, tmp_
     assert_alike(quality(server, tmp_path), quality(server, family_folder(name)))
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", "deepseek_v3", "gemma4-moe"])
+@pytest.mark.parametrize(
+    "name", slow_except(["llama", "qwen3_5_moe", "deepseek_v3", "gemma4-moe"], "llama")
+)
 def test_calibrating_a_file_does_as_well_as_calibrating_its_folder(server, f32, name):
     def divergence(source, effort):
         job = server.run(source, **EVALUATE | dict(scheme="q4_0", effort=effort))

@@ -88,7 +88,8 @@ def write(name, folder):
     settings = json.loads((folder / "config.json").read_text())
     with torch.device("meta"):
         model = families.build(settings["model_type"], settings, torch.bfloat16)
-        write_shards(folder, families.release_tensors(model, release(settings)))
+        tensors = families.release_tensors(model, release(settings))
+    write_shards(folder, tensors)
     write_tokenizer(folder, model.config.get_text_config().vocab_size, settings["model_type"])
     return folder
 
