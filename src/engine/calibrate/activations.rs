@@ -2,7 +2,7 @@
 
 use crate::engine::model::Batch;
 
-/// The same tokens in the original model and in the quantized one.
+/// Both models' values for one set of tokens.
 pub struct Activations<T> {
     pub original: Vec<Batch<T>>,
     pub quantized: Vec<Batch<T>>,

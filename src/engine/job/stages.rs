@@ -249,7 +249,7 @@ impl<'a, M: Gradients> JobRun<'a, M> {
         written: &Written,
     ) -> Result<Evaluation> {
         let evaluator =
-            self.evaluator.as_mut().expect("calibration and a limit on KL imply a judge");
+            self.evaluator.as_mut().expect("calibration and a limit on KL imply an evaluator");
         self.stages
             .time(stage, evaluator.work(), || evaluator.evaluate(plan, destination, &written.files))
     }

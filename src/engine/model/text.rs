@@ -74,7 +74,7 @@ fn unusable(problem: impl ToString) -> Error {
     Fault::UnsupportedTokenizer.because(format!("`tokenizer.json` cannot be used: {problem}"))
 }
 
-/// At most how many times longer these steps of a tokenizer make a text.
+/// Bounds how many times longer these steps of a tokenizer make a text.
 fn growth(steps: &serde_json::Value) -> usize {
     use serde_json::Value::{Array, Object};
     let own = ["content", "prepend"].iter().filter_map(|key| steps[key].as_str()).map(str::len);

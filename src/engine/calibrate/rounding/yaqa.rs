@@ -49,7 +49,7 @@ impl<M: Quantizing> RoundingMethod<M> for Yaqa<'_> {
 
 /// The rows of a target that lie in one block of the Fisher information.
 struct RowBlock {
-    /// They are in order of ascending energy, so the last group is rounded first.
+    /// The rows are in order of ascending energy, so the last group is rounded first.
     rows: Vec<u32>,
     /// For each of the rows, the share of its error that is added to each row of an earlier group.
     shares: Vec<f32>,

@@ -58,7 +58,8 @@ impl EncodeBlocks<'_> {
         !self.search && shape.scale_range.is_none() && is_even
     }
 
-    /// With a codebook, the codes to try for a group's scale, counted from the first guess.
+    /// Returns the codes to try for a group's scale in a codebook type, counted from the first
+    /// guess.
     pub fn scale_changes(&self) -> RangeInclusive<i8> {
         if self.search { -4..=3 } else { -1..=-1 }
     }
