@@ -1,5 +1,4 @@
 //! The keys of what the engine caches between jobs.
-#![allow(dead_code)]
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
