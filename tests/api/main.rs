@@ -1,10 +1,10 @@
 //! Drives the real `quantd` binary over HTTP on loopback.
 
 mod command_line;
-mod imports;
 mod inputs;
 mod jobs;
 mod outputs;
 mod quantization;
 mod service;
+mod structure;
 mod support;

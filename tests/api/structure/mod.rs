@@ -1,0 +1,5 @@
+//! Holds the shape of the source code.
+
+mod imports;
+mod names;
+mod sources;
