@@ -1,14 +1,7 @@
 //! DeepSeek-V3 and R1: latent attention, and experts after the first layers.
 
-use serde_json::json;
-
-use super::Family;
-use super::blocks::{self, Block, LatentAttention, Mixture, Mlp, gguf, mlx};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec, merged};
-use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Role, Value};
+use super::blocks::LatentAttention;
+use super::prelude::*;
 
 /// mlx-lm drops the draft layer by this number, whatever the model.
 const MLX_DRAFT_LAYER: usize = 61;

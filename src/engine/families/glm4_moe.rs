@@ -1,14 +1,7 @@
 //! GLM-4.5 to GLM-4.7: RoPE on half of each head, and DeepSeek-V3's experts.
 
-use serde_json::json;
-
-use super::blocks::{Attention, Bias, QkNorm, gguf};
-use super::{Family, deepseek_v3};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec, merged};
-use crate::engine::ports::mlx::MlxPort;
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Role, Value};
+use super::deepseek_v3;
+use super::prelude::*;
 
 pub const FAMILY: Family = Family {
     model_type: "glm4_moe",

@@ -1,14 +1,8 @@
 //! GLM-4.7-Flash, which is built as DeepSeek-V3 is.
 
-use serde_json::json;
-
 use super::blocks::LatentAttention;
-use super::{Family, deepseek_v3};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::mlx::{MlxConfig, MlxPort};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Value};
+use super::deepseek_v3;
+use super::prelude::*;
 
 pub const FAMILY: Family = Family {
     model_type: "glm4_moe_lite",

@@ -1,15 +1,6 @@
 //! gpt-oss: attention sinks, biases throughout, and experts with a clamped SwiGLU.
 
-use serde_json::json;
-
-use super::Family;
-use super::blocks::{self, Attention, Bias, Block, RoutedExperts, gguf};
-use crate::engine::base::error::Result;
-use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec};
-use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort, Windows};
-use crate::engine::ports::serving::{ExpertLayout, ServingPort};
-use crate::engine::spec::{Builder, Config, Role, Rope, Scaling, Value};
+use super::prelude::*;
 use crate::engine::tensor::Transform;
 
 pub const FAMILY: Family = Family {

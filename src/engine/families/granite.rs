@@ -1,14 +1,7 @@
 //! Granite 3 and 4: Llama, with multipliers on the embedding, the scores, each block and the logits.
 
-use serde_json::json;
-
-use super::blocks::{self, Attention, Bias, Block, Mlp, gguf};
-use super::{Family, llama};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec};
-use crate::engine::ports::mlx::{MlxConfig, MlxPort};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Value};
+use super::llama;
+use super::prelude::*;
 
 pub const FAMILY: Family = Family {
     model_type: "granite",

@@ -1,14 +1,7 @@
 //! Granite 3's mixtures of experts.
 
-use serde_json::json;
-
-use super::blocks::{Attention, Mixture, Mlp, RoutedExperts, gguf};
-use super::{Family, granite, llama};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec, merged};
-use crate::engine::ports::mlx::MlxPort;
-use crate::engine::ports::serving::{ExpertLayout, ServingPort};
-use crate::engine::spec::{Builder, Config, Value};
+use super::prelude::*;
+use super::{granite, llama};
 
 pub const FAMILY: Family = Family {
     model_type: "granitemoe",

@@ -1,15 +1,8 @@
 //! Granite 4: Granite with Mamba-2 in most layers, and often with experts beside its dense network.
 
-use serde_json::json;
-
-use super::blocks::{self, Attention, Block, MAX_TAPS, Mamba2, Mixture, gguf, mlx};
 use super::granitemoeshared::shared_mlp;
-use super::{Family, granite, granitemoe, llama};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec, merged};
-use crate::engine::ports::mlx::{MlxConfig, MlxPort};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Role, Value};
+use super::prelude::*;
+use super::{granite, granitemoe, llama};
 
 pub const FAMILY: Family = Family {
     model_type: "granitemoehybrid",

@@ -1,13 +1,7 @@
 //! Granite's mixture of experts, with a dense network beside them that every token passes.
 
-use serde_json::json;
-
-use super::blocks::{self, Mlp, Projections, mlx};
-use super::{Family, granite, granitemoe};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::GgufPort;
-use crate::engine::ports::mlx::{MlxConfig, MlxPort};
-use crate::engine::spec::{Config, Role};
+use super::prelude::*;
+use super::{granite, granitemoe};
 
 pub const FAMILY: Family = Family {
     model_type: "granitemoeshared",

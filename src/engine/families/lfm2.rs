@@ -1,15 +1,7 @@
 //! LFM2: most layers mix tokens by a gated short convolution.
 
-use serde_json::json;
-
-use super::Family;
-use super::blocks::{self, Attention, Block, MAX_TAPS, Mlp, Names, Projections, QkNorm, gguf, mlx};
-use crate::engine::base::error::Result;
-use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec};
-use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Norms, Role, Value};
+use super::blocks::Names;
+use super::prelude::*;
 
 pub const FAMILY: Family = Family {
     model_type: "lfm2",

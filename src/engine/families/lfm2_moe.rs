@@ -1,14 +1,8 @@
 //! LFM2 with experts, after its first layers.
 
-use serde_json::json;
-
-use super::blocks::{Mixture, Mlp, RoutedExperts, gguf};
-use super::{Family, lfm2};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::mlx::MlxPort;
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Router, Scoring, Value};
+use super::lfm2;
+use super::prelude::*;
+use crate::engine::spec::{Router, Scoring};
 
 pub const FAMILY: Family = Family {
     model_type: "lfm2_moe",

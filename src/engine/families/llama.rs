@@ -1,14 +1,6 @@
 //! Llama 1 to 3, and the many models that share their layout, such as SmolLM2.
 
-use serde_json::json;
-
-use super::Family;
-use super::blocks::{self, Attention, Bias, Mlp, gguf};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::mlx::{MlxConfig, MlxPort};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Role, Rope, Scaling, Value};
+use super::prelude::*;
 
 pub const FAMILY: Family = Family {
     model_type: "llama",

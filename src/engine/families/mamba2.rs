@@ -1,14 +1,6 @@
 //! Mamba-2, in which every layer is one mixer.
 
-use serde_json::json;
-
-use super::Family;
-use super::blocks::{self, MAX_TAPS, Mamba2, gguf, mlx};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec};
-use crate::engine::ports::mlx::{MlxConfig, MlxPort};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Norms, Role, Value};
+use super::prelude::*;
 
 pub const FAMILY: Family = Family {
     model_type: "mamba2",

@@ -1,14 +1,7 @@
 //! MiniMax-M2: norms over all query and key heads, RoPE on a part of each, and sigmoid-routed experts.
 
-use serde_json::json;
-
-use super::Family;
-use super::blocks::{self, Attention, Mixture, QkNorm, gguf};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::mlx::{MlxConfig, MlxPort};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Scoring, Value};
+use super::prelude::*;
+use crate::engine::spec::Scoring;
 
 pub const FAMILY: Family = Family {
     model_type: "minimax_m2",

@@ -1,15 +1,9 @@
 //! Ministral 3: Mistral with YaRN, and queries that grow with their position.
 
-use serde_json::json;
-
-use super::blocks::{self, Attention, Mlp, gguf};
-use super::{Family, llama};
-use crate::engine::base::error::Result;
+use super::llama;
+use super::prelude::*;
 use crate::engine::math::Qkv;
-use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec};
-use crate::engine::ports::mlx::{MlxConfig, MlxPort};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Growth, Rope, Scaling, Value};
+use crate::engine::spec::Growth;
 
 pub const FAMILY: Family = Family {
     model_type: "ministral3",

@@ -1,14 +1,7 @@
 //! Mixtral: Mistral with experts.
 
-use serde_json::json;
-
-use super::blocks::{self, Attention, Mixture, Projections, RoutedExperts, gguf};
-use super::{Family, mistral};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::mlx::MlxPort;
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Value};
+use super::mistral;
+use super::prelude::*;
 
 pub const FAMILY: Family = Family {
     model_type: "mixtral",

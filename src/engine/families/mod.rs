@@ -25,6 +25,7 @@ mod muse_glimmer;
 mod nemotron_h;
 mod olmo3;
 mod phi3;
+mod prelude;
 mod qwen2;
 mod qwen2_5_vl;
 mod qwen3;
@@ -161,8 +162,9 @@ pub fn embedding_stored_as_head(checkpoint: &Checkpoint) -> Option<(usize, Strin
 pub fn recognize(checkpoint: &Checkpoint) -> Result<Recognized> {
     match (&checkpoint.config, &checkpoint.gguf) {
         (_, Some(_)) => Err(Fault::UnsupportedArchitecture.because(
-"a GGUF input can be calibrated or evaluated only with format=gguf, and cannot be converted to MLX; for those, send the model's folder",
-)),
+            "a GGUF input can be calibrated or evaluated only with format=gguf, and cannot be converted to MLX; \
+             for those, send the model's folder",
+        )),
         (None, _) => Err(refuse("this checkpoint has no `config.json`")),
         (Some(config), None) => build(config, &checkpoint.tensors, WeightSource::Stored),
     }

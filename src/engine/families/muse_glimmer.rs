@@ -1,15 +1,8 @@
 //! Muse Glimmer: gated attention, whose sliding layers have RoPE and whose full ones have none.
 
-use serde_json::json;
-
-use super::blocks::{self, Attention, Bias, Block, Gate, Mlp, QkNorm, Sandwich, gguf};
-use super::{Family, Wrapper, gemma3};
-use crate::engine::base::error::Result;
-use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec};
-use crate::engine::ports::mlx::{MlxConfig, MlxPort};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Norms, Rope, Scaling, Value};
+use super::blocks::Gate;
+use super::gemma3;
+use super::prelude::*;
 
 pub const FAMILY: Family = Family {
     model_type: "muse_glimmer_text",

@@ -1,19 +1,9 @@
 //! Nemotron-H and Nemotron 3. Each layer is one block: Mamba-2, attention without position
 //! embeddings, a dense network, or experts.
 
-use serde_json::json;
-
-use super::blocks::{
-    self, Attention, Bias, Block, MAX_TAPS, Mamba2, Mixture, Mlp, Projections, RoutedExperts, gguf,
-    mlx,
-};
-use super::{Family, llama, mamba2};
-use crate::engine::base::error::Result;
-use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec, merged};
-use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, MAX_LAYERS, Norms, Role, Value};
+use super::prelude::*;
+use super::{llama, mamba2};
+use crate::engine::spec::MAX_LAYERS;
 
 pub const FAMILY: Family = Family {
     model_type: "nemotron_h",

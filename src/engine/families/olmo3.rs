@@ -1,14 +1,6 @@
 //! OLMo 3: norms only after each block, and three sliding layers to each full one.
 
-use serde_json::json;
-
-use super::Family;
-use super::blocks::{self, Attention, Bias, Block, Mlp, QkNorm, Sandwich, gguf};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec, rope_by_layer_type};
-use crate::engine::ports::mlx::{MlxConfig, MlxPort, Windows};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Rope, Scaling, Value};
+use super::prelude::*;
 
 const PERIOD: usize = 4;
 

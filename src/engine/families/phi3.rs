@@ -1,14 +1,6 @@
 //! Phi-3 and Phi-4: Llama with fused projections, and LongRoPE on a part of each head.
 
-use serde_json::json;
-
-use super::Family;
-use super::blocks::{self, Attention, Mlp, Projections, gguf};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec};
-use crate::engine::ports::mlx::{MlxConfig, MlxPort};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Role, Rope, Scaling, Value};
+use super::prelude::*;
 
 pub const FAMILY: Family = Family {
     model_type: "phi3",

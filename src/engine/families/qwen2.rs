@@ -1,14 +1,6 @@
 //! Qwen2 and Qwen2.5: Llama, with biases on the queries, the keys and the values.
 
-use serde_json::json;
-
-use super::Family;
-use super::blocks::{self, Attention, Bias, Mlp, gguf};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::mlx::MlxPort;
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Value};
+use super::prelude::*;
 
 pub const FAMILY: Family = Family {
     model_type: "qwen2",

@@ -1,14 +1,7 @@
 //! Qwen3: Qwen2, with a norm on each query and key head in place of the biases.
 
-use serde_json::json;
-
-use super::blocks::{Attention, Bias, Mlp, QkNorm, gguf};
-use super::{Family, qwen2};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::mlx::MlxPort;
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Value};
+use super::prelude::*;
+use super::qwen2;
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3",

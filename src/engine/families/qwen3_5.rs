@@ -1,14 +1,8 @@
 //! Qwen3.5 to Qwen3.8: a gated delta net in three layers of four, and gated attention in the rest.
 
-use serde_json::json;
-
-use super::blocks::{self, Attention, Bias, Block, DeltaNet, Gate, Mlp, QkNorm, gguf, mlx};
-use super::{Family, Wrapper, qwen3_moe, qwen3_vl};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::mlx::{MlxConfig, MlxPort};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Norms, Role, Value};
+use super::blocks::{DeltaNet, Gate};
+use super::prelude::*;
+use super::{qwen3_moe, qwen3_vl};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_5_text",

@@ -1,12 +1,7 @@
 //! Qwen3.5 with experts, and a gated shared one.
 
-use super::blocks::{Mixture, Mlp, gguf};
-use super::{Family, Wrapper, qwen3_5, qwen3_moe, qwen3_vl};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::mlx::MlxPort;
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Value};
+use super::prelude::*;
+use super::{qwen3_5, qwen3_moe, qwen3_vl};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_5_moe_text",

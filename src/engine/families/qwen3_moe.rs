@@ -1,15 +1,7 @@
 //! Qwen3 with experts.
 
-use serde_json::json;
-
-use super::blocks::{self, Block, Mixture, Mlp, RoutedExperts, gguf};
-use super::{Family, qwen3};
-use crate::engine::base::error::Result;
-use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::mlx::{MlxConfig, MlxPort};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Value};
+use super::prelude::*;
+use super::qwen3;
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_moe",

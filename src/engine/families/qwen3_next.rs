@@ -1,12 +1,7 @@
 //! Qwen3-Next: Qwen3.5 with experts, whose delta net has its projections fused.
 
-use super::blocks::gguf;
-use super::{Family, qwen3_5, qwen3_5_moe, qwen3_moe};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::mlx::MlxPort;
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Value};
+use super::prelude::*;
+use super::{qwen3_5, qwen3_5_moe, qwen3_moe};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_next",

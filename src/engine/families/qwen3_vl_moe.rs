@@ -1,12 +1,7 @@
 //! Qwen3-VL with experts. With text alone, its M-RoPE is plain RoPE.
 
-use serde_json::json;
-
-use super::{Family, Wrapper, qwen3_moe, qwen3_vl};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::serving::{ExpertLayout, ServingPort};
-use crate::engine::spec::{Builder, Config, Value};
+use super::prelude::*;
+use super::{qwen3_moe, qwen3_vl};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_vl_moe_text",

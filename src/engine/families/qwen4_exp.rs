@@ -3,15 +3,10 @@
 //! The indexer of sparse attention keeps every token until a text outgrows its budget. So it is not
 //! run, and sequences stay within that budget.
 
-use serde_json::json;
-
-use super::blocks::{self, Block, MAX_TAPS};
-use super::{Family, Wrapper, qwen3_5, qwen3_5_moe, qwen3_moe};
-use crate::engine::base::error::Result;
-use crate::engine::math::{Runs, Unary};
-use crate::engine::ports::gguf::{GgufPort, GgufSpec, merged};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Ngrams, Norms, Op, Role, Site, StreamsPart, Value};
+use super::prelude::*;
+use super::{qwen3_5, qwen3_5_moe, qwen3_moe};
+use crate::engine::math::Runs;
+use crate::engine::spec::{Ngrams, Op, Site, StreamsPart};
 use crate::engine::tensor::Transform;
 
 pub const FAMILY: Family = Family {

@@ -1,14 +1,7 @@
 //! SmolLM3: Llama, without position embeddings in every fourth layer.
 
-use serde_json::json;
-
-use super::blocks::{self, Attention, Bias, Mlp, gguf};
-use super::{Family, llama};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::mlx::{MlxConfig, MlxPort, Windows};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Value};
+use super::llama;
+use super::prelude::*;
 
 pub const FAMILY: Family = Family {
     model_type: "smollm3",

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::FAMILIES;
 use crate::engine::base::error::Result;
+use crate::engine::checkpoint::config::{TIE, text_settings};
 use crate::engine::ports::gguf::Towers;
 use crate::engine::spec::{CheckpointLayout, Config};
 use crate::engine::tensor::Tensor;
@@ -36,8 +37,7 @@ pub fn unwrap(file: &Value) -> (Option<&'static Wrapper>, Value) {
         return (None, file.clone());
     };
     // Some releases have both models' settings in one object.
-    let mut settings =
-        Some(&file["text_config"]).filter(|text| text.is_object()).unwrap_or(file).clone();
+    let mut settings = text_settings(file).clone();
     if settings["model_type"].is_null() || settings["model_type"] == wrapper.model_type {
         settings["model_type"] = usual.into();
     }
@@ -64,7 +64,6 @@ pub fn layout(
     config: &Config,
     tensors: &[Tensor],
 ) -> Result<CheckpointLayout> {
-    const TIE: &str = "tie_word_embeddings";
     let (stem, head) = stem(tensors);
     let ties_head = match wrapper {
         None => config.flag(config.spelling(&["tie_embedding", TIE]))?,

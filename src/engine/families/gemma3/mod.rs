@@ -2,16 +2,7 @@
 
 pub mod tower;
 
-use serde_json::json;
-
-use super::blocks::{self, Attention, Bias, Mlp, QkNorm, Sandwich, gguf, mlx};
-use super::{Family, Wrapper};
-use crate::engine::base::error::Result;
-use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufHeader, GgufPort, GgufSpec, rope_by_layer_type};
-use crate::engine::ports::mlx::{MlxConfig, MlxPort, Windows};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Norms, Rope, Scaling, Value};
+use super::prelude::*;
 
 /// llama.cpp gives every sixth layer full attention, whatever the file says.
 const PERIOD: usize = 6;

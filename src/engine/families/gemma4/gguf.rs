@@ -1,13 +1,8 @@
 //! Gemma 4 in llama.cpp.
 
-use serde_json::{Value, json};
-
 use super::{DecoderLayer, read_experts, read_layers};
-use crate::engine::base::error::Result;
-use crate::engine::families::blocks::gguf;
-use crate::engine::math::Unary;
-use crate::engine::ports::gguf::{GgufHeader, GgufSpec, ROPE_DIVISORS, rope_by_layer_type};
-use crate::engine::spec::{Config, Scaling};
+use crate::engine::families::prelude::*;
+use crate::engine::ports::gguf::ROPE_DIVISORS;
 
 /// llama.cpp has one head size and one RoPE for each kind of layer.
 fn describe_attention(config: &Config, layers: &[DecoderLayer], spec: &mut GgufSpec) -> Result<()> {
@@ -91,7 +86,7 @@ pub fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     Ok(())
 }
 
-pub fn read(header: &GgufHeader) -> Result<Value> {
+pub fn read(header: &GgufHeader) -> Result<serde_json::Value> {
     let layer_types = header.sliding_layers();
     let key_heads = header.by_layer("attention.head_count_kv");
     let sliding_head_dim = header.size("attention.key_length_swa");
@@ -109,7 +104,7 @@ pub fn read(header: &GgufHeader) -> Result<Value> {
     let widths = header.by_layer("feed_forward_length");
     let first_full = (0..header.layers).find(|&layer| layer_types[layer] == "full_attention");
     Ok(json!({
-        "per_layer_config": Value::Object((0..header.layers).map(of_layer).collect()),
+        "per_layer_config": serde_json::Value::Object((0..header.layers).map(of_layer).collect()),
         "layer_types": layer_types,
         "rope_parameters": rope_by_layer_type(header.rope_with(full), header.number("rope.freq_base_swa").unwrap_or(1e4)),
         "partial_rotary_factor": null,

@@ -1,10 +1,7 @@
 //! Gemma 4 in mlx-lm.
 
-use serde_json::json;
-
-use crate::engine::base::error::Result;
 use crate::engine::families::gemma3;
-use crate::engine::ports::mlx::{MlxConfig, MlxPort};
+use crate::engine::families::prelude::*;
 
 pub const PORT: MlxPort =
     MlxPort { model_type: "gemma4_text", stack: "experts.switch_glu", describe, ..gemma3::MLX };

@@ -5,15 +5,9 @@ mod gguf;
 mod mlx;
 mod tower;
 
-use serde_json::json;
-
-use super::blocks::{self, Attention, Bias, Block, Mlp, QkNorm, RoutedExperts, Sandwich};
-use super::{Family, Wrapper};
-use crate::engine::base::error::Result;
+use super::prelude::*;
 use crate::engine::math::{Qkv, Runs};
-use crate::engine::ports::gguf::GgufPort;
-use crate::engine::ports::serving::{ExpertLayout, ServingPort};
-use crate::engine::spec::{Builder, Config, Role, Rope, Routing, Value};
+use crate::engine::spec::Routing;
 
 pub const FAMILY: Family = Family {
     model_type: "gemma4_text",

@@ -2,15 +2,8 @@
 
 mod tower;
 
-use serde_json::json;
-
-use super::blocks::gguf;
-use super::{Family, Wrapper, llama};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::mlx::MlxPort;
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Value};
+use super::llama;
+use super::prelude::*;
 
 pub const FAMILY: Family = Family {
     model_type: "mistral",

@@ -2,14 +2,8 @@
 
 mod tower;
 
-use serde_json::json;
-
-use super::blocks::{Attention, gguf};
-use super::{Family, Wrapper, qwen2};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::Config;
+use super::prelude::*;
+use super::qwen2;
 
 pub const FAMILY: Family = Family {
     model_type: "qwen2_5_vl_text",

@@ -2,14 +2,8 @@
 
 pub mod tower;
 
-use serde_json::json;
-
-use super::blocks::{Mlp, gguf};
-use super::{Family, Wrapper, qwen3};
-use crate::engine::base::error::Result;
-use crate::engine::ports::gguf::{GgufPort, GgufSpec};
-use crate::engine::ports::serving::ServingPort;
-use crate::engine::spec::{Builder, Config, Value};
+use super::prelude::*;
+use super::qwen3;
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_vl_text",
