@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names::excerpt;
 use crate::engine::containers::gguf::Metadata;
+use crate::engine::io::SourceExt;
 use crate::engine::spec::MAX_LAYERS;
 use crate::engine::tensor::{FloatReader, Tensor};
 
@@ -163,7 +164,7 @@ impl<'a> GgufHeader<'a> {
 /// Returns `None` if only the file's header is available.
 fn values(table: &Tensor) -> Result<Option<Vec<f32>>> {
     let reader = FloatReader::new(table)?;
-    if reader.view.source.readable() < reader.view.source.size() {
+    if !reader.view.source.is_fully_readable() {
         return Ok(None);
     }
     Ok(Some(reader.read_f32(0..table.elements(), &mut Default::default())?.to_vec()))

@@ -76,25 +76,16 @@ fn heads_split(model: LoaderView, gpus: u64) -> bool {
     heads.is_multiple_of(gpus) && (key_heads.is_multiple_of(gpus) || gpus.is_multiple_of(key_heads))
 }
 
-fn tensor_parallel_sizes(
-    tensors: &[PlannedTensor],
-    model: LoaderView,
-    options: &Options,
-) -> Vec<u64> {
-    let counts: BTreeSet<_> = GPU_COUNTS.into_iter().chain(options.tensor_parallel).collect();
+fn tensor_parallel_sizes(tensors: &[PlannedTensor], model: LoaderView) -> Vec<u64> {
+    let counts: BTreeSet<_> = GPU_COUNTS.into_iter().chain(model.options.tensor_parallel).collect();
     let splits = |&gpus: &u64| {
         heads_split(model, gpus)
-            && tensors.iter().all(|planned| survives_split(planned, options, gpus))
+            && tensors.iter().all(|planned| survives_split(planned, model.options, gpus))
     };
     counts.into_iter().filter(splits).collect()
 }
 
-pub fn check(
-    tensors: &[PlannedTensor],
-    model: LoaderView,
-    options: &Options,
-    findings: &mut Findings,
-) {
+pub fn check(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findings) {
     if model.config.is_null() {
         let message = format!(
             "compressed-tensors needs the model's config.json; upload it with the weights, or {OWN_FORMAT}"
@@ -104,7 +95,7 @@ pub fn check(
     if let Some(why) = model.why_unloadable() {
         return findings.block(Fault::MissingTensors, why);
     }
-    findings.tensor_parallel_sizes = Some(tensor_parallel_sizes(tensors, model, options));
+    findings.tensor_parallel_sizes = Some(tensor_parallel_sizes(tensors, model));
     let model_type = excerpt(model.model_type());
     if uses_conv1d(model.config) {
         let message = format!(
@@ -132,56 +123,43 @@ pub fn check(
     );
     findings.warn_of("experts_kept", message, stacks);
     if tensors.iter().all(|planned| planned.recipe().is_none()) {
-        findings.block(
-            Fault::UnsupportedArchitecture,
-            format!("no Linear layer would be quantized; {OWN_FORMAT}"),
-        );
+        let message = format!("no Linear layer would be quantized; {OWN_FORMAT}");
+        findings.block(Fault::UnsupportedArchitecture, message);
     }
-    check_groups(tensors, model, options, findings);
+    check_groups(tensors, model, findings);
     check_siblings(tensors, findings);
-    loaders::check(tensors, model, options, findings);
+    loaders::check(tensors, model, findings);
 }
 
-fn check_groups(
-    tensors: &[PlannedTensor],
-    model: LoaderView,
-    options: &Options,
-    findings: &mut Findings,
-) {
-    let gpus = options.tensor_parallel.unwrap_or(1);
+fn check_groups(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findings) {
+    let gpus = model.options.tensor_parallel.unwrap_or(1);
     if !heads_split(model, gpus) {
         let heads = model.setting("num_attention_heads");
-        findings.block(
-            Fault::IndivisibleShape,
-            format!("the model's {heads} attention heads cannot be split among {gpus} GPUs"),
-        );
+        let message =
+            format!("the model's {heads} attention heads cannot be split among {gpus} GPUs");
+        findings.block(Fault::IndivisibleShape, message);
     }
-    let mismatched = names_where(tensors, |planned| !survives_split(planned, options, gpus));
+    let mismatched = names_where(tensors, |planned| !survives_split(planned, model.options, gpus));
     if !mismatched.is_empty() {
         let fits_all = |&group: &u64| {
             tensors.iter().all(|p| p.recipe().is_none() || group_fits(&p.tensor, group, gpus))
         };
         let fitting: Vec<_> = [128, 64, 32, 16, 8].into_iter().filter(fits_all).collect();
+        let split = (gpus > 1).then(|| format!(" once they are split among {gpus} GPUs"));
         let message = format!(
             "the scheme's blocks do not divide {} tensors{}: {}. The group sizes that fit every layer are {fitting:?}; \
              int8 and fp8 need none, and a `keep` rule leaves a layer alone",
             mismatched.len(),
-            if gpus > 1 {
-                format!(" once they are split among {gpus} GPUs")
-            } else {
-                String::new()
-            },
+            split.unwrap_or_default(),
             names::list(&mismatched),
         );
         findings.block_for(Fault::IndivisibleShape, message, mismatched);
     }
-    if !tiles_divide_inputs(tensors) && options.activations != Some(Activations::None) {
+    if !tiles_divide_inputs(tensors) && model.options.activations != Some(Activations::None) {
         let problem = "fp8_block quantizes activations in groups of 128, which do not divide this model's layers";
-        if options.activations.is_some() || options.strict {
-            findings.block(
-                Fault::IndivisibleShape,
-                format!("{problem}; use activations=none or scheme=fp8"),
-            );
+        if model.options.activations.is_some() || model.options.strict {
+            let message = format!("{problem}; use activations=none or scheme=fp8");
+            findings.block(Fault::IndivisibleShape, message);
         } else {
             findings.warn("weights_only", format!("{problem}, so only the weights are quantized"));
         }
@@ -191,10 +169,8 @@ fn check_groups(
 /// A server fuses siblings, and all the experts of a layer, into one layer with one scheme.
 fn check_siblings(tensors: &[PlannedTensor], findings: &mut Findings) {
     let mut fused_sets = BTreeMap::<_, Vec<&PlannedTensor>>::new();
-    for planned in tensors
-        .iter()
-        .filter(|planned| planned.tensor.shape.len() == 2 && planned.tensor.unwanted.is_none())
-    {
+    let is_matrix = |tensor: &Tensor| tensor.shape.len() == 2 && tensor.unwanted.is_none();
+    for planned in tensors.iter().filter(|planned| is_matrix(&planned.tensor)) {
         if let Some(key) = fusion_key(&planned.tensor.name) {
             fused_sets.entry(key).or_default().push(planned);
         }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::serving::{STATIC_FP8, input_formats};
 use super::{LoaderView, layout, patterns};
 use crate::engine::math::{ActivationFormat, ActivationScale};
-use crate::engine::options::{Options, Scheme};
+use crate::engine::options::Scheme;
 use crate::engine::recipe::{PlannedTensor, Recipe};
 use crate::engine::scheme::ValueType;
 use crate::engine::tensor::Tensor;
@@ -18,7 +18,7 @@ pub fn needs_bf16(tensors: &[PlannedTensor]) -> bool {
     recipes.any(|recipe| matches!(recipe.scheme, Scheme::Nvfp4 | Scheme::Mxfp4 | Scheme::Mxfp8))
 }
 
-pub fn config_file(model: LoaderView, tensors: &[PlannedTensor], options: &Options) -> Value {
+pub fn config_file(model: LoaderView, tensors: &[PlannedTensor]) -> Value {
     let mut config = model.config.clone();
     if needs_bf16(tensors) {
         for key in ["dtype", "torch_dtype"] {
@@ -28,12 +28,12 @@ pub fn config_file(model: LoaderView, tensors: &[PlannedTensor], options: &Optio
             }
         }
     }
-    config["quantization_config"] = quantization_config(model, tensors, options);
+    config["quantization_config"] = quantization_config(model, tensors);
     config
 }
 
-fn quantization_config(model: LoaderView, tensors: &[PlannedTensor], options: &Options) -> Value {
-    let inputs_of = input_formats(tensors, model, options);
+fn quantization_config(model: LoaderView, tensors: &[PlannedTensor]) -> Value {
+    let inputs_of = input_formats(tensors, model);
     // Experts in FP8 have dynamic activations even where the other layers' are static.
     // Experts in int8 have groups even where the other layers have a scale for each row.
     let mut by_scheme = BTreeMap::<(Scheme, bool, bool), (Value, Vec<&Tensor>)>::new();
@@ -42,7 +42,11 @@ fn quantization_config(model: LoaderView, tensors: &[PlannedTensor], options: &O
             let inputs = inputs_of(planned);
             let by_row = recipe.scheme == Scheme::Int8
                 && (inputs.is_some()
-                    || layout::has_row_scales(recipe, model.is_expert(&planned.tensor), options));
+                    || layout::has_row_scales(
+                        recipe,
+                        model.is_expert(&planned.tensor),
+                        model.options,
+                    ));
             let entry = by_scheme.entry((recipe.scheme, inputs == Some(STATIC_FP8), by_row));
             let empty = || (group(recipe, inputs, by_row), Vec::new());
             entry.or_insert_with(empty).1.push(&planned.tensor);
@@ -80,7 +84,7 @@ fn quantization_config(model: LoaderView, tensors: &[PlannedTensor], options: &O
         "ignore": patterns::ignored(model, tensors),
         "config_groups": groups,
     });
-    if options.kv_cache.is_some() {
+    if model.options.kv_cache.is_some() {
         config["kv_cache_scheme"] = activations(STATIC_FP8);
     }
     config

@@ -6,7 +6,7 @@ use super::LoaderView;
 use crate::engine::base::error::Result;
 use crate::engine::families::fusion::INTERLEAVED;
 use crate::engine::families::unknown::WITH_PLAIN_STACKS;
-use crate::engine::options::{Options, RuleSet, Treatment};
+use crate::engine::options::{RuleSet, Treatment};
 use crate::engine::spec::{ModelSpec, Place, Role, Weight};
 use crate::engine::tensor::{Tensor, Transform};
 
@@ -21,14 +21,14 @@ fn is_stacked(weight: &Weight) -> bool {
 }
 
 /// Whether the rules keep every stack of a model whose experts transformers reads only stacked.
-pub fn stay_stacked(model: LoaderView, options: &Options) -> Result<bool> {
+pub fn stay_stacked(model: LoaderView) -> Result<bool> {
     let Some(spec) = model.spec().filter(|_| model.transformers_needs_stacks()) else {
         return Ok(false);
     };
-    let rules = RuleSet::compile(&options.rules)?;
+    let rules = RuleSet::compile(&model.options.rules)?;
     let is_kept = |weight: &Weight| {
         let first = rules.matches(&weight.place.tensor).first().copied();
-        first.is_some_and(|rule| options.rules[rule].scheme == Treatment::Keep)
+        first.is_some_and(|rule| model.options.rules[rule].scheme == Treatment::Keep)
     };
     Ok(spec.weights.iter().filter(|weight| is_stacked(weight)).all(is_kept))
 }

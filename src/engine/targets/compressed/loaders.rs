@@ -157,11 +157,10 @@ fn rows_of_part(Tensor { name, shape, .. }: &Tensor, model: LoaderView) -> Optio
             let all = key_heads.checked_mul(2)?.checked_add(heads)?;
             Some(shape[0].checked_div(all)? * key_heads)
         }
-        "in_proj" => size(&["mamba_n_groups", "n_groups"])?.checked_mul(size(&[
-            "mamba_d_state",
-            "ssm_state_size",
-            "state_size",
-        ])?),
+        "in_proj" => {
+            let state_size = size(&["mamba_d_state", "ssm_state_size", "state_size"])?;
+            size(&["mamba_n_groups", "n_groups"])?.checked_mul(state_size)
+        }
         _ => None,
     }
 }
@@ -208,17 +207,12 @@ fn check_quantized_by_rule(tensors: &[PlannedTensor], model: LoaderView, finding
 }
 
 /// Experts in int8 keep a scale for each row only where no group is safe.
-fn check_row_scales(
-    tensors: &[PlannedTensor],
-    model: LoaderView,
-    options: &Options,
-    findings: &mut Findings,
-) {
+fn check_row_scales(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findings) {
     let has_rows = |recipe: &Recipe| {
-        recipe.scheme == Scheme::Int8 && layout::has_row_scales(recipe, true, options)
+        recipe.scheme == Scheme::Int8 && layout::has_row_scales(recipe, true, model.options)
     };
     let mut experts = tensors.iter().filter(|planned| model.is_expert(&planned.tensor));
-    if !options.quantizes_activations(Scheme::Int8)
+    if !model.options.quantizes_activations(Scheme::Int8)
         && experts.any(|it| it.recipe().is_some_and(has_rows))
     {
         let reason = "it starts with experts in int8 only if they have groups, and none that it runs right fits their rows";
@@ -226,17 +220,12 @@ fn check_row_scales(
     }
 }
 
-pub fn check(
-    tensors: &[PlannedTensor],
-    model: LoaderView,
-    options: &Options,
-    findings: &mut Findings,
-) {
+pub fn check(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findings) {
     check_architecture(tensors, model, findings);
     check_model(tensors, model, findings);
     check_tiles(tensors, model, findings);
     check_quantized_by_rule(tensors, model, findings);
-    check_row_scales(tensors, model, options, findings);
+    check_row_scales(tensors, model, findings);
     let is_bf16 = ["dtype", "torch_dtype"].iter().any(|key| model.config[key] == "bfloat16");
     if needs_bf16(tensors) && !is_bf16 {
         findings.warn(
@@ -246,9 +235,9 @@ pub fn check(
     }
     let message = "a loader fills any dropped tensor that the model needs with random values";
     findings.warn_of("dropped_weights", message, dropped_by_rule(tensors));
-    let schemes = expert_schemes(tensors, model, options);
+    let schemes = expert_schemes(tensors, model);
     if model.interleaves_experts() {
-        check_interleaved(tensors, &schemes, options, findings);
+        check_interleaved(tensors, &schemes, model.options, findings);
     }
     check_loaders(tensors, &schemes, model, findings);
 }
@@ -256,12 +245,8 @@ pub fn check(
 /// `None` stands for experts that are left in floats.
 type ExpertSchemes = BTreeSet<Option<ExpertScheme>>;
 
-fn expert_schemes(
-    tensors: &[PlannedTensor],
-    model: LoaderView,
-    options: &Options,
-) -> ExpertSchemes {
-    let inputs_of = input_formats(tensors, model, options);
+fn expert_schemes(tensors: &[PlannedTensor], model: LoaderView) -> ExpertSchemes {
+    let inputs_of = input_formats(tensors, model);
     let scheme_of = |planned: &PlannedTensor| {
         planned.recipe().map(|recipe| ExpertScheme {
             scheme: recipe.scheme,
@@ -343,10 +328,9 @@ fn check_loaders(
             findings.warn("experts_need_transformers", message);
         }
         Some((code, reason)) if suits_vllm => {
-            findings.warn(
-                code,
-                format!("serve this folder with vLLM: transformers {transformers} {reason}"),
-            );
+            let message =
+                format!("serve this folder with vLLM: transformers {transformers} {reason}");
+            findings.warn(code, message);
         }
         Some((_, reason)) => {
             let message = format!("{vllm_limit}, and transformers {transformers} {reason}");

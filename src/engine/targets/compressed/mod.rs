@@ -47,7 +47,7 @@ pub fn open(
     request.warn_of_gguf_metadata(findings);
     request.warn_of_burn_scalars(findings);
     request.check_tokenizer(findings)?;
-    let keeps_stacks = experts::stay_stacked(LoaderView::of(&request), &request.options)?;
+    let keeps_stacks = experts::stay_stacked(LoaderView::of(&request))?;
     let target = CompressedTensors {
         request,
         default_group: DEFAULT_GROUPS[0],
@@ -201,16 +201,16 @@ impl Target for CompressedTensors {
 
     fn check(&self, tensors: &[PlannedTensor], findings: &mut Findings) {
         self.check_serving(tensors, findings);
-        checks::check(tensors, self.model(), &self.request.options, findings);
+        checks::check(tensors, self.model(), findings);
     }
 
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
-        let Request { checkpoint, options, .. } = &*self.request;
+        let checkpoint = &self.request.checkpoint;
         let describe = |_: &_| Ok([("format".into(), "pt".into())].into());
         let served = self.served(tensors);
         let mut files = folder::shards(tensors, &self.request, layout::arrays, &served, describe)?;
         let mut config =
-            checkpoint.config.as_ref().map(|_| config::config_file(self.model(), tensors, options));
+            checkpoint.config.as_ref().map(|_| config::config_file(self.model(), tensors));
         // transformers decodes the weights when the whole model is first called. sentence-transformers
         // goes past that hook, and so does `generate` where it begins with an encoder.
         let has_modules = side_files::find(&checkpoint.side_files, "modules.json").is_some();

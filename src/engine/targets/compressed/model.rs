@@ -4,9 +4,10 @@ use serde_json::Value;
 
 use crate::engine::base::Reason;
 use crate::engine::base::error::Error;
+use crate::engine::checkpoint::config::TIE;
 use crate::engine::checkpoint::side_files;
 use crate::engine::families::{self, Recognized, fusion, unknown};
-use crate::engine::options::Runtime;
+use crate::engine::options::{Options, Runtime};
 use crate::engine::ports::serving::{ExpertLayout, ServingPort};
 use crate::engine::recipe::PlannedTensor;
 use crate::engine::runtimes::tested::{self, Row};
@@ -28,6 +29,7 @@ pub enum Eligibility {
 pub struct LoaderView<'a> {
     /// This is null if there is no `config.json`.
     pub config: &'a Value,
+    pub options: &'a Options,
     known: Option<&'a Recognized>,
     /// Says why the model was not recognized as one of a known family.
     refusal: Option<&'a str>,
@@ -48,6 +50,7 @@ impl<'a> LoaderView<'a> {
     pub fn of(request: &'a Request) -> Self {
         Self {
             config: request.checkpoint.config.as_ref().unwrap_or(&Value::Null),
+            options: &request.options,
             known: request.recognized.as_deref().ok(),
             refusal: match &request.recognized {
                 Err(Error::Input { message, .. }) => Some(message),
@@ -132,7 +135,6 @@ impl<'a> LoaderView<'a> {
 
     /// Several architectures tie by default, and their configuration then says nothing.
     fn may_tie_head(&self) -> bool {
-        const TIE: &str = "tie_word_embeddings";
         let is_stated = || self.setting(TIE) != false || self.config[TIE] == true;
         self.spec().map_or_else(is_stated, |spec| spec.ties_head)
     }

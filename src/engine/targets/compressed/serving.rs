@@ -31,13 +31,13 @@ pub fn tiles_divide_inputs(tensors: &[PlannedTensor]) -> bool {
 pub fn input_formats(
     tensors: &[PlannedTensor],
     model: LoaderView,
-    options: &Options,
 ) -> impl Fn(&PlannedTensor) -> Option<ActivationFormat> {
     let tiles_divide = tiles_divide_inputs(tensors);
     move |planned| {
-        let recipe = planned.recipe().filter(|it| options.quantizes_activations(it.scheme))?;
+        let recipe =
+            planned.recipe().filter(|it| model.options.quantizes_activations(it.scheme))?;
         let (run, scale) = match recipe.scheme {
-            Scheme::Fp8 if is_static(options) && !model.is_expert(&planned.tensor) => {
+            Scheme::Fp8 if is_static(model.options) && !model.is_expert(&planned.tensor) => {
                 return Some(STATIC_FP8);
             }
             Scheme::Fp8Block if !tiles_divide => return None,
@@ -76,7 +76,7 @@ impl CompressedTensors {
         for id in 0..spec.weights.len() {
             inputs.entry(self.place(spec, id).tensor).or_default().push(Activation::InputOf(id));
         }
-        let format_of = input_formats(tensors, self.model(), &self.request.options);
+        let format_of = input_formats(tensors, self.model());
         let mut by_key = BTreeMap::new();
         for (beside, planned) in tensors.iter().enumerate() {
             let Some(format) = format_of(planned) else { continue };

@@ -11,6 +11,7 @@ use crate::engine::base::{Reason, Warning};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::families::{Recognized, reranker};
+use crate::engine::io::SourceExt;
 use crate::engine::model::Model;
 use crate::engine::options::Runtime;
 use crate::engine::ports::gguf::{GgufSpec, Projector};
@@ -108,7 +109,7 @@ fn describe<'a>(recognized: &'a Recognized, checkpoint: &'a Checkpoint) -> Resul
 fn integers(list: &Tensor) -> Result<Vec<u64>> {
     let view = list.values()?.0;
     let count = list.elements() as usize;
-    if view.source.readable() < view.source.size() {
+    if !view.source.is_fully_readable() {
         return Ok(vec![0; count]);
     }
     Ok(bytemuck::pod_collect_to_vec(&view.read_vec(0, count)?))
