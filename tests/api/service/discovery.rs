@@ -18,29 +18,12 @@ fn the_committed_openapi_document_is_the_one_served() {
 }
 
 #[test]
-fn the_manuals_table_of_families_is_the_one_served() {
-    let row = |family: &Value| {
-        let list = |key: &str| {
-            let words = family[key].as_array().unwrap().iter().map(|word| word.as_str().unwrap());
-            Vec::from_iter(words.map(|word| format!("`{word}`"))).join(", ")
-        };
-        let gguf = if family["run_in_llama_cpp"] == true { "Run" } else { "Compared" };
-        let loaded = Some(list("transformers_schemes")).filter(|schemes| !schemes.is_empty());
-        let (loaded, note) =
-            (loaded.unwrap_or("None".into()), family["note"].as_str().unwrap_or(""));
-        format!(
-            "| {} | {loaded} | {} | {gguf} | {note} |\n",
-            list("model_types"),
-            list("vllm_schemes")
-        )
-    };
-    let served = Server::start().read("/families");
-    let table: String = served["items"].as_array().unwrap().iter().map(row).collect();
+fn the_manuals_example_of_a_family_is_one_that_is_served() {
     let manual = include_str!("../../../docs/families.md");
-    assert!(
-        manual.contains(&format!("|---|\n{table}\n")),
-        "put these rows in docs/families.md:\n{table}"
-    );
+    let example = manual.split("```json").nth(1).unwrap().split("```").next().unwrap();
+    let example: Value = serde_json::from_str(example).unwrap();
+    let served = Server::start().read("/families");
+    assert!(served["items"].as_array().unwrap().contains(&example), "{served}");
 }
 
 #[test]

@@ -16,9 +16,9 @@ from support.harness import file_fields, form
 from support.marks import slow_except
 from support.models import families
 from support.models.family_table import FULL, SLIDING
+from support.tested import is_listed
 
-NEWER_THAN_BUILD_9222 = ("muse_glimmer", "qwen4_exp")
-RUN = [name for name in CONVERTED if not name.startswith(NEWER_THAN_BUILD_9222)] + list(VARIANTS)
+RUN = [name for name in CONVERTED if is_listed("llama.cpp", name)] + list(VARIANTS)
 # The keys in which we differ from the converter, each for a family that llama.cpp is run on.
 OTHER_KEYS = {
     # Joining by merges needs no scores.

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from support.models import families
 from support.models.families import TOKENS, family_folder
 from support.models.family_table import FAMILIES, changed
+from support.tested import is_listed
 
 # Importing it lowers the process's limit on open files for good, and other tests need more.
 with mock.patch("resource.setrlimit"):
@@ -24,7 +25,7 @@ AS_IN_MLX = {
     "mistral": {"sliding_window": None},
     "gpt_oss": {"rope_scaling": FAMILIES["gpt_oss"].settings["rope_scaling"] | {"truncate": True}},
 }
-MODELS = [name for name in FAMILIES if not name.startswith(("qwen4_exp", "phi3-short"))]
+MODELS = [name for name in FAMILIES if is_listed("mlx", name) and name != "phi3-short"]
 
 
 def tiny_model(name, scratch):
