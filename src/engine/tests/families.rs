@@ -123,7 +123,7 @@ fn gpu_gives_the_fixtures_logits() {
     check_on_gpu("tests/fixtures/models");
 }
 
-/// `tests/python/families.py` writes them.
+/// `tests/python/support/models/families.py` writes them.
 pub fn every_family() -> String {
     std::env::var("QUANTD_TEST_FAMILIES").unwrap()
 }

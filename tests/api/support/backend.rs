@@ -1,5 +1,5 @@
 //! Where a test's records, files and queue are. `QUANTD_TEST_BACKEND=cluster` runs the whole suite
-//! on the servers that `tests/python/services.py` starts.
+//! on the servers that `tests/python/support/services.py` starts.
 
 use std::env;
 use std::path::PathBuf;
@@ -27,8 +27,9 @@ pub fn quantd() -> Command {
 }
 
 fn setting(name: &str) -> String {
-    env::var(name)
-        .unwrap_or_else(|_| panic!("{name} is not set; run this under tests/python/services.py"))
+    env::var(name).unwrap_or_else(|_| {
+        panic!("{name} is not set; run this under tests/python/support/services.py")
+    })
 }
 
 fn block_on<T>(future: impl Future<Output = T>) -> T {
