@@ -47,11 +47,10 @@ fn in_job(index: usize) -> impl Fn(Error) -> Error {
 
 fn take_jobs(fields: &mut Fields) -> Result<Option<Vec<Fields>>> {
     match fields.take::<Vec<Fields>>("jobs")? {
-        Some(jobs) if !(1..=MAX_BATCH_JOBS).contains(&jobs.len()) => Err(invalid(
-            "jobs",
-            format!("expected 1 to {MAX_BATCH_JOBS} jobs, found {}", jobs.len()),
-        )
-        .into()),
+        Some(jobs) if !(1..=MAX_BATCH_JOBS).contains(&jobs.len()) => {
+            let problem = format!("expected 1 to {MAX_BATCH_JOBS} jobs, found {}", jobs.len());
+            Err(invalid("jobs", problem).into())
+        }
         jobs => Ok(jobs),
     }
 }
@@ -77,10 +76,9 @@ fn read_settings(common: &Fields, jobs: Vec<Fields>) -> Result<(Vec<JobSettings>
         settings.publishing.check_relevance().map_err(|error| in_job(index)(error.into()))?;
         all_settings.push(settings);
     }
-    let (labels, mut places) = (
-        labels(&Vec::from_iter(all_settings.iter().map(|settings| settings.options.scheme))),
-        Vec::new(),
-    );
+    let schemes = Vec::from_iter(all_settings.iter().map(|settings| settings.options.scheme));
+    let labels = labels(&schemes);
+    let mut places = Vec::new();
     for ((settings, label), has_own_place) in
         all_settings.iter_mut().zip(&labels).zip(has_own_place)
     {
@@ -111,7 +109,7 @@ impl Service {
         let digests = Vec::from_iter(all_settings.iter().map(|settings| inputs.digest(settings)));
         let digest = sha256(serde_json::to_string(&(&name, digests))?);
         let idempotency = idempotency_key.map(|key| Idempotency { key, digest });
-        if let Some(id) = self.earlier_task(idempotency.as_ref()).await? {
+        if let Some(id) = self.records.earlier_task(idempotency.as_ref()).await? {
             return Ok(id);
         }
         all_settings.iter().try_for_each(|settings| self.check_settings(settings))?;
@@ -145,11 +143,8 @@ impl Service {
                 fetcher.into_iter().chain(sampler).filter(|other| *other != task.id).collect();
             tasks.push(task);
         }
-        let rows = Vec::from_iter(
-            tasks
-                .iter()
-                .map(|job| RowRequest { job_id: Some(job.id.clone()), ..RowRequest::default() }),
-        );
+        let row = |job: &NewTask| RowRequest { job_id: Some(job.id.clone()), ..Default::default() };
+        let rows = Vec::from_iter(tasks.iter().map(row));
         let awaits = tasks.iter().map(|job| job.id.clone()).collect();
         let comparison = NewTask::new(Kind::Comparison, name, serde_json::to_string(&rows)?);
         tasks.push(NewTask { batch_id: Some(id.clone()), id, idempotency, awaits, ..comparison });

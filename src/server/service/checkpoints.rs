@@ -95,10 +95,7 @@ impl From<Tensor> for TensorInfo {
 impl CheckpointInfo {
     fn new(row: CheckpointRow, files: &[StoredFile]) -> Self {
         Self {
-            parts: row
-                .require_open()
-                .is_ok()
-                .then(|| files.iter().flat_map(PartInfo::all_of).collect()),
+            parts: row.is_open().then(|| files.iter().flat_map(PartInfo::all_of).collect()),
             id: row.id,
             name: row.name,
             state: row.state,
@@ -140,7 +137,11 @@ impl Service {
 
     async fn files_of_complete(&self, id: &str, to_read: ToRead<'_>) -> Result<Vec<StoredFile>> {
         let checkpoint = self.records.checkpoint(id).await?;
-        checkpoint.require_complete()?;
+        if checkpoint.is_open() {
+            return Err(Refusal::CheckpointOpen.because(format!(
+                "checkpoint `{id}` is still open; finish it with POST /checkpoints/{id}/complete"
+            )));
+        }
         // A complete checkpoint has files until it is deleted.
         Some(self.records.files(&checkpoint, to_read).await?)
             .filter(|files| !files.is_empty())
@@ -172,11 +173,9 @@ impl Service {
         let (id, staging) = (new_id(), upload.staging.clone());
         let checkpoint = NewCheckpoint { id: id.clone(), name, files: upload.files.clone() };
         self.commit(|service| async move {
-            service
-                .records
-                .insert_checkpoint(&checkpoint)
-                .await
-                .map(|()| staging.keep(&checkpoint.files))
+            service.records.insert_checkpoint(&checkpoint).await?;
+            staging.keep(&checkpoint.files);
+            Ok(())
         })
         .await?;
         tracing::info!(checkpoint.id = id, "checkpoint stored");
@@ -189,7 +188,7 @@ impl Service {
 
     pub async fn inspect_checkpoint(&self, id: &str) -> Result<CheckpointInfo> {
         let row = self.records.checkpoint(id).await?;
-        if row.require_open().is_ok() {
+        if row.is_open() {
             let files = self.records.files(&row, ToRead::Nothing).await?;
             return Ok(CheckpointInfo::new(row, &files));
         }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::request::{InputSpec, Inputs};
-use super::{Service, header_work};
+use super::{Service, attached, header_work};
 use crate::engine::base::error::{Error as EngineError, Fault};
 use crate::engine::checkpoint::{InputFile, base_of_lone_adapter};
 use crate::server::error::{Error, Refusal, Result};
@@ -78,29 +78,31 @@ impl Service {
         })
     }
 
-    /// Fetches an adapter that is at a source. It is small, so the request waits for that. Adds
-    /// where it is to `storage_paths`.
-    pub(super) async fn adapter_files(
+    /// Adds the request's adapter to its model. One that is at a source is fetched. It is small, so the
+    /// request waits for that.
+    pub(super) async fn attach_adapter(
         self: &Arc<Self>,
         inputs: &mut Inputs<'_>,
-        storage_paths: &mut Vec<StoragePath>,
-    ) -> Result<Vec<StoredFile>> {
-        let files = match &inputs.adapter {
-            None => return Ok(Vec::new()),
+        LocatedModel { files, stored, storage_paths, .. }: &mut LocatedModel,
+    ) -> Result<()> {
+        let adapter = attached(match &inputs.adapter {
+            None => return Ok(()),
             Some(InputSpec::Stored(id)) => {
-                let files = self.complete_files(id).await?;
                 storage_paths.extend(self.origin_of(id).await?);
-                return Ok(files);
+                self.complete_files(id).await?
             }
-            Some(InputSpec::Sent(files)) => files.clone(),
+            Some(InputSpec::Sent(sent)) => sent.clone(),
             Some(InputSpec::Source(source)) => {
                 let listing = self.sources().list(source).await?;
                 storage_paths
                     .extend(listing.storage_paths(&self.needed_from(&listing).await?.files));
-                self.import(&listing, &inputs.upload.staging, &Arc::default()).await?
+                let sent = self.import(&listing, &inputs.upload.staging, &Arc::default()).await?;
+                inputs.adapter = Some(InputSpec::Sent(sent.clone()));
+                sent
             }
-        };
-        inputs.adapter = Some(InputSpec::Sent(files.clone()));
-        Ok(files)
+        });
+        files.iter_mut().for_each(|files| files.extend(self.input_files(&adapter)));
+        stored.iter_mut().for_each(|stored| stored.extend_from_slice(&adapter));
+        Ok(())
     }
 }

@@ -44,6 +44,7 @@ use super::store::{BlobReader, Kind, Records, TaskRow, Tenant};
 use crate::transfer::sources::{Listing, Sources};
 
 /// Each request and each attempt has a service of its own, with a snapshot of the tenant's quotas.
+#[derive(Clone)]
 pub struct Service {
     pub node: Arc<Node>,
     pub records: Records,
@@ -63,46 +64,39 @@ fn header_work(listing: Option<&Listing>) -> WorkKind {
 }
 
 impl Service {
-    fn new(node: &Arc<Node>, tenant: Tenant, ticket: Option<Arc<Ticket>>) -> Arc<Self> {
+    fn new(node: &Arc<Node>, tenant: Tenant) -> Self {
         let tenant = Tenant {
             max_stored_bytes: tenant.max_stored_bytes.or(node.limits.max_stored_bytes),
             max_queued_jobs: tenant.max_queued_jobs.or(Some(node.limits.max_queued_jobs)),
             ..tenant
         };
         let records = Records::new(node.database.clone(), tenant);
-        let reader =
-            if ticket.is_some() { node.blobs.reader_for_request() } else { node.blobs.reader() };
         let stop = node.stopping.child_token();
-        Arc::new(Self { node: node.clone(), records, reader, ticket, stop })
+        Self { node: node.clone(), records, reader: node.blobs.reader(), ticket: None, stop }
     }
 
     /// A repair needs no room, since its bytes replace as many others.
     fn without_storage_quota(&self) -> Arc<Self> {
-        let tenant = Tenant { max_stored_bytes: None, ..self.records.tenant.clone() };
-        Arc::new(Self {
-            node: self.node.clone(),
-            records: Records::new(self.node.database.clone(), tenant),
-            reader: self.reader.clone(),
-            ticket: self.ticket.clone(),
-            stop: self.stop.clone(),
-        })
+        let mut service = self.clone();
+        service.records.tenant.max_stored_bytes = None;
+        Arc::new(service)
     }
 
     pub fn for_request(node: &Arc<Node>, tenant: Tenant) -> Arc<Self> {
-        let ticket = Ticket::new(node.admission.clone(), tenant.name.clone());
-        Self::new(node, tenant, Some(Arc::new(ticket)))
+        let ticket = Some(Arc::new(Ticket::new(node.admission.clone(), tenant.name.clone())));
+        let reader = node.blobs.reader_for_request();
+        Arc::new(Self { ticket, reader, ..Self::new(node, tenant) })
     }
 
     pub async fn named(node: &Arc<Node>, tenant: &str) -> Result<Arc<Self>> {
-        Ok(Self::new(node, node.database.tenant(tenant).await?, None))
+        Ok(Arc::new(Self::new(node, node.database.tenant(tenant).await?)))
     }
 
     /// Publishing claims its memory, as a request does.
     pub async fn for_publishing(node: &Arc<Node>, tenant: &str) -> Result<Arc<Self>> {
-        let mut service = Self::named(node, tenant).await?;
+        let service = Self::new(node, node.database.tenant(tenant).await?);
         let ticket = Ticket::new(node.admission.clone(), tenant.to_owned()).without_timeout();
-        Arc::get_mut(&mut service).expect("it is new").ticket = Some(Arc::new(ticket));
-        Ok(service)
+        Ok(Arc::new(Self { ticket: Some(Arc::new(ticket)), ..service }))
     }
 
     fn sources(&self) -> &Sources {

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use super::inputs::LocatedModel;
-use super::upload::attached;
+use super::request::JobSettings;
 use super::{JobRequest, Service, header_work};
 use crate::engine::base::error::invalid;
 use crate::engine::base::names;
@@ -47,48 +46,38 @@ impl Service {
     /// `lengths` gives the true size of each file that was cut short.
     pub async fn plan(
         self: &Arc<Self>,
-        JobRequest { mut inputs, mut settings }: JobRequest<'_>,
+        JobRequest { mut inputs, settings }: JobRequest<'_>,
         lengths: BTreeMap<String, u64>,
     ) -> Result<PlanSummary> {
-        self.check_destinations(&settings.publishing)?;
-        let LocatedModel { files, listing, mut storage_paths, .. } =
-            self.locate_base(&mut inputs).await?;
-        let mut files = files.ok_or_else(|| {
-            invalid("source", "an archive cannot be planned before it is fetched")
-        })?;
-        files.extend(
-            self.input_files(&attached(self.adapter_files(&mut inputs, &mut storage_paths).await?)),
-        );
-        settings.publishing.check_inputs(&storage_paths)?;
+        let JobSettings { mut options, handling, publishing, .. } = settings;
+        self.check_destinations(&publishing)?;
+        let mut located = self.locate_base(&mut inputs).await?;
+        if located.files.is_none() {
+            let problem = "an archive cannot be planned before it is fetched";
+            return Err(invalid("source", problem).into());
+        }
+        self.attach_adapter(&mut inputs, &mut located).await?;
+        publishing.check_inputs(&located.storage_paths)?;
+        let mut files = located.files.unwrap_or_default();
         for (path, size) in lengths {
             let is_it = |file: &&mut InputFile| {
                 file.path.trim_start_matches(ADAPTER_FOLDER) == path && file.source.size() <= size
             };
-            let file = files.iter_mut().find(is_it);
-            let problem = || {
-                invalid(
-                    "lengths",
-                    format!("no file `{}` of at most {size} bytes was sent", names::excerpt(&path)),
-                )
-            };
-            let file = file.ok_or_else(problem)?;
+            let file = files.iter_mut().find(is_it).ok_or_else(|| {
+                let path = names::excerpt(&path);
+                invalid("lengths", format!("no file `{path}` of at most {size} bytes was sent"))
+            })?;
             file.source = Arc::new(Prefix { path, start: file.source.clone(), size });
         }
-        let work = header_work(listing.as_ref());
-        let (source, ignored) = listing.map(|it| (it.source, it.ignored)).unwrap_or_default();
-        let hardware = Hardware::any(self.likely_processor(settings.handling.device).await?);
-        let mut plan = self
-            .plan_files(
-                work,
-                (files, ignored),
-                &mut settings.options,
-                &settings.publishing,
-                hardware,
-            )
-            .await?;
+        let work = header_work(located.listing.as_ref());
+        let (source, ignored) =
+            located.listing.map(|it| (it.source, it.ignored)).unwrap_or_default();
+        let hardware = Hardware::any(self.likely_processor(handling.device).await?);
+        let mut plan =
+            self.plan_files(work, (files, ignored), &mut options, &publishing, hardware).await?;
         plan.check_name(&source);
         if !plan.findings.is_blocked() {
-            let suited = settings.publishing.check_plan(&plan);
+            let suited = publishing.check_plan(&plan);
             plan.findings.unless_blocked(suited)?;
         }
         Ok(plan.summary())

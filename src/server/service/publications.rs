@@ -47,11 +47,8 @@ impl Service {
             if let (Address::Ollama { .. }, Some(reason)) =
                 (&address, ollama.and_then(|fit| fit.reason.as_ref()))
             {
-                return Err(invalid(
-                    "destination",
-                    format!("the result does not suit Ollama: {reason}"),
-                )
-                .into());
+                let problem = format!("the result does not suit Ollama: {reason}");
+                return Err(invalid("destination", problem).into());
             }
             let origin = &Origin::of(input, &adapter, publishing.base_model.as_deref(), &source)?;
             let title = name.as_deref().unwrap_or("A quantized model");

@@ -68,20 +68,14 @@ impl Service {
             (file.sha256, file.parts[0].number) = (None, number);
         }
         self.commit(|service| async move {
-            let replaced = service
-                .records
-                .put_part(&checkpoint_id, &file, service.node.limits.max_upload_bytes)
-                .await?;
+            let Self { node, records, .. } = &*service;
+            let replaced =
+                records.put_part(&checkpoint_id, &file, node.limits.max_upload_bytes).await?;
             if part.is_some() {
-                service.node.digests.hash_ahead(
-                    service.node.blobs.reader_for_request(),
-                    &checkpoint_id,
-                    file.path.clone(),
-                    file.parts[0].clone(),
-                );
+                node.digests.hash_ahead(node.blobs.reader_for_request(), &checkpoint_id, &file);
             }
             upload.staging.keep(&[file]);
-            service.node.blobs.delete(replaced).await;
+            node.blobs.delete(replaced).await;
             Ok(info)
         })
         .await
@@ -111,7 +105,7 @@ impl Service {
             let checkpoint = service.records.checkpoint(&id).await?;
             match sealed {
                 Ok(files) => service.try_repair_from(&files).await,
-                Err(error) if checkpoint.require_open().is_ok() => return Err(error),
+                Err(error) if checkpoint.is_open() => return Err(error),
                 Err(_) => {}
             }
             for file in service.records.files(&checkpoint, ToRead::Nothing).await? {
@@ -171,18 +165,12 @@ impl Service {
         );
         let found: Vec<_> = stream::iter(found).buffered(FILES_AT_ONCE).try_collect().await?;
         files.iter_mut().zip(found).for_each(|(file, digest)| file.sha256 = Some(digest));
-        for (file, expected) in
-            sent.iter().filter_map(|file| Some((file, digests.get(&file.path)?)))
-        {
-            let hashed = files
-                .iter()
-                .find(|hashed| hashed.parts[0].blob.name == file.parts[0].blob.name)
-                .unwrap_or(file);
-            check_digest(
-                &file.path,
-                expected,
-                &self.node.digests.digest(&self.reader, id, hashed).await?,
-            )?;
+        for file in sent {
+            let Some(expected) = digests.get(&file.path) else { continue };
+            let is_same = |other: &&StoredFile| other.parts[0].blob.name == file.parts[0].blob.name;
+            let hashed = files.iter().find(is_same).unwrap_or(file);
+            let found = self.node.digests.digest(&self.reader, id, hashed).await?;
+            check_digest(&file.path, expected, &found)?;
         }
         Ok(files)
     }

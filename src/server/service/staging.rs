@@ -1,7 +1,7 @@
 //! Blobs that no record names yet.
 
 use std::io::{self, Write};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 
 use tokio::runtime::Handle;
 
@@ -15,49 +15,41 @@ pub struct Staging {
     /// This id owns the blobs, and the process renews it until the staging is dropped.
     id: String,
     node: Arc<Node>,
-    runtime: Handle,
+    pub runtime: Handle,
     blobs: Mutex<Vec<String>>,
 }
 
 impl Staging {
     pub fn new(service: &Service) -> Self {
-        let node = service.node.clone();
-        Self { id: new_id(), node, runtime: Handle::current(), blobs: Mutex::default() }
-    }
-
-    fn blobs(&self) -> MutexGuard<'_, Vec<String>> {
-        lock(&self.blobs)
+        let runtime = service.reader.runtime.clone();
+        Self { id: new_id(), node: service.node.clone(), runtime, blobs: Mutex::default() }
     }
 
     /// `at_most` bounds the blob's size, where that is known.
     pub async fn create(&self, at_most: Option<u64>) -> io::Result<BlobWriter> {
         let blob = new_id();
         self.node.blob_owners().insert(self.id.clone());
-        self.blobs().push(blob.clone());
+        lock(&self.blobs).push(blob.clone());
         self.node.blobs.create(&blob, &self.id, at_most).await
-    }
-
-    pub fn runtime(&self) -> &Handle {
-        &self.runtime
     }
 
     pub fn keep(&self, files: &[StoredFile]) {
         let named = StoredFile::blobs(files);
-        self.blobs().retain(|blob| !named.contains(blob));
+        lock(&self.blobs).retain(|blob| !named.contains(blob));
     }
 
     pub fn keep_all(&self) {
-        self.blobs().clear();
+        lock(&self.blobs).clear();
     }
 
     pub async fn discard_one(&self, blob: String) {
-        self.blobs().retain(|other| *other != blob);
+        lock(&self.blobs).retain(|other| *other != blob);
         self.node.blobs.discard(vec![blob]).await;
     }
 
     /// Discards the blobs now, so that they are gone before the user hears of the failure.
     pub async fn discard(&self) {
-        let blobs = std::mem::take(&mut *self.blobs());
+        let blobs = std::mem::take(&mut *lock(&self.blobs));
         self.node.blobs.discard(blobs).await;
     }
 }
@@ -65,7 +57,7 @@ impl Staging {
 impl Drop for Staging {
     fn drop(&mut self) {
         self.node.blob_owners().remove(&self.id);
-        let (blobs, store) = (std::mem::take(&mut *self.blobs()), self.node.blobs.clone());
+        let (blobs, store) = (std::mem::take(&mut *lock(&self.blobs)), self.node.blobs.clone());
         if !blobs.is_empty() {
             self.node.background.spawn_on(async move { store.discard(blobs).await }, &self.runtime);
         }
@@ -80,7 +72,7 @@ pub struct BlobSink {
 
 impl BlobSink {
     pub fn new(staging: &Staging, at_most: Option<u64>) -> io::Result<Self> {
-        let runtime = staging.runtime().clone();
+        let runtime = staging.runtime.clone();
         Ok(Self { writer: runtime.block_on(staging.create(at_most))?, runtime })
     }
 

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::inputs::LocatedModel;
 use super::request::{InputSpec, Inputs, JobSettings, StoredRequest};
-use super::upload::attached;
 use super::{JobRequest, Service, Staging, header_work, naming};
 use crate::engine::checkpoint::InputFile;
 use crate::engine::options::Options;
@@ -75,14 +74,13 @@ impl Service {
         self: &Arc<Self>,
         inputs: &mut Inputs<'_>,
     ) -> Result<ResolvedInputs> {
-        let LocatedModel { files, stored, listing, mut storage_paths } =
-            self.locate_base(inputs).await?;
+        let mut located = self.locate_base(inputs).await?;
         let name = match &inputs.input {
             InputSpec::Stored(id) => self.records.checkpoint(id).await?.name,
             InputSpec::Source(source) => Some(source.clone()),
             InputSpec::Sent(_) => None,
         };
-        let name = match (name, files.clone()) {
+        let name = match (name, located.files.clone()) {
             (None, Some(files)) => {
                 let archive = inputs.upload.archive.clone();
                 let name = move || Result::<_>::Ok(naming::of_files(&files, archive.as_deref()));
@@ -90,23 +88,20 @@ impl Service {
             }
             (name, _) => name.map(|name| naming::of_label(&name)),
         };
-        let adapter = attached(self.adapter_files(inputs, &mut storage_paths).await?);
-        let located = LocatedModel {
-            stored: stored.map(|stored| [stored, adapter.clone()].concat()),
-            files: files.map(|files| [files, self.input_files(&adapter)].concat()),
-            listing,
-            storage_paths,
+        self.attach_adapter(inputs, &mut located).await?;
+        let mut uploads = Vec::new();
+        let mut id_of = |input: &InputSpec| match input {
+            InputSpec::Stored(id) => Some(id.clone()),
+            InputSpec::Source(_) => None,
+            InputSpec::Sent(files) => {
+                let id = new_id();
+                uploads.push(NewCheckpoint { id: id.clone(), name: None, files: files.clone() });
+                Some(id)
+            }
         };
-        let mut resolved = ResolvedInputs {
-            located,
-            name,
-            checkpoint_id: None,
-            adapter_id: None,
-            uploads: Vec::new(),
-        };
-        resolved.checkpoint_id = resolved.id_of(&inputs.input);
-        resolved.adapter_id = inputs.adapter.as_ref().and_then(|adapter| resolved.id_of(adapter));
-        Ok(resolved)
+        let checkpoint_id = id_of(&inputs.input);
+        let adapter_id = inputs.adapter.as_ref().and_then(id_of);
+        Ok(ResolvedInputs { located, name, checkpoint_id, adapter_id, uploads })
     }
 
     pub(super) fn check_settings(&self, settings: &JobSettings) -> Result<()> {
@@ -136,13 +131,8 @@ impl Service {
         };
         if let Some(files) = files.clone().filter(|_| needs_plan) {
             let work = header_work(listing.as_ref());
-            let plan = self.plan_files(
-                work,
-                (files, Vec::new()),
-                options,
-                publishing,
-                Hardware::default(),
-            );
+            let inputs = (files, Vec::new());
+            let plan = self.plan_files(work, inputs, options, publishing, Hardware::default());
             let plan = plan.await?.runnable()?;
             key = key_of(options).filter(|_| plan.calibrating().is_none());
             publishing.check_plan(&plan)?;
@@ -155,15 +145,6 @@ impl Service {
         Ok(key)
     }
 
-    /// Returns the task that the same request has made before under this idempotency key.
-    pub(super) async fn earlier_task(
-        &self,
-        idempotency: Option<&Idempotency>,
-    ) -> Result<Option<String>> {
-        let Some(idempotency) = idempotency else { return Ok(None) };
-        self.records.earlier_task(idempotency).await
-    }
-
     /// Returns the job's id.
     pub async fn submit_job(
         self: &Arc<Self>,
@@ -172,7 +153,7 @@ impl Service {
     ) -> Result<String> {
         let idempotency =
             idempotency_key.map(|key| Idempotency { key, digest: inputs.digest(&settings) });
-        if let Some(id) = self.earlier_task(idempotency.as_ref()).await? {
+        if let Some(id) = self.records.earlier_task(idempotency.as_ref()).await? {
             return Ok(id);
         }
         self.check_settings(&settings)?;
@@ -203,22 +184,6 @@ impl Service {
 }
 
 impl ResolvedInputs {
-    fn id_of(&mut self, input: &InputSpec) -> Option<String> {
-        match input {
-            InputSpec::Stored(id) => Some(id.clone()),
-            InputSpec::Source(_) => None,
-            InputSpec::Sent(files) => {
-                let id = new_id();
-                self.uploads.push(NewCheckpoint {
-                    id: id.clone(),
-                    name: None,
-                    files: files.clone(),
-                });
-                Some(id)
-            }
-        }
-    }
-
     /// Gives the uploads the request's name, or else the model's, and returns that.
     pub fn named(&mut self, given: Option<String>) -> Option<String> {
         let name = given.or(self.name.take());

@@ -4,7 +4,7 @@ use sqlx::FromRow;
 
 use super::{
     Blob, Database, DeviceClass, Kind, NewCalibrationCache, NewCheckpoint, Priority, Records,
-    Renewal, State, TaskRow, batches, calibration, checkpoints, layers, now, tasks,
+    Renewal, State, TaskRow, now,
 };
 use crate::engine::base::Stage;
 use crate::engine::base::names::Named;
@@ -35,6 +35,7 @@ pub struct Waiting {
     pub priority: Priority,
 }
 
+#[derive(Default)]
 pub struct AttemptProgress {
     pub stage: Option<Stage>,
     pub progress: f64,
@@ -132,10 +133,10 @@ impl Records {
         if query.execute(transaction.sql()).await?.rows_affected() == 0 {
             return Ok(false);
         }
-        checkpoints::insert(&mut transaction, input, false).await?;
-        checkpoints::hold(&mut transaction, &task.id, &input.id).await?;
+        transaction.insert_checkpoint(input, false).await?;
+        transaction.hold_checkpoint(&task.id, &input.id).await?;
         if let Some(batch_id) = &task.batch_id {
-            batches::share_input(&mut transaction, batch_id, &input.id).await?;
+            transaction.share_input(batch_id, &input.id).await?;
         }
         transaction.commit().await.map(|()| true)
     }
@@ -143,9 +144,9 @@ impl Records {
     /// Ends the job with a stored result, if there is one. Returns whether it did.
     pub async fn complete_from_cache(&self, task: &TaskRow, key: &str) -> Result<bool> {
         let mut transaction = self.begin().await?;
-        let reused = tasks::reuse_result(&mut transaction, &task.id, task.attempt, key).await?;
+        let reused = transaction.reuse_result(&task.id, task.attempt, key).await?;
         if reused {
-            calibration::delete_texts(&mut transaction, &task.id).await?;
+            transaction.delete_texts(&task.id).await?;
         }
         transaction.commit().await.map(|()| reused)
     }
@@ -187,16 +188,16 @@ impl Records {
         transaction.growth += outcome_bytes + report.map_or(0, |report| report.bytes as i64);
         transaction.adopt(report.map(|report| &report.name)).await?;
         if let Some(output) = &completion.output {
-            checkpoints::insert(&mut transaction, output, false).await?;
-            checkpoints::hold(&mut transaction, &task.id, &output.id).await?;
+            transaction.insert_checkpoint(output, false).await?;
+            transaction.hold_checkpoint(&task.id, &output.id).await?;
         }
-        calibration::delete_texts(&mut transaction, &task.id).await?;
-        let mut freed = layers::release(&mut transaction, &task.id, None).await?;
+        transaction.delete_texts(&task.id).await?;
+        let mut freed = transaction.release_layers(&task.id, None).await?;
         if task.kind == Kind::Comparison {
-            freed.extend(checkpoints::release(&mut transaction, &task.id).await?);
+            freed.extend(transaction.release_checkpoints(&task.id).await?);
         }
         if let Some(notes) = &completion.notes {
-            notes.store_if_there_is_room(&mut transaction).await?;
+            transaction.store_cache_if_room(notes).await?;
         }
         transaction.commit().await.map(|()| Some(freed))
     }

@@ -1,23 +1,8 @@
 //! What the jobs of a batch have in common.
 
 use super::records::Transaction;
-use super::{Records, SavedLayer, TaskRow, checkpoints};
+use super::{Records, SavedLayer, TaskRow};
 use crate::server::error::Result;
-
-/// Gives the input that one job has fetched to the others of its batch.
-pub(super) async fn share_input(
-    transaction: &mut Transaction<'_>,
-    batch_id: &str,
-    checkpoint_id: &str,
-) -> Result<()> {
-    let query = "UPDATE tasks SET checkpoint_id = $1 \
-                 WHERE batch_id = $2 AND kind = 'job' AND state = 'queued' AND checkpoint_id IS NULL RETURNING id";
-    let query = sqlx::query_scalar::<_, String>(query).bind(checkpoint_id).bind(batch_id);
-    for id in query.fetch_all(transaction.sql()).await? {
-        checkpoints::hold(transaction, &id, checkpoint_id).await?;
-    }
-    Ok(())
-}
 
 impl Records {
     /// Returns the jobs in the order of the request.
@@ -63,7 +48,20 @@ impl Records {
         if !transaction.has_room(file.blob().bytes as i64 + jobs * result_bytes as i64).await? {
             return Ok(false);
         }
-        file.insert(&mut transaction, batch_id).await?;
+        transaction.insert_layer(batch_id, file).await?;
         transaction.commit().await.map(|()| true)
+    }
+}
+
+impl Transaction<'_> {
+    /// Gives the input that one job has fetched to the others of its batch.
+    pub async fn share_input(&mut self, batch_id: &str, checkpoint_id: &str) -> Result<()> {
+        let query = "UPDATE tasks SET checkpoint_id = $1 \
+                     WHERE batch_id = $2 AND kind = 'job' AND state = 'queued' AND checkpoint_id IS NULL RETURNING id";
+        let query = sqlx::query_scalar::<_, String>(query).bind(checkpoint_id).bind(batch_id);
+        for id in query.fetch_all(self.sql()).await? {
+            self.hold_checkpoint(&id, checkpoint_id).await?;
+        }
+        Ok(())
     }
 }

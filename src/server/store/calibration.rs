@@ -21,49 +21,6 @@ impl NewCalibrationCache {
         ciborium::into_writer(notes, &mut bytes).map_err(std::io::Error::other)?;
         Ok(Self { checkpoint_id, digest, encoded: BASE64_STANDARD.encode(bytes) })
     }
-
-    /// The cache only saves time, so a lack of room for it is no reason to fail a job.
-    pub(super) async fn store_if_there_is_room(
-        &self,
-        transaction: &mut Transaction<'_>,
-    ) -> Result<()> {
-        delete_cache(transaction, &self.checkpoint_id).await?;
-        let bytes = self.encoded.len() as i64;
-        if transaction.has_room(bytes).await? {
-            let query = "INSERT INTO calibration_notes (checkpoint_id, digest, notes, charged_bytes) VALUES ($1, $2, $3, $4)";
-            let query = sqlx::query(query).bind(&self.checkpoint_id).bind(&self.digest);
-            query.bind(&self.encoded).bind(bytes).execute(transaction.sql()).await?;
-            transaction.growth += bytes;
-        }
-        Ok(())
-    }
-}
-
-pub(super) async fn delete_cache(
-    transaction: &mut Transaction<'_>,
-    checkpoint_id: &str,
-) -> Result<()> {
-    let query = "DELETE FROM calibration_notes WHERE checkpoint_id = $1 RETURNING charged_bytes";
-    transaction.delete_charged(query, checkpoint_id).await
-}
-
-pub(super) async fn insert_texts(
-    transaction: &mut Transaction<'_>,
-    task_id: &str,
-    texts: &[(&str, String)],
-) -> Result<()> {
-    for (name, content) in texts {
-        let query = "INSERT INTO task_texts (task_id, name, content, charged_bytes) VALUES ($1, $2, $3, $4)";
-        let query = sqlx::query(query).bind(task_id).bind(*name).bind(content);
-        query.bind(content.len() as i64).execute(transaction.sql()).await?;
-        transaction.growth += content.len() as i64;
-    }
-    Ok(())
-}
-
-pub(super) async fn delete_texts(transaction: &mut Transaction<'_>, task_id: &str) -> Result<()> {
-    let query = "DELETE FROM task_texts WHERE task_id = $1 RETURNING charged_bytes";
-    transaction.delete_charged(query, task_id).await
 }
 
 impl Records {
@@ -79,5 +36,41 @@ impl Records {
         let encoded = query.fetch_optional(&self.database.readers).await?;
         let bytes = encoded.and_then(|encoded| BASE64_STANDARD.decode(encoded).ok());
         Ok(bytes.and_then(|bytes| ciborium::from_reader(&bytes[..]).ok()))
+    }
+}
+
+impl Transaction<'_> {
+    pub async fn delete_cache(&mut self, checkpoint_id: &str) -> Result<()> {
+        let query =
+            "DELETE FROM calibration_notes WHERE checkpoint_id = $1 RETURNING charged_bytes";
+        self.delete_charged(query, checkpoint_id).await
+    }
+
+    pub async fn insert_texts(&mut self, task_id: &str, texts: &[(&str, String)]) -> Result<()> {
+        for (name, content) in texts {
+            let query = "INSERT INTO task_texts (task_id, name, content, charged_bytes) VALUES ($1, $2, $3, $4)";
+            let query = sqlx::query(query).bind(task_id).bind(*name).bind(content);
+            query.bind(content.len() as i64).execute(self.sql()).await?;
+            self.growth += content.len() as i64;
+        }
+        Ok(())
+    }
+
+    pub async fn delete_texts(&mut self, task_id: &str) -> Result<()> {
+        let query = "DELETE FROM task_texts WHERE task_id = $1 RETURNING charged_bytes";
+        self.delete_charged(query, task_id).await
+    }
+
+    /// The cache only saves time, so a lack of room for it is no reason to fail a job.
+    pub async fn store_cache_if_room(&mut self, cache: &NewCalibrationCache) -> Result<()> {
+        self.delete_cache(&cache.checkpoint_id).await?;
+        let bytes = cache.encoded.len() as i64;
+        if self.has_room(bytes).await? {
+            let query = "INSERT INTO calibration_notes (checkpoint_id, digest, notes, charged_bytes) VALUES ($1, $2, $3, $4)";
+            let query = sqlx::query(query).bind(&cache.checkpoint_id).bind(&cache.digest);
+            query.bind(&cache.encoded).bind(bytes).execute(self.sql()).await?;
+            self.growth += bytes;
+        }
+        Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use sqlx::{AnyExecutor, FromRow};
 
 use super::records::Transaction;
-use super::{Blob, Page, Part, ROW_BYTES, Records, StoredFile, calibration, now};
+use super::{Blob, Page, Part, ROW_BYTES, Records, StoredFile, now};
 use crate::server::error::{Error, Refusal, Result, not_found};
 
 #[derive(FromRow)]
@@ -45,7 +45,7 @@ impl Records {
     /// Records an upload that stays until it is deleted.
     pub async fn insert_checkpoint(&self, checkpoint: &NewCheckpoint) -> Result<()> {
         let mut transaction = self.begin().await?;
-        insert(&mut transaction, checkpoint, true).await?;
+        transaction.insert_checkpoint(checkpoint, true).await?;
         transaction.commit().await
     }
 
@@ -131,7 +131,7 @@ impl Records {
                 _ => format!("checkpoint `{id}` is the input of {kind} `{task}`, which is {state}; wait for it or cancel it"),
             }));
         }
-        let blobs = remove(&mut transaction, id).await?;
+        let blobs = transaction.remove_checkpoint(id).await?;
         transaction.commit().await.map(|()| blobs)
     }
 
@@ -141,112 +141,103 @@ impl Records {
         if self.checkpoint_in(transaction.sql(), id).await?.used_at >= time {
             return Ok(Vec::new());
         }
-        let blobs = remove(&mut transaction, id).await?;
+        let blobs = transaction.remove_checkpoint(id).await?;
         transaction.commit().await.map(|()| blobs)
     }
 }
 
-pub(super) async fn insert(
-    transaction: &mut Transaction<'_>,
-    checkpoint: &NewCheckpoint,
-    pinned: bool,
-) -> Result<()> {
-    let (state, padding) =
-        if checkpoint.files.is_empty() { ("open", ROW_BYTES) } else { ("complete", 0) };
-    let query = "INSERT INTO checkpoints (id, tenant, name, state, pinned, created_at, used_at, padding_bytes) \
-                 VALUES ($1, $2, $3, $4, $5, $6, $6, $7)";
-    let query = sqlx::query(query).bind(&checkpoint.id).bind(transaction.tenant());
-    let query = query.bind(&checkpoint.name).bind(state).bind(i64::from(pinned)).bind(now());
-    query.bind(padding).execute(transaction.sql()).await?;
-    transaction.growth += padding;
-    for file in &checkpoint.files {
-        insert_file(transaction, &checkpoint.id, file).await?;
-    }
-    transaction.adopt(&StoredFile::blobs(&checkpoint.files)).await
-}
-
-pub(super) async fn insert_file(
-    transaction: &mut Transaction<'_>,
-    checkpoint_id: &str,
-    file: &StoredFile,
-) -> Result<()> {
-    if let Some(sha256) = &file.sha256 {
-        let query =
-            sqlx::query("INSERT INTO files (checkpoint_id, path, sha256) VALUES ($1, $2, $3)");
-        query.bind(checkpoint_id).bind(&file.path).bind(sha256).execute(transaction.sql()).await?;
-    }
-    for part in &file.parts {
-        let padding = (ROW_BYTES - part.blob.bytes as i64).max(0);
-        transaction.growth += part.blob.bytes as i64 + padding;
-        let query = "INSERT INTO parts (checkpoint_id, path, number, blob, bytes, sha256, checksums, padding_bytes) \
-                     VALUES ($1, $2, $3, $4, $5, $6, $7, $8)";
-        let query =
-            sqlx::query(query).bind(checkpoint_id).bind(&file.path).bind(part.number as i64);
-        let query = query.bind(&part.blob.name).bind(part.blob.bytes as i64).bind(&part.sha256);
-        query.bind(part.blob.checksums.encode()).bind(padding).execute(transaction.sql()).await?;
-    }
-    Ok(())
-}
-
-/// Removes the parts of a checkpoint, or only those with this path and number. Returns their blobs.
-pub(super) async fn remove_parts(
-    transaction: &mut Transaction<'_>,
-    id: &str,
-    path: Option<&str>,
-    number: Option<i64>,
-) -> Result<Vec<String>> {
-    let query = "DELETE FROM parts WHERE checkpoint_id = $1 AND ($2 IS NULL OR path = $2) \
-                 AND ($3 IS NULL OR number = $3) RETURNING blob, bytes + padding_bytes";
-    let query = sqlx::query_as::<_, (String, i64)>(query).bind(id).bind(path).bind(number);
-    let (blobs, sizes): (_, Vec<_>) = query.fetch_all(transaction.sql()).await?.into_iter().unzip();
-    transaction.growth -= sizes.iter().sum::<i64>();
-    Ok(blobs)
-}
-
-async fn remove(transaction: &mut Transaction<'_>, id: &str) -> Result<Vec<String>> {
-    let blobs = remove_parts(transaction, id, None, None).await?;
-    calibration::delete_cache(transaction, id).await?;
-    transaction
-        .delete_charged("DELETE FROM checkpoints WHERE id = $1 RETURNING padding_bytes", id)
-        .await?;
-    Ok(blobs)
-}
-
-/// Puts off the checkpoint's expiry. Fails unless it is the tenant's own.
-pub(super) async fn mark_used(transaction: &mut Transaction<'_>, id: &str) -> Result<()> {
-    let query = sqlx::query("UPDATE checkpoints SET used_at = $1 WHERE id = $2 AND tenant = $3");
-    let marked = query.bind(now()).bind(id).bind(transaction.tenant()).execute(transaction.sql());
-    if marked.await?.rows_affected() == 0 { Err(not_found("checkpoint", id)) } else { Ok(()) }
-}
-
-pub(super) async fn hold(
-    transaction: &mut Transaction<'_>,
-    task_id: &str,
-    checkpoint_id: &str,
-) -> Result<()> {
-    mark_used(transaction, checkpoint_id).await?;
-    // A reused result can be its job's input too, as when F32 is cast to F32 again.
-    let query = "INSERT INTO task_checkpoints (task_id, checkpoint_id) VALUES ($1, $2) ON CONFLICT DO NOTHING";
-    sqlx::query(query).bind(task_id).bind(checkpoint_id).execute(transaction.sql()).await?;
-    Ok(())
-}
-
-/// Lets go of a task's checkpoints, and removes those that nothing else keeps. Returns their blobs.
-pub(super) async fn release(
-    transaction: &mut Transaction<'_>,
-    task_id: &str,
-) -> Result<Vec<String>> {
-    let query = sqlx::query_scalar(
-        "DELETE FROM task_checkpoints WHERE task_id = $1 RETURNING checkpoint_id",
-    );
-    let released: Vec<String> = query.bind(task_id).fetch_all(transaction.sql()).await?;
-    let mut blobs = Vec::new();
-    for id in released {
-        let query = "SELECT id FROM checkpoints WHERE id = $1 AND pinned = 0 \
-                     AND NOT EXISTS (SELECT 1 FROM task_checkpoints WHERE checkpoint_id = $1)";
-        if sqlx::query(query).bind(&id).fetch_optional(transaction.sql()).await?.is_some() {
-            blobs.extend(remove(transaction, &id).await?);
+impl Transaction<'_> {
+    pub async fn insert_checkpoint(
+        &mut self,
+        checkpoint: &NewCheckpoint,
+        pinned: bool,
+    ) -> Result<()> {
+        let (state, padding) =
+            if checkpoint.files.is_empty() { ("open", ROW_BYTES) } else { ("complete", 0) };
+        let query = "INSERT INTO checkpoints (id, tenant, name, state, pinned, created_at, used_at, padding_bytes) \
+                     VALUES ($1, $2, $3, $4, $5, $6, $6, $7)";
+        let query = sqlx::query(query).bind(&checkpoint.id).bind(self.tenant());
+        let query = query.bind(&checkpoint.name).bind(state).bind(i64::from(pinned)).bind(now());
+        query.bind(padding).execute(self.sql()).await?;
+        self.growth += padding;
+        for file in &checkpoint.files {
+            self.insert_file(&checkpoint.id, file).await?;
         }
+        self.adopt(&StoredFile::blobs(&checkpoint.files)).await
     }
-    Ok(blobs)
+
+    pub async fn insert_file(&mut self, checkpoint_id: &str, file: &StoredFile) -> Result<()> {
+        if let Some(sha256) = &file.sha256 {
+            let query =
+                sqlx::query("INSERT INTO files (checkpoint_id, path, sha256) VALUES ($1, $2, $3)");
+            query.bind(checkpoint_id).bind(&file.path).bind(sha256).execute(self.sql()).await?;
+        }
+        for part in &file.parts {
+            let padding = (ROW_BYTES - part.blob.bytes as i64).max(0);
+            self.growth += part.blob.bytes as i64 + padding;
+            let query = "INSERT INTO parts (checkpoint_id, path, number, blob, bytes, sha256, checksums, padding_bytes) \
+                         VALUES ($1, $2, $3, $4, $5, $6, $7, $8)";
+            let query =
+                sqlx::query(query).bind(checkpoint_id).bind(&file.path).bind(part.number as i64);
+            let query = query.bind(&part.blob.name).bind(part.blob.bytes as i64).bind(&part.sha256);
+            query.bind(part.blob.checksums.encode()).bind(padding).execute(self.sql()).await?;
+        }
+        Ok(())
+    }
+
+    /// Removes the parts of a checkpoint, or only those with this path and number. Returns their blobs.
+    pub async fn remove_parts(
+        &mut self,
+        id: &str,
+        path: Option<&str>,
+        number: Option<i64>,
+    ) -> Result<Vec<String>> {
+        let query = "DELETE FROM parts WHERE checkpoint_id = $1 AND ($2 IS NULL OR path = $2) \
+                     AND ($3 IS NULL OR number = $3) RETURNING blob, bytes + padding_bytes";
+        let query = sqlx::query_as::<_, (String, i64)>(query).bind(id).bind(path).bind(number);
+        let (blobs, sizes): (_, Vec<_>) = query.fetch_all(self.sql()).await?.into_iter().unzip();
+        self.growth -= sizes.iter().sum::<i64>();
+        Ok(blobs)
+    }
+
+    async fn remove_checkpoint(&mut self, id: &str) -> Result<Vec<String>> {
+        let blobs = self.remove_parts(id, None, None).await?;
+        self.delete_cache(id).await?;
+        self.delete_charged("DELETE FROM checkpoints WHERE id = $1 RETURNING padding_bytes", id)
+            .await?;
+        Ok(blobs)
+    }
+
+    /// Puts off the checkpoint's expiry. Fails unless it is the tenant's own.
+    pub async fn mark_used(&mut self, id: &str) -> Result<()> {
+        let query =
+            sqlx::query("UPDATE checkpoints SET used_at = $1 WHERE id = $2 AND tenant = $3");
+        let marked = query.bind(now()).bind(id).bind(self.tenant()).execute(self.sql());
+        if marked.await?.rows_affected() == 0 { Err(not_found("checkpoint", id)) } else { Ok(()) }
+    }
+
+    pub async fn hold_checkpoint(&mut self, task_id: &str, checkpoint_id: &str) -> Result<()> {
+        self.mark_used(checkpoint_id).await?;
+        // A reused result can be its job's input too, as when F32 is cast to F32 again.
+        let query = "INSERT INTO task_checkpoints (task_id, checkpoint_id) VALUES ($1, $2) ON CONFLICT DO NOTHING";
+        sqlx::query(query).bind(task_id).bind(checkpoint_id).execute(self.sql()).await?;
+        Ok(())
+    }
+
+    /// Lets go of a task's checkpoints, and removes those that nothing else keeps. Returns their blobs.
+    pub async fn release_checkpoints(&mut self, task_id: &str) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar(
+            "DELETE FROM task_checkpoints WHERE task_id = $1 RETURNING checkpoint_id",
+        );
+        let released: Vec<String> = query.bind(task_id).fetch_all(self.sql()).await?;
+        let mut blobs = Vec::new();
+        for id in released {
+            let query = "SELECT id FROM checkpoints WHERE id = $1 AND pinned = 0 \
+                         AND NOT EXISTS (SELECT 1 FROM task_checkpoints WHERE checkpoint_id = $1)";
+            if sqlx::query(query).bind(&id).fetch_optional(self.sql()).await?.is_some() {
+                blobs.extend(self.remove_checkpoint(&id).await?);
+            }
+        }
+        Ok(blobs)
+    }
 }

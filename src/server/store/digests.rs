@@ -58,15 +58,10 @@ impl Digests {
         running
     }
 
-    /// Hashes the part in the background, once those before it have been.
-    pub fn hash_ahead(
-        self: &Arc<Self>,
-        reader: BlobReader,
-        checkpoint_id: &str,
-        path: String,
-        part: Part,
-    ) {
-        let (digests, running) = (self.clone(), self.of(checkpoint_id, &path));
+    /// Hashes the `file`'s one part in the background, once those before it have been.
+    pub fn hash_ahead(self: &Arc<Self>, reader: BlobReader, checkpoint: &str, file: &StoredFile) {
+        let (path, part) = (file.path.clone(), file.parts[0].clone());
+        let (digests, running) = (self.clone(), self.of(checkpoint, &path));
         let mut arrived = lock(&running.arrived);
         arrived.insert(part.number, part);
         if arrived.len() > MAX_PARTS_AHEAD {

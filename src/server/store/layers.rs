@@ -23,39 +23,9 @@ impl SavedLayer {
         Self { name, digest, blob: blob.name, bytes: blob.bytes as i64, checksums }
     }
 
-    pub(super) async fn insert(
-        &self,
-        transaction: &mut Transaction<'_>,
-        task_id: &str,
-    ) -> Result<()> {
-        let query = "INSERT INTO saved_layers (task_id, name, digest, blob, bytes, checksums) VALUES ($1, $2, $3, $4, $5, $6)";
-        let query = sqlx::query(query).bind(task_id).bind(&self.name).bind(&self.digest);
-        let query = query.bind(&self.blob).bind(self.bytes).bind(&self.checksums);
-        query.execute(transaction.sql()).await?;
-        transaction.adopt([&self.blob]).await?;
-        transaction.growth += self.bytes;
-        Ok(())
-    }
-
     pub fn blob(&self) -> Blob {
         Blob::recorded(self.blob.clone(), self.bytes, Some(&self.checksums))
     }
-}
-
-/// Removes a task's files, or only that of this name and those of another digest. Returns the blobs
-/// that are now free.
-pub(super) async fn release(
-    transaction: &mut Transaction<'_>,
-    task_id: &str,
-    replacement: Option<&SavedLayer>,
-) -> Result<Vec<String>> {
-    let query =
-        "DELETE FROM saved_layers WHERE task_id = $1 AND (name = $2 OR digest <> $3) RETURNING *";
-    let (name, digest) = replacement.map_or(("", ""), |file| (&file.name, &file.digest));
-    let query = sqlx::query_as(query).bind(task_id).bind(name).bind(digest);
-    let removed: Vec<SavedLayer> = query.fetch_all(transaction.sql()).await?;
-    transaction.growth -= removed.iter().map(|file| file.bytes).sum::<i64>();
-    Ok(removed.into_iter().map(|file| file.blob).collect())
 }
 
 impl Records {
@@ -81,8 +51,8 @@ impl Records {
         if query.execute(transaction.sql()).await?.rows_affected() == 0 {
             return Ok(None);
         }
-        let freed = release(&mut transaction, &task.id, Some(file)).await?;
-        file.insert(&mut transaction, &task.id).await?;
+        let freed = transaction.release_layers(&task.id, Some(file)).await?;
+        transaction.insert_layer(&task.id, file).await?;
         transaction.commit().await.map(|()| Some(freed))
     }
 
@@ -90,7 +60,7 @@ impl Records {
     /// now free.
     pub async fn release_layers(&self, task_id: &str) -> Result<Vec<String>> {
         let mut transaction = self.begin().await?;
-        let freed = release(&mut transaction, task_id, None).await?;
+        let freed = transaction.release_layers(task_id, None).await?;
         transaction.commit().await.map(|()| freed)
     }
 }
@@ -102,5 +72,32 @@ impl Database {
         let query = "SELECT id, tenant FROM tasks WHERE id IN (SELECT task_id FROM saved_layers) \
                      AND state NOT IN ('queued', 'running')";
         Ok(sqlx::query_as(query).fetch_all(&self.readers).await?)
+    }
+}
+
+impl Transaction<'_> {
+    /// Removes a task's files, or only that of this name and those of another digest. Returns the blobs
+    /// that are now free.
+    pub async fn release_layers(
+        &mut self,
+        task_id: &str,
+        replacement: Option<&SavedLayer>,
+    ) -> Result<Vec<String>> {
+        let query = "DELETE FROM saved_layers WHERE task_id = $1 AND (name = $2 OR digest <> $3) RETURNING *";
+        let (name, digest) = replacement.map_or(("", ""), |file| (&file.name, &file.digest));
+        let query = sqlx::query_as(query).bind(task_id).bind(name).bind(digest);
+        let removed: Vec<SavedLayer> = query.fetch_all(self.sql()).await?;
+        self.growth -= removed.iter().map(|file| file.bytes).sum::<i64>();
+        Ok(removed.into_iter().map(|file| file.blob).collect())
+    }
+
+    pub async fn insert_layer(&mut self, task_id: &str, file: &SavedLayer) -> Result<()> {
+        let query = "INSERT INTO saved_layers (task_id, name, digest, blob, bytes, checksums) VALUES ($1, $2, $3, $4, $5, $6)";
+        let query = sqlx::query(query).bind(task_id).bind(&file.name).bind(&file.digest);
+        let query = query.bind(&file.blob).bind(file.bytes).bind(&file.checksums);
+        query.execute(self.sql()).await?;
+        self.adopt([&file.blob]).await?;
+        self.growth += file.bytes;
+        Ok(())
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use super::checkpoints::{insert_file, mark_used, remove_parts};
 use super::records::Transaction;
 use super::{CheckpointRow, Records, StoredFile};
 use crate::engine::base::names::excerpt;
@@ -17,30 +16,19 @@ pub fn changed_meanwhile() -> Error {
 }
 
 impl CheckpointRow {
-    pub fn require_open(&self) -> Result<()> {
-        match self.state.as_str() {
-            "open" => Ok(()),
-            _ => Err(Refusal::CheckpointComplete.because(format!(
-                "checkpoint `{}` is complete, and can no longer change",
-                self.id
-            ))),
-        }
-    }
-
-    pub fn require_complete(&self) -> Result<()> {
-        let advice = format!(
-            "checkpoint `{0}` is still open; finish it with POST /checkpoints/{0}/complete",
-            self.id
-        );
-        self.require_open().map_or(Ok(()), |()| Err(Refusal::CheckpointOpen.because(advice)))
+    pub fn is_open(&self) -> bool {
+        self.state == "open"
     }
 }
 
 impl Records {
     async fn begin_on_open(&self, id: &str) -> Result<Transaction<'_>> {
         let mut transaction = self.begin().await?;
-        self.checkpoint_in(transaction.sql(), id).await?.require_open()?;
-        mark_used(&mut transaction, id).await.map(|()| transaction)
+        if !self.checkpoint_in(transaction.sql(), id).await?.is_open() {
+            let message = format!("checkpoint `{id}` is complete, and can no longer change");
+            return Err(Refusal::CheckpointComplete.because(message));
+        }
+        transaction.mark_used(id).await.map(|()| transaction)
     }
 
     /// Fails unless the checkpoint is open, and puts off its being taken for abandoned.
@@ -58,8 +46,8 @@ impl Records {
     ) -> Result<Vec<String>> {
         let mut transaction = self.begin_on_open(id).await?;
         let number = file.sha256.is_none().then_some(file.parts[0].number as i64);
-        let replaced = remove_from_file(&mut transaction, id, &file.path, number).await?;
-        insert_file(&mut transaction, id, file).await?;
+        let replaced = transaction.remove_from_file(id, &file.path, number).await?;
+        transaction.insert_file(id, file).await?;
         transaction.adopt([&file.parts[0].blob.name]).await?;
         let query = "SELECT COUNT(DISTINCT path), COUNT(*), CAST(SUM(bytes) AS BIGINT) FROM parts WHERE checkpoint_id = $1";
         let (files, parts, bytes): (i64, i64, i64) =
@@ -74,7 +62,7 @@ impl Records {
 
     pub async fn remove_file(&self, id: &str, path: &str) -> Result<Vec<String>> {
         let mut transaction = self.begin_on_open(id).await?;
-        let blobs = remove_from_file(&mut transaction, id, path, None).await?;
+        let blobs = transaction.remove_from_file(id, path, None).await?;
         transaction.commit().await?;
         if blobs.is_empty() { Err(not_found("file", &excerpt(path))) } else { Ok(blobs) }
     }
@@ -92,12 +80,12 @@ impl Records {
             .bind(id)
             .execute(transaction.sql())
             .await?;
-        let current = HashSet::from_iter(remove_parts(&mut transaction, id, None, None).await?);
+        let current = HashSet::from_iter(transaction.remove_parts(id, None, None).await?);
         if current != StoredFile::blobs(checked) {
             return Err(changed_meanwhile());
         }
         for file in sealed {
-            insert_file(&mut transaction, id, file).await?;
+            transaction.insert_file(id, file).await?;
         }
         let sealed = StoredFile::blobs(sealed);
         transaction.adopt(sealed.difference(&current)).await?;
@@ -110,15 +98,18 @@ impl Records {
     }
 }
 
-/// Removes one part, or with no number all of them. A file that was sent whole goes in any case.
-async fn remove_from_file(
-    transaction: &mut Transaction<'_>,
-    id: &str,
-    path: &str,
-    number: Option<i64>,
-) -> Result<Vec<String>> {
-    let whole =
-        sqlx::query("DELETE FROM files WHERE checkpoint_id = $1 AND path = $2").bind(id).bind(path);
-    let was_whole = whole.execute(transaction.sql()).await?.rows_affected() > 0;
-    remove_parts(transaction, id, Some(path), number.filter(|_| !was_whole)).await
+impl Transaction<'_> {
+    /// Removes one part, or with no number all of them. A file that was sent whole goes in any case.
+    async fn remove_from_file(
+        &mut self,
+        id: &str,
+        path: &str,
+        number: Option<i64>,
+    ) -> Result<Vec<String>> {
+        let whole = sqlx::query("DELETE FROM files WHERE checkpoint_id = $1 AND path = $2")
+            .bind(id)
+            .bind(path);
+        let was_whole = whole.execute(self.sql()).await?.rows_affected() > 0;
+        self.remove_parts(id, Some(path), number.filter(|_| !was_whole)).await
+    }
 }

@@ -38,40 +38,6 @@ impl PublicationRow {
     }
 }
 
-pub(super) async fn insert(
-    transaction: &mut Transaction<'_>,
-    task_id: &str,
-    destinations: &[NewPublication],
-) -> Result<()> {
-    for (number, NewPublication { destination, place }) in (0i64..).zip(destinations) {
-        let query = "INSERT INTO publications (task_id, number, destination, place, state) VALUES ($1, $2, $3, $4, 'pending')";
-        let query = sqlx::query(query).bind(task_id).bind(number).bind(destination).bind(place);
-        query.execute(transaction.sql()).await?;
-    }
-    Ok(())
-}
-
-pub(super) async fn cancel(transaction: &mut Transaction<'_>, task_id: &str) -> Result<()> {
-    // A publication that has begun is left to the publisher, which removes what it has staged.
-    let query = "UPDATE publications SET is_cancelled = 1, error = $4, due_at = due_at * is_running, \
-                 state = CASE WHEN is_running = 0 AND footprint IS NULL THEN 'skipped' ELSE state END, \
-                 finished_at = CASE WHEN is_running = 0 AND footprint IS NULL THEN $1 END \
-                 WHERE task_id IN (SELECT id FROM tasks WHERE id = $2 AND tenant = $3) AND finished_at IS NULL";
-    let query =
-        sqlx::query(query).bind(now()).bind(task_id).bind(transaction.tenant()).bind(CANCELLED);
-    Ok(query.execute(transaction.sql()).await.map(drop)?)
-}
-
-pub(super) async fn has_unfinished(
-    transaction: &mut Transaction<'_>,
-    task_id: &str,
-) -> Result<bool> {
-    let query = sqlx::query(
-        "SELECT number FROM publications WHERE task_id = $1 AND finished_at IS NULL LIMIT 1",
-    );
-    Ok(query.bind(task_id).fetch_optional(transaction.sql()).await?.is_some())
-}
-
 impl Records {
     /// Returns the publications in the order of the request.
     pub async fn publications(&self, task_id: &str) -> Result<Vec<PublicationRow>> {
@@ -173,5 +139,38 @@ impl Database {
             .bind(state.is_final().then(now));
         let query = query.bind(&row.task_id).bind(row.number).bind(row.attempts);
         Ok(query.execute(&self.writer).await.map(drop)?)
+    }
+}
+
+impl Transaction<'_> {
+    pub async fn insert_publications(
+        &mut self,
+        task_id: &str,
+        destinations: &[NewPublication],
+    ) -> Result<()> {
+        for (number, NewPublication { destination, place }) in (0i64..).zip(destinations) {
+            let query = "INSERT INTO publications (task_id, number, destination, place, state) VALUES ($1, $2, $3, $4, 'pending')";
+            let query = sqlx::query(query).bind(task_id).bind(number).bind(destination).bind(place);
+            query.execute(self.sql()).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn cancel_publications(&mut self, task_id: &str) -> Result<()> {
+        // A publication that has begun is left to the publisher, which removes what it has staged.
+        let query = "UPDATE publications SET is_cancelled = 1, error = $4, due_at = due_at * is_running, \
+                     state = CASE WHEN is_running = 0 AND footprint IS NULL THEN 'skipped' ELSE state END, \
+                     finished_at = CASE WHEN is_running = 0 AND footprint IS NULL THEN $1 END \
+                     WHERE task_id IN (SELECT id FROM tasks WHERE id = $2 AND tenant = $3) AND finished_at IS NULL";
+        let query =
+            sqlx::query(query).bind(now()).bind(task_id).bind(self.tenant()).bind(CANCELLED);
+        Ok(query.execute(self.sql()).await.map(drop)?)
+    }
+
+    pub async fn is_publishing(&mut self, task_id: &str) -> Result<bool> {
+        let query = sqlx::query(
+            "SELECT number FROM publications WHERE task_id = $1 AND finished_at IS NULL LIMIT 1",
+        );
+        Ok(query.bind(task_id).fetch_optional(self.sql()).await?.is_some())
     }
 }

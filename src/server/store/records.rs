@@ -11,6 +11,7 @@ use crate::server::error::{Refusal, Result};
 /// During an outage each transaction would otherwise wait for all those before it to give up.
 const WRITE_LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
+#[derive(Clone)]
 pub struct Records {
     pub(super) database: Database,
     pub tenant: Tenant,

@@ -24,7 +24,9 @@ impl State {
 }
 
 named_enum! {
+    #[derive(Default)]
     pub enum Kind {
+        #[default]
         Job = "job",
         Comparison = "comparison",
     }

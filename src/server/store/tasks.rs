@@ -9,12 +9,13 @@ use utoipa::IntoParams;
 use super::records::Transaction;
 use super::{
     Handling, Kind, Listed, NewCheckpoint, NewPublication, Page, ROW_BYTES, Records, State,
-    TaskRow, WebhookState, calibration, checkpoints, layers, new_id, now, publications,
+    TaskRow, WebhookState, new_id, now,
 };
 use crate::engine;
 use crate::engine::base::names::Named;
 use crate::server::error::{Refusal, Result, not_found};
 
+#[derive(Default)]
 pub struct NewTask {
     pub id: String,
     pub kind: Kind,
@@ -40,23 +41,7 @@ pub struct NewTask {
 impl NewTask {
     /// Makes a task that reads nothing and waits for nothing.
     pub fn new(kind: Kind, name: Option<String>, request: String) -> Self {
-        Self {
-            id: new_id(),
-            kind,
-            name,
-            request,
-            texts: Vec::new(),
-            handling: Handling::default(),
-            idempotency: None,
-            source: None,
-            checkpoint_id: None,
-            uploads: Vec::new(),
-            cache_key: None,
-            reads: BTreeSet::new(),
-            awaits: BTreeSet::new(),
-            batch_id: None,
-            destinations: Vec::new(),
-        }
+        Self { id: new_id(), kind, name, request, ..Self::default() }
     }
 }
 
@@ -96,12 +81,12 @@ impl Records {
 
     async fn insert_task(&self, transaction: &mut Transaction<'_>, task: &NewTask) -> Result<()> {
         for upload in &task.uploads {
-            checkpoints::insert(transaction, upload, false).await?;
+            transaction.insert_checkpoint(upload, false).await?;
         }
-        insert_row(transaction, task).await?;
-        publications::insert(transaction, &task.id, &task.destinations).await?;
+        transaction.insert_row(task).await?;
+        transaction.insert_publications(&task.id, &task.destinations).await?;
         for checkpoint_id in &task.reads {
-            checkpoints::hold(transaction, &task.id, checkpoint_id).await?;
+            transaction.hold_checkpoint(&task.id, checkpoint_id).await?;
         }
         for job_id in &task.awaits {
             let query = "INSERT INTO task_waits (task_id, awaited_id) \
@@ -112,16 +97,17 @@ impl Records {
             }
         }
         match &task.cache_key {
-            Some(key) if reuse_result(transaction, &task.id, 0, key).await? => Ok(()),
+            Some(key) if transaction.reuse_result(&task.id, 0, key).await? => Ok(()),
             _ => {
                 self.check_queue(transaction).await?;
-                calibration::insert_texts(transaction, &task.id, &task.texts).await
+                transaction.insert_texts(&task.id, &task.texts).await
             }
         }
     }
 
-    /// Returns the task that the same request made before.
-    pub async fn earlier_task(&self, request: &Idempotency) -> Result<Option<String>> {
+    /// Returns the task that the same request made before under its idempotency key.
+    pub async fn earlier_task(&self, request: Option<&Idempotency>) -> Result<Option<String>> {
+        let Some(request) = request else { return Ok(None) };
         self.earlier_in(&self.database.readers, request).await
     }
 
@@ -228,9 +214,9 @@ impl Records {
             let query =
                 sqlx::query(query).bind(now()).bind(id).bind(&self.tenant.name).bind(kind.name());
             if query.execute(transaction.sql()).await?.rows_affected() > 0 {
-                calibration::delete_texts(&mut transaction, id).await?;
+                transaction.delete_texts(id).await?;
             }
-            publications::cancel(&mut transaction, id).await?;
+            transaction.cancel_publications(id).await?;
         }
         transaction.commit().await
     }
@@ -247,17 +233,15 @@ impl Records {
             );
             return Err(Refusal::JobNotFinished.because(message));
         }
-        if task.state == State::Succeeded
-            && publications::has_unfinished(&mut transaction, id).await?
-        {
+        if task.state == State::Succeeded && transaction.is_publishing(id).await? {
             let message = format!(
                 "job `{id}` is being published; wait for that, or stop it with POST /jobs/{id}/cancel"
             );
             return Err(Refusal::JobNotFinished.because(message));
         }
-        let mut blobs = checkpoints::release(&mut transaction, id).await?;
-        blobs.extend(layers::release(&mut transaction, id, None).await?);
-        calibration::delete_texts(&mut transaction, id).await?;
+        let mut blobs = transaction.release_checkpoints(id).await?;
+        blobs.extend(transaction.release_layers(id, None).await?);
+        transaction.delete_texts(id).await?;
         transaction
             .delete_charged("DELETE FROM tasks WHERE id = $1 RETURNING charged_bytes", id)
             .await?;
@@ -270,66 +254,62 @@ impl Records {
     }
 }
 
-async fn insert_row(transaction: &mut Transaction<'_>, task: &NewTask) -> Result<()> {
-    let query = "INSERT INTO tasks (id, tenant, kind, name, state, request, source, checkpoint_id, \
-                 wanted_device, priority, use_cache, webhook_url, webhook_state, idempotency_key, \
-                 request_digest, engine_version, created_at, charged_bytes, batch_id) \
-                 VALUES ($1, $2, $3, $4, 'queued', $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18)";
-    let Handling { device, priority, cache, webhook_url } = &task.handling;
-    let bytes =
-        ROW_BYTES + (task.request.len() + task.source.as_ref().map_or(0, String::len)) as i64;
-    transaction.growth += bytes;
-    sqlx::query(query)
-        .bind(&task.id)
-        .bind(transaction.tenant())
-        .bind(task.kind.name())
-        .bind(&task.name)
-        .bind(&task.request)
-        .bind(&task.source)
-        .bind(&task.checkpoint_id)
-        .bind(device.name())
-        .bind(priority.rank())
-        .bind(i64::from(*cache))
-        .bind(webhook_url)
-        .bind(webhook_url.as_ref().map(|_| WebhookState::Pending.name()))
-        .bind(task.idempotency.as_ref().map(|request| &request.key))
-        .bind(task.idempotency.as_ref().map(|request| &request.digest))
-        .bind(engine::VERSION)
-        .bind(now())
-        .bind(bytes)
-        .bind(&task.batch_id)
-        .execute(transaction.sql())
-        .await?;
-    Ok(())
-}
-
 /// Damage takes a result's key away, but a job that is reusing it at that moment gets the key again.
 const STORED_RESULT: &str = "SELECT * FROM tasks t WHERE cache_key = $1 AND tenant = $2 AND NOT EXISTS \
      (SELECT 1 FROM parts WHERE checkpoint_id = t.output_checkpoint_id AND damaged_at IS NOT NULL) LIMIT 1";
 
-/// Ends a job with the tenant's stored result under `key`, if there is one and the job is still at
-/// this attempt. Returns whether it did.
-pub(super) async fn reuse_result(
-    transaction: &mut Transaction<'_>,
-    id: &str,
-    attempt: i64,
-    key: &str,
-) -> Result<bool> {
-    let query = sqlx::query_as(STORED_RESULT);
-    let stored =
-        query.bind(key).bind(transaction.tenant()).fetch_optional(transaction.sql()).await?;
-    let Some(stored @ TaskRow { output_checkpoint_id: Some(output), .. }) = &stored else {
-        return Ok(false);
-    };
-    let query = "UPDATE tasks SET state = 'succeeded', progress = 1, cached = 1, cache_key = $1, outcome = $2, \
-                 output_checkpoint_id = $3, report_blob = $4, device = $5, report_bytes = $9, report_checksums = $10, \
-                 started_at = COALESCE(started_at, $6), finished_at = $6 \
-                 WHERE id = $7 AND attempt = $8 AND state IN ('queued', 'running')";
-    let query = sqlx::query(query).bind(key).bind(&stored.outcome).bind(output);
-    let query = query.bind(&stored.report_blob).bind(&stored.device).bind(now()).bind(id);
-    let query = query.bind(attempt).bind(stored.report_bytes).bind(&stored.report_checksums);
-    if query.execute(transaction.sql()).await?.rows_affected() == 0 {
-        return Ok(false);
+impl Transaction<'_> {
+    async fn insert_row(&mut self, task: &NewTask) -> Result<()> {
+        let query = "INSERT INTO tasks (id, tenant, kind, name, state, request, source, checkpoint_id, \
+                     wanted_device, priority, use_cache, webhook_url, webhook_state, idempotency_key, \
+                     request_digest, engine_version, created_at, charged_bytes, batch_id) \
+                     VALUES ($1, $2, $3, $4, 'queued', $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18)";
+        let Handling { device, priority, cache, webhook_url } = &task.handling;
+        let bytes =
+            ROW_BYTES + (task.request.len() + task.source.as_ref().map_or(0, String::len)) as i64;
+        self.growth += bytes;
+        sqlx::query(query)
+            .bind(&task.id)
+            .bind(self.tenant())
+            .bind(task.kind.name())
+            .bind(&task.name)
+            .bind(&task.request)
+            .bind(&task.source)
+            .bind(&task.checkpoint_id)
+            .bind(device.name())
+            .bind(priority.rank())
+            .bind(i64::from(*cache))
+            .bind(webhook_url)
+            .bind(webhook_url.as_ref().map(|_| WebhookState::Pending.name()))
+            .bind(task.idempotency.as_ref().map(|request| &request.key))
+            .bind(task.idempotency.as_ref().map(|request| &request.digest))
+            .bind(engine::VERSION)
+            .bind(now())
+            .bind(bytes)
+            .bind(&task.batch_id)
+            .execute(self.sql())
+            .await?;
+        Ok(())
     }
-    checkpoints::hold(transaction, id, output).await.map(|()| true)
+
+    /// Ends a job with the tenant's stored result under `key`, if there is one and the job is still at
+    /// this attempt. Returns whether it did.
+    pub async fn reuse_result(&mut self, id: &str, attempt: i64, key: &str) -> Result<bool> {
+        let query = sqlx::query_as(STORED_RESULT);
+        let stored = query.bind(key).bind(self.tenant()).fetch_optional(self.sql()).await?;
+        let Some(stored @ TaskRow { output_checkpoint_id: Some(output), .. }) = &stored else {
+            return Ok(false);
+        };
+        let query = "UPDATE tasks SET state = 'succeeded', progress = 1, cached = 1, cache_key = $1, outcome = $2, \
+                     output_checkpoint_id = $3, report_blob = $4, device = $5, report_bytes = $9, report_checksums = $10, \
+                     started_at = COALESCE(started_at, $6), finished_at = $6 \
+                     WHERE id = $7 AND attempt = $8 AND state IN ('queued', 'running')";
+        let query = sqlx::query(query).bind(key).bind(&stored.outcome).bind(output);
+        let query = query.bind(&stored.report_blob).bind(&stored.device).bind(now()).bind(id);
+        let query = query.bind(attempt).bind(stored.report_bytes).bind(&stored.report_checksums);
+        if query.execute(self.sql()).await?.rows_affected() == 0 {
+            return Ok(false);
+        }
+        self.hold_checkpoint(id, output).await.map(|()| true)
+    }
 }

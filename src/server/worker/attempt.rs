@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::MissedTickBehavior;
+use tokio::time::{MissedTickBehavior, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::RETRY_INTERVAL;
+use super::devices::TaskDevice;
 use super::progress::ProgressTracker;
 use crate::engine::base::error::Error as EngineError;
 use crate::server::error::{Error, Result};
@@ -20,6 +21,7 @@ const MAX_ATTEMPTS: i64 = 20;
 pub struct Attempt<'a> {
     pub service: Arc<Service>,
     pub task: &'a TaskRow,
+    pub device: TaskDevice,
     pub staging: Arc<Staging>,
     pub tracker: ProgressTracker,
 }
@@ -68,11 +70,7 @@ impl Attempt<'_> {
                     let is_refusal = matches!(error, Error::Refused { .. }) || error.is_disk_full();
                     if is_refusal && result.is_ok() {
                         result = Err(error);
-                    } else if stopping
-                        .run_until_cancelled(tokio::time::sleep(RETRY_INTERVAL))
-                        .await
-                        .is_none()
-                    {
+                    } else if timeout(RETRY_INTERVAL, stopping.cancelled()).await.is_ok() {
                         return ("stopped", None);
                     }
                 }
@@ -83,7 +81,7 @@ impl Attempt<'_> {
     async fn record(&self, result: &Result<Option<Completion>>) -> Result<&'static str> {
         let error = match result {
             Ok(None) => return Ok("reused"),
-            Ok(Some(completion)) => return self.complete(completion, "succeeded").await,
+            Ok(Some(completion)) => return self.complete(completion).await,
             Err(error) => error,
         };
         let is_stopped = matches!(error, Error::Engine(EngineError::Cancelled));
@@ -91,23 +89,15 @@ impl Attempt<'_> {
             return self.service.node.database.requeue(self.task).await.map(|()| "stopped");
         }
         tracing::warn!(%error, "the attempt failed");
-        self.complete(
-            &Completion { error: Some(error.failure()), ..Completion::default() },
-            "failed",
-        )
-        .await
+        self.complete(&Completion { error: Some(error.failure()), ..Completion::default() }).await
     }
 
-    async fn complete(
-        &self,
-        completion: &Completion,
-        outcome: &'static str,
-    ) -> Result<&'static str> {
+    async fn complete(&self, completion: &Completion) -> Result<&'static str> {
         let Some(freed) = self.service.records.complete(self.task, completion).await? else {
             return Ok("superseded");
         };
         self.staging.keep_all();
         self.service.node.blobs.delete(freed).await;
-        Ok(outcome)
+        Ok(if completion.error.is_none() { "succeeded" } else { "failed" })
     }
 }

@@ -3,8 +3,6 @@
 use std::io;
 use std::sync::Arc;
 
-use tokio::runtime::Handle;
-
 use crate::engine::base::error::Result as EngineResult;
 use crate::engine::io::{Fill, LayerStore, Source};
 use crate::engine::job::is_sampled_text;
@@ -20,7 +18,6 @@ pub struct BatchFiles {
     pub digest: String,
     /// Each of the batch's results is assumed to need at most this much.
     pub result_bytes: u64,
-    pub runtime: Handle,
 }
 
 /// Starts the jobs that waited for this one to fetch their input or to sample their text.
@@ -49,7 +46,7 @@ impl BatchFiles {
 
 impl LayerStore for BatchFiles {
     fn open(&self, name: &str) -> EngineResult<Option<Arc<dyn Source>>> {
-        self.runtime.block_on(async {
+        self.service.reader.runtime.block_on(async {
             let all = self.service.records.saved_layers(&self.batch_id).await;
             let all = all.map_err(io::Error::other)?;
             let found = all.iter().find(|file| file.name == self.full_name(name));
@@ -61,10 +58,10 @@ impl LayerStore for BatchFiles {
 
     fn put(&self, name: &str, bytes: u64, fill: Fill) -> EngineResult<()> {
         self.service.check_disk(bytes).map_err(io::Error::other)?;
-        let staging = self.runtime.block_on(async { Staging::new(&self.service) });
+        let staging = Staging::new(&self.service);
         let mut sink = BlobSink::new(&staging, Some(bytes))?;
         fill(&mut sink)?;
         let file = SavedLayer::new(self.full_name(name), self.digest.clone(), sink.finish()?);
-        Ok(self.runtime.block_on(self.record(&file, &staging)).map_err(io::Error::other)?)
+        Ok(staging.runtime.block_on(self.record(&file, &staging)).map_err(io::Error::other)?)
     }
 }

@@ -1,9 +1,10 @@
 //! Fills in the rows of one comparison.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+
+use futures::future::OptionFuture;
 
 use super::attempt::Attempt;
-use super::devices::{WorkerDevices, on_device};
 use crate::engine::base::Progress;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::compare::{ROW_PROGRESS, Row};
@@ -14,7 +15,7 @@ use crate::server::error::Result;
 use crate::server::service::{Job, RowRequest, Service, attached};
 use crate::server::store::{Completion, Kind};
 
-pub async fn run(attempt: &Attempt<'_>, devices: &Arc<Mutex<WorkerDevices>>) -> Result<Completion> {
+pub async fn run(attempt: &Attempt<'_>) -> Result<Completion> {
     let Attempt { service, task, tracker, .. } = attempt;
     let requests: Vec<RowRequest> = serde_json::from_str(&task.request)?;
     let pairs = requests.iter().filter(|row| row.job_id.is_none());
@@ -50,7 +51,7 @@ pub async fn run(attempt: &Attempt<'_>, devices: &Arc<Mutex<WorkerDevices>>) -> 
             evaluate && (!is_builtin || options.evaluation_text.is_some())
         });
         if evaluate && row.model_quality.is_none() {
-            row = evaluated(row, adapter_id, options.clone(), attempt, devices.clone()).await?;
+            row = evaluated(row, adapter_id, options.clone(), attempt).await?;
         }
         if row.name.is_empty() {
             row.name = format!("row {}", rows.len() + 1);
@@ -79,9 +80,10 @@ fn of_job(mut row: Row, job: Option<Job>) -> Row {
     row.of_result(&summary, job.model_quality, &job.checks, &job.warnings)
 }
 
-async fn of_pair(row: Row, service: &Arc<Service>, progress: &Arc<Progress>) -> Result<Row> {
-    let original = open(service, row.original_id.as_deref(), None).await?;
-    let quantized = open(service, row.quantized_id.as_deref(), None).await?;
+async fn of_pair(row: Row, service: &Service, progress: &Arc<Progress>) -> Result<Row> {
+    let open = |id| open(service, id, None);
+    let original = OptionFuture::from(row.original_id.as_deref().map(open)).await.transpose()?;
+    let quantized = OptionFuture::from(row.quantized_id.as_deref().map(open)).await.transpose()?;
     let progress = progress.clone();
     let measure = move || row.measured(original.as_ref(), quantized.as_ref(), &progress);
     Ok(tokio::task::spawn_blocking(measure).await??)
@@ -92,10 +94,10 @@ async fn evaluated(
     row: Row,
     adapter_id: Option<String>,
     options: Arc<Options>,
-    Attempt { service, task, tracker, .. }: &Attempt<'_>,
-    devices: Arc<Mutex<WorkerDevices>>,
+    Attempt { service, device, tracker, .. }: &Attempt<'_>,
 ) -> Result<Row> {
-    let Some((original_id, quantized_id)) = &row.original_id.clone().zip(row.quantized_id.clone())
+    let (Some(original_id), Some(quantized_id)) =
+        &(row.original_id.clone(), row.quantized_id.clone())
     else {
         return Ok(row);
     };
@@ -105,29 +107,18 @@ async fn evaluated(
             return Ok(row.noting(note));
         }
     }
-    let original = open(service, Some(original_id), adapter_id.as_deref()).await?;
-    let Some((original, quantized)) = original.zip(open(service, Some(quantized_id), None).await?)
-    else {
-        return Ok(row);
-    };
-    let (node, wanted, progress) =
-        (service.node.clone(), task.wanted_device, tracker.progress.clone());
-    let run = move |pair: &Pair| {
-        on_device(&devices, &node, wanted, |device| device.evaluate(pair, &progress))
-    };
-    Ok(tokio::task::spawn_blocking(move || row.evaluated([&original, &quantized], &options, run))
-        .await??)
+    let original = open(service, original_id, adapter_id.as_deref()).await?;
+    let quantized = open(service, quantized_id, None).await?;
+    let (device, progress) = (device.clone(), tracker.progress.clone());
+    let run = move |pair: &Pair| device.with(|device| device.evaluate(pair, &progress));
+    let evaluate = move || row.evaluated([&original, &quantized], &options, run);
+    Ok(tokio::task::spawn_blocking(evaluate).await??)
 }
 
-async fn open(
-    service: &Arc<Service>,
-    id: Option<&str>,
-    adapter_id: Option<&str>,
-) -> Result<Option<Checkpoint>> {
-    let Some(id) = id else { return Ok(None) };
+async fn open(service: &Service, id: &str, adapter_id: Option<&str>) -> Result<Checkpoint> {
     let mut files = service.complete_files(id).await?;
     if let Some(id) = adapter_id {
         files.extend(attached(service.complete_files(id).await?));
     }
-    service.open_checkpoint(&files, None).await.map(Some)
+    service.open_checkpoint(&files, None).await
 }

@@ -55,7 +55,7 @@ impl Destination for BlobDestination {
 
     fn remove(&self, file: &WrittenFile) -> io::Result<()> {
         let blob = lock(&self.blobs).remove(&file.path).ok_or(io::ErrorKind::NotFound)?;
-        self.staging.runtime().block_on(self.staging.discard_one(blob.name));
+        self.staging.runtime.block_on(self.staging.discard_one(blob.name));
         Ok(())
     }
 }

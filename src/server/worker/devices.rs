@@ -1,9 +1,9 @@
 //! Chooses the devices of the pool.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use crate::devices::Devices;
-use crate::engine::base::error::Error as EngineError;
+use crate::engine::base::error::{Error as EngineError, Result as EngineResult};
 use crate::engine::base::lock;
 use crate::engine::job::Device;
 use crate::engine::plan::Processor;
@@ -47,21 +47,26 @@ pub fn open_devices(config: &NodeConfig, is_alone: bool) -> anyhow::Result<Vec<W
     Ok(opened.into_iter().map(for_worker).collect())
 }
 
-/// Blocks. A GPU that is lost restarts the process.
-pub(super) fn on_device<T>(
-    devices: &Mutex<WorkerDevices>,
-    node: &Node,
-    wanted: DeviceClass,
-    work: impl FnOnce(&mut Device) -> Result<T, EngineError>,
-) -> Result<T, EngineError> {
-    let mut devices = lock(devices);
-    let lacking = || EngineError::Device(format!("this worker has no {wanted}"));
-    let device = devices.best_for(wanted).ok_or_else(lacking)?;
-    match work(device) {
-        Err(EngineError::Device(cause)) if device.is_lost() => {
-            node.restart();
-            Err(EngineError::Device(format!("{cause}; the worker is restarting, so try again")))
+/// A task runs on the best of its worker's devices that it allows.
+#[derive(Clone)]
+pub struct TaskDevice {
+    pub devices: Arc<Mutex<WorkerDevices>>,
+    pub node: Arc<Node>,
+    pub wanted: DeviceClass,
+}
+
+impl TaskDevice {
+    /// Blocks. A GPU that is lost restarts the process.
+    pub fn with<T>(&self, work: impl FnOnce(&mut Device) -> EngineResult<T>) -> EngineResult<T> {
+        let mut devices = lock(&self.devices);
+        let lacking = || EngineError::Device(format!("this worker has no {}", self.wanted));
+        let device = devices.best_for(self.wanted).ok_or_else(lacking)?;
+        match work(device) {
+            Err(EngineError::Device(cause)) if device.is_lost() => {
+                self.node.restart();
+                Err(EngineError::Device(format!("{cause}; the worker is restarting, so try again")))
+            }
+            outcome => outcome,
         }
-        outcome => outcome,
     }
 }

@@ -1,13 +1,10 @@
 //! Runs one job: the engine reads blobs and writes blobs.
 
-use std::sync::{Arc, Mutex};
-
-use tokio::runtime::Handle;
+use std::sync::Arc;
 
 use super::attempt::Attempt;
 use super::batch::{BatchFiles, start_waiting_jobs};
 use super::destination::BlobDestination;
-use super::devices::{WorkerDevices, on_device};
 use super::layers::BlobLayers;
 use crate::engine::base::error::Error as EngineError;
 use crate::engine::io::{LayerStore, WrittenFile};
@@ -30,11 +27,8 @@ fn fetch_share(options: &Options) -> f64 {
 }
 
 /// Returns `None` if a stored result has ended the job.
-pub async fn run(
-    attempt: &Attempt<'_>,
-    devices: &Arc<Mutex<WorkerDevices>>,
-) -> Result<Option<Completion>> {
-    let Attempt { service, task, staging, tracker } = attempt;
+pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
+    let Attempt { service, task, device, staging, tracker } = attempt;
     let StoredRequest { mut options, adapter_id, publishing } = stored_request(attempt).await?;
     let listing: Option<Listing> = task.source.as_deref().map(serde_json::from_str).transpose()?;
     let (input_id, files, start) = match (task.checkpoint_id.clone(), &listing) {
@@ -54,12 +48,10 @@ pub async fn run(
     };
     let adapter_digests = StoredFile::digests(&adapter);
     let files = [files, adapter].concat();
-    let (devices, wanted) = (devices.clone(), task.wanted_device);
-    let (kind, hardware) =
-        on_device(&devices, &service.node, wanted, |device| match options.runs_model() {
-            true => Ok((Some(device.kind()), device.hardware()?)),
-            false => Ok((None, Hardware::any(device.processor()))),
-        })?;
+    let (kind, hardware) = device.with(|device| match options.runs_model() {
+        true => Ok((Some(device.kind()), device.hardware()?)),
+        false => Ok((None, Hardware::any(device.processor()))),
+    })?;
     let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
     let is_reused = async |key: &str| {
         Result::<_>::Ok(
@@ -86,7 +78,6 @@ pub async fn run(
         batch_id,
         job_id: task.id.clone(),
         digest: batch_cache_key(&options, kind),
-        runtime: Handle::current(),
     });
     let calibration_key = kind.as_ref().and_then(|kind| plan.calibration_key(kind));
     let key =
@@ -107,13 +98,12 @@ pub async fn run(
     };
 
     tracker.begin(plan.tensors.iter().map(|planned| planned.tensor.stored_bytes).sum(), start..1.0);
-    let (progress, name, node) =
-        (tracker.progress.clone(), task.name.clone(), service.node.clone());
+    let (progress, name, device) = (tracker.progress.clone(), task.name.clone(), device.clone());
     let destination =
         BlobDestination::new(staging.clone(), service.reader.clone(), plan.file_bytes());
     let saves = layers.reader.clone();
     let compute = move || {
-        let (scratch, notes) = (&node.blobs.scratch(), notes.as_ref());
+        let (scratch, notes) = (&device.node.blobs.scratch(), notes.as_ref());
         let work = Work {
             plan: &plan,
             destination: &destination,
@@ -123,9 +113,8 @@ pub async fn run(
             layers: Some(&layers),
             shared: shared.as_ref().map(|files| files as &dyn LayerStore),
         };
-        let Outcome { files, report, notes } =
-            on_device(&devices, &node, wanted, |device| device.run(work))?;
-        node.metrics.count_stages(&report.stages);
+        let Outcome { files, report, notes } = device.with(|device| device.run(work))?;
+        device.node.metrics.count_stages(&report.stages);
         let notes = notes
             .zip(digest)
             .map(|(notes, digest)| NewCalibrationCache::new(input_id, digest, &notes));
@@ -165,7 +154,6 @@ async fn reserve_room(
         saved,
         reader: service.node.blobs.reader(),
         reserved_bytes,
-        runtime: Handle::current(),
     })
 }
 

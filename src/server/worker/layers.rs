@@ -3,11 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
-use tokio::runtime::Handle;
-
 use crate::engine::base::error::{Error as EngineError, Result as EngineResult};
 use crate::engine::io::{Fill, LayerStore, Source};
-use crate::server::error::Result;
 use crate::server::service::{BlobSink, Service, Staging};
 use crate::server::store::{BlobReader, SavedLayer, StoredFile, TaskRow};
 
@@ -22,19 +19,6 @@ pub struct BlobLayers {
     pub reader: BlobReader,
     /// Saving has to leave this much of the disk for the job itself.
     pub reserved_bytes: u64,
-    pub runtime: Handle,
-}
-
-impl BlobLayers {
-    /// Returns whether this attempt still holds the job.
-    async fn record(&self, file: &SavedLayer, staging: &Staging) -> Result<bool> {
-        let Some(freed) = self.service.records.save_layer(&self.task, file).await? else {
-            return Ok(false);
-        };
-        staging.keep_all();
-        self.service.node.blobs.delete(freed).await;
-        Ok(true)
-    }
 }
 
 impl LayerStore for BlobLayers {
@@ -45,13 +29,16 @@ impl LayerStore for BlobLayers {
     }
 
     fn put(&self, name: &str, bytes: u64, fill: Fill) -> EngineResult<()> {
-        let runtime = &self.runtime;
         self.service.check_disk(self.reserved_bytes + bytes).map_err(io::Error::other)?;
-        let staging = runtime.block_on(async { Staging::new(&self.service) });
+        let staging = Staging::new(&self.service);
         let mut sink = BlobSink::new(&staging, Some(bytes))?;
         fill(&mut sink)?;
         let file = SavedLayer::new(name.to_owned(), self.digest.clone(), sink.finish()?);
-        let holds = runtime.block_on(self.record(&file, &staging)).map_err(io::Error::other)?;
-        if holds { Ok(()) } else { Err(EngineError::Cancelled) }
+        let saved = staging.runtime.block_on(self.service.records.save_layer(&self.task, &file));
+        // Nothing is saved if this attempt no longer holds the job.
+        let freed = saved.map_err(io::Error::other)?.ok_or(EngineError::Cancelled)?;
+        staging.keep_all();
+        staging.runtime.block_on(self.service.node.blobs.delete(freed));
+        Ok(())
     }
 }

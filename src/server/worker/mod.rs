@@ -68,11 +68,7 @@ impl Worker {
         let stay_listed = async {
             // Nothing checks for missed renewals where there can be no other process.
             while !(self.renew().await && self.node.deployment == Deployment::Embedded) {
-                if done
-                    .run_until_cancelled(tokio::time::sleep(self.node.heartbeat()))
-                    .await
-                    .is_none()
-                {
+                if tokio::time::timeout(self.node.heartbeat(), done.cancelled()).await.is_ok() {
                     break;
                 }
             }

@@ -32,12 +32,7 @@ impl ProgressTracker {
         let pass = lock(&self.pass);
         let Outlook { stage, fraction, seconds_left } = self.progress.outlook();
         let Some(Pass { began, bytes, share }) = &*pass else {
-            return AttemptProgress {
-                stage,
-                progress: fraction,
-                bytes_per_second: None,
-                seconds_left: None,
-            };
+            return AttemptProgress { stage, progress: fraction, ..AttemptProgress::default() };
         };
         let rate = *bytes as f64 * fraction / began.elapsed().as_secs_f64();
         AttemptProgress {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::attempt::Attempt;
+use super::devices::TaskDevice;
 use super::progress::ProgressTracker;
 use super::{RETRY_INTERVAL, Worker, comparison, job};
 use crate::server::error::Result;
@@ -13,8 +14,8 @@ use crate::server::store::{Kind, TaskRow};
 /// Fails if a dependency did, and the task has been handed back.
 pub async fn run(worker: &Worker, task: &TaskRow) -> Result<()> {
     let (node, began) = (&worker.node, Instant::now());
-    let device = task.device.as_deref().unwrap_or_default();
-    tracing::info!(device, "{} started", task.kind);
+    let device_id = task.device.as_deref().unwrap_or_default();
+    tracing::info!(device = device_id, "{} started", task.kind);
     // The task is claimed, so giving up here would leave it running with no one at work.
     let service = loop {
         match Service::named(node, &task.tenant).await {
@@ -24,13 +25,18 @@ pub async fn run(worker: &Worker, task: &TaskRow) -> Result<()> {
         }
     };
     let staging = Arc::new(Staging::new(&service));
-    let attempt = Attempt { service, task, staging, tracker: ProgressTracker::default() };
+    let device = TaskDevice {
+        devices: worker.devices.clone(),
+        node: node.clone(),
+        wanted: task.wanted_device,
+    };
+    let attempt = Attempt { service, task, device, staging, tracker: ProgressTracker::default() };
     // The watch is left to end by itself, since dropping it could cut a database write short.
     let done = node.stopping.child_token();
     let work = async {
         let result = match task.kind {
-            Kind::Job => job::run(&attempt, &worker.devices).await,
-            Kind::Comparison => comparison::run(&attempt, &worker.devices).await.map(Some),
+            Kind::Job => job::run(&attempt).await,
+            Kind::Comparison => comparison::run(&attempt).await.map(Some),
         };
         let reader = &attempt.service.reader;
         let reads = reader.check_undamaged().and(reader.check_none_replaced());
@@ -51,6 +57,6 @@ pub async fn run(worker: &Worker, task: &TaskRow) -> Result<()> {
     };
     let ((outcome, outage), ()) = tokio::join!(work, watch);
     tracing::info!("{} {outcome}", task.kind);
-    node.metrics.count_attempt(device, outcome, began.elapsed());
+    node.metrics.count_attempt(device_id, outcome, began.elapsed());
     outage.map_or(Ok(()), Err)
 }

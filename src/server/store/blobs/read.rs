@@ -38,7 +38,7 @@ const REQUEST_CACHED_BLOCKS: usize = BUCKET_READS_AHEAD as usize + 2;
 #[derive(Clone)]
 pub struct BlobReader {
     pub(super) blobs: Blobs,
-    pub(super) runtime: Handle,
+    pub runtime: Handle,
     pub(super) cached_blocks: usize,
     check: Check,
     damage: Arc<OnceLock<String>>,
