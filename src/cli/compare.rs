@@ -2,7 +2,6 @@
 
 use anyhow::{bail, ensure};
 use clap::Args;
-use reqwest::Method;
 use serde_json::json;
 
 use super::input::{self, Input};
@@ -138,7 +137,7 @@ async fn of_jobs(remote: &Remote, request: &serde_json::Value) -> anyhow::Result
     while !comparison.state.is_final() {
         comparison = remote.get(&["comparisons", &comparison.id], &[("wait", "30")]).await?;
     }
-    remote.send(|| remote.request(Method::DELETE, &["comparisons", &comparison.id], &[])).await?;
+    remote.delete(&["comparisons", &comparison.id]).await?;
     match comparison.error {
         Some(failure) => bail!("the comparison failed: {}", failure.detail),
         None => Ok(comparison.rows),

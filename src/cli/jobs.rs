@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use reqwest::Method;
 use serde_json::json;
 
 use super::output::Output;
@@ -73,12 +72,7 @@ async fn act(
                 terminal::print(&table(&items))
             };
         }
-        Some(Action::Delete { id }) => {
-            return remote
-                .send(|| remote.request(Method::DELETE, &["jobs", id], &[]))
-                .await
-                .map(drop);
-        }
+        Some(Action::Delete { id }) => return remote.delete(&["jobs", id]).await,
         Some(Action::Cancel { id }) => remote.post(&["jobs", id, "cancel"], &json!({})).await?,
         Some(Action::Show { id }) => remote.get(&["jobs", id], &[]).await?,
         Some(Action::Download { id, output }) => {

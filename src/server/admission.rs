@@ -111,10 +111,6 @@ struct Claims {
 }
 
 impl Claims {
-    fn missing_units(&self) -> u64 {
-        (self.wanted_bytes / UNIT_BYTES).saturating_sub(self.granted_units)
-    }
-
     fn grant(&mut self, held: Permit, units: u64) {
         self.held.push(held);
         self.granted_units = self.granted_units.saturating_add(units);
@@ -137,12 +133,9 @@ impl Ticket {
             return Ok(taken.await);
         }
         let earned = self.received_bytes.load(Ordering::Relaxed) / BYTES_PER_SECOND_WAITED;
-        tokio::time::timeout(ADMISSION_TIMEOUT + Duration::from_secs(earned), taken).await.map_err(
-            |_| {
-                Refusal::Overloaded
-                    .because(format!("the server has no {what} free; try again shortly"))
-            },
-        )
+        let waited = tokio::time::timeout(ADMISSION_TIMEOUT + Duration::from_secs(earned), taken);
+        let message = || format!("the server has no {what} free; try again shortly");
+        waited.await.map_err(|_| Refusal::Overloaded.because(message()))
     }
 
     pub fn count_received(&self, bytes: u64) {
@@ -172,7 +165,7 @@ impl Ticket {
         let units = {
             let mut claims = lock(&self.parsing);
             claims.wanted_bytes = claims.wanted_bytes.saturating_add(bytes);
-            claims.missing_units()
+            (claims.wanted_bytes / UNIT_BYTES).saturating_sub(claims.granted_units)
         };
         if units > 0 {
             let taken = async {

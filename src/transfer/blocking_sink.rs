@@ -34,6 +34,12 @@ impl BlockingSink<FileHash> {
     }
 }
 
+pub async fn sha256_of<E: From<io::Error>>(
+    pieces: impl Stream<Item = Result<Bytes, E>>,
+) -> Result<String, E> {
+    BlockingSink::hashing().drain(pieces, |hash| Ok(hash.into_hex())).await
+}
+
 impl<S: Send + 'static> BlockingSink<S> {
     pub const MEMORY_BYTES: u64 = 2 * BATCH_BYTES as u64;
 

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use clap::Args;
-use reqwest::header::CONTENT_TYPE;
 use reqwest::{Client, Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -131,10 +130,12 @@ impl Remote {
         Ok(serde_json::from_value(self.get::<Value>(&[route], query).await?["items"].take())?)
     }
 
+    pub async fn delete(&self, path: &[&str]) -> anyhow::Result<()> {
+        self.send(|| self.request(Method::DELETE, path, &[])).await.map(drop)
+    }
+
     fn with_body(&self, path: &[&str], body: &Value) -> RequestBuilder {
-        self.request(Method::POST, path, &[])
-            .header(CONTENT_TYPE, "application/json")
-            .body(body.to_string())
+        self.request(Method::POST, path, &[]).json(body)
     }
 
     pub async fn post<T: DeserializeOwned>(

@@ -12,7 +12,7 @@ use crate::cli::terminal;
 use crate::engine::checkpoint::InputFile;
 use crate::engine::io::{FileHash, SourceExt};
 use crate::server::service::CheckpointInfo;
-use crate::transfer::blocking_sink::BlockingSink;
+use crate::transfer::blocking_sink::sha256_of;
 use crate::transfer::digests::sha256;
 
 /// This is well under the 100 MB at which proxies commonly cap a request.
@@ -105,10 +105,7 @@ async fn holds(checkpoint: &CheckpointInfo, files: &[InputFile]) -> anyhow::Resu
         let pieces =
             stream::iter(parts(std::slice::from_ref(file))).then(async |part| part.read().await);
         let pieces = pieces.inspect_ok(|bytes| bar.inc(bytes.len() as u64));
-        anyhow::Ok((
-            file.path.clone(),
-            BlockingSink::hashing().drain(pieces, |hash| Ok(hash.into_hex())).await?,
-        ))
+        anyhow::Ok((file.path.clone(), sha256_of(pieces).await?))
     };
     let ours: BTreeMap<_, _> = stream::iter(files)
         .map(&digest)

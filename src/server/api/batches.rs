@@ -1,7 +1,7 @@
 //! `/batches`.
 
 use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 use axum::{Extension, Json};
 
 use super::body::RequestBody;
@@ -30,13 +30,12 @@ pub async fn submit_batch(
     Query(wait): Query<Wait>,
     headers: HeaderMap,
     body: RequestBody,
-) -> Result<Response> {
+) -> Result<impl IntoResponse> {
     let key = idempotency_key(&headers)?;
     let submit = async |fields, upload: &_| service.submit_batch(fields, upload, key).await;
     let id = form::with_upload(&service, body, check_batch_so_far, submit).await?;
     let batch = service.batch(&id, wait.duration()).await?;
-    Ok((StatusCode::ACCEPTED, [(header::LOCATION, format!("/batches/{id}"))], Json(batch))
-        .into_response())
+    Ok((StatusCode::ACCEPTED, [(header::LOCATION, format!("/batches/{id}"))], Json(batch)))
 }
 
 /// Read a batch, or wait for it.

@@ -43,15 +43,14 @@ pub async fn create_comparison(
     Extension(service): App,
     Query((wait, rendering)): Query<(Wait, Rendering)>,
     body: RequestBody,
-) -> Result<Response> {
+) -> Result<impl IntoResponse> {
     let id = service.submit_comparison(ComparisonRequest::new(body.json_fields().await?)?).await?;
     let comparison = service.comparison(&id, wait.duration()).await?;
     let answer = match comparison.state {
         store::State::Succeeded => respond(comparison, &rendering)?,
         _ => Json(comparison).into_response(),
     };
-    Ok((StatusCode::ACCEPTED, [(header::LOCATION, format!("/comparisons/{id}"))], answer)
-        .into_response())
+    Ok((StatusCode::ACCEPTED, [(header::LOCATION, format!("/comparisons/{id}"))], answer))
 }
 
 /// Read a comparison, or wait for it.

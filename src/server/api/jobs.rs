@@ -41,15 +41,14 @@ pub async fn submit_job(
     Query(wait): Query<Wait>,
     headers: HeaderMap,
     body: RequestBody,
-) -> Result<Response> {
+) -> Result<impl IntoResponse> {
     let key = idempotency_key(&headers)?;
     let id = form::with_upload(&service, body, JobRequest::check_so_far, async |fields, upload| {
         service.submit_job(JobRequest::new(fields, upload)?, key).await
     })
     .await?;
     let job = service.job(&id, wait.duration()).await?;
-    Ok((StatusCode::ACCEPTED, [(header::LOCATION, format!("/jobs/{id}"))], Json(job))
-        .into_response())
+    Ok((StatusCode::ACCEPTED, [(header::LOCATION, format!("/jobs/{id}"))], Json(job)))
 }
 
 pub fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {

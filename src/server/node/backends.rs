@@ -1,4 +1,4 @@
-//! Chooses and opens the database, the store and the queue.
+//! Chooses and opens the database and the store.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -6,8 +6,7 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 
 use crate::server::config::{DatabaseConfig, NodeConfig, StorageConfig};
-use crate::server::queue::JetStream;
-use crate::server::store::{Blobs, Database, Reserve};
+use crate::server::store::{Blobs, Database};
 
 /// A deployment says how much of the service lies outside this process.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,16 +17,6 @@ pub enum Deployment {
     Single,
     /// The process shares PostgreSQL and S3 with any number of others.
     Cluster,
-}
-
-pub struct Backends {
-    pub database: Database,
-    pub blobs: Blobs,
-    pub queue: Option<JetStream>,
-    /// Only SQLite needs a reserve.
-    pub reserve: Option<Reserve>,
-    /// Recovery takes all running work for a leftover, so outside a cluster it has to be alone.
-    pub lock: Option<File>,
 }
 
 impl Deployment {
@@ -45,25 +34,7 @@ impl Deployment {
     }
 }
 
-impl Backends {
-    pub async fn open(config: &NodeConfig, deployment: Deployment) -> anyhow::Result<Self> {
-        let directory = &config.storage.database.data_dir;
-        let lock = (deployment != Deployment::Cluster).then(|| lock(directory));
-        let lock = lock.transpose().with_context(|| unusable(directory))?;
-        let reserve =
-            config.storage.database.database_url.is_none().then(|| Reserve::open(directory));
-        let reserve = reserve.transpose().with_context(|| unusable(directory))?;
-        let (database, blobs) = open_storage(&config.storage).await?;
-        let installation = database.installation().await?;
-        let queue = match &config.queue_url {
-            Some(url) => Some(JetStream::open(url, installation, config.lease).await?),
-            None => None,
-        };
-        Ok(Self { database, blobs, queue, reserve, lock })
-    }
-}
-
-fn unusable(directory: &Path) -> String {
+pub(super) fn unusable(directory: &Path) -> String {
     format!("cannot use the data directory {}", directory.display())
 }
 
@@ -124,7 +95,7 @@ async fn open_sqlite(directory: &Path) -> anyhow::Result<Database> {
     Database::sqlite(&file).await
 }
 
-fn lock(directory: &Path) -> anyhow::Result<File> {
+pub(super) fn lock(directory: &Path) -> anyhow::Result<File> {
     fs::create_dir_all(directory)?;
     let file = File::create(directory.join("quantd.lock"))?;
     file.try_lock().context("another quantd is using it")?;

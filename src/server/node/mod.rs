@@ -7,6 +7,7 @@ use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
+use anyhow::Context;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -14,7 +15,7 @@ use tokio_util::task::TaskTracker;
 pub use backends::{Deployment, connect, migrate, open_storage};
 
 use super::admission::Admission;
-use super::config::{LimitConfig, NodeConfig};
+use super::config::{DatabaseConfig, LimitConfig, NodeConfig};
 use super::error::{Refusal, Result};
 use super::metrics::Metrics;
 use super::queue::JetStream;
@@ -23,7 +24,6 @@ use super::webhook_hosts::AllowedHosts;
 use crate::engine::base::{lock, memory};
 use crate::transfer::publish::Destinations;
 use crate::transfer::sources::AllowedSources;
-use backends::Backends;
 
 /// The rest of the memory is for jobs, connections and one request that overdraws.
 const MEMORY_SHARES: u64 = 3;
@@ -36,6 +36,7 @@ pub struct Node {
     pub database: Database,
     pub blobs: Blobs,
     pub queue: Option<JetStream>,
+    /// Only SQLite needs a reserve.
     reserve: Option<Reserve>,
     pub sources: AllowedSources,
     pub destinations: Destinations,
@@ -59,6 +60,7 @@ pub struct Node {
     changes: watch::Sender<()>,
     /// This process has to keep renewing the unfinished blobs of these uploads and attempts.
     blob_owners: Mutex<HashSet<String>>,
+    /// Recovery takes all running work for a leftover, so outside a cluster it has to be alone.
     _lock: Option<std::fs::File>,
 }
 
@@ -74,11 +76,17 @@ impl Node {
         let sources = AllowedSources::new(&config.sources, &storage)?;
         let destinations = Destinations::new(&config.destinations, &config.sources, &storage)?;
         let webhook_hosts = AllowedHosts::new(&config.webhook_host)?;
-        let Backends { database, blobs, queue, reserve, lock } =
-            Backends::open(config, deployment).await?;
+        let DatabaseConfig { data_dir, database_url } = &config.storage.database;
+        let lock = (deployment != Deployment::Cluster).then(|| backends::lock(data_dir));
+        let lock = lock.transpose().with_context(|| backends::unusable(data_dir))?;
+        let reserve = database_url.is_none().then(|| Reserve::open(data_dir));
+        let reserve = reserve.transpose().with_context(|| backends::unusable(data_dir))?;
+        let (database, blobs) = open_storage(&config.storage).await?;
         let changes = watch::Sender::new(());
-        if let Some(queue) = &queue {
-            queue.relay_hints(changes.clone()).await?;
+        let mut queue = None;
+        if let Some(url) = &config.queue_url {
+            let opened = JetStream::open(url, database.installation().await?, config.lease).await?;
+            queue.insert(opened).relay_hints(changes.clone()).await?;
         }
         let memory_bytes =
             config.limits.max_memory_bytes.unwrap_or(memory::total() / MEMORY_SHARES);

@@ -90,15 +90,13 @@ pub async fn run(node: Arc<Node>, config: RetentionConfig) {
         }
         anyhow::Ok(())
     };
+    let remove = async || node.blobs.remove_given_up().await;
     let sweep = async || node.blobs.sweep().await;
     tokio::join!(
         expire,
         repeat(&node, heartbeat, "look at leases", async || leases.expire(&node).await),
         repeat(&node, heartbeat, "update the queue", reconcile),
-        repeat(&node, heartbeat, "remove abandoned blobs", async || node
-            .blobs
-            .remove_given_up()
-            .await),
+        repeat(&node, heartbeat, "remove abandoned blobs", remove),
         repeat(&node, heartbeat * HEARTBEATS_BETWEEN_SWEEPS, "sweep the store", sweep),
     );
 }

@@ -13,8 +13,9 @@ use object_store::{
 
 use super::contents::{Contents, JOURNAL, MAX_FILES, MAX_LIST_BYTES};
 use super::folder::FileStore;
-use super::package::{MANIFEST, Package, PackagedFile, sha256_of};
+use super::package::{MANIFEST, Package, PackagedFile};
 use super::{PublishAttempt, PublishError, ResumeState, SentParts};
+use crate::transfer::blocking_sink::sha256_of;
 use crate::transfer::clients::s3_refusal;
 
 const PART_BYTES: u64 = 16 << 20;

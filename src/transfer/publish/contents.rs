@@ -44,7 +44,7 @@ impl Contents {
         let same_sized = self.same_sized(package);
         let is_stray =
             |(path, _): &(String, u64)| !same_sized.contains(path) && could_be_mixed_in(path);
-        self.manifest.as_deref() == Some(package.manifest())
+        self.manifest.as_ref() == Some(&package.manifest)
             && same_sized.len() == package.files.len()
             && !(attempt.overwrite && self.files.iter().any(is_stray))
     }
@@ -78,7 +78,7 @@ impl Contents {
 
     fn check_free(&self, package: &Package, attempt: &PublishAttempt) -> Result<(), PublishError> {
         let is_resumed = attempt.earlier.is_some()
-            && self.manifest.as_deref().is_none_or(|manifest| manifest == package.manifest());
+            && self.manifest.as_deref().is_none_or(|manifest| manifest == package.manifest);
         let own = if is_resumed { self.same_sized(package) } else { HashSet::new() };
         // A repository on the Hub has `.gitattributes` from its start.
         let paths = self.files.iter().map(|(path, _)| path);

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::engine::checkpoint::CONFIG;
 use crate::engine::io::{Source, SourceExt};
-use crate::transfer::blocking_sink::BlockingSink;
+use crate::transfer::blocking_sink::sha256_of;
 use crate::transfer::clients::with_body;
 use crate::transfer::digests::{FileInfo, sha256};
 
@@ -32,7 +32,7 @@ pub struct PackagedFile {
 pub struct Package {
     /// The files are in the order in which they are written.
     pub files: Vec<PackagedFile>,
-    manifest: Vec<u8>,
+    pub manifest: Vec<u8>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -92,12 +92,6 @@ impl PackagedFile {
     }
 }
 
-pub async fn sha256_of<E: From<io::Error>>(
-    pieces: impl Stream<Item = Result<Bytes, E>>,
-) -> Result<String, E> {
-    BlockingSink::hashing().drain(pieces, |hash| Ok(hash.into_hex())).await
-}
-
 impl Package {
     pub fn new(mut files: Vec<PackagedFile>, card: String) -> Self {
         files.retain(|file| !file.path.eq_ignore_ascii_case(README) && file.path != MANIFEST);
@@ -116,9 +110,5 @@ impl Package {
 
     pub fn find(&self, path: &str) -> Option<&PackagedFile> {
         self.files.iter().find(|file| file.path == path)
-    }
-
-    pub fn manifest(&self) -> &[u8] {
-        &self.manifest
     }
 }

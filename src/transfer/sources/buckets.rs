@@ -63,7 +63,7 @@ impl Root {
             return match self.store.head(key).await {
                 Ok(object) => Ok(vec![file(&object, key.filename().unwrap_or_default())]),
                 Err(object_store::Error::NotFound { .. }) => Ok(Vec::new()),
-                Err(error) => Err(failed(error).into()),
+                Err(error) => Err(failed(error)),
             };
         }
         // Consoles mark a folder with an empty object.

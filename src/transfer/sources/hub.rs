@@ -51,10 +51,8 @@ struct LargeFile {
 impl Hub {
     /// `name` is `org/name`, with `@revision` if that is not `main`.
     pub async fn list(&self, name: &str) -> Result<Listing> {
-        let (repository, revision) = name
-            .trim_end_matches('/')
-            .split_once('@')
-            .unwrap_or((name.trim_end_matches('/'), "main"));
+        let trimmed = name.trim_end_matches('/');
+        let (repository, revision) = trimmed.split_once('@').unwrap_or((trimmed, "main"));
         // The Hub's own links write `refs/pr/1` as `refs%2Fpr%2F1`.
         let revision = &*percent_decode_str(revision).decode_utf8_lossy();
         let is_plain = |part: &str| {
@@ -66,14 +64,11 @@ impl Hub {
             || repository.matches('/').count() > 1
             || !repository.split('/').chain(revision.split('/')).all(is_plain)
         {
-            return Err(invalid(
-                "source",
-                format!("expected hf://org/name@revision, found hf://{}", excerpt(name)),
-            )
-            .into());
+            let problem = format!("expected hf://org/name@revision, found hf://{}", excerpt(name));
+            return Err(invalid("source", problem).into());
         }
         self.list_revision(repository, revision).await.map_err(|problem| {
-            unavailable(format!("cannot list hf://{repository}@{revision}: {problem}")).into()
+            unavailable(format!("cannot list hf://{repository}@{revision}: {problem}"))
         })
     }
 

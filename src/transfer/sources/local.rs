@@ -113,8 +113,7 @@ impl Directories {
                         );
                         return Err(unavailable(format!(
                             "the source has {limits}; name one model's folder"
-                        ))
-                        .into());
+                        )));
                     }
                 }
             }

@@ -26,7 +26,7 @@ use super::clients::HubClient;
 use super::config::SourceConfig;
 use super::error::{Error, Result};
 use super::storage_path::StoragePath;
-use crate::engine::base::error::{Error as EngineError, Fault};
+use crate::engine::base::error::Fault;
 use crate::engine::base::names::excerpt;
 use crate::engine::base::supervisor;
 use crate::engine::checkpoint::InputFile;
@@ -164,7 +164,7 @@ impl Sources {
     pub async fn list(&self, source: &str) -> Result<Listing> {
         let listing = self.list_any(source).await?;
         match listing.files.is_empty() {
-            true => Err(unavailable(format!("`{}` holds no files", excerpt(source))).into()),
+            true => Err(unavailable(format!("`{}` holds no files", excerpt(source)))),
             false => Ok(listing),
         }
     }
@@ -215,8 +215,8 @@ fn not_allowed(source: &str, why: &str) -> Error {
     Error::SourceNotAllowed(format!("the source `{}` is not allowed: {why}", excerpt(source)))
 }
 
-fn unavailable(message: String) -> EngineError {
-    Fault::SourceUnavailable.because(message)
+fn unavailable(message: String) -> Error {
+    Fault::SourceUnavailable.because(message).into()
 }
 
 /// This reads one range of one file, or says why it cannot.
@@ -255,9 +255,7 @@ impl Source for Fetched {
             Ok(_) => CHANGED.to_owned(),
             Err(problem) => problem,
         };
-        Err(io::Error::other(unavailable(format!(
-            "cannot read `{}` from the source: {problem}",
-            self.path
-        ))))
+        let message = format!("cannot read `{}` from the source: {problem}", self.path);
+        Err(io::Error::other(Fault::SourceUnavailable.because(message)))
     }
 }
