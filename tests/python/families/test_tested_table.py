@@ -12,7 +12,7 @@ from support.tested import TABLE, language_types, listed
 PINS = {
     "vllm": ("tests/python/vllm-requirements.txt", r"^vllm==(\d+\.\d+)"),
     "transformers": ("tests/python/requirements.txt", r"^transformers==(\d+\.\d+)"),
-    "mlx": ("tests/python/requirements.txt", r"^mlx-lm==(\d+\.\d+)"),
+    "mlx": ("tests/python/requirements.txt", r"^mlx-lm\[cpu\]==(\d+\.\d+)"),
     "llama.cpp": (".ci/run", r"llama\.cpp=(\d+)"),
     "ollama": (".ci/run", r"ollama=(\d+\.\d+)"),
 }
