@@ -4,7 +4,8 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::engine::checkpoint::{Checkpoint, InputFile};
+use crate::engine::checkpoint::InputFile;
+use crate::engine::families::open_checkpoint;
 use crate::engine::io::{Span, Tiling};
 use crate::engine::kernels::cpu::{self, CpuKernels};
 use crate::engine::kernels::cuda::{CudaLane, Gpu};
@@ -42,7 +43,7 @@ impl Case {
         file[..8].copy_from_slice(&(header.len() as u64).to_le_bytes());
         file[8..][..header.len()].copy_from_slice(header.as_bytes());
         let checkpoint =
-            Checkpoint::open(vec![InputFile { path: "w".into(), source: Arc::new(file) }])?;
+            open_checkpoint(vec![InputFile { path: "w".into(), source: Arc::new(file) }], None)?;
         let options = Options::from_fields(Fields::from_json(options.as_bytes())?)?;
         let plan = Plan::new(checkpoint, &options, Default::default())?;
         let planned = &plan.tensors[0];

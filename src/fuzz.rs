@@ -4,7 +4,8 @@
 use std::sync::Arc;
 
 use crate::engine::base::error::{Error, Fault, Result};
-use crate::engine::checkpoint::{Checkpoint, IMATRIX, Imatrix, InputFile};
+use crate::engine::checkpoint::{IMATRIX, Imatrix, InputFile};
+use crate::engine::families::open_checkpoint;
 use crate::engine::io::Source;
 use crate::engine::io::archive::Archive;
 use crate::engine::options::{Format, Options, Scheme};
@@ -21,7 +22,7 @@ fn expect_no_internal_error(outcome: Result<()>) {
 /// Opens a weight file of any format, reads both ends of each tensor, and plans jobs on it.
 pub fn weight_file(bytes: &[u8]) {
     let file = file("input", bytes);
-    let open = || Checkpoint::open(vec![file.clone()]);
+    let open = || open_checkpoint(vec![file.clone()], None);
     let read_and_plan = || {
         for tensor in open()?.tensors.iter().take(16) {
             let view = tensor.values()?.0;
@@ -86,7 +87,7 @@ pub fn folder(files: &[(&str, &[u8])]) {
         Options { scheme: Scheme::Q4KM, format: Format::Gguf, ..Options::default() },
         Options { format: Format::CompressedTensors, ..Options::default() },
     ] {
-        let plan = Checkpoint::open(files.clone())
+        let plan = open_checkpoint(files.clone(), None)
             .and_then(|model| Plan::new(model, &options, Default::default()));
         expect_no_internal_error(plan.map(|plan| drop(plan.summary())));
     }

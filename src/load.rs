@@ -7,7 +7,8 @@ use std::path::Path;
 use candle_core::{DType, Device, Tensor};
 use safetensors::Dtype;
 
-use crate::engine::checkpoint::{Checkpoint, InputFile, Quantization};
+use crate::engine::checkpoint::{InputFile, Quantization};
+use crate::engine::families::open_checkpoint;
 use crate::engine::io::open_file;
 use crate::engine::tensor;
 
@@ -57,7 +58,7 @@ fn load_all(path: &Path, device: &Device) -> Result<HashMap<String, Tensor>, Cau
         open_file(path).map(|source| InputFile { path: name, source })
     };
     let checkpoint =
-        Checkpoint::open(paths.iter().map(|path| open(path)).collect::<Result<_, _>>()?)?;
+        open_checkpoint(paths.iter().map(|path| open(path)).collect::<Result<_, _>>()?, None)?;
     if let Quantization::Foreign(tool) = checkpoint.quantization {
         return Err(format!("it was quantized by another tool ({tool})").into());
     }

@@ -4,7 +4,7 @@ use anyhow::bail;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::engine::chat::process;
-use crate::engine::model::encoder;
+use crate::engine::model::tokenize;
 use crate::transfer::texts::Purpose;
 
 fn limit(resource: Resource, most: u64) -> std::io::Result<()> {
@@ -25,7 +25,7 @@ pub fn run(arguments: &[String]) -> anyhow::Result<()> {
     }
     match (task.as_str(), Purpose::named(task)) {
         (process::TASK, _) => Ok(process::serve()?),
-        (encoder::TASK, _) => Ok(encoder::serve()?),
+        (tokenize::TASK, _) => Ok(tokenize::serve()?),
         (_, Some(purpose)) => Ok(purpose.serve()?),
         _ => bail!("unknown task"),
     }

@@ -11,7 +11,7 @@ use super::progress::duration;
 use super::terminal::{self, Interrupt};
 use crate::devices::DeviceChoice;
 use crate::engine::kernels::cuda;
-use crate::engine::plan::{Hardware, PlanSummary, Processor, RuntimeFit, TensorFate};
+use crate::engine::plan::{Hardware, PlanSummary, Processor, RuntimeFit, TensorDecision};
 use crate::render::{self, Cell, Style, Table};
 use crate::server::service::TensorInfo;
 use crate::transfer::publish::Publishing;
@@ -67,7 +67,7 @@ pub async fn plan(
 
 /// The totals come last, where a terminal leaves them in sight.
 fn describe(plan: &PlanSummary) -> String {
-    let row = |tensor: &TensorFate| {
+    let row = |tensor: &TensorDecision| {
         let sizes = [tensor.sizes.original_bytes, tensor.sizes.output_bytes]
             .map(|bytes| Cell::bytes(Some(bytes)));
         [Cell::text(&tensor.name), Cell::shape(&tensor.shape), Cell::text(tensor.outcome())]

@@ -15,6 +15,7 @@ use super::hub_cache;
 use super::terminal::{self, Interrupt};
 use crate::engine::base::Progress;
 use crate::engine::checkpoint::{ADAPTER_FOLDER, Checkpoint, IMATRIX, InputFile};
+use crate::engine::families::open_checkpoint;
 use crate::engine::io::archive::Archive;
 use crate::engine::io::open_file;
 use crate::engine::options::Options;
@@ -180,7 +181,7 @@ impl Input {
 
     pub async fn checkpoint(&self, interrupt: &Interrupt) -> anyhow::Result<Checkpoint> {
         let files = self.files.clone();
-        interrupt.spawn(move || Checkpoint::open_at(files, None)).await
+        interrupt.spawn(move || open_checkpoint(files, None)).await
     }
 
     pub async fn plan(

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::ProgressBar;
 
 use super::terminal;
-use crate::engine::base::{Outlook, Stage};
+use crate::engine::base::{Forecast, Stage};
 
 /// A job that ends sooner writes no line.
 const FIRST_LINE: Duration = Duration::from_secs(3);
@@ -50,7 +50,7 @@ impl ProgressDisplay {
         !self.bar.is_hidden()
     }
 
-    pub fn show(&mut self, activity: String, Outlook { fraction, seconds_left, .. }: Outlook) {
+    pub fn show(&mut self, activity: String, Forecast { fraction, seconds_left, .. }: Forecast) {
         let left = seconds_left.map(|seconds| format!(", about {} left", duration(seconds)));
         let standing = format!("{:.0}%{}", (100.0 * fraction).floor(), left.unwrap_or_default());
         if self.is_drawn() {

@@ -9,7 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::Exit;
-use crate::engine::base::{Outlook, Progress};
+use crate::engine::base::{Forecast, Progress};
 use crate::render::Style;
 
 const REDRAW: Duration = Duration::from_millis(100);
@@ -96,14 +96,14 @@ impl Interrupt {
         work: impl FnOnce(&Progress) -> anyhow::Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
         let length = bar.length().unwrap_or(0) as f64;
-        self.watching(|outlook| bar.set_position((outlook.fraction * length) as u64), work).await
+        self.watching(|forecast| bar.set_position((forecast.fraction * length) as u64), work).await
     }
 
     /// Runs `work` on a thread, and has `show` told how it stands. It is waited for even after a signal,
     /// since it may be writing files.
     pub async fn watching<T: Send + 'static>(
         &self,
-        mut show: impl FnMut(Outlook),
+        mut show: impl FnMut(Forecast),
         work: impl FnOnce(&Progress) -> anyhow::Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
         let progress = Arc::new(Progress::default());
@@ -113,7 +113,7 @@ impl Interrupt {
             if let Ok(result) = tokio::time::timeout(REDRAW, &mut task).await {
                 return self.during(async { result? }).await;
             }
-            show(progress.outlook());
+            show(progress.forecast());
             if self.0.is_cancelled() {
                 progress.cancel();
             }

@@ -194,7 +194,7 @@ fn measure(
         _ if quantized.quantization == Quantization::MLX => mlx::tensors_of(original).ok(),
         _ if mlx::is_in_layout(original) && !mlx::is_in_layout(quantized) => {
             let mut restored = original.clone();
-            mlx::settle(&mut restored, true).ok().map(|_| restored.tensors)
+            mlx::restore_and_recognize(&mut restored, true).ok().map(|_| restored.tensors)
         }
         _ => None,
     };

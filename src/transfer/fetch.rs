@@ -32,7 +32,7 @@ impl Needed {
     }
 
     pub fn of_folder(files: Vec<InputFile>) -> Result<Self> {
-        let folder = Folder::sort(files)?;
+        let folder = Folder::classify(files)?;
         let ignored = folder.ignored.iter().map(|file| file.path.clone()).collect();
         let files = folder.into_needed();
         paths::check_distinct(files.iter().map(|file| file.path.as_str()))?;

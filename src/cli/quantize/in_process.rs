@@ -12,7 +12,7 @@ use crate::cli::publish::publish;
 use crate::cli::resume::LayerFolder;
 use crate::cli::terminal::{self, Interrupt};
 use crate::devices::Devices;
-use crate::engine::base::{Outlook, Progress, lock};
+use crate::engine::base::{Forecast, Progress, lock};
 use crate::engine::io::{LayerStore, Scratch, WrittenFile};
 use crate::engine::job::{Device, Work};
 use crate::engine::plan::{Hardware, Plan};
@@ -25,7 +25,7 @@ struct Runner {
     input: Input,
     resume: Option<PathBuf>,
     /// Several results share their sampled text and the original's predictions here.
-    shared: Option<Arc<Scratch>>,
+    batch_cache: Option<Arc<Scratch>>,
 }
 
 /// Adds to `to_keep` each result that is finished, and is to stay on this machine.
@@ -59,7 +59,7 @@ pub(super) async fn run(
         device: Arc::new(Mutex::new(device)),
         input,
         resume: arguments.resume.clone(),
-        shared: (all.len() > 1).then(|| Arc::new(Scratch::new(&scratch))),
+        batch_cache: (all.len() > 1).then(|| Arc::new(Scratch::new(&scratch))),
     };
     let (series, mut display, count) =
         (Series::new(&mut plans), ProgressDisplay::new(), plans.len());
@@ -71,9 +71,9 @@ pub(super) async fn run(
         } else {
             String::new()
         };
-        let show = |own: Outlook| {
+        let show = |own: Forecast| {
             let activity = own.stage.map_or("Starting", stage_name);
-            display.show(format!("{activity}{which}"), series.outlook(number, own));
+            display.show(format!("{activity}{which}"), series.forecast(number, own));
         };
         let finished = runner.clone().make(&wanted, plan, show, interrupt).await?;
         display.clear();
@@ -110,7 +110,7 @@ impl Runner {
         self,
         wanted: &RequestedResult,
         plan: Plan,
-        show: impl FnMut(Outlook),
+        show: impl FnMut(Forecast),
         interrupt: &Interrupt,
     ) -> anyhow::Result<Finished> {
         let (draft, scratch) = (wanted.target.output.draft(), wanted.target.scratch().to_owned());
@@ -127,9 +127,9 @@ impl Runner {
                 destination: &draft,
                 scratch: &scratch,
                 progress,
-                notes: None,
+                calibration_cache: None,
                 layers: layers.as_ref().map(|folder| folder as &dyn LayerStore),
-                shared: self.shared.as_deref().map(|files| files as &dyn LayerStore),
+                batch_cache: self.batch_cache.as_deref().map(|files| files as &dyn LayerStore),
             })?;
             let files = outcome
                 .files

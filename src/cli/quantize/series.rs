@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::engine::base::{Outlook, Stage};
+use crate::engine::base::{Forecast, Stage};
 use crate::engine::plan::Plan;
 
 pub struct Series {
@@ -30,12 +30,12 @@ impl Series {
     }
 
     /// `own` is how the result with this number stands.
-    pub fn outlook(&self, number: usize, own: Outlook) -> Outlook {
+    pub fn forecast(&self, number: usize, own: Forecast) -> Forecast {
         let sum = |estimates: &[f64]| estimates.iter().sum::<f64>();
         let (before, later) = (sum(&self.estimates[..number]), sum(&self.estimates[number + 1..]));
         let covered = before + own.fraction * self.estimates[number];
-        let pace = Outlook::pace(self.began.elapsed(), covered);
-        Outlook {
+        let pace = Forecast::pace(self.began.elapsed(), covered);
+        Forecast {
             stage: own.stage,
             fraction: covered / sum(&self.estimates).max(f64::MIN_POSITIVE),
             seconds_left: own.seconds_left.map(|seconds| seconds + later * pace),

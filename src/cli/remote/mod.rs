@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::progress::{ProgressDisplay, stage_name};
 use super::terminal::Interrupt;
-use crate::engine::base::Outlook;
+use crate::engine::base::Forecast;
 use crate::server::error::Failure;
 use crate::server::service::Job;
 use crate::server::store::State;
@@ -175,7 +175,7 @@ impl Remote {
                     _ => "Publishing",
                 };
                 let seconds_left = seconds_left.map(|seconds| seconds as f64);
-                display.show(activity.to_owned(), Outlook { stage, fraction, seconds_left });
+                display.show(activity.to_owned(), Forecast { stage, fraction, seconds_left });
                 job = self.get(&["jobs", &id], &[("wait", wait)]).await?;
             }
             Ok(job)

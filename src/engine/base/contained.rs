@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use super::error::Result;
 use super::supervisor;
 
-/// The hidden subcommand. Its arguments are the task, and the [`Limits`] that it sets on itself.
+/// The hidden subcommand. Its arguments are the task, and the [`ChildLimits`] that it sets on itself.
 pub const SUBCOMMAND: &str = "run-contained";
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 /// The wall-clock deadline is this multiple of the CPU limit.
@@ -24,7 +24,7 @@ const SECONDS_PER_CPU_SECOND: u64 = 12;
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct ChildLimits {
     pub memory_bytes: u64,
     pub cpu_seconds: u64,
 }
@@ -35,7 +35,7 @@ pub type Answer<T> = std::result::Result<T, String>;
 pub fn run<T: DeserializeOwned>(
     task: &str,
     request: &impl Serialize,
-    limits: Limits,
+    limits: ChildLimits,
 ) -> Result<Answer<T>> {
     let request = serde_json::to_vec(request).map_err(io::Error::other)?;
     exchange(task, Stdio::piped(), request, limits)
@@ -45,7 +45,7 @@ pub fn run<T: DeserializeOwned>(
 pub fn run_on_file<T: DeserializeOwned>(
     task: &str,
     file: File,
-    limits: Limits,
+    limits: ChildLimits,
 ) -> Result<Answer<T>> {
     exchange(task, file.into(), Vec::new(), limits)
 }
@@ -54,7 +54,7 @@ fn exchange<T: DeserializeOwned>(
     task: &str,
     input: Stdio,
     request: Vec<u8>,
-    limits: Limits,
+    limits: ChildLimits,
 ) -> Result<Answer<T>> {
     supervisor::claim_for_child(limits.memory_bytes)?;
     let mut child = start(task, input, limits)?;
@@ -80,8 +80,8 @@ fn exchange<T: DeserializeOwned>(
     }))
 }
 
-fn start(task: &str, input: Stdio, limits: Limits) -> io::Result<Child> {
-    let Limits { memory_bytes, cpu_seconds } = limits;
+fn start(task: &str, input: Stdio, limits: ChildLimits) -> io::Result<Child> {
+    let ChildLimits { memory_bytes, cpu_seconds } = limits;
     // Linux's link names the running program even after an upgrade has replaced its file.
     let program =
         if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
@@ -93,7 +93,7 @@ fn start(task: &str, input: Stdio, limits: Limits) -> io::Result<Child> {
 }
 
 /// Past the deadline, the answer is empty.
-fn wait(receiver: &mpsc::Receiver<Vec<u8>>, limits: Limits) -> Result<Vec<u8>> {
+fn wait(receiver: &mpsc::Receiver<Vec<u8>>, limits: ChildLimits) -> Result<Vec<u8>> {
     let deadline =
         Instant::now() + Duration::from_secs(limits.cpu_seconds * SECONDS_PER_CPU_SECOND);
     loop {

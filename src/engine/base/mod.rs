@@ -14,7 +14,7 @@ mod warning;
 
 pub use progress::Progress;
 pub use reason::Reason;
-pub use schedule::{Outlook, Stage};
+pub use schedule::{Forecast, Stage};
 pub use warning::{MAX_NAMED_TENSORS, Warning};
 
 /// Ignores poisoning, and so suits only data that no panic can leave half changed.

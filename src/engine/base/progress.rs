@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use super::error::{Error, Result};
 use super::lock;
-use super::schedule::{Outlook, Schedule, Stage};
+use super::schedule::{Forecast, Schedule, Stage};
 
 /// A run reports its progress here, and learns here that it was cancelled.
 #[derive(Default)]
@@ -25,9 +25,9 @@ impl Progress {
         (self.done.load(Ordering::Relaxed) as f64 / total as f64).min(1.0)
     }
 
-    pub fn outlook(&self) -> Outlook {
+    pub fn forecast(&self) -> Forecast {
         let schedule = lock(&self.schedule);
-        schedule.outlook(self.stage_fraction(), Instant::now())
+        schedule.forecast(self.stage_fraction(), Instant::now())
     }
 
     /// Starts on other work, which has these stages and their estimated seconds. A cancellation stays.

@@ -56,7 +56,7 @@ struct Running {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Outlook {
+pub struct Forecast {
     pub stage: Option<Stage>,
     /// It goes from 0 to 1, and never falls.
     pub fraction: f64,
@@ -64,7 +64,7 @@ pub struct Outlook {
     pub seconds_left: Option<f64>,
 }
 
-impl Outlook {
+impl Forecast {
     /// Returns the ratio of the time taken so far to its estimate.
     pub fn pace(taken: Duration, estimated_seconds: f64) -> f64 {
         (taken.as_secs_f64() + PRIOR_SECONDS) / (estimated_seconds + PRIOR_SECONDS)
@@ -78,7 +78,7 @@ impl Schedule {
 
     /// Stages that were to come before this one are dropped. One that was not foreseen has no estimate.
     pub fn begin(&mut self, stage: Stage, now: Instant) {
-        self.least_fraction = self.outlook(1.0, now).fraction * f64::from(self.current.is_some());
+        self.least_fraction = self.forecast(1.0, now).fraction * f64::from(self.current.is_some());
         self.finished += self.current.take().map_or(0.0, |running| running.estimate);
         let place = self.upcoming.iter().position(|(upcoming, _)| *upcoming == stage);
         let estimate = place.and_then(|place| self.upcoming.drain(..=place).next_back());
@@ -88,17 +88,17 @@ impl Schedule {
     }
 
     /// `done` is the current stage's share that is done.
-    pub fn outlook(&self, done: f64, now: Instant) -> Outlook {
+    pub fn forecast(&self, done: f64, now: Instant) -> Forecast {
         let (Some(began), Some(running)) = (self.began, &self.current) else {
-            return Outlook { fraction: done, ..Outlook::default() };
+            return Forecast { fraction: done, ..Forecast::default() };
         };
         let later: f64 = self.upcoming.iter().map(|(_, seconds)| seconds).sum();
         let covered = self.finished + done * running.estimate;
         let whole = self.finished + running.estimate + later;
-        let pace = Outlook::pace(now - began, covered);
+        let pace = Forecast::pace(now - began, covered);
         let expected = TRUSTED_FRACTION * pace * running.estimate;
         let own = ((now - running.began).as_secs_f64() + expected) / (done + TRUSTED_FRACTION);
-        Outlook {
+        Forecast {
             stage: Some(running.stage),
             fraction: if whole > 0.0 { covered / whole } else { done }.max(self.least_fraction),
             seconds_left: Some((1.0 - done) * own + later * pace),
@@ -116,9 +116,9 @@ mod tests {
         let (mut schedule, start) = (Schedule::new(stages), Instant::now());
         let at = |seconds| start + Duration::from_secs(seconds);
         schedule.begin(Stage::Sample, start);
-        assert!((schedule.outlook(0.0, start).seconds_left.unwrap() - 100.0).abs() < 1e-9);
+        assert!((schedule.forecast(0.0, start).seconds_left.unwrap() - 100.0).abs() < 1e-9);
         schedule.begin(Stage::Calibrate, at(60));
-        let halfway = schedule.outlook(0.5, at(150));
+        let halfway = schedule.forecast(0.5, at(150));
         assert_eq!((halfway.stage, halfway.fraction), (Some(Stage::Calibrate), 0.5));
         assert!((halfway.seconds_left.unwrap() - 150.0).abs() < 2.0, "{halfway:?}");
     }
@@ -129,7 +129,7 @@ mod tests {
         let (mut schedule, now) = (Schedule::new(stages), Instant::now());
         let fractions = [Stage::Calibrate, Stage::Calibrate, Stage::Evaluate].map(|stage| {
             schedule.begin(stage, now);
-            [0.0, 1.0].map(|done| schedule.outlook(done, now).fraction)
+            [0.0, 1.0].map(|done| schedule.forecast(done, now).fraction)
         });
         assert_eq!(fractions, [[0.0, 0.75], [0.75, 0.75], [0.75, 1.0]]);
     }

@@ -27,7 +27,7 @@ impl CalibrationCache {
         &'a self,
         spec: &'a ModelSpec,
     ) -> impl Iterator<Item = (&'a [WeightId], &'a InputStatistics)> {
-        let weights = spec.inputs.iter().map(|input| &input.readers[..]);
+        let weights = spec.inputs.iter().map(|input| &input.weights[..]);
         weights.filter(|weights| spec.weights[weights[0]].is_representative()).zip(&self.inputs)
     }
 

@@ -18,7 +18,7 @@ use crate::engine::encode::{Chunk, GridEncoder};
 use crate::engine::io::{Part, SourceExt, Span, Spool};
 use crate::engine::io::{read_item, write_item};
 use crate::engine::kernels::Measured;
-use crate::engine::plan::{Plan, Reader};
+use crate::engine::plan::{CalibratedMatrix, Plan};
 use crate::engine::tensor::{FloatReader, Tensor};
 
 const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -79,7 +79,7 @@ impl<'a> FinishedTensors<'a> {
     /// Expects the tensors that hold these `matrices`.
     pub fn new<'m>(
         plan: &'a Plan,
-        matrices: impl Iterator<Item = &'m Reader>,
+        matrices: impl Iterator<Item = &'m CalibratedMatrix>,
         scratch: &Path,
         progress: &'a Progress,
     ) -> Self {
@@ -139,7 +139,7 @@ impl<'a> FinishedTensors<'a> {
     }
 
     /// Records that all of a matrix's chunks have been added.
-    pub(super) fn finish(&self, matrix: &Reader, encoder: &GridEncoder) -> Result<()> {
+    pub(super) fn finish(&self, matrix: &CalibratedMatrix, encoder: &GridEncoder) -> Result<()> {
         if matrix.rows.end == encoder.tiles.rows {
             self.add_chunk(matrix.tensor, matrix.rows.end, encoder.last_chunk())?;
         }

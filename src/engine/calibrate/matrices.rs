@@ -13,7 +13,7 @@ use super::streams::map_in_order;
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::encode::{FittedScales, with_unit_mean};
 use crate::engine::math::{Quantizing, Rounded, Unary};
-use crate::engine::plan::{Columns, Reader};
+use crate::engine::plan::{CalibratedMatrix, Columns};
 use crate::engine::spec::WeightId;
 
 pub struct MatrixQuantizer<'a, M: Quantizing> {
@@ -31,7 +31,7 @@ impl<M: Quantizing> MatrixQuantizer<'_, M> {
     /// values on the device, for the quantized model to run on.
     pub fn quantize(
         &self,
-        matrices: &[Reader],
+        matrices: &[CalibratedMatrix],
         hessian: &Factorization<M::Matrix>,
         shift: &Shift<M::Matrix>,
         returns_weights: bool,

@@ -16,11 +16,11 @@ use crate::engine::math::Gradients;
 use crate::engine::model::{
     Batch, FIRST_TOKENS_AT_ONCE, Route, Runner, Sequences, batch_tokens, first_token_count,
 };
-use crate::engine::plan::{Calibrating, PlannedModel, Reader};
+use crate::engine::plan::{CalibratedMatrix, CalibrationPlan, PlannedModel};
 
 pub struct Calibration<'a, M: Gradients> {
     pub model: &'a PlannedModel,
-    planned: &'a Calibrating,
+    planned: &'a CalibrationPlan,
     runner: Runner<'a, M>,
     pub text: Sequences,
     pub cache: CalibrationCache,
@@ -35,7 +35,7 @@ impl<'a, M: Gradients> Calibration<'a, M> {
     pub fn begin(
         runner: Runner<'a, M>,
         model: &'a PlannedModel,
-        planned: &'a Calibrating,
+        planned: &'a CalibrationPlan,
         cache: Option<&CalibrationCache>,
         store: Option<&'a dyn LayerStore>,
         sampled_text: impl FnOnce(&Runner<M>, Option<Sequences>) -> Result<Sequences>,
@@ -128,7 +128,7 @@ impl<'a, M: Gradients> Calibration<'a, M> {
     pub fn quantize(
         &mut self,
         streams: &[M],
-        matrices: &[Vec<Reader>],
+        matrices: &[Vec<CalibratedMatrix>],
         finished: &FinishedTensors,
     ) -> Result<TokensPerExpert> {
         let (mut activations, batches_of_text) = self.activations();

@@ -12,25 +12,25 @@ use crate::engine::base::error::Result;
 use crate::engine::io::Floats;
 use crate::engine::math::{Math, Quantizing};
 use crate::engine::model::{
-    Batch, Loaded, Model, PROBE_LENGTH, PROBE_SEQUENCES, Runner, Sequences,
+    Batch, Loaded, Model, Runner, SENSITIVITY_LENGTH, SENSITIVITY_SEQUENCES, Sequences,
 };
 use crate::engine::spec::{Layer, ModelSpec, WeightId};
 use crate::engine::tensor::{FloatReader, Tensor};
 
-const TOKENS: usize = PROBE_SEQUENCES * PROBE_LENGTH;
+const TOKENS: usize = SENSITIVITY_SEQUENCES * SENSITIVITY_LENGTH;
 /// The step that perturbed weights are rounded to, in their root mean squares. It does about the
 /// harm of four or five bits.
 const STEP: f64 = 0.25;
 
 pub fn work(model: &Model) -> u64 {
-    model.work(TOKENS * model.probes() / 2)
+    model.work(TOKENS * model.sensitivity_runs() / 2)
 }
 
 /// Measures the KL divergence that a unit of importance-weighted squared error causes in each kind
 /// of matrix. A kind goes by the name of its first weight.
 pub fn measure<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<BTreeMap<String, f64>> {
     let spec = runner.model.spec();
-    let text = text.excerpt(PROBE_SEQUENCES, PROBE_LENGTH);
+    let text = text.excerpt(SENSITIVITY_SEQUENCES, SENSITIVITY_LENGTH);
     // The first batch stays clean, and each later one has met one perturbed kind.
     let mut batches = Batch::of_text(&text, TOKENS);
     let mut perturbed = Vec::new();

@@ -23,7 +23,7 @@ use super::token_weights::{Floor, TokenWeighter, row_rms};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Binary, Math, Quantizing, Unary};
 use crate::engine::model::{Batch, Loaded, Route, Runner, route};
-use crate::engine::plan::{Reader, Safeguards};
+use crate::engine::plan::{CalibratedMatrix, Safeguards};
 use crate::engine::spec::{Experts, Layer, Step, Weight};
 
 fn rows<T>(tokens: &[TokenInfo<T>]) -> usize {
@@ -33,7 +33,7 @@ fn rows<T>(tokens: &[TokenInfo<T>]) -> usize {
 pub struct SequentialPass<'a, M: Quantizing> {
     pub runner: &'a Runner<'a, M>,
     /// For each of the spec's inputs, the matrices to calibrate.
-    pub matrices: &'a [Vec<Reader>],
+    pub matrices: &'a [Vec<CalibratedMatrix>],
     pub quantizer: MatrixQuantizer<'a, M>,
     pub safeguards: Safeguards,
     /// Values may wait in so much memory. Without it they are computed again, to the same result.
@@ -163,7 +163,7 @@ impl<M: Quantizing> SequentialPass<'_, M> {
     /// Records that a batch has passed an input's matrices. An expert is counted as a whole.
     fn count(&self, input: &InputStop, batch: &TokenInfo<M::Matrix>) {
         let spec = self.runner.model.spec();
-        let weights = spec.inputs[input.number].readers.iter().map(|&id| &spec.weights[id]);
+        let weights = spec.inputs[input.number].weights.iter().map(|&id| &spec.weights[id]);
         let count: u64 = weights.filter(|it| it.expert.is_none()).map(Weight::elements).sum();
         self.runner.progress.advance(count * batch.emphasis.len() as u64);
     }

@@ -11,7 +11,7 @@ use crate::engine::encode::{FittedScales, GridEncoder};
 use crate::engine::io::Span;
 use crate::engine::math::{Binary, Grid, Math, Unary};
 use crate::engine::model::{SLAB_ROWS, SLAB_WEIGHTS};
-use crate::engine::plan::{Columns, Reader};
+use crate::engine::plan::{CalibratedMatrix, Columns};
 
 /// The most that a shift may change a slab by, as a share of the slab's size. Rounding errors grow with
 /// the weights, so a larger one would cost more than it mends.
@@ -27,7 +27,7 @@ pub enum Shift<T> {
 }
 
 pub struct Slab<'a> {
-    pub matrix: &'a Reader,
+    pub matrix: &'a CalibratedMatrix,
     pub encoder: Arc<GridEncoder>,
     /// These are rows of the stored tensor.
     pub rows: Range<u64>,
@@ -37,7 +37,7 @@ pub struct Slab<'a> {
 impl<'a> Slab<'a> {
     /// A transposed matrix needs all of its `inputs` rows.
     pub fn all(
-        matrix: &'a Reader,
+        matrix: &'a CalibratedMatrix,
         encoder: Arc<GridEncoder>,
         inputs: usize,
     ) -> impl Iterator<Item = Self> {

@@ -36,9 +36,9 @@ pub fn of<'a>(spec: &ModelSpec, layer: &'a Layer) -> Vec<Stop<'a>> {
         }
         Op::Linear { input: value, weight } => {
             let number = spec.weights[weight].input?;
-            let readers = &spec.inputs[number].readers;
-            let output = (readers.len() == 1).then(|| follow(spec, &layer.steps, step));
-            (readers[0] == weight).then_some(Stop::Input(InputStop { number, value, step, output }))
+            let weights = &spec.inputs[number].weights;
+            let output = (weights.len() == 1).then(|| follow(spec, &layer.steps, step));
+            (weights[0] == weight).then_some(Stop::Input(InputStop { number, value, step, output }))
         }
         _ => None,
     };

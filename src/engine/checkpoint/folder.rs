@@ -40,7 +40,7 @@ struct Index {
 }
 
 impl Folder {
-    pub fn sort(mut files: Vec<InputFile>) -> Result<Self> {
+    pub fn classify(mut files: Vec<InputFile>) -> Result<Self> {
         files.sort_by(|a, b| a.path.cmp(&b.path));
         let imatrix = take_imatrix(&mut files)?;
         let (mut attached, files): (Vec<_>, Vec<_>) =
@@ -62,7 +62,7 @@ impl Folder {
         ignored.extend(root::enter(&mut files)?);
         let mut bundled_adapter = BundledAdapter::take(&mut files, &mut ignored);
         if let Some((subfolder, within)) = &mut bundled_adapter.nested {
-            let mut adapter = Self::sort(std::mem::take(within))?;
+            let mut adapter = Self::classify(std::mem::take(within))?;
             ignored.extend(adapter.ignored.drain(..).map(|file| file.under(subfolder)));
             *within = adapter.into_needed();
         }

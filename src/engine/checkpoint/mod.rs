@@ -123,13 +123,13 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub fn open(files: Vec<InputFile>) -> Result<Self> {
-        Self::open_at(files, None)
-    }
-
-    /// `state_key` chooses among the dicts of a PyTorch file.
-    pub fn open_at(files: Vec<InputFile>, state_key: Option<&str>) -> Result<Self> {
-        let mut folder = Folder::sort(files)?;
+    /// `state_key` chooses among the dicts of a PyTorch file. `port_for` takes the model's type.
+    pub fn read(
+        files: Vec<InputFile>,
+        state_key: Option<&str>,
+        port_for: fn(&str) -> AdapterPort,
+    ) -> Result<Self> {
+        let mut folder = Folder::classify(files)?;
         let weight_bytes = folder.weights.iter().map(|file| file.source.size()).sum();
         folder.ignored.extend(side_files::take_stray_files(&mut folder.side_files, weight_bytes)?);
         let side_files = side_files::clean(std::mem::take(&mut folder.side_files))?;
@@ -160,7 +160,9 @@ impl Checkpoint {
         };
         checkpoint.warnings.extend(warning);
         check_names(&checkpoint.tensors, &checkpoint.weight_files)?;
-        let port = AdapterPort::of(checkpoint.config.as_ref());
+        let model_type =
+            checkpoint.config.as_ref().and_then(|config| config["model_type"].as_str());
+        let port = port_for(model_type.unwrap_or_default());
         match adapter::merge(&mut checkpoint, &folder, port) {
             Err(Error::Input { fault, message }) => checkpoint.unmergeable = Some((fault, message)),
             merged => merged?,

@@ -54,11 +54,11 @@ impl Json {
 
     /// Parses a text that holds a JSON list or object, as a table's cell may. Other values are copied.
     pub fn parse_if_text(&self) -> Self {
-        let spelled = self.text().filter(|text| text.trim_start().starts_with(['[', '{']));
-        spelled.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| self.clone())
+        let to_json = self.text().filter(|text| text.trim_start().starts_with(['[', '{']));
+        to_json.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| self.clone())
     }
 
-    pub fn spelled(&self) -> String {
+    pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("its keys are texts")
     }
 }

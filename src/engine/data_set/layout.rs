@@ -17,7 +17,7 @@ const NOT_FIRST: &str =
     "most of its lines are JSON, but not the first; take out what comes before the records";
 
 #[derive(Clone, Copy)]
-pub enum Layout {
+pub enum TextFormat {
     /// A log looks like a table without a header, and so may a data set.
     Prose {
         is_like_table: bool,
@@ -131,7 +131,7 @@ fn table_at(text: &str, start: usize) -> Option<Dialect> {
 }
 
 /// Refuses a table that has a header, since quantd knows none of its columns.
-fn prose(text: &str) -> Result<Layout, Problem> {
+fn prose(text: &str) -> Result<TextFormat, Problem> {
     let filled = |row: &StringRecord| row.iter().filter(|cell| !cell.trim().is_empty()).count();
     let is_table = |rows: &Vec<_>| {
         rows.len() >= FEW_LINES
@@ -152,11 +152,11 @@ fn prose(text: &str) -> Result<Layout, Problem> {
              give it a header that calls that one `text`",
             list(&Vec::from_iter(&rows[0]))
         )),
-        table => Ok(Layout::Prose { is_like_table: table.is_some() }),
+        table => Ok(TextFormat::Prose { is_like_table: table.is_some() }),
     }
 }
 
-impl Layout {
+impl TextFormat {
     /// `text` may be only the beginning, if that has at least [`HEAD_BYTES`].
     pub fn of(text: &str) -> Result<Self, Problem> {
         let (text, is_cut) = head(text);

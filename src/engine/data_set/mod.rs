@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::json::Json;
-pub use self::layout::{HEAD_BYTES, Layout};
+pub use self::layout::{HEAD_BYTES, TextFormat};
 pub use self::record::{Record, is_column};
 use super::base::Warning;
 use super::base::error::{Result, invalid};
@@ -92,14 +92,16 @@ impl DataSetUsed {
 
 /// Passes the records of a text to `sink`. Returns `None` for prose, which is left unread.
 pub fn for_each_record(
-    layout: Layout,
+    layout: TextFormat,
     text: impl BufRead,
     sink: &mut Sink<'_>,
 ) -> Result<Option<DataFormat>, Problem> {
     match layout {
-        Layout::Prose { .. } => Ok(None),
-        Layout::Json { may_wrap } => values::read(text, may_wrap, sink).map(Some),
-        Layout::Csv(dialect) => table::read(text, dialect, sink).map(|()| Some(DataFormat::Csv)),
+        TextFormat::Prose { .. } => Ok(None),
+        TextFormat::Json { may_wrap } => values::read(text, may_wrap, sink).map(Some),
+        TextFormat::Csv(dialect) => {
+            table::read(text, dialect, sink).map(|()| Some(DataFormat::Csv))
+        }
     }
 }
 
@@ -113,8 +115,8 @@ fn parse(text: &str) -> Result<Parsed, Problem> {
     let excerpt = first_line
         .and_then(|(line, rest)| Some((serde_json::from_str::<Excerpt>(line).ok()?, rest)));
     let (layout, text) = match &excerpt {
-        Some((_, rest)) => (Layout::Json { may_wrap: false }, *rest),
-        None => (Layout::of(text)?, text),
+        Some((_, rest)) => (TextFormat::Json { may_wrap: false }, *rest),
+        None => (TextFormat::of(text)?, text),
     };
     let mut records = Vec::new();
     let format = for_each_record(layout, text.as_bytes(), &mut |value| {
@@ -123,7 +125,7 @@ fn parse(text: &str) -> Result<Parsed, Problem> {
         Ok(())
     })?;
     let Some(format) = format else {
-        let is_like_table = matches!(layout, Layout::Prose { is_like_table: true });
+        let is_like_table = matches!(layout, TextFormat::Prose { is_like_table: true });
         return Ok(Parsed::Prose { is_like_table });
     };
     let count = records.len() as u64;

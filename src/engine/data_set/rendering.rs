@@ -42,7 +42,7 @@ fn message(turn: &Turn, form: Form) -> Json {
     };
     let call = |Call { id, name, arguments }: &Call| {
         let arguments = match form {
-            Form::ArgumentsAsText if arguments.text().is_none() => Json::Text(arguments.spelled()),
+            Form::ArgumentsAsText if arguments.text().is_none() => Json::Text(arguments.to_json()),
             _ => arguments.clone(),
         };
         let function = Json::object([("name", name.as_str().into()), ("arguments", arguments)]);
@@ -66,7 +66,7 @@ fn with_short_ids(turns: &[Turn]) -> Vec<Turn> {
     for turn in &mut turns {
         let ids = turn.calls.iter_mut().filter_map(|call| call.id.as_mut());
         for id in ids.chain(turn.others.get_mut("tool_call_id")) {
-            let own = id.spelled();
+            let own = id.to_json();
             let last = own.chars().rev().filter(char::is_ascii_alphanumeric);
             *id = Json::Text(last.chain(std::iter::repeat('0')).take(ID_CHARACTERS).collect());
         }
@@ -76,8 +76,8 @@ fn with_short_ids(turns: &[Turn]) -> Vec<Turn> {
 
 fn chat(turns: &[Turn], tools: Option<&Json>, form: Form) -> Chat {
     let messages = Json::List(turns.iter().map(|turn| message(turn, form)).collect());
-    let tools = tools.and_then(|tools| RawValue::from_string(tools.spelled()).ok());
-    Chat { tools, ..Chat::of_json(messages.spelled()) }
+    let tools = tools.and_then(|tools| RawValue::from_string(tools.to_json()).ok());
+    Chat { tools, ..Chat::of_json(messages.to_json()) }
 }
 
 /// A conversation with marks for its texts, and what each mark stands for.

@@ -144,7 +144,7 @@ impl Conversation {
     fn add_content(&mut self, turn: &mut Turn, content: &Json) -> Result<(), Problem> {
         let Json::List(parts) = content else {
             // A tool may answer with any JSON.
-            turn.content.push_str(&content.text().map_or_else(|| content.spelled(), str::to_owned));
+            turn.content.push_str(&content.text().map_or_else(|| content.to_json(), str::to_owned));
             return Ok(());
         };
         for part in parts {
@@ -164,7 +164,7 @@ impl Conversation {
                     turn.reasoning = part.get("thinking").and_then(Json::text).map(str::to_owned);
                 }
                 (None, _) if turn.role == "tool" => {
-                    turn.content.push_str(&content.spelled());
+                    turn.content.push_str(&content.to_json());
                     return Ok(());
                 }
                 _ => self.parts_without_text += 1,

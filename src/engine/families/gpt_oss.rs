@@ -19,7 +19,15 @@ pub const FAMILY: Family = Family {
         describe: describe_mlx,
         ..MlxPort::new("gpt_oss")
     }),
-    serving: ServingPort { experts: ExpertLayout::Interleaved, ..ServingPort::USUAL },
+    serving: ServingPort {
+        experts: ExpertLayout::Interleaved,
+        adapters: AdapterPort {
+            interleaves_gate_and_up: true,
+            has_transposed_experts: true,
+            ..AdapterPort::USUAL
+        },
+        ..ServingPort::USUAL
+    },
 };
 
 fn defaults() -> serde_json::Value {

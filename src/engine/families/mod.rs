@@ -52,7 +52,7 @@ pub use self::statistics::holds_statistics;
 pub use self::wrapper::Wrapper;
 use super::base::error::{Error, Fault, Result};
 use super::base::names::excerpt;
-use super::checkpoint::Checkpoint;
+use super::checkpoint::{AdapterPort, Checkpoint, InputFile};
 use super::ports::gguf::{GgufHeader, GgufPort, merged};
 use super::ports::mlx::MlxPort;
 use super::ports::serving::{ExpertLayout, ServingPort};
@@ -132,6 +132,16 @@ impl Family {
     }
 }
 
+/// Reads a checkpoint's headers, and merges its adapter as the model's family requires.
+pub fn open_checkpoint(files: Vec<InputFile>, state_key: Option<&str>) -> Result<Checkpoint> {
+    Checkpoint::read(files, state_key, |model_type| match find_with_wrappers(model_type) {
+        Some(family) if family.model_type == model_type => family.serving.adapters,
+        // A wrapper's classes for tasks are its own.
+        Some(family) => AdapterPort { has_text_task_classes: false, ..family.serving.adapters },
+        None => unknown::adapter_port(model_type),
+    })
+}
+
 /// Gives a tied embedding its own name, if the checkpoint stores it only as the head.
 pub fn restore_tied_embedding(checkpoint: &mut Checkpoint) {
     if let Some((head, name)) = embedding_stored_as_head(checkpoint) {
@@ -209,8 +219,12 @@ pub fn find(model_type: &str) -> Option<&'static Family> {
     FAMILIES.iter().copied().find(|family| family.model_type == model_type)
 }
 
+fn find_with_wrappers(model_type: &str) -> Option<&'static Family> {
+    FAMILIES.iter().copied().find(|family| family.model_types().any(|known| known == model_type))
+}
+
 pub fn is_known(model_type: &str) -> bool {
-    FAMILIES.iter().flat_map(|family| family.model_types()).any(|known| known == model_type)
+    find_with_wrappers(model_type).is_some()
 }
 
 fn refuse(what: &str) -> Error {

@@ -17,7 +17,10 @@ pub const FAMILY: Family = Family {
         describe: describe_mlx,
         ..gemma3::MLX
     }),
-    serving: ServingPort::USUAL,
+    serving: ServingPort {
+        adapters: AdapterPort { has_norm_in_embedding: true, ..AdapterPort::USUAL },
+        ..ServingPort::USUAL
+    },
 };
 
 fn defaults() -> serde_json::Value {

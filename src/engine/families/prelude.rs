@@ -8,6 +8,7 @@ pub(super) use super::blocks::{
 };
 pub(super) use super::{Family, Wrapper};
 pub(super) use crate::engine::base::error::Result;
+pub(super) use crate::engine::checkpoint::AdapterPort;
 pub(super) use crate::engine::math::Unary;
 pub(super) use crate::engine::ports::gguf::{
     GgufHeader, GgufPort, GgufSpec, merged, rope_by_layer_type,

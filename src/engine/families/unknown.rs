@@ -1,6 +1,7 @@
 //! Tells what a tensor is for from its name alone, for a model of no known family.
 
 use crate::engine::base::Reason;
+use crate::engine::checkpoint::AdapterPort;
 use crate::engine::spec::Purpose;
 
 const EMBEDDINGS: [&str; 5] = ["wte", "wpe", "shared", "token_embd", "relative_attention_bias"];
@@ -29,6 +30,18 @@ pub const WITH_PLAIN_STACKS: [&str; 2] = ["qwen2_moe", "qwen3_moe"];
 pub fn purpose_in(model_type: &str, name: &str) -> Option<Purpose> {
     let within = name.split_once('.').filter(|_| VISION_ONLY.contains(&model_type));
     purpose(within.filter(|(outer, _)| tower(outer).is_some()).map_or(name, |(_, within)| within))
+}
+
+pub fn adapter_port(model_type: &str) -> AdapterPort {
+    const POOLED: &str = "albert bert deberta deberta-v2";
+    const IRREGULARLY_TIED: &str =
+        "biogpt blt git gpt_neox gpt_neox_japanese modernbert-decoder rwkv trocr whisper xlm xlnet";
+    let is_among = |types: &str| types.split(' ').any(|listed| listed == model_type);
+    AdapterPort {
+        classifies_through_pooler: is_among(POOLED),
+        has_irregular_ties: is_among(IRREGULARLY_TIED),
+        ..AdapterPort::USUAL
+    }
 }
 
 /// Whether this may be the module that a task's class puts around the base model. Loaders add it to

@@ -7,7 +7,7 @@ use std::io::BufRead;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::io::{FileHash, Fill, LayerStore, read_item, write_item};
 use crate::engine::model::{HiddenStates, Sequences};
-use crate::engine::plan::Calibrating;
+use crate::engine::plan::CalibrationPlan;
 
 const SAMPLED: &str = "sampled-";
 
@@ -19,16 +19,16 @@ pub fn is_sampled_text(name: &str) -> bool {
     name.starts_with(SAMPLED)
 }
 
-fn text_name(planned: &Calibrating) -> String {
+fn text_name(planned: &CalibrationPlan) -> String {
     format!("{SAMPLED}{}-{}", planned.tokens, planned.length)
 }
 
 impl BatchCache<'_> {
-    pub fn sampled_text(self, planned: &Calibrating) -> Result<Option<Sequences>> {
+    pub fn sampled_text(self, planned: &CalibrationPlan) -> Result<Option<Sequences>> {
         self.fetch(&text_name(planned), |file| Ok(read_item(file)?))
     }
 
-    pub fn store_sampled_text(self, planned: &Calibrating, text: &Sequences) -> Result<()> {
+    pub fn store_sampled_text(self, planned: &CalibrationPlan, text: &Sequences) -> Result<()> {
         let bytes = size_of_val(&text.tokens[..]) as u64;
         self.store(&text_name(planned), bytes, &mut |file| Ok(write_item(file, text)?))
     }

@@ -12,7 +12,7 @@ use crate::engine::calibrate::FinishedTensors;
 use crate::engine::encode::Pool;
 use crate::engine::io::WrittenFile;
 use crate::engine::kernels::Measured;
-use crate::engine::plan::Reader;
+use crate::engine::plan::CalibratedMatrix;
 
 /// One file is hashed by one thread.
 const MAX_WRITERS: usize = 8;
@@ -26,7 +26,7 @@ pub struct Written {
 pub fn write<T>(
     lanes: &mut Lanes,
     work: Work,
-    matrices: &[Vec<Reader>],
+    matrices: &[Vec<CalibratedMatrix>],
     calibrate: impl FnOnce(&FinishedTensors) -> Result<T>,
 ) -> Result<(Written, T)> {
     let plan = work.plan;

@@ -20,5 +20,3 @@ pub use batch_cache::is_sampled_text;
 pub use device::Device;
 pub use quality::Pair;
 pub use work::{Outcome, Work};
-
-pub use super::calibrate::CalibrationCache as Notes;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::batch_cache::BatchCache;
 use super::work::Work;
-use crate::engine::base::Progress;
-use crate::engine::base::Warning;
 use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::{Progress, Warning};
 use crate::engine::checkpoint::{CONFIG, Checkpoint, InputFile, Quantization};
+use crate::engine::families::open_checkpoint;
 use crate::engine::io::{Destination, WrittenFile};
 use crate::engine::math::Math;
 use crate::engine::model::{
@@ -15,7 +15,7 @@ use crate::engine::model::{
     evaluation_work, sample,
 };
 use crate::engine::options::Options;
-use crate::engine::plan::{Evaluating, Plan, PlannedModel, Texts};
+use crate::engine::plan::{EvaluationPlan, Plan, PlannedModel, Texts};
 use crate::engine::report::ModelQuality;
 use crate::engine::targets::{gguf, mlx};
 
@@ -35,7 +35,7 @@ pub(super) struct Evaluator<'a, M: Math> {
     math: &'a M,
     work: Work<'a>,
     model: &'a PlannedModel,
-    planned: &'a Evaluating,
+    planned: &'a EvaluationPlan,
     /// The text, and the original's outputs on it, once they have been needed.
     known: Option<(Sequences, HiddenStates)>,
 }
@@ -66,7 +66,7 @@ impl<'a, M: Math> Evaluator<'a, M> {
         for file in files.iter().filter(|file| describes_weights(plan, &file.path)) {
             written.push(InputFile { path: file.path.clone(), source: destination.open(file)? });
         }
-        let written = Checkpoint::open(written)?;
+        let written = open_checkpoint(written, None)?;
         let result = self.model.result(&written)?;
         let formats = plan.activation_formats(&written)?;
         let round = |activation, values: &M::Matrix| {
@@ -83,12 +83,12 @@ impl<'a, M: Math> Evaluator<'a, M> {
     }
 
     fn run_original(&self, original: &Runner<M>) -> Result<(Sequences, HiddenStates)> {
-        let Evaluating { ref text, tokens, length, .. } = *self.planned;
+        let EvaluationPlan { ref text, tokens, length, .. } = *self.planned;
         let sampling = Sampling { tokens, length, prefix: None, turns: None };
         let write = || sample(original, sampling, Random::FOR_EVALUATION);
         let text = text.clone().map_or_else(write, Ok)?;
         let mut has_run = false;
-        let states = BatchCache(self.work.shared).hidden_states(&text, || {
+        let states = BatchCache(self.work.batch_cache).hidden_states(&text, || {
             has_run = true;
             HiddenStates::of(original, &text)
         })?;
@@ -107,7 +107,7 @@ fn describes_weights(plan: &Plan, path: &str) -> bool {
 /// An original and a quantized model, whoever made that, with the text to run them on.
 pub struct Pair {
     models: [Model; 2],
-    planned: Evaluating,
+    planned: EvaluationPlan,
 }
 
 impl Pair {
@@ -154,7 +154,7 @@ impl Pair {
 fn own_model(checkpoint: &mut Checkpoint) -> Result<Model> {
     let recognized = match checkpoint.gguf.clone() {
         Some(metadata) => gguf::recognize(checkpoint, &metadata)?,
-        None => mlx::settle(checkpoint, true)?,
+        None => mlx::restore_and_recognize(checkpoint, true)?,
     };
     Model::new(Arc::new(recognized), &checkpoint.tensors)?.check_runnable()
 }

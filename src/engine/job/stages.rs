@@ -17,7 +17,7 @@ use crate::engine::math::Gradients;
 use crate::engine::model::{
     Evaluation, Peaks, Random, Runner, Sequences, activation_peaks, sample,
 };
-use crate::engine::plan::{Calibrating, Mixes, Plan};
+use crate::engine::plan::{CalibrationPlan, Mixes, Plan};
 use crate::engine::report::{CalibrationUsed, ExpertTokens, Judged, Report, StageTime};
 
 /// A calibrated result whose KL divergence is over so many times plain rounding's is not delivered.
@@ -99,17 +99,21 @@ pub fn run<M: Gradients>(lanes: Lanes, maths: &[M], work: Work) -> Result<Outcom
     });
     let report = Report::new(&chosen, &measured, judged);
     let report = Report { calibration, sizes_tried, stages: job.stages.times, ..report };
-    Ok(Outcome { files, report, notes: job.calibration.map(|calibration| calibration.cache) })
+    Ok(Outcome {
+        files,
+        report,
+        calibration_cache: job.calibration.map(|calibration| calibration.cache),
+    })
 }
 
 impl<'a, M: Gradients> JobRun<'a, M> {
     fn begin_calibration(&mut self) -> Result<Option<CalibrationUsed>> {
-        let Work { plan, progress, notes, layers, shared, .. } = self.work;
+        let Work { plan, progress, calibration_cache, layers, batch_cache, .. } = self.work;
         let Some((model, planned)) = plan.model.as_deref().zip(plan.calibrating()) else {
             return Ok(None);
         };
-        let batch = BatchCache(shared);
-        let mut reused_notes = notes.is_some();
+        let batch = BatchCache(batch_cache);
+        let mut reused_notes = calibration_cache.is_some();
         let sampled_text = |runner: &Runner<M>, cached: Option<Sequences>| {
             if let Some(text) = batch.sampled_text(planned)? {
                 reused_notes = true;
@@ -121,7 +125,8 @@ impl<'a, M: Gradients> JobRun<'a, M> {
             batch.store_sampled_text(planned, &text).map(|()| text)
         };
         let runner = Runner::new(&self.maths[0], &model.original, planned.length, progress)?;
-        let calibration = Calibration::begin(runner, model, planned, notes, layers, sampled_text)?;
+        let calibration =
+            Calibration::begin(runner, model, planned, calibration_cache, layers, sampled_text)?;
         let used = CalibrationUsed {
             text: planned.source.name().to_owned(),
             data_set: planned.data_set.clone(),
@@ -138,7 +143,7 @@ impl<'a, M: Gradients> JobRun<'a, M> {
     /// Learns all that does not depend on the types. Returns what a budget can choose from.
     fn measure(&mut self) -> Result<Option<Mixes<'a>>> {
         let Work { plan, progress, scratch, .. } = self.work;
-        let asks = |wanted: fn(&Calibrating) -> bool| plan.calibrating().is_some_and(wanted);
+        let asks = |wanted: fn(&CalibrationPlan) -> bool| plan.calibrating().is_some_and(wanted);
         if let Some(it) = self.calibration.as_ref().filter(|_| asks(|it| it.measures_activations)) {
             let peaks = || activation_peaks(&self.maths[0], &it.model.original, &it.text, progress);
             self.peaks = Some(self.stages.time(Stage::Activations, it.pass_work(), peaks)?);
@@ -160,7 +165,7 @@ impl<'a, M: Gradients> JobRun<'a, M> {
     fn search(&mut self, mixes: &Mixes, limit: f64) -> Result<SizeSearch> {
         let mut search =
             SizeSearch::new(mixes.budget.smallest..=self.work.plan.output_bytes(), limit);
-        while let Some(size) = search.next(|size| mixes.damage(size)) {
+        while let Some(size) = search.next(|size| mixes.estimated_loss(size)) {
             let plan = mixes.fit(size)?;
             let bytes = plan.output_bytes();
             let halves = match search.measured_before(bytes) {
@@ -230,7 +235,8 @@ impl<'a, M: Gradients> JobRun<'a, M> {
         let weights: u64 = plan.tensors.iter().map(|planned| planned.tensor.elements()).sum();
         let count = weights + calibration.as_ref().map_or(0, |it| it.quantizing_work());
         let model = plan.model.as_ref().filter(|_| calibration.is_some());
-        let matrices = model.map(|model| model.readers(&plan.tensors)).unwrap_or_default();
+        let matrices =
+            model.map(|model| model.calibrated_matrices(&plan.tensors)).unwrap_or_default();
         maths[0].allow_tf32(true)?;
         let (written, found) = stages.time(stage, count, || {
             files::write(lanes, work, &matrices, |finished| {

@@ -13,7 +13,7 @@ pub struct Outcome {
     pub files: Vec<WrittenFile>,
     pub report: Report,
     /// Only a calibrated job has one.
-    pub notes: Option<CalibrationCache>,
+    pub calibration_cache: Option<CalibrationCache>,
 }
 
 #[derive(Clone, Copy)]
@@ -23,12 +23,12 @@ pub struct Work<'a> {
     /// A directory for the nameless files that hold bytes until their turn.
     pub scratch: &'a Path,
     pub progress: &'a Progress,
-    pub notes: Option<&'a CalibrationCache>,
+    pub calibration_cache: Option<&'a CalibrationCache>,
     /// With this store a calibration can be resumed.
     pub layers: Option<&'a dyn LayerStore>,
     /// Where the jobs of a batch leave for each other what they would all compute. It belongs to one
     /// input and one kind of device.
-    pub shared: Option<&'a dyn LayerStore>,
+    pub batch_cache: Option<&'a dyn LayerStore>,
 }
 
 /// The lanes of the device that a run is on.

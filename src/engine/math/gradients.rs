@@ -1,6 +1,6 @@
 //! The operations of a backward pass that the forward ones cannot make.
 
-use super::{Attention, Qkv, Quantizing, Unary};
+use super::{AttentionSettings, Qkv, Quantizing, Unary};
 use crate::engine::base::error::Result;
 
 /// A gradient is that of the loss, and has the shape of the matrix that it is with respect to.
@@ -29,7 +29,7 @@ pub trait Gradients: Quantizing {
         gradient: &Self::Matrix,
         inputs: Qkv<&Self::Matrix>,
         sinks: Option<&Self::Matrix>,
-        attention: Attention,
+        attention: AttentionSettings,
         sequences: usize,
     ) -> Result<Qkv<Self::Matrix>>;
 }

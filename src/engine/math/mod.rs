@@ -165,7 +165,7 @@ pub trait Math: Sync {
         &self,
         inputs: Qkv<&Self::Matrix>,
         sinks: Option<&Self::Matrix>,
-        attention: Attention,
+        attention: AttentionSettings,
         at: Window,
     ) -> Result<Self::Matrix>;
 
@@ -220,7 +220,7 @@ impl<T> Qkv<T> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Attention {
+pub struct AttentionSettings {
     /// The width of a query or key head. A value head's may differ. Both are even.
     pub head_dim: usize,
     /// What the products of queries and keys are multiplied by.

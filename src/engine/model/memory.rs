@@ -15,8 +15,8 @@ pub const SLAB_ROWS: usize = 1024;
 /// Rows of a matrix whose errors are weighed together.
 pub const FISHER_BLOCK: usize = SLAB_ROWS;
 /// Each kind of matrix has its sensitivity measured on a text of this size.
-pub const PROBE_SEQUENCES: usize = 4;
-pub const PROBE_LENGTH: usize = 64;
+pub const SENSITIVITY_SEQUENCES: usize = 4;
+pub const SENSITIVITY_LENGTH: usize = 64;
 /// A regression keeps about so many rows aside, at most, to check its result on.
 pub const HELD_OUT_ROWS: usize = 4096;
 const MAX_FIRST_TOKENS: usize = 4096;
@@ -197,16 +197,16 @@ impl Model {
     }
 
     /// How many kinds of matrix have their sensitivity measured for a size budget.
-    pub fn probes(&self) -> usize {
+    pub fn sensitivity_runs(&self) -> usize {
         let weights = self.spec().weights.iter();
         1 + weights.filter(|weight| weight.input.is_some() && weight.is_representative()).count()
     }
 
-    pub fn probing_bytes(&self) -> u64 {
-        let tokens = PROBE_SEQUENCES * PROBE_LENGTH;
+    pub fn sensitivity_bytes(&self) -> u64 {
+        let tokens = SENSITIVITY_SEQUENCES * SENSITIVITY_LENGTH;
         // One kind of matrix is perturbed in all experts at once, which is at most half of them.
         let perturbed = self.spec().body.iter().map(|layer| self.bytes_with_experts(layer) / 2);
-        self.running_bytes(tokens * self.probes(), tokens)
+        self.running_bytes(tokens * self.sensitivity_runs(), tokens)
             + perturbed.chain([self.head_bytes()]).max().unwrap_or(0)
             + bytes(2 * tokens * self.spec().vocabulary)
     }

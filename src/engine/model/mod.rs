@@ -24,19 +24,18 @@ pub use batch::{Batch, DecodeCache};
 pub use evaluate::{Evaluation, HiddenStates, evaluate, evaluation_work};
 pub use forward::{Loaded, Runner};
 pub use memory::{
-    BATCH_TOKENS, FIRST_TOKENS_AT_ONCE, FISHER_BLOCK, HELD_OUT_ROWS, PROBE_LENGTH, PROBE_SEQUENCES,
-    SLAB_ROWS, SLAB_WEIGHTS, batch_tokens, first_token_count,
+    BATCH_TOKENS, FIRST_TOKENS_AT_ONCE, FISHER_BLOCK, HELD_OUT_ROWS, SENSITIVITY_LENGTH,
+    SENSITIVITY_SEQUENCES, SLAB_ROWS, SLAB_WEIGHTS, batch_tokens, first_token_count,
 };
 pub use passages::{PASSAGE_TOKENS, builtin_evaluation};
 pub use random::Random;
 pub use routing::{Route, route};
 pub use sample::{Sampling, sample};
 pub use text::{Sequences, Tokenizer};
-pub use tokenize as encoder;
 pub use turns::Turns;
 
 use super::base::error::Result;
-use super::families::Recognized;
+use super::families::{Family, Recognized};
 use super::spec::{Layer, ModelSpec, Op, Place, Step, Weight, unsupported};
 use super::tensor::Tensor;
 
@@ -81,8 +80,8 @@ impl Model {
         }
     }
 
-    pub fn model_type(&self) -> &'static str {
-        self.recognized.family.model_type
+    pub fn family(&self) -> &'static Family {
+        self.recognized.family
     }
 
     pub fn spec(&self) -> &ModelSpec {
@@ -91,7 +90,7 @@ impl Model {
 
     /// Names the first weight that multiplies one of the spec's inputs.
     pub fn first_weight_name(&self, input: usize) -> &str {
-        &self.spec().weights[self.spec().inputs[input].readers[0]].name
+        &self.spec().weights[self.spec().inputs[input].weights[0]].name
     }
 
     /// Gives the model other values, which are in these places among `tensors`.

@@ -3,12 +3,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::engine::base::contained::{self, Answer, Limits};
+use crate::engine::base::contained::{self, Answer, ChildLimits};
 use crate::engine::base::error::Result;
 
 pub const TASK: &str = "tokenize";
 /// The limits grow with the bytes of the definition and the texts.
-const MIN_LIMITS: Limits = Limits { memory_bytes: 128 << 20, cpu_seconds: 5 };
+const MIN_LIMITS: ChildLimits = ChildLimits { memory_bytes: 128 << 20, cpu_seconds: 5 };
 const MEMORY_PER_BYTE: u64 = 48;
 const BYTES_PER_SECOND: u64 = 512 << 10;
 
@@ -23,7 +23,7 @@ pub struct Tokenized {
 
 pub fn encode(definition: &str, texts: &[&str]) -> Result<Answer<Tokenized>> {
     let bytes = texts.iter().chain([&definition]).map(|text| text.len() as u64).sum::<u64>();
-    let limits = Limits {
+    let limits = ChildLimits {
         memory_bytes: MIN_LIMITS.memory_bytes + bytes * MEMORY_PER_BYTE,
         cpu_seconds: MIN_LIMITS.cpu_seconds + bytes / BYTES_PER_SECOND,
     };

@@ -107,7 +107,7 @@ pub struct Options {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub evaluation_text: Option<Text>,
     /// The size that the weight files have to fit. Each tensor gets the type, among those of the
-    /// scheme's family, that does the least damage within it.
+    /// scheme's family, that loses the least quality within it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target_bytes: Option<u64>,
     /// Try mixes of the scheme's family, and keep the smallest that holds `limits.max_kl_divergence`.

@@ -38,8 +38,9 @@ pub fn plan(checkpoint: Checkpoint, options: &Options, hardware: Hardware) -> Re
 
 /// A release's own 4-bit codes may be carried over, and leave only 8-bit tensors to be rounded.
 fn gains_from_calibration(plan: &Plan) -> bool {
-    let readers = plan.model.iter().flat_map(|model| model.readers(&plan.tensors)).flatten();
-    let mut calibrated = readers.map(|reader| &plan.tensors[reader.tensor]);
+    let matrices =
+        plan.model.iter().flat_map(|model| model.calibrated_matrices(&plan.tensors)).flatten();
+    let mut calibrated = matrices.map(|matrix| &plan.tensors[matrix.tensor]);
     plan.budget.is_some() || calibrated.any(PlannedTensor::is_under_8_bits)
 }
 

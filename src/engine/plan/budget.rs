@@ -180,7 +180,7 @@ impl Mixes<'_> {
     }
 
     /// Returns the estimated loss of the best mix within `limit` bytes.
-    pub fn damage(&self, limit: u64) -> f64 {
+    pub fn estimated_loss(&self, limit: u64) -> f64 {
         let picks = self.budget.spend(limit - self.budget.smallest, &self.losses);
         picks.into_iter().zip(&self.losses).map(|(pick, losses)| losses[pick]).sum()
     }

@@ -2,9 +2,9 @@
 //!
 //! The rates were measured on a core of an AMD EPYC with AVX-512, and on an H100.
 
-use super::{Calibrating, Evaluating, Plan, PlannedModel, Processor};
+use super::{CalibrationPlan, EvaluationPlan, Plan, PlannedModel, Processor};
 use crate::engine::base::Stage;
-use crate::engine::model::{Model, PROBE_LENGTH, PROBE_SEQUENCES, batch_tokens};
+use crate::engine::model::{Model, SENSITIVITY_LENGTH, SENSITIVITY_SEQUENCES, batch_tokens};
 use crate::engine::recipe::{Action, PlannedTensor};
 use crate::engine::spec::{Layer, Op};
 
@@ -124,14 +124,18 @@ impl Estimator<'_> {
     }
 
     /// Both heads always run, but the original's body only for a job's first result.
-    fn evaluation(&self, Evaluating { tokens, length, .. }: &Evaluating, bodies: f64) -> f64 {
+    fn evaluation(
+        &self,
+        EvaluationPlan { tokens, length, .. }: &EvaluationPlan,
+        bodies: f64,
+    ) -> f64 {
         let cost = self.costs.exact_multiply_add;
         let body = self.loading() + self.body(*tokens, Model::evaluated_at_once(*length), cost);
         bodies * body + 2.0 * self.head(*tokens, cost)
     }
 
     /// The estimate leaves out the search for scales, which [`writing`] counts.
-    fn calibration(&self, planned: &Calibrating, model: &PlannedModel, plan: &Plan) -> f64 {
+    fn calibration(&self, planned: &CalibrationPlan, model: &PlannedModel, plan: &Plan) -> f64 {
         let (spec, costs) = (self.model.spec(), &self.costs);
         let routers = spec.steps().filter_map(|step| match &step.op {
             Op::Experts(mixture) => Some((mixture.routing.router.top_k, mixture.experts.len())),
@@ -140,17 +144,17 @@ impl Estimator<'_> {
         let routed_share = routers.last().map_or(1.0, |(top_k, all)| top_k as f64 / all as f64);
         let rounding = if planned.uses_gradients { TWO_SIDED_ROUNDING } else { 1.0 };
         let mut seconds = CALIBRATION_PASSES * self.pass(planned.tokens);
-        for (input, readers) in spec.inputs.iter().zip(model.readers(&plan.tensors)) {
-            let rows: usize = readers.iter().map(|reader| reader.height(input.width)).sum();
+        for (input, matrices) in spec.inputs.iter().zip(model.calibrated_matrices(&plan.tensors)) {
+            let rows: usize = matrices.iter().map(|matrix| matrix.height(input.width)).sum();
             let (rows, width) = (rows as f64, input.width as f64);
-            let is_experts = spec.weights[input.readers[0]].expert.is_some();
+            let is_experts = spec.weights[input.weights[0]].expert.is_some();
             let tokens = planned.tokens as f64 * if is_experts { routed_share } else { 1.0 };
-            let compared = if input.readers.len() == 1 { rows.min(width) } else { width };
+            let compared = if input.weights.len() == 1 { rows.min(width) } else { width };
             let sums =
                 tokens * (width + compared) * (width * costs.multiply_add + 3.0 * costs.value);
             let solving = width * width * (width / 3.0 + compared + rounding * rows);
-            let columns = readers.len() as f64 * width * rounding * costs.column;
-            if !readers.is_empty() {
+            let columns = matrices.len() as f64 * width * rounding * costs.column;
+            if !matrices.is_empty() {
                 seconds += sums + solving * costs.solver_multiply_add + columns;
             }
         }
@@ -200,9 +204,11 @@ impl Plan {
             );
         }
         if self.budget.is_some() {
-            let probed = PROBE_SEQUENCES * PROBE_LENGTH * model.original.probes() / 2;
-            let probing = model.rounding().map_or(0.0, |it| estimator.pass(2 * it.tokens + probed));
-            stages.push((Stage::Budget, probing + choices as f64 * writing));
+            let measured_tokens =
+                SENSITIVITY_SEQUENCES * SENSITIVITY_LENGTH * model.original.sensitivity_runs() / 2;
+            let measuring =
+                model.rounding().map_or(0.0, |it| estimator.pass(2 * it.tokens + measured_tokens));
+            stages.push((Stage::Budget, measuring + choices as f64 * writing));
         }
         let making = match model.rounding() {
             Some(it) => (Stage::Calibrate, estimator.calibration(it, model, self) + writing),

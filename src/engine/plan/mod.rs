@@ -6,8 +6,8 @@ mod checks;
 mod decide;
 mod estimate;
 mod hardware;
+mod matrix;
 mod model;
-mod reader;
 mod runtimes;
 mod serving;
 mod sizes;
@@ -18,12 +18,12 @@ use std::sync::Arc;
 
 pub use budget::{Budget, Mixes};
 pub use hardware::{Hardware, Processor};
+pub use matrix::{CalibratedMatrix, Columns};
 pub use model::PlannedModel;
-pub use reader::{Columns, Reader};
 pub use runtimes::RuntimeFit;
 pub use sizes::{Sizes, finite};
-pub use summary::{PlanSummary, TensorFate};
-pub use texts::{Calibrating, Evaluating, Safeguards, Texts};
+pub use summary::{PlanSummary, TensorDecision};
+pub use texts::{CalibrationPlan, EvaluationPlan, Safeguards, Texts};
 
 use super::base::error::Result;
 use super::checkpoint::{Checkpoint, MergedAdapter};
@@ -187,11 +187,11 @@ impl Plan {
 
     /// Returns what a calibrated result depends on besides its input and options. `device` is a kind.
     pub fn calibration_key(&self, device: &str) -> Option<String> {
-        let Calibrating { wanted_tokens, rounds_weights, .. } = self.calibrating()?;
+        let CalibrationPlan { wanted_tokens, rounds_weights, .. } = self.calibrating()?;
         Some(format!("{wanted_tokens} tokens on {device}, rounding weights: {rounds_weights}"))
     }
 
-    pub fn calibrating(&self) -> Option<&Calibrating> {
+    pub fn calibrating(&self) -> Option<&CalibrationPlan> {
         self.model.as_ref()?.calibration.as_ref()
     }
 }

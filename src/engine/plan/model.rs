@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use safetensors::Dtype;
 
-use super::{Calibrating, Evaluating, Hardware, Plan, Texts};
+use super::{CalibrationPlan, EvaluationPlan, Hardware, Plan, Texts};
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::{Reason, names};
 use crate::engine::checkpoint::Checkpoint;
@@ -21,8 +21,8 @@ pub struct PlannedModel {
     pub original: Model,
     /// Each of the model's weights has an entry, at its `WeightId`.
     pub stored: Vec<StoredWeight>,
-    pub calibration: Option<Calibrating>,
-    pub evaluation: Option<Evaluating>,
+    pub calibration: Option<CalibrationPlan>,
+    pub evaluation: Option<EvaluationPlan>,
     pub memory_bytes: u64,
 }
 
@@ -68,7 +68,7 @@ impl PlannedModel {
     }
 
     /// Returns the calibration, if it rounds the weights.
-    pub fn rounding(&self) -> Option<&Calibrating> {
+    pub fn rounding(&self) -> Option<&CalibrationPlan> {
         self.calibration.as_ref().filter(|planned| planned.rounds_weights)
     }
 
@@ -82,7 +82,7 @@ impl PlannedModel {
             calibration.map(|plan| model.measuring_bytes(plan.tokens)),
             self.rounding().map(|plan| model.calibration_bytes(plan.tokens)),
             calibration.filter(|plan| plan.uses_gradients).map(|_| model.backward_bytes()),
-            self.rounding().and(options.budget()).map(|_| model.probing_bytes()),
+            self.rounding().and(options.budget()).map(|_| model.sensitivity_bytes()),
             evaluation.map(|plan| model.evaluation_bytes(plan.tokens, plan.length)),
             evaluation
                 .filter(|plan| plan.text.is_none())
@@ -92,7 +92,7 @@ impl PlannedModel {
     }
 
     fn check_texts(&self, findings: &mut Findings) -> Result<()> {
-        if let Some(Calibrating { tokens, wanted_tokens, .. }) = self.calibration
+        if let Some(CalibrationPlan { tokens, wanted_tokens, .. }) = self.calibration
             && tokens < wanted_tokens.min(SHORT_TEXT) / 2
         {
             let message = format!(
@@ -131,7 +131,10 @@ impl PlannedModel {
                 Action::Blocks(recipe) => recipe.kind.codebook().is_some(),
                 _ => planned.recipe().is_some_and(|recipe| recipe.method.search),
             };
-            if weight.input.is_some() && is_searched && self.reader(id, &plan.tensors).is_none() {
+            if weight.input.is_some()
+                && is_searched
+                && self.calibrated_matrix(id, &plan.tensors).is_none()
+            {
                 names.insert(planned.tensor.name.clone());
             }
         }

@@ -57,7 +57,7 @@ impl Plan {
 
     pub(super) fn check_runtime(&mut self, options: &Options) {
         let unsupported =
-            options.runtime.and_then(|runtime| self.findings.objections.get_key_value(&runtime));
+            options.runtime.and_then(|runtime| self.findings.unsupported.get_key_value(&runtime));
         if let Some((runtime, reason)) = unsupported {
             let message = format!("the result would not suit {runtime}: {reason}");
             self.findings.block(Fault::UnsupportedRuntime, message);
@@ -68,7 +68,7 @@ impl Plan {
         let fit = |&runtime: &Runtime| {
             let refusal =
                 || self.findings.is_blocked().then(|| "the job would be refused".to_owned());
-            let reason = self.findings.objections.get(&runtime).cloned().or_else(refusal);
+            let reason = self.findings.unsupported.get(&runtime).cloned().or_else(refusal);
             RuntimeFit { runtime, loads: reason.is_none(), reason }
         };
         Runtime::ALL.iter().map(fit).collect()

@@ -40,7 +40,7 @@ pub struct PlanSummary {
     /// For each runtime, whether it loads the result.
     pub runtimes: Vec<RuntimeFit>,
     pub files: Vec<PlannedFile>,
-    pub tensors: Vec<TensorFate>,
+    pub tensors: Vec<TensorDecision>,
     pub warnings: Vec<Warning>,
     pub blockers: Vec<Blocker>,
 }
@@ -54,7 +54,8 @@ pub struct PlannedFile {
 
 /// What happens to one tensor.
 #[derive(Clone, Debug, Serialize, serde::Deserialize, ToSchema)]
-pub struct TensorFate {
+#[schema(as = TensorFate)]
+pub struct TensorDecision {
     pub name: String,
     pub shape: Vec<u64>,
     /// The type that it has in the input, or had before it was quantized.
@@ -70,7 +71,7 @@ pub struct TensorFate {
     pub sizes: Sizes,
 }
 
-impl TensorFate {
+impl TensorDecision {
     /// Returns the scheme or else the action, with any reason, as in `kept (one_dimensional)`.
     pub fn outcome(&self) -> String {
         let what = self.scheme.as_ref().unwrap_or(&self.action);
@@ -78,7 +79,7 @@ impl TensorFate {
     }
 }
 
-impl From<&PlannedTensor> for TensorFate {
+impl From<&PlannedTensor> for TensorDecision {
     fn from(planned: &PlannedTensor) -> Self {
         let tensor = &planned.tensor;
         let sizes = match planned.action {
@@ -130,7 +131,7 @@ impl Plan {
                     bytes: self.bounded(file.bytes()),
                 })
                 .collect(),
-            tensors: self.tensors.iter().map(TensorFate::from).collect(),
+            tensors: self.tensors.iter().map(TensorDecision::from).collect(),
             tensor_parallel_sizes: self.findings.tensor_parallel_sizes,
             warnings: self.findings.warnings,
             blockers: self.findings.blockers,

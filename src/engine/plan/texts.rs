@@ -28,7 +28,7 @@ const TOKENS_PER_CHECKED_POSITION: usize = 64;
 /// A model with no tokenizer samples this many sequences to be evaluated on.
 const SAMPLED_SEQUENCES: usize = 64;
 
-pub struct Calibrating {
+pub struct CalibrationPlan {
     pub source: CalibrationText,
     /// This is `None` if the model is to sample the text.
     pub text: Option<Sequences>,
@@ -57,7 +57,7 @@ pub struct Safeguards {
     pub checks_shifts: bool,
 }
 
-pub struct Evaluating {
+pub struct EvaluationPlan {
     /// This is `None` if the model is to sample the text, for lack of a tokenizer.
     pub text: Option<Sequences>,
     /// The report's name for the text.
@@ -78,14 +78,14 @@ pub struct Texts<'a> {
     turns: std::cell::OnceCell<Result<Option<Turns>>>,
 }
 
-impl Calibrating {
+impl CalibrationPlan {
     pub fn sampling(&self) -> Sampling<'_> {
         let Self { tokens, length, prefix, .. } = *self;
         Sampling { tokens, length, prefix, turns: self.turns.as_ref() }
     }
 }
 
-impl Evaluating {
+impl EvaluationPlan {
     fn on(text: Sequences, source: &'static str) -> Self {
         Self {
             tokens: text.tokens.len(),
@@ -189,7 +189,11 @@ impl<'a> Texts<'a> {
         FEW_TOKENS
     }
 
-    pub fn calibrating(&self, hardware: Hardware, findings: &mut Findings) -> Result<Calibrating> {
+    pub fn calibrating(
+        &self,
+        hardware: Hardware,
+        findings: &mut Findings,
+    ) -> Result<CalibrationPlan> {
         let options = self.options;
         let source = options.calibration.clone().unwrap_or_else(|| self.usual_source());
         let length = sequence_length(self.model.spec(), options, CALIBRATION_LENGTH)?;
@@ -217,7 +221,7 @@ impl<'a> Texts<'a> {
             }
             turns => turns?,
         };
-        Ok(Calibrating {
+        Ok(CalibrationPlan {
             tokens: text.as_ref().map_or(wanted, |text| text.tokens.len()),
             wanted_tokens: wanted,
             prefix: unless_unusable(self.tokenizer().and_then(Tokenizer::prefix))?.flatten(),
@@ -234,23 +238,23 @@ impl<'a> Texts<'a> {
     }
 
     /// Plans the evaluation that the user has asked for.
-    pub fn evaluating(&self) -> Result<Evaluating> {
+    pub fn evaluating(&self) -> Result<EvaluationPlan> {
         let length = sequence_length(self.model.spec(), self.options, EVALUATION_LENGTH)?;
         let Some(Text(text)) = &self.options.evaluation_text else {
             return self.builtin(length.min(PASSAGE_TOKENS));
         };
         let Read { text, used, warnings } = data_set::read("evaluation_text", text, self.files)?;
         let text = self.tokenizer()?.for_evaluation(&text, length)?;
-        Ok(Evaluating { data_set: used, warnings, ..Evaluating::on(text, "own") })
+        Ok(EvaluationPlan { data_set: used, warnings, ..EvaluationPlan::on(text, "own") })
     }
 
     /// Plans the evaluation that ends every calibration. A short calibration gets a short one.
-    pub fn checking(&self, calibrating: &Calibrating) -> Result<Evaluating> {
+    pub fn checking(&self, calibrating: &CalibrationPlan) -> Result<EvaluationPlan> {
         let length = (calibrating.wanted_tokens / TOKENS_PER_CHECKED_POSITION)
             .clamp(PASSAGE_TOKENS / 4, PASSAGE_TOKENS)
             .min(calibrating.length);
         let tokens = SAMPLED_SEQUENCES * length;
-        let sampled = Evaluating {
+        let sampled = EvaluationPlan {
             text: None,
             source: "sampled",
             tokens,
@@ -261,9 +265,9 @@ impl<'a> Texts<'a> {
         Ok(unless_unusable(self.builtin(length))?.unwrap_or(sampled))
     }
 
-    fn builtin(&self, length: usize) -> Result<Evaluating> {
+    fn builtin(&self, length: usize) -> Result<EvaluationPlan> {
         let turns = unless_unusable(self.turns(length))?.flatten();
-        Ok(Evaluating::on(
+        Ok(EvaluationPlan::on(
             builtin_evaluation(self.tokenizer()?, turns.as_ref(), length)?,
             "builtin",
         ))

@@ -1,4 +1,6 @@
-//! How vLLM and transformers treat a family's compressed-tensors results.
+//! How vLLM and transformers treat a family's compressed-tensors results, and PEFT its adapters.
+
+use crate::engine::checkpoint::AdapterPort;
 
 pub struct ServingPort {
     pub experts: ExpertLayout,
@@ -16,6 +18,7 @@ pub struct ServingPort {
     pub sharded_module: Option<&'static str>,
     /// transformers reads this module's `weight` directly, so its codes must not be packed.
     pub unpacked_module: Option<&'static str>,
+    pub adapters: AdapterPort,
 }
 
 #[derive(PartialEq)]
@@ -39,5 +42,6 @@ impl ServingPort {
         loads_quantized_head: true,
         sharded_module: None,
         unpacked_module: None,
+        adapters: AdapterPort::USUAL,
     };
 }

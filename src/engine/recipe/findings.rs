@@ -23,7 +23,7 @@ pub struct Findings {
     pub warnings: Vec<Warning>,
     pub blockers: Vec<Blocker>,
     /// Holds the first reason why each runtime would not load the result correctly.
-    pub objections: BTreeMap<Runtime, String>,
+    pub unsupported: BTreeMap<Runtime, String>,
     /// A compressed-tensors result can be split among these numbers of GPUs.
     pub tensor_parallel_sizes: Option<Vec<u64>>,
 }
@@ -41,7 +41,7 @@ impl Findings {
     }
 
     pub fn mark_unsupported(&mut self, runtime: Runtime, reason: &str) {
-        self.objections.entry(runtime).or_insert_with(|| reason.to_owned());
+        self.unsupported.entry(runtime).or_insert_with(|| reason.to_owned());
     }
 
     pub fn mark_all_unsupported(&mut self, runtimes: &[Runtime], reason: &str) {

@@ -73,7 +73,7 @@ pub fn against(
         let worst =
             errors.max_by(|a, b| a.badness().total_cmp(&b.badness())).unwrap_or(&summary.errors);
         let missing = warnings::below(tensors, limit).into_iter().take(MAX_NAMED_TENSORS);
-        let tensors = missing.map(|tensor| tensor.fate.name.clone()).collect();
+        let tensors = missing.map(|tensor| tensor.decision.name.clone()).collect();
         Check { tensors, ..Check::of_error("min_tensor_sqnr_db", limit, worst) }
     };
     let is_broken = |quality: &&ModelQuality| quality.grade == Some(Grade::Broken);

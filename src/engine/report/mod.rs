@@ -26,7 +26,7 @@ use super::io::{Source, SourceReader};
 use super::kernels::{ErrorSums, Measured};
 use super::options::Effort;
 pub use super::plan::Sizes;
-use super::plan::{Plan, RuntimeFit, TensorFate, finite};
+use super::plan::{Plan, RuntimeFit, TensorDecision, finite};
 use super::recipe::{Action, PlannedTensor};
 
 /// A finished job's figures. What has no finite value is null.
@@ -97,7 +97,7 @@ pub struct Summary {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct TensorReport {
     #[serde(flatten)]
-    pub fate: TensorFate,
+    pub decision: TensorDecision,
     #[serde(flatten)]
     pub errors: Errors,
     pub zero_ratio: Option<f64>,
@@ -182,7 +182,7 @@ impl TensorReport {
         let share = |part: u64| finite(part as f64 / count as f64);
         let scale = |value: f64| (scales.count > 0).then_some(value);
         Self {
-            fate: planned.into(),
+            decision: planned.into(),
             errors: match planned.action {
                 Action::Drop | Action::Tie => Errors::default(),
                 Action::Keep => Errors::UNCHANGED,

@@ -7,7 +7,7 @@ use super::{Grade, four_digits};
 use crate::engine::base::Warning;
 use crate::engine::data_set::DataSetUsed;
 use crate::engine::model::Evaluation;
-use crate::engine::plan::{Evaluating, finite};
+use crate::engine::plan::{EvaluationPlan, finite};
 
 /// Beside the evaluation of its `result`, a calibrated job has the other rounding's KL divergence.
 pub enum Judged {
@@ -103,7 +103,7 @@ pub struct SizeTried {
 }
 
 impl ModelQuality {
-    pub fn new(evaluation: &Evaluation, planned: &Evaluating) -> Self {
+    pub fn new(evaluation: &Evaluation, planned: &EvaluationPlan) -> Self {
         let [original_perplexity, quantized_perplexity] = evaluation.perplexities;
         let worst = evaluation.sequences.iter().copied().fold(0.0, f64::max);
         Self {
@@ -147,7 +147,7 @@ impl Judged {
         result
     }
 
-    pub(super) fn quality(&self, planned: &Evaluating) -> ModelQuality {
+    pub(super) fn quality(&self, planned: &EvaluationPlan) -> ModelQuality {
         let plain_kl_divergence = match self {
             Self::Plain(_) => None,
             Self::Calibrated { plain, .. } => finite(*plain),

@@ -33,19 +33,19 @@ pub fn high_error(tensors: &[TensorReport]) -> Option<Warning> {
     let message = format!(
         "this scheme destroys the weights of {} tensors: their error is over 25% of their size, and \
          {:.0}% at worst (`{}`). The model is unlikely to work unless it was trained for this \
-         scheme; int8 and int4 do far less damage",
+         scheme; int8 and int4 lose far less",
         affected.len(),
         100.0 * worst.errors.relative_error.unwrap_or(1.0),
-        worst.fate.name,
+        worst.decision.name,
     );
-    let names = affected.iter().map(|tensor| tensor.fate.name.clone()).collect();
+    let names = affected.iter().map(|tensor| tensor.decision.name.clone()).collect();
     Some(Warning::new("high_error", message, names))
 }
 
 pub fn about(tensors: &[TensorReport], measured: &[Measured]) -> Vec<Warning> {
     let mut warnings = Vec::new();
     let with_nan = tensors.iter().zip(measured).filter(|(_, measured)| measured.passed_on.nan > 0);
-    let with_nan = Vec::from_iter(with_nan.map(|(tensor, _)| tensor.fate.name.clone()));
+    let with_nan = Vec::from_iter(with_nan.map(|(tensor, _)| tensor.decision.name.clone()));
     if !with_nan.is_empty() {
         let message =
             format!("these tensors hold NaN, which is carried over: {}", names::list(&with_nan));
@@ -56,7 +56,7 @@ pub fn about(tensors: &[TensorReport], measured: &[Measured]) -> Vec<Warning> {
             || tensors.iter().zip(measured).filter(|(_, measured)| blocks(&measured.scales) > 0);
         let total: u64 = affected().map(|(_, measured)| blocks(&measured.scales)).sum();
         if total > 0 {
-            let names = affected().map(|(tensor, _)| tensor.fate.name.clone()).collect();
+            let names = affected().map(|(tensor, _)| tensor.decision.name.clone()).collect();
             warnings.push(Warning::new(code, format!("{total} blocks {problem}"), names));
         }
     };

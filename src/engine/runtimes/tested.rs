@@ -14,13 +14,13 @@ static TABLE: LazyLock<Table> =
 #[serde(deny_unknown_fields)]
 struct Table {
     versions: HashMap<Runtime, String>,
-    rows: Vec<Row>,
+    rows: Vec<TestedRow>,
     notes: HashMap<String, String>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Row {
+pub struct TestedRow {
     runtime: Runtime,
     model_types: Vec<String>,
     #[serde(default)]
@@ -39,7 +39,7 @@ pub enum Limit {
 }
 
 /// Returns `None` if no test has tried such a model in the runtime.
-pub fn row(runtime: Runtime, model_type: &str) -> Option<&'static Row> {
+pub fn row(runtime: Runtime, model_type: &str) -> Option<&'static TestedRow> {
     let mut rows = TABLE.rows.iter().filter(|row| row.runtime == runtime);
     rows.find(|row| row.model_types.iter().any(|listed| listed == model_type))
 }

@@ -216,10 +216,10 @@ impl<'a> Builder<'a> {
     pub fn apply(&mut self, weight: WeightId, input: Value) -> Value {
         if matches!(self.spec.weights[weight].purpose(), Purpose::Linear | Purpose::Head) {
             let number = *self.inputs.entry(input.id).or_insert_with(|| {
-                self.spec.inputs.push(LinearInput { width: input.width, readers: Vec::new() });
+                self.spec.inputs.push(LinearInput { width: input.width, weights: Vec::new() });
                 self.spec.inputs.len() - 1
             });
-            self.spec.inputs[number].readers.push(weight);
+            self.spec.inputs[number].weights.push(weight);
             self.spec.weights[weight].input = Some(number);
         }
         self.push(Op::Linear { input, weight }, self.spec.weights[weight].shape[0] as usize)

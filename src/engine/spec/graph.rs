@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::WeightId;
-use crate::engine::math::{Attention, Binary, Qkv, Runs, Unary};
+use crate::engine::math::{AttentionSettings, Binary, Qkv, Runs, Unary};
 
 /// A matrix with a row for each token, or one that [`Op::Load`] made.
 #[derive(Clone, Copy, Default)]
@@ -67,7 +67,7 @@ pub enum Op {
     Attend {
         inputs: Qkv<Value>,
         sinks: Option<Value>,
-        attention: Attention,
+        attention: AttentionSettings,
     },
     /// Looks tokens up in a table too large to load, which may be in several parts.
     ReadRows {
@@ -163,7 +163,7 @@ impl Layer {
 /// A value that linear layers multiply. Calibration sums one Hessian for each.
 pub struct LinearInput {
     pub width: usize,
-    pub readers: Vec<WeightId>,
+    pub weights: Vec<WeightId>,
 }
 
 impl Op {

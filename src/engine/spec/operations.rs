@@ -1,7 +1,7 @@
 //! The operations that blocks are composed of.
 
 use super::{Builder, Ngrams, Op, Role, Rope, Value, WeightId};
-use crate::engine::math::{Attention, Binary, Qkv, Runs, Unary};
+use crate::engine::math::{AttentionSettings, Binary, Qkv, Runs, Unary};
 use crate::engine::tensor::{Function, Transform};
 
 impl Builder<'_> {
@@ -209,7 +209,7 @@ impl Builder<'_> {
         &mut self,
         inputs: Qkv<Value>,
         sinks: Option<Value>,
-        attention: Attention,
+        attention: AttentionSettings,
     ) -> Value {
         let width = inputs.values.width * (inputs.queries.width / inputs.keys.width);
         self.push(Op::Attend { inputs, sinks, attention }, width)

@@ -92,7 +92,7 @@ fn recognize(checkpoint: &mut Checkpoint, options: &Options) -> Result<Recognize
     if options.writes_gguf() && options.runtime != Some(Runtime::Ollama) {
         reranker::set_classifier_aside(checkpoint)?;
     }
-    mlx::settle(checkpoint, matches!(options.format, Format::Gguf | Format::Mlx))
+    mlx::restore_and_recognize(checkpoint, matches!(options.format, Format::Gguf | Format::Mlx))
 }
 
 /// Returns the request's format, and the tensors in the form in which that stores them.

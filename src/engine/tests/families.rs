@@ -8,13 +8,13 @@ use safetensors::SafeTensors;
 use super::harness;
 use super::math::{assert_close, cuda};
 use crate::engine::base::Progress;
-use crate::engine::checkpoint::Checkpoint;
 use crate::engine::families;
+use crate::engine::families::open_checkpoint;
 use crate::engine::math::{CpuMath, Math, Window};
 use crate::engine::model::{Batch, DecodeCache, Model, Runner, Sequences};
 
 pub fn open(folder: &Path) -> Model {
-    let checkpoint = Checkpoint::open(harness::folder(folder)).unwrap();
+    let checkpoint = open_checkpoint(harness::folder(folder), None).unwrap();
     Model::new(Arc::new(families::recognize(&checkpoint).unwrap()), &checkpoint.tensors).unwrap()
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::families::{check_all, every_family, open};
 use super::math::{assert_close, cuda, drawn};
 use crate::engine::base::Progress;
-use crate::engine::math::{Attention, CpuMath, Gradients, Qkv, Unary};
+use crate::engine::math::{AttentionSettings, CpuMath, Gradients, Qkv, Unary};
 use crate::engine::model::{
     Backward, Batch, Model, Runner, Sequences, ValueGradients, approximated,
 };
@@ -122,7 +122,7 @@ fn attention_gradients(math: &impl Gradients, sliding_window: Option<usize>) -> 
         &drawn(math, [ROWS, 4 * 10], [-1.0, 1.0], 5),
         Qkv { queries: &queries, keys: &keys, values: &values },
         sinks.as_ref(),
-        Attention { head_dim: 6, scale: 0.4, sliding_window },
+        AttentionSettings { head_dim: 6, scale: 0.4, sliding_window },
         2,
     );
     let Qkv { queries, keys, values } = found.unwrap();

@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
-use crate::engine::checkpoint::{Checkpoint, InputFile};
+use crate::engine::checkpoint::InputFile;
+use crate::engine::families::open_checkpoint;
 use crate::engine::io::{Destination, Scratch, SourceExt, open_file};
 use crate::engine::job::{Device, Work};
 use crate::engine::kernels::Lane;
@@ -77,7 +78,7 @@ pub fn folder(path: impl AsRef<Path>) -> Vec<InputFile> {
 
 pub fn plan_on(hardware: Hardware, files: Vec<InputFile>, options: &Value) -> Result<Plan> {
     let options = Options::from_fields(Fields::from_json(options.to_string().as_bytes())?)?;
-    Plan::new(Checkpoint::open(files)?, &options, hardware)?.runnable()
+    Plan::new(open_checkpoint(files, None)?, &options, hardware)?.runnable()
 }
 
 pub fn plan(file: &[u8], options: &Value) -> Result<Plan> {
@@ -94,9 +95,9 @@ pub fn run_plan(device: &mut Device, plan: &Plan) -> Result<(BTreeMap<String, Ve
         destination: &destination,
         scratch: &scratch,
         progress: &Progress::default(),
-        notes: None,
+        calibration_cache: None,
         layers: None,
-        shared: None,
+        batch_cache: None,
     })?;
     let mut files = BTreeMap::new();
     for file in outcome.files {

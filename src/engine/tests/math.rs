@@ -7,7 +7,7 @@ use crate::engine::base::Progress;
 use crate::engine::base::error::Error;
 use crate::engine::kernels::cuda::Gpu;
 use crate::engine::math::{
-    ActivationFormat, ActivationScale, Attention, CpuMath, CudaMath, Math, NormalEquations,
+    ActivationFormat, ActivationScale, AttentionSettings, CpuMath, CudaMath, Math, NormalEquations,
     Observed, Qkv, Quantizing, Runs, Window,
 };
 use crate::engine::scheme::ValueType;
@@ -162,7 +162,7 @@ fn attended(math: &impl Math, first_position: usize, sliding_window: Option<usiz
     let output = math.attend(
         Qkv { queries: &queries, keys: &keys, values: &values },
         sinks.as_ref(),
-        Attention { head_dim: 6, scale: 0.4, sliding_window },
+        AttentionSettings { head_dim: 6, scale: 0.4, sliding_window },
         Window { sequences: 2, first_position },
     );
     math.download(&output.unwrap()).unwrap()

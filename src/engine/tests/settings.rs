@@ -14,6 +14,7 @@ use crate::engine::base::Progress;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::families;
+use crate::engine::families::open_checkpoint;
 use crate::engine::math::CpuMath;
 use crate::engine::model::{Batch, Model, Runner, Sequences};
 use crate::engine::targets::gguf;
@@ -63,7 +64,7 @@ fn check_odd_settings(folder: &Path, count: usize) {
         [1],
         {}
     ]);
-    let mut checkpoint = Checkpoint::open(harness::folder(folder)).unwrap();
+    let mut checkpoint = open_checkpoint(harness::folder(folder), None).unwrap();
     let usual = checkpoint.config.clone().unwrap();
     let pointers = pointers(&usual);
     let mut random = StdRng::seed_from_u64(3);

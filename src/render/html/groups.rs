@@ -18,15 +18,15 @@ pub struct Group {
 
 impl Group {
     pub fn of(tensor: &TensorReport) -> Self {
-        let (fate, errors) = (&tensor.fate, &tensor.errors);
-        let count: f64 = fate.shape.iter().map(|&extent| extent as f64).product();
+        let (decision, errors) = (&tensor.decision, &tensor.errors);
+        let count: f64 = decision.shape.iter().map(|&extent| extent as f64).product();
         let worst_error = errors.relative_error.unwrap_or(0.0);
         let squared_error = errors.rmse.unwrap_or(0.0).powi(2) * count;
         let shares = [tensor.negative_ratio, tensor.zero_ratio, tensor.positive_ratio];
         Self {
-            label: fate.name.clone(),
-            original_bytes: fate.sizes.original_bytes,
-            output_bytes: fate.sizes.output_bytes,
+            label: decision.name.clone(),
+            original_bytes: decision.sizes.original_bytes,
+            output_bytes: decision.sizes.output_bytes,
             worst_error,
             squared_error,
             squared_weights: if worst_error > 0.0 {
@@ -34,8 +34,9 @@ impl Group {
             } else {
                 0.0
             },
-            signs: shares
-                .map(|share| share.filter(|_| fate.action == "quantized").unwrap_or(0.0) * count),
+            signs: shares.map(|share| {
+                share.filter(|_| decision.action == "quantized").unwrap_or(0.0) * count
+            }),
         }
     }
 

@@ -16,7 +16,7 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
     let written = report
         .tensors
         .iter()
-        .filter(|tensor| !["dropped", "tied"].contains(&tensor.fate.action.as_str()));
+        .filter(|tensor| !["dropped", "tied"].contains(&tensor.decision.action.as_str()));
     let tensors: Vec<_> = written.map(Group::of).collect();
     let kinds = groups::by_kind(&tensors);
     let stages: Vec<_> = report.stages.iter().map(stage_time).collect();

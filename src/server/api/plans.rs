@@ -16,7 +16,7 @@ use crate::server::service::JobRequest;
 /// weight file, with its true size in `lengths`.
 #[utoipa::path(post, path = "/plans", tag = "plans",
     request_body(content((JobJson = "application/json"), (PlanForm = "multipart/form-data"))),
-    responses((status = 200, description = "Each tensor's fate, the output's size, and all blockers.", body = PlanSummary)))]
+    responses((status = 200, description = "What happens to each tensor, the output's size, and all blockers.", body = PlanSummary)))]
 pub async fn create_plan(
     Extension(service): App,
     _: Query<()>,

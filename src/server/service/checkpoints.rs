@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 use super::{Service, Upload, timestamp};
 use crate::engine::base::names;
 use crate::engine::checkpoint::{Checkpoint, InputFile};
+use crate::engine::families::open_checkpoint;
 use crate::engine::tensor::Tensor;
 use crate::server::admission::WorkKind;
 use crate::server::error::{Refusal, Result, not_found};
@@ -154,10 +155,8 @@ impl Service {
         state_key: Option<String>,
     ) -> Result<Checkpoint> {
         let files = self.input_files(files);
-        self.compute(WorkKind::StoredHeaders, move || {
-            Checkpoint::open_at(files, state_key.as_deref())
-        })
-        .await
+        self.compute(WorkKind::StoredHeaders, move || open_checkpoint(files, state_key.as_deref()))
+            .await
     }
 
     /// An upload without files makes an open checkpoint.

@@ -50,7 +50,7 @@ pub struct Completion {
     pub output: Option<NewCheckpoint>,
     pub report: Option<Blob>,
     pub cache_key: Option<String>,
-    pub notes: Option<NewCalibrationCache>,
+    pub calibration_cache: Option<NewCalibrationCache>,
 }
 
 impl Database {
@@ -196,8 +196,8 @@ impl Records {
         if task.kind == Kind::Comparison {
             freed.extend(transaction.release_checkpoints(&task.id).await?);
         }
-        if let Some(notes) = &completion.notes {
-            transaction.store_cache_if_room(notes).await?;
+        if let Some(calibration_cache) = &completion.calibration_cache {
+            transaction.store_cache_if_room(calibration_cache).await?;
         }
         transaction.commit().await.map(|()| Some(freed))
     }

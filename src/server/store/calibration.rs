@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::Records;
 use super::records::Transaction;
-use crate::engine::job::Notes;
+use crate::engine::calibrate::CalibrationCache;
 use crate::server::error::Result;
 
 pub struct NewCalibrationCache {
@@ -16,9 +16,13 @@ pub struct NewCalibrationCache {
 }
 
 impl NewCalibrationCache {
-    pub fn new(checkpoint_id: String, digest: String, notes: &Notes) -> Result<Self> {
+    pub fn new(
+        checkpoint_id: String,
+        digest: String,
+        calibration_cache: &CalibrationCache,
+    ) -> Result<Self> {
         let mut bytes = Vec::new();
-        ciborium::into_writer(notes, &mut bytes).map_err(std::io::Error::other)?;
+        ciborium::into_writer(calibration_cache, &mut bytes).map_err(std::io::Error::other)?;
         Ok(Self { checkpoint_id, digest, encoded: BASE64_STANDARD.encode(bytes) })
     }
 }
@@ -30,7 +34,11 @@ impl Records {
         Ok(query.bind(task_id).fetch_all(&self.database.readers).await?.into_iter().collect())
     }
 
-    pub async fn notes(&self, checkpoint_id: &str, digest: &str) -> Result<Option<Notes>> {
+    pub async fn calibration_cache(
+        &self,
+        checkpoint_id: &str,
+        digest: &str,
+    ) -> Result<Option<CalibrationCache>> {
         let query = "SELECT notes FROM calibration_notes WHERE checkpoint_id = $1 AND digest = $2";
         let query = sqlx::query_scalar::<_, String>(query).bind(checkpoint_id).bind(digest);
         let encoded = query.fetch_optional(&self.database.readers).await?;

@@ -72,13 +72,14 @@ pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
     if plan.adapter.is_some() {
         plan.check_name(&service.records.checkpoint(&input_id).await?.name.unwrap_or_default());
     }
-    let shared = task.batch_id.clone().zip(kind.as_deref()).map(|(batch_id, kind)| BatchFiles {
-        result_bytes: plan.file_bytes().max(plan.original_bytes),
-        service: service.clone(),
-        batch_id,
-        job_id: task.id.clone(),
-        digest: batch_cache_key(&options, kind),
-    });
+    let batch_cache =
+        task.batch_id.clone().zip(kind.as_deref()).map(|(batch_id, kind)| BatchFiles {
+            result_bytes: plan.file_bytes().max(plan.original_bytes),
+            service: service.clone(),
+            batch_id,
+            job_id: task.id.clone(),
+            digest: batch_cache_key(&options, kind),
+        });
     let calibration_key = kind.as_ref().and_then(|kind| plan.calibration_key(kind));
     let key =
         result_key(StoredFile::digests(&files), &ignored, &options, calibration_key.as_deref());
@@ -92,8 +93,8 @@ pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
     }
     let digest =
         kind.and_then(|kind| calibration_cache_key(&plan, &options, adapter_digests, &kind));
-    let notes = match &digest {
-        Some(digest) => service.records.notes(&input_id, digest).await?,
+    let calibration_cache = match &digest {
+        Some(digest) => service.records.calibration_cache(&input_id, digest).await?,
         None => None,
     };
 
@@ -103,23 +104,29 @@ pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
         BlobDestination::new(staging.clone(), service.reader.clone(), plan.file_bytes());
     let saves = layers.reader.clone();
     let compute = move || {
-        let (scratch, notes) = (&device.node.blobs.scratch(), notes.as_ref());
+        let (scratch, calibration_cache) =
+            (&device.node.blobs.scratch(), calibration_cache.as_ref());
         let work = Work {
             plan: &plan,
             destination: &destination,
             scratch,
             progress: &progress,
-            notes,
+            calibration_cache,
             layers: Some(&layers),
-            shared: shared.as_ref().map(|files| files as &dyn LayerStore),
+            batch_cache: batch_cache.as_ref().map(|files| files as &dyn LayerStore),
         };
-        let Outcome { files, report, notes } = device.with(|device| device.run(work))?;
+        let Outcome { files, report, calibration_cache } =
+            device.with(|device| device.run(work))?;
         device.node.metrics.count_stages(&report.stages);
-        let notes = notes
-            .zip(digest)
-            .map(|(notes, digest)| NewCalibrationCache::new(input_id, digest, &notes));
+        let calibration_cache = calibration_cache.zip(digest).map(|(calibration_cache, digest)| {
+            NewCalibrationCache::new(input_id, digest, &calibration_cache)
+        });
         let completion = completion(&destination, &files, report, name)?;
-        Ok(Completion { cache_key: Some(key), notes: notes.transpose()?, ..completion })
+        Ok(Completion {
+            cache_key: Some(key),
+            calibration_cache: calibration_cache.transpose()?,
+            ..completion
+        })
     };
     // The stages' spans belong under the task's, which names the job.
     let span = tracing::Span::current();

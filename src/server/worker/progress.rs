@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use crate::engine::base::{Outlook, Progress, Stage, lock};
+use crate::engine::base::{Forecast, Progress, Stage, lock};
 use crate::server::store::AttemptProgress;
 
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl ProgressTracker {
 
     pub fn read(&self) -> AttemptProgress {
         let pass = lock(&self.pass);
-        let Outlook { stage, fraction, seconds_left } = self.progress.outlook();
+        let Forecast { stage, fraction, seconds_left } = self.progress.forecast();
         let Some(Pass { began, bytes, share }) = &*pass else {
             return AttemptProgress { stage, progress: fraction, ..AttemptProgress::default() };
         };

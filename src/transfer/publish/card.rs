@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::metadata::Metadata;
+use super::metadata::FrontMatter;
 use super::package::README;
 use super::{Address, Package, PackagedFile, is_hub_id};
 use crate::engine::base::error::Result;
@@ -45,7 +45,7 @@ impl Origin {
         given: Option<&str>,
         source: &str,
     ) -> Result<Self> {
-        let model = Folder::sort(model)?;
+        let model = Folder::classify(model)?;
         let readme = model.side_files.iter().find(|file| file.path.eq_ignore_ascii_case(README));
         let readme = readme.map(side_files::read_whole).transpose()?.unwrap_or_default();
         let named = base_of_lone_adapter(adapter)?.as_deref().and_then(hub_id);
@@ -66,7 +66,7 @@ impl Card<'_> {
     /// A result always gives the same card, so the card has neither times nor ids.
     fn render(&self) -> Result<String> {
         let Self { title, origin, report, .. } = self;
-        let (metadata, text) = Metadata::split(&origin.readme);
+        let (metadata, text) = FrontMatter::split(&origin.readme);
         let base = origin.base_model.as_deref().map(|id| Style::Markdown.escape(id));
         let merged = if origin.has_adapter { " with an adapter merged in" } else { "" };
         let warnings = report.warnings.iter().map(|warning| &warning.message);
@@ -89,7 +89,7 @@ impl Card<'_> {
     }
 
     /// Updates the original's metadata, and removes its benchmark results, which this model has not earned.
-    fn revised(&self, mut metadata: Metadata) -> Metadata {
+    fn revised(&self, mut metadata: FrontMatter) -> FrontMatter {
         metadata.set("model-index", None);
         metadata.remove_local_paths();
         if let Some(base) = &self.origin.base_model {

@@ -9,7 +9,7 @@ const MAX_BYTES: usize = 1 << 20;
 const MAX_BRACKETS: usize = 10_000;
 
 #[derive(Default)]
-pub struct Metadata(Mapping);
+pub struct FrontMatter(Mapping);
 
 /// The Hub refuses a card that names a model or a data set in any other way, as by a local path.
 fn is_id(value: &Value) -> bool {
@@ -29,7 +29,7 @@ fn mark_old_booleans(value: &mut Value) {
     }
 }
 
-impl Metadata {
+impl FrontMatter {
     /// Splits a card into its metadata and its text. Metadata that cannot be read stays a part of the text.
     pub fn split(card: &str) -> (Self, &str) {
         let read = || {
@@ -105,10 +105,10 @@ mod tests {
             ("---\nnever closed", None, "---\nnever closed"),
             ("---\nlicense: [\n---\nJ", None, "---\nlicense: [\n---\nJ"),
         ] {
-            let (mut metadata, rest) = Metadata::split(card);
+            let (mut metadata, rest) = FrontMatter::split(card);
             metadata.set("base_model", Some("o/n"));
             let written = format!("---\n{}---\n", metadata.to_yaml().unwrap());
-            let (again, _) = Metadata::split(&written);
+            let (again, _) = FrontMatter::split(&written);
             assert_eq!((again.get("license"), rest.trim()), (licence, text), "{card}");
             assert_eq!(again.get("base_model"), Some("o/n"));
         }
@@ -116,7 +116,7 @@ mod tests {
 
     #[test]
     fn norwegian_stays_a_language() {
-        let (metadata, _) = Metadata::split("---\nlanguage: [en, 'no']\n---");
+        let (metadata, _) = FrontMatter::split("---\nlanguage: [en, 'no']\n---");
         assert_eq!(metadata.to_yaml().unwrap(), "language:\n- en\n- \"no\"\n");
     }
 
@@ -124,7 +124,7 @@ mod tests {
     fn local_paths_are_taken_out_and_ids_stay() {
         let card = "---\nbase_model: /data/llama\nbase_model_relation: finetune\n\
                     datasets: [imdb, ./train.jsonl, a/b, a/b/c, 'C:\\sets']\n---";
-        let (mut metadata, _) = Metadata::split(card);
+        let (mut metadata, _) = FrontMatter::split(card);
         metadata.remove_local_paths();
         assert_eq!(metadata.to_yaml().unwrap(), "datasets:\n- imdb\n- a/b\n");
     }

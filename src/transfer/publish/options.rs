@@ -7,7 +7,8 @@ use super::{Address, is_hub_id};
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::names::excerpt;
-use crate::engine::checkpoint::{Checkpoint, InputFile, is_projector};
+use crate::engine::checkpoint::{InputFile, is_projector};
+use crate::engine::families::open_checkpoint;
 use crate::engine::options::{Fields, Format, Options, Runtime, Scheme};
 use crate::engine::plan::{Hardware, Plan};
 use crate::transfer::digests::FileInfo;
@@ -94,7 +95,7 @@ impl Publishing {
         options: &mut Options,
         hardware: Hardware,
     ) -> Result<Plan> {
-        let mut checkpoint = Checkpoint::open_at(files, options.state_key.as_deref())?;
+        let mut checkpoint = open_checkpoint(files, options.state_key.as_deref())?;
         checkpoint.ignored_files.extend(ignored);
         let may_split = self.goes_to_hub()?
             && !self.goes_to_ollama()?
@@ -118,7 +119,7 @@ impl Publishing {
 
     /// Refuses a result that one of its destinations could not use.
     pub fn check_plan(&self, plan: &Plan) -> Result<()> {
-        match plan.findings.objections.get(&Runtime::Ollama) {
+        match plan.findings.unsupported.get(&Runtime::Ollama) {
             Some(reason) if self.goes_to_ollama()? => {
                 Err(invalid("destination", format!("the result would not suit Ollama: {reason}")))
             }

@@ -12,15 +12,15 @@ use std::os::fd::AsFd;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use self::sample::Sample;
-use crate::engine::base::contained::{self, Limits};
+use crate::engine::base::contained::{self, ChildLimits};
 use crate::engine::base::error::{Error, Result, invalid};
 use crate::engine::base::{json, text};
-use crate::engine::data_set::{self, DataFormat, HEAD_BYTES, Layout, Problem};
+use crate::engine::data_set::{self, DataFormat, HEAD_BYTES, Problem, TextFormat};
 
 pub const MAX_TEXT_FILE_BYTES: u64 = 2 << 30;
-const LIMITS: Limits = Limits { memory_bytes: 256 << 20, cpu_seconds: 120 };
+const LIMITS: ChildLimits = ChildLimits { memory_bytes: 256 << 20, cpu_seconds: 120 };
 /// Parquet is decoded a page at a time, and pyarrow puts 1,024 documents of any length in one.
-const PARQUET_LIMITS: Limits = Limits { memory_bytes: 768 << 20, ..LIMITS };
+const PARQUET_LIMITS: ChildLimits = ChildLimits { memory_bytes: 768 << 20, ..LIMITS };
 const PARQUET: &[u8] = b"PAR1";
 const NOT_TEXT: &str = "the file is neither Parquet nor a text in UTF-8 or UTF-16; send prose, JSON, JSON Lines, CSV or Parquet, uncompressed";
 
@@ -105,7 +105,7 @@ impl Purpose {
         if head.contains(&0) {
             return Err(NOT_TEXT.into());
         }
-        let layout = Layout::of(&text::normalize_line_ends(&String::from_utf8_lossy(&head)))?;
+        let layout = TextFormat::of(&text::normalize_line_ends(&String::from_utf8_lossy(&head)))?;
         let mut text = BufReader::new(head.chain(decoded));
         let mut offer = |record: &dyn Fn() -> _| sample.offer_record(record);
         match data_set::for_each_record(layout, &mut text, &mut offer)? {

@@ -42,7 +42,7 @@ fn passages(mut text: &str) -> Vec<&str> {
 
 /// Returns the lines that stand for a record, without the columns that are never read.
 fn lines(mut value: Json) -> Result<Vec<String>, Problem> {
-    let line = |value: Json| value.spelled() + "\n";
+    let line = |value: Json| value.to_json() + "\n";
     let Record { kind, text, chat, .. } = Record::of(&value)?;
     if let Some(text) = text.filter(|_| chat.is_none()) {
         let record = |text: &str| match kind {

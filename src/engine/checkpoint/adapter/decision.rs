@@ -1,7 +1,7 @@
 //! Decides whether an adapter is merged, since trainers also save one beside weights that hold it.
 
 use super::detection::MergeState;
-use super::files::Location;
+use super::files::AdapterLocation;
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names::{excerpt, list};
@@ -18,43 +18,43 @@ pub enum Decision {
     LeaveOut(Warning),
 }
 
-pub fn decide(location: &Location, state: MergeState) -> Result<Decision> {
+pub fn decide(location: &AdapterLocation, state: MergeState) -> Result<Decision> {
     use MergeState::{Merged, Unclear, Unread};
     let refuse = |message: String| Err(Fault::AmbiguousWeights.because(message));
     let leave_out = |message: String| {
         Ok(Decision::LeaveOut(Warning::new("adapter_left_out", message, Vec::new())))
     };
     match (location, state) {
-        (Location::Sent, Merged) => refuse(format!(
+        (AdapterLocation::Sent, Merged) => refuse(format!(
             "{ALREADY_MERGED}, so it would be applied twice; send them without it, or send the base model that it was trained on"
         )),
-        (Location::Nested { folder, .. }, Merged) => leave_out(format!(
+        (AdapterLocation::Nested { folder, .. }, Merged) => leave_out(format!(
             "{ALREADY_MERGED}, so the one in `{}` is not merged again",
             excerpt(folder)
         )),
         (_, Merged) => {
             leave_out(format!("{ALREADY_MERGED}, so the one beside them is not merged again"))
         }
-        (Location::TorchtuneOutput, Unclear | Unread) => leave_out(format!(
+        (AdapterLocation::TorchtuneOutput, Unclear | Unread) => leave_out(format!(
             "torchtune saves such a folder with its weights merged, so the adapter beside them is not merged again; \
              if they are the base model's, move it out, and {TO_MERGE}"
         )),
-        (Location::TorchtuneDownload, Unclear) => refuse(format!(
+        (AdapterLocation::TorchtuneDownload, Unclear) => refuse(format!(
             "{TOO_FAINT}, and torchtune leaves `original_repo_id.json` beside both base and merged weights. \
              To merge the adapter, move it out, and {TO_MERGE}. To take the weights as they are, send them without it"
         )),
-        (Location::Beside, Unclear) => {
+        (AdapterLocation::Beside, Unclear) => {
             let message =
                 format!("{TOO_FAINT}. It is merged; if they do hold it, send them without it");
             Ok(Decision::Merge(Some(Warning::new("adapter_may_apply_twice", message, Vec::new()))))
         }
-        (Location::Nested { folder, .. }, Unread) if folder.starts_with(TRAINER_PREFIX) => {
+        (AdapterLocation::Nested { folder, .. }, Unread) if folder.starts_with(TRAINER_PREFIX) => {
             leave_out(format!(
                 "headers cannot show whether the weights hold the adapter in `{}`; the job is refused unless they do",
                 excerpt(folder)
             ))
         }
-        (Location::Nested { folder, all }, _)
+        (AdapterLocation::Nested { folder, all }, _)
             if all.len() > 1 || folder.starts_with(TRAINER_PREFIX) || state == Unclear =>
         {
             let cause = match state {

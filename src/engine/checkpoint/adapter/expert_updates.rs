@@ -6,7 +6,7 @@
 //! - PEFT's `target_parameters`: a wrapper around the experts' module for each stack, the first
 //!   parameter innermost. `a` is `[experts * rank, inputs]`, and `b` is `[outputs, rank * experts]`.
 
-use super::experts::{Experts, Projection};
+use super::experts::{AdaptedExperts, Projection};
 use super::parts::Factors;
 use super::updates::{Updater, transposed};
 use super::weights::Rows;
@@ -23,7 +23,7 @@ const FIRST_WITH_TRUE_INPUTS: (u64, u64) = (0, 20);
 
 /// Caches the module of experts that was looked up last, since its factors come one after another.
 #[derive(Default)]
-pub struct ExpertUpdater(Option<(String, Option<Experts>)>);
+pub struct ExpertUpdater(Option<(String, Option<AdaptedExperts>)>);
 
 fn shape_mismatch(target: &str, [a, b]: [&Tensor; 2]) -> Error {
     let target = excerpt(target);
@@ -34,9 +34,13 @@ fn shape_mismatch(target: &str, [a, b]: [&Tensor; 2]) -> Error {
 }
 
 impl ExpertUpdater {
-    fn experts(&mut self, updater: &mut Updater<'_>, module: &str) -> Result<Option<&Experts>> {
+    fn experts(
+        &mut self,
+        updater: &mut Updater<'_>,
+        module: &str,
+    ) -> Result<Option<&AdaptedExperts>> {
         if self.0.as_ref().is_none_or(|(last, _)| last != module) {
-            self.0 = Some((module.to_owned(), Experts::find(updater.weights, module)?));
+            self.0 = Some((module.to_owned(), AdaptedExperts::find(updater.weights, module)?));
         }
         Ok(self.0.as_ref().and_then(|(_, experts)| experts.as_ref()))
     }
@@ -82,7 +86,7 @@ impl ExpertUpdater {
 
 fn update_expert(
     updater: &mut Updater<'_>,
-    experts: &Experts,
+    experts: &AdaptedExperts,
     target: &str,
     projection: Projection,
     expert: u64,
@@ -103,7 +107,7 @@ fn update_expert(
 
 fn by_projection(
     updater: &mut Updater<'_>,
-    experts: &Experts,
+    experts: &AdaptedExperts,
     module: &str,
     projection: Projection,
     factors: &Factors,
@@ -127,7 +131,7 @@ fn by_projection(
 
 fn by_parameter(
     updater: &mut Updater<'_>,
-    experts: &Experts,
+    experts: &AdaptedExperts,
     module: &str,
     wrappers: &[Factors],
 ) -> Result<()> {
@@ -188,7 +192,7 @@ fn by_parameter(
 /// Whether `a` has the outputs and `b` the inputs. Any stack of matrices that are not square tells.
 fn is_swapped(
     updater: &Updater<'_>,
-    experts: &Experts,
+    experts: &AdaptedExperts,
     names: &[&str],
     wrappers: &[Factors],
 ) -> Result<bool> {

@@ -40,7 +40,7 @@ enum Stored {
     Stacked(usize),
 }
 
-pub struct Experts {
+pub struct AdaptedExperts {
     stored: Vec<(Projection, Stored)>,
     pub count: u64,
     /// Whether the gate's rows and the up projection's take turns in their fused matrix.
@@ -78,7 +78,7 @@ fn find_stored(weights: &BaseWeights, parent: &str, projection: Projection) -> O
     })
 }
 
-impl Experts {
+impl AdaptedExperts {
     /// Returns `None` unless the base has experts in this module.
     pub fn find(weights: &mut BaseWeights, module: &str) -> Result<Option<Self>> {
         let Some(parent) = parent(module) else { return Ok(None) };

@@ -43,7 +43,7 @@ const BEHAVIOUR: [&str; 10] = [
     "use_sliding_window",
 ];
 
-pub enum Location {
+pub enum AdapterLocation {
     /// The user sent it with the model, or it is part of the model's state dict.
     Sent,
     /// It lies beside the weights.
@@ -61,7 +61,7 @@ pub struct Adapter {
     /// Tensors that were trained with it and saved apart, each with the path of its file.
     pub extras: Vec<(String, Tensor)>,
     pub settings: AdapterSettings,
-    pub location: Location,
+    pub location: AdapterLocation,
     /// This is false for a plan that has only the files' headers.
     pub is_readable: bool,
     /// Some trainers save the `config.json` of the model as it was trained. Otherwise this is null.
@@ -84,15 +84,15 @@ impl Adapter {
             (true, None, []) => {
                 wrappers::take_off(&mut checkpoint.tensors, false);
                 let tensors = parts::split_state_dict(&mut checkpoint.tensors);
-                Self { tensors, ..Self::read(config, &[], &[], Location::Sent)? }
+                Self { tensors, ..Self::read(config, &[], &[], AdapterLocation::Sent)? }
             }
             (false, Some(weights), []) => {
                 let has = |path| side_files::find(&found.torchtune_files, path).is_some();
                 let location =
                     match (has(bundled::TORCHTUNE_ADAPTER), has(bundled::TORCHTUNE_REPO_ID)) {
-                        (true, _) => Location::TorchtuneOutput,
-                        (false, true) => Location::TorchtuneDownload,
-                        (false, false) => Location::Beside,
+                        (true, _) => AdapterLocation::TorchtuneOutput,
+                        (false, true) => AdapterLocation::TorchtuneDownload,
+                        (false, false) => AdapterLocation::Beside,
                     };
                 Self::read(config, std::slice::from_ref(weights), &found.extras, location)?
             }
@@ -100,10 +100,14 @@ impl Adapter {
                 checkpoint.ignored_files.extend(config.map(|file| file.path));
                 let Some((folder, files)) = found.nested.clone() else { return Ok(None) };
                 let all = found.nested_configs.iter().map(|it| it.path.replace(ADAPTER_CONFIG, ""));
-                Self::of_folder(checkpoint, files, Location::Nested { folder, all: all.collect() })?
+                Self::of_folder(
+                    checkpoint,
+                    files,
+                    AdapterLocation::Nested { folder, all: all.collect() },
+                )?
             }
             (false, None, attached) => {
-                Self::of_folder(checkpoint, attached.to_vec(), Location::Sent)?
+                Self::of_folder(checkpoint, attached.to_vec(), AdapterLocation::Sent)?
             }
             _ => {
                 let message = "there are two adapters, of which one is in the model's folder; take one of them out";
@@ -114,9 +118,13 @@ impl Adapter {
         Ok(Some(adapter))
     }
 
-    fn of_folder(base: &mut Checkpoint, files: Vec<InputFile>, location: Location) -> Result<Self> {
+    fn of_folder(
+        base: &mut Checkpoint,
+        files: Vec<InputFile>,
+        location: AdapterLocation,
+    ) -> Result<Self> {
         let Folder { mut weights, side_files, bundled_adapter: mut found, .. } =
-            Folder::sort(files)?;
+            Folder::classify(files)?;
         if let Some(own) = found.weights {
             let bytes: u64 = weights.iter().map(|file| file.source.size()).sum();
             let is_large = bytes > base.weight_bytes() / 8;
@@ -137,7 +145,7 @@ impl Adapter {
         config: Option<InputFile>,
         weights: &[InputFile],
         extra_files: &[InputFile],
-        location: Location,
+        location: AdapterLocation,
     ) -> Result<Self> {
         let config = config.ok_or_else(|| {
             Fault::MissingConfig.because(format!(

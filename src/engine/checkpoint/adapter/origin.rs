@@ -27,7 +27,7 @@ pub fn base_of_lone_adapter(files: &[InputFile]) -> Result<Option<String>> {
     if !files.iter().any(|file| file.path.to_lowercase().ends_with(ADAPTER_CONFIG)) {
         return Ok(None);
     }
-    let folder = Folder::sort(files.to_vec())?;
+    let folder = Folder::classify(files.to_vec())?;
     if !folder.weights.iter().all(|file| kinds::is_adapter(&file.path)) {
         return Ok(None);
     }

@@ -19,7 +19,7 @@ pub struct AdapterPort {
 }
 
 impl AdapterPort {
-    pub const DEFAULT: Self = Self {
+    pub const USUAL: Self = Self {
         interleaves_gate_and_up: false,
         has_transposed_experts: false,
         has_norm_in_embedding: false,
@@ -27,23 +27,6 @@ impl AdapterPort {
         classifies_through_pooler: false,
         has_irregular_ties: false,
     };
-
-    pub fn of(config: Option<&Value>) -> Self {
-        let mut port = Self::DEFAULT;
-        match config.and_then(|config| config["model_type"].as_str()).unwrap_or_default() {
-            "gpt_oss" => {
-                port.interleaves_gate_and_up = true;
-                port.has_transposed_experts = true;
-            }
-            "muse_glimmer" | "muse_glimmer_text" => port.has_norm_in_embedding = true,
-            "gemma3_text" => port.has_text_task_classes = true,
-            "albert" | "bert" | "deberta" | "deberta-v2" => port.classifies_through_pooler = true,
-            "biogpt" | "blt" | "git" | "gpt_neox" | "gpt_neox_japanese" | "modernbert-decoder"
-            | "rwkv" | "trocr" | "whisper" | "xlm" | "xlnet" => port.has_irregular_ties = true,
-            _ => {}
-        }
-        port
-    }
 }
 
 /// Whether the model, or a part of it, stores its matrices transposed as GPT-2 does.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::diff::differ_anywhere;
-use super::experts::{Experts, Projection};
+use super::experts::{AdaptedExperts, Projection};
 use super::files::Adapter;
 use super::mismatch;
 use super::parts::Parts;
@@ -79,7 +79,7 @@ fn replace_all(
 fn replace(weights: &mut BaseWeights, name: &str, tensor: &Tensor) -> Result<Option<usize>> {
     let (module, parameter) = name.rsplit_once('.').unwrap_or_default();
     if let Some(projection) = Projection::named(parameter).filter(|_| tensor.shape.len() == 3)
-        && let Some(experts) = Experts::find(weights, module)?
+        && let Some(experts) = AdaptedExperts::find(weights, module)?
     {
         return replace_stack(weights, &experts, projection, tensor).map(|()| None);
     }
@@ -99,7 +99,7 @@ fn replace(weights: &mut BaseWeights, name: &str, tensor: &Tensor) -> Result<Opt
 /// The adapter has the stack in the layout in which transformers runs it.
 fn replace_stack(
     weights: &mut BaseWeights,
-    experts: &Experts,
+    experts: &AdaptedExperts,
     projection: Projection,
     stack: &Tensor,
 ) -> Result<()> {

@@ -26,7 +26,7 @@ pub struct PickledTensor {
 }
 
 #[derive(Default)]
-pub struct Contents {
+pub struct PickleContents {
     pub tensors: Vec<PickledTensor>,
     /// The classes of the objects that were passed over.
     pub classes: BTreeSet<String>,
@@ -44,16 +44,16 @@ struct Walk<'a> {
     path: String,
     ancestors: Vec<Id>,
     visits: usize,
-    contents: Contents,
+    contents: PickleContents,
 }
 
-pub fn contents(pickle: &Pickle) -> Result<Contents> {
+pub fn contents(pickle: &Pickle) -> Result<PickleContents> {
     let mut walk = Walk {
         pickle,
         path: String::new(),
         ancestors: Vec::new(),
         visits: 0,
-        contents: Contents::default(),
+        contents: PickleContents::default(),
     };
     walk.visit(pickle.root, Context::default())?;
     Ok(walk.contents)

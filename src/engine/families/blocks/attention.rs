@@ -158,7 +158,7 @@ impl Attention {
 
     pub fn attend(&self, model: &mut Builder, inputs: Qkv<Value>, sinks: Option<Value>) -> Value {
         let Self { head_dim, scale, sliding_window, .. } = *self;
-        model.attend(inputs, sinks, math::Attention { head_dim, scale, sliding_window })
+        model.attend(inputs, sinks, math::AttentionSettings { head_dim, scale, sliding_window })
     }
 
     pub fn output(&self, model: &mut Builder, attended: Value) -> Value {

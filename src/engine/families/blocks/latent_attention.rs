@@ -2,7 +2,7 @@
 
 use super::Block;
 use crate::engine::base::error::Result;
-use crate::engine::math::{Attention, Qkv};
+use crate::engine::math::{AttentionSettings, Qkv};
 use crate::engine::spec::{Builder, Config, Norms, Role, Rope, Scaling, Value};
 
 /// transformers gives the two low-rank norms this epsilon, whatever the configuration says.
@@ -92,7 +92,7 @@ impl Block for LatentAttention {
         let rotary = model.tile(rotary, self.heads);
         let keys = model.join([plain, rotary], self.heads);
 
-        let attention = Attention {
+        let attention = AttentionSettings {
             head_dim: self.plain_dim + self.rope.dims,
             scale: self.scale,
             sliding_window: None,

@@ -16,7 +16,10 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["gemma3"], describe_gguf) },
     mlx: Some(MLX),
-    serving: ServingPort::USUAL,
+    serving: ServingPort {
+        adapters: AdapterPort { has_text_task_classes: true, ..AdapterPort::USUAL },
+        ..ServingPort::USUAL
+    },
 };
 
 pub const MLX: MlxPort = MlxPort {

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::vectors::{add_multiple, dot, softmax};
 use super::{CpuMath, map_rows, matrix, or_empty, with_values};
 use crate::engine::base::error::Result;
-use crate::engine::math::{Attention, Gradients, Qkv, Unary};
+use crate::engine::math::{AttentionSettings, Gradients, Qkv, Unary};
 
 impl Gradients for CpuMath {
     fn loss_gradient(&self, logits: &Tensor, labels: &[u32]) -> Result<Tensor> {
@@ -43,7 +43,7 @@ impl Gradients for CpuMath {
         gradient: &Tensor,
         inputs: Qkv<&Tensor>,
         sinks: Option<&Tensor>,
-        attention: Attention,
+        attention: AttentionSettings,
         sequences: usize,
     ) -> Result<Qkv<Tensor>> {
         let Qkv { queries, keys, values } = inputs;
@@ -74,7 +74,7 @@ struct AttentionBackward<'a> {
     widths: Qkv<usize>,
     /// This is empty for a model without attention sinks.
     sinks: &'a [f32],
-    attention: Attention,
+    attention: AttentionSettings,
     key_heads: usize,
     pairs: usize,
 }
@@ -108,7 +108,7 @@ impl AttentionBackward<'_> {
         found: &mut [Qkv<&mut [f32]>],
     ) {
         let Self { inputs, widths, pairs, .. } = *self;
-        let Attention { head_dim, scale, sliding_window } = self.attention;
+        let AttentionSettings { head_dim, scale, sliding_window } = self.attention;
         let sharing = widths.queries / widths.keys;
         let head = (position * pairs + pair) * sharing + member;
         let query = &inputs.queries[head * head_dim..][..head_dim];

@@ -4,14 +4,14 @@ use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 
 use super::vectors::{add_multiple, dot, softmax};
-use crate::engine::math::{Attention, Qkv, Window};
+use crate::engine::math::{AttentionSettings, Qkv, Window};
 
 pub struct CpuAttention<'a> {
     pub inputs: Qkv<&'a [f32]>,
     pub widths: Qkv<usize>,
     /// This is empty for a model without attention sinks.
     pub sinks: &'a [f32],
-    pub attention: Attention,
+    pub attention: AttentionSettings,
     pub at: Window,
 }
 
@@ -36,7 +36,7 @@ impl CpuAttention<'_> {
     #[inline(always)]
     fn attend(&self, row: usize, weights: &mut Vec<f32>, output: &mut [f32]) {
         let Self { inputs, widths, at, .. } = *self;
-        let Attention { head_dim, scale, sliding_window } = self.attention;
+        let AttentionSettings { head_dim, scale, sliding_window } = self.attention;
         let end = at.first_position + row / at.sequences + 1;
         let seen = end.min(sliding_window.unwrap_or(end));
         let rows = (end - seen..end).map(|position| position * at.sequences + row % at.sequences);

@@ -15,7 +15,7 @@ use candle_core::{DType, Device, Storage, Tensor};
 use rayon::prelude::*;
 
 use super::{
-    ActivationFormat, Attention, Binary, Math, Qkv, Runs, Score, Unary, Window, activations,
+    ActivationFormat, AttentionSettings, Binary, Math, Qkv, Runs, Score, Unary, Window, activations,
 };
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::memory;
@@ -233,7 +233,7 @@ impl Math for CpuMath {
         &self,
         Qkv { queries, keys, values }: Qkv<&Tensor>,
         sinks: Option<&Tensor>,
-        attention: Attention,
+        attention: AttentionSettings,
         at: Window,
     ) -> Result<Tensor> {
         let widths = Qkv { queries: queries.dim(1)?, keys: keys.dim(1)?, values: values.dim(1)? };

@@ -8,7 +8,7 @@ use super::launch::{Argument, Kernel, WARP, launch};
 use super::stream::CudaMath;
 use crate::engine::base::error::Result;
 use crate::engine::kernels::cuda::THREADS;
-use crate::engine::math::{Attention, MAX_POSITIONS, Qkv, Window};
+use crate::engine::math::{AttentionSettings, MAX_POSITIONS, Qkv, Window};
 
 /// At most so many scores are held at once. Fewer positions waste less on the scores that the mask
 /// hides.
@@ -31,7 +31,7 @@ impl<'a> CudaAttention<'a> {
     pub fn new(
         inputs: Qkv<&'a CudaMatrix>,
         sinks: Option<&'a CudaMatrix>,
-        Attention { head_dim, scale, sliding_window }: Attention,
+        AttentionSettings { head_dim, scale, sliding_window }: AttentionSettings,
         at: Window,
     ) -> Self {
         let Qkv { queries, keys, values } = inputs;

@@ -6,7 +6,7 @@ use super::launch::{Argument, Kernel, all_below, function_code, launch};
 use super::stream::CudaMath;
 use crate::engine::base::error::Result;
 use crate::engine::kernels::cuda::THREADS;
-use crate::engine::math::{Attention, Gradients, Qkv, Unary, Window};
+use crate::engine::math::{AttentionSettings, Gradients, Qkv, Unary, Window};
 
 impl Gradients for CudaMath {
     fn loss_gradient(&self, logits: &CudaMatrix, labels: &[u32]) -> Result<CudaMatrix> {
@@ -41,7 +41,7 @@ impl Gradients for CudaMath {
         gradient: &CudaMatrix,
         inputs: Qkv<&CudaMatrix>,
         sinks: Option<&CudaMatrix>,
-        attention: Attention,
+        attention: AttentionSettings,
         sequences: usize,
     ) -> Result<Qkv<CudaMatrix>> {
         let at = Window { sequences, first_position: 0 };

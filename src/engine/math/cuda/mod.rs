@@ -20,8 +20,8 @@ use self::buffers::{CudaMatrix, CudaWeights, Element};
 use self::launch::{Argument, Kernel, VALUES_PER_THREAD, WARP, all_below, function_code, launch};
 pub use self::stream::CudaMath;
 use super::{
-    ActivationFormat, ActivationScale, Attention, Binary, Math, Qkv, Runs, Score, Unary, Window,
-    activations,
+    ActivationFormat, ActivationScale, AttentionSettings, Binary, Math, Qkv, Runs, Score, Unary,
+    Window, activations,
 };
 use crate::engine::base::error::Result;
 use crate::engine::kernels::cuda::THREADS;
@@ -273,7 +273,7 @@ impl Math for CudaMath {
         &self,
         inputs: Qkv<&CudaMatrix>,
         sinks: Option<&CudaMatrix>,
-        attention: Attention,
+        attention: AttentionSettings,
         at: Window,
     ) -> Result<CudaMatrix> {
         CudaAttention::new(inputs, sinks, attention, at).run(self)

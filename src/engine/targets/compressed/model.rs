@@ -10,7 +10,7 @@ use crate::engine::families::{self, Recognized, fusion, unknown};
 use crate::engine::options::{Options, Runtime};
 use crate::engine::ports::serving::{ExpertLayout, ServingPort};
 use crate::engine::recipe::PlannedTensor;
-use crate::engine::runtimes::tested::{self, Row};
+use crate::engine::runtimes::tested::{self, TestedRow};
 use crate::engine::spec::{ModelSpec, Purpose, lacks_tensors};
 use crate::engine::targets::{Request, mlx};
 use crate::engine::tensor::Tensor;
@@ -81,7 +81,7 @@ impl<'a> LoaderView<'a> {
     }
 
     /// Returns `None` if no test has tried such a model in the runtime.
-    pub fn tested_in(&self, runtime: Runtime) -> Option<&'static Row> {
+    pub fn tested_in(&self, runtime: Runtime) -> Option<&'static TestedRow> {
         match self.known {
             Some(known) => tested::row(runtime, known.family.model_type),
             None if runtime == Runtime::Transformers && families::is_known(self.model_type()) => {

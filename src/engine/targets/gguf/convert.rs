@@ -87,7 +87,7 @@ pub fn convert(Request { checkpoint, options, recognized, .. }: &Request) -> Res
 /// Returns a folder's tensors as a GGUF file would have them.
 pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
     let mut checkpoint = checkpoint.clone();
-    let recognized = Arc::new(mlx::settle(&mut checkpoint, true)?);
+    let recognized = Arc::new(mlx::restore_and_recognize(&mut checkpoint, true)?);
     let model = Model::new(recognized.clone(), &checkpoint.tensors)?;
     Ok(convert_tensors(&describe(&recognized, &checkpoint)?, &model, &checkpoint.tensors)?.0)
 }

@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names;
 use crate::engine::checkpoint::Checkpoint;
-use crate::engine::families;
 use crate::engine::model::Model;
 use crate::engine::ports::mlx::MlxPort;
 use crate::engine::spec::{ModelSpec, Op, Place, Role, Weight};
@@ -18,7 +17,7 @@ pub fn model_of(original: &Checkpoint, model: &Model, converted: &Checkpoint) ->
         let message = "an MLX model can be run only beside the folder that it was made from";
         return Err(Fault::UnsupportedArchitecture.because(message));
     }
-    let port = families::find(model.model_type()).expect("a model has a family").mlx_port()?;
+    let port = model.family().mlx_port()?;
     let (expected, places) = convert(port, model, &original.tensors)?;
     let found: HashMap<_, _> = converted.tensors.iter().map(|it| (&it.name, &it.shape)).collect();
     let is_lacking = |tensor: &&Tensor| {

@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use serde_json::{Value, json};
 
 pub use convert::model_of;
-pub use restore::{is_in_layout, settle, tensors_of};
+pub use restore::{is_in_layout, restore_and_recognize, tensors_of};
 
 use super::conversion::warn_of_drafts_left_out;
 use super::{Request, Target, folder};

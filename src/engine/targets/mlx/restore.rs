@@ -26,7 +26,10 @@ pub fn is_in_layout(checkpoint: &Checkpoint) -> bool {
 
 /// Recognizes the model, after restoring a tied embedding and undoing any conversion by mlx-lm.
 /// Towers in mlx-vlm's layout cannot be restored, and are left out if `drops_towers` allows that.
-pub fn settle(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<Recognized> {
+pub fn restore_and_recognize(
+    checkpoint: &mut Checkpoint,
+    drops_towers: bool,
+) -> Result<Recognized> {
     let is_marked = is_in_layout(checkpoint);
     families::restore_tied_embedding(checkpoint);
     let plain = families::recognize(checkpoint);
@@ -63,7 +66,7 @@ pub fn settle(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<Recogni
 /// Returns a folder's tensors as an MLX model would have them.
 pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
     let mut checkpoint = checkpoint.clone();
-    let recognized = Arc::new(settle(&mut checkpoint, true)?);
+    let recognized = Arc::new(restore_and_recognize(&mut checkpoint, true)?);
     let port = recognized.family.mlx_port()?;
     let model = Model::new(recognized, &checkpoint.tensors)?;
     Ok(convert::convert(port, &model, &checkpoint.tensors)?.0)

@@ -14,7 +14,7 @@ use crate::engine::tensor::{FloatReader, Tensor, Transform};
 
 /// A matrix that calibration rounds: a whole tensor, or one expert of a stack. However it is
 /// stored, calibration sees it as outputs by inputs.
-pub struct Reader {
+pub struct CalibratedMatrix {
     /// This is the tensor's position in the plan.
     pub tensor: usize,
     /// Rows are counted through all axes but the last.
@@ -26,7 +26,7 @@ pub struct Reader {
     weights: Vec<(WeightId, Vec<Transform>)>,
 }
 
-impl Reader {
+impl CalibratedMatrix {
     /// Returns the number of rows, given the number of inputs.
     pub fn height(&self, inputs: usize) -> usize {
         self.shape.iter().product::<u64>() as usize / inputs
@@ -159,26 +159,32 @@ fn transposed<T: Copy>(matrix: &[T], cols: usize) -> Vec<T> {
 
 impl PlannedModel {
     /// Returns, for each of the spec's inputs, the matrices that multiply it and can be calibrated.
-    pub fn readers(&self, tensors: &[PlannedTensor]) -> Vec<Vec<Reader>> {
+    pub fn calibrated_matrices(&self, tensors: &[PlannedTensor]) -> Vec<Vec<CalibratedMatrix>> {
         let of_input = |weights: &[WeightId]| {
-            let mut readers = Vec::<Reader>::new();
-            for reader in weights.iter().filter_map(|&weight| self.reader(weight, tensors)) {
-                let is_same = |known: &&mut Reader| {
-                    known.tensor == reader.tensor && known.rows == reader.rows
+            let mut matrices = Vec::<CalibratedMatrix>::new();
+            for matrix in
+                weights.iter().filter_map(|&weight| self.calibrated_matrix(weight, tensors))
+            {
+                let is_same = |known: &&mut CalibratedMatrix| {
+                    known.tensor == matrix.tensor && known.rows == matrix.rows
                 };
-                match readers.iter_mut().find(is_same) {
-                    Some(known) => known.weights.extend(reader.weights),
-                    None => readers.push(reader),
+                match matrices.iter_mut().find(is_same) {
+                    Some(known) => known.weights.extend(matrix.weights),
+                    None => matrices.push(matrix),
                 }
             }
-            readers
+            matrices
         };
-        self.original.spec().inputs.iter().map(|input| of_input(&input.readers)).collect()
+        self.original.spec().inputs.iter().map(|input| of_input(&input.weights)).collect()
     }
 
     /// Returns `None` if the weight's scales are not searched, if its blocks straddle the experts
     /// of a stack, or if the stored order breaks up its codebook's vectors.
-    pub(super) fn reader(&self, weight: WeightId, tensors: &[PlannedTensor]) -> Option<Reader> {
+    pub(super) fn calibrated_matrix(
+        &self,
+        weight: WeightId,
+        tensors: &[PlannedTensor],
+    ) -> Option<CalibratedMatrix> {
         let stored = &self.stored[weight];
         let PlannedTensor { tensor, action, .. } = &tensors[stored.index];
         let cols = tensor.shape[tensor.shape.len() - 1];
@@ -205,7 +211,7 @@ impl PlannedModel {
             }
             steps => (0..tensor.elements() / cols, &tensor.shape[..], steps),
         };
-        Some(Reader {
+        Some(CalibratedMatrix {
             tensor: stored.index,
             rows,
             columns,
