@@ -23,6 +23,7 @@ mod mistral;
 mod mixtral;
 mod muse_glimmer;
 mod nemotron_h;
+mod olmo2;
 mod olmo3;
 mod phi3;
 mod prelude;
@@ -72,6 +73,7 @@ pub const FAMILIES: &[&Family] = &[
     &qwen3_vl::FAMILY,
     &granite::FAMILY,
     &smollm3::FAMILY,
+    &olmo2::FAMILY,
     &olmo3::FAMILY,
     &lfm2::FAMILY,
     &muse_glimmer::FAMILY,

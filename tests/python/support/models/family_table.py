@@ -312,6 +312,7 @@ FAMILIES = {
     "qwen2_5_vl": wrapped(QWEN_2_VL, QWEN_TOWER | dict(fullatt_block_indexes=[0])),
     "granite": Family(NARROW | GRANITE | TIED),
     "smollm3": Family(NARROW | TIED | dict(num_hidden_layers=4, no_rope_layers=[1, 1, 1, 0])),
+    "olmo2": Family(NARROW),
     "olmo3": Family(OLMO_3),
     # The feed-forward's width is two thirds of `block_ff_dim`, rounded up to a multiple of 256.
     "lfm2": Family(
