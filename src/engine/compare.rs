@@ -79,7 +79,7 @@ impl Row {
     ) -> Self {
         let missed: Vec<_> =
             checks.iter().filter(|check| !check.passed).map(Check::describe).collect();
-        let without_tensors = |it: &Warning| Warning::new(&it.code, &it.message, Vec::new());
+        let without_tensors = |it: &Warning| Warning::new(&it.code, &it.message);
         Self {
             original_bytes: Some(summary.sizes.original_bytes),
             quantized_bytes: Some(summary.sizes.output_bytes),

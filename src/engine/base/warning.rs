@@ -15,7 +15,11 @@ pub struct Warning {
 }
 
 impl Warning {
-    pub fn new(code: &str, message: impl Into<String>, mut tensors: Vec<String>) -> Self {
+    pub fn new(code: &str, message: impl Into<String>) -> Self {
+        Self::about(code, message, Vec::new())
+    }
+
+    pub fn about(code: &str, message: impl Into<String>, mut tensors: Vec<String>) -> Self {
         tensors.truncate(MAX_NAMED_TENSORS);
         Self { code: code.to_owned(), message: message.into(), tensors }
     }

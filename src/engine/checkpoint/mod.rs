@@ -160,8 +160,7 @@ impl Checkpoint {
         };
         checkpoint.warnings.extend(warning);
         check_names(&checkpoint.tensors, &checkpoint.weight_files)?;
-        let model_type =
-            checkpoint.config.as_ref().and_then(|config| config["model_type"].as_str());
+        let model_type = checkpoint.config.as_ref().unwrap_or_default()["model_type"].as_str();
         let port = port_for(model_type.unwrap_or_default());
         match adapter::merge(&mut checkpoint, &folder, port) {
             Err(Error::Input { fault, message }) => checkpoint.unmergeable = Some((fault, message)),
@@ -207,7 +206,7 @@ impl Checkpoint {
         let message = format!(
             "`config.json` speaks of {method}, but all the weights are floats, so its `quantization_config` is left out"
         );
-        self.warnings.push(Warning::new("leftover_quantization_config", message, Vec::new()));
+        self.warnings.push(Warning::new("leftover_quantization_config", message));
     }
 
     /// Finds out whether the weights are quantized, and joins any codes with their scales.

@@ -73,7 +73,7 @@ pub fn take_off(tensors: &mut [Tensor], has_own_code: bool) -> Option<Warning> {
     let listed = names::list(&Vec::from_iter(&found));
     let message =
         format!("training left {listed} in the tensors' names, and the result's are without");
-    (!found.is_empty()).then(|| Warning::new("wrappers_removed", message, Vec::new()))
+    (!found.is_empty()).then(|| Warning::new("wrappers_removed", message))
 }
 
 /// Only warns, since the owner's code may expect these names in weights that are not for transformers.
@@ -83,5 +83,5 @@ pub fn warn_of(tensors: &[Tensor]) -> Option<Warning> {
     let message = format!(
         "the tensors' names have `{wrapper}` from training, and keep it since no `config.json` has a `model_type`"
     );
-    Some(Warning::new("wrapped_names", message, Vec::new()))
+    Some(Warning::new("wrapped_names", message))
 }

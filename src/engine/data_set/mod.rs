@@ -138,8 +138,7 @@ fn parse(text: &str) -> Result<Parsed, Problem> {
 
 /// Returns the text that the model reads for the option `key`. Chats go through the template in `files`.
 pub fn read<'t>(key: &str, text: &'t str, files: &[InputFile]) -> Result<Read<'t>> {
-    let warn =
-        |code, message: String| Warning::new(code, format!("`{key}`: {message}"), Vec::new());
+    let warn = |code, message: String| Warning::new(code, format!("`{key}`: {message}"));
     let (records, used) = match parse(text).map_err(|problem| invalid(key, problem))? {
         Parsed::Records(records, used) => (records, used),
         Parsed::Prose { is_like_table } => {

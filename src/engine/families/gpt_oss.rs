@@ -156,11 +156,8 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
              every gpt-oss file; calibration and model_quality do not",
         );
     }
-    gguf::describe_rope(
-        &with_usual_rope(config).rope_settings().with("truncate", true),
-        &attention,
-        spec,
-    )
+    let settings = with_usual_rope(config).rope_settings().with("truncate", true);
+    gguf::describe_rope(&settings, &attention, spec)
 }
 
 fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {

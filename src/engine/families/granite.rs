@@ -64,12 +64,8 @@ pub fn build_with<'a>(
     let stream = model.embed("embed_tokens");
     let stream = model.scale(stream, multiplier(config, "embedding_multiplier")?);
     let stream = model.layers(config.layer_count()?, stream, |model, layer, stream| {
-        blocks::llama_layer(
-            model,
-            &scaled(mixer(layer), factor),
-            &scaled(feed_forward, factor),
-            stream,
-        )
+        let mixer = scaled(mixer(layer), factor);
+        blocks::llama_layer(model, &mixer, &scaled(feed_forward, factor), stream)
     });
     let logits = blocks::norm_and_head(model, "norm", stream);
     Ok(model.scale(logits, multiplier(config, "logits_scaling")?.recip()))

@@ -65,10 +65,9 @@ fn mamba(config: &Config) -> Result<Mamba2> {
 fn attention(config: &Config) -> Result<Attention> {
     const KEY: &str = "position_embedding_type";
     let rotates = config.has(KEY) && config.choice(KEY, &[("rope", true), ("nope", false)])?;
-    granite::attention(
-        config,
-        if rotates { Attention::read(config) } else { Attention::read_without_rope(config) }?,
-    )
+    let plain =
+        if rotates { Attention::read(config) } else { Attention::read_without_rope(config) }?;
+    granite::attention(config, plain)
 }
 
 fn attending_layers(config: &Config) -> Result<Vec<bool>> {
@@ -94,12 +93,8 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     let attends = attending_layers(config)?;
     let (mlp, mixture) = (shared_mlp(config)?, mixture(config)?);
     let feed_forward = mixture.as_ref().map_or(&mlp as &dyn Block, |mixture| mixture);
-    granite::build_with(
-        config,
-        model,
-        |layer| if attends[layer] { &attention } else { &mamba },
-        feed_forward,
-    )
+    let mixer = |layer: usize| if attends[layer] { &attention as &dyn Block } else { &mamba };
+    granite::build_with(config, model, mixer, feed_forward)
 }
 
 fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {

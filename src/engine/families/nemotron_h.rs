@@ -138,19 +138,15 @@ impl LatentMixture {
 
 impl Block for LatentMixture {
     fn build(&self, model: &mut Builder, input: Value) -> Value {
-        let Some(width) = self.latent_width else { return self.mixture.build(model, input) };
-        let routing = self.mixture.route(model, input);
+        let &Self { ref mixture, latent_width, has_bias } = self;
+        let Some(width) = latent_width else { return mixture.build(model, input) };
+        let routing = mixture.route(model, input);
         let latent =
-            model.affine(Role::LatentDown, "mixer.fc1_latent_proj", input, width, self.has_bias);
-        let routed = self.mixture.experts.mix(model, routing, latent);
-        let routed = model.affine(
-            Role::LatentUp,
-            "mixer.fc2_latent_proj",
-            routed,
-            input.width,
-            self.has_bias,
-        );
-        self.mixture.add_shared(model, routed, input)
+            model.affine(Role::LatentDown, "mixer.fc1_latent_proj", input, width, has_bias);
+        let routed = mixture.experts.mix(model, routing, latent);
+        let routed =
+            model.affine(Role::LatentUp, "mixer.fc2_latent_proj", routed, input.width, has_bias);
+        mixture.add_shared(model, routed, input)
     }
 }
 
@@ -181,10 +177,8 @@ fn describe_feed_forward(config: &Config, has_experts: bool, spec: &mut GgufSpec
         GgufSpec::ensure(!has_bias, "mlp_bias")?;
         gguf::describe_router(&mixture, spec)?;
         spec.size("expert_shared_count", 1);
-        spec.size(
-            "expert_shared_feed_forward_length",
-            config.size("moe_shared_expert_intermediate_size")?,
-        );
+        let shared_width = config.size("moe_shared_expert_intermediate_size")?;
+        spec.size("expert_shared_feed_forward_length", shared_width);
         if let Some(width) = latent_width {
             spec.size("moe_latent_size", width);
         }
@@ -206,11 +200,8 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     spec.set("rope.scaling.finetuned", false);
     let attention = attention(config)?;
     llama::describe_heads(config, &attention, spec)?;
-    gguf::describe_attending_layers(
-        &attention,
-        &Vec::from_iter(kinds.iter().map(|&kind| kind == LayerKind::Attention)),
-        spec,
-    );
+    let attends = Vec::from_iter(kinds.iter().map(|&kind| kind == LayerKind::Attention));
+    gguf::describe_attending_layers(&attention, &attends, spec);
     let width = describe_feed_forward(config, has_experts, spec)?;
     let width_of = |kind: &LayerKind| {
         if matches!(kind, LayerKind::Dense | LayerKind::Experts) { width } else { 0 }

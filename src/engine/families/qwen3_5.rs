@@ -96,10 +96,8 @@ impl Mixers {
             (1..).zip(&self.attends).all(|(layer, &attends)| attends == (layer % interval == 0));
         GgufSpec::ensure(is_periodic, "layer_types")?;
         spec.size("full_attention_interval", interval);
-        spec.set(
-            "attention.recurrent_layers",
-            Vec::from_iter(self.attends.iter().map(|attends| !attends)),
-        );
+        let is_recurrent = Vec::from_iter(self.attends.iter().map(|attends| !attends));
+        spec.set("attention.recurrent_layers", is_recurrent);
         spec.names.push((Role::FeedForwardNorm, "post_attention_norm"));
         let settings = config.rope_settings();
         gguf::describe_attention(config, &self.attention, spec)?;
@@ -111,12 +109,8 @@ impl Mixers {
             return Ok(());
         }
         gguf::tile_value_heads(&self.delta_net, spec);
-        gguf::describe_sections(
-            &settings,
-            &self.attention,
-            gguf::Sections::Interleaved([11, 11, 10]),
-            spec,
-        )
+        let sections = gguf::Sections::Interleaved([11, 11, 10]);
+        gguf::describe_sections(&settings, &self.attention, sections, spec)
     }
 }
 

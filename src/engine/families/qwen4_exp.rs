@@ -246,8 +246,7 @@ impl Indexer {
         let queries = self.heads * self.head_dim;
         let all = queries + self.key_heads * self.head_dim;
         for (role, rows) in [(Role::IndexerQuery, 0..queries), (Role::IndexerKey, queries..all)] {
-            let part =
-                Transform::Slice { axis: 0, range: rows.start as u64..rows.end as u64, step: 1 };
+            let part = Transform::rows(rows.start as u64..rows.end as u64);
             model.weight(
                 role,
                 "self_attn.indexer.index_qk_proj.weight",

@@ -43,11 +43,10 @@ fn kind(checkpoint: &Checkpoint) -> Result<Reranker> {
     let name = checkpoint.config.as_ref().and_then(|config| config["_name_or_path"].as_str());
     let title = card.lines().find(|line| line.starts_with("# "));
     let modules: Vec<Value> = side_files::read_or_default(files, "modules.json")?;
-    let ranks =
-        card.lines().any(|line| line.starts_with("pipeline_tag") && line.contains("text-ranking"))
-            || modules
-                .iter()
-                .any(|it| it["type"].as_str().is_some_and(|class| class.ends_with("LogitScore")));
+    let is_ranking_tag =
+        |line: &str| line.starts_with("pipeline_tag") && line.contains("text-ranking");
+    let mut classes = modules.iter().filter_map(|module| module["type"].as_str());
+    let ranks = card.lines().any(is_ranking_tag) || classes.any(|it| it.ends_with("LogitScore"));
     let is_named =
         names_one(title.unwrap_or_default()) || names_one(&name.unwrap_or_default().to_lowercase());
     Ok(match ranks {
@@ -84,31 +83,24 @@ pub fn describe(
         _ => {
             let message = "the model ranks texts, and llama.cpp's /rerank serves only Qwen3-Reranker's way of that; \
                            prompt the result as its card says, and read the logits";
-            warnings.push(Warning::new("no_classifier", message, Vec::new()));
+            warnings.push(Warning::new("no_classifier", message));
             return Ok(None);
         }
     }
     let hidden = head.shape[1] as usize;
     let row = |word: &str| {
-        let id = metadata
-            .texts("tokenizer.ggml.tokens")
-            .position(|token| token == word)
-            .ok_or_else(|| {
-                Fault::UnsupportedTokenizer.because(format!(
-                    "the model is a reranker, and its tokenizer has no token `{word}`"
-                ))
-            })? as u64;
-        head.transformed(&[Transform::Slice { axis: 0, range: id..id + 1, step: 1 }])
+        let id = metadata.texts("tokenizer.ggml.tokens").position(|token| token == word);
+        let message = format!("the model is a reranker, and its tokenizer has no token `{word}`");
+        let id = id.ok_or(Fault::UnsupportedTokenizer.because(message))? as u64;
+        head.transformed(&[Transform::rows(id..id + 1)])
     };
-    let rows = match checkpoint
-        .tensors
-        .iter()
-        .find(|it| it.name == DIFFERENCE && it.shape == [1, hidden as u64])
-    {
-        Some(difference) => [
-            difference.clone(),
-            Tensor::of_floats(vec![1, hidden as u64], Floats(vec![0.0; hidden])),
-        ],
+    let shape = vec![1, hidden as u64];
+    let difference =
+        checkpoint.tensors.iter().find(|it| it.name == DIFFERENCE && it.shape == shape);
+    let rows = match difference {
+        Some(difference) => {
+            [difference.clone(), Tensor::of_floats(shape, Floats(vec![0.0; hidden]))]
+        }
         None => [row("yes")?, row("no")?],
     };
     metadata.set(format!("{architecture}.pooling_type"), RANK_POOLING);

@@ -30,13 +30,13 @@ pub struct Findings {
 
 impl Findings {
     pub fn warn(&mut self, code: &str, message: impl Into<String>) {
-        self.warnings.push(Warning::new(code, message, Vec::new()));
+        self.warnings.push(Warning::new(code, message));
     }
 
     /// Adds a warning only if `tensors` is not empty.
     pub fn warn_of(&mut self, code: &str, message: impl Into<String>, tensors: Vec<String>) {
         if !tensors.is_empty() {
-            self.warnings.push(Warning::new(code, message, tensors));
+            self.warnings.push(Warning::about(code, message, tensors));
         }
     }
 

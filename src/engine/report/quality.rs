@@ -129,8 +129,7 @@ impl ModelQuality {
             100.0 * self.top1_agreement,
             if self.plain_kl_divergence.is_some() { "" } else { ", or effort=calibrated" }
         );
-        (self.grade == Some(Grade::Broken))
-            .then(|| Warning::new("high_divergence", message, Vec::new()))
+        (self.grade == Some(Grade::Broken)).then(|| Warning::new("high_divergence", message))
     }
 }
 
@@ -164,6 +163,6 @@ impl Judged {
             "calibration made this model worse, with a KL divergence of {calibrated} against {plain}, so \
              the result is rounded plainly"
         );
-        Some(Warning::new("calibration_discarded", message, Vec::new()))
+        Some(Warning::new("calibration_discarded", message))
     }
 }

@@ -24,7 +24,7 @@ pub fn not_evaluated(tensors: &[PlannedTensor]) -> Option<Warning> {
     tensors
         .iter()
         .any(PlannedTensor::is_under_8_bits)
-        .then(|| Warning::new("not_evaluated", message, Vec::new()))
+        .then(|| Warning::new("not_evaluated", message))
 }
 
 pub fn high_error(tensors: &[TensorReport]) -> Option<Warning> {
@@ -39,7 +39,7 @@ pub fn high_error(tensors: &[TensorReport]) -> Option<Warning> {
         worst.decision.name,
     );
     let names = affected.iter().map(|tensor| tensor.decision.name.clone()).collect();
-    Some(Warning::new("high_error", message, names))
+    Some(Warning::about("high_error", message, names))
 }
 
 pub fn about(tensors: &[TensorReport], measured: &[Measured]) -> Vec<Warning> {
@@ -49,7 +49,7 @@ pub fn about(tensors: &[TensorReport], measured: &[Measured]) -> Vec<Warning> {
     if !with_nan.is_empty() {
         let message =
             format!("these tensors hold NaN, which is carried over: {}", names::list(&with_nan));
-        warnings.push(Warning::new("nan_kept", message, with_nan));
+        warnings.push(Warning::about("nan_kept", message, with_nan));
     }
     let mut count_blocks = |code, blocks: fn(&ScaleSums) -> u64, problem| {
         let affected =
@@ -57,7 +57,7 @@ pub fn about(tensors: &[TensorReport], measured: &[Measured]) -> Vec<Warning> {
         let total: u64 = affected().map(|(_, measured)| blocks(&measured.scales)).sum();
         if total > 0 {
             let names = affected().map(|(tensor, _)| tensor.decision.name.clone()).collect();
-            warnings.push(Warning::new(code, format!("{total} blocks {problem}"), names));
+            warnings.push(Warning::about(code, format!("{total} blocks {problem}"), names));
         }
     };
     count_blocks(

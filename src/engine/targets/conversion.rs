@@ -95,11 +95,7 @@ impl Conversion<'_> {
                 part = part.transformed(std::slice::from_ref(step))?;
             }
             if ids.len() > 1 {
-                back.push(Transform::Slice {
-                    axis: 0,
-                    range: first..first + part.shape[0],
-                    step: 1,
-                });
+                back.push(Transform::rows(first..first + part.shape[0]));
             }
             first += part.shape[0];
             back.reverse();
@@ -113,5 +109,5 @@ impl Conversion<'_> {
 pub fn warn_of_drafts_left_out(tensors: &[Tensor]) -> Option<Warning> {
     let message = "the layers for multi-token prediction are left out, which changes no output but rules out drafting with them";
     let has_drafts = tensors.iter().any(|tensor| tensor.unwanted == Some(Reason::DraftLayer));
-    has_drafts.then(|| Warning::new("draft_layers_left_out", message, Vec::new()))
+    has_drafts.then(|| Warning::new("draft_layers_left_out", message))
 }

@@ -71,6 +71,10 @@ impl Function {
 }
 
 impl Transform {
+    pub fn rows(range: Range<u64>) -> Self {
+        Self::Slice { axis: 0, range, step: 1 }
+    }
+
     /// Takes the positions along an axis for an array of the shape `table`, and swaps that array's
     /// last two axes.
     pub fn transpose_positions(axis: usize, table: [u64; 3]) -> Self {

@@ -71,7 +71,7 @@ impl Database {
     async fn warn_of_damaged_inputs(&self) -> Result<()> {
         let message = "an earlier release made this result without checking its input, which \
                        has since been found damaged; upload the input and submit the job again";
-        let warning = serde_json::to_string(&Warning::new("input_damaged", message, Vec::new()))?;
+        let warning = serde_json::to_string(&Warning::new("input_damaged", message))?;
         let query = r#"UPDATE tasks SET input_damaged = 0, cache_key = NULL, outcome = REPLACE(REPLACE(outcome,
                 '"warnings":[{', '"warnings":[' || $1 || ',{'), '"warnings":[]', '"warnings":[' || $1 || ']')
             WHERE report_blob IS NOT NULL AND report_checksums IS NULL

@@ -137,7 +137,7 @@ impl Publishing {
         let is_lost =
             self.goes_to_ollama().ok()? && files.iter().any(|file| is_projector(&file.path));
         let message = "Ollama gets the language model alone, which takes neither images nor audio";
-        is_lost.then(|| Warning::new("projector_not_published", message, Vec::new()))
+        is_lost.then(|| Warning::new("projector_not_published", message))
     }
 
     fn goes_to_hub(&self) -> Result<bool> {

@@ -21,9 +21,8 @@ pub enum Decision {
 pub fn decide(location: &AdapterLocation, state: MergeState) -> Result<Decision> {
     use MergeState::{Merged, Unclear, Unread};
     let refuse = |message: String| Err(Fault::AmbiguousWeights.because(message));
-    let leave_out = |message: String| {
-        Ok(Decision::LeaveOut(Warning::new("adapter_left_out", message, Vec::new())))
-    };
+    let leave_out =
+        |message: String| Ok(Decision::LeaveOut(Warning::new("adapter_left_out", message)));
     match (location, state) {
         (AdapterLocation::Sent, Merged) => refuse(format!(
             "{ALREADY_MERGED}, so it would be applied twice; send them without it, or send the base model that it was trained on"
@@ -46,7 +45,7 @@ pub fn decide(location: &AdapterLocation, state: MergeState) -> Result<Decision>
         (AdapterLocation::Beside, Unclear) => {
             let message =
                 format!("{TOO_FAINT}. It is merged; if they do hold it, send them without it");
-            Ok(Decision::Merge(Some(Warning::new("adapter_may_apply_twice", message, Vec::new()))))
+            Ok(Decision::Merge(Some(Warning::new("adapter_may_apply_twice", message))))
         }
         (AdapterLocation::Nested { folder, .. }, Unread) if folder.starts_with(TRAINER_PREFIX) => {
             leave_out(format!(

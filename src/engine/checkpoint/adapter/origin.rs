@@ -43,7 +43,7 @@ pub fn base_of_lone_adapter(files: &[InputFile]) -> Result<Option<String>> {
 fn other_base(sign: String) -> Warning {
     let message =
         format!("the adapter may be another model's, and would then spoil this one: {sign}");
-    Warning::new("adapter_of_another_base", message, Vec::new())
+    Warning::new("adapter_of_another_base", message)
 }
 
 fn is_hub_id(name: &str) -> bool {

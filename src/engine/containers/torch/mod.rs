@@ -56,7 +56,7 @@ pub fn read(source: &Arc<dyn Source>, state_key: Option<&str>) -> Result<Weights
         let message = format!(
             "objects that are not tensors are left out, and none of their code was run: {classes}"
         );
-        weights.warnings.push(Warning::new("ignored_objects", message, Vec::new()));
+        weights.warnings.push(Warning::new("ignored_objects", message));
     }
     find_ties(&mut tensors);
     Ok(Weights { tensors, ..weights })

@@ -61,7 +61,7 @@ pub fn select(
         weights.state_keys = candidates;
     } else if let Some(key) = prefix.strip_suffix('.').filter(|key| !key.is_empty()) {
         let message = format!("the weights are those under `{key}`");
-        weights.warnings.push(Warning::new("state_dict", message, Vec::new()));
+        weights.warnings.push(Warning::new("state_dict", message));
     }
     Ok(())
 }

@@ -121,11 +121,7 @@ impl RoutedExperts {
             }
             if role != Role::Down {
                 let first = if role == Role::Gate { 0 } else { width as u64 };
-                steps.push(Transform::Slice {
-                    axis: 0,
-                    range: first..first + width as u64,
-                    step: 1,
-                });
+                steps.push(Transform::rows(first..first + width as u64));
             }
             let weight = model.weight(role, stack, &shape, steps);
             model.rename(weight, &format!("{}.{expert}.{name}.weight", self.mlp.module));

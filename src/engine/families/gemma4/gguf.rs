@@ -27,16 +27,10 @@ fn describe_attention(config: &Config, layers: &[DecoderLayer], spec: &mut GgufS
         GgufSpec::ensure(is_known, "rope_parameters")?;
     }
     gguf::describe_attention(config, full, spec)?;
-    gguf::describe_window(
-        config,
-        &Vec::from_iter(layers.iter().map(|layer| layer.slides)),
-        None,
-        spec,
-    )?;
-    spec.layer_sizes(
-        "attention.head_count_kv",
-        layers.iter().map(|layer| layer.attention.key_heads),
-    );
+    let slides = Vec::from_iter(layers.iter().map(|layer| layer.slides));
+    gguf::describe_window(config, &slides, None, spec)?;
+    let key_heads = layers.iter().map(|layer| layer.attention.key_heads);
+    spec.layer_sizes("attention.head_count_kv", key_heads);
     spec.size("attention.shared_kv_layers", layers.len() - first_shared);
     spec.size("attention.key_length_swa", sliding.head_dim);
     spec.size("attention.value_length_swa", sliding.head_dim);
@@ -68,10 +62,8 @@ pub fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     }
     spec.size("embedding_length_per_layer_input", own_input.unwrap_or(0));
     // llama.cpp would otherwise cap the logits at 30.
-    spec.number(
-        "final_logit_softcapping",
-        config.optional_number("final_logit_softcapping")?.unwrap_or(0.0),
-    );
+    let cap = config.optional_number("final_logit_softcapping")?.unwrap_or(0.0);
+    spec.number("final_logit_softcapping", cap);
     spec.never_adds_space = true;
     spec.joins_pieces_by_merges = true;
     spec.printed_tokens = &[

@@ -50,8 +50,7 @@ pub fn convert(towers: &mut Towers) -> Result<()> {
             let all =
                 towers.take_shaped(&format!("visual.blocks.{layer}.attn.qkv.{kind}"), shape)?;
             for (first, part) in (0..).step_by(hidden).zip(["q", "k", "v"]) {
-                let rows =
-                    Transform::Slice { axis: 0, range: first..first + hidden as u64, step: 1 };
+                let rows = Transform::rows(first..first + hidden as u64);
                 towers.put(&format!("v.blk.{layer}.attn_{part}.{kind}"), all.transformed(&[rows])?);
             }
         }

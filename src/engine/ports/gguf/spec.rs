@@ -126,7 +126,7 @@ impl<'a> GgufSpec<'a> {
     }
 
     pub fn warn(&mut self, code: &str, message: String) {
-        self.warnings.push(Warning::new(code, message, Vec::new()));
+        self.warnings.push(Warning::new(code, message));
     }
 
     /// Warns of a setting in released models that llama.cpp only approximates.

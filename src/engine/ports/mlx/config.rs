@@ -202,7 +202,7 @@ impl<'a> MlxConfig<'a> {
     /// Warns of a setting in released models that mlx-lm only approximates.
     pub fn warn_of_difference(&mut self, message: &str) {
         if self.warnings.iter().all(|known| known.message != message) {
-            self.warnings.push(Warning::new("computed_differently", message, Vec::new()));
+            self.warnings.push(Warning::new("computed_differently", message));
         }
     }
 }

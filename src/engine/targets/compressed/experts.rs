@@ -107,7 +107,7 @@ fn parts_by_shape(model: LoaderView, tensor: &Tensor) -> Option<Vec<ExpertMatrix
             let range = position * height..(position + 1) * height;
             parts.push(ExpertMatrix {
                 name: format!("{layer}.experts.{expert}.{projection}.weight"),
-                steps: vec![Transform::Index(expert), Transform::Slice { axis: 0, range, step: 1 }],
+                steps: vec![Transform::Index(expert), Transform::rows(range)],
             });
         }
     }

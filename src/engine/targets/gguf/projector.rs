@@ -18,6 +18,7 @@ use crate::engine::spec::{ModelSpec, unsupported};
 use crate::engine::tensor::Tensor;
 
 pub const PATH: &str = "mmproj.gguf";
+
 /// Takes the towers' tensors out of `left_out`. If they cannot be converted, they stay, and the
 /// warning says why.
 pub fn take(
@@ -48,7 +49,7 @@ pub fn take(
 
 fn tower_left_out(cause: &str) -> Warning {
     let message = format!("the result has no `{PATH}`, and so takes only text: {cause}");
-    Warning::new("tower_left_out", message, Vec::new())
+    Warning::new("tower_left_out", message)
 }
 
 fn convert(

@@ -112,26 +112,21 @@ impl SpecialTokens<'_> {
         for (role, id) in ["eot", "eom"].into_iter().zip(&mut stops) {
             metadata.set(format!("tokenizer.ggml.{role}_token_id"), id as u32);
         }
-        let mut warn = |code, message: &str| warnings.push(Warning::new(code, message, Vec::new()));
+        let mut warn = |code, message: &str| warnings.push(Warning::new(code, message));
         let stated = self.settings["add_bos_token"].as_bool();
         if stated.zip(self.appended("bos")).is_some_and(|(stated, token)| stated != token.is_some())
         {
-            warn(
-                "bos_setting_ignored",
-                "`add_bos_token` in `tokenizer_config.json` contradicts `tokenizer.json`, which wins, as in transformers",
-            );
+            let message = "`add_bos_token` in `tokenizer_config.json` contradicts `tokenizer.json`, which wins, as in transformers";
+            warn("bos_setting_ignored", message);
         }
         if stops.len() > 0 {
-            warn(
-                "stop_tokens_left_out",
-                &format!("GGUF has no place for {} of the model's stop tokens", stops.len()),
-            );
+            let message =
+                format!("GGUF has no place for {} of the model's stop tokens", stops.len());
+            warn("stop_tokens_left_out", &message);
         }
         if !self.describe_templates(metadata)? {
-            warn(
-                "no_chat_template",
-                "the folder has no chat template, so the model will only continue text",
-            );
+            let message = "the folder has no chat template, so the model will only continue text";
+            warn("no_chat_template", message);
         }
         Ok(warnings)
     }
@@ -141,18 +136,14 @@ impl SpecialTokens<'_> {
         let mut templates = tokenizer::chat_templates(self.files, self.settings)?;
         let default = templates.remove("default");
         default.iter().for_each(|text| metadata.set("tokenizer.chat_template", text.as_str()));
-        let names: Vec<_> = templates
-            .keys()
-            .map(|name| name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"))
-            .collect();
+        let as_key = |name: &String| name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        let names = Vec::from_iter(templates.keys().map(as_key));
         for (name, text) in names.iter().zip(templates.values()) {
             metadata.set(format!("tokenizer.chat_template.{name}"), text.as_str());
         }
         if !names.is_empty() {
-            metadata.set(
-                "tokenizer.chat_templates",
-                names.iter().map(String::as_str).collect::<Vec<_>>(),
-            );
+            let names = Vec::from_iter(names.iter().map(String::as_str));
+            metadata.set("tokenizer.chat_templates", names);
         }
         Ok(default.is_some())
     }

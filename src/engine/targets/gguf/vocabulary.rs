@@ -96,10 +96,8 @@ fn steps(step: &Value) -> Vec<&Value> {
 impl TokenizerJson {
     fn split_name(&self) -> Option<&'static str> {
         steps(&self.normalizer).iter().all(|step| step["type"] == "NFC").then_some(())?;
-        tokenizers::pre_tokenizer_name(
-            &steps(&self.pre_tokenizer),
-            self.model.ignore_merges == Some(true),
-        )
+        let ignores_merges = self.model.ignore_merges == Some(true);
+        tokenizers::pre_tokenizer_name(&steps(&self.pre_tokenizer), ignores_merges)
     }
 
     fn adds_space(&self) -> bool {
@@ -133,10 +131,8 @@ impl TokenizerJson {
         metadata: &mut Metadata,
     ) -> Result<Option<Warning>> {
         if let Some((name, meant)) = chosen.zip(chosen.and_then(tokenizers::likely_typo_of)) {
-            return Err(invalid(
-                "tokenizer_pre",
-                format!("llama.cpp has no `{name}`; did you mean `{meant}`?"),
-            ));
+            let problem = format!("llama.cpp has no `{name}`; did you mean `{meant}`?");
+            return Err(invalid("tokenizer_pre", problem));
         }
         let name = chosen.or(self.split_name()).ok_or_else(|| {
             unsupported(
@@ -152,7 +148,7 @@ impl TokenizerJson {
         let message = format!(
             "with `{name}`, llama.cpp takes every word of the vocabulary as one token, where this tokenizer follows its merges; a few words may be split otherwise"
         );
-        Ok(differs.then(|| Warning::new("merges_ignored", message, Vec::new())))
+        Ok(differs.then(|| Warning::new("merges_ignored", message)))
     }
 
     fn describe_pieces(&self, kind: VocabularyKind, tokens: &[Token], metadata: &mut Metadata) {
@@ -212,11 +208,8 @@ fn added_tokens(
     let decoder = decoder.filter_map(|(id, token)| {
         Some(AddedToken { id: id.parse().ok()?, ..AddedToken::deserialize(token).ok()? })
     });
-    Ok(listed
-        .chain(tokenizer.added_tokens.iter().cloned())
-        .chain(decoder)
-        .map(|added| (added.id, added))
-        .collect())
+    let all = listed.chain(tokenizer.added_tokens.iter().cloned()).chain(decoder);
+    Ok(all.map(|added| (added.id, added)).collect())
 }
 
 /// Returns the tokens by id, and whether a space is put before the text.
@@ -270,10 +263,8 @@ pub fn describe(
     if is_bytes {
         warnings.extend(tokenizer.describe_bytes(split_name, metadata)?);
     } else if split_name.is_some() {
-        return Err(invalid(
-            "tokenizer_pre",
-            "applies to byte-level BPE, and this is a SentencePiece vocabulary",
-        ));
+        let problem = "applies to byte-level BPE, and this is a SentencePiece vocabulary";
+        return Err(invalid("tokenizer_pre", problem));
     } else {
         tokenizer.describe_pieces(kind, &tokens, metadata);
     }
@@ -316,11 +307,8 @@ fn fill_rows(
         match tokens.get_mut(id as usize) {
             Some(slot) => *slot = token,
             None if spec.spare_token == Some(&text) => {
-                warnings.push(Warning::new(
-                    "token_left_out",
-                    format!("the model has no embedding for `{text}`"),
-                    Vec::new(),
-                ));
+                let message = format!("the model has no embedding for `{text}`");
+                warnings.push(Warning::new("token_left_out", message));
             }
             None => {
                 return Err(unsupported(format!(

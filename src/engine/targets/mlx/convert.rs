@@ -17,8 +17,7 @@ pub fn model_of(original: &Checkpoint, model: &Model, converted: &Checkpoint) ->
         let message = "an MLX model can be run only beside the folder that it was made from";
         return Err(Fault::UnsupportedArchitecture.because(message));
     }
-    let port = model.family().mlx_port()?;
-    let (expected, places) = convert(port, model, &original.tensors)?;
+    let (expected, places) = convert(model, &original.tensors)?;
     let found: HashMap<_, _> = converted.tensors.iter().map(|it| (&it.name, &it.shape)).collect();
     let is_lacking = |tensor: &&Tensor| {
         found.get(&tensor.name) != Some(&&tensor.shape)
@@ -33,11 +32,8 @@ pub fn model_of(original: &Checkpoint, model: &Model, converted: &Checkpoint) ->
 }
 
 /// Returns the tensors in the order of their files, and the place of each weight.
-pub fn convert(
-    port: &MlxPort,
-    model: &Model,
-    stored: &[Tensor],
-) -> Result<(Vec<Tensor>, Vec<Place>)> {
+pub fn convert(model: &Model, stored: &[Tensor]) -> Result<(Vec<Tensor>, Vec<Place>)> {
+    let port = model.family().mlx_port()?;
     let spec = model.spec();
     let forms = Vec::from_iter(spec.weights.iter().map(|weight| own_form(port, spec, weight)));
     let (names, transforms): (Vec<_>, Vec<_>) = forms.iter().cloned().map(Option::unzip).unzip();
@@ -51,12 +47,8 @@ pub fn convert(
         let name = renamed(port, spec, &place.tensor);
         if let Some(tensor) = waiting.remove(&place.tensor) {
             let stored_name = Some(tensor.name_in_file().into());
-            tensors.push(Tensor {
-                name: name.clone(),
-                stored_name,
-                tied_to: None,
-                ..tensor.clone()
-            });
+            let name = name.clone();
+            tensors.push(Tensor { name, stored_name, tied_to: None, ..tensor.clone() });
         }
         place.tensor = name;
     }

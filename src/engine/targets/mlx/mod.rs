@@ -54,7 +54,7 @@ pub fn open(
     let model = Model::new(recognized.clone(), &checkpoint.tensors)?;
     let outer = checkpoint.config.as_ref().unwrap_or(&Value::Null);
     let config = MlxConfig::new(port, outer, &recognized.config, &recognized.spec, model.is_tied)?;
-    let (tensors, places) = convert::convert(port, &model, &checkpoint.tensors)?;
+    let (tensors, places) = convert::convert(&model, &checkpoint.tensors)?;
     findings.warnings.extend(config.warnings);
     let model_type = recognized.family.model_type;
     if tested::row(Runtime::Mlx, model_type).is_none() {

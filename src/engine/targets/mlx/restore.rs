@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::convert;
 use crate::engine::base::error::{Error, Fault, Result};
@@ -67,22 +67,17 @@ pub fn restore_and_recognize(
 pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
     let mut checkpoint = checkpoint.clone();
     let recognized = Arc::new(restore_and_recognize(&mut checkpoint, true)?);
-    let port = recognized.family.mlx_port()?;
     let model = Model::new(recognized, &checkpoint.tensors)?;
-    Ok(convert::convert(port, &model, &checkpoint.tensors)?.0)
+    Ok(convert::convert(&model, &checkpoint.tensors)?.0)
 }
 
 /// Builds the model that the settings describe, under the names that transformers saves it with.
 fn expected_model(checkpoint: &mut Checkpoint) -> Result<Recognized> {
-    let family =
-        families::from_config_only(checkpoint.config.as_ref().unwrap_or_default(), &[])?.family;
+    let stated = checkpoint.config.as_ref().unwrap_or_default();
+    let family = families::from_config_only(stated, &[])?.family;
     // A result of quantd's has only the language model's settings, under its wrapper's type.
-    let is_flat = |it: &Value| it.get("text_config").is_none() && it.get("architectures").is_none();
-    if checkpoint
-        .config
-        .as_ref()
-        .is_some_and(|it| is_flat(it) && it["model_type"] != family.model_type)
-    {
+    let is_flat = stated.get("text_config").is_none() && stated.get("architectures").is_none();
+    if is_flat && stated["model_type"] != family.model_type {
         checkpoint.change_config(|config| {
             let wrapper = std::mem::replace(&mut config["model_type"], family.model_type.into());
             let mut outer = json!({"model_type": wrapper, "tie_word_embeddings": config["tie_word_embeddings"]});
@@ -115,22 +110,21 @@ fn expected_model(checkpoint: &mut Checkpoint) -> Result<Recognized> {
         };
         Some(Tensor { name, ..tensor.clone() })
     };
-    families::from_config_as_saved(
-        config,
-        &Vec::from_iter(checkpoint.tensors.iter().filter_map(named)),
-    )
+    let optional = Vec::from_iter(checkpoint.tensors.iter().filter_map(named));
+    families::from_config_as_saved(config, &optional)
 }
 
 fn restore(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<()> {
     let recognized = Arc::new(expected_model(checkpoint)?);
-    let (spec, port) = (&recognized.spec, recognized.family.mlx_port()?);
+    let spec = &recognized.spec;
+    let stem = recognized.family.mlx_port()?.stem.trim_start_matches(WRAPPER);
     let (mut unwanted, wanted): (Vec<_>, Vec<_>) =
         checkpoint.tensors.iter().cloned().partition(|tensor| tensor.unwanted.is_some());
     let bare = |name: &str| name.trim_start_matches(WRAPPER).to_owned();
     let mut stored: HashMap<_, _> = wanted.into_iter().map(|it| (bare(&it.name), it)).collect();
     let mut model = Model::of_shapes(recognized.clone());
     model.is_tied &= !stored.contains_key("lm_head.weight");
-    let (expected, mut places) = convert::convert(port, &model, &[])?;
+    let (expected, mut places) = convert::convert(&model, &[])?;
     let expected: HashMap<_, _> = expected.iter().map(|it| (bare(&it.name), &it.shape)).collect();
     places.iter_mut().for_each(|place| place.tensor = bare(&place.tensor));
 
@@ -165,12 +159,7 @@ fn restore(checkpoint: &mut Checkpoint, drops_towers: bool) -> Result<()> {
         tensors.push(Tensor { tied_to: None, ..tensor });
     }
     places.iter().for_each(|place| drop(stored.remove(&place.tensor)));
-    unwanted.extend(leave_out(
-        stored,
-        port.stem.trim_start_matches(WRAPPER),
-        drops_towers,
-        checkpoint,
-    )?);
+    unwanted.extend(leave_out(stored, stem, drops_towers, checkpoint)?);
     checkpoint.tensors = [tensors, unwanted].concat();
     checkpoint.sort_renamed();
     Ok(())
@@ -193,7 +182,7 @@ fn leave_out(
     if !others.is_empty() {
         let message =
             "the towers are in mlx-vlm's layout, so the result holds only the language model";
-        checkpoint.warnings.push(Warning::new("tower_left_out", message, Vec::new()));
+        checkpoint.warnings.push(Warning::new("tower_left_out", message));
     }
     Ok(others.into_values().map(|it| Tensor { unwanted: Some(Reason::Unused), ..it }).collect())
 }
