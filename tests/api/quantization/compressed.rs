@@ -92,6 +92,6 @@ fn gpt_oss_experts_that_vllm_would_load_wrong_are_refused() {
         (json!({"scheme": "nvfp4", "strict": true}), "strict_fallback"),
     ] {
         let refused = Tiny::new("gpt_oss").send(&server, "/jobs", &compressed(options));
-        assert_problem(refused, 422, code, &["gpt-oss", "biases"]);
+        assert_problem(refused, 422, code, &["gpt_oss", "biases"]);
     }
 }

@@ -237,7 +237,7 @@ pub fn check(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findin
     findings.warn_of("dropped_weights", message, dropped_by_rule(tensors));
     let schemes = expert_schemes(tensors, model);
     if model.interleaves_experts() {
-        check_interleaved(tensors, &schemes, model.options, findings);
+        check_interleaved(tensors, &schemes, model, findings);
     }
     check_loaders(tensors, &schemes, model, findings);
 }
@@ -346,21 +346,25 @@ fn check_loaders(
 fn check_interleaved(
     tensors: &[PlannedTensor],
     schemes: &ExpertSchemes,
-    options: &Options,
+    model: LoaderView,
     findings: &mut Findings,
 ) {
-    let limit = "vLLM loads this family's experts with their biases only as symmetric int4 or int8 with \
-                 no quantized activations";
+    let limit = format!(
+        "vLLM loads a `{}` model's experts with their biases only as symmetric int4 or int8 with \
+                 no quantized activations",
+        model.model_type()
+    );
     if !schemes.iter().all(|expert| expert.as_ref().is_some_and(ExpertScheme::is_packed_integers)) {
         let message = format!("{limit}; to leave all of them in floats, `keep` `*.experts.*`");
         return findings.block(Fault::UnsupportedArchitecture, message);
     }
     let replaced = names_where(tensors, |planned| {
-        let is_budgeted = planned.reason == Some(Reason::Budget) && !options.scheme.is_integer();
+        let is_budgeted =
+            planned.reason == Some(Reason::Budget) && !model.options.scheme.is_integer();
         is_interleaved(&planned.tensor.name)
             && (is_budgeted || planned.reason == Some(Reason::NeedsIntegers))
     });
-    if options.strict && !replaced.is_empty() {
+    if model.options.strict && !replaced.is_empty() {
         let message = format!("{limit}; `strict` refuses another scheme, so give them a rule");
         findings.block_for(Fault::StrictFallback, message, replaced);
     } else {
