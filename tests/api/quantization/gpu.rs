@@ -104,7 +104,7 @@ fn gpu_digests_match_in_gguf() {
         schemes["items"].as_array().unwrap().iter().filter(|scheme| scheme["formats"][0] == "gguf")
     {
         let [on_gpu, on_cpu] = ["cuda", "cpu"].map(|device| {
-            let options = json!({"scheme": scheme["name"], "device": device, "cache": false});
+            let options = json!({"scheme": scheme["name"], "effort": "search", "device": device, "cache": false});
             let job =
                 succeeded(body(Llama::new().send(&server, "/jobs?wait=300", &[], &options), 202));
             assert!(job["device"].as_str().unwrap().starts_with(device));
