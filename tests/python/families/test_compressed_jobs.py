@@ -4,6 +4,7 @@ import pytest
 
 from support.compressed_results import MODELS, SERVED
 from support.harness import ROOT, form
+from support.marks import mostly_slow
 from support.models.families import family_folder
 
 OPTIONS = {
@@ -13,7 +14,7 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", mostly_slow(MODELS))
 def test_a_calibrated_budget_lies_between_its_two_schemes(server, name):
     checkpoint = server.upload(family_folder(name))
     jobs = [server.run(checkpoint, scheme=s, effort="fast", **OPTIONS) for s in ("int4", "int8")]

@@ -8,6 +8,7 @@ from transformers import AutoConfig
 
 from support import mlx_models
 from support.command_line import distance, quantize
+from support.marks import variants_slow
 from support.mlx_models import MODELS, in_f32, mlx_lm
 from support.models import families
 
@@ -40,7 +41,7 @@ def text_logits(folder, name):
     return families.logits(model)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", variants_slow(NAMES))
 def test_a_folder_of_mlx_lms_gives_the_originals_logits(tmp_path, name):
     expected = families.logits(families.load(written_by_mlx_lm(name, tmp_path)))
     quantize(tmp_path / "mlx", tmp_path / "again", "--format", "mlx", "--scheme", "f32")

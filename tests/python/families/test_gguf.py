@@ -13,7 +13,7 @@ from support import ggml, llama_cpp
 from support.gguf_families import COMPARED, CONVERTED, REFUSED, TEXT, VARIANTS, family_folder
 from support.gguf_files import convert, keys, run
 from support.harness import file_fields, form
-from support.marks import slow_except
+from support.marks import mostly_slow, slow_except
 from support.models import families
 from support.models.family_table import FULL, SLIDING
 from support.tested import is_listed
@@ -138,7 +138,7 @@ def divergence(job):
     return job["model_quality"]["kl_divergence"]
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("name", mostly_slow(QUANTIZED))
 def test_calibration_works_and_evaluation_reads_the_file_back(server, name):
     checkpoint = server.upload(family_folder(name))
     exact = server.run(checkpoint, scheme="f32", **EVALUATED)

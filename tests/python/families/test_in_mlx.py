@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from support.marks import mostly_slow
 from support.mlx_models import MODELS, assert_converts, distance, logits, tiny_model
 from support.models import families
 from support.setting_changes import changed_configs, changed_model
@@ -15,7 +16,7 @@ def test_each_variant_gives_the_logits_of_transformers(server, tmp_path, name):
     assert_converts(server, name, tmp_path)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if "-" not in name])
+@pytest.mark.parametrize("name", mostly_slow([name for name in MODELS if "-" not in name]))
 def test_each_setting_is_followed_refused_or_warned_of(server, tmp_path, name):
     folder = shutil.copytree(tiny_model(name, tmp_path), tmp_path / "model")
     model = families.load(folder)

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from support.harness import BINARY
+from support.marks import slow_except
 from support.models.released_models import RELEASED, released_folder
 
 CALIBRATED = "--effort calibrated --calibration sampled"
@@ -19,7 +20,7 @@ PLANS = {
 }
 
 
-@pytest.mark.parametrize("kind", PLANS)
+@pytest.mark.parametrize("kind", slow_except(PLANS, "int4", "gguf"))
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_release_plans_with_no_blocker(name, kind):
     command = [BINARY, "plan", released_folder(name), "--json", *PLANS[kind].split()]

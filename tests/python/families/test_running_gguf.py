@@ -9,7 +9,7 @@ from tokenizers.processors import TemplateProcessing
 
 from support import ggml
 from support.gguf_families import COMPARED, CONVERTED, TEXT, VARIANTS, family_folder
-from support.marks import slow_except
+from support.marks import mostly_slow, slow_except, variants_slow
 
 # Qwen4's n-grams' hashes are metadata, and Mistral's file has no sliding window.
 OURS = [
@@ -28,7 +28,7 @@ def assert_alike(found, expected):
     assert found["original_perplexity"] == pytest.approx(expected["original_perplexity"], rel=1e-4)
 
 
-@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("name", variants_slow(OURS))
 def test_our_file_has_the_folders_perplexity(server, f32, tmp_path, name):
     folder = family_folder(name)
     if name.startswith("gemma4"):
@@ -41,7 +41,7 @@ def test_our_file_has_the_folders_perplexity(server, f32, tmp_path, name):
     assert_alike(quality(server, f32(name)[0]), quality(server, folder))
 
 
-@pytest.mark.parametrize("name", THEIRS)
+@pytest.mark.parametrize("name", mostly_slow(THEIRS))
 def test_the_converters_file_has_the_folders_perplexity(server, references, tmp_path, name):
     # The converter was told a splitter's name that is not this tokenizer's.
     (tmp_path / "model.gguf").symlink_to(references[name])

@@ -8,6 +8,7 @@ import torch
 from tokenizers import Tokenizer
 
 from support.harness import ROOT
+from support.marks import mostly_slow
 from support.models.families import family_folder, family_model
 from support.models.family_table import FAMILIES
 from support.setting_changes import changed_configs, changed_model
@@ -21,7 +22,7 @@ def perplexity(model, tokens):
     return float(torch.nn.functional.cross_entropy(logits.double(), tokens[1:]).exp())
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if "-" not in name])
+@pytest.mark.parametrize("name", mostly_slow([name for name in FAMILIES if "-" not in name]))
 def test_each_setting_is_followed_or_refused_by_name(server, tmp_path, name):
     folder = shutil.copytree(family_folder(name), tmp_path / "model")
     tokens = torch.tensor(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids)
