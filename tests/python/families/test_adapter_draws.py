@@ -33,7 +33,7 @@ def check_draws(count, tmp_path):
 
 
 def test_a_random_adapter_on_each_family_gives_the_logits_of_pefts_model(tmp_path):
-    assert check_draws(len(NAMES), tmp_path) <= 0.05 * DRAWS
+    assert check_draws(len(NAMES), tmp_path) <= 0.05 * len(NAMES)
 
 
 @pytest.mark.slow
