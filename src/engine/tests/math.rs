@@ -141,6 +141,28 @@ fn gpu_samples_scores_and_solves() {
     check_least_squares(&math);
 }
 
+/// Llama 3.1 405B's down projections have 53,248 columns.
+#[test]
+#[ignore = "needs a GPU with 24 GiB"]
+fn gpu_solves_with_more_entries_than_32_bits_count() {
+    const DAMPING: f32 = 1000.0;
+    let (math, cols, progress) = (cuda(), 53_248, &Progress::default());
+    let input = drawn(&math, [1, cols], [-1.0, 1.0], 1);
+    let mut hessian = math.zeros(cols, cols).unwrap();
+    math.add_hessian(&mut hessian, &input).unwrap();
+    let order = Vec::from_iter(0..cols as u32);
+    let diagonal = Vec::from_iter(math.diagonal(&hessian).unwrap().iter().map(|it| it + DAMPING));
+    let factor = math.cholesky(&hessian, &order, &diagonal, progress).unwrap().unwrap();
+
+    // The input is an eigenvector of its own damped Hessian.
+    let values = math.download(&input).unwrap();
+    let eigenvalue = DAMPING + values.iter().map(|value| value * value).sum::<f32>();
+    let product = math.upload(values.iter().map(|value| value * eigenvalue).collect(), cols);
+    let found = math.download(&math.solve(product.unwrap(), &factor, progress).unwrap()).unwrap();
+    let worst = found.iter().zip(&values).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp);
+    assert!(worst.unwrap() < 0.01, "the solution is off by {worst:?}");
+}
+
 /// Makes values from `low` to `high` that are the same on any device.
 pub fn drawn<M: Math>(
     math: &M,

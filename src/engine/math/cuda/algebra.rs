@@ -1,4 +1,4 @@
-//! One stream on a GPU, with safe ways to call cuBLAS, cuSOLVER and quantd's kernels.
+//! One stream on a GPU, with safe ways to call cuBLAS and quantd's kernels.
 
 use std::collections::HashMap;
 use std::fmt::Debug;
@@ -19,10 +19,6 @@ use super::launch::Kernel;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::lock;
 use crate::engine::kernels::cuda::{Gpu, THREADS};
-
-/// To a column-major library, our lower half is the upper one.
-const LOWER_HALF: cusolver::sys::cublasFillMode_t =
-    cusolver::sys::cublasFillMode_t::CUBLAS_FILL_MODE_UPPER;
 
 /// Row-major matrices within a buffer, or their transposes. Distances are in elements.
 #[derive(Clone, Copy)]
@@ -98,12 +94,12 @@ pub struct Algebra {
     allocator: Arc<Allocator>,
     allows_tf32: AtomicBool,
     blas: Mutex<CudaBlas>,
-    solver: Mutex<DnHandle>,
+    pub(super) solver: Mutex<DnHandle>,
     module: Arc<CudaModule>,
     functions: Mutex<HashMap<&'static str, CudaFunction>>,
 }
 
-fn reported(error: impl Debug) -> Error {
+pub(super) fn reported(error: impl Debug) -> Error {
     Error::Device(format!("a CUDA library reported {error:?}"))
 }
 
@@ -226,61 +222,5 @@ impl Algebra {
             }
         };
         queued.map_err(reported)
-    }
-
-    /// Puts a symmetric matrix's Cholesky factor in its lower half. Returns an `i32` that is zero if
-    /// it has one.
-    pub fn cholesky(&self, square: &mut Buffer, size: usize) -> Result<Buffer> {
-        assert!(square.bytes().len() >= size * size * size_of::<f32>());
-        let (solver, size, mut length) = (lock(&self.solver), size as i32, 0);
-        let (handle, matrix) = (solver.cu(), square.address() as *mut f32);
-        self.stream.context().bind_to_thread()?;
-        // SAFETY: the handle is live, and the matrix has this size.
-        let status = unsafe {
-            cusolver::sys::cusolverDnSpotrf_bufferSize(
-                handle,
-                LOWER_HALF,
-                size,
-                matrix,
-                size,
-                &raw mut length,
-            )
-        };
-        status.result().map_err(reported)?;
-        let workspace = self.buffer(length as usize * size_of::<f32>())?;
-        let failed_pivot = self.buffer(size_of::<i32>())?;
-        let (work, info) = (workspace.address() as *mut f32, failed_pivot.address() as *mut i32);
-        // SAFETY: as above, and the workspace has the length that cuSOLVER asked for.
-        let status = unsafe {
-            cusolver::sys::cusolverDnSpotrf(
-                handle, LOWER_HALF, size, matrix, size, work, length, info,
-            )
-        };
-        status.result().map_err(reported)?;
-        Ok(failed_pivot)
-    }
-
-    /// Multiplies `rows` by the inverse of the matrix that has this Cholesky factor.
-    pub fn solve(&self, rows: &mut CudaMatrix, factor: &CudaMatrix) -> Result<()> {
-        assert!(factor.rows == rows.cols && factor.cols == rows.cols);
-        let size = rows.cols as i32;
-        let count = rows.rows as i32;
-        let bad_argument = self.buffer(size_of::<i32>())?;
-        self.stream.context().bind_to_thread()?;
-        // SAFETY: the handle is live and locked, and the matrices have these sizes.
-        let status = unsafe {
-            cusolver::sys::cusolverDnSpotrs(
-                lock(&self.solver).cu(),
-                LOWER_HALF,
-                size,
-                count,
-                factor.buffer().address() as *const f32,
-                size,
-                rows.buffer_mut().address() as *mut f32,
-                size,
-                bad_argument.address() as *mut i32,
-            )
-        };
-        status.result().map_err(reported)
     }
 }

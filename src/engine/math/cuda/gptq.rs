@@ -3,6 +3,7 @@
 use super::algebra::{Operand, Product};
 use super::buffers::CudaMatrix;
 use super::launch::{Argument, Kernel, WARP, all_below, launch};
+use super::solver;
 use super::stream::CudaMath;
 use crate::engine::base::error::Result;
 use crate::engine::math::{GPTQ_BLOCK, Grid, Rounded};
@@ -20,8 +21,7 @@ pub fn cholesky(
     let diagonal = math.send(diagonal)?;
     let mut factor = math.blank(size, size)?;
     launch!(math, Kernel::new("reorder", size * size); hessian, size, order, diagonal, factor)?;
-    let failed_pivot = math.algebra.cholesky(factor.buffer_mut(), size)?;
-    Ok((math.fetch::<i32>(&failed_pivot, 1)? == [0]).then_some(factor))
+    Ok(solver::factor(math, &mut factor)?.then_some(factor))
 }
 
 pub fn round(

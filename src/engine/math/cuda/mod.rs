@@ -10,6 +10,7 @@ mod launch;
 mod products;
 mod quantizing;
 mod scan;
+mod solver;
 mod stream;
 
 use std::ops::Range;

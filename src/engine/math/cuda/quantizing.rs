@@ -2,9 +2,9 @@
 
 use super::algebra::{Operand, Product};
 use super::buffers::{Buffer, CudaMatrix, CudaWeights, Element};
-use super::gptq;
 use super::launch::{Argument, Kernel, VALUES_PER_THREAD, launch};
 use super::stream::CudaMath;
+use super::{gptq, solver};
 use crate::engine::base::error::Result;
 use crate::engine::base::{Progress, lock};
 use crate::engine::kernels::Lane;
@@ -112,7 +112,7 @@ impl Quantizing for CudaMath {
         progress: &Progress,
     ) -> Result<CudaMatrix> {
         progress.check()?;
-        self.algebra.solve(&mut rows, cholesky).map(|()| rows)
+        solver::solve(self, &mut rows, cholesky).map(|()| rows)
     }
 
     fn map_in_lanes<T: Send>(

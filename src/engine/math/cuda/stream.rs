@@ -96,6 +96,8 @@ impl CudaMath {
         Ok(matrix)
     }
 
+    /// The driver has copied pageable memory to a buffer of its own by the time that it returns, so
+    /// `values` need not outlive the call. Page-locked memory goes through `with_staging`.
     pub(super) fn send<T: Pod>(&self, values: &[T]) -> Result<Buffer> {
         let mut buffer = self.algebra.buffer(size_of_val(values))?;
         let bytes: &[u8] = bytemuck::cast_slice(values);
@@ -108,6 +110,8 @@ impl CudaMath {
         let mut values = vec![T::zeroed(); count];
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut values);
         self.algebra.stream.memcpy_dtoh(&buffer.bytes().slice(..bytes.len()), bytes)?;
+        // The copy is asynchronous. That one into pageable memory has ended by now is not promised.
+        self.algebra.stream.synchronize()?;
         Ok(values)
     }
 
