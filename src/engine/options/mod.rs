@@ -19,7 +19,7 @@ pub use formats::Format;
 pub use limits::Limits;
 pub use model::{CalibrationText, MIN_LENGTH, MIN_TEXT_BYTES, Text};
 pub use rules::{Rule, RuleSet, Treatment};
-pub use runtimes::Runtime;
+pub use runtimes::{Card, Runtime};
 
 use super::base::error::{Result, invalid};
 use super::scheme::Threshold;

@@ -20,6 +20,17 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// One NVIDIA card of each generation: Turing, Ampere, Ada, Hopper and Blackwell.
+    pub enum Card {
+        T4 = "T4",
+        A100 = "A100",
+        Rtx4090 = "RTX 4090",
+        H100 = "H100",
+        B200 = "B200",
+    }
+}
+
 impl Runtime {
     /// Lists the formats that it reads, the best first. vLLM and transformers take `safetensors` only with
     /// plain floats.

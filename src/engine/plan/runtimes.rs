@@ -8,8 +8,9 @@ use utoipa::ToSchema;
 use super::Plan;
 use crate::engine::base::error::Fault;
 use crate::engine::base::names::{self, Named};
-use crate::engine::options::{Options, Runtime};
+use crate::engine::options::{Card, Options, Runtime};
 use crate::engine::recipe::{Action, PlannedTensor};
+use crate::engine::runtimes::tested;
 
 /// Whether one runtime loads the result.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -19,15 +20,32 @@ pub struct RuntimeFit {
     pub loads: bool,
     /// Why not.
     pub reason: Option<String>,
+    /// The least version that was seen to load such a result. Null if the runtime does not load it,
+    /// or reads it through quantd's own code.
+    pub version: Option<String>,
+    /// The cards on which the runtime cannot run a result that it loads on others.
+    #[serde(default)]
+    pub unsupported_cards: Vec<Card>,
 }
 
 impl RuntimeFit {
-    /// Lists the names of the runtimes that load the result, for a message.
+    /// Lists the runtimes that load the result, for a message.
     pub fn loading(all: &[Self]) -> String {
-        let names =
-            Vec::from_iter(all.iter().filter(|fit| fit.loads).map(|fit| fit.runtime.name()));
+        let names = Vec::from_iter(all.iter().filter(|fit| fit.loads).map(Self::describe));
         if names.is_empty() { "no runtime that quantd knows".to_owned() } else { names.join(", ") }
     }
+
+    fn describe(&self) -> String {
+        let version = self.version.as_ref().map(|version| format!(" {version}"));
+        let cards = Vec::from_iter(self.unsupported_cards.iter().map(|card| card.name()));
+        let cards = (!cards.is_empty()).then(|| format!(" (not on {})", cards.join(" or ")));
+        format!("{}{}{}", self.runtime, version.unwrap_or_default(), cards.unwrap_or_default())
+    }
+}
+
+/// Returns the numbers in a version such as `0.30` or `b9222`, which order the releases.
+fn version_numbers(version: &str) -> Vec<u32> {
+    version.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse().ok()).collect()
 }
 
 /// candle lacks BOOL, I8 and U16, but `quantd::load` widens them.
@@ -64,13 +82,35 @@ impl Plan {
         }
     }
 
+    fn least_version(&self, runtime: Runtime) -> Option<&'static str> {
+        let needed = self.findings.needed_versions.iter().filter(|(of, _)| *of == runtime);
+        let versions = needed.map(|&(_, version)| version).chain([tested::version(runtime)]);
+        versions.filter(|it| !it.is_empty()).max_by_key(|version| version_numbers(version))
+    }
+
     pub fn runtimes(&self) -> Vec<RuntimeFit> {
         let fit = |&runtime: &Runtime| {
             let refusal =
                 || self.findings.is_blocked().then(|| "the job would be refused".to_owned());
             let reason = self.findings.unsupported.get(&runtime).cloned().or_else(refusal);
-            RuntimeFit { runtime, loads: reason.is_none(), reason }
+            let loads = reason.is_none();
+            let version = self.least_version(runtime).filter(|_| loads).map(String::from);
+            let cards = self.findings.unsupported_cards.get(&runtime).filter(|_| loads);
+            let unsupported_cards = cards.into_iter().flatten().copied().collect();
+            RuntimeFit { runtime, loads, reason, version, unsupported_cards }
         };
         Runtime::ALL.iter().map(fit).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_are_ordered_by_their_numbers() {
+        assert!(version_numbers("0.9") < version_numbers("0.30"));
+        assert!(version_numbers("0.30") < version_numbers("0.30.1"));
+        assert!(version_numbers("b9222") < version_numbers("b10000"));
     }
 }

@@ -37,6 +37,11 @@ pub struct PlanSummary {
     pub memory_bytes: Option<u64>,
     /// For compressed-tensors, the numbers of GPUs that the result can be split among.
     pub tensor_parallel_sizes: Option<Vec<u64>>,
+    /// For compressed-tensors, the entry of that name in the result's `config.json`. With
+    /// `target_bytes`, it is that of the largest mix.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Object>)]
+    pub quantization_config: Option<serde_json::Value>,
     /// For each runtime, whether it loads the result.
     pub runtimes: Vec<RuntimeFit>,
     pub files: Vec<PlannedFile>,
@@ -133,6 +138,7 @@ impl Plan {
                 .collect(),
             tensors: self.tensors.iter().map(TensorDecision::from).collect(),
             tensor_parallel_sizes: self.findings.tensor_parallel_sizes,
+            quantization_config: self.findings.quantization_config,
             warnings: self.findings.warnings,
             blockers: self.findings.blockers,
         }

@@ -1,13 +1,14 @@
 //! What planning has to tell the user.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Fault, Result};
-use crate::engine::options::Runtime;
+use crate::engine::options::{Card, Runtime};
 
 /// Something that would make the service refuse the job.
 #[derive(Clone, Debug, Serialize, ToSchema)]
@@ -24,6 +25,12 @@ pub struct Findings {
     pub blockers: Vec<Blocker>,
     /// Holds the first reason why each runtime would not load the result correctly.
     pub unsupported: BTreeMap<Runtime, String>,
+    /// These cards cannot run the result in a runtime that loads it on others.
+    pub unsupported_cards: BTreeMap<Runtime, BTreeSet<Card>>,
+    /// Holds the releases that parts of the result need. A plan names the latest.
+    pub needed_versions: Vec<(Runtime, &'static str)>,
+    /// A compressed-tensors result has this in its `config.json`.
+    pub quantization_config: Option<Value>,
     /// A compressed-tensors result can be split among these numbers of GPUs.
     pub tensor_parallel_sizes: Option<Vec<u64>>,
 }
@@ -46,6 +53,11 @@ impl Findings {
 
     pub fn mark_all_unsupported(&mut self, runtimes: &[Runtime], reason: &str) {
         runtimes.iter().for_each(|&runtime| self.mark_unsupported(runtime, reason));
+    }
+
+    /// Raises the version that the plan names for a runtime, unless that is later already.
+    pub fn require_version(&mut self, runtime: Runtime, version: &'static str) {
+        self.needed_versions.push((runtime, version));
     }
 
     pub fn block(&mut self, code: Fault, message: impl Into<String>) {

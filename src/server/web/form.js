@@ -12,8 +12,12 @@ let latestPlan = 0;
 const showSent = (share) => Object.assign(byId("sent"), { hidden: share === null, value: share ?? 0 });
 const adapterField = async () => adapter?.field("adapter_id", "adapter_source") ?? {};
 
+function describeRuntime({ runtime, version, unsupported_cards: cards }) {
+  return [runtime, version, cards.length && `(not on ${cards.join(" or ")})`].filter(Boolean).join(" ");
+}
+
 function loadsIn({ runtimes }) {
-  const names = runtimes.filter(({ loads }) => loads).map(({ runtime }) => runtime);
+  const names = runtimes.filter(({ loads }) => loads).map(describeRuntime);
   return names.length ? `. Loads in ${names.join(", ")}` : "";
 }
 

@@ -35,7 +35,7 @@ JOBS = {
     "mlx": {"format": "mlx", "scheme": "int4"},
 }
 # Estimates follow the machine, and the wording of messages is free to change.
-UNRECORDED = {"estimated_seconds", "estimated_for", "message"}
+UNRECORDED = {"estimated_seconds", "estimated_for", "message", "quantization_config"}
 
 
 def portable_values(name: str, dtype: str, size: int) -> bytes:

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::serving::tiles_divide_inputs;
-use super::{LoaderView, layout, loaders, model};
+use super::{LoaderView, config, layout, loaders, model};
 use crate::engine::base::error::Fault;
 use crate::engine::base::names::{self, excerpt};
 use crate::engine::checkpoint::uses_conv1d;
@@ -96,6 +96,7 @@ pub fn check(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findin
         return findings.block(Fault::MissingTensors, why);
     }
     findings.tensor_parallel_sizes = Some(tensor_parallel_sizes(tensors, model));
+    findings.quantization_config = Some(config::quantization_config(model, tensors));
     let model_type = excerpt(model.model_type());
     if uses_conv1d(model.config) {
         let message = format!(

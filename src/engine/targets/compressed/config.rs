@@ -32,7 +32,7 @@ pub fn config_file(model: LoaderView, tensors: &[PlannedTensor]) -> Value {
     config
 }
 
-fn quantization_config(model: LoaderView, tensors: &[PlannedTensor]) -> Value {
+pub fn quantization_config(model: LoaderView, tensors: &[PlannedTensor]) -> Value {
     let inputs_of = input_formats(tensors, model);
     // Experts in FP8 have dynamic activations even where the other layers' are static.
     // Experts in int8 have groups even where the other layers have a scale for each row.
@@ -86,6 +86,11 @@ fn quantization_config(model: LoaderView, tensors: &[PlannedTensor]) -> Value {
     });
     if model.options.kv_cache.is_some() {
         config["kv_cache_scheme"] = activations(STATIC_FP8);
+    }
+    // transformers decodes the weights when the whole model is first called. sentence-transformers
+    // goes past that hook, and so does `generate` where it begins with an encoder.
+    if model.has_modules || model.config["is_encoder_decoder"] == true {
+        config["dequantize"] = true.into();
     }
     config
 }

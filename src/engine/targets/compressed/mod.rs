@@ -21,7 +21,6 @@ use self::model::{Eligibility, LoaderView};
 use super::{Request, Target, folder, why_not_floats};
 use crate::engine::base::error::Result;
 use crate::engine::base::{Reason, json};
-use crate::engine::checkpoint::side_files;
 use crate::engine::families::fusion::{fusion_key, is_interleaved, sibling_key};
 use crate::engine::options::{Scheme, Treatment};
 use crate::engine::recipe::presets::{self, DEFAULT_GROUPS};
@@ -209,16 +208,7 @@ impl Target for CompressedTensors {
         let describe = |_: &_| Ok([("format".into(), "pt".into())].into());
         let served = self.served(tensors);
         let mut files = folder::shards(tensors, &self.request, layout::arrays, &served, describe)?;
-        let mut config =
-            checkpoint.config.as_ref().map(|_| config::config_file(self.model(), tensors));
-        // transformers decodes the weights when the whole model is first called. sentence-transformers
-        // goes past that hook, and so does `generate` where it begins with an encoder.
-        let has_modules = side_files::find(&checkpoint.side_files, "modules.json").is_some();
-        if let Some(config) = &mut config
-            && (has_modules || config["is_encoder_decoder"] == true)
-        {
-            config["quantization_config"]["dequantize"] = true.into();
-        }
+        let config = checkpoint.config.as_ref().map(|_| config::config_file(self.model(), tensors));
         files.extend(folder::side_files(checkpoint, config.as_ref().map(json::to_pretty_bytes)));
         Ok(files)
     }

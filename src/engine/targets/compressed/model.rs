@@ -30,6 +30,8 @@ pub struct LoaderView<'a> {
     /// This is null if there is no `config.json`.
     pub config: &'a Value,
     pub options: &'a Options,
+    /// Whether the folder is one of sentence-transformers.
+    pub has_modules: bool,
     known: Option<&'a Recognized>,
     /// Says why the model was not recognized as one of a known family.
     refusal: Option<&'a str>,
@@ -51,6 +53,7 @@ impl<'a> LoaderView<'a> {
         Self {
             config: request.checkpoint.config.as_ref().unwrap_or(&Value::Null),
             options: &request.options,
+            has_modules: side_files::find(&request.checkpoint.side_files, "modules.json").is_some(),
             known: request.recognized.as_deref().ok(),
             refusal: match &request.recognized {
                 Err(Error::Input { message, .. }) => Some(message),
