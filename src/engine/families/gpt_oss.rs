@@ -152,8 +152,8 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     if let Some(Rope { scaling: Scaling::Yarn { truncates: false, .. }, .. }) = attention.rope {
         spec.set("rope.scaling.yarn_truncate", false);
         spec.warn_of_difference(
-            "llama.cpp rounds the ends of YaRN's ramp to whole pairs although `truncate` is false, as it does for \
-             every gpt-oss file; calibration and model_quality do not",
+            "llama.cpp rounds the ends of YaRN's ramp to whole pairs although `truncate` is false, and no GGUF \
+             file can prevent that; model_quality does not include the difference, which grows with the context",
         );
     }
     let settings = with_usual_rope(config).rope_settings().with("truncate", true);

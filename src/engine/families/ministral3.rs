@@ -57,7 +57,7 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let settings = config.rope_settings();
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     llama::describe_heads(config, &attention, spec)?;
-    gguf::warn_of_ignored_window(config, spec)?;
+    gguf::end_context_at_window(config, spec)?;
     if let Scaling::Yarn { factor, .. } = rope.scaling {
         const KEY: &str = "mscale_all_dim";
         let overall = Scaling::yarn_temperature(&settings, KEY)?.unwrap_or(1.0);

@@ -48,7 +48,7 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     spec.names.push((Role::Gate, "ffn_up"));
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     gguf::describe_attention(config, &attention, spec)?;
-    gguf::warn_of_ignored_window(config, spec)?;
+    gguf::end_context_at_window(config, spec)?;
     spec.size("attention.sliding_window", attention.sliding_window.unwrap_or(0));
     let Some(Rope { dims, theta, scaling, .. }) = &attention.rope else { return Ok(()) };
     spec.size("rope.dimension_count", *dims);

@@ -164,11 +164,11 @@ fn a_gguf_file_cut_anywhere_is_called_truncated() {
 }
 
 #[test]
-fn a_stored_head_is_kept_and_a_lost_window_is_warned_of() {
+fn a_stored_head_is_kept_and_a_shortened_context_is_warned_of() {
     let mut llama = Llama::new();
     llama.tensors.push(("lm_head.weight".into(), vec![8, 256]));
     (llama.config["model_type"], llama.config["sliding_window"]) = ("mistral".into(), 32.into());
     let plan = body(llama.send(&Server::start(), "/plans", &[], &json!({"scheme": "q8_0"})), 200);
     assert_eq!(tensor(&plan, "output.weight")["scheme"], "q8_0");
-    assert!(field_of_each(&plan["warnings"], "code").contains(&"sliding_window_ignored"));
+    assert!(field_of_each(&plan["warnings"], "code").contains(&"context_shortened"));
 }

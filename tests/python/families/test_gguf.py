@@ -27,6 +27,8 @@ OTHER_KEYS = {
     "glm4": "(eot|eom|unknown)_token_id",
     # Build 9222 fails on the converter's value.
     "mamba2": "head_count",
+    # Our context ends at the sliding window, which llama.cpp lacks.
+    "mistral": "context_length",
     # This family's language model is Mistral, whose architecture we always write as `llama`.
     "mistral3": "general.architecture",
     # llama.cpp does not read these, or assumes the same.
@@ -43,7 +45,7 @@ QUANTIZED = [name for name in CONVERTED if "-" not in name] + ["gemma4-moe", "ne
 TOLERANCES = {"gemma": 2e-2, "qwen3_vl": 2e-3, "": 1e-4}
 # What llama.cpp computes instead, as a change to the configuration, and the plan's warning of it.
 APPROXIMATED = {
-    "mistral": ({"sliding_window": None}, "sliding_window_ignored"),
+    "mistral": ({"sliding_window": None}, "context_shortened"),
     "gpt_oss": ({"truncate": True}, "computed_differently"),
     "gpt_oss-mxfp4": ({"truncate": True}, "computed_differently"),
     "qwen2_5_vl": ({"rms_norm_eps": 0.0}, None),
@@ -101,7 +103,7 @@ def test_llama_cpp_computes_transformers_logits(f32, tmp_path, name):
     tolerance = next(value for start, value in TOLERANCES.items() if name.startswith(start))
     found = llama_cpp.logits(path, families.TOKENS)
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * expected.std())
-    announced = warnings & {"sliding_window_ignored", "computed_differently"}
+    announced = warnings & {"context_shortened", "computed_differently"}
     assert announced == {APPROXIMATED.get(name, ({}, None))[1]} - {None}
 
 

@@ -34,7 +34,7 @@ YARN = {
 TINY = {
     "llama3": ("llama", False, {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
     "llama2": ("llama", True, {"attention_bias": True}),
-    "mistral": ("mistral", True, {}),
+    "mistral": ("mistral", True, {"sliding_window": None}),
     "qwen2": ("qwen2", True, {"head_dim": 32, "rope_parameters": YARN}),
     "qwen3": ("qwen3", False, {}),
     "gemma3": ("gemma3_text", True, {"query_pre_attn_scalar": 64, "num_hidden_layers": 6}),

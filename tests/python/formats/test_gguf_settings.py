@@ -1,11 +1,5 @@
 """What a GGUF has to carry besides its weights, as llama.cpp's server uses it."""
 
-import json
-import socket
-import subprocess
-import urllib.request
-from contextlib import contextmanager
-
 import numpy as np
 import pytest
 import torch
@@ -16,36 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3ForSequenceCl
 
 from support import llama_cpp
 from support.command_line import RefusedError, distance, edit_json, quantize, saved, warnings
+from support.llama_server import llama_server
 from support.models import families
 from support.models.family_table import FAMILIES, changed
-from support.ollama import DIRECT
-from support.services import eventually
 
 SENTENCE = "the tide turns at seven in the north"
 FLOATS = ["--format", "gguf", "--scheme", "f32"]
-
-
-@contextmanager
-def llama_server(folder, *flags):
-    """Yields a function that posts a request."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-
-    def call(route, **request):
-        body = json.dumps(request).encode() if request else None
-        headers = {"Content-Type": "application/json"}
-        url = urllib.request.Request(f"http://127.0.0.1:{port}/{route}", body, headers)
-        with DIRECT.open(url, timeout=60) as answer:
-            return json.load(answer)
-
-    command = ["llama-server", "-m", folder / "model.gguf", "--port", str(port), "-c", "1024"]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.DEVNULL) as process:
-        try:
-            eventually("llama-server", lambda: call("health"), seconds=30)
-            yield call
-        finally:
-            process.kill()
 
 
 @pytest.mark.parametrize(("pooling", "is_causal"), [("lasttoken", True), ("mean", False)])

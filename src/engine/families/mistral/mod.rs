@@ -20,6 +20,6 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
 }
 
 pub fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
-    gguf::warn_of_ignored_window(config, spec)?;
-    llama::describe_gguf(config, spec)
+    llama::describe_gguf(config, spec)?;
+    gguf::end_context_at_window(config, spec)
 }

@@ -69,16 +69,19 @@ pub fn describe_window(
     GgufSpec::ensure(is_periodic, "layer_types")
 }
 
-/// Families call this if llama.cpp has no sliding window in their architecture.
-pub fn warn_of_ignored_window(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+/// Ends the context at the sliding window, up to which that changes nothing. Families call this
+/// after [`describe_attention`], if llama.cpp has no window in their architecture.
+pub fn end_context_at_window(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let context = config.positions("max_position_embeddings")?;
     if let Some(window) =
         config.positions("sliding_window")?.filter(|&window| Some(window) < context)
     {
+        spec.size("context_length", window);
         let message = format!(
-            "llama.cpp has no sliding window for this model; keep its context to {window} tokens"
+            "llama.cpp has no sliding window for this model, so the file's context ends at the window's \
+             {window} tokens; up to there, it computes what the original does"
         );
-        spec.warn("sliding_window_ignored", message);
+        spec.warn("context_shortened", message);
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ mod rope;
 
 pub use attention::{
     assume_full_width, describe_attending_layers, describe_attention, describe_latent_attention,
-    describe_window, interleave_heads, warn_of_ignored_window,
+    describe_window, end_context_at_window, interleave_heads,
 };
 pub use feed_forward::{
     SIGMOID_GATING, assume_activation, describe_experts, describe_mlp, describe_router, read_router,

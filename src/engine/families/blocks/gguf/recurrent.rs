@@ -58,8 +58,9 @@ pub fn describe_mamba2(mixer: &Mamba2, keys: &Mamba2Keys, spec: &mut GgufSpec) -
     GgufSpec::ensure(mixer.step_limits == [0.0, f32::INFINITY], "time_step_limit")?;
     if mixer.groups > 1 && !mixer.norms_groups {
         spec.warn_of_difference(
-            "llama.cpp normalizes each of a Mamba-2 mixer's groups by itself, as the original code does; \
-             transformers, calibration and model_quality normalize them together",
+            "the file is right: llama.cpp normalizes each of a Mamba-2 mixer's groups by itself, as the code \
+             that trains such models does. Calibration and model_quality normalize them together, as \
+             transformers does without its fused kernels",
         );
     }
     spec.size("ssm.conv_kernel", mixer.taps);
