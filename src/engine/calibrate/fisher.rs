@@ -14,6 +14,7 @@ use crate::engine::io::{Source, Spool};
 use crate::engine::math::{Gradients, Quantizing, Runs};
 use crate::engine::model::{
     BATCH_TOKENS, Backward, Batch, FISHER_BLOCK, Random, Runner, Sequences, ValueGradients,
+    activation_peaks,
 };
 use crate::engine::spec::WeightId;
 
@@ -80,12 +81,23 @@ impl Fisher {
             }
         }
         let mut fisher = Self { spool: Spool::new(scratch), blocks: BTreeMap::new() };
+        let mut last_spoiled = None;
         for ((weight, _), block) in sums {
             runner.progress.check()?;
-            let place = fisher.spool.append(bytemuck::cast_slice(&math.download(&block)?))?;
+            let block = math.download(&block)?;
+            if !block.iter().all(|entry| entry.is_finite()) {
+                last_spoiled = Some(weight);
+            }
+            let place = fisher.spool.append(bytemuck::cast_slice(&block))?;
             fisher.blocks.entry(weight).or_default().push(place);
         }
-        Ok(fisher)
+        let Some(weight) = last_spoiled else { return Ok(fisher) };
+        // NaN in the forward pass spoils every gradient, and only that pass shows where it arose.
+        activation_peaks(math, runner.model, text, runner.progress)?;
+        Err(Fault::NonFiniteWeights.because(format!(
+            "the model's gradients are NaN or infinite from `{}` back; repair the checkpoint, or use effort=calibrated",
+            spec.weights[weight].name
+        )))
     }
 
     /// Returns `None` if no gradient reached the weight.

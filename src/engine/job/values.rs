@@ -18,24 +18,36 @@ fn is_weight(Tensor { name, shape, .. }: &Tensor) -> bool {
 }
 
 /// A mask or another buffer may hold infinities, and so may whatever a rule keeps. NaN passes only in
-/// what is no weight, and only with such a rule or where nothing says that this is a model.
-pub fn check(planned: &PlannedTensor, measured: &Measured, has_config: bool) -> Result<()> {
+/// a buffer that is among `kept_by_name`, since a model's parameters can have any name.
+pub fn check(
+    planned: &PlannedTensor,
+    measured: &Measured,
+    kept_by_name: Option<&[String]>,
+) -> Result<()> {
     let PlannedTensor { tensor, action, reason, .. } = planned;
     let Measured { errors, passed_on: NonFinite { nan, infinite }, .. } = measured;
     let name = &tensor.name;
     let is_kept_by_rule = matches!(action, Action::Keep) && *reason == Some(Reason::Rule);
+    let exempt = kept_by_name.filter(|_| !is_weight(tensor));
     let refused = match (is_weight(tensor), is_kept_by_rule) {
         _ if planned.is_quantized() || tensor.is_quantized() => errors.non_finite,
         // What overflows in a cast is infinite too, and has its own message.
         (true, false) => nan + infinite.saturating_sub(errors.overflowed),
-        (true, true) => *nan,
-        (false, false) if has_config => *nan,
-        (false, _) => 0,
+        _ if exempt.is_some_and(|names| names.contains(name)) => 0,
+        _ => *nan,
     };
     if refused > 0 {
+        let otherwise = match exempt {
+            Some(_) => {
+                " or, if it is meant to hold them, give it a `keep` rule with its whole name"
+            }
+            None if *nan == 0 && !is_kept_by_rule => {
+                " or, if this is a mask, give it a `keep` rule"
+            }
+            None => "",
+        };
         return Err(Fault::NonFiniteWeights.because(format!(
-            "tensor `{name}` has {refused} values that are NaN or infinite; repair the checkpoint or, if \
-             this is a mask, give it a `keep` rule"
+            "tensor `{name}` has {refused} values that are NaN or infinite; repair the checkpoint{otherwise}"
         )));
     }
     match action.scheme_name() {

@@ -150,7 +150,7 @@ impl<'a> Writer<'_, 'a> {
     fn end_tensor(&mut self) -> Result<()> {
         let Work { plan, progress, .. } = self.context.work;
         let planned = &plan.tensors[self.tensor];
-        values::check(planned, &self.current, plan.has_config)
+        values::check(planned, &self.current, plan.kept_by_name.as_deref())
             .map_err(|error| error.in_file(&plan.input_paths[planned.tensor.file]))?;
         if let Some(recipe) = planned.recipe() {
             self.reorder.flush(&recipe.layout, self.context.chunk_weights, |part, bytes| {

@@ -4,13 +4,27 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use super::{Batch, Model, Runner, Sequences, batch_tokens};
-use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::{Progress, lock};
 use crate::engine::math::Math;
-use crate::engine::spec::Activation;
+use crate::engine::spec::{Activation, Layer, ModelSpec};
 
 /// The largest magnitude of each activation. An expert that no token reached has no entries.
 pub type Peaks = HashMap<Activation, f32>;
+
+fn not_finite(spec: &ModelSpec, activation: Activation) -> Error {
+    let place = match activation {
+        Activation::InputOf(weight) => format!("before it reaches `{}`", spec.weights[weight].name),
+        Activation::Keys(id) | Activation::Values(id) => {
+            let attends = |layer: &Layer| layer.steps.iter().any(|step| step.output.id == id);
+            // The body begins with the embedding.
+            let layer = spec.body.iter().skip(1).take_while(|layer| !attends(layer)).count();
+            format!("in the keys or values of layer {layer}")
+        }
+    };
+    let message = format!("the model computes NaN or infinity {place}; repair the checkpoint");
+    Fault::NonFiniteWeights.because(message)
+}
 
 pub fn activation_peaks<M: Math>(
     math: &M,
@@ -22,8 +36,7 @@ pub fn activation_peaks<M: Math>(
     let note = |activation, values: &M::Matrix| {
         let peak = math.peak(values)?;
         if !peak.is_finite() {
-            let message = "the model computes NaN or infinity on the calibration text";
-            return Err(Fault::NonFiniteWeights.because(message));
+            return Err(not_finite(model.spec(), activation));
         }
         lock(&peaks).entry(activation).and_modify(|known| *known = known.max(peak)).or_insert(peak);
         Ok(None)

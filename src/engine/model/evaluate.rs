@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, Write};
 
+use super::activations::activation_peaks;
 use super::{Batch, Model, Runner, Sequences};
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::io::{read_item, write_item};
@@ -126,6 +127,8 @@ pub fn evaluate<M: Math>(
     let kl_divergence = divergence(&scores);
     let perplexities = [perplexity(0), perplexity(1)];
     if !perplexities[0].is_finite() {
+        // This pass fails with the place at which the values arose, unless that is the head.
+        activation_peaks(original.math, original.model, text, original.progress)?;
         return Err(not_finite("original model"));
     }
     let is_finite = (kl_divergence + perplexities[1]).is_finite();

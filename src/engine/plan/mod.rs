@@ -27,7 +27,7 @@ pub use texts::{CalibrationPlan, EvaluationPlan, Safeguards, Texts};
 
 use super::base::error::Result;
 use super::checkpoint::{Checkpoint, MergedAdapter};
-use super::options::{Effort, Limits, Options, Runtime};
+use super::options::{Effort, Limits, Options, Runtime, Treatment};
 use super::recipe::{Action, Findings, OutputFile, PlannedTensor, Served, presets};
 use super::spec::ModelSpec;
 use super::targets::{self, Request, Target};
@@ -39,8 +39,9 @@ pub struct Plan {
     pub served: Vec<Served>,
     /// The path of each input weight file, for messages.
     pub input_paths: Vec<String>,
-    /// Whether the input has a model's settings, and is more than a file of tensors.
-    pub has_config: bool,
+    /// A `keep` rule with a tensor's whole name lets it hold NaN, unless quantd knows that the model
+    /// computes with it. This is `None` where it knows that of every tensor.
+    pub kept_by_name: Option<Vec<String>>,
     /// This is the size of the input's weight files, less `dropped_bytes`.
     pub original_bytes: u64,
     pub dropped_bytes: u64,
@@ -83,12 +84,14 @@ impl Plan {
         }
         let dropped = tensors.iter().filter(|planned| matches!(planned.action, Action::Drop));
         let dropped_bytes: u64 = dropped.map(|planned| planned.tensor.stored_bytes).sum();
+        let is_unknown = request.recognized.is_err() && checkpoint.gguf.is_none();
+        let keeping = options.rules.iter().filter(|rule| rule.scheme == Treatment::Keep);
         let mut plan = Self {
             tensors,
             files: Vec::new(),
             served: Vec::new(),
             input_paths: checkpoint.weight_files.iter().map(|file| file.path.clone()).collect(),
-            has_config: checkpoint.config.is_some() || checkpoint.gguf.is_some(),
+            kept_by_name: is_unknown.then(|| keeping.map(|rule| rule.pattern.clone()).collect()),
             original_bytes: checkpoint.weight_bytes().saturating_sub(dropped_bytes),
             dropped_bytes: dropped_bytes + checkpoint.optimizer_file_bytes,
             limits: options.limits.clone(),

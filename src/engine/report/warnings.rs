@@ -48,7 +48,7 @@ pub fn about(tensors: &[TensorReport], measured: &[Measured]) -> Vec<Warning> {
     let with_nan = Vec::from_iter(with_nan.map(|(tensor, _)| tensor.decision.name.clone()));
     if !with_nan.is_empty() {
         let message =
-            format!("these tensors hold NaN, which is carried over: {}", names::list(&with_nan));
+            format!("these buffers keep their NaN, as their rules ask: {}", names::list(&with_nan));
         warnings.push(Warning::about("nan_kept", message, with_nan));
     }
     let mut count_blocks = |code, blocks: fn(&ScaleSums) -> u64, problem| {

@@ -14,7 +14,7 @@ fn what_cannot_shrink_passes_through_bit_for_bit_with_its_reason() {
         .raw("boolean", Dtype::BOOL, &[3, 3], vec![1; 9])
         .floats("scalar", Dtype::F16, &[], &[1.5])
         .floats("empty", Dtype::F32, &[0, 4], &[])
-        .floats("one_dimensional", Dtype::F32, &[3], &[f32::NAN, -0.0, f32::INFINITY])
+        .floats("one_dimensional", Dtype::F32, &[3], &[f32::NEG_INFINITY, -0.0, f32::INFINITY])
         .random_as("would_grow", Dtype::BF16, &[51, 2])
         .random("statistics", &[1, 256])
         .random_as("conv", Dtype::F64, &[5, 3, 3, 3]);
