@@ -17,6 +17,7 @@ use crate::engine::io::SourceExt;
 
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const QWEN_2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const SEND_OWN: &str = "send the tokenizer that the model was trained with";
 
 /// Reads `tokenizer_config.json`, and what only the older `special_tokens_map.json` says.
 pub fn settings(files: &[InputFile]) -> Result<Value> {
@@ -128,7 +129,7 @@ pub fn check_coverage(tokens: u64, embeddings: u64) -> Result<()> {
         return Ok(());
     }
     Err(Fault::UnsupportedTokenizer.because(format!(
-        "the tokenizer has {tokens} tokens, and the model {embeddings} embeddings; is it another model's, or cut short?"
+        "the tokenizer has {tokens} tokens, and the model {embeddings} embeddings; {SEND_OWN}"
     )))
 }
 
@@ -152,8 +153,11 @@ pub fn check_fit(files: &[InputFile], embeddings: u64) -> Result<()> {
     let tokens = model.vocab.0.len() as u64;
     if tokens > embeddings {
         return Err(Fault::UnsupportedTokenizer.because(format!(
-            "`{TOKENIZER}` has {tokens} tokens, and the model only {embeddings} embeddings; is it another model's?"
+            "`{TOKENIZER}` has {tokens} tokens, and the model only {embeddings} embeddings; {SEND_OWN}"
         )));
     }
-    check_coverage(tokens + added_tokens.len() as u64, embeddings)
+    // transformers also adds the tokens that only the settings list.
+    let settings = settings(files).unwrap_or_default();
+    let listed = settings["added_tokens_decoder"].as_object().map_or(0, Map::len);
+    check_coverage(tokens + added_tokens.len().max(listed) as u64, embeddings)
 }

@@ -53,34 +53,77 @@ const PATTERNS: [(&str, &[&str]); 7] = [
     ),
 ];
 
-/// llama.cpp had these pre-tokenizers in December 2026.
+/// The build of llama.cpp in `tested.toml` has these pre-tokenizers.
 const NAMES: &str = "\
-    a.x-4.0 afmoe bailingmoe bailingmoe2 bloom chameleon chatglm-bpe codeshell cohere2moe \
-    command-r dbrx deepseek-coder deepseek-llm deepseek-r1-qwen deepseek-v3 default domyn-edge \
-    domyn-small exaone exaone-moe exaone4 f2llmv2 falcon falcon-h1 falcon3 flint gemma4 gigachat \
-    glm4 glm5 gpt-2 gpt-4o gpt3-finnish granite-docling granite-embed-multi-311m \
-    granite-embed-multi-97m grok-2 hunyuan hunyuan-dense hy_v4 inkling2 jais jais-2 jina-de \
-    jina-es jina-v1-en jina-v2-code jina-v2-de jina-v2-es jina-v5-nano joyai-llm k2-horizon \
-    kanana2 kimi-k2 kormo laguna lfm2 llada-moe llama-bpe llama-v3 llama3 llama4 megrez mellum \
-    mellum2 midm-2.0 minerva-7b minicpm5 minimax-m2 mmbert modern-bert mpt nemotron-3.5-embed olmo \
-    phi-2 pixtral poro-chat qwen2 qwen35 refact roberta-bpe sarvam-moe seed-coder smaug-bpe smollm \
-    solar-open soprano spark2_5 stablelm2 starcoder superbpe talkie tekken tekken-num3 tiny_aya \
-    trillion ufakzeka viking whitespace youtu zonos3";
+    a.x-4.0 afmoe bailingmoe bailingmoe2 bloom chameleon chatglm-bpe codeshell command-r dbrx \
+    deepseek-coder deepseek-llm deepseek-r1-qwen deepseek-v3 default exaone exaone-moe exaone4 \
+    f2llmv2 falcon falcon-h1 falcon3 gemma4 gigachat glm4 gpt-2 gpt-4o gpt3-finnish \
+    granite-docling grok-2 hunyuan hunyuan-dense jais jais-2 jina-de jina-es jina-v1-en \
+    jina-v2-code jina-v2-de jina-v2-es jina-v5-nano joyai-llm kanana2 kimi-k2 kormo lfm2 llada-moe \
+    llama-bpe llama-v3 llama3 llama4 megrez mellum midm-2.0 minerva-7b minimax-m2 modern-bert mpt \
+    olmo phi-2 pixtral poro-chat qwen2 qwen35 refact roberta-bpe sarvam-moe seed-coder smaug-bpe \
+    smollm solar-open stablelm2 starcoder superbpe tekken tiny_aya trillion viking youtu";
+/// Builds up to December 2026 added these.
+const LATER_NAMES: &str = "\
+    cohere2moe domyn-edge domyn-small flint glm5 granite-embed-multi-311m granite-embed-multi-97m \
+    hy_v4 inkling2 k2-horizon laguna mellum2 minicpm5 mmbert nemotron-3.5-embed soprano spark2_5 \
+    talkie tekken-num3 ufakzeka whitespace zonos3";
 
-pub fn is_known(name: &str) -> bool {
-    NAMES.split(' ').any(|known| known == name)
+/// Under these names, llama.cpp takes a word that is in the vocabulary for one token.
+const WHOLE_WORDS: &str = "\
+    falcon-h1 falcon3 jina-v5-nano lfm2 llama-bpe llama-v3 llama3 midm-2.0 pixtral tekken youtu";
+
+/// Each name is paired with the others under which llama.cpp cuts text by the same rules.
+const ALIASES: [(&str, &str); 6] = [
+    (
+        "llama-bpe",
+        "chatglm-bpe dbrx falcon-h1 falcon3 glm4 jina-v5-nano lfm2 llama-v3 llama3 midm-2.0 pixtral smaug-bpe",
+    ),
+    ("qwen2", "deepseek-r1-qwen f2llmv2 hunyuan kormo megrez solar-open stablelm2"),
+    ("gpt-4o", "kanana2 llama4 minimax-m2"),
+    ("deepseek-v3", "hunyuan-dense joyai-llm"),
+    ("smollm", "codeshell command-r exaone minerva-7b refact starcoder"),
+    (
+        "gpt-2",
+        "a.x-4.0 exaone4 gigachat granite-docling jais jina-de jina-es jina-v2-de jina-v2-es mellum \
+         modern-bert mpt olmo phi-2 trillion",
+    ),
+];
+
+fn lists(names: &str, name: &str) -> bool {
+    names.split(' ').any(|listed| listed == name)
+}
+
+pub fn is_tested(name: &str) -> bool {
+    lists(NAMES, name)
 }
 
 /// Returns the known name that an unknown one is most likely a typo of.
 pub fn likely_typo_of(name: &str) -> Option<&'static str> {
-    let nearest = names::nearest(name, NAMES.split(' ')).filter(|_| !is_known(name))?;
+    let is_known = is_tested(name) || lists(LATER_NAMES, name);
+    let known = NAMES.split(' ').chain(LATER_NAMES.split(' '));
+    let nearest = names::nearest(name, known).filter(|_| !is_known)?;
     let distance = strsim::osa_distance(&names::normalize(name), &names::normalize(nearest));
     (distance <= 1).then_some(nearest)
 }
 
 /// Whether llama.cpp takes a word that is in the vocabulary for one token, whatever the tokenizer says.
 pub fn forces_whole_words(name: &str) -> bool {
-    ["llama-bpe", "lfm2", "tekken"].contains(&name)
+    lists(WHOLE_WORDS, name)
+}
+
+fn rules_of(name: &str) -> &str {
+    ALIASES.iter().find(|(_, others)| lists(others, name)).map_or(name, |(first, _)| first)
+}
+
+pub fn cut_alike(one: &str, other: &str) -> bool {
+    rules_of(one) == rules_of(other)
+}
+
+/// Returns a name that cuts text as this one does, and treats whole words as asked.
+pub fn twin_of(name: &str, ignores_merges: bool) -> Option<&'static str> {
+    let twin = if ignores_merges { "llama-bpe" } else { "smaug-bpe" };
+    cut_alike(name, twin).then_some(twin)
 }
 
 /// `steps` are a byte-level tokenizer's pre-tokenizers. With `ignores_merges`, a word that is in the
@@ -108,14 +151,8 @@ pub fn pre_tokenizer_name(steps: &[&Value], ignores_merges: bool) -> Option<&'st
 
 /// Returns a name's pre-tokenizers, and whether a word in the vocabulary is always one token.
 pub fn steps_of(name: &str) -> Option<(Vec<Value>, bool)> {
-    let name = match name {
-        "llama3" | "llama-v3" | "falcon3" | "pixtral" => "llama-bpe",
-        "deepseek-r1-qwen" => "qwen2",
-        "minimax-m2" => "gpt-4o",
-        other => other,
-    };
     let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits});
-    let patterns: &[&str] = match name {
+    let patterns: &[&str] = match rules_of(name) {
         "gpt-2" => return Some((vec![bytes(true)], false)),
         "smollm" => {
             return Some((
@@ -123,8 +160,7 @@ pub fn steps_of(name: &str) -> Option<(Vec<Value>, bool)> {
                 false,
             ));
         }
-        "dbrx" | "smaug-bpe" | "glm4" => &[LLAMA_3],
-        _ => PATTERNS.iter().find(|(known, _)| *known == name)?.1,
+        rules => PATTERNS.iter().find(|(known, _)| *known == rules)?.1,
     };
     let split = |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
     Some((patterns.iter().map(split).chain([bytes(false)]).collect(), forces_whole_words(name)))

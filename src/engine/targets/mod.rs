@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 pub use any_model::why_not_floats;
 
-use super::base::error::{Error, Result};
+use super::base::error::Result;
 use super::checkpoint::{Checkpoint, tokenizer};
 use super::families::{Recognized, fusion, reranker};
 use super::options::{Format, Options, Runtime, Scheme, Treatment};
@@ -129,17 +129,8 @@ impl Request {
     /// Checks the tokenizer against the embeddings, for a result that copies the tokenizer's files.
     fn check_tokenizer(&self, findings: &mut Findings) -> Result<()> {
         let Ok(known) = &self.recognized else { return Ok(()) };
-        match tokenizer::check_fit(&self.checkpoint.side_files, known.spec.vocabulary as u64) {
-            Err(Error::Input { message, .. }) => {
-                findings.mark_all_unsupported(
-                    &[Runtime::Vllm, Runtime::Transformers, Runtime::Mlx],
-                    &message,
-                );
-                findings.warn("tokenizer_mismatch", message);
-                Ok(())
-            }
-            checked => checked,
-        }
+        let fit = tokenizer::check_fit(&self.checkpoint.side_files, known.spec.vocabulary as u64);
+        findings.unless_blocked(fit).map(drop)
     }
 
     fn warn_of_gguf_metadata(&self, findings: &mut Findings) {

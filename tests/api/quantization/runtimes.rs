@@ -60,7 +60,6 @@ fn what_a_runtime_would_not_load_is_refused_only_if_it_is_named() {
             "model.norm",
         ),
         ("ollama", json!({"scheme": "int4"}), "format=gguf"),
-        ("llama.cpp", json!({"scheme": "q8_0", "rules": dropping("output_norm.*")}), "output_norm"),
         ("mlx", json!({"scheme": "fp8"}), "format=mlx"),
         ("mlx", json!({"format": "mlx", "rules": dropping("model.norm.*")}), "lacks a tensor"),
     ] {

@@ -24,7 +24,7 @@ from support.command_line import (
     saved,
     warnings,
 )
-from support.models.families import default_model
+from support.models.families import default_model, family_folder
 from support.models.tiny_tokenizer import write_tokenizer
 
 WEIGHTS = "model.safetensors"
@@ -208,6 +208,20 @@ def test_draft_layers_can_be_dropped_and_a_second_head_is_pointed_out(clean, fol
     assert "output.weight=drop" in warnings(report)["tied_head_stored"]
     flags = ["--runtime", "llama.cpp", "--scheme", "q8_0", "--rule", "output.weight=drop"]
     assert digests(quantize(folder, tmp_path / "one", *flags)) == clean[2]["llama.cpp"]
+    tensors["lm_head.weight"][-1] *= 2
+    save_file(tensors, folder / WEIGHTS)
+    with pytest.raises(RefusedError, match=r"a rule drops `output\.weight`"):
+        quantize(folder, tmp_path / "trained", *flags)
+
+
+@pytest.mark.parametrize("tensor", ["output.weight", "blk.0.attn_q.bias", "output_norm.weight"])
+def test_a_gguf_may_not_lose_a_tensor_that_llama_cpp_would_run_without(tmp_path, tensor):
+    saved(tmp_path / "input", "qwen2", head_dim=32, tie_word_embeddings=False)
+    quantize(tmp_path / "input", tmp_path / "floats", "--format", "gguf", "--scheme", "f32")
+    flags = ["--scheme", "q8_0", "--rule", f"{tensor}=drop"]
+    for source in ("input", "floats"):
+        with pytest.raises(RefusedError, match=f"a rule drops `{tensor}`"):
+            quantize(tmp_path / source, tmp_path / "out", *flags)
 
 
 @pytest.mark.parametrize("flags", [[], ["--runtime", "vllm"], ["--scheme", "q8_0"]], ids=str)
@@ -223,6 +237,48 @@ def test_one_value_that_is_not_finite_fails_the_job(folder, tmp_path, flags, nam
         quantize(folder, tmp_path / "out", *flags)
 
 
+@pytest.mark.parametrize("rule", ["*=keep", "backbone.layers.0.mixer.A_log=keep"])
+def test_no_rule_keeps_nan_in_what_a_known_model_computes_with(tmp_path, rule):
+    folder = shutil.copytree(family_folder("mamba2"), tmp_path / "input")
+    tensors = load_file(folder / WEIGHTS)
+    tensors["backbone.layers.0.mixer.A_log"][0] = torch.nan
+    save_file(tensors, folder / WEIGHTS)
+    with pytest.raises(RefusedError, match=r"A_log` has 1 values .* repair the checkpoint\s*$"):
+        quantize(folder, tmp_path / "out", "--rule", rule)
+
+
+def test_any_other_buffer_keeps_nan_only_by_its_whole_name(tmp_path):
+    unset = torch.tensor([torch.nan, -0.0, 1.0])
+    save_file({"fc.weight": torch.ones(8, 64), "cls_token": unset}, tmp_path / WEIGHTS)
+    for flags in [], ["--scheme", "f16"], ["--rule", "cls_*=keep"], ["--rule", "cls_token=f16"]:
+        with pytest.raises(RefusedError, match=r"`cls_token` has 1 values .* its whole name"):
+            quantize(tmp_path / WEIGHTS, tmp_path / "out", *flags)
+    report = quantize(tmp_path / WEIGHTS, tmp_path / "out", "--rule", "cls_token=keep")
+    assert "`cls_token`" in warnings(report)["nan_kept"]
+    kept = load_file(tmp_path / "out" / WEIGHTS)["cls_token"]
+    assert kept.numpy().tobytes() == unset.numpy().tobytes()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--scheme int4 --effort calibrated --calibration-tokens 256",
+        "--scheme int4 --effort best --calibration-tokens 256",
+        "--scheme q4_0 --effort calibrated --calibration sampled --calibration-tokens 256",
+        "--format gguf --target-bytes 300000 --effort calibrated --calibration-tokens 256",
+        "--runtime vllm --scheme fp8 --kv-cache fp8 --calibration-tokens 256",
+        "--evaluate",
+    ],
+)
+@pytest.mark.parametrize("norm", ["input_layernorm", "post_attention_layernorm"])
+def test_nan_that_finite_weights_compute_is_traced_to_its_layer(folder, tmp_path, flags, norm):
+    tensors = load_file(folder / WEIGHTS)
+    tensors[f"model.layers.1.{norm}.weight"][:] = 3e38
+    save_file(tensors, folder / WEIGHTS)
+    with pytest.raises(RefusedError, match=r"NaN or infinity .*layers\.1\."):
+        quantize(folder, tmp_path / "out", *flags.split(), "--sequence-length", "32")
+
+
 def test_a_mask_may_hold_infinities(folder, tmp_path):
     masks = {"attn.masked_bias": torch.tensor(-torch.inf), "limits": torch.full([4], torch.inf)}
     save_file(load_file(folder / WEIGHTS) | masks, folder / WEIGHTS)
@@ -230,13 +286,21 @@ def test_a_mask_may_hold_infinities(folder, tmp_path):
     assert load_file(tmp_path / "out" / WEIGHTS)["limits"].isinf().all()
 
 
-@pytest.mark.parametrize("runtime", ["llama.cpp", "vllm"])
+@pytest.mark.parametrize("runtime", ["llama.cpp", "vllm", "mlx", None])
 @pytest.mark.parametrize(("tokens", "embeddings"), [(320, 4096), (400, 320)])
 def test_another_models_tokenizer_is_refused(tmp_path, runtime, tokens, embeddings):
     saved(tmp_path / "input", vocab_size=embeddings)
     write_tokenizer(tmp_path / "input", tokens, "llama")
     with pytest.raises(RefusedError, match="embeddings"):
-        quantize(tmp_path / "input", tmp_path / "out", "--runtime", runtime)
+        quantize(tmp_path / "input", tmp_path / "out", *(["--runtime", runtime] if runtime else []))
+
+
+def test_tokens_that_only_the_settings_add_count_as_the_tokenizers(tmp_path):
+    saved(tmp_path / "input", vocab_size=1024)
+    added = {str(at): {"content": f"<sound_{at}>"} for at in range(320, 1024)}
+    edit_json(tmp_path / "input/tokenizer_config.json", added_tokens_decoder=added)
+    quantize(tmp_path / "input", tmp_path / "out", "--runtime", "transformers")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")("<sound_1023>").input_ids == [1023]
 
 
 @pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "GPT2Tokenizer"])
@@ -253,20 +317,6 @@ def test_a_vocabulary_with_merges_serves_as_its_class_has_it(folder, tmp_path, k
         key = f"tokenizer.ggml.{key}"
         assert first.get_field(key).contents() == second.get_field(key).contents(), key
     assert ours["model_quality"] == theirs["model_quality"]
-
-
-def test_a_slip_in_the_splitters_name_is_caught(folder, tmp_path):
-    with pytest.raises(RefusedError, match="did you mean `qwen2`"):
-        quantize(folder, tmp_path / "out", "--scheme", "q8_0", "--tokenizer-pre", "qwen-2")
-    report = quantize(folder, tmp_path / "out", "--scheme", "q8_0", "--tokenizer-pre", "next-year")
-    assert "unknown_tokenizer_pre" in warnings(report)
-    assert "llama.cpp" not in loading(report)
-
-
-def test_a_bos_setting_that_transformers_ignores_is_warned_of(folder, tmp_path):
-    edit_json(folder / "tokenizer_config.json", add_bos_token=True)
-    assert AutoTokenizer.from_pretrained(folder)("the").input_ids[0] != 1
-    assert "bos_setting_ignored" in warnings(quantize(folder, tmp_path / "out", "--scheme", "q8_0"))
 
 
 def test_an_embedding_models_pooling_is_written_and_a_dense_layer_refused(folder, tmp_path):
@@ -316,21 +366,6 @@ def test_a_sentencepiece_model_that_is_cut_between_two_pieces_is_refused(folder,
     (folder / "tokenizer.json").unlink()
     with pytest.raises(RefusedError, match="not a whole SentencePiece model"):
         quantize(folder, tmp_path / "out", "--scheme", "q8_0")
-
-
-@pytest.mark.parametrize(("ignores", "name"), [(True, "llama-bpe"), (False, "smaug-bpe")])
-def test_llama_cpp_ignores_merges_only_if_the_tokenizer_does(folder, tmp_path, ignores, name):
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    pattern = tokenizer["pre_tokenizer"]["pretokenizers"][0]["pattern"]
-    pattern["Regex"] = pattern["Regex"].replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-    tokenizer["model"]["ignore_merges"] = ignores
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    quantize(folder, tmp_path / "out", "--scheme", "q8_0")
-    assert (
-        GGUFReader(tmp_path / "out/model.gguf").get_field("tokenizer.ggml.pre").contents() == name
-    )
-    forced = quantize(folder, tmp_path / "forced", "--scheme", "q8_0", "--tokenizer-pre", "tekken")
-    assert ("merges_ignored" in warnings(forced)) != ignores
 
 
 def test_stacked_experts_that_stay_in_floats_are_warned_of(tmp_path):

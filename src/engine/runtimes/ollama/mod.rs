@@ -53,7 +53,7 @@ pub fn modelfile(weights: &str, metadata: &Metadata, findings: &mut Findings) ->
     let go = format.go_template(&Tags { thinking, tool_call: tool_call_tag(&format) });
     let parser = parser.map(|name| format!("PARSER {name}\n")).unwrap_or_default();
     let mut stops = Vec::from_iter(stop(&template, &format)?);
-    for text in ["eot", "eom"].into_iter().filter_map(|role| token(metadata, role)) {
+    for text in ["eot", "eom", "fim_pad"].into_iter().filter_map(|role| token(metadata, role)) {
         if leading_tag(text) == Some(text) && !stops.iter().any(|known| known == text) {
             stops.push(text.to_owned());
         }

@@ -2,10 +2,12 @@
 
 mod convert;
 mod decide;
+mod drops;
 mod importance;
 mod mixes;
 mod names;
 mod pooling;
+mod pre_tokenizer;
 mod projector;
 mod reading;
 mod runtimes;
@@ -30,12 +32,10 @@ use crate::engine::base::error::Result;
 use crate::engine::base::names::Named;
 use crate::engine::checkpoint::{Imatrix, InputFile, is_projector};
 use crate::engine::containers::gguf::Metadata;
-use crate::engine::families::reranker;
+use crate::engine::families::{reranker, tokenizers};
 use crate::engine::io::Piece;
 use crate::engine::options::Scheme;
-use crate::engine::recipe::{
-    Action, BlockRecipe, Decision, Findings, OutputFile, PlannedTensor, dropped_by_rule,
-};
+use crate::engine::recipe::{Action, BlockRecipe, Decision, Findings, OutputFile, PlannedTensor};
 use crate::engine::runtimes::ollama;
 use crate::engine::scheme::{BlockType, Levels};
 use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
@@ -168,8 +168,7 @@ impl Target for Gguf {
     fn link(&mut self, tensors: &mut [PlannedTensor], findings: &mut Findings) {
         let (tensors, towers) = tensors.split_at_mut(self.language_tensors);
         projector::drop_whole(towers, findings);
-        let message = "llama.cpp will not load a model that lacks a tensor it needs";
-        findings.warn_of("dropped_weights", message, dropped_by_rule(tensors));
+        drops::check(&self.request, &self.metadata, tensors, findings);
         if let Some(imatrix) = self.imatrix.take() {
             importance::attach(tensors, &imatrix, findings);
         } else if !self.request.options.is_calibrated() && self.request.options.uses(has_codebook) {
@@ -198,7 +197,9 @@ impl Target for Gguf {
         let (language, towers) = tensors.split_at(self.language_tensors);
         let ranges = shards::ranges([language], &self.request.options)?;
         let mut files = write::files(language, ranges, &metadata)?;
-        if files.len() == 1 {
+        // Ollama guesses at a pre-tokenizer that it lacks, where llama.cpp refuses the file.
+        let pre_tokenizer = self.request.options.tokenizer_pre.as_deref();
+        if files.len() == 1 && pre_tokenizer.is_none_or(tokenizers::is_tested) {
             files.push(OutputFile::side_file(
                 "Modelfile",
                 Piece::literal(self.modelfile.clone().into_bytes()),

@@ -60,10 +60,11 @@ pub fn check(
         findings.warn("tied_head_stored", message);
     }
     if let Some(name) =
-        request.options.tokenizer_pre.as_ref().filter(|name| !tokenizers::is_known(name))
+        request.options.tokenizer_pre.as_ref().filter(|name| !tokenizers::is_tested(name))
     {
         let message = format!(
-            "quantd knows no llama.cpp that has the `tokenizer_pre` `{name}`, and one that lacks it does not load the file"
+            "{llama_cpp} has no `tokenizer_pre` `{name}`, and a build that lacks it refuses to load the file; \
+             Ollama would guess other rules, so there is no Modelfile"
         );
         findings.mark_all_unsupported(&RUNTIMES, &message);
         findings.warn("unknown_tokenizer_pre", message);

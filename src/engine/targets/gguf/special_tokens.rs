@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use super::tokens::Token;
 use crate::engine::base::Warning;
-use crate::engine::base::error::Result;
+use crate::engine::base::error::{Fault, Result};
+use crate::engine::base::names;
 use crate::engine::checkpoint::side_files::read_or_default;
 use crate::engine::checkpoint::{InputFile, tokenizer};
 use crate::engine::containers::gguf::Metadata;
@@ -29,6 +30,8 @@ const KNOWN_STOPS: [&str; 7] = [
     "<|endoftext|>",
     "<|end_of_text|>",
 ];
+/// llama.cpp also stops at the tokens of these roles. It makes no other use of the last.
+const STOP_ROLES: [&str; 3] = ["eot", "eom", "fim_pad"];
 
 pub struct SpecialTokens<'a> {
     pub files: &'a [InputFile],
@@ -95,6 +98,24 @@ impl SpecialTokens<'_> {
         if let Some(cleans) = self.settings["clean_up_tokenization_spaces"].as_bool() {
             metadata.set("tokenizer.ggml.clean_spaces", cleans);
         }
+        self.describe_stops(metadata)?;
+        let mut warnings = Vec::new();
+        let mut warn = |code, message: &str| warnings.push(Warning::new(code, message));
+        let stated = self.settings["add_bos_token"].as_bool();
+        if stated.zip(self.appended("bos")).is_some_and(|(stated, token)| stated != token.is_some())
+        {
+            let message = "`add_bos_token` in `tokenizer_config.json` contradicts `tokenizer.json`; transformers ignores it \
+                           too, so the file gives the original's tokens";
+            warn("bos_setting_ignored", message);
+        }
+        if !self.describe_templates(metadata)? {
+            let message = "the folder has no chat template, so the model will only continue text";
+            warn("no_chat_template", message);
+        }
+        Ok(warnings)
+    }
+
+    fn describe_stops(&self, metadata: &mut Metadata) -> Result<()> {
         let generation = Value::Object(read_or_default(self.files, "generation_config.json")?);
         let mut stops = [&generation["eos_token_id"], self.config.get("eos_token_id")]
             .map(|ids| self.ids(ids))
@@ -108,27 +129,19 @@ impl SpecialTokens<'_> {
             stops.retain(|&id| id != named);
             stops.insert(0, named);
         }
-        let (mut stops, mut warnings) = (stops.into_iter(), Vec::new());
-        for (role, id) in ["eot", "eom"].into_iter().zip(&mut stops) {
+        if stops.len() > STOP_ROLES.len() {
+            let texts = Vec::from_iter(stops.iter().map(|&id| &self.tokens[id].text));
+            return Err(Fault::UnsupportedTokenizer.because(format!(
+                "GGUF has room for {} stop tokens besides the EOS, and the model has {}; take those that no answer \
+                 ends with out of `eos_token_id` in `generation_config.json` and `config.json`",
+                STOP_ROLES.len(),
+                names::list(&texts),
+            )));
+        }
+        for (role, id) in STOP_ROLES.into_iter().zip(stops) {
             metadata.set(format!("tokenizer.ggml.{role}_token_id"), id as u32);
         }
-        let mut warn = |code, message: &str| warnings.push(Warning::new(code, message));
-        let stated = self.settings["add_bos_token"].as_bool();
-        if stated.zip(self.appended("bos")).is_some_and(|(stated, token)| stated != token.is_some())
-        {
-            let message = "`add_bos_token` in `tokenizer_config.json` contradicts `tokenizer.json`, which wins, as in transformers";
-            warn("bos_setting_ignored", message);
-        }
-        if stops.len() > 0 {
-            let message =
-                format!("GGUF has no place for {} of the model's stop tokens", stops.len());
-            warn("stop_tokens_left_out", &message);
-        }
-        if !self.describe_templates(metadata)? {
-            let message = "the folder has no chat template, so the model will only continue text";
-            warn("no_chat_template", message);
-        }
-        Ok(warnings)
+        Ok(())
     }
 
     /// Returns whether there is a default template.

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::pre_tokenizer::ByteLevelBpe;
 use super::sentencepiece;
 use super::special_tokens::SpecialTokens;
 use super::tokens::{BYTE, CONTROL, NORMAL, Token, UNUSED, USER_DEFINED};
@@ -128,33 +129,26 @@ impl TokenizerJson {
     fn describe_bytes(
         &self,
         chosen: Option<&str>,
+        tokens: &[Token],
         metadata: &mut Metadata,
-    ) -> Result<Option<Warning>> {
-        if let Some((name, meant)) = chosen.zip(chosen.and_then(tokenizers::likely_typo_of)) {
-            let problem = format!("llama.cpp has no `{name}`; did you mean `{meant}`?");
-            return Err(invalid("tokenizer_pre", problem));
-        }
-        let name = chosen.or(self.split_name()).ok_or_else(|| {
-            unsupported(
-                "`tokenizer.json` splits text in a way that quantd does not know by llama.cpp's name, and a wrong one would \
-                 tokenize badly without any error; if you know the name, give it as `tokenizer_pre`",
-            )
-        })?;
+    ) -> Result<()> {
+        let bpe = ByteLevelBpe {
+            tokens,
+            merges: &self.spelled_merges(),
+            pre_tokenizer: &self.pre_tokenizer,
+            ignores_merges: self.model.ignore_merges == Some(true),
+            recognized: self.split_name(),
+        };
         metadata.set("tokenizer.ggml.model", BYTE_LEVEL);
-        metadata.set("tokenizer.ggml.pre", name);
-        self.describe_merges(metadata);
-        let differs =
-            tokenizers::forces_whole_words(name) && self.model.ignore_merges != Some(true);
-        let message = format!(
-            "with `{name}`, llama.cpp takes every word of the vocabulary as one token, where this tokenizer follows its merges; a few words may be split otherwise"
-        );
-        Ok(differs.then(|| Warning::new("merges_ignored", message)))
+        metadata.set("tokenizer.ggml.pre", bpe.name(chosen)?);
+        describe_merges(bpe.merges, metadata);
+        Ok(())
     }
 
     fn describe_pieces(&self, kind: VocabularyKind, tokens: &[Token], metadata: &mut Metadata) {
         if kind == VocabularyKind::MergedPieces {
             metadata.set("tokenizer.ggml.model", MERGED_PIECES);
-            self.describe_merges(metadata);
+            describe_merges(&self.spelled_merges(), metadata);
         } else {
             metadata.set("tokenizer.ggml.model", SCORED_PIECES);
             metadata.set("tokenizer.ggml.pre", "default");
@@ -163,17 +157,19 @@ impl TokenizerJson {
             .set("tokenizer.ggml.scores", Vec::from_iter(tokens.iter().map(|token| token.score)));
     }
 
-    fn describe_merges(&self, metadata: &mut Metadata) {
+    fn spelled_merges(&self) -> Vec<String> {
         let spell = |merge: &BpeMerge| match merge {
             BpeMerge::Joined(joined) => joined.clone(),
             BpeMerge::Pair(left, right) => {
                 [left, right].map(|part| part.replace(' ', "\u{120}")).join(" ")
             }
         };
-        let merges: Vec<_> = self.model.merges.iter().map(spell).collect();
-        metadata
-            .set("tokenizer.ggml.merges", merges.iter().map(String::as_str).collect::<Vec<_>>());
+        self.model.merges.iter().map(spell).collect()
     }
+}
+
+fn describe_merges(merges: &[String], metadata: &mut Metadata) {
+    metadata.set("tokenizer.ggml.merges", Vec::from_iter(merges.iter().map(String::as_str)));
 }
 
 impl AddedToken {
@@ -261,7 +257,7 @@ pub fn describe(
     let added = added_tokens(files, &tokenizer, &settings)?;
     let (tokens, mut warnings) = fill_rows(known, &added, spec)?;
     if is_bytes {
-        warnings.extend(tokenizer.describe_bytes(split_name, metadata)?);
+        tokenizer.describe_bytes(split_name, &tokens, metadata)?;
     } else if split_name.is_some() {
         let problem = "applies to byte-level BPE, and this is a SentencePiece vocabulary";
         return Err(invalid("tokenizer_pre", problem));
@@ -307,7 +303,10 @@ fn fill_rows(
         match tokens.get_mut(id as usize) {
             Some(slot) => *slot = token,
             None if spec.spare_token == Some(&text) => {
-                let message = format!("the model has no embedding for `{text}`");
+                let message = format!(
+                    "`{text}` is read as plain text, since the model has no embedding for it and fails on it in \
+                     transformers; every other text gets the original's tokens"
+                );
                 warnings.push(Warning::new("token_left_out", message));
             }
             None => {
