@@ -15,11 +15,11 @@ pub type Peaks = HashMap<Activation, f32>;
 fn not_finite(spec: &ModelSpec, activation: Activation) -> Error {
     let place = match activation {
         Activation::InputOf(weight) => format!("before it reaches `{}`", spec.weights[weight].name),
-        Activation::Keys(id) | Activation::Values(id) => {
+        Activation::Queries(id) | Activation::Keys(id) | Activation::Values(id) => {
             let attends = |layer: &Layer| layer.steps.iter().any(|step| step.output.id == id);
             // The body begins with the embedding.
             let layer = spec.body.iter().skip(1).take_while(|layer| !attends(layer)).count();
-            format!("in the keys or values of layer {layer}")
+            format!("in the queries, keys or values of layer {layer}")
         }
     };
     let message = format!("the model computes NaN or infinity {place}; repair the checkpoint");

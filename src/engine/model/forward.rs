@@ -263,8 +263,10 @@ impl<'a, M: Math> Runner<'a, M> {
                     [seen.keys, seen.values] =
                         cache.append(math, step, [inputs.keys, inputs.values], batch)?;
                 }
+                let queries = self.hooked(Activation::Queries(step.output.id), seen.queries)?;
                 let keys = self.hooked(Activation::Keys(step.output.id), seen.keys)?;
                 let values = self.hooked(Activation::Values(step.output.id), seen.values)?;
+                seen.queries = queries.as_ref().unwrap_or(seen.queries);
                 seen.keys = keys.as_ref().unwrap_or(seen.keys);
                 seen.values = values.as_ref().unwrap_or(seen.values);
                 math.attend(seen, sinks.map(|sinks| batch.get(sinks)), attention, batch.at)

@@ -17,6 +17,7 @@ pub struct Value {
 pub enum Activation {
     InputOf(WeightId),
     /// The number is the id of the attention step's output.
+    Queries(usize),
     Keys(usize),
     Values(usize),
 }

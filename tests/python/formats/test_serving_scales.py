@@ -10,7 +10,13 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig, PreTrainedTokenizerFast
+from transformers import (
+    AttentionInterface,
+    AutoModelForCausalLM,
+    CompressedTensorsConfig,
+    PreTrainedTokenizerFast,
+)
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from support.decoded import load
 from support.harness import ROOT
@@ -79,9 +85,15 @@ def test_the_scales_are_llm_compressors(made):
     assert ours == pytest.approx(theirs, rel=0.01)
 
 
+def attend_with_fp8_queries(module, queries, *others, **settings):
+    """vLLM rounds the queries beside an FP8 cache, which compressed-tensors does not simulate."""
+    rounded = queries.to(torch.float8_e4m3fn).to(queries.dtype)
+    return sdpa_attention_forward(module, rounded, *others, **settings)
+
+
 @torch.inference_mode()
 def test_the_reported_divergence_is_that_of_compressed_tensors_simulation(made):
-    _, original, result, job = made
+    preset, original, result, job = made
     tokens = rows(EVALUATION)
     assert job["model_quality"]["tokens"] == len(tokens) * (LENGTH - 1)
     # In BF16, the simulation would round the scales and the weights once more.
@@ -90,6 +102,9 @@ def test_the_reported_divergence_is_that_of_compressed_tensors_simulation(made):
         "quantization_config": CompressedTensorsConfig(dequantize=True),
     }
     models = [load(original), AutoModelForCausalLM.from_pretrained(result, **decoding).float()]
+    if preset == "W8A16":
+        AttentionInterface.register("fp8_queries", attend_with_fp8_queries)
+        models[1].set_attn_implementation("fp8_queries")
     before, after = (model(tokens).logits[:, :-1].log_softmax(-1) for model in models)
     simulated = float((before.exp() * (before - after)).sum(-1).mean())
     print(f"{job['model_quality']['kl_divergence']:.6f} against {simulated:.6f}")

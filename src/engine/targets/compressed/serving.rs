@@ -155,6 +155,9 @@ pub fn served_cache(spec: &ModelSpec, tensors: &[PlannedTensor]) -> Vec<Served> 
         let module = output.name.rsplitn(3, '.').last().unwrap_or_default();
         let beside = tensors.iter().position(|planned| planned.tensor.name == output.name);
         let id = step.output.id;
+        // vLLM multiplies the cached keys in FP8, so it rounds the queries too, with a scale of 1.
+        let activations = vec![Activation::Queries(id)];
+        served.push(Served { activations, format: STATIC_FP8, scales: Vec::new() });
         for (activation, scale) in
             [(Activation::Keys(id), "k_scale"), (Activation::Values(id), "v_scale")]
         {
