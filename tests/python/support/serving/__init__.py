@@ -1,0 +1,1 @@
+"""Serving results in vLLM on a GPU."""

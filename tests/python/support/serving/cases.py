@@ -1,0 +1,90 @@
+"""The models and the options of the results that vLLM serves on a GPU."""
+
+from dataclasses import dataclass
+
+from support.compressed_results import OPTIONS
+from support.harness import GRANITE, SMOLLM2
+from support.models.family_table import FAMILIES, changed
+
+# vLLM's kernels for these kinds of attention take only the sizes that the releases have.
+LATENT_HEADS = dict(kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
+SPARSE_HEADS = dict(
+    head_dim=256,
+    indexer_n_heads=4,
+    indexer_head_dim=128,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    rope_parameters=FAMILIES["qwen4_exp"].settings["text_config"]["rope_parameters"]
+    | dict(mrope_section=[11, 11, 10]),
+)
+# With the releases' multipliers, so few layers would hardly change the embeddings.
+GRANITE_MULTIPLIERS = dict(embedding_multiplier=1.5, residual_multiplier=0.7, logits_scaling=0.8)
+VARIANTS = ["gemma4-moe", "mistral3-ministral3", "nemotron_h-latent"]
+TINY = {name: family for name, family in FAMILIES.items() if "-" not in name or name in VARIANTS}
+TINY |= {name: changed(TINY[name], **LATENT_HEADS) for name in ("deepseek_v3", "glm4_moe_lite")}
+TINY |= {name: changed(TINY[name], **GRANITE_MULTIPLIERS) for name in TINY if "granite" in name}
+TINY["qwen4_exp"] = changed(TINY["qwen4_exp"], **SPARSE_HEADS)
+# At its released width, which 128 does not divide, gpt-oss gets other groups and other kernels.
+TINY["gpt_oss-wide"] = changed(TINY["gpt_oss"], hidden_size=2880, intermediate_size=2880)
+RELEASED = {"smollm2": SMOLLM2, "granite_experts": GRANITE}
+
+SCHEMES = OPTIONS | {
+    "default": {"runtime": "vllm"},
+    "int4_groups_of_32": {"scheme": "int4", "group_size": 32},
+    "int8_asymmetric": {"scheme": "int8", "symmetric": False},
+    "int8_head": {"scheme": "int4", "rules": [{"match": "lm_head.weight", "scheme": "int8"}]},
+    "fp8_cache": {"scheme": "int8", "kv_cache": "fp8", "calibration_tokens": 256},
+    # The test asks for a size between those of int4 and int8.
+    "budget": {},
+}
+IN_EVERY_FAMILY = ["default", "int4", "fp8"]
+OTHERS = [name for name in SCHEMES if name not in [*IN_EVERY_FAMILY, "int8"] and "kept" not in name]
+ONLY_DENSE = ["fp8_weights", "int8_asymmetric"]
+# vLLM does not find this in an original's RoPE settings, and quantd's results state it.
+QUERY_SCALING = {"llama_4_scaling": {"beta": 0.1, "original_max_position_embeddings": 16}}
+CONTROL_OVERRIDES = {
+    "ministral3": QUERY_SCALING,
+    "mistral3-ministral3": {"text_config": QUERY_SCALING},
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    # The float original has no scheme.
+    scheme: str | None = None
+    # vLLM chooses the kernels, unless this names them.
+    backend: str = "auto"
+
+    def __str__(self):
+        return f"{self.model}+{self.scheme or 'float'}+{self.backend}"
+
+    def engine_settings(self):
+        if self.scheme not in (None, "kept_experts"):
+            return {"linear_backend": self.backend, "moe_backend": self.backend}
+        # For experts in floats, vLLM would choose kernels that FlashInfer has to download.
+        overrides = {} if self.scheme else CONTROL_OVERRIDES.get(self.model, {})
+        return {"moe_backend": "triton", "hf_overrides": overrides}
+
+
+def cases(models, schemes):
+    # Before Blackwell, vLLM rounds activations to 4 bits only if it is told to emulate that.
+    return [
+        Case(model, scheme, "emulation" if scheme == "w4a4" else "auto")
+        for model in models
+        for scheme in schemes
+    ]
+
+
+CONTROLS = [Case(model) for model in RELEASED | TINY]
+RESULTS = cases(RELEASED | TINY, IN_EVERY_FAMILY)
+# Humming compiles for over a minute for each shape and scheme, so few models get every scheme.
+RESULTS += cases(["qwen3_moe"], [name for name in OTHERS if name not in ONLY_DENSE])
+RESULTS += cases(["llama"], [*ONLY_DENSE, "nvfp4", "fp8_block", "w4a4", "w8a8", "fp8_cache"])
+RESULTS += cases(["smollm2"], ["nvfp4", "budget", "w8a8", "static", "w4a4"])
+RESULTS += cases(["llama", "phi3", "qwen3_5", "deepseek_v3"], ["mixed", "budget"])
+RESULTS += cases(["llama", "gemma3", "mixtral", "qwen3_5"], ["static"])
+RESULTS += cases(["mixtral", "gpt_oss"], ["kept_experts"])
+# Hopper prefers Machete and Humming. Ampere and Ada take Marlin, which runs on Hopper too.
+RESULTS += [Case("qwen3_moe", scheme, "marlin") for scheme in ("default", "int4", "nvfp4")]
+RESULTS += [Case("gpt_oss-wide", "default", "marlin")]
