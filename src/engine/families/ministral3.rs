@@ -12,7 +12,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["mistral3"], describe_gguf) },
     mlx: Some(MlxPort { describe: describe_mlx, ..MlxPort::new("ministral3") }),
-    serving: ServingPort::USUAL,
+    serving: ServingPort { respelled_setting: query_scaling_for_vllm, ..ServingPort::USUAL },
 };
 
 fn defaults() -> serde_json::Value {
@@ -33,6 +33,13 @@ fn attention(config: &Config) -> Result<(Attention, Rope)> {
     let beta = settings.get(BETA).as_f64().ok_or_else(|| settings.refuse(BETA))?;
     let growth = Growth { beta, context: settings.number("original_max_position_embeddings")? };
     Ok((attention, Rope { growth: Some(growth), ..rope }))
+}
+
+/// Without Mistral's own key, vLLM would leave the queries unscaled past the original context.
+fn query_scaling_for_vllm(config: &Config) -> Option<(&'static str, serde_json::Value)> {
+    let Growth { beta, context } = attention(config).ok()?.1.growth?;
+    let scaling = json!({"beta": beta, "original_max_position_embeddings": context as u64});
+    Some(("llama_4_scaling", scaling))
 }
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {

@@ -1,11 +1,16 @@
 //! How vLLM and transformers treat a family's compressed-tensors results, and PEFT its adapters.
 
+use serde_json::Value;
+
 use crate::engine::checkpoint::AdapterPort;
+use crate::engine::spec::Config;
 
 pub struct ServingPort {
     pub experts: ExpertLayout,
     /// Gives the names under which vLLM asks whether a module is quantized, besides its own.
     pub aliases: fn(&str) -> Vec<String>,
+    /// Gives a setting of the language model under the key that vLLM reads, if transformers has another.
+    pub respelled_setting: fn(&Config) -> Option<(&'static str, Value)>,
     /// vLLM fuses these matrices only within the named module.
     pub fused: Option<(&'static str, &'static [&'static str])>,
     /// Whether vLLM loads stored scales for the KV cache.
@@ -36,6 +41,7 @@ impl ServingPort {
     pub const USUAL: Self = Self {
         experts: ExpertLayout::Split,
         aliases: |_| Vec::new(),
+        respelled_setting: |_| None,
         fused: None,
         loads_cache_scales: true,
         loads_expert_input_scales: true,

@@ -1,11 +1,14 @@
 """The jobs that run a model, for every family, with compressed-tensors as the format."""
 
+import json
+
 import pytest
 
-from support.compressed_results import MODELS, SERVED
+from support.compressed_results import MODELS, SERVED, quantize
 from support.harness import ROOT, form
 from support.marks import mostly_slow
 from support.models.families import family_folder
+from support.serving.cases import QUERY_SCALING
 
 OPTIONS = {
     "format": "compressed-tensors",
@@ -45,3 +48,10 @@ def test_scales_that_no_server_would_load_are_refused(server, name, scheme):
     options = SERVED[scheme] | {"format": "compressed-tensors", "checkpoint_id": checkpoint}
     (blocker,) = server.call("/plans", *form(options))["blockers"]
     assert ("`kv_cache`" if scheme == "static" else "activations=none") in blocker["message"]
+
+
+@pytest.mark.parametrize("name", ["ministral3", "mistral3-ministral3"])
+def test_ministrals_scaling_of_queries_is_stated_as_vllm_reads_it(server, tmp_path, name):
+    result = server.download(quantize(server, name, "int4"), tmp_path)
+    config = json.loads((result / "config.json").read_text())
+    assert config.get("text_config", config).items() >= QUERY_SCALING.items()

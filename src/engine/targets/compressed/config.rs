@@ -28,6 +28,12 @@ pub fn config_file(model: LoaderView, tensors: &[PlannedTensor]) -> Value {
             }
         }
     }
+    if let Some((key, value)) = model.respelled_setting() {
+        match config.get_mut("text_config").filter(|it| it.is_object()) {
+            Some(language_model) => language_model[key] = value,
+            None => config[key] = value,
+        }
+    }
     config["quantization_config"] = quantization_config(model, tensors);
     config
 }

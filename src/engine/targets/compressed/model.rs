@@ -77,6 +77,10 @@ impl<'a> LoaderView<'a> {
         self.known.map_or(&ServingPort::USUAL, |known| &known.family.serving)
     }
 
+    pub fn respelled_setting(&self) -> Option<(&'static str, Value)> {
+        (self.port().respelled_setting)(&self.known?.config)
+    }
+
     /// Returns the port of the family that the configuration names, even if the tensors differ.
     pub fn stated_port(&self) -> &'a ServingPort {
         let stated = self.setting("model_type").as_str().and_then(families::find);
