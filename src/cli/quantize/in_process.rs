@@ -48,6 +48,7 @@ pub(super) async fn run(
     let (model, scratch) = (&arguments.input, all[all.len() - 1].target.scratch().to_owned());
     if input::is_on_hub(&model.model) {
         // The headers may reveal a blocker, which would spare a long download.
+        let hardware = Hardware { reads_weights: false, ..hardware };
         checked_plans(&all, &model.open(false, &scratch, interrupt).await?, hardware, interrupt)
             .await?;
     }

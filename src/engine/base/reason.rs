@@ -43,6 +43,8 @@ named_enum! {
         NeedsFloats = "needs_floats",
         /// The runtime loads tensors of this kind only as integers.
         NeedsIntegers = "needs_integers",
+        /// Its weights are too small for the scheme's scales.
+        SmallWeights = "small_weights",
         /// The runtime computes it by itself.
         Derived = "derived",
         /// GGUF holds its values among the keys.

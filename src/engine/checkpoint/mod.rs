@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-pub use adapter::{AdapterPort, MergedAdapter, base_of_lone_adapter, uses_conv1d};
+pub use adapter::{AdapterPort, MergedAdapter, base_of_lone_adapter, differ_anywhere, uses_conv1d};
 pub use folder::{ADAPTER_FOLDER, Folder};
 pub use foreign::has_only_floats;
 pub use imatrix::{Imatrix, Importance};

@@ -109,5 +109,23 @@ pub fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
         "logits_scaling": 1.0,
         "residual_multiplier": 1.0,
     }));
+    match settings.file["model_type"] == "granitemoehybrid" {
+        true => Ok(()),
+        false => divide_out_embedding_multiplier(settings),
+    }
+}
+
+/// mlx-vlm multiplies the prompt's embeddings, but not those of generated tokens. Only norms read the
+/// residual stream, so dividing all of it by the multiplier, and their epsilon by its square, changes
+/// no output and no weight.
+fn divide_out_embedding_multiplier(settings: &mut MlxConfig) -> Result<()> {
+    let multiplier = settings.file["embedding_multiplier"].as_f64().unwrap_or(1.0);
+    MlxConfig::ensure(multiplier > 0.0, "embedding_multiplier")?;
+    for (key, power) in
+        [("embedding_multiplier", 1), ("residual_multiplier", 1), ("rms_norm_eps", 2)]
+    {
+        settings.file[key] =
+            json!(settings.file[key].as_f64().map(|it| it / multiplier.powi(power)));
+    }
     Ok(())
 }

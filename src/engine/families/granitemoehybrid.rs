@@ -155,6 +155,8 @@ fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
         settings.file["intermediate_size"] = json!(width);
     }
     settings.remove(&["layers_block_type"]);
+    // mlx-vlm requires a base even if no layer has RoPE.
+    settings.fill(json!({"rope_theta": 1e4}));
     mlx::fill_without_attention(settings);
     mlx::describe_step_limits(settings);
     granite::describe_mlx(settings)

@@ -10,7 +10,12 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: Some(lfm2::read_gguf), ..GgufPort::new(&["lfm2moe"], describe_gguf) },
-    mlx: Some(MlxPort { model_type: "lfm2_moe", dense_module: Some("feed_forward"), ..lfm2::MLX }),
+    mlx: Some(MlxPort {
+        model_type: "lfm2_moe",
+        dense_module: Some("feed_forward"),
+        describe: describe_mlx,
+        ..lfm2::MLX
+    }),
     serving: ServingPort { loads_cache_scales: false, ..ServingPort::USUAL },
 };
 
@@ -59,4 +64,10 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     spec.size("expert_gating_func", gguf::SIGMOID_GATING);
     gguf::describe_experts(&mixture(config)?.experts, spec)?;
     lfm2::describe_mixers(config, spec)
+}
+
+fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    settings
+        .exclude_mlx_vlm("would weigh the experts with a softmax, where this model has sigmoids");
+    (lfm2::MLX.describe)(settings)
 }

@@ -12,6 +12,8 @@ pub const FAMILY: Family = Family {
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["muse-glimmer"], describe_gguf) },
     mlx: Some(MlxPort {
         model_type: "muse_glimmer",
+        is_wrapped: true,
+        head: Head::Separate,
         scales_rope: false,
         activations: &[("hidden_activation", "silu")],
         describe: describe_mlx,
@@ -141,5 +143,6 @@ fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
     let bases = settings
         .by_layer(|layer| layer.and_then(|layer| layer.rope).map_or(0.0, |rope| rope.theta));
     settings.file["layer_rope_theta"] = json!(bases);
-    Ok(())
+    let is_read = |rope: &Rope| settings.file["rope_theta"] == rope.theta;
+    MlxConfig::ensure(settings.spec.ropes.iter().all(is_read), "layer_rope_theta")
 }

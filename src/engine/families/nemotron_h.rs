@@ -249,6 +249,7 @@ fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
         }
     }
     settings.file["hybrid_override_pattern"] = json!(String::from_iter(pattern));
+    settings.file["num_hidden_layers"] = json!(settings.spec.layer_count);
     settings.remove(&["layers_block_type"]);
     let spellings = [
         ["mamba_n_groups", "n_groups"],

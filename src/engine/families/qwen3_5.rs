@@ -22,6 +22,7 @@ pub const FAMILY: Family = Family {
 };
 
 pub const MLX: MlxPort = MlxPort {
+    is_wrapped: true,
     stem: "language_model.model.",
     has_whole_gains: true,
     describe: describe_mlx,
@@ -129,5 +130,15 @@ fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
     MlxConfig::ensure(interval.is_some(), "layer_types")?;
     settings.file["full_attention_interval"] = json!(interval);
     settings.file["rope_parameters"] = settings.rope_parameters(false)?;
+    if settings.port.is_wrapped {
+        // mlx-vlm requires the sections, although text has the same position in all three.
+        let sections = settings.config.rope_settings().get("mrope_section").clone();
+        settings.file["rope_parameters"]["mrope_section"] =
+            if sections.is_array() { sections } else { json!([11, 11, 10]) };
+        let is_read = |rope: &Rope| matches!(rope.scaling, Scaling::None | Scaling::Yarn { .. });
+        if !settings.spec.ropes.iter().all(is_read) {
+            settings.exclude_mlx_vlm("would ignore this model's RoPE scaling");
+        }
+    }
     qwen3_moe::describe_mlx(settings)
 }

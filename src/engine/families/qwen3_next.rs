@@ -12,7 +12,12 @@ pub const FAMILY: Family = Family {
         read: Some(gguf::read_delta_net),
         ..GgufPort::new(&["qwen3next"], describe_gguf)
     },
-    mlx: Some(MlxPort { model_type: "qwen3_next", stem: "model.", ..qwen3_5::MLX }),
+    mlx: Some(MlxPort {
+        model_type: "qwen3_next",
+        is_wrapped: false,
+        stem: "model.",
+        ..qwen3_5::MLX
+    }),
     serving: ServingPort::USUAL,
 };
 

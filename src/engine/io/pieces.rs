@@ -1,6 +1,6 @@
 //! Writes an output file front to back, so that it can be hashed and uploaded as it is made.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::ops::Range;
 use std::path::Path;
@@ -81,6 +81,8 @@ pub struct PieceWriter<'a> {
     /// This many bytes of the first remaining piece have been written.
     filled: u64,
     waiting: HashMap<(usize, Part), Vec<Range<u64>>>,
+    /// Two of the remaining pieces hold each of these parts, so it has to pass through the spool.
+    repeated: HashSet<(usize, Part)>,
     spool: Spool,
     output: HashedSink<'a>,
 }
@@ -101,7 +103,14 @@ impl<'a> PieceWriter<'a> {
         let output =
             HashedSink { sink: destination.create(path)?, hash: FileHash::default(), bytes: 0 };
         let (waiting, spool) = (HashMap::new(), Spool::new(scratch));
-        let mut writer = Self { path, remaining: pieces, filled: 0, waiting, spool, output };
+        let parts = pieces.iter().filter_map(|piece| match piece.content {
+            Content::Tensor(tensor, part) => Some((tensor, part)),
+            _ => None,
+        });
+        let mut seen = HashSet::new();
+        let repeated = parts.filter(|&part| !seen.insert(part)).collect();
+        let mut writer =
+            Self { path, remaining: pieces, filled: 0, waiting, repeated, spool, output };
         writer.advance()?;
         Ok(writer)
     }
@@ -112,13 +121,14 @@ impl<'a> PieceWriter<'a> {
             return Ok(());
         }
         let current = self.remaining.first().map(|piece| &piece.content);
-        if matches!(current, Some(&Content::Tensor(t, p)) if (t, p) == (tensor, part)) {
+        let is_due = matches!(current, Some(&Content::Tensor(t, p)) if (t, p) == (tensor, part));
+        if is_due && !self.repeated.contains(&(tensor, part)) {
             self.filled += bytes.len() as u64;
             self.output.write(bytes)?;
             return self.advance();
         }
         self.waiting.entry((tensor, part)).or_default().push(self.spool.append(&bytes)?);
-        Ok(())
+        if is_due { self.advance() } else { Ok(()) }
     }
 
     /// Writes every piece that is ready, and stops at the first that is not.
@@ -129,6 +139,15 @@ impl<'a> PieceWriter<'a> {
                     self.filled += self.output.copy(&**source, 0..piece.bytes)?
                 }
                 Content::ActivationScale(_) => {}
+                &Content::Tensor(tensor, part) if self.repeated.contains(&(tensor, part)) => {
+                    let ranges = self.waiting.get(&(tensor, part)).map_or(&[][..], Vec::as_slice);
+                    if ranges.iter().map(|it| it.end - it.start).sum::<u64>() == piece.bytes {
+                        self.repeated.remove(&(tensor, part));
+                        for range in ranges {
+                            self.filled += self.output.copy(&self.spool, range.clone())?;
+                        }
+                    }
+                }
                 &Content::Tensor(tensor, part) => {
                     for range in self.waiting.remove(&(tensor, part)).unwrap_or_default() {
                         self.filled += self.output.copy(&self.spool, range)?;

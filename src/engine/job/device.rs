@@ -121,7 +121,7 @@ impl Device {
         let free =
             self.gpu.as_ref().map_or_else(|| Ok(memory::available()), |gpu| gpu.free_bytes())?;
         let free_bytes = free.saturating_sub(RESERVED_BYTES);
-        Ok(Hardware { processor: self.processor(), free_bytes })
+        Ok(Hardware { processor: self.processor(), free_bytes, reads_weights: true })
     }
 
     /// Whether a GPU has had a fault after which CUDA refuses this process all further work.

@@ -14,6 +14,8 @@ pub struct Hardware {
     pub processor: Processor,
     /// The memory that is free for running a model.
     pub free_bytes: u64,
+    /// Whether the files are at hand and the job is about to run, so that the plan may read weights.
+    pub reads_weights: bool,
 }
 
 impl Processor {
@@ -32,7 +34,7 @@ impl Processor {
 impl Hardware {
     /// Assumes unlimited memory, for a plan that is made before a worker has taken the job.
     pub fn any(processor: Processor) -> Self {
-        Self { processor, free_bytes: u64::MAX }
+        Self { processor, free_bytes: u64::MAX, reads_weights: false }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Decides, from headers alone, what happens to each tensor and where every output byte goes.
+//! Decides, from headers, what happens to each tensor and where every output byte goes.
 
 mod auto;
 mod budget;
@@ -70,7 +70,7 @@ impl Plan {
 
     /// Plans with the effort as given, and treats `effort=auto` as `calibrated`.
     fn as_asked(checkpoint: Checkpoint, options: &Options, hardware: Hardware) -> Result<Self> {
-        let request = Arc::new(Request::new(checkpoint, options));
+        let request = Arc::new(Request::new(checkpoint, options, hardware.reads_weights));
         let checkpoint = &request.checkpoint;
         let mut findings =
             Findings { warnings: checkpoint.warnings.clone(), ..Findings::default() };

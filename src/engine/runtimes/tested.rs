@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::engine::options::Runtime;
 
@@ -16,6 +17,9 @@ struct Table {
     versions: HashMap<Runtime, String>,
     rows: Vec<TestedRow>,
     notes: HashMap<String, String>,
+    /// No plan depends on this section.
+    #[serde(rename = "mlx_vlm")]
+    _mlx_vlm: IgnoredAny,
 }
 
 #[derive(Deserialize)]

@@ -29,6 +29,8 @@ pub struct Request {
     pub options: Options,
     /// The error says why the model is of no known family. Only some jobs fail on that.
     pub recognized: Result<Arc<Recognized>>,
+    /// Whether a target may look at weights. If not, it assumes the usual case.
+    reads_weights: bool,
     /// Maps a module's prefix to the shape of its `bias`, if that has several axes.
     bias_shapes: HashMap<String, Vec<u64>>,
 }
@@ -111,14 +113,19 @@ pub fn open(
 }
 
 impl Request {
-    pub fn new(mut checkpoint: Checkpoint, options: &Options) -> Self {
-        let recognized = recognize(&mut checkpoint, options).map(Arc::new);
+    pub fn new(mut checkpoint: Checkpoint, options: &Options, reads_weights: bool) -> Self {
+        let recognized = recognize(&mut checkpoint, options).and_then(|recognized| {
+            if options.format == Format::Mlx {
+                mlx::tie_copied_head(&mut checkpoint, &recognized, reads_weights)?;
+            }
+            Ok(Arc::new(recognized))
+        });
         let bias = |tensor: &Tensor| {
             let module = tensor.name.strip_suffix("bias").filter(|_| tensor.shape.len() > 1)?;
             Some((module.to_owned(), tensor.shape.clone()))
         };
         let bias_shapes = checkpoint.tensors.iter().filter_map(bias).collect();
-        Self { checkpoint, options: options.clone(), recognized, bias_shapes }
+        Self { checkpoint, options: options.clone(), recognized, reads_weights, bias_shapes }
     }
 
     /// Returns `None` for a model of no known family.

@@ -11,7 +11,7 @@ use crate::engine::plan::{Hardware, Plan, Processor};
 
 fn planned(effort: &str, free_bytes: u64) -> Plan {
     let options = json!({"scheme": "int4", "effort": effort, "runtime": "candle"});
-    let hardware = Hardware { processor: Processor::Gpu, free_bytes };
+    let hardware = Hardware { free_bytes, ..Hardware::any(Processor::Gpu) };
     plan_on(hardware, folder("tests/fixtures/sink_model"), &options).unwrap()
 }
 

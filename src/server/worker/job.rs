@@ -50,7 +50,7 @@ pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
     let files = [files, adapter].concat();
     let (kind, hardware) = device.with(|device| match options.runs_model() {
         true => Ok((Some(device.kind()), device.hardware()?)),
-        false => Ok((None, Hardware::any(device.processor()))),
+        false => Ok((None, Hardware { reads_weights: true, ..Hardware::any(device.processor()) })),
     })?;
     let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
     let is_reused = async |key: &str| {

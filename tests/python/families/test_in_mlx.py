@@ -1,12 +1,14 @@
-"""Each family's variants in mlx-lm, and every setting that changes what transformers computes."""
+"""Each family's variants in mlx-lm and mlx-vlm, and every setting that changes the logits."""
 
 import json
 import shutil
 
 import pytest
 
+from support import mlx_models
+from support.harness import codes
 from support.marks import mostly_slow
-from support.mlx_models import MODELS, assert_converts, distance, logits, tiny_model
+from support.mlx_models import MODELS, assert_converts, distance, logits, tiny_model, vlm_logits
 from support.models import families
 from support.setting_changes import changed_configs, changed_model
 
@@ -32,10 +34,14 @@ def test_each_setting_is_followed_refused_or_warned_of(server, tmp_path, name):
         except RuntimeError as refusal:
             assert "`config.json`" in str(refusal)  # noqa: PT017
             continue
-        if any(warning["code"] == "computed_differently" for warning in job["warnings"]):
+        if "computed_differently" in codes(job["warnings"]):
+            assert key == "truncate"
             continue
         followed += 1
-        off = distance(logits(server.download(job, tmp_path / "result")), expected)
-        wrong += [] if off < 3e-4 else [f"{key}: off by {off}"]
+        result = server.download(job, tmp_path / "result")
+        end = mlx_models.context(result) if "context_shortened" in codes(job["warnings"]) else None
+        for run in [logits] if "needs_mlx_lm" in codes(job["warnings"]) else [logits, vlm_logits]:
+            off = distance(run(result)[:, :end], expected[:, :end])
+            wrong += [] if off < 3e-4 else [f"{key}: {run.__name__} off by {off}"]
     assert not wrong
-    assert followed or name == "phi3"
+    assert followed

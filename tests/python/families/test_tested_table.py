@@ -28,3 +28,9 @@ def test_the_version_is_the_one_that_the_tests_install(runtime):
 @pytest.mark.parametrize("runtime", TABLE["versions"])
 def test_every_listed_type_has_a_tiny_model(runtime):
     assert listed(runtime) <= set(OTHERS).union(*map(language_types, FAMILIES))
+
+
+def test_mlx_vlm_is_listed_with_its_pinned_version_and_only_for_mlx_results():
+    requirements = (ROOT / "tests/python/requirements.txt").read_text()
+    assert f"\nmlx-vlm=={TABLE['mlx_vlm']['version']}." in requirements
+    assert set(TABLE["mlx_vlm"]["model_types"]) <= listed("mlx")

@@ -1,15 +1,16 @@
 """`format=mlx` in mlx-lm, and mlx-lm's own results in quantd."""
 
-import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from support import mlx_models
-from support.harness import SMOLLM2, model_folder
+from support.harness import SMOLLM2, codes, model_folder
 from support.mlx_models import MODELS, assert_gives_our_logits, distance, logits, quantization
 from support.models.families import family_folder
 
@@ -34,6 +35,7 @@ def test_smollm2_gives_our_logits_in_each_mode(server, smollm2, tmp_path, scheme
     job = server.run(smollm2, runtime="mlx", scheme=scheme, effort="fast")
     found = assert_gives_our_logits(server, job, tmp_path, [tokenizer.encode("One, two, three,")])
     assert quantization(tmp_path / "packed").items() >= MODES[scheme].items()
+    assert "fallback" not in codes(job["warnings"])
     if MODES[scheme]["bits"] > 3:
         assert tokenizer.decode(found[0, -1].argmax()) == " four"
 
@@ -85,17 +87,29 @@ def test_a_result_of_mlx_lm_is_decoded_and_has_more_error(server, tmp_path, sche
     assert np.argmin(errors) == 0
 
 
-def test_phi3s_linear_rope_is_refused_and_dynamic_rope_is_warned_of(server, tmp_path):
-    def run(name, kind):
-        folder = shutil.copytree(family_folder(name), tmp_path / name)
-        config = json.loads((folder / "config.json").read_text())
-        config["rope_scaling"] = {"rope_type": kind, "factor": 2.0}
-        (folder / "config.json").write_text(json.dumps(config))
-        return server.run(folder, format="mlx")
-
-    assert "dynamic RoPE" in str(run("llama", "dynamic")["warnings"])
-    with pytest.raises(RuntimeError, match="rope_scaling"):
-        run("phi3", "linear")
+@pytest.mark.parametrize(("divisor", "by_rule"), [(16, False), (256, False), (256, True)])
+def test_weights_too_small_for_nvfp4_take_int4(server, tmp_path, divisor, by_rule):
+    source = shutil.copytree(family_folder("qwen3_moe"), tmp_path / "source")
+    tensors = load_file(source / "model.safetensors")
+    small = [name for name in tensors if re.search(r"layers\.0\..*(v_proj|up_proj)", name)]
+    tensors |= {name: tensors[name] / divisor for name in small}
+    # Any scale holds zeros, so these do not make a tensor small.
+    tensors["model.layers.1.self_attn.v_proj.weight"][:96] = 0
+    save_file(tensors, source / "model.safetensors")
+    options = (
+        {"rules": [{"match": "*_proj.*", "scheme": "nvfp4"}]} if by_rule else {"scheme": "nvfp4"}
+    )
+    job = server.run(source, format="mlx", **options)
+    [warning] = [each for each in job["warnings"] if each["code"] == "fallback"]
+    modules = ["model.layers.0.mlp.switch_mlp.up_proj", "model.layers.0.self_attn.v_proj"]
+    assert warning["tensors"] == [f"{module}.weight" for module in modules]
+    found = assert_gives_our_logits(server, job, tmp_path)
+    assert distance(mlx_models.vlm_logits(tmp_path / "packed"), found) < 1e-4
+    assert all(quantization(tmp_path / "packed")[module] == MODES["int4"] for module in modules)
+    decoded = load_file(tmp_path / "plain/model.safetensors")
+    assert all(distance(decoded[name].numpy(), tensors[name].float()) < 0.1 for name in small)
+    with pytest.raises(RuntimeError, match="too small"):
+        server.run(source, format="mlx", strict=True, **options)
 
 
 def test_a_family_that_mlx_lacks_is_refused(server):

@@ -1,4 +1,4 @@
-"""What mlx-lm computes from a folder, and the tiny models that it has a family for."""
+"""What mlx-lm and mlx-vlm compute from a folder, and the tiny models that they can run."""
 
 import json
 import shutil
@@ -7,22 +7,29 @@ from unittest import mock
 
 import mlx.core as mx
 import numpy as np
+import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from support.harness import codes
 from support.models import families
 from support.models.families import TOKENS, family_folder
-from support.models.family_table import FAMILIES, changed
-from support.tested import is_listed
+from support.models.family_table import FAMILIES, changed, longrope
+from support.tested import TABLE, is_listed, language_types
 
 # Importing it lowers the process's limit on open files for good, and other tests need more.
 with mock.patch("resource.setrlimit"):
     import mlx_lm
 
-# mlx-lm's Mixtral has no `head_dim`, and the other two are what it approximates in the releases.
+import mlx_vlm
+from mlx_vlm.models.cache import make_prompt_cache
+
+# MLX's Mixtral has no `head_dim`, and it rounds the ends of YaRN's ramp. The others would end their
+# context within the text.
 AS_IN_MLX = {
     "mixtral": {"head_dim": 32},
     "mistral": {"sliding_window": None},
+    "phi3": longrope(4096) | {"max_position_embeddings": 131_072},
     "gpt_oss": {"rope_scaling": FAMILIES["gpt_oss"].settings["rope_scaling"] | {"truncate": True}},
 }
 MODELS = [name for name in FAMILIES if is_listed("mlx", name) and name != "phi3-short"]
@@ -48,6 +55,30 @@ def logits(folder, tokens=TOKENS):
     model, _ = mlx_lm.utils.load_model(Path(folder))
     model.set_dtype(mx.float32)
     return np.array(model(mx.array(np.asarray(tokens))))
+
+
+def vlm_logits(folder, tokens=TOKENS):
+    """Calls mlx-vlm as LM Studio does, first on a prompt and then on one more token."""
+    model = mlx_vlm.utils.load_model(Path(folder))
+    model.set_dtype(mx.float32)
+    ids = mx.array(np.asarray(tokens))
+    prompt, last = ids[:, :-1], ids[:, -1:]
+    inputs = model.get_input_embeddings(prompt, None).to_dict()
+    inputs = {key: value for key, value in inputs.items() if value is not None}
+    cache = make_prompt_cache(model.language_model)
+    first = model.language_model(prompt, cache=cache, **inputs).logits
+    return np.array(mx.concatenate([first, model.language_model(last, cache=cache).logits], axis=1))
+
+
+def assert_mlx_vlm_raises(job, folder):
+    assert "needs_mlx_lm" in codes(job["warnings"])
+    with pytest.raises(AttributeError, match="'str' object has no attribute 'get'"):
+        mlx_vlm.utils.load_model(folder)
+
+
+def context(folder):
+    config = json.loads((folder / "config.json").read_text())
+    return config.get("text_config", config).get("max_position_embeddings")
 
 
 def distance(found, expected):
@@ -78,14 +109,21 @@ def assert_converts(server, name, scratch):
     floats = server.download(server.run(source, format="mlx", scheme="f32"), scratch / "floats")
     # transformers decodes a quantized release to BF16.
     is_release = "quantization_config" in FAMILIES[name].settings
-    assert distance(logits(floats), expected) < (0.02 if is_release else 2e-4)
-    found = assert_gives_our_logits(
-        server, server.run(source, runtime="mlx", scheme="int8"), scratch
-    )
+    tolerance = 0.02 if is_release else 2e-4
+    assert distance(logits(floats), expected) < tolerance
+    job = server.run(source, runtime="mlx", scheme="int8")
+    found = assert_gives_our_logits(server, job, scratch)
     assert distance(found, expected) < 0.2
     # This is what users call. It has transformers read the configuration too, for the tokenizer.
     tokenizers = [
         mlx_lm.load(str(scratch / "packed"), lazy=True)[1],
         AutoTokenizer.from_pretrained(source),
     ]
+    if language_types(name).isdisjoint(TABLE["mlx_vlm"]["model_types"]):
+        assert_mlx_vlm_raises(job, scratch / "packed")
+    else:
+        assert distance(vlm_logits(floats), expected) < tolerance
+        assert distance(vlm_logits(scratch / "packed"), found) < 1e-4
+        processor = mlx_vlm.load(str(scratch / "packed"), lazy=True)[1]
+        tokenizers.append(getattr(processor, "tokenizer", processor))
     assert len({tuple(each.encode("Two cats, 3 dogs.")) for each in tokenizers}) == 1

@@ -24,6 +24,7 @@ use std::collections::BTreeSet;
 
 use self::decision::Decision;
 use self::detection::{MergeDetector, MergeState};
+pub use self::diff::differ_anywhere;
 use self::files::Adapter;
 pub use self::origin::base_of_lone_adapter;
 use self::parts::Parts;

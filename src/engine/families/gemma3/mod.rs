@@ -15,7 +15,7 @@ pub const FAMILY: Family = Family {
     defaults,
     build,
     gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["gemma3"], describe_gguf) },
-    mlx: Some(MLX),
+    mlx: Some(MlxPort { head: Head::Copied, ..MLX }),
     serving: ServingPort {
         adapters: AdapterPort { has_text_task_classes: true, ..AdapterPort::USUAL },
         ..ServingPort::USUAL
@@ -132,6 +132,7 @@ fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
         mlx::period(&settings.by_layer(|layer| layer.is_some_and(|layer| layer.window.is_none())));
     MlxConfig::ensure(pattern.is_some(), "layer_types")?;
     settings.file["sliding_window_pattern"] = json!(pattern);
+    settings.file["rope_global_base_freq"] = settings.file["rope_theta"].clone();
     let Some((local, _)) = settings.rope(true) else { return Ok(()) };
     settings.file["rope_local_base_freq"] = json!(local.theta);
     MlxConfig::ensure(local.scaling == Scaling::None, "rope_parameters")

@@ -10,6 +10,9 @@ use crate::engine::base::Warning;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::spec::{Config, Layer, ModelSpec, Op, Role, Rope, unsupported};
 
+/// mlx-lm ignores this key, and mlx-vlm raises an error if it holds a string.
+const MLX_VLM_GUARD: &str = "llm_config";
+
 pub struct MlxConfig<'a> {
     pub file: Value,
     pub warnings: Vec<Warning>,
@@ -64,6 +67,9 @@ impl<'a> MlxConfig<'a> {
         Self::ensure(!spec.is_bidirectional, "is_causal")?;
         Self::ensure(port.head != Head::Tied || is_tied, "tie_word_embeddings")?;
         this.file["tie_word_embeddings"] = json!(port.drops_head(is_tied));
+        if port.head == Head::Copied && !is_tied {
+            this.exclude_mlx_vlm("would use the embedding in place of this model's own head");
+        }
         for &(key, activation) in port.activations {
             Self::ensure(
                 config.is_usual(key, activation)
@@ -76,6 +82,10 @@ impl<'a> MlxConfig<'a> {
         this.describe_rope()?;
         this.describe_experts();
         (port.describe)(&mut this)?;
+        // Beside a `text_config`, mlx-vlm would pass over the guard.
+        if port.is_wrapped && this.file[MLX_VLM_GUARD].is_null() {
+            this.wrap();
+        }
         Ok(this)
     }
 
@@ -84,13 +94,26 @@ impl<'a> MlxConfig<'a> {
         if outer["model_type"] != self.port.model_type || outer["text_config"].is_object() {
             self.remove(&["architectures", "auto_map", "vision_config", "audio_config"]);
         }
-        self.remove(&["quantization", "quantization_config"]);
+        self.remove(&["quantization", "quantization_config", MLX_VLM_GUARD]);
         self.file["model_type"] = json!(self.port.model_type);
         for key in ["eos_token_id", "dtype", "torch_dtype"] {
             if !outer[key].is_null() {
                 self.file[key] = outer[key].clone();
             }
         }
+    }
+
+    /// Moves the language model's settings to `text_config`. With no `vision_config` beside that,
+    /// LM Studio still offers the model for text alone.
+    fn wrap(&mut self) {
+        let mut text = self.file.take();
+        for key in ["model_type", "tie_word_embeddings", "eos_token_id", "dtype", "torch_dtype"] {
+            if !text[key].is_null() {
+                self.file[key] = text[key].clone();
+            }
+        }
+        text["model_type"] = self.config.get("model_type").clone();
+        self.file["text_config"] = text;
     }
 
     fn describe_attention(&mut self) -> Result<()> {
@@ -121,11 +144,8 @@ impl<'a> MlxConfig<'a> {
         let slides = self.by_layer(|layer| layer.is_some_and(|layer| layer.window.is_some()));
         if self.port.windows == Windows::Ignored {
             self.remove(&["layer_types"]);
-            let context = self.file["max_position_embeddings"].as_u64().unwrap_or(u64::MAX);
-            if let Some(window) = window.filter(|&window| (window as u64) < context) {
-                self.warn_of_difference(&format!(
-                    "mlx-lm has no sliding window for this family, so it computes something else beyond {window} tokens"
-                ));
+            if let Some(window) = window.filter(|&window| (window as u64) < self.context()) {
+                self.end_context(window as u64, "MLX has no sliding window for this family");
             }
             return Ok(());
         }
@@ -199,10 +219,32 @@ impl<'a> MlxConfig<'a> {
         Self::ensure(self.config.is_usual(key, assumed), key)
     }
 
-    /// Warns of a setting in released models that mlx-lm only approximates.
-    pub fn warn_of_difference(&mut self, message: &str) {
-        if self.warnings.iter().all(|known| known.message != message) {
-            self.warnings.push(Warning::new("computed_differently", message));
-        }
+    /// Keeps mlx-vlm from loading a model that it would compute wrongly, and mlx-lm rightly.
+    pub fn exclude_mlx_vlm(&mut self, fault: &str) {
+        let message = format!(
+            "mlx-vlm {fault}, so `{MLX_VLM_GUARD}` in `config.json` makes it raise an error; use mlx-lm, \
+             as LM Studio does with one concurrent prediction"
+        );
+        self.file[MLX_VLM_GUARD] = json!(message);
+        self.warn("needs_mlx_lm", message);
+    }
+
+    pub(super) fn context(&self) -> u64 {
+        self.file["max_position_embeddings"].as_u64().unwrap_or(u64::MAX)
+    }
+
+    /// Ends the result's context at the last length at which it computes what the original does.
+    pub(super) fn end_context(&mut self, length: u64, cause: &str) {
+        self.file["max_position_embeddings"] = json!(length);
+        self.warn(
+            "context_shortened",
+            format!("the result's context ends at {length} tokens, since {cause}"),
+        );
+    }
+
+    /// Replaces any earlier warning with the same code.
+    pub(super) fn warn(&mut self, code: &str, message: impl Into<String>) {
+        self.warnings.retain(|known| known.code != code);
+        self.warnings.push(Warning::new(code, message));
     }
 }

@@ -1,4 +1,6 @@
 //! How a family's model in mlx-lm differs from mlx-lm's plainest decoder.
+//!
+//! LM Studio opens the same folder with mlx-vlm, whose models mostly follow mlx-lm's.
 
 mod config;
 mod rope;
@@ -9,6 +11,8 @@ use crate::engine::base::error::Result;
 pub struct MlxPort {
     /// mlx-lm's name for the language model.
     pub model_type: &'static str,
+    /// Whether mlx-vlm takes `model_type` for a multimodal model, and wants a `text_config`.
+    pub is_wrapped: bool,
     /// The names of all tensors but the head begin with this prefix.
     pub stem: &'static str,
     pub head: Head,
@@ -42,8 +46,11 @@ pub enum Head {
     Either,
     /// mlx-lm always uses the embedding.
     Tied,
-    /// mlx-lm always wants a head, even if that is a copy of the embedding.
+    /// A head is always wanted, even if that is a copy of the embedding.
     Separate,
+    /// mlx-lm takes either. mlx-vlm gives the head the embedding's `weight`, but not its scales, so a
+    /// quantized embedding is stored under both names.
+    Copied,
 }
 
 /// Which layers mlx-lm gives a sliding window.
@@ -60,6 +67,7 @@ impl MlxPort {
     pub const fn new(model_type: &'static str) -> Self {
         Self {
             model_type,
+            is_wrapped: false,
             stem: "model.",
             head: Head::Either,
             windows: Windows::Ignored,

@@ -17,7 +17,10 @@ impl MlxConfig<'_> {
             return Err(Self::ignored(self.config.spelling(&["rope_scaling", "rope_parameters"])));
         }
         if self.config.rope_settings().rope_type() == "dynamic" {
-            self.warn_of_difference("the result has no dynamic RoPE, so it computes something else beyond the trained context");
+            self.end_context(
+                self.context(),
+                "it has no dynamic RoPE to go beyond the trained length",
+            );
         }
         self.file["rope_theta"] = json!(rope.theta);
         self.file["rope_scaling"] = self.scaling(rope, head_dim)?;
@@ -62,34 +65,39 @@ impl MlxConfig<'_> {
                 self.describe_yarn_gain(&mut scaling, factor, gain)?;
                 if !truncates {
                     scaling["truncate"] = json!(false);
-                    self.warn_of_difference(
-                        "mlx-lm rounds the ends of YaRN's ramp, which this model does not",
+                    self.warn(
+                        "computed_differently",
+                        "MLX rounds the ends of YaRN's ramp, which this model does not",
                     );
                 }
                 ("yarn", scaling)
             }
+            // mlx-lm uses the long factors at every length, and the model only beyond `context`.
             Scaling::LongRope { ref short, ref long, context, gain } => {
-                let stretch = self.config.number("max_position_embeddings")? / context;
-                if (gain - (1.0 + stretch.max(1.0).ln() / context.ln()).sqrt()).abs() > 1e-6 {
-                    return Err(Self::ignored(
-                        self.config.rope_settings().spelling(&["attention_factor", "factor"]),
-                    ));
+                if short != long && (context as u64) < self.context() {
+                    let cause = "mlx-lm cannot switch to LongRoPE's long factors there; to use those \
+                                 at every length, set the input's `short_factor` to its `long_factor`";
+                    self.end_context(context as u64, cause);
                 }
-                if short != long {
-                    self.warn_of_difference(&format!(
-                        "mlx-lm uses LongRoPE's long factors for every text, and the model only beyond {context} tokens"
-                    ));
-                }
-                self.file[CONTEXT] = json!(context as u64);
-                (
-                    "longrope",
-                    json!({CONTEXT: context as u64, "short_factor": short, "long_factor": long}),
-                )
+                let context = self.context_for_gain(context, gain)?;
+                self.file[CONTEXT] = json!(context);
+                ("longrope", json!({CONTEXT: context, "short_factor": short, "long_factor": short}))
             }
         };
         scaling["type"] = json!(kind);
         scaling["rope_type"] = json!(kind);
         Ok(scaling)
+    }
+
+    /// mlx-lm derives LongRoPE's gain from the original context and the stated one. With a single set
+    /// of factors the former has no other effect, so this solves for the one that gives `gain`.
+    fn context_for_gain(&self, original: f64, gain: f64) -> Result<u64> {
+        let stated = self.context() as f64;
+        let miss = |original: f64| ((stated.ln() / original.ln()).max(1.0).sqrt() - gain).abs();
+        let solved = stated.powf(gain.powi(-2)).round();
+        let best = if miss(original) < 1e-6 { original } else { solved };
+        // Rounding the length to a whole number may cost a part of what BF16 does.
+        Self::ensure(miss(best) < 2e-3, "attention_factor").map(|()| best as u64)
     }
 
     /// mlx-lm has no `attention_factor`. It derives the gain from `mscale` and `mscale_all_dim`, so

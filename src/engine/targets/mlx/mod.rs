@@ -1,29 +1,33 @@
-//! MLX: a folder that mlx-lm loads. It holds the language model alone.
+//! MLX: a folder that mlx-lm and mlx-vlm load. It holds the language model alone.
 
 mod convert;
+mod head;
 mod restore;
+mod small_weights;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
 pub use convert::model_of;
+pub use head::tie_copied_head;
 pub use restore::{is_in_layout, restore_and_recognize, tensors_of};
 
 use super::conversion::warn_of_drafts_left_out;
 use super::{Request, Target, folder};
-use crate::engine::base::error::{Error, Result};
+use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::{Reason, json};
 use crate::engine::containers::mlx::{self, GROUPS, Settings};
 use crate::engine::containers::safetensors::Array;
 use crate::engine::io::Content;
 use crate::engine::model::Model;
 use crate::engine::options::{Runtime, Scheme};
-use crate::engine::ports::mlx::MlxConfig;
+use crate::engine::ports::mlx::{Head, MlxConfig};
 use crate::engine::recipe::{
-    Action, Decision, Findings, OutputFile, PlannedTensor, Recipe, dropped_by_rule, presets,
+    Action, Decision, Findings, OutputFile, PlannedTensor, Recipe, dropped_by_rule, names_where,
+    presets,
 };
 use crate::engine::runtimes::tested;
 use crate::engine::scheme::{FloatType, Layout, ScaleType};
@@ -32,6 +36,9 @@ use crate::engine::tensor::Tensor;
 
 /// These vectors choose experts or set decay rates. They stay in F32, as they do in mlx-lm.
 const PRECISE: [&str; 3] = [".e_score_correction_bias", ".expert_bias", ".A_log"];
+/// These are the modules of a model with `Head::Copied`.
+const EMBEDDING: &str = "model.embed_tokens";
+const HEAD: &str = "lm_head";
 
 struct Mlx {
     request: Arc<Request>,
@@ -41,6 +48,10 @@ struct Mlx {
     purposes: HashMap<String, Purpose>,
     /// The model computes in this type. A wider scale would widen every activation after it.
     float: FloatType,
+    /// Whether a quantized embedding is stored as the head too.
+    copies_head: bool,
+    /// These tensors take `int4` in place of `nvfp4`.
+    too_small: HashSet<String>,
 }
 
 pub fn open(
@@ -75,7 +86,11 @@ pub fn open(
     let stored = FloatType::for_reading(model.weights[ModelSpec::EMBEDDING].dtype);
     let float = request.options.scheme.float().or(stored).unwrap_or(FloatType::F32);
     let config = config.file;
-    Ok((Box::new(Mlx { request, config, places, purposes, float }), tensors))
+    let copies_head = model.is_tied && port.head == Head::Copied;
+    let samples = request.reads_weights && request.options.uses(|scheme| scheme == Scheme::Nvfp4);
+    let too_small = if samples { small_weights::find(&tensors)? } else { HashSet::new() };
+    let target = Mlx { request, config, places, purposes, float, copies_head, too_small };
+    Ok((Box::new(target), tensors))
 }
 
 impl Mlx {
@@ -88,16 +103,20 @@ impl Mlx {
             Purpose::Head => Some(Reason::OutputHead),
             _ => None,
         };
-        let widened =
-            table.filter(|_| !is_by_rule && matches!(scheme, Scheme::Int2 | Scheme::Int3));
-        let Some(mut recipe) = self.recipe(tensor, widened.map_or(scheme, |_| Scheme::Int4)) else {
+        let replaced = match scheme {
+            Scheme::Int2 | Scheme::Int3 if !is_by_rule => table,
+            Scheme::Nvfp4 if self.too_small.contains(&tensor.name) => Some(Reason::SmallWeights),
+            _ => None,
+        };
+        let Some(mut recipe) = self.recipe(tensor, replaced.map_or(scheme, |_| Scheme::Int4))
+        else {
             return self.keep_for(tensor, Reason::ShapeMismatch);
         };
         // Logits magnify the few columns that a search would clip, unless calibration weighs them.
         if table.is_some() && recipe.layout.minimum && !self.request.options.is_calibrated() {
             presets::adapt_to_logits(&mut recipe, false);
         }
-        (Action::Quantize(Arc::new(recipe)), widened)
+        (Action::Quantize(Arc::new(recipe)), replaced)
     }
 
     /// Returns `None` if no group that the job allows divides the rows.
@@ -126,7 +145,7 @@ impl Mlx {
     }
 
     /// Returns the settings that most weights have, and an entry for each layer that has others.
-    fn quantization(tensors: &[PlannedTensor]) -> Option<Value> {
+    fn quantization(&self, tensors: &[PlannedTensor]) -> Option<Value> {
         let quantized =
             tensors.iter().filter_map(|p| Some((&p.tensor, Settings::of(&p.recipe()?.layout))));
         let mut weights = BTreeMap::<_, u64>::new();
@@ -138,7 +157,14 @@ impl Mlx {
         for (tensor, settings) in quantized.filter(|&(_, settings)| settings != usual) {
             entries[module(tensor)] = json!(settings);
         }
+        if let Some(own) = entries.get(EMBEDDING).filter(|_| self.copies_head).cloned() {
+            entries[HEAD] = own;
+        }
         Some(entries)
+    }
+
+    fn packing(&self) -> folder::PackedArrays {
+        if self.copies_head { arrays_with_head } else { arrays }
     }
 }
 
@@ -154,6 +180,14 @@ fn arrays(index: usize, tensor: &Tensor, layout: &Layout) -> Vec<Array> {
         content: Content::Tensor(index, part),
     };
     mlx::parts(layout, &tensor.shape).into_iter().map(array).collect()
+}
+
+fn arrays_with_head(index: usize, tensor: &Tensor, layout: &Layout) -> Vec<Array> {
+    let mut all = arrays(index, tensor, layout);
+    if module(tensor) == EMBEDDING {
+        all.extend(arrays(index, &Tensor { name: HEAD.into(), ..tensor.clone() }, layout));
+    }
+    all
 }
 
 impl Target for Mlx {
@@ -183,7 +217,7 @@ impl Target for Mlx {
     }
 
     fn tensor_bytes(&self, tensor: &Tensor, action: &Action) -> u64 {
-        folder::tensor_bytes(tensor, action, arrays)
+        folder::tensor_bytes(tensor, action, self.packing())
     }
 
     /// mlx-lm fuses no layers, so each tensor may have a scheme of its own.
@@ -202,13 +236,22 @@ impl Target for Mlx {
             findings.mark_unsupported(Runtime::Mlx, message);
         }
         findings.warn_of("dropped_weights", message, dropped);
+        let replaced = names_where(tensors, |planned| planned.reason == Some(Reason::SmallWeights));
+        let problem =
+            "nvfp4 has no global scale in MLX, and some tensors' weights are too small for it";
+        if self.request.options.strict && !replaced.is_empty() {
+            let message = format!("{problem}; `strict` refuses another scheme, so use int4");
+            findings.block_for(Fault::StrictFallback, message, replaced);
+        } else {
+            findings.warn_of("fallback", format!("{problem}, so they take int4"), replaced);
+        }
     }
 
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
         let describe = |_: &_| Ok([("format".into(), "mlx".into())].into());
-        let mut files = folder::shards(tensors, &self.request, arrays, &[], describe)?;
+        let mut files = folder::shards(tensors, &self.request, self.packing(), &[], describe)?;
         let mut config = self.config.clone();
-        if let Some(entries) = Self::quantization(tensors) {
+        if let Some(entries) = self.quantization(tensors) {
             config["quantization_config"] = entries.clone();
             config["quantization"] = entries;
         }

@@ -75,7 +75,7 @@ pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
 fn expected_model(checkpoint: &mut Checkpoint) -> Result<Recognized> {
     let stated = checkpoint.config.as_ref().unwrap_or_default();
     let family = families::from_config_only(stated, &[])?.family;
-    // A result of quantd's has only the language model's settings, under its wrapper's type.
+    // A folder may have only the language model's settings, under its wrapper's type.
     let is_flat = stated.get("text_config").is_none() && stated.get("architectures").is_none();
     if is_flat && stated["model_type"] != family.model_type {
         checkpoint.change_config(|config| {
