@@ -3,13 +3,10 @@
 QUANTD_TEST_SEED and QUANTD_TEST_CASES choose another sample.
 """
 
-import json
 import os
 import random
 import shutil
-import subprocess
 from itertools import islice
-from pathlib import Path
 from statistics import median
 
 import pytest
@@ -22,6 +19,7 @@ from support.command_line import RefusedError, loading, quantize
 from support.models.families import assert_gives_our_logits, family_folder
 from support.models.family_table import FAMILIES
 from support.ollama import serve_ollama
+from support.vllm_scripts import run_in_vllm
 
 SEED = int(os.environ.get("QUANTD_TEST_SEED", "0"))
 COUNT = int(os.environ.get("QUANTD_TEST_CASES", "40"))
@@ -133,10 +131,7 @@ def test_transformers_gives_our_logits(results):
 
 def test_vllm_loads_every_weight(results):
     chosen = said_to_load(results, "vllm")
-    loader = Path(__file__).parents[1] / "support/vllm_loader.py"
-    command = [os.environ["QUANTD_TEST_VLLM_PYTHON"], loader, *chosen.values()]
-    lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
-    verdicts = zip(chosen, map(json.loads, lines.splitlines()), strict=True)
+    verdicts = zip(chosen, run_in_vllm("vllm_loader.py", *chosen.values()), strict=True)
     failures = [f"{case}: {verdict}"[:500] for case, verdict in verdicts if not verdict["whole"]]
     assert not failures, "\n".join(failures)
 

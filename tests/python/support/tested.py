@@ -1,11 +1,48 @@
 """The table of what loads where, which also chooses the cases of the runtimes' tests."""
 
+import json
+import os
+import re
 import tomllib
 
 from support.harness import ROOT
 from support.models.family_table import FAMILIES
 
-TABLE = tomllib.loads((ROOT / "src/engine/runtimes/tested.toml").read_text())
+PATH = ROOT / "src/engine/runtimes/tested.toml"
+TABLE = tomllib.loads(PATH.read_text())
+
+
+def as_toml(value, is_nested=True):
+    """Gives each table of an outermost list its own line."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(entry(*item) for item in value.items()) + " }"
+    if not isinstance(value, list):
+        return json.dumps(value)
+    if is_nested or not any(isinstance(item, dict) for item in value):
+        return "[" + ", ".join(map(as_toml, value)) + "]"
+    return "[\n" + "".join(f"    {as_toml(item)},\n" for item in value) + "]"
+
+
+def entry(key, value, is_nested=True):
+    name = key if re.fullmatch(r"[\w-]+", key) else json.dumps(key)
+    return f"{name} = {as_toml(value, is_nested)}"
+
+
+def hold_section(name, seen):
+    """Fails unless the section `[name]` is the dictionary `seen`.
+
+    With QUANTD_TEST_WRITE_TESTED=1 it writes the section instead, in place of the lines from its
+    heading to the next empty one. quantd then has to be built again.
+    """
+    text = PATH.read_text()
+    if os.environ.get("QUANTD_TEST_WRITE_TESTED") == "1":
+        lines = [f"[{name}]", *(entry(*item, is_nested=False) for item in seen.items())]
+        section = "\n".join(lines) + "\n"
+        old = re.search(rf"^\[{re.escape(name)}\]\n(.+\n)*", text, re.MULTILINE)
+        text = text.replace(old[0], section) if old else f"{text}\n{section}"
+        PATH.write_text(text)
+    written = tomllib.loads(text).get(name)
+    assert written == seen, f"to write [{name}] anew, set QUANTD_TEST_WRITE_TESTED=1"
 
 
 def listed(runtime):

@@ -5,6 +5,7 @@ Usage: PYTHONPATH=tests/python python -m support.models.released_models FOLDER [
 The weights are holes in sparse files, which read as zeros: enough for a plan, and for no job.
 """
 
+import copy
 import functools
 import json
 import shutil
@@ -21,6 +22,8 @@ from support.models.tiny_tokenizer import write_tokenizer
 
 CONFIGURATIONS = ROOT / "tests/fixtures/released"
 RELEASED = sorted(path.stem for path in CONFIGURATIONS.glob("*.json"))
+# These settings have one entry for each layer.
+LAYER_LISTS = ["layer_types", "layers_block_type", "hybrid_override_pattern", "layer_rope_theta"]
 SHARD_BYTES = 20 * 10**9
 DTYPES = {
     torch.bfloat16: "BF16",
@@ -82,15 +85,51 @@ def write_shards(folder, tensors):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
-def write(name, folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(CONFIGURATIONS / f"{name}.json", folder / "config.json")
-    settings = json.loads((folder / "config.json").read_text())
+def settings_of(name):
+    return json.loads((CONFIGURATIONS / f"{name}.json").read_text())
+
+
+def first_layers(settings):
+    """Returns the settings of the shortest start of the model that has each kind of its layers."""
+    settings = copy.deepcopy(settings)
+    text = settings.get("text_config", settings)
+    lists = [key for key in LAYER_LISTS if text.get(key)]
+    firsts = [text[key].index(kind) for key in lists for kind in set(text[key])]
+    firsts += [text.get("first_k_dense_replace", 0), text.get("num_dense_layers", 0)]
+    firsts += [text.get("full_attention_interval", 1) - 1, *text.get("ple_layer_ids", [])]
+    if text.get("num_kv_shared_layers"):
+        text["num_kv_shared_layers"] = 1
+        firsts.append(max(firsts) + 1)
+    depth = max(firsts) + 1
+    text |= {key: text[key][:depth] for key in lists} | {"num_hidden_layers": depth}
+    return settings
+
+
+def write_headers(settings, folder):
+    """Returns the size of the vocabulary."""
     with torch.device("meta"):
         model = families.build(settings["model_type"], settings, torch.bfloat16)
         tensors = families.release_tensors(model, release(settings))
     write_shards(folder, tensors)
-    write_tokenizer(folder, model.config.get_text_config().vocab_size, settings["model_type"])
+    return model.config.get_text_config().vocab_size
+
+
+def write(name, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(CONFIGURATIONS / f"{name}.json", folder / "config.json")
+    settings = settings_of(name)
+    write_tokenizer(folder, write_headers(settings, folder), settings["model_type"])
+    return folder
+
+
+def write_shallow(settings, folder, has_tokenizer=False):
+    """Writes a release's first layers at their full widths."""
+    folder.mkdir(parents=True)
+    settings = first_layers(settings)
+    (folder / "config.json").write_text(json.dumps(settings))
+    vocabulary = write_headers(settings, folder)
+    if has_tokenizer:
+        write_tokenizer(folder, vocabulary, settings["model_type"])
     return folder
 
 
