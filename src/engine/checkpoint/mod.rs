@@ -178,7 +178,7 @@ impl Checkpoint {
         self.has_setting("auto_map")
     }
 
-    fn has_setting(&self, key: &str) -> bool {
+    pub fn has_setting(&self, key: &str) -> bool {
         self.config.as_ref().is_some_and(|config| config.get(key).is_some())
     }
 

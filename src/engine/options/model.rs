@@ -127,8 +127,6 @@ impl Options {
             _ if self.budget().is_none() => &[],
             scheme if scheme.is_integer() && self.format == Format::Mlx => &Scheme::INTEGERS,
             Nvfp4 if self.format == Format::Mlx => &[Nvfp4, Mxfp8],
-            // vLLM cannot load experts in two bits.
-            Int3 | Int5 | Int6 if self.format.is_for_vllm() => &Scheme::INTEGERS[1..],
             // Few kernels take these widths, so a job gets them only if it names one.
             Int3 | Int5 | Int6 => &Scheme::INTEGERS,
             Int4 | Int8 if self.format.is_for_vllm() => &[Int4, Int8],

@@ -211,7 +211,7 @@ fn the_group_size_survives_the_split_among_gpus() {
         field_of_each(&blocked["blockers"], "code"),
         ["indivisible_shape", "mixed_siblings"]
     );
-    assert!(blocked["blockers"][0]["message"].as_str().unwrap().contains("[64, 32, 16, 8]"));
+    assert!(blocked["blockers"][0]["message"].as_str().unwrap().contains("[64, 32, 16]"));
     assert_eq!(blocked["blockers"][0]["tensors"], json!([format!("{LAYER}.mlp.down_proj.weight")]));
     assert!(
         plan(json!({"tensor_parallel": 3}))["blockers"][0]["message"]

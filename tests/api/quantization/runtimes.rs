@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::client::{assert_problem, body, field_of_each};
+use crate::support::client::{assert_problem, body, field_of_each, id};
 use crate::support::files::small;
 use crate::support::server::Server;
 use crate::support::tiny::Tiny;
@@ -47,6 +47,22 @@ fn a_runtime_chooses_what_the_job_leaves_open() {
 }
 
 #[test]
+fn a_report_names_the_version_and_the_cards_that_cannot_run_the_result() {
+    let server = Server::start();
+    let checkpoint = Tiny::new("llama").upload(&server);
+    let options = json!({"runtime": "vllm", "scheme": "mxfp4", "effort": "fast"});
+    let job = server.run_on(&checkpoint, &options);
+    let fits = &server.report(&job)["runtimes"];
+    assert_eq!(fits[0]["unsupported_cards"], json!(["T4"]));
+    assert_eq!(fits[2]["version"], Value::Null);
+    let words = format!("vllm {} (not on T4), transformers", fits[0]["version"].as_str().unwrap());
+    for format in ["text", "html"] {
+        let page = server.get(&format!("/jobs/{}/report?format={format}", id(&job)));
+        assert!(page.text().unwrap().contains(&words), "{format}");
+    }
+}
+
+#[test]
 fn what_a_runtime_would_not_load_is_refused_only_if_it_is_named() {
     let (server, tiny) = (Server::start(), Tiny::new("llama"));
     let dropping = |name: &str| json!([{"match": name, "scheme": "drop"}]);
@@ -54,11 +70,7 @@ fn what_a_runtime_would_not_load_is_refused_only_if_it_is_named() {
         ("vllm", json!({"scheme": "q8_0"}), "format=compressed-tensors"),
         ("vllm", json!({"scheme": "ternary"}), "own layout"),
         ("vllm", json!({"format": "compressed-tensors", "scheme": "fp8_block"}), "multiple of 128"),
-        (
-            "transformers",
-            json!({"format": "compressed-tensors", "rules": dropping("model.norm.*")}),
-            "model.norm",
-        ),
+        ("transformers", json!({"scheme": "f16", "rules": dropping("model.norm.*")}), "model.norm"),
         ("ollama", json!({"scheme": "int4"}), "format=gguf"),
         ("mlx", json!({"scheme": "fp8"}), "format=mlx"),
         ("mlx", json!({"format": "mlx", "rules": dropping("model.norm.*")}), "lacks a tensor"),

@@ -2,20 +2,25 @@
 
 import pytest
 
+from support.command_line import edit_json
 from support.compressed_results import CASES, MODELS, quantize, warnings
 from support.models.families import assert_gives_our_logits
 
-NOT_LOADED = {"needs_vllm", "experts_need_vllm", "experts_do_not_load"}
+NOT_LOADED = {"needs_vllm", "experts_need_vllm"}
 
 
 @pytest.mark.parametrize(("name", "scheme"), CASES)
-def test_a_result_gives_our_logits_unless_the_job_warns(server, tmp_path, name, scheme):
+def test_a_result_gives_our_logits_unless_it_is_guarded(server, tmp_path, name, scheme):
     job = quantize(server, name, scheme)
     assert "untested_architecture" not in warnings(job)
     packed = server.download(job, tmp_path / "packed")
     plain = server.run(job["output_checkpoint_id"], scheme="bf16")
     plain = server.download(plain, tmp_path / "plain")
     if warnings(job) & NOT_LOADED:
+        with pytest.raises(ValueError, match="random weights"):
+            assert_gives_our_logits(packed, plain)
+        # The guard keeps nobody from a result that would have been right.
+        edit_json(packed / "config.json", transformers_weights=None)
         with pytest.raises((AssertionError, AttributeError, RuntimeError)):
             assert_gives_our_logits(packed, plain)
     else:

@@ -1,44 +1,80 @@
-"""Every family's compressed-tensors results in vLLM's loader.
-
-QUANTD_TEST_VLLM_PYTHON names the interpreter of the environment that has vLLM.
-"""
-
-import json
-import os
-import subprocess
-from pathlib import Path
+"""Every family's compressed-tensors results in vLLM's loader."""
 
 import pytest
 
-from support.compressed_results import CASES, SERVED_CASES, quantize, warnings
+from support.command_line import loading
+from support.compressed_results import CASES, OPTIONS, SERVED_CASES, quantize
+from support.models.families import family_folder
+from support.vllm_scripts import run_in_vllm
 
-LOADER = Path(__file__).parents[1] / "support/vllm_loader.py"
+COMPRESSED = {"format": "compressed-tensors", "effort": "fast"}
+DROPPED = [{"match": "model.norm.weight", "scheme": "drop"}]
+
+
+def with_rule(pattern, scheme):
+    rules = [{"match": pattern, "scheme": scheme}]
+    return lambda server, name: server.run(family_folder(name), rules=rules, **COMPRESSED)
+
+
+def within_a_budget(server, name):
+    sizes = [quantize(server, name, it)["summary"]["output_bytes"] for it in ("int3", "int8")]
+    options = COMPRESSED | {"scheme": "int3", "target_bytes": sum(sizes) // 2, "effort": "search"}
+    job = server.run(family_folder(name), **options)
+    assert len({tensor["scheme"] for tensor in server.report(job)["tensors"]} - {None}) > 1
+    return job
+
+
+def dequantized(server, name):
+    return server.run(quantize(server, name, "int8")["output_checkpoint_id"], scheme="bf16")
+
+
+JOBS = {
+    "budget": within_a_budget,
+    "dequantized": dequantized,
+    "own_layout": lambda server, name: server.run(family_folder(name)),
+    "dropped": lambda server, name: server.run(family_folder(name), scheme="f16", rules=DROPPED),
+}
+OTHER_CASES = [(name, "budget") for name in ("llama", "qwen3_moe", "granitemoehybrid")]
+OTHER_CASES += [(name, "dequantized") for name in ("gpt_oss", "granitemoe")]
+OTHER_CASES += [("llama", "own_layout"), ("llama", "dropped"), ("gpt_oss", "int3")]
+for model, pattern in [
+    ("gemma3", "*vision_tower*"),
+    ("mamba2", "*lm_head*"),
+    ("qwen3_next", "*in_proj_ba*"),
+    ("qwen3_next-mtp", "mtp.*"),
+]:
+    for scheme in ("int4", "fp8"):
+        JOBS[f"{pattern}={scheme}"] = with_rule(pattern, scheme)
+        OTHER_CASES.append((model, f"{pattern}={scheme}"))
 
 
 @pytest.fixture(scope="module")
 def outcomes(request, server, tmp_path_factory):
-    """Each chosen case's warnings and verdict. One process loads them all, as it starts slowly."""
+    """Each chosen case's report and verdict. One process loads them all, as it starts slowly."""
     chosen = [item for item in request.session.items if item.module is request.module]
-    cases = [(item.callspec.params["name"], item.callspec.params["scheme"]) for item in chosen]
-    parent = tmp_path_factory.mktemp("results")
-    jobs = [quantize(server, *case) for case in cases]
-    folders = [
-        server.download(job, parent / "-".join(case)) for case, job in zip(cases, jobs, strict=True)
+    cases = [(item.callspec.params["name"], item.callspec.params["kind"]) for item in chosen]
+    jobs = [
+        quantize(server, name, kind) if kind in OPTIONS else JOBS[kind](server, name)
+        for name, kind in cases
     ]
-    by_folder = {}
-    # Only Blackwell has kernels for 4-bit activations.
-    for capability, is_w4a4 in (("90", False), ("100", True)):
-        if some := [folder for folder in folders if folder.name.endswith("w4a4") == is_w4a4]:
-            command = [os.environ["QUANTD_TEST_VLLM_PYTHON"], LOADER, "--capability", capability]
-            lines = subprocess.run([*command, *some], stdout=subprocess.PIPE, text=True).stdout
-            by_folder |= {line["folder"]: line for line in map(json.loads, lines.splitlines())}
-    verdicts = [by_folder[str(folder)] for folder in folders]
-    return dict(zip(cases, zip(map(warnings, jobs), verdicts, strict=True), strict=True))
+    folders = [server.download(job, tmp_path_factory.mktemp("result")) for job in jobs]
+    verdicts = run_in_vllm("vllm_loader.py", *folders)
+    return dict(zip(cases, zip(map(server.report, jobs), verdicts, strict=True), strict=True))
 
 
-@pytest.mark.parametrize(("name", "scheme"), CASES + SERVED_CASES)
-def test_a_result_loads_whole_unless_the_job_warns(outcomes, name, scheme):
-    codes, verdict = outcomes[name, scheme]
-    is_warned_of = bool(codes & {"experts_need_transformers", "experts_do_not_load"})
-    assert verdict["whole"] != is_warned_of, verdict
-    assert is_warned_of or any("CompressedTensorsW" in method for method in verdict["methods"])
+@pytest.mark.parametrize(("name", "kind"), CASES + SERVED_CASES)
+def test_a_result_loads_whole_or_raises_as_its_report_says(outcomes, name, kind):
+    report, verdict = outcomes[name, kind]
+    if "vllm" in loading(report):
+        assert verdict["whole"], verdict
+        assert any("CompressedTensorsW" in method for method in verdict["methods"])
+    else:
+        assert verdict["error"], verdict
+
+
+@pytest.mark.parametrize(("name", "kind"), OTHER_CASES)
+def test_no_result_runs_with_a_weight_that_was_not_loaded(outcomes, name, kind):
+    report, verdict = outcomes[name, kind]
+    raises = verdict["error"] and "vllm" not in loading(report)
+    assert verdict["whole"] or raises, verdict
+    assert kind != "budget" or "vllm" in loading(report)

@@ -107,11 +107,11 @@ def test_each_family_loads_in_every_scheme_that_has_no_warning(
     for name, options in SCHEMES.items():
         job = server.run(checkpoint, format="compressed-tensors", **options)
         assert "untested_architecture" not in codes(job)
-        if not {"experts_need_vllm", "experts_do_not_load"} & set(codes(job)):
+        if "experts_need_vllm" not in codes(job):
             print(name)
             assert_loads(server, job, tmp_path, TOKENS)
             loaded.append(name)
-    assert len(loaded) == (10 if family == "qwen3_moe" else len(SCHEMES))
+    assert len(loaded) == (11 if family == "qwen3_moe" else len(SCHEMES))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -157,7 +157,9 @@ def test_a_vision_tower_is_kept_and_the_folder_loads(server, tmp_path):
     assert job["summary"]["quantized_count"] == 14
     assert codes(job) == ["untested_architecture", "not_evaluated"]
     folder = server.download(job, tmp_path / "out")
-    _, loading = LlavaForConditionalGeneration.from_pretrained(folder, output_loading_info=True)
+    _, loading = LlavaForConditionalGeneration.from_pretrained(
+        folder, transformers_weights=None, output_loading_info=True
+    )
     assert not any(loading.values())
 
 

@@ -129,6 +129,13 @@ pub fn check(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findin
     }
     check_groups(tensors, model, findings);
     check_siblings(tensors, findings);
+    let is_bf16 = ["dtype", "torch_dtype"].iter().any(|key| model.config[key] == "bfloat16");
+    if config::needs_bf16(tensors) && !is_bf16 {
+        findings.warn(
+            "dtype_changed",
+            "loaders run NVFP4 and MX weights only in BF16, so config.json now asks for that type",
+        );
+    }
     loaders::check(tensors, model, findings);
 }
 
@@ -145,7 +152,7 @@ fn check_groups(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Fin
         let fits_all = |&group: &u64| {
             tensors.iter().all(|p| p.recipe().is_none() || group_fits(&p.tensor, group, gpus))
         };
-        let fitting: Vec<_> = [128, 64, 32, 16, 8].into_iter().filter(fits_all).collect();
+        let fitting: Vec<_> = [128, 64, 32, 16].into_iter().filter(fits_all).collect();
         let split = (gpus > 1).then(|| format!(" once they are split among {gpus} GPUs"));
         let message = format!(
             "the scheme's blocks do not divide {} tensors{}: {}. The group sizes that fit every layer are {fitting:?}; \

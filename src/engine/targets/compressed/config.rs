@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use super::serving::{STATIC_FP8, input_formats};
-use super::{LoaderView, layout, patterns};
+use super::serving::{STATIC_FP8, input_formats, layer_schemes};
+use super::{LoaderView, patterns};
 use crate::engine::math::{ActivationFormat, ActivationScale};
 use crate::engine::options::Scheme;
 use crate::engine::recipe::{PlannedTensor, Recipe};
+use crate::engine::runtimes::tested::LayerScheme;
 use crate::engine::scheme::ValueType;
 use crate::engine::tensor::Tensor;
 
@@ -42,24 +43,22 @@ pub fn quantization_config(model: LoaderView, tensors: &[PlannedTensor]) -> Valu
     let inputs_of = input_formats(tensors, model);
     // Experts in FP8 have dynamic activations even where the other layers' are static.
     // Experts in int8 have groups even where the other layers have a scale for each row.
-    let mut by_scheme = BTreeMap::<(Scheme, bool, bool), (Value, Vec<&Tensor>)>::new();
+    let scheme_of = layer_schemes(tensors, model);
+    let mut by_scheme = BTreeMap::<LayerScheme, (Value, Vec<&Tensor>)>::new();
     for planned in tensors {
-        if let Some(recipe) = planned.recipe() {
-            let inputs = inputs_of(planned);
-            let by_row = recipe.scheme == Scheme::Int8
-                && (inputs.is_some()
-                    || layout::has_row_scales(
-                        recipe,
-                        model.is_expert(&planned.tensor),
-                        model.options,
-                    ));
-            let entry = by_scheme.entry((recipe.scheme, inputs == Some(STATIC_FP8), by_row));
-            let empty = || (group(recipe, inputs, by_row), Vec::new());
-            entry.or_insert_with(empty).1.push(&planned.tensor);
+        if let Some((recipe, scheme)) = planned.recipe().zip(scheme_of(planned)) {
+            let empty = || (group(recipe, inputs_of(planned), scheme.group == 0), Vec::new());
+            by_scheme.entry(scheme).or_insert_with(empty).1.push(&planned.tensor);
         }
     }
-    let commonest =
-        by_scheme.iter().max_by_key(|(_, (_, members))| members.len()).map(|(&scheme, _)| scheme);
+    // vLLM's head is no Linear, so only its name reaches it.
+    let is_head = |tensor: &Tensor| tensor.name.ends_with("lm_head.weight");
+    let is_dense = |tensor: &&Tensor| !is_head(tensor) && !model.is_expert(tensor);
+    let dense_schemes = by_scheme.values().filter(|(_, members)| members.iter().any(is_dense));
+    // In a mix, `Linear` would also take any fused layer whose name a loader matches too late.
+    let names_all = dense_schemes.count() > 1 && model.spec().is_some();
+    let commonest = by_scheme.iter().max_by_key(|(_, (_, members))| members.len());
+    let commonest = commonest.map(|(&scheme, _)| scheme).filter(|_| !names_all);
     // transformers decodes all experts with the first group that names experts, or else the first.
     let mut ordered: Vec<_> = by_scheme.iter().collect();
     ordered.sort_by_key(|(_, (_, members))| !members.iter().any(|tensor| model.is_expert(tensor)));
@@ -67,15 +66,12 @@ pub fn quantization_config(model: LoaderView, tensors: &[PlannedTensor]) -> Valu
     let mut groups = serde_json::Map::new();
     for (&scheme, (group, members)) in ordered {
         let is_common = Some(scheme) == commonest;
-        // vLLM's head is no Linear, so only its name reaches it.
         let is_named = |tensor: &&&Tensor| {
-            !is_common
-                || tensor.name.ends_with("lm_head.weight")
-                || (names_experts && model.is_expert(tensor))
+            !is_common || is_head(tensor) || (names_experts && model.is_expert(tensor))
         };
         let named = members.iter().filter(is_named);
         let named =
-            BTreeSet::from_iter(named.flat_map(|tensor| patterns::of_matrix(model, tensor)));
+            patterns::join_layers(named.flat_map(|tensor| patterns::of_matrix(model, tensor)));
         let mut group = group.clone();
         group["targets"] =
             is_common.then(|| "Linear".to_owned()).into_iter().chain(named).collect();

@@ -15,20 +15,28 @@ mod serving;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use loaders::check_own_layout;
+pub use loaders::{check_own_layout, why_guarded};
 
+use self::loaders::vllm;
 use self::model::{Eligibility, LoaderView};
 use super::{Request, Target, folder, why_not_floats};
 use crate::engine::base::error::Result;
 use crate::engine::base::{Reason, json};
+use crate::engine::checkpoint::guard;
+use crate::engine::checkpoint::side_files::WEIGHTS_KEY;
 use crate::engine::families::fusion::{fusion_key, is_interleaved, sibling_key};
-use crate::engine::options::{Scheme, Treatment};
+use crate::engine::options::{Activations, Scheme, Treatment};
 use crate::engine::recipe::presets::{self, DEFAULT_GROUPS};
 use crate::engine::recipe::{
     Action, Decision, Findings, OutputFile, PlannedTensor, Recipe, Served,
 };
+use crate::engine::runtimes::tested;
 use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
 use crate::engine::tensor::Tensor;
+
+/// Loaders need these files to prepare any input but text.
+const PROCESSORS: [&str; 3] =
+    ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
 
 struct CompressedTensors {
     request: Arc<Request>,
@@ -61,6 +69,18 @@ pub fn open(
     Ok((Box::new(target), tensors))
 }
 
+/// Returns the side files of a folder for vLLM or transformers. Both would fill an absent tower with
+/// random weights, so such a result gets no processor that could feed one.
+pub fn side_files(
+    request: &Request,
+    tensors: &[PlannedTensor],
+    config: Option<Vec<u8>>,
+) -> impl Iterator<Item = OutputFile> {
+    let has_towers = LoaderView::of(request).absent_towers(tensors).is_empty();
+    folder::side_files(&request.checkpoint, config)
+        .filter(move |file| has_towers || !PROCESSORS.contains(&file.path.as_str()))
+}
+
 impl CompressedTensors {
     fn model(&self) -> LoaderView<'_> {
         LoaderView::of(&self.request)
@@ -83,11 +103,13 @@ impl CompressedTensors {
                 let replacement = self.integers_instead(tensor, scheme);
                 let scheme = replacement.unwrap_or(scheme);
                 let mut recipe = layout::recipe(scheme, tensor, options, self.default_group);
-                if let (Some(recipe), Some(group)) = (&mut recipe, self.expert_group)
+                if let Some(Recipe { layout, .. }) = &mut recipe
                     && scheme == Scheme::Int8
                     && self.model().is_expert(tensor)
                 {
-                    recipe.layout.block[1] = group;
+                    layout.block[1] = self.expert_group.unwrap_or(layout.block[1]);
+                    // No loader takes them, and with groups, 8 bits lose little without them.
+                    layout.zero_point = false;
                 }
                 let action =
                     recipe.map_or(Action::Keep, |recipe| Action::Quantize(Arc::new(recipe)));
@@ -134,10 +156,7 @@ impl Target for CompressedTensors {
         let model = self.model();
         let experts = Vec::from_iter(tensors.iter().filter(|tensor| model.is_expert(tensor)));
         let has_rows = options.group_size.is_none() && !options.quantizes_activations(Scheme::Int8);
-        // With shorter groups, vLLM runs interleaved experts in a kernel that leaves out their biases.
-        let is_served = |&group: &u64| group == DEFAULT_GROUPS[0] || !model.interleaves_experts();
-        self.expert_group =
-            checks::fitting_group(&experts, gpus).filter(|it| has_rows && is_served(it));
+        self.expert_group = checks::fitting_group(&experts, gpus).filter(|_| has_rows);
     }
 
     fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {
@@ -151,11 +170,20 @@ impl Target for CompressedTensors {
 
     fn choices(&self, tensor: &Tensor, _: &Action) -> Vec<Action> {
         let mut choices = self.request.ladder(self, tensor);
-        let is_served = |recipe: &Recipe| {
-            checks::can_split(tensor, recipe, &self.request.options)
-                && !(recipe.scheme.straddles_bytes() && self.model().is_expert(tensor))
+        let model = self.model();
+        let splits = |recipe: &Recipe| checks::can_split(tensor, recipe, model.options);
+        choices.retain(|action| matches!(action, Action::Quantize(recipe) if splits(recipe)));
+        // transformers loads no mix among experts, so a mix must not need it for one of its schemes.
+        let has_kernel = |action: &Action| {
+            let Action::Quantize(recipe) = action else { return false };
+            let activations =
+                model.options.quantizes_activations(recipe.scheme).then_some(Activations::Dynamic);
+            let scheme = serving::layer_scheme(tensor, recipe, activations, model);
+            tested::cards_lacking_layer(vllm::layer_kind(tensor, model), scheme).is_some()
         };
-        choices.retain(|action| matches!(action, Action::Quantize(recipe) if is_served(recipe)));
+        if model.is_expert(tensor) && choices.iter().any(has_kernel) {
+            choices.retain(has_kernel);
+        }
         choices
     }
 
@@ -208,8 +236,18 @@ impl Target for CompressedTensors {
         let describe = |_: &_| Ok([("format".into(), "pt".into())].into());
         let served = self.served(tensors);
         let mut files = folder::shards(tensors, &self.request, layout::arrays, &served, describe)?;
-        let config = checkpoint.config.as_ref().map(|_| config::config_file(self.model(), tensors));
-        files.extend(folder::side_files(checkpoint, config.as_ref().map(json::to_pretty_bytes)));
+        let model = self.model();
+        let mut config = checkpoint.config.as_ref().map(|_| config::config_file(model, tensors));
+        if let Some(config) = &mut config
+            && let Some(reason) = why_guarded(|findings| loaders::check(tensors, model, findings))
+        {
+            config[WEIGHTS_KEY] = guard::notice(&reason).into();
+        }
+        files.extend(side_files(
+            &self.request,
+            tensors,
+            config.as_ref().map(json::to_pretty_bytes),
+        ));
         Ok(files)
     }
 }

@@ -67,6 +67,11 @@ impl<'a> LoaderView<'a> {
         self.config["model_type"].as_str().unwrap_or("unnamed")
     }
 
+    /// Returns the type of the language model, if that is of a known family, or else the model's.
+    pub fn language_type(&self) -> &str {
+        self.known.map_or(self.model_type(), |known| known.family.model_type)
+    }
+
     /// Returns `None` for a model of no known family.
     pub fn spec(&self) -> Option<&'a ModelSpec> {
         self.known.map(|known| &known.spec)
@@ -113,7 +118,7 @@ impl<'a> LoaderView<'a> {
         self.refusal.filter(|_| self.lacks_weights)
     }
 
-    /// Returns a pattern of module names for each tower that the class has and the files lack.
+    /// Returns a pattern of module names for each tower that the class has and the result lacks.
     pub fn absent_towers(&self, tensors: &[PlannedTensor]) -> Vec<&'static str> {
         let is_wrapped =
             self.known.is_some_and(|known| known.family.model_type != self.model_type());
@@ -122,7 +127,8 @@ impl<'a> LoaderView<'a> {
             ("audio", is_wrapped && self.config["audio_config"].is_object()),
         ];
         let is_stored = |words: &str| {
-            tensors.iter().any(|it| words.split('|').any(|word| it.tensor.name.contains(word)))
+            let mut written = tensors.iter().filter(|planned| planned.is_written());
+            written.any(|it| words.split('|').any(|word| it.tensor.name.contains(word)))
         };
         towers.into_iter().filter(|&(words, has)| has && !is_stored(words)).map(|it| it.0).collect()
     }

@@ -57,6 +57,27 @@ pub fn of_matrix(model: LoaderView, tensor: &Tensor) -> Vec<String> {
     names.iter().map(|name| of_module(model, name)).collect()
 }
 
+/// Joins the patterns that differ only in their layer's number, since loaders try each on every module.
+pub fn join_layers(patterns: impl Iterator<Item = String>) -> BTreeSet<String> {
+    let mut joined = BTreeSet::new();
+    let mut numbers = BTreeMap::<_, BTreeSet<_>>::new();
+    for pattern in patterns {
+        let parts = pattern.split_once(r"layers\.").and_then(|(start, rest)| {
+            let (number, end) = rest.split_once(r"\.")?;
+            Some(((start.to_owned(), end.to_owned()), number.parse::<u32>().ok()?))
+        });
+        match parts {
+            Some((ends, number)) => numbers.entry(ends).or_default().insert(number),
+            None => joined.insert(pattern),
+        };
+    }
+    for ((start, end), numbers) in numbers {
+        let numbers = Vec::from_iter(numbers.iter().map(u32::to_string)).join("|");
+        joined.insert(format!(r"{start}layers\.({numbers})\.{end}"));
+    }
+    joined
+}
+
 /// Returns the outermost module of the tower or draft layer that holds a known model's tensor.
 fn side_part<'t>(model: LoaderView, tensor: &'t Tensor) -> Option<&'t str> {
     let name = tensor.name.as_str();

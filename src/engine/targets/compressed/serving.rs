@@ -1,18 +1,19 @@
 //! Which activations a server rounds, and where their scales are stored.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::{CompressedTensors, LoaderView, model};
+use super::{CompressedTensors, LoaderView, layout, model};
 use crate::engine::base::error::Fault;
 use crate::engine::base::names;
 use crate::engine::families::fusion::sibling_key;
 use crate::engine::math::{ActivationFormat, ActivationScale};
 use crate::engine::options::{Activations, Options, Runtime, Scheme};
-use crate::engine::recipe::{Findings, PlannedTensor, Served, StoredScale, names_where};
-use crate::engine::runtimes::tested;
+use crate::engine::recipe::{Findings, PlannedTensor, Recipe, Served, StoredScale, names_where};
+use crate::engine::runtimes::tested::{self, LayerScheme};
 use crate::engine::scheme::ValueType;
 use crate::engine::spec::{Activation, ModelSpec, Op, Role};
 use crate::engine::targets::Target;
+use crate::engine::tensor::Tensor;
 
 /// All values share one scale, which is known once the calibration text has been run.
 pub const STATIC_FP8: ActivationFormat =
@@ -48,6 +49,44 @@ pub fn input_formats(
         };
         Some(ActivationFormat { value: recipe.layout.value, run, scale })
     }
+}
+
+pub fn layer_scheme(
+    tensor: &Tensor,
+    recipe: &Recipe,
+    activations: Option<Activations>,
+    model: LoaderView,
+) -> LayerScheme {
+    let Recipe { scheme, layout, .. } = recipe;
+    let by_row = *scheme == Scheme::Int8
+        && (activations.is_some()
+            || layout::has_row_scales(recipe, model.is_expert(tensor), model.options));
+    let group = if scheme.is_integer() && !by_row { layout.block[1] } else { 0 };
+    LayerScheme { scheme: *scheme, activations, group, zero_point: layout.zero_point }
+}
+
+/// Tells how a tensor's layer is stored and run, if it is quantized.
+pub fn layer_schemes(
+    tensors: &[PlannedTensor],
+    model: LoaderView,
+) -> impl Fn(&PlannedTensor) -> Option<LayerScheme> {
+    let inputs_of = input_formats(tensors, model);
+    move |planned| {
+        let activations = inputs_of(planned).map(|format| match format == STATIC_FP8 {
+            true => Activations::Static,
+            false => Activations::Dynamic,
+        });
+        Some(layer_scheme(&planned.tensor, planned.recipe()?, activations, model))
+    }
+}
+
+/// `None` stands for experts that are left in floats.
+pub fn expert_schemes(
+    tensors: &[PlannedTensor],
+    model: LoaderView,
+) -> BTreeSet<Option<LayerScheme>> {
+    let experts = tensors.iter().filter(|planned| model.is_expert(&planned.tensor));
+    experts.map(layer_schemes(tensors, model)).collect()
 }
 
 fn is_static(options: &Options) -> bool {

@@ -7,7 +7,7 @@ use super::any_model::AnyModel;
 use super::{Request, Target, compressed, folder};
 use crate::engine::base::error::Result;
 use crate::engine::base::{Reason, json};
-use crate::engine::checkpoint::{CONFIG, Checkpoint, guard, side_files};
+use crate::engine::checkpoint::{CONFIG, guard, side_files};
 use crate::engine::containers::packed;
 use crate::engine::options::{Options, Scheme};
 use crate::engine::recipe::presets::{self, Fit};
@@ -100,24 +100,29 @@ impl Target for Safetensors {
     }
 
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
-        let checkpoint = &self.0.checkpoint;
         let mut files = folder::shards(tensors, &self.0, packed::arrays, &[], layout_metadata)?;
-        files.extend(folder::side_files(checkpoint, config_file(checkpoint, tensors)?));
+        files.extend(compressed::side_files(&self.0, tensors, config_file(&self.0, tensors)?));
         Ok(files)
     }
 }
 
 /// Returns `None` if the input's `config.json` can be copied unchanged.
-fn config_file(checkpoint: &Checkpoint, tensors: &[PlannedTensor]) -> Result<Option<Vec<u8>>> {
+fn config_file(request: &Request, tensors: &[PlannedTensor]) -> Result<Option<Vec<u8>>> {
+    let checkpoint = &request.checkpoint;
     let plain = folder::config_without_quantization(checkpoint);
-    let needs_guard =
-        checkpoint.is_for_transformers() && tensors.iter().any(PlannedTensor::is_quantized);
-    let Some(file) = side_files::find(&checkpoint.side_files, CONFIG).filter(|_| needs_guard)
-    else {
+    let notice = if tensors.iter().any(PlannedTensor::is_quantized) {
+        checkpoint.is_for_transformers().then(|| guard::OWN_LAYOUT.to_owned())
+    } else if checkpoint.has_setting("model_type") {
+        let check = |findings: &mut _| compressed::check_own_layout(request, tensors, findings);
+        compressed::why_guarded(check).map(|reason| guard::notice(&reason))
+    } else {
+        None
+    };
+    let Some((file, notice)) = side_files::find(&checkpoint.side_files, CONFIG).zip(notice) else {
         return Ok(plain);
     };
     let plain = plain.map_or_else(|| side_files::read_whole(file), Ok)?;
-    Ok(Some(guard::guarded(&json::decode_text(&plain)?).into_bytes()))
+    Ok(Some(guard::guarded(&json::decode_text(&plain)?, &notice).into_bytes()))
 }
 
 fn layout_metadata(tensors: &[PlannedTensor]) -> Result<BTreeMap<String, String>> {
