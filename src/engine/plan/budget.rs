@@ -97,7 +97,14 @@ impl Budget {
             return Ok(smallest);
         }
         let largest: Vec<_> = budget.units.iter().map(|unit| unit.bytes.len() - 1).collect();
-        let largest = budget.with(&largest)?;
+        let middle = budget.unfinished.tensors.len() / 2;
+        let is_late = |unit: &Unit| unit.members.iter().any(|&member| member >= middle);
+        let mixed = |(unit, &pick): (&Unit, &usize)| if is_late(unit) { pick } else { 0 };
+        let mixed: Vec<_> = budget.units.iter().zip(&largest).map(mixed).collect();
+        let mut largest = budget.with(&largest)?;
+        // The job may end at any mix, so the plan promises only what holds for a mix and both ends.
+        largest.findings.add_unsupported(smallest.findings);
+        largest.findings.add_unsupported(budget.with(&mixed)?.findings);
         Ok(Plan { budget: Some(Arc::new(budget)), ..largest })
     }
 

@@ -55,6 +55,16 @@ impl Findings {
         runtimes.iter().for_each(|&runtime| self.mark_unsupported(runtime, reason));
     }
 
+    /// Adds the runtimes and the cards that another plan's result does not suit.
+    pub fn add_unsupported(&mut self, other: Self) {
+        for (runtime, reason) in other.unsupported {
+            self.unsupported.entry(runtime).or_insert(reason);
+        }
+        for (runtime, cards) in other.unsupported_cards {
+            self.unsupported_cards.entry(runtime).or_default().extend(cards);
+        }
+    }
+
     /// Raises the version that the plan names for a runtime, unless that is later already.
     pub fn require_version(&mut self, runtime: Runtime, version: &'static str) {
         self.needed_versions.push((runtime, version));

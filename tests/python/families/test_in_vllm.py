@@ -7,6 +7,10 @@ from support.compressed_results import CASES, OPTIONS, SERVED_CASES, quantize
 from support.models.families import family_folder
 from support.vllm_scripts import run_in_vllm
 
+# A variant's mix has its layers in int4 already, and its family's first model is tried in fp8.
+USUAL_CASES = [
+    (name, scheme) for name, scheme in CASES if "-" not in name or scheme not in ("int4", "fp8")
+]
 COMPRESSED = {"format": "compressed-tensors", "effort": "fast"}
 DROPPED = [{"match": "model.norm.weight", "scheme": "drop"}]
 
@@ -62,7 +66,7 @@ def outcomes(request, server, tmp_path_factory):
     return dict(zip(cases, zip(map(server.report, jobs), verdicts, strict=True), strict=True))
 
 
-@pytest.mark.parametrize(("name", "kind"), CASES + SERVED_CASES)
+@pytest.mark.parametrize(("name", "kind"), USUAL_CASES + SERVED_CASES)
 def test_a_result_loads_whole_or_raises_as_its_report_says(outcomes, name, kind):
     report, verdict = outcomes[name, kind]
     if "vllm" in loading(report):

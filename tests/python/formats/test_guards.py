@@ -12,6 +12,7 @@ from transformers import (
 )
 
 from support.command_line import RefusedError, distance, loading, output, quantize, saved, warnings
+from support.harness import form
 from support.models import families
 
 COMPRESSED = ["--format", "compressed-tensors"]
@@ -73,6 +74,22 @@ def test_a_result_that_nothing_would_load_is_refused(tmp_path, flags):
     model = families.family_folder("qwen3_moe")
     with pytest.raises(RefusedError, match=r"nothing would load.*use scheme=fp8"):
         quantize(model, tmp_path / "out", *COMPRESSED, "--scheme", *flags.split())
+
+
+def test_a_budget_promises_only_what_holds_for_any_mix(server, tmp_path):
+    checkpoint = server.upload(families.family_folder("qwen3_moe"))
+
+    def planned(scheme, **options):
+        options |= {"checkpoint_id": checkpoint, "format": "compressed-tensors", "scheme": scheme}
+        return server.call("/plans", *form(options))
+
+    sizes = [planned(scheme)["output_bytes"] for scheme in ("int4", "int8")]
+    budget = {"target_bytes": (sizes[0] + 3 * sizes[1]) // 4}
+    assert loading(planned("int8", **budget)) == {"vllm", "candle"}
+    assert planned("mxfp8", **budget)["runtimes"][0]["unsupported_cards"] == ["T4"]
+    job = server.run(checkpoint, runtime="transformers", **budget)
+    plain = server.download(server.run(job["output_checkpoint_id"], scheme="bf16"), tmp_path / "a")
+    families.assert_gives_our_logits(server.download(job, tmp_path / "packed"), plain)
 
 
 def test_an_untested_architecture_loads_only_when_asked_to(tmp_path):

@@ -25,7 +25,7 @@ use crate::engine::base::{Reason, json};
 use crate::engine::checkpoint::guard;
 use crate::engine::checkpoint::side_files::WEIGHTS_KEY;
 use crate::engine::families::fusion::{fusion_key, is_interleaved, sibling_key};
-use crate::engine::options::{Activations, Scheme, Treatment};
+use crate::engine::options::{Activations, Runtime, Scheme, Treatment};
 use crate::engine::recipe::presets::{self, DEFAULT_GROUPS};
 use crate::engine::recipe::{
     Action, Decision, Findings, OutputFile, PlannedTensor, Recipe, Served,
@@ -207,7 +207,11 @@ impl Target for CompressedTensors {
     }
 
     fn budget_unit<'t>(&self, planned: &'t PlannedTensor) -> Option<(&'t str, usize)> {
+        // transformers decodes the experts of all layers with one scheme.
+        let joins_layers = self.request.options.runtime == Some(Runtime::Transformers)
+            && self.model().is_expert(&planned.tensor);
         fusion_key(&planned.tensor.name)
+            .map(|(layer, set)| (if joins_layers { "" } else { layer }, set))
             .filter(|_| planned.is_quantized() || !planned.choices.is_empty())
     }
 
