@@ -156,7 +156,6 @@ impl Runner {
         source: &str,
         interrupt: &Interrupt,
     ) -> anyhow::Result<()> {
-        target.publishing.warning(files).inspect(|warning| terminal::note(&warning.message));
         let origin = Origin::of(
             self.input.files.clone(),
             &self.input.adapter_files(),

@@ -68,7 +68,6 @@ async fn collect(
         to_keep.push(target);
     } else if job.require_passed().is_ok() {
         job.require_published()?;
-        target.publishing.warning(&job.files).inspect(|warning| terminal::note(&warning.message));
         job.publications
             .iter()
             .for_each(|it| terminal::note(&format!("Published {}", it.destination)));

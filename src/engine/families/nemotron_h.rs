@@ -3,6 +3,7 @@
 
 use super::prelude::*;
 use super::{llama, mamba2};
+use crate::engine::ports::gguf::OllamaRenderer;
 use crate::engine::spec::MAX_LAYERS;
 
 pub const FAMILY: Family = Family {
@@ -12,6 +13,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort {
         read: Some(read_gguf),
+        ollama_renderers: &[RENDERER_3, RENDERER_3_5],
         ..GgufPort::new(&["nemotron_h", "nemotron_h_moe"], describe_gguf)
     },
     mlx: Some(MlxPort {
@@ -24,6 +26,25 @@ pub const FAMILY: Family = Family {
         ..MlxPort::new("nemotron_h")
     }),
     serving: ServingPort::USUAL,
+};
+
+/// This is Nemotron 3's format. The earlier models have another.
+const RENDERER_3: OllamaRenderer = OllamaRenderer {
+    name: "nemotron-3-nano",
+    parser: "nemotron-3-nano",
+    question: "<|im_start|>system\n<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n<think></think>",
+    thinking_chats: &[
+        "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n<think></think>A<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n<think>\n",
+    ],
+    thought: "T\n</think>\nA",
+    // Earlier ones add blank lines.
+    requires: Some("0.33"),
+};
+const RENDERER_3_5: OllamaRenderer = OllamaRenderer {
+    name: "nemotron-3.5-nano",
+    parser: "nemotron-3.5-nano",
+    thought: "T</think>A",
+    ..RENDERER_3
 };
 
 fn defaults() -> serde_json::Value {

@@ -31,11 +31,11 @@ pub fn describe(files: &[InputFile], metadata: &mut Metadata) -> Result<()> {
     Ok(())
 }
 
-/// Returns the `PARAMETER` lines of a Modelfile.
-pub fn parameters(metadata: &Metadata) -> String {
-    let line = |[_, name, in_ollama]: [&str; 3]| {
+/// Returns the names and values of a Modelfile's parameters.
+pub fn parameters(metadata: &Metadata) -> Vec<(&'static str, String)> {
+    let parameter = |[_, name, in_ollama]: [&'static str; 3]| {
         let value = *metadata.numbers(&format!("general.sampling.{name}"))?.first()? as f32;
-        value.is_finite().then(|| format!("PARAMETER {in_ollama} {value}\n"))
+        value.is_finite().then(|| (in_ollama, value.to_string()))
     };
-    SETTINGS.into_iter().filter_map(line).collect()
+    SETTINGS.into_iter().filter_map(parameter).collect()
 }

@@ -79,6 +79,8 @@ pub struct TestedRow {
     pub schemes: Vec<String>,
     #[serde(default)]
     pub other_heads: bool,
+    #[serde(default)]
+    pub projector: bool,
     pub limit: Option<Limit>,
 }
 

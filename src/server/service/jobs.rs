@@ -15,7 +15,6 @@ use crate::server::store::{
     Kind, Listed, Page, PublicationRow, PublicationState, State, StoredFile, TaskFilter, TaskRow,
 };
 use crate::transfer::digests::FileInfo;
-use crate::transfer::publish::Publishing;
 use crate::transfer::sources::Listing;
 
 /// One run of the engine on one checkpoint.
@@ -267,7 +266,6 @@ impl Service {
     pub async fn job_of(&self, row: TaskRow) -> Result<Job> {
         let mut job = Job::from_row(row)?;
         if job.options["destination"].is_string() {
-            job.warnings.extend(Publishing::deserialize(&job.options)?.warning(&job.files));
             let rows = self.records.publications(&job.id).await?;
             job.publications = rows.into_iter().map(Publication::from).collect();
         }

@@ -30,14 +30,18 @@ pub struct Client {
     http: reqwest::Client,
 }
 
+/// Gives the server the time to take or to copy so many `bytes`.
+pub fn with_time_for(request: RequestBuilder, bytes: u64) -> RequestBuilder {
+    request.timeout(WRITE_TIMEOUT + Duration::from_secs(bytes / SLOWEST_BYTES_PER_SECOND))
+}
+
 /// Gives the request a body of so many `bytes`, and the time to send it.
 pub fn with_body(
     request: RequestBuilder,
     bytes: u64,
     body: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
 ) -> RequestBuilder {
-    let timeout = WRITE_TIMEOUT + Duration::from_secs(bytes / SLOWEST_BYTES_PER_SECOND);
-    request.timeout(timeout).header(CONTENT_LENGTH, bytes).body(Body::wrap_stream(body))
+    with_time_for(request, bytes).header(CONTENT_LENGTH, bytes).body(Body::wrap_stream(body))
 }
 
 impl Client {

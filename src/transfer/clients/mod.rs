@@ -8,7 +8,7 @@ mod retry_after;
 mod s3;
 
 pub use dns::NoMetadata;
-pub use http::{Client, with_body};
+pub use http::{Client, with_body, with_time_for};
 pub use hub::HubClient;
 pub use retry::{RequestError, Retries};
 pub use retry_after::retry_after;

@@ -4,14 +4,12 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{Address, is_hub_id};
-use crate::engine::base::Warning;
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::names::excerpt;
-use crate::engine::checkpoint::{InputFile, is_projector};
+use crate::engine::checkpoint::InputFile;
 use crate::engine::families::open_checkpoint;
 use crate::engine::options::{Fields, Format, Options, Runtime, Scheme};
 use crate::engine::plan::{Hardware, Plan};
-use crate::transfer::digests::FileInfo;
 use crate::transfer::storage_path::StoragePath;
 
 const MAX_DESTINATIONS: usize = 8;
@@ -87,7 +85,7 @@ impl Publishing {
     }
 
     /// Plans a job on the files, beside which their source has the `ignored` ones. If a file would be too
-    /// large for the Hub, this sets `max_shard_bytes`, except for Ollama, which may not load a split file.
+    /// large for the Hub, this sets `max_shard_bytes`.
     pub fn plan(
         &self,
         files: Vec<InputFile>,
@@ -98,8 +96,6 @@ impl Publishing {
         let mut checkpoint = open_checkpoint(files, options.state_key.as_deref())?;
         checkpoint.ignored_files.extend(ignored);
         let may_split = self.goes_to_hub()?
-            && !self.goes_to_ollama()?
-            && options.runtime != Some(Runtime::Ollama)
             && options.format != Format::Burnpack
             && options.max_shard_bytes.is_none();
         if may_split {
@@ -130,14 +126,6 @@ impl Publishing {
     /// Refuses a destination that holds any of the job's `inputs`.
     pub fn check_inputs(&self, inputs: &[StoragePath]) -> Result<()> {
         self.addresses()?.iter().try_for_each(|address| address.check_holds_none_of(inputs))
-    }
-
-    /// Warns if one of the result's files will not reach one of its destinations.
-    pub fn warning(&self, files: &[FileInfo]) -> Option<Warning> {
-        let is_lost =
-            self.goes_to_ollama().ok()? && files.iter().any(|file| is_projector(&file.path));
-        let message = "Ollama gets the language model alone, which takes neither images nor audio";
-        is_lost.then(|| Warning::new("projector_not_published", message))
     }
 
     fn goes_to_hub(&self) -> Result<bool> {

@@ -204,7 +204,7 @@ def test_a_result_of_over_50_gb_is_split_for_the_hub_alone(hub, tmp_path):
         assert list(parts) == [f"model-0000{number}-of-00002.gguf" for number in (1, 2)]
         assert max(parts.values()) < 50e9 < sum(parts.values())
         assert list(sizes("hf://org/large", scheme="q4_0")) == ["model.gguf"]
-        assert list(sizes("hf://org/large", runtime="ollama")) == ["model.gguf"]
+        assert list(sizes("hf://org/large", runtime="ollama")) == list(parts)
         assert list(sizes(str(tmp_path / "out"))) == ["model.gguf"]
         assert len(sizes("hf://org/large", max_shard_bytes=20e9)) == 4
 

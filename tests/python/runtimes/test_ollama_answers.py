@@ -1,14 +1,16 @@
-"""What a real Ollama makes of a model's answer, given a Modelfile's stops, parser and sampling."""
+"""What Ollama, or the llama-server that a later one runs, makes of a model's answer."""
 
-import os
-from pathlib import Path
+import json
+import re
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from support.command_line import edit_json, quantize, saved
-from support.ollama import TOOLS, serve_ollama
+from support.later_ollama import as_later_ollama_asks
+from support.llama_server import llama_server
+from support.ollama import TOOLS, released_template, serve_ollama
 
 HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]
 GREETING = [{"role": "user", "content": "Hello"}]
@@ -18,12 +20,6 @@ GREETING = [{"role": "user", "content": "Hello"}]
 def ollama():
     with serve_ollama() as running:
         yield running
-
-
-def released_template(name):
-    return Path(
-        os.environ["QUANTD_TEST_LLAMA_SOURCE"], f"models/templates/{name}.jinja"
-    ).read_text()
 
 
 def save_reciter(folder, family, template, pieces, special, **settings):
@@ -45,34 +41,46 @@ def save_reciter(folder, family, template, pieces, special, **settings):
     model.save_pretrained(folder)
 
 
-def answer(ollama, folder, **request):
+def answer(folder, **request):
+    """Returns what an Ollama that runs llama-server makes of the reciter's answer."""
     quantize(folder / "model", folder / "out", "--runtime", "ollama", "--scheme", "q8_0")
-    ollama.create("reciter", folder / "out")
-    options = {"num_predict": 20, "num_ctx": 2048}
-    request |= {"messages": GREETING, "stream": False, "options": options}
-    return ollama.call("chat", model="reciter", **request)["message"]
+    with llama_server(folder / "out", "-c", "8192") as call:
+        request = as_later_ollama_asks(GREETING, request) | {"max_tokens": 20}
+        return call("v1/chat/completions", **request)["choices"][0]["message"]
 
 
-def test_gpt_oss_goes_on_from_its_thinking_to_its_answer(ollama, tmp_path):
+def test_gpt_oss_goes_on_from_its_thinking_to_its_answer(tmp_path):
     pieces = ["<|channel|>analysis<|message|>They greet me.", "<|end|>"]
     pieces += ["<|start|>assistant<|channel|>final<|message|>Good morning.", "<|return|>"]
     sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072}
     template = released_template("openai-gpt-oss-120b")
     save_reciter(tmp_path / "model", "gpt_oss", template, pieces, HARMONY, **sizes)
-    said = answer(ollama, tmp_path)
-    assert (said["thinking"], said["content"]) == ("They greet me.", "Good morning.")
+    said = answer(tmp_path, think=True)
+    assert (said["reasoning_content"], said["content"]) == ("They greet me.", "Good morning.")
+    stops = re.findall('PARAMETER stop "(.*)"', (tmp_path / "out/Modelfile").read_text())
+    assert "<|return|>" in stops
+    assert "<|end|>" not in stops
 
 
-def test_a_call_is_parsed_where_thinking_is_off_unless_it_is_asked_for(ollama, tmp_path):
-    template = released_template("Qwen3.5-4B")
-    switch = "enable_thinking is defined and enable_thinking is false"
-    assert switch in template
-    template = template.replace(switch, "enable_thinking is not true")
+def test_a_call_in_xml_is_parsed(tmp_path):
     call = "<function=tides>\n<parameter=city>\nBrest\n</parameter>\n</function>"
-    call = f"<tool_call>\n{call}\n</tool_call>"
-    save_reciter(tmp_path / "model", "qwen3", template, [call, "<|im_end|>"], ["<|im_end|>"])
-    [made] = answer(ollama, tmp_path, **TOOLS)["tool_calls"]
-    assert (made["function"]["name"], made["function"]["arguments"]) == ("tides", {"city": "Brest"})
+    pieces = [f"<tool_call>\n{call}\n</tool_call>", "<|im_end|>"]
+    template, room = released_template("Qwen3.5-4B"), {"max_position_embeddings": 8192}
+    save_reciter(tmp_path / "model", "qwen3", template, pieces, ["<|im_end|>"], **room)
+    [made] = answer(tmp_path, think=False, **TOOLS)["tool_calls"]
+    assert made["function"]["name"] == "tides"
+    assert json.loads(made["function"]["arguments"]) == {"city": "Brest"}
+
+
+def test_an_earlier_ollama_tells_thinking_from_the_answer(ollama, tmp_path):
+    pieces = ["<think>They greet me.</think>Good morning.", "<|im_end|>"]
+    template = released_template("Qwen-Qwen3-0.6B")
+    save_reciter(tmp_path / "model", "qwen3", template, pieces, ["<|im_end|>"])
+    quantize(tmp_path / "model", tmp_path / "out", "--runtime", "ollama", "--scheme", "q8_0")
+    ollama.create("reciter", tmp_path / "out")
+    request = {"messages": GREETING, "stream": False, "options": {"num_predict": 20}}
+    said = ollama.call("chat", model="reciter", **request)["message"]
+    assert (said["thinking"], said["content"]) == ("They greet me.", "Good morning.")
 
 
 def test_the_advised_sampling_reaches_a_model_that_is_published(ollama, tmp_path, monkeypatch):

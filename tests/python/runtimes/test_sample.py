@@ -15,10 +15,11 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from support import llama_cpp
-from support.command_line import RefusedError, loading, quantize
+from support.command_line import RefusedError, edit_json, loading, quantize
 from support.models.families import assert_gives_our_logits, family_folder
 from support.models.family_table import FAMILIES
-from support.ollama import serve_ollama
+from support.ollama import BUILT_IN, serve_ollama, version_in
+from support.tested import TABLE
 from support.vllm_scripts import run_in_vllm
 
 SEED = int(os.environ.get("QUANTD_TEST_SEED", "0"))
@@ -150,9 +151,14 @@ def first_of_each_type():
 
 @pytest.mark.parametrize(("name", "mix"), first_of_each_type())
 def test_ollama_predicts_as_llama_cpp_does_or_fails_as_it_is_said_to(ollama, tmp_path, name, mix):
-    report = quantize(family_folder(name), tmp_path / "out", "--format", "gguf", "--scheme", mix)
+    model = family_folder(name)
+    if name.partition("-")[0] in BUILT_IN:
+        model = shutil.copytree(model, tmp_path / "model")
+        edit_json(model / "tokenizer_config.json", chat_template=None)
+    report = quantize(model, tmp_path / "out", "--format", "gguf", "--scheme", mix)
     ollama.create("tried", tmp_path / "out")
-    if "ollama" not in loading(report):
+    assert ("ollama" in loading(report)) == ("llama.cpp" in loading(report))
+    if version_in(report) != TABLE["versions"]["ollama"]:
         with pytest.raises(RuntimeError, match="load"):
             ollama.likeliest("tried", TEXTS[0])
         return

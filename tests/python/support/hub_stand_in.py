@@ -8,7 +8,7 @@ import hashlib
 import json
 import re
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -201,13 +201,19 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
+def listening(stand_in):
+    """Yields the URL at which `stand_in.answer` gets the requests."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.hub = stand_in
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@contextmanager
 def serve_hub():
     hub = Hub()
-    with ExitStack() as stack:
-        for name in ("url", "storage"):
-            server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-            server.hub = hub
-            setattr(hub, name, f"http://127.0.0.1:{server.server_port}")
-            threading.Thread(target=server.serve_forever, daemon=True).start()
-            stack.callback(server.shutdown)
+    with listening(hub) as hub.url, listening(hub) as hub.storage:
         yield hub

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import tempfile
@@ -10,8 +11,29 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def released_template(name):
+    templates = Path(os.environ["QUANTD_TEST_LLAMA_SOURCE"], "models/templates")
+    return (templates / f"{name}.jinja").read_text()
+
+
+# Ollama has prompts of its own for these families, so it suits only models with these templates.
+BUILT_IN = {"gemma4": "google-gemma-4-31B-it", "nemotron_h": "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"}
+
+
+def with_template(model, folder, template):
+    shutil.copytree(model, folder)
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+def version_in(report):
+    [fit] = (fit for fit in report["runtimes"] if fit["runtime"] == "ollama")
+    return fit["version"]
 
 
 def tool(name):
@@ -49,7 +71,7 @@ class Ollama:
 
     def prompt(self, name, messages, **request):
         request |= {"messages": messages, "stream": False, "_debug_render_only": True}
-        answer = self.call("chat", model=name, options={"num_ctx": 16384}, **request)
+        answer = self.call("chat", model=name, **{"options": {"num_ctx": 16384}} | request)
         return answer["_debug_info"]["rendered_template"]
 
     def likeliest(self, name, text):

@@ -7,6 +7,7 @@ mod tower;
 
 use super::prelude::*;
 use crate::engine::math::{Qkv, Runs};
+use crate::engine::ports::gguf::OllamaRenderer;
 use crate::engine::spec::Routing;
 
 pub const FAMILY: Family = Family {
@@ -14,9 +15,34 @@ pub const FAMILY: Family = Family {
     wrappers: &[Wrapper { model_type: "gemma4", ties_head: true, towers: Some(tower::convert) }],
     defaults,
     build,
-    gguf: GgufPort { read: Some(gguf::read), ..GgufPort::new(&["gemma4"], gguf::describe) },
+    gguf: GgufPort {
+        read: Some(gguf::read),
+        ollama_renderers: &[SMALL_RENDERER, LARGE_RENDERER],
+        ..GgufPort::new(&["gemma4"], gguf::describe)
+    },
     mlx: Some(mlx::PORT),
     serving: ServingPort { experts: ExpertLayout::Stacked, aliases, ..ServingPort::USUAL },
+};
+
+/// The first releases, and the models tuned from them, lack the line break that their makers added later.
+const THINKING_CHATS: &[&str] = &[
+    "<|turn>system\n<|think|>\nS<turn|>\n<|turn>user\nU<turn|>\n<|turn>model\nA<turn|>\n<|turn>user\nU<turn|>\n<|turn>model\n",
+    "<|turn>system\n<|think|>S<turn|>\n<|turn>user\nU<turn|>\n<|turn>model\nA<turn|>\n<|turn>user\nU<turn|>\n<|turn>model\n",
+];
+const SMALL_RENDERER: OllamaRenderer = OllamaRenderer {
+    name: "gemma4-small",
+    parser: "gemma4",
+    question: "<|turn>user\nU<turn|>\n<|turn>model\n",
+    thinking_chats: THINKING_CHATS,
+    // Some of the templates leave it out.
+    thought: "",
+    requires: None,
+};
+/// A large model that is not to think gets an empty thought.
+const LARGE_RENDERER: OllamaRenderer = OllamaRenderer {
+    name: "gemma4-large",
+    question: "<|turn>user\nU<turn|>\n<|turn>model\n<|channel>thought\n<channel|>",
+    ..SMALL_RENDERER
 };
 
 fn defaults() -> serde_json::Value {

@@ -34,6 +34,23 @@ pub struct GgufPort {
     pub has_optional_biases: bool,
     /// Whether llama.cpp's `/rerank` serves the family's rerankers.
     pub reranks: bool,
+    /// If there are any, Ollama writes the family's prompts with one of these, whatever its template is.
+    pub ollama_renderers: &'static [OllamaRenderer],
+}
+
+/// A chat format that is built into Ollama. It fits a template that gives its prompts, apart from a BOS
+/// token, where each message is the capital initial of its role.
+pub struct OllamaRenderer {
+    pub name: &'static str,
+    pub parser: &'static str,
+    /// This is the prompt for the chat `U`, without thinking.
+    pub question: &'static str,
+    /// The prompt for the chat `S`, `U`, `A`, `U`, with thinking, is one of these.
+    pub thinking_chats: &'static [&'static str],
+    /// This stands in the prompt for the chat `U`, `A`, whose answer comes after the thought `T`.
+    pub thought: &'static str,
+    /// This is the first version whose prompts are right, unless the tested one's are.
+    pub requires: Option<&'static str>,
 }
 
 impl GgufPort {
@@ -45,6 +62,7 @@ impl GgufPort {
             claims: |_| true,
             has_optional_biases: false,
             reranks: false,
+            ollama_renderers: &[],
         }
     }
 }

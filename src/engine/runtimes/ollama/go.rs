@@ -1,29 +1,23 @@
-//! Writes a chat format as a Go template.
+//! Writes a chat format as a Go template, which fails on any chat that the format does not hold.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::chat_format::{ChatFormat, Gap, TOOLS, ToolList};
-use super::probes::ChatPiece;
+use super::chat_format::{ChatFormat, Gap, Trim};
+use super::probes::{ChatPiece, TAGGED_THOUGHTS, THOUGHT_END, THOUGHTS};
 use crate::engine::chat::TODAY;
-
-/// What Ollama looks for in a template to know how the model's output is to be parsed.
-#[derive(Default)]
-pub struct Tags<'a> {
-    pub thinking: Option<[&'a str; 2]>,
-    pub tool_call: Option<&'a str>,
-}
 
 /// What is to be written in each of the cases that were tried.
 type Cases<'a> = Vec<(&'a Gap, String)>;
 /// A Go condition, and whether it holds in a case.
 type Condition = (&'static str, fn(&Gap) -> bool);
 
-const CONDITIONS: [Condition; 4] = [
-    ("$.Tools", |gap| gap.mode.has_tools),
-    ("$.IsThinkSet", |gap| gap.mode.thinks.is_some()),
-    ("$.Think", |gap| gap.mode.thinks == Some(true)),
+const CONDITIONS: [Condition; 3] = [
+    ("$.IsThinkSet", |gap| gap.thinks.is_some()),
+    ("$.Think", |gap| gap.thinks == Some(true)),
     ("$latest", |gap| gap.is_latest),
 ];
+const REFUSE: &str = "{{- template \"refuse\" . }}";
+const UNTRIMMED: [Trim; 2] = [Trim::Nothing; 2];
 
 /// Quotes a user's text as a Go constant, which can end neither an action nor the Modelfile's quotes.
 fn constant(text: &str) -> String {
@@ -41,10 +35,10 @@ fn constant(text: &str) -> String {
     }
 }
 
-fn gap_text(text: &str) -> String {
-    let dated =
-        |part: &str| Vec::from_iter(part.split(TODAY).map(constant)).join("{{ currentDate }}");
-    Vec::from_iter(text.split(TOOLS).map(dated)).join("{{ template \"tools\" $.Tools }}")
+/// Writes a template that fails. Go has no function for that, but its error quotes the name of a missing
+/// template. The message needs no quoting.
+pub fn refusal(message: &str) -> String {
+    format!("{{{{ template \"{message}\" $.Messages }}}}")
 }
 
 /// Writes nested `if`s that select each case's text, and tests only conditions that matter.
@@ -63,139 +57,113 @@ fn choose(cases: Cases, conditions: &[Condition]) -> String {
     }
 }
 
+fn trimmer_name([start, end]: [Trim; 2]) -> String {
+    format!("trim {start:?} {end:?}")
+}
+
+fn trimmer(trims: [Trim; 2]) -> String {
+    let [start, end] = trims.map(|trim| match trim {
+        // No byte has this value.
+        Trim::Nothing => "256",
+        Trim::Newlines => "10",
+        Trim::Whitespace => "9 10 13 32",
+    });
+    let named = include_str!("trim.gotmpl").replace("@name", &trimmer_name(trims));
+    named.replace("@start", start).replace("@end", end)
+}
+
+/// Writes a branch that never runs, from which Ollama reads the tags. They need no quoting.
+fn thinking_hint([open, close]: [&str; 2]) -> String {
+    format!(
+        "{{{{- if false }}}}{{{{ range .Messages }}}}{{{{ if true }}}}{open}{{{{ .Thinking }}}}{close}{{{{ end }}}}{{{{ end }}}}{{{{ end }}}}"
+    )
+}
+
 impl ChatFormat {
-    /// Writes the gap before a piece, and then `content`.
+    /// Writes the gap before a piece, and then the value of the Go expression `content`.
     fn piece(&self, next: ChatPiece, content: &str) -> String {
         let mut by_earlier = BTreeMap::<_, Cases>::new();
-        for (gap, text) in self.gaps.iter().filter(|(gap, _)| gap.next == next) {
-            by_earlier.entry(gap.after).or_default().push((gap, gap_text(text)));
+        for (gap, filling) in self.gaps.iter().filter(|(gap, _)| gap.next == next) {
+            let text = Vec::from_iter(filling.text.split(TODAY).map(constant));
+            let content = match filling.trims {
+                _ if next == ChatPiece::End => String::new(),
+                UNTRIMMED => format!("{{{{ {content} }}}}"),
+                trims => format!("{{{{ template \"{}\" {content} }}}}", trimmer_name(trims)),
+            };
+            let written = text.join("{{ currentDate }}") + &content;
+            by_earlier.entry(gap.after).or_default().push((gap, written));
+        }
+        if by_earlier.is_empty() {
+            return REFUSE.to_owned();
         }
         let branches = by_earlier.into_iter().map(|(after, cases)| {
-            format!(
-                "{{{{- if eq $after \"{after:?}\" }}}}{}{{{{ end }}}}\n",
-                choose(cases, &CONDITIONS)
-            )
+            format!("if eq $after \"{after:?}\" }}}}{}\n{{{{- else ", choose(cases, &CONDITIONS))
         });
-        format!("{}{{{{- $after = \"{next:?}\" }}}}{content}", String::from_iter(branches))
-    }
-
-    fn message(&self, piece: ChatPiece) -> String {
-        let like = match piece {
-            ChatPiece::Prefill => ChatPiece::Answer,
-            ChatPiece::LaterSystem => ChatPiece::System,
-            other => other,
-        };
-        let is_trimmed = self.trimmed.contains(&like);
-        self.piece(
-            piece,
-            if is_trimmed { "{{ template \"trim\" .Content }}" } else { "{{ .Content }}" },
-        )
-    }
-
-    /// If the template has no place for a later system message, it is appended to the one before.
-    fn later_system(&self) -> String {
-        match self.gaps.keys().any(|gap| gap.next == ChatPiece::LaterSystem) {
-            true => self.message(ChatPiece::LaterSystem),
-            false if self.moves_system => String::new(),
-            false => "{{- \"\\n\\n\" }}{{ .Content }}".to_owned(),
-        }
+        let branches = String::from_iter(branches);
+        format!("{{{{- {branches}}}}}{REFUSE}{{{{ end }}}}{{{{ $after = \"{next:?}\" }}}}")
     }
 
     /// Writes the thinking where the template shows it. Reading it through `$_` keeps Ollama from
     /// looking for its tags here.
     fn thought(&self) -> String {
+        if self.left_out.contains(&THOUGHTS) {
+            return format!("{{{{- if $_.Thinking }}}}{REFUSE}{{{{ end }}}}");
+        }
         if !self.shows_thought.values().any(|&is_shown| is_shown) {
             return String::new();
         }
         let setting = |(case, is_shown)| (case, format!("{{{{ $shown = {is_shown} }}}}"));
         let setting = choose(self.shows_thought.iter().map(setting).collect(), &CONDITIONS);
-        let thought = self.piece(ChatPiece::Thought, "{{ $_.Thinking }}");
+        let thought = self.piece(ChatPiece::Thought, "$_.Thinking");
         format!(
             "{{{{- $shown := false }}}}{setting}\n{{{{- if and $shown $_.Thinking }}}}\n{thought}\n{{{{- end }}}}"
         )
     }
 
-    pub fn has_json_arguments(&self) -> bool {
-        self.gaps.keys().any(|gap| gap.next == ChatPiece::Arguments)
-    }
-
-    fn calls(&self) -> String {
-        let arguments = if self.has_json_arguments() {
-            self.piece(ChatPiece::Arguments, "{{ template \"json\" (json .Function.Arguments) }}")
-        } else {
-            let value = "{{ if eq (printf \"%T\" $value) \"string\" }}{{ $value }}{{ else }}{{ template \"json\" (json $value) }}{{ end }}";
-            let pair =
-                [self.piece(ChatPiece::Key, "{{ $key }}"), self.piece(ChatPiece::Value, value)]
-                    .join("\n");
-            format!("{{{{- range $key, $value := .Function.Arguments }}}}\n{pair}\n{{{{- end }}}}")
-        };
-        let name = self.piece(ChatPiece::Call, "{{ .Function.Name }}");
-        format!("{{{{- range $_.ToolCalls }}}}\n{name}\n{arguments}\n{{{{- end }}}}")
-    }
-
-    pub fn go_template(&self, tags: &Tags) -> String {
-        let line = |line: &str| match line {
+    fn line(&self, line: &str) -> String {
+        let message = |piece| self.piece(piece, ".Content");
+        match line {
             "@System" if self.moves_system => String::new(),
-            "@System" => self.message(ChatPiece::System),
-            "@LaterSystem" => self.later_system(),
+            "@System" => message(ChatPiece::System),
+            "@LaterSystem" => message(ChatPiece::LaterSystem),
             "@User" if self.moves_system => {
-                let system = self.piece(ChatPiece::System, "{{ $.System }}");
+                let system = self.piece(ChatPiece::System, "$.System");
+                let user = message(ChatPiece::User);
+                format!("{{{{- if and $latest $.System }}}}\n{system}\n{{{{- end }}}}\n{user}")
+            }
+            "@User" => message(ChatPiece::User),
+            // Ollama cuts a long chat at any message. One more is cut if the template has no place for it.
+            "@FirstAnswer" if !self.takes_first_answer() => {
+                "{{- if eq $after \"Start\" \"System\" }}{{ continue }}{{ end }}".to_owned()
+            }
+            "@Thought" => self.thought(),
+            "@Prefill" => message(ChatPiece::Prefill),
+            "@TaggedThought" if self.left_out.contains(&TAGGED_THOUGHTS) => {
+                let here = format!("printf \"%.{}s\" (slice $_.Content $at)", THOUGHT_END.len());
                 format!(
-                    "{{{{- if and $latest $.System }}}}\n{system}\n{{{{- end }}}}\n{}",
-                    self.message(ChatPiece::User)
+                    "{{{{- range $at := len .Content }}}}{{{{ if eq ({here}) \"{THOUGHT_END}\" }}}}{REFUSE}{{{{ end }}}}{{{{ end }}}}"
                 )
             }
-            "@User" => self.message(ChatPiece::User),
-            "@Result" => self.message(ChatPiece::Result),
-            "@Answer" if self.shows_preamble => self.message(ChatPiece::Answer),
-            "@Answer" => format!(
-                "{{{{- if not $_.ToolCalls }}}}\n{}\n{{{{- end }}}}",
-                self.message(ChatPiece::Answer)
-            ),
-            "@Prefill" => self.message(ChatPiece::Prefill),
-            "@Thought" => self.thought(),
-            "@Call" => self.tools.as_ref().map(|_| self.calls()).unwrap_or_default(),
+            "@FirstAnswer" | "@TaggedThought" => String::new(),
+            "@Answer" => message(ChatPiece::Answer),
+            "@Refuse" => REFUSE.to_owned(),
             "@End" => self.piece(ChatPiece::End, ""),
             other => other.to_owned(),
-        };
-        let mut parts = vec![tags.hints()];
-        parts.extend((!self.trimmed.is_empty()).then(|| include_str!("trim.gotmpl").to_owned()));
-        parts.extend(self.tools.iter().flat_map(ToolList::definitions));
-        parts.extend(include_str!("messages.gotmpl").lines().map(line));
+        }
+    }
+
+    /// With `thinking` tags, Ollama tells the model's thinking from its answer. `failure` is the error for
+    /// a chat that the format does not hold.
+    pub fn go_template(&self, thinking: Option<[&str; 2]>, failure: &str) -> String {
+        let mut parts = Vec::from_iter(thinking.map(thinking_hint));
+        parts.push(format!(
+            "{{{{- define \"refuse\" }}}}{{{{ template \"{failure}\" . }}}}{{{{ end }}}}"
+        ));
+        let trims = BTreeSet::from_iter(self.gaps.values().map(|filling| filling.trims));
+        parts.extend(trims.into_iter().filter(|&trims| trims != UNTRIMMED).map(trimmer));
+        parts.extend(include_str!("messages.gotmpl").lines().map(|line| self.line(line)));
         let parts = parts.iter().map(|part| part.trim_end()).filter(|part| !part.is_empty());
         Vec::from_iter(parts).join("\n")
-    }
-}
-
-impl ToolList {
-    fn definitions(&self) -> [String; 3] {
-        let json = |name, indent: Option<usize>| {
-            include_str!("json.gotmpl")
-                .replace("@name", name)
-                .replace("@indent", &" ".repeat(indent.unwrap_or(0)))
-        };
-        let list = include_str!("tools.gotmpl").replace("@is_whole", &self.is_whole.to_string());
-        [
-            json("json", None),
-            json("tool", self.indent),
-            list.replace("@separator", &constant(&self.separator)),
-        ]
-    }
-}
-
-impl Tags<'_> {
-    /// Writes a branch that never runs, from which Ollama reads the tags. They need no quoting.
-    fn hints(&self) -> String {
-        let thinking = self.thinking.map(|[open, close]| {
-            format!("{{{{ if true }}}}{open}{{{{ .Thinking }}}}{close}{{{{ end }}}}")
-        });
-        let call = self.tool_call.map(|tag| format!("{{{{ if .ToolCalls }}}}{tag} {{{{ end }}}}"));
-        match String::from_iter(thinking.into_iter().chain(call)) {
-            hints if hints.is_empty() => hints,
-            hints => format!(
-                "{{{{- if false }}}}{{{{ range .Messages }}}}{hints}{{{{ end }}}}{{{{ end }}}}"
-            ),
-        }
     }
 }
 

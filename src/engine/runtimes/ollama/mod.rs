@@ -1,98 +1,170 @@
-//! A Modelfile, for `ollama create`. Ollama's templates are Go's and not Jinja's, so one is derived
-//! from what the model's own makes of some chats.
+//! How Ollama is to write a model's prompts.
+//!
+//! Ollama takes the first of these that applies:
+//!
+//! 1. a renderer that is built into it, which it forces on some architectures;
+//! 2. from 0.30, the GGUF's own Jinja template, if that offers more than the Modelfile's Go template. It
+//!    counts tools and thinking. A `PARSER`, or Harmony's tags in the Go template, rule this out;
+//! 3. the Go template. If the Modelfile has none, Ollama picks a similar one of its own, or before 0.30 sends
+//!    the bare messages.
+//!
+//! So every Modelfile has a Go template, which offers less than the model's own wherever that is possible.
+//! It is learned from the model's own, and fails on any chat whose prompt it would get wrong.
 
 mod chat_format;
 mod go;
+mod modelfile;
 mod probes;
 
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
-use self::chat_format::{ChatFormat, PLAIN};
-use self::go::Tags;
-use self::probes::{ChatMode, ChatPiece};
+use self::chat_format::ChatFormat;
+pub use self::modelfile::Modelfile;
+use self::probes::{ChatPiece, FIRST_ANSWER, QUESTIONS};
 use super::sampling;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::chat::{Chat, Template};
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::options::Runtime;
+use crate::engine::ports::gguf::OllamaRenderer;
 use crate::engine::recipe::Findings;
+
+/// From this version, Ollama runs a GGUF in llama.cpp's server.
+pub const WITH_LLAMA_SERVER: &str = "0.30";
 
 const THINKING_TAGS: [[&str; 2]; 3] =
     [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<seed:think>", "</seed:think>"]];
-const WITH_TOOLS: ChatMode = ChatMode { has_tools: true, ..PLAIN };
+const HARMONY_TAGS: [&str; 2] = ["<|start|>", "<|end|>"];
+/// Without this, llama.cpp's server would give ChatML to a model that has no chat template.
+const BARE_PROMPT: &str = "{{ .Prompt }}";
+const NO_PROMPT: &str = "Ollama cannot write the prompts of this model";
+/// Ollama fails on a renderer that it does not know, where it would otherwise take its own.
+const NO_RENDERER: &str = "none-fits-this-chat-template";
 
-pub fn modelfile(weights: &str, metadata: &Metadata, findings: &mut Findings) -> Result<String> {
-    let start = format!("FROM ./{weights}\n");
-    let sampling = sampling::parameters(metadata);
-    let Some(template) = template(metadata) else { return Ok(start + &sampling) };
-    let adds_bos = metadata.flag("tokenizer.ggml.add_bos_token") == Some(true);
-    let mut format = match ChatFormat::learn(&template, adds_bos) {
-        Err(Error::Input { message, .. }) => {
-            findings.mark_unsupported(Runtime::Ollama, &message);
-            findings.warn(
-                "no_ollama_template",
-                format!("the Modelfile has no TEMPLATE, since {message}"),
-            );
-            return Ok(start + &sampling);
-        }
-        learned => learned?,
-    };
-    let thinking =
-        THINKING_TAGS.into_iter().find(|tags| tags.iter().all(|tag| template.jinja.contains(tag)));
-    let parser = parser(&format, thinking.is_some());
-    if format.tools.is_some() && parser.is_none() && tool_call_tag(&format).is_none() {
-        format.forget_tools();
-    }
-    if !format.differences.is_empty() {
-        let kinds = Vec::from_iter(format.differences.iter().copied()).join("; ");
-        let message = format!(
-            "in Ollama, prompts will differ from those of the model's template for: {kinds}"
-        );
-        findings.warn("ollama_template_differs", message);
-    }
-    let go = format.go_template(&Tags { thinking, tool_call: tool_call_tag(&format) });
-    let parser = parser.map(|name| format!("PARSER {name}\n")).unwrap_or_default();
-    let mut stops = Vec::from_iter(stop(&template, &format)?);
-    for text in ["eot", "eom", "fim_pad"].into_iter().filter_map(|role| token(metadata, role)) {
-        if leading_tag(text) == Some(text) && !stops.iter().any(|known| known == text) {
-            stops.push(text.to_owned());
-        }
-    }
-    let stops = String::from_iter(stops.iter().map(|tag| format!("PARAMETER stop \"{tag}\"\n")));
-    Ok(format!("{start}TEMPLATE \"\"\"{go}\"\"\"\n{parser}{stops}{sampling}"))
+/// What a Modelfile says besides the files.
+#[derive(Default)]
+pub struct Prompting {
+    template: String,
+    renderer: Option<&'static str>,
+    parser: Option<&'static str>,
+    parameters: Vec<(&'static str, String)>,
+    /// This is the first version whose prompts are right, unless the tested one's are.
+    pub requires: Option<&'static str>,
 }
 
-/// What a Modelfile says, as Ollama's API takes it.
-#[derive(Debug, Default, PartialEq)]
-pub struct Modelfile<'a> {
-    pub weights: &'a str,
-    pub template: Option<&'a str>,
-    pub parser: Option<&'a str>,
-    pub parameters: Map<String, Value>,
-}
-
-impl<'a> Modelfile<'a> {
-    /// Reads only what [`modelfile`] writes.
-    pub fn read(text: &'a str) -> Option<Self> {
-        let (weights, rest) = text.strip_prefix("FROM ./")?.split_once('\n')?;
-        let template =
-            rest.strip_prefix("TEMPLATE \"\"\"").and_then(|it| it.rsplit_once("\"\"\"\n"));
-        let (template, rest) =
-            template.map_or((None, rest), |(template, rest)| (Some(template), rest));
-        let lines =
-            |start: &'static str| rest.lines().filter_map(move |line| line.strip_prefix(start));
-        let given = lines("PARAMETER ").filter_map(|line| line.split_once(' '));
-        let (stops, numbers): (Vec<_>, Vec<_>) = given.partition(|&(name, _)| name == "stop");
-        let number =
-            |(name, text): (&str, &str)| Some((name.to_owned(), text.parse::<Value>().ok()?));
-        let mut parameters: Map<_, _> = numbers.into_iter().filter_map(number).collect();
-        if !stops.is_empty() {
-            parameters.insert(
-                "stop".into(),
-                stops.iter().map(|(_, tag)| tag.trim_matches('"')).collect(),
-            );
+impl Prompting {
+    /// Ollama forces one of the `renderers` on the model, unless there are none.
+    pub fn of(
+        metadata: &Metadata,
+        renderers: &[OllamaRenderer],
+        findings: &mut Findings,
+    ) -> Result<Self> {
+        let parameters = sampling::parameters(metadata);
+        let Some(template) = template(metadata) else {
+            return Ok(Self { template: BARE_PROMPT.into(), parameters, ..Self::default() });
+        };
+        let mut prompting = Self { template: go::refusal(NO_PROMPT), ..Self::default() };
+        prompting.renderer = renderers.first().map(|_| NO_RENDERER);
+        let adds_bos = metadata.flag("tokenizer.ggml.add_bos_token") == Some(true);
+        match ChatFormat::learn(&template, adds_bos) {
+            Err(Error::Input { message, .. }) => {
+                findings.mark_unsupported(Runtime::Ollama, &message);
+            }
+            learned => {
+                let format = learned?;
+                match renderers {
+                    [] => prompting.use_template(&template.jinja, &format, findings),
+                    _ => prompting.use_renderer(&template, renderers, findings)?,
+                }
+                let stops = stops(metadata, &template, &format)?;
+                prompting.parameters.extend(stops.iter().map(|tag| ("stop", format!("\"{tag}\""))));
+            }
         }
-        Some(Self { weights, template, parser: lines("PARSER ").next(), parameters })
+        prompting.parameters.extend(parameters);
+        Ok(prompting)
+    }
+
+    fn use_template(&mut self, jinja: &str, format: &ChatFormat, findings: &mut Findings) {
+        let has_all = |tags: &[&str; 2]| tags.iter().all(|tag| jinja.contains(tag));
+        // Ollama looks for these very words.
+        let offers_tools = jinja.contains("tools") || jinja.contains("tool_call");
+        let offers_thinking = has_all(&THINKING_TAGS[0]);
+        let own_wins = offers_tools || offers_thinking;
+        // With thinking, the Go template would equal an own template that offers only one thing.
+        let thinking =
+            THINKING_TAGS.into_iter().find(has_all).filter(|_| offers_tools == offers_thinking);
+        let too_old = format!("this chat needs Ollama {WITH_LLAMA_SERVER} or later");
+        let is_followed = !format.left_out.contains(&QUESTIONS);
+        if own_wins && (!is_followed || has_all(&HARMONY_TAGS)) {
+            (self.template, self.requires) = (go::refusal(&too_old), Some(WITH_LLAMA_SERVER));
+        } else if own_wins {
+            self.template = format.go_template(thinking, &too_old);
+        } else if is_followed {
+            let failure = "Ollama cannot write the prompt of this model for such a chat";
+            self.template = format.go_template(thinking, failure);
+            let refused = format.left_out.iter().copied().filter(|&kind| kind != FIRST_ANSWER);
+            let refused = Vec::from_iter(refused).join(", or ");
+            if !refused.is_empty() {
+                let message = format!("Ollama will answer with an error to a chat with {refused}");
+                findings.warn("ollama_refuses_chats", message);
+            }
+        } else {
+            let reason = "it needs a Go template for this model, and none gives the prompts of the chat template; use llama.cpp";
+            findings.mark_unsupported(Runtime::Ollama, reason);
+        }
+    }
+
+    /// Ollama would choose by the model's name and size, so the Modelfile names the renderer that fits.
+    fn use_renderer(
+        &mut self,
+        template: &Template,
+        renderers: &[OllamaRenderer],
+        findings: &mut Findings,
+    ) -> Result<()> {
+        let [system, user, answer] = [("system", "S"), ("user", "U"), ("assistant", "A")]
+            .map(|(role, content)| json!({"role": role, "content": content}));
+        let thought = json!({"role": "assistant", "content": "A", "reasoning_content": "T"});
+        let chat =
+            |messages, thinks| Chat { enable_thinking: Some(thinks), ..Chat::new(&messages, true) };
+        let prompts = template.render(&[
+            chat(json!([user]), false),
+            chat(json!([system, user, answer, user]), true),
+            chat(json!([user, thought]), true),
+        ])?;
+        let [question, longer, with_thought] =
+            [0, 1, 2].map(|at| prompts[at].as_deref().unwrap_or(""));
+        let is = |prompt: &str, expected: &str| {
+            prompt == expected || template.without_bos(prompt) == expected
+        };
+        let fits = |renderer: &&OllamaRenderer| {
+            is(question, renderer.question)
+                && renderer.thinking_chats.iter().any(|expected| is(longer, expected))
+                && with_thought.contains(renderer.thought)
+        };
+        match renderers.iter().find(fits) {
+            Some(found) => {
+                (self.renderer, self.parser) = (Some(found.name), Some(found.parser));
+                self.requires = found.requires;
+            }
+            None => findings.mark_unsupported(
+                Runtime::Ollama,
+                "it forces prompts of its own on this architecture, and they are not those of the chat template; use llama.cpp",
+            ),
+        }
+        Ok(())
+    }
+
+    pub fn modelfile(&self, files: Vec<&str>, requires: Option<&str>) -> String {
+        let requires = requires.map(|version| format!("{version}.0"));
+        let modelfile = Modelfile {
+            files,
+            requires: requires.as_deref(),
+            template: Some(&self.template),
+            renderer: self.renderer,
+            parser: self.parser,
+            parameters: self.parameters.iter().map(|(name, text)| (*name, text.as_str())).collect(),
+        };
+        modelfile.to_string()
     }
 }
 
@@ -114,48 +186,20 @@ fn leading_tag(text: &str) -> Option<&str> {
     tag.chars().all(|c| c.is_alphanumeric() || "<>[]|/_:｜▁".contains(c)).then_some(tag)
 }
 
-/// Returns the tag that ends the last answer, or else the one after an earlier answer. In gpt-oss,
-/// the latter also ends the thinking before an answer.
-fn stop(template: &Template, format: &ChatFormat) -> Result<Option<String>> {
+/// The first is the tag that ends the last answer, or else the one after an earlier answer. In gpt-oss, the
+/// latter also ends the thinking before an answer.
+fn stops(metadata: &Metadata, template: &Template, format: &ChatFormat) -> Result<Vec<String>> {
     const ANSWER: &str = "QanswerZ";
     let turns =
         json!([{"role": "user", "content": "Hello."}, {"role": "assistant", "content": ANSWER}]);
     let ended = template.render(&[Chat::new(&turns, false)])?.pop().and_then(|text| text.ok());
     let last = ended.as_deref().and_then(|text| leading_tag(text.rsplit_once(ANSWER)?.1));
-    let earlier = format.gap(ChatPiece::Answer, ChatPiece::User, PLAIN).and_then(leading_tag);
-    Ok(last.or(earlier).map(str::to_owned))
-}
-
-/// Returns the tag that begins a call with JSON arguments, which Ollama then parses by itself.
-fn tool_call_tag(format: &ChatFormat) -> Option<&str> {
-    let call = format
-        .gap(ChatPiece::User, ChatPiece::Call, WITH_TOOLS)
-        .filter(|_| format.has_json_arguments())?;
-    let prompt = format.gap(ChatPiece::User, ChatPiece::End, WITH_TOOLS)?;
-    let differing =
-        call.char_indices().zip(prompt.chars()).find(|((_, ours), theirs)| ours != theirs);
-    let shared = call.get(..differing.map_or(prompt.len(), |((at, _), _)| at))?;
-    // The prompt may end in a tag that begins as this one does.
-    let open = shared.rfind(['<', '[']).filter(|&at| !shared[at..].contains(['>', ']']));
-    let written = &call[open.unwrap_or(shared.len())..];
-    let written = THINKING_TAGS
-        .iter()
-        .find_map(|[_, close]| call.rsplit_once(close))
-        .map_or(written, |(_, after)| after);
-    leading_tag(written).or(written.trim_start().starts_with('{').then_some("{"))
-}
-
-/// Chooses one of Ollama's built-in parsers, for calls whose arguments are keys and values.
-fn parser(format: &ChatFormat, can_think: bool) -> Option<&'static str> {
-    let key = format.gap(ChatPiece::Call, ChatPiece::Key, WITH_TOOLS)?;
-    let modes = [PLAIN, ChatMode { thinks: Some(true), ..PLAIN }];
-    let mut prompts =
-        modes.into_iter().filter_map(|mode| format.gap(ChatPiece::User, ChatPiece::End, mode));
-    let begins_thinking = prompts.any(|prompt| prompt.trim_end().ends_with("<think>"));
-    match (key.contains("<parameter="), key.contains("<arg_key>")) {
-        (true, _) if begins_thinking => Some("qwen3.5"),
-        (true, _) if !can_think => Some("qwen3-coder"),
-        (_, true) if begins_thinking => Some("glm-4.7"),
-        _ => None,
+    let earlier = format.gap(ChatPiece::Answer, ChatPiece::User).and_then(leading_tag);
+    let mut stops = Vec::from_iter(last.or(earlier).map(str::to_owned));
+    for text in ["eot", "eom", "fim_pad"].into_iter().filter_map(|role| token(metadata, role)) {
+        if leading_tag(text) == Some(text) && !stops.iter().any(|known| known == text) {
+            stops.push(text.to_owned());
+        }
     }
+    Ok(stops)
 }

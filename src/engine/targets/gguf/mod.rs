@@ -21,7 +21,6 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 pub use convert::tensors_of;
-pub use ollama::Modelfile;
 pub use reading::recognize;
 
 use self::convert::Converted;
@@ -34,14 +33,13 @@ use crate::engine::checkpoint::{Imatrix, InputFile, is_projector};
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::families::{reranker, tokenizers};
 use crate::engine::io::Piece;
-use crate::engine::options::Scheme;
+use crate::engine::options::{Runtime, Scheme};
 use crate::engine::recipe::{Action, BlockRecipe, Decision, Findings, OutputFile, PlannedTensor};
-use crate::engine::runtimes::ollama;
+use crate::engine::runtimes::ollama::{Prompting, WITH_LLAMA_SERVER};
 use crate::engine::scheme::{BlockType, Levels};
 use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
 use crate::engine::tensor::Tensor;
 
-const PATH: &str = "model.gguf";
 const QUANTIZATION_VERSION: u32 = 2;
 
 struct Gguf {
@@ -53,7 +51,7 @@ struct Gguf {
     sensitive: HashSet<String>,
     mix: MixRules,
     imatrix: Option<Imatrix>,
-    modelfile: String,
+    prompting: Prompting,
     /// This is the metadata of `mmproj.gguf`, if there is one. Its tensors come last in the plan.
     projector: Option<Metadata>,
     language_tensors: usize,
@@ -84,7 +82,8 @@ pub fn open(
         .map(|(_, place)| place.tensor.clone())
         .chain([reranker::CLASSIFIER.into()])
         .collect();
-    let modelfile = ollama::modelfile(PATH, &metadata, findings)?;
+    let renderers = runtimes::ollama_renderers(&request, &metadata);
+    let prompting = Prompting::of(&metadata, renderers, findings)?;
     let language_tensors = tensors.len();
     let projector = projector.map(|projector| {
         tensors.extend(projector.tensors);
@@ -97,7 +96,7 @@ pub fn open(
         sensitive,
         mix,
         imatrix,
-        modelfile,
+        prompting,
         projector,
         language_tensors,
     };
@@ -119,6 +118,21 @@ impl Gguf {
         }
         let commonest = weights_by_type.into_iter().max_by_key(|&(_, weights)| weights);
         commonest.map_or(file_type(self.request.options.scheme), |(kind, _)| file_type_with(kind))
+    }
+
+    /// A GGUF input may bring several projectors, of which Ollama would use only one.
+    fn projector_path(&self, tensors: &[PlannedTensor]) -> Option<&str> {
+        let is_written = tensors.get(self.language_tensors).is_some_and(PlannedTensor::is_written);
+        let copied = self.request.checkpoint.side_files.iter().map(|file| file.path.as_str());
+        is_written.then_some(projector::PATH).or(copied.filter(|path| is_projector(path)).min())
+    }
+
+    /// Returns the version that the result needs, unless the tested one will do.
+    fn later_ollama(&self, tensors: &[PlannedTensor], parts: usize) -> Option<&'static str> {
+        let has_projector = self.projector_path(tensors).is_some();
+        let suits =
+            runtimes::suits_tested_ollama(&self.request, &self.metadata, parts, has_projector);
+        self.prompting.requires.or((!suits).then_some(WITH_LLAMA_SERVER))
     }
 }
 
@@ -187,7 +201,12 @@ impl Target for Gguf {
     }
 
     fn check(&self, tensors: &[PlannedTensor], findings: &mut Findings) {
-        runtimes::check(&self.request, &self.metadata, &tensors[..self.language_tensors], findings);
+        let language = &tensors[..self.language_tensors];
+        runtimes::check(&self.request, &self.metadata, language, findings);
+        let parts = shards::ranges([language], &self.request.options).map_or(1, |it| it.len());
+        if let Some(version) = self.later_ollama(tensors, parts) {
+            findings.require_version(Runtime::Ollama, version);
+        }
     }
 
     /// Only licences and a projector are copied, since the metadata replaces the other side files.
@@ -199,11 +218,12 @@ impl Target for Gguf {
         let mut files = write::files(language, ranges, &metadata)?;
         // Ollama guesses at a pre-tokenizer that it lacks, where llama.cpp refuses the file.
         let pre_tokenizer = self.request.options.tokenizer_pre.as_deref();
-        if files.len() == 1 && pre_tokenizer.is_none_or(tokenizers::is_tested) {
-            files.push(OutputFile::side_file(
-                "Modelfile",
-                Piece::literal(self.modelfile.clone().into_bytes()),
-            ));
+        if pre_tokenizer.is_none_or(tokenizers::is_tested) {
+            let paths =
+                files.iter().map(|file| file.path.as_str()).chain(self.projector_path(tensors));
+            let requires = self.later_ollama(tensors, files.len());
+            let modelfile = self.prompting.modelfile(paths.collect(), requires);
+            files.push(OutputFile::side_file("Modelfile", Piece::literal(modelfile.into_bytes())));
         }
         if let Some(metadata) = self.projector.as_ref().filter(|_| towers[0].is_written()) {
             let metadata = projector::describe(metadata, towers);

@@ -4,12 +4,45 @@ use crate::engine::base::names::excerpt;
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::families::{FAMILIES, Family, tokenizers};
 use crate::engine::options::Runtime;
+use crate::engine::ports::gguf::OllamaRenderer;
 use crate::engine::recipe::{Findings, PlannedTensor, dropped_by_rule};
 use crate::engine::runtimes::tested;
-use crate::engine::targets::{Request, shards};
+use crate::engine::targets::Request;
 
 const RUNTIMES: [Runtime; 2] = [Runtime::LlamaCpp, Runtime::Ollama];
 const HEAD: &str = "output.weight";
+
+/// A GGUF input that the job does not run is known only by its architecture, which families may share.
+fn families<'a>(
+    request: &'a Request,
+    metadata: &'a Metadata,
+) -> impl Iterator<Item = &'static Family> + 'a {
+    FAMILIES.iter().copied().filter(move |family| match request.recognized.as_deref() {
+        Ok(known) => known.family.model_type == family.model_type,
+        Err(_) => family.gguf.architectures.contains(&metadata.architecture()),
+    })
+}
+
+pub fn ollama_renderers(request: &Request, metadata: &Metadata) -> &'static [OllamaRenderer] {
+    families(request, metadata)
+        .next()
+        .map(|family| family.gguf.ollama_renderers)
+        .unwrap_or_default()
+}
+
+/// Returns whether the Ollama of the tests loads a result of these files, without llama.cpp's server.
+pub fn suits_tested_ollama(
+    request: &Request,
+    metadata: &Metadata,
+    parts: usize,
+    has_projector: bool,
+) -> bool {
+    let mut rows = families(request, metadata)
+        .filter_map(|family| tested::row(Runtime::Ollama, family.model_type));
+    parts == 1
+        && metadata.setting("moe_latent_size").is_none()
+        && rows.any(|row| row.projector || !has_projector)
+}
 
 pub fn check(
     request: &Request,
@@ -19,32 +52,18 @@ pub fn check(
 ) {
     let architecture = excerpt(metadata.architecture());
     let known = request.recognized.as_deref().ok();
-    let [llama_cpp, ollama] = RUNTIMES.map(tested::version);
-    let is_tested = |runtime, family: &Family| tested::row(runtime, family.model_type).is_some();
-    if known.is_some_and(|known| !is_tested(Runtime::LlamaCpp, known.family)) {
-        let reason = format!(
-            "{llama_cpp} is not known to load this kind of `{architecture}` model; to try it or a newer build, use format=gguf without `runtime`"
-        );
-        findings.mark_unsupported(Runtime::LlamaCpp, &reason);
-    }
-    // A GGUF input that the job does not run is known only by its architecture.
-    let may_be_of = |family: &Family| match known {
-        Some(known) => known.family.model_type == family.model_type,
-        None => family.gguf.architectures.contains(&metadata.architecture()),
-    };
-    let is_in_ollama =
-        FAMILIES.iter().any(|family| may_be_of(family) && is_tested(Runtime::Ollama, family));
-    if !is_in_ollama || metadata.setting("moe_latent_size").is_some() {
-        let reason = format!(
-            "release {ollama} is not known to load this kind of `{architecture}` model; to try it or a newer one, use format=gguf without `runtime`"
-        );
-        findings.mark_unsupported(Runtime::Ollama, &reason);
-    }
-    if shards::ranges([tensors], &request.options).is_ok_and(|ranges| ranges.len() > 1) {
-        findings.mark_unsupported(
-            Runtime::Ollama,
-            "it is not known to load a split file; leave out `max_shard_bytes`",
-        );
+    let llama_cpp = tested::version(Runtime::LlamaCpp);
+    let is_tested = |family: &Family| tested::row(Runtime::LlamaCpp, family.model_type).is_some();
+    if !families(request, metadata).any(is_tested) {
+        let reason = |subject: &str| {
+            format!(
+                "{subject} is not known to load this kind of `{architecture}` model; to try it or a newer build, use format=gguf without `runtime`"
+            )
+        };
+        findings.mark_unsupported(Runtime::Ollama, &reason("it"));
+        if known.is_some() {
+            findings.mark_unsupported(Runtime::LlamaCpp, &reason(llama_cpp));
+        }
     }
     let ties_head = known.is_some_and(|known| known.spec.ties_head);
     if let Some(name) = dropped_by_rule(tensors).iter().find(|&name| !(ties_head && name == HEAD)) {
