@@ -227,6 +227,9 @@ pub struct AttentionSettings {
     pub scale: f32,
     /// How many positions a token sees, its own included.
     pub sliding_window: Option<usize>,
+    /// A server may round each head's softmax weights before it multiplies the values by them.
+    /// Gradients ignore this.
+    pub weight_format: Option<ActivationFormat>,
 }
 
 /// A change to every row, made to each run of `run` columns.

@@ -8,9 +8,13 @@ use std::thread;
 use super::{Batch, DecodeCache, Model, route, tables};
 use crate::engine::base::Progress;
 use crate::engine::base::error::{Error, Result};
-use crate::engine::math::Math;
+use crate::engine::math::{ActivationFormat, ActivationScale, AttentionSettings, Math};
+use crate::engine::scheme::ValueType;
 use crate::engine::spec::{Activation, Expert, Experts, Layer, Op, Step, Value, WeightId};
 use crate::engine::tensor::{FloatReader, Tensor};
+
+const FP8_SOFTMAX_WEIGHTS: ActivationFormat =
+    ActivationFormat { value: ValueType::E4M3, run: None, scale: ActivationScale::Peak };
 
 /// A hook is shown an activation before it is used, and may give another in its place.
 pub type Hook<'a, T> = dyn Fn(Activation, &T) -> Result<Option<T>> + Sync + 'a;
@@ -269,6 +273,9 @@ impl<'a, M: Math> Runner<'a, M> {
                 seen.queries = queries.as_ref().unwrap_or(seen.queries);
                 seen.keys = keys.as_ref().unwrap_or(seen.keys);
                 seen.values = values.as_ref().unwrap_or(seen.values);
+                // A kernel that takes its queries in FP8 makes both of its products in FP8.
+                let weight_format = queries.is_some().then_some(FP8_SOFTMAX_WEIGHTS);
+                let attention = AttentionSettings { weight_format, ..attention };
                 math.attend(seen, sinks.map(|sinks| batch.get(sinks)), attention, batch.at)
             }
             Op::Convolve { input, taps, dilation } => {

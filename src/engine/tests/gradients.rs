@@ -122,7 +122,7 @@ fn attention_gradients(math: &impl Gradients, sliding_window: Option<usize>) -> 
         &drawn(math, [ROWS, 4 * 10], [-1.0, 1.0], 5),
         Qkv { queries: &queries, keys: &keys, values: &values },
         sinks.as_ref(),
-        AttentionSettings { head_dim: 6, scale: 0.4, sliding_window },
+        AttentionSettings { head_dim: 6, scale: 0.4, sliding_window, weight_format: None },
         2,
     );
     let Qkv { queries, keys, values } = found.unwrap();

@@ -184,7 +184,7 @@ fn attended(math: &impl Math, first_position: usize, sliding_window: Option<usiz
     let output = math.attend(
         Qkv { queries: &queries, keys: &keys, values: &values },
         sinks.as_ref(),
-        AttentionSettings { head_dim: 6, scale: 0.4, sliding_window },
+        AttentionSettings { head_dim: 6, scale: 0.4, sliding_window, weight_format: None },
         Window { sequences: 2, first_position },
     );
     math.download(&output.unwrap()).unwrap()

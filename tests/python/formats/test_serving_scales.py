@@ -16,7 +16,6 @@ from transformers import (
     CompressedTensorsConfig,
     PreTrainedTokenizerFast,
 )
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from support.decoded import load
 from support.harness import ROOT
@@ -85,10 +84,17 @@ def test_the_scales_are_llm_compressors(made):
     assert ours == pytest.approx(theirs, rel=0.01)
 
 
-def attend_with_fp8_queries(module, queries, *others, **settings):
-    """vLLM rounds the queries beside an FP8 cache, which compressed-tensors does not simulate."""
-    rounded = queries.to(torch.float8_e4m3fn).to(queries.dtype)
-    return sdpa_attention_forward(module, rounded, *others, **settings)
+def in_fp8(values):
+    return values.to(torch.float8_e4m3fn).to(values.dtype)
+
+
+def attend_in_fp8(module, queries, keys, values, _mask, scaling, **_):
+    """Beside an FP8 cache, vLLM rounds queries and softmax weights. compressed-tensors does not."""
+    keys, values = (it.repeat_interleave(module.num_key_value_groups, 1) for it in (keys, values))
+    scores = in_fp8(queries) @ keys.mT * scaling
+    weights = (scores + torch.full_like(scores, -torch.inf).triu(1)).softmax(-1)
+    step = weights.amax(-1, keepdim=True) / 256
+    return (in_fp8(weights / step) * step @ values).transpose(1, 2).contiguous(), None
 
 
 @torch.inference_mode()
@@ -103,8 +109,8 @@ def test_the_reported_divergence_is_that_of_compressed_tensors_simulation(made):
     }
     models = [load(original), AutoModelForCausalLM.from_pretrained(result, **decoding).float()]
     if preset == "W8A16":
-        AttentionInterface.register("fp8_queries", attend_with_fp8_queries)
-        models[1].set_attn_implementation("fp8_queries")
+        AttentionInterface.register("fp8", attend_in_fp8)
+        models[1].set_attn_implementation("fp8")
     before, after = (model(tokens).logits[:, :-1].log_softmax(-1) for model in models)
     simulated = float((before.exp() * (before - after)).sum(-1).mean())
     print(f"{job['model_quality']['kl_divergence']:.6f} against {simulated:.6f}")

@@ -158,7 +158,9 @@ impl Attention {
 
     pub fn attend(&self, model: &mut Builder, inputs: Qkv<Value>, sinks: Option<Value>) -> Value {
         let Self { head_dim, scale, sliding_window, .. } = *self;
-        model.attend(inputs, sinks, math::AttentionSettings { head_dim, scale, sliding_window })
+        let settings =
+            math::AttentionSettings { head_dim, scale, sliding_window, weight_format: None };
+        model.attend(inputs, sinks, settings)
     }
 
     pub fn output(&self, model: &mut Builder, attended: Value) -> Value {

@@ -96,6 +96,7 @@ impl Block for LatentAttention {
             head_dim: self.plain_dim + self.rope.dims,
             scale: self.scale,
             sliding_window: None,
+            weight_format: None,
         };
         let attended = model.attend(Qkv { queries, keys, values }, None, attention);
         model.affine(

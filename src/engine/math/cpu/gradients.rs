@@ -108,7 +108,7 @@ impl AttentionBackward<'_> {
         found: &mut [Qkv<&mut [f32]>],
     ) {
         let Self { inputs, widths, pairs, .. } = *self;
-        let AttentionSettings { head_dim, scale, sliding_window } = self.attention;
+        let AttentionSettings { head_dim, scale, sliding_window, .. } = self.attention;
         let sharing = widths.queries / widths.keys;
         let head = (position * pairs + pair) * sharing + member;
         let query = &inputs.queries[head * head_dim..][..head_dim];

@@ -36,7 +36,7 @@ impl CpuAttention<'_> {
     #[inline(always)]
     fn attend(&self, row: usize, weights: &mut Vec<f32>, output: &mut [f32]) {
         let Self { inputs, widths, at, .. } = *self;
-        let AttentionSettings { head_dim, scale, sliding_window } = self.attention;
+        let AttentionSettings { head_dim, scale, sliding_window, weight_format } = self.attention;
         let end = at.first_position + row / at.sequences + 1;
         let seen = end.min(sliding_window.unwrap_or(end));
         let rows = (end - seen..end).map(|position| position * at.sequences + row % at.sequences);
@@ -53,6 +53,10 @@ impl CpuAttention<'_> {
         }
         for (head, weights) in weights.chunks_mut(seen).enumerate() {
             softmax(weights, self.sinks.get(head).copied().unwrap_or(f32::NEG_INFINITY));
+            if let Some(format) = weight_format {
+                let exact = weights.to_vec();
+                format.round(&exact, weights);
+            }
         }
         let value_dim = output.len() / heads;
         for (position, seen_row) in rows.enumerate() {

@@ -8,7 +8,7 @@ use super::launch::{Argument, Kernel, WARP, launch};
 use super::stream::CudaMath;
 use crate::engine::base::error::Result;
 use crate::engine::kernels::cuda::THREADS;
-use crate::engine::math::{AttentionSettings, MAX_POSITIONS, Qkv, Window};
+use crate::engine::math::{ActivationFormat, AttentionSettings, MAX_POSITIONS, Math, Qkv, Window};
 
 /// At most so many scores are held at once. Fewer positions waste less on the scores that the mask
 /// hides.
@@ -25,13 +25,14 @@ pub struct CudaAttention<'a> {
     value_dim: usize,
     window: usize,
     scale: f32,
+    weight_format: Option<ActivationFormat>,
 }
 
 impl<'a> CudaAttention<'a> {
     pub fn new(
         inputs: Qkv<&'a CudaMatrix>,
         sinks: Option<&'a CudaMatrix>,
-        AttentionSettings { head_dim, scale, sliding_window }: AttentionSettings,
+        AttentionSettings { head_dim, scale, sliding_window, weight_format }: AttentionSettings,
         at: Window,
     ) -> Self {
         let Qkv { queries, keys, values } = inputs;
@@ -45,7 +46,18 @@ impl<'a> CudaAttention<'a> {
         assert!(head_dim.is_multiple_of(2) && value_dim.is_multiple_of(2));
         assert!(sinks.is_none_or(|sinks| sinks.len() == heads));
         let window = positions.min(sliding_window.unwrap_or(positions));
-        Self { inputs, sinks, at, heads, key_heads, head_dim, value_dim, window, scale }
+        Self {
+            inputs,
+            sinks,
+            at,
+            heads,
+            key_heads,
+            head_dim,
+            value_dim,
+            window,
+            scale,
+            weight_format,
+        }
     }
 
     pub fn run(&self, math: &CudaMath) -> Result<CudaMatrix> {
@@ -54,7 +66,7 @@ impl<'a> CudaAttention<'a> {
         let Window { sequences, first_position } = self.at;
         let output = math.blank(queries.rows, heads * value_dim)?;
         let count = queries.rows / sequences;
-        if count == 1 {
+        if count == 1 && self.weight_format.is_none() {
             let shared_bytes = window * size_of::<f32>();
             launch!(
                 math, Kernel { name: "attend_once", threads: sequences * heads * THREADS, shared_bytes };
@@ -67,8 +79,10 @@ impl<'a> CudaAttention<'a> {
             let part = part?;
             for member in 0..heads / key_heads {
                 self.weigh(math, &part, member)?;
+                let round = |format| math.round_activations(&part.weights, format);
+                let rounded = self.weight_format.map(round).transpose()?;
                 math.algebra.multiply(Product {
-                    left: part.each(&part.weights),
+                    left: part.each(rounded.as_ref().unwrap_or(&part.weights)),
                     right: self.heads_of(values, part.first_key, 0),
                     output: self.heads_of(&output, part.queries.start, member * value_dim),
                     sizes: [part.queries.len(), part.seen, value_dim],
