@@ -20,8 +20,9 @@ pub struct RuntimeFit {
     pub loads: bool,
     /// Why not.
     pub reason: Option<String>,
-    /// The least version that was seen to load such a result. Null if the runtime does not load it,
-    /// or reads it through quantd's own code.
+    /// The least version that was seen to load such a result, or for Ollama a later one that its
+    /// source shows the result to need. Null if the runtime does not load it, or reads it through
+    /// quantd's own code.
     pub version: Option<String>,
     /// The cards on which the runtime cannot run a result that it loads on others.
     #[serde(default)]

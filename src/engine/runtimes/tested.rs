@@ -21,6 +21,17 @@ struct Table {
     #[serde(rename = "mlx_vlm")]
     _mlx_vlm: IgnoredAny,
     kernels: Kernels,
+    served: Served,
+}
+
+#[derive(Deserialize)]
+struct Served {
+    models: Vec<ServedModel>,
+}
+
+#[derive(Deserialize)]
+struct ServedModel {
+    model_type: String,
 }
 
 #[derive(Deserialize)]
@@ -96,6 +107,11 @@ pub enum Limit {
 pub fn row(runtime: Runtime, model_type: &str) -> Option<&'static TestedRow> {
     let mut rows = TABLE.rows.iter().filter(|row| row.runtime == runtime);
     rows.find(|row| row.model_types.iter().any(|listed| listed == model_type))
+}
+
+/// Whether vLLM has served results of a family on a GPU, and not only loaded them.
+pub fn was_served(model_type: &str) -> bool {
+    TABLE.served.models.iter().any(|model| model.model_type == model_type)
 }
 
 /// Returns the cards for which vLLM has no kernel for such a layer, or `None` if none was seen to

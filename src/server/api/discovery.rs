@@ -114,6 +114,8 @@ pub struct FamilyInfo {
     transformers_schemes: &'static [String],
     /// The schemes in which vLLM's loader loaded one whole.
     vllm_schemes: &'static [String],
+    /// Whether vLLM served its results on a GPU. If not, they were only loaded.
+    served_in_vllm: bool,
     /// Whether llama.cpp ran its GGUF file. If not, that was only compared with llama.cpp's converter's.
     run_in_llama_cpp: bool,
     note: Option<&'static str>,
@@ -139,6 +141,7 @@ pub async fn list_families() -> Json<FamilyList> {
             .collect(),
         transformers_schemes: schemes(Runtime::Transformers, family),
         vllm_schemes: schemes(Runtime::Vllm, family),
+        served_in_vllm: tested::was_served(family.model_type),
         run_in_llama_cpp: row(Runtime::LlamaCpp, family).is_some(),
         note: tested::note(family.model_type),
     };

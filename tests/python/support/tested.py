@@ -10,6 +10,7 @@ from support.models.family_table import FAMILIES
 
 PATH = ROOT / "src/engine/runtimes/tested.toml"
 TABLE = tomllib.loads(PATH.read_text())
+WRITES = os.environ.get("QUANTD_TEST_WRITE_TESTED") == "1"
 
 
 def as_toml(value, is_nested=True):
@@ -35,7 +36,7 @@ def hold_section(name, seen):
     heading to the next empty one. quantd then has to be built again.
     """
     text = PATH.read_text()
-    if os.environ.get("QUANTD_TEST_WRITE_TESTED") == "1":
+    if WRITES:
         lines = [f"[{name}]", *(entry(*item, is_nested=False) for item in seen.items())]
         section = "\n".join(lines) + "\n"
         old = re.search(rf"^\[{re.escape(name)}\]\n(.+\n)*", text, re.MULTILINE)

@@ -106,8 +106,16 @@ def measure(case, scratch):
     return found
 
 
+def path_of(case):
+    return MEASUREMENTS / f"{case}.json"
+
+
+def is_measured(case):
+    return path_of(case).exists()
+
+
 def measured(case):
-    path = MEASUREMENTS / f"{case}.json"
+    path = path_of(case)
     with FileLock(f"{path}.lock"), tempfile.TemporaryDirectory() as scratch:
         if not path.exists():
             path.write_text(json.dumps(measure(case, Path(scratch))))
