@@ -143,6 +143,8 @@ def test_every_mix_chooses_llama_cpps_types_and_keeps_the_metadata(server, deep,
 
     def quantize(scheme, imatrix):
         extra = ["-F", f"imatrix=@{imatrix}"] if imatrix else []
+        # A calibrated job would count as having an importance matrix.
+        extra += ["-F", "effort=search"]
         job = server.call("/jobs?wait=60", "-F", f"file=@{deep}", "-F", f"scheme={scheme}", *extra)
         return server.download(job, tmp_path / job["id"]) / "model.gguf"
 
