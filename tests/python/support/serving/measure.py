@@ -10,7 +10,6 @@ import os
 import shutil
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -91,11 +90,9 @@ def measure(case, scratch):
         found["reported"] = report["model_quality"]
         found["rounds_activations"] = rounds_activations(folder)
     tokens = reference.evaluated_tokens(original)
-    start = time.perf_counter()
-    is_served = serve(folder, case.engine_settings(), tokens, scratch)
-    found |= {"is_served": is_served, "seconds": round(time.perf_counter() - start)}
+    found["is_served"] = serve(folder, case.engine_settings(), tokens, scratch)
     shutil.copy(scratch / "log", MEASUREMENTS / f"{case}.log")
-    if not is_served:
+    if not found["is_served"]:
         return found
     served = load_file(scratch / "served")
     with safe_open(scratch / "served", "pt") as file:
