@@ -214,6 +214,18 @@ def test_draft_layers_can_be_dropped_and_a_second_head_is_pointed_out(clean, fol
         quantize(folder, tmp_path / "trained", *flags)
 
 
+@pytest.mark.parametrize("row", [0, 150, 319])
+def test_a_head_that_differs_from_the_embedding_in_any_row_cannot_be_dropped(tmp_path, row):
+    folder = tmp_path / "input"
+    saved(folder, hidden_size=2048, tie_word_embeddings=True)
+    tensors = load_file(folder / WEIGHTS)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["lm_head.weight"][row] += 0.01
+    save_file(tensors, folder / WEIGHTS)
+    with pytest.raises(RefusedError, match=r"a rule drops `output\.weight`"):
+        quantize(folder, tmp_path / "out", "--scheme", "q8_0", "--rule", "output.weight=drop")
+
+
 @pytest.mark.parametrize("tensor", ["output.weight", "blk.0.attn_q.bias", "output_norm.weight"])
 def test_a_gguf_may_not_lose_a_tensor_that_llama_cpp_would_run_without(tmp_path, tensor):
     saved(tmp_path / "input", "qwen2", head_dim=32, tie_word_embeddings=False)

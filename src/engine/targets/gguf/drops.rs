@@ -7,6 +7,7 @@ use super::mixes::layer_of;
 use super::projector;
 use crate::engine::base::error::Fault;
 use crate::engine::base::names;
+use crate::engine::checkpoint::differ_anywhere;
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::io::SourceExt;
 use crate::engine::recipe::{Findings, PlannedTensor, dropped_by_rule};
@@ -14,21 +15,17 @@ use crate::engine::targets::Request;
 use crate::engine::tensor::FloatReader;
 
 const HEAD: &str = "output.weight";
-const COMPARED_VALUES: u64 = 1 << 18;
 
-/// Whether the stored head differs from the embedding. Training changes every row, or those of added
-/// tokens, which come last. A plan from headers alone cannot tell.
+/// Whether the stored head differs from the embedding. A plan from headers alone cannot tell.
 fn has_trained_head(tensors: &[PlannedTensor]) -> bool {
-    let last_values = |name: &str| {
+    let readable = |name: &str| {
         let tensor = &tensors.iter().find(|planned| planned.tensor.name == name)?.tensor;
-        let reader = FloatReader::new(tensor).ok()?;
-        reader.view.source.is_fully_readable().then_some(())?;
-        let last = tensor.elements().saturating_sub(COMPARED_VALUES)..tensor.elements();
-        Some(reader.read_f32(last, &mut Default::default()).ok()?.to_vec())
+        FloatReader::new(tensor).ok()?.view.source.is_fully_readable().then_some(tensor)
     };
-    last_values(HEAD)
-        .zip(last_values("token_embd.weight"))
-        .is_some_and(|(head, table)| head != table)
+    // A head that fails to be read is not known to be a copy.
+    readable(HEAD).zip(readable("token_embd.weight")).is_some_and(|(head, table)| {
+        head.shape != table.shape || differ_anywhere(head, table).unwrap_or(true)
+    })
 }
 
 pub fn check(
