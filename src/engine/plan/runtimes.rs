@@ -10,7 +10,7 @@ use crate::engine::base::error::Fault;
 use crate::engine::base::names::{self, Named};
 use crate::engine::options::{Card, Options, Runtime};
 use crate::engine::recipe::{Action, PlannedTensor};
-use crate::engine::runtimes::tested;
+use crate::engine::runtimes::{tested, version_numbers};
 
 /// Whether one runtime loads the result.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -42,11 +42,6 @@ impl RuntimeFit {
         let cards = (!cards.is_empty()).then(|| format!(" (not on {})", cards.join(" or ")));
         format!("{}{}{}", self.runtime, version.unwrap_or_default(), cards.unwrap_or_default())
     }
-}
-
-/// Returns the numbers in a version such as `0.30` or `b9222`, which order the releases.
-fn version_numbers(version: &str) -> Vec<u32> {
-    version.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse().ok()).collect()
 }
 
 /// candle lacks BOOL, I8 and U16, but `quantd::load` widens them.
@@ -101,17 +96,5 @@ impl Plan {
             RuntimeFit { runtime, loads, reason, version, unsupported_cards }
         };
         Runtime::ALL.iter().map(fit).collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn versions_are_ordered_by_their_numbers() {
-        assert!(version_numbers("0.9") < version_numbers("0.30"));
-        assert!(version_numbers("0.30") < version_numbers("0.30.1"));
-        assert!(version_numbers("b9222") < version_numbers("b10000"));
     }
 }

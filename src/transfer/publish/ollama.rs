@@ -8,6 +8,7 @@ use super::{Address, Package, PackagedFile, PublishAttempt, PublishError, Resume
 use crate::engine::base::names::excerpt;
 use crate::engine::base::text;
 use crate::engine::runtimes::ollama::Modelfile;
+use crate::engine::runtimes::version_numbers;
 use crate::transfer::clients::{Client, with_time_for};
 use crate::transfer::digests::sha256;
 
@@ -30,8 +31,7 @@ struct Release {
 
 /// Returns the major and the minor number. A build from source has none, and calls itself 0.0.0.
 fn release_numbers(version: &str) -> Option<[u32; 2]> {
-    let mut numbers = version.split('.').map(|number| number.parse().ok());
-    Some([numbers.next()??, numbers.next()??]).filter(|numbers| *numbers != [0, 0])
+    version_numbers(version).first_chunk().copied().filter(|numbers| *numbers != [0, 0])
 }
 
 fn digest(file: &PackagedFile) -> String {
