@@ -6,6 +6,9 @@ from safetensors.numpy import save_file
 
 from support.harness import create_key, serve
 
+# pytest shows the values in a failed assertion only for the modules that it rewrites.
+pytest.register_assert_rewrite("support.serving.measure")
+
 
 def pytest_collection_finish():
     # Every full garbage collection would otherwise walk all the objects of torch and transformers.
