@@ -12,14 +12,24 @@ def language_type(model):
     return config.get("text_config", config)["model_type"]
 
 
+def is_recorded(case, card):
+    served = tested.TABLE["served"]
+    name = RELEASED.get(case.model, case.model)
+    rows = (row for row in served["models"] if row["model"] == name)
+    return served["card"] == card and any(case.label in row["schemes"] for row in rows)
+
+
 def test_the_table_lists_what_was_served():
-    """A case that was not measured is left out, and one that failed stops the writing."""
-    cases, rows = list(filter(is_measured, RESULTS)), {}
+    """An unmeasured case keeps its record from the same card, and a failure stops the writing."""
+    cases = list(filter(is_measured, RESULTS))
     for case in cases:
         assert_served_as_evaluated(case)
-        row = {"model": RELEASED.get(case.model, case.model), "schemes": []}
-        row = rows.setdefault(case.model, {"model_type": language_type(case.model)} | row)
-        row["schemes"] += [] if case.scheme in row["schemes"] else [case.scheme]
     [(version, card)] = {(found["version"], found["card"]) for found in map(measured, cases)}
     assert version.startswith(tested.TABLE["versions"]["vllm"] + ".")
+    rows = {}
+    for case in RESULTS:
+        if case in cases or is_recorded(case, card):
+            row = {"model": RELEASED.get(case.model, case.model), "schemes": []}
+            row = rows.setdefault(case.model, {"model_type": language_type(case.model)} | row)
+            row["schemes"].append(case.label)
     tested.hold_section("served", {"card": card, "models": list(rows.values())})

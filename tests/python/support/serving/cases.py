@@ -59,6 +59,11 @@ class Case:
     def __str__(self):
         return f"{self.model}+{self.scheme or 'float'}+{self.backend}"
 
+    @property
+    def label(self):
+        """The scheme's name in `tested.toml`, which tells Marlin's cases from the others."""
+        return f"{self.scheme}+marlin" if self.backend == "marlin" else self.scheme
+
     def engine_settings(self):
         if self.scheme not in (None, "kept_experts"):
             return {"linear_backend": self.backend, "moe_backend": self.backend}
