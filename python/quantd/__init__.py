@@ -3,12 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from quantd.answers import Batch, Job, QuantdError
+from quantd.answers import Batch, Job, QuantdError, Result
 from quantd.client import Client
 
 # These need torch, which the client does not, so each is imported on first use.
 _LAZY_MODULES = {
     "Drift": "drift",
+    "export_onnx": "exports",
     "load_into": "modules",
     "load_policy": "policies",
     "measure_drift": "drift",
@@ -18,6 +19,7 @@ _LAZY_MODULES = {
 
 if TYPE_CHECKING:
     from quantd.drift import Drift, measure_drift
+    from quantd.exports import export_onnx
     from quantd.files import state_dict
     from quantd.modules import load_into, weight_bytes
     from quantd.policies import load_policy
@@ -38,6 +40,8 @@ __all__ = [
     "Drift",
     "Job",
     "QuantdError",
+    "Result",
+    "export_onnx",
     "load_into",
     "load_policy",
     "measure_drift",

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import httpx
@@ -69,3 +70,13 @@ class Batch:
         """Whether all the jobs have settled, and the batch has its verdict."""
         has_ended = self.state in FINAL_STATES and self.fields.get("passed") is not None
         return has_ended and all(job.is_settled for job in self.jobs)
+
+
+@dataclass(frozen=True)
+class Result:
+    """A saved ONNX model, whose job succeeded within its `limits`."""
+
+    path: Path
+    job: Job
+    report: dict[str, Any]
+    verdict: dict[str, Any]

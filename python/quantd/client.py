@@ -1,13 +1,14 @@
 """A small client: send a model, wait for its jobs, and fetch the results."""
 
 import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, overload
 
 import httpx
 
-from quantd.answers import Batch, Job, QuantdError, raise_for_problem
+from quantd.answers import Batch, Job, QuantdError, Result, raise_for_problem
 from quantd.downloads import fetch, require_empty_folder, staging_folder, subfolders
 from quantd.multipart import Form
 from quantd.paths import Location
@@ -15,6 +16,7 @@ from quantd.request import Options, batch_form, job_form, plan_form
 
 # The server holds each request for this many seconds, unless the job ends sooner.
 POLL_SECONDS = 30
+EXPORT_SETTINGS = ("run", "dynamic_axes", "vec_normalize")
 
 Work = TypeVar("Work", Job, Batch)
 Rendering = Literal["text", "markdown", "csv", "html"]
@@ -47,10 +49,33 @@ class Client:
     def submit(self, model: Location | None = None, **options: Any) -> Job:
         """Queues a job on a file, an archive, a folder or a source, with the API's options.
 
-        Unless they say otherwise, the result is one that this package loads. With `source` or
-        `checkpoint_id` among them, there is no `model`.
+        Unless they say otherwise, the result is one that this package loads, or ONNX for an ONNX
+        model. With `source` or `checkpoint_id` among them, there is no `model`.
         """
         return Job.of(self._post("/jobs", job_form(model, options)))
+
+    def quantize_module(self, model: Any, folder: Location, inputs: Any, **options: Any) -> Result:
+        """Does `submit_module`, waits, and saves `model.onnx` in a new or empty folder."""
+        require_empty_folder(folder)
+        job = self.wait(self.submit_module(model, inputs, **options))
+        path = self.download(job, folder) / "model.onnx"
+        return Result(path, job, self.report(job), self._verdict(job))
+
+    def submit_module(self, model: Any, inputs: Any, **options: Any) -> Job:
+        """Exports a PyTorch module or a Stable-Baselines3 agent, and queues a job on the export.
+
+        The job calibrates and evaluates on `inputs`. The options are the API's, and the keyword
+        arguments of `export_onnx`.
+        """
+        from quantd.exports import SAMPLES_FILE, export_onnx
+
+        if "samples" in options:
+            raise ValueError("the inputs are the job's samples; leave `samples` out")
+        settings = {key: options.pop(key) for key in EXPORT_SETTINGS if key in options}
+        with tempfile.TemporaryDirectory() as scratch:
+            exported = export_onnx(model, Path(scratch, "model"), inputs, **settings).parent
+            samples = (exported / SAMPLES_FILE).rename(Path(scratch, SAMPLES_FILE))
+            return self.submit(exported, samples=samples, **options)
 
     def submit_batch(
         self, model: Location | None = None, *, jobs: Sequence[Options], **options: Any
@@ -70,7 +95,7 @@ class Client:
         """Waits for a job or a batch, and raises unless it succeeded within its `limits`."""
         work = self._wait_until_ended(work)
         if isinstance(work, Job):
-            raise_for_problem(self._http.get(f"{work.route}/verdict"))
+            self._verdict(work)
         elif not work.fields["passed"]:
             for job in work.jobs:
                 self.wait(job)
@@ -115,6 +140,9 @@ class Client:
     def delete(self, work: Job | Batch) -> None:
         """Removes a finished job or batch from the server, with its upload and its results."""
         raise_for_problem(self._http.delete(work.route))
+
+    def _verdict(self, job: Job) -> dict[str, Any]:
+        return dict(raise_for_problem(self._http.get(f"{job.route}/verdict")).json())
 
     def _wait_until_ended(self, work: Work) -> Work:
         while not work.is_settled:

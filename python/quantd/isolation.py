@@ -2,13 +2,14 @@
 
 import copy
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 
 class RandomState:
@@ -34,6 +35,31 @@ def copy_of(batch: Any) -> Any:
     # `deepcopy` alone refuses a tensor with a gradient history, and copies a view's whole storage.
     clones = {id(tensor): tensor.detach().clone() for tensor in tensors_in(batch)}
     return copy.deepcopy(batch, clones)
+
+
+class DetachingCopies(TorchFunctionMode):
+    """Lets `deepcopy` take a tensor with a gradient history, which training leaves in a policy."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__:
+            tensor, copies = args
+            return copies.setdefault(id(tensor), tensor.detach().to("cpu", copy=True))
+        return func(*args, **(kwargs or {}))
+
+
+def copy_for_inference(model: nn.Module) -> nn.Module:
+    """Copies a model to the CPU in float32, without taking any more of its device's memory."""
+    # `torch.compile` wraps a module in one whose `forward` still calls the original.
+    model = getattr(model, "_orig_mod", model)
+    copies = {
+        id(weight): nn.Parameter(weight.detach().to("cpu", copy=True), requires_grad=False)
+        for weight in model.parameters()
+    }
+    with DetachingCopies():
+        copied = copy.deepcopy(model, copies)
+    return copied.cpu().float().eval()
 
 
 def tensors_in(batch: Any) -> Iterator[Tensor]:

@@ -13,7 +13,7 @@ from quantd.paths import Location, tree
 
 Options = Mapping[str, Any]
 
-FILE_OPTIONS = ("calibration", "evaluation_text", "imatrix")
+FILE_OPTIONS = ("calibration", "evaluation_text", "imatrix", "samples")
 CALIBRATION_KEYWORDS = ("builtin", "sampled")
 SOURCE = re.compile(r"[a-z][a-z0-9]+://", re.IGNORECASE)
 GGUF_SCHEME = re.compile(r"[it]?q\d|mxfp4[_-]moe", re.IGNORECASE)
@@ -22,12 +22,12 @@ MAX_HEADER_BYTES = 100 << 20
 
 
 def job_form(model: Location | None, options: Options) -> Form:
-    return Form(*split(model, with_runtime(normalized(options), {})))
+    return Form(*split(model, with_runtime(model, normalized(options), {})))
 
 
 def batch_form(model: Location | None, jobs: Sequence[Options], options: Options) -> Form:
     shared = normalized(options)
-    listed = [with_runtime(normalized(job), shared) for job in jobs]
+    listed = [with_runtime(model, normalized(job), shared) for job in jobs]
     for job in listed:
         for key, value in job.items():
             if key == "adapter" or names_file(key, value):
@@ -37,7 +37,7 @@ def batch_form(model: Location | None, jobs: Sequence[Options], options: Options
 
 def plan_form(model: Location | None, options: Options) -> Form:
     """A plan reads only the headers of weight files, so the rest of those files is not sent."""
-    fields, files = split(model, with_runtime(normalized(options), {}))
+    fields, files = split(model, with_runtime(model, normalized(options), {}))
     starts = [replace(file, size=min(file.size, planned_bytes(file))) for file in files]
     pairs = zip(files, starts, strict=True)
     if lengths := {file.name: file.size for file, start in pairs if start.size < file.size}:
@@ -63,18 +63,19 @@ def normalized(options: Options) -> dict[str, Any]:
     }
 
 
-def with_runtime(own: dict[str, Any], shared: Options) -> dict[str, Any]:
-    """Adds `runtime=pytorch` unless the options ask for another kind of result."""
+def with_runtime(model: Location | None, own: dict[str, Any], shared: Options) -> dict[str, Any]:
+    """Adds the runtime that suits the model, unless the options ask for a kind of result."""
     options = {**shared, **own}
     is_gguf = GGUF_SCHEME.match(str(options.get("scheme")))
     is_chosen = is_gguf or "format" in options or "runtime" in options
-    return own if is_chosen else own | {"runtime": "pytorch"}
+    is_onnx = "samples" in options or str(model).lower().endswith(".onnx")
+    return own if is_chosen else own | {"runtime": "onnxruntime" if is_onnx else "pytorch"}
 
 
 def names_file(key: str, value: object) -> bool:
     if key not in FILE_OPTIONS:
         return False
-    if key == "imatrix" or isinstance(value, os.PathLike):
+    if key in ("imatrix", "samples") or isinstance(value, os.PathLike):
         return True
     is_keyword = key == "calibration" and str(value).lower() in CALIBRATION_KEYWORDS
     return isinstance(value, str) and not is_keyword and os.path.isfile(value)
