@@ -8,7 +8,9 @@ mod scratch;
 mod source;
 mod span;
 mod spool;
+mod transposed;
 mod view;
+mod window;
 
 pub use hash::FileHash;
 pub use layers::{Fill, LayerStore, STATE, read_item, write_item};
@@ -17,4 +19,6 @@ pub use scratch::Scratch;
 pub use source::{Floats, Source, SourceExt, SourceFailure, SourceReader, open_file};
 pub use span::{Span, Tiling};
 pub use spool::Spool;
+pub use transposed::BandCache;
 pub use view::{Axis, View};
+pub use window::window;

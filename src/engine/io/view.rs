@@ -177,6 +177,10 @@ impl View {
         };
         let positions = (0..line.len).map(|index| (first + index * line.from) as usize);
         match self.bits as usize {
+            bits @ 8.. if line.from == 1 => {
+                let bytes = line.len as usize * bits / 8;
+                out[..bytes].copy_from_slice(&window[first as usize * bits / 8..][..bytes]);
+            }
             8 => copy_elements::<1>(window, positions, out),
             16 => copy_elements::<2>(window, positions, out),
             32 => copy_elements::<4>(window, positions, out),
