@@ -3,11 +3,14 @@
 pub mod burnpack;
 pub mod gguf;
 pub mod mlx;
+pub mod numpy;
+pub mod onnx;
 pub mod packed;
 pub mod safetensors;
 pub mod torch;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::base::Warning;
 use super::base::error::{Error, Fault};
@@ -19,6 +22,7 @@ pub struct Weights {
     pub metadata: BTreeMap<String, String>,
     pub burn_scalars: BTreeMap<String, burnpack::Scalar>,
     pub gguf: Option<gguf::Metadata>,
+    pub onnx: Option<Arc<onnx::Model>>,
     /// Names the file's quantization, if quantd cannot decode it.
     pub undecodable: Option<String>,
     pub is_pickle: bool,
