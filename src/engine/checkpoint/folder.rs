@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::bundled::BundledAdapter;
 use super::config::stated_tie;
+use super::graph_files::{self, SAMPLES};
 use super::kinds::{self, is_junk, is_training_state, preference};
 use super::{InputFile, imatrix, model_files, root, side_files, sniff};
 use crate::engine::base::error::{Fault, Result};
@@ -27,6 +28,9 @@ pub struct Folder {
     /// The files of an adapter that was sent apart from the model.
     pub attached_adapter: Vec<InputFile>,
     pub imatrix: Option<InputFile>,
+    /// An ONNX model keeps some of its tensors in these files.
+    pub external_data: Vec<InputFile>,
+    pub samples: Option<InputFile>,
     index: Option<Index>,
 }
 
@@ -42,11 +46,14 @@ struct Index {
 impl Folder {
     pub fn classify(mut files: Vec<InputFile>) -> Result<Self> {
         files.sort_by(|a, b| a.path.cmp(&b.path));
+        let is_alone = files.len() == 1;
+        let sent = files.extract_if(.., |file| file.path == SAMPLES && !is_alone).last();
         let imatrix = take_imatrix(&mut files)?;
         let (mut attached, files): (Vec<_>, Vec<_>) =
             files.into_iter().partition(|file| file.path.starts_with(ADAPTER_FOLDER));
         attached.iter_mut().for_each(|file| file.path.replace_range(..ADAPTER_FOLDER.len(), ""));
         let mut folder = Self { imatrix, ..Self::of_one_model(files)? };
+        folder.ignored.extend(sent.and_then(|sent| folder.samples.replace(sent)));
         if !attached.is_empty() {
             let mut adapter = Self::of_one_model(attached)?;
             folder.ignored.append(&mut adapter.ignored);
@@ -72,7 +79,8 @@ impl Folder {
             (Some(index), _) => index.shards(&files)?,
             (None, Some(named)) => vec![named],
             (None, None) if alone => vec![files[0].path.clone()],
-            (None, None) => choose_without_index(&files)?,
+            (None, None) => graph_files::choose(&files)?
+                .map_or_else(|| choose_without_index(&files), |it| Ok(vec![it]))?,
         };
         if index.is_none() {
             check_numbering(&chosen)?;
@@ -80,6 +88,10 @@ impl Folder {
         let (weights, mut others): (Vec<_>, Vec<_>) =
             files.into_iter().partition(|file| chosen.contains(&file.path));
         others.retain(|file| index.as_ref().is_none_or(|index| index.path != file.path));
+        let graph = weights.first().filter(|file| kinds::is_graph(&file.path));
+        let samples = graph.and_then(|graph| graph_files::take_samples(graph, &mut others));
+        let external_data = graph.map(|graph| graph_files::take_external_data(graph, &mut others));
+        let external_data = external_data.transpose()?.unwrap_or_default();
         let (copies, mut side_files) = kinds::split_off_copies(others, &weights);
         let ignored = [copies, model_files::take_unrelated(&mut side_files)?, ignored].concat();
         let attached_adapter = Vec::new();
@@ -90,6 +102,8 @@ impl Folder {
             bundled_adapter,
             attached_adapter,
             imatrix: None,
+            external_data,
+            samples,
             index,
         })
     }
@@ -100,9 +114,15 @@ impl Folder {
             .index
             .and_then(|index| Some(InputFile { path: index.path, source: index.source? }));
         let attached = self.attached_adapter.into_iter().map(InputFile::of_adapter).collect();
-        let files =
-            [self.weights, self.side_files, self.bundled_adapter.into_files(), attached].concat();
-        files.into_iter().chain(index).chain(self.imatrix).collect()
+        let files = [
+            self.weights,
+            self.external_data,
+            self.side_files,
+            self.bundled_adapter.into_files(),
+            attached,
+        ]
+        .concat();
+        files.into_iter().chain(index).chain(self.imatrix).chain(self.samples).collect()
     }
 
     /// The index and the shards have to agree in both directions, but for what loaders make by themselves.

@@ -7,7 +7,8 @@ use super::InputFile;
 /// The extensions are in order of preference.
 const READABLE: [&[&str]; 4] = [&["safetensors"], &["bpk"], &PYTORCH, &["gguf"]];
 const PYTORCH: [&str; 4] = ["bin", "pt", "pth", "ckpt"];
-const UNREADABLE: [&str; 14] = [
+/// An ONNX file is the model only where there are no other weights.
+const OTHER_WEIGHTS: [&str; 14] = [
     "distcp",
     "engine",
     "ggml",
@@ -71,6 +72,10 @@ pub fn is_training_state(path: &str) -> bool {
         && TRAINING_STATE.iter().any(|word| lower.contains(word))
 }
 
+pub fn is_graph(path: &str) -> bool {
+    extension(path) == "onnx"
+}
+
 pub fn is_main(path: &str) -> bool {
     MAIN_NAMES.contains(&path.to_lowercase().as_str())
 }
@@ -100,7 +105,7 @@ pub fn is_in_module(path: &str) -> bool {
 pub fn is_weights_or_index(path: &str) -> bool {
     let extension = extension(path);
     let is_index = extension == "json" && path.to_lowercase().contains(".index.");
-    (preference(path).is_some() || UNREADABLE.contains(&extension.as_str()) || is_index)
+    (preference(path).is_some() || OTHER_WEIGHTS.contains(&extension.as_str()) || is_index)
         && !is_in_module(path)
 }
 

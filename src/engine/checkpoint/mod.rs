@@ -6,6 +6,7 @@ mod byte_level;
 pub mod config;
 mod folder;
 mod foreign;
+mod graph_files;
 pub mod guard;
 mod imatrix;
 mod kinds;
@@ -25,14 +26,16 @@ use serde_json::Value;
 pub use adapter::{AdapterPort, MergedAdapter, base_of_lone_adapter, differ_anywhere, uses_conv1d};
 pub use folder::{ADAPTER_FOLDER, Folder};
 pub use foreign::has_only_floats;
+pub use graph_files::SAMPLES;
 pub use imatrix::{Imatrix, Importance};
-pub use kinds::{is_projector, is_weights_or_index};
+pub use kinds::{is_graph, is_projector, is_weights_or_index};
 pub use model_files::is_read_by_loaders;
 pub use side_files::{ADAPTER_CONFIG, CONFIG};
+pub use sniff::graph_data_paths;
 
 use super::base::error::{Error, Fault, Result, invalid};
 use super::base::{Warning, json, names, supervisor};
-use super::containers::{burnpack, gguf};
+use super::containers::{burnpack, gguf, onnx};
 use super::io::Source;
 use super::scheme::BlockType;
 use super::tensor::{MAX_TENSORS, Tensor};
@@ -59,7 +62,7 @@ impl InputFile {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct WeightFile {
     pub path: String,
     pub bytes: u64,
@@ -111,6 +114,9 @@ pub struct Checkpoint {
     /// The metadata of all the parts of a split GGUF file is joined.
     pub gguf: Option<gguf::Metadata>,
     pub imatrix: Option<InputFile>,
+    /// This is an ONNX model's graph. For a result of quantd's, it is the float graph that this was made of.
+    pub onnx: Option<Arc<onnx::Model>>,
+    pub samples: Option<InputFile>,
     /// True if the files are an adapter without its base model.
     pub is_adapter: bool,
     /// Says why its adapter cannot be merged. The checkpoint can still be stored and inspected.
@@ -130,7 +136,8 @@ impl Checkpoint {
         port_for: fn(&str) -> AdapterPort,
     ) -> Result<Self> {
         let mut folder = Folder::classify(files)?;
-        let weight_bytes = folder.weights.iter().map(|file| file.source.size()).sum();
+        let weight_bytes =
+            folder.weights.iter().chain(&folder.external_data).map(|file| file.source.size()).sum();
         folder.ignored.extend(side_files::take_stray_files(&mut folder.side_files, weight_bytes)?);
         let side_files = side_files::clean(std::mem::take(&mut folder.side_files))?;
         let is_optimizer = |file: &&InputFile| file.path.to_lowercase().contains("optim");
@@ -138,16 +145,22 @@ impl Checkpoint {
         let mut checkpoint = Self {
             config: side_files::config(&side_files)?,
             imatrix: folder.imatrix.take(),
+            samples: folder.samples.take(),
             side_files,
             ignored_files: folder.ignored.iter().map(|file| file.path.clone()).collect(),
             optimizer_file_bytes: optimizer_files.map(|file| file.source.size()).sum(),
             ..Self::default()
         };
         for file in &folder.weights {
-            checkpoint.add_weights(file, state_key).map_err(|error| error.in_file(&file.path))?;
+            checkpoint
+                .add_weights(file, &folder.external_data, state_key)
+                .map_err(|error| error.in_file(&file.path))?;
         }
         supervisor::claim(checkpoint.tensors.len() as u64 * PLANNED_TENSOR_BYTES)?;
         check_names(&checkpoint.tensors, &checkpoint.weight_files)?;
+        if checkpoint.onnx.is_some() {
+            return Ok(checkpoint.of_graph(&folder));
+        }
         folder.check_index(&checkpoint.tensors, checkpoint.config.as_ref())?;
         guard::remove(&mut checkpoint)?;
         checkpoint.forget_leftover_quantization();
@@ -168,6 +181,26 @@ impl Checkpoint {
         }
         checkpoint.sort_renamed();
         Ok(checkpoint)
+    }
+
+    /// Nothing that the folder says of a transformers model applies to an ONNX one.
+    fn of_graph(mut self, folder: &Folder) -> Self {
+        let data = |file: &InputFile| WeightFile {
+            path: file.path.clone(),
+            bytes: file.source.size(),
+            ..WeightFile::default()
+        };
+        self.weight_files.extend(folder.external_data.iter().map(data));
+        if self.quantization == Quantization::None && self.tensors.iter().any(Tensor::is_quantized)
+        {
+            self.quantization = Quantization::Known("quantd");
+        }
+        if !folder.attached_adapter.is_empty() {
+            let message =
+                "an adapter cannot be merged into an ONNX model; merge it before the export";
+            self.unmergeable = Some((Fault::UnsupportedAdapter, message.into()));
+        }
+        self
     }
 
     pub fn is_for_transformers(&self) -> bool {
@@ -227,11 +260,22 @@ impl Checkpoint {
         Ok(())
     }
 
-    fn add_weights(&mut self, file: &InputFile, state_key: Option<&str>) -> Result<()> {
+    fn add_weights(
+        &mut self,
+        file: &InputFile,
+        external_data: &[InputFile],
+        state_key: Option<&str>,
+    ) -> Result<()> {
         // In a Stable-Baselines3 save, the key that people know the weights by is the file's name.
         let key_within = state_key
             .filter(|&key| !(file.path == "policy.pth" && ["policy", "policy.pth"].contains(&key)));
-        let mut read = sniff::read(&file.source, key_within)?;
+        let mut read = match self.weight_files.is_empty() && sniff::is_graph(file)? {
+            true => {
+                sniff::read_graph(&file.source, &mut graph_files::resolver(file, external_data))?
+            }
+            false => sniff::read(&file.source, key_within)?,
+        };
+        self.onnx = read.onnx.take();
         if state_key.is_some() && !read.is_pickle {
             let problem = "applies to PyTorch files; use `rules` to drop tensors of this one";
             return Err(invalid("state_key", problem));

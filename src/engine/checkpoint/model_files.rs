@@ -116,7 +116,7 @@ fn is_notice(path: &str) -> bool {
 }
 
 /// Whether the file belongs to the model by its path alone.
-fn is_part_of_model(path: &str) -> bool {
+pub fn is_part_of_model(path: &str) -> bool {
     let name = file_name(path).to_lowercase();
     let is_card = !path.contains('/')
         && name.replace([' ', '_'], "").starts_with("readme")

@@ -1,13 +1,37 @@
 //! Identifies a weight file by its content, and explains the files that people send by mistake.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::{InputFile, kinds};
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::{names, text};
+use crate::engine::containers::onnx::{self, Resolver};
 use crate::engine::containers::{Weights, burnpack, gguf, packed, safetensors, torch};
 use crate::engine::io::{Source, SourceExt};
 
-const SUPPORTED: &str = "quantd reads safetensors, GGUF, Burnpack and files from torch.save";
+const SUPPORTED: &str = "quantd reads safetensors, GGUF, ONNX, Burnpack and files from torch.save";
+
+/// Reads a file that is named as an ONNX model, or that starts as one. `resolve` finds its external data.
+pub fn read_graph(source: &Arc<dyn Source>, resolve: Resolver) -> Result<Weights> {
+    check_is_graph(source).and_then(|()| onnx::read(source, resolve))
+}
+
+/// Lists the files of external data that an ONNX model names, by their paths from its folder.
+pub fn graph_data_paths(source: &Arc<dyn Source>) -> Result<BTreeSet<String>> {
+    check_is_graph(source).and_then(|()| onnx::external_paths(source))
+}
+
+fn check_is_graph(source: &Arc<dyn Source>) -> Result<()> {
+    let start = source.first_bytes()?;
+    explain_other_format(&start).filter(|_| !onnx::is_onnx(&start)).map_or(Ok(()), Err)
+}
+
+/// The content decides, and the name only where the content is of no format that is known.
+pub fn is_graph(file: &InputFile) -> Result<bool> {
+    let start = file.source.first_bytes()?;
+    Ok(!is_weights(&start) && (onnx::is_onnx(&start) || kinds::is_graph(&file.path)))
+}
 
 pub fn read(source: &Arc<dyn Source>, state_key: Option<&str>) -> Result<Weights> {
     let start = source.first_bytes()?;
