@@ -21,7 +21,7 @@ pub const SUBCOMMAND: &str = "run-contained";
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 /// The wall-clock deadline is this multiple of the CPU limit.
 const SECONDS_PER_CPU_SECOND: u64 = 12;
-const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
 pub struct ChildLimits {
@@ -80,7 +80,7 @@ fn exchange<T: DeserializeOwned>(
     }))
 }
 
-fn start(task: &str, input: Stdio, limits: ChildLimits) -> io::Result<Child> {
+pub(super) fn start(task: &str, input: Stdio, limits: ChildLimits) -> io::Result<Child> {
     let ChildLimits { memory_bytes, cpu_seconds } = limits;
     // Linux's link names the running program even after an upgrade has replaced its file.
     let program =

@@ -61,6 +61,9 @@ named_enum! {
         ValueOverflow = "value_overflow",
         BudgetTooSmall = "budget_too_small",
         InsufficientMemory = "insufficient_memory",
+        InvalidSamples = "invalid_samples",
+        UnsupportedOperator = "unsupported_operator",
+        GraphFailed = "graph_failed",
     }
 }
 

@@ -1,6 +1,7 @@
 //! What every other folder needs: errors, names, JSON, warnings, progress and memory.
 
 pub mod contained;
+pub mod conversation;
 pub mod error;
 pub mod json;
 pub mod memory;

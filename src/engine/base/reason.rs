@@ -53,6 +53,12 @@ named_enum! {
         Budget = "budget",
         /// It was released in MXFP4, which is exact and no larger than the mix's type.
         CarriedOver = "carried_over",
+        /// The nodes that would decode it take most of what it would save.
+        Small = "small",
+        /// The runtime has no narrower form for what the graph does with it.
+        Needs8Bits = "needs_8_bits",
+        /// It is one of the few that cause most of the outputs' error.
+        OutputError = "output_error",
     }
 }
 
