@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use rayon::prelude::*;
+
 use super::{Chunk, Sink};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::io::{Part, Span};
-use crate::engine::kernels::cpu::CpuKernels;
+use crate::engine::kernels::cpu::{CpuKernels, CpuLane};
 use crate::engine::kernels::cuda::{ResidentChunk, ResidentPool};
 use crate::engine::kernels::{BlockScale, CodeFormat, Encode, Encoded, Lane, Quantizer, ScaleSums};
 use crate::engine::recipe::{Order, Recipe, Tiles};
@@ -93,6 +95,9 @@ impl TensorEncoder {
                 .because(format!("unsupported block shape {block:?} for the shape {shape:?}"))
         })?;
         let mut reader = FloatReader::new(tensor)?;
+        if let Some(bands) = &recipe.transposed {
+            reader.view = bands.transpose(reader.view, [layout.shape[1], layout.shape[0]]);
+        }
         reader.view.axes = order.input_axes(layout, &reader.view.axes);
         let packed = CodeFormat::of(layout);
         let format = if order.packs_directly(layout) { packed } else { packed.unpacked() };
@@ -135,6 +140,17 @@ impl TensorEncoder {
         let bytes = count * self.reader.float.bytes();
         let peak = self.reader.peak_of(lane.input(bytes)?);
         Ok((peak, lane.keep(bytes, memory)?.map(|kept| ResidentSpan(kept, narrowing))))
+    }
+
+    /// Encodes a matrix whose blocks lie within its rows, for a use that needs all of it at once.
+    pub fn encode_on_cpu(&self) -> Result<Vec<Chunk>> {
+        const CHUNK_WEIGHTS: u64 = 1 << 18;
+        let spans =
+            Vec::from_iter(self.spans(CHUNK_WEIGHTS.max(self.tiles.cols)).into_iter().flatten());
+        spans
+            .into_par_iter()
+            .map_init(CpuLane::default, |lane, span| self.encode(lane, span, None, None))
+            .collect()
     }
 
     fn encode(

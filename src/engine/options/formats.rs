@@ -1,9 +1,10 @@
 //! The output formats, and which options each of them takes.
 
-use super::{Activations, Effort, Options, Scheme, refuse_if};
+use super::{Activations, Effort, Limits, Options, Rule, Scheme, Treatment, refuse_if};
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::names::{Named, named_enum};
 use crate::engine::containers::mlx;
+use crate::engine::scheme::ValueType;
 
 const MAX_GPUS: u64 = 1024;
 
@@ -20,6 +21,8 @@ named_enum! {
         Gguf = "gguf",
         /// A folder that mlx-lm loads.
         Mlx = "mlx",
+        /// The input's ONNX graph with quantized weights, which ONNX Runtime runs.
+        Onnx = "onnx",
     }
 }
 
@@ -28,13 +31,22 @@ impl Format {
         self == Self::Gguf
     }
 
+    pub fn holds_graph(self) -> bool {
+        self == Self::Onnx
+    }
+
+    /// Whether `max_shard_bytes` can cut a result into several files.
+    pub fn has_shards(self) -> bool {
+        !matches!(self, Self::Burnpack | Self::Onnx)
+    }
+
     pub fn is_for_vllm(self) -> bool {
         self == Self::CompressedTensors
     }
 
     /// Burnpack cannot hold negative scales, MLX gains nothing by them, and GGUF's types have their own.
     pub(super) fn takes_signed_scales(self) -> bool {
-        matches!(self, Self::Safetensors | Self::CompressedTensors)
+        matches!(self, Self::Safetensors | Self::CompressedTensors | Self::Onnx)
     }
 }
 
@@ -45,6 +57,7 @@ impl Scheme {
             Format::Gguf => self.is_gguf() || self.float().is_some(),
             Format::CompressedTensors => self.fits_compressed_tensors(),
             Format::Mlx => self.fits_mlx(),
+            Format::Onnx => matches!(self, Self::Int8 | Self::Int4) || self.float().is_some(),
             Format::Safetensors => !self.is_gguf(),
             Format::Burnpack => !self.is_gguf() && !self.straddles_bytes(),
         };
@@ -87,6 +100,7 @@ impl Options {
         self.check_burnpack()?;
         self.check_gguf()?;
         self.check_mlx()?;
+        self.check_onnx()?;
         self.check_serving()
     }
 
@@ -99,6 +113,8 @@ impl Options {
         let straddles = self.custom.as_ref().is_some_and(|custom| custom.value.straddles_bytes());
         let problem = "burnpack has no integers of 3, 5 or 6 bits";
         refuse_if(straddles || self.uses(Scheme::straddles_bytes), "format", problem)?;
+        let is_q7s = self.custom.as_ref().is_some_and(|custom| custom.value == ValueType::Q7S);
+        refuse_if(is_q7s, "format", "burnpack has no q7s")?;
         let problem = "a burnpack result is one file";
         refuse_if(self.max_shard_bytes.is_some(), "max_shard_bytes", problem)
     }
@@ -132,10 +148,76 @@ impl Options {
         }
     }
 
+    /// An ONNX model stays one unless the job names another format, which is then refused.
+    pub fn settle_for_graph(&mut self) -> Result<()> {
+        if self.unstated.format && !self.format.holds_graph() {
+            let effort = if self.unstated.effort { Effort::Auto } else { self.effort };
+            *self = Self { format: Format::Onnx, effort, ..self.clone() }.checked()?;
+        }
+        Ok(())
+    }
+
+    /// Returns the format of a job that names neither one nor a runtime.
+    pub(super) fn usual_format(scheme: Scheme, limits: &Limits) -> Format {
+        if limits.bounds_outputs() { Format::Onnx } else { scheme.formats()[0] }
+    }
+
+    fn check_onnx(&self) -> Result<()> {
+        let Limits { max_output_error, min_top1_agreement, max_kl_divergence, .. } = self.limits;
+        if self.format != Format::Onnx {
+            let problem = "max_output_error and min_top1_agreement apply to ONNX; a language model has max_kl_divergence";
+            return refuse_if(self.limits.bounds_outputs(), "limits", problem);
+        }
+        refuse_if(
+            max_output_error.is_some_and(|it| it < 0.0),
+            "limits.max_output_error",
+            "cannot be negative",
+        )?;
+        let is_outside = min_top1_agreement.is_some_and(|it| !(0.0..=1.0).contains(&it));
+        refuse_if(is_outside, "limits.min_top1_agreement", "expected a share from 0 to 1")?;
+        let problem = "onnx holds int8 and int4, and f32, f16 and bf16 dequantize it";
+        refuse_if(self.uses(|it| !it.formats().contains(&Format::Onnx)), "scheme", problem)?;
+        let is_usable = |rule: &Rule| {
+            matches!(rule.scheme, Treatment::Keep | Treatment::Scheme(Scheme::Int8 | Scheme::Int4))
+        };
+        let problem = "in onnx, a rule gives int8, int4 or keep, since the graph needs each tensor in its own type";
+        refuse_if(!self.rules.iter().all(is_usable), "rules", problem)?;
+        let has_groups = |size: u64| {
+            size.is_power_of_two()
+                && (16..=256).contains(&size)
+                && self.uses(|it| it == Scheme::Int4)
+        };
+        refuse_if(
+            !self.group_size.is_none_or(has_groups),
+            "group_size",
+            "in onnx, int4 has groups of 16, 32, 64, 128 or 256, and int8 has none",
+        )?;
+        refuse_if(
+            !self.symmetric,
+            "symmetric",
+            "in onnx, integers have no zero points; signed scales do about as well",
+        )?;
+        refuse_if(
+            self.max_shard_bytes.is_some(),
+            "max_shard_bytes",
+            "an onnx result has at most one file of data",
+        )?;
+        let for_texts = [
+            ("calibration", self.calibration.is_some()),
+            ("calibration_tokens", self.calibration_tokens.is_some()),
+            ("sequence_length", self.sequence_length.is_some()),
+            ("evaluation_text", self.evaluation_text.is_some()),
+            ("limits.max_kl_divergence", max_kl_divergence.is_some()),
+        ];
+        let problem = "applies to language models; an ONNX model is run on `samples`, and its limit is max_output_error";
+        for_texts.into_iter().try_for_each(|(key, is_given)| refuse_if(is_given, key, problem))
+    }
+
     fn check_serving(&self) -> Result<()> {
         if self.format != Format::CompressedTensors {
             let problem = "applies to format=compressed-tensors";
-            refuse_if(self.activations.is_some(), "activations", problem)?;
+            let is_stray = self.activations.is_some() && self.format != Format::Onnx;
+            refuse_if(is_stray, "activations", format!("{problem} and onnx"))?;
             refuse_if(self.kv_cache.is_some(), "kv_cache", problem)?;
             return refuse_if(self.tensor_parallel.is_some(), "tensor_parallel", problem);
         }

@@ -25,16 +25,39 @@ pub struct Limits {
     /// The highest mean KL divergence from the original model. It implies `evaluate`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_kl_divergence: Option<f64>,
+    /// For ONNX with `samples`: the highest relative error of any output.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_output_error: Option<f64>,
+    /// For ONNX with `samples`: the lowest share of the same answers in any output, from 0 to 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_top1_agreement: Option<f64>,
 }
 
 impl Limits {
-    pub const KEYS: [&str; 5] = [
+    pub const KEYS: [&str; 7] = [
         "max_bytes",
         "min_reduction_percent",
         "min_sqnr_db",
         "min_tensor_sqnr_db",
         "max_kl_divergence",
+        "max_output_error",
+        "min_top1_agreement",
     ];
+
+    pub fn bounds_outputs(&self) -> bool {
+        self.max_output_error.is_some() || self.min_top1_agreement.is_some()
+    }
+
+    /// Returns the largest size that holds both limits on it.
+    pub fn most_bytes(&self, original_bytes: u64) -> f64 {
+        let reduced = self
+            .min_reduction_percent
+            .map(|percent| original_bytes as f64 * (1.0 - percent / 100.0));
+        reduced
+            .into_iter()
+            .chain(self.max_bytes.map(|bytes| bytes as f64))
+            .fold(f64::INFINITY, f64::min)
+    }
 }
 
 impl FromField for Limits {
@@ -46,6 +69,8 @@ impl FromField for Limits {
             min_sqnr_db: fields.take("min_sqnr_db")?,
             min_tensor_sqnr_db: fields.take("min_tensor_sqnr_db")?,
             max_kl_divergence: fields.take("max_kl_divergence")?,
+            max_output_error: fields.take("max_output_error")?,
+            min_top1_agreement: fields.take("min_top1_agreement")?,
         };
         fields.finish().map(|()| limits)
     }

@@ -35,19 +35,19 @@ pub struct Options {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runtime: Option<Runtime>,
     pub scheme: Scheme,
-    /// `gguf` by default for GGUF's schemes, and otherwise `safetensors`.
+    /// `gguf` by default for GGUF's schemes, `onnx` for an ONNX model, and otherwise `safetensors`.
     pub format: Format,
     pub effort: Effort,
     /// Weights that share a scale in the integer schemes and ternary: a multiple of 8. By default
     /// a row for `int8` and `ternary`, and otherwise the largest of 128, 64 and 32 that fits. In `mlx`
-    /// it is 32, 64 or 128, and by default 64.
+    /// it is 32, 64 or 128, and by default 64. In `onnx` it is 32 by default.
     #[schema(minimum = 8, maximum = 65536)]
     pub group_size: Option<u64>,
     /// `false` gives each group of an integer scheme a zero point. In `mlx` each has a bias, whatever
     /// this says.
     pub symmetric: bool,
     /// Lets symmetric integers under 8 bits use negative scales, which lowers their error. On by
-    /// default in the `safetensors` and `compressed-tensors` formats.
+    /// default in the `safetensors`, `compressed-tensors` and `onnx` formats.
     pub signed_scales: Option<bool>,
     #[schema(nullable = false)]
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -61,13 +61,15 @@ pub struct Options {
     pub custom: Option<Custom>,
     /// The first rule that matches a tensor's name decides its scheme.
     pub rules: Vec<Rule>,
-    /// Refuse the job if a matrix cannot take the scheme asked for it.
+    /// Refuse the job if a matrix cannot take the scheme asked for it. In `onnx`, no weight then gets
+    /// more bits for the error that it causes.
     pub strict: bool,
     pub limits: Limits,
     /// Which dict of a PyTorch file holds the weights, as a dotted path. `.` takes every tensor.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state_key: Option<String>,
-    /// For `compressed-tensors`. The default is `dynamic` for `fp8` and `fp8_block`, else `none`.
+    /// For `compressed-tensors`. The default is `dynamic` for `fp8` and `fp8_block`, else `none`. For
+    /// `onnx`, `none` quantizes only the weights, and `dynamic` leaves convolutions computing in floats.
     #[schema(nullable = false)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub activations: Option<Activations>,
@@ -110,16 +112,33 @@ pub struct Options {
     /// scheme's family, that loses the least quality within it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target_bytes: Option<u64>,
-    /// Try mixes of the scheme's family, and keep the smallest that holds `limits.max_kl_divergence`.
+    /// Try mixes of the scheme's family, and keep the smallest that holds `limits.max_kl_divergence`,
+    /// or the limits on an ONNX model's outputs.
     /// It takes about six times as long. `target_bytes` is then the largest size to try.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub smallest: bool,
-    /// For every format but `burnpack`: cuts the result into files of about this size at
+    /// For every format but `burnpack` and `onnx`: cuts the result into files of about this size at
     /// most, which are hashed and written side by side. By default each input file gives one, and
     /// GGUF is one file.
     #[schema(minimum = 1048576)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_shard_bytes: Option<u64>,
+    #[serde(skip)]
+    pub unstated: Unstated,
+}
+
+/// Says which options got a default that the input may still change.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Unstated {
+    format: bool,
+    effort: bool,
+}
+
+/// Two jobs with the same options are the same job, however they came by them.
+impl PartialEq for Unstated {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl Default for Options {
@@ -131,13 +150,16 @@ impl Default for Options {
 impl Options {
     /// Reads the options from what remains of a request, and fills in the defaults.
     pub fn from_fields(fields: Fields) -> Result<Self> {
-        let mut options = Self::read(fields)?;
-        options.effort = options.resolved_effort();
-        options.check_relevance()?;
-        options.check_values()?;
-        options.check_format()?;
-        options.check_model()?;
-        options.with_defaults()
+        Self::read(fields)?.checked()
+    }
+
+    fn checked(mut self) -> Result<Self> {
+        self.effort = self.resolved_effort();
+        self.check_relevance()?;
+        self.check_values()?;
+        self.check_format()?;
+        self.check_model()?;
+        self.with_defaults()
     }
 
     /// Checks each option by itself, which can be done before all of them have arrived.
@@ -151,12 +173,17 @@ impl Options {
         let runtime: Option<Runtime> = fields.take("runtime")?;
         let usual = if fits_gguf { Scheme::Q4KM } else { Scheme::Int8 };
         let scheme = scheme.or(runtime.map(Runtime::usual_scheme)).unwrap_or(usual);
+        let (effort, limits) = (fields.take("effort")?, fields.take("limits")?.unwrap_or_default());
+        let unstated = Unstated {
+            format: format.is_none() && runtime.is_none(),
+            effort: effort.is_none_or(|it| it == Effort::Auto),
+        };
         let format = format.or(runtime.and_then(|runtime| runtime.format_for(scheme)));
         let options = Self {
             runtime,
             scheme,
-            format: format.unwrap_or(scheme.formats()[0]),
-            effort: fields.take("effort")?.unwrap_or(Effort::Auto),
+            format: format.unwrap_or(Self::usual_format(scheme, &limits)),
+            effort: effort.unwrap_or(Effort::Auto),
             group_size: fields.take("group_size")?,
             symmetric: fields.take("symmetric")?.unwrap_or(true),
             signed_scales: fields.take("signed_scales")?,
@@ -165,7 +192,7 @@ impl Options {
             custom: fields.take("custom")?,
             rules: fields.take("rules")?.unwrap_or_default(),
             strict: fields.take("strict")?.unwrap_or(false),
-            limits: fields.take("limits")?.unwrap_or_default(),
+            limits,
             state_key: fields.take("state_key")?,
             activations: fields.take("activations")?,
             kv_cache: fields.take("kv_cache")?,
@@ -179,6 +206,7 @@ impl Options {
             target_bytes,
             smallest,
             max_shard_bytes: fields.take_size("max_shard_bytes")?,
+            unstated,
         };
         fields.refuse(&Limits::KEYS, |key| {
             format!(r#"is a limit, and so goes in `limits`, as in limits={{"{key}": ...}}"#)

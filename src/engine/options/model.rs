@@ -89,6 +89,7 @@ impl Options {
         let is_narrow = self.uses(Scheme::is_under_8_bits) || self.budget().is_some();
         match self.effort {
             Effort::Auto if !self.can_be_calibrated() => Effort::Search,
+            Effort::Auto if self.format.holds_graph() => Effort::Auto,
             Effort::Auto if has_text && (is_narrow || !self.stores_activation_scales()) => {
                 Effort::Calibrated
             }
@@ -129,7 +130,7 @@ impl Options {
             Nvfp4 if self.format == Format::Mlx => &[Nvfp4, Mxfp8],
             // Few kernels take these widths, so a job gets them only if it names one.
             Int3 | Int5 | Int6 => &Scheme::INTEGERS,
-            Int4 | Int8 if self.format.is_for_vllm() => &[Int4, Int8],
+            Int4 | Int8 if self.format.is_for_vllm() || self.format.holds_graph() => &[Int4, Int8],
             Int2 | Int4 | Int8 => &[Int2, Int4, Int8],
             Nvfp4 | Fp8 => &[Nvfp4, Fp8],
             Mxfp4 | Mxfp8 => &[Mxfp4, Mxfp8],
@@ -162,8 +163,13 @@ impl Options {
         refuse_if(is_outside, "calibration_tokens", problem)?;
         let is_negative = max_divergence.is_some_and(|limit| limit < 0.0);
         refuse_if(is_negative, "limits.max_kl_divergence", "cannot be negative")?;
-        let problem = r#"needs a limit to hold, such as limits={"max_kl_divergence": 0.05}"#;
-        refuse_if(self.smallest && max_divergence.is_none(), "smallest", problem)?;
+        let key = if self.format.holds_graph() { "max_output_error" } else { "max_kl_divergence" };
+        let problem = format!(r#"needs a limit to hold, such as limits={{"{key}": 0.05}}"#);
+        refuse_if(
+            self.smallest && max_divergence.is_none() && !self.limits.bounds_outputs(),
+            "smallest",
+            problem,
+        )?;
         refuse_if(
             self.budget().is_some() && self.ladder().is_empty() && !self.scheme.is_gguf(),
             if self.smallest { "smallest" } else { "target_bytes" },

@@ -17,6 +17,7 @@ named_enum! {
         Candle = "candle",
         /// Through the Python package `quantd`.
         Pytorch = "pytorch",
+        OnnxRuntime = "onnxruntime",
     }
 }
 
@@ -35,7 +36,7 @@ impl Runtime {
     /// Lists the formats that it reads, the best first. vLLM and transformers take `safetensors` only with
     /// plain floats.
     pub fn formats(self) -> &'static [Format] {
-        use Format::{Burnpack, CompressedTensors, Gguf, Mlx, Safetensors};
+        use Format::{Burnpack, CompressedTensors, Gguf, Mlx, Onnx, Safetensors};
         match self {
             Self::Vllm | Self::Transformers => &[CompressedTensors, Safetensors],
             Self::LlamaCpp | Self::Ollama => &[Gguf],
@@ -43,6 +44,7 @@ impl Runtime {
             Self::Burn => &[Burnpack],
             Self::Candle => &[Safetensors, Gguf, CompressedTensors, Burnpack, Mlx],
             Self::Pytorch => &[Safetensors],
+            Self::OnnxRuntime => &[Onnx],
         }
     }
 

@@ -14,7 +14,7 @@ pub use serving::{Served, StoredScale};
 
 use super::base::Reason;
 use super::checkpoint::Importance;
-use super::io::Piece;
+use super::io::{BandCache, Piece};
 use super::options::Scheme;
 use super::scheme::{BlockType, FloatType, Layout, Method};
 use super::tensor::Tensor;
@@ -27,6 +27,8 @@ pub struct Recipe {
     pub method: Method,
     /// Burn distinguishes a per-tensor scale from one block that happens to cover the tensor.
     pub per_tensor: bool,
+    /// This is present if the layout is that of the tensor's transpose, which is then read through it.
+    pub transposed: Option<Arc<BandCache>>,
 }
 
 /// How to quantize one tensor into GGUF's blocks.

@@ -110,7 +110,7 @@ pub fn named(scheme: Scheme, shape: [u64; 2], options: &Options) -> Option<(Reci
         packing: Packing::dense(value.bits(), 1),
     };
     let method = Method { rule, round_up: false, search: options.effort != Effort::Fast };
-    Some((Recipe { scheme, layout, method, per_tensor: false }, grouping))
+    Some((Recipe { scheme, layout, method, per_tensor: false, transposed: None }, grouping))
 }
 
 /// Adapts int8 to an embedding or a head, whose logits magnify the error of a few columns.
@@ -149,7 +149,12 @@ fn fit_custom(custom: &Custom, tensor: &Tensor) -> Option<Fit> {
         Calibration::AbsMean => ScaleRule::AbsMean,
     };
     let method = Method { rule, round_up: true, search: false };
-    let recipe =
-        Recipe { scheme: Scheme::Custom, layout, method, per_tensor: custom.block.is_tensor() };
+    let recipe = Recipe {
+        scheme: Scheme::Custom,
+        layout,
+        method,
+        per_tensor: custom.block.is_tensor(),
+        transposed: None,
+    };
     Some(Fit { recipe, adjusted: false })
 }

@@ -66,7 +66,7 @@ impl Method {
         // their uneven grid, so they look above the rule's scale too.
         let (first, last) = match value {
             _ if self.rule == ScaleRule::AbsMean => (0.8, 2.2),
-            ValueType::Q8F | ValueType::Q8S => (0.89, 1.016),
+            ValueType::Q8F | ValueType::Q8S | ValueType::Q7S => (0.89, 1.016),
             ValueType::Q6F => (0.94, 1.1),
             ValueType::Q5F => (0.88, 1.1),
             ValueType::Q4F | ValueType::Q4S if block_len > 256 => (0.45, 1.01),

@@ -51,6 +51,8 @@ named_enum! {
         Q6F = "q6f",
         Q5F = "q5f",
         Q3F = "q3f",
+        /// From -64 to 64, in a byte.
+        Q7S = "q7s",
     }
 }
 
@@ -66,7 +68,7 @@ pub struct Minifloat {
 impl ValueType {
     pub fn bits(self) -> u32 {
         match self {
-            Self::Q8F | Self::Q8S | Self::E4M3 | Self::E5M2 => 8,
+            Self::Q8F | Self::Q8S | Self::Q7S | Self::E4M3 | Self::E5M2 => 8,
             Self::Q6F => 6,
             Self::Q5F => 5,
             Self::Q4F | Self::Q4S | Self::E2M1 => 4,
@@ -89,6 +91,7 @@ impl ValueType {
         match self {
             Self::Q8F => (-128.0, 127.0),
             Self::Q8S => (-127.0, 127.0),
+            Self::Q7S => (-64.0, 64.0),
             Self::Q6F => (-32.0, 31.0),
             Self::Q5F => (-16.0, 15.0),
             Self::Q4F => (-8.0, 7.0),

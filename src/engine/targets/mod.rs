@@ -7,6 +7,7 @@ mod conversion;
 mod folder;
 pub mod gguf;
 pub mod mlx;
+pub mod onnx;
 mod safetensors;
 mod shards;
 
@@ -15,7 +16,7 @@ use std::sync::Arc;
 
 pub use any_model::why_not_floats;
 
-use super::base::error::Result;
+use super::base::error::{Result, invalid};
 use super::checkpoint::{Checkpoint, tokenizer};
 use super::families::{Recognized, fusion, reranker};
 use super::options::{Format, Options, Runtime, Scheme, Treatment};
@@ -37,6 +38,11 @@ pub struct Request {
 
 /// A format, for one request. The planner calls the methods in this order.
 pub trait Target: Send + Sync {
+    /// Only this format holds a graph, which a job can run on samples.
+    fn as_onnx(&self) -> Option<&onnx::Onnx> {
+        None
+    }
+
     /// Whether the tensor is exempt from rules that also match ordinary tensors, such as `*=int4`.
     fn needs_explicit_rule(&self, _tensor: &Tensor) -> bool {
         false
@@ -104,6 +110,13 @@ pub fn open(
 ) -> Result<(Box<dyn Target>, Vec<Tensor>)> {
     let request = request.clone();
     match request.options.format {
+        Format::Onnx => onnx::open(request),
+        _ if request.checkpoint.onnx.is_some() => {
+            Err(invalid("format", "an ONNX model stays one; use runtime=onnxruntime"))
+        }
+        _ if request.checkpoint.samples.is_some() => {
+            Err(invalid("samples", "apply to an ONNX model; a language model takes `calibration`"))
+        }
         Format::Safetensors => safetensors::open(request, findings),
         Format::CompressedTensors => compressed::open(request, findings),
         Format::Burnpack => burnpack::open(request, findings),
