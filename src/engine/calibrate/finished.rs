@@ -209,7 +209,7 @@ impl<'a> FinishedTensors<'a> {
                 .unwrap_or_else(PoisonError::into_inner)
                 .0;
         }
-        let chunks = spooled.remove(&index).unwrap_or_default().chunks;
+        let chunks = spooled[&index].chunks.clone();
         Ok(chunks.into_values().map(|chunk| move || self.read(index, chunk)).collect())
     }
 

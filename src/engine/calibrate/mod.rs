@@ -11,6 +11,7 @@ mod experts;
 mod finished;
 mod first_tokens;
 mod fisher;
+pub mod graph;
 mod hessian;
 mod matrices;
 mod pipeline;

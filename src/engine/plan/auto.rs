@@ -8,6 +8,10 @@ use crate::engine::recipe::PlannedTensor;
 
 pub fn plan(checkpoint: Checkpoint, options: &Options, hardware: Hardware) -> Result<Plan> {
     let plain = Options { effort: Effort::Search, ..options.clone() };
+    if checkpoint.onnx.is_some() {
+        let options = if checkpoint.samples.is_some() { options } else { &plain };
+        return Plan::as_asked(checkpoint, options, hardware);
+    }
     let is_model = match checkpoint.gguf {
         Some(_) => options.writes_gguf(),
         None => checkpoint.config.is_some(),

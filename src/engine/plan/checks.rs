@@ -53,7 +53,7 @@ pub(super) fn check_is_model(checkpoint: &Checkpoint) -> Result<()> {
         return Err(fault.because(message.clone()));
     }
     if let Quantization::Foreign(tool) = &checkpoint.quantization {
-        let advice = match has_only_floats(&checkpoint.tensors) {
+        let advice = match has_only_floats(&checkpoint.tensors) && checkpoint.onnx.is_none() {
             true => {
                 "but its tensors are all floats; if they are plain weights, take `quantization_config` out of `config.json`"
             }

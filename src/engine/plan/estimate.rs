@@ -181,6 +181,9 @@ impl Plan {
     pub fn schedule(&self) -> Vec<(Stage, f64)> {
         let costs = Costs::of(self.processor);
         let writing = writing(&costs, &self.tensors);
+        if let Some(graph) = &self.graph {
+            return graph.schedule(self, writing);
+        }
         let choices = self.tensors.iter().map(|planned| planned.choices.len()).max().unwrap_or(0);
         let Some(model) = &self.model else {
             let budget = self.budget.as_ref().map(|_| (Stage::Budget, choices as f64 * writing));

@@ -27,6 +27,19 @@ pub struct CalibratedMatrix {
 }
 
 impl CalibratedMatrix {
+    /// Takes a whole tensor that is quantized as a matrix of this shape, with a row for each output.
+    pub fn whole(tensor: usize, shape: [u64; 2]) -> Self {
+        let (rows, weights) = (0..shape[0], vec![(0, Vec::new())]);
+        Self {
+            tensor,
+            rows,
+            columns: Columns::Same,
+            has_codebook: false,
+            shape: shape.into(),
+            weights,
+        }
+    }
+
     /// Returns the number of rows, given the number of inputs.
     pub fn height(&self, inputs: usize) -> usize {
         self.shape.iter().product::<u64>() as usize / inputs

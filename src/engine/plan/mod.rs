@@ -5,6 +5,7 @@ mod budget;
 mod checks;
 mod decide;
 mod estimate;
+mod graph;
 mod hardware;
 mod matrix;
 mod model;
@@ -17,6 +18,7 @@ mod texts;
 use std::sync::Arc;
 
 pub use budget::{Budget, Mixes};
+pub use graph::{MAX_CALIBRATED_INPUTS, PlannedGraph};
 pub use hardware::{Hardware, Processor};
 pub use matrix::{CalibratedMatrix, Columns};
 pub use model::PlannedModel;
@@ -56,6 +58,8 @@ pub struct Plan {
     pub findings: Findings,
     /// This is present if the job runs the model.
     pub model: Option<Arc<PlannedModel>>,
+    /// This is present if the job runs an ONNX graph on samples.
+    pub graph: Option<Arc<PlannedGraph>>,
     /// This is present until a run has chosen the types. Till then, each tensor has its largest type.
     pub budget: Option<Arc<Budget>>,
 }
@@ -105,10 +109,18 @@ impl Plan {
             adapter: checkpoint.merged_adapter.clone(),
             findings,
             model: None,
+            graph: None,
             budget: None,
         };
         plan.check_input(checkpoint, options);
-        if options.runs_model() && is_model {
+        if let Some(onnx) = target.as_ref().and_then(|target| target.as_onnx()) {
+            let planned = PlannedGraph::new(&request, onnx, &plan.tensors, &mut plan.findings);
+            plan.graph = plan.findings.unless_blocked(planned)?.flatten().map(Arc::new);
+        } else if options.runs_model()
+            && is_model
+            && checkpoint.onnx.is_none()
+            && !options.format.holds_graph()
+        {
             let planned = PlannedModel::new(&request, target.as_deref(), hardware, &mut plan);
             plan.model = plan.findings.unless_blocked(planned)?.map(Arc::new);
         }
@@ -163,12 +175,26 @@ impl Plan {
     /// and the plainly rounded baseline reuses it. The trials of `smallest` use the result's own
     /// space.
     pub fn scratch_bytes(&self) -> u64 {
-        self.calibrating().filter(|it| it.rounds_weights).map_or(0, |_| self.output_bytes())
+        match &self.graph {
+            Some(graph) => self.output_bytes() + graph.samples.bytes,
+            None => {
+                self.calibrating().filter(|it| it.rounds_weights).map_or(0, |_| self.output_bytes())
+            }
+        }
+    }
+
+    pub fn actions(&self) -> Vec<Action> {
+        self.tensors.iter().map(|planned| planned.action.clone()).collect()
+    }
+
+    /// Whether the job is to search for the smallest mix that holds its limits.
+    pub fn is_search(&self) -> bool {
+        self.budget.as_ref().is_some_and(|budget| budget.searches())
     }
 
     /// Returns the KL divergence that the smallest mix has to hold, if the job is to search for that.
     pub fn searched_limit(&self) -> Option<f64> {
-        self.budget.as_ref().filter(|budget| budget.searches()).and(self.limits.max_kl_divergence)
+        self.limits.max_kl_divergence.filter(|_| self.is_search())
     }
 
     /// Returns a plan with the same types, as a job without calibration would round them.
@@ -190,8 +216,16 @@ impl Plan {
 
     /// Returns what a calibrated result depends on besides its input and options. `device` is a kind.
     pub fn calibration_key(&self, device: &str) -> Option<String> {
+        if self.graph.is_some() {
+            return Some(format!("samples on {device}"));
+        }
         let CalibrationPlan { wanted_tokens, rounds_weights, .. } = self.calibrating()?;
         Some(format!("{wanted_tokens} tokens on {device}, rounding weights: {rounds_weights}"))
+    }
+
+    /// Whether the result's bytes depend on the kind of device that makes them.
+    pub fn depends_on_device(&self) -> bool {
+        self.graph.is_some() || self.calibrating().is_some()
     }
 
     pub fn calibrating(&self) -> Option<&CalibrationPlan> {

@@ -126,7 +126,8 @@ impl Plan {
             estimated_seconds: self.estimated_seconds().ceil(),
             estimated_for: self.processor.describe(),
             adapter: self.adapter.as_ref().map(|it| it.summary.clone()),
-            memory_bytes: self.model.as_ref().map(|model| model.memory_bytes),
+            memory_bytes: (self.model.as_ref().map(|model| model.memory_bytes))
+                .or(self.graph.as_ref().map(|graph| graph.memory_bytes)),
             runtimes: self.runtimes(),
             files: self
                 .files
