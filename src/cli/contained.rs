@@ -1,9 +1,10 @@
-//! The child process in which users' chat templates and tokenizers run, and their data sets are read.
+//! The child process in which users' chat templates, tokenizers and graphs run, and their data sets are read.
 
 use anyhow::bail;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::engine::chat::process;
+use crate::engine::inference;
 use crate::engine::model::tokenize;
 use crate::transfer::texts::Purpose;
 
@@ -25,6 +26,7 @@ pub fn run(arguments: &[String]) -> anyhow::Result<()> {
     }
     match (task.as_str(), Purpose::named(task)) {
         (process::TASK, _) => Ok(process::serve()?),
+        (inference::process::TASK, _) => Ok(inference::process::serve()?),
         (tokenize::TASK, _) => Ok(tokenize::serve()?),
         (_, Some(purpose)) => Ok(purpose.serve()?),
         _ => bail!("unknown task"),

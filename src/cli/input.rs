@@ -14,7 +14,7 @@ use super::environment::source_config;
 use super::hub_cache;
 use super::terminal::{self, Interrupt};
 use crate::engine::base::Progress;
-use crate::engine::checkpoint::{ADAPTER_FOLDER, Checkpoint, IMATRIX, InputFile};
+use crate::engine::checkpoint::{ADAPTER_FOLDER, Checkpoint, InputFile};
 use crate::engine::families::open_checkpoint;
 use crate::engine::io::archive::Archive;
 use crate::engine::io::open_file;
@@ -150,11 +150,12 @@ impl Input {
         Ok(Self { name: name.to_owned(), files: needed.files, ignored, storage_paths, copies })
     }
 
-    pub fn with_imatrix(mut self, path: Option<&Path>) -> anyhow::Result<Self> {
+    /// Adds the local file at `path`, if there is one, under the `name` that says what it is for.
+    pub fn with_file(mut self, name: &str, path: Option<&Path>) -> anyhow::Result<Self> {
         if let Some(path) = path {
             let source =
                 open_file(path).with_context(|| format!("cannot read `{}`", path.display()))?;
-            self.files.push(InputFile { path: IMATRIX.into(), source });
+            self.files.push(InputFile { path: name.into(), source });
         }
         Ok(self)
     }

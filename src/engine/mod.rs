@@ -11,6 +11,7 @@ pub mod containers;
 pub mod data_set;
 pub mod encode;
 pub mod families;
+pub mod inference;
 pub mod io;
 pub mod job;
 pub mod kernels;

@@ -52,8 +52,7 @@ pub(super) async fn run(
         checked_plans(&all, &model.open(false, &scratch, interrupt).await?, hardware, interrupt)
             .await?;
     }
-    let input =
-        model.open(true, &scratch, interrupt).await?.with_imatrix(arguments.imatrix.as_deref())?;
+    let input = arguments.with_files(model.open(true, &scratch, interrupt).await?)?;
     let mut plans = checked_plans(&all, &input, hardware, interrupt).await?;
     fallback_reason.inspect(|reason| terminal::note(&format!("Using the CPU, since {reason}")));
     let runner = Runner {

@@ -60,6 +60,10 @@ pub struct Arguments {
     /// An importance matrix from llama.cpp, for GGUF's schemes.
     #[arg(long, value_name = "FILE")]
     imatrix: Option<PathBuf>,
+    /// For an ONNX model: an .npz or safetensors file with an array for each of the graph's inputs, and
+    /// a sample to a row. The job calibrates on some, and measures the outputs on the others.
+    #[arg(long, value_name = "FILE")]
+    samples: Option<PathBuf>,
 
     /// Keep a calibration's finished layers in this folder. If it is stopped, the same command goes
     /// on from there. A server does this by itself.
@@ -243,4 +247,14 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
         bail!(Exit::Missed(format!("the result misses its limits: {}", missed.join("; "))));
     }
     Ok(())
+}
+
+impl Arguments {
+    /// Adds the files that options name to the model's.
+    fn with_files(&self, model: super::input::Input) -> anyhow::Result<super::input::Input> {
+        use crate::engine::checkpoint::{IMATRIX, SAMPLES};
+        model
+            .with_file(IMATRIX, self.imatrix.as_deref())?
+            .with_file(SAMPLES, self.samples.as_deref())
+    }
 }

@@ -118,7 +118,7 @@ async fn send_inputs(
         request["source"] = json!(model);
         return Ok(request);
     }
-    let input = open(model).await?.with_imatrix(arguments.imatrix.as_deref())?;
+    let input = arguments.with_files(open(model).await?)?;
     let base = if adapter.is_none() { named_base(input.files.clone()).await? } else { None };
     if let Some(base) = base.as_ref().and_then(|base| arguments.input.local_base(base)) {
         request["adapter_id"] = json!(upload(model, &input).await?);

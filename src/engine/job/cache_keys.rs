@@ -52,6 +52,7 @@ pub fn calibration_cache_key(
         target_bytes: _,
         smallest: _,
         max_shard_bytes: _,
+        unstated: _,
     } = options;
     let text = &plan.calibrating()?.source;
     let facts = json!([text, sequence_length, state_key, adapter, plan.calibration_key(device)?]);

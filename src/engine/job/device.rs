@@ -130,10 +130,11 @@ impl Device {
     }
 
     pub fn run(&mut self, work: Work) -> Result<Outcome> {
-        if work.plan.model.is_some() || work.plan.budget.is_some() {
+        let runs_model = work.plan.model.is_some() || work.plan.graph.is_some();
+        if runs_model || work.plan.budget.is_some() {
             start_threads();
         }
-        match self.gpu.clone().filter(|_| work.plan.model.is_some()) {
+        match self.gpu.clone().filter(|_| runs_model) {
             Some(gpu) => {
                 self.with_streams(&gpu, |device, maths| stages::run(device.lanes(), maths, work))
             }

@@ -24,7 +24,7 @@ pub(super) fn check_memory(device_id: &str, needed: u64, free: u64) -> Result<()
         return Ok(());
     }
     Err(Fault::InsufficientMemory.because(format!(
-        "running this model needs {} MiB on {device_id}, and {} MiB are free; use a larger worker, or effort=search without evaluate",
+        "running this model needs {} MiB on {device_id}, and {} MiB are free; use a larger worker, or effort=search without evaluate or samples",
         needed.div_ceil(1 << 20),
         free >> 20
     )))

@@ -2,15 +2,16 @@
 //! calibrate and write, evaluate, and hold the result against plain rounding. Most jobs only write.
 
 use std::borrow::Cow;
-use std::time::Instant;
 
 use super::batch_cache::BatchCache;
 use super::files::{self, Written};
+use super::graph;
 use super::quality::{Evaluator, check_memory};
 use super::smallest::SizeSearch;
+use super::timer::StageTimer;
 use super::work::{Lanes, Outcome, Work};
+use crate::engine::base::Stage;
 use crate::engine::base::error::Result;
-use crate::engine::base::{Progress, Stage};
 use crate::engine::calibrate::{Calibration, TokensPerExpert, estimate_losses};
 use crate::engine::io::{Destination, Scratch};
 use crate::engine::math::Gradients;
@@ -18,33 +19,11 @@ use crate::engine::model::{
     Evaluation, Peaks, Random, Runner, Sequences, activation_peaks, sample,
 };
 use crate::engine::plan::{CalibrationPlan, Mixes, Plan};
-use crate::engine::report::{CalibrationUsed, ExpertTokens, Judged, Report, StageTime};
+use crate::engine::report::{CalibrationUsed, ExpertTokens, Judged, Observed, Report};
 
 /// A calibrated result whose KL divergence is over so many times plain rounding's is not delivered.
 /// Anything closer may be chance, or a loss on this text for a gain on the calibration's own kind.
 const CLEARLY_WORSE: f64 = 1.05;
-
-struct StageTimer<'a> {
-    progress: &'a Progress,
-    times: Vec<StageTime>,
-}
-
-impl StageTimer<'_> {
-    /// Runs a stage that counts so much `work` in a span of its own, and adds to the time that it has taken.
-    fn time<T>(&mut self, stage: Stage, work: u64, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        let _entered = tracing::info_span!("stage", %stage).entered();
-        let start = Instant::now();
-        self.progress.begin(stage, work);
-        let result = body()?;
-        let seconds = start.elapsed().as_secs_f64();
-        tracing::info!(seconds, "stage finished");
-        match self.times.iter_mut().find(|earlier| earlier.stage == stage) {
-            Some(earlier) => earlier.seconds += seconds,
-            None => self.times.push(StageTime { stage, seconds }),
-        }
-        Ok(result)
-    }
-}
 
 struct JobRun<'a, M: Gradients> {
     lanes: Lanes<'a>,
@@ -61,6 +40,9 @@ struct JobRun<'a, M: Gradients> {
 
 pub fn run<M: Gradients>(lanes: Lanes, maths: &[M], work: Work) -> Result<Outcome> {
     let Work { plan, progress, .. } = work;
+    if let Some(planned) = &plan.graph {
+        return graph::run(lanes, maths, work, planned);
+    }
     progress.schedule(plan.schedule());
     maths.iter().try_for_each(|math| math.allow_tf32(true))?;
     if let Some(model) = &plan.model {
@@ -97,7 +79,8 @@ pub fn run<M: Gradients>(lanes: Lanes, maths: &[M], work: Work) -> Result<Outcom
         discarded_kl_divergence,
         ..used
     });
-    let report = Report::new(&chosen, &measured, judged);
+    let report =
+        Report::new(&chosen, &measured, judged.map_or(Observed::Nothing, Observed::Predictions));
     let report = Report { calibration, sizes_tried, stages: job.stages.times, ..report };
     Ok(Outcome {
         files,

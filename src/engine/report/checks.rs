@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Errors, Grade, ModelQuality, Summary, TensorReport, warnings};
+use super::{Errors, Grade, ModelQuality, OutputQuality, Summary, TensorReport, warnings};
 use crate::engine::base::{MAX_NAMED_TENSORS, names};
 use crate::engine::options::Limits;
 
@@ -38,6 +38,10 @@ impl Check {
     }
 
     pub fn describe(&self) -> String {
+        if self.name == GRADE && self.limit == Grade::OUTPUTS_BROKEN_ABOVE {
+            return "the result is graded broken, since its outputs are far from the original's; use more bits, \
+                    or allow that much with the limit max_output_error".to_owned();
+        }
         if let (GRADE, Some(measured)) = (self.name.as_str(), self.measured) {
             return format!(
                 "the result is graded broken, since its KL divergence of {measured:.4} is above {}; use \
@@ -91,6 +95,34 @@ pub fn against(
         limits.max_kl_divergence.map(|limit| {
             let measured = quality.map(|quality| quality.kl_divergence);
             Check::new("max_kl_divergence", limit, measured, measured.is_some_and(|kl| kl <= limit))
+        }),
+    ];
+    checks.into_iter().flatten().collect()
+}
+
+/// A limit fails where the model has no output that it could be measured on.
+pub fn of_outputs(limits: &Limits, quality: Option<&OutputQuality>) -> Vec<Check> {
+    let Some(quality @ OutputQuality { relative_error, top1_agreement, .. }) = quality else {
+        return Vec::new();
+    };
+    let checks = [
+        (quality.grade == Grade::Broken && !limits.bounds_outputs())
+            .then(|| Check::new(GRADE, Grade::OUTPUTS_BROKEN_ABOVE, quality.worst_change(), false)),
+        limits.max_output_error.map(|limit| {
+            Check::new(
+                "max_output_error",
+                limit,
+                *relative_error,
+                relative_error.is_some_and(|it| it <= limit),
+            )
+        }),
+        limits.min_top1_agreement.map(|limit| {
+            Check::new(
+                "min_top1_agreement",
+                limit,
+                *top1_agreement,
+                top1_agreement.is_some_and(|it| it >= limit),
+            )
         }),
     ];
     checks.into_iter().flatten().collect()

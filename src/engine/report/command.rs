@@ -5,6 +5,7 @@ use serde_json::json;
 use crate::engine::checkpoint::is_projector;
 use crate::engine::options::Runtime;
 use crate::engine::plan::RuntimeFit;
+use crate::engine::targets::onnx;
 
 #[derive(Clone)]
 pub enum Location {
@@ -75,11 +76,14 @@ pub fn command(
             let path = json!(location.of_file("model.bpk"));
             format!("model.load_from(&mut BurnpackStore::from_file({path}))")
         }
-        // These two read no repository, so its files have to be fetched first.
-        (Runtime::Candle | Runtime::Pytorch, Location::Hub(_)) => {
+        // These read no repository, so its files have to be fetched first.
+        (Runtime::Candle | Runtime::Pytorch | Runtime::OnnxRuntime, Location::Hub(_)) => {
             return command(Some(runtime), runtimes, paths, &Location::here());
         }
         (Runtime::Candle, _) => format!("quantd::load({literal}, &Device::Cpu)"),
+        (Runtime::OnnxRuntime, _) => {
+            format!("onnxruntime.InferenceSession({})", json!(location.of_file(onnx::MODEL)))
+        }
         (Runtime::Pytorch, _) => format!("quantd.load_into(model, {literal})"),
     })
 }

@@ -4,7 +4,8 @@ use crate::engine::base::names::named_enum;
 
 named_enum! {
     /// How close the result's predictions are to the original's, by their mean KL divergence. A result
-    /// with any one sequence above 1 is `poor` at best.
+    /// with any one sequence above 1 is `poor` at best. An ONNX model goes by the larger of its outputs'
+    /// relative error and the share of its answers that change, with the steps 0.02, 0.1, 0.25 and 0.5.
     pub enum Grade {
         /// Up to 0.02.
         Excellent = "excellent",
@@ -28,11 +29,25 @@ impl Grade {
         (Self::Poor, Self::BROKEN_ABOVE),
     ];
 
+    pub const OUTPUTS_BROKEN_ABOVE: f64 = 0.5;
+    const OUTPUT_LIMITS: [(Self, f64); 4] = [
+        (Self::Excellent, 0.02),
+        (Self::Good, 0.1),
+        (Self::Fair, 0.25),
+        (Self::Poor, Self::OUTPUTS_BROKEN_ABOVE),
+    ];
+
     /// Grades the mean KL divergence over all sequences, and that over the worst one.
     pub fn of(mean: f64, worst: f64) -> Self {
         let within = Self::LIMITS.into_iter().find(|&(_, limit)| mean <= limit);
         let grade = within.map_or(Self::Broken, |(grade, _)| grade);
         if worst > Self::BROKEN_ABOVE { grade.max(Self::Poor) } else { grade }
+    }
+
+    /// Grades the larger of the outputs' relative error and the share of the answers that change.
+    pub fn of_outputs(change: f64) -> Self {
+        let within = Self::OUTPUT_LIMITS.into_iter().find(|&(_, limit)| change <= limit);
+        within.map_or(Self::Broken, |(grade, _)| grade)
     }
 
     pub fn meaning(self) -> &'static str {

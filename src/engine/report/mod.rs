@@ -4,6 +4,7 @@ mod checks;
 mod command;
 mod grade;
 mod metrics;
+mod outputs;
 mod quality;
 mod warnings;
 
@@ -19,6 +20,7 @@ pub use checks::Check;
 pub use command::{Location, command};
 pub use grade::Grade;
 pub use metrics::{Errors, four_digits};
+pub use outputs::{MixTried, OutputQuality};
 pub use quality::{CalibrationUsed, ExpertTokens, Judged, ModelQuality, SizeTried};
 
 use super::base::{Stage, Warning};
@@ -37,6 +39,10 @@ pub struct Report {
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model_quality: Option<ModelQuality>,
+    /// Present if the job ran an ONNX model on `samples`.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output_quality: Option<OutputQuality>,
     /// The KL divergence of each of the evaluation's sequences.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sequence_kl_divergences: Vec<f64>,
@@ -65,10 +71,17 @@ pub struct Report {
     pub runtimes: Vec<RuntimeFit>,
     pub warnings: Vec<Warning>,
     /// One for each of the job's `limits`. A broken result has a failed one named `grade`, unless a limit
-    /// on KL divergence judges it.
+    /// on KL divergence or on the outputs judges it.
     pub checks: Vec<Check>,
     /// In order of file, then of name.
     pub tensors: Vec<TensorReport>,
+}
+
+/// What a job saw as it ran its result.
+pub enum Observed {
+    Nothing,
+    Predictions(Judged),
+    Outputs(OutputQuality),
 }
 
 /// The time that one stage of a job took.
@@ -124,7 +137,12 @@ impl Report {
         Ok(serde_json::from_value(rest.into())?)
     }
 
-    pub fn new(plan: &Plan, measured: &[Measured], judged: Option<Judged>) -> Self {
+    pub fn new(plan: &Plan, measured: &[Measured], observed: Observed) -> Self {
+        let (judged, output_quality) = match observed {
+            Observed::Nothing => (None, None),
+            Observed::Predictions(judged) => (Some(judged), None),
+            Observed::Outputs(quality) => (None, Some(quality)),
+        };
         let tensors: Vec<_> = plan.tensors.iter().zip(measured).map(TensorReport::new).collect();
         let summary = Summary {
             sizes: plan.sizes(),
@@ -137,14 +155,18 @@ impl Report {
         };
         let text = plan.model.as_ref().and_then(|model| model.evaluation.as_ref());
         let model_quality = judged.as_ref().zip(text).map(|(it, text)| it.quality(text));
-        let is_unknown = model_quality.is_none() && !summary.errors.is_exact();
+        let is_unknown =
+            model_quality.is_none() && output_quality.is_none() && !summary.errors.is_exact();
         let leading = [
             model_quality.as_ref().and_then(ModelQuality::warning),
+            output_quality.as_ref().and_then(OutputQuality::warning),
             judged.as_ref().and_then(Judged::warning),
             // An evaluation says more than the weights' error can, which calibration raises on purpose.
             warnings::high_error(&tensors).filter(|_| is_unknown),
         ];
-        let unchecked = warnings::not_evaluated(&plan.tensors).filter(|_| is_unknown);
+        let unchecked = warnings::not_evaluated(&plan.tensors).filter(|own| {
+            is_unknown && plan.findings.warnings.iter().all(|it| it.code != own.code)
+        });
         let runtimes = plan.runtimes();
         let paths = Vec::from_iter(plan.files.iter().map(|it| &it.path[..]));
         Self {
@@ -164,8 +186,12 @@ impl Report {
             sequence_kl_divergences: judged
                 .map(|it| it.result().sequences.clone())
                 .unwrap_or_default(),
-            checks: checks::against(&plan.limits, &summary, &tensors, model_quality.as_ref()),
+            checks: checks::against(&plan.limits, &summary, &tensors, model_quality.as_ref())
+                .into_iter()
+                .chain(checks::of_outputs(&plan.limits, output_quality.as_ref()))
+                .collect(),
             model_quality,
+            output_quality,
             calibration: None,
             sizes_tried: Vec::new(),
             stages: Vec::new(),

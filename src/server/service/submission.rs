@@ -134,7 +134,7 @@ impl Service {
             let inputs = (files, Vec::new());
             let plan = self.plan_files(work, inputs, options, publishing, Hardware::default());
             let plan = plan.await?.runnable()?;
-            key = key_of(options).filter(|_| plan.calibrating().is_none());
+            key = key_of(options).filter(|_| !plan.depends_on_device());
             publishing.check_plan(&plan)?;
             let sent =
                 resolved.uploads.iter().flat_map(|upload| &upload.files).map(StoredFile::bytes);

@@ -8,7 +8,7 @@ use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::InputFile;
 use crate::engine::families::open_checkpoint;
-use crate::engine::options::{Fields, Format, Options, Runtime, Scheme};
+use crate::engine::options::{Fields, Options, Runtime, Scheme};
 use crate::engine::plan::{Hardware, Plan};
 use crate::transfer::storage_path::StoragePath;
 
@@ -95,9 +95,11 @@ impl Publishing {
     ) -> Result<Plan> {
         let mut checkpoint = open_checkpoint(files, options.state_key.as_deref())?;
         checkpoint.ignored_files.extend(ignored);
-        let may_split = self.goes_to_hub()?
-            && options.format != Format::Burnpack
-            && options.max_shard_bytes.is_none();
+        if checkpoint.onnx.is_some() {
+            options.settle_for_graph()?;
+        }
+        let may_split =
+            self.goes_to_hub()? && options.format.has_shards() && options.max_shard_bytes.is_none();
         if may_split {
             let plan = Plan::new(checkpoint.clone(), options, hardware)?;
             if plan.files.iter().all(|file| plan.bounded(file.bytes()) <= MAX_HUB_FILE_BYTES) {
