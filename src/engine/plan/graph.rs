@@ -19,7 +19,7 @@ const BEST_TOKENS: u64 = 131_072;
 const MIN_SAMPLES: u64 = 16;
 /// Each weight is tried alone, on as many samples as so many multiply-adds pay for.
 const TRIAL_WORK: u64 = 1 << 33;
-const TRIAL_SAMPLES: [u64; 2] = [2, 2048];
+const TRIAL_SAMPLES: [u64; 2] = [2, 256];
 /// A weight with more inputs is rounded plainly, since its Hessian would take over a gibibyte.
 pub const MAX_CALIBRATED_INPUTS: u64 = 16_384;
 /// The runtime holds a weight as it arrives, decoded and transposed.
