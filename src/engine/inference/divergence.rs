@@ -116,13 +116,19 @@ impl OutputSums {
         (self.decisions > 0).then(|| self.agreed as f64 / self.decisions as f64)
     }
 
-    fn loss(&self) -> f64 {
-        let Some(error) = self.relative_error() else {
-            return (1.0 - self.agreement().unwrap_or(1.0)).powi(2);
-        };
-        // Rows that hardly vary would make any error look huge.
-        let spread = self.centred_original.max(1e-4 * self.squared_original);
-        (error * error).max(ratio(self.centred_error, spread))
+    /// Returns `None` for integers, and for floats that have no rows.
+    pub fn centred_error(&self) -> Option<f64> {
+        // Below this, a row's spread is the rounding of F32.
+        let spread = self.centred_original.max(1e-10 * self.squared_original);
+        let error = ratio(self.centred_error, spread).max(0.0).sqrt();
+        (self.is_float && self.decisions > 0).then_some(error)
+    }
+
+    /// Returns the larger of the two errors of floats, or the share of the integers that have changed. The
+    /// place of a row's largest float says too little: in a smooth row, any error moves it.
+    fn change(&self) -> f64 {
+        let of_integers = || 1.0 - self.agreement().unwrap_or(1.0);
+        self.relative_error().unwrap_or_else(of_integers).max(self.centred_error().unwrap_or(0.0))
     }
 }
 
@@ -163,15 +169,15 @@ impl Divergence {
         self.0.values().filter_map(OutputSums::agreement).reduce(f64::min)
     }
 
-    /// Returns the larger of the relative error and the share of the answers that have changed.
+    /// Returns how much the output has changed that has changed most.
     pub fn worst_change(&self) -> f64 {
-        self.relative_error().unwrap_or(0.0).max(1.0 - self.agreement().unwrap_or(1.0))
+        self.0.values().map(OutputSums::change).fold(0.0, f64::max)
     }
 
     /// Returns a squared relative error. Those of separate weights add up to about that of them all.
     pub fn loss(&self) -> f64 {
         const MAX_LOSS: f64 = 1e6;
-        self.0.values().map(OutputSums::loss).sum::<f64>().min(MAX_LOSS)
+        self.0.values().map(|sums| sums.change().powi(2)).sum::<f64>().min(MAX_LOSS)
     }
 }
 
@@ -196,10 +202,10 @@ mod tests {
     }
 
     #[test]
-    fn values_with_a_common_offset_have_a_small_error_and_a_large_loss() {
+    fn values_with_a_common_offset_have_a_small_error_and_a_large_change() {
         let found = compare(&[2, 2], &[30.0, 31.0, 31.0, 30.0], &[31.0, 30.0, 31.0, 30.0]);
         assert_eq!(found.relative_error(), Some((2.0f64 / 3722.0).sqrt()));
-        assert_eq!((found.agreement(), found.loss()), (Some(0.5), 2.0));
+        assert_eq!((found.agreement(), found.worst_change()), (Some(0.5), 2f64.sqrt()));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::sync::Arc;
 
 use safetensors::Dtype;
 
@@ -16,13 +17,16 @@ const BYTE_REACH: f32 = 127.0;
 pub fn lower(model: &mut Model) -> Result<()> {
     let (names, opset) = (Names::new("lowered:"), model.opset());
     // A nested graph may read the constants of the graphs around it, which are met first.
-    let mut added = HashMap::new();
+    let (mut added, mut kernels) = (HashMap::new(), HashMap::new());
     model.graph.change_each(&mut |graph| {
         let own = graph.constants.iter().filter(|it| it.name.starts_with(PREFIX));
         added.extend(own.map(|it| (it.name.clone(), it.clone())));
+        let shaped = graph.constants.iter().filter(|it| it.shape.len() > 2);
+        kernels.extend(shaped.map(|it| (it.name.clone(), it.shape[2..].to_vec())));
         let nodes = std::mem::take(&mut graph.nodes);
         let builder = &mut Builder::new(graph, &names);
         for node in nodes {
+            let node = with_kernel_shape(node, &mut kernels);
             match node.op.as_str() {
                 "MatMulNBits" => {
                     let weights = decoded(builder, &node, &added, 1)?;
@@ -44,6 +48,23 @@ pub fn lower(model: &mut Model) -> Result<()> {
         }
         Ok(())
     })
+}
+
+/// The runtime counts a convolution's axes by its `kernel_shape`, which ONNX lets it leave out.
+/// `kernels` has the sizes of the weights, and follows each through the nodes that decode it.
+fn with_kernel_shape(node: Arc<Node>, kernels: &mut HashMap<String, Vec<u64>>) -> Arc<Node> {
+    let kernel = |slot| kernels.get(node.input(slot)?).cloned();
+    match (node.op.as_str(), kernel(0), kernel(1)) {
+        ("Cast" | "DequantizeLinear" | "Identity" | "Mul", Some(sizes), _) => {
+            kernels.extend(node.outputs.first().map(|output| (output.clone(), sizes)));
+        }
+        ("Conv" | "ConvTranspose", _, Some(sizes)) if node.attribute("kernel_shape").is_none() => {
+            let sizes = Vec::from_iter(sizes.into_iter().map(|size| size as i64));
+            return Arc::new(Node::clone(&node).with_ints("kernel_shape", &sizes));
+        }
+        _ => {}
+    }
+    node
 }
 
 /// Adds the floats that a node's codes stand for. Both operators take their scales third.

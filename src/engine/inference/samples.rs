@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use half::{bf16, f16};
 use ::safetensors::Dtype;
+use half::{bf16, f16};
 
 use super::array::{Array, ArrayType, Element, Values};
 use crate::engine::base::error::{Error, Fault, Result};
@@ -262,7 +262,7 @@ impl Samples {
         let wanted = Vec::from_iter(self.columns.iter().map(|column| column.array.as_str()));
         let found =
             arrays(&self.source, || numpy::unpack_zip(&self.source, &wanted, scratch, progress))?;
-        let rows = self.shuffled(batches.iter().sum::<u64>() * batch_size);
+        let rows = self.choose_rows(batches.map(|count| count * batch_size));
         let mut all = vec![Values::new(); rows.len() / batch_size as usize];
         for (name, array) in found {
             let Some(column) = self.columns.iter().find(|column| column.array == name) else {
@@ -294,14 +294,32 @@ impl Samples {
         Ok(SampleSets { calibration, evaluation: [first, second] })
     }
 
-    /// Files are often sorted, by class or by time, so the rows are taken at random.
-    fn shuffled(&self, count: u64) -> Vec<u32> {
-        let (mut rows, mut random) = (Vec::from_iter(0..self.count as u32), Random::default());
-        for place in 0..count as usize {
-            let other = place + random.below(rows.len() - place) as usize;
-            rows.swap(place, other);
+    /// Each half of the evaluation draws from so many rows, and calibration from all others.
+    pub fn held_out(&self) -> u64 {
+        self.count / 8
+    }
+
+    /// Draws the rows for calibration and for each half of the evaluation, one set after the other.
+    ///
+    /// Neighbouring rows are often alike, as the steps of an episode are, and a row whose neighbour has
+    /// calibrated would flatter the result. So the evaluation takes the end of each quarter of the file.
+    fn choose_rows(&self, counts: [u64; 3]) -> Vec<u32> {
+        let mut sets = [const { Vec::new() }; 3];
+        let edge = |quarter: u64| (quarter * self.count / 4) as u32;
+        for quarter in 0..4 {
+            let held_out = (self.held_out() + u64::from(quarter < 2)) / 2;
+            let border = edge(quarter + 1) - held_out as u32;
+            sets[0].extend(edge(quarter)..border);
+            sets[1 + quarter as usize % 2].extend(border..edge(quarter + 1));
         }
-        rows.truncate(count as usize);
-        rows
+        let mut random = Random::default();
+        for (rows, count) in sets.iter_mut().zip(counts) {
+            for place in 0..count as usize {
+                let other = place + random.below(rows.len() - place) as usize;
+                rows.swap(place, other);
+            }
+            rows.truncate(count as usize);
+        }
+        sets.concat()
     }
 }

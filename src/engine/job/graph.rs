@@ -22,6 +22,8 @@ use crate::engine::targets::onnx::Ranges;
 
 /// A calibrated result whose loss is over so many times plain rounding's is not delivered.
 const CLEARLY_WORSE: f64 = 1.1;
+/// A budget counts a weight's nodes even where it stays in floats and needs none. They take less than this.
+const NODE_BYTES: u64 = 4096;
 
 struct GraphRun<'a, M: Quantizing> {
     lanes: Lanes<'a>,
@@ -156,7 +158,9 @@ impl<M: Quantizing> GraphRun<'_, M> {
     /// Makes and evaluates mixes until it has the size of the smallest that holds the limits.
     fn search(&mut self, mixes: &Mixes) -> Result<(u64, Vec<MixTried>)> {
         let Work { plan: largest, scratch, .. } = self.work;
-        let mut search = SizeSearch::new(mixes.budget.smallest..=largest.output_bytes(), 1.0);
+        let most =
+            largest.bounded(largest.output_bytes() + NODE_BYTES * largest.tensors.len() as u64);
+        let mut search = SizeSearch::new(mixes.budget.smallest..=most, 1.0);
         let mut tried = BTreeMap::new();
         while let Some(size) = search.next(|size| mixes.estimated_loss(size)) {
             let plan = self.graph.settle(mixes.fit(size)?, &self.ranges)?;

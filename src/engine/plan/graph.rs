@@ -94,11 +94,10 @@ impl PlannedGraph {
             (BATCH_TOKENS / tokens).min(samples.count / MIN_BATCHES).clamp(1, trial_samples);
         let batch_size = samples.fixed_batch.unwrap_or(free_batch);
         let batches_for = |wanted: u64| (wanted / tokens).max(MIN_SAMPLES).div_ceil(batch_size);
-        let all = samples.count / batch_size;
-        let half = (all / 8).min(batches_for(TOKENS));
+        let half = (samples.held_out() / batch_size).min(batches_for(TOKENS));
         let calibration =
             batches_for(if options.effort == Effort::Best { BEST_TOKENS } else { TOKENS });
-        let calibration = calibration.min(all - 2 * half);
+        let calibration = calibration.min((samples.count - 2 * samples.held_out()) / batch_size);
         let weight_bytes =
             WEIGHT_COPIES * 4 * tensors.iter().map(|it| it.tensor.elements()).sum::<u64>();
         let hessian_bytes =

@@ -4,8 +4,8 @@ use crate::engine::base::names::named_enum;
 
 named_enum! {
     /// How close the result's predictions are to the original's, by their mean KL divergence. A result
-    /// with any one sequence above 1 is `poor` at best. An ONNX model goes by the larger of its outputs'
-    /// relative error and the share of its answers that change, with the steps 0.02, 0.1, 0.25 and 0.5.
+    /// with any one sequence above 1 is `poor` at best. An ONNX model goes by the largest relative or
+    /// centred error of its outputs, or share of changed integers, with the steps 0.02, 0.1, 0.25 and 0.5.
     pub enum Grade {
         /// Up to 0.02.
         Excellent = "excellent",
@@ -44,7 +44,7 @@ impl Grade {
         if worst > Self::BROKEN_ABOVE { grade.max(Self::Poor) } else { grade }
     }
 
-    /// Grades the larger of the outputs' relative error and the share of the answers that change.
+    /// Grades the change of the ONNX output that has changed most.
     pub fn of_outputs(change: f64) -> Self {
         let within = Self::OUTPUT_LIMITS.into_iter().find(|&(_, limit)| change <= limit);
         within.map_or(Self::Broken, |(grade, _)| grade)

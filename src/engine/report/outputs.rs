@@ -36,6 +36,9 @@ pub struct OutputError {
     pub name: String,
     /// The norm of the difference over the norm of the original, over all samples. Null for integers.
     pub relative_error: Option<f64>,
+    /// The same once each row has lost its mean, since only its differences choose a class or an
+    /// action. Null for integers, and for floats that have no rows.
+    pub centred_error: Option<f64>,
     pub cosine: Option<f64>,
     /// The share of the rows, along the last axis, that have their largest value in the same place.
     /// For integers it is the share that are equal. Null for floats that have no rows.
@@ -58,6 +61,7 @@ impl OutputError {
         Self {
             name: name.clone(),
             relative_error: sums.relative_error().and_then(finite),
+            centred_error: sums.centred_error().and_then(finite),
             cosine: cosine.map(|cosine| cosine.clamp(-1.0, 1.0)),
             top1_agreement: sums.agreement(),
         }
@@ -87,8 +91,11 @@ impl OutputQuality {
 
     /// Returns the figure that the grade goes by, unless that is not finite.
     pub(super) fn worst_change(&self) -> Option<f64> {
-        let changes = self.relative_error.into_iter().chain(self.top1_agreement.map(|it| 1.0 - it));
-        changes.reduce(f64::max).filter(|&it| Grade::of_outputs(it) == self.grade)
+        let changes = self.outputs.iter().flat_map(|it| {
+            let of_integers = it.top1_agreement.map(|share| 1.0 - share);
+            [it.relative_error.or(of_integers), it.centred_error]
+        });
+        changes.flatten().reduce(f64::max).filter(|&it| Grade::of_outputs(it) == self.grade)
     }
 
     pub(super) fn warning(&self) -> Option<Warning> {

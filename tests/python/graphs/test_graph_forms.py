@@ -56,6 +56,12 @@ GRAPHS = {
         *ROWS,
         [W],
     ),
+    "cut in two": model(
+        [node("Split", "w", "top bottom"), node("Gemm", "x bottom", "y", transB=1)],
+        ROWS[0],
+        {"y": ["n", 256]},
+        [W],
+    ),
     "shared both ways": model(
         [node("MatMul", "x w", "h"), node("Gemm", "h w", "y", transB=1)], *ROWS, [W]
     ),
@@ -140,7 +146,7 @@ def test_large_products_are_fused_and_small_ones_are_decoded_as_the_model_loads(
     ops = fused_operators(bench.quantize(perceptron()).path)
     assert [op for op in ops if "MatMul" in op] == ["MatMul", "DynamicQuantizeMatMul", "MatMul"]
     assert not {"Cast", "Transpose", "Reshape"} & {*ops}
-    weights_only = bench.quantize(perceptron(), "--activations", "none")
+    weights_only = bench.quantize(perceptron(), "--runtime=onnxruntime", "--activations=none")
     assert fused_operators(weights_only.path) == fused_operators(weights_only.original)
 
 

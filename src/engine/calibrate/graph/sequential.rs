@@ -19,6 +19,9 @@ use crate::engine::targets::onnx::{Network, Ranges, Use};
 
 /// A Hessian is summed over at most about so many rows, which are drawn from all batches alike.
 const MAX_ROWS: usize = 1 << 15;
+/// A wide one gets only the rows that so many multiply-adds pay for, but some for each of its columns.
+const HESSIAN_WORK: usize = 1 << 35;
+const MIN_ROWS_PER_COLUMN: usize = 3;
 /// Rows wait until there are so many, since a product of few is slow.
 const ROWS_AT_ONCE: usize = 2048;
 /// Calibrating a weight counts as much progress as writing it so many times.
@@ -131,7 +134,8 @@ impl<M: Quantizing> GraphPass<'_, M> {
         let all_patches =
             quantized.iter().map(|values| patches(stop, values)).collect::<Result<Vec<_>>>()?;
         let total: usize = all_patches.iter().map(|patches| patches.rows).sum();
-        let taken = |patches: &Patches| (patches.rows * MAX_ROWS).div_ceil(total.max(MAX_ROWS));
+        let most = (HESSIAN_WORK / width.pow(2)).min(MAX_ROWS).max(MIN_ROWS_PER_COLUMN * width);
+        let taken = |patches: &Patches| (patches.rows * most).div_ceil(total.max(most));
         let compared = if weights.is_some() { outputs } else { width };
         let mut regression = Regression::new(
             math,

@@ -125,11 +125,13 @@ fn sole_readers(graph: &Graph) -> HashMap<String, Arc<Node>> {
     readers
 }
 
-/// A value that is a weight, or that weight transposed.
+/// A value that is a weight, or that is made of its numbers.
 #[derive(Clone, Copy)]
 struct Alias {
     weight: usize,
     is_transposed: bool,
+    /// True once a node has cut, reshaped or cast the weight, which takes its floats.
+    is_rearranged: bool,
 }
 
 struct Survey<'a> {
@@ -151,16 +153,16 @@ impl<'a> Survey<'a> {
             let weight = constant.label.as_ref().map(|label| self.by_label[label]);
             scope.insert(
                 &constant.name,
-                weight.map(|weight| Alias { weight, is_transposed: false }),
+                weight.map(|weight| Alias { weight, is_transposed: false, is_rearranged: false }),
             );
         }
         self.scopes.push(scope);
         for (position, node) in graph.nodes.iter().enumerate() {
             let position = outer_position.unwrap_or(position);
-            let alias = self.alias(node);
-            if alias.is_none() {
+            let alias = self.alias(node).or_else(|| {
                 self.node(node, position, outer_position.is_some());
-            }
+                self.rearranged(node)
+            });
             let scope = self.scopes.last_mut().expect("it was pushed above");
             scope.extend(node.outputs.iter().map(|output| (output.as_str(), alias)));
         }
@@ -175,7 +177,7 @@ impl<'a> Survey<'a> {
     }
 
     fn alias(&mut self, node: &Node) -> Option<Alias> {
-        let source = self.find(node.input(0)?)?;
+        let source = self.find(node.input(0)?).filter(|source| !source.is_rearranged)?;
         let weight = &mut self.weights[source.weight];
         let swaps =
             weight.tensor.shape.len() == 2 && node.ints("perm").is_none_or(|it| it == [1, 0]);
@@ -188,12 +190,34 @@ impl<'a> Survey<'a> {
         Some(Alias { is_transposed, ..source })
     }
 
+    fn rearranged(&self, node: &Node) -> Option<Alias> {
+        const OPS: [&str; 9] = [
+            "Cast",
+            "Concat",
+            "Identity",
+            "Reshape",
+            "Slice",
+            "Split",
+            "Squeeze",
+            "Transpose",
+            "Unsqueeze",
+        ];
+        let source = self.find(node.input(0)?).filter(|_| OPS.contains(&node.standard_op()))?;
+        let is_matrix = self.weights[source.weight].tensor.shape.len() > 1;
+        is_matrix.then_some(Alias { is_transposed: false, is_rearranged: true, ..source })
+    }
+
     fn node(&mut self, node: &'a Arc<Node>, position: usize, is_nested: bool) {
         for (slot, input) in node.inputs.iter().enumerate() {
             let Some(alias) = self.find(input) else { continue };
             let weight = &mut self.weights[alias.weight];
             weight.position = weight.position.min(position);
-            let found = use_of(node, slot, weight.tensor.shape.len());
+            let found = match alias.is_rearranged {
+                true => {
+                    use_of(node, slot, 2).or(use_of(node, slot, 3)).map(|_| (Use::Decoded, false))
+                }
+                false => use_of(node, slot, weight.tensor.shape.len()),
+            };
             match found.filter(|_| node.outputs.iter().any(|output| !output.is_empty())) {
                 Some((kind, has_columns)) => {
                     let is_transposed = has_columns != alias.is_transposed;
