@@ -128,10 +128,10 @@ pub struct Options {
 }
 
 /// Says which options got a default that the input may still change.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Unstated {
-    format: bool,
-    effort: bool,
+    pub format: bool,
+    pub effort: bool,
 }
 
 /// Two jobs with the same options are the same job, however they came by them.

@@ -10,10 +10,10 @@ use multer::{Field, Multipart};
 use super::body::{MAX_OPTIONS_BYTES, RequestBody};
 use crate::engine::base::error::{Error as EngineError, invalid};
 use crate::engine::base::{json, names};
-use crate::engine::checkpoint::{ADAPTER_FOLDER, IMATRIX};
+use crate::engine::checkpoint::{ADAPTER_FOLDER, IMATRIX, SAMPLES};
 use crate::engine::options::Fields;
 use crate::server::error::{Error, Refusal, Result};
-use crate::server::service::{Service, Upload};
+use crate::server::service::{Service, Upload, samples_are_a_file};
 use crate::transfer::texts::Purpose;
 
 /// The parser buffers without limit while it looks for the end of a part's headers.
@@ -100,6 +100,7 @@ fn path_of(field: &Field) -> Option<String> {
     match names::normalize(field.name().unwrap_or_default()).as_str() {
         "file" => Some(given.unwrap_or(UNNAMED_FILE).to_owned()),
         "imatrix" => field.file_name().map(|_| IMATRIX.to_owned()),
+        "samples" => given.map(|_| SAMPLES.to_owned()),
         "adapter" => given.map(|path| format!("{ADAPTER_FOLDER}{path}")),
         _ => None,
     }
@@ -116,6 +117,9 @@ fn paced<T: Send>(items: impl Stream<Item = T> + Send + Unpin) -> impl Stream<It
 }
 
 fn not_an_option(name: &str, problem: &str) -> EngineError {
+    if names::normalize(name) == "samples" {
+        return samples_are_a_file();
+    }
     let advice = "a checkpoint goes in a field named `file`, and a data set in a file's field, as in curl -F calibration=@data.jsonl";
     invalid(&names::excerpt(name), format!("{problem}; {advice}"))
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::samples::has_only_samples;
 use super::{Service, Upload, timestamp};
 use crate::engine::base::names;
 use crate::engine::checkpoint::{Checkpoint, InputFile};
@@ -38,7 +39,7 @@ pub struct CheckpointInfo {
     /// What it is quantized with, if anything. Left out of lists.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quantization: Option<String>,
-    /// Left out of lists, and while a file is damaged.
+    /// Left out of lists, while a file is damaged, and if it holds only samples.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tensors: Option<Vec<TensorInfo>>,
 }
@@ -166,7 +167,7 @@ impl Service {
         upload: &Upload,
     ) -> Result<CheckpointInfo> {
         let mut contents = None;
-        if !upload.files.is_empty() {
+        if !upload.files.is_empty() && !has_only_samples(&upload.files) {
             contents = Some(self.open_checkpoint(&upload.files, None).await?);
         }
         let (id, staging) = (new_id(), upload.staging.clone());
@@ -193,7 +194,7 @@ impl Service {
         }
         let files = self.complete_files(id).await?;
         let info = CheckpointInfo::new(row, &files);
-        if !info.damaged_files.is_empty() {
+        if !info.damaged_files.is_empty() || has_only_samples(&files) {
             return Ok(info);
         }
         Ok(info.with_contents(self.open_checkpoint(&files, None).await?))

@@ -1,12 +1,13 @@
-//! Finds a request's model and adapter. However an adapter arrives, it is stored as a checkpoint of its
+//! Finds a request's model, adapter and samples. However an adapter arrives, it is stored as a checkpoint of its
 //! own, which the job holds.
 
 use std::sync::Arc;
 
 use super::request::{InputSpec, Inputs};
+use super::samples::{has_only_samples, with_samples};
 use super::{Service, attached, header_work};
-use crate::engine::base::error::{Error as EngineError, Fault};
-use crate::engine::checkpoint::{InputFile, base_of_lone_adapter};
+use crate::engine::base::error::{Error as EngineError, Fault, invalid};
+use crate::engine::checkpoint::{InputFile, SAMPLES, base_of_lone_adapter};
 use crate::server::error::{Error, Refusal, Result};
 use crate::server::store::StoredFile;
 use crate::transfer::sources::Listing;
@@ -32,7 +33,12 @@ impl Service {
         };
         match input {
             InputSpec::Stored(id) => {
-                Ok(stored(self.complete_files(id).await?, self.origin_of(id).await?))
+                let files = self.complete_files(id).await?;
+                if has_only_samples(&files) {
+                    let problem = format!("`{id}` holds only samples, so it goes in `samples_id`");
+                    return Err(invalid("checkpoint_id", problem).into());
+                }
+                Ok(stored(files, self.origin_of(id).await?))
             }
             InputSpec::Sent(files) => Ok(stored(files.clone(), Vec::new())),
             InputSpec::Source(source) => {
@@ -78,9 +84,29 @@ impl Service {
         })
     }
 
+    /// Adds the request's adapter and samples to its model.
+    pub(super) async fn attach(
+        self: &Arc<Self>,
+        inputs: &mut Inputs<'_>,
+        located: &mut LocatedModel,
+    ) -> Result<()> {
+        self.attach_adapter(inputs, located).await?;
+        let samples = match &inputs.samples {
+            Some(InputSpec::Stored(id)) => self.stored_samples(id).await?,
+            Some(InputSpec::Sent(sent)) => sent[0].clone(),
+            _ => return Ok(()),
+        };
+        if let Some(files) = &mut located.files {
+            files.retain(|file| file.path != SAMPLES);
+            files.extend(self.input_files(std::slice::from_ref(&samples)));
+        }
+        located.stored = located.stored.take().map(|files| with_samples(files, Some(samples)));
+        Ok(())
+    }
+
     /// Adds the request's adapter to its model. One that is at a source is fetched. It is small, so the
     /// request waits for that.
-    pub(super) async fn attach_adapter(
+    async fn attach_adapter(
         self: &Arc<Self>,
         inputs: &mut Inputs<'_>,
         LocatedModel { files, stored, storage_paths, .. }: &mut LocatedModel,

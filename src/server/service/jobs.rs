@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::{Service, parse_stored, timestamp};
 use crate::engine::base::{Stage, Warning, names};
-use crate::engine::report::{Check, ModelQuality, Summary};
+use crate::engine::report::{Check, ModelQuality, OutputQuality, Summary};
 use crate::server::error::{Failure, Refusal, Result};
 use crate::server::store::{
     Kind, Listed, Page, PublicationRow, PublicationState, State, StoredFile, TaskFilter, TaskRow,
@@ -56,6 +56,10 @@ pub struct Job {
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapter_id: Option<String>,
+    /// The checkpoint of the samples that were sent with it. Another job may name it too.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub samples_id: Option<String>,
     pub output_checkpoint_id: Option<String>,
     /// The batch that it belongs to, if any.
     #[schema(nullable = false)]
@@ -68,9 +72,13 @@ pub struct Job {
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model_quality: Option<ModelQuality>,
+    /// Present once a job that runs an ONNX model on samples has succeeded.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output_quality: Option<OutputQuality>,
     pub warnings: Vec<Warning>,
     /// How the result stands against each of the `limits`. A result that is graded broken fails one
-    /// named `grade`, unless `max_kl_divergence` judges it.
+    /// named `grade`, unless a limit on KL divergence or on the outputs judges it.
     pub checks: Vec<Check>,
     pub error: Option<Failure>,
     /// Present if it has a `destination`: one for each place.
@@ -126,6 +134,7 @@ pub struct JobOutcome {
     pub files: Vec<FileInfo>,
     pub summary: Option<Summary>,
     pub model_quality: Option<ModelQuality>,
+    pub output_quality: Option<OutputQuality>,
     pub warnings: Vec<Warning>,
     pub checks: Vec<Check>,
 }
@@ -143,11 +152,13 @@ pub struct Verdict {
 impl Job {
     /// Leaves out the job's publications and its place in the queue.
     pub fn from_row(row: TaskRow) -> Result<Self> {
-        let JobOutcome { files, summary, model_quality, warnings, checks } =
+        let JobOutcome { files, summary, model_quality, output_quality, warnings, checks } =
             parse_stored(row.outcome.as_ref())?.unwrap_or_default();
         let mut options: Map<String, Value> = serde_json::from_str(&row.request)?;
         options.append(&mut serde_json::from_value(serde_json::to_value(row.handling())?)?);
-        let adapter_id = options.remove("adapter_id").map(serde_json::from_value).transpose()?;
+        let mut take_id = |key| options.remove(key).map(serde_json::from_value).transpose();
+        let (adapter_id, samples_id) = (take_id("adapter_id")?, take_id("samples_id")?);
+        options.remove("unstated");
         let while_running =
             |figure: Option<i64>| Some(figure.filter(|_| row.state == State::Running)? as u64);
         let (attempts, error) = (row.webhook_attempts as u64, row.webhook_error);
@@ -172,12 +183,14 @@ impl Job {
             source: parse_stored::<Listing>(row.source.as_ref())?.map(|listing| listing.source),
             checkpoint_id: row.checkpoint_id,
             adapter_id,
+            samples_id,
             output_checkpoint_id: row.output_checkpoint_id,
             batch_id: row.batch_id,
             publications: Vec::new(),
             files,
             summary,
             model_quality,
+            output_quality,
             warnings,
             checks,
             error: parse_stored(row.error.as_ref())?,

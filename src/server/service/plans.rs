@@ -56,7 +56,7 @@ impl Service {
             let problem = "an archive cannot be planned before it is fetched";
             return Err(invalid("source", problem).into());
         }
-        self.attach_adapter(&mut inputs, &mut located).await?;
+        self.attach(&mut inputs, &mut located).await?;
         publishing.check_inputs(&located.storage_paths)?;
         let mut files = located.files.unwrap_or_default();
         for (path, size) in lengths {

@@ -16,7 +16,8 @@ impl Service {
     /// Returns what to publish of a job that has succeeded, and whether it may replace another model.
     pub async fn package(self: &Arc<Self>, id: &str, address: &Address) -> Result<(Package, bool)> {
         let row = self.records.task(Kind::Job, id).await?;
-        let StoredRequest { options, adapter_id, publishing } = serde_json::from_str(&row.request)?;
+        let StoredRequest { options, adapter_id, publishing, .. } =
+            serde_json::from_str(&row.request)?;
         let report = self.reader.sources(&[row.report()]).remove(0);
         let Job { name, source, checkpoint_id, output_checkpoint_id, .. } = Job::from_row(row)?;
         let input_id = checkpoint_id.unwrap_or_default();

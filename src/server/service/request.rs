@@ -4,9 +4,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Upload;
+use super::samples::{is_samples, take_samples_id};
 use super::upload::detached;
 use crate::engine::base::error::{Result as EngineResult, invalid};
-use crate::engine::options::{Fields, FromField, Options};
+use crate::engine::options::{Fields, FromField, Options, Unstated};
 use crate::server::error::{Refusal, Result};
 use crate::server::store::{Handling, StoredFile};
 use crate::transfer::digests::sha256;
@@ -16,6 +17,7 @@ use crate::transfer::sources::hub_source;
 pub(super) const MAX_NAME_CHARACTERS: usize = 256;
 const INPUT_KEYS: [&str; 3] = ["file", "checkpoint_id", "source"];
 const ADAPTER_KEYS: [&str; 3] = ["adapter", "adapter_id", "adapter_source"];
+const SAMPLES_KEYS: [&str; 2] = ["samples", "samples_id"];
 
 pub struct Name(pub String);
 
@@ -74,6 +76,7 @@ impl InputSpec {
 pub struct Inputs<'a> {
     pub input: InputSpec,
     pub adapter: Option<InputSpec>,
+    pub samples: Option<InputSpec>,
     pub upload: &'a Upload,
 }
 
@@ -96,6 +99,11 @@ pub struct StoredRequest {
     pub options: Options,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapter_id: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub samples_id: Option<String>,
+    /// A job that was accepted without a plan has yet to settle the defaults that depend on its model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unstated: Option<Unstated>,
     #[serde(flatten)]
     pub publishing: Publishing,
 }
@@ -107,7 +115,13 @@ impl<'a> Inputs<'a> {
         upload: &'a Upload,
         read_rest: impl FnOnce(Fields) -> Result<T>,
     ) -> Result<(Self, T)> {
-        let [model, adapter] = detached(upload.files.clone());
+        let (samples, files): (Vec<_>, _) = upload.files.iter().cloned().partition(is_samples);
+        let samples = match (take_samples_id(&mut fields)?, samples.is_empty()) {
+            (id, true) => id.map(InputSpec::Stored),
+            (None, false) => Some(InputSpec::Sent(samples)),
+            _ => return Err(invalid("samples", "it and `samples_id` cannot be combined").into()),
+        };
+        let [model, adapter] = detached(files);
         let input = InputSpec::read(&mut fields, INPUT_KEYS, model)?;
         let adapter = InputSpec::read(&mut fields, ADAPTER_KEYS, adapter)?;
         if fields.take::<String>(ADAPTER_KEYS[0])?.is_some() {
@@ -118,7 +132,7 @@ impl<'a> Inputs<'a> {
         let input = input.ok_or_else(|| {
             Refusal::MissingInput.because("send a `file`, as in curl -F file=@model.safetensors, or name a `checkpoint_id` or a `source`")
         })?;
-        Ok((Self { input, adapter, upload }, rest))
+        Ok((Self { input, adapter, samples, upload }, rest))
     }
 
     /// The digest depends neither on how the request was spelled nor on its multipart boundary.
@@ -128,6 +142,7 @@ impl<'a> Inputs<'a> {
         let optional = [
             self.adapter.as_ref().map(InputSpec::identity),
             publishing.destination.as_ref().map(|_| json!(publishing)),
+            self.samples.as_ref().map(|samples| json!({"samples": samples.identity()})),
         ];
         let facts = Value::from_iter(facts.into_iter().chain(optional.into_iter().flatten()));
         sha256(facts.to_string())
@@ -136,9 +151,13 @@ impl<'a> Inputs<'a> {
 
 impl JobSettings {
     pub(super) fn new(mut fields: Fields) -> Result<Self> {
-        fields.refuse(&[&INPUT_KEYS[1..], &ADAPTER_KEYS, &["jobs"]].concat(), |_| {
-            "belongs to a batch as a whole, and so goes at the top of a request to /batches".into()
-        })?;
+        fields.refuse(
+            &[&INPUT_KEYS[1..], &ADAPTER_KEYS, &SAMPLES_KEYS, &["jobs"]].concat(),
+            |_| {
+                "belongs to a batch as a whole, and so goes at the top of a request to /batches"
+                    .into()
+            },
+        )?;
         let name = fields.take::<Name>("name")?.map(|name| name.0);
         let (handling, publishing) = (read_handling(&mut fields)?, Publishing::read(&mut fields)?);
         Ok(Self { name, options: Options::from_fields(fields)?, handling, publishing })
@@ -157,6 +176,7 @@ impl<'a> JobRequest<'a> {
         for key in ["name", "checkpoint_id", "source", "lengths"].into_iter().chain(ADAPTER_KEYS) {
             fields.take::<String>(key)?;
         }
+        take_samples_id(&mut fields)?;
         read_handling(&mut fields)?;
         Publishing::read(&mut fields)?;
         Ok(Options::read(fields).map(drop)?)

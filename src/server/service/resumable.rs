@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 
+use super::samples::has_only_samples;
 use super::{CheckpointInfo, PartInfo, Service, Staging, Upload};
 use crate::engine::base::names::{self, excerpt};
 use crate::server::error::{Refusal, Result};
@@ -151,8 +152,12 @@ impl Service {
         staging: &Arc<Staging>,
     ) -> Result<Vec<StoredFile>> {
         check_complete(sent, digests)?;
-        let mut files = self.unpack(sent.to_vec(), staging).await?;
-        self.open_checkpoint(&files, None).await?;
+        let mut files = sent.to_vec();
+        // An `.npz` is a zip, but no archive of a model.
+        if !has_only_samples(&files) {
+            files = self.unpack(files, staging).await?;
+            self.open_checkpoint(&files, None).await?;
+        }
         let reading = |file: &StoredFile| {
             self.node.blobs.reading_memory(file.bytes()) + BlockingSink::<()>::MEMORY_BYTES
         };

@@ -17,13 +17,14 @@ use crate::server::store::{
 use crate::transfer::digests::{result_key, take_texts};
 use crate::transfer::publish::{Address, Publishing};
 
-/// This holds a request's model and adapter together, with the ids that they have or will get.
+/// This holds a request's model, adapter and samples together, with the ids that they have or will get.
 pub struct ResolvedInputs {
     pub located: LocatedModel,
     /// This is the model's own name, for a job that is given none.
     name: Option<String>,
     checkpoint_id: Option<String>,
     adapter_id: Option<String>,
+    samples_id: Option<String>,
     uploads: Vec<NewCheckpoint>,
 }
 
@@ -88,7 +89,7 @@ impl Service {
             }
             (name, _) => name.map(|name| naming::of_label(&name)),
         };
-        self.attach_adapter(inputs, &mut located).await?;
+        self.attach(inputs, &mut located).await?;
         let mut uploads = Vec::new();
         let mut id_of = |input: &InputSpec| match input {
             InputSpec::Stored(id) => Some(id.clone()),
@@ -100,8 +101,9 @@ impl Service {
             }
         };
         let checkpoint_id = id_of(&inputs.input);
-        let adapter_id = inputs.adapter.as_ref().and_then(id_of);
-        Ok(ResolvedInputs { located, name, checkpoint_id, adapter_id, uploads })
+        let adapter_id = inputs.adapter.as_ref().and_then(&mut id_of);
+        let samples_id = inputs.samples.as_ref().and_then(&mut id_of);
+        Ok(ResolvedInputs { located, name, checkpoint_id, adapter_id, samples_id, uploads })
     }
 
     pub(super) fn check_settings(&self, settings: &JobSettings) -> Result<()> {
@@ -199,12 +201,21 @@ impl ResolvedInputs {
     ) -> Result<NewTask> {
         let texts = take_texts(&mut options);
         let destinations = service.check_destinations(&publishing)?;
-        let request = StoredRequest { options, adapter_id: self.adapter_id.clone(), publishing };
+        let Self { checkpoint_id, adapter_id, samples_id, .. } = &*self;
+        let reads =
+            [checkpoint_id, adapter_id, samples_id].into_iter().flatten().cloned().collect();
+        let request = StoredRequest {
+            unstated: self.located.files.is_none().then_some(options.unstated),
+            options,
+            adapter_id: adapter_id.clone(),
+            samples_id: samples_id.clone(),
+            publishing,
+        };
         Ok(NewTask {
             texts,
             handling,
             source: self.located.listing.as_ref().map(serde_json::to_string).transpose()?,
-            reads: self.checkpoint_id.iter().chain(&self.adapter_id).cloned().collect(),
+            reads,
             checkpoint_id: self.checkpoint_id.clone(),
             uploads: std::mem::take(&mut self.uploads),
             destinations,

@@ -10,7 +10,7 @@ use tokio::task::JoinHandle;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Service, Staging};
-use crate::engine::checkpoint::{ADAPTER_FOLDER, IMATRIX};
+use crate::engine::checkpoint::{ADAPTER_FOLDER, IMATRIX, SAMPLES};
 use crate::server::error::{Refusal, Result};
 use crate::server::store::{BlobWriter, StoredFile};
 use crate::transfer::blocking_sink::BlockingSink;
@@ -146,14 +146,14 @@ impl Upload {
     pub async fn finish(&mut self) -> Result<()> {
         self.wait_until_finishing(0).await?;
         paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))?;
-        let (imatrix, others): (Vec<_>, _) =
-            self.files.drain(..).partition(|file| file.path == IMATRIX);
+        let (extras, others): (Vec<_>, _) =
+            self.files.drain(..).partition(|file| [IMATRIX, SAMPLES].contains(&file.path.as_str()));
         let [model, adapter] = detached(others);
         let lone = model.first().filter(|_| model.len() == 1).map(|file| file.path.clone());
         let model = self.service.unpack(model, &self.staging).await?;
         self.archive = lone.filter(|path| model.iter().all(|file| file.path != *path));
         let adapter = self.service.unpack(adapter, &self.staging).await?;
-        self.files = [model, attached(adapter), imatrix].concat();
+        self.files = [model, attached(adapter), extras].concat();
         paths::check_distinct(self.files.iter().map(|file| file.path.as_str()))?;
         self.service.try_repair_from(&self.files).await;
         Ok(())

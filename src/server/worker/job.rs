@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use futures::future::OptionFuture;
+
 use super::attempt::Attempt;
 use super::batch::{BatchFiles, start_waiting_jobs};
 use super::destination::BlobDestination;
@@ -15,7 +17,7 @@ use crate::engine::plan::{Hardware, Plan};
 use crate::engine::report::Report;
 use crate::server::admission::WorkKind;
 use crate::server::error::Result;
-use crate::server::service::{JobOutcome, Staging, StoredRequest, attached};
+use crate::server::service::{JobOutcome, Staging, StoredRequest, attached, with_samples};
 use crate::server::store::{Completion, NewCalibrationCache, NewCheckpoint, StoredFile, new_id};
 use crate::transfer::digests::result_key;
 use crate::transfer::sources::Listing;
@@ -29,7 +31,8 @@ fn fetch_share(options: &Options) -> f64 {
 /// Returns `None` if a stored result has ended the job.
 pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
     let Attempt { service, task, device, staging, tracker } = attempt;
-    let StoredRequest { mut options, adapter_id, publishing } = stored_request(attempt).await?;
+    let StoredRequest { mut options, adapter_id, samples_id, publishing, .. } =
+        stored_request(attempt).await?;
     let listing: Option<Listing> = task.source.as_deref().map(serde_json::from_str).transpose()?;
     let (input_id, files, start) = match (task.checkpoint_id.clone(), &listing) {
         (None, Some(listing)) => {
@@ -47,10 +50,11 @@ pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
         None => Vec::new(),
     };
     let adapter_digests = StoredFile::digests(&adapter);
-    let files = [files, adapter].concat();
-    let (kind, hardware) = device.with(|device| match options.runs_model() {
-        true => Ok((Some(device.kind()), device.hardware()?)),
-        false => Ok((None, Hardware { reads_weights: true, ..Hardware::any(device.processor()) })),
+    let samples = OptionFuture::from(samples_id.as_deref().map(|id| service.stored_samples(id)));
+    let files = with_samples([files, adapter].concat(), samples.await.transpose()?);
+    let (kind, hardware) = device.with(|device| {
+        let any = Hardware { reads_weights: true, ..Hardware::any(device.processor()) };
+        Ok((device.kind(), if options.runs_model() { device.hardware()? } else { any }))
     })?;
     let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
     let is_reused = async |key: &str| {
@@ -59,9 +63,10 @@ pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
         )
     };
     // Only its plan tells whether a job that may calibrate does so, and on how many tokens.
-    let may_calibrate = options.needs_calibration_text();
-    if !may_calibrate
-        && is_reused(&result_key(StoredFile::digests(&files), &ignored, &options, None)).await?
+    let early_key = (!options.needs_calibration_text())
+        .then(|| result_key(StoredFile::digests(&files), &ignored, &options, None));
+    if let Some(key) = &early_key
+        && is_reused(key).await?
     {
         return Ok(None);
     }
@@ -69,6 +74,8 @@ pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
     let plan =
         service.plan_files(work, (inputs, ignored.clone()), &mut options, &publishing, hardware);
     let mut plan = plan.await?.runnable()?;
+    // A graph runs on its samples whatever the effort.
+    let kind = (options.runs_model() || plan.graph.is_some()).then_some(kind);
     if plan.adapter.is_some() {
         plan.check_name(&service.records.checkpoint(&input_id).await?.name.unwrap_or_default());
     }
@@ -83,12 +90,12 @@ pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
     let calibration_key = kind.as_ref().and_then(|kind| plan.calibration_key(kind));
     let key =
         result_key(StoredFile::digests(&files), &ignored, &options, calibration_key.as_deref());
-    if may_calibrate && is_reused(&key).await? {
+    if early_key.as_ref() != Some(&key) && is_reused(&key).await? {
         return Ok(None);
     }
     let layers = reserve_room(attempt, &plan, &key).await?;
-    let samples = plan.calibrating().is_some_and(|it| it.source == CalibrationText::Sampled);
-    if task.batch_id.is_some() && !samples {
+    let samples_text = plan.calibrating().is_some_and(|it| it.source == CalibrationText::Sampled);
+    if task.batch_id.is_some() && !samples_text {
         start_waiting_jobs(service, &task.id).await?;
     }
     let digest =
@@ -168,6 +175,7 @@ async fn reserve_room(
 async fn stored_request(Attempt { service, task, .. }: &Attempt<'_>) -> Result<StoredRequest> {
     let mut request: StoredRequest = serde_json::from_str(&task.request)?;
     let options = &mut request.options;
+    options.unstated = request.unstated.unwrap_or_default();
     if options.texts_mut().next().is_some() {
         let mut texts = service.records.texts(&task.id).await?;
         for (name, text) in options.texts_mut() {
@@ -205,10 +213,16 @@ fn completion(
 ) -> Result<Completion> {
     let stored_report = destination.store_json(&report)?;
     let files = files.iter().map(|file| destination.stored(file)).collect::<Result<Vec<_>, _>>()?;
-    let Report { summary, model_quality, warnings, checks, .. } = report;
+    let Report { summary, model_quality, output_quality, warnings, checks, .. } = report;
     let listed = files.iter().filter_map(StoredFile::info).collect();
-    let outcome =
-        JobOutcome { files: listed, summary: Some(summary), model_quality, warnings, checks };
+    let outcome = JobOutcome {
+        files: listed,
+        summary: Some(summary),
+        model_quality,
+        output_quality,
+        warnings,
+        checks,
+    };
     Ok(Completion {
         outcome: Some(serde_json::to_string(&outcome)?),
         output: Some(NewCheckpoint { id: new_id(), name, files }),

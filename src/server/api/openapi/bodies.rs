@@ -11,6 +11,10 @@ pub struct Binary(Vec<u8>);
 /// A checkpoint's files.
 #[derive(ToSchema)]
 pub struct CheckpointForm {
+    /// Samples for an ONNX model. Alone, they make a checkpoint that jobs name as `samples_id`. With
+    /// a model, they serve each job on it that has no others.
+    #[schema(format = Binary, nullable = false)]
+    samples: Option<String>,
     /// Each file's name is its path in the checkpoint.
     #[schema(inline)]
     file: Vec<Binary>,
@@ -31,6 +35,11 @@ pub struct JobForm {
     adapter_id: Option<String>,
     /// Where to fetch such an adapter from, in the form of a `source`.
     adapter_source: Option<String>,
+    /// For an ONNX model: an .npz or safetensors file with an array for each of the graph's inputs.
+    #[schema(format = Binary, nullable = false)]
+    samples: Option<String>,
+    /// Stored samples for an ONNX model: a checkpoint of them, or another job's `samples_id`.
+    samples_id: Option<String>,
     /// Each file's name is its path in the checkpoint.
     #[schema(inline)]
     file: Vec<Binary>,
@@ -54,6 +63,11 @@ pub struct PlanForm {
     adapter_id: Option<String>,
     /// Where to fetch such an adapter from, in the form of a `source`.
     adapter_source: Option<String>,
+    /// For an ONNX model: an .npz or safetensors file with an array for each of the graph's inputs.
+    #[schema(format = Binary, nullable = false)]
+    samples: Option<String>,
+    /// Stored samples for an ONNX model: a checkpoint of them, or another job's `samples_id`.
+    samples_id: Option<String>,
 }
 
 /// An empty checkpoint to open.
@@ -80,6 +94,8 @@ pub struct JobJson {
     adapter_id: Option<String>,
     /// Where to fetch such an adapter from, in the form of a `source`.
     adapter_source: Option<String>,
+    /// Stored samples for an ONNX model: a checkpoint of them, or another job's `samples_id`.
+    samples_id: Option<String>,
     /// A label of up to 256 characters.
     name: Option<String>,
 }
