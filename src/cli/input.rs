@@ -23,7 +23,7 @@ use crate::engine::plan::{Hardware, Plan};
 use crate::transfer::disk::free_bytes;
 use crate::transfer::fetch::{self, IncomingFile, Needed};
 use crate::transfer::publish::Publishing;
-use crate::transfer::sources::{Listing, Sources, hub_source};
+use crate::transfer::sources::{Listing, Sources, UnusedGraph, hub_source};
 use crate::transfer::storage_path::StoragePath;
 
 #[derive(Clone)]
@@ -34,6 +34,7 @@ pub struct Input {
     pub ignored: Vec<String>,
     /// The files are in these places, or were fetched from them.
     pub storage_paths: Vec<StoragePath>,
+    unused_graph: UnusedGraph,
     /// These folders hold what was fetched or unpacked, and are removed with the input.
     copies: Vec<Arc<TempDir>>,
 }
@@ -77,7 +78,7 @@ async fn list(name: &str) -> anyhow::Result<ListedModel> {
     }
     let listed = match hub_cache::is_offline() {
         true => Err(anyhow!("HF_HUB_OFFLINE is set, and the Hub's cache does not have {name}")),
-        false => sources.list(name).await.map_err(anyhow::Error::from),
+        false => list_with_data(&sources, name).await,
     };
     let listing = match (listed, hub_cache::snapshot(name)) {
         (Err(error), Some(snapshot)) => {
@@ -89,7 +90,10 @@ async fn list(name: &str) -> anyhow::Result<ListedModel> {
         (listed, _) => listed?,
     };
     let (mut files, mut remote) = (sources.open(&listing)?, BTreeSet::new());
-    let snapshot = hub_cache::snapshot(&listing.source);
+    let mut snapshot = hub_cache::snapshot(&listing.source);
+    if let Some(file) = snapshot.as_mut().filter(|path| path.is_file()) {
+        file.pop();
+    }
     for (file, listed) in files.iter_mut().zip(&listing.files) {
         let path = snapshot.as_ref().filter(|_| hub_cache::stays_within(&file.path));
         let cached = path.and_then(|snapshot| open_file(&snapshot.join(&file.path)).ok());
@@ -101,9 +105,18 @@ async fn list(name: &str) -> anyhow::Result<ListedModel> {
     Ok(ListedModel { listing, files, remote })
 }
 
+async fn list_with_data(sources: &Sources, name: &str) -> anyhow::Result<Listing> {
+    let mut listing = sources.list(name).await?;
+    if let Some(graph) = sources.lone_graph(&listing)? {
+        let paths = tokio::task::spawn_blocking(move || graph.data_paths()).await??;
+        sources.add_data(&mut listing, paths).await?;
+    }
+    Ok(listing)
+}
+
 async fn list_local(sources: &Sources, path: &Path) -> anyhow::Result<ListedModel> {
     let path = absolute(path).with_context(|| format!("cannot read `{}`", path.display()))?;
-    let listing = sources.list(&path.to_string_lossy()).await?;
+    let listing = list_with_data(sources, &path.to_string_lossy()).await?;
     let files = listing.files.iter().map(|file| {
         let source = open_file(Path::new(&file.location));
         Ok(InputFile {
@@ -131,6 +144,7 @@ impl Input {
             StoragePath::of(name)
                 .filter(|storage_path| is_on_hub(name) && !storage_paths.contains(storage_path)),
         );
+        let unused_graph = UnusedGraph::of(name, &listing, &needed.files);
         let (mut ignored, mut copies) = (listing.ignored.clone(), Vec::new());
         if needed.archive.is_some() || (whole && !remote.is_empty()) {
             let folder = Arc::new(TempDir::new_in(scratch)?);
@@ -147,15 +161,21 @@ impl Input {
             needed = interrupt.blocking(bar, copy).await?;
         }
         ignored.append(&mut needed.ignored);
-        Ok(Self { name: name.to_owned(), files: needed.files, ignored, storage_paths, copies })
+        Ok(Self {
+            name: name.to_owned(),
+            files: needed.files,
+            ignored,
+            storage_paths,
+            unused_graph,
+            copies,
+        })
     }
 
     /// Adds the local file at `path`, if there is one, under the `name` that says what it is for.
     pub fn with_file(mut self, name: &str, path: Option<&Path>) -> anyhow::Result<Self> {
         if let Some(path) = path {
-            let source =
-                open_file(path).with_context(|| format!("cannot read `{}`", path.display()))?;
-            self.files.push(InputFile { path: name.into(), source });
+            self.files.retain(|file| file.path != name);
+            self.files.push(local_file(name, path)?);
         }
         Ok(self)
     }
@@ -192,6 +212,7 @@ impl Input {
         hardware: Hardware,
         interrupt: &Interrupt,
     ) -> anyhow::Result<Plan> {
+        self.unused_graph.check(options)?;
         let Self { files, ignored, .. } = self.clone();
         let (mut options, publishing) = (options.clone(), publishing.clone());
         let mut plan = interrupt
@@ -200,6 +221,12 @@ impl Input {
         plan.check_name(&self.name);
         Ok(plan)
     }
+}
+
+pub fn local_file(name: &str, path: &Path) -> anyhow::Result<InputFile> {
+    ensure!(!path.is_dir(), "`{}` is a folder; name one file", path.display());
+    let source = open_file(path).with_context(|| format!("cannot read `{}`", path.display()))?;
+    Ok(InputFile { path: name.into(), source })
 }
 
 fn unpack(

@@ -35,7 +35,9 @@ impl StoragePath {
             "file" if rest.starts_with('/') => Some(Self::Path(rest.into())),
             "s3" => Some(Self::Objects(rest.into())),
             "hf" => {
-                Some(Self::Repository(rest.split('@').next()?.trim_end_matches('/').to_lowercase()))
+                // The path of a file may follow the repository's id.
+                let id = rest.split('@').next()?.trim_end_matches('/').split('/').take(2);
+                Some(Self::Repository(Vec::from_iter(id).join("/").to_lowercase()))
             }
             _ => None,
         }

@@ -10,7 +10,7 @@ use crate::engine::base::error::{Error as EngineError, Fault, invalid};
 use crate::engine::checkpoint::{InputFile, SAMPLES, base_of_lone_adapter};
 use crate::server::error::{Error, Refusal, Result};
 use crate::server::store::StoredFile;
-use crate::transfer::sources::Listing;
+use crate::transfer::sources::{Listing, UnusedGraph};
 use crate::transfer::storage_path::StoragePath;
 
 pub struct LocatedModel {
@@ -21,6 +21,7 @@ pub struct LocatedModel {
     pub listing: Option<Listing>,
     /// The files are in these places, or were fetched from them.
     pub storage_paths: Vec<StoragePath>,
+    pub unused_graph: UnusedGraph,
 }
 
 impl Service {
@@ -30,6 +31,7 @@ impl Service {
             stored: Some(files),
             listing: None,
             storage_paths,
+            unused_graph: UnusedGraph::default(),
         };
         match input {
             InputSpec::Stored(id) => {
@@ -42,14 +44,31 @@ impl Service {
             }
             InputSpec::Sent(files) => Ok(stored(files.clone(), Vec::new())),
             InputSpec::Source(source) => {
-                let mut listing = self.sources().list(source).await?;
+                let mut listing = self.list_model(source).await?;
                 let needed = self.needed_from(&listing).await?;
                 listing.ignored.extend(needed.ignored);
                 let storage_paths = listing.storage_paths(&needed.files);
+                let unused_graph = UnusedGraph::of(source, &listing, &needed.files);
                 let files = needed.archive.is_none().then_some(needed.files);
-                Ok(LocatedModel { files, stored: None, listing: Some(listing), storage_paths })
+                Ok(LocatedModel {
+                    files,
+                    stored: None,
+                    listing: Some(listing),
+                    storage_paths,
+                    unused_graph,
+                })
             }
         }
+    }
+
+    async fn list_model(&self, source: &str) -> Result<Listing> {
+        let mut listing = self.sources().list(source).await?;
+        if let Some(graph) = self.sources().lone_graph(&listing)? {
+            let paths =
+                self.compute(header_work(Some(&listing)), move || graph.data_paths()).await?;
+            self.sources().add_data(&mut listing, paths).await?;
+        }
+        Ok(listing)
     }
 
     /// A checkpoint that was fetched is named for its source.

@@ -2,6 +2,7 @@
 
 use super::request::MAX_NAME_CHARACTERS;
 use crate::engine::checkpoint::{InputFile, side_files};
+use crate::transfer::sources::split_hub_file;
 
 pub fn shortened(name: &str) -> String {
     name.chars().filter(|c| !c.is_control()).take(MAX_NAME_CHARACTERS).collect()
@@ -13,13 +14,13 @@ fn last_part(path: &str) -> &str {
 
 /// Derives a name from a checkpoint's name, which may be the source that the checkpoint was fetched from.
 pub fn of_label(label: &str) -> String {
-    shortened(match label.split_once("://") {
+    match label.split_once("://") {
         Some((scheme, rest)) if scheme.eq_ignore_ascii_case("hf") => {
-            last_part(rest.split('@').next().unwrap_or(rest))
+            shortened(last_part(split_hub_file(rest).0.split('@').next().unwrap_or(rest)))
         }
-        None if !label.starts_with('/') => label,
-        _ => last_part(label),
-    })
+        None if !label.starts_with('/') => shortened(label),
+        _ => shortened(last_part(label)),
+    }
 }
 
 /// Takes the first there is of: the files' folder, the name in their configuration, the `archive` that they

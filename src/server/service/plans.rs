@@ -58,6 +58,7 @@ impl Service {
         }
         self.attach(&mut inputs, &mut located).await?;
         publishing.check_inputs(&located.storage_paths)?;
+        located.unused_graph.check(&options)?;
         let mut files = located.files.unwrap_or_default();
         for (path, size) in lengths {
             let is_it = |file: &&mut InputFile| {

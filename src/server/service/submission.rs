@@ -118,9 +118,11 @@ impl Service {
         resolved: &ResolvedInputs,
         settings: &mut JobSettings,
     ) -> Result<Option<String>> {
-        let LocatedModel { files, stored, listing, storage_paths } = &resolved.located;
+        let LocatedModel { files, stored, listing, storage_paths, unused_graph } =
+            &resolved.located;
         let JobSettings { options, handling, publishing, .. } = settings;
         publishing.check_inputs(storage_paths)?;
+        unused_graph.check(options)?;
         let cached = stored.as_ref().filter(|_| handling.cache);
         let key_of = |options: &Options| {
             cached.map(|stored| result_key(StoredFile::digests(stored), &[], options, None))

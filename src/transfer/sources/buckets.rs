@@ -10,7 +10,7 @@ use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 
 use super::{Fetch, ListedFile, MAX_LISTED_FILES, unavailable};
 use crate::transfer::clients::{s3_builder, s3_refusal};
-use crate::transfer::error::Result;
+use crate::transfer::error::{Error, Result};
 
 fn cause(error: &object_store::Error) -> &'static str {
     tracing::warn!(%error, "cannot read a source");
@@ -43,9 +43,6 @@ impl Root {
 
     /// Lists the objects under a prefix, or else the one object of that name.
     pub async fn list(&self, key: &Path) -> Result<Vec<ListedFile>> {
-        let failed = |error| {
-            unavailable(format!("cannot list `s3://{}/{key}`: {}", self.bucket, cause(&error)))
-        };
         let file = |object: &ObjectMeta, path: &str| ListedFile {
             path: path.trim_start_matches('/').to_owned(),
             bytes: object.size,
@@ -58,13 +55,9 @@ impl Root {
             .take(MAX_LISTED_FILES + 1)
             .try_collect()
             .await
-            .map_err(failed)?;
+            .map_err(|error| self.cannot_list(key, &error))?;
         if objects.is_empty() {
-            return match self.store.head(key).await {
-                Ok(object) => Ok(vec![file(&object, key.filename().unwrap_or_default())]),
-                Err(object_store::Error::NotFound { .. }) => Ok(Vec::new()),
-                Err(error) => Err(failed(error)),
-            };
+            return self.find(key, key.filename().unwrap_or_default()).await.map(Vec::from_iter);
         }
         // Consoles mark a folder with an empty object.
         let files = objects.iter().filter(|object| object.size > 0);
@@ -73,6 +66,24 @@ impl Root {
                 Some(file(object, object.location.as_ref().strip_prefix(key.as_ref())?))
             })
             .collect())
+    }
+
+    /// Returns the object of exactly this key, if there is one, under the name `path`.
+    pub async fn find(&self, key: &Path, path: &str) -> Result<Option<ListedFile>> {
+        match self.store.head(key).await {
+            Ok(ObjectMeta { size: bytes, .. }) => Ok(Some(ListedFile {
+                path: path.into(),
+                bytes,
+                location: key.to_string(),
+                sha256: None,
+            })),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(self.cannot_list(key, &error)),
+        }
+    }
+
+    fn cannot_list(&self, key: &Path, error: &object_store::Error) -> Error {
+        unavailable(format!("cannot list `s3://{}/{key}`: {}", self.bucket, cause(error)))
     }
 
     pub fn fetcher(&self, file: &ListedFile) -> Fetch {

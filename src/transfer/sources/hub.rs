@@ -1,6 +1,6 @@
 //! Models on a Hugging Face Hub.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use futures::FutureExt;
@@ -10,6 +10,7 @@ use serde::Deserialize;
 use tokio::sync::Mutex;
 
 use super::hub_file::HubFile;
+use super::hub_name::split_hub_file;
 use super::{Fetch, ListedFile, Listing, unavailable};
 use crate::engine::base::error::invalid;
 use crate::engine::base::names::excerpt;
@@ -49,8 +50,33 @@ struct LargeFile {
 }
 
 impl Hub {
-    /// `name` is `org/name`, with `@revision` if that is not `main`.
+    /// `name` is that of a repository, or of one ONNX file in it.
     pub async fn list(&self, name: &str) -> Result<Listing> {
+        let (repository, Some(file)) = split_hub_file(name) else {
+            return self.list_repository(name).await;
+        };
+        let Listing { source, files, ignored } = self.list_repository(&repository).await?;
+        let found = files.into_iter().find(|listed| listed.path == file).ok_or_else(|| {
+            unavailable(format!("hf://{repository} has no file `{}`", excerpt(&file)))
+        })?;
+        let path = file.rsplit('/').next().unwrap_or(&file).to_owned();
+        let files = vec![ListedFile { path, ..found }];
+        Ok(Listing { source: format!("{source}/{file}"), files, ignored })
+    }
+
+    /// Lists those of the `paths` that lead to a file from the folder of the one that `name` names.
+    pub async fn beside(&self, name: &str, paths: &BTreeSet<String>) -> Result<Vec<ListedFile>> {
+        let (repository, Some(file)) = split_hub_file(name) else { return Ok(Vec::new()) };
+        let folder = &file[..file.rfind('/').map_or(0, |slash| slash + 1)];
+        let named = |listed: ListedFile| {
+            let path = paths.get(listed.path.strip_prefix(folder)?)?.clone();
+            Some(ListedFile { path, ..listed })
+        };
+        Ok(self.list_repository(&repository).await?.files.into_iter().filter_map(named).collect())
+    }
+
+    /// `name` is `org/name`, with `@revision` if that is not `main`.
+    async fn list_repository(&self, name: &str) -> Result<Listing> {
         let trimmed = name.trim_end_matches('/');
         let (repository, revision) = trimmed.split_once('@').unwrap_or((trimmed, "main"));
         // The Hub's own links write `refs/pr/1` as `refs%2Fpr%2F1`.

@@ -1,5 +1,6 @@
 //! Files on the server's own disks, under the directories that the operator allows.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -120,6 +121,26 @@ impl Directories {
         }
         dangling.sort();
         Ok((files, dangling))
+    }
+
+    /// Lists those of the `paths` that lead to a file from the folder of the file `model`. A link may also
+    /// lead to where the model's own link does, as in the Hugging Face cache, but nowhere else.
+    pub fn beside(&self, model: &Path, paths: &BTreeSet<String>) -> Result<Vec<ListedFile>> {
+        let real_model = self.resolve(model)?;
+        let Some(folder) = model.parent().filter(|_| real_model.is_file()) else {
+            return Ok(Vec::new());
+        };
+        let (real_folder, mut files) = (folder.canonicalize()?, Vec::new());
+        for path in paths.iter().filter(|path| folder.join(path).is_file()) {
+            let real = self.resolve(&folder.join(path))?;
+            if !real.starts_with(&real_folder) && real.parent() != real_model.parent() {
+                let why = "the model names it as its data, and it is a link that leaves the model's folder";
+                return Err(not_allowed(path, why));
+            }
+            let (bytes, location) = (real.metadata()?.size(), real.to_string_lossy().into_owned());
+            files.push(ListedFile { path: path.clone(), bytes, location, sha256: None });
+        }
+        Ok(files)
     }
 
     pub fn fetcher(&self, file: &ListedFile) -> Fetch {

@@ -2,6 +2,7 @@
 
 mod allowed;
 mod buckets;
+mod graph;
 mod hub;
 mod hub_file;
 mod hub_name;
@@ -20,7 +21,8 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
 pub use allowed::AllowedSources;
-pub use hub_name::{hub_source, is_id_part};
+pub use graph::UnusedGraph;
+pub use hub_name::{hub_source, is_id_part, split_hub_file};
 
 use super::clients::HubClient;
 use super::config::SourceConfig;
