@@ -110,12 +110,13 @@ fn table(jobs: &[Job]) -> String {
             }
             state => state.to_string(),
         };
+        let grade = job.output_quality.as_ref().map(|quality| quality.grade);
         let texts = [
             job.id.as_str(),
             job.name.as_deref().unwrap_or_default(),
             job.options["scheme"].as_str().unwrap_or_default(),
             &state,
-            job.model_quality.as_ref().and_then(|it| it.grade).map_or("", Grade::name),
+            grade.or(job.model_quality.as_ref().and_then(|it| it.grade)).map_or("", Grade::name),
             &job.created_at,
         ];
         let summary = job.summary.as_ref();

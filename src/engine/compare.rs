@@ -14,7 +14,7 @@ use super::job::Pair;
 use super::kernels::ErrorSums;
 use super::kernels::cpu::CpuKernels;
 use super::options::Options;
-use super::report::{Check, Errors, Grade, ModelQuality, Sizes, Summary};
+use super::report::{Check, Errors, Grade, ModelQuality, OutputQuality, Sizes, Summary};
 use super::targets::{gguf, mlx};
 use super::tensor::{FloatReader, Tensor};
 
@@ -42,6 +42,10 @@ pub struct Row {
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model_quality: Option<ModelQuality>,
+    /// Present if the row's job ran an ONNX model on samples.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output_quality: Option<OutputQuality>,
     pub max_bytes: Option<u64>,
     /// Whether the size target holds and, for a job, its verdict too. Null if there is nothing to
     /// judge. A target with no quantized side is missed.
@@ -119,6 +123,10 @@ impl Row {
         options: &Options,
         evaluate: impl FnOnce(&Pair) -> Result<ModelQuality>,
     ) -> Result<Self> {
+        if original.onnx.is_some() || quantized.onnx.is_some() {
+            let note = "not evaluated: only a job with `samples` measures an ONNX model's outputs";
+            return Ok(self.noting(note.into()));
+        }
         let pair = Pair::new(original, quantized, options);
         match pair.and_then(|pair| Ok((evaluate(&pair)?, pair.warnings()))) {
             Ok((quality, warnings)) => {
@@ -140,7 +148,8 @@ impl Row {
     }
 
     pub fn grade(&self) -> Option<Grade> {
-        self.model_quality.as_ref()?.grade
+        let of_outputs = self.output_quality.as_ref().map(|quality| quality.grade);
+        of_outputs.or_else(|| self.model_quality.as_ref()?.grade)
     }
 
     /// The sizes of the rows that have both sides, and whether every judged row passed.

@@ -55,6 +55,23 @@ const COLUMNS: [(&str, &str); 10] = [
     ("note", "Note"),
 ];
 
+/// Such a column is there only if some row's model was run.
+type QualityColumn = (&'static str, &'static str, fn(&Row) -> Cell);
+
+const GRADE: QualityColumn =
+    ("grade", "Grade", |row| Cell::text(row.grade().map(|it| it.to_string()).unwrap_or_default()));
+const DIVERGENCE: QualityColumn = ("kl_divergence", "KL divergence", |row| {
+    Cell::precise(row.model_quality.as_ref().map(|it| it.kl_divergence))
+});
+const OUTPUTS: [QualityColumn; 2] = [
+    ("output_error", "Output error", |row| {
+        Cell::precise(row.output_quality.as_ref().and_then(|it| it.relative_error))
+    }),
+    ("top1_agreement", "Top-1 agreement", |row| {
+        Cell::fixed(row.output_quality.as_ref().and_then(|it| it.top1_agreement), 3, "")
+    }),
+];
+
 pub fn table<'a>(rows: impl Iterator<Item = &'a Row>, style: Style) -> Table {
     let is_csv = style == Style::Csv;
     let headings = COLUMNS.map(|(key, title)| if is_csv { key } else { title });
@@ -75,20 +92,22 @@ pub fn table<'a>(rows: impl Iterator<Item = &'a Row>, style: Style) -> Table {
     let rows: Vec<_> = rows.collect();
     let mut table =
         Table { headings: headings.to_vec(), rows: rows.iter().copied().map(cells).collect() };
+    let mut added = Vec::new();
     if rows.iter().any(|row| row.model_quality.is_some()) {
-        // People should see the grade first, and programs may count on the places of the other columns.
-        let (place, added) = if is_csv {
-            (headings.len(), ["kl_divergence", "grade"])
-        } else {
-            (1, ["Grade", "KL divergence"])
-        };
-        table.headings.splice(place..place, added);
-        for (cells, row) in table.rows.iter_mut().zip(rows) {
-            let grade = Cell::text(row.grade().map(|it| it.to_string()).unwrap_or_default());
-            let divergence = Cell::precise(row.model_quality.as_ref().map(|it| it.kl_divergence));
-            let added = if is_csv { [divergence, grade] } else { [grade, divergence] };
-            cells.splice(place..place, added);
-        }
+        added.push(DIVERGENCE);
+    }
+    if rows.iter().any(|row| row.output_quality.is_some()) {
+        added.extend(OUTPUTS);
+    }
+    if !added.is_empty() {
+        added.insert(if is_csv { added.len() } else { 0 }, GRADE);
+    }
+    // People should see the grade first, and programs may count on the places of the other columns.
+    let place = if is_csv { headings.len() } else { 1 };
+    let titles = added.iter().map(|&(key, title, _)| if is_csv { key } else { title });
+    table.headings.splice(place..place, titles);
+    for (cells, row) in table.rows.iter_mut().zip(rows) {
+        cells.splice(place..place, added.iter().map(|(.., cell)| cell(row)));
     }
     table
 }

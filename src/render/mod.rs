@@ -2,6 +2,7 @@
 
 mod comparison;
 pub mod html;
+pub mod outputs;
 pub mod report;
 mod table;
 

@@ -1,7 +1,8 @@
 //! A report for people and spreadsheets, worst tensors first.
 
-use super::{Cell, Style, Table, bullet_list, bytes, code_block};
+use super::{Cell, Style, Table, bullet_list, bytes, code_block, outputs};
 use crate::engine::data_set::DataSetUsed;
+use crate::engine::options::{Format, Options, Runtime};
 use crate::engine::plan::RuntimeFit;
 use crate::engine::report::{
     CalibrationUsed, Check, ModelQuality, Report, SizeTried, StageTime, Summary, TensorReport,
@@ -14,6 +15,20 @@ pub fn caveat(is_evaluated: bool) -> &'static str {
     } else {
         "Weight error is not model quality: evaluate the model on your own task."
     }
+}
+
+pub fn caveat_of(report: &Report) -> &'static str {
+    report
+        .output_quality
+        .as_ref()
+        .map_or(caveat(report.model_quality.is_some()), |_| outputs::CAVEAT)
+}
+
+/// An ONNX model stays one, even if the `options` were read before the model was known.
+pub fn format_of(report: &Report, options: &Options) -> Format {
+    let is_graph =
+        report.runtimes.iter().any(|fit| fit.runtime == Runtime::OnnxRuntime && fit.loads);
+    if is_graph { Format::Onnx } else { options.format }
 }
 
 type Column = (&'static str, fn(&TensorReport) -> Cell);
@@ -74,7 +89,9 @@ pub fn size_tried(size: &SizeTried) -> String {
 
 /// States the grade in a sentence, with the figures that it rests on, if the result is graded.
 pub fn headline(report: &Report) -> Option<String> {
-    let quality = report.model_quality.as_ref()?;
+    let Some(quality) = &report.model_quality else {
+        return report.output_quality.as_ref().map(outputs::headline);
+    };
     let grade = quality.grade?;
     let plain = quality.plain_kl_divergence.map(four_digits);
     Some(format!(
@@ -120,7 +137,11 @@ pub fn loads_in(Report { runtimes, .. }: &Report) -> Option<String> {
 }
 
 pub fn full(report: &Report, style: Style) -> String {
-    let tensors = tensor_table(report, &COLUMNS, usize::MAX).render(style);
+    let mut tensors = tensor_table(report, &COLUMNS, usize::MAX);
+    if let (Some(quality), Style::Csv) = (&report.output_quality, style) {
+        outputs::append_to_csv(&mut tensors, quality);
+    }
+    let tensors = tensors.render(style);
     match style {
         Style::Csv => tensors,
         _ => sections(report, style, "Tensors, worst first", tensors),
@@ -144,9 +165,11 @@ fn sections(report: &Report, style: Style, tensors_title: &str, tensors: String)
         ("Run it", report.command.as_deref().map(code_block).unwrap_or_default()),
         ("Warnings", bullet_list(style, warnings)),
         ("Summary", summary(report, style)),
+        ("Outputs", outputs::table(report, style)),
         ("Runtimes", bullet_list(style, loads_in(report))),
         ("Limits", bullet_list(style, report.checks.iter().map(check))),
         ("Sizes tried", bullet_list(style, report.sizes_tried.iter().map(size_tried))),
+        ("Mixes tried", bullet_list(style, outputs::mixes_tried(report))),
         ("Time", bullet_list(style, report.stages.iter().map(stage_time))),
         (tensors_title, tensors),
     ];
@@ -178,12 +201,13 @@ pub fn summary(report: &Report, style: Style) -> String {
         ("Cosine", Cell::fixed(errors.cosine, 6, "")),
     ];
     let figures = (report.model_quality.iter().flat_map(quality_figures))
+        .chain(report.output_quality.iter().flat_map(outputs::figures))
         .chain(report.calibration.iter().map(calibration_figure))
         .chain(report.adapter.as_ref().map(|words| ("Adapter", Cell::text(words))))
         .chain(weight_figures);
     let rows = figures.map(|(name, value)| vec![Cell::text(name), value]).collect();
     let table = Table { headings: vec!["Figure", "Value"], rows }.render(style);
-    format!("{table}\n{}\n", caveat(report.model_quality.is_some()))
+    format!("{table}\n{}\n", caveat_of(report))
 }
 
 /// Lists the `count` tensors with the largest error.

@@ -3,11 +3,12 @@
 use maud::{Markup, html};
 
 use super::charts::share;
-use super::{caveat, document, percent, table, tone};
+use super::{document, percent, table, tone};
 use crate::engine::compare::Row;
 use crate::engine::report::Grade;
 use crate::render::comparison::{are_alternatives, table as comparison_table, warning_lines};
-use crate::render::{Style, bytes};
+use crate::render::report::caveat;
+use crate::render::{Style, bytes, outputs};
 
 /// More labels would hide the points. Each point still has its name as a tooltip.
 const MAX_LABELS: usize = 16;
@@ -31,6 +32,11 @@ struct Measure {
 
 const WEIGHT_ERROR: Measure =
     Measure { name: "Relative error", of: |row| row.errors.relative_error, show: percent };
+const OUTPUT_ERROR: Measure = Measure {
+    name: "Output error",
+    of: |row| row.output_quality.as_ref()?.relative_error,
+    show: percent,
+};
 const DIVERGENCE: Measure = Measure {
     name: "KL divergence",
     of: |row| Some(row.model_quality.as_ref()?.kl_divergence),
@@ -42,13 +48,20 @@ const DIVERGENCE: Measure = Measure {
 pub fn comparison(rows: &[Row], name: Option<&str>) -> String {
     let (title, total) = (name.unwrap_or("Comparison"), Row::total(rows));
     let failed = rows.iter().filter(|row| row.passed == Some(false)).count();
-    let mut sized = rows.iter().filter(|row| row.quantized_bytes.is_some()).peekable();
-    let is_evaluated = sized.peek().is_some() && sized.all(|row| row.model_quality.is_some());
+    let sized = || rows.iter().filter(|row| row.quantized_bytes.is_some());
+    let is_evaluated = sized().next().is_some() && sized().all(|row| row.model_quality.is_some());
     // Calibration raises the weights' error on purpose.
     let is_calibrated =
         |row: &Row| row.model_quality.as_ref().is_some_and(|it| it.plain_kl_divergence.is_some());
-    let plots_divergence = is_evaluated || rows.iter().any(is_calibrated);
-    let measure = if plots_divergence { &DIVERGENCE } else { &WEIGHT_ERROR };
+    let (measure, caveat) = if is_evaluated || rows.iter().any(is_calibrated) {
+        (&DIVERGENCE, caveat(true))
+    } else if rows.iter().any(|row| (OUTPUT_ERROR.of)(row).is_some()) {
+        (&OUTPUT_ERROR, outputs::CAVEAT)
+    } else {
+        (&WEIGHT_ERROR, caveat(false))
+    };
+    let leaves_out =
+        measure.name != WEIGHT_ERROR.name && sized().any(|row| (measure.of)(row).is_none());
     let body = html! {
         header { h1 { (title) } }
         @match total.passed {
@@ -72,8 +85,8 @@ pub fn comparison(rows: &[Row], name: Option<&str>) -> String {
             }
             (plot(&points(rows, measure), measure))
         }
-        @if plots_divergence && !is_evaluated { p.note { "The plot leaves out the rows that were not evaluated." } }
-        (caveat(plots_divergence))
+        @if leaves_out { p.note { "The plot leaves out the rows that were not evaluated." } }
+        p.note { (caveat) }
         section.card {
             (table::sortable(&comparison_table(rows.iter(), Style::Text)))
             @if let Some((before, after)) = total.original_bytes.zip(total.quantized_bytes).filter(|_| !are_alternatives(rows)) {

@@ -44,10 +44,6 @@ fn document(title: &str, body: Markup) -> String {
     page.into_string()
 }
 
-fn caveat(is_evaluated: bool) -> Markup {
-    html! { p.note { (super::report::caveat(is_evaluated)) } }
-}
-
 /// Returns the CSS class that gives a grade its colour.
 fn tone(grade: Grade) -> &'static str {
     match grade {

@@ -3,13 +3,14 @@
 use maud::{Markup, html};
 
 use super::groups::{self, Group};
-use super::{caveat, charts, document, percent, table, text, tone};
+use super::{charts, document, percent, table, text, tone};
 use crate::engine::options::{Effort, Options};
-use crate::engine::report::{Check, ModelQuality, Report, Summary};
+use crate::engine::report::{Check, ModelQuality, OutputQuality, Report, Summary};
 use crate::render::report::{
-    MAIN_COLUMNS, headline, loads_in, quality_figures, size_tried, stage_time, tensor_table,
+    MAIN_COLUMNS, caveat_of, format_of, headline, loads_in, quality_figures, size_tried,
+    stage_time, tensor_table,
 };
-use crate::render::{Cell, bytes};
+use crate::render::{Cell, bytes, outputs};
 
 pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String {
     let title = name.unwrap_or("Quantization report");
@@ -21,11 +22,13 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
     let kinds = groups::by_kind(&tensors);
     let stages: Vec<_> = report.stages.iter().map(stage_time).collect();
     let grade = report.model_quality.as_ref().and_then(|quality| quality.grade);
+    let has_sequences = grade.is_some();
+    let grade = grade.or(report.output_quality.as_ref().map(|quality| quality.grade));
     let is_calibrated = matches!(report.effort, Some(Effort::Calibrated | Effort::Best));
     let body = html! {
         header {
             h1 { (title) }
-            p.note { (options.scheme) " · " (options.format) " · effort " (report.effort.unwrap_or(options.effort))
+            p.note { (options.scheme) " · " (format_of(report, options)) " · effort " (report.effort.unwrap_or(options.effort))
                 @if let Some(used) = &report.calibration { " on " (used.tokens) " tokens of " (used.text) " text" }
             }
             @if let Some(adapter) = &report.adapter { p #adapter.note { "Adapter: " (adapter) } }
@@ -41,13 +44,14 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
         @if let Some(command) = &report.command { p #command.card { span.note { "Run it " } code { (command) } } }
         @if grade.is_none() || report.checks.iter().any(Check::is_of_a_limit) { (verdict(report)) }
         @if let Some(quality) = &report.model_quality { (predictions(quality)) }
+        @if let Some(quality) = &report.output_quality { (graph_outputs(quality, &outputs::mixes_tried(report))) }
         (summary_tiles(&report.summary))
         @for warning in &report.warnings {
             p.banner.warning { strong { (warning.code) } " " (warning.message) }
         }
-        (caveat(report.model_quality.is_some()))
+        p.note { (caveat_of(report)) }
         div.grid {
-            @if grade.is_some() { (charts::divergence_by_sequence(&report.sequence_kl_divergences)) }
+            @if has_sequences { (charts::divergence_by_sequence(&report.sequence_kl_divergences)) }
             // Calibration moves weights on purpose, so their error says nothing of its result.
             @if !is_calibrated {
                 (charts::error_by_layer(&groups::by_layer(&tensors)))
@@ -89,6 +93,20 @@ fn predictions(quality: &ModelQuality) -> Markup {
         ["from the original; 0 is no change".into(), "same next token".into(), text(evaluated)];
     let figures = [divergence, agreement, perplexity].into_iter().zip(details);
     tiles(figures.map(|((label, value), detail)| (label, text(value), detail)))
+}
+
+fn graph_outputs(quality: &OutputQuality, mixes: &[String]) -> Markup {
+    let [error, agreement, (_, samples)] = outputs::figures(quality);
+    let details = ["relative, in the worst output".into(), text(samples)];
+    let figures = [error, agreement].into_iter().zip(details);
+    html! {
+        (tiles(figures.map(|((label, value), detail)| (label, text(value), detail))))
+        section #outputs.card {
+            h2 { "Outputs" }
+            (table::plain(&outputs::each_output(quality)))
+            @if !mixes.is_empty() { p #mixes-tried.note { "Mixes tried" @for mix in mixes { br; (mix) } } }
+        }
+    }
 }
 
 /// Each tile has a label, a value and a detail.

@@ -19,13 +19,32 @@ fn data(cell: &Cell) -> Value {
     }
 }
 
-pub fn sortable(Table { headings, rows }: &Table) -> Markup {
+fn content(Table { headings, rows }: &Table, count: usize, heading: fn(&str) -> Markup) -> Markup {
+    let is_figure =
+        |column: usize| rows.first().is_some_and(|row| !matches!(row[column], Cell::Text(_)));
+    html! {
+        thead { tr { @for (column, title) in headings.iter().enumerate() {
+            th.figure[is_figure(column)] { (heading(title)) }
+        } } }
+        tbody { @for row in rows.iter().take(count) {
+            tr { @for (column, cell) in row.iter().enumerate() {
+                td.figure[is_figure(column)] { (cell.render(Style::Text)) }
+            } }
+        } }
+    }
+}
+
+/// A document has one sortable table, so any other is plain.
+pub fn plain(table: &Table) -> Markup {
+    html! { div.scroll { table { (content(table, usize::MAX, |title| html! { (title) })) } } }
+}
+
+pub fn sortable(table @ Table { rows, .. }: &Table) -> Markup {
     let all =
         Vec::from_iter(rows.iter().map(|row| Value::from_iter(row.iter().map(data)).to_string()));
     // With no `<` in it, no name can end the script element or open a comment.
     let all = format!("[{}]", all.join(",")).replace('<', "\\u003c");
-    let is_figure =
-        |column: usize| rows.first().is_some_and(|row| !matches!(row[column], Cell::Text(_)));
+    let button = |title: &str| html! { button { (title) } };
     html! {
         div.toolbar {
             input #filter type="search" placeholder="Filter" aria-label="Filter the rows" hidden;
@@ -33,18 +52,7 @@ pub fn sortable(Table { headings, rows }: &Table) -> Markup {
             button #previous hidden { "Previous" }
             button #next hidden { "Next" }
         }
-        div.scroll {
-            table #sortable data-page=(PAGE_ROWS) {
-                thead { tr { @for (column, heading) in headings.iter().enumerate() {
-                    th.figure[is_figure(column)] { button { (heading) } }
-                } } }
-                tbody { @for row in rows.iter().take(PAGE_ROWS) {
-                    tr { @for (column, cell) in row.iter().enumerate() {
-                        td.figure[is_figure(column)] { (cell.render(Style::Text)) }
-                    } }
-                } }
-            }
-        }
+        div.scroll { table #sortable data-page=(PAGE_ROWS) { (content(table, PAGE_ROWS, button)) } }
         script #rows type="application/json" { (PreEscaped(all)) }
     }
 }

@@ -100,8 +100,8 @@ pub async fn list_schemes() -> Json<SchemeList> {
     Json(SchemeList { items: Scheme::ALL.iter().copied().map(describe).collect() })
 }
 
-/// A kind of language model that quantd knows. Any other model can still be quantized, but it can be
-/// neither run nor converted to GGUF or MLX.
+/// A kind of language model that quantd knows. Any other model can still be quantized, but it cannot be
+/// converted to GGUF or MLX, and is run only if it is an ONNX graph.
 #[derive(Serialize, ToSchema)]
 pub struct FamilyInfo {
     /// The values of `model_type` in `config.json`: those of multimodal models, and then that of the

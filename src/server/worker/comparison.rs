@@ -50,7 +50,7 @@ pub async fn run(attempt: &Attempt<'_>) -> Result<Completion> {
             let is_builtin = own.text == "builtin" && own.grade.is_some() && !is_cut_short;
             evaluate && (!is_builtin || options.evaluation_text.is_some())
         });
-        if evaluate && row.model_quality.is_none() {
+        if evaluate && row.model_quality.is_none() && row.output_quality.is_none() {
             row = evaluated(row, adapter_id, options.clone(), attempt).await?;
         }
         if row.name.is_empty() {
@@ -77,6 +77,7 @@ fn of_job(mut row: Row, job: Option<Job>) -> Row {
         });
         return Row { passed: Some(false), note: Some(note), ..row };
     };
+    row.output_quality = job.output_quality;
     row.of_result(&summary, job.model_quality, &job.checks, &job.warnings)
 }
 

@@ -10,8 +10,9 @@ use crate::engine::base::text;
 use crate::engine::checkpoint::{Folder, InputFile, base_of_lone_adapter, side_files};
 use crate::engine::options::{Format, Options, Runtime};
 use crate::engine::report::{Location, Report, command};
-use crate::render::report::{headline, summary};
-use crate::render::{Cell, Style, Table, bullet_list, code_block};
+use crate::render::report::{format_of, headline, summary};
+use crate::render::{Cell, Style, Table, bullet_list, code_block, outputs};
+use crate::transfer::sources::split_hub_file;
 
 /// This describes the model that a result was made from.
 #[derive(Default)]
@@ -33,7 +34,8 @@ pub struct Card<'a> {
 }
 
 fn hub_id(source: &str) -> Option<String> {
-    let id = source.strip_prefix("hf://")?.split('@').next()?.trim_end_matches('/');
+    let (repository, _) = split_hub_file(source.strip_prefix("hf://")?);
+    let id = repository.split('@').next()?.trim_end_matches('/');
     is_hub_id(id).then(|| id.to_owned())
 }
 
@@ -75,6 +77,7 @@ impl Card<'_> {
             ("Run it", self.command().as_deref().map(code_block).unwrap_or_default()),
             ("Recipe", self.recipe().render(Style::Markdown)),
             ("Size and quality", summary(report, Style::Markdown)),
+            ("Outputs", outputs::table(report, Style::Markdown)),
             ("Warnings", bullet_list(Style::Markdown, warnings)),
             ("The original's card", text.trim().lines().flat_map(|line| [line, "\n"]).collect()),
         ];
@@ -107,9 +110,10 @@ impl Card<'_> {
         let loads = |runtime| {
             self.report.runtimes.iter().any(|fit| fit.runtime == runtime && fit.reason.is_none())
         };
-        match (self.options.format, original) {
+        match (format_of(self.report, self.options), original) {
             (Format::Gguf, _) => Some("gguf"),
             (Format::Mlx, _) => Some("mlx"),
+            (Format::Onnx, _) => Some("onnx"),
             _ if !loads(Runtime::Transformers) => loads(Runtime::Vllm).then_some("vllm"),
             (_, Some("sentence-transformers")) => Some("sentence-transformers"),
             _ => Some("transformers"),
@@ -121,6 +125,7 @@ impl Card<'_> {
         // The card names what `auto` came to, so that the same options make the same result on another
         // worker.
         let mut used = self.options.clone();
+        used.format = format_of(self.report, self.options);
         used.effort = self.report.effort.unwrap_or(used.effort);
         used.calibration_tokens =
             used.calibration_tokens.or(self.report.calibration.as_ref().map(|it| it.tokens));
