@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::input::{self, Input};
 use super::terminal::{self, Interrupt};
-use crate::engine::checkpoint::{ADAPTER_CONFIG, CONFIG, InputFile, base_of_lone_adapter};
+use crate::engine::checkpoint::{ADAPTER_CONFIG, CONFIG, InputFile, SAMPLES, base_of_lone_adapter};
 
 #[derive(Args)]
 pub struct ModelArguments {
@@ -18,10 +18,15 @@ pub struct ModelArguments {
     /// A LoRA or a DoRA to merge into the model, given in any of the same ways.
     #[arg(long, value_hint = clap::ValueHint::AnyPath, value_parser = input::named)]
     pub adapter: Option<String>,
+
+    /// For an ONNX model: an .npz or safetensors file with an array for each of the graph's inputs, and
+    /// a sample to a row. The job calibrates on some, and measures the outputs on the others.
+    #[arg(long, value_name = "FILE")]
+    pub samples: Option<PathBuf>,
 }
 
 impl ModelArguments {
-    /// Opens the base's files and the adapter's, as [`Input::open`] does.
+    /// Opens the base's files, the adapter's and the samples, as [`Input::open`] does.
     pub async fn open(
         &self,
         whole: bool,
@@ -29,7 +34,7 @@ impl ModelArguments {
         interrupt: &Interrupt,
     ) -> anyhow::Result<Input> {
         let open = async |name: &str| Input::open(name, whole, scratch, interrupt).await;
-        let input = open(&self.model).await?;
+        let input = open(&self.model).await?.with_file(SAMPLES, self.samples.as_deref())?;
         if let Some(adapter) = &self.adapter {
             return Ok(input.with_adapter(open(adapter).await?));
         }

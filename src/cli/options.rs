@@ -4,7 +4,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
 use clap::error::ErrorKind;
@@ -100,6 +100,14 @@ fn flag(name: &str, schema: &Value) -> Arg {
     flag.value_name(placeholder).value_parser(Suggest(names))
 }
 
+fn implied_runtime(output: &Path) -> Option<Runtime> {
+    match output.extension()?.to_ascii_lowercase().to_str()? {
+        "gguf" => Some(Runtime::LlamaCpp),
+        "onnx" => Some(Runtime::OnnxRuntime),
+        _ => None,
+    }
+}
+
 /// The file may be a pipe, which can be read only once.
 pub fn read_text(path: &str, purpose: Purpose) -> anyhow::Result<String> {
     let mut file = File::open(path)?;
@@ -150,10 +158,10 @@ impl FromArgMatches for JobOptions {
             fields.insert("rules".into(), rules.map(rule).collect());
         }
         let output = matches.try_get_one::<PathBuf>("output").ok().flatten();
-        let is_gguf =
-            |path: &PathBuf| path.extension().is_some_and(|it| it.eq_ignore_ascii_case("gguf"));
-        if output.is_some_and(is_gguf) && !fields.contains_key("format") {
-            fields.entry("runtime").or_insert(json!(Runtime::LlamaCpp));
+        if let Some(runtime) = output.and_then(|path| implied_runtime(path))
+            && !fields.contains_key("format")
+        {
+            fields.entry("runtime").or_insert(json!(runtime));
         }
         for purpose in Purpose::ALL {
             let key = purpose.key();

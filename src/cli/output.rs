@@ -10,10 +10,11 @@ use tempfile::TempDir;
 
 use crate::engine::checkpoint::is_projector;
 use crate::engine::io::{Destination, FileSink, Source, WrittenFile, open_file};
+use crate::engine::targets::onnx::{EXTERNAL_DATA, MODEL};
 use crate::transfer::disk::{DiskFile, free_bytes};
 use crate::transfer::paths;
 
-const FILE_EXTENSIONS: [&str; 3] = ["safetensors", "bpk", "gguf"];
+const FILE_EXTENSIONS: [&str; 4] = ["safetensors", "bpk", "gguf", "onnx"];
 const PARTIAL: &str = ".quantd-partial-";
 /// The lock is on a file within that folder, since NFS shares only the locks of files that are open for
 /// writing.
@@ -126,10 +127,11 @@ impl Output {
 
     /// Takes each file of the result with its size.
     pub fn check(&self, files: &[(&str, u64)]) -> anyhow::Result<()> {
-        // A GGUF file is whole without the files beside it, unless it is split.
+        // A GGUF or ONNX file is whole without the files beside it, unless it is split or has external data.
+        let has_data = files.iter().any(|(path, _)| *path == EXTERNAL_DATA);
         let is_that_file = files.iter().any(|(path, _)| {
             extension(Path::new(path)) == extension(&self.place)
-                && (files.len() == 1 || *path == "model.gguf")
+                && (files.len() == 1 || *path == "model.gguf" || (*path == MODEL && !has_data))
         });
         let names = crate::engine::base::names::list(
             &files.iter().map(|(path, _)| path).collect::<Vec<_>>(),
@@ -157,7 +159,8 @@ impl Output {
         let (Draft(draft), place) = (self.draft(), &self.place);
         let moves = || -> io::Result<()> {
             fs::create_dir_all(place.parent().unwrap_or(place))?;
-            if !place.is_dir() && !self.is_file() {
+            // Weights that got more bits than were planned may have outgrown a single ONNX file.
+            if !place.is_dir() && (!self.is_file() || draft.join(EXTERNAL_DATA).exists()) {
                 return fs::rename(&draft, place);
             }
             // An existing folder may be a mount point or the current one, and so has to stay.

@@ -13,6 +13,7 @@ use crate::cli::resume::LayerFolder;
 use crate::cli::terminal::{self, Interrupt};
 use crate::devices::Devices;
 use crate::engine::base::{Forecast, Progress, lock};
+use crate::engine::checkpoint::IMATRIX;
 use crate::engine::io::{LayerStore, Scratch, WrittenFile};
 use crate::engine::job::{Device, Work};
 use crate::engine::plan::{Hardware, Plan};
@@ -52,8 +53,13 @@ pub(super) async fn run(
         checked_plans(&all, &model.open(false, &scratch, interrupt).await?, hardware, interrupt)
             .await?;
     }
-    let input = arguments.with_files(model.open(true, &scratch, interrupt).await?)?;
+    let input = model.open(true, &scratch, interrupt).await?;
+    let input = input.with_file(IMATRIX, arguments.imatrix.as_deref())?;
     let mut plans = checked_plans(&all, &input, hardware, interrupt).await?;
+    anyhow::ensure!(
+        arguments.resume.is_none() || plans.iter().all(|plan| plan.graph.is_none()),
+        "--resume applies to a language model; a job on an ONNX model starts again"
+    );
     fallback_reason.inspect(|reason| terminal::note(&format!("Using the CPU, since {reason}")));
     let runner = Runner {
         device: Arc::new(Mutex::new(device)),

@@ -40,7 +40,7 @@ pub struct Arguments {
     options: JobOptions,
 
     /// A new or empty folder for the result. A name such as `small.safetensors` takes a lone file, and
-    /// `small.gguf` implies --runtime llama.cpp. Or where to publish it: s3://bucket/prefix, hf://org/name or ollama://name, or several between
+    /// `small.gguf` or `small.onnx` implies its --runtime. Or where to publish it: s3://bucket/prefix, hf://org/name or ollama://name, or several between
     /// commas. With several schemes, each result gets a place of its own there.
     #[arg(short, long, value_name = "PATH")]
     output: PathBuf,
@@ -60,10 +60,6 @@ pub struct Arguments {
     /// An importance matrix from llama.cpp, for GGUF's schemes.
     #[arg(long, value_name = "FILE")]
     imatrix: Option<PathBuf>,
-    /// For an ONNX model: an .npz or safetensors file with an array for each of the graph's inputs, and
-    /// a sample to a row. The job calibrates on some, and measures the outputs on the others.
-    #[arg(long, value_name = "FILE")]
-    samples: Option<PathBuf>,
 
     /// Keep a calibration's finished layers in this folder. If it is stopped, the same command goes
     /// on from there. A server does this by itself.
@@ -142,11 +138,12 @@ impl Finished {
     }
 
     fn row(&self, name: String, options: &Options) -> Row {
-        let Report { summary, model_quality, checks, warnings, .. } = &self.report;
+        let Report { summary, model_quality, output_quality, checks, warnings, .. } = &self.report;
         let row = Row {
             name,
             job_id: self.job_id.clone(),
             scheme: Some(options.scheme.to_string()),
+            output_quality: output_quality.clone(),
             // All results have the one original.
             original_path: Some(String::new()),
             ..Row::default()
@@ -247,14 +244,4 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
         bail!(Exit::Missed(format!("the result misses its limits: {}", missed.join("; "))));
     }
     Ok(())
-}
-
-impl Arguments {
-    /// Adds the files that options name to the model's.
-    fn with_files(&self, model: super::input::Input) -> anyhow::Result<super::input::Input> {
-        use crate::engine::checkpoint::{IMATRIX, SAMPLES};
-        model
-            .with_file(IMATRIX, self.imatrix.as_deref())?
-            .with_file(SAMPLES, self.samples.as_deref())
-    }
 }

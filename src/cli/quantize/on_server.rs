@@ -9,6 +9,8 @@ use crate::cli::model::{ModelArguments, named_base};
 use crate::cli::remote::Remote;
 use crate::cli::terminal::{self, Interrupt};
 use crate::engine::base::names;
+use crate::engine::checkpoint::{IMATRIX, SAMPLES};
+use crate::engine::options::Unstated;
 use crate::engine::plan::Hardware;
 use crate::server::error::Refusal;
 use crate::server::service::{Batch, Job};
@@ -22,7 +24,13 @@ pub(super) async fn run(
     to_keep: &mut Vec<OutputTarget>,
     interrupt: &Interrupt,
 ) -> anyhow::Result<Vec<Finished>> {
+    let samples = arguments.input.samples.as_deref().map(|path| input::local_file(SAMPLES, path));
+    let samples = samples.transpose()?;
     let mut request = send_inputs(remote, arguments, &all, interrupt).await?;
+    if let Some(samples) = samples {
+        request["samples_id"] =
+            json!(interrupt.during(remote.upload("samples", &[samples])).await?);
+    }
     (request["name"], request["priority"]) = (json!(arguments.name()), json!(arguments.priority));
     (request["cache"], request["device"]) = (json!(!arguments.no_cache), json!(arguments.device));
     let (jobs, owner) = if let [only] = &all[..] {
@@ -85,8 +93,14 @@ fn merged(objects: [Value; 2]) -> Value {
     Value::Object(objects.iter().filter_map(Value::as_object).flat_map(Clone::clone).collect())
 }
 
-fn own_options(wanted: &RequestedResult) -> Value {
-    merged([json!(wanted.options), json!(wanted.target.publishing)])
+/// Leaves out the defaults that the model may still change, since the server would take them as chosen.
+fn own_options(RequestedResult { options, target, .. }: &RequestedResult) -> Value {
+    let mut own = merged([json!(options), json!(target.publishing)]);
+    let Unstated { format, effort } = options.unstated;
+    for (key, _) in [("format", format), ("effort", effort)].into_iter().filter(|it| it.1) {
+        own[key] = Value::Null;
+    }
+    own
 }
 
 /// Uploads what the server cannot fetch. Returns the fields of a request that name the inputs.
@@ -96,7 +110,7 @@ async fn send_inputs(
     all: &[RequestedResult],
     interrupt: &Interrupt,
 ) -> anyhow::Result<Value> {
-    let (ModelArguments { model, adapter }, mut request) = (&arguments.input, json!({}));
+    let (ModelArguments { model, adapter, samples }, mut request) = (&arguments.input, json!({}));
     let open = async |name: &str| Input::open(name, true, all[0].target.scratch(), interrupt).await;
     let upload = async |name: &str, input: &Input| {
         // The server cannot know where an upload is from, and may be on this machine.
@@ -118,7 +132,7 @@ async fn send_inputs(
         request["source"] = json!(model);
         return Ok(request);
     }
-    let input = arguments.with_files(open(model).await?)?;
+    let input = open(model).await?.with_file(IMATRIX, arguments.imatrix.as_deref())?;
     let base = if adapter.is_none() { named_base(input.files.clone()).await? } else { None };
     if let Some(base) = base.as_ref().and_then(|base| arguments.input.local_base(base)) {
         request["adapter_id"] = json!(upload(model, &input).await?);
@@ -127,6 +141,7 @@ async fn send_inputs(
     }
     // Only the server has both a base and its adapter.
     if adapter.is_none() && base.is_none() {
+        let input = input.clone().with_file(SAMPLES, samples.as_deref())?;
         for wanted in all {
             wanted.checked_plan(&input, Hardware::default(), interrupt).await?;
         }
