@@ -14,12 +14,15 @@ const MEASURES = {
   false: "The report says how far the weights moved. A job that calibrates is graded on its predictions anyway.",
   true: "Runs the original and the result on a text, and grades how alike they predict it.",
 };
+const ON_SAMPLES = "With samples, the job calibrates on some of them, and grades the outputs on the others.";
+const GRAPH_RUNTIME = "onnxruntime";
 let schemes = [];
 /** The schemes to make besides the main one. */
 const others = new Set();
 let onChange;
 
 const runtime = () => document.querySelector("[name=runtime]:checked").value;
+export const wantsGraph = () => runtime() === GRAPH_RUNTIME;
 const wanted = () => [...new Set([byId("scheme").value, ...others])];
 const find = (wantedName) => schemes.find(({ name }) => name === wantedName);
 const options = (names) => names.map((name) => new Option(name));
@@ -28,17 +31,23 @@ function offered() {
   return schemes.filter(({ runtimes }) => !runtime() || runtimes.includes(runtime())).map(({ name }) => name);
 }
 
+/** The limits on a graph's outputs hold with any target. A blank field gives null, which is no limit. */
+function limits() {
+  const number = (id) => byId(id).valueAsNumber;
+  if (wantsGraph()) return { max_output_error: number("output-error"), min_top1_agreement: number("agreement") };
+  return byId("aim").value === "quality" ? { max_kl_divergence: number("quality") } : {};
+}
+
 function target() {
-  if (byId("aim").value === "quality") {
-    return { smallest: true, limits: JSON.stringify({ max_kl_divergence: byId("quality").valueAsNumber }) };
-  }
+  if (byId("aim").value === "quality") return { smallest: true };
   const megabytes = byId("aim").value === "size" && byId("size").valueAsNumber;
   return megabytes ? { target_bytes: Math.round(1e6 * megabytes) } : {};
 }
 
 /** One set for each scheme. A scheme that lacks the chosen format takes its own. */
 export function jobOptions() {
-  const common = { runtime: runtime(), effort: byId("effort").value, evaluate: byId("evaluate").value, ...target() };
+  const evaluate = wantsGraph() ? "" : byId("evaluate").value;
+  const common = { runtime: runtime(), effort: byId("effort").value, evaluate, limits: JSON.stringify(limits()), ...target() };
   const format = (scheme) => (!runtime() && find(scheme).formats.includes(byId("format").value) ? byId("format").value : "");
   return wanted().map((scheme) => ({ ...common, scheme, format: format(scheme) }));
 }
@@ -50,7 +59,21 @@ export async function loadSchemes() {
   showRuntime();
 }
 
+export function chooseGraphRuntime() {
+  if (wantsGraph()) return;
+  document.querySelector(`[name=runtime][value=${GRAPH_RUNTIME}]`).checked = true;
+  showRuntime();
+}
+
+function showAim() {
+  byId("size-field").hidden = byId("aim").value !== "size";
+  byId("quality-field").hidden = byId("aim").value !== "quality" || wantsGraph();
+}
+
 function showRuntime() {
+  for (const element of document.querySelectorAll(".for-graph")) element.hidden = !wantsGraph();
+  byId("evaluate-field").hidden = wantsGraph();
+  showAim();
   byId("scheme").replaceChildren(...options(offered()));
   byId("scheme").value = schemes.find(({ default_for }) => default_for.includes(runtime()))?.name ?? offered()[0];
   byId("format-field").hidden = Boolean(runtime());
@@ -60,7 +83,8 @@ function showRuntime() {
 
 function explain() {
   const [scheme, effort] = [find(byId("scheme").value), byId("effort").value];
-  const entries = [[scheme.name, scheme.description], ["Effort", EFFORTS[effort]], ["Measure", MEASURES[byId("evaluate").value]]];
+  const method = wantsGraph() ? [["Samples", ON_SAMPLES]] : [["Effort", EFFORTS[effort]], ["Measure", MEASURES[byId("evaluate").value]]];
+  const entries = [[scheme.name, scheme.description], ...method];
   byId("about").replaceChildren(...entries.flatMap(([term, meaning]) => [make("dt", {}, term), make("dd", {}, meaning)]));
 }
 
@@ -93,7 +117,8 @@ export function setUpChoices(changed) {
     others.add(byId("another").value);
     showSchemes();
   });
-  on("aim", () => ["size", "quality"].forEach((aim) => (byId(`${aim}-field`).hidden = byId("aim").value !== aim)));
+  on("aim", showAim);
   for (const id of ["format", "effort", "evaluate"]) on(id, explain);
-  byId("size").oninput = byId("quality").oninput = afterTyping(changed);
+  const replan = afterTyping(changed);
+  for (const id of ["size", "quality", "output-error", "agreement"]) byId(id).oninput = replan;
 }

@@ -1,16 +1,23 @@
 // The form for a new job, or for a batch of them.
 
 import { call } from "./api.js";
-import { jobOptions, setUpChoices } from "./choices.js";
+import { chooseGraphRuntime, jobOptions, setUpChoices, wantsGraph } from "./choices.js";
 import { afterTyping, banner, byId, chip, duration, make, reporting, size, sizeChange } from "./dom.js";
-import { Model, Source, filesUnder } from "./model.js";
+import { Model, Source, filesUnder, hasGraph, hasOnlyGraph } from "./model.js";
 
+// The server knows a checkpoint of samples by the path of its one file.
+const SAMPLES_PATH = "model.samples";
 let model = null;
 let adapter = null;
+let samples = null;
 let latestPlan = 0;
 
 const showSent = (share) => Object.assign(byId("sent"), { hidden: share === null, value: share ?? 0 });
-const adapterField = async () => adapter?.field("adapter_id", "adapter_source") ?? {};
+
+/** Resolves to the fields that name what goes with the model. */
+async function attachments() {
+  return { ...(await adapter?.field("adapter_id", "adapter_source")), ...(wantsGraph() && (await samples?.field("samples_id"))) };
+}
 
 function describeRuntime({ runtime, version, unsupported_cards: cards }) {
   return [runtime, version, cards.length && `(not on ${cards.join(" or ")})`].filter(Boolean).join(" ");
@@ -43,7 +50,7 @@ async function showPlans() {
   if (!model) return byId("plan").replaceChildren();
   const [jobs, uploads] = [jobOptions(), model instanceof Model && !model.hasHeaders];
   byId("plan").replaceChildren(make("p", { className: "note" }, uploads ? "Uploading, to plan it…" : "Planning…"));
-  const plan = async (options) => model.plan({ ...options, ...publishing(), ...(await adapterField()) });
+  const plan = async (options) => model.plan({ ...options, ...publishing(), ...(await attachments()) });
   const refusal = (error) => ({ blockers: [error], warnings: [], bits_per_weight: null });
   const plans = [];
   for (const options of jobs) plans.push(await plan(options).catch(refusal));
@@ -59,12 +66,26 @@ function publishing() {
 
 function choose(files) {
   if (!files.length) throw new Error("There are no files in that.");
-  model = new Model(files, showSent);
+  if (hasOnlyGraph(files)) chooseGraphRuntime();
+  model = new Model(files, showSent, wantsGraph());
   byId("source").value = "";
   const count = model.files.length === 1 ? "1 file" : `${model.files.length} files`;
   const leftOut = model.leftOut.length ? `. Other copies of the weights are left out: ${model.leftOut.join(", ")}` : "";
   byId("chosen").textContent = byId("name").value = model.name;
   byId("chosen-detail").textContent = `${count}, ${size(model.bytes)}${leftOut}`;
+  return showPlans();
+}
+
+/** Of a folder that has both a graph and other weights, the runtime decides which is sent. */
+function followChoices() {
+  const hasBoth = model instanceof Model && hasGraph(model.chosen) && !hasOnlyGraph(model.chosen);
+  return hasBoth && model.isGraph !== wantsGraph() ? choose(model.chosen) : showPlans();
+}
+
+function chooseSamples([chosen]) {
+  samples = chosen ? Object.assign(new Model([{ ...chosen, path: SAMPLES_PATH }], showSent), { name: chosen.path }) : null;
+  const shown = samples ? [chip(`Runs on ${samples.name}, ${size(samples.bytes)}`, () => chooseSamples([]))] : [];
+  byId("chosen-samples").replaceChildren(...shown);
   return showPlans();
 }
 
@@ -107,7 +128,7 @@ function acceptFiles() {
     input.onchange = reporting(() => {
       const files = [...input.files].map((file) => ({ file, path: file.webkitRelativePath || file.name }));
       input.value = "";
-      return input.id === "adapter" ? chooseAdapter(files) : choose(files);
+      return ({ adapter: chooseAdapter, samples: chooseSamples }[input.id] ?? choose)(files);
     });
   }
   document.ondragover = (event) => {
@@ -125,7 +146,7 @@ function acceptFiles() {
 export function setUpForm(onSubmitted) {
   acceptFiles();
   acceptSources();
-  setUpChoices(showPlans);
+  setUpChoices(followChoices);
   byId("destination").oninput = ({ target }) => (byId("overwrite-field").hidden = !target.value.trim());
   // Planning on every change would disable the button under the click that leaves the field.
   byId("destination").onchange = () => byId("submit").disabled && showPlans();
@@ -134,7 +155,7 @@ export function setUpForm(onSubmitted) {
     const [jobs, common] = [jobOptions(), { name: byId("name").value, ...publishing() }];
     byId("submit").disabled = true;
     try {
-      Object.assign(common, await model.field("checkpoint_id", "source"), await adapterField());
+      Object.assign(common, await model.field("checkpoint_id", "source"), await attachments());
       await (jobs.length > 1 ? call("POST", "batches", { ...common, jobs }) : call("POST", "jobs", { ...common, ...jobs[0] }));
     } finally {
       byId("submit").disabled = false;

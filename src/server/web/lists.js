@@ -26,8 +26,8 @@ function action(text, method, path, question) {
 
 const GRADE_TONES = { excellent: "good", good: "good", fair: "warning", poor: "warning", broken: "bad" };
 
-function standing({ state, checks, warnings, model_quality, publications = [] }) {
-  const grade = model_quality?.grade;
+function standing({ state, checks, warnings, model_quality, output_quality, publications = [] }) {
+  const grade = (model_quality ?? output_quality)?.grade;
   if (publications.some((publication) => publication.state === "failed")) return ["not published", "bad"];
   if (checks.some(({ name, passed }) => !passed && name !== "grade")) return ["missed limits", "bad"];
   if (grade) return [grade, GRADE_TONES[grade]];
@@ -42,7 +42,8 @@ function detail(job) {
     return [make("progress", { value: job.progress, ariaLabel: "Progress" }), pace];
   }
   const noise = job.summary?.sqnr_db ? `, ${job.summary.sqnr_db.toFixed(1)} dB` : "";
-  const quality = job.model_quality ? `, KL ${job.model_quality.kl_divergence.toPrecision(2)}` : noise;
+  const outputs = job.output_quality?.relative_error && `, output error ${job.output_quality.relative_error.toPrecision(2)}`;
+  const quality = job.model_quality ? `, KL ${job.model_quality.kl_divergence.toPrecision(2)}` : outputs || noise;
   const scheme = job.options.smallest || job.options.target_bytes ? "a mix" : job.options.scheme;
   return [scheme, job.summary && `: ${sizeChange(job.summary)}${quality}`, job.error && `: ${job.error.detail}`];
 }

@@ -13,6 +13,14 @@ const LITTER = /(^|\/)(\.git|\.cache)\//;
 const OTHER_WEIGHTS = /\.(bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|onnx_data|ot|tflite)$/i;
 // sentence-transformers keeps further layers in folders such as `2_Dense`.
 const IN_MODULE = /(^|\/)\d+_[^/]*\/[^/]*$/;
+const GRAPH = /\.onnx$/i;
+const SAMPLES = /(^|\/)samples\.safetensors$/i;
+// A graph's external data may end in `.bin` too.
+const RIVALS_OF_GRAPH = /(\.(safetensors|bpk|pt|pth|ckpt|gguf)|pytorch_model[^/]*\.bin)(\.index\.json)?$/i;
+
+const isRivalOfGraph = (path) => RIVALS_OF_GRAPH.test(path) && !SAMPLES.test(path);
+export const hasGraph = (files) => files.some(({ path }) => GRAPH.test(path));
+export const hasOnlyGraph = (files) => hasGraph(files) && !files.some(({ path }) => isRivalOfGraph(path));
 
 /** Every file under the entries of a drop, with its path. */
 export async function filesUnder(entries) {
@@ -68,13 +76,17 @@ export class Model {
   #open = null;
   #sent = new Set();
 
-  constructor(files, onProgress) {
-    this.hasHeaders = files.some(({ path }) => SAFETENSORS.test(path) && !IN_MODULE.test(path) && !USED_BESIDE.test(path));
-    const isCopy = (path) => this.hasHeaders && OTHER_WEIGHTS.test(path) && !IN_MODULE.test(path) && !USED_BESIDE.test(path);
+  /** With `prefersGraph`, an ONNX file among the files is the model, whatever other weights they have. */
+  constructor(files, onProgress, prefersGraph) {
+    const isMain = (path) => !IN_MODULE.test(path) && !USED_BESIDE.test(path);
+    this.chosen = files;
+    this.isGraph = hasOnlyGraph(files) || Boolean(prefersGraph && hasGraph(files));
+    this.hasHeaders = !this.isGraph && files.some(({ path }) => SAFETENSORS.test(path) && isMain(path));
+    const isCopy = (path) => (this.isGraph ? isRivalOfGraph(path) : this.hasHeaders && OTHER_WEIGHTS.test(path) && isMain(path));
     this.files = files.filter(({ path }) => !LITTER.test(path) && !isCopy(path));
     this.leftOut = files.filter(({ path }) => isCopy(path)).map(({ path }) => path);
     this.bytes = this.files.reduce((sum, { file }) => sum + file.size, 0);
-    this.name = (files.find(({ path }) => SAFETENSORS.test(path)) ?? files[0]).path.split("/")[0].slice(0, 256);
+    this.name = (files.find(({ path }) => (this.isGraph ? GRAPH : SAFETENSORS).test(path)) ?? files[0]).path.split("/")[0].slice(0, 256);
     this.onProgress = onProgress;
   }
 

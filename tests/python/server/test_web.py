@@ -7,6 +7,8 @@ import shutil
 import subprocess
 
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from safetensors.numpy import save_file
@@ -115,6 +117,42 @@ def test_a_dropped_folder_is_planned_and_a_broken_file_is_explained(browser, ser
     page.locator("#files").set_input_files(small_model / "read me.txt")
     expect(page.locator("#plan .bad")).to_contain_text("read me.txt")
     expect(page.get_by_role("button", name="Quantize")).to_be_disabled()
+
+
+def test_a_graph_with_its_data_and_samples_is_gated_on_its_outputs(browser, server, tmp_path):
+    draws, folder = np.random.default_rng(0), tmp_path / "policy"
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["" : 17]>'
+        "policy (float[n, 128] x) => (float[n, 64] actions) { actions = MatMul(x, w) }"
+    )
+    weights = draws.standard_normal((128, 64), dtype=np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    folder.mkdir()
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="model.onnx.data")
+    np.savez(tmp_path / "inputs.npz", x=draws.standard_normal((256, 128)))
+    page = browser.new_page()
+    page.goto(server.url)
+    expect(page.get_by_label("Scheme")).not_to_have_value("")
+    page.locator("#files").set_input_files(list(folder.iterdir()))
+    expect(page.get_by_label("ONNX Runtime")).to_be_checked()
+    page.get_by_label("Output error").fill("0.05")
+    expect(page.locator("#plan .bad")).to_contain_text("needs `samples`")
+    page.locator("#samples").set_input_files(tmp_path / "inputs.npz")
+    expect(page.locator("#plan")).to_contain_text("Loads in onnxruntime")
+    page.get_by_role("button", name="Quantize").click()
+    row = page.locator("#jobs .row", has_text="output error")
+    with browser.expect_page() as opened:
+        row.get_by_role("link", name="Report").click()
+    expect(opened.value.locator("#verdict")).to_contain_text("max_output_error")
+    expect(opened.value.locator("#outputs")).to_contain_text("actions")
+
+    page.bring_to_front()
+    save_file({"w": weights}, folder / "model.safetensors")
+    page.locator("#folder").set_input_files(folder)
+    expect(page.locator("#chosen-detail")).to_contain_text("left out: policy/model.safetensors")
+    expect(page.locator("#plan")).to_contain_text("Loads in onnxruntime")
+    page.get_by_label("PyTorch").check()
+    expect(page.locator("#plan")).to_contain_text("pytorch")
 
 
 def test_a_runtime_an_adapter_a_target_and_a_destination_make_a_batch(browser, tmp_path):
