@@ -2,73 +2,17 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Output, Stdio};
+use std::process::{Command, Stdio};
 
 use reqwest::Method;
-use serde_json::{Value, json};
-use tempfile::TempDir;
+use serde_json::json;
 
-use crate::support::backend::quantd;
 use crate::support::client::{body, field_of_each, id};
-use crate::support::files::{sha256, slow, small};
+use crate::support::files::{slow, small};
 use crate::support::folders::{borrowed, sharded, tar_of};
+use crate::support::home::Home;
 use crate::support::process::eventually;
 use crate::support::server::Server;
-
-/// A folder with `m.safetensors`, and a sharded model in `my model`.
-struct Home(TempDir);
-
-impl Home {
-    fn new() -> Self {
-        let home = Self(TempDir::new().unwrap());
-        sharded().iter().for_each(|(name, bytes)| home.write(&format!("my model/{name}"), bytes));
-        home.write("m.safetensors", &small());
-        home
-    }
-
-    fn write(&self, name: &str, bytes: &[u8]) {
-        let path = self.0.path().join(name);
-        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, bytes)).unwrap();
-    }
-
-    fn read(&self, name: &str) -> Vec<u8> {
-        fs::read(self.0.path().join(name)).unwrap()
-    }
-
-    fn entries(&self) -> usize {
-        self.0.path().read_dir().unwrap().count()
-    }
-
-    fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = quantd();
-        command.args(arguments).current_dir(self.0.path()).env("CUDA_VISIBLE_DEVICES", "");
-        command.env_remove("QUANTD_SERVER").env("HF_ENDPOINT", "http://127.0.0.1:1");
-        command
-    }
-
-    /// What it prints, with its errors if it is meant to fail.
-    #[track_caller]
-    fn run(&self, arguments: &[&str], code: i32) -> String {
-        let Output { status, stdout, stderr } = self.command(arguments).output().unwrap();
-        let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        assert_eq!(status.code(), Some(code), "{stdout}{stderr}");
-        if code == 0 { stdout } else { stdout + &stderr }
-    }
-
-    #[track_caller]
-    fn json(&self, arguments: &[&str]) -> Value {
-        serde_json::from_str(&self.run(&[arguments, &["--json"]].concat(), 0)).unwrap()
-    }
-
-    fn assert_holds(&self, folder: &str, files: &Value) {
-        for file in files.as_array().unwrap() {
-            assert_eq!(
-                file["sha256"],
-                sha256(&self.read(&format!("{folder}/{}", file["path"].as_str().unwrap())))
-            );
-        }
-    }
-}
 
 #[test]
 fn a_folder_and_its_archive_give_the_servers_files_and_report() {

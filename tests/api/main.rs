@@ -3,6 +3,7 @@
 mod command_line;
 mod inputs;
 mod jobs;
+mod onnx;
 mod outputs;
 mod quantization;
 mod service;

@@ -9,7 +9,7 @@ use crate::support::tiny::Tiny;
 
 fn loading(described: &Value) -> Vec<&str> {
     let all = described["runtimes"].as_array().unwrap();
-    assert_eq!(all.len(), 8);
+    assert_eq!(all.len(), 9);
     assert!(all.iter().all(|fit| (fit["loads"] == true) == fit["reason"].is_null()));
     all.iter()
         .filter(|fit| fit["loads"] == true)
