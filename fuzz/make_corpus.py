@@ -5,6 +5,7 @@ Usage: PYTHONPATH=tests/python python fuzz/make_corpus.py
 With QUANTD_TEST_FAMILIES, it also takes the configuration of each tiny model in that folder.
 """
 
+import io
 import json
 import os
 import shutil
@@ -14,9 +15,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
+import onnx.parser
 import sentencepiece
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 
 from support import ggml
 from support.harness import ROOT, serve
@@ -40,6 +44,51 @@ JOBS: list[dict[str, Any]] = [
     {"scheme": "fp8_block", "format": "compressed-tensors"},
     {"scheme": "nvfp4", "format": "compressed-tensors"},
 ]
+GRAPH = """
+<ir_version: 9, opset_import: ["" : 17]>
+seed (float[batch, 64] x, int64[batch, 1] ids, bool[batch] flag) => (float[batch, 64] y) {
+    looked_up = Gather(table, ids)
+    image = Reshape(looked_up, shape)
+    filtered = Conv(image, filters)
+    flat = Flatten(filtered)
+    mixed = MatMul(x, own)
+    sum = Add(mixed, flat)
+    hidden = Gemm<transB = 1>(sum, shared, bias)
+    y = If(flag) <
+        then_branch = one () => (float[batch, 64] a) { a = MatMul(hidden, shared) },
+        else_branch = other () => (float[batch, 64] b) { b = Relu(hidden) }
+    >
+}
+"""
+SHAPES = dict.fromkeys(("table", "own", "shared"), (64, 64)) | {
+    "filters": (64, 64, 1, 1),
+    "bias": (64,),
+}
+
+
+def write_graphs(folder: Path) -> None:
+    """With its weights outside, a model is nearly all structure. The target supplies their file."""
+    model = onnx.parser.parse_model(GRAPH)
+    arrays = {name: torch.randn(shape).numpy() for name, shape in SHAPES.items()}
+    for name, array in (arrays | {"shape": np.array([-1, 64, 1, 1])}).items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    whole = model.SerializeToString()
+    (CORPUS / "onnx/whole").write_bytes(whole)
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="model.onnx.data")
+    shutil.copy(folder / "model.onnx", CORPUS / "onnx/external")
+    with serve() as server:
+        for scheme in ("int8", "int4"):
+            job = server.run(folder, scheme=scheme)
+            server.curl(f"/jobs/{job['id']}/files/model.onnx", "-o", str(CORPUS / "onnx" / scheme))
+
+    inputs = {"x": torch.randn(8, 64), "ids": torch.ones(8, 1).long(), "flag": torch.ones(8).bool()}
+    files = {"safetensors": save(inputs)}
+    for write in (np.savez, np.savez_compressed):
+        buffer = io.BytesIO()
+        write(buffer, x=inputs["x"], ids=inputs["ids"], flag=inputs["flag"])
+        files[write.__name__] = buffer.getvalue()
+    for name, samples in files.items():
+        (CORPUS / "samples" / name).write_bytes(struct.pack("<I", len(whole)) + whole + samples)
 
 
 def write_side_files(folder: Path) -> None:
@@ -117,5 +166,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    for write_seeds in (main, write_graphs):
+        with tempfile.TemporaryDirectory() as scratch:
+            write_seeds(Path(scratch))

@@ -13,7 +13,7 @@ mod cli;
 #[cfg(feature = "server")]
 mod devices;
 mod engine;
-#[cfg(feature = "fuzz")]
+#[cfg(any(test, feature = "fuzz"))]
 #[doc(hidden)]
 pub mod fuzz;
 mod load;
