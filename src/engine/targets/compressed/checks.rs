@@ -39,10 +39,41 @@ fn group_fits(tensor: &Tensor, group: u64, gpus: u64) -> bool {
     tensor.shape[1].is_multiple_of(group * if splits_inputs(tensor) { gpus } else { 1 })
 }
 
+/// Marlin orders the scales of an expert's first matrix by the width of its second. So it computes
+/// wrongly, with no error, if a GPU's share of a row is one group in one of them but not in the other.
+fn confuses_marlin<'a>(experts: impl Iterator<Item = (&'a Tensor, u64)>, gpus: u64) -> bool {
+    let mut by_layer = BTreeMap::<_, BTreeSet<bool>>::new();
+    for (tensor, group) in experts {
+        let shares = if splits_inputs(tensor) { gpus } else { 1 };
+        let layer = tensor.name.split(".experts.").next();
+        by_layer.entry(layer).or_default().insert(tensor.shape[1] == group * shares);
+    }
+    by_layer.values().any(|is_one_group| is_one_group.len() > 1)
+}
+
+/// Whether the planned experts take Marlin on some card, and [confuse it](confuses_marlin).
+fn marlin_misreads(tensors: &[PlannedTensor], model: LoaderView, gpus: u64) -> bool {
+    let in_marlin = tensors.iter().filter_map(|planned| {
+        let Recipe { scheme, layout, .. } = planned.recipe()?;
+        let is_packed =
+            matches!(scheme, Scheme::Int4 | Scheme::Int8) && layout.packing.offset_binary;
+        let group = layout.block[1];
+        (is_packed && DEFAULT_GROUPS.contains(&group) && model.is_expert(&planned.tensor))
+            .then_some((&planned.tensor, group))
+    });
+    confuses_marlin(in_marlin, gpus)
+}
+
 /// Returns the largest default group that suits all of `tensors`.
-pub fn fitting_group(tensors: &[&Tensor], gpus: u64) -> Option<u64> {
+pub fn fitting_group(tensors: &[&Tensor], model: LoaderView) -> Option<u64> {
+    let gpus = model.options.tensor_parallel.unwrap_or(1);
     let fits = |&group: &u64| tensors.iter().all(|tensor| group_fits(tensor, group, gpus));
-    DEFAULT_GROUPS.into_iter().find(fits)
+    let suits_marlin = |&group: &u64| {
+        let experts = tensors.iter().filter(|tensor| model.is_expert(tensor));
+        !confuses_marlin(experts.map(|&tensor| (tensor, group)), gpus)
+    };
+    let mut fitting = DEFAULT_GROUPS.into_iter().filter(fits);
+    fitting.clone().find(suits_marlin).or_else(|| fitting.next())
 }
 
 fn survives_split(planned: &PlannedTensor, options: &Options, gpus: u64) -> bool {
@@ -80,6 +111,7 @@ fn tensor_parallel_sizes(tensors: &[PlannedTensor], model: LoaderView) -> Vec<u6
     let counts: BTreeSet<_> = GPU_COUNTS.into_iter().chain(model.options.tensor_parallel).collect();
     let splits = |&gpus: &u64| {
         heads_split(model, gpus)
+            && !marlin_misreads(tensors, model, gpus)
             && tensors.iter().all(|planned| survives_split(planned, model.options, gpus))
     };
     counts.into_iter().filter(splits).collect()
@@ -162,6 +194,11 @@ fn check_groups(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Fin
             names::list(&mismatched),
         );
         findings.block_for(Fault::IndivisibleShape, message, mismatched);
+    }
+    if marlin_misreads(tensors, model, gpus) {
+        let message = "on most cards vLLM computes wrongly with experts whose rows are one group in \
+                       only some of their matrices; use a smaller `group_size`, or scheme=fp8";
+        findings.block(Fault::IndivisibleShape, message);
     }
     if !tiles_divide_inputs(tensors) && model.options.activations != Some(Activations::None) {
         let problem = "fp8_block quantizes activations in groups of 128, which do not divide this model's layers";

@@ -150,13 +150,12 @@ impl Target for CompressedTensors {
             |tensor: &Tensor| tensor.unwanted.is_none() && why_not_floats(tensor).is_none();
         let open = tensors.iter().zip(rules).filter(|(tensor, _)| is_open(tensor));
         let grouped = Vec::from_iter(open.filter(is_grouped).map(|(tensor, _)| tensor));
-        let gpus = options.tensor_parallel.unwrap_or(1);
         let [.., smallest] = DEFAULT_GROUPS;
-        self.default_group = checks::fitting_group(&grouped, gpus).unwrap_or(smallest);
+        self.default_group = checks::fitting_group(&grouped, self.model()).unwrap_or(smallest);
         let model = self.model();
         let experts = Vec::from_iter(tensors.iter().filter(|tensor| model.is_expert(tensor)));
         let has_rows = options.group_size.is_none() && !options.quantizes_activations(Scheme::Int8);
-        self.expert_group = checks::fitting_group(&experts, gpus).filter(|_| has_rows);
+        self.expert_group = checks::fitting_group(&experts, model).filter(|_| has_rows);
     }
 
     fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {

@@ -171,6 +171,9 @@ fn check_schemes(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Fi
     match (cards, failure) {
         (Ok(cards), failure) => {
             findings.unsupported_cards.insert(Runtime::Vllm, cards);
+            if model.options.runtime != Some(Runtime::Transformers) {
+                vllm::check_rounding(tensors, model, findings);
+            }
             if let Some((code, reason)) = failure {
                 let message = format!(
                     "serve this folder with vLLM. It tells transformers to refuse it, since version {transformers} {reason}"

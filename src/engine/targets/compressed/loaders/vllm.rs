@@ -110,6 +110,23 @@ fn why_tiles_fail(planned: &PlannedTensor, model: LoaderView) -> Option<String> 
     Some(format!("needs {need} in fp8_block; use scheme=fp8"))
 }
 
+/// Reports the schemes that vLLM's default kernels round a second time, which no report can measure.
+pub fn check_rounding(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findings) {
+    let scheme_of = layer_schemes(tensors, model);
+    let any =
+        |is_meant: fn(LayerScheme) -> bool| tensors.iter().filter_map(&scheme_of).any(is_meant);
+    if any(|it| it.scheme == Scheme::Fp8Block && it.activations.is_some()) {
+        let message = "from Hopper on, vLLM quantizes fp8_block again as it loads, which can double the \
+                       loss; on Hopper, set VLLM_USE_DEEP_GEMM_E8M0=0 to prevent that, or use scheme=fp8";
+        findings.warn("rounded_again", message);
+    }
+    if any(|it| it.scheme == Scheme::Int8 && it.zero_point) {
+        let message = "on Hopper, vLLM rounds the zero points of int8, which can double the loss; \
+                       serve the result with --linear-backend humming, or leave out `symmetric`";
+        findings.warn("rounded_again", message);
+    }
+}
+
 /// Reports where the experts are not stored as the job asked, for vLLM's sake.
 pub fn check_experts(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findings) {
     if model.interleaves_experts() {
