@@ -26,6 +26,8 @@ TINY |= {name: changed(TINY[name], **GRANITE_MULTIPLIERS) for name in TINY if "g
 TINY["qwen4_exp"] = changed(TINY["qwen4_exp"], **SPARSE_HEADS)
 # At its released width, which 128 does not divide, gpt-oss gets other groups and other kernels.
 TINY["gpt_oss-wide"] = changed(TINY["gpt_oss"], hidden_size=2880, intermediate_size=2880)
+# With only 128 channels, experts get groups of 64, and Marlin does not start with MXFP4.
+TINY["qwen3_moe-wide"] = changed(TINY["qwen3_moe"], hidden_size=256)
 RELEASED = {"smollm2": SMOLLM2, "granite_experts": GRANITE}
 
 SCHEMES = OPTIONS | {
@@ -39,7 +41,7 @@ SCHEMES = OPTIONS | {
 }
 IN_EVERY_FAMILY = ["default", "int4", "fp8"]
 OTHERS = [name for name in SCHEMES if name not in [*IN_EVERY_FAMILY, "int8"] and "kept" not in name]
-ONLY_DENSE = ["fp8_weights", "int8_asymmetric"]
+SERVED_APART = ["fp8_weights", "int8_asymmetric", "mxfp4"]
 # vLLM does not find this in an original's RoPE settings, and quantd's results state it.
 QUERY_SCALING = {"llama_4_scaling": {"beta": 0.1, "original_max_position_embeddings": 16}}
 CONTROL_OVERRIDES = {
@@ -61,8 +63,9 @@ class Case:
 
     @property
     def label(self):
-        """The scheme's name in `tested.toml`, which tells Marlin's cases from the others."""
-        return f"{self.scheme}+marlin" if self.backend == "marlin" else self.scheme
+        """The scheme's name in `tested.toml`, with the kernels if the case chooses others."""
+        is_usual = self.backend in ("auto", "emulation")
+        return self.scheme if is_usual else f"{self.scheme}+{self.backend}"
 
     def engine_settings(self):
         if self.scheme not in (None, "kept_experts"):
@@ -82,14 +85,19 @@ def cases(models, schemes):
 
 
 CONTROLS = [Case(model) for model in RELEASED | TINY]
-RESULTS = cases(RELEASED | TINY, IN_EVERY_FAMILY)
-# Humming compiles for over a minute for each shape and scheme, so few models get every scheme.
-RESULTS += cases(["qwen3_moe"], [name for name in OTHERS if name not in ONLY_DENSE])
-RESULTS += cases(["llama"], [*ONLY_DENSE, "nvfp4", "fp8_block", "w4a4", "w8a8", "fp8_cache"])
+RESULTS = cases([name for name in RELEASED | TINY if name != "qwen3_moe-wide"], IN_EVERY_FAMILY)
+# Humming compiles kernels for each shape and scheme, so few models get every scheme.
+RESULTS += cases(["qwen3_moe"], [name for name in OTHERS if name not in SERVED_APART])
+RESULTS += cases(["llama"], ["fp8_weights", "nvfp4", "mxfp4", "fp8_block", "w4a4", "w8a8"])
+RESULTS += cases(["llama"], ["fp8_cache"])
 RESULTS += cases(["smollm2"], ["nvfp4", "budget", "w8a8", "static", "w4a4"])
 RESULTS += cases(["llama", "phi3", "qwen3_5", "deepseek_v3"], ["mixed", "budget"])
 RESULTS += cases(["llama", "gemma3", "mixtral", "qwen3_5"], ["static"])
 RESULTS += cases(["mixtral", "gpt_oss"], ["kept_experts"])
 # Hopper prefers Machete and Humming. Ampere and Ada take Marlin, which runs on Hopper too.
 RESULTS += [Case("qwen3_moe", scheme, "marlin") for scheme in ("default", "int4", "nvfp4")]
-RESULTS += [Case("gpt_oss-wide", "default", "marlin")]
+RESULTS += [Case("gpt_oss", "default", "marlin"), Case("llama", "mxfp4", "marlin")]
+# For experts in MXFP4, Hopper prefers kernels that FlashInfer takes many minutes to compile.
+RESULTS += [Case("qwen3_moe-wide", scheme, "marlin") for scheme in ("default", "int4", "mxfp4")]
+# Machete rounds the zero points, so the plan's warning tells users to choose Humming.
+RESULTS += [Case("llama", "int8_asymmetric", "humming")]

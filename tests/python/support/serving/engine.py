@@ -5,6 +5,7 @@ JSON, with a `folder`, the engine's `settings`, and the `scratch` folder that ho
 `tokens`. It writes `served` and `log` there, and answers with a line that holds an exit status.
 """
 
+import functools
 import json
 import os
 import signal
@@ -12,6 +13,8 @@ import sys
 import traceback
 from pathlib import Path
 
+# The warning `rounded_again` asks users for this.
+os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = "0"
 # vLLM reads these as it is imported. The last three spare it minutes of compiling.
 os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
@@ -36,6 +39,27 @@ TIMEOUT_SECONDS = 400
 # The start of each prompt is also continued, since decoding takes other kernels than a prompt does.
 CONTINUED_FROM = 32
 CONTINUED_TOKENS = 32
+
+
+def compile_humming_on_demand():
+    """Humming would compile a kernel for each range of batch sizes, which takes minutes.
+
+    This gives it only the range that a call falls in, so the same kernel runs.
+    """
+    # Importing Humming may start CUDA, which has to wait until the process has forked.
+    from humming import ops
+    from humming.kernel.humming import HummingKernel
+
+    multiply, resolve = ops.humming_gemm, functools.cache(HummingKernel._resolve_configs)
+
+    def multiplying(*, tuning_config, **call):
+        copies = 1 if call["sorted_ids"] is None else call["top_k"]
+        rows = call["valid_shape_m"] or len(call["inputs"]) * copies
+        *_, ranges = resolve(call["layer_config"], call["compute_config"], tuning_config)
+        [tuning] = (tuning for low, high, tuning in ranges if low < rows <= high)
+        return multiply(tuning_config=json.dumps(tuning), **call)
+
+    ops.humming_gemm = multiplying
 
 
 def start(folder, settings):
@@ -85,6 +109,7 @@ def chosen(steps, tokens):
 
 def serve(folder, settings, scratch):
     prompts = load_file(Path(scratch, "tokens"))["tokens"].tolist()
+    compile_humming_on_demand()
     engine = start(folder, settings)
     [recorded] = engine.apply_model(record_logits)
     scoring = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)

@@ -126,7 +126,8 @@ def assert_served_as_evaluated(case):
     reported = found["reported"]
     # Equal perplexities show that quantd and the test ran the same tokens.
     assert found["original_perplexity"] == pytest.approx(reported["original_perplexity"], rel=0.01)
-    if found["rounds_activations"]:
+    # This kernel rounds the activations to FP8 even if the result does not ask for it.
+    if found["rounds_activations"] or "HummingMxFp4LinearKernel" in found["kernels"]:
         assert found["kl_divergence"] == pytest.approx(reported["kl_divergence"], rel=0.15)
     else:
         assert found["distance"] <= 2 * control["distance"]
