@@ -14,7 +14,9 @@ from support.graphs import (
     operators,
     perceptron,
     relative_error,
+    residual_network,
     run,
+    scalar,
     weight,
 )
 
@@ -35,10 +37,6 @@ def loop_body():
     nodes = [node("MatMul", "h w", "p"), node("Tanh", "p", "next"), node("Identity", "go", "on")]
     inputs = {"step": (np.int64, []), "go": (np.bool_, []), "h": ["n", 512]}
     return graph(nodes, inputs, {"on": (np.bool_, []), "next": ["n", 512]})
-
-
-def scalar(name, value):
-    return numpy_helper.from_array(np.array(value), name)
 
 
 W, B = weight("w", 512, 512), weight("b", 512)
@@ -165,34 +163,6 @@ def test_no_pair_of_products_overflows_the_sixteen_bits_that_x86_has_for_it(benc
     codes = next(it for it in onnx.load(result.path).graph.initializer if "codes" in it.name)
     assert 2 * 255 * int(numpy_helper.to_array(codes).max()) < 2**15
     assert result.errors({"x": np.ones((2, 512), np.float32)}) < [1e-3]
-
-
-def residual_network(opset):
-    """One channel of the first convolution is switched off, as training leaves some."""
-    first = numpy_helper.to_array(weight("k0", 48, 3, 3, 3)).copy()
-    first[0] *= 1e-12
-    kernels = [numpy_helper.from_array(first, "k0"), weight("head", 4, 48, 1, 1)]
-    kernels += [weight(f"k{it}", 48, 48, 3, 3) for it in (1, 2, 3)]
-    constants = [
-        *kernels,
-        weight("b", 48),
-        scalar("low", np.float32(0)),
-        scalar("six", np.float32(6)),
-    ]
-    same = {"pads": [1] * 4}
-    nodes = [
-        node("Conv", "x k0 b", "c0", **same),
-        node("Clip", "c0 low six", "r0"),
-        node("MaxPool", "r0", "p", kernel_shape=[2, 2], strides=[2, 2]),
-        node("Conv", "p k1 b", "c1", **same),
-        node("Relu", "c1", "r1"),
-        node("Conv", "r1 k2", "c2", auto_pad="SAME_UPPER"),
-        node("Add", "c2 p", "sum"),
-        node("Relu", "sum", "r2"),
-        node("Conv", "r2 k3 b", "c3", strides=[2, 2]),
-        node("Conv", "c3 head", "y"),
-    ]
-    return model(nodes, {"x": ["n", 3, 16, 16]}, {"y": ["n", 4, 3, 3]}, constants, opset)
 
 
 @pytest.mark.parametrize("opset", [11, 13, 21])

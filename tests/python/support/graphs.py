@@ -22,6 +22,10 @@ def weight(name, *shape, dtype=np.float32):
     return numpy_helper.from_array(values.astype(dtype), name)
 
 
+def scalar(name, value):
+    return numpy_helper.from_array(np.array(value), name)
+
+
 def node(op, inputs, outputs, **attributes):
     return helper.make_node(
         op, inputs.split(), outputs.split(), f"{op} for {outputs}", **attributes
@@ -56,6 +60,34 @@ def perceptron(widths=(64, 256, 256, 8), **settings):
         nodes += [node("MatMul", f"{source} w{layer}", "y" if is_last else f"p{layer}")]
         nodes += [] if is_last else [node("Tanh", f"p{layer}", f"h{layer + 1}")]
     return model(nodes, {"x": ["n", widths[0]]}, {"y": ["n", widths[-1]]}, constants, **settings)
+
+
+def residual_network(opset):
+    """One channel of the first convolution is switched off, as training leaves some."""
+    first = numpy_helper.to_array(weight("k0", 48, 3, 3, 3)).copy()
+    first[0] *= 1e-12
+    kernels = [numpy_helper.from_array(first, "k0"), weight("head", 4, 48, 1, 1)]
+    kernels += [weight(f"k{it}", 48, 48, 3, 3) for it in (1, 2, 3)]
+    constants = [
+        *kernels,
+        weight("b", 48),
+        scalar("low", np.float32(0)),
+        scalar("six", np.float32(6)),
+    ]
+    same = {"pads": [1] * 4}
+    nodes = [
+        node("Conv", "x k0 b", "c0", **same),
+        node("Clip", "c0 low six", "r0"),
+        node("MaxPool", "r0", "p", kernel_shape=[2, 2], strides=[2, 2]),
+        node("Conv", "p k1 b", "c1", **same),
+        node("Relu", "c1", "r1"),
+        node("Conv", "r1 k2", "c2", auto_pad="SAME_UPPER"),
+        node("Add", "c2 p", "sum"),
+        node("Relu", "sum", "r2"),
+        node("Conv", "r2 k3 b", "c3", strides=[2, 2]),
+        node("Conv", "c3 head", "y"),
+    ]
+    return model(nodes, {"x": ["n", 3, 16, 16]}, {"y": ["n", 4, 3, 3]}, constants, opset)
 
 
 def correlated(count, width, seed=0):
@@ -111,7 +143,9 @@ class Workbench:
     """Saves models and samples in a folder, and runs quantd on them."""
 
     def __init__(self, folder):
-        self.folder, self.count = folder, 0
+        self.folder = folder
+        self.count = 0
+        self.device = "cpu"
 
     def place(self):
         self.count += 1
@@ -133,7 +167,7 @@ class Workbench:
         if isinstance(samples, dict):
             arrays, samples = samples, self.place().with_suffix(".npz")
             np.savez(samples, **arrays)
-        flags = [*flags, *(["--samples", samples] if samples else []), "--device", "cpu"]
+        flags = [*flags, *(["--samples", samples] if samples else []), "--device", self.device]
         command = [BINARY, "quantize", original, "--json", "-o", output, *map(str, flags)]
         return original, output, subprocess.run(command, capture_output=True, text=True)
 
