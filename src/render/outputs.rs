@@ -1,12 +1,12 @@
 //! How an ONNX result's outputs differ from the original's, in words and in tables.
 
 use super::{Cell, Style, Table, bytes};
-use crate::engine::report::{MixTried, OutputQuality, Report, four_digits};
+use crate::engine::report::{Grade, MixTried, OutputQuality, Report, four_digits};
 
 pub const CAVEAT: &str =
     "Outputs were compared on held-out samples: evaluate the model on your own task too.";
-const CSV_COLUMNS: [&str; 5] =
-    ["grade", "output_error", "output_cosine", "top1_agreement", "mix_bytes"];
+const CSV_COLUMNS: [&str; 6] =
+    ["grade", "output_error", "centred_error", "output_cosine", "top1_agreement", "mix_bytes"];
 
 pub fn agreement(share: Option<f64>) -> Cell {
     Cell::fixed(share.map(|share| 100.0 * share), 1, "%")
@@ -25,7 +25,12 @@ pub fn headline(quality: &OutputQuality) -> String {
     });
     let same =
         quality.top1_agreement.map(|share| format!(" Top-1 agreement is {:.1}%.", 100.0 * share));
-    let figures = String::from_iter(error.into_iter().chain(same));
+    let centred = quality.outputs.iter().filter_map(|output| output.centred_error).reduce(f64::max);
+    // The grade goes by this figure too, so it is named where it explains the grade.
+    let centred = centred
+        .filter(|&it| Some(Grade::of_outputs(it)) > quality.relative_error.map(Grade::of_outputs))
+        .map(|it| format!(" Without each row's mean, it is {}.", four_digits(it)));
+    let figures = String::from_iter([error, centred, same].into_iter().flatten());
     format!("Grade {}: {}.{figures}", quality.grade, quality.grade.meaning())
 }
 
@@ -48,11 +53,12 @@ pub fn each_output(quality: &OutputQuality) -> Table {
         vec![
             Cell::text(&output.name),
             Cell::precise(output.relative_error),
+            Cell::precise(output.centred_error),
             Cell::fixed(output.cosine, 6, ""),
             agreement(output.top1_agreement),
         ]
     });
-    let headings = vec!["Output", "Relative error", "Cosine", "Top-1 agreement"];
+    let headings = vec!["Output", "Relative error", "Centred error", "Cosine", "Top-1 agreement"];
     Table { headings, rows: rows.collect() }
 }
 
@@ -82,7 +88,7 @@ pub fn append_to_csv(tensors: &mut Table, quality: &OutputQuality) {
     tensors.headings.extend(CSV_COLUMNS);
     tensors.rows.iter_mut().for_each(|row| row.extend(CSV_COLUMNS.map(|_| Cell::Missing)));
     let mut add =
-        |name: &str, kind: &str, grade: Cell, figures: [Option<f64>; 3], bytes: Option<u64>| {
+        |name: &str, kind: &str, grade: Cell, figures: [Option<f64>; 4], bytes: Option<u64>| {
             let mut row = Vec::from_iter((0..width).map(|_| Cell::Missing));
             (row[0], row[action]) = (Cell::text(name), Cell::text(kind));
             row.extend(
@@ -90,15 +96,16 @@ pub fn append_to_csv(tensors: &mut Table, quality: &OutputQuality) {
             );
             tensors.rows.push(row);
         };
-    let whole = [quality.relative_error, None, quality.top1_agreement];
+    let whole = [quality.relative_error, None, None, quality.top1_agreement];
     add("", "all_outputs", Cell::text(quality.grade.to_string()), whole, None);
     for output in &quality.outputs {
-        let figures = [output.relative_error, output.cosine, output.top1_agreement];
+        let figures =
+            [output.relative_error, output.centred_error, output.cosine, output.top1_agreement];
         add(&output.name, "output", Cell::Missing, figures, None);
     }
     for mix in &quality.mixes_tried {
         let kind = if mix.chosen { "mix_chosen" } else { "mix_tried" };
-        let figures = [mix.relative_error, None, mix.top1_agreement];
+        let figures = [mix.relative_error, None, None, mix.top1_agreement];
         add("", kind, Cell::Missing, figures, Some(mix.output_bytes));
     }
 }

@@ -31,8 +31,14 @@ fn every_form_of_a_report_has_the_grade_the_outputs_and_the_mixes() {
     let shown =
         |format| server.get(&format!("/jobs/{}/report?format={format}", id(&job))).text().unwrap();
     for format in ["text", "markdown", "html"] {
-        let words =
-            [&format!("Grade {grade}"), "scores", "Mixes tried", "(chosen)", "held-out samples"];
+        let words = [
+            &format!("Grade {grade}"),
+            "scores",
+            "Centred error",
+            "Mixes tried",
+            "(chosen)",
+            "held-out samples",
+        ];
         assert_has(&shown(format), &words);
     }
 
