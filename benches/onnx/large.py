@@ -126,6 +126,7 @@ def cells(label: str, figures: dict[str, float], peer: dict[str, float]) -> dict
         "Seconds": f"{figures['wall']:.1f}",
         "Speed": f"{peer['wall'] / figures['wall']:.1f}x",
         "Processor seconds": f"{figures['cpu']:.1f}",
+        "Speed by those": f"{peer['cpu'] / figures['cpu']:.1f}x",
         "Peak MiB": f"{figures['MiB']:.0f}",
         "Result's MB": f"{figures['MB']:.0f}",
     }
