@@ -11,11 +11,17 @@ def tree(location: Location) -> dict[str, Path]:
     """Maps a file's name, or the relative path of each file in a folder, to its path."""
     root = Path(location)
     if root.is_file():
-        return {root.name: root}
+        return {path.name: path for path in (root, *external_data(root))}
     files = {path.relative_to(root).as_posix(): path for path in walk(root, frozenset())}
     if not files:
         raise FileNotFoundError(f"{root} holds no files to send")
     return files
+
+
+def external_data(file: Path) -> list[Path]:
+    """Finds the weights that torch's exporter and Optimum write beside an ONNX graph."""
+    beside = [file.with_name(file.name + ending) for ending in (".data", "_data")]
+    return [path for path in beside if file.suffix.lower() == ".onnx" and path.is_file()]
 
 
 def walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
