@@ -35,6 +35,8 @@ pub struct Tensor {
     /// For a quantized tensor, the float type that it was made from, or F32 if that is not known.
     pub dtype: Dtype,
     pub storage: Storage,
+    /// The scheme of the codes behind [`Storage::Decoded`], where users are to be shown it.
+    pub decoded_from: Option<Box<str>>,
     /// The position of its file among the checkpoint's weight files.
     pub file: usize,
     pub stored_bytes: u64,
@@ -123,6 +125,7 @@ impl Tensor {
             shape,
             dtype,
             storage,
+            decoded_from: None,
             file: 0,
             stored_bytes,
             unwanted: None,
@@ -181,7 +184,8 @@ impl Tensor {
 
     pub fn scheme(&self) -> Option<String> {
         match &self.storage {
-            Storage::Plain(_) | Storage::Decoded(_) => None,
+            Storage::Plain(_) => None,
+            Storage::Decoded(_) => self.decoded_from.as_deref().map(String::from),
             Storage::Quantized(quantized) => Some(quantized.scheme.clone()),
             Storage::Blocks(kind, _) => Some(kind.to_string()),
         }

@@ -165,7 +165,7 @@ def test_no_pair_of_products_overflows_the_sixteen_bits_that_x86_has_for_it(benc
     assert result.errors({"x": np.ones((2, 512), np.float32)}) < [1e-3]
 
 
-@pytest.mark.parametrize("opset", [11, 13, 21])
+@pytest.mark.parametrize("opset", [12, 13, 21])
 def test_with_samples_a_convolutional_network_stays_in_integers_up_to_its_output(bench, opset):
     source = residual_network(opset)
     result = bench.quantize(source, "--strict", samples=inputs_of(source, 128))

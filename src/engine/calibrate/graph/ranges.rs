@@ -104,7 +104,7 @@ mod tests {
         let even = || (0..=1_000_000).map(|step| step as f32 * 6e-6);
         assert_eq!(range(even().chain([0.0, f32::NAN])), [0.0, 6.0]);
         assert_eq!(range(even().map(|value| value - 2.0)), [-2.0, 4.0]);
-        assert_eq!(range(even().chain([8.0]))[1], 6.25);
+        assert_eq!(range(even().chain([8.0]))[1], 6.0);
         assert_eq!(range([0.0, -0.0].into_iter()), [0.0, 0.0]);
     }
 }

@@ -111,6 +111,7 @@ impl CodedWeight {
         let mut tensor =
             coded_matrix(layout(matrix, self.group_size, self.dtype), parts[0], parts[1])?;
         if self.is_transposed {
+            tensor.decoded_from = tensor.scheme().map(Into::into);
             tensor.storage = Storage::Decoded(bands.transpose(tensor.values().ok()?.0, matrix));
         }
         Some(Tensor {
