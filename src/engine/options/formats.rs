@@ -4,7 +4,6 @@ use super::{Activations, Effort, Limits, Options, Rule, Scheme, Treatment, refus
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::names::{Named, named_enum};
 use crate::engine::containers::mlx;
-use crate::engine::scheme::ValueType;
 
 const MAX_GPUS: u64 = 1024;
 
@@ -113,8 +112,6 @@ impl Options {
         let straddles = self.custom.as_ref().is_some_and(|custom| custom.value.straddles_bytes());
         let problem = "burnpack has no integers of 3, 5 or 6 bits";
         refuse_if(straddles || self.uses(Scheme::straddles_bytes), "format", problem)?;
-        let is_q7s = self.custom.as_ref().is_some_and(|custom| custom.value == ValueType::Q7S);
-        refuse_if(is_q7s, "format", "burnpack has no q7s")?;
         let problem = "a burnpack result is one file";
         refuse_if(self.max_shard_bytes.is_some(), "max_shard_bytes", problem)
     }

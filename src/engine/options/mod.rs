@@ -22,7 +22,7 @@ pub use rules::{Rule, RuleSet, Treatment};
 pub use runtimes::{Card, Runtime};
 
 use super::base::error::{Result, invalid};
-use super::scheme::Threshold;
+use super::scheme::{Threshold, ValueType};
 
 const MAX_GROUP_SIZE: u64 = 65_536;
 const MIN_SHARD_BYTES: u64 = 1 << 20;
@@ -253,6 +253,8 @@ impl Options {
         }
         let problem = "cannot be combined with symmetric=false";
         refuse_if(signed && !self.symmetric, "signed_scales", problem)?;
+        let is_q7s = self.custom.as_ref().is_some_and(|custom| custom.value == ValueType::Q7S);
+        refuse_if(is_q7s, "custom.value", "q7s is only what int8 becomes in onnx")?;
         let is_small = self.max_shard_bytes.is_some_and(|bytes| bytes < MIN_SHARD_BYTES);
         refuse_if(is_small, "max_shard_bytes", format!("expected at least {MIN_SHARD_BYTES}"))?;
         RuleSet::compile(&self.rules).map(drop)

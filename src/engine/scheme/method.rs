@@ -59,7 +59,7 @@ impl Method {
             let clip = 0.64 / (1 << value.bits()) as f32;
             return (0..CANDIDATES.isqrt()).map(|index| 1.0 - clip * index as f32).collect();
         }
-        if layout.scale == ScaleType::Ue8m0 {
+        if layout.scale == ScaleType::Ue8m0 || self.rule == ScaleRule::SharedExponent {
             return vec![1.0, 0.5, 2.0];
         }
         // Fewer codes and longer blocks both favour clipping more. Minifloats gain by shifting

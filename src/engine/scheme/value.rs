@@ -51,7 +51,7 @@ named_enum! {
         Q6F = "q6f",
         Q5F = "q5f",
         Q3F = "q3f",
-        /// From -64 to 64, in a byte.
+        /// From -64 to 64, in a byte. Only `onnx` has it, and not as a custom scheme.
         Q7S = "q7s",
     }
 }

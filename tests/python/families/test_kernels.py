@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pytest
 
 from support import tested
+from support.command_line import quantize, saved
 from support.kernel_cases import (
     ASYMMETRIC,
     CACHE,
@@ -157,3 +158,14 @@ def test_humming_takes_experts_of_any_width(outcomes, bits):
     outcome = outcomes[Case("qwen3_moe", f"--scheme int{bits} --group-size 128" + ONLY_EXPERTS)]
     assert outcome.fit["loads"]
     assert all(found["kernels"] == ["HummingIndexedExperts"] for found in outcome.by_card.values())
+
+
+def test_vllm_leaves_fp8_blocks_as_they_are_unless_they_were_rounded_the_usual_way(tmp_path):
+    model, efforts = tmp_path / "model", ["search", "fast"]
+    saved(model)
+    for effort in efforts:
+        flags = ["--runtime", "vllm", "--scheme", "fp8_block", "--effort", effort]
+        quantize(model, tmp_path / effort, *flags)
+    searched, usual = run_in_vllm("vllm_requantize.py", *(tmp_path / it for it in efforts))
+    assert searched == 0
+    assert usual > 0.5

@@ -47,7 +47,8 @@ def test_a_split_that_leaves_each_gpu_one_group_is_not_offered(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
-        ("--runtime vllm --scheme fp8_block", "VLLM_USE_DEEP_GEMM_E8M0=0"),
+        ("--runtime vllm --scheme fp8_block", None),
+        ("--runtime vllm --scheme fp8_block --effort fast", "VLLM_USE_DEEP_GEMM_E8M0=0"),
         ("--runtime vllm --scheme int8 --symmetric=false", "--linear-backend humming"),
         ("--runtime vllm --scheme int4 --symmetric=false", None),
         ("--runtime vllm --scheme fp8", None),

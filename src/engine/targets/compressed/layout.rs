@@ -8,7 +8,7 @@ use crate::engine::io::{Content, Part};
 use crate::engine::options::{Options, Scheme};
 use crate::engine::recipe::Recipe;
 use crate::engine::recipe::presets::{self, Grouping};
-use crate::engine::scheme::{GlobalScale, Layout, Packing, ScaleType, ValueType};
+use crate::engine::scheme::{GlobalScale, Layout, Packing, ScaleRule, ScaleType, ValueType};
 use crate::engine::tensor::Tensor;
 
 /// `tensor` is a matrix. A group that does not divide its rows stays as it is, to be refused later.
@@ -31,6 +31,12 @@ pub fn recipe(
     }
     if scheme == Scheme::Nvfp4 {
         layout.global = GlobalScale::Divide;
+    }
+    // From Hopper on, vLLM quantizes these blocks again with powers of two as scales, which changes
+    // nothing if they have such scales already. A release's own scales hold its codes exactly.
+    let is_served_in_fp8 = scheme == Scheme::Fp8Block && options.quantizes_activations(scheme);
+    if is_served_in_fp8 && recipe.method.search && !tensor.is_quantized() {
+        recipe.method.rule = ScaleRule::SharedExponent;
     }
     if scheme == Scheme::Int8 {
         layout.value = ValueType::Q8F;

@@ -13,8 +13,6 @@ import sys
 import traceback
 from pathlib import Path
 
-# The warning `rounded_again` asks users for this.
-os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = "0"
 # vLLM reads these as it is imported. The last three spare it minutes of compiling.
 os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",

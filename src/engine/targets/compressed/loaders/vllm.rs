@@ -9,6 +9,7 @@ use crate::engine::families::fusion::{is_followed_when_fused, is_interleaved};
 use crate::engine::options::{Card, Scheme};
 use crate::engine::recipe::{Findings, PlannedTensor, names_where};
 use crate::engine::runtimes::tested::{self, LayerKind, LayerScheme};
+use crate::engine::scheme::ScaleRule;
 use crate::engine::targets::compressed::LoaderView;
 use crate::engine::targets::compressed::serving::{expert_schemes, layer_schemes};
 use crate::engine::tensor::Tensor;
@@ -113,8 +114,12 @@ fn why_tiles_fail(planned: &PlannedTensor, model: LoaderView) -> Option<String> 
 /// Reports the schemes that vLLM's default kernels round a second time, which no report can measure.
 pub fn check_rounding(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findings) {
     let scheme_of = layer_schemes(tensors, model);
-    let any =
-        |is_meant: fn(LayerScheme) -> bool| tensors.iter().filter_map(&scheme_of).any(is_meant);
+    let has_other_scales = |planned: &&PlannedTensor| {
+        planned.recipe().is_some_and(|recipe| recipe.method.rule != ScaleRule::SharedExponent)
+    };
+    let any = |is_meant: fn(LayerScheme) -> bool| {
+        tensors.iter().filter(has_other_scales).filter_map(&scheme_of).any(is_meant)
+    };
     if any(|it| it.scheme == Scheme::Fp8Block && it.activations.is_some()) {
         let message = "from Hopper on, vLLM quantizes fp8_block again as it loads, which can double the \
                        loss; on Hopper, set VLLM_USE_DEEP_GEMM_E8M0=0 to prevent that, or use scheme=fp8";
