@@ -103,7 +103,7 @@ fn flag(name: &str, schema: &Value) -> Arg {
 fn implied_runtime(output: &Path) -> Option<Runtime> {
     match output.extension()?.to_ascii_lowercase().to_str()? {
         "gguf" => Some(Runtime::LlamaCpp),
-        "onnx" => Some(Runtime::OnnxRuntime),
+        "onnx" => Some(Runtime::Ort),
         _ => None,
     }
 }

@@ -26,8 +26,7 @@ pub fn caveat_of(report: &Report) -> &'static str {
 
 /// An ONNX model stays one, even if the `options` were read before the model was known.
 pub fn format_of(report: &Report, options: &Options) -> Format {
-    let is_graph =
-        report.runtimes.iter().any(|fit| fit.runtime == Runtime::OnnxRuntime && fit.loads);
+    let is_graph = report.runtimes.iter().any(|fit| fit.runtime == Runtime::Ort && fit.loads);
     if is_graph { Format::Onnx } else { options.format }
 }
 

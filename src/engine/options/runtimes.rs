@@ -17,7 +17,8 @@ named_enum! {
         Candle = "candle",
         /// Through the Python package `quantd`.
         Pytorch = "pytorch",
-        OnnxRuntime = "onnxruntime",
+        /// ONNX Runtime.
+        Ort = "onnxruntime",
     }
 }
 
@@ -44,7 +45,7 @@ impl Runtime {
             Self::Burn => &[Burnpack],
             Self::Candle => &[Safetensors, Gguf, CompressedTensors, Burnpack, Mlx],
             Self::Pytorch => &[Safetensors],
-            Self::OnnxRuntime => &[Onnx],
+            Self::Ort => &[Onnx],
         }
     }
 

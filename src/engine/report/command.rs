@@ -77,11 +77,11 @@ pub fn command(
             format!("model.load_from(&mut BurnpackStore::from_file({path}))")
         }
         // These read no repository, so its files have to be fetched first.
-        (Runtime::Candle | Runtime::Pytorch | Runtime::OnnxRuntime, Location::Hub(_)) => {
+        (Runtime::Candle | Runtime::Pytorch | Runtime::Ort, Location::Hub(_)) => {
             return command(Some(runtime), runtimes, paths, &Location::here());
         }
         (Runtime::Candle, _) => format!("quantd::load({literal}, &Device::Cpu)"),
-        (Runtime::OnnxRuntime, _) => {
+        (Runtime::Ort, _) => {
             format!("onnxruntime.InferenceSession({})", json!(location.of_file(onnx::MODEL)))
         }
         (Runtime::Pytorch, _) => format!("quantd.load_into(model, {literal})"),

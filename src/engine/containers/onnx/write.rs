@@ -21,8 +21,10 @@ pub struct Assembled {
     pub data: Vec<Piece>,
 }
 
-/// With `external`, the tensors that its function picks go to the file of that path.
-pub fn assemble(model: &Model, external: Option<(&str, &dyn Fn(&Piece) -> bool)>) -> Assembled {
+/// The tensors that the function picks go to the file of this path.
+pub type External<'a> = (&'a str, &'a dyn Fn(&Piece) -> bool);
+
+pub fn assemble(model: &Model, external: Option<External>) -> Assembled {
     let mut writer = Writer { external, data: Output::default() };
     let mut output = Output::default();
     output.number(fields::model::IR_VERSION, model.ir_version);
@@ -97,7 +99,7 @@ impl Output {
 }
 
 struct Writer<'a> {
-    external: Option<(&'a str, &'a dyn Fn(&Piece) -> bool)>,
+    external: Option<External<'a>>,
     data: Output,
 }
 
