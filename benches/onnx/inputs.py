@@ -40,7 +40,7 @@ def sentences() -> list[str]:
 
 
 def crops(counts: Sequence[int], normalize: Callable[[Any], Any]) -> NDArray[np.float32]:
-    """Returns two runs of crops of 224 pixels. No photograph gives crops to both."""
+    """Returns two runs of crops of 224 pixels, by photograph. None gives crops to both runs."""
     paths = [Path(folder, name) for folder, names in PHOTOGRAPHS.items() for name in names.split()]
     random.Random(0).shuffle(paths)
     torch.manual_seed(0)
@@ -56,7 +56,8 @@ def crops(counts: Sequence[int], normalize: Callable[[Any], Any]) -> NDArray[np.
     rows = []
     for count, half in zip(counts, (paths[::2], paths[1::2]), strict=True):
         pictures = [Image.open(path).convert("RGB") for path in half]
-        rows += [crop(pictures[row % len(pictures)]) for row in range(count)]
+        drawn = [crop(pictures[row % len(pictures)]) for row in range(count)]
+        rows += [it for first in range(len(pictures)) for it in drawn[first :: len(pictures)]]
     return torch.stack(rows).numpy()
 
 
