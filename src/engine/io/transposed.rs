@@ -4,8 +4,10 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
+use std::thread;
 
 use super::{Axis, Source, View};
 use crate::engine::base::lock;
@@ -13,6 +15,7 @@ use crate::engine::base::lock;
 const BAND_BYTES: u64 = 64 << 20;
 /// Lanes work on the end of one band while the next is loaded.
 const CACHE_BYTES: usize = 2 * BAND_BYTES as usize;
+const PART_BYTES: usize = 8 << 20;
 /// A square of so many elements on a side stays in the L1 cache while it is transposed.
 const TILE: usize = 16;
 
@@ -56,19 +59,37 @@ impl Transposed {
         let size = self.stored.element_bytes();
         let bytes = (self.rows * width) as usize * size;
         let mut room = Vec::new();
-        while bytes + bands.iter().map(|(_, band)| band.capacity()).sum::<usize>() > CACHE_BYTES
+        while bytes + bands.iter().map(|(_, band)| band.len()).sum::<usize>() > CACHE_BYTES
             && let Some((_, oldest)) = bands.pop_front()
         {
-            room = Arc::into_inner(oldest).filter(|it| it.len() == bytes).unwrap_or(room);
+            // Fresh memory costs a page fault for every 4 KiB, which is more than filling it does.
+            room = Arc::into_inner(oldest).filter(|it| it.len() >= bytes).unwrap_or(room);
         }
-        room.resize(bytes, 0);
+        if room.len() < bytes {
+            room = vec![0; bytes];
+        }
         let axes = vec![Axis { len: self.rows, stride: self.cols }, Axis { len: width, stride: 1 }];
         let offset = self.stored.offset + first * size as u64;
-        View { offset, ..self.stored.with_axes(axes) }.read(0, &mut room)?;
+        read_in_parts(&View { offset, ..self.stored.with_axes(axes) }, &mut room[..bytes])?;
         let band = Arc::new(room);
         bands.push_back(((self.number, first), band.clone()));
         Ok(band)
     }
+}
+
+/// The lanes wait while a band is loaded, so several threads read it.
+fn read_in_parts(view: &View, out: &mut [u8]) -> io::Result<()> {
+    let part_elements = PART_BYTES / view.element_bytes();
+    thread::scope(|scope| {
+        let mut parts = (0..).step_by(part_elements).zip(out.chunks_mut(PART_BYTES));
+        let own = parts.next();
+        let others =
+            Vec::from_iter(parts.map(|(start, part)| scope.spawn(move || view.read(start, part))));
+        own.map_or(Ok(()), |(start, part)| view.read(start, part))?;
+        others
+            .into_iter()
+            .try_for_each(|other| other.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    })
 }
 
 impl Source for Transposed {
@@ -120,6 +141,20 @@ mod tests {
     use rand::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn matrices_of_several_parts_take_turns_in_the_same_memory() {
+        let counting = Vec::from_iter(0..(BAND_BYTES / 4) as u32);
+        let source: Arc<dyn Source> = Arc::new(bytemuck::cast_slice::<_, u8>(&counting).to_vec());
+        let cache = Arc::new(BandCache::default());
+        for [rows, cols] in [[4096, 4096], [2048, 8192], [3000, 1001], [8192, 2048]] {
+            let stored = View::contiguous(source.clone(), 0, 32, &[rows, cols]);
+            let found = cache.transpose(stored, [rows, cols]).read_vec(7 * rows, rows as usize);
+            let expected = Vec::from_iter((0..rows).map(|row| (row * cols + 7) as u32));
+            assert_eq!(found.unwrap(), bytemuck::cast_slice::<_, u8>(&expected));
+            assert!(lock(&cache.bands).iter().map(|it| it.1.len()).sum::<usize>() <= CACHE_BYTES);
+        }
+    }
 
     #[test]
     fn any_range_in_bands_of_any_width_matches_a_transposing_view() {

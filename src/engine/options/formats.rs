@@ -214,7 +214,7 @@ impl Options {
         if self.format != Format::CompressedTensors {
             let problem = "applies to format=compressed-tensors";
             let is_stray = self.activations.is_some() && self.format != Format::Onnx;
-            refuse_if(is_stray, "activations", format!("{problem} and onnx"))?;
+            refuse_if(is_stray, "activations", format!("{problem}, or with runtime=onnxruntime"))?;
             refuse_if(self.kv_cache.is_some(), "kv_cache", problem)?;
             return refuse_if(self.tensor_parallel.is_some(), "tensor_parallel", problem);
         }
