@@ -15,6 +15,7 @@ PINS = {
     "mlx": ("tests/python/requirements.txt", r"^mlx-lm\[cpu\]==(\d+\.\d+)"),
     "llama.cpp": (".ci/run", r"llama\.cpp=(\d+)"),
     "ollama": (".ci/run", r"ollama=(\d+\.\d+)"),
+    "onnxruntime": ("tests/python/requirements.txt", r"^onnxruntime==(\d+\.\d+)"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Prints, for each folder in fp8_block, the share of the weights that vLLM changes as it loads them.
+"""Prints, for each folder in fp8_block, the share of the weights that vLLM would change.
 
 It runs in vLLM's environment, and calls what vLLM does for DeepGEMM from Hopper on.
 """
