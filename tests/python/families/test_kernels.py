@@ -136,7 +136,7 @@ def test_gpt_oss_gets_a_kernel_that_adds_its_biases(outcomes, flags):
 def test_experts_in_int8_get_no_zero_points_since_no_kernel_takes_them(outcomes):
     assert outcomes["zero points"].failing == CARDS
     assert outcomes[INT8_EXPERTS].failing == []
-    assert "experts_symmetric" in [it["code"] for it in outcomes[INT8_EXPERTS].plan["warnings"]]
+    assert "int8_symmetric" in [it["code"] for it in outcomes[INT8_EXPERTS].plan["warnings"]]
 
 
 @pytest.mark.parametrize(
@@ -160,12 +160,18 @@ def test_humming_takes_experts_of_any_width(outcomes, bits):
     assert all(found["kernels"] == ["HummingIndexedExperts"] for found in outcome.by_card.values())
 
 
-def test_vllm_leaves_fp8_blocks_as_they_are_unless_they_were_rounded_the_usual_way(tmp_path):
-    model, efforts = tmp_path / "model", ["search", "fast"]
+def test_vllm_leaves_fp8_blocks_as_they_are_unless_they_were_made_for_transformers(tmp_path):
+    model = tmp_path / "model"
     saved(model)
-    for effort in efforts:
-        flags = ["--runtime", "vllm", "--scheme", "fp8_block", "--effort", effort]
-        quantize(model, tmp_path / effort, *flags)
-    searched, usual = run_in_vllm("vllm_requantize.py", *(tmp_path / it for it in efforts))
-    assert searched == 0
-    assert usual > 0.5
+    jobs = {
+        "searched": (model, "--runtime vllm --effort search"),
+        "fast": (model, "--format compressed-tensors --effort fast"),
+        "usual": (model, "--runtime transformers --effort fast"),
+        "release": (tmp_path / "usual", "--runtime vllm --effort fast"),
+    }
+    for name, (source, flags) in jobs.items():
+        quantize(source, tmp_path / name, "--scheme", "fp8_block", *flags.split())
+    shares = run_in_vllm("vllm_requantize.py", *(tmp_path / name for name in jobs))
+    changed = dict(zip(jobs, shares, strict=True))
+    assert changed.pop("usual") > 0.5
+    assert changed == {"searched": 0, "fast": 0, "release": 0}

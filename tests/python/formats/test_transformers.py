@@ -13,7 +13,12 @@ from support.models.families import default_model
 
 SCHEMES = {
     "int8": {"scheme": "int8"},
-    "int8_grouped_asymmetric": {"scheme": "int8", "group_size": 64, "symmetric": False},
+    "int8_grouped_asymmetric": {
+        "scheme": "int8",
+        "group_size": 64,
+        "symmetric": False,
+        "runtime": "transformers",
+    },
     "w8a8": {"scheme": "int8", "activations": "dynamic"},
     "int4": {"scheme": "int4"},
     "int4_signed": {"scheme": "int4", "signed_scales": True},

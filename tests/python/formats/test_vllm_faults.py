@@ -1,8 +1,9 @@
-"""Plans avoid what vLLM was seen to compute wrongly, and say what it rounds a second time."""
+"""Plans avoid what vLLM was seen to compute wrongly, or to round a second time."""
 
 import json
 
 import pytest
+from safetensors.torch import load_file
 
 from support.command_line import RefusedError, quantize, saved, warnings
 
@@ -45,17 +46,23 @@ def test_a_split_that_leaves_each_gpu_one_group_is_not_offered(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "advice"),
+    ("flags", "has_zero_points"),
     [
-        ("--runtime vllm --scheme fp8_block", None),
-        ("--runtime vllm --scheme fp8_block --effort fast", "VLLM_USE_DEEP_GEMM_E8M0=0"),
-        ("--runtime vllm --scheme int8 --symmetric=false", "--linear-backend humming"),
-        ("--runtime vllm --scheme int4 --symmetric=false", None),
-        ("--runtime vllm --scheme fp8", None),
-        ("--runtime transformers --scheme fp8_block", None),
+        ("--runtime vllm --scheme int8", False),
+        ("--format compressed-tensors --scheme int8 --group-size 64", False),
+        ("--runtime vllm --scheme int4", True),
+        ("--runtime transformers --scheme int8", True),
     ],
 )
-def test_a_scheme_that_vllm_rounds_again_has_a_warning(tmp_path, flags, advice):
+def test_int8_gets_no_zero_points_that_vllm_would_round(tmp_path, flags, has_zero_points):
     saved(tmp_path / "model")
-    found = warnings(quantize(tmp_path / "model", tmp_path / "out", *flags.split()))
-    assert advice in found["rounded_again"] if advice else "rounded_again" not in found
+    report = quantize(tmp_path / "model", tmp_path / "out", "--symmetric=false", *flags.split())
+    names = load_file(tmp_path / "out/model.safetensors")
+    assert any(name.endswith("zero_point") for name in names) == has_zero_points
+    assert ("int8_symmetric" in warnings(report)) != has_zero_points
+
+
+def test_strict_refuses_to_leave_zero_points_out(tmp_path):
+    saved(tmp_path / "model")
+    with pytest.raises(RefusedError, match="leave out `symmetric` or `strict`"):
+        quantize(tmp_path / "model", tmp_path / "out", *VLLM, "--symmetric=false", "--strict")

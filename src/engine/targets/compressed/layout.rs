@@ -5,7 +5,7 @@ use safetensors::Dtype;
 use crate::engine::containers::safetensors::Array;
 use crate::engine::families::fusion::is_interleaved;
 use crate::engine::io::{Content, Part};
-use crate::engine::options::{Options, Scheme};
+use crate::engine::options::{Options, Runtime, Scheme};
 use crate::engine::recipe::Recipe;
 use crate::engine::recipe::presets::{self, Grouping};
 use crate::engine::scheme::{GlobalScale, Layout, Packing, ScaleRule, ScaleType, ValueType};
@@ -32,14 +32,16 @@ pub fn recipe(
     if scheme == Scheme::Nvfp4 {
         layout.global = GlobalScale::Divide;
     }
+    let may_reach_vllm = options.runtime != Some(Runtime::Transformers);
     // From Hopper on, vLLM quantizes these blocks again with powers of two as scales, which changes
-    // nothing if they have such scales already. A release's own scales hold its codes exactly.
-    let is_served_in_fp8 = scheme == Scheme::Fp8Block && options.quantizes_activations(scheme);
-    if is_served_in_fp8 && recipe.method.search && !tensor.is_quantized() {
+    // nothing if they have such scales already.
+    if scheme == Scheme::Fp8Block && options.quantizes_activations(scheme) && may_reach_vllm {
         recipe.method.rule = ScaleRule::SharedExponent;
     }
     if scheme == Scheme::Int8 {
         layout.value = ValueType::Q8F;
+        // On Hopper, vLLM rounds a zero point's value to 16 bits, which errs by up to half a step.
+        layout.zero_point &= !may_reach_vllm;
     }
     if scheme.is_integer() && !options.quantizes_activations(scheme) {
         layout.packing = Packing { offset_binary: true, ..Packing::dense(layout.value.bits(), 4) };

@@ -34,6 +34,7 @@ SCHEMES = OPTIONS | {
     "default": {"runtime": "vllm"},
     "int4_groups_of_32": {"scheme": "int4", "group_size": 32},
     "int8_asymmetric": {"scheme": "int8", "symmetric": False},
+    "fp8_block_fast": {"scheme": "fp8_block", "effort": "fast"},
     "int8_head": {"scheme": "int4", "rules": [{"match": "lm_head.weight", "scheme": "int8"}]},
     "fp8_cache": {"scheme": "int8", "kv_cache": "fp8", "calibration_tokens": 256},
     # The test asks for a size between those of int4 and int8.
@@ -41,7 +42,7 @@ SCHEMES = OPTIONS | {
 }
 IN_EVERY_FAMILY = ["default", "int4", "fp8"]
 OTHERS = [name for name in SCHEMES if name not in [*IN_EVERY_FAMILY, "int8"] and "kept" not in name]
-SERVED_APART = ["fp8_weights", "int8_asymmetric", "mxfp4"]
+SERVED_APART = ["fp8_weights", "fp8_block_fast", "int8_asymmetric", "mxfp4"]
 # vLLM does not find this in an original's RoPE settings, and quantd's results state it.
 QUERY_SCALING = {"llama_4_scaling": {"beta": 0.1, "original_max_position_embeddings": 16}}
 CONTROL_OVERRIDES = {
@@ -89,7 +90,7 @@ RESULTS = cases([name for name in RELEASED | TINY if name != "qwen3_moe-wide"], 
 # Humming compiles kernels for each shape and scheme, so few models get every scheme.
 RESULTS += cases(["qwen3_moe"], [name for name in OTHERS if name not in SERVED_APART])
 RESULTS += cases(["llama"], ["fp8_weights", "nvfp4", "mxfp4", "fp8_block", "w4a4", "w8a8"])
-RESULTS += cases(["llama"], ["fp8_cache"])
+RESULTS += cases(["llama"], ["fp8_cache", "int8_asymmetric", "fp8_block_fast"])
 RESULTS += cases(["smollm2"], ["nvfp4", "budget", "w8a8", "static", "w4a4"])
 RESULTS += cases(["llama", "phi3", "qwen3_5", "deepseek_v3"], ["mixed", "budget"])
 RESULTS += cases(["llama", "gemma3", "mixtral", "qwen3_5"], ["static"])
@@ -99,5 +100,3 @@ RESULTS += [Case("qwen3_moe", scheme, "marlin") for scheme in ("default", "int4"
 RESULTS += [Case("gpt_oss", "default", "marlin"), Case("llama", "mxfp4", "marlin")]
 # For experts in MXFP4, Hopper prefers kernels that FlashInfer takes many minutes to compile.
 RESULTS += [Case("qwen3_moe-wide", scheme, "marlin") for scheme in ("default", "int4", "mxfp4")]
-# Machete rounds the zero points, so the plan's warning tells users to choose Humming.
-RESULTS += [Case("llama", "int8_asymmetric", "humming")]

@@ -61,11 +61,11 @@ def original_of(model):
 def quantize(case, original, scratch):
     """Writes `result` and its `decoded` copy. Released models get the default effort."""
     (scratch / "text").write_text(reference.TEXT)
-    options = {"format": "compressed-tensors"} | SCHEMES[case.scheme]
-    options |= {"evaluation_text": scratch / "text", "sequence_length": reference.LENGTH}
-    options |= (
+    options = (
         {"device": "cuda"} if case.model in RELEASED else {"device": "cpu", "effort": "search"}
     )
+    options |= {"format": "compressed-tensors"} | SCHEMES[case.scheme]
+    options |= {"evaluation_text": scratch / "text", "sequence_length": reference.LENGTH}
     if case.scheme == "budget":
         narrow = quantd("plan", original, format="compressed-tensors", scheme="int4")
         options["target_bytes"] = int(1.15 * narrow["output_bytes"])

@@ -154,7 +154,7 @@ pub fn check(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findin
     check_model(tensors, model, findings);
     check_dropped(tensors, model, findings);
     check_quantized_by_rule(tensors, model, findings);
-    vllm::check_experts(tensors, model, findings);
+    vllm::check_substitutes(tensors, model, findings);
     check_schemes(tensors, model, findings);
 }
 
@@ -171,9 +171,6 @@ fn check_schemes(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Fi
     match (cards, failure) {
         (Ok(cards), failure) => {
             findings.unsupported_cards.insert(Runtime::Vllm, cards);
-            if model.options.runtime != Some(Runtime::Transformers) {
-                vllm::check_rounding(tensors, model, findings);
-            }
             if let Some((code, reason)) = failure {
                 let message = format!(
                     "serve this folder with vLLM. It tells transformers to refuse it, since version {transformers} {reason}"

@@ -7,9 +7,8 @@ use crate::engine::base::error::Fault;
 use crate::engine::base::names::excerpt;
 use crate::engine::families::fusion::{is_followed_when_fused, is_interleaved};
 use crate::engine::options::{Card, Scheme};
-use crate::engine::recipe::{Findings, PlannedTensor, names_where};
+use crate::engine::recipe::{Findings, PlannedTensor, Recipe, names_where};
 use crate::engine::runtimes::tested::{self, LayerKind, LayerScheme};
-use crate::engine::scheme::ScaleRule;
 use crate::engine::targets::compressed::LoaderView;
 use crate::engine::targets::compressed::serving::{expert_schemes, layer_schemes};
 use crate::engine::tensor::Tensor;
@@ -111,42 +110,21 @@ fn why_tiles_fail(planned: &PlannedTensor, model: LoaderView) -> Option<String> 
     Some(format!("needs {need} in fp8_block; use scheme=fp8"))
 }
 
-/// Reports the schemes that vLLM's default kernels round a second time, which no report can measure.
-pub fn check_rounding(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findings) {
-    let scheme_of = layer_schemes(tensors, model);
-    let has_other_scales = |planned: &&PlannedTensor| {
-        planned.recipe().is_some_and(|recipe| recipe.method.rule != ScaleRule::SharedExponent)
-    };
-    let any = |is_meant: fn(LayerScheme) -> bool| {
-        tensors.iter().filter(has_other_scales).filter_map(&scheme_of).any(is_meant)
-    };
-    if any(|it| it.scheme == Scheme::Fp8Block && it.activations.is_some()) {
-        let message = "from Hopper on, vLLM quantizes fp8_block again as it loads, which can double the \
-                       loss; on Hopper, set VLLM_USE_DEEP_GEMM_E8M0=0 to prevent that, or use scheme=fp8";
-        findings.warn("rounded_again", message);
-    }
-    if any(|it| it.scheme == Scheme::Int8 && it.zero_point) {
-        let message = "on Hopper, vLLM rounds the zero points of int8, which can double the loss; \
-                       serve the result with --linear-backend humming, or leave out `symmetric`";
-        findings.warn("rounded_again", message);
-    }
-}
-
-/// Reports where the experts are not stored as the job asked, for vLLM's sake.
-pub fn check_experts(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findings) {
+/// Reports where tensors are not stored as the job asked, for vLLM's sake.
+pub fn check_substitutes(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Findings) {
     if model.interleaves_experts() {
         check_interleaved(tensors, model, findings);
     }
     let symmetric = names_where(tensors, |planned| {
-        let is_int8 = planned.recipe().is_some_and(|recipe| recipe.scheme == Scheme::Int8);
-        !model.options.symmetric && is_int8 && model.is_expert(&planned.tensor)
+        let lacks_zero_points = |it: &Recipe| it.scheme == Scheme::Int8 && !it.layout.zero_point;
+        !model.options.symmetric && planned.recipe().is_some_and(lacks_zero_points)
     });
-    let limit = "neither vLLM nor transformers loads experts in int8 with zero points";
+    let limit = "with zero points in int8, vLLM loses twice as much as without, and no loader takes experts";
     if model.options.strict && !symmetric.is_empty() {
         let message = format!("{limit}; leave out `symmetric` or `strict`");
         findings.block_for(Fault::StrictFallback, message, symmetric);
     } else {
-        findings.warn_of("experts_symmetric", format!("{limit}, so they get none"), symmetric);
+        findings.warn_of("int8_symmetric", format!("{limit}, so these tensors get none"), symmetric);
     }
 }
 
