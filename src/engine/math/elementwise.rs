@@ -19,6 +19,7 @@ pub enum Unary {
     Shift(f32),
     AtLeast(f32),
     AtMost(f32),
+    Reciprocal,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,6 +52,7 @@ impl Unary {
             Self::AtLeast(limit) if x < limit => limit,
             Self::AtMost(limit) if x > limit => limit,
             Self::AtLeast(_) | Self::AtMost(_) => x,
+            Self::Reciprocal => x.recip(),
         }
     }
 
@@ -74,6 +76,7 @@ impl Unary {
             Self::Scale(factor) => factor,
             Self::AtLeast(limit) => f32::from(x >= limit),
             Self::AtMost(limit) => f32::from(x <= limit),
+            Self::Reciprocal => -(x * x).recip(),
         }
     }
 }

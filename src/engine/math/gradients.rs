@@ -1,6 +1,6 @@
 //! The operations of a backward pass that the forward ones cannot make.
 
-use super::{AttentionSettings, Qkv, Quantizing, Unary};
+use super::{AttentionSettings, Qkv, Quantizing, ScoreTerms, Unary};
 use crate::engine::base::error::Result;
 
 /// A gradient is that of the loss, and has the shape of the matrix that it is with respect to.
@@ -23,12 +23,12 @@ pub trait Gradients: Quantizing {
         function: Unary,
     ) -> Result<Self::Matrix>;
 
-    /// Takes a gradient back through [`super::Math::attend`], for whole `sequences`.
+    /// Takes a gradient back through [`super::Math::attend`], for whole `sequences`. The `terms` get none.
     fn attention_gradients(
         &self,
         gradient: &Self::Matrix,
         inputs: Qkv<&Self::Matrix>,
-        sinks: Option<&Self::Matrix>,
+        terms: ScoreTerms<&Self::Matrix>,
         attention: AttentionSettings,
         sequences: usize,
     ) -> Result<Qkv<Self::Matrix>>;

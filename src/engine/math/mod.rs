@@ -136,6 +136,9 @@ pub trait Math: Sync {
         epsilon: f32,
     ) -> Result<Self::Matrix>;
 
+    /// The softmax of each run. It is meant for short runs.
+    fn softmax(&self, values: Self::Matrix, run: usize) -> Result<Self::Matrix>;
+
     /// Returns a column for each run, with the factor that RMSNorm multiplies it by.
     fn inverse_rms(&self, values: &Self::Matrix, run: usize, epsilon: f32) -> Result<Self::Matrix>;
 
@@ -159,12 +162,11 @@ pub trait Math: Sync {
         at: Window,
     ) -> Result<Self::Matrix>;
 
-    /// Causal attention. The keys and values start at position 0, and may have spare rows. A head's
-    /// sink is one more score in its softmax, which has no value.
+    /// Causal attention. The keys and values start at position 0, and may have spare rows.
     fn attend(
         &self,
         inputs: Qkv<&Self::Matrix>,
-        sinks: Option<&Self::Matrix>,
+        terms: ScoreTerms<&Self::Matrix>,
         attention: AttentionSettings,
         at: Window,
     ) -> Result<Self::Matrix>;
@@ -184,6 +186,8 @@ pub trait Math: Sync {
     /// `S` is multiplied by the decay and gains `k ⊗ v`, as in Mamba-2. With rates it gains
     /// `k ⊗ rate (v - Sᵀk)` instead, which is the delta rule. The output is `Sᵀq`. Each head of the
     /// queries and keys serves adjacent heads of the values.
+    ///
+    /// There is a decay for each head. With rates there may be one for each key of each head.
     fn scan(
         &self,
         inputs: Qkv<&Self::Matrix>,
@@ -216,6 +220,35 @@ pub struct Qkv<T> {
 impl<T> Qkv<T> {
     pub fn map<U>(self, mut change: impl FnMut(T) -> U) -> Qkv<U> {
         Qkv { queries: change(self.queries), keys: change(self.keys), values: change(self.values) }
+    }
+}
+
+/// What attention's softmax is given besides the products of queries and keys.
+#[derive(Clone, Copy)]
+pub struct ScoreTerms<T> {
+    /// A head's sink is one more score, which has no value. There is one row, or a row for each query.
+    pub sinks: Option<T>,
+    pub by_distance: Option<DistanceBias<T>>,
+}
+
+/// A score gains the dot product of its query's `mixes` and the `table`'s row for the distance to its
+/// key. Keys beyond the table's last row gain nothing.
+#[derive(Clone, Copy)]
+pub struct DistanceBias<T> {
+    /// Each query has a row, with a run for each head.
+    pub mixes: T,
+    pub table: T,
+}
+
+impl<T> ScoreTerms<T> {
+    pub const NONE: Self = Self { sinks: None, by_distance: None };
+
+    pub fn map<U>(self, change: impl Fn(T) -> U) -> ScoreTerms<U> {
+        let of_bias = |DistanceBias { mixes, table }| DistanceBias {
+            mixes: change(mixes),
+            table: change(table),
+        };
+        ScoreTerms { sinks: self.sinks.map(&change), by_distance: self.by_distance.map(of_bias) }
     }
 }
 

@@ -1,7 +1,8 @@
 //! The backward pass, a layer at a time. It finds the gradients of activations, and of no weight.
 //!
-//! Two steps are approximated. A recurrence passes its gradient straight to its values, and a mixture
-//! of experts passes none on, which leaves what the residual stream carries past it.
+//! Some steps are approximated. A recurrence passes its gradient straight to its values, and a mixture
+//! of experts passes none on, which leaves what the residual stream carries past it. Attention passes
+//! none to its biases.
 
 use std::collections::{HashMap, HashSet};
 
@@ -142,6 +143,16 @@ impl<'a, M: Gradients> Backward<'a, M> {
                 };
                 self.rms_norm(gradient, values.get(input), run, epsilon)
             }),
+            Op::Softmax { input, run } => {
+                sums.add(input, || self.softmax(gradient, values.get(step.output), run))
+            }
+            Op::Delay { input, positions } => sums.add(input, || {
+                let (rows, reach) =
+                    (values.current_tokens().len(), positions * values.at.sequences);
+                let mut padded = math.zeros(rows + reach, input.width)?;
+                math.set_rows(&mut padded, 0, &gradient)?;
+                math.select_rows(&padded, &Vec::from_iter(reach as u32..(rows + reach) as u32))
+            }),
             Op::Rearrange { input, runs } => {
                 sums.add(input, || self.rearrange(gradient, input, runs, values))
             }
@@ -157,12 +168,12 @@ impl<'a, M: Gradients> Backward<'a, M> {
                 }
                 Ok(())
             }
-            Op::Attend { inputs, sinks, attention } => {
+            Op::Attend { inputs, terms, attention } => {
                 let seen = inputs.map(|input| values.get(input));
-                let sinks = sinks.map(|sinks| values.get(sinks));
+                let terms = terms.map(|term| values.get(term));
                 let sequences = values.at.sequences;
                 let found =
-                    math.attention_gradients(&gradient, seen, sinks, attention, sequences)?;
+                    math.attention_gradients(&gradient, seen, terms, attention, sequences)?;
                 sums.add(inputs.queries, || Ok(found.queries))?;
                 sums.add(inputs.keys, || Ok(found.keys))?;
                 sums.add(inputs.values, || Ok(found.values))
@@ -209,6 +220,14 @@ impl<'a, M: Gradients> Backward<'a, M> {
             Unary::Identity => Ok(gradient),
             _ => math.function_gradient(gradient, values.get(input), function),
         })
+    }
+
+    /// With `s` as the softmax of a run, a gradient `g` becomes `s g - s sum(s g)`.
+    fn softmax(&self, gradient: M::Matrix, shares: &M::Matrix, run: usize) -> Result<M::Matrix> {
+        let math = self.runner.math;
+        let products = math.combine(gradient, Binary::Multiply, shares)?;
+        let totals = math.rearrange(&products, Runs::Sum { run: 1, times: run })?;
+        math.subtract(&products, math.combine(math.copy(shares)?, Binary::Multiply, &totals)?)
     }
 
     /// With `n` as the normalized run, a gradient `g` becomes `(g - n mean(g n)) / rms`.
@@ -263,6 +282,10 @@ pub fn approximated(layers: &[Layer]) -> Vec<&'static str> {
     let kinds = [
         ("mixtures of experts", has(|op| matches!(op, Op::Experts(_)))),
         ("recurrences", has(|op| matches!(op, Op::Scan { .. }))),
+        (
+            "biases by distance",
+            has(|op| matches!(op, Op::Attend { terms, .. } if terms.by_distance.is_some())),
+        ),
     ];
     kinds.into_iter().filter_map(|(name, is_there)| is_there.then_some(name)).collect()
 }

@@ -251,6 +251,7 @@ impl<'a, M: Math> Runner<'a, M> {
             Op::RmsNorm { input, run, gains, epsilon } => {
                 math.rms_norm(batch.get(input), run, gains.map(|gains| batch.get(gains)), epsilon)
             }
+            Op::Softmax { input, run } => math.softmax(self.take(step, batch, input)?, run),
             Op::Rearrange { input, runs } => math.rearrange(batch.get(input), runs),
             Op::Rope { input, head_dim, table } => {
                 let heads = self.take(step, batch, input)?;
@@ -261,7 +262,7 @@ impl<'a, M: Math> Runner<'a, M> {
                 let rows = tables::read_rows(self.model, parts, ngrams.as_ref(), batch)?;
                 math.upload(rows, step.output.width)
             }
-            Op::Attend { inputs, sinks, attention } => {
+            Op::Attend { inputs, terms, attention } => {
                 let mut seen = inputs.map(|input| batch.get(input));
                 if let Some(cache) = cache {
                     [seen.keys, seen.values] =
@@ -276,22 +277,18 @@ impl<'a, M: Math> Runner<'a, M> {
                 // A kernel that takes its queries in FP8 makes both of its products in FP8.
                 let weight_format = queries.is_some().then_some(FP8_SOFTMAX_WEIGHTS);
                 let attention = AttentionSettings { weight_format, ..attention };
-                math.attend(seen, sinks.map(|sinks| batch.get(sinks)), attention, batch.at)
+                math.attend(seen, terms.map(|term| batch.get(term)), attention, batch.at)
             }
             Op::Convolve { input, taps, dilation } => {
                 let spacing = dilation * batch.at.sequences;
                 let reach = (taps.width - 1) * spacing;
-                let rows = batch.current_tokens().len();
-                let mut padded = math.zeros(reach + rows, input.width)?;
-                math.set_rows(&mut padded, reach, batch.get(input))?;
-                if let Some(cache) = cache.filter(|_| reach > 0) {
-                    if let Some(earlier) = cache.take_state(step) {
-                        math.set_rows(&mut padded, 0, &earlier)?;
-                    }
-                    let latest = Vec::from_iter(rows as u32..(rows + reach) as u32);
-                    cache.keep_state(step, math.select_rows(&padded, &latest)?);
-                }
+                let padded = self.after_earlier_rows(step, batch, input, reach, cache)?;
                 math.convolve(&padded, batch.get(taps), spacing)
+            }
+            Op::Delay { input, positions } => {
+                let reach = positions * batch.at.sequences;
+                let padded = self.after_earlier_rows(step, batch, input, reach, cache)?;
+                math.select_rows(&padded, &Vec::from_iter(0..batch.current_tokens().len() as u32))
             }
             Op::Scan { inputs, decays, rates, key_dim } => {
                 let empty = || math.zeros(batch.at.sequences, key_dim * inputs.values.width);
@@ -306,6 +303,29 @@ impl<'a, M: Math> Runner<'a, M> {
                 Ok(output)
             }
         }
+    }
+
+    /// Returns the input's rows after the `reach` rows that came before them. Those are zeros at the
+    /// start of the sequences.
+    fn after_earlier_rows(
+        &self,
+        step: &Step,
+        batch: &Batch<M::Matrix>,
+        input: Value,
+        reach: usize,
+        cache: Option<&mut DecodeCache<M::Matrix>>,
+    ) -> Result<M::Matrix> {
+        let (math, rows) = (self.math, batch.current_tokens().len());
+        let mut padded = math.zeros(reach + rows, input.width)?;
+        math.set_rows(&mut padded, reach, batch.get(input))?;
+        if let Some(cache) = cache.filter(|_| reach > 0) {
+            if let Some(earlier) = cache.take_state(step) {
+                math.set_rows(&mut padded, 0, &earlier)?;
+            }
+            let latest = Vec::from_iter(rows as u32..(rows + reach) as u32);
+            cache.keep_state(step, math.select_rows(&padded, &latest)?);
+        }
+        Ok(padded)
     }
 
     fn hooked(&self, activation: Activation, values: &M::Matrix) -> Result<Option<M::Matrix>> {

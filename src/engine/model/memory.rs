@@ -112,6 +112,7 @@ impl Model {
             Op::Attend { inputs, .. } => length * (inputs.keys.width + inputs.values.width),
             Op::Scan { inputs, key_dim, .. } => key_dim * inputs.values.width,
             Op::Convolve { input, taps, dilation } => taps.width * dilation * input.width,
+            Op::Delay { input, positions } => positions * input.width,
             _ => 0,
         };
         bytes(self.spec().steps().map(remembered).sum::<usize>() + self.spec().vocabulary)

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::WeightId;
-use crate::engine::math::{AttentionSettings, Binary, Qkv, Runs, Unary};
+use crate::engine::math::{AttentionSettings, Binary, Qkv, Runs, ScoreTerms, Unary};
 
 /// A matrix with a row for each token, or one that [`Op::Load`] made.
 #[derive(Clone, Copy, Default)]
@@ -55,6 +55,10 @@ pub enum Op {
         gains: Option<Value>,
         epsilon: f32,
     },
+    Softmax {
+        input: Value,
+        run: usize,
+    },
     Rearrange {
         input: Value,
         runs: Runs,
@@ -67,7 +71,7 @@ pub enum Op {
     },
     Attend {
         inputs: Qkv<Value>,
-        sinks: Option<Value>,
+        terms: ScoreTerms<Value>,
         attention: AttentionSettings,
     },
     /// Looks tokens up in a table too large to load, which may be in several parts.
@@ -84,6 +88,11 @@ pub enum Op {
         input: Value,
         taps: Value,
         dilation: usize,
+    },
+    /// Gives each token the row of the one so many positions before it, or zeros.
+    Delay {
+        input: Value,
+        positions: usize,
     },
     Scan {
         inputs: Qkv<Value>,
@@ -173,12 +182,15 @@ impl Op {
         match *self {
             Self::Load(_) | Self::Embed(_) | Self::ReadRows { .. } => Vec::new(),
             Self::Linear { input, .. }
+            | Self::Softmax { input, .. }
             | Self::Rearrange { input, .. }
+            | Self::Delay { input, .. }
             | Self::Rope { input, .. } => vec![input],
             Self::Elementwise { input, other, .. } => with(&[input], other.map(|(_, other)| other)),
             Self::RmsNorm { input, gains, .. } => with(&[input], gains),
-            Self::Attend { inputs: Qkv { queries, keys, values }, sinks, .. } => {
-                with(&[queries, keys, values], sinks)
+            Self::Attend { inputs: Qkv { queries, keys, values }, terms, .. } => {
+                let bias = terms.by_distance.into_iter().flat_map(|bias| [bias.mixes, bias.table]);
+                [queries, keys, values].into_iter().chain(terms.sinks).chain(bias).collect()
             }
             Self::Join { parts, .. } => parts.to_vec(),
             Self::Convolve { input, taps, .. } => vec![input, taps],

@@ -1,7 +1,7 @@
 //! The operations that blocks are composed of.
 
 use super::{Builder, Ngrams, Op, Role, Rope, Value, WeightId};
-use crate::engine::math::{AttentionSettings, Binary, Qkv, Runs, Unary};
+use crate::engine::math::{AttentionSettings, Binary, Qkv, Runs, ScoreTerms, Unary};
 use crate::engine::tensor::{Function, Transform};
 
 impl Builder<'_> {
@@ -137,6 +137,27 @@ impl Builder<'_> {
         self.scale(bounded, cap)
     }
 
+    pub fn softmax(&mut self, input: Value, run: usize) -> Value {
+        self.push(Op::Softmax { input, run }, input.width)
+    }
+
+    /// Applies the functions one after the other.
+    pub fn chain(&mut self, input: Value, functions: impl IntoIterator<Item = Unary>) -> Value {
+        functions.into_iter().fold(input, |value, function| self.map(value, function))
+    }
+
+    /// Adds up the columns of each run.
+    pub fn totals(&mut self, input: Value, run: usize) -> Value {
+        self.rearrange(input, Runs::Sum { run: 1, times: run })
+    }
+
+    /// Adds up streams that lie side by side, each times its column of `weights`.
+    pub fn weighted_sum(&mut self, streams: Value, weights: Value) -> Value {
+        let weighted = self.multiply(streams, weights);
+        let times = weights.width;
+        self.rearrange(weighted, Runs::Sum { run: streams.width / times, times })
+    }
+
     pub fn rearrange(&mut self, input: Value, runs: Runs) -> Value {
         self.push(Op::Rearrange { input, runs }, runs.width_after(input.width))
     }
@@ -182,8 +203,17 @@ impl Builder<'_> {
         let matrix = Transform::Reshape(vec![input.width as u64, taps as u64]);
         let weight =
             self.weight(role, &format!("{module}.weight"), &[input.width, 1, taps], vec![matrix]);
+        self.convolve_with(weight, input, dilation)
+    }
+
+    /// The declared weight has a row of taps for each of the input's columns.
+    pub fn convolve_with(&mut self, weight: WeightId, input: Value, dilation: usize) -> Value {
         let taps = self.load(weight);
         self.push(Op::Convolve { input, taps, dilation }, input.width)
+    }
+
+    pub fn delay(&mut self, input: Value, positions: usize) -> Value {
+        if positions == 0 { input } else { self.push(Op::Delay { input, positions }, input.width) }
     }
 
     pub fn scan(
@@ -208,10 +238,10 @@ impl Builder<'_> {
     pub fn attend(
         &mut self,
         inputs: Qkv<Value>,
-        sinks: Option<Value>,
+        terms: ScoreTerms<Value>,
         attention: AttentionSettings,
     ) -> Value {
         let width = inputs.values.width * (inputs.queries.width / inputs.keys.width);
-        self.push(Op::Attend { inputs, sinks, attention }, width)
+        self.push(Op::Attend { inputs, terms, attention }, width)
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::families::{check_all, every_family, open};
-use super::math::{assert_close, cuda, drawn};
+use super::math::{assert_close, cuda, drawn, with_score_terms};
 use crate::engine::base::Progress;
 use crate::engine::math::{AttentionSettings, CpuMath, Gradients, Qkv, Unary};
 use crate::engine::model::{
@@ -87,10 +87,10 @@ fn every_familys_gradients_foretell_how_its_loss_changes() {
 fn check_derivatives(math: &impl Gradients) {
     use Unary::*;
     const STEP: f32 = 1.0 / 256.0;
-    let points = [-2.3, -0.7, 0.4, 1.9];
+    let points = [-2.3, -0.7, 0.6, 1.9];
     let functions = [Identity, Silu, Gelu, ReluSquared, Sigmoid, Tanh, Softplus, Exp, SignedSqrt];
-    for function in functions.into_iter().chain([Scale(3.0), Shift(3.0), AtLeast(0.0), AtMost(0.0)])
-    {
+    let others = [Scale(3.0), Shift(3.0), AtLeast(0.0), AtMost(0.0), Reciprocal];
+    for function in functions.into_iter().chain(others) {
         let at = |shift: f32| math.upload(points.map(|point| point + shift).into(), 4).unwrap();
         let [above, below] = [STEP, -STEP].map(|shift| {
             math.download(&math.elementwise(at(shift), function, None).unwrap()).unwrap()
@@ -117,14 +117,15 @@ fn attention_gradients(math: &impl Gradients, sliding_window: Option<usize>) -> 
     let queries = drawn(math, [ROWS, 4 * 6], [-3.0, 3.0], 1);
     let keys = drawn(math, [ROWS, 2 * 6], [-3.0, 3.0], 2);
     let values = drawn(math, [ROWS, 2 * 10], [-1.0, 1.0], 3);
-    let sinks = sliding_window.map(|_| drawn(math, [1, 4], [0.0, 9.0], 4));
-    let found = math.attention_gradients(
-        &drawn(math, [ROWS, 4 * 10], [-1.0, 1.0], 5),
-        Qkv { queries: &queries, keys: &keys, values: &values },
-        sinks.as_ref(),
-        AttentionSettings { head_dim: 6, scale: 0.4, sliding_window, weight_format: None },
-        2,
-    );
+    let found = with_score_terms(math, ROWS, sliding_window, |terms| {
+        math.attention_gradients(
+            &drawn(math, [ROWS, 4 * 10], [-1.0, 1.0], 5),
+            Qkv { queries: &queries, keys: &keys, values: &values },
+            terms,
+            AttentionSettings { head_dim: 6, scale: 0.4, sliding_window, weight_format: None },
+            2,
+        )
+    });
     let Qkv { queries, keys, values } = found.unwrap();
     [queries, keys, values].map(|gradient| math.download(&gradient).unwrap())
 }
@@ -134,7 +135,7 @@ fn attention_gradients(math: &impl Gradients, sliding_window: Option<usize>) -> 
 fn gpu_finds_the_gradients_of_the_cpu() {
     let math = cuda();
     check_derivatives(&math);
-    for window in [None, Some(70)] {
+    for window in [None, Some(70), Some(71)] {
         let expected = attention_gradients(&CpuMath, window);
         for (found, expected) in attention_gradients(&math, window).iter().zip(&expected) {
             assert_close(found, expected, &format!("a window of {window:?}"));

@@ -7,8 +7,8 @@ use crate::engine::base::Progress;
 use crate::engine::base::error::Error;
 use crate::engine::kernels::cuda::Gpu;
 use crate::engine::math::{
-    ActivationFormat, ActivationScale, AttentionSettings, CpuMath, CudaMath, Math, NormalEquations,
-    Observed, Qkv, Quantizing, Runs, Window,
+    ActivationFormat, ActivationScale, AttentionSettings, CpuMath, CudaMath, DistanceBias, Math,
+    NormalEquations, Observed, Qkv, Quantizing, Runs, ScoreTerms, Window,
 };
 use crate::engine::scheme::ValueType;
 
@@ -174,19 +174,37 @@ pub fn drawn<M: Math>(
     math.upload((0..rows * cols).map(|_| random.random_range(low..high)).collect(), cols).unwrap()
 }
 
+/// Draws the sinks, mixes and table for four heads. A window of odd width gets a sink for each head,
+/// and one of even width a sink for each query and a bias by distance.
+pub fn with_score_terms<M: Math, T>(
+    math: &M,
+    queries: usize,
+    window: Option<usize>,
+    visit: impl FnOnce(ScoreTerms<&M::Matrix>) -> T,
+) -> T {
+    let is_by_query = window.is_some_and(|width| width.is_multiple_of(2));
+    let sinks = drawn(math, [if is_by_query { queries } else { 1 }, 4], [0.0, 9.0], 4);
+    let mixes = &drawn(math, [queries, 4 * 3], [-2.0, 2.0], 6);
+    let table = &drawn(math, [50, 3], [-2.0, 2.0], 7);
+    let by_distance = is_by_query.then_some(DistanceBias { mixes, table });
+    visit(ScoreTerms { sinks: window.and(Some(&sinks)), by_distance })
+}
+
 /// Two sequences, with four query heads on two key heads and values of another size.
 fn attended(math: &impl Math, first_position: usize, sliding_window: Option<usize>) -> Vec<f32> {
     const POSITIONS: usize = 1101;
-    let queries = drawn(math, [2 * (POSITIONS - first_position), 4 * 6], [-3.0, 3.0], 1);
+    let rows = 2 * (POSITIONS - first_position);
+    let queries = drawn(math, [rows, 4 * 6], [-3.0, 3.0], 1);
     let keys = drawn(math, [2 * POSITIONS, 2 * 6], [-3.0, 3.0], 2);
     let values = drawn(math, [2 * POSITIONS, 2 * 70], [-1.0, 1.0], 3);
-    let sinks = sliding_window.map(|_| drawn(math, [1, 4], [0.0, 9.0], 4));
-    let output = math.attend(
-        Qkv { queries: &queries, keys: &keys, values: &values },
-        sinks.as_ref(),
-        AttentionSettings { head_dim: 6, scale: 0.4, sliding_window, weight_format: None },
-        Window { sequences: 2, first_position },
-    );
+    let output = with_score_terms(math, rows, sliding_window, |terms| {
+        math.attend(
+            Qkv { queries: &queries, keys: &keys, values: &values },
+            terms,
+            AttentionSettings { head_dim: 6, scale: 0.4, sliding_window, weight_format: None },
+            Window { sequences: 2, first_position },
+        )
+    });
     math.download(&output.unwrap()).unwrap()
 }
 
@@ -194,8 +212,9 @@ fn attended(math: &impl Math, first_position: usize, sliding_window: Option<usiz
 #[ignore = "needs a GPU"]
 fn gpu_attends_to_long_sequences_as_the_cpu_does() {
     let math = cuda();
+    let windows = [None, Some(77), Some(130), Some(601)];
     for (first, window) in
-        [(0, None), (0, Some(130)), (501, Some(600)), (1100, None), (1100, Some(77))]
+        [0, 501, 1100].into_iter().flat_map(|first| windows.map(|it| (first, it)))
     {
         let what = format!("from {first} on, with a window of {window:?}");
         assert_close(&attended(&math, first, window), &attended(&CpuMath, first, window), &what);
@@ -203,11 +222,11 @@ fn gpu_attends_to_long_sequences_as_the_cpu_does() {
 }
 
 /// The second of two calls, which goes on from the first's state.
-fn scanned(math: &impl Math, key_dim: usize, has_rates: bool) -> Vec<f32> {
+fn scanned(math: &impl Math, key_dim: usize, has_rates: bool, decays: usize) -> Vec<f32> {
     const ROWS: usize = 3 * 20;
     let [queries, keys] = [1, 2].map(|seed| drawn(math, [ROWS, 2 * key_dim], [-0.1, 0.1], seed));
     let values = drawn(math, [ROWS, 4 * 21], [-1.0, 1.0], 3);
-    let decays = drawn(math, [ROWS, 4], [0.9, 1.0], 4);
+    let decays = drawn(math, [ROWS, 4 * decays], [0.9, 1.0], 4);
     let rates = has_rates.then(|| drawn(math, [ROWS, 4], [0.0, 1.0], 5));
     let inputs = Qkv { queries: &queries, keys: &keys, values: &values };
     let mut state = math.zeros(3, key_dim * 4 * 21).unwrap();
@@ -219,19 +238,23 @@ fn scanned(math: &impl Math, key_dim: usize, has_rates: bool) -> Vec<f32> {
 #[ignore = "needs a GPU"]
 fn gpu_scans_wide_states_as_the_cpu_does() {
     let math = cuda();
-    for (key_dim, has_rates) in [(128, true), (128, false), (96, true), (7, true), (512, false)] {
-        let expected = scanned(&CpuMath, key_dim, has_rates);
-        assert_close(&scanned(&math, key_dim, has_rates), &expected, &format!("{key_dim} keys"));
+    let by_head = [(128, true, 1), (128, false, 1), (96, true, 1), (7, true, 1), (512, false, 1)];
+    for (key_dim, has_rates, decays) in by_head.into_iter().chain([(128, true, 128), (7, true, 7)])
+    {
+        let expected = scanned(&CpuMath, key_dim, has_rates, decays);
+        let found = scanned(&math, key_dim, has_rates, decays);
+        assert_close(&found, &expected, &format!("{key_dim} keys with {decays} decays"));
     }
 }
 
-fn normalized_and_summed(math: &impl Math, run: usize) -> [Vec<f32>; 3] {
+fn normalized_and_summed(math: &impl Math, run: usize) -> [Vec<f32>; 4] {
     let values = drawn(math, [3, 3 * run], [-1.0, 2.0], 1);
     let gains = drawn(math, [1, run], [0.5, 2.0], 2);
     let found = [
         math.rms_norm(&values, run, Some(&gains), 1e-6),
         math.inverse_rms(&values, run, 1e-6),
         math.rearrange(&values, Runs::Sum { run: 1, times: run }),
+        math.softmax(drawn(math, [3, 3 * run], [190.0, 200.0], 3), run),
     ];
     found.map(|matrix| math.download(&matrix.unwrap()).unwrap())
 }

@@ -160,7 +160,7 @@ impl Attention {
         let Self { head_dim, scale, sliding_window, .. } = *self;
         let settings =
             math::AttentionSettings { head_dim, scale, sliding_window, weight_format: None };
-        model.attend(inputs, sinks, settings)
+        model.attend(inputs, math::ScoreTerms { sinks, by_distance: None }, settings)
     }
 
     pub fn output(&self, model: &mut Builder, attended: Value) -> Value {

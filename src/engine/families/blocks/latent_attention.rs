@@ -2,7 +2,7 @@
 
 use super::Block;
 use crate::engine::base::error::Result;
-use crate::engine::math::{AttentionSettings, Qkv};
+use crate::engine::math::{AttentionSettings, Qkv, ScoreTerms};
 use crate::engine::spec::{Builder, Config, Norms, Role, Rope, Scaling, Value};
 
 /// transformers gives the two low-rank norms this epsilon, whatever the configuration says.
@@ -98,7 +98,7 @@ impl Block for LatentAttention {
             sliding_window: None,
             weight_format: None,
         };
-        let attended = model.attend(Qkv { queries, keys, values }, None, attention);
+        let attended = model.attend(Qkv { queries, keys, values }, ScoreTerms::NONE, attention);
         model.affine(
             Role::AttentionOutput,
             "self_attn.o_proj",

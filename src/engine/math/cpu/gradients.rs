@@ -4,10 +4,11 @@ use candle_core::Tensor;
 use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 
+use super::score_terms::{Terms, with_terms};
 use super::vectors::{add_multiple, dot, softmax};
-use super::{CpuMath, map_rows, matrix, or_empty, with_values};
+use super::{CpuMath, map_rows, matrix, with_values};
 use crate::engine::base::error::Result;
-use crate::engine::math::{AttentionSettings, Gradients, Qkv, Unary};
+use crate::engine::math::{AttentionSettings, Gradients, Qkv, ScoreTerms, Unary};
 
 impl Gradients for CpuMath {
     fn loss_gradient(&self, logits: &Tensor, labels: &[u32]) -> Result<Tensor> {
@@ -42,7 +43,7 @@ impl Gradients for CpuMath {
         &self,
         gradient: &Tensor,
         inputs: Qkv<&Tensor>,
-        sinks: Option<&Tensor>,
+        terms: ScoreTerms<&Tensor>,
         attention: AttentionSettings,
         sequences: usize,
     ) -> Result<Qkv<Tensor>> {
@@ -50,13 +51,14 @@ impl Gradients for CpuMath {
         let key_heads = keys.dim(1)? / attention.head_dim;
         let slots = keys.dim(0)? * key_heads;
         let mut found = inputs.map(|input| vec![0.0; input.elem_count()]);
-        let all = [gradient, queries, keys, values, &or_empty(sinks)?];
-        with_values(all, |[gradient, queries, keys, values, sinks]| {
-            let inputs = Qkv { queries, keys, values };
-            let widths = inputs.map(|input| input.len() / slots);
-            let pairs = sequences * key_heads;
-            AttentionBackward { gradient, inputs, widths, sinks, attention, key_heads, pairs }
-                .run(&mut found);
+        with_terms(terms, |terms| {
+            with_values([gradient, queries, keys, values], |[gradient, queries, keys, values]| {
+                let inputs = Qkv { queries, keys, values };
+                let widths = inputs.map(|input| input.len() / slots);
+                let pairs = sequences * key_heads;
+                AttentionBackward { gradient, inputs, widths, terms, attention, pairs }
+                    .run(&mut found);
+            })
         })?;
         Ok(Qkv {
             queries: matrix(found.queries, queries.dim(1)?)?,
@@ -72,10 +74,8 @@ struct AttentionBackward<'a> {
     inputs: Qkv<&'a [f32]>,
     /// These are the widths of one slot.
     widths: Qkv<usize>,
-    /// This is empty for a model without attention sinks.
-    sinks: &'a [f32],
+    terms: Terms<'a>,
     attention: AttentionSettings,
-    key_heads: usize,
     pairs: usize,
 }
 
@@ -124,8 +124,8 @@ impl AttentionBackward<'_> {
             weights[at] = dot(query, key(seen)) * scale;
             weight_gradients[at] = dot(gradient, value(seen));
         }
-        let sink = self.sinks.get(pair % self.key_heads * sharing + member);
-        softmax(&mut weights, sink.copied().unwrap_or(f32::NEG_INFINITY));
+        self.terms.add_bias(head, &mut weights);
+        softmax(&mut weights, self.terms.sink(head));
         let mean = dot(&weights, &weight_gradients);
         for ((seen, weight), of_weight) in seen.zip(weights).zip(weight_gradients) {
             let of_score = weight * (of_weight - mean) * scale;

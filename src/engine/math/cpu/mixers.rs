@@ -3,14 +3,14 @@
 use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 
+use super::score_terms::Terms;
 use super::vectors::{add_multiple, dot, softmax};
 use crate::engine::math::{AttentionSettings, Qkv, Window};
 
 pub struct CpuAttention<'a> {
     pub inputs: Qkv<&'a [f32]>,
     pub widths: Qkv<usize>,
-    /// This is empty for a model without attention sinks.
-    pub sinks: &'a [f32],
+    pub terms: Terms<'a>,
     pub attention: AttentionSettings,
     pub at: Window,
 }
@@ -52,7 +52,8 @@ impl CpuAttention<'_> {
             }
         }
         for (head, weights) in weights.chunks_mut(seen).enumerate() {
-            softmax(weights, self.sinks.get(head).copied().unwrap_or(f32::NEG_INFINITY));
+            self.terms.add_bias(row * heads + head, weights);
+            softmax(weights, self.terms.sink(row * heads + head));
             if let Some(format) = weight_format {
                 let exact = weights.to_vec();
                 format.round(&exact, weights);
@@ -88,12 +89,13 @@ pub struct Recurrence<'a> {
     pub rates: &'a [f32],
     pub sequences: usize,
     pub heads: usize,
+    pub value_dim: usize,
 }
 
 impl Recurrence<'_> {
     pub fn run(&self, state: &mut [f32]) -> Vec<f32> {
         let mut output = vec![0.0; self.inputs.values.len()];
-        let value_dim = output.len() / self.decays.len();
+        let value_dim = self.value_dim;
         let pairs = self.sequences * self.heads;
         let mut outputs: Vec<_> = (0..pairs).map(|_| Vec::new()).collect();
         for (slot, values) in output.chunks_mut(value_dim).enumerate() {
@@ -114,10 +116,15 @@ impl Recurrence<'_> {
     fn step(&self, slot: usize, state: &mut [f32], update: &mut [f32], output: &mut [f32]) {
         let value_dim = output.len();
         let key_dim = state.len() / value_dim;
-        let sharing = self.decays.len() * key_dim / self.inputs.keys.len();
+        let slots = self.inputs.values.len() / value_dim;
+        let sharing = slots * key_dim / self.inputs.keys.len();
         let query = &self.inputs.queries[slot / sharing * key_dim..][..key_dim];
         let key = &self.inputs.keys[slot / sharing * key_dim..][..key_dim];
-        state.iter_mut().for_each(|entry| *entry *= self.decays[slot]);
+        let count = self.decays.len() / slots;
+        for (part, decay) in state.chunks_mut(state.len() / count).zip(&self.decays[slot * count..])
+        {
+            part.iter_mut().for_each(|entry| *entry *= decay);
+        }
         update.copy_from_slice(&self.inputs.values[slot * value_dim..][..value_dim]);
         if let Some(rate) = self.rates.get(slot) {
             for (row, key) in state.chunks(value_dim).zip(key) {

@@ -7,6 +7,7 @@ mod logits;
 mod mixers;
 mod quantizing;
 mod rows;
+mod score_terms;
 mod vectors;
 
 use std::ops::Range;
@@ -15,7 +16,8 @@ use candle_core::{DType, Device, Storage, Tensor};
 use rayon::prelude::*;
 
 use super::{
-    ActivationFormat, AttentionSettings, Binary, Math, Qkv, Runs, Score, Unary, Window, activations,
+    ActivationFormat, AttentionSettings, Binary, Math, Qkv, Runs, Score, ScoreTerms, Unary, Window,
+    activations,
 };
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::memory;
@@ -206,6 +208,13 @@ impl Math for CpuMath {
         })
     }
 
+    fn softmax(&self, values: Tensor, run: usize) -> Result<Tensor> {
+        map_rows([&values, &values], values.dim(1)?, |_, row, _, output| {
+            output.copy_from_slice(row);
+            output.chunks_mut(run).for_each(|run| vectors::softmax(run, f32::NEG_INFINITY));
+        })
+    }
+
     fn inverse_rms(&self, values: &Tensor, run: usize, epsilon: f32) -> Result<Tensor> {
         map_rows([values, values], values.dim(1)? / run, |_, row, _, output| {
             let runs = output.iter_mut().zip(row.chunks(run));
@@ -232,17 +241,18 @@ impl Math for CpuMath {
     fn attend(
         &self,
         Qkv { queries, keys, values }: Qkv<&Tensor>,
-        sinks: Option<&Tensor>,
+        terms: ScoreTerms<&Tensor>,
         attention: AttentionSettings,
         at: Window,
     ) -> Result<Tensor> {
         let widths = Qkv { queries: queries.dim(1)?, keys: keys.dim(1)?, values: values.dim(1)? };
-        let all = [queries, keys, values, &or_empty(sinks)?];
-        with_values(all, |[queries, keys, values, sinks]| {
-            let inputs = Qkv { queries, keys, values };
-            let attending = mixers::CpuAttention { inputs, widths, sinks, attention, at };
-            matrix(attending.run(), attending.output_width())
-        })?
+        score_terms::with_terms(terms, |terms| {
+            with_values([queries, keys, values], |[queries, keys, values]| {
+                let inputs = Qkv { queries, keys, values };
+                let attending = mixers::CpuAttention { inputs, widths, terms, attention, at };
+                matrix(attending.run(), attending.output_width())
+            })?
+        })
     }
 
     fn convolve(&self, values: &Tensor, taps: &Tensor, spacing: usize) -> Result<Tensor> {
@@ -260,12 +270,14 @@ impl Math for CpuMath {
         state: &mut Tensor,
     ) -> Result<Tensor> {
         let (sequences, state_width) = state.dims2()?;
-        let heads = decays.dim(1)?;
+        let heads = rates.unwrap_or(decays).dim(1)?;
+        let value_dim = inputs.values.dim(1)? / heads;
         let mut entries = self.download(state)?;
         let all = [inputs.queries, inputs.keys, inputs.values, decays, &or_empty(rates)?];
         let output = with_values(all, |[queries, keys, values, decays, rates]| {
             let inputs = Qkv { queries, keys, values };
-            mixers::Recurrence { inputs, decays, rates, sequences, heads }.run(&mut entries)
+            mixers::Recurrence { inputs, decays, rates, sequences, heads, value_dim }
+                .run(&mut entries)
         })?;
         *state = matrix(entries, state_width)?;
         matrix(output, inputs.values.dim(1)?)

@@ -8,7 +8,9 @@ use super::launch::{Argument, Kernel, WARP, launch};
 use super::stream::CudaMath;
 use crate::engine::base::error::Result;
 use crate::engine::kernels::cuda::THREADS;
-use crate::engine::math::{ActivationFormat, AttentionSettings, MAX_POSITIONS, Math, Qkv, Window};
+use crate::engine::math::{
+    ActivationFormat, AttentionSettings, DistanceBias, MAX_POSITIONS, Math, Qkv, ScoreTerms, Window,
+};
 
 /// At most so many scores are held at once. Fewer positions waste less on the scores that the mask
 /// hides.
@@ -17,7 +19,7 @@ const MAX_QUERY_POSITIONS: usize = 512;
 
 pub struct CudaAttention<'a> {
     inputs: Qkv<&'a CudaMatrix>,
-    sinks: Option<&'a CudaMatrix>,
+    terms: ScoreTerms<&'a CudaMatrix>,
     at: Window,
     heads: usize,
     key_heads: usize,
@@ -31,7 +33,7 @@ pub struct CudaAttention<'a> {
 impl<'a> CudaAttention<'a> {
     pub fn new(
         inputs: Qkv<&'a CudaMatrix>,
-        sinks: Option<&'a CudaMatrix>,
+        terms: ScoreTerms<&'a CudaMatrix>,
         AttentionSettings { head_dim, scale, sliding_window, weight_format }: AttentionSettings,
         at: Window,
     ) -> Self {
@@ -44,11 +46,16 @@ impl<'a> CudaAttention<'a> {
         assert!(queries.rows.is_multiple_of(at.sequences));
         assert!(keys.rows == values.rows && heads.is_multiple_of(key_heads));
         assert!(head_dim.is_multiple_of(2) && value_dim.is_multiple_of(2));
-        assert!(sinks.is_none_or(|sinks| sinks.len() == heads));
+        assert!(
+            terms.sinks.is_none_or(|it| it.cols == heads && [1, queries.rows].contains(&it.rows))
+        );
+        assert!(terms.by_distance.is_none_or(|DistanceBias { mixes, table }| {
+            mixes.rows == queries.rows && mixes.cols == heads * table.cols
+        }));
         let window = positions.min(sliding_window.unwrap_or(positions));
         Self {
             inputs,
-            sinks,
+            terms,
             at,
             heads,
             key_heads,
@@ -61,16 +68,16 @@ impl<'a> CudaAttention<'a> {
     }
 
     pub fn run(&self, math: &CudaMath) -> Result<CudaMatrix> {
-        let Self { sinks, heads, key_heads, head_dim, value_dim, window, scale, .. } = *self;
+        let Self { terms, heads, key_heads, head_dim, value_dim, window, scale, .. } = *self;
         let Qkv { queries, keys, values } = self.inputs;
         let Window { sequences, first_position } = self.at;
         let output = math.blank(queries.rows, heads * value_dim)?;
         let count = queries.rows / sequences;
-        if count == 1 && self.weight_format.is_none() {
+        if count == 1 && self.weight_format.is_none() && terms.by_distance.is_none() {
             let shared_bytes = window * size_of::<f32>();
             launch!(
                 math, Kernel { name: "attend_once", threads: sequences * heads * THREADS, shared_bytes };
-                queries, keys, values, sinks, output,
+                queries, keys, values, terms.sinks, self.sink_count(), output,
                 sequences, first_position + 1 - window, heads, key_heads, head_dim, value_dim, window, scale,
             )?;
             return Ok(output);
@@ -154,6 +161,10 @@ impl<'a> CudaAttention<'a> {
         Ok(found)
     }
 
+    fn sink_count(&self) -> usize {
+        self.terms.sinks.map_or(1, CudaMatrix::len)
+    }
+
     fn parts(&self, math: &CudaMath) -> impl Iterator<Item = Result<QueryRange>> {
         let Window { sequences, first_position } = self.at;
         let count = self.inputs.queries.rows / sequences;
@@ -180,7 +191,7 @@ impl<'a> CudaAttention<'a> {
 
     /// Fills in the part's weights, for one of the query heads that share each key head.
     fn weigh(&self, math: &CudaMath, part: &QueryRange, member: usize) -> Result<()> {
-        let Self { sinks, key_heads, head_dim, window, scale, .. } = *self;
+        let Self { terms, key_heads, head_dim, window, scale, .. } = *self;
         let QueryRange { ref queries, first_key, seen, ref weights } = *part;
         math.algebra.multiply(Product {
             left: self.heads_of(self.inputs.queries, queries.start, member * head_dim),
@@ -192,9 +203,19 @@ impl<'a> CudaAttention<'a> {
         })?;
         let lead = seen - queries.len();
         let sharing = self.heads / key_heads;
+        let pairs = self.at.sequences * key_heads;
+        let first_slot = queries.start * pairs * sharing + member;
+        if let Some(DistanceBias { mixes, table }) = terms.by_distance {
+            launch!(
+                math, Kernel::new("add_distance_bias", weights.len());
+                weights, weights.cols, queries.len(), lead, scale, first_slot, pairs, sharing,
+                mixes, table, table.rows, table.cols,
+            )?;
+        }
         launch!(
             math, Kernel::new("causal_softmax", weights.rows * WARP);
-            weights, weights.cols, queries.len(), lead, window, scale, sinks, key_heads, sharing, member,
+            weights, weights.cols, queries.len(), lead, scale, first_slot, pairs, sharing,
+            window, terms.sinks, self.sink_count(),
         )
     }
 }

@@ -1,6 +1,7 @@
 // Mirrors `math/elementwise.rs`. `function_code` in `launch.rs` gives these numbers.
 enum class Unary : u32 {
-  Identity, Silu, Gelu, ReluSquared, Sigmoid, Tanh, Softplus, Exp, SignedSqrt, Scale, Shift, AtLeast, AtMost
+  Identity, Silu, Gelu, ReluSquared, Sigmoid, Tanh, Softplus, Exp, SignedSqrt, Scale, Shift, AtLeast, AtMost,
+  Reciprocal
 };
 
 DEVICE float apply(Unary function, float parameter, float x) {
@@ -17,6 +18,7 @@ DEVICE float apply(Unary function, float parameter, float x) {
     case Unary::Shift: return x + parameter;
     case Unary::AtLeast: return x < parameter ? parameter : x;
     case Unary::AtMost: return x > parameter ? parameter : x;
+    case Unary::Reciprocal: return 1.0f / x;
     default: return x;
   }
 }

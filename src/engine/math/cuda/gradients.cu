@@ -29,6 +29,7 @@ DEVICE float derivative(Unary function, float parameter, float x) {
     case Unary::Scale: return parameter;
     case Unary::AtLeast: return x >= parameter ? 1.0f : 0.0f;
     case Unary::AtMost: return x <= parameter ? 1.0f : 0.0f;
+    case Unary::Reciprocal: return -1.0f / (x * x);
     default: return 1.0f;
   }
 }

@@ -6,7 +6,7 @@ use super::launch::{Argument, Kernel, all_below, function_code, launch};
 use super::stream::CudaMath;
 use crate::engine::base::error::Result;
 use crate::engine::kernels::cuda::THREADS;
-use crate::engine::math::{AttentionSettings, Gradients, Qkv, Unary, Window};
+use crate::engine::math::{AttentionSettings, Gradients, Qkv, ScoreTerms, Unary, Window};
 
 impl Gradients for CudaMath {
     fn loss_gradient(&self, logits: &CudaMatrix, labels: &[u32]) -> Result<CudaMatrix> {
@@ -40,11 +40,11 @@ impl Gradients for CudaMath {
         &self,
         gradient: &CudaMatrix,
         inputs: Qkv<&CudaMatrix>,
-        sinks: Option<&CudaMatrix>,
+        terms: ScoreTerms<&CudaMatrix>,
         attention: AttentionSettings,
         sequences: usize,
     ) -> Result<Qkv<CudaMatrix>> {
         let at = Window { sequences, first_position: 0 };
-        CudaAttention::new(inputs, sinks, attention, at).gradients(self, gradient)
+        CudaAttention::new(inputs, terms, attention, at).gradients(self, gradient)
     }
 }

@@ -113,6 +113,7 @@ pub fn function_code(function: Unary) -> (usize, f32) {
         Unary::Shift(term) => (10, term),
         Unary::AtLeast(limit) => (11, limit),
         Unary::AtMost(limit) => (12, limit),
+        Unary::Reciprocal => (13, 0.0),
     }
 }
 

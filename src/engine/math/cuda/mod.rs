@@ -21,8 +21,8 @@ use self::buffers::{CudaMatrix, CudaWeights, Element};
 use self::launch::{Argument, Kernel, VALUES_PER_THREAD, WARP, all_below, function_code, launch};
 pub use self::stream::CudaMath;
 use super::{
-    ActivationFormat, ActivationScale, AttentionSettings, Binary, Math, Qkv, Runs, Score, Unary,
-    Window, activations,
+    ActivationFormat, ActivationScale, AttentionSettings, Binary, Math, Qkv, Runs, Score,
+    ScoreTerms, Unary, Window, activations,
 };
 use crate::engine::base::error::Result;
 use crate::engine::kernels::cuda::THREADS;
@@ -218,6 +218,12 @@ impl Math for CudaMath {
         Ok(output)
     }
 
+    fn softmax(&self, mut values: CudaMatrix, run: usize) -> Result<CudaMatrix> {
+        assert!(values.cols.is_multiple_of(run));
+        launch!(self, Kernel::new("softmax", values.len() / run); values.buffer_mut(), run)?;
+        Ok(values)
+    }
+
     fn inverse_rms(&self, values: &CudaMatrix, run: usize, epsilon: f32) -> Result<CudaMatrix> {
         assert!(values.cols.is_multiple_of(run));
         let output = self.blank(values.rows, values.cols / run)?;
@@ -273,11 +279,11 @@ impl Math for CudaMath {
     fn attend(
         &self,
         inputs: Qkv<&CudaMatrix>,
-        sinks: Option<&CudaMatrix>,
+        terms: ScoreTerms<&CudaMatrix>,
         attention: AttentionSettings,
         at: Window,
     ) -> Result<CudaMatrix> {
-        CudaAttention::new(inputs, sinks, attention, at).run(self)
+        CudaAttention::new(inputs, terms, attention, at).run(self)
     }
 
     fn convolve(

@@ -121,6 +121,16 @@ KERNEL(rms_norm, const float* values, u32 length, u32 team, const float* gains, 
   for (u32 i = index % team; i < length; i += team) output[start + i] = run[i] * factor * (gains ? __ldg(gains + i) : 1.0f);
 }
 
+// A thread for each run.
+KERNEL(softmax, float* values, u32 length) {
+  THREAD_OR_RETURN(index);
+  float* run = values + index * length;
+  float top = LOWEST, total = 0.0f;
+  for (u32 i = 0; i < length; i++) top = fmaxf(top, run[i]);
+  for (u32 i = 0; i < length; i++) total += run[i] = expf(run[i] - top);
+  for (u32 i = 0; i < length; i++) run[i] /= total;
+}
+
 // A thread for each pair that is rotated.
 KERNEL(rope, float* heads, u64 head_dim, u64 heads_per_position, u64 first_position, const float* table, u64 pairs) {
   THREAD_OR_RETURN(index);

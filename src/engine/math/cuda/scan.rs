@@ -13,12 +13,14 @@ pub fn scan(
     rates: Option<&CudaMatrix>,
     state: &mut CudaMatrix,
 ) -> Result<CudaMatrix> {
-    let value_dim = values.cols / decays.cols;
+    let slots = rates.unwrap_or(decays).len();
+    let value_dim = values.len() / slots;
     let key_dim = state.cols / values.cols;
-    let sharing = decays.cols * key_dim / keys.cols;
-    assert!(queries.len() == keys.len() && keys.len() * sharing == decays.len() * key_dim);
-    assert!(values.len() == decays.len() * value_dim && values.rows.is_multiple_of(state.rows));
-    assert!(rates.is_none_or(|rates| rates.len() == decays.len()));
+    let sharing = slots * key_dim / keys.len();
+    assert!(queries.len() == keys.len() && keys.len() * sharing == slots * key_dim);
+    assert!(values.len() == slots * value_dim && values.rows.is_multiple_of(state.rows));
+    assert!([slots, slots * key_dim].contains(&decays.len()));
+    let name = if decays.len() == slots { "scan" } else { "scan_by_key" };
     let team = key_dim.div_ceil(SCAN_HELD).next_power_of_two();
     if team > WARP {
         return Err(Error::Device(format!(
@@ -28,9 +30,9 @@ pub fn scan(
     }
     let output = math.blank(values.rows, values.cols)?;
     launch!(
-        math, Kernel::new("scan", state.rows * values.cols * team);
+        math, Kernel::new(name, state.rows * values.cols * team);
         queries, keys, values, decays, rates, state.buffer_mut(), output,
-        decays.len(), sharing, key_dim, value_dim, team,
+        slots, sharing, key_dim, value_dim, team,
     )?;
     Ok(output)
 }

@@ -124,7 +124,11 @@ pub fn check_substitutes(tensors: &[PlannedTensor], model: LoaderView, findings:
         let message = format!("{limit}; leave out `symmetric` or `strict`");
         findings.block_for(Fault::StrictFallback, message, symmetric);
     } else {
-        findings.warn_of("int8_symmetric", format!("{limit}, so these tensors get none"), symmetric);
+        findings.warn_of(
+            "int8_symmetric",
+            format!("{limit}, so these tensors get none"),
+            symmetric,
+        );
     }
 }
 
