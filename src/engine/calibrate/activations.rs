@@ -17,6 +17,12 @@ pub struct TokenInfo<T> {
     pub residual: Option<ResidualStream<T>>,
 }
 
+impl<T> TokenInfo<T> {
+    pub fn plain(emphasis: Vec<f32>) -> Self {
+        Self { emphasis, residual: None }
+    }
+}
+
 /// The residual stream that an expert's output is added to, in the units of that output.
 pub struct ResidualStream<T> {
     pub emphasis: Vec<f32>,

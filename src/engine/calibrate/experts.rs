@@ -7,7 +7,7 @@
 use super::activations::{Activations, ResidualStream, TokenInfo};
 use super::streams::map_in_order;
 use crate::engine::base::error::Result;
-use crate::engine::math::{Binary, Quantizing};
+use crate::engine::math::{Binary, Math, Quantizing};
 use crate::engine::model::{Batch, Route, Runner};
 use crate::engine::spec::{Expert, Experts, Layer, ModelSpec};
 
@@ -30,6 +30,30 @@ pub struct MixtureInputs<T> {
     pub residual_rms: Vec<f32>,
     /// What that stream would lack of the original's if the experts had no error, in the same units.
     pub drift: T,
+}
+
+impl<T> MixtureInputs<T> {
+    /// Puts the rows of several passes one after the other.
+    pub fn concatenate(math: &impl Math<Matrix = T>, mut passes: Vec<Self>) -> Result<Self> {
+        if passes.len() == 1 {
+            return Ok(passes.remove(0));
+        }
+        let rows = passes[0].emphasis.len();
+        let stack = |part: fn(&Self) -> &T| -> Result<T> {
+            let mut all =
+                math.zeros(passes.len() * rows, math.elements(part(&passes[0])) / rows)?;
+            for (number, pass) in passes.iter().enumerate() {
+                math.set_rows(&mut all, number * rows, part(pass))?;
+            }
+            Ok(all)
+        };
+        Ok(Self {
+            inputs: [stack(|it| &it.inputs[0])?, stack(|it| &it.inputs[1])?],
+            emphasis: passes.iter().flat_map(|it| &it.emphasis).copied().collect(),
+            residual_rms: passes.iter().flat_map(|it| &it.residual_rms).copied().collect(),
+            drift: stack(|it| &it.drift)?,
+        })
+    }
 }
 
 /// One expert, with the tokens that it is calibrated on.

@@ -14,6 +14,7 @@ mod fisher;
 pub mod graph;
 mod hessian;
 mod matrices;
+mod passes;
 mod pipeline;
 mod regression;
 mod resume;

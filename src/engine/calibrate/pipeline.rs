@@ -9,7 +9,7 @@ use super::fisher::{self, Fisher};
 use super::matrices::MatrixQuantizer;
 use super::resume::{EarlierAttempt, SavedState, Saver, TokensPerExpert};
 use super::sequential::SequentialPass;
-use super::{first_tokens, rounding, sensitivity, statistics};
+use super::{first_tokens, passes, rounding, sensitivity, statistics};
 use crate::engine::base::error::Result;
 use crate::engine::io::LayerStore;
 use crate::engine::math::Gradients;
@@ -56,8 +56,7 @@ impl<'a, M: Gradients> Calibration<'a, M> {
 
     /// How many of the numbered layers an earlier attempt finished.
     pub fn resumed_layers(&self) -> Option<u64> {
-        let finished = self.saved.as_ref()?.state.next - 1;
-        Some(finished.min(self.model.original.spec().layer_count) as u64)
+        Some(self.model.original.spec().layers_before(self.saved.as_ref()?.state.next) as u64)
     }
 
     /// What running the text once adds to the progress.
@@ -117,7 +116,7 @@ impl<'a, M: Gradients> Calibration<'a, M> {
         }
         let info = |(number, batch): (usize, &Batch<_>)| {
             let emphasis = if number < of_text { 1.0 } else { first_tokens::EMPHASIS };
-            TokenInfo { emphasis: vec![emphasis; batch.tokens.len()], residual: None }
+            TokenInfo::plain(vec![emphasis; batch.tokens.len()])
         };
         let tokens = batches.iter().enumerate().map(info).collect();
         (Activations { original: batches.clone(), quantized: batches, tokens }, of_text)
@@ -149,19 +148,28 @@ impl<'a, M: Gradients> Calibration<'a, M> {
             Some(saved) => saved.restore(runner, &mut activations, finished)?,
             None => SavedState::new(cache.clone()),
         };
-        let body = &model.original.spec().body;
+        let spec = model.original.spec();
+        let body = &spec.body;
         let tokens = text.tokens.len();
         let done = body[..state.next].iter().map(|layer| model.original.layer_work(layer));
         runner.progress.skip((tokens + first_token_count(tokens)) as u64 * done.sum::<u64>());
-        while let Some(layer) = body.get(state.next) {
-            let routes = pass.layer(layer, &mut activations)?;
-            if !routes.is_empty() {
-                let from_text =
-                    |route: &Route| route.rows.partition_point(|&row| row < tokens as u32) as u64;
-                // The body begins with the embedding.
-                state.routed.insert(state.next - 1, routes.iter().map(from_text).collect());
+        let from_text =
+            |route: &Route| route.rows.partition_point(|&row| row < tokens as u32) as u64;
+        while state.next < body.len() {
+            let passes = spec.passes_from(state.next);
+            let mut abreast = passes::starts(runner, &passes, activations)?;
+            for (offset, position) in passes[0].clone().enumerate() {
+                let layers = passes.iter().map(|pass| &body[pass.start + offset]);
+                let routes = pass.layer(layers.zip(&mut abreast))?;
+                if !routes.is_empty() {
+                    state.routed.insert(
+                        spec.layers_before(position),
+                        routes.iter().map(from_text).collect(),
+                    );
+                }
             }
-            state.next += 1;
+            activations = abreast.swap_remove(passes.len() - 1);
+            state.next = passes[passes.len() - 1].end;
             saver.save_if_due(runner.math, &mut state, &activations, finished)?;
         }
         // No token attends to what the head makes of the first one.

@@ -59,7 +59,8 @@ pub fn measure<M: Math>(runner: &Runner<M>, text: &Sequences) -> Result<BTreeMap
         let total: f64 = scores.iter().map(|score| f64::from(score.kl_divergence)).sum();
         let sensitivity =
             if error > 0.0 { total.max(0.0) / scores.len() as f64 / error } else { 0.0 };
-        found.insert(spec.weights[weight].name.clone(), sensitivity);
+        // The passes of a repeated layer add up.
+        *found.entry(spec.weights[weight].name.clone()).or_default() += sensitivity;
         Ok(())
     };
     for ((weight, error), batch) in perturbed.into_iter().zip(&batches[1..]) {

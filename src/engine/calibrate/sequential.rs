@@ -18,7 +18,7 @@ use super::hessian::Hessian;
 use super::matrices::MatrixQuantizer;
 use super::regression::Regression;
 use super::slab::Shift;
-use super::stops::{self, FollowedOutput, InputStop, Stop};
+use super::stops::{self, ExpertsStop, FollowedOutput, InputStop, Stops};
 use super::token_weights::{Floor, TokenWeighter, row_rms};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Binary, Math, Quantizing, Unary};
@@ -69,61 +69,79 @@ impl<M: Math> Side<'_, M> {
 }
 
 impl<M: Quantizing> SequentialPass<'_, M> {
-    /// Takes the activations through a layer. Returns the tokens that went to each of its experts.
-    pub fn layer(
+    /// Takes the activations of each pass through a layer. Returns the tokens that went to each of its
+    /// experts, whose rows are counted through all passes.
+    pub fn layer<'l>(
         &self,
-        layer: &Layer,
-        activations: &mut Activations<M::Matrix>,
-    ) -> Result<Vec<Route>> {
-        let Activations { original, quantized, tokens } = activations;
+        passes: impl IntoIterator<Item = (&'l Layer, &'l mut Activations<M::Matrix>)>,
+    ) -> Result<Vec<Route>>
+    where
+        M: 'l,
+    {
         let runner = self.runner;
-        let weights = runner.load(layer)?;
-        let original = Side { weights: weights.clone(), batches: original, next: 0 };
-        let quantized = Side { weights, batches: quantized, next: 0 };
-        let mut sides = Sides { original, quantized, tokens };
+        let mut all = Vec::<Sides<M>>::new();
+        let mut stops = Vec::new();
+        for (layer, Activations { original, quantized, tokens }) in passes {
+            let weights = runner.load_beside(layer, all.last().map(|it| &it.original.weights))?;
+            let original = Side { weights: weights.clone(), batches: original, next: 0 };
+            let quantized = Side { weights, batches: quantized, next: 0 };
+            all.push(Sides { original, quantized, tokens });
+            stops.push(stops::of(runner.model.spec(), layer));
+        }
         let mut routed = Vec::new();
-        for stop in stops::of(runner.model.spec(), layer) {
+        for stop in stops::abreast(stops) {
             match stop {
-                Stop::Input(input) if self.matrices[input.number].is_empty() => {
-                    tokens.iter().for_each(|batch| self.count(&input, batch));
+                Stops::Inputs(inputs) if self.matrices[inputs[0].number].is_empty() => {
+                    all.iter()
+                        .flat_map(|it| it.tokens)
+                        .for_each(|batch| self.count(&inputs[0], batch));
                 }
-                Stop::Input(input) => self.quantize(&input, &mut sides)?,
-                Stop::Experts { step, mixture, output } => {
-                    sides.original.advance_to(runner, step)?;
-                    sides.quantized.advance_to(runner, step)?;
-                    routed.extend(self.experts(mixture, &output, &mut sides)?);
-                }
+                Stops::Inputs(inputs) => self.quantize(&inputs, &mut all)?,
+                Stops::Experts(mixtures) => routed.extend(self.experts(&mixtures, &mut all)?),
             }
         }
-        sides.original.advance_to(runner, layer.steps.len())?;
-        sides.quantized.advance_to(runner, layer.steps.len())?;
+        for Sides { original, quantized, .. } in &mut all {
+            let end = original.weights.layer.steps.len();
+            original.advance_to(runner, end)?;
+            quantized.advance_to(runner, end)?;
+        }
         Ok(routed)
     }
 
     /// Takes both sides past a mixture. Each expert gets a pass of its own, which keeps to one stream.
-    fn experts(
-        &self,
-        mixture: &Experts,
-        output: &FollowedOutput,
-        sides: &mut Sides<M>,
-    ) -> Result<Vec<Route>> {
+    fn experts(&self, stops: &[ExpertsStop], all: &mut [Sides<M>]) -> Result<Vec<Route>> {
         let Self { runner, spare_bytes, .. } = *self;
-        let routes = route(runner.math, &mixture.routing, sides.quantized.batches)?;
-        let inputs = self.gather_mixture_inputs(mixture, output, sides)?;
+        let mixture = stops[0].mixture;
+        let pass_rows = rows(all[0].tokens);
+        let mut routes = vec![Route::default(); mixture.experts.len()];
+        let mut inputs = Vec::new();
+        for (stop, sides) in stops.iter().zip(&mut *all) {
+            sides.original.advance_to(runner, stop.step)?;
+            sides.quantized.advance_to(runner, stop.step)?;
+            let own = route(runner.math, &stop.mixture.routing, sides.quantized.batches)?;
+            routes
+                .iter_mut()
+                .zip(own)
+                .for_each(|(route, own)| route.append(own, inputs.len() * pass_rows));
+            inputs.push(self.gather_mixture_inputs(stop.mixture, &stop.output, sides)?);
+        }
+        let inputs = MixtureInputs::concatenate(runner.math, inputs)?;
         let one_expert = |runner: &Runner<M>, spare_bytes, layer: &Layer, tokens: &mut _| {
             let quantizer = MatrixQuantizer { math: runner.math, streams: &[], ..self.quantizer };
             let pass = SequentialPass { runner, quantizer, spare_bytes, ..*self };
-            pass.layer(layer, tokens).map(drop)
+            pass.layer([(layer, tokens)]).map(drop)
         };
         let streams = self.quantizer.streams;
         let outputs =
             experts::calibrate(runner, streams, spare_bytes, mixture, &routes, inputs, one_expert)?;
-        let Side { weights, batches, next } = &mut sides.quantized;
-        let outputs = Batch::split(runner.math, &outputs, batches)?;
-        for (batch, output) in batches.iter_mut().zip(outputs) {
-            batch.record(&weights.layer.steps[*next], Arc::new(output));
+        for (pass, sides) in all.iter_mut().enumerate() {
+            let Side { weights, batches, next } = &mut sides.quantized;
+            let outputs = Batch::split(runner.math, &outputs, pass * pass_rows, batches)?;
+            for (batch, output) in batches.iter_mut().zip(outputs) {
+                batch.record(&weights.layer.steps[*next], Arc::new(output));
+            }
+            *next += 1;
         }
-        *next += 1;
         Ok(routes)
     }
 
@@ -176,22 +194,23 @@ impl<M: Quantizing> SequentialPass<'_, M> {
         (2 * size_of::<f32>() * tokens * made.saturating_sub(freed)) as u64 <= self.spare_bytes
     }
 
-    /// If several matrices share the input, this compares `X` and `X'` themselves, which serves
-    /// them all.
-    fn regress_errors(&self, input: &InputStop, sides: &mut Sides<M>) -> Result<Regression<'_, M>> {
+    /// Adds one pass's tokens to a regression over so many rows. If several matrices share the input,
+    /// this compares `X` and `X'` themselves, which serves them all.
+    fn regress_errors(
+        &self,
+        input: &InputStop,
+        sides: &mut Sides<M>,
+        regression: &mut Regression<M>,
+        all_rows: usize,
+    ) -> Result<()> {
         let Sides { original, quantized, tokens } = sides;
         let (runner, math) = (self.runner, self.runner.math);
-        let (end, compared) = match &input.output {
-            Some(output) => (output.end, output.value),
-            None => (input.step, input.value),
-        };
+        let (end, compared) = input.compared();
         let is_normalized = input.output.as_ref().is_some_and(|output| output.is_normalized);
         let steps = &original.weights.layer.steps;
         let is_layers_output = end == steps.len();
-        let original_waits = self.can_wait_after(&steps[..end], rows(tokens));
-        let quantized_waits = self.can_wait_after(&steps[..input.step], rows(tokens));
-        let mut regression =
-            Regression::new(math, input.value.width, compared.width, rows(tokens), tokens.len())?;
+        let original_waits = self.can_wait_after(&steps[..end], all_rows);
+        let quantized_waits = self.can_wait_after(&steps[..input.step], all_rows);
         let mut weighter = TokenWeighter::default();
         for (number, info @ TokenInfo { emphasis, residual }) in tokens.iter().enumerate() {
             let wanted = original.peek(runner, number, end)?;
@@ -226,7 +245,7 @@ impl<M: Quantizing> SequentialPass<'_, M> {
         }
         original.next = if original_waits { end } else { original.next };
         quantized.next = if quantized_waits { input.step } else { quantized.next };
-        Ok(regression)
+        Ok(())
     }
 
     /// All matrices of an input share one factorization, and so the order that any of them needs.
@@ -245,10 +264,16 @@ impl<M: Quantizing> SequentialPass<'_, M> {
     }
 
     /// Rounds an input's matrices, and puts the result in the quantized model.
-    fn quantize(&self, input: &InputStop, sides: &mut Sides<M>) -> Result<()> {
-        let (runner, math) = (self.runner, self.runner.math);
-        let (hessian, found) = self.solve(input.number, self.regress_errors(input, sides)?)?;
-        let Sides { quantized, tokens, .. } = sides;
+    fn quantize(&self, inputs: &[InputStop], all: &mut [Sides<M>]) -> Result<()> {
+        let (runner, math, input) = (self.runner, self.runner.math, &inputs[0]);
+        let all_rows = all.len() * rows(all[0].tokens);
+        let batches = all.len() * all[0].tokens.len();
+        let mut regression =
+            Regression::new(math, input.value.width, input.compared().1.width, all_rows, batches)?;
+        for (input, sides) in inputs.iter().zip(&mut *all) {
+            self.regress_errors(input, sides, &mut regression, all_rows)?;
+        }
+        let (hessian, found) = self.solve(input.number, regression)?;
         let shift = match (found, &input.output) {
             (None, _) => Shift::None,
             (Some(found), None) => Shift::OfInputs(found),
@@ -259,16 +284,18 @@ impl<M: Quantizing> SequentialPass<'_, M> {
         let factored = hessian.factor(false, runner.progress)?;
         drop(hessian);
         let matrices = &self.matrices[input.number];
-        for (weight, rounded) in self.quantizer.quantize(matrices, &factored, &shift, true)? {
-            quantized.weights.matrices.insert(weight, Arc::new(rounded));
-        }
-        let steps = &quantized.weights.layer.steps;
-        match &input.output {
-            Some(output) if self.can_wait_after(&steps[..output.end], rows(tokens)) => {
-                quantized.advance_to(runner, output.end)
+        let rounded = self.quantizer.quantize(matrices, &factored, &shift, true)?;
+        let rounded = Vec::from_iter(rounded.into_iter().map(|(id, it)| (id, Arc::new(it))));
+        for (input, Sides { quantized, .. }) in inputs.iter().zip(all) {
+            quantized.weights.matrices.extend(rounded.iter().cloned());
+            let steps = &quantized.weights.layer.steps;
+            if let Some(output) = &input.output
+                && self.can_wait_after(&steps[..output.end], all_rows)
+            {
+                quantized.advance_to(runner, output.end)?;
             }
-            _ => Ok(()),
         }
+        Ok(())
     }
 
     /// The head's input is examined even if the head is not quantized, so that a model that

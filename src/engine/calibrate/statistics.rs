@@ -35,8 +35,18 @@ pub fn measure<M: Quantizing>(
     let value = spec.head_input;
     let mut hessian = math.zeros(value.width, value.width)?;
     batches.iter().try_for_each(|batch| math.add_hessian(&mut hessian, batch.get(value)))?;
-    found.insert(spec.last_input(), summarize(runner, spec.last_input(), hessian)?);
-    Ok(found.into_values().collect())
+    found.insert(spec.last_input(), vec![summarize(runner, spec.last_input(), hessian)?]);
+    Ok(found.values().map(|passes| mean(passes)).collect())
+}
+
+/// Averages an input's figures over the passes of a repeated layer.
+fn mean(passes: &[InputStatistics]) -> InputStatistics {
+    let mean = |figure: &dyn Fn(&InputStatistics) -> f32| {
+        passes.iter().map(figure).sum::<f32>() / passes.len() as f32
+    };
+    let columns = 0..passes[0].importance.len();
+    let importance = columns.map(|column| mean(&|pass| pass.importance[column])).collect();
+    InputStatistics { energy: mean(&|pass| pass.energy), importance }
 }
 
 fn summarize<M: Quantizing>(
@@ -53,7 +63,7 @@ fn measure_layer<M: Quantizing>(
     runner: &Runner<M>,
     layer: &Layer,
     batches: &mut [Batch<M::Matrix>],
-    found: &mut BTreeMap<usize, InputStatistics>,
+    found: &mut BTreeMap<usize, Vec<InputStatistics>>,
 ) -> Result<()> {
     let math = runner.math;
     let loaded = runner.load(layer)?;
@@ -66,7 +76,7 @@ fn measure_layer<M: Quantizing>(
                 hessians.push((math.zeros(input.value.width, input.value.width)?, input));
                 continue;
             }
-            Some(Stop::Experts { step, mixture, .. }) => (step, Some(mixture)),
+            Some(Stop::Experts(stop)) => (stop.step, Some(stop.mixture)),
             None => (layer.steps.len(), None),
         };
         for batch in batches.iter_mut() {
@@ -79,7 +89,7 @@ fn measure_layer<M: Quantizing>(
             runner.advance(&loaded, next..end, batch)?;
         }
         for (hessian, input) in hessians.drain(..) {
-            found.insert(input.number, summarize(runner, input.number, hessian)?);
+            found.entry(input.number).or_default().push(summarize(runner, input.number, hessian)?);
         }
         let Some(mixture) = mixture else { break };
         // The first expert stands for all, so it is shown every token.

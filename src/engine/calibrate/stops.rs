@@ -5,7 +5,19 @@ use crate::engine::spec::{Experts, Layer, ModelSpec, Op, Step, Value};
 
 pub enum Stop<'a> {
     Input(InputStop),
-    Experts { step: usize, mixture: &'a Experts, output: FollowedOutput },
+    Experts(ExpertsStop<'a>),
+}
+
+/// One stop in every pass of a layer.
+pub enum Stops<'a> {
+    Inputs(Vec<InputStop>),
+    Experts(Vec<ExpertsStop<'a>>),
+}
+
+pub struct ExpertsStop<'a> {
+    pub step: usize,
+    pub mixture: &'a Experts,
+    pub output: FollowedOutput,
 }
 
 /// A stop before the matrices that multiply one of the spec's inputs.
@@ -16,6 +28,13 @@ pub struct InputStop {
     pub step: usize,
     /// This is present if a single matrix multiplies the input.
     pub output: Option<FollowedOutput>,
+}
+
+impl InputStop {
+    /// Returns the value in which the two models are compared, and the step after the one that makes it.
+    pub fn compared(&self) -> (usize, Value) {
+        self.output.as_ref().map_or((self.step, self.value), |output| (output.end, output.value))
+    }
 }
 
 /// A matrix's product or a mixture's output, followed through the sums that it goes into.
@@ -31,9 +50,11 @@ pub struct FollowedOutput {
 
 pub fn of<'a>(spec: &ModelSpec, layer: &'a Layer) -> Vec<Stop<'a>> {
     let stop = |(step, Step { op, .. }): (usize, &'a Step)| match *op {
-        Op::Experts(ref mixture) => {
-            Some(Stop::Experts { step, mixture, output: follow(spec, &layer.steps, step) })
-        }
+        Op::Experts(ref mixture) => Some(Stop::Experts(ExpertsStop {
+            step,
+            mixture,
+            output: follow(spec, &layer.steps, step),
+        })),
         Op::Linear { input: value, weight } => {
             let number = spec.weights[weight].input?;
             let weights = &spec.inputs[number].weights;
@@ -43,6 +64,22 @@ pub fn of<'a>(spec: &ModelSpec, layer: &'a Layer) -> Vec<Stop<'a>> {
         _ => None,
     };
     layer.steps.iter().enumerate().filter_map(stop).collect()
+}
+
+/// Pairs up the stops of a layer's passes, which have the same ones in the same order.
+pub fn abreast(passes: Vec<Vec<Stop>>) -> Vec<Stops> {
+    let mut passes = Vec::from_iter(passes.into_iter().map(Vec::into_iter));
+    let next = || {
+        let (mut inputs, mut mixtures) = (Vec::new(), Vec::new());
+        for pass in &mut passes {
+            match pass.next()? {
+                Stop::Input(input) => inputs.push(input),
+                Stop::Experts(mixture) => mixtures.push(mixture),
+            }
+        }
+        Some(if mixtures.is_empty() { Stops::Inputs(inputs) } else { Stops::Experts(mixtures) })
+    };
+    std::iter::from_fn(next).collect()
 }
 
 /// Goes on while a single step reads the value, and only scales it or adds to it. A product is never

@@ -73,9 +73,14 @@ impl<T> Batch<T> {
         Ok(joined)
     }
 
-    /// Undoes [`Self::join`].
-    pub fn split(math: &impl Math<Matrix = T>, joined: &T, batches: &[Self]) -> Result<Vec<T>> {
-        let mut rows = 0..;
+    /// Undoes [`Self::join`], for batches whose rows begin at `first`.
+    pub fn split(
+        math: &impl Math<Matrix = T>,
+        joined: &T,
+        first: usize,
+        batches: &[Self],
+    ) -> Result<Vec<T>> {
+        let mut rows = first as u32..;
         let part = |batch: &Self| {
             let rows = Vec::from_iter(rows.by_ref().take(batch.current_tokens().len()));
             math.select_rows(joined, &rows)
@@ -89,6 +94,13 @@ impl<T> Batch<T> {
 
     pub fn set(&mut self, value: Value, matrix: T) {
         self.values.insert(value.id, Arc::new(matrix));
+    }
+
+    /// Takes the other's values in place of its own, wherever both have one.
+    pub fn overlay(&mut self, other: &Self) {
+        for (id, value) in &mut self.values {
+            other.values.get(id).into_iter().for_each(|new| *value = new.clone());
+        }
     }
 
     pub fn ids(&self) -> impl Iterator<Item = usize> {

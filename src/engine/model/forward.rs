@@ -74,12 +74,25 @@ impl<'a, M: Math> Runner<'a, M> {
 
     /// Loads all but the layer's experts, which are loaded as they are needed.
     pub fn load<'l>(&self, layer: &'l Layer) -> Result<Loaded<'l, M>> {
-        self.load_steps(layer, layer.steps.iter(), None)
+        self.load_beside(layer, None)
     }
 
-    pub(super) fn load_with_experts<'l>(&self, layer: &'l Layer) -> Result<Loaded<'l, M>> {
+    /// Works like [`Self::load`], but takes from `shared` the weights that are there already.
+    pub fn load_beside<'l>(
+        &self,
+        layer: &'l Layer,
+        shared: Option<&Loaded<M>>,
+    ) -> Result<Loaded<'l, M>> {
+        self.load_steps(layer, layer.steps.iter(), shared)
+    }
+
+    pub(super) fn load_with_experts<'l>(
+        &self,
+        layer: &'l Layer,
+        shared: Option<&Loaded<M>>,
+    ) -> Result<Loaded<'l, M>> {
         let layers = [layer].into_iter().chain(layer.inner());
-        self.load_steps(layer, layers.flat_map(|layer| &layer.steps), None)
+        self.load_steps(layer, layers.flat_map(|layer| &layer.steps), shared)
     }
 
     /// Loads the weights of these `steps`, except those that are in `shared` already.
@@ -168,9 +181,7 @@ impl<'a, M: Math> Runner<'a, M> {
         let mut outputs = self.math.zeros(Batch::rows(batches), mixture.input.width)?;
         let experts =
             || mixture.experts.iter().zip(&routes).filter(|(_, route)| !route.rows.is_empty());
-        let load = |Expert { layer, .. }: &'m Expert| {
-            self.load_steps(layer, layer.steps.iter(), Some(loaded))
-        };
+        let load = |Expert { layer, .. }: &'m Expert| self.load_beside(layer, Some(loaded));
         // An expert is loaded while the one before it runs.
         let is_ahead = |expert: &Expert| {
             expert.layer.matrices().any(|weight| !loaded.matrices.contains_key(&weight))
@@ -197,7 +208,7 @@ impl<'a, M: Math> Runner<'a, M> {
             Ok(())
         })?;
         drop(inputs);
-        Batch::split(self.math, &outputs, batches)
+        Batch::split(self.math, &outputs, 0, batches)
     }
 
     /// Takes the batches through every layer but the head.

@@ -157,12 +157,13 @@ impl Model {
     pub fn calibration_bytes(&self, tokens: usize) -> u64 {
         let layers = || self.spec().body[1..].iter();
         let twice = layers().map(|layer| 2 * self.layer_bytes(layer)).max().unwrap_or(0);
-        let all = tokens + first_token_count(tokens);
+        // The passes of repeated layers are calibrated side by side.
+        let all = (tokens + first_token_count(tokens)) * self.spec().repeated.passes;
         // At a mixture, the stream's drift is held twice.
         let drift = if layers().any(|layer| layer.inner().next().is_some()) { 2 * all } else { 0 };
         let state = |step: &Step| match step.op {
             Op::Scan { inputs, key_dim, .. } => {
-                FIRST_TOKENS_AT_ONCE.min(all - tokens) * key_dim * inputs.values.width
+                FIRST_TOKENS_AT_ONCE.min(first_token_count(tokens)) * key_dim * inputs.values.width
             }
             _ => 0,
         };
@@ -197,10 +198,13 @@ impl Model {
             + bytes(3 * BATCH_TOKENS * widest + blocks.sum::<usize>())
     }
 
-    /// How many kinds of matrix have their sensitivity measured for a size budget.
+    /// How many kinds of matrix have their sensitivity measured for a size budget, in all passes.
     pub fn sensitivity_runs(&self) -> usize {
-        let weights = self.spec().weights.iter();
-        1 + weights.filter(|weight| weight.input.is_some() && weight.is_representative()).count()
+        let spec = self.spec();
+        let layers = spec.body.iter().chain([&spec.head]);
+        let used =
+            layers.flat_map(|layer| layer.inner().take(1).chain([layer])).flat_map(Layer::matrices);
+        1 + used.filter(|&weight| spec.weights[weight].input.is_some()).count()
     }
 
     pub fn sensitivity_bytes(&self) -> u64 {

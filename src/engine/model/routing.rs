@@ -18,6 +18,12 @@ pub struct Route {
 }
 
 impl Route {
+    /// Adds the tokens of a route whose rows begin at `first`.
+    pub fn append(&mut self, other: Self, first: usize) {
+        self.rows.extend(other.rows.into_iter().map(|row| first as u32 + row));
+        self.weights.extend(other.weights);
+    }
+
     /// Splits the rows and their weights into parts that pass an expert at once.
     pub fn parts(&self) -> impl Iterator<Item = (&[u32], &[f32])> {
         self.rows.chunks(EXPERT_ROWS).zip(self.weights.chunks(EXPERT_ROWS))

@@ -83,20 +83,26 @@ fn load_resident<'a, M: Math>(
 ) -> Result<Vec<Loaded<'a, M>>> {
     let needed = runner.model.sampling_bytes(tokens, length);
     let mut spare = runner.math.free_bytes()?.saturating_sub(needed) / 8 * 7;
-    let body = &runner.model.spec().body;
-    let mut resident = vec![runner.load(&body[0])?];
-    for layer in &body[1..] {
-        let Some(left) = spare.checked_sub(resident_bytes(runner, layer)?) else { break };
+    let spec = runner.model.spec();
+    let mut resident = vec![runner.load(&spec.body[0])?];
+    for (position, layer) in spec.body.iter().enumerate().skip(1) {
+        let earlier = spec.previous_pass(position).map(|earlier| &resident[earlier]);
+        let Some(left) = spare.checked_sub(resident_bytes(runner, layer, earlier)?) else { break };
         spare = left;
-        resident.push(runner.load_with_experts(layer)?);
+        resident.push(runner.load_with_experts(layer, earlier)?);
     }
     Ok(resident)
 }
 
-fn resident_bytes<M: Math>(runner: &Runner<M>, layer: &Layer) -> Result<u64> {
+fn resident_bytes<M: Math>(
+    runner: &Runner<M>,
+    layer: &Layer,
+    earlier: Option<&Loaded<M>>,
+) -> Result<u64> {
+    let is_new = |weight: &usize| earlier.is_none_or(|it| !it.matrices.contains_key(weight));
     let bytes = |weight: usize| {
         let tensor = &runner.model.weights[weight];
         Ok(tensor.elements() * runner.math.weight_bytes(FloatReader::new(tensor)?.float) as u64)
     };
-    layer.inner().chain([layer]).flat_map(Layer::matrices).map(bytes).sum()
+    layer.inner().chain([layer]).flat_map(Layer::matrices).filter(is_new).map(bytes).sum()
 }

@@ -6,12 +6,12 @@ use safetensors::Dtype;
 
 use super::graph::mark_last_uses;
 use super::{
-    Config, Expert, Experts, Layer, LinearInput, ModelSpec, Op, Place, Purpose, Role, Routing,
-    Step, Value, Weight, WeightId,
+    Config, Expert, Experts, Layer, LinearInput, ModelSpec, Op, Place, Purpose, RepeatedLayers,
+    Role, Routing, Step, Value, Weight, WeightId,
 };
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::names;
-use crate::engine::math::MAX_POSITIONS;
+use crate::engine::math::{MAX_POSITIONS, Runs};
 use crate::engine::tensor::{Tensor, Transform};
 
 const MAX_MISSING: usize = 1000;
@@ -53,6 +53,10 @@ pub struct Builder<'a> {
     /// The current layer has recorded these steps so far.
     steps: Vec<Step>,
     values: usize,
+    /// The embedding and the head have so many rows.
+    table_rows: usize,
+    /// These are the weights that repeated layers have declared, by the names of their tensors.
+    shared: HashMap<String, Vec<WeightId>>,
     /// Maps a value's id to its position in `spec.inputs`, once a calibrated matrix reads it.
     inputs: HashMap<usize, usize>,
     /// How many numbered layers after the last are for multi-token prediction.
@@ -93,6 +97,8 @@ impl<'a> Builder<'a> {
             expert: None,
             steps: Vec::new(),
             values: 0,
+            table_rows: vocabulary,
+            shared: HashMap::new(),
             inputs: HashMap::new(),
             draft_layers: 0,
             is_config_only: false,
@@ -110,7 +116,26 @@ impl<'a> Builder<'a> {
         self.tensors.get(format!("{}{name}", self.prefix).as_str()).map(|tensor| &tensor.shape[..])
     }
 
+    pub fn stem(&self) -> String {
+        self.layout.stem.clone()
+    }
+
+    /// Builds a part whose names are relative to this prefix instead.
+    pub fn under<T>(&mut self, prefix: &str, part: impl FnOnce(&mut Self) -> T) -> T {
+        let usual = std::mem::replace(&mut self.prefix, prefix.to_owned());
+        let output = part(self);
+        self.prefix = usual;
+        output
+    }
+
+    /// Says that only the first rows of the embedding and of the head belong to tokens.
+    pub fn limit_vocabulary(&mut self, tokens: usize) {
+        self.spec.vocabulary = tokens;
+        self.spec.first_token.take_if(|token| *token as usize >= tokens);
+    }
+
     /// Declares a weight, which results from applying `steps` to the tensor of this name and shape.
+    /// A repeated layer gets the weight that an earlier pass declared.
     pub fn weight(
         &mut self,
         role: Role,
@@ -119,6 +144,14 @@ impl<'a> Builder<'a> {
         steps: Vec<Transform>,
     ) -> WeightId {
         let name = format!("{}{name}", self.prefix);
+        if self.layer.is_some_and(|layer| self.spec.repeated.numbers.contains(&layer)) {
+            let known = self.shared.entry(name.clone()).or_default();
+            if let Some(&id) = known.iter().find(|&&id| self.spec.weights[id].place.steps == steps)
+            {
+                return id;
+            }
+            known.push(self.spec.weights.len());
+        }
         let stored: Vec<_> = shape.iter().map(|&extent| extent as u64).collect();
         let is_integer = role == Role::NgramHash;
         let has_type = |tensor: &Tensor| {
@@ -212,9 +245,11 @@ impl<'a> Builder<'a> {
         output
     }
 
-    /// Multiplies by a declared matrix.
+    /// Multiplies by a declared matrix. Matrices that share an input in one pass have to do so in all.
     pub fn apply(&mut self, weight: WeightId, input: Value) -> Value {
-        if matches!(self.spec.weights[weight].purpose(), Purpose::Linear | Purpose::Head) {
+        let declared = &self.spec.weights[weight];
+        if declared.input.is_none() && matches!(declared.purpose(), Purpose::Linear | Purpose::Head)
+        {
             let number = *self.inputs.entry(input.id).or_insert_with(|| {
                 self.spec.inputs.push(LinearInput { width: input.width, weights: Vec::new() });
                 self.spec.inputs.len() - 1
@@ -227,7 +262,7 @@ impl<'a> Builder<'a> {
 
     /// Adds the token embedding, which has to be the model's first step.
     pub fn embed(&mut self, module: &str) -> Value {
-        let shape = [self.spec.vocabulary, self.spec.hidden];
+        let shape = [self.table_rows, self.spec.hidden];
         let weight = self.weight(Role::Embedding, &format!("{module}.weight"), &shape, Vec::new());
         self.push(Op::Embed(weight), self.spec.hidden)
     }
@@ -240,14 +275,27 @@ impl<'a> Builder<'a> {
     pub fn layers(
         &mut self,
         count: usize,
-        mut stream: Value,
+        stream: Value,
         mut layer: impl FnMut(&mut Self, usize, Value) -> Value,
     ) -> Value {
-        for number in 0..count {
+        let once = RepeatedLayers::default();
+        self.layers_in_passes(count, once, stream, |model, number, _, it| layer(model, number, it))
+    }
+
+    /// Works like [`Self::layers`], with any state. `layer` is given a layer's number and its pass.
+    pub fn layers_in_passes<S>(
+        &mut self,
+        count: usize,
+        repeated: RepeatedLayers,
+        mut stream: S,
+        mut layer: impl FnMut(&mut Self, usize, usize, S) -> S,
+    ) -> S {
+        self.spec.repeated = repeated;
+        for (number, pass) in self.spec.repeated.order(count) {
             self.end_layer();
             self.prefix = format!("{}layers.{number}.", self.layout.stem);
             self.layer = Some(number);
-            stream = layer(self, number, stream);
+            stream = layer(self, number, pass, stream);
         }
         self.end_layer();
         self.prefix = self.layout.stem.clone();
@@ -263,11 +311,17 @@ impl<'a> Builder<'a> {
         let name = format!("{}.weight", self.layout.head);
         let is_absent = self.layout.ties_head && self.stored_shape(&name).is_none();
         let tensor = if is_absent { &self.spec.weights[ModelSpec::EMBEDDING].name } else { &name };
-        let shape = [self.spec.vocabulary, input.width];
+        let shape = [self.table_rows, input.width];
         let weight = self.weight(Role::Head, &tensor.clone(), &shape, Vec::new());
         self.spec.weights[weight].name = name;
+        self.logits(weight, input)
+    }
+
+    fn logits(&mut self, head: WeightId, input: Value) -> Value {
         self.spec.head_input = input;
-        self.apply(weight, input)
+        let all = self.apply(head, input);
+        let tokens = Runs::Slice { run: all.width, first: 0, count: self.spec.vocabulary };
+        if all.width == self.spec.vocabulary { all } else { self.rearrange(all, tokens) }
     }
 
     /// Refuses a checkpoint with a missing, unknown or misshapen tensor.

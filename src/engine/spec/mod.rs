@@ -7,6 +7,7 @@ mod builder;
 mod config;
 mod graph;
 mod operations;
+mod repeated;
 mod rope;
 mod weight;
 
@@ -18,14 +19,17 @@ pub use graph::{
     Activation, Expert, Experts, Layer, LinearInput, Ngrams, Op, Router, Routing, Scoring, Step,
     Value,
 };
+pub use repeated::RepeatedLayers;
 pub use rope::{Growth, Rope, Scaling};
 pub use weight::{Place, Purpose, Role, Site, StreamsPart, Weight, WeightId};
 
 #[derive(Default)]
 pub struct ModelSpec {
     pub hidden: usize,
+    /// The embedding and the head may have more rows than this, as padding.
     pub vocabulary: usize,
     pub layer_count: usize,
+    pub repeated: RepeatedLayers,
     /// The longest sequence that can be run.
     pub max_length: usize,
     pub first_token: Option<u32>,
@@ -37,7 +41,7 @@ pub struct ModelSpec {
     pub weights: Vec<Weight>,
     pub inputs: Vec<LinearInput>,
     pub ropes: Vec<Rope>,
-    /// The embedding, each of the numbered layers, and the final norm.
+    /// The embedding, each pass of each numbered layer, and the final norm.
     pub body: Vec<Layer>,
     pub head: Layer,
     /// The body produces this value, and the head reads it.
