@@ -13,6 +13,8 @@ mod granite;
 mod granitemoe;
 mod granitemoehybrid;
 mod granitemoeshared;
+mod inkling2;
+mod inkling2_loop;
 mod lfm2;
 mod lfm2_moe;
 mod llama;
@@ -90,6 +92,8 @@ pub const FAMILIES: &[&Family] = &[
     &minimax_m2::FAMILY,
     &qwen4_exp::FAMILY,
     &gpt_oss::FAMILY,
+    &inkling2::FAMILY,
+    &inkling2_loop::FAMILY,
     &deepseek_v3::FAMILY,
     &glm4_moe_lite::FAMILY,
     &nemotron_h::FAMILY,

@@ -10,7 +10,8 @@ use crate::engine::spec::{CheckpointLayout, Config};
 use crate::engine::tensor::Tensor;
 
 /// The language model's tensors may begin with these prefixes. Each is paired with the head's module.
-const STEMS: [(&str, &str); 5] = [
+const STEMS: [(&str, &str); 6] = [
+    ("model.llm.", "model.llm.unembed"),
     ("model.language_model.", "lm_head"),
     ("language_model.model.", "language_model.lm_head"),
     ("language_model.", "lm_head"),

@@ -272,17 +272,17 @@ impl<'a> Builder<'a> {
     }
 
     /// Takes the residual stream through the numbered layers, each of which `layer` builds.
-    pub fn layers(
+    pub fn layers<S>(
         &mut self,
         count: usize,
-        stream: Value,
-        mut layer: impl FnMut(&mut Self, usize, Value) -> Value,
-    ) -> Value {
+        stream: S,
+        mut layer: impl FnMut(&mut Self, usize, S) -> S,
+    ) -> S {
         let once = RepeatedLayers::default();
         self.layers_in_passes(count, once, stream, |model, number, _, it| layer(model, number, it))
     }
 
-    /// Works like [`Self::layers`], with any state. `layer` is given a layer's number and its pass.
+    /// Works like [`Self::layers`], but `layer` is given a layer's number and its pass.
     pub fn layers_in_passes<S>(
         &mut self,
         count: usize,

@@ -21,7 +21,7 @@ pub use graph::{
 };
 pub use repeated::RepeatedLayers;
 pub use rope::{Growth, Rope, Scaling};
-pub use weight::{Place, Purpose, Role, Site, StreamsPart, Weight, WeightId};
+pub use weight::{MessagePart, Operand, Place, Purpose, Role, Site, StreamsPart, Weight, WeightId};
 
 #[derive(Default)]
 pub struct ModelSpec {

@@ -59,6 +59,8 @@ impl Weight {
         match self.role {
             _ if self.is_bias || self.shape.len() != 2 => Purpose::NotLinear,
             Convolution | NgramConvolution => Purpose::NotLinear,
+            DistanceTable | OperandTaps(_) | OutputTaps(_) | MessageQuery => Purpose::NotLinear,
+            SinkProjection | OperandTapProjection(_) | Message(..) => Purpose::Sensitive,
             Embedding | LayerEmbedding | NgramEmbedding => Purpose::Embedding,
             Head => Purpose::Head,
             Router | SharedExpertGate => Purpose::Router,
@@ -75,6 +77,7 @@ pub enum Role {
     Embedding,
     FinalNorm,
     Head,
+    EmbeddingNorm,
 
     /// A mixer is attention, or whatever else mixes the tokens. These norms come before and after it.
     MixerNorm,
@@ -96,6 +99,22 @@ pub enum Role {
     IndexerKey,
     IndexerQueryNorm,
     IndexerKeyNorm,
+
+    /// These belong to attention that has a learned bias for each distance.
+    DistanceMixes,
+    DistanceScales,
+    DistanceTable,
+    QueryScales,
+    SinkProjection,
+    /// These serve attention whose queries, keys and values each have an input of their own.
+    OperandNorm(Operand),
+    /// These are short convolutions, and what makes their taps depend on the token.
+    OperandTaps(Operand),
+    OperandTapProjection(Operand),
+    OutputTaps(Site),
+    /// These bring a repeated layer the messages from its previous pass.
+    MessageQuery,
+    Message(Operand, MessagePart),
 
     /// These belong to multi-head latent attention (MLA).
     QueryDown,
@@ -179,6 +198,23 @@ pub enum StreamsPart {
     Down,
     Up,
     Inject,
+    Query,
+}
+
+/// Names what a layer makes of one of its inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operand {
+    Query,
+    Key,
+    Value,
+    FeedForward,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum MessagePart {
+    Down,
+    Forget,
+    Gain,
 }
 
 /// What a tensor is for, as far as that decides how it may be quantized.

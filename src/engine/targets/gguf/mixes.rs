@@ -7,7 +7,7 @@ use crate::engine::scheme::BlockType::{self, *};
 use crate::engine::tensor::Tensor;
 
 /// A tensor with one of these in its name is small, or is read by an operation that takes only floats.
-const ALWAYS_FLOAT: [&str; 33] = [
+const ALWAYS_FLOAT: [&str; 37] = [
     "_norm.weight",
     "ffn_gate_inp.weight",
     "ffn_gate_tid2eid",
@@ -22,6 +22,10 @@ const ALWAYS_FLOAT: [&str; 33] = [
     "shortconv.conv",
     "conv2d_spatial",
     "conv_dw",
+    "_conv.weight",
+    "_clip.weight",
+    "_res_query.weight",
+    ".loop_",
     "indexer.k_proj",
     "indexer.q_proj",
     "time_mix_first",

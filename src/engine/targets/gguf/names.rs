@@ -1,7 +1,7 @@
 //! llama.cpp's name for each weight.
 
 use crate::engine::ports::gguf::GgufSpec;
-use crate::engine::spec::{Role, Site, StreamsPart, Weight};
+use crate::engine::spec::{MessagePart, Operand, Role, Site, StreamsPart, Weight};
 
 /// The names of these roles are complete, and get no `.weight`.
 const WHOLE_NAMES: [Role; 6] = [
@@ -20,6 +20,7 @@ fn usual(role: Role) -> Option<String> {
         Embedding => "token_embd",
         FinalNorm => "output_norm",
         Head => "output",
+        EmbeddingNorm => "token_embd_norm",
         MixerNorm => "attn_norm",
         MixerPostNorm => "post_attention_norm",
         FeedForwardNorm => "ffn_norm",
@@ -37,6 +38,20 @@ fn usual(role: Role) -> Option<String> {
         IndexerKey => "indexer.k_proj",
         IndexerQueryNorm => "indexer.q_norm",
         IndexerKeyNorm => "indexer.k_norm",
+        DistanceMixes => "attn_rel",
+        DistanceScales => "attn_rel_clip",
+        DistanceTable => "attn_rel_bias",
+        QueryScales => "attn_q_clip",
+        SinkProjection => "attn_sink_proj",
+        OperandNorm(operand) => return Some(format!("attn_{}_inp_norm", of_operand(operand))),
+        OperandTaps(operand) => return Some(format!("attn_{}_conv", of_operand(operand))),
+        OperandTapProjection(operand) => {
+            return Some(format!("attn_{}_conv_proj", of_operand(operand)));
+        }
+        OutputTaps(Site::Mixer) => "attn_post_conv",
+        OutputTaps(_) => "ffn_post_conv",
+        MessageQuery => "loop_msg_query",
+        Message(operand, part) => return Some(of_message(operand, part)),
         QueryDown => "attn_q_a",
         QueryLatentNorm => "attn_q_a_norm",
         QueryUp => "attn_q_b",
@@ -88,6 +103,24 @@ fn usual(role: Role) -> Option<String> {
     Some(name.to_owned())
 }
 
+fn of_operand(operand: Operand) -> &'static str {
+    match operand {
+        Operand::Query => "q",
+        Operand::Key => "k",
+        Operand::Value => "v",
+        Operand::FeedForward => "ffn",
+    }
+}
+
+fn of_message(operand: Operand, part: MessagePart) -> String {
+    let part = match part {
+        MessagePart::Down => "down",
+        MessagePart::Forget => "forget",
+        MessagePart::Gain => "gain",
+    };
+    format!("loop_{}_ctrl_{part}", of_operand(operand))
+}
+
 fn of_streams(site: Site, part: StreamsPart) -> String {
     let site = match site {
         Site::Mixer => "hc_attn",
@@ -99,6 +132,7 @@ fn of_streams(site: Site, part: StreamsPart) -> String {
         StreamsPart::Down => "down",
         StreamsPart::Up => "up",
         StreamsPart::Inject => "inject",
+        StreamsPart::Query => "query",
     };
     format!("{site}_{part}")
 }

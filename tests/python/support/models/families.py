@@ -81,7 +81,12 @@ def drawn(model_type, name, initial):
     if name.endswith("q_norm.weight") and model_type in ("gemma4", "muse_glimmer"):
         # These do not divide scores by the root of the head size, and would attend to one token.
         return 0.2 + 0.04 * noise
-    if initial.ndim < 2 or name.endswith("bias"):
+    if name.endswith("_input.query"):
+        # These weigh the blocks of attention residuals, which would otherwise count alike.
+        return noise
+    if name.endswith(("static_weight", "position_bias.proj")):
+        return 0.4 * noise
+    if initial.ndim < 2 or name.endswith(("bias", "norm.scale")):
         return initial + 0.2 * noise.clamp(-2.5, 2.5)
     if "conv" in name and initial.ndim == 3:
         return 0.4 * noise

@@ -290,6 +290,40 @@ MXFP4 = dict(
     ],
 )
 
+INKLING_2 = SIZES | dict(
+    vocab_size=VOCABULARY + 32,
+    unpadded_vocab_size=VOCABULARY,
+    num_hidden_layers=3,
+    layer_types=["hybrid_sliding", "hybrid", "hybrid_sliding"],
+    n_layers_per_attn_res_block=2,
+    model_max_length=CONTEXT,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=64,
+    swa_num_attention_heads=6,
+    swa_num_key_value_heads=3,
+    swa_head_dim=32,
+    sliding_window_size=16,
+    rel_extent=24,
+    n_routed_experts=4,
+    num_experts_per_tok=2,
+    intermediate_size=256,
+    # About half of the heads reach these limits.
+    qk_l2_clip_threshold=5.0,
+    rel_l2_clip_threshold=3.2,
+    mlp_gate_softcap=1.5,
+    mlp_up_softcap=2.5,
+    route_scale=1.5,
+    final_logit_softcapping=6.0,
+)
+INKLING_2_LOOP = INKLING_2 | dict(
+    num_hidden_layers=4,
+    layer_types=["hybrid_sliding", "hybrid_sliding", "hybrid", "hybrid_sliding"],
+    n_layers_per_attn_res_block=1,
+    loop_config=dict(core_start=1, core_end=3, num_passes=3, gate_rank=8, is_varloop=False),
+)
+INKLING_TOWER = TOWER | dict(text_hidden_size=128, posemb_grid_size=4, projection_hidden_dim=96)
+
 # A name is a `model_type`, and after a dash a variant of it.
 FAMILIES = {
     "llama": Family(DENSE | dict(rope_scaling=LLAMA_3_ROPE)),
@@ -348,6 +382,8 @@ FAMILIES = {
     "minimax_m2": Family(MINIMAX),
     "qwen4_exp": replace(wrapped(QWEN_4, QWEN_3_TOWER), experts="stacked"),
     "gpt_oss": Family(GPT_OSS),
+    "inkling2": wrapped(INKLING_2, INKLING_TOWER),
+    "inkling2_loop": wrapped(INKLING_2_LOOP, INKLING_TOWER),
     "deepseek_v3": Family(DEEPSEEK_3 | dict(num_nextn_predict_layers=0)),
     "glm4_moe_lite": Family(LATENT | dict(routed_scaling_factor=1.8, topk_method="noaux_tc")),
     "nemotron_h": Family(NEMOTRON_EXPERTS),
