@@ -9,6 +9,14 @@ pub struct Activations<T> {
     pub tokens: Vec<TokenInfo<T>>,
 }
 
+impl<T> Activations<T> {
+    pub fn truncate(&mut self, batches: usize) {
+        self.original.truncate(batches);
+        self.quantized.truncate(batches);
+        self.tokens.truncate(batches);
+    }
+}
+
 /// What is known of one batch's tokens besides their values.
 pub struct TokenInfo<T> {
     /// A factor for each token's row.

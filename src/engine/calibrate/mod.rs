@@ -6,6 +6,7 @@
 
 mod activations;
 mod cache;
+mod draft;
 mod estimated_loss;
 mod experts;
 mod finished;

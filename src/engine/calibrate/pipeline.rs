@@ -9,7 +9,7 @@ use super::fisher::{self, Fisher};
 use super::matrices::MatrixQuantizer;
 use super::resume::{EarlierAttempt, SavedState, Saver, TokensPerExpert};
 use super::sequential::SequentialPass;
-use super::{first_tokens, passes, rounding, sensitivity, statistics};
+use super::{draft, first_tokens, passes, rounding, sensitivity, statistics};
 use crate::engine::base::error::Result;
 use crate::engine::io::LayerStore;
 use crate::engine::math::Gradients;
@@ -65,7 +65,9 @@ impl<'a, M: Gradients> Calibration<'a, M> {
     }
 
     pub fn quantizing_work(&self) -> u64 {
-        self.pass_work() + self.model.original.work(first_token_count(self.text.tokens.len()))
+        let tokens = self.text.tokens.len();
+        let of_draft = self.model.draft.as_ref().map_or(0, |draft| draft.model.work(tokens));
+        self.pass_work() + self.model.original.work(first_token_count(tokens)) + of_draft
     }
 
     pub fn fisher_work(&self) -> u64 {
@@ -155,7 +157,8 @@ impl<'a, M: Gradients> Calibration<'a, M> {
         runner.progress.skip((tokens + first_token_count(tokens)) as u64 * done.sum::<u64>());
         let from_text =
             |route: &Route| route.rows.partition_point(|&row| row < tokens as u32) as u64;
-        while state.next < body.len() {
+        let last = body.len() - 1;
+        while state.next < last {
             let passes = spec.passes_from(state.next);
             let mut abreast = passes::starts(runner, &passes, activations)?;
             for (offset, position) in passes[0].clone().enumerate() {
@@ -172,9 +175,21 @@ impl<'a, M: Gradients> Calibration<'a, M> {
             state.next = passes[passes.len() - 1].end;
             saver.save_if_due(runner.math, &mut state, &activations, finished)?;
         }
-        // No token attends to what the head makes of the first one.
-        activations.tokens.truncate(batches_of_text);
+        // No token attends to what the rest makes of the first one. Nothing is saved from here on, since a
+        // draft may read what the final norm does.
+        activations.truncate(batches_of_text);
+        let states = spec.draft_input.unwrap_or(spec.head_input);
+        let for_draft = |main: &_| draft::inputs(&model.draft.as_ref()?.model, main, states);
+        let before_norm = for_draft(&activations);
+        pass.layer([(&body[last], &mut activations)])?;
+        let draft_inputs = before_norm.or_else(|| for_draft(&activations));
         pass.head(activations)?;
+        if let Some((planned, inputs)) = model.draft.as_ref().zip(draft_inputs) {
+            let runner = &Runner::new(runner.math, &planned.model, text.length, runner.progress)?;
+            let quantizer = MatrixQuantizer { method: &*rounding::choose(None), ..pass.quantizer };
+            let matrices = &matrices[spec.inputs.len()..];
+            draft::calibrate(&SequentialPass { runner, matrices, quantizer, ..pass }, inputs)?;
+        }
         Ok(state.routed)
     }
 }

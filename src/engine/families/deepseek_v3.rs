@@ -62,6 +62,14 @@ pub fn build_with(
     })
 }
 
+pub fn build_draft_with(config: &Config, model: &mut Builder, mixer: &dyn Block) -> Result<Value> {
+    model.norms = blocks::plain_norms(config)?;
+    let mixture = Mixture::with_shared_experts(config)?;
+    blocks::numbered_draft(config, model, |model, stream| {
+        blocks::llama_layer(model, mixer, &mixture, stream)
+    })
+}
+
 fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     describe_with(config, &dense_layers(config)?, spec)
 }

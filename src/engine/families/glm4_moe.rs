@@ -8,7 +8,11 @@ pub const FAMILY: Family = Family {
     wrappers: &[],
     defaults,
     build,
-    gguf: GgufPort { read: Some(read_gguf), ..GgufPort::new(&["glm4moe"], describe_gguf) },
+    gguf: GgufPort {
+        read: Some(read_gguf),
+        draft: Some(DraftPort::new(build_draft)),
+        ..GgufPort::new(&["glm4moe"], describe_gguf)
+    },
     mlx: Some(MlxPort {
         model_type: "glm4_moe",
         scales_rope: false,
@@ -42,6 +46,10 @@ fn attention(config: &Config) -> Result<Attention> {
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     deepseek_v3::build_with(config, model, &attention(config)?, &deepseek_v3::dense_layers(config)?)
+}
+
+fn build_draft(config: &Config, model: &mut Builder) -> Result<Value> {
+    deepseek_v3::build_draft_with(config, model, &attention(config)?)
 }
 
 fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {

@@ -9,7 +9,11 @@ pub const FAMILY: Family = Family {
     wrappers: &[],
     defaults,
     build,
-    gguf: GgufPort { read: None, ..GgufPort::new(&["deepseek2"], describe_gguf) },
+    gguf: GgufPort {
+        read: None,
+        draft: Some(DraftPort::new(build_draft)),
+        ..GgufPort::new(&["deepseek2"], describe_gguf)
+    },
     mlx: Some(MlxPort { model_type: "glm4_moe_lite", describe: describe_mlx, ..deepseek_v3::MLX }),
     serving: ServingPort::USUAL,
 };
@@ -37,6 +41,10 @@ fn dense_layers(config: &Config) -> Result<Vec<bool>> {
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     deepseek_v3::build_with(config, model, &LatentAttention::read(config)?, &dense_layers(config)?)
+}
+
+fn build_draft(config: &Config, model: &mut Builder) -> Result<Value> {
+    deepseek_v3::build_draft_with(config, model, &LatentAttention::read(config)?)
 }
 
 fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {

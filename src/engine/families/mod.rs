@@ -56,7 +56,7 @@ pub use self::wrapper::Wrapper;
 use super::base::error::{Error, Fault, Result};
 use super::base::names::excerpt;
 use super::checkpoint::{AdapterPort, Checkpoint, InputFile};
-use super::ports::gguf::{GgufHeader, GgufPort, merged};
+use super::ports::gguf::{DraftPort, GgufHeader, GgufPort, merged};
 use super::ports::mlx::MlxPort;
 use super::ports::serving::{ExpertLayout, ServingPort};
 use super::spec::{self, Builder, Config, ModelSpec};
@@ -242,7 +242,31 @@ fn refuse(what: &str) -> Error {
     ))
 }
 
+/// Builds a model's draft layer as a model of its own. `tensors` are the draft's, with the embedding
+/// and the head, which it may share. Without any, the draft is built from the settings alone.
+pub fn build_draft(
+    port: &DraftPort,
+    file: &Value,
+    tensors: &[Tensor],
+    shared: &[&str],
+) -> Result<Recognized> {
+    let weights = if tensors.is_empty() { WeightSource::Elsewhere } else { WeightSource::Stored };
+    build_with(file, tensors, weights, |_, config, model| {
+        model.under("", |model| shared.iter().for_each(|name| model.ignore(name)));
+        (port.build)(config, model)
+    })
+}
+
 fn build(file: &Value, tensors: &[Tensor], weights: WeightSource) -> Result<Recognized> {
+    build_with(file, tensors, weights, |family, config, model| (family.build)(config, model))
+}
+
+fn build_with(
+    file: &Value,
+    tensors: &[Tensor],
+    weights: WeightSource,
+    compose: impl FnOnce(&Family, &Config, &mut Builder) -> Result<spec::Value>,
+) -> Result<Recognized> {
     let (wrapper, settings) = wrapper::unwrap(file);
     let kind = &settings["model_type"];
     let family = kind.as_str().and_then(find);
@@ -258,6 +282,6 @@ fn build(file: &Value, tensors: &[Tensor], weights: WeightSource) -> Result<Reco
     let has_stacks = family.serving.experts != ExpertLayout::Split
         || family.mlx.as_ref().is_some_and(|port| port.needs_stacked_experts);
     builder.stacks_experts = weights == WeightSource::ToBeSaved && has_stacks;
-    let logits = (family.build)(&config, &mut builder)?;
+    let logits = compose(family, &config, &mut builder)?;
     Ok(Recognized { family, wrapper, spec: builder.finish(family.model_type, logits)?, config })
 }

@@ -1,6 +1,7 @@
 //! Nemotron-H and Nemotron 3. Each layer is one block: Mamba-2, attention without position
 //! embeddings, a dense network, or experts.
 
+use super::blocks::DraftNames;
 use super::prelude::*;
 use super::{llama, mamba2};
 use crate::engine::ports::gguf::OllamaRenderer;
@@ -14,6 +15,7 @@ pub const FAMILY: Family = Family {
     gguf: GgufPort {
         read: Some(read_gguf),
         ollama_renderers: &[RENDERER_3, RENDERER_3_5],
+        draft: Some(DraftPort { describe: describe_draft, ..DraftPort::new(build_draft) }),
         ..GgufPort::new(&["nemotron_h", "nemotron_h_moe"], describe_gguf)
     },
     mlx: Some(MlxPort {
@@ -171,8 +173,12 @@ impl Block for LatentMixture {
     }
 }
 
+fn norms(config: &Config) -> Result<Norms> {
+    Ok(Norms { epsilon: config.number("layer_norm_epsilon")? as f32, adds_one: false })
+}
+
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
-    model.norms = Norms { epsilon: config.number("layer_norm_epsilon")? as f32, adds_one: false };
+    model.norms = norms(config)?;
     let kinds = kinds(config)?;
     let config = &config.with("num_hidden_layers", kinds.len());
     let block = |kind: &LayerKind| -> Result<Box<dyn Block>> {
@@ -189,6 +195,42 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
         blocks::pre_norm(model, (Role::MixerNorm, "norm"), &*layers[layer], stream)
     });
     Ok(blocks::norm_and_head(model, "norm_f", stream))
+}
+
+/// The draft is stored as two layers, of attention and of experts, which llama.cpp takes for one.
+fn build_draft(config: &Config, model: &mut Builder) -> Result<Value> {
+    const NAMES: DraftNames = DraftNames {
+        embedding: "embeddings",
+        embedding_norm: "0.enorm",
+        state_norm: "0.hnorm",
+        projection: "0.eh_proj",
+        layer: "0.",
+        final_norm: "1.final_layernorm",
+    };
+    model.norms = norms(config)?;
+    let count = kinds(config)?.len();
+    let config = &config.with("num_hidden_layers", count);
+    let (attention, mixture) = (attention(config)?, LatentMixture::read(config)?);
+    Ok(NAMES.build(model, ("mtp.layers.", count), |model, stream| {
+        let stream = blocks::pre_norm(model, (Role::MixerNorm, "norm"), &attention, stream);
+        model.under("mtp.layers.1.", |model| {
+            blocks::pre_norm(model, (Role::FeedForwardNorm, "norm"), &mixture, stream)
+        })
+    }))
+}
+
+fn describe_draft(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let kinds = kinds(config)?;
+    GgufSpec::ensure(kinds.contains(&LayerKind::Experts), "num_nextn_predict_layers")?;
+    let layers_with = |wanted| kinds.iter().map(move |&kind| kind == wanted).chain([true]);
+    let attends = Vec::from_iter(layers_with(LayerKind::Attention));
+    gguf::describe_attending_layers(&attention(config)?, &attends, spec);
+    let width = config.size("moe_intermediate_size")?;
+    let widths =
+        layers_with(LayerKind::Experts).map(|has_experts| if has_experts { width } else { 0 });
+    spec.sizes("feed_forward_length", widths);
+    spec.names.push((Role::FeedForwardNorm, "post_attention_norm"));
+    Ok(())
 }
 
 /// Returns the width of a layer's network, or of each of its experts.

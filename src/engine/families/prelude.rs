@@ -11,7 +11,7 @@ pub(super) use crate::engine::base::error::Result;
 pub(super) use crate::engine::checkpoint::AdapterPort;
 pub(super) use crate::engine::math::Unary;
 pub(super) use crate::engine::ports::gguf::{
-    GgufHeader, GgufPort, GgufSpec, merged, rope_by_layer_type,
+    DraftPort, GgufHeader, GgufPort, GgufSpec, merged, rope_by_layer_type,
 };
 pub(super) use crate::engine::ports::mlx::{Head, MlxConfig, MlxPort, Windows};
 pub(super) use crate::engine::ports::serving::{ExpertLayout, ServingPort};

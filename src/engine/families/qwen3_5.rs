@@ -1,6 +1,6 @@
 //! Qwen3.5 to Qwen3.8: a gated delta net in three layers of four, and gated attention in the rest.
 
-use super::blocks::{DeltaNet, Gate};
+use super::blocks::{DeltaNet, DraftNames, Gate};
 use super::prelude::*;
 use super::{qwen3_moe, qwen3_vl};
 
@@ -15,6 +15,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort {
         read: Some(gguf::read_delta_net),
+        draft: Some(draft_port(build_draft)),
         ..GgufPort::new(&["qwen35"], describe_gguf)
     },
     mlx: Some(MLX),
@@ -28,6 +29,10 @@ pub const MLX: MlxPort = MlxPort {
     describe: describe_mlx,
     ..MlxPort::new("qwen3_5")
 };
+
+pub const fn draft_port(build: fn(&Config, &mut Builder) -> Result<Value>) -> DraftPort {
+    DraftPort { describe: describe_draft, ..DraftPort::new(build) }
+}
 
 /// The related families share these defaults.
 pub fn defaults() -> serde_json::Value {
@@ -89,6 +94,19 @@ impl Mixers {
         })
     }
 
+    /// The draft layer always has attention.
+    pub fn build_draft(
+        &self,
+        config: &Config,
+        model: &mut Builder,
+        feed_forward: &dyn Block,
+    ) -> Result<Value> {
+        model.norms = Norms { adds_one: true, ..blocks::plain_norms(config)? };
+        Ok(DraftNames::QWEN.build(model, ("mtp.", self.attends.len()), |model, stream| {
+            blocks::llama_layer(model, &self.attention, feed_forward, stream)
+        }))
+    }
+
     pub fn describe(&self, config: &Config, spec: &mut GgufSpec) -> Result<()> {
         GgufSpec::assume(config, "attention_bias", false)?;
         // Older builds of llama.cpp read only the interval.
@@ -123,6 +141,16 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
 fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     gguf::describe_mlp(&Mlp::read(config)?, spec)?;
     Mixers::read(config)?.describe(config, spec)
+}
+
+fn build_draft(config: &Config, model: &mut Builder) -> Result<Value> {
+    Mixers::read(config)?.build_draft(config, model, &Mlp::read(config)?)
+}
+
+pub fn describe_draft(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    let attends = Mixers::read(config)?.attends.into_iter().chain([true]);
+    spec.set("attention.recurrent_layers", Vec::from_iter(attends.map(|attends| !attends)));
+    Ok(())
 }
 
 fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {

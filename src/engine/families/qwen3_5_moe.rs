@@ -14,6 +14,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort {
         read: Some(gguf::read_delta_net),
+        draft: Some(qwen3_5::draft_port(build_draft)),
         ..GgufPort::new(&["qwen35moe"], describe_gguf)
     },
     mlx: Some(MlxPort { model_type: "qwen3_5_moe", needs_stacked_experts: true, ..qwen3_5::MLX }),
@@ -34,6 +35,11 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     config.require("norm_topk_prob", true)?;
     let mixture = mixture(&config.with("norm_topk_prob", true))?;
     qwen3_5::Mixers::read(config)?.build_model(config, model, |_| &mixture)
+}
+
+fn build_draft(config: &Config, model: &mut Builder) -> Result<Value> {
+    let mixture = mixture(&config.with("norm_topk_prob", true))?;
+    qwen3_5::Mixers::read(config)?.build_draft(config, model, &mixture)
 }
 
 fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {

@@ -10,6 +10,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort {
         read: Some(gguf::read_delta_net),
+        draft: Some(qwen3_5::draft_port(build_draft)),
         ..GgufPort::new(&["qwen3next"], describe_gguf)
     },
     mlx: Some(MlxPort {
@@ -31,6 +32,10 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     let mixers = mixers(config)?;
     let feed_forwards = qwen3_moe::FeedForwards::read(config, qwen3_5_moe::mixture(config)?)?;
     mixers.build_model(config, model, |layer| feed_forwards.of_layer(layer))
+}
+
+fn build_draft(config: &Config, model: &mut Builder) -> Result<Value> {
+    mixers(config)?.build_draft(config, model, &qwen3_5_moe::mixture(config)?)
 }
 
 fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {

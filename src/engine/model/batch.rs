@@ -103,6 +103,12 @@ impl<T> Batch<T> {
         }
     }
 
+    /// Returns the same tokens with one of their values, which becomes the `other` of another model.
+    pub fn with_only(&self, value: Value, other: Value) -> Option<Self> {
+        let values = HashMap::from([(other.id, self.values.get(&value.id)?.clone())]);
+        Some(Self { tokens: self.tokens.clone(), at: self.at, values })
+    }
+
     pub fn ids(&self) -> impl Iterator<Item = usize> {
         self.values.keys().copied()
     }

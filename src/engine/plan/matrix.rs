@@ -4,12 +4,12 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::PlannedModel;
+use super::model::{PlannedModel, StoredWeight};
 use crate::engine::base::error::Result;
 use crate::engine::io::Source;
 use crate::engine::recipe::{Action, Order, PlannedTensor};
 use crate::engine::scheme::{BlockType, VECTOR};
-use crate::engine::spec::WeightId;
+use crate::engine::spec::{ModelSpec, WeightId};
 use crate::engine::tensor::{FloatReader, Tensor, Transform};
 
 /// A matrix that calibration rounds: a whole tensor, or one expert of a stack. However it is
@@ -170,27 +170,40 @@ fn transposed<T: Copy>(matrix: &[T], cols: usize) -> Vec<T> {
     (0..cols).flat_map(|col| matrix[col..].iter().step_by(cols).copied()).collect()
 }
 
-impl PlannedModel {
-    /// Returns, for each of the spec's inputs, the matrices that multiply it and can be calibrated.
-    pub fn calibrated_matrices(&self, tensors: &[PlannedTensor]) -> Vec<Vec<CalibratedMatrix>> {
-        let of_input = |weights: &[WeightId]| {
-            let mut matrices = Vec::<CalibratedMatrix>::new();
-            for matrix in
-                weights.iter().filter_map(|&weight| self.calibrated_matrix(weight, tensors))
-            {
-                let is_same = |known: &&mut CalibratedMatrix| {
-                    known.tensor == matrix.tensor && known.rows == matrix.rows
-                };
-                match matrices.iter_mut().find(is_same) {
-                    Some(known) => known.weights.extend(matrix.weights),
-                    None => matrices.push(matrix),
-                }
+/// Returns, for each of a spec's inputs, the matrices that multiply it and can be calibrated.
+fn by_input<'a>(
+    spec: &ModelSpec,
+    stored: impl Fn(WeightId) -> Option<&'a StoredWeight>,
+    tensors: &[PlannedTensor],
+) -> Vec<Vec<CalibratedMatrix>> {
+    let of_input = |weights: &[WeightId]| {
+        let mut matrices = Vec::<CalibratedMatrix>::new();
+        for matrix in weights.iter().filter_map(|&id| stored(id)?.calibrated_matrix(id, tensors)) {
+            let is_same = |known: &&mut CalibratedMatrix| {
+                known.tensor == matrix.tensor && known.rows == matrix.rows
+            };
+            match matrices.iter_mut().find(is_same) {
+                Some(known) => known.weights.extend(matrix.weights),
+                None => matrices.push(matrix),
             }
-            matrices
-        };
-        self.original.spec().inputs.iter().map(|input| of_input(&input.weights)).collect()
-    }
+        }
+        matrices
+    };
+    spec.inputs.iter().map(|input| of_input(&input.weights)).collect()
+}
 
+impl PlannedModel {
+    /// Returns the matrices to calibrate for each of the model's inputs, and then for each of its draft's.
+    pub fn calibrated_matrices(&self, tensors: &[PlannedTensor]) -> Vec<Vec<CalibratedMatrix>> {
+        let mut matrices = by_input(self.original.spec(), |id| Some(&self.stored[id]), tensors);
+        if let Some(draft) = &self.draft {
+            matrices.extend(by_input(draft.model.spec(), |id| draft.stored[id].as_ref(), tensors));
+        }
+        matrices
+    }
+}
+
+impl StoredWeight {
     /// Returns `None` if the weight's scales are not searched, if its blocks straddle the experts
     /// of a stack, or if the stored order breaks up its codebook's vectors.
     pub(super) fn calibrated_matrix(
@@ -198,11 +211,10 @@ impl PlannedModel {
         weight: WeightId,
         tensors: &[PlannedTensor],
     ) -> Option<CalibratedMatrix> {
-        let stored = &self.stored[weight];
-        let PlannedTensor { tensor, action, .. } = &tensors[stored.index];
+        let PlannedTensor { tensor, action, .. } = &tensors[self.index];
         let cols = tensor.shape[tensor.shape.len() - 1];
         let height = tensor.shape[tensor.shape.len() - 2];
-        let columns = Columns::of(&stored.place.steps, &tensor.shape);
+        let columns = Columns::of(&self.place.steps, &tensor.shape);
         let has_codebook =
             matches!(action, Action::Blocks(recipe) if recipe.kind.codebook().is_some());
         match action {
@@ -218,14 +230,14 @@ impl PlannedModel {
             }
             _ => return None,
         }
-        let (rows, shape, steps) = match &stored.place.steps[..] {
+        let (rows, shape, steps) = match &self.place.steps[..] {
             [Transform::Index(slot), steps @ ..] => {
                 (slot * height..(slot + 1) * height, &tensor.shape[1..], steps)
             }
             steps => (0..tensor.elements() / cols, &tensor.shape[..], steps),
         };
         Some(CalibratedMatrix {
-            tensor: stored.index,
+            tensor: self.index,
             rows,
             columns,
             has_codebook,

@@ -12,7 +12,7 @@ use crate::engine::model::{Model, approximated};
 use crate::engine::options::Options;
 use crate::engine::recipe::{Action, Findings, PlannedTensor};
 use crate::engine::spec::{ModelSpec, Place};
-use crate::engine::targets::{Request, Target};
+use crate::engine::targets::{Draft, Request, Target};
 
 /// A text is short if it has under half of this many tokens, and under half of those wanted.
 const SHORT_TEXT: usize = 16_384;
@@ -21,9 +21,31 @@ pub struct PlannedModel {
     pub original: Model,
     /// Each of the model's weights has an entry, at its `WeightId`.
     pub stored: Vec<StoredWeight>,
+    /// This is present if the draft layer is calibrated.
+    pub draft: Option<PlannedDraft>,
     pub calibration: Option<CalibrationPlan>,
     pub evaluation: Option<EvaluationPlan>,
     pub memory_bytes: u64,
+}
+
+pub struct PlannedDraft {
+    pub model: Model,
+    /// A weight that the draft shares with the main model has `None`.
+    pub stored: Vec<Option<StoredWeight>>,
+}
+
+impl PlannedDraft {
+    /// Returns `None` if the rules drop some of the draft.
+    fn new(Draft { model, places }: &Draft, tensors: &[PlannedTensor]) -> Option<Self> {
+        let find = |place: &Place| {
+            let index =
+                tensors.iter().rposition(|it| it.is_written() && it.tensor.name == place.tensor)?;
+            Some(StoredWeight { index, place: place.clone() })
+        };
+        let stored =
+            places.iter().map(|place| place.as_ref().map_or(Some(None), |it| find(it).map(Some)));
+        Some(Self { model: model.clone(), stored: stored.collect::<Option<_>>()? })
+    }
 }
 
 /// Where the result has a weight.
@@ -55,13 +77,21 @@ impl PlannedModel {
             None => None,
         };
         plan.findings.warnings.extend(evaluation.iter().flat_map(|it| it.warnings.clone()));
-        let mut planned =
-            Self { calibration, evaluation, original, stored: Vec::new(), memory_bytes: 0 };
+        let mut planned = Self {
+            calibration,
+            evaluation,
+            original,
+            stored: Vec::new(),
+            draft: None,
+            memory_bytes: 0,
+        };
         planned.memory_bytes = planned.memory_needed(options);
         planned.check_texts(&mut plan.findings)?;
         planned.warn_of_approximations(&mut plan.findings);
         if let Some(target) = target.filter(|_| !plan.findings.is_blocked()) {
             planned.stored = planned.find_stored(target, &plan.tensors)?;
+            let draft = target.draft().filter(|_| planned.rounding().is_some());
+            planned.draft = draft.and_then(|draft| PlannedDraft::new(draft, &plan.tensors));
             planned.warn_of_uncalibrated(plan);
         }
         Ok(planned)
@@ -133,7 +163,7 @@ impl PlannedModel {
             };
             if weight.input.is_some()
                 && is_searched
-                && self.calibrated_matrix(id, &plan.tensors).is_none()
+                && stored.calibrated_matrix(id, &plan.tensors).is_none()
             {
                 names.insert(planned.tensor.name.clone());
             }

@@ -317,6 +317,44 @@ impl<'a> Builder<'a> {
         self.logits(weight, input)
     }
 
+    /// Says that the draft layer reads this value, and not the head's input.
+    pub fn feed_draft(&mut self, states: Value) {
+        self.spec.draft_input = Some(states);
+    }
+
+    /// Begins a draft, which has one layer of this number, with names that begin with `prefix`. Returns
+    /// the tokens' embeddings, and for each the main model's state at the token before.
+    pub fn begin_draft(
+        &mut self,
+        number: usize,
+        prefix: &str,
+        embedding: &str,
+        width: usize,
+    ) -> [Value; 2] {
+        if self.tensors.contains_key(format!("{prefix}{embedding}.weight").as_str()) {
+            (self.prefix, self.layer) = (prefix.to_owned(), Some(number));
+        }
+        let embedded = self.embed(embedding);
+        self.end_layer();
+        (self.prefix, self.layer) = (prefix.to_owned(), Some(number));
+        self.spec.layer_count = number;
+        let states = self.value(width);
+        self.spec.given = Some(states);
+        [embedded, self.delay(states, 1)]
+    }
+
+    /// Ends a draft with its own head, if that is stored, or else with the main model's.
+    pub fn draft_head(&mut self, module: &str, input: Value) -> Value {
+        let name = format!("{module}.weight");
+        if self.stored_shape(&name).is_none() {
+            self.layer = None;
+            return self.head(input);
+        }
+        self.end_layer();
+        let weight = self.weight(Role::Head, &name, &[self.table_rows, input.width], Vec::new());
+        self.logits(weight, input)
+    }
+
     fn logits(&mut self, head: WeightId, input: Value) -> Value {
         self.spec.head_input = input;
         let all = self.apply(head, input);

@@ -47,6 +47,10 @@ pub struct ModelSpec {
     /// The body produces this value, and the head reads it.
     pub head_input: Value,
     pub logits: Value,
+    /// A draft layer reads this value, if it does not read the head's input.
+    pub draft_input: Option<Value>,
+    /// No step of a draft makes this value. It has to be given the main model's states.
+    pub given: Option<Value>,
     /// Maps the name of each weight, and of each of the checkpoint's tensors, to its purpose.
     purposes: HashMap<String, Purpose>,
 }

@@ -60,7 +60,9 @@ impl Weight {
             _ if self.is_bias || self.shape.len() != 2 => Purpose::NotLinear,
             Convolution | NgramConvolution => Purpose::NotLinear,
             DistanceTable | OperandTaps(_) | OutputTaps(_) | MessageQuery => Purpose::NotLinear,
-            SinkProjection | OperandTapProjection(_) | Message(..) => Purpose::Sensitive,
+            SinkProjection | OperandTapProjection(_) | Message(..) | DraftStreamProjection => {
+                Purpose::Sensitive
+            }
             Embedding | LayerEmbedding | NgramEmbedding => Purpose::Embedding,
             Head => Purpose::Head,
             Router | SharedExpertGate => Purpose::Router,
@@ -179,6 +181,12 @@ pub enum Role {
     NgramQueryNorm,
     NgramConvolutionNorm,
     NgramConvolution,
+
+    /// These merge a draft layer's two inputs. With several streams, each passes the projection.
+    DraftEmbeddingNorm,
+    DraftStateNorm,
+    DraftProjection,
+    DraftStreamProjection,
 
     /// These mix parallel residual streams (hyper-connections).
     Streams(Site, StreamsPart),

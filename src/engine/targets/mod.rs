@@ -19,9 +19,10 @@ pub use any_model::why_not_floats;
 use super::base::error::{Result, invalid};
 use super::checkpoint::{Checkpoint, tokenizer};
 use super::families::{Recognized, fusion, reranker};
+use super::model::Model;
 use super::options::{Format, Options, Runtime, Scheme, Treatment};
 use super::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor, Served};
-use super::spec::{ModelSpec, Place, Purpose, WeightId};
+use super::spec::{ModelSpec, Place, Purpose, Weight, WeightId};
 use super::tensor::Tensor;
 
 /// What a job asks for.
@@ -34,6 +35,21 @@ pub struct Request {
     reads_weights: bool,
     /// Maps a module's prefix to the shape of its `bias`, if that has several axes.
     bias_shapes: HashMap<String, Vec<u64>>,
+}
+
+/// A model's layer for multi-token prediction, as a model of its own.
+#[derive(Clone)]
+pub struct Draft {
+    pub model: Model,
+    /// The result has each weight here, unless the draft shares it with the main model.
+    pub places: Vec<Option<Place>>,
+}
+
+impl Draft {
+    pub fn own_weights(&self) -> impl Iterator<Item = (&Weight, &Place)> {
+        let weights = self.model.spec().weights.iter().zip(&self.places);
+        weights.filter_map(|(weight, place)| Some((weight, place.as_ref()?)))
+    }
 }
 
 /// A format, for one request. The planner calls the methods in this order.
@@ -78,6 +94,11 @@ pub trait Target: Send + Sync {
     /// Returns where the result has one of the model's weights.
     fn place(&self, spec: &ModelSpec, weight: WeightId) -> Place {
         spec.weights[weight].place.clone()
+    }
+
+    /// Returns the draft layer, if the result holds one that can be calibrated.
+    fn draft(&self) -> Option<&Draft> {
+        None
     }
 
     /// Returns the activations that the result tells a server to round.

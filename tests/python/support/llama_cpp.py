@@ -118,7 +118,8 @@ def write_conversions(output, *folders):
         settings = conversion.ModelBase.load_hparams(folder, is_mistral_format=False)
         name = conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
         model = conversion.get_model_class(name)
-        model.no_mtp = True
+        # It would count a draft layer that the settings name and the file lacks.
+        model.no_mtp = not folder.name.endswith("-mtp")
         # As for a quantized release, matrices that share an input stay apart.
         model._SHARED_INPUT_MERGES = ()
         # transformers gives Qwen4's layers a new name, under which the converter misses them.
@@ -142,7 +143,7 @@ def logits(path, tokens):
 
 
 def convert(folders, output):
-    """Writes OUTPUT/NAME.gguf in F32, without draft layers, for models with a tiny tokenizer."""
+    """Writes OUTPUT/NAME.gguf in F32, for models with a tiny tokenizer."""
     in_own_process(write_conversions, output, *folders)
 
 

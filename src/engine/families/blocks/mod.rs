@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta_net;
+mod draft;
 mod experts;
 pub mod gguf;
 mod latent_attention;
@@ -11,6 +12,7 @@ pub mod mlx;
 
 pub use attention::{Attention, Bias, Gate, Names, QkNorm};
 pub use delta_net::{DeltaNet, MAX_TAPS};
+pub use draft::{DraftNames, numbered_draft};
 pub use experts::{Mixture, RoutedExperts};
 pub use latent_attention::LatentAttention;
 pub use mamba2::Mamba2;

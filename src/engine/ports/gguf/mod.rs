@@ -12,7 +12,7 @@ pub use self::settings::{merged, rope_by_layer_type};
 pub use self::spec::GgufSpec;
 pub use self::towers::{Modules, Projector, Towers, Vision};
 use crate::engine::base::error::Result;
-use crate::engine::spec::Config;
+use crate::engine::spec::{self as graph, Builder, Config};
 
 /// The tensor by which llama.cpp divides RoPE's frequencies.
 pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
@@ -36,6 +36,23 @@ pub struct GgufPort {
     pub reranks: bool,
     /// If there are any, Ollama writes the family's prompts with one of these, whatever its template is.
     pub ollama_renderers: &'static [OllamaRenderer],
+    /// This is present if llama.cpp drafts with the family's layer for multi-token prediction.
+    pub draft: Option<DraftPort>,
+}
+
+pub struct DraftPort {
+    /// Builds the draft as a model of its own, and returns its logits.
+    pub build: fn(&Config, &mut Builder) -> Result<graph::Value>,
+    /// Writes again the settings that have an entry for each layer, with one more for the draft.
+    pub describe: Describe,
+    /// llama.cpp has the columns of these two matrices side by side. `build` finds that under the first name.
+    pub joined: Option<[&'static str; 2]>,
+}
+
+impl DraftPort {
+    pub const fn new(build: fn(&Config, &mut Builder) -> Result<graph::Value>) -> Self {
+        Self { build, describe: |_, _| Ok(()), joined: None }
+    }
 }
 
 /// A chat format that is built into Ollama. It fits a template that gives its prompts, apart from a BOS
@@ -63,6 +80,7 @@ impl GgufPort {
             has_optional_biases: false,
             reranks: false,
             ollama_renderers: &[],
+            draft: None,
         }
     }
 }

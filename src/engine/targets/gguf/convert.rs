@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::draft::{self, GgufDraft};
 use super::{names, pooling, projector, vocabulary};
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::{Reason, Warning};
@@ -17,7 +18,7 @@ use crate::engine::options::Runtime;
 use crate::engine::ports::gguf::{GgufSpec, Projector};
 use crate::engine::runtimes::sampling;
 use crate::engine::spec::{Op, Place, Step};
-use crate::engine::targets::conversion::{Conversion, warn_of_drafts_left_out};
+use crate::engine::targets::conversion::Conversion;
 use crate::engine::targets::{Request, mlx};
 use crate::engine::tensor::Tensor;
 
@@ -28,6 +29,7 @@ pub struct Converted {
     /// Each of the model's weights has an entry, at its `WeightId`.
     pub places: Vec<Place>,
     pub projector: Option<Projector>,
+    pub draft: Option<GgufDraft>,
 }
 
 /// A GGUF file comes back as it is.
@@ -39,6 +41,10 @@ pub fn convert(Request { checkpoint, options, recognized, .. }: &Request) -> Res
         }
         let weights = recognized.iter().flat_map(|known| &known.spec.weights);
         return Ok(Converted {
+            draft: recognized
+                .as_ref()
+                .ok()
+                .and_then(|main| draft::of_file(main, &metadata, tensors)),
             tensors: tensors.clone(),
             metadata,
             warnings: Vec::new(),
@@ -80,8 +86,8 @@ pub fn convert(Request { checkpoint, options, recognized, .. }: &Request) -> Res
         Some(wrapper) => projector::take(checkpoint, wrapper, &model, &mut tensors, &mut warnings)?,
         None => None,
     };
-    warnings.extend(warn_of_drafts_left_out(&tensors));
-    Ok(Converted { tensors, metadata, warnings, places, projector })
+    let draft = draft::take(checkpoint, recognized, &mut tensors, &mut warnings)?;
+    Ok(Converted { tensors, metadata, warnings, places, projector, draft })
 }
 
 /// Returns a folder's tensors as a GGUF file would have them.
@@ -89,7 +95,10 @@ pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
     let mut checkpoint = checkpoint.clone();
     let recognized = Arc::new(mlx::restore_and_recognize(&mut checkpoint, true)?);
     let model = Model::new(recognized.clone(), &checkpoint.tensors)?;
-    Ok(convert_tensors(&describe(&recognized, &checkpoint)?, &model, &checkpoint.tensors)?.0)
+    let spec = describe(&recognized, &checkpoint)?;
+    let (mut tensors, _) = convert_tensors(&spec, &model, &checkpoint.tensors)?;
+    draft::take(&checkpoint, &recognized, &mut tensors, &mut Vec::new())?;
+    Ok(tensors)
 }
 
 fn describe<'a>(recognized: &'a Recognized, checkpoint: &'a Checkpoint) -> Result<GgufSpec<'a>> {

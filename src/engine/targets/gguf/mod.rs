@@ -2,6 +2,7 @@
 
 mod convert;
 mod decide;
+mod draft;
 mod drops;
 mod importance;
 mod mixes;
@@ -24,8 +25,9 @@ pub use convert::tensors_of;
 pub use reading::recognize;
 
 use self::convert::Converted;
+use self::draft::GgufDraft;
 use self::mixes::{MixRules, file_type, file_type_with, layer_of};
-use super::{Request, Target, shards};
+use super::{Draft, Request, Target, shards};
 use crate::engine::base::Reason;
 use crate::engine::base::error::Result;
 use crate::engine::base::names::Named;
@@ -55,6 +57,7 @@ struct Gguf {
     /// This is the metadata of `mmproj.gguf`, if there is one. Its tensors come last in the plan.
     projector: Option<Metadata>,
     language_tensors: usize,
+    draft: Option<GgufDraft>,
 }
 
 pub fn open(
@@ -63,21 +66,28 @@ pub fn open(
 ) -> Result<(Box<dyn Target>, Vec<Tensor>)> {
     request.warn_of_burn_scalars(findings);
     let Request { checkpoint, options, .. } = &*request;
-    let Converted { mut tensors, mut metadata, warnings, places, projector } =
+    let Converted { mut tensors, mut metadata, warnings, places, projector, draft } =
         convert::convert(&request)?;
     let imatrix = checkpoint.imatrix.as_ref().filter(|_| options.takes_imatrix());
     let imatrix = imatrix.map(Imatrix::read).transpose()?;
     findings.warnings.extend(warnings);
     tensors.sort_by_cached_key(|tensor| (layer_of(&tensor.name), tensor.name.clone()));
     let has_importance = imatrix.is_some() || options.is_calibrated();
-    let mix = MixRules::new(options.scheme, &metadata, &tensors, has_importance);
+    let mix = MixRules::new(
+        options.scheme,
+        &with_draft(&metadata, draft.as_ref()),
+        &tensors,
+        has_importance,
+    );
     metadata.0.retain(|key, _| !key.starts_with("split.") && !key.starts_with("quantize.imatrix."));
     metadata.set("general.quantization_version", QUANTIZATION_VERSION);
     if let Some(imatrix) = &imatrix {
         metadata.set("quantize.imatrix.entries_count", imatrix.0.len() as u32);
     }
     let weights = request.recognized.iter().flat_map(|known| &known.spec.weights).zip(&places);
-    let sensitive = weights.filter(|(weight, _)| weight.purpose() == Purpose::Sensitive);
+    let of_draft = draft.iter().flat_map(|it| it.draft.own_weights());
+    let sensitive =
+        weights.chain(of_draft).filter(|(weight, _)| weight.purpose() == Purpose::Sensitive);
     let sensitive = sensitive
         .map(|(_, place)| place.tensor.clone())
         .chain([reranker::CLASSIFIER.into()])
@@ -99,8 +109,15 @@ pub fn open(
         prompting,
         projector,
         language_tensors,
+        draft,
     };
     Ok((Box::new(target), tensors))
+}
+
+fn with_draft(metadata: &Metadata, draft: Option<&GgufDraft>) -> Metadata {
+    let mut metadata = metadata.clone();
+    metadata.0.extend(draft.into_iter().flat_map(|draft| draft.metadata.0.clone()));
+    metadata
 }
 
 fn has_codebook(scheme: Scheme) -> bool {
@@ -182,6 +199,9 @@ impl Target for Gguf {
     fn link(&mut self, tensors: &mut [PlannedTensor], findings: &mut Findings) {
         let (tensors, towers) = tensors.split_at_mut(self.language_tensors);
         projector::drop_whole(towers, findings);
+        if self.request.checkpoint.gguf.is_none() {
+            self.draft.take_if(|draft| !draft.drop_whole(tensors, findings));
+        }
         drops::check(&self.request, &self.metadata, tensors, findings);
         if let Some(imatrix) = self.imatrix.take() {
             importance::attach(tensors, &imatrix, findings);
@@ -200,6 +220,10 @@ impl Target for Gguf {
         self.places[weight].clone()
     }
 
+    fn draft(&self) -> Option<&Draft> {
+        self.draft.as_ref().map(|it| &it.draft)
+    }
+
     fn check(&self, tensors: &[PlannedTensor], findings: &mut Findings) {
         let language = &tensors[..self.language_tensors];
         runtimes::check(&self.request, &self.metadata, language, findings);
@@ -211,7 +235,7 @@ impl Target for Gguf {
 
     /// Only licences and a projector are copied, since the metadata replaces the other side files.
     fn lay_out(&self, tensors: &[PlannedTensor]) -> Result<Vec<OutputFile>> {
-        let mut metadata = self.metadata.clone();
+        let mut metadata = with_draft(&self.metadata, self.draft.as_ref());
         metadata.set("general.file_type", self.file_type(tensors));
         let (language, towers) = tensors.split_at(self.language_tensors);
         let ranges = shards::ranges([language], &self.request.options)?;

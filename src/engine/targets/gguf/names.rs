@@ -97,6 +97,9 @@ fn usual(role: Role) -> Option<String> {
         NgramQueryNorm => "ple_norm_query",
         NgramConvolutionNorm => "ple_norm_conv",
         NgramConvolution => "ple_conv1d",
+        DraftEmbeddingNorm => "nextn.enorm",
+        DraftStateNorm => "nextn.hnorm",
+        DraftProjection | DraftStreamProjection => "nextn.eh_proj",
         NgramHash => return None,
         Streams(site, part) => return Some(of_streams(site, part)),
     };

@@ -422,6 +422,7 @@ FAMILIES |= {
     # Its release has no setting that tells of the draft layer.
     "qwen3_next-mtp": with_draft("qwen3_next"),
     "glm4_moe-mtp": with_draft("glm4_moe", num_nextn_predict_layers=1),
+    "glm4_moe_lite-mtp": with_draft("glm4_moe_lite", num_nextn_predict_layers=1),
     "deepseek_v3-mtp": with_draft("deepseek_v3", num_nextn_predict_layers=1),
     "qwen4_exp-mtp": with_draft("qwen4_exp", mtp_num_hidden_layers=1),
     "nemotron_h-mtp": with_draft("nemotron_h", num_nextn_predict_layers=1),
