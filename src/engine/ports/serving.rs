@@ -6,6 +6,8 @@ use crate::engine::checkpoint::AdapterPort;
 use crate::engine::spec::Config;
 
 pub struct ServingPort {
+    /// This says why no loader would read the family's results, which are then refused.
+    pub refusal: Option<&'static str>,
     pub experts: ExpertLayout,
     /// Gives the names under which vLLM asks whether a module is quantized, besides its own.
     pub aliases: fn(&str) -> Vec<String>,
@@ -39,6 +41,7 @@ pub enum ExpertLayout {
 
 impl ServingPort {
     pub const USUAL: Self = Self {
+        refusal: None,
         experts: ExpertLayout::Split,
         aliases: |_| Vec::new(),
         respelled_setting: |_| None,

@@ -16,6 +16,7 @@ static TABLE: LazyLock<Table> =
 struct Table {
     versions: HashMap<Runtime, String>,
     rows: Vec<TestedRow>,
+    drafts: HashMap<Runtime, Vec<String>>,
     notes: HashMap<String, String>,
     /// No plan depends on this section.
     #[serde(rename = "mlx_vlm")]
@@ -107,6 +108,11 @@ pub enum Limit {
 pub fn row(runtime: Runtime, model_type: &str) -> Option<&'static TestedRow> {
     let mut rows = TABLE.rows.iter().filter(|row| row.runtime == runtime);
     rows.find(|row| row.model_types.iter().any(|listed| listed == model_type))
+}
+
+/// Whether the runtime loads a family's GGUF file that holds a draft layer.
+pub fn loads_draft(runtime: Runtime, model_type: &str) -> bool {
+    TABLE.drafts.get(&runtime).is_some_and(|listed| listed.iter().any(|it| it == model_type))
 }
 
 /// Whether vLLM has served results of a family on a GPU, and not only loaded them.

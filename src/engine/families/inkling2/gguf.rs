@@ -20,6 +20,12 @@ pub fn describe(config: &Config, spec: &mut GgufSpec) -> Result<()> {
     let flattened = [Role::QueryScales, Role::DistanceScales, QUERIES[0].0];
     spec.transform(&flattened, |weight| Transform::Reshape(weight.stored_shape.clone()));
 
+    // llama.cpp would otherwise guess at the end of a turn from the tokens' texts.
+    if let Some(end) =
+        config.get("eos_token_id").as_u64().filter(|&id| id < spec.model.vocabulary as u64)
+    {
+        spec.metadata.set("tokenizer.ggml.eot_token_id", end as u32);
+    }
     let context_key = config.spelling(&["model_max_length", "max_position_embeddings"]);
     spec.size("context_length", config.size_up_to(context_key, u32::MAX as usize)?);
     spec.size("vocab_size", config.size("vocab_size")?);

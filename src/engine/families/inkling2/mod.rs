@@ -19,13 +19,19 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufPort { read: None, ..GgufPort::new(&["inkling2"], gguf::describe) },
     mlx: None,
-    serving: ServingPort { loads_cache_scales: false, ..ServingPort::USUAL },
+    serving: ServingPort {
+        refusal: Some(
+            "vLLM reads Inkling 2 only in the layouts of its releases, and transformers has other names for its layers",
+        ),
+        ..ServingPort::USUAL
+    },
 };
 
 pub fn defaults() -> serde_json::Value {
     json!({
         "conv_kernel_size": 4,
         "d_rel": 16,
+        "eos_token_id": 200_006,
         "final_logit_softcapping": 30.0,
         "head_dim": 128,
         "log_scaling_alpha": 0.1,

@@ -20,7 +20,7 @@ pub use loaders::{check_own_layout, why_guarded};
 use self::loaders::vllm;
 use self::model::{Eligibility, LoaderView};
 use super::{Request, Target, folder, why_not_floats};
-use crate::engine::base::error::Result;
+use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::{Reason, json};
 use crate::engine::checkpoint::guard;
 use crate::engine::checkpoint::side_files::WEIGHTS_KEY;
@@ -51,6 +51,12 @@ pub fn open(
     request: Arc<Request>,
     findings: &mut Findings,
 ) -> Result<(Box<dyn Target>, Vec<Tensor>)> {
+    if let Some(why) = LoaderView::of(&request).stated_port().refusal {
+        let message = format!(
+            "nothing would load this model from compressed-tensors: {why}; use format=gguf"
+        );
+        return Err(Fault::UnsupportedArchitecture.because(message));
+    }
     request.warn_of_gguf_metadata(findings);
     request.warn_of_burn_scalars(findings);
     request.check_tokenizer(findings)?;

@@ -86,7 +86,7 @@ pub fn convert(Request { checkpoint, options, recognized, .. }: &Request) -> Res
         Some(wrapper) => projector::take(checkpoint, wrapper, &model, &mut tensors, &mut warnings)?,
         None => None,
     };
-    let draft = draft::take(checkpoint, recognized, &mut tensors, &mut warnings)?;
+    let draft = draft::take(checkpoint, recognized, options.runtime, &mut tensors, &mut warnings)?;
     Ok(Converted { tensors, metadata, warnings, places, projector, draft })
 }
 
@@ -97,7 +97,7 @@ pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
     let model = Model::new(recognized.clone(), &checkpoint.tensors)?;
     let spec = describe(&recognized, &checkpoint)?;
     let (mut tensors, _) = convert_tensors(&spec, &model, &checkpoint.tensors)?;
-    draft::take(&checkpoint, &recognized, &mut tensors, &mut Vec::new())?;
+    draft::take(&checkpoint, &recognized, None, &mut tensors, &mut Vec::new())?;
     Ok(tensors)
 }
 

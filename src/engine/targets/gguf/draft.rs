@@ -13,8 +13,10 @@ use crate::engine::checkpoint::Checkpoint;
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::families::{self, Recognized};
 use crate::engine::model::Model;
+use crate::engine::options::Runtime;
 use crate::engine::ports::gguf::{DraftPort, GgufSpec};
 use crate::engine::recipe::{Action, Findings, PlannedTensor, dropped_by_rule};
+use crate::engine::runtimes::tested;
 use crate::engine::spec::{ModelSpec, Place, Purpose, Role, Site, StreamsPart, Weight};
 use crate::engine::targets::Draft;
 use crate::engine::targets::conversion::Conversion;
@@ -47,6 +49,7 @@ fn left_out(cause: &str) -> Warning {
 pub fn take(
     checkpoint: &Checkpoint,
     main: &Recognized,
+    runtime: Option<Runtime>,
     tensors: &mut Vec<Tensor>,
     warnings: &mut Vec<Warning>,
 ) -> Result<Option<GgufDraft>> {
@@ -58,6 +61,13 @@ pub fn take(
         warnings.push(left_out("llama.cpp's converter leaves them out too"));
         return Ok(None);
     };
+    if runtime.is_some() && !tested::loads_draft(Runtime::LlamaCpp, main.family.model_type) {
+        let version = tested::version(Runtime::LlamaCpp);
+        warnings.push(left_out(&format!(
+            "llama.cpp {version} refuses a file that has them; for a newer build, use format=gguf without `runtime`"
+        )));
+        return Ok(None);
+    }
     match of_folder(checkpoint, main, port) {
         Ok((draft, converted)) => {
             tensors.retain(|tensor| !is_draft(tensor));
@@ -158,6 +168,10 @@ fn convert(
 }
 
 impl GgufDraft {
+    pub fn loads_in(&self, runtime: Runtime) -> bool {
+        tested::loads_draft(runtime, self.draft.model.family().model_type)
+    }
+
     /// llama.cpp takes all of a draft or none of it. Returns whether it is kept.
     pub fn drop_whole(&self, tensors: &mut [PlannedTensor], findings: &mut Findings) -> bool {
         let number = Some(self.draft.model.spec().layer_count as u64);

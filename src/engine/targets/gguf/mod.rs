@@ -149,6 +149,8 @@ impl Gguf {
         let has_projector = self.projector_path(tensors).is_some();
         let suits =
             runtimes::suits_tested_ollama(&self.request, &self.metadata, parts, has_projector);
+        let suits =
+            suits && self.draft.as_ref().is_none_or(|draft| draft.loads_in(Runtime::Ollama));
         self.prompting.requires.or((!suits).then_some(WITH_LLAMA_SERVER))
     }
 }
@@ -227,6 +229,12 @@ impl Target for Gguf {
     fn check(&self, tensors: &[PlannedTensor], findings: &mut Findings) {
         let language = &tensors[..self.language_tensors];
         runtimes::check(&self.request, &self.metadata, language, findings);
+        let is_converted = self.request.checkpoint.gguf.is_none();
+        if is_converted && self.draft.as_ref().is_some_and(|it| !it.loads_in(Runtime::LlamaCpp)) {
+            let reason = "only recent builds load this model's draft layer, and none of them was tried; \
+                          name the `runtime`, or use the rule `*.nextn.*=drop`, to leave it out";
+            findings.mark_all_unsupported(&[Runtime::LlamaCpp, Runtime::Ollama], reason);
+        }
         let parts = shards::ranges([language], &self.request.options).map_or(1, |it| it.len());
         if let Some(version) = self.later_ollama(tensors, parts) {
             findings.require_version(Runtime::Ollama, version);
