@@ -5,12 +5,12 @@ use std::collections::HashMap;
 
 use crate::engine::tensor::Tensor;
 
-const OUTER_MODULES: [&str; 3] = ["model", "language_model", "backbone"];
+const OUTER_MODULES: [&str; 4] = ["model", "language_model", "backbone", "llm"];
 /// transformers leaves out this level of CLIP's and SigLIP's names where a model has one tower.
 const TOWERS: [&str; 2] = ["vision_model", "text_model"];
 
 /// A part of a name in transformers, Tinker or mlx-lm, and what files may have in its place.
-const STORED_AS: [(&str, &str); 18] = [
+const STORED_AS: [(&str, &str); 25] = [
     (".mlp.", ".block_sparse_moe."),
     (".mlp.", ".shared_mlp."),
     (".router.weight", ".router.layer.weight"),
@@ -20,6 +20,13 @@ const STORED_AS: [(&str, &str); 18] = [
     (".feed_forward.gate_proj.", ".feed_forward.w1."),
     (".feed_forward.down_proj.", ".feed_forward.w2."),
     (".feed_forward.up_proj.", ".feed_forward.w3."),
+    (".self_attn.q_proj.linear.", ".attn.wq_du."),
+    (".self_attn.k_proj.linear.", ".attn.wk_dv."),
+    (".self_attn.v_proj.linear.", ".attn.wv_dv."),
+    (".self_attn.o_proj.linear.", ".attn.wo_ud."),
+    (".self_attn.o_proj.gate_proj.", ".attn.gate_attn."),
+    (".self_attn.relative_position_bias.linear.", ".attn.wr_du."),
+    (".self_attn.sink_proj.", ".attn.attn_sink_proj."),
     ("LayerNorm.weight", "LayerNorm.gamma"),
     ("LayerNorm.bias", "LayerNorm.beta"),
     ("layers.", "encoder.layer."),
