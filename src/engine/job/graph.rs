@@ -38,12 +38,12 @@ struct GraphRun<'a, M: Quantizing> {
 }
 
 /// A result that has been written, and how each half of the evaluation found it.
-struct Made {
+struct Evaluated {
     written: Written,
     halves: [Divergence; 2],
 }
 
-impl Made {
+impl Evaluated {
     fn divergence(&self) -> Divergence {
         self.halves[0].clone().merged(&self.halves[1])
     }
@@ -91,8 +91,8 @@ pub fn run<M: Quantizing>(
     })
 }
 
-/// Returns how far a result is from its limits, as a squared error that may be at most 1.
-fn excess(limits: &Limits, found: &Divergence) -> f64 {
+/// Returns the share of its tightest limit that a result uses up, squared so that it adds up as errors do.
+fn share_of_limits(limits: &Limits, found: &Divergence) -> f64 {
     let share = |used: f64, allowed: f64| if used == 0.0 { 0.0 } else { used / allowed };
     let error =
         limits.max_output_error.zip(found.relative_error()).map(|(most, it)| share(it, most));
@@ -170,7 +170,7 @@ impl<M: Quantizing> GraphRun<'_, M> {
                 None => {
                     let made = self.make(self.usual_stage(), &plan, &Scratch::new(scratch))?;
                     tried.insert(bytes, MixTried::new(bytes, &made.divergence()));
-                    made.halves.map(|half| excess(&plan.limits, &half))
+                    made.halves.map(|half| share_of_limits(&plan.limits, &half))
                 }
             };
             search.record(size, bytes, halves);
@@ -193,15 +193,13 @@ impl<M: Quantizing> GraphRun<'_, M> {
             let quality = quality(&made.divergence());
             return Ok((made.written, quality));
         }
-        let (own, plain) = (
-            made.divergence(),
-            self.make(Stage::Baseline, plan, &Scratch::new(scratch))?.divergence(),
-        );
+        let baseline = self.make(Stage::Baseline, plan, &Scratch::new(scratch))?;
+        let (own, plain) = (made.divergence(), baseline.divergence());
         if own.loss() > CLEARLY_WORSE * plain.loss()
-            && excess(&plan.limits, &plain) <= excess(&plan.limits, &own).max(1.0)
+            && share_of_limits(&plan.limits, &plain) <= share_of_limits(&plan.limits, &own).max(1.0)
         {
             made.written.files.iter().try_for_each(|file| destination.remove(file))?;
-            made = self.make(Stage::Write, plan, destination)?;
+            made = Evaluated { written: self.write(Stage::Write, plan, destination)?, ..baseline };
             plan.effort = Effort::Search;
             let message =
                 "calibration made this model's outputs worse, so the result is rounded plainly";
@@ -212,9 +210,29 @@ impl<M: Quantizing> GraphRun<'_, M> {
         Ok((made.written, quality))
     }
 
-    /// Writes a result and evaluates it. Any stage but `Calibrate` rounds plainly.
-    fn make(&mut self, stage: Stage, plan: &Plan, destination: &dyn Destination) -> Result<Made> {
-        let Self { lanes, maths, stages, interpreter, samples, ranges, evaluator, .. } = self;
+    /// Writes a result and evaluates it.
+    fn make(
+        &mut self,
+        stage: Stage,
+        plan: &Plan,
+        destination: &dyn Destination,
+    ) -> Result<Evaluated> {
+        let written = self.write(stage, plan, destination)?;
+        let Self { stages, interpreter, evaluator, .. } = self;
+        let stage = if stage == Stage::Baseline { stage } else { Stage::Evaluate };
+        let halves = stages
+            .time(stage, 2, || evaluator.evaluate(interpreter, destination, &written.files))?;
+        Ok(Evaluated { written, halves })
+    }
+
+    /// Any stage but `Calibrate` rounds plainly.
+    fn write(
+        &mut self,
+        stage: Stage,
+        plan: &Plan,
+        destination: &dyn Destination,
+    ) -> Result<Written> {
+        let Self { lanes, maths, stages, interpreter, samples, ranges, .. } = self;
         let (network, actions) = (self.graph.target.network(), &plan.actions());
         let stops = &if stage == Stage::Calibrate {
             Stops::new(network, actions)
@@ -229,9 +247,6 @@ impl<M: Quantizing> GraphRun<'_, M> {
                 pass.run(interpreter, samples, finished)
             })
         })?;
-        let stage = if stage == Stage::Baseline { stage } else { Stage::Evaluate };
-        let halves = stages
-            .time(stage, 2, || evaluator.evaluate(interpreter, destination, &written.files))?;
-        Ok(Made { written, halves })
+        Ok(written)
     }
 }
