@@ -135,8 +135,9 @@ pub async fn list_families() -> Json<FamilyList> {
         |runtime, family: &Family| row(runtime, family).map_or(&[][..], |row| &row.schemes);
     let describe = |family: &&Family| FamilyInfo {
         model_types: family.model_types().collect(),
-        supports: ["calibrated", "best", "evaluate", "target_bytes", "compressed-tensors", "gguf"]
+        supports: ["calibrated", "best", "evaluate", "target_bytes", "compressed-tensors"]
             .into_iter()
+            .chain(family.gguf.architectures.first().map(|_| "gguf"))
             .chain(family.mlx.is_some().then_some("mlx"))
             .collect(),
         transformers_schemes: schemes(Runtime::Transformers, family),

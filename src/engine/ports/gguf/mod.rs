@@ -71,6 +71,9 @@ pub struct OllamaRenderer {
 }
 
 impl GgufPort {
+    /// This is the port of a family that llama.cpp's converter lacks. Converting it is refused.
+    pub const NONE: Self = Self { read: None, ..Self::new(&[], |_, _| Ok(())) };
+
     pub const fn new(architectures: &'static [&'static str], describe: Describe) -> Self {
         Self {
             architectures,

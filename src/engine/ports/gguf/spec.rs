@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::GgufPort;
 use crate::engine::base::Warning;
-use crate::engine::base::error::{Error, Result};
+use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::containers::gguf::{Encode, Metadata};
 use crate::engine::io::Source;
 use crate::engine::spec::{Config, ModelSpec, Role, Weight, WeightId, unsupported};
@@ -68,7 +68,13 @@ impl<'a> GgufSpec<'a> {
             name_for_stripping: None,
             warnings: Vec::new(),
         };
-        spec.restart_as(port.architectures[0]);
+        let Some(architecture) = port.architectures.first() else {
+            let family = config.get("model_type").as_str().unwrap_or_default();
+            return Err(Fault::UnsupportedArchitecture.because(format!(
+                "llama.cpp has no {family} model, so there is no GGUF layout for it; use format=compressed-tensors"
+            )));
+        };
+        spec.restart_as(architecture);
         (port.describe)(config, &mut spec)?;
         Ok(spec)
     }
