@@ -3,7 +3,7 @@
 
 mod gguf;
 mod mlx;
-mod tower;
+pub mod tower;
 
 use super::prelude::*;
 use crate::engine::math::{Qkv, Runs};

@@ -54,8 +54,8 @@ const AUDIO_LAYER: &Modules = &[
     ("norm_out", "ln2"),
 ];
 /// llama.cpp asks for an image size, although this tower takes any.
-const NOMINAL_IMAGE_SIZE: usize = 224;
-const MEL_BINS: usize = 128;
+pub const NOMINAL_IMAGE_SIZE: usize = 224;
+pub const MEL_BINS: usize = 128;
 
 pub fn convert(towers: &mut Towers) -> Result<()> {
     if towers.has("vision_tower.") {

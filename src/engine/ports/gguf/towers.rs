@@ -33,6 +33,8 @@ pub struct Towers<'a> {
     pub embedding: &'a Tensor,
     pub side_files: &'a [InputFile],
     pub metadata: Metadata,
+    /// Whether the build of llama.cpp that the tests run lacks this kind of tower.
+    pub needs_newer_build: bool,
     /// Holds the tensors that are not converted yet, by their names within the wrapper.
     stored: BTreeMap<String, Tensor>,
     converted: Vec<Tensor>,
@@ -94,6 +96,7 @@ impl<'a> Towers<'a> {
             embedding,
             side_files: &checkpoint.side_files,
             metadata: Metadata::default(),
+            needs_newer_build: false,
             stored: tensors.into_iter().map(named).collect(),
             converted: Vec::new(),
             unused: Vec::new(),

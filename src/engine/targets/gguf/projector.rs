@@ -10,9 +10,10 @@ use crate::engine::checkpoint::Checkpoint;
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::families::{Wrapper, is_transposed_in_tower};
 use crate::engine::model::Model;
-use crate::engine::options::Scheme;
+use crate::engine::options::{Runtime, Scheme};
 use crate::engine::ports::gguf::{Projector, Towers};
 use crate::engine::recipe::{Action, Findings, PlannedTensor, dropped_by_rule};
+use crate::engine::runtimes::tested;
 use crate::engine::scheme::{BlockType, FloatType};
 use crate::engine::spec::{ModelSpec, unsupported};
 use crate::engine::tensor::Tensor;
@@ -33,7 +34,7 @@ pub fn take(
     if tensors.is_empty() {
         return Ok(None);
     }
-    match convert(checkpoint, wrapper, model, tensors) {
+    match convert(checkpoint, wrapper, model, tensors, warnings) {
         Ok((projector, unused)) => {
             left_out.retain(|tensor| !is_tower(tensor));
             left_out.extend(unused);
@@ -57,6 +58,7 @@ fn convert(
     wrapper: &Wrapper,
     model: &Model,
     tensors: Vec<Tensor>,
+    warnings: &mut Vec<Warning>,
 ) -> Result<(Projector, Vec<Tensor>)> {
     let Some(convert) = wrapper.towers else {
         let kind = wrapper.model_type;
@@ -68,7 +70,17 @@ fn convert(
     towers.metadata.set("general.type", "mmproj");
     towers.metadata.set("general.quantization_version", QUANTIZATION_VERSION);
     convert(&mut towers)?;
-    towers.finish()
+    let needs_newer_build = towers.needs_newer_build;
+    let converted = towers.finish()?;
+    if needs_newer_build {
+        let message = format!(
+            "`{PATH}` is as llama.cpp's converter writes it, but needs a newer build than {}, and \
+             has not been run; the language model loads without it",
+            tested::version(Runtime::LlamaCpp)
+        );
+        warnings.push(Warning::new("tower_needs_newer_build", message));
+    }
+    Ok(converted)
 }
 
 /// Whether a tensor of a converted model is in the projector's file.
@@ -109,10 +121,13 @@ pub fn drop_whole(tensors: &mut [PlannedTensor], findings: &mut Findings) {
     }
 }
 
-/// Adds `general.file_type`, which is the type of the largest matrix in the vision layers.
+/// Adds `general.file_type`, which is the type of the largest matrix in the vision layers. Without
+/// layers, it is that of the projection into the language model.
 pub fn describe(metadata: &Metadata, tensors: &[PlannedTensor]) -> Metadata {
     let layers = tensors.iter().filter(|planned| planned.tensor.name.starts_with("v.blk."));
-    let largest = layers.max_by_key(|planned| planned.tensor.elements());
+    let projection =
+        || tensors.iter().find(|planned| planned.tensor.name == "mm.input_projection.weight");
+    let largest = layers.max_by_key(|planned| planned.tensor.elements()).or_else(projection);
     let of_dtype = |dtype| match dtype {
         Dtype::BF16 => file_type(Scheme::Bf16),
         Dtype::F16 => file_type(Scheme::F16),

@@ -98,7 +98,13 @@ impl SpecialTokens<'_> {
         if let Some(cleans) = self.settings["clean_up_tokenization_spaces"].as_bool() {
             metadata.set("tokenizer.ggml.clean_spaces", cleans);
         }
-        self.describe_stops(metadata)?;
+        let generation = Value::Object(read_or_default(self.files, "generation_config.json")?);
+        self.describe_stops(&generation, metadata)?;
+        let suppressed = self.ids(&generation["suppress_tokens"]);
+        if !suppressed.is_empty() {
+            let ids = Vec::from_iter(suppressed.into_iter().map(|id| id as i32));
+            metadata.set("tokenizer.ggml.suppress_tokens", ids);
+        }
         let mut warnings = Vec::new();
         let mut warn = |code, message: &str| warnings.push(Warning::new(code, message));
         let stated = self.settings["add_bos_token"].as_bool();
@@ -115,8 +121,7 @@ impl SpecialTokens<'_> {
         Ok(warnings)
     }
 
-    fn describe_stops(&self, metadata: &mut Metadata) -> Result<()> {
-        let generation = Value::Object(read_or_default(self.files, "generation_config.json")?);
+    fn describe_stops(&self, generation: &Value, metadata: &mut Metadata) -> Result<()> {
         let mut stops = [&generation["eos_token_id"], self.config.get("eos_token_id")]
             .map(|ids| self.ids(ids))
             .concat();
