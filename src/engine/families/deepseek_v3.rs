@@ -23,7 +23,7 @@ pub const MLX: MlxPort = MlxPort {
     ..MlxPort::new("deepseek_v3")
 };
 
-fn defaults() -> serde_json::Value {
+pub fn defaults() -> serde_json::Value {
     json!({
         "first_k_dense_replace": 3,
         "n_group": 8,
@@ -43,6 +43,11 @@ pub fn dense_layers(config: &Config) -> Result<Vec<bool>> {
     Ok((0..config.layer_count()?).map(|layer| layer < dense).collect())
 }
 
+pub fn draft_layers(config: &Config) -> Result<usize> {
+    let key = config.spelling(&["num_mtp_layers", "num_nextn_predict_layers"]);
+    Ok(config.optional_size(key)?.unwrap_or(0))
+}
+
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     build_with(config, model, &LatentAttention::read(config)?, &dense_layers(config)?)
 }
@@ -54,8 +59,7 @@ pub fn build_with(
     is_dense: &[bool],
 ) -> Result<Value> {
     model.norms = blocks::plain_norms(config)?;
-    let drafts = config.spelling(&["num_mtp_layers", "num_nextn_predict_layers"]);
-    model.draft_layers = config.optional_size(drafts)?.unwrap_or(0);
+    model.draft_layers = draft_layers(config)?;
     let (mlp, mixture) = (Mlp::read(config)?, Mixture::with_shared_experts(config)?);
     blocks::decoder(config, model, |model, layer, stream| {
         blocks::llama_layer(model, mixer, if is_dense[layer] { &mlp } else { &mixture }, stream)
@@ -93,7 +97,7 @@ pub fn describe_feed_forwards(
     gguf::describe_router(&Mixture::with_shared_experts(config)?, spec)
 }
 
-fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
+pub fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
     let rotated = header.size("rope.dimension_count").unwrap_or(0);
     let strength = 10.0 * header.number("rope.scaling.yarn_log_multiplier").unwrap_or(0.0);
     let attention = json!({

@@ -33,10 +33,7 @@ fn defaults() -> serde_json::Value {
 }
 
 fn dense_layers(config: &Config) -> Result<Vec<bool>> {
-    let is_dense = |kind: &serde_json::Value| {
-        ["dense", "sparse"].contains(&kind.as_str()?).then(|| kind == "dense")
-    };
-    config.by_layer("mlp_layer_types", is_dense, |layer| layer == 0)
+    blocks::dense_layers(config, |layer| layer == 0)
 }
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {

@@ -1,5 +1,6 @@
 //! gpt-oss: attention sinks, biases throughout, and experts with a clamped SwiGLU.
 
+use super::blocks::Gating;
 use super::prelude::*;
 use crate::engine::tensor::Transform;
 
@@ -46,8 +47,6 @@ fn defaults() -> serde_json::Value {
 /// projection's.
 struct ClampedExperts {
     experts: RoutedExperts,
-    alpha: f32,
-    limit: f32,
 }
 
 impl ClampedExperts {
@@ -75,12 +74,7 @@ impl ClampedExperts {
     fn expert(&self, model: &mut Builder, expert: usize, input: Value) -> Value {
         let gates = self.project(model, Role::Gate, expert, input);
         let values = self.project(model, Role::Up, expert, input);
-        let gates = model.map(gates, Unary::AtMost(self.limit));
-        let steep = model.map(gates, Unary::Scale(self.alpha));
-        let gates = model.gate(Unary::Sigmoid, steep, gates);
-        let values = model.map(values, Unary::AtMost(self.limit));
-        let values = model.map(values, Unary::AtLeast(-self.limit));
-        let inner = model.gate(Unary::Shift(1.0), values, gates);
+        let inner = self.experts.mlp.gate(model, gates, values);
         self.project(model, Role::Down, expert, inner)
     }
 }
@@ -120,11 +114,9 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
     let attention = attention(config)?;
     let window = config.positions("sliding_window")?;
     let slides = sliding_layers(config)?;
-    let experts = ClampedExperts {
-        experts: RoutedExperts::read(config, "mlp", "intermediate_size")?,
-        alpha: config.number("swiglu_alpha")? as f32,
-        limit: config.number("swiglu_limit")? as f32,
-    };
+    let mut experts = RoutedExperts::read(config, "mlp", "intermediate_size")?;
+    experts.mlp.gating = Gating::read_shifted(config)?;
+    let experts = ClampedExperts { experts };
     blocks::decoder(config, model, |model, layer, stream| {
         let attention = attention.with_window(window.filter(|_| slides[layer]));
         let mixer = |model: &mut Builder, input| {

@@ -63,11 +63,14 @@ impl Weight {
             SinkProjection | OperandTapProjection(_) | Message(..) | DraftStreamProjection => {
                 Purpose::Sensitive
             }
+            QueryConvolution | KeyConvolution | ValueConvolution => Purpose::NotLinear,
+            IndexerPoolGate | IndexerPoolPositions => Purpose::NotLinear,
+            DecayDown | DecayUp | DeltaGateDown | DeltaGateUp => Purpose::Sensitive,
             Embedding | LayerEmbedding | NgramEmbedding => Purpose::Embedding,
             Head => Purpose::Head,
             Router | SharedExpertGate => Purpose::Router,
             DeltaRate | DeltaDecay | LayerInputProjection | IndexerQuery | IndexerKey
-            | Streams(..) => Purpose::Sensitive,
+            | IndexerHeadWeights | Streams(..) => Purpose::Sensitive,
             _ => Purpose::Linear,
         }
     }
@@ -101,6 +104,12 @@ pub enum Role {
     IndexerKey,
     IndexerQueryNorm,
     IndexerKeyNorm,
+    IndexerKeyBias,
+    /// This weighs the scores of the indexer's heads.
+    IndexerHeadWeights,
+    /// These pool the keys of neighbouring tokens.
+    IndexerPoolGate,
+    IndexerPoolPositions,
 
     /// These belong to attention that has a learned bias for each distance.
     DistanceMixes,
@@ -139,6 +148,14 @@ pub enum Role {
     StepBias,
     Skip,
     StateNorm,
+    /// These belong to a delta net with separate convolutions, and with low-rank decays and gates.
+    QueryConvolution,
+    KeyConvolution,
+    ValueConvolution,
+    DecayDown,
+    DecayUp,
+    DeltaGateDown,
+    DeltaGateUp,
 
     Gate,
     Up,
@@ -206,6 +223,10 @@ pub enum StreamsPart {
     Down,
     Up,
     Inject,
+    /// One matrix makes the logits of all mixing weights, which get a scale and a base.
+    Mixes,
+    Scales,
+    Base,
     Query,
 }
 

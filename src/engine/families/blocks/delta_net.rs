@@ -36,6 +36,12 @@ pub(super) fn decay_weights(model: &mut Builder, module: &str, heads: usize) -> 
     (model.load(rates), model.vector(Role::StepBias, &format!("{module}.dt_bias"), heads))
 }
 
+/// Scales each head's vector to the Euclidean norm `length`.
+pub fn l2_norm(model: &mut Builder, heads: Value, head_dim: usize, length: f64) -> Value {
+    let normed = model.rms_norm(heads, head_dim, None, L2_EPSILON / head_dim as f32);
+    model.scale(normed, length / (head_dim as f64).sqrt())
+}
+
 impl DeltaNet {
     pub fn read(config: &Config) -> Result<Self> {
         let value_heads = config.size("linear_num_value_heads")?;
@@ -92,12 +98,6 @@ impl DeltaNet {
         let [rates, steps] = model.split(both, [served; 2]);
         Projected { queries_keys_values, gates, rates, steps }
     }
-
-    /// Scales each head's vector to the Euclidean norm `length`.
-    fn l2_norm(&self, model: &mut Builder, heads: Value, length: f64) -> Value {
-        let normed = model.rms_norm(heads, self.key_dim, None, L2_EPSILON / self.key_dim as f32);
-        model.scale(normed, length / (self.key_dim as f64).sqrt())
-    }
 }
 
 impl Block for DeltaNet {
@@ -116,8 +116,8 @@ impl Block for DeltaNet {
         );
         let mixed = model.map(mixed, self.activation);
         let [queries, keys, values] = model.split(mixed, self.widths());
-        let queries = self.l2_norm(model, queries, (self.key_dim as f64).sqrt().recip());
-        let keys = self.l2_norm(model, keys, 1.0);
+        let queries = l2_norm(model, queries, self.key_dim, (self.key_dim as f64).sqrt().recip());
+        let keys = l2_norm(model, keys, self.key_dim, 1.0);
 
         let (decay_rates, step_bias) = decay_weights(model, "linear_attn", self.value_heads);
         let steps = model.add(projected.steps, step_bias);

@@ -1,6 +1,6 @@
 //! A mixture of experts, in each of the layouts that checkpoints store it in.
 
-use super::{Block, Mlp, Projections, activation};
+use super::{Block, Gating, Mlp, Projections, activation};
 use crate::engine::base::error::Result;
 use crate::engine::math::Unary;
 use crate::engine::spec::{Builder, Config, Role, Router, Routing, Scoring, Value, unsupported};
@@ -129,7 +129,7 @@ impl RoutedExperts {
         };
         let gates = project(model, Role::Gate, gate, input);
         let values = project(model, Role::Up, up, input);
-        let inner = model.gate(self.mlp.activation, gates, values);
+        let inner = self.mlp.gate(model, gates, values);
         project(model, Role::Down, down, inner)
     }
 }
@@ -169,6 +169,13 @@ impl Mixture {
                 .map(|count| Mlp::shared("mlp.shared_experts", count * width, activation)),
             ..Self::new("mlp", experts)
         })
+    }
+
+    /// Gives the routed experts and the shared one another gating.
+    pub fn with_gating(mut self, gating: Gating) -> Self {
+        self.experts.mlp.gating = gating;
+        self.shared.iter_mut().for_each(|shared| shared.gating = gating);
+        self
     }
 
     pub fn route(&self, model: &mut Builder, input: Value) -> Routing {

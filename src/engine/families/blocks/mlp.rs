@@ -10,10 +10,35 @@ pub struct Mlp {
     pub module: String,
     pub width: usize,
     pub activation: Unary,
+    pub gating: Gating,
     pub projections: Projections,
     pub bias: Bias,
     /// Whether this is the shared expert, which every token passes.
     pub is_shared: bool,
+}
+
+/// Says how the gate's and the up projection's outputs are combined.
+#[derive(Clone, Copy)]
+pub enum Gating {
+    Plain,
+    /// The gates are cut off above `limit`, and the values on both sides.
+    Clamped {
+        limit: f32,
+    },
+    /// After that clamping, gpt-oss's form is `gates * sigmoid(alpha * gates) * (values + 1)`.
+    Shifted {
+        limit: f32,
+        alpha: f32,
+    },
+}
+
+impl Gating {
+    pub fn read_shifted(config: &Config) -> Result<Self> {
+        Ok(Self::Shifted {
+            limit: config.number("swiglu_limit")? as f32,
+            alpha: config.number("swiglu_alpha")? as f32,
+        })
+    }
 }
 
 /// The names of the matrices.
@@ -57,6 +82,7 @@ impl Mlp {
             module: module.into(),
             width,
             activation,
+            gating: Gating::Plain,
             projections: Projections::LLAMA,
             bias: Bias::None,
             is_shared: false,
@@ -69,6 +95,29 @@ impl Mlp {
 
     pub fn read(config: &Config) -> Result<Self> {
         Ok(Self::new("mlp", config.size("intermediate_size")?, activation(config, "hidden_act")?))
+    }
+
+    /// Returns the down projection's input.
+    pub fn gate(&self, model: &mut Builder, gates: Value, values: Value) -> Value {
+        let clamp_values = |model: &mut Builder, limit: f32| {
+            let values = model.map(values, Unary::AtMost(limit));
+            model.map(values, Unary::AtLeast(-limit))
+        };
+        match self.gating {
+            Gating::Plain => model.gate(self.activation, gates, values),
+            Gating::Clamped { limit } => {
+                let gates = model.map(gates, Unary::AtMost(limit));
+                let values = clamp_values(model, limit);
+                model.gate(self.activation, gates, values)
+            }
+            Gating::Shifted { limit, alpha } => {
+                let gates = model.map(gates, Unary::AtMost(limit));
+                let steep = model.map(gates, Unary::Scale(alpha));
+                let gates = model.gate(Unary::Sigmoid, steep, gates);
+                let values = clamp_values(model, limit);
+                model.gate(Unary::Shift(1.0), values, gates)
+            }
+        }
     }
 
     fn project(
@@ -94,14 +143,14 @@ impl Block for Mlp {
             Projections::Gated { gate, up, down } => {
                 let gates = self.project(model, gate_role, gate, input, self.width);
                 let values = self.project(model, up_role, up, input, self.width);
-                (model.gate(self.activation, gates, values), down)
+                (self.gate(model, gates, values), down)
             }
             Projections::Fused { gate_up, down } => {
                 let module = format!("{}.{gate_up}", self.module);
                 let halves = (1, &[self.width; 2][..]);
                 let gates = model.linear_part(gate_role, &module, input, halves, 0);
                 let values = model.linear_part(up_role, &module, input, halves, 1);
-                (model.gate(self.activation, gates, values), down)
+                (self.gate(model, gates, values), down)
             }
             Projections::Ungated { up, down } => {
                 let values = self.project(model, up_role, up, input, self.width);

@@ -5,18 +5,20 @@ mod delta_net;
 mod draft;
 mod experts;
 pub mod gguf;
+mod indexer;
 mod latent_attention;
 mod mamba2;
 mod mlp;
 pub mod mlx;
 
 pub use attention::{Attention, Bias, Gate, Names, QkNorm};
-pub use delta_net::{DeltaNet, MAX_TAPS};
+pub use delta_net::{DeltaNet, MAX_TAPS, l2_norm};
 pub use draft::{DraftNames, numbered_draft};
 pub use experts::{Mixture, RoutedExperts};
+pub use indexer::Indexer;
 pub use latent_attention::LatentAttention;
 pub use mamba2::Mamba2;
-pub use mlp::{Mlp, Projections, activation};
+pub use mlp::{Gating, Mlp, Projections, activation};
 
 use crate::engine::base::error::Result;
 use crate::engine::spec::{Builder, Config, Norms, Role, Value};
@@ -49,6 +51,14 @@ pub fn layer_types<T: Copy>(
 
 pub fn sliding_layers(config: &Config, usual: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
     layer_types(config, &[("sliding_attention", true), ("full_attention", false)], usual)
+}
+
+/// Reads `mlp_layer_types`, and returns true for each layer that has no experts.
+pub fn dense_layers(config: &Config, usual: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
+    let is_dense = |kind: &serde_json::Value| {
+        ["dense", "sparse"].contains(&kind.as_str()?).then(|| kind == "dense")
+    };
+    config.by_layer("mlp_layer_types", is_dense, usual)
 }
 
 /// Computes `stream + block(norm(stream))`.

@@ -7,7 +7,7 @@ use crate::engine::scheme::BlockType::{self, *};
 use crate::engine::tensor::Tensor;
 
 /// A tensor with one of these in its name is small, or is read by an operation that takes only floats.
-const ALWAYS_FLOAT: [&str; 37] = [
+const ALWAYS_FLOAT: [&str; 41] = [
     "_norm.weight",
     "ffn_gate_inp.weight",
     "ffn_gate_tid2eid",
@@ -27,7 +27,11 @@ const ALWAYS_FLOAT: [&str; 37] = [
     "_res_query.weight",
     ".loop_",
     "indexer.k_proj",
+    "indexer.proj",
     "indexer.q_proj",
+    "indexer_compressor_",
+    "hc_attn_fn",
+    "hc_ffn_fn",
     "time_mix_first",
     "time_mix_w",
     "time_mix_v0",
@@ -46,6 +50,9 @@ const ALWAYS_FLOAT: [&str; 37] = [
     ".patch_merger",
     "codebook",
 ];
+
+const LATENTS: [&str; 6] =
+    ["attn_q_a", "attn_q_b", "attn_kv_a_mqa", "attn_k_b", "attn_v_b", "nextn.eh_proj"];
 
 pub fn is_quantizable(tensor: &Tensor) -> bool {
     let is_matrix = tensor.shape.iter().rev().skip(1).any(|&extent| extent > 1);
@@ -77,6 +84,8 @@ pub struct MixRules {
     scheme: Scheme,
     has_imatrix: bool,
     is_falcon: bool,
+    /// In one architecture, llama.cpp gives all matrices of latent attention 8 bits or more.
+    spares_latents: bool,
     /// With eighty layers and grouped queries, `attn_v` is so small that more bits are nearly free.
     is_70b: bool,
     has_head: bool,
@@ -122,6 +131,7 @@ impl MixRules {
             },
             has_imatrix,
             is_falcon: metadata.architecture() == "falcon",
+            spares_latents: metadata.architecture() == "glm5-next",
             is_70b: layers == 80 && queries_per_key > 1,
             has_head: tensors
                 .iter()
@@ -146,6 +156,7 @@ impl MixRules {
         match name {
             _ if base == Mxfp4 && matches!(tensor.shape[..], [.., (2..), _, _]) => Mxfp4,
             _ if base == Mxfp4 => Q8_0,
+            _ if self.spares_latents && LATENTS.iter().any(|part| name.contains(part)) => Q8_0,
             _ if name == "output.weight" || (is_embedding && !self.has_head) => {
                 if self.is_falcon || base == Q8_0 || !cols.is_multiple_of(base.weights()) {
                     Q8_0

@@ -4,7 +4,8 @@ use crate::engine::ports::gguf::GgufSpec;
 use crate::engine::spec::{MessagePart, Operand, Role, Site, StreamsPart, Weight};
 
 /// The names of these roles are complete, and get no `.weight`.
-const WHOLE_NAMES: [Role; 6] = [
+const WHOLE_NAMES: [Role; 7] = [
+    Role::IndexerKeyBias,
     Role::DecayRates,
     Role::StepBias,
     Role::Skip,
@@ -52,6 +53,10 @@ fn usual(role: Role) -> Option<String> {
         OutputTaps(_) => "ffn_post_conv",
         MessageQuery => "loop_msg_query",
         Message(operand, part) => return Some(of_message(operand, part)),
+        IndexerKeyBias => "indexer.k_norm.bias",
+        IndexerHeadWeights => "indexer.proj",
+        IndexerPoolGate => "indexer_compressor_gate",
+        IndexerPoolPositions => "indexer_compressor_ape",
         QueryDown => "attn_q_a",
         QueryLatentNorm => "attn_q_a_norm",
         QueryUp => "attn_q_b",
@@ -68,6 +73,13 @@ fn usual(role: Role) -> Option<String> {
         StepBias => "ssm_dt.bias",
         Skip => "ssm_d",
         StateNorm => "ssm_norm",
+        QueryConvolution => "ssm_conv1d_q",
+        KeyConvolution => "ssm_conv1d_k",
+        ValueConvolution => "ssm_conv1d_v",
+        DecayDown => "ssm_f_a",
+        DecayUp => "ssm_f_b",
+        DeltaGateDown => "ssm_g_a",
+        DeltaGateUp => "ssm_g_b",
         Gate => "ffn_gate",
         Up => "ffn_up",
         Down => "ffn_down",
@@ -135,6 +147,9 @@ fn of_streams(site: Site, part: StreamsPart) -> String {
         StreamsPart::Down => "down",
         StreamsPart::Up => "up",
         StreamsPart::Inject => "inject",
+        StreamsPart::Mixes => "fn",
+        StreamsPart::Scales => "scale",
+        StreamsPart::Base => "base",
         StreamsPart::Query => "query",
     };
     format!("{site}_{part}")

@@ -93,30 +93,31 @@ pub fn describe_latent_attention(
     attention: &LatentAttention,
     spec: &mut GgufSpec,
 ) -> Result<()> {
-    let LatentAttention {
-        heads, query_rank, key_value_rank, plain_dim, value_dim, ref rope, ..
-    } = *attention;
+    let LatentAttention { heads, query_rank, key_value_rank, plain_dim, value_dim, .. } =
+        *attention;
+    let rotary_dim = attention.rotary_dim();
     GgufSpec::ensure(!attention.has_bias, "attention_bias")?;
     GgufSpec::ensure(attention.is_interleaved, "rope_interleave")?;
     // llama.cpp knows the models whose queries have no latent by their sizes.
-    let is_lite =
-        matches!((spec.model.layer_count, spec.model.vocabulary), (26 | 27, _) | (48, 128_256));
+    let is_lite = spec.metadata.architecture() == "deepseek2"
+        && matches!((spec.model.layer_count, spec.model.vocabulary), (26 | 27, _) | (48, 128_256));
     GgufSpec::ensure(!is_lite || query_rank.is_none(), "q_lora_rank")?;
     describe_context(config, spec)?;
     spec.size("attention.head_count", heads);
     spec.size("attention.head_count_kv", 1);
     spec.size("attention.q_lora_rank", query_rank.unwrap_or(0));
     spec.size("attention.kv_lora_rank", key_value_rank);
-    spec.size("attention.key_length", key_value_rank + rope.dims);
+    spec.size("attention.key_length", key_value_rank + rotary_dim);
     spec.size("attention.value_length", key_value_rank);
-    spec.size("attention.key_length_mla", plain_dim + rope.dims);
+    spec.size("attention.key_length_mla", plain_dim + rotary_dim);
     spec.size("attention.value_length_mla", value_dim);
-    spec.size("rope.dimension_count", rope.dims);
+    spec.size("rope.dimension_count", rotary_dim);
     spec.transform(&[Role::KeyUp, Role::ValueUp], |weight| {
         Transform::Reshape(vec![heads as u64, weight.shape[0] / heads as u64, weight.shape[1]])
     });
     spec.transform(&[Role::KeyUp], |_| Transform::Transpose);
 
+    let Some(rope) = &attention.rope else { return Ok(()) };
     let settings = config.rope_settings();
     if let Scaling::Yarn { .. } = rope.scaling {
         // YaRN's temperature is wholly in the scale of the scores.

@@ -2,6 +2,7 @@
 
 mod attention;
 mod feed_forward;
+mod indexer;
 mod recurrent;
 mod rope;
 
@@ -12,6 +13,7 @@ pub use attention::{
 pub use feed_forward::{
     SIGMOID_GATING, assume_activation, describe_experts, describe_mlp, describe_router, read_router,
 };
+pub use indexer::{INDEXER_OWNERS, describe_indexer, read_indexer};
 pub use recurrent::{
     Mamba2Keys, describe_delta_net, describe_mamba2, read_delta_net, tile_value_heads,
 };
