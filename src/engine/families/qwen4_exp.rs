@@ -14,17 +14,25 @@ pub const FAMILY: Family = Family {
     wrappers: &[Wrapper { model_type: "qwen4_exp", ties_head: false, towers: None }],
     defaults,
     build,
-    gguf: GgufPort { read: None, ..GgufPort::new(&["qwen4exp"], describe_gguf) },
+    gguf: GgufPort {
+        read: None,
+        draft: Some(DraftPort {
+            build: build_draft,
+            describe: describe_draft,
+            joined: Some(["mtp.fc_embedding.weight", "mtp.fc_hidden.weight"]),
+        }),
+        ..GgufPort::new(&["qwen4exp"], describe_gguf)
+    },
     mlx: None,
     serving: ServingPort {
         fused: Some((".ple", &["key_proj", "value_proj"])),
         loads_cache_scales: false,
-        sharded_module: Some("ngram_embedding"),
+        joined_floats: Some("ngram_embedding.shard_"),
         ..ServingPort::USUAL
     },
 };
 
-fn defaults() -> serde_json::Value {
+pub fn defaults() -> serde_json::Value {
     let own = json!({
         "hc_count": 4,
         "hc_lowrank": 320,
@@ -49,6 +57,21 @@ struct Streams {
 }
 
 impl Streams {
+    fn new(config: &Config) -> Result<Self> {
+        Ok(Self { count: config.size_up_to("hc_count", 64)?, rank: config.size("hc_lowrank")? })
+    }
+
+    fn layer(
+        &self,
+        model: &mut Builder,
+        mixer: &dyn Block,
+        feed_forward: &dyn Block,
+        streams: Value,
+    ) -> Value {
+        let streams = self.around(model, (Site::Mixer, "attn_hyper_connection"), mixer, streams);
+        self.around(model, (Site::FeedForward, "mlp_hyper_connection"), feed_forward, streams)
+    }
+
     /// Normalizes each stream by itself, with gains of its own.
     fn norm(model: &mut Builder, role: Role, module: &str, streams: Value) -> Value {
         let gains = model.gains(role, module, streams.width);
@@ -285,11 +308,13 @@ fn mixers(config: &Config) -> Result<qwen3_5::Mixers> {
 }
 
 fn build(config: &Config, model: &mut Builder) -> Result<Value> {
+    build_with(config, model, &qwen3_5_moe::mixture(config)?)
+}
+
+pub fn build_with(config: &Config, model: &mut Builder, feed_forward: &dyn Block) -> Result<Value> {
     model.norms = Norms { adds_one: true, ..blocks::plain_norms(config)? };
     let mixers = mixers(config)?;
-    let mixture = qwen3_5_moe::mixture(config)?;
-    let streams =
-        Streams { count: config.size_up_to("hc_count", 64)?, rank: config.size("hc_lowrank")? };
+    let streams = Streams::new(config)?;
     let ngrams = NgramEmbedding::read(config)?;
     let indexer = Indexer::read(config)?;
     model.limit_length(config.size("indexer_budget")?);
@@ -303,16 +328,49 @@ fn build(config: &Config, model: &mut Builder) -> Result<Value> {
         if mixers.attends[layer] {
             indexer.declare(model);
         }
-        let all = streams.around(
-            model,
-            (Site::Mixer, "attn_hyper_connection"),
-            mixers.of_layer(layer),
-            all,
-        );
-        streams.around(model, (Site::FeedForward, "mlp_hyper_connection"), &mixture, all)
+        streams.layer(model, mixers.of_layer(layer), feed_forward, all)
     });
+    model.feed_draft(last);
     let (mean, _) = streams.read(model, (Site::Head, "hyper_connection_mixer"), last);
     Ok(model.head(mean))
+}
+
+/// The draft reads all streams, and merges each of them with the token's embedding.
+fn build_draft(config: &Config, model: &mut Builder) -> Result<Value> {
+    model.norms = Norms { adds_one: true, ..blocks::plain_norms(config)? };
+    let attention = mixers(config)?.attention;
+    let mixture = qwen3_5_moe::mixture(config)?;
+    let streams = Streams::new(config)?;
+    let indexer = Indexer::read(config)?;
+    let hidden = model.hidden();
+    let [embedded, states] =
+        model.begin_draft(config.layer_count()?, "mtp.", "embed_tokens", streams.count * hidden);
+    let embedded = model.norm(Role::DraftEmbeddingNorm, "pre_fc_norm_embedding", embedded);
+    let states = Streams::norm(model, Role::DraftStateNorm, "pre_fc_norm_hidden", states);
+    let shape = [hidden, 2 * hidden];
+    let projection =
+        model.weight(Role::DraftStreamProjection, "fc_embedding.weight", &shape, Vec::new());
+    let merge = |model: &mut Builder, number: usize| {
+        let own = Runs::Slice { run: states.width, first: number * hidden, count: hidden };
+        let state = model.rearrange(states, own);
+        let both = model.join([embedded, state], 1);
+        model.apply(projection, both)
+    };
+    let all = (1..streams.count).fold(merge(model, 0), |earlier, number| {
+        let next = merge(model, number);
+        model.join([earlier, next], 1)
+    });
+    let last = model.under("mtp.layers.0.", |model| {
+        indexer.declare(model);
+        streams.layer(model, &attention, &mixture, all)
+    });
+    let (mean, _) = streams.read(model, (Site::Head, "hyper_connection_mixer"), last);
+    Ok(model.draft_head("shared_head.head", mean))
+}
+
+fn describe_draft(config: &Config, spec: &mut GgufSpec) -> Result<()> {
+    qwen3_5::describe_draft(config, spec)?;
+    Indexer::read(config)?.describe(config, &[mixers(config)?.attends, vec![true]].concat(), spec)
 }
 
 fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {

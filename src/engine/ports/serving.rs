@@ -15,15 +15,18 @@ pub struct ServingPort {
     pub respelled_setting: fn(&Config) -> Option<(&'static str, Value)>,
     /// vLLM fuses these matrices only within the named module.
     pub fused: Option<(&'static str, &'static [&'static str])>,
+    /// vLLM fuses these matrices in each module that has the last of them. That one is sensitive, and
+    /// a fused layer has one scheme, so they all stay in floats.
+    pub fused_with_sensitive: &'static [&'static str],
     /// Whether vLLM loads stored scales for the KV cache.
     pub loads_cache_scales: bool,
     /// Whether vLLM loads stored scales for the inputs of experts.
     pub loads_expert_input_scales: bool,
     /// Whether vLLM loads a quantized head.
     pub loads_quantized_head: bool,
-    /// transformers joins this module's shards on loading, and mistakes them for experts' codes.
-    pub sharded_module: Option<&'static str>,
-    /// transformers reads this module's `weight` directly, so its codes must not be packed.
+    /// transformers joins the floats that have this in their names, and mistakes them for experts' codes.
+    pub joined_floats: Option<&'static str>,
+    /// transformers reads or joins this module's `weight` directly, so its codes must not be packed.
     pub unpacked_module: Option<&'static str>,
     pub adapters: AdapterPort,
 }
@@ -46,10 +49,11 @@ impl ServingPort {
         aliases: |_| Vec::new(),
         respelled_setting: |_| None,
         fused: None,
+        fused_with_sensitive: &[],
         loads_cache_scales: true,
         loads_expert_input_scales: true,
         loads_quantized_head: true,
-        sharded_module: None,
+        joined_floats: None,
         unpacked_module: None,
         adapters: AdapterPort::USUAL,
     };

@@ -10,7 +10,7 @@ const OUTER_MODULES: [&str; 4] = ["model", "language_model", "backbone", "llm"];
 const TOWERS: [&str; 2] = ["vision_model", "text_model"];
 
 /// A part of a name in transformers, Tinker or mlx-lm, and what files may have in its place.
-const STORED_AS: [(&str, &str); 25] = [
+const STORED_AS: [(&str, &str); 31] = [
     (".mlp.", ".block_sparse_moe."),
     (".mlp.", ".shared_mlp."),
     (".router.weight", ".router.layer.weight"),
@@ -27,6 +27,12 @@ const STORED_AS: [(&str, &str); 25] = [
     (".self_attn.o_proj.gate_proj.", ".attn.gate_attn."),
     (".self_attn.relative_position_bias.linear.", ".attn.wr_du."),
     (".self_attn.sink_proj.", ".attn.attn_sink_proj."),
+    (".self_attn.forget_gate.", ".self_attn."),
+    (".self_attn.indexer.", ".self_attn.index_"),
+    ("vision_tower.layers.", "vision_tower.encoder.layers."),
+    ("embed_vision.multimodal_embedder.", "embed_vision."),
+    ("embed_vision.patch_", "vision_embedder.patch_"),
+    ("embed_vision.pos_", "vision_embedder.pos_"),
     ("LayerNorm.weight", "LayerNorm.gamma"),
     ("LayerNorm.bias", "LayerNorm.beta"),
     ("layers.", "encoder.layer."),

@@ -15,6 +15,8 @@ pub struct MlxPort {
     pub is_wrapped: bool,
     /// The names of all tensors but the head begin with this prefix.
     pub stem: &'static str,
+    /// Releases that have a wrapper keep the language model under this prefix.
+    pub released_stem: &'static str,
     pub head: Head,
     pub windows: Windows,
     /// Whether mlx-lm reads `rope_scaling`.
@@ -69,6 +71,7 @@ impl MlxPort {
             model_type,
             is_wrapped: false,
             stem: "model.",
+            released_stem: "model.language_model.",
             head: Head::Either,
             windows: Windows::Ignored,
             scales_rope: true,

@@ -164,6 +164,15 @@ impl<'a> LoaderView<'a> {
             && self.purpose(&tensor.name) != Some(Purpose::Draft)
     }
 
+    fn is_fused_with_sensitive(&self, tensor: &Tensor) -> bool {
+        let set = self.port().fused_with_sensitive;
+        let parts = module(tensor).and_then(|module| module.rsplit_once('.'));
+        parts.zip(set.last()).is_some_and(|((parent, own), sensitive)| {
+            set.contains(&own)
+                && self.purpose(&format!("{parent}.{sensitive}.weight")) == Some(Purpose::Sensitive)
+        })
+    }
+
     pub fn eligibility(&self, tensor: &Tensor) -> Eligibility {
         let is_matrix = module(tensor).is_some();
         let is_named_linear = || {
@@ -178,6 +187,7 @@ impl<'a> LoaderView<'a> {
             Some(Purpose::Tower) => side_part(Reason::VisionTower),
             Some(Purpose::Draft) => side_part(Reason::DraftLayer),
             _ if !is_matrix => Eligibility::Never(Reason::NotLinear),
+            _ if self.is_fused_with_sensitive(tensor) => Eligibility::Never(Reason::Sensitive),
             // vLLM fuses an unused key or value projection with the query projection all the same.
             Some(Purpose::Linear | Purpose::Unused) => Eligibility::Always,
             Some(Purpose::Head) if self.may_tie_head() => Eligibility::Never(Reason::TiedHead),

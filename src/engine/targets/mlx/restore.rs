@@ -91,15 +91,17 @@ fn expected_model(checkpoint: &mut Checkpoint) -> Result<Recognized> {
         });
     }
     let config = checkpoint.config.as_ref().unwrap_or_default();
-    let own_stem = family.mlx_port()?.stem.trim_start_matches(WRAPPER);
-    let stem = if config["text_config"].is_object() { "model.language_model." } else { own_stem };
+    let port = family.mlx_port()?;
+    let own_stem = port.stem.trim_start_matches(WRAPPER);
+    let stem = if config["text_config"].is_object() { port.released_stem } else { own_stem };
+    let outer = if stem.starts_with(WRAPPER) { WRAPPER } else { "" };
     // Some tensors show what no setting does: the stem, a head despite tied settings, and biases.
     let is_layer_bias = |name: &str| {
         name.ends_with("_proj.bias") && name.contains(".layers.") && !name.contains("experts")
     };
     let named = |tensor: &Tensor| {
         let name = match tensor.name.trim_start_matches(WRAPPER) {
-            head @ "lm_head.weight" => head.to_owned(),
+            head @ "lm_head.weight" => format!("{outer}{head}"),
             name if is_layer_bias(name)
                 || name.ends_with(".norm.weight")
                 || name.ends_with(".norm_f.weight") =>

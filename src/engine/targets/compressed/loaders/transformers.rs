@@ -57,9 +57,8 @@ pub fn why_fails(tensors: &[PlannedTensor], model: LoaderView) -> Option<(&'stat
     };
     let joins_floats = tensors.iter().all(is_fp8)
         || schemes.iter().flatten().any(|expert| expert.scheme == Scheme::Fp8);
-    let is_stored = |module: &&str| {
-        let shard = format!(".{module}.shard_");
-        tensors.iter().any(|planned| planned.tensor.name.contains(&shard))
+    let is_stored = |part: &&str| {
+        tensors.iter().any(|planned| planned.tensor.name.contains(part) && !planned.is_quantized())
     };
     let is_packed = |module: &&str| {
         let weight = format!(".{module}.weight");
@@ -73,10 +72,10 @@ pub fn why_fails(tensors: &[PlannedTensor], model: LoaderView) -> Option<(&'stat
         of_experts("cannot load experts in this scheme or in several")
     } else if schemes.contains(&None) && !joins_floats {
         of_experts("loads experts in floats only beside FP8")
-    } else if let Some(module) = model.port().sharded_module.filter(is_stored)
+    } else if let Some(part) = model.port().joined_floats.filter(is_stored)
         && !joins_floats
     {
-        of_model(format!("loads `{module}` only beside FP8"))
+        of_model(format!("loads the floats that have `{part}` in their names only beside FP8"))
     } else {
         let module = model.port().unpacked_module.filter(is_packed)?;
         of_model(format!("fails to load this model's `{module}` in a scheme that packs its codes"))
