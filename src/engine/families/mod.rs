@@ -6,6 +6,7 @@ mod deepseek_v3;
 pub mod fusion;
 mod gemma3;
 mod gemma4;
+mod gemma4_unified;
 mod glm4_moe;
 mod glm4_moe_lite;
 mod gpt_oss;
@@ -70,6 +71,7 @@ pub const FAMILIES: &[&Family] = &[
     &gemma3::FAMILY,
     &phi3::FAMILY,
     &gemma4::FAMILY,
+    &gemma4_unified::FAMILY,
     &ministral3::FAMILY,
     &qwen2_5_vl::FAMILY,
     &qwen3_vl::FAMILY,
