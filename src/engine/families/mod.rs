@@ -39,6 +39,7 @@ mod qwen3_moe;
 mod qwen3_next;
 mod qwen3_vl;
 mod qwen3_vl_moe;
+mod qwen4;
 mod qwen4_exp;
 mod qwen4_moe;
 pub mod reranker;
@@ -94,6 +95,7 @@ pub const FAMILIES: &[&Family] = &[
     &lfm2_moe::FAMILY,
     &minimax_m2::FAMILY,
     &qwen4_exp::FAMILY,
+    &qwen4::FAMILY,
     &qwen4_moe::FAMILY,
     &gpt_oss::FAMILY,
     &inkling2::FAMILY,
