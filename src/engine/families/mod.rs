@@ -16,6 +16,7 @@ mod granitemoehybrid;
 mod granitemoeshared;
 mod inkling2;
 mod inkling2_loop;
+mod kimi_k2;
 mod lfm2;
 mod lfm2_moe;
 mod llama;
@@ -102,6 +103,7 @@ pub const FAMILIES: &[&Family] = &[
     &inkling2_loop::FAMILY,
     &deepseek_v3::FAMILY,
     &glm4_moe_lite::FAMILY,
+    &kimi_k2::FAMILY,
     &nemotron_h::FAMILY,
     &granitemoehybrid::FAMILY,
     &mamba2::FAMILY,
