@@ -3,6 +3,7 @@
 
 mod blocks;
 mod deepseek_v3;
+mod deepseek_v32;
 pub mod fusion;
 mod gemma3;
 mod gemma4;
@@ -104,6 +105,7 @@ pub const FAMILIES: &[&Family] = &[
     &deepseek_v3::FAMILY,
     &glm4_moe_lite::FAMILY,
     &kimi_k2::FAMILY,
+    &deepseek_v32::FAMILY,
     &nemotron_h::FAMILY,
     &granitemoehybrid::FAMILY,
     &mamba2::FAMILY,
