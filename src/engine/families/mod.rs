@@ -10,6 +10,7 @@ mod gemma4;
 mod gemma4_unified;
 mod glm4_moe;
 mod glm4_moe_lite;
+mod glm_moe_dsa;
 mod gpt_oss;
 mod granite;
 mod granitemoe;
@@ -106,6 +107,7 @@ pub const FAMILIES: &[&Family] = &[
     &glm4_moe_lite::FAMILY,
     &kimi_k2::FAMILY,
     &deepseek_v32::FAMILY,
+    &glm_moe_dsa::FAMILY,
     &nemotron_h::FAMILY,
     &granitemoehybrid::FAMILY,
     &mamba2::FAMILY,
