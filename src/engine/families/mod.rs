@@ -24,6 +24,7 @@ mod lfm2_moe;
 mod llama;
 mod mamba2;
 mod minimax_m2;
+mod minimax_m3;
 mod ministral3;
 mod mistral;
 mod mixtral;
@@ -97,6 +98,7 @@ pub const FAMILIES: &[&Family] = &[
     &glm4_moe::FAMILY,
     &lfm2_moe::FAMILY,
     &minimax_m2::FAMILY,
+    &minimax_m3::FAMILY,
     &qwen4_exp::FAMILY,
     &qwen4::FAMILY,
     &qwen4_moe::FAMILY,
