@@ -10,6 +10,7 @@ mod gemma4;
 mod gemma4_unified;
 mod glm4_moe;
 mod glm4_moe_lite;
+mod glm5_next;
 mod glm_moe_dsa;
 mod gpt_oss;
 mod granite;
@@ -110,6 +111,7 @@ pub const FAMILIES: &[&Family] = &[
     &kimi_k2::FAMILY,
     &deepseek_v32::FAMILY,
     &glm_moe_dsa::FAMILY,
+    &glm5_next::FAMILY,
     &nemotron_h::FAMILY,
     &granitemoehybrid::FAMILY,
     &mamba2::FAMILY,
