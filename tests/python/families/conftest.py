@@ -21,9 +21,13 @@ def f32(server, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def references(tmp_path_factory):
-    """The converter's files. It knows Granite's layers only as the releases spell them."""
-    spelled = {name: name for name in COMPARED} | {"granitemoehybrid": "granitemoehybrid-verbatim"}
+def references(request, tmp_path_factory):
+    """The converter's files of the models that the chosen tests ask for."""
+    users = [item for item in request.session.items if "references" in item.fixturenames]
+    asked = {item.callspec.params.get("name") for item in users if hasattr(item, "callspec")}
+    # It knows Granite's layers only as the releases spell them.
+    respelled = {"granitemoehybrid": "granitemoehybrid-verbatim"}
+    spelled = {name: respelled.get(name, name) for name in COMPARED if name in asked}
     output = tmp_path_factory.mktemp("references")
     llama_cpp.convert([family_folder(name) for name in spelled.values()], output)
     return {name: output / f"{source}.gguf" for name, source in spelled.items()}

@@ -10,7 +10,15 @@ import pytest
 from safetensors.numpy import load_file
 
 from support import ggml, llama_cpp
-from support.gguf_families import COMPARED, CONVERTED, REFUSED, TEXT, VARIANTS, family_folder
+from support.gguf_families import (
+    COMPARED,
+    CONVERTED,
+    REFUSED,
+    TEXT,
+    UNKNOWN,
+    VARIANTS,
+    family_folder,
+)
 from support.gguf_files import convert, keys, run
 from support.harness import file_fields, form
 from support.marks import mostly_slow, slow_except
@@ -24,7 +32,7 @@ OTHER_KEYS = {
     # Joining by merges needs no scores.
     "gemma4": "scores",
     # The converter goes by these tokens' names, and we by `eos_token_id`.
-    "glm4": "(eot|eom|unknown)_token_id",
+    "glm": "(eot|eom|unknown)_token_id",
     # Build 9222 fails on the converter's value.
     "mamba2": "head_count",
     # Our context ends at the sliding window, which llama.cpp lacks.
@@ -202,6 +210,7 @@ def test_towers_and_draft_layers_are_left_out_with_a_warning(f32):
         ("gpt_oss", "swiglu_limit", 5.0),
         ("granitemoehybrid", "time_step_limit", [0.0, 0.1]),
         ("lfm2_moe", "routed_scaling_factor", 2.0),
+        ("minimax_m3_vl", "swiglu_limit", 5.0),
         ("ministral3", "mscale", 0.5),
         ("muse_glimmer", "post_norm_eps", 1e-5),
         ("olmo3", "attention_factor", 1.5),
@@ -216,3 +225,20 @@ def test_a_setting_that_llama_cpp_would_ignore_is_refused(server, tmp_path, name
     source = with_settings(family_folder(name), tmp_path / "input", settings)
     with pytest.raises(RuntimeError, match=f"llama.cpp would ignore this model's `{key}`"):
         server.run(source, scheme="q8_0")
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_a_family_that_llama_cpp_lacks_is_refused_and_not_offered(server, name):
+    with pytest.raises(RuntimeError, match=f"llama.cpp has no {name}_text model"):
+        server.run(family_folder(name), scheme="q8_0")
+    [family] = [it for it in server.call("/families")["items"] if name in it["model_types"]]
+    assert "gguf" not in family["supports"]
+
+
+def test_suppressed_tokens_are_listed_as_by_the_converter(server, tmp_path):
+    source = shutil.copytree(family_folder("gemma4_unified"), tmp_path / "input")
+    (source / "generation_config.json").write_text(json.dumps({"suppress_tokens": [7, 5]}))
+    llama_cpp.convert([source], tmp_path)
+    ours = convert(server, source, tmp_path / "ours", scheme="f32")
+    key = "tokenizer.ggml.suppress_tokens"
+    assert keys(ours)[key] == keys(tmp_path / "input.gguf")[key]

@@ -18,6 +18,12 @@ def test_each_variant_gives_the_logits_of_transformers(server, tmp_path, name):
     assert_converts(server, name, tmp_path)
 
 
+@pytest.mark.parametrize(("name", "key"), mlx_models.REFUSED.items())
+def test_a_variant_that_mlx_lm_lacks_is_refused(server, name, key):
+    with pytest.raises(RuntimeError, match=f"mlx-lm would ignore this model's `{key}`"):
+        server.run(families.family_folder(name), format="mlx", scheme="int4")
+
+
 @pytest.mark.parametrize("name", mostly_slow([name for name in MODELS if "-" not in name]))
 def test_each_setting_is_followed_refused_or_warned_of(server, tmp_path, name):
     folder = shutil.copytree(tiny_model(name, tmp_path), tmp_path / "model")

@@ -11,7 +11,7 @@ from PIL import Image
 from support import ggml, llama_cpp
 from support.gguf_files import keys, run
 from support.harness import codes
-from support.models.seeing import SEEING, write_seeing
+from support.models.seeing import NEWER, SEEING, write_seeing
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +33,7 @@ def result(server, folders, tmp_path_factory):
     def folder(name):
         job = server.run(folders[name], scheme="q8_0")
         assert "tower_left_out" not in codes(job["warnings"]), job["warnings"]
+        assert ("tower_needs_newer_build" in codes(job["warnings"])) == (name in NEWER)
         return server.download(job, tmp_path_factory.mktemp(name))
 
     return folder
@@ -63,7 +64,7 @@ def answer(folder, image):
     return run("llama-mtmd-cli", *files, *drawing, "-p", "what", "-n", "512", "-c", "2048")[:64]
 
 
-@pytest.mark.parametrize("name", SEEING)
+@pytest.mark.parametrize("name", [name for name in SEEING if name not in NEWER])
 def test_what_llama_cpp_says_depends_on_the_image(result, tmp_path, name):
     answers = []
     for seed in (0, 0, 1):

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from support.gguf_families import UNKNOWN
 from support.harness import BINARY
 from support.marks import slow_except
 from support.models.released_models import RELEASED, released_folder
@@ -29,6 +30,9 @@ def test_a_release_plans_with_no_blocker(name, kind):
     print(f"{name}, {kind}: planned in {time.perf_counter() - start:.1f} s")
     assert done.stdout, done.stderr
     plan = json.loads(done.stdout)
+    if kind == "gguf" and name in UNKNOWN:
+        assert [blocker["code"] for blocker in plan["blockers"]] == ["unsupported_architecture"]
+        return
     assert plan["blockers"] == []
     assert "untested_architecture" not in [warning["code"] for warning in plan["warnings"]]
     # Most of a small Gemma 4 is embeddings, which compressed-tensors leaves in floats.

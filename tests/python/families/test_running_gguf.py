@@ -19,8 +19,10 @@ THEIRS = [name for name in COMPARED if name in OURS]
 EVALUATE = dict(scheme="q8_0", evaluate=True, evaluation_text=TEXT, sequence_length=48)
 
 
-def quality(server, source):
-    return server.report(server.run(source, **EVALUATE))["model_quality"]
+def quality(server, source, name):
+    # An indexer that keeps only 16 tokens ends the sequences there.
+    options = EVALUATE | ({"sequence_length": 16} if name.endswith("-sparse") else {})
+    return server.report(server.run(source, **options))["model_quality"]
 
 
 def assert_alike(found, expected):
@@ -38,7 +40,7 @@ def test_our_file_has_the_folders_perplexity(server, f32, tmp_path, name):
         first = [(tokenizer.id_to_token(1), 1)]
         tokenizer.post_processor = TemplateProcessing(f"{first[0][0]} $A", special_tokens=first)
         tokenizer.save(str(folder / "tokenizer.json"))
-    assert_alike(quality(server, f32(name)[0]), quality(server, folder))
+    assert_alike(quality(server, f32(name)[0], name), quality(server, folder, name))
 
 
 @pytest.mark.parametrize("name", mostly_slow(THEIRS))
@@ -46,7 +48,7 @@ def test_the_converters_file_has_the_folders_perplexity(server, references, tmp_
     # The converter was told a splitter's name that is not this tokenizer's.
     (tmp_path / "model.gguf").symlink_to(references[name])
     (tmp_path / "tokenizer.json").symlink_to(family_folder(name) / "tokenizer.json")
-    assert_alike(quality(server, tmp_path), quality(server, family_folder(name)))
+    assert_alike(quality(server, tmp_path, name), quality(server, family_folder(name), name))
 
 
 @pytest.mark.parametrize(

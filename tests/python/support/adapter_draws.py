@@ -22,9 +22,10 @@ from support.command_line import RefusedError, distance, quantize
 from support.models import families
 from support.models.family_table import FAMILIES, VOCABULARY, changed
 
-# One of each family, and each other way to store its experts. Of Inkling's layers, only the matrices
-# of attention are found under transformers' names, and they have a test of their own.
-NAMES = [name for name in FAMILIES if "-" not in name and not name.startswith("inkling")]
+# transformers joins or splits some matrices of these families, so they have tests of their own.
+REARRANGED = ("inkling", "kimi_k25", "minimax_m3_vl")
+# One of each other family, and each other way to store its experts.
+NAMES = [name for name in FAMILIES if "-" not in name and not name.startswith(REARRANGED)]
 NAMES += ["gemma4-moe", "qwen3_moe-stacked", "qwen3_5_moe-split", "qwen3_moe-dense_layer"]
 NAMES += ["granitemoehybrid-dense", "nemotron_h-latent", "glm4_moe-mtp", "gemma4-unused_kv"]
 USUAL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]

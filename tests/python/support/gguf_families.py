@@ -17,7 +17,11 @@ REFUSED = {
     "qwen3_moe-dense_layer": "mlp_only_layers",
     "qwen4_exp-wide_ngrams": "ple_embed_dim",
 }
-CONVERTED = [name for name in FAMILIES if name not in REFUSED and "verbatim" not in name]
+# llama.cpp's converter has no such model.
+UNKNOWN = ["qwen4", "qwen4_moe"]
+CONVERTED = [
+    name for name in FAMILIES if name not in [*REFUSED, *UNKNOWN] and "verbatim" not in name
+]
 # Settings that take another path through the conversion, or through llama.cpp.
 VARIANTS = {
     "olmo3-tied": changed(FAMILIES["olmo3"], **TIED),
@@ -29,6 +33,8 @@ VARIANTS = {
         | dict(original_max_position_embeddings=256, factor=8.0),
     ),
     "deepseek_v3-whole_queries": changed(FAMILIES["deepseek_v3"], q_lora_rank=None, topk_group=4),
+    # The packaged llama.cpp loads this family only while no layers share an indexer.
+    "glm_moe_dsa-unshared": FAMILIES["glm_moe_dsa"],
     "granitemoehybrid-attention": changed(FAMILIES["granitemoehybrid"], layer_types=[FULL] * 2),
     "granitemoehybrid-plain": changed(FAMILIES["granitemoehybrid-dense"], layer_types=[FULL] * 2),
     "nemotron_h-deep": changed(
@@ -38,6 +44,8 @@ VARIANTS = {
 # The converter takes the first for a model with experts, and transposes the second's experts. It
 # keeps the third's in MXFP4, and mistakes the last one's attention layers for Mamba's.
 MISREAD = ["nemotron_h-dense", "qwen3_vl_moe-stacked", "gpt_oss-mxfp4", "granitemoehybrid-dense"]
+# It reads this family's settings only as the release spells them.
+MISREAD += ["minimax_m3_vl-resaved"]
 COMPARED = [name for name in CONVERTED if name not in MISREAD and "unused" not in name]
 
 

@@ -120,6 +120,9 @@ def write_conversions(output, *folders):
         model = conversion.get_model_class(name)
         # It would count a draft layer that the settings name and the file lacks.
         model.no_mtp = not folder.name.endswith("-mtp")
+        if name == "DeepseekV32ForCausalLM":
+            # It asserts `add_bos_token`, which transformers 5 no longer reads from a folder.
+            model.set_vocab = model._set_vocab_gpt2
         # As for a quantized release, matrices that share an input stay apart.
         model._SHARED_INPUT_MERGES = ()
         # transformers gives Qwen4's layers a new name, under which the converter misses them.

@@ -32,7 +32,11 @@ AS_IN_MLX = {
     "phi3": longrope(4096) | {"max_position_embeddings": 131_072},
     "gpt_oss": {"rope_scaling": FAMILIES["gpt_oss"].settings["rope_scaling"] | {"truncate": True}},
 }
-MODELS = [name for name in FAMILIES if is_listed("mlx", name) and name != "phi3-short"]
+# mlx-lm wants an indexer in every layer.
+REFUSED = {"glm_moe_dsa-shared": "indexer_types"}
+MODELS = [
+    name for name in FAMILIES if is_listed("mlx", name) and name not in ["phi3-short", *REFUSED]
+]
 
 
 def tiny_model(name, scratch):

@@ -101,7 +101,7 @@ def configured(folder, **options):
     from vllm.engine.arg_utils import EngineArgs
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    has_ngrams = "qwen4_exp" in Path(folder, "config.json").read_text()
+    has_ngrams = "ple_layer_ids" in Path(folder, "config.json").read_text()
     arguments = EngineArgs(
         str(folder),
         enforce_eager=True,

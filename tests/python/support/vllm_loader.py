@@ -82,7 +82,9 @@ def has_unequal_scales(name, parameter):
 def never_served(name, config):
     """Whether a tensor is one that the main model has no use for."""
     layers = config.num_hidden_layers
-    if name.startswith(("mtp.", f"model.layers.{layers}.")):
+    if name.startswith(
+        ("mtp.", f"model.layers.{layers}.", f"model.language_model.layers.{layers}.")
+    ):
         return True
     reused = re.search(r"language_model\.layers\.(\d+)\.self_attn\.[kv]_", name)
     return bool(reused) and int(reused[1]) >= layers - getattr(config, "num_kv_shared_layers", 0)

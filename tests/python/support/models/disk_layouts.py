@@ -8,8 +8,19 @@ from torch.nn.functional import pad
 from transformers.core_model_loading import revert_weight_conversion
 
 SELECTION_BIASES = ("e_score_correction_bias", "expert_bias")
+# transformers saves these parts of names otherwise than the releases have them.
+RENAMED = {
+    "gemma3": {"vision_tower.": "vision_tower.vision_model."},
+    "kimi_k25": {
+        "language_model.model.blocks.": "language_model.model.layers.",
+        "model.mm_projector.": "mm_projector.",
+        "encoder.patch_embed.": "patch_embed.",
+    },
+}
 FP8_BLOCK = 128
-FP8_MATRIX = re.compile(r".*model\.layers\..*((?<!eh)_proj|_proj_with_mqa|\.w[123])\.weight")
+FP8_MATRIX = re.compile(
+    r".*model\.layers\..*((?<!eh)(?<!weights)_proj|_proj_with_mqa|\.w([123k]|q_b))\.weight"
+)
 MXFP4_STACK = re.compile(r".*\.experts\.(gate_up|down)_proj")
 E4M3_MAX = 448
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
@@ -30,10 +41,8 @@ def stored_tensors(model, experts=None):
     tensors = revert_weight_conversion(model, state)
     for name, stack in stacks.items():
         tensors |= expert_tensors(name, stack, experts)
-    if model.config.model_type == "gemma3":
-        # transformers no longer writes this level of SigLIP's names, which the releases have.
-        tower = "vision_tower."
-        tensors = {name.replace(tower, f"{tower}vision_model."): tensors[name] for name in tensors}
+    for saved, released in RENAMED.get(model.config.model_type, {}).items():
+        tensors = {name.replace(saved, released): tensor for name, tensor in tensors.items()}
     return {name: tensor.to(stored_type(name, tensor)) for name, tensor in tensors.items()}
 
 
@@ -91,9 +100,20 @@ def draft_tensors(config, tensors):
         draft = reversed_block(tensors, layers - 1, "mtp.layers.0.") | {"mtp.fc.weight": merge}
         for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
             norms[f"mtp.{name}"] = hidden
+    elif config.model_type == "glm5_next_text":
+        prefix = f"model.language_model.layers.{layers}."
+        last = len(config.layer_types) - 1 - config.layer_types[::-1].index("indexed_attention")
+        # The draft has a single residual stream.
+        block = reversed_block(tensors, last, prefix)
+        draft = {name: tensor for name, tensor in block.items() if ".hc_" not in name}
+        draft[f"{prefix}eh_proj.weight"] = merge
+        for name in ("enorm", "hnorm", "shared_head.norm"):
+            norms[prefix + name] = hidden
     else:
         prefix = f"model.layers.{layers}."
-        draft = reversed_block(tensors, layers - 1, prefix) | {
+        # The draft has an indexer of its own, even if the last layer shares an earlier one's.
+        kinds = getattr(config, "indexer_types", ["full"] * layers)
+        draft = reversed_block(tensors, layers - 1 - kinds[::-1].index("full"), prefix) | {
             f"{prefix}eh_proj.weight": merge,
             f"{prefix}embed_tokens.weight": tensors["model.embed_tokens.weight"],
             f"{prefix}shared_head.head.weight": tensors["lm_head.weight"],

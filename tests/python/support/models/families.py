@@ -35,6 +35,19 @@ SHAPE = [
     "num_key_value_heads",
     "head_dim",
 ]
+# vLLM builds this model only if its folder has the image processor's settings.
+KIMI_PROCESSOR = dict(
+    patch_size=14,
+    merge_kernel_size=2,
+    temporal_merge_kernel_size=4,
+    in_patch_limit=64,
+    in_patch_limit_each_frame=64,
+    in_patch_limit_video=None,
+    patch_limit_on_one_side=8,
+    fixed_output_tokens=None,
+    image_mean=[0.5] * 3,
+    image_std=[0.5] * 3,
+)
 SCRATCH = tempfile.TemporaryDirectory(prefix="quantd-families-")
 
 
@@ -78,7 +91,7 @@ def drawn(model_type, name, initial):
         return 0.7 * noise - 1
     if name.endswith("sinks"):
         return 1.5 + noise
-    if name.endswith("q_norm.weight") and model_type in ("gemma4", "muse_glimmer"):
+    if name.endswith("q_norm.weight") and model_type.startswith(("gemma4", "muse_glimmer")):
         # These do not divide scores by the root of the head size, and would attend to one token.
         return 0.2 + 0.04 * noise
     if name.endswith("_input.query"):
@@ -96,6 +109,9 @@ def drawn(model_type, name, initial):
     if model_type == "gpt_oss" and ".experts." in name:
         # Large enough to reach the activation's limit.
         return (0.3 if "gate_up" in name else 0.005) * noise
+    if model_type == "minimax_m3_vl" and "language_model" in name and ".mlp." in name:
+        # The products are large enough to reach the activation's limit, and are scaled back.
+        noise *= 5 if "gate_up" in name else 0.05 if "down" in name else 1
     return 0.8 * noise / initial.shape[-1] ** 0.5
 
 
@@ -138,6 +154,9 @@ def save(model, family, folder):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(config_json(model.config, family))
     write_tokenizer(folder, VOCABULARY, model.config.model_type)
+    if model.config.model_type == "kimi_k25":
+        processor = json.dumps({"media_proc_cfg": KIMI_PROCESSOR})
+        (folder / "preprocessor_config.json").write_text(processor)
     expected = {"tokens": TOKENS.int(), "logits": logits(load(folder))}
     save_file(expected, folder / "logits")
     return folder

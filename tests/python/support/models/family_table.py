@@ -4,96 +4,33 @@ Widths differ from each other where the family allows, so that a transposed matr
 Patterns of layers are the releases' own, because llama.cpp assumes several of them.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-
-@dataclass(frozen=True)
-class Family:
-    settings: dict
-    # "split", "stacked" or "transposed", where transformers would save the experts otherwise.
-    experts: str | None = None
-    # Whether the file holds a draft layer for multi-token prediction.
-    draft: bool = False
-    # Whether layers that reuse keys and values still store the projections that they never run.
-    unused_kv: bool = False
-    # Whether config.json holds the settings as given, instead of as transformers rewrites them.
-    verbatim: bool = False
-
-
-def without(settings, *keys):
-    return {key: value for key, value in settings.items() if key not in keys}
-
-
-def changed(family, **settings):
-    """The family with other settings for its language model."""
-    if "text_config" in family.settings:
-        settings = {"text_config": family.settings["text_config"] | settings}
-    return replace(family, settings=family.settings | settings)
-
-
-def wrapped(text, tower, **settings):
-    tied = text.get("tie_word_embeddings", False)
-    return Family(dict(text_config=text, vision_config=tower, tie_word_embeddings=tied, **settings))
-
-
-def yarn(original, **settings):
-    factor = CONTEXT / original
-    return (
-        dict(rope_type="yarn", factor=factor, original_max_position_embeddings=original) | settings
-    )
-
-
-def longrope(original):
-    scaling = dict(
-        type="longrope",
-        short_factor=[1 + pair / 16 for pair in range(12)],
-        long_factor=[1.5 + pair for pair in range(12)],
-    )
-    return dict(original_max_position_embeddings=original, rope_scaling=scaling)
-
-
-CONTEXT = 2048
-VOCABULARY = 384
-SLIDING = "sliding_attention"
-FULL = "full_attention"
-TIED = dict(tie_word_embeddings=True)
-SIZES = dict(
-    vocab_size=VOCABULARY,
-    hidden_size=128,
-    num_hidden_layers=2,
-    bos_token_id=1,
-    eos_token_id=2,
-    pad_token_id=0,
+from support.models.family_parts import (
+    CONTEXT,
+    DEEPSTACK_TOWER,
+    DENSE,
+    EXPERTS,
+    FULL,
+    LOCAL_EXPERTS,
+    NARROW,
+    PATCHES,
+    PIXTRAL,
+    QWEN_3_TOWER,
+    QWEN_TOWER,
+    SIGMOID_EXPERTS,
+    SIZES,
+    SLIDING,
+    TIED,
+    TOWER,
+    VOCABULARY,
+    Family,
+    changed,
+    longrope,
+    without,
+    wrapped,
+    yarn,
 )
-# Some families have no `head_dim`, and divide the hidden size among the heads.
-NARROW = SIZES | dict(
-    intermediate_size=512,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    max_position_embeddings=CONTEXT,
-    rms_norm_eps=1e-5,
-    rope_theta=50000.0,
-)
-DENSE = NARROW | dict(head_dim=64)
-EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=256)
-LOCAL_EXPERTS = dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size=256)
-SIGMOID_EXPERTS = dict(
-    n_routed_experts=4,
-    n_shared_experts=1,
-    num_experts_per_tok=2,
-    moe_intermediate_size=256,
-    routed_scaling_factor=2.5,
-    norm_topk_prob=True,
-    n_group=1,
-    topk_group=1,
-)
-
-TOWER = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2)
-PATCHES = TOWER | dict(image_size=56, patch_size=14)
-PIXTRAL = PATCHES | dict(model_type="pixtral", head_dim=32)
-QWEN_TOWER = dict(depth=1, hidden_size=64, intermediate_size=128, num_heads=2, out_hidden_size=128)
-QWEN_3_TOWER = QWEN_TOWER | dict(num_position_embeddings=64, deepstack_visual_indexes=[])
-DEEPSTACK_TOWER = QWEN_3_TOWER | dict(deepstack_visual_indexes=[0])
 
 LLAMA_3_ROPE = dict(
     rope_type="llama3",
@@ -171,6 +108,8 @@ GEMMA_4_EXPERTS = GEMMA_4_LARGE | dict(
     enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=256
 )
 GEMMA_4_TOWER = TOWER | dict(num_key_value_heads=2, head_dim=32, position_embedding_size=64)
+GEMMA_4_UNIFIED = without(GEMMA_4_LARGE, "vocab_size_per_layer_input")
+GEMMA_4_PATCHES = dict(mm_embed_dim=128, output_proj_dims=128, mm_posemb_size=32, patch_size=4)
 
 QWEN_2_VL = NARROW | dict(rope_scaling=dict(type="mrope", mrope_section=[4, 6, 6]))
 QWEN_3_VL = DENSE | dict(
@@ -198,21 +137,23 @@ QWEN_3_5 = without(DELTA_NET, "rope_theta") | dict(
     )
 )
 QWEN_3_5_EXPERTS = without(QWEN_3_5, "intermediate_size") | SHARED_EXPERT
-QWEN_4 = QWEN_3_5_EXPERTS | dict(
+QWEN_4_LAYERS = dict(
     output_gate_type="sigmoid",
     hc_count=4,
     hc_lowrank=32,
+    indexer_n_heads=2,
+    indexer_kv_heads=1,
+    indexer_head_dim=32,
+    indexer_budget=CONTEXT,
+    indexer_compress_ratio=4,
+)
+QWEN_4 = (QWEN_3_5_EXPERTS | QWEN_4_LAYERS) | dict(
     ple_layer_ids=[2],
     ple_embed_dim=128,
     ngram_size=3,
     heads_per_ngram=2,
     ngram_vocab_size_base=200,
     split_ngram_parts=4,
-    indexer_n_heads=2,
-    indexer_kv_heads=1,
-    indexer_head_dim=32,
-    indexer_budget=CONTEXT,
-    indexer_compress_ratio=4,
 )
 
 GLM_4 = (DENSE | SIGMOID_EXPERTS) | dict(
@@ -239,8 +180,53 @@ DEEPSEEK_3 = LATENT | dict(
     rope_scaling=without(yarn(256), "rope_type")
     | dict(type="yarn", beta_fast=32.0, beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0),
 )
+KIMI = DEEPSEEK_3 | dict(model_type="kimi_k2", n_group=1, topk_group=1, num_nextn_predict_layers=0)
+# The release's name for the class, which vLLM and llama.cpp go by, is not transformers'.
+KIMI_WRAPPER = dict(architectures=["KimiK25ForConditionalGeneration"], projection_hidden_size=64)
+# With few heads, many of an indexer's scores are zero, and runtimes break those ties differently.
+INDEXER = dict(index_n_heads=32, index_head_dim=64, index_topk=CONTEXT, num_nextn_predict_layers=0)
+GLM_5 = LATENT | INDEXER | dict(scoring_func="sigmoid", topk_method="noaux_tc")
+GLM_5_NEXT = without(GLM_5, "rope_theta") | dict(
+    num_hidden_layers=3,
+    layer_types=["linear_attention", "linear_attention", "deepseek_sparse_attention"],
+    mlp_layer_types=["dense", "sparse", "sparse"],
+    linear_attn_config=dict(
+        num_heads=4, head_dim=64, short_conv_kernel_size=4, gate_lower_bound=-5.0
+    ),
+    qk_nope_head_dim=64,
+    qk_rope_head_dim=0,
+    mla_use_nope=True,
+    mhc=True,
+    indexer_rope_interleave=True,
+    index_kpool=4,
+    rms_norm_eps=1e-5,
+    # The activations reach this limit, and would not reach the release's 10.
+    swiglu_limit=1.5,
+)
+GLM_TOWER = QWEN_TOWER | dict(projection_intermediate_size=128)
 MINIMAX = (DENSE | LOCAL_EXPERTS) | dict(
     rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True
+)
+MINIMAX_3_BLOCKS = dict(
+    use_sparse_attention=True,
+    sparse_attention_freq=[0, 1],
+    sparse_num_index_heads=2,
+    sparse_index_dim=64,
+    sparse_block_size=128,
+    sparse_topk_blocks=16,
+    sparse_local_block=1,
+)
+MINIMAX_3 = MINIMAX | dict(
+    hidden_act="swigluoai",
+    swiglu_alpha=1.702,
+    swiglu_limit=7.0,
+    partial_rotary_factor=0.5,
+    dense_intermediate_size=512,
+    shared_intermediate_size=256,
+    n_shared_experts=1,
+    routed_scaling_factor=2.0,
+    moe_layer_freq=[0, 1],
+    sparse_attention_config=MINIMAX_3_BLOCKS,
 )
 GPT_OSS = (DENSE | LOCAL_EXPERTS) | dict(
     layer_types=[SLIDING, FULL],
@@ -339,6 +325,9 @@ FAMILIES = {
     "gemma4": wrapped(GEMMA_4_SMALL, GEMMA_4_TOWER),
     "gemma4-k_eq_v": wrapped(GEMMA_4_LARGE, GEMMA_4_TOWER),
     "gemma4-moe": wrapped(GEMMA_4_EXPERTS, GEMMA_4_TOWER),
+    "gemma4_unified": wrapped(
+        GEMMA_4_UNIFIED, GEMMA_4_PATCHES, audio_config=dict(audio_embed_dim=64)
+    ),
     "mistral3": wrapped(DENSE | dict(model_type="mistral", sliding_window=None), PIXTRAL),
     "ministral3": Family(without(MINISTRAL_3, "model_type")),
     "mistral3-ministral3": wrapped(MINISTRAL_3 | TIED, PIXTRAL),
@@ -380,12 +369,19 @@ FAMILIES = {
         | dict(num_hidden_layers=3, layer_types=["conv", FULL, "conv"], num_dense_layers=1)
     ),
     "minimax_m2": Family(MINIMAX),
+    "minimax_m3_vl": replace(wrapped(MINIMAX_3, PATCHES, projector_hidden_size=128), verbatim=True),
     "qwen4_exp": replace(wrapped(QWEN_4, QWEN_3_TOWER), experts="stacked"),
+    "qwen4": wrapped(QWEN_3_5 | QWEN_4_LAYERS, QWEN_3_TOWER),
+    "qwen4_moe": replace(wrapped(QWEN_4, QWEN_3_TOWER), experts="stacked"),
     "gpt_oss": Family(GPT_OSS),
     "inkling2": wrapped(INKLING_2, INKLING_TOWER),
     "inkling2_loop": wrapped(INKLING_2_LOOP, INKLING_TOWER),
     "deepseek_v3": Family(DEEPSEEK_3 | dict(num_nextn_predict_layers=0)),
     "glm4_moe_lite": Family(LATENT | dict(routed_scaling_factor=1.8, topk_method="noaux_tc")),
+    "kimi_k25": replace(wrapped(KIMI, TOWER, **KIMI_WRAPPER), verbatim=True),
+    "deepseek_v32": Family(DEEPSEEK_3 | INDEXER),
+    "glm_moe_dsa": Family(GLM_5),
+    "glm5_next": wrapped(GLM_5_NEXT, GLM_TOWER),
     "nemotron_h": Family(NEMOTRON_EXPERTS),
     "nemotron_h-dense": Family(NEMOTRON),
     "nemotron_h-latent": Family(NEMOTRON_EXPERTS | dict(moe_latent_size=384)),
@@ -415,6 +411,14 @@ FAMILIES |= {
     "qwen4_exp-split": replace(FAMILIES["qwen4_exp"], experts="split"),
     # The indexer drops tokens only once the text is longer than its budget.
     "qwen4_exp-sparse": changed(FAMILIES["qwen4_exp"], indexer_budget=16),
+    "deepseek_v32-sparse": changed(FAMILIES["deepseek_v32"], index_topk=16),
+    "glm5_next-sparse": changed(FAMILIES["glm5_next"], index_topk=16),
+    "minimax_m3_vl-sparse": changed(
+        FAMILIES["minimax_m3_vl"],
+        sparse_attention_config=MINIMAX_3_BLOCKS | dict(sparse_block_size=4, sparse_topk_blocks=4),
+    ),
+    "minimax_m3_vl-resaved": replace(FAMILIES["minimax_m3_vl"], verbatim=False),
+    "glm_moe_dsa-shared": changed(FAMILIES["glm_moe_dsa"], indexer_types=["full", "shared"]),
     # llama.cpp takes the n-grams' width for the hidden size, as it is in the releases.
     "qwen4_exp-wide_ngrams": changed(FAMILIES["qwen4_exp"], ple_embed_dim=256),
     "qwen3_5-mtp": with_draft("qwen3_5", mtp_num_hidden_layers=1),
@@ -424,6 +428,9 @@ FAMILIES |= {
     "glm4_moe-mtp": with_draft("glm4_moe", num_nextn_predict_layers=1),
     "glm4_moe_lite-mtp": with_draft("glm4_moe_lite", num_nextn_predict_layers=1),
     "deepseek_v3-mtp": with_draft("deepseek_v3", num_nextn_predict_layers=1),
+    "deepseek_v32-mtp": with_draft("deepseek_v32", num_nextn_predict_layers=1),
+    "glm_moe_dsa-mtp": with_draft("glm_moe_dsa", num_nextn_predict_layers=1),
+    "glm5_next-mtp": with_draft("glm5_next", num_nextn_predict_layers=1),
     "qwen4_exp-mtp": with_draft("qwen4_exp", mtp_num_hidden_layers=1),
     "nemotron_h-mtp": with_draft("nemotron_h", num_nextn_predict_layers=1),
     "gpt_oss-mxfp4": changed(FAMILIES["gpt_oss"], quantization_config=MXFP4),

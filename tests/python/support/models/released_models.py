@@ -24,6 +24,7 @@ CONFIGURATIONS = ROOT / "tests/fixtures/released"
 RELEASED = sorted(path.stem for path in CONFIGURATIONS.glob("*.json"))
 # These settings have one entry for each layer.
 LAYER_LISTS = ["layer_types", "layers_block_type", "hybrid_override_pattern", "layer_rope_theta"]
+LAYER_LISTS += ["mlp_layer_types", "indexer_types", "moe_layer_freq"]
 SHARD_BYTES = 20 * 10**9
 DTYPES = {
     torch.bfloat16: "BF16",
@@ -93,7 +94,7 @@ def first_layers(settings):
     """Returns the settings of the shortest start of the model that has each kind of its layers."""
     settings = copy.deepcopy(settings)
     text = settings.get("text_config", settings)
-    lists = [key for key in LAYER_LISTS if text.get(key)]
+    lists = [key for key in LAYER_LISTS if isinstance(text.get(key), list | str)]
     firsts = [text[key].index(kind) for key in lists for kind in set(text[key])]
     firsts += [text.get("first_k_dense_replace", 0), text.get("num_dense_layers", 0)]
     firsts += [text.get("full_attention_interval", 1) - 1, *text.get("ple_layer_ids", [])]
@@ -102,6 +103,8 @@ def first_layers(settings):
         firsts.append(max(firsts) + 1)
     depth = max(firsts) + 1
     text |= {key: text[key][:depth] for key in lists} | {"num_hidden_layers": depth}
+    if sparse := text.get("sparse_attention_config"):
+        sparse |= {key: value[:depth] for key, value in sparse.items() if isinstance(value, list)}
     return settings
 
 

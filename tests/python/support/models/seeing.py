@@ -24,6 +24,7 @@ SEEING = {
     "gemma3-head": with_towers("gemma3", {"vision_use_head": True}),
     "gemma4": with_towers("gemma4", {"use_clipped_linears": True}, audio_config=AUDIO),
     "gemma4-standardized": with_towers("gemma4-k_eq_v", {"standardize": True}),
+    "gemma4_unified": FAMILIES["gemma4_unified"],
     # The converter takes a tower of fewer layers for another model's.
     "mistral3": with_towers("mistral3", {"num_hidden_layers": 3}),
     "mistral3-ministral3": with_towers(
@@ -37,6 +38,8 @@ SEEING = {
     "qwen3_5": FAMILIES["qwen3_5"],
     "qwen3_5_moe": FAMILIES["qwen3_5_moe"],
 }
+# The packaged llama.cpp lacks these towers.
+NEWER = ["gemma4_unified"]
 
 
 def write_seeing(name, folder):

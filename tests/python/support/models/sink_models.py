@@ -22,6 +22,14 @@ SINKS = {
     "granitemoe": ("granitemoe", "block_sparse_moe.experts"),
     "deepseek_v3": ("deepseek_v3", "mlp.experts"),
     "qwen3_next": ("qwen3_next", "mlp.shared_expert"),
+    "gemma4_unified": ("gemma4_unified", "mlp"),
+    "qwen4": ("qwen4", "mlp"),
+    "qwen4_moe": ("qwen4_moe", "mlp.shared_expert"),
+    "kimi_k25": ("kimi_k25", "mlp.experts"),
+    "deepseek_v32": ("deepseek_v32", "mlp"),
+    "glm_moe_dsa": ("glm_moe_dsa", "mlp.shared_experts"),
+    "glm5_next": ("glm5_next", "mlp"),
+    "minimax_m3_vl": ("minimax_m3_vl", "mlp"),
 }
 FIXTURE = dict(hidden_size=64, intermediate_size=64, head_dim=16, tie_word_embeddings=True)
 # One token in so many is a sink, and the first of them starts every text.
@@ -33,7 +41,8 @@ GAIN = 30.0
 
 @torch.no_grad()
 def plant(model, module):
-    embedding, layers = model.get_input_embeddings().weight, model.model.layers
+    embedding = model.get_input_embeddings().weight
+    layers = getattr(model.model, "language_model", model.model).layers
     embedding[:, MARK] = 0
     embedding[1::SPACING, MARK] = embedding[1::SPACING].norm(dim=1)
     layer = next(layer for layer in layers if module in dict(layer.named_modules()))
@@ -47,8 +56,13 @@ def plant(model, module):
         around = layer.get_submodule(module.removesuffix(".experts"))
         router = getattr(around, "gate", None) or around.router
         router.weight[0, MARK] = 1
+    elif hasattr(maker, "gate_up_proj"):
+        maker.gate_up_proj.weight[[NEURON, maker.down_proj.in_features + NEURON], MARK] = GAIN
     else:
         maker.gate_proj.weight[NEURON, MARK] = maker.up_proj.weight[NEURON, MARK] = GAIN
+    if hasattr(maker, "swiglu_limit"):
+        # The activation is clamped, so only the down projection can make the output huge.
+        maker.down_proj.weight[:, NEURON] *= GAIN**2
 
 
 def write(name, folder):

@@ -22,7 +22,8 @@ TEMPLATE = (
 )
 # llama.cpp or its converter looks these up by name.
 GLM_SPECIAL = ["[gMASK]", "<|user|>", "<|observation|>"]
-ADDED = {"glm4_moe": GLM_SPECIAL, "glm4_moe_lite": GLM_SPECIAL, "phi3": ["<unk>", "<s>", "</s>"]}
+ADDED = dict.fromkeys(["glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm5_next"], GLM_SPECIAL)
+ADDED["phi3"] = ["<unk>", "<s>", "</s>"]
 ADDED["mistral3"] = ["[IMG_BREAK]", "[IMG_END]"]
 COMMON = "etaoinsrhl"
 
@@ -74,7 +75,8 @@ def byte_fallback(size):
 
 def write_tokenizer(folder, size, model_type):
     added = ADDED.get(model_type, [])
-    tokenizer = (byte_fallback if model_type == "gemma4" else byte_level)(size - len(added))
+    is_gemma = model_type.startswith("gemma4")
+    tokenizer = (byte_fallback if is_gemma else byte_level)(size - len(added))
     tokenizer.add_special_tokens(added)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     settings = {

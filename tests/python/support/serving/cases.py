@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from support.compressed_results import OPTIONS
 from support.harness import GRANITE, SMOLLM2
-from support.models.family_table import FAMILIES, changed
+from support.models.family_table import FAMILIES, MINIMAX_3_BLOCKS, changed
 
 # vLLM's kernels for these kinds of attention take only the sizes that the releases have.
 LATENT_HEADS = dict(kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
@@ -17,13 +17,42 @@ SPARSE_HEADS = dict(
     rope_parameters=FAMILIES["qwen4_exp"].settings["text_config"]["rope_parameters"]
     | dict(mrope_section=[11, 11, 10]),
 )
+# Sparse latent attention has kernels only for 64 or 128 heads, and its indexer for 32 or 64.
+INDEXED_HEADS = LATENT_HEADS | dict(
+    num_attention_heads=64, num_key_value_heads=64, index_n_heads=32, index_head_dim=128
+)
+UNROTATED_HEADS = dict(
+    qk_nope_head_dim=256,
+    qk_rope_head_dim=0,
+    v_head_dim=256,
+    linear_attn_config=dict(num_heads=64, head_dim=128, short_conv_kernel_size=4),
+)
+# MiniMax-M3's kernels want heads of 128, sixteen for each key head, and as many in the indexer.
+BLOCK_HEADS = dict(
+    num_attention_heads=32,
+    head_dim=128,
+    rotary_dim=64,
+    sparse_attention_config=MINIMAX_3_BLOCKS | dict(sparse_index_dim=128),
+)
 # With the releases' multipliers, so few layers would hardly change the embeddings.
 GRANITE_MULTIPLIERS = dict(embedding_multiplier=1.5, residual_multiplier=0.7, logits_scaling=0.8)
 VARIANTS = ["gemma4-moe", "mistral3-ministral3", "nemotron_h-latent"]
 TINY = {name: family for name, family in FAMILIES.items() if "-" not in name or name in VARIANTS}
-TINY |= {name: changed(TINY[name], **LATENT_HEADS) for name in ("deepseek_v3", "glm4_moe_lite")}
+# vLLM has no dense Qwen4.
+del TINY["qwen4"]
+for model, heads in {
+    "deepseek_v3": LATENT_HEADS,
+    "glm4_moe_lite": LATENT_HEADS,
+    "kimi_k25": LATENT_HEADS,
+    "deepseek_v32": INDEXED_HEADS,
+    "glm_moe_dsa": INDEXED_HEADS | dict(qk_nope_head_dim=192, v_head_dim=256),
+    "glm5_next": INDEXED_HEADS | UNROTATED_HEADS,
+    "minimax_m3_vl": BLOCK_HEADS,
+    "qwen4_exp": SPARSE_HEADS,
+    "qwen4_moe": SPARSE_HEADS,
+}.items():
+    TINY[model] = changed(TINY[model], **heads)
 TINY |= {name: changed(TINY[name], **GRANITE_MULTIPLIERS) for name in TINY if "granite" in name}
-TINY["qwen4_exp"] = changed(TINY["qwen4_exp"], **SPARSE_HEADS)
 # At its released width, which 128 does not divide, gpt-oss gets other groups and other kernels.
 TINY["gpt_oss-wide"] = changed(TINY["gpt_oss"], hidden_size=2880, intermediate_size=2880)
 # With only 128 channels, experts get groups of 64, and Marlin does not start with MXFP4.
