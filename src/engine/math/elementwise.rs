@@ -1,5 +1,9 @@
 //! The functions that are applied to each value by itself. `elementwise.cu` mirrors them.
 
+use std::f32::consts::FRAC_1_SQRT_2;
+
+use candle_core::cpu::erf::erf_f32;
+
 const ROOT_OF_2_OVER_PI: f32 = 0.797_884_6;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,6 +24,8 @@ pub enum Unary {
     AtLeast(f32),
     AtMost(f32),
     Reciprocal,
+    /// GELU by the error function.
+    ExactGelu,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,6 +59,7 @@ impl Unary {
             Self::AtMost(limit) if x > limit => limit,
             Self::AtLeast(_) | Self::AtMost(_) => x,
             Self::Reciprocal => x.recip(),
+            Self::ExactGelu => 0.5 * x * (1.0 + erf_f32(FRAC_1_SQRT_2 * x)),
         }
     }
 
@@ -77,6 +84,11 @@ impl Unary {
             Self::AtLeast(limit) => f32::from(x >= limit),
             Self::AtMost(limit) => f32::from(x <= limit),
             Self::Reciprocal => -(x * x).recip(),
+            Self::ExactGelu => {
+                0.5 * (1.0
+                    + erf_f32(FRAC_1_SQRT_2 * x)
+                    + ROOT_OF_2_OVER_PI * x * (-0.5 * x * x).exp())
+            }
         }
     }
 }

@@ -171,6 +171,14 @@ pub trait Math: Sync {
         at: Window,
     ) -> Result<Self::Matrix>;
 
+    /// Attention in which each token sees its whole sequence. It has no window, and rounds no weights.
+    fn attend_both_ways(
+        &self,
+        inputs: Qkv<&Self::Matrix>,
+        attention: AttentionSettings,
+        sequences: usize,
+    ) -> Result<Self::Matrix>;
+
     /// A depthwise convolution without padding. `taps` has a row for each column of `values`, and
     /// neighbouring taps read rows that lie `spacing` apart.
     fn convolve(

@@ -89,7 +89,7 @@ fn check_derivatives(math: &impl Gradients) {
     const STEP: f32 = 1.0 / 256.0;
     let points = [-2.3, -0.7, 0.6, 1.9];
     let functions = [Identity, Silu, Gelu, ReluSquared, Sigmoid, Tanh, Softplus, Exp, SignedSqrt];
-    let others = [Scale(3.0), Shift(3.0), AtLeast(0.0), AtMost(0.0), Reciprocal];
+    let others = [Scale(3.0), Shift(3.0), AtLeast(0.0), AtMost(0.0), Reciprocal, ExactGelu];
     for function in functions.into_iter().chain(others) {
         let at = |shift: f32| math.upload(points.map(|point| point + shift).into(), 4).unwrap();
         let [above, below] = [STEP, -STEP].map(|shift| {

@@ -8,7 +8,7 @@ use crate::engine::base::error::Error;
 use crate::engine::kernels::cuda::Gpu;
 use crate::engine::math::{
     ActivationFormat, ActivationScale, AttentionSettings, CpuMath, CudaMath, DistanceBias, Math,
-    NormalEquations, Observed, Qkv, Quantizing, Runs, ScoreTerms, Window,
+    NormalEquations, Observed, Qkv, Quantizing, Runs, ScoreTerms, Unary, Window,
 };
 use crate::engine::scheme::ValueType;
 
@@ -219,6 +219,50 @@ fn gpu_attends_to_long_sequences_as_the_cpu_does() {
         let what = format!("from {first} on, with a window of {window:?}");
         assert_close(&attended(&math, first, window), &attended(&CpuMath, first, window), &what);
     }
+}
+
+/// Two sequences that take several parts on a GPU, with four query heads on two key heads. A token that
+/// sees everything gets what it would get from causal attention, if it came last.
+fn check_attention_both_ways(math: &impl Math) {
+    let attention =
+        AttentionSettings { head_dim: 6, scale: 0.4, sliding_window: None, weight_format: None };
+    for positions in [1, 7, 601] {
+        let queries = drawn(math, [2 * positions, 4 * 6], [-3.0, 3.0], 1);
+        let keys = drawn(math, [2 * positions, 2 * 6], [-3.0, 3.0], 2);
+        let values = drawn(math, [2 * positions, 2 * 10], [-1.0, 1.0], 3);
+        let inputs = Qkv { queries: &queries, keys: &keys, values: &values };
+        let found = math.attend_both_ways(inputs, attention, 2).unwrap();
+        let last = Window { sequences: 2, first_position: positions - 1 };
+        for position in [0, positions / 2, positions - 1].map(|position| position as u32) {
+            let rows =
+                |matrix| math.select_rows(matrix, &[2 * position, 2 * position + 1]).unwrap();
+            let alone = Qkv { queries: &rows(&queries), ..inputs };
+            let expected = math.attend(alone, ScoreTerms::NONE, attention, last).unwrap();
+            let [found, expected] = [rows(&found), expected].map(|it| math.download(&it).unwrap());
+            assert_close(&found, &expected, &format!("position {position} of {positions}"));
+        }
+    }
+}
+
+/// The expected values are each input times the standard normal distribution function of it.
+fn check_exact_gelu(math: &impl Math) {
+    let inputs = math.upload(vec![-2.5, -1.0, 0.0, 0.5, 1.0], 5).unwrap();
+    let found = math.download(&math.elementwise(inputs, Unary::ExactGelu, None).unwrap()).unwrap();
+    assert_close(&found, &[-0.015_524, -0.158_655, 0.0, 0.345_731, 0.841_345], "GELU");
+}
+
+#[test]
+fn an_encoder_attends_both_ways_and_has_the_exact_gelu() {
+    check_attention_both_ways(&CpuMath);
+    check_exact_gelu(&CpuMath);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_attends_both_ways_and_has_the_exact_gelu() {
+    let math = cuda();
+    check_attention_both_ways(&math);
+    check_exact_gelu(&math);
 }
 
 /// The second of two calls, which goes on from the first's state.

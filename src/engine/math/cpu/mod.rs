@@ -1,5 +1,6 @@
 //! Dense algebra on the CPU. candle makes the matrix products, and plain loops do the rest.
 
+mod both_ways;
 mod cholesky;
 mod gptq;
 mod gradients;
@@ -253,6 +254,15 @@ impl Math for CpuMath {
                 matrix(attending.run(), attending.output_width())
             })?
         })
+    }
+
+    fn attend_both_ways(
+        &self,
+        inputs: Qkv<&Tensor>,
+        attention: AttentionSettings,
+        sequences: usize,
+    ) -> Result<Tensor> {
+        both_ways::attend(inputs, attention, sequences)
     }
 
     fn convolve(&self, values: &Tensor, taps: &Tensor, spacing: usize) -> Result<Tensor> {

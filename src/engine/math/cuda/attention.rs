@@ -28,6 +28,7 @@ pub struct CudaAttention<'a> {
     window: usize,
     scale: f32,
     weight_format: Option<ActivationFormat>,
+    is_causal: bool,
 }
 
 impl<'a> CudaAttention<'a> {
@@ -64,7 +65,19 @@ impl<'a> CudaAttention<'a> {
             window,
             scale,
             weight_format,
+            is_causal: true,
         }
+    }
+
+    pub fn both_ways(
+        inputs: Qkv<&'a CudaMatrix>,
+        attention: AttentionSettings,
+        sequences: usize,
+    ) -> Self {
+        let attention =
+            AttentionSettings { sliding_window: None, weight_format: None, ..attention };
+        let at = Window { sequences, first_position: 0 };
+        Self { is_causal: false, ..Self::new(inputs, ScoreTerms::NONE, attention, at) }
     }
 
     pub fn run(&self, math: &CudaMath) -> Result<CudaMatrix> {
@@ -173,7 +186,8 @@ impl<'a> CudaAttention<'a> {
         (0..count).step_by(step).map(move |first| {
             let queries = first..count.min(first + step);
             let first_key = (first_position + first + 1).saturating_sub(self.window);
-            let seen = first_position + queries.end - first_key;
+            let end = if self.is_causal { queries.end } else { count };
+            let seen = first_position + end - first_key;
             // Tensor cores want their rows aligned.
             let weights = math.blank(batch * queries.len(), seen.next_multiple_of(4))?;
             Ok(QueryRange { queries, first_key, seen, weights })
@@ -201,7 +215,9 @@ impl<'a> CudaAttention<'a> {
             batch: self.at.sequences * key_heads,
             adds: false,
         })?;
-        let lead = seen - queries.len();
+        // Without a mask, every row counts as the one at the last position.
+        let positions = if self.is_causal { queries.len() } else { 1 };
+        let lead = seen - positions;
         let sharing = self.heads / key_heads;
         let pairs = self.at.sequences * key_heads;
         let first_slot = queries.start * pairs * sharing + member;
@@ -214,7 +230,7 @@ impl<'a> CudaAttention<'a> {
         }
         launch!(
             math, Kernel::new("causal_softmax", weights.rows * WARP);
-            weights, weights.cols, queries.len(), lead, scale, first_slot, pairs, sharing,
+            weights, weights.cols, positions, lead, scale, first_slot, pairs, sharing,
             window, terms.sinks, self.sink_count(),
         )
     }

@@ -1,7 +1,7 @@
 // Mirrors `math/elementwise.rs`. `function_code` in `launch.rs` gives these numbers.
 enum class Unary : u32 {
   Identity, Silu, Gelu, ReluSquared, Sigmoid, Tanh, Softplus, Exp, SignedSqrt, Scale, Shift, AtLeast, AtMost,
-  Reciprocal
+  Reciprocal, ExactGelu
 };
 
 DEVICE float apply(Unary function, float parameter, float x) {
@@ -19,6 +19,7 @@ DEVICE float apply(Unary function, float parameter, float x) {
     case Unary::AtLeast: return x < parameter ? parameter : x;
     case Unary::AtMost: return x > parameter ? parameter : x;
     case Unary::Reciprocal: return 1.0f / x;
+    case Unary::ExactGelu: return 0.5f * x * (1.0f + erff(0.70710678f * x));
     default: return x;
   }
 }

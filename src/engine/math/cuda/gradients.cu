@@ -30,6 +30,7 @@ DEVICE float derivative(Unary function, float parameter, float x) {
     case Unary::AtLeast: return x >= parameter ? 1.0f : 0.0f;
     case Unary::AtMost: return x <= parameter ? 1.0f : 0.0f;
     case Unary::Reciprocal: return -1.0f / (x * x);
+    case Unary::ExactGelu: return 0.5f * (1.0f + erff(0.70710678f * x) + 0.7978846f * x * expf(-0.5f * x * x));
     default: return 1.0f;
   }
 }

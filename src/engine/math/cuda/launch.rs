@@ -114,6 +114,7 @@ pub fn function_code(function: Unary) -> (usize, f32) {
         Unary::AtLeast(limit) => (11, limit),
         Unary::AtMost(limit) => (12, limit),
         Unary::Reciprocal => (13, 0.0),
+        Unary::ExactGelu => (14, 0.0),
     }
 }
 

@@ -286,6 +286,15 @@ impl Math for CudaMath {
         CudaAttention::new(inputs, terms, attention, at).run(self)
     }
 
+    fn attend_both_ways(
+        &self,
+        inputs: Qkv<&CudaMatrix>,
+        attention: AttentionSettings,
+        sequences: usize,
+    ) -> Result<CudaMatrix> {
+        CudaAttention::both_ways(inputs, attention, sequences).run(self)
+    }
+
     fn convolve(
         &self,
         values: &CudaMatrix,
