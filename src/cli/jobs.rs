@@ -111,6 +111,7 @@ fn table(jobs: &[Job]) -> String {
             state => state.to_string(),
         };
         let grade = job.output_quality.as_ref().map(|quality| quality.grade);
+        let grade = grade.or(job.embedding_quality.as_ref().map(|quality| quality.grade));
         let texts = [
             job.id.as_str(),
             job.name.as_deref().unwrap_or_default(),

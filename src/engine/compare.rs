@@ -14,7 +14,10 @@ use super::job::Pair;
 use super::kernels::ErrorSums;
 use super::kernels::cpu::CpuKernels;
 use super::options::Options;
-use super::report::{Check, Errors, Grade, ModelQuality, OutputQuality, Sizes, Summary};
+use super::report::{
+    Check, EmbeddingQuality, Errors, Grade, ModelQuality, OutputQuality, PairQuality, Sizes,
+    Summary,
+};
 use super::targets::{gguf, mlx};
 use super::tensor::{FloatReader, Tensor};
 
@@ -46,6 +49,10 @@ pub struct Row {
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output_quality: Option<OutputQuality>,
+    /// Present if the comparison, or the row's job, evaluated an embedder or a reranker.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub embedding_quality: Option<EmbeddingQuality>,
     pub max_bytes: Option<u64>,
     /// Whether the size target holds and, for a job, its verdict too. Null if there is nothing to
     /// judge. A target with no quantized side is missed.
@@ -121,7 +128,7 @@ impl Row {
         mut self,
         [original, quantized]: [&Checkpoint; 2],
         options: &Options,
-        evaluate: impl FnOnce(&Pair) -> Result<ModelQuality>,
+        evaluate: impl FnOnce(&Pair) -> Result<PairQuality>,
     ) -> Result<Self> {
         if original.onnx.is_some() || quantized.onnx.is_some() {
             let note = "not evaluated: only a job with `samples` measures an ONNX model's outputs";
@@ -130,7 +137,8 @@ impl Row {
         let pair = Pair::new(original, quantized, options);
         match pair.and_then(|pair| Ok((evaluate(&pair)?, pair.warnings()))) {
             Ok((quality, warnings)) => {
-                self.model_quality = Some(quality);
+                self.model_quality = quality.predictions;
+                self.embedding_quality = quality.embeddings;
                 self = warnings.into_iter().fold(self, |row, warning| row.noting(warning.message));
             }
             Err(Error::Input { message, .. }) => {
@@ -149,7 +157,8 @@ impl Row {
 
     pub fn grade(&self) -> Option<Grade> {
         let of_outputs = self.output_quality.as_ref().map(|quality| quality.grade);
-        of_outputs.or_else(|| self.model_quality.as_ref()?.grade)
+        let of_embeddings = self.embedding_quality.as_ref().map(|quality| quality.grade);
+        of_outputs.or(of_embeddings).or_else(|| self.model_quality.as_ref()?.grade)
     }
 
     /// The sizes of the rows that have both sides, and whether every judged row passed.

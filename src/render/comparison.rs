@@ -63,6 +63,14 @@ const GRADE: QualityColumn =
 const DIVERGENCE: QualityColumn = ("kl_divergence", "KL divergence", |row| {
     Cell::precise(row.model_quality.as_ref().map(|it| it.kl_divergence))
 });
+const EMBEDDINGS: [QualityColumn; 2] = [
+    ("embedding_cosine", "Embedding cosine", |row| {
+        Cell::fixed(row.embedding_quality.as_ref().and_then(|it| it.mean_cosine), 5, "")
+    }),
+    ("rank_correlation", "Rank correlation", |row| {
+        Cell::fixed(row.embedding_quality.as_ref().map(|it| it.rank_correlation), 4, "")
+    }),
+];
 const OUTPUTS: [QualityColumn; 2] = [
     ("output_error", "Output error", |row| {
         Cell::precise(row.output_quality.as_ref().and_then(|it| it.relative_error))
@@ -98,6 +106,9 @@ pub fn table<'a>(rows: impl Iterator<Item = &'a Row>, style: Style) -> Table {
     }
     if rows.iter().any(|row| row.output_quality.is_some()) {
         added.extend(OUTPUTS);
+    }
+    if rows.iter().any(|row| row.embedding_quality.is_some()) {
+        added.extend(EMBEDDINGS);
     }
     if !added.is_empty() {
         added.insert(if is_csv { added.len() } else { 0 }, GRADE);

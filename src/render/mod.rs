@@ -1,6 +1,7 @@
 //! Renders reports and comparisons as JSON, text, Markdown, CSV and HTML.
 
 mod comparison;
+mod embeddings;
 pub mod html;
 pub mod outputs;
 pub mod report;

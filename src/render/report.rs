@@ -1,6 +1,6 @@
 //! A report for people and spreadsheets, worst tensors first.
 
-use super::{Cell, Style, Table, bullet_list, bytes, code_block, outputs};
+use super::{Cell, Style, Table, bullet_list, bytes, code_block, embeddings, outputs};
 use crate::engine::data_set::DataSetUsed;
 use crate::engine::options::{Format, Options, Runtime};
 use crate::engine::plan::RuntimeFit;
@@ -18,6 +18,9 @@ pub fn caveat(is_evaluated: bool) -> &'static str {
 }
 
 pub fn caveat_of(report: &Report) -> &'static str {
+    if report.embedding_quality.is_some() {
+        return embeddings::CAVEAT;
+    }
     report
         .output_quality
         .as_ref()
@@ -88,6 +91,9 @@ pub fn size_tried(size: &SizeTried) -> String {
 
 /// States the grade in a sentence, with the figures that it rests on, if the result is graded.
 pub fn headline(report: &Report) -> Option<String> {
+    if let Some(quality) = &report.embedding_quality {
+        return Some(embeddings::headline(quality));
+    }
     let Some(quality) = &report.model_quality else {
         return report.output_quality.as_ref().map(outputs::headline);
     };
@@ -199,7 +205,9 @@ pub fn summary(report: &Report, style: Style) -> String {
         ("RMSE", Cell::precise(errors.rmse)),
         ("Cosine", Cell::fixed(errors.cosine, 6, "")),
     ];
-    let figures = (report.model_quality.iter().flat_map(quality_figures))
+    let figures = (report.embedding_quality.iter().flat_map(embeddings::figures))
+        .map(|(name, value, _)| (name, value))
+        .chain(report.model_quality.iter().flat_map(quality_figures))
         .chain(report.output_quality.iter().flat_map(outputs::figures))
         .chain(report.calibration.iter().map(calibration_figure))
         .chain(report.adapter.as_ref().map(|words| ("Adapter", Cell::text(words))))

@@ -25,7 +25,7 @@ use crate::devices::DeviceChoice;
 use crate::engine::compare::Row;
 use crate::engine::options::Options;
 use crate::engine::plan::{Hardware, Plan};
-use crate::engine::report::{Check, Location, Report, command};
+use crate::engine::report::{Check, Location, Report};
 use crate::render::{self, ReportFormat, code_block};
 use crate::transfer::digests::FileInfo;
 use crate::transfer::publish::labels;
@@ -134,7 +134,7 @@ impl Finished {
     /// Has the report's command name the place where the result now is.
     fn locate(&mut self, options: &Options, location: &Location) {
         let paths = Vec::from_iter(self.files.iter().map(|file| file.path.as_str()));
-        self.report.command = command(options.runtime, &self.report.runtimes, &paths, location);
+        self.report.command = self.report.command_at(options.runtime, &paths, location);
     }
 
     fn row(&self, name: String, options: &Options) -> Row {
@@ -144,6 +144,7 @@ impl Finished {
             job_id: self.job_id.clone(),
             scheme: Some(options.scheme.to_string()),
             output_quality: output_quality.clone(),
+            embedding_quality: self.report.embedding_quality.clone(),
             // All results have the one original.
             original_path: Some(String::new()),
             ..Row::default()

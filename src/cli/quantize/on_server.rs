@@ -96,8 +96,9 @@ fn merged(objects: [Value; 2]) -> Value {
 /// Leaves out the defaults that the model may still change, since the server would take them as chosen.
 fn own_options(RequestedResult { options, target, .. }: &RequestedResult) -> Value {
     let mut own = merged([json!(options), json!(target.publishing)]);
-    let Unstated { format, effort } = options.unstated;
-    for (key, _) in [("format", format), ("effort", effort)].into_iter().filter(|it| it.1) {
+    let Unstated { format, effort, scheme } = options.unstated;
+    let keys = [("format", format), ("effort", effort), ("scheme", scheme)];
+    for (key, _) in keys.into_iter().filter(|it| it.1) {
         own[key] = Value::Null;
     }
     own

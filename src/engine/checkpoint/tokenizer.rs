@@ -53,8 +53,8 @@ pub fn chat_templates(files: &[InputFile], settings: &Value) -> Result<BTreeMap<
     Ok(templates)
 }
 
-/// The folder's `tokenizer.json`, or one that stands for its `tekken.json`, or for its `vocab.json`
-/// and `merges.txt`.
+/// The folder's `tokenizer.json`, or one that stands for its `tekken.json`, for its `vocab.json`
+/// and `merges.txt`, or for its `vocab.txt`.
 pub fn definition(files: &[InputFile]) -> Result<Option<InputFile>> {
     if let Some(file) = find(files, TOKENIZER) {
         return Ok(Some(file.clone()));
@@ -66,7 +66,7 @@ pub fn definition(files: &[InputFile]) -> Result<Option<InputFile>> {
         return Ok(standing_for(&file.path, tekken::definition(file)?));
     }
     let Some(merges) = find(files, "vocab.json").and(find(files, "merges.txt")) else {
-        return Ok(None);
+        return Ok(word_pieces(files)?.and_then(|definition| standing_for("vocab.txt", definition)));
     };
     let settings = settings(files)?;
     let vocabulary: BTreeMap<String, u64> = read_or_default(files, "vocab.json")?;
@@ -81,6 +81,37 @@ pub fn definition(files: &[InputFile]) -> Result<Option<InputFile>> {
         "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
     });
     Ok(standing_for("vocab.json", definition))
+}
+
+/// Older encoders have a token on each line of `vocab.txt`, and all else in the class BertTokenizer.
+fn word_pieces(files: &[InputFile]) -> Result<Option<Value>> {
+    let Some(file) = find(files, "vocab.txt") else { return Ok(None) };
+    let mut settings = settings(files)?;
+    if settings["tokenizer_class"].as_str().is_some_and(|it| !it.starts_with("BertTokenizer")) {
+        return Ok(None);
+    }
+    let vocabulary = BTreeMap::from_iter(read_text(file)?.lines().map(str::to_owned).zip(0..));
+    let [unknown, first, last, ..] = ["unk", "cls", "sep", "pad", "mask"].map(|role| {
+        let setting = &mut settings[format!("{role}_token")];
+        let text =
+            token_text(setting).map_or_else(|| format!("[{}]", role.to_uppercase()), str::to_owned);
+        *setting = text.clone().into();
+        json!([text, vocabulary.get(&text)])
+    });
+    Ok(Some(json!({
+        "added_tokens": added_tokens(files, &settings, &vocabulary)?,
+        "normalizer": {
+            "type": "BertNormalizer", "clean_text": true, "strip_accents": settings["strip_accents"],
+            "lowercase": settings["do_lower_case"] != false,
+            "handle_chinese_chars": settings["tokenize_chinese_chars"] != false,
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "cls": first, "sep": last},
+        "model": {
+            "type": "WordPiece", "vocab": vocabulary, "unk_token": unknown[0],
+            "continuing_subword_prefix": "##", "max_input_chars_per_word": 100,
+        },
+    })))
 }
 
 /// The normalizer and the pre-tokenizer, which such a tokenizer has in its class and in no file.

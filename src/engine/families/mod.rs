@@ -1,6 +1,7 @@
 //! One file or folder for each family of models. It reads the configuration, composes the model of
 //! blocks, and fills in a port for each kind of runtime. No other source names a family's model type.
 
+mod bert;
 mod blocks;
 mod deepseek_v3;
 mod deepseek_v32;
@@ -115,6 +116,9 @@ pub const FAMILIES: &[&Family] = &[
     &nemotron_h::FAMILY,
     &granitemoehybrid::FAMILY,
     &mamba2::FAMILY,
+    &bert::BERT,
+    &bert::ROBERTA,
+    &bert::XLM_ROBERTA,
 ];
 
 pub struct Family {
@@ -146,6 +150,11 @@ impl Family {
     /// Returns the model types of the family's wrappers, and then its own.
     pub fn model_types(&self) -> impl Iterator<Item = &'static str> {
         self.wrappers.iter().map(|wrapper| wrapper.model_type).chain([self.model_type])
+    }
+
+    /// Whether the family's models give embeddings or scores, and predict no next token.
+    pub fn is_encoder(&self) -> bool {
+        bert::ALL.iter().any(|family| family.model_type == self.model_type)
     }
 
     pub fn mlx_port(&self) -> Result<&MlxPort> {
@@ -245,8 +254,18 @@ fn find_with_wrappers(model_type: &str) -> Option<&'static Family> {
     FAMILIES.iter().copied().find(|family| family.model_types().any(|known| known == model_type))
 }
 
+/// Whether this is the type of a known language model.
 pub fn is_known(model_type: &str) -> bool {
-    find_with_wrappers(model_type).is_some()
+    find_with_wrappers(model_type).is_some_and(|family| !family.is_encoder())
+}
+
+/// Whether the settings or the metadata name the family of an encoder.
+pub fn is_encoder(checkpoint: &Checkpoint) -> bool {
+    let is_named = |family: &&Family| match (&checkpoint.gguf, &checkpoint.config) {
+        (Some(metadata), _) => family.gguf.architectures.contains(&metadata.architecture()),
+        (_, config) => config.as_ref().is_some_and(|it| it["model_type"] == family.model_type),
+    };
+    bert::ALL.iter().any(is_named)
 }
 
 fn refuse(what: &str) -> Error {

@@ -14,7 +14,8 @@ use crate::engine::tensor::{Tensor, Transform};
 pub const CLASSIFIER: &str = "cls.output.weight";
 /// A copy for `AutoModelForSequenceClassification` has the difference of the two rows here.
 const DIFFERENCE: &str = "score.weight";
-const RANK_POOLING: u32 = 4;
+pub const RANK_POOLING: u32 = 4;
+pub const ANSWERS: [&str; 2] = ["yes", "no"];
 const MAX_CARD_BYTES: u64 = 1 << 20;
 /// The prompt that these models were trained on, from their card.
 const PROMPT: &str = "\
@@ -54,6 +55,19 @@ fn kind(checkpoint: &Checkpoint) -> Result<Reranker> {
         true => Reranker::Other,
         false => Reranker::None,
     })
+}
+
+pub fn is_one(checkpoint: &Checkpoint) -> bool {
+    kind(checkpoint).is_ok_and(|kind| kind == Reranker::Qwen)
+}
+
+/// Whether the model is a copy for sequence classification, whose head may not give its scores.
+pub fn has_own_classifier(checkpoint: &Checkpoint) -> bool {
+    checkpoint.tensors.iter().any(|tensor| tensor.name == DIFFERENCE)
+}
+
+pub fn prompt([query, document]: [&str; 2]) -> String {
+    PROMPT.replacen("{document}", document, 1).replacen("{query}", query, 1)
 }
 
 /// Turns a copy for sequence classification back into the causal model, and sets its one row aside.

@@ -12,6 +12,8 @@ use crate::engine::checkpoint::tokenizer::QWEN_2_PATTERN;
 pub const BYTE_LEVEL: &str = "gpt2";
 pub const SCORED_PIECES: &str = "llama";
 pub const MERGED_PIECES: &str = "gemma4";
+pub const WORD_PIECES: &str = "bert";
+pub const UNIGRAM: &str = "t5";
 
 const LLAMA_3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 

@@ -14,7 +14,7 @@ use crate::engine::kernels::cuda::{CudaLane, Gpu};
 use crate::engine::kernels::{Decode, DecodeInput, Lane};
 use crate::engine::math::{CpuMath, CudaMath};
 use crate::engine::plan::{Hardware, Processor};
-use crate::engine::report::ModelQuality;
+use crate::engine::report::PairQuality;
 use crate::engine::scheme::FloatType;
 
 /// A chunk has so many weights: few enough for a CPU's cache, and enough to hide a GPU's launch.
@@ -142,7 +142,7 @@ impl Device {
         }
     }
 
-    pub fn evaluate(&mut self, pair: &Pair, progress: &Progress) -> Result<ModelQuality> {
+    pub fn evaluate(&mut self, pair: &Pair, progress: &Progress) -> Result<PairQuality> {
         start_threads();
         match self.gpu.clone() {
             Some(gpu) => self

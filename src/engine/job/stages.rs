@@ -6,20 +6,22 @@ use std::borrow::Cow;
 use super::batch_cache::BatchCache;
 use super::files::{self, Written};
 use super::graph;
-use super::quality::{Evaluator, check_memory};
+use super::quality::{Evaluator, check_memory, evaluate_embeddings};
 use super::smallest::SizeSearch;
 use super::timer::StageTimer;
 use super::work::{Lanes, Outcome, Work};
 use crate::engine::base::Stage;
 use crate::engine::base::error::Result;
 use crate::engine::calibrate::{Calibration, TokensPerExpert, estimate_losses};
-use crate::engine::io::{Destination, Scratch};
+use crate::engine::io::{Destination, Scratch, WrittenFile};
 use crate::engine::math::Gradients;
 use crate::engine::model::{
     Evaluation, Peaks, Random, Runner, Sequences, activation_peaks, sample,
 };
 use crate::engine::plan::{CalibrationPlan, Mixes, Plan};
-use crate::engine::report::{CalibrationUsed, ExpertTokens, Judged, Observed, Report};
+use crate::engine::report::{
+    CalibrationUsed, EmbeddingQuality, ExpertTokens, Judged, Observed, Report,
+};
 
 /// A calibrated result whose KL divergence is over so many times plain rounding's is not delivered.
 /// Anything closer may be chance, or a loss on this text for a gain on the calibration's own kind.
@@ -71,6 +73,7 @@ pub fn run<M: Gradients>(lanes: Lanes, maths: &[M], work: Work) -> Result<Outcom
     };
     let chosen = job.with_activation_scales(chosen);
     let (Written { files, measured }, judged) = job.deliver(&chosen)?;
+    let embeddings = job.evaluate_embeddings(&chosen, &files)?;
     let experts =
         job.routed.into_iter().map(|(layer, tokens)| ExpertTokens { layer: layer as u64, tokens });
     let discarded_kl_divergence = judged.as_ref().and_then(Judged::discarded_kl_divergence);
@@ -79,8 +82,7 @@ pub fn run<M: Gradients>(lanes: Lanes, maths: &[M], work: Work) -> Result<Outcom
         discarded_kl_divergence,
         ..used
     });
-    let report =
-        Report::new(&chosen, &measured, judged.map_or(Observed::Nothing, Observed::Predictions));
+    let report = Report::new(&chosen, &measured, Observed::Model(judged, embeddings));
     let report = Report { calibration, sizes_tried, stages: job.stages.times, ..report };
     Ok(Outcome {
         files,
@@ -228,6 +230,20 @@ impl<'a, M: Gradients> JobRun<'a, M> {
         })?;
         found.into_iter().for_each(|found| *routed = found);
         Ok(written)
+    }
+
+    fn evaluate_embeddings(
+        &mut self,
+        plan: &Plan,
+        files: &[WrittenFile],
+    ) -> Result<Option<EmbeddingQuality>> {
+        let Some(model) = plan.model.as_deref() else { return Ok(None) };
+        let Some(planned) = &model.embeddings else { return Ok(None) };
+        let work = Work { plan, ..self.work };
+        let evaluate = || evaluate_embeddings(&self.maths[0], work, (model, planned), files);
+        self.stages
+            .time(Stage::Evaluate, 2 * model.original.work(planned.inputs.tokens()), evaluate)
+            .map(Some)
     }
 
     fn evaluate(

@@ -125,6 +125,7 @@ impl<'a, M: Gradients> Backward<'a, M> {
         let math = self.runner.math;
         match step.op {
             Op::Load(_) | Op::Embed(_) | Op::ReadRows { .. } | Op::Experts(_) => Ok(()),
+            Op::LookUp { .. } => Ok(()),
             Op::Scan { inputs, .. } => sums.add(inputs.values, || Ok(gradient)),
             Op::Linear { input, weight } => {
                 sums.add(input, || math.matmul_gradient(&gradient, &loaded.matrices[&weight]))

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use super::Sequences;
 use crate::engine::base::error::Result;
 use crate::engine::math::{Math, Window};
-use crate::engine::spec::{Expert, Step, Value};
+use crate::engine::spec::{Expert, Lookup, Step, Value};
 
 /// Some sequences on their way through the model.
 pub struct Batch<T> {
     /// The tokens are ordered by position, from the start of the sequences on.
     pub tokens: Vec<u32>,
+    /// The types are in the order of the tokens. Those that are missing are 0.
+    pub token_types: Vec<u32>,
     pub at: Window,
     /// The values that a later step reads, by their ids.
     pub(super) values: HashMap<usize, Arc<T>>,
@@ -35,7 +37,7 @@ enum Entry {
 
 impl<T> Batch<T> {
     pub fn new(tokens: Vec<u32>, at: Window) -> Self {
-        Self { tokens, at, values: HashMap::new() }
+        Self { tokens, token_types: Vec::new(), at, values: HashMap::new() }
     }
 
     /// The rows that an expert takes. It looks at neither tokens nor positions.
@@ -56,6 +58,15 @@ impl<T> Batch<T> {
     /// Returns the token of each row, without those of earlier positions.
     pub fn current_tokens(&self) -> &[u32] {
         &self.tokens[self.at.first_position * self.at.sequences..]
+    }
+
+    /// Returns the row of a small table that each of the current tokens reads.
+    pub(super) fn rows_by(&self, lookup: Lookup) -> Vec<u32> {
+        let row = |token: usize| match lookup {
+            Lookup::Position => (token / self.at.sequences) as u32,
+            Lookup::TokenType => self.token_types.get(token).copied().unwrap_or(0),
+        };
+        (self.at.first_position * self.at.sequences..self.tokens.len()).map(row).collect()
     }
 
     pub fn rows(batches: &[Self]) -> usize {
@@ -106,7 +117,7 @@ impl<T> Batch<T> {
     /// Returns the same tokens with one of their values, which becomes the `other` of another model.
     pub fn with_only(&self, value: Value, other: Value) -> Option<Self> {
         let values = HashMap::from([(other.id, self.values.get(&value.id)?.clone())]);
-        Some(Self { tokens: self.tokens.clone(), at: self.at, values })
+        Some(Self { values, ..Self::new(self.tokens.clone(), self.at) })
     }
 
     pub fn ids(&self) -> impl Iterator<Item = usize> {
@@ -126,7 +137,12 @@ impl<T> Batch<T> {
 
 impl<T> Clone for Batch<T> {
     fn clone(&self) -> Self {
-        Self { tokens: self.tokens.clone(), at: self.at, values: self.values.clone() }
+        Self {
+            tokens: self.tokens.clone(),
+            token_types: self.token_types.clone(),
+            at: self.at,
+            values: self.values.clone(),
+        }
     }
 }
 

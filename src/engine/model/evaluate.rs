@@ -26,7 +26,7 @@ pub struct Evaluation {
     pub predictions: usize,
 }
 
-fn not_finite(model: &str) -> Error {
+pub(super) fn not_finite(model: &str) -> Error {
     let message = format!("the {model} computes NaN or infinity on the evaluation text");
     Fault::NonFiniteWeights.because(message)
 }

@@ -248,6 +248,7 @@ impl<'a, M: Math> Runner<'a, M> {
         match step.op {
             Op::Load(_) | Op::Experts(_) => unreachable!("`run_steps` takes these steps itself"),
             Op::Embed(weight) => math.look_up(&loaded.matrices[&weight], batch.current_tokens()),
+            Op::LookUp { table, by } => math.look_up(&loaded.matrices[&table], &batch.rows_by(by)),
             Op::Linear { input, weight } => {
                 let replaced = self.hooked(Activation::InputOf(weight), batch.get(input))?;
                 let inputs = replaced.as_ref().unwrap_or(batch.get(input));
@@ -275,6 +276,9 @@ impl<'a, M: Math> Runner<'a, M> {
             }
             Op::Attend { inputs, terms, attention } => {
                 let mut seen = inputs.map(|input| batch.get(input));
+                if self.model.spec().is_bidirectional {
+                    return math.attend_both_ways(seen, attention, batch.at.sequences);
+                }
                 if let Some(cache) = cache {
                     [seen.keys, seen.values] =
                         cache.append(math, step, [inputs.keys, inputs.values], batch)?;

@@ -220,6 +220,11 @@ impl Model {
         self.running_bytes(tokens, batch_tokens(tokens))
     }
 
+    /// An embedder's texts run one by one, and the two models one after the other.
+    pub fn embedding_bytes(&self, tokens: usize, longest: usize) -> u64 {
+        self.running_bytes(tokens, longest) + self.head_bytes()
+    }
+
     pub fn evaluated_at_once(length: usize) -> usize {
         length.max(EVALUATED_AT_ONCE)
     }

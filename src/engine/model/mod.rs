@@ -3,6 +3,7 @@
 mod activations;
 mod backward;
 mod batch;
+pub mod embeddings;
 mod evaluate;
 mod forward;
 mod memory;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 pub use activations::{Peaks, activation_peaks};
 pub use backward::{Backward, ValueGradients, approximated};
 pub use batch::{Batch, DecodeCache};
+pub use embeddings::Task;
 pub use evaluate::{Evaluation, HiddenStates, evaluate, evaluation_work};
 pub use forward::{Loaded, Runner};
 pub use memory::{
@@ -35,6 +37,7 @@ pub use text::{Sequences, Tokenizer};
 pub use turns::Turns;
 
 use super::base::error::Result;
+use super::checkpoint::Checkpoint;
 use super::families::{Family, Recognized};
 use super::spec::{Layer, ModelSpec, Op, Place, Step, Weight, unsupported};
 use super::tensor::Tensor;
@@ -70,14 +73,19 @@ impl Model {
         Self { recognized, weights, parameters: 0, is_tied }
     }
 
-    /// Calibration and evaluation both go by predictions of the next token.
-    pub fn check_runnable(self) -> Result<Self> {
+    /// Calibration and the KL divergence both go by predictions of the next token.
+    pub fn check_predicts(&self) -> Result<()> {
         match self.spec().is_bidirectional {
             true => Err(unsupported(
-                "quantd cannot run a model whose `is_causal` is false, or that attends in both directions",
+                "quantd cannot run a model whose `is_causal` is false, or that attends in both directions, \
+                 unless it is an embedder with plain attention",
             )),
-            false => Ok(self),
+            false => Ok(()),
         }
+    }
+
+    pub fn task(&self, checkpoint: &Checkpoint) -> Option<Task> {
+        Task::of(&self.recognized, checkpoint)
     }
 
     pub fn family(&self) -> &'static Family {

@@ -36,6 +36,14 @@ impl Passage {
     }
 }
 
+/// Returns the passages that are no chats.
+pub(super) fn plain_passages() -> impl Iterator<Item = String> {
+    Passage::all().into_iter().filter_map(|passage| match passage {
+        Passage::Text(text) => Some(text),
+        Passage::Chat(_) => None,
+    })
+}
+
 /// Makes a sequence of each passage. A passage that is too short runs on into the next.
 pub fn builtin_evaluation(
     tokenizer: &Tokenizer,

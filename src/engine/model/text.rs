@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use serde::{Deserialize, Serialize};
 
 use super::random::Random;
-use super::tokenize::{self, Tokenized};
+use super::tokenize::{self, Framing, Tokenized};
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::{InputFile, side_files, tokenizer};
@@ -69,7 +69,7 @@ pub struct Tokenizer<'a> {
     prefix: OnceCell<Option<u32>>,
 }
 
-fn unusable(problem: impl ToString) -> Error {
+pub(super) fn unusable(problem: impl ToString) -> Error {
     let problem = excerpt(&problem.to_string());
     Fault::UnsupportedTokenizer.because(format!("`tokenizer.json` cannot be used: {problem}"))
 }
@@ -108,7 +108,21 @@ impl<'a> Tokenizer<'a> {
     }
 
     pub fn encode(&self, texts: &[&str]) -> Result<Tokenized> {
-        let encoded = tokenize::encode(&self.definition, texts)?.map_err(unusable)?;
+        self.checked(tokenize::encode(&self.definition, texts)?.map_err(unusable)?)
+    }
+
+    /// Returns the tokens and the token types of whole inputs, special tokens included.
+    pub(super) fn frame(
+        &self,
+        texts: &[&str],
+        framing: Framing,
+    ) -> Result<Vec<(Vec<u32>, Vec<u32>)>> {
+        let encoded = tokenize::encode_with(&self.definition, texts, Some(framing))?;
+        let Tokenized { texts, types, .. } = self.checked(encoded.map_err(unusable)?)?;
+        Ok(texts.into_iter().zip(types).collect())
+    }
+
+    fn checked(&self, encoded: Tokenized) -> Result<Tokenized> {
         let mut tokens = encoded.texts.iter().flatten().chain(&encoded.prefix);
         if let Some(id) = tokens.find(|&&id| id as usize >= self.model.vocabulary) {
             return Err(unusable(format!("it gives the token {id}, which the model lacks")));
@@ -155,7 +169,7 @@ impl<'a> Tokenizer<'a> {
     /// activate the inputs that so short a text leaves at zero.
     pub fn builtin_calibration(&self, wanted: usize, length: usize) -> Result<Sequences> {
         const RANDOM_SHARES: [f32; 6] = [0.0, 0.05, 0.1, 0.2, 0.3, 0.5];
-        let Tokenized { texts, prefix, vocabulary } = self.encode(&[CALIBRATION_TEXT])?;
+        let Tokenized { texts, prefix, vocabulary, .. } = self.encode(&[CALIBRATION_TEXT])?;
         let (text, mut random) = (&texts[0], Random::default());
         let known = vocabulary.min(self.model.vocabulary);
         let shares = RANDOM_SHARES.iter().cycle().take(wanted);

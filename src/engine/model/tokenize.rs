@@ -14,39 +14,73 @@ const BYTES_PER_SECOND: u64 = 512 << 10;
 
 #[derive(Serialize, Deserialize)]
 pub struct Tokenized {
-    /// The tokens of each text, with no special ones around them.
+    /// The tokens of each text, with no special ones around them unless they are framed.
     pub texts: Vec<Vec<u32>>,
+    /// Only framed texts have their tokens' types here.
+    pub types: Vec<Vec<u32>>,
     /// What the tokenizer would put before every text.
     pub prefix: Option<u32>,
     pub vocabulary: usize,
 }
 
+/// Asks for texts as a model reads them, between the tokenizer's special tokens.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Framing {
+    /// Longer inputs are cut to so many tokens.
+    pub length: Option<usize>,
+    /// Whether each two texts make one input.
+    pub are_pairs: bool,
+}
+
 pub fn encode(definition: &str, texts: &[&str]) -> Result<Answer<Tokenized>> {
+    encode_with(definition, texts, None)
+}
+
+pub fn encode_with(
+    definition: &str,
+    texts: &[&str],
+    framing: Option<Framing>,
+) -> Result<Answer<Tokenized>> {
     let bytes = texts.iter().chain([&definition]).map(|text| text.len() as u64).sum::<u64>();
     let limits = ChildLimits {
         memory_bytes: MIN_LIMITS.memory_bytes + bytes * MEMORY_PER_BYTE,
         cpu_seconds: MIN_LIMITS.cpu_seconds + bytes / BYTES_PER_SECOND,
     };
-    contained::run(TASK, &(definition, texts), limits)
+    contained::run(TASK, &(definition, texts, framing), limits)
 }
 
 pub fn serve() -> std::io::Result<()> {
-    contained::answer(|(definition, texts): (String, Vec<String>)| {
-        let encoded = std::panic::catch_unwind(|| encode_here(&definition, &texts));
+    contained::answer(|(definition, texts, framing): (String, Vec<String>, Option<Framing>)| {
+        let encoded = std::panic::catch_unwind(|| encode_here(&definition, &texts, framing));
         encoded
             .map_err(|_| "the tokenizer library crashed on it")?
             .map_err(|error| error.to_string())
     })
 }
 
-fn encode_here(definition: &str, texts: &[String]) -> tokenizers::Result<Tokenized> {
+fn encode_here(
+    definition: &str,
+    texts: &[String],
+    framing: Option<Framing>,
+) -> tokenizers::Result<Tokenized> {
     let mut tokenizer = tokenizers::Tokenizer::from_bytes(definition)?;
     tokenizer.with_padding(None).with_truncation(None)?;
     let marked = tokenizer.encode_fast("a", true)?;
     let first = marked.get_ids().iter().zip(marked.get_special_tokens_mask()).next();
-    let encode = |text: &String| Ok(tokenizer.encode_fast(&text[..], false)?.get_ids().to_vec());
+    let cut = |max_length| tokenizers::TruncationParams { max_length, ..Default::default() };
+    tokenizer.with_truncation(framing.and_then(|it| it.length).map(cut))?;
+    let (mut tokens, mut types) = (Vec::new(), Vec::new());
+    for input in texts.chunks(if framing.is_some_and(|it| it.are_pairs) { 2 } else { 1 }) {
+        let encoded = match input {
+            [first, second] => tokenizer.encode_fast((&first[..], &second[..]), true)?,
+            _ => tokenizer.encode_fast(&input[0][..], framing.is_some())?,
+        };
+        tokens.push(encoded.get_ids().to_vec());
+        types.extend(framing.map(|_| encoded.get_type_ids().to_vec()));
+    }
     Ok(Tokenized {
-        texts: texts.iter().map(encode).collect::<tokenizers::Result<_>>()?,
+        texts: tokens,
+        types,
         prefix: first.filter(|(_, is_special)| **is_special == 1).map(|(&id, _)| id),
         vocabulary: tokenizer.get_vocab_size(true),
     })

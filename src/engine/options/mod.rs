@@ -132,6 +132,9 @@ pub struct Options {
 pub struct Unstated {
     pub format: bool,
     pub effort: bool,
+    /// Whether a GGUF job has its runtime's usual scheme, and no size to fit.
+    #[serde(default)]
+    pub scheme: bool,
 }
 
 /// Two jobs with the same options are the same job, however they came by them.
@@ -172,11 +175,13 @@ impl Options {
             (target_bytes.is_some() || smallest) && format.is_some_and(Format::has_block_types);
         let runtime: Option<Runtime> = fields.take("runtime")?;
         let usual = if fits_gguf { Scheme::Q4KM } else { Scheme::Int8 };
+        let has_own_size = scheme.is_some() || target_bytes.is_some() || smallest;
         let scheme = scheme.or(runtime.map(Runtime::usual_scheme)).unwrap_or(usual);
         let (effort, limits) = (fields.take("effort")?, fields.take("limits")?.unwrap_or_default());
         let unstated = Unstated {
             format: format.is_none() && runtime.is_none(),
             effort: effort.is_none_or(|it| it == Effort::Auto),
+            scheme: scheme.is_gguf() && !has_own_size,
         };
         let format = format.or(runtime.and_then(|runtime| runtime.format_for(scheme)));
         let options = Self {

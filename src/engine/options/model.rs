@@ -98,6 +98,16 @@ impl Options {
         }
     }
 
+    /// An encoder is small, is not calibrated, and often has rows that no K type divides. So the usual
+    /// GGUF scheme would save it little, and lose much.
+    pub fn settle_for_encoder(&mut self) -> Result<()> {
+        if self.unstated.scheme {
+            let effort = if self.unstated.effort { Effort::Auto } else { self.effort };
+            *self = Self { scheme: Scheme::Q8_0, effort, ..self.clone() }.checked()?;
+        }
+        Ok(())
+    }
+
     pub fn needs_calibration_text(&self) -> bool {
         self.is_calibrated() || self.stores_activation_scales()
     }

@@ -2,7 +2,7 @@
 //!
 //! The rates were measured on a core of an AMD EPYC with AVX-512, and on an H100.
 
-use super::{CalibrationPlan, EvaluationPlan, Plan, PlannedModel, Processor};
+use super::{CalibrationPlan, EmbeddingPlan, EvaluationPlan, Plan, PlannedModel, Processor};
 use crate::engine::base::Stage;
 use crate::engine::model::{Model, SENSITIVITY_LENGTH, SENSITIVITY_SEQUENCES, batch_tokens};
 use crate::engine::recipe::{Action, PlannedTensor};
@@ -134,6 +134,11 @@ impl Estimator<'_> {
         bodies * body + 2.0 * self.head(*tokens, cost)
     }
 
+    fn embeddings(&self, EmbeddingPlan { inputs, .. }: &EmbeddingPlan) -> f64 {
+        let batch = inputs.tokens() / inputs.count();
+        2.0 * (self.loading() + self.body(inputs.tokens(), batch, self.costs.exact_multiply_add))
+    }
+
     /// The estimate leaves out the search for scales, which [`writing`] counts.
     fn calibration(&self, planned: &CalibrationPlan, model: &PlannedModel, plan: &Plan) -> f64 {
         let (spec, costs) = (self.model.spec(), &self.costs);
@@ -227,6 +232,8 @@ impl Plan {
         if let Some(seconds) = model.rounding().and(evaluation(1.0)) {
             stages.extend([(Stage::Baseline, writing), (Stage::Baseline, seconds)]);
         }
+        stages
+            .extend(model.embeddings.iter().map(|it| (Stage::Evaluate, estimator.embeddings(it))));
         stages
     }
 

@@ -4,6 +4,7 @@ mod auto;
 mod budget;
 mod checks;
 mod decide;
+mod embeddings;
 mod estimate;
 mod graph;
 mod hardware;
@@ -18,6 +19,7 @@ mod texts;
 use std::sync::Arc;
 
 pub use budget::{Budget, Mixes};
+pub use embeddings::EmbeddingPlan;
 pub use graph::{MAX_CALIBRATED_INPUTS, PlannedGraph};
 pub use hardware::{Hardware, Processor};
 pub use matrix::{CalibratedMatrix, Columns};
@@ -29,6 +31,7 @@ pub use texts::{CalibrationPlan, EvaluationPlan, Safeguards, Texts};
 
 use super::base::error::Result;
 use super::checkpoint::{Checkpoint, MergedAdapter};
+use super::model::Task;
 use super::options::{Effort, Limits, Options, Runtime, Treatment};
 use super::recipe::{Action, Findings, OutputFile, PlannedTensor, Served, presets};
 use super::spec::ModelSpec;
@@ -51,6 +54,8 @@ pub struct Plan {
     /// This is the job's effort, with `auto` resolved.
     pub effort: Effort,
     pub runtime: Option<Runtime>,
+    /// This is present for an embedder or a reranker.
+    pub task: Option<Task>,
     pub processor: Processor,
     /// Whether an earlier result will already have evaluated the original. Only estimates use this.
     pub shares_evaluation: bool,
@@ -88,7 +93,7 @@ impl Plan {
         }
         let dropped = tensors.iter().filter(|planned| matches!(planned.action, Action::Drop));
         let dropped_bytes: u64 = dropped.map(|planned| planned.tensor.stored_bytes).sum();
-        let is_unknown = request.recognized.is_err() && checkpoint.gguf.is_none();
+        let is_unknown = request.language_model().is_none() && checkpoint.gguf.is_none();
         let keeping = options.rules.iter().filter(|rule| rule.scheme == Treatment::Keep);
         let mut plan = Self {
             tensors,
@@ -104,6 +109,7 @@ impl Plan {
                 effort => effort,
             },
             runtime: options.runtime,
+            task: request.recognized.as_ref().ok().and_then(|it| Task::of(it, checkpoint)),
             processor: hardware.processor,
             shares_evaluation: false,
             adapter: checkpoint.merged_adapter.clone(),

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use safetensors::Dtype;
 
-use super::{CalibrationPlan, EvaluationPlan, Hardware, Plan, Texts};
+use super::{CalibrationPlan, EmbeddingPlan, EvaluationPlan, Hardware, Plan, Texts};
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::{Reason, names};
 use crate::engine::checkpoint::Checkpoint;
@@ -25,6 +25,8 @@ pub struct PlannedModel {
     pub draft: Option<PlannedDraft>,
     pub calibration: Option<CalibrationPlan>,
     pub evaluation: Option<EvaluationPlan>,
+    /// This is present if the job evaluates an embedder or a reranker.
+    pub embeddings: Option<EmbeddingPlan>,
     pub memory_bytes: u64,
 }
 
@@ -65,13 +67,19 @@ impl PlannedModel {
     ) -> Result<Self> {
         let Request { checkpoint, options, recognized, .. } = request;
         let original =
-            Model::new(recognized.as_ref().map_err(Error::repeat)?.clone(), &checkpoint.tensors)?
-                .check_runnable()?;
+            Model::new(recognized.as_ref().map_err(Error::repeat)?.clone(), &checkpoint.tensors)?;
+        let embeddings = match options.evaluate || options.is_calibrated() {
+            true => {
+                EmbeddingPlan::new(&original, checkpoint, options, &mut plan.findings.warnings)?
+            }
+            false => original.check_predicts().map(|()| None)?,
+        };
         let texts = Texts::new(&original, options, &checkpoint.side_files);
         let calibration = (options.needs_calibration_text())
             .then(|| texts.calibrating(hardware, &mut plan.findings))
             .transpose()?;
         let evaluation = match calibration.as_ref().filter(|it| it.rounds_weights) {
+            _ if original.spec().is_bidirectional => None,
             _ if options.evaluate => Some(texts.evaluating()?),
             Some(calibration) => Some(texts.checking(calibration)?),
             None => None,
@@ -80,6 +88,7 @@ impl PlannedModel {
         let mut planned = Self {
             calibration,
             evaluation,
+            embeddings,
             original,
             stored: Vec::new(),
             draft: None,
@@ -117,6 +126,9 @@ impl PlannedModel {
             evaluation
                 .filter(|plan| plan.text.is_none())
                 .map(|plan| model.sampling_bytes(plan.tokens, plan.length)),
+            self.embeddings
+                .as_ref()
+                .map(|it| model.embedding_bytes(it.inputs.tokens(), it.inputs.longest())),
         ];
         needs.into_iter().flatten().max().unwrap_or(0)
     }

@@ -99,7 +99,7 @@ impl EvaluationPlan {
 }
 
 /// Returns the job's `sequence_length`, or else `usual`, capped by the model's window and context.
-fn sequence_length(spec: &ModelSpec, options: &Options, usual: usize) -> Result<usize> {
+pub(super) fn sequence_length(spec: &ModelSpec, options: &Options, usual: usize) -> Result<usize> {
     if let Some(asked) = options.sequence_length.map(|asked| asked as usize) {
         let too_long =
             || invalid("sequence_length", format!("this model takes at most {}", spec.max_length));

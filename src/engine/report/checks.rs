@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Errors, Grade, ModelQuality, OutputQuality, Summary, TensorReport, warnings};
+use super::{
+    EmbeddingQuality, Errors, Grade, ModelQuality, OutputQuality, Summary, TensorReport, warnings,
+};
 use crate::engine::base::{MAX_NAMED_TENSORS, names};
 use crate::engine::options::Limits;
 
@@ -40,7 +42,7 @@ impl Check {
     pub fn describe(&self) -> String {
         if self.name == GRADE && self.limit == Grade::OUTPUTS_BROKEN_ABOVE {
             return "the result is graded broken, since its outputs are far from the original's; use more bits, \
-                    or allow that much with the limit max_output_error".to_owned();
+                    or for ONNX allow that much with the limit max_output_error".to_owned();
         }
         if let (GRADE, Some(measured)) = (self.name.as_str(), self.measured) {
             return format!(
@@ -98,6 +100,11 @@ pub fn against(
         }),
     ];
     checks.into_iter().flatten().collect()
+}
+
+pub fn of_embeddings(quality: &EmbeddingQuality) -> Option<Check> {
+    let check = Check::new(GRADE, Grade::OUTPUTS_BROKEN_ABOVE, Some(quality.centred_error), false);
+    (quality.grade == Grade::Broken).then_some(check)
 }
 
 /// A limit fails where the model has no output that it could be measured on.

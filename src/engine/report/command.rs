@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use crate::engine::checkpoint::is_projector;
+use crate::engine::model::Task;
 use crate::engine::options::Runtime;
 use crate::engine::plan::RuntimeFit;
 use crate::engine::targets::onnx;
@@ -43,6 +44,7 @@ impl Location {
 pub fn command(
     asked: Option<Runtime>,
     runtimes: &[RuntimeFit],
+    task: Option<Task>,
     paths: &[&str],
     location: &Location,
 ) -> Option<String> {
@@ -54,22 +56,35 @@ pub fn command(
     let weights = paths.iter().filter(|path| path.starts_with("model") && path.ends_with(".gguf"));
     let weights = file(weights.min().unwrap_or(&""))?;
     let projector = paths.iter().find(|path| is_projector(path));
+    let server = match task {
+        None => "llama-server",
+        Some(Task::Embedding) => "llama-server --embeddings",
+        Some(Task::Reranking) => "llama-server --reranking",
+    };
+    let embeds = task == Some(Task::Embedding);
     Some(match (runtime, location) {
         (Runtime::Vllm, _) => format!("vllm serve {model}"),
+        (Runtime::Transformers, _) if embeds => {
+            format!("sentence_transformers.SentenceTransformer({literal})")
+        }
         (Runtime::Transformers, _) => format!("transformers.pipeline(model={literal})"),
         (Runtime::LlamaCpp, Location::Hub(_)) => {
-            format!("llama-server --hf-repo {model} --hf-file {weights}")
+            format!("{server} --hf-repo {model} --hf-file {weights}")
         }
         // A lone file comes without its Modelfile.
         (Runtime::LlamaCpp | Runtime::Ollama, Location::File(_)) => {
-            format!("llama-server --model {weights}")
+            format!("{server} --model {weights}")
         }
         (Runtime::LlamaCpp, _) => match projector {
-            Some(path) => format!("llama-server --model {weights} --mmproj {}", file(path)?),
-            None => format!("llama-server --model {weights}"),
+            Some(path) => format!("{server} --model {weights} --mmproj {}", file(path)?),
+            None => format!("{server} --model {weights}"),
         },
         (Runtime::Ollama, _) => {
-            format!("ollama create quantized --file {} && ollama run quantized", file("Modelfile")?)
+            let text = if embeds { " 'A text to embed'" } else { "" };
+            format!(
+                "ollama create quantized --file {} && ollama run quantized{text}",
+                file("Modelfile")?
+            )
         }
         (Runtime::Mlx, _) => format!("mlx_lm.chat --model {model}"),
         (Runtime::Burn, _) => {
@@ -78,7 +93,7 @@ pub fn command(
         }
         // These read no repository, so its files have to be fetched first.
         (Runtime::Candle | Runtime::Pytorch | Runtime::Ort, Location::Hub(_)) => {
-            return command(Some(runtime), runtimes, paths, &Location::here());
+            return command(Some(runtime), runtimes, task, paths, &Location::here());
         }
         (Runtime::Candle, _) => format!("quantd::load({literal}, &Device::Cpu)"),
         (Runtime::Ort, _) => {
@@ -95,7 +110,7 @@ mod tests {
     #[test]
     fn a_users_path_stays_one_word() {
         let line = |runtime, location| {
-            command(Some(runtime), &[], &["model.gguf", "Modelfile"], &location).unwrap()
+            command(Some(runtime), &[], None, &["model.gguf", "Modelfile"], &location).unwrap()
         };
         let folder = |name: &str| Location::Folder(name.into());
         assert_eq!(line(Runtime::Vllm, folder("a b; rm x")), "vllm serve 'a b; rm x'");

@@ -6,6 +6,7 @@ named_enum! {
     /// How close the result's predictions are to the original's, by their mean KL divergence. A result
     /// with any one sequence above 1 is `poor` at best. An ONNX model goes by the largest relative or
     /// centred error of its outputs, or share of changed integers, with the steps 0.02, 0.1, 0.25 and 0.5.
+    /// An embedder or a reranker goes by its centred error, with the same steps.
     pub enum Grade {
         /// Up to 0.02.
         Excellent = "excellent",

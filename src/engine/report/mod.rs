@@ -2,6 +2,7 @@
 
 mod checks;
 mod command;
+mod embeddings;
 mod grade;
 mod metrics;
 mod outputs;
@@ -17,7 +18,8 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 pub use checks::Check;
-pub use command::{Location, command};
+pub use command::Location;
+pub use embeddings::{EmbeddingQuality, PairQuality};
 pub use grade::Grade;
 pub use metrics::{Errors, four_digits};
 pub use outputs::{MixTried, OutputQuality};
@@ -26,7 +28,8 @@ pub use quality::{CalibrationUsed, ExpertTokens, Judged, ModelQuality, SizeTried
 use super::base::{Stage, Warning};
 use super::io::{Source, SourceReader};
 use super::kernels::{ErrorSums, Measured};
-use super::options::Effort;
+use super::model::Task;
+use super::options::{Effort, Runtime};
 pub use super::plan::Sizes;
 use super::plan::{Plan, RuntimeFit, TensorDecision, finite};
 use super::recipe::{Action, PlannedTensor};
@@ -43,6 +46,14 @@ pub struct Report {
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output_quality: Option<OutputQuality>,
+    /// Present if the job evaluated an embedder or a reranker.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub embedding_quality: Option<EmbeddingQuality>,
+    /// Present for an embedder or a reranker of a known family.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<Task>,
     /// The KL divergence of each of the evaluation's sequences.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sequence_kl_divergences: Vec<f64>,
@@ -79,8 +90,8 @@ pub struct Report {
 
 /// What a job saw as it ran its result.
 pub enum Observed {
-    Nothing,
-    Predictions(Judged),
+    /// An encoder has only embeddings, and most language models have only predictions.
+    Model(Option<Judged>, Option<EmbeddingQuality>),
     Outputs(OutputQuality),
 }
 
@@ -137,11 +148,20 @@ impl Report {
         Ok(serde_json::from_value(rest.into())?)
     }
 
+    /// Returns the command that runs the result once its files, the `paths`, are at `location`.
+    pub fn command_at(
+        &self,
+        asked: Option<Runtime>,
+        paths: &[&str],
+        location: &Location,
+    ) -> Option<String> {
+        command::command(asked, &self.runtimes, self.task, paths, location)
+    }
+
     pub fn new(plan: &Plan, measured: &[Measured], observed: Observed) -> Self {
-        let (judged, output_quality) = match observed {
-            Observed::Nothing => (None, None),
-            Observed::Predictions(judged) => (Some(judged), None),
-            Observed::Outputs(quality) => (None, Some(quality)),
+        let (judged, embedding_quality, output_quality) = match observed {
+            Observed::Model(judged, embeddings) => (judged, embeddings, None),
+            Observed::Outputs(quality) => (None, None, Some(quality)),
         };
         let tensors: Vec<_> = plan.tensors.iter().zip(measured).map(TensorReport::new).collect();
         let summary = Summary {
@@ -155,10 +175,13 @@ impl Report {
         };
         let text = plan.model.as_ref().and_then(|model| model.evaluation.as_ref());
         let model_quality = judged.as_ref().zip(text).map(|(it, text)| it.quality(text));
-        let is_unknown =
-            model_quality.is_none() && output_quality.is_none() && !summary.errors.is_exact();
+        let is_unknown = model_quality.is_none()
+            && output_quality.is_none()
+            && embedding_quality.is_none()
+            && !summary.errors.is_exact();
         let leading = [
-            model_quality.as_ref().and_then(ModelQuality::warning),
+            (model_quality.as_ref().and_then(ModelQuality::warning))
+                .or_else(|| embedding_quality.as_ref()?.warning()),
             output_quality.as_ref().and_then(OutputQuality::warning),
             judged.as_ref().and_then(Judged::warning),
             // An evaluation says more than the weights' error can, which calibration raises on purpose.
@@ -177,7 +200,13 @@ impl Report {
                 Vec::from_iter(unchecked),
             ]
             .concat(),
-            command: command(plan.runtime, &runtimes, &paths, &Location::here()),
+            command: command::command(
+                plan.runtime,
+                &runtimes,
+                plan.task,
+                &paths,
+                &Location::here(),
+            ),
             effort: Some(match judged {
                 Some(Judged::Discarded { .. }) => Effort::Search,
                 _ => plan.effort,
@@ -189,9 +218,17 @@ impl Report {
             checks: checks::against(&plan.limits, &summary, &tensors, model_quality.as_ref())
                 .into_iter()
                 .chain(checks::of_outputs(&plan.limits, output_quality.as_ref()))
+                .chain(
+                    embedding_quality
+                        .as_ref()
+                        .filter(|_| model_quality.is_none())
+                        .and_then(checks::of_embeddings),
+                )
                 .collect(),
             model_quality,
             output_quality,
+            embedding_quality,
+            task: plan.task,
             calibration: None,
             sizes_tried: Vec::new(),
             stages: Vec::new(),

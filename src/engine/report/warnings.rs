@@ -20,7 +20,7 @@ pub fn below(tensors: &[TensorReport], decibels: f64) -> Vec<&TensorReport> {
 /// Returns `None` unless some weights have under 8 bits.
 pub fn not_evaluated(tensors: &[PlannedTensor]) -> Option<Warning> {
     let message = "under 8 bits, a small error in the weights can still change a model's answers, so check them: \
-                   with evaluate=true for a language model, or with the Python package's `measure_drift` on inputs of your own";
+                   with evaluate=true for a language model or an embedder, or with the Python package's `measure_drift` on inputs of your own";
     tensors
         .iter()
         .any(PlannedTensor::is_under_8_bits)

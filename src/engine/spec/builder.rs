@@ -45,9 +45,11 @@ pub struct Norms {
 pub struct Builder<'a> {
     pub norms: Norms,
     pub(super) spec: ModelSpec,
-    tensors: HashMap<&'a str, &'a Tensor>,
-    layout: CheckpointLayout,
-    prefix: String,
+    pub(super) tensors: HashMap<&'a str, &'a Tensor>,
+    pub(super) layout: CheckpointLayout,
+    pub(super) prefix: String,
+    /// The numbered layers are in this module.
+    pub(super) layers_module: &'static str,
     layer: Option<usize>,
     expert: Option<usize>,
     /// The current layer has recorded these steps so far.
@@ -93,6 +95,7 @@ impl<'a> Builder<'a> {
             tensors: wanted.map(|tensor| (tensor.name.as_str(), tensor)).collect(),
             prefix: layout.stem.clone(),
             layout,
+            layers_module: "layers",
             layer: None,
             expert: None,
             steps: Vec::new(),
@@ -293,7 +296,7 @@ impl<'a> Builder<'a> {
         self.spec.repeated = repeated;
         for (number, pass) in self.spec.repeated.order(count) {
             self.end_layer();
-            self.prefix = format!("{}layers.{number}.", self.layout.stem);
+            self.prefix = format!("{}{}.{number}.", self.layout.stem, self.layers_module);
             self.layer = Some(number);
             stream = layer(self, number, pass, stream);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::WeightId;
+use super::{Lookup, WeightId};
 use crate::engine::math::{AttentionSettings, Binary, Qkv, Runs, ScoreTerms, Unary};
 
 /// A matrix with a row for each token, or one that [`Op::Load`] made.
@@ -40,6 +40,10 @@ pub enum Op {
     /// Loads a small weight, such as a bias, as a value.
     Load(WeightId),
     Embed(WeightId),
+    LookUp {
+        table: WeightId,
+        by: Lookup,
+    },
     Linear {
         input: Value,
         weight: WeightId,
@@ -180,7 +184,9 @@ impl Op {
     pub fn inputs(&self) -> Vec<Value> {
         let with = |first: &[Value], more: Option<Value>| [first, more.as_slice()].concat();
         match *self {
-            Self::Load(_) | Self::Embed(_) | Self::ReadRows { .. } => Vec::new(),
+            Self::Load(_) | Self::Embed(_) | Self::LookUp { .. } | Self::ReadRows { .. } => {
+                Vec::new()
+            }
             Self::Linear { input, .. }
             | Self::Softmax { input, .. }
             | Self::Rearrange { input, .. }
@@ -208,6 +214,7 @@ impl Op {
     pub fn matrix(&self) -> Option<WeightId> {
         match *self {
             Self::Embed(weight) | Self::Linear { weight, .. } => Some(weight),
+            Self::LookUp { table, .. } => Some(table),
             _ => None,
         }
     }

@@ -5,6 +5,7 @@
 
 mod builder;
 mod config;
+mod encoder;
 mod graph;
 mod operations;
 mod repeated;
@@ -15,6 +16,7 @@ use std::collections::HashMap;
 
 pub use builder::{Builder, CheckpointLayout, Norms, lacks_tensors};
 pub use config::{Config, MAX_LAYERS, unsupported};
+pub use encoder::Lookup;
 pub use graph::{
     Activation, Expert, Experts, Layer, LinearInput, Ngrams, Op, Router, Routing, Scoring, Step,
     Value,
@@ -35,7 +37,7 @@ pub struct ModelSpec {
     pub first_token: Option<u32>,
     /// Whether the configuration says that the embedding serves as the head too.
     pub ties_head: bool,
-    /// Whether each token attends to later ones too, as in some embedders. Such a model is never run.
+    /// Whether each token attends to later ones too, as in an encoder. Such a model predicts nothing.
     pub is_bidirectional: bool,
     /// The weights are in the order in which the forward pass uses them.
     pub weights: Vec<Weight>,
@@ -77,6 +79,7 @@ impl ModelSpec {
     /// The token embedding, which every model reads first.
     pub const EMBEDDING: WeightId = 0;
 
+    /// An encoder has no head for tokens, and this is merely its last weight.
     pub fn head_weight(&self) -> WeightId {
         self.weights.len() - 1
     }

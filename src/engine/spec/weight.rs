@@ -67,6 +67,8 @@ impl Weight {
             IndexerPoolGate | IndexerPoolPositions => Purpose::NotLinear,
             DecayDown | DecayUp | DeltaGateDown | DeltaGateUp => Purpose::Sensitive,
             Embedding | LayerEmbedding | NgramEmbedding => Purpose::Embedding,
+            PositionEmbedding | TokenTypeEmbedding => Purpose::Embedding,
+            Pooler | Classifier => Purpose::Sensitive,
             Head => Purpose::Head,
             Router | SharedExpertGate => Purpose::Router,
             DeltaRate | DeltaDecay | LayerInputProjection | IndexerQuery | IndexerKey
@@ -82,7 +84,14 @@ pub enum Role {
     Embedding,
     FinalNorm,
     Head,
+
+    /// An encoder adds these two to the tokens' embeddings, and normalizes the sum.
+    PositionEmbedding,
+    TokenTypeEmbedding,
     EmbeddingNorm,
+    /// These make a reranker's score of the first token's state.
+    Pooler,
+    Classifier,
 
     /// A mixer is attention, or whatever else mixes the tokens. These norms come before and after it.
     MixerNorm,

@@ -162,14 +162,20 @@ impl Request {
         Self { checkpoint, options: options.clone(), recognized, reads_weights, bias_shapes }
     }
 
+    /// An encoder's spec lacks the heads for most tasks, and the formats that keep its tensors' names
+    /// have to treat it alike under any head. So for them it is a model of no known family.
+    pub fn language_model(&self) -> Option<&Recognized> {
+        self.recognized.as_deref().ok().filter(|known| !known.family.is_encoder())
+    }
+
     /// Returns `None` for a model of no known family.
     pub fn purpose(&self, tensor: &Tensor) -> Option<Purpose> {
-        self.recognized.as_ref().ok()?.spec.purpose(&tensor.name)
+        self.language_model()?.spec.purpose(&tensor.name)
     }
 
     /// Checks the tokenizer against the embeddings, for a result that copies the tokenizer's files.
     fn check_tokenizer(&self, findings: &mut Findings) -> Result<()> {
-        let Ok(known) = &self.recognized else { return Ok(()) };
+        let Some(known) = self.language_model() else { return Ok(()) };
         let fit = tokenizer::check_fit(&self.checkpoint.side_files, known.spec.vocabulary as u64);
         findings.unless_blocked(fit).map(drop)
     }

@@ -8,7 +8,7 @@ use crate::engine::compare::Row;
 use crate::engine::report::Grade;
 use crate::render::comparison::{are_alternatives, table as comparison_table, warning_lines};
 use crate::render::report::caveat;
-use crate::render::{Style, bytes, outputs};
+use crate::render::{Style, bytes, embeddings, outputs};
 
 /// More labels would hide the points. Each point still has its name as a tooltip.
 const MAX_LABELS: usize = 16;
@@ -37,6 +37,11 @@ const OUTPUT_ERROR: Measure = Measure {
     of: |row| row.output_quality.as_ref()?.relative_error,
     show: percent,
 };
+const EMBEDDING_ERROR: Measure = Measure {
+    name: "Centred error",
+    of: |row| Some(row.embedding_quality.as_ref()?.centred_error),
+    show: percent,
+};
 const DIVERGENCE: Measure = Measure {
     name: "KL divergence",
     of: |row| Some(row.model_quality.as_ref()?.kl_divergence),
@@ -53,7 +58,9 @@ pub fn comparison(rows: &[Row], name: Option<&str>) -> String {
     // Calibration raises the weights' error on purpose.
     let is_calibrated =
         |row: &Row| row.model_quality.as_ref().is_some_and(|it| it.plain_kl_divergence.is_some());
-    let (measure, caveat) = if is_evaluated || rows.iter().any(is_calibrated) {
+    let (measure, caveat) = if rows.iter().any(|row| row.embedding_quality.is_some()) {
+        (&EMBEDDING_ERROR, embeddings::CAVEAT)
+    } else if is_evaluated || rows.iter().any(is_calibrated) {
         (&DIVERGENCE, caveat(true))
     } else if rows.iter().any(|row| (OUTPUT_ERROR.of)(row).is_some()) {
         (&OUTPUT_ERROR, outputs::CAVEAT)

@@ -5,12 +5,14 @@ use maud::{Markup, html};
 use super::groups::{self, Group};
 use super::{charts, document, percent, table, text, tone};
 use crate::engine::options::{Effort, Options};
-use crate::engine::report::{Check, ModelQuality, OutputQuality, Report, Summary};
+use crate::engine::report::{
+    Check, EmbeddingQuality, ModelQuality, OutputQuality, Report, Summary,
+};
 use crate::render::report::{
     MAIN_COLUMNS, caveat_of, format_of, headline, loads_in, quality_figures, size_tried,
     stage_time, tensor_table,
 };
-use crate::render::{Cell, bytes, outputs};
+use crate::render::{Cell, bytes, embeddings, outputs};
 
 pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String {
     let title = name.unwrap_or("Quantization report");
@@ -24,6 +26,7 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
     let grade = report.model_quality.as_ref().and_then(|quality| quality.grade);
     let has_sequences = grade.is_some();
     let grade = grade.or(report.output_quality.as_ref().map(|quality| quality.grade));
+    let grade = report.embedding_quality.as_ref().map(|quality| quality.grade).or(grade);
     let is_calibrated = matches!(report.effort, Some(Effort::Calibrated | Effort::Best));
     let body = html! {
         header {
@@ -43,6 +46,7 @@ pub fn report(report: &Report, name: Option<&str>, options: &Options) -> String 
         }
         @if let Some(command) = &report.command { p #command.card { span.note { "Run it " } code { (command) } } }
         @if grade.is_none() || report.checks.iter().any(Check::is_of_a_limit) { (verdict(report)) }
+        @if let Some(quality) = &report.embedding_quality { (embedding_tiles(quality)) }
         @if let Some(quality) = &report.model_quality { (predictions(quality)) }
         @if let Some(quality) = &report.output_quality { (graph_outputs(quality, &outputs::mixes_tried(report))) }
         (summary_tiles(&report.summary))
@@ -93,6 +97,11 @@ fn predictions(quality: &ModelQuality) -> Markup {
         ["from the original; 0 is no change".into(), "same next token".into(), text(evaluated)];
     let figures = [divergence, agreement, perplexity].into_iter().zip(details);
     tiles(figures.map(|((label, value), detail)| (label, text(value), detail)))
+}
+
+fn embedding_tiles(quality: &EmbeddingQuality) -> Markup {
+    let figures = embeddings::figures(quality).into_iter();
+    tiles(figures.map(|(label, value, detail)| (label, text(value), detail.to_owned())))
 }
 
 fn graph_outputs(quality: &OutputQuality, mixes: &[String]) -> Markup {

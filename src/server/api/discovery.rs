@@ -100,7 +100,7 @@ pub async fn list_schemes() -> Json<SchemeList> {
     Json(SchemeList { items: Scheme::ALL.iter().copied().map(describe).collect() })
 }
 
-/// A kind of language model that quantd knows. Any other model can still be quantized, but it cannot be
+/// A kind of language model or encoder that quantd knows. Any other model can still be quantized, but it cannot be
 /// converted to GGUF or MLX, and is run only if it is an ONNX graph.
 #[derive(Serialize, ToSchema)]
 pub struct FamilyInfo {
@@ -108,7 +108,7 @@ pub struct FamilyInfo {
     /// language model alone.
     model_types: Vec<&'static str>,
     /// The options that work for it: `calibrated`, `best`, `evaluate`, `target_bytes`,
-    /// `compressed-tensors`, `gguf` and `mlx`.
+    /// `compressed-tensors`, `gguf` and `mlx`. An encoder lacks the first two.
     supports: Vec<&'static str>,
     /// The schemes in which transformers loaded a compressed-tensors result, and computed its logits.
     transformers_schemes: &'static [String],
@@ -135,11 +135,18 @@ pub async fn list_families() -> Json<FamilyList> {
         |runtime, family: &Family| row(runtime, family).map_or(&[][..], |row| &row.schemes);
     let describe = |family: &&Family| FamilyInfo {
         model_types: family.model_types().collect(),
-        supports: ["calibrated", "best", "evaluate", "target_bytes", "compressed-tensors"]
-            .into_iter()
-            .chain(family.gguf.architectures.first().map(|_| "gguf"))
-            .chain(family.mlx.is_some().then_some("mlx"))
-            .collect(),
+        supports: [
+            ("calibrated", !family.is_encoder()),
+            ("best", !family.is_encoder()),
+            ("evaluate", true),
+            ("target_bytes", true),
+            ("compressed-tensors", family.serving.refusal.is_none()),
+            ("gguf", !family.gguf.architectures.is_empty()),
+            ("mlx", family.mlx.is_some()),
+        ]
+        .into_iter()
+        .filter_map(|(feature, is_supported)| is_supported.then_some(feature))
+        .collect(),
         transformers_schemes: schemes(Runtime::Transformers, family),
         vllm_schemes: schemes(Runtime::Vllm, family),
         served_in_vllm: tested::was_served(family.model_type),

@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::{Service, parse_stored, timestamp};
 use crate::engine::base::{Stage, Warning, names};
-use crate::engine::report::{Check, ModelQuality, OutputQuality, Summary};
+use crate::engine::report::{Check, EmbeddingQuality, ModelQuality, OutputQuality, Summary};
 use crate::server::error::{Failure, Refusal, Result};
 use crate::server::store::{
     Kind, Listed, Page, PublicationRow, PublicationState, State, StoredFile, TaskFilter, TaskRow,
@@ -76,6 +76,10 @@ pub struct Job {
     #[schema(nullable = false)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output_quality: Option<OutputQuality>,
+    /// Present once a job that evaluates an embedder or a reranker has succeeded.
+    #[schema(nullable = false)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub embedding_quality: Option<EmbeddingQuality>,
     pub warnings: Vec<Warning>,
     /// How the result stands against each of the `limits`. A result that is graded broken fails one
     /// named `grade`, unless a limit on KL divergence or on the outputs judges it.
@@ -135,6 +139,7 @@ pub struct JobOutcome {
     pub summary: Option<Summary>,
     pub model_quality: Option<ModelQuality>,
     pub output_quality: Option<OutputQuality>,
+    pub embedding_quality: Option<EmbeddingQuality>,
     pub warnings: Vec<Warning>,
     pub checks: Vec<Check>,
 }
@@ -152,8 +157,15 @@ pub struct Verdict {
 impl Job {
     /// Leaves out the job's publications and its place in the queue.
     pub fn from_row(row: TaskRow) -> Result<Self> {
-        let JobOutcome { files, summary, model_quality, output_quality, warnings, checks } =
-            parse_stored(row.outcome.as_ref())?.unwrap_or_default();
+        let JobOutcome {
+            files,
+            summary,
+            model_quality,
+            output_quality,
+            embedding_quality,
+            warnings,
+            checks,
+        } = parse_stored(row.outcome.as_ref())?.unwrap_or_default();
         let mut options: Map<String, Value> = serde_json::from_str(&row.request)?;
         options.append(&mut serde_json::from_value(serde_json::to_value(row.handling())?)?);
         let mut take_id = |key| options.remove(key).map(serde_json::from_value).transpose();
@@ -191,6 +203,7 @@ impl Job {
             summary,
             model_quality,
             output_quality,
+            embedding_quality,
             warnings,
             checks,
             error: parse_stored(row.error.as_ref())?,

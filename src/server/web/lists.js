@@ -26,8 +26,8 @@ function action(text, method, path, question) {
 
 const GRADE_TONES = { excellent: "good", good: "good", fair: "warning", poor: "warning", broken: "bad" };
 
-function standing({ state, checks, warnings, model_quality, output_quality, publications = [] }) {
-  const grade = (model_quality ?? output_quality)?.grade;
+function standing({ state, checks, warnings, model_quality, output_quality, embedding_quality, publications = [] }) {
+  const grade = (embedding_quality ?? model_quality ?? output_quality)?.grade;
   if (publications.some((publication) => publication.state === "failed")) return ["not published", "bad"];
   if (checks.some(({ name, passed }) => !passed && name !== "grade")) return ["missed limits", "bad"];
   if (grade) return [grade, GRADE_TONES[grade]];
@@ -43,7 +43,8 @@ function detail(job) {
   }
   const noise = job.summary?.sqnr_db ? `, ${job.summary.sqnr_db.toFixed(1)} dB` : "";
   const outputs = job.output_quality?.relative_error && `, output error ${job.output_quality.relative_error.toPrecision(2)}`;
-  const quality = job.model_quality ? `, KL ${job.model_quality.kl_divergence.toPrecision(2)}` : outputs || noise;
+  const cosine = job.embedding_quality?.mean_cosine && `, cosine ${job.embedding_quality.mean_cosine.toFixed(4)}`;
+  const quality = cosine || (job.model_quality ? `, KL ${job.model_quality.kl_divergence.toPrecision(2)}` : outputs || noise);
   const scheme = job.options.smallest || job.options.target_bytes ? "a mix" : job.options.scheme;
   return [scheme, job.summary && `: ${sizeChange(job.summary)}${quality}`, job.error && `: ${job.error.detail}`];
 }

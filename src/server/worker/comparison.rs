@@ -44,13 +44,15 @@ pub async fn run(attempt: &Attempt<'_>) -> Result<Completion> {
         };
         // The job's own evaluation is preferred if it used the same text, since it includes the rounding of
         // activations.
-        row.model_quality.take_if(|own| {
+        let is_other_text = |text: &str| text != "builtin" || options.evaluation_text.is_some();
+        row.embedding_quality.take_if(|own| evaluate && is_other_text(&own.text));
+        let stale = row.model_quality.take_if(|own| {
             let is_cut_short =
                 own.plain_kl_divergence.is_some() && own.sequence_length < PASSAGE_TOKENS as u64;
             let is_builtin = own.text == "builtin" && own.grade.is_some() && !is_cut_short;
             evaluate && (!is_builtin || options.evaluation_text.is_some())
         });
-        if evaluate && row.model_quality.is_none() && row.output_quality.is_none() {
+        if evaluate && (stale.is_some() || row.grade().is_none()) {
             row = evaluated(row, adapter_id, options.clone(), attempt).await?;
         }
         if row.name.is_empty() {
@@ -78,6 +80,7 @@ fn of_job(mut row: Row, job: Option<Job>) -> Row {
         return Row { passed: Some(false), note: Some(note), ..row };
     };
     row.output_quality = job.output_quality;
+    row.embedding_quality = job.embedding_quality;
     row.of_result(&summary, job.model_quality, &job.checks, &job.warnings)
 }
 

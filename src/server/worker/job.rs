@@ -213,13 +213,16 @@ fn completion(
 ) -> Result<Completion> {
     let stored_report = destination.store_json(&report)?;
     let files = files.iter().map(|file| destination.stored(file)).collect::<Result<Vec<_>, _>>()?;
-    let Report { summary, model_quality, output_quality, warnings, checks, .. } = report;
+    let Report {
+        summary, model_quality, output_quality, embedding_quality, warnings, checks, ..
+    } = report;
     let listed = files.iter().filter_map(StoredFile::info).collect();
     let outcome = JobOutcome {
         files: listed,
         summary: Some(summary),
         model_quality,
         output_quality,
+        embedding_quality,
         warnings,
         checks,
     };

@@ -9,7 +9,7 @@ use crate::engine::base::error::Result;
 use crate::engine::base::text;
 use crate::engine::checkpoint::{Folder, InputFile, base_of_lone_adapter, side_files};
 use crate::engine::options::{Format, Options, Runtime};
-use crate::engine::report::{Location, Report, command};
+use crate::engine::report::{Location, Report};
 use crate::render::report::{format_of, headline, summary};
 use crate::render::{Cell, Style, Table, bullet_list, code_block, outputs};
 use crate::transfer::sources::split_hub_file;
@@ -150,6 +150,6 @@ impl Card<'_> {
     fn command(&self) -> Option<String> {
         let location = hub_id(&self.address.to_string()).map_or(Location::here(), Location::Hub);
         let paths = Vec::from_iter(self.files.iter().map(|file| file.path.as_str()));
-        command(self.options.runtime, &self.report.runtimes, &paths, &location)
+        self.report.command_at(self.options.runtime, &paths, &location)
     }
 }

@@ -7,7 +7,7 @@ use super::{Address, is_hub_id};
 use crate::engine::base::error::{Result, invalid};
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::InputFile;
-use crate::engine::families::open_checkpoint;
+use crate::engine::families::{is_encoder, open_checkpoint};
 use crate::engine::options::{Fields, Options, Runtime, Scheme};
 use crate::engine::plan::{Hardware, Plan};
 use crate::transfer::storage_path::StoragePath;
@@ -97,6 +97,8 @@ impl Publishing {
         checkpoint.ignored_files.extend(ignored);
         if checkpoint.onnx.is_some() {
             options.settle_for_graph()?;
+        } else if is_encoder(&checkpoint) {
+            options.settle_for_encoder()?;
         }
         let may_split =
             self.goes_to_hub()? && options.format.has_shards() && options.max_shard_bytes.is_none();

@@ -46,7 +46,7 @@ macro_rules! encode_numbers {
         }
     )*};
 }
-encode_numbers!(u16: 2, u32: U32, i32: I32, f32: F32, u64: 10);
+encode_numbers!(u8: 0, u16: 2, u32: U32, i32: I32, f32: F32, u64: 10);
 
 impl Encode for bool {
     const KIND: u32 = BOOL;

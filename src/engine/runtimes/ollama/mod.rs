@@ -32,6 +32,9 @@ use crate::engine::recipe::Findings;
 /// From this version, Ollama runs a GGUF in llama.cpp's server.
 pub const WITH_LLAMA_SERVER: &str = "0.30";
 
+/// This key is quantd's own. Ollama is to cut an embedder's texts where sentence-transformers does.
+pub const MAX_TEXT_TOKENS: &str = "sentence_transformers.max_seq_length";
+
 const THINKING_TAGS: [[&str; 2]; 3] =
     [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<seed:think>", "</seed:think>"]];
 const HARMONY_TAGS: [&str; 2] = ["<|start|>", "<|end|>"];
@@ -59,7 +62,8 @@ impl Prompting {
         renderers: &[OllamaRenderer],
         findings: &mut Findings,
     ) -> Result<Self> {
-        let parameters = sampling::parameters(metadata);
+        let mut parameters = sampling::parameters(metadata);
+        parameters.extend(metadata.number(MAX_TEXT_TOKENS).map(|it| ("num_ctx", it.to_string())));
         let Some(template) = template(metadata) else {
             return Ok(Self { template: BARE_PROMPT.into(), parameters, ..Self::default() });
         };

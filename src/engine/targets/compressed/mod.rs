@@ -227,7 +227,8 @@ impl Target for CompressedTensors {
 
     /// Only a model of a known family is ever run.
     fn served(&self, tensors: &[PlannedTensor]) -> Vec<Served> {
-        let Some(spec) = self.model().spec() else { return Vec::new() };
+        let Ok(known) = &self.request.recognized else { return Vec::new() };
+        let spec = &known.spec;
         let mut served = self.served_inputs(spec, tensors);
         if self.request.options.kv_cache.is_some() {
             served.extend(serving::served_cache(spec, tensors));

@@ -54,7 +54,7 @@ impl<'a> LoaderView<'a> {
             config: request.checkpoint.config.as_ref().unwrap_or(&Value::Null),
             options: &request.options,
             has_modules: side_files::find(&request.checkpoint.side_files, "modules.json").is_some(),
-            known: request.recognized.as_deref().ok(),
+            known: request.language_model(),
             refusal: match &request.recognized {
                 Err(Error::Input { message, .. }) => Some(message),
                 _ => None,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::draft::{self, GgufDraft};
-use super::{names, pooling, projector, vocabulary};
+use super::{names, pooling, projector, token_types, vocabulary};
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::{Reason, Warning};
 use crate::engine::checkpoint::Checkpoint;
@@ -20,7 +20,7 @@ use crate::engine::runtimes::sampling;
 use crate::engine::spec::{Op, Place, Step};
 use crate::engine::targets::conversion::Conversion;
 use crate::engine::targets::{Request, mlx};
-use crate::engine::tensor::Tensor;
+use crate::engine::tensor::{Tensor, Transform};
 
 pub struct Converted {
     pub tensors: Vec<Tensor>,
@@ -59,25 +59,25 @@ pub fn convert(Request { checkpoint, options, recognized, .. }: &Request) -> Res
     }
     let recognized = recognized.as_ref().map_err(Error::repeat)?;
     let spec = describe(recognized, checkpoint)?;
-    let model = Model::new(recognized.clone(), tensors)?;
+    let (model, of_token_types) = as_served(recognized, checkpoint)?;
     let (mut tensors, places) = convert_tensors(&spec, &model, tensors)?;
     let mut metadata = spec.metadata.clone();
     for &(weight, key) in &spec.listed {
         let key = format!("{}.{key}", metadata.architecture());
         metadata.set(key, integers(&model.weights[weight])?);
     }
-    pooling::describe(&checkpoint.side_files, &mut metadata)?;
-    let mut warnings = vocabulary::describe(
-        &checkpoint.side_files,
-        &recognized.config,
-        &spec,
-        tokenizer_pre,
-        &mut metadata,
-    )?;
-    warnings.extend(spec.warnings);
+    let (files, is_encoder) = (&checkpoint.side_files, recognized.family.is_encoder());
+    pooling::describe(files, recognized, &mut metadata)?;
+    let mut warnings = match is_encoder {
+        true => vocabulary::describe_for_encoder(files, &spec, tokenizer_pre, &mut metadata)?,
+        false => {
+            vocabulary::describe(files, &recognized.config, &spec, tokenizer_pre, &mut metadata)?
+        }
+    };
+    warnings.extend(spec.warnings.into_iter().chain(of_token_types));
     sampling::describe(&checkpoint.side_files, &mut metadata)?;
     // Ollama does not rank, and would take a model with pooling for an embedder.
-    if options.runtime != Some(Runtime::Ollama) {
+    if options.runtime != Some(Runtime::Ollama) && !is_encoder {
         let head = &model.weights[model.spec().head_weight()];
         let port = &recognized.family.gguf;
         tensors.extend(reranker::describe(checkpoint, port, head, &mut metadata, &mut warnings)?);
@@ -94,11 +94,42 @@ pub fn convert(Request { checkpoint, options, recognized, .. }: &Request) -> Res
 pub fn tensors_of(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
     let mut checkpoint = checkpoint.clone();
     let recognized = Arc::new(mlx::restore_and_recognize(&mut checkpoint, true)?);
-    let model = Model::new(recognized.clone(), &checkpoint.tensors)?;
+    let (model, _) = as_served(&recognized, &checkpoint)?;
     let spec = describe(&recognized, &checkpoint)?;
     let (mut tensors, _) = convert_tensors(&spec, &model, &checkpoint.tensors)?;
     draft::take(&checkpoint, &recognized, None, &mut tensors, &mut Vec::new())?;
     Ok(tensors)
+}
+
+/// Returns a folder's model with the weights of a GGUF `file`, which has to have all of them.
+pub fn model_of(folder: &Checkpoint, file: &Checkpoint) -> Result<Model> {
+    let recognized = Arc::new(mlx::restore_and_recognize(&mut folder.clone(), true)?);
+    let model = Model::new(recognized.clone(), &folder.tensors)?;
+    let (expected, mut places) = convert_tensors(&describe(&recognized, folder)?, &model, &[])?;
+    for tensor in expected {
+        let fits = |it: &Tensor| it.name == tensor.name && it.elements() == tensor.elements();
+        if !file.tensors.iter().any(fits) {
+            let message = format!("the GGUF file has no `{}` of the original's size", tensor.name);
+            return Err(Fault::MissingTensors.because(message));
+        }
+        // llama.cpp's tools drop leading dimensions of 1.
+        for place in places.iter_mut().filter(|place| place.tensor == tensor.name) {
+            place.steps.insert(0, Transform::Reshape(tensor.shape.clone()));
+        }
+    }
+    model.with_weights(places.iter(), &file.tensors)
+}
+
+/// Returns the model with the weights that llama.cpp is to get, and a warning if they are not the original's.
+fn as_served(
+    recognized: &Arc<Recognized>,
+    checkpoint: &Checkpoint,
+) -> Result<(Model, Option<Warning>)> {
+    let mut model = Model::new(recognized.clone(), &checkpoint.tensors)?;
+    let has_types =
+        recognized.spec.classifies() && vocabulary::has_token_types(&checkpoint.side_files)?;
+    let warning = if has_types { token_types::fold_into_positions(&mut model)? } else { None };
+    Ok((model, warning))
 }
 
 fn describe<'a>(recognized: &'a Recognized, checkpoint: &'a Checkpoint) -> Result<GgufSpec<'a>> {

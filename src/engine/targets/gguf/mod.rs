@@ -4,6 +4,7 @@ mod convert;
 mod decide;
 mod draft;
 mod drops;
+mod encoder_tokens;
 mod importance;
 mod mixes;
 mod names;
@@ -14,6 +15,7 @@ mod reading;
 mod runtimes;
 mod sentencepiece;
 mod special_tokens;
+mod token_types;
 mod tokens;
 mod vocabulary;
 mod write;
@@ -21,7 +23,7 @@ mod write;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-pub use convert::tensors_of;
+pub use convert::{model_of, tensors_of};
 pub use reading::recognize;
 
 use self::convert::Converted;

@@ -2,6 +2,7 @@
 
 use crate::engine::base::names::excerpt;
 use crate::engine::containers::gguf::Metadata;
+use crate::engine::families::reranker::RANK_POOLING;
 use crate::engine::families::{FAMILIES, Family, tokenizers};
 use crate::engine::options::Runtime;
 use crate::engine::ports::gguf::OllamaRenderer;
@@ -40,8 +41,14 @@ pub fn suits_tested_ollama(
     let mut rows = families(request, metadata)
         .filter_map(|family| tested::row(Runtime::Ollama, family.model_type));
     parts == 1
+        && !has_word_pieces(metadata)
         && metadata.setting("moe_latent_size").is_none()
         && rows.any(|row| row.projector || !has_projector)
+}
+
+/// The tested Ollama has a WordPiece of its own, which takes every word with an accent for unknown.
+fn has_word_pieces(metadata: &Metadata) -> bool {
+    metadata.text("tokenizer.ggml.model") == Some(tokenizers::WORD_PIECES)
 }
 
 pub fn check(
@@ -64,6 +71,11 @@ pub fn check(
         if known.is_some() {
             findings.mark_unsupported(Runtime::LlamaCpp, &reason(llama_cpp));
         }
+    }
+    if families(request, metadata).any(Family::is_encoder)
+        && metadata.setting("pooling_type") == Some(RANK_POOLING.into())
+    {
+        findings.mark_unsupported(Runtime::Ollama, "it serves no rerankers; use runtime=llama.cpp");
     }
     let ties_head = known.is_some_and(|known| known.spec.ties_head);
     if let Some(name) = dropped_by_rule(tensors).iter().find(|&name| !(ties_head && name == HEAD)) {

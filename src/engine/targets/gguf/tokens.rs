@@ -2,6 +2,7 @@
 
 // GGUF's numbers for the kinds of token.
 pub const NORMAL: i32 = 1;
+pub const UNKNOWN: i32 = 2;
 pub const CONTROL: i32 = 3;
 pub const USER_DEFINED: i32 = 4;
 pub const UNUSED: i32 = 5;

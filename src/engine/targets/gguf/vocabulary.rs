@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::encoder_tokens::{Frame, Pipeline, refuse};
 use super::pre_tokenizer::ByteLevelBpe;
 use super::sentencepiece;
 use super::special_tokens::SpecialTokens;
@@ -16,6 +17,7 @@ use crate::engine::checkpoint::side_files::{self, read_or_default};
 use crate::engine::checkpoint::{InputFile, tokenizer};
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::families::tokenizers::{self, BYTE_LEVEL, MERGED_PIECES, SCORED_PIECES};
+use crate::engine::model::embeddings::Modules;
 use crate::engine::ports::gguf::GgufSpec;
 use crate::engine::spec::Config;
 
@@ -38,28 +40,39 @@ struct TokenizerJson {
     normalizer: Value,
     pre_tokenizer: Value,
     post_processor: Value,
-    model: Bpe,
+    model: TokenModel,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Bpe {
+struct TokenModel {
+    /// WordPiece has this prefix and `unk_token`, and Unigram has `unk_id`.
+    continuing_subword_prefix: Option<String>,
+    unk_token: Option<String>,
+    unk_id: Option<usize>,
     byte_fallback: Option<bool>,
     ignore_merges: Option<bool>,
-    #[serde(deserialize_with = "map_or_nothing")]
-    vocab: HashMap<String, u64>,
+    #[serde(deserialize_with = "map_or_list")]
+    vocab: Vocabulary,
     merges: Vec<BpeMerge>,
 }
 
-/// A Unigram model's vocabulary is a list. Such a model is read from `tokenizer.model`, or refused.
-fn map_or_nothing<'de, D: serde::Deserializer<'de>>(
-    json: D,
-) -> Result<HashMap<String, u64>, D::Error> {
+/// Only one of the two is filled.
+#[derive(Default)]
+struct Vocabulary {
+    ids: HashMap<String, u64>,
+    /// A Unigram model lists its tokens with their scores. Only an encoder's are read from here.
+    scored: Vec<(String, f32)>,
+}
+
+fn map_or_list<'de, D: serde::Deserializer<'de>>(json: D) -> Result<Vocabulary, D::Error> {
     let raw = Box::<serde_json::value::RawValue>::deserialize(json)?;
     if raw.get().starts_with('[') {
-        return Ok(HashMap::new());
+        let scored = serde_json::from_str(raw.get()).unwrap_or_default();
+        return Ok(Vocabulary { scored, ..Vocabulary::default() });
     }
     serde_json::from_str(raw.get())
+        .map(|ids| Vocabulary { ids, ..Vocabulary::default() })
         .map_err(|_| serde::de::Error::custom("`vocab` has to give each token a whole number"))
 }
 
@@ -95,6 +108,11 @@ fn steps(step: &Value) -> Vec<&Value> {
 }
 
 impl TokenizerJson {
+    fn read(files: &[InputFile]) -> Result<Self> {
+        let definition = tokenizer::definition(files)?;
+        Ok(definition.as_ref().map(side_files::read_json).transpose()?.unwrap_or_default())
+    }
+
     fn split_name(&self) -> Option<&'static str> {
         steps(&self.normalizer).iter().all(|step| step["type"] == "NFC").then_some(())?;
         let ignores_merges = self.model.ignore_merges == Some(true);
@@ -118,7 +136,7 @@ impl TokenizerJson {
         };
         let merges = self.model.merges.iter().enumerate().rev().filter(|_| is_pieces);
         let ranks: HashMap<_, _> = merges.map(|(rank, merge)| (union(merge), rank)).collect();
-        self.model.vocab.iter().map(move |(text, &id)| {
+        self.model.vocab.ids.iter().map(move |(text, &id)| {
             let is_byte =
                 is_pieces && text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
             let score = -(ranks.get(text).copied().unwrap_or(self.model.merges.len()) as f32);
@@ -219,7 +237,7 @@ fn read_tokens(
             let (pieces, adds_space) = sentencepiece::read(file)?;
             Ok(((0..).zip(pieces).collect(), adds_space))
         }
-        _ if tokenizer.model.merges.is_empty() || tokenizer.model.vocab.is_empty() => {
+        _ if tokenizer.model.merges.is_empty() || tokenizer.model.vocab.ids.is_empty() => {
             Err(unsupported(
                 "a GGUF model needs a BPE `tokenizer.json` or a SentencePiece `tokenizer.model`; send the whole folder",
             ))
@@ -244,9 +262,7 @@ pub fn describe(
     metadata: &mut Metadata,
 ) -> Result<Vec<Warning>> {
     let settings = tokenizer::settings(files)?;
-    let definition = tokenizer::definition(files)?;
-    let tokenizer: TokenizerJson =
-        definition.as_ref().map(side_files::read_json).transpose()?.unwrap_or_default();
+    let tokenizer = TokenizerJson::read(files)?;
     let kind = match (tokenizer.model.merges.is_empty(), tokenizer.model.byte_fallback) {
         (false, Some(true)) if spec.joins_pieces_by_merges => VocabularyKind::MergedPieces,
         (true, _) | (_, Some(true)) => VocabularyKind::ScoredPieces,
@@ -274,14 +290,71 @@ pub fn describe(
     if steps(&tokenizer.normalizer).iter().any(|step| step["type"] == "NFC") {
         metadata.set("tokenizer.ggml.normalizer.nfc", true);
     }
-    let (texts, kinds): (Vec<_>, Vec<_>) =
-        tokens.iter().map(|token| (token.text.as_str(), token.kind)).unzip();
-    metadata.set("tokenizer.ggml.tokens", texts);
-    metadata.set("tokenizer.ggml.token_type", kinds);
+    list_tokens(&tokens, metadata)?;
     let processors = steps(&tokenizer.post_processor);
     let special = SpecialTokens { files, config, processors, settings: &settings, tokens: &tokens };
     warnings.extend(special.describe(is_bytes, metadata)?);
     Ok(warnings)
+}
+
+/// Whether the tokenizer gives the second text of a pair a token type of its own.
+pub fn has_token_types(files: &[InputFile]) -> Result<bool> {
+    Ok(Frame::of(&steps(&TokenizerJson::read(files)?.post_processor))?.has_types)
+}
+
+pub fn describe_for_encoder(
+    files: &[InputFile],
+    spec: &GgufSpec,
+    split_name: Option<&str>,
+    metadata: &mut Metadata,
+) -> Result<Vec<Warning>> {
+    let (settings, tokenizer) = (&tokenizer::settings(files)?, TokenizerJson::read(files)?);
+    let model = &tokenizer.model;
+    let scored = (0..).zip(&model.vocab.scored);
+    let scored = scored
+        .map(|(id, (text, score))| (id, Token { text: text.clone(), score: *score, kind: NORMAL }));
+    let known = Vec::from_iter(tokenizer.tokens().chain(scored));
+    let is_unigram = !model.vocab.scored.is_empty();
+    let is_bytes = !model.merges.is_empty();
+    if known.is_empty() {
+        return Err(unsupported(
+            "a GGUF encoder needs its `tokenizer.json`; send the whole folder",
+        ));
+    } else if split_name.is_some() && !is_bytes {
+        return Err(invalid(
+            "tokenizer_pre",
+            "applies to byte-level BPE, and this tokenizer is none",
+        ));
+    } else if model.byte_fallback == Some(true) {
+        return Err(refuse("the tokenizer falls back on bytes"));
+    } else if is_bytes && settings["add_prefix_space"] == true {
+        return Err(refuse("the tokenizer has `add_prefix_space`"));
+    } else if (is_bytes || is_unigram) && Modules::read(files)?.lowercases {
+        return Err(refuse("`sentence_bert_config.json` has `do_lower_case`"));
+    }
+    let (mut tokens, warnings) =
+        fill_rows(known, &added_tokens(files, &tokenizer, settings)?, spec)?;
+    let by_text =
+        model.unk_token.as_ref().and_then(|text| tokens.iter().position(|it| it.text == *text));
+    let unknown = model.unk_id.filter(|&id| id < tokens.len()).or(by_text);
+    let pipeline = Pipeline {
+        normalizers: steps(&tokenizer.normalizer),
+        pre_tokenizers: steps(&tokenizer.pre_tokenizer),
+        processors: steps(&tokenizer.post_processor),
+        settings,
+    };
+    match unknown {
+        _ if is_bytes => tokenizer.describe_bytes(split_name, &tokens, metadata)?,
+        None => return Err(unsupported("the tokenizer has no token for what it does not know")),
+        Some(unknown) if is_unigram => pipeline.describe_unigram(unknown, &mut tokens, metadata)?,
+        Some(_) => pipeline.describe_word_pieces(
+            model.continuing_subword_prefix.as_deref(),
+            &mut tokens,
+            metadata,
+        )?,
+    }
+    pipeline.describe_special(unknown, &tokens, metadata)?;
+    list_tokens(&tokens, metadata).map(|()| warnings)
 }
 
 /// Returns one token for each row of the embeddings, with padding for unused rows.
@@ -317,11 +390,19 @@ fn fill_rows(
         }
     }
     tokenizer::check_coverage(count, rows)?;
+    Ok((tokens, warnings))
+}
+
+fn list_tokens(tokens: &[Token], metadata: &mut Metadata) -> Result<()> {
     // llama.cpp aborts on loading such a vocabulary.
     let mut seen = HashSet::new();
     if let Some(token) = tokens.iter().find(|token| !seen.insert(&token.text)) {
         let text = excerpt(&token.text);
         return Err(unsupported(format!("the tokenizer's files give `{text}` two ids")));
     }
-    Ok((tokens, warnings))
+    let (texts, kinds): (Vec<_>, Vec<_>) =
+        tokens.iter().map(|token| (token.text.as_str(), token.kind)).unzip();
+    metadata.set("tokenizer.ggml.tokens", texts);
+    metadata.set("tokenizer.ggml.token_type", kinds);
+    Ok(())
 }
