@@ -85,7 +85,7 @@ impl Model {
     }
 
     pub fn task(&self, checkpoint: &Checkpoint) -> Option<Task> {
-        Task::of(&self.recognized, checkpoint)
+        Task::of(Some(&self.recognized), checkpoint)
     }
 
     pub fn family(&self) -> &'static Family {

@@ -100,11 +100,12 @@ pub struct Options {
     #[schema(minimum = 16, maximum = 2048)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sequence_length: Option<u64>,
-    /// Run the original and the result, and report how their predictions differ. A calibrated job
-    /// always does.
+    /// Run the original and the result, and report how their predictions, embeddings or scores differ.
+    /// A calibrated job always does.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub evaluate: bool,
-    /// A text to evaluate on, in place of the built-in one. Its first 8192 tokens are used.
+    /// A text to evaluate on, in place of the built-in one. Its first 8192 tokens are used. An embedder
+    /// or a reranker takes its lines for queries and documents, in turns.
     #[schema(value_type = Option<String>)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub evaluation_text: Option<Text>,

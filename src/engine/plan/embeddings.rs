@@ -22,6 +22,22 @@ pub struct EmbeddingPlan {
 }
 
 impl EmbeddingPlan {
+    /// Works like [`Self::new`], for a job that runs the model and may not evaluate it.
+    pub(super) fn for_job(
+        model: &Model,
+        checkpoint: &Checkpoint,
+        options: &Options,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<Option<Self>> {
+        if model.spec().is_bidirectional && model.task(checkpoint).is_some() {
+            check_options(options)?;
+        }
+        match options.evaluate || options.is_calibrated() {
+            true => Self::new(model, checkpoint, options, warnings),
+            false => model.check_predicts().map(|()| None),
+        }
+    }
+
     /// Returns `None` for a model that is judged by its predictions alone, and refuses one that
     /// can be judged in no way.
     pub fn new(
@@ -34,7 +50,7 @@ impl EmbeddingPlan {
             return model.check_predicts().map(|()| None);
         };
         if model.spec().is_bidirectional {
-            check_without_predictions(model, options)?;
+            check_mixers(model)?;
             return Self::for_task(task, model, checkpoint, options, warnings).map(Some);
         }
         // The evaluation of the predictions gives the warnings about a data set.
@@ -61,7 +77,7 @@ impl EmbeddingPlan {
         warnings: &mut Vec<Warning>,
     ) -> Result<Self> {
         let (spec, files) = (model.spec(), &checkpoint.side_files[..]);
-        let modules = Modules::read(files)?;
+        let modules = Modules::of(checkpoint)?;
         let cut = modules.max_length.map_or(usize::MAX, |it| MIN_LENGTH.max(it as usize));
         let length = sequence_length(spec, options, OWN_TEXT_LENGTH.min(cut))?;
         let (texts, length, source, data_set) = match &options.evaluation_text {
@@ -101,8 +117,8 @@ impl EmbeddingPlan {
     }
 }
 
-/// Refuses what only a model that predicts tokens can do, and mixers that quantd runs in one direction.
-fn check_without_predictions(model: &Model, options: &Options) -> Result<()> {
+/// Refuses a model with mixers that quantd runs in one direction only.
+fn check_mixers(model: &Model) -> Result<()> {
     let is_one_way = |op: &Op| match op {
         Op::Attend { terms, attention, .. } => {
             terms.sinks.is_some()
@@ -113,8 +129,14 @@ fn check_without_predictions(model: &Model, options: &Options) -> Result<()> {
         _ => false,
     };
     if model.spec().steps().any(|step| is_one_way(&step.op)) {
-        return model.check_predicts();
+        model.check_predicts()
+    } else {
+        Ok(())
     }
+}
+
+/// Refuses the options that only a model which predicts tokens can serve.
+fn check_options(options: &Options) -> Result<()> {
     if options.needs_calibration_text() {
         return Err(Fault::UnsupportedArchitecture.because(
             "quantd cannot calibrate an encoder, or any model that attends in both directions. \

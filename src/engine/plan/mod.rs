@@ -109,7 +109,7 @@ impl Plan {
                 effort => effort,
             },
             runtime: options.runtime,
-            task: request.recognized.as_ref().ok().and_then(|it| Task::of(it, checkpoint)),
+            task: Task::of(request.recognized.as_deref().ok(), checkpoint),
             processor: hardware.processor,
             shares_evaluation: false,
             adapter: checkpoint.merged_adapter.clone(),

@@ -68,12 +68,8 @@ impl PlannedModel {
         let Request { checkpoint, options, recognized, .. } = request;
         let original =
             Model::new(recognized.as_ref().map_err(Error::repeat)?.clone(), &checkpoint.tensors)?;
-        let embeddings = match options.evaluate || options.is_calibrated() {
-            true => {
-                EmbeddingPlan::new(&original, checkpoint, options, &mut plan.findings.warnings)?
-            }
-            false => original.check_predicts().map(|()| None)?,
-        };
+        let embeddings =
+            EmbeddingPlan::for_job(&original, checkpoint, options, &mut plan.findings.warnings)?;
         let texts = Texts::new(&original, options, &checkpoint.side_files);
         let calibration = (options.needs_calibration_text())
             .then(|| texts.calibrating(hardware, &mut plan.findings))

@@ -61,9 +61,9 @@ impl EmbeddingQuality {
 
     pub(super) fn warning(&self) -> Option<Warning> {
         let message = format!(
-            "the result ranks texts unlike the original: it puts the same document first for {:.0}% of the \
-             queries. Use more bits",
-            100.0 * self.top1_agreement
+            "the result differs much from the original: its outputs change by {:.0}% of what tells texts \
+             apart. More bits lower what rounding adds to that",
+            100.0 * self.centred_error
         );
         (self.grade >= Grade::Poor).then(|| Warning::new("high_divergence", message))
     }

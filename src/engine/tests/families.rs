@@ -4,14 +4,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use safetensors::SafeTensors;
+use serde_json::json;
 
 use super::harness;
-use super::math::{assert_close, cuda};
+use super::math::{assert_close, cuda, drawn};
 use crate::engine::base::Progress;
 use crate::engine::families;
 use crate::engine::families::open_checkpoint;
+use crate::engine::io::Floats;
 use crate::engine::math::{CpuMath, Math, Window};
 use crate::engine::model::{Batch, DecodeCache, Model, Runner, Sequences};
+use crate::engine::spec::Weight;
+use crate::engine::tensor::Tensor;
 
 pub fn open(folder: &Path) -> Model {
     let checkpoint = open_checkpoint(harness::folder(folder), None).unwrap();
@@ -121,6 +125,41 @@ fn the_fixtures_give_the_logits_of_transformers() {
 #[ignore = "needs a GPU"]
 fn gpu_gives_the_fixtures_logits() {
     check_on_gpu("tests/fixtures/models");
+}
+
+/// Runs a reranker with drawn weights on two pairs side by side, and returns each token's logits.
+fn encoder_logits(math: &impl Math) -> Vec<f32> {
+    let settings = json!({
+        "model_type": "bert", "architectures": ["BertForSequenceClassification"], "num_labels": 1,
+        "vocab_size": 50, "hidden_size": 96, "intermediate_size": 128, "num_attention_heads": 3,
+        "num_hidden_layers": 2, "max_position_embeddings": 40,
+    });
+    let known = Arc::new(families::from_config_only(&settings, &[]).unwrap());
+    let tensor = |(seed, weight): (u64, &Weight)| {
+        let bounds =
+            if weight.shape.len() == 1 && !weight.is_bias { [0.5, 1.5] } else { [-0.15, 0.15] };
+        let values = drawn(&CpuMath, [1, weight.elements() as usize], bounds, seed);
+        let values = Floats(CpuMath.download(&values).unwrap());
+        Tensor { name: weight.name.clone(), ..Tensor::of_floats(weight.shape.clone(), values) }
+    };
+    let tensors = Vec::from_iter((0..).zip(&known.spec.weights).map(tensor));
+    let (model, progress) = (Model::new(known, &tensors).unwrap(), Progress::default());
+    let text = Sequences { length: 37, tokens: (0..2 * 37).map(|at| at * 7 % 50).collect() };
+    let mut batches = Batch::of_text(&text, text.tokens.len());
+    batches[0].token_types = (0..2 * 37).map(|row| u32::from(row > 20)).collect();
+    let runner = Runner::new(math, &model, text.length, &progress).unwrap();
+    runner.run_body(&mut batches).unwrap();
+    let logits = runner.logits(&runner.load(&model.spec().head).unwrap(), &batches[0]).unwrap();
+    math.download(&logits).unwrap()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_runs_an_encoder_as_the_cpu_does() {
+    let expected = encoder_logits(&CpuMath);
+    let math = cuda();
+    math.allow_tf32(false).unwrap();
+    assert_close(&encoder_logits(&math), &expected, "logits");
 }
 
 /// `tests/python/support/models/families.py` writes them.

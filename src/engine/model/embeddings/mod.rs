@@ -29,7 +29,14 @@ named_enum! {
 
 impl Task {
     /// Files that cannot be read count as missing. Whatever needs them says what is wrong.
-    pub fn of(known: &Recognized, checkpoint: &Checkpoint) -> Option<Self> {
+    pub fn of(known: Option<&Recognized>, checkpoint: &Checkpoint) -> Option<Self> {
+        if let Some(metadata) = &checkpoint.gguf {
+            return match metadata.setting("pooling_type")? {
+                number if number == u64::from(reranker::RANK_POOLING) => Some(Self::Reranking),
+                number => Pooling::of_gguf(number).map(|_| Self::Embedding),
+            };
+        }
+        let known = known?;
         let pools = || Modules::read(&checkpoint.side_files).is_ok_and(|it| it.pools);
         if known.spec.classifies() || (known.family.gguf.reranks && reranker::is_one(checkpoint)) {
             Some(Self::Reranking)

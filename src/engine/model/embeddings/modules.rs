@@ -5,8 +5,8 @@ use serde_json::{Map, Value};
 
 use crate::engine::base::error::Result;
 use crate::engine::base::names::excerpt;
-use crate::engine::checkpoint::InputFile;
 use crate::engine::checkpoint::side_files::read_or_default;
+use crate::engine::checkpoint::{Checkpoint, InputFile};
 
 /// How the tokens' states become one vector.
 #[derive(Clone, Copy, PartialEq)]
@@ -46,6 +46,13 @@ struct Module {
 }
 
 impl Modules {
+    /// A GGUF file has only its pooling left of them.
+    pub fn of(checkpoint: &Checkpoint) -> Result<Self> {
+        let Some(metadata) = &checkpoint.gguf else { return Self::read(&checkpoint.side_files) };
+        let pooling = metadata.setting("pooling_type").and_then(Pooling::of_gguf);
+        Ok(Self { pools: pooling.is_some(), pooling, ..Self::default() })
+    }
+
     pub fn read(files: &[InputFile]) -> Result<Self> {
         let listed: Vec<Module> = read_or_default(files, "modules.json")?;
         let mut modules = Self::default();
@@ -90,6 +97,21 @@ fn mode(settings: &Map<String, Value>) -> Option<Pooling> {
 }
 
 impl Pooling {
+    /// Returns llama.cpp's `pooling_type`, if it has this one.
+    pub fn in_gguf(self) -> Option<u32> {
+        match self {
+            Self::Mean => Some(1),
+            Self::First => Some(2),
+            Self::Last => Some(3),
+            Self::Max => None,
+        }
+    }
+
+    pub(super) fn of_gguf(number: u64) -> Option<Self> {
+        let mut modes = MODES.into_iter().map(|(mode, _)| mode);
+        modes.find(|mode| mode.in_gguf().map(u64::from) == Some(number))
+    }
+
     /// `states` has a row of `width` values for each token, and at least one.
     pub(super) fn apply(self, states: &[f32], width: usize) -> Vec<f64> {
         let rows = states.len() / width;

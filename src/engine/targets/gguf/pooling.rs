@@ -5,7 +5,7 @@ use crate::engine::checkpoint::InputFile;
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::families::Recognized;
 use crate::engine::families::reranker::RANK_POOLING;
-use crate::engine::model::embeddings::{Modules, Pooling};
+use crate::engine::model::embeddings::Modules;
 use crate::engine::runtimes::ollama::MAX_TEXT_TOKENS;
 
 pub fn describe(files: &[InputFile], known: &Recognized, metadata: &mut Metadata) -> Result<()> {
@@ -23,10 +23,7 @@ pub fn describe(files: &[InputFile], known: &Recognized, metadata: &mut Metadata
     let number: u32 = match if is_encoder { modules.pooling_or_usual() } else { modules.pooling } {
         _ if known.spec.classifies() => RANK_POOLING,
         None => return Ok(()),
-        Some(Pooling::Mean) => 1,
-        Some(Pooling::First) => 2,
-        Some(Pooling::Last) => 3,
-        Some(Pooling::Max) => return Err(refuse("a way of pooling, by the maximum")),
+        Some(pooling) => pooling.in_gguf().ok_or_else(|| refuse("a way of pooling"))?,
     };
     metadata.set(format!("{}.pooling_type", metadata.architecture()), number);
     if is_encoder {

@@ -7,6 +7,7 @@ use crate::engine::families::{FAMILIES, Family, tokenizers};
 use crate::engine::options::Runtime;
 use crate::engine::ports::gguf::OllamaRenderer;
 use crate::engine::recipe::{Findings, PlannedTensor, dropped_by_rule};
+use crate::engine::runtimes::ollama::WITH_LLAMA_SERVER;
 use crate::engine::runtimes::tested;
 use crate::engine::targets::Request;
 
@@ -76,6 +77,13 @@ pub fn check(
         && metadata.setting("pooling_type") == Some(RANK_POOLING.into())
     {
         findings.mark_unsupported(Runtime::Ollama, "it serves no rerankers; use runtime=llama.cpp");
+    }
+    if request.options.runtime == Some(Runtime::Ollama) && has_word_pieces(metadata) {
+        let message = format!(
+            "use Ollama {WITH_LLAMA_SERVER} or later: earlier ones misread accents, curly quotes and symbols such as `$` \
+             in any WordPiece model, and give wrong embeddings for texts that have them"
+        );
+        findings.warn("needs_later_ollama", message);
     }
     let ties_head = known.is_some_and(|known| known.spec.ties_head);
     if let Some(name) = dropped_by_rule(tensors).iter().find(|&name| !(ties_head && name == HEAD)) {

@@ -46,6 +46,8 @@ struct TokenizerJson {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct TokenModel {
+    #[serde(rename = "type")]
+    kind: Option<String>,
     /// WordPiece has this prefix and `unk_token`, and Unigram has `unk_id`.
     continuing_subword_prefix: Option<String>,
     unk_token: Option<String>,
@@ -325,6 +327,8 @@ pub fn describe_for_encoder(
             "tokenizer_pre",
             "applies to byte-level BPE, and this tokenizer is none",
         ));
+    } else if model.kind.as_deref() == Some("WordLevel") {
+        return Err(refuse("the tokenizer knows only whole words"));
     } else if model.byte_fallback == Some(true) {
         return Err(refuse("the tokenizer falls back on bytes"));
     } else if is_bytes && settings["add_prefix_space"] == true {

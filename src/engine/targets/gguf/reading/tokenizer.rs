@@ -14,6 +14,9 @@ use crate::engine::families::tokenizers::{self, BYTE_LEVEL, MERGED_PIECES, SCORE
 /// By default, SentencePiece makes no piece of more than 16 characters.
 const MAX_PIECE_BYTES: usize = 256;
 
+/// The id and the text of the token before a text, and of the one after it.
+type Ends<'t> = [Option<(u64, &'t str)>; 2];
+
 /// A vocabulary of an unknown kind gets no `tokenizer.json`. Only jobs that tokenize text need one.
 pub fn add_files(metadata: &Metadata, files: &mut Vec<InputFile>) {
     let tokens = Vec::from_iter(metadata.texts("tokenizer.ggml.tokens"));
@@ -27,7 +30,8 @@ pub fn add_files(metadata: &Metadata, files: &mut Vec<InputFile>) {
         "bos_token": token("bos").map(|(_, text)| text),
         "eos_token": token("eos").map(|(_, text)| text),
     });
-    let tokenizer = (!has_own).then(|| describe(metadata, &tokens, token("bos"))).flatten();
+    let tokenizer =
+        (!has_own).then(|| describe(metadata, &tokens, ["bos", "eos"].map(token))).flatten();
     for (path, content) in [(TOKENIZER, tokenizer), ("tokenizer_config.json", Some(settings))] {
         if let Some(content) = content.filter(|_| side_files::find(files, path).is_none()) {
             files.push(InputFile {
@@ -38,7 +42,7 @@ pub fn add_files(metadata: &Metadata, files: &mut Vec<InputFile>) {
     }
 }
 
-fn describe(metadata: &Metadata, tokens: &[&str], first: Option<(u64, &str)>) -> Option<Value> {
+fn describe(metadata: &Metadata, tokens: &[&str], [first, last]: Ends) -> Option<Value> {
     let flag = |key: &str| metadata.flag(&format!("tokenizer.ggml.{key}"));
     let kinds = metadata
         .numbers("tokenizer.ggml.token_type")
@@ -84,11 +88,12 @@ fn describe(metadata: &Metadata, tokens: &[&str], first: Option<(u64, &str)>) ->
     });
     let first =
         first.filter(|_| flag("add_bos_token").unwrap_or(model != BYTE_LEVEL || keeps_words));
+    let last = last.filter(|_| flag("add_eos_token") == Some(true));
     Some(json!({
         "added_tokens": Vec::from_iter(added),
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
-        "post_processor": first.map(puts_first),
+        "post_processor": first.or(last).map(|_| puts_around([first, last])),
         "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": model != BYTE_LEVEL, "ignore_merges": keeps_words},
     }))
 }
@@ -111,10 +116,14 @@ fn merges_by_score<'t>(
     Some(unions.into_iter().flat_map(cuts).filter(are_pieces).collect())
 }
 
-fn puts_first((id, text): (u64, &str)) -> Value {
-    let steps = json!([{"SpecialToken": {"id": text, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
-    json!({
-        "type": "TemplateProcessing", "single": steps, "pair": steps,
-        "special_tokens": {text: {"id": text, "ids": [id], "tokens": [text]}},
-    })
+fn puts_around(ends: Ends) -> Value {
+    let [first, last] =
+        ends.map(|end| end.map(|(_, text)| json!({"SpecialToken": {"id": text, "type_id": 0}})));
+    let sequence = json!({"Sequence": {"id": "A", "type_id": 0}});
+    let steps = Vec::from_iter([first, Some(sequence), last].into_iter().flatten());
+    let entry = |(id, text): (u64, &str)| {
+        (text.to_owned(), json!({"id": text, "ids": [id], "tokens": [text]}))
+    };
+    let special = serde_json::Map::from_iter(ends.into_iter().flatten().map(entry));
+    json!({"type": "TemplateProcessing", "single": steps, "pair": steps, "special_tokens": special})
 }
