@@ -29,6 +29,10 @@ def test_a_result_gives_our_logits_unless_it_is_guarded(server, tmp_path, name, 
 
 def test_the_list_of_families_names_the_schemes_that_are_not_warned_of(server):
     for family in server.call("/families")["items"]:
+        if "calibrated" not in family["supports"]:
+            # vLLM is not tried with encoders.
+            assert family["vllm_schemes"] == family["transformers_schemes"] == []
+            continue
         name = next(name for name in MODELS if name in family["model_types"])
         loaded = [
             scheme
