@@ -101,7 +101,10 @@ fn describe(plan: &PlanSummary) -> String {
         (plan.effort, duration(plan.estimated_seconds), &plan.estimated_for);
     let time = plan.runnable.then(|| format!("Effort {effort}{text}: about {time} on {device}\n"));
     let adapter = plan.adapter.as_ref().map(|words| format!("Adapter: {words}\n"));
-    let facts = String::from_iter([adapter, time].into_iter().flatten());
+    let carried = plan.tensors.iter().filter(|tensor| tensor.is_carried_over()).count();
+    let carried = (carried > 0)
+        .then(|| format!("Carried over: {carried} tensors keep the release's codes\n"));
+    let facts = String::from_iter([adapter, carried, time].into_iter().flatten());
     format!(
         "{table}\n{before} -> {bound}{after}, {bits} bits a weight\n{loading}{facts}{memory}{notes}"
     )

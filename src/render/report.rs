@@ -205,12 +205,15 @@ pub fn summary(report: &Report, style: Style) -> String {
         ("RMSE", Cell::precise(errors.rmse)),
         ("Cosine", Cell::fixed(errors.cosine, 6, "")),
     ];
+    let carried = report.tensors.iter().filter(|it| it.decision.is_carried_over()).count();
+    let carried = (carried > 0).then(|| format!("{carried} tensors keep the release's codes"));
     let figures = (report.embedding_quality.iter().flat_map(embeddings::figures))
         .map(|(name, value, _)| (name, value))
         .chain(report.model_quality.iter().flat_map(quality_figures))
         .chain(report.output_quality.iter().flat_map(outputs::figures))
         .chain(report.calibration.iter().map(calibration_figure))
         .chain(report.adapter.as_ref().map(|words| ("Adapter", Cell::text(words))))
+        .chain(carried.map(|words| ("Carried over", Cell::text(words))))
         .chain(weight_figures);
     let rows = figures.map(|(name, value)| vec![Cell::text(name), value]).collect();
     let table = Table { headings: vec!["Figure", "Value"], rows }.render(style);

@@ -97,8 +97,8 @@ fn merged(objects: [Value; 2]) -> Value {
 fn own_options(RequestedResult { options, target, .. }: &RequestedResult) -> Value {
     let mut own = merged([json!(options), json!(target.publishing)]);
     let Unstated { format, effort, scheme } = options.unstated;
-    let keys = [("format", format), ("effort", effort), ("scheme", scheme)];
-    for (key, _) in keys.into_iter().filter(|it| it.1) {
+    let defaults = [("format", format), ("effort", effort), ("scheme", scheme)];
+    for (key, _) in defaults.into_iter().filter(|it| it.1) {
         own[key] = Value::Null;
     }
     own

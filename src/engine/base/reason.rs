@@ -51,8 +51,10 @@ named_enum! {
         InMetadata = "in_metadata",
         /// `target_bytes` chooses its type.
         Budget = "budget",
-        /// It was released in MXFP4, which is exact and no larger than the mix's type.
+        /// It keeps the codes that it was released with.
         CarriedOver = "carried_over",
+        /// The format stores it across the groups that it was released in, so it takes 8 bits.
+        Regrouped = "regrouped",
         /// The nodes that would decode it take most of what it would save.
         Small = "small",
         /// The runtime has no narrower form for what the graph does with it.

@@ -75,7 +75,7 @@ pub struct WeightFile {
 pub enum Quantization {
     #[default]
     None,
-    /// Models are released in FP8 with scales or in MXFP4, so these may be quantized again.
+    /// Models are released in this layout, so it may be quantized again.
     Release(&'static str),
     /// quantd decodes this layout exactly.
     Known(&'static str),
@@ -207,6 +207,11 @@ impl Checkpoint {
         self.has_setting("model_type") || self.has_setting("architectures")
     }
 
+    /// Whether it is a release with codes of under 8 bits, which a job keeps by default.
+    pub fn is_narrow_release(&self) -> bool {
+        self.quantization.is_release() && self.tensors.iter().any(Tensor::has_narrow_codes)
+    }
+
     pub fn has_own_code(&self) -> bool {
         self.has_setting("auto_map")
     }
@@ -233,6 +238,7 @@ impl Checkpoint {
 
     fn forget_leftover_quantization(&mut self) {
         let Some(method) = foreign::leftover_method(self) else { return };
+        foreign::move_settings_to_top(self);
         self.change_config(|config| {
             config.as_object_mut().and_then(|config| config.remove("quantization_config"));
         });
@@ -244,13 +250,10 @@ impl Checkpoint {
 
     /// Finds out whether the weights are quantized, and joins any codes with their scales.
     fn decode(&mut self) -> Result<()> {
-        let Self { tensors, weight_files, config, gguf, quantization, .. } = self;
-        if let Some(metadata) = gguf {
-            check_split(metadata, tensors, weight_files)?;
-        }
-        if gguf.is_none() {
-            *quantization = foreign::recognize(tensors, config.as_ref())?;
-        } else if *quantization == Quantization::None && tensors.iter().any(Tensor::is_quantized) {
+        let Some(metadata) = &self.gguf else { return foreign::decode(self) };
+        check_split(metadata, &self.tensors, &self.weight_files)?;
+        let Self { tensors, quantization, .. } = self;
+        if *quantization == Quantization::None && tensors.iter().any(Tensor::is_quantized) {
             let mut types = tensors.iter().filter_map(Tensor::scheme);
             *quantization = match types.all(|name| name == BlockType::Mxfp4.to_string()) {
                 true => Quantization::Release("MXFP4"),

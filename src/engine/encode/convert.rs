@@ -30,9 +30,9 @@ pub fn convert<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor, output: FloatType)
     match &tensor.storage {
         Storage::Blocks(kind, stored) => dequantize_blocks(sink, tensor, *kind, stored, output),
         Storage::Quantized(stored) => {
-            dequantize(sink, Arc::new(Decoder::new(stored.clone())?), output)
+            dequantize(sink, Arc::new(Decoder::new(stored.clone())), output)
         }
-        Storage::Plain(_) | Storage::Decoded(_) => {
+        Storage::Plain(_) | Storage::Decoded(_) | Storage::Rearranged(..) => {
             cast(sink, Arc::new(FloatReader::new(tensor)?), output)
         }
     }

@@ -19,6 +19,8 @@ pub struct GridEncoder {
     /// Every level in ascending order, and the code of each.
     levels: Vec<f32>,
     codes: Vec<u8>,
+    /// Whether the tensor keeps a release's codes, and so is not rounded at all.
+    is_carried: bool,
 }
 
 enum Encoding {
@@ -86,7 +88,7 @@ impl GridEncoder {
             _ => return Err(std::io::Error::other("only a quantized tensor has a grid").into()),
         };
         let (levels, codes) = levels.into_iter().unzip();
-        Ok(Self { encoding, tiles, levels, codes })
+        Ok(Self { encoding, tiles, levels, codes, is_carried: action.is_carried() })
     }
 
     pub fn reader(&self) -> &FloatReader {
@@ -113,6 +115,7 @@ impl GridEncoder {
         let grid = self.grid(fit.scales);
         let scale = |col: usize| grid.scales[col / grid.group];
         match self.encoding {
+            _ if self.is_carried => weights.to_vec(),
             Encoding::Blocks { kind, .. } if grid.codebook.is_some() => {
                 let (levels, _) = blocks::unpack(kind, &fit.chunk.parts[0].1);
                 (0..).zip(levels).map(|(col, level)| scale(col)[0] * f32::from(level)).collect()

@@ -3,6 +3,7 @@
 //! Each lane is a thread that reads a chunk and computes it. Encoders know nothing of files.
 
 pub mod blocks;
+pub mod carry;
 pub mod convert;
 mod grid;
 mod pool;

@@ -40,6 +40,7 @@ pub fn calibration_cache_key(
         threshold: _,
         threshold_value: _,
         custom: _,
+        carry_over: _,
         rules: _,
         strict: _,
         limits: _,

@@ -69,10 +69,10 @@ impl<'a> PeakFinder<'a> {
         scan.as_mut().map(|scan| std::mem::take(&mut scan.kept)).unwrap_or_default()
     }
 
-    /// Returns `None` for a calibrated tensor, which no writer encodes.
+    /// Returns `None` for a calibrated or carried tensor, which no writer encodes.
     fn plain_recipe(&self, index: usize) -> Option<&'a Recipe> {
         let WriteContext { work, calibrated, .. } = *self.context;
-        work.plan.tensors[index].recipe().filter(|_| !calibrated.expects(index))
+        work.plan.tensors[index].recipe().filter(|it| !it.carried && !calibrated.expects(index))
     }
 
     fn peak(&self, pool: &Pool<'a>, index: usize) -> Result<f32> {

@@ -8,7 +8,9 @@ use super::values;
 use super::work::{Work, WriteContext};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
-use crate::engine::encode::{Chunk, Pending, Pool, Sink, TensorEncoder, blocks, convert, quantize};
+use crate::engine::encode::{
+    Chunk, Pending, Pool, Sink, TensorEncoder, blocks, carry, convert, quantize,
+};
 use crate::engine::io::{PieceWriter, WrittenFile};
 use crate::engine::kernels::{Lane, Measured};
 use crate::engine::recipe::{Action, OutputFile, PlannedTensor};
@@ -98,6 +100,12 @@ impl<'a> Writer<'_, 'a> {
             Action::Drop | Action::Tie => work.progress.advance(tensor.elements()),
             Action::Keep => convert::copy(self, tensor)?,
             Action::Convert(float) => convert::convert(self, tensor, *float)?,
+            Action::Blocks(recipe) if recipe.carried => {
+                carry::into_blocks(self, tensor, recipe.kind)?
+            }
+            Action::Quantize(recipe) if recipe.carried => {
+                carry::into_layout(self, tensor, &recipe.layout)?
+            }
             Action::Blocks(recipe) => blocks::quantize(self, tensor, recipe)?,
             Action::Quantize(recipe) => {
                 let encoder = TensorEncoder::new(tensor, recipe, peak)?;

@@ -59,6 +59,11 @@ pub struct Options {
     #[schema(nullable = false)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub custom: Option<Custom>,
+    /// Lets a release's tensors of under 8 bits keep their own type in place of the scheme's, where the
+    /// format has it. On by default in a job that says nothing of its scheme or its size.
+    #[schema(nullable = false)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub carry_over: Option<bool>,
     /// The first rule that matches a tensor's name decides its scheme.
     pub rules: Vec<Rule>,
     /// Refuse the job if a matrix cannot take the scheme asked for it. In `onnx`, no weight then gets
@@ -133,7 +138,6 @@ pub struct Options {
 pub struct Unstated {
     pub format: bool,
     pub effort: bool,
-    /// Whether a GGUF job has its runtime's usual scheme, and no size to fit.
     #[serde(default)]
     pub scheme: bool,
 }
@@ -176,13 +180,13 @@ impl Options {
             (target_bytes.is_some() || smallest) && format.is_some_and(Format::has_block_types);
         let runtime: Option<Runtime> = fields.take("runtime")?;
         let usual = if fits_gguf { Scheme::Q4KM } else { Scheme::Int8 };
-        let has_own_size = scheme.is_some() || target_bytes.is_some() || smallest;
+        let names_scheme = scheme.is_some();
         let scheme = scheme.or(runtime.map(Runtime::usual_scheme)).unwrap_or(usual);
         let (effort, limits) = (fields.take("effort")?, fields.take("limits")?.unwrap_or_default());
         let unstated = Unstated {
             format: format.is_none() && runtime.is_none(),
             effort: effort.is_none_or(|it| it == Effort::Auto),
-            scheme: scheme.is_gguf() && !has_own_size,
+            scheme: !names_scheme,
         };
         let format = format.or(runtime.and_then(|runtime| runtime.format_for(scheme)));
         let options = Self {
@@ -196,6 +200,7 @@ impl Options {
             threshold: fields.take("threshold")?,
             threshold_value: fields.take("threshold_value")?,
             custom: fields.take("custom")?,
+            carry_over: fields.take("carry_over")?,
             rules: fields.take("rules")?.unwrap_or_default(),
             strict: fields.take("strict")?.unwrap_or(false),
             limits,
@@ -226,6 +231,19 @@ impl Options {
         wanted(self.scheme)
             || self.rules.iter().any(named_by_rule)
             || self.ladder().iter().any(|&scheme| wanted(scheme))
+    }
+
+    /// Whether a release's narrow codes keep their own type, whatever the scheme.
+    pub fn carries_over(&self) -> bool {
+        let shapes_scheme =
+            self.group_size.is_some() || !self.symmetric || self.activations.is_some();
+        let is_open = self.unstated.scheme && !shapes_scheme && self.budget().is_none();
+        self.carry_over.unwrap_or(is_open)
+    }
+
+    /// Writes down that default, so that a stored job and the key of its result have it.
+    pub fn settle_for_release(&mut self) {
+        self.carry_over = Some(self.carries_over());
     }
 
     /// An option that would do nothing is a mistake, so it is refused rather than ignored.
@@ -259,6 +277,9 @@ impl Options {
         }
         let problem = "cannot be combined with symmetric=false";
         refuse_if(signed && !self.symmetric, "signed_scales", problem)?;
+        let rounds_all = self.budget().is_some() || self.scheme.float().is_some();
+        let problem = "cannot be combined with a scheme of floats, `target_bytes` or `smallest`";
+        refuse_if(self.carry_over == Some(true) && rounds_all, "carry_over", problem)?;
         let is_q7s = self.custom.as_ref().is_some_and(|custom| custom.value == ValueType::Q7S);
         refuse_if(is_q7s, "custom.value", "q7s is only what int8 becomes in onnx")?;
         let is_small = self.max_shard_bytes.is_some_and(|bytes| bytes < MIN_SHARD_BYTES);

@@ -101,7 +101,7 @@ impl Options {
     /// An encoder is small, is not calibrated, and often has rows that no K type divides. So the usual
     /// GGUF scheme would save it little, and lose much.
     pub fn settle_for_encoder(&mut self) -> Result<()> {
-        if self.unstated.scheme {
+        if self.unstated.scheme && self.scheme.is_gguf() && self.budget().is_none() {
             let effort = if self.unstated.effort { Effort::Auto } else { self.effort };
             *self = Self { scheme: Scheme::Q8_0, effort, ..self.clone() }.checked()?;
         }

@@ -151,10 +151,16 @@ impl Budget {
                 let planned = &mut plan.tensors[member];
                 match (&mut planned.action, &planned.choices[pick]) {
                     // Only the type changes, so that the recipe keeps its importance matrix.
-                    (Action::Blocks(recipe), Action::Blocks(choice)) => recipe.kind = choice.kind,
+                    (Action::Blocks(recipe), Action::Blocks(choice)) => {
+                        (recipe.kind, recipe.carried) = (choice.kind, choice.carried);
+                    }
                     (action, choice) => *action = choice.clone(),
                 }
-                planned.reason = Some(Reason::Budget);
+                planned.reason = Some(if planned.action.is_carried() {
+                    Reason::CarriedOver
+                } else {
+                    Reason::Budget
+                });
                 planned.output_bytes = self.target.tensor_bytes(&planned.tensor, &planned.action);
             }
         }

@@ -138,6 +138,22 @@ impl Plan {
         }
     }
 
+    pub(super) fn warn_of_second_rounding(&mut self) {
+        let rounded = names_where(&self.tensors, |planned| {
+            planned.tensor.has_narrow_codes()
+                && planned.is_under_8_bits()
+                && !planned.action.is_carried()
+        });
+        let message = format!(
+            "{} tensors were released in under 8 bits and are rounded again, which adds to their error; \
+             8 bits add almost none, and a job that names no scheme keeps their codes where the format can hold them",
+            rounded.len()
+        );
+        if !self.findings.is_blocked() {
+            self.findings.warn_of("rounded_twice", message, rounded);
+        }
+    }
+
     pub(super) fn warn_of_size(&mut self, options: &Options) {
         if options.scheme.float().is_some() || self.findings.is_blocked() {
             return;
@@ -146,7 +162,12 @@ impl Plan {
             let message = "no tensor is quantized; each one's reason says why";
             self.findings.warn("nothing_quantized", message);
         } else if self.output_bytes() >= self.original_bytes {
-            let message = "the result is no smaller than the original, because its header outweighs the saving";
+            let message = match self.tensors.iter().any(|planned| planned.tensor.is_quantized()) {
+                true => "the result is no smaller than the original, which is quantized already",
+                false => {
+                    "the result is no smaller than the original, because its header outweighs the saving"
+                }
+            };
             self.findings.warn("not_smaller", message);
         }
     }

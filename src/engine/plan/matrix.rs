@@ -8,7 +8,7 @@ use super::model::{PlannedModel, StoredWeight};
 use crate::engine::base::error::Result;
 use crate::engine::io::Source;
 use crate::engine::recipe::{Action, Order, PlannedTensor};
-use crate::engine::scheme::{BlockType, VECTOR};
+use crate::engine::scheme::VECTOR;
 use crate::engine::spec::{ModelSpec, WeightId};
 use crate::engine::tensor::{FloatReader, Tensor, Transform};
 
@@ -218,10 +218,8 @@ impl StoredWeight {
         let has_codebook =
             matches!(action, Action::Blocks(recipe) if recipe.kind.codebook().is_some());
         match action {
-            // The source's MXFP4 codes are copied, so there is no error to compensate.
-            Action::Blocks(recipe) if recipe.kind == BlockType::Mxfp4 && tensor.is_mxfp4() => {
-                return None;
-            }
+            // A release's codes are copied, so there is no error to compensate.
+            _ if action.is_carried() => return None,
             Action::Blocks(_) if !has_codebook || columns.keeps_vectors_whole() => {}
             Action::Quantize(recipe) if recipe.method.search => {
                 let Order::Tiles(tiles) = Order::of(&recipe.layout)? else { return None };

@@ -33,7 +33,7 @@ use super::base::error::Result;
 use super::checkpoint::{Checkpoint, MergedAdapter};
 use super::model::Task;
 use super::options::{Effort, Limits, Options, Runtime, Treatment};
-use super::recipe::{Action, Findings, OutputFile, PlannedTensor, Served, presets};
+use super::recipe::{Action, Findings, OutputFile, PlannedTensor, Served, names_where, presets};
 use super::spec::ModelSpec;
 use super::targets::{self, Request, Target};
 
@@ -79,7 +79,27 @@ impl Plan {
 
     /// Plans with the effort as given, and treats `effort=auto` as `calibrated`.
     fn as_asked(checkpoint: Checkpoint, options: &Options, hardware: Hardware) -> Result<Self> {
-        let request = Arc::new(Request::new(checkpoint, options, hardware.reads_weights));
+        let spare = checkpoint.quantization.is_release().then(|| checkpoint.clone());
+        let request = |checkpoint| Request::new(checkpoint, options, hardware.reads_weights);
+        let plan = Self::of_request(request(checkpoint), hardware)?;
+        let is_carried = |planned: &PlannedTensor| planned.action.is_carried();
+        let (Some(checkpoint), Some(blocker)) = (spare, plan.findings.blockers.first()) else {
+            return Ok(plan);
+        };
+        let carried = names_where(&plan.tensors, is_carried);
+        if carried.is_empty() || options.strict {
+            return Ok(plan);
+        }
+        // The runtime may not load the release's own type, though it loads the job's scheme.
+        let mut rounded = Self::of_request(request(checkpoint).without_carrying(), hardware)?;
+        let message = format!("the release's codes are not kept, since {}", blocker.message);
+        rounded.findings.warn_of("not_carried_over", message, carried);
+        Ok(if rounded.findings.is_blocked() { plan } else { rounded })
+    }
+
+    fn of_request(request: Request, hardware: Hardware) -> Result<Self> {
+        let request = Arc::new(request);
+        let options = &request.options;
         let checkpoint = &request.checkpoint;
         let mut findings =
             Findings { warnings: checkpoint.warnings.clone(), ..Findings::default() };
@@ -145,6 +165,7 @@ impl Plan {
         target.check(&self.tensors, &mut self.findings);
         self.check_runtime(options);
         self.check_actions(options);
+        self.warn_of_second_rounding();
         self.served = target.served(&self.tensors);
         self.files =
             self.findings.unless_blocked(target.lay_out(&self.tensors))?.unwrap_or_default();

@@ -4,7 +4,8 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::{Plan, RuntimeFit, Sizes};
-use crate::engine::base::Warning;
+use crate::engine::base::names::Named;
+use crate::engine::base::{Reason, Warning};
 use crate::engine::options::Effort;
 use crate::engine::recipe::{Action, Blocker, PlannedTensor};
 
@@ -77,6 +78,10 @@ pub struct TensorDecision {
 }
 
 impl TensorDecision {
+    pub fn is_carried_over(&self) -> bool {
+        self.reason.as_deref() == Some(Reason::CarriedOver.name())
+    }
+
     /// Returns the scheme or else the action, with any reason, as in `kept (one_dimensional)`.
     pub fn outcome(&self) -> String {
         let what = self.scheme.as_ref().unwrap_or(&self.action);

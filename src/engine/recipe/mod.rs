@@ -27,6 +27,8 @@ pub struct Recipe {
     pub method: Method,
     /// Burn distinguishes a per-tensor scale from one block that happens to cover the tensor.
     pub per_tensor: bool,
+    /// True if the layout holds a release's own codes, which are then copied.
+    pub carried: bool,
     /// This is present if the layout is that of the tensor's transpose, which is then read through it.
     pub transposed: Option<Arc<BandCache>>,
 }
@@ -36,6 +38,8 @@ pub struct Recipe {
 pub struct BlockRecipe {
     pub kind: BlockType,
     pub search: bool,
+    /// True if the blocks hold a release's own codes, which are then copied.
+    pub carried: bool,
     pub importance: Option<Importance>,
 }
 
@@ -67,6 +71,14 @@ pub struct PlannedTensor {
 }
 
 impl Action {
+    pub fn is_carried(&self) -> bool {
+        match self {
+            Self::Quantize(recipe) => recipe.carried,
+            Self::Blocks(recipe) => recipe.carried,
+            _ => false,
+        }
+    }
+
     pub fn scheme_name(&self) -> Option<String> {
         match self {
             Self::Keep | Self::Drop | Self::Tie => None,

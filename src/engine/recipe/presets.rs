@@ -110,7 +110,10 @@ pub fn named(scheme: Scheme, shape: [u64; 2], options: &Options) -> Option<(Reci
         packing: Packing::dense(value.bits(), 1),
     };
     let method = Method { rule, round_up: false, search: options.effort != Effort::Fast };
-    Some((Recipe { scheme, layout, method, per_tensor: false, transposed: None }, grouping))
+    Some((
+        Recipe { scheme, layout, method, per_tensor: false, carried: false, transposed: None },
+        grouping,
+    ))
 }
 
 /// Adapts int8 to an embedding or a head, whose logits magnify the error of a few columns.
@@ -154,6 +157,7 @@ fn fit_custom(custom: &Custom, tensor: &Tensor) -> Option<Fit> {
         layout,
         method,
         per_tensor: custom.block.is_tensor(),
+        carried: false,
         transposed: None,
     };
     Some(Fit { recipe, adjusted: false })

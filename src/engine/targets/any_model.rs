@@ -28,7 +28,7 @@ pub fn why_not_floats(tensor: &Tensor) -> Option<Reason> {
 }
 
 impl Request {
-    /// A kept FP8 or MXFP4 tensor is decoded, since its codes are useless without their scales.
+    /// A kept tensor of a release is decoded, since its codes are useless without their scales.
     pub(super) fn keep(&self, tensor: &Tensor, reason: Reason) -> Decision {
         let is_joined = tensor.is_quantized() && self.checkpoint.quantization.is_release();
         let float = FloatType::for_reading(tensor.dtype).unwrap_or(FloatType::Bf16);

@@ -2,6 +2,7 @@
 
 mod any_model;
 mod burnpack;
+mod carrying;
 mod compressed;
 mod conversion;
 mod folder;
@@ -33,6 +34,8 @@ pub struct Request {
     pub recognized: Result<Arc<Recognized>>,
     /// Whether a target may look at weights. If not, it assumes the usual case.
     reads_weights: bool,
+    /// Whether a target may copy a release's codes.
+    may_carry: bool,
     /// Maps a module's prefix to the shape of its `bias`, if that has several axes.
     bias_shapes: HashMap<String, Vec<u64>>,
 }
@@ -159,7 +162,13 @@ impl Request {
             Some((module.to_owned(), tensor.shape.clone()))
         };
         let bias_shapes = checkpoint.tensors.iter().filter_map(bias).collect();
-        Self { checkpoint, options: options.clone(), recognized, reads_weights, bias_shapes }
+        let options = options.clone();
+        Self { checkpoint, options, recognized, reads_weights, may_carry: true, bias_shapes }
+    }
+
+    /// Has every tensor of a release rounded anew.
+    pub fn without_carrying(self) -> Self {
+        Self { may_carry: false, ..self }
     }
 
     /// An encoder's spec lacks the heads for most tasks, and the formats that keep its tensors' names

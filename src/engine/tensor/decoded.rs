@@ -1,7 +1,7 @@
 //! Reads stored codes and scales into the form that the dequantize kernels take.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::Quantized;
 use crate::engine::io::{Source, Span, Tiling, View};
@@ -12,8 +12,9 @@ use crate::engine::scheme::{BlockType, FloatType, ScaleType};
 
 /// A quantized tensor ready to decode. As a [`Source`] it is the tensor's F32 values.
 pub struct Decoder {
-    stored: Arc<Quantized>,
-    global: f32,
+    pub(super) stored: Arc<Quantized>,
+    /// These are read on first use, since a plan may have only the headers.
+    globals: OnceLock<Vec<f32>>,
 }
 
 /// All of a kernel's input for one span, except the codes.
@@ -41,12 +42,26 @@ impl SpanScales {
 }
 
 impl Decoder {
-    pub fn new(stored: Arc<Quantized>) -> io::Result<Self> {
-        let global = match &stored.global {
-            Some(view) => ScaleType::F32.values_of(&view.read_vec(0, 1)?)[0],
-            None => 1.0,
+    pub fn new(stored: Arc<Quantized>) -> Self {
+        Self { stored, globals: OnceLock::new() }
+    }
+
+    /// The result gives the global scale of a line.
+    pub(super) fn global_scales(&self) -> io::Result<impl Fn(u64) -> f32> {
+        let globals = match (self.globals.get(), &self.stored.global) {
+            (Some(known), _) => known.as_slice(),
+            (None, None) => &[1.0],
+            (None, Some(view)) => {
+                let bytes = view.read_vec(0, view.elements() as usize)?;
+                self.globals.get_or_init(|| ScaleType::F32.values_of(&bytes)).as_slice()
+            }
         };
-        Ok(Self { stored, global })
+        let lines_each = self.lines() / globals.len() as u64;
+        Ok(move |line: u64| globals[(line / lines_each) as usize])
+    }
+
+    pub(super) fn blocks_per_line(&self) -> u64 {
+        self.columns().div_ceil(self.stored.layout.block_columns())
     }
 
     pub fn lines(&self) -> u64 {
@@ -66,11 +81,13 @@ impl Decoder {
         let layout = &self.stored.layout;
         let block_cols = layout.block_columns();
         let tiling = span.tiling(1, block_cols);
-        let first = span.row * self.columns().div_ceil(block_cols) + span.col / block_cols;
+        let first = span.row * self.blocks_per_line() + span.col / block_cols;
         let mut steps =
             layout.scale.values_of(&self.stored.scales.read_vec(first, tiling.blocks())?);
-        for step in &mut steps {
-            *step = layout.global.apply(*step, self.global);
+        let global_of = self.global_scales()?;
+        for (line, steps) in (span.row..).zip(steps.chunks_mut(tiling.blocks_per_row())) {
+            let global = global_of(line);
+            steps.iter_mut().for_each(|step| *step = layout.global.apply(*step, global));
         }
         let packed = CodeFormat::of(layout);
         let read = |part: &Option<View>| match part {
@@ -96,7 +113,7 @@ impl Decoder {
     }
 
     /// The first span that holds any of `count` weights from `start`. It may begin before them.
-    fn covering_span(&self, start: u64, count: u64) -> Span {
+    pub(super) fn covering_span(&self, start: u64, count: u64) -> Span {
         let (cols, multiple) = (self.columns(), self.column_multiple());
         let (row, col) = (start / cols, start % cols);
         if col == 0 && count >= cols {

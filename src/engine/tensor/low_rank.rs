@@ -58,7 +58,7 @@ impl Tensor {
             Arc::new(Merged { base, update, rows, cols, column_factors: Mutex::default() });
         let view = View::contiguous(merged, 0, 8 * float.bytes() as u32, &self.shape);
         let dtype = if self.is_quantized() { self.dtype } else { float.dtype() };
-        Ok(Self { storage: storage_like(self, view), dtype, tied_to: None, ..self.clone() })
+        Ok(Self { storage: storage_like(self, view, None), dtype, tied_to: None, ..self.clone() })
     }
 }
 

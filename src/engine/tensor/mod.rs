@@ -1,15 +1,18 @@
 //! One tensor of a checkpoint, and where its bytes are.
 
 pub mod burn;
+mod codes;
 mod decoded;
 mod floats;
 mod low_rank;
+mod stored_codes;
 mod transform;
 
 use std::sync::Arc;
 
 use safetensors::Dtype;
 
+pub use self::codes::{Codes, Coding, GroupScale};
 use self::decoded::BlockDecoder;
 pub use self::decoded::Decoder;
 pub use self::floats::{FloatReader, Narrowing};
@@ -55,6 +58,8 @@ pub enum Storage {
     Blocks(BlockType, View),
     /// The F32 values of quantized tensors that have been transformed.
     Decoded(View),
+    /// Such values, with their codes, since the transforms have left the groups whole.
+    Rearranged(View, Arc<Codes>),
 }
 
 pub struct Quantized {
@@ -67,6 +72,7 @@ pub struct Quantized {
     pub scales: View,
     pub zero_points: Option<View>,
     pub minimums: Option<View>,
+    /// This has one F32 for the tensor, or one for each entry of its first axis.
     pub global: Option<View>,
 }
 
@@ -161,14 +167,14 @@ impl Tensor {
     pub fn plain_view(&self) -> Option<&View> {
         match &self.storage {
             Storage::Plain(view) => Some(view),
-            Storage::Quantized(_) | Storage::Blocks(..) | Storage::Decoded(_) => None,
+            _ => None,
         }
     }
 
     pub fn quantized(&self) -> Option<&Arc<Quantized>> {
         match &self.storage {
-            Storage::Plain(_) | Storage::Blocks(..) | Storage::Decoded(_) => None,
             Storage::Quantized(quantized) => Some(quantized),
+            _ => None,
         }
     }
 
@@ -176,16 +182,29 @@ impl Tensor {
         self.plain_view().is_none()
     }
 
-    /// True if the source tensor was stored as MXFP4. The size tells that even after a transform,
-    /// since the only other kind that may be quantized again is FP8.
-    pub fn is_mxfp4(&self) -> bool {
-        self.is_quantized() && self.stored_bytes == BlockType::Mxfp4.bytes_for(self.elements())
+    /// True if the source tensor had codes of under 8 bits. Its size tells that even after a transform.
+    pub fn has_narrow_codes(&self) -> bool {
+        self.is_quantized() && (1..self.elements()).contains(&self.stored_bytes)
+    }
+
+    /// Returns the codes behind a quantized tensor's values, where a result could copy them.
+    pub fn codes(&self) -> Option<Arc<Codes>> {
+        match &self.storage {
+            Storage::Quantized(stored) => Codes::of_layout(stored, &self.shape).map(Arc::new),
+            Storage::Blocks(BlockType::Mxfp4, bytes) if !self.shape.is_empty() => {
+                Some(Arc::new(Codes::of_mxfp4_blocks(bytes, &self.shape)))
+            }
+            Storage::Rearranged(_, codes) => Some(codes.clone()),
+            Storage::Plain(_) | Storage::Blocks(..) | Storage::Decoded(_) => None,
+        }
     }
 
     pub fn scheme(&self) -> Option<String> {
         match &self.storage {
             Storage::Plain(_) => None,
-            Storage::Decoded(_) => self.decoded_from.as_deref().map(String::from),
+            Storage::Decoded(_) | Storage::Rearranged(..) => {
+                self.decoded_from.as_deref().map(String::from)
+            }
             Storage::Quantized(quantized) => Some(quantized.scheme.clone()),
             Storage::Blocks(kind, _) => Some(kind.to_string()),
         }
@@ -195,9 +214,9 @@ impl Tensor {
     pub fn values(&self) -> Result<(View, Dtype)> {
         Ok(match &self.storage {
             Storage::Plain(view) => (view.clone(), self.dtype),
-            Storage::Decoded(view) => (view.clone(), Dtype::F32),
+            Storage::Decoded(view) | Storage::Rearranged(view, _) => (view.clone(), Dtype::F32),
             Storage::Quantized(quantized) => {
-                let decoder = Arc::new(Decoder::new(quantized.clone())?);
+                let decoder = Arc::new(Decoder::new(quantized.clone()));
                 (View::contiguous(decoder, 0, 32, &self.shape), Dtype::F32)
             }
             Storage::Blocks(kind, bytes) => {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 
-use super::{FloatReader, Storage, Tensor};
+use super::{Codes, FloatReader, Storage, Tensor};
 use crate::engine::base::error::Result;
 use crate::engine::io::{Axis, Source, View};
 use crate::engine::kernels::cpu::narrow;
@@ -117,7 +117,7 @@ impl Transform {
     }
 
     /// `view` has one axis for each extent of its tensor's shape, and so has the result.
-    fn rearrange(&self, mut view: View, shape_after: &[u64]) -> View {
+    pub(super) fn rearrange(&self, mut view: View, shape_after: &[u64]) -> View {
         let element_bytes = view.element_bytes() as u64;
         let (bits, rank) = (view.bits, view.axes.len());
         match self {
@@ -164,10 +164,11 @@ impl Tensor {
             return Ok(Self { dtype: Dtype::F32, storage, ..self });
         }
         let view = step.rearrange(self.values()?.0, &shape);
+        let codes = self.codes().and_then(|codes| codes.after(step));
         let share = u128::from(self.stored_bytes) * u128::from(view.elements());
         Ok(Self {
             stored_bytes: (share / u128::from(self.elements().max(1))) as u64,
-            storage: storage_like(&self, view),
+            storage: storage_like(&self, view, codes),
             shape,
             ..self
         })
@@ -208,8 +209,10 @@ impl Tensor {
         let views = parts.iter().map(|part| Ok(part.values()?.0)).collect::<Result<Vec<_>>>()?;
         let bits = views[0].bits;
         let source = Arc::new(Interleaved::new(views, shape[..axis].iter().product()));
+        let codes = parts.iter().map(Self::codes).collect::<Option<Vec<_>>>();
+        let codes = codes.and_then(|codes| Codes::concatenate(&codes, axis, &shape));
         Ok(Self {
-            storage: storage_like(first, View::contiguous(source, 0, bits, &shape)),
+            storage: storage_like(first, View::contiguous(source, 0, bits, &shape), codes),
             stored_bytes: parts.iter().map(|part| part.stored_bytes).sum(),
             shape,
             ..first.clone()
@@ -218,8 +221,12 @@ impl Tensor {
 }
 
 /// A view of decoded values still counts as quantized.
-pub(super) fn storage_like(original: &Tensor, view: View) -> Storage {
-    if original.is_quantized() { Storage::Decoded(view) } else { Storage::Plain(view) }
+pub(super) fn storage_like(original: &Tensor, view: View, codes: Option<Codes>) -> Storage {
+    match codes {
+        Some(codes) => Storage::Rearranged(view, Arc::new(codes)),
+        None if original.is_quantized() => Storage::Decoded(view),
+        None => Storage::Plain(view),
+    }
 }
 
 struct Mapped {
@@ -302,7 +309,7 @@ impl Source for Permuted {
 }
 
 /// Views that take turns: each gives one piece of its elements, and then the next one does.
-struct Interleaved {
+pub(super) struct Interleaved {
     views: Vec<View>,
     /// Where each view's piece ends within one round, in elements.
     ends: Vec<u64>,
@@ -310,7 +317,7 @@ struct Interleaved {
 }
 
 impl Interleaved {
-    fn new(views: Vec<View>, rounds: u64) -> Self {
+    pub(super) fn new(views: Vec<View>, rounds: u64) -> Self {
         let accumulate = |end: &mut u64, view: &View| {
             *end += view.elements() / rounds;
             Some(*end)

@@ -100,6 +100,9 @@ impl Publishing {
         } else if is_encoder(&checkpoint) {
             options.settle_for_encoder()?;
         }
+        if checkpoint.is_narrow_release() {
+            options.settle_for_release();
+        }
         let may_split =
             self.goes_to_hub()? && options.format.has_shards() && options.max_shard_bytes.is_none();
         if may_split {

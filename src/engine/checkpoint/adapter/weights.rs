@@ -10,7 +10,7 @@ use super::tables::{Tables, is_head};
 use crate::engine::base::error::Result;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::io::Floats;
-use crate::engine::tensor::{Function, LowRank, Tensor, Transform};
+use crate::engine::tensor::{LowRank, Tensor, Transform};
 
 /// A tensor, or one expert's matrix in it with a row for each output.
 #[derive(Clone, Copy)]
@@ -198,10 +198,6 @@ impl BaseWeights {
         for (position, Stack { matrices, is_transposed }) in self.stacks {
             let base = &self.tensors[position];
             let mut stack = Tensor::stack(&matrices)?;
-            // What counts as MXFP4 is written as that again, which would round the update away.
-            if base.is_mxfp4() {
-                stack = stack.transformed(&[Transform::Map(Function::Add(-0.0))])?;
-            }
             stack = stack.cast_like(base)?;
             // A reader that transposes it in its turn then reads whole rows of the merged matrices.
             stack = stack.transformed(if is_transposed { &[Transform::Transpose] } else { &[] })?;

@@ -1,15 +1,17 @@
 //! Finds the scales that belong to a tensor of codes, and infers the layout from their shapes.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use safetensors::Dtype;
 use serde_json::Value;
 
+use super::global_scales::StoredGlobal;
+use super::settings::{stated_weights, tile_size};
 use super::zero_points;
 use crate::engine::base::Reason;
 use crate::engine::base::error::Result;
-use crate::engine::io::{Axis, View};
+use crate::engine::io::{Axis, SourceExt, View};
 use crate::engine::scheme::{GlobalScale, Layout, Packing, ScaleType, ValueType};
 use crate::engine::tensor::{Quantized, Storage, Tensor, Transform};
 
@@ -17,7 +19,7 @@ const SCALE_SUFFIXES: [&str; 5] = ["_scale_inv", "_scale", ".scale", "_scales", 
 const MODULE_SCALE_NAMES: [&str; 3] = ["scale_weight", "scale", "scales"];
 const ZERO_POINT_SUFFIXES: [&str; 2] = ["_zero_point", ".zero_point"];
 /// Scales for activations mean nothing once the weights are decoded.
-const ACTIVATION_ENDINGS: [&str; 7] = [
+const ACTIVATION_ENDINGS: [&str; 13] = [
     "activation_scale",
     ".input_scale",
     ".input_global_scale",
@@ -25,14 +27,20 @@ const ACTIVATION_ENDINGS: [&str; 7] = [
     ".input_scale_ub",
     ".k_scale",
     ".v_scale",
+    ".input_scale_2",
+    "_proj.output_scale",
+    ".prob_output_scale",
+    "self_attn.q_scale",
+    ".k_proj.k_bias",
+    ".v_proj.v_bias",
 ];
 
 #[derive(Default)]
 pub struct Joined {
-    pub fp8: usize,
     pub integer: usize,
     pub packed: usize,
     pub mxfp4: usize,
+    pub nvfp4: usize,
     /// The first tensor that has scales but no layout that fits them.
     pub undecodable: Option<String>,
 }
@@ -57,12 +65,13 @@ pub fn join_all(
             joined.undecodable.get_or_insert(codes.name.clone());
             continue;
         };
-        *match codes.dtype {
-            _ if parts.form == Form::Packed => &mut joined.packed,
-            _ if parts.form == Form::Blocks => &mut joined.mxfp4,
-            Dtype::F8_E4M3 | Dtype::F8_E5M2 => &mut joined.fp8,
-            _ => &mut joined.integer,
-        } += 1;
+        match parts.form {
+            Form::Packed => joined.packed += 1,
+            Form::Nibbles if parts.global.is_some() => joined.nvfp4 += 1,
+            Form::Nibbles | Form::Blocks => joined.mxfp4 += 1,
+            Form::Bytes if matches!(codes.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2) => {}
+            Form::Bytes => joined.integer += 1,
+        }
         consumed.extend(parts.members().map(|member| member.name.clone()));
         decoded.push(Tensor { dtype: model_dtype, ..tensor });
     }
@@ -80,20 +89,22 @@ pub fn join_all(
 }
 
 /// Indices, masks and counters can have a `scale` beside them too, and are not weights.
-fn may_be_codes(tensor: &Tensor) -> bool {
+pub fn may_be_codes(tensor: &Tensor) -> bool {
     let is_narrow = !tensor.is_float() && !matches!(tensor.dtype, Dtype::I64 | Dtype::BOOL);
     is_narrow && tensor.shape.len() > 1 && tensor.elements() > 0
 }
 
-/// A tensor's name tells how its codes are stored.
+/// A tensor's name, type and scales tell how its codes are stored.
 #[derive(Clone, Copy, PartialEq)]
 enum Form {
     /// Each code is one byte.
     Bytes,
     /// Codes share bytes, as compressed-tensors packs them.
     Packed,
-    /// gpt-oss's MXFP4: `[experts, outputs, inputs / 32, 16]` bytes for a stack that is
-    /// `[experts, inputs, outputs]` in floats.
+    /// Under the weight's own name, each byte has two E2M1 codes, the earlier in its low half.
+    Nibbles,
+    /// MXFP4 as `[.., outputs, inputs / 32, 16]` such bytes. In floats, transformers has gpt-oss's
+    /// stacks as `[experts, inputs, outputs]`.
     Blocks,
 }
 
@@ -104,39 +115,69 @@ struct StoredParts<'a> {
     codes: &'a Tensor,
     scales: &'a Tensor,
     zero_points: Option<&'a Tensor>,
-    global: Option<&'a Tensor>,
+    global: Option<StoredGlobal<'a>>,
     shape: Option<&'a Tensor>,
 }
 
 impl<'a> StoredParts<'a> {
     fn of(codes: &'a Tensor, by_name: &HashMap<&str, &'a Tensor>) -> Option<Self> {
-        let (name, form) = match codes.name.rsplit_once('_') {
-            Some((name, "packed")) => (name, Form::Packed),
-            Some((name, "blocks")) if name.ends_with("_proj") => (name, Form::Blocks),
+        let has_blocks = codes.shape.len() > 2 && codes.shape.last() == Some(&16);
+        let (name, form) = match codes.name.rsplit_once(['_', '.']) {
+            Some((name, "packed")) if codes.name.ends_with("_packed") => (name, Form::Packed),
+            Some((name, "blocks")) if has_blocks || name.ends_with("_proj") => (name, Form::Blocks),
             _ => (codes.name.as_str(), Form::Bytes),
         };
         let find = |suffix: &str| by_name.get(format!("{name}{suffix}").as_str()).copied();
         let in_module = |scale: &&str| {
             by_name.get(format!("{}{scale}", name.strip_suffix("weight")?).as_str()).copied()
         };
+        let scales = SCALE_SUFFIXES.into_iter().find_map(find);
+        let scales = scales.or_else(|| MODULE_SCALE_NAMES.iter().find_map(in_module))?;
+        let zero_points = ZERO_POINT_SUFFIXES.into_iter().find_map(find);
+        let is_fp4 = form == Form::Bytes && zero_points.is_none() && holds_fp4(codes, scales);
         Some(Self {
             name,
-            form,
+            form: if is_fp4 { Form::Nibbles } else { form },
             codes,
-            scales: SCALE_SUFFIXES
-                .into_iter()
-                .find_map(find)
-                .or_else(|| MODULE_SCALE_NAMES.iter().find_map(in_module))?,
-            zero_points: ZERO_POINT_SUFFIXES.into_iter().find_map(find),
-            global: find("_global_scale"),
+            scales,
+            zero_points,
+            global: StoredGlobal::of(find),
             shape: find("_shape"),
         })
     }
 
     fn members(&self) -> impl Iterator<Item = &'a Tensor> {
-        [Some(self.codes), Some(self.scales), self.zero_points, self.global, self.shape]
-            .into_iter()
-            .flatten()
+        let globals = self.global.map(StoredGlobal::tensors).unwrap_or_default();
+        let others = [Some(self.codes), Some(self.scales), self.zero_points, self.shape];
+        others.into_iter().chain(globals).flatten()
+    }
+
+    /// Finds the length of a row of packed integers. A release has tens of thousands of matrices, and
+    /// a plan may have only its headers, so `weight_shape` is read only if the settings leave a doubt.
+    fn packed_cols(&self, config: Option<&Value>, settings: Option<&Value>) -> Result<Option<u64>> {
+        let (Dtype::I32, &[_, words], Some(&groups)) =
+            (self.codes.dtype, &self.codes.shape[..], self.scales.shape.last())
+        else {
+            return Ok(None);
+        };
+        let filling = |weights: &Value| {
+            let bits = weights["num_bits"].as_u64()?;
+            let cols = (words * 32).checked_div(bits)?;
+            let group = weights["group_size"].as_u64().unwrap_or(cols);
+            (weights["type"] != "float" && group.checked_mul(groups) == Some(cols)).then_some(cols)
+        };
+        let stated = BTreeSet::from_iter(stated_weights(settings).filter_map(filling));
+        let stated = stated.first().copied().filter(|_| stated.len() == 1);
+        let is_pair = |it: &&Tensor| matches!(it.dtype, Dtype::I32 | Dtype::I64) && it.shape == [2];
+        let Some(recorded) = self.shape.filter(is_pair).and_then(Tensor::plain_view) else {
+            return Ok(self.configured_cols(config).or(stated));
+        };
+        // The padding of a row that is one group shows only in the recorded shape.
+        if stated.is_some() && (groups > 1 || !recorded.source.is_fully_readable()) {
+            return Ok(stated);
+        }
+        let bytes = recorded.read_vec(1, 1)?;
+        Ok(Some(bytes.iter().rev().fold(0, |cols, &byte| cols << 8 | u64::from(byte))))
     }
 
     /// vLLM's form of gpt-oss's experts has no tensor that records their shape.
@@ -149,13 +190,7 @@ impl<'a> StoredParts<'a> {
     }
 
     fn decode(&self, config: Option<&Value>, settings: Option<&Value>) -> Result<Option<Tensor>> {
-        let recorded =
-            match self.shape.filter(|shape| shape.dtype == Dtype::I64 && shape.shape == [2]) {
-                Some(shape) => shape.values()?.0.read_vec(0, 2)?,
-                None => Vec::new(),
-            };
-        let recorded_cols = recorded.as_chunks().0.last().copied().map(u64::from_le_bytes);
-        let cols = recorded_cols.or_else(|| self.configured_cols(config));
+        let cols = self.packed_cols(config, settings)?;
         let tensor = self.coding(cols, settings).and_then(|(value, packing, shape)| {
             let layout = self.layout(value, packing, &shape, settings)?;
             let storage = Storage::Quantized(Arc::new(self.views(layout)?));
@@ -164,7 +199,10 @@ impl<'a> StoredParts<'a> {
                 Tensor::new(self.name.to_owned(), shape, Dtype::BF16, storage, stored_bytes);
             Some(Tensor { file: self.codes.file, ..tensor })
         });
-        let steps = Vec::from_iter((self.form == Form::Blocks).then_some(Transform::Transpose));
+        let is_transposed = self.form == Form::Blocks
+            && self.name.ends_with("_proj")
+            && self.codes.shape.len() == 4;
+        let steps = Vec::from_iter(is_transposed.then_some(Transform::Transpose));
         tensor.map(|tensor| tensor.transformed(&steps)).transpose()
     }
 
@@ -177,13 +215,15 @@ impl<'a> StoredParts<'a> {
         let offset = |packing| Packing { offset_binary: true, ..packing };
         let stored = self.codes.shape.clone();
         match (self.form, self.codes.dtype, &stored[..]) {
-            (Form::Packed, Dtype::U8, &[rows, bytes]) => {
-                Some((ValueType::E2M1, Packing::dense(4, 1), vec![rows, bytes * 2]))
+            (Form::Nibbles, Dtype::F4, _) => Some((ValueType::E2M1, Packing::dense(4, 1), stored)),
+            (Form::Packed, Dtype::U8, [rows @ .., bytes])
+            | (Form::Nibbles, _, [rows @ .., bytes]) => {
+                Some((ValueType::E2M1, Packing::dense(4, 1), [rows, &[bytes * 2]].concat()))
             }
-            (Form::Blocks, Dtype::U8, &[experts, rows, blocks, 16])
-                if self.scales.shape == [experts, rows, blocks] =>
+            (Form::Blocks, Dtype::U8, [rows @ .., blocks, 16])
+                if !rows.is_empty() && self.scales.shape == stored[..stored.len() - 1] =>
             {
-                Some((ValueType::E2M1, Packing::dense(4, 1), vec![experts, rows, blocks * 32]))
+                Some((ValueType::E2M1, Packing::dense(4, 1), [rows, &[blocks * 32]].concat()))
             }
             (Form::Packed, Dtype::I32, &[rows, words]) => {
                 let cols = recorded_cols.filter(|&cols| cols <= words * 16)?;
@@ -219,7 +259,11 @@ impl<'a> StoredParts<'a> {
             Dtype::F8_E4M3 => ScaleType::Ue4m3,
             _ => return None,
         };
-        let grid = &self.scales.shape;
+        // ModelOpt shapes the scales of tiles as `[down, 1, across, 1]`, to broadcast them.
+        let grid = &match (shape, &self.scales.shape[..]) {
+            ([_, _], &[down, 1, across, 1]) => vec![down, across],
+            (_, grid) => grid.to_vec(),
+        };
         let block = match (shape, &grid[..]) {
             _ if self.scales.elements() == 1 => shape.to_vec(),
             ([rows, rest @ ..], [scales]) if rows == scales => [&[1], rest].concat(),
@@ -228,7 +272,11 @@ impl<'a> StoredParts<'a> {
             }
             _ => even_blocks(shape, grid)?,
         };
-        let global = self.global.map_or(GlobalScale::None, |_| GlobalScale::Divide);
+        let global = self.global.map_or(GlobalScale::None, StoredGlobal::mode);
+        // Such codes come to thousands of times their weights without a global scale.
+        if value == ValueType::E2M1 && scale == ScaleType::Ue4m3 && global == GlobalScale::None {
+            return None;
+        }
         let zero_point = self.zero_points.is_some();
         let shape = shape.to_vec();
         let layout =
@@ -244,9 +292,7 @@ impl<'a> StoredParts<'a> {
             None => None,
         };
         let global = match self.global {
-            Some(tensor) => Some(
-                dense(tensor).filter(|_| tensor.dtype == Dtype::F32 && tensor.elements() == 1)?,
-            ),
+            Some(stored) => Some(stored.view(&layout.shape)?),
             None => None,
         };
         Some(Quantized {
@@ -264,10 +310,20 @@ impl<'a> StoredParts<'a> {
     }
 }
 
-/// The `weights` of each of compressed-tensors' groups.
-fn stated_weights(settings: Option<&Value>) -> impl Iterator<Item = &Value> {
-    let groups = settings.and_then(|settings| settings["config_groups"].as_object());
-    groups.into_iter().flat_map(|groups| groups.values()).map(|group| &group["weights"])
+/// Tells FP4 from 8-bit integers by the bytes that share a scale: 16 in MXFP4, and 8 or 16 in NVFP4.
+fn holds_fp4(codes: &Tensor, scales: &Tensor) -> bool {
+    let (Some((&bytes, rows)), Some((&groups, scaled_rows))) =
+        (codes.shape.split_last(), scales.shape.split_last())
+    else {
+        return false;
+    };
+    let is_bytes = matches!(codes.dtype, Dtype::U8 | Dtype::I8) && rows == scaled_rows;
+    match scales.dtype {
+        _ if codes.dtype == Dtype::F4 => bytes.is_multiple_of(2),
+        Dtype::U8 | Dtype::F8_E8M0 => is_bytes && bytes == 16 * groups,
+        Dtype::F8_E4M3 => is_bytes && [8 * groups, 16 * groups].contains(&bytes),
+        _ => false,
+    }
 }
 
 /// Finds the integer type of which `cols` fill `words`. For a short row several may, and the settings
@@ -279,14 +335,6 @@ fn packed_integers(cols: u64, words: u64, settings: Option<&Value>) -> Option<Va
     }
     let &[bits] = &widths[..] else { return None };
     ValueType::integer_of(bits)
-}
-
-/// The tile of block-wise FP8, wherever the configuration states it.
-fn tile_size(settings: Option<&Value>) -> [u64; 2] {
-    let in_groups = stated_weights(settings).map(|weights| &weights["block_structure"]);
-    let mut places = in_groups.chain(settings.map(|settings| &settings["weight_block_size"]));
-    let stated = places.find_map(|size| Some([size[0].as_u64()?, size[1].as_u64()?]));
-    stated.filter(|tile| !tile.contains(&0)).unwrap_or([128, 128])
 }
 
 /// The blocks of a matrix, or of a stack of them, if it has one scale for each tile.

@@ -19,7 +19,7 @@ mod ternary;
 use fearless_simd::{Level, dispatch};
 
 pub use block::{Block, LANES};
-pub use convert::{narrow, pack_lines, widen};
+pub use convert::{narrow, pack_lines, unpack, widen};
 
 use super::blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks};
 use super::{BlockScale, Decode, Decoded, Encode, Encoded, ErrorSums, Lane, Quantizer};

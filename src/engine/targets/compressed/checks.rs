@@ -64,15 +64,15 @@ fn marlin_misreads(tensors: &[PlannedTensor], model: LoaderView, gpus: u64) -> b
     confuses_marlin(in_marlin, gpus)
 }
 
-/// Returns the largest default group that suits all of `tensors`.
-pub fn fitting_group(tensors: &[&Tensor], model: LoaderView) -> Option<u64> {
+/// Returns the largest default group, up to `largest`, that suits all of `tensors`.
+pub fn fitting_group(tensors: &[&Tensor], model: LoaderView, largest: u64) -> Option<u64> {
     let gpus = model.options.tensor_parallel.unwrap_or(1);
     let fits = |&group: &u64| tensors.iter().all(|tensor| group_fits(tensor, group, gpus));
     let suits_marlin = |&group: &u64| {
         let experts = tensors.iter().filter(|tensor| model.is_expert(tensor));
         !confuses_marlin(experts.map(|&tensor| (tensor, group)), gpus)
     };
-    let mut fitting = DEFAULT_GROUPS.into_iter().filter(fits);
+    let mut fitting = DEFAULT_GROUPS.into_iter().filter(|&group| group <= largest).filter(fits);
     fitting.clone().find(suits_marlin).or_else(|| fitting.next())
 }
 

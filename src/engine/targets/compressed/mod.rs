@@ -3,6 +3,7 @@
 //! A loader that misreads such a folder usually says nothing and runs with random weights, so most
 //! of this module is about knowing what it will do.
 
+mod carrying;
 mod checks;
 mod config;
 mod experts;
@@ -12,7 +13,7 @@ mod model;
 mod patterns;
 mod serving;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 pub use loaders::{check_own_layout, why_guarded};
@@ -45,6 +46,8 @@ struct CompressedTensors {
     /// Experts in int8 get this group size, since vLLM has no kernel for them with per-row scales.
     expert_group: Option<u64>,
     keeps_stacks: bool,
+    /// These matrices of a release cannot keep their global scales.
+    unshared_globals: HashSet<String>,
 }
 
 pub fn open(
@@ -61,17 +64,19 @@ pub fn open(
     request.warn_of_burn_scalars(findings);
     request.check_tokenizer(findings)?;
     let keeps_stacks = experts::stay_stacked(LoaderView::of(&request))?;
-    let target = CompressedTensors {
+    let mut target = CompressedTensors {
         request,
         default_group: DEFAULT_GROUPS[0],
         expert_group: None,
         keeps_stacks,
+        unshared_globals: HashSet::new(),
     };
     let stored = target.request.checkpoint.tensors.iter().cloned();
-    let mut tensors = stored.map(|tensor| target.drop_if_tied(tensor)).collect();
+    let mut tensors = Vec::from_iter(stored.map(|tensor| target.drop_if_tied(tensor)));
     if !keeps_stacks {
         tensors = experts::split(target.model(), tensors)?;
     }
+    target.unshared_globals = carrying::with_unshared_globals(&target.request, &tensors)?;
     Ok((Box::new(target), tensors))
 }
 
@@ -142,6 +147,8 @@ impl Target for CompressedTensors {
     }
 
     fn prepare(&mut self, tensors: &[Tensor], rules: &[Option<Treatment>]) {
+        let largest = carrying::common_group(&self.request, tensors).unwrap_or(DEFAULT_GROUPS[0]);
+        self.default_group = largest;
         let options = &self.request.options;
         let narrowest = options.ladder().first().copied().unwrap_or(options.scheme);
         let is_grouped = |(tensor, rule): &(&Tensor, &Option<Treatment>)| {
@@ -157,16 +164,20 @@ impl Target for CompressedTensors {
         let open = tensors.iter().zip(rules).filter(|(tensor, _)| is_open(tensor));
         let grouped = Vec::from_iter(open.filter(is_grouped).map(|(tensor, _)| tensor));
         let [.., smallest] = DEFAULT_GROUPS;
-        self.default_group = checks::fitting_group(&grouped, self.model()).unwrap_or(smallest);
+        self.default_group =
+            checks::fitting_group(&grouped, self.model(), largest).unwrap_or(smallest);
         let model = self.model();
         let experts = Vec::from_iter(tensors.iter().filter(|tensor| model.is_expert(tensor)));
         let has_rows = options.group_size.is_none() && !options.quantizes_activations(Scheme::Int8);
-        self.expert_group = checks::fitting_group(&experts, model).filter(|_| has_rows);
+        self.expert_group =
+            checks::fitting_group(&experts, model, DEFAULT_GROUPS[0]).filter(|_| has_rows);
     }
 
     fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {
-        self.request
-            .decide(tensor, scheme, is_by_rule, || self.quantize(tensor, scheme, is_by_rule))
+        self.request.decide(tensor, scheme, is_by_rule, || {
+            let carried = self.carried(tensor, scheme, is_by_rule);
+            carried.unwrap_or_else(|| self.quantize(tensor, scheme, is_by_rule))
+        })
     }
 
     fn keep(&self, tensor: &Tensor) -> Decision {

@@ -6,8 +6,8 @@ use crate::engine::base::Reason;
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::options::{Effort, Scheme};
 use crate::engine::recipe::{Action, BlockRecipe, Decision};
-use crate::engine::scheme::{BlockType, FloatType};
-use crate::engine::tensor::Tensor;
+use crate::engine::scheme::{BlockType, FloatType, GlobalScale, ScaleType, ValueType};
+use crate::engine::tensor::{Coding, Tensor};
 
 impl Gguf {
     /// `scheme` is `None` for a tensor that a rule keeps.
@@ -22,11 +22,11 @@ impl Gguf {
             return self.in_tower(metadata, tensor, scheme, by_rule);
         }
         let is_release = tensor.is_quantized() && self.request.checkpoint.quantization.is_release();
-        let is_mxfp4 = is_release && tensor.is_mxfp4();
-        let keep = |reason| match is_release {
-            true if is_mxfp4 => (self.in_blocks(BlockType::Mxfp4), reason),
-            true => (Action::Convert(FloatType::Bf16), reason),
-            false => (Action::Keep, reason),
+        let own = self.own_type(tensor);
+        let keep = |reason| match own {
+            Some(kind) => self.carried(kind),
+            None if is_release => (Action::Convert(FloatType::Bf16), reason),
+            None => (Action::Keep, reason),
         };
         let scheme = match scheme {
             _ if !is_quantizable(tensor) => return self.in_floats(tensor),
@@ -46,12 +46,21 @@ impl Gguf {
             Scheme::Iq2S => BlockType::Iq2S,
             _ => base,
         };
+        let codes = self.request.codes(tensor);
+        let codes = codes.filter(|codes| self.request.prefers_own_type(codes, is_by_rule));
         let Some(kind) = MixRules::fitting(wanted, cols) else {
             return cast(tensor, FloatType::F16, Some(Reason::ShapeMismatch));
         };
         let bytes = |kind: BlockType| kind.bytes_for(tensor.elements());
-        if is_mxfp4 && !is_by_rule && bytes(BlockType::Mxfp4) <= bytes(kind) {
-            return keep(Some(Reason::CarriedOver));
+        let is_better = |&own: &BlockType| match is_by_rule {
+            true => own == kind,
+            false => codes.is_some() || bytes(own) <= bytes(kind),
+        };
+        if let Some(own) = own.filter(is_better) {
+            return self.carried(own);
+        }
+        if codes.is_some_and(|codes| !codes.runs_along_rows()) {
+            return (self.in_blocks(BlockType::Q8_0), Some(Reason::Regrouped));
         }
         let reason = if kind != wanted {
             Some(Reason::ShapeMismatch)
@@ -83,7 +92,33 @@ impl Gguf {
 
     fn in_blocks(&self, kind: BlockType) -> Action {
         let search = self.request.options.effort != Effort::Fast;
-        Action::Blocks(BlockRecipe { kind, search, importance: None })
+        Action::Blocks(BlockRecipe { kind, search, carried: false, importance: None })
+    }
+
+    fn carried(&self, kind: BlockType) -> Decision {
+        let search = self.request.options.effort != Effort::Fast;
+        let recipe = BlockRecipe { kind, search, carried: true, importance: None };
+        (Action::Blocks(recipe), Some(Reason::CarriedOver))
+    }
+
+    /// Returns the smallest type whose blocks hold a release's codes.
+    pub(super) fn own_type(&self, tensor: &Tensor) -> Option<BlockType> {
+        use ValueType::{E2M1, Q2F, Q3F, Q4F, Q5F, Q6F, Q8F};
+        let codes = self.request.codes(tensor)?;
+        let Coding { value, scale, global, zero_point } = codes.coding;
+        let kind = match (value, zero_point) {
+            _ if global != GlobalScale::None => return None,
+            (E2M1, _) if scale == ScaleType::Ue8m0 => BlockType::Mxfp4,
+            (Q2F | Q3F | Q4F, false) => BlockType::Q4_0,
+            (Q2F | Q3F | Q4F, true) => BlockType::Q4_1,
+            (Q5F, false) => BlockType::Q5_0,
+            (Q5F, true) => BlockType::Q5_1,
+            // A 6-bit code less its zero point still fits in a byte.
+            (Q6F, _) | (Q8F, false) => BlockType::Q8_0,
+            _ => return None,
+        };
+        let fits = tensor.shape.last()?.is_multiple_of(kind.weights());
+        (fits && codes.has_scale_for(1, kind.weights())).then_some(kind)
     }
 
     /// llama.cpp's norms and biases have to be F32. A GGUF file already has the types that it needs.

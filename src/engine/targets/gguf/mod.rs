@@ -127,10 +127,17 @@ fn has_codebook(scheme: Scheme) -> bool {
 }
 
 impl Gguf {
-    /// With a budget, the file type is that of the block type which most weights got.
+    /// Where the scheme does not choose the types, the file's is the one that most weights got.
     fn file_type(&self, tensors: &[PlannedTensor]) -> u32 {
         let mut weights_by_type = BTreeMap::<_, u64>::new();
-        for planned in tensors.iter().filter(|planned| planned.reason == Some(Reason::Budget)) {
+        let options = &self.request.options;
+        let has_own_types = tensors.iter().any(|planned| planned.action.is_carried())
+            && (options.carries_over() || options.budget().is_some());
+        let counts = |planned: &&PlannedTensor| match planned.reason {
+            Some(Reason::CarriedOver) => has_own_types,
+            reason => reason == Some(Reason::Budget),
+        };
+        for planned in tensors.iter().filter(counts) {
             if let Action::Blocks(recipe) = &planned.action {
                 *weights_by_type.entry(recipe.kind).or_default() += planned.tensor.elements();
             }
@@ -175,20 +182,20 @@ impl Target for Gguf {
     }
 
     /// Offers every type whose blocks divide the rows, except the ternary ones and MXFP4, which suit
-    /// only weights that were trained for them.
+    /// only weights that were trained for them. A release's own codes replace all that are no smaller.
     fn choices(&self, tensor: &Tensor, action: &Action) -> Vec<Action> {
         let Action::Blocks(recipe) = action else { return Vec::new() };
         let cols = tensor.shape[tensor.shape.len() - 1];
-        let suits = |kind: &&BlockType| {
+        let own = self.own_type(tensor);
+        let bytes = |kind: BlockType| kind.bytes_for(tensor.elements());
+        let suits = |&kind: &BlockType| {
             cols.is_multiple_of(kind.weights())
-                && match kind.shape().levels {
-                    Levels::Ternary => false,
-                    Levels::E2m1 => tensor.is_mxfp4(),
-                    _ => true,
-                }
+                && !matches!(kind.shape().levels, Levels::Ternary | Levels::E2m1)
+                && own.is_none_or(|own| bytes(kind) < bytes(own))
         };
-        let kinds = BlockType::ALL.iter().filter(suits);
-        kinds.map(|&kind| Action::Blocks(BlockRecipe { kind, ..recipe.clone() })).collect()
+        let choice = |kind| BlockRecipe { kind, carried: own == Some(kind), ..recipe.clone() };
+        let kinds = BlockType::ALL.iter().copied().filter(suits).chain(own);
+        kinds.map(choice).map(Action::Blocks).collect()
     }
 
     fn tensor_bytes(&self, tensor: &Tensor, action: &Action) -> u64 {

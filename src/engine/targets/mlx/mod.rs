@@ -32,7 +32,7 @@ use crate::engine::recipe::{
 use crate::engine::runtimes::tested;
 use crate::engine::scheme::{FloatType, Layout, ScaleType};
 use crate::engine::spec::{ModelSpec, Place, Purpose, WeightId};
-use crate::engine::tensor::Tensor;
+use crate::engine::tensor::{Codes, Tensor};
 
 /// These vectors choose experts or set decay rates. They stay in F32, as they do in mlx-lm.
 const PRECISE: [&str; 3] = [".e_score_correction_bias", ".expert_bias", ".A_log"];
@@ -119,6 +119,26 @@ impl Mlx {
         (Action::Quantize(Arc::new(recipe)), replaced)
     }
 
+    /// Returns `None` unless the tensor is a release's, and has or would have had its codes copied.
+    fn carried(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Option<Decision> {
+        let codes = self.request.codes(tensor)?;
+        if !codes.runs_along_rows() && self.request.prefers_own_type(&codes, is_by_rule) {
+            let (action, reason) = self.quantize(tensor, Scheme::Int8, false);
+            return Some((action, reason.or(Some(Reason::Regrouped))));
+        }
+        let adapt = |Recipe { layout, .. }: &mut Recipe, codes: &Codes, is_free: bool| {
+            let fits = |&group: &u64| {
+                codes.has_scale_for(1, group) && layout.columns().is_multiple_of(group)
+            };
+            let is_open = layout.minimum && (is_free || self.request.options.group_size.is_none());
+            if let Some(group) = GROUPS.into_iter().filter(fits).max().filter(|_| is_open) {
+                layout.block[1] = group;
+            }
+        };
+        let quantize = |scheme| self.quantize(tensor, scheme, is_by_rule);
+        self.request.carried(tensor, (scheme, is_by_rule), quantize, adapt)
+    }
+
     /// Returns `None` if no group that the job allows divides the rows.
     fn recipe(&self, tensor: &Tensor, scheme: Scheme) -> Option<Recipe> {
         let options = &self.request.options;
@@ -202,7 +222,9 @@ impl Target for Mlx {
             Some(_) => (Action::Keep, Some(Reason::SameType)),
             None if tensor.shape.len() < 2 => self.keep_for(tensor, Reason::OneDimensional),
             None => {
-                let (action, reason) = self.quantize(tensor, scheme, is_by_rule);
+                let carried = self.carried(tensor, scheme, is_by_rule);
+                let (action, reason) =
+                    carried.unwrap_or_else(|| self.quantize(tensor, scheme, is_by_rule));
                 (action, reason.or(is_by_rule.then_some(Reason::Rule)))
             }
         }
@@ -255,10 +277,8 @@ impl Target for Mlx {
             config["quantization_config"] = entries.clone();
             config["quantization"] = entries;
         }
-        let others =
-            folder::side_files(&self.request.checkpoint, Some(json::to_pretty_bytes(&config)));
-        // mlx-lm would take ModelOpt's description of the input for one of the result.
-        files.extend(others.filter(|file| file.path != "hf_quant_config.json"));
+        let config = Some(json::to_pretty_bytes(&config));
+        files.extend(folder::side_files(&self.request.checkpoint, config));
         Ok(files)
     }
 }

@@ -186,6 +186,7 @@ impl Forms {
             layout,
             method,
             per_tensor: false,
+            carried: false,
             transposed: weight.is_transposed().then(|| self.bands.clone()),
         }))
     }

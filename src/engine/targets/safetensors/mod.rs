@@ -11,9 +11,9 @@ use crate::engine::checkpoint::{CONFIG, guard, side_files};
 use crate::engine::containers::packed;
 use crate::engine::options::{Options, Scheme};
 use crate::engine::recipe::presets::{self, Fit};
-use crate::engine::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor};
+use crate::engine::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor, Recipe};
 use crate::engine::spec::Purpose;
-use crate::engine::tensor::Tensor;
+use crate::engine::tensor::{Codes, Coding, Tensor};
 
 struct Safetensors(Arc<Request>);
 
@@ -26,6 +26,31 @@ pub fn open(
     request.check_tokenizer(findings)?;
     let tensors = request.checkpoint.tensors.clone();
     Ok((Box::new(Safetensors(request)), tensors))
+}
+
+impl Safetensors {
+    /// The layout takes the release's own groups and type of scale.
+    fn carried(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Option<Decision> {
+        let adapt = |Recipe { scheme, layout, .. }: &mut Recipe, codes: &Codes, is_free: bool| {
+            let Coding { value, scale, zero_point, .. } = codes.coding;
+            if scheme.is_integer()
+                && value.minifloat().is_none()
+                && value.bits() == layout.value.bits()
+            {
+                layout.value = value;
+                layout.zero_point |= is_free && zero_point;
+                if is_free || self.0.options.group_size.is_none() {
+                    layout.block[1] = codes.group.min(layout.columns());
+                }
+            }
+            if scale.bits() > 8 && layout.scale.bits() > 8 {
+                layout.scale = scale;
+            }
+        };
+        // Codes lose nothing, so an embedding or a head needs no more bits than it came with.
+        let quantize = |scheme| self.quantize(tensor, scheme, true);
+        self.0.carried(tensor, (scheme, is_by_rule), quantize, adapt)
+    }
 }
 
 impl AnyModel for Safetensors {
@@ -57,7 +82,10 @@ impl Target for Safetensors {
     }
 
     fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {
-        self.0.decide(tensor, scheme, is_by_rule, || self.quantize(tensor, scheme, is_by_rule))
+        self.0.decide(tensor, scheme, is_by_rule, || {
+            let carried = self.carried(tensor, scheme, is_by_rule);
+            carried.unwrap_or_else(|| self.quantize(tensor, scheme, is_by_rule))
+        })
     }
 
     fn keep(&self, tensor: &Tensor) -> Decision {

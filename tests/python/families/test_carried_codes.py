@@ -1,0 +1,311 @@
+"""A release's codes go into each format that can hold them, and are not rounded again."""
+
+import json
+import re
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from support import ggml, llama_cpp, mlx_models
+from support.command_line import RefusedError, distance, quantize, warnings
+from support.gguf_families import TEXT
+from support.harness import BINARY, run
+from support.models import families
+from support.models.quantized_releases import release
+from support.trained_adapters import trained
+from support.vllm_scripts import run_in_vllm
+
+SLOW = pytest.mark.slow
+
+
+def carried(report):
+    return {it["name"]: it for it in report["tensors"] if it["reason"] == "carried_over"}
+
+
+def weight_count(source):
+    floats = load_file(source.floats / "model.safetensors")
+    return sum(floats[name].numel() for name in source.quantized)
+
+
+def assert_all_carried(report, source):
+    assert sum(np.prod(it["shape"]) for it in carried(report).values()) == weight_count(source)
+    assert "rounded_twice" not in warnings(report)
+
+
+def gguf_values(path):
+    tensors = ggml.read(path).items()
+    return {name: gguf.dequantize(it.data, it.tensor_type) for name, it in tensors}
+
+
+def float_gguf(source, folder):
+    quantize(source.floats, folder / "floats.gguf", "--scheme", "f32")
+    return folder / "floats.gguf"
+
+
+# A zero point's value takes up to 12 bits, and q4_1 stores it in the 11 of an F16.
+@pytest.mark.parametrize(
+    ("family", "style", "kind", "error"),
+    [
+        ("deepseek_v3", "kimi_k25", "q4_0", 0),
+        ("deepseek_v3", "deepseek_v4", "mxfp4", 0),
+        ("qwen3_moe", "kimi_k3", "mxfp4", 0),
+        ("llama", "quark", "mxfp4", 0),
+        ("llama", "int4_wide", "q4_0", 0),
+        ("phi3", "int4", "q4_0", 0),
+        ("llama", "int3", "q4_0", 0),
+        ("llama", "int5", "q5_0", 0),
+        ("llama", "int6_zero_points", "q8_0", 0),
+        ("llama", "int4_zero_points", "q4_1", 1e-3),
+    ],
+)
+def test_gguf_holds_the_releases_values(tmp_path, family, style, kind, error):
+    source = release(family, style)
+    report = quantize(source.folder, tmp_path / "out.gguf")
+    assert_all_carried(report, source)
+    found, expected = gguf_values(tmp_path / "out.gguf"), gguf_values(float_gguf(source, tmp_path))
+    for name, tensor in carried(report).items():
+        worst = np.abs(found[name] - expected[name]).max()
+        assert worst <= error * np.abs(expected[name]).max()
+        assert (tensor["scheme"], tensor["max_abs_error"]) == (kind, pytest.approx(worst, rel=1e-3))
+
+
+@pytest.mark.parametrize(
+    ("family", "style"),
+    [
+        ("deepseek_v3", "kimi_k25"),
+        ("llama", "quark"),
+        pytest.param("qwen3_moe", "int4_zero_points", marks=SLOW),
+        pytest.param("qwen3_moe", "modelopt_mixed", marks=SLOW),
+        pytest.param("qwen3_5", "int4", marks=SLOW),
+    ],
+)
+def test_llama_cpp_gives_the_releases_logits(tmp_path, family, style):
+    """llama.cpp rounds activations to 8 bits for quantized weights, which costs about 1%."""
+    source = release(family, style)
+    quantize(source.folder, tmp_path / "out.gguf", "--scheme", "q8_0", "--carry-over", "true")
+    found = llama_cpp.logits(tmp_path / "out.gguf", families.TOKENS)
+    expected = families.logits(families.load(source.floats)).numpy()
+    # The median leaves out the few tokens that the rounding sends to another expert.
+    errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    print(f"median error {np.median(errors):.4f}")
+    assert np.median(errors) < 0.04
+
+
+def test_a_gguf_files_own_mxfp4_is_carried_over(tmp_path):
+    source = release("qwen3_moe", "kimi_k3")
+    quantize(source.folder, tmp_path / "first.gguf", "--rule", "*=keep")
+    report = quantize(tmp_path / "first.gguf", tmp_path / "second.gguf")
+    first, second = ggml.read(tmp_path / "first.gguf"), ggml.read(tmp_path / "second.gguf")
+    assert_all_carried(report, source)
+    for name in carried(report):
+        np.testing.assert_array_equal(second[name].data, first[name].data)
+
+
+@pytest.mark.parametrize("runtime", ["llama.cpp", "mlx"])
+def test_a_matrix_that_is_stored_transposed_takes_8_bits(tmp_path, runtime):
+    report = quantize(release("deepseek_v3", "int4").folder, tmp_path / "out", "--runtime", runtime)
+    keys = [it for it in report["tensors"] if re.search("attn_k_b|embed_q", it["name"])]
+    assert {(it["reason"], it["scheme"][-3:]) for it in keys} <= {
+        ("regrouped", "8_0"),
+        ("regrouped", "nt8"),
+    }
+    assert keys
+    assert "rounded_twice" not in warnings(report)
+
+
+@pytest.mark.parametrize(
+    ("style", "flags", "scheme"),
+    [
+        ("kimi_k25", [], "int4"),
+        ("int4_wide", [], "int4"),
+        ("int3", [], "int3"),
+        ("deepseek_v4", [], "mxfp4"),
+        ("minimax_m3", ["--scheme", "mxfp8"], "mxfp8"),
+        ("int8", ["--scheme", "int8"], "int8"),
+    ],
+)
+def test_mlx_lm_computes_with_the_releases_values(tmp_path, style, flags, scheme):
+    source = release("qwen3_moe", style)
+    others = ["*embed_tokens*", "lm_head*"] + ["*self_attn*"] * (
+        style in ("kimi_k25", "deepseek_v4")
+    )
+    rules = [part for pattern in others for part in ("--rule", f"{pattern}=keep")]
+    report = quantize(source.folder, tmp_path / "out", "--runtime", "mlx", *flags, *rules)
+    assert_all_carried(report, source)
+    assert {(it["scheme"], it["max_abs_error"]) for it in carried(report).values()} == {(scheme, 0)}
+    expected = families.logits(families.load(source.floats))
+    assert mlx_models.distance(mlx_models.logits(tmp_path / "out"), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("style", "flags", "like"),
+    [
+        ("int4", [], "int4"),
+        ("int4_wide", ["--scheme", "int4"], "int4_wide"),
+        ("int4_zero_points", [], "int4_zero_points"),
+        ("int5", [], "int5"),
+        ("int8", [], "int8"),
+        ("nvfp4", [], "nvfp4"),
+        ("modelopt", [], "nvfp4"),
+        ("quark", [], "mxfp4"),
+        ("minimax_m3", ["--scheme", "mxfp8"], "mxfp8"),
+    ],
+)
+def test_compressed_tensors_gets_the_arrays_that_its_library_writes(tmp_path, style, flags, like):
+    source = release("llama", style)
+    report = quantize(source.folder, tmp_path / "out", "--runtime", "transformers", *flags)
+    assert_all_carried(report, source)
+    found = load_file(tmp_path / "out/model.safetensors")
+    expected = load_file(release("llama", like).folder / "model.safetensors")
+    assert found.keys() == expected.keys()
+    for name, array in expected.items():
+        tolerance = 3e-7 if name.endswith("global_scale") else 0
+        torch.testing.assert_close(found[name].double(), array.double(), rtol=tolerance, atol=0)
+    families.assert_gives_our_logits(tmp_path / "out", source.floats)
+
+
+def test_fp8_keeps_scales_in_f32_and_loads(tmp_path):
+    source = release("qwen3_moe", "modelopt_mixed")
+    report = quantize(
+        source.folder, tmp_path / "out", "--runtime", "transformers", "--scheme", "fp8"
+    )
+    assert {(it["scheme"], it["max_abs_error"]) for it in carried(report).values()} == {("fp8", 0)}
+    quantize(tmp_path / "out", tmp_path / "plain", "--scheme", "f32")
+    families.assert_gives_our_logits(tmp_path / "out", tmp_path / "plain")
+
+
+@pytest.mark.parametrize(("runtime", "is_kept"), [("transformers", True), ("vllm", False)])
+def test_fp8_tiles_keep_their_scales_unless_vllm_would_round_them(tmp_path, runtime, is_kept):
+    torch.manual_seed(0)
+    wide = {"hidden_size": 256, "num_key_value_heads": 4, "intermediate_size": 384}
+    families.default_model("llama", **wide).save_pretrained(tmp_path / "floats")
+    flags = ["--scheme", "fp8_block", "--runtime"]
+    quantize(tmp_path / "floats", tmp_path / "in", *flags, "transformers")
+    report = quantize(tmp_path / "in", tmp_path / "out", *flags, runtime)
+    weights = [(tmp_path / it / "model.safetensors").read_bytes() for it in ("in", "out")]
+    assert (weights[0] == weights[1], bool(carried(report))) == (is_kept, is_kept)
+
+
+@pytest.mark.parametrize("style", ["kimi_k25", "int4_zero_points", "modelopt", "deepseek_v4"])
+def test_a_job_without_options_neither_grows_nor_changes_the_codes(tmp_path, style):
+    source = release("qwen3_moe", style)
+    report = quantize(source.folder, tmp_path / "out")
+    assert_all_carried(report, source)
+    assert report["summary"]["output_bytes"] < report["summary"]["original_bytes"]
+    for name, folder in [("before", source.folder), ("after", tmp_path / "out")]:
+        quantize(folder, tmp_path / name, "--scheme", "f32")
+    before, after = (load_file(tmp_path / it / "model.safetensors") for it in ("before", "after"))
+    assert all(torch.equal(before[name], after[name]) for name in source.quantized)
+
+
+def test_matrices_that_vllm_fuses_get_one_global_scale(tmp_path):
+    source = release("llama", "modelopt_unshared")
+    report = quantize(source.folder, tmp_path / "out", "--runtime", "vllm", "--scheme", "nvfp4")
+    assert {name.split(".")[-2] for name in carried(report)} == {"o_proj", "down_proj"}
+    assert "rounded_twice" in warnings(report)
+    arrays = load_file(tmp_path / "out/model.safetensors")
+    scales = [arrays[f"model.layers.0.self_attn.{it}_proj.weight_global_scale"] for it in "qkv"]
+    assert scales[0] == scales[1] == scales[2]
+
+
+def test_codes_that_the_runtime_would_not_load_give_way_to_the_scheme(tmp_path):
+    source, flags = release("qwen3_moe", "modelopt").folder, ["--runtime", "transformers"]
+    report = quantize(source, tmp_path / "out", *flags)
+    assert {it["scheme"] for it in report["tensors"]} == {None, "int8"}
+    assert "cannot load experts" in warnings(report)["not_carried_over"]
+    with pytest.raises(RefusedError, match="cannot load experts"):
+        quantize(source, tmp_path / "strict", *flags, "--strict")
+
+
+@pytest.mark.parametrize(
+    ("flags", "scheme", "is_carried"),
+    [
+        ("--scheme q8_0", "q4_0", True),
+        ("--scheme q8_0 --rule *_exps.weight=q8_0", "q8_0", False),
+        ("--scheme q2_k --rule *_exps.weight=iq4_nl", "iq4_nl", False),
+        ("--scheme q2_k --carry-over true", "q4_0", True),
+        ("--runtime vllm --scheme int8", "int8", False),
+        ("--runtime vllm --scheme int8 --carry-over true", "int4", True),
+        ("--runtime vllm --carry-over false", "int8", False),
+        ("--runtime mlx --group-size 64", "int4", False),
+    ],
+)
+def test_what_a_job_asks_for_comes_first(flags, scheme, is_carried):
+    source = release("qwen3_moe", "kimi_k25").folder
+    plan = json.loads(run(BINARY, "plan", source, "--json", *flags.split()))
+    experts = [
+        it
+        for it in plan["tensors"]
+        if re.search(r"(exps|experts|switch).*gate|gate_exps", it["name"])
+    ]
+    assert {(it["scheme"], it["reason"] == "carried_over") for it in experts} == {
+        (scheme, is_carried)
+    }
+    assert ("rounded_twice" in warnings(plan)) == (not is_carried and "8" not in scheme)
+
+
+def test_a_server_tells_a_named_scheme_from_its_default(server):
+    checkpoint = server.upload(release("qwen3_moe", "kimi_k25").folder)
+    for _ in range(2):
+        named = server.run(checkpoint, runtime="vllm", scheme="int8", cache=True)
+        usual = server.run(checkpoint, runtime="vllm", cache=True)
+        assert not carried(server.report(named))
+        assert carried(server.report(usual))
+
+
+CALIBRATED = ["--effort", "calibrated", "--calibration", "builtin", "--calibration-tokens", "512"]
+
+
+@pytest.mark.parametrize(
+    ("style", "flags"),
+    [
+        ("kimi_k25", "--runtime llama.cpp"),
+        pytest.param("int4", "--runtime llama.cpp", marks=SLOW),
+        pytest.param("kimi_k3", "--runtime mlx", marks=SLOW),
+        pytest.param("int4", "--runtime vllm", marks=SLOW),
+        pytest.param("modelopt_mixed", "--runtime vllm --scheme nvfp4", marks=SLOW),
+        pytest.param("modelopt", "--runtime vllm --scheme nvfp4 --activations dynamic", marks=SLOW),
+    ],
+)
+def test_calibration_leaves_carried_codes_alone(tmp_path, style, flags):
+    source = release("qwen3_moe", style)
+    (tmp_path / "text").write_text(TEXT[:600])
+    flags = [*flags.split(), *CALIBRATED, "--evaluation-text", tmp_path / "text"]
+    report = quantize(source.folder, tmp_path / "out", *flags)
+    assert len(carried(report)) >= 6
+    assert all(it["relative_error"] < 3e-7 for it in carried(report).values())
+    assert report["calibration"]["tokens"] == 512
+    assert report["model_quality"]["kl_divergence"] < 0.1
+
+
+def test_a_budget_spends_nothing_on_widening_a_releases_codes(tmp_path):
+    source = release("qwen3_moe", "kimi_k25")
+    roomy = quantize(source.folder, tmp_path / "roomy.gguf", "--target-bytes", "100MB")
+    assert_all_carried(roomy, source)
+    assert {it["max_abs_error"] for it in carried(roomy).values()} == {0}
+
+
+@SLOW
+def test_an_adapter_is_not_lost_among_carried_codes(tmp_path):
+    source = release("llama", "int4")
+    model = trained(families.load(source.floats))
+    model.save_pretrained(tmp_path / "adapter")
+    flags = ["--adapter", tmp_path / "adapter", "--runtime", "transformers"]
+    quantize(source.folder, tmp_path / "out", *flags)
+    found, _ = families.loaded_logits(tmp_path / "out")
+    expected, base = families.logits(model), families.logits(families.load(source.floats))
+    assert distance(found, expected) < 0.3 * distance(base, expected)
+
+
+@SLOW
+def test_vllms_loader_takes_every_carried_weight(tmp_path):
+    cases = [("deepseek_v3", "kimi_k25"), ("llama", "modelopt"), ("llama", "int4_zero_points")]
+    cases += [("qwen3_moe", "kimi_k3"), ("qwen3_moe", "modelopt_mixed"), ("mistral3", "nested")]
+    folders = [tmp_path / style for _, style in cases]
+    for case, folder in zip(cases, folders, strict=True):
+        assert carried(quantize(release(*case).folder, folder, "--runtime", "vllm"))
+    verdicts = run_in_vllm("vllm_loader.py", *folders)
+    assert [verdict["whole"] for verdict in verdicts] == [True] * len(cases), verdicts
