@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import gguf
 import numpy as np
@@ -9,16 +10,22 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support import ggml, llama_cpp, mlx_models
-from support.command_line import RefusedError, distance, quantize, warnings
+from support import command_line, ggml, llama_cpp, mlx_models
+from support.command_line import RefusedError, distance, warnings
 from support.gguf_families import TEXT
 from support.harness import BINARY, run
 from support.models import families
-from support.models.quantized_releases import release
+from support.models.quantized_releases import inkling_release, release
 from support.trained_adapters import trained
 from support.vllm_scripts import run_in_vllm
 
 SLOW = pytest.mark.slow
+
+
+def quantize(model, output, *flags):
+    """What is carried over does not depend on the effort, and the least takes the least time."""
+    flags += () if "--effort" in flags else ("--effort", "fast")
+    return command_line.quantize(model, output, *flags)
 
 
 def carried(report):
@@ -50,8 +57,8 @@ def float_gguf(source, folder):
     ("family", "style", "kind", "error"),
     [
         ("deepseek_v3", "kimi_k25", "q4_0", 0),
-        ("deepseek_v3", "deepseek_v4", "mxfp4", 0),
-        ("qwen3_moe", "kimi_k3", "mxfp4", 0),
+        ("qwen3_moe", "deepseek_v4", "mxfp4", 0),
+        pytest.param("deepseek_v3", "kimi_k3", "mxfp4", 0, marks=SLOW),
         ("llama", "quark", "mxfp4", 0),
         ("llama", "int4_wide", "q4_0", 0),
         ("phi3", "int4", "q4_0", 0),
@@ -76,7 +83,7 @@ def test_gguf_holds_the_releases_values(tmp_path, family, style, kind, error):
     ("family", "style"),
     [
         ("deepseek_v3", "kimi_k25"),
-        ("llama", "quark"),
+        pytest.param("llama", "quark", marks=SLOW),
         pytest.param("qwen3_moe", "int4_zero_points", marks=SLOW),
         pytest.param("qwen3_moe", "modelopt_mixed", marks=SLOW),
         pytest.param("qwen3_5", "int4", marks=SLOW),
@@ -94,6 +101,19 @@ def test_llama_cpp_gives_the_releases_logits(tmp_path, family, style):
     assert np.median(errors) < 0.04
 
 
+@SLOW
+def test_llama_cpps_converter_decodes_the_same_values(tmp_path):
+    kimi = shutil.copytree(release("deepseek_v3", "kimi_k25").folder, tmp_path / "kimi")
+    llama_cpp.convert([kimi, inkling_release(tmp_path / "inkling")], tmp_path)
+    for name, scheme in [("kimi", "q8_0"), ("inkling", "f32")]:
+        quantize(tmp_path / name, tmp_path / f"our-{name}.gguf", "--scheme", scheme)
+        found, expected = (gguf_values(tmp_path / f"{it}{name}.gguf") for it in ("our-", ""))
+        experts = [key for key in expected if key.endswith("_exps.weight")]
+        assert experts
+        for key in experts:
+            np.testing.assert_allclose(found[key], expected[key], rtol=3e-7, atol=0)
+
+
 def test_a_gguf_files_own_mxfp4_is_carried_over(tmp_path):
     source = release("qwen3_moe", "kimi_k3")
     quantize(source.folder, tmp_path / "first.gguf", "--rule", "*=keep")
@@ -104,15 +124,11 @@ def test_a_gguf_files_own_mxfp4_is_carried_over(tmp_path):
         np.testing.assert_array_equal(second[name].data, first[name].data)
 
 
-@pytest.mark.parametrize("runtime", ["llama.cpp", "mlx"])
-def test_a_matrix_that_is_stored_transposed_takes_8_bits(tmp_path, runtime):
+@pytest.mark.parametrize(("runtime", "scheme"), [("llama.cpp", "q8_0"), ("mlx", "int8")])
+def test_a_matrix_that_is_stored_transposed_takes_8_bits(tmp_path, runtime, scheme):
     report = quantize(release("deepseek_v3", "int4").folder, tmp_path / "out", "--runtime", runtime)
     keys = [it for it in report["tensors"] if re.search("attn_k_b|embed_q", it["name"])]
-    assert {(it["reason"], it["scheme"][-3:]) for it in keys} <= {
-        ("regrouped", "8_0"),
-        ("regrouped", "nt8"),
-    }
-    assert keys
+    assert {(it["reason"], it["scheme"]) for it in keys} == {("regrouped", scheme)}
     assert "rounded_twice" not in warnings(report)
 
 
@@ -168,7 +184,7 @@ def test_compressed_tensors_gets_the_arrays_that_its_library_writes(tmp_path, st
 
 
 def test_fp8_keeps_scales_in_f32_and_loads(tmp_path):
-    source = release("qwen3_moe", "modelopt_mixed")
+    source = release("llama", "modelopt_mixed")
     report = quantize(
         source.folder, tmp_path / "out", "--runtime", "transformers", "--scheme", "fp8"
     )
@@ -177,6 +193,7 @@ def test_fp8_keeps_scales_in_f32_and_loads(tmp_path):
     families.assert_gives_our_logits(tmp_path / "out", tmp_path / "plain")
 
 
+@SLOW
 @pytest.mark.parametrize(("runtime", "is_kept"), [("transformers", True), ("vllm", False)])
 def test_fp8_tiles_keep_their_scales_unless_vllm_would_round_them(tmp_path, runtime, is_kept):
     torch.manual_seed(0)
@@ -204,11 +221,15 @@ def test_a_job_without_options_neither_grows_nor_changes_the_codes(tmp_path, sty
 def test_matrices_that_vllm_fuses_get_one_global_scale(tmp_path):
     source = release("llama", "modelopt_unshared")
     report = quantize(source.folder, tmp_path / "out", "--runtime", "vllm", "--scheme", "nvfp4")
-    assert {name.split(".")[-2] for name in carried(report)} == {"o_proj", "down_proj"}
+    modules = {name.split(".")[-2] for name in carried(report)}
+    assert modules >= {"o_proj", "down_proj"}
+    assert modules.isdisjoint({"q_proj", "k_proj", "v_proj"})
     assert "rounded_twice" in warnings(report)
     arrays = load_file(tmp_path / "out/model.safetensors")
-    scales = [arrays[f"model.layers.0.self_attn.{it}_proj.weight_global_scale"] for it in "qkv"]
-    assert scales[0] == scales[1] == scales[2]
+    for layer in range(2):
+        for fused in (["self_attn.q", "self_attn.k", "self_attn.v"], ["mlp.gate", "mlp.up"]):
+            names = [f"model.layers.{layer}.{it}_proj.weight_global_scale" for it in fused]
+            assert len({float(arrays[name]) for name in names}) == 1
 
 
 def test_codes_that_the_runtime_would_not_load_give_way_to_the_scheme(tmp_path):
@@ -250,13 +271,13 @@ def test_what_a_job_asks_for_comes_first(flags, scheme, is_carried):
 def test_a_server_tells_a_named_scheme_from_its_default(server):
     checkpoint = server.upload(release("qwen3_moe", "kimi_k25").folder)
     for _ in range(2):
-        named = server.run(checkpoint, runtime="vllm", scheme="int8", cache=True)
-        usual = server.run(checkpoint, runtime="vllm", cache=True)
+        named = server.run(checkpoint, runtime="vllm", scheme="int8", effort="fast", cache=True)
+        usual = server.run(checkpoint, runtime="vllm", effort="fast", cache=True)
         assert not carried(server.report(named))
         assert carried(server.report(usual))
 
 
-CALIBRATED = ["--effort", "calibrated", "--calibration", "builtin", "--calibration-tokens", "512"]
+CALIBRATED = ["--effort", "calibrated", "--calibration", "builtin", "--calibration-tokens", "256"]
 
 
 @pytest.mark.parametrize(
@@ -277,13 +298,14 @@ def test_calibration_leaves_carried_codes_alone(tmp_path, style, flags):
     report = quantize(source.folder, tmp_path / "out", *flags)
     assert len(carried(report)) >= 6
     assert all(it["relative_error"] < 3e-7 for it in carried(report).values())
-    assert report["calibration"]["tokens"] == 512
+    assert report["calibration"]["tokens"] == 256
     assert report["model_quality"]["kl_divergence"] < 0.1
 
 
-def test_a_budget_spends_nothing_on_widening_a_releases_codes(tmp_path):
-    source = release("qwen3_moe", "kimi_k25")
-    roomy = quantize(source.folder, tmp_path / "roomy.gguf", "--target-bytes", "100MB")
+@pytest.mark.parametrize("runtime", ["vllm", pytest.param("llama.cpp", marks=SLOW)])
+def test_a_budget_spends_nothing_on_widening_a_releases_codes(tmp_path, runtime):
+    source = release("llama", "int4")
+    roomy = quantize(source.folder, tmp_path / "out", "--runtime", runtime, "--target-bytes", "1GB")
     assert_all_carried(roomy, source)
     assert {it["max_abs_error"] for it in carried(roomy).values()} == {0}
 

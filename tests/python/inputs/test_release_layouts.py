@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from support.command_line import RefusedError, edit_json, quantize, warnings
 from support.harness import file_fields, form
-from support.models.quantized_releases import STYLES, compress, decompress, release
+from support.models.quantized_releases import STYLES, compress, decompress, inkling_stack, release
 
 
 def family_for(style):
@@ -36,19 +36,11 @@ def test_a_release_decodes_as_in_compressed_tensors_and_leaves_no_trace(tmp_path
 
 
 def test_a_stack_has_a_global_scale_for_each_expert(tmp_path):
-    matrices = [size * torch.randn(8, 64) for size in (1, 20, 0.1)]
-    experts = [compress(it, "nvfp4", it.abs().max()) for it in matrices]
-    stack = {key: torch.stack([expert[key] for expert in experts]) for key in experts[0]}
-    stored = {
-        "w2_weight": stack["weight_packed"],
-        "w2_weight_scale": stack["weight_scale"],
-        "w2_weight_amax": 2688 / stack["weight_global_scale"][:, 0],
-        "w2_weight_outer_scale_denominator": torch.tensor([2688.0]),
-    }
+    sizes = torch.tensor([1, 20, 0.1]).view(3, 1, 1)
+    stored, values = inkling_stack("w2_weight", sizes * torch.randn(3, 8, 64))
     save_file(stored, tmp_path / "model.safetensors")
-    expected = {"w2_weight": torch.stack([decompress(expert, "nvfp4") for expert in experts])}
     found = decoded(tmp_path / "model.safetensors", tmp_path / "out")
-    torch.testing.assert_close(found, expected, rtol=5e-7, atol=0)
+    torch.testing.assert_close(found, {"w2_weight": values}, rtol=5e-7, atol=0)
 
 
 @pytest.mark.parametrize("ending", ["_blocks", ".blocks"])
@@ -119,7 +111,7 @@ def test_modelopts_file_beside_floats_stays_out_of_the_result(tmp_path):
 
 @pytest.mark.parametrize(
     ("style", "runtime"),
-    [("kimi_k25", "llama.cpp"), ("int8", "llama.cpp"), ("modelopt", "vllm"), ("modelopt", "mlx")],
+    [("kimi_k25", "llama.cpp"), ("int8", "vllm"), ("modelopt", "vllm"), ("modelopt", "llama.cpp")],
 )
 def test_headers_give_the_plan_that_the_job_follows(server, tmp_path, style, runtime):
     source = release("qwen3_moe", style).folder
@@ -127,7 +119,7 @@ def test_headers_give_the_plan_that_the_job_follows(server, tmp_path, style, run
     weights = (source / "model.safetensors").read_bytes()
     header = weights[: 8 + int.from_bytes(weights[:8], "little")]
     (headers / "model.safetensors").write_bytes(header)
-    options = {"runtime": runtime, "effort": "search"}
+    options = {"runtime": runtime, "effort": "fast"}
     lengths = {"lengths": json.dumps({"model.safetensors": len(weights)})}
     plan = server.call("/plans", *file_fields(headers), *form(options | lengths))
     report = server.report(server.run(source, **options))

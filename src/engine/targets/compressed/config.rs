@@ -91,7 +91,9 @@ pub fn quantization_config(model: LoaderView, tensors: &[PlannedTensor]) -> Valu
     }
     // transformers decodes the weights when the whole model is first called. sentence-transformers
     // goes past that hook, and so does `generate` where it begins with an encoder.
-    if model.has_modules || model.config["is_encoder_decoder"] == true {
+    // Until then it expects zero points that are not packed, and raises an error at packed ones.
+    let has_zero_points = by_scheme.keys().any(|scheme| scheme.zero_point);
+    if model.has_modules || model.config["is_encoder_decoder"] == true || has_zero_points {
         config["dequantize"] = true.into();
     }
     config

@@ -196,6 +196,35 @@ def write(source, folder, style):
     return result
 
 
+def inkling_stack(name, stack):
+    """Returns the stored tensors, with a global scale for each expert, and their values."""
+    experts = [compress(matrix, "nvfp4", matrix.abs().max()) for matrix in stack]
+    parts = {key: torch.stack([expert[key] for expert in experts]) for key in experts[0]}
+    stored = {
+        name: parts["weight_packed"],
+        f"{name}_scale": parts["weight_scale"],
+        f"{name}_amax": 2688 / parts["weight_global_scale"][:, 0],
+        f"{name}_outer_scale_denominator": torch.tensor([2688.0]),
+    }
+    return stored, torch.stack([decompress(expert, "nvfp4") for expert in experts])
+
+
+def inkling_release(folder):
+    source = families.family_folder("inkling2")
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("logits"))
+    tensors = load_file(folder / "model.safetensors")
+    stacks = [name for name in tensors if name.endswith(("w13_weight", "w2_weight"))]
+    for name in stacks:
+        tensors |= inkling_stack(name, tensors[name])[0]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    group = {"tensors": stacks, "weight_transform": "nvfp4_nearest", "weight_block_shape": [1, 16]}
+    group["weight_scale_format"] = "amax_denominator"
+    (folder / "hf_quant_config.json").write_text(
+        json.dumps({"model": {"parameter_groups": [group]}})
+    )
+    return folder
+
+
 @functools.cache
 def release(family, style):
     """Writes the release once. Copy it before changing it."""
