@@ -62,6 +62,7 @@ def float_gguf(source, folder):
         ("llama", "quark", "mxfp4", 0),
         ("llama", "int4_wide", "q4_0", 0),
         ("phi3", "int4", "q4_0", 0),
+        ("qwen3_5", "int4", "q4_0", 0),
         ("llama", "int3", "q4_0", 0),
         ("llama", "int5", "q5_0", 0),
         ("llama", "int6_zero_points", "q8_0", 0),
@@ -90,15 +91,20 @@ def test_gguf_holds_the_releases_values(tmp_path, family, style, kind, error):
     ],
 )
 def test_llama_cpp_gives_the_releases_logits(tmp_path, family, style):
-    """llama.cpp rounds activations to 8 bits for quantized weights, which costs about 1%."""
+    """llama.cpp rounds activations to 8 bits, so the decoded model in q8_0 is the control."""
     source = release(family, style)
-    quantize(source.folder, tmp_path / "out.gguf", "--scheme", "q8_0", "--carry-over", "true")
-    found = llama_cpp.logits(tmp_path / "out.gguf", families.TOKENS)
     expected = families.logits(families.load(source.floats)).numpy()
-    # The median leaves out the few tokens that the rounding sends to another expert.
-    errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    print(f"median error {np.median(errors):.4f}")
-    assert np.median(errors) < 0.04
+
+    def error(folder):
+        path = tmp_path / f"{folder.name}.gguf"
+        quantize(folder, path, "--scheme", "q8_0", "--carry-over", "true")
+        differences = np.linalg.norm(llama_cpp.logits(path, families.TOKENS) - expected, axis=-1)
+        # The median leaves out the few tokens that the rounding sends to another expert.
+        return np.median(differences / np.linalg.norm(expected, axis=-1))
+
+    found, control = error(source.folder), error(source.floats)
+    print(f"{family}, {style}: {found:.4f}, and {control:.4f} for the control")
+    assert found < 1.1 * control
 
 
 @SLOW
@@ -106,7 +112,9 @@ def test_llama_cpps_converter_decodes_the_same_values(tmp_path):
     kimi = shutil.copytree(release("deepseek_v3", "kimi_k25").folder, tmp_path / "kimi")
     llama_cpp.convert([kimi, inkling_release(tmp_path / "inkling")], tmp_path)
     for name, scheme in [("kimi", "q8_0"), ("inkling", "f32")]:
-        quantize(tmp_path / name, tmp_path / f"our-{name}.gguf", "--scheme", scheme)
+        quantize(
+            tmp_path / name, tmp_path / f"our-{name}.gguf", "--format", "gguf", "--scheme", scheme
+        )
         found, expected = (gguf_values(tmp_path / f"{it}{name}.gguf") for it in ("our-", ""))
         experts = [key for key in expected if key.endswith("_exps.weight")]
         assert experts
