@@ -120,7 +120,11 @@ impl Runner {
         interrupt: &Interrupt,
     ) -> anyhow::Result<Finished> {
         let (draft, scratch) = (wanted.target.output.draft(), wanted.target.scratch().to_owned());
-        let options = wanted.options.clone();
+        let mut options = wanted.options.clone();
+        // Saved layers belong to one choice of what is carried over.
+        if plan.tensors.iter().any(|planned| planned.tensor.has_narrow_codes()) {
+            options.settle_for_release();
+        }
         let compute = move |progress: &Progress| {
             let mut device = lock(&self.device);
             let open = |(parent, key): (&PathBuf, String)| {

@@ -55,6 +55,8 @@ named_enum! {
         CarriedOver = "carried_over",
         /// The format stores it across the groups that it was released in, so it takes 8 bits.
         Regrouped = "regrouped",
+        /// It keeps its type, and takes the global scale of the matrices that a server fuses it with.
+        SharedScale = "shared_scale",
         /// The nodes that would decode it take most of what it would save.
         Small = "small",
         /// The runtime has no narrower form for what the graph does with it.

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use super::transform::storage_like;
+use super::lazy::storage_like;
 use super::{FloatReader, Tensor};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::lock;

@@ -4,6 +4,7 @@ pub mod burn;
 mod codes;
 mod decoded;
 mod floats;
+mod lazy;
 mod low_rank;
 mod stored_codes;
 mod transform;

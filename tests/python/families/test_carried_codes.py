@@ -228,11 +228,16 @@ def test_a_job_without_options_neither_grows_nor_changes_the_codes(tmp_path, sty
 
 def test_matrices_that_vllm_fuses_get_one_global_scale(tmp_path):
     source = release("llama", "modelopt_unshared")
-    report = quantize(source.folder, tmp_path / "out", "--runtime", "vllm", "--scheme", "nvfp4")
+    report = quantize(source.folder, tmp_path / "out", "--runtime", "vllm", "--effort", "search")
     modules = {name.split(".")[-2] for name in carried(report)}
     assert modules >= {"o_proj", "down_proj"}
     assert modules.isdisjoint({"q_proj", "k_proj", "v_proj"})
     assert "rounded_twice" in warnings(report)
+    rescaled = [it for it in report["tensors"] if it["reason"] == "shared_scale"]
+    print("errors", sorted(round(it["relative_error"], 4) for it in rescaled))
+    assert len(rescaled) + len(carried(report)) == len(source.quantized)
+    # Rounding floats to nvfp4 costs over 0.08.
+    assert all(it["scheme"] == "nvfp4" and it["relative_error"] < 0.05 for it in rescaled)
     arrays = load_file(tmp_path / "out/model.safetensors")
     for layer in range(2):
         for fused in (["self_attn.q", "self_attn.k", "self_attn.v"], ["mlp.gate", "mlp.up"]):

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::{CompressedTensors, layout};
 use crate::engine::base::error::Result;
-use crate::engine::base::supervisor;
+use crate::engine::base::{Reason, supervisor};
 use crate::engine::families::fusion::sibling_key;
 use crate::engine::options::Scheme;
 use crate::engine::recipe::presets::DEFAULT_GROUPS;
@@ -51,16 +51,28 @@ pub fn common_group(request: &Request, tensors: &[Tensor]) -> Option<u64> {
 }
 
 impl CompressedTensors {
+    /// Returns `None` unless the tensor is a release's, and keeps its codes or at least their type.
     pub(super) fn carried(
         &self,
         tensor: &Tensor,
         scheme: Scheme,
         is_by_rule: bool,
     ) -> Option<Decision> {
-        if self.unshared_globals.contains(&tensor.name) {
+        let options = &self.request.options;
+        let codes = self.request.codes(tensor)?;
+        let is_nvfp4 = narrow_scheme(codes.coding) == Some(Scheme::Nvfp4);
+        // Only a job that names `nvfp4` measures the scales that 4-bit activations need.
+        let is_named = options.uses(|scheme| scheme == Scheme::Nvfp4);
+        if is_nvfp4 && options.quantizes_activations(Scheme::Nvfp4) && !is_named {
             return None;
         }
-        let options = &self.request.options;
+        if self.unshared_globals.contains(&tensor.name) {
+            // The search finds nearly the same scales again, and a layer's experts need one scheme.
+            let keeps_type = is_nvfp4 && self.request.prefers_own_type(&codes, is_by_rule);
+            let (action, reason) =
+                keeps_type.then(|| self.quantize(tensor, Scheme::Nvfp4, false))?;
+            return Some((action, reason.or(Some(Reason::SharedScale))));
+        }
         let adapt = |recipe: &mut Recipe, codes: &Codes, is_free: bool| {
             let is_expert = self.model().is_expert(tensor);
             let takes_groups = recipe.scheme == Scheme::Int8
@@ -81,12 +93,6 @@ impl CompressedTensors {
             }
         };
         let quantize = |scheme| self.quantize(tensor, scheme, is_by_rule);
-        let decision = self.request.carried(tensor, (scheme, is_by_rule), quantize, adapt)?;
-        // Only a job that names `nvfp4` measures the scales that 4-bit activations need.
-        let has_global = tensor.codes()?.coding.global != GlobalScale::None;
-        let lacks_input_scale = has_global
-            && options.quantizes_activations(Scheme::Nvfp4)
-            && !options.uses(|scheme| scheme == Scheme::Nvfp4);
-        (!lacks_input_scale).then_some(decision)
+        self.request.carried(tensor, (scheme, is_by_rule), quantize, adapt)
     }
 }
