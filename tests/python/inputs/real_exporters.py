@@ -3,8 +3,8 @@
 CI does not run this, since it needs packages that it does not install:
 
     pip install --no-deps --target TOOLS nvidia-modelopt==0.49.0 amd-quark==0.13 omegaconf \\
-        antlr4-python3-runtime==4.9.3 pulp nvidia-ml-py
-    PYTHONPATH=TOOLS pytest tests/python/inputs/real_exporters.py
+        antlr4-python3-runtime==4.9.3 pulp nvidia-ml-py ninja onnxslim colorama
+    PATH=$PATH:TOOLS/bin PYTHONPATH=TOOLS pytest tests/python/inputs/real_exporters.py
 """
 
 import copy
