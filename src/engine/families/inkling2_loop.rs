@@ -10,7 +10,11 @@ use crate::engine::tensor::Transform;
 
 pub const FAMILY: Family = Family {
     model_type: "inkling2_loop_text",
-    wrappers: &[Wrapper { model_type: "inkling2_loop", ties_head: false, towers: None }],
+    wrappers: &[Wrapper {
+        model_type: "inkling2_loop",
+        ties_head: false,
+        towers: Some(inkling2::tower::convert),
+    }],
     defaults,
     build,
     gguf: GgufPort { read: None, ..GgufPort::new(&["inkling2_loop"], describe_gguf) },

@@ -24,9 +24,10 @@ from support.harness import file_fields, form
 from support.marks import mostly_slow, slow_except
 from support.models import families
 from support.models.family_table import FULL, SLIDING
-from support.tested import is_listed
+from support.tested import is_listed, runs_draft
 
-RUN = [name for name in CONVERTED if is_listed("llama.cpp", name)] + list(VARIANTS)
+RUN = [name for name in CONVERTED if is_listed("llama.cpp", name) and runs_draft(name)]
+RUN += list(VARIANTS)
 # The keys in which we differ from the converter, each for a family that llama.cpp is run on.
 OTHER_KEYS = {
     # Joining by merges needs no scores.
@@ -193,9 +194,10 @@ def test_qwen4s_hash_constants_do_not_stop_a_plan_from_headers(server, f32, tmp_
     assert plan["output_bytes"] == f32("qwen4_exp")[0].stat().st_size
 
 
-def test_towers_and_draft_layers_are_left_out_with_a_warning(f32):
+def test_towers_and_drafts_that_llama_cpp_lacks_are_left_out_with_a_warning(f32):
     left_out = {"tower_left_out", "draft_layers_left_out"}
-    assert left_out <= f32("qwen3_5-mtp")[1]
+    assert left_out & f32("qwen3_5-mtp")[1] == {"tower_left_out"}
+    assert "draft_layers_left_out" in f32("deepseek_v3-mtp")[1]
     assert not left_out & f32("qwen3_5_text")[1]
 
 

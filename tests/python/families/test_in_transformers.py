@@ -29,7 +29,7 @@ def test_a_result_gives_our_logits_unless_it_is_guarded(server, tmp_path, name, 
 
 def test_the_list_of_families_names_the_schemes_that_are_not_warned_of(server):
     for family in server.call("/families")["items"]:
-        if "calibrated" not in family["supports"]:
+        if not {"calibrated", "compressed-tensors"} <= set(family["supports"]):
             # vLLM is not tried with encoders.
             assert family["vllm_schemes"] == family["transformers_schemes"] == []
             continue

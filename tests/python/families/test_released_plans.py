@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from support.compressed_results import REFUSED
 from support.gguf_families import UNKNOWN
 from support.harness import BINARY
 from support.marks import slow_except
@@ -30,7 +31,7 @@ def test_a_release_plans_with_no_blocker(name, kind):
     print(f"{name}, {kind}: planned in {time.perf_counter() - start:.1f} s")
     assert done.stdout, done.stderr
     plan = json.loads(done.stdout)
-    if kind == "gguf" and name in UNKNOWN:
+    if name in {"own": [], "gguf": UNKNOWN}.get(kind, REFUSED):
         assert [blocker["code"] for blocker in plan["blockers"]] == ["unsupported_architecture"]
         return
     assert plan["blockers"] == []

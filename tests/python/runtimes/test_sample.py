@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 
 from support import llama_cpp
 from support.command_line import RefusedError, edit_json, loading, quantize
+from support.gguf_families import UNKNOWN
 from support.models.families import assert_gives_our_logits, family_folder
 from support.models.family_table import FAMILIES
 from support.ollama import BUILT_IN, serve_ollama, version_in
@@ -146,7 +147,8 @@ def ollama():
 def first_of_each_type():
     draw = random.Random(SEED)
     names = [name for name in FAMILIES if "-" not in name or name.endswith(("-latent", "-moe"))]
-    return [(name, draw.choice(MIXES)) for name in names]
+    names += ["glm4_moe-mtp", "qwen3_5-mtp", "qwen3_5_moe-mtp"]
+    return [(name, draw.choice(MIXES)) for name in names if name not in UNKNOWN]
 
 
 @pytest.mark.parametrize(("name", "mix"), first_of_each_type())

@@ -5,7 +5,9 @@ from support.models.family_table import FAMILIES
 
 # These variants have the same tensors as their family's first model.
 ALIKE = ("-verbatim", "-short", "-query_scalar", "-sparse", "-wide_ngrams", "-groups")
-MODELS = [name for name in FAMILIES if not name.endswith(ALIKE)]
+# No loader would read these families in this format, so quantd refuses it.
+REFUSED = ["inkling2", "inkling2_loop"]
+MODELS = [name for name in FAMILIES if not name.endswith(ALIKE) and name not in REFUSED]
 SCHEMES = {scheme: {"scheme": scheme} for scheme in ("int4", "fp8", "nvfp4")}
 # Two groups, which have to find their layers by name, and layers that have to be ignored.
 SCHEMES["mixed"] = {

@@ -63,3 +63,10 @@ def language_types(name):
 
 def is_listed(runtime, name):
     return bool(language_types(name) & listed(runtime))
+
+
+def runs_draft(name):
+    """Whether the tested llama.cpp loads a tiny model's draft layer, if it has one."""
+    # A GGUF file of DeepSeek-V3 has no place for its draft.
+    has_draft = name.endswith("-mtp") and name != "deepseek_v3-mtp"
+    return not has_draft or bool(language_types(name) & set(TABLE["drafts"]["llama.cpp"]))

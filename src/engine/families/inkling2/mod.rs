@@ -4,6 +4,7 @@
 mod attention;
 pub mod gguf;
 pub mod residuals;
+pub mod tower;
 
 use self::attention::RelativeAttention;
 use self::residuals::Residuals;
@@ -14,7 +15,7 @@ use crate::engine::tensor::Transform;
 
 pub const FAMILY: Family = Family {
     model_type: "inkling2_text",
-    wrappers: &[Wrapper { model_type: "inkling2", ties_head: false, towers: None }],
+    wrappers: &[Wrapper { model_type: "inkling2", ties_head: false, towers: Some(tower::convert) }],
     defaults,
     build,
     gguf: GgufPort { read: None, ..GgufPort::new(&["inkling2"], gguf::describe) },

@@ -25,6 +25,8 @@ SEEING = {
     "gemma4": with_towers("gemma4", {"use_clipped_linears": True}, audio_config=AUDIO),
     "gemma4-standardized": with_towers("gemma4-k_eq_v", {"standardize": True}),
     "gemma4_unified": FAMILIES["gemma4_unified"],
+    "inkling2": FAMILIES["inkling2"],
+    "inkling2_loop": FAMILIES["inkling2_loop"],
     # The converter takes a tower of fewer layers for another model's.
     "mistral3": with_towers("mistral3", {"num_hidden_layers": 3}),
     "mistral3-ministral3": with_towers(
@@ -39,7 +41,7 @@ SEEING = {
     "qwen3_5_moe": FAMILIES["qwen3_5_moe"],
 }
 # The packaged llama.cpp lacks these towers.
-NEWER = ["gemma4_unified"]
+NEWER = ["gemma4_unified", "inkling2", "inkling2_loop"]
 
 
 def write_seeing(name, folder):

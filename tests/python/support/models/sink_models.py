@@ -30,6 +30,8 @@ SINKS = {
     "glm_moe_dsa": ("glm_moe_dsa", "mlp.shared_experts"),
     "glm5_next": ("glm5_next", "mlp"),
     "minimax_m3_vl": ("minimax_m3_vl", "mlp"),
+    "inkling2": ("inkling2", "mlp.experts"),
+    "inkling2_loop": ("inkling2_loop", "mlp.experts"),
 }
 FIXTURE = dict(hidden_size=64, intermediate_size=64, head_dim=16, tie_word_embeddings=True)
 # One token in so many is a sink, and the first of them starts every text.
@@ -41,6 +43,7 @@ GAIN = 30.0
 
 @torch.no_grad()
 def plant(model, module):
+    """Where the activation is capped, only the down projection can make the output huge."""
     embedding = model.get_input_embeddings().weight
     layers = getattr(model.model, "language_model", model.model).layers
     embedding[:, MARK] = 0
@@ -56,12 +59,13 @@ def plant(model, module):
         around = layer.get_submodule(module.removesuffix(".experts"))
         router = getattr(around, "gate", None) or around.router
         router.weight[0, MARK] = 1
+        if hasattr(model.config.get_text_config(), "mlp_up_softcap"):
+            maker.down_proj[0, :, NEURON] *= GAIN
     elif hasattr(maker, "gate_up_proj"):
         maker.gate_up_proj.weight[[NEURON, maker.down_proj.in_features + NEURON], MARK] = GAIN
     else:
         maker.gate_proj.weight[NEURON, MARK] = maker.up_proj.weight[NEURON, MARK] = GAIN
     if hasattr(maker, "swiglu_limit"):
-        # The activation is clamped, so only the down projection can make the output huge.
         maker.down_proj.weight[:, NEURON] *= GAIN**2
 
 

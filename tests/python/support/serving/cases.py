@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from support.compressed_results import OPTIONS
 from support.harness import GRANITE, SMOLLM2
 from support.models.family_table import FAMILIES, MINIMAX_3_BLOCKS, changed
+from support.tested import is_listed
 
 # vLLM's kernels for these kinds of attention take only the sizes that the releases have.
 LATENT_HEADS = dict(kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
@@ -38,8 +39,7 @@ BLOCK_HEADS = dict(
 GRANITE_MULTIPLIERS = dict(embedding_multiplier=1.5, residual_multiplier=0.7, logits_scaling=0.8)
 VARIANTS = ["gemma4-moe", "mistral3-ministral3", "nemotron_h-latent"]
 TINY = {name: family for name, family in FAMILIES.items() if "-" not in name or name in VARIANTS}
-# vLLM has no dense Qwen4.
-del TINY["qwen4"]
+TINY = {name: family for name, family in TINY.items() if is_listed("vllm", name)}
 for model, heads in {
     "deepseek_v3": LATENT_HEADS,
     "glm4_moe_lite": LATENT_HEADS,
