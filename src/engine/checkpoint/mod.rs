@@ -253,6 +253,7 @@ impl Checkpoint {
         let Some(metadata) = &self.gguf else { return foreign::decode(self) };
         check_split(metadata, &self.tensors, &self.weight_files)?;
         let Self { tensors, quantization, .. } = self;
+        gguf::nvfp4::join_scales(tensors)?;
         if *quantization == Quantization::None && tensors.iter().any(Tensor::is_quantized) {
             let mut types = tensors.iter().filter_map(Tensor::scheme);
             *quantization = match types.all(|name| name == BlockType::Mxfp4.to_string()) {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::{Chunk, Sink};
 use crate::engine::base::error::Result;
+use crate::engine::containers::gguf::nvfp4;
 use crate::engine::io::{Part, Span};
 use crate::engine::kernels::blocks::{self, DecodeBlocks};
 use crate::engine::kernels::cpu::{CpuKernels, pack_lines, widen};
@@ -37,6 +38,13 @@ pub fn into_blocks<'a>(sink: &mut impl Sink<'a>, tensor: &Tensor, kind: BlockTyp
         let carrier = carrier.clone();
         sink.submit(move |_| carrier.blocks(span, kind))?;
     }
+    if kind == BlockType::Nvfp4 {
+        let Carrier { codes, .. } = &*carrier;
+        let factor = |matrix| Ok(codes.coding.global.apply(1.0, codes.global_scale(matrix)?));
+        let factors = (0..nvfp4::scale_count(&tensor.shape)).map(factor);
+        let bytes = ScaleType::F32.to_bytes(&factors.collect::<Result<Vec<_>>>()?);
+        sink.push(Chunk { parts: vec![(Part::GlobalScale, bytes)], ..Chunk::default() });
+    }
     Ok(())
 }
 
@@ -49,7 +57,7 @@ pub fn into_layout<'a>(
     let mut carrier = Carrier::new(tensor)?;
     let has_global = layout.global != GlobalScale::None;
     if has_global {
-        let stored = carrier.codes.global_scale()?;
+        let stored = carrier.codes.global_scale(0)?;
         let is_alike = layout.global == carrier.codes.coding.global;
         carrier.global = if is_alike { stored } else { stored.recip().min(f32::MAX) };
     }
@@ -106,12 +114,12 @@ impl Carrier {
 
     fn blocks(&self, span: Span, kind: BlockType) -> Result<Chunk> {
         let shape = kind.shape();
-        let scales = self.codes.scales(span, kind.weights())?;
+        let scales = self.codes.scales(span, shape.group as u64)?;
         let mut codes = self.codes.levels(span)?;
         let levels: &mut [i8] = bytemuck::cast_slice_mut(&mut codes);
         let lowest = self.codes.coding.value.range().0;
         let mut groups = Vec::with_capacity(scales.len());
-        for (levels, group) in levels.chunks_mut(shape.weights).zip(&scales) {
+        for (levels, group) in levels.chunks_mut(shape.group).zip(&scales) {
             let zero_point = self.zero_point(group);
             let (d, dmin) = if shape.levels == Levels::E2m1 {
                 for level in levels {
@@ -129,7 +137,12 @@ impl Carrier {
         }
         let bytes = blocks::pack(kind, levels, &groups);
         let call = DecodeBlocks { kind, bytes: &bytes, output: FloatType::F32 };
-        let errors = self.measure(span, &CpuKernels::default().decode_blocks(&call).values)?;
+        let mut decoded =
+            ScaleType::F32.values_of(&CpuKernels::default().decode_blocks(&call).values);
+        for (values, group) in decoded.chunks_mut(shape.group).zip(&scales) {
+            values.iter_mut().for_each(|it| *it = self.codes.coding.global.apply(*it, group.extra));
+        }
+        let errors = self.measure(span, bytemuck::cast_slice(&decoded))?;
         let scale_type = if shape.levels == Levels::E2m1 { ScaleType::F32 } else { ScaleType::F16 };
         let steps = rounded(scale_type, groups.iter().map(|group| group.d));
         let mut chunk = Chunk::of_data(bytes, span, errors);

@@ -17,6 +17,7 @@ struct Table {
     versions: HashMap<Runtime, String>,
     rows: Vec<TestedRow>,
     drafts: HashMap<Runtime, Vec<String>>,
+    global_scales: HashMap<String, Vec<String>>,
     notes: HashMap<String, String>,
     /// No plan depends on this section.
     #[serde(rename = "mlx_vlm")]
@@ -113,6 +114,11 @@ pub fn row(runtime: Runtime, model_type: &str) -> Option<&'static TestedRow> {
 /// Whether the runtime loads a family's GGUF file that holds a draft layer.
 pub fn loads_draft(runtime: Runtime, model_type: &str) -> bool {
     TABLE.drafts.get(&runtime).is_some_and(|listed| listed.iter().any(|it| it == model_type))
+}
+
+/// Whether llama.cpp multiplies a family's matrices of one kind, such as `attn_q`, by their `.scale`.
+pub fn applies_global_scale(model_type: &str, kind: &str) -> bool {
+    TABLE.global_scales.get(model_type).is_some_and(|kinds| kinds.iter().any(|it| it == kind))
 }
 
 /// Whether vLLM has served results of a family on a GPU, and not only loaded them.

@@ -3,7 +3,7 @@
 //! A block is cut into groups of 16 or 32 weights. Whatever the type, a weight is
 //! `d * scale * level - dmin * min`, where `d` and `dmin` are F16 and belong to the block, `scale`
 //! and `min` are small numbers and belong to the group, and `level` is the weight's own. MXFP4's `d`
-//! is a power of two instead.
+//! is a power of two instead, and NVFP4 has a `d` in UE4M3 for each group.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -32,6 +32,8 @@ named_enum! {
         Iq3Xxs = "iq3_xxs",
         Iq3S = "iq3_s",
         Mxfp4 = "mxfp4",
+        /// Only a release's codes take this type. quantd rounds nothing to it.
+        Nvfp4 = "nvfp4",
     }
 }
 
@@ -104,6 +106,7 @@ impl BlockType {
             Self::Iq3Xxs => (256, 98, 32, Codebook, (-62, 62), Some((0, 15))),
             Self::Iq3S => (256, 110, 32, Codebook, (-15, 15), Some((0, 15))),
             Self::Mxfp4 => (32, 17, 32, E2m1, (-12, 12), None),
+            Self::Nvfp4 => (64, 36, 16, E2m1, (-12, 12), None),
         };
         BlockShape { weights, bytes, group, levels, range, scale_range }
     }

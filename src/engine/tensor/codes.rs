@@ -67,9 +67,16 @@ impl Codes {
             && covers(self.group, cols, block_cols)
     }
 
-    /// Reads the global scale of a tensor that has just one.
-    pub fn global_scale(&self) -> io::Result<f32> {
-        Ok(bytemuck::pod_read_unaligned::<GroupScale>(&self.scales.read_vec(0, 1)?).extra)
+    /// Whether each matrix of a stack has one global scale, and groups of this size along its rows.
+    pub fn has_global_scale_per_matrix(&self, group: u64) -> bool {
+        self.runs_along_rows() && self.group == group && self.global_axes + 2 <= self.shape.len()
+    }
+
+    /// Reads the global scale of one of the tensor's matrices.
+    pub fn global_scale(&self, matrix: u64) -> io::Result<f32> {
+        let grid = Self::grid(&self.shape, self.axis, self.group);
+        let first = matrix * grid.iter().rev().take(2).product::<u64>();
+        Ok(bytemuck::pod_read_unaligned::<GroupScale>(&self.scales.read_vec(first, 1)?).extra)
     }
 
     /// Reads a span's codes. The groups have to [run along the rows](Self::runs_along_rows).

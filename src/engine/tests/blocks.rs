@@ -17,6 +17,11 @@ use crate::engine::scheme::{BlockType, FloatType};
 const FLOATS: [(FloatType, Dtype); 3] =
     [(FloatType::F32, Dtype::F32), (FloatType::Bf16, Dtype::BF16), (FloatType::F16, Dtype::F16)];
 
+/// Returns the types that quantd rounds weights to.
+fn encoded_types() -> Vec<BlockType> {
+    BlockType::ALL.iter().copied().filter(|&kind| kind != BlockType::Nvfp4).collect()
+}
+
 /// Heavy-tailed runs, some of them zero, tiny, constant, of one sign or on a grid.
 fn weights(rng: &mut StdRng, count: usize) -> Vec<f32> {
     let mut run = || {
@@ -72,7 +77,7 @@ fn assert_same_as_plain_cpu(lane: &mut dyn Lane, kinds: &[BlockType], blocks: us
 #[test]
 fn instruction_sets_change_no_byte_of_any_block_type() {
     levels().into_iter().skip(1).for_each(|level| {
-        assert_same_as_plain_cpu(&mut CpuLane::at_level(level), BlockType::ALL, 9)
+        assert_same_as_plain_cpu(&mut CpuLane::at_level(level), &encoded_types(), 9)
     });
 }
 
@@ -80,7 +85,7 @@ fn instruction_sets_change_no_byte_of_any_block_type() {
 fn any_block_packs_back_to_its_own_bytes() {
     let mut rng = StdRng::seed_from_u64(4);
     // Not every byte is a number in base 3, E2M1 has two zeros, and a scale must not be NaN.
-    let ambiguous = [BlockType::Tq1_0, BlockType::Mxfp4];
+    let ambiguous = [BlockType::Tq1_0, BlockType::Mxfp4, BlockType::Nvfp4];
     for &kind in BlockType::ALL.iter().filter(|kind| !ambiguous.contains(kind)) {
         let bytes: Vec<u8> = (0..50 * kind.shape().bytes)
             .map(|index| rng.random::<u8>() & [0xff, 0xfb][index % 2])
@@ -96,8 +101,9 @@ fn gpu_gives_the_blocks_of_the_cpu() {
     let gpu = Gpu::open(0).unwrap();
     let blocks =
         std::env::var("QUANTD_TEST_CASES").map_or(1000, |count| count.parse().unwrap()) * 3;
+    let kinds = encoded_types();
     std::thread::scope(|scope| {
-        for kinds in BlockType::ALL.chunks(2) {
+        for kinds in kinds.chunks(2) {
             let mut lane = CudaLane::new(&gpu).unwrap();
             scope.spawn(move || assert_same_as_plain_cpu(&mut lane, kinds, blocks));
         }
@@ -109,7 +115,7 @@ fn gpu_gives_the_blocks_of_the_cpu() {
 fn nvrtc_compiles_every_block_type() {
     let cards = [(7, 5), (9, 0), (12, 0)].into_iter().cycle();
     for ((&kind, card), (float, _)) in
-        BlockType::ALL.iter().zip(cards).zip(FLOATS.into_iter().cycle())
+        encoded_types().iter().zip(cards).zip(FLOATS.into_iter().cycle())
     {
         let encode = |search| {
             let call = EncodeBlocks { kind, search, input: float, count: 0, importance: &[] };

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from support import command_line, ggml, llama_cpp, mlx_models
-from support.command_line import RefusedError, distance, warnings
+from support.command_line import RefusedError, distance, loading, warnings
 from support.gguf_families import TEXT
 from support.harness import BINARY, run
 from support.models import families
@@ -44,7 +44,11 @@ def assert_all_carried(report, source):
 
 def gguf_values(path):
     tensors = ggml.read(path).items()
-    return {name: gguf.dequantize(it.data, it.tensor_type) for name, it in tensors}
+    values = {name: gguf.dequantize(it.data, it.tensor_type) for name, it in tensors}
+    for name, tensor in tensors:
+        if tensor.tensor_type.name == "NVFP4":
+            values[name] = (values[name].T * values[name.replace("weight", "scale")]).T
+    return values
 
 
 def float_gguf(source, folder):
@@ -80,10 +84,31 @@ def test_gguf_holds_the_releases_values(tmp_path, family, style, kind, error):
         assert (tensor["scheme"], tensor["max_abs_error"]) == (kind, pytest.approx(worst, rel=1e-3))
 
 
+@pytest.mark.parametrize(("family", "style"), [("llama", "nvfp4"), ("qwen3_moe", "modelopt_unshared")])
+def test_gguf_holds_nvfp4_beside_its_global_scales_and_reads_it_back(tmp_path, family, style):
+    source, flags = release(family, style), ["--format", "gguf", "--scheme", "f32"]
+    report = quantize(source.folder, tmp_path / "out.gguf")
+    assert_all_carried(report, source)
+    assert loading(report) == {"llama.cpp"}
+    quantize(tmp_path / "out.gguf", tmp_path / "decoded.gguf", *flags)
+    expected = gguf_values(float_gguf(source, tmp_path))
+    found, decoded = (gguf_values(tmp_path / it) for it in ("out.gguf", "decoded.gguf"))
+    assert decoded.keys() == expected.keys()
+    for name, tensor in carried(report).items():
+        assert (tensor["scheme"], tensor["relative_error"] < 3e-7) == ("nvfp4", True)
+        np.testing.assert_allclose(found[name], expected[name], rtol=3e-7, atol=0)
+        np.testing.assert_allclose(decoded[name], expected[name], rtol=3e-7, atol=0)
+    assert not carried(quantize(source.folder, tmp_path / "ollama", "--runtime", "ollama"))
+
+
 @pytest.mark.parametrize(
     ("family", "style"),
     [
         ("deepseek_v3", "kimi_k25"),
+        ("qwen3_moe", "modelopt_unshared"),
+        pytest.param("deepseek_v3", "nvfp4", marks=SLOW),
+        pytest.param("llama", "nvfp4", marks=SLOW),
+        pytest.param("qwen3_5_moe", "modelopt_unshared", marks=SLOW),
         pytest.param("llama", "quark", marks=SLOW),
         pytest.param("qwen3_moe", "int4_zero_points", marks=SLOW),
         pytest.param("qwen3_moe", "modelopt_mixed", marks=SLOW),
@@ -298,6 +323,7 @@ CALIBRATED = ["--effort", "calibrated", "--calibration", "builtin", "--calibrati
     [
         ("kimi_k25", "--runtime llama.cpp"),
         pytest.param("int4", "--runtime llama.cpp", marks=SLOW),
+        pytest.param("modelopt_mixed", "--runtime llama.cpp", marks=SLOW),
         pytest.param("kimi_k3", "--runtime mlx", marks=SLOW),
         pytest.param("int4", "--runtime vllm", marks=SLOW),
         pytest.param("modelopt_mixed", "--runtime vllm --scheme nvfp4", marks=SLOW),

@@ -1,6 +1,7 @@
 //! llama.cpp's container.
 
 mod metadata;
+pub mod nvfp4;
 mod read;
 
 use safetensors::Dtype;
@@ -21,7 +22,7 @@ pub enum Stored {
     Blocks(BlockType),
 }
 
-pub const TYPE_IDS: [(u32, Stored); 28] = {
+pub const TYPE_IDS: [(u32, Stored); 29] = {
     use BlockType::*;
     use Stored::*;
     [
@@ -53,5 +54,6 @@ pub const TYPE_IDS: [(u32, Stored); 28] = {
         (34, Blocks(Tq1_0)),
         (35, Blocks(Tq2_0)),
         (39, Blocks(Mxfp4)),
+        (40, Blocks(Nvfp4)),
     ]
 };

@@ -2,13 +2,13 @@
 //!
 //! A level is stored as a code: its place among the type's levels, counted from the lowest. Scales
 //! are stored likewise, and mins follow them in the same list. Q8_0's levels and Q6_K's scales are
-//! two's complement instead, and MXFP4's levels are a sign and a magnitude. The types with a
+//! two's complement instead, and E2M1 levels are a sign and a magnitude. The types with a
 //! codebook are in `vectors.rs`.
 
 use half::f16;
 
 use super::vectors;
-use crate::engine::scheme::{BlockType, E2M1_MAGNITUDES, Group, Levels, UNEVEN_LEVELS};
+use crate::engine::scheme::{BlockType, E2M1_MAGNITUDES, Group, Levels, ScaleType, UNEVEN_LEVELS};
 
 const MAX_WEIGHTS: usize = 256;
 const MAX_SCALES: usize = 32;
@@ -54,6 +54,7 @@ const fn bit_layout(kind: BlockType) -> BitLayout {
         Iq4Xs => (0, None, &[[8, 4, 0, 16]], &[[2, 2, 4, 1], [4, 4, 0, 1]]),
         Tq2_0 => (64, None, &[[0, 2, 0, 32]], &[]),
         Mxfp4 => (0, None, &[[1, 4, 0, 16]], &[]),
+        Nvfp4 => (0, None, &[[4, 4, 0, 8]], &[]),
         Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S => (0, None, &[], &[]),
     };
     BitLayout { d, dmin, codes, scales }
@@ -215,6 +216,9 @@ fn pack_block(kind: BlockType, levels: &[i8], groups: &[Group], block: &mut [u8]
     if kind == BlockType::Mxfp4 {
         block[layout.d] =
             (f64::from(groups[0].d).log2().round() as i32).saturating_add(EXPONENT_BIAS) as u8;
+    } else if kind == BlockType::Nvfp4 {
+        let doubled = Vec::from_iter(groups.iter().map(|group| 2.0 * group.d));
+        block[..groups.len()].copy_from_slice(&ScaleType::Ue4m3.to_bytes(&doubled));
     } else {
         block[layout.d..][..2].copy_from_slice(&f16::from_f32(groups[0].d).to_le_bytes());
     }
@@ -262,6 +266,10 @@ fn unpack_block(kind: BlockType, levels: &mut [i8], groups: &mut [Group], block:
     for (index, group) in groups.iter_mut().enumerate() {
         *group = Group { d, dmin, scale: scale(index), min: scale(count + index) };
     }
+    if kind == BlockType::Nvfp4 {
+        let doubled = ScaleType::Ue4m3.values_of(&block[..count]);
+        groups.iter_mut().zip(doubled).for_each(|(group, doubled)| group.d = doubled / 2.0);
+    }
 }
 
 /// Runs `$body` with `$kind` as a constant, so that each type gets loops of fixed lengths.
@@ -270,7 +278,7 @@ macro_rules! for_this_type {
         for_this_type!(
             $kind, $body,
             Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q4K Q5K Q6K Iq4Nl Iq4Xs Tq1_0 Tq2_0
-            Iq2Xxs Iq2Xs Iq2S Iq3Xxs Iq3S Mxfp4
+            Iq2Xxs Iq2Xs Iq2S Iq3Xxs Iq3S Mxfp4 Nvfp4
         )
     };
     ($kind:ident, $body:block, $($name:ident)*) => {

@@ -1,11 +1,12 @@
 //! Chooses the type of each tensor.
 
-use super::mixes::{MixRules, is_quantizable};
+use super::mixes::{MixRules, is_quantizable, layer_of};
 use super::{Gguf, projector};
 use crate::engine::base::Reason;
 use crate::engine::containers::gguf::Metadata;
-use crate::engine::options::{Effort, Scheme};
+use crate::engine::options::{Effort, Runtime, Scheme};
 use crate::engine::recipe::{Action, BlockRecipe, Decision};
+use crate::engine::runtimes::tested;
 use crate::engine::scheme::{BlockType, FloatType, GlobalScale, ScaleType, ValueType};
 use crate::engine::tensor::{Coding, Tensor};
 
@@ -106,6 +107,12 @@ impl Gguf {
         use ValueType::{E2M1, Q2F, Q3F, Q4F, Q5F, Q6F, Q8F};
         let codes = self.request.codes(tensor)?;
         let Coding { value, scale, global, zero_point } = codes.coding;
+        if value == E2M1 && scale == ScaleType::Ue4m3 && global != GlobalScale::None {
+            let shape = BlockType::Nvfp4.shape();
+            let fits = tensor.shape.last()?.is_multiple_of(shape.weights as u64)
+                && codes.has_global_scale_per_matrix(shape.group as u64);
+            return (fits && self.takes_global_scale(tensor)).then_some(BlockType::Nvfp4);
+        }
         let kind = match (value, zero_point) {
             _ if global != GlobalScale::None => return None,
             (E2M1, _) if scale == ScaleType::Ue8m0 => BlockType::Mxfp4,
@@ -119,6 +126,16 @@ impl Gguf {
         };
         let fits = tensor.shape.last()?.is_multiple_of(kind.weights());
         (fits && codes.has_scale_for(1, kind.weights())).then_some(kind)
+    }
+
+    /// llama.cpp loads a global scale for most matrices, and many of its graphs then ignore it.
+    fn takes_global_scale(&self, tensor: &Tensor) -> bool {
+        let Ok(known) = self.request.recognized.as_deref() else { return false };
+        let is_in_draft = layer_of(&tensor.name) >= self.metadata.setting("block_count");
+        let kind = tensor.name.split('.').nth(2).unwrap_or_default();
+        self.request.options.runtime != Some(Runtime::Ollama)
+            && !is_in_draft
+            && tested::applies_global_scale(known.family.model_type, kind)
     }
 
     /// llama.cpp's norms and biases have to be F32. A GGUF file already has the types that it needs.

@@ -54,6 +54,8 @@ const ALWAYS_FLOAT: [&str; 41] = [
 const LATENTS: [&str; 6] =
     ["attn_q_a", "attn_q_b", "attn_kv_a_mqa", "attn_k_b", "attn_v_b", "nextn.eh_proj"];
 
+const MOSTLY_NVFP4: u32 = 39;
+
 pub fn is_quantizable(tensor: &Tensor) -> bool {
     let is_matrix = tensor.shape.iter().rev().skip(1).any(|&extent| extent > 1);
     is_matrix
@@ -76,7 +78,8 @@ pub fn file_type(scheme: Scheme) -> u32 {
 /// Returns the `general.file_type` that best describes a file whose weights are mostly of this type.
 pub fn file_type_with(kind: BlockType) -> u32 {
     let mut mixes = Scheme::ALL.iter().filter_map(|&scheme| scheme.gguf_mix());
-    mixes.find(|&(base, _)| base == kind).map_or(0, |(_, id)| id)
+    let without_mix = if kind == BlockType::Nvfp4 { MOSTLY_NVFP4 } else { 0 };
+    mixes.find(|&(base, _)| base == kind).map_or(without_mix, |(_, id)| id)
 }
 
 /// llama-quantize's rules for one mix, with the facts about the model that they depend on.

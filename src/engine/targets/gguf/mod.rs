@@ -81,7 +81,8 @@ pub fn open(
         &tensors,
         has_importance,
     );
-    metadata.0.retain(|key, _| !key.starts_with("split.") && !key.starts_with("quantize.imatrix."));
+    let outdated = ["split.", "quantize.imatrix.", "general.tensor_extra."];
+    metadata.0.retain(|key, _| !outdated.iter().any(|start| key.starts_with(start)));
     metadata.set("general.quantization_version", QUANTIZATION_VERSION);
     if let Some(imatrix) = &imatrix {
         metadata.set("quantize.imatrix.entries_count", imatrix.0.len() as u32);
@@ -181,7 +182,7 @@ impl Target for Gguf {
         }
     }
 
-    /// Offers every type whose blocks divide the rows, except the ternary ones and MXFP4, which suit
+    /// Offers every type whose blocks divide the rows, except the ternary ones and FP4, which suit
     /// only weights that were trained for them. A release's own codes replace all that are no smaller.
     fn choices(&self, tensor: &Tensor, action: &Action) -> Vec<Action> {
         let Action::Blocks(recipe) = action else { return Vec::new() };
@@ -203,7 +204,9 @@ impl Target for Gguf {
             Action::Drop | Action::Tie | Action::Quantize(_) => 0,
             Action::Keep => tensor.plain_bytes(),
             Action::Convert(float) => tensor.elements() * float.bytes() as u64,
-            Action::Blocks(recipe) => recipe.kind.bytes_for(tensor.elements()),
+            Action::Blocks(recipe) => {
+                recipe.kind.bytes_for(tensor.elements()) + write::scale_bytes(tensor, action)
+            }
         }
     }
 
@@ -244,6 +247,11 @@ impl Target for Gguf {
                           name the `runtime`, or use the rule `*.nextn.*=drop`, to leave it out";
             findings.mark_all_unsupported(&[Runtime::LlamaCpp, Runtime::Ollama], reason);
         }
+        if language.iter().any(write::is_nvfp4) {
+            let reason =
+                "it was not tried with NVFP4 tensors; runtime=ollama gives them another type";
+            findings.mark_unsupported(Runtime::Ollama, reason);
+        }
         let parts = shards::ranges([language], &self.request.options).map_or(1, |it| it.len());
         if let Some(version) = self.later_ollama(tensors, parts) {
             findings.require_version(Runtime::Ollama, version);
@@ -255,6 +263,7 @@ impl Target for Gguf {
         let mut metadata = with_draft(&self.metadata, self.draft.as_ref());
         metadata.set("general.file_type", self.file_type(tensors));
         let (language, towers) = tensors.split_at(self.language_tensors);
+        write::describe_activations(&mut metadata, language);
         let ranges = shards::ranges([language], &self.request.options)?;
         let mut files = write::files(language, ranges, &metadata)?;
         // Ollama guesses at a pre-tokenizer that it lacks, where llama.cpp refuses the file.
