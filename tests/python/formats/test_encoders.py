@@ -171,8 +171,12 @@ def test_what_would_come_out_wrong_is_refused_with_its_cause(tmp_path):
     refuses(tagger, "BertForTokenClassification")
     refuses(save_encoder(tmp_path / "labels", "roberta", RERANKER, num_labels=3), "3 labels")
     refuses(
-        save_encoder(tmp_path / "reranker", "bert", RERANKER), "no rerankers", "--runtime", "ollama"
+        save_encoder(tmp_path / "reranker", "roberta", RERANKER),
+        "no rerankers",
+        "--runtime",
+        "ollama",
     )
+    refuses(save_encoder(tmp_path / "typed", "bert", RERANKER), "needs token types")
     folder = save_encoder(tmp_path / "model", "bert")
     refuses(folder, "cannot calibrate", "--scheme", "q4_0", "--effort", "calibrated")
     refuses(folder, "no KL divergence", "--max-kl-divergence", "0.1")

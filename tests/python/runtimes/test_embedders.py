@@ -114,8 +114,11 @@ def test_ollama_gives_the_embeddings_unless_the_report_names_a_later_one(convert
     assert (found.min() > 0.999) == (version_in(report) == "0.24") == (name not in WORD_PIECES)
 
 
-def test_the_reranker_keeps_its_ranking_in_llama_cpp(converted):
-    folder, report = converted(RERANKER)
+def test_a_reranker_with_token_types_is_approximated_only_on_request(converted, tmp_path):
+    with pytest.raises(RefusedError, match="needs token types"):
+        converted(RERANKER)
+    folder = tmp_path / "out"
+    report = quantize(model_folder(RERANKER), folder, "--scheme", "q8_0", *own_text(tmp_path))
     assert "computed_differently" in warnings(report)
     pairs = [(query, text) for query, documents in SEARCHES.items() for text in documents]
     expected = scores_of(model_folder(RERANKER), pairs).reshape(len(SEARCHES), -1)
@@ -124,9 +127,6 @@ def test_the_reranker_keeps_its_ranking_in_llama_cpp(converted):
         found = np.array([served_scores(call, *search) for search in SEARCHES.items()])
     print(expected.round(1), found.round(1), sep="\n")
     assert found.argmax(1).tolist() == expected.argmax(1).tolist()
-    # The scores are approximate, so only documents that lie well apart keep their order.
-    before, after = (scores[:, :, None] - scores[:, None, :] for scores in (expected, found))
-    assert (after[before > 2] > 0).all()
 
 
 def test_the_reported_cosine_is_the_one_that_llama_cpp_gives(tmp_path):

@@ -60,6 +60,12 @@ pub fn convert(Request { checkpoint, options, recognized, .. }: &Request) -> Res
     let recognized = recognized.as_ref().map_err(Error::repeat)?;
     let spec = describe(recognized, checkpoint)?;
     let (model, of_token_types) = as_served(recognized, checkpoint)?;
+    if of_token_types.is_some() && !options.evaluate {
+        return Err(Fault::UnsupportedArchitecture.because(
+            "this reranker needs token types, which llama.cpp lacks, so it would rank otherwise at any \
+             precision; use runtime=transformers, or add evaluate=true for an approximation and its error",
+        ));
+    }
     let (mut tensors, places) = convert_tensors(&spec, &model, tensors)?;
     let mut metadata = spec.metadata.clone();
     for &(weight, key) in &spec.listed {
