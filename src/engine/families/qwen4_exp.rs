@@ -26,6 +26,7 @@ pub const FAMILY: Family = Family {
     mlx: None,
     serving: ServingPort {
         fused: Some((".ple", &["key_proj", "value_proj"])),
+        respelled_setting,
         loads_cache_scales: false,
         joined_floats: Some("ngram_embedding.shard_"),
         ..ServingPort::USUAL
@@ -296,6 +297,13 @@ impl Indexer {
         );
         Ok(())
     }
+}
+
+/// transformers falls back on `hidden_act` for the delta net's gate, and vLLM raises an error.
+fn respelled_setting(config: &Config) -> Option<(&'static str, serde_json::Value)> {
+    const KEY: &str = "output_gate_type";
+    (!config.has(KEY))
+        .then(|| (KEY, config.with_default("hidden_act", "silu").get("hidden_act").clone()))
 }
 
 fn mixers(config: &Config) -> Result<qwen3_5::Mixers> {

@@ -7,7 +7,8 @@ import pytest
 from support.compressed_results import MODELS, SERVED, quantize
 from support.harness import ROOT, form
 from support.marks import mostly_slow
-from support.models.families import family_folder
+from support.models.families import family_folder, write
+from support.models.family_table import FAMILIES, changed
 from support.serving.cases import QUERY_SCALING
 
 OPTIONS = {
@@ -55,3 +56,11 @@ def test_ministrals_scaling_of_queries_is_stated_as_vllm_reads_it(server, tmp_pa
     result = server.download(quantize(server, name, "int4"), tmp_path)
     config = json.loads((result / "config.json").read_text())
     assert config.get("text_config", config).items() >= QUERY_SCALING.items()
+
+
+def test_qwen4s_default_gate_is_stated_as_vllm_reads_it(server, tmp_path):
+    family = changed(FAMILIES["qwen4_moe"], output_gate_type=None)
+    source = write("qwen4_moe", tmp_path / "source", family)
+    job = server.run(source, format="compressed-tensors", scheme="fp8", effort="fast")
+    config = json.loads((server.download(job, tmp_path / "result") / "config.json").read_text())
+    assert config["text_config"]["output_gate_type"] == "silu"
