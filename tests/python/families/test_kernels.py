@@ -121,7 +121,11 @@ def test_a_plan_names_the_cards_on_which_vllm_fails(outcomes, case):
 
 @pytest.mark.parametrize("case", DEFAULTS, ids=str)
 def test_a_default_runs_on_every_card_from_ampere_on(outcomes, case):
-    assert outcomes[case].failing in ([], ["T4"])
+    if "index_topk" in MODELS[case.model].get("text_config", MODELS[case.model]):
+        # Whatever the scheme, vLLM has no sparse latent attention before Hopper.
+        assert outcomes[case].failing == ["T4", "A100", "RTX 4090"]
+    else:
+        assert outcomes[case].failing in ([], ["T4"])
     assert outcomes[case].fit["version"]
 
 

@@ -16,9 +16,13 @@ class Case(NamedTuple):
         return f"{self.model} {self.flags}".strip()
 
 
-MODELS = {name: settings_of(name) for name in RELEASED if name != "qwen3_moe-fp8"}
+# vLLM loads no result of these families.
+UNSERVED = ["inkling2", "inkling2_loop", "qwen4"]
+MODELS = {name: settings_of(name) for name in RELEASED if name not in ["qwen3_moe-fp8", *UNSERVED]}
 # This configuration was found without its tower, and vLLM wants one.
 MODELS["gemma4"]["vision_config"] = MODELS["gemma4-moe"]["vision_config"]
+# A result states this default, which vLLM lacks.
+MODELS["qwen4_moe"]["text_config"]["output_gate_type"] = "silu"
 # No release of this family was found, so it is Granite 3.1 with the shared expert of Granite 4.
 MODELS["granitemoeshared"] = MODELS["granitemoe"] | {
     "model_type": "granitemoeshared",

@@ -6,6 +6,7 @@ Humming work that out from the identity. FlashInfer is not installed, so vLLM ne
 
 import contextlib
 import ctypes
+import json
 import os
 import subprocess
 import tempfile
@@ -101,7 +102,8 @@ def configured(folder, **options):
     from vllm.engine.arg_utils import EngineArgs
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    has_ngrams = "ple_layer_ids" in Path(folder, "config.json").read_text()
+    settings = json.loads(Path(folder, "config.json").read_text())
+    has_ngrams = bool(settings.get("text_config", settings).get("ple_layer_ids"))
     arguments = EngineArgs(
         str(folder),
         enforce_eager=True,

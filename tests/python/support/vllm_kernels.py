@@ -91,6 +91,10 @@ def choose(folder, capability):
 
 def report(card, folders):
     vllm_cards.pretend(card, "meta")
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    # A worker does this first, and some kernels of sparse attention reserve room as they are built.
+    init_workspace_manager(torch.device("meta"))
     for folder in folders:
         found = {"card": card, "folder": folder, "kernels": [], "error": None}
         try:
