@@ -54,7 +54,7 @@ def plant(model, module):
             if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
                 weight[MARK] = 0
     maker = layer.get_submodule(module)
-    if module.endswith("experts"):
+    if module.endswith(".experts"):
         maker.gate_up_proj[0, [NEURON, maker.down_proj.shape[-1] + NEURON], MARK] = GAIN
         around = layer.get_submodule(module.removesuffix(".experts"))
         router = getattr(around, "gate", None) or around.router
@@ -67,6 +67,12 @@ def plant(model, module):
         maker.gate_proj.weight[NEURON, MARK] = maker.up_proj.weight[NEURON, MARK] = GAIN
     if hasattr(maker, "swiglu_limit"):
         maker.down_proj.weight[:, NEURON] *= GAIN**2
+    if hasattr(layer, "post_feedforward_layernorm"):
+        # A norm follows, so the neuron writes alone to one channel, which gets a huge gain.
+        maker.gate_proj.weight[NEURON, MARK + 1 :] = 0
+        maker.down_proj.weight[:, NEURON] = 0
+        maker.down_proj.weight[MARK, NEURON] = 1
+        layer.post_feedforward_layernorm.weight[MARK] = GAIN**2
 
 
 def write(name, folder):
