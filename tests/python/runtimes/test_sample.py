@@ -154,7 +154,7 @@ def first_of_each_type():
 @pytest.mark.parametrize(("name", "mix"), first_of_each_type())
 def test_ollama_predicts_as_llama_cpp_does_or_fails_as_it_is_said_to(ollama, tmp_path, name, mix):
     model = family_folder(name)
-    if name.partition("-")[0] in BUILT_IN:
+    if name.startswith(tuple(BUILT_IN)):
         model = shutil.copytree(model, tmp_path / "model")
         edit_json(model / "tokenizer_config.json", chat_template=None)
     report = quantize(model, tmp_path / "out", "--format", "gguf", "--scheme", mix)

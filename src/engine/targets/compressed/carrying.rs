@@ -28,7 +28,7 @@ pub fn with_unshared_globals(request: &Request, tensors: &[Tensor]) -> Result<Ha
         let Some(codes) = request.codes(tensor).filter(|codes| has_global(codes)) else {
             return Ok(None);
         };
-        let read = request.reads_weights.then(|| supervisor::streaming(|| codes.global_scale()));
+        let read = request.reads_weights.then(|| supervisor::streaming(|| codes.global_scale(0)));
         Ok(Some((codes.coding, codes.group, read.transpose()?.map(f32::to_bits))))
     };
     let mut names = HashSet::new();
