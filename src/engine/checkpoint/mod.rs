@@ -15,6 +15,7 @@ mod root;
 pub mod side_files;
 mod sniff;
 mod tekken;
+pub mod tiktoken;
 pub mod tokenizer;
 mod wrappers;
 

@@ -22,7 +22,7 @@ const MAX_TEXT_BYTES: u64 = 64 << 20;
 /// A plan may hold this many copies of the configuration at one time.
 const CONFIG_COPIES: u64 = 5;
 /// Loaders look for these by exact name.
-const LOADER_NAMES: [&str; 14] = [
+const LOADER_NAMES: [&str; 15] = [
     CONFIG,
     ADAPTER_CONFIG,
     "added_tokens.json",
@@ -32,6 +32,7 @@ const LOADER_NAMES: [&str; 14] = [
     "merges.txt",
     "special_tokens_map.json",
     "tekken.json",
+    "tiktoken.model",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",

@@ -2,12 +2,10 @@
 
 use std::collections::HashMap;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::byte_level::{added_token, regex_pre_tokenizer};
+use super::byte_level::{added_token, decode_token, merges, regex_pre_tokenizer, to_byte_level};
 use super::{InputFile, side_files};
 use crate::engine::base::error::{Fault, Result};
 
@@ -17,7 +15,6 @@ const FIRST_SPECIAL_TOKENS: &str = "\
     [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] \
     [/SYSTEM_PROMPT] [TOOL_CONTENT]";
 const MAX_SPECIAL_TOKENS: usize = 1 << 16;
-const MAX_TOKEN_BYTES: usize = 1024;
 
 #[derive(Deserialize)]
 struct Tekken {
@@ -44,31 +41,6 @@ struct Special {
     token_str: String,
 }
 
-/// In byte-level BPE a printable byte is itself, and the others count on from U+0100.
-fn to_byte_level(bytes: &[u8]) -> String {
-    let letter = |&byte: &u8| match u32::from(byte) {
-        byte @ 0..=0x20 => 0x100 + byte,
-        byte @ 0x7f..=0xa0 => 0x121 + byte - 0x7f,
-        0xad => 0x143,
-        byte => byte,
-    };
-    bytes.iter().map(letter).filter_map(char::from_u32).collect()
-}
-
-/// Lists every way to join two pieces into a third, in order of the third's rank and then of theirs.
-fn merges(pieces: &[Vec<u8>]) -> Vec<[String; 2]> {
-    let ranks: HashMap<_, _> = pieces.iter().map(Vec::as_slice).zip(0u32..).collect();
-    let mut merges = Vec::new();
-    for piece in pieces {
-        let splits = (1..piece.len()).map(|at| piece.split_at(at));
-        let ranked = |(left, right)| Some(((*ranks.get(left)?, *ranks.get(right)?), [left, right]));
-        let mut own = Vec::from_iter(splits.filter_map(ranked));
-        own.sort_unstable();
-        merges.extend(own.into_iter().map(|(_, pair)| pair.map(to_byte_level)));
-    }
-    merges
-}
-
 /// The special tokens have the first ids. Every text begins with `<s>`, as in mistral-common.
 pub fn definition(file: &InputFile) -> Result<Value> {
     let Tekken { config, vocab, special_tokens } = side_files::read_json(file)?;
@@ -84,8 +56,7 @@ pub fn definition(file: &InputFile) -> Result<Value> {
     let special =
         Vec::from_iter((0..count).map(|id| named.remove(&id).unwrap_or(format!("<SPECIAL_{id}>"))));
     let decode = |piece: &Piece| {
-        let bytes = BASE64_STANDARD.decode(&piece.token_bytes).ok();
-        let bytes = bytes.filter(|bytes| bytes.len() <= MAX_TOKEN_BYTES);
+        let bytes = decode_token(&piece.token_bytes);
         bytes.ok_or_else(|| refuse("a token's `token_bytes` are not up to 1,024 bytes in Base64"))
     };
     let pieces = vocab.iter().take(config.default_vocab_size - count).map(decode);

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::byte_level::{added_token, byte_level, regex_pre_tokenizer};
 use super::side_files::{find, read_or_default, read_text, read_whole};
-use super::{InputFile, tekken};
+use super::{InputFile, tekken, tiktoken};
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::json::{self, Entries};
 use crate::engine::base::names::excerpt;
@@ -53,8 +53,8 @@ pub fn chat_templates(files: &[InputFile], settings: &Value) -> Result<BTreeMap<
     Ok(templates)
 }
 
-/// The folder's `tokenizer.json`, or one that stands for its `tekken.json`, for its `vocab.json`
-/// and `merges.txt`, or for its `vocab.txt`.
+/// The folder's `tokenizer.json`, or one that stands for its `tekken.json`, for its `tiktoken.model`,
+/// for its `vocab.json` and `merges.txt`, or for its `vocab.txt`.
 pub fn definition(files: &[InputFile]) -> Result<Option<InputFile>> {
     if let Some(file) = find(files, TOKENIZER) {
         return Ok(Some(file.clone()));
@@ -66,6 +66,9 @@ pub fn definition(files: &[InputFile]) -> Result<Option<InputFile>> {
         return Ok(standing_for(&file.path, tekken::definition(file)?));
     }
     let Some(merges) = find(files, "vocab.json").and(find(files, "merges.txt")) else {
+        if let Some(file) = find(files, "tiktoken.model") {
+            return Ok(standing_for(&file.path, tiktoken::definition(file, &settings(files)?)?));
+        }
         return Ok(word_pieces(files)?.and_then(|definition| standing_for("vocab.txt", definition)));
     };
     let settings = settings(files)?;

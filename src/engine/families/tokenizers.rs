@@ -6,6 +6,7 @@
 use serde_json::{Value, json};
 
 use crate::engine::base::names;
+use crate::engine::checkpoint::tiktoken::KIMI_PATTERN;
 use crate::engine::checkpoint::tokenizer::QWEN_2_PATTERN;
 
 // The values of `tokenizer.ggml.model`.
@@ -18,8 +19,9 @@ pub const UNIGRAM: &str = "t5";
 const LLAMA_3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// Each name with the patterns that it applies in turn.
-const PATTERNS: [(&str, &[&str]); 7] = [
+const PATTERNS: [(&str, &[&str]); 8] = [
     ("llama-bpe", &[LLAMA_3]),
+    ("kimi-k2", &[KIMI_PATTERN]),
     (
         "lfm2",
         &[
