@@ -58,7 +58,6 @@ fn mamba(config: &Config) -> Result<Mamba2> {
         has_bias: config.flag("mamba_proj_bias")?,
         has_convolution_bias: config.flag("mamba_conv_bias")?,
         step_limits: Mamba2::read_step_limits(config)?,
-        norms_groups: false,
     })
 }
 
@@ -144,6 +143,8 @@ fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
 }
 
 fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
+    // mlx-lm normalizes all groups together.
+    settings.assume("mamba_n_groups", 1)?;
     let config = settings.config;
     let inner = config.size("mamba_expand")? * settings.spec.hidden;
     settings.file["mamba_d_head"] = json!(inner / config.size("mamba_n_heads")?);

@@ -42,8 +42,6 @@ fn mixer(config: &Config) -> Result<Mamba2> {
         has_bias: config.flag("use_bias")?,
         has_convolution_bias: config.flag("use_conv_bias")?,
         step_limits: Mamba2::read_step_limits(config)?,
-        // This follows transformers. The original code, vLLM and llama.cpp normalize each group.
-        norms_groups: false,
     })
 }
 
@@ -84,6 +82,8 @@ pub fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {
 
 fn describe_mlx(settings: &mut MlxConfig) -> Result<()> {
     settings.assume("layer_norm_epsilon", 1e-5)?;
+    // mlx-lm normalizes all groups together.
+    settings.assume("n_groups", 1)?;
     settings.file["ssm_state_size"] = json!(settings.config.size("state_size")?);
     let inner = settings.config.size("num_heads")? * settings.config.size("head_dim")?;
     settings.fill(json!({"intermediate_size": inner, "time_step_rank": "auto", "use_bias": false}));

@@ -114,7 +114,6 @@ fn mamba(config: &Config) -> Result<Mamba2> {
         has_convolution_bias: config
             .flag(config.spelling(&["mamba_conv_bias", "use_conv_bias"]))?,
         step_limits: [shortest_step as f32, f32::INFINITY],
-        norms_groups: true,
     })
 }
 

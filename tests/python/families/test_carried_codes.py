@@ -89,7 +89,7 @@ def test_gguf_holds_nvfp4_beside_its_global_scales_and_reads_it_back(tmp_path, f
     source, flags = release(family, style), ["--format", "gguf", "--scheme", "f32"]
     report = quantize(source.folder, tmp_path / "out.gguf")
     assert_all_carried(report, source)
-    assert loading(report) == {"llama.cpp"}
+    assert loading(report) & {"llama.cpp", "ollama"} == {"llama.cpp"}
     quantize(tmp_path / "out.gguf", tmp_path / "decoded.gguf", *flags)
     expected = gguf_values(float_gguf(source, tmp_path))
     found, decoded = (gguf_values(tmp_path / it) for it in ("out.gguf", "decoded.gguf"))

@@ -84,7 +84,9 @@ def test_every_matrix_of_a_draft_is_calibrated_from_a_folder_and_from_a_file(tmp
     for number, source in enumerate([family_folder(name), tmp_path / "floats/model.gguf"]):
         quantize(source, tmp_path / str(number), "--scheme", "q4_0", *CALIBRATED)
         found = draft_tensors(tmp_path / str(number))
-        assert {it for it in matrices if found[it] == plain[it]} == set()
+        # A file's draft is run with the main model's head, so its own copy is only searched.
+        heads = {it for it in matrices if source.is_file() and "shared_head" in it}
+        assert {it for it in matrices if found[it] == plain[it]} == heads
 
 
 @pytest.fixture(scope="module")

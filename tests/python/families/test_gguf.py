@@ -58,7 +58,6 @@ APPROXIMATED = {
     "gpt_oss": ({"truncate": True}, "computed_differently"),
     "gpt_oss-mxfp4": ({"truncate": True}, "computed_differently"),
     "qwen2_5_vl": ({"rms_norm_eps": 0.0}, None),
-    "mamba2-groups": ({}, "computed_differently"),
 }
 EVALUATED = {"format": "gguf", "evaluation_text": TEXT, "sequence_length": 64}
 # The embedding is not calibrated, and its error would drown the others' in so small a model.
@@ -81,27 +80,12 @@ def with_settings(source, folder, settings):
     return folder
 
 
-def normalize_by_group(model):
-    """transformers' Mamba-2 normalizes all channels together, and its authors' code each group."""
-    for layer in model.backbone.layers:
-        norm = layer.mixer.norm
-
-        def forward(states, gate, norm=norm):
-            groups = (states * gate * gate.sigmoid()).unflatten(-1, (model.config.n_groups, -1))
-            scales = (groups.square().mean(-1, keepdim=True) + norm.variance_epsilon).rsqrt()
-            return norm.weight * (groups * scales).flatten(-2)
-
-        norm.forward = forward
-
-
 def expected_logits(name, tmp_path):
     if name not in APPROXIMATED:
         return load_file(family_folder(name) / "logits")["logits"]
     model = families.load(
         with_settings(family_folder(name), tmp_path / "changed", APPROXIMATED[name][0])
     )
-    if name == "mamba2-groups":
-        normalize_by_group(model)
     return families.logits(model).numpy()
 
 

@@ -114,7 +114,10 @@ def write_conversions(output, *folders):
     conversion, gguf = converter()
     # It knows a splitter only by a hash of the ids that a released vocabulary gives a text.
     conversion.TextModel.get_vocab_base_pre = lambda *_: "qwen2"
+    names = gguf.TensorNameMap.block_mappings_cfg
     for folder in map(Path, folders):
+        # An architecture's own names would stay in force for all later models.
+        gguf.TensorNameMap.block_mappings_cfg = dict(names)
         settings = conversion.ModelBase.load_hparams(folder, is_mistral_format=False)
         name = conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
         model = conversion.get_model_class(name)

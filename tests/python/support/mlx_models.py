@@ -32,8 +32,8 @@ AS_IN_MLX = {
     "phi3": longrope(4096) | {"max_position_embeddings": 131_072},
     "gpt_oss": {"rope_scaling": FAMILIES["gpt_oss"].settings["rope_scaling"] | {"truncate": True}},
 }
-# mlx-lm wants an indexer in every layer.
-REFUSED = {"glm_moe_dsa-shared": "indexer_types"}
+# mlx-lm wants an indexer in every layer, and normalizes Mamba's groups together.
+REFUSED = {"glm_moe_dsa-shared": "indexer_types", "mamba2-groups": "n_groups"}
 MODELS = [
     name for name in FAMILIES if is_listed("mlx", name) and name not in ["phi3-short", *REFUSED]
 ]

@@ -19,8 +19,6 @@ pub struct Mamba2 {
     pub has_convolution_bias: bool,
     /// Each time step is clamped to this range.
     pub step_limits: [f32; 2],
-    /// Whether the output is normalized group by group, and not as a whole.
-    pub norms_groups: bool,
 }
 
 impl Mamba2 {
@@ -81,8 +79,7 @@ impl Block for Mamba2 {
 
         let gated = model.gate(Unary::Silu, gates, read);
         let gains = model.gains(Role::StateNorm, &self.name("norm"), inner);
-        let run = if self.norms_groups { inner / self.groups } else { inner };
-        let normed = model.rms_norm(gated, run, Some(gains), model.norms.epsilon);
+        let normed = model.rms_norm(gated, inner / self.groups, Some(gains), model.norms.epsilon);
         model.affine(Role::MixerOutput, &self.name("out_proj"), normed, input.width, self.has_bias)
     }
 }

@@ -146,7 +146,11 @@ impl<'a> GgufHeader<'a> {
             let own_key = format!("{}.{setting}", own.architecture());
             let agrees = match (self.metadata.numbers(key), own.numbers(&own_key)) {
                 (Some(found), Some(own)) => {
-                    found.iter().zip(own.iter().cycle()).all(|(&a, &b)| is_close(a, b))
+                    // A list with an entry for each layer ends with the draft's, which is not run.
+                    let is_by_layer = self.size("block_count") == Some(found.len() as u64);
+                    let found =
+                        found.iter().take(if is_by_layer { self.layers } else { usize::MAX });
+                    found.zip(own.iter().cycle()).all(|(&a, &b)| is_close(a, b))
                 }
                 _ => self.metadata.0.get(key) == own.0.get(&own_key),
             };

@@ -41,9 +41,18 @@ MARK, NEURON = 0, 0
 GAIN = 30.0
 
 
+def matrices_of(maker):
+    """Returns views of the gate, up and down projections, which are the first expert's in a stack."""
+    if hasattr(maker, "gate_proj"):
+        return maker.gate_proj.weight, maker.up_proj.weight, maker.down_proj.weight
+    both, down = (
+        it.weight if hasattr(it, "weight") else it[0] for it in (maker.gate_up_proj, maker.down_proj)
+    )
+    return *both.chunk(2), down
+
+
 @torch.no_grad()
 def plant(model, module):
-    """Where the activation is capped, only the down projection can make the output huge."""
     embedding = model.get_input_embeddings().weight
     layers = getattr(model.model, "language_model", model.model).layers
     embedding[:, MARK] = 0
@@ -54,25 +63,21 @@ def plant(model, module):
             if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
                 weight[MARK] = 0
     maker = layer.get_submodule(module)
+    gate, up, down = matrices_of(maker)
+    gate[NEURON, MARK] = up[NEURON, MARK] = GAIN
     if module.endswith(".experts"):
-        maker.gate_up_proj[0, [NEURON, maker.down_proj.shape[-1] + NEURON], MARK] = GAIN
         around = layer.get_submodule(module.removesuffix(".experts"))
         router = getattr(around, "gate", None) or around.router
         router.weight[0, MARK] = 1
-        if hasattr(model.config.get_text_config(), "mlp_up_softcap"):
-            maker.down_proj[0, :, NEURON] *= GAIN
-    elif hasattr(maker, "gate_up_proj"):
-        maker.gate_up_proj.weight[[NEURON, maker.down_proj.in_features + NEURON], MARK] = GAIN
-    else:
-        maker.gate_proj.weight[NEURON, MARK] = maker.up_proj.weight[NEURON, MARK] = GAIN
-    if hasattr(maker, "swiglu_limit"):
-        maker.down_proj.weight[:, NEURON] *= GAIN**2
-    if hasattr(layer, "post_feedforward_layernorm"):
-        # A norm follows, so the neuron writes alone to one channel, which gets a huge gain.
-        maker.gate_proj.weight[NEURON, MARK + 1 :] = 0
-        maker.down_proj.weight[:, NEURON] = 0
-        maker.down_proj.weight[MARK, NEURON] = 1
-        layer.post_feedforward_layernorm.weight[MARK] = GAIN**2
+    norm = getattr(layer, "post_feedforward_layernorm", None)
+    settings = model.config.get_text_config()
+    if norm or hasattr(maker, "swiglu_limit") or hasattr(settings, "mlp_up_softcap"):
+        # A cap or a norm would flatten the output. So the neuron answers only the mark, and writes
+        # alone to one channel, with a huge weight or a huge gain.
+        gate[NEURON, MARK + 1 :] = down[:, NEURON] = 0
+        down[MARK, NEURON] = 1 if norm else GAIN**2
+        if norm:
+            norm.weight[MARK] = GAIN**2
 
 
 def write(name, folder):

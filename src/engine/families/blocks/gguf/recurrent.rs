@@ -56,13 +56,6 @@ pub fn describe_mamba2(mixer: &Mamba2, keys: &Mamba2Keys, spec: &mut GgufSpec) -
     GgufSpec::ensure(!mixer.has_bias, keys.bias)?;
     GgufSpec::ensure(mixer.has_convolution_bias, keys.convolution_bias)?;
     GgufSpec::ensure(mixer.step_limits == [0.0, f32::INFINITY], "time_step_limit")?;
-    if mixer.groups > 1 && !mixer.norms_groups {
-        spec.warn_of_difference(
-            "the file is right: llama.cpp normalizes each of a Mamba-2 mixer's groups by itself, as the code \
-             that trains such models does. Calibration and model_quality normalize them together, as \
-             transformers does without its fused kernels",
-        );
-    }
     spec.size("ssm.conv_kernel", mixer.taps);
     spec.size("ssm.state_size", mixer.state_size);
     spec.size("ssm.group_count", mixer.groups);
