@@ -195,7 +195,7 @@ fn by_input<'a>(
 impl PlannedModel {
     /// Returns the matrices to calibrate for each of the model's inputs, and then for each of its draft's.
     pub fn calibrated_matrices(&self, tensors: &[PlannedTensor]) -> Vec<Vec<CalibratedMatrix>> {
-        let mut matrices = by_input(self.original.spec(), |id| Some(&self.stored[id]), tensors);
+        let mut matrices = by_input(self.original.spec(), |id| self.stored.get(id), tensors);
         if let Some(draft) = &self.draft {
             matrices.extend(by_input(draft.model.spec(), |id| draft.stored[id].as_ref(), tensors));
         }

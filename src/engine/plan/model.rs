@@ -19,7 +19,7 @@ const SHORT_TEXT: usize = 16_384;
 
 pub struct PlannedModel {
     pub original: Model,
-    /// Each of the model's weights has an entry, at its `WeightId`.
+    /// Each of the model's weights has an entry, at its `WeightId`. A blocked plan has none.
     pub stored: Vec<StoredWeight>,
     /// This is present if the draft layer is calibrated.
     pub draft: Option<PlannedDraft>,

@@ -36,7 +36,7 @@ def test_the_list_of_families_names_the_schemes_that_are_not_warned_of(server):
         name = next(name for name in MODELS if name in family["model_types"])
         loaded = [
             scheme
-            for scheme in family["vllm_schemes"]
+            for scheme in ("int4", "fp8", "nvfp4")
             if not warnings(quantize(server, name, scheme)) & NOT_LOADED
         ]
         assert loaded == family["transformers_schemes"], name

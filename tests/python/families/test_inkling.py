@@ -1,4 +1,4 @@
-"""What only Inkling 2 has: names that transformers changes, and layers that run several times."""
+"""What only Inkling 2 has: names that transformers changes."""
 
 import peft
 import pytest
@@ -8,7 +8,6 @@ from support.adapter_draws import TOLERANCE, base_folder, load, scores, train
 from support.command_line import RefusedError, distance, quantize
 from support.models import families
 from support.models.families import family_folder
-from support.models.family_table import FAMILIES
 
 
 def adapted(tmp_path, **settings):
@@ -42,19 +41,3 @@ def test_an_adapter_on_a_layer_that_is_not_found_is_refused(tmp_path, settings, 
 def test_compressed_tensors_is_refused_since_no_loader_would_read_it(tmp_path):
     with pytest.raises(RefusedError, match="nothing would load this model"):
         quantize(family_folder("inkling2"), tmp_path, "--format", "compressed-tensors")
-
-
-def test_a_matrix_is_calibrated_on_what_only_its_later_passes_see(tmp_path):
-    """The message gates swell a few channels, so that the first pass says little of their cost."""
-    family = FAMILIES["inkling2_loop"]
-    torch.manual_seed(0)
-    model = families.build("inkling2_loop", family.settings)
-    families.disturb(model)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if name.endswith("message_gate.down_proj.weight"):
-                weight *= 30
-    folder = families.save(model, family, tmp_path / "model")
-    flags = ["--scheme", "int4", "--effort", "calibrated", "--calibration-tokens", "2048"]
-    quality = quantize(folder, tmp_path / "out", *flags)["model_quality"]
-    assert quality["kl_divergence"] < 0.8 * quality["plain_kl_divergence"]

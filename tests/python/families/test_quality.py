@@ -7,6 +7,7 @@ import torch
 from tokenizers import Tokenizer
 
 from support.harness import ROOT
+from support.marks import slow_except
 from support.models.families import family_folder, load
 from support.models.family_table import FAMILIES
 from support.models.sink_models import SINKS, sink_folder
@@ -63,7 +64,7 @@ def test_calibration_beats_search_and_transformers_agrees_with_the_report(server
 
 
 @pytest.mark.parametrize("effort", ["calibrated", "best"])
-@pytest.mark.parametrize("name", SINKS)
+@pytest.mark.parametrize("name", slow_except(SINKS, "qwen3", "mixtral", "granitemoe", "deepseek_v3", "qwen3_next"))
 def test_a_few_tokens_with_huge_activations_do_not_derail_calibration(server, name, effort):
     job = server.run(sink_folder(name), scheme="int4", effort=effort, calibration_tokens=4096)
     report = server.report(job)

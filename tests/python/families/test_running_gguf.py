@@ -11,10 +11,9 @@ from support import ggml
 from support.gguf_families import COMPARED, CONVERTED, TEXT, VARIANTS, family_folder
 from support.marks import mostly_slow, slow_except, variants_slow
 
-# Qwen4's n-grams' hashes are metadata, and Mistral's file has no sliding window.
-OURS = [
-    name for name in [*CONVERTED, *VARIANTS] if not name.startswith("qwen4") and name != "mistral"
-]
+# quantd does not run the files of these families, and Mistral's has no sliding window.
+UNREAD = ("qwen4", "inkling2")
+OURS = [name for name in [*CONVERTED, *VARIANTS] if not name.startswith(UNREAD) and name != "mistral"]
 THEIRS = [name for name in COMPARED if name in OURS]
 EVALUATE = dict(scheme="q8_0", evaluate=True, evaluation_text=TEXT, sequence_length=48)
 

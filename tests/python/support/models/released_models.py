@@ -114,7 +114,8 @@ def write_headers(settings, folder):
         model = families.build(settings["model_type"], settings, torch.bfloat16)
         tensors = families.release_tensors(model, release(settings))
     write_shards(folder, tensors)
-    return model.config.get_text_config().vocab_size
+    language = model.config.get_text_config()
+    return getattr(language, "unpadded_vocab_size", language.vocab_size)
 
 
 def write(name, folder):
