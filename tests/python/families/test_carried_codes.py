@@ -84,7 +84,9 @@ def test_gguf_holds_the_releases_values(tmp_path, family, style, kind, error):
         assert (tensor["scheme"], tensor["max_abs_error"]) == (kind, pytest.approx(worst, rel=1e-3))
 
 
-@pytest.mark.parametrize(("family", "style"), [("llama", "nvfp4"), ("qwen3_moe", "modelopt_unshared")])
+@pytest.mark.parametrize(
+    ("family", "style"), [("llama", "nvfp4"), ("qwen3_moe", "modelopt_unshared")]
+)
 def test_gguf_holds_nvfp4_beside_its_global_scales_and_reads_it_back(tmp_path, family, style):
     source, flags = release(family, style), ["--format", "gguf", "--scheme", "f32"]
     report = quantize(source.folder, tmp_path / "out.gguf")

@@ -64,7 +64,9 @@ def test_calibration_beats_search_and_transformers_agrees_with_the_report(server
 
 
 @pytest.mark.parametrize("effort", ["calibrated", "best"])
-@pytest.mark.parametrize("name", slow_except(SINKS, "qwen3", "mixtral", "granitemoe", "deepseek_v3", "qwen3_next"))
+@pytest.mark.parametrize(
+    "name", slow_except(SINKS, "qwen3", "mixtral", "granitemoe", "deepseek_v3", "qwen3_next")
+)
 def test_a_few_tokens_with_huge_activations_do_not_derail_calibration(server, name, effort):
     job = server.run(sink_folder(name), scheme="int4", effort=effort, calibration_tokens=4096)
     report = server.report(job)

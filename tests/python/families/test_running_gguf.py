@@ -13,7 +13,9 @@ from support.marks import mostly_slow, slow_except, variants_slow
 
 # quantd does not run the files of these families, and Mistral's has no sliding window.
 UNREAD = ("qwen4", "inkling2")
-OURS = [name for name in [*CONVERTED, *VARIANTS] if not name.startswith(UNREAD) and name != "mistral"]
+OURS = [
+    name for name in [*CONVERTED, *VARIANTS] if not name.startswith(UNREAD) and name != "mistral"
+]
 THEIRS = [name for name in COMPARED if name in OURS]
 EVALUATE = dict(scheme="q8_0", evaluate=True, evaluation_text=TEXT, sequence_length=48)
 

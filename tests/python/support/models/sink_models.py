@@ -47,11 +47,12 @@ GAIN = 30.0
 
 
 def matrices_of(maker):
-    """Returns views of the gate, up and down projections, which are the first expert's in a stack."""
+    """Returns views of the gate, up and down projections. Of a stack, it takes the first expert."""
     if hasattr(maker, "gate_proj"):
         return maker.gate_proj.weight, maker.up_proj.weight, maker.down_proj.weight
     both, down = (
-        it.weight if hasattr(it, "weight") else it[0] for it in (maker.gate_up_proj, maker.down_proj)
+        it.weight if hasattr(it, "weight") else it[0]
+        for it in (maker.gate_up_proj, maker.down_proj)
     )
     return *both.chunk(2), down
 
@@ -79,7 +80,7 @@ def plant(model, module):
     if norm or hasattr(maker, "swiglu_limit") or hasattr(settings, "mlp_up_softcap"):
         # A cap or a norm would flatten the output. So the neuron answers only the mark, and writes
         # alone to one channel, with a huge weight or a huge gain.
-        gate[NEURON, MARK + 1 :] = down[:, NEURON] = 0
+        gate[NEURON, MARK + 1 :] = up[NEURON, MARK + 1 :] = down[:, NEURON] = 0
         down[MARK, NEURON] = 1 if norm else GAIN**2
         if norm:
             norm.weight[MARK] = GAIN**2
