@@ -5,7 +5,6 @@
 use serde_json::{Map, Value, json};
 
 use super::byte_level::{added_token, decode_token, merges, regex_pre_tokenizer, to_byte_level};
-use super::tokenizer::{TOKENIZER, token_text};
 use super::{InputFile, side_files};
 use crate::engine::base::error::{Fault, Result};
 
@@ -17,7 +16,7 @@ pub fn definition(file: &InputFile, settings: &Value) -> Result<Value> {
     let refuse = |problem: &str| Fault::UnsupportedTokenizer.because(problem).in_file(&file.path);
     if settings["auto_map"]["AutoTokenizer"][0] != KIMI_CLASS {
         return Err(refuse(&format!(
-            "it does not say how text is split, and quantd knows that only for `{KIMI_CLASS}`; send a `{TOKENIZER}`"
+            "it does not say how text is split, and quantd knows that only for `{KIMI_CLASS}`; send a `tokenizer.json`"
         )));
     }
     let text = side_files::read_text(file)?;
@@ -34,7 +33,7 @@ pub fn definition(file: &InputFile, settings: &Value) -> Result<Value> {
     let mut added = Vec::new();
     for (id, token) in settings["added_tokens_decoder"].as_object().into_iter().flatten() {
         let id = id.parse().ok().filter(|&id: &u64| id >= pieces.len() as u64);
-        let (id, text) = id.zip(token_text(token)).ok_or_else(|| {
+        let (id, text) = id.zip(token["content"].as_str()).ok_or_else(|| {
             refuse("a token in `added_tokens_decoder` has no text, or no id beyond this file's")
         })?;
         vocabulary.insert(text.into(), id.into());

@@ -2,26 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Builder, ModelSpec, Op, Purpose, Role, Value};
+use super::{Builder, Lookup, ModelSpec, Op, Purpose, Role, Value};
 use crate::engine::math::Runs;
 use crate::engine::tensor::Transform;
-
-/// What picks a token's row of a small table.
-#[derive(Clone, Copy)]
-pub enum Lookup {
-    Position,
-    /// The type tells the second text of a pair from the first.
-    TokenType,
-}
-
-impl Lookup {
-    pub fn role(self) -> Role {
-        match self {
-            Self::Position => Role::PositionEmbedding,
-            Self::TokenType => Role::TokenTypeEmbedding,
-        }
-    }
-}
 
 impl ModelSpec {
     /// Whether the head is an encoder's classifier, which reads the first token's state.

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Lookup, WeightId};
+use super::{Role, WeightId};
 use crate::engine::math::{AttentionSettings, Binary, Qkv, Runs, ScoreTerms, Unary};
 
 /// A matrix with a row for each token, or one that [`Op::Load`] made.
@@ -20,6 +20,23 @@ pub enum Activation {
     Queries(usize),
     Keys(usize),
     Values(usize),
+}
+
+/// What picks a token's row of a small table.
+#[derive(Clone, Copy)]
+pub enum Lookup {
+    Position,
+    /// The type tells the second text of a pair from the first.
+    TokenType,
+}
+
+impl Lookup {
+    pub fn role(self) -> Role {
+        match self {
+            Self::Position => Role::PositionEmbedding,
+            Self::TokenType => Role::TokenTypeEmbedding,
+        }
+    }
 }
 
 /// Steps whose weights are loaded together.

@@ -16,10 +16,9 @@ use std::collections::HashMap;
 
 pub use builder::{Builder, CheckpointLayout, Norms, lacks_tensors};
 pub use config::{Config, MAX_LAYERS, unsupported};
-pub use encoder::Lookup;
 pub use graph::{
-    Activation, Expert, Experts, Layer, LinearInput, Ngrams, Op, Router, Routing, Scoring, Step,
-    Value,
+    Activation, Expert, Experts, Layer, LinearInput, Lookup, Ngrams, Op, Router, Routing, Scoring,
+    Step, Value,
 };
 pub use repeated::RepeatedLayers;
 pub use rope::{Growth, Rope, Scaling};
