@@ -9,7 +9,7 @@ from support.serving.measure import assert_served_as_evaluated, is_measured, mea
 
 def language_type(model):
     config = json.loads((original_of(model) / "config.json").read_text())
-    return config.get("text_config", config)["model_type"]
+    return config.get("text_config", config).get("model_type", f"{config['model_type']}_text")
 
 
 def is_recorded(case, card):

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 from support.harness import ROOT
+from support.models.families import model_class
 
 DEVICE = "cuda"
 SEQUENCES = 16
@@ -57,14 +58,19 @@ def load(original, decoded=None):
             for name, tensor in tensors.items()
         }
     config = transformers.AutoConfig.from_pretrained(original)
-    model, loading = getattr(transformers, config.architectures[0]).from_pretrained(
-        None,
-        config=config,
-        state_dict=tensors,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        experts_implementation="eager",
-        output_loading_info=True,
+    # An auto class wants a folder, and Kimi's `architectures` names a class in its own code.
+    model, loading = (
+        model_class(config)
+        ._model_mapping[type(config)]
+        .from_pretrained(
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            output_loading_info=True,
+        )
     )
     assert not any(loading.values()), loading
     return model.to(DEVICE, torch.float32).eval()
