@@ -111,8 +111,9 @@ pub fn check_all(parent: impl AsRef<Path>, check: impl Fn(&Path)) {
 fn check_on_gpu(parent: impl AsRef<Path>) {
     let math = cuda();
     check_all(parent, |folder| {
-        check_fast_products(&math, folder);
+        math.allow_tf32(false).unwrap();
         check_logits(&math, folder);
+        check_fast_products(&math, folder);
     });
 }
 

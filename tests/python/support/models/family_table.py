@@ -306,6 +306,9 @@ INKLING_2_LOOP = INKLING_2 | dict(
     num_hidden_layers=4,
     layer_types=["hybrid_sliding", "hybrid_sliding", "hybrid", "hybrid_sliding"],
     n_layers_per_attn_res_block=1,
+    # Every token goes to every expert. Over three passes, a random router would turn any rounding
+    # into another route, so that even int8 had a third of int4's divergence.
+    num_experts_per_tok=4,
     loop_config=dict(core_start=1, core_end=3, num_passes=3, gate_rank=8, is_varloop=False),
 )
 INKLING_TOWER = TOWER | dict(text_hidden_size=128, posemb_grid_size=4, projection_hidden_dim=96)

@@ -33,12 +33,7 @@ SINKS = {
     "inkling2": ("inkling2", "mlp.experts"),
     "inkling2_loop": ("inkling2_loop", "mlp.experts"),
 }
-SETTINGS = {
-    "fixture": dict(hidden_size=64, intermediate_size=64, head_dim=16, tie_word_embeddings=True),
-    # Over three passes, a random router sends so many tokens elsewhere that even int8 has a third
-    # of int4's divergence. So every token goes to every expert.
-    "inkling2_loop": dict(num_experts_per_tok=4),
-}
+FIXTURE = dict(hidden_size=64, intermediate_size=64, head_dim=16, tie_word_embeddings=True)
 # One token in so many is a sink, and the first of them starts every text.
 SPACING = 16
 # The channel that marks those tokens, and the neuron that answers it.
@@ -88,7 +83,7 @@ def plant(model, module):
 
 def write(name, folder):
     kind, module = SINKS["mixtral" if name == "fixture" else name]
-    family = changed(FAMILIES[kind], **SETTINGS.get(name, {}))
+    family = changed(FAMILIES[kind], **FIXTURE if name == "fixture" else {})
     torch.manual_seed(0)
     model = families.build(kind, family.settings)
     torch.manual_seed(1)
