@@ -24,7 +24,7 @@ pub fn definition(file: &InputFile, settings: &Value) -> Result<Value> {
         let (token, _) = line.split_once(' ').filter(|(_, it)| it.trim().parse() == Ok(rank))?;
         decode_token(token)
     };
-    let lines = text.lines().filter(|line| !line.is_empty()).enumerate();
+    let lines = text.lines().filter(|line| !line.trim().is_empty()).enumerate();
     let pieces = lines.map(read).collect::<Option<Vec<_>>>().ok_or_else(|| {
         refuse("each line has to hold up to 1,024 bytes in Base64, and its number from 0")
     })?;

@@ -93,7 +93,10 @@ fn word_pieces(files: &[InputFile]) -> Result<Option<Value>> {
     if settings["tokenizer_class"].as_str().is_some_and(|it| !it.starts_with("BertTokenizer")) {
         return Ok(None);
     }
-    let vocabulary = BTreeMap::from_iter(read_text(file)?.lines().map(str::to_owned).zip(0..));
+    // Some vocabularies have Unicode's other spaces as tokens.
+    let text = read_text(file)?;
+    let tokens = text.trim_ascii_end().lines().map(|line| line.trim_ascii_end().to_owned());
+    let vocabulary = BTreeMap::from_iter(tokens.zip(0..));
     let [unknown, first, last, ..] = ["unk", "cls", "sep", "pad", "mask"].map(|role| {
         let setting = &mut settings[format!("{role}_token")];
         let text =

@@ -6,7 +6,7 @@ use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::data_set::{self, DataSetUsed, Read};
 use crate::engine::families::reranker;
-use crate::engine::model::embeddings::{Inputs, Modules, SearchTexts};
+use crate::engine::model::embeddings::{Inputs, Modules, SearchTexts, max_text_tokens};
 use crate::engine::model::{Model, PASSAGE_TOKENS, Task, Tokenizer};
 use crate::engine::options::{MIN_LENGTH, Options, Text};
 use crate::engine::spec::Op;
@@ -78,7 +78,7 @@ impl EmbeddingPlan {
     ) -> Result<Self> {
         let (spec, files) = (model.spec(), &checkpoint.side_files[..]);
         let modules = Modules::of(checkpoint)?;
-        let cut = modules.max_length.map_or(usize::MAX, |it| MIN_LENGTH.max(it as usize));
+        let cut = MIN_LENGTH.max(max_text_tokens(files)? as usize);
         let length = sequence_length(spec, options, OWN_TEXT_LENGTH.min(cut))?;
         let (texts, length, source, data_set) = match &options.evaluation_text {
             None => (SearchTexts::builtin(), length.min(PASSAGE_TOKENS), "builtin", None),

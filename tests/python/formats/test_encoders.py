@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
+from sentence_transformers import SentenceTransformer
 from transformers import AutoTokenizer
 
 from support.command_line import RefusedError, edit_json, loading, quantize, saved, warnings
@@ -146,11 +147,25 @@ def test_a_server_settles_the_scheme_and_shows_the_cosine(server, tmp_path):
         assert cosine in server.curl(f"/jobs/{job['id']}/report?format={form}")
 
 
-def test_an_older_bert_with_only_vocab_txt_gives_the_same_file(tmp_path):
+@pytest.mark.parametrize("stated", [24, 24.0])
+def test_ollama_cuts_texts_where_sentence_transformers_does(tmp_path, stated):
+    folder = save_encoder(tmp_path / "model", "bert", pooling="mean")
+    (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": stated}))
+    SentenceTransformer(str(folder)).save(str(tmp_path / "saved_again"))
+    for name in ["model", "saved_again"]:
+        quantize(tmp_path / name, tmp_path / f"{name}.out", "--runtime", "ollama")
+        assert "num_ctx 24\n" in (tmp_path / f"{name}.out/Modelfile").read_text()
+
+
+@pytest.mark.parametrize(
+    ("line_end", "file_end"), [("\n", "\n"), ("\r\n", ""), (" \n", "\n\n  \n")]
+)
+def test_an_older_bert_with_only_vocab_txt_gives_the_same_file(tmp_path, line_end, file_end):
     folder = save_encoder(tmp_path / "model", "bert")
     quantize(folder, tmp_path / "new", *FLOATS)
     vocabulary = AutoTokenizer.from_pretrained(folder).get_vocab()
-    (folder / "vocab.txt").write_text("\n".join(sorted(vocabulary, key=vocabulary.get)) + "\n")
+    lines = line_end.join(sorted(vocabulary, key=vocabulary.get))
+    (folder / "vocab.txt").write_text(lines + file_end)
     for name in ["tokenizer.json", "tokenizer_config.json"]:
         (folder / name).unlink()
     old = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
@@ -184,7 +199,10 @@ def test_what_would_come_out_wrong_is_refused_with_its_cause(tmp_path):
     refuses(folder, "needs 8 different", "--evaluation-text", tmp_path / "line.txt")
     report = quantize(folder, tmp_path / "plain", "--scheme", "q4_0", "--effort", "auto")
     assert "cannot calibrate" in warnings(report)["rounded_plainly"]
-    edit_json(folder / "tokenizer_config.json", do_lower_case=False)
+    for length in ["256", 0, 2.5]:
+        edit_json(folder / "tokenizer_config.json", model_max_length=length)
+        refuses(folder, "`model_max_length` has to be a whole number")
+    edit_json(folder / "tokenizer_config.json", model_max_length=None, do_lower_case=False)
     refuses(folder, "keeps capital letters")
     add_modules(folder, "mean", 64, "Dense")
     refuses(folder, "a Dense module")

@@ -59,7 +59,8 @@ def test_llama_cpp_and_the_evaluation_tokenize_as_tiktoken_does(folder, tmp_path
     assert keys(tmp_path / "out.gguf")["tokenizer.ggml.pre"][1] == "kimi-k2"
     tokens = encode(folder, text)
     assert tokenize(tmp_path / "out.gguf", text, tmp_path) == tokens
-    ids = torch.tensor([tokens[: quality["tokens"] + 1]])
+    # A text file is read with LF for CRLF.
+    ids = torch.tensor([encode(folder, text.replace("\r\n", "\n"))])
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     expected = model(input_ids=ids, labels=ids).loss.exp().item()
     assert quality["original_perplexity"] == pytest.approx(expected, rel=1e-4)

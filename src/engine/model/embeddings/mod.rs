@@ -6,7 +6,7 @@ mod modules;
 
 pub use agreement::Agreement;
 pub use inputs::{Inputs, Readout, SearchTexts};
-pub use modules::{Modules, Pooling};
+pub use modules::{Modules, Pooling, max_text_tokens};
 
 use super::{Batch, Loaded, Runner};
 use crate::engine::base::error::Result;

@@ -3,10 +3,12 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::engine::base::error::Result;
+use crate::engine::base::error::{Fault, Result};
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::side_files::read_or_default;
 use crate::engine::checkpoint::{Checkpoint, InputFile};
+
+const SETTINGS: &str = "sentence_bert_config.json";
 
 /// How the tokens' states become one vector.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,8 +34,6 @@ pub struct Modules {
     pub pooling: Option<Pooling>,
     /// This describes the first module that quantd does not compute, as in "a Dense module in `2_Dense`".
     pub other: Option<String>,
-    /// Longer texts are cut to so many tokens.
-    pub max_length: Option<u32>,
     /// Whether texts are put in lower case before the tokenizer sees them.
     pub lowercases: bool,
 }
@@ -57,9 +57,7 @@ impl Modules {
         let listed: Vec<Module> = read_or_default(files, "modules.json")?;
         let mut modules = Self::default();
         if !listed.is_empty() {
-            let settings: Value = read_or_default(files, "sentence_bert_config.json")?;
-            modules.max_length =
-                settings["max_seq_length"].as_u64().and_then(|it| it.try_into().ok());
+            let settings: Value = read_or_default(files, SETTINGS)?;
             modules.lowercases = settings["do_lower_case"] == true;
         }
         for Module { path, class } in listed {
@@ -83,6 +81,26 @@ impl Modules {
     pub fn pooling_or_usual(&self) -> Option<Pooling> {
         if self.pools { self.pooling } else { Some(Pooling::Mean) }
     }
+}
+
+/// Returns the number of tokens to which texts are cut, unless the model has fewer positions.
+///
+/// Releases state it for the first module. A model that sentence-transformers saves today has it only
+/// for its tokenizer, where 1e30 stands for no limit.
+pub fn max_text_tokens(files: &[InputFile]) -> Result<u32> {
+    for (file, key) in [(SETTINGS, "max_seq_length"), ("tokenizer_config.json", "model_max_length")]
+    {
+        let settings: Value = read_or_default(files, file)?;
+        if settings[key].is_null() {
+            continue;
+        }
+        let length = settings[key].as_f64().filter(|&it| it >= 1.0 && it.fract() == 0.0);
+        return length.map(|it| it as u32).ok_or_else(|| {
+            let problem = format!("`{key}` has to be a whole number from 1 on");
+            Fault::UnsupportedTokenizer.because(problem).in_file(file)
+        });
+    }
+    Ok(u32::MAX)
 }
 
 /// Returns `None` unless exactly one mode is set, and it is a known one.

@@ -5,7 +5,7 @@ use crate::engine::checkpoint::InputFile;
 use crate::engine::containers::gguf::Metadata;
 use crate::engine::families::Recognized;
 use crate::engine::families::reranker::RANK_POOLING;
-use crate::engine::model::embeddings::Modules;
+use crate::engine::model::embeddings::{Modules, max_text_tokens};
 use crate::engine::runtimes::ollama::MAX_TEXT_TOKENS;
 
 pub fn describe(files: &[InputFile], known: &Recognized, metadata: &mut Metadata) -> Result<()> {
@@ -28,7 +28,7 @@ pub fn describe(files: &[InputFile], known: &Recognized, metadata: &mut Metadata
     metadata.set(format!("{}.pooling_type", metadata.architecture()), number);
     if is_encoder {
         let context = metadata.setting("context_length").unwrap_or(0) as u32;
-        metadata.set(MAX_TEXT_TOKENS, modules.max_length.map_or(context, |it| it.min(context)));
+        metadata.set(MAX_TEXT_TOKENS, max_text_tokens(files)?.min(context));
     }
     Ok(())
 }
