@@ -3,12 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+import torch
+from transformers import AutoModelForCausalLM
 
 
 def load(folder: Path, device: str = "cpu") -> Any:
     """A model in F32, with any quantized weights decoded by transformers."""
-    is_quantized = "quantization_config" in (folder / "config.json").read_text()
-    decoding = {"quantization_config": CompressedTensorsConfig(run_compressed=False)}
-    settings = decoding if is_quantized else {}
-    return AutoModelForCausalLM.from_pretrained(folder, device_map=device, **settings).float()
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, device_map=device)
+    # The first call decodes each layer by its own scheme. `dequantize` would take one for all.
+    with torch.no_grad():
+        model(torch.zeros(1, 1, dtype=torch.long, device=device))
+    # The model's own method refuses a model that was quantized.
+    return torch.nn.Module.float(model)

@@ -1,5 +1,6 @@
 //! `config.json` with the smallest `quantization_config` that loads.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
@@ -17,6 +18,22 @@ use crate::engine::tensor::Tensor;
 pub fn needs_bf16(tensors: &[PlannedTensor]) -> bool {
     let mut recipes = tensors.iter().filter_map(PlannedTensor::recipe);
     recipes.any(|recipe| matches!(recipe.scheme, Scheme::Nvfp4 | Scheme::Mxfp4 | Scheme::Mxfp8))
+}
+
+/// Names what makes transformers have to decode a result as it loads it, if anything does.
+///
+/// It otherwise decodes the weights when the whole model is first called. sentence-transformers goes
+/// past that hook, and so does `generate` where it begins with an encoder. Until then it expects zero
+/// points that are not packed, and raises an error at packed ones.
+pub fn why_dequantized(model: LoaderView, tensors: &[PlannedTensor]) -> Option<&'static str> {
+    let mut recipes = tensors.iter().filter_map(PlannedTensor::recipe);
+    if model.has_modules {
+        Some("a sentence-transformers folder")
+    } else if model.config["is_encoder_decoder"] == true {
+        Some("an encoder-decoder")
+    } else {
+        recipes.any(|recipe| recipe.layout.zero_point).then_some("a result with zero points")
+    }
 }
 
 pub fn config_file(model: LoaderView, tensors: &[PlannedTensor]) -> Value {
@@ -59,9 +76,14 @@ pub fn quantization_config(model: LoaderView, tensors: &[PlannedTensor]) -> Valu
     let names_all = dense_schemes.count() > 1 && model.spec().is_some();
     let commonest = by_scheme.iter().max_by_key(|(_, (_, members))| members.len());
     let commonest = commonest.map(|(&scheme, _)| scheme).filter(|_| !names_all);
-    // transformers decodes all experts with the first group that names experts, or else the first.
     let mut ordered: Vec<_> = by_scheme.iter().collect();
-    ordered.sort_by_key(|(_, (_, members))| !members.iter().any(|tensor| model.is_expert(tensor)));
+    // transformers decodes all experts with the first group that names experts, or else the first.
+    // If it is told to dequantize, it decodes all other layers with the first of their groups. Where
+    // that has the widest codes, narrower ones raise an error and are not misread.
+    ordered.sort_by_key(|(_, (group, members))| {
+        let has_experts = members.iter().any(|tensor| model.is_expert(tensor));
+        Reverse((has_experts, group["weights"]["num_bits"].as_u64()))
+    });
     let names_experts = by_scheme.len() > 1 && model.spec().is_some();
     let mut groups = serde_json::Map::new();
     for (&scheme, (group, members)) in ordered {
@@ -89,11 +111,7 @@ pub fn quantization_config(model: LoaderView, tensors: &[PlannedTensor]) -> Valu
     if model.options.kv_cache.is_some() {
         config["kv_cache_scheme"] = activations(STATIC_FP8);
     }
-    // transformers decodes the weights when the whole model is first called. sentence-transformers
-    // goes past that hook, and so does `generate` where it begins with an encoder.
-    // Until then it expects zero points that are not packed, and raises an error at packed ones.
-    let has_zero_points = by_scheme.keys().any(|scheme| scheme.zero_point);
-    if model.has_modules || model.config["is_encoder_decoder"] == true || has_zero_points {
+    if why_dequantized(model, tensors).is_some() {
         config["dequantize"] = true.into();
     }
     config

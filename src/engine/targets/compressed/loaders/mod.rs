@@ -168,7 +168,15 @@ fn check_schemes(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Fi
     if let Err(limit) = &cards {
         findings.mark_unsupported(Runtime::Vllm, &format!("it {}", limit.reason));
     }
+    let is_only_for_transformers = model.tested_in(Runtime::Vllm).is_none()
+        && model.tested_in(Runtime::Transformers).is_some();
     match (cards, failure) {
+        (_, Some((_, reason))) if is_only_for_transformers => {
+            let message = format!(
+                "transformers {transformers} {reason}, and this model has not been tried in vLLM; use runtime=pytorch"
+            );
+            findings.block(Fault::UnsupportedArchitecture, message);
+        }
         (Ok(cards), failure) => {
             findings.unsupported_cards.insert(Runtime::Vllm, cards);
             if let Some((code, reason)) = failure {

@@ -8,6 +8,7 @@ use crate::engine::options::Scheme;
 use crate::engine::recipe::{Findings, PlannedTensor};
 use crate::engine::runtimes::tested::{LayerScheme, Limit, TestedRow};
 use crate::engine::scheme::ValueType;
+use crate::engine::targets::compressed::config::why_dequantized;
 use crate::engine::targets::compressed::serving::expert_schemes;
 use crate::engine::targets::compressed::{Eligibility, LoaderView};
 
@@ -45,6 +46,19 @@ fn suits_experts(experts: &LayerScheme) -> bool {
     }
 }
 
+/// While it loads, transformers decodes all layers but the experts with one scheme. It also takes a
+/// group that names a shared expert for the experts' own.
+fn why_mix_fails(tensors: &[PlannedTensor], model: LoaderView) -> Option<String> {
+    let what = why_dequantized(model, tensors)?;
+    let quantized = || tensors.iter().filter_map(|it| Some((&it.tensor, it.recipe()?)));
+    let has_shared_experts =
+        quantized().any(|(tensor, _)| tensor.name.contains("experts") && !model.is_expert(tensor));
+    let decoded_alike =
+        quantized().filter(|(tensor, _)| has_shared_experts || !model.is_expert(tensor));
+    let schemes = decoded_alike.map(|(_, recipe)| (recipe.scheme, recipe.layout.zero_point));
+    (BTreeSet::from_iter(schemes).len() > 1).then(|| format!("loads {what} only in one scheme"))
+}
+
 /// Returns the warning's code and the reason, if transformers does not load the result.
 pub fn why_fails(tensors: &[PlannedTensor], model: LoaderView) -> Option<(&'static str, String)> {
     let schemes = expert_schemes(tensors, model);
@@ -76,6 +90,8 @@ pub fn why_fails(tensors: &[PlannedTensor], model: LoaderView) -> Option<(&'stat
         && !joins_floats
     {
         of_model(format!("loads the floats that have `{part}` in their names only beside FP8"))
+    } else if let Some(reason) = why_mix_fails(tensors, model) {
+        of_model(reason)
     } else {
         let module = model.port().unpacked_module.filter(is_packed)?;
         of_model(format!("fails to load this model's `{module}` in a scheme that packs its codes"))
