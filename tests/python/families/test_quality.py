@@ -20,6 +20,10 @@ LENGTH = 64
 VARIANTS = ("k_eq_v", "moe", "stacked", "latent")
 NAMES = [name for name in FAMILIES if "-" not in name or name.endswith(VARIANTS)]
 
+# Between them, these have most kinds of block.
+USUAL = ["llama", "gemma4", "gpt_oss", "qwen3_moe", "qwen3_5", "qwen4_exp", "granitemoehybrid"]
+USUAL += ["deepseek_v3", "glm5_next", "inkling2_loop"]
+
 
 @torch.inference_mode()
 def measured_by_transformers(quality, original, result):
@@ -46,7 +50,7 @@ def divergence(job):
     return job["model_quality"]["kl_divergence"]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_except(NAMES, *USUAL))
 def test_calibration_beats_search_and_transformers_agrees_with_the_report(server, tmp_path, name):
     folder = family_folder(name)
     checkpoint = server.upload(folder)
