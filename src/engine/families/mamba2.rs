@@ -41,7 +41,7 @@ fn mixer(config: &Config) -> Result<Mamba2> {
         activation: blocks::activation(config, "hidden_act")?,
         has_bias: config.flag("use_bias")?,
         has_convolution_bias: config.flag("use_conv_bias")?,
-        step_limits: Mamba2::read_step_limits(config)?,
+        step_limits: Mamba2::read_step_limits(config, "time_step_limit")?,
     })
 }
 

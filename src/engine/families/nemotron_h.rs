@@ -60,7 +60,6 @@ fn defaults() -> serde_json::Value {
         "norm_topk_prob": true,
         "routed_scaling_factor": 1.0,
         "ssm_state_size": 128,
-        "time_step_min": 0.001,
         "topk_group": 1,
         "use_conv_bias": true,
     })
@@ -101,7 +100,6 @@ fn kinds(config: &Config) -> Result<Vec<LayerKind>> {
 
 fn mamba(config: &Config) -> Result<Mamba2> {
     let heads = config.size("mamba_num_heads")?;
-    let shortest_step = config.number(config.spelling(&["mamba_dt_min", "time_step_min"]))?;
     Ok(Mamba2 {
         module: "mixer",
         heads,
@@ -113,7 +111,10 @@ fn mamba(config: &Config) -> Result<Mamba2> {
         has_bias: config.flag("use_bias")?,
         has_convolution_bias: config
             .flag(config.spelling(&["mamba_conv_bias", "use_conv_bias"]))?,
-        step_limits: [shortest_step as f32, f32::INFINITY],
+        step_limits: Mamba2::read_step_limits(
+            config,
+            config.spelling(&["mamba_dt_limit", "time_step_limit"]),
+        )?,
     })
 }
 
@@ -269,14 +270,12 @@ fn describe_gguf(config: &Config, spec: &mut GgufSpec) -> Result<()> {
         if matches!(kind, LayerKind::Dense | LayerKind::Experts) { width } else { 0 }
     };
     spec.sizes("feed_forward_length", kinds.iter().map(width_of));
-    // To the original code and to llama.cpp, `time_step_min` matters only before training.
-    let mixer = Mamba2 { step_limits: Mamba2::read_step_limits(config)?, ..mamba(config)? };
     let keys = gguf::Mamba2Keys {
         activation: "mamba_hidden_act",
         bias: "use_bias",
         convolution_bias: "use_conv_bias",
     };
-    gguf::describe_mamba2(&mixer, &keys, spec)
+    gguf::describe_mamba2(&mamba(config)?, &keys, spec)
 }
 
 fn read_gguf(header: &GgufHeader) -> Result<serde_json::Value> {

@@ -23,14 +23,13 @@ pub struct Mamba2 {
 
 impl Mamba2 {
     /// JSON has no infinity, so an upper limit that is no number stands for it.
-    pub fn read_step_limits(config: &Config) -> Result<[f32; 2]> {
-        const KEY: &str = "time_step_limit";
+    pub fn read_step_limits(config: &Config, key: &str) -> Result<[f32; 2]> {
         let limit = |limit: &serde_json::Value| {
             let is_infinite = limit.is_null() || limit.to_string().contains("Infinity");
             limit.as_f64().map(|limit| limit as f32).or(is_infinite.then_some(f32::INFINITY))
         };
-        let limits = config.list(KEY, limit)?.unwrap_or(vec![0.0, f32::INFINITY]);
-        limits.try_into().map_err(|_| config.refuse(KEY))
+        let limits = config.list(key, limit)?.unwrap_or(vec![0.0, f32::INFINITY]);
+        limits.try_into().map_err(|_| config.refuse(key))
     }
 
     pub fn inner_width(&self) -> usize {
