@@ -52,7 +52,8 @@ impl Loop {
         let is_whole = |layer: usize| layer.is_multiple_of(layers.layers_per_block);
         if start == end || passes == 1 || !is_whole(start) || !is_whole(end) {
             return Err(unsupported(
-                "`loop_config` has to repeat whole blocks of `n_layers_per_attn_res_block` layers, at least twice",
+                "`loop_config` needs a `num_passes` of 2 or more, and whole blocks of `n_layers_per_attn_res_block` \
+                 layers from `core_start` to `core_end`",
             ));
         }
         let gate_rank = size("gate_rank", "loop_gate_rank", config.size("hidden_size")?)?;

@@ -94,8 +94,8 @@ def model(tmp_path_factory):
     return folder
 
 
-def own_prompt(tokenizer, messages, request, date=lambda _: time.strftime("%Y-%m-%d"), **more):
-    """Returns None if the template refuses the chat. A Go template has one form for dates."""
+def own_prompt(tokenizer, messages, request, **more):
+    """Returns None if the template refuses the chat."""
     goes_on = messages[-1]["role"] == "assistant"
     try:
         return tokenizer.apply_chat_template(
@@ -107,7 +107,6 @@ def own_prompt(tokenizer, messages, request, date=lambda _: time.strftime("%Y-%m
             tokenize=False,
             add_generation_prompt=not goes_on,
             continue_final_message=goes_on,
-            strftime_now=date,
             **more,
             **{"enable_thinking": request["think"]} if "think" in request else {},
         )
@@ -163,7 +162,7 @@ def test_llama_server_gives_a_later_ollama_the_templates_prompts(model, tmp_path
     with llama_server(tmp_path / "out") as call:
         for chat in [*sorted(PLAIN), "tools", "call", "calls"]:
             messages, request = CHATS[chat][0], thinking | CHATS[chat][1]
-            if expected := own_prompt(tokenizer, messages, request, time.strftime, **today):
+            if expected := own_prompt(tokenizer, messages, request, **today):
                 found = call("apply-template", **as_later_ollama_asks(messages, request))
                 assert found["prompt"] == expected, chat
 

@@ -18,7 +18,8 @@ MIXES = {
     "mixed": ["--scheme", "int4", "--rule", "*.0.*=int8"],
 }
 REFUSED = {kind: {"int8", "mixed"} for kind in ("modernbert", "mt5", "t5", "umt5")}
-REFUSED |= {"beit": {"mixed"}, "vit": {"mixed"}, "dinov2": set(MIXES)}
+ENCODER_DECODERS = ["bart", "m2m_100", "marian", "mbart", "pegasus", "whisper"]
+REFUSED |= {kind: {"mixed"} for kind in ["beit", "vit", *ENCODER_DECODERS]} | {"dinov2": set(MIXES)}
 SENTENCES = [
     "A warm and clever film, well worth the evening.",
     "The plot drags, and the jokes fall flat.",

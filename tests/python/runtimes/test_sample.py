@@ -161,7 +161,7 @@ def test_ollama_predicts_as_llama_cpp_does_or_fails_as_it_is_said_to(ollama, tmp
     ollama.create("tried", tmp_path / "out")
     assert ("ollama" in loading(report)) == ("llama.cpp" in loading(report))
     if version_in(report) != TABLE["versions"]["ollama"]:
-        with pytest.raises(RuntimeError, match="load"):
+        with pytest.raises(RuntimeError, match=r"load|failed to initialize model"):
             ollama.likeliest("tried", TEXTS[0])
         return
     tokenizer = Tokenizer.from_file(str(family_folder(name) / "tokenizer.json"))

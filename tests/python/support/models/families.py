@@ -172,6 +172,13 @@ def write(name, folder, family=None):
     return save(model, family, folder)
 
 
+def excuse_draft(found, config):
+    """transformers knows a numbered draft layer only by its number in the releases."""
+    draft = f"model.layers.{config.get_text_config().num_hidden_layers}."
+    # A base model's names lack the first part.
+    found["unexpected_keys"] = [it for it in found["unexpected_keys"] if draft not in f"model.{it}"]
+
+
 def load(folder):
     """The model in float32 with eager attention. Every weight that it has comes from the folder."""
     model, found = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(
@@ -181,9 +188,7 @@ def load(folder):
         experts_implementation="eager",
         output_loading_info=True,
     )
-    # transformers knows a numbered draft layer only by its number in the releases.
-    draft = f"model.layers.{model.config.get_text_config().num_hidden_layers}."
-    found["unexpected_keys"] = [key for key in found["unexpected_keys"] if draft not in key]
+    excuse_draft(found, model.config)
     assert not any(found.values()), found
     return model.float().eval()
 
@@ -202,8 +207,7 @@ def loaded_logits(folder):
         experts_implementation="eager",
         output_loading_info=True,
     )
-    draft = f"model.layers.{config.get_text_config().num_hidden_layers}."
-    found["unexpected_keys"] = [key for key in found["unexpected_keys"] if draft not in key]
+    excuse_draft(found, config)
     # The first pass, which is as a user would run it, also decodes the weights.
     assert logits(model, [[5, 6]]).isfinite().all()
     model.apply(disable_quantization)

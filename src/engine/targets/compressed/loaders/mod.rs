@@ -162,21 +162,21 @@ fn check_schemes(tensors: &[PlannedTensor], model: LoaderView, findings: &mut Fi
     let [vllm, transformers] = LOADERS.map(tested::version);
     let failure = transformers::why_fails(tensors, model);
     if let Some((_, reason)) = &failure {
+        let is_tested_in = |runtime| model.tested_in(runtime).is_some();
+        if is_tested_in(Runtime::Transformers) && !is_tested_in(Runtime::Vllm) {
+            let message = format!(
+                "transformers {transformers} {reason}, and no `{}` model has been tried in vLLM; use runtime=pytorch",
+                excerpt(model.model_type())
+            );
+            return findings.block(Fault::UnsupportedArchitecture, message);
+        }
         findings.mark_unsupported(Runtime::Transformers, &format!("it {reason}"));
     }
     let cards = vllm::unsupported_cards(tensors, model);
     if let Err(limit) = &cards {
         findings.mark_unsupported(Runtime::Vllm, &format!("it {}", limit.reason));
     }
-    let is_only_for_transformers = model.tested_in(Runtime::Vllm).is_none()
-        && model.tested_in(Runtime::Transformers).is_some();
     match (cards, failure) {
-        (_, Some((_, reason))) if is_only_for_transformers => {
-            let message = format!(
-                "transformers {transformers} {reason}, and this model has not been tried in vLLM; use runtime=pytorch"
-            );
-            findings.block(Fault::UnsupportedArchitecture, message);
-        }
         (Ok(cards), failure) => {
             findings.unsupported_cards.insert(Runtime::Vllm, cards);
             if let Some((code, reason)) = failure {
