@@ -161,7 +161,9 @@ def test_ollama_predicts_as_llama_cpp_does_or_fails_as_it_is_said_to(ollama, tmp
     ollama.create("tried", tmp_path / "out")
     assert ("ollama" in loading(report)) == ("llama.cpp" in loading(report))
     if version_in(report) != TABLE["versions"]["ollama"]:
-        with pytest.raises(RuntimeError, match=r"load|failed to initialize model"):
+        # Ollama takes a draft layer for an ordinary one that lacks some matrices.
+        error = "layer 4 missing attn_qkv" if name.endswith("-mtp") else "load"
+        with pytest.raises(RuntimeError, match=error):
             ollama.likeliest("tried", TEXTS[0])
         return
     tokenizer = Tokenizer.from_file(str(family_folder(name) / "tokenizer.json"))
