@@ -93,8 +93,8 @@ fn word_pieces(files: &[InputFile]) -> Result<Option<Value>> {
     if settings["tokenizer_class"].as_str().is_some_and(|it| !it.starts_with("BertTokenizer")) {
         return Ok(None);
     }
-    // Some vocabularies have Unicode's other spaces as tokens.
     let text = read_text(file)?;
+    // Only ASCII whitespace is trimmed, since a token may be another space, such as U+2028.
     let tokens = text.trim_ascii_end().lines().map(|line| line.trim_ascii_end().to_owned());
     let vocabulary = BTreeMap::from_iter(tokens.zip(0..));
     let [unknown, first, last, ..] = ["unk", "cls", "sep", "pad", "mask"].map(|role| {

@@ -21,8 +21,8 @@ VARIANTS = ("k_eq_v", "moe", "stacked", "latent")
 NAMES = [name for name in FAMILIES if "-" not in name or name.endswith(VARIANTS)]
 
 # Between them, these have most kinds of block.
-USUAL = ["llama", "gemma4", "gpt_oss", "qwen3_moe", "qwen3_5", "qwen4_exp", "granitemoehybrid"]
-USUAL += ["deepseek_v3", "glm5_next", "inkling2_loop"]
+BY_DEFAULT = ["llama", "gemma4", "gpt_oss", "qwen3_moe", "qwen3_5", "qwen4_exp"]
+BY_DEFAULT += ["granitemoehybrid", "deepseek_v3", "glm5_next", "inkling2_loop"]
 
 # Known faults, which `effort=calibrated` does not have.
 BEST_FAILS = {
@@ -56,7 +56,7 @@ def divergence(job):
     return job["model_quality"]["kl_divergence"]
 
 
-@pytest.mark.parametrize("name", slow_except(NAMES, *USUAL))
+@pytest.mark.parametrize("name", slow_except(NAMES, *BY_DEFAULT))
 def test_calibration_beats_search_and_transformers_agrees_with_the_report(server, tmp_path, name):
     folder = family_folder(name)
     checkpoint = server.upload(folder)

@@ -44,7 +44,7 @@ def names(model_types):
 def among(families, model_types):
     missing, others = families - model_types, model_types - families
     text = f"Every family but {names(missing)}" if missing else "Every family"
-    return f"{text}, and {len(others)} other models" if others else text
+    return f"{text}. Also {len(others)} models of no known family" if others else text
 
 
 def manual_cells(families):

@@ -60,7 +60,7 @@ def test_experts_may_have_a_scheme_of_their_own(tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["int2", "int3", "int5", "int6", "int8", "fp8"])
-def test_a_mix_raises_an_error_if_its_user_asks_for_that(tmp_path, scheme):
+def test_a_mix_raises_an_error_if_the_user_passes_dequantize(tmp_path, scheme):
     saved(tmp_path / "model")
     quantize(tmp_path / "model", tmp_path / "out", *with_rule(scheme))
     asked = CompressedTensorsConfig(dequantize=True)

@@ -172,7 +172,7 @@ def write(name, folder, family=None):
     return save(model, family, folder)
 
 
-def excuse_draft(found, config):
+def ignore_draft_keys(found, config):
     """transformers knows a numbered draft layer only by its number in the releases."""
     draft = f"model.layers.{config.get_text_config().num_hidden_layers}."
     # A base model's names lack the first part.
@@ -188,7 +188,7 @@ def load(folder):
         experts_implementation="eager",
         output_loading_info=True,
     )
-    excuse_draft(found, model.config)
+    ignore_draft_keys(found, model.config)
     assert not any(found.values()), found
     return model.float().eval()
 
@@ -207,7 +207,7 @@ def loaded_logits(folder):
         experts_implementation="eager",
         output_loading_info=True,
     )
-    excuse_draft(found, config)
+    ignore_draft_keys(found, config)
     # The first pass, which is as a user would run it, also decodes the weights.
     assert logits(model, [[5, 6]]).isfinite().all()
     model.apply(disable_quantization)

@@ -46,8 +46,9 @@ fn suits_experts(experts: &LayerScheme) -> bool {
     }
 }
 
-/// While it loads, transformers decodes all layers but the experts with one scheme. It also takes a
-/// group that names a shared expert for the experts' own.
+/// With `dequantize`, transformers decodes all dense layers with the scheme of the first group whose
+/// targets lack the word "experts". If the dense layers include `shared_experts`, there may be no such
+/// group, and they get the routed experts' scheme.
 fn why_mix_fails(tensors: &[PlannedTensor], model: LoaderView) -> Option<String> {
     let what = why_dequantized(model, tensors)?;
     let quantized = || tensors.iter().filter_map(|it| Some((&it.tensor, it.recipe()?)));
