@@ -13,5 +13,6 @@ mod minimums;
 mod properties;
 mod reference;
 mod settings;
+mod shards;
 mod sinks;
 mod ternary;
