@@ -124,8 +124,8 @@ pub struct Options {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub smallest: bool,
     /// For every format but `burnpack` and `onnx`: cuts the result into files of about this size at
-    /// most, which are hashed and written side by side. By default each input file gives one, and
-    /// GGUF is one file.
+    /// most, which are hashed and written side by side. By default one input file gives one, and
+    /// GGUF is one file. A sharded input is cut further, towards 32 files of 64 MiB or more.
     #[schema(minimum = 1048576)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_shard_bytes: Option<u64>,
