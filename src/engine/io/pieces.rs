@@ -20,6 +20,11 @@ pub trait Destination: Sync {
 
     /// Discards a finished file, so that another can be created in its place.
     fn remove(&self, file: &WrittenFile) -> io::Result<()>;
+
+    /// Limits the files that are written at once, where each takes much memory.
+    fn max_open_files(&self) -> usize {
+        usize::MAX
+    }
 }
 
 /// Dropping a sink before [`FileSink::finish`] discards its file.

@@ -1,5 +1,6 @@
 //! Writes all the files of a plan, several at once.
 
+use std::cmp::Reverse;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -13,9 +14,6 @@ use crate::engine::encode::Pool;
 use crate::engine::io::WrittenFile;
 use crate::engine::kernels::Measured;
 use crate::engine::plan::CalibratedMatrix;
-
-/// One file is hashed by one thread.
-const MAX_WRITERS: usize = 8;
 
 pub struct Written {
     pub files: Vec<WrittenFile>,
@@ -33,15 +31,21 @@ pub fn write<T>(
     let calibrated =
         &FinishedTensors::new(plan, matrices.iter().flatten(), work.scratch, work.progress);
     let weight_files = plan.files.iter().filter(|file| !file.tensors.is_empty()).count();
-    let writers = weight_files.clamp(1, MAX_WRITERS.min(lanes.all.len()));
+    let writers = weight_files.clamp(1, lanes.all.len().min(work.destination.max_open_files()));
     let lookahead = (2 * lanes.all.len()).div_ceil(writers) + 1;
     let context = WriteContext { work, chunk_weights: lanes.chunk_weights, lookahead, calibrated };
-    let peaks = PeakFinder::new(&context);
+    let peaks = PeakFinder::new(&context, writers);
+    let mut in_turn = Vec::from_iter(&plan.files);
+    // One thread hashes each file, so a large one that began late would end alone. Calibrated tensors
+    // arrive in about the plan's order, and would only wait longer in any other.
+    if matrices.is_empty() {
+        in_turn.sort_by_cached_key(|file| Reverse(file.bytes()));
+    }
     let next_file = AtomicUsize::new(0);
     let results = Mutex::new(Vec::new());
     let calibration = Pool::run(lanes.all, |pool| {
         let write_files = || {
-            while let Some(file) = plan.files.get(next_file.fetch_add(1, Ordering::Relaxed)) {
+            while let Some(&file) = in_turn.get(next_file.fetch_add(1, Ordering::Relaxed)) {
                 let write = || writer::write_file(&context, &peaks, pool, file);
                 let result = work.progress.cancel_on_failure(write);
                 lock(&results).push((file, result));

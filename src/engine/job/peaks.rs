@@ -4,6 +4,7 @@
 //! little ahead of the writer. A GPU keeps the weights until their turn. The CPU reads them again, soon
 //! enough to find them in the page cache.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::Scope;
@@ -18,13 +19,16 @@ use crate::engine::recipe::Recipe;
 use crate::engine::scheme::GlobalScale;
 use crate::engine::tensor::FloatReader;
 
-const TENSORS_AHEAD: usize = 2;
+/// Each writer's scan is one tensor ahead, and the writers share this many more. What is scanned takes
+/// memory on the card, which is slow to allocate.
+const SHARED_TENSORS_AHEAD: usize = 2;
 
 pub struct PeakFinder<'a> {
     context: &'a WriteContext<'a>,
     /// Each of the plan's tensors has an entry, which its scan fills.
     scans: Vec<Mutex<Option<Scan>>>,
     memory: Arc<ResidentPool>,
+    writers: usize,
 }
 
 #[derive(Default)]
@@ -34,9 +38,9 @@ struct Scan {
 }
 
 impl<'a> PeakFinder<'a> {
-    pub fn new(context: &'a WriteContext<'a>) -> Self {
+    pub fn new(context: &'a WriteContext<'a>, writers: usize) -> Self {
         let scans = context.work.plan.tensors.iter().map(|_| Mutex::default()).collect();
-        Self { context, scans, memory: Arc::default() }
+        Self { context, scans, memory: Arc::default(), writers }
     }
 
     /// Each call of the result gives the peak for the next of these tensors that needs one.
@@ -50,7 +54,7 @@ impl<'a> PeakFinder<'a> {
             self.plain_recipe(index).is_some_and(|recipe| recipe.layout.global != GlobalScale::None)
         };
         let wanted = Vec::from_iter(tensors.filter(has_global_scale));
-        let (sender, peaks) = mpsc::sync_channel(TENSORS_AHEAD);
+        let (sender, peaks) = mpsc::sync_channel(SHARED_TENSORS_AHEAD / self.writers);
         let with_siblings = move |index: usize| {
             let mut members = self.context.work.plan.tensors[index].siblings.iter().chain([&index]);
             members.try_fold(0f32, |peak, &member| Ok(peak.max(self.peak(pool, member)?)))
@@ -108,20 +112,20 @@ impl<'a> PeakFinder<'a> {
 }
 
 impl Scan {
-    /// Takes so many spans at a time, so that the writers' chunks do not queue behind them.
+    /// Keeps only so many spans on the lanes, so that the writers' chunks do not queue behind them.
     fn over(
         spans: impl Iterator<Item = Span>,
         at_once: usize,
         submit: impl Fn(Span) -> Pending<(f32, Option<ResidentSpan>)>,
     ) -> Result<Self> {
-        let mut spans = spans.peekable();
+        let mut tasks = spans.map(submit).fuse();
+        let mut running = VecDeque::from_iter(tasks.by_ref().take(at_once));
         let mut found = Self::default();
-        while spans.peek().is_some() {
-            for task in Vec::from_iter(spans.by_ref().take(at_once).map(&submit)) {
-                let (peak, kept) = task.wait()?;
-                found.peak = found.peak.max(peak);
-                found.kept.push(kept);
-            }
+        while let Some(task) = running.pop_front() {
+            let (peak, kept) = task.wait()?;
+            running.extend(tasks.next());
+            found.peak = found.peak.max(peak);
+            found.kept.push(kept);
         }
         Ok(found)
     }

@@ -58,6 +58,10 @@ impl Destination for BlobDestination {
         self.staging.runtime.block_on(self.staging.discard_one(blob.name));
         Ok(())
     }
+
+    fn max_open_files(&self) -> usize {
+        self.reader.max_files_at_once()
+    }
 }
 
 impl FileSink for OutputFile<'_> {

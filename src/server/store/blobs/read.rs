@@ -16,7 +16,7 @@ use serde::de::IgnoredAny;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::checksums::{Checksummer, Checksums, covering};
+use super::checksums::{CHECKED_BYTES, Checksummer, Checksums, covering};
 use super::{Backend, Blob, Blobs, Part, StoredFile};
 use crate::engine::base::names::excerpt;
 use crate::engine::io::FileHash;
@@ -25,11 +25,15 @@ use crate::server::store::TaskRow;
 use crate::transfer::blocking_sink::BlockingSink;
 
 const DISK_READ_BYTES: u64 = 1 << 20;
+/// So many bytes are read and then checked, while they are still in the core's own cache.
+const CACHED_BYTES: usize = 4 * CHECKED_BYTES as usize;
 /// A bucket is read in blocks of this size, several at once, to hide the time that a request takes.
 pub(super) const BUCKET_READ_BYTES: u64 = 4 << 20;
 pub(super) const BUCKET_READS_AHEAD: u64 = 4;
+/// A job on a bucket makes this many files at once. Each takes several parts' worth of memory.
+const BUCKET_FILES_AT_ONCE: usize = 8;
 /// The cache has room for the current and the next blocks of each file that a job reads at once.
-const JOB_CACHED_BLOCKS: usize = 64;
+const JOB_CACHED_BLOCKS: usize = 8 * BUCKET_FILES_AT_ONCE;
 /// A request reads one file at a time.
 const REQUEST_CACHED_BLOCKS: usize = BUCKET_READS_AHEAD as usize + 2;
 
@@ -70,8 +74,18 @@ pub fn damage_message(path: &str) -> String {
 }
 
 /// Opens the file for each read, since a checkpoint can have more parts than a process has descriptors.
-pub(super) fn read_disk(folder: &Path, blob: &Blob, at: u64, buffer: &mut [u8]) -> io::Result<()> {
-    File::open(folder.join(&blob.name))?.read_exact_at(buffer, at)
+pub(super) fn read_disk(
+    folder: &Path,
+    blob: &Blob,
+    at: u64,
+    buffer: &mut [u8],
+    check: Check,
+) -> io::Result<()> {
+    let file = File::open(folder.join(&blob.name))?;
+    let offsets = (at..).step_by(CACHED_BYTES);
+    buffer.chunks_mut(CACHED_BYTES).zip(offsets).try_for_each(|(slice, offset)| {
+        file.read_exact_at(slice, offset).and_then(|()| check(blob, offset, slice))
+    })
 }
 
 /// A check judges the whole blocks that were read from a blob at an offset.
@@ -123,8 +137,7 @@ impl Blobs {
             let (folder, blob) = (folder.clone(), blob.clone());
             let read = move || {
                 let mut bytes = vec![0; length];
-                read_disk(&folder, &blob, range.start, &mut bytes)?;
-                check(&blob, range.start, &bytes).map(|()| bytes.into())
+                read_disk(&folder, &blob, range.start, &mut bytes, check).map(|()| bytes.into())
             };
             return tokio::task::spawn_blocking(read).await?;
         }
@@ -140,6 +153,13 @@ impl Blobs {
 }
 
 impl BlobReader {
+    pub fn max_files_at_once(&self) -> usize {
+        match self.blobs.backend {
+            Backend::Disk(_) => usize::MAX,
+            Backend::Bucket(_) => BUCKET_FILES_AT_ONCE,
+        }
+    }
+
     /// Fails if any read has met damage.
     pub fn check_undamaged(&self) -> Result<()> {
         self.damage.get().map_or(Ok(()), |message| Err(Refusal::DamagedData.because(message)))

@@ -88,11 +88,9 @@ impl PartedFile {
             return (&block[(offset % BUCKET_READ_BYTES) as usize..]).read(buffer);
         };
         let read = |offset, buffer: &mut [u8]| {
-            read_disk(folder, blob, offset, buffer)
-                .and_then(|()| check_blocks(blob, offset, buffer))
-                .map_err(|error| {
-                    runtime.block_on(self.reader.classify_failure(&self.path, &blob.name, error))
-                })
+            read_disk(folder, blob, offset, buffer, check_blocks).map_err(|error| {
+                runtime.block_on(self.reader.classify_failure(&self.path, &blob.name, error))
+            })
         };
         let (index, within) = (offset / CHECKED_BYTES, offset % CHECKED_BYTES);
         let whole_blocks = buffer.len() - buffer.len() % CHECKED_BYTES as usize;

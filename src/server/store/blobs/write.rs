@@ -27,20 +27,37 @@ const LARGE_PART_BYTES: usize = 384 << 20;
 /// The blob is whole and synced after [`BlobWriter::finish`], and gone if the writer is dropped first.
 pub struct BlobWriter {
     name: String,
-    checksummer: Checksummer,
     sink: Sink,
 }
 
 enum Sink {
-    Disk(BlockingSink<DiskFile>, TailReader),
+    Disk(BlockingSink<DiskBlob>, TailReader),
     Bucket(BucketWriter),
+}
+
+/// The thread that writes also takes the checksums, since the caller may be busy with the file's SHA-256.
+struct DiskBlob {
+    file: DiskFile,
+    checksummer: Checksummer,
+}
+
+impl DiskBlob {
+    fn append(&mut self, pieces: &[Bytes]) -> io::Result<()> {
+        self.file.append(pieces)?;
+        pieces.iter().for_each(|piece| self.checksummer.update(piece));
+        Ok(())
+    }
+
+    fn finish(self) -> io::Result<Checksummer> {
+        self.file.finish().map(|()| self.checksummer)
+    }
 }
 
 impl Blobs {
     /// Returns the memory that writing a blob of this size takes.
     pub fn writing_memory(&self, bytes: u64) -> u64 {
         bytes.min(match self.backend {
-            Backend::Disk(_) => BlockingSink::<DiskFile>::MEMORY_BYTES,
+            Backend::Disk(_) => BlockingSink::<DiskBlob>::MEMORY_BYTES,
             Backend::Bucket(_) => ((WRITES_IN_FLIGHT + 1) * SMALL_PART_BYTES) as u64,
         })
     }
@@ -60,7 +77,8 @@ impl Blobs {
                 let path = directory.join(blob);
                 let file = tokio::task::spawn_blocking(|| DiskFile::create(path)).await??;
                 let tail_reader = file.tail_reader();
-                Sink::Disk(BlockingSink::new(file, DiskFile::append), tail_reader)
+                let blob = DiskBlob { file, checksummer: Checksummer::default() };
+                Sink::Disk(BlockingSink::new(blob, DiskBlob::append), tail_reader)
             }
             Backend::Bucket(bucket) => Sink::Bucket(BucketWriter {
                 bucket: bucket.clone(),
@@ -71,9 +89,10 @@ impl Blobs {
                 buffer: Vec::new(),
                 sending: VecDeque::new(),
                 sent: Vec::new(),
+                checksummer: Checksummer::default(),
             }),
         };
-        Ok(BlobWriter { name: blob.to_owned(), checksummer: Checksummer::default(), sink })
+        Ok(BlobWriter { name: blob.to_owned(), sink })
     }
 }
 
@@ -87,7 +106,6 @@ impl BlobWriter {
     }
 
     pub async fn write(&mut self, bytes: Bytes) -> io::Result<()> {
-        self.checksummer.update(&bytes);
         match &mut self.sink {
             Sink::Disk(writer, _) => writer.push(bytes).await,
             Sink::Bucket(writer) => writer.write(&bytes).await,
@@ -95,11 +113,11 @@ impl BlobWriter {
     }
 
     pub async fn finish(self) -> io::Result<Blob> {
-        let Self { name, checksummer, sink } = self;
-        match sink {
-            Sink::Disk(writer, _) => writer.finish(DiskFile::finish).await?,
+        let Self { name, sink } = self;
+        let checksummer = match sink {
+            Sink::Disk(writer, _) => writer.finish(DiskBlob::finish).await?,
             Sink::Bucket(writer) => writer.finish().await?,
-        }
+        };
         let bytes = checksummer.bytes;
         Ok(Blob { name, bytes, checksums: checksummer.finish(), is_damaged: false })
     }
@@ -118,6 +136,7 @@ struct BucketWriter {
     buffer: Vec<u8>,
     sending: VecDeque<AbortOnDropHandle<object_store::Result<PartId>>>,
     sent: Vec<PartId>,
+    checksummer: Checksummer,
 }
 
 /// Cloudflare R2 takes only parts of one size.
@@ -135,6 +154,7 @@ impl BucketWriter {
     }
 
     async fn write(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        self.checksummer.update(bytes);
         while !bytes.is_empty() {
             let full = part_bytes(self.at_most, self.parts());
             let (now, later) = bytes.split_at(bytes.len().min(full - self.buffer.len()));
@@ -180,17 +200,17 @@ impl BucketWriter {
         Ok(())
     }
 
-    async fn finish(mut self) -> io::Result<()> {
+    async fn finish(mut self) -> io::Result<Checksummer> {
         let Some(id) = self.multipart.clone() else {
             let stored = self.bucket.put(&self.key, self.buffer.into()).await;
-            return stored.map(drop).map_err(unavailable);
+            return stored.map(|_| self.checksummer).map_err(unavailable);
         };
         if !self.buffer.is_empty() {
             self.send_part().await?;
         }
         self.wait_until_sending(0).await?;
         let completed = self.bucket.complete_multipart(&self.key, &id, self.sent).await;
-        completed.map(drop).map_err(unavailable)
+        completed.map(|_| self.checksummer).map_err(unavailable)
     }
 }
 
