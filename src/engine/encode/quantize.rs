@@ -137,9 +137,11 @@ impl TensorEncoder {
             return Ok((self.reader.peak(flat)?, None));
         };
         let narrowing = self.reader.load(lane, start, count)?;
-        let bytes = count * self.reader.float.bytes();
-        let peak = self.reader.peak_of(lane.input(bytes)?);
-        Ok((peak, lane.keep(bytes, memory)?.map(|kept| ResidentSpan(kept, narrowing))))
+        let float = self.reader.float;
+        Ok(match lane.keep(float, count, memory)? {
+            Some((peak, kept)) => (peak, Some(ResidentSpan(kept, narrowing))),
+            None => (self.reader.peak_of(lane.input(count * float.bytes())?), None),
+        })
     }
 
     /// Encodes a matrix whose blocks lie within its rows, for a use that needs all of it at once.

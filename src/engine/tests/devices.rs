@@ -110,6 +110,9 @@ fn nvrtc_compiles_every_kind_of_kernel() {
     let oldest_and_newest = [(7, 5), (9, 0), (12, 0)].into_iter().cycle();
     for card in [(7, 5), (12, 0)] {
         assert!(CudaMath::program().compile(card).unwrap().starts_with(b"\x7fELF"));
+        for float in [FloatType::Bf16, FloatType::F16, FloatType::F32] {
+            assert!(Program::peak(float).compile(card).unwrap().starts_with(b"\x7fELF"));
+        }
     }
     let floats =
         [FloatType::Bf16, FloatType::F32, FloatType::F32, FloatType::F16].into_iter().cycle();

@@ -15,10 +15,12 @@ use crate::engine::io::Tiling;
 use crate::engine::kernels::blocks::{self, DecodeBlocks, EncodeBlocks, EncodedBlocks};
 use crate::engine::kernels::cpu::CpuKernels;
 use crate::engine::kernels::{Decode, DecodeInput, Decoded, Encode, Encoded, ErrorSums, Lane};
-use crate::engine::scheme::{Group, ScaleRule};
+use crate::engine::scheme::{FloatType, Group, ScaleRule};
 
 /// With its scale given, a matrix can be cut anyhow. This keeps every thread block busy.
 const PRESET_BLOCK_COLS: usize = 1024;
+/// A thread looks for the peak among at least this many weights, since each warp ends with an atomic.
+const PEAK_RUN: usize = 32;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -117,16 +119,32 @@ impl CudaLane {
         })
     }
 
-    /// Copies the start of the lane's input to the card. `None` if there is no room for it.
+    /// Copies the first `count` floats of the lane's input to the card, and returns them with their
+    /// largest magnitude. Returns `None` if there is no room for them.
     pub fn keep(
         &mut self,
-        bytes: usize,
+        float: FloatType,
+        count: usize,
         memory: &Arc<ResidentPool>,
-    ) -> Result<Option<ResidentChunk>> {
-        let Some(mut kept) = memory.take(&self.stream, bytes) else { return Ok(None) };
-        let queued = self.stream.memcpy_htod(self.input.host::<u8>(bytes)?, kept.buffer());
-        self.stream.synchronize().and(queued)?;
-        Ok(Some(kept))
+    ) -> Result<Option<(f32, ResidentChunk)>> {
+        let Some(mut kept) = memory.take(&self.stream, count * float.bytes()) else {
+            return Ok(None);
+        };
+        let queued = self.queue_keep(float, count, &mut kept);
+        let peak = f32::from_bits(bytemuck::cast_slice(&[self.finish(queued)?])[0]);
+        Ok(Some((peak, kept)))
+    }
+
+    fn queue_keep(
+        &mut self,
+        float: FloatType,
+        count: usize,
+        kept: &mut ResidentChunk,
+    ) -> Result<()> {
+        let bytes = count * float.bytes();
+        self.input.upload(bytes)?;
+        self.launch(&Program::peak(float), &(count as u32), count.div_ceil(PEAK_RUN))?;
+        Ok(self.stream.memcpy_dtod(&self.input.device.slice(..bytes), kept.buffer())?)
     }
 
     /// Takes its input from `kept`, or else from the lane's buffer.

@@ -37,6 +37,7 @@ const ENCODE: &str = concat!(
     include_str!("encode.cu")
 );
 const DECODE: &str = include_str!("decode.cu");
+const PEAK: &str = include_str!("peak.cu");
 const BLOCKS: &str = include_str!("blocks.cu");
 const CODEBOOK: &str = concat!(include_str!("blocks.cu"), include_str!("codebook.cu"));
 
@@ -113,6 +114,12 @@ impl Program {
         program.define("Float OUTPUT", format!("Float::{:?}", call.output));
         // Zero stands for a whole row, so that rows of every length share one kernel.
         program.define("u32 GROUP", if block_cols < cols { block_cols } else { 0 });
+        program
+    }
+
+    pub fn peak(input: FloatType) -> Self {
+        let mut program = Self::new(PEAK, input, NO_CODES, false);
+        program.define("int UNIT", UNIT);
         program
     }
 
