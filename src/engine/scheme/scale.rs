@@ -161,11 +161,10 @@ impl ScaleType {
 }
 
 fn e4m3_code(scale: f32) -> u8 {
-    if scale < E4M3_MIN_NORMAL {
-        (scale / E4M3_STEP) as u8
-    } else {
-        ((scale.to_bits() >> 20) - E4M3_REBIAS) as u8
-    }
+    // The sum's last place is worth one step. Unlike a cast, this lets a loop over scales be vectorized.
+    let subnormal = (scale.max(0.0) + E4M3_STEP / f32::EPSILON).to_bits();
+    let normal = (scale.to_bits() >> 20).wrapping_sub(E4M3_REBIAS);
+    (if scale < E4M3_MIN_NORMAL { subnormal } else { normal }) as u8
 }
 
 fn e4m3_value(code: u8) -> f32 {
