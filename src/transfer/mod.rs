@@ -8,6 +8,7 @@ pub mod digests;
 pub mod disk;
 pub mod error;
 pub mod fetch;
+pub mod hashing;
 pub mod paths;
 mod per_tenant;
 pub mod publish;

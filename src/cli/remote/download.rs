@@ -1,5 +1,6 @@
 //! Fetches a job's result in pieces, several at once, and checks every file.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use anyhow::{Context, ensure};
@@ -8,6 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use reqwest::header::RANGE;
 use reqwest::{Method, StatusCode};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Remote;
 use crate::cli::output::Output;
@@ -20,9 +22,20 @@ use crate::transfer::digests::FileInfo;
 use crate::transfer::disk::DiskFile;
 
 const PIECE_BYTES: u64 = 16 << 20;
-const PIECES_IN_FLIGHT: usize = 3;
 /// One core hashes each file.
-const FILES_IN_FLIGHT: usize = 4;
+const FILES_IN_FLIGHT: usize = 12;
+/// The files share this many pieces, though none has use for more than a few.
+const PIECES_IN_FLIGHT: usize = 2 * FILES_IN_FLIGHT;
+const MAX_PIECES_OF_A_FILE: usize = 4;
+
+/// Each file and each piece has a task of its own, since one task could not pass on all their bytes.
+#[derive(Clone)]
+struct Download {
+    remote: Remote,
+    job_id: String,
+    info: FileInfo,
+    bar: ProgressBar,
+}
 
 impl Remote {
     pub async fn download(&self, job: &Job, output: &Output) -> anyhow::Result<()> {
@@ -31,51 +44,64 @@ impl Remote {
             &job.files.iter().map(|file| (file.path.as_str(), file.bytes)).collect::<Vec<_>>(),
         )?;
         let bar = terminal::bar("Downloading", job.files.iter().map(|file| file.bytes).sum());
+        let large_files = job.files.iter().filter(|file| file.bytes > PIECE_BYTES).count();
+        let pieces = PIECES_IN_FLIGHT / large_files.clamp(1, FILES_IN_FLIGHT);
         let save = async |info: &FileInfo| {
-            let saved =
-                self.save(&job.id, info, output.draft().create_file(&info.path)?, &bar).await;
+            let file = output.draft().create_file(&info.path)?;
+            let download = Download {
+                remote: self.clone(),
+                job_id: job.id.clone(),
+                info: info.clone(),
+                bar: bar.clone(),
+            };
+            let saved = spawn(download.save(file, pieces.min(MAX_PIECES_OF_A_FILE))).await?;
             saved.with_context(|| format!("cannot download `{}` of job {}", info.path, job.id))
         };
-        stream::iter(&job.files).map(Ok).try_for_each_concurrent(FILES_IN_FLIGHT, &save).await
+        // A large file that began late would end alone.
+        let mut files = Vec::from_iter(&job.files);
+        files.sort_by_key(|file| Reverse(file.bytes));
+        stream::iter(files).map(Ok).try_for_each_concurrent(FILES_IN_FLIGHT, &save).await
     }
+}
 
-    async fn save(
-        &self,
-        id: &str,
-        info: &FileInfo,
-        file: DiskFile,
-        bar: &ProgressBar,
-    ) -> anyhow::Result<()> {
+fn spawn<T: Send + 'static>(
+    work: impl Future<Output = T> + Send + 'static,
+) -> AbortOnDropHandle<T> {
+    AbortOnDropHandle::new(tokio::spawn(work))
+}
+
+impl Download {
+    async fn save(self, file: DiskFile, pieces_in_flight: usize) -> anyhow::Result<()> {
         let mut file = BlockingSink::new(file, DiskFile::append);
         let mut hash = BlockingSink::hashing();
-        let starts = stream::iter((0..info.bytes).step_by(PIECE_BYTES as usize));
-        let fetch = |start| self.fetch(id, info, start..info.bytes.min(start + PIECE_BYTES), bar);
-        let mut pieces = starts.map(fetch).buffered(PIECES_IN_FLIGHT);
+        let size = self.info.bytes;
+        let starts = stream::iter((0..size).step_by(PIECE_BYTES as usize));
+        let fetch = |start| spawn(self.clone().fetch(start..size.min(start + PIECE_BYTES)));
+        let mut pieces = starts.map(fetch).buffered(pieces_in_flight);
         while let Some(piece) = pieces.try_next().await? {
-            // The next pieces arrive while this one is hashed and written.
-            tokio::try_join!(hash.push_all(piece.clone()), file.push_all(piece))?;
+            for bytes in piece? {
+                hash.push(bytes.clone()).await?;
+                file.push(bytes).await?;
+            }
         }
         let digest = hash.finish(|hash: FileHash| Ok(hash.into_hex())).await?;
-        ensure!(digest == info.sha256, "it was damaged on the way: its SHA-256 differs");
+        ensure!(digest == self.info.sha256, "it was damaged on the way: its SHA-256 differs");
         Ok(file.finish(DiskFile::finish).await?)
     }
 
     /// Goes on after a broken connection.
-    async fn fetch(
-        &self,
-        id: &str,
-        info: &FileInfo,
-        mut range: Range<u64>,
-        bar: &ProgressBar,
-    ) -> anyhow::Result<Vec<Bytes>> {
+    async fn fetch(self, mut range: Range<u64>) -> anyhow::Result<Vec<Bytes>> {
+        let Self { remote, job_id, info, bar } = &self;
         let mut chunks = Vec::new();
         while !range.is_empty() {
-            let (Range { start, end }, path) = (range.clone(), ["jobs", id, "files", &info.path]);
+            let (Range { start, end }, path) =
+                (range.clone(), ["jobs", job_id, "files", &info.path]);
             let request = || {
-                self.request(Method::GET, &path, &[])
+                remote
+                    .request(Method::GET, &path, &[])
                     .header(RANGE, format!("bytes={start}-{}", end - 1))
             };
-            let mut answer = self.send(request).await?;
+            let mut answer = remote.send(request).await?;
             ensure!(
                 range == (0..info.bytes) || answer.status() == StatusCode::PARTIAL_CONTENT,
                 "the server, or a proxy before it, does not honour `Range`"

@@ -3,6 +3,7 @@
 mod download;
 mod upload;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -46,12 +47,13 @@ impl ServerArguments {
     }
 }
 
+#[derive(Clone)]
 pub struct Remote {
     client: Client,
     base: Url,
     key: Option<String>,
     /// Until the server has answered once, a refused connection means a wrong address, and not an outage.
-    has_answered: AtomicBool,
+    has_answered: Arc<AtomicBool>,
 }
 
 impl Remote {
@@ -67,7 +69,7 @@ impl Remote {
         let client =
             client.connect_timeout(Duration::from_secs(15)).read_timeout(Duration::from_secs(600));
         let key = key.map(|key| key.trim().to_owned()).filter(|key| !key.is_empty());
-        Ok(Self { client: client.build()?, base, key, has_answered: false.into() })
+        Ok(Self { client: client.build()?, base, key, has_answered: Arc::default() })
     }
 
     pub fn request(&self, method: Method, path: &[&str], query: &[(&str, &str)]) -> RequestBuilder {

@@ -1,25 +1,31 @@
 //! Sends a model in parts, several at once, leaving out those that the server has.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::sync::Mutex;
 
-use bytes::Bytes;
+use bytes::BytesMut;
 use futures::{StreamExt, TryStreamExt, stream};
 use reqwest::Method;
 use serde_json::json;
 
 use super::Remote;
 use crate::cli::terminal;
+use crate::engine::base::lock;
 use crate::engine::checkpoint::InputFile;
-use crate::engine::io::{FileHash, SourceExt};
+use crate::engine::io::FileHash;
 use crate::server::service::CheckpointInfo;
-use crate::transfer::blocking_sink::sha256_of;
-use crate::transfer::digests::sha256;
+use crate::transfer::hashing::extend_hash;
 
 /// This is well under the 100 MB at which proxies commonly cap a request.
 const PART_BYTES: u64 = 32 << 20;
 const OUTLINE_BYTES: u64 = 4 << 20;
 const MAX_PARTS: u64 = 10_000;
 const PARTS_IN_FLIGHT: usize = 12;
+/// A server hashes this many files as their parts arrive.
+const FILES_AT_ONCE: usize = 8;
+/// So many bytes are read and then hashed, while they are still in the core's own cache.
+const CACHED_BYTES: usize = 256 << 10;
 
 struct Part<'a> {
     file: &'a InputFile,
@@ -28,23 +34,48 @@ struct Part<'a> {
     length: u64,
 }
 
-fn parts(files: &[InputFile]) -> impl Iterator<Item = Part<'_>> {
-    files.iter().flat_map(|file| {
-        let length = PART_BYTES.max(file.source.size().div_ceil(MAX_PARTS));
-        let count = file.source.size().div_ceil(length).max(1);
-        (0..count).map(move |index| Part {
-            file,
-            number: index + 1,
-            offset: index * length,
-            length,
-        })
-    })
+fn parts(file: &InputFile) -> impl Iterator<Item = Part<'_>> {
+    let length = PART_BYTES.max(file.source.size().div_ceil(MAX_PARTS));
+    let count = file.source.size().div_ceil(length).max(1);
+    (0..count).map(move |index| Part { file, number: index + 1, offset: index * length, length })
+}
+
+/// The server hashes each file in order on one core, so several advance together, and the largest begin.
+fn in_sending_order(files: &[InputFile]) -> Vec<Part<'_>> {
+    let mut files = Vec::from_iter(files);
+    files.sort_by_key(|file| Reverse(file.source.size()));
+    // Each file follows the last of the queue that is shortest so far.
+    let (mut queues, mut all) = ([0; FILES_AT_ONCE], Vec::new());
+    for file in files {
+        queues.sort_unstable();
+        for part in parts(file) {
+            queues[0] += 1;
+            all.push((queues[0], part));
+        }
+    }
+    all.sort_by_key(|(turn, _)| *turn);
+    all.into_iter().map(|(_, part)| part).collect()
 }
 
 impl Part<'_> {
-    async fn read(&self) -> anyhow::Result<Bytes> {
-        let (source, offset, length) = (self.file.source.clone(), self.offset, self.length);
-        Ok(tokio::task::spawn_blocking(move || source.read_up_to(offset, length)).await??.into())
+    /// Replaces the contents of `buffer` with the part's bytes, and adds them to `hash`.
+    async fn read(
+        &self,
+        mut buffer: BytesMut,
+        mut hash: FileHash,
+    ) -> anyhow::Result<(BytesMut, FileHash)> {
+        let (source, start) = (self.file.source.clone(), self.offset);
+        let length = self.length.min(source.size() - start);
+        let read = move || {
+            buffer.resize(length as usize, 0);
+            let offsets = (start..).step_by(CACHED_BYTES);
+            for (slice, offset) in buffer.chunks_mut(CACHED_BYTES).zip(offsets) {
+                source.read_at(offset, slice)?;
+                hash.update(slice);
+            }
+            Ok((buffer, hash))
+        };
+        tokio::task::spawn_blocking(read).await?
     }
 }
 
@@ -53,9 +84,10 @@ impl Remote {
     /// sizes and first bytes, and is trusted only as far as its digests match.
     pub async fn upload(&self, label: &str, files: &[InputFile]) -> anyhow::Result<String> {
         let mut outline = FileHash::default();
-        for part in parts(files).filter(|part| part.number == 1) {
-            outline.update(json!([part.file.path, part.file.source.size()]).to_string().as_bytes());
-            outline.update(&Part { length: OUTLINE_BYTES, ..part }.read().await?);
+        for file in files {
+            outline.update(json!([file.path, file.source.size()]).to_string().as_bytes());
+            let start = Part { file, number: 1, offset: 0, length: OUTLINE_BYTES };
+            (_, outline) = start.read(BytesMut::new(), outline).await?;
         }
         let name = format!("{label} ({})", &outline.into_hex()[..12]);
         let items: Vec<CheckpointInfo> =
@@ -80,37 +112,77 @@ impl Remote {
             checkpoint.parts.iter().flatten().map(|part| ((&part.path, part.part), &part.sha256));
         let held: BTreeMap<_, _> = held.collect();
         let bar = terminal::bar("Uploading", files.iter().map(|file| file.source.size()).sum());
+        // Clearing a new buffer would be one more pass over every byte.
+        let spares = Mutex::new(Vec::new());
         let send = async |part: Part<'_>| {
-            let bytes = part.read().await?;
-            let hashed = bytes.clone();
-            let digest = tokio::task::spawn_blocking(move || sha256(&hashed)).await?;
+            let buffer = lock(&spares).pop().unwrap_or_default();
+            let (buffer, hash) = part.read(buffer, FileHash::default()).await?;
+            let (bytes, digest) = (buffer.freeze(), hash.into_hex());
             if held.get(&(&part.file.path, Some(part.number))) != Some(&&digest) {
                 let path = ["checkpoints", &checkpoint.id, "files", &part.file.path];
                 let query = [("part", &part.number.to_string()[..]), ("sha256", &digest)];
                 self.send(|| self.request(Method::PUT, &path, &query).body(bytes.clone())).await?;
             }
             bar.inc(bytes.len() as u64);
+            lock(&spares).extend(bytes.try_into_mut());
             anyhow::Ok(())
         };
-        // The files advance together, since the server hashes each in order as its parts arrive.
-        let mut parts = Vec::from_iter(parts(files));
-        parts.sort_by_key(|part| part.number);
-        stream::iter(parts).map(Ok).try_for_each_concurrent(PARTS_IN_FLIGHT, &send).await
+        stream::iter(in_sending_order(files))
+            .map(Ok)
+            .try_for_each_concurrent(PARTS_IN_FLIGHT, &send)
+            .await
     }
 }
 
 async fn holds(checkpoint: &CheckpointInfo, files: &[InputFile]) -> anyhow::Result<bool> {
     let bar = terminal::bar("Checking", checkpoint.bytes);
     let digest = async |file: &InputFile| {
-        let pieces =
-            stream::iter(parts(std::slice::from_ref(file))).then(async |part| part.read().await);
-        let pieces = pieces.inspect_ok(|bytes| bar.inc(bytes.len() as u64));
-        anyhow::Ok((file.path.clone(), sha256_of(pieces).await?))
+        let bar = bar.clone();
+        let hash =
+            extend_hash(FileHash::default(), file.source.clone(), move |bytes| bar.inc(bytes));
+        anyhow::Ok((file.path.clone(), hash.await?.into_hex()))
     };
-    let ours: BTreeMap<_, _> = stream::iter(files)
-        .map(&digest)
-        .buffer_unordered(PARTS_IN_FLIGHT / 2)
-        .try_collect()
-        .await?;
+    let ours: BTreeMap<_, _> =
+        stream::iter(files).map(&digest).buffer_unordered(FILES_AT_ONCE).try_collect().await?;
     Ok(ours.iter().eq(checkpoint.files.iter().map(|file| (&file.path, &file.sha256))))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{HashMap, HashSet};
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::engine::io::Source;
+
+    struct Unread(u64);
+
+    impl Source for Unread {
+        fn size(&self) -> u64 {
+            self.0
+        }
+
+        fn read_at(&self, _: u64, _: &mut [u8]) -> std::io::Result<()> {
+            unreachable!("the order depends on sizes alone")
+        }
+    }
+
+    #[test]
+    fn only_a_few_of_many_shards_are_under_way_and_each_goes_in_order() {
+        let file = |number: u64| InputFile {
+            path: number.to_string(),
+            source: Arc::new(Unread(number * PART_BYTES / 7)),
+        };
+        let files = Vec::from_iter((0..200).map(file));
+        let (mut sent, mut under_way, mut most) = (HashMap::new(), HashSet::new(), 0);
+        for Part { file, number, offset, length } in in_sending_order(&files) {
+            assert_eq!(sent.insert(&file.path, number).unwrap_or(0), number - 1);
+            under_way.insert(&file.path);
+            most = most.max(under_way.len());
+            if offset + length >= file.source.size() {
+                under_way.remove(&file.path);
+            }
+        }
+        assert_eq!((sent.len(), under_way.len(), most), (200, 0, FILES_AT_ONCE));
+    }
 }

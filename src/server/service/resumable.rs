@@ -11,8 +11,8 @@ use super::{CheckpointInfo, PartInfo, Service, Staging, Upload};
 use crate::engine::base::names::{self, excerpt};
 use crate::server::error::{Refusal, Result};
 use crate::server::store::{StoredFile, ToRead, changed_meanwhile};
-use crate::transfer::blocking_sink::BlockingSink;
 use crate::transfer::digests::check_digest;
+use crate::transfer::hashing::HASHING_BYTES;
 use crate::transfer::paths;
 
 /// This many files are hashed at once when a checkpoint is completed.
@@ -159,7 +159,7 @@ impl Service {
             self.open_checkpoint(&files, None).await?;
         }
         let reading = |file: &StoredFile| {
-            self.node.blobs.reading_memory(file.bytes()) + BlockingSink::<()>::MEMORY_BYTES
+            self.node.blobs.reading_memory(file.bytes()) + HASHING_BYTES.min(file.bytes())
         };
         self.claim_transfer(
             files.iter().map(reading).max().unwrap_or(0) * files.len().min(FILES_AT_ONCE) as u64,

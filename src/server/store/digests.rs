@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use super::{BlobReader, Part, StoredFile};
 use crate::engine::base::lock;
 use crate::engine::io::FileHash;
-use crate::transfer::blocking_sink::BlockingSink;
+use crate::transfer::hashing::extend_hash;
 
 const MAX_FILES: usize = 64;
 /// A part that is further ahead than this is left until its checkpoint is completed.
@@ -71,13 +71,9 @@ impl Digests {
         tokio::spawn(async move {
             let mut prefix = running.prefix.lock().await;
             let _slot = digests.slots.acquire().await;
-            let next =
-                |prefix: &Prefix| lock(&running.arrived).remove(&(prefix.blobs.len() as u64 + 1));
-            while let Some(part) = next(&prefix) {
-                *prefix = std::mem::take(&mut *prefix)
-                    .extended(&reader, &path, &part)
-                    .await
-                    .unwrap_or_default();
+            while let next @ [_, ..] = &running.take_after(prefix.blobs.len() as u64)[..] {
+                let extended = std::mem::take(&mut *prefix).extended(&reader, &path, next);
+                *prefix = extended.await.unwrap_or_default();
             }
         });
     }
@@ -100,21 +96,25 @@ impl Digests {
         {
             prefix = Prefix::default();
         }
-        for part in &file.parts[prefix.blobs.len()..] {
-            prefix = prefix.extended(reader, &file.path, part).await?;
-        }
-        Ok(prefix.hash.into_hex())
+        let rest = &file.parts[prefix.blobs.len()..];
+        Ok(prefix.extended(reader, &file.path, rest).await?.hash.into_hex())
+    }
+}
+
+impl RunningHash {
+    /// Takes the parts that follow the one of this number without a gap.
+    fn take_after(&self, number: u64) -> Vec<Part> {
+        let mut arrived = lock(&self.arrived);
+        (number + 1..).map_while(|number| arrived.remove(&number)).collect()
     }
 }
 
 impl Prefix {
-    async fn extended(self, reader: &BlobReader, path: &str, part: &Part) -> io::Result<Self> {
+    async fn extended(self, reader: &BlobReader, path: &str, parts: &[Part]) -> io::Result<Self> {
         let Self { mut blobs, hash } = self;
-        let alone = StoredFile::of_blob(path, part.blob.clone());
-        let hash = BlockingSink::hashing_on(hash)
-            .drain(reader.stream(&alone, 0..part.blob.bytes), Ok)
-            .await?;
-        blobs.push(part.blob.name.clone());
+        let file = StoredFile { path: path.to_owned(), sha256: None, parts: parts.to_vec() };
+        let hash = extend_hash(hash, reader.sources(&[file]).remove(0), drop).await?;
+        blobs.extend(parts.iter().map(|part| part.blob.name.clone()));
         Ok(Self { blobs, hash })
     }
 }

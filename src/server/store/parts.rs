@@ -3,12 +3,13 @@
 use std::collections::HashSet;
 
 use super::records::Transaction;
-use super::{CheckpointRow, Records, StoredFile};
+use super::{CheckpointRow, Records, StoredFile, now};
 use crate::engine::base::names::excerpt;
 use crate::server::error::{Error, Refusal, Result, not_found};
 
 const MAX_FILES: i64 = 10_000;
 const MAX_PARTS: i64 = 100_000;
+const JUST_USED_MILLISECONDS: u64 = 100;
 
 pub fn changed_meanwhile() -> Error {
     Refusal::CheckpointOpen
@@ -33,6 +34,11 @@ impl Records {
 
     /// Fails unless the checkpoint is open, and puts off its being taken for abandoned.
     pub async fn keep_open(&self, id: &str) -> Result<()> {
+        // A tenant's transactions take turns, and the parts of a quick upload would queue for theirs.
+        let checkpoint = self.checkpoint(id).await?;
+        if checkpoint.is_open() && now().abs_diff(checkpoint.used_at) < JUST_USED_MILLISECONDS {
+            return Ok(());
+        }
         self.begin_on_open(id).await?.commit().await
     }
 
