@@ -6,6 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from support.harness import seconds
 
 BLOCK = os.urandom(4 << 20)
@@ -16,6 +19,12 @@ def side_by_side(work: Callable[[int], object], threads: int) -> float:
     """The seconds that `threads` calls take at once."""
     with ThreadPoolExecutor(threads) as pool:
         return seconds(lambda: list(pool.map(work, range(threads))))
+
+
+def core_seconds(pid: int) -> NDArray[np.float64]:
+    """Returns the user and the system time that a process has taken so far."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return np.array(fields[11:13], dtype=np.float64) / os.sysconf("SC_CLK_TCK")
 
 
 def read(files: list[Path], share: int = 0, shares: int = 1) -> None:

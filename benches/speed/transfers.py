@@ -6,10 +6,14 @@ Everything is on tmpfs. `jobs.py` has llm-compressor's time for the same files, 
 Each time is the median of three.
 """
 
+import os
+import re
 import shutil
 import sys
 import tempfile
 import threading
+import time
+from datetime import datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from statistics import median
@@ -53,12 +57,38 @@ def upload(server: Server, model: Path) -> float:
     return seconds(lambda: server.upload(model))
 
 
-def file_to_file(server: Server, model: Path) -> float:
+def file_to_file(server: Server, model: Path) -> dict[str, float]:
+    """Returns the seconds in all and in each phase, and each side's seconds of all cores."""
     clear(server)
     output = model.with_name("result")
     shutil.rmtree(output, ignore_errors=True)
     options = ["--scheme", "int4", "--format", "compressed-tensors", "--server", server.url]
-    return seconds(lambda: run(BINARY, "quantize", model, "-o", output, *PLAIN, *options))
+    server_before = limits.core_seconds(server.pid)
+    client_before = os.times()
+    start = time.time()
+    run(BINARY, "quantize", model, "-o", output, *PLAIN, *options)
+    end = time.time()
+    client_after = os.times()
+    server_user, server_system = limits.core_seconds(server.pid) - server_before
+    job = server.call("/jobs")["items"][0]
+    opened = datetime.fromisoformat(
+        server.call(f"/checkpoints/{job['checkpoint_id']}")["created_at"]
+    ).timestamp()
+    accepted = datetime.fromisoformat(job["created_at"]).timestamp()
+    finished = datetime.fromisoformat(job["finished_at"]).timestamp()
+    completing = int(re.findall(r"/complete .*duration_ms=(\d+)", server.log.read_text())[-1]) / 1e3
+    return {
+        "in all": end - start,
+        "planning": opened - start,
+        "sending and submitting": accepted - opened - completing,
+        "waiting for the files' digests": completing,
+        "the job": finished - accepted,
+        "downloading": end - finished,
+        "the client's cores, user": client_after.children_user - client_before.children_user,
+        "the client's cores, system": client_after.children_system - client_before.children_system,
+        "the server's cores, user": server_user,
+        "the server's cores, system": server_system,
+    }
 
 
 def main(device: str, layers: int, folder: Path) -> None:
@@ -72,8 +102,10 @@ def main(device: str, layers: int, folder: Path) -> None:
     with serve(device=device, data=folder / "data") as server:
         print(f"curl -F: {median(upload(server, model) for _ in range(RUNS)):.2f} s", flush=True)
         file_to_file(server, model)
-        taken = median(file_to_file(server, model) for _ in range(RUNS))
-        print(f"quantd quantize --server, int4, file to file: {taken:.2f} s")
+        runs = [file_to_file(server, model) for _ in range(RUNS)]
+        print("quantd quantize --server, int4, file to file:")
+        for figure in runs[0]:
+            print(f"  {figure}: {median(times[figure] for times in runs):.2f} s")
         print(f"the server's peak memory: {server.peak_memory_mib():.0f} MiB")
 
 
