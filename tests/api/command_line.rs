@@ -5,10 +5,11 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use reqwest::Method;
-use serde_json::json;
+use safetensors::{Dtype, SafeTensors};
+use serde_json::{Value, json};
 
 use crate::support::client::{body, field_of_each, id};
-use crate::support::files::{slow, small};
+use crate::support::files::{Model, sha256, slow, small};
 use crate::support::folders::{borrowed, sharded, tar_of};
 use crate::support::home::Home;
 use crate::support::process::eventually;
@@ -207,6 +208,38 @@ fn an_upload_resumes_replaces_what_differs_and_serves_later_jobs() {
     home.run(&[&["jobs", "delete", jobs[1]], &remote[..]].concat(), 0);
     assert_eq!(field_of_each(&run(&["jobs", "--state", "succeeded"]), "name"), ["my model"; 2]);
     assert!(home.run(&["jobs", "--server", &server.url], 1).contains("QUANTD_API_KEY"));
+}
+
+#[test]
+fn large_shards_travel_in_parts_and_come_back_cut_as_they_are_here() {
+    let (home, server) = (Home::new(), Server::start());
+    // Integers are only copied. The period of these divides the size of no part and of no piece.
+    let table = |seed: u8| Vec::from_iter((0..251).map(|byte| byte ^ seed)).repeat(140_000);
+    let add = |model: Model, seed: u8| {
+        model.raw(&format!("table{seed}"), Dtype::U8, &[140_000, 251], table(seed))
+    };
+    let large = (0..3).fold(Model::default(), add).file();
+    home.write("large/model-00001-of-00002.safetensors", &large);
+    home.write("large/model-00002-of-00002.safetensors", &small());
+
+    let there = home.json(&["quantize", "large", "-o", "there", "--server", &server.url]);
+    home.assert_holds("there", &there["files"]);
+    assert_eq!(there["files"], home.json(&["quantize", "large", "-o", "here"])["files"]);
+    assert_eq!(there["files"][2]["path"], "model-00003-of-00003.safetensors");
+    let index = home.read("there/model.safetensors.index.json");
+    let index: Value = serde_json::from_slice(&index).unwrap();
+    for seed in 0..3 {
+        let name = format!("table{seed}");
+        let file = home.read(&format!("there/{}", index["weight_map"][&name].as_str().unwrap()));
+        let tensors = SafeTensors::deserialize(&file).unwrap();
+        assert!(tensors.tensor(&name).unwrap().data() == table(seed), "{name}");
+    }
+
+    let job = server.read(&format!("/jobs/{}", there["job_id"].as_str().unwrap()));
+    let input = server.read(&format!("/checkpoints/{}", job["checkpoint_id"].as_str().unwrap()));
+    assert_eq!(input["files"][0]["sha256"], sha256(&large));
+    home.json(&["quantize", "large", "-o", "again", "--server", &server.url]);
+    assert_eq!(server.log().matches("PUT /checkpoints").count(), 5);
 }
 
 #[test]
