@@ -67,26 +67,26 @@ pub fn to_pretty_bytes(value: &serde_json::Value) -> Vec<u8> {
 /// Quotes Python's numbers, and counts the nodes.
 fn prepare(text: &str) -> (String, u64) {
     let (mut quoted, mut nodes) = (String::with_capacity(text.len()), 0);
-    let (mut rest, mut in_string, mut escaped) = (text, false, false);
-    while let Some(character) = rest.chars().next() {
-        if !in_string
-            && let Some(word) = PYTHON_NUMBERS.iter().find(|word| rest.starts_with(**word))
-        {
-            quoted.extend(["\"", MARK, word, "\""]);
-            rest = &rest[word.len()..];
-            continue;
+    let (mut copied, mut in_string, mut escaped) = (0, false, false);
+    // Every character that matters here is ASCII, so no other needs decoding.
+    for (at, byte) in text.bytes().enumerate() {
+        match byte {
+            _ if in_string || at < copied => {}
+            b',' | b':' => nodes += 1,
+            b'[' => nodes += 2,
+            b'{' => nodes += OBJECT_NODES,
+            b'-' | b'I' | b'N' => {
+                if let Some(word) = PYTHON_NUMBERS.iter().find(|it| text[at..].starts_with(**it)) {
+                    quoted.extend([&text[copied..at], "\"", MARK, word, "\""]);
+                    copied = at + word.len();
+                }
+            }
+            _ => {}
         }
-        nodes += match character {
-            ',' | ':' if !in_string => 1,
-            '[' if !in_string => 2,
-            '{' if !in_string => OBJECT_NODES,
-            _ => 0,
-        };
-        in_string ^= character == '"' && !escaped;
-        escaped = character == '\\' && !escaped;
-        quoted.push(character);
-        rest = &rest[character.len_utf8()..];
+        in_string ^= byte == b'"' && !escaped;
+        escaped = byte == b'\\' && !escaped;
     }
+    quoted.push_str(&text[copied..]);
     (quoted, nodes)
 }
 
@@ -133,5 +133,11 @@ mod tests {
         let text = String::from_utf8(to_pretty_bytes(&value)).unwrap();
         let compact: String = text.split_whitespace().collect();
         assert_eq!(compact, r#"{"a\"NaN":-Infinity,"limit":[0.0,Infinity]}"#);
+    }
+
+    #[test]
+    fn only_punctuation_outside_strings_is_counted() {
+        let text = r#"{"é,[{\\": [-1, "\":"], "ü": 2}"#;
+        assert_eq!(prepare(text), (text.to_owned(), OBJECT_NODES + 2 + 4));
     }
 }
