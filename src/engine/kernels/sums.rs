@@ -83,22 +83,36 @@ pub struct ScaleSums {
     pub saturated: u64,
 }
 
+/// The totals are kept in lanes, since a single one would have to wait for itself at every addition.
+struct ScaleLanes {
+    sums: [f64; 8],
+    mins: [f32; 8],
+    maxes: [f32; 8],
+}
+
+impl ScaleLanes {
+    #[inline(always)]
+    fn add(&mut self, scales: &[f32]) {
+        let Self { sums, mins, maxes } = self;
+        for (lane, scale) in scales.iter().enumerate() {
+            let scale = scale.abs();
+            sums[lane] += f64::from(scale);
+            mins[lane] = if scale < mins[lane] { scale } else { mins[lane] };
+            maxes[lane] = if scale > maxes[lane] { scale } else { maxes[lane] };
+        }
+    }
+}
+
 impl ScaleSums {
     /// `step` multiplies a scale by a positive constant.
     pub fn of(scales: &[f32], step: impl Fn(f32) -> f32) -> Self {
-        // The totals are kept in lanes, since a single one would have to wait for itself at every
-        // addition.
-        let (mut sums, mut mins, mut maxes) = ([0f64; 8], [f32::INFINITY; 8], [0f32; 8]);
-        let mut add = |scales: &[f32]| {
-            for (lane, scale) in scales.iter().map(|scale| scale.abs()).enumerate() {
-                sums[lane] += f64::from(scale);
-                mins[lane] = if scale < mins[lane] { scale } else { mins[lane] };
-                maxes[lane] = if scale > maxes[lane] { scale } else { maxes[lane] };
-            }
-        };
+        let mut lanes = ScaleLanes { sums: [0.0; 8], mins: [f32::INFINITY; 8], maxes: [0.0; 8] };
         let (whole, tail) = scales.as_chunks::<8>();
-        whole.iter().for_each(|scales| add(scales));
-        add(tail);
+        for scales in whole {
+            lanes.add(scales);
+        }
+        lanes.add(tail);
+        let ScaleLanes { sums, mins, maxes } = lanes;
         Self {
             count: scales.len() as u64,
             sum: sums.iter().sum::<f64>() * f64::from(step(1.0)),

@@ -138,13 +138,12 @@ impl ScaleType {
 
     /// The stored bytes of scales that already lie on [`Self::grid`].
     pub fn to_bytes(self, scales: &[f32]) -> Vec<u8> {
-        let each = scales.iter().copied();
         match self {
-            Self::F32 => each.flat_map(f32::to_le_bytes).collect(),
-            Self::F16 => each.flat_map(|scale| f16::from_f32(scale).to_le_bytes()).collect(),
-            Self::Bf16 => each.flat_map(|scale| bf16::from_f32(scale).to_le_bytes()).collect(),
-            Self::Ue8m0 => each.map(|scale| (scale.to_bits() >> 23) as u8).collect(),
-            Self::Ue4m3 => each.map(e4m3_code).collect(),
+            Self::F32 => store_each(scales, f32::to_le_bytes),
+            Self::F16 => store_each(scales, |scale| f16::from_f32(scale).to_le_bytes()),
+            Self::Bf16 => store_each(scales, |scale| bf16::from_f32(scale).to_le_bytes()),
+            Self::Ue8m0 => store_each(scales, |scale| [(scale.to_bits() >> 23) as u8]),
+            Self::Ue4m3 => store_each(scales, |scale| [e4m3_code(scale)]),
         }
     }
 
@@ -160,6 +159,17 @@ impl ScaleType {
     }
 }
 
+/// NVFP4 has a scale for every 16 weights, so this is a plain loop that can be vectorized.
+#[inline(always)]
+fn store_each<const SIZE: usize>(scales: &[f32], store: impl Fn(f32) -> [u8; SIZE]) -> Vec<u8> {
+    let mut bytes = vec![0; scales.len() * SIZE];
+    for (slot, &scale) in bytes.as_chunks_mut().0.iter_mut().zip(scales) {
+        *slot = store(scale);
+    }
+    bytes
+}
+
+#[inline(always)]
 fn e4m3_code(scale: f32) -> u8 {
     // The sum's last place is worth one step. Unlike a cast, this lets a loop over scales be vectorized.
     let subnormal = (scale.max(0.0) + E4M3_STEP / f32::EPSILON).to_bits();
