@@ -9,6 +9,8 @@ use crc32fast::Hasher;
 
 /// Stored checksums depend on this.
 pub const CHECKED_BYTES: u64 = 64 << 10;
+/// So many bytes are copied and summed at a time, so that the second pass finds them in the core's cache.
+pub const CACHED_BYTES: usize = 4 * CHECKED_BYTES as usize;
 
 #[derive(Clone, PartialEq)]
 pub struct Checksums(Arc<[[u8; 4]]>);

@@ -16,7 +16,7 @@ use serde::de::IgnoredAny;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::checksums::{CHECKED_BYTES, Checksummer, Checksums, covering};
+use super::checksums::{CACHED_BYTES, Checksummer, Checksums, covering};
 use super::{Backend, Blob, Blobs, Part, StoredFile};
 use crate::engine::base::names::excerpt;
 use crate::engine::io::FileHash;
@@ -25,8 +25,6 @@ use crate::server::store::TaskRow;
 use crate::transfer::blocking_sink::BlockingSink;
 
 const DISK_READ_BYTES: u64 = 1 << 20;
-/// So many bytes are read and then checked, while they are still in the core's own cache.
-const CACHED_BYTES: usize = 4 * CHECKED_BYTES as usize;
 /// A bucket is read in blocks of this size, several at once, to hide the time that a request takes.
 pub(super) const BUCKET_READ_BYTES: u64 = 4 << 20;
 pub(super) const BUCKET_READS_AHEAD: u64 = 4;

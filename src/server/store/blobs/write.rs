@@ -11,7 +11,7 @@ use object_store::path::Path as Key;
 use object_store::{MultipartId, ObjectStoreExt, PutPayload};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::checksums::Checksummer;
+use super::checksums::{CACHED_BYTES, Checksummer};
 use super::{Backend, Blob, Blobs, unavailable};
 use crate::server::store::Database;
 use crate::transfer::blocking_sink::BlockingSink;
@@ -43,8 +43,17 @@ struct DiskBlob {
 
 impl DiskBlob {
     fn append(&mut self, pieces: &[Bytes]) -> io::Result<()> {
-        self.file.append(pieces)?;
-        pieces.iter().for_each(|piece| self.checksummer.update(piece));
+        let slices = pieces
+            .iter()
+            .flat_map(|piece| piece.chunks(CACHED_BYTES).map(|it| piece.slice_ref(it)));
+        let slices = Vec::from_iter(slices);
+        let bytes: usize = slices.iter().map(Bytes::len).sum();
+        // Small slices share a system call.
+        let at_once = (slices.len() * CACHED_BYTES).div_ceil(bytes.max(1)).max(1);
+        for group in slices.chunks(at_once) {
+            group.iter().for_each(|slice| self.checksummer.update(slice));
+            self.file.append(group)?;
+        }
         Ok(())
     }
 
