@@ -40,20 +40,19 @@ fn parts(file: &InputFile) -> impl Iterator<Item = Part<'_>> {
     (0..count).map(move |index| Part { file, number: index + 1, offset: index * length, length })
 }
 
-/// The server hashes each file in order on one core, so several advance together, and the largest begin.
+/// The server hashes each file in order on one core, so several advance together. They also end together,
+/// since the last parts of a file that ended alone would arrive faster than they can be hashed.
 fn in_sending_order(files: &[InputFile]) -> Vec<Part<'_>> {
     let mut files = Vec::from_iter(files);
     files.sort_by_key(|file| Reverse(file.source.size()));
-    // Each file follows the last of the queue that is shortest so far.
-    let (mut queues, mut all) = ([0; FILES_AT_ONCE], Vec::new());
+    let mut queues: [Vec<Part>; FILES_AT_ONCE] = Default::default();
     for file in files {
-        queues.sort_unstable();
-        for part in parts(file) {
-            queues[0] += 1;
-            all.push((queues[0], part));
-        }
+        queues.sort_by_key(Vec::len);
+        queues[0].extend(parts(file));
     }
-    all.sort_by_key(|(turn, _)| *turn);
+    let from_last = queues.into_iter().flat_map(|queue| queue.into_iter().rev().enumerate());
+    let mut all = Vec::from_iter(from_last);
+    all.sort_by_key(|(later_parts, _)| Reverse(*later_parts));
     all.into_iter().map(|(_, part)| part).collect()
 }
 
@@ -165,6 +164,19 @@ mod tests {
         fn read_at(&self, _: u64, _: &mut [u8]) -> std::io::Result<()> {
             unreachable!("the order depends on sizes alone")
         }
+    }
+
+    #[test]
+    fn the_larger_file_begins_first_and_both_end_together() {
+        let file = |count: u64| InputFile {
+            path: count.to_string(),
+            source: Arc::new(Unread(count * PART_BYTES)),
+        };
+        let files = [file(2), file(5)];
+        let paths =
+            Vec::from_iter(in_sending_order(&files).iter().map(|part| part.file.path.as_str()));
+        assert_eq!(paths[..3], ["5"; 3]);
+        assert!(paths[3..].chunks(2).all(|pair| pair[0] != pair[1]), "{paths:?}");
     }
 
     #[test]
