@@ -166,12 +166,18 @@ impl Transaction<'_> {
         self.adopt(&StoredFile::blobs(&checkpoint.files)).await
     }
 
-    pub async fn insert_file(&mut self, checkpoint_id: &str, file: &StoredFile) -> Result<()> {
+    /// Records that a file is whole, if it has its digest.
+    pub async fn insert_digest(&mut self, checkpoint_id: &str, file: &StoredFile) -> Result<()> {
         if let Some(sha256) = &file.sha256 {
             let query =
                 sqlx::query("INSERT INTO files (checkpoint_id, path, sha256) VALUES ($1, $2, $3)");
             query.bind(checkpoint_id).bind(&file.path).bind(sha256).execute(self.sql()).await?;
         }
+        Ok(())
+    }
+
+    pub async fn insert_file(&mut self, checkpoint_id: &str, file: &StoredFile) -> Result<()> {
+        self.insert_digest(checkpoint_id, file).await?;
         for part in &file.parts {
             let padding = (ROW_BYTES - part.blob.bytes as i64).max(0);
             self.growth += part.blob.bytes as i64 + padding;

@@ -86,21 +86,30 @@ impl Records {
             .bind(id)
             .execute(transaction.sql())
             .await?;
-        let current = HashSet::from_iter(transaction.remove_parts(id, None, None).await?);
+        let query = sqlx::query_scalar("SELECT blob FROM parts WHERE checkpoint_id = $1");
+        let current = HashSet::from_iter(query.bind(id).fetch_all(transaction.sql()).await?);
         if current != StoredFile::blobs(checked) {
             return Err(changed_meanwhile());
         }
-        for file in sealed {
-            transaction.insert_file(id, file).await?;
+        // Unless an archive was unpacked, the parts' rows are right already.
+        let kept = StoredFile::blobs(sealed);
+        if kept == current {
+            for file in sealed {
+                transaction.insert_digest(id, file).await?;
+            }
+        } else {
+            transaction.remove_parts(id, None, None).await?;
+            for file in sealed {
+                transaction.insert_file(id, file).await?;
+            }
+            transaction.adopt(kept.difference(&current)).await?;
         }
-        let sealed = StoredFile::blobs(sealed);
-        transaction.adopt(sealed.difference(&current)).await?;
         sqlx::query("UPDATE checkpoints SET state = 'complete' WHERE id = $1")
             .bind(id)
             .execute(transaction.sql())
             .await?;
         transaction.commit().await?;
-        Ok(current.difference(&sealed).cloned().collect())
+        Ok(current.difference(&kept).cloned().collect())
     }
 }
 
