@@ -80,7 +80,7 @@ fn flag(name: &str, schema: &Value) -> Arg {
         .long(name.replace('_', "-"))
         .help(help + &default.unwrap_or_default());
     let flag = match kind {
-        "boolean" if ["strict", "evaluate", "smallest"].contains(&name) => {
+        "boolean" if ["strict", "evaluate", "smallest", "rotate"].contains(&name) => {
             flag.num_args(0..=1).require_equals(true).default_missing_value("true")
         }
         "integer" | "number" => flag.allow_negative_numbers(true),

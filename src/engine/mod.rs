@@ -22,6 +22,7 @@ pub mod plan;
 pub mod ports;
 pub mod recipe;
 pub mod report;
+pub mod rotation;
 pub mod runtimes;
 pub mod scheme;
 pub mod spec;

@@ -26,6 +26,7 @@ pub fn calibration_cache_key(
     let Options {
         sequence_length,
         state_key,
+        rotate,
         // These count through what the plan makes of them: the text and its number of tokens.
         calibration: _,
         calibration_tokens: _,
@@ -57,10 +58,11 @@ pub fn calibration_cache_key(
     } = options;
     let text = &plan.calibrating()?.source;
     let facts = json!([text, sequence_length, state_key, adapter, plan.calibration_key(device)?]);
-    Some(versioned_digest(vec![facts]))
+    let rotation = rotate.then(|| json!("rotated"));
+    Some(versioned_digest([facts].into_iter().chain(rotation).collect()))
 }
 
 /// The jobs of a batch, which have one input, may share files if they have the same key.
 pub fn batch_cache_key(options: &Options, device: &str) -> String {
-    versioned_digest(vec![json!([options.state_key, device])])
+    versioned_digest(vec![json!([options.state_key, options.rotate, device])])
 }

@@ -69,7 +69,7 @@ impl<'a, M: Math> Evaluator<'a, M> {
         let round = |activation, values: &M::Matrix| rounded(math, &formats, activation, values);
         math.allow_tf32(false)?;
         let runner = |model| Runner::new(math, model, self.planned.length, progress);
-        let original = runner(&self.model.original)?;
+        let original = runner(plan.unrotated.as_ref().unwrap_or(&self.model.original))?;
         let mut served = runner(&result)?;
         served.hook = Some(&round);
         let known = self.known.take().map_or_else(|| self.run_original(&original), Ok)?;
@@ -136,7 +136,7 @@ pub(super) fn evaluate_embeddings<M: Math>(
     let is_gguf = files.iter().any(|file| file.path.ends_with(".gguf"));
     compare_embeddings(
         math,
-        [&model.original, &result],
+        [work.plan.unrotated.as_ref().unwrap_or(&model.original), &result],
         (&formats, is_gguf),
         planned,
         work.progress,

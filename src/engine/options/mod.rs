@@ -64,6 +64,10 @@ pub struct Options {
     #[schema(nullable = false)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub carry_over: Option<bool>,
+    /// Folds a rotation of a language model's residual stream into its weights first, which spreads
+    /// their outliers. Adapters and drafters for the original no longer fit, and a tied head is untied.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub rotate: bool,
     /// The first rule that matches a tensor's name decides its scheme.
     pub rules: Vec<Rule>,
     /// Refuse the job if a matrix cannot take the scheme asked for it. In `onnx`, no weight then gets
@@ -201,6 +205,7 @@ impl Options {
             threshold_value: fields.take("threshold_value")?,
             custom: fields.take("custom")?,
             carry_over: fields.take("carry_over")?,
+            rotate: fields.take("rotate")?.unwrap_or(false),
             rules: fields.take("rules")?.unwrap_or_default(),
             strict: fields.take("strict")?.unwrap_or(false),
             limits,
@@ -280,6 +285,8 @@ impl Options {
         let rounds_all = self.budget().is_some() || self.scheme.float().is_some();
         let problem = "cannot be combined with a scheme of floats, `target_bytes` or `smallest`";
         refuse_if(self.carry_over == Some(true) && rounds_all, "carry_over", problem)?;
+        let problem = "cannot be combined with `rotate`, which changes every weight";
+        refuse_if(self.carry_over == Some(true) && self.rotate, "carry_over", problem)?;
         let is_q7s = self.custom.as_ref().is_some_and(|custom| custom.value == ValueType::Q7S);
         refuse_if(is_q7s, "custom.value", "q7s is only what int8 becomes in onnx")?;
         let is_small = self.max_shard_bytes.is_some_and(|bytes| bytes < MIN_SHARD_BYTES);

@@ -8,6 +8,8 @@ use crate::engine::base::{Reason, names};
 use crate::engine::checkpoint::{Checkpoint, Quantization, has_only_floats};
 use crate::engine::options::Options;
 use crate::engine::recipe::{Action, PlannedTensor, names_where};
+use crate::engine::spec::Purpose;
+use crate::engine::targets::{Request, Target};
 
 const MAX_NAMED_IN_FOLDER: usize = 3;
 
@@ -111,6 +113,26 @@ impl Plan {
         self.findings.warnings.extend(warning);
     }
 
+    /// Towers write the residual stream and draft layers read it, and neither is rotated with it.
+    pub(super) fn check_attachments(&mut self, request: &Request, target: &dyn Target) {
+        let is_attached = |(position, planned): &(usize, &PlannedTensor)| {
+            let purpose = request.purpose(&planned.tensor);
+            planned.is_written()
+                && (matches!(purpose, Some(Purpose::Tower | Purpose::Draft))
+                    || target.is_converted_attachment(*position, &planned.tensor))
+        };
+        let attached = self.tensors.iter().enumerate().filter(is_attached);
+        let attached = Vec::from_iter(attached.map(|(_, planned)| planned.tensor.name.clone()));
+        if !attached.is_empty() {
+            let message = format!(
+                "`rotate` leaves towers and draft layers as they are, so they would no longer fit the model; \
+                 for the language model alone, drop these with a rule: {}",
+                names::list(&attached)
+            );
+            self.findings.block_for(Fault::UnsupportedArchitecture, message, attached);
+        }
+    }
+
     pub(super) fn check_actions(&mut self, options: &Options) {
         if !self.findings.is_blocked()
             && self.tensors.iter().all(|planned| matches!(planned.action, Action::Drop))
@@ -164,6 +186,9 @@ impl Plan {
         } else if self.output_bytes() >= self.original_bytes {
             let message = match self.tensors.iter().any(|planned| planned.tensor.is_quantized()) {
                 true => "the result is no smaller than the original, which is quantized already",
+                false if self.unrotated.as_ref().is_some_and(|model| model.is_tied) => {
+                    "the result is no smaller than the original, because its untied head outweighs the saving"
+                }
                 false => {
                     "the result is no smaller than the original, because its header outweighs the saving"
                 }

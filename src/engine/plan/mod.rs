@@ -29,9 +29,9 @@ pub use sizes::{Sizes, finite};
 pub use summary::{PlanSummary, TensorDecision};
 pub use texts::{CalibrationPlan, EvaluationPlan, Safeguards, Texts};
 
-use super::base::error::Result;
+use super::base::error::{Error, Result};
 use super::checkpoint::{Checkpoint, MergedAdapter};
-use super::model::Task;
+use super::model::{Model, Task};
 use super::options::{Effort, Limits, Options, Runtime, Treatment};
 use super::recipe::{Action, Findings, OutputFile, PlannedTensor, Served, names_where, presets};
 use super::spec::ModelSpec;
@@ -60,6 +60,8 @@ pub struct Plan {
     /// Whether an earlier result will already have evaluated the original. Only estimates use this.
     pub shares_evaluation: bool,
     pub adapter: Option<MergedAdapter>,
+    /// If the job rotates the model, its result is held against this, so that the rotation's own error counts.
+    pub unrotated: Option<Model>,
     pub findings: Findings,
     /// This is present if the job runs the model.
     pub model: Option<Arc<PlannedModel>>,
@@ -103,7 +105,9 @@ impl Plan {
         let checkpoint = &request.checkpoint;
         let mut findings =
             Findings { warnings: checkpoint.warnings.clone(), ..Findings::default() };
-        let verdict = checks::check_is_model(checkpoint);
+        let unrotated = request.unrotated.as_ref().map(Result::as_ref).transpose();
+        let verdict = checks::check_is_model(checkpoint)
+            .and_then(|()| unrotated.map(drop).map_err(Error::repeat));
         let is_model = verdict.is_ok();
         let opened = verdict.and_then(|()| targets::open(&request, &mut findings));
         let (mut target, mut tensors) = (None, Vec::new());
@@ -133,12 +137,16 @@ impl Plan {
             processor: hardware.processor,
             shares_evaluation: false,
             adapter: checkpoint.merged_adapter.clone(),
+            unrotated: unrotated.ok().flatten().cloned(),
             findings,
             model: None,
             graph: None,
             budget: None,
         };
         plan.check_input(checkpoint, options);
+        if let Some(target) = target.as_deref().filter(|_| options.rotate) {
+            plan.check_attachments(&request, target);
+        }
         if let Some(onnx) = target.as_ref().and_then(|target| target.as_onnx()) {
             let planned = PlannedGraph::new(&request, onnx, &plan.tensors, &mut plan.findings);
             plan.graph = plan.findings.unless_blocked(planned)?.flatten().map(Arc::new);

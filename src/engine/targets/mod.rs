@@ -19,10 +19,11 @@ pub use any_model::why_not_floats;
 
 use super::base::error::{Result, invalid};
 use super::checkpoint::{Checkpoint, tokenizer};
-use super::families::{Recognized, fusion, reranker};
+use super::families::{self, Recognized, fusion, reranker};
 use super::model::Model;
 use super::options::{Format, Options, Runtime, Scheme, Treatment};
 use super::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor, Served};
+use super::rotation;
 use super::spec::{ModelSpec, Place, Purpose, Weight, WeightId};
 use super::tensor::Tensor;
 
@@ -32,6 +33,8 @@ pub struct Request {
     pub options: Options,
     /// The error says why the model is of no known family. Only some jobs fail on that.
     pub recognized: Result<Arc<Recognized>>,
+    /// If the job rotates the model, this is the model as it was, or says why it cannot be rotated.
+    pub unrotated: Option<Result<Model>>,
     /// Whether a target may look at weights. If not, it assumes the usual case.
     reads_weights: bool,
     /// Whether a target may copy a release's codes.
@@ -104,6 +107,12 @@ pub trait Target: Send + Sync {
         None
     }
 
+    /// Whether the tensor at this position belongs to a tower or a draft layer, under a name that the
+    /// format has given it.
+    fn is_converted_attachment(&self, _position: usize, _tensor: &Tensor) -> bool {
+        false
+    }
+
     /// Returns the activations that the result tells a server to round.
     fn served(&self, _tensors: &[PlannedTensor]) -> Vec<Served> {
         Vec::new()
@@ -151,19 +160,32 @@ pub fn open(
 
 impl Request {
     pub fn new(mut checkpoint: Checkpoint, options: &Options, reads_weights: bool) -> Self {
-        let recognized = recognize(&mut checkpoint, options).and_then(|recognized| {
+        let mut recognized = recognize(&mut checkpoint, options).and_then(|recognized| {
             if options.format == Format::Mlx {
                 mlx::tie_copied_head(&mut checkpoint, &recognized, reads_weights)?;
             }
             Ok(Arc::new(recognized))
         });
+        let unrotated =
+            options.rotate.then(|| rotation::rotate(&mut checkpoint, &recognized, options));
+        if let Some(Ok(_)) = unrotated {
+            recognized = families::recognize(&checkpoint).map(Arc::new);
+        }
         let bias = |tensor: &Tensor| {
             let module = tensor.name.strip_suffix("bias").filter(|_| tensor.shape.len() > 1)?;
             Some((module.to_owned(), tensor.shape.clone()))
         };
         let bias_shapes = checkpoint.tensors.iter().filter_map(bias).collect();
         let options = options.clone();
-        Self { checkpoint, options, recognized, reads_weights, may_carry: true, bias_shapes }
+        Self {
+            checkpoint,
+            options,
+            recognized,
+            unrotated,
+            reads_weights,
+            may_carry: true,
+            bias_shapes,
+        }
     }
 
     /// Has every tensor of a release rounded anew.

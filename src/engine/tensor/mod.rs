@@ -1,11 +1,13 @@
 //! One tensor of a checkpoint, and where its bytes are.
 
+mod band_cache;
 pub mod burn;
 mod codes;
 mod decoded;
 mod floats;
 mod lazy;
 mod low_rank;
+mod rotated;
 mod stored_codes;
 mod transform;
 
@@ -13,11 +15,13 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 
+pub use self::band_cache::ComputedBands;
 pub use self::codes::{Codes, Coding, GroupScale};
 use self::decoded::BlockDecoder;
 pub use self::decoded::Decoder;
 pub use self::floats::{FloatReader, Narrowing};
 pub use self::low_rank::{LowRank, Magnitudes};
+pub use self::rotated::{Rotation, Rotations, can_rotate};
 pub use self::transform::{Function, Transform};
 use super::base::error::{Fault, Result};
 use super::base::{Reason, names};

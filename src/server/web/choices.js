@@ -14,6 +14,7 @@ const MEASURES = {
   false: "The report says how far the weights moved. A job that calibrates is graded on its predictions anyway.",
   true: "Runs the original and the result on a text, and grades how alike they predict it.",
 };
+const ROTATION = "Spreads a language model's outliers before rounding. Adapters for the original no longer fit, and a tied head is untied.";
 const ON_SAMPLES = "With samples, the job calibrates on some of them, and grades the outputs on the others.";
 const GRAPH_RUNTIME = "onnxruntime";
 let schemes = [];
@@ -47,7 +48,8 @@ function target() {
 /** One set for each scheme. A scheme that lacks the chosen format takes its own. */
 export function jobOptions() {
   const evaluate = wantsGraph() ? "" : byId("evaluate").value;
-  const common = { runtime: runtime(), effort: byId("effort").value, evaluate, limits: JSON.stringify(limits()), ...target() };
+  const rotate = wantsGraph() ? "" : byId("rotate").value;
+  const common = { runtime: runtime(), effort: byId("effort").value, evaluate, rotate, limits: JSON.stringify(limits()), ...target() };
   const format = (scheme) => (!runtime() && find(scheme).formats.includes(byId("format").value) ? byId("format").value : "");
   return wanted().map((scheme) => ({ ...common, scheme, format: format(scheme) }));
 }
@@ -72,7 +74,7 @@ function showAim() {
 
 function showRuntime() {
   for (const element of document.querySelectorAll(".for-graph")) element.hidden = !wantsGraph();
-  byId("evaluate-field").hidden = wantsGraph();
+  for (const id of ["evaluate-field", "rotate-field"]) byId(id).hidden = wantsGraph();
   showAim();
   byId("scheme").replaceChildren(...options(offered()));
   byId("scheme").value = schemes.find(({ default_for }) => default_for.includes(runtime()))?.name ?? offered()[0];
@@ -84,7 +86,8 @@ function showRuntime() {
 function explain() {
   const [scheme, effort] = [find(byId("scheme").value), byId("effort").value];
   const method = wantsGraph() ? [["Samples", ON_SAMPLES]] : [["Effort", EFFORTS[effort]], ["Measure", MEASURES[byId("evaluate").value]]];
-  const entries = [[scheme.name, scheme.description], ...method];
+  const rotation = !wantsGraph() && byId("rotate").value ? [["Rotate", ROTATION]] : [];
+  const entries = [[scheme.name, scheme.description], ...method, ...rotation];
   byId("about").replaceChildren(...entries.flatMap(([term, meaning]) => [make("dt", {}, term), make("dd", {}, meaning)]));
 }
 
@@ -118,7 +121,7 @@ export function setUpChoices(changed) {
     showSchemes();
   });
   on("aim", showAim);
-  for (const id of ["format", "effort", "evaluate"]) on(id, explain);
+  for (const id of ["format", "effort", "evaluate", "rotate"]) on(id, explain);
   const replan = afterTyping(changed);
   for (const id of ["size", "quality", "output-error", "agreement"]) byId(id).oninput = replan;
 }

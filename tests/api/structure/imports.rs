@@ -10,7 +10,7 @@ const ORDERS: &[(&str, &str)] = &[
     (
         "crate::engine",
         "base io scheme kernels tensor math containers checkpoint chat data_set spec ports families model \
-         inference options recipe runtimes targets plan encode calibrate report job compare",
+         inference options rotation recipe runtimes targets plan encode calibrate report job compare",
     ),
     (
         "crate::server",

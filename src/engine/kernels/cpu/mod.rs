@@ -11,6 +11,7 @@ mod decode;
 mod encode;
 mod low_rank;
 mod measure;
+mod rotation;
 mod rounding;
 mod scales;
 mod search;
@@ -20,6 +21,7 @@ use fearless_simd::{Level, dispatch};
 
 pub use block::{Block, LANES};
 pub use convert::{narrow, pack_lines, unpack, widen};
+pub use rotation::Mixing;
 
 use super::blocks::{DecodeBlocks, EncodeBlocks, EncodedBlocks};
 use super::{BlockScale, Decode, Decoded, Encode, Encoded, ErrorSums, Lane, Quantizer};
@@ -87,6 +89,13 @@ impl CpuKernels {
     /// Adds `scale * left * right` to rows of `cols` values, to the same bits on every CPU.
     pub fn add_low_rank(&self, values: &mut [f32], cols: usize, scale: f32, factors: [&[f32]; 2]) {
         dispatch!(self.level, _simd => low_rank::add(values, cols, scale, factors))
+    }
+
+    /// Multiplies arrays of the shape `[width, inner]` by a factor for each line, and mixes the lines,
+    /// to the same bits on every CPU.
+    pub fn rotate(&mut self, transform: (&Mixing, &[f32]), values: &mut [f32], inner: usize) {
+        let scratch = &mut self.scratch.output;
+        dispatch!(self.level, simd => rotation::rotate(simd, transform, values, inner, scratch))
     }
 
     pub fn measure(&self, original: &[f32], output: &[f32]) -> ErrorSums {

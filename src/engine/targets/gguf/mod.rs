@@ -171,6 +171,13 @@ impl Target for Gguf {
         self.projector.is_some() && projector::holds(&tensor.name)
     }
 
+    fn is_converted_attachment(&self, position: usize, tensor: &Tensor) -> bool {
+        let is_in_draft = |layer: u64| {
+            self.request.language_model().is_some_and(|it| layer >= it.spec.layer_count as u64)
+        };
+        position >= self.language_tensors || layer_of(&tensor.name).is_some_and(is_in_draft)
+    }
+
     fn decide(&self, tensor: &Tensor, scheme: Scheme, is_by_rule: bool) -> Decision {
         self.choose(tensor, Some(scheme), is_by_rule)
     }
