@@ -21,6 +21,7 @@ pub struct ProgressDisplay {
 pub fn stage_name(stage: Stage) -> &'static str {
     match stage {
         Stage::Fetch => "Fetching",
+        Stage::Smooth => "Smoothing activations",
         Stage::Sample => "Sampling a text",
         Stage::Activations => "Measuring activations",
         Stage::Gradients => "Finding gradients",

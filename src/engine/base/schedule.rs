@@ -13,6 +13,8 @@ named_enum! {
     pub enum Stage {
         /// It copies its `source`.
         Fetch = "fetch",
+        /// It finds the scales that `rotate` folds in, to even out the channels of activations.
+        Smooth = "smooth",
         /// The model writes its calibration text.
         Sample = "sample",
         /// It finds the fixed scales of activations.

@@ -6,6 +6,7 @@ use sha2::{Digest, Sha256};
 use crate::engine::VERSION;
 use crate::engine::options::Options;
 use crate::engine::plan::Plan;
+use crate::engine::rotation::Folding;
 
 /// Hashes `facts` with the engine's and the package's versions, so that no key outlives a release.
 pub fn versioned_digest(mut facts: Vec<Value>) -> String {
@@ -26,14 +27,16 @@ pub fn calibration_cache_key(
     let Options {
         sequence_length,
         state_key,
-        rotate,
         // These count through what the plan makes of them: the text and its number of tokens.
         calibration: _,
         calibration_tokens: _,
         effort: _,
+        // These count only through what `rotate` folds into the model.
+        rotate: _,
+        scheme: _,
+        activations: _,
         // The cache describes the original model, which these do not change.
         runtime: _,
-        scheme: _,
         format: _,
         group_size: _,
         symmetric: _,
@@ -45,7 +48,6 @@ pub fn calibration_cache_key(
         rules: _,
         strict: _,
         limits: _,
-        activations: _,
         kv_cache: _,
         tensor_parallel: _,
         tokenizer_pre: _,
@@ -58,11 +60,11 @@ pub fn calibration_cache_key(
     } = options;
     let text = &plan.calibrating()?.source;
     let facts = json!([text, sequence_length, state_key, adapter, plan.calibration_key(device)?]);
-    let rotation = rotate.then(|| json!("rotated"));
-    Some(versioned_digest([facts].into_iter().chain(rotation).collect()))
+    let folding = Folding::of(options).map(|folding| json!(folding));
+    Some(versioned_digest([facts].into_iter().chain(folding).collect()))
 }
 
 /// The jobs of a batch, which have one input, may share files if they have the same key.
 pub fn batch_cache_key(options: &Options, device: &str) -> String {
-    versioned_digest(vec![json!([options.state_key, options.rotate, device])])
+    versioned_digest(vec![json!([options.state_key, Folding::of(options), device])])
 }

@@ -13,6 +13,7 @@ mod peaks;
 mod quality;
 mod reorder;
 mod smallest;
+mod smoothing;
 mod stages;
 mod timer;
 mod values;

@@ -62,6 +62,7 @@ pub fn run<M: Gradients>(lanes: Lanes, maths: &[M], work: Work) -> Result<Outcom
         evaluator: Evaluator::new(&maths[0], work),
         routed: TokensPerExpert::new(),
     };
+    super::smoothing::measure(&maths[0], plan, &mut job.stages)?;
     let used = job.begin_calibration()?;
     let (chosen, sizes_tried) = match (job.measure()?, plan.searched_limit()) {
         (None, _) => (Cow::Borrowed(plan), Vec::new()),

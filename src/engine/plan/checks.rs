@@ -186,7 +186,7 @@ impl Plan {
         } else if self.output_bytes() >= self.original_bytes {
             let message = match self.tensors.iter().any(|planned| planned.tensor.is_quantized()) {
                 true => "the result is no smaller than the original, which is quantized already",
-                false if self.unrotated.as_ref().is_some_and(|model| model.is_tied) => {
+                false if self.findings.warnings.iter().any(|it| it.code == "head_untied") => {
                     "the result is no smaller than the original, because its untied head outweighs the saving"
                 }
                 false => {

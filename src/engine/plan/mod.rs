@@ -34,6 +34,7 @@ use super::checkpoint::{Checkpoint, MergedAdapter};
 use super::model::{Model, Task};
 use super::options::{Effort, Limits, Options, Runtime, Treatment};
 use super::recipe::{Action, Findings, OutputFile, PlannedTensor, Served, names_where, presets};
+use super::rotation::Smoothing;
 use super::spec::ModelSpec;
 use super::targets::{self, Request, Target};
 
@@ -62,6 +63,8 @@ pub struct Plan {
     pub adapter: Option<MergedAdapter>,
     /// If the job rotates the model, its result is held against this, so that the rotation's own error counts.
     pub unrotated: Option<Model>,
+    /// If this is present, the job has to measure it before it reads a tensor.
+    pub smoothing: Option<Arc<Smoothing>>,
     pub findings: Findings,
     /// This is present if the job runs the model.
     pub model: Option<Arc<PlannedModel>>,
@@ -105,9 +108,9 @@ impl Plan {
         let checkpoint = &request.checkpoint;
         let mut findings =
             Findings { warnings: checkpoint.warnings.clone(), ..Findings::default() };
-        let unrotated = request.unrotated.as_ref().map(Result::as_ref).transpose();
+        let folded = request.folded.as_ref().map(Result::as_ref).transpose();
         let verdict = checks::check_is_model(checkpoint)
-            .and_then(|()| unrotated.map(drop).map_err(Error::repeat));
+            .and_then(|()| folded.map(drop).map_err(Error::repeat));
         let is_model = verdict.is_ok();
         let opened = verdict.and_then(|()| targets::open(&request, &mut findings));
         let (mut target, mut tensors) = (None, Vec::new());
@@ -137,7 +140,8 @@ impl Plan {
             processor: hardware.processor,
             shares_evaluation: false,
             adapter: checkpoint.merged_adapter.clone(),
-            unrotated: unrotated.ok().flatten().cloned(),
+            unrotated: folded.ok().flatten().map(|it| it.original.clone()),
+            smoothing: folded.ok().flatten().and_then(|it| it.smoothing.clone()),
             findings,
             model: None,
             graph: None,

@@ -3,23 +3,31 @@
 //! An RMSNorm without gains commutes with an orthogonal `R`. So the gains `g` move into the matrices
 //! that read the stream, which become `W·diag(g)·R`. Those that write it become `Rᵀ·W`, and the
 //! embedding `E·R`. The model computes what it did, but its outliers are spread over all channels.
+//!
+//! No folded rotation reaches the input of a down projection. So a job that rounds activations, and that
+//! runs a text, also folds in scales that even out such an input's channels.
 
 mod axes;
-mod heads;
+mod inner;
+mod smoothing;
 mod stream;
 mod tensors;
 
 use std::fmt::Display;
 use std::sync::Arc;
 
-use self::stream::Graph;
+use serde::Serialize;
+
+use self::inner::InnerValues;
+pub use self::smoothing::Smoothing;
+use self::stream::{Change, Graph};
 use super::base::Warning;
 use super::base::error::{Error, Fault, Result, invalid};
 use super::checkpoint::Checkpoint;
 use super::checkpoint::config::TIE;
 use super::families::{Recognized, reranker};
 use super::model::{Model, Task};
-use super::options::Options;
+use super::options::{Options, Scheme};
 use super::ports::mlx::Head;
 use super::spec::ModelSpec;
 use super::tensor::{Tensor, can_rotate};
@@ -28,13 +36,71 @@ pub fn refusal(cause: impl Display) -> Error {
     Fault::UnsupportedArchitecture.because(format!("`rotate` does not suit this model: {cause}"))
 }
 
-/// Replaces the checkpoint's tensors with lazy ones, and returns the model as it was. The checkpoint
-/// has to be recognized again, since its head may be new.
-pub fn rotate(
+/// What `rotate` folds into the weights.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+pub enum Folding {
+    Rotation,
+    RotationAndScales,
+    /// NVFP4's groups of 16 confine an outlier, and a rotation would raise the step of every group.
+    /// That makes such activations lose far more, so only scales are folded in.
+    Scales,
+}
+
+impl Folding {
+    pub fn of(options: &Options) -> Option<Self> {
+        let measures =
+            options.quantizes_activations(options.scheme) && options.needs_calibration_text();
+        options.rotate.then_some(match options.scheme {
+            Scheme::Int8 if measures => Self::RotationAndScales,
+            Scheme::Nvfp4 if measures => Self::Scales,
+            _ => Self::Rotation,
+        })
+    }
+
+    fn changes(self, spec: &ModelSpec) -> Result<Vec<Change>> {
+        let graph = Graph::new(spec);
+        let inner = InnerValues::new(&graph);
+        let mut bases = graph.stream_bases()?;
+        match self {
+            Self::Scales => bases = graph.scale_norms(bases),
+            _ => inner.rotate_heads(&mut bases),
+        }
+        if self != Self::Rotation {
+            inner.scale_neurons(&mut bases);
+        }
+        graph.changes(&bases)
+    }
+
+    fn warning(self) -> Warning {
+        let done = match self {
+            Self::Rotation => "the weights are rotated",
+            Self::RotationAndScales => "the weights are rotated and their channels scaled",
+            Self::Scales => {
+                "a rotation would harm NVFP4's activations, and the weights' channels are scaled instead"
+            }
+        };
+        let message = format!(
+            "{done}, so adapters, drafters and importance matrices that were made for the original do not fit the result"
+        );
+        Warning::new("rotated", message)
+    }
+}
+
+pub struct Folded {
+    /// This is the model as it was sent.
+    pub original: Model,
+    /// If this is present, no tensor can be read until it has been measured.
+    pub smoothing: Option<Arc<Smoothing>>,
+}
+
+/// Replaces the checkpoint's tensors with lazy ones. The checkpoint has to be recognized again, since
+/// its head may be new.
+pub fn fold(
     checkpoint: &mut Checkpoint,
     recognized: &Result<Arc<Recognized>>,
     options: &Options,
-) -> Result<Model> {
+    folding: Folding,
+) -> Result<Folded> {
     check_input(checkpoint, options)?;
     let recognized = recognized.as_ref().map_err(|error| match error {
         Error::Input { fault, message } => {
@@ -48,24 +114,22 @@ pub fn rotate(
     if !can_rotate(spec.hidden) {
         return Err(refusal(format!("its width of {} has too large an odd factor", spec.hidden)));
     }
-    let graph = Graph::new(spec);
-    let mut bases = graph.stream_bases()?;
-    heads::add_bases(&graph, &mut bases);
-    let changes = graph.changes(&bases)?;
+    let changes = folding.changes(spec)?;
     let original = Model::new(recognized.clone(), &checkpoint.tensors)?;
 
-    let mut rotated = checkpoint.clone();
-    let added = untie(&mut rotated, recognized, &original)?;
+    let mut folded = checkpoint.clone();
+    folded.warnings.push(folding.warning());
+    if folding != Folding::Scales {
+        let warning = untie(&mut folded, recognized, &original)?;
+        folded.warnings.extend(warning);
+    }
     // A cast is to round the rotated values only once, and to measure that.
     let cast = options.scheme.float().filter(|_| !options.needs_calibration_text());
-    tensors::rewrite(&mut rotated.tensors, &original, &changes, cast)?;
-    rotated.warnings.push(Warning::new(
-        "rotated",
-        "the weights are rotated, so adapters, drafters, control vectors and importance matrices that were made for the original do not fit the result",
-    ));
-    rotated.warnings.extend(added);
-    *checkpoint = rotated;
-    Ok(original)
+    let sites = tensors::rewrite(&mut folded.tensors, &original, &changes, cast)?;
+    *checkpoint = folded;
+    let smoothing =
+        (!sites.is_empty()).then(|| Arc::new(Smoothing { model: original.clone(), sites }));
+    Ok(Folded { original, smoothing })
 }
 
 fn check_input(checkpoint: &Checkpoint, options: &Options) -> Result<()> {

@@ -11,24 +11,41 @@ use crate::engine::base::error::{Error, Result};
 use crate::engine::math::{Binary, Unary};
 use crate::engine::spec::{Layer, ModelSpec, Op, Step, Value, WeightId};
 
-/// The rotation of one axis of a weight.
+/// How a value, or one axis of a weight, differs from the original's.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Basis {
     /// A matrix that reads the stream through a norm takes over that norm's gains.
     Stream { gains: Option<WeightId> },
     /// Each head of attention's values has this width, and is rotated by itself.
     Heads { width: usize },
+    /// Each channel is divided by a scale. The site is the weight of a norm, or a matrix that reads it.
+    Divided { site: WeightId },
+    /// The columns that read a divided value are multiplied by its scales.
+    Multiplied { site: WeightId },
 }
 
-const STREAM: Basis = Basis::Stream { gains: None };
+impl Basis {
+    pub const STREAM: Self = Self::Stream { gains: None };
+
+    /// An orthogonal matrix is undone by the same one on the other side, and a scale by its inverse.
+    fn for_reader(self) -> Self {
+        match self {
+            Self::Divided { site } => Self::Multiplied { site },
+            rotated => rotated,
+        }
+    }
+}
+
+/// This has the basis of each value that changes, by the value's id.
+pub type Bases = HashMap<usize, Basis>;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Change {
     pub rows: Option<Basis>,
     /// A vector's only axis counts as its columns.
     pub columns: Option<Basis>,
-    /// Whether the weight holds gains, which the matrices behind it take over.
-    pub becomes_one: bool,
+    /// If the weight holds a norm's gains, this is the basis of that norm's output.
+    pub normalized: Option<Basis>,
 }
 
 /// A model's steps in the order in which they run, with each expert's before its mixture.
@@ -127,10 +144,10 @@ impl<'a> Graph<'a> {
         })
     }
 
-    /// Returns the basis of each value that is rotated, by its id.
-    pub fn stream_bases(&self) -> Result<HashMap<usize, Basis>> {
+    /// Rotates the stream, and all that is made of it without a matrix.
+    pub fn stream_bases(&self) -> Result<Bases> {
         let terms = self.terms()?;
-        let mut bases: HashMap<_, _> = terms.iter().map(|&id| (id, STREAM)).collect();
+        let mut bases: HashMap<_, _> = terms.iter().map(|&id| (id, Basis::STREAM)).collect();
         for Step { op, output, .. } in &self.steps {
             let of = |value: &Value| self.basis(&bases, *value);
             let read = op.inputs().iter().filter_map(of).count();
@@ -145,7 +162,9 @@ impl<'a> Graph<'a> {
                     of(&input)
                 }
                 Op::RmsNorm { input, run, gains, .. }
-                    if read == 1 && run == self.spec.hidden && of(&input) == Some(STREAM) =>
+                    if read == 1
+                        && run == self.spec.hidden
+                        && of(&input) == Some(Basis::STREAM) =>
                 {
                     let weight = gains.map(|it| self.loaded(it).filter(|_| it.width == run));
                     (weight != Some(None)).then_some(Basis::Stream { gains: weight.flatten() })
@@ -167,12 +186,25 @@ impl<'a> Graph<'a> {
         }
     }
 
-    fn basis(&self, bases: &HashMap<usize, Basis>, value: Value) -> Option<Basis> {
+    /// Takes the rotation out of the stream's `bases`, and has each norm divide its output by scales
+    /// instead. The head's input is not rounded, so it stays as it is.
+    pub fn scale_norms(&self, bases: Bases) -> Bases {
+        let of_head = self.basis(&bases, self.spec.head_input);
+        let divided = |(id, basis)| match basis {
+            Basis::Stream { gains: Some(site) } if Some(basis) != of_head => {
+                Some((id, Basis::Divided { site }))
+            }
+            _ => None,
+        };
+        bases.into_iter().filter_map(divided).collect()
+    }
+
+    fn basis(&self, bases: &Bases, value: Value) -> Option<Basis> {
         bases.get(&self.routed.get(&value.id).unwrap_or(&value).id).copied()
     }
 
     /// Returns what has to happen to each weight, at its id, for the values to have these bases.
-    pub fn changes(&self, bases: &HashMap<usize, Basis>) -> Result<Vec<Change>> {
+    pub fn changes(&self, bases: &Bases) -> Result<Vec<Change>> {
         let mut changes = vec![None; self.spec.weights.len()];
         let mut record = |weight: WeightId, change: Change| {
             let agrees = *changes[weight].get_or_insert(change) == change;
@@ -184,8 +216,8 @@ impl<'a> Graph<'a> {
             match *op {
                 Op::Embed(weight) => record(weight, Change { columns: own, ..Change::default() })?,
                 Op::Linear { input, weight } => {
-                    let columns = self.basis(bases, input);
-                    record(weight, Change { rows: own, columns, becomes_one: false })?;
+                    let columns = self.basis(bases, input).map(Basis::for_reader);
+                    record(weight, Change { rows: own, columns, normalized: None })?;
                 }
                 Op::LookUp { table, .. } => record(table, Change::default())?,
                 _ => {}
@@ -193,12 +225,9 @@ impl<'a> Graph<'a> {
             // What happens to a small weight follows from the step that reads it.
             for input in op.inputs() {
                 let Some(weight) = self.loaded(input) else { continue };
-                let becomes_one = matches!(op, Op::RmsNorm { .. })
-                    && own == Some(Basis::Stream { gains: Some(weight) });
-                record(
-                    weight,
-                    Change { rows: None, columns: self.basis(bases, input), becomes_one },
-                )?;
+                let normalized = own.filter(|_| matches!(op, Op::RmsNorm { .. }));
+                let columns = self.basis(bases, input);
+                record(weight, Change { rows: None, columns, normalized })?;
             }
         }
         let known = |(weight, change): (WeightId, Option<Change>)| {

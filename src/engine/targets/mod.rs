@@ -23,7 +23,7 @@ use super::families::{self, Recognized, fusion, reranker};
 use super::model::Model;
 use super::options::{Format, Options, Runtime, Scheme, Treatment};
 use super::recipe::{Action, Decision, Findings, OutputFile, PlannedTensor, Served};
-use super::rotation;
+use super::rotation::{self, Folded, Folding};
 use super::spec::{ModelSpec, Place, Purpose, Weight, WeightId};
 use super::tensor::Tensor;
 
@@ -33,8 +33,8 @@ pub struct Request {
     pub options: Options,
     /// The error says why the model is of no known family. Only some jobs fail on that.
     pub recognized: Result<Arc<Recognized>>,
-    /// If the job rotates the model, this is the model as it was, or says why it cannot be rotated.
-    pub unrotated: Option<Result<Model>>,
+    /// This is present if the job asks for `rotate`. The error says why the model does not allow that.
+    pub folded: Option<Result<Folded>>,
     /// Whether a target may look at weights. If not, it assumes the usual case.
     reads_weights: bool,
     /// Whether a target may copy a release's codes.
@@ -166,9 +166,9 @@ impl Request {
             }
             Ok(Arc::new(recognized))
         });
-        let unrotated =
-            options.rotate.then(|| rotation::rotate(&mut checkpoint, &recognized, options));
-        if let Some(Ok(_)) = unrotated {
+        let fold = |folding| rotation::fold(&mut checkpoint, &recognized, options, folding);
+        let folded = Folding::of(options).map(fold);
+        if let Some(Ok(_)) = folded {
             recognized = families::recognize(&checkpoint).map(Arc::new);
         }
         let bias = |tensor: &Tensor| {
@@ -181,7 +181,7 @@ impl Request {
             checkpoint,
             options,
             recognized,
-            unrotated,
+            folded,
             reads_weights,
             may_carry: true,
             bias_shapes,

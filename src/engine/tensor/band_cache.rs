@@ -10,7 +10,7 @@ use crate::engine::base::lock;
 const USUAL_BYTES: usize = 256 << 20;
 /// Several files are written at once. If their bands pushed each other out, every chunk would cost a
 /// whole band. So this many that are partly read may stay, however large they are.
-const MAX_PARTLY_READ: usize = 16;
+const MAX_PARTLY_READ: usize = 24;
 
 /// The tensors of one model share this, so that memory does not grow with their number.
 pub struct ComputedBands {

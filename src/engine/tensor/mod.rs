@@ -21,7 +21,7 @@ use self::decoded::BlockDecoder;
 pub use self::decoded::Decoder;
 pub use self::floats::{FloatReader, Narrowing};
 pub use self::low_rank::{LowRank, Magnitudes};
-pub use self::rotated::{Rotation, Rotations, can_rotate};
+pub use self::rotated::{AxisChange, MatrixChange, Rotation, can_rotate};
 pub use self::transform::{Function, Transform};
 use super::base::error::{Fault, Result};
 use super::base::{Reason, names};

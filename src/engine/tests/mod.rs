@@ -12,6 +12,7 @@ mod math;
 mod minimums;
 mod properties;
 mod reference;
+mod rotated_tensors;
 mod rotation;
 mod settings;
 mod shards;

@@ -1,147 +1,35 @@
-//! The folded rotation: its matrix, the reads of rotated tensors, and whole jobs.
+//! Whole jobs with `rotate`.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use half::bf16;
-use rand::prelude::*;
 use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 
 use super::devices::levels;
 use super::harness::{cpu, folder, plan_on, run_plan};
 use super::math::assert_close;
+use super::rotated_tensors::{floats, values};
 use crate::engine::base::Progress;
 use crate::engine::checkpoint::InputFile;
 use crate::engine::families::{open_checkpoint, recognize};
-use crate::engine::io::{Floats, Source};
 use crate::engine::job::Device;
 use crate::engine::job::cache_keys::{batch_cache_key, calibration_cache_key};
-use crate::engine::kernels::cpu::{CpuKernels, Mixing};
 use crate::engine::math::{CpuMath, Math};
 use crate::engine::model::{Batch, Model, Runner, Sequences};
-use crate::engine::options::Options;
+use crate::engine::options::{Fields, Options};
 use crate::engine::plan::{Hardware, Plan};
 use crate::engine::report::Report;
+use crate::engine::rotation::Folded;
 use crate::engine::spec::{ModelSpec, Role};
-use crate::engine::tensor::{FloatReader, Rotation, Rotations, Tensor};
+use crate::engine::targets::Request;
 
 const MODELS: &str = "tests/fixtures/models";
 const LLAMA: &str = "tests/fixtures/models/llama";
 
 type Files = BTreeMap<String, Vec<u8>>;
-
-fn drawn(count: usize, random: &mut StdRng) -> Vec<f32> {
-    (0..count).map(|_| bf16::from_f32(random.random_range(-1.0..1.0)).to_f32()).collect()
-}
-
-fn floats(shape: &[usize], values: Vec<f32>) -> Tensor {
-    Tensor::of_floats(shape.iter().map(|&extent| extent as u64).collect(), Floats(values))
-}
-
-fn values(tensor: &Tensor) -> Vec<f32> {
-    let reader = FloatReader::new(tensor).unwrap();
-    reader.read_f32(0..tensor.elements(), &mut Default::default()).unwrap().to_vec()
-}
-
-fn rotation(width: usize) -> Rotation {
-    let mut random = StdRng::seed_from_u64(width as u64);
-    Rotation::new((0..width).map(|_| random.random()))
-}
-
-/// Returns the rotation's images of the unit vectors at these positions.
-fn images(width: usize, positions: &[usize]) -> Vec<Vec<f32>> {
-    let unit = |&position: &usize| (0..width).map(move |at| f32::from(at == position));
-    let units = floats(&[positions.len(), width], positions.iter().flat_map(unit).collect());
-    let rotations = Rotations { columns: Some(Arc::new(rotation(width))), ..Rotations::default() };
-    let rotated = values(&units.rotated(rotations, false, &Arc::default()).unwrap());
-    rotated.chunks(width).map(<[f32]>::to_vec).collect()
-}
-
-#[test]
-fn the_matrix_is_orthogonal_and_spreads_each_channel_over_the_whole_width() {
-    for width in [6, 25, 64, 576, 960, 2880] {
-        let images = images(width, &[0, 1, 2, width / 2, width - 2, width - 1]);
-        for (row, first) in images.iter().enumerate() {
-            for (column, second) in images.iter().enumerate() {
-                let product: f32 = first.iter().zip(second).map(|(a, b)| a * b).sum();
-                assert!((product - f32::from(row == column)).abs() < 1e-4, "{width}: {product}");
-            }
-            assert!(first.iter().all(|entry| entry * entry * width as f32 <= 2.001), "{width}");
-        }
-    }
-}
-
-#[test]
-fn every_instruction_set_gives_the_same_bits_along_either_axis() {
-    let mut random = StdRng::seed_from_u64(1);
-    for width in [24, 128, 576] {
-        let (mixing, factors) = (Mixing::new(width), drawn(width, &mut random));
-        let row = drawn(width, &mut random);
-        let mut expected = row.clone();
-        CpuKernels::default().rotate((&mixing, &factors), &mut expected, 1);
-        for (level, inner) in levels().into_iter().flat_map(|it| [(it, 1), (it, 19)]) {
-            let mut lines = Vec::from_iter(row.iter().flat_map(|&value| vec![value; inner]));
-            CpuKernels::at_level(level).rotate((&mixing, &factors), &mut lines, inner);
-            assert!(lines.chunks(inner).zip(&expected).all(|(line, &it)| line == vec![it; inner]));
-        }
-    }
-}
-
-/// Multiplies the runs along one axis by the dense matrix. Their values lie `stride` apart.
-fn by_dense_matrix(values: &[f32], gains: &[f32], stride: usize) -> Vec<f32> {
-    let width = gains.len();
-    let matrix = images(width, &Vec::from_iter(0..width));
-    let rotated = |at: usize| {
-        let position = at / stride % width;
-        let first = at - position * stride;
-        let term =
-            |from: usize| values[first + from * stride] * gains[from] * matrix[from][position];
-        (0..width).map(term).sum()
-    };
-    (0..values.len()).map(rotated).collect()
-}
-
-#[test]
-fn any_range_of_a_rotated_tensor_is_the_dense_product_rounded_once() {
-    let mut random = StdRng::seed_from_u64(2);
-    let bands = Arc::default();
-    // The last two are large enough for several steps, and for several threads.
-    for (shape, widths, is_read_by_columns) in [
-        ([1, 5, 48], [None, Some(48)], false),
-        ([3, 5, 48], [None, Some(48)], true),
-        ([3, 24, 70], [Some(24), None], false),
-        ([1, 12, 96], [Some(6), Some(96)], false),
-        ([2, 40, 84], [Some(40), Some(12)], false),
-        ([1, 3000, 12], [None, Some(12)], false),
-        ([1, 4, 66_003], [Some(4), None], false),
-    ] {
-        let mut expected = drawn(shape.iter().product(), &mut random);
-        let wide = floats(&shape, expected.clone());
-        let like = Tensor { dtype: safetensors::Dtype::BF16, ..wide.clone() };
-        let stored = wide.cast_like(&like).unwrap();
-        let [rows, columns] = [(widths[0], shape[2]), (widths[1], 1)].map(|(width, stride)| {
-            let gains = drawn(width?, &mut random);
-            expected = by_dense_matrix(&expected, &gains, stride);
-            Some(Arc::new(rotation(width?).after_gains(floats(&[width?], gains))))
-        });
-        let rotations = Rotations { rows, columns, is_read_by_columns };
-        let [wide, narrow] =
-            [true, false].map(|widens| stored.rotated(rotations.clone(), widens, &bands).unwrap());
-        let whole = values(&wide);
-        assert_close(&whole, &expected, &format!("{shape:?}"));
-        let reader = FloatReader::new(&narrow).unwrap();
-        for _ in 0..6 {
-            let start = random.random_range(0..whole.len());
-            let end = random.random_range(start..=whole.len());
-            let mut buffers = Default::default();
-            let found = reader.read_f32(start as u64..end as u64, &mut buffers).unwrap();
-            let rounded = whole[start..end].iter().map(|&value| bf16::from_f32(value).to_f32());
-            assert!(found.iter().copied().eq(rounded), "{shape:?}, {start}..{end}");
-        }
-    }
-}
 
 fn planned(files: Vec<InputFile>, options: &Value) -> Plan {
     plan_on(Hardware::default(), files, options).unwrap()
@@ -151,9 +39,12 @@ fn run(path: impl AsRef<Path>, options: &Value) -> (Files, Report) {
     run_plan(&mut Device::cpu(1), &planned(folder(path), options)).unwrap()
 }
 
+fn inputs(files: Files) -> Vec<InputFile> {
+    files.into_iter().map(|(path, bytes)| InputFile { path, source: Arc::new(bytes) }).collect()
+}
+
 fn open(files: Files) -> Model {
-    let file = |(path, bytes)| InputFile { path, source: Arc::new(bytes) };
-    let checkpoint = open_checkpoint(files.into_iter().map(file).collect(), None).unwrap();
+    let checkpoint = open_checkpoint(inputs(files), None).unwrap();
     Model::new(Arc::new(recognize(&checkpoint).unwrap()), &checkpoint.tensors).unwrap()
 }
 
@@ -227,6 +118,77 @@ fn a_job_is_judged_against_the_model_as_it_was_sent() {
     assert!(divergence(&plan) > 10.0 * right, "{right}");
 }
 
+/// Returns a model in F32, with an outlier in one channel of each input that can be smoothed. The
+/// matrices that read it undo that.
+fn with_outliers(path: &Path) -> Vec<InputFile> {
+    let (mut files, _) = run(path, &json!({"scheme": "f32"}));
+    let weights = files.remove("model.safetensors").unwrap();
+    let tensors = SafeTensors::deserialize(&weights).unwrap().tensors();
+    let changed = Vec::from_iter(tensors.iter().map(|(name, tensor)| {
+        let mut values: Vec<f32> = bytemuck::pod_collect_to_vec(tensor.data());
+        let cols = tensor.shape()[tensor.shape().len() - 1];
+        let is_any =
+            |ends: &[&str]| ends.iter().any(|end| name.ends_with(&format!("{end}.weight")));
+        if is_any(&["input_layernorm"]) {
+            values[0] *= 50.0;
+        } else if is_any(&[".up_proj"]) {
+            values[..cols].iter_mut().for_each(|value| *value *= 50.0);
+        } else if is_any(&["q_proj", "k_proj", "v_proj", "down_proj"]) {
+            values.iter_mut().step_by(cols).for_each(|value| *value /= 50.0);
+        }
+        values
+    }));
+    let views = tensors.iter().zip(&changed).map(|((name, tensor), values)| {
+        let bytes = bytemuck::cast_slice(values);
+        (name, TensorView::new(tensor.dtype(), tensor.shape().to_vec(), bytes).unwrap())
+    });
+    files.insert("model.safetensors".into(), safetensors::serialize(views, None).unwrap());
+    inputs(files)
+}
+
+fn with_activations(scheme: &str, rotate: bool) -> Value {
+    json!({
+        "scheme": scheme, "activations": "dynamic", "format": "compressed-tensors", "rotate": rotate,
+        "effort": "calibrated", "calibration_tokens": 256, "sequence_length": 16,
+    })
+}
+
+#[test]
+fn a_smoothed_model_has_the_same_logits() {
+    for name in ["gpt_oss", "phi3", "qwen2", "qwen3_next", "deepseek_v3"] {
+        let files = inputs(run(Path::new(MODELS).join(name), &json!({"scheme": "f32"})).0);
+        for (scheme, unties) in [("int8", true), ("nvfp4", false)] {
+            // Whether a runtime loads such a result does not matter here.
+            let fields = Fields::from_json(with_activations(scheme, true).to_string().as_bytes());
+            let options = Options::from_fields(fields.unwrap()).unwrap();
+            let request =
+                Request::new(open_checkpoint(files.clone(), None).unwrap(), &options, true);
+            let Folded { original, smoothing } = request.folded.unwrap().unwrap();
+            let text = Sequences { length: 16, tokens: (0..48).collect() };
+            let measured = smoothing.map(|it| it.measure(&CpuMath, &text, &Progress::default()));
+            let is_smoothed = scheme == "nvfp4" || !["gpt_oss", "phi3"].contains(&name);
+            assert_eq!(measured.transpose().unwrap().is_some(), is_smoothed, "{name}");
+            let folded = Model::new(request.recognized.unwrap(), &request.checkpoint.tensors);
+            let folded = folded.unwrap();
+            assert_eq!(folded.is_tied, !unties);
+            assert_close(&logits(&folded), &logits(&original), &format!("{name} in {scheme}"));
+        }
+    }
+}
+
+#[test]
+fn smoothing_takes_outliers_out_of_rounded_activations() {
+    let files = with_outliers(Path::new(LLAMA));
+    let divergence = |options: &Value| {
+        let (_, report) = run_plan(&mut Device::cpu(1), &planned(files.clone(), options)).unwrap();
+        report.model_quality.unwrap().kl_divergence
+    };
+    for scheme in ["int8", "nvfp4"] {
+        let [plain, folded] = [false, true].map(|it| divergence(&with_activations(scheme, it)));
+        assert!(folded < 0.5 * plain, "{scheme}: {folded} against {plain}");
+    }
+}
+
 #[test]
 fn the_keys_of_the_caches_tell_a_rotated_job_from_another() {
     let options = json!({"scheme": "int4", "effort": "calibrated"});
@@ -248,12 +210,8 @@ fn changed(path: &str, settings: Value, further: &[&str]) -> Vec<InputFile> {
     let mut tensors = SafeTensors::deserialize(&weights).unwrap().tensors();
     let any = tensors[0].1.clone();
     tensors.extend(further.iter().map(|&name| (name.to_owned(), any.clone())));
-    let file = |path: &str, bytes: Vec<u8>| {
-        let source: Arc<dyn Source> = Arc::new(bytes);
-        InputFile { path: path.into(), source }
-    };
-    let weights = safetensors::serialize(tensors, None).unwrap();
-    vec![file("config.json", config.to_string().into()), file("model.safetensors", weights)]
+    let weights = ("model.safetensors".into(), safetensors::serialize(tensors, None).unwrap());
+    inputs([("config.json".into(), config.to_string().into()), weights].into())
 }
 
 #[test]
