@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benches.common.judge import WINDOW, sampled_text, texts, windows
 from support.harness import BINARY, run
@@ -63,33 +63,42 @@ class Bench:
         logits: torch.Tensor = model(self.rows[text].to(DEVICE), use_cache=False).logits
         return logits.log_softmax(-1)
 
-    def text_flags(self) -> str:
+    def sampled(self) -> Path:
         if not (path := self.work / f"{self.source.name}.txt").exists():
             model = AutoModelForCausalLM.from_pretrained(self.source).to(DEVICE)
             tokenizer = AutoTokenizer.from_pretrained(self.source)
             path.write_text(sampled_text(model, tokenizer, TOKENS, seed=0))
+        return path
+
+    def text_flags(self) -> str:
+        path = self.sampled()
         return f"--calibration {path} --calibration-tokens {TOKENS} --sequence-length {WINDOW}"
 
-    def measure(self, decoded: Path) -> str:
+    def load(self, decoded: Path) -> Any:
         tensors: dict[str, torch.Tensor] = {}
         for path in decoded.glob("*.safetensors"):
             tensors |= load_file(path, DEVICE)
+        config = AutoConfig.from_pretrained(self.source)
+        config.tie_word_embeddings &= "lm_head.weight" not in tensors
         model, found = type(self.original).from_pretrained(
             None,
-            config=self.original.config,
+            config=config,
             state_dict=with_stacks(tensors),
             dtype=torch.float32,
             device_map=DEVICE,
             output_loading_info=True,
         )
         assert not found["missing_keys"], found
+        return model
+
+    def measure(self, model: Any) -> str:
         by_window = {
             name: (before.exp() * (before - self.predict(model, name))).sum(-1).mean(-1)
             for name, before in self.expected.items()
         }
-        each = ", ".join(f"{name} {values.mean():.4f}" for name, values in by_window.items())
+        each = ", ".join(f"{name} {values.mean():.4g}" for name, values in by_window.items())
         whole = torch.cat(list(by_window.values()))
-        return f"KL {whole.mean():.4f} ({each}), worst window {whole.max():.3f}"
+        return f"KL {whole.mean():.4g} ({each}), worst window {whole.max():.3f}"
 
     def job(self, flags: str) -> str:
         words = (flags.replace("TEXT", self.text_flags()) if "TEXT" in flags else flags).split()
@@ -101,7 +110,8 @@ class Bench:
             taken = time.perf_counter() - start
             run(BINARY, "quantize", result, "-o", decoded, "--scheme", "f32")
             own = json.loads(report.read_text()).get("model_quality")
-            return f"{flags}: {taken:.1f} s, {self.measure(decoded)}; its own report has {own}"
+            measured = self.measure(self.load(decoded))
+            return f"{flags}: {taken:.1f} s, {measured}; its own report has {own}"
 
 
 if __name__ == "__main__":
