@@ -86,8 +86,8 @@ impl AxisChanges<'_> {
                     self.rotations.entry(basis).or_insert_with(fold).clone()
                 }))
             }
-            Basis::Divided { site } => AxisChange::Scale(self.site(site).inverses.tensor()),
-            Basis::Multiplied { site } => AxisChange::Scale(self.site(site).scales.tensor()),
+            Basis::Divided { site } => AxisChange::Scale(self.site(site).inverses.tensor().into()),
+            Basis::Multiplied { site } => AxisChange::Scale(self.site(site).scales.tensor().into()),
         }
     }
 

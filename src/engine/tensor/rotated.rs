@@ -86,7 +86,7 @@ pub enum AxisChange {
     /// A rotation that is narrower than its axis is repeated along it, as for the heads of attention.
     Rotate(Arc<Rotation>),
     /// This vector has a factor for each position along the axis.
-    Scale(Tensor),
+    Scale(Box<Tensor>),
 }
 
 /// What happens to a tensor's last two axes.

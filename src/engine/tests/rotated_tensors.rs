@@ -123,7 +123,7 @@ fn any_range_of_a_rotated_tensor_is_the_dense_product_rounded_once() {
                 for (at, value) in expected.iter_mut().enumerate() {
                     *value *= scales[at / stride % scales.len()];
                 }
-                Some(AxisChange::Scale(floats(&[scales.len()], scales)))
+                Some(AxisChange::Scale(floats(&[scales.len()], scales).into()))
             }
         });
         let change = MatrixChange { rows, columns, is_read_by_columns };
