@@ -51,7 +51,7 @@ def in_int8(values: torch.Tensor) -> torch.Tensor:
 
 
 def in_nvfp4(values: torch.Tensor, global_scale: float) -> torch.Tensor:
-    groups = values.unflatten(-1, (-1, NVFP4_GROUP))
+    groups = values.reshape(*values.shape[:-1], values.shape[-1] // NVFP4_GROUP, NVFP4_GROUP)
     scales = (groups.abs().amax(-1, keepdim=True) / 6 * global_scale).clamp(max=448)
     step = scales.to(torch.float8_e4m3fn).float() / global_scale
     levels = (groups / step.clamp(min=1e-30)).clamp(-6, 6)
