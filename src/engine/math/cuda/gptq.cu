@@ -12,67 +12,90 @@ KERNEL(reorder, const float* hessian, u64 size, const u32* order, const float* d
   output[index] = row == col ? diagonal[row] : hessian[max(row, col) * size + min(row, col)];
 }
 
-// Mirrors `Grid::nearest`.
-DEVICE u32 nearest_level(const float* levels, u32 count, float scaled) {
-  u32 above = 1, last = count - 1;
-  while (above < last) {
-    u32 middle = (above + last) / 2;
-    if (levels[middle] < scaled) above = middle + 1;
-    else last = middle;
-  }
-  return above - (scaled - levels[above - 1] < levels[above] - scaled);
-}
-
 // A warp for each row rounds the block of columns that starts at the place `left` in `order`, a tile of 32 at a time.
-// Each column waits for the one before it, so nothing is read from global memory between them.
-KERNEL(round_columns, const float* weights, u32 cols, const float* factor, const u32* order, u32 left,
-       const float2* lines, u32 group, const float* all_levels, u32 level_count, const float* all_pulls, float* errors,
-       u8* indices, float* values) {
+// Each column waits for the one before it, so the way from one to the next is kept short: nothing is read from global
+// memory, and the lanes find the nearest level together, each comparing with `BORDERS` of the midpoints between levels.
+template <int BORDERS>
+DEVICE void round_block(u64 threads, const float* weights, u32 cols, const float* factor, const u32* order, u32 left,
+                        const float2* lines, u32 group, const float* all_levels, u32 level_count, const float* all_pulls,
+                        float* errors, u8* indices, float* values) {
   constexpr int TILES = GPTQ_BLOCK / 32;
   __shared__ float levels[256];
+  // For each column of a warp's tile: its weight, and its group's step and offset.
+  __shared__ float4 columns[WARPS][32];
   for (u32 i = threadIdx.x; i < level_count; i += THREADS) levels[i] = all_levels[i];
   __syncthreads();
   THREAD_OR_RETURN(index);
   u32 lane = index % 32;
   u64 row = index / 32;
-  auto place_in = [&](int tile) { return min(left + 32 * tile + lane, cols - 1); };
-  float pulls[TILES];
+  float borders[BORDERS];
 #pragma unroll
-  for (int tile = 0; tile < TILES; tile++) pulls[tile] = all_pulls[row * cols + place_in(tile)];
+  for (int i = 0; i < BORDERS; i++) {
+    u32 below = 32 * i + lane;
+    borders[i] = below + 1 < level_count ? (levels[below] + levels[below + 1]) / 2.0f : __int_as_float(0x7fc00000);
+  }
+  auto place_in = [&](int tile) { return min(left + 32 * tile + lane, cols - 1); };
+  float pulls[TILES], own[TILES];
+  float2 own_lines[TILES];
+  u32 own_cols[TILES];
+#pragma unroll
+  for (int tile = 0; tile < TILES; tile++) {
+    own_cols[tile] = order[place_in(tile)];
+    pulls[tile] = all_pulls[row * cols + place_in(tile)];
+    own[tile] = weights[row * cols + own_cols[tile]];
+    own_lines[tile] = lines[row * ((cols + group - 1) / group) + own_cols[tile] / group];
+  }
 #pragma unroll
   for (int tile = TILES - 1; tile >= 0; tile--) {
     u32 first = left + 32 * tile;
     if (first >= cols) continue;
-    auto tie = [&](int turn, u32 place) { return __ldg(factor + u64(min(first + turn, cols - 1)) * cols + place); };
-    u32 place = place_in(tile), col = order[place], level = 0;
-    float weight = weights[row * cols + col], error = 0.0f, ties[32];
-    float2 line = lines[row * ((cols + group - 1) / group) + col / group];
-    float per_pivot = 1.0f / tie(lane, place), per_step = line.x == 0.0f ? 0.0f : 1.0f / line.x;
+    auto tie = [&](int turn, int in) { return __ldg(factor + u64(min(first + turn, cols - 1)) * cols + place_in(in)); };
+    float ties[TILES][32];
 #pragma unroll
-    for (int turn = 0; turn < 32; turn++) ties[turn] = tie(turn, place);
+    for (int in = tile; in >= 0; in--) {
+#pragma unroll
+      for (int turn = 31; turn >= 0; turn--) ties[in][turn] = tie(turn, in);
+    }
+    float2 line = own_lines[tile];
+    float per_step = line.x == 0.0f ? 0.0f : 1.0f / line.x;
+    float start = (own[tile] + line.y) * per_step, per_pull = per_step / tie(lane, tile);
+    // A lane past the last column has no error.
+    bool is_column = first + lane < cols;
+    __syncwarp();
+    columns[threadIdx.x / 32][lane] = is_column ? make_float4(own[tile], line.x, line.y, 0.0f) : float4{};
+    __syncwarp();
+    u32 level = 0;
 #pragma unroll
     for (int turn = 31; turn >= 0; turn--) {
-      if (lane == turn && first + lane < cols) {
-        level = nearest_level(levels, level_count, (weight + pulls[tile] * per_pivot + line.y) * per_step);
-        error = weight - (line.x * levels[level] - line.y);
-      }
+      float4 column = columns[threadIdx.x / 32][turn];
+      float scaled = __shfl_sync(FULL_WARP, fmaf(pulls[tile], per_pull, start), turn);
+      u32 found = 0;
+#pragma unroll
+      for (int i = 0; i < BORDERS; i++) found += __popc(__ballot_sync(FULL_WARP, scaled >= borders[i]));
+      float error = column.x - (column.y * levels[found] - column.z);
+      if (lane == turn) level = found;
       // Lanes that have had their turn add what lies above the diagonal, and never look again.
-      pulls[tile] = fmaf(__shfl_sync(FULL_WARP, error, turn), ties[turn], pulls[tile]);
-    }
 #pragma unroll
-    for (int later = 0; later < tile; later++) {
-#pragma unroll
-      for (int turn = 31; turn >= 0; turn--) {
-        pulls[later] = fmaf(__shfl_sync(FULL_WARP, error, turn), tie(turn, place_in(later)), pulls[later]);
-      }
+      for (int in = tile; in >= 0; in--) pulls[in] = fmaf(error, ties[in][turn], pulls[in]);
     }
-    if (first + lane < cols) {
-      errors[row * GPTQ_BLOCK + 32 * tile + lane] = error;
-      indices[row * cols + col] = level;
-      values[row * cols + col] = line.x * levels[level] - line.y;
+    if (is_column) {
+      float value = line.x * levels[level] - line.y;
+      errors[row * GPTQ_BLOCK + 32 * tile + lane] = own[tile] - value;
+      indices[row * cols + own_cols[tile]] = level;
+      values[row * cols + own_cols[tile]] = value;
     }
   }
 }
+
+#define ROUND_COLUMNS(name, borders)                                                                                    \
+  KERNEL(name, const float* weights, u32 cols, const float* factor, const u32* order, u32 left, const float2* lines,    \
+         u32 group, const float* levels, u32 level_count, const float* pulls, float* errors, u8* indices,               \
+         float* values) {                                                                                               \
+    round_block<borders>(threads, weights, cols, factor, order, left, lines, group, levels, level_count, pulls, errors, \
+                         indices, values);                                                                              \
+  }
+ROUND_COLUMNS(round_columns, 1)
+ROUND_COLUMNS(round_columns_to_many_levels, 8)
 
 // As `round_columns`, for a grid with a codebook. All lanes of a warp work out the same vector, and share the search.
 // `levels` has the negative magnitudes and then the positive ones, and `entries` are those of `Codebook`.

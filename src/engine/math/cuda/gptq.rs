@@ -52,10 +52,12 @@ pub fn round(
     let errors = math.blank(rows, GPTQ_BLOCK)?;
     let indices = math.algebra.buffer(rows * cols)?;
     let values = math.blank(rows, cols)?;
+    let by_columns =
+        if grid.levels.len() <= WARP { "round_columns" } else { "round_columns_to_many_levels" };
     for left in (0..cols).step_by(GPTQ_BLOCK).rev() {
         match grid.codebook.zip(entries.as_ref()) {
             None => launch!(
-                math, Kernel::new("round_columns", rows * WARP);
+                math, Kernel::new(by_columns, rows * WARP);
                 weights, cols, cholesky, order, left,
                 scales, grid.group, levels, grid.levels.len(), pulls, errors, indices, values,
             ),
@@ -69,7 +71,7 @@ pub fn round(
         if left > 0 {
             math.algebra.multiply(Product {
                 left: Operand::of(&errors),
-                right: Operand::of(cholesky).starting_at(left * cols),
+                right: Operand::of(cholesky).further(left * cols),
                 output: Operand::of(&pulls),
                 sizes: [rows, GPTQ_BLOCK.min(cols - left), left],
                 batch: 1,
@@ -77,5 +79,5 @@ pub fn round(
             })?;
         }
     }
-    Ok(Rounded { indices: math.fetch_staged(&indices, rows * cols)?, values })
+    Ok(Rounded { indices: math.fetch(&indices, rows * cols)?, values })
 }
