@@ -38,9 +38,12 @@ impl Grid {
         let groups = rows.flat_map(|(values, indices)| {
             values.chunks_mut(self.group).zip(indices.chunks(self.group))
         });
-        for ((values, indices), &scale) in groups.zip(scales) {
+        // With an entry for every byte, no index has to be checked.
+        let levels: [f32; 256] =
+            std::array::from_fn(|at| self.levels.get(at).copied().unwrap_or(0.0));
+        for ((values, indices), [step, offset]) in groups.zip(scales) {
             for (value, &index) in values.iter_mut().zip(indices) {
-                *value = self.value(index, scale);
+                *value = step * levels[usize::from(index)] - offset;
             }
         }
     }

@@ -45,6 +45,10 @@ impl CalibratedMatrix {
         self.shape.iter().product::<u64>() as usize / inputs
     }
 
+    pub fn holds(&self, weight: WeightId) -> bool {
+        self.weights.iter().any(|(id, _)| *id == weight)
+    }
+
     /// Maps each row of each weight to the output of this matrix that it computes.
     pub fn outputs(&self) -> Result<Vec<(WeightId, Vec<u32>)>> {
         let [.., height, cols] = self.shape[..] else {
@@ -57,6 +61,9 @@ impl CalibratedMatrix {
         };
         let whole = Tensor::of_floats(self.shape.clone(), numbers);
         let of_weight = |(id, steps): &(WeightId, Vec<Transform>)| {
+            if steps.is_empty() {
+                return Ok((*id, (0..height as u32).collect()));
+            }
             let first_column = Transform::Slice { axis: 1, range: 0..1, step: 1 };
             let column = whole.transformed(steps)?.transformed(&[first_column])?;
             let mut buffers = Default::default();
@@ -81,11 +88,18 @@ impl Source for OutputNumbers {
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        for (at, slot) in (offset / 4..).zip(buffer.as_chunks_mut().0) {
+        let (mut at, mut rest) = (offset / 4, buffer.as_chunks_mut().0);
+        while !rest.is_empty() {
             let (row, col) = (at / self.cols, at % self.cols);
-            let output =
-                self.transposed_height.map_or(row, |height| row / height * self.cols + col);
-            *slot = (output as u32).to_le_bytes();
+            let (slots, later) = rest.split_at_mut(rest.len().min((self.cols - col) as usize));
+            match self.transposed_height {
+                None => slots.fill((row as u32).to_le_bytes()),
+                Some(height) => {
+                    let outputs = (row / height * self.cols + col) as u32..;
+                    slots.iter_mut().zip(outputs).for_each(|(slot, it)| *slot = it.to_le_bytes());
+                }
+            }
+            (at, rest) = (at + slots.len() as u64, later);
         }
         Ok(())
     }
