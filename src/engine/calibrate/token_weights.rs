@@ -58,7 +58,7 @@ impl TokenWeighter {
     }
 }
 
-fn median(values: &[f32]) -> f32 {
+pub fn median(values: &[f32]) -> f32 {
     let mut values = values.to_vec();
     let middle = values.len() / 2;
     *values.select_nth_unstable_by(middle, f32::total_cmp).1

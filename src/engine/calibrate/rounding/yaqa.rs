@@ -12,19 +12,26 @@ use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
 use crate::engine::calibrate::fisher::{self, Fisher};
 use crate::engine::calibrate::hessian::Factorization;
-use crate::engine::math::{Quantizing, Rounded};
+use crate::engine::calibrate::token_weights::median;
+use crate::engine::math::{Grid, Quantizing, Rounded};
 use crate::engine::model::FISHER_BLOCK;
 
 /// No error is passed on within a group, which loses about one part in so many of the gain.
-const GROUPS: usize = 32;
+const GROUPS: usize = 16;
+/// A row that makes huge activations has huge steps and errors, and even a chance correlation would
+/// then push the other rows off their grids. So a row passes on no more than it would if its steps
+/// were so many times the median.
+const LARGE_STEP: f32 = 3.0;
 
 pub struct Yaqa<'a> {
     pub fisher: &'a Fisher,
 }
 
 impl<M: Quantizing> RoundingMethod<M> for Yaqa<'_> {
-    /// A matrix that no gradient has reached, such as an expert's or the head's, gets plain GPTQ.
+    /// A matrix that no gradient has reached, such as a tied head, gets plain GPTQ.
     fn round(&self, math: &M, task: &RoundingTask<M::Matrix>) -> Result<Rounded<M::Matrix>> {
+        let rows = math.elements(task.target) / task.hessian.order.len();
+        let restraints = restraints(task.grid, rows);
         let mut blocks = Vec::new();
         for (weight, places) in (task.row_places)()? {
             for (number, places) in places.chunks(FISHER_BLOCK).enumerate() {
@@ -33,18 +40,28 @@ impl<M: Quantizing> RoundingMethod<M> for Yaqa<'_> {
                     && let Some(whole) = self.fisher.block(weight, number)?
                 {
                     let line = |&row: &usize| own.iter().map(move |&col| row * places.len() + col);
-                    let part = own.iter().flat_map(line).map(|at| whole[at]).collect();
+                    let part = match own.len() == places.len() {
+                        true => whole,
+                        false => own.iter().flat_map(line).map(|at| whole[at]).collect(),
+                    };
                     let rows = places.iter().flatten().copied().collect();
-                    blocks.push(RowBlock::new(math, rows, part, task.progress)?);
+                    blocks.push(RowBlock::new(math, rows, part, &restraints, task.progress)?);
                 }
             }
         }
-        let rows = math.elements(task.target) / task.hessian.order.len();
         match blocks.iter().map(RowBlock::len).sum::<usize>() == rows {
             true => round_in_groups(math, task, &blocks),
             false => Gptq.round(math, task),
         }
     }
+}
+
+/// Returns the part of its error that each row passes on.
+fn restraints(grid: &Grid, rows: usize) -> Vec<f32> {
+    let size = |scales: &[[f32; 2]]| scales.iter().map(|[step, _]| step * step).sum::<f32>().sqrt();
+    let steps = Vec::from_iter(grid.scales.chunks(grid.scales.len() / rows).map(size));
+    let limit = LARGE_STEP * median(&steps);
+    steps.into_iter().map(|step| if step > limit { limit / step } else { 1.0 }).collect()
 }
 
 /// The rows of a target that lie in one block of the Fisher information.
@@ -62,6 +79,7 @@ impl RowBlock {
         math: &impl Quantizing,
         rows: Vec<u32>,
         block: Vec<f32>,
+        restraints: &[f32],
         progress: &Progress,
     ) -> Result<Self> {
         let size = rows.len();
@@ -82,7 +100,11 @@ impl RowBlock {
                     .for_each(|(other, entry)| *other -= share * entry);
             }
         }
-        Ok(Self { rows: order.iter().map(|&at| rows[at as usize]).collect(), shares })
+        let rows = Vec::from_iter(order.iter().map(|&at| rows[at as usize]));
+        for (shares, &row) in shares.chunks_mut(size).zip(&rows) {
+            shares.iter_mut().for_each(|share| *share *= restraints[row as usize]);
+        }
+        Ok(Self { rows, shares })
     }
 
     fn len(&self) -> usize {
