@@ -26,12 +26,38 @@ pub enum ActivationScale {
     E4m3(f32),
 }
 
+/// How large and how small an activation was seen to be.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    /// The largest magnitude.
+    pub peak: f32,
+    /// The root mean square of a block that is among the smallest.
+    pub small_block: f32,
+}
+
+impl Extent {
+    pub fn with(self, other: Self) -> Self {
+        Self {
+            peak: self.peak.max(other.peak),
+            small_block: self.small_block.min(other.small_block),
+        }
+    }
+
+    /// E4M3 keeps all its digits over a range of 28,672, and a block's peak is about twice its root mean
+    /// square. What the small blocks do not need of that range is left above the peak, for texts that
+    /// pass it. A power of two changes nothing for any block in between.
+    fn headroom(self) -> f32 {
+        let room = 2.0 * self.small_block * 16_384.0 / self.peak;
+        if room.is_finite() { binade(room).max(1.0) } else { 1.0 }
+    }
+}
+
 impl ActivationFormat {
-    /// The scale that a file holds for activations that reach `peak`.
-    pub fn stored_scale(self, peak: f32) -> f32 {
-        let step = peak / self.value.half_range();
+    /// The scale that a file holds for such activations.
+    pub fn stored_scale(self, extent: Extent) -> f32 {
+        let step = extent.peak / self.value.half_range();
         let scale = match self.scale {
-            ActivationScale::E4m3(_) => ValueType::E4M3.half_range() / step,
+            ActivationScale::E4m3(_) => ValueType::E4M3.half_range() / step / extent.headroom(),
             _ => step,
         };
         if scale.is_normal() { scale } else { 1.0 }
@@ -96,4 +122,30 @@ fn nearest(value: ValueType, scaled: f32) -> f32 {
     let scaled = scaled.clamp(low, high);
     let spacing = least.max(binade(scaled) * relative);
     (scaled / spacing).round_ties_even() * spacing
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nvfp4_rounds_seen_blocks_as_without_headroom_and_does_not_clip_larger_ones() {
+        let format = ActivationFormat {
+            value: ValueType::E2M1,
+            run: Some(2),
+            scale: ActivationScale::E4m3(1.0),
+        };
+        let rounded = |small_block: f32, row: [f32; 2]| {
+            let stored = format.stored_scale(Extent { peak: 12.0, small_block });
+            let mut output = [0.0; 2];
+            format.with_stored_scale(stored).round(&row, &mut output);
+            output
+        };
+        for row in [[12.0, 5.0], [0.06, -0.02]] {
+            assert_eq!(rounded(0.05, row), rounded(f32::INFINITY, row));
+        }
+        assert_eq!(rounded(0.05, [96.0, 48.0]), [96.0, 48.0]);
+        // Blocks so far below the peak need the whole range.
+        assert_eq!(rounded(1e-4, [96.0, 48.0]), [12.0, 12.0]);
+    }
 }

@@ -17,7 +17,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use activations::{ActivationFormat, ActivationScale};
+pub use activations::{ActivationFormat, ActivationScale, Extent};
 pub use cpu::CpuMath;
 pub use cuda::CudaMath;
 pub use elementwise::{Binary, Unary};

@@ -6,11 +6,31 @@ use std::sync::Mutex;
 use super::{Batch, Model, Runner, Sequences, batch_tokens};
 use crate::engine::base::error::{Error, Fault, Result};
 use crate::engine::base::{Progress, lock};
-use crate::engine::math::Math;
+use crate::engine::math::{Extent, Math};
 use crate::engine::spec::{Activation, Layer, ModelSpec};
 
-/// The largest magnitude of each activation. An expert that no token reached has no entries.
-pub type Peaks = HashMap<Activation, f32>;
+/// Blocks of NVFP4 have so many values.
+const BLOCK: usize = 16;
+/// The small blocks are looked for in about so many rows of a batch.
+const SAMPLED_ROWS: usize = 32;
+
+/// How large each activation gets. An expert that no token reached has no entries.
+pub type Peaks = HashMap<Activation, Extent>;
+
+/// Returns the root mean square that all but a hundredth of the blocks reach. Blocks of zeros need no scale.
+fn small_block<M: Math>(math: &M, values: &M::Matrix, width: usize) -> Result<f32> {
+    let rows = math.elements(values) / width;
+    let rows = Vec::from_iter((0..rows as u32).step_by(rows.div_ceil(SAMPLED_ROWS) | 1));
+    let mut inverses =
+        math.download(&math.inverse_rms(&math.select_rows(values, &rows)?, BLOCK, 0.0)?)?;
+    inverses.retain(|inverse| inverse.is_finite());
+    let place = inverses.len() * 99 / 100;
+    Ok(if inverses.is_empty() {
+        f32::INFINITY
+    } else {
+        inverses.select_nth_unstable_by(place, f32::total_cmp).1.recip()
+    })
+}
 
 fn not_finite(spec: &ModelSpec, activation: Activation) -> Error {
     let place = match activation {
@@ -38,7 +58,18 @@ pub fn activation_peaks<M: Math>(
         if !peak.is_finite() {
             return Err(not_finite(model.spec(), activation));
         }
-        lock(&peaks).entry(activation).and_modify(|known| *known = known.max(peak)).or_insert(peak);
+        let width = match activation {
+            Activation::InputOf(weight) => Some(model.spec().weights[weight].columns()),
+            _ => None,
+        };
+        let width = width.filter(|width| width.is_multiple_of(BLOCK));
+        let small_block =
+            width.map_or(Ok(f32::INFINITY), |width| small_block(math, values, width))?;
+        let found = Extent { peak, small_block };
+        lock(&peaks)
+            .entry(activation)
+            .and_modify(|known| *known = known.with(found))
+            .or_insert(found);
         Ok(None)
     };
     let mut runner = Runner::new(math, model, text.length, progress)?;

@@ -1,6 +1,6 @@
 //! The activations that a server rounds as it runs a result.
 
-use crate::engine::math::ActivationFormat;
+use crate::engine::math::{ActivationFormat, Extent};
 use crate::engine::model::Peaks;
 use crate::engine::spec::Activation;
 
@@ -24,6 +24,8 @@ pub struct StoredScale {
 impl Served {
     pub fn scale(&self, peaks: &Peaks) -> f32 {
         let found = self.activations.iter().filter_map(|activation| peaks.get(activation));
-        self.format.stored_scale(found.copied().fold(0.0, f32::max))
+        self.format.stored_scale(
+            found.copied().fold(Extent { peak: 0.0, small_block: f32::INFINITY }, Extent::with),
+        )
     }
 }
