@@ -1,4 +1,4 @@
-"""Tiny models that are trained briefly on this repository's own text.
+"""Tiny models that are trained briefly on the ASCII passages of the built-in calibration text.
 
 Usage: PYTHONPATH=tests/python python -m support.models.trained_models FOLDER [NAME ...]
 
@@ -7,6 +7,7 @@ FOLDER/NAME is laid out as by families.py.
 """
 
 import functools
+import json
 import sys
 from pathlib import Path
 
@@ -38,8 +39,9 @@ PEAK_LEARNING_RATE = 3e-3
 def corpus(name, folder):
     folder.mkdir(parents=True, exist_ok=True)
     write_tokenizer(folder, VOCABULARY, name)
-    paths = [ROOT / "LICENSE", ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    text = "\n".join(path.read_text(encoding="utf-8") for path in paths)
+    with (ROOT / "src/engine/model/calibration.jsonl").open(encoding="utf-8") as lines:
+        passages = [json.loads(line).get("text", "") for line in lines]
+    text = "\n".join(filter(str.isascii, passages))
     return torch.tensor(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)
 
 
