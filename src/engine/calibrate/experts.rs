@@ -138,7 +138,13 @@ pub fn calibrate<M: Quantizing>(
     mixture: &Experts,
     routes: &[Route],
     mut gathered: MixtureInputs<M::Matrix>,
-    calibrate_layer: impl Fn(&Runner<M>, u64, &Layer, &mut Activations<M::Matrix>) -> Result<()> + Sync,
+    calibrate_layer: impl Fn(
+        &Runner<M>,
+        u64,
+        (&Layer, &Route),
+        &mut Activations<M::Matrix>,
+    ) -> Result<()>
+    + Sync,
 ) -> Result<M::Matrix> {
     let (math, spec) = (runner.math, runner.model.spec());
     let tokens = gathered.emphasis.len();
@@ -161,7 +167,12 @@ pub fn calibrate<M: Quantizing>(
                 let mut activations = task.activations(math, &gathered, &sharers)?;
                 let runner = &runner.for_experts(math);
                 let spare_bytes = if fitting == 0 { 0 } else { each_bytes / 2 };
-                calibrate_layer(runner, spare_bytes, &task.expert.layer, &mut activations)?;
+                calibrate_layer(
+                    runner,
+                    spare_bytes,
+                    (&task.expert.layer, task.route),
+                    &mut activations,
+                )?;
                 Ok([activations.original, activations.quantized])
             },
             |ExpertTask { expert, route, .. }, [original, quantized]| {

@@ -12,7 +12,7 @@ use std::time::Duration;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::base::error::Result;
+use crate::engine::base::error::{Error, Result};
 use crate::engine::base::{Progress, lock};
 use crate::engine::encode::{Chunk, GridEncoder};
 use crate::engine::io::{Part, SourceExt, Span, Spool};
@@ -53,7 +53,10 @@ enum Event {
 struct SpooledTensor {
     /// The keys are the chunks' first rows.
     chunks: BTreeMap<u64, SpooledChunk>,
+    /// A tensor that is held back counts one more.
     matrices_left: usize,
+    /// Its scales are multiplied by these as it is read, if there are any.
+    factors: Arc<[f32]>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -61,6 +64,11 @@ struct SpooledChunk {
     parts: Vec<(Part, Range<u64>)>,
     measured: Measured,
     elements: usize,
+}
+
+fn span_of(chunk: &Chunk, row: u64, encoder: &GridEncoder) -> Span {
+    let cols = encoder.tiles.cols;
+    Span { row, rows: chunk.elements as u64 / cols, col: 0, cols }
 }
 
 pub fn peak<'a>(tensors: impl Iterator<Item = &'a Tensor>, progress: &Progress) -> Result<f32> {
@@ -209,8 +217,56 @@ impl<'a> FinishedTensors<'a> {
                 .unwrap_or_else(PoisonError::into_inner)
                 .0;
         }
-        let chunks = spooled[&index].chunks.clone();
-        Ok(chunks.into_values().map(|chunk| move || self.read(index, chunk)).collect())
+        let SpooledTensor { chunks, factors, .. } = &spooled[&index];
+        let reader = |(&first_row, chunk): (&u64, &SpooledChunk)| {
+            let (chunk, factors) = (chunk.clone(), factors.clone());
+            move || match self.read(index, chunk)? {
+                chunk if factors.is_empty() || chunk.elements == 0 => Ok(chunk),
+                chunk => {
+                    let encoder = self.encoder(index)?;
+                    let own = &factors
+                        [factors.len() / encoder.tiles.rows as usize * first_row as usize..];
+                    let span = span_of(&chunk, first_row, &encoder);
+                    let (fit, indices) = encoder.reopen(chunk, span, own);
+                    encoder.finish(fit, &indices)
+                }
+            }
+        };
+        Ok(chunks.iter().map(reader).collect())
+    }
+
+    /// Keeps the writers from all tensors until [`Self::release`]. No matrix may be finished yet.
+    pub(super) fn hold_back(&self) {
+        lock(&self.spooled).values_mut().for_each(|tensor| tensor.matrices_left += 1);
+    }
+
+    /// Some of the tensors may get `factors` for their scales, as [`GridEncoder::reopen`] takes them.
+    pub(super) fn release(&self, mut factors: HashMap<usize, Vec<f32>>) {
+        for (index, tensor) in lock(&self.spooled).iter_mut() {
+            tensor.factors = factors.remove(index).unwrap_or_default().into();
+            tensor.matrices_left -= 1;
+        }
+        self.arrival.notify_all();
+    }
+
+    /// Decodes a finished matrix, as it is stored.
+    pub(super) fn values(&self, matrix: &CalibratedMatrix) -> Result<Vec<f32>> {
+        let encoder = self.encoder(matrix.tensor)?;
+        let cols = encoder.tiles.cols as usize;
+        let mut values = vec![0.0; (matrix.rows.end - matrix.rows.start) as usize * cols];
+        let (mut rest, mut parts) = (&mut values[..], Vec::new());
+        for (&row, chunk) in lock(&self.spooled)[&matrix.tensor].chunks.range(matrix.rows.clone()) {
+            parts.extend(rest.split_off_mut(..chunk.elements).map(|own| (row, chunk.clone(), own)));
+        }
+        parts.into_par_iter().try_for_each(|(first_row, chunk, values)| {
+            self.progress.check()?;
+            let chunk = self.read(matrix.tensor, chunk)?;
+            let span = span_of(&chunk, first_row, &encoder);
+            let (fit, indices) = encoder.reopen(chunk, span, &[]);
+            encoder.grid(fit.scales).decode(0, &indices, cols, values);
+            Ok::<_, Error>(())
+        })?;
+        Ok(values)
     }
 
     fn read(&self, index: usize, chunk: SpooledChunk) -> Result<Chunk> {

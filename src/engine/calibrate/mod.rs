@@ -2,10 +2,11 @@
 //!
 //! `pipeline` takes a job through its stages, and `sequential` through each layer. They only gather
 //! Hessians and shifts. What follows needs no model: `matrices` searches the scales, hands each slab
-//! to a method of `rounding`, and leaves the result in `finished`.
+//! to a method of `rounding`, and leaves the result in `finished`. Last, `distillation` may tune the scales.
 
 mod activations;
 mod cache;
+mod distillation;
 mod draft;
 mod estimated_loss;
 mod experts;

@@ -9,7 +9,7 @@ use super::fisher::{self, Fisher};
 use super::matrices::MatrixQuantizer;
 use super::resume::{EarlierAttempt, SavedState, Saver, TokensPerExpert};
 use super::sequential::SequentialPass;
-use super::{draft, first_tokens, passes, rounding, sensitivity, statistics};
+use super::{distillation, draft, first_tokens, passes, rounding, sensitivity, statistics};
 use crate::engine::base::error::Result;
 use crate::engine::io::LayerStore;
 use crate::engine::math::Gradients;
@@ -67,7 +67,10 @@ impl<'a, M: Gradients> Calibration<'a, M> {
     pub fn quantizing_work(&self) -> u64 {
         let tokens = self.text.tokens.len();
         let of_draft = self.model.draft.as_ref().map_or(0, |draft| draft.model.work(tokens));
-        self.pass_work() + self.model.original.work(first_token_count(tokens)) + of_draft
+        let distilled = distillation::RUNS * self.planned.distilled_tokens().unwrap_or(0);
+        self.pass_work()
+            + self.model.original.work(first_token_count(tokens) + distilled)
+            + of_draft
     }
 
     pub fn fisher_work(&self) -> u64 {
@@ -99,8 +102,8 @@ impl<'a, M: Gradients> Calibration<'a, M> {
     /// Runs the backward pass, for the layers that are still to be quantized.
     pub fn measure_fisher(&mut self, scratch: &Path) -> Result<()> {
         let first_layer = self.saved.as_ref().map_or(0, |saved| saved.state.next);
-        let spare =
-            self.runner.math.free_bytes()?.saturating_sub(self.model.original.backward_bytes());
+        let needed = self.model.original.backward_bytes(self.text.tokens.len());
+        let spare = self.runner.math.free_bytes()?.saturating_sub(needed);
         self.fisher =
             Some(Fisher::measure(&self.runner, &self.text, first_layer, spare / 2, scratch)?);
         Ok(())
@@ -124,9 +127,29 @@ impl<'a, M: Gradients> Calibration<'a, M> {
         (Activations { original: batches.clone(), quantized: batches, tokens }, of_text)
     }
 
+    /// Quantizes the model, and distils it if the plan says so. [`Self::round`] explains the arguments.
+    pub fn quantize(
+        &mut self,
+        streams: &[M],
+        matrices: &[Vec<CalibratedMatrix>],
+        finished: &FinishedTensors,
+    ) -> Result<TokensPerExpert> {
+        let Some(added) = &self.planned.distillation else {
+            return self.round(streams, matrices, finished);
+        };
+        finished.hold_back();
+        let routed = self.round(streams, matrices, finished)?;
+        let (runner, text) = (&self.runner, self.text.mixed_with(added));
+        let needed = runner.model.distillation_bytes(text.tokens.len());
+        let spare = runner.math.free_bytes()?.saturating_sub(needed);
+        let own = &matrices[..runner.model.spec().inputs.len()];
+        finished.release(distillation::distil(runner, &text, own, finished, spare / 2)?);
+        Ok(routed)
+    }
+
     /// Quantizes layer after layer. The `streams` round the slabs of a matrix, or take an expert
     /// each. `matrices` has an entry for each of the spec's inputs.
-    pub fn quantize(
+    fn round(
         &mut self,
         streams: &[M],
         matrices: &[Vec<CalibratedMatrix>],
@@ -144,8 +167,14 @@ impl<'a, M: Gradients> Calibration<'a, M> {
             finished,
             bounds_shifts: safeguards.checks_shifts,
         };
-        let pass =
-            SequentialPass { runner, matrices, quantizer, safeguards, spare_bytes: spare / 2 };
+        let pass = SequentialPass {
+            runner,
+            matrices,
+            quantizer,
+            safeguards,
+            spare_bytes: spare / 2,
+            given_shift: None,
+        };
         let mut state = match saved.take() {
             Some(saved) => saved.restore(runner, &mut activations, finished)?,
             None => SavedState::new(cache.clone()),

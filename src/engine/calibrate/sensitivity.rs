@@ -83,7 +83,11 @@ pub fn by_gradients<M: Quantizing>(
     let spec = runner.model.spec();
     let mut found = BTreeMap::new();
     for (weights, input) in cache.statistics(spec) {
-        for &id in weights {
+        // An expert's measured figure stands for a whole kind of matrix.
+        for &id in weights
+            .iter()
+            .filter(|&&id| spec.weights[id].expert.is_none() && id != spec.head_weight())
+        {
             let weight = &spec.weights[id];
             let rows = weight.shape[0] as usize;
             let cost = fisher.mean_row_cost(runner.math, id, rows, runner.progress)?;

@@ -14,17 +14,21 @@ use std::sync::Arc;
 
 use super::activations::{Activations, TokenInfo};
 use super::experts::{self, MixtureInputs};
-use super::hessian::Hessian;
+use super::hessian::{Factorization, Hessian};
 use super::matrices::MatrixQuantizer;
 use super::regression::Regression;
 use super::slab::Shift;
-use super::stops::{self, ExpertsStop, FollowedOutput, InputStop, Stops};
+use super::stops::{self, ExpertsStop, FollowedOutput, InputStop, Stop, Stops};
 use super::token_weights::{Floor, TokenWeighter, row_rms};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Binary, Math, Quantizing, Unary};
 use crate::engine::model::{Batch, Loaded, Route, Runner, route};
 use crate::engine::plan::{CalibratedMatrix, Safeguards};
 use crate::engine::spec::{Experts, Layer, Step, Weight};
+
+/// An expert with fewer tokens for each column of its input takes the shift that all tokens give there.
+/// That is better founded than its own would be, and spares it half of its time.
+const SCARCE_TOKENS: usize = 16;
 
 fn rows<T>(tokens: &[TokenInfo<T>]) -> usize {
     tokens.iter().map(|batch| batch.emphasis.len()).sum()
@@ -38,6 +42,8 @@ pub struct SequentialPass<'a, M: Quantizing> {
     pub safeguards: Safeguards,
     /// Values may wait in so much memory. Without it they are computed again, to the same result.
     pub spare_bytes: u64,
+    /// In an expert's pass, the shift of its first matrices, if it is not to find its own.
+    pub given_shift: Option<&'a Shift<M::Matrix>>,
 }
 
 /// One of the two models, within a layer.
@@ -114,23 +120,29 @@ impl<M: Quantizing> SequentialPass<'_, M> {
         let mixture = stops[0].mixture;
         let pass_rows = rows(all[0].tokens);
         let mut routes = vec![Route::default(); mixture.experts.len()];
-        let mut inputs = Vec::new();
-        for (stop, sides) in stops.iter().zip(&mut *all) {
+        for (pass, (stop, sides)) in stops.iter().zip(&mut *all).enumerate() {
             sides.original.advance_to(runner, stop.step)?;
             sides.quantized.advance_to(runner, stop.step)?;
             let own = route(runner.math, &stop.mixture.routing, sides.quantized.batches)?;
-            routes
-                .iter_mut()
-                .zip(own)
-                .for_each(|(route, own)| route.append(own, inputs.len() * pass_rows));
+            routes.iter_mut().zip(own).for_each(|(route, own)| route.append(own, pass * pass_rows));
+        }
+        let is_scarce = |route: &Route| route.rows.len() < SCARCE_TOKENS * mixture.input.width;
+        let shared_shift = routes.iter().any(is_scarce);
+        let shared_shift =
+            shared_shift.then(|| self.shift_of_mixture(stops, all)).transpose()?.flatten();
+        let mut inputs = Vec::new();
+        for (stop, sides) in stops.iter().zip(&mut *all) {
             inputs.push(self.gather_mixture_inputs(stop.mixture, &stop.output, sides)?);
         }
         let inputs = MixtureInputs::concatenate(runner.math, inputs)?;
-        let one_expert = |runner: &Runner<M>, spare_bytes, layer: &Layer, tokens: &mut _| {
-            let quantizer = MatrixQuantizer { math: runner.math, streams: &[], ..self.quantizer };
-            let pass = SequentialPass { runner, quantizer, spare_bytes, ..*self };
-            pass.layer([(layer, tokens)]).map(drop)
-        };
+        let one_expert =
+            |runner: &Runner<M>, spare_bytes, (layer, route): (&Layer, &Route), tokens: &mut _| {
+                let quantizer =
+                    MatrixQuantizer { math: runner.math, streams: &[], ..self.quantizer };
+                let given_shift = shared_shift.as_ref().filter(|_| is_scarce(route));
+                let pass = SequentialPass { runner, quantizer, spare_bytes, given_shift, ..*self };
+                pass.layer([(layer, tokens)]).map(drop)
+            };
         let streams = self.quantizer.streams;
         let outputs =
             experts::calibrate(runner, streams, spare_bytes, mixture, &routes, inputs, one_expert)?;
@@ -143,6 +155,28 @@ impl<M: Quantizing> SequentialPass<'_, M> {
             *next += 1;
         }
         Ok(routes)
+    }
+
+    /// Finds on all tokens the shift for the experts' first matrices. Returns `None` if an expert has
+    /// only one such matrix, whose shift is then its own affair. Both sides wait before the mixture.
+    fn shift_of_mixture(
+        &self,
+        stops: &[ExpertsStop],
+        all: &mut [Sides<M>],
+    ) -> Result<Option<Shift<M::Matrix>>> {
+        let of_expert = stops::of(self.runner.model.spec(), &stops[0].mixture.experts[0].layer);
+        let Some(&Stop::Input(InputStop { number, step: 0, output: None, .. })) = of_expert.first()
+        else {
+            return Ok(None);
+        };
+        let input = |stop: &ExpertsStop| InputStop {
+            number,
+            value: stop.mixture.input,
+            step: stop.step,
+            output: None,
+        };
+        let (_, shift) = self.regress(&Vec::from_iter(stops.iter().map(input)), all)?;
+        Ok(Some(shift))
     }
 
     /// Gathers what experts are calibrated on. Both sides wait before the mixture, and this takes the
@@ -248,24 +282,13 @@ impl<M: Quantizing> SequentialPass<'_, M> {
         Ok(())
     }
 
-    /// All matrices of an input share one factorization, and so the order that any of them needs.
-    fn solve<'r>(
-        &'r self,
-        input: usize,
-        regression: Regression<'r, M>,
-    ) -> Result<(Hessian<'r, M>, Option<M::Matrix>)> {
-        let name = self.runner.model.first_weight_name(input);
-        let (mut hessian, shift) =
-            regression.finish(name, self.safeguards.checks_shifts, self.runner.progress)?;
-        if self.matrices[input].iter().any(|matrix| matrix.has_codebook) {
-            hessian.keep_vectors_whole();
-        }
-        Ok((hessian, shift))
-    }
-
-    /// Rounds an input's matrices, and puts the result in the quantized model.
-    fn quantize(&self, inputs: &[InputStop], all: &mut [Sides<M>]) -> Result<()> {
-        let (runner, math, input) = (self.runner, self.runner.math, &inputs[0]);
+    /// Returns an input's Hessian in the quantized model, and the shift of its matrices.
+    fn regress(
+        &self,
+        inputs: &[InputStop],
+        all: &mut [Sides<M>],
+    ) -> Result<(Hessian<'_, M>, Shift<M::Matrix>)> {
+        let (math, input) = (self.runner.math, &inputs[0]);
         let all_rows = all.len() * rows(all[0].tokens);
         let batches = all.len() * all[0].tokens.len();
         let mut regression =
@@ -281,10 +304,58 @@ impl<M: Quantizing> SequentialPass<'_, M> {
                 Shift::Added(math.elementwise(found, Unary::Scale(output.factor.recip()), None)?)
             }
         };
-        let factored = hessian.factor(false, runner.progress)?;
-        drop(hessian);
+        Ok((hessian, shift))
+    }
+
+    fn solve<'r>(
+        &'r self,
+        input: usize,
+        regression: Regression<'r, M>,
+    ) -> Result<(Hessian<'r, M>, Option<M::Matrix>)> {
+        let name = self.runner.model.first_weight_name(input);
+        regression.finish(name, self.safeguards.checks_shifts, self.runner.progress)
+    }
+
+    /// Sums the Hessian of an input that the quantized side holds already.
+    fn hessian_alone(&self, input: &InputStop, sides: &Sides<M>) -> Result<Hessian<'_, M>> {
+        let Runner { math, model, .. } = *self.runner;
+        let mut sum = math.zeros(input.value.width, input.value.width)?;
+        for (batch, info) in sides.quantized.batches.iter().zip(sides.tokens) {
+            let weights = math.upload(info.emphasis.clone(), 1)?;
+            math.add_weighted_hessian(&mut sum, batch.get(input.value), &weights)?;
+        }
+        Hessian::new(math, model.first_weight_name(input.number), sum)
+    }
+
+    /// All matrices of an input share one factorization, and so the order that any of them needs.
+    fn factor(
+        &self,
+        input: usize,
+        mut hessian: Hessian<M>,
+        is_tied: bool,
+    ) -> Result<Factorization<M::Matrix>> {
+        if self.matrices[input].iter().any(|matrix| matrix.has_codebook) {
+            hessian.keep_vectors_whole();
+        }
+        hessian.factor(is_tied, self.runner.progress)
+    }
+
+    /// Rounds an input's matrices, and puts the result in the quantized model.
+    fn quantize(&self, inputs: &[InputStop], all: &mut [Sides<M>]) -> Result<()> {
+        let (runner, input) = (self.runner, &inputs[0]);
+        let all_rows = all.len() * rows(all[0].tokens);
+        let found;
+        let (hessian, shift) = match self.given_shift.filter(|_| input.step == 0) {
+            Some(shift) => (self.hessian_alone(input, &all[0])?, shift),
+            None => {
+                let hessian;
+                (hessian, found) = self.regress(inputs, all)?;
+                (hessian, &found)
+            }
+        };
+        let factored = self.factor(input.number, hessian, false)?;
         let matrices = &self.matrices[input.number];
-        let rounded = self.quantizer.quantize(matrices, &factored, &shift, true)?;
+        let rounded = self.quantizer.quantize(matrices, &factored, shift, true)?;
         let rounded = Vec::from_iter(rounded.into_iter().map(|(id, it)| (id, Arc::new(it))));
         for (input, Sides { quantized, .. }) in inputs.iter().zip(all) {
             quantized.weights.matrices.extend(rounded.iter().cloned());
@@ -315,7 +386,7 @@ impl<M: Quantizing> SequentialPass<'_, M> {
         let (hessian, found) = self.solve(number, regression)?;
         // A shift would change the embedding too.
         let shift = found.filter(|_| !model.is_tied).map_or(Shift::None, Shift::OfInputs);
-        let factored = hessian.factor(model.is_tied, progress)?;
+        let factored = self.factor(number, hessian, model.is_tied)?;
         self.quantizer.quantize(&self.matrices[number], &factored, &shift, false).map(drop)
     }
 }

@@ -4,13 +4,13 @@
 use super::Chunk;
 use super::quantize::TensorEncoder;
 use crate::engine::base::error::Result;
-use crate::engine::io::Span;
+use crate::engine::io::{Part, Span, Tiling};
 use crate::engine::kernels::blocks::{self, EncodeBlocks};
-use crate::engine::kernels::cpu::{CpuKernels, pack_lines};
-use crate::engine::kernels::{CodeFormat, Encode, Lane};
+use crate::engine::kernels::cpu::{CpuKernels, pack_lines, unpack};
+use crate::engine::kernels::{CodeFormat, Encode, Encoded, Lane, Quantizer};
 use crate::engine::math::Grid;
 use crate::engine::recipe::{Action, BlockRecipe, Tiles};
-use crate::engine::scheme::{BlockType, FloatType, Group};
+use crate::engine::scheme::{BlockType, FloatType, Group, Levels, ScaleGrid, ScaleType};
 use crate::engine::tensor::{FloatReader, Tensor};
 
 pub struct GridEncoder {
@@ -18,7 +18,7 @@ pub struct GridEncoder {
     pub tiles: Tiles,
     /// Every level in ascending order, and the code of each.
     levels: Vec<f32>,
-    codes: Vec<u8>,
+    codes: [u8; 256],
     /// Whether the tensor keeps a release's codes, and so is not rounded at all.
     is_carried: bool,
 }
@@ -61,6 +61,49 @@ fn scaled_levels(format: CodeFormat) -> Vec<(f32, u8)> {
     negative.chain((0..=float.max_code).map(|code| (magnitude(code), code as u8))).collect()
 }
 
+fn scaled_fit(
+    encoder: &TensorEncoder,
+    encoded: Encoded,
+    span: Span,
+    tiling: Tiling,
+) -> FittedScales {
+    let scale = |block: usize| {
+        let step = encoder.quantizer.step(encoded.scales[block]);
+        let zero_point = encoded.zero_points.get(block).copied().unwrap_or(0);
+        let minimum = encoded.minimums.get(block).copied().unwrap_or(0.0);
+        [step, step * f32::from(zero_point) - minimum]
+    };
+    let firsts = (0..tiling.rows).map(|row| row / tiling.block_rows * tiling.blocks_per_row());
+    let blocks = firsts.flat_map(|first| first..first + tiling.blocks_per_row());
+    let scales = blocks.map(scale).collect();
+    FittedScales { span, scales, chunk: encoder.chunk(encoded, span, true), groups: Vec::new() }
+}
+
+fn block_fit(groups: Vec<Group>, chunk: Chunk, span: Span) -> FittedScales {
+    let scales = groups.iter().map(|g| [g.d * g.scale, g.dmin * g.min]).collect();
+    FittedScales { span, scales, chunk, groups }
+}
+
+/// Multiplies the stored scale of the `group`th group, and rounds it to its type again. It never becomes 0.
+///
+/// Most factors are too close to 1 to reach the next BF16, and only help in their sum. So the rounding
+/// is dithered, which keeps each scale's change on average.
+fn rescale(scale: f32, factor: f32, group: usize, grid: ScaleGrid) -> f32 {
+    const GOLDEN_RATIO: u32 = 0x9e37_79b9;
+    let wanted = scale.abs() * factor;
+    let above = grid.round(wanted, true);
+    let spacing = grid.round(above.next_up(), true) - above;
+    let dither = (group as u32).wrapping_mul(GOLDEN_RATIO) as i32 as f32 / u32::MAX as f32;
+    let rounded =
+        if above == wanted { above } else { grid.round(wanted + dither * spacing, false) };
+    if factor == 1.0 || rounded <= 0.0 { scale } else { rounded.copysign(scale) }
+}
+
+/// Looks bytes up in a table that has an entry for each of them.
+fn translate(bytes: &[u8], table: &[u8; 256]) -> Vec<u8> {
+    bytes.iter().map(|&byte| table[usize::from(byte)]).collect()
+}
+
 fn block_levels(kind: BlockType) -> Vec<(f32, u8)> {
     kind.levels().into_iter().map(|level| (level.into(), level as u8)).collect()
 }
@@ -87,7 +130,8 @@ impl GridEncoder {
             }
             _ => return Err(std::io::Error::other("only a quantized tensor has a grid").into()),
         };
-        let (levels, codes) = levels.into_iter().unzip();
+        let codes = std::array::from_fn(|index| levels.get(index).map_or(0, |level| level.1));
+        let levels = levels.into_iter().map(|level| level.0).collect();
         Ok(Self { encoding, tiles, levels, codes, is_carried: action.is_carried() })
     }
 
@@ -145,28 +189,16 @@ impl GridEncoder {
                 let quantizer = &encoder.quantizer;
                 let encoded =
                     lane.encode(&Encode { quantizer, input, tiling, preset: None, importance })?;
-                let scale = |block: usize| {
-                    let step = encoder.quantizer.step(encoded.scales[block]);
-                    let zero_point = encoded.zero_points.get(block).copied().unwrap_or(0);
-                    let minimum = encoded.minimums.get(block).copied().unwrap_or(0.0);
-                    [step, step * f32::from(zero_point) - minimum]
-                };
-                let firsts =
-                    (0..tiling.rows).map(|row| row / tiling.block_rows * tiling.blocks_per_row());
-                let blocks = firsts.flat_map(|first| first..first + tiling.blocks_per_row());
-                let scales = blocks.map(scale).collect();
-                let chunk = encoder.chunk(encoded, span, true);
-                Ok(FittedScales { span, scales, chunk, groups: Vec::new() })
+                Ok(scaled_fit(encoder, encoded, span, tiling))
             }
             Encoding::Blocks { kind, search, .. } => {
                 let count = span.elements();
                 let encoded =
                     lane.encode_blocks(&EncodeBlocks { kind, search, input, count, importance })?;
                 let (_, groups) = blocks::unpack(kind, &encoded.bytes);
-                let scales = groups.iter().map(|g| [g.d * g.scale, g.dmin * g.min]).collect();
                 let mut chunk = Chunk::of_data(encoded.bytes, span, Default::default());
                 chunk.measured.scales = encoded.scales;
-                Ok(FittedScales { span, scales, chunk, groups })
+                Ok(block_fit(groups, chunk, span))
             }
         }
     }
@@ -190,7 +222,7 @@ impl GridEncoder {
                 self.reader().read_f32(start..start + strip.len() as u64, &mut buffers)?;
             chunk.measured.errors.merge(&kernels.measure(original, &values));
         }
-        let codes: Vec<_> = indices.iter().map(|&index| self.codes[usize::from(index)]).collect();
+        let codes = translate(indices, &self.codes);
         let stored = &mut chunk.parts[0].1;
         match &self.encoding {
             Encoding::Scaled(encoder) => {
@@ -201,6 +233,80 @@ impl GridEncoder {
             }
         }
         Ok(chunk)
+    }
+
+    /// How many neighbours in a row share a scale, if that is fine enough to be tuned by a fraction of
+    /// a percent. With 8 bits, the error is too small for that to matter.
+    pub fn tunable_group(&self) -> Option<usize> {
+        let Tiles { cols, block_rows, block_cols, .. } = self.tiles;
+        match &self.encoding {
+            _ if self.levels.len() > 64 => None,
+            Encoding::Scaled(encoder) => {
+                let is_fine = encoder.scale_type.bits() >= 16;
+                (is_fine && block_rows == 1 && cols.is_multiple_of(block_cols))
+                    .then_some(block_cols as usize)
+            }
+            Encoding::Blocks { kind, .. } => {
+                (kind.shape().levels != Levels::E2m1).then_some(kind.shape().weights)
+            }
+        }
+    }
+
+    /// Undoes [`Self::finish`]. If there are `factors`, each [tunable group](Self::tunable_group) has one,
+    /// by which its values are multiplied.
+    pub fn reopen(&self, chunk: Chunk, span: Span, factors: &[f32]) -> (FittedScales, Vec<u8>) {
+        let part = |wanted| {
+            chunk.parts.iter().find(|(part, _)| *part == wanted).map_or(&[][..], |it| &it.1)
+        };
+        let factor = |group: usize| factors.get(group).copied().unwrap_or(1.0);
+        let (fit, codes, mask) = match &self.encoding {
+            Encoding::Scaled(encoder) => {
+                let Quantizer { format, grid, .. } = encoder.quantizer;
+                let tiling = span.tiling(self.tiles.block_rows, self.tiles.block_cols);
+                let scales = |kind| {
+                    let stored = encoder.scale_type.values_of(part(kind)).into_iter().enumerate();
+                    Vec::from_iter(
+                        stored.map(|(group, scale)| rescale(scale, factor(group), group, grid)),
+                    )
+                };
+                let (mut codes, mut scratch) = (Vec::with_capacity(span.elements()), Vec::new());
+                for line in part(Part::Data).chunks(format.line_bytes(tiling.cols)) {
+                    codes.extend_from_slice(
+                        &unpack(format.packing.bits, line, &mut scratch)[..tiling.cols],
+                    );
+                }
+                let encoded = Encoded {
+                    codes: part(Part::Data).to_vec(),
+                    scales: scales(Part::Scales),
+                    zero_points: part(Part::ZeroPoints)
+                        .iter()
+                        .map(|&it| format.integer(it))
+                        .collect(),
+                    minimums: scales(Part::Minimums),
+                    errors: chunk.measured.errors,
+                    floored_blocks: chunk.measured.scales.floored,
+                    saturated_blocks: chunk.measured.scales.saturated,
+                };
+                (
+                    scaled_fit(encoder, encoded, span, tiling),
+                    codes,
+                    u8::MAX >> (8 - format.value.bits()),
+                )
+            }
+            Encoding::Blocks { kind, .. } => {
+                let (levels, mut groups) = blocks::unpack(*kind, part(Part::Data));
+                for (number, group) in groups.iter_mut().enumerate() {
+                    let block = number / kind.shape().groups();
+                    [group.d, group.dmin] = [group.d, group.dmin]
+                        .map(|it| rescale(it, factor(block), block, ScaleType::F16.grid()));
+                }
+                (block_fit(groups, chunk, span), bytemuck::cast_vec(levels), u8::MAX)
+            }
+        };
+        // Unpacking leaves anything in the bits above a code.
+        let known = &self.codes[..self.levels.len()];
+        let index = |code: usize| known.iter().position(|known| (known ^ code as u8) & mask == 0);
+        (fit, translate(&codes, &std::array::from_fn(|code| index(code).unwrap_or(0) as u8)))
     }
 
     pub fn last_chunk(&self) -> Chunk {

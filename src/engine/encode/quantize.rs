@@ -20,7 +20,7 @@ pub struct TensorEncoder {
     pub tiles: Tiles,
     /// The largest magnitude that the global scale covers, if there is one.
     pub global_peak: Option<f32>,
-    scale_type: ScaleType,
+    pub scale_type: ScaleType,
 }
 
 /// A span's weights, which wait on the card.

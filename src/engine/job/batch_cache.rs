@@ -20,7 +20,7 @@ pub fn is_sampled_text(name: &str) -> bool {
 }
 
 fn text_name(planned: &CalibrationPlan) -> String {
-    format!("{SAMPLED}{}-{}", planned.tokens, planned.length)
+    format!("{SAMPLED}{}-{}-{}", planned.tokens, planned.length, planned.sampled_at_once)
 }
 
 impl BatchCache<'_> {

@@ -58,8 +58,9 @@ pub fn calibration_cache_key(
         max_shard_bytes: _,
         unstated: _,
     } = options;
-    let text = &plan.calibrating()?.source;
-    let facts = json!([text, sequence_length, state_key, adapter, plan.calibration_key(device)?]);
+    let planned = plan.calibrating()?;
+    let text = &planned.source;
+    let facts = json!([text, sequence_length, state_key, adapter, planned.key(device)]);
     let folding = Folding::of(options).map(|folding| json!(folding));
     Some(versioned_digest([facts].into_iter().chain(folding).collect()))
 }

@@ -24,10 +24,11 @@ const GPU_CHUNK: u64 = 1 << 22;
 const MAX_CPU_LANES: usize = 16;
 const MAX_GPU_LANES: usize = 12;
 /// One stream runs the model. The others round, which leaves most of a card idle.
-const GPU_STREAMS: usize = 11;
+const GPU_STREAMS: usize = 17;
 const CPU_STREAMS: usize = 3;
 /// What a job may take between its plan and its look at the free memory, such as the streams' buffers.
-const RESERVED_BYTES: u64 = 512 << 20;
+const CPU_RESERVED_BYTES: u64 = 512 << 20;
+const GPU_RESERVED_BYTES: u64 = 1 << 30;
 
 /// A CPU or one GPU, with the buffers that it keeps from job to job.
 pub struct Device {
@@ -118,9 +119,10 @@ impl Device {
 
     /// Describes the device with the memory that is free now.
     pub fn hardware(&self) -> Result<Hardware> {
-        let free =
-            self.gpu.as_ref().map_or_else(|| Ok(memory::available()), |gpu| gpu.free_bytes())?;
-        let free_bytes = free.saturating_sub(RESERVED_BYTES);
+        let free_bytes = match &self.gpu {
+            Some(gpu) => gpu.free_bytes()?.saturating_sub(GPU_RESERVED_BYTES),
+            None => memory::available().saturating_sub(CPU_RESERVED_BYTES),
+        };
         Ok(Hardware { processor: self.processor(), free_bytes, reads_weights: true })
     }
 
@@ -138,7 +140,9 @@ impl Device {
             Some(gpu) => {
                 self.with_streams(&gpu, |device, maths| stages::run(device.lanes(), maths, work))
             }
-            None => stages::run(self.lanes(), &[CpuMath; CPU_STREAMS], work),
+            None => {
+                stages::run(self.lanes(), &[(); CPU_STREAMS].map(|()| CpuMath::default()), work)
+            }
         }
     }
 
@@ -147,7 +151,7 @@ impl Device {
         match self.gpu.clone() {
             Some(gpu) => self
                 .with_streams(&gpu, |device, maths| pair.evaluate(&device.id, &maths[0], progress)),
-            None => pair.evaluate(&self.id, &CpuMath, progress),
+            None => pair.evaluate(&self.id, &CpuMath::default(), progress),
         }
     }
 

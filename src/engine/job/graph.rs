@@ -59,7 +59,7 @@ pub fn run<M: Quantizing>(
     progress.schedule(plan.schedule());
     check_memory("the host", graph.memory_bytes, memory::available())?;
     // The outputs of a small model can hang on less than TF32 keeps.
-    maths.iter().try_for_each(|math| math.allow_tf32(false))?;
+    maths.iter().try_for_each(|math| math.allow_fast_products(false))?;
     let SampleSets { calibration, evaluation } =
         graph.samples.draw(graph.batches, graph.batch_size, scratch, progress)?;
     let mut job = GraphRun {

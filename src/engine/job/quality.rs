@@ -67,7 +67,7 @@ impl<'a, M: Math> Evaluator<'a, M> {
         let (math, progress) = (self.math, self.work.progress);
         let (result, formats) = read_back(self.model, plan, destination, files)?;
         let round = |activation, values: &M::Matrix| rounded(math, &formats, activation, values);
-        math.allow_tf32(false)?;
+        math.allow_fast_products(false)?;
         let runner = |model| Runner::new(math, model, self.planned.length, progress);
         let original = runner(plan.unrotated.as_ref().unwrap_or(&self.model.original))?;
         let mut served = runner(&result)?;
@@ -79,7 +79,9 @@ impl<'a, M: Math> Evaluator<'a, M> {
 
     fn run_original(&self, original: &Runner<M>) -> Result<(Sequences, HiddenStates)> {
         let EvaluationPlan { ref text, tokens, length, .. } = *self.planned;
-        let sampling = Sampling { tokens, length, prefix: None, turns: None };
+        let at_once = original.model.sampled_at_once(tokens, length, 0);
+        let sampling =
+            Sampling { tokens, length, at_once, prefix: None, turns: None, openings: &[] };
         let write = || sample(original, sampling, Random::FOR_EVALUATION);
         let text = text.clone().map_or_else(write, Ok)?;
         let mut has_run = false;
@@ -153,7 +155,7 @@ fn compare_embeddings<M: Math>(
 ) -> Result<EmbeddingQuality> {
     let inputs = &planned.inputs;
     let round = |activation, values: &M::Matrix| rounded(math, formats, activation, values);
-    math.allow_tf32(false)?;
+    math.allow_fast_products(false)?;
     let runner = |model| Runner::new(math, model, inputs.longest(), progress);
     let expected = embeddings::outputs(&runner(original)?, inputs, true)?;
     let mut served = runner(result)?;
@@ -245,7 +247,7 @@ impl Pair {
         let text = planned.text.as_ref().expect("only a job's own check is sampled");
         let needed = models[0].evaluation_bytes(text.tokens.len(), text.length);
         check_memory(device_id, needed, math.free_bytes()?)?;
-        math.allow_tf32(false)?;
+        math.allow_fast_products(false)?;
         let runner = |model| Runner::new(math, model, text.length, progress);
         let original = runner(&models[0])?;
         let expected = HiddenStates::of(&original, text)?;

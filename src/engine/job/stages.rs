@@ -46,7 +46,7 @@ pub fn run<M: Gradients>(lanes: Lanes, maths: &[M], work: Work) -> Result<Outcom
         return graph::run(lanes, maths, work, planned);
     }
     progress.schedule(plan.schedule());
-    maths.iter().try_for_each(|math| math.allow_tf32(true))?;
+    maths.iter().try_for_each(|math| math.allow_fast_products(true))?;
     if let Some(model) = &plan.model {
         check_memory(lanes.device_id, model.memory_bytes, maths[0].free_bytes()?)?;
     }
@@ -223,7 +223,7 @@ impl<'a, M: Gradients> JobRun<'a, M> {
         let model = plan.model.as_ref().filter(|_| calibration.is_some());
         let matrices =
             model.map(|model| model.calibrated_matrices(&plan.tensors)).unwrap_or_default();
-        maths[0].allow_tf32(true)?;
+        maths[0].allow_fast_products(true)?;
         let (written, found) = stages.time(stage, count, || {
             files::write(lanes, work, &matrices, |finished| {
                 calibration.map(|it| it.quantize(&maths[1..], &matrices, finished)).transpose()

@@ -21,7 +21,7 @@ pub use activations::{ActivationFormat, ActivationScale, Extent};
 pub use cpu::CpuMath;
 pub use cuda::CudaMath;
 pub use elementwise::{Binary, Unary};
-pub use gradients::Gradients;
+pub use gradients::{AdamStep, Gradients, TUNING_STATE};
 pub use grid::Grid;
 pub use quantizing::{GPTQ_BLOCK, NormalEquations, Observed, Quantizing, Rounded};
 
@@ -40,16 +40,17 @@ pub trait Math: Sync {
     /// The matrix of a linear layer or an embedding, in whichever type the device multiplies best.
     type Weights: Send + Sync;
 
+    /// The rows of a [`Segment`] have to be a multiple of this.
+    const SEGMENT_ROWS: usize = 1;
+
     /// The memory that is left for matrices.
     fn free_bytes(&self) -> Result<u64>;
 
     /// What one of the [`Self::Weights`] takes, if it is read as this type.
-    fn weight_bytes(&self, _stored: FloatType) -> usize {
-        size_of::<f32>()
-    }
+    fn weight_bytes(&self, stored: FloatType) -> usize;
 
-    /// Lets products round their inputs to TF32 or BF16 for speed, where the device can.
-    fn allow_tf32(&self, allowed: bool) -> Result<()>;
+    /// Lets products round their inputs to about three digits for speed, where the device can.
+    fn allow_fast_products(&self, allowed: bool) -> Result<()>;
 
     /// Returns once all that was asked is done. Only then may another stream of the device read what
     /// this one made, or free what this one read.
@@ -66,6 +67,11 @@ pub trait Math: Sync {
     fn load(&self, tensor: &FloatReader, rows: Range<usize>, cols: usize) -> Result<Self::Matrix>;
 
     fn load_weights(&self, tensor: &FloatReader, cols: usize) -> Result<Self::Weights>;
+
+    /// Loads matrices, each with its number of columns. Small ones load faster together.
+    fn load_all_weights(&self, tensors: &[(FloatReader, usize)]) -> Result<Vec<Self::Weights>> {
+        tensors.iter().map(|(tensor, cols)| self.load_weights(tensor, *cols)).collect()
+    }
 
     fn download(&self, matrix: &Self::Matrix) -> Result<Vec<f32>>;
 
@@ -87,6 +93,15 @@ pub trait Math: Sync {
         terms: &Self::Matrix,
     ) -> Result<()>;
 
+    /// Each row of the result is the sum of `count` of the `rows` of `terms`, each times its factor.
+    fn mix_rows(
+        &self,
+        terms: &Self::Matrix,
+        rows: &[u32],
+        factors: &[f32],
+        count: usize,
+    ) -> Result<Self::Matrix>;
+
     fn rearrange(&self, matrix: &Self::Matrix, runs: Runs) -> Result<Self::Matrix>;
 
     /// Cuts the rows of both into `runs` runs, and puts each of the second's after the first's.
@@ -94,6 +109,13 @@ pub trait Math: Sync {
 
     /// `inputs` times the transpose of `weights`.
     fn matmul(&self, inputs: &Self::Matrix, weights: &Self::Weights) -> Result<Self::Matrix>;
+
+    /// Works like [`Self::matmul`], with other weights for each segment of the rows.
+    fn matmul_segments(
+        &self,
+        inputs: &Self::Matrix,
+        segments: &[Segment<Self::Weights>],
+    ) -> Result<Self::Matrix>;
 
     fn add_product(&self, sum: &mut Self::Matrix, factors: [&Self::Matrix; 2]) -> Result<()>;
 
@@ -209,6 +231,13 @@ pub trait Math: Sync {
 
     /// Compares two models' logits, row by row. `next` are the tokens that really followed.
     fn score(&self, logits: [&Self::Matrix; 2], next: &[u32]) -> Result<Vec<Score>>;
+}
+
+/// Some adjacent rows of a matrix, and the weights that they are multiplied by. The segments of one
+/// product cover its rows in order, and their weights have one shape.
+pub struct Segment<'a, W> {
+    pub weights: &'a W,
+    pub rows: usize,
 }
 
 /// Which tokens the rows of a matrix stand for.

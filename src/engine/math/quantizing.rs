@@ -13,6 +13,16 @@ pub trait Quantizing: Math {
     /// Adds `XᵀX`, the products of each pair of the inputs' columns.
     fn add_hessian(&self, hessian: &mut Self::Matrix, inputs: &Self::Matrix) -> Result<()>;
 
+    /// `weights` is a column, with a factor for each row of the inputs.
+    fn add_weighted_hessian(
+        &self,
+        hessian: &mut Self::Matrix,
+        inputs: &Self::Matrix,
+        weights: &Self::Matrix,
+    ) -> Result<()> {
+        self.add_hessian(hessian, &self.combine(self.copy(inputs)?, Binary::Multiply, weights)?)
+    }
+
     fn add_observed(
         &self,
         sums: &mut NormalEquations<Self::Matrix>,
@@ -63,7 +73,7 @@ pub trait Quantizing: Math {
         progress: &Progress,
     ) -> Result<Rounded<Self::Matrix>>;
 
-    /// Makes a linear layer of a matrix. [`Math::allow_tf32`] lets this round it to BF16.
+    /// Makes a linear layer of a matrix. [`Math::allow_fast_products`] lets this round it to BF16.
     fn to_weights(&self, matrix: Self::Matrix) -> Result<Self::Weights>;
 }
 

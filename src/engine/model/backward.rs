@@ -1,18 +1,35 @@
-//! The backward pass, a layer at a time. It finds the gradients of activations, and of no weight.
+//! The backward pass, a layer at a time. It finds the gradients of activations, and shows them to a visitor.
 //!
-//! Some steps are approximated. A recurrence passes its gradient straight to its values, and a mixture
-//! of experts passes none on, which leaves what the residual stream carries past it. Attention passes
-//! none to its biases.
+//! Some steps are approximated. A recurrence passes its gradient straight to its values, and attention
+//! passes none to its biases. A mixture whose experts are too large to be loaded together passes none
+//! on, which leaves what the residual stream carries past it.
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Batch, Loaded, Runner};
+use super::routing::logit_gradient;
+use super::{Batch, Loaded, Model, Runner};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Binary, Gradients, Runs, Unary};
-use crate::engine::spec::{Layer, Op, Step, Value, WeightId};
+use crate::engine::spec::{Experts, Op, Step, Value, WeightId};
 
 /// The gradient of each value that a later step has read, by its id.
 pub type ValueGradients<T> = HashMap<usize, T>;
+
+/// What the backward pass shows its visitor.
+pub enum Visited<'a, T> {
+    /// Each of the weights in `shares` has multiplied so many of the rows of `inputs`, in order.
+    Product {
+        shares: &'a [(WeightId, usize)],
+        inputs: &'a T,
+        gradient: &'a T,
+    },
+    Mixture {
+        mixture: &'a Experts,
+        gradient: &'a T,
+    },
+}
+
+pub type Visitor<'v, T> = dyn FnMut(Visited<T>) -> Result<()> + 'v;
 
 pub struct Backward<'a, M: Gradients> {
     runner: &'a Runner<'a, M>,
@@ -53,7 +70,8 @@ impl<'a, M: Gradients> Backward<'a, M> {
             runner.math.upload(table, rope.dims)
         });
         let mut constants = HashSet::new();
-        for Step { op, output, .. } in spec.steps() {
+        let first_experts = spec.body.iter().flat_map(|layer| layer.inner().take(1));
+        for Step { op, output, .. } in spec.steps().chain(first_experts.flat_map(|it| &it.steps)) {
             let reads_tokens = matches!(op, Op::Embed(_) | Op::ReadRows { .. });
             if !reads_tokens && op.inputs().iter().all(|input| constants.contains(&input.id)) {
                 constants.insert(output.id);
@@ -62,23 +80,23 @@ impl<'a, M: Gradients> Backward<'a, M> {
         Ok(Self { runner, rope_tables: tables.collect::<Result<_>>()?, constants })
     }
 
-    /// Runs the body. Returns for each batch what [`Self::replay`] needs: the values that pass from
-    /// layer to layer, and the outputs of experts.
-    pub fn record(&self, mut batches: Vec<Batch<M::Matrix>>) -> Result<Vec<Batch<M::Matrix>>> {
-        let mut tapes = batches.clone();
-        for layer in &self.runner.model.spec().body {
-            let loaded = self.runner.load(layer)?;
-            let mut first = 0;
-            for steps in layer.steps.split_inclusive(|step| matches!(step.op, Op::Experts(_))) {
-                self.runner.run_steps(&loaded, first..first + steps.len(), &mut batches, None)?;
-                first += steps.len();
-                for (tape, batch) in tapes.iter_mut().zip(&batches) {
-                    tape.values.extend(batch.values.clone());
-                }
+    /// Takes the batches through a layer, and adds to each one's tape what [`Self::replay`] needs: the
+    /// values that pass from layer to layer, and the outputs of experts.
+    pub fn record(
+        &self,
+        loaded: &Loaded<M>,
+        batches: &mut [Batch<M::Matrix>],
+        tapes: &mut [Batch<M::Matrix>],
+    ) -> Result<()> {
+        let mut first = 0;
+        for steps in loaded.layer.steps.split_inclusive(|step| matches!(step.op, Op::Experts(_))) {
+            self.runner.run_steps(loaded, first..first + steps.len(), batches, None)?;
+            first += steps.len();
+            for (tape, batch) in tapes.iter_mut().zip(&*batches) {
+                tape.values.extend(batch.values.clone());
             }
-            self.runner.count(layer, Batch::rows(&batches));
         }
-        Ok(tapes)
+        Ok(())
     }
 
     /// Returns the tape with all the values that a layer makes.
@@ -94,24 +112,60 @@ impl<'a, M: Gradients> Backward<'a, M> {
     }
 
     /// Takes the gradients from the end of a layer to its start. `visit` is shown the gradient at the
-    /// output of each matrix.
+    /// output of each matrix and of each mixture.
     pub fn propagate(
         &self,
         loaded: &Loaded<M>,
         values: &Batch<M::Matrix>,
         pending: &mut ValueGradients<M::Matrix>,
-        mut visit: impl FnMut(WeightId, &M::Matrix) -> Result<()>,
+        visit: &mut Visitor<M::Matrix>,
     ) -> Result<()> {
         let mut sums = Accumulator { math: self.runner.math, constants: &self.constants, pending };
         for step in loaded.layer.steps.iter().rev() {
             self.runner.progress.check()?;
             let Some(gradient) = sums.pending.remove(&step.output.id) else { continue };
-            if let Op::Linear { weight, .. } = step.op {
-                visit(weight, &gradient)?;
-            }
-            self.step(loaded, step, values, gradient, &mut sums)?;
+            self.step(loaded, step, values, gradient, &mut sums, visit)?;
         }
         Ok(())
+    }
+
+    /// Runs the experts again, and takes the gradient through them and through the routing weights.
+    fn mixture(
+        &self,
+        loaded: &Loaded<M>,
+        (mixture, gradient): (&Experts, M::Matrix),
+        values: &Batch<M::Matrix>,
+        sums: &mut Accumulator<M>,
+        visit: &mut Visitor<M::Matrix>,
+    ) -> Result<()> {
+        visit(Visited::Mixture { mixture, gradient: &gradient })?;
+        if !self.runner.runs_at_once(loaded, mixture) {
+            return Ok(());
+        }
+        let (math, expert, routing) = (self.runner.math, &mixture.experts[0], &mixture.routing);
+        let (slots, inputs) = self.runner.fill_slots(mixture, values)?;
+        let stacked = loaded.stacked(math, mixture, &slots)?;
+        let inner = self.replay(&stacked, &inputs)?;
+        let of_outputs = math.mix_rows(&gradient, &slots.rows, &slots.weights, 1)?;
+        sums.add(routing.logits, || {
+            let outputs = inner.get(expert.output);
+            let products = math.combine(math.copy(&of_outputs)?, Binary::Multiply, outputs)?;
+            let totals = Runs::Sum { run: 1, times: expert.output.width };
+            let slopes = math.download(&math.rearrange(&products, totals)?)?;
+            let (logits, experts) = (math.download(values.get(routing.logits))?, slots.experts());
+            let of_token = |(logits, own): (&[f32], &[u32])| {
+                let slope = |&slot: &u32| (experts[slot as usize] as usize, slopes[slot as usize]);
+                logit_gradient(&routing.router, logits, &Vec::from_iter(own.iter().map(slope)))
+            };
+            let tokens =
+                logits.chunks(routing.logits.width).zip(slots.of_tokens.chunks(slots.top_k));
+            math.upload(tokens.flat_map(of_token).collect(), routing.logits.width)
+        })?;
+        let mut pending = ValueGradients::from([(expert.output.id, of_outputs)]);
+        self.propagate(&stacked, &inner, &mut pending, visit)?;
+        let ones = vec![1.0; slots.of_tokens.len()];
+        let of_inputs = &pending[&expert.input.id];
+        sums.add(mixture.input, || math.mix_rows(of_inputs, &slots.of_tokens, &ones, slots.top_k))
     }
 
     fn step(
@@ -121,14 +175,20 @@ impl<'a, M: Gradients> Backward<'a, M> {
         values: &Batch<M::Matrix>,
         gradient: M::Matrix,
         sums: &mut Accumulator<M>,
+        visit: &mut Visitor<M::Matrix>,
     ) -> Result<()> {
         let math = self.runner.math;
+        let rows = math.elements(&gradient) / step.output.width;
         match step.op {
-            Op::Load(_) | Op::Embed(_) | Op::ReadRows { .. } | Op::Experts(_) => Ok(()),
-            Op::LookUp { .. } => Ok(()),
+            Op::Load(_) | Op::Embed(_) | Op::ReadRows { .. } | Op::LookUp { .. } => Ok(()),
+            Op::Experts(ref mixture) => {
+                self.mixture(loaded, (mixture, gradient), values, sums, visit)
+            }
             Op::Scan { inputs, .. } => sums.add(inputs.values, || Ok(gradient)),
             Op::Linear { input, weight } => {
-                sums.add(input, || math.matmul_gradient(&gradient, &loaded.matrices[&weight]))
+                let shares = &loaded.shares(weight, rows);
+                visit(Visited::Product { shares, inputs: values.get(input), gradient: &gradient })?;
+                sums.add(input, || math.matmul_gradient(&gradient, &loaded.segments(shares)))
             }
             Op::Elementwise { input, function, other } => {
                 self.elementwise((input, function, other), values, gradient, sums)
@@ -148,14 +208,13 @@ impl<'a, M: Gradients> Backward<'a, M> {
                 sums.add(input, || self.softmax(gradient, values.get(step.output), run))
             }
             Op::Delay { input, positions } => sums.add(input, || {
-                let (rows, reach) =
-                    (values.current_tokens().len(), positions * values.at.sequences);
+                let reach = positions * values.at.sequences;
                 let mut padded = math.zeros(rows + reach, input.width)?;
                 math.set_rows(&mut padded, 0, &gradient)?;
                 math.select_rows(&padded, &Vec::from_iter(reach as u32..(rows + reach) as u32))
             }),
             Op::Rearrange { input, runs } => {
-                sums.add(input, || self.rearrange(gradient, input, runs, values))
+                sums.add(input, || self.rearrange(gradient, input, runs, rows))
             }
             Op::Rope { input, head_dim, table } => {
                 let table = &self.rope_tables[table];
@@ -181,8 +240,7 @@ impl<'a, M: Gradients> Backward<'a, M> {
             }
             Op::Convolve { input, taps, dilation } => sums.add(input, || {
                 let spacing = dilation * values.at.sequences;
-                let rows = values.current_tokens().len() + (taps.width - 1) * spacing;
-                let mut padded = math.zeros(rows, input.width)?;
+                let mut padded = math.zeros(rows + (taps.width - 1) * spacing, input.width)?;
                 math.set_rows(&mut padded, 0, &gradient)?;
                 let mut reversed = math.download(values.get(taps))?;
                 reversed.chunks_mut(taps.width).for_each(<[f32]>::reverse);
@@ -254,7 +312,7 @@ impl<'a, M: Gradients> Backward<'a, M> {
         mut gradient: M::Matrix,
         input: Value,
         runs: Runs,
-        values: &Batch<M::Matrix>,
+        rows: usize,
     ) -> Result<M::Matrix> {
         let math = self.runner.math;
         match runs {
@@ -262,7 +320,7 @@ impl<'a, M: Gradients> Backward<'a, M> {
             Runs::Sum { run, times } => math.rearrange(&gradient, Runs::Repeat { run, times }),
             Runs::Slice { run, first, count } => {
                 let runs = input.width / run;
-                let zeros = |count| math.zeros(values.current_tokens().len(), runs * count);
+                let zeros = |count| math.zeros(rows, runs * count);
                 if first > 0 {
                     gradient = math.join([&zeros(first)?, &gradient], runs)?;
                 }
@@ -275,13 +333,14 @@ impl<'a, M: Gradients> Backward<'a, M> {
     }
 }
 
-/// The kinds of block among these layers whose gradients are approximated.
-pub fn approximated(layers: &[Layer]) -> Vec<&'static str> {
+/// The kinds of block in a model whose gradients are approximated.
+pub fn approximated(model: &Model) -> Vec<&'static str> {
+    let layers = &model.spec().body;
     let has = |is_kind: fn(&Op) -> bool| {
         layers.iter().flat_map(|layer| &layer.steps).any(|step| is_kind(&step.op))
     };
     let kinds = [
-        ("mixtures of experts", has(|op| matches!(op, Op::Experts(_)))),
+        ("mixtures of so many experts", !layers.iter().all(|it| model.loads_experts_together(it))),
         ("recurrences", has(|op| matches!(op, Op::Scan { .. }))),
         (
             "biases by distance",

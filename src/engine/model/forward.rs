@@ -1,17 +1,15 @@
 //! The forward pass: carries out the steps of a spec on a device.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use super::{Batch, DecodeCache, Model, route, tables};
+use super::{Batch, DecodeCache, Loaded, Model, route, tables};
 use crate::engine::base::Progress;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::math::{ActivationFormat, ActivationScale, AttentionSettings, Math};
 use crate::engine::scheme::ValueType;
-use crate::engine::spec::{Activation, Expert, Experts, Layer, Op, Step, Value, WeightId};
-use crate::engine::tensor::{FloatReader, Tensor};
+use crate::engine::spec::{Activation, Expert, Experts, Layer, Op, Step, Value};
 
 const FP8_SOFTMAX_WEIGHTS: ActivationFormat =
     ActivationFormat { value: ValueType::E4M3, run: None, scale: ActivationScale::Peak };
@@ -26,19 +24,6 @@ pub struct Runner<'a, M: Math> {
     pub progress: &'a Progress,
     pub hook: Option<&'a Hook<'a, M::Matrix>>,
     rope_tables: Vec<M::Matrix>,
-}
-
-/// A layer with its weights on the device.
-pub struct Loaded<'a, M: Math> {
-    pub layer: &'a Layer,
-    pub matrices: HashMap<WeightId, Arc<M::Weights>>,
-    vectors: HashMap<WeightId, Arc<M::Matrix>>,
-}
-
-impl<M: Math> Clone for Loaded<'_, M> {
-    fn clone(&self) -> Self {
-        Self { layer: self.layer, matrices: self.matrices.clone(), vectors: self.vectors.clone() }
-    }
 }
 
 impl<'a, M: Math> Runner<'a, M> {
@@ -58,63 +43,6 @@ impl<'a, M: Math> Runner<'a, M> {
     /// positions.
     pub fn for_experts(&self, math: &'a M) -> Self {
         Self { math, rope_tables: Vec::new(), ..*self }
-    }
-
-    pub fn load_matrix(&self, tensor: &Tensor) -> Result<Arc<M::Weights>> {
-        self.progress.check()?;
-        self.math.load_weights(&FloatReader::new(tensor)?, tensor.shape[1] as usize).map(Arc::new)
-    }
-
-    fn load_vector(&self, weight: WeightId) -> Result<Arc<M::Matrix>> {
-        let tensor = &self.model.weights[weight];
-        let cols = self.model.spec().weights[weight].columns();
-        let rows = tensor.elements() as usize / cols;
-        self.math.load(&FloatReader::new(tensor)?, 0..rows, cols).map(Arc::new)
-    }
-
-    /// Loads all but the layer's experts, which are loaded as they are needed.
-    pub fn load<'l>(&self, layer: &'l Layer) -> Result<Loaded<'l, M>> {
-        self.load_beside(layer, None)
-    }
-
-    /// Works like [`Self::load`], but takes from `shared` the weights that are there already.
-    pub fn load_beside<'l>(
-        &self,
-        layer: &'l Layer,
-        shared: Option<&Loaded<M>>,
-    ) -> Result<Loaded<'l, M>> {
-        self.load_steps(layer, layer.steps.iter(), shared)
-    }
-
-    pub(super) fn load_with_experts<'l>(
-        &self,
-        layer: &'l Layer,
-        shared: Option<&Loaded<M>>,
-    ) -> Result<Loaded<'l, M>> {
-        let layers = [layer].into_iter().chain(layer.inner());
-        self.load_steps(layer, layers.flat_map(|layer| &layer.steps), shared)
-    }
-
-    /// Loads the weights of these `steps`, except those that are in `shared` already.
-    fn load_steps<'l>(
-        &self,
-        layer: &'l Layer,
-        steps: impl Iterator<Item = &'l Step>,
-        shared: Option<&Loaded<M>>,
-    ) -> Result<Loaded<'l, M>> {
-        let mut loaded = Loaded { layer, matrices: HashMap::new(), vectors: HashMap::new() };
-        for step in steps {
-            if let Some(weight) = step.op.matrix() {
-                let known = shared.and_then(|shared| shared.matrices.get(&weight)).cloned();
-                let matrix =
-                    known.map_or_else(|| self.load_matrix(&self.model.weights[weight]), Ok)?;
-                loaded.matrices.insert(weight, matrix);
-            } else if let Op::Load(weight) = step.op {
-                let known = shared.and_then(|shared| shared.vectors.get(&weight)).cloned();
-                loaded.vectors.insert(weight, known.map_or_else(|| self.load_vector(weight), Ok)?);
-            }
-        }
-        Ok(loaded)
     }
 
     /// Takes the batches through a layer. A cache serves a single batch.
@@ -169,40 +97,46 @@ impl<'a, M: Math> Runner<'a, M> {
         Ok(())
     }
 
-    /// Runs the experts one after the other, and returns each batch's output.
+    /// Returns each batch's output. Experts that have to be loaded run one after the other.
     fn mix_experts<'m>(
         &self,
         loaded: &Loaded<M>,
         mixture: &'m Experts,
         batches: &[Batch<M::Matrix>],
     ) -> Result<Vec<M::Matrix>> {
+        // A hook has to be shown each expert's activations apart.
+        if self.hook.is_none() && self.runs_at_once(loaded, mixture) {
+            return batches.iter().map(|batch| self.mix_at_once(loaded, mixture, batch)).collect();
+        }
         let routes = route(self.math, &mixture.routing, batches)?;
         let inputs = Batch::join(self.math, batches, mixture.input)?;
         let mut outputs = self.math.zeros(Batch::rows(batches), mixture.input.width)?;
-        let experts =
-            || mixture.experts.iter().zip(&routes).filter(|(_, route)| !route.rows.is_empty());
-        let load = |Expert { layer, .. }: &'m Expert| self.load_beside(layer, Some(loaded));
-        // An expert is loaded while the one before it runs.
-        let is_ahead = |expert: &Expert| {
-            expert.layer.matrices().any(|weight| !loaded.matrices.contains_key(&weight))
+        let used = mixture.experts.iter().zip(&routes).filter(|(_, route)| !route.rows.is_empty());
+        let used = Vec::from_iter(used);
+        let groups = || used.chunks(self.model.experts_at_once(mixture));
+        let load = |group: &[(&'m Expert, _)]| {
+            let steps = group.iter().flat_map(|(expert, _)| &expert.layer.steps);
+            self.load_steps(&group[0].0.layer, steps, Some(loaded))
         };
-        let ahead = Vec::from_iter(experts().filter(|(expert, _)| is_ahead(expert)));
+        // Some experts are loaded while those before them run.
         thread::scope(|scope| -> Result<()> {
             let (sender, arrivals) = mpsc::sync_channel(0);
-            if !ahead.is_empty() {
-                let send = move |(expert, _)| sender.send(load(expert)).ok();
-                scope.spawn(|| ahead.into_iter().try_for_each(send));
-            }
-            for (expert, route) in experts() {
-                let weights = match is_ahead(expert) {
-                    true => arrivals.recv().unwrap_or(Err(Error::Cancelled))?,
-                    false => load(expert)?,
-                };
-                for (rows, shares) in route.parts() {
-                    let mut batch =
-                        [Batch::of_expert(expert, self.math.select_rows(&inputs, rows)?)];
-                    self.run(&weights, &mut batch, None)?;
-                    self.math.add_rows(&mut outputs, rows, shares, batch[0].get(expert.output))?;
+            scope.spawn(move || groups().try_for_each(|group| sender.send(load(group)).ok()));
+            for group in groups() {
+                let mut weights = arrivals.recv().unwrap_or(Err(Error::Cancelled))?;
+                for (expert, route) in group {
+                    weights.layer = &expert.layer;
+                    for (rows, shares) in route.parts() {
+                        let rows_in = self.math.select_rows(&inputs, rows)?;
+                        let mut batch = [Batch::of_expert(expert, rows_in)];
+                        self.run(&weights, &mut batch, None)?;
+                        self.math.add_rows(
+                            &mut outputs,
+                            rows,
+                            shares,
+                            batch[0].get(expert.output),
+                        )?;
+                    }
                 }
             }
             Ok(())
@@ -252,7 +186,10 @@ impl<'a, M: Math> Runner<'a, M> {
             Op::Linear { input, weight } => {
                 let replaced = self.hooked(Activation::InputOf(weight), batch.get(input))?;
                 let inputs = replaced.as_ref().unwrap_or(batch.get(input));
-                math.matmul(inputs, &loaded.matrices[&weight])
+                match loaded.segments.get(&weight) {
+                    Some(shares) => math.matmul_segments(inputs, &loaded.segments(shares)),
+                    None => math.matmul(inputs, &loaded.matrices[&weight]),
+                }
             }
             Op::Elementwise { input, function, other } => {
                 let other =

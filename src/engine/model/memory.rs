@@ -3,10 +3,10 @@
 use std::ops::RangeInclusive;
 
 use super::Model;
-use crate::engine::spec::{Expert, Layer, Op, Step};
+use crate::engine::spec::{Expert, Experts, Layer, Op, Step};
 
 /// Tokens that pass a layer at once, unless [`batch_tokens`] has more.
-pub const BATCH_TOKENS: usize = 2048;
+const BATCH_TOKENS: usize = 2048;
 /// Rows that pass an expert at once.
 pub const EXPERT_ROWS: usize = 4 * BATCH_TOKENS;
 /// A matrix is rounded in slabs of about so many weights, whose rows are a multiple of `SLAB_ROWS`.
@@ -26,9 +26,15 @@ pub const FIRST_TOKENS_AT_ONCE: usize = 512;
 const EVALUATED_AT_ONCE: usize = 512;
 /// Calibration holds two sums and two factors at once, each a square of an input's width.
 const SQUARE_MATRICES: usize = 4;
-/// Sampling takes as many sequences at once as fit in these bytes, within these bounds.
+/// Small experts are loaded in groups of about this size.
+const EXPERT_GROUP_BYTES: u64 = 128 << 20;
+/// No device pads an expert's tokens by more.
+const SLOT_PADDING: usize = 64;
+/// Sampling takes as many sequences at once as fit in these bytes at least, within these bounds.
 const SAMPLING_BYTES: u64 = 3 << 30;
 const SAMPLED_AT_ONCE: RangeInclusive<usize> = 64..=512;
+/// Sampling and the backward pass load all of a layer's experts, if they take no more than this.
+const TOGETHER_BYTES: u64 = 4 << 30;
 /// This covers the buffers that do not grow with the model.
 const FIXED_BYTES: u64 = 256 << 20;
 
@@ -36,6 +42,11 @@ const FIXED_BYTES: u64 = 256 << 20;
 /// depend on this, so the memory that happens to be free has no say.
 pub fn batch_tokens(text_tokens: usize) -> usize {
     (text_tokens / 16).clamp(BATCH_TOKENS, 4 * BATCH_TOKENS)
+}
+
+/// The backward pass holds logits, so its batches are smaller.
+pub fn backward_tokens(text_tokens: usize) -> usize {
+    batch_tokens(text_tokens / 2).min(2 * BATCH_TOKENS)
 }
 
 /// How many sequences of one token are added to a calibration text.
@@ -61,13 +72,41 @@ impl Model {
         4 * layer.matrices().map(|weight| self.weights[weight].elements()).sum::<u64>()
     }
 
-    /// This counts two experts: one that runs, and one that is loaded meanwhile.
+    /// How many experts are loaded in one go, where they run one after the other.
+    pub fn experts_at_once(&self, mixture: &Experts) -> usize {
+        let fitting = EXPERT_GROUP_BYTES / self.own_bytes(&mixture.experts[0].layer);
+        (fitting as usize).clamp(1, mixture.experts.len().div_ceil(2))
+    }
+
+    /// This counts two groups of experts: one that runs, and one that is loaded meanwhile.
     fn layer_bytes(&self, layer: &Layer) -> u64 {
-        self.own_bytes(layer) + layer.inner().next().map_or(0, |expert| 2 * self.own_bytes(expert))
+        let group =
+            |it: &Experts| self.experts_at_once(it) as u64 * self.own_bytes(&it.experts[0].layer);
+        self.own_bytes(layer) + 2 * layer.mixtures().map(group).max().unwrap_or(0)
     }
 
     fn bytes_with_experts(&self, layer: &Layer) -> u64 {
         layer.inner().chain([layer]).map(|layer| self.own_bytes(layer)).sum()
+    }
+
+    /// Results depend on this, so the memory that happens to be free has no say.
+    pub fn loads_experts_together(&self, layer: &Layer) -> bool {
+        layer.inner().map(|expert| self.own_bytes(expert)).sum::<u64>() <= TOGETHER_BYTES
+    }
+
+    /// What the experts of any layer add if they run at once on `tokens`, with `copies` of their values.
+    fn together_bytes(&self, tokens: usize, copies: usize) -> u64 {
+        let of_layer = |layer: &Layer| {
+            let values = layer.mixtures().map(|mixture| {
+                let slots =
+                    tokens * mixture.routing.router.top_k + SLOT_PADDING * mixture.experts.len();
+                let widths = mixture.experts[0].layer.steps.iter().map(|step| step.output.width);
+                copies * slots * (mixture.input.width + widths.sum::<usize>())
+            });
+            values.max().map_or(0, |values| bytes(values) + self.bytes_with_experts(layer))
+        };
+        let layers = self.spec().body.iter().filter(|layer| self.loads_experts_together(layer));
+        layers.map(of_layer).max().unwrap_or(0)
     }
 
     fn largest_layer_bytes(&self) -> u64 {
@@ -118,16 +157,18 @@ impl Model {
         bytes(self.spec().steps().map(remembered).sum::<usize>() + self.spec().vocabulary)
     }
 
-    /// How many sequences are written side by side. A step takes a GPU hardly longer for more of them.
-    /// The text depends on this, so the memory that happens to be free has no say.
-    pub fn sampled_at_once(&self, tokens: usize, length: usize) -> usize {
-        let fitting = (SAMPLING_BYTES / self.sequence_bytes(length)) as usize;
-        fitting.clamp(*SAMPLED_AT_ONCE.start(), *SAMPLED_AT_ONCE.end()).min(tokens.div_ceil(length))
+    /// How many sequences are written side by side. A step takes a GPU hardly longer for more of them, so
+    /// they may fill a quarter of its `spare_bytes`. The text depends on this, so it goes in powers of two.
+    pub fn sampled_at_once(&self, tokens: usize, length: usize, spare_bytes: u64) -> usize {
+        let fitting = SAMPLING_BYTES.max(spare_bytes / 4) / self.sequence_bytes(length);
+        (1usize << fitting.max(1).ilog2())
+            .clamp(*SAMPLED_AT_ONCE.start(), *SAMPLED_AT_ONCE.end())
+            .min(tokens.div_ceil(length))
     }
 
-    pub fn sampling_bytes(&self, tokens: usize, length: usize) -> u64 {
-        let at_once = self.sampled_at_once(tokens, length);
+    pub fn sampling_bytes(&self, at_once: usize, length: usize) -> u64 {
         self.running_bytes(at_once, at_once)
+            + self.together_bytes(at_once, 1)
             + 2 * self.head_bytes()
             + at_once as u64 * self.sequence_bytes(length)
     }
@@ -175,27 +216,52 @@ impl Model {
             + self.rounding_bytes()
     }
 
-    /// What one batch keeps of all layers for the backward pass, with its gradients.
-    pub fn tape_bytes(&self) -> u64 {
-        bytes(BATCH_TOKENS * (self.spec().body.len() + 2) * self.widths().waiting)
+    /// What a batch of `tokens` keeps of all layers for the backward pass, with its gradients.
+    pub fn tape_bytes(&self, tokens: usize) -> u64 {
+        bytes(tokens * (self.spec().body.len() + 2) * self.widths().waiting)
     }
 
-    /// The backward pass holds one batch's tape, all values of one layer, and the Fisher
-    /// information of every matrix.
-    pub fn backward_bytes(&self) -> u64 {
-        let spec = self.spec();
+    /// Taking a gradient back holds one batch's tape, and all values of one layer.
+    fn propagation_bytes(&self, text_tokens: usize) -> u64 {
+        let (spec, batch) = (self.spec(), backward_tokens(text_tokens));
         let widths =
             |layer: &Layer| layer.steps.iter().map(|step| step.output.width).sum::<usize>();
         let widest = spec.body.iter().chain([&spec.head]).map(widths).max().unwrap_or(0);
-        let weighed = spec.weights.iter().filter(|weight| {
-            weight.input.is_some() && weight.layer.is_some() && weight.expert.is_none()
-        });
-        let blocks = weighed
-            .map(|weight| weight.shape[0] as usize)
-            .map(|rows| rows * rows.min(FISHER_BLOCK));
-        self.running_bytes(0, BATCH_TOKENS)
-            + self.tape_bytes()
-            + bytes(3 * BATCH_TOKENS * widest + blocks.sum::<usize>())
+        self.running_bytes(0, batch)
+            + self.tape_bytes(batch)
+            + self.together_bytes(batch, 2)
+            + bytes(3 * batch * widest)
+    }
+
+    /// The backward pass also holds the Fisher information of every matrix and mixture.
+    pub fn backward_bytes(&self, text_tokens: usize) -> u64 {
+        let spec = self.spec();
+        let own = (0..spec.weights.len()).filter(|&id| self.has_own_fisher(id));
+        let heights = own.map(|id| spec.weights[id].shape[0] as usize);
+        let shared = spec.body.iter().flat_map(Layer::mixtures).map(|it| it.input.width);
+        let blocks = heights.chain(shared).map(|rows| rows * rows.min(FISHER_BLOCK));
+        self.propagation_bytes(text_tokens) + bytes(blocks.sum())
+    }
+
+    /// Distillation holds the whole model, and the original's hidden states for its text.
+    pub fn distillation_bytes(&self, text_tokens: usize) -> u64 {
+        let spec = self.spec();
+        let layers = || spec.body.iter().chain([&spec.head]);
+        let largest = layers().map(|layer| self.bytes_with_experts(layer)).max().unwrap_or(0);
+        // A sixteenth is for the state of each scale's tuning, and a layer is copied to apply that.
+        4 * self.parameters * 17 / 16
+            + 2 * (self.head_bytes() + largest)
+            + self.propagation_bytes(text_tokens)
+            + bytes(
+                text_tokens * self.widths().waiting
+                    + 2 * backward_tokens(text_tokens) * spec.vocabulary,
+            )
+    }
+
+    /// What a batch takes that keeps every value of the body.
+    pub fn all_values_bytes(&self, tokens: usize) -> u64 {
+        let steps = self.spec().body.iter().flat_map(|layer| &layer.steps);
+        bytes(tokens * steps.map(|step| step.output.width).sum::<usize>())
     }
 
     /// How many kinds of matrix have their sensitivity measured for a size budget, in all passes.

@@ -5,7 +5,10 @@ mod backward;
 mod batch;
 pub mod embeddings;
 mod evaluate;
+mod experts;
 mod forward;
+mod loaded;
+mod loading;
 mod memory;
 mod passages;
 mod random;
@@ -20,16 +23,17 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use activations::{Peaks, activation_peaks};
-pub use backward::{Backward, ValueGradients, approximated};
+pub use backward::{Backward, ValueGradients, Visited, approximated};
 pub use batch::{Batch, DecodeCache};
 pub use embeddings::Task;
 pub use evaluate::{Evaluation, HiddenStates, evaluate, evaluation_work};
-pub use forward::{Loaded, Runner};
+pub use forward::Runner;
+pub use loaded::Loaded;
 pub use memory::{
-    BATCH_TOKENS, FIRST_TOKENS_AT_ONCE, FISHER_BLOCK, HELD_OUT_ROWS, SENSITIVITY_LENGTH,
-    SENSITIVITY_SEQUENCES, SLAB_ROWS, SLAB_WEIGHTS, batch_tokens, first_token_count,
+    FIRST_TOKENS_AT_ONCE, FISHER_BLOCK, HELD_OUT_ROWS, SENSITIVITY_LENGTH, SENSITIVITY_SEQUENCES,
+    SLAB_ROWS, SLAB_WEIGHTS, backward_tokens, batch_tokens, first_token_count,
 };
-pub use passages::{PASSAGE_TOKENS, builtin_evaluation};
+pub use passages::{PASSAGE_TOKENS, builtin_calibration, builtin_evaluation, builtin_openings};
 pub use random::Random;
 pub use routing::{Route, route};
 pub use sample::{Sampling, sample};
@@ -39,7 +43,7 @@ pub use turns::Turns;
 use super::base::error::Result;
 use super::checkpoint::Checkpoint;
 use super::families::{Family, Recognized};
-use super::spec::{Layer, ModelSpec, Op, Place, Step, Weight, unsupported};
+use super::spec::{Layer, ModelSpec, Op, Place, Step, Weight, WeightId, unsupported};
 use super::tensor::Tensor;
 
 /// A spec with the values of its weights, which are read only as they are loaded.
@@ -125,6 +129,14 @@ impl Model {
     /// How many weights each token is multiplied by before the head.
     pub fn active_weights(&self) -> u64 {
         self.spec().body.iter().map(|layer| self.layer_work(layer)).sum()
+    }
+
+    /// Whether the backward pass measures a weight's own rows. Errors in a head that is also the
+    /// embedding must not be passed from row to row, since each row is read alone too.
+    pub fn has_own_fisher(&self, id: WeightId) -> bool {
+        let weight = &self.spec().weights[id];
+        let is_tied_head = self.is_tied && id == self.spec().head_weight();
+        weight.input.is_some() && weight.expert.is_none() && !is_tied_head
     }
 
     /// What taking `tokens` through the body adds to the progress.

@@ -8,6 +8,9 @@ use crate::engine::base::error::Result;
 use crate::engine::math::Math;
 use crate::engine::spec::{Router, Routing, Scoring};
 
+/// Waking another thread takes about as long as routing so many tokens.
+const TOKENS_PER_TASK: usize = 128;
+
 /// The tokens that go to one expert.
 #[derive(Clone, Default)]
 pub struct Route {
@@ -45,7 +48,7 @@ pub fn route<M: Math>(
     let scales = vector(routing.scales, 1.0)?;
     let logits = batches.iter().map(|batch| math.download(batch.get(routing.logits)));
     let logits = logits.collect::<Result<Vec<_>>>()?.concat();
-    let tokens = logits.par_chunks(count).with_min_len(256);
+    let tokens = logits.par_chunks(count).with_min_len(TOKENS_PER_TASK);
     let choices: Vec<_> = tokens.map(|logits| choose(&routing.router, logits, &bias)).collect();
     let mut routes = vec![Route::default(); count];
     for (row, chosen) in (0..).zip(choices) {
@@ -67,8 +70,8 @@ fn top(scores: &[f32], count: usize) -> Vec<usize> {
     positions
 }
 
-fn choose(router: &Router, logits: &[f32], bias: &[f32]) -> Vec<(usize, f32)> {
-    let scores: Vec<_> = match router.scoring {
+fn scores(scoring: Scoring, logits: &[f32]) -> Vec<f32> {
+    match scoring {
         Scoring::Sigmoid => logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),
         Scoring::Softmax => {
             let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
@@ -76,7 +79,11 @@ fn choose(router: &Router, logits: &[f32], bias: &[f32]) -> Vec<(usize, f32)> {
             let total: f32 = odds.iter().sum();
             odds.iter().map(|odds| odds / total).collect()
         }
-    };
+    }
+}
+
+fn choose(router: &Router, logits: &[f32], bias: &[f32]) -> Vec<(usize, f32)> {
+    let scores = scores(router.scoring, logits);
     let mut ranked: Vec<_> = scores.iter().zip(bias).map(|(score, bias)| score + bias).collect();
     if router.top_groups < router.groups {
         let size = ranked.len() / router.groups;
@@ -89,4 +96,21 @@ fn choose(router: &Router, logits: &[f32], bias: &[f32]) -> Vec<(usize, f32)> {
     let total: f32 = chosen.iter().map(|&expert| scores[expert]).sum();
     let factor = if router.normalizes { router.factor / (total + 1e-20) } else { router.factor };
     chosen.into_iter().map(|expert| (expert, scores[expert] * factor)).collect()
+}
+
+/// Returns the gradient of one token's logits. `chosen` has each of its experts, with the gradient of the
+/// logarithm of that expert's routing weight. Which experts are chosen counts as fixed.
+pub(super) fn logit_gradient(router: &Router, logits: &[f32], chosen: &[(usize, f32)]) -> Vec<f32> {
+    let scores = scores(router.scoring, logits);
+    let total: f32 = chosen.iter().map(|&(expert, _)| scores[expert]).sum();
+    let pull: f32 = chosen.iter().map(|(_, slope)| slope).sum();
+    let shared = if router.normalizes { pull / (total + 1e-20) } else { 0.0 };
+    // These are the gradients of the scores' logarithms, until the last step.
+    let mut gradient = vec![0.0; logits.len()];
+    chosen.iter().for_each(|&(expert, slope)| gradient[expert] = slope - shared * scores[expert]);
+    let sum: f32 = gradient.iter().sum();
+    for (slope, score) in gradient.iter_mut().zip(scores) {
+        *slope -= score * if router.scoring == Scoring::Softmax { sum } else { *slope };
+    }
+    gradient
 }

@@ -1,25 +1,40 @@
 //! Has the model write its own calibration text.
 
-use super::forward::Loaded;
 use super::random::Random;
-use super::{Batch, DecodeCache, Runner, Sequences, Turns};
+use super::{Batch, DecodeCache, Loaded, Runner, Sequences, Turns};
 use crate::engine::base::error::Result;
 use crate::engine::math::{Math, Window};
 use crate::engine::spec::Layer;
 use crate::engine::tensor::FloatReader;
 
-/// One sequence in so many starts as a document does, and for a chat model the next is a conversation.
-/// The rest start with a random token, which leads the model to more kinds of text than it would choose.
-const DOCUMENT_START: usize = 4;
+/// How a sequence starts. A model that always started as it likes would write few kinds of text.
+#[derive(Clone, Copy, PartialEq)]
+enum Start {
+    Document,
+    /// The chat template's tokens are given, if there is one.
+    Chat,
+    /// The first words of a built-in passage are given, if there is a tokenizer.
+    Opening,
+    RandomToken,
+}
+
+/// The sequences take these in turn.
+const STARTS: [Start; 8] = {
+    use Start::*;
+    [Document, Chat, Opening, Opening, RandomToken, Opening, Opening, Opening]
+};
 
 #[derive(Clone, Copy)]
 pub struct Sampling<'a> {
     pub tokens: usize,
     pub length: usize,
+    /// So many sequences are written side by side.
+    pub at_once: usize,
     /// What the tokenizer puts before every text. A model that has never seen a text without it
     /// would write nonsense.
     pub prefix: Option<u32>,
     pub turns: Option<&'a Turns>,
+    pub openings: &'a [Vec<u32>],
 }
 
 pub fn sample<M: Math>(
@@ -27,45 +42,51 @@ pub fn sample<M: Math>(
     sampling: Sampling,
     mut random: Random,
 ) -> Result<Sequences> {
-    let Sampling { tokens, length, prefix, turns } = sampling;
+    let Sampling { tokens, length, at_once, prefix, turns, openings } = sampling;
     let spec = runner.model.spec();
-    let resident = load_resident(runner, tokens, length)?;
+    let resident = load_resident(runner, at_once, length)?;
     let head = runner.load(&spec.head)?;
     let mut text = Sequences { length, tokens: Vec::new() };
     let count = tokens.div_ceil(length);
-    let at_once = runner.model.sampled_at_once(tokens, length);
+    let mut openings = openings.iter().cycle();
     for first in (0..count).step_by(at_once) {
         let sequences = at_once.min(count - first);
-        let start = |sequence: usize| {
-            let usual = spec.first_token.filter(|_| sequence.is_multiple_of(DOCUMENT_START));
-            prefix.or(usual).unwrap_or_else(|| random.below(spec.vocabulary))
+        let mut chats = Vec::new();
+        let given = |at: usize| {
+            let start = STARTS[(first + at) % STARTS.len()];
+            chats.extend(turns.filter(|_| start == Start::Chat).map(|turns| (at, turns.begin())));
+            let words = match start {
+                Start::Document if prefix.is_some() => Some(Vec::new()),
+                Start::Document => spec.first_token.map(|token| vec![token]),
+                Start::Opening => openings.next().cloned(),
+                Start::Chat | Start::RandomToken => None,
+            };
+            let words = words.unwrap_or_else(|| vec![random.below(spec.vocabulary)]);
+            Vec::from_iter(prefix.into_iter().chain(words))
         };
-        let mut written: Vec<_> = (0..sequences).map(start).collect();
-        let chats = (1..sequences).step_by(DOCUMENT_START);
-        let mut chats = Vec::from_iter(chats.filter_map(|at| Some((at, turns?.begin()))));
-        let mut follow_template = |latest: &mut [u32]| {
+        let given = Vec::from_iter((0..sequences).map(given));
+        let mut overrule = |position: usize, latest: &mut [u32]| {
+            for (token, given) in latest.iter_mut().zip(&given) {
+                *token = given.get(position).copied().unwrap_or(*token);
+            }
             chats.iter_mut().for_each(|(at, chat)| latest[*at] = chat.next(latest[*at]));
         };
-        follow_template(&mut written);
+        let mut written = vec![0; sequences];
+        overrule(0, &mut written);
         let mut cache = DecodeCache::new(length);
         for first_position in 0..length - 1 {
             let mut batches = [Batch::new(written.clone(), Window { sequences, first_position })];
             for (number, layer) in spec.body.iter().enumerate() {
                 let loaded = match resident.get(number) {
                     Some(loaded) => loaded,
-                    None => &runner.load(layer)?,
+                    None => &runner.load_whole(layer)?,
                 };
                 runner.run(loaded, &mut batches, Some(&mut cache))?;
                 runner.count(layer, sequences);
             }
             let draws: Vec<_> = (0..sequences).map(|_| random.uniform()).collect();
             written.extend(runner.math.sample(&*runner.logits(&head, &batches[0])?, &draws)?);
-            let latest = &mut written[(first_position + 1) * sequences..];
-            if first_position == 0 && prefix.is_some() {
-                let randomized = (0..sequences).filter(|at| !at.is_multiple_of(DOCUMENT_START));
-                randomized.for_each(|at| latest[at] = random.below(spec.vocabulary));
-            }
-            follow_template(latest);
+            overrule(first_position + 1, &mut written[(first_position + 1) * sequences..]);
         }
         for sequence in 0..sequences {
             text.tokens.extend(written[sequence..].iter().step_by(sequences));
@@ -78,10 +99,10 @@ pub fn sample<M: Math>(
 /// the embedding. The others are loaded each time.
 fn load_resident<'a, M: Math>(
     runner: &Runner<'a, M>,
-    tokens: usize,
+    at_once: usize,
     length: usize,
 ) -> Result<Vec<Loaded<'a, M>>> {
-    let needed = runner.model.sampling_bytes(tokens, length);
+    let needed = runner.model.sampling_bytes(at_once, length);
     let mut spare = runner.math.free_bytes()?.saturating_sub(needed) / 8 * 7;
     let spec = runner.model.spec();
     let mut resident = vec![runner.load(&spec.body[0])?];

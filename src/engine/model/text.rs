@@ -5,20 +5,17 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::random::Random;
 use super::tokenize::{self, Framing, Tokenized};
 use crate::engine::base::error::{Error, Fault, Result, invalid};
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::{InputFile, side_files, tokenizer};
 use crate::engine::spec::ModelSpec;
 
-/// This text was written for quantd.
-const CALIBRATION_TEXT: &str = include_str!("calibration.txt");
 const MAX_EVALUATION_TOKENS: usize = 8192;
 const MAX_EVALUATION_SEQUENCES: usize = 16;
 const MIN_TOKENS: usize = 32;
 /// No more of a text is read for each token that is wanted. Real tokens average about four bytes.
-const BYTES_PER_TOKEN: usize = 8;
+pub(super) const BYTES_PER_TOKEN: usize = 8;
 /// How much longer a tokenizer's replacements may make a text.
 const MAX_GROWTH: usize = 64;
 
@@ -44,6 +41,20 @@ impl Sequences {
     pub fn parts(&self, tokens: usize) -> impl Iterator<Item = Self> {
         let parts = self.tokens.chunks((tokens / self.length).max(1) * self.length);
         parts.map(|tokens| Self { length: self.length, tokens: tokens.to_vec() })
+    }
+
+    /// Spreads another text's sequences, which have the same length, evenly among these.
+    pub fn mixed_with(&self, other: &Self) -> Self {
+        let mut sequences = Vec::new();
+        for text in [self, other] {
+            let places = (0..).map(|number| f64::from(number) / text.count() as f64);
+            sequences.extend(places.zip(text.tokens.chunks(self.length)));
+        }
+        sequences.sort_by(|first, second| first.0.total_cmp(&second.0));
+        Self {
+            length: self.length,
+            tokens: sequences.iter().flat_map(|it| it.1).copied().collect(),
+        }
     }
 
     /// The starts of the first few sequences.
@@ -165,19 +176,8 @@ impl<'a> Tokenizer<'a> {
         cut("calibration", prefix, &tokens, length, count)
     }
 
-    /// Repeats the built-in text, with random tokens in place of more of it each time. They
-    /// activate the inputs that so short a text leaves at zero.
-    pub fn builtin_calibration(&self, wanted: usize, length: usize) -> Result<Sequences> {
-        const RANDOM_SHARES: [f32; 6] = [0.0, 0.05, 0.1, 0.2, 0.3, 0.5];
-        let Tokenized { texts, prefix, vocabulary, .. } = self.encode(&[CALIBRATION_TEXT])?;
-        let (text, mut random) = (&texts[0], Random::default());
-        let known = vocabulary.min(self.model.vocabulary);
-        let shares = RANDOM_SHARES.iter().cycle().take(wanted);
-        let tokens = shares.flat_map(|share| text.iter().map(move |token| (share, token)));
-        let mix =
-            |(&share, &token)| if random.uniform() < share { random.below(known) } else { token };
-        let tokens = tokens.take(wanted).map(mix);
-        cut("calibration", prefix, &tokens.collect::<Vec<_>>(), length, wanted.div_ceil(length))
+    pub(super) fn vocabulary(&self) -> usize {
+        self.model.vocabulary
     }
 }
 

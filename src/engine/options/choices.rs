@@ -153,7 +153,8 @@ named_enum! {
         Search = "search",
         /// Runs the model, and rounds each matrix so that it gives the original model's output.
         Calibrated = "calibrated",
-        /// Calibrates on more text, and with a backward pass that shows which errors matter.
+        /// Calibrates with a backward pass that shows which errors matter, and then distils the scales if
+        /// the whole model fits on the device.
         Best = "best",
     }
 }

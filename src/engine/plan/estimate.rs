@@ -114,8 +114,7 @@ impl Estimator<'_> {
         self.loading() + self.body(tokens, batch_tokens(tokens), self.costs.multiply_add)
     }
 
-    fn sampling(&self, tokens: usize, length: usize) -> f64 {
-        let at_once = self.model.sampled_at_once(tokens, length);
+    fn sampling(&self, tokens: usize, at_once: usize) -> f64 {
         let reads = tokens.div_ceil(at_once) as f64 * self.model.parameters as f64;
         self.loading()
             + self.body(tokens, at_once, self.costs.multiply_add)
@@ -149,6 +148,7 @@ impl Estimator<'_> {
         let routed_share = routers.last().map_or(1.0, |(top_k, all)| top_k as f64 / all as f64);
         let rounding = if planned.uses_gradients { TWO_SIDED_ROUNDING } else { 1.0 };
         let mut seconds = CALIBRATION_PASSES * self.pass(planned.tokens);
+        seconds += planned.distilled_tokens().map_or(0.0, |it| GRADIENT_PASSES * self.pass(it));
         for (input, matrices) in spec.inputs.iter().zip(model.calibrated_matrices(&plan.tensors)) {
             let rows: usize = matrices.iter().map(|matrix| matrix.height(input.width)).sum();
             let (rows, width) = (rows as f64, input.width as f64);
@@ -199,10 +199,11 @@ impl Plan {
         if let Some(planned) = &model.calibration {
             let pass = estimator.pass(planned.tokens);
             let before = [
+                (self.smoothing.is_some(), Stage::Smooth, estimator.pass(planned.tokens / 8)),
                 (
                     planned.text.is_none(),
                     Stage::Sample,
-                    estimator.sampling(planned.tokens, planned.length),
+                    estimator.sampling(planned.tokens, planned.sampled_at_once),
                 ),
                 (planned.measures_activations, Stage::Activations, pass),
                 (planned.uses_gradients, Stage::Gradients, GRADIENT_PASSES * pass),

@@ -258,8 +258,8 @@ impl Plan {
         if self.graph.is_some() {
             return Some(format!("samples on {device}"));
         }
-        let CalibrationPlan { wanted_tokens, rounds_weights, .. } = self.calibrating()?;
-        Some(format!("{wanted_tokens} tokens on {device}, rounding weights: {rounds_weights}"))
+        let planned = self.calibrating()?;
+        Some(format!("{}, distilling: {}", planned.key(device), planned.distillation.is_some()))
     }
 
     /// Whether the result's bytes depend on the kind of device that makes them.

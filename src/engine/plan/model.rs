@@ -110,18 +110,19 @@ impl PlannedModel {
     fn memory_needed(&self, options: &Options) -> u64 {
         let (model, calibration) = (&self.original, self.calibration.as_ref());
         let evaluation = self.evaluation.as_ref();
+        let sampling =
+            |tokens, length| model.sampling_bytes(model.sampled_at_once(tokens, length, 0), length);
+        // Distilling, and sampling more sequences at once, are planned only with memory to spare.
         let needs = [
-            calibration
-                .filter(|plan| plan.text.is_none())
-                .map(|plan| model.sampling_bytes(plan.tokens, plan.length)),
+            calibration.filter(|it| it.text.is_none()).map(|it| sampling(it.tokens, it.length)),
             calibration.map(|plan| model.measuring_bytes(plan.tokens)),
             self.rounding().map(|plan| model.calibration_bytes(plan.tokens)),
-            calibration.filter(|plan| plan.uses_gradients).map(|_| model.backward_bytes()),
+            calibration
+                .filter(|plan| plan.uses_gradients)
+                .map(|plan| model.backward_bytes(plan.tokens)),
             self.rounding().and(options.budget()).map(|_| model.sensitivity_bytes()),
             evaluation.map(|plan| model.evaluation_bytes(plan.tokens, plan.length)),
-            evaluation
-                .filter(|plan| plan.text.is_none())
-                .map(|plan| model.sampling_bytes(plan.tokens, plan.length)),
+            evaluation.filter(|it| it.text.is_none()).map(|it| sampling(it.tokens, it.length)),
             self.embeddings
                 .as_ref()
                 .map(|it| model.embedding_bytes(it.inputs.tokens(), it.inputs.longest())),
@@ -151,7 +152,7 @@ impl PlannedModel {
     }
 
     fn warn_of_approximations(&self, findings: &mut Findings) {
-        let blocks = approximated(&self.original.spec().body).join(" and ");
+        let blocks = approximated(&self.original).join(" and ");
         if self.calibration.as_ref().is_some_and(|plan| plan.uses_gradients) && !blocks.is_empty() {
             let message = format!(
                 "the backward pass only approximates {blocks}, so effort=best gains less on this model than on others"

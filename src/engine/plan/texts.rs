@@ -7,7 +7,8 @@ use crate::engine::chat::Template;
 use crate::engine::checkpoint::{InputFile, side_files};
 use crate::engine::data_set::{self, DataSetUsed, Read};
 use crate::engine::model::{
-    Model, PASSAGE_TOKENS, Sampling, Sequences, Tokenizer, Turns, builtin_evaluation,
+    Model, PASSAGE_TOKENS, Sampling, Sequences, Tokenizer, Turns, builtin_calibration,
+    builtin_evaluation, builtin_openings,
 };
 use crate::engine::options::{CalibrationText, Effort, MIN_LENGTH, Options, Text};
 use crate::engine::recipe::Findings;
@@ -35,6 +36,10 @@ pub struct CalibrationPlan {
     pub data_set: Option<DataSetUsed>,
     /// This is present if the model is to sample conversations too.
     pub turns: Option<Turns>,
+    /// Some sampled sequences start with these tokens.
+    pub openings: Vec<Vec<u32>>,
+    /// So many sequences are sampled side by side. This is 1 for any other text.
+    pub sampled_at_once: usize,
     /// The tokenizer puts this token before every text.
     pub prefix: Option<u32>,
     /// A user's text may have fewer `tokens` than are wanted.
@@ -47,6 +52,8 @@ pub struct CalibrationPlan {
     pub measures_activations: bool,
     /// Whether a backward pass comes first.
     pub uses_gradients: bool,
+    /// This is present if the scales are distilled. It has the sequences that this adds to the text.
+    pub distillation: Option<Sequences>,
     pub safeguards: Safeguards,
 }
 
@@ -81,7 +88,20 @@ pub struct Texts<'a> {
 impl CalibrationPlan {
     pub fn sampling(&self) -> Sampling<'_> {
         let Self { tokens, length, prefix, .. } = *self;
-        Sampling { tokens, length, prefix, turns: self.turns.as_ref() }
+        let (at_once, turns) = (self.sampled_at_once, self.turns.as_ref());
+        Sampling { tokens, length, at_once, prefix, turns, openings: &self.openings }
+    }
+
+    /// Returns what the text and the measurements on it depend on, besides the input and the options.
+    pub fn key(&self, device: &str) -> String {
+        let Self { wanted_tokens, sampled_at_once, rounds_weights, .. } = self;
+        format!(
+            "{wanted_tokens} tokens on {device}, {sampled_at_once} sequences at once, rounding weights: {rounds_weights}"
+        )
+    }
+
+    pub fn distilled_tokens(&self) -> Option<usize> {
+        self.distillation.as_ref().map(|added| self.tokens + added.tokens.len())
     }
 }
 
@@ -174,8 +194,9 @@ impl<'a> Texts<'a> {
             return asked as usize;
         }
         let usual = usual_tokens(model.active_weights(), options.effort, hardware.processor);
+        let at_once = model.sampled_at_once(usual, length, 0);
         let sampling =
-            (*source == CalibrationText::Sampled).then(|| model.sampling_bytes(usual, length));
+            (*source == CalibrationText::Sampled).then(|| model.sampling_bytes(at_once, length));
         let needed = model.calibration_bytes(usual).max(sampling.unwrap_or(0));
         if usual <= FEW_TOKENS || options.effort == Effort::Best || needed <= hardware.free_bytes {
             return usual;
@@ -187,6 +208,32 @@ impl<'a> Texts<'a> {
         );
         findings.warn("fewer_calibration_tokens", message);
         FEW_TOKENS
+    }
+
+    fn builtin_text(&self, wanted: usize, length: usize) -> Result<Sequences> {
+        let turns = unless_unusable(self.turns(length))?.flatten();
+        builtin_calibration(self.tokenizer()?, turns.as_ref(), wanted, length)
+    }
+
+    /// Distillation gains most from tokens that the rounding has not seen, so it adds as many of the
+    /// built-in text. Returns `None` unless the job distils, for which the whole model has to fit.
+    fn distillation(
+        &self,
+        source: &CalibrationText,
+        tokens: usize,
+        length: usize,
+        hardware: Hardware,
+    ) -> Result<Option<Sequences>> {
+        let Self { model, options, .. } = *self;
+        let wanted = tokens.min(MANY_TOKENS) / length * length;
+        let fits = model.distillation_bytes(tokens + wanted) <= hardware.free_bytes;
+        if options.effort != Effort::Best || !options.is_calibrated() || !fits {
+            return Ok(None);
+        }
+        let added =
+            (*source != CalibrationText::Builtin).then(|| self.builtin_text(wanted, length));
+        let added = added.map(unless_unusable).transpose()?.flatten();
+        Ok(Some(added.unwrap_or(Sequences { length, tokens: Vec::new() })))
     }
 
     pub fn calibrating(
@@ -201,9 +248,7 @@ impl<'a> Texts<'a> {
         let mut data_set = None;
         let text = match &source {
             CalibrationText::Sampled => None,
-            CalibrationText::Builtin => {
-                Some(self.tokenizer()?.builtin_calibration(wanted, length)?)
-            }
+            CalibrationText::Builtin => Some(self.builtin_text(wanted, length)?),
             CalibrationText::Own(Text(text)) => {
                 let Read { text, used, warnings } =
                     data_set::read("calibration", text, self.files)?;
@@ -221,8 +266,25 @@ impl<'a> Texts<'a> {
             }
             turns => turns?,
         };
+        let openings = text.is_none().then(|| self.tokenizer().and_then(builtin_openings));
+        let spare = match hardware.processor {
+            Processor::Gpu => {
+                hardware.free_bytes.saturating_sub(self.model.sampling_bytes(0, length))
+            }
+            Processor::Cpu { .. } => 0,
+        };
+        let at_once = self.model.sampled_at_once(wanted, length, spare);
+        let tokens = text.as_ref().map_or(wanted, |text| text.tokens.len());
         Ok(CalibrationPlan {
-            tokens: text.as_ref().map_or(wanted, |text| text.tokens.len()),
+            tokens,
+            openings: openings.map(unless_unusable).transpose()?.flatten().unwrap_or_default(),
+            sampled_at_once: if text.is_none() { at_once } else { 1 },
+            distillation: self.distillation(
+                &source,
+                tokens,
+                text.as_ref().map_or(length, |it| it.length),
+                hardware,
+            )?,
             wanted_tokens: wanted,
             prefix: unless_unusable(self.tokenizer().and_then(Tokenizer::prefix))?.flatten(),
             source,

@@ -176,13 +176,16 @@ pub enum Scoring {
 }
 
 impl Layer {
+    pub fn mixtures(&self) -> impl Iterator<Item = &Experts> {
+        self.steps.iter().filter_map(|step| match &step.op {
+            Op::Experts(mixture) => Some(&**mixture),
+            _ => None,
+        })
+    }
+
     /// Returns the layers of this layer's experts.
     pub fn inner(&self) -> impl Iterator<Item = &Layer> {
-        let experts = self.steps.iter().flat_map(|step| match &step.op {
-            Op::Experts(mixture) => &mixture.experts[..],
-            _ => &[],
-        });
-        experts.map(|expert| &expert.layer)
+        self.mixtures().flat_map(|mixture| &mixture.experts).map(|expert| &expert.layer)
     }
 
     /// Returns this layer's matrices, without those of its experts.
@@ -225,6 +228,11 @@ impl Op {
                 with(&with(&[mixture.input, logits], selection_bias), scales)
             }
         }
+    }
+
+    /// Returns the weight that has to be on the device for the operation.
+    pub fn weight(&self) -> Option<WeightId> {
+        if let Self::Load(weight) = *self { Some(weight) } else { self.matrix() }
     }
 
     /// Returns the weight that the operation multiplies by, or looks tokens up in.

@@ -45,8 +45,8 @@ fn the_cache_key_has_the_text_and_the_tokens_that_the_plan_chose() {
         let plan = planned(effort, u64::MAX);
         calibration_cache_key(&plan, &Options::default(), json!({"a": "b"}), "card")
     };
-    let facts =
-        r#"["sampled",null,null,{"a":"b"},"131072 tokens on card, rounding weights: true"]"#;
+    let choices = "131072 tokens on card, 512 sequences at once, rounding weights: true";
+    let facts = format!(r#"["sampled",null,null,{{"a":"b"}},"{choices}"]"#);
     let hashed = format!(r#"[["{VERSION}","{}"],{facts}]"#, env!("CARGO_PKG_VERSION"));
     assert_eq!(key("auto"), Some(hex::encode(Sha256::digest(hashed))));
     assert_eq!(key("search"), None);

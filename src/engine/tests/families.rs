@@ -47,14 +47,15 @@ fn check_logits(math: &impl Math, folder: &Path) {
     runner.run_body(&mut batches).unwrap();
     assert_close(&Vec::from_iter(batches.iter().flat_map(logits)), &expected, "one by one");
 
-    // The sequences side by side: at once as in calibration, and a token at a time as in sampling.
+    // The sequences side by side: at once as in calibration, and a token at a time as in sampling,
+    // which runs all experts at once.
     let rows = |position| expected.chunks(spec.vocabulary).skip(position).step_by(text.length);
     let by_position = Vec::from_iter((0..text.length).flat_map(rows)).concat();
     let mut batches = Batch::of_text(&text, text.tokens.len());
     runner.run_body(&mut batches).unwrap();
     assert_close(&logits(&batches[0]), &by_position, "side by side");
 
-    let layers = Vec::from_iter(spec.body.iter().map(|layer| runner.load(layer).unwrap()));
+    let layers = Vec::from_iter(spec.body.iter().map(|layer| runner.load_whole(layer).unwrap()));
     let (mut cache, sequences) = (DecodeCache::new(text.length), text.count());
     let step = |first_position: usize| {
         let tokens = text.by_position()[..(first_position + 1) * sequences].to_vec();
@@ -76,7 +77,7 @@ fn check_fast_products(math: &impl Math, folder: &Path) {
     let text = Sequences { length, tokens };
     let runner = Runner::new(math, &model, length, &progress).unwrap();
     let [fast, again, precise] = [true, true, false].map(|allowed| {
-        math.allow_tf32(allowed).unwrap();
+        math.allow_fast_products(allowed).unwrap();
         let mut batches = Batch::of_text(&text, text.tokens.len());
         runner.run_body(&mut batches).unwrap();
         let logits = runner.logits(&runner.load(&spec.head).unwrap(), &batches[0]).unwrap();
@@ -111,7 +112,7 @@ pub fn check_all(parent: impl AsRef<Path>, check: impl Fn(&Path)) {
 fn check_on_gpu(parent: impl AsRef<Path>) {
     let math = cuda();
     check_all(parent, |folder| {
-        math.allow_tf32(false).unwrap();
+        math.allow_fast_products(false).unwrap();
         check_logits(&math, folder);
         check_fast_products(&math, folder);
     });
@@ -119,7 +120,7 @@ fn check_on_gpu(parent: impl AsRef<Path>) {
 
 #[test]
 fn the_fixtures_give_the_logits_of_transformers() {
-    check_all("tests/fixtures/models", |folder| check_logits(&CpuMath, folder));
+    check_all("tests/fixtures/models", |folder| check_logits(&CpuMath::default(), folder));
 }
 
 #[test]
@@ -139,8 +140,8 @@ fn encoder_logits(math: &impl Math) -> Vec<f32> {
     let tensor = |(seed, weight): (u64, &Weight)| {
         let bounds =
             if weight.shape.len() == 1 && !weight.is_bias { [0.5, 1.5] } else { [-0.15, 0.15] };
-        let values = drawn(&CpuMath, [1, weight.elements() as usize], bounds, seed);
-        let values = Floats(CpuMath.download(&values).unwrap());
+        let values = drawn(&CpuMath::default(), [1, weight.elements() as usize], bounds, seed);
+        let values = Floats(CpuMath::default().download(&values).unwrap());
         Tensor { name: weight.name.clone(), ..Tensor::of_floats(weight.shape.clone(), values) }
     };
     let tensors = Vec::from_iter((0..).zip(&known.spec.weights).map(tensor));
@@ -157,9 +158,9 @@ fn encoder_logits(math: &impl Math) -> Vec<f32> {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_runs_an_encoder_as_the_cpu_does() {
-    let expected = encoder_logits(&CpuMath);
+    let expected = encoder_logits(&CpuMath::default());
     let math = cuda();
-    math.allow_tf32(false).unwrap();
+    math.allow_fast_products(false).unwrap();
     assert_close(&encoder_logits(&math), &expected, "logits");
 }
 
@@ -171,7 +172,7 @@ pub fn every_family() -> String {
 #[test]
 #[ignore = "needs a folder of tiny models in QUANTD_TEST_FAMILIES"]
 fn every_family_gives_the_logits_of_transformers() {
-    check_all(every_family(), |folder| check_logits(&CpuMath, folder));
+    check_all(every_family(), |folder| check_logits(&CpuMath::default(), folder));
 }
 
 #[test]

@@ -120,6 +120,8 @@ fn check_all(math: &impl Quantizing) {
         codebook: None,
     };
     check(math, &grid, &Vec::from_iter((0..150).map(|place| place * 7 % 150)));
+    let levels = Vec::from_iter((-128..128).map(|level| level as f32 / 16.0));
+    check(math, &Grid { levels, ..grid }, &Vec::from_iter((0..150).rev()));
 
     for (kind, step) in [(BlockType::Iq2S, 0.025), (BlockType::Iq3S, 0.08)] {
         let grid = Grid {
@@ -135,7 +137,7 @@ fn check_all(math: &impl Quantizing) {
 
 #[test]
 fn feedback_chooses_the_levels_of_gptq() {
-    check_all(&CpuMath);
+    check_all(&CpuMath::default());
 }
 
 #[test]

@@ -7,7 +7,7 @@ use super::math::{assert_close, cuda, drawn, with_score_terms};
 use crate::engine::base::Progress;
 use crate::engine::math::{AttentionSettings, CpuMath, Gradients, Qkv, Unary};
 use crate::engine::model::{
-    Backward, Batch, Model, Runner, Sequences, ValueGradients, approximated,
+    Backward, Batch, Model, Runner, Sequences, ValueGradients, Visited, approximated,
 };
 use crate::engine::spec::Op;
 
@@ -21,7 +21,8 @@ fn loss_and_gradient(math: &impl Gradients, model: &Model, change: &[f32]) -> (f
     let text = Sequences { length, tokens };
     let runner = Runner::new(math, model, length, &progress).unwrap();
     let backward = Backward::new(&runner, length).unwrap();
-    let layers = spec.body.iter().chain([&spec.head]).map(|layer| runner.load(layer).unwrap());
+    let layers =
+        spec.body.iter().chain([&spec.head]).map(|layer| runner.load_whole(layer).unwrap());
     let layers = Vec::from_iter(layers);
     let step = spec.body[1].steps.iter().find(|step| matches!(step.op, Op::Linear { .. })).unwrap();
 
@@ -40,8 +41,10 @@ fn loss_and_gradient(math: &impl Gradients, model: &Model, change: &[f32]) -> (f
         ValueGradients::from([(spec.logits.id, math.loss_gradient(logits, labels).unwrap())]);
     let mut found = Vec::new();
     for layer in layers.iter().rev() {
-        let visit = |weight, gradient: &_| {
-            if step.op.matrix() == Some(weight) {
+        let visit = &mut |visited: Visited<_>| {
+            if let Visited::Product { shares, gradient, .. } = visited
+                && step.op.matrix() == Some(shares[0].0)
+            {
                 found = math.download(gradient)?;
             }
             Ok(())
@@ -54,9 +57,9 @@ fn loss_and_gradient(math: &impl Gradients, model: &Model, change: &[f32]) -> (f
 fn check_differences(folder: &Path) {
     const LOSS_STEP: f32 = 0.02;
     let model = open(folder);
-    let (_, gradient) = loss_and_gradient(&CpuMath, &model, &[]);
+    let (_, gradient) = loss_and_gradient(&CpuMath::default(), &model, &[]);
     assert!(gradient.iter().all(|slope| slope.is_finite()));
-    if !approximated(&model.spec().body).is_empty() {
+    if !approximated(&model).is_empty() {
         return;
     }
     // A step along the gradient, and one along a third of its entries.
@@ -66,7 +69,7 @@ fn check_differences(folder: &Path) {
         let squares: f32 = direction.iter().map(|slope| slope * slope).sum();
         let [above, below] = [LOSS_STEP, -LOSS_STEP].map(|step| {
             let change = Vec::from_iter(direction.iter().map(|slope| slope * step / squares));
-            loss_and_gradient(&CpuMath, &model, &change).0
+            loss_and_gradient(&CpuMath::default(), &model, &change).0
         });
         let ratio = (above - below) / f64::from(2.0 * LOSS_STEP);
         assert!((ratio - 1.0).abs() < 0.01, "{ratio}");
@@ -108,7 +111,7 @@ fn check_derivatives(math: &impl Gradients) {
 
 #[test]
 fn each_function_has_its_derivative() {
-    check_derivatives(&CpuMath);
+    check_derivatives(&CpuMath::default());
 }
 
 /// Two long sequences, with four query heads on two key heads and values of another size.
@@ -136,14 +139,14 @@ fn gpu_finds_the_gradients_of_the_cpu() {
     let math = cuda();
     check_derivatives(&math);
     for window in [None, Some(70), Some(71)] {
-        let expected = attention_gradients(&CpuMath, window);
+        let expected = attention_gradients(&CpuMath::default(), window);
         for (found, expected) in attention_gradients(&math, window).iter().zip(&expected) {
             assert_close(found, expected, &format!("a window of {window:?}"));
         }
     }
     check_all("tests/fixtures/models", |folder| {
         let model = open(folder);
-        let expected = loss_and_gradient(&CpuMath, &model, &[]).1;
+        let expected = loss_and_gradient(&CpuMath::default(), &model, &[]).1;
         assert_close(&loss_and_gradient(&math, &model, &[]).1, &expected, "gradients");
     });
 }

@@ -111,7 +111,10 @@ fn check_sums(math: &impl Quantizing, tolerance: f64) {
 
 #[test]
 fn a_regression_sums_each_token_with_its_weight() {
-    check_sums(&CpuMath, 1e-5);
+    let math = CpuMath::with_integers();
+    check_sums(&math, 1e-5);
+    math.allow_fast_products(true).unwrap();
+    check_sums(&math, 1e-3);
 }
 
 #[test]
@@ -119,18 +122,18 @@ fn a_regression_sums_each_token_with_its_weight() {
 fn gpu_sums_a_regression_in_f32_and_in_bf16() {
     let math = cuda();
     check_sums(&math, 1e-5);
-    math.allow_tf32(true).unwrap();
+    math.allow_fast_products(true).unwrap();
     check_sums(&math, 1e-2);
 }
 
 #[test]
 fn least_squares_find_the_true_weights_and_stop_when_cancelled() {
-    check_least_squares(&CpuMath);
+    check_least_squares(&CpuMath::default());
 }
 
 #[test]
 fn draws_and_scores_follow_the_softmax() {
-    check_draws_and_scores(&CpuMath);
+    check_draws_and_scores(&CpuMath::default());
 }
 
 #[test]
@@ -217,7 +220,11 @@ fn gpu_attends_to_long_sequences_as_the_cpu_does() {
         [0, 501, 1100].into_iter().flat_map(|first| windows.map(|it| (first, it)))
     {
         let what = format!("from {first} on, with a window of {window:?}");
-        assert_close(&attended(&math, first, window), &attended(&CpuMath, first, window), &what);
+        assert_close(
+            &attended(&math, first, window),
+            &attended(&CpuMath::default(), first, window),
+            &what,
+        );
     }
 }
 
@@ -253,8 +260,8 @@ fn check_exact_gelu(math: &impl Math) {
 
 #[test]
 fn an_encoder_attends_both_ways_and_has_the_exact_gelu() {
-    check_attention_both_ways(&CpuMath);
-    check_exact_gelu(&CpuMath);
+    check_attention_both_ways(&CpuMath::default());
+    check_exact_gelu(&CpuMath::default());
 }
 
 #[test]
@@ -285,7 +292,7 @@ fn gpu_scans_wide_states_as_the_cpu_does() {
     let by_head = [(128, true, 1), (128, false, 1), (96, true, 1), (7, true, 1), (512, false, 1)];
     for (key_dim, has_rates, decays) in by_head.into_iter().chain([(128, true, 128), (7, true, 7)])
     {
-        let expected = scanned(&CpuMath, key_dim, has_rates, decays);
+        let expected = scanned(&CpuMath::default(), key_dim, has_rates, decays);
         let found = scanned(&math, key_dim, has_rates, decays);
         assert_close(&found, &expected, &format!("{key_dim} keys with {decays} decays"));
     }
@@ -308,7 +315,7 @@ fn normalized_and_summed(math: &impl Math, run: usize) -> [Vec<f32>; 4] {
 fn gpu_sums_short_and_long_runs_as_the_cpu_does() {
     let math = cuda();
     for run in [5, 70, 1001] {
-        let expected = normalized_and_summed(&CpuMath, run);
+        let expected = normalized_and_summed(&CpuMath::default(), run);
         for (found, expected) in normalized_and_summed(&math, run).iter().zip(&expected) {
             assert_close(found, expected, &format!("runs of {run}"));
         }
@@ -319,7 +326,7 @@ fn gpu_sums_short_and_long_runs_as_the_cpu_does() {
 #[ignore = "needs a GPU"]
 fn gpu_products_pass_nan_on() {
     let math = cuda();
-    math.allow_tf32(true).unwrap();
+    math.allow_fast_products(true).unwrap();
     let mut hessian = math.zeros(2, 2).unwrap();
     // This is the NaN that a GPU computes.
     let inputs = math.upload(vec![3.0, f32::from_bits(0x7fff_ffff)], 2).unwrap();
@@ -382,7 +389,7 @@ fn check_activations(math: &impl Math) {
 
 #[test]
 fn activations_go_to_the_nearest_level() {
-    check_activations(&CpuMath);
+    check_activations(&CpuMath::default());
 }
 
 #[test]

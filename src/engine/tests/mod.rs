@@ -4,6 +4,7 @@ mod auto;
 mod blocks;
 mod cases;
 mod devices;
+mod distillation;
 mod families;
 mod feedback;
 mod gradients;

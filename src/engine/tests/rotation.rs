@@ -51,11 +51,12 @@ fn open(files: Files) -> Model {
 fn logits(model: &Model) -> Vec<f32> {
     let tokens = (0..12).map(|at| at * 37 % model.spec().vocabulary as u32).collect();
     let (text, progress) = (Sequences { length: 12, tokens }, Progress::default());
-    let runner = Runner::new(&CpuMath, model, text.length, &progress).unwrap();
+    let math = &CpuMath::default();
+    let runner = Runner::new(math, model, text.length, &progress).unwrap();
     let mut batches = Batch::of_text(&text, text.length);
     runner.run_body(&mut batches).unwrap();
     let head = runner.load(&model.spec().head).unwrap();
-    CpuMath.download(&runner.logits(&head, &batches[0]).unwrap()).unwrap()
+    math.download(&runner.logits(&head, &batches[0]).unwrap()).unwrap()
 }
 
 #[test]
@@ -165,7 +166,8 @@ fn a_smoothed_model_has_the_same_logits() {
                 Request::new(open_checkpoint(files.clone(), None).unwrap(), &options, true);
             let Folded { original, smoothing } = request.folded.unwrap().unwrap();
             let text = Sequences { length: 16, tokens: (0..48).collect() };
-            let measured = smoothing.map(|it| it.measure(&CpuMath, &text, &Progress::default()));
+            let measured =
+                smoothing.map(|it| it.measure(&CpuMath::default(), &text, &Progress::default()));
             let is_smoothed = scheme == "nvfp4" || !["gpt_oss", "phi3"].contains(&name);
             assert_eq!(measured.transpose().unwrap().is_some(), is_smoothed, "{name}");
             let folded = Model::new(request.recognized.unwrap(), &request.checkpoint.tensors);

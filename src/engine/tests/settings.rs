@@ -39,7 +39,7 @@ fn convert_and_run(checkpoint: &Checkpoint, runs: bool) -> Result<()> {
     if runs {
         let progress = Progress::default();
         let text = Sequences { length: 3, tokens: vec![5, 6, 7] };
-        Runner::new(&CpuMath, &model, text.length, &progress)?
+        Runner::new(&CpuMath::default(), &model, text.length, &progress)?
             .run_body(&mut Batch::of_text(&text, 1))?;
     }
     gguf::tensors_of(checkpoint).map(drop)

@@ -30,7 +30,7 @@ pub async fn check_health() -> Result<Json<Health>> {
     check_progress().await.map(|()| Json(HEALTHY))
 }
 
-/// Check that the database, the store and the queue work.
+/// Check that the database, the store and the disk work.
 #[utoipa::path(get, path = "/readyz", tag = "service",
     responses((status = 200, description = "Ready.", body = Health), (status = 503, description = "Not ready, and why.")))]
 pub async fn check_readiness(State(node): State<Arc<Node>>) -> Result<Json<Health>> {

@@ -14,6 +14,7 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use candle_core::Tensor;
+use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 
 use super::vectors::add_multiple;
@@ -70,7 +71,9 @@ impl RowTask<'_> {
             let mut errors = vec![0.0; self.weights.len() / cols * width];
             match self.grid.codebook {
                 Some(book) => self.round_vectors(book, left..left + width, &mut errors),
-                None => self.round_columns(left..left + width, &mut errors),
+                None => {
+                    dispatch!(Level::new(), _simd => self.round_columns(left..left + width, &mut errors))
+                }
             }
             if left > 0 {
                 let couplings = factor.narrow(0, left, width)?.narrow(1, 0, left)?;
@@ -88,6 +91,7 @@ impl RowTask<'_> {
     }
 
     /// `errors` has a column for each of the `places`.
+    #[inline(always)]
     fn round_columns(&mut self, places: Range<usize>, errors: &mut [f32]) {
         let (cols, left) = (self.order.len(), places.start);
         for place in places.clone().rev() {

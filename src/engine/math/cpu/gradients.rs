@@ -1,42 +1,97 @@
 //! The backward pass's own operations, on the CPU.
 
 use candle_core::Tensor;
-use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 
-use super::score_terms::{Terms, with_terms};
-use super::vectors::{add_multiple, dot, softmax};
-use super::{CpuMath, map_rows, matrix, with_values};
+use super::products::{CpuWeights, Lines, by_segment};
+use super::vectors::{dot, softmax};
+use super::{CpuMath, change_rows, matrix, with_attention, with_values, with_values_mut};
 use crate::engine::base::error::Result;
-use crate::engine::math::{AttentionSettings, Gradients, Qkv, ScoreTerms, Unary};
+use crate::engine::math::{
+    AdamStep, AttentionSettings, Binary, Gradients, Math, Qkv, Runs, ScoreTerms, Segment,
+    TUNING_STATE, Unary, Window,
+};
+
+#[inline(always)]
+fn multiply_by_derivative(slopes: &mut [f32], values: &[f32], function: Unary) {
+    slopes.iter_mut().zip(values).for_each(|(slope, &value)| *slope *= function.derivative(value));
+}
 
 impl Gradients for CpuMath {
     fn loss_gradient(&self, logits: &Tensor, labels: &[u32]) -> Result<Tensor> {
-        map_rows([logits, logits], logits.dim(1)?, |number, logits, _, gradient| {
-            gradient.copy_from_slice(logits);
-            softmax(gradient, f32::NEG_INFINITY);
-            gradient[labels[number] as usize] -= 1.0;
+        let mut gradient = self.copy(logits)?;
+        change_rows!(gradient, |number, row| {
+            softmax(row, f32::NEG_INFINITY);
+            row[labels[number] as usize] -= 1.0;
+        })?;
+        Ok(gradient)
+    }
+
+    fn matmul_gradient(
+        &self,
+        gradient: &Tensor,
+        segments: &[Segment<CpuWeights>],
+    ) -> Result<Tensor> {
+        by_segment(gradient, segments, |gradient, weights| {
+            self.product([Lines::Rows(gradient), Lines::Columns(&weights.floats)])
         })
     }
 
-    fn matmul_gradient(&self, gradient: &Tensor, weights: &Tensor) -> Result<Tensor> {
-        Ok(gradient.matmul(weights)?)
+    fn weight_gradients(
+        &self,
+        gradient: &Tensor,
+        inputs: &Tensor,
+        rows: &[usize],
+    ) -> Result<Vec<Tensor>> {
+        let mut end = 0;
+        let of_segment = |&count: &usize| {
+            end += count;
+            let part = |matrix: &Tensor| matrix.narrow(0, end - count, count);
+            self.product([Lines::Columns(&part(gradient)?), Lines::Columns(&part(inputs)?)])
+        };
+        rows.iter().map(of_segment).collect()
+    }
+
+    fn tune_scales(
+        &self,
+        state: &mut Tensor,
+        weights: &CpuWeights,
+        gradient: &Tensor,
+        step: AdamStep,
+    ) -> Result<()> {
+        let group = TUNING_STATE * gradient.elem_count() / state.elem_count();
+        with_values([&weights.floats, gradient], |[weights, gradient]| {
+            with_values_mut(state, |state| {
+                let groups = weights.par_chunks(group).zip(gradient.par_chunks(group));
+                let states = state.as_chunks_mut().0.par_iter_mut().zip(groups);
+                states.for_each(|(state, (weights, gradient))| {
+                    step.apply(state, dot(weights, gradient))
+                });
+            })
+        })?
+    }
+
+    fn with_tuned_scales(&self, weights: &CpuWeights, state: &Tensor) -> Result<CpuWeights> {
+        let changes =
+            self.rearrange(state, Runs::Slice { run: TUNING_STATE, first: 0, count: 1 })?;
+        let factors = self.elementwise(changes, Unary::Shift(1.0), None)?;
+        Ok(self.combine(self.copy(&weights.floats)?, Binary::Multiply, &factors)?.into())
     }
 
     fn function_gradient(
         &self,
-        gradient: Tensor,
+        mut gradient: Tensor,
         values: &Tensor,
         function: Unary,
     ) -> Result<Tensor> {
-        let cols = values.dim(1)?;
-        map_rows([&gradient, values], cols, |number, gradient, values, output| {
-            for ((output, gradient), &value) in
-                output.iter_mut().zip(gradient).zip(&values[number * cols..])
-            {
-                *output = gradient * function.derivative(value);
-            }
-        })
+        with_values([values], |[values]| {
+            change_rows!(gradient, |number, row| match (function, &values[number * row.len()..]) {
+                // The usual function gets a loop of its own, which can be vectorized.
+                (Unary::Silu, values) => multiply_by_derivative(row, values, Unary::Silu),
+                (_, values) => multiply_by_derivative(row, values, function),
+            })
+        })??;
+        Ok(gradient)
     }
 
     fn attention_gradients(
@@ -47,91 +102,14 @@ impl Gradients for CpuMath {
         attention: AttentionSettings,
         sequences: usize,
     ) -> Result<Qkv<Tensor>> {
-        let Qkv { queries, keys, values } = inputs;
-        let key_heads = keys.dim(1)? / attention.head_dim;
-        let slots = keys.dim(0)? * key_heads;
-        let mut found = inputs.map(|input| vec![0.0; input.elem_count()]);
-        with_terms(terms, |terms| {
-            with_values([gradient, queries, keys, values], |[gradient, queries, keys, values]| {
-                let inputs = Qkv { queries, keys, values };
-                let widths = inputs.map(|input| input.len() / slots);
-                let pairs = sequences * key_heads;
-                AttentionBackward { gradient, inputs, widths, terms, attention, pairs }
-                    .run(&mut found);
-            })
+        let at = Window { sequences, first_position: 0 };
+        let found = with_attention(inputs, terms, (attention, at), |attending| {
+            with_values([gradient], |[gradient]| attending.gradients(gradient))
         })?;
         Ok(Qkv {
-            queries: matrix(found.queries, queries.dim(1)?)?,
-            keys: matrix(found.keys, keys.dim(1)?)?,
-            values: matrix(found.values, values.dim(1)?)?,
+            queries: matrix(found.queries, inputs.queries.dim(1)?)?,
+            keys: matrix(found.keys, inputs.keys.dim(1)?)?,
+            values: matrix(found.values, inputs.values.dim(1)?)?,
         })
-    }
-}
-
-/// A pair is one key head of one sequence, and a slot is one position of a pair.
-struct AttentionBackward<'a> {
-    gradient: &'a [f32],
-    inputs: Qkv<&'a [f32]>,
-    /// These are the widths of one slot.
-    widths: Qkv<usize>,
-    terms: Terms<'a>,
-    attention: AttentionSettings,
-    pairs: usize,
-}
-
-impl AttentionBackward<'_> {
-    fn run(&self, found: &mut Qkv<Vec<f32>>) {
-        let mut pairs = Vec::from_iter((0..self.pairs).map(|_| Vec::new()));
-        let queries = found.queries.chunks_mut(self.widths.queries);
-        let keys = found.keys.chunks_mut(self.widths.keys);
-        let values = found.values.chunks_mut(self.widths.values);
-        for (slot, ((queries, keys), values)) in queries.zip(keys).zip(values).enumerate() {
-            pairs[slot % self.pairs].push(Qkv { queries, keys, values });
-        }
-        let level = Level::new();
-        pairs.into_par_iter().enumerate().for_each(|(pair, mut found)| {
-            for position in 0..found.len() {
-                for member in 0..self.widths.queries / self.widths.keys {
-                    dispatch!(level, _simd => self.add_query(pair, position, member, &mut found));
-                }
-            }
-        });
-    }
-
-    /// `member` is one of the query heads that share the pair's keys.
-    #[inline(always)]
-    fn add_query(
-        &self,
-        pair: usize,
-        position: usize,
-        member: usize,
-        found: &mut [Qkv<&mut [f32]>],
-    ) {
-        let Self { inputs, widths, pairs, .. } = *self;
-        let AttentionSettings { head_dim, scale, sliding_window, .. } = self.attention;
-        let sharing = widths.queries / widths.keys;
-        let head = (position * pairs + pair) * sharing + member;
-        let query = &inputs.queries[head * head_dim..][..head_dim];
-        let gradient = &self.gradient[head * widths.values..][..widths.values];
-        let key = |seen: usize| &inputs.keys[(seen * pairs + pair) * head_dim..][..head_dim];
-        let value =
-            |seen: usize| &inputs.values[(seen * pairs + pair) * widths.values..][..widths.values];
-        let seen =
-            (position + 1).saturating_sub(sliding_window.unwrap_or(usize::MAX))..position + 1;
-
-        let (mut weights, mut weight_gradients) = (vec![0.0; seen.len()], vec![0.0; seen.len()]);
-        for (at, seen) in seen.clone().enumerate() {
-            weights[at] = dot(query, key(seen)) * scale;
-            weight_gradients[at] = dot(gradient, value(seen));
-        }
-        self.terms.add_bias(head, &mut weights);
-        softmax(&mut weights, self.terms.sink(head));
-        let mean = dot(&weights, &weight_gradients);
-        for ((seen, weight), of_weight) in seen.zip(weights).zip(weight_gradients) {
-            let of_score = weight * (of_weight - mean) * scale;
-            add_multiple(found[seen].values, weight, gradient);
-            add_multiple(found[seen].keys, of_score, query);
-            add_multiple(&mut found[position].queries[member * head_dim..], of_score, key(seen));
-        }
     }
 }

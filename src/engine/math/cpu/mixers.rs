@@ -1,74 +1,10 @@
-//! The operations that mix the tokens of a sequence.
+//! Convolutions and recurrences, which mix the tokens of a sequence.
 
 use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 
-use super::score_terms::Terms;
-use super::vectors::{add_multiple, dot, softmax};
-use crate::engine::math::{AttentionSettings, Qkv, Window};
-
-pub struct CpuAttention<'a> {
-    pub inputs: Qkv<&'a [f32]>,
-    pub widths: Qkv<usize>,
-    pub terms: Terms<'a>,
-    pub attention: AttentionSettings,
-    pub at: Window,
-}
-
-impl CpuAttention<'_> {
-    pub fn output_width(&self) -> usize {
-        self.widths.values * (self.widths.queries / self.widths.keys)
-    }
-
-    /// Goes sequence by sequence, so that its keys and values stay in the cache.
-    pub fn run(&self) -> Vec<f32> {
-        let width = self.output_width();
-        let mut output = vec![0.0; self.inputs.queries.len() / self.widths.queries * width];
-        let mut rows: Vec<_> = output.chunks_mut(width).enumerate().collect();
-        rows.sort_by_key(|(row, _)| row % self.at.sequences);
-        let level = Level::new();
-        rows.into_par_iter().for_each_init(Vec::new, |weights, (row, output)| {
-            dispatch!(level, _simd => self.attend(row, weights, output));
-        });
-        output
-    }
-
-    #[inline(always)]
-    fn attend(&self, row: usize, weights: &mut Vec<f32>, output: &mut [f32]) {
-        let Self { inputs, widths, at, .. } = *self;
-        let AttentionSettings { head_dim, scale, sliding_window, weight_format } = self.attention;
-        let end = at.first_position + row / at.sequences + 1;
-        let seen = end.min(sliding_window.unwrap_or(end));
-        let rows = (end - seen..end).map(|position| position * at.sequences + row % at.sequences);
-        let heads = widths.queries / head_dim;
-        let key_heads: Vec<_> =
-            (0..heads).map(|head| head / (widths.queries / widths.keys)).collect();
-        weights.resize(heads * seen, 0.0);
-        for (position, seen_row) in rows.clone().enumerate() {
-            let queries = inputs.queries[row * widths.queries..].chunks_exact(head_dim);
-            for (head, (key_head, query)) in key_heads.iter().zip(queries).enumerate() {
-                let key = &inputs.keys[seen_row * widths.keys + key_head * head_dim..][..head_dim];
-                weights[head * seen + position] = dot(query, key) * scale;
-            }
-        }
-        for (head, weights) in weights.chunks_mut(seen).enumerate() {
-            self.terms.add_bias(row * heads + head, weights);
-            softmax(weights, self.terms.sink(row * heads + head));
-            if let Some(format) = weight_format {
-                let exact = weights.to_vec();
-                format.round(&exact, weights);
-            }
-        }
-        let value_dim = output.len() / heads;
-        for (position, seen_row) in rows.enumerate() {
-            let outputs = output.chunks_exact_mut(value_dim);
-            for (head, (key_head, output)) in key_heads.iter().zip(outputs).enumerate() {
-                let value = &inputs.values[seen_row * widths.values + key_head * value_dim..];
-                add_multiple(output, weights[head * seen + position], &value[..value_dim]);
-            }
-        }
-    }
-}
+use super::vectors::add_multiple;
+use crate::engine::math::Qkv;
 
 pub fn convolve(values: &[f32], cols: usize, taps: &[f32], spacing: usize) -> Vec<f32> {
     let count = taps.len() / cols;

@@ -1,35 +1,67 @@
-//! Dense algebra on the CPU. candle makes the matrix products, and plain loops do the rest.
+//! Dense algebra on the CPU. A matrix is a tensor of candle's, whose values plain loops work on.
 
+mod attention;
 mod both_ways;
 mod cholesky;
 mod gptq;
 mod gradients;
+mod integers;
 mod logits;
+mod matrices;
 mod mixers;
+mod products;
 mod quantizing;
 mod rows;
 mod score_terms;
 mod vectors;
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use candle_core::{DType, Device, Storage, Tensor};
+use candle_core::{DType, Device, Tensor};
+use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 
+use self::attention::with_attention;
+use self::integers::Tiles;
+use self::matrices::{change_rows, map_rows, matrix, or_empty, with_values, with_values_mut};
+use self::products::{CpuWeights, Lines};
 use super::{
-    ActivationFormat, AttentionSettings, Binary, Math, Qkv, Runs, Score, ScoreTerms, Unary, Window,
-    activations,
+    ActivationFormat, AttentionSettings, Binary, Math, Qkv, Runs, Score, ScoreTerms, Segment,
+    Unary, Window, activations,
 };
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::memory;
+use crate::engine::scheme::FloatType;
 use crate::engine::tensor::FloatReader;
 
 /// Values that one task converts or combines.
 const TASK: usize = 1 << 16;
 
 /// This backend works on the threads of the current rayon pool.
-#[derive(Clone, Copy)]
-pub struct CpuMath;
+pub struct CpuMath {
+    integers: Option<Tiles>,
+    allows_fast_products: AtomicBool,
+}
+
+impl Default for CpuMath {
+    /// Without optimisation the integer products are far slower than candle's, which is always optimised.
+    fn default() -> Self {
+        let usual = Self::with_integers();
+        Self { integers: usual.integers.filter(|_| !cfg!(debug_assertions)), ..usual }
+    }
+}
+
+impl CpuMath {
+    pub fn with_integers() -> Self {
+        Self { integers: Tiles::all().next(), allows_fast_products: false.into() }
+    }
+
+    /// Returns `None` if products are to be of floats.
+    fn tiles(&self) -> Option<Tiles> {
+        self.integers.filter(|_| self.allows_fast_products.load(Ordering::Relaxed))
+    }
+}
 
 impl From<candle_core::Error> for Error {
     fn from(error: candle_core::Error) -> Self {
@@ -37,58 +69,21 @@ impl From<candle_core::Error> for Error {
     }
 }
 
-fn matrix(values: Vec<f32>, cols: usize) -> Result<Tensor> {
-    let rows = values.len() / cols;
-    Ok(Tensor::from_vec(values, (rows, cols), &Device::Cpu)?)
-}
-
-/// Shows `visit` the values of contiguous matrices, without copying them.
-fn with_values<const N: usize, T>(
-    matrices: [&Tensor; N],
-    visit: impl FnOnce([&[f32]; N]) -> T,
-) -> Result<T> {
-    let guards = matrices.map(Tensor::storage_and_layout);
-    let mut slices = [&[][..]; N];
-    for (slice, (storage, layout)) in slices.iter_mut().zip(&guards) {
-        let (Storage::Cpu(storage), Some((start, end))) = (&**storage, layout.contiguous_offsets())
-        else {
-            return Err(Error::Device("a matrix is not contiguous".into()));
-        };
-        *slice = &storage.as_slice()?[start..end];
-    }
-    Ok(visit(slices))
-}
-
-/// A matrix of `cols` columns with as many rows as the first input. `fill` makes each row from its
-/// number, the first input's row and all of the second input.
-fn map_rows(
-    [first, second]: [&Tensor; 2],
-    cols: usize,
-    fill: impl Fn(usize, &[f32], &[f32], &mut [f32]) + Sync,
-) -> Result<Tensor> {
-    let (count, width) = first.dims2()?;
-    let mut output = vec![0.0; count * cols];
-    with_values([first, second], |[first, second]| {
-        let rows = output.par_chunks_mut(cols).zip(first.par_chunks(width)).enumerate();
-        rows.with_min_len(TASK.div_ceil(4 * cols))
-            .for_each(|(number, (output, first))| fill(number, first, second, output));
-    })?;
-    matrix(output, cols)
-}
-
-fn or_empty(matrix: Option<&Tensor>) -> Result<Tensor> {
-    Ok(matrix.cloned().map_or_else(|| Tensor::zeros((0, 1), DType::F32, &Device::Cpu), Ok)?)
-}
-
 impl Math for CpuMath {
     type Matrix = Tensor;
-    type Weights = Tensor;
+    type Weights = CpuWeights;
 
     fn free_bytes(&self) -> Result<u64> {
         Ok(memory::available())
     }
 
-    fn allow_tf32(&self, _: bool) -> Result<()> {
+    /// The weights may be held as 16-bit integers too.
+    fn weight_bytes(&self, _: FloatType) -> usize {
+        size_of::<f32>() + size_of::<i16>()
+    }
+
+    fn allow_fast_products(&self, allowed: bool) -> Result<()> {
+        self.allows_fast_products.store(allowed, Ordering::Relaxed);
         Ok(())
     }
 
@@ -119,16 +114,16 @@ impl Math for CpuMath {
         with_values([matrix], |[values]| values.to_vec())
     }
 
-    fn load_weights(&self, tensor: &FloatReader, cols: usize) -> Result<Tensor> {
-        self.load(tensor, 0..tensor.view.elements() as usize / cols, cols)
+    fn load_weights(&self, tensor: &FloatReader, cols: usize) -> Result<CpuWeights> {
+        Ok(self.load(tensor, 0..tensor.view.elements() as usize / cols, cols)?.into())
     }
 
     fn copy(&self, matrix: &Tensor) -> Result<Tensor> {
         Ok(matrix.copy()?)
     }
 
-    fn look_up(&self, embedding: &Tensor, tokens: &[u32]) -> Result<Tensor> {
-        self.select_rows(embedding, tokens)
+    fn look_up(&self, embedding: &CpuWeights, tokens: &[u32]) -> Result<Tensor> {
+        self.select_rows(&embedding.floats, tokens)
     }
 
     fn select_rows(&self, matrix: &Tensor, rows: &[u32]) -> Result<Tensor> {
@@ -146,10 +141,31 @@ impl Math for CpuMath {
         factors: &[f32],
         terms: &Tensor,
     ) -> Result<()> {
-        let factors = matrix(factors.to_vec(), 1)?;
-        let terms = terms.narrow(0, 0, rows.len())?.broadcast_mul(&factors)?;
-        let rows = Tensor::from_slice(rows, (rows.len(), 1), &Device::Cpu)?;
-        Ok(sums.scatter_add_set(&rows.broadcast_as(terms.shape())?.contiguous()?, &terms, 0)?)
+        let cols = sums.dim(1)?;
+        with_values([terms], |[terms]| {
+            with_values_mut(sums, |sums| {
+                for ((&row, &factor), terms) in rows.iter().zip(factors).zip(terms.chunks(cols)) {
+                    vectors::add_multiple(&mut sums[row as usize * cols..], factor, terms);
+                }
+            })
+        })?
+    }
+
+    fn mix_rows(
+        &self,
+        terms: &Tensor,
+        rows: &[u32],
+        factors: &[f32],
+        count: usize,
+    ) -> Result<Tensor> {
+        let cols = terms.dim(1)?;
+        let mut output = self.zeros(rows.len() / count, cols)?;
+        with_values([terms], |[terms]| {
+            change_rows!(output, |number, sums| for at in number * count..(number + 1) * count {
+                vectors::add_multiple(sums, factors[at], &terms[rows[at] as usize * cols..]);
+            })
+        })??;
+        Ok(output)
     }
 
     fn rearrange(&self, matrix: &Tensor, runs: Runs) -> Result<Tensor> {
@@ -164,33 +180,39 @@ impl Math for CpuMath {
         Ok(Tensor::cat(&parts, 1)?.reshape((rows, ()))?)
     }
 
-    fn matmul(&self, inputs: &Tensor, weights: &Tensor) -> Result<Tensor> {
-        Ok(inputs.matmul(&weights.t()?)?)
+    fn matmul(&self, inputs: &Tensor, weights: &CpuWeights) -> Result<Tensor> {
+        self.project(inputs, weights)
+    }
+
+    fn matmul_segments(&self, inputs: &Tensor, segments: &[Segment<CpuWeights>]) -> Result<Tensor> {
+        products::by_segment(inputs, segments, |inputs, weights| self.project(inputs, weights))
     }
 
     fn add_product(&self, sum: &mut Tensor, [left, right]: [&Tensor; 2]) -> Result<()> {
-        *sum = sum.add(&left.matmul(right)?)?;
-        Ok(())
+        self.accumulate(sum, [Lines::Rows(left), Lines::Columns(right)])
     }
 
-    fn add_transposed_product(&self, sum: &mut Tensor, [left, right]: [&Tensor; 2]) -> Result<()> {
-        self.add_product(sum, [&left.t()?, right])
+    fn add_transposed_product(&self, sum: &mut Tensor, factors: [&Tensor; 2]) -> Result<()> {
+        self.accumulate(sum, factors.map(Lines::Columns))
     }
 
     fn elementwise(
         &self,
-        values: Tensor,
+        mut values: Tensor,
         function: Unary,
         other: Option<(Binary, &Tensor)>,
     ) -> Result<Tensor> {
-        let operand = other.map_or(&values, |(_, operand)| operand);
+        let operand = or_empty(other.map(|(_, operand)| operand))?;
         let (count, width) = operand.dims2()?;
-        map_rows([&values, operand], values.dim(1)?, |number, row, operand, output| {
-            rows::elementwise(row, function, output);
-            if let Some((operation, _)) = other {
-                rows::combine(output, operation, &operand[number % count * width..][..width]);
-            }
-        })
+        with_values([&operand], |[operand]| {
+            change_rows!(values, |number, row| {
+                rows::elementwise(row, function);
+                if let Some((operation, _)) = other {
+                    rows::combine(row, operation, &operand[number % count * width..][..width]);
+                }
+            })
+        })??;
+        Ok(values)
     }
 
     fn rms_norm(
@@ -209,11 +231,11 @@ impl Math for CpuMath {
         })
     }
 
-    fn softmax(&self, values: Tensor, run: usize) -> Result<Tensor> {
-        map_rows([&values, &values], values.dim(1)?, |_, row, _, output| {
-            output.copy_from_slice(row);
-            output.chunks_mut(run).for_each(|run| vectors::softmax(run, f32::NEG_INFINITY));
-        })
+    fn softmax(&self, mut values: Tensor, run: usize) -> Result<Tensor> {
+        change_rows!(values, |_, row| for run in row.chunks_mut(run) {
+            vectors::softmax(run, f32::NEG_INFINITY);
+        })?;
+        Ok(values)
     }
 
     fn inverse_rms(&self, values: &Tensor, run: usize, epsilon: f32) -> Result<Tensor> {
@@ -241,19 +263,12 @@ impl Math for CpuMath {
 
     fn attend(
         &self,
-        Qkv { queries, keys, values }: Qkv<&Tensor>,
+        inputs: Qkv<&Tensor>,
         terms: ScoreTerms<&Tensor>,
         attention: AttentionSettings,
         at: Window,
     ) -> Result<Tensor> {
-        let widths = Qkv { queries: queries.dim(1)?, keys: keys.dim(1)?, values: values.dim(1)? };
-        score_terms::with_terms(terms, |terms| {
-            with_values([queries, keys, values], |[queries, keys, values]| {
-                let inputs = Qkv { queries, keys, values };
-                let attending = mixers::CpuAttention { inputs, widths, terms, attention, at };
-                matrix(attending.run(), attending.output_width())
-            })?
-        })
+        with_attention(inputs, terms, (attention, at), |it| matrix(it.run(), it.output_width()))
     }
 
     fn attend_both_ways(
@@ -294,18 +309,18 @@ impl Math for CpuMath {
     }
 
     fn sample(&self, logits: &Tensor, draws: &[f32]) -> Result<Vec<u32>> {
-        let cols = logits.dim(1)?;
+        let (cols, level) = (logits.dim(1)?, Level::new());
         with_values([logits], |[logits]| {
             let rows = logits.par_chunks(cols).zip(draws);
-            rows.map(|(logits, &draw)| logits::sample(logits, draw)).collect()
+            rows.map(|(row, &draw)| dispatch!(level, _simd => logits::sample(row, draw))).collect()
         })
     }
 
     fn score(&self, logits: [&Tensor; 2], next: &[u32]) -> Result<Vec<Score>> {
-        let cols = logits[0].dim(1)?;
+        let (cols, level) = (logits[0].dim(1)?, Level::new());
         with_values(logits, |[original, result]| {
             let rows = original.par_chunks(cols).zip(result.par_chunks(cols)).zip(next);
-            rows.map(|((original, result), &next)| logits::score([original, result], next))
+            rows.map(|((original, result), &next)| dispatch!(level, _simd => logits::score([original, result], next)))
                 .collect()
         })
     }

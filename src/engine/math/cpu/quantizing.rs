@@ -3,6 +3,7 @@
 use candle_core::Tensor;
 use rayon::prelude::*;
 
+use super::products::CpuWeights;
 use super::{CpuMath, cholesky, gptq, with_values};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
@@ -12,7 +13,7 @@ use crate::engine::math::{Grid, Math, Quantizing, Rounded};
 
 impl Quantizing for CpuMath {
     fn add_hessian(&self, hessian: &mut Tensor, inputs: &Tensor) -> Result<()> {
-        self.add_transposed_product(hessian, [inputs, inputs])
+        self.add_lower_half(hessian, inputs)
     }
 
     fn diagonal(&self, square: &Tensor) -> Result<Vec<f32>> {
@@ -63,7 +64,7 @@ impl Quantizing for CpuMath {
         Ok(Rounded { indices, values: self.upload(values, order.len())? })
     }
 
-    fn to_weights(&self, matrix: Tensor) -> Result<Tensor> {
-        Ok(matrix)
+    fn to_weights(&self, matrix: Tensor) -> Result<CpuWeights> {
+        Ok(matrix.into())
     }
 }

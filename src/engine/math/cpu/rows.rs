@@ -23,14 +23,20 @@ pub fn rearrange(row: &[f32], runs: Runs, output: &mut [f32]) {
     }
 }
 
-pub fn elementwise(row: &[f32], function: Unary, output: &mut [f32]) {
-    if function == Unary::Identity {
-        return output.copy_from_slice(row);
+/// The usual functions get loops of their own, which can be vectorized.
+#[inline(always)]
+pub fn elementwise(row: &mut [f32], function: Unary) {
+    match function {
+        Unary::Identity => {}
+        Unary::Silu => row.iter_mut().for_each(|value| *value = Unary::Silu.apply(*value)),
+        Unary::Scale(factor) => row.iter_mut().for_each(|value| *value *= factor),
+        _ => row.iter_mut().for_each(|value| *value = function.apply(*value)),
     }
-    output.iter_mut().zip(row).for_each(|(output, &value)| *output = function.apply(value));
 }
 
+#[inline(always)]
 pub fn combine(row: &mut [f32], operation: Binary, other: &[f32]) {
+    #[inline(always)]
     fn apply(row: &mut [f32], other: &[f32], operation: impl Fn(&mut f32, f32)) {
         if row.len() == other.len() {
             return row.iter_mut().zip(other).for_each(|(value, &other)| operation(value, other));

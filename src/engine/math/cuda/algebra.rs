@@ -42,8 +42,9 @@ impl<'a> Operand<'a> {
         Self::new(matrix.buffer(), Element::F32, matrix.cols)
     }
 
-    pub fn starting_at(self, first: usize) -> Self {
-        Self { first, ..self }
+    /// Moves the start on by so many elements.
+    pub fn further(self, elements: usize) -> Self {
+        Self { first: self.first + elements, ..self }
     }
 
     pub fn spaced(self, spacing: usize) -> Self {
@@ -222,5 +223,53 @@ impl Algebra {
             }
         };
         queued.map_err(reported)
+    }
+
+    /// Makes single products that differ only in where their operands lie. `send` takes the
+    /// addresses to the card.
+    pub fn multiply_each(
+        &self,
+        products: &[Product],
+        send: impl FnOnce(&[u64]) -> Result<Buffer>,
+    ) -> Result<()> {
+        let Product { left, right, output, sizes: [rows, inner, cols], adds, .. } = products[0];
+        let layouts = |it: &Product| {
+            [it.left, it.right, it.output].map(|it| (it.element, it.stride, it.is_transposed))
+        };
+        assert!(products.iter().all(|product| layouts(product) == layouts(&products[0])));
+        let rights = products.iter().map(|it| it.right.address(1, inner, cols));
+        let lefts = products.iter().map(|it| it.left.address(1, rows, inner));
+        let outputs = products.iter().map(|it| it.output.address(1, rows, cols));
+        let addresses = send(&Vec::from_iter(rights.chain(lefts).chain(outputs)))?;
+        let list = |number: usize| addresses.address() + (number * products.len() * 8) as u64;
+        let factors = [1.0, f32::from(adds)];
+        self.stream.context().bind_to_thread()?;
+        // SAFETY: the handle is live and locked. Each list has an address for every product, and
+        // `address` has asserted that a matrix of this layout lies there.
+        let status = unsafe {
+            cublas::sys::cublasGemmBatchedEx(
+                *lock(&self.blas).handle(),
+                right.operation(),
+                left.operation(),
+                cols as i32,
+                rows as i32,
+                inner as i32,
+                (&raw const factors[0]).cast(),
+                list(0) as _,
+                right.data_type(),
+                right.stride as i32,
+                list(1) as _,
+                left.data_type(),
+                left.stride as i32,
+                (&raw const factors[1]).cast(),
+                list(2) as _,
+                output.data_type(),
+                output.stride as i32,
+                products.len() as i32,
+                cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            )
+        };
+        status.result().map_err(reported)
     }
 }

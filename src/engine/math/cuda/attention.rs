@@ -199,7 +199,7 @@ impl<'a> CudaAttention<'a> {
     fn heads_of<'m>(&self, matrix: &'m CudaMatrix, first: usize, within: usize) -> Operand<'m> {
         let stride = self.at.sequences * matrix.cols;
         Operand::new(matrix.buffer(), Element::F32, stride)
-            .starting_at(first * stride + within)
+            .further(first * stride + within)
             .spaced(matrix.cols / self.key_heads)
     }
 

@@ -51,3 +51,38 @@ KERNEL(softmax_gradient, float* gradient, const float* weights, u32 cols, u32 se
   mean = across_warp(mean, Sum());
   for (u32 i = index % 32; i < seen; i += 32) own[i] = shares[i] * (own[i] - mean) * scale;
 }
+
+DEVICE float weight_at(const void* weights, bool is_bf16, u64 at) {
+  return is_bf16 ? widen<Float::Bf16>(((const u16*)weights)[at]) : ((const float*)weights)[at];
+}
+
+// A warp for each group of weights. Mirrors `AdamStep::apply`.
+KERNEL(tune_scales, const void* weights, u32 is_bf16, u64 group, float3* states, const float* gradient, float rate,
+       float first_kept, float second_kept) {
+  THREAD_OR_RETURN(index);
+  u64 first = index / 32 * group;
+  float slope = 0.0f;
+#pragma unroll 4
+  for (u64 at = first + index % 32; at < first + group; at += 32) slope += weight_at(weights, is_bf16, at) * gradient[at];
+  slope = across_warp(slope, Sum());
+  if (index % 32 > 0) return;
+  float3 state = states[index / 32];
+  state.y = first_kept * state.y + (1.0f - first_kept) * slope;
+  state.z = second_kept * state.z + (1.0f - second_kept) * slope * slope;
+  state.x -= rate * state.y / (sqrtf(state.z) + 1e-20f);
+  states[index / 32] = state;
+}
+
+// A warp for each group of weights. `output` has their type.
+KERNEL(apply_scales, const void* __restrict__ weights, u32 is_bf16, u64 group, const float3* states,
+       void* __restrict__ output) {
+  THREAD_OR_RETURN(index);
+  u64 first = index / 32 * group;
+  float factor = 1.0f + states[index / 32].x;
+#pragma unroll 4
+  for (u64 at = first + index % 32; at < first + group; at += 32) {
+    float value = weight_at(weights, is_bf16, at) * factor;
+    if (is_bf16) ((u16*)output)[at] = narrow<Float::Bf16>(value);
+    else ((float*)output)[at] = value;
+  }
+}

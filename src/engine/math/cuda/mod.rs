@@ -22,7 +22,7 @@ use self::launch::{Argument, Kernel, VALUES_PER_THREAD, WARP, all_below, functio
 pub use self::stream::CudaMath;
 use super::{
     ActivationFormat, ActivationScale, AttentionSettings, Binary, Math, Qkv, Runs, Score,
-    ScoreTerms, Unary, Window, activations,
+    ScoreTerms, Segment, Unary, Window, activations,
 };
 use crate::engine::base::error::Result;
 use crate::engine::kernels::cuda::THREADS;
@@ -38,6 +38,8 @@ impl Math for CudaMath {
     type Matrix = CudaMatrix;
     type Weights = CudaWeights;
 
+    const SEGMENT_ROWS: usize = products::TILE_ROWS;
+
     fn free_bytes(&self) -> Result<u64> {
         self.release_memory()?;
         Ok(self.algebra.stream.context().mem_get_info()?.0 as u64)
@@ -47,7 +49,7 @@ impl Math for CudaMath {
         if self.has_bf16 && stored == FloatType::Bf16 { 2 } else { 4 }
     }
 
-    fn allow_tf32(&self, allowed: bool) -> Result<()> {
+    fn allow_fast_products(&self, allowed: bool) -> Result<()> {
         self.algebra.allow_tf32(allowed)
     }
 
@@ -79,6 +81,20 @@ impl Math for CudaMath {
         Ok(CudaWeights { buffer: self.read(tensor, 0..rows * cols, widens)?, element, rows, cols })
     }
 
+    fn load_all_weights(&self, tensors: &[(FloatReader, usize)]) -> Result<Vec<CudaWeights>> {
+        let stays = |tensor: &FloatReader| self.weight_bytes(tensor.float) == tensor.float.bytes();
+        let readers = tensors.iter().map(|(tensor, _)| tensor).filter(|tensor| stays(tensor));
+        let mut buffers = self.read_all(&Vec::from_iter(readers))?.into_iter();
+        let weights = |&(ref tensor, cols): &(FloatReader, usize)| {
+            let Some(buffer) = stays(tensor).then(|| buffers.next()).flatten() else {
+                return self.load_weights(tensor, cols);
+            };
+            let element = if tensor.float == FloatType::F32 { Element::F32 } else { Element::Bf16 };
+            Ok(CudaWeights { buffer, element, rows: tensor.view.elements() as usize / cols, cols })
+        };
+        tensors.iter().map(weights).collect()
+    }
+
     fn download(&self, matrix: &CudaMatrix) -> Result<Vec<f32>> {
         self.fetch(matrix.buffer(), matrix.len())
     }
@@ -96,7 +112,7 @@ impl Math for CudaMath {
             Element::F32 => "select_rows",
             Element::Bf16 => "select_bf16_rows",
         };
-        let kernel = Kernel::new(name, output.len());
+        let kernel = Kernel::new(name, output.rows * THREADS);
         launch!(self, kernel; embedding.buffer, embedding.cols, tokens, output)?;
         Ok(output)
     }
@@ -105,7 +121,8 @@ impl Math for CudaMath {
         assert!(all_below(rows, matrix.rows));
         let output = self.blank(rows.len(), matrix.cols)?;
         let rows = self.send(rows)?;
-        launch!(self, Kernel::new("select_rows", output.len()); matrix, matrix.cols, rows, output)?;
+        let kernel = Kernel::new("select_rows", output.rows * THREADS);
+        launch!(self, kernel; matrix, matrix.cols, rows, output)?;
         Ok(output)
     }
 
@@ -126,10 +143,26 @@ impl Math for CudaMath {
     ) -> Result<()> {
         assert!(all_below(rows, sums.rows) && factors.len() == rows.len());
         assert!(terms.cols == sums.cols && terms.rows >= rows.len());
-        let kernel = Kernel::new("add_rows", rows.len() * sums.cols);
+        let kernel = Kernel::new("add_rows", rows.len() * THREADS);
         let rows = self.send(rows)?;
         let factors = self.send(factors)?;
         launch!(self, kernel; sums.buffer_mut(), sums.cols, rows, factors, terms)
+    }
+
+    fn mix_rows(
+        &self,
+        terms: &CudaMatrix,
+        rows: &[u32],
+        factors: &[f32],
+        count: usize,
+    ) -> Result<CudaMatrix> {
+        assert!(all_below(rows, terms.rows) && factors.len() == rows.len());
+        let output = self.blank(rows.len() / count, terms.cols)?;
+        let rows = self.send(rows)?;
+        let factors = self.send(factors)?;
+        let kernel = Kernel::new("mix_rows", output.rows * THREADS);
+        launch!(self, kernel; terms, terms.cols, rows, factors, count, output)?;
+        Ok(output)
     }
 
     fn rearrange(&self, matrix: &CudaMatrix, runs: Runs) -> Result<CudaMatrix> {
@@ -167,8 +200,16 @@ impl Math for CudaMath {
     }
 
     fn matmul(&self, inputs: &CudaMatrix, weights: &CudaWeights) -> Result<CudaMatrix> {
-        assert_eq!(inputs.cols, weights.cols);
-        self.project(inputs, weights, Operand::transposed, weights.rows)
+        self.matmul_segments(inputs, &[Segment { weights, rows: inputs.rows }])
+    }
+
+    fn matmul_segments(
+        &self,
+        inputs: &CudaMatrix,
+        segments: &[Segment<CudaWeights>],
+    ) -> Result<CudaMatrix> {
+        assert_eq!(inputs.cols, segments[0].weights.cols);
+        self.project(inputs, segments, Operand::transposed, segments[0].weights.rows)
     }
 
     fn add_product(&self, sum: &mut CudaMatrix, [left, right]: [&CudaMatrix; 2]) -> Result<()> {

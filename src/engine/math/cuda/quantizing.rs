@@ -8,18 +8,22 @@ use super::{gptq, solver};
 use crate::engine::base::error::Result;
 use crate::engine::base::{Progress, lock};
 use crate::engine::kernels::Lane;
-use crate::engine::math::{Grid, Math, NormalEquations, Observed, Quantizing, Rounded};
+use crate::engine::math::{Binary, Grid, Math, NormalEquations, Observed, Quantizing, Rounded};
 
 /// Rows of a Hessian that one product makes, up to its diagonal. Fewer would leave the card idle.
 const HESSIAN_STRIP: usize = 2048;
 
 impl CudaMath {
-    fn may_narrow(&self) -> bool {
+    pub(super) fn may_narrow(&self) -> bool {
         self.has_bf16 && self.algebra.allows_tf32()
     }
 
     /// The matrix as BF16, with each row multiplied by its entry in `weights`.
-    fn narrow(&self, matrix: &CudaMatrix, weights: Option<&CudaMatrix>) -> Result<Buffer> {
+    pub(super) fn narrow(
+        &self,
+        matrix: &CudaMatrix,
+        weights: Option<&CudaMatrix>,
+    ) -> Result<Buffer> {
         assert!(weights.is_none_or(|weights| weights.len() == matrix.rows));
         let threads = matrix.len().div_ceil(VALUES_PER_THREAD);
         let output = self.algebra.buffer(threads * VALUES_PER_THREAD * Element::Bf16.bytes())?;
@@ -39,9 +43,9 @@ impl CudaMath {
         (0..size).step_by(HESSIAN_STRIP).try_for_each(|first| {
             let end = size.min(first + HESSIAN_STRIP);
             self.algebra.multiply(Product {
-                left: inputs.starting_at(first).transposed(),
+                left: inputs.further(first).transposed(),
                 right: inputs,
-                output: whole.starting_at(first * size),
+                output: whole.further(first * size),
                 sizes: [end - first, tokens, end],
                 batch: 1,
                 adds: true,
@@ -59,6 +63,27 @@ impl Quantizing for CudaMath {
             None => Operand::of(inputs),
         };
         self.add_lower_half(hessian, operand, inputs.rows)
+    }
+
+    fn add_weighted_hessian(
+        &self,
+        hessian: &mut CudaMatrix,
+        inputs: &CudaMatrix,
+        weights: &CudaMatrix,
+    ) -> Result<()> {
+        if !self.may_narrow() {
+            return self.add_hessian(
+                hessian,
+                &self.combine(self.copy(inputs)?, Binary::Multiply, weights)?,
+            );
+        }
+        assert_eq!(hessian.cols, inputs.cols);
+        let narrowed = self.narrow(inputs, Some(weights))?;
+        self.add_lower_half(
+            hessian,
+            Operand::new(&narrowed, Element::Bf16, inputs.cols),
+            inputs.rows,
+        )
     }
 
     fn add_observed(

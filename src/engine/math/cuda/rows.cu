@@ -43,19 +43,34 @@ KERNEL(narrow_rows, const float* floats, u64 length, u64 cols, const float* weig
   store_bf16(output + first, values);
 }
 
-KERNEL(select_bf16_rows, const u16* matrix, u64 cols, const u32* rows, float* output) {
-  THREAD_OR_RETURN(index);
-  output[index] = widen<Float::Bf16>(matrix[rows[index / cols] * cols + index % cols]);
+// The next kernels have a block for each row that they make or add.
+#define EACH_COLUMN _Pragma("unroll 4") for (u32 col = threadIdx.x; col < cols; col += THREADS)
+
+KERNEL(select_bf16_rows, const u16* __restrict__ matrix, u64 cols, const u32* rows, float* __restrict__ output) {
+  u64 row = rows[blockIdx.x];
+  EACH_COLUMN output[blockIdx.x * cols + col] = widen<Float::Bf16>(matrix[row * cols + col]);
 }
 
-KERNEL(select_rows, const float* matrix, u64 cols, const u32* rows, float* output) {
-  THREAD_OR_RETURN(index);
-  output[index] = matrix[rows[index / cols] * cols + index % cols];
+KERNEL(select_rows, const float* __restrict__ matrix, u64 cols, const u32* rows, float* __restrict__ output) {
+  u64 row = rows[blockIdx.x];
+  EACH_COLUMN output[blockIdx.x * cols + col] = matrix[row * cols + col];
 }
 
-KERNEL(add_rows, float* sums, u64 cols, const u32* rows, const float* factors, const float* terms) {
-  THREAD_OR_RETURN(index);
-  sums[rows[index / cols] * cols + index % cols] += factors[index / cols] * terms[index];
+KERNEL(add_rows, float* __restrict__ sums, u64 cols, const u32* rows, const float* factors,
+       const float* __restrict__ terms) {
+  u64 row = rows[blockIdx.x];
+  float factor = factors[blockIdx.x];
+  EACH_COLUMN sums[row * cols + col] += factor * terms[blockIdx.x * cols + col];
+}
+
+KERNEL(mix_rows, const float* __restrict__ terms, u64 cols, const u32* rows, const float* factors, u64 count,
+       float* __restrict__ output) {
+  EACH_COLUMN {
+    float sum = 0.0f;
+#pragma unroll 4
+    for (u64 at = blockIdx.x * count; at < (blockIdx.x + 1) * count; at++) sum += factors[at] * terms[rows[at] * cols + col];
+    output[blockIdx.x * cols + col] = sum;
+  }
 }
 
 KERNEL(slice_runs, const float* matrix, u64 run, u64 first, u64 count, float* output) {

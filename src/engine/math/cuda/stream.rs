@@ -21,6 +21,8 @@ const STAGED_BYTES: usize = 16 << 20;
 const READ_BYTES: usize = 512 << 10;
 /// So many reads take one thread less time than it would wait for others that are busy.
 const UNSHARED_READS: usize = 8;
+/// The driver takes so few bytes from pageable memory without waiting for the card.
+const UNSTAGED_BYTES: usize = 64 << 10;
 /// The first compute capability whose tensor cores take BF16.
 const AMPERE: (i32, i32) = (8, 0);
 
@@ -44,7 +46,7 @@ pub struct Bf16Parts {
 
 impl Bf16Parts {
     pub fn operand(&self, part: usize) -> Operand<'_> {
-        Operand::new(&self.buffer, Element::Bf16, self.cols).starting_at(part * self.stride)
+        Operand::new(&self.buffer, Element::Bf16, self.cols).further(part * self.stride)
     }
 }
 
@@ -59,6 +61,14 @@ impl StagingBuffer {
     fn new(stream: &Arc<CudaStream>) -> Result<Self> {
         Ok(Self { memory: Mirrored::new(stream)?, idle: stream.record_event(None)? })
     }
+}
+
+fn copy(source: &[u8], target: &mut [u8]) {
+    if source.len() <= UNSHARED_READS * READ_BYTES {
+        return target.copy_from_slice(source);
+    }
+    let parts = target.par_chunks_mut(READ_BYTES).zip(source.par_chunks(READ_BYTES));
+    parts.for_each(|(target, source)| target.copy_from_slice(source));
 }
 
 impl CudaMath {
@@ -101,34 +111,73 @@ impl CudaMath {
     pub(super) fn send<T: Pod>(&self, values: &[T]) -> Result<Buffer> {
         let mut buffer = self.algebra.buffer(size_of_val(values))?;
         let bytes: &[u8] = bytemuck::cast_slice(values);
-        self.algebra.stream.memcpy_htod(bytes, buffer.bytes_mut())?;
+        if bytes.len() <= UNSTAGED_BYTES {
+            self.algebra.stream.memcpy_htod(bytes, buffer.bytes_mut())?;
+            return Ok(buffer);
+        }
+        for (first, bytes) in (0..).step_by(STAGED_BYTES).zip(bytes.chunks(STAGED_BYTES)) {
+            self.with_staging(|memory| {
+                copy(bytes, memory.host_mut(bytes.len())?);
+                let mut target = buffer.bytes_mut().slice_mut(first..);
+                Ok(self.algebra.stream.memcpy_htod(memory.host::<u8>(bytes.len())?, &mut target)?)
+            })?;
+        }
         Ok(buffer)
     }
 
-    /// Waits for the stream.
+    /// Waits for the stream. A copy to pageable memory would hold up other threads' calls meanwhile.
     pub(super) fn fetch<T: Pod>(&self, buffer: &Buffer, count: usize) -> Result<Vec<T>> {
-        let mut values = vec![T::zeroed(); count];
-        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut values);
-        self.algebra.stream.memcpy_dtoh(&buffer.bytes().slice(..bytes.len()), bytes)?;
-        // The copy is asynchronous. That one into pageable memory has ended by now is not promised.
-        self.algebra.stream.synchronize()?;
-        Ok(values)
-    }
-
-    /// This is faster than `fetch` for megabytes.
-    pub(super) fn fetch_staged(&self, buffer: &Buffer, count: usize) -> Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(count);
-        for first in (0..count).step_by(STAGED_BYTES) {
-            let source = buffer.bytes().slice(first..count.min(first + STAGED_BYTES));
+        let mut values = bytemuck::zeroed_vec(count);
+        let parts = bytemuck::cast_slice_mut::<T, u8>(&mut values).chunks_mut(STAGED_BYTES);
+        for (first, bytes) in (0..).step_by(STAGED_BYTES).zip(parts) {
             self.with_staging(|memory| {
-                let host = memory.host_mut(source.len())?;
+                let host = memory.host_mut(bytes.len())?;
+                let source = buffer.bytes().slice(first..first + bytes.len());
                 self.algebra.stream.memcpy_dtoh(&source, host)?;
                 self.algebra.stream.synchronize()?;
-                bytes.extend_from_slice(host);
+                copy(host, bytes);
                 Ok(())
             })?;
         }
-        Ok(bytes)
+        Ok(values)
+    }
+
+    /// Uploads whole tensors as they are stored. All threads share the reading of as many as fit a
+    /// staging buffer.
+    pub(super) fn read_all(&self, tensors: &[&FloatReader]) -> Result<Vec<Buffer>> {
+        let size = |tensor: &FloatReader| tensor.view.elements() as usize * tensor.float.bytes();
+        let buffers = tensors.iter().map(|tensor| self.algebra.buffer(size(tensor)));
+        let mut buffers = buffers.collect::<Result<Vec<_>>>()?;
+        let reads = tensors.iter().enumerate().flat_map(|(number, tensor)| {
+            let (all, firsts) = (size(tensor), (0..size(tensor)).step_by(READ_BYTES));
+            firsts.map(move |first| (number, first..all.min(first + READ_BYTES)))
+        });
+        for reads in Vec::from_iter(reads).chunks(STAGED_BYTES / READ_BYTES) {
+            self.with_staging(|memory| {
+                let slots = memory.host_mut(reads.len() * READ_BYTES)?.par_chunks_mut(READ_BYTES);
+                let together = if reads.len() <= UNSHARED_READS { UNSHARED_READS } else { 1 };
+                slots.zip(reads).with_min_len(together).try_for_each(
+                    |(slot, (number, bytes))| {
+                        let tensor = tensors[*number];
+                        tensor.fill(
+                            (bytes.start / tensor.float.bytes()) as u64,
+                            &mut slot[..bytes.len()],
+                        )
+                    },
+                )?;
+                let mut host = memory.host::<u8>(reads.len() * READ_BYTES)?;
+                for own in reads.chunk_by(|first, second| first.0 == second.0) {
+                    let (number, bytes) = (own[0].0, own[0].1.start..own[own.len() - 1].1.end);
+                    let source = &host[..bytes.len()];
+                    self.algebra
+                        .stream
+                        .memcpy_htod(source, &mut buffers[number].bytes_mut().slice_mut(bytes))?;
+                    host = &host[own.len() * READ_BYTES..];
+                }
+                Ok(())
+            })?;
+        }
+        Ok(buffers)
     }
 
     /// Uploads some of a tensor's values, as they are stored or, if it `widens`, as F32.
