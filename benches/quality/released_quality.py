@@ -109,9 +109,11 @@ class Bench:
             run(BINARY, "quantize", self.source, "-o", result, *words)
             taken = time.perf_counter() - start
             run(BINARY, "quantize", result, "-o", decoded, "--scheme", "f32")
-            own = json.loads(report.read_text()).get("model_quality")
+            own = json.loads(report.read_text())
+            stages = ", ".join(f"{it['stage']} {it['seconds']:.1f}" for it in own["stages"])
+            reported = own.get("model_quality", {}).get("kl_divergence")
             measured = self.measure(self.load(decoded))
-            return f"{flags}: {taken:.1f} s, {measured}; its own report has {own}"
+            return f"{flags}: {taken:.1f} s ({stages}), {measured}; its report has {reported}"
 
 
 if __name__ == "__main__":

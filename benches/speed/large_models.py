@@ -1,11 +1,14 @@
 """Calibrated int4 of large random models on a GPU, from file to file on tmpfs.
 
-Usage: python -m benches.speed.large_models experts|long
+Usage: python -m benches.speed.large_models experts [--no-peer]
+       python -m benches.speed.large_models whole
 
-`experts` runs beside llm-compressor's GPTQ on the same tokens. `long` calibrates on 262,144 tokens,
-with all of the GPU's memory free and with 24 GiB of it.
+`experts` takes four layers of Qwen3-30B-A3B's shape, beside llm-compressor's GPTQ.
+`whole` takes all 48, which needs about 100 GB of tmpfs: first on 262,144 tokens, and then with no
+options and 24 GiB of the GPU's memory free. SmolLM2's tokenizer reads the built-in text for it.
 """
 
+import json
 import shutil
 import sys
 import tempfile
@@ -20,7 +23,7 @@ from typing import Any
 import torch
 
 from benches.common.random_llama import RandomLlama, numbers_as_words
-from support.harness import Server, seconds, serve
+from support.harness import BINARY, SMOLLM2, Server, model_folder, run, seconds, serve
 
 # Qwen3-30B-A3B's first four layers, in shards of about its size.
 EXPERTS = RandomLlama(
@@ -33,8 +36,7 @@ EXPERTS = RandomLlama(
     vocabulary=151936,
     shards=2,
 )
-# Llama 3 8B's layers, which with this vocabulary make 7.4 billion parameters.
-DENSE = RandomLlama(layers=32, vocabulary=49152, shards=4)
+WHOLE = replace(EXPERTS, layers=48, shards=16)
 # Sequences and their length: quantd's default, and a long text.
 TEXTS = [(64, 256), (128, 2048)]
 PEER_BATCH_TOKENS = 1 << 16
@@ -104,11 +106,13 @@ def time_peer(source: Path, text: Text, all_experts: bool) -> float:
     return taken
 
 
-def experts(folder: Path) -> None:
+def experts(folder: Path, has_peer: bool) -> None:
     source = write_model(EXPERTS, folder / "model")
     texts = [write_text(EXPERTS, folder, *sizes) for sizes in TEXTS]
     with serve(device="cuda", data=folder / "data") as server:
         ours = list(map(partial(time_quantd, server, server.upload(source), runs=3), texts))
+    if not has_peer:
+        return
     # This compiles the peer's kernels.
     time_peer(write_model(replace(EXPERTS, layers=1), folder / "warm-up"), texts[0], False)
     for all_experts, label in ((False, "its own tokens"), (True, "all tokens")):
@@ -130,22 +134,33 @@ def leaving_free(gib: int) -> Iterator[None]:
     torch.cuda.empty_cache()
 
 
-def long(folder: Path) -> None:
-    text = write_text(DENSE, folder, 1024, 256)
-    with serve(device="cuda", data=folder / "data") as server:
-        checkpoint = server.upload(write_model(DENSE, folder / "model"))
+def whole(folder: Path) -> None:
+    """The command line reads the model in place, where a server would hold a second copy."""
+    source = WHOLE.write(folder / "model")
+    tokenizer = json.loads((model_folder(SMOLLM2) / "tokenizer.json").read_text())
+    tokens = tokenizer["model"]["vocab"]
+    tokens |= {f"<unused {token}>": token for token in range(len(tokens), WHOLE.vocabulary)}
+    (source / "tokenizer.json").write_text(json.dumps(tokenizer))
+    result, path = folder / "result", folder / "report.json"
 
-        def time_efforts() -> None:
-            for effort in ("calibrated", "best"):
-                print(effort, flush=True)
-                options = text.options | {"effort": effort}
-                time_quantd(server, checkpoint, replace(text, options=options), runs=1)
+    def time_job(*flags: str) -> None:
+        options = ["--runtime", "vllm", "--scheme", "int4", "--report", str(path), *flags]
+        taken = seconds(lambda: run(BINARY, "quantize", source, "-o", result, *options))
+        report = json.loads(path.read_text())
+        stages = ", ".join(f"{it['stage']} {it['seconds']:.1f}" for it in report["stages"])
+        tokens = report["calibration"]["tokens"]
+        print(f"{tokens} tokens: {taken:.1f} s ({stages})", flush=True)
+        shutil.rmtree(result)
+        path.unlink()
 
-        time_efforts()
-        with leaving_free(24):
-            time_efforts()
+    time_job("--calibration-tokens", "262144")
+    with leaving_free(24):
+        time_job()
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
-        {"experts": experts, "long": long}[sys.argv[1]](Path(scratch))
+        if sys.argv[1] == "whole":
+            whole(Path(scratch))
+        else:
+            experts(Path(scratch), "--no-peer" not in sys.argv)
