@@ -33,4 +33,4 @@ mod tests;
 
 /// Within one version, the same input and options give the same output bytes on every device. A
 /// calibrated result is the same on every device of one kind.
-pub const VERSION: &str = "10";
+pub const VERSION: &str = "11";

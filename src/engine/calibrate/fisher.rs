@@ -3,16 +3,20 @@
 //!
 //! It only weighs errors, so a part of it serves: we keep square blocks along its diagonal. The experts
 //! of a mixture all write to one output, so their last matrices share that output's information.
+//!
+//! A few tokens have most of a gradient's energy, and a plain sum would describe only those. So each
+//! token's gradient is capped, and the sum is then scaled back up to the energy of the whole gradients.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::Path;
 
 use super::hessian::{Diagonal, Factorization};
+use super::token_weights::{median, row_rms};
 use crate::engine::base::Progress;
 use crate::engine::base::error::{Fault, Result};
 use crate::engine::io::{Source, Spool};
-use crate::engine::math::{Gradients, Quantizing, Runs};
+use crate::engine::math::{Gradients, Quantizing, Runs, Unary};
 use crate::engine::model::{
     Backward, Batch, FISHER_BLOCK, Random, Runner, Sequences, ValueGradients, Visited,
     activation_peaks, backward_tokens,
@@ -37,6 +41,32 @@ struct Sums<'a, M: Gradients> {
     blocks: BTreeMap<(WeightId, usize), M::Matrix>,
     /// Maps each expert's last matrix to the first expert's, under which their sums are kept.
     shared: HashMap<WeightId, WeightId>,
+    energies: HashMap<WeightId, Energy>,
+}
+
+/// The sums of the squares of a weight's gradients.
+#[derive(Default)]
+struct Energy {
+    whole: f64,
+    capped: f64,
+}
+
+impl Energy {
+    /// Takes the RMS of each token's gradient, and returns the factors that cap them at their median.
+    fn cap(&mut self, sizes: &[f32]) -> Vec<f32> {
+        // Where most tokens get no gradient, the median of all would silence the rest.
+        let reached = Vec::from_iter(sizes.iter().copied().filter(|&size| size > 0.0));
+        let limit = if reached.is_empty() { 0.0 } else { median(&reached) };
+        for &size in sizes {
+            self.whole += f64::from(size).powi(2);
+            self.capped += f64::from(size.min(limit)).powi(2);
+        }
+        sizes.iter().map(|&size| if size > limit { limit / size } else { 1.0 }).collect()
+    }
+
+    fn restoring_factor(&self) -> f32 {
+        if self.capped > 0.0 { (self.whole / self.capped) as f32 } else { 1.0 }
+    }
 }
 
 fn last_matrix(expert: &Expert) -> WeightId {
@@ -63,12 +93,14 @@ impl<M: Gradients> Sums<'_, M> {
     fn add(&mut self, weight: WeightId, gradient: &M::Matrix) -> Result<()> {
         let math = self.runner.math;
         let run = self.runner.model.spec().weights[weight].shape[0] as usize;
+        let factors = self.energies.entry(weight).or_default().cap(&row_rms(math, gradient, run)?);
+        let factors = math.upload(factors, 1)?;
         for first in (0..run).step_by(FISHER_BLOCK) {
             let count = FISHER_BLOCK.min(run - first);
             let blank = || math.zeros(count, count);
             let mut sum = self.blocks.remove(&(weight, first)).map_or_else(blank, Ok)?;
             let columns = math.rearrange(gradient, Runs::Slice { run, first, count })?;
-            math.add_hessian(&mut sum, &columns)?;
+            math.add_weighted_hessian(&mut sum, &columns, &factors)?;
             self.blocks.insert((weight, first), sum);
         }
         Ok(())
@@ -124,7 +156,8 @@ impl Fisher {
     ) -> Result<Self> {
         let (math, model) = (runner.math, runner.model);
         let backward = Backward::new(runner, text.length)?;
-        let mut sums = Sums { runner, blocks: BTreeMap::new(), shared: HashMap::new() };
+        let (blocks, shared, energies) = Default::default();
+        let mut sums = Sums { runner, blocks, shared, energies };
         let mut random = Random::FOR_LABELS;
         let batch = backward_tokens(text.tokens.len());
         // The passes of a repeated layer add to the same sums, whose order would then depend on memory.
@@ -139,7 +172,8 @@ impl Fisher {
         let mut last_spoiled = None;
         for ((weight, _), block) in sums.blocks {
             runner.progress.check()?;
-            let block = math.download(&block)?;
+            let restore = Unary::Scale(sums.energies[&weight].restoring_factor());
+            let block = math.download(&math.elementwise(block, restore, None)?)?;
             if !block.iter().fold(true, |are_finite, entry| are_finite & entry.is_finite()) {
                 last_spoiled = Some(weight);
             }
@@ -200,4 +234,19 @@ pub fn factor<M: Quantizing>(
     let diagonal = diagonal.ok_or_else(not_finite)?;
     let damped = diagonal.damped(DAMPING, 0.0);
     diagonal.factor(math, &math.upload(block, size)?, &damped, progress)?.ok_or_else(not_finite)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn large_gradients_are_capped_at_the_median_and_their_energy_is_restored() {
+        let mut energy = Energy::default();
+        assert_eq!(energy.cap(&[0.0; 2]), [1.0; 2]);
+        assert_eq!(energy.restoring_factor(), 1.0);
+        let factors = energy.cap(&[0.0, 0.0, 0.0, 0.0, 1.0, 2.0, 16.0]);
+        assert_eq!(factors, [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 0.125]);
+        assert_eq!(energy.restoring_factor(), 29.0);
+    }
 }

@@ -24,9 +24,6 @@ NAMES = [name for name in FAMILIES if "-" not in name or name.endswith(VARIANTS)
 BY_DEFAULT = ["llama", "gemma4", "gpt_oss", "qwen3_moe", "qwen3_5", "qwen4_exp"]
 BY_DEFAULT += ["granitemoehybrid", "deepseek_v3", "glm5_next", "inkling2_loop"]
 
-# A known fault, which `effort=calibrated` does not have.
-BEST_FAILS = {"inkling2": "passing errors from row to row does harm, so the job rounds plainly"}
-
 
 @torch.inference_mode()
 def measured_by_transformers(quality, original, result):
@@ -74,11 +71,7 @@ def test_calibration_beats_search_and_transformers_agrees_with_the_report(server
 @pytest.mark.parametrize(
     "name", slow_except(SINKS, "qwen3", "mixtral", "granitemoe", "deepseek_v3", "qwen3_next")
 )
-def test_a_few_tokens_with_huge_activations_do_not_derail_calibration(
-    request, server, name, effort
-):
-    if effort == "best" and name in BEST_FAILS:
-        request.applymarker(pytest.mark.xfail(reason=BEST_FAILS[name], strict=True))
+def test_a_few_tokens_with_huge_activations_do_not_derail_calibration(server, name, effort):
     job = server.run(sink_folder(name), scheme="int4", effort=effort, calibration_tokens=4096)
     report = server.report(job)
     assert report["effort"] == effort

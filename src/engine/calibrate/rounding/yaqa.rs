@@ -6,6 +6,9 @@
 //! first moved so as to undo the errors of those before it. The paper does so one row at a time. We
 //! take them in a few groups, so that a device rounds many rows at once.
 
+use std::iter::repeat_n;
+use std::ops::Range;
+
 use super::gptq::Gptq;
 use super::{RoundingMethod, RoundingTask};
 use crate::engine::base::Progress;
@@ -16,7 +19,8 @@ use crate::engine::calibrate::token_weights::median;
 use crate::engine::math::{Grid, Quantizing, Rounded};
 use crate::engine::model::FISHER_BLOCK;
 
-/// No error is passed on within a group, which loses about one part in so many of the gain.
+/// No error is passed on within a group. Most is to be gained among the rows of the most energy, so
+/// their groups are the smallest.
 const GROUPS: usize = 16;
 /// A row that makes huge activations has huge steps and errors, and even a chance correlation would
 /// then push the other rows off their grids. So a row passes on no more than it would if its steps
@@ -85,15 +89,16 @@ impl RowBlock {
         let size = rows.len();
         let Factorization { order, cholesky, .. } = fisher::factor(math, block, size, progress)?;
         let lower = math.download(&cholesky)?;
-        let height = size.div_ceil(GROUPS);
+        let groups = (0..GROUPS).map(|number| group(size, number));
+        let starts = Vec::from_iter(groups.flat_map(|rows| repeat_n(rows.start, rows.len())));
         let mut shares = vec![0.0; size * size];
         for (row, shares) in shares.chunks_mut(size).enumerate() {
-            let earlier = row / height * height;
+            let earlier = starts[row];
             shares[..earlier].copy_from_slice(&lower[row * size..][..earlier]);
             for col in (0..earlier).rev() {
                 let factor_row = &lower[col * size..];
                 shares[col] /= factor_row[col];
-                let (first, share) = (col / height * height, shares[col]);
+                let (first, share) = (starts[col], shares[col]);
                 shares[first..col]
                     .iter_mut()
                     .zip(&factor_row[first..])
@@ -110,12 +115,12 @@ impl RowBlock {
     fn len(&self) -> usize {
         self.rows.len()
     }
+}
 
-    /// The places in `rows` of one group, which may be empty.
-    fn group(&self, number: usize) -> std::ops::Range<usize> {
-        let height = self.len().div_ceil(GROUPS);
-        self.len().min(number * height)..self.len().min((number + 1) * height)
-    }
+/// The places of one group among so many rows. It may be empty.
+fn group(rows: usize, number: usize) -> Range<usize> {
+    let start = |number: usize| rows - rows * (GROUPS - number).pow(2) / GROUPS.pow(2);
+    start(number)..start(number + 1)
 }
 
 /// Every row of the target has to be in one of the `blocks`.
@@ -132,7 +137,7 @@ fn round_in_groups<M: Quantizing>(
     let mut moved = moved.collect::<Result<Vec<_>>>()?;
     for number in (0..GROUPS).rev() {
         let rows = Vec::from_iter(
-            blocks.iter().flat_map(|block| &block.rows[block.group(number)]).copied(),
+            blocks.iter().flat_map(|block| &block.rows[group(block.len(), number)]).copied(),
         );
         if rows.is_empty() {
             continue;
@@ -141,7 +146,7 @@ fn round_in_groups<M: Quantizing>(
         let mut wanted = math.zeros(rows.len(), cols)?;
         let mut first = 0;
         for (block, moved) in blocks.iter().zip(&mut moved) {
-            let group = block.group(number);
+            let group = group(block.len(), number);
             if !group.is_empty() {
                 let places = Vec::from_iter(group.start as u32..group.end as u32);
                 math.set_rows(&mut wanted, first, &math.select_rows(moved, &places)?)?;
@@ -156,7 +161,7 @@ fn round_in_groups<M: Quantizing>(
             indices[row as usize * cols..][..cols].copy_from_slice(found);
         }
         for (block, moved) in parts {
-            let group = block.group(number);
+            let group = group(block.len(), number);
             let rounded = math.select_rows(&values, &block.rows[group.clone()])?;
             let aimed = math.select_rows(target, &block.rows[group.clone()])?;
             let errors = math.subtract(&aimed, rounded)?;
