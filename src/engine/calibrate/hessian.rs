@@ -7,7 +7,7 @@ use crate::engine::scheme::VECTOR;
 
 /// A short text shows chance correlations between inputs. So each input's energy is raised by this
 /// share of itself and of the median. The mean would not do: one input can outweigh all the others.
-const DAMPING: f32 = 0.05;
+const DAMPING: f32 = 0.1;
 /// A head that is also the embedding is read row by row too, where errors cannot cancel. This share
 /// of the mean energy stands for that use.
 const TIED_DAMPING: f32 = 0.25;
