@@ -71,6 +71,12 @@ impl Folding {
         graph.changes(&bases)
     }
 
+    /// A quarter would make a channel as large in the weights as in the inputs. In `int8`, one large
+    /// column raises the step of every weight, so less is moved there.
+    fn smoothing_exponent(self) -> f64 {
+        if self == Self::Scales { 0.25 } else { 0.18 }
+    }
+
     fn warning(self) -> Warning {
         let done = match self {
             Self::Rotation => "the weights are rotated",
@@ -127,8 +133,8 @@ pub fn fold(
     let cast = options.scheme.float().filter(|_| !options.needs_calibration_text());
     let sites = tensors::rewrite(&mut folded.tensors, &original, &changes, cast)?;
     *checkpoint = folded;
-    let smoothing =
-        (!sites.is_empty()).then(|| Arc::new(Smoothing { model: original.clone(), sites }));
+    let (model, exponent) = (original.clone(), folding.smoothing_exponent());
+    let smoothing = (!sites.is_empty()).then(|| Arc::new(Smoothing { model, sites, exponent }));
     Ok(Folded { original, smoothing })
 }
 

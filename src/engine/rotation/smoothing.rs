@@ -88,8 +88,9 @@ impl Site {
 
     /// Peaks decide the steps of the activations, so those count by their fourth powers. The weights
     /// count by their squares, as their errors do.
-    fn settle(&self, model: &Model, fourth_powers: &[f64], squares: &[f64]) -> Result<()> {
-        let balance = |(input, weight): (&f64, &f64)| (input.sqrt() / weight).sqrt().sqrt();
+    fn settle(&self, smoothing: &Smoothing, fourth_powers: &[f64], squares: &[f64]) -> Result<()> {
+        let Smoothing { ref model, exponent, .. } = *smoothing;
+        let balance = |(input, weight): (&f64, &f64)| (input.sqrt() / weight).powf(exponent);
         let balanced = Vec::from_iter(fourth_powers.iter().zip(squares).map(balance));
         let mut sorted = balanced.clone();
         sorted.sort_by(f64::total_cmp);
@@ -132,6 +133,8 @@ pub struct Smoothing {
     /// This is the model as it was sent.
     pub model: Model,
     pub sites: Vec<Site>,
+    /// A channel's scale is this power of its energy in the inputs over its energy in the weights.
+    pub exponent: f64,
 }
 
 impl Smoothing {
@@ -159,7 +162,7 @@ impl Smoothing {
             progress.check()?;
             let inputs = probe(site).and_then(|id| lock(&sums).remove(&id));
             let inputs = inputs.unwrap_or_else(|| zeros(site.readers[0]));
-            site.settle(&self.model, &inputs, &self.squares_of_columns(math, site)?)?;
+            site.settle(self, &inputs, &self.squares_of_columns(math, site)?)?;
         }
         Ok(())
     }
