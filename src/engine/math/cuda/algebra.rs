@@ -104,6 +104,13 @@ pub(super) fn reported(error: impl Debug) -> Error {
     Error::Device(format!("a CUDA library reported {error:?}"))
 }
 
+/// The libraries say "internal error" or "not initialized" when they get no memory for a handle.
+fn not_started(error: impl Debug) -> Error {
+    Error::Device(format!(
+        "a CUDA library could not start ({error:?}), most likely because another process has filled the GPU's memory. Try again, or ask for device=cpu"
+    ))
+}
+
 /// Returns `None` on a card that has no memory pool.
 fn memory_pool(stream: &CudaStream) -> Option<CUmemoryPool> {
     // SAFETY: the device is that of a live context.
@@ -130,8 +137,8 @@ impl Algebra {
         Ok(Self {
             allocator: Allocator::new(stream.clone()),
             allows_tf32: false.into(),
-            blas: CudaBlas::new(stream.clone()).map_err(reported)?.into(),
-            solver: DnHandle::new(stream.clone()).map_err(reported)?.into(),
+            blas: CudaBlas::new(stream.clone()).map_err(not_started)?.into(),
+            solver: DnHandle::new(stream.clone()).map_err(not_started)?.into(),
             module,
             functions: Mutex::default(),
             stream,
