@@ -56,12 +56,19 @@ def gptq_at_its_best(model: Any, rows: torch.Tensor, folder: Path, name: str) ->
     model.save_pretrained(folder)
 
 
-def auto_round(model: Any, tokenizer: Any, rows: torch.Tensor, name: str, **settings: Any) -> Any:
+def auto_round(
+    model: Any,
+    tokenizer: Any,
+    rows: torch.Tensor,
+    name: str,
+    group_size: int = SMOLLM2_GROUP,
+    **settings: Any,
+) -> Any:
     """The model with its weights rounded in place, and its activations left alone."""
     from auto_round import AutoRound
 
     layouts: dict[str, dict[str, Any]] = {
-        "int4": {"scheme": "W4A16", "group_size": SMOLLM2_GROUP},
+        "int4": {"scheme": "W4A16", "group_size": group_size},
         # With the scheme's own type for activations, it would set their bits back to 4.
         "nvfp4": {"scheme": "NVFP4", "act_bits": 16, "act_data_type": "float"},
     }

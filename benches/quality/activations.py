@@ -40,6 +40,7 @@ KINDS = {
 JOBS = ["--effort calibrated", "--effort calibrated --rotate", "--effort best --rotate"]
 IGNORED = ["lm_head", "re:.*router.*", "re:.*mlp.gate$"]
 NVFP4_GROUP = 16
+PEER_BATCH = 32
 
 # This maps each quantized layer's name to the global scale of its inputs, which only NVFP4 has.
 Layers = dict[str, float | None]
@@ -91,16 +92,17 @@ class Comparison:
     def __init__(self, bench: Bench, tokens: int) -> None:
         self.bench = bench
         self.tokenizer = AutoTokenizer.from_pretrained(bench.source)
-        # A model may write a NUL, which quantd takes for a sign of a binary file.
-        text = bench.sampled().read_text().replace("\0", "")
+        text = bench.sampled().read_text()
         read = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         self.rows = torch.tensor(read["input_ids"][:tokens]).view(-1, WINDOW)
         # From a longer text, quantd would take passages throughout.
         self.text = bench.work / f"{bench.source.name}-{tokens}.txt"
-        self.text.write_text(text[: read["offset_mapping"][tokens - 1][1]])
+        if not self.text.exists():
+            self.text.write_text(text[: read["offset_mapping"][tokens - 1][1]])
 
     def judge(self, model: Any, layers: Layers) -> str:
         assert layers, "no layer is quantized"
+        torch.backends.cuda.matmul.allow_tf32 = False
         weights_alone = self.bench.measure(model).partition(" (")[0]
         for name, global_scale in layers.items():
             # This hook comes last, and so sees what any online transform has made of the input.
@@ -131,12 +133,15 @@ class Comparison:
         model = AutoModelForCausalLM.from_pretrained(self.bench.source, dtype=torch.float32)
         columns = {"input_ids": self.rows, "attention_mask": torch.ones_like(self.rows)}
         start = time.perf_counter()
+        torch.backends.cuda.matmul.allow_tf32 = True
         oneshot(
             model=model.to(DEVICE),
             processor=self.tokenizer,
             dataset=Dataset.from_dict(columns),
             recipe=[*before, GPTQModifier(config_groups={"all": scheme}, ignore=IGNORED)],
             num_calibration_samples=len(self.rows),
+            batch_size=min(len(self.rows), PEER_BATCH),
+            sequential_offload_device=DEVICE,
         )
         taken = time.perf_counter() - start
         model.apply(disable_quantization)

@@ -67,7 +67,8 @@ class Bench:
         if not (path := self.work / f"{self.source.name}.txt").exists():
             model = AutoModelForCausalLM.from_pretrained(self.source).to(DEVICE)
             tokenizer = AutoTokenizer.from_pretrained(self.source)
-            path.write_text(sampled_text(model, tokenizer, TOKENS, seed=0))
+            # A model may write a NUL, which quantd takes for a sign of a binary file.
+            path.write_text(sampled_text(model, tokenizer, TOKENS, seed=0).replace("\0", ""))
         return path
 
     def text_flags(self) -> str:
