@@ -15,6 +15,9 @@ use super::vectors::{add_multiple, combine_rows, dot, softmax};
 use crate::engine::base::error::Result;
 use crate::engine::math::{AttentionSettings, Qkv, ScoreTerms, Window};
 
+/// In sampling, a task takes at most so many pairs.
+const MAX_PAIRS: usize = 24;
+
 pub struct CpuAttention<'a> {
     pub inputs: Qkv<&'a [f32]>,
     /// These are the widths of one pair's part of a token's row.
@@ -138,11 +141,18 @@ impl CpuAttention<'_> {
     pub fn run(&self) -> Vec<f32> {
         let (width, level) = (self.sharing() * self.widths.values, Level::new());
         let mut output = vec![0.0; self.count() * self.pairs * width];
-        let pairs = by_pair(&mut output, width, self.pairs).into_par_iter().enumerate();
-        pairs.for_each(|(pair, mut outputs)| match &mut outputs[..] {
-            [output] => dispatch!(level, _simd => self.attend_once(pair, output)),
-            outputs => dispatch!(level, simd => self.attend(simd, pair, outputs)),
-        });
+        if self.count() == 1 {
+            let run = self.pairs.div_ceil(4 * rayon::current_num_threads()).min(MAX_PAIRS);
+            output.par_chunks_mut(run * width).enumerate().for_each(|(number, outputs)| {
+                let pairs = number * run..number * run + outputs.len() / width;
+                dispatch!(level, _simd => self.attend_once(pairs, outputs));
+            });
+        } else {
+            let pairs = by_pair(&mut output, width, self.pairs).into_par_iter().enumerate();
+            pairs.for_each(
+                |(pair, mut outputs)| dispatch!(level, simd => self.attend(simd, pair, &mut outputs)),
+            );
+        }
         output
     }
 
@@ -160,16 +170,20 @@ impl CpuAttention<'_> {
         }
     }
 
-    /// For a single position, gathering would take longer than all the rest.
+    /// For a single position, gathering would take longer than all the rest. Reading the cache is most of
+    /// the work, so this takes neighbouring pairs, whose parts of it lie side by side.
     #[inline(always)]
-    fn attend_once(&self, pair: usize, outputs: &mut [f32]) {
+    fn attend_once(&self, own: Range<usize>, outputs: &mut [f32]) {
         let Self { inputs, widths, pairs, .. } = *self;
-        let (seen, slots) = (self.seen(0), self.slots(pair, 0));
+        let (seen, sharing) = (self.seen(0), self.sharing());
+        let slots = own.start * sharing..own.end * sharing;
         let mut weights = vec![0.0; slots.len() * seen.len()];
         for (at, position) in seen.clone().enumerate() {
-            let key = &inputs.keys[(position * pairs + pair) * widths.keys..][..widths.keys];
-            for (member, slot) in slots.clone().enumerate() {
-                weights[member * seen.len() + at] = dot(self.query(slot), key);
+            for pair in own.clone() {
+                let key = &inputs.keys[(position * pairs + pair) * widths.keys..][..widths.keys];
+                for slot in pair * sharing..(pair + 1) * sharing {
+                    weights[(slot - slots.start) * seen.len() + at] = dot(self.query(slot), key);
+                }
             }
         }
         for (slot, weights) in slots.zip(weights.chunks_mut(seen.len())) {
@@ -177,9 +191,12 @@ impl CpuAttention<'_> {
             self.round(weights);
         }
         for (at, position) in seen.clone().enumerate() {
-            let value = &inputs.values[(position * pairs + pair) * widths.values..];
-            for (member, output) in outputs.chunks_exact_mut(widths.values).enumerate() {
-                add_multiple(output, weights[member * seen.len() + at], value);
+            for (number, pair) in own.clone().enumerate() {
+                let value = &inputs.values[(position * pairs + pair) * widths.values..];
+                for member in number * sharing..(number + 1) * sharing {
+                    let output = &mut outputs[member * widths.values..][..widths.values];
+                    add_multiple(output, weights[member * seen.len() + at], value);
+                }
             }
         }
     }
