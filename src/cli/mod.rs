@@ -30,7 +30,7 @@ use crate::engine::base::contained::SUBCOMMAND;
 use crate::server::config::{LogFormat, ServeConfig, StorageConfig, WorkerConfig};
 use crate::server::{api, node, serve};
 
-const EXIT_CODES: &str = "Exit codes: 0 success, 1 failure, 2 wrong usage, 3 a limit or target was missed, 130 interrupted.";
+const EXIT_CODES: &str = "Exit codes: 0 success, 1 failure, 2 wrong usage, 3 a limit or target was missed or a result is graded `broken`, 130 interrupted.";
 
 /// Every other failure ends with 1.
 #[derive(Debug, thiserror::Error)]
