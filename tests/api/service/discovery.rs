@@ -18,6 +18,18 @@ fn the_committed_openapi_document_is_the_one_served() {
 }
 
 #[test]
+fn a_custom_scheme_takes_every_type_of_code_that_the_document_lists() {
+    let server = Server::start();
+    let checkpoint = server.upload(&Model::default().random("w", &[8, 2048]).file());
+    let document = server.read("/openapi.json");
+    for value in document["components"]["schemas"]["ValueType"]["enum"].as_array().unwrap() {
+        let request =
+            json!({"checkpoint_id": checkpoint, "scheme": "custom", "custom": {"value": value}});
+        body(server.post("/plans", &request), 200);
+    }
+}
+
+#[test]
 fn the_manuals_example_of_a_family_is_one_that_is_served() {
     let manual = include_str!("../../../docs/families.md");
     let example = manual.split("```json").nth(1).unwrap().split("```").next().unwrap();

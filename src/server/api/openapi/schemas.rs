@@ -2,6 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::engine::base::names::Named;
+use crate::engine::scheme::ValueType;
+
 const REQUESTS: [&str; 4] = ["JobRequest", "JobForm", "PlanForm", "BatchJob"];
 const FORMS: [&str; 3] = ["JobForm", "PlanForm", "BatchForm"];
 /// A batch takes all that a job takes.
@@ -58,6 +61,10 @@ fn simplify_named(schemas: &mut Map<String, Value>) {
     schemas["CheckpointRequest"]["not"] = reference("CheckpointForm");
     // typescript-fetch cannot compile a choice between a named enum and a list.
     schemas["CustomBlock"]["oneOf"][0] = json!({"type": "string", "pattern": "^(tensor|row)$"});
+    // Only a custom scheme names a type of code, and it cannot have this one.
+    if let Some(names) = schemas["ValueType"]["enum"].as_array_mut() {
+        names.retain(|name| name != ValueType::Q7S.name());
+    }
     schemas.retain(|name, _| !PARTS.contains(&name.as_str()));
 }
 
