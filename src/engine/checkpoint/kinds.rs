@@ -76,6 +76,10 @@ pub fn is_graph(path: &str) -> bool {
     extension(path) == "onnx"
 }
 
+pub fn is_safetensors(path: &str) -> bool {
+    extension(path) == "safetensors"
+}
+
 pub fn is_main(path: &str) -> bool {
     MAIN_NAMES.contains(&path.to_lowercase().as_str())
 }

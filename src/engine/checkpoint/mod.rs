@@ -29,7 +29,7 @@ pub use folder::{ADAPTER_FOLDER, Folder};
 pub use foreign::has_only_floats;
 pub use graph_files::SAMPLES;
 pub use imatrix::{Imatrix, Importance};
-pub use kinds::{is_graph, is_projector, is_weights_or_index};
+pub use kinds::{is_graph, is_projector, is_safetensors, is_weights_or_index};
 pub use model_files::is_read_by_loaders;
 pub use side_files::{ADAPTER_CONFIG, CONFIG};
 pub use sniff::graph_data_paths;

@@ -19,6 +19,11 @@ pub trait Source: Send + Sync {
     fn readable(&self) -> u64 {
         self.size()
     }
+
+    /// Returns false while a read of the bytes before `end` would wait for their upload.
+    fn has_arrived(&self, _end: u64) -> bool {
+        true
+    }
 }
 
 pub trait SourceExt: Source {

@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::arrival::FileQueue;
 use super::peaks::PeakFinder;
 use super::work::{Lanes, Work, WriteContext};
 use super::writer;
@@ -41,11 +41,11 @@ pub fn write<T>(
     if matrices.is_empty() {
         in_turn.sort_by_cached_key(|file| Reverse(file.bytes()));
     }
-    let next_file = AtomicUsize::new(0);
+    let queue = FileQueue::new(work, in_turn);
     let results = Mutex::new(Vec::new());
     let calibration = Pool::run(lanes.all, |pool| {
         let write_files = || {
-            while let Some(&file) = in_turn.get(next_file.fetch_add(1, Ordering::Relaxed)) {
+            while let Some(file) = queue.take() {
                 let write = || writer::write_file(&context, &peaks, pool, file);
                 let result = work.progress.cancel_on_failure(write);
                 lock(&results).push((file, result));

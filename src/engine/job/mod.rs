@@ -3,6 +3,7 @@
 //! Each output file has a writer that hands chunks to the device's lanes a few ahead, and hashes and
 //! writes the results in order.
 
+mod arrival;
 mod batch_cache;
 pub mod cache_keys;
 mod device;

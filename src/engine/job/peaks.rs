@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::Scope;
 
+use super::arrival;
 use super::work::WriteContext;
 use crate::engine::base::error::{Error, Result};
 use crate::engine::base::lock;
@@ -88,6 +89,7 @@ impl<'a> PeakFinder<'a> {
         let WriteContext { work, chunk_weights, lookahead, .. } = *self.context;
         let tensor = &work.plan.tensors[index].tensor;
         let progress = work.progress;
+        arrival::wait_for(tensor, progress)?;
         if let Some(recipe) = self.plain_recipe(index) {
             // An encoder's spans do not depend on its peak.
             let encoder = Arc::new(TensorEncoder::new(tensor, recipe, || Ok(0.0))?);

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use super::peaks::PeakFinder;
 use super::reorder::Reorder;
-use super::values;
 use super::work::{Work, WriteContext};
+use super::{arrival, values};
 use crate::engine::base::Progress;
 use crate::engine::base::error::Result;
 use crate::engine::encode::{
@@ -95,6 +95,10 @@ impl<'a> Writer<'_, 'a> {
     fn add_tensor(&mut self, index: usize, peak: impl FnOnce() -> Result<f32>) -> Result<()> {
         let WriteContext { work, calibrated, .. } = self.context;
         let PlannedTensor { tensor, action, .. } = &work.plan.tensors[index];
+        if !tensor.has_arrived() {
+            self.drain_to(0)?;
+            arrival::wait_for(tensor, work.progress)?;
+        }
         match action {
             _ if calibrated.expects(index) => self.copy_calibrated(index)?,
             Action::Drop | Action::Tie => work.progress.advance(tensor.elements()),

@@ -145,6 +145,16 @@ impl Tensor {
         }
     }
 
+    /// Returns false if reading it is known to wait for an upload. This only guides the order of work.
+    pub fn has_arrived(&self) -> bool {
+        let view = match &self.storage {
+            Storage::Plain(view) => view,
+            Storage::Quantized(quantized) => &quantized.codes,
+            _ => return true,
+        };
+        view.source.has_arrived(view.offset + self.stored_bytes)
+    }
+
     /// Renames the tensor, and likewise the tensor that it is tied to.
     pub fn rename(&mut self, change: impl Fn(&str) -> String) {
         self.tied_to = self.tied_to.as_deref().map(&change);
