@@ -154,6 +154,11 @@ pub struct LimitConfig {
     /// The jobs and comparisons that each tenant may have queued.
     #[arg(long, env = "QUANTD_MAX_QUEUED_JOBS", default_value_t = 100_000, value_parser = clap::value_parser!(i64).range(0..=MAX_QUOTA))]
     pub max_queued_jobs: i64,
+
+    /// How long a job keeps its worker while no part of its upload arrives. It then goes back to the
+    /// queue until the upload is complete.
+    #[arg(long, env = "QUANTD_STALL_TIMEOUT", default_value = "60s", value_parser = at_least::<1>)]
+    pub stall_timeout: Duration,
 }
 
 #[derive(Args, Clone)]

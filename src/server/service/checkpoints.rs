@@ -229,9 +229,10 @@ impl Service {
     }
 
     pub async fn expire_checkpoint(self: &Arc<Self>, id: String, unused_since: i64) -> Result<()> {
-        self.delete(
-            |service| async move { service.records.expire_checkpoint(&id, unused_since).await },
-        )
+        self.delete(|service| async move {
+            let freed = service.records.expire_checkpoint(&id, unused_since).await;
+            freed.inspect(|_| service.node.announce_change())
+        })
         .await
     }
 

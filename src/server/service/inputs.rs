@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::request::{InputSpec, Inputs};
 use super::samples::{has_only_samples, with_samples};
-use super::{Service, attached, header_work};
+use super::{Lengths, Service, attached, header_work};
 use crate::engine::base::error::{Error as EngineError, Fault, invalid};
 use crate::engine::checkpoint::{InputFile, SAMPLES, base_of_lone_adapter};
 use crate::server::error::{Error, Refusal, Result};
@@ -16,9 +16,10 @@ use crate::transfer::storage_path::StoragePath;
 pub struct LocatedModel {
     /// This is `None` for an archive at a source, which has to be fetched before it can be read.
     pub files: Option<Vec<InputFile>>,
-    /// The model is either `stored` or at the source of a `listing`.
+    /// The model is `stored`, at the source of a `listing`, or still on its way to these `lengths`.
     pub stored: Option<Vec<StoredFile>>,
     pub listing: Option<Listing>,
+    pub lengths: Option<Lengths>,
     /// The files are in these places, or were fetched from them.
     pub storage_paths: Vec<StoragePath>,
     pub unused_graph: UnusedGraph,
@@ -30,6 +31,7 @@ impl Service {
             files: Some(self.input_files(&files)),
             stored: Some(files),
             listing: None,
+            lengths: None,
             storage_paths,
             unused_graph: UnusedGraph::default(),
         };
@@ -54,6 +56,7 @@ impl Service {
                     files,
                     stored: None,
                     listing: Some(listing),
+                    lengths: None,
                     storage_paths,
                     unused_graph,
                 })
@@ -72,7 +75,7 @@ impl Service {
     }
 
     /// A checkpoint that was fetched is named for its source.
-    async fn origin_of(&self, checkpoint_id: &str) -> Result<Vec<StoragePath>> {
+    pub(super) async fn origin_of(&self, checkpoint_id: &str) -> Result<Vec<StoragePath>> {
         let name = self.records.checkpoint(checkpoint_id).await?.name;
         Ok(Vec::from_iter(name.as_deref().and_then(StoragePath::of)))
     }
@@ -80,6 +83,9 @@ impl Service {
     /// Finds the request's model. If that is an adapter by itself, it becomes the request's adapter, and
     /// the base that it names becomes the model.
     pub(super) async fn locate_base(&self, inputs: &mut Inputs<'_>) -> Result<LocatedModel> {
+        if let Some(located) = self.locate_open(inputs).await? {
+            return Ok(located);
+        }
         let located = self.locate(&inputs.input).await?;
         let Some(files) = located.files.clone().filter(|_| inputs.adapter.is_none()) else {
             return Ok(located);

@@ -171,6 +171,7 @@ impl Job {
         let mut take_id = |key| options.remove(key).map(serde_json::from_value).transpose();
         let (adapter_id, samples_id) = (take_id("adapter_id")?, take_id("samples_id")?);
         options.remove("unstated");
+        options.remove("lengths");
         let while_running =
             |figure: Option<i64>| Some(figure.filter(|_| row.state == State::Running)? as u64);
         let (attempts, error) = (row.webhook_attempts as u64, row.webhook_error);

@@ -7,6 +7,7 @@ mod compute;
 mod fetch;
 mod inputs;
 mod jobs;
+mod lengths;
 mod naming;
 mod plans;
 mod publications;
@@ -31,6 +32,7 @@ pub use batches::{Batch, MAX_BATCH_JOBS, check_batch_so_far};
 pub use checkpoints::{CheckpointInfo, PartInfo, TensorInfo};
 pub use comparisons::{Comparison, ComparisonRequest, RowRequest};
 pub use jobs::{Job, JobOutcome, Publication, Verdict};
+pub use lengths::{Lengths, check_lengths};
 pub use request::{JobRequest, Name, StoredRequest};
 pub use resumable::PartRequest;
 pub use samples::{samples_are_a_file, with_samples};
@@ -105,14 +107,19 @@ impl Service {
         self.node.sources.of(&self.records.tenant.name)
     }
 
-    /// Admits `more` bytes to an upload that will then have `total`.
-    fn admit(&self, total: u64, more: u64) -> Result<()> {
+    fn check_upload_size(&self, total: u64) -> Result<()> {
         let limit = self.node.limits.max_upload_bytes;
         if total > limit {
             return Err(Refusal::TooLarge.because(format!(
                 "the upload is over the limit of {limit} bytes (--max-upload-bytes)"
             )));
         }
+        Ok(())
+    }
+
+    /// Admits `more` bytes to an upload that will then have `total`.
+    fn admit(&self, total: u64, more: u64) -> Result<()> {
+        self.check_upload_size(total)?;
         self.records.tenant.check_room(total)?;
         self.check_disk(more)
     }

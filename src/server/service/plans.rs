@@ -1,56 +1,31 @@
 //! Dry runs, also on files of which only the start has been sent.
 
-use std::collections::BTreeMap;
-use std::io;
 use std::sync::Arc;
 
-use super::request::JobSettings;
+use super::lengths::{Lengths, stand_in};
+use super::request::{InputSpec, JobSettings};
 use super::{JobRequest, Service, header_work};
 use crate::engine::base::error::invalid;
 use crate::engine::base::names;
 use crate::engine::checkpoint::{ADAPTER_FOLDER, InputFile};
-use crate::engine::io::Source;
 use crate::engine::plan::{Hardware, PlanSummary};
 use crate::server::error::Result;
-
-/// The start of a file stands in for the whole, of which only the size is known.
-struct Prefix {
-    path: String,
-    start: Arc<dyn Source>,
-    size: u64,
-}
-
-impl Source for Prefix {
-    fn size(&self) -> u64 {
-        self.size
-    }
-
-    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        let (needed, sent) = (offset + buffer.len() as u64, self.start.size());
-        if needed <= sent {
-            return self.start.read_at(offset, buffer);
-        }
-        let problem = format!(
-            "planning needs the first {needed} bytes of `{}`, but {sent} were sent",
-            self.path
-        );
-        Err(io::Error::other(invalid("lengths", problem)))
-    }
-
-    fn readable(&self) -> u64 {
-        self.start.size()
-    }
-}
 
 impl Service {
     /// `lengths` gives the true size of each file that was cut short.
     pub async fn plan(
         self: &Arc<Self>,
         JobRequest { mut inputs, settings }: JobRequest<'_>,
-        lengths: BTreeMap<String, u64>,
+        mut lengths: Lengths,
     ) -> Result<PlanSummary> {
         let JobSettings { mut options, handling, publishing, .. } = settings;
         self.check_destinations(&publishing)?;
+        if let InputSpec::Stored(id) = &inputs.input
+            && !lengths.is_empty()
+            && self.records.checkpoint(id).await?.is_open()
+        {
+            inputs.lengths = Some(std::mem::take(&mut lengths));
+        }
         let mut located = self.locate_base(&mut inputs).await?;
         if located.files.is_none() {
             let problem = "an archive cannot be planned before it is fetched";
@@ -68,7 +43,7 @@ impl Service {
                 let path = names::excerpt(&path);
                 invalid("lengths", format!("no file `{path}` of at most {size} bytes was sent"))
             })?;
-            file.source = Arc::new(Prefix { path, start: file.source.clone(), size });
+            file.source = stand_in(path, file.source.clone(), size);
         }
         let work = header_work(located.listing.as_ref());
         let (source, ignored) =

@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Upload;
 use super::samples::{is_samples, take_samples_id};
 use super::upload::detached;
+use super::{Lengths, Upload};
 use crate::engine::base::error::{Result as EngineResult, invalid};
 use crate::engine::options::{Fields, FromField, Options, Unstated};
 use crate::server::error::{Refusal, Result};
@@ -77,6 +77,8 @@ pub struct Inputs<'a> {
     pub input: InputSpec,
     pub adapter: Option<InputSpec>,
     pub samples: Option<InputSpec>,
+    /// With these, a job may name a checkpoint that is still open.
+    pub lengths: Option<Lengths>,
     pub upload: &'a Upload,
 }
 
@@ -101,6 +103,9 @@ pub struct StoredRequest {
     pub adapter_id: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub samples_id: Option<String>,
+    /// A job has these if its checkpoint was still open when it was accepted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lengths: Option<Lengths>,
     /// A job that was accepted without a plan has yet to settle the defaults that depend on its model.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unstated: Option<Unstated>,
@@ -132,7 +137,7 @@ impl<'a> Inputs<'a> {
         let input = input.ok_or_else(|| {
             Refusal::MissingInput.because("send a `file`, as in curl -F file=@model.safetensors, or name a `checkpoint_id` or a `source`")
         })?;
-        Ok((Self { input, adapter, samples, upload }, rest))
+        Ok((Self { input, adapter, samples, lengths: None, upload }, rest))
     }
 
     /// The digest depends neither on how the request was spelled nor on its multipart boundary.
@@ -143,6 +148,7 @@ impl<'a> Inputs<'a> {
             self.adapter.as_ref().map(InputSpec::identity),
             publishing.destination.as_ref().map(|_| json!(publishing)),
             self.samples.as_ref().map(|samples| json!({"samples": samples.identity()})),
+            self.lengths.as_ref().map(|lengths| json!({"lengths": lengths})),
         ];
         let facts = Value::from_iter(facts.into_iter().chain(optional.into_iter().flatten()));
         sha256(facts.to_string())
@@ -165,10 +171,11 @@ impl JobSettings {
 }
 
 impl<'a> JobRequest<'a> {
-    pub fn new(fields: Fields, upload: &'a Upload) -> Result<Self> {
+    pub fn new(mut fields: Fields, upload: &'a Upload) -> Result<Self> {
+        let lengths = fields.take("lengths")?;
         let (inputs, settings) = Inputs::with(fields, upload, JobSettings::new)?;
         settings.publishing.check_relevance()?;
-        Ok(Self { inputs, settings })
+        Ok(Self { inputs: Inputs { lengths, ..inputs }, settings })
     }
 
     /// Finds a mistake in the fields that have arrived, before a long upload is waited for.

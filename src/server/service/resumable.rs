@@ -139,6 +139,8 @@ impl Service {
         };
         let freed = self.records.seal(id, &sent, &files).await?;
         staging.keep(&files);
+        // Jobs may be waiting for this checkpoint.
+        self.node.announce_change();
         self.node.blobs.delete(freed).await;
         Ok(files)
     }

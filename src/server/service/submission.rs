@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::inputs::LocatedModel;
+use super::lengths::needs_complete;
 use super::request::{InputSpec, Inputs, JobSettings, StoredRequest};
 use super::{JobRequest, Service, Staging, header_work, naming};
 use crate::engine::checkpoint::InputFile;
@@ -118,7 +119,7 @@ impl Service {
         resolved: &ResolvedInputs,
         settings: &mut JobSettings,
     ) -> Result<Option<String>> {
-        let LocatedModel { files, stored, listing, storage_paths, unused_graph } =
+        let LocatedModel { files, stored, listing, lengths, storage_paths, unused_graph } =
             &resolved.located;
         let JobSettings { options, handling, publishing, .. } = settings;
         publishing.check_inputs(storage_paths)?;
@@ -138,6 +139,10 @@ impl Service {
             let inputs = (files, Vec::new());
             let plan = self.plan_files(work, inputs, options, publishing, Hardware::default());
             let plan = plan.await?.runnable()?;
+            // What such a job saves and reuses is keyed by the files' digests, which are not known yet.
+            if lengths.is_some() && (options.runs_model() || plan.graph.is_some()) {
+                return Err(needs_complete("a job that runs the model"));
+            }
             key = key_of(options).filter(|_| !plan.depends_on_device());
             publishing.check_plan(&plan)?;
             let sent =
@@ -211,6 +216,7 @@ impl ResolvedInputs {
             options,
             adapter_id: adapter_id.clone(),
             samples_id: samples_id.clone(),
+            lengths: self.located.lengths.clone(),
             publishing,
         };
         Ok(NewTask {

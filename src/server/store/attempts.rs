@@ -13,13 +13,15 @@ use crate::server::error::{Failure, Result};
 /// A task that was running during this many crashes is taken to be their cause.
 const MAX_CRASHES: i64 = 3;
 
-/// Completes a query on `tasks t` with the condition that `t` waits for no other task.
+/// Completes a query on `tasks t` with the condition that `t` waits for no other task, nor for its upload.
 macro_rules! ready {
     ($select:literal, $order:literal) => {
         concat!(
             $select,
             " AND NOT EXISTS (SELECT 1 FROM task_waits w JOIN tasks a ON a.id = w.awaited_id \
-             WHERE w.task_id = t.id AND a.state IN ('queued', 'running')) ",
+             WHERE w.task_id = t.id AND a.state IN ('queued', 'running')) \
+             AND NOT EXISTS (SELECT 1 FROM checkpoints c WHERE c.id = t.checkpoint_id \
+             AND c.state = 'open' AND t.state = 'queued' AND t.attempt > 0) ",
             $order
         )
     };

@@ -135,12 +135,18 @@ impl Records {
         transaction.commit().await.map(|()| blobs)
     }
 
-    /// Deletes an upload unless it has been used since `time`. Returns the blobs that are now free.
+    /// Deletes an upload unless it has been used since `time`, and fails the jobs that were waiting for the
+    /// rest of it. Returns the blobs that are now free.
     pub async fn expire_checkpoint(&self, id: &str, time: i64) -> Result<Vec<String>> {
         let mut transaction = self.begin().await?;
         if self.checkpoint_in(transaction.sql(), id).await?.used_at >= time {
             return Ok(Vec::new());
         }
+        let message = format!("checkpoint `{id}` was never completed, and has expired");
+        let failure = serde_json::to_string(&Refusal::MissingInput.because(message).failure())?;
+        let query = "UPDATE tasks SET state = 'failed', error = $1, finished_at = $2 \
+                     WHERE checkpoint_id = $3 AND state IN ('queued', 'running')";
+        sqlx::query(query).bind(failure).bind(now()).bind(id).execute(transaction.sql()).await?;
         let blobs = transaction.remove_checkpoint(id).await?;
         transaction.commit().await.map(|()| blobs)
     }

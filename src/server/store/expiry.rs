@@ -27,14 +27,15 @@ impl Database {
         Ok(sqlx::query_as(query).bind(time).bind(BATCH).fetch_all(&self.readers).await?)
     }
 
-    /// Returns the id and the tenant of each upload in this state that no task holds.
+    /// Returns the id and the tenant of each upload in this state. A task holds only a complete one.
     pub async fn uploads_unused_since(
         &self,
         state: &str,
         time: i64,
     ) -> Result<Vec<(String, String)>> {
         let query = "SELECT id, tenant FROM checkpoints c WHERE pinned = 1 AND state = $1 AND used_at < $2 \
-                     AND NOT EXISTS (SELECT 1 FROM task_checkpoints WHERE checkpoint_id = c.id) LIMIT $3";
+                     AND (state = 'open' OR NOT EXISTS (SELECT 1 FROM task_checkpoints WHERE checkpoint_id = c.id)) \
+                     LIMIT $3";
         let query = sqlx::query_as(query).bind(state).bind(time).bind(BATCH);
         Ok(query.fetch_all(&self.readers).await?)
     }

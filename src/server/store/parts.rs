@@ -1,9 +1,9 @@
-//! Changes to a checkpoint that is still open.
+//! A checkpoint that is still open: changes to it, and what has arrived.
 
 use std::collections::HashSet;
 
 use super::records::Transaction;
-use super::{CheckpointRow, Records, StoredFile, now};
+use super::{Blob, CheckpointRow, Part, Records, StoredFile, now};
 use crate::engine::base::names::excerpt;
 use crate::server::error::{Error, Refusal, Result, not_found};
 
@@ -64,6 +64,31 @@ impl Records {
         }
         transaction.commit().await?;
         Ok(replaced)
+    }
+
+    pub async fn count_parts(&self, checkpoint: &CheckpointRow) -> Result<i64> {
+        let query = sqlx::query_scalar("SELECT COUNT(*) FROM parts WHERE checkpoint_id = $1");
+        Ok(query.bind(&checkpoint.id).fetch_one(&self.database.readers).await?)
+    }
+
+    /// Returns, in order, the stored parts that come after those that the `file` has.
+    pub async fn later_parts(
+        &self,
+        checkpoint: &CheckpointRow,
+        file: &StoredFile,
+    ) -> Result<Vec<Part>> {
+        let query = "SELECT number, blob, bytes, checksums, sha256 FROM parts \
+                     WHERE checkpoint_id = $1 AND path = $2 AND number > $3 ORDER BY number";
+        let last = file.parts.last().map_or(0, |part| part.number as i64);
+        let query = sqlx::query_as(query).bind(&checkpoint.id).bind(&file.path).bind(last);
+        let rows: Vec<(i64, String, i64, Option<String>, String)> =
+            query.fetch_all(&self.database.readers).await?;
+        let parts = rows.into_iter().map(|(number, blob, bytes, checksums, sha256)| Part {
+            number: number as u64,
+            blob: Blob::recorded(blob, bytes, checksums.as_deref()),
+            sha256,
+        });
+        Ok(parts.collect())
     }
 
     pub async fn remove_file(&self, id: &str, path: &str) -> Result<Vec<String>> {

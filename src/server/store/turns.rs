@@ -21,17 +21,29 @@ struct QueueCount {
 }
 
 impl Database {
-    /// Returns the id of the queued task whose turn it is on these devices.
+    /// Returns the id of the queued task whose turn it is on these devices, among those whose input is whole.
     pub async fn next_in_turn(&self, devices: &[DeviceClass]) -> Result<Option<String>> {
+        self.next_queued(devices, false).await
+    }
+
+    /// Also considers the jobs whose checkpoint is open, each of which gets one attempt until it is complete.
+    pub async fn next_to_start_early(&self, devices: &[DeviceClass]) -> Result<Option<String>> {
+        self.next_queued(devices, true).await
+    }
+
+    async fn next_queued(&self, devices: &[DeviceClass], early: bool) -> Result<Option<String>> {
         let query = "SELECT id FROM (SELECT last_turn, (SELECT t.id FROM tasks t \
                      WHERE t.state = 'queued' AND t.tenant = n.name AND t.wanted_device IN ('auto', $1, $2) \
                      AND NOT EXISTS (SELECT 1 FROM task_waits w JOIN tasks a ON a.id = w.awaited_id \
                      WHERE w.task_id = t.id AND a.state IN ('queued', 'running')) \
+                     AND NOT EXISTS (SELECT 1 FROM checkpoints c WHERE c.id = t.checkpoint_id \
+                     AND c.state = 'open' AND t.attempt >= $3) \
                      ORDER BY t.priority, t.id LIMIT 1) AS id FROM tenants n) firsts \
                      WHERE id IS NOT NULL ORDER BY last_turn, id LIMIT 1";
         let name = |device: DeviceClass| devices.contains(&device).then(|| device.name());
         let query = sqlx::query_scalar(query).bind(name(DeviceClass::Cuda));
-        Ok(query.bind(name(DeviceClass::Cpu)).fetch_optional(&self.readers).await?)
+        let query = query.bind(name(DeviceClass::Cpu)).bind(i64::from(early));
+        Ok(query.fetch_optional(&self.readers).await?)
     }
 
     /// Starts a new attempt at a task, if it is queued, and sends its tenant to the back.

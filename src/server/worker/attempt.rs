@@ -12,7 +12,7 @@ use super::progress::ProgressTracker;
 use crate::engine::base::error::Error as EngineError;
 use crate::server::error::{Error, Result};
 use crate::server::service::{Service, Staging};
-use crate::server::store::{Completion, State, TaskRow};
+use crate::server::store::{Completion, DeviceClass, State, TaskRow};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// If this many attempts at one task meet an outage, the task is taken to be the cause.
@@ -22,6 +22,8 @@ pub struct Attempt<'a> {
     pub service: Arc<Service>,
     pub task: &'a TaskRow,
     pub device: TaskDevice,
+    /// The worker takes tasks that ask for any of these.
+    pub classes: &'a [DeviceClass],
     pub staging: Arc<Staging>,
     pub tracker: ProgressTracker,
 }

@@ -7,8 +7,10 @@ use futures::future::OptionFuture;
 use super::attempt::Attempt;
 use super::batch::{BatchFiles, start_waiting_jobs};
 use super::destination::BlobDestination;
+use super::early;
 use super::layers::BlobLayers;
 use crate::engine::base::error::Error as EngineError;
+use crate::engine::checkpoint::InputFile;
 use crate::engine::io::{LayerStore, WrittenFile};
 use crate::engine::job::cache_keys::{batch_cache_key, calibration_cache_key};
 use crate::engine::job::{Outcome, Work};
@@ -17,7 +19,9 @@ use crate::engine::plan::{Hardware, Plan};
 use crate::engine::report::Report;
 use crate::server::admission::WorkKind;
 use crate::server::error::Result;
-use crate::server::service::{JobOutcome, Staging, StoredRequest, attached, with_samples};
+use crate::server::service::{
+    JobOutcome, Staging, StoredRequest, attached, check_lengths, with_samples,
+};
 use crate::server::store::{Completion, NewCalibrationCache, NewCheckpoint, StoredFile, new_id};
 use crate::transfer::digests::result_key;
 use crate::transfer::sources::Listing;
@@ -30,9 +34,26 @@ fn fetch_share(options: &Options) -> f64 {
 
 /// Returns `None` if a stored result has ended the job.
 pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
-    let Attempt { service, task, device, staging, tracker } = attempt;
-    let StoredRequest { mut options, adapter_id, samples_id, publishing, .. } =
-        stored_request(attempt).await?;
+    let Attempt { service, task, .. } = attempt;
+    let mut request = stored_request(attempt).await?;
+    if let Some((lengths, id)) = request.lengths.take().zip(task.checkpoint_id.as_deref()) {
+        if service.records.checkpoint(id).await?.is_open() {
+            return early::run(attempt, request, id, &lengths).await;
+        }
+        check_lengths(&service.complete_files(id).await?, &lengths)?;
+    }
+    quantize(attempt, request, None).await
+}
+
+/// Files that are still `arriving` have no digests yet, so the cache is then the caller's to look up
+/// and to key.
+pub async fn quantize(
+    attempt: &Attempt<'_>,
+    StoredRequest { mut options, adapter_id, samples_id, publishing, .. }: StoredRequest,
+    arriving: Option<Vec<InputFile>>,
+) -> Result<Option<Completion>> {
+    let Attempt { service, task, device, staging, tracker, .. } = attempt;
+    let is_early = arriving.is_some();
     let listing: Option<Listing> = task.source.as_deref().map(serde_json::from_str).transpose()?;
     let (input_id, files, start) = match (task.checkpoint_id.clone(), &listing) {
         (None, Some(listing)) => {
@@ -40,6 +61,7 @@ pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
                 import(attempt, listing, fetch_share(&options)).await?;
             (id, files, fetch_share(&options))
         }
+        (Some(id), _) if is_early => (id, Vec::new(), 0.0),
         (id, _) => {
             let id = id.unwrap_or_default();
             (id.clone(), service.complete_files(&id).await?, 0.0)
@@ -58,9 +80,8 @@ pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
     })?;
     let ignored = listing.map(|listing| listing.ignored).unwrap_or_default();
     let is_reused = async |key: &str| {
-        Result::<_>::Ok(
-            task.handling().cache && service.records.complete_from_cache(task, key).await?,
-        )
+        let may_reuse = task.handling().cache && !is_early;
+        Result::<_>::Ok(may_reuse && service.records.complete_from_cache(task, key).await?)
     };
     // Only its plan tells whether a job that may calibrate does so, and on how many tokens.
     let early_key = (!options.needs_calibration_text())
@@ -70,12 +91,17 @@ pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
     {
         return Ok(None);
     }
-    let (work, inputs) = (WorkKind::StoredHeaders, service.input_files(&files));
+    let inputs = arriving.unwrap_or_else(|| service.input_files(&files));
+    let work = WorkKind::StoredHeaders;
     let plan =
         service.plan_files(work, (inputs, ignored.clone()), &mut options, &publishing, hardware);
     let mut plan = plan.await?.runnable()?;
     // A graph runs on its samples whatever the effort.
     let kind = (options.runs_model() || plan.graph.is_some()).then_some(kind);
+    if is_early && kind.is_some() {
+        // The files have been replaced since the job was accepted.
+        return Err(EngineError::Cancelled.into());
+    }
     if plan.adapter.is_some() {
         plan.check_name(&service.records.checkpoint(&input_id).await?.name.unwrap_or_default());
     }

@@ -1,10 +1,12 @@
 //! A worker owns one device, and runs one task at a time on it.
 
+mod arriving;
 mod attempt;
 mod batch;
 mod comparison;
 mod destination;
 mod devices;
+mod early;
 mod job;
 mod layers;
 mod progress;
@@ -95,7 +97,11 @@ impl Worker {
     /// Returns whether there was anything in the queue.
     async fn take_one(&self) -> Result<bool> {
         let database = &self.node.database;
-        let Some(id) = database.next_in_turn(&self.classes).await? else { return Ok(false) };
+        let next = match database.next_in_turn(&self.classes).await? {
+            None => database.next_to_start_early(&self.classes).await?,
+            next => next,
+        };
+        let Some(id) = next else { return Ok(false) };
         // Another worker may be quicker.
         let Some(task) = database.claim(&id, &self.id, &self.description.device).await? else {
             return Ok(true);

@@ -30,7 +30,8 @@ pub async fn run(worker: &Worker, task: &TaskRow) -> Result<()> {
         node: node.clone(),
         wanted: task.wanted_device,
     };
-    let attempt = Attempt { service, task, device, staging, tracker: ProgressTracker::default() };
+    let (classes, tracker) = (&worker.classes, ProgressTracker::default());
+    let attempt = Attempt { service, task, device, classes, staging, tracker };
     // The watch is left to end by itself, since dropping it could cut a database write short.
     let done = node.stopping.child_token();
     let work = async {

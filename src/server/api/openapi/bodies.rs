@@ -1,6 +1,8 @@
 //! The shapes of request bodies, which handlers read field by field.
 #![expect(dead_code, reason = "only their schemas are used")]
 
+use std::collections::BTreeMap;
+
 use utoipa::ToSchema;
 
 /// The bytes of a file.
@@ -88,6 +90,10 @@ pub struct CheckpointJson {
 pub struct JobJson {
     /// An upload, or another job's `output_checkpoint_id`.
     checkpoint_id: Option<String>,
+    /// By path, the full size of every file of the checkpoint. With this, a job that does not run the model
+    /// may name one that is still open, once the first part of each safetensors file and all other files are there.
+    #[schema(nullable = false)]
+    lengths: Option<BTreeMap<String, u64>>,
     /// `hf://org/name@revision`, `s3://bucket/prefix` or an absolute path, where the operator allows.
     source: Option<String>,
     /// A stored LoRA or DoRA to merge into the model.

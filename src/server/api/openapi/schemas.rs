@@ -54,6 +54,8 @@ fn simplify_named(schemas: &mut Map<String, Value>) {
         schemas[form]["properties"][key] =
             json!({"type": "string", "description": format!("JSON text of {schema}.")});
     }
+    // A batch needs a complete checkpoint.
+    schemas["BatchRequest"]["properties"].as_object_mut().map(|all| all.remove("lengths"));
     // JSON carries no `file`. Unless something refers to a form like this, typescript-fetch imports
     // its model and never writes it.
     let reference = |name| json!({"$ref": format!("#/components/schemas/{name}")});

@@ -47,6 +47,13 @@ impl StoredFile {
         })
     }
 
+    /// Drops the parts after the first gap, since their places in the file are not known yet.
+    pub fn cut_at_gap(&mut self) {
+        let leading =
+            self.parts.iter().zip(1..).take_while(|(part, number)| part.number == *number);
+        self.parts.truncate(leading.count());
+    }
+
     pub fn is_damaged(&self) -> bool {
         self.parts.iter().any(|part| part.blob.is_damaged)
     }

@@ -21,16 +21,20 @@ type Recent<B> = Mutex<VecDeque<(String, u64, B)>>;
 impl BlobReader {
     /// The sources share one cache, so the files should be those of one checkpoint.
     pub fn sources(&self, files: &[StoredFile]) -> Vec<Arc<dyn Source>> {
-        let cache = Arc::new(Cache::default());
-        let source = |file: &StoredFile| {
+        files.iter().map(self.opener()).collect()
+    }
+
+    /// All the sources that the result makes share one cache.
+    pub fn opener(&self) -> impl Fn(&StoredFile) -> Arc<dyn Source> + use<> {
+        let (reader, cache) = (self.clone(), Arc::new(Cache::default()));
+        move |file| {
             let ends = file.parts.iter().scan(0, |end, part| {
                 *end += part.blob.bytes;
                 Some((*end, part.blob.clone()))
             });
-            let (reader, cache, path) = (self.clone(), cache.clone(), file.path.clone());
+            let (reader, cache, path) = (reader.clone(), cache.clone(), file.path.clone());
             Arc::new(PartedFile { reader, cache, path, parts: ends.collect() }) as Arc<dyn Source>
-        };
-        files.iter().map(source).collect()
+        }
     }
 }
 
