@@ -15,6 +15,9 @@ const COPY_BYTES: u64 = 1 << 20;
 pub trait Destination: Sync {
     fn create(&self, path: &str) -> io::Result<Box<dyn FileSink + '_>>;
 
+    /// Learns the digest of a file that has just been finished, while others may still be under way.
+    fn announce(&self, _file: &WrittenFile) {}
+
     /// Reads back a finished file, as it is stored.
     fn open(&self, file: &WrittenFile) -> io::Result<Arc<dyn Source>>;
 

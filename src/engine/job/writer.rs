@@ -61,7 +61,9 @@ pub fn write_file<'a>(
         file.tensors.clone().try_for_each(|index| writer.add_tensor(index, &mut next_peak))
     })?;
     writer.drain_to(0)?;
-    Ok((writer.output.finish()?, writer.finished))
+    let written = writer.output.finish()?;
+    destination.announce(&written);
+    Ok((written, writer.finished))
 }
 
 impl<'a> Sink<'a> for Writer<'_, 'a> {

@@ -10,6 +10,7 @@ mod comparisons;
 mod discovery;
 mod download;
 mod events;
+mod finished;
 mod form;
 mod incoming;
 mod jobs;
@@ -52,6 +53,8 @@ fn guarded_routes() -> Routes {
         .routes(routes!(jobs::get_verdict))
         .routes(routes!(jobs::download_job_file))
         .routes(routes!(jobs::download_job_archive))
+        .routes(routes!(finished::list_finished_files))
+        .routes(routes!(finished::download_finished_file))
         .routes(routes!(batches::submit_batch))
         .routes(routes!(batches::get_batch, batches::delete_batch))
         .routes(routes!(batches::cancel_batch))

@@ -15,6 +15,7 @@ mod damage;
 mod database;
 mod digests;
 mod expiry;
+mod finished;
 mod keys;
 mod layers;
 mod pages;

@@ -6,14 +6,19 @@ use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
 
+use super::attempt::Attempt;
 use crate::engine::base::lock;
 use crate::engine::io::{Destination, FileSink, Source, WrittenFile};
-use crate::server::service::{BlobSink, Staging};
-use crate::server::store::{Blob, BlobReader, StoredFile};
+use crate::server::service::{BlobSink, Service, Staging};
+use crate::server::store::{Blob, StoredFile, TaskRow};
+
+/// Fetching a smaller file early would save less than recording it costs.
+const MIN_ANNOUNCED_BYTES: u64 = 1 << 20;
 
 pub struct BlobDestination {
     staging: Arc<Staging>,
-    reader: BlobReader,
+    service: Arc<Service>,
+    task: TaskRow,
     /// This is the planned size of all the files together.
     planned_bytes: u64,
     blobs: Mutex<HashMap<String, Blob>>,
@@ -26,8 +31,9 @@ struct OutputFile<'a> {
 }
 
 impl BlobDestination {
-    pub fn new(staging: Arc<Staging>, reader: BlobReader, planned_bytes: u64) -> Self {
-        Self { staging, reader, planned_bytes, blobs: Mutex::default() }
+    pub fn new(Attempt { staging, service, task, .. }: &Attempt<'_>, planned_bytes: u64) -> Self {
+        let (staging, service, task) = (staging.clone(), service.clone(), (*task).clone());
+        Self { staging, service, task, planned_bytes, blobs: Mutex::default() }
     }
 
     /// Writes a blob that is no file.
@@ -49,8 +55,21 @@ impl Destination for BlobDestination {
         Ok(Box::new(OutputFile { sink, path: path.to_owned(), destination: self }))
     }
 
+    fn announce(&self, file: &WrittenFile) {
+        if file.bytes < MIN_ANNOUNCED_BYTES {
+            return;
+        }
+        let node = &self.service.node;
+        let record =
+            async { node.database.record_finished_file(&self.task, &self.stored(file)?).await };
+        match self.staging.runtime.block_on(record) {
+            Ok(()) => node.announce_change(),
+            Err(error) => tracing::warn!(%error, "cannot record a finished file"),
+        }
+    }
+
     fn open(&self, file: &WrittenFile) -> io::Result<Arc<dyn Source>> {
-        Ok(self.reader.sources(&[self.stored(file)?]).remove(0))
+        Ok(self.service.reader.sources(&[self.stored(file)?]).remove(0))
     }
 
     fn remove(&self, file: &WrittenFile) -> io::Result<()> {
@@ -60,7 +79,7 @@ impl Destination for BlobDestination {
     }
 
     fn max_open_files(&self) -> usize {
-        self.reader.max_files_at_once()
+        self.service.reader.max_files_at_once()
     }
 }
 

@@ -52,7 +52,7 @@ pub async fn quantize(
     StoredRequest { mut options, adapter_id, samples_id, publishing, .. }: StoredRequest,
     arriving: Option<Vec<InputFile>>,
 ) -> Result<Option<Completion>> {
-    let Attempt { service, task, device, staging, tracker, .. } = attempt;
+    let Attempt { service, task, device, tracker, .. } = attempt;
     let is_early = arriving.is_some();
     let listing: Option<Listing> = task.source.as_deref().map(serde_json::from_str).transpose()?;
     let (input_id, files, start) = match (task.checkpoint_id.clone(), &listing) {
@@ -133,8 +133,7 @@ pub async fn quantize(
 
     tracker.begin(plan.tensors.iter().map(|planned| planned.tensor.stored_bytes).sum(), start..1.0);
     let (progress, name, device) = (tracker.progress.clone(), task.name.clone(), device.clone());
-    let destination =
-        BlobDestination::new(staging.clone(), service.reader.clone(), plan.file_bytes());
+    let destination = BlobDestination::new(attempt, plan.file_bytes());
     let saves = layers.reader.clone();
     let compute = move || {
         let (scratch, calibration_cache) =

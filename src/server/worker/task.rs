@@ -57,6 +57,12 @@ pub async fn run(worker: &Worker, task: &TaskRow) -> Result<()> {
         }
     };
     let ((outcome, outage), ()) = tokio::join!(work, watch);
+    // What an outage leaves goes with the next attempt, or with the job.
+    if outage.is_none()
+        && let Err(error) = node.database.forget_finished_files(task).await
+    {
+        tracing::warn!(%error, "cannot forget the finished files");
+    }
     tracing::info!("{} {outcome}", task.kind);
     node.metrics.count_attempt(device_id, outcome, began.elapsed());
     outage.map_or(Ok(()), Err)
