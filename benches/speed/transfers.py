@@ -58,7 +58,10 @@ def upload(server: Server, model: Path) -> float:
 
 
 def file_to_file(server: Server, model: Path) -> dict[str, float]:
-    """Returns the seconds in all and in each phase, and each side's seconds of all cores."""
+    """Returns the seconds in all and in each phase, and each side's seconds of all cores.
+
+    The job and the download begin during the upload, so their phases are what is left after it.
+    """
     clear(server)
     output = model.with_name("result")
     shutil.rmtree(output, ignore_errors=True)
@@ -76,14 +79,17 @@ def file_to_file(server: Server, model: Path) -> dict[str, float]:
     ).timestamp()
     accepted = datetime.fromisoformat(job["created_at"]).timestamp()
     finished = datetime.fromisoformat(job["finished_at"]).timestamp()
-    completing = int(re.findall(r"/complete .*duration_ms=(\d+)", server.log.read_text())[-1]) / 1e3
+    answers = re.findall(r"^(\S+) .*/complete .*duration_ms=(\d+)", server.log.read_text(), re.M)
+    uploaded = datetime.fromisoformat(answers[-1][0]).timestamp()
+    completing = int(answers[-1][1]) / 1e3
     return {
         "in all": end - start,
         "planning": opened - start,
-        "sending and submitting": accepted - opened - completing,
+        "sending": uploaded - opened - completing,
         "waiting for the files' digests": completing,
-        "the job": finished - accepted,
-        "downloading": end - finished,
+        "the rest of the job": finished - uploaded,
+        "the rest of the download": end - finished,
+        "the job's head start": uploaded - accepted,
         "the client's cores, user": client_after.children_user - client_before.children_user,
         "the client's cores, system": client_after.children_system - client_before.children_system,
         "the server's cores, user": server_user,

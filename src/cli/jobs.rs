@@ -6,7 +6,7 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::output::Output;
-use super::remote::{Remote, ServerArguments};
+use super::remote::{EarlyFiles, Remote, ServerArguments};
 use super::terminal::{self, Interrupt};
 use crate::engine::base::names::{self, Named};
 use crate::engine::report::{Grade, Report};
@@ -77,7 +77,7 @@ async fn act(
         Some(Action::Show { id }) => remote.get(&["jobs", id], &[]).await?,
         Some(Action::Download { id, output }) => {
             let (output, job) = (Output::prepare(output)?, remote.get(&["jobs", id], &[]).await?);
-            remote.download(&job, &output).await?;
+            remote.download(&job, &output, EarlyFiles::default()).await?;
             output.commit().map(|_| job)?
         }
     };

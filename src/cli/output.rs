@@ -186,10 +186,17 @@ impl Draft {
         Ok(self.0.join(paths::clean(path).map_err(io::Error::other)?))
     }
 
+    fn prepared_place(&self, path: &str) -> io::Result<PathBuf> {
+        let place = self.place(path)?;
+        fs::create_dir_all(place.parent().unwrap_or(&self.0)).map(|()| place)
+    }
+
     pub fn create_file(&self, path: &str) -> io::Result<DiskFile> {
-        let path = self.place(path)?;
-        fs::create_dir_all(path.parent().unwrap_or(&self.0))?;
-        DiskFile::create(path)
+        DiskFile::create(self.prepared_place(path)?)
+    }
+
+    pub fn move_in(&self, file: &Path, path: &str) -> io::Result<()> {
+        fs::rename(file, self.prepared_place(path)?)
     }
 
     pub fn open_file(&self, path: &str) -> io::Result<Arc<dyn Source>> {

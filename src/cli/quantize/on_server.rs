@@ -1,12 +1,14 @@
 //! Has a server make the results, and publish them or hand them back.
 
+use std::collections::BTreeMap;
+
 use anyhow::ensure;
 use serde_json::{Value, json};
 
 use super::{Arguments, Finished, OutputTarget, RequestedResult};
 use crate::cli::input::{self, Input};
 use crate::cli::model::{ModelArguments, named_base};
-use crate::cli::remote::Remote;
+use crate::cli::remote::{EarlyFiles, Remote, can_start_early};
 use crate::cli::terminal::{self, Interrupt};
 use crate::engine::base::names;
 use crate::engine::checkpoint::{IMATRIX, SAMPLES};
@@ -26,16 +28,24 @@ pub(super) async fn run(
 ) -> anyhow::Result<Vec<Finished>> {
     let samples = arguments.input.samples.as_deref().map(|path| input::local_file(SAMPLES, path));
     let samples = samples.transpose()?;
-    let mut request = send_inputs(remote, arguments, &all, interrupt).await?;
+    let (mut request, unsent) = send_inputs(remote, arguments, &all, interrupt).await?;
     if let Some(samples) = samples {
         request["samples_id"] =
             json!(interrupt.during(remote.upload("samples", &[samples])).await?);
     }
     (request["name"], request["priority"]) = (json!(arguments.name()), json!(arguments.priority));
     (request["cache"], request["device"]) = (json!(!arguments.no_cache), json!(arguments.device));
+    let mut early = None;
     let (jobs, owner) = if let [only] = &all[..] {
-        let job: Job =
-            interrupt.during(remote.submit("jobs", &merged([request, own_options(only)]))).await?;
+        let request = merged([request, own_options(only)]);
+        let job: Job;
+        (job, early) = match unsent {
+            Some(input) => {
+                let label = input::label(&arguments.input.model);
+                upload_and_submit(remote, &label, &input, request, &only.target, interrupt).await?
+            }
+            None => (interrupt.during(remote.submit("jobs", &request)).await?, None),
+        };
         let id = job.id.clone();
         (vec![job], ("jobs", id))
     } else {
@@ -52,9 +62,11 @@ pub(super) async fn run(
     };
     let (mut results, mut failures) = (Vec::new(), Vec::new());
     for (job, RequestedResult { target, .. }) in jobs.into_iter().zip(all) {
+        let early = early.take().unwrap_or_else(|| fetch_early(remote, &job, &target));
         let job = remote.follow(job, [owner.0, &owner.1], interrupt).await?;
         // A job that has failed is no reason to leave the others' results on the server.
-        match interrupt.during(async { Ok(collect(remote, job, target, to_keep).await) }).await? {
+        let collected = async { Ok(collect(remote, job, target, early, to_keep).await) };
+        match interrupt.during(collected).await? {
             Ok(finished) => results.push(finished),
             Err(failure) => failures.push(format!("{failure:#}")),
         }
@@ -63,16 +75,54 @@ pub(super) async fn run(
     Ok(results)
 }
 
+fn fetch_early(remote: &Remote, job: &Job, target: &OutputTarget) -> EarlyFiles {
+    if target.is_published() || job.state.is_final() {
+        return EarlyFiles::default();
+    }
+    EarlyFiles::start(remote, &job.id, target.scratch())
+}
+
+/// Submits the job during the model's upload, and begins to fetch its files. If the server will not take the
+/// job so early, it is asked again once the upload is complete.
+async fn upload_and_submit(
+    remote: &Remote,
+    label: &str,
+    input: &Input,
+    mut request: Value,
+    target: &OutputTarget,
+    interrupt: &Interrupt,
+) -> anyhow::Result<(Job, Option<EarlyFiles>)> {
+    let lengths = BTreeMap::from_iter(input.files.iter().map(|it| (&it.path, it.source.size())));
+    let mut started = None;
+    let submit = async |id: &str| {
+        let request = merged([request.clone(), json!({"checkpoint_id": id, "lengths": lengths})]);
+        if let Ok(job) = remote.submit("jobs", &request).await {
+            let early = fetch_early(remote, &job, target);
+            started = Some((job, Some(early)));
+        }
+    };
+    let sent = interrupt.during(remote.upload_and_start(label, &input.files, submit)).await;
+    if let (Err(_), Some((job, _))) = (&sent, &started) {
+        remote.try_cancel(["jobs", &job.id]).await;
+    }
+    request["checkpoint_id"] = json!(sent?);
+    match started {
+        Some(started) => Ok(started),
+        None => Ok((interrupt.during(remote.submit("jobs", &request)).await?, None)),
+    }
+}
+
 async fn collect(
     remote: &Remote,
     job: Job,
     target: OutputTarget,
+    early: EarlyFiles,
     to_keep: &mut Vec<OutputTarget>,
 ) -> anyhow::Result<Finished> {
     job.require_success(Refusal::NoResult)?;
     let report = remote.get(&["jobs", &job.id, "report"], &[]).await?;
     if !target.is_published() {
-        remote.download(&job, &target.output).await?;
+        remote.download(&job, &target.output, early).await?;
         to_keep.push(target);
     } else if job.require_passed().is_ok() {
         job.require_published()?;
@@ -104,22 +154,27 @@ fn own_options(RequestedResult { options, target, .. }: &RequestedResult) -> Val
     own
 }
 
-/// Uploads what the server cannot fetch. Returns the fields of a request that name the inputs.
+/// Uploads what the server cannot fetch. Returns the fields of a request that name the inputs, and the model
+/// if it is left to be uploaded beside its job.
 async fn send_inputs(
     remote: &Remote,
     arguments: &Arguments,
     all: &[RequestedResult],
     interrupt: &Interrupt,
-) -> anyhow::Result<Value> {
+) -> anyhow::Result<(Value, Option<Input>)> {
     let (ModelArguments { model, adapter, samples }, mut request) = (&arguments.input, json!({}));
     let open = async |name: &str| Input::open(name, true, all[0].target.scratch(), interrupt).await;
-    let upload = async |name: &str, input: &Input| {
+    let prepare = |input: &Input| {
         // The server cannot know where an upload is from, and may be on this machine.
         all.iter()
             .try_for_each(|wanted| wanted.target.publishing.check_inputs(&input.storage_paths))?;
         if !input.ignored.is_empty() {
             terminal::note(&format!("Not sending {}", names::list(&input.ignored)));
         }
+        anyhow::Ok(())
+    };
+    let upload = async |name: &str, input: &Input| {
+        prepare(input)?;
         interrupt.during(remote.upload(&input::label(name), &input.files)).await
     };
     match adapter {
@@ -131,22 +186,26 @@ async fn send_inputs(
     }
     if input::is_on_hub(model) && arguments.imatrix.is_none() {
         request["source"] = json!(model);
-        return Ok(request);
+        return Ok((request, None));
     }
     let input = open(model).await?.with_file(IMATRIX, arguments.imatrix.as_deref())?;
     let base = if adapter.is_none() { named_base(input.files.clone()).await? } else { None };
     if let Some(base) = base.as_ref().and_then(|base| arguments.input.local_base(base)) {
         request["adapter_id"] = json!(upload(model, &input).await?);
         request["checkpoint_id"] = json!(upload(&base, &open(&base).await?).await?);
-        return Ok(request);
+        return Ok((request, None));
     }
     // Only the server has both a base and its adapter.
     if adapter.is_none() && base.is_none() {
-        let input = input.clone().with_file(SAMPLES, samples.as_deref())?;
+        let whole = input.clone().with_file(SAMPLES, samples.as_deref())?;
         for wanted in all {
-            wanted.checked_plan(&input, Hardware::default(), interrupt).await?;
+            wanted.checked_plan(&whole, Hardware::default(), interrupt).await?;
+        }
+        let is_plain = matches!(all, [only] if !only.options.runs_model()) && samples.is_none();
+        if is_plain && can_start_early(&input.files) {
+            return prepare(&input).map(|()| (request, Some(input)));
         }
     }
     request["checkpoint_id"] = json!(upload(model, &input).await?);
-    Ok(request)
+    Ok((request, None))
 }

@@ -11,7 +11,7 @@ use reqwest::header::RANGE;
 use reqwest::{Method, StatusCode};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Remote;
+use super::{EarlyFiles, Remote};
 use crate::cli::output::Output;
 use crate::cli::terminal;
 use crate::engine::io::FileHash;
@@ -25,36 +25,56 @@ const PIECE_BYTES: u64 = 16 << 20;
 /// One core hashes each file.
 const FILES_IN_FLIGHT: usize = 12;
 /// The files share this many pieces, though none has use for more than a few.
-const PIECES_IN_FLIGHT: usize = 2 * FILES_IN_FLIGHT;
+pub(super) const PIECES_IN_FLIGHT: usize = 2 * FILES_IN_FLIGHT;
 const MAX_PIECES_OF_A_FILE: usize = 4;
 
 /// Each file and each piece has a task of its own, since one task could not pass on all their bytes.
 #[derive(Clone)]
-struct Download {
-    remote: Remote,
-    job_id: String,
-    info: FileInfo,
-    bar: ProgressBar,
+pub(super) struct Download {
+    pub remote: Remote,
+    pub job_id: String,
+    /// This is `files` or `finished-files`.
+    pub route: &'static str,
+    pub info: FileInfo,
+    pub bar: ProgressBar,
+}
+
+/// Returns how many pieces each of these files may have in flight.
+pub(super) fn pieces_of_each(files: &[FileInfo]) -> usize {
+    let large_files = files.iter().filter(|file| file.bytes > PIECE_BYTES).count();
+    (PIECES_IN_FLIGHT / large_files.clamp(1, FILES_IN_FLIGHT)).min(MAX_PIECES_OF_A_FILE)
 }
 
 impl Remote {
-    pub async fn download(&self, job: &Job, output: &Output) -> anyhow::Result<()> {
+    /// Fetches whatever is not among the `early` files.
+    pub async fn download(
+        &self,
+        job: &Job,
+        output: &Output,
+        early: EarlyFiles,
+    ) -> anyhow::Result<()> {
         job.require_success(Refusal::NoResult)?;
-        output.check(
-            &job.files.iter().map(|file| (file.path.as_str(), file.bytes)).collect::<Vec<_>>(),
-        )?;
+        early.keep_only(&job.files);
+        let room = |file: &FileInfo| if early.has(file) { 0 } else { file.bytes };
+        output.check(&Vec::from_iter(
+            job.files.iter().map(|file| (file.path.as_str(), room(file))),
+        ))?;
         let bar = terminal::bar("Downloading", job.files.iter().map(|file| file.bytes).sum());
-        let large_files = job.files.iter().filter(|file| file.bytes > PIECE_BYTES).count();
-        let pieces = PIECES_IN_FLIGHT / large_files.clamp(1, FILES_IN_FLIGHT);
+        let pieces = pieces_of_each(&job.files);
         let save = async |info: &FileInfo| {
+            if early.move_into(&output.draft(), info).await? {
+                bar.inc(info.bytes);
+                return Ok(());
+            }
             let file = output.draft().create_file(&info.path)?;
             let download = Download {
                 remote: self.clone(),
                 job_id: job.id.clone(),
+                route: "files",
                 info: info.clone(),
                 bar: bar.clone(),
             };
-            let saved = spawn(download.save(file, pieces.min(MAX_PIECES_OF_A_FILE))).await?;
+            let saved = spawn(download.save(file, pieces)).await?;
             saved.with_context(|| format!("cannot download `{}` of job {}", info.path, job.id))
         };
         // A large file that began late would end alone.
@@ -64,14 +84,14 @@ impl Remote {
     }
 }
 
-fn spawn<T: Send + 'static>(
+pub(super) fn spawn<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
 ) -> AbortOnDropHandle<T> {
     AbortOnDropHandle::new(tokio::spawn(work))
 }
 
 impl Download {
-    async fn save(self, file: DiskFile, pieces_in_flight: usize) -> anyhow::Result<()> {
+    pub async fn save(self, file: DiskFile, pieces_in_flight: usize) -> anyhow::Result<()> {
         let mut file = BlockingSink::new(file, DiskFile::append);
         let mut hash = BlockingSink::hashing();
         let size = self.info.bytes;
@@ -91,11 +111,10 @@ impl Download {
 
     /// Goes on after a broken connection.
     async fn fetch(self, mut range: Range<u64>) -> anyhow::Result<Vec<Bytes>> {
-        let Self { remote, job_id, info, bar } = &self;
+        let Self { remote, job_id, route, info, bar } = &self;
         let mut chunks = Vec::new();
         while !range.is_empty() {
-            let (Range { start, end }, path) =
-                (range.clone(), ["jobs", job_id, "files", &info.path]);
+            let (Range { start, end }, path) = (range.clone(), ["jobs", job_id, route, &info.path]);
             let request = || {
                 remote
                     .request(Method::GET, &path, &[])

@@ -1,6 +1,7 @@
 //! A client for a quantd server. Every call that it makes is safe to make again.
 
 mod download;
+mod early_files;
 mod upload;
 
 use std::sync::Arc;
@@ -12,6 +13,9 @@ use clap::Args;
 use reqwest::{Client, Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+
+pub use early_files::EarlyFiles;
+pub use upload::can_start_early;
 
 use super::progress::{ProgressDisplay, stage_name};
 use super::terminal::Interrupt;
@@ -184,10 +188,15 @@ impl Remote {
         };
         let followed = interrupt.during(follow).await;
         if followed.as_ref().is_err_and(|error| error.is::<super::Exit>()) {
-            let cancel = self.with_body(&[owner[0], owner[1], "cancel"], &json!({}));
-            _ = cancel.timeout(Duration::from_secs(5)).send().await;
+            self.try_cancel(owner).await;
         }
         followed.with_context(|| format!("job {id}"))
+    }
+
+    /// Tries only once, since the command is on its way out.
+    pub async fn try_cancel(&self, [route, id]: [&str; 2]) {
+        let cancel = self.with_body(&[route, id, "cancel"], &json!({}));
+        _ = cancel.timeout(Duration::from_secs(5)).send().await;
     }
 }
 

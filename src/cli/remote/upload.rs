@@ -8,11 +8,12 @@ use bytes::BytesMut;
 use futures::{StreamExt, TryStreamExt, stream};
 use reqwest::Method;
 use serde_json::json;
+use tokio::sync::Semaphore;
 
 use super::Remote;
 use crate::cli::terminal;
 use crate::engine::base::lock;
-use crate::engine::checkpoint::InputFile;
+use crate::engine::checkpoint::{InputFile, is_safetensors};
 use crate::engine::io::FileHash;
 use crate::server::service::CheckpointInfo;
 use crate::transfer::hashing::extend_hash;
@@ -24,6 +25,9 @@ const MAX_PARTS: u64 = 10_000;
 const PARTS_IN_FLIGHT: usize = 12;
 /// A server hashes this many files as their parts arrive.
 const FILES_AT_ONCE: usize = 8;
+/// A server keeps the unfinished hashes of only so many files, with room for another upload. Sending all the
+/// first parts ahead begins them all.
+const MAX_FILES_BEGUN: usize = 32;
 /// So many bytes are read and then hashed, while they are still in the core's own cache.
 const CACHED_BYTES: usize = 256 << 10;
 
@@ -56,7 +60,22 @@ fn in_sending_order(files: &[InputFile]) -> Vec<Part<'_>> {
     all.into_iter().map(|(_, part)| part).collect()
 }
 
+/// Returns whether a job could begin before the last of these files has been sent.
+pub fn can_start_early(files: &[InputFile]) -> bool {
+    let in_parts = files.iter().filter(|file| file.source.size() > PART_BYTES);
+    in_parts.count() <= MAX_FILES_BEGUN && !files.iter().flat_map(parts).all(|it| it.is_for_plan())
+}
+
 impl Part<'_> {
+    /// A server plans a job from the start of each safetensors file, and the whole of any other.
+    fn is_for_plan(&self) -> bool {
+        self.number == 1 || !is_safetensors(&self.file.path)
+    }
+
+    fn bytes(&self) -> u64 {
+        self.length.min(self.file.source.size() - self.offset)
+    }
+
     /// Replaces the contents of `buffer` with the part's bytes, and adds them to `hash`.
     async fn read(
         &self,
@@ -64,7 +83,7 @@ impl Part<'_> {
         mut hash: FileHash,
     ) -> anyhow::Result<(BytesMut, FileHash)> {
         let (source, start) = (self.file.source.clone(), self.offset);
-        let length = self.length.min(source.size() - start);
+        let length = self.bytes();
         let read = move || {
             buffer.resize(length as usize, 0);
             let offsets = (start..).step_by(CACHED_BYTES);
@@ -79,9 +98,50 @@ impl Part<'_> {
 }
 
 impl Remote {
-    /// Returns the checkpoint's id. An earlier upload is found by a name made of the files' paths,
-    /// sizes and first bytes, and is trusted only as far as its digests match.
+    /// Returns the checkpoint's id.
     pub async fn upload(&self, label: &str, files: &[InputFile]) -> anyhow::Result<String> {
+        let checkpoint = self.checkpoint_for(label, files).await?;
+        if checkpoint.parts.is_some() {
+            self.fill(&checkpoint, in_sending_order(files), |_| ()).await?;
+        }
+        Ok(checkpoint.id)
+    }
+
+    /// Like [`Self::upload`], but first sends what a plan needs. `start` then gets the checkpoint's id, and
+    /// runs while the rest is sent. It is not called if the server has the files already.
+    pub async fn upload_and_start(
+        &self,
+        label: &str,
+        files: &[InputFile],
+        start: impl AsyncFnOnce(&str),
+    ) -> anyhow::Result<String> {
+        let checkpoint = self.checkpoint_for(label, files).await?;
+        if checkpoint.parts.is_none() {
+            return Ok(checkpoint.id);
+        }
+        let (mut first, rest): (Vec<_>, Vec<_>) =
+            in_sending_order(files).into_iter().partition(Part::is_for_plan);
+        // The server forgets its oldest hashes first, and those of files in one part are no loss.
+        first.sort_by_key(|part| part.file.source.size() > PART_BYTES);
+        let (needed, stored) = (first.len() as u32, Semaphore::new(0));
+        first.extend(rest);
+        let count = |part: &Part| stored.add_permits(part.is_for_plan().into());
+        let started = async {
+            stored.acquire_many(needed).await?.forget();
+            start(&checkpoint.id).await;
+            Ok(())
+        };
+        tokio::try_join!(self.fill(&checkpoint, first, count), started)?;
+        Ok(checkpoint.id)
+    }
+
+    /// Returns a complete checkpoint of these files, or else an open one. An earlier upload is found by a name
+    /// made of the files' paths, sizes and first bytes, and is trusted only as far as its digests match.
+    async fn checkpoint_for(
+        &self,
+        label: &str,
+        files: &[InputFile],
+    ) -> anyhow::Result<CheckpointInfo> {
         let mut outline = FileHash::default();
         for file in files {
             outline.update(json!([file.path, file.source.size()]).to_string().as_bytes());
@@ -91,26 +151,28 @@ impl Remote {
         let name = format!("{label} ({})", &outline.into_hex()[..12]);
         let items: Vec<CheckpointInfo> =
             self.list("checkpoints", &[("name", &name), ("limit", "1")]).await?;
-        let checkpoint = match items.into_iter().next() {
-            Some(open) if open.parts.is_some() => open,
+        match items.into_iter().next() {
+            Some(open) if open.parts.is_some() => Ok(open),
             Some(complete)
                 if complete.damaged_files.is_empty() && holds(&complete, files).await? =>
             {
-                return Ok(complete.id);
+                Ok(complete)
             }
-            _ => self.post(&["checkpoints"], &json!({"name": name})).await?,
-        };
-        self.fill(&checkpoint, files).await?;
-        let _: CheckpointInfo =
-            self.post(&["checkpoints", &checkpoint.id, "complete"], &json!({})).await?;
-        Ok(checkpoint.id)
+            _ => self.post(&["checkpoints"], &json!({"name": name})).await,
+        }
     }
 
-    async fn fill(&self, checkpoint: &CheckpointInfo, files: &[InputFile]) -> anyhow::Result<()> {
+    /// Sends the parts in this order, and completes the checkpoint.
+    async fn fill(
+        &self,
+        checkpoint: &CheckpointInfo,
+        parts: Vec<Part<'_>>,
+        on_stored: impl Fn(&Part),
+    ) -> anyhow::Result<()> {
         let held =
             checkpoint.parts.iter().flatten().map(|part| ((&part.path, part.part), &part.sha256));
         let held: BTreeMap<_, _> = held.collect();
-        let bar = terminal::bar("Uploading", files.iter().map(|file| file.source.size()).sum());
+        let bar = terminal::bar("Uploading", parts.iter().map(Part::bytes).sum());
         // Clearing a new buffer would be one more pass over every byte.
         let spares = Mutex::new(Vec::new());
         let send = async |part: Part<'_>| {
@@ -122,14 +184,14 @@ impl Remote {
                 let query = [("part", &part.number.to_string()[..]), ("sha256", &digest)];
                 self.send(|| self.request(Method::PUT, &path, &query).body(bytes.clone())).await?;
             }
+            on_stored(&part);
             bar.inc(bytes.len() as u64);
             lock(&spares).extend(bytes.try_into_mut());
             anyhow::Ok(())
         };
-        stream::iter(in_sending_order(files))
-            .map(Ok)
-            .try_for_each_concurrent(PARTS_IN_FLIGHT, &send)
-            .await
+        stream::iter(parts).map(Ok).try_for_each_concurrent(PARTS_IN_FLIGHT, &send).await?;
+        let complete = ["checkpoints", &checkpoint.id, "complete"];
+        self.post::<CheckpointInfo>(&complete, &json!({})).await.map(drop)
     }
 }
 
