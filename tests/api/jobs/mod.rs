@@ -5,6 +5,7 @@ mod comparisons;
 mod gates;
 mod lifecycle;
 mod notifications;
+mod overlap;
 mod plans;
 mod reuse;
 mod scheduling;

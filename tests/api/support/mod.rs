@@ -5,6 +5,7 @@ pub mod client;
 pub mod destinations;
 pub mod files;
 pub mod folders;
+pub mod gate;
 pub mod home;
 pub mod hub;
 pub mod llama;
