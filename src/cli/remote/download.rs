@@ -1,9 +1,8 @@
-//! Fetches a job's result in pieces, several at once, and checks every file.
+//! Fetches one of a job's files in pieces, several at once, and checks it.
 
-use std::cmp::Reverse;
 use std::ops::Range;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
@@ -11,19 +10,15 @@ use reqwest::header::RANGE;
 use reqwest::{Method, StatusCode};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{EarlyFiles, Remote};
-use crate::cli::output::Output;
-use crate::cli::terminal;
+use super::Remote;
 use crate::engine::io::FileHash;
-use crate::server::error::Refusal;
-use crate::server::service::Job;
 use crate::transfer::blocking_sink::BlockingSink;
 use crate::transfer::digests::FileInfo;
 use crate::transfer::disk::DiskFile;
 
 const PIECE_BYTES: u64 = 16 << 20;
 /// One core hashes each file.
-const FILES_IN_FLIGHT: usize = 12;
+pub(super) const FILES_IN_FLIGHT: usize = 12;
 /// The files share this many pieces, though none has use for more than a few.
 pub(super) const PIECES_IN_FLIGHT: usize = 2 * FILES_IN_FLIGHT;
 const MAX_PIECES_OF_A_FILE: usize = 4;
@@ -43,45 +38,6 @@ pub(super) struct Download {
 pub(super) fn pieces_of_each(files: &[FileInfo]) -> usize {
     let large_files = files.iter().filter(|file| file.bytes > PIECE_BYTES).count();
     (PIECES_IN_FLIGHT / large_files.clamp(1, FILES_IN_FLIGHT)).min(MAX_PIECES_OF_A_FILE)
-}
-
-impl Remote {
-    /// Fetches whatever is not among the `early` files.
-    pub async fn download(
-        &self,
-        job: &Job,
-        output: &Output,
-        early: EarlyFiles,
-    ) -> anyhow::Result<()> {
-        job.require_success(Refusal::NoResult)?;
-        early.keep_only(&job.files);
-        let room = |file: &FileInfo| if early.has(file) { 0 } else { file.bytes };
-        output.check(&Vec::from_iter(
-            job.files.iter().map(|file| (file.path.as_str(), room(file))),
-        ))?;
-        let bar = terminal::bar("Downloading", job.files.iter().map(|file| file.bytes).sum());
-        let pieces = pieces_of_each(&job.files);
-        let save = async |info: &FileInfo| {
-            if early.move_into(&output.draft(), info).await? {
-                bar.inc(info.bytes);
-                return Ok(());
-            }
-            let file = output.draft().create_file(&info.path)?;
-            let download = Download {
-                remote: self.clone(),
-                job_id: job.id.clone(),
-                route: "files",
-                info: info.clone(),
-                bar: bar.clone(),
-            };
-            let saved = spawn(download.save(file, pieces)).await?;
-            saved.with_context(|| format!("cannot download `{}` of job {}", info.path, job.id))
-        };
-        // A large file that began late would end alone.
-        let mut files = Vec::from_iter(&job.files);
-        files.sort_by_key(|file| Reverse(file.bytes));
-        stream::iter(files).map(Ok).try_for_each_concurrent(FILES_IN_FLIGHT, &save).await
-    }
 }
 
 pub(super) fn spawn<T: Send + 'static>(

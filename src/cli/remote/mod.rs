@@ -2,6 +2,7 @@
 
 mod download;
 mod early_files;
+mod result;
 mod upload;
 
 use std::sync::Arc;

@@ -3,13 +3,14 @@
 
 use std::sync::Arc;
 
+use super::lengths::{Lengths, check_lengths, check_starts, needs_complete, stand_in};
 use super::request::{InputSpec, Inputs};
 use super::samples::{has_only_samples, with_samples};
-use super::{Lengths, Service, attached, header_work};
+use super::{Service, attached, header_work};
 use crate::engine::base::error::{Error as EngineError, Fault, invalid};
 use crate::engine::checkpoint::{InputFile, SAMPLES, base_of_lone_adapter};
 use crate::server::error::{Error, Refusal, Result};
-use crate::server::store::StoredFile;
+use crate::server::store::{StoredFile, ToRead};
 use crate::transfer::sources::{Listing, UnusedGraph};
 use crate::transfer::storage_path::StoragePath;
 
@@ -64,6 +65,37 @@ impl Service {
         }
     }
 
+    /// Finds the model of a job that gives `lengths`, if its checkpoint is still open.
+    async fn locate_open(&self, inputs: &Inputs<'_>) -> Result<Option<LocatedModel>> {
+        let Some(lengths) = &inputs.lengths else { return Ok(None) };
+        let InputSpec::Stored(id) = &inputs.input else {
+            return Err(invalid("lengths", "applies to a job with a `checkpoint_id`").into());
+        };
+        let checkpoint = self.records.checkpoint(id).await?;
+        let mut stored = self.records.files(&checkpoint, ToRead::All).await?;
+        if !checkpoint.is_open() {
+            return check_lengths(&stored, lengths).map(|()| None);
+        }
+        if inputs.adapter.is_some() || inputs.samples.is_some() {
+            return Err(needs_complete("a job with an adapter or samples"));
+        }
+        self.check_upload_size(lengths.values().copied().fold(0, u64::saturating_add))?;
+        stored.iter_mut().for_each(StoredFile::cut_at_gap);
+        check_starts(&stored, lengths)?;
+        let mut files = self.input_files(&stored);
+        for file in &mut files {
+            file.source = stand_in(file.path.clone(), file.source.clone(), lengths[&file.path]);
+        }
+        Ok(Some(LocatedModel {
+            files: Some(files),
+            stored: None,
+            listing: None,
+            lengths: Some(lengths.clone()),
+            storage_paths: self.origin_of(id).await?,
+            unused_graph: UnusedGraph::default(),
+        }))
+    }
+
     async fn list_model(&self, source: &str) -> Result<Listing> {
         let mut listing = self.sources().list(source).await?;
         if let Some(graph) = self.sources().lone_graph(&listing)? {
@@ -75,7 +107,7 @@ impl Service {
     }
 
     /// A checkpoint that was fetched is named for its source.
-    pub(super) async fn origin_of(&self, checkpoint_id: &str) -> Result<Vec<StoragePath>> {
+    async fn origin_of(&self, checkpoint_id: &str) -> Result<Vec<StoragePath>> {
         let name = self.records.checkpoint(checkpoint_id).await?.name;
         Ok(Vec::from_iter(name.as_deref().and_then(StoragePath::of)))
     }

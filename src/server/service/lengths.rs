@@ -4,16 +4,12 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use super::Service;
-use super::inputs::LocatedModel;
-use super::request::{InputSpec, Inputs};
 use crate::engine::base::error::invalid;
 use crate::engine::base::names::excerpt;
 use crate::engine::checkpoint::is_safetensors;
 use crate::engine::io::Source;
 use crate::server::error::{Error, Refusal, Result};
-use crate::server::store::{StoredFile, ToRead};
-use crate::transfer::sources::UnusedGraph;
+use crate::server::store::StoredFile;
 
 /// This maps each file's path to its full size.
 pub type Lengths = BTreeMap<String, u64>;
@@ -78,7 +74,7 @@ pub fn check_lengths(files: &[StoredFile], lengths: &Lengths) -> Result<()> {
 
 /// Refuses an open checkpoint of which too little has arrived to plan a job. Only safetensors are sure
 /// to be understood from their start.
-fn check_starts(files: &[StoredFile], lengths: &Lengths) -> Result<()> {
+pub(super) fn check_starts(files: &[StoredFile], lengths: &Lengths) -> Result<()> {
     let too_early = |path: &str| {
         let share = if is_safetensors(path) { "the first part" } else { "all" };
         Refusal::CheckpointOpen
@@ -94,37 +90,4 @@ fn check_starts(files: &[StoredFile], lengths: &Lengths) -> Result<()> {
         }
     }
     absent(files, lengths).map_or(Ok(()), |path| Err(too_early(path)))
-}
-
-impl Service {
-    /// Finds the model of a job that gives `lengths`, if its checkpoint is still open.
-    pub(super) async fn locate_open(&self, inputs: &Inputs<'_>) -> Result<Option<LocatedModel>> {
-        let Some(lengths) = &inputs.lengths else { return Ok(None) };
-        let InputSpec::Stored(id) = &inputs.input else {
-            return Err(invalid("lengths", "applies to a job with a `checkpoint_id`").into());
-        };
-        let checkpoint = self.records.checkpoint(id).await?;
-        let mut stored = self.records.files(&checkpoint, ToRead::All).await?;
-        if !checkpoint.is_open() {
-            return check_lengths(&stored, lengths).map(|()| None);
-        }
-        if inputs.adapter.is_some() || inputs.samples.is_some() {
-            return Err(needs_complete("a job with an adapter or samples"));
-        }
-        self.check_upload_size(lengths.values().copied().fold(0, u64::saturating_add))?;
-        stored.iter_mut().for_each(StoredFile::cut_at_gap);
-        check_starts(&stored, lengths)?;
-        let mut files = self.input_files(&stored);
-        for file in &mut files {
-            file.source = stand_in(file.path.clone(), file.source.clone(), lengths[&file.path]);
-        }
-        Ok(Some(LocatedModel {
-            files: Some(files),
-            stored: None,
-            listing: None,
-            lengths: Some(lengths.clone()),
-            storage_paths: self.origin_of(id).await?,
-            unused_graph: UnusedGraph::default(),
-        }))
-    }
 }

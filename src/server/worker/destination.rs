@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
 
-use super::attempt::Attempt;
 use crate::engine::base::lock;
 use crate::engine::io::{Destination, FileSink, Source, WrittenFile};
 use crate::server::service::{BlobSink, Service, Staging};
@@ -31,8 +30,13 @@ struct OutputFile<'a> {
 }
 
 impl BlobDestination {
-    pub fn new(Attempt { staging, service, task, .. }: &Attempt<'_>, planned_bytes: u64) -> Self {
-        let (staging, service, task) = (staging.clone(), service.clone(), (*task).clone());
+    pub fn new(
+        service: &Arc<Service>,
+        task: &TaskRow,
+        staging: &Arc<Staging>,
+        planned_bytes: u64,
+    ) -> Self {
+        let (staging, service, task) = (staging.clone(), service.clone(), task.clone());
         Self { staging, service, task, planned_bytes, blobs: Mutex::default() }
     }
 

@@ -40,7 +40,7 @@ pub async fn run(
             sealed.inspect_err(|_| tracker.progress.cancel())
         },
         async {
-            let made = job::quantize(attempt, request, Some(files)).await;
+            let made = job::run(attempt, request, Some(files)).await;
             made.inspect_err(|_| tracker.progress.cancel())
         }
     );

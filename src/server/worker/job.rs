@@ -7,7 +7,6 @@ use futures::future::OptionFuture;
 use super::attempt::Attempt;
 use super::batch::{BatchFiles, start_waiting_jobs};
 use super::destination::BlobDestination;
-use super::early;
 use super::layers::BlobLayers;
 use crate::engine::base::error::Error as EngineError;
 use crate::engine::checkpoint::InputFile;
@@ -19,9 +18,7 @@ use crate::engine::plan::{Hardware, Plan};
 use crate::engine::report::Report;
 use crate::server::admission::WorkKind;
 use crate::server::error::Result;
-use crate::server::service::{
-    JobOutcome, Staging, StoredRequest, attached, check_lengths, with_samples,
-};
+use crate::server::service::{JobOutcome, Staging, StoredRequest, attached, with_samples};
 use crate::server::store::{Completion, NewCalibrationCache, NewCheckpoint, StoredFile, new_id};
 use crate::transfer::digests::result_key;
 use crate::transfer::sources::Listing;
@@ -32,27 +29,14 @@ fn fetch_share(options: &Options) -> f64 {
     if options.runs_model() { 0.02 } else { 0.5 }
 }
 
-/// Returns `None` if a stored result has ended the job.
-pub async fn run(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
-    let Attempt { service, task, .. } = attempt;
-    let mut request = stored_request(attempt).await?;
-    if let Some((lengths, id)) = request.lengths.take().zip(task.checkpoint_id.as_deref()) {
-        if service.records.checkpoint(id).await?.is_open() {
-            return early::run(attempt, request, id, &lengths).await;
-        }
-        check_lengths(&service.complete_files(id).await?, &lengths)?;
-    }
-    quantize(attempt, request, None).await
-}
-
-/// Files that are still `arriving` have no digests yet, so the cache is then the caller's to look up
-/// and to key.
-pub async fn quantize(
+/// Returns `None` if a stored result has ended the job. Files that are still `arriving` have no digests
+/// yet, so the cache is then the caller's to look up and to key.
+pub async fn run(
     attempt: &Attempt<'_>,
     StoredRequest { mut options, adapter_id, samples_id, publishing, .. }: StoredRequest,
     arriving: Option<Vec<InputFile>>,
 ) -> Result<Option<Completion>> {
-    let Attempt { service, task, device, tracker, .. } = attempt;
+    let Attempt { service, task, device, staging, tracker, .. } = attempt;
     let is_early = arriving.is_some();
     let listing: Option<Listing> = task.source.as_deref().map(serde_json::from_str).transpose()?;
     let (input_id, files, start) = match (task.checkpoint_id.clone(), &listing) {
@@ -133,7 +117,7 @@ pub async fn quantize(
 
     tracker.begin(plan.tensors.iter().map(|planned| planned.tensor.stored_bytes).sum(), start..1.0);
     let (progress, name, device) = (tracker.progress.clone(), task.name.clone(), device.clone());
-    let destination = BlobDestination::new(attempt, plan.file_bytes());
+    let destination = BlobDestination::new(service, task, staging, plan.file_bytes());
     let saves = layers.reader.clone();
     let compute = move || {
         let (scratch, calibration_cache) =
@@ -197,7 +181,7 @@ async fn reserve_room(
 }
 
 /// Puts the user's texts back into the options.
-async fn stored_request(Attempt { service, task, .. }: &Attempt<'_>) -> Result<StoredRequest> {
+pub async fn stored_request(Attempt { service, task, .. }: &Attempt<'_>) -> Result<StoredRequest> {
     let mut request: StoredRequest = serde_json::from_str(&task.request)?;
     let options = &mut request.options;
     options.unstated = request.unstated.unwrap_or_default();

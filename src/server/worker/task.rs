@@ -6,10 +6,10 @@ use std::time::Instant;
 use super::attempt::Attempt;
 use super::devices::TaskDevice;
 use super::progress::ProgressTracker;
-use super::{RETRY_INTERVAL, Worker, comparison, job};
+use super::{RETRY_INTERVAL, Worker, comparison, early, job};
 use crate::server::error::Result;
-use crate::server::service::{Service, Staging};
-use crate::server::store::{Kind, TaskRow};
+use crate::server::service::{Service, Staging, check_lengths};
+use crate::server::store::{Completion, Kind, TaskRow};
 
 /// Fails if a dependency did, and the task has been handed back.
 pub async fn run(worker: &Worker, task: &TaskRow) -> Result<()> {
@@ -36,7 +36,7 @@ pub async fn run(worker: &Worker, task: &TaskRow) -> Result<()> {
     let done = node.stopping.child_token();
     let work = async {
         let result = match task.kind {
-            Kind::Job => job::run(&attempt).await,
+            Kind::Job => run_job(&attempt).await,
             Kind::Comparison => comparison::run(&attempt).await.map(Some),
         };
         let reader = &attempt.service.reader;
@@ -66,4 +66,17 @@ pub async fn run(worker: &Worker, task: &TaskRow) -> Result<()> {
     tracing::info!("{} {outcome}", task.kind);
     node.metrics.count_attempt(device_id, outcome, began.elapsed());
     outage.map_or(Ok(()), Err)
+}
+
+/// A job that was accepted during its upload starts early, unless that has ended meanwhile.
+async fn run_job(attempt: &Attempt<'_>) -> Result<Option<Completion>> {
+    let Attempt { service, task, .. } = attempt;
+    let mut request = job::stored_request(attempt).await?;
+    if let Some((lengths, id)) = request.lengths.take().zip(task.checkpoint_id.as_deref()) {
+        if service.records.checkpoint(id).await?.is_open() {
+            return early::run(attempt, request, id, &lengths).await;
+        }
+        check_lengths(&service.complete_files(id).await?, &lengths)?;
+    }
+    job::run(attempt, request, None).await
 }

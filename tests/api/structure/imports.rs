@@ -19,7 +19,7 @@ const ORDERS: &[(&str, &str)] = &[
     ),
     (
         "crate::server::worker",
-        "devices progress destination layers batch attempt job comparison task",
+        "devices progress destination layers batch arriving attempt job early comparison task",
     ),
 ];
 
