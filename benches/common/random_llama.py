@@ -92,7 +92,8 @@ class RandomLlama:
             files[name] = f"model{shard if self.shards > 1 else ''}.safetensors"
             before += math.prod(shape)
         for file in set(files.values()):
-            held = {name: shape for name, shape in shapes.items() if files[name] == file}
+            # The safetensors library sorts a file's tensors too.
+            held = {name: shapes[name] for name in sorted(shapes) if files[name] == file}
             runs = {name: ("BF16", s, halves if len(s) > 1 else ones) for name, s in held.items()}
             write_safetensors(folder / file, runs)
         unused = {f"<{token}>": token for token in range(2, self.vocabulary)}
