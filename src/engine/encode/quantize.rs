@@ -165,13 +165,14 @@ impl TensorEncoder {
         let tiling = span.tiling(self.tiles.block_rows, self.tiles.block_cols);
         let (quantizer, input) = (&self.quantizer, self.reader.float);
         let call = Encode { quantizer, input, tiling, preset, importance: &[] };
-        let (mut kept, narrowing) = match kept.filter(|_| lane.as_cuda().is_some()) {
-            Some(ResidentSpan(kept, narrowing)) => (Some(kept), narrowing),
-            None => (None, self.reader.load(lane, span.start(self.tiles.cols), span.elements())?),
-        };
-        let encoded = match lane.as_cuda() {
-            Some(lane) => lane.encode_chunk(&call, kept.as_mut())?,
-            None => lane.encode(&call)?,
+        let (narrowing, encoded) = match kept.zip(lane.as_cuda()) {
+            Some((ResidentSpan(mut kept, narrowing), lane)) => {
+                (narrowing, lane.encode_from(&call, Some(&mut kept))?)
+            }
+            None => (
+                self.reader.load(lane, span.start(self.tiles.cols), span.elements())?,
+                lane.encode(&call)?,
+            ),
         };
         let encoded = Encoded { errors: narrowing.added_to(encoded.errors), ..encoded };
         Ok(self.chunk(encoded, span, preset.is_none()))

@@ -5,8 +5,7 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use cudarc::driver::sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC;
-use cudarc::driver::{CudaEvent, CudaStream, DeviceRepr, LaunchConfig, PushKernelArg};
+use cudarc::driver::{CudaStream, DeviceRepr, LaunchConfig, PushKernelArg};
 
 use super::buffers::Mirrored;
 use super::program::{self, Program};
@@ -22,9 +21,6 @@ use crate::engine::scheme::{FloatType, Group, ScaleRule};
 const PRESET_BLOCK_COLS: usize = 1024;
 /// A thread looks for the peak among at least this many weights, since each warp ends with an atomic.
 const PEAK_RUN: usize = 32;
-/// For a writer's chunk of so many weights a lane sleeps while the card works, since the writers need its
-/// core. For fewer, waking up would take about as long as the work.
-const SLEEP_WEIGHTS: usize = 1 << 21;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -94,8 +90,6 @@ impl Totals {
 pub struct CudaLane {
     gpu: Arc<Gpu>,
     pub stream: Arc<CudaStream>,
-    /// Waiting for this puts the thread to sleep, where waiting for the stream spins.
-    done: CudaEvent,
     pub input: Mirrored,
     pub output: Mirrored,
     /// For GGUF's types, this holds the groups.
@@ -113,7 +107,6 @@ impl CudaLane {
         let stream = gpu.context.new_stream()?;
         Ok(Self {
             gpu: gpu.clone(),
-            done: gpu.context.new_event(Some(CU_EVENT_BLOCKING_SYNC))?,
             input: Mirrored::new(&stream)?,
             output: Mirrored::new(&stream)?,
             scales: Mirrored::new(&stream)?,
@@ -138,9 +131,7 @@ impl CudaLane {
             return Ok(None);
         };
         let queued = self.queue_keep(float, count, &mut kept);
-        let peak = f32::from_bits(
-            bytemuck::cast_slice(&[self.finish(queued, count >= SLEEP_WEIGHTS)?])[0],
-        );
+        let peak = f32::from_bits(bytemuck::cast_slice(&[self.finish(queued)?])[0]);
         Ok(Some((peak, kept)))
     }
 
@@ -156,20 +147,11 @@ impl CudaLane {
         Ok(self.stream.memcpy_dtod(&self.input.device.slice(..bytes), kept.buffer())?)
     }
 
-    /// Encodes a writer's chunk. It takes its input from `kept`, or else from the lane's buffer.
-    pub fn encode_chunk(
+    /// Takes its input from `kept`, or else from the lane's buffer.
+    pub fn encode_from(
         &mut self,
         call: &Encode,
         kept: Option<&mut ResidentChunk>,
-    ) -> Result<Encoded> {
-        self.encode_from(call, kept, call.tiling.elements() >= SLEEP_WEIGHTS)
-    }
-
-    fn encode_from(
-        &mut self,
-        call: &Encode,
-        kept: Option<&mut ResidentChunk>,
-        sleeps: bool,
     ) -> Result<Encoded> {
         let mut tiling = call.tiling;
         if call.preset.is_some() {
@@ -183,7 +165,7 @@ impl CudaLane {
         let (input_bytes, is_kept) = (tiling.elements() * call.input.bytes(), kept.is_some());
         let queued = self.queue_input(input_bytes, kept);
         let queued = queued.and_then(|()| self.queue_encode(call, code_bytes, zero_points));
-        let totals = self.finish(queued, sleeps)?;
+        let totals = self.finish(queued)?;
         if is_kept && totals.errors(tiling.elements()).is_none() {
             self.input.download(input_bytes)?;
             self.stream.synchronize()?;
@@ -280,12 +262,8 @@ impl CudaLane {
     }
 
     /// Waits for the stream even if queueing failed, so that no copy outlives the call.
-    fn finish(&mut self, queued: Result<()>, sleeps: bool) -> Result<Totals> {
-        let mut queued = queued.and_then(|()| self.totals.download(size_of::<Totals>()));
-        if queued.is_ok() && sleeps {
-            let slept = self.done.record(&self.stream).and_then(|()| self.done.synchronize());
-            queued = slept.map_err(Into::into);
-        }
+    fn finish(&mut self, queued: Result<()>) -> Result<Totals> {
+        let queued = queued.and_then(|()| self.totals.download(size_of::<Totals>()));
         self.stream.synchronize()?;
         queued?;
         Ok(self.totals.host(1)?[0])
@@ -352,7 +330,7 @@ impl Lane for CudaLane {
     }
 
     fn encode(&mut self, call: &Encode) -> Result<Encoded> {
-        self.encode_from(call, None, false)
+        self.encode_from(call, None)
     }
 
     fn as_cuda(&mut self) -> Option<&mut Self> {
@@ -362,7 +340,7 @@ impl Lane for CudaLane {
     fn encode_blocks(&mut self, call: &EncodeBlocks) -> Result<EncodedBlocks> {
         let groups = call.count / call.kind.shape().group;
         let queued = self.queue_encode_blocks(call, groups);
-        let totals = self.finish(queued, false)?;
+        let totals = self.finish(queued)?;
         let input = self.input.host(call.count * call.input.bytes())?;
         let errors =
             totals.errors(call.count).unwrap_or_else(|| self.cpu.encode_blocks(call, input).errors);
@@ -374,7 +352,7 @@ impl Lane for CudaLane {
         let (levels, groups) = blocks::unpack(call.kind, call.bytes);
         let queued = self.queue_decode_blocks(call, &levels, &groups);
         let errors = self
-            .finish(queued, false)?
+            .finish(queued)?
             .errors(levels.len())
             .unwrap_or_else(|| self.cpu.decode_blocks(call).errors);
         Ok(Decoded {
@@ -387,7 +365,7 @@ impl Lane for CudaLane {
         let input_bytes = call.tiling.rows * call.input_line_bytes();
         let output_bytes = call.tiling.elements() * call.output.bytes();
         let queued = self.queue_decode(call, input_bytes, output_bytes);
-        let errors = match self.finish(queued, false)?.errors(call.tiling.elements()) {
+        let errors = match self.finish(queued)?.errors(call.tiling.elements()) {
             Some(errors) => errors,
             None => match self.cpu.decode(call, self.input.host(input_bytes)?) {
                 // The devices spell NaN differently, and a cast passes it on.
