@@ -135,10 +135,11 @@ fn a_stored_chunk_opens_again_and_takes_factors() {
 
 #[test]
 fn only_a_model_that_fits_is_distilled_and_only_its_scales_change() {
-    let options = json!({"scheme": "int3", "effort": "best", "calibration_tokens": 6144, "sequence_length": 16});
+    // Fewer steps, or finer codes, would leave it to chance whether the held-out batch gains.
+    let options = json!({"scheme": "int2", "effort": "best", "calibration_tokens": 12288, "sequence_length": 16});
     let files = || folder("tests/fixtures/sink_model");
     let plan = plan_on(Hardware::default(), files(), &options).unwrap();
-    let free_bytes = plan.model.as_ref().unwrap().original.distillation_bytes(6144) - 1;
+    let free_bytes = plan.model.as_ref().unwrap().original.distillation_bytes(12288) - 1;
     let cramped =
         plan_on(Hardware { free_bytes, ..Hardware::default() }, files(), &options).unwrap();
     assert_ne!(plan.calibration_key("cpu"), cramped.calibration_key("cpu"));
