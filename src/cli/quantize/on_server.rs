@@ -1,9 +1,12 @@
 //! Has a server make the results, and publish them or hand them back.
 
 use std::collections::BTreeMap;
+use std::pin::pin;
+use std::time::Duration;
 
 use anyhow::ensure;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use super::{Arguments, Finished, OutputTarget, RequestedResult};
 use crate::cli::input::{self, Input};
@@ -17,6 +20,9 @@ use crate::engine::plan::Hardware;
 use crate::server::error::Refusal;
 use crate::server::service::{Batch, Job};
 use crate::transfer::texts::Purpose;
+
+/// A command that is on its way out waits so long to learn which job it has started.
+const LATE_ANSWER: Duration = Duration::from_secs(5);
 
 /// Adds to `to_keep` each result that has been downloaded.
 pub(super) async fn run(
@@ -93,19 +99,27 @@ async fn upload_and_submit(
     interrupt: &Interrupt,
 ) -> anyhow::Result<(Job, Option<EarlyFiles>)> {
     let lengths = BTreeMap::from_iter(input.files.iter().map(|it| (&it.path, it.source.size())));
-    let mut started = None;
-    let submit = async |id: &str| {
+    let mut submission = None;
+    // The request has a task of its own, so that an interruption cannot lose the id of the job to cancel.
+    let submit = |id: &str| {
         let request = merged([request.clone(), json!({"checkpoint_id": id, "lengths": lengths})]);
-        if let Ok(job) = remote.submit("jobs", &request).await {
-            let early = fetch_early(remote, &job, target);
-            started = Some((job, Some(early)));
-        }
+        let (remote, scratch) = (remote.clone(), target.scratch().to_owned());
+        submission = Some(tokio::spawn(async move {
+            let job: Job = remote.submit("jobs", &request).await.ok()?;
+            let early = EarlyFiles::start(&remote, &job.id, &scratch);
+            Some((job, Some(early)))
+        }));
     };
     let sent = interrupt.during(remote.upload_and_start(label, &input.files, submit)).await;
-    if let (Err(_), Some((job, _))) = (&sent, &started) {
+    let mut answer = pin!(async { submission?.await.ok()? });
+    let ended = interrupt.during(async { Ok((sent?, answer.as_mut().await)) }).await;
+    if ended.is_err()
+        && let Ok(Some((job, _))) = timeout(LATE_ANSWER, answer).await
+    {
         remote.try_cancel(["jobs", &job.id]).await;
     }
-    request["checkpoint_id"] = json!(sent?);
+    let (checkpoint_id, started) = ended?;
+    request["checkpoint_id"] = json!(checkpoint_id);
     match started {
         Some(started) => Ok(started),
         None => Ok((interrupt.during(remote.submit("jobs", &request)).await?, None)),
@@ -201,8 +215,13 @@ async fn send_inputs(
         for wanted in all {
             wanted.checked_plan(&whole, Hardware::default(), interrupt).await?;
         }
-        let is_plain = matches!(all, [only] if !only.options.runs_model()) && samples.is_none();
-        if is_plain && can_start_early(&input.files) {
+        // A killed command leaves its early job, which must not publish once another finishes the upload.
+        let is_plain =
+            |it: &RequestedResult| it.options.can_start_early() && !it.target.is_published();
+        if matches!(all, [only] if is_plain(only))
+            && samples.is_none()
+            && can_start_early(&input.files)
+        {
             return prepare(&input).map(|()| (request, Some(input)));
         }
     }

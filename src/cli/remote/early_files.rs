@@ -23,6 +23,7 @@ use crate::transfer::disk::DiskFile;
 const WAIT_SECONDS: &str = "30";
 /// A server that is stopping answers at once, so an answer with no news is followed by a pause.
 const PAUSE: Duration = Duration::from_millis(250);
+const REDRAW: Duration = Duration::from_millis(100);
 const NAME: &str = "file";
 
 /// The keys are the files' paths.
@@ -39,6 +40,8 @@ struct EarlyCopy {
     sha256: String,
     saving: AbortOnDropHandle<anyhow::Result<()>>,
     folder: TempDir,
+    /// This is never drawn, since the job's own progress is on the screen.
+    fetched: ProgressBar,
 }
 
 impl EarlyFiles {
@@ -62,12 +65,26 @@ impl EarlyFiles {
     }
 
     /// Waits for the file's download. Returns false if there is no good copy of it.
-    pub(super) async fn move_into(&self, draft: &Draft, file: &FileInfo) -> io::Result<bool> {
+    pub(super) async fn move_into(
+        &self,
+        draft: &Draft,
+        file: &FileInfo,
+        bar: &ProgressBar,
+    ) -> io::Result<bool> {
         let copy = lock(&self.copies).remove(&file.path).filter(|copy| copy.sha256 == file.sha256);
-        let Some(EarlyCopy { saving, folder, .. }) = copy else { return Ok(false) };
-        let is_good = matches!(saving.await, Ok(Ok(())));
-        if is_good {
-            draft.move_in(&folder.path().join(NAME), &file.path)?;
+        let Some(EarlyCopy { mut saving, folder, fetched, .. }) = copy else { return Ok(false) };
+        let mut shown = 0;
+        let is_good = loop {
+            let ended = tokio::time::timeout(REDRAW, &mut saving).await;
+            let before = std::mem::replace(&mut shown, fetched.position());
+            bar.inc(shown - before);
+            if let Ok(saved) = ended {
+                break matches!(saved, Ok(Ok(())));
+            }
+        };
+        match is_good {
+            true => draft.move_in(&folder.path().join(NAME), &file.path)?,
+            false => bar.dec(shown),
         }
         Ok(is_good)
     }
@@ -97,15 +114,15 @@ async fn watch(
             if lock(&copies).get(&path).is_some_and(|copy| copy.sha256 == sha256) {
                 continue;
             }
-            let (remote, job_id, bar) = (remote.clone(), job_id.clone(), ProgressBar::hidden());
-            let download = Download { remote, job_id, route, info, bar };
+            let (remote, job_id, fetched) = (remote.clone(), job_id.clone(), ProgressBar::hidden());
+            let download = Download { remote, job_id, route, info, bar: fetched.clone() };
             let folder = tempfile::tempdir_in(&scratch)?;
             let (place, slots) = (folder.path().join(NAME), slots.clone());
             let saving = spawn(async move {
                 let _slots = slots.acquire_many(pieces as u32).await?;
                 download.save(DiskFile::create(place)?, pieces).await
             });
-            lock(&copies).insert(path, EarlyCopy { sha256, saving, folder });
+            lock(&copies).insert(path, EarlyCopy { sha256, saving, folder, fetched });
         }
     }
 }

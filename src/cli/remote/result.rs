@@ -30,8 +30,7 @@ impl Remote {
         let bar = terminal::bar("Downloading", job.files.iter().map(|file| file.bytes).sum());
         let pieces = pieces_of_each(&job.files);
         let save = async |info: &FileInfo| {
-            if early.move_into(&output.draft(), info).await? {
-                bar.inc(info.bytes);
+            if early.move_into(&output.draft(), info, &bar).await? {
                 return Ok(());
             }
             let file = output.draft().create_file(&info.path)?;

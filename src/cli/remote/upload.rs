@@ -107,13 +107,13 @@ impl Remote {
         Ok(checkpoint.id)
     }
 
-    /// Like [`Self::upload`], but first sends what a plan needs. `start` then gets the checkpoint's id, and
-    /// runs while the rest is sent. It is not called if the server has the files already.
+    /// Like [`Self::upload`], but first sends what a plan needs. `start` then gets the checkpoint's id,
+    /// while the rest is sent. It is not called if the server has the files already.
     pub async fn upload_and_start(
         &self,
         label: &str,
         files: &[InputFile],
-        start: impl AsyncFnOnce(&str),
+        start: impl FnOnce(&str),
     ) -> anyhow::Result<String> {
         let checkpoint = self.checkpoint_for(label, files).await?;
         if checkpoint.parts.is_none() {
@@ -128,7 +128,7 @@ impl Remote {
         let count = |part: &Part| stored.add_permits(part.is_for_plan().into());
         let started = async {
             stored.acquire_many(needed).await?.forget();
-            start(&checkpoint.id).await;
+            start(&checkpoint.id);
             Ok(())
         };
         tokio::try_join!(self.fill(&checkpoint, first, count), started)?;

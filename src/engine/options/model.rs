@@ -116,6 +116,12 @@ impl Options {
         self.needs_calibration_text() || self.evaluate
     }
 
+    /// Whether the job may begin during its upload. What a run of the model saves is keyed by the files'
+    /// digests. A budget reads tensors on the threads that all jobs share, which must not wait for bytes.
+    pub fn can_start_early(&self) -> bool {
+        !self.runs_model() && self.budget().is_none()
+    }
+
     /// The user's own texts, each with its option's name.
     pub fn texts_mut(&mut self) -> impl Iterator<Item = (&'static str, &mut String)> {
         let calibration = match &mut self.calibration {

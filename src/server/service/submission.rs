@@ -135,19 +135,20 @@ impl Service {
             None => true,
         };
         if let Some(files) = files.clone().filter(|_| needs_plan) {
+            let missing = |file: &InputFile| file.source.size() - file.source.readable();
+            let to_come = lengths.as_ref().map_or(0, |_| files.iter().map(missing).sum());
             let work = header_work(listing.as_ref());
             let inputs = (files, Vec::new());
             let plan = self.plan_files(work, inputs, options, publishing, Hardware::default());
             let plan = plan.await?.runnable()?;
-            // What such a job saves and reuses is keyed by the files' digests, which are not known yet.
-            if lengths.is_some() && (options.runs_model() || plan.graph.is_some()) {
-                return Err(needs_complete("a job that runs the model"));
+            if lengths.is_some() && (!options.can_start_early() || plan.graph.is_some()) {
+                return Err(needs_complete("a job that runs the model or fits a size"));
             }
             key = key_of(options).filter(|_| !plan.depends_on_device());
             publishing.check_plan(&plan)?;
             let sent =
                 resolved.uploads.iter().flat_map(|upload| &upload.files).map(StoredFile::bytes);
-            self.records.tenant.check_room(sent.sum::<u64>() + plan.file_bytes())?;
+            self.records.tenant.check_room(sent.sum::<u64>() + to_come + plan.file_bytes())?;
             self.check_disk(plan.file_bytes() + plan.scratch_bytes())?;
             options.calibration = plan.calibrating().map(|planned| planned.source.clone());
         }

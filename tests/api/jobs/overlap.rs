@@ -291,6 +291,7 @@ fn what_cannot_start_early_is_refused_at_once() {
         (with(first, 1 << 52), 413, "too_large", "limit"),
         (with("more.safetensors", 9), 409, "checkpoint_open", "the first part"),
         (with("config.json", 9), 409, "checkpoint_open", "all of `config.json`"),
+        (json!({"target_bytes": 1 << 30}), 409, "checkpoint_open", "fits a size"),
         (json!({"adapter_id": upload.id}), 409, "checkpoint_open", "adapter"),
         (json!({"checkpoint_id": null, "source": "/m"}), 422, "invalid_option", "checkpoint_id"),
     ] {
@@ -305,14 +306,32 @@ fn what_cannot_start_early_is_refused_at_once() {
     assert_eq!(server.read("/jobs")["items"], json!([]));
 }
 
+#[test]
+fn the_bytes_that_are_still_to_come_count_against_the_quota() {
+    let input: usize = folder().iter().map(|(_, bytes)| bytes.len()).sum();
+    let server = Server::with_flags(&["--max-stored-bytes", &(input * 3 / 2).to_string()]);
+    assert_problem(Upload::begin(&server, folder()).submit(json!({})), 413, "storage_quota", &[]);
+}
+
+/// Starts the command line on a model of several parts, with a gate before the requests that have the
+/// `marker`.
+fn quantize(home: &Home, server: &Server, marker: &'static str, output: &str) -> (Child, Gate) {
+    home.write("large/model-00001-of-00002.safetensors", &shard(0, 34_000, 7));
+    home.write("large/model-00002-of-00002.safetensors", &shard(1, 1100, 7));
+    let gate = Gate::before(&server.url, marker);
+    let mut command = home.command(&["quantize", "large", "-o", output, "--server", &gate.url]);
+    (command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(), gate)
+}
+
+fn press_ctrl_c(child: &Child) {
+    let kill = format!("kill -INT {}", child.id());
+    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+}
+
 /// Starts the command line on a model whose upload cannot be completed until the gate is opened. Returns
 /// once it has fetched both files of the result.
 fn quantize_behind_gate(home: &Home, server: &Server) -> (Child, Gate, Value) {
-    home.write("large/model-00001-of-00002.safetensors", &shard(0, 34_000, 7));
-    home.write("large/model-00002-of-00002.safetensors", &shard(1, 1100, 7));
-    let gate = Gate::before(&server.url, "/complete ");
-    let mut command = home.command(&["quantize", "large", "-o", "out", "--server", &gate.url]);
-    let child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let (child, gate) = quantize(home, server, "/complete ", "out");
     let job = eventually("the job", || server.read("/jobs")["items"].get(0).cloned());
     let entries = |folder| fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path());
     eventually("both files to be fetched", || {
@@ -347,9 +366,30 @@ fn the_command_line_keeps_the_early_files_that_the_result_has_and_no_others() {
 fn ctrl_c_during_the_upload_cancels_the_early_job() {
     let (home, server) = (Home::new(), Server::with_flags(&PATIENT));
     let (mut child, _gate, job) = quantize_behind_gate(&home, &server);
-    let kill = format!("kill -INT {}", child.id());
-    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    press_ctrl_c(&child);
     assert_eq!(child.wait().unwrap().code(), Some(130));
     assert_eq!(server.read(&format!("/jobs/{}", id(&job)))["state"], "cancelled");
     assert_eq!(home.entries(), 3, "nothing temporary is left");
+}
+
+#[test]
+fn ctrl_c_cancels_an_early_job_whose_answer_is_still_on_its_way() {
+    let (home, server) = (Home::new(), Server::with_flags(&["--workers", "0"]));
+    let (mut child, gate) = quantize(&home, &server, "POST /jobs ", "out");
+    gate.wait_for_request();
+    press_ctrl_c(&child);
+    gate.open();
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    assert_eq!(server.read("/jobs")["items"][0]["state"], "cancelled");
+}
+
+#[test]
+fn a_command_that_is_killed_during_its_upload_leaves_no_job_that_could_publish() {
+    let home = Home::new();
+    let root = home.0.path().to_str().unwrap();
+    let server = Server::with_flags(&["--destination-root", root]);
+    let (mut child, gate) = quantize(&home, &server, "/complete ", &format!("file://{root}/out"));
+    gate.wait_for_request();
+    child.kill().and_then(|()| child.wait()).unwrap();
+    assert_eq!(server.read("/jobs")["items"], json!([]));
 }

@@ -90,7 +90,7 @@ pub struct CheckpointJson {
 pub struct JobJson {
     /// An upload, or another job's `output_checkpoint_id`.
     checkpoint_id: Option<String>,
-    /// By path, the full size of every file of the checkpoint. With this, a job that does not run the model
+    /// By path, the full size of every file of the checkpoint. With this, a job that runs no model and fits no size
     /// may name one that is still open, once the first part of each safetensors file and all other files are there.
     #[schema(nullable = false)]
     lengths: Option<BTreeMap<String, u64>>,
